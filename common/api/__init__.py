@@ -1,0 +1,1 @@
+"""The HTTP API and text handling, written once for routers and workers."""

@@ -1,0 +1,5 @@
+"""The error that a user can act on."""
+
+
+class SetupError(Exception):
+    """A process cannot start as asked. The message is one line: what was wrong, and what to do about it."""

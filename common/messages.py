@@ -1,0 +1,158 @@
+"""What crosses an engine's token socket, and what a worker says about itself.
+
+A client (a router, or the worker's own API) connects a DEALER whose routing id is its boot id, and sends
+one MessagePack message a frame. The engine drops a client's requests when that client disconnects or
+sends nothing for `CLIENT_TIMEOUT_S`, so clients send a `Ping` every `PING_INTERVAL_S`.
+"""
+
+import secrets
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .address import Address, Port
+
+PING_INTERVAL_S = 0.5
+CLIENT_TIMEOUT_S = 30.0
+
+Id = Annotated[str, Meta(min_length=1, max_length=128)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Int63 = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Role = Literal["prefill", "decode", "null"]
+
+
+def new_boot_id() -> str:
+    """Names one life of one process, so that a restart at the same address is seen as such."""
+    return secrets.token_hex(8)
+
+
+class Sampling(Struct, frozen=True):
+    """How to choose tokens and when to stop. The API puts the model's EOS ids among `stop_token_ids`."""
+
+    max_new_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0  # 0 is greedy
+    top_k: Count = 0  # 0 keeps all
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Int63 = 0
+    stop_token_ids: frozenset[Count] = frozenset()
+
+
+class Export(Struct, frozen=True, tag=True):
+    """Compute the prompt, send its pages to whoever reserves the room, and finish after one token."""
+
+    room: Int63
+
+
+class Import(Struct, frozen=True, tag=True):
+    """Get the prompt's pages and the first token from the worker behind a bootstrap server, then decode."""
+
+    room: Int63
+    bootstrap: Address
+
+
+class Submit(Struct, frozen=True, tag=True):
+    request_id: Id  # unique among the client's live requests
+    prompt: Annotated[list[Count], Meta(min_length=1)]
+    sampling: Sampling
+    handoff: Export | Import | None = None
+    attempt: Count = 0
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Harmless for an unknown request. It gets no answer, and events already on their way still arrive."""
+
+    request_id: Id
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Asks for a `Status` that repeats the serial."""
+
+    serial: Int63 = 0
+
+
+class Failure(Struct, frozen=True):
+    """Why a request ended early, with the HTTP status that says whose fault it was."""
+
+    status: Annotated[int, Meta(ge=400, le=599)]
+    message: str
+
+
+class TokenEvent(Struct, array_like=True, gc=False):
+    """One token of one stream, or its failure. `finish` or `failure` marks a stream's last event."""
+
+    request_id: str
+    attempt: int
+    position: int  # how many output tokens came before
+    token: int | None  # None only with `failure`; a stop token is delivered too
+    finish: Literal["stop", "length"] | None = None
+    cached_tokens: int = 0  # prompt tokens that nobody had to compute
+    failure: Failure | None = None
+
+
+class Events(Struct, frozen=True, tag=True):
+    """All that one step produced for one client."""
+
+    events: list[TokenEvent]
+
+
+class EngineStats(Struct):
+    """An engine's figures. Each is exported as `twostroke_<name>`; a name ending in `_total` only grows."""
+
+    kv_pages_capacity: Annotated[int, Meta(description="Pages in the pool")] = 0
+    kv_pages_held: Annotated[
+        int, Meta(description="Pages held by a request, a step, a transfer or quarantine; 0 when idle")
+    ] = 0
+    kv_pages_quarantined: Annotated[int, Meta(description="Pages that a failed transfer may still touch")] = 0
+    kv_transfer_bytes_total: Annotated[int, Meta(description="KV bytes sent or received")] = 0
+    kv_transfers_failed_total: Annotated[
+        int, Meta(description="Hand-offs that failed; not cancelled ones")
+    ] = 0
+    prompt_tokens_computed_total: Annotated[int, Meta(description="Prompt tokens run through the model")] = 0
+    prompt_tokens_cached_total: Annotated[int, Meta(description="Prompt tokens found in the cache")] = 0
+    generation_tokens_total: Annotated[int, Meta(description="Tokens sampled")] = 0
+    num_retractions_total: Annotated[int, Meta(description="Requests put back for lack of pages")] = 0
+    num_running_reqs: Annotated[int, Meta(description="Requests running")] = 0
+    num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0
+
+
+class Status(Struct, frozen=True, tag=True):
+    serial: int
+    boot_id: str
+    stepping: bool  # False once a step has outlasted the watchdog
+    stats: EngineStats
+
+
+class WorkerInfo(Struct, frozen=True):
+    """The body of a worker's `GET /server_info`."""
+
+    version: str
+    boot_id: str
+    disaggregation_mode: Role
+    model_path: str
+    tokenizer_path: str
+    served_model_name: str
+    fingerprint: str  # equal on workers that can exchange pages
+    vocab_size: int
+    context_length: int  # the most tokens of prompt and answer together: the model's limit, or the pool's
+    eos_token_ids: list[int]
+    device: str
+    dtype: str
+    page_size: int
+    kv_page_bytes: int
+    max_total_num_tokens: int
+    advertise_host: str  # may be a wildcard: see `address.reachable_host`
+    token_port: Port
+    disaggregation_transfer_backend: str | None = None
+    disaggregation_bootstrap_port: Port | None = None
+    disaggregation_control_port: Port | None = None
+    disaggregation_transfer_port: Port | None = None
+
+
+ToEngine = Submit | Cancel | Ping
+FromEngine = Events | Status
+
+encode = msgspec.msgpack.Encoder().encode
+decode_to_engine = msgspec.msgpack.Decoder[ToEngine](ToEngine).decode
+decode_from_engine = msgspec.msgpack.Decoder[FromEngine](FromEngine).decode

@@ -1,0 +1,146 @@
+"""Every setting, declared once. The flags and their help derive from these classes.
+
+A field's flag is its name with dashes. A field that is itself a settings class adds its own flags.
+"""
+
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal
+
+from .address import ANY_PORT, PortRange
+from .errors import SetupError
+from .messages import Role
+
+DEFAULT_BOOTSTRAP_PORT = 8998
+
+Policy = Literal["random", "round_robin", "power_of_two"]
+
+
+def setting(
+    text: str,
+    default: Any = MISSING,
+    *,
+    aliases: tuple[str, ...] = (),
+    low: float | None = None,
+    high: float | None = None,
+) -> Any:
+    """A field with its help text, other spellings of its flag, and its inclusive bounds."""
+    return field(default=default, metadata={"help": text, "aliases": aliases, "low": low, "high": high})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks each field against its bounds."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            low, high = declared.metadata.get("low"), declared.metadata.get("high")
+            if value is not None and low is not None and not value >= low:
+                raise SetupError(f"{flag_of(declared.name)} must be at least {low}, not {value}")
+            if value is not None and high is not None and not value <= high:
+                raise SetupError(f"{flag_of(declared.name)} must be at most {high}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    model_path: str = setting("A Hugging Face model name, or a folder", aliases=("--model",))
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "`dummy` uses seeded random weights and needs none on disk", "auto"
+    )
+    device: Literal["auto", "cpu", "cuda"] = setting("`auto` takes a GPU if there is one", "auto")
+    base_gpu_id: int = setting("Which of the visible GPUs to use", 0, low=0)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "`auto` is float32 on the CPU and the checkpoint's type on a GPU", "auto"
+    )
+    context_length: int | None = setting(
+        "Most tokens of prompt and answer together (default: the model's limit)", None, low=2
+    )
+    page_size: int = setting("Tokens in a KV page; a power of two", 16, low=1, high=256)
+    max_total_tokens: int | None = setting("Tokens in the KV pool (default: from free memory)", None, low=2)
+    mem_fraction_static: float | None = setting(
+        "Share of the device's memory for weights and KV pool (default: 0.88 of a GPU, 0.5 of the host)",
+        None,
+        low=0.001,
+        high=1,
+    )
+    max_running_requests: int = setting("Most requests that run at once", 256, low=1, high=4096)
+    max_queued_requests: int = setting("Most requests that wait; the next gets a 429", 4096, low=1)
+    chunked_prefill_size: int | None = setting(
+        "Most prompt tokens in one step; -1 never splits a prompt (default: 8192 on a GPU, 512 on the CPU)",
+        None,
+        low=-1,
+    )
+    num_reserved_decode_tokens: int = setting(
+        "Room that admission leaves for each running request to grow", 512, low=0
+    )
+    disable_radix_cache: bool = setting("Do not reuse the pages of earlier prompts", False)
+    disable_cuda_graph: bool = setting("Launch every kernel by itself", False)
+    cpu_threads: int | None = setting("Threads that compute on the CPU (default: one a core)", None, low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.page_size & (self.page_size - 1):
+            raise SetupError(f"--page-size must be a power of two, not {self.page_size}")
+        if self.chunked_prefill_size == 0:
+            raise SetupError("--chunked-prefill-size must be positive, or -1 to turn chunking off, not 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Settings):
+    """What workers and routers have in common."""
+
+    host: str = setting("The IPv4 address, IPv6 address or host name to listen on", "127.0.0.1")
+    port: PortRange = setting("The HTTP port, or a range; 0 picks a free one", PortRange(30000, 30000))
+    allow_unauthenticated: bool = setting(
+        "Listen beyond loopback, although whoever reaches a port can use it", False
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = setting("Least severity that is logged", "info")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ServerSettings):
+    engine: EngineSettings
+    served_model_name: str | None = setting("The name that clients see (default: the model path)", None)
+    tokenizer_path: str | None = setting("Where the tokenizer is (default: the model path)", None)
+    advertise_host: str | None = setting("The host that peers dial (default: --host)", None)
+    token_port: PortRange = setting("The port, or a range, on which routers reach the engine", ANY_PORT)
+    watchdog_timeout: float = setting("Seconds that one step may take before /health fails", 300.0, low=0.1)
+    disaggregation_mode: Role = setting("Which phase to run; `null` runs both", "null")
+    disaggregation_transfer_backend: Literal["tcp", "cuda-ipc"] | None = setting(
+        "How KV pages move; the same on both sides (default: tcp)", None
+    )
+    disaggregation_bootstrap_port: PortRange | None = setting(
+        f"Prefill: the bootstrap server's port, or a range (default: {DEFAULT_BOOTSTRAP_PORT} if it is free)",
+        None,
+    )
+    disaggregation_control_port: PortRange = setting(
+        "Prefill: the port, or a range, for hand-off messages", ANY_PORT
+    )
+    disaggregation_transfer_port: PortRange = setting(
+        "Decode: the port, or a range, on which `tcp` receives pages", ANY_PORT
+    )
+    disaggregation_timeout: float = setting(
+        "Seconds without word from the other side after which a hand-off fails", 10.0, low=2
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerUrl:
+    url: str
+    bootstrap_port: int | None = None  # None takes the one that the worker advertises
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(ServerSettings):
+    port: PortRange = setting("The HTTP port, or a range; 0 picks a free one", PortRange(8000, 8000))
+    prefill: tuple[WorkerUrl, ...] = setting("A prefill worker's URL and, optionally, its bootstrap port", ())
+    decode: tuple[WorkerUrl, ...] = setting("A decode worker's URL", ())
+    policy: Policy = setting("How to choose among the healthy workers of a role", "power_of_two")
+    tokenizer_path: str | None = setting("Where the tokenizer is (default: where the workers say)", None)
+    health_check_timeout_secs: float = setting(
+        "Seconds of silence after which a worker is taken for dead", 5.0, low=1
+    )

@@ -1,0 +1,1 @@
+"""One engine for every role: scheduling, page accounting, the model and its kernels."""

@@ -1,0 +1,1 @@
+"""The operations of a step: Triton kernels for GPUs, and their twins in plain torch."""

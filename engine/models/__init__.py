@@ -1,0 +1,1 @@
+"""One decoder, and what each model family does differently."""

@@ -1,0 +1,1 @@
+"""The load balancer. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Models, stand-ins and process helpers that the tests share."""

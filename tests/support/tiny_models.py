@@ -1,0 +1,95 @@
+"""Tiny random models of each family, and transformers' answers as the reference."""
+
+import functools
+
+VOCAB_SIZE = 320
+EOS = 257
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False, "attention_bias": True},
+    "mistral": {"sliding_window": None, "tie_word_embeddings": False},
+    "qwen2": {"rope_parameters": YARN_ROPE, "tie_word_embeddings": False},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+}
+
+
+def write_tokenizer(folder):
+    """One token a byte, two special tokens, and two-letter tokens up to the vocabulary's size."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|start|>", "<|end|>"]
+    pairs = [(a, b) for a in "qxz" for b in "abcdefghijklmnopqrstuvwxyz"][: VOCAB_SIZE - len(pieces)]
+    vocab = {piece: index for index, piece in enumerate(pieces + [a + b for a, b in pairs])}
+    tokenizer = Tokenizer(models.BPE(vocab, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<|start|>", eos_token="<|end|>")
+    wrapped.chat_template = CHAT_TEMPLATE
+    wrapped.save_pretrained(folder)
+    return str(folder)
+
+
+def write_model(folder, family, seed=0, **overrides):
+    """Saves a sharded checkpoint. Its weights are large, so that the output depends on the whole context."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "bos_token_id": 256,
+        "eos_token_id": EOS,
+    }
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **shape | FAMILIES[family] | overrides)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+    model.save_pretrained(folder, max_shard_size="150KB")
+    return write_tokenizer(folder)
+
+
+@functools.cache
+def reference_model(path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def reference_tokens(path, prompt, count):
+    """transformers' greedy continuation in float32, going on past any EOS."""
+    import torch
+
+    model, tokens, cache, pending = reference_model(path), [], None, list(prompt)
+    with torch.inference_mode():
+        for _ in range(count):
+            output = model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
+            cache, pending = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            tokens += pending
+    return tokens

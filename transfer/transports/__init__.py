@@ -1,0 +1,1 @@
+"""Movers of byte ranges from one worker's pool into another's."""
