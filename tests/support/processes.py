@@ -1,0 +1,194 @@
+"""Runs `twostroke` commands as a user would, and talks to the servers that they start."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+COMMAND = (sys.executable, "-m", "twostroke")
+START_TIMEOUT_S = 240.0
+_SERVER_READY = re.compile(r"\] (?:ready|listening) at (http://\S+)\n")
+_CLUSTER_READY = re.compile(r"^Serving .* at (http://\S+)\n", re.MULTILINE)
+
+
+def wait_until(condition, timeout_s=60.0, what=None):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout_s} s for {what or condition.__qualname__}")
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(process):
+    """A zombie is not: a container may have no init to reap an orphan."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextlib.contextmanager
+def open_request(url, body=None, timeout_s=120.0):
+    """A GET, or a POST of `body` as JSON. Gives the unread response; leaving the block disconnects."""
+    parts = urlsplit(url)
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=timeout_s)) as connection:
+        if body is None:
+            connection.request("GET", parts.path)
+        else:
+            connection.request("POST", parts.path, json.dumps(body), {"Content-Type": "application/json"})
+        with connection.getresponse() as response:
+            yield response
+
+
+def status_of(url, timeout_s=10.0):
+    """The status of a GET, or None if nobody listens."""
+    try:
+        with open_request(url, timeout_s=timeout_s) as response:
+            return response.status
+    except ConnectionError:
+        return None
+
+
+def get_json(url):
+    with open_request(url) as response:
+        assert response.status == 200, response.read()
+        return json.load(response)
+
+
+def post_json(url, body, timeout_s=120.0):
+    """Returns the status and the decoded answer."""
+    with open_request(url, body, timeout_s) as response:
+        return response.status, json.load(response)
+
+
+def stream_events(response):
+    """The decoded server-sent events of a response from `open_request`, up to `[DONE]`."""
+    for line in response:
+        if line.startswith(b"data: [DONE]"):
+            return
+        if line.startswith(b"data: "):
+            yield json.loads(line[6:])
+
+
+def read_metric(url, name):
+    """The sum of a metric's samples at a server's `/metrics`."""
+    with open_request(f"{url}/metrics") as response:
+        text = response.read().decode()
+    values = re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", text, re.MULTILINE)
+    assert values, f"{url} has no metric {name}"
+    return sum(map(float, values))
+
+
+class Server:
+    """A running command. It starts at once, so that several load together; `url` waits until it is ready."""
+
+    def __init__(self, args, log_path, command, env, cwd):
+        self.args, self.log_path = args, log_path
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*command, *args], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=cwd
+            )
+        self.pid = self.process.pid
+        self._seen = set()
+        self._url = None
+
+    @property
+    def log(self):
+        """Everything written to stdout and stderr so far."""
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, timeout_s=START_TIMEOUT_S):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not exited, f"{self.args} exited with {self.process.returncode}:\n{self.log}"
+            return match
+
+        return wait_until(found, timeout_s, f"{pattern} in the log of {self.args}")
+
+    @property
+    def url(self):
+        if self._url is None:
+            self._url = self.wait_for_log(_CLUSTER_READY if self.args[0] == "up" else _SERVER_READY)[1]
+            self.descendants()
+        return self._url
+
+    def wait_ready(self):
+        """Waits for `/readiness`, which on a router needs a pair of workers. Returns the server."""
+        wait_until(lambda: status_of(f"{self.url}/readiness") == 200, START_TIMEOUT_S, f"{self.args}")
+        return self
+
+    def descendants(self):
+        """Every process seen below this one so far, including those that have ended or were orphaned."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._seen.update(psutil.Process(self.pid).children(recursive=True))
+        return list(self._seen)
+
+    @property
+    def engine_pid(self):
+        """The pid of a worker's engine process."""
+        return wait_until(psutil.Process(self.pid).children, what="an engine process")[0].pid
+
+    def metric(self, name):
+        return read_metric(self.url, name)
+
+    def post(self, path, body, timeout_s=120.0):
+        return post_json(self.url + path, body, timeout_s)
+
+    def wait_exit(self, timeout_s=30.0):
+        """Returns the exit status once the process and all that it started have ended."""
+        descendants = self.descendants()
+        status = self.process.wait(timeout_s)
+        wait_until(lambda: not any(map(is_alive, descendants)), timeout_s, f"the children of {self.args}")
+        return status
+
+    def kill(self):
+        """Ends the process and all that it started, without warning."""
+        descendants = self.descendants()
+        self.process.kill()
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.wait_exit()
+
+
+@contextlib.contextmanager
+def start(*args, command=COMMAND, env=None, cwd=None):
+    """Runs `twostroke ARGS`, on a free port unless ARGS name one. `env` adds to the environment.
+
+    The server's log is printed at the end, where pytest shows it beside a failure.
+    """
+    args = [str(arg) for arg in args]
+    if "--port" not in args:
+        args += ["--port", "0"]
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(args, Path(folder) / "log", command, os.environ | (env or {}), cwd)
+        try:
+            yield server
+        finally:
+            server.kill()
+            print(f"--- twostroke {' '.join(args)}\n{server.log}", file=sys.stderr)
+
+
+def run(*args, command=COMMAND, env=None, timeout_s=START_TIMEOUT_S):
+    """Runs a command that is expected to end by itself, and captures its output."""
+    return subprocess.run(
+        [*command, *map(str, args)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=timeout_s,
+    )
