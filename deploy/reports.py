@@ -13,10 +13,24 @@ class EngineReady(msgspec.Struct, tag=True):
     info: WorkerInfo
 
 
+class Serving(msgspec.Struct, tag=True):
+    """A worker or a router answers on its HTTP port."""
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    name: str
+    free_bytes: int
+    total_bytes: int
+
+
+class GpusFound(msgspec.Struct, tag=True):
+    gpus: list[Gpu]
+
+
 class Fatal(msgspec.Struct, tag=True):
     """A `SetupError`. The child then exits with a non-zero status, and prints nothing itself."""
 
     message: str
 
 
-Report = Progress | EngineReady | Fatal
+Report = Progress | EngineReady | Serving | GpusFound | Fatal

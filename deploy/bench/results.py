@@ -1,0 +1,129 @@
+"""The figures of a run. These structs are also the JSON that `--json` writes."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from .settings import BenchSettings
+from .stream import Trace
+
+
+class Spread(Struct, frozen=True):
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class RequestResult(Struct, frozen=True):
+    start_s: float  # from the start of the run
+    first_token_ms: float | None
+    gap_p99_ms: float | None  # None with fewer than two tokens
+    latency_ms: float
+    prompt_tokens: int
+    output_tokens: int
+    error: str | None
+
+    def is_good(self, first_token_limit_ms: float, gap_limit_ms: float) -> bool:
+        if self.error is not None or self.first_token_ms is None:
+            return False
+        return self.first_token_ms <= first_token_limit_ms and (self.gap_p99_ms or 0) <= gap_limit_ms
+
+
+class BenchResult(Struct, frozen=True):
+    """Tokens, rates and spreads count completed requests only; `good_share` is of all requests."""
+
+    url: str
+    model: str
+    rate: float | None
+    concurrency: int | None
+    input_len: str
+    output_len: str
+    seed: int
+    duration_s: float
+    completed: int
+    failed: int
+    errors: dict[str, int]  # how often each occurred
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    output_tokens: int
+    requests_per_s: float
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    first_token_ms: Spread | None
+    gap_ms: Spread | None
+    latency_ms: Spread | None
+    first_token_limit_ms: float
+    gap_limit_ms: float
+    good_share: float
+    goodput_per_s: float
+    requests: list[RequestResult]  # enough to judge the run by other limits
+
+
+def percentile(ordered: Sequence[float], percent: float) -> float:
+    """Interpolates between the two nearest ranks."""
+    rank = (len(ordered) - 1) * percent / 100
+    below, above = ordered[math.floor(rank)], ordered[math.ceil(rank)]
+    return below + (above - below) * (rank % 1)
+
+
+def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> BenchResult:
+    began_s = min(trace.started_s for trace in traces)
+    duration_s = max(trace.ended_s for trace in traces) - began_s
+    requests = [_request_result(trace, began_s) for trace in traces]
+    completed = [trace for trace in traces if trace.error is None]
+    prompt_tokens = sum(trace.prompt_tokens for trace in completed)
+    output_tokens = sum(trace.output_tokens for trace in completed)
+    good = sum(request.is_good(settings.first_token_limit_ms, settings.gap_limit_ms) for request in requests)
+    return BenchResult(
+        url=settings.url,
+        model=model,
+        rate=settings.rate,
+        concurrency=None if settings.rate else settings.concurrency or 1,
+        input_len=str(settings.input_len),
+        output_len=str(settings.output_len),
+        seed=settings.seed,
+        duration_s=duration_s,
+        completed=len(completed),
+        failed=len(traces) - len(completed),
+        errors=dict(Counter(trace.error for trace in traces if trace.error is not None).most_common()),
+        prompt_tokens=prompt_tokens,
+        cached_prompt_tokens=sum(trace.cached_tokens for trace in completed),
+        output_tokens=output_tokens,
+        requests_per_s=len(completed) / duration_s,
+        prompt_tokens_per_s=prompt_tokens / duration_s,
+        output_tokens_per_s=output_tokens / duration_s,
+        first_token_ms=_spread([(trace.token_times_s[0] - trace.started_s) * 1000 for trace in completed]),
+        gap_ms=_spread([gap_ms for trace in completed for gap_ms in trace.gaps_ms]),
+        latency_ms=_spread([(trace.ended_s - trace.started_s) * 1000 for trace in completed]),
+        first_token_limit_ms=settings.first_token_limit_ms,
+        gap_limit_ms=settings.gap_limit_ms,
+        good_share=good / len(traces),
+        goodput_per_s=good / duration_s,
+        requests=requests,
+    )
+
+
+def _request_result(trace: Trace, began_s: float) -> RequestResult:
+    gaps_ms = sorted(trace.gaps_ms)
+    return RequestResult(
+        start_s=trace.started_s - began_s,
+        first_token_ms=(trace.token_times_s[0] - trace.started_s) * 1000 if trace.token_times_s else None,
+        gap_p99_ms=percentile(gaps_ms, 99) if gaps_ms else None,
+        latency_ms=(trace.ended_s - trace.started_s) * 1000,
+        prompt_tokens=trace.prompt_tokens,
+        output_tokens=trace.output_tokens,
+        error=trace.error,
+    )
+
+
+def _spread(values: list[float]) -> Spread | None:
+    if not values:
+        return None
+    ordered = sorted(values)
+    p50, p90, p99 = (percentile(ordered, percent) for percent in (50, 90, 99))
+    return Spread(statistics.fmean(ordered), p50, p90, p99, ordered[-1])

@@ -1,0 +1,114 @@
+"""The `twostroke` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..common.errors import SetupError
+from ..common.settings import RouterSettings, Settings, WorkerSettings, flag_of
+from .bench.settings import BenchSettings
+from .flags import Parser, add_flags, build_settings
+from .up_settings import UpSettings
+
+Fail = Callable[[str], None]
+
+
+def _up(settings: UpSettings, fail: Fail) -> NoReturn:
+    from .launcher import run_cluster
+    from .lifetime import run_and_exit
+    from .listener import bind_http
+
+    run_and_exit(run_cluster(settings, bind_http(settings)), fail)
+
+
+def _server(settings: WorkerSettings | RouterSettings, fail: Fail) -> NoReturn:
+    from .listener import bind_http
+    from .server_process import run_server
+
+    run_server(settings, bind_http(settings), fail)
+
+
+def _bench(settings: BenchSettings, fail: Fail) -> None:
+    from .bench.command import run_command
+
+    run_command(settings)
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: type[Settings]
+    run: Callable[[Any, Fail], None]
+    fixed: dict[str, object] = field(default_factory=dict)  # settings that the command itself decides
+
+
+COMMANDS = {
+    "up": Command(
+        "Run a whole cluster on this machine",
+        UpSettings,
+        _up,
+        {"disaggregation_mode": "null", "advertise_host": None},
+    ),
+    "prefill": Command(
+        "Run one worker that computes prompts", WorkerSettings, _server, {"disaggregation_mode": "prefill"}
+    ),
+    "decode": Command(
+        "Run one worker that writes answers", WorkerSettings, _server, {"disaggregation_mode": "decode"}
+    ),
+    "serve": Command("Run one worker that does both phases", WorkerSettings, _server),
+    "router": Command("Give prefill and decode workers one address", RouterSettings, _server),
+    "bench": Command("Measure any OpenAI-compatible server under load", BenchSettings, _bench),
+}
+
+
+def build_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
+    parser = Parser(
+        prog="twostroke", description="Serves language models with prefill and decode on separate workers."
+    )
+    parser.add_argument("--version", action="version", version=f"twostroke {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name, help=command.summary, description=f"{command.summary}.", prog=f"twostroke {name}"
+        )
+        add_flags(subparser, command.settings, hidden=command.fixed)
+        subparser.usage = "%(prog)s [flags]"
+    return parser, dict(subparsers.choices)
+
+
+def parse(arguments: list[str]) -> tuple[str, Settings]:
+    """The command's name and its settings. A mistake ends the process with one line and status 2."""
+    parser, subparsers = build_parser()
+    parsed, unknown = parser.parse_known_args(arguments or ["--help"])
+    given = vars(parsed)
+    name = given.pop("command")
+    command, refuse = COMMANDS[name], subparsers[name].error
+    if unknown:
+        refuse(f"unrecognized arguments: {' '.join(unknown)}; see `twostroke {name} --help`")
+    for setting, value in command.fixed.items():
+        if given.setdefault(setting, value) != value:
+            refuse(f"{flag_of(setting)} {given[setting]} contradicts this command, which sets it itself")
+    try:
+        return name, build_settings(command.settings, given)
+    except SetupError as error:
+        refuse(str(error))
+
+
+def main() -> None:
+    # Until a command has something to clean up, Ctrl-C ends it without a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    name, settings = parse(sys.argv[1:])
+
+    def fail(message: str) -> None:
+        print(f"twostroke {name}: error: {' '.join(message.split())}", file=sys.stderr)
+
+    try:
+        COMMANDS[name].run(settings, fail)
+    except SetupError as error:
+        fail(str(error))
+        sys.exit(1)

@@ -1,0 +1,124 @@
+"""Turns a settings class into flags, and the parsed flags back into settings."""
+
+import argparse
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import MISSING, Field, fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+from ..common.address import bare_host
+from ..common.errors import SetupError
+from ..common.settings import Settings, WorkerUrl, flag_of
+
+S = TypeVar("S", bound=Settings)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would print the whole usage first."""
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], hidden: Collection[str] = ()) -> None:
+    """A flag that is not given stays out of the parsed values, so that the class's own default applies."""
+    for declared in _leaves(kind):
+        parser.add_argument(
+            flag_of(declared.name),
+            *declared.metadata["aliases"],
+            default=argparse.SUPPRESS,
+            required=declared.default is MISSING,
+            help=argparse.SUPPRESS if declared.name in hidden else _help(declared),
+            **_syntax(declared),
+        )
+
+
+def build_settings(kind: type[S], given: dict[str, Any]) -> S:
+    values: dict[str, Any] = {}
+    for declared in fields(kind):
+        if nested := _nested_class(declared):
+            values[declared.name] = build_settings(nested, given)
+        elif declared.name in given:
+            value = given[declared.name]
+            if declared.type == tuple[WorkerUrl, ...]:
+                value = tuple(_worker_url(flag_of(declared.name), *words) for words in value)
+            values[declared.name] = value
+    return kind(**values)
+
+
+def _nested_class(declared: Field[Any]) -> type[Settings] | None:
+    kind = declared.type
+    return kind if isinstance(kind, type) and is_dataclass(kind) and issubclass(kind, Settings) else None
+
+
+def _leaves(kind: type[Settings]) -> Iterator[Field[Any]]:
+    for declared in fields(kind):
+        nested = _nested_class(declared)
+        yield from _leaves(nested) if nested else [declared]
+
+
+def _help(declared: Field[Any]) -> str:
+    text: str = declared.metadata["help"]
+    if declared.default not in (MISSING, None, ()) and declared.type is not bool:
+        text += f" (default: {declared.default})"
+    return text.replace("%", "%%")
+
+
+def _syntax(declared: Field[Any]) -> dict[str, Any]:
+    kind: Any = declared.type
+    if get_origin(kind) in (Union, UnionType):
+        (kind,) = set(get_args(kind)) - {NoneType}
+    if kind is bool:
+        return {"action": "store_true"}
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    if kind == tuple[WorkerUrl, ...]:
+        if declared.name == "prefill":
+            return {"action": "append", "nargs": "+", "metavar": ("URL", "PORT")}
+        return {"action": "append", "nargs": 1, "metavar": "URL"}
+    if kind is int:
+        return {"type": int, "metavar": "N"}
+    if kind is float:
+        return {"type": _explained(_finite), "metavar": "X"}
+    if kind is str:
+        return {"type": _explained(_host if declared.name.endswith("host") else _text), "metavar": "TEXT"}
+    return {"type": _explained(kind.parse), "metavar": "N[-N]"}
+
+
+def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse drops the text of a `ValueError`."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text!r} is not a finite number")
+    return value
+
+
+def _text(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError(f"{text!r} is empty or not printable")
+    return text
+
+
+def _host(text: str) -> str:
+    return _text(bare_host(text))
+
+
+def _worker_url(flag: str, url: str, port: str = "none", *extra: str) -> WorkerUrl:
+    if not extra and port.lower() == "none":
+        return WorkerUrl(url=url)
+    if not extra and port.isascii() and port.isdigit() and 1 <= int(port) <= 65535:
+        return WorkerUrl(url=url, bootstrap_port=int(port))
+    raise SetupError(
+        f"{flag} takes one URL and then a bootstrap port from 1 to 65535 or `none`, "
+        f"not {' '.join([port, *extra])!r}; repeat the flag for each worker"
+    )

@@ -1,0 +1,65 @@
+"""Runs uvicorn on a socket that is already bound, inside a loop and signal handlers that are ours."""
+
+import contextlib
+import json
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import uvicorn
+
+from ..common.errors import SetupError
+
+# Longer than clients keep an idle connection, so that none reuses a connection as we close it.
+_KEEP_ALIVE_S = 75
+_UNWIND_S = 1
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: Callable[..., Any], listener: socket.socket, *, drain: bool = False
+) -> AsyncIterator[None]:
+    """Answers requests until the block is left, and then cuts those still open, unless told to `drain`.
+
+    The listener stays open, so that another app can take over without a connection being refused.
+    """
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        access_log=logging.getLogger(__name__).isEnabledFor(logging.DEBUG),
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_UNWIND_S,
+    )
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    try:
+        await server.startup([listener.dup()])
+    except SystemExit:
+        raise SetupError("the HTTP server did not start; its log says why") from None
+    try:
+        yield
+    finally:
+        if not drain:
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+        await server.shutdown()
+
+
+async def still_loading(scope: dict[str, Any], receive: Callable[..., Any], send: Callable[..., Any]) -> None:
+    """An ASGI app that answers everything with a 503, so that a probe of a starting server does not hang."""
+    if scope["type"] == "lifespan":
+        for _ in ("startup", "shutdown"):
+            await send({"type": (await receive())["type"] + ".complete"})
+        return
+    error = {"message": "the server is still loading", "type": "server_error", "param": None, "code": None}
+    headers = [(b"content-type", b"application/json"), (b"retry-after", b"1"), (b"connection", b"close")]
+    await send({"type": "http.response.start", "status": 503, "headers": headers})
+    await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})

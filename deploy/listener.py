@@ -1,0 +1,33 @@
+"""A server's HTTP socket. It is bound before anything slow starts, so that a taken port is found at once."""
+
+import socket
+
+from ..common.address import Address, is_loopback, is_wildcard, listen, resolve
+from ..common.errors import SetupError
+from ..common.settings import ServerSettings
+
+
+def bind_http(settings: ServerSettings) -> socket.socket:
+    if not settings.allow_unauthenticated and not is_loopback(settings.host):
+        raise SetupError(
+            f"--host {settings.host} is open to other machines, and whoever reaches a port can use it; "
+            "add --allow-unauthenticated if the network is trusted"
+        )
+    listener = listen(settings.host, settings.port, "--port")
+    # Accepted connections inherit this. Without it, a token would wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def loopback_of(host: str) -> str:
+    """The loopback address of the host's family."""
+    return "::1" if ":" in resolve(host) else "127.0.0.1"
+
+
+def local_address(host: str, port: int) -> Address:
+    """Where this machine reaches its own listener."""
+    return Address(loopback_of(host) if is_wildcard(host) else host, port)
+
+
+def local_url(host: str, listener: socket.socket) -> str:
+    return local_address(host, listener.getsockname()[1]).url

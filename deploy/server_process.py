@@ -1,0 +1,135 @@
+"""The process that answers HTTP: a router, or a worker's API with its engine as a child.
+
+The command line calls `run_server`. `up` runs `python -m twostroke.deploy.server_process NAME LISTENER_FD
+REPORT_FD` instead, as a `Child`.
+"""
+
+import asyncio
+import functools
+import gc
+import importlib
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from ..common.address import Address
+from ..common.errors import SetupError
+from ..common.messages import WorkerInfo
+from ..common.settings import RouterSettings, WorkerSettings
+from .child import Child, unless_one_ends
+from .http_server import serving, still_loading
+from .lifetime import in_thread, run_and_exit
+from .listener import local_address, local_url
+from .logs import configure_logging
+from .parent import Parent
+from .readiness import wait_until_ready
+from .reports import EngineReady, Fatal, Progress, Report, Serving
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+logger = logging.getLogger(__name__)
+
+_ENGINE_STOP_TIMEOUT_S = 2.0
+
+Reporter = Callable[[Report], None]
+
+
+def run_server(
+    settings: WorkerSettings | RouterSettings,
+    listener: socket.socket,
+    fail: Callable[[str], None],
+    report: Reporter = lambda _: None,
+) -> NoReturn:
+    if isinstance(settings, RouterSettings):
+        configure_logging(settings.log_level, "router")
+        run_and_exit(_run_router(settings, listener, report), fail)
+    mode = settings.disaggregation_mode
+    configure_logging(settings.log_level, "serve" if mode == "null" else mode)
+    run_and_exit(_run_worker(settings, listener, report), fail)
+
+
+async def _run_router(settings: RouterSettings, listener: socket.socket, report: Reporter) -> None:
+    from ..common.api.tokenizer import keep_torch_out
+
+    keep_torch_out()
+    from ..router.app import create_router_app
+
+    if not (settings.prefill and settings.decode):
+        raise SetupError("a router needs at least one --prefill URL and one --decode URL")
+    app = create_router_app(settings)
+    async with serving(still_loading, listener, drain=True):
+        # The tokenizer waits for the first worker, but the slow half of loading it need not.
+        await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
+    async with serving(app, listener):
+        _announce("listening", local_url(settings.host, listener), report)
+        await asyncio.Event().wait()
+
+
+async def _run_worker(settings: WorkerSettings, listener: socket.socket, report: Reporter) -> None:
+    def on_progress(text: str) -> None:
+        logger.info("%s", text)
+        report(Progress(text))
+
+    engine = Child("the engine", "engine_process", settings, on_progress=on_progress)
+    try:
+        async with serving(still_loading, listener, drain=True):
+            app = await _load(settings, engine)
+        async with serving(app, listener):
+            ending = asyncio.create_task(engine.ended())
+            await unless_one_ends([ending], wait_until_ready(local_url(settings.host, listener)))
+            _announce("ready", local_url(settings.host, listener), report)
+            raise SetupError(await ending)
+    finally:
+        await engine.stop(_ENGINE_STOP_TIMEOUT_S)
+
+
+async def _load(settings: WorkerSettings, engine: Child) -> "FastAPI":
+    """Loads the API's libraries and the tokenizer while the engine starts."""
+    api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
+    started = asyncio.ensure_future(engine.ready(EngineReady))
+    try:
+        # A wrong model path fails both, and the engine knows more about why. So its word comes first,
+        # unless the tokenizer has a path of its own.
+        await (asyncio.gather(started, api) if settings.tokenizer_path else started)
+        info = started.result().info
+        return (await api)(info, local_address(settings.host, info.token_port))
+    finally:
+        # Cancelling also keeps asyncio from logging the failure that was not reported.
+        started.cancel()
+        api.cancel()
+
+
+def _load_api(tokenizer_path: str) -> "Callable[[WorkerInfo, Address], FastAPI]":
+    from ..common.api.tokenizer import keep_torch_out, load_tokenizer
+
+    keep_torch_out()
+    from ..common.api.worker import create_worker_app
+
+    return functools.partial(create_worker_app, tokenizer=load_tokenizer(tokenizer_path))
+
+
+def _announce(state: str, url: str, report: Reporter) -> None:
+    gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
+    logger.info("%s at %s", state, url)
+    report(Serving())
+
+
+def main() -> None:
+    name, listener_fd, report_fd = sys.argv[1:]
+    parent = Parent(int(report_fd))
+    settings: RouterSettings | WorkerSettings
+    if name == "router":
+        settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)
+    else:
+        settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
+    listener = socket.socket(fileno=int(listener_fd))
+    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report)
+
+
+if __name__ == "__main__":
+    main()
