@@ -1,0 +1,24 @@
+"""The errors that clients see, in OpenAI's shape."""
+
+import msgspec
+from fastapi import Response
+
+
+class ApiError(Exception):
+    """`param` names the field at fault, if one is."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+    def body(self) -> bytes:
+        if self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        return msgspec.json.encode({"error": error})
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, media_type="application/json")

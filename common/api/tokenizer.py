@@ -1,0 +1,75 @@
+"""A model's tokenizer and chat template, loaded through transformers without torch."""
+
+import os
+import sys
+from typing import Any
+
+from ..errors import SetupError
+from .errors import ApiError
+
+
+def keep_torch_out() -> None:
+    """Makes torch look uninstalled to this process. Call it before anything imports transformers.
+
+    transformers imports torch even for a tokenizer, which costs seconds and hundreds of megabytes.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would announce that torch is missing
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        self._fast = pretrained.backend_tokenizer
+        self._fast.no_truncation()
+        self._fast.no_padding()
+        added = self._fast.get_added_tokens_decoder()
+        self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.longest_token_chars = max(map(len, self._fast.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL and computes no offsets.
+        ids: list[int] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._fast.decode(tokens, skip_special_tokens=True)
+        return text
+
+    def has_text(self, token: int) -> bool:
+        """False for special tokens, and for the ids with which a model pads its vocabulary."""
+        return token not in self._special_ids and self._fast.id_to_token(token) is not None
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        """The prompt that asks for the assistant's next turn, with its special tokens already in it."""
+        if not self._pretrained.chat_template:
+            raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
+        try:
+            return str(
+                self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError(400, f"the chat template refused the messages: {error}", "messages") from None
+
+
+def load_tokenizer(path: str) -> Tokenizer:
+    """Loads from a folder or a Hugging Face model name. Blocks, for seconds."""
+    from transformers import AutoTokenizer
+
+    def failure(cause: str) -> SetupError:
+        return SetupError(f"cannot load a tokenizer from {path!r} (see --tokenizer-path): {cause}")
+
+    if path.startswith(("/", ".")) and not os.path.isdir(path):
+        raise failure("there is no such folder")
+    try:
+        pretrained: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
+        raise failure(str(error).strip().partition("\n")[0] or type(error).__name__) from None
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise failure("it has no tokenizer.json")
+    # Given a config alone, transformers makes up a tokenizer that has nothing but special tokens.
+    if set(pretrained.get_vocab()) <= set(pretrained.get_added_vocab()):
+        raise failure("it has no tokenizer files")
+    return Tokenizer(pretrained)

@@ -1,0 +1,178 @@
+"""The client's end of an engine's token socket, on an asyncio loop."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import msgspec
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from . import sockets
+from .address import Address, resolve
+from .errors import SetupError
+from .messages import (
+    PING_INTERVAL_S,
+    EngineStats,
+    Events,
+    Ping,
+    Status,
+    ToEngine,
+    TokenEvent,
+    decode_from_engine,
+    encode,
+    new_boot_id,
+)
+
+_LINGER_MS = 1000  # lets the last cancels leave a socket that is being closed
+
+
+class EngineClient:
+    """Sends to one engine, and reports its events and its health.
+
+    `on_health` gets None when the engine becomes usable, and otherwise what is wrong. Requests do not outlive
+    a problem: the owner fails and cancels them.
+    """
+
+    def __init__(
+        self,
+        on_events: Callable[[list[TokenEvent]], None],
+        on_health: Callable[[str | None], None],
+        silence_s: float,
+    ) -> None:
+        self._on_events = on_events
+        self._on_health = on_health
+        self._silence_s = silence_s
+        self._sock: zmq.Socket[bytes] | None = None
+        self._boot_id = ""
+        self._stepping: bool | None = None
+        self._unanswered_pings = 0
+        self._read_is_due = False
+        self._lost = asyncio.Event()
+        self._serials = itertools.count(1)
+        self._stats_waiters: dict[int, asyncio.Future[EngineStats | None]] = {}
+
+    async def run(self, address: Address, boot_id: str) -> None:
+        """Keeps one connection to one life of an engine, and returns when it is lost."""
+        try:
+            ip = await asyncio.to_thread(resolve, address.host)
+        except SetupError as error:
+            self._on_health(str(error))
+            return
+        self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
+        self._lost.clear()
+        with self._connected(Address(ip, address.port)):
+            while not self._lost.is_set():
+                # Pings are counted, not seconds, so that a pause of this process is not blamed on the engine.
+                if self._unanswered_pings * PING_INTERVAL_S >= self._silence_s:
+                    self._lose(f"the engine has been silent for {self._silence_s:g} s")
+                    break
+                self._unanswered_pings += 1
+                self.send(Ping())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(PING_INTERVAL_S):
+                        await self._lost.wait()
+
+    def send(self, message: ToEngine) -> None:
+        """Never blocks, and never calls back. A message that cannot be sent ends the connection."""
+        if self._sock is None:
+            return
+        if sockets.try_send(self._sock, encode(message)):
+            self._read_soon()
+        elif not self._lost.is_set():
+            asyncio.get_running_loop().call_soon(self._lose, "the engine does not read its messages")
+
+    async def fresh_stats(self) -> EngineStats | None:
+        """Figures taken after this call began, or None if the engine is out of reach."""
+        if self._sock is None:
+            return None
+        serial = next(self._serials)
+        self._stats_waiters[serial] = asyncio.get_running_loop().create_future()
+        self.send(Ping(serial))
+        try:
+            return await self._stats_waiters[serial]
+        finally:
+            del self._stats_waiters[serial]
+
+    @contextlib.contextmanager
+    def _connected(self, address: Address) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._sock = sock
+        # A new name for each connection, so that the engine drops the requests of the last one.
+        name = new_boot_id()
+        sock.setsockopt(zmq.ROUTING_ID, name.encode())
+        monitor = sock.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED, f"inproc://monitor-{name}"
+        )
+        try:
+            loop.add_reader(sock.fileno(), self._read)
+            loop.add_reader(monitor.fileno(), self._read_monitor, monitor, address)
+            sockets.connect(sock, address)
+            self._read_monitor(monitor, address)  # a ZMQ descriptor signals only after a read found nothing
+            yield
+        finally:
+            self._sock = None
+            loop.remove_reader(sock.fileno())
+            loop.remove_reader(monitor.fileno())
+            sock.disable_monitor()
+            monitor.close(linger=0)
+            sock.close(linger=_LINGER_MS)
+            for waiter in self._stats_waiters.values():
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    def _read_soon(self) -> None:
+        """The socket's descriptor signals edges, and any use of the socket may swallow one."""
+        if not self._read_is_due:
+            self._read_is_due = True
+            asyncio.get_running_loop().call_soon(self._read)
+
+    def _read(self) -> None:
+        """Takes one message a turn of the loop, so that its tokens are written before the next is read."""
+        self._read_is_due = False
+        if self._receive():
+            self._read_soon()
+
+    def _receive(self) -> bool:
+        if self._sock is None or self._lost.is_set():
+            return False
+        try:
+            message = decode_from_engine(self._sock.recv(zmq.NOBLOCK))
+        except zmq.Again:
+            return False
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self._lose(f"the engine sent a message that cannot be read: {error}")
+            return False
+        self._unanswered_pings = 0
+        if isinstance(message, Events):
+            self._on_events(message.events)
+        else:
+            self._take_status(message)
+        return True
+
+    def _take_status(self, status: Status) -> None:
+        if status.boot_id != self._boot_id:
+            self._lose(f"the engine has restarted (boot id {status.boot_id}, was {self._boot_id})")
+            return
+        waiter = self._stats_waiters.get(status.serial)
+        if waiter is not None and not waiter.done():
+            waiter.set_result(status.stats)
+        if status.stepping != self._stepping:
+            self._stepping = status.stepping
+            self._on_health(None if status.stepping else "the engine is stuck in a step")
+
+    def _read_monitor(self, monitor: zmq.Socket[bytes], address: Address) -> None:
+        for frames in sockets.waiting_frames(monitor):
+            while self._receive():  # what the engine sent before it went still counts
+                pass
+            if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
+                self._lose("the engine closed its connection")
+            else:
+                self._lose(f"cannot connect to the engine at {address}")
+
+    def _lose(self, problem: str) -> None:
+        if not self._lost.is_set():
+            self._lost.set()
+            self._on_health(problem)

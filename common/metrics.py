@@ -1,0 +1,61 @@
+"""What `GET /metrics` reports, in Prometheus's text format."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import get_args, get_type_hints
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .messages import EngineStats
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_BUCKETS_S = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2, 5)]
+_ENGINE_DESCRIPTIONS = {
+    name: get_args(hint)[1].description
+    for name, hint in get_type_hints(EngineStats, include_extras=True).items()
+}
+
+
+class ApiMetrics:
+    """The API's own figures. Each is updated once a request, never for a token."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self.requests = Counter(
+            "twostroke_requests_total",
+            "Generation requests by how they ended; status 499 means that the client left",
+            ["route", "status"],
+            registry=self._registry,
+        )
+        self.in_flight = Gauge(
+            "twostroke_requests_in_flight", "Requests being answered", registry=self._registry
+        )
+        self.first_token_s = self._histogram("time_to_first_token", "From arrival to the first token")
+        self.token_gap_s = self._histogram("time_per_output_token", "An answer's mean gap between tokens")
+        self.latency_s = self._histogram("e2e_request_latency", "From arrival to an answer's last token")
+
+    def render(self, others: Iterable[Metric]) -> bytes:
+        return generate_latest(_Snapshot([*self._registry.collect(), *others]))
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"twostroke_{name}_seconds", text, buckets=_BUCKETS_S, registry=self._registry)
+
+
+@dataclass
+class _Snapshot(Collector):
+    metrics: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
+def engine_metrics(stats: EngineStats | None) -> Iterator[Metric]:
+    """An engine that did not answer has no figures, rather than stale ones."""
+    yield GaugeMetricFamily("twostroke_engine_up", "1 if the engine answered", int(stats is not None))
+    if stats is not None:
+        for name, description in _ENGINE_DESCRIPTIONS.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"twostroke_{name}", description, getattr(stats, name))

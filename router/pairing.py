@@ -1,0 +1,69 @@
+"""Which workers can serve together now, and why none can."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..common.api.backend import ServedModel
+from ..common.api.errors import ApiError
+from .workers import Worker
+
+
+@dataclass(frozen=True)
+class Lineup:
+    model: ServedModel
+    partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
+
+
+def line_up(workers: Sequence[Worker]) -> Lineup:
+    """Raises a 503 that says what is missing if no pair can serve."""
+    groups: dict[tuple[str, str | None], list[Worker]] = {}
+    for worker in workers:
+        if worker.role == "decode" and not worker.problem:
+            groups.setdefault(_pairing_key(worker), []).append(worker)
+    partners = {
+        worker: groups[_pairing_key(worker)]
+        for worker in workers
+        if worker.role == "prefill" and not worker.problem and _pairing_key(worker) in groups
+    }
+    if not partners:
+        raise ApiError(503, "no pair of workers can serve: " + "; ".join(_obstacles(workers)))
+
+    # A prompt is tokenised and checked before its pair is chosen, so it must suit every pair.
+    model = next(iter(partners)).model
+    partners = {
+        prefill: decodes
+        for prefill, decodes in partners.items()
+        if (prefill.model.vocab_size, prefill.model.eos_token_ids) == (model.vocab_size, model.eos_token_ids)
+    }
+    serving = set(partners).union(*partners.values())
+    context_length = min(worker.model.context_length for worker in serving)
+    return Lineup(replace(model, context_length=context_length), partners)
+
+
+def _pairing_key(worker: Worker) -> tuple[str, str | None]:
+    return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
+
+
+def _obstacles(workers: Sequence[Worker]) -> list[str]:
+    obstacles = [f"{worker}: {worker.problem}" for worker in workers if worker.problem]
+    healthy = {}
+    for role in ("prefill", "decode"):
+        of_role = [worker for worker in workers if worker.role == role]
+        if not of_role:
+            obstacles.append(f"the router has no {role} worker (see --{role})")
+        healthy[role] = next((worker for worker in of_role if not worker.problem), None)
+    if healthy["prefill"] and healthy["decode"]:
+        obstacles.insert(0, _mismatch(healthy["prefill"], healthy["decode"]))
+    return obstacles
+
+
+def _mismatch(prefill: Worker, decode: Worker) -> str:
+    if prefill.info.fingerprint == decode.info.fingerprint:
+        sides = (f"{side} uses {side.info.disaggregation_transfer_backend}" for side in (prefill, decode))
+        return "the transfer backends differ: " + " and ".join(sides)
+    sides = (
+        f"{side} has {side.info.fingerprint} "
+        f"({side.info.model_path}, {side.info.dtype}, page size {side.info.page_size})"
+        for side in (prefill, decode)
+    )
+    return "the fingerprints differ: " + " and ".join(sides)
