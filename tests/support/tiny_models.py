@@ -1,6 +1,7 @@
 """Tiny random models of each family, and transformers' answers as the reference."""
 
 import functools
+import random
 
 VOCAB_SIZE = 320
 EOS = 257
@@ -86,10 +87,12 @@ def reference_tokens(path, prompt, count):
     """transformers' greedy continuation in float32, going on past any EOS."""
     import torch
 
-    model, tokens, cache, pending = reference_model(path), [], None, list(prompt)
-    with torch.inference_mode():
-        for _ in range(count):
-            output = model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
-            cache, pending = output.past_key_values, [int(output.logits[0, -1].argmax())]
-            tokens += pending
-    return tokens
+    model, ids = reference_model(path), torch.tensor([prompt])
+    model.generation_config.eos_token_id = None
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)
+    return output[0, len(prompt) :].tolist()
+
+
+def random_prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(256) for _ in range(length)] for length in lengths]

@@ -1,0 +1,96 @@
+"""Prints every row of the engine table beside its floor, from one GPU's rates in the same run."""
+
+import argparse
+import gc
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from twostroke.common.messages import Sampling
+from twostroke.common.settings import EngineSettings
+from twostroke.engine.loading import load_engine
+from twostroke.engine.request import Request
+
+from .rows import Generate, Rates, Row, rows_of
+from .shapes import SHAPES, ModelShape
+
+
+def measure_rates() -> Rates:
+    """A large copy, counting bytes read and written, and a bf16 product sustained for 3 s."""
+
+    def calls_per_s(call: Callable[[], object], duration_s: float) -> float:
+        call()
+        torch.cuda.synchronize()
+        calls, start = 0, time.perf_counter()
+        while time.perf_counter() - start < duration_s:
+            for _ in range(20):
+                call()
+            torch.cuda.synchronize()
+            calls += 20
+        return calls / (time.perf_counter() - start)
+
+    source, target = torch.randn(2, 2**29, device="cuda")
+    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return Rates(
+        2 * source.nbytes * calls_per_s(lambda: target.copy_(source), 0.3),
+        2 * 8192**3 * calls_per_s(lambda: left @ right.T, 3.0),
+    )
+
+
+def start_engine(shape: ModelShape, folder: Path) -> Generate:
+    settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="cuda")
+    engine = load_engine(settings, folder, lambda: None, lambda _: None).engine
+
+    def generate(prompts: list[list[int]], output_lengths: list[int]) -> None:
+        for prompt, length in zip(prompts, output_lengths, strict=True):
+            engine.scheduler.add(Request("", prompt, Sampling(length)))
+        tokens, moved = 0, True
+        while not engine.scheduler.idle:
+            moved = engine.turn(may_plan=moved)
+            tokens += len(engine.scheduler.outbox)
+            engine.scheduler.outbox.clear()
+        assert tokens == sum(output_lengths)
+
+    return generate
+
+
+def show(row: Row, time_s: float, rates: Rates, other_s: float | None) -> None:
+    def figure(seconds: float) -> str:
+        return f"{row.tokens / seconds:,.0f} tok/s" if row.tokens else f"{seconds * 1e3:.2f} ms"
+
+    cells = [row.name, figure(time_s)]
+    cells += [figure(row.floor_s(rates)), f"{row.floor_s(rates) / time_s:.0%}"] if row.floor_s else ["", ""]
+    cells += [figure(other_s), f"{other_s / time_s:.2f}"] if other_s else ["", ""]
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
+    parser.add_argument("--only", default="", help="run only the rows whose names contain this")
+    parser.add_argument("--compare", type=Path, help="another engine's results, as JSON: {row name: seconds}")
+    arguments = parser.parse_args()
+    others = json.loads(arguments.compare.read_text()) if arguments.compare else {}
+    rates = measure_rates()
+    print(
+        f"{torch.cuda.get_device_name()}: copy {rates.copy_bytes_per_s / 1e12:.2f} TB/s, "
+        f"bf16 {rates.flops_per_s / 1e12:.0f} TFLOP/s sustained\n\n"
+        "| Work | Twostroke | Floor | Share of the limit | Other engine | Speed ratio |\n|---|---|---|---|---|---|"
+    )
+    for name in arguments.shape or SHAPES:
+        with tempfile.TemporaryDirectory() as folder:
+            gc.collect()
+            torch.cuda.empty_cache()
+            generate = start_engine(SHAPES[name], Path(folder))
+            for row in rows_of(SHAPES[name]):
+                if arguments.only in row.name:
+                    show(row, row.measure_s(generate), rates, others.get(row.name))
+            del generate
+
+
+if __name__ == "__main__":
+    main()

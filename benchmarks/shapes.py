@@ -1,0 +1,72 @@
+"""The model shapes that are measured, as folders for `--load-format dummy`, and the least work they need."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+VOCAB_SIZE = 151_936
+_HEAD_SIZE = 128
+_KV_HEADS = 8
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    tied: bool
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.layers * self.hidden * (2 * (self.heads + _KV_HEADS) * _HEAD_SIZE + 3 * self.mlp)
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that every step reads, in bf16."""
+        return 2 * (self.layer_parameters + VOCAB_SIZE * self.hidden)
+
+    @property
+    def token_kv_bytes(self) -> int:
+        return self.layers * _KV_HEADS * 2 * _HEAD_SIZE * 2
+
+    def prompt_flops(self, tokens: int) -> int:
+        return 2 * self.layer_parameters * tokens + 2 * self.layers * self.heads * _HEAD_SIZE * tokens**2
+
+    def write(self, parent: Path) -> Path:
+        """A configuration, and a tokenizer in which every token is a word."""
+        folder = parent / self.name
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {
+            "architectures": ["Qwen3ForCausalLM"],
+            "model_type": "qwen3",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.mlp,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": _KV_HEADS,
+            "head_dim": _HEAD_SIZE,
+            "vocab_size": VOCAB_SIZE,
+            "tie_word_embeddings": self.tied,
+            "max_position_embeddings": 40_960,
+            "rope_theta": 1_000_000,
+            "dtype": "bfloat16",
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, "w0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.save(str(folder / "tokenizer.json"))
+        chat = "{% for message in messages %}{{ message.content }} {% endfor %}"
+        (folder / "tokenizer_config.json").write_text(
+            json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": chat})
+        )
+        return folder
+
+
+SHAPES = {
+    "8B": ModelShape("8B", layers=36, hidden=4096, mlp=12_288, heads=32, tied=False),
+    "0.6B": ModelShape("0.6B", layers=28, hidden=1024, mlp=3072, heads=16, tied=True),
+}

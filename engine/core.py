@@ -1,0 +1,59 @@
+"""The engine: a scheduler that keeps a lane full."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from .plan import Plan
+from .scheduler import Scheduler
+
+
+class Lane(Protocol):
+    """Runs what it is given in order, somewhere else. No call waits for that."""
+
+    needs_polling: bool  # if not, the lane wakes the loop when a result is ready
+
+    def forward(self, plan: Plan) -> None: ...
+
+    def sample(self, plan: Plan) -> None: ...
+
+    def result(self) -> list[int] | None:
+        """The tokens of the last `sample`, once they exist."""
+
+
+class Engine:
+    """Plans and launches a step's forward pass while the step before it still runs."""
+
+    def __init__(self, scheduler: Scheduler, lane: Lane, clock: Callable[[], float]) -> None:
+        self.scheduler = scheduler
+        self.lane = lane
+        self._clock = clock
+        self._forwarded: Plan | None = None
+        self._sampling_since: float | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._sampling_since is not None
+
+    @property
+    def step_age_s(self) -> float:
+        return 0.0 if self._sampling_since is None else self._clock() - self._sampling_since
+
+    def turn(self, may_plan: bool = True) -> bool:
+        """Does what can be done without waiting, and says whether that was anything.
+
+        `may_plan=False` skips planning when the caller knows that nothing has changed.
+        """
+        moved = False
+        if self._forwarded is None and may_plan:
+            self._forwarded = self.scheduler.plan()
+            if self._forwarded is not None:
+                self.lane.forward(self._forwarded)
+                moved = True
+        if self.busy and (tokens := self.lane.result()) is not None:
+            self.scheduler.commit(tokens)
+            self._sampling_since = None
+            moved = True
+        if self._forwarded is not None and not self.busy:
+            self.lane.sample(self._forwarded)
+            self._forwarded, self._sampling_since = None, self._clock()
+        return moved

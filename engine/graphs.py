@@ -1,0 +1,78 @@
+"""CUDA graphs for decode steps and for small steps with prompt tokens, where launches would cost the most."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import HostBatch, Shape, unpack, upload
+from .kernels.interface import Batch, Sequences
+
+_DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
+_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64))
+_MIXED_SPANS = 16  # each prompt span may end in a tile that is not full
+
+
+class _Graph(NamedTuple):
+    shape: Shape
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    output: Tensor
+
+
+def graph_shapes(max_running: int, max_tokens: int, piece_target: int, tile_tokens: int) -> list[Shape]:
+    def shapes(sizes: tuple[int, ...], most: int, mixed: bool) -> list[Shape]:
+        return [
+            Shape(
+                tokens=size,
+                pieces=min(size, max_running) + piece_target,
+                merges=min(size, max_running, piece_target),
+                tiles=size // tile_tokens + _MIXED_SPANS if mixed else 0,
+            )
+            for size in sizes[: bisect_left(sizes, most) + 1]
+        ]
+
+    return shapes(_DECODE_TOKENS, max_running, False) + shapes(_MIXED_TOKENS, max_tokens, True)
+
+
+class StepGraphs:
+    """All graphs share one input buffer and one memory pool, so an output lasts until the next replay."""
+
+    def __init__(
+        self, shapes: list[Shape], run: Callable[[Batch], Tensor], page_table: Tensor, scratch_row: int
+    ) -> None:
+        self._scratch_row = scratch_row
+        self._decode: list[_Graph] = []
+        self._mixed: list[_Graph] = []
+        buffer = page_table.new_zeros(max(shape.sections()[-1].stop for shape in shapes))
+        no_sequences = Sequences(*np.zeros((4, 0), np.int32))
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for shape in sorted(shapes, reverse=True):  # the largest first, so that the rest reuse its memory
+                batch = unpack(buffer.zero_(), shape, page_table, no_sequences)
+                batch.rows.fill_(scratch_row)
+                if not (self._decode or self._mixed):
+                    run(batch)  # cuBLAS sets a stream up at its first use, which a capture must not see
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory)
+                output = run(batch)
+                graph.capture_end()
+                captured = _Graph(shape, graph, buffer[: shape.sections()[-1].stop], output)
+                (self._mixed if shape.tiles else self._decode).insert(0, captured)
+        torch.cuda.synchronize()
+
+    def replay(self, host: HostBatch) -> Tensor | None:
+        """The output for the batch's tokens, or None if no graph fits it."""
+        needed = host.shape
+        graphs = self._mixed if needed.tokens > len(host.sequences.rows) else self._decode
+        index = bisect_left(graphs, needed.tokens, key=lambda graph: graph.shape.tokens)
+        if index == len(graphs) or any(n > most for n, most in zip(needed, graphs[index].shape, strict=True)):
+            return None
+        shape, graph, inputs, output = graphs[index]
+        upload(host.packed(shape, self._scratch_row), inputs.device, into=inputs)
+        graph.replay()
+        return output[: needed.tokens]

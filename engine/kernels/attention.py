@@ -1,0 +1,206 @@
+"""Paged causal attention, on the work that `attention_work.py` divides.
+
+The query heads that share a KV head are rows of one product, so each key is read once for all of them.
+`qkv` is contiguous [tokens, heads + 2 * kv heads, head], `kv` is [pages, kv heads, 2, page, head], and
+`out` is contiguous [tokens, heads * head]. Scores are kept in base 2.
+"""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .attention_work import MAX_PIECES, Tuning
+from .interface import Batch
+from .launch import await_inputs, kernel, overlap, power_of_two
+
+
+@kernel
+def _accumulate(
+    state: "tuple[tl.tensor, tl.tensor, tl.tensor]",  # quoted, or Triton would evaluate it
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    head_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Folds positions `start` to `end` into an online softmax. Unmasked, they must be whole blocks."""
+    weighted, best, total = state
+    within = tl.arange(0, KEYS)
+    features = tl.arange(0, HEAD)[None, :]
+    for block in range(start, end, KEYS):
+        positions = tl.multiple_of(block, KEYS) + within
+        # Past the end the last token is read again: unwritten memory could hold NaN.
+        read = tl.minimum(positions, end - 1) if MASKED else positions
+        pages = tl.load(pages_ptr + read // PAGE).to(tl.int64)
+        vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE * HEAD)[:, None] + features
+        scores = tl.dot(queries, tl.trans(tl.load(vectors)), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(positions[None, :] <= query_positions[:, None], scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_best[:, None])
+        fade = tl.exp2(best - new_best)
+        values = tl.load(vectors + PAGE * HEAD)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+        total = total * fade + tl.sum(weights, 1)
+        best = new_best
+    return weighted, best, total
+
+
+@kernel
+def _empty_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    best = tl.full((ROWS,), float("-inf"), tl.float32)
+    return tl.zeros((ROWS, HEAD), tl.float32), best, tl.zeros((ROWS,), tl.float32)
+
+
+@kernel
+def _attend_piece(
+    qkv_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    pieces_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One decoding token and KV head, over one piece of the context."""
+    piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    await_inputs(OVERLAP)
+    entry = pieces_ptr + piece * 5
+    token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    end, needs_merge = tl.load(entry + 3), tl.load(entry + 4)
+    if end == 0:
+        return
+    members = tl.arange(0, ROWS)
+    heads, real = kv_head * GROUP + members, members < GROUP
+    features = tl.arange(0, HEAD)[None, :]
+    own = (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
+    queries = tl.load(qkv_ptr + own, real[:, None], other=0.0)
+    head_ptr, pages_ptr = kv_ptr + kv_head * 2 * PAGE * HEAD, table_ptr + row * table_stride
+    last = tl.zeros((ROWS,), tl.int32) + end - 1
+    weighted, best, total = _accumulate(
+        _empty_state(ROWS, HEAD), queries, last, head_ptr, pages_ptr, start, end,
+        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
+    )  # fmt: skip
+    result = weighted / total[:, None]
+    if needs_merge != 0:
+        slots = piece * GROUP * KV_HEADS + heads
+        tl.store(partial_ptr + slots[:, None] * HEAD + features, result, real[:, None])
+        tl.store(log_total_ptr + slots, best + tl.log2(total), real)
+    else:
+        tl.store(
+            out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD + features, result, real[:, None]
+        )
+
+
+@kernel
+def _merge_pieces(
+    out_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PIECES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One decoding token and query head: its pieces, weighed by their share of the softmax."""
+    entry, head = merges_ptr + tl.program_id(0) * 3, tl.program_id(1)
+    await_inputs(OVERLAP)
+    token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if count == 0:
+        return
+    pieces, features = tl.arange(0, PIECES), tl.arange(0, HEAD)
+    slots, real = (first + pieces) * HEADS + head, pieces < count
+    log_totals = tl.load(log_total_ptr + slots, real, other=float("-inf"))
+    partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], real[:, None], other=0.0)
+    shares = tl.exp2(log_totals - tl.max(log_totals))
+    result = tl.sum(partials * shares[:, None], 0) / tl.sum(shares)
+    tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result)
+
+
+@kernel
+def _attend_tile(
+    qkv_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    tiles_ptr: tl.tensor,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A few consecutive prompt tokens and one KV head, over all that came before them."""
+    entry, kv_head = tiles_ptr + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
+    await_inputs(OVERLAP)
+    first, row, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    if count == 0:
+        return
+    members = tl.arange(0, ROWS)
+    steps, heads = members // GROUP, kv_head * GROUP + members % GROUP
+    tokens, real = (first + steps).to(tl.int64), (steps < count)[:, None]
+    features = tl.arange(0, HEAD)[None, :]
+    own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
+    queries = tl.load(qkv_ptr + own, real, other=0.0)
+    head_ptr, pages_ptr = kv_ptr + kv_head * 2 * PAGE * HEAD, table_ptr + row * table_stride
+    seen_by_all = start // KEYS * KEYS
+    state = _accumulate(
+        _empty_state(ROWS, HEAD), queries, start + steps, head_ptr, pages_ptr, 0, seen_by_all,
+        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, False,
+    )  # fmt: skip
+    weighted, _, total = _accumulate(
+        state, queries, start + steps, head_ptr, pages_ptr, seen_by_all, start + count,
+        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
+    )  # fmt: skip
+    target = out_ptr + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD + features
+    tl.store(target, weighted / total[:, None], real)
+
+
+def attend(qkv: Tensor, kv: Tensor, out: Tensor, batch: Batch, tuning: Tuning) -> None:
+    """Writes the tokens of `out` that the batch's pieces and tiles cover."""
+    _, kv_heads, _, page_size, head = kv.shape
+    heads = qkv.shape[1] - 2 * kv_heads
+    group, launch = heads // kv_heads, overlap(qkv.device)
+    inputs = qkv, kv, out, batch.page_table, batch.page_table.stride(0)
+    shape = math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, kv.stride(0)
+    if pieces := len(batch.pieces):
+        partials = (
+            qkv.new_empty(pieces, heads, head, dtype=torch.float32),
+            qkv.new_empty(pieces, heads, dtype=torch.float32),
+        )
+        rows, (keys, warps, stages) = max(16, power_of_two(group)), tuning.piece
+        _attend_piece[(pieces * kv_heads,)](
+            *inputs, batch.pieces, *partials, *shape, rows, keys, num_warps=warps, num_stages=stages, **launch
+        )
+        if merges := len(batch.merges):
+            _merge_pieces[(merges, heads)](out, batch.merges, *partials, heads, head, MAX_PIECES, **launch)
+    if tiles := len(batch.tiles):
+        rows, (keys, warps, stages) = tuning.tile_rows, tuning.tile
+        _attend_tile[(tiles * kv_heads,)](
+            *inputs, batch.tiles, *shape, rows, keys, num_warps=warps, num_stages=stages, **launch
+        )

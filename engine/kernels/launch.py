@@ -1,0 +1,32 @@
+"""What all Triton kernels here have in common."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
+kernel: Callable[..., Any] = triton.jit
+
+
+@kernel
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """From Hopper on, a kernel may start while the one before it runs. Call this before touching memory."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@functools.cache
+def overlap(device: torch.device) -> dict[str, bool]:
+    """The launch arguments that go with `await_inputs`."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

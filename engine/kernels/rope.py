@@ -1,0 +1,85 @@
+"""Rotary embedding, with the heads' own norm before it and the KV write after it."""
+
+import triton.language as tl
+from torch import Tensor
+
+from .interface import Batch, Rope
+from .launch import await_inputs, kernel, overlap
+
+_HEADS_A_PROGRAM = 16
+
+
+@kernel
+def _rope_store(
+    qkv_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    cos_sin_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor,
+    key_norm_ptr: tl.tensor,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    half = tl.arange(0, HEAD // 2)[None, :]
+    inside = heads < HEADS + 2 * KV_HEADS
+    is_query = heads < HEADS
+    is_value = heads >= HEADS + KV_HEADS
+    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD + half
+
+    await_inputs(OVERLAP)
+    position = tl.load(positions_ptr + token)
+    row = tl.load(rows_ptr + token)
+    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + HEAD // 2, inside, other=0.0).to(tl.float32)
+    page = tl.load(table_ptr + row * table_stride + position // PAGE).to(tl.int64)
+    cos = tl.load(cos_sin_ptr + position * HEAD + half)
+    sin = tl.load(cos_sin_ptr + position * HEAD + HEAD // 2 + half)
+
+    low, high = raw_low, raw_high
+    if query_norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD + EPS)
+        upper = HEAD // 2 + half
+        low *= scale * tl.where(is_query, tl.load(query_norm_ptr + half), tl.load(key_norm_ptr + half))
+        high *= scale * tl.where(is_query, tl.load(query_norm_ptr + upper), tl.load(key_norm_ptr + upper))
+    new_low = tl.where(is_value, raw_low, low * cos - high * sin)
+    new_high = tl.where(is_value, raw_high, high * cos + low * sin)
+
+    tl.store(source, new_low, ~is_value)
+    tl.store(source + HEAD // 2, new_high, ~is_value)
+    plane = tl.where(is_value, (heads - HEADS - KV_HEADS) * 2 + 1, (heads - HEADS) * 2)
+    target = kv_ptr + page * PAGE_STRIDE + (plane * PAGE + position % PAGE) * HEAD + half
+    tl.store(target, new_low, inside & ~is_query)
+    tl.store(target + HEAD // 2, new_high, inside & ~is_query)
+
+
+def rope_store(qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
+    """`qkv` is contiguous [tokens, heads + 2 * kv heads, head]; `kv` is [pages, kv heads, 2, page, head]."""
+    tokens, all_heads, head = qkv.shape
+    _, kv_heads, _, page_size, _ = kv.shape
+    _rope_store[(tokens, -(-all_heads // _HEADS_A_PROGRAM))](
+        qkv,
+        kv,
+        batch.positions,
+        batch.rows,
+        batch.page_table,
+        batch.page_table.stride(0),
+        *rope,
+        HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HEAD=head,
+        PAGE=page_size,
+        PAGE_STRIDE=kv.stride(0),
+        BLOCK=_HEADS_A_PROGRAM,
+        **overlap(qkv.device),
+    )

@@ -1,0 +1,181 @@
+"""Sampling without a sort, as `draws.py` defines it."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from . import draws as columns
+from .launch import kernel, power_of_two
+
+_ROW, _TEMPERATURE = tl.constexpr(columns.ROW), tl.constexpr(columns.TEMPERATURE)
+_TOP_K, _TOP_P, _MIN_P = tl.constexpr(columns.TOP_K), tl.constexpr(columns.TOP_P), tl.constexpr(columns.MIN_P)
+_KEY_LOW, _KEY_HIGH = tl.constexpr(columns.KEY_LOW), tl.constexpr(columns.KEY_HIGH)
+_COLUMNS, _MIX_A, _MIX_B = (tl.constexpr(n) for n in (columns.DRAW_COLUMNS, columns.MIX_A, columns.MIX_B))
+_BLOCK = 2048
+_SEARCH_BLOCK = 8192
+
+
+@kernel
+def _load_float(pointer: tl.tensor) -> tl.tensor:
+    return tl.load(pointer).to(tl.float32, bitcast=True)
+
+
+@kernel
+def _load_logits(row_ptr: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    tokens = first + tl.arange(0, BLOCK)
+    return tl.load(row_ptr + tokens, tokens < VOCAB, other=float("-inf")).to(tl.float32)
+
+
+@kernel
+def _weigh(
+    row_ptr: tl.tensor,
+    pivot: tl.tensor,
+    best: tl.tensor,
+    sharpness: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the logits from `pivot` up, the least of those, and the greatest of the others.
+
+    A logit weighs its unnormalised probability. With a sharpness of 0 that is 1, so the weight is a count.
+    """
+    weight = tl.zeros((BLOCK,), tl.float32)
+    above = tl.full((BLOCK,), float("inf"), tl.float32)
+    below = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for first in range(0, VOCAB, BLOCK):
+        logits = _load_logits(row_ptr, first, VOCAB, BLOCK)
+        kept = logits >= pivot
+        weight += tl.where(kept, tl.exp((tl.maximum(logits, pivot) - best) * sharpness), 0.0)
+        above = tl.where(kept, tl.minimum(above, logits), above)
+        below = tl.where(kept, below, tl.maximum(below, logits))
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@kernel
+def _find_edge(
+    row_ptr: tl.tensor,
+    low: tl.tensor,
+    best: tl.tensor,
+    sharpness: tl.tensor,
+    wanted: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The greatest logit, from `low` up, at and above which the weight reaches `wanted`.
+
+    Both ends of the bisection move to logits that exist, so it ends, and exactly.
+    """
+    high = best
+    while low < high:
+        pivot = low * 0.5 + high * 0.5
+        pivot = tl.where(pivot > low, pivot, high)
+        weight, above, below = _weigh(row_ptr, pivot, best, sharpness, VOCAB, BLOCK)
+        low = tl.where(weight >= wanted, above, low)
+        high = tl.where(weight >= wanted, high, below)
+    return low
+
+
+@kernel
+def _least_kept(
+    logits_ptr: tl.tensor,
+    draws_ptr: tl.tensor,
+    least_ptr: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The lowest logit of a row that passes its filters."""
+    row_ptr, draw = (
+        logits_ptr + tl.program_id(0).to(tl.int64) * VOCAB,
+        draws_ptr + tl.program_id(0) * _COLUMNS,
+    )
+    top_k, top_p, min_p = tl.load(draw + _TOP_K), _load_float(draw + _TOP_P), _load_float(draw + _MIN_P)
+    least = tl.full((), float("-inf"), tl.float32)
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
+        temperature = _load_float(draw + _TEMPERATURE)
+        highest = tl.full((BLOCK,), float("-inf"), tl.float32)
+        lowest = tl.full((BLOCK,), float("inf"), tl.float32)
+        for first in range(0, VOCAB, BLOCK):
+            logits = _load_logits(row_ptr, first, VOCAB, BLOCK)
+            highest = tl.maximum(highest, logits)
+            lowest = tl.where(logits > float("-inf"), tl.minimum(lowest, logits), lowest)
+        best, least = tl.max(highest), tl.min(lowest)
+        if top_k > 0:
+            least = _find_edge(row_ptr, least, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+        if top_p < 1:
+            mass, _, _ = _weigh(row_ptr, least, best, 1 / temperature, VOCAB, BLOCK)
+            least = _find_edge(row_ptr, least, best, 1 / temperature, top_p * mass, VOCAB, BLOCK)
+        if min_p > 0:
+            least = tl.maximum(least, best + temperature * tl.log(min_p))
+    tl.store(least_ptr + tl.program_id(0), least)
+
+
+@kernel
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _MIX_A
+    x = (x ^ (x >> 15)) * _MIX_B
+    return x ^ (x >> 15)
+
+
+@kernel
+def _gumbel(draw: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    low, high = tl.load(draw + _KEY_LOW).to(tl.uint32), tl.load(draw + _KEY_HIGH).to(tl.uint32)
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ low) ^ high)
+    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u). Small values make the winners, and there the subtraction would lose their digits.
+    exponential = tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
+    return -tl.log(exponential)
+
+
+@kernel
+def _best_of_block(
+    logits_ptr: tl.tensor,
+    draws_ptr: tl.tensor,
+    least_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(1), tl.program_id(0) * BLOCK
+    draw = draws_ptr + row * _COLUMNS
+    scores = _load_logits(logits_ptr + row.to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
+    temperature = _load_float(draw + _TEMPERATURE)
+    if temperature > 0:
+        if least_ptr is not None:
+            scores = tl.where(scores >= tl.load(least_ptr + row), scores, float("-inf"))
+        scores += temperature * _gumbel(draw, first + tl.arange(0, BLOCK))
+    score, index = tl.max(scores, 0, return_indices=True)
+    slot = row * tl.num_programs(0) + tl.program_id(0)
+    tl.store(scores_ptr + slot, score)
+    tl.store(winners_ptr + slot, tl.minimum(first + index, VOCAB - 1))  # NaN logits must not leave the range
+
+
+@kernel
+def _best_of_row(
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    draws_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    last_sampled_ptr: tl.tensor,
+    BLOCKS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    block = tl.argmax(_load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
+    token = tl.load(winners_ptr + row * BLOCKS + tl.minimum(block, BLOCKS - 1))
+    tl.store(tokens_ptr + row, token)
+    tl.store(last_sampled_ptr + tl.load(draws_ptr + row * _COLUMNS + _ROW), token)
+
+
+def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) -> Tensor:
+    """`logits` is contiguous [rows, vocabulary], `draws` [rows, columns], and the result int32 [rows]."""
+    rows, vocab_size = logits.shape
+    blocks, least = -(-vocab_size // _BLOCK), None
+    if filtered:
+        least = logits.new_empty(rows, dtype=torch.float32)
+        _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, num_warps=16)
+    scores = logits.new_empty(rows, blocks, dtype=torch.float32)
+    winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
+    _best_of_block[(blocks, rows)](logits, draws, least, scores, winners, vocab_size, _BLOCK)
+    _best_of_row[(rows,)](scores, winners, draws, tokens, last_sampled, blocks, power_of_two(blocks))
+    return tokens

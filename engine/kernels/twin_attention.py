@@ -1,0 +1,84 @@
+"""Paged attention in plain torch: gather each context, then call torch's fused attention."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .interface import Batch, Ints
+
+_GATHER_BYTES = 32 * 2**20  # of one group of decoding sequences, so that scratch memory stays small
+_MAX_PADDING = 256  # tokens by which a group's shortest context may trail its longest
+
+
+@dataclass
+class _Group:
+    """Sequences that attend in one call: several of one token each, or one of several tokens."""
+
+    tokens: Tensor  # [sequences, queries]
+    vectors: Tensor  # where each key and value is, counted in head-sized vectors from the layer's start
+    visible: Tensor  # [sequences, 1, queries, context]
+
+
+class GatherAttention:
+    """Works out where to gather from once a step, for all layers."""
+
+    def __init__(self) -> None:
+        self._batch: Batch | None = None
+        self._groups: list[_Group] = []
+
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        pages, kv_heads, _, _, head = kv.shape
+        if batch is not self._batch:
+            self._batch, self._groups = batch, [_group(batch, kv, members) for members in _divide(batch, kv)]
+        queries = qkv[:, : -2 * kv_heads]
+        vectors = kv.as_strided((((pages - 1) * kv.stride(0) + kv[0].numel()) // head, head), (head, 1))
+        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        for group in self._groups:
+            sequences, count = group.tokens.shape
+            keys, values = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, -1, head)
+            own = queries[group.tokens]
+            if count == 1:  # the heads that share a KV head become the rows of one product
+                own = own.view(sequences, kv_heads, -1, head)
+                result = scaled_dot_product_attention(own, keys, values, group.visible)
+            else:
+                own = own.transpose(1, 2)
+                result = scaled_dot_product_attention(own, keys, values, group.visible, enable_gqa=True)
+                result = result.transpose(1, 2)
+            output[group.tokens] = result.reshape(sequences, count, -1, head)
+        return output.flatten(1)
+
+
+def _divide(batch: Batch, kv: Tensor) -> list[Ints]:
+    """Each longer span by itself, and decoding sequences in groups of like length."""
+    _, _, starts, counts = batch.sequences
+    groups = list(np.flatnonzero(counts > 1).astype(np.int32)[:, None])
+    token_bytes = kv[0, :, :, 0].numel() * kv.element_size()
+    decoding = np.flatnonzero(counts == 1).astype(np.int32)
+    decoding = decoding[np.argsort(-starts[decoding])]
+    while len(decoding):
+        longest = int(starts[decoding[0]]) + 1
+        alike = int(np.count_nonzero(starts[decoding] + 1 >= longest - _MAX_PADDING))
+        size = max(1, min(alike, _GATHER_BYTES // (longest * token_bytes)))
+        groups.append(decoding[:size])
+        decoding = decoding[size:]
+    return groups
+
+
+def _group(batch: Batch, kv: Tensor, members: Ints) -> _Group:
+    _, kv_heads, _, page_size, head = kv.shape
+    first_tokens, rows, starts, counts = (
+        torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences
+    )
+    queries = torch.arange(int(counts[0]), device=kv.device)
+    context = torch.arange(int((starts + counts).max()), device=kv.device)
+    # Padding repeats a sequence's last token. Unwritten memory could hold NaN, which a mask does not stop.
+    positions = torch.minimum(context, starts + counts - 1)
+    pages = batch.page_table[rows, positions // page_size].long()
+    slots = pages * (kv.stride(0) // head) + positions % page_size
+    planes = torch.arange(2 * kv_heads, device=kv.device).view(kv_heads, 2).T * page_size
+    vectors = slots[None, :, None, :] + planes[:, None, :, None]
+    visible = context <= (starts + queries)[:, None, :, None]
+    return _Group(first_tokens + queries, vectors.flatten(), visible)

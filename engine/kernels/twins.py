@@ -1,0 +1,61 @@
+"""Every kernel in plain torch. This is the CPU path, and what the Triton kernels are tested against."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .interface import AttentionWork, Batch, Linear, Rope, Sequences
+from .twin_attention import GatherAttention
+from .twin_sampling import sample
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+class TorchKernels:
+    def __init__(self) -> None:
+        self._attention = GatherAttention()
+
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
+        if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()):  # type: ignore[no-untyped-call]
+            return lambda x: functional.linear(x, weight, bias)
+        # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
+        packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+        product = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x: product(x, packed, bias, "none", [], "")
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return _rms_norm(residual, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate).mul_(up)
+
+    def rope_store(self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
+        _, kv_heads, _, page_size, _ = kv.shape
+        queries_keys = qkv[:, :-kv_heads]
+        if rope.query_norm is not None and rope.key_norm is not None:
+            queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
+            queries.copy_(_rms_norm(queries, rope.query_norm, rope.eps))
+            keys.copy_(_rms_norm(keys, rope.key_norm, rope.eps))
+        cos, sin = rope.cos_sin.index_select(0, batch.positions)[:, None].chunk(2, dim=-1)
+        low, high = queries_keys.chunk(2, dim=-1)
+        queries_keys.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+        pages = batch.page_table[batch.rows, batch.positions // page_size]
+        keys_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).transpose(1, 2)
+        kv[pages, :, :, batch.positions % page_size] = keys_values
+
+    def divide_attention(self, sequences: Sequences) -> AttentionWork:
+        """The twin reads the sequences themselves."""
+        return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 4)))
+
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        return self._attention.attend(qkv, kv, batch)
+
+    def sample(self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) -> Tensor:
+        return sample(logits, draws, last_sampled, filtered)

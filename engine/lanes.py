@@ -1,0 +1,58 @@
+"""Where steps run: on a CUDA stream, or on a thread that stands in for one."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from .plan import Plan
+from .runner import ModelRunner
+
+
+class CudaLane:
+    needs_polling = True
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._done = torch.Event(runner.device)
+        self._tokens = torch.empty(runner.max_running, dtype=torch.int32, pin_memory=True)
+        self._count = 0
+
+    def forward(self, plan: Plan) -> None:
+        self._runner.forward(plan)
+
+    def sample(self, plan: Plan) -> None:
+        tokens = self._runner.sample(plan)
+        self._count = len(tokens)
+        self._tokens[: self._count].copy_(tokens, non_blocking=True)
+        self._done.record()
+
+    def result(self) -> list[int] | None:
+        return self._tokens[: self._count].tolist() if self._done.query() else None
+
+
+class ThreadLane:
+    """A CPU step can take many seconds. Meanwhile the loop must answer pings and move pages."""
+
+    needs_polling = False
+
+    def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None]) -> None:
+        self._runner = runner
+        self._wake = wake
+        self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (threads,))
+        self._forward: Future[None]
+        self._tokens: Future[list[int]]
+
+    def forward(self, plan: Plan) -> None:
+        self._forward = self._thread.submit(self._runner.forward, plan)
+
+    def sample(self, plan: Plan) -> None:
+        self._tokens = self._thread.submit(self._sample, plan, self._forward)
+        self._tokens.add_done_callback(lambda _: self._wake())
+
+    def result(self) -> list[int] | None:
+        return self._tokens.result() if self._tokens.done() else None
+
+    def _sample(self, plan: Plan, forward: Future[None]) -> list[int]:
+        forward.result()  # raises what the forward pass raised
+        return self._runner.sample(plan).tolist()

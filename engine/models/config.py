@@ -1,0 +1,144 @@
+"""A model's shape, read through transformers and checked against what the decoder can run."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ...common.errors import SetupError
+from .families import FAMILIES, Traits
+
+# The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    eps: float
+    tied_embeddings: bool
+    traits: Traits
+    rope: dict[str, Any]
+    max_positions: int
+
+    def digest(self) -> str:
+        return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
+
+    def context_length(self, asked: int | None) -> int:
+        """Within a sliding window, windowed attention is plain attention. Beyond it nothing is implemented."""
+        window = self.traits.window
+        if asked is None:
+            return min(self.max_positions, window or self.max_positions)
+        if window is not None and asked > window:
+            raise SetupError(
+                f"--context-length {asked} is beyond this model's sliding window of {window} tokens, "
+                f"and sliding-window attention is not implemented; use at most {window}"
+            )
+        if asked > self.max_positions:
+            raise SetupError(f"--context-length {asked} is beyond this model's limit of {self.max_positions}")
+        return asked
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What a model's folder says, apart from its weights."""
+
+    config: ModelConfig
+    dtype: str  # of the checkpoint
+    eos_token_ids: list[int]
+    rope_frequencies: torch.Tensor
+    rope_scale: float
+
+    def cos_sin(self, positions: int) -> torch.Tensor:
+        """Computed on the CPU, so that every device rotates by the same numbers."""
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.rope_frequencies)
+        return torch.cat((angles.cos(), angles.sin()), dim=-1) * self.rope_scale
+
+
+def read_model(folder: Path) -> ModelSource:
+    raw = read_json(folder / "config.json")
+    names = raw.get("architectures") or [raw.get("model_type")]
+    if not isinstance(names, list) or str(names[0]) not in FAMILIES:
+        name = names[0] if isinstance(names, list) else names
+        raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if raw.get("quantization_config"):
+        raise SetupError("this checkpoint is quantised, which is not supported; use 16- or 32-bit weights")
+    try:
+        return _describe(AutoConfig.from_pretrained(folder), names[0], folder)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers has no one type for a bad value
+        raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"cannot read {path}: it does not hold a JSON object")
+    return content
+
+
+def _describe(hf: Any, architecture: str, folder: Path) -> ModelSource:
+    rope = dict(hf.rope_parameters)
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise SetupError(
+            f"rope scaling {rope['rope_type']!r} is not supported; these are: {', '.join(_ROPE_TYPES)}"
+        )
+    if hf.hidden_act != "silu":
+        raise SetupError(f"the activation {hf.hidden_act!r} is not supported; only 'silu' is")
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise SetupError("a partial_rotary_factor is not supported")
+    if hf.num_attention_heads % hf.num_key_value_heads:
+        raise SetupError(
+            f"{hf.num_attention_heads} heads cannot share {hf.num_key_value_heads} KV heads evenly"
+        )
+    head_size = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    max_positions = hf.max_position_embeddings
+    if rope["rope_type"] == "default":
+        frequencies, scale = (
+            1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size),
+            1.0,
+        )
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in the file
+        max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    config = ModelConfig(
+        layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        mlp_size=hf.intermediate_size,
+        heads=hf.num_attention_heads,
+        kv_heads=hf.num_key_value_heads,
+        head_size=head_size,
+        vocab_size=hf.vocab_size,
+        eps=hf.rms_norm_eps,
+        tied_embeddings=hf.tie_word_embeddings,
+        traits=FAMILIES[architecture](hf),
+        rope=rope,
+        max_positions=max_positions,
+    )
+    dtype = str(hf.dtype or "bfloat16").removeprefix("torch.")
+    return ModelSource(config, dtype, _eos_token_ids(hf, folder), frequencies, scale)
+
+
+def _eos_token_ids(hf: Any, folder: Path) -> list[int]:
+    generation = folder / "generation_config.json"
+    found: set[int] = set()
+    for ids in (hf.eos_token_id, read_json(generation).get("eos_token_id") if generation.exists() else None):
+        found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+    return sorted(token for token in found if 0 <= token < hf.vocab_size)

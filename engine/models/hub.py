@@ -1,0 +1,24 @@
+"""Finds the folder of a model that is given as a path or as a Hugging Face name."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from ...common.errors import SetupError
+
+_DESCRIPTION = ["config.json", "generation_config.json"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def model_folder(name: str, with_weights: bool) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise SetupError(f"the model folder {name!r} does not exist")
+    try:
+        return Path(snapshot_download(name, allow_patterns=_DESCRIPTION + (_WEIGHTS if with_weights else [])))
+    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"the model {name!r} is not a folder, and the hub did not give it: {reason}"
+        ) from None

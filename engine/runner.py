@@ -1,0 +1,89 @@
+"""Runs plans on a device: the only place where the scheduler's numbers meet tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.messages import Sampling
+from .batch import HostBatch, Shape, unpack, upload
+from .graphs import StepGraphs
+from .kernels.draws import DRAW_COLUMNS, is_filtered, pack_draw
+from .kernels.interface import Batch, Kernels
+from .models.decoder import Decoder
+from .plan import LAST_SAMPLED, PageUpdate, Plan, Span
+
+
+class ModelRunner:
+    """The pool's last page and the tables' last row are scratch, for padding and warm-up to write to."""
+
+    def __init__(
+        self, model: Decoder, kernels: Kernels, kv: Tensor, max_running: int, row_pages: int
+    ) -> None:
+        self.device = kv.device
+        self.max_running = max_running
+        self.logits = torch.empty(0)  # of the last forward pass, one row for each span that samples
+        self._model = model
+        self._kernels = kernels
+        self._layers_kv = kv.unbind(1)
+        self._page_table = torch.full((max_running + 1, row_pages), len(kv) - 1, dtype=torch.int32).to(
+            kv.device
+        )
+        self._last_sampled = self._page_table.new_zeros(max_running + 1)
+        self._graphs: StepGraphs | None = None
+
+    @torch.inference_mode()
+    def forward(self, plan: Plan) -> None:
+        if plan.page_updates:
+            self._update_page_table(plan.page_updates)
+        host = HostBatch.of(plan, self._kernels)
+        first_tokens, _, _, counts = host.sequences
+        wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in plan.spans]]
+        keep = None if len(wanted) == len(host.tokens) else upload(wanted, self.device)
+        hidden = self._graphs.replay(host) if self._graphs else None
+        if hidden is None:
+            buffer = upload(host.packed(host.shape, self.max_running), self.device)
+            hidden = self._run(unpack(buffer, host.shape, self._page_table, host.sequences), keep)
+        elif keep is not None:
+            hidden = hidden.index_select(0, keep)
+        self.logits = self._model.head(hidden) if len(wanted) else hidden
+
+    @torch.inference_mode()
+    def sample(self, plan: Plan) -> Tensor:
+        """Follows `forward` of the same plan. The tokens also stay on the device, for the next step."""
+        draws, filtered = [], False
+        for span in plan.spans:
+            if span.sampling is not None:
+                draws.append(pack_draw(span.row, span.sampling, span.start + len(span.tokens)))
+                filtered = filtered or is_filtered(span.sampling)
+        if not draws:
+            return self._last_sampled[:0]
+        table = np.frombuffer(bytearray().join(draws), np.int32).reshape(-1, DRAW_COLUMNS)
+        return self._kernels.sample(self.logits, upload(table, self.device), self._last_sampled, filtered)
+
+    def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
+        """Compiles the kernels and takes the memory of these steps now, not under the first requests."""
+        row = self.max_running
+        for length in prompt_lengths:
+            for sampling in (Sampling(1), Sampling(1, temperature=1.0, top_k=2)):
+                plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
+                self.forward(plan)
+                self.sample(plan)
+
+    @torch.inference_mode()
+    def capture_graphs(self, shapes: list[Shape]) -> None:
+        self._graphs = StepGraphs(shapes, self._run, self._page_table, self.max_running)
+
+    def _run(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        sampled = self._last_sampled.index_select(0, batch.rows)
+        tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
+        return self._model.forward(tokens, batch, self._layers_kv, keep)
+
+    def _update_page_table(self, updates: list[PageUpdate]) -> None:
+        entries: list[int] = []
+        pages: list[int] = []
+        for update in updates:
+            first = update.row * self._page_table.shape[1] + update.first
+            entries += range(first, first + len(update.pages))
+            pages += update.pages
+        where, what = upload(np.array([entries, pages], np.int32), self.device)
+        self._page_table.view(-1)[where] = what

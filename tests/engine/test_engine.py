@@ -1,0 +1,68 @@
+"""A whole engine against transformers, in float32."""
+
+import shutil
+
+import pytest
+
+from support.engines import LocalEngine
+from support.tiny_models import FAMILIES, random_prompts, reference_tokens
+from twostroke.common.messages import Sampling
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_equal_transformers(tiny_model, family, device):
+    path, prompts = tiny_model(family), random_prompts(1, 15, 16, 17, 130, 333)
+    expected = [reference_tokens(path, prompt, 40) for prompt in prompts]
+    engine = LocalEngine(
+        path, device=device, max_total_tokens=400, chunked_prefill_size=50, num_reserved_decode_tokens=0
+    )
+    assert engine.generate(prompts, 40) == expected
+    assert [engine.generate([prompt], 40)[0] for prompt in reversed(prompts)] == expected[::-1]
+    assert engine.stats.prompt_tokens_cached_total > 0
+
+    crowd = random_prompts(*[40] * 8, seed=1)
+    assert engine.generate(crowd, 40) == [reference_tokens(path, prompt, 40) for prompt in crowd]
+    assert engine.stats.num_retractions_total > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"page_size": 1},
+        {"page_size": 256},
+        {"chunked_prefill_size": 1},
+        {"chunked_prefill_size": -1},
+        {"disable_radix_cache": True},
+        {"max_running_requests": 1},
+    ],
+    ids=str,
+)
+def test_capacity_settings_do_not_change_the_answer(tiny_model, settings):
+    path, prompts = tiny_model("llama"), random_prompts(3, 600, 70)
+    assert LocalEngine(path, **settings).generate(prompts, 8) == [
+        reference_tokens(path, p, 8) for p in prompts
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_seed_gives_one_answer_in_any_batch_and_on_any_device(tiny_model, device):
+    path, prompts = tiny_model("mistral"), random_prompts(*[30] * 6)
+    samplings = [Sampling(50, temperature=1.2, top_k=50, top_p=0.95, seed=seed) for seed in range(6)]
+    roomy = LocalEngine(path)
+    alone = [
+        roomy.generate([prompt], sampling)[0] for prompt, sampling in zip(prompts, samplings, strict=True)
+    ]
+    tight = LocalEngine(path, device=device, max_total_tokens=256, num_reserved_decode_tokens=0)
+    assert tight.generate(prompts, samplings) == alone
+    assert tight.stats.num_retractions_total > 0
+    assert roomy.generate(prompts[:1], samplings[1]) != alone[:1]
+
+
+def test_dummy_weights_need_no_files_and_are_the_same_on_every_worker(tiny_model, tmp_path):
+    shutil.copy(f"{tiny_model('qwen2')}/config.json", tmp_path)
+    first, second = (LocalEngine(tmp_path, load_format="dummy") for _ in range(2))
+    assert first.generate(random_prompts(20), 10) == second.generate(random_prompts(20), 10)
+    assert first.loaded.fingerprint == second.loaded.fingerprint

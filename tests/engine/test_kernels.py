@@ -1,0 +1,154 @@
+"""Each Triton kernel against its twin: on a GPU if there is one, otherwise in Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from twostroke.common.errors import SetupError
+from twostroke.common.messages import Sampling
+from twostroke.engine.batch import HostBatch, Shape, unpack
+from twostroke.engine.kernels.draws import DRAW_COLUMNS, pack_draw
+from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.interface import Rope
+from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.plan import Plan, Span
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
+HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 2, 16, 64)]  # heads, KV heads, head size, page size
+RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[actual.dtype]
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
+    """A batch on shuffled pages of the second of two layers. All that nobody wrote is NaN."""
+    row_pages = -(-max(start + count for start, count in spans) // page_size)
+    table = torch.randperm((len(spans) + 1) * row_pages).view(-1, row_pages).int().to(DEVICE)
+    pool = torch.full((table.numel(), 2, kv_heads, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)
+    for row, (start, _) in enumerate(spans):
+        at = torch.arange(start, device=DEVICE)
+        pool[table[row, at // page_size], 1, :, :, at % page_size] = random(
+            start, kv_heads, 2, head, dtype=dtype
+        )
+    host = HostBatch.of(Plan([Span(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels)
+    shape = Shape(host.shape.tokens, *(n + padding for n in host.shape[1:]))
+    buffer = torch.from_numpy(host.packed(shape, len(spans))).to(DEVICE)
+    return unpack(buffer, shape, table, host.sequences), pool
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [576, 4096])
+@pytest.mark.parametrize("adds", [False, True])
+def test_norm_with_residual(dtype, width, adds):
+    x, residual, weight = (random(*shape, dtype=dtype) for shape in ((5, width), (5, width), (width,)))
+    x, twin_residual = x if adds else None, residual.clone()
+    expected = TorchKernels().add_norm(x, twin_residual, weight, 1e-6)
+    assert_close(TritonKernels.add_norm(x, residual, weight, 1e-6), expected)
+    assert_close(residual, twin_residual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [96, 2500])
+def test_activation(dtype, width):
+    gate_up = random(3, 2 * width, dtype=dtype)
+    assert_close(TritonKernels.silu_mul(gate_up), TorchKernels().silu_mul(gate_up))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 32, 1)])
+@pytest.mark.parametrize("head_norm", [False, True])
+def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
+    kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head)
+    batch, pool = paged_batch(kernels, [(0, 1), (70, 1), (13, 9)], kv_heads, head, page_size, dtype)
+    qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
+    norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
+    rope = Rope(random(128, head).sin(), *norms, 1e-6)
+    twin_qkv, twin_pool = qkv.clone(), pool.clone()
+    TorchKernels().rope_store(twin_qkv, twin_pool[:, 1], batch, rope)
+    kernels.rope_store(qkv, pool[:, 1], batch, rope)
+    assert_close(qkv, twin_qkv)
+    assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
+
+
+def attention_case(dtype, heads, kv_heads, head, page_size, spans):
+    kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head)
+    batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
+    qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
+    length = max(start + count for start, count in spans)
+    TorchKernels().rope_store(qkv, pool[:, 1], batch, Rope(random(length, head).sin(), None, None, 0))
+    expected = TorchKernels().attend(qkv.float(), pool.float()[:, 1], batch)
+    assert_close(kernels.attend(qkv, pool[:, 1], batch), expected)
+    return batch
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), HEAD_SHAPES)
+def test_attention_on_a_ragged_batch(dtype, heads, kv_heads, head, page_size):
+    batch = attention_case(dtype, heads, kv_heads, head, page_size, RAGGED)
+    assert batch.merges[:, 2].max() > 1, "no context was split"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100), (0, 1024)], [(0, 2048)]])
+def test_attention_on_long_contexts(spans):
+    attention_case(torch.bfloat16, 32, 8, 128, 16, spans)
+
+
+def test_an_odd_head_size_is_refused():
+    with pytest.raises(SetupError, match="not 80"):
+        TritonKernels(DEVICE, torch.float32, 4, 4, 80)
+
+
+FILTERS = [
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 1.5, "top_k": 5},
+    {"temperature": 1.5, "top_k": 10**9},
+    {"temperature": 1.0, "top_k": 1},
+    {"temperature": 2.0, "top_p": 0.3},
+    {"temperature": 1.0, "top_p": 1e-60},
+    {"temperature": 2.0, "min_p": 0.2},
+    {"temperature": 2.0, "min_p": 1.0},
+    {"temperature": 3.0, "top_k": 40, "top_p": 0.6, "min_p": 0.05},
+]
+
+
+def draws_of(samplings):
+    packed = bytearray().join(pack_draw(row, sampling, 7) for row, sampling in enumerate(samplings))
+    return torch.from_numpy(np.frombuffer(packed, np.int32).reshape(-1, DRAW_COLUMNS)).to(DEVICE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocab_size", [320, 9001, pytest.param(151_936, marks=pytest.mark.gpu)])
+def test_sampling(dtype, vocab_size):
+    draws = draws_of([Sampling(1, seed=seed, **chosen) for chosen in FILTERS for seed in (1, 2**63 - 1)])
+    logits = 2 * random(len(draws), vocab_size, dtype=dtype)
+    logits[:, ::7] = -torch.inf
+    last, twin_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
+    expected = TorchKernels().sample(logits, draws, twin_last, True)
+    assert TritonKernels.sample(logits, draws, last, True).tolist() == expected.tolist()
+    assert last.tolist() == twin_last.tolist() == expected.tolist()
+    assert TritonKernels.sample(logits[:4], draws[:4], last, False).tolist() == expected[:4].tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()])
+def test_nan_logits_give_a_token_of_the_vocabulary(kernels):
+    draws = draws_of([Sampling(1, **chosen) for chosen in FILTERS])
+    logits = torch.full((len(draws), 320), torch.nan, device=DEVICE)
+    tokens = kernels.sample(logits, draws, torch.zeros(len(draws), dtype=torch.int32, device=DEVICE), True)
+    assert all(0 <= token < 320 for token in tokens.tolist())
