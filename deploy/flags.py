@@ -22,13 +22,13 @@ class Parser(argparse.ArgumentParser):
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], hidden: Collection[str] = ()) -> None:
     """A flag that is not given stays out of the parsed values, so that the class's own default applies."""
-    for declared in _leaves(kind):
+    for declared in leaf_fields(kind):
         parser.add_argument(
             flag_of(declared.name),
             *declared.metadata["aliases"],
             default=argparse.SUPPRESS,
             required=declared.default is MISSING,
-            help=argparse.SUPPRESS if declared.name in hidden else _help(declared),
+            help=argparse.SUPPRESS if declared.name in hidden else help_of(declared).replace("%", "%%"),
             **_syntax(declared),
         )
 
@@ -51,17 +51,22 @@ def _nested_class(declared: Field[Any]) -> type[Settings] | None:
     return kind if isinstance(kind, type) and is_dataclass(kind) and issubclass(kind, Settings) else None
 
 
-def _leaves(kind: type[Settings]) -> Iterator[Field[Any]]:
+def leaf_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
     for declared in fields(kind):
         nested = _nested_class(declared)
-        yield from _leaves(nested) if nested else [declared]
+        yield from leaf_fields(nested) if nested else [declared]
 
 
-def _help(declared: Field[Any]) -> str:
+def help_of(declared: Field[Any]) -> str:
     text: str = declared.metadata["help"]
     if declared.default not in (MISSING, None, ()) and declared.type is not bool:
         text += f" (default: {declared.default})"
-    return text.replace("%", "%%")
+    return text
+
+
+def choices_of(declared: Field[Any]) -> tuple[str, ...]:
+    choices: tuple[str, ...] = _syntax(declared).get("choices", ())
+    return choices
 
 
 def _syntax(declared: Field[Any]) -> dict[str, Any]:

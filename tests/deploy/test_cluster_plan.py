@@ -1,0 +1,145 @@
+import os
+
+import pytest
+
+from twostroke.common.address import ANY_PORT, PortRange
+from twostroke.common.errors import SetupError
+from twostroke.deploy.cli import parse
+from twostroke.deploy.cluster_plan import GIB, plan_workers
+from twostroke.deploy.cores import usable_cores
+from twostroke.deploy.reports import Gpu
+
+
+def gpu(total_gib=80, free_gib=None):
+    return Gpu("card", (total_gib if free_gib is None else free_gib) * GIB, total_gib * GIB)
+
+
+def plan(flags="", gpus=(), cores=8):
+    return plan_workers(parse(f"up --model m {flags}".split())[1], "::1", gpus, cores)
+
+
+def engines(name, flags="", gpus=(), cores=8):
+    return [getattr(worker.engine, name) for worker in plan(flags, gpus, cores).values()]
+
+
+def test_workers_get_their_role_a_free_loopback_port_and_the_users_flags():
+    workers = plan(
+        "--decode 2 --host :: --allow-unauthenticated --port 8123 --page-size 8 --token-port 70-79"
+    )
+    assert {name: worker.disaggregation_mode for name, worker in workers.items()} == {
+        "prefill-0": "prefill",
+        "decode-0": "decode",
+        "decode-1": "decode",
+    }
+    assert workers["prefill-0"].disaggregation_bootstrap_port == ANY_PORT
+    for worker in workers.values():
+        assert (worker.host, worker.port, worker.allow_unauthenticated) == ("::1", ANY_PORT, False)
+        assert (worker.engine.page_size, worker.token_port) == (8, PortRange(70, 79))
+
+
+def test_a_port_goes_only_to_the_role_that_binds_it():
+    prefill, decode = plan("--disaggregation-control-port 70 --disaggregation-transfer-port 80").values()
+    assert (prefill.disaggregation_control_port.first, prefill.disaggregation_transfer_port.first) == (70, 0)
+    assert (decode.disaggregation_control_port.first, decode.disaggregation_transfer_port.first) == (0, 80)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cores", "threads"),
+    [
+        ("", 8, [4, 4]),
+        ("--decode 2", 8, [3, 3, 2]),
+        ("--decode 2", 2, [1, 1, 1]),
+        ("--cpu-threads 6", 8, [6, 6]),
+    ],
+)
+def test_cores_are_divided(flags, cores, threads):
+    assert engines("cpu_threads", flags, cores=cores) == threads
+
+
+def test_host_memory_is_divided():
+    assert engines("mem_fraction_static") == [0.25, 0.25]
+    assert engines("mem_fraction_static", "--decode 3 --mem-fraction-static 0.8") == [0.2] * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpu_count", "places"),
+    [
+        ("", 1, [0, 0]),
+        ("", 8, [0, 1]),
+        ("--base-gpu-id 2 --prefill 2", 8, [2, 3, 4]),
+        ("--base-gpu-id 1", 2, [1, 1]),
+        ("--prefill 2 --decode 2", 2, [0, 0, 1, 1]),
+        ("--decode 5", 2, [0, 1, 1, 1, 1, 1]),
+        ("--prefill 5", 3, [0, 1, 0, 1, 0, 2]),
+    ],
+)
+def test_workers_spread_over_gpus_and_roles_stay_apart(flags, gpu_count, places):
+    assert engines("base_gpu_id", flags, [gpu()] * gpu_count) == places
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "shares"),
+    [
+        ("", [gpu(), gpu()], [0.88, 0.88]),
+        ("", [gpu()], [0.44, 0.44]),
+        ("--decode 3", [gpu()], [17 / 80] * 4),
+        ("", [gpu(80, 46)], [0.25, 0.25]),
+        ("--decode 2", [gpu(80, 23), gpu()], [0.25, 0.44, 0.44]),
+        ("--mem-fraction-static 0.5", [gpu()], [0.25, 0.25]),
+    ],
+)
+def test_a_gpus_free_memory_is_divided(flags, gpus, shares):
+    assert engines("mem_fraction_static", flags, gpus) == pytest.approx(shares)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "device", "backend"),
+    [
+        ("", [], "cpu", "tcp"),
+        ("", [gpu()], "cuda", "cuda-ipc"),
+        ("--disaggregation-transfer-backend tcp", [gpu()], "cuda", "tcp"),
+    ],
+)
+def test_the_backend_follows_the_device_unless_it_is_named(flags, gpus, device, backend):
+    for worker in plan(flags, gpus).values():
+        assert (worker.engine.device, worker.disaggregation_transfer_backend) == (device, backend)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "cause"),
+    [
+        ("--device cuda", [], "no GPU"),
+        ("--disaggregation-transfer-backend cuda-ipc", [], "on the CPU"),
+        ("--base-gpu-id 1", [gpu()], "the last GPU is 0"),
+        ("", [gpu(80, 6)], "GPU 0 has 6.0 GiB free"),
+        ("--mem-fraction-static 0.9", [gpu(80, 40)], "72.0 GiB, but GPU 0 has 40.0 GiB free"),
+    ],
+)
+def test_what_the_machine_cannot_give_is_refused(flags, gpus, cause):
+    with pytest.raises(SetupError, match=cause):
+        plan(flags, gpus)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "cores"),
+    [
+        ("", {}, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/a/b", {"a/cpu.max": "350000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        (
+            "2:cpu,cpuacct:/a",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            4,
+        ),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_usable_cores_respect_affinity_and_quota(cgroup, files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    contents = {"proc/self/cgroup": cgroup} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores

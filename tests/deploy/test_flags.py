@@ -1,0 +1,116 @@
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from twostroke.common.address import PortRange
+from twostroke.common.settings import EngineSettings, WorkerSettings, WorkerUrl
+from twostroke.deploy.cli import parse
+from twostroke.deploy.flag_tables import HEADING, flag_tables
+
+MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+
+
+def settings_of(line):
+    return parse(line.split())[1]
+
+
+def test_flags_that_are_not_given_keep_the_declared_defaults():
+    assert settings_of("serve --model m") == WorkerSettings(engine=EngineSettings(model_path="m"))
+
+
+def test_every_kind_of_value_reaches_its_setting_and_survives_the_pipe_to_a_child():
+    settings = settings_of(
+        "serve --model-path m --port 9000-9003 --dtype float32 --chunked-prefill-size -1 "
+        "--mem-fraction-static 0.25 --disable-radix-cache --disaggregation-mode prefill "
+        "--disaggregation-bootstrap-port 7000 --disaggregation-transfer-backend tcp"
+    )
+    assert settings == WorkerSettings(
+        port=PortRange(9000, 9003),
+        disaggregation_mode="prefill",
+        disaggregation_bootstrap_port=PortRange(7000, 7000),
+        disaggregation_transfer_backend="tcp",
+        engine=EngineSettings(
+            model_path="m",
+            dtype="float32",
+            chunked_prefill_size=-1,
+            mem_fraction_static=0.25,
+            disable_radix_cache=True,
+        ),
+    )
+    assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_role_command_fixes_the_mode(role):
+    assert settings_of(f"{role} --model m").disaggregation_mode == role
+    assert settings_of(f"{role} --model m --disaggregation-mode {role}").disaggregation_mode == role
+
+
+@pytest.mark.parametrize("host", ["::1", "[::1]"])
+def test_an_ipv6_host_may_have_brackets(host):
+    settings = settings_of(f"serve --model m --host {host} --advertise-host {host}")
+    assert (settings.host, settings.advertise_host) == ("::1", "::1")
+
+
+def test_a_routers_workers_repeat():
+    settings = settings_of(
+        "router --prefill http://a:1 9000 --decode http://d:4 --prefill http://[::1]:2 none "
+        "--prefill http://c:3 --decode http://[::1]:5"
+    )
+    assert settings.prefill == (
+        WorkerUrl(url="http://a:1", bootstrap_port=9000),
+        WorkerUrl(url="http://[::1]:2"),
+        WorkerUrl(url="http://c:3"),
+    )
+    assert settings.decode == (WorkerUrl(url="http://d:4"), WorkerUrl(url="http://[::1]:5"))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve", "--model-path"),
+        ("launch", "invalid choice"),
+        ("serve --model m --tp-size 2", "--tp-size"),
+        ("serve --model m --port 70000", "'70000' is neither a port"),
+        ("serve --model m --page-size 24", "power of two, not 24"),
+        ("serve --model m --page-size many", "'many'"),
+        ("serve --model m --mem-fraction-static 1.5", "at most 1, not 1.5"),
+        ("serve --model m --watchdog-timeout inf", "finite"),
+        ("serve --model m --dtype int3", "'int3'"),
+        ("serve --model m --host []", "empty"),
+        ("prefill --model m --disaggregation-mode decode", "contradicts"),
+        ("decode --model m --disaggregation-mode null", "contradicts"),
+        ("router --prefill http://a:1 http://b:2", "repeat the flag"),
+        ("router --prefill http://a:1 0", "from 1 to 65535"),
+        ("router --decode http://a:1 9000", "9000"),
+        ("up --model m --decode 0", "at least 1"),
+        ("up --model m --disaggregation-mode prefill", "contradicts"),
+        ("up --model m --advertise-host a", "contradicts"),
+        ("up --model m --token-port 7000", "too few ports for 2 workers"),
+        ("up --model m --prefill 3 --disaggregation-bootstrap-port 7000-7001", "too few ports for 3 workers"),
+        ("up --model m --decode 2 --disaggregation-transfer-port 7000", "too few ports for 2 workers"),
+        ("bench --rate 1 --concurrency 2", "not both"),
+        ("bench --endpoint chat --prompt-format ids", "no token ids"),
+        ("bench --input-len 9-3", "'9-3'"),
+        ("bench --url localhost:80", "--url needs"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(line, cause, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        parse(line.split())
+    (message,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 2
+    assert cause in message
+
+
+def test_the_manuals_tables_are_current():
+    assert MANUAL.read_text().endswith(flag_tables()), f"run: python -m twostroke.deploy.flag_tables {MANUAL}"
+
+
+def test_the_manuals_examples_parse_and_its_prose_names_real_flags():
+    prose = MANUAL.read_text().partition(HEADING)[0]
+    examples = re.findall(r"^twostroke (.*)$", prose, re.MULTILINE)
+    assert {parse(example.split())[0] for example in examples} >= {"up", "router", "bench"}
+    assert set(re.findall(r"--[a-z][a-z-]+", prose)) <= set(re.findall(r"--[a-z][a-z-]+", flag_tables()))
