@@ -85,14 +85,9 @@ class Scheduler:
         return -(-tokens // self.limits.page_size)
 
     def growth_pages(self, request: Request) -> int:
-        """The pages that admission leaves free for a request that already holds some."""
+        """The pages that admission leaves free for a request whose known tokens have theirs."""
         length = min(request.max_length - 1, len(request.tokens) + self.limits.growth_tokens)
-        return max(0, self.pages_for(length) - len(request.pages))
-
-    def owned_pages(self) -> Iterator[int]:
-        stepping = (request for _, requests in self._in_flight for request in requests)
-        for request in {*self.running, *self.arrived, *stepping}:
-            yield from request.pages
+        return max(0, self.pages_for(length) - self.pages_for(len(request.tokens)))
 
     def plan(self) -> Plan | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""

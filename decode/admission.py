@@ -1,0 +1,34 @@
+"""When a decode worker may set pages aside for a prompt that is computed elsewhere."""
+
+from collections.abc import Sequence
+
+from ..engine.request import Request
+from ..engine.scheduler import Scheduler
+
+_MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed it
+
+
+class Admission:
+    """One round of decisions, given the reservations that are already open."""
+
+    def __init__(self, scheduler: Scheduler, reserved: Sequence[Request]) -> None:
+        self._scheduler = scheduler
+        self._reserved_pages = sum(scheduler.pages_for(request.prompt_length) for request in reserved)
+        promised = [*scheduler.running, *scheduler.arrived, *reserved]
+        self._free_rows = scheduler.limits.max_running - len(promised)
+        self._spare_pages = sum(map(scheduler.growth_pages, promised))
+
+    def reserve(self, request: Request) -> int | None:
+        """Gives the request its prompt's pages if it may have them. Returns how many were cached."""
+        scheduler = self._scheduler
+        pages = scheduler.pages_for(request.prompt_length)
+        over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
+        # Requests in the scheduler's own queue, retracted ones among them, have first call on free pages.
+        if self._free_rows <= 0 or scheduler.waiting or (over_cap and self._reserved_pages):
+            return None
+        cached_pages = scheduler.claim_pages(request, request.prompt_length, self._spare_pages)
+        if cached_pages is not None:
+            self._free_rows -= 1
+            self._reserved_pages += pages
+            self._spare_pages += scheduler.growth_pages(request)
+        return cached_pages

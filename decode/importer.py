@@ -1,0 +1,206 @@
+"""Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence."""
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+from ..common.address import Address
+from ..common.messages import Failure, Import
+from ..common.page_hashes import prompt_hash
+from ..engine.request import Request
+from ..engine.scheduler import Scheduler
+from ..transfer.messages import Abort, Accepted, Body, Closed, Done, Heartbeat, Reserve, Room, Slot
+from ..transfer.receiver import Action, Event, State, step
+from ..transfer.transports.interface import Target, page_ranges
+from .admission import Admission
+from .link import Link, Local
+
+log = logging.getLogger(__name__)
+
+MAX_LINKS = 512
+# After a writer's process has ended, what it queued on a device or a network card gets this long to land.
+GRACE_S = 2.0
+_MAX_QUARANTINED_SHARE = 0.25  # of the pool, for each peer
+_CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
+
+
+@dataclass(eq=False)
+class _Import:
+    room: Room
+    request: Request
+    link: Link
+    heard_at: float
+    state: State = State.QUEUED
+    pages: list[int] = field(default_factory=list)  # owned here, not by the request, until they are delivered
+    reserve: Reserve | None = None
+    done: Done | None = None
+    failure: Failure | None = None
+
+
+class Importer:
+    def __init__(
+        self, scheduler: Scheduler, target: Target, local: Local, vocab_size: int, timeout_s: float
+    ) -> None:
+        self._scheduler = scheduler
+        self._target = target
+        self._local = local
+        self._page_bytes = local.identity.fingerprint.layout.page_bytes
+        self._vocab_size = vocab_size
+        self._timeout_s = timeout_s
+        self._links: dict[Address, Link] = {}
+        self._imports: dict[Room, _Import] = {}
+        self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
+        self._by_state: dict[State, dict[_Import, None]] = defaultdict(dict)  # each oldest first
+
+    def submit(self, request: Request, handoff: Import) -> None:
+        room, address = Room(handoff.room, request.attempt), handoff.bootstrap
+        if room in self._imports:
+            self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
+            return
+        if address not in self._links:
+            if len(self._links) >= MAX_LINKS:
+                self._scheduler.abort(
+                    request, Failure(503, f"this worker has its limit of {MAX_LINKS} peers")
+                )
+                return
+            self._links[address] = Link(address, self._local, self._receive, self._link_ended)
+        entry = _Import(room, request, self._links[address], self._local.clock())
+        self._imports[room] = self._of_request[request] = entry
+        self._by_state[State.QUEUED][entry] = None
+
+    def cancel(self, request: Request, failure: Failure | None) -> None:
+        if entry := self._of_request.get(request):
+            self._fire(entry, Event.FAIL, failure)
+
+    def admit(self) -> None:
+        """In order of arrival, but a peer that is not up yet holds up no other."""
+        if not self._by_state[State.QUEUED]:
+            return
+        reserved = chain(self._by_state[State.RESERVING], self._by_state[State.RECEIVING])
+        admission = Admission(self._scheduler, [entry.request for entry in reserved])
+        for entry in list(self._by_state[State.QUEUED]):
+            if self._is_suspended(entry.link):
+                if entry.link.is_silent:  # from a peer that answers, the fence is on its way
+                    reason = f"the prefill worker at {entry.link.bootstrap} is silent, with writes unfinished"
+                    self._fire(entry, Event.FAIL, Failure(503, reason))
+            elif entry.link.up:
+                cached_pages = admission.reserve(entry.request)
+                if cached_pages is None:
+                    return
+                self._reserve(entry, cached_pages)
+
+    def tick(self) -> None:
+        now, waiting = self._local.clock(), defaultdict(list)
+        for entry in list(self._imports.values()):
+            if entry.link.ended_at is not None and now - entry.link.ended_at >= GRACE_S:
+                self._fire(entry, Event.FENCED)
+            if now - entry.heard_at > self._timeout_s:
+                reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
+                self._fire(entry, Event.FAIL, Failure(504, reason))
+            self._fire(entry, Event.TICK)
+            if entry.request in self._of_request:
+                waiting[entry.link].append(entry.room)
+        in_use = {entry.link for entry in self._imports.values()}
+        for link in list(self._links.values()):
+            if link in in_use or now - link.heard_at <= self._timeout_s:
+                link.beat(waiting[link])
+            else:
+                self._links.pop(link.bootstrap).close()
+
+    def owned_pages(self) -> Iterator[int]:
+        return chain.from_iterable(entry.pages for entry in self._imports.values())
+
+    def _is_suspended(self, link: Link) -> bool:
+        held = sum(len(entry.pages) for entry in self._by_state[State.QUARANTINED] if entry.link is link)
+        return held > _MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
+
+    def _reserve(self, entry: _Import, cached_pages: int) -> None:
+        request = entry.request
+        entry.pages, request.pages = request.pages, []
+        slots = [Slot(0, position, page) for position, page in enumerate(entry.pages)][cached_pages:]
+        entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), secrets.randbits(63), slots)
+        ranges = page_ranges(((slot.page, slot.page) for slot in slots), self._page_bytes)
+        self._target.allow(entry.reserve.ticket, [(offset, size) for _, offset, size in ranges])
+        self._fire(entry, Event.ADMITTED)
+
+    def _receive(self, link: Link, body: Body) -> None:
+        if isinstance(body, Heartbeat):
+            for room in body.rooms:
+                if (entry := self._imports.get(room)) and entry.link is link:
+                    entry.heard_at = self._local.clock()
+        elif isinstance(body, Accepted | Done | Abort | Closed):
+            entry = self._imports.get(body.room)
+            if entry is not None and entry.link is link:
+                self._answer(entry, body)
+            elif isinstance(body, Done):  # it has ended here, and our acknowledgement was lost
+                link.send(Closed(body.room))
+
+    def _answer(self, entry: _Import, body: Accepted | Done | Abort | Closed) -> None:
+        match body:
+            case Accepted():
+                self._fire(entry, Event.ACCEPTED)
+            case Abort():
+                self._fire(entry, Event.ABORT, body.failure)
+            case Closed():
+                self._fire(entry, Event.CLOSED, body.failure)
+            case Done() if entry.reserve is not None and body.ticket == entry.reserve.ticket:
+                if body.first_token >= self._vocab_size:
+                    self._fire(entry, Event.FAIL, Failure(502, "the first token is outside the vocabulary"))
+                entry.done = body
+                self._fire(entry, Event.DONE)
+
+    def _link_ended(self, link: Link, reason: str) -> None:
+        del self._links[link.bootstrap]
+        for entry in [entry for entry in self._of_request.values() if entry.link is link]:
+            self._fire(entry, Event.FAIL, Failure(503, reason))
+
+    def _fire(self, entry: _Import, event: Event, failure: Failure | None = None) -> None:
+        before, stats = entry.state, self._scheduler.stats
+        entry.state, actions = step(before, event)
+        if entry.state is not before:
+            del self._by_state[before][entry]
+            if entry.state is State.ENDED:
+                del self._imports[entry.room]
+            else:
+                self._by_state[entry.state][entry] = None
+            stats.kv_pages_quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
+        if failure is not None and Action.END_REQUEST in actions:
+            entry.failure = failure
+            stats.kv_transfers_failed_total += 1
+            log.warning("the hand-off in room %d failed: %r", entry.room.number, failure.message)
+        for action in actions:
+            self._act(entry, action)
+
+    def _act(self, entry: _Import, action: Action) -> None:
+        match action:
+            case Action.DELIVER:
+                self._deliver(entry)
+            case Action.END_REQUEST:
+                del self._of_request[entry.request]
+                self._scheduler.abort(entry.request, entry.failure or _CANCELLED)
+            case Action.REVOKE:
+                assert entry.reserve is not None
+                if self._target.revoke(entry.reserve.ticket):
+                    self._fire(entry, Event.FENCED)
+            case Action.FREE:
+                self._scheduler.pool.release(entry.pages)
+                entry.pages = []
+            case Action.SEND_RESERVE:
+                assert entry.reserve is not None
+                entry.link.send(entry.reserve)
+            case Action.SEND_ABORT:
+                entry.link.send(Abort(entry.room, entry.failure))
+            case Action.SEND_CLOSED:
+                entry.link.send(Closed(entry.room))
+
+    def _deliver(self, entry: _Import) -> None:
+        request, reserve, done = entry.request, entry.reserve, entry.done
+        assert reserve is not None and done is not None
+        del self._of_request[request]
+        request.pages, entry.pages = entry.pages, []
+        request.cached_tokens = done.cached_tokens
+        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.slots) * self._page_bytes
+        self._scheduler.add_computed(request, done.first_token)

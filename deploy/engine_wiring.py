@@ -1,0 +1,155 @@
+"""Puts an engine process together. This is the only place that reads a worker's role."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from .. import __version__
+from ..common import sockets
+from ..common.address import ANY_PORT, PortRange, bare_host, listen
+from ..common.errors import SetupError
+from ..common.messages import Export, Import, WorkerInfo, new_boot_id
+from ..common.reactor import Reactor
+from ..common.settings import DEFAULT_BOOTSTRAP_PORT, WorkerSettings
+from ..decode.importer import Importer
+from ..decode.link import Local
+from ..engine.loading import LoadedEngine, choose_device, load_engine
+from ..engine.loop import EngineLoop, Side
+from ..engine.token_socket import TokenSocket
+from ..prefill.exporter import Exporter
+from ..prefill.peers import Peers
+from ..transfer.bootstrap import Route, serve_bootstrap
+from ..transfer.control import ControlServer, Dialer
+from ..transfer.messages import PROTOCOL_VERSIONS, Identity
+from ..transfer.transports import cuda_ipc, tcp
+from ..transfer.transports.interface import OpenChannel, Target
+
+
+class _Ports:
+    """Everything is bound before the model loads, so that a taken port fails at once."""
+
+    def __init__(self, settings: WorkerSettings, backend: str | None) -> None:
+        host = bare_host(settings.host)
+        self.token_socket, self.token = sockets.bind_router(host, settings.token_port, "--token-port")
+        self.bootstrap = self.control = self.transfer = None
+        if settings.disaggregation_mode == "prefill":
+            self.bootstrap_listener = _listen_for_bootstrap(host, settings.disaggregation_bootstrap_port)
+            self.bootstrap = self.bootstrap_listener.getsockname()[1]
+            self.control_socket, self.control = sockets.bind_router(
+                host, settings.disaggregation_control_port, "--disaggregation-control-port"
+            )
+        if settings.disaggregation_mode == "decode" and backend == "tcp":
+            self.transfer_listener = listen(
+                host, settings.disaggregation_transfer_port, "--disaggregation-transfer-port"
+            )
+            self.transfer = self.transfer_listener.getsockname()[1]
+
+
+def _listen_for_bootstrap(host: str, ports: PortRange | None) -> socket.socket:
+    flag = "--disaggregation-bootstrap-port"
+    if ports is None:
+        with suppress(SetupError):
+            return listen(host, PortRange(DEFAULT_BOOTSTRAP_PORT, DEFAULT_BOOTSTRAP_PORT), flag)
+    return listen(host, ports or ANY_PORT, flag)
+
+
+def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple[EngineLoop, WorkerInfo]:
+    role, boot_id, reactor = settings.disaggregation_mode, new_boot_id(), Reactor()
+    backend = None if role == "null" else settings.disaggregation_transfer_backend or "tcp"
+    if backend == "cuda-ipc" and choose_device(settings.engine).type != "cuda":
+        raise SetupError("the cuda-ipc backend needs a GPU, and this worker runs on the CPU; use tcp")
+    ports = _Ports(settings, backend)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
+    loaded = load_engine(settings.engine, cache, reactor.wake, progress)
+    info = _describe(settings, loaded, ports, backend, boot_id)
+    sides: dict[type, Side] = {}
+    if backend is not None:
+        identity = Identity(PROTOCOL_VERSIONS, backend, loaded.fingerprint)
+        if role == "prefill":
+            sides[Export] = _sending_side(settings, loaded, ports, info, identity, reactor)
+        else:
+            sides[Import] = _receiving_side(settings, loaded, ports, info, identity, reactor)
+    token_socket = TokenSocket(ports.token_socket)
+    loop = EngineLoop(
+        loaded.engine, sides, token_socket, reactor, time.monotonic, settings, boot_id, info.vocab_size
+    )
+    return loop, info
+
+
+def _sending_side(
+    settings: WorkerSettings,
+    loaded: LoadedEngine,
+    ports: _Ports,
+    info: WorkerInfo,
+    identity: Identity,
+    reactor: Reactor,
+) -> Exporter:
+    assert ports.control is not None
+    timeout_s = settings.disaggregation_timeout
+    open_channel: OpenChannel = partial(tcp.open_channel, loaded.kv, timeout_s)
+    if identity.backend == "cuda-ipc":
+        open_channel = partial(cuda_ipc.open_channel, loaded.kv)
+    control = ControlServer(ports.control_socket, info.boot_id)
+    peers = Peers(identity, open_channel, control.send, time.monotonic, timeout_s)
+    layout = loaded.fingerprint.layout
+    exporter = Exporter(loaded.engine.scheduler, layout, peers, reactor.post, time.monotonic, timeout_s)
+    control.listen(reactor, exporter.receive)
+    serve_bootstrap(
+        ports.bootstrap_listener, Route(info.boot_id, identity, info.advertise_host, ports.control)
+    )
+    return exporter
+
+
+def _receiving_side(
+    settings: WorkerSettings,
+    loaded: LoadedEngine,
+    ports: _Ports,
+    info: WorkerInfo,
+    identity: Identity,
+    reactor: Reactor,
+) -> Importer:
+    timeout_s = settings.disaggregation_timeout
+    target: Target
+    if identity.backend == "cuda-ipc":
+        target = cuda_ipc.CudaIpcTarget(loaded.kv)
+    else:
+        target = tcp.TcpTarget(loaded.kv, ports.transfer_listener, info.advertise_host, timeout_s)
+    local = Local(identity, target.endpoint, Dialer(info.boot_id, reactor), time.monotonic)
+    return Importer(loaded.engine.scheduler, target, local, info.vocab_size, timeout_s)
+
+
+def _describe(
+    settings: WorkerSettings, loaded: LoadedEngine, ports: _Ports, backend: str | None, boot_id: str
+) -> WorkerInfo:
+    layout, model_path = loaded.fingerprint.layout, settings.engine.model_path
+    tokenizer_path = settings.tokenizer_path or model_path
+    return WorkerInfo(
+        version=__version__,
+        boot_id=boot_id,
+        disaggregation_mode=settings.disaggregation_mode,
+        model_path=model_path,
+        # A router has a working folder of its own.
+        tokenizer_path=str(Path(tokenizer_path).absolute())
+        if Path(tokenizer_path).is_dir()
+        else tokenizer_path,
+        served_model_name=settings.served_model_name or model_path,
+        fingerprint=loaded.fingerprint.digest(),
+        vocab_size=loaded.source.config.vocab_size,
+        context_length=loaded.engine.scheduler.limits.context_length,
+        eos_token_ids=loaded.source.eos_token_ids,
+        device=str(loaded.kv.device),
+        dtype=layout.dtype,
+        page_size=layout.page_size,
+        kv_page_bytes=layout.page_bytes,
+        max_total_num_tokens=len(loaded.kv) * layout.page_size,
+        advertise_host=bare_host(settings.advertise_host or settings.host),
+        token_port=ports.token,
+        disaggregation_transfer_backend=backend,
+        disaggregation_bootstrap_port=ports.bootstrap,
+        disaggregation_control_port=ports.control,
+        disaggregation_transfer_port=ports.transfer,
+    )

@@ -1,0 +1,165 @@
+"""The one loop of an engine process: take events, step the engine, send what came out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any, Protocol
+
+from ..common.messages import (
+    CLIENT_TIMEOUT_S,
+    Cancel,
+    Events,
+    Failure,
+    Ping,
+    Status,
+    Submit,
+    TokenEvent,
+)
+from ..common.reactor import Reactor
+from ..common.settings import WorkerSettings
+from .core import Engine
+from .request import Request
+from .token_socket import TokenSocket
+
+TICK_S = 0.5
+
+
+class Side(Protocol):
+    """One side of the hand-off. It stands between a request's arrival and the scheduler."""
+
+    def submit(self, request: Request, handoff: Any) -> None: ...
+
+    def cancel(self, request: Request, failure: Failure | None) -> None:
+        """Ends the request's hand-off, if it still has one here."""
+
+    def admit(self) -> None:
+        """Called when pages or rows may have come free."""
+
+    def tick(self) -> None:
+        """Called every `TICK_S`."""
+
+    def owned_pages(self) -> Iterator[int]: ...
+
+
+class EngineLoop:
+    def __init__(
+        self,
+        engine: Engine,
+        sides: Mapping[type, Side],  # by the kind of hand-off that each takes
+        socket: TokenSocket,
+        reactor: Reactor,
+        clock: Callable[[], float],
+        settings: WorkerSettings,
+        boot_id: str,
+        vocab_size: int,
+    ) -> None:
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._sides = sides
+        self._socket = socket
+        self._reactor = reactor
+        self._clock = clock
+        self._settings = settings
+        self._boot_id = boot_id
+        self._vocab_size = vocab_size
+        self._live: dict[tuple[bytes, str], Request] = {}
+        self._heard_at: dict[bytes, float] = {}
+        reactor.watch(socket.sock, self._read)
+
+    def run(self) -> None:
+        engine, changed, next_tick = self._engine, False, 0.0
+        while True:
+            hurry = changed or (engine.busy and engine.lane.needs_polling)
+            changed |= self._reactor.poll(0 if hurry else next_tick - self._clock())
+            if self._clock() >= next_tick:
+                self._tick()
+                changed, next_tick = True, self._clock() + TICK_S
+            if changed:
+                for side in self._sides.values():
+                    side.admit()
+            changed = engine.turn(may_plan=changed)
+            if self._scheduler.outbox:
+                self._send_events()
+
+    def _read(self) -> None:
+        for client, message in self._socket.receive():
+            self._heard_at[client] = self._clock()
+            match message:
+                case Submit():
+                    self._submit(client, message)
+                case Cancel(request_id):
+                    if request := self._live.pop((client, request_id), None):
+                        self._end(request, None)
+                case Ping(serial):
+                    self._send(client, self._status(serial))
+
+    def _submit(self, client: bytes, submit: Submit) -> None:
+        request = Request(submit.request_id, submit.prompt, submit.sampling, client, submit.attempt)
+        failure = self._check(submit)
+        if self._live.setdefault((client, submit.request_id), request) is not request:
+            failure = Failure(409, f"the request id {submit.request_id!r} is in use")
+        if submit.handoff is None:
+            self._scheduler.add(request)
+        elif side := self._sides.get(type(submit.handoff)):
+            side.submit(request, submit.handoff)  # even if it must fail, so that the peer is told why
+        else:
+            mode, kind = self._settings.disaggregation_mode, type(submit.handoff).__name__.lower()
+            failure = Failure(503, f"a worker with --disaggregation-mode {mode} cannot {kind} KV pages")
+        if failure is not None:
+            self._end(request, failure)
+
+    def _check(self, submit: Submit) -> Failure | None:
+        prompt, wanted = len(submit.prompt), submit.sampling.max_new_tokens
+        limit, queue_limit = self._scheduler.limits.context_length, self._settings.engine.max_queued_requests
+        if (token := max(submit.prompt)) >= self._vocab_size:
+            return Failure(400, f"the token id {token} is outside the vocabulary of {self._vocab_size}")
+        if prompt + wanted > limit:
+            return Failure(
+                400, f"{prompt} prompt and {wanted} new tokens exceed this worker's limit of {limit}"
+            )
+        if len(self._live) - len(self._scheduler.running) >= queue_limit:
+            return Failure(429, f"this worker's queue is full, at {queue_limit} requests; try again later")
+        return None
+
+    def _end(self, request: Request, failure: Failure | None) -> None:
+        self._scheduler.abort(request, failure)
+        for side in self._sides.values():
+            side.cancel(request, failure)
+
+    def _send_events(self) -> None:
+        batches: dict[bytes, list[TokenEvent]] = defaultdict(list)
+        for request, event in self._scheduler.outbox:
+            batches[request.client].append(event)
+            if request.finished and self._live.get(key := (request.client, request.request_id)) is request:
+                del self._live[key]
+        self._scheduler.outbox.clear()
+        for client, events in batches.items():
+            self._send(client, Events(events))
+
+    def _send(self, client: bytes, message: Events | Status) -> None:
+        if not self._socket.send(client, message):
+            self._drop_client(client)
+
+    def _drop_client(self, client: bytes) -> None:
+        """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
+        self._heard_at.pop(client, None)
+        for key in [key for key in self._live if key[0] == client]:
+            self._end(self._live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
+
+    def _status(self, serial: int) -> Status:
+        stats = self._scheduler.stats
+        stats.kv_pages_held = self._scheduler.pool.held
+        stats.num_running_reqs = len(self._scheduler.running)
+        stats.num_queue_reqs = max(0, len(self._live) - stats.num_running_reqs)
+        return Status(serial, self._boot_id, self._engine.step_age_s < self._settings.watchdog_timeout, stats)
+
+    def _tick(self) -> None:
+        for client, heard_at in list(self._heard_at.items()):
+            if self._clock() - heard_at > CLIENT_TIMEOUT_S:
+                self._drop_client(client)
+        for side in self._sides.values():
+            side.tick()
+        if self._scheduler.idle:
+            self._scheduler.pool.audit(
+                chain.from_iterable(side.owned_pages() for side in self._sides.values())
+            )

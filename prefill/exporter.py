@@ -1,0 +1,240 @@
+"""Runs the sending state machines: waits for each reservation, then ships pages as steps finish them."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, pairwise
+
+from ..common.kv_layout import KvLayout
+from ..common.messages import Export, Failure
+from ..common.page_hashes import prompt_hash
+from ..common.reactor import Post
+from ..engine.request import Request
+from ..engine.scheduler import Scheduler
+from ..transfer.messages import Abort, Accepted, Body, Closed, Done, Hello, Reserve, Room
+from ..transfer.sender import Action, Event, State, step
+from ..transfer.transports.interface import page_ranges
+from .peers import Peers
+
+log = logging.getLogger(__name__)
+
+MAX_ROOMS = 65_536
+MAX_TOMBSTONES = 16_384
+_CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
+
+
+@dataclass(eq=False)
+class _Export:
+    room: Room
+    heard_at: float
+    state: State = State.NEW
+    request: Request | None = None
+    peer: str | None = None
+    reserve: Reserve | None = None
+    slots_sent: int = 0
+    writes: list[list[int]] = field(default_factory=list)  # the pages that each write under way owns
+    failure: Failure | None = None
+
+
+class Exporter:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        layout: KvLayout,
+        peers: Peers,
+        post: Post,
+        clock: Callable[[], float],
+        timeout_s: float,
+    ) -> None:
+        self._scheduler = scheduler
+        self._layout = layout
+        self._peers = peers
+        self._post = post
+        self._clock = clock
+        self._timeout_s = timeout_s
+        self._exports: dict[Room, _Export] = {}
+        self._of_request: dict[Request, _Export] = {}
+        self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
+
+    def submit(self, request: Request, handoff: Export) -> None:
+        export = self._find(Room(handoff.room, request.attempt))
+        if export.request is not None:
+            self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
+            return
+        export.request, export.heard_at = request, self._clock()
+        self._of_request[request] = export
+        request.max_length = request.prompt_length + 1
+        request.on_progress = partial(self._progress, export)
+        self._meet(export, Event.REQUEST)
+
+    def cancel(self, request: Request, failure: Failure | None) -> None:
+        if export := self._of_request.get(request):
+            self._fire(export, Event.FAIL, failure)
+
+    def receive(self, peer: str, body: Body) -> None:
+        if isinstance(body, Hello):
+            if self._peers.hear(peer, body):
+                self._hear_rooms(peer, body.rooms)
+            return
+        # An `Abort` is answered whoever sends it: a peer that we dropped still needs its fence.
+        if not isinstance(body, Abort) and not (
+            isinstance(body, Reserve | Closed) and peer in self._peers.known
+        ):
+            return
+        export = self._find(body.room)
+        if export.peer not in (None, peer):
+            self._peers.send(peer, Closed(body.room, Failure(409, f"the room {body.room.number} is in use")))
+            return
+        export.peer = peer
+        if isinstance(body, Reserve):
+            export.reserve = export.reserve or body
+            self._meet(export, Event.RESERVE)
+        else:
+            self._fire(export, Event.ABORT if isinstance(body, Abort) else Event.CLOSED, body.failure)
+
+    def admit(self) -> None:
+        """The scheduler's own queue does that."""
+
+    def tick(self) -> None:
+        lost = self._peers.beat(
+            lambda room: room in self._exports and self._exports[room].request is not None
+        )
+        for export in list(self._exports.values()):
+            if export.peer in lost:
+                self._fire(export, Event.FAIL, Failure(503, "the prefill worker lost the decode worker"))
+            elif self._clock() - export.heard_at > self._timeout_s:
+                missing = "the request" if export.request is None else "word from the decode worker"
+                failure = Failure(504, f"the prefill worker waited {self._timeout_s:g} s for {missing}")
+                self._fire(export, Event.FAIL, failure)
+            self._fire(export, Event.TICK)
+        draining = (export for export in self._exports.values() if export.state is State.DRAINING)
+        self._scheduler.stats.kv_pages_quarantined = sum(len(pages) for e in draining for pages in e.writes)
+
+    def owned_pages(self) -> Iterator[int]:
+        return chain.from_iterable(pages for export in self._exports.values() for pages in export.writes)
+
+    def _find(self, room: Room) -> _Export:
+        """A room is kept only once an event has moved it on from NEW, and until it has ended."""
+        if room in self._tombstones:
+            return _Export(room, 0.0, State.ENDED, failure=self._tombstones[room])
+        return self._exports.get(room) or _Export(room, self._clock())
+
+    def _hear_rooms(self, peer: str, rooms: list[Room]) -> None:
+        """Waiting in a healthy peer's queue is no fault. Waiting for a request that never comes is."""
+        for room in rooms:
+            if room in self._tombstones:
+                self._peers.send(peer, Closed(room, self._tombstones[room]))
+            elif (export := self._exports.get(room)) and export.request is not None:
+                export.heard_at = self._clock()
+
+    def _meet(self, export: _Export, event: Event) -> None:
+        """Checks the two halves against each other before they start anything."""
+        problem = None
+        if export.state is State.NEW and len(self._exports) >= MAX_ROOMS:
+            problem = f"the prefill worker has reached its limit of {MAX_ROOMS} hand-offs"
+        elif step(export.state, event)[0] is State.COMPUTING is not export.state:
+            problem = self._disagreement(export)
+        if problem is None:
+            self._fire(export, event)
+        else:
+            self._fire(export, Event.FAIL, Failure(503, problem))
+
+    def _disagreement(self, export: _Export) -> str | None:
+        assert export.request is not None and export.reserve is not None and export.peer is not None
+        ours, theirs, slots = (
+            prompt_hash(export.request.tokens),
+            export.reserve.prompt_hash,
+            export.reserve.slots,
+        )
+        if ours != theirs:
+            return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
+        pages = self._layout.pages_for(export.request.prompt_length)
+        their_pages = self._peers.known[export.peer].pool_bytes // self._layout.page_bytes
+        fits = all(group == 0 and position < pages and page < their_pages for group, position, page in slots)
+        if not fits or any(a.position >= b.position for a, b in pairwise(slots)):
+            return "the reservation lists pages that are out of order, or outside the prompt or the pool"
+        return None
+
+    def _progress(self, export: _Export, request: Request) -> None:
+        sampled = len(request.tokens) > request.prompt_length
+        self._fire(export, Event.PROMPT_COMPUTED if sampled else Event.CHUNK_COMPUTED)
+
+    def _fire(self, export: _Export, event: Event, failure: Failure | None = None) -> None:
+        before = export.state
+        export.state, actions = step(before, event)
+        if failure is not None and export.state is not before:
+            export.failure = failure
+            self._scheduler.stats.kv_transfers_failed_total += 1
+            log.warning("the hand-off in room %d failed: %r", export.room.number, failure.message)
+        for action in actions:
+            self._act(export, action)
+        if export.state is State.ENDED:
+            self._bury(export)
+        elif export.state is not State.NEW:
+            self._exports[export.room] = export
+            if not export.writes and event is not Event.NO_WRITES:
+                self._fire(export, Event.NO_WRITES)
+
+    def _act(self, export: _Export, action: Action) -> None:
+        request, room = export.request, export.room
+        match action:
+            case Action.START:
+                assert request is not None
+                self._scheduler.add(request)
+            case Action.WRITE:
+                self._write(export)
+            case Action.END_REQUEST if request is not None:
+                self._scheduler.abort(request, export.failure or _CANCELLED)
+            case Action.SEND_ACCEPTED:
+                self._send(export, Accepted(room))
+            case Action.SEND_DONE:
+                assert request is not None and export.reserve is not None
+                self._send(
+                    export, Done(room, export.reserve.ticket, request.tokens[-1], request.cached_tokens or 0)
+                )
+            case Action.SEND_ABORT:
+                self._send(export, Abort(room, export.failure))
+            case Action.SEND_CLOSED:
+                self._send(export, Closed(room, export.failure))
+
+    def _send(self, export: _Export, body: Body) -> None:
+        if export.peer is not None:  # otherwise the tombstone answers, when the peer first speaks
+            self._peers.send(export.peer, body)
+
+    def _write(self, export: _Export) -> None:
+        request, reserve, layout = export.request, export.reserve, self._layout
+        assert request is not None and reserve is not None and export.peer is not None
+        whole = request.computed >= request.prompt_length
+        ready = layout.pages_for(request.computed) if whole else request.computed // layout.page_size
+        slots = [slot for slot in reserve.slots[export.slots_sent :] if slot.position < ready]
+        if not slots:
+            return
+        pages = [request.pages[slot.position] for slot in slots]
+        self._scheduler.pool.retain(pages)
+        export.writes.append(pages)
+        export.slots_sent += len(slots)
+        ranges = page_ranges(zip(pages, (slot.page for slot in slots), strict=True), layout.page_bytes)
+        self._peers.known[export.peer].channel.write(
+            reserve.ticket, ranges, lambda error: self._post(partial(self._settled, export, pages, error))
+        )
+
+    def _settled(self, export: _Export, pages: list[int], error: str | None) -> None:
+        export.writes.remove(pages)
+        self._scheduler.pool.release(pages)
+        if error is not None:
+            self._fire(export, Event.FAIL, Failure(503, f"the KV transfer failed: {error}"))
+            return
+        self._scheduler.stats.kv_transfer_bytes_total += len(pages) * self._layout.page_bytes
+        if not export.writes:
+            self._fire(export, Event.NO_WRITES)
+
+    def _bury(self, export: _Export) -> None:
+        self._exports.pop(export.room, None)
+        if export.request is not None:
+            self._of_request.pop(export.request, None)
+            export.request.on_progress = None
+        self._tombstones[export.room] = export.failure
+        if len(self._tombstones) > MAX_TOMBSTONES:
+            self._tombstones.popitem(last=False)

@@ -1,0 +1,88 @@
+"""The hand-off's control link over ZMQ. Both sides see only these small classes, which a test can replace."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import msgspec
+import zmq
+
+from ..common import sockets
+from ..common.address import Address
+from ..common.messages import encode
+from ..common.reactor import Reactor
+from .bootstrap import BootstrapClient, NoRoute, Route
+from .messages import Body, Envelope, decode_envelope
+
+log = logging.getLogger(__name__)
+
+
+def _addressed_to(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
+    for frames in sockets.waiting_frames(sock):
+        try:
+            envelope = decode_envelope(frames[-1])
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            log.warning("dropped a message on the control socket: %r", str(error)[:200])
+        else:
+            if envelope.receiver == boot_id:
+                yield envelope
+
+
+class ControlServer:
+    """Prefill's end. A peer's routing id is its boot id."""
+
+    def __init__(self, sock: zmq.Socket[bytes], boot_id: str) -> None:
+        self._sock = sock
+        self._boot_id = boot_id
+
+    def listen(self, reactor: Reactor, receive: Callable[[str, Body], None]) -> None:
+        def read() -> None:
+            for envelope in _addressed_to(self._boot_id, self._sock):
+                receive(envelope.sender, envelope.body)
+
+        reactor.watch(self._sock, read)
+
+    def send(self, peer: str, body: Body) -> bool:
+        """False if the peer's connection has closed."""
+        return sockets.try_send(self._sock, peer.encode(), encode(Envelope(self._boot_id, peer, body)))
+
+
+class Connection:
+    """Decode's end, to one life of one prefill worker."""
+
+    def __init__(self, route: Route, boot_id: str, reactor: Reactor, receive: Callable[[Body], None]) -> None:
+        self._boot_id, self._peer = boot_id, route.boot_id
+        self._reactor = reactor
+        self._receive = receive
+        self._sock = zmq.Context.instance().socket(zmq.DEALER)
+        self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
+        with suppress(zmq.ZMQError):  # an address that cannot be dialled is a peer that stays silent
+            sockets.connect(self._sock, Address(route.rank_ip, route.rank_port))
+        reactor.watch(self._sock, self._read)
+
+    def send(self, body: Body) -> None:
+        sockets.try_send(self._sock, encode(Envelope(self._boot_id, self._peer, body)))
+
+    def close(self) -> None:
+        self._reactor.unwatch(self._sock)
+        self._sock.close()
+
+    def _read(self) -> None:
+        for envelope in _addressed_to(self._boot_id, self._sock):
+            if envelope.sender == self._peer:
+                self._receive(envelope.body)
+
+
+class Dialer:
+    """Finds and dials prefill workers. Every callback runs on the reactor's thread."""
+
+    def __init__(self, boot_id: str, reactor: Reactor) -> None:
+        self._boot_id = boot_id
+        self._reactor = reactor
+        self._client = BootstrapClient()
+
+    def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
+        self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
+
+    def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
+        return Connection(route, self._boot_id, self._reactor, receive)

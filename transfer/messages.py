@@ -1,0 +1,121 @@
+"""The hand-off's control messages. Decode dials prefill, and both directions use that one link."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..common.address import Address
+from ..common.kv_layout import Fingerprint
+from ..common.messages import Count, Failure, Id, Int63
+
+# The versions of this protocol that we speak. Peers use the highest that both do, so a release that adds
+# a version keeps the one before it.
+PROTOCOL_VERSIONS = (1,)
+
+
+class Room(NamedTuple):
+    """Names one try at one hand-off."""
+
+    number: Int63
+    attempt: Count
+
+
+class Identity(Struct, frozen=True):
+    """What must fit before a byte moves."""
+
+    protocol_versions: tuple[int, ...]
+    backend: str
+    fingerprint: Fingerprint
+
+
+def misfit(prefill: Identity, decode: Identity) -> str | None:
+    """Why two workers cannot exchange pages, with both values."""
+    if not set(prefill.protocol_versions) & set(decode.protocol_versions):
+        pairs: dict[str, tuple[object, object]] = {
+            "protocol": (prefill.protocol_versions, decode.protocol_versions)
+        }
+    else:
+        theirs = decode.fingerprint.parts()
+        pairs = {name: (value, theirs[name]) for name, value in prefill.fingerprint.parts().items()}
+        pairs["transfer backend"] = prefill.backend, decode.backend
+    found = [f"{name} is {a} on prefill and {b} on decode" for name, (a, b) in pairs.items() if a != b]
+    return "the workers do not match: " + "; ".join(found) if found else None
+
+
+class Endpoint(Struct, frozen=True):
+    """How to write into a pool. Only the transport that made it reads `details`."""
+
+    pool_bytes: Int63
+    address: Address | None = None
+    details: Annotated[bytes, Meta(max_length=65_536)] = b""
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """Decode's heartbeat. It says everything each time, so a peer that forgot us needs no handshake."""
+
+    identity: Identity
+    endpoint: Endpoint
+    rooms: list[Room]  # all that wait for this prefill worker, queued ones too
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    """Prefill's heartbeat: those rooms of the last `Hello` for which it has a request."""
+
+    rooms: list[Room]
+
+
+class Slot(NamedTuple):
+    group: Count  # of layers that keep their KV equally long; every supported model has one
+    position: Count  # the page's index within the prompt
+    page: Count  # in decode's pool
+
+
+class Reserve(Struct, frozen=True, tag=True):
+    room: Room
+    prompt_hash: Id
+    ticket: Int63  # a secret that lets writes into these slots
+    slots: list[Slot]  # the pages that decode lacks, by rising position
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    """Acknowledges `Reserve`."""
+
+    room: Room
+
+
+class Done(Struct, frozen=True, tag=True):
+    """Every write has landed."""
+
+    room: Room
+    ticket: Int63
+    first_token: Count
+    cached_tokens: Count
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """The hand-off is off. It is no fence: writes may still land."""
+
+    room: Room
+    failure: Failure | None  # None is a cancel
+
+
+class Closed(Struct, frozen=True, tag=True):
+    """Acknowledges `Done` or `Abort`. From prefill it is also a fence: no write can land any more."""
+
+    room: Room
+    failure: Failure | None = None
+
+
+Body = Hello | Heartbeat | Reserve | Accepted | Done | Abort | Closed
+
+
+class Envelope(Struct, frozen=True):
+    """Both boot ids, so that a process restarted on the same port neither hears nor speaks for the last."""
+
+    sender: Id
+    receiver: Id
+    body: Body
+
+
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode

@@ -1,0 +1,74 @@
+"""The receiving side of one hand-off, as a table. `decode/importer.py` carries its actions out.
+
+Reserved pages leave this machine only after a fence: `Done`, `Closed`, or `FENCED`. Neither a time-out
+nor an error is one.
+"""
+
+from enum import Enum, auto
+
+
+class State(Enum):
+    QUEUED = auto()  # holds no pages
+    RESERVING = auto()  # `Reserve` repeats until it is acknowledged
+    RECEIVING = auto()
+    QUARANTINED = auto()  # failed; a write may still land
+    CLOSING = auto()  # failed and holds no pages; `Abort` repeats until it is acknowledged
+    ENDED = auto()
+
+
+class Event(Enum):
+    ADMITTED = auto()  # has its pages
+    ACCEPTED = auto()
+    DONE = auto()
+    FAIL = auto()  # here: a cancel, a deadline, a lost peer
+    ABORT = auto()  # from the peer
+    CLOSED = auto()
+    FENCED = auto()  # the transport revoked the write, or the peer's process ended a grace period ago
+    TICK = auto()
+
+
+class Action(Enum):
+    DELIVER = auto()  # give the request and its pages to the scheduler
+    END_REQUEST = auto()
+    REVOKE = auto()
+    FREE = auto()
+    SEND_RESERVE = auto()
+    SEND_ABORT = auto()
+    SEND_CLOSED = auto()
+
+
+S, E, A = State, Event, Action
+
+_DELIVER = (S.ENDED, (A.REVOKE, A.DELIVER, A.SEND_CLOSED))
+_QUARANTINE = (S.QUARANTINED, (A.END_REQUEST, A.SEND_ABORT, A.REVOKE))
+_GIVE_UP = (S.ENDED, (A.END_REQUEST, A.REVOKE, A.FREE))
+
+TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
+    (S.QUEUED, E.ADMITTED): (S.RESERVING, (A.SEND_RESERVE,)),
+    (S.QUEUED, E.FAIL): (S.CLOSING, (A.END_REQUEST, A.SEND_ABORT)),
+    (S.QUEUED, E.CLOSED): (S.ENDED, (A.END_REQUEST,)),
+    (S.RESERVING, E.TICK): (S.RESERVING, (A.SEND_RESERVE,)),
+    (S.RESERVING, E.ACCEPTED): (S.RECEIVING, ()),
+    (S.RESERVING, E.DONE): _DELIVER,
+    (S.RESERVING, E.FAIL): _QUARANTINE,
+    (S.RESERVING, E.ABORT): _QUARANTINE,
+    (S.RESERVING, E.CLOSED): _GIVE_UP,
+    (S.RECEIVING, E.DONE): _DELIVER,
+    (S.RECEIVING, E.FAIL): _QUARANTINE,
+    (S.RECEIVING, E.ABORT): _QUARANTINE,
+    (S.RECEIVING, E.CLOSED): _GIVE_UP,
+    (S.QUARANTINED, E.TICK): (S.QUARANTINED, (A.SEND_ABORT,)),
+    (S.QUARANTINED, E.DONE): (S.ENDED, (A.FREE, A.SEND_CLOSED)),
+    (S.QUARANTINED, E.CLOSED): (S.ENDED, (A.FREE,)),
+    (S.QUARANTINED, E.FENCED): (S.CLOSING, (A.FREE,)),
+    (S.CLOSING, E.TICK): (S.CLOSING, (A.SEND_ABORT,)),
+    (S.CLOSING, E.DONE): (S.ENDED, (A.SEND_CLOSED,)),
+    (S.CLOSING, E.FAIL): (S.ENDED, ()),
+    (S.CLOSING, E.CLOSED): (S.ENDED, ()),
+    (S.ENDED, E.DONE): (S.ENDED, (A.SEND_CLOSED,)),
+}
+
+
+def step(state: State, event: Event) -> tuple[State, tuple[Action, ...]]:
+    """An event that the table does not list is a repeat or came late, and changes nothing."""
+    return TRANSITIONS.get((state, event), (state, ()))

@@ -1,0 +1,78 @@
+"""KV bytes from GPU to GPU on one machine: prefill maps decode's pool and copies into it."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from ...common.errors import SetupError
+from ..messages import Endpoint
+from . import cuda_driver
+from .interface import Channel, Range
+from .threaded import ThreadedChannel
+
+_DETAILS = struct.Struct(f"<{cuda_driver.HANDLE_BYTES}sQ")  # the allocation's handle, the pool's offset in it
+
+
+class CudaIpcTarget:
+    """A mapping cannot be taken back, so only the writer's word or its end fences a write."""
+
+    def __init__(self, pool: Tensor) -> None:
+        try:
+            self.endpoint = Endpoint(pool.nbytes, details=_DETAILS.pack(*cuda_driver.share(pool.data_ptr())))
+        except OSError as error:
+            raise SetupError(
+                f"cuda-ipc cannot share the KV pool ({error}); if PYTORCH_CUDA_ALLOC_CONF turns on "
+                "expandable_segments, turn that off, or else use the tcp backend"
+            ) from None
+
+    def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
+        """The whole pool is mapped already."""
+
+    def revoke(self, ticket: int) -> bool:
+        return False
+
+
+def open_channel(pool: Tensor, endpoint: Endpoint) -> Channel:
+    return ThreadedChannel(_IpcWriter(pool, endpoint))
+
+
+class _IpcWriter:
+    def __init__(self, pool: Tensor, endpoint: Endpoint) -> None:
+        self._pool = pool
+        self._endpoint = endpoint
+        self._stream = torch.cuda.Stream(pool.device, priority=-1)  # type: ignore[no-untyped-call]
+        self._context = cuda_driver.current_context()
+        self._base: int | None = None
+        self._offset = 0
+
+    def connect(self) -> None:
+        if self._base is None:
+            handle, self._offset = _DETAILS.unpack(self._endpoint.details)
+            cuda_driver.use_context(self._context)
+            try:
+                self._base = cuda_driver.map_shared(handle)
+            except OSError as error:
+                raise OSError(
+                    f"cuda-ipc needs both workers on one machine, with linked GPUs: {error}"
+                ) from None
+
+    def write(self, ticket: int, ranges: list[Range]) -> None:
+        assert self._base is not None
+        ours, theirs = self._pool.data_ptr(), self._base + self._offset
+        if any(target + size > self._endpoint.pool_bytes for _, target, size in ranges):
+            raise OSError("the write is outside the peer's pool")
+        try:
+            for source, target, size in ranges:
+                cuda_driver.copy(theirs + target, ours + source, size, self._stream.cuda_stream)
+        finally:
+            self._stream.synchronize()
+
+    def interrupt(self) -> None:
+        """A copy on the device ends by itself, within milliseconds."""
+
+    def disconnect(self) -> None:
+        """A dead peer's pool stays in the GPU's memory for as long as we map it."""
+        if self._base is not None:
+            cuda_driver.unmap_shared(self._base)
+            self._base = None

@@ -1,0 +1,64 @@
+"""A channel that gives one peer's blocking writes a thread of their own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Protocol
+
+from .interface import Range
+
+log = logging.getLogger(__name__)
+
+
+class Writer(Protocol):
+    """Failures are `OSError`s. Only `interrupt` is called from another thread."""
+
+    def connect(self) -> None:
+        """Does nothing if it is connected."""
+
+    def write(self, ticket: int, ranges: list[Range]) -> None: ...
+
+    def interrupt(self) -> None: ...
+
+    def disconnect(self) -> None: ...
+
+
+class ThreadedChannel:
+    """The queue is bounded by the pool: every write in it owns pages."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._closed = False
+        self._queue: SimpleQueue[tuple[int, list[Range], Callable[[str | None], None]] | None] = SimpleQueue()
+        threading.Thread(target=self._run, name="kv-writer", daemon=True).start()
+
+    def write(self, ticket: int, ranges: list[Range], settled: Callable[[str | None], None]) -> None:
+        if self._closed:
+            settled("the link to the peer is closed")
+        else:
+            self._queue.put((ticket, ranges, settled))
+
+    def close(self) -> None:
+        self._closed = True
+        self._queue.put(None)
+        self._writer.interrupt()
+
+    def _run(self) -> None:
+        with suppress(Exception):  # the first write tries again, and has somebody to tell
+            self._writer.connect()
+        while job := self._queue.get():
+            ticket, ranges, settled = job
+            settled("the link to the peer is closed" if self._closed else self._attempt(ticket, ranges))
+        self._writer.disconnect()
+
+    def _attempt(self, ticket: int, ranges: list[Range]) -> str | None:
+        try:
+            self._writer.connect()
+            self._writer.write(ticket, ranges)
+        except Exception as error:  # a write that never settles would hold its pages for ever
+            if not isinstance(error, OSError):
+                log.exception("a KV write failed")
+            return str(error) or type(error).__name__
+        return None
