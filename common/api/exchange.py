@@ -45,7 +45,7 @@ class Exchange(Response):
         try:
             await self._news.wait()
             if job.stream and answer.tokens:
-                await self._stream(send)
+                await self._stream(send, watcher)
             elif answer.finish:
                 whole = self._reply.whole(answer.finish)
                 await Response(whole, media_type="application/json")(scope, receive, send)
@@ -66,15 +66,16 @@ class Exchange(Response):
             self._news.set()
 
     async def _watch_client(self, receive: Receive) -> None:
+        """Returns when the client has left."""
         while (await receive())["type"] != "http.disconnect":
             pass
         if not self._answer.ended:
             self._take(TokenEvent(self._job.request_id, 0, 0, None, failure=CLIENT_LEFT))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, watcher: asyncio.Task[None]) -> None:
         answer, written = self._answer, 0
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while answer.failure is not CLIENT_LEFT:
+        while not watcher.done():
             events = b""
             while written < len(answer.tokens) and len(events) < _MAX_WRITE_BYTES:
                 last = written == len(answer.tokens) - 1

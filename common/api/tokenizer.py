@@ -66,6 +66,8 @@ def load_tokenizer(path: str) -> Tokenizer:
     try:
         pretrained: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
+        if os.path.isdir(path) and not os.path.exists(os.path.join(path, "tokenizer.json")):
+            raise failure("it has no tokenizer.json") from None
         raise failure(str(error).strip().partition("\n")[0] or type(error).__name__) from None
     if not hasattr(pretrained, "backend_tokenizer"):
         raise failure("it has no tokenizer.json")
