@@ -29,37 +29,41 @@ from .tiny_models import EOS, VOCAB_SIZE
 CONTEXT_LENGTH = 256
 
 
+def worker_info(role, **fields):
+    defaults = {
+        "version": "0",
+        "boot_id": new_boot_id(),
+        "disaggregation_mode": role,
+        "model_path": "tiny",
+        "tokenizer_path": "tiny",
+        "served_model_name": "tiny",
+        "fingerprint": "f1",
+        "vocab_size": VOCAB_SIZE,
+        "context_length": CONTEXT_LENGTH,
+        "eos_token_ids": [EOS],
+        "device": "cpu",
+        "dtype": "float32",
+        "page_size": 16,
+        "kv_page_bytes": 1024,
+        "max_total_num_tokens": 4096,
+        "advertise_host": "127.0.0.1",
+        "token_port": 0,
+        "disaggregation_transfer_backend": "tcp",
+        "disaggregation_bootstrap_port": 8998 if role == "prefill" else None,
+    }
+    return WorkerInfo(**defaults | fields)
+
+
 class FakeEngine:
     """Answers each request by cycling through `script`, or, while that is None, only as the test says.
 
     It keeps a request in `live` until that finishes or is cancelled, even if its client has gone.
     """
 
-    def __init__(self, tokenizer_path, role="null", host="127.0.0.1", **info):
+    def __init__(self, role="null", host="127.0.0.1", **info):
         self._sock, port = sockets.bind_router(host, ANY_PORT, "--token-port")
         self.address = Address(host, port)
-        defaults = {
-            "version": "0",
-            "boot_id": new_boot_id(),
-            "disaggregation_mode": role,
-            "model_path": "tiny",
-            "tokenizer_path": tokenizer_path,
-            "served_model_name": "tiny",
-            "fingerprint": "f1",
-            "vocab_size": VOCAB_SIZE,
-            "context_length": CONTEXT_LENGTH,
-            "eos_token_ids": [EOS],
-            "device": "cpu",
-            "dtype": "float32",
-            "page_size": 16,
-            "kv_page_bytes": 1024,
-            "max_total_num_tokens": 4096,
-            "advertise_host": host,
-            "token_port": port,
-            "disaggregation_transfer_backend": "tcp",
-            "disaggregation_bootstrap_port": 8998 if role == "prefill" else None,
-        }
-        self.info = WorkerInfo(**defaults | info)
+        self.info = worker_info(role, **{"advertise_host": host, "token_port": port} | info)
         self.boot_id = self.info.boot_id
         self.stats = EngineStats()
         self.script = [64]

@@ -83,7 +83,7 @@ class PendingRequest(contextlib.AbstractContextManager):
 
 class FakeWorker(AppServer):
     def __init__(self, tokenizer, role, host, port, info):
-        self.engine = FakeEngine(info.pop("tokenizer_path", tokenizer), role, host, **info)
+        self.engine = FakeEngine(role, host, **{"tokenizer_path": tokenizer} | info)
         app = create_worker_app(self.engine.info, self.engine.address, cached_tokenizer(tokenizer))
         super().__init__(app, host, port)
 

@@ -1,0 +1,136 @@
+"""Loading tokenizers, detokenising and stop strings."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as FastTokenizer
+from tokenizers import decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from support.fake_servers import cached_tokenizer
+from support.tiny_models import VOCAB_SIZE
+from twostroke.common.api.detokenizer import Detokenizer
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api.stop_strings import StopStrings
+from twostroke.common.api.tokenizer import Tokenizer, load_tokenizer
+from twostroke.common.errors import SetupError
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELLO = [{"role": "user", "content": "Héllo 日本語"}]
+TEXT = "Plain words, naïve café, 日本語のテキスト and 👩‍👩‍👧 emoji."
+
+
+def sentencepiece_like(chat_template=None):
+    """As Llama 2's and Mistral's: it drops a text's first space, and spells rare characters in bytes."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁abcdefghijklmnopqrstuvwxyz")
+    fast = FastTokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    fast.pre_tokenizer = pre_tokenizers.Metaspace()
+    fast.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=fast, chat_template=chat_template))
+
+
+def pieces_of(tokenizer, last_prompt_token, tokens):
+    detokenizer = Detokenizer(tokenizer, last_prompt_token)
+    return [*map(detokenizer.add, tokens), detokenizer.flush()]
+
+
+@settings(deadline=None, max_examples=300)
+@given(data=st.data())
+def test_pieces_join_to_the_decoded_text_for_any_tokens(tiny_tokenizer, data):
+    tokenizer = cached_tokenizer(tiny_tokenizer)
+    any_token = st.integers(0, VOCAB_SIZE + 10)
+    broken_characters = st.lists(st.sampled_from(tokenizer.encode("é日😀")), max_size=20)
+    runs = st.lists(st.lists(any_token) | broken_characters | st.text().map(tokenizer.encode), max_size=4)
+    tokens = [token for run in data.draw(runs) for token in run]
+    assert "".join(pieces_of(tokenizer, data.draw(any_token), tokens)) == tokenizer.decode(tokens)
+
+
+def test_invalid_bytes_do_not_stall_a_stream(tiny_tokenizer):
+    tokenizer = cached_tokenizer(tiny_tokenizer)
+    *streamed, flushed = pieces_of(tokenizer, 0, tokenizer.encode("é")[:1] * 100)
+    assert len(flushed) < 8
+    assert "".join(streamed) + flushed == "\ufffd" * 100
+
+
+def test_spaces_and_byte_tokens_of_a_sentencepiece_tokenizer():
+    tokenizer = sentencepiece_like()
+    prompt, tokens = tokenizer.encode("hello"), tokenizer.encode(TEXT)
+    assert "".join(pieces_of(tokenizer, prompt[-1], tokens)) == " " + TEXT
+
+
+def test_a_real_tokenizer_agrees_with_transformers():
+    tokenizer, reference = load_tokenizer(SMOLLM), AutoTokenizer.from_pretrained(SMOLLM)
+    chat = tokenizer.encode(tokenizer.render_chat(HELLO), add_special_tokens=False)
+    assert chat == reference.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.encode(TEXT) == reference.encode(TEXT)
+    assert "".join(pieces_of(tokenizer, chat[-1], tokenizer.encode(TEXT))) == TEXT
+
+
+@given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
+def test_no_part_of_a_stop_string_is_shown(pieces, stops):
+    finder, seen, shown = StopStrings(stops), "", ""
+    for piece in pieces:
+        text, stop = finder.add(piece)
+        seen, shown = seen + piece, shown + text
+        starts = [seen.index(each) for each in stops if each in seen]
+        if starts:
+            assert shown == seen[: min(starts)]
+            assert seen.startswith(shown + stop)
+            return
+        assert stop is None
+        assert shown + finder.held == seen
+        assert not finder.held or any(each.startswith(finder.held) for each in stops)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [(None, "no chat template"), ("{{ raise_exception('roles must alternate') }}", "roles must alternate")],
+)
+def test_a_template_that_cannot_be_used_is_the_clients_error(template, cause):
+    with pytest.raises(ApiError, match=cause) as error:
+        sentencepiece_like(template).render_chat(HELLO)
+    assert error.value.status == 400
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        None,
+        {},
+        {"tokenizer.json": "{"},
+        *(
+            {"config.json": json.dumps({"model_type": kind})}
+            for kind in ("llama", "mistral", "qwen2", "qwen3")
+        ),
+    ],
+    ids=str,
+)
+def test_a_folder_without_a_tokenizer_is_one_clear_line(tmp_path, files):
+    folder = tmp_path / "missing" if files is None else tmp_path
+    for name, text in (files or {}).items():
+        (folder / name).write_text(text)
+    with pytest.raises(SetupError, match=f"cannot load a tokenizer from '{folder}'") as error:
+        load_tokenizer(str(folder))
+    assert "\n" not in str(error.value)
+
+
+def test_torch_stays_out_of_the_api(tiny_tokenizer):
+    program = f"""
+import sys
+import twostroke.common.api.worker, twostroke.router.app
+from twostroke.common.api.tokenizer import keep_torch_out, load_tokenizer
+
+assert "torch" not in sys.modules and "transformers" not in sys.modules
+keep_torch_out()
+tokenizer = load_tokenizer({tiny_tokenizer!r})
+assert tokenizer.encode(tokenizer.render_chat({HELLO!r}))
+print([name for name, module in sys.modules.items() if module and name.partition(".")[0] == "torch"])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("[]\n", "")

@@ -1,0 +1,240 @@
+"""A real router in front of fake engines: discovery, pairing, and workers that fail."""
+
+import json
+
+import pytest
+
+from support.fake_servers import FakeServers, next_submit
+from support.processes import get_json, open_request, read_metric, status_of, wait_until
+from twostroke.common.address import ANY_PORT, Address, listen
+from twostroke.common.errors import SetupError
+from twostroke.common.messages import Export, Failure, Import
+from twostroke.common.settings import RouterSettings, WorkerUrl
+from twostroke.router.app import create_router_app
+
+ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
+STREAM = REQUEST | {"stream": True}
+ROLES = ("prefill", "decode")
+
+
+@pytest.fixture
+def servers(tiny_tokenizer):
+    with FakeServers(tiny_tokenizer) as servers:
+        yield servers
+
+
+@pytest.fixture
+def pair(servers):
+    return {role: servers.worker(role) for role in ROLES}
+
+
+def router_for(servers, pair, **settings):
+    return servers.router([pair["prefill"]], [pair["decode"]], **settings)
+
+
+def silence(pair):
+    for worker in pair.values():
+        worker.engine.script = None
+
+
+def loads(router):
+    return [worker["load"] for worker in get_json(f"{router.url}/workers")["workers"]]
+
+
+def wait_for_refusal(router, *causes):
+    """Both the probe and a request must name every cause."""
+
+    def names_causes():
+        with open_request(f"{router.url}/readiness") as response:
+            body = json.load(response)
+        return response.status == 503 and all(cause in body["error"]["message"] for cause in causes)
+
+    wait_until(names_causes, 20, f"a 503 naming {causes}")
+    status, body = router.post(ROUTE, STREAM)
+    assert status == 503
+    assert all(cause in body["error"]["message"] for cause in causes)
+    assert status_of(f"{router.url}/health") == 200
+
+
+def has_ipv6():
+    try:
+        listen("::1", ANY_PORT, "").close()
+    except SetupError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
+def test_a_request_is_split_and_decode_alone_answers(servers, host):
+    if host == "::1" and not has_ipv6():
+        pytest.skip("this machine has no IPv6 loopback")
+    prefill, decode = (servers.worker(role, host) for role in ROLES)
+    prefill.engine.script = [90]
+    router = servers.router([prefill], [decode], host).wait_ready()
+    assert router.post(ROUTE, REQUEST)[1]["choices"][0]["text"] == "aa"
+    exported, imported = next_submit(prefill.engine), next_submit(decode.engine)
+    assert isinstance(exported.handoff, Export)
+    assert imported.handoff == Import(exported.handoff.room, Address(host, 8998))
+    assert (exported.prompt, exported.sampling) == (imported.prompt, imported.sampling)
+    router.post(ROUTE, REQUEST)
+    assert decode.engine.submits[1].handoff.room != imported.handoff.room
+    assert prefill.engine.cancels == decode.engine.cancels == []
+
+
+def test_a_wildcard_host_and_a_given_bootstrap_port(servers):
+    prefill, decode = servers.worker("prefill", advertise_host="0.0.0.0"), servers.worker("decode")
+    given = WorkerUrl(url=f"localhost:{prefill.address.port}/", bootstrap_port=9001)
+    assert servers.router([given], [decode]).wait_ready().post(ROUTE, REQUEST)[0] == 200
+    assert decode.engine.submits[0].handoff.bootstrap == Address("localhost", 9001)
+
+
+def test_workers_are_listed_with_their_load(servers, pair):
+    silence(pair)
+    router = router_for(servers, pair).wait_ready()
+    with router.begin(ROUTE, REQUEST) as request:
+        submit = next_submit(pair["prefill"].engine)
+        listing = get_json(f"{router.url}/workers")
+        assert len({worker.pop("id") for worker in listing["workers"]}) == 2
+        common = {"model_id": "tiny", "is_healthy": True, "load": 1, "problem": None}
+        assert listing == {
+            "workers": [
+                {"url": pair["prefill"].url, "worker_type": "prefill", "bootstrap_port": 8998, **common},
+                {"url": pair["decode"].url, "worker_type": "decode", "bootstrap_port": None, **common},
+            ],
+            "total": 2,
+            "stats": {"prefill_count": 1, "decode_count": 1, "regular_count": 0},
+        }
+        pair["prefill"].engine.emit(submit, 64, finish="length")
+        wait_until(lambda: loads(router) == [0, 1])
+        assert read_metric(router.url, "twostroke_worker_load") == 1
+        assert read_metric(router.url, "twostroke_worker_healthy") == 2
+        pair["decode"].engine.emit(next_submit(pair["decode"].engine), 64, finish="length")
+        assert request.result()[0] == 200
+    assert loads(router) == [0, 0]
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_worker_may_come_late_and_restart(servers, pair, role):
+    port = pair[role].address.port
+    pair[role].close()
+    router = router_for(servers, pair)
+    for _ in range(2):
+        wait_for_refusal(router, f"{role} worker {pair[role].url}", "cannot be reached")
+        pair[role] = servers.worker(role, port=port)
+        assert router.wait_ready().post(ROUTE, REQUEST)[0] == 200
+        next_submit(pair[role].engine)
+        pair[role].close()
+
+
+@pytest.mark.parametrize(
+    ("decode", "causes"),
+    [
+        ({"role": "prefill"}, ["given as --decode", "role is prefill"]),
+        ({"role": "null"}, ["given as --decode", "role is null"]),
+        ({"fingerprint": "f2", "page_size": 32}, ["fingerprints differ", "f1", "f2", "size 16", "size 32"]),
+        ({"disaggregation_transfer_backend": "cuda-ipc"}, ["backends differ", "tcp", "cuda-ipc"]),
+    ],
+)
+def test_workers_that_do_not_fit_are_refused_by_name(servers, decode, causes):
+    pair = {"prefill": servers.worker("prefill"), "decode": servers.worker(**{"role": "decode"} | decode)}
+    wait_for_refusal(router_for(servers, pair), *causes)
+    assert not any(worker.engine.submits for worker in pair.values())
+
+
+def test_a_router_without_workers_says_so(servers):
+    wait_for_refusal(servers.router([], []), "no prefill worker", "no decode worker")
+
+
+def test_a_server_that_is_no_worker_is_named(servers):
+    wait_for_refusal(servers.router([servers.router([], [])], []), "/server_info answers with status 404")
+
+
+def test_the_tokenizer_comes_from_the_flag_or_from_any_worker(servers, tiny_tokenizer, tmp_path):
+    missing = str(tmp_path / "missing")
+    pair = {role: servers.worker(role, tokenizer_path=missing) for role in ROLES}
+    wait_for_refusal(router_for(servers, pair), "cannot load a tokenizer", missing)
+    assert (
+        router_for(servers, pair, tokenizer_path=tiny_tokenizer).wait_ready().post(ROUTE, REQUEST)[0] == 200
+    )
+    pair["decode"] = servers.worker("decode")
+    assert router_for(servers, pair).wait_ready().post(ROUTE, REQUEST)[0] == 200
+
+
+@pytest.mark.parametrize(
+    "urls",
+    [["ftp://a:1"], ["http://"], ["http://a:port"], ["http://[::1"], ["http://a:1/v1"], ["a:1", "a:1"]],
+)
+def test_bad_urls_stop_the_start(urls):
+    with pytest.raises(SetupError, match=r"needs a URL|more than once"):
+        create_router_app(RouterSettings(decode=tuple(WorkerUrl(url=url) for url in urls)))
+
+
+@pytest.mark.parametrize(("role", "other"), [ROLES, ROLES[::-1]])
+def test_a_failure_on_one_side_cancels_the_other(servers, pair, role, other):
+    silence(pair)
+    pair[role].engine.failure = Failure(429, "the queue is full")
+    router = router_for(servers, pair).wait_ready()
+    status, body = router.post(ROUTE, STREAM)
+    assert (status, body["error"]["message"]) == (429, "the queue is full")
+    wait_until(lambda: pair[other].engine.cancels)
+    assert loads(router) == [0, 0]
+    assert status_of(f"{router.url}/readiness") == 200
+
+
+@pytest.mark.parametrize("body", [REQUEST, STREAM])
+def test_a_client_that_leaves_frees_both_sides(servers, pair, body):
+    silence(pair)
+    router = router_for(servers, pair).wait_ready()
+    with router.begin(ROUTE, body):
+        wait_until(lambda: all(worker.engine.live for worker in pair.values()))
+    wait_until(lambda: not any(worker.engine.live for worker in pair.values()))
+    assert loads(router) == [0, 0]
+
+
+@pytest.mark.parametrize(("role", "other"), [ROLES, ROLES[::-1]])
+def test_a_killed_worker_is_noticed_without_a_time_out(servers, pair, role, other):
+    silence(pair)
+    router = router_for(servers, pair, health_check_timeout_secs=600).wait_ready()
+    with router.begin(ROUTE, STREAM) as request:
+        next_submit(pair[role].engine)
+        pair[role].engine.close()
+        status, body = request.result()
+    assert status == 503
+    assert f"{role} worker {pair[role].url} was lost" in body["error"]["message"]
+    wait_until(lambda: pair[other].engine.cancels)
+    wait_for_refusal(router, "cannot connect to the engine")
+    assert loads(router) == [0, 0]
+
+
+def test_a_stream_that_has_begun_outlives_its_prefill(servers, pair):
+    silence(pair)
+    router, decode = router_for(servers, pair).wait_ready(), pair["decode"].engine
+    with router.begin(ROUTE, STREAM) as request:
+        decode.emit(next_submit(decode), 64)
+        request.next_event()
+        pair["prefill"].close()
+        wait_for_refusal(router, "prefill worker")
+        decode.emit(next_submit(decode), 65, finish="length")
+        assert request.next_event()["choices"][0]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [("frozen", True, "silent for 2 s"), ("stepping", False, "stuck"), ("boot_id", "new", "restarted")],
+)
+def test_a_sick_worker_loses_its_streams_and_returns_without_them(servers, pair, field, value, cause):
+    silence(pair)
+    router = router_for(servers, pair, health_check_timeout_secs=2).wait_ready()
+    decode = pair["decode"].engine
+    healthy_value = getattr(decode, field)
+    with router.begin(ROUTE, STREAM) as request:
+        decode.emit(next_submit(decode), 64)
+        request.next_event()
+        setattr(decode, field, value)
+        assert cause in request.next_event()["error"]["message"]
+        assert request.next_event() is None
+    assert status_of(f"{router.url}/readiness") == 503
+    setattr(decode, field, healthy_value)
+    wait_until(lambda: not any(worker.engine.live for worker in pair.values()))
+    decode.script = [64]
+    assert router.wait_ready().post(ROUTE, REQUEST)[0] == 200
