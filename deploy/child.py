@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from typing import IO, TypeVar
 
 import msgspec
@@ -108,9 +108,9 @@ class Child:
         return self._process.wait()
 
 
-async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Awaitable[object]) -> None:
+async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, None]) -> None:
     """Awaits `work`, but raises if one of the children that it depends on has `ended` first."""
-    task = asyncio.ensure_future(work)
+    task = asyncio.create_task(work)
     try:
         await asyncio.wait([task, *endings], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():

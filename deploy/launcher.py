@@ -2,13 +2,20 @@
 
 import asyncio
 import functools
+import os
 import socket
+import sys
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common.errors import SetupError
-from ..common.settings import RouterSettings, WorkerSettings, WorkerUrl
+from ..common.settings import EngineSettings, RouterSettings, WorkerSettings, WorkerUrl
+from ..engine.models.hub import model_folder
 from .child import Child, unless_one_ends
 from .cluster_plan import plan_workers
 from .cores import usable_cores
+from .http_server import serving, still_loading
+from .lifetime import in_thread
 from .listener import bind_http, local_url, loopback_of
 from .readiness import wait_until_ready
 from .reports import Gpu, GpusFound, Serving
@@ -20,6 +27,8 @@ _STOP_TIMEOUT_S = 5.0  # longer than a worker takes to force its own engine
 
 async def run_cluster(settings: UpSettings, listener: socket.socket) -> None:
     url = local_url(settings.host, listener)
+    async with serving(still_loading, listener, drain=True):
+        await in_thread(lambda: _fetch_model(settings.engine))
     cluster = _Cluster(UpDisplay())
     try:
         with cluster.display:
@@ -58,7 +67,10 @@ class _Cluster:
             await child.ready(Serving)
             self.display.step(child.name, text, done=child is not router)
 
-        await unless_one_ends(self._deaths, asyncio.gather(*(started(*start) for start in starts)))
+        async def all_started() -> None:
+            await asyncio.gather(*(started(*start) for start in starts))
+
+        await unless_one_ends(self._deaths, all_started())
         await unless_one_ends(self._deaths, wait_until_ready(url, every_worker=True))
         self.display.step("router", f"ready at {url} (pid {router.pid})", done=True)
 
@@ -104,6 +116,15 @@ class _Cluster:
         )
         self._children.append(child)
         return child
+
+
+def _fetch_model(engine: EngineSettings) -> None:
+    """Fills the hub's cache once for all workers, and finds a wrong name before any of them starts."""
+    if not os.path.isdir(engine.model_path):
+        print(f"model: fetching {engine.model_path}", flush=True)
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    model_folder(engine.model_path, with_weights=engine.load_format != "dummy")
 
 
 def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> RouterSettings:

@@ -90,11 +90,12 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
 
 async def _load(settings: WorkerSettings, engine: Child) -> "FastAPI":
     """Loads the API's libraries and the tokenizer while the engine starts."""
+    await in_thread(lambda: _find_model(settings.engine.model_path))
     api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
     started = asyncio.ensure_future(engine.ready(EngineReady))
     try:
-        # A wrong model path fails both, and the engine knows more about why. So its word comes first,
-        # unless the tokenizer has a path of its own.
+        # A folder that holds no model fails both, and the engine knows more about why.
+        # So its word comes first, unless the tokenizer has a path of its own.
         await (asyncio.gather(started, api) if settings.tokenizer_path else started)
         info = started.result().info
         return (await api)(info, local_address(settings.host, info.token_port))
@@ -102,6 +103,16 @@ async def _load(settings: WorkerSettings, engine: Child) -> "FastAPI":
         # Cancelling also keeps asyncio from logging the failure that was not reported.
         started.cancel()
         api.cancel()
+
+
+def _find_model(name: str) -> None:
+    """The engine would say the same about a wrong name, but only after seconds of importing torch."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    from ..engine.models.hub import model_folder
+
+    disable_progress_bars()
+    model_folder(name, with_weights=False)
 
 
 def _load_api(tokenizer_path: str) -> "Callable[[WorkerInfo, Address], FastAPI]":

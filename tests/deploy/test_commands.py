@@ -1,0 +1,76 @@
+"""Commands that end by themselves: help, and refusals to start."""
+
+import socket
+import sys
+
+import pytest
+
+import twostroke
+from support import processes
+from twostroke.deploy.cli import COMMANDS
+
+TRACING_IMPORTS = (sys.executable, "-X", "importtime", "-m", "twostroke")
+WORKER_URLS = ("--prefill", "http://127.0.0.1:1", "--decode", "http://127.0.0.1:2")  # never dialled
+
+
+def refusal(*args, env=None):
+    result = processes.run(*args, env=env)
+    assert result.returncode == 1, result.stderr
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.stderr.startswith(f"twostroke {args[0]}: error: ")
+    return result.stderr
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_imports_nothing_heavy(command):
+    result = processes.run(*command, "--help", command=TRACING_IMPORTS)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0
+    assert result.stdout.startswith(" ".join(["usage: twostroke", *command]))
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "fastapi", "aiohttp", "numpy"}
+
+
+def test_version():
+    assert processes.run("--version").stdout == f"twostroke {twostroke.__version__}\n"
+
+
+@pytest.mark.parametrize("command", ["up", "serve", "router"])
+def test_a_taken_port_is_found_before_the_model_is_looked_for(command, tmp_path):
+    flags = WORKER_URLS if command == "router" else ("--model", tmp_path / "absent")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is already in use" in refusal(command, *flags, "--port", port)
+
+
+@pytest.mark.parametrize(("command", "host"), [("up", "0.0.0.0"), ("decode", "[::]"), ("router", "::")])
+def test_listening_beyond_loopback_needs_consent(command, host, tmp_path):
+    flags = WORKER_URLS if command == "router" else ("--model", tmp_path / "absent")
+    assert "--allow-unauthenticated" in refusal(command, *flags, "--host", host, "--port", 0)
+
+
+def test_a_missing_model_folder_stops_a_cluster(tmp_path):
+    assert str(tmp_path / "absent") in refusal("up", "--model", tmp_path / "absent", "--port", 0)
+
+
+def test_an_engines_refusal_stops_a_cluster(tiny_model):
+    assert "99999" in refusal("up", "--model", tiny_model("mistral"), "--context-length", 99999, "--port", 0)
+
+
+def test_a_missing_hub_model_stops_a_worker():
+    assert "nobody/nothing" in refusal(
+        "serve", "--model", "nobody/nothing", "--port", 0, env={"HF_HUB_OFFLINE": "1"}
+    )
+
+
+def test_a_missing_tokenizer_stops_a_worker(tiny_model, tmp_path):
+    flags = ("--model", tiny_model("llama"), "--tokenizer-path", tmp_path / "absent", "--port", 0)
+    assert "--tokenizer-path" in refusal("prefill", *flags)
+
+
+def test_a_router_needs_both_roles():
+    assert "--decode" in refusal("router", *WORKER_URLS[:2], "--port", 0)
+
+
+def test_a_router_refuses_a_url_that_cannot_be_right():
+    assert "'ftp://x'" in refusal("router", "--prefill", "ftp://x", *WORKER_URLS[2:], "--port", 0)

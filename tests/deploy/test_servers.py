@@ -1,0 +1,84 @@
+"""How workers and routers start and stop."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import processes
+from support.processes import open_request, status_of, stream_events, wait_until
+
+PROMPT_STOP_S = 10
+
+
+def has_torch(pid):
+    return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+
+def listening_port(pid):
+    ports = [each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]
+    return ports and ports[0]
+
+
+def test_a_worker_answers_while_it_loads_then_serves_and_stops_despite_a_stream(long_model, endless_request):
+    with processes.start("serve", *long_model) as worker:
+        os.kill(worker.engine_pid, signal.SIGSTOP)  # so that it cannot finish loading
+        url = f"http://127.0.0.1:{wait_until(lambda: listening_port(worker.pid))}"
+        assert [status_of(f"{url}/{route}") for route in ("health", "readiness")] == [503, 503]
+        os.kill(worker.engine_pid, signal.SIGCONT)
+
+        assert worker.url == url
+        assert status_of(f"{url}/readiness") == 200
+        assert has_torch(worker.engine_pid)
+        assert not has_torch(worker.pid)
+
+        engine_pid = worker.engine_pid
+        with open_request(f"{url}/v1/completions", endless_request) as response:
+            next(stream_events(response))
+            worker.process.terminate()
+            assert worker.wait_exit(PROMPT_STOP_S) == 0
+        assert not psutil.pid_exists(engine_pid)
+        assert "Traceback" not in worker.log
+        assert "/v1/completions" not in worker.log
+
+
+def test_a_hand_built_cluster_over_ipv6_and_each_way_that_its_servers_end(long_model, ipv6):
+    with (
+        processes.start(
+            "prefill", *long_model, "--host", "[::1]", "--disaggregation-bootstrap-port", 0
+        ) as prefill,
+        processes.start("decode", *long_model, "--host", "::1") as decode,
+        processes.start(
+            "router", "--host", "::1", "--prefill", prefill.url, "none", "--decode", decode.url
+        ) as router,
+    ):
+        assert router.wait_ready().url.startswith("http://[::1]:")
+        status, answer = router.post("/v1/completions", {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True})
+        assert (status, answer["usage"]["completion_tokens"]) == (200, 4)
+        assert not has_torch(router.pid)
+
+        router.process.send_signal(signal.SIGINT)
+        assert router.wait_exit(PROMPT_STOP_S) == 0
+
+        os.kill(decode.engine_pid, signal.SIGKILL)
+        assert decode.wait_exit(PROMPT_STOP_S) == 1
+        assert decode.log.splitlines()[-1].startswith(
+            "twostroke decode: error: the engine was ended by signal 9"
+        )
+
+        prefill.process.kill()
+        prefill.wait_exit(PROMPT_STOP_S)  # which waits for its orphaned engine too
+        assert not any("Traceback" in server.log for server in (prefill, decode, router))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_model):
+    with processes.start("serve", *long_model) as worker:
+        engine_pid = worker.engine_pid
+        os.kill(engine_pid, signal.SIGSTOP)
+        worker.process.send_signal(stop)
+        assert worker.wait_exit(PROMPT_STOP_S) == 0
+        assert not psutil.pid_exists(engine_pid)
+        assert "Traceback" not in worker.log

@@ -1,0 +1,123 @@
+import json
+import os
+import pty
+import re
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import processes
+from support.processes import get_json, is_alive, open_request, post_json, stream_events, wait_until
+
+PROMPT_STOP_S = 15
+REQUEST = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
+
+
+def pid_of(cluster, name):
+    return int(cluster.wait_for_log(rf"{name}: ready at .*pid (\d+)")[1])
+
+
+def test_a_cluster_over_ipv6_from_its_invitation_to_the_loss_of_its_workers(long_model, ipv6):
+    name = 'it\'s "mine" $HOME'
+    flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8)
+    with processes.start("up", *long_model, *flags, "--served-model-name", name) as cluster:
+        workers = get_json(f"{cluster.url}/workers")["workers"]
+        assert [worker["worker_type"] for worker in workers] == ["prefill", "decode", "decode"]
+        for worker in workers:
+            assert worker["is_healthy"]
+            assert worker["url"].startswith("http://[::1]:")
+            assert get_json(f"{worker['url']}/server_info")["page_size"] == 8
+        assert "libtorch" not in Path(f"/proc/{cluster.pid}/maps").read_text()
+        assert "\x1b" not in cluster.log
+
+        pasted = cluster.wait_for_log(r"(?s)\n(curl .*}'\n)\s*$")[1]
+        program, *_, url = shlex.split(pasted.partition("\\\n")[0])
+        status, answer = post_json(url, json.loads(shlex.split(pasted)[-1]))
+        assert (program, status, answer["model"]) == ("curl", 200, name)
+
+        os.kill(pid_of(cluster, "decode-0"), signal.SIGKILL)
+        cluster.wait_for_log("decode-0 was ended by signal 9 .*serving on with 1 decode worker")
+        wait_until(lambda: not get_json(f"{cluster.url}/workers")["workers"][1]["is_healthy"])
+        assert [cluster.post("/v1/completions", REQUEST)[0] for _ in range(2)] == [200, 200]
+
+        psutil.Process(pid_of(cluster, "decode-1")).children()[0].kill()
+        assert cluster.wait_exit(PROMPT_STOP_S) == 1
+        assert cluster.log.splitlines()[-1].startswith(
+            "twostroke up: error: decode-1 stopped: the engine was"
+        )
+
+
+def test_bench_measures_a_cluster_and_ctrl_c_stops_it_despite_a_stream(long_model, endless_request):
+    with processes.start("up", *long_model) as cluster:
+        load = ("--url", cluster.url, "--num-requests", 6, "--output-len", 8, "--json", "-")
+        by_ids = json.loads(processes.run("bench", *load, "--input-len", 40, "--concurrency", 3).stdout)
+        assert [by_ids[key] for key in ("completed", "prompt_tokens", "output_tokens")] == [6, 240, 48]
+        assert by_ids["cached_prompt_tokens"] == 0
+        by_chat = json.loads(processes.run("bench", *load, "--endpoint", "chat", "--rate", 50).stdout)
+        assert [by_chat[key] for key in ("completed", "output_tokens")] == [6, 48]
+
+        with open_request(f"{cluster.url}/v1/completions", endless_request) as response:
+            next(stream_events(response))
+            cluster.process.send_signal(signal.SIGINT)
+            assert cluster.process.wait(PROMPT_STOP_S) == 0
+        assert len(cluster.descendants()) >= 5
+        assert not any(map(is_alive, cluster.descendants()))
+        assert cluster.log.rstrip().endswith("}'")
+
+
+def test_a_killed_launcher_leaves_nothing(long_model):
+    with processes.start("up", *long_model) as cluster:
+        cluster.wait_ready().process.kill()
+        assert len(cluster.descendants()) >= 5
+        assert cluster.wait_exit(PROMPT_STOP_S) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda stop: stop.name
+)
+def test_a_signal_during_start_up_leaves_nothing(stop, long_model):
+    # Under nohup the test run itself ignores SIGHUP, and `up` would inherit that.
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with processes.start("up", *long_model) as cluster:
+        signal.signal(signal.SIGHUP, previous)
+        wait_until(lambda: len(cluster.descendants()) >= 5, what="a router, two workers and their engines")
+        cluster.process.send_signal(stop)
+        assert cluster.wait_exit(2 * PROMPT_STOP_S) == (-stop if stop == signal.SIGKILL else 0)
+        assert "Serving" not in cluster.log
+        assert "Traceback" not in cluster.log
+
+
+def test_a_child_that_dies_during_start_up_stops_the_rest(long_model):
+    with processes.start("up", *long_model) as cluster:
+        wait_until(lambda: len(cluster.descendants()) >= 5, what="a router, two workers and their engines")
+        next(child for child in cluster.descendants() if "router" in child.cmdline()).kill()
+        assert cluster.wait_exit(PROMPT_STOP_S) == 1
+        assert cluster.log.splitlines()[-1].startswith("twostroke up: error: router was ended by signal 9")
+        assert "Traceback" not in cluster.log
+
+
+def test_a_terminal_shows_live_rows_and_gets_its_cursor_back(long_model):
+    ours, theirs = pty.openpty()
+    command = [*processes.COMMAND, "up", *map(str, long_model), "--port", "0"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TTY_")} | {
+        "TERM": "xterm"
+    }
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env) as launcher:
+        os.close(theirs)
+        try:
+            shown = b""
+            while not re.search(
+                rb"(?s)\x1b\[\?25l.*decode-0.*0:00:0", shown
+            ):  # the cursor hides, rows follow
+                shown += os.read(ours, 4096)
+            launcher.send_signal(signal.SIGINT)
+            while b"\x1b[?25h" not in shown:
+                shown += os.read(ours, 4096)
+            assert launcher.wait(PROMPT_STOP_S) == 0
+        finally:
+            launcher.kill()
+            os.close(ours)
