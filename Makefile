@@ -31,7 +31,7 @@ $(INSTALLED): pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 ifeq ($(wildcard /dev/nvidiactl),)
 	"$(BIN)/pip" install torch==2.13.0
-	"$(BIN)/pip" show --quiet triton 2>/dev/null || "$(BIN)/pip" install triton==3.6.0
+	"$(BIN)/pip" show --quiet triton 2>/dev/null || "$(BIN)/pip" install triton==3.7.1
 endif
 	"$(BIN)/pip" install --editable ".[dev]"
 	touch $@

@@ -79,7 +79,8 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}: copy {rates.copy_bytes_per_s / 1e12:.2f} TB/s, "
         f"bf16 {rates.flops_per_s / 1e12:.0f} TFLOP/s sustained\n\n"
-        "| Work | Twostroke | Floor | Share of the limit | Other engine | Speed ratio |\n|---|---|---|---|---|---|"
+        "| Work | Twostroke | Floor | Share of the limit | Other engine | Speed ratio |\n"
+        "|---|---|---|---|---|---|"
     )
     for name in arguments.shape or SHAPES:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """What crosses an engine's token socket, and what a worker says about itself.
 
-A client (a router, or the worker's own API) connects a DEALER whose routing id is its boot id, and sends
+A client (a router, or the worker's own API) connects a DEALER under a new random routing id, and sends
 one MessagePack message a frame. The engine drops a client's requests when that client disconnects or
 sends nothing for `CLIENT_TIMEOUT_S`, so clients send a `Ping` every `PING_INTERVAL_S`.
 """

@@ -29,7 +29,7 @@ def bind_router(host: str, ports: PortRange, flag: str) -> tuple[zmq.Socket[byte
     listener = listen(host, ports, flag)
     listener.setblocking(False)
     bound = Address(*listener.getsockname()[:2])
-    sock = zmq.Context.instance().socket(zmq.ROUTER)
+    sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
     set_limits(sock)
     sock.setsockopt(zmq.ROUTER_MANDATORY, 1)
     sock.setsockopt(zmq.ROUTER_HANDOVER, 1)

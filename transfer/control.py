@@ -54,7 +54,7 @@ class Connection:
         self._boot_id, self._peer = boot_id, route.boot_id
         self._reactor = reactor
         self._receive = receive
-        self._sock = zmq.Context.instance().socket(zmq.DEALER)
+        self._sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
         with suppress(zmq.ZMQError):  # an address that cannot be dialled is a peer that stays silent
             sockets.connect(self._sock, Address(route.rank_ip, route.rank_port))

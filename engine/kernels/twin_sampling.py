@@ -13,7 +13,7 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) 
     tokens = logits.argmax(-1)
     temperatures = draws.view(torch.float32)[:, columns.TEMPERATURE]
     if temperatures.any():
-        for rows in temperatures.nonzero()[:, 0].split(_ROWS_AT_ONCE):
+        for rows in torch.split(temperatures.nonzero()[:, 0], _ROWS_AT_ONCE):
             scores = logits[rows].float()
             scores = (scores - scores.amax(-1, keepdim=True)) / temperatures[rows, None]
             if filtered:

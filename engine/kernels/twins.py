@@ -47,7 +47,7 @@ class TorchKernels:
         low, high = queries_keys.chunk(2, dim=-1)
         queries_keys.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
         pages = batch.page_table[batch.rows, batch.positions // page_size]
-        keys_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).transpose(1, 2)
+        keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:

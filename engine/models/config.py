@@ -37,7 +37,7 @@ class ModelConfig:
         return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 
     def context_length(self, asked: int | None) -> int:
-        """Within a sliding window, windowed attention is plain attention. Beyond it nothing is implemented."""
+        """Windowed attention is not implemented, but within the window it is plain attention."""
         window = self.traits.window
         if asked is None:
             return min(self.max_positions, window or self.max_positions)

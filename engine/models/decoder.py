@@ -34,7 +34,7 @@ class Decoder:
         def stacked(rows: dict[str, int], suffix: str, *columns: int) -> Tensor:
             """The named tensors, one below the other."""
             whole = torch.empty(sum(rows.values()), *columns, dtype=dtype, device=cos_sin.device)
-            for name, part in zip(rows, whole.split(list(rows.values())), strict=True):  # type: ignore[no-untyped-call]
+            for name, part in zip(rows, torch.split(whole, list(rows.values())), strict=True):
                 weights.fill(f"{name}.{suffix}", part)
             self.weight_bytes += whole.nbytes
             return whole

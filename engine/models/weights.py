@@ -23,10 +23,10 @@ class Weights(Protocol):
 class Checkpoint:
     def __init__(self, folder: Path, cache_folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
-        names = (
-            set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        )
-        self._files = [folder / str(name) for name in sorted(names)]
+        places = read_json(index).get("weight_map") if index.exists() else {"": "model.safetensors"}
+        if not isinstance(places, dict):
+            raise SetupError(f"cannot read {index}: it has no weight_map")
+        self._files = sorted({folder / str(name) for name in places.values()})
         self._cache_folder = cache_folder
         self._file_of: dict[str, Path] = {}
         for path in self._files:
@@ -44,7 +44,7 @@ class Checkpoint:
             tensor = file.get_tensor(name)
             if tensor.shape != target.shape:
                 raise SetupError(
-                    f"the tensor {name!r} is {list(tensor.shape)}, and config.json implies {list(target.shape)}"
+                    f"{name!r} is {list(tensor.shape)}, and config.json implies {list(target.shape)}"
                 )
             target.copy_(tensor)
 

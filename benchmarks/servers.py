@@ -1,0 +1,51 @@
+"""Starts a server for the length of a measurement."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+TWOSTROKE = (sys.executable, "-m", "twostroke")
+_START_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+
+
+@contextmanager
+def serving(*command: str, ready_path: str = "/readiness") -> Iterator[Server]:
+    """Adds `--port` to the command, and waits until the server is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _answers(url + ready_path):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    sys.exit(f"{' '.join(command)} did not start:\n{log.read().decode(errors='replace')}")
+                time.sleep(0.1)
+            yield Server(url, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,222 @@
+"""Clients that leave, links that fail and workers that die, on real processes."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+import zmq
+
+from support.clusters import (
+    CPU,
+    Cluster,
+    free_port,
+    generate,
+    generate_together,
+    greedy,
+    info_of,
+    stream,
+    wait_until_empty,
+)
+from support.processes import get_json, start, status_of, wait_until
+from support.relay import Relay
+from support.tiny_models import random_prompts, reference_tokens, write_model
+
+LONG_ANSWER = 15_000  # outlasts any test
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("long"), "mistral", max_position_embeddings=16_384)
+
+
+@pytest.fixture(scope="module")
+def cluster(model):
+    """Decode advertises another loopback address, where relays stand in front of its ports."""
+    token_port, transfer_port = free_port(), free_port()
+    decode = (
+        "--advertise-host",
+        "127.0.0.2",
+        "--token-port",
+        token_port,
+        "--disaggregation-transfer-port",
+        transfer_port,
+    )
+    with contextlib.ExitStack() as stack:
+        _, kv_relay = (
+            stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
+            for port in (token_port, transfer_port)
+        )
+        flags = (
+            *CPU,
+            "--max-total-tokens",
+            16_384,
+            "--chunked-prefill-size",
+            128,
+            "--max-running-requests",
+            8,
+        )
+        cluster = stack.enter_context(Cluster(model, *flags, decode=decode))
+        cluster.kv_relay = kv_relay
+        generate(cluster.router, [1], 1)
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def ends_clean(cluster, model, request):
+    """After each fault the pools are empty, and the next answer is right."""
+    yield
+    cluster.kv_relay.resume()
+    for server in (cluster.prefill, cluster.decode, cluster.router):
+        server.wait_ready()
+    wait_until_empty(cluster.prefill, cluster.decode)
+    prompts = random_prompts(200, 90, seed=request.node.name)
+    assert generate_together(cluster.router, prompts, 12) == [reference_tokens(model, p, 12) for p in prompts]
+    wait_until(
+        lambda: all(worker["load"] == 0 for worker in get_json(f"{cluster.router.url}/workers")["workers"])
+    )
+
+
+def send_and_hold(server, body):
+    """A raw connection with a request on it. Closing it is a client that gives up."""
+    address, data = urlsplit(server.url), json.dumps(body).encode()
+    sock = socket.create_connection((address.hostname, address.port))
+    head = (
+        f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    )
+    sock.sendall(head.encode() + b"\r\n\r\n" + data)
+    return sock
+
+
+def test_one_zeroed_page_changes_the_answer(cluster, model):
+    """If this failed, the other tests' equal tokens would say nothing about the pages."""
+    (prompt,) = random_prompts(96, seed=1)
+    page = info_of(cluster.decode)["kv_page_bytes"]
+    start_of_third = cluster.kv_relay.forwarded + 2 * page + 32  # after the write's header and its one range
+    cluster.kv_relay.zeroed = range(start_of_third, start_of_third + page)
+    answer, expected = generate(cluster.router, prompt, 30), reference_tokens(model, prompt, 30)
+    assert answer[0] == expected[0]
+    assert answer != expected
+
+
+def test_pages_leave_while_later_chunks_compute(cluster):
+    (prompt,) = random_prompts(12_000, seed=2)
+    received, computed = (
+        cluster.kv_relay.forwarded,
+        cluster.prefill.metric("twostroke_prompt_tokens_computed_total"),
+    )
+    with send_and_hold(cluster.router, greedy(prompt, 1)):
+        wait_until(lambda: cluster.kv_relay.forwarded > received)
+        assert cluster.prefill.metric("twostroke_prompt_tokens_computed_total") < computed + len(prompt)
+
+
+def test_finished_and_abandoned_requests_leave_no_page_held(cluster):
+    def client(seed):
+        rng = random.Random(seed)
+        (prompt,) = random_prompts(rng.choice([1, 50, 700, 2000]), seed=100 + seed % 20)
+        if rng.random() < 0.3:
+            assert len(generate(cluster.router, prompt, 10)) == 10
+            return
+        with send_and_hold(cluster.router, greedy(prompt, 10_000) | {"stream": rng.random() < 0.5}):
+            time.sleep(rng.choice([0, 0.002, 0.02, 0.2]))  # the moment of leaving is what varies
+
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(client, range(150)))
+    assert cluster.kv_relay.connections == 1
+
+
+def test_a_late_write_for_an_abandoned_request_lands_nowhere(cluster):
+    cluster.kv_relay.stall_after(20_000)
+    with send_and_hold(cluster.router, greedy(random_prompts(900, seed=3)[0], 10)):
+        wait_until(lambda: cluster.kv_relay.stalled)
+    wait_until_empty(cluster.decode)
+    assert cluster.prefill.metric("twostroke_kv_pages_held") > 0  # the writes under way still own theirs
+
+    (prompt,) = random_prompts(900, seed=4)
+    undisturbed = generate(cluster.prefill, prompt, 300)
+    with stream(cluster.decode, prompt, 300) as events:  # computed there, in the pages just freed
+        next(events)
+        cluster.kv_relay.resume()
+        assert list(events)[-1]["output_ids"] == undisturbed
+
+
+def test_a_link_cut_during_a_transfer_never_gives_a_wrong_answer(cluster, model):
+    (prompt,) = random_prompts(400, seed=5)
+    cluster.kv_relay.stall_after(20_000)
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(generate, cluster.router, prompt, 12)
+        wait_until(lambda: cluster.kv_relay.stalled)
+        cluster.kv_relay.cut()
+        assert answer.result() == reference_tokens(model, prompt, 12)
+
+
+def test_junk_on_every_port_is_dropped(cluster):
+    info = info_of(cluster.prefill)
+    for name in ("token_port", "disaggregation_control_port", "disaggregation_bootstrap_port"):
+        with socket.create_connection(("127.0.0.1", info[name])) as sock:
+            sock.sendall(b"junk\r\n\r\n" * 20)
+    for name, where in (("token_port", "token"), ("disaggregation_control_port", "control")):
+        with zmq.Context.instance().socket(zmq.DEALER) as sock:
+            sock.connect(f"tcp://127.0.0.1:{info[name]}")
+            sock.send(b"\xc1 not a message")
+            cluster.prefill.wait_for_log(f"dropped a message on the {where} socket")
+
+
+def test_the_bootstrap_server_answers(cluster):
+    info = info_of(cluster.prefill)
+    url = f"http://127.0.0.1:{info['disaggregation_bootstrap_port']}"
+    route = get_json(f"{url}/route")
+    assert (route["rank_ip"], route["rank_port"]) == ("127.0.0.1", info["disaggregation_control_port"])
+    assert route["boot_id"] == info["boot_id"]
+    assert status_of(f"{url}/health") == 200
+
+
+def test_a_dead_router_leaves_nothing_running(cluster):
+    with start("router", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url) as router:
+        with stream(router.wait_ready(), [1, 2, 3], LONG_ANSWER) as events:
+            next(events)
+            router.kill()
+        wait_until_empty(cluster.decode)
+
+
+def test_a_frozen_prefill_worker_fails_its_requests_and_comes_back(cluster):
+    os.kill(engine := cluster.prefill.engine_pid, signal.SIGSTOP)
+    try:
+        status, answer = cluster.router.post("/generate", greedy([1, 2, 3], 5), timeout_s=20)
+        assert status >= 500, answer
+        wait_until_empty(cluster.decode)
+        wait_until(lambda: status_of(f"{cluster.prefill.url}/health") == 503)
+    finally:
+        os.kill(engine, signal.SIGCONT)
+
+
+def test_a_killed_prefill_worker_fails_only_the_requests_that_need_it(cluster):
+    with stream(cluster.router, [1, 2, 3], LONG_ANSWER) as decoding, ThreadPoolExecutor(1) as thread:
+        next(decoding)
+        cluster.kv_relay.stall_after(20_000)
+        body = greedy(random_prompts(400, seed=6)[0], 5)
+        waiting = thread.submit(cluster.router.post, "/generate", body)
+        wait_until(lambda: cluster.kv_relay.stalled)
+        cluster.prefill.kill()
+        status, answer = waiting.result(timeout=10)
+        assert status >= 500 and "prefill" in answer["error"]["message"]
+        assert cluster.decode.metric("twostroke_num_running_reqs") == 1
+    cluster.kv_relay.cut()
+    wait_until_empty(cluster.decode)
+    cluster.restart("prefill")
+
+
+def test_a_killed_decode_worker_ends_its_streams_with_an_error(cluster):
+    with stream(cluster.router, [1, 2, 3], LONG_ANSWER) as events, ThreadPoolExecutor(1) as thread:
+        next(events)
+        rest = thread.submit(list, events)
+        cluster.decode.kill()
+        assert "decode" in rest.result(timeout=10)[-1]["error"]["message"]
+    wait_until_empty(cluster.prefill)
+    cluster.restart("decode")

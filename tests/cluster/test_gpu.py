@@ -1,0 +1,76 @@
+"""Clusters that share one GPU."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
+from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
+from support.tiny_models import random_prompts, reference_tokens
+from twostroke.benchmarks.shapes import SHAPES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
+
+CUDA_IPC = ("--disaggregation-transfer-backend", "cuda-ipc")
+
+
+def used_mib():
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
+
+
+@pytest.mark.parametrize("backend", ["cuda-ipc", "tcp"])
+def test_float32_tokens_equal_transformers(tiny_model, backend):
+    model, prompts = tiny_model("qwen3"), random_prompts(1, 16, 17, 100, 333)
+    flags = ("--device", "cuda", "--max-total-tokens", 2048, "--chunked-prefill-size", 50)
+    with Cluster(model, *flags, "--disaggregation-transfer-backend", backend) as cluster:
+        expected = [reference_tokens(model, prompt, 30) for prompt in prompts]
+        for _cold_then_cached in range(2):
+            assert generate_together(cluster.router, prompts, 30) == expected
+        assert cluster.decode.metric("twostroke_prompt_tokens_computed_total") == 0
+        wait_until_empty(cluster.prefill, cluster.decode)
+
+
+def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):
+    with start("up", "--model", SHAPES["8B"].write(tmp_path), "--load-format", "dummy") as up:
+        chat = {"messages": [{"role": "user", "content": "w7 " * 3000}], "max_tokens": 64, "stream": True}
+        with open_request(f"{up.url}/v1/chat/completions", chat) as response:
+            text = "".join(
+                event["choices"][0]["delta"].get("content") or "" for event in stream_events(response)
+            )
+        assert len(text.split()) == 64
+
+        urls = {worker["worker_type"]: worker["url"] for worker in get_json(f"{up.url}/workers")["workers"]}
+        assert get_json(f"{urls['decode']}/server_info")["disaggregation_transfer_backend"] == "cuda-ipc"
+        assert read_metric(urls["decode"], "twostroke_prompt_tokens_computed_total") == 0
+        received = read_metric(urls["decode"], "twostroke_kv_transfer_bytes_total")
+        assert received == 188 * 16 * SHAPES["8B"].token_kv_bytes
+
+
+def test_memory_stays_level_while_either_side_is_killed_and_restarted(tmp_path):
+    """Each pool is 7 GiB, so one that stayed mapped could not hide."""
+    flags = ("--load-format", "dummy", "--max-total-tokens", 65_536, "--max-running-requests", 8, *CUDA_IPC)
+    with Cluster(SHAPES["0.6B"].write(tmp_path), *flags, "--chunked-prefill-size", 256) as cluster:
+        (prompt,) = random_prompts(10)
+        expected = generate(cluster.router, prompt, 8)
+        level = used_mib()
+        pool_mib = 65_536 // 16 * info_of(cluster.decode)["kv_page_bytes"] // 2**20
+        for turn, role in enumerate(["decode", "prefill"] * 3):
+            survivor = cluster.prefill if role == "decode" else cluster.decode
+            sent = cluster.prefill.metric("twostroke_kv_transfer_bytes_total")
+            with stream(cluster.router, prompt, 20_000) as events, ThreadPoolExecutor(1) as thread:
+                next(events)
+                body = greedy(random_prompts(40_000, seed=turn + 1)[0], 2)
+                cut_off = thread.submit(cluster.router.post, "/generate", body)
+                wait_until(
+                    lambda s=sent: cluster.prefill.metric("twostroke_kv_transfer_bytes_total") > s + 2**26
+                )
+                getattr(cluster, role).kill()
+                assert cut_off.result(timeout=10)[0] >= 500
+            wait_until_empty(survivor)
+            wait_until(lambda: used_mib() < level - pool_mib, 30, "the dead worker's pool to be freed")
+            cluster.restart(role)
+            assert generate(cluster.router, prompt, 8) == expected
+            print(f"after restarting {role}: {used_mib()} MiB, from {level}")
+            assert abs(used_mib() - level) < 256

@@ -1,0 +1,132 @@
+"""What is refused at start-up, how the pool is sized, and what the fingerprint sees."""
+
+import json
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM
+
+from support.engines import LocalEngine
+from support.tiny_models import random_prompts, reference_tokens, write_model
+from twostroke.common.errors import SetupError
+from twostroke.engine.models.weight_digest import digest_files
+
+
+@pytest.fixture
+def edited(tiny_model, tmp_path):
+    def copy(family, **changes):
+        folder = Path(shutil.copytree(tiny_model(family), tmp_path / "model"))
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return folder
+
+    return copy
+
+
+SLIDING_QWEN = {
+    "use_sliding_window": True,
+    "sliding_window": 64,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "settings", "message"),
+    [
+        ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "'GPT2LMHeadModel' is not supported"),
+        ("llama", {"architectures": ["Novel"], "model_type": "novel"}, {}, "'Novel' is not supported"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            {},
+            "'dynamic' is not supported",
+        ),
+        ("llama", {"hidden_act": "gelu"}, {}, "'gelu' is not supported"),
+        ("llama", {"hidden_size": "wide"}, {}, "cannot use .*config.json"),
+        ("llama", {"intermediate_size": 128}, {}, r"gate_proj.weight' is \[96, 64\].* implies \[128, 64\]"),
+        ("llama", {"num_hidden_layers": 3}, {}, "no tensor 'model.layers.2"),
+        ("llama", {}, {"context_length": 1025}, "beyond this model's limit of 1024"),
+        ("llama", {}, {"context_length": 1000, "max_total_tokens": 512}, "more than the KV pool's 512"),
+        ("llama", {}, {"max_total_tokens": 10**13}, "there is room for"),
+        ("llama", {}, {"max_total_tokens": 8}, "less than one page"),
+        ("llama", {}, {"device": "cuda", "base_gpu_id": 99}, "there is no GPU 99"),
+        ("mistral", {"sliding_window": 64}, {"context_length": 65}, "sliding window of 64"),
+        ("qwen3", SLIDING_QWEN, {"context_length": 65}, "sliding window of 64"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(edited, family, changes, settings, message):
+    with pytest.raises(SetupError, match=message) as refusal:
+        LocalEngine(edited(family, **changes), **settings)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", None),
+        ("config.json", b"{"),
+        ("config.json", b"[]"),
+        ("model-00002-of-00003.safetensors", None),
+        ("model-00002-of-00003.safetensors", b"version https://git-lfs.github.com/spec/v1"),
+        ("model.safetensors.index.json", b'{"weight_map": 3}'),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(edited, name, content):
+    path = edited("llama") / name
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(SetupError, match=name):
+        LocalEngine(path.parent)
+
+
+def test_within_a_sliding_window_the_answer_is_right_and_the_context_ends_there(edited):
+    folder, (prompt,) = edited("mistral", sliding_window=64), random_prompts(40)
+    engine = LocalEngine(folder)
+    assert engine.scheduler.limits.context_length == 64
+    assert engine.generate([prompt], 24) == [reference_tokens(folder, prompt, 24)]
+
+
+def test_rope_scaling_in_the_older_spelling_extends_the_context(edited):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    folder = edited("qwen3", rope_parameters=None, rope_theta=5000.0, rope_scaling=scaling)
+    engine, (prompt,) = LocalEngine(folder), random_prompts(1100)
+    assert engine.scheduler.limits.context_length == 4096
+    assert engine.generate([prompt], 8) == [reference_tokens(folder, prompt, 8)]
+
+
+def test_the_pool_takes_its_share_of_memory(tiny_model):
+    engine = LocalEngine(tiny_model("llama"), max_total_tokens=None, mem_fraction_static=0.001)
+    assert 0 < engine.loaded.kv.nbytes <= 0.001 * psutil.virtual_memory().total
+    larger = LocalEngine(tiny_model("llama"), max_total_tokens=None, mem_fraction_static=0.002)
+    assert larger.loaded.kv.nbytes > engine.loaded.kv.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_cpu_runs_in_16_bits_too(tiny_model, dtype):
+    path, prompts = tiny_model("llama"), random_prompts(*range(20, 40))
+    firsts = LocalEngine(path, dtype=dtype).generate(prompts, 2)
+    agreeing = sum(ours[:1] == reference_tokens(path, p, 1) for ours, p in zip(firsts, prompts, strict=True))
+    assert agreeing >= 16
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model("llama")).save_pretrained(tmp_path / "one-file")
+    folders = tiny_model("llama"), tmp_path / "one-file", write_model(tmp_path / "other", "llama", seed=1)
+    sharded, whole, other = (LocalEngine(folder).loaded.fingerprint for folder in folders)
+    assert sharded == whole
+    assert other.config == sharded.config and other.weights != sharded.weights
+
+
+def test_a_cached_digest_is_dropped_when_its_file_changes_or_it_is_damaged(edited, tmp_path):
+    files, cache = sorted(edited("llama").glob("*.safetensors")), tmp_path / "cache"
+    first = digest_files(files, cache)
+    assert digest_files(files, cache) == first
+    for entry in cache.iterdir():
+        entry.write_text("{")
+    assert digest_files(files, cache) == first
+    content = bytearray(files[0].read_bytes())
+    content[-1] ^= 1
+    files[0].write_bytes(content)
+    assert digest_files(files, cache) != first

@@ -1,0 +1,79 @@
+"""Real clusters whose parts are separate commands, so that a test can reach each one."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from .processes import get_json, open_request, start, stream_events, wait_until
+
+CPU = ("--device", "cpu", "--cpu-threads", 1)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def greedy(prompt, count, **more):
+    sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True} | more
+    return {"input_ids": prompt, "sampling_params": sampling}
+
+
+def generate(server, prompt, count, **more):
+    status, answer = server.post("/generate", greedy(prompt, count, **more))
+    assert status == 200, answer
+    return answer["output_ids"]
+
+
+def generate_together(server, prompts, count):
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        return list(threads.map(lambda prompt: generate(server, prompt, count), prompts))
+
+
+@contextlib.contextmanager
+def stream(server, prompt, count):
+    with open_request(f"{server.url}/generate", greedy(prompt, count) | {"stream": True}) as response:
+        assert response.status == 200, response.read()
+        yield stream_events(response)
+
+
+def wait_until_empty(*workers):
+    for worker in workers:
+        for name in ("kv_pages_held", "num_running_reqs", "num_queue_reqs"):
+            wait_until(lambda w=worker, n=name: w.metric(f"twostroke_{n}") == 0, 30, f"{name} to be 0")
+
+
+def info_of(worker):
+    return get_json(f"{worker.url}/server_info")
+
+
+class Cluster(contextlib.ExitStack):
+    """A router, one prefill worker and one decode worker, each of which can be restarted on its port."""
+
+    def __init__(self, model, *flags, prefill=(), decode=(), host="127.0.0.1", wait=True):
+        super().__init__()
+        self._flags = {
+            role: ("--model", model, "--host", host, "--port", free_port(), *flags, *own)
+            for role, own in (
+                ("prefill", ("--disaggregation-bootstrap-port", free_port(), *prefill)),
+                ("decode", decode),
+            )
+        }
+        name = f"[{host}]" if ":" in host else host
+        urls = {role: f"http://{name}:{flags[5]}" for role, flags in self._flags.items()}
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.prefill, self.decode = (self._start(role) for role in ("prefill", "decode"))
+            self.router = self.enter_context(
+                start("router", "--host", host, "--prefill", urls["prefill"], "--decode", urls["decode"])
+            )
+            for server in (self.prefill, self.decode, self.router)[: 3 if wait else 2]:
+                server.wait_ready()
+            on_failure.pop_all()
+
+    def restart(self, role):
+        setattr(self, role, self._start(role).wait_ready())
+        self.router.wait_ready()
+
+    def _start(self, role):
+        return self.enter_context(start(role, *self._flags[role]))

@@ -1,0 +1,260 @@
+"""The hand-off's invariants, on the real exporter, importer and schedulers."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from support.pair import IDENTITY, LAYOUT, TIMEOUT_S, Pair
+from support.stand_ins import expected_tokens
+from twostroke.decode.importer import GRACE_S
+from twostroke.transfer.bootstrap import NoRoute
+from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve
+
+PROMPT = list(range(30))  # eight pages, the last one partly full
+
+
+def is_right(request):
+    prompt = request.tokens[: request.prompt_length]
+    return request.finished and request.tokens[len(prompt) :] == expected_tokens(prompt, request.sampling)
+
+
+def test_prefill_holds_nothing_until_decode_has_reserved():
+    pair = Pair()
+    pair.submit_prefill(PROMPT, room=5)
+    pair.run(3)
+    assert pair.held == (0, 0) and not pair.prefill.lane.plans
+    request = pair.submit_decode(PROMPT, room=5)
+    pair.run(2)
+    assert is_right(request) and pair.held == (0, 0)
+
+
+def test_decode_may_hear_of_a_room_first():
+    pair = Pair()
+    request = pair.submit_decode(PROMPT, room=5)
+    pair.run(3)
+    pair.submit_prefill(PROMPT, room=5)
+    pair.run(2)
+    assert is_right(request)
+
+
+@pytest.mark.parametrize("alone", ["prefill", "decode"])
+def test_a_room_that_the_peer_never_hears_of_fails_and_frees_its_pages(alone):
+    pair = Pair()
+    request = pair.submit_prefill(PROMPT, 5) if alone == "prefill" else pair.submit_decode(PROMPT)
+    pair.run(TIMEOUT_S + 2)
+    assert pair.failure_of(request).status == 504
+    assert pair.held == (0, 0)
+
+
+def test_waiting_in_a_healthy_queue_is_no_fault():
+    pair = Pair(max_running=1)
+    requests = [pair.submit([n] * 9, count=150)[0] for n in range(5)]
+    pair.run(6 * TIMEOUT_S)
+    assert all(map(is_right, requests))
+
+
+def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
+    pair = Pair(decode_pages=20)
+    pair.writes_land = False
+    requests = [pair.submit([n] * length)[0] for n, length in enumerate([60, 16, 16, 16])]
+    pair.run(2)
+    assert pair.held[1] == 15
+    pair.cancel_on_decode(requests.pop(0))
+    while pair.writes:
+        pair.writes.pop(0)()
+    pair.run(2)
+    assert pair.held[1] == 8
+    pair.writes_land = True
+    pair.run(3)
+    assert all(map(is_right, requests))
+
+
+@pytest.mark.parametrize("kind", [Hello, Heartbeat, Reserve, Accepted, Done, Closed])
+def test_a_lost_message_is_made_up_for(kind):
+    pair, drops = Pair(), iter([False] * 3)
+    pair.passes = lambda body: not isinstance(body, kind) or next(drops, True)
+    request, _ = pair.submit(PROMPT)
+    pair.run(5)
+    assert is_right(request) and pair.held == (0, 0)
+    assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
+
+
+def stalled_transfer(**options):
+    pair = Pair(**options)
+    pair.writes_land = False
+    request, _ = pair.submit(PROMPT)
+    pair.run(1)
+    assert pair.writes and pair.held == (8, 8)
+    return pair, request
+
+
+def test_neither_a_cancel_nor_any_time_out_frees_pages_under_a_write():
+    pair, request = stalled_transfer()
+    pair.cancel_on_decode(request)
+    pair.run(30 * TIMEOUT_S)
+    assert pair.held == (8, 8)
+    assert (
+        pair.decode.scheduler.stats.kv_pages_quarantined
+        == pair.prefill.scheduler.stats.kv_pages_quarantined
+        == 8
+    )
+    pair.writes_land = True
+    pair.run(0.2)
+    assert pair.held == (0, 0)
+
+
+def test_a_transport_that_can_revoke_frees_them_at_once():
+    pair, request = stalled_transfer(revocable=True)
+    pair.cancel_on_decode(request)
+    assert pair.held == (8, 0)
+
+
+def test_a_lost_abort_is_repeated():
+    pair, request = stalled_transfer()
+    drops = iter([False] * 2)
+    pair.passes = lambda body: not isinstance(body, Abort) or next(drops, True)
+    pair.cancel_on_decode(request)
+    pair.run(2)
+    assert pair.prefill.scheduler.stats.kv_pages_quarantined == 8
+
+
+@pytest.mark.parametrize("evidence", ["refused", "restarted"])
+def test_a_silent_writer_is_fenced_only_by_its_end_and_the_grace_period(evidence):
+    pair, request = stalled_transfer()
+    alive, pair.route, pair.prefill_frozen = pair.route, NoRoute("it did not answer"), True
+    pair.run(10 * TIMEOUT_S)
+    assert pair.failure_of(request).status == 504 and pair.held[1] == 8
+    pair.route = NoRoute("", refused=True) if evidence == "refused" else replace(alive, boot_id="second life")
+    pair.run(GRACE_S - 0.1)
+    assert pair.held[1] == 8
+    pair.run(1.5)
+    assert pair.held[1] == 0
+
+
+def test_a_pair_with_too_much_in_quarantine_is_suspended_until_its_fence():
+    pair, request = stalled_transfer(decode_pages=24)
+    pair.prefill_frozen = True
+    pair.cancel_on_decode(request)
+    pair.run(2)
+    refused = pair.submit_decode([1, 2])
+    pair.run(0.1)
+    assert "writes unfinished" in pair.failure_of(refused).message
+    pair.prefill_frozen, pair.writes_land = False, True
+    pair.run(2)
+    request, _ = pair.submit([1, 2])
+    pair.run(2)
+    assert is_right(request)
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_a_cancel_on_one_side_ends_the_other_at_once(side):
+    pair = Pair()
+    pair.prefill.lane.paused = True
+    on_decode, on_prefill = pair.submit(PROMPT)
+    pair.run(1)
+    pair.cancel_on_prefill(on_prefill) if side == "prefill" else pair.cancel_on_decode(on_decode)
+    pair.prefill.lane.paused = False
+    pair.run(0.2)
+    assert "cancelled" in pair.failure_of(on_decode if side == "prefill" else on_prefill).message
+    assert pair.held == (0, 0)
+
+
+def test_a_cancel_leaves_a_tombstone_for_the_half_that_comes_late():
+    pair = Pair()
+    pair.cancel_on_prefill(pair.submit_prefill(PROMPT, room=5))
+    late = pair.submit_decode(PROMPT, room=5)
+    pair.run(0.5)
+    assert pair.failure_of(late) and pair.held == (0, 0)
+
+
+def test_a_failed_write_ends_in_a_counted_error():
+    pair = Pair(revocable=True)
+    pair.write = lambda ticket, ranges, settled: pair.writes.append(lambda: settled("the cable was cut"))
+    request, _ = pair.submit(PROMPT)
+    pair.run(1)
+    assert "the cable was cut" in pair.failure_of(request).message
+    assert request.tokens == PROMPT and pair.held == (0, 0)
+    assert [engine.scheduler.stats.kv_transfers_failed_total for engine in (pair.prefill, pair.decode)] == [
+        1,
+        1,
+    ]
+
+
+def test_different_prompts_in_one_room_move_no_byte():
+    pair = Pair()
+    request = pair.submit_decode(PROMPT, room=5)
+    pair.submit_prefill(PROMPT[::-1], room=5)
+    pair.run(1)
+    assert "the prompts differ" in pair.failure_of(request).message
+    assert not pair.prefill.lane.plans and pair.held == (0, 0)
+
+
+def test_a_room_in_use_is_refused_without_harm_to_its_owner():
+    pair = Pair()
+    request, _ = pair.submit(PROMPT)
+    intruders = pair.submit_decode([1], room=1), pair.submit_prefill([1], room=1)
+    pair.run(2)
+    assert [pair.failure_of(intruder).status for intruder in intruders] == [409, 409]
+    assert is_right(request)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"protocol_versions": (2, 3)}, "protocol is (1,) on prefill and (2, 3) on decode"),
+        ({"backend": "tcp"}, "transfer backend is stand-in on prefill and tcp on decode"),
+        (
+            {"fingerprint": replace(IDENTITY.fingerprint, weights="new")},
+            "weights is weights on prefill and new on",
+        ),
+        (
+            {"fingerprint": replace(IDENTITY.fingerprint, layout=replace(LAYOUT, dtype="float16"))},
+            "dtype is float32 on prefill and float16 on decode",
+        ),
+    ],
+)
+def test_a_mismatch_names_both_values(changes, message):
+    pair = Pair(decode_identity=replace(IDENTITY, **changes))
+    request, _ = pair.submit(PROMPT)
+    pair.run(0.1)
+    assert message in pair.failure_of(request).message
+    assert pair.held == (0, 0)
+
+
+def test_adjacent_releases_pair():
+    pair = Pair(decode_identity=replace(IDENTITY, protocol_versions=(1, 2)))
+    request, _ = pair.submit(PROMPT)
+    pair.run(2)
+    assert is_right(request)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
+    rng = random.Random(seed)
+    pair = Pair(revocable=seed % 2, decode_pages=rng.choice([12, 40]), max_running=rng.choice([2, 8]))
+    pair.passes = lambda _: rng.random() < 0.85
+    requests = []
+    for _ in range(300):
+        if rng.random() < 0.1:
+            prompt = [rng.randrange(2)] * rng.randint(0, 20) + [
+                rng.randrange(9) for _ in range(rng.randint(1, 9))
+            ]
+            requests.append(pair.submit(prompt, rng.randint(1, 18)))
+        if requests and rng.random() < 0.05:
+            on_decode, on_prefill = rng.choice(requests[-4:])
+            pair.cancel_on_decode(on_decode) if rng.random() < 0.6 else pair.cancel_on_prefill(on_prefill)
+        pair.messages += [message for message in pair.messages if rng.random() < 0.2]
+        rng.shuffle(pair.messages)
+        pair.writes_land ^= rng.random() < 0.1
+        pair.prefill_frozen = rng.random() < (0.9 if pair.prefill_frozen else 0.01)
+        pair.run(rng.choice([0.05] * 40 + [TIMEOUT_S + 1]))
+    pair.passes, pair.writes_land, pair.prefill_frozen = lambda _: True, True, False
+    pair.run(4 * TIMEOUT_S)
+    assert pair.held == (0, 0)
+    assert not pair.importer._imports and not pair.exporter._exports
+    assert any(is_right(request) for request, _ in requests)
+    for request, on_prefill in requests:
+        prompt, output = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
+        assert request.finished and on_prefill.finished
+        assert output == expected_tokens(prompt, request.sampling)[: len(output)]
