@@ -1,4 +1,4 @@
-"""What the hand-off adds: when the second token arrives from an idle cluster, and from `serve`, on one GPU."""
+"""What the hand-off adds on one GPU: the second token's time from an idle cluster, and from `serve`."""
 
 import argparse
 import json

@@ -55,8 +55,7 @@ class StepGraphs:
             for shape in sorted(shapes, reverse=True):  # the largest first, so that the rest reuse its memory
                 batch = unpack(buffer.zero_(), shape, page_table, no_sequences)
                 batch.rows.fill_(scratch_row)
-                if not (self._decode or self._mixed):
-                    run(batch)  # cuBLAS sets a stream up at its first use, which a capture must not see
+                run(batch)  # compiles kernels and sets cuBLAS up, which a capture must not see
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory)
                 output = run(batch)

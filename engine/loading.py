@@ -80,7 +80,9 @@ def _load(
     dtype_name = _choose_dtype(settings, source, device)
     dtype = getattr(torch, dtype_name)
     threads = settings.cpu_threads or torch.get_num_threads()
-    torch.set_num_threads(threads)
+    # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
+    # between operations instead of spinning, which doubles a decode step's time.
+    torch.set_num_threads(1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     kernels = _choose_kernels(config, device, dtype)
@@ -91,9 +93,10 @@ def _load(
         weights = DummyWeights(device)
     else:
         weights = Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
-    with ThreadPoolExecutor(1) as thread:
-        digest = thread.submit(weights.digest)
-        model = Decoder(config, weights, kernels, source.cos_sin(context_length).to(device), dtype)
+    cos_sin = source.cos_sin(context_length).to(device)
+    with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
+        digest = loaders.submit(weights.digest)
+        model = loaders.submit(Decoder, config, weights, kernels, cos_sin, dtype).result()
 
     progress("allocating the KV pool")
     layout = KvLayout(config.layers, config.kv_heads, settings.page_size, config.head_size, dtype_name)
@@ -171,7 +174,7 @@ def _warm_up_gpu(
     from .kernels.gpu import TritonKernels
 
     assert isinstance(kernels, TritonKernels)
-    runner.warm_up([max(2, min(step_tokens, context_length))], context_length - 1)
+    runner.warm_up(kernels.lengths_to_warm_up(max(2, min(step_tokens, context_length))), context_length - 1)
     if graphs:
         rows = runner.max_running
         runner.capture_graphs(

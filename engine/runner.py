@@ -63,11 +63,11 @@ class ModelRunner:
     def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
         """Compiles the kernels and takes the memory of these steps now, not under the first requests."""
         row = self.max_running
-        for length in prompt_lengths:
-            for sampling in (Sampling(1), Sampling(1, temperature=1.0, top_k=2)):
-                plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
-                self.forward(plan)
-                self.sample(plan)
+        for index, length in enumerate(prompt_lengths):
+            sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
+            plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
+            self.forward(plan)
+            self.sample(plan)
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[Shape]) -> None:

@@ -36,11 +36,14 @@ def _accumulate(
     weighted, best, total = state
     within = tl.arange(0, KEYS)
     features = tl.arange(0, HEAD)[None, :]
+    # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
+    upcoming = tl.load(pages_ptr + tl.maximum(tl.minimum(start + within, end - 1), 0) // PAGE)
     for block in range(start, end, KEYS):
         positions = tl.multiple_of(block, KEYS) + within
         # Past the end the last token is read again: unwritten memory could hold NaN.
         read = tl.minimum(positions, end - 1) if MASKED else positions
-        pages = tl.load(pages_ptr + read // PAGE).to(tl.int64)
+        pages = upcoming.to(tl.int64)
+        upcoming = tl.load(pages_ptr + tl.minimum(positions + KEYS, end - 1) // PAGE)
         vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE * HEAD)[:, None] + features
         scores = tl.dot(queries, tl.trans(tl.load(vectors)), input_precision="ieee")
         if MASKED:

@@ -1,29 +1,31 @@
-"""The GPU path: our Triton kernels, with cuBLAS for the products."""
+"""The GPU path: our Triton kernels, with cuBLAS and cuDNN where they measured faster."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...common.errors import SetupError
 from . import activation, attention, norm, rope, sampling
 from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
-from .interface import AttentionWork, Batch, Linear, Sequences
+from .few_rows import Tiling, few_rows_linear
+from .interface import AttentionWork, Batch, Ints, Linear, Sequences
 from .launch import power_of_two
 
+# cuDNN takes no pages, and spends 50 ms on each new length. So it gets only the opening of a long prompt,
+# whose keys are all in this step, cut to one of these lengths. Our kernel does the rest.
+_CUDNN_LENGTHS = np.array([0, *range(2048, 16_385, 1024)], np.int32)
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
-def tuning_for(device: torch.device, dtype: torch.dtype, group: int, kv_heads: int, head: int) -> Tuning:
-    """Measured on Hopper in 16 bits. Everything else gets small blocks, which fit any shared memory."""
-    processors, hopper = 8, False
-    if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        processors, hopper = properties.multi_processor_count, properties.major == 9
-    target = max(1, 2 * processors // kv_heads)
-    if hopper and dtype.itemsize == 2 and head <= 128:
-        return Tuning(Blocks(64, 4, 3), target, Blocks(64, 8, 3), max(128, power_of_two(group)))
-    return Tuning(Blocks(32, 4, 2), target, Blocks(32, 4, 2), max(32, power_of_two(group)))
+
+def tiling_for(rows: int, outputs: int, inputs: int) -> Tiling | None:
+    return None
 
 
 class TritonKernels:
+    """Tuned on Hopper in 16 bits. Everything else gets small blocks, which fit any shared memory."""
+
     add_norm = staticmethod(norm.add_norm)
     silu_mul = staticmethod(activation.silu_mul)
     rope_store = staticmethod(rope.rope_store)
@@ -36,24 +38,62 @@ class TritonKernels:
             raise SetupError(
                 f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
             )
-        self._group = heads // kv_heads
-        self._width = heads * head
-        self.tuning = tuning_for(device, dtype, self._group, kv_heads, head)
+        processors, self._tuned = 8, False
+        if device.type == "cuda":
+            properties = torch.cuda.get_device_properties(device)
+            processors = properties.multi_processor_count
+            self._tuned = properties.major == 9 and dtype.itemsize == 2 and head <= 128
+        group, target = heads // kv_heads, max(1, 2 * processors // kv_heads)
+        if self._tuned:
+            self.tuning = Tuning(Blocks(32, 1, 3), target, Blocks(128, 8, 3), max(128, power_of_two(group)))
+        else:
+            self.tuning = Tuning(Blocks(32, 4, 2), target, Blocks(32, 4, 2), max(32, power_of_two(group)))
+        self.tile_tokens = self.tuning.tile_rows // group
+        self._heads, self._kv_heads = heads, kv_heads
 
-    @property
-    def tile_tokens(self) -> int:
-        return self.tuning.tile_rows // self._group
+    def lengths_to_warm_up(self, longest: int) -> list[int]:
+        """Prompt lengths that between them reach every kernel and every cuDNN plan."""
+        return [*(int(n) for n in _CUDNN_LENGTHS if self._tuned and 0 < n < longest), 2, longest]
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        return lambda x: functional.linear(x, weight, bias)
+        def product(x: Tensor) -> Tensor:
+            tiling = tiling_for(len(x), *weight.shape) if self._tuned else None
+            return few_rows_linear(x, weight, bias, tiling) if tiling else functional.linear(x, weight, bias)
+
+        return product
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         single = sequences.counts == 1
-        decoding = Sequences(*(column[single] for column in sequences))
-        spans = Sequences(*(column[~single] for column in sequences))
-        return AttentionWork(*cut_pieces(decoding, self.tuning), cut_tiles(spans, self.tile_tokens))
+        if single.all():
+            return AttentionWork(*cut_pieces(sequences, self.tuning), np.zeros((0, 4), np.int32))
+        first_tokens, rows, starts, counts = spans = Sequences(*(column[~single] for column in sequences))
+        opening = self._cudnn_tokens(spans)
+        tiles = cut_tiles(
+            Sequences(first_tokens + opening, rows, starts + opening, counts - opening), self.tile_tokens
+        )
+        return AttentionWork(
+            *cut_pieces(Sequences(*(column[single] for column in sequences)), self.tuning), tiles
+        )
 
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        out = qkv.new_empty(len(qkv), self._width)
+        out = qkv.new_empty(len(qkv), self._heads * qkv.shape[2])
+        if len(qkv) >= _CUDNN_LENGTHS[1]:
+            for first, count in zip(
+                batch.sequences.first_tokens, self._cudnn_tokens(batch.sequences), strict=True
+            ):
+                if count == len(qkv):
+                    return self._attend_unpaged(qkv)
+                if count:
+                    out[first : first + count] = self._attend_unpaged(qkv[first : first + count])
         attention.attend(qkv, kv, out, batch, self.tuning)
         return out
+
+    def _cudnn_tokens(self, spans: Sequences) -> Ints:
+        fitting = _CUDNN_LENGTHS[np.searchsorted(_CUDNN_LENGTHS, spans.counts, "right") - 1]
+        return np.where((spans.starts == 0) & self._tuned, fitting, 0)
+
+    def _attend_unpaged(self, qkv: Tensor) -> Tensor:
+        parts = torch.split(qkv.transpose(0, 1)[None], [self._heads, self._kv_heads, self._kv_heads], 1)
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+            out = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        return out[0].transpose(0, 1).reshape(len(qkv), -1)

@@ -56,7 +56,7 @@ class Kernels(Protocol):
     """`qkv` is [tokens, heads + 2 * kv heads, head]. `kv` is one layer: [pages, kv heads, 2, page, head]."""
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        """Prepares a product. A `shared` weight has another use, so a repacked copy would be extra."""
+        """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the sum's RMS norm."""

@@ -16,8 +16,8 @@ kernel: Callable[..., Any] = triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """From Hopper on, a kernel may start while the one before it runs. Call this before touching memory."""
     if OVERLAP:
-        tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .cpu_linear import cpu_linear
 from .interface import AttentionWork, Batch, Linear, Rope, Sequences
 from .twin_attention import GatherAttention
 from .twin_sampling import sample
@@ -20,12 +21,7 @@ class TorchKernels:
         self._attention = GatherAttention()
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()):  # type: ignore[no-untyped-call]
-            return lambda x: functional.linear(x, weight, bias)
-        # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
-        packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-        product = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x: product(x, packed, bias, "none", [], "")
+        return cpu_linear(weight, bias, shared)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:

@@ -8,6 +8,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
 from twostroke.engine.batch import HostBatch, Shape, unpack
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, pack_draw
+from twostroke.engine.kernels.few_rows import Tiling, few_rows_linear
 from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.kernels.interface import Rope
 from twostroke.engine.kernels.twins import TorchKernels
@@ -152,3 +153,24 @@ def test_nan_logits_give_a_token_of_the_vocabulary(kernels):
     logits = torch.full((len(draws), 320), torch.nan, device=DEVICE)
     tokens = kernels.sample(logits, draws, torch.zeros(len(draws), dtype=torch.int32, device=DEVICE), True)
     assert all(0 <= token < 320 for token in tokens.tolist())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 16, 19])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_the_product_for_few_rows(dtype, rows, with_bias):
+    x, weight = random(rows, 384, dtype=dtype), random(96, 384, dtype=dtype) / 16
+    bias = random(96, dtype=dtype) if with_bias else None
+    expected = torch.nn.functional.linear(x.float(), weight.float(), bias.float() if with_bias else None)
+    assert_close(few_rows_linear(x, weight, bias, Tiling(32, 128, 4, 3, 2**16)), expected)
+
+
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-7, 0.02, 1e6])
+def test_the_cpu_product_keeps_float32_precision_however_it_stores_the_weights(stored_as, scale):
+    weight = (torch.randn(100, 300) * scale).clamp(
+        *((-6e4, 6e4) if stored_as is torch.float16 else (-1e9, 1e9))
+    )
+    x, weight, bias = torch.randn(5, 300), weight.to(stored_as).float(), torch.randn(100) * scale
+    exact = x.double() @ weight.double().T + bias
+    assert torch.dist(TorchKernels().linear(weight, bias)(x).double(), exact) < 5e-7 * exact.norm()

@@ -1,0 +1,33 @@
+"""Matrix products on the CPU. A decode step is bound by reading the weights, so it pays to store them well."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .interface import Linear
+
+_FLOAT32_ROUNDING = 2.0**-24
+_ROWS_AT_ONCE = 1024
+
+
+def cpu_linear(weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
+    if weight.dtype == torch.float32:
+        # FBGEMM stores float16, and computes in float32. That halves the reading and changes no result.
+        if "fbgemm" in torch.backends.quantized.supported_engines and _fits_float16(weight):
+            halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+            halved_product = torch.ops.quantized.linear_dynamic_fp16.default
+            return lambda x: halved_product(x, halved)
+        # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
+        if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+            packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+            product = torch.ops.mkldnn._linear_pointwise.default
+            return lambda x: product(x, packed, bias, "none", [], "")
+    return lambda x: functional.linear(x, weight, bias)
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """True for weights from a 16-bit checkpoint: float16 loses less of them than float32 arithmetic does."""
+    return all(
+        torch.dist(rows, rows.half().float()) <= _FLOAT32_ROUNDING * torch.linalg.vector_norm(rows)
+        for rows in torch.split(weight, _ROWS_AT_ONCE)
+    )
