@@ -54,6 +54,7 @@ class ModelShape:
             "max_position_embeddings": 40_960,
             "rope_theta": 1_000_000,
             "dtype": "bfloat16",
+            "transformers_version": "5.17.0",  # without one, loading the tokenizer warns about an old fault
         }
         (folder / "config.json").write_text(json.dumps(config))
         tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, "w0"))

@@ -4,12 +4,15 @@ cuBLAS reads them as fast. What it cannot do is start early: this kernel pulls i
 L2 cache while the small kernels before it still run, so the memory bus does not idle between products.
 """
 
+import functools
 from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
 from .launch import kernel, overlap, power_of_two
+
+_PREFETCH_BYTES = 8 * 2**20  # of one product; more evicts what it fetched before it is used
 
 
 class Tiling(NamedTuple):
@@ -18,6 +21,21 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     prefetch_bytes: int  # for each program
+
+
+@functools.cache
+def tiling_for(rows: int, n: int, k: int) -> Tiling | None:
+    """What measured best in whole decode steps on an H100, or None where cuBLAS did."""
+    if rows <= 16:
+        blocks = (16, 256, 2, 6) if n <= 4096 else (16, 512, 2, 3) if n < 16_384 else (64, 256, 4, 3)
+    elif rows <= 64 and n >= 4096:
+        blocks = (64, 128, 4, 6)
+    else:
+        return None
+    outputs, inputs, _, _ = blocks
+    if n % outputs or k % inputs or n > 65_536:  # an output head has no small kernels before it
+        return None
+    return Tiling(*blocks, prefetch_bytes=power_of_two(_PREFETCH_BYTES * outputs // n))
 
 
 @kernel

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...common.errors import SetupError
 from . import activation, attention, norm, rope, sampling
 from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
-from .few_rows import Tiling, few_rows_linear
+from .few_rows import few_rows_linear, tiling_for
 from .interface import AttentionWork, Batch, Ints, Linear, Sequences
 from .launch import power_of_two
 
@@ -17,10 +17,6 @@ from .launch import power_of_two
 # whose keys are all in this step, cut to one of these lengths. Our kernel does the rest.
 _CUDNN_LENGTHS = np.array([0, *range(2048, 16_385, 1024)], np.int32)
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
-
-
-def tiling_for(rows: int, outputs: int, inputs: int) -> Tiling | None:
-    return None
 
 
 class TritonKernels:
