@@ -11,7 +11,6 @@ from .errors import ApiError
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _DEFAULT_GENERATE_TOKENS = 128
-_LEAST_TEMPERATURE = 1e-6  # dividing by less may overflow, and would choose as greedy does
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ def _sampling(
     stop_token_ids = frozenset(fields.stop_token_ids)
     return Sampling(
         max_new_tokens=limit,
-        temperature=fields.temperature if fields.temperature >= _LEAST_TEMPERATURE else 0.0,
+        temperature=fields.temperature,
         top_k=fields.top_k if 0 < fields.top_k < model.vocab_size else 0,
         top_p=fields.top_p,
         min_p=fields.min_p,
