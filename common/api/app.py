@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -70,10 +71,9 @@ def create_app(
     async def generate(request: Request) -> Response:
         return await generation(request, generate_job, GenerateReply)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
+    def model_card() -> dict[str, object]:
         model = backend.model()
-        card = {
+        return {
             "id": model.name,
             "object": "model",
             "created": created,
@@ -82,7 +82,15 @@ def create_app(
             "parent": None,
             "max_model_len": model.context_length,
         }
-        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model_card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        """Any name finds the served model, as it does on the generation routes."""
+        return json_response(model_card()) if name else await models()
 
     @app.get("/readiness")
     async def readiness() -> Response:
@@ -102,6 +110,11 @@ def create_app(
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
+        if error.status_code == 404:
+            paths = (route.path_format for route in app.routes if isinstance(route, APIRoute))
+            message += f"; the routes are {', '.join(paths)}"
+        elif error.headers and "Allow" in error.headers:
+            message += f"; it takes {error.headers['Allow']}"
         response = ApiError(error.status_code, message).response()
         response.headers.update(error.headers or {})
         return response

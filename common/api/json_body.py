@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request
+from msgspec import inspect
 
 from .errors import ApiError
 
@@ -29,7 +30,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     too_deep = ApiError(400, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
     try:
         # The standard parser lets NaN through, so that the schema can name the field that holds it.
-        value = json.loads(body)
+        value = json.loads(body, parse_float=_number)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -43,6 +44,12 @@ def parse_object(body: bytes) -> dict[str, Any]:
     except UnicodeEncodeError:
         raise ApiError(400, "a string in the body holds a lone surrogate, which is not Unicode") from None
     return value
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, and some clients write every count as `40.0`."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _is_too_deep(root: dict[str, Any]) -> bool:
@@ -79,7 +86,31 @@ def convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
         cause, _, path = str(error).partition(" - at `$.")
     path = path.removesuffix("`")
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", cause, re.DOTALL):
-        path = f"{path}.{field[2]}" if path else field[2]
-        verdict = "is not supported" if field[1] == "contains unknown" else "is required"
-        raise ApiError(400, f"`{path}` {verdict}", path)
+        param = f"{path}.{field[2]}" if path else field[2]
+        if field[1] == "missing required":
+            raise ApiError(400, f"`{param}` is required", param)
+        raise ApiError(400, f"`{param}` is not supported{_alternatives(schema, path)}", param)
+    if cause.startswith("Invalid enum value"):
+        cause += _alternatives(schema, path)
     raise ApiError(400, f"`{path}` is invalid: {cause}", path)
+
+
+def _alternatives(schema: type[msgspec.Struct], path: str) -> str:
+    """The end of a sentence that lists the fields, or the values, that the schema takes at a path."""
+    kinds = _members(inspect.type_info(schema))
+    for name in re.findall(r"[A-Za-z_]\w*", path):
+        kinds = [member for field in _fields(kinds) if field.name == name for member in _members(field.type)]
+    names = [field.name for field in _fields(kinds)]
+    names += [str(value) for kind in kinds if isinstance(kind, inspect.LiteralType) for value in kind.values]
+    return f"; supported here: {', '.join(sorted(names))}" if names else ""
+
+
+def _members(kind: inspect.Type) -> list[inspect.Type]:
+    """Looks through unions and lists."""
+    if isinstance(kind, inspect.UnionType):
+        return [member for each in kind.types for member in _members(each)]
+    return _members(kind.item_type) if isinstance(kind, inspect.ListType) else [kind]
+
+
+def _fields(kinds: list[inspect.Type]) -> list[inspect.Field]:
+    return [field for kind in kinds if isinstance(kind, inspect.StructType) for field in kind.fields]

@@ -1,6 +1,6 @@
 """The fields of each generation route. A field is honoured or refused; none that matters is ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 from msgspec import Meta, Struct
 
@@ -36,7 +36,6 @@ _OPENAI_DEFAULTS = _SAMPLING_DEFAULTS | {
     "response_format": {"type": "text"},
     "modalities": ["text"],
     "tools": [],
-    "tool_choice": "none",
     "store": False,
     "chat_template_kwargs": {},
     "continue_final_message": False,
@@ -127,7 +126,7 @@ def parse_chat(body: bytes) -> ChatBody:
     fields = _openai_fields(body)
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [
-            without_defaults(message, _MESSAGE_DEFAULTS, f"messages[{index}].")
+            _message_fields(message, f"messages[{index}].")
             for index, message in enumerate(fields["messages"])
         ]
     return convert(fields, ChatBody)
@@ -135,21 +134,41 @@ def parse_chat(body: bytes) -> ChatBody:
 
 def parse_generate(body: bytes) -> GenerateBody:
     fields = _top_fields(body, _GENERATE_DEFAULTS)
+    _refuse_batch(fields, "text")
+    _refuse_batch(fields, "input_ids")
     params = fields.get("sampling_params", {})
     fields["sampling_params"] = without_defaults(params, _SAMPLING_DEFAULTS, "sampling_params.")
     return convert(fields, GenerateBody)
 
 
+def _message_fields(message: Any, path: str) -> Any:
+    fields = without_defaults(message, _MESSAGE_DEFAULTS, path)
+    if isinstance(fields, dict) and isinstance(fields.get("content"), list):
+        fields["content"] = [without_defaults(part, {}) for part in fields["content"]]
+    return fields
+
+
 def _openai_fields(body: bytes) -> dict[str, Any]:
     fields = _top_fields(body, _OPENAI_DEFAULTS)
+    if fields.get("tool_choice") in ("none", "auto"):  # the same, where there are no tools
+        del fields["tool_choice"]
+    prompts = fields.get("prompt")
+    if _is_batch(prompts) and len(prompts) == 1:  # clients that can batch send a list even for one
+        fields["prompt"] = prompts[0]
+    _refuse_batch(fields, "prompt")
     options = fields.get("stream_options")
     return fields | {"stream_options": without_defaults(options, _STREAM_DEFAULTS, "stream_options.")}
 
 
 def _top_fields(body: bytes, defaults: dict[str, Any]) -> dict[str, Any]:
     fields = without_defaults(parse_object(body), defaults)
-    for name in ("prompt", "text", "input_ids"):
-        value = fields.get(name)
-        if isinstance(value, list) and value and isinstance(value[0], str | list):
-            raise ApiError(400, f"`{name}` is a list of prompts, which is not supported; send one", name)
     return {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
+
+
+def _is_batch(value: object) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
+
+
+def _refuse_batch(fields: dict[str, Any], name: str) -> None:
+    if _is_batch(fields.get(name)):
+        raise ApiError(400, f"`{name}` is a list of prompts, which is not supported; send one", name)

@@ -181,6 +181,17 @@ def test_fields_that_ask_for_nothing_pass(server):
     assert server.post(GENERATE, body_for(GENERATE, 1, n=1) | {"return_logprob": False})[0] == 200
 
 
+def test_other_spellings_of_a_request_mean_the_same(server, engine, encode):
+    for prompt in (["Hi"], [encode("Hi")]):
+        assert server.post(COMPLETIONS, {"prompt": prompt, "max_tokens": 2.0, "top_k": 4e1})[0] == 200
+        submit = engine.submits[-1]
+        assert (submit.prompt, submit.sampling.max_new_tokens, submit.sampling.top_k) == (encode("Hi"), 2, 40)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": None}]}]
+    for fields in ({}, {"messages": parts}, {"tool_choice": "auto"}, {"tool_choice": "none"}):
+        assert server.post(CHAT, body_for(CHAT, 1) | fields)[0] == 200
+    assert len({tuple(submit.prompt) for submit in engine.submits[2:]}) == 1
+
+
 def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine):
     padding = {"user": "u" * 10_000}
     assert outcome(server, COMPLETIONS, body_for(COMPLETIONS, 2) | padding, False)[0] == "aa"
@@ -206,6 +217,16 @@ def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ", "max_tokens"),
         (CHAT, {"n": 2}, "not supported", "n"),
         (CHAT, {"tools": [{"type": "function"}]}, "not supported", "tools"),
+        (CHAT, {"tool_choice": "required"}, "not supported", "tool_choice"),
+        (CHAT, {"tool_choice": "auto", "tools": [{"type": "function"}]}, "not supported", "tools"),
+        (CHAT, {"max_tokens": 2.5}, "got `float`", "max_tokens"),
+        (CHAT, {"seed": 1e18}, "got `float`", "seed"),
+        (CHAT, {"max_new_tokens": 2}, "max_completion_tokens, max_tokens", "max_new_tokens"),
+        (CHAT, {"messages": [{"role": "ai", "content": ""}]}, "assistant, developer", "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "text": ""}]}, "content, name, role", "messages[0].text"),
+        (GENERATE, {"temperature": 0}, "sampling_params", "temperature"),
+        (GENERATE, {"sampling_params": {"seed": 1}}, "sampling_seed", "sampling_params.seed"),
+        (GENERATE, {"text": ["a"]}, "list of prompts", "text"),
         (CHAT, {"logprobs": True}, "not supported", "logprobs"),
         (CHAT, {"novel": 1}, "not supported", "novel"),
         (CHAT, {"stream_options": {"novel": 1}}, "not supported", "stream_options.novel"),
@@ -272,8 +293,9 @@ def test_unreadable_bodies(server, body, status, cause):
 
 def test_unknown_routes_and_methods(server):
     assert_error(server.post("/v1/nothing", {}), 404, "/v1/nothing")
+    assert_error(server.post("/chat/completions", {}), 404, f"the routes are {CHAT}")
     with open_request(server.url + CHAT) as response:
-        assert_error((response.status, json.load(response)), 405, "GET")
+        assert_error((response.status, json.load(response)), 405, f"GET {CHAT}; it takes POST")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -352,3 +374,5 @@ def test_requests_are_counted_and_timed(server):
 def test_health_and_models(server):
     assert get_json(f"{server.url}/health") == {"status": "ok"}
     assert get_json(f"{server.url}/v1/models")["data"][0]["max_model_len"] == CONTEXT_LENGTH
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any")
+    assert client.models.retrieve("an/alias") == client.models.list().data[0]
