@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from ..errors import SetupError
 from ..messages import Sampling, TokenEvent, WorkerInfo
 from .tokenizer import Tokenizer
 
@@ -20,6 +21,11 @@ class ServedModel:
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
+        if tokenizer.vocab_size > info.vocab_size:
+            raise SetupError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens, but the model {info.model_path!r} knows "
+                f"only {info.vocab_size}; give the model's own with --tokenizer-path"
+            )
         eos_token_ids = frozenset(info.eos_token_ids)
         return cls(info.served_model_name, tokenizer, info.vocab_size, info.context_length, eos_token_ids)
 

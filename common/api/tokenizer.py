@@ -1,11 +1,23 @@
 """A model's tokenizer and chat template, loaded through transformers without torch."""
 
+import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateSyntaxError
 
 from ..errors import SetupError
 from .errors import ApiError
+
+_JSON_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+)
 
 
 def keep_torch_out() -> None:
@@ -28,6 +40,10 @@ class Tokenizer:
         added = self._fast.get_added_tokens_decoder()
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
         self.longest_token_chars = max(map(len, self._fast.get_vocab()))
+        # Added tokens are left out: some checkpoints add a padding token that has no embedding.
+        self.vocab_size: int = self._fast.get_vocab_size(with_added_tokens=False)
+        if isinstance(pretrained.chat_template, str):  # an editor's byte order mark would begin every prompt
+            pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
@@ -50,6 +66,9 @@ class Tokenizer:
             return str(
                 self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
             )
+        except TemplateSyntaxError as error:
+            cause = f"this model's chat template is broken at its line {error.lineno}: {error.message}"
+            raise ApiError(400, f"{cause}; repair it, or use /v1/completions", "messages") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError(400, f"the chat template refused the messages: {error}", "messages") from None
 
@@ -68,10 +87,29 @@ def load_tokenizer(path: str) -> Tokenizer:
     except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
         if os.path.isdir(path) and not os.path.exists(os.path.join(path, "tokenizer.json")):
             raise failure("it has no tokenizer.json") from None
-        raise failure(str(error).strip().partition("\n")[0] or type(error).__name__) from None
+        cause = _unreadable_file(Path(path)) or str(error).strip().partition("\n")[0]
+        raise failure(cause or type(error).__name__) from None
     if not hasattr(pretrained, "backend_tokenizer"):
         raise failure("it has no tokenizer.json")
     # Given a config alone, transformers makes up a tokenizer that has nothing but special tokens.
     if set(pretrained.get_vocab()) <= set(pretrained.get_added_vocab()):
         raise failure("it has no tokenizer files")
     return Tokenizer(pretrained)
+
+
+def _unreadable_file(folder: Path) -> str | None:
+    """Says which file is at fault, which transformers' errors do not."""
+    for name in (*_JSON_FILES, "chat_template.jinja"):
+        if not os.path.isfile(folder / name):
+            continue
+        try:
+            text = (folder / name).read_text(encoding="utf-8")
+            if text.startswith("version https://git-lfs"):
+                return f"{name} is a Git LFS pointer; run `git lfs pull` in that folder"
+            if name in _JSON_FILES:
+                if text.startswith("\ufeff"):
+                    return f"{name} begins with a byte order mark; save it as plain UTF-8"
+                json.loads(text)
+        except (OSError, ValueError) as error:
+            return f"cannot read {name}: {error}"
+    return None

@@ -1,6 +1,7 @@
 """Loading tokenizers, detokenising and stop strings."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -90,7 +91,11 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
 
 @pytest.mark.parametrize(
     ("template", "cause"),
-    [(None, "no chat template"), ("{{ raise_exception('roles must alternate') }}", "roles must alternate")],
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("a\n{% for", "broken at its line 2"),
+    ],
 )
 def test_a_template_that_cannot_be_used_is_the_clients_error(template, cause):
     with pytest.raises(ApiError, match=cause) as error:
@@ -118,6 +123,28 @@ def test_a_folder_without_a_tokenizer_is_one_clear_line(tmp_path, files):
     with pytest.raises(SetupError, match=f"cannot load a tokenizer from '{folder}'") as error:
         load_tokenizer(str(folder))
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("tokenizer_config.json", b"\xef\xbb\xbf{}", "byte order mark"),
+        ("tokenizer_config.json", b'{"a": 1,}', "line 1"),
+        ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("chat_template.jinja", "a".encode("utf-16"), "utf-8"),
+    ],
+)
+def test_a_damaged_tokenizer_file_is_named(tiny_tokenizer, tmp_path, name, content, cause):
+    shutil.copytree(tiny_tokenizer, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SetupError, match=f"{name}.*{cause}"):
+        load_tokenizer(str(tmp_path))
+
+
+def test_a_templates_byte_order_mark_stays_out_of_the_prompt(tiny_tokenizer, tmp_path):
+    shutil.copytree(tiny_tokenizer, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].role }}", encoding="utf-8-sig")
+    assert load_tokenizer(str(tmp_path)).render_chat(HELLO) == "user"
 
 
 def test_torch_stays_out_of_the_api(tiny_tokenizer):

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,10 +15,14 @@ from twostroke.common.messages import Cancel, Failure, Sampling, Submit, TokenEv
 from twostroke.router.dispatch import Dispatcher
 from twostroke.router.workers import Life, Worker
 
+NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
+
 
 def worker(role, **fields):
     info = worker_info(role, **fields)
-    return Worker(role, Address("127.0.0.1", 1), life=Life(info, ServedModel.of(info, None)), problem=None)
+    return Worker(
+        role, Address("127.0.0.1", 1), life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None
+    )
 
 
 class Bench:
