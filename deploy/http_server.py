@@ -59,7 +59,7 @@ async def still_loading(scope: dict[str, Any], receive: Callable[..., Any], send
         for _ in ("startup", "shutdown"):
             await send({"type": (await receive())["type"] + ".complete"})
         return
-    error = {"message": "the server is still loading", "type": "server_error", "param": None, "code": None}
+    error = {"message": "the server is still loading", "type": "server_error", "param": None, "code": 503}
     headers = [(b"content-type", b"application/json"), (b"retry-after", b"1"), (b"connection", b"close")]
     await send({"type": "http.response.start", "status": 503, "headers": headers})
     await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})

@@ -15,6 +15,7 @@ from ..common.errors import SetupError
 from ..common.messages import ToEngine, WorkerInfo
 from ..common.settings import RouterSettings
 from .dispatch import Dispatcher
+from .pairing import misfit
 from .workers import Life, Worker, workers_from
 
 _RETRY_S = 0.2
@@ -22,6 +23,10 @@ _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
 _MAX_INFO_BYTES = 2**20
 
 log = logging.getLogger(__name__)
+
+
+class _NotUpError(SetupError):
+    """What a worker that has yet to start looks like, as opposed to a mistake that waiting will not cure."""
 
 
 class Cluster:
@@ -51,14 +56,14 @@ class Cluster:
             try:
                 info = await _fetch_info(worker, http)
             except SetupError as error:
-                self._take_health(worker, str(error))
+                self._take_health(worker, str(error), is_mistake=not isinstance(error, _NotUpError))
                 await asyncio.sleep(_RETRY_S)
                 continue
             try:
                 async with self._loading_tokenizer:
                     worker.life = Life(info, ServedModel.of(info, await self._tokenizer_for(info)))
             except SetupError as error:
-                self._take_health(worker, str(error))
+                self._take_health(worker, str(error), is_mistake=True)
                 await asyncio.sleep(_TOKENIZER_RETRY_S)
                 continue
             await self._clients[worker].run(worker.address(info.token_port), info.boot_id)
@@ -74,29 +79,48 @@ class Cluster:
     def _send(self, worker: Worker, message: ToEngine) -> None:
         self._clients[worker].send(message)
 
-    def _take_health(self, worker: Worker, problem: str | None) -> None:
+    def _take_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
         if problem != worker.problem:
-            level = logging.INFO if worker.problem else logging.WARNING  # only a loss is alarming
+            is_loss = not worker.problem
+            level = logging.WARNING if is_loss or is_mistake else logging.INFO
             log.log(level, "%s: %s", worker, problem or "ready")
+            if not problem:
+                self._warn_of_misfits(worker)
         self.dispatcher.take_health(worker, problem)
+
+    def _warn_of_misfits(self, worker: Worker) -> None:
+        if cause := misfit(worker, self.workers):
+            log.warning("%s has no partner: %s", worker, cause)
+        given, advertised = worker.given_bootstrap_port, worker.info.disaggregation_bootstrap_port
+        if given and given != advertised:
+            log.warning(
+                "%s is given the bootstrap port %s, but listens on %s; unless one is forwarded to the other, "
+                "leave the port out of --prefill",
+                worker,
+                given,
+                advertised,
+            )
 
 
 async def _fetch_info(worker: Worker, http: aiohttp.ClientSession) -> WorkerInfo:
     try:
         async with http.get(f"{worker.http.url}/server_info", allow_redirects=False) as response:
+            if response.status == 503:
+                raise _NotUpError("it is still loading (its /server_info answers with status 503)")
             if response.status != 200:
-                raise SetupError(f"its /server_info answers with status {response.status}")
+                status = f"its /server_info answers with status {response.status}"
+                raise SetupError(f"{status}; is this a worker's HTTP port?")
             body = b""
             while len(body) < _MAX_INFO_BYTES and (chunk := await response.content.readany()):
                 body += chunk
         info = msgspec.json.decode(body, type=WorkerInfo)
     except TimeoutError:
-        raise SetupError("its /server_info does not answer") from None
+        raise _NotUpError("its /server_info does not answer") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise SetupError(f"its /server_info is not that of a Twostroke worker: {error}") from None
     except (aiohttp.ClientError, OSError, UnicodeError) as error:
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        raise SetupError(f"it cannot be reached: {cause}") from None
+        raise _NotUpError(f"it cannot be reached: {cause}") from None
     if info.disaggregation_mode != worker.role:
         raise SetupError(f"it is given as --{worker.role}, but its role is {info.disaggregation_mode}")
     if worker.role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):

@@ -40,6 +40,14 @@ def line_up(workers: Sequence[Worker]) -> Lineup:
     return Lineup(replace(model, context_length=context_length), partners)
 
 
+def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
+    """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
+    others = [other for other in workers if other.role != worker.role and not other.problem]
+    if not others or any(_pairing_key(other) == _pairing_key(worker) for other in others):
+        return None
+    return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
+
+
 def _pairing_key(worker: Worker) -> tuple[str, str | None]:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 

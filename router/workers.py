@@ -77,6 +77,8 @@ def _worker(role: WorkerRole, given: WorkerUrl) -> Worker:
         raise invalid from None
     if url.scheme != "http" or not url.hostname or url.username or url.path.strip("/") or url.query:
         raise invalid
+    if url.hostname.isdigit() or not port:  # a bare port or count would be dialled as an IPv4 address
+        raise invalid
     if given.bootstrap_port is not None and not 1 <= given.bootstrap_port <= 65535:
         raise SetupError(f"a bootstrap port must be from 1 to 65535, not {given.bootstrap_port}")
     return Worker(role, Address(url.hostname, port), given.bootstrap_port)

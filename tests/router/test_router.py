@@ -1,15 +1,18 @@
 """A real router in front of fake engines: discovery, pairing, and workers that fail."""
 
+import contextlib
 import json
+import logging
 
 import pytest
 
-from support.fake_servers import FakeServers, next_submit
+from support.fake_servers import AppServer, FakeServers, next_submit
 from support.processes import get_json, open_request, read_metric, status_of, wait_until
 from twostroke.common.address import ANY_PORT, Address, listen
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Export, Failure, Import
 from twostroke.common.settings import RouterSettings, WorkerUrl
+from twostroke.deploy.http_server import still_loading
 from twostroke.router.app import create_router_app
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
@@ -56,6 +59,12 @@ def wait_for_refusal(router, *causes):
     assert status_of(f"{router.url}/health") == 200
 
 
+def router_warnings(caplog):
+    return [
+        text for name, level, text in caplog.record_tuples if "router" in name and level >= logging.WARNING
+    ]
+
+
 def has_ipv6():
     try:
         listen("::1", ANY_PORT, "").close()
@@ -81,11 +90,12 @@ def test_a_request_is_split_and_decode_alone_answers(servers, host):
     assert prefill.engine.cancels == decode.engine.cancels == []
 
 
-def test_a_wildcard_host_and_a_given_bootstrap_port(servers):
+def test_a_wildcard_host_and_a_given_bootstrap_port(servers, caplog):
     prefill, decode = servers.worker("prefill", advertise_host="0.0.0.0"), servers.worker("decode")
     given = WorkerUrl(url=f"localhost:{prefill.address.port}/", bootstrap_port=9001)
     assert servers.router([given], [decode]).wait_ready().post(ROUTE, REQUEST)[0] == 200
     assert decode.engine.submits[0].handoff.bootstrap == Address("localhost", 9001)
+    assert "bootstrap port 9001, but listens on 8998" in router_warnings(caplog)[0]
 
 
 def test_workers_are_listed_with_their_load(servers, pair):
@@ -135,10 +145,23 @@ def test_a_worker_may_come_late_and_restart(servers, pair, role):
         ({"disaggregation_transfer_backend": "cuda-ipc"}, ["backends differ", "tcp", "cuda-ipc"]),
     ],
 )
-def test_workers_that_do_not_fit_are_refused_by_name(servers, decode, causes):
+def test_workers_that_do_not_fit_are_refused_by_name(servers, decode, causes, caplog):
     pair = {"prefill": servers.worker("prefill"), "decode": servers.worker(**{"role": "decode"} | decode)}
     wait_for_refusal(router_for(servers, pair), *causes)
     assert not any(worker.engine.submits for worker in pair.values())
+    assert any(all(cause in warning for cause in causes) for warning in router_warnings(caplog))
+
+
+def test_a_worker_that_has_yet_to_start_is_no_cause_for_a_warning(servers, caplog):
+    loading = servers.enter_context(contextlib.closing(AppServer(still_loading)))
+    wait_for_refusal(servers.router([servers.worker("prefill")], [loading]), "still loading")
+    assert not router_warnings(caplog)
+    assert loading.post(ROUTE, REQUEST)[1]["error"]["code"] == 503
+
+
+def test_a_tokenizer_too_large_for_the_model_is_refused(servers, pair):
+    router = router_for(servers, pair, tokenizer_path="HuggingFaceTB/SmolLM2-135M-Instruct")
+    wait_for_refusal(router, "has 49152 tokens", "--tokenizer-path")
 
 
 def test_a_router_without_workers_says_so(servers):
@@ -162,7 +185,11 @@ def test_the_tokenizer_comes_from_the_flag_or_from_any_worker(servers, tiny_toke
 
 @pytest.mark.parametrize(
     "urls",
-    [["ftp://a:1"], ["http://"], ["http://a:port"], ["http://[::1"], ["http://a:1/v1"], ["a:1", "a:1"]],
+    [
+        *([url] for url in ("ftp://a:1", "http://", "http://a:port", "http://[::1", "http://a:1/v1")),
+        *([url] for url in ("30000", "http://2", "a:0")),
+        ["a:1", "a:1"],
+    ],
 )
 def test_bad_urls_stop_the_start(urls):
     with pytest.raises(SetupError, match=r"needs a URL|more than once"):
