@@ -1,6 +1,7 @@
 """Runs a benchmark from the command line, and prints its result."""
 
 import gc
+import os
 import sys
 from pathlib import Path
 
@@ -49,8 +50,12 @@ def run_command(settings: BenchSettings) -> None:
 
 
 def _check_writable(path: Path) -> None:
+    """Leaves no empty file, which would pass for the result of a run that never began."""
     try:
+        existed = os.path.lexists(path)
         path.open("a").close()
+        if not existed:
+            path.unlink()
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
@@ -65,7 +70,8 @@ def print_table(result: BenchResult) -> None:
     for name, spread in spreads.items():
         if spread:
             times.add_row(name, *(f"{value:,.1f}" for value in msgspec.structs.astuple(spread)))
-    Console().print(times)
+    if times.rows:
+        Console().print(times)
     limits = f"first token within {result.first_token_limit_ms:g} ms, gaps within {result.gap_limit_ms:g} ms"
     rows = [
         ("Requests", f"{result.completed} completed, {result.failed} failed, in {result.duration_s:.2f} s"),

@@ -63,6 +63,10 @@ class BenchSettings(Settings):
         super().__post_init__()
         if not _is_http_url(self.url):
             raise SetupError(f"--url needs an address such as http://127.0.0.1:8000, not {self.url!r}")
+        if self.url.rstrip("/").endswith(("/completions", "/models", "/generate")):
+            raise SetupError(
+                f"--url ends at /v1 or before it, unlike {self.url!r}; --endpoint picks the route"
+            )
         if self.rate is not None and self.concurrency is not None:
             raise SetupError("give --rate or --concurrency, not both")
         if self.endpoint == "chat" and self.prompt_format == "ids":

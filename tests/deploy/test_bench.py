@@ -244,6 +244,18 @@ def test_an_unwritable_result_is_found_before_the_run(tmp_path):
     assert (run.returncode, len(run.stderr.splitlines()), server.bodies) == (1, 1, [])
 
 
+def test_a_run_that_cannot_begin_leaves_the_result_file_as_it_was(tmp_path):
+    (tmp_path / "old.json").write_text("{}")
+    for name in ("old.json", "new.json"):
+        assert bench_command(MockServer(faults={0: "refuse"}), "--json", tmp_path / name).returncode == 1
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "{}"}
+
+
+def test_a_url_with_a_route_is_refused():
+    with pytest.raises(SetupError, match="--endpoint picks the route"):
+        BenchSettings(url="http://127.0.0.1:8000/v1/chat/completions")
+
+
 def test_a_server_that_is_down_is_one_line():
     with socket.socket() as silent:  # bound, so that the port is ours, but not listening
         silent.bind(("127.0.0.1", 0))
