@@ -376,3 +376,8 @@ def test_health_and_models(server):
     assert get_json(f"{server.url}/v1/models")["data"][0]["max_model_len"] == CONTEXT_LENGTH
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any")
     assert client.models.retrieve("an/alias") == client.models.list().data[0]
+
+
+def test_metrics_have_no_creation_times(server):
+    with open_request(f"{server.url}/metrics") as response:
+        assert b"_created" not in response.read()
