@@ -8,6 +8,7 @@ from typing import Self
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 
 class UpDisplay:
@@ -19,10 +20,11 @@ class UpDisplay:
         self._rows: dict[str, TaskID] = {}
         self._muted = False
         self._progress = Progress(
-            SpinnerColumn(finished_text="[green]✓"),
+            SpinnerColumn(finished_text="[green]✓", table_column=Column(no_wrap=True)),
             TextColumn("{task.description}", style="bold"),
-            TimeElapsedColumn(),
-            TextColumn("{task.fields[text]}", markup=False),
+            TimeElapsedColumn(table_column=Column(no_wrap=True)),
+            # Only this column may wrap, so that a narrow terminal cuts nothing off the others.
+            TextColumn("{task.fields[text]}", markup=False, table_column=Column(overflow="fold")),
             console=console,
             redirect_stderr=sys.stderr.isatty(),  # keeps log lines above the rows
         )

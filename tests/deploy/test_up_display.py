@@ -1,0 +1,27 @@
+"""The live rows of `up`."""
+
+import io
+import sys
+
+import pytest
+from rich.text import Text
+
+from twostroke.deploy.up_display import UpDisplay
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("columns", [50, 80, 120])
+def test_a_narrow_terminal_loses_nothing(columns, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    with UpDisplay() as display:
+        text = "ready at http://127.0.0.1:41219 (1 CPU thread(s), 17% of memory, tcp, pid 14338)"
+        display.step("prefill-0", text, done=True)
+    shown = Text.from_ansi(terminal.getvalue()).plain
+    for part in ("✓ prefill-0 0:00:0", "http://127.0.0.1:41219", "14338)"):
+        assert part in shown
