@@ -107,7 +107,7 @@ class EngineStats(Struct):
     kv_pages_quarantined: Annotated[int, Meta(description="Pages that a failed transfer may still touch")] = 0
     kv_transfer_bytes_total: Annotated[int, Meta(description="KV bytes sent or received")] = 0
     kv_transfers_failed_total: Annotated[
-        int, Meta(description="Hand-offs that failed; not cancelled ones")
+        int, Meta(description="Hand-offs that failed; not cancelled or refused ones")
     ] = 0
     prompt_tokens_computed_total: Annotated[int, Meta(description="Prompt tokens run through the model")] = 0
     prompt_tokens_cached_total: Annotated[int, Meta(description="Prompt tokens found in the cache")] = 0

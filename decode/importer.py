@@ -1,6 +1,5 @@
 """Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence."""
 
-import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,19 +11,27 @@ from ..common.messages import Failure, Import
 from ..common.page_hashes import prompt_hash
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from ..transfer.messages import Abort, Accepted, Body, Closed, Done, Heartbeat, Reserve, Room, Slot
+from ..transfer.failures import CANCELLED, record_failure
+from ..transfer.messages import (
+    MAX_QUARANTINED_SHARE,
+    Abort,
+    Accepted,
+    Body,
+    Closed,
+    Done,
+    Heartbeat,
+    Reserve,
+    Room,
+    Slot,
+)
 from ..transfer.receiver import Action, Event, State, step
 from ..transfer.transports.interface import Target, page_ranges
 from .admission import Admission
 from .link import Link, Local
 
-log = logging.getLogger(__name__)
-
 MAX_LINKS = 512
 # After a writer's process has ended, what it queued on a device or a network card gets this long to land.
 GRACE_S = 2.0
-_MAX_QUARANTINED_SHARE = 0.25  # of the pool, for each peer
-_CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
 
 
 @dataclass(eq=False)
@@ -103,6 +110,7 @@ class Importer:
             self._fire(entry, Event.TICK)
             if entry.request in self._of_request:
                 waiting[entry.link].append(entry.room)
+        self._fail_what_cannot_fit()
         in_use = {entry.link for entry in self._imports.values()}
         for link in list(self._links.values()):
             if link in in_use or now - link.heard_at <= self._timeout_s:
@@ -113,9 +121,23 @@ class Importer:
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
 
+    def _fail_what_cannot_fit(self) -> None:
+        """A silent peer's pages may never come back, and a request that waits for them holds up the rest."""
+        scheduler, quarantined = self._scheduler, self._by_state[State.QUARANTINED]
+        stuck = sum(len(e.pages) for e in quarantined if e.link.is_silent and e.link.ended_at is None)
+        if not stuck:
+            return
+        failure = Failure(
+            503, f"the request does not fit while {stuck} KV pages wait for a silent prefill worker"
+        )
+        for request in [*scheduler.waiting, *(entry.request for entry in self._by_state[State.QUEUED])]:
+            if scheduler.pages_for(len(request.tokens)) > scheduler.pool.capacity - stuck:
+                scheduler.abort(request, failure)
+                self.cancel(request, failure)
+
     def _is_suspended(self, link: Link) -> bool:
         held = sum(len(entry.pages) for entry in self._by_state[State.QUARANTINED] if entry.link is link)
-        return held > _MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
+        return held > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
         request = entry.request
@@ -169,8 +191,7 @@ class Importer:
             stats.kv_pages_quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
-            stats.kv_transfers_failed_total += 1
-            log.warning("the hand-off in room %d failed: %r", entry.room.number, failure.message)
+            record_failure(stats, entry.room, failure)
         for action in actions:
             self._act(entry, action)
 
@@ -180,7 +201,7 @@ class Importer:
                 self._deliver(entry)
             case Action.END_REQUEST:
                 del self._of_request[entry.request]
-                self._scheduler.abort(entry.request, entry.failure or _CANCELLED)
+                self._scheduler.abort(entry.request, entry.failure or CANCELLED)
             case Action.REVOKE:
                 assert entry.reserve is not None
                 if self._target.revoke(entry.reserve.ticket):

@@ -1,12 +1,16 @@
 """Puts an engine process together. This is the only place that reads a worker's role."""
 
+import logging
 import os
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from .. import __version__
 from ..common import sockets
@@ -14,7 +18,7 @@ from ..common.address import ANY_PORT, PortRange, bare_host, listen
 from ..common.errors import SetupError
 from ..common.messages import Export, Import, WorkerInfo, new_boot_id
 from ..common.reactor import Reactor
-from ..common.settings import DEFAULT_BOOTSTRAP_PORT, WorkerSettings
+from ..common.settings import DEFAULT_BOOTSTRAP_PORT, WorkerSettings, flag_of
 from ..decode.importer import Importer
 from ..decode.link import Local
 from ..engine.loading import LoadedEngine, choose_device, load_engine
@@ -27,6 +31,9 @@ from ..transfer.control import ControlServer, Dialer
 from ..transfer.messages import PROTOCOL_VERSIONS, Identity
 from ..transfer.transports import cuda_ipc, tcp
 from ..transfer.transports.interface import OpenChannel, Target
+from .cores import usable_cores
+
+log = logging.getLogger(__name__)
 
 
 class _Ports:
@@ -64,8 +71,10 @@ def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple
         raise SetupError("the cuda-ipc backend needs a GPU, and this worker runs on the CPU; use tcp")
     ports = _Ports(settings, backend)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
-    loaded = load_engine(settings.engine, cache, reactor.wake, progress)
+    threads = settings.engine.cpu_threads or min(torch.get_num_threads(), usable_cores())
+    loaded = load_engine(replace(settings.engine, cpu_threads=threads), cache, reactor.wake, progress)
     info = _describe(settings, loaded, ports, backend, boot_id)
+    _warn_of_unused_flags(settings, info)
     sides: dict[type, Side] = {}
     if backend is not None:
         identity = Identity(PROTOCOL_VERSIONS, backend, loaded.fingerprint)
@@ -78,6 +87,14 @@ def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple
         loaded.engine, sides, token_socket, reactor, time.monotonic, settings, boot_id, info.vocab_size
     )
     return loop, info
+
+
+def _warn_of_unused_flags(settings: WorkerSettings, info: WorkerInfo) -> None:
+    """They cannot change a result, and it is common to give both roles one command line."""
+    for kind in ("transfer_backend", "bootstrap_port", "control_port", "transfer_port"):
+        name = f"disaggregation_{kind}"
+        if getattr(settings, name) not in (None, ANY_PORT) and getattr(info, name) is None:
+            log.warning("%s has no use in this worker's role or with its transport", flag_of(name))
 
 
 def _sending_side(

@@ -9,6 +9,7 @@ from ..common.messages import (
     CLIENT_TIMEOUT_S,
     Cancel,
     Events,
+    Export,
     Failure,
     Ping,
     Status,
@@ -64,22 +65,28 @@ class EngineLoop:
         self._vocab_size = vocab_size
         self._live: dict[tuple[bytes, str], Request] = {}
         self._heard_at: dict[bytes, float] = {}
+        self._moved = False
+        self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
 
     def run(self) -> None:
-        engine, changed, next_tick = self._engine, False, 0.0
         while True:
-            hurry = changed or (engine.busy and engine.lane.needs_polling)
-            changed |= self._reactor.poll(0 if hurry else next_tick - self._clock())
-            if self._clock() >= next_tick:
-                self._tick()
-                changed, next_tick = True, self._clock() + TICK_S
-            if changed:
-                for side in self._sides.values():
-                    side.admit()
-            changed = engine.turn(may_plan=changed)
-            if self._scheduler.outbox:
-                self._send_events()
+            self.turn()
+
+    def turn(self) -> None:
+        """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
+        engine = self._engine
+        hurry = self._moved or (engine.busy and engine.lane.needs_polling)
+        changed = self._reactor.poll(0 if hurry else self._next_tick - self._clock()) or self._moved
+        if self._clock() >= self._next_tick:
+            self._tick()
+            changed, self._next_tick = True, self._clock() + TICK_S
+        if changed:
+            for side in self._sides.values():
+                side.admit()
+        self._moved = engine.turn(may_plan=changed)
+        if self._scheduler.outbox:
+            self._send_events()
 
     def _read(self) -> None:
         for client, message in self._socket.receive():
@@ -95,7 +102,9 @@ class EngineLoop:
 
     def _submit(self, client: bytes, submit: Submit) -> None:
         request = Request(submit.request_id, submit.prompt, submit.sampling, client, submit.attempt)
-        failure = self._check(submit)
+        if isinstance(submit.handoff, Export):
+            request.max_length = request.prompt_length + 1
+        failure = self._check(request)
         if self._live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")
         if submit.handoff is None:
@@ -108,10 +117,10 @@ class EngineLoop:
         if failure is not None:
             self._end(request, failure)
 
-    def _check(self, submit: Submit) -> Failure | None:
-        prompt, wanted = len(submit.prompt), submit.sampling.max_new_tokens
+    def _check(self, request: Request) -> Failure | None:
+        prompt, wanted = request.prompt_length, request.max_length - request.prompt_length
         limit, queue_limit = self._scheduler.limits.context_length, self._settings.engine.max_queued_requests
-        if (token := max(submit.prompt)) >= self._vocab_size:
+        if (token := max(request.tokens)) >= self._vocab_size:
             return Failure(400, f"the token id {token} is outside the vocabulary of {self._vocab_size}")
         if prompt + wanted > limit:
             return Failure(

@@ -68,6 +68,8 @@ class ModelRunner:
             plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
+        for rows in (32, 64, self.max_running):  # the head runs outside the graphs, on any number of rows
+            self._model.head(self.logits.new_zeros(rows, self._model.config.hidden_size))
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[Shape]) -> None:

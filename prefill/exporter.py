@@ -1,7 +1,6 @@
 """Runs the sending state machines: waits for each reservation, then ships pages as steps finish them."""
 
-import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,16 +12,24 @@ from ..common.page_hashes import prompt_hash
 from ..common.reactor import Post
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from ..transfer.messages import Abort, Accepted, Body, Closed, Done, Hello, Reserve, Room
+from ..transfer.failures import CANCELLED, record_failure
+from ..transfer.messages import (
+    MAX_QUARANTINED_SHARE,
+    Abort,
+    Accepted,
+    Body,
+    Closed,
+    Done,
+    Hello,
+    Reserve,
+    Room,
+)
 from ..transfer.sender import Action, Event, State, step
-from ..transfer.transports.interface import page_ranges
+from ..transfer.transports.interface import REVOKED, page_ranges
 from .peers import Peers
-
-log = logging.getLogger(__name__)
 
 MAX_ROOMS = 65_536
 MAX_TOMBSTONES = 16_384
-_CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
 
 
 @dataclass(eq=False)
@@ -56,6 +63,7 @@ class Exporter:
         self._timeout_s = timeout_s
         self._exports: dict[Room, _Export] = {}
         self._of_request: dict[Request, _Export] = {}
+        self._starting: list[_Export] = []
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
 
     def submit(self, request: Request, handoff: Export) -> None:
@@ -65,7 +73,6 @@ class Exporter:
             return
         export.request, export.heard_at = request, self._clock()
         self._of_request[request] = export
-        request.max_length = request.prompt_length + 1
         request.on_progress = partial(self._progress, export)
         self._meet(export, Event.REQUEST)
 
@@ -95,7 +102,18 @@ class Exporter:
             self._fire(export, Event.ABORT if isinstance(body, Abort) else Event.CLOSED, body.failure)
 
     def admit(self) -> None:
-        """The scheduler's own queue does that."""
+        """A peer with too many pages in quarantine gets no more until those writes have settled."""
+        if not self._starting:
+            return
+        quarantined, cap = self._quarantined(), MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
+        starting, self._starting = self._starting, []
+        for export in starting:
+            if export.state is not State.COMPUTING or export.request is None:
+                continue
+            if quarantined[export.peer] > cap:
+                self._starting.append(export)
+            else:
+                self._scheduler.add(export.request)
 
     def tick(self) -> None:
         lost = self._peers.beat(
@@ -109,11 +127,18 @@ class Exporter:
                 failure = Failure(504, f"the prefill worker waited {self._timeout_s:g} s for {missing}")
                 self._fire(export, Event.FAIL, failure)
             self._fire(export, Event.TICK)
-        draining = (export for export in self._exports.values() if export.state is State.DRAINING)
-        self._scheduler.stats.kv_pages_quarantined = sum(len(pages) for e in draining for pages in e.writes)
+        self._scheduler.stats.kv_pages_quarantined = self._quarantined().total()
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(pages for export in self._exports.values() for pages in export.writes)
+
+    def _quarantined(self) -> Counter[str | None]:
+        """Pages by peer."""
+        pages: Counter[str | None] = Counter()
+        for export in self._exports.values():
+            if export.state is State.DRAINING:
+                pages[export.peer] += sum(map(len, export.writes))
+        return pages
 
     def _find(self, room: Room) -> _Export:
         """A room is kept only once an event has moved it on from NEW, and until it has ended."""
@@ -134,7 +159,7 @@ class Exporter:
         problem = None
         if export.state is State.NEW and len(self._exports) >= MAX_ROOMS:
             problem = f"the prefill worker has reached its limit of {MAX_ROOMS} hand-offs"
-        elif step(export.state, event)[0] is State.COMPUTING is not export.state:
+        elif Action.START in step(export.state, event)[1]:
             problem = self._disagreement(export)
         if problem is None:
             self._fire(export, event)
@@ -143,14 +168,10 @@ class Exporter:
 
     def _disagreement(self, export: _Export) -> str | None:
         assert export.request is not None and export.reserve is not None and export.peer is not None
-        ours, theirs, slots = (
-            prompt_hash(export.request.tokens),
-            export.reserve.prompt_hash,
-            export.reserve.slots,
-        )
+        ours, theirs = prompt_hash(export.request.tokens), export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
-        pages = self._layout.pages_for(export.request.prompt_length)
+        slots, pages = export.reserve.slots, self._layout.pages_for(export.request.prompt_length)
         their_pages = self._peers.known[export.peer].pool_bytes // self._layout.page_bytes
         fits = all(group == 0 and position < pages and page < their_pages for group, position, page in slots)
         if not fits or any(a.position >= b.position for a, b in pairwise(slots)):
@@ -166,8 +187,7 @@ class Exporter:
         export.state, actions = step(before, event)
         if failure is not None and export.state is not before:
             export.failure = failure
-            self._scheduler.stats.kv_transfers_failed_total += 1
-            log.warning("the hand-off in room %d failed: %r", export.room.number, failure.message)
+            record_failure(self._scheduler.stats, export.room, failure)
         for action in actions:
             self._act(export, action)
         if export.state is State.ENDED:
@@ -181,12 +201,11 @@ class Exporter:
         request, room = export.request, export.room
         match action:
             case Action.START:
-                assert request is not None
-                self._scheduler.add(request)
+                self._starting.append(export)
             case Action.WRITE:
                 self._write(export)
             case Action.END_REQUEST if request is not None:
-                self._scheduler.abort(request, export.failure or _CANCELLED)
+                self._scheduler.abort(request, export.failure or CANCELLED)
             case Action.SEND_ACCEPTED:
                 self._send(export, Accepted(room))
             case Action.SEND_DONE:
@@ -224,7 +243,8 @@ class Exporter:
         export.writes.remove(pages)
         self._scheduler.pool.release(pages)
         if error is not None:
-            self._fire(export, Event.FAIL, Failure(503, f"the KV transfer failed: {error}"))
+            failure = None if error == REVOKED else Failure(503, f"the KV transfer failed: {error}")
+            self._fire(export, Event.FAIL, failure)
             return
         self._scheduler.stats.kv_transfer_bytes_total += len(pages) * self._layout.page_bytes
         if not export.writes:

@@ -35,8 +35,8 @@ def line_up(workers: Sequence[Worker]) -> Lineup:
         for prefill, decodes in partners.items()
         if (prefill.model.vocab_size, prefill.model.eos_token_ids) == (model.vocab_size, model.eos_token_ids)
     }
-    serving = set(partners).union(*partners.values())
-    context_length = min(worker.model.context_length for worker in serving)
+    # Only decode holds the answer. A prefill worker refuses a prompt beyond its own limit itself.
+    context_length = min(worker.model.context_length for decodes in partners.values() for worker in decodes)
     return Lineup(replace(model, context_length=context_length), partners)
 
 

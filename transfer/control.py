@@ -1,5 +1,6 @@
 """The hand-off's control link over ZMQ. Both sides see only these small classes, which a test can replace."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -29,7 +30,7 @@ def _addressed_to(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
 
 
 class ControlServer:
-    """Prefill's end. A peer's routing id is its boot id."""
+    """Prefill's end. A peer's routing id is the name that it sends under."""
 
     def __init__(self, sock: zmq.Socket[bytes], boot_id: str) -> None:
         self._sock = sock
@@ -80,9 +81,11 @@ class Dialer:
         self._boot_id = boot_id
         self._reactor = reactor
         self._client = BootstrapClient()
+        self._numbers = itertools.count(1)
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
         self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
 
     def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
-        return Connection(route, self._boot_id, self._reactor, receive)
+        # One worker may be known by two addresses, so each link has a name of its own under our boot id.
+        return Connection(route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, receive)

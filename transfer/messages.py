@@ -9,9 +9,11 @@ from ..common.address import Address
 from ..common.kv_layout import Fingerprint
 from ..common.messages import Count, Failure, Id, Int63
 
-# The versions of this protocol that we speak. Peers use the highest that both do, so a release that adds
-# a version keeps the one before it.
+# The versions of this protocol that we speak. Peers pair if they share one, so a release that adds a
+# version keeps the one before it.
 PROTOCOL_VERSIONS = (1,)
+# A pair is suspended while more than this share of either pool waits for its failed transfers.
+MAX_QUARANTINED_SHARE = 0.25
 
 
 class Room(NamedTuple):

@@ -1,4 +1,4 @@
-"""Matrix products on the CPU. A decode step is bound by reading the weights, so it pays to store them well."""
+"""Matrix products on the CPU. A decode step is bound by reading the weights, so their storage matters."""
 
 import torch
 from torch import Tensor

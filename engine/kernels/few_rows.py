@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from .launch import kernel, overlap, power_of_two
+from .launch import kernel, kernel_for_any_rows, overlap, power_of_two
 
 _PREFETCH_BYTES = 8 * 2**20  # of one product; more evicts what it fetched before it is used
 
@@ -49,7 +49,7 @@ def _prefetch(first_row_ptr: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COL
     tl.inline_asm_elementwise(instruction, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)
 
 
-@kernel(do_not_specialize=["rows"])
+@kernel_for_any_rows
 def _product(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,

@@ -49,7 +49,8 @@ class TritonKernels:
 
     def lengths_to_warm_up(self, longest: int) -> list[int]:
         """Prompt lengths that between them reach every kernel and every cuDNN plan."""
-        return [*(int(n) for n in _CUDNN_LENGTHS if self._tuned and 0 < n < longest), 2, longest]
+        lengths = [31, 63, *map(int, _CUDNN_LENGTHS[1:])] if self._tuned else []
+        return [2, *(length for length in lengths if length < longest), longest]
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         def product(x: Tensor) -> Tensor:
@@ -89,7 +90,7 @@ class TritonKernels:
         return np.where((spans.starts == 0) & self._tuned, fitting, 0)
 
     def _attend_unpaged(self, qkv: Tensor) -> Tensor:
-        parts = torch.split(qkv.transpose(0, 1)[None], [self._heads, self._kv_heads, self._kv_heads], 1)
+        q, k, v = torch.split(qkv.transpose(0, 1)[None], [self._heads, self._kv_heads, self._kv_heads], 1)
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            out = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return out[0].transpose(0, 1).reshape(len(qkv), -1)

@@ -10,6 +10,8 @@ import triton.language as tl
 
 # Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
 kernel: Callable[..., Any] = triton.jit
+# Triton would otherwise compile anew when the argument `rows` is 1, or a multiple of 16.
+kernel_for_any_rows: Callable[..., Any] = triton.jit(do_not_specialize=["rows"])
 
 
 @kernel

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .interface import Batch, Ints
 
 _GATHER_BYTES = 32 * 2**20  # of one group of decoding sequences, so that scratch memory stays small
+_QUERIES_AT_ONCE = 512  # of one long span, whose mask would otherwise grow with its square
 _MAX_PADDING = 256  # tokens by which a group's shortest context may trail its longest
 
 
@@ -19,7 +20,8 @@ class _Group:
 
     tokens: Tensor  # [sequences, queries]
     vectors: Tensor  # where each key and value is, counted in head-sized vectors from the layer's start
-    visible: Tensor  # [sequences, 1, queries, context]
+    positions: Tensor  # [sequences, queries]
+    length: int  # of the longest context
 
 
 class GatherAttention:
@@ -39,15 +41,24 @@ class GatherAttention:
         for group in self._groups:
             sequences, count = group.tokens.shape
             keys, values = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, -1, head)
-            own = queries[group.tokens]
+            context = torch.arange(group.length, device=kv.device)
             if count == 1:  # the heads that share a KV head become the rows of one product
-                own = own.view(sequences, kv_heads, -1, head)
-                result = scaled_dot_product_attention(own, keys, values, group.visible)
-            else:
-                own = own.transpose(1, 2)
-                result = scaled_dot_product_attention(own, keys, values, group.visible, enable_gqa=True)
-                result = result.transpose(1, 2)
-            output[group.tokens] = result.reshape(sequences, count, -1, head)
+                own = queries[group.tokens].view(sequences, kv_heads, -1, head)
+                result = scaled_dot_product_attention(
+                    own, keys, values, context <= group.positions[:, None, None]
+                )
+                output[group.tokens] = result.reshape(sequences, 1, -1, head)
+                continue
+            for first in range(0, count, _QUERIES_AT_ONCE):
+                tokens, positions = (
+                    t[0, first : first + _QUERIES_AT_ONCE] for t in (group.tokens, group.positions)
+                )
+                seen = group.length - count + first + len(tokens)
+                own, visible = queries[tokens].transpose(0, 1)[None], context[:seen] <= positions[:, None]
+                result = scaled_dot_product_attention(
+                    own, keys[:, :, :seen], values[:, :, :seen], visible, enable_gqa=True
+                )
+                output[tokens] = result[0].transpose(0, 1)
         return output.flatten(1)
 
 
@@ -80,5 +91,4 @@ def _group(batch: Batch, kv: Tensor, members: Ints) -> _Group:
     slots = pages * (kv.stride(0) // head) + positions % page_size
     planes = torch.arange(2 * kv_heads, device=kv.device).view(kv_heads, 2).T * page_size
     vectors = slots[None, :, None, :] + planes[:, None, :, None]
-    visible = context <= (starts + queries)[:, None, :, None]
-    return _Group(first_tokens + queries, vectors.flatten(), visible)
+    return _Group(first_tokens + queries, vectors.flatten(), starts + queries, len(context))

@@ -33,6 +33,12 @@ class ModelConfig:
     rope: dict[str, Any]
     max_positions: int
 
+    @property
+    def parameters(self) -> int:
+        """Of the matrices, which are all but a thousandth."""
+        layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_size
+        return self.hidden_size * (self.layers * layer + (1 if self.tied_embeddings else 2) * self.vocab_size)
+
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 
@@ -69,14 +75,15 @@ class ModelSource:
 
 def read_model(folder: Path) -> ModelSource:
     raw = read_json(folder / "config.json")
-    names = raw.get("architectures") or [raw.get("model_type")]
-    if not isinstance(names, list) or str(names[0]) not in FAMILIES:
-        name = names[0] if isinstance(names, list) else names
+    # transformers goes by the type alone. A listed architecture can still say that this is a classifier.
+    names = raw.get("architectures") or f"{str(raw.get('model_type')).capitalize()}ForCausalLM"
+    name = str(names[0] if isinstance(names, list) else names)
+    if name not in FAMILIES:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise SetupError("this checkpoint is quantised, which is not supported; use 16- or 32-bit weights")
     try:
-        return _describe(AutoConfig.from_pretrained(folder), names[0], folder)
+        return _describe(AutoConfig.from_pretrained(folder, trust_remote_code=False), name, folder)
     except SetupError:
         raise
     except Exception as error:  # transformers has no one type for a bad value
@@ -85,7 +92,7 @@ def read_model(folder: Path) -> ModelSource:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_text("utf-8"))
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
@@ -137,8 +144,13 @@ def _describe(hf: Any, architecture: str, folder: Path) -> ModelSource:
 
 
 def _eos_token_ids(hf: Any, folder: Path) -> list[int]:
-    generation = folder / "generation_config.json"
+    stated, generation = {folder / "config.json": hf.eos_token_id}, folder / "generation_config.json"
+    if generation.exists():
+        stated[generation] = read_json(generation).get("eos_token_id")
     found: set[int] = set()
-    for ids in (hf.eos_token_id, read_json(generation).get("eos_token_id") if generation.exists() else None):
-        found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+    for path, value in stated.items():
+        ids = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(isinstance(token, int) for token in ids):
+            raise SetupError(f"eos_token_id in {path} must be a number or a list of numbers, not {value!r}")
+        found.update(ids)
     return sorted(token for token in found if 0 <= token < hf.vocab_size)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.interface import Batch, Kernels, Linear, Rope
 from .config import ModelConfig
-from .weights import Weights
+from .weights import EMBEDDING, HEAD, Weights
 
 
 @dataclass
@@ -27,7 +27,6 @@ class Decoder:
         self, config: ModelConfig, weights: Weights, kernels: Kernels, cos_sin: Tensor, dtype: torch.dtype
     ) -> None:
         self.config = config
-        self.weight_bytes = 0
         self._kernels = kernels
         hidden, mlp, head, traits = config.hidden_size, config.mlp_size, config.head_size, config.traits
 
@@ -36,7 +35,6 @@ class Decoder:
             whole = torch.empty(sum(rows.values()), *columns, dtype=dtype, device=cos_sin.device)
             for name, part in zip(rows, torch.split(whole, list(rows.values())), strict=True):
                 weights.fill(f"{name}.{suffix}", part)
-            self.weight_bytes += whole.nbytes
             return whole
 
         def linear(rows: dict[str, int], columns: int, bias: bool) -> Linear:
@@ -63,11 +61,13 @@ class Decoder:
                 down=linear({f"{at}.mlp.down_proj": hidden}, mlp, traits.mlp_bias),
             )
 
+        # A fine-tune may have trained its head apart and left the flag on. transformers then unties them too.
+        tied = weights.tied_matrix() if config.tied_embeddings else None
         # The largest tensors come first: loading one takes scratch memory of its own size.
-        if not config.tied_embeddings:
-            self.head = linear({"lm_head": config.vocab_size}, hidden, bias=False)
-        self._embedding = stacked({"model.embed_tokens": config.vocab_size}, "weight", hidden)
-        if config.tied_embeddings:
+        if tied is None:
+            self.head = linear({HEAD: config.vocab_size}, hidden, bias=False)
+        self._embedding = stacked({tied or EMBEDDING: config.vocab_size}, "weight", hidden)
+        if tied is not None:
             self.head = kernels.linear(self._embedding, None, shared=True)
         self._layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
         self._final_norm = norm("model.norm", hidden)

@@ -13,6 +13,10 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 def model_folder(name: str, with_weights: bool) -> Path:
     if Path(name).is_dir():
         return Path(name)
+    if Path(name).exists():
+        raise SetupError(
+            f"the model {name!r} is a file; give the folder that holds config.json and the weights"
+        )
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise SetupError(f"the model folder {name!r} does not exist")
     try:

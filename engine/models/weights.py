@@ -12,18 +12,25 @@ from ...common.errors import SetupError
 from .config import read_json
 from .weight_digest import digest_files
 
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
 
 class Weights(Protocol):
     def fill(self, name: str, target: Tensor) -> None:
         """Copies the tensor with that Hugging Face name into `target`, which has the shape expected."""
+
+    def tied_matrix(self) -> str | None:
+        """Which of `EMBEDDING` and `HEAD` serves as both, or None if two different ones are stored."""
 
     def digest(self) -> str: ...
 
 
 class Checkpoint:
     def __init__(self, folder: Path, cache_folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        places = read_json(index).get("weight_map") if index.exists() else {"": "model.safetensors"}
+        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
+        sharded = index.exists() and not single.exists()
+        places = read_json(index).get("weight_map") if sharded else {"": single.name}
         if not isinstance(places, dict):
             raise SetupError(f"cannot read {index}: it has no weight_map")
         self._files = sorted({folder / str(name) for name in places.values()})
@@ -48,6 +55,14 @@ class Checkpoint:
                 )
             target.copy_(tensor)
 
+    def tied_matrix(self) -> str | None:
+        embedding, head = (self._file_of.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
+        if embedding is None or head is None:
+            return EMBEDDING if head is None else HEAD
+        with safe_open(embedding, "pt") as first, safe_open(head, "pt") as second:
+            same = torch.equal(first.get_tensor(f"{EMBEDDING}.weight"), second.get_tensor(f"{HEAD}.weight"))
+        return EMBEDDING if same else None
+
     def digest(self) -> str:
         return digest_files(self._files, self._cache_folder)
 
@@ -61,6 +76,9 @@ class DummyWeights:
     def fill(self, name: str, target: Tensor) -> None:
         self._generator.manual_seed(zlib.crc32(name.encode()))
         target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
+
+    def tied_matrix(self) -> str | None:
+        return EMBEDDING
 
     def digest(self) -> str:
         device = self._generator.device  # a GPU's stream of numbers depends on how many processors it has

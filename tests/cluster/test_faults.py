@@ -129,6 +129,10 @@ def test_finished_and_abandoned_requests_leave_no_page_held(cluster):
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(client, range(150)))
     assert cluster.kv_relay.connections == 1
+    assert [w.metric("twostroke_kv_transfers_failed_total") for w in (cluster.prefill, cluster.decode)] == [
+        0,
+        0,
+    ]
 
 
 def test_a_late_write_for_an_abandoned_request_lands_nowhere(cluster):
@@ -183,6 +187,18 @@ def test_a_dead_router_leaves_nothing_running(cluster):
             next(events)
             router.kill()
         wait_until_empty(cluster.decode)
+
+
+def test_one_prefill_worker_may_be_known_by_two_bootstrap_addresses(cluster):
+    port = info_of(cluster.prefill)["disaggregation_bootstrap_port"]
+    with (
+        contextlib.closing(Relay(("127.0.0.1", port))) as alias,
+        start(
+            "router", "--prefill", cluster.prefill.url, alias.port, "--decode", cluster.decode.url
+        ) as other,
+    ):
+        routers = [other.wait_ready(), cluster.router] * 2
+        assert len({tuple(generate(router, [4, 5, 6], 5)) for router in routers}) == 1
 
 
 def test_a_frozen_prefill_worker_fails_its_requests_and_comes_back(cluster):

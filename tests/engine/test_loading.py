@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from support.engines import LocalEngine
@@ -37,6 +38,14 @@ SLIDING_QWEN = {
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "'GPT2LMHeadModel' is not supported"),
         ("llama", {"architectures": ["Novel"], "model_type": "novel"}, {}, "'Novel' is not supported"),
+        ("llama", {"architectures": None, "model_type": "gpt2"}, {}, "'Gpt2ForCausalLM' is not supported"),
+        (
+            "llama",
+            {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+            {},
+            "cannot use .*custom code",
+        ),
+        ("llama", {"intermediate_size": 2**36}, {}, "does not fit on cpu: its float32 weights take 98304"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
         (
             "llama",
@@ -69,6 +78,7 @@ def test_what_cannot_run_is_refused_by_name(edited, family, changes, settings, m
         ("config.json", None),
         ("config.json", b"{"),
         ("config.json", b"[]"),
+        ("generation_config.json", b'{"eos_token_id": "257"}'),
         ("model-00002-of-00003.safetensors", None),
         ("model-00002-of-00003.safetensors", b"version https://git-lfs.github.com/spec/v1"),
         ("model.safetensors.index.json", b'{"weight_map": 3}'),
@@ -79,6 +89,11 @@ def test_a_missing_or_damaged_file_is_named(edited, name, content):
     path.unlink() if content is None else path.write_bytes(content)
     with pytest.raises(SetupError, match=name):
         LocalEngine(path.parent)
+
+
+def test_a_file_in_place_of_a_folder_is_named_as_such(tiny_model):
+    with pytest.raises(SetupError, match="is a file; give the folder"):
+        LocalEngine(f"{tiny_model('llama')}/config.json")
 
 
 def test_within_a_sliding_window_the_answer_is_right_and_the_context_ends_there(edited):
@@ -94,6 +109,24 @@ def test_rope_scaling_in_the_older_spelling_extends_the_context(edited):
     engine, (prompt,) = LocalEngine(folder), random_prompts(1100)
     assert engine.scheduler.limits.context_length == 4096
     assert engine.generate([prompt], 8) == [reference_tokens(folder, prompt, 8)]
+
+
+def test_the_family_may_be_named_by_its_type_alone(edited, tiny_model):
+    (prompt,) = random_prompts(20)
+    expected = reference_tokens(tiny_model("qwen2"), prompt, 8)
+    assert LocalEngine(edited("qwen2", architectures=None)).generate([prompt], 8) == [expected]
+
+
+@pytest.mark.parametrize("stored", ["a head of its own", "a copy as the head", "only the head"])
+def test_a_tied_checkpoint_in_one_file_beside_stale_shards(edited, stored):
+    folder, (prompt,) = edited("qwen3"), random_prompts(20)
+    tensors = {name: t * 1.1 for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = embedding.flip(0) if stored == "a head of its own" else embedding.clone()
+    if stored == "only the head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert LocalEngine(folder).generate([prompt], 12) == [reference_tokens(folder, prompt, 12)]
 
 
 def test_the_pool_takes_its_share_of_memory(tiny_model):

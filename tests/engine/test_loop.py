@@ -4,9 +4,25 @@ import pytest
 import zmq
 
 from support.clusters import CPU, info_of, wait_until_empty
-from support.processes import start
-from twostroke.common.address import Address
-from twostroke.common.messages import Cancel, Export, Import, Sampling, Submit, decode_from_engine, encode
+from support.processes import start, wait_until
+from support.stand_ins import stand_in_engine
+from twostroke.common.address import ANY_PORT, Address
+from twostroke.common.messages import (
+    CLIENT_TIMEOUT_S,
+    Cancel,
+    Export,
+    Import,
+    Ping,
+    Sampling,
+    Submit,
+    decode_from_engine,
+    encode,
+)
+from twostroke.common.reactor import Reactor
+from twostroke.common.settings import EngineSettings, WorkerSettings
+from twostroke.common.sockets import bind_router
+from twostroke.engine.loop import EngineLoop
+from twostroke.engine.token_socket import TokenSocket
 
 
 @pytest.fixture(scope="module")
@@ -57,3 +73,36 @@ def test_a_full_queue_is_a_429(client):
     for number in range(5):
         client.send(encode(Submit(str(number), [1], Sampling(1000))))
     assert first_failure(client).status == 429
+
+
+@pytest.fixture
+def on_a_virtual_clock():
+    """A loop over a stand-in whose steps never end, and a connected client. Gives a way to pass time."""
+    now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, ""), Reactor()
+    engine = stand_in_engine(clock=lambda: now[0])
+    engine.lane.paused = True
+    settings = WorkerSettings(engine=EngineSettings(model_path=""), watchdog_timeout=100)
+    loop = EngineLoop(engine, {}, TokenSocket(sock), reactor, lambda: now[0], settings, "boot", 50)
+
+    def answer(after_s, message=None):
+        now[0] += after_s
+        if message:
+            client.send(encode(message))
+        wait_until(lambda: (loop.turn(), client.poll(0))[1])
+        return decode_from_engine(client.recv())
+
+    with sock, zmq.Context.instance().socket(zmq.DEALER) as client:
+        client.connect(f"tcp://127.0.0.1:{port}")
+        client.send(encode(Submit("a", [1], Sampling(5))))
+        assert answer(0, Ping()).stepping
+        wait_until(lambda: (loop.turn(), engine.busy)[1])
+        yield answer
+
+
+def test_a_busy_engine_answers_and_a_stuck_one_says_so(on_a_virtual_clock):
+    assert [on_a_virtual_clock(24, Ping()).stepping for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_silent_client_loses_its_requests_and_is_told(on_a_virtual_clock):
+    (event,) = on_a_virtual_clock(CLIENT_TIMEOUT_S + 1).events
+    assert "lost touch" in event.failure.message

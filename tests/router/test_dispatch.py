@@ -123,10 +123,11 @@ def test_a_pair_with_another_vocabulary_gets_no_requests():
     assert {bench.submit() for _ in range(4)} == {ours}
 
 
-def test_the_context_is_the_smallest_among_workers_that_serve():
+def test_the_context_is_the_smallest_among_the_decode_workers_that_serve():
     unpaired = worker("decode", fingerprint="other", context_length=10)
-    bench = Bench([worker("prefill", context_length=50), worker("decode", context_length=90), unpaired])
-    assert bench.dispatcher.model().context_length == 50
+    decodes = [worker("decode", context_length=length) for length in (120, 90)]
+    bench = Bench([worker("prefill", context_length=50), *decodes, unpaired])
+    assert bench.dispatcher.model().context_length == 90
 
 
 def test_a_refused_request_leaves_nothing_behind():

@@ -16,6 +16,7 @@ from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
 from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.messages import Body, Endpoint, Identity
+from twostroke.transfer.transports.interface import REVOKED
 
 from .stand_ins import PAGE_SIZE, VOCAB_SIZE, stand_in_engine
 
@@ -56,7 +57,7 @@ class Pair:
         return request
 
     def submit_prefill(self, prompt, room):
-        request = Request(str(room), list(prompt), Sampling(5))
+        request = Request(str(room), list(prompt), Sampling(1))
         self.exporter.submit(request, Export(int(room)))
         return request
 
@@ -122,7 +123,7 @@ class Pair:
     def write(self, ticket, ranges, settled):
         def land():
             if self._revocable and ticket not in self._tickets:
-                return settled("the peer refused the write")
+                return settled(REVOKED)
             for source, target, size in ranges:
                 for offset in range(0, size, LAYOUT.page_bytes):
                     page = self.prefill.lane.memory[(source + offset) // LAYOUT.page_bytes]

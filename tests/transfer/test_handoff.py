@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from support.pair import IDENTITY, LAYOUT, TIMEOUT_S, Pair
 from support.stand_ins import expected_tokens
+from twostroke.common.messages import Failure
 from twostroke.decode.importer import GRACE_S
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve
@@ -108,6 +109,39 @@ def test_a_transport_that_can_revoke_frees_them_at_once():
     pair, request = stalled_transfer(revocable=True)
     pair.cancel_on_decode(request)
     assert pair.held == (8, 0)
+    pair.writes.pop(0)()  # refused before the abort has arrived
+    pair.writes_land = True
+    pair.run(1)
+    assert pair.held == (0, 0)
+    assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
+
+
+def test_prefill_starts_nothing_for_a_peer_with_too_much_in_quarantine():
+    pair = Pair(revocable=True)
+    pair.writes_land = False
+    abandoned, _ = pair.submit([1] * 80)
+    pair.run(1)
+    pair.cancel_on_decode(abandoned)
+    pair.run(0.2)
+    request, _ = pair.submit(PROMPT)
+    pair.run(3 * TIMEOUT_S)
+    assert pair.held == (20, 8)
+    pair.writes_land = True
+    pair.run(2)
+    assert is_right(request)
+
+
+def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_other():
+    pair = Pair()
+    growing, _ = pair.submit([1] * 8, count=240)
+    pair.run(1)
+    pair.writes_land = False
+    pair.submit([2] * 100)
+    pair.run(1)
+    pair.prefill_frozen, pair.route = True, NoRoute("it did not answer")
+    pair.run(3 * TIMEOUT_S)
+    assert "25 KV pages wait for a silent prefill worker" in pair.failure_of(growing).message
+    assert pair.decode.scheduler.idle
 
 
 def test_a_lost_abort_is_repeated():
@@ -166,6 +200,15 @@ def test_a_cancel_leaves_a_tombstone_for_the_half_that_comes_late():
     late = pair.submit_decode(PROMPT, room=5)
     pair.run(0.5)
     assert pair.failure_of(late) and pair.held == (0, 0)
+
+
+def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
+    pair = Pair()
+    request, on_prefill = pair.submit(PROMPT)
+    pair.exporter.cancel(on_prefill, Failure(429, "the queue is full"))
+    pair.run(0.5)
+    assert pair.failure_of(request) == Failure(429, "the queue is full")
+    assert [e.scheduler.stats.kv_transfers_failed_total for e in (pair.prefill, pair.decode)] == [0, 0]
 
 
 def test_a_failed_write_ends_in_a_counted_error():

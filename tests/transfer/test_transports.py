@@ -15,7 +15,7 @@ from support.relay import Relay
 from twostroke.common.address import ANY_PORT, Address, listen
 from twostroke.transfer.messages import Endpoint
 from twostroke.transfer.transports import cuda_ipc, tcp
-from twostroke.transfer.transports.interface import Range, page_ranges
+from twostroke.transfer.transports.interface import REVOKED, Range, page_ranges
 
 PAGE, PAGES, TICKET = 2**20, 24, 7
 PEER = """
@@ -121,7 +121,7 @@ def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
     assert pair.target.revoke(TICKET)
     pair.pool.zero_()
     pair.relay.resume()
-    assert "refused" in stalled()
+    assert stalled() == REVOKED
     assert not pair.pool.any()
 
     pair.target.allow(8, [(PAGE, PAGE)])
@@ -130,10 +130,13 @@ def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
     assert pair.relay.connections == 1
 
 
-@pytest.mark.parametrize(("ticket", "target"), [(TICKET + 1, 0), (TICKET, 7 * PAGE + 1), (TICKET, 2**62)])
-def test_a_write_outside_its_grant_lands_nowhere(stack, ticket, target):
+@pytest.mark.parametrize(
+    ("ticket", "target", "reason"),
+    [(TICKET + 1, 0, REVOKED), (TICKET, 7 * PAGE + 1, "outside"), (TICKET, 2**62, "outside")],
+)
+def test_a_write_outside_its_grant_lands_nowhere(stack, ticket, target, reason):
     pair = TcpPair(stack)
-    assert "refused" in write(pair.channel, [Range(0, 0, PAGE), Range(0, target, PAGE)], ticket)()
+    assert reason in write(pair.channel, [Range(0, 0, PAGE), Range(0, target, PAGE)], ticket)()
     assert not pair.pool.any()
 
 
@@ -145,10 +148,14 @@ def test_a_cut_connection_is_made_again(stack):
     assert torch.equal(pair.pool[:2], pair.source[:2])
 
 
-def test_a_link_that_stops_moving_fails_the_write(stack):
-    pair = TcpPair(stack, timeout_s=0.3)
+def test_a_link_that_stops_moving_fails_all_its_writes_after_one_time_out(stack):
+    pair = TcpPair(stack, timeout_s=0.5)
     pair.relay.stall_after(100)
-    assert "timed out" in write(pair.channel, [Range(0, 0, 8 * PAGE)])()
+    writes = [write(pair.channel, [Range(0, 0, 8 * PAGE)]) for _ in range(5)]
+    assert all("timed out" in outcome() for outcome in writes)
+    assert pair.relay.connections == 1
+    pair.relay.resume()
+    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
 
 
 def test_closing_settles_a_stalled_write(stack):

@@ -57,7 +57,7 @@ class _IpcWriter:
                     f"cuda-ipc needs both workers on one machine, with linked GPUs: {error}"
                 ) from None
 
-    def write(self, ticket: int, ranges: list[Range]) -> None:
+    def write(self, ticket: int, ranges: list[Range]) -> bool:
         assert self._base is not None
         ours, theirs = self._pool.data_ptr(), self._base + self._offset
         if any(target + size > self._endpoint.pool_bytes for _, target, size in ranges):
@@ -67,6 +67,7 @@ class _IpcWriter:
                 cuda_driver.copy(theirs + target, ours + source, size, self._stream.cuda_stream)
         finally:
             self._stream.synchronize()
+        return True
 
     def interrupt(self) -> None:
         """A copy on the device ends by itself, within milliseconds."""

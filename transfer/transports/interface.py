@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 from ..messages import Endpoint
 
+# The reason for a write that the peer had revoked. That is no fault of the transfer's own.
+REVOKED = "the peer revoked the write"
+
 
 class Range(NamedTuple):
     source: int

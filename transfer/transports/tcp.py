@@ -1,7 +1,8 @@
 """KV bytes over one lasting TCP connection a pair.
 
 After the greeting, a write is a header (ticket, number of ranges), the ranges (offset, size), and their
-bytes. The receiver answers with one byte: whether they all landed.
+bytes. The receiver answers with one byte: they all landed, the ticket is revoked, or a range is outside
+the ticket's pages.
 """
 
 import logging
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _GREETING = b"twostroke-kv-1\r\n"
 _PAIR = struct.Struct("<QQ")
-_LANDED, _REFUSED = b"Y", b"N"
+_LANDED, _REVOKED, _OUTSIDE = b"Y", b"R", b"O"
 _MAX_RANGES = 2**20
 _MAX_CONNECTIONS = 1024
 
@@ -75,14 +76,15 @@ class _TcpWriter:
             self.disconnect()
             raise OSError(f"cannot reach the KV port {self._address}: {error}") from None
 
-    def write(self, ticket: int, ranges: list[Range]) -> None:
+    def write(self, ticket: int, ranges: list[Range]) -> bool:
         try:
             answer = self._exchange(ticket, ranges)
         except ConnectionError:  # it may have been cut while it was idle; the same bytes twice do no harm
             self.connect()
             answer = self._exchange(ticket, ranges)
-        if answer != _LANDED:
-            raise OSError("the peer refused the write")
+        if answer not in (_LANDED, _REVOKED):
+            raise OSError("the write is outside the pages that the peer reserved")
+        return answer == _LANDED
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -164,21 +166,22 @@ class TcpTarget:
                 if not sock.recv(1, socket.MSG_PEEK):
                     return
                 sock.settimeout(self._timeout_s)
-                sock.sendall(_LANDED if self._take_write(sock, window, discard) else _REFUSED)
+                sock.sendall(self._take_write(sock, window, discard))
         except OSError as error:
             log.warning("closed a KV connection: %s", error)
         finally:
             sock.close()
             self._free_connections.release()
 
-    def _take_write(self, sock: socket.socket, window: Window, discard: memoryview) -> bool:
+    def _take_write(self, sock: socket.socket, window: Window, discard: memoryview) -> bytes:
         """A refused write is still read to its end, so that the writes behind it go on."""
         ticket, count = _PAIR.unpack(_receive(sock, _PAIR.size))
         if count > _MAX_RANGES:
             raise OSError(f"a write of {count} ranges is beyond the limit of {_MAX_RANGES}")
         ranges = list(_PAIR.iter_unpack(_receive(sock, count * _PAIR.size)))
         grant = self._grants.get(ticket)
-        if grant is None or not all(grant.covers(*extent) for extent in ranges):
+        outside = grant is not None and not all(grant.covers(*extent) for extent in ranges)
+        if grant is None or outside:
             grant = _Grant([], open=False)
         for extent in ranges:
             for offset, size in pieces(*extent):
@@ -190,4 +193,4 @@ class TcpTarget:
                         filled += sock.recv_into(landing[filled:] if grant.open else discard[: size - filled])
                         if filled == size and grant.open:
                             window.landed(offset, size)
-        return grant.open
+        return _OUTSIDE if outside else _LANDED if grant.open else _REVOKED

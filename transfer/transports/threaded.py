@@ -7,9 +7,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-from .interface import Range
+from .interface import REVOKED, Range
 
 log = logging.getLogger(__name__)
+
+_CLOSED = "the link to the peer is closed"
 
 
 class Writer(Protocol):
@@ -18,7 +20,8 @@ class Writer(Protocol):
     def connect(self) -> None:
         """Does nothing if it is connected."""
 
-    def write(self, ticket: int, ranges: list[Range]) -> None: ...
+    def write(self, ticket: int, ranges: list[Range]) -> bool:
+        """False if the peer has revoked the ticket."""
 
     def interrupt(self) -> None: ...
 
@@ -36,7 +39,7 @@ class ThreadedChannel:
 
     def write(self, ticket: int, ranges: list[Range], settled: Callable[[str | None], None]) -> None:
         if self._closed:
-            settled("the link to the peer is closed")
+            settled(_CLOSED)
         else:
             self._queue.put((ticket, ranges, settled))
 
@@ -48,17 +51,24 @@ class ThreadedChannel:
     def _run(self) -> None:
         with suppress(Exception):  # the first write tries again, and has somebody to tell
             self._writer.connect()
+        failure, doomed = None, 0
         while job := self._queue.get():
             ticket, ranges, settled = job
-            settled("the link to the peer is closed" if self._closed else self._attempt(ticket, ranges))
+            if self._closed or doomed:
+                doomed = max(0, doomed - 1)
+                settled(failure or _CLOSED)
+                continue
+            failure = self._attempt(ticket, ranges)
+            if failure not in (None, REVOKED):
+                doomed = self._queue.qsize()  # or each would wait out its own time-out on the same dead link
+            settled(failure)
         self._writer.disconnect()
 
     def _attempt(self, ticket: int, ranges: list[Range]) -> str | None:
         try:
             self._writer.connect()
-            self._writer.write(ticket, ranges)
+            return None if self._writer.write(ticket, ranges) else REVOKED
         except Exception as error:  # a write that never settles would hold its pages for ever
             if not isinstance(error, OSError):
                 log.exception("a KV write failed")
             return str(error) or type(error).__name__
-        return None

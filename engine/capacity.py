@@ -1,0 +1,100 @@
+"""How much an engine takes on, from its settings and the device's memory. Decided before any weight loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..common.errors import SetupError
+from ..common.kv_layout import KvLayout
+from ..common.settings import EngineSettings
+from .models.config import ModelConfig
+from .scheduler import Limits
+
+_DEFAULT_FRACTION = {"cuda": 0.88, "cpu": 0.5}
+_DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
+_FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # graphs, library workspaces, staging
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    step_tokens: int  # the most prompt tokens in one step
+    limits: Limits
+
+
+def plan_capacity(
+    settings: EngineSettings, config: ModelConfig, layout: KvLayout, device: torch.device
+) -> Capacity:
+    context_length, rows = config.context_length(settings.context_length), settings.max_running_requests
+    split_prompts = settings.chunked_prefill_size != -1
+    chunk_tokens = (split_prompts and settings.chunked_prefill_size) or _DEFAULT_CHUNK_TOKENS[device.type]
+    step_tokens = chunk_tokens if split_prompts else max(chunk_tokens, context_length)
+
+    item_bytes = getattr(torch, layout.dtype).itemsize
+    widths = 3 * config.mlp_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
+    activations = (step_tokens + rows) * widths + 2 * rows * config.vocab_size
+    scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
+    pages = _count_pages(settings, layout, device, config.parameters * item_bytes, scratch_bytes)
+    if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached
+        pages = min(pages, 2 * rows * layout.pages_for(context_length))
+
+    context_length = min(context_length, pages * layout.page_size)
+    if settings.context_length is not None and context_length < settings.context_length:
+        raise SetupError(
+            f"--context-length {settings.context_length} is more than the KV pool's {context_length} tokens; "
+            "lower it, or raise --max-total-tokens or --mem-fraction-static"
+        )
+    limits = Limits(
+        page_size=layout.page_size,
+        context_length=context_length,
+        max_running=rows,
+        chunk_tokens=chunk_tokens,
+        growth_tokens=settings.num_reserved_decode_tokens,
+        prefix_cache=not settings.disable_radix_cache,
+        split_prompts=split_prompts,
+    )
+    return Capacity(pages, step_tokens, limits)
+
+
+def _count_pages(
+    settings: EngineSettings, layout: KvLayout, device: torch.device, weight_bytes: int, scratch_bytes: int
+) -> int:
+    free, total = _memory(device)
+    asked_tokens = settings.max_total_tokens
+    fraction = settings.mem_fraction_static or (1 if asked_tokens else _DEFAULT_FRACTION[device.type])
+    fitting = (min(free - scratch_bytes, int(fraction * total)) - weight_bytes) // layout.page_bytes
+    if fitting < 1:
+        raise SetupError(
+            f"the model does not fit on {device}: its {layout.dtype} weights take {_gib(weight_bytes)} and "
+            f"its steps {_gib(scratch_bytes)}; {_gib(free)} is free, and this worker's share of the memory "
+            f"(--mem-fraction-static) is {_gib(fraction * total)} for weights and KV pool"
+        )
+    if asked_tokens is None:
+        return fitting
+    pages = asked_tokens // layout.page_size
+    if pages == 0:
+        raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page")
+    if pages > fitting:
+        raise SetupError(
+            f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {device}, "
+            f"and there is room for {fitting * layout.page_size} tokens"
+        )
+    return pages
+
+
+def _memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes. In a container, its limit is the total."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)
+    host = psutil.virtual_memory()
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    total = min([host.total, *(int(limit) for limit in limits if limit.isdigit())])
+    return min(host.available, total - psutil.Process().memory_info().rss), total
+
+
+def _gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"

@@ -1,0 +1,17 @@
+"""How both sides account for a hand-off that did not complete."""
+
+import logging
+
+from ..common.messages import EngineStats, Failure
+from .messages import Room
+
+log = logging.getLogger(__name__)
+
+CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
+
+
+def record_failure(stats: EngineStats, room: Room, failure: Failure) -> None:
+    """A request that was refused, for its size or for a full queue, is no fault of the hand-off."""
+    if failure.status >= 500:
+        stats.kv_transfers_failed_total += 1
+        log.warning("the hand-off in room %d failed: %r", room.number, failure.message)
