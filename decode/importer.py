@@ -1,5 +1,6 @@
 """Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence."""
 
+import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,12 +23,14 @@ from ..transfer.messages import (
     Heartbeat,
     Reserve,
     Room,
-    Slot,
+    Slots,
 )
 from ..transfer.receiver import Action, Event, State, step
 from ..transfer.transports.interface import Target, page_ranges
 from .admission import Admission
 from .link import Link, Local
+
+log = logging.getLogger(__name__)
 
 MAX_LINKS = 512
 # After a writer's process has ended, what it queued on a device or a network card gets this long to land.
@@ -142,11 +145,13 @@ class Importer:
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
         request = entry.request
         entry.pages, request.pages = request.pages, []
-        slots = [Slot(0, position, page) for position, page in enumerate(entry.pages)][cached_pages:]
+        lacking = entry.pages[cached_pages:]
+        slots = [Slots(0, cached_pages, lacking)]
         entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), secrets.randbits(63), slots)
-        ranges = page_ranges(((slot.page, slot.page) for slot in slots), self._page_bytes)
+        ranges = page_ranges(lacking, lacking, self._page_bytes)
         self._target.allow(entry.reserve.ticket, [(offset, size) for _, offset, size in ranges])
         self._fire(entry, Event.ADMITTED)
+        self._scheduler.hash_pages(request)  # while prefill computes, not when its answer is awaited
 
     def _receive(self, link: Link, body: Body) -> None:
         if isinstance(body, Heartbeat):
@@ -183,6 +188,7 @@ class Importer:
         before, stats = entry.state, self._scheduler.stats
         entry.state, actions = step(before, event)
         if entry.state is not before:
+            log.debug("room %d: %s", entry.room.number, entry.state.name)
             del self._by_state[before][entry]
             if entry.state is State.ENDED:
                 del self._imports[entry.room]
@@ -223,5 +229,5 @@ class Importer:
         del self._of_request[request]
         request.pages, entry.pages = entry.pages, []
         request.cached_tokens = done.cached_tokens
-        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.slots) * self._page_bytes
+        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.slots[0].pages) * self._page_bytes
         self._scheduler.add_computed(request, done.first_token)

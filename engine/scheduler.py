@@ -69,10 +69,7 @@ class Scheduler:
 
         Returns how many leading pages came from the cache, which may cover `reusable_tokens` at most.
         """
-        size, cached = self.limits.page_size, []
-        if self.limits.prefix_cache:
-            extend_page_hashes(request.page_hashes, request.tokens, size, reusable_tokens // size)
-            cached = self.pool.match(request.page_hashes[: reusable_tokens // size])
+        cached = self.pool.match(self._hashes(request, reusable_tokens // self.limits.page_size))
         fresh = self.pages_for(len(request.tokens)) - len(cached)
         if fresh + self.pool.count_evictable(cached) + spare_pages > self.pool.available:
             return None
@@ -80,6 +77,12 @@ class Scheduler:
         request.pages = cached + self.pool.allocate(fresh)
         request.published_pages = len(cached)
         return len(cached)
+
+    def hash_pages(self, request: Request) -> None:
+        """Hashing is otherwise done when it is needed. A caller with time to spare can have it done now."""
+        if self.limits.prefix_cache:
+            size = self.limits.page_size
+            extend_page_hashes(request.page_hashes, request.tokens, size, len(request.tokens) // size)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.limits.page_size)
@@ -142,6 +145,14 @@ class Scheduler:
                 self._append_token(request, token)
             elif request.on_progress is not None:
                 request.on_progress(request)
+
+    def _hashes(self, request: Request, pages: int) -> Iterator[bytes]:
+        """Made a few at a time, since a look-up stops at its first miss."""
+        for index in range(pages if self.limits.prefix_cache else 0):
+            if index == len(request.page_hashes):
+                ahead = min(pages, 2 * index + 1)
+                extend_page_hashes(request.page_hashes, request.tokens, self.limits.page_size, ahead)
+            yield request.page_hashes[index]
 
     def _make_room_to_decode(self) -> bool:
         """Retracts the newest requests until the rest can take a step. False means wait for a commit."""

@@ -1,10 +1,11 @@
 """Runs the sending state machines: waits for each reservation, then ships pages as steps finish them."""
 
+import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 
 from ..common.kv_layout import KvLayout
 from ..common.messages import Export, Failure
@@ -28,6 +29,8 @@ from ..transfer.sender import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED, page_ranges
 from .peers import Peers
 
+log = logging.getLogger(__name__)
+
 MAX_ROOMS = 65_536
 MAX_TOMBSTONES = 16_384
 
@@ -40,7 +43,8 @@ class _Export:
     request: Request | None = None
     peer: str | None = None
     reserve: Reserve | None = None
-    slots_sent: int = 0
+    prompt_hash: str = ""
+    pages_sent: int = 0
     writes: list[list[int]] = field(default_factory=list)  # the pages that each write under way owns
     failure: Failure | None = None
 
@@ -74,7 +78,10 @@ class Exporter:
         export.request, export.heard_at = request, self._clock()
         self._of_request[request] = export
         request.on_progress = partial(self._progress, export)
+        export.prompt_hash = prompt_hash(request.tokens)
         self._meet(export, Event.REQUEST)
+        if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
+            self._scheduler.hash_pages(request)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
         if export := self._of_request.get(request):
@@ -168,14 +175,14 @@ class Exporter:
 
     def _disagreement(self, export: _Export) -> str | None:
         assert export.request is not None and export.reserve is not None and export.peer is not None
-        ours, theirs = prompt_hash(export.request.tokens), export.reserve.prompt_hash
+        ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
         slots, pages = export.reserve.slots, self._layout.pages_for(export.request.prompt_length)
         their_pages = self._peers.known[export.peer].pool_bytes // self._layout.page_bytes
-        fits = all(group == 0 and position < pages and page < their_pages for group, position, page in slots)
-        if not fits or any(a.position >= b.position for a, b in pairwise(slots)):
-            return "the reservation lists pages that are out of order, or outside the prompt or the pool"
+        covered = [(each.group, each.position + len(each.pages)) for each in slots]
+        if covered != [(0, pages)] or max(slots[0].pages, default=0) >= their_pages:
+            return "the reservation does not end where the prompt does, or lists pages outside its pool"
         return None
 
     def _progress(self, export: _Export, request: Request) -> None:
@@ -185,9 +192,11 @@ class Exporter:
     def _fire(self, export: _Export, event: Event, failure: Failure | None = None) -> None:
         before = export.state
         export.state, actions = step(before, event)
-        if failure is not None and export.state is not before:
-            export.failure = failure
-            record_failure(self._scheduler.stats, export.room, failure)
+        if export.state is not before:
+            log.debug("room %d: %s", export.room.number, export.state.name)
+            if failure is not None:
+                export.failure = failure
+                record_failure(self._scheduler.stats, export.room, failure)
         for action in actions:
             self._act(export, action)
         if export.state is State.ENDED:
@@ -227,14 +236,15 @@ class Exporter:
         assert request is not None and reserve is not None and export.peer is not None
         whole = request.computed >= request.prompt_length
         ready = layout.pages_for(request.computed) if whole else request.computed // layout.page_size
-        slots = [slot for slot in reserve.slots[export.slots_sent :] if slot.position < ready]
-        if not slots:
+        (slots,) = reserve.slots
+        pages = request.pages[slots.position + export.pages_sent : ready]
+        if not pages:
             return
-        pages = [request.pages[slot.position] for slot in slots]
+        targets = slots.pages[export.pages_sent : export.pages_sent + len(pages)]
         self._scheduler.pool.retain(pages)
         export.writes.append(pages)
-        export.slots_sent += len(slots)
-        ranges = page_ranges(zip(pages, (slot.page for slot in slots), strict=True), layout.page_bytes)
+        export.pages_sent += len(pages)
+        ranges = page_ranges(pages, targets, layout.page_bytes)
         self._peers.known[export.peer].channel.write(
             reserve.ticket, ranges, lambda error: self._post(partial(self._settled, export, pages, error))
         )

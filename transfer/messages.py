@@ -67,21 +67,23 @@ class Heartbeat(Struct, frozen=True, tag=True):
     rooms: list[Room]
 
 
-class Slot(NamedTuple):
+class Slots(Struct, frozen=True):
+    """Pages that decode lacks, from one position to the prompt's end."""
+
     group: Count  # of layers that keep their KV equally long; every supported model has one
-    position: Count  # the page's index within the prompt
-    page: Count  # in decode's pool
+    position: Count  # the first one's index within the prompt
+    pages: list[Count]  # in decode's pool
 
 
 class Reserve(Struct, frozen=True, tag=True):
     room: Room
     prompt_hash: Id
     ticket: Int63  # a secret that lets writes into these slots
-    slots: list[Slot]  # the pages that decode lacks, by rising position
+    slots: list[Slots]  # one for each group
 
 
 class Accepted(Struct, frozen=True, tag=True):
-    """Acknowledges `Reserve`."""
+    """Acknowledges a repeated `Reserve`. Most are answered by `Done` before they repeat."""
 
     room: Room
 

@@ -10,7 +10,7 @@ from support.stand_ins import expected_tokens
 from twostroke.common.messages import Failure
 from twostroke.decode.importer import GRACE_S
 from twostroke.transfer.bootstrap import NoRoute
-from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve
+from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
 
 PROMPT = list(range(30))  # eight pages, the last one partly full
 
@@ -75,8 +75,12 @@ def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
 def test_a_lost_message_is_made_up_for(kind):
     pair, drops = Pair(), iter([False] * 3)
     pair.passes = lambda body: not isinstance(body, kind) or next(drops, True)
+    pair.prefill.lane.paused = True  # long enough for `Reserve` to repeat and be acknowledged
     request, _ = pair.submit(PROMPT)
+    pair.run(4)
+    pair.prefill.lane.paused = False
     pair.run(5)
+    assert next(drops, None) is None
     assert is_right(request) and pair.held == (0, 0)
     assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
 
@@ -230,6 +234,20 @@ def test_different_prompts_in_one_room_move_no_byte():
     pair.submit_prefill(PROMPT[::-1], room=5)
     pair.run(1)
     assert "the prompts differ" in pair.failure_of(request).message
+    assert not pair.prefill.lane.plans and pair.held == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "slots",
+    [[], [Slots(1, 0, [*range(8)])], [Slots(0, 0, [*range(7)])], [Slots(0, 7, [64])], [Slots(0, 8, [])] * 2],
+)
+def test_a_reservation_that_does_not_fit_the_prompt_or_its_pool_moves_no_byte(slots):
+    pair = Pair()
+    send = pair.send
+    pair.send = lambda body: send(replace(body, slots=slots) if isinstance(body, Reserve) else body)
+    request, _ = pair.submit(PROMPT)
+    pair.run(1)
+    assert "the reservation does not" in pair.failure_of(request).message
     assert not pair.prefill.lane.plans and pair.held == (0, 0)
 
 

@@ -69,7 +69,9 @@ def test_the_contract(link):
             else cuda_ipc.open_channel(pool, endpoint)
         )
         moves = [(3, 0), (20, 2), *((source, source + 10) for source in range(5, 14))]
-        first, second = (write(channel, page_ranges(part, PAGE)) for part in (moves[:2], moves[2:]))
+        first, second = (
+            write(channel, page_ranges(*zip(*part, strict=True), PAGE)) for part in (moves[:2], moves[2:])
+        )
         outside = write(channel, [Range(0, (PAGES - 1) * PAGE, 2 * PAGE)])
         assert (first(), second()) == (None, None)
         assert outside() is not None
@@ -83,14 +85,14 @@ def test_the_contract(link):
 
         peer.kill()
         peer.wait()
-        late = write(channel, page_ranges(moves, PAGE))
+        late = write(channel, [Range(0, 0, 8 * PAGE)])
         assert late() is not None or backend == "cuda-ipc"  # whose mapping keeps the memory alive
         channel.close()
-        assert "closed" in write(channel, page_ranges(moves, PAGE))()
+        assert "closed" in write(channel, [Range(0, 0, 8 * PAGE)])()
 
 
 def test_pages_adjacent_on_both_sides_become_one_range():
-    assert page_ranges([(1, 5), (2, 6), (3, 8), (5, 9)], 10) == [(10, 50, 20), (30, 80, 10), (50, 90, 10)]
+    assert page_ranges([1, 2, 3, 5], [5, 6, 8, 9], 10) == [(10, 50, 20), (30, 80, 10), (50, 90, 10)]
 
 
 class TcpPair:

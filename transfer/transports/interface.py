@@ -1,6 +1,7 @@
 """What the hand-off needs from a transport. Transports see byte ranges, never pages."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from ..messages import Endpoint
@@ -15,16 +16,17 @@ class Range(NamedTuple):
     size: int
 
 
-def page_ranges(pages: Iterable[tuple[int, int]], page_bytes: int) -> list[Range]:
-    """From (source page, target page) pairs. Pages adjacent on both sides merge, as each range has a cost."""
-    ranges: list[Range] = []
-    for source_page, target_page in pages:
-        source, target = source_page * page_bytes, target_page * page_bytes
-        if ranges and (last := ranges[-1]).source + last.size == source and last.target + last.size == target:
-            ranges[-1] = last._replace(size=last.size + page_bytes)
-        else:
-            ranges.append(Range(source, target, page_bytes))
-    return ranges
+def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int) -> list[Range]:
+    """Pages adjacent on both sides merge, as each range has a cost."""
+    starts = [
+        index
+        for index in range(len(sources))
+        if index == 0 or sources[index] - sources[index - 1] != 1 or targets[index] - targets[index - 1] != 1
+    ]
+    return [
+        Range(sources[start] * page_bytes, targets[start] * page_bytes, (end - start) * page_bytes)
+        for start, end in pairwise([*starts, len(sources)])
+    ]
 
 
 class Channel(Protocol):
