@@ -144,6 +144,7 @@ class WorkerInfo(Struct, frozen=True):
     max_total_num_tokens: int
     advertise_host: str  # may be a wildcard: see `address.reachable_host`
     token_port: Port
+    cpu_threads: int = 1
     disaggregation_transfer_backend: str | None = None
     disaggregation_bootstrap_port: Port | None = None
     disaggregation_control_port: Port | None = None

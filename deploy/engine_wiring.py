@@ -72,7 +72,8 @@ def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple
     ports = _Ports(settings, backend)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
     threads = settings.engine.cpu_threads or min(torch.get_num_threads(), usable_cores())
-    loaded = load_engine(replace(settings.engine, cpu_threads=threads), cache, reactor.wake, progress)
+    settings = replace(settings, engine=replace(settings.engine, cpu_threads=threads))
+    loaded = load_engine(settings.engine, cache, reactor.wake, progress)
     info = _describe(settings, loaded, ports, backend, boot_id)
     _warn_of_unused_flags(settings, info)
     sides: dict[type, Side] = {}
@@ -165,6 +166,7 @@ def _describe(
         max_total_num_tokens=len(loaded.kv) * layout.page_size,
         advertise_host=bare_host(settings.advertise_host or settings.host),
         token_port=ports.token,
+        cpu_threads=settings.engine.cpu_threads or 1,
         disaggregation_transfer_backend=backend,
         disaggregation_bootstrap_port=ports.bootstrap,
         disaggregation_control_port=ports.control,

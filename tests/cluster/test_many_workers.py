@@ -3,6 +3,7 @@
 from support.clusters import CPU, Cluster, generate, generate_together, greedy, wait_until_empty
 from support.processes import get_json, read_metric, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
+from twostroke.deploy.cores import usable_cores
 
 
 def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny_model):
@@ -12,6 +13,7 @@ def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny
         wait_until(lambda: all(worker["is_healthy"] for worker in get_json(f"{up.url}/workers")["workers"]))
         assert generate_together(up, prompts, 10) == [reference_tokens(model, p, 10) for p in prompts]
         for worker in get_json(f"{up.url}/workers")["workers"]:
+            assert get_json(f"{worker['url']}/server_info")["cpu_threads"] <= -(-usable_cores() // 4)
             sampled = read_metric(worker["url"], "twostroke_generation_tokens_total")
             assert sampled == {"prefill": 12, "decode": 12 * 9}[worker["worker_type"]]
             wait_until(lambda url=worker["url"]: read_metric(url, "twostroke_kv_pages_held") == 0)

@@ -1,0 +1,64 @@
+"""`python compile_kernels.py CAPABILITY`: compiles a step's kernels for a GPU that is not there.
+
+Prints each kernel's name and its bytes of shared memory.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from twostroke.engine.kernels import launch
+
+CAPABILITY, GPU = int(sys.argv[1]), torch.device("cuda", 0)
+
+
+def compile_instead_of_running(self, *args, grid, warmup, run=triton.JITFunction.run, **kwargs):
+    compiled = run(self, *args, grid=grid, warmup=True, **kwargs)
+    print(compiled.name, compiled.metadata.shared)
+
+
+triton.JITFunction.run = compile_instead_of_running
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+    )
+)
+torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
+torch.cuda.get_device_properties = lambda _: SimpleNamespace(
+    major=CAPABILITY // 10, multi_processor_count=132
+)
+launch.overlap = lambda _, on_gpu=launch.overlap: on_gpu(GPU)  # before any kernel's module imports it
+
+
+def main():
+    from twostroke.engine.batch import HostBatch, unpack
+    from twostroke.engine.kernels.draws import DRAW_COLUMNS
+    from twostroke.engine.kernels.gpu import TritonKernels
+    from twostroke.engine.kernels.interface import Rope
+    from twostroke.engine.plan import Plan, Span
+
+    def floats(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    kernels = TritonKernels(GPU, torch.bfloat16, 32, 8, 128)
+    host = HostBatch.of(Plan([Span(0, 900, [0], None), Span(1, 0, [0] * 50, None)]), kernels)
+    batch = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 64), host.sequences)
+    qkv, kv = floats(51, 48, 128), floats(4, 36, 8, 2, 16, 128)[:, 1]
+    kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
+    kernels.attend(qkv, kv, batch)
+    kernels.add_norm(floats(3, 4096), floats(3, 4096), floats(4096), 1e-6)
+    kernels.silu_mul(floats(3, 4096))
+    kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True)
+    for rows in (1, 64):
+        kernels.linear(floats(4096, 1024), floats(4096))(floats(rows, 1024))
+
+
+main()
