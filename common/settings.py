@@ -11,6 +11,7 @@ from .errors import SetupError
 from .messages import Role
 
 DEFAULT_BOOTSTRAP_PORT = 8998
+DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
 Policy = Literal["random", "round_robin", "power_of_two"]
 
@@ -62,7 +63,8 @@ class EngineSettings(Settings):
     page_size: int = setting("Tokens in a KV page; a power of two", 16, low=1, high=256)
     max_total_tokens: int | None = setting("Tokens in the KV pool (default: from free memory)", None, low=2)
     mem_fraction_static: float | None = setting(
-        "Share of the device's memory for weights and KV pool (default: 0.88 of a GPU, 0.5 of the host)",
+        "Share of the device's memory for weights and KV pool "
+        f"(default: {DEFAULT_MEM_FRACTION['cuda']} of a GPU, {DEFAULT_MEM_FRACTION['cpu']} of the host)",
         None,
         low=0.001,
         high=1,

@@ -8,13 +8,11 @@ from typing import Literal
 from ..common.address import ANY_PORT
 from ..common.errors import SetupError
 from ..common.messages import Role
-from ..common.settings import EngineSettings, WorkerSettings
+from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings, WorkerSettings
 from .reports import Gpu
 from .up_settings import UpSettings
 
 GIB = 2**30
-GPU_FRACTION = 0.88
-HOST_FRACTION = 0.5
 GPU_OVERHEAD_BYTES = 3 * GIB  # a worker's CUDA context, graphs and activations, which no share covers
 
 
@@ -60,7 +58,7 @@ def _share_cpu(settings: UpSettings, cores: int) -> list[EngineSettings]:
             engine,
             device="cpu",
             cpu_threads=engine.cpu_threads or max(1, cores // count + (index < cores % count)),
-            mem_fraction_static=(engine.mem_fraction_static or HOST_FRACTION) / count,
+            mem_fraction_static=(engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cpu"]) / count,
         )
         for index in range(count)
     ]
@@ -107,4 +105,4 @@ def _gpu_share(gpu_id: int, gpu: Gpu, workers: int, asked: float | None) -> floa
             f"{free}, and each of its {workers} workers needs about {GPU_OVERHEAD_BYTES // GIB} GiB beyond "
             "its weights and KV pool; free it, start fewer workers, or set --mem-fraction-static"
         )
-    return min(GPU_FRACTION, room_bytes / gpu.total_bytes) / workers
+    return min(DEFAULT_MEM_FRACTION["cuda"], room_bytes / gpu.total_bytes) / workers

@@ -8,11 +8,10 @@ import torch
 
 from ..common.errors import SetupError
 from ..common.kv_layout import KvLayout
-from ..common.settings import EngineSettings
+from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings
 from .models.config import ModelConfig
 from .scheduler import Limits
 
-_DEFAULT_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # graphs, library workspaces, staging
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -64,7 +63,7 @@ def _count_pages(
 ) -> int:
     free, total = _memory(device)
     asked_tokens = settings.max_total_tokens
-    fraction = settings.mem_fraction_static or (1 if asked_tokens else _DEFAULT_FRACTION[device.type])
+    fraction = settings.mem_fraction_static or (1 if asked_tokens else DEFAULT_MEM_FRACTION[device.type])
     fitting = (min(free - scratch_bytes, int(fraction * total)) - weight_bytes) // layout.page_bytes
     if fitting < 1:
         raise SetupError(
