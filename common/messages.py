@@ -50,6 +50,7 @@ class Import(Struct, frozen=True, tag=True):
 
     room: Int63
     bootstrap: Address
+    checksum: bool = False  # verify these pages, whatever the workers' flags say
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -106,6 +107,10 @@ class EngineStats(Struct):
     ] = 0
     kv_pages_quarantined: Annotated[int, Meta(description="Pages that a failed transfer may still touch")] = 0
     kv_transfer_bytes_total: Annotated[int, Meta(description="KV bytes sent or received")] = 0
+    kv_transfer_ranges_total: Annotated[int, Meta(description="Byte ranges that KV pages were sent in")] = 0
+    kv_transfer_seconds_total: Annotated[
+        float, Meta(description="Time with a KV write under way, summed over peers")
+    ] = 0.0
     kv_transfers_failed_total: Annotated[
         int, Meta(description="Hand-offs that failed; not cancelled or refused ones")
     ] = 0
@@ -145,7 +150,9 @@ class WorkerInfo(Struct, frozen=True):
     advertise_host: str  # may be a wildcard: see `address.reachable_host`
     token_port: Port
     cpu_threads: int = 1
+    tp_size: int = 1
     disaggregation_transfer_backend: str | None = None
+    disaggregation_transfer_path: str | None = None  # what the pages travel over
     disaggregation_bootstrap_port: Port | None = None
     disaggregation_control_port: Port | None = None
     disaggregation_transfer_port: Port | None = None

@@ -14,6 +14,7 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
 Policy = Literal["random", "round_robin", "power_of_two"]
+Backend = Literal["tcp", "cuda-ipc", "mooncake", "nixl"]
 
 
 def setting(
@@ -112,9 +113,17 @@ class WorkerSettings(ServerSettings):
     token_port: PortRange = setting("The port, or a range, on which routers reach the engine", ANY_PORT)
     watchdog_timeout: float = setting("Seconds that one step may take before /health fails", 300.0, low=0.1)
     disaggregation_mode: Role = setting("Which phase to run; `null` runs both", "null")
-    disaggregation_transfer_backend: Literal["tcp", "cuda-ipc"] | None = setting(
-        "How KV pages move; the same on both sides (default: tcp)", None
+    disaggregation_transfer_backend: Backend | None = setting(
+        "How KV pages move; the same on both sides "
+        "(default: mooncake, else nixl, where it is installed and there is an RDMA NIC; otherwise tcp)",
+        None,
     )
+    disaggregation_ib_device: str | None = setting(
+        "RDMA NICs: a name, a comma list, or a JSON map from GPU number to those, inline or in a file "
+        "(default: the nearest to each GPU)",
+        None,
+    )
+    require_rdma: bool = setting("Refuse to start unless KV pages move over RDMA", False)
     disaggregation_bootstrap_port: PortRange | None = setting(
         f"Prefill: the bootstrap server's port, or a range (default: {DEFAULT_BOOTSTRAP_PORT} if it is free)",
         None,
@@ -123,7 +132,7 @@ class WorkerSettings(ServerSettings):
         "Prefill: the port, or a range, for hand-off messages", ANY_PORT
     )
     disaggregation_transfer_port: PortRange = setting(
-        "Decode: the port, or a range, on which `tcp` receives pages", ANY_PORT
+        "The port, or a range, on which the transport listens", ANY_PORT
     )
     disaggregation_timeout: float = setting(
         "Seconds without word from the other side after which a hand-off fails", 10.0, low=2

@@ -25,8 +25,9 @@ from ..transfer.messages import (
     Room,
     Slots,
 )
+from ..transfer.ranges import page_ranges
 from ..transfer.receiver import Action, Event, State, step
-from ..transfer.transports.interface import Target, page_ranges
+from ..transfer.transports.interface import Transport
 from .admission import Admission
 from .link import Link, Local
 
@@ -52,7 +53,7 @@ class _Import:
 
 class Importer:
     def __init__(
-        self, scheduler: Scheduler, target: Target, local: Local, vocab_size: int, timeout_s: float
+        self, scheduler: Scheduler, target: Transport, local: Local, vocab_size: int, timeout_s: float
     ) -> None:
         self._scheduler = scheduler
         self._target = target

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Literal
 
 from ..common.address import ANY_PORT
 from ..common.errors import SetupError
 from ..common.messages import Role
-from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings, WorkerSettings
+from ..common.settings import DEFAULT_MEM_FRACTION, Backend, EngineSettings, WorkerSettings
 from .reports import Gpu
 from .up_settings import UpSettings
 
@@ -41,7 +40,7 @@ def plan_workers(
     }
 
 
-def _backend(settings: UpSettings, on_gpus: bool) -> Literal["tcp", "cuda-ipc"]:
+def _backend(settings: UpSettings, on_gpus: bool) -> Backend:
     backend = settings.disaggregation_transfer_backend or ("cuda-ipc" if on_gpus else "tcp")
     if backend == "cuda-ipc" and not on_gpus:
         raise SetupError("cuda-ipc moves pages between GPUs, but the workers would run on the CPU; use tcp")

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,8 +28,8 @@ from ..prefill.peers import Peers
 from ..transfer.bootstrap import Route, serve_bootstrap
 from ..transfer.control import ControlServer, Dialer
 from ..transfer.messages import PROTOCOL_VERSIONS, Identity
-from ..transfer.transports import cuda_ipc, tcp
-from ..transfer.transports.interface import OpenChannel, Target
+from ..transfer.transports.choice import check_backend, default_backend, start_transport
+from ..transfer.transports.interface import Options, Transport
 from .cores import usable_cores
 
 log = logging.getLogger(__name__)
@@ -39,21 +38,16 @@ log = logging.getLogger(__name__)
 class _Ports:
     """Everything is bound before the model loads, so that a taken port fails at once."""
 
-    def __init__(self, settings: WorkerSettings, backend: str | None) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         host = bare_host(settings.host)
         self.token_socket, self.token = sockets.bind_router(host, settings.token_port, "--token-port")
-        self.bootstrap = self.control = self.transfer = None
+        self.bootstrap = self.control = None
         if settings.disaggregation_mode == "prefill":
             self.bootstrap_listener = _listen_for_bootstrap(host, settings.disaggregation_bootstrap_port)
             self.bootstrap = self.bootstrap_listener.getsockname()[1]
             self.control_socket, self.control = sockets.bind_router(
                 host, settings.disaggregation_control_port, "--disaggregation-control-port"
             )
-        if settings.disaggregation_mode == "decode" and backend == "tcp":
-            self.transfer_listener = listen(
-                host, settings.disaggregation_transfer_port, "--disaggregation-transfer-port"
-            )
-            self.transfer = self.transfer_listener.getsockname()[1]
 
 
 def _listen_for_bootstrap(host: str, ports: PortRange | None) -> socket.socket:
@@ -66,23 +60,34 @@ def _listen_for_bootstrap(host: str, ports: PortRange | None) -> socket.socket:
 
 def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple[EngineLoop, WorkerInfo]:
     role, boot_id, reactor = settings.disaggregation_mode, new_boot_id(), Reactor()
-    backend = None if role == "null" else settings.disaggregation_transfer_backend or "tcp"
-    if backend == "cuda-ipc" and choose_device(settings.engine).type != "cuda":
-        raise SetupError("the cuda-ipc backend needs a GPU, and this worker runs on the CPU; use tcp")
-    ports = _Ports(settings, backend)
+    backend = None if role == "null" else settings.disaggregation_transfer_backend or default_backend()
+    options = Options(
+        receives=role == "decode",
+        name=boot_id,
+        host=bare_host(settings.host),
+        advertised_host=bare_host(settings.advertise_host or settings.host),
+        ports=settings.disaggregation_transfer_port,
+        stall_timeout_s=settings.disaggregation_timeout,
+        ib_device=settings.disaggregation_ib_device,
+        require_rdma=settings.require_rdma,
+    )
+    if backend is not None:
+        check_backend(backend, choose_device(settings.engine).type == "cuda", options)
+    ports = _Ports(settings)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
     threads = settings.engine.cpu_threads or min(torch.get_num_threads(), usable_cores())
     settings = replace(settings, engine=replace(settings.engine, cpu_threads=threads))
     loaded = load_engine(settings.engine, cache, reactor.wake, progress)
-    info = _describe(settings, loaded, ports, backend, boot_id)
+    transport = None if backend is None else start_transport(backend, loaded.kv, options)
+    info = _describe(settings, loaded, ports, backend, transport, boot_id)
     _warn_of_unused_flags(settings, info)
     sides: dict[type, Side] = {}
-    if backend is not None:
+    if backend is not None and transport is not None:
         identity = Identity(PROTOCOL_VERSIONS, backend, loaded.fingerprint)
         if role == "prefill":
-            sides[Export] = _sending_side(settings, loaded, ports, info, identity, reactor)
+            sides[Export] = _sending_side(settings, loaded, ports, transport, info, identity, reactor)
         else:
-            sides[Import] = _receiving_side(settings, loaded, ports, info, identity, reactor)
+            sides[Import] = _receiving_side(settings, loaded, transport, info, identity, reactor)
     token_socket = TokenSocket(ports.token_socket)
     loop = EngineLoop(
         loaded.engine, sides, token_socket, reactor, time.monotonic, settings, boot_id, info.vocab_size
@@ -102,17 +107,15 @@ def _sending_side(
     settings: WorkerSettings,
     loaded: LoadedEngine,
     ports: _Ports,
+    transport: Transport,
     info: WorkerInfo,
     identity: Identity,
     reactor: Reactor,
 ) -> Exporter:
     assert ports.control is not None
     timeout_s = settings.disaggregation_timeout
-    open_channel: OpenChannel = partial(tcp.open_channel, loaded.kv, timeout_s)
-    if identity.backend == "cuda-ipc":
-        open_channel = partial(cuda_ipc.open_channel, loaded.kv)
     control = ControlServer(ports.control_socket, info.boot_id)
-    peers = Peers(identity, open_channel, control.send, time.monotonic, timeout_s)
+    peers = Peers(identity, transport.open, control.send, time.monotonic, timeout_s)
     layout = loaded.fingerprint.layout
     exporter = Exporter(loaded.engine.scheduler, layout, peers, reactor.post, time.monotonic, timeout_s)
     control.listen(reactor, exporter.receive)
@@ -125,25 +128,26 @@ def _sending_side(
 def _receiving_side(
     settings: WorkerSettings,
     loaded: LoadedEngine,
-    ports: _Ports,
+    transport: Transport,
     info: WorkerInfo,
     identity: Identity,
     reactor: Reactor,
 ) -> Importer:
     timeout_s = settings.disaggregation_timeout
-    target: Target
-    if identity.backend == "cuda-ipc":
-        target = cuda_ipc.CudaIpcTarget(loaded.kv)
-    else:
-        target = tcp.TcpTarget(loaded.kv, ports.transfer_listener, info.advertise_host, timeout_s)
-    local = Local(identity, target.endpoint, Dialer(info.boot_id, reactor), time.monotonic)
-    return Importer(loaded.engine.scheduler, target, local, info.vocab_size, timeout_s)
+    local = Local(identity, transport.endpoint, Dialer(info.boot_id, reactor), time.monotonic)
+    return Importer(loaded.engine.scheduler, transport, local, info.vocab_size, timeout_s)
 
 
 def _describe(
-    settings: WorkerSettings, loaded: LoadedEngine, ports: _Ports, backend: str | None, boot_id: str
+    settings: WorkerSettings,
+    loaded: LoadedEngine,
+    ports: _Ports,
+    backend: str | None,
+    transport: Transport | None,
+    boot_id: str,
 ) -> WorkerInfo:
     layout, model_path = loaded.fingerprint.layout, settings.engine.model_path
+    address = transport.endpoint.address if transport else None
     tokenizer_path = settings.tokenizer_path or model_path
     return WorkerInfo(
         version=__version__,
@@ -170,5 +174,6 @@ def _describe(
         disaggregation_transfer_backend=backend,
         disaggregation_bootstrap_port=ports.bootstrap,
         disaggregation_control_port=ports.control,
-        disaggregation_transfer_port=ports.transfer,
+        disaggregation_transfer_port=address.port if address else None,
+        disaggregation_transfer_path=transport.path if transport else None,
     )

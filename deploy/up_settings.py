@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..common.address import ANY_PORT, PortRange
 from ..common.errors import SetupError
-from ..common.settings import Policy, RouterSettings, WorkerSettings, flag_of, setting
+from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings, flag_of, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class UpSettings(WorkerSettings):
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "Least severity that the workers and the router log", "warning"
     )
-    disaggregation_transfer_backend: Literal["tcp", "cuda-ipc"] | None = setting(
+    disaggregation_transfer_backend: Backend | None = setting(
         "How KV pages move (default: cuda-ipc on GPUs, tcp on the CPU)", None
     )
     disaggregation_bootstrap_port: PortRange = setting(

@@ -25,8 +25,9 @@ from ..transfer.messages import (
     Reserve,
     Room,
 )
+from ..transfer.ranges import page_ranges
 from ..transfer.sender import Action, Event, State, step
-from ..transfer.transports.interface import REVOKED, page_ranges
+from ..transfer.transports.interface import REVOKED
 from .peers import Peers
 
 log = logging.getLogger(__name__)
@@ -246,7 +247,7 @@ class Exporter:
         export.pages_sent += len(pages)
         ranges = page_ranges(pages, targets, layout.page_bytes)
         self._peers.known[export.peer].channel.write(
-            reserve.ticket, ranges, lambda error: self._post(partial(self._settled, export, pages, error))
+            reserve.ticket, ranges, lambda out: self._post(partial(self._settled, export, pages, out.error))
         )
 
     def _settled(self, export: _Export, pages: list[int], error: str | None) -> None:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..transfer.messages import Body, Heartbeat, Hello, Identity, Room, misfit
-from ..transfer.transports.interface import Channel, OpenChannel
+from ..transfer.messages import Body, Endpoint, Heartbeat, Hello, Identity, Room, misfit
+from ..transfer.transports.interface import Channel
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Peers:
     def __init__(
         self,
         identity: Identity,
-        open_channel: OpenChannel,
+        open_channel: Callable[[Endpoint], Channel],
         send: Callable[[str, Body], bool],
         clock: Callable[[], float],
         timeout_s: float,

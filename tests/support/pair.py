@@ -16,7 +16,7 @@ from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
 from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.messages import Body, Endpoint, Identity
-from twostroke.transfer.transports.interface import REVOKED
+from twostroke.transfer.transports.interface import REVOKED, Outcome
 
 from .stand_ins import PAGE_SIZE, VOCAB_SIZE, stand_in_engine
 
@@ -123,12 +123,12 @@ class Pair:
     def write(self, ticket, ranges, settled):
         def land():
             if self._revocable and ticket not in self._tickets:
-                return settled(REVOKED)
+                return settled(Outcome(REVOKED))
             for source, target, size in ranges:
                 for offset in range(0, size, LAYOUT.page_bytes):
                     page = self.prefill.lane.memory[(source + offset) // LAYOUT.page_bytes]
                     self.decode.lane.memory[(target + offset) // LAYOUT.page_bytes][:] = page
-            return settled(None)
+            return settled(Outcome())
 
         self.writes.append(land)
 

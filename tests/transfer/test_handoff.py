@@ -11,6 +11,7 @@ from twostroke.common.messages import Failure
 from twostroke.decode.importer import GRACE_S
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
+from twostroke.transfer.transports.interface import Outcome
 
 PROMPT = list(range(30))  # eight pages, the last one partly full
 
@@ -217,7 +218,9 @@ def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
 
 def test_a_failed_write_ends_in_a_counted_error():
     pair = Pair(revocable=True)
-    pair.write = lambda ticket, ranges, settled: pair.writes.append(lambda: settled("the cable was cut"))
+    pair.write = lambda ticket, ranges, settled: pair.writes.append(
+        lambda: settled(Outcome("the cable was cut"))
+    )
     request, _ = pair.submit(PROMPT)
     pair.run(1)
     assert "the cable was cut" in pair.failure_of(request).message

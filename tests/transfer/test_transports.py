@@ -12,23 +12,21 @@ import torch
 
 from support.processes import wait_until
 from support.relay import Relay
-from twostroke.common.address import ANY_PORT, Address, listen
+from twostroke.common.address import Address
 from twostroke.transfer.messages import Endpoint
-from twostroke.transfer.transports import cuda_ipc, tcp
-from twostroke.transfer.transports.interface import REVOKED, Range, page_ranges
+from twostroke.transfer.ranges import page_ranges
+from twostroke.transfer.transports.choice import start_transport
+from twostroke.transfer.transports.interface import REVOKED, Options, Range
 
 PAGE, PAGES, TICKET = 2**20, 24, 7
 PEER = """
 import sys, msgspec, torch
-from twostroke.common.address import ANY_PORT, listen
-from twostroke.transfer.transports import cuda_ipc, tcp
+from twostroke.transfer.transports.choice import start_transport
+from twostroke.transfer.transports.interface import Options
 backend, device, host, pages, page, ticket = *sys.argv[1:4], *map(int, sys.argv[4:])
 pool = torch.zeros(pages, page, dtype=torch.uint8, device=device)
 pool.sum().item()
-if backend == "tcp":
-    target = tcp.TcpTarget(pool, listen(host, ANY_PORT, ""), host, 10)
-else:
-    target = cuda_ipc.CudaIpcTarget(pool)
+target = start_transport(backend, pool, Options(receives=True, name="peer", host=host, advertised_host=host))
 target.allow(ticket, [(0, pool.nbytes)])
 print(msgspec.json.encode(target.endpoint).decode(), flush=True)
 for _ in sys.stdin:
@@ -43,6 +41,11 @@ LINKS = [
 ]
 
 
+def options(receives, timeout_s=10):
+    host = "127.0.0.1"
+    return Options(receives=receives, name="us", host=host, advertised_host=host, stall_timeout_s=timeout_s)
+
+
 def random_pool(device="cpu"):
     generator = torch.Generator().manual_seed(0)
     return torch.randint(1, 256, (PAGES, PAGE), dtype=torch.uint8, generator=generator).to(device)
@@ -52,7 +55,7 @@ def write(channel, ranges, ticket=TICKET):
     """Starts a write, and gives a function that waits for its error, or None."""
     outcome = queue.SimpleQueue()
     channel.write(ticket, ranges, outcome.put)
-    return lambda: outcome.get(timeout=60)
+    return lambda: outcome.get(timeout=60).error
 
 
 @pytest.mark.parametrize("link", LINKS, ids=str)
@@ -63,11 +66,7 @@ def test_the_contract(link):
     command = [sys.executable, "-c", PEER, *link, *map(str, (PAGES, PAGE, TICKET))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
         endpoint = msgspec.json.decode(peer.stdout.readline(), type=Endpoint)
-        channel = (
-            tcp.open_channel(pool, 10, endpoint)
-            if backend == "tcp"
-            else cuda_ipc.open_channel(pool, endpoint)
-        )
+        channel = start_transport(backend, pool, options(False)).open(endpoint)
         moves = [(3, 0), (20, 2), *((source, source + 10) for source in range(5, 14))]
         first, second = (
             write(channel, page_ranges(*zip(*part, strict=True), PAGE)) for part in (moves[:2], moves[2:])
@@ -98,13 +97,13 @@ def test_pages_adjacent_on_both_sides_become_one_range():
 class TcpPair:
     def __init__(self, stack, timeout_s=10):
         self.source, self.pool = random_pool(), torch.zeros(PAGES, PAGE, dtype=torch.uint8)
-        self.target = tcp.TcpTarget(self.pool, listen("127.0.0.1", ANY_PORT, ""), "127.0.0.1", 60)
+        self.target = start_transport("tcp", self.pool, options(True, 60))
         self.relay = stack.enter_context(
             contextlib.closing(Relay(("127.0.0.1", self.target.endpoint.address.port)))
         )
         endpoint = Endpoint(self.pool.nbytes, Address("127.0.0.1", self.relay.port))
         self.channel = stack.enter_context(
-            contextlib.closing(tcp.open_channel(self.source, timeout_s, endpoint))
+            contextlib.closing(start_transport("tcp", self.source, options(False, timeout_s)).open(endpoint))
         )
         self.target.allow(TICKET, [(0, 8 * PAGE)])
 

@@ -8,16 +8,22 @@ from torch import Tensor
 from ...common.errors import SetupError
 from ..messages import Endpoint
 from . import cuda_driver
-from .interface import Channel, Range
+from .interface import Channel, Options, Range
 from .threaded import ThreadedChannel
 
 _DETAILS = struct.Struct(f"<{cuda_driver.HANDLE_BYTES}sQ")  # the allocation's handle, the pool's offset in it
 
 
-class CudaIpcTarget:
+class CudaIpcTransport:
     """A mapping cannot be taken back, so only the writer's word or its end fences a write."""
 
-    def __init__(self, pool: Tensor) -> None:
+    path = "cuda-ipc"
+
+    def __init__(self, pool: Tensor, options: Options) -> None:
+        self.endpoint = Endpoint(pool.nbytes)
+        self._pool = pool
+        if not options.receives:
+            return
         try:
             self.endpoint = Endpoint(pool.nbytes, details=_DETAILS.pack(*cuda_driver.share(pool.data_ptr())))
         except OSError as error:
@@ -26,15 +32,14 @@ class CudaIpcTarget:
                 "expandable_segments, turn that off, or else use the tcp backend"
             ) from None
 
+    def open(self, endpoint: Endpoint) -> Channel:
+        return ThreadedChannel(_IpcWriter(self._pool, endpoint))
+
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         """The whole pool is mapped already."""
 
     def revoke(self, ticket: int) -> bool:
         return False
-
-
-def open_channel(pool: Tensor, endpoint: Endpoint) -> Channel:
-    return ThreadedChannel(_IpcWriter(pool, endpoint))
 
 
 class _IpcWriter:

@@ -1,9 +1,10 @@
 """What the hand-off needs from a transport. Transports see byte ranges, never pages."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ...common.address import ANY_PORT, PortRange
 from ..messages import Endpoint
 
 # The reason for a write that the peer had revoked. That is no fault of the transfer's own.
@@ -16,39 +17,50 @@ class Range(NamedTuple):
     size: int
 
 
-def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int) -> list[Range]:
-    """Pages adjacent on both sides merge, as each range has a cost."""
-    starts = [
-        index
-        for index in range(len(sources))
-        if index == 0 or sources[index] - sources[index - 1] != 1 or targets[index] - targets[index - 1] != 1
-    ]
-    return [
-        Range(sources[start] * page_bytes, targets[start] * page_bytes, (end - start) * page_bytes)
-        for start, end in pairwise([*starts, len(sources)])
-    ]
+class Outcome(NamedTuple):
+    error: str | None = None  # None if every byte landed
+    # The source is not read any more, and nothing lands once the receiver has revoked the ticket.
+    settled: bool = True
+
+
+Report = Callable[[Outcome], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    receives: bool  # peers write into this pool; otherwise it is only read
+    name: str  # of one life of one rank
+    host: str  # to listen on; may be a wildcard
+    advertised_host: str  # that peers dial; may be a wildcard too
+    ports: PortRange = ANY_PORT
+    stall_timeout_s: float = 10.0
+    ib_device: str | None = None  # as the user gave it
+    require_rdma: bool = False
 
 
 class Channel(Protocol):
     """Writes from our pool into one peer's. No call blocks, and a slow peer delays no other."""
 
-    def write(self, ticket: int, ranges: list[Range], settled: Callable[[str | None], None]) -> None:
-        """Calls `settled` once, on any thread, with None if every byte landed or else with the reason.
+    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+        """Reports, on any thread, one settled outcome. A failure that has not settled may come before it.
 
-        From then on the source is not read, and nothing lands after a `revoke` of the ticket.
+        A write that cannot be cancelled settles only when it completes, or after `forget`.
         """
 
     def close(self) -> None:
-        """Settles what is left as soon as it safely can, and then lets go of the peer's resources."""
+        """Starts nothing more, settles what it safely can, and then lets go of the peer's resources."""
+
+    def forget(self) -> None:
+        """Follows `close`, once the peer's process is known to have ended. Settles every write."""
 
 
-OpenChannel = Callable[[Endpoint], Channel]
+class Transport(Protocol):
+    """One rank's pool, as a source or as a target. It lasts as long as the process."""
 
-
-class Target(Protocol):
-    """Lets peers write into our pool."""
-
+    path: str  # what the bytes travel over: "rdma", "nvlink", "cuda-ipc" or "tcp"
     endpoint: Endpoint
+
+    def open(self, endpoint: Endpoint) -> Channel: ...
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         """Takes (offset, size) pairs in rising order."""

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...common.address import Address
+from ...common.address import Address, listen
 from ..messages import Endpoint
-from .interface import Channel, Range
+from .interface import Channel, Options, Range
 from .threaded import ThreadedChannel
 from .window import PIECE_BYTES, Window, pieces
 
@@ -49,10 +49,6 @@ def _send(sock: socket.socket, data: memoryview) -> None:
     """Unlike `sendall`, times out only when nothing moves."""
     while data:
         data = data[sock.send(data) :]
-
-
-def open_channel(pool: Tensor, stall_timeout_s: float, endpoint: Endpoint) -> Channel:
-    return ThreadedChannel(_TcpWriter(pool, endpoint.address, stall_timeout_s))
 
 
 class _TcpWriter:
@@ -122,16 +118,22 @@ class _Grant:
         return index >= 0 and offset + size <= sum(self.extents[index])
 
 
-class TcpTarget:
-    def __init__(
-        self, pool: Tensor, listener: socket.socket, advertised_host: str, stall_timeout_s: float
-    ) -> None:
-        self.endpoint = Endpoint(pool.nbytes, Address(advertised_host, listener.getsockname()[1]))
+class TcpTransport:
+    path = "tcp"
+
+    def __init__(self, pool: Tensor, options: Options) -> None:
+        self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        self._timeout_s = stall_timeout_s
+        self._timeout_s = options.stall_timeout_s
         self._grants: dict[int, _Grant] = {}
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
-        threading.Thread(target=self._accept, args=(listener,), name="kv-listener", daemon=True).start()
+        if options.receives:
+            listener = listen(options.host, options.ports, "--disaggregation-transfer-port")
+            self.endpoint = Endpoint(pool.nbytes, Address(options.advertised_host, listener.getsockname()[1]))
+            threading.Thread(target=self._accept, args=(listener,), name="kv-listener", daemon=True).start()
+
+    def open(self, endpoint: Endpoint) -> Channel:
+        return ThreadedChannel(_TcpWriter(self._pool, endpoint.address, self._timeout_s))
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         self._grants[ticket] = _Grant(extents)

@@ -2,12 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-from .interface import REVOKED, Range
+from .interface import REVOKED, Outcome, Range, Report
 
 log = logging.getLogger(__name__)
 
@@ -34,34 +33,37 @@ class ThreadedChannel:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._closed = False
-        self._queue: SimpleQueue[tuple[int, list[Range], Callable[[str | None], None]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[int, list[Range], Report] | None] = SimpleQueue()
         threading.Thread(target=self._run, name="kv-writer", daemon=True).start()
 
-    def write(self, ticket: int, ranges: list[Range], settled: Callable[[str | None], None]) -> None:
+    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
         if self._closed:
-            settled(_CLOSED)
+            report(Outcome(_CLOSED))
         else:
-            self._queue.put((ticket, ranges, settled))
+            self._queue.put((ticket, ranges, report))
 
     def close(self) -> None:
         self._closed = True
         self._queue.put(None)
         self._writer.interrupt()
 
+    def forget(self) -> None:
+        """Closing has settled every write."""
+
     def _run(self) -> None:
         with suppress(Exception):  # the first write tries again, and has somebody to tell
             self._writer.connect()
         failure, doomed = None, 0
         while job := self._queue.get():
-            ticket, ranges, settled = job
+            ticket, ranges, report = job
             if self._closed or doomed:
                 doomed = max(0, doomed - 1)
-                settled(failure or _CLOSED)
+                report(Outcome(failure or _CLOSED))
                 continue
             failure = self._attempt(ticket, ranges)
             if failure not in (None, REVOKED):
                 doomed = self._queue.qsize()  # or each would wait out its own time-out on the same dead link
-            settled(failure)
+            report(Outcome(failure))
         self._writer.disconnect()
 
     def _attempt(self, ticket: int, ranges: list[Range]) -> str | None:
