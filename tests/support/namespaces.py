@@ -1,0 +1,117 @@
+"""Test hosts on one machine: private network namespaces, alone or joined by an IPv6-only link.
+
+They need root. Only open descriptors hold them, so nothing outlives the test's processes, however those end.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+LINK = "link0"  # the interface's name at both ends
+
+_CLONE_FS, _CLONE_NEWNS, _CLONE_NEWNET = 0x200, 0x20000, 0x40000000
+_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_KINDS = ("net", "mnt")
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name, *arguments):
+    if getattr(_libc, name)(*arguments):
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}; network namespaces need root with CAP_SYS_ADMIN")
+
+
+def _open_current():
+    return [os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY) for kind in _KINDS]
+
+
+def _create():
+    """Moves the calling thread for good."""
+    _call("unshare", _CLONE_NEWNET | _CLONE_NEWNS)
+    _call("mount", None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None)
+    # UCX finds interfaces in sysfs, which shows those of the namespace that mounted it.
+    _call("mount", b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None)
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    return _open_current()
+
+
+def _switch(descriptors):
+    folder = os.getcwd()
+    _call("unshare", _CLONE_FS)  # threads that share a working folder cannot change their mounts
+    for descriptor in descriptors:
+        _call("setns", descriptor, 0)
+    os.chdir(folder)
+
+
+class Namespace:
+    def __init__(self, descriptors):
+        self._descriptors = descriptors
+        self.path = f"/proc/{os.getpid()}/fd/{descriptors[0]}"
+        self.host = "127.0.0.1"  # in a linked pair, this end's IPv6 address
+
+    @property
+    def prefix(self):
+        """Put before a command. Each step replaces the last, so the pid is the command's own."""
+        mount = 'mount -t sysfs sysfs /sys && exec "$@"'
+        return ("nsenter", f"--net={self.path}", "unshare", "--mount", "sh", "-c", mount, "sh")
+
+    @contextlib.contextmanager
+    def entered(self):
+        """The calling thread is inside for the block. Sockets, threads and processes made there stay."""
+        outside = _open_current()
+        try:
+            _switch(self._descriptors)
+            yield self
+        finally:
+            _switch(outside)
+            for descriptor in outside:
+                os.close(descriptor)
+
+    def run(self, *command):
+        with self.entered():
+            result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        assert result.returncode == 0, f"{command}: {result.stderr}"
+        return result.stdout
+
+    def shape(self, bytes_per_s):
+        """Limits what this end sends over the link. None lifts the limit."""
+        if bytes_per_s is None:
+            self.run("tc", "qdisc", "replace", "dev", LINK, "root", "pfifo")
+            return
+        burst = max(2**17, int(bytes_per_s / 250))  # a whole offloaded segment, and a timer tick's worth
+        limit = ("rate", f"{int(bytes_per_s * 8)}bit", "burst", burst, "limit", 2**24)
+        self.run("tc", "qdisc", "replace", "dev", LINK, "root", "tbf", *limit)
+
+
+@contextlib.contextmanager
+def private():
+    """A namespace with only loopback, for IPv4 and IPv6."""
+    with ThreadPoolExecutor(1) as thread:
+        descriptors = thread.submit(_create).result()
+    try:
+        yield Namespace(descriptors)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def linked_pair():
+    """Two namespaces that reach each other at their `host`, and have no IPv4 but loopback."""
+    with private() as near, private() as far:
+        near.run("ip", "link", "add", LINK, "type", "veth", "peer", "name", LINK, "netns", far.path)
+        for number, end in enumerate((near, far), 1):
+            end.host = f"fd00:2::{number}"
+            end.run("ip", "link", "set", LINK, "addrgenmode", "none")  # a link-local address would need DAD
+            end.run("ip", "address", "add", f"{end.host}/64", "dev", LINK, "nodad")
+            end.run("ip", "link", "set", LINK, "up")
+        for end in (near, far):
+            end.run("ip", "link", "show", LINK)  # asking makes the kernel notice the carrier at once
+        yield near, far
