@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import re
 import socket
 from typing import Annotated, Self
 
@@ -11,12 +12,29 @@ from .errors import SetupError
 
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
+_HOST_NAME = re.compile(r"[A-Za-z0-9_.-]{1,255}")
+
 
 class Address(msgspec.Struct, frozen=True):
     """A host, without brackets, and a port."""
 
     host: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
     port: Port
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads `HOST:PORT` or `[IPV6]:PORT`."""
+        written, _, port = text.rpartition(":")
+        host = bare_host(written)
+        if not (port.isascii() and port.isdigit() and 1 <= int(port) <= 65535):
+            raise ValueError(
+                f"{text!r} must end in a port from 1 to 65535, as in 10.0.0.1:5000 or [::1]:5000"
+            )
+        if not (_is_ipv6(host) if host != written else _HOST_NAME.fullmatch(host)):
+            raise ValueError(
+                f"{text!r} must start with a name, an IPv4 address or an IPv6 address in brackets"
+            )
+        return cls(host, int(port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -52,6 +70,13 @@ ANY_PORT = PortRange()
 def bare_host(host: str) -> str:
     """Takes the brackets off an IPv6 address."""
     return host[1:-1] if host.startswith("[") and host.endswith("]") else host
+
+
+def _is_ipv6(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).version == 6
+    except ValueError:
+        return False
 
 
 def is_wildcard(host: str) -> bool:

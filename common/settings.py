@@ -6,7 +6,7 @@ A field's flag is its name with dashes. A field that is itself a settings class 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
-from .address import ANY_PORT, PortRange
+from .address import ANY_PORT, Address, PortRange
 from .errors import SetupError
 from .messages import Role
 
@@ -54,7 +54,22 @@ class EngineSettings(Settings):
         "`dummy` uses seeded random weights and needs none on disk", "auto"
     )
     device: Literal["auto", "cpu", "cuda"] = setting("`auto` takes a GPU if there is one", "auto")
-    base_gpu_id: int = setting("Which of the visible GPUs to use", 0, low=0)
+    base_gpu_id: int = setting("The first of the visible GPUs to use", 0, low=0)
+    gpu_id_step: int = setting(
+        "The distance from one rank's GPU to the next; 0 makes all ranks share one GPU, over gloo", 1, low=0
+    )
+    tp_size: int = setting(
+        "Ranks that the model is split over (tensor parallelism), on all hosts together",
+        1,
+        aliases=("--tensor-parallel-size", "--tp"),
+        low=1,
+        high=64,
+    )
+    nnodes: int = setting("Hosts that the ranks are spread over", 1, low=1, high=64)
+    node_rank: int = setting("Which of those hosts this is; host 0 takes the requests", 0, low=0)
+    dist_init_addr: Address | None = setting(
+        "Where the ranks meet, on host 0: `HOST:PORT` or `[IPV6]:PORT`", None
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "`auto` is float32 on the CPU and the checkpoint's type on a GPU", "auto"
     )
@@ -90,6 +105,12 @@ class EngineSettings(Settings):
             raise SetupError(f"--page-size must be a power of two, not {self.page_size}")
         if self.chunked_prefill_size == 0:
             raise SetupError("--chunked-prefill-size must be positive, or -1 to turn chunking off, not 0")
+        if self.tp_size % self.nnodes:
+            raise SetupError(f"--tp-size {self.tp_size} must be a multiple of --nnodes {self.nnodes}")
+        if self.node_rank >= self.nnodes:
+            raise SetupError(f"--node-rank {self.node_rank} must be less than --nnodes {self.nnodes}")
+        if self.nnodes > 1 and self.dist_init_addr is None:
+            raise SetupError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, an address of host 0")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +154,9 @@ class WorkerSettings(ServerSettings):
     )
     disaggregation_transfer_port: PortRange = setting(
         "The port, or a range, on which the transport listens", ANY_PORT
+    )
+    disaggregation_enable_kv_checksum: bool = setting(
+        "Verify the KV pages that landed against a checksum of those that were sent", False
     )
     disaggregation_timeout: float = setting(
         "Seconds without word from the other side after which a hand-off fails", 10.0, low=2

@@ -7,7 +7,7 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
-from ..common.address import bare_host
+from ..common.address import Address, bare_host
 from ..common.errors import SetupError
 from ..common.settings import Settings, WorkerUrl, flag_of
 
@@ -87,7 +87,7 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
         return {"type": _explained(_finite), "metavar": "X"}
     if kind is str:
         return {"type": _explained(_host if declared.name.endswith("host") else _text), "metavar": "TEXT"}
-    return {"type": _explained(kind.parse), "metavar": "N[-N]"}
+    return {"type": _explained(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}
 
 
 def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:

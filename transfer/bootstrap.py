@@ -8,8 +8,9 @@ import asyncio
 import errno
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from typing import Annotated, TypeVar
 
 import aiohttp
 import msgspec
@@ -23,6 +24,21 @@ from .messages import Identity
 _LOOKUP_TIMEOUT_S = 5.0
 _MAX_ROUTE_BYTES = 65_536
 
+T = TypeVar("T")
+
+
+class Witness(msgspec.Struct, frozen=True):
+    """Where to ask whether one more process that writes pages has ended."""
+
+    address: Address
+    boot_id: Id
+
+
+class _BootId(msgspec.Struct, frozen=True):
+    """The body of `GET /boot_id`."""
+
+    boot_id: Id
+
 
 class Route(msgspec.Struct, frozen=True):
     """The body of `GET /route`."""
@@ -32,6 +48,7 @@ class Route(msgspec.Struct, frozen=True):
     rank_ip: str  # of the control socket
     rank_port: Port
     seen_host: str = ""  # where the asker came from, for one that listens on every interface
+    witnesses: Annotated[list[Witness], msgspec.Meta(max_length=64)] = msgspec.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -50,20 +67,35 @@ def serve_bootstrap(listener: socket.socket, route: Route) -> None:
     """Answers on a thread of its own until the process ends."""
 
     async def get_route(request: web.Request) -> web.Response:
-        body = msgspec.json.encode(msgspec.structs.replace(route, seen_host=_unmapped(request.remote or "")))
-        return web.Response(body=body, content_type="application/json")
+        return _json(msgspec.structs.replace(route, seen_host=_unmapped(request.remote or "")))
+
+    _serve(listener, route.boot_id, web.get("/route", get_route))
+
+
+def serve_witness(listener: socket.socket, boot_id: str) -> None:
+    """A bootstrap server without a route: it shows only that this process has not ended."""
+    _serve(listener, boot_id)
+
+
+def _serve(listener: socket.socket, boot_id: str, *routes: web.RouteDef) -> None:
+    async def get_boot_id(_: web.Request) -> web.Response:
+        return _json(_BootId(boot_id))
 
     async def get_health(_: web.Request) -> web.Response:
         return web.Response(text="OK")
 
     async def start() -> None:
         app = web.Application()
-        app.add_routes([web.get("/route", get_route), web.get("/health", get_health)])
+        app.add_routes([*routes, web.get("/boot_id", get_boot_id), web.get("/health", get_health)])
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
 
     asyncio.run_coroutine_threadsafe(start(), _background_loop()).result()
+
+
+def _json(body: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
 
 def _unmapped(host: str) -> str:
@@ -72,27 +104,62 @@ def _unmapped(host: str) -> str:
 
 
 class BootstrapClient:
+    """Each method calls `done` once, on another thread."""
+
     def __init__(self) -> None:
         self._loop = _background_loop()
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
-        """Calls `done` once, on another thread. The route's `rank_ip` is then an IP address."""
-        future = asyncio.run_coroutine_threadsafe(self._fetch(address), self._loop)
+        """The route's `rank_ip` and its witnesses' hosts are then IP addresses."""
+        self._start(self._fetch_route(address), done)
+
+    def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
+        """True only on proof: the port refuses the connection, or answers with another boot id."""
+
+        def judge(found: _BootId | NoRoute) -> None:
+            done(found.refused if isinstance(found, NoRoute) else found.boot_id != boot_id)
+
+        self._start(self._fetch_boot_id(address), judge)
+
+    def _start(self, fetch: Coroutine[None, None, T], done: Callable[[T | NoRoute], None]) -> None:
+        future = asyncio.run_coroutine_threadsafe(_or_no_route(fetch), self._loop)
         future.add_done_callback(lambda finished: done(finished.result()))
 
-    async def _fetch(self, address: Address) -> Route | NoRoute:
-        try:
-            async with asyncio.timeout(_LOOKUP_TIMEOUT_S), aiohttp.ClientSession() as session:
-                ip = await asyncio.to_thread(resolve, address.host)
-                async with session.get(
-                    f"{Address(ip, address.port).url}/route", allow_redirects=False
-                ) as reply:
-                    if reply.status != 200 or not 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
-                        return NoRoute(f"it answered with status {reply.status} and no route")
-                    route = msgspec.json.decode(await reply.read(), type=Route)
-                rank_ip = await asyncio.to_thread(resolve, reachable_host(route.rank_ip, ip))
-                return msgspec.structs.replace(route, rank_ip=rank_ip)
-        except TimeoutError:
-            return NoRoute(f"it did not answer within {_LOOKUP_TIMEOUT_S:g} s")
-        except (aiohttp.ClientError, OSError, SetupError, msgspec.DecodeError, ValueError) as error:
-            return NoRoute(str(error), refused=getattr(error, "errno", None) == errno.ECONNREFUSED)
+    async def _fetch_route(self, address: Address) -> Route:
+        server = await self._resolved(address)
+        route = await _get(server, "/route", Route)
+
+        async def seen_from_here(advertised: Address) -> Address:
+            return await self._resolved(
+                Address(reachable_host(advertised.host, server.host), advertised.port)
+            )
+
+        control = await seen_from_here(Address(route.rank_ip, route.rank_port))
+        witnesses = [Witness(await seen_from_here(each.address), each.boot_id) for each in route.witnesses]
+        return msgspec.structs.replace(route, rank_ip=control.host, witnesses=witnesses)
+
+    async def _fetch_boot_id(self, address: Address) -> _BootId:
+        return await _get(await self._resolved(address), "/boot_id", _BootId)
+
+    async def _resolved(self, address: Address) -> Address:
+        return Address(await asyncio.to_thread(resolve, address.host), address.port)
+
+
+async def _get(server: Address, path: str, kind: type[T]) -> T:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.get(server.url + path, allow_redirects=False) as reply,
+    ):
+        if reply.status != 200 or not 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
+            raise SetupError(f"it answered with status {reply.status} and no route")
+        return msgspec.json.decode(await reply.read(), type=kind)
+
+
+async def _or_no_route(fetch: Coroutine[None, None, T]) -> T | NoRoute:
+    try:
+        async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+            return await fetch
+    except TimeoutError:
+        return NoRoute(f"it did not answer within {_LOOKUP_TIMEOUT_S:g} s")
+    except (aiohttp.ClientError, OSError, SetupError, msgspec.DecodeError, ValueError) as error:
+        return NoRoute(str(error), refused=getattr(error, "errno", None) == errno.ECONNREFUSED)

@@ -86,6 +86,9 @@ class Dialer:
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
         self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
 
+    def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
+        self._client.has_ended(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))
+
     def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
         # One worker may be known by two addresses, so each link has a name of its own under our boot id.
         return Connection(route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, receive)

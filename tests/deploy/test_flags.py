@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from twostroke.common.address import PortRange
+from twostroke.common.address import Address, PortRange
 from twostroke.common.settings import EngineSettings, WorkerSettings, WorkerUrl
 from twostroke.deploy.cli import parse
 from twostroke.deploy.flag_tables import HEADING, flag_tables
@@ -54,6 +54,13 @@ def test_an_ipv6_host_may_have_brackets(host):
     assert (settings.host, settings.advertise_host) == ("::1", "::1")
 
 
+@pytest.mark.parametrize(("text", "host"), [("node-0:5000", "node-0"), ("[fd00::1]:5000", "fd00::1")])
+def test_the_ranks_meet_at_a_name_or_an_address(text, host):
+    settings = settings_of(f"serve --model m --tp 4 --nnodes 2 --node-rank 1 --dist-init-addr {text}")
+    assert (settings.engine.tp_size, settings.engine.dist_init_addr) == (4, Address(host, 5000))
+    assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
+
+
 def test_a_routers_workers_repeat():
     settings = settings_of(
         "router --prefill http://a:1 9000 --decode http://d:4 --prefill http://[::1]:2 none "
@@ -72,7 +79,16 @@ def test_a_routers_workers_repeat():
     [
         ("serve", "--model-path"),
         ("launch", "invalid choice"),
-        ("serve --model m --tp-size 2", "--tp-size"),
+        ("serve --model m --pp-size 2", "--pp-size"),
+        ("serve --model m --tp 65", "at most 64"),
+        ("serve --model m --tp 3 --nnodes 2 --dist-init-addr a:1", "multiple of --nnodes 2"),
+        ("serve --model m --node-rank 1", "less than --nnodes 1"),
+        ("serve --model m --tp 2 --nnodes 2", "needs --dist-init-addr"),
+        ("serve --model m --dist-init-addr a", "must end in a port"),
+        ("serve --model m --dist-init-addr [::1]:0", "must end in a port"),
+        ("serve --model m --dist-init-addr ::1:5000", "in brackets"),
+        ("serve --model m --dist-init-addr [a]:5000", "in brackets"),
+        ("serve --model m --dist-init-addr http://a:5000", "must start with a name"),
         ("serve --model m --port 70000", "'70000' is neither a port"),
         ("serve --model m --page-size 24", "power of two, not 24"),
         ("serve --model m --page-size many", "'many'"),
