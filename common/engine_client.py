@@ -24,6 +24,7 @@ from .messages import (
     encode,
     new_boot_id,
 )
+from .trust import Credentials
 
 _LINGER_MS = 1000  # lets the last cancels leave a socket that is being closed
 
@@ -53,7 +54,7 @@ class EngineClient:
         self._serials = itertools.count(1)
         self._stats_waiters: dict[int, asyncio.Future[EngineStats | None]] = {}
 
-    async def run(self, address: Address, boot_id: str) -> None:
+    async def run(self, address: Address, boot_id: str, credentials: Credentials | None) -> None:
         """Keeps one connection to one life of an engine, and returns when it is lost."""
         try:
             ip = await asyncio.to_thread(resolve, address.host)
@@ -62,7 +63,7 @@ class EngineClient:
             return
         self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
         self._lost.clear()
-        with self._connected(Address(ip, address.port)):
+        with self._connected(Address(ip, address.port), credentials):
             while not self._lost.is_set():
                 # Pings are counted, not seconds, so that a pause of this process is not blamed on the engine.
                 if self._unanswered_pings * PING_INTERVAL_S >= self._silence_s:
@@ -96,7 +97,7 @@ class EngineClient:
             del self._stats_waiters[serial]
 
     @contextlib.contextmanager
-    def _connected(self, address: Address) -> Iterator[None]:
+    def _connected(self, address: Address, credentials: Credentials | None) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._sock = sock
@@ -109,7 +110,7 @@ class EngineClient:
         try:
             loop.add_reader(sock.fileno(), self._read)
             loop.add_reader(monitor.fileno(), self._read_monitor, monitor, address)
-            sockets.connect(sock, address)
+            sockets.dial(sock, address, credentials)
             self._read_monitor(monitor, address)  # a ZMQ descriptor signals only after a read found nothing
             yield
         finally:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .address import Address, Port
+from .trust import PublicKeys
 
 PING_INTERVAL_S = 0.5
 CLIENT_TIMEOUT_S = 30.0
@@ -156,6 +157,7 @@ class WorkerInfo(Struct, frozen=True):
     disaggregation_bootstrap_port: Port | None = None
     disaggregation_control_port: Port | None = None
     disaggregation_transfer_port: Port | None = None
+    public_keys: PublicKeys | None = None  # with a cluster key; the API fills it in
 
 
 ToEngine = Submit | Cancel | Ping

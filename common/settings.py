@@ -7,6 +7,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from .address import ANY_PORT, Address, PortRange
+from .allowed_peers import ANY_PEER, AllowedPeers
 from .errors import SetupError
 from .messages import Role
 
@@ -120,7 +121,7 @@ class ServerSettings(Settings):
     host: str = setting("The IPv4 address, IPv6 address or host name to listen on", "127.0.0.1")
     port: PortRange = setting("The HTTP port, or a range; 0 picks a free one", PortRange(30000, 30000))
     allow_unauthenticated: bool = setting(
-        "Listen beyond loopback, although whoever reaches a port can use it", False
+        "Listen beyond loopback without a cluster key, although whoever reaches a port can use it", False
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("Least severity that is logged", "info")
 
@@ -131,6 +132,11 @@ class WorkerSettings(ServerSettings):
     served_model_name: str | None = setting("The name that clients see (default: the model path)", None)
     tokenizer_path: str | None = setting("Where the tokenizer is (default: the model path)", None)
     advertise_host: str | None = setting("The host that peers dial (default: --host)", None)
+    allowed_peers: AllowedPeers = setting(
+        "The addresses and CIDR networks that this worker may dial, as a comma list "
+        "(default: any that is not link-local)",
+        ANY_PEER,
+    )
     token_port: PortRange = setting("The port, or a range, on which routers reach the engine", ANY_PORT)
     watchdog_timeout: float = setting("Seconds that one step may take before /health fails", 300.0, low=0.1)
     disaggregation_mode: Role = setting("Which phase to run; `null` runs both", "null")

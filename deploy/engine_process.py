@@ -10,6 +10,7 @@ import msgspec
 
 from ..common.errors import SetupError
 from ..common.settings import WorkerSettings
+from .cluster_key import read_trust
 from .lifetime import allow_many_connections
 from .logs import configure_logging
 from .parent import Parent
@@ -30,7 +31,7 @@ def main() -> None:
     try:
         from .engine_wiring import assemble  # slow, and the parent may end meanwhile
 
-        loop, info = assemble(settings, lambda text: parent.report(Progress(text)))
+        loop, info = assemble(settings, read_trust(), lambda text: parent.report(Progress(text)))
         gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
         parent.report(EngineReady(info))
         loop.run()

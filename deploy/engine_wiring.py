@@ -18,6 +18,7 @@ from ..common.errors import SetupError
 from ..common.messages import Export, Import, WorkerInfo, new_boot_id
 from ..common.reactor import Reactor
 from ..common.settings import DEFAULT_BOOTSTRAP_PORT, WorkerSettings, flag_of
+from ..common.trust import Trust
 from ..decode.importer import Importer
 from ..decode.link import Local
 from ..engine.loading import LoadedEngine, choose_device, load_engine
@@ -38,15 +39,15 @@ log = logging.getLogger(__name__)
 class _Ports:
     """Everything is bound before the model loads, so that a taken port fails at once."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, trust: Trust) -> None:
         host = bare_host(settings.host)
-        self.token_socket, self.token = sockets.bind_router(host, settings.token_port, "--token-port")
+        self.token_socket, self.token = sockets.bind_router(host, settings.token_port, "--token-port", trust)
         self.bootstrap = self.control = None
         if settings.disaggregation_mode == "prefill":
             self.bootstrap_listener = _listen_for_bootstrap(host, settings.disaggregation_bootstrap_port)
             self.bootstrap = self.bootstrap_listener.getsockname()[1]
             self.control_socket, self.control = sockets.bind_router(
-                host, settings.disaggregation_control_port, "--disaggregation-control-port"
+                host, settings.disaggregation_control_port, "--disaggregation-control-port", trust
             )
 
 
@@ -58,7 +59,9 @@ def _listen_for_bootstrap(host: str, ports: PortRange | None) -> socket.socket:
     return listen(host, ports or ANY_PORT, flag)
 
 
-def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple[EngineLoop, WorkerInfo]:
+def assemble(
+    settings: WorkerSettings, trust: Trust, progress: Callable[[str], None]
+) -> tuple[EngineLoop, WorkerInfo]:
     role, boot_id, reactor = settings.disaggregation_mode, new_boot_id(), Reactor()
     backend = None if role == "null" else settings.disaggregation_transfer_backend or default_backend()
     options = Options(
@@ -73,7 +76,7 @@ def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple
     )
     if backend is not None:
         check_backend(backend, choose_device(settings.engine).type == "cuda", options)
-    ports = _Ports(settings)
+    ports = _Ports(settings, trust)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
     threads = settings.engine.cpu_threads or min(torch.get_num_threads(), usable_cores())
     settings = replace(settings, engine=replace(settings.engine, cpu_threads=threads))
@@ -85,9 +88,9 @@ def assemble(settings: WorkerSettings, progress: Callable[[str], None]) -> tuple
     if backend is not None and transport is not None:
         identity = Identity(PROTOCOL_VERSIONS, backend, loaded.fingerprint)
         if role == "prefill":
-            sides[Export] = _sending_side(settings, loaded, ports, transport, info, identity, reactor)
+            sides[Export] = _sending_side(settings, loaded, ports, transport, info, identity, reactor, trust)
         else:
-            sides[Import] = _receiving_side(settings, loaded, transport, info, identity, reactor)
+            sides[Import] = _receiving_side(settings, loaded, transport, info, identity, reactor, trust)
     token_socket = TokenSocket(ports.token_socket)
     loop = EngineLoop(
         loaded.engine, sides, token_socket, reactor, time.monotonic, settings, boot_id, info.vocab_size
@@ -111,6 +114,7 @@ def _sending_side(
     info: WorkerInfo,
     identity: Identity,
     reactor: Reactor,
+    trust: Trust,
 ) -> Exporter:
     assert ports.control is not None
     timeout_s = settings.disaggregation_timeout
@@ -120,7 +124,7 @@ def _sending_side(
     exporter = Exporter(loaded.engine.scheduler, layout, peers, reactor.post, time.monotonic, timeout_s)
     control.listen(reactor, exporter.receive)
     serve_bootstrap(
-        ports.bootstrap_listener, Route(info.boot_id, identity, info.advertise_host, ports.control)
+        ports.bootstrap_listener, Route(info.boot_id, identity, info.advertise_host, ports.control), trust
     )
     return exporter
 
@@ -132,9 +136,11 @@ def _receiving_side(
     info: WorkerInfo,
     identity: Identity,
     reactor: Reactor,
+    trust: Trust,
 ) -> Importer:
     timeout_s = settings.disaggregation_timeout
-    local = Local(identity, transport.endpoint, Dialer(info.boot_id, reactor), time.monotonic)
+    dialer = Dialer(info.boot_id, reactor, trust, settings.allowed_peers)
+    local = Local(identity, transport.endpoint, dialer, time.monotonic)
     return Importer(loaded.engine.scheduler, transport, local, info.vocab_size, timeout_s)
 
 

@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from ..common.address import Address, bare_host
+from ..common.allowed_peers import ANY_PEER, AllowedPeers
 from ..common.errors import SetupError
 from ..common.settings import Settings, WorkerUrl, flag_of
 
@@ -42,6 +43,8 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
             value = given[declared.name]
             if declared.type == tuple[WorkerUrl, ...]:
                 value = tuple(_worker_url(flag_of(declared.name), *words) for words in value)
+            elif declared.type is AllowedPeers:
+                value = AllowedPeers(tuple(network for each in value for network in each.networks))
             values[declared.name] = value
     return kind(**values)
 
@@ -59,7 +62,7 @@ def leaf_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
 
 def help_of(declared: Field[Any]) -> str:
     text: str = declared.metadata["help"]
-    if declared.default not in (MISSING, None, ()) and declared.type is not bool:
+    if declared.default not in (MISSING, None, (), ANY_PEER) and declared.type is not bool:
         text += f" (default: {declared.default})"
     return text
 
@@ -81,6 +84,8 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
         if declared.name == "prefill":
             return {"action": "append", "nargs": "+", "metavar": ("URL", "PORT")}
         return {"action": "append", "nargs": 1, "metavar": "URL"}
+    if kind is AllowedPeers:
+        return {"action": "extend", "nargs": "+", "type": _explained(kind.parse), "metavar": "CIDR"}
     if kind is int:
         return {"type": int, "metavar": "N"}
     if kind is float:

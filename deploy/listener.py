@@ -5,13 +5,15 @@ import socket
 from ..common.address import Address, is_loopback, is_wildcard, listen, resolve
 from ..common.errors import SetupError
 from ..common.settings import ServerSettings
+from ..common.trust import KEY_VARIABLE
+from .cluster_key import read_trust
 
 
 def bind_http(settings: ServerSettings) -> socket.socket:
-    if not settings.allow_unauthenticated and not is_loopback(settings.host):
+    if not (read_trust().keys or settings.allow_unauthenticated or is_loopback(settings.host)):
         raise SetupError(
             f"--host {settings.host} is open to other machines, and whoever reaches a port can use it; "
-            "add --allow-unauthenticated if the network is trusted"
+            f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
         )
     listener = listen(settings.host, settings.port, "--port")
     # Accepted connections inherit this. Without it, a token would wait for the last one's acknowledgement.

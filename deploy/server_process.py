@@ -21,6 +21,7 @@ from ..common.errors import SetupError
 from ..common.messages import WorkerInfo
 from ..common.settings import RouterSettings, WorkerSettings
 from .child import Child, unless_one_ends
+from .cluster_key import read_trust
 from .http_server import serving, still_loading
 from .lifetime import in_thread, run_and_exit
 from .listener import local_address, local_url
@@ -61,7 +62,7 @@ async def _run_router(settings: RouterSettings, listener: socket.socket, report:
 
     if not (settings.prefill and settings.decode):
         raise SetupError("a router needs at least one --prefill URL and one --decode URL")
-    app = create_router_app(settings)
+    app = create_router_app(settings, read_trust())
     async with serving(still_loading, listener, drain=True):
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
@@ -121,7 +122,7 @@ def _load_api(tokenizer_path: str) -> "Callable[[WorkerInfo, Address], FastAPI]"
     keep_torch_out()
     from ..common.api.worker import create_worker_app
 
-    return functools.partial(create_worker_app, tokenizer=load_tokenizer(tokenizer_path))
+    return functools.partial(create_worker_app, tokenizer=load_tokenizer(tokenizer_path), trust=read_trust())
 
 
 def _announce(state: str, url: str, report: Reporter) -> None:

@@ -7,13 +7,14 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from ..common.api.app import create_app, json_response
 from ..common.settings import RouterSettings
+from ..common.trust import Trust
 from .cluster import Cluster
 from .workers import Worker
 
 
-def create_router_app(settings: RouterSettings) -> FastAPI:
+def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     """Raises `SetupError` for a worker's URL that cannot be right."""
-    cluster = Cluster(settings)
+    cluster = Cluster(settings, trust)
 
     async def worker_metrics() -> Iterable[Metric]:
         labels = ["worker", "role"]

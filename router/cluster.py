@@ -10,10 +10,12 @@ import msgspec
 
 from ..common.api.backend import ServedModel
 from ..common.api.tokenizer import Tokenizer, load_tokenizer
+from ..common.challenge import Challenge
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.messages import ToEngine, WorkerInfo
 from ..common.settings import RouterSettings
+from ..common.trust import Trust
 from .dispatch import Dispatcher
 from .pairing import misfit
 from .workers import Life, Worker, workers_from
@@ -30,8 +32,9 @@ class _NotUpError(SetupError):
 
 
 class Cluster:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, trust: Trust) -> None:
         self._settings = settings
+        self._trust = trust
         self.workers = workers_from(settings)
         self.dispatcher = Dispatcher(self.workers, settings.policy, self._send, Random())
         self._clients = {
@@ -54,7 +57,8 @@ class Cluster:
     async def _follow(self, worker: Worker, http: aiohttp.ClientSession) -> None:
         while True:
             try:
-                info = await _fetch_info(worker, http)
+                info = await _fetch_info(worker, http, self._trust)
+                credentials = self._trust.credentials_for(info.public_keys)
             except SetupError as error:
                 self._take_health(worker, str(error), is_mistake=not isinstance(error, _NotUpError))
                 await asyncio.sleep(_RETRY_S)
@@ -66,7 +70,7 @@ class Cluster:
                 self._take_health(worker, str(error), is_mistake=True)
                 await asyncio.sleep(_TOKENIZER_RETRY_S)
                 continue
-            await self._clients[worker].run(worker.address(info.token_port), info.boot_id)
+            await self._clients[worker].run(worker.address(info.token_port), info.boot_id, credentials)
             await asyncio.sleep(_RETRY_S)
 
     async def _tokenizer_for(self, info: WorkerInfo) -> Tokenizer:
@@ -102,9 +106,10 @@ class Cluster:
             )
 
 
-async def _fetch_info(worker: Worker, http: aiohttp.ClientSession) -> WorkerInfo:
+async def _fetch_info(worker: Worker, http: aiohttp.ClientSession, trust: Trust) -> WorkerInfo:
+    challenge, url = Challenge(trust, "/server_info"), f"{worker.http.url}/server_info"
     try:
-        async with http.get(f"{worker.http.url}/server_info", allow_redirects=False) as response:
+        async with http.get(url, headers=challenge.headers, allow_redirects=False) as response:
             if response.status == 503:
                 raise _NotUpError("it is still loading (its /server_info answers with status 503)")
             if response.status != 200:
@@ -113,6 +118,7 @@ async def _fetch_info(worker: Worker, http: aiohttp.ClientSession) -> WorkerInfo
             body = b""
             while len(body) < _MAX_INFO_BYTES and (chunk := await response.content.readany()):
                 body += chunk
+        challenge.check(response.headers, body)
         info = msgspec.json.decode(body, type=WorkerInfo)
     except TimeoutError:
         raise _NotUpError("its /server_info does not answer") from None

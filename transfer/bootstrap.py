@@ -6,6 +6,7 @@ boot id, the process that could write to decode's pages has ended.
 
 import asyncio
 import errno
+import logging
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -17,9 +18,14 @@ import msgspec
 from aiohttp import web
 
 from ..common.address import Address, Port, reachable_host, resolve
+from ..common.allowed_peers import AllowedPeers
+from ..common.challenge import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
 from ..common.messages import Id
+from ..common.trust import PublicKeys, Trust
 from .messages import Identity
+
+log = logging.getLogger(__name__)
 
 _LOOKUP_TIMEOUT_S = 5.0
 _MAX_ROUTE_BYTES = 65_536
@@ -49,6 +55,7 @@ class Route(msgspec.Struct, frozen=True):
     rank_port: Port
     seen_host: str = ""  # where the asker came from, for one that listens on every interface
     witnesses: Annotated[list[Witness], msgspec.Meta(max_length=64)] = msgspec.field(default_factory=list)
+    public_keys: PublicKeys | None = None  # with a cluster key; the server fills it in
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,19 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def serve_bootstrap(listener: socket.socket, route: Route) -> None:
+def serve_bootstrap(listener: socket.socket, route: Route, trust: Trust) -> None:
     """Answers on a thread of its own until the process ends."""
+    route = msgspec.structs.replace(route, public_keys=trust.public_keys)
 
     async def get_route(request: web.Request) -> web.Response:
-        return _json(msgspec.structs.replace(route, seen_host=_unmapped(request.remote or "")))
+        asker = _unmapped(request.remote or "")
+        if reason := refusal(trust, "/route", request.headers):
+            log.warning("refused the route to %s: %s", asker, reason)
+            status, body = 403, msgspec.json.encode({"error": "the cluster keys do not match"})
+        else:
+            status, body = 200, msgspec.json.encode(msgspec.structs.replace(route, seen_host=asker))
+        headers = reply_headers(trust, "/route", request.headers, body)
+        return web.Response(status=status, body=body, headers=headers, content_type="application/json")
 
     _serve(listener, route.boot_id, web.get("/route", get_route))
 
@@ -79,7 +94,7 @@ def serve_witness(listener: socket.socket, boot_id: str) -> None:
 
 def _serve(listener: socket.socket, boot_id: str, *routes: web.RouteDef) -> None:
     async def get_boot_id(_: web.Request) -> web.Response:
-        return _json(_BootId(boot_id))
+        return web.Response(body=msgspec.json.encode(_BootId(boot_id)), content_type="application/json")
 
     async def get_health(_: web.Request) -> web.Response:
         return web.Response(text="OK")
@@ -94,19 +109,17 @@ def _serve(listener: socket.socket, boot_id: str, *routes: web.RouteDef) -> None
     asyncio.run_coroutine_threadsafe(start(), _background_loop()).result()
 
 
-def _json(body: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
-
-
 def _unmapped(host: str) -> str:
     """A listener on both families sees an IPv4 peer as `::ffff:a.b.c.d`."""
     return host.removeprefix("::ffff:") if "." in host else host
 
 
 class BootstrapClient:
-    """Each method calls `done` once, on another thread."""
+    """Each method calls `done` once, on another thread. Only allowed addresses are dialled or returned."""
 
-    def __init__(self) -> None:
+    def __init__(self, trust: Trust, allowed: AllowedPeers) -> None:
+        self._trust = trust
+        self._allowed = allowed
         self._loop = _background_loop()
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
@@ -127,7 +140,8 @@ class BootstrapClient:
 
     async def _fetch_route(self, address: Address) -> Route:
         server = await self._resolved(address)
-        route = await _get(server, "/route", Route)
+        route = await _get(server, "/route", Route, Challenge(self._trust, "/route"))
+        self._trust.credentials_for(route.public_keys)  # raises here, so that dialling cannot
 
         async def seen_from_here(advertised: Address) -> Address:
             return await self._resolved(
@@ -139,20 +153,30 @@ class BootstrapClient:
         return msgspec.structs.replace(route, rank_ip=control.host, witnesses=witnesses)
 
     async def _fetch_boot_id(self, address: Address) -> _BootId:
-        return await _get(await self._resolved(address), "/boot_id", _BootId)
+        """Needs no key: the next process on a port may have another, and a refusal is unsigned too."""
+        return await _get(await self._resolved(address), "/boot_id", _BootId, None)
 
     async def _resolved(self, address: Address) -> Address:
-        return Address(await asyncio.to_thread(resolve, address.host), address.port)
+        ip = await asyncio.to_thread(resolve, address.host)
+        if reason := self._allowed.refusal(ip):
+            raise SetupError(reason)
+        return Address(ip, address.port)
 
 
-async def _get(server: Address, path: str, kind: type[T]) -> T:
+async def _get(server: Address, path: str, kind: type[T], challenge: Challenge | None) -> T:
     async with (
-        aiohttp.ClientSession() as session,
+        aiohttp.ClientSession(
+            headers=challenge.headers if challenge else None, auto_decompress=False
+        ) as session,
         session.get(server.url + path, allow_redirects=False) as reply,
     ):
-        if reply.status != 200 or not 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
-            raise SetupError(f"it answered with status {reply.status} and no route")
-        return msgspec.json.decode(await reply.read(), type=kind)
+        if reply.status in (200, 403) and 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
+            body = await reply.read()
+            if challenge is not None:
+                challenge.check(reply.headers, body)  # which explains a 403 too
+            if reply.status == 200:
+                return msgspec.json.decode(body, type=kind)
+        raise SetupError(f"it answered with status {reply.status} and no route")
 
 
 async def _or_no_route(fetch: Coroutine[None, None, T]) -> T | NoRoute:

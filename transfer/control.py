@@ -10,8 +10,10 @@ import zmq
 
 from ..common import sockets
 from ..common.address import Address
+from ..common.allowed_peers import AllowedPeers
 from ..common.messages import encode
 from ..common.reactor import Reactor
+from ..common.trust import Trust
 from .bootstrap import BootstrapClient, NoRoute, Route
 from .messages import Body, Envelope, decode_envelope
 
@@ -51,14 +53,17 @@ class ControlServer:
 class Connection:
     """Decode's end, to one life of one prefill worker."""
 
-    def __init__(self, route: Route, boot_id: str, reactor: Reactor, receive: Callable[[Body], None]) -> None:
+    def __init__(
+        self, route: Route, boot_id: str, reactor: Reactor, trust: Trust, receive: Callable[[Body], None]
+    ) -> None:
         self._boot_id, self._peer = boot_id, route.boot_id
         self._reactor = reactor
         self._receive = receive
         self._sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
+        credentials = trust.credentials_for(route.public_keys)
         with suppress(zmq.ZMQError):  # an address that cannot be dialled is a peer that stays silent
-            sockets.connect(self._sock, Address(route.rank_ip, route.rank_port))
+            sockets.dial(self._sock, Address(route.rank_ip, route.rank_port), credentials)
         reactor.watch(self._sock, self._read)
 
     def send(self, body: Body) -> None:
@@ -77,10 +82,11 @@ class Connection:
 class Dialer:
     """Finds and dials prefill workers. Every callback runs on the reactor's thread."""
 
-    def __init__(self, boot_id: str, reactor: Reactor) -> None:
+    def __init__(self, boot_id: str, reactor: Reactor, trust: Trust, allowed: AllowedPeers) -> None:
         self._boot_id = boot_id
         self._reactor = reactor
-        self._client = BootstrapClient()
+        self._trust = trust
+        self._client = BootstrapClient(trust, allowed)
         self._numbers = itertools.count(1)
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
@@ -90,5 +96,8 @@ class Dialer:
         self._client.has_ended(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))
 
     def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
+        """Takes a route from `look_up`, which has checked its addresses and its keys."""
         # One worker may be known by two addresses, so each link has a name of its own under our boot id.
-        return Connection(route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, receive)
+        return Connection(
+            route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, self._trust, receive
+        )

@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Iterable
 
-from fastapi import FastAPI, Response
+import msgspec
+from fastapi import FastAPI, Request, Response
 from prometheus_client.core import Metric
 
 from ..address import Address
+from ..challenge import reply_headers
 from ..engine_client import EngineClient
 from ..messages import PING_INTERVAL_S, Cancel, Failure, Sampling, Submit, TokenEvent, WorkerInfo
 from ..metrics import engine_metrics
+from ..trust import Trust
 from .app import create_app, json_response
 from .backend import Listener, ServedModel
 from .errors import ApiError
@@ -19,10 +22,11 @@ _SILENCE_S = 5.0
 
 
 class EngineBackend:
-    def __init__(self, info: WorkerInfo, engine: Address, tokenizer: Tokenizer) -> None:
+    def __init__(self, info: WorkerInfo, engine: Address, tokenizer: Tokenizer, trust: Trust) -> None:
         self._model = ServedModel.of(info, tokenizer)
         self._engine = engine
         self._boot_id = info.boot_id
+        self._credentials = trust.credentials_for(trust.public_keys)
         self._client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
         self._problem: str | None = "the engine has not answered yet"
         self._listeners: dict[str, Listener] = {}
@@ -43,7 +47,7 @@ class EngineBackend:
 
     async def stay_connected(self) -> None:
         while True:
-            await self._client.run(self._engine, self._boot_id)
+            await self._client.run(self._engine, self._boot_id, self._credentials)
             await asyncio.sleep(PING_INTERVAL_S)
 
     async def metrics(self) -> Iterable[Metric]:
@@ -64,9 +68,9 @@ class EngineBackend:
                 listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
 
 
-def create_worker_app(info: WorkerInfo, engine: Address, tokenizer: Tokenizer) -> FastAPI:
+def create_worker_app(info: WorkerInfo, engine: Address, tokenizer: Tokenizer, trust: Trust) -> FastAPI:
     """`engine` is the token socket to dial."""
-    backend = EngineBackend(info, engine, tokenizer)
+    backend = EngineBackend(info, engine, tokenizer, trust)
     app = create_app(backend, backend.stay_connected, backend.metrics)
 
     @app.get("/health")
@@ -75,7 +79,9 @@ def create_worker_app(info: WorkerInfo, engine: Address, tokenizer: Tokenizer) -
         return json_response({"status": "ok"})
 
     @app.get("/server_info")
-    async def server_info() -> Response:
-        return json_response(info)
+    async def server_info(request: Request) -> Response:
+        body = msgspec.json.encode(msgspec.structs.replace(info, public_keys=trust.public_keys))
+        headers = reply_headers(trust, "/server_info", request.headers, body)
+        return Response(body, headers=headers, media_type="application/json")
 
     return app

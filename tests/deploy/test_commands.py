@@ -46,7 +46,13 @@ def test_a_taken_port_is_found_before_the_model_is_looked_for(command, tmp_path)
 @pytest.mark.parametrize(("command", "host"), [("up", "0.0.0.0"), ("decode", "[::]"), ("router", "::")])
 def test_listening_beyond_loopback_needs_consent(command, host, tmp_path):
     flags = WORKER_URLS if command == "router" else ("--model", tmp_path / "absent")
-    assert "--allow-unauthenticated" in refusal(command, *flags, "--host", host, "--port", 0)
+    message = refusal(command, *flags, "--host", host, "--port", 0)
+    assert "TWOSTROKE_CLUSTER_KEY" in message and "--allow-unauthenticated" in message
+
+
+def test_a_short_cluster_key_is_refused_and_not_repeated():
+    message = refusal("router", *WORKER_URLS, "--port", 0, env={"TWOSTROKE_CLUSTER_KEY": "hunter2"})
+    assert "at least 16 characters" in message and "hunter2" not in message
 
 
 def test_a_missing_model_folder_stops_a_cluster(tmp_path):

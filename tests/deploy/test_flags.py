@@ -61,6 +61,14 @@ def test_the_ranks_meet_at_a_name_or_an_address(text, host):
     assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
 
 
+def test_allowed_peers_add_up():
+    settings = settings_of(
+        "decode --model m --allowed-peers 10.0.0.0/8,::1 fd00::/8 --allowed-peers 127.0.0.1"
+    )
+    assert settings.allowed_peers.networks == ("10.0.0.0/8", "::1/128", "fd00::/8", "127.0.0.1/32")
+    assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
+
+
 def test_a_routers_workers_repeat():
     settings = settings_of(
         "router --prefill http://a:1 9000 --decode http://d:4 --prefill http://[::1]:2 none "
@@ -89,6 +97,9 @@ def test_a_routers_workers_repeat():
         ("serve --model m --dist-init-addr ::1:5000", "in brackets"),
         ("serve --model m --dist-init-addr [a]:5000", "in brackets"),
         ("serve --model m --dist-init-addr http://a:5000", "must start with a name"),
+        ("decode --model m --allowed-peers 10.0.0.1/8", "neither an IP address nor a network"),
+        ("decode --model m --allowed-peers 10.0.0.0/8,node-1", "'node-1' is neither"),
+        ("decode --model m --allowed-peers 224.0.0.1", "can never be a peer"),
         ("serve --model m --port 70000", "'70000' is neither a port"),
         ("serve --model m --page-size 24", "power of two, not 24"),
         ("serve --model m --page-size many", "'many'"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import select
 
 import pytest
 
@@ -12,12 +13,14 @@ from twostroke.common.address import ANY_PORT, Address, listen
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Export, Failure, Import
 from twostroke.common.settings import RouterSettings, WorkerUrl
+from twostroke.common.trust import NO_KEY, Trust
 from twostroke.deploy.http_server import still_loading
 from twostroke.router.app import create_router_app
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 STREAM = REQUEST | {"stream": True}
 ROLES = ("prefill", "decode")
+OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
 
 
 @pytest.fixture
@@ -159,6 +162,71 @@ def test_a_worker_that_has_yet_to_start_is_no_cause_for_a_warning(servers, caplo
     assert loading.post(ROUTE, REQUEST)[1]["error"]["code"] == 503
 
 
+@pytest.mark.parametrize(
+    ("routers", "strangers", "cause"),
+    [
+        (OLD, "", "it has no cluster key"),
+        (OLD, NEW, "its cluster key differs"),
+        ("", OLD, "it has a cluster key, and this process has none"),
+    ],
+)
+def test_a_worker_without_the_routers_key_is_refused_and_the_rest_serve(
+    servers, routers, strangers, cause, caplog
+):
+    trust = Trust.parse(routers)
+    prefill, decode = (servers.worker(role, trust=trust) for role in ROLES)
+    stranger = servers.worker("decode", trust=Trust.parse(strangers)).wait_ready()
+    router = servers.router([prefill], [stranger, decode], trust=trust, policy="round_robin").wait_ready()
+    wait_until(lambda: any(stranger.url in text and cause in text for text in router_warnings(caplog)))
+    assert [router.post(ROUTE, REQUEST)[0] for _ in range(4)] == [200] * 4
+    assert (len(decode.engine.submits), len(stranger.engine.submits)) == (4, 0)
+    listed = get_json(f"{router.url}/workers")["workers"]
+    assert [(each["url"], each["is_healthy"]) for each in listed] == [
+        (prefill.url, True),
+        (stranger.url, False),
+        (decode.url, True),
+    ]
+    assert cause in listed[1]["problem"]
+    assert not any(key in caplog.text + json.dumps(listed) for key in (OLD, NEW))
+
+
+@pytest.mark.parametrize("routers", [f"{OLD},{NEW}", f"{NEW},{OLD}"])
+def test_a_router_with_two_keys_takes_workers_with_either(servers, routers):
+    pair = {
+        role: servers.worker(role, trust=Trust.parse(key))
+        for role, key in zip(ROLES, (OLD, NEW), strict=True)
+    }
+    assert router_for(servers, pair, trust=Trust.parse(routers)).wait_ready().post(ROUTE, REQUEST)[0] == 200
+
+
+def test_a_router_with_one_key_takes_workers_with_two_in_any_order(servers):
+    keys = f"{OLD},{NEW}", f"{NEW},{OLD}"
+    pair = {role: servers.worker(role, trust=Trust.parse(key)) for role, key in zip(ROLES, keys, strict=True)}
+    assert router_for(servers, pair, trust=Trust.parse(NEW)).wait_ready().post(ROUTE, REQUEST)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (ROUTE, REQUEST),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}),
+        ("/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 2}}),
+    ],
+)
+def test_a_client_cannot_name_a_peer(servers, pair, route, body):
+    router = router_for(servers, pair).wait_ready()
+    with listen("127.0.0.1", ANY_PORT, "") as bait:
+        host, port = bait.getsockname()
+        headers = dict.fromkeys(("Host", "X-Prefiller-Host-Port", "X-Forwarded-Host"), f"{host}:{port}")
+        with router.begin(route, body, headers) as request:
+            assert request.result()[0] == 200
+        fields = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": 7}
+        status, answer = router.post(route, body | fields)
+        assert status == 400 and "bootstrap_" in answer["error"]["message"]
+        assert select.select([bait], [], [], 0)[0] == []
+    assert [submit.handoff.bootstrap for submit in pair["decode"].engine.submits] == [Address(host, 8998)]
+
+
 def test_a_tokenizer_too_large_for_the_model_is_refused(servers, pair):
     router = router_for(servers, pair, tokenizer_path="HuggingFaceTB/SmolLM2-135M-Instruct")
     wait_for_refusal(router, "has 49152 tokens", "--tokenizer-path")
@@ -193,7 +261,7 @@ def test_the_tokenizer_comes_from_the_flag_or_from_any_worker(servers, tiny_toke
 )
 def test_bad_urls_stop_the_start(urls):
     with pytest.raises(SetupError, match=r"needs a URL|more than once"):
-        create_router_app(RouterSettings(decode=tuple(WorkerUrl(url=url) for url in urls)))
+        create_router_app(RouterSettings(decode=tuple(WorkerUrl(url=url) for url in urls)), NO_KEY)
 
 
 @pytest.mark.parametrize(("role", "other"), [ROLES, ROLES[::-1]])

@@ -47,6 +47,11 @@ def info_of(worker):
     return get_json(f"{worker.url}/server_info")
 
 
+def sockets_in(namespace, state):
+    """The local address of every TCP socket in that state, as `ss` prints it."""
+    return {line.split()[2] for line in namespace.run("ss", "-Htn", "state", state).splitlines()}
+
+
 class Cluster(contextlib.ExitStack):
     """A router, one prefill worker and one decode worker, each of which can be restarted on its port."""
 

@@ -23,6 +23,7 @@ from twostroke.common.messages import (
     encode,
     new_boot_id,
 )
+from twostroke.common.trust import NO_KEY
 
 from .tiny_models import EOS, VOCAB_SIZE
 
@@ -60,8 +61,8 @@ class FakeEngine:
     It keeps a request in `live` until that finishes or is cancelled, even if its client has gone.
     """
 
-    def __init__(self, role="null", host="127.0.0.1", **info):
-        self._sock, port = sockets.bind_router(host, ANY_PORT, "--token-port")
+    def __init__(self, role="null", host="127.0.0.1", trust=NO_KEY, **info):
+        self._sock, port = sockets.bind_router(host, ANY_PORT, "--token-port", trust)
         self.address = Address(host, port)
         self.info = worker_info(role, **{"advertise_host": host, "token_port": port} | info)
         self.boot_id = self.info.boot_id

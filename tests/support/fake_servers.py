@@ -12,6 +12,7 @@ from twostroke.common.address import Address, PortRange, listen
 from twostroke.common.api.tokenizer import load_tokenizer
 from twostroke.common.api.worker import create_worker_app
 from twostroke.common.settings import RouterSettings, WorkerUrl
+from twostroke.common.trust import NO_KEY
 from twostroke.router.app import create_router_app
 
 from .fake_engine import FakeEngine
@@ -52,17 +53,17 @@ class AppServer:
         assert lines[-2:] == [b"data: [DONE]\n", b"\n"]
         return list(stream_events(lines))
 
-    def begin(self, path, body):
+    def begin(self, path, body, headers=None):
         """Sends a request without waiting for its answer."""
-        return PendingRequest(self.address, path, body)
+        return PendingRequest(self.address, path, body, headers or {})
 
 
 class PendingRequest(contextlib.AbstractContextManager):
     """Leaving the block disconnects."""
 
-    def __init__(self, address, path, body):
+    def __init__(self, address, path, body, headers):
         self._connection = http.client.HTTPConnection(address.host, address.port, timeout=30)
-        self._connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+        self._connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body), headers)
 
     def __exit__(self, *_):
         self._connection.close()
@@ -82,9 +83,9 @@ class PendingRequest(contextlib.AbstractContextManager):
 
 
 class FakeWorker(AppServer):
-    def __init__(self, tokenizer, role, host, port, info):
-        self.engine = FakeEngine(role, host, **{"tokenizer_path": tokenizer} | info)
-        app = create_worker_app(self.engine.info, self.engine.address, cached_tokenizer(tokenizer))
+    def __init__(self, tokenizer, role, host, port, trust, info):
+        self.engine = FakeEngine(role, host, trust, **{"tokenizer_path": tokenizer} | info)
+        app = create_worker_app(self.engine.info, self.engine.address, cached_tokenizer(tokenizer), trust)
         super().__init__(app, host, port)
 
     def close(self):
@@ -99,17 +100,17 @@ class FakeServers(contextlib.ExitStack):
         super().__init__()
         self._tokenizer = tokenizer
 
-    def worker(self, role="null", host="127.0.0.1", port=0, **info):
+    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, **info):
         """`info` replaces fields of the worker's `WorkerInfo`."""
-        return self._own(FakeWorker(self._tokenizer, role, host, port, info))
+        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, info))
 
-    def router(self, prefill, decode, host="127.0.0.1", **settings):
+    def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, **settings):
         """Each worker is given as a server or as a `WorkerUrl`."""
 
         def urls(workers):
             return tuple(w if isinstance(w, WorkerUrl) else WorkerUrl(url=w.url) for w in workers)
 
-        app = create_router_app(RouterSettings(prefill=urls(prefill), decode=urls(decode), **settings))
+        app = create_router_app(RouterSettings(prefill=urls(prefill), decode=urls(decode), **settings), trust)
         return self._own(AppServer(app, host))
 
     def _own(self, server):

@@ -1,15 +1,25 @@
-"""The bootstrap server, the witnesses, and their client."""
+"""The bootstrap server, the witnesses and the control link: who may ask, and what may be dialled."""
 
 import queue
+import select
 
 import pytest
 
+from support import namespaces
 from support.clusters import free_port
 from support.pair import IDENTITY
+from support.processes import wait_until
 from twostroke.common.address import ANY_PORT, Address, listen
+from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.reactor import Reactor
+from twostroke.common.sockets import bind_router
+from twostroke.common.trust import NO_KEY, Trust
 from twostroke.transfer.bootstrap import BootstrapClient, Route, Witness, serve_bootstrap, serve_witness
-from twostroke.transfer.control import Dialer
+from twostroke.transfer.control import ControlServer, Dialer
+from twostroke.transfer.messages import Heartbeat
+
+OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
+ROUTE = Route("boot", IDENTITY, "127.0.0.1", 9)
 
 
 def serving(serve, *arguments, host="127.0.0.1"):
@@ -26,20 +36,19 @@ def answer_of(ask, *arguments):
 
 @pytest.fixture(scope="module")
 def client():
-    return BootstrapClient()
+    return BootstrapClient(NO_KEY, ANY_PEER)
 
 
 def test_a_look_up_resolves_the_hosts_of_the_witnesses(client):
     witnesses = [Witness(Address(host, 7), "rank") for host in ("0.0.0.0", "localhost", "127.0.0.3")]
     route = Route("boot", IDENTITY, "::", 9, witnesses=witnesses)
-    found = answer_of(client.look_up, serving(serve_bootstrap, route, host="127.0.0.2"))
+    found = answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY, host="127.0.0.2"))
     assert found.rank_ip == "127.0.0.2"
     assert [witness.address.host for witness in found.witnesses] == ["127.0.0.2", "127.0.0.1", "127.0.0.3"]
 
 
 def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):
-    route = Route("boot", IDENTITY, "127.0.0.1", 9)
-    for address in (serving(serve_witness, "boot"), serving(serve_bootstrap, route)):
+    for address in (serving(serve_witness, "boot"), serving(serve_bootstrap, ROUTE, Trust.parse(OLD))):
         assert answer_of(client.has_ended, address, "boot") is False
         assert answer_of(client.has_ended, address, "an earlier one") is True
     assert answer_of(client.has_ended, Address("127.0.0.1", free_port()), "boot") is True
@@ -50,7 +59,75 @@ def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):
 
 def test_the_dialer_answers_on_the_reactors_thread():
     reactor, answers = Reactor(), []
-    Dialer("me", reactor).has_ended(serving(serve_witness, "new"), "old", answers.append)
+    Dialer("me", reactor, NO_KEY, ANY_PEER).has_ended(serving(serve_witness, "new"), "old", answers.append)
     assert answers == []
     assert reactor.poll(30)
     assert answers == [True]
+
+
+@pytest.mark.parametrize(
+    ("prefills", "decodes"),
+    [(OLD, OLD), (f"{OLD},{NEW}", NEW), (NEW, f"{OLD},{NEW}"), (f"{NEW},{OLD}", f"{OLD},{NEW}")],
+)
+def test_workers_that_share_a_key_exchange_control_messages(prefills, decodes):
+    reactor, trust, routes, heard = Reactor(), Trust.parse(prefills), [], []
+    sock, port = bind_router("127.0.0.1", ANY_PORT, "", trust)
+    with sock:
+        server = ControlServer(sock, "boot")
+        server.listen(reactor, server.send)
+        dialer = Dialer("me", reactor, Trust.parse(decodes), ANY_PEER)
+        dialer.look_up(
+            serving(serve_bootstrap, Route("boot", IDENTITY, "127.0.0.1", port), trust), routes.append
+        )
+        wait_until(lambda: reactor.poll(0) and routes)
+        connection = dialer.connect(routes[0], heard.append)
+        connection.send(Heartbeat([]))
+        assert wait_until(lambda: reactor.poll(0) and heard) == [Heartbeat([])]
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    ("prefills", "decodes", "told", "logged"),
+    [
+        (OLD, NEW, "its cluster key differs", "its cluster key differs"),
+        (OLD, "", "it has a cluster key", "it has no cluster key"),
+        ("", OLD, "it has no cluster key", "it has a cluster key"),
+    ],
+)
+def test_both_sides_learn_that_their_keys_differ(prefills, decodes, told, logged, caplog):
+    server = serving(serve_bootstrap, ROUTE, Trust.parse(prefills))
+    found = answer_of(BootstrapClient(Trust.parse(decodes), ANY_PEER).look_up, server)
+    assert told in found.reason and not found.refused
+    assert f"refused the route to 127.0.0.1: {logged}" in caplog.text
+
+
+def test_an_address_outside_the_list_is_not_dialled_under_any_name():
+    client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.2"))
+    with listen("127.0.0.1", ANY_PORT, "") as bait:
+        for host in ("127.0.0.1", "localhost", "::ffff:127.0.0.1", "2130706433"):
+            address = Address(host, bait.getsockname()[1])
+            assert "127.0.0.1 is not among --allowed-peers" in answer_of(client.look_up, address).reason
+            assert answer_of(client.has_ended, address, "boot") is False
+        assert select.select([bait], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        Route("boot", IDENTITY, "localhost", 9),
+        Route("boot", IDENTITY, "0.0.0.0", 9, witnesses=[Witness(Address("localhost", 7), "rank")]),
+    ],
+)
+def test_an_allowed_peer_cannot_lead_elsewhere(route):
+    server = serving(serve_bootstrap, route, NO_KEY, host="127.0.0.2")
+    found = answer_of(BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.2")).look_up, server)
+    assert "127.0.0.1 is not among --allowed-peers" in found.reason
+
+
+def test_a_link_local_peer_is_dialled_only_when_it_is_listed():
+    host = "169.254.7.7"
+    with namespaces.private() as private, private.entered():
+        private.run("ip", "address", "add", f"{host}/32", "dev", "lo")
+        server = serving(serve_bootstrap, Route("boot", IDENTITY, host, 9), NO_KEY, host=host)
+        assert "link-local" in answer_of(BootstrapClient(NO_KEY, ANY_PEER).look_up, server).reason
+        assert answer_of(BootstrapClient(NO_KEY, AllowedPeers.parse(host)).look_up, server).rank_ip == host

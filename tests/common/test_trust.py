@@ -1,0 +1,114 @@
+"""The cluster key: how it is read, what it signs, and whom its ZMQ sockets let in."""
+
+import contextlib
+import itertools
+
+import pytest
+import zmq
+
+from support.clusters import free_port
+from support.processes import wait_until
+from twostroke.common import sockets
+from twostroke.common.address import ANY_PORT, Address
+from twostroke.common.challenge import Challenge, refusal, reply_headers
+from twostroke.common.errors import SetupError
+from twostroke.common.trust import NO_KEY, Credentials, Trust
+
+OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
+STAGES = (OLD, f"{OLD},{NEW}", f"{NEW},{OLD}", NEW)
+NEIGHBOURS = [(a, b) for (i, a), (j, b) in itertools.product(enumerate(STAGES), repeat=2) if abs(i - j) <= 1]
+SHARING_A_KEY = [(a, b) for a, b in itertools.product(STAGES, repeat=2) if {a, b} != {OLD, NEW}]
+
+
+@contextlib.contextmanager
+def sockets_for(server_keys):
+    server, port = sockets.bind_router("127.0.0.1", ANY_PORT, "", Trust.parse(server_keys))
+    with server, zmq.Context.instance().socket(zmq.DEALER) as client:
+        yield server, client, Address("127.0.0.1", port)
+
+
+def assert_connected(server, client):
+    client.send(b"there")
+    assert server.poll(10_000)
+    name, body = server.recv_multipart()
+    server.send_multipart([name, b"back"])
+    assert client.poll(10_000)
+    assert (body, client.recv()) == (b"there", b"back")
+
+
+def test_keys_are_read_without_their_white_space_and_never_printed():
+    trust = Trust.parse(f" {OLD}, {NEW}\n")
+    assert trust.keys == (OLD.encode(), NEW.encode())
+    assert Trust.parse("") == Trust.parse("\n") == NO_KEY
+    shown = repr((trust, trust.public_keys, trust.server_pair, trust.guesses()))
+    assert OLD not in shown and "secret" not in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("tiny-key", "at least 16"), (f"{OLD},", "at least 16"), (f"{OLD},{NEW},{OLD}", "holds 3")],
+)
+def test_a_bad_key_is_refused_without_being_repeated(text, cause):
+    with pytest.raises(SetupError, match=cause) as refused:
+        Trust.parse(text)
+    assert text.split(",")[0] not in str(refused.value)
+
+
+@pytest.mark.parametrize(("server_keys", "client_keys"), SHARING_A_KEY)
+def test_any_shared_key_is_enough_once_the_server_has_described_itself(server_keys, client_keys):
+    server_trust, client_trust = Trust.parse(server_keys), Trust.parse(client_keys)
+    challenge = Challenge(client_trust, "/path")
+    assert refusal(server_trust, "/path", challenge.headers) is None
+    challenge.check(reply_headers(server_trust, "/path", challenge.headers, b"body"), b"body")
+    with sockets_for(server_keys) as (server, client, address):
+        sockets.dial(client, address, client_trust.credentials_for(server_trust.public_keys))
+        assert_connected(server, client)
+
+
+@pytest.mark.parametrize(("server_keys", "client_keys"), [*NEIGHBOURS, ("", "")])
+def test_an_address_alone_is_enough_between_adjacent_stages_of_a_rotation(server_keys, client_keys):
+    with sockets_for(server_keys) as (server, client, address):
+        sockets.connect(client, address, Trust.parse(client_keys), 10)
+        assert_connected(server, client)
+
+
+@pytest.mark.parametrize(("server_keys", "client_keys"), [(OLD, NEW), (OLD, ""), ("", OLD)])
+def test_a_socket_refuses_another_key_or_none(server_keys, client_keys):
+    with (
+        sockets_for(server_keys) as (_, client, address),
+        pytest.raises(SetupError, match="does not share this process's cluster key"),
+    ):
+        sockets.connect(client, address, Trust.parse(client_keys), 10)
+
+
+def test_a_server_that_never_listens_is_a_time_out():
+    with (
+        zmq.Context.instance().socket(zmq.DEALER) as client,
+        pytest.raises(SetupError, match="nothing has answered"),
+    ):
+        sockets.connect(client, Address("127.0.0.1", free_port()), Trust.parse(OLD), 0.1)
+
+
+def test_the_servers_public_key_alone_lets_nobody_in(caplog):
+    with sockets_for(OLD) as (server, client, address):
+        stranger = Credentials(Trust.parse(OLD).server_pair.public, Trust.parse(NEW).guesses()[0].own)
+        sockets.dial(client, address, stranger)
+        sockets.try_send(client, b"let me in")
+        wait_until(lambda: "refused a connection" in caplog.text)
+        assert not server.poll(0)
+
+
+def test_a_signature_is_good_for_one_nonce_one_path_one_body_and_one_direction():
+    trust = Trust.parse(OLD)
+    challenge = Challenge(trust, "/path")
+    right = reply_headers(trust, "/path", challenge.headers, b"body")
+    challenge.check(right, b"body")
+    for headers, body in (
+        (reply_headers(trust, "/path", Challenge(trust, "/path").headers, b"body"), b"body"),
+        (reply_headers(trust, "/other", challenge.headers, b"body"), b"body"),
+        (right, b"another body"),
+        (challenge.headers, b""),
+        (dict.fromkeys(right, "\udcff,é"), b"body"),
+    ):
+        with pytest.raises(SetupError, match="cluster key differs"):
+            challenge.check(headers, body)
