@@ -16,6 +16,7 @@ from .trust import PublicKeys
 
 PING_INTERVAL_S = 0.5
 CLIENT_TIMEOUT_S = 30.0
+MAX_REPLICAS = 64
 
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -157,7 +158,10 @@ class WorkerInfo(Struct, frozen=True):
     disaggregation_bootstrap_port: Port | None = None
     disaggregation_control_port: Port | None = None
     disaggregation_transfer_port: Port | None = None
-    public_keys: PublicKeys | None = None  # with a cluster key; the API fills it in
+    # An engine knows none of the rest, which the worker's API fills in.
+    dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
+    dp_rank: Count = 0  # the replica that all else here describes
+    public_keys: PublicKeys | None = None  # with a cluster key
 
 
 ToEngine = Submit | Cancel | Ping

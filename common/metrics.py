@@ -1,6 +1,6 @@
 """What `GET /metrics` reports, in Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args, get_type_hints
 
@@ -15,7 +15,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .messages import EngineStats
+from .messages import EngineStats, WorkerInfo
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -60,10 +60,33 @@ class _Snapshot(Collector):
         return self.metrics
 
 
-def engine_metrics(stats: EngineStats | None) -> Iterator[Metric]:
-    """An engine that did not answer has no figures, rather than stale ones."""
-    yield GaugeMetricFamily("twostroke_engine_up", "1 if the engine answered", int(stats is not None))
-    if stats is not None:
-        for name, description in _ENGINE_DESCRIPTIONS.items():
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"twostroke_{name}", description, getattr(stats, name))
+def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | None]) -> Iterator[Metric]:
+    """Takes one of each for each replica. One that did not answer has no figures, rather than stale ones.
+
+    Replicas are labelled and not summed, or a counter would fall whenever one missed a scrape.
+    """
+    labels = ["dp_rank"] if len(infos) > 1 else []
+    ranks = [[str(rank)] if labels else [] for rank in range(len(infos))]
+
+    up = GaugeMetricFamily("twostroke_engine_up", "1 if the engine answered", labels=labels)
+    path = GaugeMetricFamily(
+        "twostroke_kv_transfer_path", "What KV pages travel over", labels=[*labels, "backend", "path"]
+    )
+    for rank, info, figures in zip(ranks, infos, stats, strict=True):
+        up.add_metric(rank, int(figures is not None))
+        if info.disaggregation_transfer_backend and info.disaggregation_transfer_path:
+            path.add_metric(
+                [*rank, info.disaggregation_transfer_backend, info.disaggregation_transfer_path], 1
+            )
+    yield up
+    if path.samples:
+        yield path
+
+    for name, description in _ENGINE_DESCRIPTIONS.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"twostroke_{name}", description, labels=labels)
+        for rank, figures in zip(ranks, stats, strict=True):
+            if figures is not None:
+                family.add_metric(rank, getattr(figures, name))
+        if family.samples:
+            yield family

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from .address import ANY_PORT, Address, PortRange
 from .allowed_peers import ANY_PEER, AllowedPeers
 from .errors import SetupError
-from .messages import Role
+from .messages import MAX_REPLICAS, Role
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
@@ -129,6 +129,13 @@ class ServerSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(ServerSettings):
     engine: EngineSettings
+    dp_size: int = setting(
+        "Replicas of the engine behind this worker's one address, which divide its threads and memory",
+        1,
+        aliases=("--data-parallel-size",),
+        low=1,
+        high=MAX_REPLICAS,
+    )
     served_model_name: str | None = setting("The name that clients see (default: the model path)", None)
     tokenizer_path: str | None = setting("Where the tokenizer is (default: the model path)", None)
     advertise_host: str | None = setting("The host that peers dial (default: --host)", None)
@@ -167,6 +174,35 @@ class WorkerSettings(ServerSettings):
     disaggregation_timeout: float = setting(
         "Seconds without word from the other side after which a hand-off fails", 10.0, low=2
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dp_size == 1:
+            return
+        if self.engine.nnodes > 1 or self.engine.dist_init_addr is not None:
+            raise SetupError(
+                f"--dp-size {self.dp_size} runs its replicas on one host, without --nnodes or "
+                "--dist-init-addr; across hosts, start several workers"
+            )
+        mode = self.disaggregation_mode
+        self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))
+
+    def _check_port_ranges(self, workers: int, *, prefill: int, decode: int) -> None:
+        """For that many workers with these settings on one host."""
+        listeners = {
+            "token_port": workers,
+            "disaggregation_bootstrap_port": prefill,
+            "disaggregation_control_port": prefill,
+            "disaggregation_transfer_port": decode * self.engine.tp_size,
+        }
+        for name, count in listeners.items():
+            ports: PortRange = getattr(self, name) or ANY_PORT
+            needed = count * self.dp_size
+            if ports.first and ports.last - ports.first + 1 < needed:
+                raise SetupError(
+                    f"{flag_of(name)} {ports} is too few ports for {needed} engine processes; give a range "
+                    f"such as {ports.first}-{ports.first + needed - 1}, or leave the flag out"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from .lifetime import in_thread
 from .reports import Fatal, Progress, Report
 
 R = TypeVar("R", bound=Report)
+T = TypeVar("T")
 
 _decode_report = msgspec.json.Decoder[Report](Report).decode
 
@@ -108,14 +109,14 @@ class Child:
         return self._process.wait()
 
 
-async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, None]) -> None:
+async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, T]) -> T:
     """Awaits `work`, but raises if one of the children that it depends on has `ended` first."""
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task, *endings], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
             raise SetupError(next(ending.result() for ending in endings if ending.done()))
-        task.result()
+        return task.result()
     finally:
         task.cancel()
 

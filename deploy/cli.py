@@ -51,7 +51,13 @@ COMMANDS = {
         "Run a whole cluster on this machine",
         UpSettings,
         _up,
-        {"disaggregation_mode": "null", "advertise_host": None},
+        {
+            "disaggregation_mode": "null",
+            "advertise_host": None,
+            "nnodes": 1,
+            "node_rank": 0,
+            "dist_init_addr": None,
+        },
     ),
     "prefill": Command(
         "Run one worker that computes prompts", WorkerSettings, _server, {"disaggregation_mode": "prefill"}

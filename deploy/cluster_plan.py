@@ -8,17 +8,20 @@ from ..common.address import ANY_PORT
 from ..common.errors import SetupError
 from ..common.messages import Role
 from ..common.settings import DEFAULT_MEM_FRACTION, Backend, EngineSettings, WorkerSettings
+from .replica_plan import divide_threads
 from .reports import Gpu
 from .up_settings import UpSettings
 
 GIB = 2**30
-GPU_OVERHEAD_BYTES = 3 * GIB  # a worker's CUDA context, graphs and activations, which no share covers
+GPU_OVERHEAD_BYTES = 3 * GIB  # a process's CUDA context, graphs and activations, which no share covers
 
 
 def plan_workers(
     settings: UpSettings, loopback: str, gpus: Sequence[Gpu], cores: int
 ) -> dict[str, WorkerSettings]:
     """Each worker's name and settings, prefill workers first. `gpus` is empty under `--device cpu`."""
+    if reason := settings.allowed_peers.refusal(loopback):
+        raise SetupError(f"the workers of `up` meet on loopback, but {reason}; add it, or leave the flag out")
     engines = _share_gpus(settings, gpus) if gpus else _share_cpu(settings, cores)
     workers: list[tuple[Role, int]] = [("prefill", index) for index in range(settings.prefill)]
     workers += [("decode", index) for index in range(settings.decode)]
@@ -40,6 +43,12 @@ def plan_workers(
     }
 
 
+def gpus_of(worker: WorkerSettings, first: int) -> range:
+    """The GPUs that all the ranks of all its replicas use together."""
+    step, ranks = worker.engine.gpu_id_step, worker.engine.tp_size * worker.dp_size
+    return range(first, first + ranks * step, step) if step else range(first, first + 1)
+
+
 def _backend(settings: UpSettings, on_gpus: bool) -> Backend:
     backend = settings.disaggregation_transfer_backend or ("cuda-ipc" if on_gpus else "tcp")
     if backend == "cuda-ipc" and not on_gpus:
@@ -56,10 +65,10 @@ def _share_cpu(settings: UpSettings, cores: int) -> list[EngineSettings]:
         replace(
             engine,
             device="cpu",
-            cpu_threads=engine.cpu_threads or max(1, cores // count + (index < cores % count)),
+            cpu_threads=engine.cpu_threads or threads,
             mem_fraction_static=(engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cpu"]) / count,
         )
-        for index in range(count)
+        for threads in divide_threads(cores, count)
     ]
 
 
@@ -67,21 +76,28 @@ def _share_gpus(settings: UpSettings, gpus: Sequence[Gpu]) -> list[EngineSetting
     engine = settings.engine
     if engine.base_gpu_id >= len(gpus):
         raise SetupError(f"--base-gpu-id is {engine.base_gpu_id}, but the last GPU is {len(gpus) - 1}")
-    places = _place(settings.prefill, settings.decode, range(engine.base_gpu_id, len(gpus)))
-    sharing = Counter(places)
-    return [
-        replace(
-            engine,
-            device="cuda",
-            base_gpu_id=place,
-            mem_fraction_static=_gpu_share(place, gpus[place], sharing[place], engine.mem_fraction_static),
+    span = gpus_of(settings, 0)
+    firsts = range(engine.base_gpu_id, len(gpus) - span[-1], len(span) * span.step)
+    if not firsts:
+        needed = ", ".join(map(str, gpus_of(settings, engine.base_gpu_id)))
+        raise SetupError(
+            f"with --tp-size {engine.tp_size} and --dp-size {settings.dp_size} a worker needs the GPUs "
+            f"{needed}, but the last is {len(gpus) - 1}; lower them, or share one GPU with --gpu-id-step 0"
         )
-        for place in places
-    ]
+    places = _place(settings.prefill, settings.decode, firsts)
+    sharing = Counter(places)
+    ranks_on_a_gpu = engine.tp_size * settings.dp_size // len(span)
+
+    def share(place: int) -> float:
+        processes, asked = sharing[place] * ranks_on_a_gpu, engine.mem_fraction_static
+        totals = (_gpu_total(gpu_id, gpus[gpu_id], processes, asked) for gpu_id in gpus_of(settings, place))
+        return min(totals) / sharing[place]
+
+    return [replace(engine, device="cuda", base_gpu_id=at, mem_fraction_static=share(at)) for at in places]
 
 
 def _place(prefill: int, decode: int, gpu_ids: range) -> list[int]:
-    """Each worker's GPU. Given two or more, the roles never share one, so that no prompt slows a stream."""
+    """Each worker's first GPU. Given a choice, the roles never share, so that no prompt slows a stream."""
     gpu_ids = gpu_ids[: prefill + decode]
     if len(gpu_ids) == 1:
         return [gpu_ids[0]] * (prefill + decode)
@@ -90,18 +106,19 @@ def _place(prefill: int, decode: int, gpu_ids: range) -> list[int]:
     return [ids[index % len(ids)] for count, ids in pools for index in range(count)]
 
 
-def _gpu_share(gpu_id: int, gpu: Gpu, workers: int, asked: float | None) -> float:
-    """One worker's share of the GPU's total memory. A user who names the total knows the overhead best."""
+def _gpu_total(gpu_id: int, gpu: Gpu, processes: int, asked: float | None) -> float:
+    """The share of a GPU's memory that its workers divide. A user who names it knows the overhead best."""
     free = f"GPU {gpu_id} has {gpu.free_bytes / GIB:.1f} GiB free"
     if asked is not None:
         if asked * gpu.total_bytes > gpu.free_bytes:
             wanted = asked * gpu.total_bytes / GIB
             raise SetupError(f"--mem-fraction-static {asked} is {wanted:.1f} GiB, but {free}; lower it")
-        return asked / workers
-    room_bytes = gpu.free_bytes - workers * GPU_OVERHEAD_BYTES
-    if room_bytes < workers * GIB / 2:
+        return asked
+    room_bytes = gpu.free_bytes - processes * GPU_OVERHEAD_BYTES
+    if room_bytes < processes * GIB / 2:
         raise SetupError(
-            f"{free}, and each of its {workers} workers needs about {GPU_OVERHEAD_BYTES // GIB} GiB beyond "
-            "its weights and KV pool; free it, start fewer workers, or set --mem-fraction-static"
+            f"{free}, and each of its {processes} engine processes needs about "
+            f"{GPU_OVERHEAD_BYTES // GIB} GiB beyond its weights and KV pool; "
+            "free it, start fewer workers, or set --mem-fraction-static"
         )
-    return min(DEFAULT_MEM_FRACTION["cuda"], room_bytes / gpu.total_bytes) / workers
+    return min(DEFAULT_MEM_FRACTION["cuda"], room_bytes / gpu.total_bytes)

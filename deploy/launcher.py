@@ -12,7 +12,7 @@ from ..common.errors import SetupError
 from ..common.settings import EngineSettings, RouterSettings, WorkerSettings, WorkerUrl
 from ..engine.models.hub import model_folder
 from .child import Child, unless_one_ends
-from .cluster_plan import plan_workers
+from .cluster_plan import gpus_of, plan_workers
 from .cores import usable_cores
 from .http_server import serving, still_loading
 from .lifetime import in_thread
@@ -71,7 +71,7 @@ class _Cluster:
             await asyncio.gather(*(started(*start) for start in starts))
 
         await unless_one_ends(self._deaths, all_started())
-        await unless_one_ends(self._deaths, wait_until_ready(url, every_worker=True))
+        await unless_one_ends(self._deaths, wait_until_ready(url, is_router=True))
         self.display.step("router", f"ready at {url} (pid {router.pid})", done=True)
 
     async def watch(self) -> None:
@@ -140,6 +140,6 @@ def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> 
 
 
 def _describe_share(worker: WorkerSettings, gpus: list[Gpu]) -> str:
-    engine = worker.engine
-    place = f"GPU {engine.base_gpu_id}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
+    engine, gpu_ids = worker.engine, "+".join(map(str, gpus_of(worker, worker.engine.base_gpu_id)))
+    place = f"GPU {gpu_ids}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
     return f"{place}, {engine.mem_fraction_static:.0%} of memory, {worker.disaggregation_transfer_backend}"

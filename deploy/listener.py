@@ -26,10 +26,10 @@ def loopback_of(host: str) -> str:
     return "::1" if ":" in resolve(host) else "127.0.0.1"
 
 
-def local_address(host: str, port: int) -> Address:
+def local_host(host: str) -> str:
     """Where this machine reaches its own listener."""
-    return Address(loopback_of(host) if is_wildcard(host) else host, port)
+    return loopback_of(host) if is_wildcard(host) else host
 
 
 def local_url(host: str, listener: socket.socket) -> str:
-    return local_address(host, listener.getsockname()[1]).url
+    return Address(local_host(host), listener.getsockname()[1]).url

@@ -16,26 +16,24 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from ..common.address import Address
 from ..common.errors import SetupError
 from ..common.messages import WorkerInfo
 from ..common.settings import RouterSettings, WorkerSettings
-from .child import Child, unless_one_ends
+from .child import unless_one_ends
 from .cluster_key import read_trust
+from .engines import Engines
 from .http_server import serving, still_loading
 from .lifetime import in_thread, run_and_exit
-from .listener import local_address, local_url
+from .listener import local_host, local_url
 from .logs import configure_logging
 from .parent import Parent
 from .readiness import wait_until_ready
-from .reports import EngineReady, Fatal, Progress, Report, Serving
+from .reports import Fatal, Progress, Report, Serving
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
-
-_ENGINE_STOP_TIMEOUT_S = 2.0
 
 Reporter = Callable[[Report], None]
 
@@ -76,30 +74,29 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
         logger.info("%s", text)
         report(Progress(text))
 
-    engine = Child("the engine", "engine_process", settings, on_progress=on_progress)
+    engines = Engines(on_progress)
     try:
         async with serving(still_loading, listener, drain=True):
-            app = await _load(settings, engine)
+            app = await _load(settings, engines)
         async with serving(app, listener):
-            ending = asyncio.create_task(engine.ended())
-            await unless_one_ends([ending], wait_until_ready(local_url(settings.host, listener)))
+            await unless_one_ends(engines.endings, wait_until_ready(local_url(settings.host, listener)))
             _announce("ready", local_url(settings.host, listener), report)
-            raise SetupError(await ending)
+            raise SetupError(await next(asyncio.as_completed(engines.endings)))
     finally:
-        await engine.stop(_ENGINE_STOP_TIMEOUT_S)
+        await engines.stop()
 
 
-async def _load(settings: WorkerSettings, engine: Child) -> "FastAPI":
-    """Loads the API's libraries and the tokenizer while the engine starts."""
+async def _load(settings: WorkerSettings, engines: Engines) -> "FastAPI":
+    """Loads the API's libraries and the tokenizer while the engines start."""
+    await engines.start(settings)
     await in_thread(lambda: _find_model(settings.engine.model_path))
     api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
-    started = asyncio.ensure_future(engine.ready(EngineReady))
+    started = asyncio.ensure_future(engines.ready())
     try:
         # A folder that holds no model fails both, and the engine knows more about why.
         # So its word comes first, unless the tokenizer has a path of its own.
         await (asyncio.gather(started, api) if settings.tokenizer_path else started)
-        info = started.result().info
-        return (await api)(info, local_address(settings.host, info.token_port))
+        return (await api)(started.result(), local_host(settings.host))
     finally:
         # Cancelling also keeps asyncio from logging the failure that was not reported.
         started.cancel()
@@ -116,7 +113,7 @@ def _find_model(name: str) -> None:
     model_folder(name, with_weights=False)
 
 
-def _load_api(tokenizer_path: str) -> "Callable[[WorkerInfo, Address], FastAPI]":
+def _load_api(tokenizer_path: str) -> "Callable[[list[WorkerInfo], str], FastAPI]":
     from ..common.api.tokenizer import keep_torch_out, load_tokenizer
 
     keep_torch_out()

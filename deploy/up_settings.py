@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..common.address import ANY_PORT, PortRange
-from ..common.errors import SetupError
-from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings, flag_of, setting
+from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +31,6 @@ class UpSettings(WorkerSettings):
     )
 
     def __post_init__(self) -> None:
+        # First, or the check for one worker would suggest too narrow a range.
+        self._check_port_ranges(self.prefill + self.decode, prefill=self.prefill, decode=self.decode)
         super().__post_init__()
-        listeners = {
-            "token_port": self.prefill + self.decode,
-            "disaggregation_bootstrap_port": self.prefill,
-            "disaggregation_control_port": self.prefill,
-            "disaggregation_transfer_port": self.decode,
-        }
-        for name, count in listeners.items():
-            ports: PortRange = getattr(self, name)
-            if ports.first and ports.last - ports.first + 1 < count:
-                raise SetupError(
-                    f"{flag_of(name)} {ports} is too few ports for {count} workers; "
-                    "give a wider range, or leave the flag out"
-                )

@@ -21,8 +21,8 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
         healthy = GaugeMetricFamily("twostroke_worker_healthy", "1 if the worker is usable", labels=labels)
         load = GaugeMetricFamily("twostroke_worker_load", "Our requests on the worker", labels=labels)
         for worker in cluster.workers:
-            healthy.add_metric([worker.http.url, worker.role], int(not worker.problem))
-            load.add_metric([worker.http.url, worker.role], worker.load)
+            healthy.add_metric([worker.name, worker.role], int(not worker.problem))
+            load.add_metric([worker.name, worker.role], worker.load)
         return [healthy, load]
 
     app = create_app(cluster.dispatcher, cluster.run, worker_metrics)
@@ -49,6 +49,7 @@ def _describe(worker: Worker) -> dict[str, object]:
     return {
         "id": worker.id,
         "url": worker.http.url,
+        "dp_rank": worker.dp_rank,
         "model_id": worker.model.name if worker.life else "unknown",
         "worker_type": worker.role,
         "is_healthy": not worker.problem,

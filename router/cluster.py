@@ -6,11 +6,9 @@ import logging
 from random import Random
 
 import aiohttp
-import msgspec
 
 from ..common.api.backend import ServedModel
 from ..common.api.tokenizer import Tokenizer, load_tokenizer
-from ..common.challenge import Challenge
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.messages import ToEngine, WorkerInfo
@@ -18,17 +16,13 @@ from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .dispatch import Dispatcher
 from .pairing import misfit
+from .server_info import NotUpError, fetch_info
 from .workers import Life, Worker, workers_from
 
 _RETRY_S = 0.2
 _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
-_MAX_INFO_BYTES = 2**20
 
 log = logging.getLogger(__name__)
-
-
-class _NotUpError(SetupError):
-    """What a worker that has yet to start looks like, as opposed to a mistake that waiting will not cure."""
 
 
 class Cluster:
@@ -37,32 +31,51 @@ class Cluster:
         self._trust = trust
         self.workers = workers_from(settings)
         self.dispatcher = Dispatcher(self.workers, settings.policy, self._send, Random())
-        self._clients = {
-            worker: EngineClient(
-                functools.partial(self.dispatcher.take_events, worker),
-                functools.partial(self._take_health, worker),
-                settings.health_check_timeout_secs,
-            )
-            for worker in self.workers
-        }
+        self._clients: dict[Worker, EngineClient] = {}
+        self._followers: dict[Worker, asyncio.Task[None]] = {}
+        self._tasks = asyncio.TaskGroup()
         self._loading_tokenizer = asyncio.Lock()
 
     async def run(self) -> None:
         timeout = aiohttp.ClientTimeout(total=self._settings.health_check_timeout_secs)
         # Nothing is kept between look-ups: a worker that returns may be at another IP address.
         connector = aiohttp.TCPConnector(limit=0, force_close=True, use_dns_cache=False)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
-            await asyncio.gather(*(self._follow(worker, http) for worker in self.workers))
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http, self._tasks:
+            for worker in self.workers:
+                self._start_following(worker, http)
+
+    def _start_following(self, worker: Worker, http: aiohttp.ClientSession) -> None:
+        self._clients[worker] = EngineClient(
+            functools.partial(self.dispatcher.take_events, worker),
+            functools.partial(self._take_health, worker),
+            self._settings.health_check_timeout_secs,
+        )
+        self._followers[worker] = self._tasks.create_task(self._follow(worker, http))
+
+    def _match_replicas(self, first: Worker, count: int, http: aiohttp.ClientSession) -> None:
+        """A worker may come back with more replicas than it had, or fewer."""
+        replicas = [worker for worker in self.workers if worker.http == first.http]
+        for gone in replicas[count:]:
+            self._take_health(gone, f"its worker has come back with --dp-size {count}")
+            self._followers.pop(gone).cancel()
+            self.workers.remove(gone)
+            del self._clients[gone]
+        for rank in range(len(replicas), count):
+            replica = Worker(first.role, first.http, first.given_bootstrap_port, rank)
+            self.workers.insert(self.workers.index(first) + rank, replica)
+            self._start_following(replica, http)
 
     async def _follow(self, worker: Worker, http: aiohttp.ClientSession) -> None:
         while True:
             try:
-                info = await _fetch_info(worker, http, self._trust)
+                info = await fetch_info(worker, http, self._trust)
                 credentials = self._trust.credentials_for(info.public_keys)
             except SetupError as error:
-                self._take_health(worker, str(error), is_mistake=not isinstance(error, _NotUpError))
+                self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
                 await asyncio.sleep(_RETRY_S)
                 continue
+            if worker.dp_rank == 0:
+                self._match_replicas(worker, info.dp_size, http)
             try:
                 async with self._loading_tokenizer:
                     worker.life = Life(info, ServedModel.of(info, await self._tokenizer_for(info)))
@@ -81,7 +94,8 @@ class Cluster:
         return await asyncio.to_thread(load_tokenizer, self._settings.tokenizer_path or info.tokenizer_path)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
-        self._clients[worker].send(message)
+        if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it
+            client.send(message)
 
     def _take_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
         if problem != worker.problem:
@@ -104,31 +118,3 @@ class Cluster:
                 given,
                 advertised,
             )
-
-
-async def _fetch_info(worker: Worker, http: aiohttp.ClientSession, trust: Trust) -> WorkerInfo:
-    challenge, url = Challenge(trust, "/server_info"), f"{worker.http.url}/server_info"
-    try:
-        async with http.get(url, headers=challenge.headers, allow_redirects=False) as response:
-            if response.status == 503:
-                raise _NotUpError("it is still loading (its /server_info answers with status 503)")
-            if response.status != 200:
-                status = f"its /server_info answers with status {response.status}"
-                raise SetupError(f"{status}; is this a worker's HTTP port?")
-            body = b""
-            while len(body) < _MAX_INFO_BYTES and (chunk := await response.content.readany()):
-                body += chunk
-        challenge.check(response.headers, body)
-        info = msgspec.json.decode(body, type=WorkerInfo)
-    except TimeoutError:
-        raise _NotUpError("its /server_info does not answer") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SetupError(f"its /server_info is not that of a Twostroke worker: {error}") from None
-    except (aiohttp.ClientError, OSError, UnicodeError) as error:
-        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        raise _NotUpError(f"it cannot be reached: {cause}") from None
-    if info.disaggregation_mode != worker.role:
-        raise SetupError(f"it is given as --{worker.role}, but its role is {info.disaggregation_mode}")
-    if worker.role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):
-        raise SetupError("it advertises no bootstrap port")
-    return info

@@ -24,19 +24,26 @@ class Life:
 
 @dataclass(eq=False)
 class Worker:
+    """One engine. A worker with `--dp-size` is one of these for each replica, all at one HTTP address."""
+
     role: WorkerRole
     http: Address
     given_bootstrap_port: int | None = None
+    dp_rank: int = 0
     life: Life | None = None  # the latest that was found
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
 
     def __str__(self) -> str:
-        return f"{self.role} worker {self.http.url}"
+        return f"{self.role} worker {self.name}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.http.url}@{self.dp_rank}" if self.dp_rank else self.http.url
 
     @property
     def id(self) -> str:
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.http.url))
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.name))
 
     @property
     def info(self) -> WorkerInfo:

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from support.fake_servers import FakeServers, next_submit
-from support.processes import get_json, open_request, read_metric, status_of, wait_until
+from support.processes import get_json, open_request, read_metric, read_samples, status_of, wait_until
 from twostroke.common.messages import EngineStats, WorkerInfo
 
 REQUEST = {"prompt": "Hi", "max_tokens": 2}
@@ -35,6 +35,56 @@ def test_metrics_are_fresh_and_complete(servers):
         text = response.read().decode()
     assert "# TYPE twostroke_generation_tokens_total counter" in text
     assert "# HELP twostroke_kv_pages_capacity Pages in the pool" in text
+
+
+def test_a_metric_names_the_transport_of_a_worker_that_has_one(servers):
+    worker = servers.worker(
+        "decode", disaggregation_transfer_backend="nixl", disaggregation_transfer_path="rdma"
+    )
+    assert read_samples(worker.url, "twostroke_kv_transfer_path") == {'backend="nixl",path="rdma"': 1}
+    alone = servers.worker(disaggregation_transfer_backend=None)
+    assert read_samples(alone.url, "twostroke_kv_transfer_path") == {}
+
+
+def test_each_replica_is_described_and_measured(servers):
+    worker = servers.worker(dp_size=2)
+    wait_until(lambda: status_of(f"{worker.url}/health") == 200)
+    for rank, engine in enumerate(worker.engines):
+        engine.stats.generation_tokens_total = 10 + rank
+        info = get_json(f"{worker.url}/server_info?dp_rank={rank}")
+        assert (info["dp_size"], info["dp_rank"], info["boot_id"]) == (2, rank, engine.boot_id)
+    assert get_json(f"{worker.url}/server_info")["boot_id"] == worker.engine.boot_id
+    assert {status_of(f"{worker.url}/server_info?dp_rank={rank}") for rank in (2, -1, "x", "")} == {400}
+    assert read_samples(worker.url, "twostroke_generation_tokens_total") == {
+        'dp_rank="0"': 10,
+        'dp_rank="1"': 11,
+    }
+    worker.engine.close()
+    wait_until(
+        lambda: read_samples(worker.url, "twostroke_engine_up") == {'dp_rank="0"': 0, 'dp_rank="1"': 1}
+    )
+    assert read_samples(worker.url, "twostroke_generation_tokens_total") == {'dp_rank="1"': 11}
+
+
+def test_replicas_take_turns_unless_one_is_busy_or_stuck(servers):
+    worker = servers.worker(dp_size=2)
+    first, second = worker.engines
+    wait_until(lambda: status_of(f"{worker.url}/health") == 200)
+
+    def submits_after(count):
+        assert [worker.post("/v1/completions", REQUEST)[0] for _ in range(count)] == [200] * count
+        return len(first.submits), len(second.submits)
+
+    assert submits_after(4) == (2, 2)
+    first.script = None
+    with worker.begin("/v1/completions", REQUEST):
+        held = next_submit(first, 2)
+        assert submits_after(3) == (3, 5)
+    assert wait_until(lambda: first.cancels) == [held.request_id]
+    first.stepping = False
+    wait_until(lambda: status_of(f"{worker.url}/health") == 503)
+    assert status_of(f"{worker.url}/readiness") == 200
+    assert submits_after(2) == (3, 7)
 
 
 def test_a_stuck_engine_fails_health_until_it_steps_again(servers):

@@ -71,6 +71,11 @@ def test_host_memory_is_divided():
         ("--prefill 2 --decode 2", 2, [0, 0, 1, 1]),
         ("--decode 5", 2, [0, 1, 1, 1, 1, 1]),
         ("--prefill 5", 3, [0, 1, 0, 1, 0, 2]),
+        ("--tp 2 --dp-size 2", 8, [0, 4]),
+        ("--tp 2 --dp-size 2", 7, [0, 0]),
+        ("--tp 2 --decode 2 --base-gpu-id 1", 8, [1, 3, 5]),
+        ("--dp-size 2 --gpu-id-step 2", 7, [0, 4]),
+        ("--tp 2 --dp-size 2 --gpu-id-step 0", 2, [0, 1]),
     ],
 )
 def test_workers_spread_over_gpus_and_roles_stay_apart(flags, gpu_count, places):
@@ -86,6 +91,8 @@ def test_workers_spread_over_gpus_and_roles_stay_apart(flags, gpu_count, places)
         ("", [gpu(80, 46)], [0.25, 0.25]),
         ("--decode 2", [gpu(80, 23), gpu()], [0.25, 0.44, 0.44]),
         ("--mem-fraction-static 0.5", [gpu()], [0.25, 0.25]),
+        ("--dp-size 2", [gpu(), gpu(80, 23), gpu(), gpu()], [0.25, 0.88]),
+        ("--tp 2 --gpu-id-step 0", [gpu()], [34 / 80] * 2),
     ],
 )
 def test_a_gpus_free_memory_is_divided(flags, gpus, shares):
@@ -111,6 +118,8 @@ def test_the_backend_follows_the_device_unless_it_is_named(flags, gpus, device, 
         ("--device cuda", [], "no GPU"),
         ("--disaggregation-transfer-backend cuda-ipc", [], "on the CPU"),
         ("--base-gpu-id 1", [gpu()], "the last GPU is 0"),
+        ("--tp 2 --dp-size 2", [gpu()] * 3, "needs the GPUs 0, 1, 2, 3, but the last is 2"),
+        ("--allowed-peers 10.0.0.0/8", [], "::1 is not among --allowed-peers"),
         ("", [gpu(80, 6)], "GPU 0 has 6.0 GiB free"),
         ("--mem-fraction-static 0.9", [gpu(80, 40)], "72.0 GiB, but GPU 0 has 40.0 GiB free"),
     ],

@@ -43,6 +43,29 @@ def test_a_taken_port_is_found_before_the_model_is_looked_for(command, tmp_path)
         assert f"port {port} on 127.0.0.1 is already in use" in refusal(command, *flags, "--port", port)
 
 
+@pytest.mark.parametrize(("role", "kind"), [("prefill", "control"), ("decode", "transfer")])
+def test_a_taken_side_port_stops_a_worker_before_it_is_ready(tiny_model, role, kind):
+    flag = f"--disaggregation-{kind}-port"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = processes.run(
+            role,
+            "--model",
+            tiny_model("llama"),
+            "--device",
+            "cpu",
+            "--max-total-tokens",
+            64,
+            "--port",
+            0,
+            flag,
+            port,
+        )
+    assert result.returncode == 1
+    assert f"port {port} on 127.0.0.1 is already in use; choose another with {flag}" in result.stderr
+    assert "ready at" not in result.stderr
+
+
 @pytest.mark.parametrize(("command", "host"), [("up", "0.0.0.0"), ("decode", "[::]"), ("router", "::")])
 def test_listening_beyond_loopback_needs_consent(command, host, tmp_path):
     flags = WORKER_URLS if command == "router" else ("--model", tmp_path / "absent")

@@ -108,7 +108,7 @@ def test_workers_are_listed_with_their_load(servers, pair):
         submit = next_submit(pair["prefill"].engine)
         listing = get_json(f"{router.url}/workers")
         assert len({worker.pop("id") for worker in listing["workers"]}) == 2
-        common = {"model_id": "tiny", "is_healthy": True, "load": 1, "problem": None}
+        common = {"dp_rank": 0, "model_id": "tiny", "is_healthy": True, "load": 1, "problem": None}
         assert listing == {
             "workers": [
                 {"url": pair["prefill"].url, "worker_type": "prefill", "bootstrap_port": 8998, **common},
@@ -225,6 +225,40 @@ def test_a_client_cannot_name_a_peer(servers, pair, route, body):
         assert status == 400 and "bootstrap_" in answer["error"]["message"]
         assert select.select([bait], [], [], 0)[0] == []
     assert [submit.handoff.bootstrap for submit in pair["decode"].engine.submits] == [Address(host, 8998)]
+
+
+def healthy_replicas(router):
+    listed = get_json(f"{router.url}/workers")["workers"]
+    return [(each["worker_type"], each["dp_rank"]) if each["is_healthy"] else None for each in listed]
+
+
+def test_each_replica_is_a_worker_and_decode_is_sent_to_the_right_one(servers):
+    prefill, decode = (servers.worker(role, dp_size=2, trust=Trust.parse(OLD)) for role in ROLES)
+    router = servers.router([prefill], [decode], trust=Trust.parse(OLD), policy="round_robin")
+    wait_until(lambda: healthy_replicas(router) == [(role, rank) for role in ROLES for rank in (0, 1)])
+    assert len({each["id"] for each in get_json(f"{router.url}/workers")["workers"]}) == 4
+    assert read_metric(router.url, "twostroke_worker_healthy") == 4
+    assert [router.post(ROUTE, REQUEST)[0] for _ in range(4)] == [200] * 4
+    wait_until(lambda: [len(engine.submits) for engine in prefill.engines + decode.engines] == [2] * 4)
+    ports = {s.handoff.room: s.handoff.bootstrap.port for engine in decode.engines for s in engine.submits}
+    for engine in prefill.engines:
+        assert {ports[s.handoff.room] for s in engine.submits} == {engine.info.disaggregation_bootstrap_port}
+
+
+def test_a_worker_may_come_back_with_more_replicas_or_fewer(servers, pair):
+    router, decode = router_for(servers, pair, policy="round_robin").wait_ready(), pair["decode"]
+    for count in (3, 2):
+        decode.close()
+        decode = servers.worker("decode", port=decode.address.port, dp_size=count)
+        expected = [("prefill", 0), *(("decode", rank) for rank in range(count))]
+        wait_until(lambda expected=expected: healthy_replicas(router) == expected)
+        assert [router.post(ROUTE, REQUEST)[0] for _ in range(count)] == [200] * count
+        assert [len(engine.submits) for engine in decode.engines] == [1] * count
+
+
+def test_one_bootstrap_port_cannot_stand_for_several_replicas(servers):
+    given = WorkerUrl(url=servers.worker("prefill", dp_size=2).url, bootstrap_port=8998)
+    wait_for_refusal(servers.router([given], [servers.worker("decode")]), "2 replicas", "leave 8998 out")
 
 
 def test_a_tokenizer_too_large_for_the_model_is_refused(servers, pair):

@@ -82,14 +82,24 @@ class PendingRequest(contextlib.AbstractContextManager):
         return None if line == b"data: [DONE]\n" else json.loads(line.removeprefix(b"data: "))
 
 
+def _of_replica(role, rank):
+    return {"disaggregation_bootstrap_port": 8998 + rank} if role == "prefill" else {}
+
+
 class FakeWorker(AppServer):
-    def __init__(self, tokenizer, role, host, port, trust, info):
-        self.engine = FakeEngine(role, host, trust, **{"tokenizer_path": tokenizer} | info)
-        app = create_worker_app(self.engine.info, self.engine.address, cached_tokenizer(tokenizer), trust)
+    def __init__(self, tokenizer, role, host, port, trust, dp_size, info):
+        info = {"tokenizer_path": tokenizer} | info
+        self.engines = [
+            FakeEngine(role, host, trust, **_of_replica(role, rank) | info) for rank in range(dp_size)
+        ]
+        self.engine = self.engines[0]
+        infos = [engine.info for engine in self.engines]
+        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust)
         super().__init__(app, host, port)
 
     def close(self):
-        self.engine.close()
+        for engine in self.engines:
+            engine.close()
         super().close()
 
 
@@ -100,9 +110,9 @@ class FakeServers(contextlib.ExitStack):
         super().__init__()
         self._tokenizer = tokenizer
 
-    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, **info):
+    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, **info):
         """`info` replaces fields of the worker's `WorkerInfo`."""
-        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, info))
+        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, dp_size, info))
 
     def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, **settings):
         """Each worker is given as a server or as a `WorkerUrl`."""

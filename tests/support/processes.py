@@ -44,7 +44,7 @@ def open_request(url, body=None, timeout_s=120.0):
     parts = urlsplit(url)
     with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=timeout_s)) as connection:
         if body is None:
-            connection.request("GET", parts.path)
+            connection.request("GET", f"{parts.path}?{parts.query}" if parts.query else parts.path)
         else:
             connection.request("POST", parts.path, json.dumps(body), {"Content-Type": "application/json"})
         with connection.getresponse() as response:
@@ -81,13 +81,19 @@ def stream_events(response):
             yield json.loads(line[6:])
 
 
-def read_metric(url, name):
-    """The sum of a metric's samples at a server's `/metrics`."""
+def read_samples(url, name):
+    """A metric's samples at a server's `/metrics`, by their labels as they are written."""
     with open_request(f"{url}/metrics") as response:
         text = response.read().decode()
-    values = re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", text, re.MULTILINE)
-    assert values, f"{url} has no metric {name}"
-    return sum(map(float, values))
+    samples = re.findall(rf"^{re.escape(name)}(?:{{(.*)}})? (\S+)$", text, re.MULTILINE)
+    return {labels: float(value) for labels, value in samples}
+
+
+def read_metric(url, name):
+    """The sum of a metric's samples."""
+    samples = read_samples(url, name)
+    assert samples, f"{url} has no metric {name}"
+    return sum(samples.values())
 
 
 class Server:

@@ -1,0 +1,95 @@
+"""The API's backend on a worker: its engines, each of which runs a request whole."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from prometheus_client.core import Metric
+
+from ..address import Address
+from ..engine_client import EngineClient
+from ..messages import PING_INTERVAL_S, Cancel, Failure, Sampling, Submit, TokenEvent, WorkerInfo
+from ..metrics import engine_metrics
+from ..trust import Trust
+from .backend import Listener, ServedModel
+from .errors import ApiError
+from .tokenizer import Tokenizer
+
+_SILENCE_S = 5.0
+
+
+class _Replica:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust) -> None:
+        self.info = info
+        self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
+        self.problem: str | None = "the engine has not answered yet"
+        self.listeners: dict[str, Listener] = {}
+        self._address = Address(host, info.token_port)
+        self._credentials = trust.credentials_for(trust.public_keys)
+
+    def cancel(self, request_id: str) -> None:
+        if self.listeners.pop(request_id, None):
+            self.client.send(Cancel(request_id))
+
+    async def stay_connected(self) -> None:
+        while True:
+            await self.client.run(self._address, self.info.boot_id, self._credentials)
+            await asyncio.sleep(PING_INTERVAL_S)
+
+    def _take_events(self, events: list[TokenEvent]) -> None:
+        for event in events:
+            if listener := self.listeners.get(event.request_id):
+                if event.finish or event.failure:
+                    del self.listeners[event.request_id]
+                listener(event)
+
+    def _take_health(self, problem: str | None) -> None:
+        self.problem = problem
+        if problem:
+            for request_id, listener in list(self.listeners.items()):
+                self.cancel(request_id)
+                listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
+
+
+class EngineBackend:
+    """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
+
+    def __init__(self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust) -> None:
+        context_length = min(info.context_length for info in infos)
+        self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
+        self._replicas = [_Replica(info, host, trust) for info in infos]
+        self._turns = deque(self._replicas)
+
+    def model(self) -> ServedModel:
+        if all(replica.problem for replica in self._replicas):
+            self.check_health()
+        return self._model
+
+    def check_health(self) -> None:
+        """Raises a 503 unless every replica is usable."""
+        for rank, replica in enumerate(self._replicas):
+            if replica.problem:
+                name = f"replica {rank}: " if len(self._replicas) > 1 else ""
+                raise ApiError(503, name + replica.problem)
+
+    def submit(self, request_id: str, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+        self.model()
+        replica = min(
+            (each for each in self._turns if not each.problem), key=lambda each: len(each.listeners)
+        )
+        self._turns.remove(replica)
+        self._turns.append(replica)
+        replica.listeners[request_id] = listener
+        replica.client.send(Submit(request_id, prompt, sampling))
+
+    def cancel(self, request_id: str) -> None:
+        for replica in self._replicas:
+            replica.cancel(request_id)
+
+    async def stay_connected(self) -> None:
+        await asyncio.gather(*(replica.stay_connected() for replica in self._replicas))
+
+    async def metrics(self) -> Iterable[Metric]:
+        stats = await asyncio.gather(*(replica.client.fresh_stats() for replica in self._replicas))
+        return engine_metrics([replica.info for replica in self._replicas], stats)
