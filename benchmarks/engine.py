@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from twostroke.common.messages import Sampling
+from twostroke.common.ranks import Ranks
 from twostroke.common.settings import EngineSettings
-from twostroke.engine.loading import load_engine
+from twostroke.engine import loading
 from twostroke.engine.request import Request
 
 from .rows import Generate, Rates, Row, rows_of
@@ -43,7 +44,9 @@ def measure_rates() -> Rates:
 
 def start_engine(shape: ModelShape, folder: Path) -> Generate:
     settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="cuda")
-    engine = load_engine(settings, folder, lambda: None, lambda _: None).engine
+    engine = loading.start_engine(
+        loading.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
+    )
 
     def generate(prompts: list[list[int]], output_lengths: list[int]) -> None:
         for prompt, length in zip(prompts, output_lengths, strict=True):

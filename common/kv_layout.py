@@ -1,14 +1,20 @@
 """How a KV pool is laid out in memory, and what two workers must share to exchange pages."""
 
 from hashlib import sha256
+from itertools import pairwise
 
 import msgspec
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_MAX_BLOCKS = 4
 
 
 class KvLayout(msgspec.Struct, frozen=True):
-    """A pool is a row of pages, and a page holds every layer, so one page is one range of bytes."""
+    """A pool is a row of pages, and a page holds every layer, so one page is one range of bytes.
+
+    Within a page the order is: block of layers, head, layer, key or value, token, feature. So the part that
+    another rank needs, or that the first layers have finished, is one range for each block.
+    """
 
     layers: int
     kv_heads: int
@@ -17,16 +23,37 @@ class KvLayout(msgspec.Struct, frozen=True):
     dtype: str
 
     @property
-    def page_shape(self) -> tuple[int, int, int, int, int]:
-        """Layer, head, key or value, token, feature."""
-        return self.layers, self.kv_heads, 2, self.page_size, self.head_size
+    def blocks(self) -> list[range]:
+        """The layers of each."""
+        count = min(_MAX_BLOCKS, self.layers)
+        return [range(*ends) for ends in pairwise(-(-self.layers * n // count) for n in range(count + 1))]
 
     @property
     def page_bytes(self) -> int:
-        return self.layers * self.kv_heads * 2 * self.page_size * self.head_size * _ITEM_BYTES[self.dtype]
+        return self.layers * self.kv_heads * self._head_bytes
+
+    @property
+    def _head_bytes(self) -> int:
+        return 2 * self.page_size * self.head_size * _ITEM_BYTES[self.dtype]
+
+    def extent(self, block: range, heads: range) -> tuple[int, int]:
+        """The offset and size, within a page, of some heads of one of the `blocks`."""
+        before = block.start * self.kv_heads + heads.start * len(block)
+        return before * self._head_bytes, len(heads) * len(block) * self._head_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def divides_among(self, ranks: int) -> bool:
+        return self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+
+    def heads_of(self, rank: int, ranks: int) -> range:
+        """Where ranks outnumber the heads, neighbours hold copies of one."""
+        first = rank * self.kv_heads // ranks
+        return range(first, first + max(1, self.kv_heads // ranks))
+
+    def per_rank(self, ranks: int) -> "KvLayout":
+        return msgspec.structs.replace(self, kv_heads=len(self.heads_of(0, ranks)))
 
 
 class Fingerprint(msgspec.Struct, frozen=True):

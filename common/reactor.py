@@ -50,6 +50,10 @@ class Reactor:
                 read()
         return bool(ready)
 
+    def run(self) -> None:
+        while True:
+            self.poll(60)
+
     def _run_posted(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._read_fd, 65_536)

@@ -98,7 +98,9 @@ class EngineSettings(Settings):
     )
     disable_radix_cache: bool = setting("Do not reuse the pages of earlier prompts", False)
     disable_cuda_graph: bool = setting("Launch every kernel by itself", False)
-    cpu_threads: int | None = setting("Threads that compute on the CPU (default: one a core)", None, low=1)
+    cpu_threads: int | None = setting(
+        "Threads that compute on the CPU, over all ranks of this host (default: one a core)", None, low=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,7 +165,7 @@ class WorkerSettings(ServerSettings):
         None,
     )
     disaggregation_control_port: PortRange = setting(
-        "Prefill: the port, or a range, for hand-off messages", ANY_PORT
+        "The port, or a range with one for each rank, for hand-off messages", ANY_PORT
     )
     disaggregation_transfer_port: PortRange = setting(
         "The port, or a range, on which the transport listens", ANY_PORT
@@ -177,9 +179,7 @@ class WorkerSettings(ServerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dp_size == 1:
-            return
-        if self.engine.nnodes > 1 or self.engine.dist_init_addr is not None:
+        if self.dp_size > 1 and (self.engine.nnodes > 1 or self.engine.dist_init_addr is not None):
             raise SetupError(
                 f"--dp-size {self.dp_size} runs its replicas on one host, without --nnodes or "
                 "--dist-init-addr; across hosts, start several workers"
@@ -189,11 +189,12 @@ class WorkerSettings(ServerSettings):
 
     def _check_port_ranges(self, workers: int, *, prefill: int, decode: int) -> None:
         """For that many workers with these settings on one host."""
+        ranks = self.engine.tp_size // self.engine.nnodes
         listeners = {
             "token_port": workers,
             "disaggregation_bootstrap_port": prefill,
-            "disaggregation_control_port": prefill,
-            "disaggregation_transfer_port": decode * self.engine.tp_size,
+            "disaggregation_control_port": (prefill + decode) * ranks,
+            "disaggregation_transfer_port": decode * ranks,
         }
         for name, count in listeners.items():
             ports: PortRange = getattr(self, name) or ANY_PORT

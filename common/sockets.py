@@ -10,7 +10,7 @@ from zmq.utils.monitor import recv_monitor_message
 from .address import Address, PortRange, listen
 from .curve import secure_client, secure_server
 from .errors import SetupError
-from .trust import KEY_VARIABLE, NO_KEY, Credentials, Trust
+from .trust import KEY_VARIABLE, Credentials, Trust
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_QUEUED_MESSAGES = 65_536
@@ -71,9 +71,7 @@ def _try_handshake(
             probe.disable_monitor()
 
 
-def bind_router(
-    host: str, ports: PortRange, flag: str, trust: Trust = NO_KEY
-) -> tuple[zmq.Socket[bytes], int]:
+def bind_router(host: str, ports: PortRange, flag: str, trust: Trust) -> tuple[zmq.Socket[bytes], int]:
     """A ROUTER socket and its port. Sending to a peer that has gone raises, instead of dropping."""
     listener = listen(host, ports, flag)
     listener.setblocking(False)

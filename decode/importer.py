@@ -5,6 +5,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from ..common.address import Address
@@ -25,17 +26,14 @@ from ..transfer.messages import (
     Room,
     Slots,
 )
-from ..transfer.ranges import page_ranges
 from ..transfer.receiver import Action, Event, State, step
-from ..transfer.transports.interface import Transport
+from ..transfer.shards import Shards, Tally, in_rank_order
 from .admission import Admission
 from .link import Link, Local
 
 log = logging.getLogger(__name__)
 
 MAX_LINKS = 512
-# After a writer's process has ended, what it queued on a device or a network card gets this long to land.
-GRACE_S = 2.0
 
 
 @dataclass(eq=False)
@@ -44,23 +42,32 @@ class _Import:
     request: Request
     link: Link
     heard_at: float
+    checksum: bool
     state: State = State.QUEUED
     pages: list[int] = field(default_factory=list)  # owned here, not by the request, until they are delivered
     reserve: Reserve | None = None
+    allowed: bool = False  # every rank takes the reservation's writes
     done: Done | None = None
     failure: Failure | None = None
 
 
 class Importer:
     def __init__(
-        self, scheduler: Scheduler, target: Transport, local: Local, vocab_size: int, timeout_s: float
+        self,
+        scheduler: Scheduler,
+        shards: Shards,
+        local: Local,
+        vocab_size: int,
+        timeout_s: float,
+        checksum: bool,
     ) -> None:
         self._scheduler = scheduler
-        self._target = target
+        self._shards = shards
         self._local = local
-        self._page_bytes = local.identity.fingerprint.layout.page_bytes
+        self._page_bytes = shards.layout.per_rank(shards.size).page_bytes * shards.size
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
+        self._checksum = checksum
         self._links: dict[Address, Link] = {}
         self._imports: dict[Room, _Import] = {}
         self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
@@ -78,7 +85,9 @@ class Importer:
                 )
                 return
             self._links[address] = Link(address, self._local, self._receive, self._link_ended)
-        entry = _Import(room, request, self._links[address], self._local.clock())
+        entry = _Import(
+            room, request, self._links[address], self._local.clock(), self._checksum or handoff.checksum
+        )
         self._imports[room] = self._of_request[request] = entry
         self._by_state[State.QUEUED][entry] = None
 
@@ -90,7 +99,9 @@ class Importer:
         """In order of arrival, but a peer that is not up yet holds up no other."""
         if not self._by_state[State.QUEUED]:
             return
-        reserved = chain(self._by_state[State.RESERVING], self._by_state[State.RECEIVING])
+        reserved = chain(
+            *(self._by_state[state] for state in (State.RESERVING, State.RECEIVING, State.CHECKING))
+        )
         admission = Admission(self._scheduler, [entry.request for entry in reserved])
         for entry in list(self._by_state[State.QUEUED]):
             if self._is_suspended(entry.link):
@@ -106,7 +117,7 @@ class Importer:
     def tick(self) -> None:
         now, waiting = self._local.clock(), defaultdict(list)
         for entry in list(self._imports.values()):
-            if entry.link.ended_at is not None and now - entry.link.ended_at >= GRACE_S:
+            if entry.pages and entry.link.is_fenced():
                 self._fire(entry, Event.FENCED)
             if now - entry.heard_at > self._timeout_s:
                 reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
@@ -128,7 +139,7 @@ class Importer:
     def _fail_what_cannot_fit(self) -> None:
         """A silent peer's pages may never come back, and a request that waits for them holds up the rest."""
         scheduler, quarantined = self._scheduler, self._by_state[State.QUARANTINED]
-        stuck = sum(len(e.pages) for e in quarantined if e.link.is_silent and e.link.ended_at is None)
+        stuck = sum(len(e.pages) for e in quarantined if e.link.is_silent and not e.link.all_ranks_ended)
         if not stuck:
             return
         failure = Failure(
@@ -148,11 +159,15 @@ class Importer:
         entry.pages, request.pages = request.pages, []
         lacking = entry.pages[cached_pages:]
         slots = [Slots(0, cached_pages, lacking)]
-        entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), secrets.randbits(63), slots)
-        ranges = page_ranges(lacking, lacking, self._page_bytes)
-        self._target.allow(entry.reserve.ticket, [(offset, size) for _, offset, size in ranges])
+        ticket = secrets.randbits(63)
+        entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), ticket, slots, entry.checksum)
         self._fire(entry, Event.ADMITTED)
+        self._shards.allow(ticket, lacking, partial(self._allowed, entry))
         self._scheduler.hash_pages(request)  # while prefill computes, not when its answer is awaited
+
+    def _allowed(self, entry: _Import, _: Tally) -> None:
+        entry.allowed = True
+        self._fire(entry, Event.TICK)
 
     def _receive(self, link: Link, body: Body) -> None:
         if isinstance(body, Heartbeat):
@@ -204,6 +219,8 @@ class Importer:
 
     def _act(self, entry: _Import, action: Action) -> None:
         match action:
+            case Action.CHECK:
+                self._check(entry)
             case Action.DELIVER:
                 self._deliver(entry)
             case Action.END_REQUEST:
@@ -211,18 +228,35 @@ class Importer:
                 self._scheduler.abort(entry.request, entry.failure or CANCELLED)
             case Action.REVOKE:
                 assert entry.reserve is not None
-                if self._target.revoke(entry.reserve.ticket):
+                if self._shards.revoke(entry.reserve.ticket):
                     self._fire(entry, Event.FENCED)
             case Action.FREE:
                 self._scheduler.pool.release(entry.pages)
                 entry.pages = []
-            case Action.SEND_RESERVE:
+            case Action.SEND_RESERVE if entry.allowed:
                 assert entry.reserve is not None
                 entry.link.send(entry.reserve)
             case Action.SEND_ABORT:
                 entry.link.send(Abort(entry.room, entry.failure))
             case Action.SEND_CLOSED:
                 entry.link.send(Closed(entry.room))
+
+    def _check(self, entry: _Import) -> None:
+        assert entry.reserve is not None and entry.done is not None
+        (slots,), sent = entry.reserve.slots, entry.done.checksums
+
+        def compare(tally: Tally) -> None:
+            landed = in_rank_order(tally.checksums, self._shards.size)
+            if landed == sent:
+                self._fire(entry, Event.CHECKED)
+            else:
+                reason = f"KV pages were damaged on the way: the checksums were {sent}, and are {landed}"
+                self._fire(entry, Event.FAIL, Failure(502, reason))
+
+        if sent is None and not entry.checksum:
+            self._fire(entry, Event.CHECKED)
+        else:
+            self._shards.checksum(slots.position, slots.pages, compare)
 
     def _deliver(self, entry: _Import) -> None:
         request, reserve, done = entry.request, entry.reserve, entry.done

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
-
 from ..common.address import Address, reachable_host
 from ..transfer.bootstrap import NoRoute, Route
 from ..transfer.control import Connection, Dialer
-from ..transfer.messages import Body, Endpoint, Hello, Identity, Room, misfit
+from ..transfer.end_watch import EndWatch
+from ..transfer.messages import Body, Hello, Identity, Refused, Room, Target, misfit
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ class Local:
     """What all links of a worker share."""
 
     identity: Identity
-    endpoint: Endpoint
+    targets: list[Target]
     dialer: Dialer
     clock: Callable[[], float]
 
@@ -39,65 +38,74 @@ class Link:
         self.bootstrap = bootstrap
         self.up = False  # the peer has answered, so it knows us and can take reservations
         self.heard_at = local.clock()
-        self.ended_at: float | None = None
         self._local = local
         self._receive = receive
         self._ended = ended
-        self._endpoint = local.endpoint
-        self._peer_boot_id: str | None = None
+        self._targets = local.targets
+        self._route: Route | None = None
         self._connection: Connection | None = None
-        self._looking_up = False
-        self._look_up()
+        self._other_ranks: EndWatch | None = None  # once rank 0 has ended
+        self._asking = self._closed = False
+        local.dialer.look_up(bootstrap, self._found)
 
     @property
     def is_silent(self) -> bool:
         return self._local.clock() - self.heard_at > _SUSPICIOUS_SILENCE_S
+
+    @property
+    def all_ranks_ended(self) -> bool:
+        return self._other_ranks is not None and self._other_ranks.all_ended
+
+    def is_fenced(self) -> bool:
+        return self._other_ranks is not None and self._other_ranks.is_fence()
 
     def send(self, body: Body) -> None:
         if self._connection is not None:
             self._connection.send(body)
 
     def beat(self, rooms: list[Room]) -> None:
-        self.send(Hello(self._local.identity, self._endpoint, rooms))
-        if self.is_silent:
-            self._look_up()  # silence proves nothing, but the bootstrap port can
+        self.send(Hello(self._local.identity, self._targets, rooms))
+        if self.is_silent and self._route is not None and not self._asking:
+            self._asking = True  # silence proves nothing, but the bootstrap port can
+            self._local.dialer.has_ended(self.bootstrap, self._route.boot_id, self._learn)
 
     def close(self) -> None:
-        self.up, self.ended_at = False, self._local.clock()
+        self.up, self._closed = False, True
         if self._connection is not None:
             self._connection.close()
             self._connection = None
 
-    def _look_up(self) -> None:
-        if not self._looking_up:
-            self._looking_up = True
-            self._local.dialer.look_up(self.bootstrap, self._found)
-
     def _found(self, found: Route | NoRoute) -> None:
-        self._looking_up = False
-        if self.ended_at is not None:
+        if self._closed:
             return
-        if self._peer_boot_id is None:
-            if isinstance(found, NoRoute):
-                self._end(f"cannot reach the bootstrap server at {self.bootstrap}: {found.reason}")
-            elif reason := misfit(found.identity, self._local.identity):
-                self._end(reason)
-            else:
-                self._connect(found)
-        elif found.refused if isinstance(found, NoRoute) else found.boot_id != self._peer_boot_id:
-            self._end(f"the prefill worker at {self.bootstrap} has ended")
+        if isinstance(found, NoRoute):
+            self._end(f"cannot reach the bootstrap server at {self.bootstrap}: {found.reason}")
+        elif reason := misfit(found.identity, self._local.identity):
+            self._end(reason)
+        else:
+            self._connect(found)
 
     def _connect(self, route: Route) -> None:
-        if (address := self._endpoint.address) is not None:
-            address = Address(reachable_host(address.host, route.seen_host), address.port)
-            self._endpoint = msgspec.structs.replace(self._endpoint, address=address)
-        self._peer_boot_id = route.boot_id
+        def as_seen(address: Address) -> Address:
+            return Address(reachable_host(address.host, route.seen_host), address.port)
+
+        self._route, self._targets = route, [target.with_addresses(as_seen) for target in self._targets]
         self._connection = self._local.dialer.connect(route, self._hear)
         self.beat([])
 
+    def _learn(self, has_ended: bool) -> None:
+        self._asking = False
+        if has_ended and not self._closed:
+            assert self._route is not None
+            self._other_ranks = EndWatch(self._route.witnesses, self._local.dialer, self._local.clock)
+            self._end(f"the prefill worker at {self.bootstrap} has ended")
+
     def _hear(self, body: Body) -> None:
-        self.up, self.heard_at = True, self._local.clock()
-        self._receive(self, body)
+        if not isinstance(body, Refused):
+            self.up, self.heard_at = True, self._local.clock()
+            self._receive(self, body)
+        elif not self.up and not self._closed:  # a link that has been up may still have to bring a fence
+            self._end(body.reason)
 
     def _end(self, reason: str) -> None:
         log.warning("%r", reason)

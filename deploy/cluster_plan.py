@@ -33,9 +33,10 @@ def plan_workers(
         allow_unauthenticated=False,
         disaggregation_transfer_backend=_backend(settings, bool(gpus)),
     )
+    writer_listens = shared.disaggregation_transfer_backend in ("mooncake", "nixl")
     of_role = {
-        "prefill": replace(shared, disaggregation_transfer_port=ANY_PORT),
-        "decode": replace(shared, disaggregation_bootstrap_port=None, disaggregation_control_port=ANY_PORT),
+        "prefill": shared if writer_listens else replace(shared, disaggregation_transfer_port=ANY_PORT),
+        "decode": replace(shared, disaggregation_bootstrap_port=None),
     }
     return {
         f"{role}-{index}": replace(of_role[role], disaggregation_mode=role, engine=engine)

@@ -1,10 +1,11 @@
-"""The process that launches kernels. A worker runs `python -m twostroke.deploy.engine_process REPORT_FD`."""
+"""The process that launches kernels: `python -m twostroke.deploy.engine_process REPORT_FD [RANK]`."""
 
 import gc
 import logging
 import os
 import signal
 import sys
+from typing import NoReturn
 
 import msgspec
 
@@ -14,32 +15,48 @@ from .cluster_key import read_trust
 from .lifetime import allow_many_connections
 from .logs import configure_logging
 from .parent import Parent
-from .reports import EngineReady, Fatal, Progress
+from .rank_processes import first_rank, meet_ranks
+from .reports import EngineReady, Fatal, Following, Progress
 
 log = logging.getLogger(__name__)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = Parent(int(sys.argv[1]))
+    report_fd, *given_rank = map(int, sys.argv[1:])
+    parent = Parent(report_fd)
     settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
-    mode = settings.disaggregation_mode
-    configure_logging(settings.log_level, "engine" if mode == "null" else f"{mode} engine")
+    mode, rank = settings.disaggregation_mode, given_rank[0] if given_rank else first_rank(settings)
+    name = f"rank {rank}" if rank else "engine"
+    configure_logging(settings.log_level, name if mode == "null" else f"{mode} {name}")
     allow_many_connections()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+    def progress(text: str) -> None:
+        if not given_rank:
+            parent.report(Progress(text))
+
+    def fail(message: str) -> NoReturn:
+        parent.report(Fatal(message))
+        os._exit(1)  # a normal exit would wait for the step that is running
+
     try:
+        trust = read_trust()
+        ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
         from .engine_wiring import assemble  # slow, and the parent may end meanwhile
 
-        loop, info = assemble(settings, read_trust(), lambda text: parent.report(Progress(text)))
+        run, info = assemble(settings, ranks, trust, progress)
         gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
-        parent.report(EngineReady(info))
-        loop.run()
+        ranks.gather(None, None)  # ready means that all are
+        if not given_rank:
+            parent.report(EngineReady(info) if info else Following())
+        run()
     except SetupError as error:
-        parent.report(Fatal(str(error)))
+        fail(str(error))
     except Exception:
         log.exception("the engine failed")
-    os._exit(1)  # a normal exit would wait for the step that is running
+    os._exit(1)
 
 
 if __name__ == "__main__":

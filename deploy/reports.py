@@ -13,6 +13,10 @@ class EngineReady(msgspec.Struct, tag=True):
     info: WorkerInfo
 
 
+class Following(msgspec.Struct, tag=True):
+    """The ranks of a host other than the first are ready."""
+
+
 class Serving(msgspec.Struct, tag=True):
     """A worker or a router answers on its HTTP port."""
 
@@ -33,4 +37,4 @@ class Fatal(msgspec.Struct, tag=True):
     message: str
 
 
-Report = Progress | EngineReady | Serving | GpusFound | Fatal
+Report = Progress | EngineReady | Following | Serving | GpusFound | Fatal

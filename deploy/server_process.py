@@ -49,6 +49,10 @@ def run_server(
         run_and_exit(_run_router(settings, listener, report), fail)
     mode = settings.disaggregation_mode
     configure_logging(settings.log_level, "serve" if mode == "null" else mode)
+    if settings.engine.node_rank:
+        from .follower_host import run_follower_host
+
+        run_and_exit(run_follower_host(settings, listener), fail)
     run_and_exit(_run_worker(settings, listener, report), fail)
 
 

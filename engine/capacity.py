@@ -8,6 +8,7 @@ import torch
 
 from ..common.errors import SetupError
 from ..common.kv_layout import KvLayout
+from ..common.ranks import Ranks
 from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings
 from .models.config import ModelConfig
 from .scheduler import Limits
@@ -25,8 +26,14 @@ class Capacity:
 
 
 def plan_capacity(
-    settings: EngineSettings, config: ModelConfig, layout: KvLayout, device: torch.device
+    settings: EngineSettings,
+    config: ModelConfig,
+    parameters: int,
+    layout: KvLayout,
+    device: torch.device,
+    ranks: Ranks,
 ) -> Capacity:
+    """From one rank's parameters and layout. Every rank gets the pages that the poorest has room for."""
     context_length, rows = config.context_length(settings.context_length), settings.max_running_requests
     split_prompts = settings.chunked_prefill_size != -1
     chunk_tokens = (split_prompts and settings.chunked_prefill_size) or _DEFAULT_CHUNK_TOKENS[device.type]
@@ -36,7 +43,8 @@ def plan_capacity(
     widths = 3 * config.mlp_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
     activations = (step_tokens + rows) * widths + 2 * rows * config.vocab_size
     scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
-    pages = _count_pages(settings, layout, device, config.parameters * item_bytes, scratch_bytes)
+    pages = _count_pages(settings, layout, device, parameters * item_bytes, scratch_bytes)
+    pages = min(ranks.gather(pages, int))  # and none loads weights before all have looked at the memory
     if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached
         pages = min(pages, 2 * rows * layout.pages_for(context_length))
 
@@ -61,7 +69,10 @@ def plan_capacity(
 def _count_pages(
     settings: EngineSettings, layout: KvLayout, device: torch.device, weight_bytes: int, scratch_bytes: int
 ) -> int:
-    free, total = _memory(device)
+    shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
+    free, total = (
+        n // (settings.tp_size // settings.nnodes if shares_memory else 1) for n in _memory(device)
+    )
     asked_tokens = settings.max_total_tokens
     fraction = settings.mem_fraction_static or (1 if asked_tokens else DEFAULT_MEM_FRACTION[device.type])
     fitting = (min(free - scratch_bytes, int(fraction * total)) - weight_bytes) // layout.page_bytes

@@ -19,6 +19,9 @@ class Lane(Protocol):
     def result(self) -> list[int] | None:
         """The tokens of the last `sample`, once they exist."""
 
+    def blocks_done(self) -> int:
+        """How many blocks of layers have written their KV in that step, if its plan asked."""
+
 
 class Engine:
     """Plans and launches a step's forward pass while the step before it still runs."""
@@ -29,6 +32,7 @@ class Engine:
         self._clock = clock
         self._forwarded: Plan | None = None
         self._sampling_since: float | None = None
+        self._blocks_noted = 0
 
     @property
     def busy(self) -> bool:
@@ -51,8 +55,11 @@ class Engine:
                 moved = True
         if self.busy and (tokens := self.lane.result()) is not None:
             self.scheduler.commit(tokens)
-            self._sampling_since = None
+            self._sampling_since, self._blocks_noted = None, 0
             moved = True
+        elif self.busy and (blocks := self.lane.blocks_done()) > self._blocks_noted:
+            self._blocks_noted = blocks
+            self.scheduler.note_blocks(blocks)
         if self._forwarded is not None and not self.busy:
             self.lane.sample(self._forwarded)
             self._forwarded, self._sampling_since = None, self._clock()

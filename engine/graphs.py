@@ -57,7 +57,7 @@ class StepGraphs:
                 batch.rows.fill_(scratch_row)
                 run(batch)  # compiles kernels and sets cuBLAS up, which a capture must not see
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory)
+                graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a polling thread
                 output = run(batch)
                 graph.capture_end()
                 captured = _Graph(shape, graph, buffer[: shape.sections()[-1].stop], output)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -17,11 +18,15 @@ class CudaLane:
         self._done = torch.Event(runner.device)
         self._tokens = torch.empty(runner.max_running, dtype=torch.int32, pin_memory=True)
         self._count = 0
+        self._marks: list[torch.Event] = []
+        self._next_marks: list[torch.Event] = []
 
     def forward(self, plan: Plan) -> None:
-        self._runner.forward(plan)
+        self._next_marks = []
+        self._runner.forward(plan, self._mark)
 
     def sample(self, plan: Plan) -> None:
+        self._marks = self._next_marks
         tokens = self._runner.sample(plan)
         self._count = len(tokens)
         self._tokens[: self._count].copy_(tokens, non_blocking=True)
@@ -29,6 +34,13 @@ class CudaLane:
 
     def result(self) -> list[int] | None:
         return self._tokens[: self._count].tolist() if self._done.query() else None
+
+    def blocks_done(self) -> int:
+        return sum(mark.query() for mark in self._marks)
+
+    def _mark(self, blocks: int) -> None:
+        self._next_marks.append(torch.Event(self._runner.device))
+        self._next_marks[-1].record()
 
 
 class ThreadLane:
@@ -42,16 +54,27 @@ class ThreadLane:
         self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (threads,))
         self._forward: Future[None]
         self._tokens: Future[list[int]]
+        self._sampled: Plan | None = None
+        self._marked: tuple[Plan | None, int] = None, 0
 
     def forward(self, plan: Plan) -> None:
-        self._forward = self._thread.submit(self._runner.forward, plan)
+        self._forward = self._thread.submit(self._runner.forward, plan, partial(self._mark, plan))
 
     def sample(self, plan: Plan) -> None:
+        self._sampled = plan
         self._tokens = self._thread.submit(self._sample, plan, self._forward)
         self._tokens.add_done_callback(lambda _: self._wake())
 
     def result(self) -> list[int] | None:
         return self._tokens.result() if self._tokens.done() else None
+
+    def blocks_done(self) -> int:
+        plan, blocks = self._marked
+        return blocks if plan is self._sampled else 0
+
+    def _mark(self, plan: Plan, blocks: int) -> None:
+        self._marked = plan, blocks
+        self._wake()
 
     def _sample(self, plan: Plan, forward: Future[None]) -> list[int]:
         forward.result()  # raises what the forward pass raised

@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready to step."""
+"""From settings to a rank that is ready to step, and on rank 0 to an engine."""
 
 import logging
 import time
@@ -13,77 +13,102 @@ from torch import Tensor
 from ..common.errors import SetupError
 from ..common.kv_layout import Fingerprint, KvLayout
 from ..common.messages import EngineStats
+from ..common.ranks import Ranks
 from ..common.settings import EngineSettings
 from . import kv_pool
 from .capacity import Capacity, plan_capacity
+from .collectives import connect_collectives
 from .core import Engine, Lane
 from .graphs import graph_shapes
 from .kernels.interface import Kernels
 from .kernels.twins import TorchKernels
 from .lanes import CudaLane, ThreadLane
-from .models.config import ModelConfig, ModelSource, read_model
+from .models.config import ModelSource, read_model
 from .models.decoder import Decoder
 from .models.hub import model_folder
+from .models.sharding import Sharding
 from .models.weights import Checkpoint, DummyWeights, Weights
 from .pages import PagePool
+from .rank_steps import LeadingLane
 from .runner import ModelRunner
-from .scheduler import Scheduler
+from .scheduler import Limits, Scheduler
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class LoadedEngine:
-    engine: Engine
+class LoadedRank:
     runner: ModelRunner
     source: ModelSource
-    fingerprint: Fingerprint
-    kv: Tensor  # the pages that the scheduler hands out
+    fingerprint: Fingerprint  # of the whole model
+    kv: Tensor  # this rank's heads of the pages that the scheduler hands out
+    limits: Limits
+    threads: int
 
 
-def choose_device(settings: EngineSettings) -> torch.device:
+def choose_device(settings: EngineSettings, rank: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if settings.base_gpu_id >= torch.cuda.device_count():
+    index = settings.base_gpu_id + rank % (settings.tp_size // settings.nnodes) * settings.gpu_id_step
+    if index >= torch.cuda.device_count():
+        flags = "--base-gpu-id" if settings.tp_size == 1 else "--base-gpu-id, --gpu-id-step or --tp-size"
         raise SetupError(
-            f"there is no GPU {settings.base_gpu_id}: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()}; change --base-gpu-id, or use --device cpu"
+            f"there is no GPU {index}: torch {torch.__version__} sees {torch.cuda.device_count()}; "
+            f"change {flags}, or use --device cpu"
         )
-    return torch.device("cuda", settings.base_gpu_id)
+    return torch.device("cuda", index)
 
 
-def load_engine(
-    settings: EngineSettings, cache_folder: Path, wake: Callable[[], None], progress: Callable[[str], None]
-) -> LoadedEngine:
-    """`wake` is called, from any thread, when a lane that needs no polling has a result."""
-    device = choose_device(settings)
+def load_rank(
+    settings: EngineSettings, ranks: Ranks, cache_folder: Path, progress: Callable[[str], None]
+) -> LoadedRank:
+    """All ranks of a worker do this together."""
+    device = choose_device(settings, ranks.rank)
     try:
-        return _load(settings, device, cache_folder, wake, progress)
+        return _load(settings, ranks, device, cache_folder, progress)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
         ) from None
 
 
+def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine:
+    """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
+    lane: Lane = (
+        CudaLane(loaded.runner) if loaded.kv.is_cuda else ThreadLane(loaded.runner, loaded.threads, wake)
+    )
+    pages = len(loaded.kv)
+    scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
+    return Engine(scheduler, lane if ranks.size == 1 else LeadingLane(lane, ranks), time.monotonic)
+
+
 def _load(
     settings: EngineSettings,
+    ranks: Ranks,
     device: torch.device,
     cache_folder: Path,
-    wake: Callable[[], None],
     progress: Callable[[str], None],
-) -> LoadedEngine:
+) -> LoadedRank:
     source = read_model(model_folder(settings.model_path, with_weights=False))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
-    dtype = getattr(torch, dtype_name)
+    dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
     threads = settings.cpu_threads or torch.get_num_threads()
     # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
     # between operations instead of spinning, which slows a decode step by half.
     torch.set_num_threads(1)
-    if device.type == "cuda":
+    if on_gpu:
         torch.cuda.set_device(device)
-    kernels = _choose_kernels(config, device, dtype)
-    layout = KvLayout(config.layers, config.kv_heads, settings.page_size, config.head_size, dtype_name)
-    capacity = plan_capacity(settings, config, layout, device)
+    own_gpu = device if on_gpu and settings.gpu_id_step else None
+    # GPUs of two kinds would pad a step differently, and their collectives would not meet.
+    hardware = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+    agreed = {"the device": hardware, "the library of collectives": "NCCL" if own_gpu else "gloo"}
+    ranks.agree(agreed | {"dtype": dtype_name, "config": config.digest()})
+
+    whole = KvLayout(config.layers, config.kv_heads, settings.page_size, config.head_size, dtype_name)
+    sharding, layout = Sharding.of(config, whole, ranks.rank, ranks.size), whole.per_rank(ranks.size)
+    kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout)
+    collectives = connect_collectives(ranks, own_gpu)
+    capacity = plan_capacity(settings, config, sharding.parameters, layout, device, ranks)
     pages, limits = capacity.pages, capacity.limits
 
     progress("loading the weights")
@@ -93,24 +118,25 @@ def _load(
     else:
         weights = Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
     cos_sin = source.cos_sin(limits.context_length).to(device)
+    first_on_host = ranks.rank % (ranks.size // settings.nnodes) == 0
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
-        digest = loaders.submit(weights.digest)
-        model = loaders.submit(Decoder, config, weights, kernels, cos_sin, dtype).result()
+        digest = loaders.submit(weights.digest if first_on_host else str)
+        model = loaders.submit(
+            Decoder, config, sharding, weights, kernels, collectives, cos_sin, dtype
+        ).result()
+    ranks.agree({"weights": digest.result()} if first_on_host else {})
     kv = kv_pool.allocate(layout, pages + 1, device)
-    runner = ModelRunner(model, kernels, kv, limits.max_running, layout.pages_for(limits.context_length))
+    runner = ModelRunner(
+        model, kernels, kv, layout, limits.max_running, layout.pages_for(limits.context_length)
+    )
     sizes = f"a pool of {pages * layout.page_size} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", device, dtype_name, sizes)
 
-    lane: Lane
-    if device.type == "cuda":
+    if on_gpu:
         progress("compiling kernels and capturing CUDA graphs")
-        _warm_up_gpu(runner, kernels, capacity, graphs=not settings.disable_cuda_graph)
-        lane = CudaLane(runner)
-    else:
-        lane = ThreadLane(runner, threads, wake)
-    scheduler = Scheduler(limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
-    fingerprint = Fingerprint(config.digest(), digest.result(), layout)
-    return LoadedEngine(Engine(scheduler, lane, time.monotonic), runner, source, fingerprint, kv[:pages])
+        _warm_up_gpu(runner, kernels, capacity, collectives.capturable and not settings.disable_cuda_graph)
+    fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)
+    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads)
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
@@ -121,12 +147,12 @@ def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.d
     return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
 
 
-def _choose_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _choose_kernels(device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout) -> Kernels:
     if device.type == "cpu":
         return TorchKernels()
     from .kernels.gpu import TritonKernels  # a CPU build of torch comes without Triton
 
-    return TritonKernels(device, dtype, config.heads, config.kv_heads, config.head_size)
+    return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size)
 
 
 def _warm_up_gpu(runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool) -> None:

@@ -17,6 +17,8 @@ class Request:
     attempt: int = 0
     # Called after each of the request's steps, while it still holds its pages.
     on_progress: Callable[["Request"], None] | None = None
+    # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
+    on_blocks: Callable[[int, int], None] | None = None
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)

@@ -124,6 +124,13 @@ class Scheduler:
         self._in_flight.append((plan, requests))
         return plan
 
+    def note_blocks(self, blocks: int) -> None:
+        """The oldest step in flight has written the KV of this many blocks of layers."""
+        plan, requests = self._in_flight[0]
+        for span, request in zip(plan.spans, requests, strict=True):
+            if request.on_blocks is not None and not request.finished:
+                request.on_blocks(span.start + len(span.tokens), blocks)
+
     def commit(self, sampled: list[int]) -> None:
         """Takes the result of the oldest step in flight: one token for each span that samples."""
         plan, requests = self._in_flight.popleft()
@@ -205,6 +212,7 @@ class Scheduler:
         samples = end == len(request.tokens) + request.unseen
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
         plan.spans.append(Span(request.row, start, tokens, request.sampling if samples else None))
+        plan.marks_blocks = plan.marks_blocks or request.on_blocks is not None
         request.planned = end
         request.unseen += samples
         request.steps_in_flight += 1

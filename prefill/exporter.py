@@ -3,14 +3,12 @@
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-from ..common.kv_layout import KvLayout
 from ..common.messages import Export, Failure
 from ..common.page_hashes import prompt_hash
-from ..common.reactor import Post
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from ..transfer.failures import CANCELLED, record_failure
@@ -25,10 +23,11 @@ from ..transfer.messages import (
     Reserve,
     Room,
 )
-from ..transfer.ranges import page_ranges
 from ..transfer.sender import Action, Event, State, step
+from ..transfer.shards import Shards
 from ..transfer.transports.interface import REVOKED
 from .peers import Peers
+from .shipment import Shipment
 
 log = logging.getLogger(__name__)
 
@@ -45,27 +44,29 @@ class _Export:
     peer: str | None = None
     reserve: Reserve | None = None
     prompt_hash: str = ""
-    pages_sent: int = 0
-    writes: list[list[int]] = field(default_factory=list)  # the pages that each write under way owns
+    shipment: Shipment | None = None
     failure: Failure | None = None
+
+    def owned_pages(self) -> Iterator[int]:
+        return self.shipment.owned_pages() if self.shipment else iter(())
 
 
 class Exporter:
     def __init__(
         self,
         scheduler: Scheduler,
-        layout: KvLayout,
+        shards: Shards,
         peers: Peers,
-        post: Post,
         clock: Callable[[], float],
         timeout_s: float,
+        checksum: bool,
     ) -> None:
         self._scheduler = scheduler
-        self._layout = layout
+        self._shards = shards
         self._peers = peers
-        self._post = post
         self._clock = clock
         self._timeout_s = timeout_s
+        self._checksum = checksum
         self._exports: dict[Room, _Export] = {}
         self._of_request: dict[Request, _Export] = {}
         self._starting: list[_Export] = []
@@ -138,14 +139,14 @@ class Exporter:
         self._scheduler.stats.kv_pages_quarantined = self._quarantined().total()
 
     def owned_pages(self) -> Iterator[int]:
-        return chain.from_iterable(pages for export in self._exports.values() for pages in export.writes)
+        return chain.from_iterable(export.owned_pages() for export in self._exports.values())
 
     def _quarantined(self) -> Counter[str | None]:
         """Pages by peer."""
         pages: Counter[str | None] = Counter()
         for export in self._exports.values():
             if export.state is State.DRAINING:
-                pages[export.peer] += sum(map(len, export.writes))
+                pages[export.peer] += len(set(export.owned_pages()))
         return pages
 
     def _find(self, room: Room) -> _Export:
@@ -179,8 +180,8 @@ class Exporter:
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
-        slots, pages = export.reserve.slots, self._layout.pages_for(export.request.prompt_length)
-        their_pages = self._peers.known[export.peer].pool_bytes // self._layout.page_bytes
+        slots, pages = export.reserve.slots, self._scheduler.pages_for(export.request.prompt_length)
+        their_pages = self._peers.known[export.peer].pool_pages
         covered = [(each.group, each.position + len(each.pages)) for each in slots]
         if covered != [(0, pages)] or max(slots[0].pages, default=0) >= their_pages:
             return "the reservation does not end where the prompt does, or lists pages outside its pool"
@@ -189,6 +190,15 @@ class Exporter:
     def _progress(self, export: _Export, request: Request) -> None:
         sampled = len(request.tokens) > request.prompt_length
         self._fire(export, Event.PROMPT_COMPUTED if sampled else Event.CHUNK_COMPUTED)
+
+    def _blocks_done(self, export: _Export, tokens: int, blocks: int) -> None:
+        assert export.shipment is not None
+        export.shipment.note_blocks(tokens, blocks)
+        self._fire(export, Event.CHUNK_COMPUTED)
+
+    def _write_failed(self, export: _Export, error: str) -> None:
+        failure = None if error == REVOKED else Failure(503, f"the KV transfer failed: {error}")
+        self._fire(export, Event.FAIL, failure)
 
     def _fire(self, export: _Export, event: Event, failure: Failure | None = None) -> None:
         before = export.state
@@ -204,24 +214,25 @@ class Exporter:
             self._bury(export)
         elif export.state is not State.NEW:
             self._exports[export.room] = export
-            if not export.writes and event is not Event.NO_WRITES:
+            if not (export.shipment and export.shipment.writes) and event is not Event.NO_WRITES:
                 self._fire(export, Event.NO_WRITES)
 
     def _act(self, export: _Export, action: Action) -> None:
-        request, room = export.request, export.room
+        request, room, shipment = export.request, export.room, export.shipment
         match action:
             case Action.START:
-                self._starting.append(export)
-            case Action.WRITE:
-                self._write(export)
+                self._start(export)
+            case Action.WRITE if shipment is not None:
+                shipment.write()
             case Action.END_REQUEST if request is not None:
                 self._scheduler.abort(request, export.failure or CANCELLED)
             case Action.SEND_ACCEPTED:
                 self._send(export, Accepted(room))
             case Action.SEND_DONE:
-                assert request is not None and export.reserve is not None
+                assert request is not None and export.reserve is not None and shipment is not None
+                first_token, cached_tokens = request.tokens[-1], request.cached_tokens or 0
                 self._send(
-                    export, Done(room, export.reserve.ticket, request.tokens[-1], request.cached_tokens or 0)
+                    export, Done(room, export.reserve.ticket, first_token, cached_tokens, shipment.checksums)
                 )
             case Action.SEND_ABORT:
                 self._send(export, Abort(room, export.failure))
@@ -232,40 +243,27 @@ class Exporter:
         if export.peer is not None:  # otherwise the tombstone answers, when the peer first speaks
             self._peers.send(export.peer, body)
 
-    def _write(self, export: _Export) -> None:
-        request, reserve, layout = export.request, export.reserve, self._layout
-        assert request is not None and reserve is not None and export.peer is not None
-        whole = request.computed >= request.prompt_length
-        ready = layout.pages_for(request.computed) if whole else request.computed // layout.page_size
-        (slots,) = reserve.slots
-        pages = request.pages[slots.position + export.pages_sent : ready]
-        if not pages:
-            return
-        targets = slots.pages[export.pages_sent : export.pages_sent + len(pages)]
-        self._scheduler.pool.retain(pages)
-        export.writes.append(pages)
-        export.pages_sent += len(pages)
-        ranges = page_ranges(pages, targets, layout.page_bytes)
-        self._peers.known[export.peer].channel.write(
-            reserve.ticket, ranges, lambda out: self._post(partial(self._settled, export, pages, out.error))
+    def _start(self, export: _Export) -> None:
+        assert export.request is not None and export.reserve is not None and export.peer is not None
+        export.shipment = Shipment(
+            export.request,
+            export.reserve,
+            self._peers.known[export.peer],
+            self._checksum or export.reserve.checksum,
+            self._scheduler,
+            self._shards,
+            failed=partial(self._write_failed, export),
+            idle=partial(self._fire, export, Event.NO_WRITES),
         )
-
-    def _settled(self, export: _Export, pages: list[int], error: str | None) -> None:
-        export.writes.remove(pages)
-        self._scheduler.pool.release(pages)
-        if error is not None:
-            failure = None if error == REVOKED else Failure(503, f"the KV transfer failed: {error}")
-            self._fire(export, Event.FAIL, failure)
-            return
-        self._scheduler.stats.kv_transfer_bytes_total += len(pages) * self._layout.page_bytes
-        if not export.writes:
-            self._fire(export, Event.NO_WRITES)
+        if export.shipment.is_slow:
+            export.request.on_blocks = partial(self._blocks_done, export)
+        self._starting.append(export)
 
     def _bury(self, export: _Export) -> None:
         self._exports.pop(export.room, None)
         if export.request is not None:
             self._of_request.pop(export.request, None)
-            export.request.on_progress = None
+            export.request.on_progress = export.request.on_blocks = None
         self._tombstones[export.room] = export.failure
         if len(self._tombstones) > MAX_TOMBSTONES:
             self._tombstones.popitem(last=False)

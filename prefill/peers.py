@@ -1,21 +1,30 @@
-"""The decode workers that a prefill worker hears from, each with its channel for pages."""
+"""The decode workers that a prefill worker hears from."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from ..transfer.messages import Body, Endpoint, Heartbeat, Hello, Identity, Room, misfit
-from ..transfer.transports.interface import Channel
+from ..transfer.bootstrap import NoRoute
+from ..transfer.control import Dialer
+from ..transfer.end_watch import EndWatch
+from ..transfer.messages import Body, Heartbeat, Hello, Identity, Refused, Room, Target, misfit
+from ..transfer.shards import Shards
+from .link_rate import LinkRate
 
 log = logging.getLogger(__name__)
 
 MAX_PEERS = 1024
 
 
-@dataclass
+@dataclass(eq=False)
 class Peer:
-    channel: Channel
-    pool_bytes: int
+    number: int  # as the shards know it
+    ranks: int
+    pool_pages: int
+    page_bytes: int  # in all its ranks together
+    end: EndWatch
+    rate: LinkRate
     heard_at: float
     rooms: list[Room] = field(default_factory=list)  # as its last `Hello` listed them
 
@@ -26,7 +35,8 @@ class Peers:
     def __init__(
         self,
         identity: Identity,
-        open_channel: Callable[[Endpoint], Channel],
+        shards: Shards,
+        dialer: Dialer,
         send: Callable[[str, Body], bool],
         clock: Callable[[], float],
         timeout_s: float,
@@ -34,32 +44,69 @@ class Peers:
         self.send = send
         self.known: dict[str, Peer] = {}
         self._identity = identity
-        self._open_channel = open_channel
+        self._shards = shards
+        self._dialer = dialer
         self._clock = clock
         self._timeout_s = timeout_s
+        self._reaching: set[str] = set()
+        self._lost: list[Peer] = []  # until their writes have settled
 
     def hear(self, boot_id: str, hello: Hello) -> bool:
-        """False for a worker that cannot be a peer. Decode checks the fit first, and tells its clients."""
-        if boot_id not in self.known:
-            if reason := misfit(self._identity, hello.identity) or (
-                len(self.known) >= MAX_PEERS and "too many"
-            ):
-                log.warning("refused the decode worker %r: %r", boot_id, reason)
-                return False
-            self.known[boot_id] = Peer(self._open_channel(hello.endpoint), hello.endpoint.pool_bytes, 0.0)
-            log.info("paired with the decode worker %r", boot_id)
-            self.send(boot_id, Heartbeat([]))  # it reserves nothing until it has heard from us
-        peer = self.known[boot_id]
-        peer.heard_at, peer.rooms = self._clock(), hello.rooms
-        return True
+        """False for a worker that is no peer, or not yet."""
+        if peer := self.known.get(boot_id):
+            peer.heard_at, peer.rooms = self._clock(), hello.rooms
+            return True
+        if boot_id in self._reaching:
+            return False
+        if reason := misfit(self._identity, hello.identity) or self._objection(hello):
+            self._refuse(boot_id, reason)
+            return False
+        self._reaching.add(boot_id)
+        self._dialer.reach(hello.targets, partial(self._pair, boot_id))
+        return False
 
     def beat(self, has_request: Callable[[Room], bool]) -> list[str]:
         """Sends each peer a heartbeat. Drops, and returns, those that have gone or fallen silent."""
+        for peer in list(self._lost):
+            if not peer.rate.writes or peer.end.is_fence():
+                self._lost.remove(peer)
+                self._shards.drop(peer.number, ended=peer.end.all_ended)
         lost = []
         for boot_id, peer in list(self.known.items()):
             reached = self.send(boot_id, Heartbeat([room for room in peer.rooms if has_request(room)]))
             if not reached or self._clock() - peer.heard_at > self._timeout_s:
                 log.warning("lost the decode worker %r", boot_id)
-                self.known.pop(boot_id).channel.close()
+                self._lost.append(self.known.pop(boot_id))
+                self._shards.close(peer.number)
                 lost.append(boot_id)
         return lost
+
+    def _objection(self, hello: Hello) -> str | None:
+        layout, ranks = self._shards.layout, len(hello.targets)
+        if not layout.divides_among(ranks):
+            return f"a decode worker's {ranks} ranks cannot divide {layout.kv_heads} KV heads"
+        if len(self.known) + len(self._reaching) + len(self._lost) >= MAX_PEERS:
+            return f"the prefill worker has its limit of {MAX_PEERS} peers"
+        return None
+
+    def _pair(self, boot_id: str, targets: list[Target] | NoRoute) -> None:
+        self._reaching.remove(boot_id)
+        if isinstance(targets, NoRoute):
+            self._refuse(boot_id, f"the prefill worker cannot dial the decode worker: {targets.reason}")
+            return
+        rank_bytes = self._shards.layout.per_rank(len(targets)).page_bytes
+        self.known[boot_id] = Peer(
+            number=self._shards.open([target.endpoint for target in targets]),
+            ranks=len(targets),
+            pool_pages=min(target.endpoint.pool_bytes for target in targets) // rank_bytes,
+            page_bytes=rank_bytes * len(targets),
+            end=EndWatch([target.witness for target in targets], self._dialer, self._clock),
+            rate=LinkRate(self._clock),
+            heard_at=self._clock(),
+        )
+        log.info("paired with the decode worker %r", boot_id)
+        self.send(boot_id, Heartbeat([]))  # it reserves nothing until it has heard from us
+
+    def _refuse(self, boot_id: str, reason: str) -> None:
+        log.warning("refused the decode worker %r: %r", boot_id, reason)
+        self.send(boot_id, Refused(reason))

@@ -23,7 +23,7 @@ from ..common.challenge import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
 from ..common.messages import Id
 from ..common.trust import PublicKeys, Trust
-from .messages import Identity
+from .messages import Identity, Target, Witness
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,6 @@ _LOOKUP_TIMEOUT_S = 5.0
 _MAX_ROUTE_BYTES = 65_536
 
 T = TypeVar("T")
-
-
-class Witness(msgspec.Struct, frozen=True):
-    """Where to ask whether one more process that writes pages has ended."""
-
-    address: Address
-    boot_id: Id
 
 
 class _BootId(msgspec.Struct, frozen=True):
@@ -126,6 +119,10 @@ class BootstrapClient:
         """The route's `rank_ip` and its witnesses' hosts are then IP addresses."""
         self._start(self._fetch_route(address), done)
 
+    def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
+        """The same targets, with IP addresses."""
+        self._start(self._reach(targets), done)
+
     def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
         """True only on proof: the port refuses the connection, or answers with another boot id."""
 
@@ -150,7 +147,23 @@ class BootstrapClient:
 
         control = await seen_from_here(Address(route.rank_ip, route.rank_port))
         witnesses = [Witness(await seen_from_here(each.address), each.boot_id) for each in route.witnesses]
+        await asyncio.gather(*map(self._hear_from, witnesses))
         return msgspec.structs.replace(route, rank_ip=control.host, witnesses=witnesses)
+
+    async def _reach(self, targets: list[Target]) -> list[Target]:
+        ips = {address: await self._resolved(address) for target in targets for address in target.addresses}
+        targets = [target.with_addresses(ips.__getitem__) for target in targets]
+        await asyncio.gather(*(self._hear_from(target.witness) for target in targets))
+        return targets
+
+    async def _hear_from(self, witness: Witness) -> None:
+        """A port that a firewall refuses from the start would later pass for a process that has ended."""
+        found = await _or_no_route(self._fetch_boot_id(witness.address), _LOOKUP_TIMEOUT_S / 2)
+        if found != _BootId(witness.boot_id):
+            raise SetupError(
+                f"one of its ranks does not answer at {witness.address}; "
+                "open its --disaggregation-control-port, and check its --advertise-host"
+            )
 
     async def _fetch_boot_id(self, address: Address) -> _BootId:
         """Needs no key: the next process on a port may have another, and a refusal is unsigned too."""
@@ -179,11 +192,11 @@ async def _get(server: Address, path: str, kind: type[T], challenge: Challenge |
         raise SetupError(f"it answered with status {reply.status} and no route")
 
 
-async def _or_no_route(fetch: Coroutine[None, None, T]) -> T | NoRoute:
+async def _or_no_route(fetch: Coroutine[None, None, T], timeout_s: float = _LOOKUP_TIMEOUT_S) -> T | NoRoute:
     try:
-        async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             return await fetch
     except TimeoutError:
-        return NoRoute(f"it did not answer within {_LOOKUP_TIMEOUT_S:g} s")
+        return NoRoute(f"it did not answer within {timeout_s:g} s")
     except (aiohttp.ClientError, OSError, SetupError, msgspec.DecodeError, ValueError) as error:
         return NoRoute(str(error), refused=getattr(error, "errno", None) == errno.ECONNREFUSED)

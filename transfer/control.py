@@ -15,7 +15,7 @@ from ..common.messages import encode
 from ..common.reactor import Reactor
 from ..common.trust import Trust
 from .bootstrap import BootstrapClient, NoRoute, Route
-from .messages import Body, Envelope, decode_envelope
+from .messages import Body, Envelope, Target, decode_envelope
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +74,13 @@ class Connection:
         self._sock.close()
 
     def _read(self) -> None:
-        for envelope in _addressed_to(self._boot_id, self._sock):
+        for envelope in list(_addressed_to(self._boot_id, self._sock)):  # the receiver may close the socket
             if envelope.sender == self._peer:
                 self._receive(envelope.body)
 
 
 class Dialer:
-    """Finds and dials prefill workers. Every callback runs on the reactor's thread."""
+    """Finds and dials peers. Every callback runs on the reactor's thread."""
 
     def __init__(self, boot_id: str, reactor: Reactor, trust: Trust, allowed: AllowedPeers) -> None:
         self._boot_id = boot_id
@@ -91,6 +91,9 @@ class Dialer:
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
         self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
+
+    def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
+        self._client.reach(targets, lambda found: self._reactor.post(lambda: done(found)))
 
     def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
         self._client.has_ended(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))

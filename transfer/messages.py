@@ -1,5 +1,6 @@
 """The hand-off's control messages. Decode dials prefill, and both directions use that one link."""
 
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -53,11 +54,34 @@ class Endpoint(Struct, frozen=True):
     details: Annotated[bytes, Meta(max_length=65_536)] = b""
 
 
+class Witness(Struct, frozen=True):
+    """Where to ask whether one rank's process has ended."""
+
+    address: Address
+    boot_id: Id
+
+
+class Target(Struct, frozen=True):
+    """One rank of a decode worker."""
+
+    endpoint: Endpoint
+    witness: Witness
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [address for address in (self.endpoint.address, self.witness.address) if address]
+
+    def with_addresses(self, change: Callable[[Address], Address]) -> "Target":
+        address = self.endpoint.address and change(self.endpoint.address)
+        witness = Witness(change(self.witness.address), self.witness.boot_id)
+        return Target(msgspec.structs.replace(self.endpoint, address=address), witness)
+
+
 class Hello(Struct, frozen=True, tag=True):
     """Decode's heartbeat. It says everything each time, so a peer that forgot us needs no handshake."""
 
     identity: Identity
-    endpoint: Endpoint
+    targets: Annotated[list[Target], Meta(min_length=1, max_length=64)]  # by rank
     rooms: list[Room]  # all that wait for this prefill worker, queued ones too
 
 
@@ -65,6 +89,12 @@ class Heartbeat(Struct, frozen=True, tag=True):
     """Prefill's heartbeat: those rooms of the last `Hello` for which it has a request."""
 
     rooms: list[Room]
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """Prefill's answer to a `Hello` from a worker that cannot be its peer."""
+
+    reason: str
 
 
 class Slots(Struct, frozen=True):
@@ -80,6 +110,7 @@ class Reserve(Struct, frozen=True, tag=True):
     prompt_hash: Id
     ticket: Int63  # a secret that lets writes into these slots
     slots: list[Slots]  # one for each group
+    checksum: bool = False
 
 
 class Accepted(Struct, frozen=True, tag=True):
@@ -95,6 +126,7 @@ class Done(Struct, frozen=True, tag=True):
     ticket: Int63
     first_token: Count
     cached_tokens: Count
+    checksums: list[int] | None = None  # of what was sent to each rank of decode, if either side wants them
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -111,7 +143,7 @@ class Closed(Struct, frozen=True, tag=True):
     failure: Failure | None = None
 
 
-Body = Hello | Heartbeat | Reserve | Accepted | Done | Abort | Closed
+Body = Hello | Heartbeat | Refused | Reserve | Accepted | Done | Abort | Closed
 
 
 class Envelope(Struct, frozen=True):

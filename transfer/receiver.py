@@ -11,6 +11,7 @@ class State(Enum):
     QUEUED = auto()  # holds no pages
     RESERVING = auto()  # `Reserve` repeats until it is acknowledged
     RECEIVING = auto()
+    CHECKING = auto()  # all has landed
     QUARANTINED = auto()  # failed; a write may still land
     CLOSING = auto()  # failed and holds no pages; `Abort` repeats until it is acknowledged
     ENDED = auto()
@@ -20,6 +21,7 @@ class Event(Enum):
     ADMITTED = auto()  # has its pages
     ACCEPTED = auto()
     DONE = auto()
+    CHECKED = auto()  # the checksums agree, or nobody asked for any
     FAIL = auto()  # here: a cancel, a deadline, a lost peer
     ABORT = auto()  # from the peer
     CLOSED = auto()
@@ -28,6 +30,7 @@ class Event(Enum):
 
 
 class Action(Enum):
+    CHECK = auto()
     DELIVER = auto()  # give the request and its pages to the scheduler
     END_REQUEST = auto()
     REVOKE = auto()
@@ -39,7 +42,7 @@ class Action(Enum):
 
 S, E, A = State, Event, Action
 
-_DELIVER = (S.ENDED, (A.REVOKE, A.DELIVER, A.SEND_CLOSED))
+_CHECK = (S.CHECKING, (A.REVOKE, A.CHECK, A.SEND_CLOSED))
 _QUARANTINE = (S.QUARANTINED, (A.END_REQUEST, A.SEND_ABORT, A.REVOKE))
 _GIVE_UP = (S.ENDED, (A.END_REQUEST, A.REVOKE, A.FREE))
 
@@ -49,14 +52,17 @@ TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
     (S.QUEUED, E.CLOSED): (S.ENDED, (A.END_REQUEST,)),
     (S.RESERVING, E.TICK): (S.RESERVING, (A.SEND_RESERVE,)),
     (S.RESERVING, E.ACCEPTED): (S.RECEIVING, ()),
-    (S.RESERVING, E.DONE): _DELIVER,
+    (S.RESERVING, E.DONE): _CHECK,
     (S.RESERVING, E.FAIL): _QUARANTINE,
     (S.RESERVING, E.ABORT): _QUARANTINE,
     (S.RESERVING, E.CLOSED): _GIVE_UP,
-    (S.RECEIVING, E.DONE): _DELIVER,
+    (S.RECEIVING, E.DONE): _CHECK,
     (S.RECEIVING, E.FAIL): _QUARANTINE,
     (S.RECEIVING, E.ABORT): _QUARANTINE,
     (S.RECEIVING, E.CLOSED): _GIVE_UP,
+    (S.CHECKING, E.DONE): (S.CHECKING, (A.SEND_CLOSED,)),
+    (S.CHECKING, E.CHECKED): (S.ENDED, (A.DELIVER,)),
+    (S.CHECKING, E.FAIL): (S.ENDED, (A.END_REQUEST, A.FREE)),
     (S.QUARANTINED, E.TICK): (S.QUARANTINED, (A.SEND_ABORT,)),
     (S.QUARANTINED, E.DONE): (S.ENDED, (A.FREE, A.SEND_CLOSED)),
     (S.QUARANTINED, E.CLOSED): (S.ENDED, (A.FREE,)),

@@ -17,7 +17,7 @@ class State(Enum):
 class Event(Enum):
     REQUEST = auto()
     RESERVE = auto()
-    CHUNK_COMPUTED = auto()
+    CHUNK_COMPUTED = auto()  # or some of its layers
     PROMPT_COMPUTED = auto()
     NO_WRITES = auto()  # none is under way
     FAIL = auto()  # here: a cancel, a failed write, a deadline, a lost peer

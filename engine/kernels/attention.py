@@ -80,6 +80,7 @@ def _attend_piece(
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -97,7 +98,7 @@ def _attend_piece(
     features = tl.arange(0, HEAD)[None, :]
     own = (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
     queries = tl.load(qkv_ptr + own, real[:, None], other=0.0)
-    head_ptr, pages_ptr = kv_ptr + kv_head * 2 * PAGE * HEAD, table_ptr + row * table_stride
+    head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     last = tl.zeros((ROWS,), tl.int32) + end - 1
     weighted, best, total = _accumulate(
         _empty_state(ROWS, HEAD), queries, last, head_ptr, pages_ptr, start, end,
@@ -154,6 +155,7 @@ def _attend_tile(
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -170,7 +172,7 @@ def _attend_tile(
     features = tl.arange(0, HEAD)[None, :]
     own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
     queries = tl.load(qkv_ptr + own, real, other=0.0)
-    head_ptr, pages_ptr = kv_ptr + kv_head * 2 * PAGE * HEAD, table_ptr + row * table_stride
+    head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     seen_by_all = start // KEYS * KEYS
     state = _accumulate(
         _empty_state(ROWS, HEAD), queries, start + steps, head_ptr, pages_ptr, 0, seen_by_all,
@@ -190,7 +192,7 @@ def attend(qkv: Tensor, kv: Tensor, out: Tensor, batch: Batch, tuning: Tuning) -
     heads = qkv.shape[1] - 2 * kv_heads
     group, launch = heads // kv_heads, overlap(qkv.device)
     inputs = qkv, kv, out, batch.page_table, batch.page_table.stride(0)
-    shape = math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, kv.stride(0)
+    shape = math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]
     if pieces := len(batch.pieces):
         partials = (
             qkv.new_empty(pieces, heads, head, dtype=torch.float32),

@@ -53,7 +53,10 @@ class Linear(Protocol):
 
 
 class Kernels(Protocol):
-    """`qkv` is [tokens, heads + 2 * kv heads, head]. `kv` is one layer: [pages, kv heads, 2, page, head]."""
+    """`qkv` is [tokens, heads + 2 * kv heads, head]. `kv` is one layer: [pages, kv heads, 2, page, head].
+
+    Only the last three dimensions of `kv` are contiguous.
+    """
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""

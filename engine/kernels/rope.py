@@ -26,6 +26,7 @@ def _rope_store(
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -57,8 +58,8 @@ def _rope_store(
 
     tl.store(source, new_low, ~is_value)
     tl.store(source + HEAD // 2, new_high, ~is_value)
-    plane = tl.where(is_value, (heads - HEADS - KV_HEADS) * 2 + 1, (heads - HEADS) * 2)
-    target = kv_ptr + page * PAGE_STRIDE + (plane * PAGE + position % PAGE) * HEAD + half
+    plane = (heads - HEADS) * HEAD_STRIDE + tl.where(is_value, PAGE * HEAD - KV_HEADS * HEAD_STRIDE, 0)
+    target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE * HEAD + half
     tl.store(target, new_low, inside & ~is_query)
     tl.store(target + HEAD // 2, new_high, inside & ~is_query)
 
@@ -80,6 +81,7 @@ def rope_store(qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
         HEAD=head,
         PAGE=page_size,
         PAGE_STRIDE=kv.stride(0),
+        HEAD_STRIDE=kv.stride(1),
         BLOCK=_HEADS_A_PROGRAM,
         **overlap(qkv.device),
     )

@@ -25,18 +25,20 @@ class _Group:
 
 
 class GatherAttention:
-    """Works out where to gather from once a step, for all layers."""
+    """Works out where to gather from once a step, for all layers with the same strides."""
 
     def __init__(self) -> None:
-        self._batch: Batch | None = None
+        self._made_for: tuple[Batch, int] | None = None
         self._groups: list[_Group] = []
 
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         pages, kv_heads, _, _, head = kv.shape
-        if batch is not self._batch:
-            self._batch, self._groups = batch, [_group(batch, kv, members) for members in _divide(batch, kv)]
+        if self._made_for != (batch, kv.stride(1)):
+            self._made_for = batch, kv.stride(1)
+            self._groups = [_group(batch, kv, members) for members in _divide(batch, kv)]
         queries = qkv[:, : -2 * kv_heads]
-        vectors = kv.as_strided((((pages - 1) * kv.stride(0) + kv[0].numel()) // head, head), (head, 1))
+        items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + 2 * kv.stride(2)
+        vectors = kv.as_strided((items // head, head), (head, 1))
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
             sequences, count = group.tokens.shape
@@ -89,6 +91,7 @@ def _group(batch: Batch, kv: Tensor, members: Ints) -> _Group:
     positions = torch.minimum(context, starts + counts - 1)
     pages = batch.page_table[rows, positions // page_size].long()
     slots = pages * (kv.stride(0) // head) + positions % page_size
-    planes = torch.arange(2 * kv_heads, device=kv.device).view(kv_heads, 2).T * page_size
+    heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // head)
+    planes = torch.stack((heads, heads + page_size))
     vectors = slots[None, :, None, :] + planes[:, None, :, None]
     return _Group(first_tokens + queries, vectors.flatten(), starts + queries, len(context))

@@ -33,12 +33,6 @@ class ModelConfig:
     rope: dict[str, Any]
     max_positions: int
 
-    @property
-    def parameters(self) -> int:
-        """Of the matrices, which are all but a thousandth."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_size
-        return self.hidden_size * (self.layers * layer + (1 if self.tied_embeddings else 2) * self.vocab_size)
-
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 

@@ -1,8 +1,9 @@
 """Where a model's tensors come from: safetensors files, or a seeded generator."""
 
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,9 +16,24 @@ from .weight_digest import digest_files
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
+class Cut(NamedTuple):
+    """The part of one dimension that a rank keeps."""
+
+    length: int
+    kept: range
+
+    @classmethod
+    def whole(cls, length: int) -> "Cut":
+        return cls(length, range(length))
+
+
+def _kept(tensor: Tensor, cuts: Sequence[Cut]) -> Tensor:
+    return tensor[tuple(slice(cut.kept.start, cut.kept.stop) for cut in cuts)]
+
+
 class Weights(Protocol):
-    def fill(self, name: str, target: Tensor) -> None:
-        """Copies the tensor with that Hugging Face name into `target`, which has the shape expected."""
+    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
+        """Copies a part of the tensor with that Hugging Face name, given a cut for each dimension."""
 
     def tied_matrix(self) -> str | None:
         """Which of `EMBEDDING` and `HEAD` serves as both, or None if two different ones are stored."""
@@ -43,17 +59,15 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
         if name not in self._file_of:
             raise SetupError(f"the checkpoint has no tensor {name!r}")
         # Opened anew each time: what was read of a mapped file counts as our memory until it is closed.
         with safe_open(self._file_of[name], "pt") as file:
             tensor = file.get_tensor(name)
-            if tensor.shape != target.shape:
-                raise SetupError(
-                    f"{name!r} is {list(tensor.shape)}, and config.json implies {list(target.shape)}"
-                )
-            target.copy_(tensor)
+            if list(tensor.shape) != (implied := [cut.length for cut in cuts]):
+                raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {implied}")
+            target.copy_(_kept(tensor, cuts))
 
     def tied_matrix(self) -> str | None:
         embedding, head = (self._file_of.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
@@ -73,9 +87,12 @@ class DummyWeights:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
+        shape = [cut.length for cut in cuts]
+        whole = target if list(target.shape) == shape else target.new_empty(shape)
         self._generator.manual_seed(zlib.crc32(name.encode()))
-        target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
+        whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
+        target.copy_(_kept(whole, cuts))
 
     def tied_matrix(self) -> str | None:
         return EMBEDDING

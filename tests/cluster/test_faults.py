@@ -39,19 +39,21 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(model):
     """Decode advertises another loopback address, where relays stand in front of its ports."""
-    token_port, transfer_port = free_port(), free_port()
+    token_port, control_port, transfer_port = free_port(), free_port(), free_port()
     decode = (
         "--advertise-host",
         "127.0.0.2",
         "--token-port",
         token_port,
+        "--disaggregation-control-port",
+        control_port,
         "--disaggregation-transfer-port",
         transfer_port,
     )
     with contextlib.ExitStack() as stack:
-        _, kv_relay = (
+        _, _, kv_relay = (
             stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
-            for port in (token_port, transfer_port)
+            for port in (token_port, control_port, transfer_port)
         )
         flags = (
             *CPU,

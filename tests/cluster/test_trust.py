@@ -44,8 +44,8 @@ def started(tiny_model):
 
         flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 1024, "--log-level", "debug")
         flags += ("--port", HTTP, "--token-port", TOKEN, "--allowed-peers", "fd00:2::/64")
-        flags += ("--disaggregation-transfer-backend", "tcp")
-        side_ports = ("--disaggregation-bootstrap-port", BOOTSTRAP, "--disaggregation-control-port", CONTROL)
+        flags += ("--disaggregation-transfer-backend", "tcp", "--disaggregation-control-port", CONTROL)
+        side_ports = ("--disaggregation-bootstrap-port", BOOTSTRAP)
         prefill = run(
             near,
             f"{OLD},{NEW}",
@@ -91,7 +91,7 @@ def test_only_the_named_ports_are_open_and_peers_meet_on_the_advertised_interfac
     assert sockets_in(near, "listening") == {f"*:{port}" for port in (HTTP, TOKEN, BOOTSTRAP, CONTROL)}
     assert sockets_in(far, "listening") == {
         f"{MANAGEMENT[1]}:{ROUTER}",
-        *(f"[{far.host}]:{port}" for port in (HTTP, TOKEN, TRANSFER)),
+        *(f"[{far.host}]:{port}" for port in (HTTP, TOKEN, CONTROL, TRANSFER)),
     }
     assert sockets_in(near, "established") >= {f"[{near.host}]:{port}" for port in (TOKEN, CONTROL)}
     assert f"[{far.host}]:{TRANSFER}" in sockets_in(far, "established")

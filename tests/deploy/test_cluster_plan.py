@@ -38,9 +38,12 @@ def test_workers_get_their_role_a_free_loopback_port_and_the_users_flags():
 
 
 def test_a_port_goes_only_to_the_role_that_binds_it():
-    prefill, decode = plan("--disaggregation-control-port 70 --disaggregation-transfer-port 80").values()
-    assert (prefill.disaggregation_control_port.first, prefill.disaggregation_transfer_port.first) == (70, 0)
-    assert (decode.disaggregation_control_port.first, decode.disaggregation_transfer_port.first) == (0, 80)
+    prefill, decode = plan("--disaggregation-bootstrap-port 70 --disaggregation-transfer-port 80").values()
+    assert (prefill.disaggregation_bootstrap_port.first, prefill.disaggregation_transfer_port.first) == (
+        70,
+        0,
+    )
+    assert (decode.disaggregation_bootstrap_port, decode.disaggregation_transfer_port.first) == (None, 80)
 
 
 @pytest.mark.parametrize(

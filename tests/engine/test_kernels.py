@@ -39,10 +39,10 @@ def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
     """A batch on shuffled pages of the second of two layers. All that nobody wrote is NaN."""
     row_pages = -(-max(start + count for start, count in spans) // page_size)
     table = torch.randperm((len(spans) + 1) * row_pages).view(-1, row_pages).int().to(DEVICE)
-    pool = torch.full((table.numel(), 2, kv_heads, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)
+    pool = torch.full((table.numel(), kv_heads, 2, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)
     for row, (start, _) in enumerate(spans):
         at = torch.arange(start, device=DEVICE)
-        pool[table[row, at // page_size], 1, :, :, at % page_size] = random(
+        pool[table[row, at // page_size], :, 1, :, at % page_size] = random(
             start, kv_heads, 2, head, dtype=dtype
         )
     host = HostBatch.of(Plan([Span(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels)
@@ -79,8 +79,8 @@ def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
     norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
     rope = Rope(random(128, head).sin(), *norms, 1e-6)
     twin_qkv, twin_pool = qkv.clone(), pool.clone()
-    TorchKernels().rope_store(twin_qkv, twin_pool[:, 1], batch, rope)
-    kernels.rope_store(qkv, pool[:, 1], batch, rope)
+    TorchKernels().rope_store(twin_qkv, twin_pool[:, :, 1], batch, rope)
+    kernels.rope_store(qkv, pool[:, :, 1], batch, rope)
     assert_close(qkv, twin_qkv)
     assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
 
@@ -90,9 +90,9 @@ def attention_case(dtype, heads, kv_heads, head, page_size, spans):
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
-    TorchKernels().rope_store(qkv, pool[:, 1], batch, Rope(random(length, head).sin(), None, None, 0))
-    expected = TorchKernels().attend(qkv.float(), pool.float()[:, 1], batch)
-    assert_close(kernels.attend(qkv, pool[:, 1], batch), expected)
+    TorchKernels().rope_store(qkv, pool[:, :, 1], batch, Rope(random(length, head).sin(), None, None, 0))
+    expected = TorchKernels().attend(qkv.float(), pool.float()[:, :, 1], batch)
+    assert_close(kernels.attend(qkv, pool[:, :, 1], batch), expected)
     return batch
 
 

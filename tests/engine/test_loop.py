@@ -21,6 +21,7 @@ from twostroke.common.messages import (
 from twostroke.common.reactor import Reactor
 from twostroke.common.settings import EngineSettings, WorkerSettings
 from twostroke.common.sockets import bind_router
+from twostroke.common.trust import NO_KEY
 from twostroke.engine.loop import EngineLoop
 from twostroke.engine.token_socket import TokenSocket
 
@@ -78,7 +79,7 @@ def test_a_full_queue_is_a_429(client):
 @pytest.fixture
 def on_a_virtual_clock():
     """A loop over a stand-in whose steps never end, and a connected client. Gives a way to pass time."""
-    now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, ""), Reactor()
+    now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
     engine = stand_in_engine(clock=lambda: now[0])
     engine.lane.paused = True
     settings = WorkerSettings(engine=EngineSettings(model_path=""), watchdog_timeout=100)

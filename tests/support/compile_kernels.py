@@ -51,7 +51,7 @@ def main():
     kernels = TritonKernels(GPU, torch.bfloat16, 32, 8, 128)
     host = HostBatch.of(Plan([Span(0, 900, [0], None), Span(1, 0, [0] * 50, None)]), kernels)
     batch = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 64), host.sequences)
-    qkv, kv = floats(51, 48, 128), floats(4, 36, 8, 2, 16, 128)[:, 1]
+    qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
     kernels.attend(qkv, kv, batch)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), floats(4096), 1e-6)

@@ -5,8 +5,9 @@ import threading
 from pathlib import Path
 
 from twostroke.common.messages import Sampling
+from twostroke.common.ranks import Ranks
 from twostroke.common.settings import EngineSettings
-from twostroke.engine.loading import load_engine
+from twostroke.engine.loading import load_rank, start_engine
 from twostroke.engine.request import Request
 
 
@@ -15,10 +16,11 @@ class LocalEngine:
         self._woken = threading.Event()
         settings = {"device": "cpu", "max_total_tokens": 4096, "cpu_threads": 1} | settings
         with tempfile.TemporaryDirectory() as cache:
-            self.loaded = load_engine(
-                EngineSettings(model_path=str(path), **settings), Path(cache), self._woken.set, lambda _: None
+            self.loaded = load_rank(
+                EngineSettings(model_path=str(path), **settings), Ranks(), Path(cache), lambda _: None
             )
-        self.scheduler = self.loaded.engine.scheduler
+        self.engine = start_engine(self.loaded, Ranks(), self._woken.set)
+        self.scheduler = self.engine.scheduler
         self.stats = self.scheduler.stats
 
     def generate(self, prompts, samplings):
@@ -30,7 +32,7 @@ class LocalEngine:
         requests = [Request("r", list(p), s) for p, s in zip(prompts, samplings, strict=True)]
         for request in requests:
             self.scheduler.add(request)
-        engine = self.loaded.engine
+        engine = self.engine
         while not self.scheduler.idle:
             self._woken.clear()
             if not engine.turn() and not engine.lane.needs_polling:

@@ -1,12 +1,14 @@
-"""The real exporter, importer and schedulers, on a virtual clock and over a network that a test steers."""
+"""The real exporter, importer, shards and schedulers, on a virtual clock and a network that a test steers."""
 
 import itertools
+from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
 import msgspec
 
 from twostroke.common.address import Address
-from twostroke.common.kv_layout import Fingerprint, KvLayout
+from twostroke.common.kv_layout import Fingerprint
 from twostroke.common.messages import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
 from twostroke.decode.link import Local
@@ -15,41 +17,101 @@ from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
 from twostroke.transfer.bootstrap import Route
-from twostroke.transfer.messages import Body, Endpoint, Identity
+from twostroke.transfer.messages import Body, Endpoint, Identity, Target, Witness
+from twostroke.transfer.shard import Command, Result, Shard
+from twostroke.transfer.shards import Shards
 from twostroke.transfer.transports.interface import REVOKED, Outcome
 
-from .stand_ins import PAGE_SIZE, VOCAB_SIZE, stand_in_engine
+from .stand_in_pools import LAYOUT, RankPools
+from .stand_ins import VOCAB_SIZE, stand_in_engine
 
-LAYOUT = KvLayout(1, 1, PAGE_SIZE, 1, "float32")
 IDENTITY = Identity((1,), "stand-in", Fingerprint("config", "weights", LAYOUT))
 TIMEOUT_S = 10.0
-_decode_body = msgspec.msgpack.Decoder(Body).decode
+
+
+def over_the_wire(message, kind):
+    return msgspec.msgpack.decode(encode(message), type=kind)
+
+
+class Side:
+    """One worker's engine and ranks. What ranks send each other waits in order until `relay`."""
+
+    def __init__(self, name, engine, size, transport_of):
+        self.engine, self.scheduler, self.lane = engine, engine.scheduler, engine.lane
+        self.pools = RankPools(self.lane, size)
+        self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
+        self._queued, self._count = deque(), None
+        self._ranks = [
+            Shard(
+                LAYOUT,
+                SimpleNamespace(rank=rank, size=size, send=partial(self._send, rank), listen=self._listen),
+                transport_of(rank),
+                SimpleNamespace(compute=partial(self._compute, rank)),
+                lambda call: call(),
+            )
+            for rank in range(size)
+        ]
+        self.shards = Shards(self._ranks[0], None)
+
+    def relay(self):
+        while self._queued:
+            self._queued.popleft()()
+
+    def _listen(self, reactor, topic, kind, receive):
+        self._count = receive
+
+    def _send(self, rank, topic, message):
+        if rank:
+            self._queued.append(partial(self._count, over_the_wire(message, Result)))
+        else:
+            self._queued += [partial(s.execute, over_the_wire(message, Command)) for s in self._ranks[1:]]
+
+    def _compute(self, rank, pages, position, blocks, heads, done):
+        self._queued.append(partial(done, self.pools.checksum(rank, pages, position, blocks, heads)))
 
 
 class Pair:
-    """Stands in for the dialer, the connection, the channel and the target all at once."""
+    """Stands in for the dialer, the connection and the transports all at once."""
 
-    def __init__(self, revocable=False, decode_pages=64, decode_identity=IDENTITY, **decode_limits):
+    def __init__(
+        self,
+        revocable=False,
+        decode_pages=64,
+        decode_identity=IDENTITY,
+        sizes=(1, 1),
+        checksums=(False, False),
+        **decode_limits,
+    ):
         self.now = 0.0
         self.messages = []  # (body, delivery) in flight, in both directions
         self.writes = []  # calls that make a write land and settle
         self.passes = lambda body: True  # False drops a message
         self.writes_land = True
-        self.prefill_frozen = False
-        self.route = Route("first life", IDENTITY, "::1", 1)  # what a look-up finds
-        self.endpoint = Endpoint(decode_pages * LAYOUT.page_bytes)
+        self.prefill_frozen = self.decode_frozen = False
+        self.ended = set()  # the boot ids of processes that are known to have ended
+        self.forgotten = 0  # channels
         self._revocable, self._tickets = revocable, set()
         self._rooms, self._next_tick, self._lookups = itertools.count(1), 0.0, []
         self._to_decode = None
         clock = lambda: self.now  # noqa: E731
-        self.prefill, self.decode = (
-            stand_in_engine(64, clock),
-            stand_in_engine(decode_pages, clock, **decode_limits),
+        self.prefill = Side("prefill", stand_in_engine(64, clock), sizes[0], self._transport)
+        self.decode = Side(
+            "decode", stand_in_engine(decode_pages, clock, **decode_limits), sizes[1], self._transport
         )
-        peers = Peers(IDENTITY, lambda _: self, self._send_to_decode, clock, TIMEOUT_S)
-        self.exporter = Exporter(self.prefill.scheduler, LAYOUT, peers, lambda call: call(), clock, TIMEOUT_S)
-        local = Local(decode_identity, self.endpoint, self, clock)
-        self.importer = Importer(self.decode.scheduler, self, local, VOCAB_SIZE, TIMEOUT_S)
+        self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
+        peers = Peers(IDENTITY, self.prefill.shards, self, self._send_to_decode, clock, TIMEOUT_S)
+        self.exporter = Exporter(
+            self.prefill.scheduler, self.prefill.shards, peers, clock, TIMEOUT_S, checksums[0]
+        )
+        pool_bytes = decode_pages * LAYOUT.per_rank(sizes[1]).page_bytes
+        targets = [
+            Target(Endpoint(pool_bytes, details=bytes([rank])), witness)
+            for rank, witness in enumerate(self.decode.witnesses)
+        ]
+        local = Local(decode_identity, targets, self, clock)
+        self.importer = Importer(
+            self.decode.scheduler, self.decode.shards, local, VOCAB_SIZE, TIMEOUT_S, checksums[1]
+        )
 
     def submit_decode(self, prompt, count=5, room=None):
         request = Request(str(room or next(self._rooms)), list(prompt), Sampling(count))
@@ -82,32 +144,43 @@ class Pair:
         for _ in range(round(duration_s / 0.05)):
             self.now += 0.05
             lookups, self._lookups = self._lookups, []
-            for done in lookups:
-                done(self.route)
+            for finish in lookups:
+                finish()
             messages, self.messages = self.messages, []
             for body, deliver in messages:
-                if self.passes(body) and not self.prefill_frozen:
-                    deliver(_decode_body(encode(body)))
+                if self.passes(body) and not self.prefill_frozen and not self.decode_frozen:
+                    deliver(over_the_wire(body, Body))
             while self.writes and self.writes_land:
                 self.writes.pop(0)()
             if ticks := self.now >= self._next_tick:
                 self._next_tick = self.now + TICK_S
-            for engine, side in ((self.decode, self.importer), (self.prefill, self.exporter))[
-                : 1 if self.prefill_frozen else 2
-            ]:
-                if ticks:
-                    side.tick()
-                side.admit()
-                engine.turn()
-                if engine.scheduler.idle:
-                    engine.scheduler.pool.audit(side.owned_pages())
+            if not self.decode_frozen:
+                self._turn(self.decode, self.importer, ticks)
+            if not self.prefill_frozen:
+                self._turn(self.prefill, self.exporter, ticks)
+
+    @staticmethod
+    def _turn(side, handoffs, ticks):
+        if ticks:
+            handoffs.tick()
+        handoffs.admit()
+        side.relay()  # a rank reads its commands before the step that was sent after them
+        side.engine.turn()
+        if side.scheduler.idle:
+            side.scheduler.pool.audit(handoffs.owned_pages())
 
     @property
     def held(self):
         return self.prefill.scheduler.pool.held, self.decode.scheduler.pool.held
 
     def look_up(self, address, done):
-        self._lookups.append(done)
+        self._lookups.append(lambda: done(self.route))
+
+    def has_ended(self, address, boot_id, done):
+        self._lookups.append(lambda: done(boot_id in self.ended))
+
+    def reach(self, targets, done):
+        self._lookups.append(lambda: done(targets))
 
     def connect(self, route, receive):
         self._to_decode = receive
@@ -116,28 +189,44 @@ class Pair:
     def send(self, body):
         self.messages.append((body, partial(self.exporter.receive, "decode")))
 
+    def close(self):
+        pass
+
     def _send_to_decode(self, peer, body):
         self.messages.append((body, self._to_decode))
         return True
 
-    def write(self, ticket, ranges, settled):
-        def land():
-            if self._revocable and ticket not in self._tickets:
-                return settled(Outcome(REVOKED))
-            for source, target, size in ranges:
-                for offset in range(0, size, LAYOUT.page_bytes):
-                    page = self.prefill.lane.memory[(source + offset) // LAYOUT.page_bytes]
-                    self.decode.lane.memory[(target + offset) // LAYOUT.page_bytes][:] = page
-            return settled(Outcome())
+    def write(self, source, target, ticket, ranges, report):
+        """From one rank to another."""
 
+        def land():
+            if self._revocable and (target, ticket) not in self._tickets:
+                return report(Outcome(REVOKED))
+            for each in ranges:
+                self.decode.pools.write(
+                    target, each.target, self.prefill.pools.read(source, each.source, each.size)
+                )
+            return report(Outcome())
+
+        land.report = report
         self.writes.append(land)
 
-    def close(self):
-        pass
+    def _transport(self, rank):
+        def revoke(ticket):
+            self._tickets.discard((rank, ticket))
+            return self._revocable
 
-    def allow(self, ticket, extents):
-        self._tickets.add(ticket)
+        def forget():
+            self.forgotten += 1
+            while self.writes:
+                self.writes.pop().report(Outcome("the peer has ended"))
 
-    def revoke(self, ticket):
-        self._tickets.discard(ticket)
-        return self._revocable
+        return SimpleNamespace(
+            open=lambda endpoint: SimpleNamespace(
+                write=lambda *rest: self.write(rank, endpoint.details[0], *rest),
+                close=self.close,
+                forget=forget,
+            ),
+            allow=lambda ticket, extents: self._tickets.add((rank, ticket)),
+            revoke=revoke,
+        )

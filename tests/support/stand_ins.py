@@ -10,6 +10,7 @@ from twostroke.engine.scheduler import Limits, Scheduler
 
 PAGE_SIZE = 4
 VOCAB_SIZE = 50
+BLOCKS = 3  # of one layer each
 
 
 def next_token(context):
@@ -26,7 +27,10 @@ def expected_tokens(prompt, sampling):
 
 
 class StandInLane:
-    """Runs a step only when its result is asked for, as late as a real device could."""
+    """Runs a step only when its result is asked for, as late as a real device could.
+
+    A step that marks its blocks takes a turn for each.
+    """
 
     needs_polling = True
 
@@ -35,6 +39,7 @@ class StandInLane:
         self.plans = []
         self.paused = False
         self._queued = deque()
+        self._blocks, self._ahead = 0, {}  # the pages as the blocks that are done have them
         self._tables, self._last_sampled = {}, {}
 
     def forward(self, plan):
@@ -44,21 +49,37 @@ class StandInLane:
     def sample(self, plan):
         assert plan is self._queued[0]
 
+    def blocks_done(self):
+        return self._blocks
+
+    def page_at_block(self, page, block):
+        return self._ahead.get(page, self.memory[page]) if block < self._blocks else self.memory[page]
+
     def result(self):
         if self.paused:
             return None
-        plan, sampled = self._queued.popleft(), []
+        if self._queued[0].marks_blocks and self._blocks < BLOCKS - 1:
+            self._blocks += 1
+            memory = [list(page) for page in self.memory]
+            self._run(self._queued[0], memory, dict(self._last_sampled))
+            self._ahead = dict(enumerate(memory))
+            return None
+        self._blocks = 0
+        return self._run(self._queued.popleft(), self.memory, self._last_sampled)
+
+    def _run(self, plan, memory, last_sampled):
+        sampled = []
         for update in plan.page_updates:
             self._tables.setdefault(update.row, [])[update.first :] = update.pages
         for span in plan.spans:
-            pages = [self.memory[page] for page in self._tables[span.row]]
+            pages = [memory[page] for page in self._tables[span.row]]
             for position, token in enumerate(span.tokens, span.start):
-                known = self._last_sampled[span.row] if token == LAST_SAMPLED else token
+                known = last_sampled[span.row] if token == LAST_SAMPLED else token
                 pages[position // PAGE_SIZE][position % PAGE_SIZE] = known
             if span.sampling is not None:
                 context = [token for page in pages for token in page][: span.start + len(span.tokens)]
                 sampled.append(next_token(context))
-                self._last_sampled[span.row] = sampled[-1]
+                last_sampled[span.row] = sampled[-1]
         return sampled
 
 

@@ -14,9 +14,9 @@ from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.reactor import Reactor
 from twostroke.common.sockets import bind_router
 from twostroke.common.trust import NO_KEY, Trust
-from twostroke.transfer.bootstrap import BootstrapClient, Route, Witness, serve_bootstrap, serve_witness
+from twostroke.transfer.bootstrap import BootstrapClient, Route, serve_bootstrap, serve_witness
 from twostroke.transfer.control import ControlServer, Dialer
-from twostroke.transfer.messages import Heartbeat
+from twostroke.transfer.messages import Endpoint, Heartbeat, Target, Witness
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
 ROUTE = Route("boot", IDENTITY, "127.0.0.1", 9)
@@ -40,11 +40,35 @@ def client():
 
 
 def test_a_look_up_resolves_the_hosts_of_the_witnesses(client):
-    witnesses = [Witness(Address(host, 7), "rank") for host in ("0.0.0.0", "localhost", "127.0.0.3")]
+    hosts = {"0.0.0.0": "127.0.0.2", "localhost": "127.0.0.1", "127.0.0.3": "127.0.0.3"}
+    witnesses = [
+        Witness(Address(name, serving(serve_witness, "rank", host=ip).port), "rank")
+        for name, ip in hosts.items()
+    ]
     route = Route("boot", IDENTITY, "::", 9, witnesses=witnesses)
     found = answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY, host="127.0.0.2"))
     assert found.rank_ip == "127.0.0.2"
     assert [witness.address.host for witness in found.witnesses] == ["127.0.0.2", "127.0.0.1", "127.0.0.3"]
+
+
+def test_a_peer_whose_witness_never_answered_is_not_paired_with(client):
+    """Its port's refusal would later pass for a fence."""
+    with listen("127.0.0.1", ANY_PORT, "") as closed:
+        unreachable = Witness(Address(*closed.getsockname()), "rank")
+    route = Route("boot", IDENTITY, "127.0.0.1", 9, witnesses=[unreachable])
+    for found in (
+        answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY)),
+        answer_of(client.reach, [Target(Endpoint(0), unreachable)]),
+    ):
+        assert f"does not answer at {unreachable.address}; open its --disaggregation-control" in found.reason
+
+
+def test_a_decode_worker_s_kv_address_must_be_allowed():
+    client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.1"))
+    witness = Witness(serving(serve_witness, "rank"), "rank")
+    named, outside = (Target(Endpoint(0, Address(host, 7)), witness) for host in ("localhost", "127.0.0.2"))
+    assert answer_of(client.reach, [named])[0].endpoint.address == Address("127.0.0.1", 7)
+    assert "--allowed-peers" in answer_of(client.reach, [named, outside]).reason
 
 
 def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):

@@ -5,15 +5,17 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, LAYOUT, TIMEOUT_S, Pair
+from support.pair import IDENTITY, TIMEOUT_S, Pair
+from support.stand_in_pools import LAYOUT
 from support.stand_ins import expected_tokens
 from twostroke.common.messages import Failure
-from twostroke.decode.importer import GRACE_S
 from twostroke.transfer.bootstrap import NoRoute
+from twostroke.transfer.end_watch import GRACE_S
 from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
 from twostroke.transfer.transports.interface import Outcome
 
 PROMPT = list(range(30))  # eight pages, the last one partly full
+SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]  # ranks of each side, for two KV heads
 
 
 def is_right(request):
@@ -143,7 +145,7 @@ def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_oth
     pair.writes_land = False
     pair.submit([2] * 100)
     pair.run(1)
-    pair.prefill_frozen, pair.route = True, NoRoute("it did not answer")
+    pair.prefill_frozen = True
     pair.run(3 * TIMEOUT_S)
     assert "25 KV pages wait for a silent prefill worker" in pair.failure_of(growing).message
     assert pair.decode.scheduler.idle
@@ -158,17 +160,102 @@ def test_a_lost_abort_is_repeated():
     assert pair.prefill.scheduler.stats.kv_pages_quarantined == 8
 
 
-@pytest.mark.parametrize("evidence", ["refused", "restarted"])
-def test_a_silent_writer_is_fenced_only_by_its_end_and_the_grace_period(evidence):
-    pair, request = stalled_transfer()
-    alive, pair.route, pair.prefill_frozen = pair.route, NoRoute("it did not answer"), True
-    pair.run(10 * TIMEOUT_S)
-    assert pair.failure_of(request).status == 504 and pair.held[1] == 8
-    pair.route = NoRoute("", refused=True) if evidence == "refused" else replace(alive, boot_id="second life")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_silent_writer_is_fenced_only_by_the_end_of_every_rank_and_the_grace_period(ranks):
+    pair, request = stalled_transfer(sizes=(ranks, 1))
+    pair.prefill_frozen = True
+    for rank in range(ranks):
+        pair.run(10 * TIMEOUT_S)
+        assert pair.failure_of(request).status == 504 and pair.held[1] == 8
+        pair.ended.add(f"prefill {rank}")
     pair.run(GRACE_S - 0.1)
     assert pair.held[1] == 8
     pair.run(1.5)
     assert pair.held[1] == 0
+
+
+def test_a_failure_that_has_not_settled_fails_the_request_and_frees_no_page():
+    pair, request = stalled_transfer(sizes=(2, 2))
+    pair.writes[-1].report(Outcome("no progress", settled=False))
+    pair.run(0.2)
+    assert "no progress" in pair.failure_of(request).message
+    while pair.writes:
+        pair.run(2 * TIMEOUT_S)
+        assert pair.held[0] > 0 and pair.held[1] == 8
+        pair.writes.pop(0)()
+    pair.run(0.2)
+    assert pair.held == (0, 0) and request.tokens == PROMPT
+
+
+def test_source_pages_come_back_once_every_rank_of_a_silent_reader_has_ended():
+    pair, _ = stalled_transfer(sizes=(1, 2))
+    pair.decode_frozen = True
+    for rank in range(2):
+        pair.run(10 * TIMEOUT_S)
+        assert pair.held[0] == 8 and not pair.forgotten
+        pair.ended.add(f"decode {rank}")
+    pair.run(GRACE_S - 0.1)
+    assert pair.held[0] == 8
+    pair.run(1.5)
+    assert pair.held[0] == 0 and pair.forgotten == 2
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_the_sides_may_differ_in_ranks(sizes):
+    pair = Pair(revocable=True, sizes=sizes, checksums=(True, False))
+    request, _ = pair.submit(PROMPT)
+    pair.run(2)
+    assert is_right(request) and pair.held == (0, 0)
+    copies = max(1, sizes[1] // LAYOUT.kv_heads)
+    for side in (pair.prefill, pair.decode):
+        assert side.scheduler.stats.kv_transfer_bytes_total == 8 * LAYOUT.page_bytes * copies
+
+
+def test_one_rank_s_failed_write_fails_the_hand_off_on_all():
+    pair, request = stalled_transfer(revocable=True, sizes=(2, 2))
+    pair.writes.pop().report(Outcome("the cable was cut"))
+    pair.writes_land = True
+    pair.run(1)
+    assert "the cable was cut" in pair.failure_of(request).message
+    assert request.tokens == PROMPT and pair.held == (0, 0)
+
+
+@pytest.mark.parametrize("checksums", [(True, False), (False, True)])
+def test_a_checksum_on_either_side_finds_a_write_that_did_not_land(checksums):
+    pair, request = stalled_transfer(sizes=(2, 1), checksums=checksums)
+    pair.writes.pop().report(Outcome())
+    pair.writes_land = True
+    pair.run(1)
+    assert "KV pages were damaged on the way" in pair.failure_of(request).message
+    assert request.tokens == PROMPT and pair.held == (0, 0)
+    assert pair.decode.scheduler.stats.kv_transfers_failed_total == 1
+    request, _ = pair.submit(PROMPT)  # nothing of it was cached
+    pair.run(2)
+    assert is_right(request)
+
+
+def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_compute():
+    pair = Pair()
+    pair.submit([9] * 16)
+    pair.run(1)
+    assert not any(plan.marks_blocks for plan in pair.prefill.lane.plans)
+    stats, (request, on_prefill) = pair.prefill.scheduler.stats, pair.submit(PROMPT[:15])
+    before, early = stats.kv_transfer_bytes_total, set()
+    while not on_prefill.computed:
+        early.add(stats.kv_transfer_bytes_total - before)
+        pair.run(0.05)
+    assert early == {0, 4 * LAYOUT.page_bytes // 3}
+    pair.run(1)
+    assert is_right(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
+
+
+def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
+    pair = Pair()
+    pair.reach = lambda targets, done: done(NoRoute("::1 is not allowed"))
+    request, _ = pair.submit(PROMPT)
+    pair.run(0.3)
+    assert "cannot dial the decode worker: ::1 is not allowed" in pair.failure_of(request).message
+    assert pair.held == (0, 0)
 
 
 def test_a_pair_with_too_much_in_quarantine_is_suspended_until_its_fence():
@@ -218,9 +305,7 @@ def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
 
 def test_a_failed_write_ends_in_a_counted_error():
     pair = Pair(revocable=True)
-    pair.write = lambda ticket, ranges, settled: pair.writes.append(
-        lambda: settled(Outcome("the cable was cut"))
-    )
+    pair.write = lambda *arguments: pair.writes.append(lambda: arguments[-1](Outcome("the cable was cut")))
     request, _ = pair.submit(PROMPT)
     pair.run(1)
     assert "the cable was cut" in pair.failure_of(request).message
@@ -296,7 +381,13 @@ def test_adjacent_releases_pair():
 @pytest.mark.parametrize("seed", range(120))
 def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
     rng = random.Random(seed)
-    pair = Pair(revocable=seed % 2, decode_pages=rng.choice([12, 40]), max_running=rng.choice([2, 8]))
+    pair = Pair(
+        revocable=seed % 2,
+        decode_pages=rng.choice([12, 40]),
+        sizes=rng.choice([(1, 1), *SIZES]),
+        checksums=(rng.random() < 0.2, rng.random() < 0.2),
+        max_running=rng.choice([2, 8]),
+    )
     pair.passes = lambda _: rng.random() < 0.85
     requests = []
     for _ in range(300):
@@ -310,6 +401,7 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
             pair.cancel_on_decode(on_decode) if rng.random() < 0.6 else pair.cancel_on_prefill(on_prefill)
         pair.messages += [message for message in pair.messages if rng.random() < 0.2]
         rng.shuffle(pair.messages)
+        rng.shuffle(pair.writes)
         pair.writes_land ^= rng.random() < 0.1
         pair.prefill_frozen = rng.random() < (0.9 if pair.prefill_frozen else 0.01)
         pair.run(rng.choice([0.05] * 40 + [TIMEOUT_S + 1]))
@@ -318,6 +410,7 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
     assert pair.held == (0, 0)
     assert not pair.importer._imports and not pair.exporter._exports
     assert any(is_right(request) for request, _ in requests)
+    assert not any("checksums" in str(pair.failure_of(request)) for request, _ in requests)
     for request, on_prefill in requests:
         prompt, output = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
         assert request.finished and on_prefill.finished

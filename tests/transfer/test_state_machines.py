@@ -8,7 +8,8 @@ import pytest
 from twostroke.transfer import receiver, sender
 
 R, S = receiver.State, sender.State
-HOLDING = {R.RESERVING, R.RECEIVING, R.QUARANTINED}
+WRITABLE = {R.RESERVING, R.RECEIVING, R.QUARANTINED}
+HOLDING = WRITABLE | {R.CHECKING}
 
 
 @pytest.mark.parametrize(("state", "event"), list(itertools.product(R, receiver.Event)))
@@ -16,8 +17,9 @@ def test_reserved_pages_leave_once_and_only_after_a_fence(state, event):
     after, actions = receiver.step(state, event)
     leaving = [action for action in actions if action.name in ("FREE", "DELIVER")]
     assert len(leaving) == (state in HOLDING and after not in HOLDING)
-    assert not leaving or event.name in ("DONE", "CLOSED", "FENCED")
-    assert receiver.Action.DELIVER not in actions or event is receiver.Event.DONE
+    assert state not in WRITABLE or after in WRITABLE or event.name in ("DONE", "CLOSED", "FENCED")
+    assert after is not R.CHECKING or state is R.CHECKING or event is receiver.Event.DONE
+    assert receiver.Action.DELIVER not in actions or (state, event) == (R.CHECKING, receiver.Event.CHECKED)
     assert state is not R.ENDED or after is R.ENDED
 
 
@@ -59,7 +61,7 @@ def successors(world):
     for name in {"REQUEST", "CHUNK_COMPUTED", "PROMPT_COMPUTED", "FAIL", "TICK"} | world.to_sender:
         yield send_side(name)
     yield send_side("NO_WRITES", writing=False, all_landed=world.all_landed or world.sending is S.FLUSHING)
-    for name in {"ADMITTED", "FAIL", "TICK"} | world.to_receiver:
+    for name in {"ADMITTED", "CHECKED", "FAIL", "TICK"} | world.to_receiver:
         state, actions = receiver.step(world.receiving, receiver.Event[name])
         delivered = world.delivered or receiver.Action.DELIVER in actions
         yield world._replace(
@@ -78,7 +80,7 @@ def test_in_no_order_of_events_is_a_page_reused_under_a_write_or_delivered_unwri
     assert {world.sending for world in graph} == set(S)
     assert {world.receiving for world in graph} == set(R)
     for world in graph:
-        assert not world.writing or world.receiving in HOLDING, world
+        assert not world.writing or world.receiving in WRITABLE, world
         assert not world.delivered or world.all_landed, world
 
     can_end = {world for world in graph if (world.sending, world.receiving) == (S.ENDED, R.ENDED)}

@@ -1,0 +1,79 @@
+"""One process a rank. The first on each host starts the others there, and they cannot outlive it."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+
+from ..common import sockets
+from ..common.address import Address, PortRange, is_loopback, is_wildcard, resolve
+from ..common.errors import SetupError
+from ..common.rank_meeting import Lost, await_ranks, join_ranks
+from ..common.ranks import Ranks
+from ..common.settings import WorkerSettings
+from ..common.trust import KEY_VARIABLE, Trust
+
+_PR_SET_PDEATHSIG = 1
+_started: list[subprocess.Popen[bytes]] = []  # closing a child's stdin would end it
+
+
+def first_rank(settings: WorkerSettings) -> int:
+    """Of this host."""
+    return settings.engine.node_rank * settings.engine.tp_size // settings.engine.nnodes
+
+
+def meet_ranks(
+    settings: WorkerSettings,
+    rank: int,
+    report_fd: int,
+    trust: Trust,
+    lost: Lost,
+    progress: Callable[[str], None],
+) -> Ranks:
+    size = settings.engine.tp_size
+    if size == 1:
+        return Ranks()
+    address = _meeting_place(settings, trust)
+    if rank == 0:
+        ports = PortRange(address.port, address.port)
+        sock, port = sockets.bind_router(address.host, ports, "--dist-init-addr", trust)
+        address = Address(address.host, port)
+    if rank == first_rank(settings):
+        for sibling in range(rank + 1, rank + size // settings.engine.nnodes):
+            _start(
+                replace(settings, engine=replace(settings.engine, dist_init_addr=address)), sibling, report_fd
+            )
+    else:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends a frozen rank too
+    progress(f"waiting for all {size} ranks to meet at {address}")
+    return (
+        await_ranks(sock, address, size, lost) if rank == 0 else join_ranks(address, rank, size, trust, lost)
+    )
+
+
+def _meeting_place(settings: WorkerSettings, trust: Trust) -> Address:
+    given = settings.engine.dist_init_addr or Address("127.0.0.1", 0)
+    if is_wildcard(given.host):
+        raise SetupError(f"--dist-init-addr must be one address of host 0, not the wildcard {given.host}")
+    if not (trust.keys or settings.allow_unauthenticated or is_loopback(given.host)):
+        raise SetupError(
+            f"--dist-init-addr {given} is open to other machines, and whoever reaches it can join as a rank; "
+            f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
+        )
+    return Address(resolve(given.host), given.port)
+
+
+def _start(settings: WorkerSettings, rank: int, report_fd: int) -> None:
+    """It reports to our own parent, so that the first failure is the one that the user sees."""
+    own_command = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    process = subprocess.Popen(
+        [sys.executable, *own_command, str(report_fd), str(rank)], stdin=subprocess.PIPE, pass_fds=[report_fd]
+    )
+    assert process.stdin is not None
+    process.stdin.write(msgspec.json.encode(settings) + b"\n")
+    process.stdin.flush()
+    _started.append(process)

@@ -1,0 +1,99 @@
+"""The writes of one hand-off: what has left, what is under way, and the pages that this keeps."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, groupby
+
+from ..engine.request import Request
+from ..engine.scheduler import Scheduler
+from ..transfer.messages import Reserve
+from ..transfer.shard import Pages
+from ..transfer.shards import Shards, Tally, in_rank_order
+from .peers import Peer
+
+# Sending a step's pages block by block takes more ranges, and keeps the step out of the CUDA graphs.
+_MIN_SECONDS_FOR_BLOCKS = 0.005
+
+
+class Shipment:
+    def __init__(
+        self,
+        request: Request,
+        reserve: Reserve,
+        peer: Peer,
+        checksum: bool,
+        scheduler: Scheduler,
+        shards: Shards,
+        failed: Callable[[str], None],
+        idle: Callable[[], None],
+    ) -> None:
+        self.writes: list[list[int]] = []  # the pages that each write under way owns
+        self._request = request
+        self._ticket = reserve.ticket
+        (self._slots,) = reserve.slots
+        self._peer = peer
+        self._checksums: Counter[int] | None = Counter() if checksum else None
+        self._scheduler = scheduler
+        self._shards = shards
+        self._failed = failed
+        self._idle = idle
+        self._blocks = shards.layout.blocks
+        self._sent = [self._slots.position] * len(self._blocks)  # for each, the first page that has not left
+        self._ahead = 0, 0
+
+    @property
+    def checksums(self) -> list[int] | None:
+        return None if self._checksums is None else in_rank_order(self._checksums, self._peer.ranks)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it pays to send the first layers of a step while its later ones compute."""
+        pages = min(len(self._slots.pages), self._scheduler.pages_for(self._scheduler.limits.chunk_tokens))
+        return self._peer.rate.seconds_for(pages * self._peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
+
+    def owned_pages(self) -> Iterator[int]:
+        return chain.from_iterable(self.writes)
+
+    def note_blocks(self, tokens: int, blocks: int) -> None:
+        """The step in flight has given this many leading blocks the KV of this many tokens."""
+        self._ahead = tokens, blocks
+
+    def write(self) -> None:
+        """All that is complete and has not left yet."""
+        (tokens, blocks), self._ahead = self._ahead, (0, 0)
+        ready = [
+            max(sent, self._complete_pages(tokens if block < blocks else self._request.computed))
+            for block, sent in enumerate(self._sent)
+        ]
+        spans, self._sent = list(zip(self._sent, ready, strict=True)), ready
+        for (first, end), group in groupby(range(len(spans)), spans.__getitem__):
+            if first < end:
+                alike, skipped = list(group), self._slots.position
+                targets = self._slots.pages[first - skipped : end - skipped]
+                self._start(Pages(first, self._request.pages[first:end], targets, (alike[0], alike[-1] + 1)))
+
+    def _complete_pages(self, tokens: int) -> int:
+        whole = tokens >= self._request.prompt_length
+        return self._scheduler.pages_for(tokens) if whole else tokens // self._scheduler.limits.page_size
+
+    def _start(self, pages: Pages) -> None:
+        self._scheduler.pool.retain(pages.sources)
+        self.writes.append(pages.sources)
+        self._peer.rate.begin()
+        checksum, settled = self._checksums is not None, partial(self._settled, pages)
+        self._shards.write(self._peer.number, self._ticket, pages, checksum, settled, self._failed)
+
+    def _settled(self, pages: Pages, tally: Tally) -> None:
+        self.writes.remove(pages.sources)
+        self._scheduler.pool.release(pages.sources)
+        layers = sum(map(len, self._blocks[slice(*pages.blocks)]))
+        size = len(pages.sources) * self._peer.page_bytes * layers // self._shards.layout.layers
+        stats, landed_bytes = self._scheduler.stats, 0 if tally.error else size
+        stats.kv_transfer_bytes_total += landed_bytes
+        stats.kv_transfer_ranges_total += tally.ranges
+        stats.kv_transfer_seconds_total += self._peer.rate.end(landed_bytes)
+        if self._checksums is not None:
+            self._checksums.update(tally.checksums)
+        if not self.writes:
+            self._idle()

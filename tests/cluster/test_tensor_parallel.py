@@ -1,0 +1,165 @@
+"""Workers of several ranks, over gloo: any sizes on the two sides, several hosts, and ranks that die."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+from support import namespaces
+from support.clusters import CPU, generate, generate_together, info_of, stream, wait_until_empty
+from support.processes import run, start, status_of
+from support.tiny_models import random_prompts, reference_tokens, write_model
+
+POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
+KEY = {"TWOSTROKE_CLUSTER_KEY": "the key of this test"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Two KV heads, biases to add once, and a depth, a width and a vocabulary that nothing divides."""
+    odd = {"num_hidden_layers": 5, "intermediate_size": 97, "vocab_size": 321, "mlp_bias": True}
+    return write_model(tmp_path_factory.mktemp("odd"), "llama", **odd)
+
+
+@pytest.fixture(scope="module")
+def workers(model):
+    """By role and size. Decode's two ranks verify checksums."""
+    sizes = [("prefill", 1), ("prefill", 2), ("prefill", 4), ("decode", 1)]
+    with contextlib.ExitStack() as stack:
+
+        def worker(role, size, *flags):
+            return stack.enter_context(start(role, "--model", model, *CPU, *POOL, "--tp-size", size, *flags))
+
+        started = {each: worker(*each) for each in sizes}
+        started["decode", 2] = worker("decode", 2, "--disaggregation-enable-kv-checksum")
+        yield {key: server.wait_ready() for key, server in started.items()}
+
+
+@contextlib.contextmanager
+def router_for(prefill, decode, **options):
+    with start("router", "--prefill", prefill.url, "--decode", decode.url, **options) as router:
+        yield router.wait_ready()
+
+
+def ranks_of(worker):
+    first = psutil.Process(worker.engine_pid)
+    return [first, *sorted(first.children(), key=lambda process: process.cmdline()[-1])]
+
+
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (2, 2), (4, 2)], ids=str)
+def test_any_sizes_give_transformers_tokens(model, workers, sizes):
+    prefill, decode = workers["prefill", sizes[0]], workers["decode", sizes[1]]
+    assert [len(ranks_of(w)) for w in (prefill, decode)] == [info_of(w)["tp_size"] for w in (prefill, decode)]
+    assert (info_of(prefill)["tp_size"], info_of(decode)["tp_size"]) == sizes
+    prompts = random_prompts(1, 2, 15, 16, 17, 33, 40, 41, 64, 150, seed=str(sizes))
+    expected = [reference_tokens(model, prompt, 10) for prompt in prompts]
+    with router_for(prefill, decode) as router:
+        for _cold_then_cached in range(2):
+            assert generate_together(router, prompts, 10) == expected
+        sampled = {"temperature": 1.0, "top_k": 50, "sampling_seed": 3}
+        assert generate(router, prompts[5], 10, **sampled) == generate(
+            workers["prefill", 1], prompts[5], 10, **sampled
+        )
+    assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
+    wait_until_empty(prefill, decode)
+
+
+def test_a_size_that_cannot_divide_the_heads_is_refused(model):
+    result = run("serve", "--model", model, *CPU, "--port", 0, "--tp-size", 3)
+    assert result.returncode == 1
+    assert "--tp-size 3 cannot divide this model's 4 heads and 2 KV heads" in result.stderr
+    assert "these sizes can: 1, 2, 4" in result.stderr
+
+
+def test_a_killed_rank_ends_its_worker_and_its_streams(workers):
+    prefill, decode = workers["prefill", 1], workers["decode", 2]
+    with router_for(prefill, decode) as router, stream(router, [1, 2, 3], 1000) as events:
+        next(events)
+        ranks_of(decode)[1].kill()
+        assert "decode" in list(events)[-1]["error"]["message"]
+    assert decode.wait_exit() == 1
+    wait_until_empty(prefill)
+
+
+def test_a_frozen_rank_ends_its_worker(workers):
+    worker = workers["prefill", 4]
+    os.kill(ranks_of(worker)[2].pid, signal.SIGSTOP)
+    assert worker.wait_exit() == 1
+    assert "rank 2 has ended, or has been silent" in worker.log
+
+
+def test_workers_that_span_two_hosts(tiny_model):
+    """Both listen on every interface, so each rank has to find the address that its peers can dial."""
+    model = tiny_model("qwen3")
+    with namespaces.linked_pair() as (near, far), near.entered(), contextlib.ExitStack() as stack:
+
+        def host(role, node, port, *flags, env=KEY):
+            place = ("--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"[{near.host}]:{port}")
+            with (near, far)[node].entered():
+                return stack.enter_context(
+                    start(
+                        role,
+                        "--model",
+                        model,
+                        *CPU,
+                        *POOL,
+                        "--host",
+                        "::",
+                        "--tp-size",
+                        2,
+                        *place,
+                        *flags,
+                        env=env,
+                    )
+                )
+
+        prefill, decode = host("prefill", 0, 5000, "--port", 81), host("decode", 0, 5001, "--port", 82)
+        strangers = {
+            "does not share this process's cluster key": host(
+                "prefill", 1, 5000, env={"TWOSTROKE_CLUSTER_KEY": "some other long key"}
+            ),
+            "--tp-size is 2 on rank 0 and 4 on rank": host("decode", 1, 5001, "--tp-size", 4),
+        }
+        for reason, stranger in strangers.items():
+            assert stranger.wait_exit(120) == 1 and reason in stranger.log
+        second_hosts = host("prefill", 1, 5000), host("decode", 1, 5001)
+        urls = ("--prefill", f"http://[{near.host}]:81", "--decode", f"http://[{near.host}]:82")
+        router = stack.enter_context(start("router", *urls, env=KEY)).wait_ready()
+        for prompt in random_prompts(1, 17, 100):
+            assert generate(router, prompt, 12) == reference_tokens(model, prompt, 12)
+        assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
+        with far.entered():
+            assert [status_of(f"{second_hosts[0].url}/{path}") for path in ("health", "readiness")] == [
+                200,
+                503,
+            ]
+
+        second_hosts[0].kill()
+        decode.kill()
+        assert prefill.wait_exit() == 1 and "rank 1 has ended" in prefill.log
+        assert second_hosts[1].wait_exit() == 1 and "rank 0 has ended" in second_hosts[1].log
+
+
+def test_hosts_that_differ_both_name_the_two_values(tiny_model):
+    flags = (
+        "--model",
+        tiny_model("qwen3"),
+        *CPU,
+        "--tp-size",
+        2,
+        "--nnodes",
+        2,
+        "--dist-init-addr",
+        "[::1]:5000",
+    )
+    with (
+        namespaces.private() as alone,
+        alone.entered(),
+        start("serve", *flags) as first,
+        start("serve", *flags, "--node-rank", 1, "--page-size", 32) as second,
+    ):
+        for host in (first, second):
+            assert host.wait_exit(120) == 1
+            assert "--page-size is 16 on rank 0 and 32 on rank 1" in host.log

@@ -1,0 +1,146 @@
+"""One rank's part in hand-offs. It decides nothing: it carries out what rank 0 commands, in order."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from ..common.kv_layout import KvLayout
+from ..common.ranks import Ranks
+from ..common.reactor import Post
+from .messages import Endpoint
+from .ranges import Flow, PoolShape, flows_between, page_ranges, part_ranges
+from .transports.interface import Channel, Outcome, Transport
+
+if TYPE_CHECKING:
+    from .checksum import Checksums
+
+TOPIC = b"kv"
+
+
+class Pages(Struct, frozen=True):
+    """Some blocks of layers of consecutive pages of a prompt."""
+
+    position: int  # the first one's index within the prompt
+    sources: list[int]
+    targets: list[int]
+    blocks: tuple[int, int]  # the first, and the one after the last
+
+
+class Open(Struct, frozen=True, tag=True):
+    peer: int
+    endpoints: list[Endpoint]  # of its ranks
+
+
+class Write(Struct, frozen=True, tag=True):
+    """Each of the rank's flows gives a settled result, and with `checksum` a second."""
+
+    serial: int
+    peer: int
+    ticket: int
+    pages: Pages
+    checksum: bool
+
+
+class Close(Struct, frozen=True, tag=True):
+    peer: int
+
+
+class Drop(Struct, frozen=True, tag=True):
+    """Follows `Close`, when no write is left or the peer's processes have ended."""
+
+    peer: int
+    ended: bool
+
+
+class Allow(Struct, frozen=True, tag=True):
+    serial: int
+    ticket: int
+    pages: list[int]
+
+
+class Revoke(Struct, frozen=True, tag=True):
+    ticket: int
+
+
+class Sum(Struct, frozen=True, tag=True):
+    serial: int
+    position: int
+    pages: list[int]
+
+
+class Result(Struct, frozen=True):
+    serial: int
+    error: str | None = None
+    settled: bool = True
+    ranges: int = 0
+    checksum: tuple[int, int] | None = None  # a rank of decode, and a part of its sum
+
+
+Command = Open | Write | Close | Drop | Allow | Revoke | Sum
+
+
+class Shard:
+    def __init__(
+        self, layout: KvLayout, ranks: Ranks, transport: Transport, checksums: "Checksums", post: Post
+    ) -> None:
+        self.layout = layout
+        self.ranks = ranks
+        self.answer: Callable[[Result], None] = lambda result: ranks.send(TOPIC, result)
+        self._shape = PoolShape.of(layout, ranks.rank, ranks.size)
+        self._transport = transport
+        self._checksums = checksums
+        self._post = post
+        self._peers: dict[int, list[tuple[Flow, PoolShape, Channel]]] = {}
+
+    def execute(self, command: Command) -> None:
+        match command:
+            case Open(peer, endpoints):
+                self._peers[peer] = [
+                    (
+                        flow,
+                        PoolShape.of(self.layout, flow.target, len(endpoints)),
+                        self._transport.open(endpoints[flow.target]),
+                    )
+                    for flow in flows_between(self.layout, self.ranks.size, len(endpoints))
+                    if flow.source == self.ranks.rank
+                ]
+            case Write():
+                for flow, theirs, channel in self._peers[command.peer]:
+                    self._write(command, flow, theirs, channel)
+            case Close(peer):
+                for _, _, channel in self._peers[peer]:
+                    channel.close()
+            case Drop(peer, ended):
+                for _, _, channel in self._peers.pop(peer):
+                    if ended:
+                        channel.forget()
+            case Allow(serial, ticket, pages):
+                ranges = page_ranges(pages, pages, self._shape.layout.page_bytes)
+                self._transport.allow(ticket, [(offset, size) for _, offset, size in ranges])
+                self.answer(Result(serial))
+            case Revoke(ticket):
+                self.revoke(ticket)
+            case Sum(serial, position, pages):
+                heads = self.layout.heads_of(self.ranks.rank, self.ranks.size)
+                self._checksums.compute(
+                    pages, position, self.layout.blocks, heads, self._answer_sum(serial, self.ranks.rank)
+                )
+
+    def revoke(self, ticket: int) -> bool:
+        return self._transport.revoke(ticket)
+
+    def _write(self, write: Write, flow: Flow, theirs: PoolShape, channel: Channel) -> None:
+        pages, blocks = write.pages, self.layout.blocks[slice(*write.pages.blocks)]
+        ranges = part_ranges(pages.sources, pages.targets, self._shape, theirs, blocks, flow.heads)
+
+        def report(outcome: Outcome) -> None:
+            self._post(lambda: self.answer(Result(write.serial, *outcome, len(ranges))))
+
+        channel.write(write.ticket, ranges, report)
+        if write.checksum:
+            done = self._answer_sum(write.serial, flow.target)
+            self._checksums.compute(pages.sources, pages.position, blocks, flow.heads, done)
+
+    def _answer_sum(self, serial: int, rank: int) -> Callable[[int], None]:
+        return lambda total: self.answer(Result(serial, checksum=(rank, total)))

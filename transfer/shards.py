@@ -1,0 +1,102 @@
+"""The pools of all of a worker's ranks, as rank 0 commands them. A command has one outcome for all."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..common.reactor import Reactor
+from .messages import Endpoint
+from .ranges import flows_between
+from .shard import TOPIC, Allow, Close, Command, Drop, Open, Pages, Result, Revoke, Shard, Sum, Write
+
+
+@dataclass(eq=False)
+class Tally:
+    """What the ranks have answered to one command."""
+
+    awaited: int
+    done: Callable[["Tally"], None]
+    failed: Callable[[str], None] = lambda _: None  # at the first error, which may be long before `done`
+    error: str | None = None
+    ranges: int = 0
+    checksums: Counter[int] = field(default_factory=Counter)  # by the rank of decode
+
+
+def in_rank_order(checksums: Counter[int], ranks: int) -> list[int]:
+    return [checksums[rank] % 2**64 for rank in range(ranks)]
+
+
+class Shards:
+    def __init__(self, own: Shard, reactor: Reactor) -> None:
+        self.layout = own.layout
+        self.size = own.ranks.size
+        self._own = own
+        self._serials = itertools.count()
+        self._tallies: dict[int, Tally] = {}
+        self._flows: dict[int, int] = {}  # how many, by peer
+        own.answer = self._count
+        own.ranks.listen(reactor, TOPIC, Result, self._count)
+
+    def open(self, endpoints: list[Endpoint]) -> int:
+        """Returns the peer's number."""
+        peer = next(self._serials)
+        self._flows[peer] = len(flows_between(self.layout, self.size, len(endpoints)))
+        self._command(Open(peer, endpoints))
+        return peer
+
+    def write(
+        self,
+        peer: int,
+        ticket: int,
+        pages: Pages,
+        checksum: bool,
+        settled: Callable[[Tally], None],
+        failed: Callable[[str], None],
+    ) -> None:
+        tally = Tally(self._flows[peer] * (1 + checksum), settled, failed)
+        self._command(Write(self._await(tally), peer, ticket, pages, checksum))
+
+    def close(self, peer: int) -> None:
+        self._command(Close(peer))
+
+    def drop(self, peer: int, ended: bool) -> None:
+        del self._flows[peer]
+        self._command(Drop(peer, ended))
+
+    def allow(self, ticket: int, pages: list[int], done: Callable[[Tally], None]) -> None:
+        self._command(Allow(self._await(Tally(self.size, done)), ticket, pages))
+
+    def revoke(self, ticket: int) -> bool:
+        """True if the pages may be used again.
+
+        That needs no answer: a rank revokes before it reads any later step or `Allow` that uses them.
+        """
+        self._own.ranks.send(TOPIC, Revoke(ticket))
+        return self._own.revoke(ticket)
+
+    def checksum(self, position: int, pages: list[int], done: Callable[[Tally], None]) -> None:
+        self._command(Sum(self._await(Tally(self.size, done)), position, pages))
+
+    def _command(self, command: Command) -> None:
+        self._own.ranks.send(TOPIC, command)
+        self._own.execute(command)
+
+    def _await(self, tally: Tally) -> int:
+        self._tallies[serial := next(self._serials)] = tally
+        return serial
+
+    def _count(self, result: Result) -> None:
+        tally = self._tallies[result.serial]
+        if result.error is not None and tally.error is None:
+            tally.error = result.error
+            tally.failed(result.error)
+        if result.checksum is not None:
+            rank, part = result.checksum
+            tally.checksums[rank] += part
+        if result.settled:
+            tally.ranges += result.ranges
+            tally.awaited -= 1
+            if tally.awaited == 0:
+                del self._tallies[result.serial]
+                tally.done(tally)
