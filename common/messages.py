@@ -12,10 +12,16 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .address import Address, Port
+from .api_options import ApiOptions
 from .trust import PublicKeys
 
 PING_INTERVAL_S = 0.5
 CLIENT_TIMEOUT_S = 30.0
+MAX_SAMPLES = 128
+MAX_TOP_LOGPROBS = 128
+MAX_LOGIT_BIASES = 4096
+MAX_GRAMMAR_CHARS = 2**20
+MAX_PROMPT_LOGPROBS = 2**20  # values: scored prompt tokens times (1 + top + token_ids)
 MAX_REPLICAS = 64
 
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
@@ -29,7 +35,15 @@ def new_boot_id() -> str:
     return secrets.token_hex(8)
 
 
-class Sampling(Struct, frozen=True):
+class Scoring(Struct, frozen=True):
+    """Which logprobs are wanted. They are the model's own, before any penalty, mask or temperature."""
+
+    top: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_TOP_LOGPROBS)] = ()  # at every position
+    prompt_from: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None  # the first prompt token to score
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
     """How to choose tokens and when to stop. The API puts the model's EOS ids among `stop_token_ids`."""
 
     max_new_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -39,6 +53,17 @@ class Sampling(Struct, frozen=True):
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: Int63 = 0
     stop_token_ids: frozenset[Count] = frozenset()
+    samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1  # answers to the one prompt, each its own stream
+    min_new_tokens: Count = 0  # until then no stop token is sampled
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # these two count output tokens
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0  # counts prompt tokens too
+    logit_bias: Annotated[
+        tuple[tuple[Count, Annotated[float, Meta(ge=-100, le=100)]], ...], Meta(max_length=MAX_LOGIT_BIASES)
+    ] = ()
+    # As llguidance's `LLMatcher` takes it. A complete match ends with an EOS token, which is then a stop.
+    grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARS)] | None = None
+    scoring: Scoring | None = None
 
 
 class Export(Struct, frozen=True, tag=True):
@@ -61,12 +86,20 @@ class Submit(Struct, frozen=True, tag=True):
     sampling: Sampling
     handoff: Export | Import | None = None
     attempt: Count = 0
+    embed: bool = False  # answer with one event that has the embedding; takes no hand-off
 
 
 class Cancel(Struct, frozen=True, tag=True):
     """Harmless for an unknown request. It gets no answer, and events already on their way still arrive."""
 
     request_id: Id
+    sample: Count | None = None  # None ends them all
+
+
+class Flush(Struct, frozen=True, tag=True):
+    """Empties the prefix cache, unless a page is held. A `Status` that repeats the serial says which."""
+
+    serial: Int63
 
 
 class Ping(Struct, frozen=True, tag=True):
@@ -82,16 +115,29 @@ class Failure(Struct, frozen=True):
     message: str
 
 
-class TokenEvent(Struct, array_like=True, gc=False):
-    """One token of one stream, or its failure. `finish` or `failure` marks a stream's last event."""
+class Logprobs(Struct, array_like=True, gc=False):
+    """Of one position."""
+
+    logprob: float  # of the token that stands there
+    top_tokens: list[int]  # best first
+    top: list[float]
+    of_token_ids: list[float]
+
+
+class TokenEvent(Struct, array_like=True, gc=False, omit_defaults=True):
+    """One token of one sample. `finish` marks that sample's last event, and `failure` the whole request's."""
 
     request_id: str
     attempt: int
     position: int  # how many output tokens came before
-    token: int | None  # None only with `failure`; a stop token is delivered too
+    token: int | None  # None only with `failure` or `embedding`; a stop token is delivered too
     finish: Literal["stop", "length"] | None = None
     cached_tokens: int = 0  # prompt tokens that nobody had to compute
     failure: Failure | None = None
+    sample: int = 0
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # with sample 0's first token, which precedes the others'
+    embedding: list[float] | None = None  # the last token's final hidden state, not normalised
 
 
 class Events(Struct, frozen=True, tag=True):
@@ -129,6 +175,7 @@ class Status(Struct, frozen=True, tag=True):
     boot_id: str
     stepping: bool  # False once a step has outlasted the watchdog
     stats: EngineStats
+    flushed: bool = False
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -151,6 +198,7 @@ class WorkerInfo(Struct, frozen=True):
     max_total_num_tokens: int
     advertise_host: str  # may be a wildcard: see `address.reachable_host`
     token_port: Port
+    api: ApiOptions = msgspec.field(default_factory=ApiOptions)
     cpu_threads: int = 1
     tp_size: int = 1
     disaggregation_transfer_backend: str | None = None
@@ -164,7 +212,7 @@ class WorkerInfo(Struct, frozen=True):
     public_keys: PublicKeys | None = None  # with a cluster key
 
 
-ToEngine = Submit | Cancel | Ping
+ToEngine = Submit | Cancel | Flush | Ping
 FromEngine = Events | Status
 
 encode = msgspec.msgpack.Encoder().encode

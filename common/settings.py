@@ -1,51 +1,20 @@
-"""Every setting, declared once. The flags and their help derive from these classes.
+"""The settings of workers and routers, each declared once."""
 
-A field's flag is its name with dashes. A field that is itself a settings class adds its own flags.
-"""
-
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from .address import ANY_PORT, Address, PortRange
 from .allowed_peers import ANY_PEER, AllowedPeers
+from .api_options import ApiSettings
 from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
+from .setting import Settings, flag_of, setting
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
 Policy = Literal["random", "round_robin", "power_of_two"]
 Backend = Literal["tcp", "cuda-ipc", "mooncake", "nixl"]
-
-
-def setting(
-    text: str,
-    default: Any = MISSING,
-    *,
-    aliases: tuple[str, ...] = (),
-    low: float | None = None,
-    high: float | None = None,
-) -> Any:
-    """A field with its help text, other spellings of its flag, and its inclusive bounds."""
-    return field(default=default, metadata={"help": text, "aliases": aliases, "low": low, "high": high})
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Checks each field against its bounds."""
-
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            value = getattr(self, declared.name)
-            low, high = declared.metadata.get("low"), declared.metadata.get("high")
-            if value is not None and low is not None and not value >= low:
-                raise SetupError(f"{flag_of(declared.name)} must be at least {low}, not {value}")
-            if value is not None and high is not None and not value <= high:
-                raise SetupError(f"{flag_of(declared.name)} must be at most {high}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +100,7 @@ class ServerSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(ServerSettings):
     engine: EngineSettings
+    api: ApiSettings = field(default_factory=ApiSettings)
     dp_size: int = setting(
         "Replicas of the engine behind this worker's one address, which divide its threads and memory",
         1,

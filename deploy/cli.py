@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..common.errors import SetupError
-from ..common.settings import RouterSettings, Settings, WorkerSettings, flag_of
+from ..common.setting import Settings, flag_of
+from ..common.settings import RouterSettings, WorkerSettings
 from .bench.settings import BenchSettings
 from .flags import Parser, add_flags, build_settings
 from .up_settings import UpSettings

@@ -15,7 +15,8 @@ from ..common.address import ANY_PORT, bare_host
 from ..common.messages import WorkerInfo, new_boot_id
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
-from ..common.settings import WorkerSettings, flag_of
+from ..common.setting import flag_of
+from ..common.settings import WorkerSettings
 from ..common.trust import Trust
 from ..engine.loading import LoadedRank, choose_device, load_rank, start_engine
 from ..engine.loop import EngineLoop

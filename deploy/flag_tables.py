@@ -4,7 +4,7 @@ import sys
 from dataclasses import MISSING
 from pathlib import Path
 
-from ..common.settings import flag_of
+from ..common.setting import flag_of
 from .cli import COMMANDS
 from .flags import choices_of, help_of, leaf_fields
 

@@ -10,7 +10,8 @@ from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 from ..common.address import Address, bare_host
 from ..common.allowed_peers import ANY_PEER, AllowedPeers
 from ..common.errors import SetupError
-from ..common.settings import Settings, WorkerUrl, flag_of
+from ..common.setting import Settings, flag_of
+from ..common.settings import WorkerUrl
 
 S = TypeVar("S", bound=Settings)
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from ..common.api_options import read_api_options
 from ..common.errors import SetupError
 from ..common.messages import WorkerInfo
 from ..common.settings import RouterSettings, WorkerSettings
@@ -94,13 +95,15 @@ async def _load(settings: WorkerSettings, engines: Engines) -> "FastAPI":
     """Loads the API's libraries and the tokenizer while the engines start."""
     await engines.start(settings)
     await in_thread(lambda: _find_model(settings.engine.model_path))
+    options = await in_thread(lambda: read_api_options(settings.api, settings.engine.model_path))
     api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
     started = asyncio.ensure_future(engines.ready())
     try:
         # A folder that holds no model fails both, and the engine knows more about why.
         # So its word comes first, unless the tokenizer has a path of its own.
         await (asyncio.gather(started, api) if settings.tokenizer_path else started)
-        return (await api)(started.result(), local_host(settings.host))
+        infos = [msgspec.structs.replace(info, api=options) for info in started.result()]
+        return (await api)(infos, local_host(settings.host))
     finally:
         # Cancelling also keeps asyncio from logging the failure that was not reported.
         started.cancel()

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..common.address import ANY_PORT, PortRange
-from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings, setting
+from ..common.setting import setting
+from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

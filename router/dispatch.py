@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
+from msgspec.structs import replace
+
 from ..common.api.backend import Listener, ServedModel
-from ..common.messages import Cancel, Export, Failure, Import, Sampling, Submit, ToEngine, TokenEvent
+from ..common.messages import Cancel, Export, Failure, Import, Role, Submit, ToEngine, TokenEvent
 from ..common.settings import Policy
 from .pairing import line_up
 from .policies import make_policy
@@ -34,6 +36,8 @@ class _Flight:
 class Dispatcher:
     """The API's backend over a cluster. `send` must not call back."""
 
+    role: Role | None = None
+
     def __init__(
         self,
         workers: Sequence[Worker],
@@ -50,7 +54,8 @@ class Dispatcher:
     def model(self) -> ServedModel:
         return line_up(self._workers).model
 
-    def submit(self, request_id: str, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+    def submit(self, request: Submit, listener: Listener) -> None:
+        request_id = request.request_id
         partners = line_up(self._workers).partners
         prefill = self._choose(list(partners))
         decode = self._choose(partners[prefill])
@@ -61,10 +66,10 @@ class Dispatcher:
         prefill.load += 1
         decode.load += 1
         # Decode goes first, because prefill waits for its reservation.
-        self._send(decode, Submit(request_id, prompt, sampling, Import(room, bootstrap)))
-        self._send(prefill, Submit(request_id, prompt, sampling, Export(room)))
+        self._send(decode, replace(request, handoff=Import(room, bootstrap)))
+        self._send(prefill, replace(request, handoff=Export(room)))
 
-    def cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
         if flight := self._flights.get(request_id):
             self._end(flight)
             self._send(flight.decode, Cancel(request_id))

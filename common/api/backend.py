@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 
 from ..errors import SetupError
-from ..messages import Sampling, TokenEvent, WorkerInfo
+from ..messages import Role, Submit, TokenEvent, WorkerInfo
 from .tokenizer import Tokenizer
 
 Listener = Callable[[TokenEvent], None]
@@ -33,11 +33,16 @@ class ServedModel:
 class Backend(Protocol):
     """No method blocks, and all are called on the event loop."""
 
+    role: Role | None  # a worker's, whose clients may name a hand-off; None on a router
+
     def model(self) -> ServedModel:
         """What can be served now. Raises a 503 `ApiError` that says what is missing, if nothing can."""
 
-    def submit(self, request_id: str, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
-        """Raises as `model` does, or else calls the listener with each event, up to a finish or a failure."""
+    def submit(self, request: Submit, listener: Listener) -> None:
+        """Raises as `model` does, or else calls the listener with each event.
 
-    def cancel(self, request_id: str) -> None:
-        """No event follows. Harmless once the request has ended, and a listener may call it."""
+        The last is a failure, an embedding, or the finish of the last sample that was not cancelled.
+        """
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        """One sample or all. No event of it follows. Harmless once it has ended; a listener may call it."""

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 
 from ..address import Address
 from ..engine_client import EngineClient
-from ..messages import PING_INTERVAL_S, Cancel, Failure, Sampling, Submit, TokenEvent, WorkerInfo
+from ..messages import PING_INTERVAL_S, Cancel, Failure, Role, Submit, TokenEvent, WorkerInfo
 from ..metrics import engine_metrics
 from ..trust import Trust
 from .backend import Listener, ServedModel
@@ -59,6 +59,7 @@ class EngineBackend:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
         self._replicas = [_Replica(info, host, trust) for info in infos]
+        self.role: Role | None = infos[0].disaggregation_mode
         self._turns = deque(self._replicas)
 
     def model(self) -> ServedModel:
@@ -73,17 +74,17 @@ class EngineBackend:
                 name = f"replica {rank}: " if len(self._replicas) > 1 else ""
                 raise ApiError(503, name + replica.problem)
 
-    def submit(self, request_id: str, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+    def submit(self, request: Submit, listener: Listener) -> None:
         self.model()
         replica = min(
             (each for each in self._turns if not each.problem), key=lambda each: len(each.listeners)
         )
         self._turns.remove(replica)
         self._turns.append(replica)
-        replica.listeners[request_id] = listener
-        replica.client.send(Submit(request_id, prompt, sampling))
+        replica.listeners[request.request_id] = listener
+        replica.client.send(request)
 
-    def cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
         for replica in self._replicas:
             replica.cancel(request_id)
 

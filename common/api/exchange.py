@@ -5,7 +5,7 @@ import asyncio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..messages import Failure, TokenEvent
+from ..messages import Failure, Submit, TokenEvent
 from ..metrics import ApiMetrics
 from .answer import Answer
 from .backend import Backend
@@ -39,7 +39,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, answer = self._job, self._answer
-        self._backend.submit(job.request_id, job.prompt, job.sampling, self._take)
+        self._backend.submit(Submit(job.request_id, job.prompt, job.sampling), self._take)
         self._metrics.in_flight.inc()
         watcher = asyncio.create_task(self._watch_client(receive))
         try:

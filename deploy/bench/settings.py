@@ -5,7 +5,7 @@ from typing import Literal, Self
 from urllib.parse import urlsplit
 
 from ...common.errors import SetupError
-from ...common.settings import Settings, setting
+from ...common.setting import Settings, setting
 
 MAX_TOKENS = 2**24
 

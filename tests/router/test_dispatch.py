@@ -33,7 +33,7 @@ class Bench:
 
     def submit(self):
         """Returns the prefill and the decode worker that were chosen."""
-        self.dispatcher.submit(next(self._ids), [1], Sampling(8), self.heard.append)
+        self.dispatcher.submit(Submit(next(self._ids), [1], Sampling(8)), self.heard.append)
         return self.sent[-1][0], self.sent[-2][0]
 
     def tell(self, sender, token=7, request_id="0", **fields):
