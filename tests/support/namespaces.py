@@ -50,17 +50,21 @@ def _switch(descriptors):
     os.chdir(folder)
 
 
+def join(paths):
+    """Moves the calling thread for good."""
+    _switch([os.open(path, os.O_RDONLY) for path in paths])
+
+
 class Namespace:
     def __init__(self, descriptors):
         self._descriptors = descriptors
-        self.path = f"/proc/{os.getpid()}/fd/{descriptors[0]}"
         self.host = "127.0.0.1"  # in a linked pair, this end's IPv6 address
 
     @property
     def prefix(self):
         """Put before a command. Each step replaces the last, so the pid is the command's own."""
         mount = 'mount -t sysfs sysfs /sys && exec "$@"'
-        return ("nsenter", f"--net={self.path}", "unshare", "--mount", "sh", "-c", mount, "sh")
+        return ("nsenter", f"--net={self.paths[0]}", "unshare", "--mount", "sh", "-c", mount, "sh")
 
     @contextlib.contextmanager
     def entered(self):
@@ -73,6 +77,11 @@ class Namespace:
             _switch(outside)
             for descriptor in outside:
                 os.close(descriptor)
+
+    @property
+    def paths(self):
+        """For `join`, in a process that was not started from inside."""
+        return [f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in self._descriptors]
 
     def run(self, *command):
         with self.entered():
@@ -106,7 +115,7 @@ def private():
 def linked_pair():
     """Two namespaces that reach each other at their `host`, and have no IPv4 but loopback."""
     with private() as near, private() as far:
-        near.run("ip", "link", "add", LINK, "type", "veth", "peer", "name", LINK, "netns", far.path)
+        near.run("ip", "link", "add", LINK, "type", "veth", "peer", "name", LINK, "netns", far.paths[0])
         for number, end in enumerate((near, far), 1):
             end.host = f"fd00:2::{number}"
             end.run("ip", "link", "set", LINK, "addrgenmode", "none")  # a link-local address would need DAD

@@ -1,111 +1,44 @@
-"""The contract that every transport keeps, between two processes. Then what only `tcp` promises."""
+"""The contract that every transport keeps, between processes, with the real libraries.
+
+`-k "nixl and cuda"` selects one transport on one kind of memory. `-k "not link"` needs neither ip nor tc.
+"""
 
 import contextlib
-import queue
-import socket
-import subprocess
-import sys
+import random
+from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
 import pytest
-import torch
 
-from support.processes import wait_until
-from support.relay import Relay
-from twostroke.common.address import Address
-from twostroke.transfer.messages import Endpoint
+from support import namespaces
+from support.transport_ranks import PAGE, PAGES, POOL_BYTES, core_shares, digest_after, start_rank
 from twostroke.transfer.ranges import page_ranges
-from twostroke.transfer.transports.choice import start_transport
-from twostroke.transfer.transports.interface import REVOKED, Options, Range
+from twostroke.transfer.transports.interface import Outcome, Range
+from twostroke.transfer.transports.nics import usable_nics
 
-PAGE, PAGES, TICKET = 2**20, 24, 7
-PEER = """
-import sys, msgspec, torch
-from twostroke.transfer.transports.choice import start_transport
-from twostroke.transfer.transports.interface import Options
-backend, device, host, pages, page, ticket = *sys.argv[1:4], *map(int, sys.argv[4:])
-pool = torch.zeros(pages, page, dtype=torch.uint8, device=device)
-pool.sum().item()
-target = start_transport(backend, pool, Options(receives=True, name="peer", host=host, advertised_host=host))
-target.allow(ticket, [(0, pool.nbytes)])
-print(msgspec.json.encode(target.endpoint).decode(), flush=True)
-for _ in sys.stdin:
-    print((pool.long() * torch.arange(page, device=device)).sum(1).tolist(), flush=True)
-"""
-LINKS = [
-    ("tcp", "cpu", "127.0.0.1"),
-    ("tcp", "cpu", "::1"),
-    ("tcp", "cpu", "localhost"),
-    pytest.param(("tcp", "cuda", "127.0.0.1"), marks=pytest.mark.gpu),
-    pytest.param(("cuda-ipc", "cuda", "-"), marks=pytest.mark.gpu),
-]
+LIBRARIES = ("mooncake", "nixl")
+LANDED = Outcome()
+ONE_PAGE, WHOLE_POOL = [Range(PAGE, 0, PAGE)], [Range(0, 0, POOL_BYTES)]
+SLOW_BYTES_PER_S = 16e6
+STALL_TIMEOUT_S = 2.0
 
 
-def options(receives, timeout_s=10):
-    host = "127.0.0.1"
-    return Options(receives=receives, name="us", host=host, advertised_host=host, stall_timeout_s=timeout_s)
+class Kind(NamedTuple):
+    backend: str
+    device: str
 
 
-def random_pool(device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(1, 256, (PAGES, PAGE), dtype=torch.uint8, generator=generator).to(device)
+def kinds(name, backends, on_gpu_only=()):
+    cases = [pytest.param(Kind(backend, "cpu"), id=f"{backend}-cpu") for backend in backends]
+    cases += [
+        pytest.param(Kind(backend, "cuda"), id=f"{backend}-cuda", marks=pytest.mark.gpu)
+        for backend in (*backends, *on_gpu_only)
+    ]
+    return pytest.mark.parametrize(name, cases)
 
 
-def write(channel, ranges, ticket=TICKET):
-    """Starts a write, and gives a function that waits for its error, or None."""
-    outcome = queue.SimpleQueue()
-    channel.write(ticket, ranges, outcome.put)
-    return lambda: outcome.get(timeout=60).error
-
-
-@pytest.mark.parametrize("link", LINKS, ids=str)
-def test_the_contract(link):
-    backend, device, _ = link
-    pool = random_pool(device)
-    sums = (pool.long() * torch.arange(PAGE, device=device)).sum(1).tolist()
-    command = [sys.executable, "-c", PEER, *link, *map(str, (PAGES, PAGE, TICKET))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
-        endpoint = msgspec.json.decode(peer.stdout.readline(), type=Endpoint)
-        channel = start_transport(backend, pool, options(False)).open(endpoint)
-        moves = [(3, 0), (20, 2), *((source, source + 10) for source in range(5, 14))]
-        first, second = (
-            write(channel, page_ranges(*zip(*part, strict=True), PAGE)) for part in (moves[:2], moves[2:])
-        )
-        outside = write(channel, [Range(0, (PAGES - 1) * PAGE, 2 * PAGE)])
-        assert (first(), second()) == (None, None)
-        assert outside() is not None
-
-        peer.stdin.write(b"\n")
-        peer.stdin.flush()
-        expected = [0] * PAGES
-        for source, target in moves:
-            expected[target] = sums[source]
-        assert msgspec.json.decode(peer.stdout.readline()) == expected
-
-        peer.kill()
-        peer.wait()
-        late = write(channel, [Range(0, 0, 8 * PAGE)])
-        assert late() is not None or backend == "cuda-ipc"  # whose mapping keeps the memory alive
-        channel.close()
-        assert "closed" in write(channel, [Range(0, 0, 8 * PAGE)])()
-
-
-def test_pages_adjacent_on_both_sides_become_one_range():
-    assert page_ranges([1, 2, 3, 5], [5, 6, 8, 9], 10) == [(10, 50, 20), (30, 80, 10), (50, 90, 10)]
-
-
-class TcpPair:
-    def __init__(self, stack, timeout_s=10):
-        self.source, self.pool = random_pool(), torch.zeros(PAGES, PAGE, dtype=torch.uint8)
-        self.target = start_transport("tcp", self.pool, options(True, 60))
-        self.relay = stack.enter_context(
-            contextlib.closing(Relay(("127.0.0.1", self.target.endpoint.address.port)))
-        )
-        endpoint = Endpoint(self.pool.nbytes, Address("127.0.0.1", self.relay.port))
-        self.channel = stack.enter_context(
-            contextlib.closing(start_transport("tcp", self.source, options(False, timeout_s)).open(endpoint))
-        )
-        self.target.allow(TICKET, [(0, 8 * PAGE)])
+every_kind = kinds("kind", ("tcp", *LIBRARIES), on_gpu_only=["cuda-ipc"])
+network_kinds = kinds("kind", ("tcp", *LIBRARIES))
 
 
 @pytest.fixture
@@ -114,63 +47,248 @@ def stack():
         yield stack
 
 
-def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
-    pair = TcpPair(stack)
-    pair.relay.stall_after(PAGE + PAGE // 2)
-    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
-    wait_until(lambda: pair.pool[1, 0] != 0)
-    assert pair.target.revoke(TICKET)
-    pair.pool.zero_()
-    pair.relay.resume()
-    assert stalled() == REVOKED
-    assert not pair.pool.any()
-
-    pair.target.allow(8, [(PAGE, PAGE)])
-    assert write(pair.channel, [Range(0, PAGE, PAGE)], ticket=8)() is None
-    assert torch.equal(pair.pool[1], pair.source[0])
-    assert pair.relay.connections == 1
+@pytest.fixture
+def alone(stack):
+    return stack.enter_context(namespaces.private())
 
 
-@pytest.mark.parametrize(
-    ("ticket", "target", "reason"),
-    [(TICKET + 1, 0, REVOKED), (TICKET, 7 * PAGE + 1, "outside"), (TICKET, 2**62, "outside")],
-)
-def test_a_write_outside_its_grant_lands_nowhere(stack, ticket, target, reason):
-    pair = TcpPair(stack)
-    assert reason in write(pair.channel, [Range(0, 0, PAGE), Range(0, target, PAGE)], ticket)()
-    assert not pair.pool.any()
+@pytest.fixture
+def linked(stack):
+    return stack.enter_context(namespaces.linked_pair())
 
 
-def test_a_cut_connection_is_made_again(stack):
-    pair = TcpPair(stack)
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
-    pair.relay.cut()
-    assert write(pair.channel, [Range(PAGE, PAGE, PAGE)])() is None
-    assert torch.equal(pair.pool[:2], pair.source[:2])
+@pytest.fixture
+def start(stack, kind):
+    return lambda namespace, **options: stack.enter_context(start_rank(namespace, *kind, **options))
 
 
-def test_a_link_that_stops_moving_fails_all_its_writes_after_one_time_out(stack):
-    pair = TcpPair(stack, timeout_s=0.5)
-    pair.relay.stall_after(100)
-    writes = [write(pair.channel, [Range(0, 0, 8 * PAGE)]) for _ in range(5)]
-    assert all("timed out" in outcome() for outcome in writes)
-    assert pair.relay.connections == 1
-    pair.relay.resume()
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+@pytest.fixture
+def connect(start):
+    """Gives a sender, a receiver and the channel between them."""
+
+    def connect(near, far, **options):
+        sender, receiver = start(near, receives=False, **options), start(far, receives=True, **options)
+        return sender, receiver, sender.open(receiver.endpoint)
+
+    return connect
 
 
-def test_closing_settles_a_stalled_write(stack):
-    pair = TcpPair(stack, timeout_s=600)
-    pair.relay.stall_after(100)
-    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
-    wait_until(lambda: pair.relay.stalled)
-    pair.channel.close()
-    assert stalled() is not None
+def scattered():
+    """Whole pages in a shuffled order, a range that spans pages, and 3,000 small ranges of odd sizes."""
+    rng = random.Random(0)
+    pages = page_ranges(rng.sample(range(PAGES), 8), rng.sample(range(8), 8), PAGE)
+    long = [Range(3, 8 * PAGE + 5, 5 * PAGE + 1), Range(0, 0, 0)]
+    slots = rng.sample(range(14 * PAGE, POOL_BYTES, 2**13), 3000)
+    small = [Range(rng.randrange(POOL_BYTES - 2**13), slot, rng.randint(1, 2**13)) for slot in slots]
+    return pages, long, small
 
 
-def test_junk_on_the_port_is_dropped(stack):
-    pair = TcpPair(stack)
-    with socket.create_connection(("127.0.0.1", pair.target.endpoint.address.port)) as junk:
-        junk.sendall(b"x" * 16)
-        assert junk.recv(1) == b""
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+def check_scattered_writes(sender, receiver, channel):
+    writes = [sender.write(channel, ranges) for ranges in (*scattered(), [])]
+    assert [sender.settled(write) for write in writes] == [LANDED] * 4
+    assert receiver.digest() == digest_after(each for ranges in scattered() for each in ranges)
+
+
+def stall_a_write(near, sender, receiver, channel):
+    near.shape(SLOW_BYTES_PER_S)
+    receiver.stop_once_written()
+    write = sender.write(channel, WHOLE_POOL)
+    receiver.wait_stopped()
+    near.shape(None)
+    return write
+
+
+@every_kind
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
+def test_scattered_ranges_land_over_loopback(kind, connect, alone, host):
+    sender, receiver, channel = connect(alone, alone, host=host)
+    check_scattered_writes(sender, receiver, channel)
+    direct = "rdma" if usable_nics() else "nvlink" if kind.device == "cuda" else "tcp"
+    assert sender.path == receiver.path == (direct if kind.backend in LIBRARIES else kind.backend)
+
+
+@network_kinds
+def test_scattered_ranges_really_cross_an_ipv6_only_link(connect, linked):
+    sender, receiver, channel = connect(*linked)
+    check_scattered_writes(sender, receiver, channel)
+    assert sender.path == receiver.path == "tcp"
+    sent = int(linked[0].run("cat", f"/sys/class/net/{namespaces.LINK}/statistics/tx_bytes"))
+    assert sent > sum(size for ranges in scattered() for _, _, size in ranges)
+
+
+@kinds("kind", LIBRARIES)
+def test_a_library_on_a_wildcard_names_its_address_on_the_link(connect, linked):
+    sender, receiver, channel = connect(*linked, host="::")
+    assert receiver.endpoint.address.host == linked[1].host
+    assert sender.settled(sender.write(channel, ONE_PAGE)) == LANDED
+
+
+@every_kind
+def test_a_write_outside_a_pool_or_after_closing_moves_nothing(connect, alone):
+    sender, receiver, channel = connect(alone, alone)
+    for outside in (Range(0, POOL_BYTES - 1, 2), Range(POOL_BYTES - 1, 0, 2), Range(0, -1, 2)):
+        assert "outside" in sender.settled(sender.write(channel, [*ONE_PAGE, outside])).error
+    sender.close(channel)
+    assert "closed" in sender.settled(sender.write(channel, ONE_PAGE)).error
+    assert receiver.written() == 0
+    assert sender.settled(sender.write(sender.open(receiver.endpoint), ONE_PAGE)) == LANDED
+
+
+@every_kind
+def test_idle_ranks_use_under_a_twentieth_of_a_core(connect, alone):
+    sender, receiver, channel = connect(alone, alone)
+    assert sender.settled(sender.write(channel, WHOLE_POOL)) == LANDED
+    assert max(core_shares(sender, receiver)) < 0.05
+
+
+@every_kind
+def test_a_write_to_a_killed_peer_settles(kind, connect, alone):
+    sender, receiver, channel = connect(alone, alone)
+    assert sender.settled(sender.write(channel, ONE_PAGE)) == LANDED
+    receiver.kill()
+    outcome = sender.first_outcome(sender.write(channel, ONE_PAGE))
+    assert outcome.settled
+    assert outcome.error or kind.backend == "cuda-ipc"  # whose mapping keeps the memory alive
+    outcome = sender.first_outcome(sender.write(sender.open(receiver.endpoint), ONE_PAGE))
+    assert outcome.settled
+    assert outcome.error or kind.backend == "cuda-ipc"
+
+
+@network_kinds
+def test_a_peer_killed_in_a_write_on_the_link_is_fenced_by_forget(kind, connect, linked):
+    sender, receiver, channel = connect(*linked, stall_timeout_s=600)
+    write = stall_a_write(linked[0], sender, receiver, channel)
+    queued = sender.write(channel, ONE_PAGE)
+    receiver.kill()
+    assert sender.first_outcome(write).error
+    assert sender.settled(queued).error
+    sender.close(channel)
+    assert sender.outcomes(write)[-1].settled == (kind.backend == "tcp")
+    sender.forget(channel)
+    assert sender.settled(write).error
+
+
+@every_kind
+def test_a_peer_stopped_before_first_contact_gets_nothing_late(kind, start, alone):
+    sender = start(alone, receives=False, stall_timeout_s=STALL_TIMEOUT_S)
+    receiver = start(alone, receives=True)
+    receiver.stop()
+    channel = sender.open(receiver.endpoint)
+    outcome = sender.first_outcome(sender.write(channel, WHOLE_POOL))
+    receiver.process.resume()
+    assert outcome.settled
+    assert sender.settled(sender.write(channel, ONE_PAGE)) == LANDED
+    if kind.backend == "cuda-ipc":  # which needs no help from the peer's process
+        assert (outcome, receiver.digest()) == (LANDED, digest_after(WHOLE_POOL + ONE_PAGE))
+    else:
+        assert "timed out" in outcome.error
+        assert receiver.digest() == digest_after(ONE_PAGE)
+
+
+@network_kinds
+def test_a_write_that_lands_late_over_the_link_settles_only_then(kind, connect, linked):
+    sender, receiver, channel = connect(*linked, stall_timeout_s=STALL_TIMEOUT_S)
+    write = stall_a_write(linked[0], sender, receiver, channel)
+    queued = sender.write(channel, ONE_PAGE)
+    failure = sender.first_outcome(write)
+    assert "timed out" in failure.error
+    assert failure.settled == (kind.backend == "tcp")
+    assert sender.first_outcome(queued).settled
+    assert max(core_shares(sender)) < 0.05
+    assert sender.outcomes(write) == [failure]
+
+    receiver.process.resume()
+    assert sender.settled(write).error
+    assert receiver.revoke() == (kind.backend == "tcp")
+    if kind.backend in LIBRARIES:
+        assert receiver.written() > receiver.written_at_stop()
+    receiver.wipe()
+    after = sender.settled(sender.write(channel, ONE_PAGE))
+    assert after.error == ("the peer revoked the write" if kind.backend == "tcp" else None)
+    assert receiver.digest() == digest_after([] if after.error else ONE_PAGE)
+
+
+@network_kinds
+def test_closing_waits_for_a_stalled_write_on_the_link_unless_it_is_forgotten(kind, connect, linked):
+    sender, receiver, channel = connect(*linked, stall_timeout_s=600)
+    write = stall_a_write(linked[0], sender, receiver, channel)
+    queued = sender.write(channel, ONE_PAGE)
+    sender.close(channel)
+    assert sender.settled(queued).error
+    assert sender.first_outcome(write).settled == (kind.backend == "tcp")
+    sender.forget(channel)
+    assert sender.settled(write).error
+
+
+@network_kinds
+def test_a_link_that_is_slow_but_moves_is_no_stall(connect, linked):
+    sender, receiver, channel = connect(*linked, stall_timeout_s=STALL_TIMEOUT_S)
+    linked[0].shape(POOL_BYTES / (1.5 * STALL_TIMEOUT_S))
+    writes = [sender.write(channel, ranges) for ranges in (WHOLE_POOL, ONE_PAGE)]
+    assert [sender.settled(write) for write in writes] == [LANDED] * 2
+    assert receiver.digest() == digest_after(WHOLE_POOL + ONE_PAGE)
+
+
+@network_kinds
+def test_stalled_peers_on_the_link_do_not_delay_a_quick_one(connect, start, linked):
+    near, far = linked
+    sender, stalled, channel = connect(near, far, stall_timeout_s=600)
+    unmet, quick = start(far, receives=True), start(far, receives=True)
+    unmet.stop()
+    waiting = [stall_a_write(near, sender, stalled, channel)]
+    waiting.append(sender.write(sender.open(unmet.endpoint), ONE_PAGE))
+    check_scattered_writes(sender, quick, sender.open(quick.endpoint))
+    assert [sender.outcomes(write) for write in waiting] == [[], []]
+
+    for rank in (stalled, unmet):
+        rank.process.resume()
+    assert [sender.settled(write) for write in waiting] == [LANDED] * 2
+    assert (stalled.digest(), unmet.digest()) == (digest_after(WHOLE_POOL), digest_after(ONE_PAGE))
+
+
+@every_kind
+def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, start, alone):
+    sender, stale = start(alone, receives=False), []
+    ports = {"mooncake": "9000-9002", "nixl": "9000-9001"}.get(kind.backend, "9000")
+    if kind.backend == "mooncake":  # whose handshake leaves a TIME_WAIT, which would shift or delay each life
+        alone.run("sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
+    # Mooncake draws its two ports at random, so a life may have those of the last in either order.
+    for _ in range(6 if kind.backend == "mooncake" else 2):
+        receiver = start(alone, receives=True, ports=ports)
+        for channel in stale:
+            assert sender.settled(sender.write(channel, WHOLE_POOL)).error or kind.backend == "cuda-ipc"
+        assert receiver.written() == 0
+        stale.append(sender.open(receiver.endpoint))
+        assert sender.settled(sender.write(stale[-1], WHOLE_POOL)) == LANDED
+        assert receiver.digest() == digest_after(WHOLE_POOL)
+        receiver.kill()
+
+
+@kinds("kind", ["mooncake"])
+def test_mooncake_restarts_beside_the_time_wait_of_its_last_life(start, alone):
+    sender = start(alone, receives=False)
+    for _ in range(2):
+        receiver = start(alone, receives=True, ports="9000-9002")
+        assert sender.settled(sender.write(sender.open(receiver.endpoint), ONE_PAGE)) == LANDED
+        receiver.kill()
+
+
+@network_kinds
+def test_ranks_share_a_range_of_ports_and_listen_nowhere_else(kind, start, alone):
+    ranks = [start(alone, receives=receives, ports="9000-9007") for receives in (False, True, True)]
+    for receiver in ranks[1:]:
+        assert ranks[0].settled(ranks[0].write(ranks[0].open(receiver.endpoint), ONE_PAGE)) == LANDED
+    for rank in ranks:
+        listeners = listeners_of(rank)
+        assert sorted(port for _, port in listeners) == rank.ports
+        assert all(9000 <= port <= 9007 for port in rank.ports)
+        assert kind.backend == "mooncake" or all(ip == "0100007F" for ip, _ in listeners)
+
+
+def listeners_of(rank):
+    """As the kernel lists them in the rank's namespace: the address in hexadecimal, and the port."""
+    folder = Path(f"/proc/{rank.process.pid}")
+    owned = {str(descriptor.readlink()) for descriptor in (folder / "fd").iterdir()}
+    rows = [line.split() for table in ("tcp", "tcp6") for line in (folder / "net" / table).open()]
+    found = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in owned]
+    return [(ip, int(port, 16)) for ip, port in found]

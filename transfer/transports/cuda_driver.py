@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 HANDLE_BYTES = 64
 _ENABLE_PEER_ACCESS = 1
@@ -32,6 +32,15 @@ def current_context() -> int:
 
 def use_context(context: int) -> None:
     _call("cuCtxSetCurrent", c_void_p(context))
+
+
+def pci_address(number: int) -> str:
+    """Of one of the visible GPUs, as sysfs spells it."""
+    device, text = c_int(), ctypes.create_string_buffer(32)
+    _call("cuDeviceGet", byref(device), number)
+    _call("cuDeviceGetPCIBusId", text, len(text), device)
+    domain, _, rest = text.value.decode().lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
 
 
 def share(pointer: int) -> tuple[bytes, int]:

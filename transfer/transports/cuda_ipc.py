@@ -8,7 +8,7 @@ from torch import Tensor
 from ...common.errors import SetupError
 from ..messages import Endpoint
 from . import cuda_driver
-from .interface import Channel, Options, Range
+from .interface import Channel, Options, Range, require_inside
 from .threaded import ThreadedChannel
 
 _DETAILS = struct.Struct(f"<{cuda_driver.HANDLE_BYTES}sQ")  # the allocation's handle, the pool's offset in it
@@ -18,6 +18,7 @@ class CudaIpcTransport:
     """A mapping cannot be taken back, so only the writer's word or its end fences a write."""
 
     path = "cuda-ipc"
+    ports: tuple[int, ...] = ()
 
     def __init__(self, pool: Tensor, options: Options) -> None:
         self.endpoint = Endpoint(pool.nbytes)
@@ -53,6 +54,8 @@ class _IpcWriter:
 
     def connect(self) -> None:
         if self._base is None:
+            if len(self._endpoint.details) != _DETAILS.size:
+                raise OSError("the peer gave no CUDA IPC handle")
             handle, self._offset = _DETAILS.unpack(self._endpoint.details)
             cuda_driver.use_context(self._context)
             try:
@@ -65,8 +68,7 @@ class _IpcWriter:
     def write(self, ticket: int, ranges: list[Range]) -> bool:
         assert self._base is not None
         ours, theirs = self._pool.data_ptr(), self._base + self._offset
-        if any(target + size > self._endpoint.pool_bytes for _, target, size in ranges):
-            raise OSError("the write is outside the peer's pool")
+        require_inside(ranges, self._pool.nbytes, self._endpoint.pool_bytes)
         try:
             for source, target, size in ranges:
                 cuda_driver.copy(theirs + target, ours + source, size, self._stream.cuda_stream)

@@ -9,12 +9,22 @@ from ..messages import Endpoint
 
 # The reason for a write that the peer had revoked. That is no fault of the transfer's own.
 REVOKED = "the peer revoked the write"
+CLOSED = "the link to the peer is closed"
 
 
 class Range(NamedTuple):
     source: int
     target: int
     size: int
+
+
+def require_inside(ranges: list[Range], source_bytes: int, target_bytes: int) -> None:
+    for source, target, size in ranges:
+        if not (size >= 0 and 0 <= source <= source_bytes - size and 0 <= target <= target_bytes - size):
+            raise OSError(
+                f"a write of {size} bytes from {source} to {target} is outside the pools, "
+                f"which have {source_bytes} and {target_bytes} bytes"
+            )
 
 
 class Outcome(NamedTuple):
@@ -59,6 +69,7 @@ class Transport(Protocol):
 
     path: str  # what the bytes travel over: "rdma", "nvlink", "cuda-ipc" or "tcp"
     endpoint: Endpoint
+    ports: tuple[int, ...]  # all that it listens on; a library listens on the sending side too
 
     def open(self, endpoint: Endpoint) -> Channel: ...
 

@@ -1,78 +1,54 @@
 """KV bytes over one lasting TCP connection a pair.
 
-After the greeting, a write is a header (ticket, number of ranges), the ranges (offset, size), and their
+Past the gate, a write is a header (ticket, number of ranges), the ranges (offset, size), and their
 bytes. The receiver answers with one byte: they all landed, the ticket is revoked, or a range is outside
 the ticket's pages.
 """
 
-import logging
+import select
 import socket
 import struct
 import threading
-import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...common.address import Address, listen
 from ..messages import Endpoint
-from .interface import Channel, Options, Range
+from .gate import Gate, dial, receive
+from .interface import CLOSED, Channel, Options, Range, require_inside
 from .threaded import ThreadedChannel
-from .window import PIECE_BYTES, Window, pieces
+from .window import PIECE_BYTES, Piece, Window, pieces, skip
 
-log = logging.getLogger(__name__)
-
-_GREETING = b"twostroke-kv-1\r\n"
 _PAIR = struct.Struct("<QQ")
 _LANDED, _REVOKED, _OUTSIDE = b"Y", b"R", b"O"
 _MAX_RANGES = 2**20
-_MAX_CONNECTIONS = 1024
 
 
-def _tune(sock: socket.socket) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _receive(sock: socket.socket, size: int) -> bytes:
-    data = bytearray()
-    while len(data) < size:
-        if not (part := sock.recv(size - len(data))):
-            raise ConnectionError("the peer closed the KV connection")
-        data += part
-    return bytes(data)
-
-
-def _send(sock: socket.socket, data: memoryview) -> None:
+def _send(sock: socket.socket, buffers: list[memoryview]) -> None:
     """Unlike `sendall`, times out only when nothing moves."""
-    while data:
-        data = data[sock.send(data) :]
+    while buffers:
+        buffers = skip(buffers, sock.sendmsg(buffers))
 
 
 class _TcpWriter:
-    def __init__(self, pool: Tensor, address: Address | None, stall_timeout_s: float) -> None:
+    def __init__(self, pool: Tensor, endpoint: Endpoint, stall_timeout_s: float) -> None:
         self._window = Window(pool)
-        self._address = address
+        self._pool_bytes = pool.nbytes
+        self._endpoint = endpoint
         self._timeout_s = stall_timeout_s
         self._sock: socket.socket | None = None
         self._interrupted = False
 
     def connect(self) -> None:
-        if self._sock is not None:
-            return
-        if self._address is None or self._interrupted:
-            raise OSError("there is no KV address to dial")
-        try:
-            self._sock = socket.create_connection((self._address.host, self._address.port), self._timeout_s)
-            _tune(self._sock)
-            self._sock.sendall(_GREETING)
-        except OSError as error:
-            self.disconnect()
-            raise OSError(f"cannot reach the KV port {self._address}: {error}") from None
+        if self._sock is None and not self._interrupted:
+            self._sock = dial(self._endpoint, self._timeout_s)
+        if self._interrupted:
+            raise OSError(CLOSED)
 
     def write(self, ticket: int, ranges: list[Range]) -> bool:
+        require_inside(ranges, self._pool_bytes, self._endpoint.pool_bytes)
         try:
             answer = self._exchange(ticket, ranges)
         except ConnectionError:  # it may have been cut while it was idle; the same bytes twice do no harm
@@ -97,11 +73,10 @@ class _TcpWriter:
         assert self._sock is not None
         header = _PAIR.pack(ticket, len(ranges)) + b"".join(_PAIR.pack(r.target, r.size) for r in ranges)
         try:
-            _send(self._sock, memoryview(header))
-            for source, _, size in ranges:
-                for piece in pieces(source, size):
-                    _send(self._sock, self._window.read(*piece))
-            return _receive(self._sock, 1)
+            _send(self._sock, [memoryview(header)])
+            for piece in pieces((source, size) for source, _, size in ranges):
+                _send(self._sock, self._window.read(piece))
+            return receive(self._sock, 1)
         except BaseException:
             self.disconnect()  # the stream has lost its place
             raise
@@ -118,22 +93,64 @@ class _Grant:
         return index >= 0 and offset + size <= sum(self.extents[index])
 
 
+class _TcpReader:
+    def __init__(self, sock: socket.socket, pool: Tensor, grants: dict[int, _Grant]) -> None:
+        self._sock = sock
+        self._window = Window(pool)
+        self._grants = grants
+        self._discard = memoryview(bytearray(PIECE_BYTES // 16))
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+
+    def run(self) -> None:
+        while self._readable.poll() and self._sock.recv(1, socket.MSG_PEEK):
+            self._sock.sendall(self._take_write())
+
+    def _take_write(self) -> bytes:
+        """A refused write is still read to its end, so that the writes behind it go on."""
+        ticket, count = _PAIR.unpack(receive(self._sock, _PAIR.size))
+        if count > _MAX_RANGES:
+            raise OSError(f"a write of {count} ranges is beyond the limit of {_MAX_RANGES}")
+        extents = list(_PAIR.iter_unpack(receive(self._sock, count * _PAIR.size)))
+        grant = self._grants.get(ticket)
+        outside = grant is not None and not all(grant.covers(*extent) for extent in extents)
+        if grant is None or outside:
+            grant = _Grant([], open=False)
+        for piece in pieces(extents):
+            self._take_piece(piece, grant)
+        return _OUTSIDE if outside else _LANDED if grant.open else _REVOKED
+
+    def _take_piece(self, piece: Piece, grant: _Grant) -> None:
+        buffers, missing = self._window.landing(piece), sum(size for _, size in piece)
+        timeout_ms = (self._sock.gettimeout() or 0) * 1e3
+        while missing:
+            if not self._readable.poll(timeout_ms):  # waits, so that the read below never does
+                raise TimeoutError("the peer stalled in the middle of a write")
+            with grant.writing:
+                size = self._sock.recvmsg_into(buffers if grant.open else [self._discard[:missing]])[0]
+                if size == missing and grant.open:
+                    self._window.landed(piece)
+            if not size:
+                raise ConnectionError("the peer closed it in the middle of a write")
+            buffers, missing = skip(buffers, size), missing - size
+
+
 class TcpTransport:
     path = "tcp"
 
     def __init__(self, pool: Tensor, options: Options) -> None:
         self.endpoint = Endpoint(pool.nbytes)
+        self.ports: tuple[int, ...] = ()
         self._pool = pool
         self._timeout_s = options.stall_timeout_s
         self._grants: dict[int, _Grant] = {}
-        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
         if options.receives:
-            listener = listen(options.host, options.ports, "--disaggregation-transfer-port")
-            self.endpoint = Endpoint(pool.nbytes, Address(options.advertised_host, listener.getsockname()[1]))
-            threading.Thread(target=self._accept, args=(listener,), name="kv-listener", daemon=True).start()
+            gate = Gate(options, lambda sock: _TcpReader(sock, pool, self._grants).run())
+            self.endpoint = gate.endpoint(pool.nbytes, options.advertised_host)
+            self.ports = (gate.port,)
 
     def open(self, endpoint: Endpoint) -> Channel:
-        return ThreadedChannel(_TcpWriter(self._pool, endpoint.address, self._timeout_s))
+        return ThreadedChannel(_TcpWriter(self._pool, endpoint, self._timeout_s))
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         self._grants[ticket] = _Grant(extents)
@@ -144,55 +161,3 @@ class TcpTransport:
             with grant.writing:  # at most one piece's copy
                 pass
         return True
-
-    def _accept(self, listener: socket.socket) -> None:
-        while listener.fileno() >= 0 and self._free_connections.acquire():
-            try:
-                sock, _ = listener.accept()
-            except OSError as error:  # out of descriptors, say
-                log.warning("cannot accept a KV connection: %s", error)
-                self._free_connections.release()
-                time.sleep(1)
-            else:
-                threading.Thread(target=self._serve, args=(sock,), name="kv-reader", daemon=True).start()
-
-    def _serve(self, sock: socket.socket) -> None:
-        try:
-            _tune(sock)
-            sock.settimeout(self._timeout_s)
-            if _receive(sock, len(_GREETING)) != _GREETING:
-                raise OSError("it did not start with our greeting")
-            window, discard = Window(self._pool), memoryview(bytearray(PIECE_BYTES // 16))
-            while True:
-                sock.settimeout(None)
-                if not sock.recv(1, socket.MSG_PEEK):
-                    return
-                sock.settimeout(self._timeout_s)
-                sock.sendall(self._take_write(sock, window, discard))
-        except OSError as error:
-            log.warning("closed a KV connection: %s", error)
-        finally:
-            sock.close()
-            self._free_connections.release()
-
-    def _take_write(self, sock: socket.socket, window: Window, discard: memoryview) -> bytes:
-        """A refused write is still read to its end, so that the writes behind it go on."""
-        ticket, count = _PAIR.unpack(_receive(sock, _PAIR.size))
-        if count > _MAX_RANGES:
-            raise OSError(f"a write of {count} ranges is beyond the limit of {_MAX_RANGES}")
-        ranges = list(_PAIR.iter_unpack(_receive(sock, count * _PAIR.size)))
-        grant = self._grants.get(ticket)
-        outside = grant is not None and not all(grant.covers(*extent) for extent in ranges)
-        if grant is None or outside:
-            grant = _Grant([], open=False)
-        for extent in ranges:
-            for offset, size in pieces(*extent):
-                landing, filled = window.landing(offset, size), 0
-                while filled < size:
-                    if not sock.recv(1, socket.MSG_PEEK):  # waits, so that the read below never does
-                        raise ConnectionError("the peer closed it in the middle of a write")
-                    with grant.writing:
-                        filled += sock.recv_into(landing[filled:] if grant.open else discard[: size - filled])
-                        if filled == size and grant.open:
-                            window.landed(offset, size)
-        return _OUTSIDE if outside else _LANDED if grant.open else _REVOKED

@@ -6,11 +6,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-from .interface import REVOKED, Outcome, Range, Report
+from .interface import CLOSED, REVOKED, Outcome, Range, Report
 
 log = logging.getLogger(__name__)
-
-_CLOSED = "the link to the peer is closed"
 
 
 class Writer(Protocol):
@@ -38,7 +36,7 @@ class ThreadedChannel:
 
     def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
         if self._closed:
-            report(Outcome(_CLOSED))
+            report(Outcome(CLOSED))
         else:
             self._queue.put((ticket, ranges, report))
 
@@ -58,7 +56,7 @@ class ThreadedChannel:
             ticket, ranges, report = job
             if self._closed or doomed:
                 doomed = max(0, doomed - 1)
-                report(Outcome(failure or _CLOSED))
+                report(Outcome(failure or CLOSED))
                 continue
             failure = self._attempt(ticket, ranges)
             if failure not in (None, REVOKED):

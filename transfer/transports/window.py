@@ -1,16 +1,38 @@
 """A pool's bytes as a socket can take them: CPU pages themselves, GPU pages through pinned memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 PIECE_BYTES = 4 * 2**20
+_PIECE_EXTENTS = 256  # a system call that moves part of a piece still pays for all its extents
+
+Piece = list[tuple[int, int]]  # offsets and sizes, which one system call or one staging copy can take
 
 
-def pieces(offset: int, size: int) -> Iterator[tuple[int, int]]:
-    for start in range(offset, offset + size, PIECE_BYTES):
-        yield start, min(PIECE_BYTES, offset + size - start)
+def pieces(extents: Iterable[tuple[int, int]]) -> Iterator[Piece]:
+    piece: Piece = []
+    room = PIECE_BYTES
+    for offset, size in extents:
+        while size:
+            part = min(size, room)
+            piece.append((offset, part))
+            offset, size, room = offset + part, size - part, room - part
+            if not room or len(piece) == _PIECE_EXTENTS:
+                yield piece
+                piece, room = [], PIECE_BYTES
+    if piece:
+        yield piece
+
+
+def skip(buffers: list[memoryview], size: int) -> list[memoryview]:
+    """What is left after a system call has moved `size` bytes."""
+    for index, buffer in enumerate(buffers):
+        if size < len(buffer):
+            return [buffer[size:], *buffers[index + 1 :]]
+        size -= len(buffer)
+    return []
 
 
 class Window:
@@ -24,19 +46,27 @@ class Window:
         )
         self._bytes = self._host.numpy().data
 
-    def read(self, offset: int, size: int) -> memoryview:
-        self._copy(self._host[:size], self._pool[offset : offset + size])
-        return self.landing(offset, size)
+    def read(self, piece: Piece) -> list[memoryview]:
+        self._stage(piece, inwards=False)
+        return self.landing(piece)
 
-    def landing(self, offset: int, size: int) -> memoryview:
+    def landing(self, piece: Piece) -> list[memoryview]:
         """Where to receive a piece. `landed` then puts it in the pool, if it is not there already."""
-        return self._bytes[offset : offset + size] if self._stream is None else self._bytes[:size]
+        if self._stream is None:
+            return [self._bytes[offset : offset + size] for offset, size in piece]
+        return [self._bytes[: sum(size for _, size in piece)]]
 
-    def landed(self, offset: int, size: int) -> None:
-        self._copy(self._pool[offset : offset + size], self._host[:size])
+    def landed(self, piece: Piece) -> None:
+        self._stage(piece, inwards=True)
 
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        if self._stream is not None:
-            with torch.cuda.stream(self._stream):
+    def _stage(self, piece: Piece, inwards: bool) -> None:
+        if self._stream is None:
+            return
+        start = 0
+        with torch.cuda.stream(self._stream):
+            for offset, size in piece:
+                device, host = self._pool[offset : offset + size], self._host[start : start + size]
+                target, source = (device, host) if inwards else (host, device)
                 target.copy_(source, non_blocking=True)
-            self._stream.synchronize()
+                start += size
+        self._stream.synchronize()

@@ -1,0 +1,150 @@
+"""What only `tcp` promises."""
+
+import contextlib
+import queue
+import socket
+
+import msgspec
+import pytest
+import torch
+
+from support.processes import wait_until
+from support.relay import Relay
+from twostroke.common.address import Address
+from twostroke.transfer.transports.choice import start_transport
+from twostroke.transfer.transports.interface import REVOKED, Options, Range
+from twostroke.transfer.transports.window import PIECE_BYTES, pieces
+
+PAGE, PAGES, TICKET = 2**20, 24, 7
+
+
+def options(receives, timeout_s=10):
+    host = "127.0.0.1"
+    return Options(receives=receives, name="us", host=host, advertised_host=host, stall_timeout_s=timeout_s)
+
+
+def random_pool():
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(1, 256, (PAGES, PAGE), dtype=torch.uint8, generator=generator)
+
+
+def write(channel, ranges, ticket=TICKET):
+    """Starts a write, and gives a function that waits for its error, or None."""
+    outcome = queue.SimpleQueue()
+    channel.write(ticket, ranges, outcome.put)
+    return lambda: outcome.get(timeout=60).error
+
+
+class TcpPair:
+    def __init__(self, stack, timeout_s=10):
+        self.source, self.pool = random_pool(), torch.zeros(PAGES, PAGE, dtype=torch.uint8)
+        self.target = start_transport("tcp", self.pool, options(True, 60))
+        self.relay = stack.enter_context(
+            contextlib.closing(Relay(("127.0.0.1", self.target.endpoint.address.port)))
+        )
+        endpoint = msgspec.structs.replace(
+            self.target.endpoint, address=Address("127.0.0.1", self.relay.port)
+        )
+        self.channel = stack.enter_context(
+            contextlib.closing(start_transport("tcp", self.source, options(False, timeout_s)).open(endpoint))
+        )
+        self.target.allow(TICKET, [(0, 8 * PAGE)])
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
+    pair = TcpPair(stack)
+    pair.relay.stall_after(PAGE + PAGE // 2)
+    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
+    wait_until(lambda: pair.pool[1, 0] != 0)
+    assert pair.target.revoke(TICKET)
+    pair.pool.zero_()
+    pair.relay.resume()
+    assert stalled() == REVOKED
+    assert not pair.pool.any()
+
+    pair.target.allow(8, [(PAGE, PAGE)])
+    assert write(pair.channel, [Range(0, PAGE, PAGE)], ticket=8)() is None
+    assert torch.equal(pair.pool[1], pair.source[0])
+    assert pair.relay.connections == 1
+
+
+@pytest.mark.parametrize(
+    ("ticket", "target", "reason"),
+    [(TICKET + 1, 0, REVOKED), (TICKET, 7 * PAGE + 1, "outside"), (TICKET, 2**62, "outside")],
+)
+def test_a_write_outside_its_grant_lands_nowhere(stack, ticket, target, reason):
+    pair = TcpPair(stack)
+    assert reason in write(pair.channel, [Range(0, 0, PAGE), Range(0, target, PAGE)], ticket)()
+    assert not pair.pool.any()
+
+
+def test_a_cut_connection_is_made_again(stack):
+    pair = TcpPair(stack)
+    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+    pair.relay.cut()
+    assert write(pair.channel, [Range(PAGE, PAGE, PAGE)])() is None
+    assert torch.equal(pair.pool[:2], pair.source[:2])
+
+
+def test_a_link_that_stops_moving_fails_all_its_writes_after_one_time_out(stack):
+    pair = TcpPair(stack, timeout_s=0.5)
+    pair.relay.stall_after(100)
+    writes = [write(pair.channel, [Range(0, 0, 8 * PAGE)]) for _ in range(5)]
+    assert all("timed out" in outcome() for outcome in writes)
+    assert pair.relay.connections == 1
+    pair.relay.resume()
+    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+
+
+def test_closing_settles_a_stalled_write(stack):
+    pair = TcpPair(stack, timeout_s=600)
+    pair.relay.stall_after(100)
+    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
+    wait_until(lambda: pair.relay.stalled)
+    pair.channel.close()
+    assert stalled() is not None
+
+
+def test_junk_on_the_port_is_dropped(stack):
+    pair = TcpPair(stack)
+    with socket.create_connection(("127.0.0.1", pair.target.endpoint.address.port)) as junk:
+        junk.sendall(b"x" * 16)
+        assert junk.recv(1) == b""
+    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+
+
+def test_only_a_peer_with_the_endpoints_secret_gets_in(stack):
+    pair = TcpPair(stack)
+    guessed = msgspec.structs.replace(pair.target.endpoint, details=bytes(16))
+    with contextlib.closing(start_transport("tcp", pair.source, options(False)).open(guessed)) as channel:
+        assert "did not let us in" in write(channel, [Range(0, 0, PAGE)])()
+    assert not pair.pool.any()
+
+
+def test_a_connection_without_a_whole_greeting_is_closed():
+    target = start_transport("tcp", torch.zeros(PAGE), options(True, 0.2))
+    with socket.create_connection(("127.0.0.1", target.endpoint.address.port), 60) as idle:
+        idle.sendall(b"twostroke")
+        assert idle.recv(1) == b""
+
+
+def test_the_receiver_checks_ranges_whatever_size_the_sender_takes_its_pool_for(stack):
+    pair = TcpPair(stack)
+    endless = msgspec.structs.replace(pair.target.endpoint, pool_bytes=2**63 - 1)
+    with contextlib.closing(start_transport("tcp", pair.source, options(False)).open(endless)) as channel:
+        assert "peer reserved" in write(channel, [Range(0, 0, PAGE), Range(0, 2**62, PAGE)])()
+    assert not pair.pool.any()
+
+
+def test_small_ranges_share_a_piece_and_large_ones_are_cut():
+    assert [len(piece) for piece in pieces((index * 2**15, 2**14) for index in range(600))] == [256, 256, 88]
+    assert list(pieces([(5, 1), (9, 0), (10, PIECE_BYTES)])) == [
+        [(5, 1), (10, PIECE_BYTES - 1)],
+        [(9 + PIECE_BYTES, 1)],
+    ]

@@ -1,0 +1,174 @@
+"""What a worker learns about its transport before it loads a model."""
+
+import importlib.util
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import namespaces
+from support.transport_ranks import PAGE, start_rank
+from twostroke.common.address import PortRange
+from twostroke.common.errors import SetupError
+from twostroke.transfer.transports import libraries, nics, survey
+from twostroke.transfer.transports.choice import check_backend, default_backend, start_transport
+from twostroke.transfer.transports.interface import Options, Range
+from twostroke.transfer.transports.link import Pace
+from twostroke.transfer.transports.ports import PortNeeds
+from twostroke.transfer.transports.route import choose_route
+
+NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.Place((), 0), None)
+
+
+def options(host="127.0.0.1", ports="0", **others):
+    given = {"receives": True, "advertised_host": host} | others
+    return Options(name="us", host=host, ports=PortRange.parse(ports), **given)
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setattr(nics, "list_nics", lambda root: [])
+    with namespaces.private() as namespace, namespace.entered():
+        yield namespace
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """The packages that can be found."""
+    names = set()
+    monkeypatch.setattr(importlib.util, "find_spec", names.__contains__)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("present", "packages", "backend"),
+    [
+        ([NIC], {"mooncake", "nixl_cu12"}, "mooncake"),
+        ([NIC], {"nixl_cu12"}, "nixl"),
+        ([NIC], set(), "tcp"),
+        ([], {"mooncake", "nixl_cu13"}, "tcp"),
+    ],
+)
+def test_the_default_is_a_library_only_beside_a_nic(monkeypatch, installed, present, packages, backend):
+    monkeypatch.setattr(nics, "list_nics", lambda root: present)
+    installed |= packages
+    assert default_backend() == backend
+
+
+@pytest.mark.parametrize(
+    ("library", "cuda", "extra"),
+    [("mooncake", None, "mooncake-cpu"), ("mooncake", 13, "mooncake-cu13"), ("nixl", 12, "nixl-cu12")],
+)
+def test_a_missing_library_names_its_extra(installed, library, cuda, extra):
+    installed.add("nixl_cu13")
+    with pytest.raises(SetupError, match=rf'pip install "\.\[{extra}\]"'):
+        libraries.load(library, cuda)
+
+
+def test_the_survey_tries_the_real_libraries_and_imports_neither_them_nor_torch():
+    problems = {found.backend: found.problem for found in survey.survey(None)}
+    assert "needs a GPU" in problems.pop("cuda-ipc")
+    assert problems == {"tcp": None, "mooncake": None, "nixl": None}
+    script = f"import sys, {survey.__name__} as s; s.require_usable('mooncake', None); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert not {"torch", "mooncake"} & set(imported)
+
+
+def test_a_library_that_cannot_be_loaded_says_why(tmp_path, monkeypatch):
+    (tmp_path / "mooncake").mkdir()
+    (tmp_path / "mooncake/__init__.py").write_text("raise ImportError('libibverbs.so.1: no such file')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(SetupError, match=r"libibverbs\.so\.1.*install the system packages libibverbs1"):
+        check_backend("mooncake", False, options())
+
+
+@pytest.mark.parametrize("backend", ["tcp", "cuda-ipc", "mooncake", "nixl"])
+@pytest.mark.parametrize(
+    ("given", "flag"),
+    [({"require_rdma": True}, "--require-rdma"), ({"ib_device": "mlx5_0"}, "--disaggregation-ib-device")],
+)
+def test_rdma_that_is_asked_for_is_never_replaced(alone, backend, given, flag):
+    with pytest.raises(SetupError, match=flag):
+        check_backend(backend, backend == "cuda-ipc", options(**given))
+    with pytest.raises(SetupError, match=flag):
+        start_transport(backend, torch.zeros(1), options(**given))
+
+
+@pytest.mark.parametrize(
+    ("backend", "ports"), [("tcp", "9001"), ("mooncake", "9000-9002"), ("nixl", "9000-9001")]
+)
+def test_a_taken_port_is_named(alone, backend, ports):
+    check_backend(backend, False, options(ports=ports))
+    with (
+        socket.create_server(("127.0.0.1", 9001)),
+        pytest.raises(SetupError, match=r"port 9001 .*in use.*--disaggregation-transfer-port"),
+    ):
+        check_backend(backend, False, options(ports=ports))
+
+
+@pytest.mark.parametrize(
+    ("backend", "given", "reason"),
+    [
+        ("mooncake", {"ports": "9000"}, "3 port"),
+        ("mooncake", {"ports": "9000", "receives": False}, "2 port"),
+        ("mooncake", {"ports": "40000-40010"}, "from 1024 to 32767"),
+        ("nixl", {"ports": "9000"}, "2 port"),
+        ("nixl", {"advertised_host": "127.0.0.2"}, "dialled where it listens"),
+    ],
+)
+def test_what_a_library_cannot_honour_is_refused(alone, backend, given, reason):
+    with pytest.raises(SetupError, match=reason):
+        check_backend(backend, False, options(**given))
+
+
+def test_a_port_that_an_old_connection_holds_is_waited_for(alone, caplog):
+    with socket.create_server(("127.0.0.1", 9000)) as listener:
+        client = socket.create_connection(("127.0.0.1", 9000))
+        with listener.accept()[0] as served:
+            served.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, 2)  # seconds in FIN_WAIT2
+    with client, socket.socket() as next_life:
+        PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", 1, 0).wait()
+        next_life.bind(("127.0.0.1", 9000))
+    assert "waiting up to a minute" in caplog.text
+
+
+def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
+    with namespaces.linked_pair() as (near, _), near.entered():
+        cases = [(near.host, True, [NIC]), ("::1", True, []), ("::1", False, []), ("::", True, [])]
+        paths = [choose_route(options(host), on_gpu, found).path for host, on_gpu, found in cases]
+    assert paths == ["rdma", "nvlink", "tcp", "tcp"]
+
+
+def test_a_wildcard_among_several_addresses_takes_that_of_the_default_route(alone):
+    alone.run("ip", "link", "add", "one", "type", "veth", "peer", "name", "two")
+    for number, name in enumerate(("one", "two"), 1):
+        alone.run("ip", "address", "add", f"10.0.{number}.1/24", "dev", name)
+        alone.run("ip", "link", "set", name, "up")
+    for name in ("one", "two"):
+        alone.run("ip", "link", "show", name)
+    with pytest.raises(SetupError, match=r"10\.0\.1\.1.*--advertise-host"):
+        choose_route(options("0.0.0.0"), False, [])
+    alone.run("ip", "route", "add", "default", "dev", "two")
+    assert choose_route(options("0.0.0.0"), False, []).ip == "10.0.2.1"
+
+
+def test_mooncake_names_both_ip_versions_when_they_differ():
+    with (
+        namespaces.private() as alone,
+        start_rank(alone, "mooncake", "cpu", False) as sender,
+        start_rank(alone, "mooncake", "cpu", True, host="::1") as receiver,
+    ):
+        outcome = sender.first_outcome(sender.write(sender.open(receiver.endpoint), [(0, 0, PAGE)]))
+    assert outcome.settled and "127.0.0.1 and decode at ::1" in outcome.error
+
+
+def test_batches_keep_within_their_limits_and_lose_no_byte():
+    ranges = [Range(0, 100, 25), Range(40, 0, 0), *(Range(50 + n, 200 + 2 * n, 1) for n in range(4))]
+    assert list(Pace(batch_bytes=10, batch_ranges=3, batches_in_flight=1).batches(ranges)) == [
+        [(0, 100, 10)],
+        [(10, 110, 10)],
+        [(20, 120, 5), (50, 200, 1), (51, 202, 1)],
+        [(52, 204, 1), (53, 206, 1)],
+    ]

@@ -1,0 +1,48 @@
+"""What the mooncake and nixl transports share: a gate, channels, and the ports that the library opened."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ...common.address import ANY_PORT
+from ...common.errors import SetupError
+from ..messages import Endpoint
+from . import ports
+from .contact import serve_contact
+from .gate import Gate
+from .interface import Channel, Options
+from .library_channel import LibraryChannel
+from .library_writer import LibraryWriter
+from .link import Library
+from .route import Route
+
+
+class LibraryTransport:
+    """The whole pool stays registered: NIXL crashes a receiver that is written after it has deregistered."""
+
+    def __init__(self, start: Callable[[], Library], pool: Tensor, options: Options, route: Route) -> None:
+        self.path: str = route.path
+        self.endpoint = Endpoint(pool.nbytes)
+        self._pool = pool
+        self._timeout_s = options.stall_timeout_s
+        before = ports.listening()
+        self._library = start()
+        if options.receives:
+            gate = Gate(options, lambda sock: serve_contact(sock, self._library.card))
+            self.endpoint = gate.endpoint(pool.nbytes, route.ip)
+        opened = ports.listening() - before
+        ports.ease_restart(opened)
+        self.ports = tuple(sorted(opened))
+        allowed = options.ports
+        if allowed != ANY_PORT and not all(allowed.first <= port <= allowed.last for port in self.ports):
+            raise SetupError(f"the library took the ports {self.ports}, although {ports.FLAG} is {allowed}")
+
+    def open(self, endpoint: Endpoint) -> Channel:
+        writer = LibraryWriter(self._library, endpoint, self._timeout_s)
+        return LibraryChannel(writer, (self._pool.nbytes, endpoint.pool_bytes), self._timeout_s)
+
+    def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
+        """The whole pool is open already."""
+
+    def revoke(self, ticket: int) -> bool:
+        return False

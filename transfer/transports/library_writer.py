@@ -1,0 +1,123 @@
+"""One peer's writes through a library, a few batches at a time. Its calls block, and its waits sleep."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from ..messages import Endpoint
+from .contact import Contact
+from .interface import Range
+from .link import Library, Link, Poll
+
+# A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
+_SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 50e-6, 0.02
+
+
+class Progress(Protocol):
+    """A write as its writer sees it."""
+
+    ranges: list[Range]
+    error: str | None  # once it is set, nothing more is started
+
+    def advance(self) -> None: ...
+
+    def fail(self, error: str) -> None: ...
+
+
+class LibraryWriter:
+    def __init__(self, library: Library, endpoint: Endpoint, timeout_s: float) -> None:
+        self._library = library
+        self._endpoint = endpoint
+        self._timeout_s = timeout_s
+        self._contact: Contact | None = None
+        self._link: Link | None = None
+        self.abandoned = False  # set by another thread, to end every wait
+        self.stall = ""  # what it means if the present wait does not end
+
+    def connect(self) -> None:
+        """When this fails, neither pool has been touched."""
+        self.stall = f"the KV port {self._endpoint.address} does not answer"
+        if self._contact is not None and self._contact.has_ended():
+            self.disconnect()
+        try:
+            if self._contact is None:
+                self._meet()
+            assert self._contact is not None
+            self._contact.confirm()
+        except BaseException:
+            self.disconnect()
+            raise
+
+    def write(self, progress: Progress) -> bool:
+        """Returns whether all that it started is known to have landed."""
+        assert self._contact is not None and self._link is not None
+        pace, flying = self._library.pace, deque[Poll]()
+        certain = sound = True
+        self.stall = f"no KV bytes reach {self._endpoint.address}"
+
+        def land_oldest() -> None:
+            nonlocal certain
+            try:
+                self._wait(flying.popleft(), lambda: self.abandoned)
+                progress.advance()
+            except OSError as error:
+                certain = False
+                progress.fail(str(error))
+
+        for batch in pace.batches(progress.ranges):
+            if len(flying) == pace.batches_in_flight:
+                land_oldest()
+            try:
+                if progress.error is None:
+                    self._contact.confirm()
+            except OSError as error:
+                sound = False
+                progress.fail(str(error))
+            if progress.error is not None:
+                break
+            try:
+                flying.append(self._link.start(batch))
+            except OSError as error:
+                certain = False
+                progress.fail(str(error))
+        while flying:
+            land_oldest()
+        if not (certain and sound):
+            self.disconnect()
+        return certain
+
+    def disconnect(self) -> None:
+        contact, link, self._contact, self._link = self._contact, self._link, None, None
+        if contact is not None:
+            contact.close()
+        if link is not None:
+            link.release()
+
+    def _meet(self) -> None:
+        self._contact = Contact(self._endpoint, self._timeout_s)
+        ours, theirs, address = self._library.card, self._contact.card, self._endpoint.address
+        assert address is not None
+        if ours.path != theirs.path:
+            raise OSError(
+                f"prefill moves KV pages over {ours.path}, and decode at {address} over {theirs.path}; give "
+                "both an RDMA NIC or neither, and a loopback host to both or neither, or use the tcp backend"
+            )
+        self.stall = (
+            f"{address} answers, but a trial write over {ours.path} does not land; "
+            "check that the transfer ports of both workers are open"
+        )
+        deadline = time.monotonic() + self._timeout_s
+        try:
+            self._link = self._library.link(theirs, address.host)
+            self._wait(self._link.probe(), lambda: self.abandoned or time.monotonic() > deadline)
+        except OSError as error:
+            raise OSError(f"{self.stall} ({error})") from None
+
+    @staticmethod
+    def _wait(poll: Poll, give_up: Callable[[], bool]) -> None:
+        start = time.monotonic()
+        while not poll():
+            if give_up():
+                raise TimeoutError("timed out")
+            time.sleep(min(max((time.monotonic() - start) * _SLEEP_SHARE, _MIN_SLEEP_S), _MAX_SLEEP_S))

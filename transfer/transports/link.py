@@ -1,0 +1,69 @@
+"""What Mooncake and NIXL each provide. Failures are `OSError`s, and any call may block."""
+
+from collections.abc import Callable, Iterator
+from typing import Annotated, NamedTuple, Protocol
+
+from msgspec import Meta, Struct
+
+from ...common.messages import Count, Int63
+from .interface import Range
+
+SCRATCH_BYTES = 8
+
+# True once every byte has landed. It is not called again after that, nor after a failure.
+Poll = Callable[[], bool]
+
+
+class Card(Struct, frozen=True):
+    """What a receiver tells the peers that have passed its gate."""
+
+    path: Annotated[str, Meta(max_length=16)]
+    pool_address: Int63
+    scratch_address: Int63  # host memory that anybody may write, to try the way
+    gpu: Count | None
+    details: bytes  # the library's own
+
+
+class Pace(NamedTuple):
+    """How a write is cut up. Each batch that lands is the sign that the link still moves."""
+
+    batch_bytes: int
+    batch_ranges: int
+    batches_in_flight: int
+
+    def batches(self, ranges: list[Range]) -> Iterator[list[Range]]:
+        batch: list[Range] = []
+        room = self.batch_bytes
+        for rest in ranges:
+            while rest.size:
+                size = min(rest.size, room)
+                batch.append(rest if size == rest.size else Range(rest.source, rest.target, size))
+                room -= size
+                if not room or len(batch) == self.batch_ranges:
+                    yield batch
+                    batch, room = [], self.batch_bytes
+                if size == rest.size:
+                    break
+                rest = Range(rest.source + size, rest.target + size, rest.size - size)
+        if batch:
+            yield batch
+
+
+class Link(Protocol):
+    """To one life of one peer. It is used by one thread."""
+
+    def probe(self) -> Poll:
+        """Makes first contact, and touches neither pool."""
+
+    def start(self, batch: list[Range]) -> Poll: ...
+
+    def release(self) -> None: ...
+
+
+class Library(Protocol):
+    """One rank's engine or agent, with its pool registered."""
+
+    pace: Pace
+    card: Card
+
+    def link(self, peer: Card, host: str) -> Link: ...

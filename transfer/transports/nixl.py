@@ -1,0 +1,178 @@
+"""KV bytes through a NIXL agent and UCX.
+
+It calls NIXL's bindings, as the Python wrapper around them makes an idle agent spin on a core.
+"""
+
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...common.address import ANY_PORT, is_wildcard, resolve
+from ...common.errors import SetupError
+from . import cuda_driver, ports
+from .interface import Options, Range
+from .libraries import configure, load
+from .link import SCRATCH_BYTES, Card, Link, Pace, Poll
+from .route import Route, interfaces
+
+_TCP_PACE = Pace(batch_bytes=4 * 2**20, batch_ranges=512, batches_in_flight=3)
+_DEVICE_PACE = Pace(batch_bytes=2**29, batch_ranges=4096, batches_in_flight=2)
+# UCX may use nothing else, or it would copy through shared memory on one host, whatever `path` says.
+_UCX_TRANSPORTS = {"rdma": "ib,self", "nvlink": "cuda_ipc,tcp,self", "tcp": "tcp,self"}
+_IDLE_WAKE_US = 100_000
+
+
+def port_needs(options: Options, route: Route) -> ports.PortNeeds:
+    if route.path == "rdma":
+        return ports.PortNeeds("nixl", options.ports, resolve(options.host), 0, options.receives)
+    _interface(options, route)
+    return ports.PortNeeds("nixl", options.ports, route.ip, 1, options.receives)
+
+
+def _interface(options: Options, route: Route) -> str:
+    """UCX listens on an interface's first address of one IP version, and tells peers to dial that."""
+    known = interfaces()
+    if route.ip not in known or not (is_wildcard(options.host) or resolve(options.host) == route.ip):
+        raise SetupError(
+            f"nixl over {route.path} is dialled where it listens, so --host ({options.host}) and "
+            f"--advertise-host ({route.ip}) must be one of {', '.join(known)}; or use the tcp backend"
+        )
+    name = known[route.ip]
+    first = next(ip for ip in known if known[ip] == name and (":" in ip) == (":" in route.ip))
+    if first != route.ip:
+        raise SetupError(f"nixl can listen on {name} only at {first}, not {route.ip}; use that as the host")
+    return name
+
+
+def _configure(options: Options, route: Route, on_gpu: bool) -> None:
+    required: dict[str, str | None] = {
+        "UCX_TLS": _UCX_TRANSPORTS[route.path] + (",cuda_copy" if on_gpu else ""),
+        "UCX_NET_DEVICES": ",".join(f"{nic.name}:{nic.port}" for nic in route.nics)
+        or _interface(options, route),
+        "UCX_TCP_AF_PRIO": "inet6" if ":" in route.ip else "inet",
+        "UCX_TCP_CONN_NB": "y",  # or one unreachable peer holds the lock that all peers share
+    }
+    if options.ports != ANY_PORT:
+        required["UCX_TCP_PORT_RANGE"] = f"{options.ports.first}-{options.ports.last}"
+    configure(required, {})
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    """NIXL's exceptions share no base of their own."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(f"nixl failed with {error}") from None
+
+
+class Nixl:
+    def __init__(self, pool: Tensor, options: Options, route: Route, cuda: int | None) -> None:
+        _configure(options, route, pool.is_cuda)
+        self.pace = _TCP_PACE if route.path == "tcp" else _DEVICE_PACE
+        self.module = module = load("nixl", cuda)
+        self._context = cuda_driver.current_context() if pool.is_cuda else None
+        self._scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+        self._users = Counter[str]()  # a closed link may still be writing when the next is opened
+        self._counting = threading.Lock()
+        config = module.nixlAgentConfig()
+        config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _IDLE_WAKE_US
+        config.syncMode = module.NIXL_THREAD_SYNC_RW
+        try:
+            with _failures():
+                self.agent = module.nixlAgent(f"{options.name}-{secrets.token_hex(8)}", config)
+                self.backends = [self.agent.createBackend("UCX", {})]
+                for memory in (pool, self._scratch):
+                    region = memory.data_ptr(), memory.nbytes, memory.device.index or 0, ""
+                    regions = module.nixlRegDList(self.kind(memory.device.index), [region])
+                    self.agent.registerMem(regions, self.backends)
+                details = self.agent.getLocalMD()
+        except OSError as error:
+            raise SetupError(
+                f"cannot open {pool.nbytes} bytes on {pool.device} to {route.path}: {error}; its log above "
+                "says why, and twostroke doctor checks the locked-memory limit and GPUDirect"
+            ) from None
+        self.card = Card(route.path, pool.data_ptr(), self._scratch.data_ptr(), pool.device.index, details)
+
+    def kind(self, gpu: int | None) -> Any:
+        return self.module.DRAM_SEG if gpu is None else self.module.VRAM_SEG
+
+    def link(self, peer: Card, host: str) -> Link:
+        if self._context is not None:
+            cuda_driver.use_context(self._context)
+        with self._counting, _failures():
+            name = self.agent.loadRemoteMD(peer.details).decode()
+            self._users[name] += 1
+        return _NixlLink(self, name, peer)
+
+    def let_go(self, name: str) -> None:
+        with self._counting:
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                with suppress(self.module.nixlNotFoundError):  # NIXL drops a disconnected peer by itself
+                    self.agent.invalidateRemoteMD(name)
+
+
+class _NixlLink:
+    def __init__(self, nixl: Nixl, name: str, theirs: Card) -> None:
+        self._nixl = nixl
+        self._name = name
+        self._theirs = theirs
+        self._handles: set[int] = set()
+
+    def probe(self) -> Poll:
+        ours, theirs = self._nixl.card, self._theirs
+        return self._post(
+            self._describe(ours.scratch_address, None, [0], [SCRATCH_BYTES]),
+            self._describe(theirs.scratch_address, None, [0], [SCRATCH_BYTES]),
+        )
+
+    def start(self, batch: list[Range]) -> Poll:
+        ours, theirs = self._nixl.card, self._theirs
+        sources, targets, sizes = zip(*batch, strict=True)
+        return self._post(
+            self._describe(ours.pool_address, ours.gpu, sources, sizes),
+            self._describe(theirs.pool_address, theirs.gpu, targets, sizes),
+        )
+
+    def release(self) -> None:
+        for handle in self._handles:
+            with suppress(OSError), _failures():  # it refuses while UCX still holds the request
+                self._nixl.agent.releaseXferReq(handle)
+        self._nixl.let_go(self._name)
+
+    def _describe(self, base: int, gpu: int | None, offsets: Sequence[int], sizes: Sequence[int]) -> Any:
+        rows = np.empty((len(sizes), 3), np.uint64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = offsets, sizes, gpu or 0
+        rows[:, 0] += np.uint64(base)
+        return self._nixl.module.nixlXferDList(self._nixl.kind(gpu), rows)
+
+    def _post(self, sources: Any, targets: Any) -> Poll:
+        module, agent = self._nixl.module, self._nixl.agent
+        with _failures():
+            handle = agent.createXferReq(
+                module.NIXL_WRITE, sources, targets, self._name, b"", self._nixl.backends
+            )
+            self._handles.add(handle)
+            agent.postXferReq(handle, b"")
+
+        def poll() -> bool:
+            with _failures():
+                status = agent.getXferStatus(handle)
+                if status == module.NIXL_IN_PROG:
+                    return False
+                self._handles.remove(handle)
+                agent.releaseXferReq(handle)
+            if status != module.NIXL_SUCCESS:
+                raise OSError(f"nixl failed with {status}")
+            return True
+
+        return poll
