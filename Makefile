@@ -4,16 +4,17 @@ ARGS ?=
 
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
+TRANSPORTS := .venv/transports
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
 
-test: $(INSTALLED)
+test: $(TRANSPORTS) system-packages
 	"$(BIN)/pytest" $(ARGS)
 
 lint: $(INSTALLED)
@@ -35,3 +36,29 @@ ifeq ($(wildcard /dev/nvidiactl),)
 endif
 	"$(BIN)/pip" install --editable ".[dev]"
 	touch $@
+
+# Mooncake and NIXL, in the build for this machine's torch.
+$(TRANSPORTS): $(INSTALLED) $(wildcard constraints/*.txt)
+	variant=$$("$(BIN)/python" -c 'import torch; print("cu" + torch.version.cuda[:2] if torch.cuda.is_available() else "cpu")') && \
+	"$(BIN)/pip" install --constraint "constraints/$$variant.txt" --editable ".[mooncake-$$variant,nixl-$$variant]"
+	touch $@
+
+# Every variant resolves, and would leave torch as it is.
+check-constraints: $(INSTALLED)
+	@for variant in $(basename $(notdir $(wildcard constraints/*.txt))); do \
+		plan=$$("$(BIN)/pip" install --dry-run --constraint "constraints/$$variant.txt" ".[mooncake-$$variant,nixl-$$variant]") || exit 1; \
+		echo "$$plan" | grep '^Would install' | grep -v ' torch-' || { echo "$$variant would replace torch" >&2; exit 1; }; \
+	done
+
+# Mooncake links these libraries, and the tests make their hosts with these commands. They are not in .venv, so
+# they are looked for every time.
+system-packages:
+	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
+	for pair in libibverbs.so.1=libibverbs1 libmlx5.so.1=ibverbs-providers libnuma.so.1=libnuma1 libcurl.so.4=libcurl4; do \
+		ldconfig -p | grep -qF "$${pair%=*} " || missing="$$missing $${pair#*=}"; \
+	done; \
+	for pair in ip=iproute2 nsenter=util-linux mount=mount; do \
+		command -v "$${pair%=*}" >/dev/null || missing="$$missing $${pair#*=}"; \
+	done; \
+	test -z "$$missing" || { apt-get update && apt-get install --yes --no-install-recommends $$missing; } || \
+		{ echo "The tests need these system packages:$$missing" >&2; exit 1; }

@@ -14,11 +14,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from support import processes
 
 ROOT = Path(__file__).parents[2]
-NOT_SHIPPED = {"tests", "benchmarks", "docs", ".ci"}
+NOT_SHIPPED = {"tests", "benchmarks", "docs", ".ci", "constraints"}
 BROUGHT_BY_TORCH = {"triton"}  # each CUDA build of torch pins its own, and the CPU path never imports it
 
 
@@ -91,6 +92,22 @@ def test_every_import_is_a_declared_dependency(shipped):
         if module not in sys.stdlib_module_names
         and not declared & set(map(normal, providers.get(module, [])))
     }
+
+
+def pins_of(variant):
+    lines = (ROOT / "constraints" / f"{variant}.txt").read_text().splitlines()
+    return dict(line.split("==") for line in lines if not line.startswith("#"))
+
+
+@pytest.mark.parametrize("variant", ["cpu", "cu12", "cu13"])
+def test_a_constraints_file_pins_both_extras_of_its_variant(variant):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    wanted = [
+        Requirement(each) for library in ("mooncake", "nixl") for each in extras[f"{library}-{variant}"]
+    ]
+    pins = pins_of(variant)
+    assert pins.keys() == {each.name for each in wanted}
+    assert all(pins[each.name] in each.specifier for each in wanted)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
