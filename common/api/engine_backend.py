@@ -1,4 +1,4 @@
-"""The API's backend on a worker: its engines, each of which runs a request whole."""
+"""The API's backend on a worker: its engines, each of which runs a request whole or one side of it."""
 
 import asyncio
 from collections import deque
@@ -9,11 +9,12 @@ from prometheus_client.core import Metric
 
 from ..address import Address
 from ..engine_client import EngineClient
-from ..messages import PING_INTERVAL_S, Cancel, Failure, Role, Submit, TokenEvent, WorkerInfo
+from ..messages import PING_INTERVAL_S, Cancel, Export, Failure, Role, Submit, TokenEvent, WorkerInfo
 from ..metrics import engine_metrics
 from ..trust import Trust
 from .backend import Listener, ServedModel
 from .errors import ApiError
+from .open_request import OpenRequest
 from .tokenizer import Tokenizer
 
 _SILENCE_S = 5.0
@@ -24,13 +25,19 @@ class _Replica:
         self.info = info
         self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
         self.problem: str | None = "the engine has not answered yet"
-        self.listeners: dict[str, Listener] = {}
+        self.requests: dict[str, OpenRequest] = {}
         self._address = Address(host, info.token_port)
         self._credentials = trust.credentials_for(trust.public_keys)
 
-    def cancel(self, request_id: str) -> None:
-        if self.listeners.pop(request_id, None):
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        if (request := self.requests.get(request_id)) is None:
+            return
+        if request.ends_with(sample):
+            del self.requests[request_id]
             self.client.send(Cancel(request_id))
+        elif sample in request.samples:
+            request.samples.remove(sample)
+            self.client.send(Cancel(request_id, sample))
 
     async def stay_connected(self) -> None:
         while True:
@@ -39,17 +46,19 @@ class _Replica:
 
     def _take_events(self, events: list[TokenEvent]) -> None:
         for event in events:
-            if listener := self.listeners.get(event.request_id):
-                if event.finish or event.failure:
-                    del self.listeners[event.request_id]
-                listener(event)
+            request = self.requests.get(event.request_id)
+            if request is not None and request.note(event):
+                if not request.samples:
+                    del self.requests[event.request_id]
+                request.listener(event)
 
     def _take_health(self, problem: str | None) -> None:
         self.problem = problem
         if problem:
-            for request_id, listener in list(self.listeners.items()):
-                self.cancel(request_id)
-                listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
+            for request_id, request in list(self.requests.items()):
+                if request_id in self.requests:  # an earlier one's listener may have cancelled it
+                    self.cancel(request_id)
+                    request.listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
 
 
 class EngineBackend:
@@ -76,17 +85,23 @@ class EngineBackend:
 
     def submit(self, request: Submit, listener: Listener) -> None:
         self.model()
-        replica = min(
-            (each for each in self._turns if not each.problem), key=lambda each: len(each.listeners)
-        )
+        if isinstance(request.handoff, Export) and len(self._replicas) > 1:
+            raise ApiError(
+                400,
+                f"this prefill worker has --dp-size {len(self._replicas)}, and a request's one bootstrap "
+                "port cannot say which replica to ask; put `twostroke router` without --mini-lb in front, "
+                "or start each replica as a worker of its own",
+                "bootstrap_room",
+            )
+        replica = min((each for each in self._turns if not each.problem), key=lambda each: len(each.requests))
         self._turns.remove(replica)
         self._turns.append(replica)
-        replica.listeners[request.request_id] = listener
+        replica.requests[request.request_id] = OpenRequest(request, listener)
         replica.client.send(request)
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         for replica in self._replicas:
-            replica.cancel(request_id)
+            replica.cancel(request_id, sample)
 
     async def stay_connected(self) -> None:
         await asyncio.gather(*(replica.stay_connected() for replica in self._replicas))

@@ -31,9 +31,9 @@ class Bench:
         self.dispatcher = Dispatcher(workers, policy, lambda *message: self.sent.append(message), Random(0))
         self._ids = map(str, itertools.count())
 
-    def submit(self):
+    def submit(self, samples=1):
         """Returns the prefill and the decode worker that were chosen."""
-        self.dispatcher.submit(Submit(next(self._ids), [1], Sampling(8)), self.heard.append)
+        self.dispatcher.submit(Submit(next(self._ids), [1], Sampling(8, samples=samples)), self.heard.append)
         return self.sent[-1][0], self.sent[-2][0]
 
     def tell(self, sender, token=7, request_id="0", **fields):
@@ -73,6 +73,33 @@ def test_every_order_of_events_ends_once_and_releases_load_once():
         failed = cancelled and ending != "client leaves"
         assert [event.token for event in bench.heard] == [7] * tokens + [None] * failed, steps
         assert bench.receivers(Cancel) == ([decode, prefill] if cancelled else []), steps
+
+
+@pytest.mark.parametrize("last_is_cancelled", [False, True])
+def test_a_request_lasts_until_each_sample_has_finished_or_is_cancelled(last_is_cancelled):
+    prefill, decode = worker("prefill"), worker("decode")
+    bench = Bench([prefill, decode])
+    bench.submit(samples=3)
+    bench.tell(decode, sample=1, finish="stop")
+    for sample in (0, 0, 1):
+        bench.dispatcher.cancel("0", sample)
+    bench.tell(decode, sample=0, finish="stop")
+    assert (bench.sent[2:], decode.load) == ([(decode, Cancel("0", 0))], 1)
+    if last_is_cancelled:
+        bench.dispatcher.cancel("0", 2)
+        assert bench.sent[3:] == [(decode, Cancel("0")), (prefill, Cancel("0"))]
+    bench.tell(decode, sample=2, finish="length")
+    assert [event.sample for event in bench.heard] == ([1] if last_is_cancelled else [1, 2])
+    assert (prefill.load, decode.load) == (0, 0)
+
+
+def test_an_embedding_goes_to_a_prefill_worker_alone():
+    prefill, decode = worker("prefill"), worker("decode")
+    bench, request = Bench([prefill, decode]), Submit("0", [1], Sampling(1), embed=True)
+    bench.dispatcher.submit(request, bench.heard.append)
+    assert (prefill.load, decode.load) == (1, 0)
+    bench.tell(prefill, None, embedding=[0.5])
+    assert (bench.sent, bench.heard[0].embedding, prefill.load) == ([(prefill, request)], [0.5], 0)
 
 
 def test_decode_hears_first():
