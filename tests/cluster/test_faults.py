@@ -1,14 +1,12 @@
 """Clients that leave, links that fail and workers that die, on real processes."""
 
 import contextlib
-import json
 import os
 import random
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import pytest
 import zmq
@@ -21,6 +19,7 @@ from support.clusters import (
     generate_together,
     greedy,
     info_of,
+    send_and_hold,
     stream,
     wait_until_empty,
 )
@@ -83,17 +82,6 @@ def ends_clean(cluster, model, request):
     wait_until(
         lambda: all(worker["load"] == 0 for worker in get_json(f"{cluster.router.url}/workers")["workers"])
     )
-
-
-def send_and_hold(server, body):
-    """A raw connection with a request on it. Closing it is a client that gives up."""
-    address, data = urlsplit(server.url), json.dumps(body).encode()
-    sock = socket.create_connection((address.hostname, address.port))
-    head = (
-        f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
-    )
-    sock.sendall(head.encode() + b"\r\n\r\n" + data)
-    return sock
 
 
 def test_one_zeroed_page_changes_the_answer(cluster, model):

@@ -1,14 +1,19 @@
 """Clusters that share one GPU."""
 
+import gc
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
+from support.engines import LocalEngine
 from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 from twostroke.benchmarks.shapes import SHAPES
+from twostroke.common.ranks import Ranks
+from twostroke.engine.collectives import nccl_collectives
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
@@ -20,16 +25,45 @@ def used_mib():
     return int(subprocess.check_output(query))
 
 
-@pytest.mark.parametrize("backend", ["cuda-ipc", "tcp"])
-def test_float32_tokens_equal_transformers(tiny_model, backend):
+@pytest.mark.parametrize(
+    ("backend", "sizes"),
+    [("cuda-ipc", (1, 1)), ("tcp", (1, 1)), ("cuda-ipc", (2, 1)), ("tcp", (1, 2))],
+    ids=str,
+)
+def test_float32_tokens_equal_transformers(tiny_model, backend, sizes):
+    """NCCL refuses two ranks on one GPU, so they use gloo."""
     model, prompts = tiny_model("qwen3"), random_prompts(1, 16, 17, 100, 333)
     flags = ("--device", "cuda", "--max-total-tokens", 2048, "--chunked-prefill-size", 50)
-    with Cluster(model, *flags, "--disaggregation-transfer-backend", backend) as cluster:
+    flags += ("--disaggregation-transfer-backend", backend, "--disaggregation-enable-kv-checksum")
+    prefill, decode = (("--tp-size", size, "--gpu-id-step", 0) for size in sizes)
+    with Cluster(model, *flags, prefill=prefill, decode=decode) as cluster:
         expected = [reference_tokens(model, prompt, 30) for prompt in prompts]
         for _cold_then_cached in range(2):
             assert generate_together(cluster.router, prompts, 30) == expected
         assert cluster.decode.metric("twostroke_prompt_tokens_computed_total") == 0
         wait_until_empty(cluster.prefill, cluster.decode)
+
+
+def test_nccl_s_collectives_are_captured_in_the_graphs(tiny_model, monkeypatch):
+    """In a group of one, which is all that one GPU allows."""
+    group = nccl_collectives(Ranks(), torch.distributed.HashStore(), torch.device("cuda", 0))
+    captured, plain_sum = [], group.sum
+    group.sum = lambda part: captured.append(torch.cuda.is_current_stream_capturing()) or plain_sum(part)
+    monkeypatch.setattr("twostroke.engine.loading.connect_collectives", lambda *_: group)
+    model, prompts = tiny_model("llama"), random_prompts(3, 40)
+    try:
+        answers = LocalEngine(model, device="cuda").generate(prompts, 20)
+    finally:
+        gc.collect()  # a group outlives the graphs that use it
+        torch.distributed.destroy_process_group()
+    assert any(captured) and answers == [reference_tokens(model, prompt, 20) for prompt in prompts]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_ranks_over_nccl(tiny_model):
+    model, prompts = tiny_model("llama"), random_prompts(1, 17, 333)
+    with start("serve", "--model", model, "--tp-size", 2, "--max-total-tokens", 2048) as worker:
+        assert generate_together(worker, prompts, 30) == [reference_tokens(model, p, 30) for p in prompts]
 
 
 def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):

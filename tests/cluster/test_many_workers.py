@@ -1,8 +1,8 @@
-"""Several workers of each role behind one router, and workers that do not fit together."""
+"""Several workers of each role behind one router."""
 
-from support.clusters import CPU, Cluster, generate, generate_together, greedy, wait_until_empty
+from support.clusters import generate_together
 from support.processes import get_json, read_metric, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.tiny_models import random_prompts, reference_tokens
 from twostroke.deploy.cores import usable_cores
 
 
@@ -17,25 +17,3 @@ def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny
             sampled = read_metric(worker["url"], "twostroke_generation_tokens_total")
             assert sampled == {"prefill": 12, "decode": 12 * 9}[worker["worker_type"]]
             wait_until(lambda url=worker["url"]: read_metric(url, "twostroke_kv_pages_held") == 0)
-
-
-def test_a_small_prefill_pool_limits_the_prompt_and_not_the_answer(tiny_model):
-    with Cluster(tiny_model("llama"), *CPU, prefill=("--max-total-tokens", 64)) as cluster:
-        assert len(generate(cluster.router, [1] * 63, 200)) == 200
-        status, answer = cluster.router.post("/generate", greedy([1] * 64, 2) | {"stream": True})
-        assert status == 400 and "limit of 64" in answer["error"]["message"]
-        wait_until_empty(cluster.prefill, cluster.decode)
-
-
-def test_workers_with_different_weights_are_never_paired(tiny_model, tmp_path):
-    other = write_model(tmp_path, "llama", seed=1)
-    with Cluster(tiny_model("llama"), *CPU, decode=("--model", other), wait=False) as cluster:
-
-        def refusal():
-            status, answer = cluster.router.post("/generate", greedy([1, 2, 3], 2))
-            assert status == 503
-            return answer["error"]["message"]
-
-        wait_until(lambda: "the fingerprints differ" in refusal())
-        assert cluster.prefill.metric("twostroke_kv_transfer_bytes_total") == 0
-        wait_until_empty(cluster.prefill, cluster.decode)

@@ -1,8 +1,10 @@
 """Real clusters whose parts are separate commands, so that a test can reach each one."""
 
 import contextlib
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 from .processes import get_json, open_request, start, stream_events, wait_until
 
@@ -35,6 +37,17 @@ def stream(server, prompt, count):
     with open_request(f"{server.url}/generate", greedy(prompt, count) | {"stream": True}) as response:
         assert response.status == 200, response.read()
         yield stream_events(response)
+
+
+def send_and_hold(server, body):
+    """A raw connection with a request on it. Closing it is a client that gives up."""
+    address, data = urlsplit(server.url), json.dumps(body).encode()
+    sock = socket.create_connection((address.hostname, address.port))
+    head = (
+        f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    )
+    sock.sendall(head.encode() + b"\r\n\r\n" + data)
+    return sock
 
 
 def wait_until_empty(*workers):

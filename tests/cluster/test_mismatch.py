@@ -1,0 +1,96 @@
+"""Workers that do not fit together are never paired, and those that do are, behind the same router."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from support.clusters import CPU, generate, greedy, info_of, wait_until_empty
+from support.processes import get_json, start, wait_until
+from support.tiny_models import random_prompts, reference_tokens
+
+
+@pytest.fixture(scope="module")
+def revisions(tiny_model, tmp_path_factory):
+    """The second differs in one tensor."""
+    altered = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("altered") / "model")
+    for path in Path(altered).glob("*.safetensors"):
+        tensors, name = load_file(path), "model.layers.0.self_attn.v_proj.weight"
+        if name in tensors:
+            save_file(tensors | {name: -tensors[name]}, path, {"format": "pt"})
+    return tiny_model("llama"), str(altered)
+
+
+@pytest.fixture(scope="module")
+def workers(revisions):
+    old, new = revisions
+    kinds = {
+        "old prefill": (old,),
+        "old decode": (old,),
+        "new prefill": (new,),
+        "new decode": (new,),
+        "bfloat16 prefill": (old, "--dtype", "bfloat16"),
+        "float16 decode": (old, "--dtype", "float16", "--page-size", 32),
+    }
+    flags = (*CPU, "--max-total-tokens", 1024, "--served-model-name", "one-name")
+    with contextlib.ExitStack() as stack:
+        started = {
+            name: stack.enter_context(start(name.split()[1], *flags, "--model", *own))
+            for name, own in kinds.items()
+        }
+        yield {name: worker.wait_ready() for name, worker in started.items()}
+
+
+def router_for(workers, *names):
+    flags = [word for name in names for word in (f"--{name.split()[1]}", workers[name].url)]
+    return start("router", "--policy", "round_robin", *flags)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "reasons"),
+    [
+        ("old prefill", "new decode", ["weights is "]),
+        (
+            "bfloat16 prefill",
+            "float16 decode",
+            [
+                "dtype is bfloat16 on prefill and float16 on decode",
+                "page_size is 16 on prefill and 32 on decode",
+            ],
+        ),
+    ],
+)
+def test_the_workers_refuse_each_other_whatever_router_pairs_them(workers, prefill, decode, reasons):
+    prefill, decode = workers[prefill], workers[decode]
+    port, sent = info_of(prefill)["disaggregation_bootstrap_port"], "twostroke_kv_transfer_bytes_total"
+    before = prefill.metric(sent)
+    room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 7}
+    status, answer = decode.post("/generate", greedy([1, 2, 3], 2) | room, timeout_s=8)
+    assert status == 503 and all(reason in str(answer) for reason in reasons)
+    assert prefill.metric(sent) == before
+    wait_until_empty(prefill, decode)
+
+
+def test_a_router_with_no_fitting_pair_names_both_sides(workers):
+    with router_for(workers, "bfloat16 prefill", "float16 decode") as router:
+
+        def refusal():
+            status, answer = router.post("/generate", greedy([1, 2, 3], 2))
+            assert status == 503
+            return answer["error"]["message"]
+
+        message = wait_until(lambda: "the fingerprints differ" in (text := refusal()) and text)
+    assert "bfloat16, page size 16" in message and " float16, page size 32" in message
+
+
+def test_in_a_rollout_every_answer_is_one_revision_s(workers, revisions):
+    (prompt,) = random_prompts(50)
+    baselines = {tuple(reference_tokens(model, prompt, 12)) for model in revisions}
+    assert len(baselines) == 2
+    with router_for(
+        workers, "old prefill", "new prefill", "float16 decode", "new decode", "old decode"
+    ) as router:
+        wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
+        assert {tuple(generate(router, prompt, 12)) for _ in range(8)} == baselines

@@ -1,0 +1,226 @@
+"""A cluster on each transport and each kind of network, in namespaces of the test's own."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from types import SimpleNamespace
+
+import pytest
+
+from support import namespaces
+from support.clusters import (
+    CPU,
+    generate,
+    generate_together,
+    greedy,
+    info_of,
+    send_and_hold,
+    stream,
+    wait_until_empty,
+)
+from support.processes import start, wait_until
+from support.tiny_models import random_prompts, reference_tokens, write_model
+
+BACKENDS = ["tcp", "mooncake", "nixl"]
+TIMEOUT_S = 3
+POOL_PAGES = 64
+SENT, RANGES = "twostroke_kv_transfer_bytes_total", "twostroke_kv_transfer_ranges_total"
+QUARANTINED = "twostroke_kv_pages_quarantined"
+AN_HOUR_AHEAD = """
+import time
+for name in ("time", "monotonic", "perf_counter"):
+    setattr(time, name, lambda real=getattr(time, name): real() + 3600)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its pages are 64 KiB, so that a link can be too slow for them."""
+    return write_model(tmp_path_factory.mktemp("wide"), "mistral", head_dim=128)
+
+
+@contextlib.contextmanager
+def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
+    """Prefill is near. Decode, the router and the caller are far. `env` is by role."""
+    flags = ("--model", model, *CPU, "--max-total-tokens", POOL_PAGES * 16, "--chunked-prefill-size", 100)
+    flags += ("--disaggregation-transfer-backend", backend, "--disaggregation-timeout", TIMEOUT_S)
+    with far.entered(), contextlib.ExitStack() as stack:
+
+        def run(host, role, port, *own):
+            common = ("--host", host.host, "--port", port, "--allow-unauthenticated")
+            with host.entered():
+                return stack.enter_context(start(role, *common, *own, env=(env or {}).get(role)))
+
+        def url(host, port):
+            return f"http://[{host.host}]:{port}" if ":" in host.host else f"http://{host.host}:{port}"
+
+        cluster = SimpleNamespace(
+            prefill=run(near, "prefill", 81, *flags, *prefill),
+            decode=run(far, "decode", 82, *flags, *decode),
+            router=run(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82)),
+        )
+        for server in vars(cluster).values():
+            server.wait_ready()
+        assert info_of(cluster.decode)["disaggregation_transfer_backend"] == backend
+        assert cluster.decode.metric("twostroke_kv_transfer_path") == 1
+        yield cluster
+        wait_until_empty(cluster.prefill, cluster.decode)
+
+
+def check_tokens(cluster, model, seed=0):
+    prompts = random_prompts(1, 16, 17, 230, 99, seed=seed)
+    expected, name = (
+        [reference_tokens(model, p, 10) for p in prompts],
+        "twostroke_prompt_tokens_computed_total",
+    )
+    before = cluster.decode.metric(name)
+    for _cold_then_cached in range(2):
+        assert generate_together(cluster.router, prompts, 10) == expected
+    assert cluster.decode.metric(name) == before
+
+
+def growth(cluster, name, prompt, count=1):
+    """Of one of prefill's counters, and the answer."""
+    wait_until_empty(cluster.prefill)
+    before, answer = cluster.prefill.metric(name), generate(cluster.router, prompt, count)
+    return cluster.prefill.metric(name) - before, answer
+
+
+def check_that_a_second_turn_sends_only_its_new_pages(cluster, model):
+    page, (question, follow_up) = info_of(cluster.decode)["kv_page_bytes"], random_prompts(150, 30, seed=1)
+    sent, answer = growth(cluster, SENT, question, 60)
+    assert sent == 10 * page
+    conversation = (
+        question + answer + follow_up
+    )  # decode has 13 whole pages of the 15, its answer's among them
+    assert growth(cluster, SENT, conversation, 5) == (2 * page, reference_tokens(model, conversation, 5))
+
+
+def check_that_churn_leaves_few_ranges(cluster):
+    rng = random.Random(0)
+    fresh, _ = growth(cluster, RANGES, random_prompts(800, seed=2)[0])
+    for round_ in range(25):
+        generate_together(
+            cluster.router, random_prompts(*rng.choices(range(1, 90), k=8), seed=10 + round_), 2
+        )
+    churned, _ = growth(cluster, RANGES, random_prompts(800, seed=3)[0])
+    assert fresh < churned <= 50 * 2  # on a link that seems slow, each of the two layers leaves by itself
+
+
+def in_room(cluster, number, prompt, count):
+    """A body as an outside router sends it to both workers."""
+    info = info_of(cluster.prefill)
+    place = {
+        "bootstrap_host": info["advertise_host"],
+        "bootstrap_port": info["disaggregation_bootstrap_port"],
+    }
+    return greedy(prompt, count) | place | {"bootstrap_room": number}
+
+
+def check_that_an_abandoned_room_expires(cluster):
+    with ThreadPoolExecutor(2) as threads:
+        began = time.monotonic()
+        answers = [
+            threads.submit(worker.post, "/generate", in_room(cluster, number, [1] * 40, 2))
+            for number, worker in enumerate((cluster.prefill, cluster.decode))
+        ]
+        for answer in as_completed(answers):
+            assert answer.result()[0] == 504 and time.monotonic() - began >= TIMEOUT_S
+
+
+@pytest.mark.parametrize(("backend", "ahead"), [("mooncake", "prefill"), ("nixl", "decode")])
+def test_over_ipv4_loopback_with_clocks_an_hour_apart(model, backend, ahead, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AN_HOUR_AHEAD)
+    env = {ahead: {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}}
+    with namespaces.private() as host, cluster_on(model, backend, host, host, env=env) as cluster:
+        check_tokens(cluster, model)
+        check_that_a_second_turn_sends_only_its_new_pages(cluster, model)
+        check_that_an_abandoned_room_expires(cluster)
+        check_that_a_decode_worker_that_slept_gets_no_other_prompt_s_pages(cluster, model)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_over_ipv6_loopback_with_a_fragmented_pool(model, backend):
+    with namespaces.private() as host:
+        host.host = "::1"
+        with cluster_on(
+            model, backend, host, host, prefill=("--disaggregation-enable-kv-checksum",)
+        ) as cluster:
+            check_that_churn_leaves_few_ranges(cluster)
+            check_tokens(cluster, model)
+
+
+def check_that_prefill_s_refusal_starts_no_answer(cluster):
+    generate(cluster.router, [7] * 100, 2)
+    for streamed in (False, True):
+        status, answer = cluster.router.post("/generate", greedy([1] * 900, 5) | {"stream": streamed})
+        assert status == 400 and "limit of 896" in answer["error"]["message"]
+    assert len(generate(cluster.router, [1] * 895, 100)) == 100  # the limit is the prompt's alone
+
+
+def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
+    cluster, model, link, can_revoke
+):
+    """Only what prefill sends is held up: its pages, and its word that they have stopped."""
+    prefill, decode = cluster.prefill, cluster.decode
+    link.shape(1)
+    with send_and_hold(cluster.router, greedy(random_prompts(200, seed=4)[0], 5)):
+        wait_until(lambda: decode.metric("twostroke_kv_pages_held") == 13)
+        with link.entered():
+            wait_until(
+                lambda: (
+                    prefill.metric("twostroke_num_queue_reqs")
+                    == 0
+                    < prefill.metric("twostroke_kv_pages_held")
+                )
+            )
+    stalled_until = time.monotonic() + 2 * TIMEOUT_S
+    wait_until(lambda: decode.metric("twostroke_num_queue_reqs") == 0)
+    while time.monotonic() < stalled_until:
+        assert decode.metric(QUARANTINED) == (0 if can_revoke else 13)
+        time.sleep(0.2)
+
+    (prompt,) = random_prompts(16 * (POOL_PAGES - 13) - 200, seed=5)
+    expected = reference_tokens(model, prompt, 200)
+    with link.entered():
+        assert generate(prefill, prompt, 200) == expected
+    with stream(decode, prompt, 200) as events:
+        next(events)
+        link.shape(10**9)
+        assert list(events)[-1]["output_ids"] == expected
+    wait_until_empty(decode, prefill)
+    for worker in (prefill, decode):  # from the cache, which a late write would have spoilt
+        assert generate(worker, prompt + expected[:190], 10) == expected[190:]
+
+
+def check_that_a_decode_worker_that_slept_gets_no_other_prompt_s_pages(cluster, model):
+    (prompt,) = random_prompts(200, seed=6)
+    body, engine = in_room(cluster, 3, prompt, 8), cluster.decode.engine_pid
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(cluster.decode.post, "/generate", body)
+        wait_until(lambda: cluster.decode.metric("twostroke_kv_pages_held"))
+        os.kill(engine, signal.SIGSTOP)
+        try:
+            cluster.prefill.post("/generate", body)
+            cluster.prefill.wait_for_log("lost the decode worker")
+            generate(cluster.prefill, random_prompts(600, seed=7)[0], 1)
+        finally:
+            os.kill(engine, signal.SIGCONT)
+        status, answer = answer.result()
+    assert status >= 500 or answer["output_ids"] == reference_tokens(model, prompt, 8)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_between_two_hosts_from_one_rank_to_two(model, backend):
+    flags = {"prefill": ("--context-length", 896), "decode": ("--tp-size", 2)}
+    with namespaces.linked_pair() as (near, far), cluster_on(model, backend, near, far, **flags) as cluster:
+        check_tokens(cluster, model)
+        check_that_prefill_s_refusal_starts_no_answer(cluster)
+        check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
+            cluster, model, near, can_revoke=backend == "tcp"
+        )
+        cluster.router.wait_ready()
+        check_tokens(cluster, model, seed=8)
