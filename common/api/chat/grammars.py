@@ -1,0 +1,198 @@
+"""From what a request asks of its answer to the grammar that `Sampling.grammar` takes.
+
+`field` is always the request's name for the value, which a 400 then blames.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from ...messages import MAX_GRAMMAR_CHARS
+from ..errors import ApiError
+from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
+from .reasoning import Reasoning
+
+MAX_SCHEMA_CHARS = 2**18
+MAX_SCHEMA_NESTING = 64
+MAX_SCHEMA_KEYS = 2000  # of one object
+MAX_REFERENCE_LEVELS = 1000  # about 1,900 overflow a stack of 8 MiB
+MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
+MAX_EBNF_RULES = 500
+MAX_EBNF_GROUPS = 1000
+MAX_STRUCTURES = 512
+JSON_SPACE = r"[ \t\r\n]{1,40}"  # room for indentation, but not for padding without end
+_MAX_REASON_CHARS = 400
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
+# Otherwise text that must spell an added token is forced as that token, which the grammar then refuses.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What an answer must match: a Lark expression, and what that refers to."""
+
+    field: str
+    expression: str
+    rules: str = ""
+    nested: str | None = None  # the whole Lark grammar that `@nested` stands for
+
+
+def build_grammar(constraint: Constraint, reasoning: Reasoning | None, added_tokens: AddedTokens) -> str:
+    """The checked grammar. With `reasoning`, the constraint begins where that section ends."""
+    grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
+    _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
+    if reason := _fault(grammar):
+        raise invalid(constraint.field, reason)
+    return grammar
+
+
+def json_object_constraint(field: str) -> Constraint:
+    return json_schema_constraint({"type": "object"}, field)
+
+
+def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
+    """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are passed over."""
+    schema = _json_object(schema, field)
+    # These replace any options of the schema's own. llguidance resolves no `$ref` outside the schema.
+    options = {"whitespace_pattern": JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
+    return Constraint(field, f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+
+
+def regex_constraint(pattern: str, field: str) -> Constraint:
+    _check_limit(len(pattern), MAX_PATTERN_CHARS, "characters", field)
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise invalid(field, "it ends with a backslash that escapes nothing")
+    (grammar,) = json.loads(LLMatcher.grammar_from_regex(pattern or "()"))["grammars"]
+    return Constraint(field, "@nested", nested=grammar["lark_grammar"])
+
+
+def ebnf_constraint(text: str, field: str) -> Constraint:
+    """Takes GBNF, which begins at the rule `root`."""
+    _check_limit(len(text), MAX_PATTERN_CHARS, "characters", field)
+    _check_limit(text.count("::="), MAX_EBNF_RULES, "rules", field)
+    _check_limit(text.count("("), MAX_EBNF_GROUPS, "opening parentheses", field)
+    try:
+        lark = gbnf_to_lark(text)
+    except RecursionError:
+        raise invalid(field, "it is nested too deeply") from None
+    except Exception as error:  # the converter raises plain ones
+        raise invalid(field, str(error)) from None
+    # The lexer is greedy, so `[a-z]+ "x"` never ends as two lexemes. Without recursion it can be one.
+    single = re.sub(r"(?m)^start:", "start: WHOLE__ANSWER\nWHOLE__ANSWER:", lark, count=1)
+    return Constraint(field, "@nested", nested=lark if _fault(single) else single)
+
+
+class _Structure(msgspec.Struct, forbid_unknown_fields=True):
+    begin: str
+    end: str
+    schema: dict[str, Any] | None = None
+
+
+class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
+    structures: list[_Structure]
+    triggers: list[str]
+    type: str = "structural_tag"
+
+
+def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_tokens: AddedTokens) -> Constraint:
+    """Free text in which each of `triggers` must go on as one of `structures`: `begin`, `schema`, `end`."""
+    try:
+        parsed = msgspec.convert(_json_object(tag, field), _StructuralTag)
+    except msgspec.ValidationError as error:
+        raise invalid(field, str(error)) from None
+    for items, name in ((parsed.structures, "structures"), (parsed.triggers, "triggers")):
+        _check_limit(len(items), MAX_STRUCTURES, name, field)
+        if not items or not all(items):
+            raise invalid(field, f"`{name}` is empty, or has an empty item")
+    rules, choices = "", []
+    for index, structure in enumerate(parsed.structures):
+        trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
+        if trigger is None:
+            raise invalid(field, f"{structure.begin!r} begins with none of the triggers")
+        # Free text can only be followed by a whole token.
+        trigger = max(filter(structure.begin.startswith, added_tokens), key=len, default=trigger)
+        rules += text_through(f"trigger_{index}", trigger, added_tokens)
+        begin = literal(structure.begin.removeprefix(trigger), added_tokens)
+        body = json_schema_constraint(structure.schema or {}, field).expression
+        choices.append(f"trigger_{index} {begin} {body} {literal(structure.end, added_tokens)}")
+    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules)
+
+
+def invalid(field: str, reason: str) -> ApiError:
+    return ApiError(400, f"`{field}` is invalid: {reason[:_MAX_REASON_CHARS]}", field)
+
+
+def _reasoning_rules(reasoning: Reasoning, added_tokens: AddedTokens) -> str:
+    token = f"<[{added_tokens[reasoning.opener]}]>" if reasoning.opener in added_tokens else ""
+    rules = text_through("thought", reasoning.closer, added_tokens)
+    if reasoning.state == "optional":  # lazy, so that it wins over an answer of free text
+        rules += f"opener[lazy]: {quoted(reasoning.opener)}\n"
+        return rules + f"reasoning: ((opener{token and ' | '}{token}) thought /\\n{{1,2}}/?)?\n"
+    return rules + f"reasoning: {token and token + '?'} thought /\\n{{1,2}}/?\n"
+
+
+def _assemble(constraint: Constraint, reasoning_rules: str) -> str:
+    start = f"start: {'reasoning ' if reasoning_rules else ''}answer\nanswer: {constraint.expression}\n"
+    grammars = [{"name": "main", "lark_grammar": _OPTIONS + start + constraint.rules + reasoning_rules}]
+    if constraint.nested:
+        grammars.append({"name": "nested", "lark_grammar": constraint.nested})
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def _fault(grammar: str) -> str | None:
+    """llguidance's complaint, less its listing of a grammar that the client never wrote."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if not failed:
+        return None
+    reason = re.sub(r"at \d+\(\d+\): ", "", re.split(r"\n *\d+ \| ", messages[0])[0])
+    if "regex parse error" in reason:  # it repeats the whole pattern before it gives the cause
+        reason = "regex: " + reason.rpartition("error: ")[2]
+    return " ".join(reason.split())
+
+
+def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        _check_limit(len(text), MAX_SCHEMA_CHARS, "characters", field)
+        parsed = msgspec.json.decode(text)
+    except RecursionError:
+        raise invalid(field, _TOO_DEEP) from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise invalid(field, str(error)) from None
+    if not isinstance(parsed, dict):
+        raise invalid(field, "it must be a JSON object")
+    _check_shape(parsed, field)
+    return parsed
+
+
+def _check_shape(schema: dict[str, Any], field: str) -> None:
+    """llguidance follows `$ref`s by recursion, and a long enough chain would overflow the process's stack.
+
+    A chain takes each `$ref` once, so the sum of their depths bounds its length.
+    """
+    depths: dict[str, int] = {}
+    scoped = False
+    level: list[Any] = [schema]
+    for depth in range(1, MAX_SCHEMA_NESTING + 1):
+        for node in level:
+            if isinstance(node, dict):
+                _check_limit(len(node), MAX_SCHEMA_KEYS, "keys in one object", field)
+                scoped |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
+                if isinstance(reference := node.get("$ref"), str):
+                    # Under an `$id`, the same text can name another target.
+                    depths[reference] = depth + (depths.get(reference, 0) if scoped else 0)
+        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise invalid(field, _TOO_DEEP)
+    _check_limit(sum(depths.values()), MAX_REFERENCE_LEVELS, "levels, summed over its `$ref`s", field)
+
+
+def _check_limit(count: int, limit: int, unit: str, field: str) -> None:
+    if count > limit:
+        raise invalid(field, f"it has {count} {unit}, and the limit is {limit}")

@@ -1,0 +1,274 @@
+"""Whatever a grammar lets a model write, the parsers read back as what was asked for."""
+
+import functools
+import json
+import random
+import re
+
+import pytest
+import tokenizers
+from llguidance import LLMatcher, LLTokenizer
+
+from support.tiny_models import EOS
+from twostroke.common.api.chat.grammars import (
+    build_grammar,
+    ebnf_constraint,
+    json_object_constraint,
+    json_schema_constraint,
+    regex_constraint,
+    structural_tag_constraint,
+)
+from twostroke.common.api.chat.reasoning import REASONING_FORMATS, ReasoningSplitter
+from twostroke.common.api.chat.tool_formats import TOOL_FORMATS
+from twostroke.common.api.chat.tool_grammars import Named, Tool, tool_constraint
+from twostroke.common.api.chat.tool_parser import CallDelta, ToolCallParser, joined
+from twostroke.common.api.errors import ApiError
+
+MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
+FORMATS = ["hermes", "llama3", "mistral"]
+
+
+def holding(definition):
+    return {
+        "properties": {"v": {"$ref": "#/$defs/V"}},
+        "required": ["v"],
+        "additionalProperties": False,
+        "$defs": {"V": definition},
+    }
+
+
+TOOLS = [
+    Tool("get", holding({"enum": [1, 2]}), strict=True),
+    Tool("get_more", holding({"enum": ['}"</tool_call>', "é"]})),
+    Tool("now"),
+]
+ARGUMENTS = {"get": [{"v": 1}, {"v": 2}], "get_more": [{"v": '}"</tool_call>'}, {"v": "é"}], "now": [{}]}
+
+
+class Vocabulary:
+    """The tiny tokenizer, with the markers as plain text, as added tokens or as special ones."""
+
+    def __init__(self, folder, kind):
+        self.tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+        if kind != "text":
+            self.tokenizer.add_tokens([tokenizers.AddedToken(m, special=kind == "special") for m in MARKERS])
+        self.added = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
+        self.guide = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
+
+    def matcher(self, constraint, reasoning):
+        return LLMatcher(self.guide, build_grammar(constraint, reasoning, self.added), log_level=0)
+
+    def accepts(self, constraint, text, reasoning=None):
+        matcher = self.matcher(constraint, reasoning)
+        assert not matcher.is_error(), matcher.get_error()
+        tokens = [*self.tokenizer.encode(text).ids, EOS]
+        return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
+
+    def walks(self, constraint, reasoning, markers, count=8):
+        """Texts of a model that picks allowed tokens at random, and is fond of markers and of ending."""
+        start = self.matcher(constraint, reasoning)
+        wishes = [[EOS], *(self.tokenizer.encode(marker).ids for marker in markers)]
+        wishes += [[self.tokenizer.token_to_id(character) for character in marker] for marker in markers]
+        for seed in range(count):
+            rng, matcher, tokens, wish = random.Random(seed), start.deep_copy(), [], []
+            while EOS not in tokens[-1:]:
+                wish = wish or (list(rng.choice(wishes)) if rng.random() < 0.4 else [])
+                mask = matcher.compute_logit_bias()
+                if not wish or not mask[wish[0]]:
+                    wish = [rng.choice([token for token, allowed in enumerate(mask) if allowed])]
+                tokens.append(wish.pop(0))
+                assert matcher.consume_token(tokens[-1]), matcher.get_error()
+            yield self.tokenizer.decode(tokens[:-1], skip_special_tokens=False)
+
+
+@pytest.fixture(scope="module")
+def vocabularies(tiny_tokenizer):
+    return functools.cache(functools.partial(Vocabulary, tiny_tokenizer))
+
+
+@pytest.fixture(params=["text", "added", "special"])
+def vocabulary(vocabularies, request):
+    return vocabularies(request.param)
+
+
+def content_of(text, reasoning):
+    if not reasoning:
+        return text
+    splitter = ReasoningSplitter(reasoning)
+    return splitter.add(text)[1] + splitter.finish()[1]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("choice", ["auto", "required", Named("get_more")], ids=str)
+def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
+    tool_format = TOOL_FORMATS[name]
+    thinking = REASONING_FORMATS["mistral" if name == "mistral" else "qwen3"]
+    for parallel, reasoning in [
+        (True, None),
+        (False, thinking.after("")),
+        (True, thinking.after(thinking.opener)),
+    ]:
+        constraint = tool_constraint(tool_format, TOOLS, choice, vocabulary.added, parallel=parallel)
+        markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
+        counts = []
+        for text in vocabulary.walks(constraint, reasoning, markers):
+            parser = ToolCallParser(tool_format, ARGUMENTS)
+            parts = joined(parser.add(content_of(text, reasoning)) + parser.finish())
+            for part in parts:
+                if isinstance(part, CallDelta):
+                    assert json.loads(part.arguments) in ARGUMENTS[part.name], text
+                    assert isinstance(choice, str) or part.name == choice.name
+                else:
+                    assert choice == "auto" and tool_format.opener not in part, text
+            counts.append(parser.calls)
+        assert min(counts) >= (choice != "auto") and max(counts) >= 1
+        assert max(counts) == 1 or (parallel and isinstance(choice, str))
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "more"),
+    [
+        (
+            "hermes",
+            '<tool_call>\n{"name": "get", "arguments": {"v": 1}}\n</tool_call>',
+            '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+        ),
+        ("llama3", '<|python_tag|>{"name": "now", "parameters": {}}', '; {"name": "now", "parameters": {}}'),
+        ("mistral", '[TOOL_CALLS]get[ARGS]{"v": 1}', "[TOOL_CALLS]now[ARGS]{}"),
+    ],
+)
+def test_the_templates_own_layout_is_allowed(vocabulary, name, one, more):
+    constrain = functools.partial(tool_constraint, TOOL_FORMATS[name], TOOLS, added_tokens=vocabulary.added)
+    reasoning = REASONING_FORMATS["qwen3"].after("")
+    for choice in ("auto", "required"):
+        assert vocabulary.accepts(constrain(choice), f"<think>\nHm\n</think>\n\n{one}{more}", reasoning)
+        assert not vocabulary.accepts(constrain(choice, parallel=False), one + more)
+        assert vocabulary.accepts(constrain(choice), "Hello") == (choice == "auto")
+        assert vocabulary.accepts(constrain(choice), f"Hello\n{one}") == (choice == "auto")
+    either = constrain("auto", otherwise=json_object_constraint("response_format"))
+    assert [vocabulary.accepts(either, text) for text in (one, '{"name": 1}', "Hello")] == [True, True, False]
+
+
+def test_bare_and_listed_calls_are_allowed(vocabularies):
+    for name, text in [
+        ("llama3", '{"name": "now", "parameters": {}}'),
+        ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}, {"name": "now", "arguments": {}}]'),
+    ]:
+        assert vocabularies("text").accepts(tool_constraint(TOOL_FORMATS[name], TOOLS, "auto", {}), text)
+
+
+def test_only_strict_tools_must_be_enforceable():
+    loose = [Tool("f", holding({"type": "array", "uniqueItems": True}))]
+    assert tool_constraint(TOOL_FORMATS["hermes"], loose, "auto", {}) is None
+    assert build_grammar(tool_constraint(TOOL_FORMATS["hermes"], loose, "required", {}), None, {})
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        (json_schema_constraint(holding({"const": 7}) | {"type": "object"}, "x"), r'\{\s*"v"\s*:\s*7\s*\}'),
+        (regex_constraint(r'^(a/b|"\d")é?$', "x"), r'(a/b|"\d")é?'),
+        (regex_constraint("a?", "x"), "a?"),
+        (regex_constraint("a<tool_call>", "x"), "a<tool_call>"),
+        (ebnf_constraint('root ::= word "x"\nword ::= [w-z]+', "x"), "[w-z]+x"),
+        (ebnf_constraint('root ::= "(" root ")" | [/a]', "x"), r"\(*[/a]\)*"),
+    ],
+    ids=["schema", "regex", "empty", "marker", "ebnf", "recursive"],
+)
+def test_an_answer_fits_with_or_without_reasoning(vocabulary, constraint, pattern):
+    thinking = REASONING_FORMATS["qwen3"]
+    for reasoning in (None, thinking.after(""), thinking.after("<think>")):
+        for text in vocabulary.walks(constraint, reasoning, thinking.markers):
+            assert re.fullmatch(pattern, content_of(text, reasoning)), text
+
+
+def test_json_cannot_be_padded_for_ever(vocabularies):
+    schema = {"type": "object", "x-guidance": {"whitespace_pattern": " +"}}
+    for constraint in (json_object_constraint("x"), json_schema_constraint(schema, "x")):
+        accepts = functools.partial(vocabularies("text").accepts, constraint)
+        assert accepts(json.dumps({"a": [{"b": 1}]}, indent=4))
+        assert not any(map(accepts, ["{" + " " * 41 + "}", "{} ", " {}", "[]"]))
+
+
+def test_a_structural_tag_binds_what_follows_a_trigger(vocabulary):
+    structures = [
+        {"begin": "<function=f>", "schema": {"type": "integer"}, "end": "</function>"},
+        {"begin": "<function=g>", "schema": {"type": "null"}, "end": ""},
+        {"begin": "<tool_call>\n", "schema": {"type": "boolean"}, "end": "\n</tool_call>"},
+    ]
+    tag = json.dumps({"structures": structures, "triggers": ["<function=", "<tool_call>"]})
+    accepts = functools.partial(vocabulary.accepts, structural_tag_constraint(tag, "x", vocabulary.added))
+    assert accepts("a<function=f>1</function>b<tool_call>\ntrue\n</tool_call><function=g>null")
+    assert not any(map(accepts, ["<function=f>true</function>", "<function=h>", "<tool_call>a"]))
+
+
+def chain(length):
+    """Definitions that are each 60 levels deep, and end in a reference to the next."""
+    definitions = {str(length): {}}
+    for i in range(length):
+        link = {"$ref": f"#/$defs/{i + 1}"}
+        definitions[str(i)] = functools.reduce(lambda inner, _: {"items": inner}, range(57), link)
+    return {"$ref": "#/$defs/0", "$defs": definitions}
+
+
+def test_the_longest_chain_of_references_compiles(vocabularies):
+    assert vocabularies("text").accepts(json_schema_constraint(chain(16), "x"), "[[1]]")
+
+
+def refusal(make):
+    with pytest.raises(ApiError) as caught:
+        build_grammar(make(), None, {})
+    assert caught.value.status == 400 and len(str(caught.value)) < 500
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("make", "value", "reason"),
+    [
+        (json_schema_constraint, "{", "truncated"),
+        (json_schema_constraint, "[]", "JSON object"),
+        (json_schema_constraint, {"type": "word"}, "word"),
+        (json_schema_constraint, {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        (json_schema_constraint, {"$ref": "#/$defs/gone"}, "gone"),
+        (json_schema_constraint, {"title": "a" * 2**18}, "limit is 262144"),
+        (json_schema_constraint, '{"items":' * 65 + "{}" + "}" * 65, "64 levels"),
+        (json_schema_constraint, "[" * 100_000, "64 levels"),
+        (regex_constraint, "a" * 1000 + "(", "unclosed group"),
+        (regex_constraint, "a\\", "backslash"),
+        (regex_constraint, "(?=a)", "look-around"),
+        (regex_constraint, "a" * 70_000, "limit is 65536"),
+        (ebnf_constraint, "root ::= gone", "gone"),
+        (ebnf_constraint, 'other ::= "a"', "root"),
+        (ebnf_constraint, "root ::= " + "(" * 1000, "nested"),
+        (ebnf_constraint, "root ::= " + '("a")' * 1001, "limit is 1000"),
+        (json_schema_constraint, {"properties": dict.fromkeys(map(str, range(2001)), True)}, "2001 keys"),
+        (json_schema_constraint, chain(17), "summed"),
+        (functools.partial(structural_tag_constraint, added_tokens={}), {"format": {}}, "format"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_constraint_is_refused_with_its_field_and_reason(make, value, reason):
+    error = refusal(lambda: make(value, "field"))
+    assert error.param == "field" and reason in str(error)
+
+
+def test_a_reference_to_another_document_is_not_followed(tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "null"}')
+    schema = {"$ref": (tmp_path / "schema.json").as_uri()}
+    assert "schema.json" in str(refusal(lambda: json_schema_constraint(schema, "field")))
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "field"),
+    [
+        ([], "required", "tool_choice"),
+        (TOOLS, Named("gone"), "tool_choice"),
+        ([Tool("f"), Tool("f")], "auto", "tools[1].function.name"),
+        ([Tool('f"')], "auto", "tools[0].function.name"),
+        ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),
+        ([Tool("f"), Tool("g", holding({"type": "word"}), True)], "auto", "tools[1].function.parameters"),
+        ([Tool(f"f{i}") for i in range(513)], "auto", "tools"),
+    ],
+)
+def test_bad_tools_are_refused_by_name(tools, choice, field):
+    assert refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], tools, choice, {})).param == field

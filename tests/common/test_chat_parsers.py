@@ -1,0 +1,149 @@
+"""Reasoning and tool calls are read alike however their text is cut."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from twostroke.common.api.chat.reasoning import REASONING_FORMATS, ReasoningSplitter, detect_reasoning_format
+from twostroke.common.api.chat.tool_formats import TOOL_FORMATS, detect_tool_format
+from twostroke.common.api.chat.tool_parser import CallDelta, ToolCallParser, joined
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+F = '{"name": "f", "arguments": {"a": 1}}'
+G = '{"name": "g", "parameters": {}}'
+F_CALL, G_CALL = ("f", '{"a": 1}'), ("g", "{}")
+TRICKY = json.dumps({"s": '}"\\ </tool_call>[TOOL_CALLS]', "t": [{"u": "é"}]})
+TOOL_CASES = [
+    ("qwen25", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", [F_CALL, G_CALL]),
+    ("qwen", f"Well.\n<tool_call>{F}</tool_call> Done", ["Well.", F_CALL, "\nDone"]),
+    ("hermes", f'<tool_call>{{"name":"f","arguments":{TRICKY}}}</tool_call>', [("f", TRICKY)]),
+    ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', [F_CALL]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', [F_CALL]),
+    ("hermes", '<tool_call>{"name": "g" }</tool_call>', [G_CALL]),
+    ("hermes", f"<tool_call>{F}<tool_call>{G}", [F_CALL, G_CALL]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>', [("f", '{"a": 1')]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "cu', [("f", '{"a": "cu')]),
+    ("hermes", '<tool_call>{"name": "g", "arguments": {}, "x": 1}', [G_CALL, ', "x": 1}']),
+    ("hermes", '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>', None),
+    ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>', None),
+    ("hermes", 'So <tool_call>\n{"name": "f', None),
+    ("hermes", " a < b <tool \n", None),
+    ("llama3", f"<|python_tag|>{F}; {G}", [F_CALL, G_CALL]),
+    ("llama3", f"\n{G};{F}", [G_CALL, F_CALL]),
+    ("llama3", '{"type": "function", "name": "g", "parameters": {}}', [G_CALL]),
+    ("llama3", '{"name": "Ada", "age": 36}', None),
+    ("llama3", f"Write {G}", None),
+    ("llama3", "<|python_tag|>print(1)", None),
+    ("mistral", f"[TOOL_CALLS] [{F}, {G}]", [F_CALL, G_CALL]),
+    ("mistral", '[TOOL_CALLS][{"name": "g", "arguments": {}, "id": "abcdefghi"}]', [G_CALL]),
+    ("mistral", 'Hm[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}', ["Hm", F_CALL, G_CALL]),
+    ("mistral", f"[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{TRICKY}", [("f", TRICKY)]),
+    ("mistral", "[1] [TOOL_CALLS]h[ARGS]{}", None),
+]
+
+
+def parse(name, pieces):
+    parser = ToolCallParser(TOOL_FORMATS[name], ["f", "g"])
+    parts = joined([part for piece in pieces for part in parser.add(piece)] + parser.finish())
+    assert [part.index for part in parts if isinstance(part, CallDelta)] == list(range(parser.calls))
+    return [part if isinstance(part, str) else (part.name, part.arguments) for part in parts]
+
+
+def split(reasoning, pieces):
+    splitter = ReasoningSplitter(reasoning)
+    results = [*map(splitter.add, pieces), splitter.finish()]
+    return *map("".join, zip(*results, strict=True)), splitter.reasoning_tokens
+
+
+def cuttings(text, rng):
+    cuts = sorted(rng.randint(0, len(text)) for _ in range(4))
+    return [list(text), [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]]
+
+
+@pytest.mark.parametrize(("name", "text", "expected"), TOOL_CASES)
+def test_calls_are_read_and_all_else_is_content(name, text, expected):
+    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert parse(name, pieces) == (expected or [text])
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama3", "mistral"])
+@seeded
+@given(data=st.data(), rng=st.randoms(use_true_random=True))
+def test_damaged_calls_are_read_alike_however_they_are_cut(name, data, rng):
+    texts = [text for key, text, _ in TOOL_CASES if TOOL_FORMATS[key] is TOOL_FORMATS[name]]
+    text = "".join(data.draw(st.lists(st.sampled_from(texts), min_size=1, max_size=3)))
+    for _ in range(rng.randrange(4)):
+        at = rng.randint(0, len(text))
+        text = text[:at] + rng.choice(["", *' \n"\\{}[]<,;']) + text[at + rng.randrange(4) :]
+    whole = parse(name, [text])
+    assert all(parse(name, pieces) == whole for pieces in cuttings(text, rng))
+    if all(isinstance(part, str) for part in whole):
+        assert "".join(whole) == text
+
+
+def test_content_and_arguments_are_passed_on_as_they_come():
+    parser = ToolCallParser(TOOL_FORMATS["hermes"], ["f"])
+    assert parser.add("Hi <tool") == ["Hi"]
+    (first,) = parser.add('_call>{"name": "f", "arguments": {"a": "x')
+    assert (first.name, first.arguments) == ("f", '{"a": "x')
+    assert re.fullmatch("call_[A-Za-z0-9]{24}", first.id)
+    assert parser.add("yz") == [CallDelta(0, "yz")]
+
+
+def test_mistral_ids_are_nine_letters_and_digits():
+    assert re.fullmatch("[A-Za-z0-9]{9}", TOOL_FORMATS["mistral"].new_call_id())
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "pieces", "expected"),
+    [
+        ("qwen3", "bot\n", ["<think>", "\n", "a", "</think>", "\n\n", "b"], ("a", "b", 4)),
+        ("qwen3", "bot\n", ["<th", "ink>a</", "", "think>b", "c"], ("a", "bc", 4)),
+        ("qwen3", "bot\n", [" b", "<think>", "</think>"], ("", " b<think></think>", 0)),
+        ("qwen3", "user <think> bot\n", ["<", "th"], ("", "<th", 0)),
+        ("qwen3", "bot\n<think>\n", ["</think>", "b"], ("", "b", 1)),
+        ("qwen3-thinking", "bot\n", ["a", "</thi"], ("a</thi", "", 2)),
+        ("deepseek-r1", "bot", ["<think>", "a", "</think>", "b", "</think>"], ("a", "b</think>", 3)),
+        ("mistral", "[/INST]", ["[THINK]", "a", "[/THINK]", "b"], ("a", "b", 3)),
+    ],
+)
+def test_reasoning_is_split_and_counted(name, prompt, pieces, expected):
+    assert split(REASONING_FORMATS[name].after(prompt), pieces) == expected
+
+
+def test_a_prompt_can_close_the_section_or_leave_it_half_written():
+    after = REASONING_FORMATS["deepseek-r1"].after
+    assert after("bot\n<think>\n\n</think>\n\n") is None
+    assert after("bot\nThe answer", "The answer") is None
+    assert after("bot\n<think>a</think>b", "<think>a</think>b") is None
+    assert split(after("bot\n<think>a", "<think>a"), ["\nb", "</think>", "c"]) == ("\nb", "c", 2)
+
+
+@seeded
+@given(
+    st.sampled_from(["qwen3", "deepseek-r1"]),
+    st.lists(st.sampled_from(["<think>", "</think>", "</th", "<", "\n", " ", "a"])).map("".join),
+    st.randoms(use_true_random=True),
+)
+def test_reasoning_is_split_alike_however_it_is_cut(name, text, rng):
+    reasoning = REASONING_FORMATS[name].after("")
+    whole = split(reasoning, [text])[:2]
+    assert all(split(reasoning, pieces)[:2] == whole for pieces in cuttings(text, rng))
+    assert "".join(whole).count("a") == text.count("a")
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "reasoning"),
+    [
+        ("{{ '<tool_call>' }}{{ content.split('</think>')[-1] }}", "hermes", "qwen3"),
+        ("<tool_call>\n<function={{ name }}>", None, None),
+        ("<|start_header_id|>{{ '\"parameters\": ' }}", "llama3", None),
+        ("<|start_header_id|>{{ role }}", None, None),
+        ("[THINK]{{ thought }}[/THINK][TOOL_CALLS]", "mistral", "mistral"),
+    ],
+)
+def test_formats_are_detected(template, tools, reasoning):
+    assert (detect_tool_format(template), detect_reasoning_format(template)) == (tools, reasoning)
