@@ -5,12 +5,11 @@ from typing import Literal
 
 from .address import ANY_PORT, Address, PortRange
 from .allowed_peers import ANY_PEER, AllowedPeers
-from .api_options import ApiSettings
+from .api_options import DEFAULT_BOOTSTRAP_PORT, ApiSettings
 from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
 from .setting import Settings, flag_of, setting
 
-DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
 Policy = Literal["random", "round_robin", "power_of_two"]

@@ -12,7 +12,8 @@ from ..common.errors import SetupError
 from ..common.messages import Export, Import, WorkerInfo
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
-from ..common.settings import DEFAULT_BOOTSTRAP_PORT, WorkerSettings
+from ..common.api_options import DEFAULT_BOOTSTRAP_PORT
+from ..common.settings import WorkerSettings
 from ..common.trust import Trust
 from ..decode.importer import Importer
 from ..decode.link import Local

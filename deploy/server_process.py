@@ -12,6 +12,7 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -94,8 +95,9 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
 async def _load(settings: WorkerSettings, engines: Engines) -> "FastAPI":
     """Loads the API's libraries and the tokenizer while the engines start."""
     await engines.start(settings)
-    await in_thread(lambda: _find_model(settings.engine.model_path))
-    options = await in_thread(lambda: read_api_options(settings.api, settings.engine.model_path))
+    folder = await in_thread(lambda: _find_model(settings.engine.model_path))
+    ports = settings.disaggregation_bootstrap_port
+    options = await in_thread(lambda: read_api_options(settings.api, folder, ports))
     api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
     started = asyncio.ensure_future(engines.ready())
     try:
@@ -110,14 +112,14 @@ async def _load(settings: WorkerSettings, engines: Engines) -> "FastAPI":
         api.cancel()
 
 
-def _find_model(name: str) -> None:
+def _find_model(name: str) -> Path:
     """The engine would say the same about a wrong name, but only after seconds of importing torch."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from ..engine.models.hub import model_folder
 
     disable_progress_bars()
-    model_folder(name, with_weights=False)
+    return model_folder(name, with_weights=False)
 
 
 def _load_api(tokenizer_path: str) -> "Callable[[list[WorkerInfo], str], FastAPI]":

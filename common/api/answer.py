@@ -1,58 +1,73 @@
-"""One request's answer as it grows: token events in, text and a reason to finish out."""
+"""One sample's answer as it grows: token events in, text and a reason to finish out."""
 
-import time
 from typing import Literal
 
 from msgspec import Struct
 
-from ..messages import Failure, TokenEvent
+from ..messages import Logprobs, TokenEvent
 from .detokenizer import Detokenizer
-from .jobs import Job
+from .prompt import Prompt
 from .stop_strings import StopStrings
+from .tokenizer import Tokenizer
 
 
 class Finish(Struct, frozen=True):
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "abort"]
     matched: int | str | None = None  # the stop token or the stop string
 
 
-class Answer:
-    """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty."""
+class Reading(Struct):
+    """What the engine says of a prompt, which all its samples share."""
 
-    def __init__(self, job: Job, arrived_at: float) -> None:
+    cached_tokens: int = 0
+    logprobs: list[Logprobs] | None = None
+    embedding: list[float] | None = None
+
+
+class Answer:
+    """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty. Lists only grow."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Prompt, reading: Reading, index: int, sample: int
+    ) -> None:
+        self.prompt = prompt
+        self.reading = reading
+        self.index = index  # among the request's answers
+        self.sample = sample  # among the prompt's
         self.tokens: list[int] = []
         self.pieces: list[str] = []
-        self.cached_tokens = 0
+        self.logprobs: list[Logprobs] = []
+        self.offsets: list[int] = []  # where each token's text begins; kept only beside logprobs
         self.finish: Finish | None = None
-        self.failure: Failure | None = None
         self.first_token_s = 0.0
         self.latency_s = 0.0
-        self._arrived_at = arrived_at
-        self._detokenizer = Detokenizer(job.model.tokenizer, job.prompt[-1])
-        self._stops = StopStrings(job.stop_strings)
-
-    @property
-    def ended(self) -> bool:
-        return self.finish is not None or self.failure is not None
+        self._chars = 0
+        self._detokenizer = Detokenizer(tokenizer, prompt.tokens[-1:], prompt.hidden_tokens)
+        self._stops = StopStrings(prompt.stops)
 
     def add(self, event: TokenEvent) -> None:
-        if event.token is None:
-            self.failure = event.failure
-            return
-        if not self.tokens:
-            self.first_token_s = time.monotonic() - self._arrived_at
+        """Raises a 400 for a stop pattern that takes too long."""
         if event.cached_tokens:
-            self.cached_tokens = event.cached_tokens
-        text = "" if event.finish == "stop" else self._detokenizer.add(event.token)
+            self.reading.cached_tokens = event.cached_tokens
+        if event.prompt_logprobs is not None:
+            self.reading.logprobs = event.prompt_logprobs
+        if event.token is None or not self.prompt.limit:
+            self.reading.embedding = event.embedding
+            self.finish = Finish("length")
+            return
+        is_trimmed = event.finish == "stop" and not self.prompt.stops.keep
+        text = "" if is_trimmed else self._detokenizer.add(event.token)
         if event.finish:
             text += self._detokenizer.flush()
+        if event.logprobs is not None:
+            self.logprobs.append(event.logprobs)
+            self.offsets.append(self._chars)
+            self._chars += len(text)
         text, stop = self._stops.add(text)
         if stop is not None:
             self.finish = Finish("stop", stop)
         elif event.finish:
             text += self._stops.held
             self.finish = Finish(event.finish, event.token if event.finish == "stop" else None)
-        if self.finish:
-            self.latency_s = time.monotonic() - self._arrived_at
         self.tokens.append(event.token)
         self.pieces.append(text)

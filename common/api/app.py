@@ -10,17 +10,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
+from ... import __version__
 from ..metrics import CONTENT_TYPE, ApiMetrics
-from .backend import Backend, ServedModel
+from .backend import Backend
 from .errors import ApiError
-from .exchange import CLIENT_LEFT, Exchange
-from .jobs import Job, chat_job, completion_job, generate_job
-from .json_body import read_body
-from .replies import ChatReply, CompletionReply, GenerateReply, Reply
-
-_MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it
+from .model_routes import add_model_routes
 
 
 def json_response(body: object) -> Response:
@@ -43,33 +38,8 @@ def create_app(
             yield
             task.cancel()
 
-    app = FastAPI(title="Twostroke", lifespan=lifespan, openapi_url=None)
-
-    async def generation(
-        request: Request, make_job: Callable[[bytes, ServedModel], Job], reply: type[Reply]
-    ) -> Response:
-        arrived_at = time.monotonic()
-        try:
-            body = await read_body(request)
-        except ClientDisconnect:
-            raise ApiError(CLIENT_LEFT.status, CLIENT_LEFT.message) from None
-        if len(body) <= _MAX_INLINE_BYTES:
-            job = make_job(body, backend.model())
-        else:
-            job = await asyncio.to_thread(make_job, body, backend.model())
-        return Exchange(backend, metrics, job, reply, arrived_at)
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generation(request, chat_job, ChatReply)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generation(request, completion_job, CompletionReply)
-
-    @app.api_route("/generate", methods=["POST", "PUT"])
-    async def generate(request: Request) -> Response:
-        return await generation(request, generate_job, GenerateReply)
+    app = FastAPI(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
+    add_model_routes(app, backend, metrics)
 
     def model_card() -> dict[str, object]:
         model = backend.model()
@@ -102,9 +72,7 @@ def create_app(
         return Response(metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
 
     @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
-        if request.method != "GET":  # probes are not counted
-            metrics.requests.labels(request.scope["path"], error.status).inc()
+    async def refuse(_: Request, error: ApiError) -> Response:
         return error.response()
 
     @app.exception_handler(HTTPException)
@@ -112,7 +80,7 @@ def create_app(
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         if error.status_code == 404:
             paths = (route.path_format for route in app.routes if isinstance(route, APIRoute))
-            message += f"; the routes are {', '.join(paths)}"
+            message += f"; the routes are {', '.join(dict.fromkeys(paths))}"
         elif error.headers and "Allow" in error.headers:
             message += f"; it takes {error.headers['Allow']}"
         response = ApiError(error.status_code, message).response()

@@ -1,9 +1,10 @@
 """What the API needs from whatever makes the tokens: a worker's engine, or a router's cluster."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+from ..api_options import ApiOptions
 from ..errors import SetupError
 from ..messages import Role, Submit, TokenEvent, WorkerInfo
 from .tokenizer import Tokenizer
@@ -18,6 +19,7 @@ class ServedModel:
     vocab_size: int
     context_length: int
     eos_token_ids: frozenset[int]
+    options: ApiOptions = field(default_factory=ApiOptions)
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -26,8 +28,8 @@ class ServedModel:
                 f"the tokenizer has {tokenizer.vocab_size} tokens, but the model {info.model_path!r} knows "
                 f"only {info.vocab_size}; give the model's own with --tokenizer-path"
             )
-        eos_token_ids = frozenset(info.eos_token_ids)
-        return cls(info.served_model_name, tokenizer, info.vocab_size, info.context_length, eos_token_ids)
+        eos = frozenset(info.eos_token_ids)
+        return cls(info.served_model_name, tokenizer, info.vocab_size, info.context_length, eos, info.api)
 
 
 class Backend(Protocol):

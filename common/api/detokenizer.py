@@ -13,15 +13,16 @@ class Detokenizer:
     The context matters because some tokenizers drop the space at the start of whatever they decode.
     """
 
-    def __init__(self, tokenizer: Tokenizer, last_prompt_token: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], hidden_tokens: frozenset[int]) -> None:
         self._tokenizer = tokenizer
-        self._restart([last_prompt_token], [])
+        self._hidden_tokens = hidden_tokens
+        self._restart([token for token in context if token not in hidden_tokens], [])
         if self._context_text.endswith(_INCOMPLETE):
             self._restart([], [])
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if not self._tokenizer.has_text(token):
+        if token in self._hidden_tokens or not self._tokenizer.knows(token):
             return ""
         self._pending.append(token)
         text = self._tokenizer.decode(self._context + self._pending)

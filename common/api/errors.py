@@ -22,3 +22,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return Response(self.body(), self.status, media_type="application/json")
+
+
+def client_left() -> ApiError:
+    return ApiError(499, "the client disconnected")

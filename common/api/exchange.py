@@ -1,107 +1,180 @@
-"""Carries one job to the backend and its answer to the client, for as long as the client stays."""
+"""Carries one job to the backend and its answers to the client, for as long as the client stays."""
 
 import asyncio
+import functools
+import logging
+import time
+from collections import deque
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..messages import Failure, Submit, TokenEvent
+from ..messages import TokenEvent
 from ..metrics import ApiMetrics
-from .answer import Answer
+from .answer import Answer, Finish, Reading
 from .backend import Backend
-from .errors import ApiError
-from .jobs import Job
-from .replies import DONE, Reply, event
+from .delivery import MAX_WRITE_BYTES, STALL_S, Delivery
+from .errors import ApiError, client_left
+from .events import DONE, event
+from .job import Job, Writer
 
-CLIENT_LEFT = Failure(499, "the client disconnected")
+_CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop, and rendered on a thread
 
-_MAX_WRITE_BYTES = 64 * 2**10  # events are made only as fast as the client reads them
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+log = logging.getLogger(__name__)
 
 
 class Exchange(Response):
     """Sends no headers before the first token, so that a refusal has its status even when streaming."""
 
     def __init__(
-        self, backend: Backend, metrics: ApiMetrics, job: Job, reply: type[Reply], arrived_at: float
+        self, backend: Backend, metrics: ApiMetrics, running: set["Exchange"], job: Job, arrived_at: float
     ) -> None:
         super().__init__()
         self._backend = backend
         self._metrics = metrics
+        self._running = running
         self._job = job
-        self._answer = Answer(job, arrived_at)
-        self._reply = reply(job, self._answer)
+        self._arrived_at = arrived_at
+        self._answers: list[Answer] = []
+        self._samples: list[list[Answer]] = []  # of each prompt
+        for prompt in job.prompts:
+            reading, first = Reading(), len(self._answers)
+            self._answers += (
+                Answer(job.model.tokenizer, prompt, reading, first + sample, sample)
+                for sample in range(prompt.samples)
+            )
+            self._samples.append(self._answers[first:])
+        self._unfinished = len(self._answers)
+        self._failure: ApiError | None = None
+        self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job, answer = self._job, self._answer
-        self._backend.submit(Submit(job.request_id, job.prompt, job.sampling), self._take)
         self._metrics.in_flight.inc()
-        watcher = asyncio.create_task(self._watch_client(receive))
+        self._running.add(self)
+        status = 499
         try:
-            await self._news.wait()
-            if job.stream and answer.tokens:
-                await self._stream(send, watcher)
-            elif answer.finish:
-                whole = self._reply.whole(answer.finish)
-                await Response(whole, media_type="application/json")(scope, receive, send)
-            else:
-                await self._error().response()(scope, receive, send)
+            async with Delivery(receive, send, lambda: self._fail(client_left())) as delivery:
+                await self._submit()
+                await self._news.wait()
+                await (self._stream(delivery) if self._due else self._reply(delivery))
+            status = self._failure.status if self._failure else 499 if self._due else 200
+        except TimeoutError:
+            log.warning("dropped a client that has read nothing for %g s", STALL_S)
         finally:
-            watcher.cancel()
-            self._backend.cancel(job.request_id)
-            self._record(scope["path"])
+            self._running.remove(self)
+            self._cancel()
+            self._record(scope["path"], status)
 
-    def _take(self, token_event: TokenEvent) -> None:
+    def abort(self, rid: str | None) -> None:
+        """Ends the answers of that name, or all for None, with the text that they have."""
+        for samples in self._samples:
+            if rid in (None, self._job.id, samples[0].prompt.rid) and not self._failure:
+                self._backend.cancel(samples[0].prompt.submit.request_id)
+                for answer in samples:
+                    if not answer.finish:
+                        answer.finish = Finish("abort")
+                        self._finished(answer)
+
+    async def _submit(self) -> None:
+        for count, samples in enumerate(self._samples, 1):
+            if not (self._failure or samples[0].finish):
+                try:
+                    self._backend.submit(samples[0].prompt.submit, functools.partial(self._take, samples))
+                except ApiError as error:
+                    self._fail(error)
+            if count % _CHOICES_A_TURN == 0:
+                await asyncio.sleep(0)
+
+    def _take(self, samples: list[Answer], token_event: TokenEvent) -> None:
         """Runs as events arrive, so that a stop string frees the engine however slowly the client reads."""
-        self._answer.add(token_event)
-        if self._answer.ended:
-            self._backend.cancel(self._job.request_id)
-            self._news.set()
-        elif self._job.stream:
+        if token_event.failure:
+            self._fail(ApiError(token_event.failure.status, token_event.failure.message))
+            return
+        answer = samples[token_event.sample]
+        before = len(answer.tokens)
+        if not before:
+            answer.first_token_s = time.monotonic() - self._arrived_at
+        try:
+            answer.add(token_event)
+        except ApiError as error:
+            self._fail(error)
+            return
+        if answer.finish:
+            if not token_event.finish:
+                self._backend.cancel(answer.prompt.submit.request_id, answer.sample)
+            self._finished(answer)
+        elif self._job.stream and before % answer.prompt.stream_interval == 0:
+            self._due.append((answer, before + 1, None))
             self._news.set()
 
-    async def _watch_client(self, receive: Receive) -> None:
-        """Returns when the client has left."""
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        if not self._answer.ended:
-            self._take(TokenEvent(self._job.request_id, 0, 0, None, failure=CLIENT_LEFT))
+    def _finished(self, answer: Answer) -> None:
+        answer.latency_s = time.monotonic() - self._arrived_at
+        self._unfinished -= 1
+        if self._job.stream:
+            self._due.append((answer, len(answer.tokens), answer.finish))
+        if self._job.stream or not self._unfinished:
+            self._news.set()
 
-    async def _stream(self, send: Send, watcher: asyncio.Task[None]) -> None:
-        answer, written = self._answer, 0
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while not watcher.done():
+    def _fail(self, error: ApiError) -> None:
+        if self._unfinished and not self._failure:
+            self._failure = error
+            self._cancel()
+            self._news.set()
+
+    def _cancel(self) -> None:
+        for prompt in self._job.prompts:
+            self._backend.cancel(prompt.submit.request_id)
+
+    async def _reply(self, delivery: Delivery) -> None:
+        job, answers = self._job, self._answers
+        if not self._failure:
+            is_large = len(answers) > _CHOICES_A_TURN or any(each.logprob_values for each in job.prompts)
+            try:
+                body = await asyncio.to_thread(job.whole, answers) if is_large else job.whole(answers)
+            except ApiError as error:
+                self._failure = error
+        if self._failure:
+            await delivery.whole(self._failure.status, self._failure.body())
+        else:
+            await delivery.whole(200, body)
+
+    async def _stream(self, delivery: Delivery) -> None:
+        """Events are made only as fast as the client reads them."""
+        due = self._due
+        writers: dict[Answer, Writer] = {}
+        written = [0] * len(self._answers)
+        await delivery.start_stream()
+        while not delivery.client_left:
             events = b""
-            while written < len(answer.tokens) and len(events) < _MAX_WRITE_BYTES:
-                last = written == len(answer.tokens) - 1
-                events += self._reply.token_events(written, answer.finish if last else None)
-                written += 1
-            caught_up = written == len(answer.tokens)
-            if caught_up and answer.ended:
-                ending = DONE if answer.finish else event(self._error().body()) + DONE
-                await send({"type": "http.response.body", "body": events + ending})
+            while due and len(events) < MAX_WRITE_BYTES:
+                answer, end, finish = due.popleft()
+                if start := written[answer.index]:
+                    events += writers[answer](start, end, finish)
+                else:
+                    write = writers[answer] = self._job.writer(answer)
+                    if answer.prompt.shown_from is None:
+                        events += write(0, end, finish)
+                    else:  # the event holds the prompt
+                        events += await asyncio.to_thread(write, 0, end, finish)
+                written[answer.index] = end
+            if not due and (self._failure or not self._unfinished):
+                ending = event(self._failure.body()) if self._failure else self._job.closing(self._answers)
+                await delivery.write(events + ending + DONE, more=False)
                 return
             self._news.clear()
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            await delivery.write(events)
             # A send that finds room does not yield, and a backlog must not keep other streams waiting.
-            await (self._news.wait() if caught_up else asyncio.sleep(0))
+            await (asyncio.sleep(0) if due else self._news.wait())
 
-    def _error(self) -> ApiError:
-        assert self._answer.failure
-        return ApiError(self._answer.failure.status, self._answer.failure.message)
-
-    def _record(self, route: str) -> None:
-        answer, metrics = self._answer, self._metrics
+    def _record(self, route: str, status: int) -> None:
+        metrics = self._metrics
         metrics.in_flight.dec()
-        metrics.requests.labels(route, 200 if answer.finish else (answer.failure or CLIENT_LEFT).status).inc()
-        if answer.tokens:
-            metrics.first_token_s.observe(answer.first_token_s)
-        if answer.finish:
-            metrics.latency_s.observe(answer.latency_s)
-            if gaps := len(answer.tokens) - 1:
-                metrics.token_gap_s.observe((answer.latency_s - answer.first_token_s) / gaps)
+        metrics.requests.labels(route, status).inc()
+        if begun := [answer.first_token_s for answer in self._answers if answer.first_token_s]:
+            metrics.first_token_s.observe(min(begun))
+        if not self._unfinished:
+            metrics.latency_s.observe(max(answer.latency_s for answer in self._answers))
+            for answer in self._answers:
+                if (gaps := len(answer.tokens) - 1) > 0:
+                    metrics.token_gap_s.observe((answer.latency_s - answer.first_token_s) / gaps)

@@ -1,9 +1,10 @@
 """A request's body: read within limits, and checked against a schema."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from fastapi import Request
@@ -14,7 +15,15 @@ from .errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
 
-Schema = TypeVar("Schema", bound=msgspec.Struct)
+
+class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """An object in a body. A field is honoured or refused; none that matters is ignored."""
+
+    without_effect: ClassVar[frozenset[str]] = frozenset()
+    only_as: ClassVar[Mapping[str, object]] = {}  # fields that we lack, at the value that asks for nothing
+
+
+Schema = TypeVar("Schema", bound=Fields)
 
 
 async def read_body(request: Request) -> bytes:
@@ -26,11 +35,15 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse(body: bytes, schema: type[Schema]) -> Schema:
+    return _convert(_tidy(_parse_object(body), schema, ""), schema)
+
+
+def _parse_object(body: bytes) -> dict[str, Any]:
     too_deep = ApiError(400, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
     try:
         # The standard parser lets NaN through, so that the schema can name the field that holds it.
-        value = json.loads(body, parse_float=_number)
+        value = json.loads(body)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -44,12 +57,6 @@ def parse_object(body: bytes) -> dict[str, Any]:
     except UnicodeEncodeError:
         raise ApiError(400, "a string in the body holds a lone surrogate, which is not Unicode") from None
     return value
-
-
-def _number(text: str) -> float:
-    """JSON has one kind of number, and some clients write every count as `40.0`."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _is_too_deep(root: dict[str, Any]) -> bool:
@@ -66,20 +73,37 @@ def _is_too_deep(root: dict[str, Any]) -> bool:
     return True
 
 
-def without_defaults(fields: Any, defaults: Mapping[str, object], path: str = "") -> Any:
-    """Drops an object's nulls, and the fields that are supported only at the given default."""
-    if not isinstance(fields, dict):
-        return fields  # the schema says what it should have been
-    kept = {name: value for name, value in fields.items() if value is not None}
-    for name in kept.keys() & defaults.keys():
-        value, default = kept.pop(name), defaults[name]
-        if value != default or isinstance(value, bool) != isinstance(default, bool):
-            message = f"`{path}{name}` is not supported, except as {json.dumps(default)}"
-            raise ApiError(400, message, path + name)
+def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
+    """Drops nulls and what asks for nothing. Free-form objects, such as JSON schemas, stay as they are."""
+    if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+    if type(value) is list and not set(map(type, value)) <= {int, str}:
+        return [_tidy(each, schema, f"{path}[{index}]") for index, each in enumerate(value)]
+    if type(value) is not dict or schema is None:
+        return value
+    kept, nested = {}, _nested(schema)
+    for name, each in value.items():
+        if each is None or name in schema.without_effect:
+            continue
+        param = f"{path}.{name}" if path else name
+        if name not in schema.only_as:
+            kept[name] = _tidy(each, nested.get(name), param)
+        elif each != (idle := schema.only_as[name]) or isinstance(each, bool) != isinstance(idle, bool):
+            raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(idle)}", param)
     return kept
 
 
-def convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
+@functools.cache
+def _nested(schema: type[Fields]) -> dict[str, type[Fields]]:
+    return {
+        field.encode_name: kind.cls
+        for field in _fields([inspect.type_info(schema)])
+        for kind in _members(field.type)
+        if isinstance(kind, inspect.StructType) and issubclass(kind.cls, Fields)
+    }
+
+
+def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     try:
         return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
@@ -89,12 +113,14 @@ def convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
         param = f"{path}.{field[2]}" if path else field[2]
         if field[1] == "missing required":
             raise ApiError(400, f"`{param}` is required", param)
+        param = param[:200]
         raise ApiError(400, f"`{param}` is not supported{_alternatives(schema, path)}", param)
     if cause.startswith("Invalid enum value"):
         cause += _alternatives(schema, path)
     raise ApiError(400, f"`{path}` is invalid: {cause}", path)
 
 
+@functools.lru_cache(maxsize=256)
 def _alternatives(schema: type[msgspec.Struct], path: str) -> str:
     """The end of a sentence that lists the fields, or the values, that the schema takes at a path."""
     kinds = _members(inspect.type_info(schema))

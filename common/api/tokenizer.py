@@ -1,10 +1,14 @@
 """A model's tokenizer and chat template, loaded through transformers without torch."""
 
+import functools
+import inspect
 import json
 import os
+import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -18,6 +22,26 @@ _JSON_FILES = (
     "added_tokens.json",
     "config.json",
 )
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others as letters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class TokenLabel(NamedTuple):
+    """How logprobs name a token. One that holds part of a character is spelt as OpenAI spells it."""
+
+    text: str
+    data: bytes
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        try:
+            return cls(data.decode(), data)
+        except UnicodeDecodeError:
+            return cls("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data)
 
 
 def keep_torch_out() -> None:
@@ -37,8 +61,9 @@ class Tokenizer:
         self._fast = pretrained.backend_tokenizer
         self._fast.no_truncation()
         self._fast.no_padding()
-        added = self._fast.get_added_tokens_decoder()
-        self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._added = self._fast.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
+        self.token_label = functools.cache(self._token_label)
         self.longest_token_chars = max(map(len, self._fast.get_vocab()))
         # Added tokens are left out: some checkpoints add a padding token that has no embedding.
         self.vocab_size: int = self._fast.get_vocab_size(with_added_tokens=False)
@@ -51,21 +76,58 @@ class Tokenizer:
         return ids
 
     def decode(self, tokens: list[int]) -> str:
-        text: str = self._fast.decode(tokens, skip_special_tokens=True)
+        """With the text of special tokens."""
+        text: str = self._fast.decode(tokens, skip_special_tokens=False)
         return text
 
-    def has_text(self, token: int) -> bool:
-        """False for special tokens, and for the ids with which a model pads its vocabulary."""
-        return token not in self._special_ids and self._fast.id_to_token(token) is not None
+    def knows(self, token: int) -> bool:
+        """False for the ids with which a model pads its vocabulary."""
+        return self._fast.id_to_token(token) is not None
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        """The prompt that asks for the assistant's next turn, with its special tokens already in it."""
-        if not self._pretrained.chat_template:
-            raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
+    def _token_label(self, token: int) -> TokenLabel:
+        if token in self._added:
+            return TokenLabel.of(self._added[token].content.encode())
+        piece = self._fast.id_to_token(token)
+        if piece is None:
+            return TokenLabel(f"token_id:{token}", b"")
+        alone = self.decode([token])
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece) if alone != piece else None:
+            return TokenLabel.of(bytes.fromhex(byte[1]))
+        if "\ufffd" in alone and _BYTE_OF_LETTER.keys() >= set(piece):
+            return TokenLabel.of(bytes(map(_BYTE_OF_LETTER.__getitem__, piece)))
+        # Some tokenizers drop the space at the start of a text, so the token is read after another.
+        return TokenLabel.of(self.decode([token, token])[len(alone) :].encode())
+
+    @functools.cached_property
+    def reserved_variables(self) -> frozenset[str]:
+        """Names that would steer transformers instead of reaching the template."""
+        steering = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
+        return frozenset(steering - {"documents"}) | {"self", "messages", "conversations"}
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        template: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt that asks for the assistant's next words, with its special tokens already in it."""
+        if not (template or self._pretrained.chat_template):
+            advice = "use /v1/completions, or start the workers with --chat-template"
+            raise ApiError(400, f"this model has no chat template; {advice}", "messages")
         try:
-            return str(
-                self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = self._pretrained.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=not continue_final_message,
+                continue_final_message=continue_final_message,
+                **variables or {},
             )
+            return str(text)
         except TemplateSyntaxError as error:
             cause = f"this model's chat template is broken at its line {error.lineno}: {error.message}"
             raise ApiError(400, f"{cause}; repair it, or use /v1/completions", "messages") from None

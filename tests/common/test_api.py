@@ -11,7 +11,7 @@ from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
 from support.tiny_models import EOS, VOCAB_SIZE
 from twostroke.common.api.json_body import MAX_BODY_BYTES, MAX_NESTING
-from twostroke.common.api.schemas import MAX_STOP_CHARS, MAX_STOP_STRINGS
+from twostroke.common.api.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from twostroke.common.messages import Failure, Sampling
 
 CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -123,7 +123,7 @@ def test_the_openai_client_works(server, engine, encode):
         chunks = client.completions.create(model="tiny", prompt=[1, 2], stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == "Héllo"
         with pytest.raises(openai.BadRequestError) as refusal:
-            client.chat.completions.create(model="tiny", messages=HELLO, n=2, stream=True)
+            client.chat.completions.create(model="tiny", messages=HELLO, n=0, stream=True)
         assert refusal.value.param == "n"
 
 
@@ -215,19 +215,13 @@ def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine
         (CHAT, {"max_tokens": "3"}, "got `str`", "max_tokens"),
         (CHAT, {"max_tokens": 10**30}, f"context length of {CONTEXT_LENGTH}", "max_tokens"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ", "max_tokens"),
-        (CHAT, {"n": 2}, "not supported", "n"),
-        (CHAT, {"tools": [{"type": "function"}]}, "not supported", "tools"),
-        (CHAT, {"tool_choice": "required"}, "not supported", "tool_choice"),
-        (CHAT, {"tool_choice": "auto", "tools": [{"type": "function"}]}, "not supported", "tools"),
         (CHAT, {"max_tokens": 2.5}, "got `float`", "max_tokens"),
         (CHAT, {"seed": 1e18}, "got `float`", "seed"),
         (CHAT, {"max_new_tokens": 2}, "max_completion_tokens, max_tokens", "max_new_tokens"),
         (CHAT, {"messages": [{"role": "ai", "content": ""}]}, "assistant, developer", "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "text": ""}]}, "content, name, role", "messages[0].text"),
+        (CHAT, {"messages": [{"role": "user", "text": ""}]}, "content, name, reasoning_content", "messages[0].text"),
         (GENERATE, {"temperature": 0}, "sampling_params", "temperature"),
         (GENERATE, {"sampling_params": {"seed": 1}}, "sampling_seed", "sampling_params.seed"),
-        (GENERATE, {"text": ["a"]}, "list of prompts", "text"),
-        (CHAT, {"logprobs": True}, "not supported", "logprobs"),
         (CHAT, {"novel": 1}, "not supported", "novel"),
         (CHAT, {"stream_options": {"novel": 1}}, "not supported", "stream_options.novel"),
         (CHAT, {"stop": ""}, "length >= 1", "stop"),
@@ -250,22 +244,15 @@ def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine
         (COMPLETIONS, {"prompt": []}, "empty", "prompt"),
         (COMPLETIONS, {"prompt": "a\ud800"}, "surrogate", None),
         (COMPLETIONS, {"\ud800": 1}, "surrogate", None),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "list of prompts", "prompt"),
-        (COMPLETIONS, {"prompt": [[1], [2]]}, "list of prompts", "prompt"),
         (COMPLETIONS, {"prompt": [1, VOCAB_SIZE]}, f"token id {VOCAB_SIZE}", "prompt"),
         (COMPLETIONS, {"prompt": [1, -1]}, "token id -1", "prompt"),
         (COMPLETIONS, {"prompt": [1] * CONTEXT_LENGTH}, "too long", "prompt"),
         (COMPLETIONS, {"prompt": "a" * 100_000}, "100000 characters", "prompt"),
         (COMPLETIONS, {"max_tokens": CONTEXT_LENGTH - 1}, f"at most {CONTEXT_LENGTH - 2}", "max_tokens"),
-        (COMPLETIONS, {"logprobs": 0}, "not supported", "logprobs"),
         (COMPLETIONS, {"bootstrap_host": "127.0.0.1"}, "not supported", "bootstrap_host"),
         (GENERATE, {"bootstrap_room": 1}, "not supported", "bootstrap_room"),
         (GENERATE, {"input_ids": [1]}, "exactly one", "text"),
         (GENERATE, {"text": None}, "exactly one", "text"),
-        (GENERATE, {"return_logprob": True}, "not supported", "return_logprob"),
-        (GENERATE, {"sampling_params": [{}]}, "Expected `object`", "sampling_params"),
-        (GENERATE, {"sampling_params": {"n": 2}}, "not supported", "sampling_params.n"),
-        (GENERATE, {"sampling_params": {"regex": "a"}}, "not supported", "sampling_params.regex"),
     ],
 )
 def test_refusals(server, engine, route, fields, cause, param, stream):

@@ -16,7 +16,7 @@ from support.fake_servers import cached_tokenizer
 from support.tiny_models import VOCAB_SIZE
 from twostroke.common.api.detokenizer import Detokenizer
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.stop_strings import StopStrings
+from twostroke.common.api.stop_strings import Stops, StopStrings
 from twostroke.common.api.tokenizer import Tokenizer, load_tokenizer
 from twostroke.common.errors import SetupError
 
@@ -37,7 +37,7 @@ def sentencepiece_like(chat_template=None):
 
 
 def pieces_of(tokenizer, last_prompt_token, tokens):
-    detokenizer = Detokenizer(tokenizer, last_prompt_token)
+    detokenizer = Detokenizer(tokenizer, [last_prompt_token], tokenizer.special_ids)
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 
@@ -49,7 +49,8 @@ def test_pieces_join_to_the_decoded_text_for_any_tokens(tiny_tokenizer, data):
     broken_characters = st.lists(st.sampled_from(tokenizer.encode("é日😀")), max_size=20)
     runs = st.lists(st.lists(any_token) | broken_characters | st.text().map(tokenizer.encode), max_size=4)
     tokens = [token for run in data.draw(runs) for token in run]
-    assert "".join(pieces_of(tokenizer, data.draw(any_token), tokens)) == tokenizer.decode(tokens)
+    shown = [token for token in tokens if token not in tokenizer.special_ids]
+    assert "".join(pieces_of(tokenizer, data.draw(any_token), tokens)) == tokenizer.decode(shown)
 
 
 def test_invalid_bytes_do_not_stall_a_stream(tiny_tokenizer):
@@ -75,7 +76,7 @@ def test_a_real_tokenizer_agrees_with_transformers():
 
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_no_part_of_a_stop_string_is_shown(pieces, stops):
-    finder, seen, shown = StopStrings(stops), "", ""
+    finder, seen, shown = StopStrings(Stops(stops)), "", ""
     for piece in pieces:
         text, stop = finder.add(piece)
         seen, shown = seen + piece, shown + text

@@ -1,5 +1,6 @@
 """A stand-in for an engine that speaks the token socket's protocol and computes nothing."""
 
+import collections
 import itertools
 import queue
 import threading
@@ -14,6 +15,7 @@ from twostroke.common.messages import (
     Events,
     Export,
     Failure,
+    Logprobs,
     Ping,
     Status,
     Submit,
@@ -28,6 +30,7 @@ from twostroke.common.trust import NO_KEY
 from .tiny_models import EOS, VOCAB_SIZE
 
 CONTEXT_LENGTH = 256
+HIDDEN_STATE = [3.0, 4.0, 12.0]
 
 
 def worker_info(role, **fields):
@@ -55,8 +58,16 @@ def worker_info(role, **fields):
     return WorkerInfo(**defaults | fields)
 
 
+def logprobs_of(token, scoring):
+    """A token's logprob is minus its id, and the best tokens are those from 64 on."""
+    top = list(range(64, 64 + scoring.top))
+    return Logprobs(-token, top, [-each for each in top], [-each for each in scoring.token_ids])
+
+
 class FakeEngine:
     """Answers each request by cycling through `script`, or, while that is None, only as the test says.
+
+    Sample k starts k tokens into the script.
 
     It keeps a request in `live` until that finishes or is cancelled, even if its client has gone.
     """
@@ -74,21 +85,20 @@ class FakeEngine:
         self.frozen = False  # reads nothing, as a stopped process would
         self.submits = []
         self.cancels = []
+        self.sample_cancels = []  # request id and sample
         self.live = {}  # request id: its client
-        self._positions = {}
+        self._positions = collections.defaultdict(itertools.count)
+        self._open_samples = {}
         self._outbox = queue.SimpleQueue()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def emit(self, submit, *tokens, finish=None):
+    def emit(self, submit, *tokens, finish=None, sample=0):
         """Sends tokens in one message. `finish` goes on the last."""
-        finishes = [None] * (len(tokens) - 1) + [finish]
-        positions = self._positions[submit.request_id]
-        self._post(
-            TokenEvent(submit.request_id, 0, next(positions), token, reason, self.cached_tokens)
-            for token, reason in zip(tokens, finishes, strict=True)
-        )
+        events = [self._event(submit, sample, token) for token in tokens]
+        events[-1].finish = finish
+        self._post(events)
 
     def fail(self, submit, status, message):
         self._post([TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message))])
@@ -97,11 +107,29 @@ class FakeEngine:
         self._closing.set()
         self._thread.join()
 
+    def _event(self, submit, sample, token):
+        position = next(self._positions[submit.request_id, sample])
+        event = TokenEvent(submit.request_id, 0, position, token, None, self.cached_tokens, sample=sample)
+        if scoring := submit.sampling.scoring:
+            event.logprobs = logprobs_of(token, scoring)
+            if scoring.prompt_from and position == sample == 0:
+                event.prompt_logprobs = [logprobs_of(each, scoring) for each in submit.prompt[scoring.prompt_from :]]
+        return event
+
+    def _close_sample(self, request_id, sample):
+        samples = self._open_samples.get(request_id, set())
+        samples.discard(sample)
+        if not samples:
+            self.live.pop(request_id, None)
+
     def _post(self, events):
-        events = list(events)
-        request_id = events[-1].request_id
-        ends = events[-1].finish or events[-1].failure
-        if client := self.live.pop(request_id, None) if ends else self.live.get(request_id):
+        last = events[-1]
+        client = self.live.get(last.request_id)
+        if last.failure or last.embedding:
+            self.live.pop(last.request_id, None)
+        elif last.finish:
+            self._close_sample(last.request_id, last.sample)
+        if client:
             self._outbox.put((client, Events(events)))
 
     def _run(self):
@@ -121,12 +149,15 @@ class FakeEngine:
             case Ping(serial):
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 self._outbox.put((client, status))
-            case Cancel(request_id):
+            case Cancel(request_id, None):
                 self.live.pop(request_id, None)
                 self.cancels.append(request_id)
+            case Cancel(request_id, sample):
+                self._close_sample(request_id, sample)
+                self.sample_cancels.append((request_id, sample))
             case Submit(request_id):
                 self.live[request_id] = client
-                self._positions[request_id] = itertools.count()
+                self._open_samples[request_id] = set(range(message.sampling.samples))
                 self.submits.append(message)
                 if self.failure:
                     self.fail(message, self.failure.status, self.failure.message)
@@ -134,11 +165,14 @@ class FakeEngine:
                     self._answer(message)
 
     def _answer(self, submit):
+        if submit.embed:
+            self._post([TokenEvent(submit.request_id, 0, 0, None, embedding=HIDDEN_STATE)])
+            return
         limit = 1 if isinstance(submit.handoff, Export) else submit.sampling.max_new_tokens
-        for count, token in enumerate(itertools.cycle(self.script), 1):
-            finish = (
-                "stop" if token in submit.sampling.stop_token_ids else "length" if count == limit else None
-            )
-            self.emit(submit, token, finish=finish)
-            if finish:
-                return
+        for sample in range(submit.sampling.samples):
+            for count, token in enumerate(itertools.islice(itertools.cycle(self.script), sample, None), 1):
+                is_stop = token in submit.sampling.stop_token_ids
+                finish = "stop" if is_stop else "length" if count == limit else None
+                self.emit(submit, token, finish=finish, sample=sample)
+                if finish:
+                    break

@@ -1,0 +1,71 @@
+"""Writes a reply no faster than its client reads, and gives up on a client that has stopped reading."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from starlette.types import Receive, Send
+
+MAX_WRITE_BYTES = 64 * 2**10
+STALL_S = 60.0
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Delivery:
+    """Its block ends in a `TimeoutError` once a write has waited for `STALL_S`."""
+
+    def __init__(self, receive: Receive, send: Send, on_leaving: Callable[[], None]) -> None:
+        self.client_left = False
+        self._receive = receive
+        self._send = send
+        self._on_leaving = on_leaving
+        self._sending_since: float | None = None
+        self._deadline = asyncio.timeout(None)
+
+    async def __aenter__(self) -> "Delivery":
+        await self._deadline.__aenter__()
+        self._watcher = asyncio.create_task(self._watch_client())
+        self._check_progress()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._watcher.cancel()
+        self._next_check.cancel()
+        await self._deadline.__aexit__(*error)  # type: ignore[arg-type]
+
+    async def start_stream(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def write(self, data: bytes, *, more: bool = True) -> None:
+        """In slices, because the server buffers whatever one send gives it."""
+        start = 0
+        while True:
+            part = data[start : (start := start + MAX_WRITE_BYTES)]
+            is_last = start >= len(data)
+            self._sending_since = time.monotonic()
+            await self._send({"type": "http.response.body", "body": part, "more_body": more or not is_last})
+            self._sending_since = None
+            if is_last or self.client_left:
+                return
+
+    async def whole(self, status: int, body: bytes) -> None:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self.write(body, more=False)
+
+    async def _watch_client(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.client_left = True
+        self._on_leaving()
+
+    def _check_progress(self) -> None:
+        if self._sending_since is not None and time.monotonic() - self._sending_since > STALL_S:
+            self._deadline.reschedule(0)
+        else:
+            self._next_check = asyncio.get_running_loop().call_later(STALL_S / 4, self._check_progress)

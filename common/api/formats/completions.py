@@ -1,0 +1,109 @@
+"""`/v1/completions`."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from msgspec import Meta
+
+from ...messages import MAX_TOP_LOGPROBS, Logprobs, Role, Scoring
+from ..answer import Answer, Finish
+from ..backend import ServedModel
+from ..detokenizer import Detokenizer
+from ..errors import ApiError
+from ..events import HOLE
+from ..prompt import Input, Inputs, Prompt, as_batch, batch_tokens
+from ..tokenizer import Tokenizer
+from .openai import Choice, OpenAiBody, OpenAiJob
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(OpenAiBody, kw_only=True):
+    prompt: Inputs
+    echo: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False
+    best_of: int | None = None
+
+    only_as: ClassVar[Mapping[str, object]] = {**OpenAiBody.only_as, "suffix": ""}
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]
+
+
+class CompletionJob(OpenAiJob):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: ServedModel, role: Role | None) -> None:
+        super().__init__(body, model, role)
+        if body.best_of not in (None, 1, body.n):
+            raise ApiError(400, "`best_of` is not supported, except as 1 or `n`", "best_of")
+        inputs, is_batch = as_batch(body.prompt, "prompt")
+        self._add_prompts(
+            batch_tokens(model, inputs, is_batch, "prompt"),
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            scoring=None if body.logprobs is False else Scoring(top=int(body.logprobs)),
+            shown_from=0 if body.echo else None,
+        )
+        self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
+
+    def _choice(self, answer: Answer) -> Choice:
+        return _CompletionChoice(answer, self.model.tokenizer, self._echoes[answer.index // self._body.n])
+
+
+def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
+    if prompt.shown_from is None:
+        return _Echo("", [])
+    # Special tokens that the client spelt out are part of its text, unlike those that the tokenizer added.
+    hidden = prompt.hidden_tokens
+    if isinstance(given, str):
+        special = model.tokenizer.special_ids.intersection(prompt.tokens)
+        hidden = frozenset(token for token in special if model.tokenizer.token_label(token).text not in given)
+    detokenizer = Detokenizer(model.tokenizer, [], hidden)
+    pieces = [detokenizer.add(token) for token in prompt.tokens]
+    may_be_cut = model.options.allow_auto_truncate and len(prompt.tokens) == model.context_length - 1
+    text = given if isinstance(given, str) and not may_be_cut else "".join(pieces) + detokenizer.flush()
+    return _Echo(text, list(itertools.accumulate(map(len, pieces[:-1]), initial=0)))
+
+
+class _CompletionChoice(Choice):
+    def __init__(self, answer: Answer, tokenizer: Tokenizer, echo: _Echo) -> None:
+        super().__init__(answer)
+        self._label = tokenizer.token_label
+        self._echo = echo
+        if answer.prompt.submit.sampling.scoring is None:
+            self.plain_piece = {"text": HOLE}
+
+    def whole(self, finish: Finish) -> dict[str, Any]:
+        return self.piece(0, len(self._answer.tokens), finish)
+
+    def piece(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        text = ("" if start else self._echo.text) + "".join(self._answer.pieces[start:end])
+        return {"text": text} if self.plain_piece else {"text": text, "logprobs": self._logprobs(start, end)}
+
+    def _logprobs(self, start: int, end: int) -> dict[str, Any]:
+        answer, echo = self._answer, self._echo
+        tokens = answer.tokens[start:end]
+        scores: list[Logprobs | None] = list(answer.logprobs[start:end])
+        offsets = [len(echo.text) + offset for offset in answer.offsets[start:end]]
+        if echo.offsets and not start:
+            tokens = answer.prompt.tokens + tokens
+            known = answer.reading.logprobs or []  # none for a lone token, or after an early abort
+            scores = [*[None] * (len(echo.offsets) - len(known)), *known, *scores]
+            offsets = echo.offsets + offsets
+        return {
+            "tokens": [self._label(token).text for token in tokens],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [score and self._top(score) for score in scores],
+            "text_offset": offsets,
+        }
+
+    def _top(self, score: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in zip(score.top_tokens, score.top, strict=True):
+            text = self._label(token).text
+            top[f"token_id:{token}" if text in top else text] = logprob  # two tokens may read alike
+        return top

@@ -1,0 +1,151 @@
+"""SGLang's `/generate`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from msgspec import Meta
+
+from ...api_options import SamplingDefaults
+from ...messages import MAX_TOP_LOGPROBS, Role, Scoring
+from ..answer import Answer
+from ..backend import ServedModel
+from ..errors import ApiError
+from ..events import to_json
+from ..handoff import Hosts, Ports, Rooms, handoffs
+from ..job import Job, Writer
+from ..json_body import Fields
+from ..prompt import Rid, as_batch, batch_tokens, check_vocabulary
+from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
+from ..stop_patterns import SearchBudget
+from .generate_output import Output, OutputStyle
+
+_DEFAULT_MAX_TOKENS = 128
+
+_Start = Annotated[int, Meta(ge=-1)]
+_Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+T = TypeVar("T")
+
+
+class SamplingParams(SamplingFields, kw_only=True):
+    max_new_tokens: Natural | None = None
+    min_new_tokens: Natural = 0
+    stream_interval: Annotated[int, Meta(ge=1)] | None = None
+
+
+class GenerateBody(Fields, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    stream: bool = False
+    rid: Rid | list[Rid] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Start | list[_Start] = -1
+    top_logprobs_num: _Top | list[_Top] = 0
+    token_ids_logprob: list[int | list[int] | None] | None = None
+    return_text_in_logprobs: bool = False
+    bootstrap_host: Hosts = None
+    bootstrap_port: Ports = None
+    bootstrap_room: Rooms = None
+
+    without_effect: ClassVar[frozenset[str]] = frozenset(
+        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id"}
+    )
+    only_as: ClassVar[Mapping[str, object]] = {
+        "priority": 0,
+        "background": False,
+        "return_bytes": False,
+        "return_entropy": False,
+        "return_hidden_states": False,
+        "return_routed_experts": False,
+    }
+
+
+class GenerateJob(Job):
+    def __init__(self, body: GenerateBody, model: ServedModel, role: Role | None) -> None:
+        super().__init__(body, model, role)
+        if (body.text is None) == (body.input_ids is None):
+            raise ApiError(400, "give exactly one of `text` and `input_ids`", "text")
+        param = "text" if body.input_ids is None else "input_ids"
+        inputs, is_batch = as_batch(getattr(body, param), param)
+        count = len(inputs)
+        self.stream = body.stream
+        if isinstance(body.rid, str):
+            self.id = body.rid
+        rids = body.rid if isinstance(body.rid, list) else self.id
+        if is_batch and isinstance(rids, str):
+            rids = [f"{rids}_{index}" for index in range(count)]
+        params = _for_each(body.sampling_params or SamplingParams(), count, "sampling_params")
+        choices = sum(each.n for each in params)
+        sides = handoffs(body, role, model.options.default_bootstrap_port, count, choices)
+        scorings, budget = _scorings(body, model, count), SearchBudget()
+        starts = _for_each(body.logprob_start_len, count, "logprob_start_len")
+        rids = _for_each(rids, count, "rid")
+        for index, tokens in enumerate(batch_tokens(model, inputs, is_batch, param)):
+            fields, scoring = params[index], scorings[index]
+            path = (
+                f"sampling_params[{index}]." if isinstance(body.sampling_params, list) else "sampling_params."
+            )
+            recipe = Recipe(
+                fields=fields,
+                path=path,
+                defaults=SamplingDefaults(),
+                max_tokens=Named(f"{path}max_new_tokens", fields.max_new_tokens),
+                default_max_tokens=_DEFAULT_MAX_TOKENS,
+                min_tokens=Named(f"{path}min_new_tokens", fields.min_new_tokens),
+                seed=Named(f"{path}sampling_seed", fields.sampling_seed),
+                budget=budget,
+                scoring=scoring,
+                shown_from=_shown_from(starts[index], len(tokens)) if scoring else None,
+                stream_interval=fields.stream_interval,
+            )
+            self._add(make_prompt(model, recipe, rids[index], tokens, sides[index]))
+        self._style = OutputStyle(
+            model.tokenizer,
+            is_list=is_batch or choices > 1,
+            is_incremental=body.stream and model.options.incremental_streaming_output,
+            has_token_text=body.return_text_in_logprobs,
+        )
+
+    def whole(self, answers: Sequence[Answer]) -> bytes:
+        outputs = [Output(answer, self._style).whole() for answer in answers]
+        return to_json(outputs if self._style.is_list else outputs[0])
+
+    def writer(self, answer: Answer) -> Writer:
+        return Output(answer, self._style).events
+
+
+def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
+    if not isinstance(given, list):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
+    return given
+
+
+def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:
+    param = "token_ids_logprob"
+    given: list[Any] = body.token_ids_logprob or []
+    kinds = set(map(type, given))
+    if int in kinds and len(kinds) > 1:
+        raise ApiError(400, f"`{param}` must be a list of token ids, or one such list for each prompt", param)
+    lists = [each or [] for each in _for_each([given] * prompts if kinds <= {int} else given, prompts, param)]
+    for token_ids in lists:
+        if len(token_ids) > MAX_TOP_LOGPROBS:
+            raise ApiError(
+                400, f"`{param}` has {len(token_ids)} ids, and the limit is {MAX_TOP_LOGPROBS}", param
+            )
+        check_vocabulary(model, token_ids, param)
+    wanted = _for_each(body.return_logprob, prompts, "return_logprob")
+    tops = _for_each(body.top_logprobs_num, prompts, "top_logprobs_num")
+    return [
+        Scoring(top, tuple(token_ids)) if is_wanted else None
+        for is_wanted, top, token_ids in zip(wanted, tops, lists, strict=True)
+    ]
+
+
+def _shown_from(start: int, prompt_size: int) -> int | None:
+    if start > prompt_size:
+        message = f"`logprob_start_len` of {start} is beyond the prompt's {prompt_size} tokens"
+        raise ApiError(400, message, "logprob_start_len")
+    return start if 0 <= start < prompt_size else None

@@ -1,0 +1,55 @@
+"""A request, checked and tokenised: the prompts to submit, and how to write their answers."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..messages import Role
+from .answer import Answer, Finish
+from .backend import ServedModel
+from .errors import ApiError
+from .prompt import Prompt
+
+MAX_CHOICES = 4096
+MAX_LOGPROB_VALUES = 2**23
+MAX_GRAMMAR_CHARS_IN_ALL = 2**25
+
+# Gives the events for an answer's tokens from `start` up to `end`. The ranges follow one another.
+Writer = Callable[[int, int, Finish | None], bytes]
+
+
+class Job(ABC):
+    """Building one may take long, and may happen on any thread."""
+
+    def __init__(self, body: Any, model: ServedModel, role: Role | None) -> None:
+        self.model = model
+        self.id = secrets.token_hex(16)  # what the client knows it by
+        self.stream = False
+        self.prompts: list[Prompt] = []
+        self._choices = self._logprob_values = self._grammar_chars = 0
+
+    @abstractmethod
+    def whole(self, answers: Sequence[Answer]) -> bytes:
+        """The body of a reply that is not streamed."""
+
+    def writer(self, answer: Answer) -> Writer:
+        raise NotImplementedError("this route does not stream")
+
+    def closing(self, answers: Sequence[Answer]) -> bytes:
+        """The events that follow those of the last answer."""
+        return b""
+
+    def _add(self, prompt: Prompt) -> None:
+        """Keeps what one request can make the server hold within limits."""
+        self._choices += prompt.samples
+        self._logprob_values += prompt.logprob_values
+        self._grammar_chars += len(prompt.submit.sampling.grammar or "")
+        for size, limit, what in (
+            (self._choices, MAX_CHOICES, "answers (prompts times `n`)"),
+            (self._logprob_values, MAX_LOGPROB_VALUES, "logprobs and echoed tokens"),
+            (self._grammar_chars, MAX_GRAMMAR_CHARS_IN_ALL, "characters of grammar over its prompts"),
+        ):
+            if size > limit:
+                raise ApiError(400, f"the request asks for {size} or more {what}, and the limit is {limit}")
+        self.prompts.append(prompt)

@@ -1,0 +1,102 @@
+"""The routes that put the model or its tokenizer to work, and the one that stops them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.requests import ClientDisconnect
+
+from ..metrics import ApiMetrics
+from .backend import Backend, ServedModel
+from .errors import ApiError, client_left
+from .events import to_json
+from .exchange import Exchange
+from .formats.chat import ChatBody, ChatJob
+from .formats.completions import CompletionBody, CompletionJob
+from .formats.embeddings import EmbeddingBody, EmbeddingJob
+from .formats.generate import GenerateBody, GenerateJob
+from .formats.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from .job import Job
+from .json_body import Fields, Schema, parse, read_body
+from .openapi import takes
+
+_MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it
+_CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+_COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
+_GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
+
+T = TypeVar("T")
+
+
+class AbortBody(Fields):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> None:
+    running: set[Exchange] = set()
+
+    def add_job_route(
+        method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
+    ) -> None:
+        async def answer(request: Request) -> Response:
+            arrived_at = time.monotonic()
+            try:
+                model = backend.model()
+                job = await _work_on(request, schema, lambda body: kind(body, model, backend.role))
+            except ApiError as error:
+                metrics.requests.labels(path, error.status).inc()
+                raise
+            return Exchange(backend, metrics, running, job, arrived_at)
+
+        extra = takes(schema, example, streams="stream" in schema.__struct_fields__)
+        app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)
+
+    def add_text_route(
+        path: str,
+        schema: type[Schema],
+        work: Callable[[Schema, ServedModel], Any],
+        summary: str,
+        example: object,
+    ) -> None:
+        async def answer(request: Request) -> Response:
+            model = backend.model()
+            reply = await _work_on(request, schema, lambda body: to_json(work(body, model)))
+            return Response(reply, media_type="application/json")
+
+        app.add_api_route(
+            path, answer, methods=["POST"], summary=summary, openapi_extra=takes(schema, example)
+        )
+
+    add_job_route("POST", "/v1/chat/completions", ChatBody, ChatJob, "Answer a chat", _CHAT)
+    add_job_route("POST", "/v1/completions", CompletionBody, CompletionJob, "Continue prompts", _COMPLETION)
+    for method in ("POST", "PUT"):
+        add_job_route(method, "/generate", GenerateBody, GenerateJob, "Generate, as SGLang does", _GENERATE)
+    add_job_route("POST", "/v1/embeddings", EmbeddingBody, EmbeddingJob, "Embed texts", {"input": "A river"})
+    for prefix in ("", "/v1"):
+        add_text_route(
+            f"{prefix}/tokenize", TokenizeBody, tokenize, "Text to token ids", {"prompt": "A river"}
+        )
+        add_text_route(
+            f"{prefix}/detokenize", DetokenizeBody, detokenize, "Ids to text", {"tokens": [64, 65]}
+        )
+
+    @app.post("/abort_request", summary="End requests early", openapi_extra=takes(AbortBody, {"rid": "mine"}))
+    async def abort(request: Request) -> Response:
+        body = await _work_on(request, AbortBody, lambda body: body)
+        for exchange in running:
+            exchange.abort(None if body.abort_all else body.rid)
+        return Response()
+
+
+async def _work_on(request: Request, schema: type[Schema], work: Callable[[Schema], T]) -> T:
+    """Keeps slow work off the event loop, where it would pause every stream."""
+    try:
+        raw = await read_body(request)
+    except ClientDisconnect:
+        raise client_left() from None
+    if len(raw) > _MAX_INLINE_BYTES:
+        return await asyncio.to_thread(lambda: work(parse(raw, schema)))
+    return work(parse(raw, schema))

@@ -1,0 +1,193 @@
+"""The sampling fields that all generation routes share, and what they make of a prompt."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, NamedTuple
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from ..api_options import SamplingDefaults
+from ..messages import (
+    MAX_LOGIT_BIASES,
+    MAX_PROMPT_LOGPROBS,
+    MAX_SAMPLES,
+    Export,
+    Import,
+    Sampling,
+    Scoring,
+    Submit,
+)
+from .backend import ServedModel
+from .errors import ApiError
+from .job import MAX_LOGPROB_VALUES
+from .json_body import Fields
+from .prompt import Prompt, check_vocabulary
+from .stop_patterns import MAX_STOP_PATTERNS, SearchBudget, StopPatterns
+from .stop_strings import NO_STOPS, Stops
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 256
+MAX_STOP_TOKENS = 1024
+
+Natural = Annotated[int, Meta(ge=0)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+
+class SamplingFields(Fields, kw_only=True):
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[dict[str, _Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    sampling_seed: int | None = None
+    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_STRINGS)] = ()
+    stop_regex: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_PATTERNS)] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+
+    # transformers' fast tokenizers, which are the only ones we load, take no notice of it either.
+    without_effect: ClassVar[frozenset[str]] = frozenset({"spaces_between_special_tokens"})
+
+
+class Named(NamedTuple):
+    """A number, with the field that the client gave it in."""
+
+    param: str
+    value: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All but the prompt. It stands for the fields whose names and defaults differ between routes."""
+
+    fields: SamplingFields
+    path: str = ""  # to `fields`, for errors
+    defaults: SamplingDefaults
+    max_tokens: Named
+    default_max_tokens: int
+    min_tokens: Named
+    seed: Named
+    budget: SearchBudget
+    grammar: str | None = None
+    scoring: Scoring | None = None
+    shown_from: int | None = None
+    kept_tokens: frozenset[int] = frozenset()  # special, but needed in the text
+    stream_interval: int | None = None
+
+
+def make_prompt(
+    model: ServedModel, recipe: Recipe, rid: str, tokens: list[int], handoff: Export | Import | None
+) -> Prompt:
+    fields = recipe.fields
+    scoring = _scoring(recipe, len(tokens))
+    limit = _limit(model, recipe, len(tokens))
+    stops = Stops(
+        _as_tuple(fields.stop),
+        StopPatterns.of(_as_tuple(fields.stop_regex), recipe.budget, f"{recipe.path}stop_regex"),
+        keep=fields.no_stop_trim,
+    )
+    hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
+    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
+    return Prompt(
+        rid=rid,
+        submit=Submit(secrets.token_hex(16), tokens, _sampling(model, recipe, limit, scoring), handoff),
+        limit=min(limit, 1) if exports else limit,
+        stops=NO_STOPS if exports else stops,
+        hidden_tokens=hidden - recipe.kept_tokens if recipe.kept_tokens else hidden,
+        stream_interval=recipe.stream_interval or model.options.stream_interval,
+        shown_from=None if exports else recipe.shown_from,
+    )
+
+
+def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (one_or_more,) if isinstance(one_or_more, str) else one_or_more
+
+
+def _width(scoring: Scoring) -> int:
+    return 1 + scoring.top + len(scoring.token_ids)
+
+
+def _scoring(recipe: Recipe, prompt_size: int) -> Scoring | None:
+    """The first token that is shown has no logprob."""
+    if recipe.scoring is None or recipe.shown_from is None or recipe.shown_from + 1 >= prompt_size:
+        return recipe.scoring
+    scored = prompt_size - recipe.shown_from - 1
+    if scored * _width(recipe.scoring) > MAX_PROMPT_LOGPROBS:
+        raise ApiError(
+            400,
+            f"{_width(recipe.scoring)} logprobs for each of {scored} prompt tokens exceed the limit of "
+            f"{MAX_PROMPT_LOGPROBS} for a prompt",
+        )
+    return replace(recipe.scoring, prompt_from=recipe.shown_from + 1)
+
+
+def _limit(model: ServedModel, recipe: Recipe, prompt_size: int) -> int:
+    room, (param, asked) = model.context_length - prompt_size, recipe.max_tokens
+    least = recipe.min_tokens.value or 0
+    if asked is None:
+        limit = min(recipe.default_max_tokens, room)
+        if recipe.scoring:
+            limit = min(limit, MAX_LOGPROB_VALUES // (recipe.fields.n * _width(recipe.scoring)))
+    elif asked > room and not model.options.allow_auto_truncate:
+        raise ApiError(
+            400,
+            f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "
+            f"{model.context_length} tokens; ask for at most {room}",
+            param,
+        )
+    else:
+        limit = min(asked, room)
+    if least > (most := limit if asked is None else asked):
+        name = recipe.min_tokens.param
+        raise ApiError(400, f"`{name}` of {least} is more than the token limit of {most}", name)
+    return limit
+
+
+def _sampling(model: ServedModel, recipe: Recipe, limit: int, scoring: Scoring | None) -> Sampling:
+    fields, defaults = recipe.fields, recipe.defaults
+    check_vocabulary(model, fields.stop_token_ids, f"{recipe.path}stop_token_ids")
+    stop_token_ids = frozenset(fields.stop_token_ids)
+    top_k = defaults.top_k if fields.top_k is None else fields.top_k
+    return Sampling(
+        max_new_tokens=max(limit, 1),
+        temperature=defaults.temperature if fields.temperature is None else fields.temperature,
+        top_k=top_k if 0 < top_k < model.vocab_size else 0,
+        top_p=fields.top_p or defaults.top_p,
+        min_p=defaults.min_p if fields.min_p is None else fields.min_p,
+        seed=_seed(recipe.seed),
+        stop_token_ids=stop_token_ids if fields.ignore_eos else stop_token_ids | model.eos_token_ids,
+        samples=fields.n,
+        min_new_tokens=min(recipe.min_tokens.value or 0, limit),
+        presence_penalty=fields.presence_penalty,
+        frequency_penalty=fields.frequency_penalty,
+        repetition_penalty=fields.repetition_penalty or defaults.repetition_penalty,
+        logit_bias=_biases(model, fields.logit_bias, f"{recipe.path}logit_bias") if fields.logit_bias else (),
+        grammar=recipe.grammar,
+        scoring=scoring,
+    )
+
+
+def _seed(seed: Named) -> int:
+    if seed.value is None:
+        return secrets.randbits(63)
+    if not -(2**63) <= seed.value < 2**64:
+        raise ApiError(400, f"`{seed.param}` must fit in 64 bits", seed.param)
+    return seed.value % 2**63
+
+
+def _biases(model: ServedModel, given: dict[str, float], param: str) -> tuple[tuple[int, float], ...]:
+    for key in given:
+        if not (key.isascii() and key.isdigit() and len(key) <= 10):
+            raise ApiError(400, f"`{param}` has the key {key[:40]!r}, which is not a token id", param)
+    biases = {int(key): bias for key, bias in given.items()}
+    check_vocabulary(model, list(biases), param)
+    return tuple(biases.items())
