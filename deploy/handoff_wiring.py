@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ..common import sockets
 from ..common.address import ANY_PORT, Address, PortRange, bare_host, is_loopback, is_wildcard, listen
+from ..common.api_options import DEFAULT_BOOTSTRAP_PORT
 from ..common.errors import SetupError
 from ..common.messages import Export, Import, WorkerInfo
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
-from ..common.api_options import DEFAULT_BOOTSTRAP_PORT
 from ..common.settings import WorkerSettings
 from ..common.trust import Trust
 from ..decode.importer import Importer

@@ -1,6 +1,6 @@
 """The three fields with which a proxy tells a prefill and a decode worker to share a request."""
 
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Any, Protocol
 
 from msgspec import Meta
 
@@ -15,8 +15,6 @@ _Port = Annotated[int, Meta(ge=1, le=65535)]
 Hosts = _Host | list[_Host] | None
 Ports = _Port | list[_Port | None] | None
 Rooms = Int63 | list[Int63] | None
-
-T = TypeVar("T")
 
 
 class HandoffFields(Protocol):
@@ -53,12 +51,12 @@ def handoffs(
     return sides
 
 
-def _for_each(given: T | list[T] | None, prompts: int, choices: int, param: str) -> list[T | None]:
+def _for_each(given: object, prompts: int, choices: int, param: str) -> list[Any]:
     if not isinstance(given, list):
         return [given] * prompts
     if len(given) not in (prompts, choices):  # SGLang's Rust router sends a chat one for each sample
         raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
-    return list(given[:prompts])
+    return given[:prompts]
 
 
 def _side(role: Role, host: str | None, port: int, room: int | None) -> Export | Import | None:

@@ -219,7 +219,12 @@ def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine
         (CHAT, {"seed": 1e18}, "got `float`", "seed"),
         (CHAT, {"max_new_tokens": 2}, "max_completion_tokens, max_tokens", "max_new_tokens"),
         (CHAT, {"messages": [{"role": "ai", "content": ""}]}, "assistant, developer", "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "text": ""}]}, "content, name, reasoning_content", "messages[0].text"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "text": ""}]},
+            "content, name, reasoning_content",
+            "messages[0].text",
+        ),
         (GENERATE, {"temperature": 0}, "sampling_params", "temperature"),
         (GENERATE, {"sampling_params": {"seed": 1}}, "sampling_seed", "sampling_params.seed"),
         (CHAT, {"novel": 1}, "not supported", "novel"),

@@ -113,7 +113,9 @@ class FakeEngine:
         if scoring := submit.sampling.scoring:
             event.logprobs = logprobs_of(token, scoring)
             if scoring.prompt_from and position == sample == 0:
-                event.prompt_logprobs = [logprobs_of(each, scoring) for each in submit.prompt[scoring.prompt_from :]]
+                event.prompt_logprobs = [
+                    logprobs_of(each, scoring) for each in submit.prompt[scoring.prompt_from :]
+                ]
         return event
 
     def _close_sample(self, request_id, sample):
