@@ -31,7 +31,7 @@ PAGE, PAGES, TICKET = 2 * 2**20, 32, 7
 POOL_BYTES = PAGE * PAGES
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["twostroke.transfer.transports.choice"])
+_processes.set_forkserver_preload(["pytest", "twostroke.transfer.transports.choice"])
 
 
 @functools.cache

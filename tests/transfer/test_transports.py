@@ -264,6 +264,36 @@ def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, sta
         receiver.kill()
 
 
+@network_kinds
+def test_a_write_in_flight_when_its_peer_vanishes_from_the_link_misses_the_next_life(start, linked):
+    near, far = linked
+    ports, silence = "9000-9002", ("to", near.host, "blackhole")
+    far.run("sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
+    sender, old = start(near, receives=False, stall_timeout_s=600), start(far, receives=True, ports=ports)
+    channel = sender.open(old.endpoint)
+    write = stall_a_write(near, sender, old, channel)
+    far.run("ip", "-6", "rule", "add", *silence)
+    old.kill()
+    new = start(far, receives=True, ports=ports)
+    assert sender.outcomes(write) == []
+    far.run("ip", "-6", "rule", "delete", *silence)
+
+    assert sender.first_outcome(write).error
+    assert sender.settled(sender.write(channel, WHOLE_POOL)).error
+    assert sender.settled(sender.write(sender.open(new.endpoint), ONE_PAGE)) == LANDED
+    assert new.digest() == digest_after(ONE_PAGE)
+
+
+@kinds("kind", LIBRARIES)
+def test_a_library_port_that_is_closed_on_the_link_holds_no_pages(start, linked):
+    near, far = linked
+    sender, receiver = start(near, receives=False, stall_timeout_s=STALL_TIMEOUT_S), start(far, receives=True)
+    for port in set(receiver.ports) - {receiver.endpoint.address.port}:
+        far.run("ip", "-6", "rule", "add", "sport", port, "blackhole")
+    outcome = sender.first_outcome(sender.write(sender.open(receiver.endpoint), ONE_PAGE))
+    assert outcome.settled and "transfer ports" in outcome.error
+
+
 @kinds("kind", ["mooncake"])
 def test_mooncake_restarts_beside_the_time_wait_of_its_last_life(start, alone):
     sender = start(alone, receives=False)

@@ -128,16 +128,18 @@ class LibraryChannel:
             write.settle()
 
     def _watch(self) -> None:
-        while not self._ended.wait(min(self._timeout_s / 8, 0.25)):
+        left_s = self._timeout_s
+        while not self._ended.wait(left_s):
             with self._changed:
-                running = self._running
+                running, now = self._running, time.monotonic()
                 oldest = running if running and running.error is None else next(iter(self._queued), None)
-                moved_at = max(self._moved_at, oldest.moved_at) if oldest else None
-            if moved_at is not None and time.monotonic() - moved_at > self._timeout_s:
+                left_s = (max(self._moved_at, oldest.moved_at) if oldest else now) + self._timeout_s - now
+            if left_s <= 0:
                 error = f"timed out after {self._timeout_s:g} s: {self._writer.stall}"
                 if running is not None:
                     running.fail(error)
                 self._drop_queued(error)
+                left_s = self._timeout_s
 
 
 def _reason(error: Exception) -> str:

@@ -9,6 +9,7 @@ import select
 import socket
 import struct
 import threading
+import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,12 +25,21 @@ from .window import PIECE_BYTES, Piece, Window, pieces, skip
 _PAIR = struct.Struct("<QQ")
 _LANDED, _REVOKED, _OUTSIDE = b"Y", b"R", b"O"
 _MAX_RANGES = 2**20
+_SEND_SLICE = struct.pack("ll", 0, 100_000)  # a timeval: how long one call may wait
 
 
-def _send(sock: socket.socket, buffers: list[memoryview]) -> None:
-    """Unlike `sendall`, times out only when nothing moves."""
+def _send(sock: socket.socket, buffers: list[memoryview], timeout_s: float) -> None:
+    """Times out only when nothing moves.
+
+    The kernel does the waiting, so a piece takes one call: each call has to win the GIL back from the engine.
+    """
+    moved_at = time.monotonic()
     while buffers:
-        buffers = skip(buffers, sock.sendmsg(buffers))
+        try:
+            buffers, moved_at = skip(buffers, sock.sendmsg(buffers)), time.monotonic()
+        except BlockingIOError:
+            if time.monotonic() - moved_at > timeout_s:
+                raise TimeoutError("timed out") from None
 
 
 class _TcpWriter:
@@ -44,6 +54,7 @@ class _TcpWriter:
     def connect(self) -> None:
         if self._sock is None and not self._interrupted:
             self._sock = dial(self._endpoint, self._timeout_s)
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_SLICE)
         if self._interrupted:
             raise OSError(CLOSED)
 
@@ -73,9 +84,11 @@ class _TcpWriter:
         assert self._sock is not None
         header = _PAIR.pack(ticket, len(ranges)) + b"".join(_PAIR.pack(r.target, r.size) for r in ranges)
         try:
-            _send(self._sock, [memoryview(header)])
+            self._sock.settimeout(None)
+            _send(self._sock, [memoryview(header)], self._timeout_s)
             for piece in pieces((source, size) for source, _, size in ranges):
-                _send(self._sock, self._window.read(piece))
+                _send(self._sock, self._window.read(piece), self._timeout_s)
+            self._sock.settimeout(self._timeout_s)
             return receive(self._sock, 1)
         except BaseException:
             self.disconnect()  # the stream has lost its place
