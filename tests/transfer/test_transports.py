@@ -5,6 +5,7 @@
 
 import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,7 +68,9 @@ def connect(start):
     """Gives a sender, a receiver and the channel between them."""
 
     def connect(near, far, **options):
-        sender, receiver = start(near, receives=False, **options), start(far, receives=True, **options)
+        with ThreadPoolExecutor(1) as meanwhile:
+            starting = meanwhile.submit(start, near, receives=False, **options)
+            receiver, sender = start(far, receives=True, **options), starting.result()
         return sender, receiver, sender.open(receiver.endpoint)
 
     return connect

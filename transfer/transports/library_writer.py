@@ -52,7 +52,7 @@ class LibraryWriter:
     def write(self, progress: Progress) -> bool:
         """Returns whether all that it started is known to have landed."""
         assert self._contact is not None and self._link is not None
-        pace, flying = self._library.pace, deque[Poll]()
+        pace, flying = self._link.pace, deque[Poll]()
         certain = sound = True
         self.stall = f"no KV bytes reach {self._endpoint.address}"
 
@@ -104,7 +104,7 @@ class LibraryWriter:
                 "both an RDMA NIC or neither, and a loopback host to both or neither, or use the tcp backend"
             )
         self.stall = (
-            f"{address} answers, but a trial write over {ours.path} does not land; "
+            f"{address} answers, but a trial transfer over {ours.path} does not work; "
             "check that the transfer ports of both workers are open"
         )
         deadline = time.monotonic() + self._timeout_s

@@ -19,7 +19,7 @@ class Card(Struct, frozen=True):
 
     path: Annotated[str, Meta(max_length=16)]
     pool_address: Int63
-    scratch_address: Int63  # host memory that anybody may write, to try the way
+    scratch_address: Int63  # host memory that peers read, to try the way
     gpu: Count | None
     details: bytes  # the library's own
 
@@ -52,8 +52,10 @@ class Pace(NamedTuple):
 class Link(Protocol):
     """To one life of one peer. It is used by one thread."""
 
+    pace: Pace  # known once the probe has ended
+
     def probe(self) -> Poll:
-        """Makes first contact, and touches neither pool."""
+        """Makes first contact. It only reads, so it can do no harm however late it arrives."""
 
     def start(self, batch: list[Range]) -> Poll: ...
 
@@ -63,7 +65,6 @@ class Link(Protocol):
 class Library(Protocol):
     """One rank's engine or agent, with its pool registered."""
 
-    pace: Pace
     card: Card
 
     def link(self, peer: Card, host: str) -> Link: ...

@@ -76,7 +76,6 @@ def _failures() -> Iterator[None]:
 class Nixl:
     def __init__(self, pool: Tensor, options: Options, route: Route, cuda: int | None) -> None:
         _configure(options, route, pool.is_cuda)
-        self.pace = _TCP_PACE if route.path == "tcp" else _DEVICE_PACE
         self.module = module = load("nixl", cuda)
         self._context = cuda_driver.current_context() if pool.is_cuda else None
         self._scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
@@ -123,6 +122,7 @@ class Nixl:
 
 class _NixlLink:
     def __init__(self, nixl: Nixl, name: str, theirs: Card) -> None:
+        self.pace = _TCP_PACE if theirs.path == "tcp" else _DEVICE_PACE
         self._nixl = nixl
         self._name = name
         self._theirs = theirs
@@ -131,6 +131,7 @@ class _NixlLink:
     def probe(self) -> Poll:
         ours, theirs = self._nixl.card, self._theirs
         return self._post(
+            self._nixl.module.NIXL_READ,
             self._describe(ours.scratch_address, None, [0], [SCRATCH_BYTES]),
             self._describe(theirs.scratch_address, None, [0], [SCRATCH_BYTES]),
         )
@@ -139,6 +140,7 @@ class _NixlLink:
         ours, theirs = self._nixl.card, self._theirs
         sources, targets, sizes = zip(*batch, strict=True)
         return self._post(
+            self._nixl.module.NIXL_WRITE,
             self._describe(ours.pool_address, ours.gpu, sources, sizes),
             self._describe(theirs.pool_address, theirs.gpu, targets, sizes),
         )
@@ -155,12 +157,10 @@ class _NixlLink:
         rows[:, 0] += np.uint64(base)
         return self._nixl.module.nixlXferDList(self._nixl.kind(gpu), rows)
 
-    def _post(self, sources: Any, targets: Any) -> Poll:
+    def _post(self, operation: Any, ours: Any, theirs: Any) -> Poll:
         module, agent = self._nixl.module, self._nixl.agent
         with _failures():
-            handle = agent.createXferReq(
-                module.NIXL_WRITE, sources, targets, self._name, b"", self._nixl.backends
-            )
+            handle = agent.createXferReq(operation, ours, theirs, self._name, b"", self._nixl.backends)
             self._handles.add(handle)
             agent.postXferReq(handle, b"")
 

@@ -85,6 +85,14 @@ def listening() -> set[int]:
     return {port for sock, port in _own_sockets() if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)}
 
 
+def connections_to(address: Address) -> int:
+    count = 0
+    for sock, _ in _own_sockets():
+        with suppress(OSError):  # it is not connected
+            count += sock.getpeername()[:2] == (address.host, address.port)
+    return count
+
+
 def ease_restart(ports: set[int]) -> None:
     """Connections to these ports end with a reset. A TIME_WAIT that is still left does not stop the gate."""
     for sock, port in _own_sockets():
