@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -16,6 +17,7 @@ from .messages import (
     PING_INTERVAL_S,
     EngineStats,
     Events,
+    Flush,
     Ping,
     Status,
     ToEngine,
@@ -26,6 +28,7 @@ from .messages import (
 )
 from .trust import Credentials
 
+_RATE_WINDOW_S = 1.0
 _LINGER_MS = 1000  # lets the last cancels leave a socket that is being closed
 
 
@@ -52,7 +55,10 @@ class EngineClient:
         self._read_is_due = False
         self._lost = asyncio.Event()
         self._serials = itertools.count(1)
-        self._stats_waiters: dict[int, asyncio.Future[EngineStats | None]] = {}
+        self._waiters: dict[int, asyncio.Future[Status | None]] = {}
+        self._last_count: tuple[float, int] | None = None  # when, and the tokens sampled until then
+        self.tokens_per_s = 0.0
+        self.last_busy_tokens_per_s = 0.0
 
     async def run(self, address: Address, boot_id: str, credentials: Credentials | None) -> None:
         """Keeps one connection to one life of an engine, and returns when it is lost."""
@@ -62,6 +68,7 @@ class EngineClient:
             self._on_health(str(error))
             return
         self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
+        self._last_count = None
         self._lost.clear()
         with self._connected(Address(ip, address.port), credentials):
             while not self._lost.is_set():
@@ -86,15 +93,24 @@ class EngineClient:
 
     async def fresh_stats(self) -> EngineStats | None:
         """Figures taken after this call began, or None if the engine is out of reach."""
+        status = await self._ask(Ping)
+        return status.stats if status else None
+
+    async def flush(self) -> bool | None:
+        """Whether the engine emptied its prefix cache, or None if it is out of reach."""
+        status = await self._ask(Flush)
+        return status.flushed if status else None
+
+    async def _ask(self, kind: type[Ping | Flush]) -> Status | None:
         if self._sock is None:
             return None
         serial = next(self._serials)
-        self._stats_waiters[serial] = asyncio.get_running_loop().create_future()
-        self.send(Ping(serial))
+        self._waiters[serial] = asyncio.get_running_loop().create_future()
+        self.send(kind(serial))
         try:
-            return await self._stats_waiters[serial]
+            return await self._waiters[serial]
         finally:
-            del self._stats_waiters[serial]
+            del self._waiters[serial]
 
     @contextlib.contextmanager
     def _connected(self, address: Address, credentials: Credentials | None) -> Iterator[None]:
@@ -120,7 +136,7 @@ class EngineClient:
             sock.disable_monitor()
             monitor.close(linger=0)
             sock.close(linger=_LINGER_MS)
-            for waiter in self._stats_waiters.values():
+            for waiter in self._waiters.values():
                 if not waiter.done():
                     waiter.set_result(None)
 
@@ -157,12 +173,21 @@ class EngineClient:
         if status.boot_id != self._boot_id:
             self._lose(f"the engine has restarted (boot id {status.boot_id}, was {self._boot_id})")
             return
-        waiter = self._stats_waiters.get(status.serial)
+        waiter = self._waiters.get(status.serial)
         if waiter is not None and not waiter.done():
-            waiter.set_result(status.stats)
+            waiter.set_result(status)
+        self._measure_rate(status.stats.generation_tokens_total)
         if status.stepping != self._stepping:
             self._stepping = status.stepping
             self._on_health(None if status.stepping else "the engine is stuck in a step")
+
+    def _measure_rate(self, count: int) -> None:
+        now = time.monotonic()
+        then, before = self._last_count = self._last_count or (now, count)
+        if now - then >= _RATE_WINDOW_S:
+            self._last_count = now, count
+            self.tokens_per_s = (count - before) / (now - then)
+            self.last_busy_tokens_per_s = self.tokens_per_s or self.last_busy_tokens_per_s
 
     def _read_monitor(self, monitor: zmq.Socket[bytes], address: Address) -> None:
         for frames in sockets.waiting_frames(monitor):

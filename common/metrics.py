@@ -16,9 +16,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from .messages import EngineStats, WorkerInfo
+from .sglang_metrics import api_twins
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_MODEL = "twostroke_model"
 _BUCKETS_S = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2, 5)]
 _ENGINE_DESCRIPTIONS = {
     name: get_args(hint)[1].description
@@ -46,7 +48,11 @@ class ApiMetrics:
         self.latency_s = self._histogram("e2e_request_latency", "From arrival to an answer's last token")
 
     def render(self, others: Iterable[Metric]) -> bytes:
-        return generate_latest(_Snapshot([*self._registry.collect(), *others]))
+        """With a `model_metric` among the others, the API's figures appear under SGLang's names too."""
+        families = [*self._registry.collect(), *others]
+        if model := next((family for family in families if family.name == _MODEL), None):
+            families += list(api_twins(families, model.samples[0].labels["model_name"]))
+        return generate_latest(_Snapshot(families))
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"twostroke_{name}_seconds", text, buckets=_BUCKETS_S, registry=self._registry)
@@ -58,6 +64,12 @@ class _Snapshot(Collector):
 
     def collect(self) -> Iterable[Metric]:
         return self.metrics
+
+
+def model_metric(name: str) -> Metric:
+    model = GaugeMetricFamily(_MODEL, "The model that is served", labels=["model_name"])
+    model.add_metric([name], 1)
+    return model
 
 
 def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | None]) -> Iterator[Metric]:

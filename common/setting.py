@@ -3,10 +3,14 @@
 A field's flag is its name with dashes. A field that is itself a settings class adds its own flags.
 """
 
+import re
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
+from .address import PortRange
 from .errors import SetupError
+
+_KEY = re.compile(r"[!-~]+")  # what a header carries unchanged
 
 
 def setting(
@@ -16,9 +20,14 @@ def setting(
     aliases: tuple[str, ...] = (),
     low: float | None = None,
     high: float | None = None,
+    secret_in: str | None = None,
 ) -> Any:
-    """A field with its help text, other spellings of its flag, and its inclusive bounds."""
-    return field(default=default, metadata={"help": text, "aliases": aliases, "low": low, "high": high})
+    """A field with its help text, other spellings of its flag, and its inclusive bounds.
+
+    `secret_in` marks a value that is never shown, and names the environment variable that may hold it.
+    """
+    metadata = {"help": text, "aliases": aliases, "low": low, "high": high, "secret_in": secret_in}
+    return field(default=default, repr=secret_in is None, metadata=metadata)
 
 
 def flag_of(name: str) -> str:
@@ -35,5 +44,21 @@ class Settings:
             low, high = declared.metadata.get("low"), declared.metadata.get("high")
             if value is not None and low is not None and not value >= low:
                 raise SetupError(f"{flag_of(declared.name)} must be at least {low}, not {value}")
+            if declared.metadata.get("secret_in") and value is not None and not _KEY.fullmatch(value):
+                raise SetupError(f"{flag_of(declared.name)} must be printable ASCII without spaces")
             if value is not None and high is not None and not value <= high:
                 raise SetupError(f"{flag_of(declared.name)} must be at most {high}, not {value}")
+
+
+def public_values(settings: Settings) -> dict[str, object]:
+    """Every setting but the secrets, flat, as values that JSON has."""
+    values: dict[str, object] = {}
+    for declared in fields(settings):
+        value = getattr(settings, declared.name)
+        if isinstance(value, Settings):
+            values |= public_values(value)
+        elif isinstance(value, PortRange) and value.first == value.last:
+            values[declared.name] = value.first
+        elif not declared.metadata["secret_in"] and not isinstance(value, tuple):
+            values[declared.name] = value if isinstance(value, int | float | None) else str(value)
+    return values

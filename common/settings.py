@@ -10,6 +10,7 @@ from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
 from .setting import Settings, flag_of, setting
 
+API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
 Policy = Literal["random", "round_robin", "power_of_two"]
@@ -94,6 +95,51 @@ class ServerSettings(Settings):
         "Listen beyond loopback without a cluster key, although whoever reaches a port can use it", False
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("Least severity that is logged", "info")
+    allowed_peers: AllowedPeers = setting(
+        "The addresses and CIDR networks that may be dialled, as a comma list "
+        "(default: any that is not link-local)",
+        ANY_PEER,
+    )
+    api_key: str | None = setting(
+        "The bearer token that every route but health and metrics then needs",
+        None,
+        secret_in=API_KEY_VARIABLE,
+    )
+    admin_api_key: str | None = setting(
+        "The bearer token for routes that change the cluster, which are otherwise closed beyond loopback",
+        None,
+        secret_in="TWOSTROKE_ADMIN_API_KEY",
+    )
+    allow_unauthenticated_admin: bool = setting(
+        "Without an admin key, open those routes beyond loopback to whoever may generate", False
+    )
+    ssl_certfile: str | None = setting("A PEM certificate chain, with which the HTTP port speaks HTTPS", None)
+    ssl_keyfile: str | None = setting("That certificate's key (default: in the same file)", None)
+    ssl_ca_certs: str | None = setting(
+        "PEM certificates to trust when dialling an https URL (default: the system's)", None
+    )
+    keep_alive_timeout: int = setting(
+        # Longer than clients keep one, so that none reuses a connection as we close it.
+        "Seconds for which an idle HTTP connection is kept",
+        75,
+        low=1,
+    )
+    request_timeout_secs: float | None = setting(
+        "Seconds after which a request to this HTTP port fails (default: never)", None, low=0.001
+    )
+    first_token_timeout_secs: float | None = setting(
+        "Seconds after which such a request fails if it has no token yet (default: never)", None, low=0.001
+    )
+    health_generate_timeout: float = setting("Seconds that /health_generate waits for a token", 20.0, low=0.1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise SetupError("--ssl-keyfile needs --ssl-certfile")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +156,7 @@ class WorkerSettings(ServerSettings):
     served_model_name: str | None = setting("The name that clients see (default: the model path)", None)
     tokenizer_path: str | None = setting("Where the tokenizer is (default: the model path)", None)
     advertise_host: str | None = setting("The host that peers dial (default: --host)", None)
-    allowed_peers: AllowedPeers = setting(
-        "The addresses and CIDR networks that this worker may dial, as a comma list "
-        "(default: any that is not link-local)",
-        ANY_PEER,
-    )
+    pdlb_url: str | None = setting("A router that this worker registers with, again and again", None)
     token_port: PortRange = setting("The port, or a range, on which routers reach the engine", ANY_PORT)
     watchdog_timeout: float = setting("Seconds that one step may take before /health fails", 300.0, low=0.1)
     disaggregation_mode: Role = setting("Which phase to run; `null` runs both", "null")
@@ -154,6 +196,8 @@ class WorkerSettings(ServerSettings):
                 "--dist-init-addr; across hosts, start several workers"
             )
         mode = self.disaggregation_mode
+        if self.pdlb_url and mode == "null":
+            raise SetupError("--pdlb-url needs a prefill or a decode worker; set --disaggregation-mode")
         self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))
 
     def _check_port_ranges(self, workers: int, *, prefill: int, decode: int) -> None:
@@ -187,7 +231,15 @@ class RouterSettings(ServerSettings):
     prefill: tuple[WorkerUrl, ...] = setting("A prefill worker's URL and, optionally, its bootstrap port", ())
     decode: tuple[WorkerUrl, ...] = setting("A decode worker's URL", ())
     policy: Policy = setting("How to choose among the healthy workers of a role", "power_of_two")
+    prefill_policy: Policy | None = setting("The same for prefill workers alone (default: --policy)", None)
+    decode_policy: Policy | None = setting("The same for decode workers alone (default: --policy)", None)
+    mini_lb: bool = setting("Be a plain HTTP proxy, which can also front SGLang's workers", False)
     tokenizer_path: str | None = setting("Where the tokenizer is (default: where the workers say)", None)
     health_check_timeout_secs: float = setting(
         "Seconds of silence after which a worker is taken for dead", 5.0, low=1
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mini_lb and self.first_token_timeout_secs:
+            raise SetupError("--mini-lb sees no tokens, so give --first-token-timeout-secs to the workers")

@@ -1,6 +1,7 @@
 """The `twostroke` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from ..common.errors import SetupError
 from ..common.setting import Settings, flag_of
 from ..common.settings import RouterSettings, WorkerSettings
 from .bench.settings import BenchSettings
-from .flags import Parser, add_flags, build_settings
+from .flags import Parser, add_flags, build_settings, secrets_in
 from .up_settings import UpSettings
 
 Fail = Callable[[str], None]
@@ -55,6 +56,7 @@ COMMANDS = {
         {
             "disaggregation_mode": "null",
             "advertise_host": None,
+            "pdlb_url": None,
             "nnodes": 1,
             "node_rank": 0,
             "dist_init_addr": None,
@@ -101,7 +103,7 @@ def parse(arguments: list[str]) -> tuple[str, Settings]:
         if given.setdefault(setting, value) != value:
             refuse(f"{flag_of(setting)} {given[setting]} contradicts this command, which sets it itself")
     try:
-        return name, build_settings(command.settings, given)
+        return name, build_settings(command.settings, secrets_in(os.environ, command.settings) | given)
     except SetupError as error:
         refuse(str(error))
 

@@ -31,6 +31,8 @@ def plan_workers(
         host=loopback,
         port=ANY_PORT,
         allow_unauthenticated=False,
+        ssl_certfile=None,  # the certificate is the router's
+        ssl_keyfile=None,
         disaggregation_transfer_backend=_backend(settings, bool(gpus)),
     )
     writer_listens = shared.disaggregation_transfer_backend in ("mooncake", "nixl")

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
@@ -50,6 +50,12 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
     return kind(**values)
 
 
+def secrets_in(environ: Mapping[str, str], kind: type[Settings]) -> dict[str, str]:
+    """The values that the environment gives, by setting. An empty variable gives none."""
+    variables = {declared.name: declared.metadata["secret_in"] for declared in leaf_fields(kind)}
+    return {name: environ[variable] for name, variable in variables.items() if environ.get(variable or "")}
+
+
 def _nested_class(declared: Field[Any]) -> type[Settings] | None:
     kind = declared.type
     return kind if isinstance(kind, type) and is_dataclass(kind) and issubclass(kind, Settings) else None
@@ -65,6 +71,8 @@ def help_of(declared: Field[Any]) -> str:
     text: str = declared.metadata["help"]
     if declared.default not in (MISSING, None, (), ANY_PEER) and declared.type is not bool:
         text += f" (default: {declared.default})"
+    if variable := declared.metadata["secret_in"]:
+        text += f" (default: `${variable}`)"
     return text
 
 
@@ -91,6 +99,8 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
         return {"type": int, "metavar": "N"}
     if kind is float:
         return {"type": _explained(_finite), "metavar": "X"}
+    if declared.metadata["secret_in"]:  # the settings check it, and never repeat it
+        return {"metavar": "KEY"}
     if kind is str:
         return {"type": _explained(_host if declared.name.endswith("host") else _text), "metavar": "TEXT"}
     return {"type": _explained(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}

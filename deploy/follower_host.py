@@ -24,10 +24,10 @@ _STOP_TIMEOUT_S = 2.0
 async def run_follower_host(settings: WorkerSettings, listener: socket.socket) -> None:
     ranks = Child("the engine", "engine_process", settings, on_progress=lambda text: log.info("%s", text))
     try:
-        async with serving(still_loading, listener, drain=True):
+        async with serving(still_loading, listener, settings, drain=True):
             await ranks.ready(Following)
-        async with serving(_create_app(settings.engine.node_rank), listener):
-            log.info("listening at %s", local_url(settings.host, listener))
+        async with serving(_create_app(settings.engine.node_rank), listener, settings):
+            log.info("listening at %s", local_url(settings, listener))
             raise SetupError(await ranks.ended())
     finally:
         await ranks.stop(_STOP_TIMEOUT_S)

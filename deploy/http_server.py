@@ -10,15 +10,15 @@ from typing import Any
 import uvicorn
 
 from ..common.errors import SetupError
+from ..common.settings import ServerSettings
+from ..common.tls import server_context
 
-# Longer than clients keep an idle connection, so that none reuses a connection as we close it.
-_KEEP_ALIVE_S = 75
 _UNWIND_S = 1
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: Callable[..., Any], listener: socket.socket, *, drain: bool = False
+    app: Callable[..., Any], listener: socket.socket, settings: ServerSettings, *, drain: bool = False
 ) -> AsyncIterator[None]:
     """Answers requests until the block is left, and then cuts those still open, unless told to `drain`.
 
@@ -34,10 +34,11 @@ async def serving(
         server_header=False,
         date_header=False,
         access_log=logging.getLogger(__name__).isEnabledFor(logging.DEBUG),
-        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_keep_alive=settings.keep_alive_timeout,
         timeout_graceful_shutdown=_UNWIND_S,
     )
     config.load()
+    config.ssl = server_context(settings)
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
     try:

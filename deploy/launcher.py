@@ -5,11 +5,12 @@ import functools
 import os
 import socket
 import sys
+from dataclasses import fields
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common.errors import SetupError
-from ..common.settings import EngineSettings, RouterSettings, WorkerSettings, WorkerUrl
+from ..common.settings import EngineSettings, RouterSettings, ServerSettings, WorkerSettings, WorkerUrl
 from ..engine.models.hub import model_folder
 from .child import Child, unless_one_ends
 from .cluster_plan import gpus_of, plan_workers
@@ -26,14 +27,15 @@ _STOP_TIMEOUT_S = 5.0  # longer than a worker takes to force its own engine
 
 
 async def run_cluster(settings: UpSettings, listener: socket.socket) -> None:
-    url = local_url(settings.host, listener)
-    async with serving(still_loading, listener, drain=True):
+    url = local_url(settings, listener)
+    async with serving(still_loading, listener, settings, drain=True):
         await in_thread(lambda: _fetch_model(settings.engine))
     cluster = _Cluster(UpDisplay())
     try:
         with cluster.display:
             await cluster.start(settings, listener, url)
-        print(invitation(url, settings.served_model_name or settings.engine.model_path), flush=True)
+        model = settings.served_model_name or settings.engine.model_path
+        print(invitation(url, model, needs_key=bool(settings.api_key)), flush=True)
         await cluster.watch()
     finally:
         await cluster.stop()
@@ -54,7 +56,7 @@ class _Cluster:
         # Binding the workers' ports here lets the router start beside them, knowing their addresses.
         for name, worker in workers.items():
             worker_listener = bind_http(worker)
-            worker_url = local_url(worker.host, worker_listener)
+            worker_url = local_url(worker, worker_listener)
             urls[worker.disaggregation_mode].append(WorkerUrl(url=worker_url))
             child = self._start_server(name, worker.disaggregation_mode, worker, worker_listener)
             starts.append(
@@ -71,7 +73,7 @@ class _Cluster:
             await asyncio.gather(*(started(*start) for start in starts))
 
         await unless_one_ends(self._deaths, all_started())
-        await unless_one_ends(self._deaths, wait_until_ready(url, is_router=True))
+        await unless_one_ends(self._deaths, wait_until_ready(url, settings, is_router=True))
         self.display.step("router", f"ready at {url} (pid {router.pid})", done=True)
 
     async def watch(self) -> None:
@@ -129,9 +131,7 @@ def _fetch_model(engine: EngineSettings) -> None:
 
 def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> RouterSettings:
     return RouterSettings(
-        host=settings.host,
-        allow_unauthenticated=settings.allow_unauthenticated,
-        log_level=settings.log_level,
+        **{each.name: getattr(settings, each.name) for each in fields(ServerSettings)},
         prefill=tuple(urls["prefill"]),
         decode=tuple(urls["decode"]),
         policy=settings.policy,

@@ -5,6 +5,7 @@ import socket
 from ..common.address import Address, is_loopback, is_wildcard, listen, resolve
 from ..common.errors import SetupError
 from ..common.settings import ServerSettings
+from ..common.tls import client_context, server_context
 from ..common.trust import KEY_VARIABLE
 from .cluster_key import read_trust
 
@@ -15,6 +16,7 @@ def bind_http(settings: ServerSettings) -> socket.socket:
             f"--host {settings.host} is open to other machines, and whoever reaches a port can use it; "
             f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
         )
+    server_context(settings), client_context(settings)  # a bad file is found at once too
     listener = listen(settings.host, settings.port, "--port")
     # Accepted connections inherit this. Without it, a token would wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -31,5 +33,5 @@ def local_host(host: str) -> str:
     return loopback_of(host) if is_wildcard(host) else host
 
 
-def local_url(host: str, listener: socket.socket) -> str:
-    return Address(local_host(host), listener.getsockname()[1]).url
+def local_url(settings: ServerSettings, listener: socket.socket) -> str:
+    return f"{settings.scheme}://{Address(local_host(settings.host), listener.getsockname()[1])}"

@@ -5,16 +5,22 @@ import asyncio
 import aiohttp
 
 from ..common.errors import SetupError
+from ..common.guard import bearer
+from ..common.settings import ServerSettings
 
 _TIMEOUT_S = 120.0
 _POLL_INTERVAL_S = 0.05
 
 
-async def wait_until_ready(url: str, *, is_router: bool = False) -> None:
+async def wait_until_ready(url: str, settings: ServerSettings, *, is_router: bool = False) -> None:
     """Waits for every worker or replica, although a server takes requests before it has found them all."""
     problem: str | None = "it does not answer"
+    # The listener is our own, and its certificate need not name the address at which we reach it.
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=False), headers=bearer(settings.api_key)
+    )
     try:
-        async with asyncio.timeout(_TIMEOUT_S), aiohttp.ClientSession() as session:
+        async with asyncio.timeout(_TIMEOUT_S), session:
             while problem := await _problem(session, url, is_router):
                 await asyncio.sleep(_POLL_INTERVAL_S)
     except TimeoutError:
@@ -31,4 +37,4 @@ async def _problem(session: aiohttp.ClientSession, url: str, is_router: bool) ->
         async with session.get(f"{url}/{'readiness' if is_router else 'health'}") as response:
             return None if response.status == 200 else f"{response.status} {await response.text()}"
     except aiohttp.ClientError as error:
-        return repr(error)
+        return f"{type(error).__name__}: {error}"  # its repr would show the key

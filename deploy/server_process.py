@@ -12,14 +12,17 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from ..common.address import PortRange
 from ..common.api_options import read_api_options
-from ..common.errors import SetupError
+from ..common.http_client import Origin
 from ..common.messages import WorkerInfo
+from ..common.registration import stay_registered
 from ..common.settings import RouterSettings, WorkerSettings
 from .child import unless_one_ends
 from .cluster_key import read_trust
@@ -46,6 +49,8 @@ def run_server(
     fail: Callable[[str], None],
     report: Reporter = lambda _: None,
 ) -> NoReturn:
+    port = listener.getsockname()[1]
+    settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
         configure_logging(settings.log_level, "router")
         run_and_exit(_run_router(settings, listener, report), fail)
@@ -64,14 +69,12 @@ async def _run_router(settings: RouterSettings, listener: socket.socket, report:
     keep_torch_out()
     from ..router.app import create_router_app
 
-    if not (settings.prefill and settings.decode):
-        raise SetupError("a router needs at least one --prefill URL and one --decode URL")
     app = create_router_app(settings, read_trust())
-    async with serving(still_loading, listener, drain=True):
+    async with serving(still_loading, listener, settings, drain=True):
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
-    async with serving(app, listener):
-        _announce("listening", local_url(settings.host, listener), report)
+    async with serving(app, listener, settings):
+        _announce("listening", local_url(settings, listener), report)
         await asyncio.Event().wait()
 
 
@@ -80,32 +83,40 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
         logger.info("%s", text)
         report(Progress(text))
 
-    engines = Engines(on_progress)
+    if settings.pdlb_url:
+        Origin.parse(settings.pdlb_url, "--pdlb-url")  # before the slow part
+    engines, url = Engines(on_progress), local_url(settings, listener)
+
+    async def serve(info: WorkerInfo) -> None:
+        await wait_until_ready(url, settings)
+        _announce("ready", url, report)
+        if settings.pdlb_url:
+            await stay_registered(settings, info, read_trust())
+        await asyncio.Event().wait()
+
     try:
-        async with serving(still_loading, listener, drain=True):
-            app = await _load(settings, engines)
-        async with serving(app, listener):
-            await unless_one_ends(engines.endings, wait_until_ready(local_url(settings.host, listener)))
-            _announce("ready", local_url(settings.host, listener), report)
-            raise SetupError(await next(asyncio.as_completed(engines.endings)))
+        async with serving(still_loading, listener, settings, drain=True):
+            app, infos = await _load(settings, engines)
+        async with serving(app, listener, settings):
+            await unless_one_ends(engines.endings, serve(infos[0]))
     finally:
         await engines.stop()
 
 
-async def _load(settings: WorkerSettings, engines: Engines) -> "FastAPI":
+async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, list[WorkerInfo]]":
     """Loads the API's libraries and the tokenizer while the engines start."""
     await engines.start(settings)
     folder = await in_thread(lambda: _find_model(settings.engine.model_path))
     ports = settings.disaggregation_bootstrap_port
     options = await in_thread(lambda: read_api_options(settings.api, folder, ports))
-    api = in_thread(lambda: _load_api(settings.tokenizer_path or settings.engine.model_path))
+    api = in_thread(lambda: _load_api(settings))
     started = asyncio.ensure_future(engines.ready())
     try:
         # A folder that holds no model fails both, and the engine knows more about why.
         # So its word comes first, unless the tokenizer has a path of its own.
         await (asyncio.gather(started, api) if settings.tokenizer_path else started)
         infos = [msgspec.structs.replace(info, api=options) for info in started.result()]
-        return (await api)(infos, local_host(settings.host))
+        return (await api)(infos, local_host(settings.host)), infos
     finally:
         # Cancelling also keeps asyncio from logging the failure that was not reported.
         started.cancel()
@@ -122,13 +133,14 @@ def _find_model(name: str) -> Path:
     return model_folder(name, with_weights=False)
 
 
-def _load_api(tokenizer_path: str) -> "Callable[[list[WorkerInfo], str], FastAPI]":
+def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], FastAPI]":
     from ..common.api.tokenizer import keep_torch_out, load_tokenizer
 
     keep_torch_out()
     from ..common.api.worker import create_worker_app
 
-    return functools.partial(create_worker_app, tokenizer=load_tokenizer(tokenizer_path), trust=read_trust())
+    tokenizer = load_tokenizer(settings.tokenizer_path or settings.engine.model_path)
+    return functools.partial(create_worker_app, tokenizer=tokenizer, trust=read_trust(), settings=settings)
 
 
 def _announce(state: str, url: str, report: Reporter) -> None:

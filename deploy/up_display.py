@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from ..common.settings import API_KEY_VARIABLE
+
 
 class UpDisplay:
     """Safe to call from any thread."""
@@ -56,14 +58,15 @@ class UpDisplay:
         self._muted = True
 
 
-def invitation(url: str, model: str) -> str:
+def invitation(url: str, model: str, *, needs_key: bool = False) -> str:
     """The address, and a request that a shell can run as it stands."""
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    key = f'  -H "Authorization: Bearer ${API_KEY_VARIABLE}" \\\n' if needs_key else ""
     return (
         f"\nServing {model} at {url}\n"
         "Ctrl-C stops the cluster. Try it:\n\n"
         # Without -g, curl takes the brackets of an IPv6 address for a pattern.
         f"curl {'-g ' if '[' in url else ''}{shlex.quote(f'{url}/v1/chat/completions')} \\\n"
         "  -H 'Content-Type: application/json' \\\n"
-        f"  -d {shlex.quote(json.dumps(body))}\n"
+        f"{key}  -d {shlex.quote(json.dumps(body))}\n"
     )

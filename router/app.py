@@ -1,59 +1,110 @@
-"""The router's HTTP port: the API over a cluster, and a view of its workers."""
+"""The router's HTTP port: the API over a cluster, and the routes that show and change its workers."""
 
+import contextlib
 from collections.abc import Iterable
 
-from fastapi import FastAPI, Response
-from prometheus_client.core import GaugeMetricFamily, Metric
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client.core import Metric
+from starlette.requests import ClientDisconnect
 
+from .. import __version__
 from ..common.api.app import create_app, json_response
+from ..common.api.deadlines import with_deadlines
+from ..common.api.engine_view import count_tokens, internal_states
+from ..common.api.errors import ApiError
+from ..common.api.guarded import Guarded
+from ..common.api.probe import Probe
+from ..common.api.status_routes import add_status_routes, flush_all
+from ..common.guard import Guard
+from ..common.metrics import model_metric
+from ..common.setting import public_values
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .cluster import Cluster
-from .workers import Worker
+from .flush_reply import flush_reply
+from .membership import MAX_JOIN_BYTES, Membership
 
 
 def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     """Raises `SetupError` for a worker's URL that cannot be right."""
-    cluster = Cluster(settings, trust)
+    cluster, guard = Cluster(settings, trust), Guard(settings, trust)
+    dispatcher = cluster.dispatcher
 
-    async def worker_metrics() -> Iterable[Metric]:
-        labels = ["worker", "role"]
-        healthy = GaugeMetricFamily("twostroke_worker_healthy", "1 if the worker is usable", labels=labels)
-        load = GaugeMetricFamily("twostroke_worker_load", "Our requests on the worker", labels=labels)
-        for worker in cluster.workers:
-            healthy.add_metric([worker.name, worker.role], int(not worker.problem))
-            load.add_metric([worker.name, worker.role], worker.load)
-        return [healthy, load]
+    async def metrics() -> Iterable[Metric]:
+        families = list(cluster.metrics())
+        with contextlib.suppress(ApiError):
+            families.append(model_metric(dispatcher.model().name))
+        return families
 
-    app = create_app(cluster.dispatcher, cluster.run, worker_metrics)
+    # Only decode's tokens show that hand-offs work.
+    probe = Probe(
+        dispatcher,
+        lambda: count_tokens(cluster.engines("decode"), with_prompts=False),
+        settings.health_generate_timeout,
+    )
+    app = create_app(with_deadlines(dispatcher, settings), cluster.run, metrics)
+    app.add_middleware(Guarded, guard=guard)
+    add_status_routes(app, dispatcher, cluster.engines, probe.check)
+    _add_worker_routes(app, cluster, Membership(cluster, guard))
 
     @app.get("/health")
     async def health() -> Response:
+        """The router is alive, whatever its workers do."""
         return json_response({"status": "ok"})
 
-    @app.get("/workers")
-    async def workers() -> Response:
-        roles = [worker.role for worker in cluster.workers]
-        stats = {
-            "prefill_count": roles.count("prefill"),
-            "decode_count": roles.count("decode"),
-            "regular_count": 0,
-        }
-        entries = [_describe(worker) for worker in cluster.workers]
-        return json_response({"workers": entries, "total": len(entries), "stats": stats})
+    @app.get("/server_info")
+    @app.get("/get_server_info")
+    async def server_info() -> Response:
+        """The router's settings, and what each worker in reach says of itself."""
+        body = public_values(settings) | {"version": __version__, "workers_count": len(cluster.workers)}
+        for role in ("prefill", "decode"):
+            body[role] = [
+                msgspec.to_builtins(engine.info)
+                | {"url": engine.name, "internal_states": internal_states([engine])}
+                for engine in cluster.engines(role)
+            ]
+        return json_response(body | {"internal_states": internal_states(cluster.engines("decode"))})
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    async def flush_cache(request: Request) -> Response:
+        """Empties every worker's prefix cache."""
+        unreached = {worker.name: worker.problem for worker in cluster.workers}
+        return _reply(*flush_reply(unreached | await flush_all(request, cluster.engines())))
 
     return app
 
 
-def _describe(worker: Worker) -> dict[str, object]:
-    return {
-        "id": worker.id,
-        "url": worker.http.url,
-        "dp_rank": worker.dp_rank,
-        "model_id": worker.model.name if worker.life else "unknown",
-        "worker_type": worker.role,
-        "is_healthy": not worker.problem,
-        "load": worker.load,
-        "bootstrap_port": worker.bootstrap_port,
-        "problem": worker.problem,
-    }
+def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -> None:
+    @app.get("/workers")
+    async def workers() -> Response:
+        return json_response(cluster.listing())
+
+    @app.post("/workers")
+    @app.post("/register")
+    async def add_worker(request: Request) -> Response:
+        body, caller = await _small_body(request), request.client.host if request.client else "nowhere"
+        return _reply(*await membership.join(request.scope["path"], request.headers, body, caller))
+
+    @app.get("/workers/{worker_id:path}")
+    async def one_worker(worker_id: str) -> Response:
+        return json_response(membership.find(worker_id).describe())
+
+    @app.delete("/workers/{worker_id:path}")
+    async def remove_worker(worker_id: str) -> Response:
+        """The worker gets no new requests, and is listed until its last has ended."""
+        return _reply(202, membership.remove(worker_id))
+
+
+async def _small_body(request: Request) -> bytes:
+    body = b""
+    with contextlib.suppress(ClientDisconnect):  # half a body is refused as any other that is wrong
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MAX_JOIN_BYTES:
+                raise ApiError(413, f"the body is larger than the limit of {MAX_JOIN_BYTES} bytes")
+    return body
+
+
+def _reply(status: int, body: object) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")

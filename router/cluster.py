@@ -1,23 +1,28 @@
 """The router's links to its workers: finds each one, stays connected, and finds it again when it is lost."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from random import Random
 
-import aiohttp
-
+from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
+from ..common.api.engine_view import EngineView
 from ..common.api.tokenizer import Tokenizer, load_tokenizer
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
+from ..common.http_client import NotUpError
 from ..common.messages import ToEngine, WorkerInfo
+from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .dispatch import Dispatcher
 from .pairing import misfit
-from .server_info import NotUpError, fetch_info
-from .workers import Life, Worker, workers_from
+from .policies import Policies
+from .registry import Registry
+from .server_info import fetch_info
+from .workers import Life, Worker
 
 _RETRY_S = 0.2
 _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
@@ -25,65 +30,68 @@ _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
 log = logging.getLogger(__name__)
 
 
-class Cluster:
+class Cluster(Registry):
+    reads_bootstrap_ports = True
+
     def __init__(self, settings: RouterSettings, trust: Trust) -> None:
-        self._settings = settings
+        super().__init__(settings, keep_connections=False)
         self._trust = trust
-        self.workers = workers_from(settings)
-        self.dispatcher = Dispatcher(self.workers, settings.policy, self._send, Random())
+        self.dispatcher = Dispatcher(self.workers, Policies.of(settings, Random()), self._send, Random())
         self._clients: dict[Worker, EngineClient] = {}
-        self._followers: dict[Worker, asyncio.Task[None]] = {}
-        self._tasks = asyncio.TaskGroup()
         self._loading_tokenizer = asyncio.Lock()
 
-    async def run(self) -> None:
-        timeout = aiohttp.ClientTimeout(total=self._settings.health_check_timeout_secs)
-        # Nothing is kept between look-ups: a worker that returns may be at another IP address.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True, use_dns_cache=False)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http, self._tasks:
-            for worker in self.workers:
-                self._start_following(worker, http)
+    def engines(self, role: WorkerRole | None = None) -> list[EngineView]:
+        """Those that are in reach."""
+        return [
+            EngineView(worker.name, worker.info, self._clients[worker])
+            for worker in self.workers
+            if not worker.problem and role in (None, worker.role)
+        ]
 
-    def _start_following(self, worker: Worker, http: aiohttp.ClientSession) -> None:
-        self._clients[worker] = EngineClient(
+    async def vet(self, worker: Worker) -> None:
+        await super().vet(worker)
+        with contextlib.suppress(NotUpError):
+            await fetch_info(worker, self.http, self._trust, self.settings.api_key)
+
+    def _is_needed(self, worker: Worker) -> bool:
+        return self.dispatcher.is_needed(worker)
+
+    def _drop(self, worker: Worker, reason: str) -> None:
+        self.dispatcher.take_health(worker, reason)
+        self._clients.pop(worker, None)
+        super()._drop(worker, reason)
+
+    def _match_replicas(self, first: Worker, count: int) -> None:
+        """A worker may come back with more replicas than it had, or fewer."""
+        replicas = self.replicas_at(first.http)
+        for gone in replicas[count:]:
+            self._drop(gone, f"its worker has come back with --dp-size {count}")
+        for rank in range(len(replicas), count):
+            replica = Worker(first.role, first.http, dp_rank=rank, api_key=first.api_key)
+            self._enlist(replica, self.workers.index(first) + rank)
+
+    async def _follow(self, worker: Worker) -> None:
+        client = self._clients[worker] = EngineClient(
             functools.partial(self.dispatcher.take_events, worker),
             functools.partial(self._take_health, worker),
-            self._settings.health_check_timeout_secs,
+            self.settings.health_check_timeout_secs,
         )
-        self._followers[worker] = self._tasks.create_task(self._follow(worker, http))
-
-    def _match_replicas(self, first: Worker, count: int, http: aiohttp.ClientSession) -> None:
-        """A worker may come back with more replicas than it had, or fewer."""
-        replicas = [worker for worker in self.workers if worker.http == first.http]
-        for gone in replicas[count:]:
-            self._take_health(gone, f"its worker has come back with --dp-size {count}")
-            self._followers.pop(gone).cancel()
-            self.workers.remove(gone)
-            del self._clients[gone]
-        for rank in range(len(replicas), count):
-            replica = Worker(first.role, first.http, first.given_bootstrap_port, rank)
-            self.workers.insert(self.workers.index(first) + rank, replica)
-            self._start_following(replica, http)
-
-    async def _follow(self, worker: Worker, http: aiohttp.ClientSession) -> None:
         while True:
+            delay_s = _RETRY_S
             try:
-                info = await fetch_info(worker, http, self._trust)
+                info = await fetch_info(worker, self.http, self._trust, self.settings.api_key)
                 credentials = self._trust.credentials_for(info.public_keys)
-            except SetupError as error:
-                self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
-                await asyncio.sleep(_RETRY_S)
-                continue
-            if worker.dp_rank == 0:
-                self._match_replicas(worker, info.dp_size, http)
-            try:
+                ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
+                if worker.dp_rank == 0 and not worker.is_leaving:
+                    self._match_replicas(worker, info.dp_size)
+                delay_s = _TOKENIZER_RETRY_S
                 async with self._loading_tokenizer:
                     worker.life = Life(info, ServedModel.of(info, await self._tokenizer_for(info)))
             except SetupError as error:
-                self._take_health(worker, str(error), is_mistake=True)
-                await asyncio.sleep(_TOKENIZER_RETRY_S)
+                self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
+                await asyncio.sleep(delay_s)
                 continue
-            await self._clients[worker].run(worker.address(info.token_port), info.boot_id, credentials)
+            await client.run(Address(ip, info.token_port), info.boot_id, credentials)
             await asyncio.sleep(_RETRY_S)
 
     async def _tokenizer_for(self, info: WorkerInfo) -> Tokenizer:
@@ -91,19 +99,17 @@ class Cluster:
         for known in self.workers:
             if known.life and known.info.fingerprint == info.fingerprint:
                 return known.model.tokenizer
-        return await asyncio.to_thread(load_tokenizer, self._settings.tokenizer_path or info.tokenizer_path)
+        return await asyncio.to_thread(load_tokenizer, self.settings.tokenizer_path or info.tokenizer_path)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
         if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it
             client.send(message)
 
     def _take_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
-        if problem != worker.problem:
-            is_loss = not worker.problem
-            level = logging.WARNING if is_loss or is_mistake else logging.INFO
-            log.log(level, "%s: %s", worker, problem or "ready")
-            if not problem:
-                self._warn_of_misfits(worker)
+        if worker not in self._clients:  # it was dropped, and its connection is still closing
+            return
+        if self._log_change(worker, problem, is_mistake=is_mistake) and not problem:
+            self._warn_of_misfits(worker)
         self.dispatcher.take_health(worker, problem)
 
     def _warn_of_misfits(self, worker: Worker) -> None:

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from ..common.api.backend import Listener, ServedModel
 from ..common.api.open_request import OpenRequest
 from ..common.messages import Cancel, Export, Failure, Import, Role, Submit, ToEngine, TokenEvent
-from ..common.settings import Policy
 from .pairing import line_up
-from .policies import make_policy
+from .policies import Policies
 from .workers import Worker
 
 
@@ -42,12 +41,12 @@ class Dispatcher:
     def __init__(
         self,
         workers: Sequence[Worker],
-        policy: Policy,
+        policies: Policies,
         send: Callable[[Worker, ToEngine], None],
         random: Random,
     ) -> None:
         self._workers = workers
-        self._choose = make_policy(policy, random)
+        self._policies = policies
         self._send = send
         self._random = random
         self._flights: dict[str, _Flight] = {}
@@ -58,13 +57,13 @@ class Dispatcher:
     def submit(self, request: Submit, listener: Listener) -> None:
         request_id, record = request.request_id, OpenRequest(request, listener)
         partners = line_up(self._workers).partners
-        prefill = self._choose(list(partners))
+        prefill = self._policies.prefill(list(partners))
         prefill.load += 1
         if request.embed:
             self._flights[request_id] = _Flight(request_id, record, prefill)
             self._send(prefill, request)
             return
-        decode = self._choose(partners[prefill])
+        decode = self._policies.decode(partners[prefill])
         decode.load += 1
         assert prefill.bootstrap_port
         bootstrap = prefill.address(prefill.bootstrap_port)

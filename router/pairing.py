@@ -7,6 +7,8 @@ from ..common.api.backend import ServedModel
 from ..common.api.errors import ApiError
 from .workers import Worker
 
+_MAX_CAUSES = 16
+
 
 @dataclass(frozen=True)
 class Lineup:
@@ -18,15 +20,17 @@ def line_up(workers: Sequence[Worker]) -> Lineup:
     """Raises a 503 that says what is missing if no pair can serve."""
     groups: dict[tuple[str, str | None], list[Worker]] = {}
     for worker in workers:
-        if worker.role == "decode" and not worker.problem:
+        if worker.role == "decode" and not worker.obstacle:
             groups.setdefault(_pairing_key(worker), []).append(worker)
     partners = {
         worker: groups[_pairing_key(worker)]
         for worker in workers
-        if worker.role == "prefill" and not worker.problem and _pairing_key(worker) in groups
+        if worker.role == "prefill" and not worker.obstacle and _pairing_key(worker) in groups
     }
     if not partners:
-        raise ApiError(503, "no pair of workers can serve: " + "; ".join(_obstacles(workers)))
+        usable = next((worker for worker in workers if not worker.obstacle), None)
+        cause = misfit(usable, workers) if usable else None
+        raise no_pair(workers, *([cause] if cause else []))
 
     # A prompt is tokenised and checked before its pair is chosen, so it must suit every pair.
     model = next(iter(partners)).model
@@ -42,7 +46,7 @@ def line_up(workers: Sequence[Worker]) -> Lineup:
 
 def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
-    others = [other for other in workers if other.role != worker.role and not other.problem]
+    others = [other for other in workers if other.role != worker.role and not other.obstacle]
     if not others or any(_pairing_key(other) == _pairing_key(worker) for other in others):
         return None
     return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
@@ -52,17 +56,13 @@ def _pairing_key(worker: Worker) -> tuple[str, str | None]:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 
 
-def _obstacles(workers: Sequence[Worker]) -> list[str]:
-    obstacles = [f"{worker}: {worker.problem}" for worker in workers if worker.problem]
-    healthy = {}
+def no_pair(workers: Sequence[Worker], *first_causes: str) -> ApiError:
+    causes = [*first_causes, *(f"{worker}: {worker.obstacle}" for worker in workers if worker.obstacle)]
+    causes[_MAX_CAUSES:] = ["and more (see GET /workers)"] if len(causes) > _MAX_CAUSES else []
     for role in ("prefill", "decode"):
-        of_role = [worker for worker in workers if worker.role == role]
-        if not of_role:
-            obstacles.append(f"the router has no {role} worker (see --{role})")
-        healthy[role] = next((worker for worker in of_role if not worker.problem), None)
-    if healthy["prefill"] and healthy["decode"]:
-        obstacles.insert(0, _mismatch(healthy["prefill"], healthy["decode"]))
-    return obstacles
+        if not any(worker.role == role for worker in workers):
+            causes.append(f"the router has no {role} worker (see --{role} and POST /workers)")
+    return ApiError(503, "no pair of workers can serve: " + "; ".join(causes))
 
 
 def _mismatch(prefill: Worker, decode: Worker) -> str:

@@ -2,15 +2,29 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from random import Random
+from typing import Self
+from weakref import WeakKeyDictionary
 
-from ..common.settings import Policy
+from ..common.settings import Policy, RouterSettings
 from .workers import Worker
 
 Choose = Callable[[Sequence[Worker]], Worker]
 
 
-def make_policy(name: Policy, random: Random) -> Choose:
+@dataclass(frozen=True)
+class Policies:
+    prefill: Choose
+    decode: Choose
+
+    @classmethod
+    def of(cls, settings: RouterSettings, random: Random) -> Self:
+        names = settings.prefill_policy, settings.decode_policy
+        return cls(*(_make_policy(name or settings.policy, random) for name in names))
+
+
+def _make_policy(name: Policy, random: Random) -> Choose:
     match name:
         case "random":
             return random.choice
@@ -23,7 +37,7 @@ def make_policy(name: Policy, random: Random) -> Choose:
 def _round_robin() -> Choose:
     """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
     turns = itertools.count(1)
-    last_turn: dict[Worker, int] = {}
+    last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
     def choose(workers: Sequence[Worker]) -> Worker:
         worker = min(workers, key=lambda candidate: last_turn.get(candidate, 0))

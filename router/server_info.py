@@ -5,41 +5,41 @@ import msgspec
 
 from ..common.challenge import Challenge
 from ..common.errors import SetupError
+from ..common.guard import bearer
+from ..common.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
 from ..common.messages import WorkerInfo
 from ..common.trust import Trust
 from .workers import Worker
 
-_MAX_INFO_BYTES = 2**20
+MAX_INFO_BYTES = 4 * 2**20
 
 
-class NotUpError(SetupError):
-    """What a worker that has yet to start looks like, as opposed to a mistake that waiting will not cure."""
-
-
-async def fetch_info(worker: Worker, http: aiohttp.ClientSession, trust: Trust) -> WorkerInfo:
-    challenge, url = (
-        Challenge(trust, "/server_info"),
-        f"{worker.http.url}/server_info?dp_rank={worker.dp_rank}",
-    )
+async def fetch_info(
+    worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None = None
+) -> WorkerInfo:
+    challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
+    # A signature does instead of the API key, which a stranger at this address then never sees.
+    headers = challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
     try:
-        async with http.get(url, headers=challenge.headers, allow_redirects=False) as response:
+        async with (
+            http.get(url, headers=headers, allow_redirects=False) as response,
+        ):
+            status = f"its /server_info answers with status {response.status}"
             if response.status == 503:
-                raise NotUpError("it is still loading (its /server_info answers with status 503)")
+                raise NotUpError(f"it is still loading ({status})")
+            if response.status == 401:
+                raise SetupError(f"{status}; give it the router's {'cluster' if trust.keys else 'API'} key")
             if response.status != 200:
-                status = f"its /server_info answers with status {response.status}"
                 raise SetupError(f"{status}; is this a worker's HTTP port?")
-            body = b""
-            while len(body) < _MAX_INFO_BYTES and (chunk := await response.content.readany()):
-                body += chunk
+            body = await read_at_most(response.content, MAX_INFO_BYTES)
         challenge.check(response.headers, body)
         info = msgspec.json.decode(body, type=WorkerInfo)
-    except TimeoutError:
-        raise NotUpError("its /server_info does not answer") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SetupError(f"its /server_info is not that of a Twostroke worker: {error}") from None
-    except (aiohttp.ClientError, OSError, UnicodeError) as error:
-        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        raise NotUpError(f"it cannot be reached: {cause}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise SetupError(
+            f"its /server_info is not that of a Twostroke worker ({error}); SGLang's workers need --mini-lb"
+        ) from None
+    except CALL_ERRORS as error:
+        raise explain(error) from None
     _check(worker, info)
     return info
 

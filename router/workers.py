@@ -1,17 +1,15 @@
 """What the router knows of each worker."""
 
 import uuid
-from dataclasses import dataclass
-from typing import Literal
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field
 
 from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
 from ..common.errors import SetupError
+from ..common.http_client import Origin
 from ..common.messages import WorkerInfo
+from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings, WorkerUrl
-
-WorkerRole = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
@@ -27,19 +25,27 @@ class Worker:
     """One engine. A worker with `--dp-size` is one of these for each replica, all at one HTTP address."""
 
     role: WorkerRole
-    http: Address
+    http: Origin
     given_bootstrap_port: int | None = None
     dp_rank: int = 0
     life: Life | None = None  # the latest that was found
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
+    api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
+    found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`
+    is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
 
     def __str__(self) -> str:
         return f"{self.role} worker {self.name}"
 
     @property
     def name(self) -> str:
-        return f"{self.http.url}@{self.dp_rank}" if self.dp_rank else self.http.url
+        return f"{self.http}@{self.dp_rank}" if self.dp_rank else str(self.http)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it gets no new requests."""
+        return "it is leaving" if self.is_leaving else self.problem
 
     @property
     def id(self) -> str:
@@ -57,8 +63,21 @@ class Worker:
 
     @property
     def bootstrap_port(self) -> int | None:
-        advertised = self.life.info.disaggregation_bootstrap_port if self.life else None
+        advertised = self.life.info.disaggregation_bootstrap_port if self.life else self.found_bootstrap_port
         return self.given_bootstrap_port or advertised
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "id": self.id,
+            "url": str(self.http),
+            "dp_rank": self.dp_rank,
+            "model_id": self.model.name if self.life else "unknown",
+            "worker_type": self.role,
+            "is_healthy": not self.obstacle,
+            "load": self.load,
+            "bootstrap_port": self.bootstrap_port,
+            "problem": self.obstacle,
+        }
 
     def address(self, port: int) -> Address:
         """Where one of the worker's other listeners is reached."""
@@ -68,24 +87,14 @@ class Worker:
 def workers_from(settings: RouterSettings) -> list[Worker]:
     workers = [_worker("prefill", given) for given in settings.prefill]
     workers += [_worker("decode", given) for given in settings.decode]
-    addresses = [worker.http for worker in workers]
-    for address in addresses:
-        if addresses.count(address) > 1:
-            raise SetupError(f"the worker {address.url} is given more than once")
+    origins = [worker.http for worker in workers]
+    for origin in origins:
+        if origins.count(origin) > 1:
+            raise SetupError(f"the worker {origin} is given more than once")
     return workers
 
 
 def _worker(role: WorkerRole, given: WorkerUrl) -> Worker:
-    invalid = SetupError(f"--{role} needs a URL such as http://127.0.0.1:30000, not {given.url!r}")
-    try:
-        url = urlsplit(given.url if "://" in given.url else f"http://{given.url}")
-        port = 80 if url.port is None else url.port
-    except ValueError:
-        raise invalid from None
-    if url.scheme != "http" or not url.hostname or url.username or url.path.strip("/") or url.query:
-        raise invalid
-    if url.hostname.isdigit() or not port:  # a bare port or count would be dialled as an IPv4 address
-        raise invalid
     if given.bootstrap_port is not None and not 1 <= given.bootstrap_port <= 65535:
         raise SetupError(f"a bootstrap port must be from 1 to 65535, not {given.bootstrap_port}")
-    return Worker(role, Address(url.hostname, port), given.bootstrap_port)
+    return Worker(role, Origin.parse(given.url, f"--{role}"), given.bootstrap_port)

@@ -10,9 +10,11 @@ from prometheus_client.core import Metric
 from ..address import Address
 from ..engine_client import EngineClient
 from ..messages import PING_INTERVAL_S, Cancel, Export, Failure, Role, Submit, TokenEvent, WorkerInfo
-from ..metrics import engine_metrics
+from ..metrics import engine_metrics, model_metric
+from ..sglang_metrics import engine_twins
 from ..trust import Trust
 from .backend import Listener, ServedModel
+from .engine_view import EngineView
 from .errors import ApiError
 from .open_request import OpenRequest
 from .tokenizer import Tokenizer
@@ -69,6 +71,9 @@ class EngineBackend:
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
         self._replicas = [_Replica(info, host, trust) for info in infos]
         self.role: Role | None = infos[0].disaggregation_mode
+        self.engines = [
+            EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
+        ]
         self._turns = deque(self._replicas)
 
     def model(self) -> ServedModel:
@@ -108,4 +113,10 @@ class EngineBackend:
 
     async def metrics(self) -> Iterable[Metric]:
         stats = await asyncio.gather(*(replica.client.fresh_stats() for replica in self._replicas))
-        return engine_metrics([replica.info for replica in self._replicas], stats)
+        answered = [
+            (replica.info, figures, replica.client.tokens_per_s)
+            for replica, figures in zip(self._replicas, stats, strict=True)
+            if figures is not None
+        ]
+        ours = engine_metrics([replica.info for replica in self._replicas], stats)
+        return [model_metric(self._model.name), *ours, *engine_twins(answered)]

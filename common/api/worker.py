@@ -4,38 +4,81 @@ from collections.abc import Sequence
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from ..challenge import reply_headers
+from ..guard import Guard
 from ..messages import WorkerInfo
+from ..setting import public_values
+from ..settings import ServerSettings
 from ..trust import Trust
 from .app import create_app, json_response
+from .deadlines import with_deadlines
 from .engine_backend import EngineBackend
+from .engine_view import count_tokens, internal_states
 from .errors import ApiError
+from .guarded import Guarded
+from .probe import Probe
+from .status_routes import add_status_routes, flush_all
 from .tokenizer import Tokenizer
 
+_DEFAULTS = ServerSettings()
 
-def create_worker_app(infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust) -> FastAPI:
+
+def create_worker_app(
+    infos: Sequence[WorkerInfo],
+    host: str,
+    tokenizer: Tokenizer,
+    trust: Trust,
+    settings: ServerSettings = _DEFAULTS,
+) -> FastAPI:
     """Takes what each replica's engine says of itself, and the host at which to dial their token sockets."""
-    backend = EngineBackend(infos, host, tokenizer, trust)
-    app = create_app(backend, backend.stay_connected, backend.metrics)
-    descriptions = {
-        str(rank): msgspec.json.encode(
-            msgspec.structs.replace(info, dp_size=len(infos), dp_rank=rank, public_keys=trust.public_keys)
-        )
+    infos = [
+        msgspec.structs.replace(info, dp_size=len(infos), dp_rank=rank, public_keys=trust.public_keys)
         for rank, info in enumerate(infos)
+    ]
+    backend = EngineBackend(infos, host, tokenizer, trust)
+    engines = backend.engines
+    probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
+    descriptions = {
+        str(info.dp_rank): public_values(settings)
+        | {"max_req_input_len": info.context_length - 1}
+        | msgspec.to_builtins(info)
+        for info in infos
     }
+
+    async def check_generation() -> None:
+        backend.check_health()
+        await probe.check()
+
+    app = create_app(with_deadlines(backend, settings), backend.stay_connected, backend.metrics)
+    app.add_middleware(Guarded, guard=Guard(settings, trust))
+    add_status_routes(app, backend, lambda: engines, check_generation)
 
     @app.get("/health")
     async def health() -> Response:
+        """Every engine is alive and stepping."""
         backend.check_health()
         return json_response({"status": "ok"})
 
     @app.get("/server_info")
+    @app.get("/get_server_info")
     async def server_info(request: Request) -> Response:
+        """Every setting but the keys, and what one replica says of itself."""
         rank = request.query_params.get("dp_rank", "0")
-        if (body := descriptions.get(rank)) is None:
+        if rank not in descriptions:
             raise ApiError(400, f"dp_rank must be from 0 to {len(infos) - 1}, not {rank[:20]!r}")
+        body = msgspec.json.encode(descriptions[rank] | {"internal_states": internal_states(engines)})
         headers = reply_headers(trust, "/server_info", request.headers, body)
         return Response(body, headers=headers, media_type="application/json")
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    async def flush_cache(request: Request) -> Response:
+        """Empties the prefix cache."""
+        problems = [f"{name}: {why}" for name, why in (await flush_all(request, engines)).items() if why]
+        if problems:
+            return PlainTextResponse(f"The cache was not flushed. {'; '.join(problems)}\n", 400)
+        return PlainTextResponse("Cache flushed.\n")
 
     return app

@@ -35,7 +35,7 @@ class Lengths:
 class BenchSettings(Settings):
     url: str = setting("The server, with or without `/v1`", "http://127.0.0.1:8000", aliases=("--base-url",))
     model: str | None = setting("The model to ask for (default: the first in `/v1/models`)", None)
-    api_key: str | None = setting("Sent as a bearer token", None)
+    api_key: str | None = setting("Sent as a bearer token", None, secret_in="TWOSTROKE_BENCH_API_KEY")
     endpoint: Literal["completions", "chat"] = setting("Which route to stream from", "completions")
     prompt_format: Literal["ids", "text"] | None = setting(
         "Token ids have an exact length; text is one common word a token (default: ids, but text for chat)",

@@ -97,9 +97,5 @@ def test_a_missing_tokenizer_stops_a_worker(tiny_model, tmp_path):
     assert "--tokenizer-path" in refusal("prefill", *flags)
 
 
-def test_a_router_needs_both_roles():
-    assert "--decode" in refusal("router", *WORKER_URLS[:2], "--port", 0)
-
-
 def test_a_router_refuses_a_url_that_cannot_be_right():
     assert "'ftp://x'" in refusal("router", "--prefill", "ftp://x", *WORKER_URLS[2:], "--port", 0)

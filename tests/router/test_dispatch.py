@@ -11,8 +11,11 @@ from support.fake_engine import worker_info
 from twostroke.common.address import Address
 from twostroke.common.api.backend import ServedModel
 from twostroke.common.api.errors import ApiError
+from twostroke.common.http_client import Origin
 from twostroke.common.messages import Cancel, Failure, Sampling, Submit, TokenEvent
+from twostroke.common.settings import RouterSettings
 from twostroke.router.dispatch import Dispatcher
+from twostroke.router.policies import Policies
 from twostroke.router.workers import Life, Worker
 
 NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
@@ -21,14 +24,15 @@ NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
 def worker(role, **fields):
     info = worker_info(role, **fields)
     return Worker(
-        role, Address("127.0.0.1", 1), life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None
+        role, Origin(Address("127.0.0.1", 1)), life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None
     )
 
 
 class Bench:
-    def __init__(self, workers, policy="round_robin"):
+    def __init__(self, workers, policy="round_robin", **settings):
         self.sent, self.heard = [], []
-        self.dispatcher = Dispatcher(workers, policy, lambda *message: self.sent.append(message), Random(0))
+        policies = Policies.of(RouterSettings(policy=policy, **settings), Random(0))
+        self.dispatcher = Dispatcher(workers, policies, lambda *message: self.sent.append(message), Random(0))
         self._ids = map(str, itertools.count())
 
     def submit(self, samples=1):
@@ -132,6 +136,13 @@ def test_power_of_two_avoids_the_busier_worker():
     busy.load = 10
     bench = Bench([busy, idle, worker("decode")], "power_of_two")
     assert {bench.submit()[0] for _ in range(10)} == {idle}
+
+
+def test_each_role_may_have_a_policy_of_its_own():
+    workers = [worker(role) for role in ("prefill", "prefill", "decode", "decode")]
+    workers[0].load = workers[2].load = 10
+    bench = Bench(workers, "random", prefill_policy="power_of_two", decode_policy="round_robin")
+    assert [bench.submit() for _ in range(4)] == [(workers[1], workers[2]), (workers[1], workers[3])] * 2
 
 
 def test_two_revisions_each_keep_to_their_own_and_all_are_used():

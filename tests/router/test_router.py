@@ -271,7 +271,7 @@ def test_a_router_without_workers_says_so(servers):
 
 
 def test_a_server_that_is_no_worker_is_named(servers):
-    wait_for_refusal(servers.router([servers.router([], [])], []), "/server_info answers with status 404")
+    wait_for_refusal(servers.router([servers.router([], [])], []), "not that of a Twostroke worker")
 
 
 def test_the_tokenizer_comes_from_the_flag_or_from_any_worker(servers, tiny_tokenizer, tmp_path):

@@ -11,7 +11,7 @@ import uvicorn
 from twostroke.common.address import Address, PortRange, listen
 from twostroke.common.api.tokenizer import load_tokenizer
 from twostroke.common.api.worker import create_worker_app
-from twostroke.common.settings import RouterSettings, WorkerUrl
+from twostroke.common.settings import RouterSettings, ServerSettings, WorkerUrl
 from twostroke.common.trust import NO_KEY
 from twostroke.router.app import create_router_app
 
@@ -44,6 +44,14 @@ class AppServer:
     def post(self, path, body):
         return post_json(self.url + path, body, timeout_s=30)
 
+    def call(self, method, path, body=None, key=None):
+        """Returns the status and the answer, which is decoded if it is JSON."""
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        with PendingRequest(self.address, path, b"" if body is None else body, headers, method) as request:
+            if "json" in request.response.headers.get("content-type", ""):
+                return request.result()
+            return request.response.status, request.response.read().decode()
+
     def stream(self, path, body):
         """All the events of a streamed answer, which must end with `[DONE]`."""
         with open_request(self.url + path, body | {"stream": True}, timeout_s=30) as response:
@@ -61,9 +69,9 @@ class AppServer:
 class PendingRequest(contextlib.AbstractContextManager):
     """Leaving the block disconnects."""
 
-    def __init__(self, address, path, body, headers):
+    def __init__(self, address, path, body, headers, method="POST"):
         self._connection = http.client.HTTPConnection(address.host, address.port, timeout=30)
-        self._connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body), headers)
+        self._connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers)
 
     def __exit__(self, *_):
         self._connection.close()
@@ -87,14 +95,14 @@ def _of_replica(role, rank):
 
 
 class FakeWorker(AppServer):
-    def __init__(self, tokenizer, role, host, port, trust, dp_size, info):
+    def __init__(self, tokenizer, role, host, port, trust, dp_size, settings, info):
         info = {"tokenizer_path": tokenizer} | info
         self.engines = [
             FakeEngine(role, host, trust, **_of_replica(role, rank) | info) for rank in range(dp_size)
         ]
         self.engine = self.engines[0]
         infos = [engine.info for engine in self.engines]
-        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust)
+        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust, ServerSettings(**settings))
         super().__init__(app, host, port)
 
     def close(self):
@@ -110,9 +118,9 @@ class FakeServers(contextlib.ExitStack):
         super().__init__()
         self._tokenizer = tokenizer
 
-    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, **info):
-        """`info` replaces fields of the worker's `WorkerInfo`."""
-        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, dp_size, info))
+    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, settings=None, **info):
+        """`info` replaces fields of the worker's `WorkerInfo`, and `settings` those of its settings."""
+        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, dp_size, settings or {}, info))
 
     def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, **settings):
         """Each worker is given as a server or as a `WorkerUrl`."""

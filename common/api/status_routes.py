@@ -1,0 +1,99 @@
+"""SGLang's routes for health, model and load, which routers and workers share."""
+
+import asyncio
+import datetime
+from collections.abc import Awaitable, Callable, Sequence
+
+from fastapi import FastAPI, Request, Response
+
+from ... import __version__
+from .app import json_response
+from .backend import Backend
+from .engine_view import EngineView
+from .errors import ApiError
+
+MAX_FLUSH_PATIENCE_S = 600
+_DEFAULT_FLUSH_PATIENCE_S = 1  # a request's pages are held for a moment after its answer has ended
+
+
+def add_status_routes(
+    app: FastAPI,
+    backend: Backend,
+    engines: Callable[[], Sequence[EngineView]],
+    check_generation: Callable[[], Awaitable[None]],
+) -> None:
+    """`engines` has at least one while the backend has a model."""
+
+    async def loads() -> list[dict[str, int | float | str]]:
+        found = await asyncio.gather(*(engine.load() for engine in engines()))
+        if not any(found):  # an empty list would read as no load, and draw requests here
+            raise ApiError(503, "no engine is in reach")
+        return [load for load in found if load]
+
+    @app.get("/liveness")
+    async def liveness() -> Response:
+        """The process answers."""
+        return json_response({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        """A request can be taken now."""
+        backend.model()
+        return json_response({"status": "ready"})
+
+    @app.get("/health_generate")
+    @app.post("/health_generate")
+    async def health_generate() -> Response:
+        """A token was really made."""
+        await check_generation()
+        return json_response({"status": "ok"})
+
+    @app.get("/model_info")
+    @app.get("/get_model_info")
+    async def model_info() -> Response:
+        name = backend.model().name
+        info = next(engine.info for engine in engines() if engine.info.served_model_name == name)
+        return json_response(
+            {
+                "model_path": info.model_path,
+                "tokenizer_path": info.tokenizer_path,
+                "served_model_name": name,
+                "is_generation": True,
+                "has_image_understanding": False,
+                "has_audio_understanding": False,
+                "preferred_sampling_params": None,
+                "weight_version": "default",
+                "disaggregation_mode": backend.role or "null",
+            }
+        )
+
+    @app.get("/get_load")
+    async def get_load() -> Response:
+        """One entry for each engine."""
+        return json_response(await loads())
+
+    @app.get("/v1/loads")
+    async def v1_loads() -> Response:
+        now = datetime.datetime.now(datetime.UTC)
+        return json_response({"timestamp": now, "version": __version__, "loads": await loads()})
+
+    @app.get("/get_loads")
+    async def get_loads() -> Response:
+        """The tokens that each engine holds."""
+        workers = [{"worker": load["worker"], "load": load["num_tokens"]} for load in await loads()]
+        return json_response({"workers": workers})
+
+
+async def flush_all(request: Request, engines: Sequence[EngineView]) -> dict[str, str | None]:
+    """Each engine's name, with why it was not flushed."""
+    text = request.query_params.get("timeout", "0")
+    try:
+        if not 0 <= (patience_s := float(text)) <= MAX_FLUSH_PATIENCE_S:
+            raise ValueError
+    except ValueError:
+        message = f"timeout must be from 0 to {MAX_FLUSH_PATIENCE_S} seconds, not {text[:20]!r}"
+        raise ApiError(400, message, "timeout") from None
+    problems = await asyncio.gather(
+        *(engine.flush(max(patience_s, _DEFAULT_FLUSH_PATIENCE_S)) for engine in engines)
+    )
+    return {engine.name: problem for engine, problem in zip(engines, problems, strict=True)}

@@ -1,0 +1,73 @@
+"""Who may call which HTTP route. Pure, so that every kind of server asks the same question."""
+
+import hmac
+
+from . import challenge
+from .address import is_loopback
+from .api.errors import ApiError
+from .challenge import Headers
+from .settings import ServerSettings
+from .trust import KEY_VARIABLE, Trust
+
+_OPEN_PATHS = frozenset({"/health", "/health_generate", "/liveness", "/readiness", "/ready", "/metrics"})
+_ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
+_JOIN_PATHS = frozenset({"/register", "/workers"})
+
+
+class Guard:
+    """Each check raises a 401 or a 403 that says which key is wanted."""
+
+    def __init__(self, settings: ServerSettings, trust: Trust) -> None:
+        self._api_key, self._admin_key, self._trust = settings.api_key, settings.admin_api_key, trust
+        # Where the server listens decides, and not who calls: a proxy on this host makes any caller local.
+        self._admin_is_optional = settings.allow_unauthenticated_admin or is_loopback(settings.host)
+
+    def check(self, method: str, path: str, headers: Headers) -> None:
+        """Lets a worker's joining pass, which its route puts to `check_join` with the body."""
+        if path in _OPEN_PATHS or (method == "POST" and path in _JOIN_PATHS):
+            return
+        if path in _ADMIN_PATHS or (method != "GET" and path.startswith("/workers")):
+            self._check_admin(headers)
+        elif not (path == "/server_info" and self._is_signed(path, headers)):
+            self._check_user(headers)
+
+    def check_join(self, path: str, headers: Headers, body: bytes) -> None:
+        if not self._trust.keys:
+            self._check_admin(headers)
+        elif not _bears(headers, self._admin_key) and not self._is_signed(path, headers, body):
+            cause = "another cluster key" if challenge.is_signed(headers) else "no cluster key"
+            raise ApiError(
+                403,
+                f"the caller has {cause}; give a worker the router's {KEY_VARIABLE}, or start the router "
+                "with --admin-api-key and send that key",
+            )
+
+    def _check_user(self, headers: Headers) -> None:
+        if self._api_key and not (_bears(headers, self._api_key) or _bears(headers, self._admin_key)):
+            raise ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+    def _check_admin(self, headers: Headers) -> None:
+        if self._admin_key:
+            if not _bears(headers, self._admin_key):
+                status = 403 if _bears(headers, self._api_key) else 401
+                raise ApiError(status, "this route needs the admin key, as `Authorization: Bearer KEY`")
+        elif self._admin_is_optional:
+            self._check_user(headers)
+        else:
+            raise ApiError(
+                403, "this route is closed beyond loopback; start the server with --admin-api-key to use it"
+            )
+
+    def _is_signed(self, path: str, headers: Headers, body: bytes = b"") -> bool:
+        return bool(self._trust.keys) and challenge.refusal(self._trust, path, headers, body) is None
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _bears(headers: Headers, key: str | None) -> bool:
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    if key is None or scheme.lower() != "bearer":
+        return False
+    return hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
