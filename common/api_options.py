@@ -15,10 +15,19 @@ from .setting import Settings, setting
 DEFAULT_BOOTSTRAP_PORT = 8998
 MAX_TEMPLATE_BYTES = 2**18
 
+ToolCallParser = Literal["auto", "none", "hermes", "qwen", "qwen25", "llama3", "mistral"]
+ReasoningParser = Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "mistral"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(Settings):
     chat_template: str | None = setting("A Jinja file to use in place of the model's chat template", None)
+    tool_call_parser: ToolCallParser = setting(
+        "How the model writes tool calls; `auto` reads that from the chat template", "auto"
+    )
+    reasoning_parser: ReasoningParser = setting(
+        "How the model marks its reasoning; `auto` reads that from the chat template", "auto"
+    )
     sampling_defaults: Literal["model", "openai"] = setting(
         "Whose sampling defaults the OpenAI routes have: generation_config.json's, or OpenAI's",
         "model",
@@ -44,6 +53,8 @@ class ApiOptions(Struct, frozen=True):
     """With the contents of the files that the settings name."""
 
     chat_template: str | None = None
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
     sampling_defaults: SamplingDefaults = SamplingDefaults()
     allow_auto_truncate: bool = False
     stream_interval: Annotated[int, Meta(ge=1)] = 1
@@ -55,6 +66,8 @@ def read_api_options(settings: ApiSettings, model_folder: Path, bootstrap: PortR
     from_model = settings.sampling_defaults == "model"
     return ApiOptions(
         chat_template=settings.chat_template and _read_template(Path(settings.chat_template)),
+        tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
         sampling_defaults=_read_defaults(model_folder) if from_model else SamplingDefaults(),
         allow_auto_truncate=settings.allow_auto_truncate,
         stream_interval=settings.stream_interval,

@@ -22,6 +22,11 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     without_effect: ClassVar[frozenset[str]] = frozenset()
     only_as: ClassVar[Mapping[str, object]] = {}  # fields that we lack, at the value that asks for nothing
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether checking it may take long however small it is, as a grammar may."""
+        return False
+
 
 Schema = TypeVar("Schema", bound=Fields)
 

@@ -1,8 +1,10 @@
 """The routes that put the model or its tokenizer to work, and the one that stops them."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -26,6 +28,10 @@ _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, 
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
 _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
+_STACK_BYTES = 16 * 2**20  # llguidance recurses, and under `ulimit -s unlimited` a thread gets only 2 MiB
+
+# Their own, so that slow grammars never keep a long prompt waiting.
+_grammar_threads = ThreadPoolExecutor(8, "grammar")
 
 T = TypeVar("T")
 
@@ -36,6 +42,7 @@ class AbortBody(Fields):
 
 
 def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> None:
+    threading.stack_size(_STACK_BYTES)
     running: set[Exchange] = set()
 
     def add_job_route(
@@ -97,6 +104,8 @@ async def _work_on(request: Request, schema: type[Schema], work: Callable[[Schem
         raw = await read_body(request)
     except ClientDisconnect:
         raise client_left() from None
-    if len(raw) > _MAX_INLINE_BYTES:
-        return await asyncio.to_thread(lambda: work(parse(raw, schema)))
-    return work(parse(raw, schema))
+    is_large = len(raw) > _MAX_INLINE_BYTES
+    body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
+    if body.is_slow:
+        return await asyncio.get_running_loop().run_in_executor(_grammar_threads, work, body)
+    return await asyncio.to_thread(work, body) if is_large else work(body)

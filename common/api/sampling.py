@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -53,9 +53,18 @@ class SamplingFields(Fields, kw_only=True):
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
 
     # transformers' fast tokenizers, which are the only ones we load, take no notice of it either.
     without_effect: ClassVar[frozenset[str]] = frozenset({"spaces_between_special_tokens"})
+
+    @property
+    def is_slow(self) -> bool:
+        grammars = self.json_schema, self.regex, self.ebnf, self.structural_tag
+        return bool(self.stop_regex) or any(each is not None for each in grammars)
 
 
 class Named(NamedTuple):

@@ -63,6 +63,7 @@ class Tokenizer:
         self._fast.no_padding()
         self._added = self._fast.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
+        self.added_tokens: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.token_label = functools.cache(self._token_label)
         self.longest_token_chars = max(map(len, self._fast.get_vocab()))
         # Added tokens are left out: some checkpoints add a padding token that has no embedding.
@@ -97,6 +98,12 @@ class Tokenizer:
             return TokenLabel.of(bytes(map(_BYTE_OF_LETTER.__getitem__, piece)))
         # Some tokenizers drop the space at the start of a text, so the token is read after another.
         return TokenLabel.of(self.decode([token, token])[len(alone) :].encode())
+
+    @functools.cached_property
+    def template_text(self) -> str:
+        """Of all its chat templates, if it has several."""
+        templates = self._pretrained.chat_template or ""
+        return templates if isinstance(templates, str) else "\n".join(templates.values())
 
     @functools.cached_property
     def reserved_variables(self) -> frozenset[str]:

@@ -6,6 +6,7 @@ import math
 import openai
 import pytest
 
+from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, assert_error
 from support.fake_engine import CONTEXT_LENGTH
 from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
@@ -14,7 +15,6 @@ from twostroke.common.api.json_body import MAX_BODY_BYTES, MAX_NESTING
 from twostroke.common.api.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from twostroke.common.messages import Failure, Sampling
 
-CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions", "/generate"
 HELLO = [{"role": "user", "content": "Hi"}]
 
 
@@ -72,14 +72,6 @@ def outcome(server, route, body, stream):
     [choice] = last["choices"]
     text = choice["message"]["content"] if route == CHAT else choice["text"]
     return text, choice["finish_reason"], choice["matched_stop"], last["usage"]["completion_tokens"]
-
-
-def assert_error(result, status, cause, param=None):
-    assert result[0] == status, result
-    error = result[1]["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    assert cause in error["message"]
-    assert error["param"] == param
 
 
 @pytest.mark.parametrize("stream", [False, True])

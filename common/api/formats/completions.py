@@ -15,6 +15,7 @@ from ..events import HOLE
 from ..prompt import Input, Inputs, Prompt, as_batch, batch_tokens
 from ..tokenizer import Tokenizer
 from .openai import Choice, OpenAiBody, OpenAiJob
+from .structure import structure_of
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -42,10 +43,13 @@ class CompletionJob(OpenAiJob):
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "`best_of` is not supported, except as 1 or `n`", "best_of")
         inputs, is_batch = as_batch(body.prompt, "prompt")
+        structure = structure_of(model.tokenizer, body, body.response_format)
         self._add_prompts(
             batch_tokens(model, inputs, is_batch, "prompt"),
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             scoring=None if body.logprobs is False else Scoring(top=int(body.logprobs)),
+            grammar=structure.grammar(model.tokenizer),
+            kept_tokens=structure.kept_tokens,
             shown_from=0 if body.echo else None,
         )
         self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]

@@ -1,6 +1,7 @@
 """SGLang's `/generate`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta
@@ -18,6 +19,7 @@ from ..prompt import Rid, as_batch, batch_tokens, check_vocabulary
 from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
 from ..stop_patterns import SearchBudget
 from .generate_output import Output, OutputStyle
+from .structure import structure_of
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -60,6 +62,11 @@ class GenerateBody(Fields, kw_only=True):
         "return_routed_experts": False,
     }
 
+    @property
+    def is_slow(self) -> bool:
+        params = self.sampling_params or []
+        return any(each.is_slow for each in params) if isinstance(params, list) else params.is_slow
+
 
 class GenerateJob(Job):
     def __init__(self, body: GenerateBody, model: ServedModel, role: Role | None) -> None:
@@ -75,31 +82,20 @@ class GenerateJob(Job):
         rids = body.rid if isinstance(body.rid, list) else self.id
         if is_batch and isinstance(rids, str):
             rids = [f"{rids}_{index}" for index in range(count)]
-        params = _for_each(body.sampling_params or SamplingParams(), count, "sampling_params")
-        choices = sum(each.n for each in params)
-        sides = handoffs(body, role, model.options.default_bootstrap_port, count, choices)
-        scorings, budget = _scorings(body, model, count), SearchBudget()
-        starts = _for_each(body.logprob_start_len, count, "logprob_start_len")
-        rids = _for_each(rids, count, "rid")
-        for index, tokens in enumerate(batch_tokens(model, inputs, is_batch, param)):
-            fields, scoring = params[index], scorings[index]
-            path = (
-                f"sampling_params[{index}]." if isinstance(body.sampling_params, list) else "sampling_params."
-            )
-            recipe = Recipe(
-                fields=fields,
-                path=path,
-                defaults=SamplingDefaults(),
-                max_tokens=Named(f"{path}max_new_tokens", fields.max_new_tokens),
-                default_max_tokens=_DEFAULT_MAX_TOKENS,
-                min_tokens=Named(f"{path}min_new_tokens", fields.min_new_tokens),
-                seed=Named(f"{path}sampling_seed", fields.sampling_seed),
-                budget=budget,
-                scoring=scoring,
-                shown_from=_shown_from(starts[index], len(tokens)) if scoring else None,
-                stream_interval=fields.stream_interval,
-            )
-            self._add(make_prompt(model, recipe, rids[index], tokens, sides[index]))
+        recipes = _recipes(body, model, count)
+        choices = sum(each.fields.n for each in recipes)
+        for tokens, recipe, scoring, start, rid, side in zip(
+            batch_tokens(model, inputs, is_batch, param),
+            recipes,
+            _scorings(body, model, count),
+            _for_each(body.logprob_start_len, count, "logprob_start_len"),
+            _for_each(rids, count, "rid"),
+            handoffs(body, role, model.options.default_bootstrap_port, count, choices),
+            strict=True,
+        ):
+            if scoring:
+                recipe = replace(recipe, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
+            self._add(make_prompt(model, recipe, rid, tokens, side))
         self._style = OutputStyle(
             model.tokenizer,
             is_list=is_batch or choices > 1,
@@ -121,6 +117,31 @@ def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
     if len(given) != prompts:
         raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
     return given
+
+
+def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[Recipe]:
+    budget = SearchBudget()
+
+    def recipe(fields: SamplingParams, path: str) -> Recipe:
+        structure = structure_of(model.tokenizer, fields, path=path)
+        return Recipe(
+            fields=fields,
+            path=path,
+            defaults=SamplingDefaults(),
+            max_tokens=Named(f"{path}max_new_tokens", fields.max_new_tokens),
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            min_tokens=Named(f"{path}min_new_tokens", fields.min_new_tokens),
+            seed=Named(f"{path}sampling_seed", fields.sampling_seed),
+            budget=budget,
+            grammar=structure.grammar(model.tokenizer),
+            kept_tokens=structure.kept_tokens,
+            stream_interval=fields.stream_interval,
+        )
+
+    if not isinstance(body.sampling_params, list):
+        return [recipe(body.sampling_params or SamplingParams(), "sampling_params.")] * prompts
+    params = _for_each(body.sampling_params, prompts, "sampling_params")
+    return [recipe(fields, f"sampling_params[{index}].") for index, fields in enumerate(params)]
 
 
 def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:

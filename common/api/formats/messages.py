@@ -1,4 +1,4 @@
-"""A chat's messages and tools, from OpenAI's shapes to those that chat templates expect."""
+"""A chat's messages, from OpenAI's shapes to those that chat templates expect."""
 
 import json
 from collections.abc import Mapping

@@ -16,6 +16,7 @@ from ..json_body import Fields
 from ..prompt import Rid
 from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
 from ..stop_patterns import SearchBudget
+from .structure import ResponseFormat
 
 # A server has one model, and answers with it under any name.
 WITHOUT_EFFECT = frozenset(
@@ -37,6 +38,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
     rid: Rid | None = None
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
@@ -49,6 +51,10 @@ class OpenAiBody(SamplingFields, kw_only=True):
         "return_hidden_states": False,
         "return_routed_experts": False,
     }
+
+    @property
+    def is_slow(self) -> bool:
+        return super().is_slow or (self.response_format is not None and self.response_format.type != "text")
 
     def either(self, first: str, second: str) -> Named:
         """The value of a field that has two names."""

@@ -1,0 +1,104 @@
+"""Limits, clients that do not read, work that must stay off the event loop, and the OpenAPI document."""
+
+import json
+import socket
+import threading
+
+import pytest
+
+from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
+from support.fake_servers import next_submit
+from support.processes import get_json, open_request, read_metric, wait_until
+from twostroke.common.api import delivery
+from twostroke.common.api.chat import grammars
+from twostroke.common.api.chat.grammars import MAX_SCHEMA_CHARS
+from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
+from twostroke.common.api.prompt import MAX_BATCH
+from twostroke.common.api.stop_patterns import MAX_REPEATS
+from twostroke.common.api.tokenizer import Tokenizer
+from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "cause", "param"),
+    [
+        (COMPLETIONS, {"n": MAX_SAMPLES + 1}, MAX_SAMPLES, "n"),
+        (COMPLETIONS, {"prompt": ["a"] * (MAX_BATCH + 1)}, MAX_BATCH, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 33, "n": MAX_SAMPLES}, MAX_CHOICES, None),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "mixes", "prompt"),
+        (COMPLETIONS, {"prompt": ["a", ""]}, "empty", "prompt[1]"),
+        (COMPLETIONS, {"logprobs": MAX_TOP_LOGPROBS + 1}, MAX_TOP_LOGPROBS, "logprobs"),
+        (COMPLETIONS, {"logprobs": 128, "max_tokens": 70_000}, MAX_LOGPROB_VALUES, None),
+        (COMPLETIONS, {"logprobs": 128, "echo": True, "prompt": "a" * 9000}, MAX_PROMPT_LOGPROBS, None),
+        (COMPLETIONS, {"logit_bias": {"a": 1}}, "not a token id", "logit_bias"),
+        (COMPLETIONS, {"logit_bias": {"320": 1}}, "vocabulary", "logit_bias"),
+        (COMPLETIONS, {"min_tokens": 17}, "limit of 16", "min_tokens"),
+        (COMPLETIONS, {"best_of": 2}, "not supported", "best_of"),
+        (COMPLETIONS, {"suffix": "x"}, "not supported", "suffix"),
+        (COMPLETIONS, {"json_schema": " " * (MAX_SCHEMA_CHARS + 1)}, MAX_SCHEMA_CHARS, "json_schema"),
+        (COMPLETIONS, {"stop_regex": "("}, "cannot be used", "stop_regex"),
+        (COMPLETIONS, {"stop_regex": "a*"}, "empty text", "stop_regex"),
+        (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, MAX_REPEATS, "stop_regex"),
+        (GENERATE, {"sampling_params": [{}, {}]}, "2 entries for 1 prompts", "sampling_params"),
+        (GENERATE, {"sampling_params": [{"custom_params": {}}]}, "not supported", "sampling_params[0].custom_params"),
+        (GENERATE, {"return_logprob": True, "logprob_start_len": 2}, "beyond", "logprob_start_len"),
+        (GENERATE, {"token_ids_logprob": [1] * 129}, MAX_TOP_LOGPROBS, "token_ids_logprob"),
+        (GENERATE, {"return_hidden_states": True}, "not supported", "return_hidden_states"),
+        *((GENERATE, {name: "x"}, "not supported", name) for name in ("image_data", "lora_path", "session_params")),
+    ],
+)
+def test_refusals(front, route, fields, cause, param):
+    body = {"text" if route == GENERATE else "prompt": "a", "stream": True} | fields
+    assert_error(front.router.post(route, body), 400, str(cause), param)
+    assert not front.engine.submits
+
+
+def test_a_stop_pattern_that_backtracks_without_end_is_refused(front):
+    body = {"prompt": "a", "max_tokens": 200, "stop_regex": "(a|aa)+b"}
+    assert_error(front.router.post(COMPLETIONS, body), 400, "takes too long", "stop_regex")
+
+
+def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
+    monkeypatch.setattr(delivery, "STALL_S", 0.2)
+    front.engine.script = None
+    body = json.dumps({"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}).encode()
+    with socket.create_connection((front.router.address.host, front.router.address.port)) as client:
+        client.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        submit = next_submit(front.engine)
+        front.engine.emit(submit, *[64] * 20_000)  # 800 MB of cumulative events, were they all made
+        wait_until(lambda: submit.request_id in front.engine.cancels)
+        wait_until(lambda: read_metric(front.router.url, "twostroke_requests_in_flight") == 0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fields"),
+    [(Tokenizer, "encode", {"prompt": "a" * 100_000}), (grammars, "build_grammar", {"prompt": [1], "regex": "a"})],
+)
+def test_slow_preparation_pauses_nobody_else(front, monkeypatch, owner, name, fields):
+    begun, may_end, work = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def held(*args, **kwargs):
+        begun.set()
+        assert may_end.wait(60)
+        return work(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, held)
+    with front.router.begin(COMPLETIONS, fields) as slow:
+        assert begun.wait(60)
+        assert ask(front.router, COMPLETIONS, {"prompt": [1]}, stream=True)["choices"][0]["text"] == "a" * 16
+        may_end.set()
+        assert slow.result()[0] == 200
+
+
+@pytest.mark.parametrize("side", ["router", "decode"])
+def test_the_openapi_document_has_schemas_and_examples_that_work(front, side):
+    server = getattr(front, side)
+    paths = get_json(f"{server.url}/openapi.json")["paths"]
+    for path in (CHAT, COMPLETIONS, GENERATE, "/v1/embeddings", "/tokenize", "/detokenize", "/abort_request"):
+        described = paths[path]["post"]["requestBody"]["content"]["application/json"]
+        assert described["example"].keys() <= described["schema"]["properties"].keys()
+        assert '"$ref"' not in json.dumps(described)
+        with open_request(server.url + path, described["example"]) as response:
+            assert response.status == 200, response.read()
+    with open_request(f"{server.url}/docs") as response:
+        assert b"/openapi.json" in response.read()

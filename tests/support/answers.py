@@ -1,0 +1,59 @@
+"""Replies of every generation route in one shape, whether they were streamed or not."""
+
+from .processes import open_request, post_json, stream_events
+
+CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions", "/generate"
+
+
+def ask(server, route, body, stream=False):
+    """`choices` and `usage`, without ids and times. A stream is joined as a client would join it."""
+    if not stream:
+        status, reply = post_json(server.url + route, body)
+        assert status == 200, reply
+        events = reply if isinstance(reply, list) else [reply]
+    else:
+        usage = {} if route == GENERATE else {"stream_options": {"include_usage": True}}
+        with open_request(server.url + route, usage | body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            events = list(stream_events(response))
+        assert not any("error" in event for event in events), events
+    return _generated(events, stream) if route == GENERATE else _chosen(events)
+
+
+def assert_error(result, status, cause, param=None):
+    assert result[0] == status, result
+    error = result[1]["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert cause in error["message"]
+    assert error["param"] == param
+
+
+def _generated(events, stream):
+    outputs = {}
+    for position, event in enumerate(events):
+        index = event.get("index", 0) if stream else position
+        if earlier := outputs.get(index):
+            assert earlier["finish_reason"] is None
+            assert event["text"].startswith(earlier["text"])
+        meta = {name: value for name, value in event["meta_info"].items() if name not in ("id", "e2e_latency")}
+        outputs[index] = {"text": event["text"], "output_ids": event["output_ids"], **meta}
+    return {"choices": [outputs[index] for index in range(len(outputs))], "usage": None}
+
+
+def _chosen(events):
+    choices = {}
+    for part in (part for event in events for part in event["choices"]):
+        choice = choices.setdefault(part["index"], {"text": "", "reasoning": "", "calls": [], "logprobs": {}})
+        assert not choice.get("finish_reason")
+        message = part.get("message") or part.get("delta") or {"content": part.get("text")}
+        choice["text"] += message.get("content") or ""
+        choice["reasoning"] += message.get("reasoning_content") or ""
+        for call in message.get("tool_calls") or ():
+            if "id" in call:
+                choice["calls"].append([call["function"]["name"], ""])
+            choice["calls"][call["index"]][1] += call["function"]["arguments"]
+        for name, values in (part["logprobs"] or {}).items():
+            if values is not None:
+                choice["logprobs"].setdefault(name, []).extend(values)
+        choice |= {"finish_reason": part["finish_reason"], "matched_stop": part.get("matched_stop")}
+    return {"choices": [choices[index] for index in range(len(choices))], "usage": events[-1]["usage"]}
