@@ -27,7 +27,9 @@ def start_front(chat_tokenizer):
             prefill, decode = (servers.worker(role, **info).wait_ready() for role in ("prefill", "decode"))
             router = servers.router([prefill], [decode]).wait_ready()
             encode = cached_tokenizer(chat_tokenizer).encode
-            yield SimpleNamespace(router=router, prefill=prefill, decode=decode, engine=decode.engine, encode=encode)
+            yield SimpleNamespace(
+                router=router, prefill=prefill, decode=decode, engine=decode.engine, encode=encode
+            )
 
     return start
 

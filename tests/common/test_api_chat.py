@@ -19,7 +19,9 @@ def chat(front, script, stream=False, thinking="off", **fields):
     front.engine.script = front.encode(script + "<|end|>")
     body = {"messages": HELLO, "chat_template_kwargs": {"thinking": thinking}} | fields
     reply = ask(front.router, CHAT, body, stream)
-    return reply["choices"][0] | {"reasoning_tokens": reply["usage"]["completion_tokens_details"]["reasoning_tokens"]}
+    return reply["choices"][0] | {
+        "reasoning_tokens": reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+    }
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -30,17 +32,28 @@ def chat(front, script, stream=False, thinking="off", **fields):
         ("ok", {"thinking": "free"}, ("", "ok", [], "stop", 0)),
         ("</think>ok", {"thinking": "on"}, ("", "ok", [], "stop", 1)),
         ("hmmm", {"thinking": "on", "max_tokens": 2, "stream_reasoning": False}, ("hm", "", [], "length", 2)),
-        ("hm</think>ok", {"thinking": "on", "separate_reasoning": False}, ("", "hm</think>ok", [], "stop", 3)),
+        (
+            "hm</think>ok",
+            {"thinking": "on", "separate_reasoning": False},
+            ("", "hm</think>ok", [], "stop", 3),
+        ),
         (f"So {CALL}\n{CALL}", {"tools": TOOLS}, ("", "So", [["f", '{"x": 1}']] * 2, "tool_calls", 0)),
-        (f"hm</think>{CALL}", {"tools": TOOLS, "thinking": "on"}, ("hm", "", [["f", '{"x": 1}']], "tool_calls", 3)),
-        (CALL, {"tools": TOOLS, "max_tokens": 32}, ("", "", [["f", '{"x"']], "length", 0)),
+        (
+            f"hm</think>{CALL}",
+            {"tools": TOOLS, "thinking": "on"},
+            ("hm", "", [["f", '{"x": 1}']], "tool_calls", 3),
+        ),
+        (CALL, {"tools": TOOLS, "max_tokens": 33}, ("", "", [["f", '{"x"']], "length", 0)),
         ("plain", {"tools": TOOLS}, ("", "plain", [], "stop", 0)),
         (CALL, {"tools": TOOLS, "tool_choice": "none"}, ("", CALL[11:-12], [], "stop", 0)),
     ],
 )
 def test_reasoning_and_calls_are_split_out(front, stream, script, fields, expected):
     choice = chat(front, script, stream, **fields)
-    assert tuple(map(choice.get, ("reasoning", "text", "calls", "finish_reason", "reasoning_tokens"))) == expected
+    assert (
+        tuple(map(choice.get, ("reasoning", "text", "calls", "finish_reason", "reasoning_tokens")))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(("streams", "pieces"), [(True, ["h", "m"]), (False, ["hm"])])
@@ -62,7 +75,12 @@ def test_tools_and_their_history_reach_the_template(front):
         "<|start|>toolc1\n7<|end|>\n<|start|>assistant\n<think></think>"
     )
     named = {"type": "function", "function": {"name": "g"}}
-    for choice, offered, is_forced in (("auto", "f;g;", 0), ("none", "", 0), ("required", "f;g;", 1), (named, "g;", 1)):
+    for choice, offered, is_forced in (
+        ("auto", "f;g;", 0),
+        ("none", "", 0),
+        ("required", "f;g;", 1),
+        (named, "g;", 1),
+    ):
         chat(front, "", messages=messages, tools=TOOLS, tool_choice=choice)
         assert front.engine.submits[-1].prompt == front.encode(offered + history)
         assert bool(front.engine.submits[-1].sampling.grammar) == is_forced
@@ -71,7 +89,9 @@ def test_tools_and_their_history_reach_the_template(front):
 def test_continuing_the_final_message(front):
     messages = [*HELLO, {"role": "assistant", "content": "<think>Well"}]
     choice = chat(front, "!</think>ok", messages=messages, continue_final_message=True)
-    assert front.engine.submits[0].prompt == front.encode("<|start|>user\nHi<|end|>\n<|start|>assistant\n<think>Well")
+    assert front.engine.submits[0].prompt == front.encode(
+        "<|start|>user\nHi<|end|>\n<|start|>assistant\n<think>Well"
+    )
     assert (choice["reasoning"], choice["text"]) == ("!", "ok")
 
 
@@ -104,7 +124,9 @@ def test_every_spelling_of_a_schema_makes_the_same_grammar(front):
 def test_a_structural_tag_keeps_its_special_tokens_in_the_text(front):
     structure = {"begin": "<tool_call>", "schema": {}, "end": "</tool_call>"}
     wanted = {"type": "structural_tag", "structures": [structure], "triggers": ["<tool_call>"]}
-    assert chat(front, "<tool_call>1</tool_call>", response_format=wanted)["text"] == "<tool_call>1</tool_call>"
+    assert (
+        chat(front, "<tool_call>1</tool_call>", response_format=wanted)["text"] == "<tool_call>1</tool_call>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +141,11 @@ def test_a_structural_tag_keeps_its_special_tokens_in_the_text(front):
         ({"json_schema": '{"type": "nothing"}'}, "invalid", "json_schema"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, "give one", "regex"),
         ({"response_format": {"type": "json_schema"}}, "required", "response_format.json_schema"),
-        ({"chat_template_kwargs": {"chat_template": "x"}}, "not supported", "chat_template_kwargs.chat_template"),
+        (
+            {"chat_template_kwargs": {"chat_template": "x"}},
+            "not supported",
+            "chat_template_kwargs.chat_template",
+        ),
         ({"top_logprobs": 1}, "needs `logprobs`", "top_logprobs"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Samples, batches, logprobs and the other routes. A fake engine gives each token the logprob minus its id."""
+"""Samples, batches, logprobs and the other routes. The fake engine's logprob of a token is minus its id."""
 
 import json
 import math
@@ -59,7 +59,9 @@ def test_a_stop_string_cancels_only_its_sample(front):
 def test_choices_are_ordered_by_prompt_and_then_by_sample(front, stream):
     front.engine.script = [A, B]
     for prompt in (["x", "yy"], [front.encode("x"), front.encode("yy")]):
-        reply = ask(front.router, COMPLETIONS, {"prompt": prompt, "n": 2, "max_tokens": 1, "echo": True}, stream)
+        reply = ask(
+            front.router, COMPLETIONS, {"prompt": prompt, "n": 2, "max_tokens": 1, "echo": True}, stream
+        )
         assert texts(reply) == ["xa", "xb", "yya", "yyb"]
         assert reply["usage"]["total_tokens"] == 3 + 4
 
@@ -112,7 +114,14 @@ def test_echo_with_logprobs(front, stream, limit):
 
 
 def test_the_request_that_lm_eval_sends(front):
-    body = {"prompt": [[B, C], [C]], "echo": True, "logprobs": 1, "max_tokens": 1, "seed": 1234, "temperature": 0}
+    body = {
+        "prompt": [[B, C], [C]],
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": 1,
+        "seed": 1234,
+        "temperature": 0,
+    }
     choices = ask(front.router, COMPLETIONS, body)["choices"]
     assert [each["logprobs"]["token_logprobs"] for each in choices] == [[None, -C, -A], [None, -A]]
 
@@ -157,7 +166,11 @@ def test_generate_takes_everything_for_each_prompt(front, stream):
 def test_generate_names_its_answers(front):
     def ids(**fields):
         reply = front.router.post(GENERATE, {"sampling_params": {"max_new_tokens": 1}} | fields)[1]
-        return [each["meta_info"]["id"] for each in reply] if isinstance(reply, list) else reply["meta_info"]["id"]
+        return (
+            [each["meta_info"]["id"] for each in reply]
+            if isinstance(reply, list)
+            else reply["meta_info"]["id"]
+        )
 
     assert ids(text="a", rid="r") == "r"
     assert ids(text=["a"], rid="r") == ["r_0"]
@@ -175,7 +188,9 @@ def test_usage_in_every_chunk(front, route):
 def test_a_router_takes_its_workers_options(start_front):
     options = {"stream_interval": 3, "incremental_streaming_output": True, "allow_auto_truncate": True}
     defaults = SamplingDefaults(temperature=0.6, top_k=20, repetition_penalty=1.1)
-    with start_front(**options, sampling_defaults=defaults, chat_template="{{ messages[0].content }}!") as front:
+    with start_front(
+        **options, sampling_defaults=defaults, chat_template="{{ messages[0].content }}!"
+    ) as front:
         router, submits = front.router, front.engine.submits
         body = body_for(GENERATE, 6) | {"return_logprob": True, "logprob_start_len": 0}
         events = router.stream(GENERATE, body)
@@ -256,8 +271,14 @@ def test_embeddings(front):
 
 def test_tokenize_and_detokenize(front):
     post = front.router.post
-    assert post("/tokenize", {"prompt": "ab"}) == (200, {"tokens": [A, B], "count": 2, "max_model_len": 2**17})
+    assert post("/tokenize", {"prompt": "ab"}) == (
+        200,
+        {"tokens": [A, B], "count": 2, "max_model_len": 2**17},
+    )
     assert post("/v1/tokenize", {"prompt": ["a", ""]})[1]["tokens"] == [[A], []]
     assert post("/detokenize", {"tokens": [A, EOS]}) == (200, {"text": "a"})
-    assert post("/detokenize", {"tokens": [[EOS], []], "skip_special_tokens": False})[1]["text"] == ["<|end|>", ""]
+    assert post("/detokenize", {"tokens": [[EOS], []], "skip_special_tokens": False})[1]["text"] == [
+        "<|end|>",
+        "",
+    ]
     assert_error(post("/detokenize", {"tokens": [2**70]}), 400, "outside the vocabulary", "tokens")

@@ -40,11 +40,19 @@ from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_
         (COMPLETIONS, {"stop_regex": "a*"}, "empty text", "stop_regex"),
         (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, MAX_REPEATS, "stop_regex"),
         (GENERATE, {"sampling_params": [{}, {}]}, "2 entries for 1 prompts", "sampling_params"),
-        (GENERATE, {"sampling_params": [{"custom_params": {}}]}, "not supported", "sampling_params[0].custom_params"),
+        (
+            GENERATE,
+            {"sampling_params": [{"custom_params": {}}]},
+            "not supported",
+            "sampling_params[0].custom_params",
+        ),
         (GENERATE, {"return_logprob": True, "logprob_start_len": 2}, "beyond", "logprob_start_len"),
         (GENERATE, {"token_ids_logprob": [1] * 129}, MAX_TOP_LOGPROBS, "token_ids_logprob"),
         (GENERATE, {"return_hidden_states": True}, "not supported", "return_hidden_states"),
-        *((GENERATE, {name: "x"}, "not supported", name) for name in ("image_data", "lora_path", "session_params")),
+        *(
+            (GENERATE, {name: "x"}, "not supported", name)
+            for name in ("image_data", "lora_path", "session_params")
+        ),
     ],
 )
 def test_refusals(front, route, fields, cause, param):
@@ -63,7 +71,9 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
     front.engine.script = None
     body = json.dumps({"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}).encode()
     with socket.create_connection((front.router.address.host, front.router.address.port)) as client:
-        client.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        client.sendall(
+            b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
         submit = next_submit(front.engine)
         front.engine.emit(submit, *[64] * 20_000)  # 800 MB of cumulative events, were they all made
         wait_until(lambda: submit.request_id in front.engine.cancels)
@@ -72,7 +82,10 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "fields"),
-    [(Tokenizer, "encode", {"prompt": "a" * 100_000}), (grammars, "build_grammar", {"prompt": [1], "regex": "a"})],
+    [
+        (Tokenizer, "encode", {"prompt": "a" * 100_000}),
+        (grammars, "build_grammar", {"prompt": [1], "regex": "a"}),
+    ],
 )
 def test_slow_preparation_pauses_nobody_else(front, monkeypatch, owner, name, fields):
     begun, may_end, work = threading.Event(), threading.Event(), getattr(owner, name)

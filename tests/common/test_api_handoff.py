@@ -34,7 +34,9 @@ def test_both_sides_derive_the_same_rooms(front, route, body, expected):
     assert [each.handoff for each in front.engine.submits] == [Import(*each) for each in expected]
 
 
-@pytest.mark.parametrize("given", [{}, fields(None, None, None), fields("2.2.2.2"), fields("2.2.2.2", room=None)])
+@pytest.mark.parametrize(
+    "given", [{}, fields(None, None, None), fields("2.2.2.2"), fields("2.2.2.2", room=None)]
+)
 def test_without_a_peer_a_worker_answers_by_itself(front, given):
     for worker in (front.prefill, front.decode):
         assert ask(worker, GENERATE, ONE | given)["choices"][0]["text"] == "aaa"

@@ -35,7 +35,9 @@ def _generated(events, stream):
         if earlier := outputs.get(index):
             assert earlier["finish_reason"] is None
             assert event["text"].startswith(earlier["text"])
-        meta = {name: value for name, value in event["meta_info"].items() if name not in ("id", "e2e_latency")}
+        meta = {
+            name: value for name, value in event["meta_info"].items() if name not in ("id", "e2e_latency")
+        }
         outputs[index] = {"text": event["text"], "output_ids": event["output_ids"], **meta}
     return {"choices": [outputs[index] for index in range(len(outputs))], "usage": None}
 

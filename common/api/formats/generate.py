@@ -140,7 +140,7 @@ def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[Recip
 
     if not isinstance(body.sampling_params, list):
         return [recipe(body.sampling_params or SamplingParams(), "sampling_params.")] * prompts
-    params = _for_each(body.sampling_params, prompts, "sampling_params")
+    params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
     return [recipe(fields, f"sampling_params[{index}].") for index, fields in enumerate(params)]
 
 

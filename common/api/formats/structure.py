@@ -31,7 +31,9 @@ class Structure(NamedTuple):
     kept_tokens: frozenset[int] = frozenset()  # special, but part of the structure
 
     def grammar(self, tokenizer: Tokenizer) -> str | None:
-        return self.constraint and grammars.build_grammar(self.constraint, None, tokenizer.added_tokens)
+        if self.constraint is None:
+            return None
+        return grammars.build_grammar(self.constraint, None, tokenizer.added_tokens)
 
 
 def structure_of(
