@@ -42,6 +42,11 @@ class Scoring(Struct, frozen=True):
     token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_TOP_LOGPROBS)] = ()  # at every position
     prompt_from: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None  # the first prompt token to score
 
+    @property
+    def values(self) -> int:
+        """How many logprobs that makes for one position."""
+        return 1 + self.top + len(self.token_ids)
+
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How to choose tokens and when to stop. The API puts the model's EOS ids among `stop_token_ids`."""

@@ -13,22 +13,29 @@ class Admission:
 
     def __init__(self, scheduler: Scheduler, reserved: Sequence[Request]) -> None:
         self._scheduler = scheduler
-        self._reserved_pages = sum(scheduler.pages_for(request.prompt_length) for request in reserved)
+        self._reserved_pages = sum(scheduler.paging.pages_for(request.prompt_length) for request in reserved)
         promised = [*scheduler.running, *scheduler.arrived, *reserved]
-        self._free_rows = scheduler.limits.max_running - len(promised)
-        self._spare_pages = sum(map(scheduler.growth_pages, promised))
+        self._free_rows = scheduler.limits.max_running - sum(map(_rows, promised))
+        self._spare_pages = sum(map(scheduler.paging.growth, promised))
 
     def reserve(self, request: Request) -> int | None:
-        """Gives the request its prompt's pages if it may have them. Returns how many were cached."""
+        """Gives the request its prompt's pages if it may have them. Returns how many were cached.
+
+        One free row is enough for a request of many samples, which then take turns.
+        """
         scheduler = self._scheduler
-        pages = scheduler.pages_for(request.prompt_length)
+        pages = scheduler.paging.pages_for(request.prompt_length)
         over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
         # Requests in the scheduler's own queue, retracted ones among them, have first call on free pages.
         if self._free_rows <= 0 or scheduler.waiting or (over_cap and self._reserved_pages):
             return None
-        cached_pages = scheduler.claim_pages(request, request.prompt_length, self._spare_pages)
+        cached_pages = scheduler.paging.claim(request, request.prompt_length, self._spare_pages)
         if cached_pages is not None:
-            self._free_rows -= 1
+            self._free_rows -= _rows(request)
             self._reserved_pages += pages
-            self._spare_pages += scheduler.growth_pages(request)
+            self._spare_pages += scheduler.paging.growth(request)
         return cached_pages
+
+
+def _rows(request: Request) -> int:
+    return len(request.samples) if request.will_fork else 1

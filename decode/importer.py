@@ -11,6 +11,7 @@ from itertools import chain
 from ..common.address import Address
 from ..common.messages import Failure, Import
 from ..common.page_hashes import prompt_hash
+from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from ..transfer.failures import CANCELLED, record_failure
@@ -29,6 +30,7 @@ from ..transfer.messages import (
 from ..transfer.receiver import Action, Event, State, step
 from ..transfer.shards import Shards, Tally, in_rank_order
 from .admission import Admission
+from .first_tokens import misfit
 from .link import Link, Local
 
 log = logging.getLogger(__name__)
@@ -96,7 +98,7 @@ class Importer:
             self._fire(entry, Event.FAIL, failure)
 
     def admit(self) -> None:
-        """In order of arrival, but a peer that is not up yet holds up no other."""
+        """In order of arrival, but one that waits for its peer or its grammar holds up no other."""
         if not self._by_state[State.QUEUED]:
             return
         reserved = chain(
@@ -108,7 +110,7 @@ class Importer:
                 if entry.link.is_silent:  # from a peer that answers, the fence is on its way
                     reason = f"the prefill worker at {entry.link.bootstrap} is silent, with writes unfinished"
                     self._fire(entry, Event.FAIL, Failure(503, reason))
-            elif entry.link.up:
+            elif entry.link.up and not entry.request.awaits_mask:
                 cached_pages = admission.reserve(entry.request)
                 if cached_pages is None:
                     return
@@ -146,7 +148,7 @@ class Importer:
             503, f"the request does not fit while {stuck} KV pages wait for a silent prefill worker"
         )
         for request in [*scheduler.waiting, *(entry.request for entry in self._by_state[State.QUEUED])]:
-            if scheduler.pages_for(len(request.tokens)) > scheduler.pool.capacity - stuck:
+            if scheduler.paging.pages_for(len(request.tokens)) > scheduler.pool.capacity - stuck:
                 scheduler.abort(request, failure)
                 self.cancel(request, failure)
 
@@ -163,7 +165,7 @@ class Importer:
         entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), ticket, slots, entry.checksum)
         self._fire(entry, Event.ADMITTED)
         self._shards.allow(ticket, lacking, partial(self._allowed, entry))
-        self._scheduler.hash_pages(request)  # while prefill computes, not when its answer is awaited
+        self._scheduler.paging.hash_ahead(request)  # while prefill computes, not when its answer is awaited
 
     def _allowed(self, entry: _Import, _: Tally) -> None:
         entry.allowed = True
@@ -190,8 +192,8 @@ class Importer:
             case Closed():
                 self._fire(entry, Event.CLOSED, body.failure)
             case Done() if entry.reserve is not None and body.ticket == entry.reserve.ticket:
-                if body.first_token >= self._vocab_size:
-                    self._fire(entry, Event.FAIL, Failure(502, "the first token is outside the vocabulary"))
+                if reason := misfit(body, entry.request, self._vocab_size):
+                    self._fire(entry, Event.FAIL, Failure(502, reason))
                 entry.done = body
                 self._fire(entry, Event.DONE)
 
@@ -265,4 +267,4 @@ class Importer:
         request.pages, entry.pages = entry.pages, []
         request.cached_tokens = done.cached_tokens
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.slots[0].pages) * self._page_bytes
-        self._scheduler.add_computed(request, done.first_token)
+        self._scheduler.add_computed(request, Detail(done.first_tokens, done.logprobs, done.prompt_logprobs))

@@ -18,6 +18,7 @@ from ..common.reactor import Reactor
 from ..common.setting import flag_of
 from ..common.settings import WorkerSettings
 from ..common.trust import Trust
+from ..engine.grammars import Grammars
 from ..engine.loading import LoadedRank, choose_device, load_rank, start_engine
 from ..engine.loop import EngineLoop
 from ..engine.rank_steps import follow_steps
@@ -70,8 +71,17 @@ def assemble(
     info = _describe(settings, loaded, boot_id, port, threads)
     info = handoff.describe(info) if handoff else info
     _warn_of_unused_flags(settings, info)
+    grammars = Grammars(info.tokenizer_path, info.vocab_size, info.eos_token_ids, reactor.post)
     loop = EngineLoop(
-        engine, sides, TokenSocket(sock), reactor, time.monotonic, settings, boot_id, info.vocab_size
+        engine,
+        sides,
+        grammars,
+        TokenSocket(sock),
+        reactor,
+        time.monotonic,
+        settings,
+        boot_id,
+        info.vocab_size,
     )
     return loop.run, info
 

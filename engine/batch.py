@@ -77,3 +77,8 @@ def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Ten
     pinned = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
     pinned.numpy()[...] = array
     return pinned.to(device, non_blocking=True) if into is None else into.copy_(pinned, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Copies to the host without waiting. The copy may be read once the work queued so far has run."""
+    return tensor.to("cpu", non_blocking=True)

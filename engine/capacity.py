@@ -10,8 +10,9 @@ from ..common.errors import SetupError
 from ..common.kv_layout import KvLayout
 from ..common.ranks import Ranks
 from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings
+from . import sampler
+from .limits import Limits
 from .models.config import ModelConfig
-from .scheduler import Limits
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # graphs, library workspaces, staging
@@ -43,6 +44,7 @@ def plan_capacity(
     widths = 3 * config.mlp_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
     activations = (step_tokens + rows) * widths + 2 * rows * config.vocab_size
     scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
+    scratch_bytes += sampler.scratch_bytes(rows, config.vocab_size)
     pages = _count_pages(settings, layout, device, parameters * item_bytes, scratch_bytes)
     pages = min(ranks.gather(pages, int))  # and none loads weights before all have looked at the memory
     if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached

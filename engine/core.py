@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from .plan import Plan
+from .plan import Choice, Outcome, Plan
 from .scheduler import Scheduler
+from .step import Step
 
 
 class Lane(Protocol):
@@ -12,12 +13,15 @@ class Lane(Protocol):
 
     needs_polling: bool  # if not, the lane wakes the loop when a result is ready
 
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: Plan, watched: bool) -> None: ...
 
-    def sample(self, plan: Plan) -> None: ...
+    def forward_done(self) -> bool:
+        """Whether the last forward pass has ended, if it is watched."""
 
-    def result(self) -> list[int] | None:
-        """The tokens of the last `sample`, once they exist."""
+    def sample(self, plan: Plan, choices: list[Choice]) -> None: ...
+
+    def result(self) -> Outcome | None:
+        """Of the last `sample`, once it exists."""
 
     def blocks_done(self) -> int:
         """How many blocks of layers have written their KV in that step, if its plan asked."""
@@ -30,13 +34,13 @@ class Engine:
         self.scheduler = scheduler
         self.lane = lane
         self._clock = clock
-        self._forwarded: Plan | None = None
+        self._forwarded: Step | None = None
         self._sampling_since: float | None = None
         self._blocks_noted = 0
 
     @property
     def busy(self) -> bool:
-        return self._sampling_since is not None
+        return self._sampling_since is not None or self._forwarded is not None
 
     @property
     def step_age_s(self) -> float:
@@ -51,16 +55,19 @@ class Engine:
         if self._forwarded is None and may_plan:
             self._forwarded = self.scheduler.plan()
             if self._forwarded is not None:
-                self.lane.forward(self._forwarded)
+                self.lane.forward(self._forwarded.plan, watched=self._forwarded.has_grammars)
                 moved = True
-        if self.busy and (tokens := self.lane.result()) is not None:
-            self.scheduler.commit(tokens)
-            self._sampling_since, self._blocks_noted = None, 0
-            moved = True
-        elif self.busy and (blocks := self.lane.blocks_done()) > self._blocks_noted:
-            self._blocks_noted = blocks
-            self.scheduler.note_blocks(blocks)
-        if self._forwarded is not None and not self.busy:
-            self.lane.sample(self._forwarded)
-            self._forwarded, self._sampling_since = None, self._clock()
+        if self._sampling_since is not None:
+            if (outcome := self.lane.result()) is not None:
+                self.scheduler.commit(outcome)
+                self._sampling_since, self._blocks_noted = None, 0
+                moved = True
+            elif (blocks := self.lane.blocks_done()) > self._blocks_noted:
+                self._blocks_noted = blocks
+                self.scheduler.note_blocks(blocks)
+        step = self._forwarded
+        # Masks are computed while the forward pass runs, and the step waits for them no longer than that.
+        if step and self._sampling_since is None and (not step.awaits_masks or self.lane.forward_done()):
+            self.lane.sample(step.plan, step.choices())
+            self._forwarded, self._sampling_since, moved = None, self._clock(), True
         return moved

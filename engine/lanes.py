@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from .plan import Plan
+from .findings import Findings
+from .plan import Choice, Outcome, Plan
 from .runner import ModelRunner
 
 
@@ -18,22 +19,31 @@ class CudaLane:
         self._done = torch.Event(runner.device)
         self._tokens = torch.empty(runner.max_running, dtype=torch.int32, pin_memory=True)
         self._count = 0
+        self._findings = Findings()
+        self._forwarded = torch.Event(runner.device)
         self._marks: list[torch.Event] = []
         self._next_marks: list[torch.Event] = []
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: Plan, watched: bool) -> None:
         self._next_marks = []
         self._runner.forward(plan, self._mark)
+        if watched:
+            self._forwarded.record()
 
-    def sample(self, plan: Plan) -> None:
+    def forward_done(self) -> bool:
+        return self._forwarded.query()
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
         self._marks = self._next_marks
-        tokens = self._runner.sample(plan)
+        tokens, self._findings = self._runner.sample(plan, choices)
         self._count = len(tokens)
         self._tokens[: self._count].copy_(tokens, non_blocking=True)
         self._done.record()
 
-    def result(self) -> list[int] | None:
-        return self._tokens[: self._count].tolist() if self._done.query() else None
+    def result(self) -> Outcome | None:
+        if not self._done.query():
+            return None
+        return Outcome(self._tokens[: self._count].tolist(), self._findings.read())
 
     def blocks_done(self) -> int:
         return sum(mark.query() for mark in self._marks)
@@ -53,20 +63,25 @@ class ThreadLane:
         self._wake = wake
         self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (threads,))
         self._forward: Future[None]
-        self._tokens: Future[list[int]]
+        self._outcome: Future[Outcome]
         self._sampled: Plan | None = None
         self._marked: tuple[Plan | None, int] = None, 0
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: Plan, watched: bool) -> None:
         self._forward = self._thread.submit(self._runner.forward, plan, partial(self._mark, plan))
+        if watched:
+            self._forward.add_done_callback(lambda _: self._wake())
 
-    def sample(self, plan: Plan) -> None:
+    def forward_done(self) -> bool:
+        return self._forward.done()
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
         self._sampled = plan
-        self._tokens = self._thread.submit(self._sample, plan, self._forward)
-        self._tokens.add_done_callback(lambda _: self._wake())
+        self._outcome = self._thread.submit(self._sample, plan, choices, self._forward)
+        self._outcome.add_done_callback(lambda _: self._wake())
 
-    def result(self) -> list[int] | None:
-        return self._tokens.result() if self._tokens.done() else None
+    def result(self) -> Outcome | None:
+        return self._outcome.result() if self._outcome.done() else None
 
     def blocks_done(self) -> int:
         plan, blocks = self._marked
@@ -76,6 +91,7 @@ class ThreadLane:
         self._marked = plan, blocks
         self._wake()
 
-    def _sample(self, plan: Plan, forward: Future[None]) -> list[int]:
+    def _sample(self, plan: Plan, choices: list[Choice], forward: Future[None]) -> Outcome:
         forward.result()  # raises what the forward pass raised
-        return self._runner.sample(plan).tolist()
+        tokens, findings = self._runner.sample(plan, choices)
+        return Outcome(tokens.tolist(), findings.read())

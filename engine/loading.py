@@ -23,6 +23,7 @@ from .graphs import graph_shapes
 from .kernels.interface import Kernels
 from .kernels.twins import TorchKernels
 from .lanes import CudaLane, ThreadLane
+from .limits import Limits
 from .models.config import ModelSource, read_model
 from .models.decoder import Decoder
 from .models.hub import model_folder
@@ -31,7 +32,7 @@ from .models.weights import Checkpoint, DummyWeights, Weights
 from .pages import PagePool
 from .rank_steps import LeadingLane
 from .runner import ModelRunner
-from .scheduler import Limits, Scheduler
+from .scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -9,8 +10,8 @@ from ..common.messages import (
     CLIENT_TIMEOUT_S,
     Cancel,
     Events,
-    Export,
     Failure,
+    Flush,
     Ping,
     Status,
     Submit,
@@ -19,6 +20,8 @@ from ..common.messages import (
 from ..common.reactor import Reactor
 from ..common.settings import WorkerSettings
 from .core import Engine
+from .grammars import Grammars
+from .intake import objection, request_of
 from .request import Request
 from .token_socket import TokenSocket
 
@@ -47,6 +50,7 @@ class EngineLoop:
         self,
         engine: Engine,
         sides: Mapping[type, Side],  # by the kind of hand-off that each takes
+        grammars: Grammars,
         socket: TokenSocket,
         reactor: Reactor,
         clock: Callable[[], float],
@@ -57,6 +61,7 @@ class EngineLoop:
         self._engine = engine
         self._scheduler = engine.scheduler
         self._sides = sides
+        self._grammars = grammars
         self._socket = socket
         self._reactor = reactor
         self._clock = clock
@@ -94,19 +99,21 @@ class EngineLoop:
             match message:
                 case Submit():
                     self._submit(client, message)
-                case Cancel(request_id):
-                    if request := self._live.pop((client, request_id), None):
-                        self._end(request, None)
+                case Cancel(request_id, sample):
+                    self._cancel((client, request_id), sample)
+                case Flush(serial):
+                    self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
                 case Ping(serial):
                     self._send(client, self._status(serial))
 
     def _submit(self, client: bytes, submit: Submit) -> None:
-        request = Request(submit.request_id, submit.prompt, submit.sampling, client, submit.attempt)
-        if isinstance(submit.handoff, Export):
-            request.max_length = request.prompt_length + 1
-        failure = self._check(request)
+        request = request_of(submit, client, self._grammars.eos_token_ids)
+        failure = objection(submit, request, self._vocab_size, self._scheduler.limits.context_length)
+        failure = failure or self._overflow(request)
         if self._live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")
+        if failure is None and request.sampling.grammar is not None:
+            self._grammars.constrain(request, partial(self._end, request))
         if submit.handoff is None:
             self._scheduler.add(request)
         elif side := self._sides.get(type(submit.handoff)):
@@ -117,18 +124,19 @@ class EngineLoop:
         if failure is not None:
             self._end(request, failure)
 
-    def _check(self, request: Request) -> Failure | None:
-        prompt, wanted = request.prompt_length, request.max_length - request.prompt_length
-        limit, queue_limit = self._scheduler.limits.context_length, self._settings.engine.max_queued_requests
-        if (token := max(request.tokens)) >= self._vocab_size:
-            return Failure(400, f"the token id {token} is outside the vocabulary of {self._vocab_size}")
-        if prompt + wanted > limit:
-            return Failure(
-                400, f"{prompt} prompt and {wanted} new tokens exceed this worker's limit of {limit}"
-            )
-        if len(self._live) - len(self._scheduler.running) >= queue_limit:
-            return Failure(429, f"this worker's queue is full, at {queue_limit} requests; try again later")
+    def _overflow(self, request: Request) -> Failure | None:
+        """An empty queue takes any one request, however many samples it has."""
+        queued, limit = self._queued(), self._settings.engine.max_queued_requests
+        if queued and queued + len(request.samples) > limit:
+            return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
         return None
+
+    def _cancel(self, key: tuple[bytes, str], sample: int | None) -> None:
+        if request := self._live.get(key):
+            if sample is not None:
+                self._scheduler.end_sample(request, sample)
+            if sample is None or not request.samples:
+                self._end(self._live.pop(key), None)
 
     def _end(self, request: Request, failure: Failure | None) -> None:
         self._scheduler.abort(request, failure)
@@ -139,8 +147,10 @@ class EngineLoop:
         batches: dict[bytes, list[TokenEvent]] = defaultdict(list)
         for request, event in self._scheduler.outbox:
             batches[request.client].append(event)
-            if request.finished and self._live.get(key := (request.client, request.request_id)) is request:
-                del self._live[key]
+            if not request.samples:
+                key = request.client, request.request_id
+                if key in self._live and self._live[key].samples is request.samples:
+                    del self._live[key]
         self._scheduler.outbox.clear()
         for client, events in batches.items():
             self._send(client, Events(events))
@@ -155,17 +165,24 @@ class EngineLoop:
         for key in [key for key in self._live if key[0] == client]:
             self._end(self._live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
 
-    def _status(self, serial: int) -> Status:
+    def _status(self, serial: int, flushed: bool = False) -> Status:
         stats = self._scheduler.stats
         stats.kv_pages_held = self._scheduler.pool.held
         stats.num_running_reqs = len(self._scheduler.running)
-        stats.num_queue_reqs = max(0, len(self._live) - stats.num_running_reqs)
-        return Status(serial, self._boot_id, self._engine.step_age_s < self._settings.watchdog_timeout, stats)
+        stats.num_queue_reqs = self._queued()
+        stepping = self._engine.step_age_s < self._settings.watchdog_timeout
+        return Status(serial, self._boot_id, stepping, stats, flushed)
+
+    def _queued(self) -> int:
+        """Each sample counts."""
+        samples = sum([len(request.samples) for request in self._live.values()])
+        return max(0, samples - len(self._scheduler.running))
 
     def _tick(self) -> None:
         for client, heard_at in list(self._heard_at.items()):
             if self._clock() - heard_at > CLIENT_TIMEOUT_S:
                 self._drop_client(client)
+        self._socket.tick()
         for side in self._sides.values():
             side.tick()
         if self._scheduler.idle:

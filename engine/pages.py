@@ -72,6 +72,14 @@ class PagePool:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
 
+    def flush(self) -> bool:
+        """Empties the cache, unless a page is held."""
+        if self.held:
+            return False
+        self._free = list(range(self.capacity))
+        self._evictable, self._page_of, self._hash_of = OrderedDict(), {}, {}
+        return True
+
     def audit(self, owned: Iterable[int]) -> None:
         """Checks the counts against `owned`, which names each page once for each of its owners."""
         expected = Counter(owned)

@@ -1,8 +1,10 @@
-"""What the scheduler asks of one step. A runner reads the plain values and never the live requests."""
+"""What the scheduler asks of one step, and gets back. A runner reads these and never the live requests."""
+
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from ..common.messages import Sampling
+from ..common.messages import Logprobs, Sampling, Scoring
 
 LAST_SAMPLED = -1  # in place of a token that only the device knows yet
 
@@ -13,7 +15,7 @@ class Span(Struct, array_like=True, gc=False):
     row: int
     start: int
     tokens: list[int]
-    sampling: Sampling | None  # None while more of the known tokens remain to be computed
+    sampling: Sampling | None  # of a plain draw; None while more of the known tokens remain to be computed
 
 
 class PageUpdate(Struct, array_like=True, gc=False):
@@ -24,7 +26,47 @@ class PageUpdate(Struct, array_like=True, gc=False):
     pages: list[int]
 
 
+class Scored(Struct, array_like=True, gc=False):
+    """Prompt tokens whose logprobs are wanted. The span's token at `offset` predicts the first of them."""
+
+    span: int
+    offset: int
+    tokens: list[int]
+    scoring: Scoring
+
+
 class Plan(Struct, array_like=True):
+    """All that every rank must know."""
+
     spans: list[Span] = field(default_factory=list)
     page_updates: list[PageUpdate] = field(default_factory=list)
     marks_blocks: bool = False  # somebody wants to know as each block of layers has written its KV
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # from and to, before the step
+    scored: list[Scored] = field(default_factory=list)
+    embedded: list[int] = field(default_factory=list)  # spans whose last hidden state is wanted
+
+
+class Choice(Struct, gc=False):
+    """Replaces a span's plain draw. It is made once the step before has ended, so it knows every token."""
+
+    row: int
+    sampling: Sampling
+    position: int  # of the token to draw
+    output_length: int
+    prompt: list[int] | None  # only if the row has a new owner
+    new_output: list[int]  # since the row's last choice
+    mask: bytes | None  # a bit for each token, lowest first
+
+
+class Detail(Struct, gc=False):
+    """What a step found for one row, beyond a plain draw."""
+
+    tokens: list[int] = field(default_factory=list)  # of its choice: one for each sample
+    logprobs: list[Logprobs] = field(default_factory=list)  # of those, if asked for
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    embedding: list[float] | None = None
+
+
+class Outcome(NamedTuple):
+    tokens: list[int]  # one for each span that samples
+    details: dict[int, Detail]  # by row

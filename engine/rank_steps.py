@@ -19,12 +19,13 @@ class LeadingLane:
     def __init__(self, lane: Lane, ranks: Ranks) -> None:
         self.needs_polling = lane.needs_polling
         self.sample, self.result, self.blocks_done = lane.sample, lane.result, lane.blocks_done
+        self.forward_done = lane.forward_done
         self._lane = lane
         self._ranks = ranks
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: Plan, watched: bool) -> None:
         self._ranks.send(_TOPIC, plan)
-        self._lane.forward(plan)
+        self._lane.forward(plan, watched)
 
 
 def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:

@@ -1,9 +1,38 @@
-"""One request inside an engine."""
+"""One stream inside an engine. A request for several samples reads the prompt, and then forks into them."""
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Protocol
 
-from ..common.messages import Sampling
+from msgspec.structs import replace
+
+from ..common.messages import Logprobs, Sampling, TokenEvent
+from .plan import Choice, Detail
+
+_GREEDY = Sampling(1)
+
+
+class Constraint(Protocol):
+    """A grammar's hold on one stream. No call waits."""
+
+    mask: bytes | None  # of the tokens that may come next; None until that is known
+
+    def advance(self, token: int) -> None: ...
+
+    def fork(self, sample: "Request") -> "Constraint":
+        """Only before the first token."""
+
+
+def sampling_of(sampling: Sampling, sample: int) -> Sampling:
+    """One sample by itself. Sample 0 keeps the seed, so asking for more samples does not change it."""
+    digest = blake2b(struct.pack("<QQ", sampling.seed, sample), digest_size=8, person=b"sample").digest()
+    return replace(sampling, samples=1, seed=int.from_bytes(digest) >> 1 if sample else sampling.seed)
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -15,25 +44,102 @@ class Request:
     sampling: Sampling
     client: bytes = b""
     attempt: int = 0
-    # Called after each of the request's steps, while it still holds its pages.
-    on_progress: Callable[["Request"], None] | None = None
+    embed: bool = False
+    sample: int = 0
+    constraint: Constraint | None = None
+    # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
+    on_progress: Callable[[Detail], None] | None = None
     # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
     on_blocks: Callable[[int, int], None] | None = None
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
+    will_fork: bool = field(init=False)
+    plain: bool = field(init=False)  # the draws of its spans are all that it needs
+    draw: Sampling = field(init=False)  # for its spans; small, because every rank gets it in every step
+    # The samples that have not ended, and the request that stands for each. All of them share this table.
+    samples: dict[int, "Request"] = field(init=False)
+    next_scored: int = field(init=False)  # the first prompt token that is still to be planned for scoring
+    prompt_logprobs: list[Logprobs] | None = None  # until the first event takes them
     computed: int = 0  # tokens whose KV is in the pages
     planned: int = 0  # the same, once the steps in flight have run
     unseen: int = 0  # tokens that steps in flight will sample; they exist only on the device
     steps_in_flight: int = 0
     row: int = -1  # of the device's tables, while the request runs
+    tokens_in_row: int = 0  # leading tokens that choices have told the row of
     pages: list[int] = field(default_factory=list)
     pages_in_table: int = 0  # leading pages that the row already lists
+    borrows_page: bool = False  # its last page is another sample's, and must be copied before a write
     page_hashes: list[bytes] = field(default_factory=list)
     published_pages: int = 0  # leading pages that the prefix cache has been offered
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
     finished: bool = False
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-        self.max_length = self.prompt_length + self.sampling.max_new_tokens
+        asked = self.sampling
+        self.prompt_length = self.next_scored = len(self.tokens)
+        self.max_length = self.prompt_length + asked.max_new_tokens
+        self.will_fork = asked.samples > 1
+        self.samples = dict.fromkeys(range(asked.samples), self)
+        shaped = has_penalties(asked) or asked.logit_bias or asked.min_new_tokens or asked.grammar is not None
+        self.plain = not (shaped or asked.scoring or self.will_fork or self.embed)
+        self.draw = replace(asked, stop_token_ids=frozenset()) if self.plain else _GREEDY
+        if asked.scoring and asked.scoring.prompt_from:
+            self.next_scored, self.prompt_logprobs = min(asked.scoring.prompt_from, len(self.tokens)), []
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.constraint is not None and self.constraint.mask is None
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether its next token is not to be planned now."""
+        if self.embed or self.will_fork:
+            return self.planned == self.prompt_length
+        return self.awaits_mask and not self.unseen
+
+    @property
+    def reusable_tokens(self) -> int:
+        """A token is computed anew if its logits are needed: to score the next one, or to choose it."""
+        return (self.next_scored if self.next_scored < self.prompt_length else len(self.tokens)) - 1
+
+    def fork(self, sample: int) -> "Request":
+        """Takes one sample over. The first to do so reports the prompt's logprobs."""
+        sampling = sampling_of(self.sampling, sample)
+        fork = Request(
+            self.request_id, self.tokens.copy(), sampling, self.client, self.attempt, sample=sample
+        )
+        fork.samples, self.samples[sample] = self.samples, fork
+        fork.cached_tokens, fork.next_scored = self.cached_tokens, self.prompt_length
+        fork.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        fork.constraint = self.constraint and self.constraint.fork(fork)
+        return fork
+
+    def choice(self) -> Choice:
+        told, self.tokens_in_row, length = self.tokens_in_row, len(self.tokens), self.prompt_length
+        return Choice(
+            row=self.row,
+            sampling=self.sampling,
+            position=len(self.tokens),
+            output_length=len(self.tokens) - length,
+            prompt=None if told else self.tokens[:length],
+            new_output=self.tokens[max(told, length) :],
+            mask=self.constraint.mask if self.constraint else None,
+        )
+
+    def append(self, token: int, logprobs: Logprobs | None) -> TokenEvent:
+        """Every output token passes here, wherever it was sampled."""
+        position = len(self.tokens) - self.prompt_length
+        self.tokens.append(token)
+        event = TokenEvent(
+            self.request_id, self.attempt, position, token, None, self.cached_tokens or 0, None, self.sample
+        )
+        if token in self.sampling.stop_token_ids:
+            event.finish = "stop"
+        elif len(self.tokens) == self.max_length:
+            event.finish = "length"
+        elif self.constraint is not None:
+            self.constraint.advance(token)
+        if logprobs is not None:
+            event.logprobs, event.prompt_logprobs, self.prompt_logprobs = logprobs, self.prompt_logprobs, None
+        return event

@@ -1,20 +1,22 @@
 """Runs plans on a device: the only place where the scheduler's numbers meet tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..common.kv_layout import KvLayout
-from ..common.messages import Sampling
-from .batch import HostBatch, Shape, unpack, upload
+from ..common.messages import Sampling, Scoring
+from .batch import HostBatch, Shape, download, unpack, upload
+from .findings import Findings
 from .graphs import StepGraphs
-from .kernels.draws import DRAW_COLUMNS, is_filtered, pack_draw
-from .kernels.interface import Batch, Kernels
+from .kernels.interface import Batch, Ints, Kernels
 from .kv_pool import layers_of
+from .logprobs import ROWS_AT_ONCE, Scores
 from .models.decoder import Decoder
-from .plan import LAST_SAMPLED, PageUpdate, Plan, Span
+from .plan import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
+from .sampler import Sampler
 
 
 class ModelRunner:
@@ -28,6 +30,7 @@ class ModelRunner:
         self.logits = torch.empty(0)  # of the last forward pass, one row for each span that samples
         self._model = model
         self._kernels = kernels
+        self._kv = kv
         self._layers_kv = layers_of(kv, layout)
         self._blocks_ending_at = {block[-1]: n for n, block in enumerate(layout.blocks[:-1], 1)}
         self._page_table = torch.full((max_running + 1, row_pages), len(kv) - 1, dtype=torch.int32).to(
@@ -35,6 +38,8 @@ class ModelRunner:
         )
         self._last_sampled = self._page_table.new_zeros(max_running + 1)
         self._graphs: StepGraphs | None = None
+        self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
+        self._findings = Findings()  # of the last forward pass
 
     @torch.inference_mode()
     def forward(self, plan: Plan, mark: Callable[[int], None] = lambda blocks: None) -> None:
@@ -46,10 +51,15 @@ class ModelRunner:
 
         if plan.page_updates:
             self._update_page_table(plan.page_updates)
+        for source, target in plan.page_copies:
+            self._kv[target].copy_(self._kv[source])
         host = HostBatch.of(plan, self._kernels)
         first_tokens, _, _, counts = host.sequences
         wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in plan.spans]]
-        keep = None if len(wanted) == len(host.tokens) else upload(wanted, self.device)
+        sampled, reads_more = len(wanted), bool(plan.scored or plan.embedded)
+        if reads_more:
+            wanted = np.concatenate((wanted, *_other_wanted(plan, first_tokens, counts)))
+        keep = None if sampled == len(host.tokens) else upload(wanted, self.device)
         hidden = self._graphs.replay(host) if self._graphs and not plan.marks_blocks else None
         if hidden is None:
             buffer = upload(host.packed(host.shape, self.max_running), self.device)
@@ -58,29 +68,27 @@ class ModelRunner:
             )
         elif keep is not None:
             hidden = hidden.index_select(0, keep)
-        self.logits = self._model.head(hidden) if len(wanted) else hidden
+        self._findings = Findings()
+        if reads_more:
+            self._read(plan, hidden[sampled:])
+            hidden = hidden[:sampled]
+        self.logits = self._model.head(hidden) if sampled else hidden
 
     @torch.inference_mode()
-    def sample(self, plan: Plan) -> Tensor:
+    def sample(self, plan: Plan, choices: Sequence[Choice] = ()) -> tuple[Tensor, Findings]:
         """Follows `forward` of the same plan. The tokens also stay on the device, for the next step.
 
         Rank 0 alone samples. The sum that shares its tokens also ends the step on all ranks together.
         """
         collectives = self._model.collectives
-        tokens = self._draw(plan) if collectives.rank == 0 else self._last_sampled.zero_()[:0]
+        if collectives.rank:
+            tokens = self._last_sampled.zero_()[:0]
+        else:
+            tokens = self._sampler.draw(self.logits, plan)
+            if choices:
+                self._sampler.choose(self.logits, plan, choices, self._findings)
         collectives.sum(self._last_sampled)
-        return tokens
-
-    def _draw(self, plan: Plan) -> Tensor:
-        draws, filtered = [], False
-        for span in plan.spans:
-            if span.sampling is not None:
-                draws.append(pack_draw(span.row, span.sampling, span.start + len(span.tokens)))
-                filtered = filtered or is_filtered(span.sampling)
-        if not draws:
-            return self._last_sampled[:0]
-        table = np.frombuffer(bytearray().join(draws), np.int32).reshape(-1, DRAW_COLUMNS)
-        return self._kernels.sample(self.logits, upload(table, self.device), self._last_sampled, filtered)
+        return tokens, self._findings
 
     def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
         """Compiles the kernels and takes the memory of these steps now, not under the first requests."""
@@ -90,6 +98,7 @@ class ModelRunner:
             plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
+        self._warm_up_choices()
         for rows in (32, 64, self.max_running):  # the head runs outside the graphs, on any number of rows
             self._model.head(self.logits.new_zeros(rows, self._model.config.hidden_size))
 
@@ -97,12 +106,38 @@ class ModelRunner:
     def capture_graphs(self, shapes: list[Shape]) -> None:
         self._graphs = StepGraphs(shapes, self._run, self._page_table, self.max_running)
 
+    def _warm_up_choices(self) -> None:
+        row, scoring = self.max_running, Scoring(top=2)
+        mask = b"\xff" * (-(-self._model.config.vocab_size // 32) * 4)
+        plan = Plan([Span(row, 0, [0, 0], Sampling(1))], scored=[Scored(0, 0, [0], scoring)])
+        for top_k in (0, 2):
+            sampling = Sampling(
+                1, 1.0, top_k, samples=ROWS_AT_ONCE, presence_penalty=1, logit_bias=((0, 1),), scoring=scoring
+            )
+            self.forward(plan)
+            self.sample(plan, [Choice(row, sampling, 2, 0, [0, 0], [], mask)])
+
     def _run(
         self, batch: Batch, keep: Tensor | None = None, after_layer: Callable[[int], None] = lambda _: None
     ) -> Tensor:
         sampled = self._last_sampled.index_select(0, batch.rows)
         tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
         return self._model.forward(tokens, batch, self._layers_kv, keep, after_layer)
+
+    def _read(self, plan: Plan, hidden: Tensor) -> None:
+        """Takes the rows of `_other_wanted`. Every rank runs the head, since that is a collective."""
+        is_first, embedded = self._model.collectives.rank == 0, len(plan.embedded)
+        if embedded and is_first:
+            rows = [plan.spans[span].row for span in plan.embedded]
+            self._findings.embeddings.append((rows, download(hidden[:embedded].float())))
+        scored = [(each, token) for each in plan.scored for token in each.tokens]
+        for first in range(0, len(scored), ROWS_AT_ONCE):
+            some = scored[first : first + ROWS_AT_ONCE]
+            logits = self._model.head(hidden[embedded + first :][: len(some)])
+            if is_first:
+                tokens = upload(np.array([token for _, token in some], np.int32), self.device)
+                scores = Scores(logits, tokens, [each.scoring for each, _ in some])
+                self._findings.prompt_scores.append(([plan.spans[each.span].row for each, _ in some], scores))
 
     def _update_page_table(self, updates: list[PageUpdate]) -> None:
         entries: list[int] = []
@@ -113,3 +148,11 @@ class ModelRunner:
             pages += update.pages
         where, what = upload(np.array([entries, pages], np.int32), self.device)
         self._page_table.view(-1)[where] = what
+
+
+def _other_wanted(plan: Plan, first_tokens: Ints, counts: Ints) -> list[Ints]:
+    """The step's tokens whose hidden states are embeddings, and then those that predict a scored token."""
+    return [
+        (first_tokens + counts - 1)[plan.embedded],
+        *(np.arange(len(s.tokens), dtype=np.int32) + first_tokens[s.span] + s.offset for s in plan.scored),
+    ]

@@ -9,6 +9,7 @@ from itertools import chain
 
 from ..common.messages import Export, Failure
 from ..common.page_hashes import prompt_hash
+from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from ..transfer.failures import CANCELLED, record_failure
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 MAX_ROOMS = 65_536
 MAX_TOMBSTONES = 16_384
+_REPEATED_LOGPROBS_PER_S = 2**18  # a large `Done` repeats less often, or its copies would fill the link
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class _Export:
     reserve: Reserve | None = None
     prompt_hash: str = ""
     shipment: Shipment | None = None
+    first: Detail | None = None  # the tokens, and all logprobs
+    next_done_at: float = 0.0
     failure: Failure | None = None
 
     def owned_pages(self) -> Iterator[int]:
@@ -83,7 +87,7 @@ class Exporter:
         export.prompt_hash = prompt_hash(request.tokens)
         self._meet(export, Event.REQUEST)
         if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
-            self._scheduler.hash_pages(request)
+            self._scheduler.paging.hash_ahead(request)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
         if export := self._of_request.get(request):
@@ -180,16 +184,18 @@ class Exporter:
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
-        slots, pages = export.reserve.slots, self._scheduler.pages_for(export.request.prompt_length)
+        slots, pages = export.reserve.slots, self._scheduler.paging.pages_for(export.request.prompt_length)
         their_pages = self._peers.known[export.peer].pool_pages
         covered = [(each.group, each.position + len(each.pages)) for each in slots]
         if covered != [(0, pages)] or max(slots[0].pages, default=0) >= their_pages:
             return "the reservation does not end where the prompt does, or lists pages outside its pool"
         return None
 
-    def _progress(self, export: _Export, request: Request) -> None:
-        sampled = len(request.tokens) > request.prompt_length
-        self._fire(export, Event.PROMPT_COMPUTED if sampled else Event.CHUNK_COMPUTED)
+    def _progress(self, export: _Export, detail: Detail) -> None:
+        assert export.request is not None
+        if detail.tokens:
+            export.first = Detail(detail.tokens, detail.logprobs, export.request.prompt_logprobs or [])
+        self._fire(export, Event.PROMPT_COMPUTED if detail.tokens else Event.CHUNK_COMPUTED)
 
     def _blocks_done(self, export: _Export, tokens: int, blocks: int) -> None:
         assert export.shipment is not None
@@ -228,12 +234,8 @@ class Exporter:
                 self._scheduler.abort(request, export.failure or CANCELLED)
             case Action.SEND_ACCEPTED:
                 self._send(export, Accepted(room))
-            case Action.SEND_DONE:
-                assert request is not None and export.reserve is not None and shipment is not None
-                first_token, cached_tokens = request.tokens[-1], request.cached_tokens or 0
-                self._send(
-                    export, Done(room, export.reserve.ticket, first_token, cached_tokens, shipment.checksums)
-                )
+            case Action.SEND_DONE if self._clock() >= export.next_done_at:
+                self._send_done(export)
             case Action.SEND_ABORT:
                 self._send(export, Abort(room, export.failure))
             case Action.SEND_CLOSED:
@@ -242,6 +244,23 @@ class Exporter:
     def _send(self, export: _Export, body: Body) -> None:
         if export.peer is not None:  # otherwise the tombstone answers, when the peer first speaks
             self._peers.send(export.peer, body)
+
+    def _send_done(self, export: _Export) -> None:
+        request, reserve, shipment, first = export.request, export.reserve, export.shipment, export.first
+        assert request is not None and reserve is not None and shipment is not None and first is not None
+        if request.sampling.scoring is not None:
+            values = len(first.prompt_logprobs) * request.sampling.scoring.values
+            export.next_done_at = self._clock() + values / _REPEATED_LOGPROBS_PER_S
+        done = Done(
+            export.room,
+            reserve.ticket,
+            first.tokens,
+            request.cached_tokens or 0,
+            shipment.checksums,
+            first.logprobs,
+            first.prompt_logprobs,
+        )
+        self._send(export, done)
 
     def _start(self, export: _Export) -> None:
         assert export.request is not None and export.reserve is not None and export.peer is not None

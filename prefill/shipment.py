@@ -49,7 +49,9 @@ class Shipment:
     @property
     def is_slow(self) -> bool:
         """Whether it pays to send the first layers of a step while its later ones compute."""
-        pages = min(len(self._slots.pages), self._scheduler.pages_for(self._scheduler.limits.chunk_tokens))
+        pages = min(
+            len(self._slots.pages), self._scheduler.paging.pages_for(self._scheduler.limits.chunk_tokens)
+        )
         return self._peer.rate.seconds_for(pages * self._peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
 
     def owned_pages(self) -> Iterator[int]:
@@ -75,7 +77,9 @@ class Shipment:
 
     def _complete_pages(self, tokens: int) -> int:
         whole = tokens >= self._request.prompt_length
-        return self._scheduler.pages_for(tokens) if whole else tokens // self._scheduler.limits.page_size
+        return (
+            self._scheduler.paging.pages_for(tokens) if whole else tokens // self._scheduler.limits.page_size
+        )
 
     def _start(self, pages: Pages) -> None:
         self._scheduler.pool.retain(pages.sources)

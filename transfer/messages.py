@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 
 from ..common.address import Address
 from ..common.kv_layout import Fingerprint
-from ..common.messages import Count, Failure, Id, Int63
+from ..common.messages import Count, Failure, Id, Int63, Logprobs
 
 # The versions of this protocol that we speak. Peers pair if they share one, so a release that adds a
 # version keeps the one before it.
-PROTOCOL_VERSIONS = (1,)
+PROTOCOL_VERSIONS = (2,)
 # A pair is suspended while more than this share of either pool waits for its failed transfers.
 MAX_QUARANTINED_SHARE = 0.25
 
@@ -124,9 +124,11 @@ class Done(Struct, frozen=True, tag=True):
 
     room: Room
     ticket: Int63
-    first_token: Count
+    first_tokens: list[Count]  # one for each sample
     cached_tokens: Count
     checksums: list[int] | None = None  # of what was sent to each rank of decode, if either side wants them
+    logprobs: list[Logprobs] = []  # of the first tokens, if the request asks for them
+    prompt_logprobs: list[Logprobs] = []
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -22,6 +22,7 @@ from twostroke.common.reactor import Reactor
 from twostroke.common.settings import EngineSettings, WorkerSettings
 from twostroke.common.sockets import bind_router
 from twostroke.common.trust import NO_KEY
+from twostroke.engine.grammars import Grammars
 from twostroke.engine.loop import EngineLoop
 from twostroke.engine.token_socket import TokenSocket
 
@@ -83,7 +84,8 @@ def on_a_virtual_clock():
     engine = stand_in_engine(clock=lambda: now[0])
     engine.lane.paused = True
     settings = WorkerSettings(engine=EngineSettings(model_path=""), watchdog_timeout=100)
-    loop = EngineLoop(engine, {}, TokenSocket(sock), reactor, lambda: now[0], settings, "boot", 50)
+    grammars = Grammars("", 50, [], reactor.post)
+    loop = EngineLoop(engine, {}, grammars, TokenSocket(sock), reactor, lambda: now[0], settings, "boot", 50)
 
     def answer(after_s, message=None):
         now[0] += after_s

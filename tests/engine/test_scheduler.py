@@ -1,23 +1,38 @@
 """The scheduler and its pages, stepped by hand over a stand-in model."""
 
 import random
+from collections import defaultdict
 
 import pytest
 
-from support.stand_ins import PAGE_SIZE, expected_tokens, stand_in_engine
-from twostroke.common.messages import Failure, Sampling
+from support.stand_ins import (
+    PAGE_SIZE,
+    StandInConstraint,
+    check_events,
+    expected_tokens,
+    random_wishes,
+    stand_in_engine,
+)
+from twostroke.common.messages import Failure, Sampling, Scoring
 from twostroke.engine.pages import PageAccountingError, PagePool
 from twostroke.engine.request import Request
 
 
-def add(engine, prompt, count, **sampling):
-    request = Request("r", list(prompt), Sampling(count, **sampling))
+def add(engine, prompt, count, jobs=None, **sampling):
+    constraint = StandInConstraint(jobs) if "grammar" in sampling else None
+    request = Request("r", list(prompt), Sampling(count, **sampling), constraint=constraint)
     engine.scheduler.add(request)
     return request
 
 
-def drain(engine):
+def events_of(engine, request):
+    return [event for owner, event in engine.scheduler.outbox if owner.samples is request.samples]
+
+
+def drain(engine, jobs=()):
     while not engine.scheduler.idle:
+        while jobs:
+            jobs.pop()()
         assert engine.turn() or engine.busy, "stuck"
     engine.scheduler.pool.audit([])
 
@@ -91,6 +106,69 @@ def test_room_to_grow_prevents_that_retraction():
     assert engine.scheduler.stats.num_retractions_total == 0
 
 
+@pytest.mark.parametrize(("length", "copies"), [(10, 4), (12, 0)])
+def test_samples_share_the_prompt_and_copy_only_a_partly_full_page(length, copies):
+    engine = stand_in_engine()
+    request = add(engine, range(length), 9, samples=5)
+    drain(engine)
+    check_events(events_of(engine, request), list(range(length)), request.sampling)
+    assert span_sizes(engine) == [[length]] + [[1] * 5] * 8
+    assert sum(len(plan.page_copies) for plan in engine.lane.plans) == copies
+    assert engine.scheduler.stats.generation_tokens_total == 45
+
+
+@pytest.mark.parametrize(("pages", "rows", "recomputes"), [(64, 2, False), (6, 8, False), (3, 8, True)])
+def test_samples_beyond_the_rows_or_the_pages_take_turns(pages, rows, recomputes):
+    engine = stand_in_engine(pages, max_running=rows, growth_tokens=512)
+    request = add(engine, range(9), 3, samples=20)
+    drain(engine)
+    check_events(events_of(engine, request), list(range(9)), request.sampling)
+    assert (engine.scheduler.stats.prompt_tokens_computed_total > 9) == recomputes
+
+
+def test_a_prompt_goes_on_for_its_other_samples_when_sample_0_is_cancelled():
+    engine = stand_in_engine()
+    request = add(engine, range(41), 4, samples=3, scoring=Scoring(prompt_from=1))
+    engine.turn()
+    engine.scheduler.end_sample(request, 0)
+    drain(engine)
+    check_events(events := events_of(engine, request), list(range(41)), request.sampling, cancelled=[0])
+    assert {event.sample for event in events} == {1, 2}
+
+
+def test_the_cache_covers_only_what_no_scored_token_needs():
+    engine, cached = stand_in_engine(), []
+    for prompt_from in (None, 1, 8, 9, 14, 99):
+        request = add(engine, range(14), 1, scoring=Scoring(prompt_from=prompt_from))
+        drain(engine)
+        check_events(events_of(engine, request), list(range(14)), request.sampling)
+        cached.append(request.cached_tokens)
+    assert cached == [0, 0, 4, 8, 12, 12]
+
+
+def test_a_grammar_whose_masks_are_on_time_misses_no_step():
+    engine, jobs = stand_in_engine(), []
+    add(engine, [1, 2], 9), add(engine, [3, 4], 9, jobs, grammar="stand-in")
+    engine.lane.forward_done = lambda: False
+    drain(engine, jobs)
+    assert span_sizes(engine) == [[2, 2]] + [[1, 1]] * 8
+
+
+@pytest.mark.parametrize("masks", [0, 1, 3])
+def test_a_grammar_that_is_stuck_holds_up_nobody(masks):
+    engine, jobs = stand_in_engine(), []
+    slow, other = add(engine, [3, 4], 9, jobs, grammar="stand-in"), add(engine, [1, 2], 30)
+    for turn in range(32):
+        if jobs and masks:
+            masks -= 1
+            jobs.pop()()
+        assert engine.turn() or other.finished, turn
+    assert other.finished and not slow.finished
+    drain(engine, jobs)
+    check_events(events_of(engine, slow), [3, 4], slow.sampling)
+    assert engine.scheduler.stats.generation_tokens_total == 39
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed):
     rng = random.Random(seed)
@@ -103,29 +181,32 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed):
         prefix_cache=rng.random() < 0.8,
         split_prompts=rng.random() < 0.8,
     )
-    prompts, aborted = {}, set()
+    prompts, aborted, cancelled, jobs = {}, set(), defaultdict(set), []
     for _ in range(150):
         if rng.random() < 0.2:
             prompt = [rng.randrange(2)] * rng.randint(0, 12) + [
                 rng.randrange(3) for _ in range(rng.randint(1, 8))
             ]
             count = rng.randint(1, min(40, pages * PAGE_SIZE - len(prompt)))
-            prompts[add(engine, prompt, count, stop_token_ids=frozenset([rng.randrange(50)]))] = prompt
-        if prompts and rng.random() < 0.1 and not (request := rng.choice(list(prompts))).finished:
+            stops, wishes = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 3 else {}
+            prompts[add(engine, prompt, count, jobs, stop_token_ids=stops, **wishes)] = prompt
+        if prompts and rng.random() < 0.1 and (request := rng.choice(list(prompts))).samples:
             engine.scheduler.abort(request, Failure(503, "no"))
             aborted.add(request)
+        if prompts and rng.random() < 0.1:
+            request, sample = rng.choice(list(prompts)), rng.randrange(3)
+            engine.scheduler.end_sample(request, sample)
+            cancelled[request].add(sample)
+        while jobs and rng.random() < 0.6:
+            jobs.pop(rng.randrange(len(jobs)))()
         engine.lane.paused = rng.random() < 0.3
         engine.turn()
     engine.lane.paused = False
-    drain(engine)
+    drain(engine, jobs)
     for request, prompt in prompts.items():
-        events = [event for owner, event in engine.scheduler.outbox if owner is request]
-        assert [event.position for event in events] == list(range(len(events)))
-        assert [bool(event.finish or event.failure) for event in events] == [False] * (len(events) - 1) + [
-            True
-        ]
-        tokens, expected = [event.token for event in events], expected_tokens(prompt, request.sampling)
-        assert tokens == ([*expected[: len(tokens) - 1], None] if request in aborted else expected)
+        events = events_of(engine, request)
+        assert any(event.failure for event in events) == (request in aborted)
+        check_events(events, prompt, request.sampling, cancelled[request])
 
 
 def test_the_cache_gives_up_continuations_before_their_prefix():

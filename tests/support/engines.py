@@ -1,14 +1,28 @@
 """Drives a real engine inside the test's own process."""
 
+import contextlib
+import itertools
 import tempfile
 import threading
+import time
+from collections import defaultdict
 from pathlib import Path
 
-from twostroke.common.messages import Sampling
+import zmq
+from msgspec.structs import replace
+
+from twostroke.common import messages, sockets
+from twostroke.common.address import ANY_PORT, Address
+from twostroke.common.messages import Events, Ping, Sampling
 from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
+from twostroke.common.reactor import Reactor
+from twostroke.common.settings import EngineSettings, WorkerSettings
+from twostroke.common.trust import NO_KEY
+from twostroke.engine.grammars import Grammars
 from twostroke.engine.loading import load_rank, start_engine
+from twostroke.engine.loop import EngineLoop
 from twostroke.engine.request import Request
+from twostroke.engine.token_socket import MAX_UNREAD_BYTES, TokenSocket
 
 
 class LocalEngine:
@@ -40,3 +54,84 @@ class LocalEngine:
         self.scheduler.outbox.clear()
         self.scheduler.pool.audit([])
         return [request.tokens[request.prompt_length :] for request in requests]
+
+
+class TokenClient(contextlib.AbstractContextManager):
+    """Speaks to any engine's token socket."""
+
+    def __init__(self, port, queue=1000):
+        self.sock = zmq.Context.instance().socket(zmq.DEALER)
+        self.events = defaultdict(list)  # by request id
+        self._ids = itertools.count()
+        self.sock.setsockopt(zmq.RCVHWM, queue)
+        sockets.dial(self.sock, Address("127.0.0.1", port), None)
+
+    def __exit__(self, *_):
+        self.sock.close()
+
+    def send(self, message):
+        self.sock.send(messages.encode(message))
+
+    def submit(self, submit):
+        """Under a new request id."""
+        self.send(submit := replace(submit, request_id=str(next(self._ids))))
+        return submit
+
+    def run(self, *submits):
+        """All at once. Returns the events of each."""
+        return [self.wait_for(submit) for submit in [self.submit(each) for each in submits]]
+
+    def wait_for(self, submit, samples=None):
+        """Until that many of its samples have finished, or all, or it has failed."""
+        events = self.events[submit.request_id]
+        while sum(bool(event.finish) for event in events) < (samples or submit.sampling.samples):
+            if events and events[-1].failure:
+                break
+            self.receive()
+        return events
+
+    def status(self, question=Ping):
+        self.send(question(1))
+        while isinstance(message := self.receive(), Events):
+            pass
+        return message
+
+    def receive(self):
+        assert self.sock.poll(120_000), "the engine is silent"
+        message = messages.decode_from_engine(self.sock.recv())
+        for event in message.events if isinstance(message, Events) else ():
+            self.events[event.request_id].append(event)
+        return message
+
+
+@contextlib.contextmanager
+def served(path, max_unread_bytes=MAX_UNREAD_BYTES, **settings):
+    """A real engine and its loop, on a thread of this process. Gives a client."""
+    loaded, reactor, stop = LocalEngine(path, **settings).loaded, Reactor(), threading.Event()
+    sock, port = sockets.bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
+    vocab_size = loaded.source.config.vocab_size
+    grammars = Grammars(str(path), vocab_size, loaded.source.eos_token_ids, reactor.post)
+    engine, socket = start_engine(loaded, Ranks(), reactor.wake), TokenSocket(sock, max_unread_bytes)
+    worker = WorkerSettings(engine=EngineSettings(model_path=str(path), **settings))
+    loop = EngineLoop(engine, {}, grammars, socket, reactor, time.monotonic, worker, "boot", vocab_size)
+
+    def run():
+        with sock:
+            while not stop.is_set():
+                loop.turn()
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        with TokenClient(port) as client:
+            client.port, client.grammars = port, grammars
+            yield client
+    finally:
+        stop.set()
+        reactor.wake()
+        thread.join()
+
+
+def tokens_of(events, sample=0):
+    assert not events[-1].failure, events[-1].failure
+    return [event.token for event in events if event.sample == sample]

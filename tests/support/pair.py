@@ -23,7 +23,7 @@ from twostroke.transfer.shards import Shards
 from twostroke.transfer.transports.interface import REVOKED, Outcome
 
 from .stand_in_pools import LAYOUT, RankPools
-from .stand_ins import VOCAB_SIZE, stand_in_engine
+from .stand_ins import VOCAB_SIZE, StandInConstraint, stand_in_engine
 
 IDENTITY = Identity((1,), "stand-in", Fingerprint("config", "weights", LAYOUT))
 TIMEOUT_S = 10.0
@@ -85,6 +85,8 @@ class Pair:
         self.now = 0.0
         self.messages = []  # (body, delivery) in flight, in both directions
         self.writes = []  # calls that make a write land and settle
+        self.mask_jobs = []  # calls that make a grammar's next mask ready
+        self.masks_come = True
         self.passes = lambda body: True  # False drops a message
         self.writes_land = True
         self.prefill_frozen = self.decode_frozen = False
@@ -113,20 +115,28 @@ class Pair:
             self.decode.scheduler, self.decode.shards, local, VOCAB_SIZE, TIMEOUT_S, checksums[1]
         )
 
-    def submit_decode(self, prompt, count=5, room=None):
-        request = Request(str(room or next(self._rooms)), list(prompt), Sampling(count))
+    def submit_decode(self, prompt, count=5, room=None, **wishes):
+        request = self._request(room or next(self._rooms), prompt, Sampling(count, **wishes))
         self.importer.submit(request, Import(int(request.request_id), Address("::1", 1)))
         return request
 
-    def submit_prefill(self, prompt, room):
-        request = Request(str(room), list(prompt), Sampling(1))
+    def submit_prefill(self, prompt, room, **wishes):
+        request = self._request(room, prompt, Sampling(1, **wishes))
         self.exporter.submit(request, Export(int(room)))
         return request
 
-    def submit(self, prompt, count=5):
+    def submit(self, prompt, count=5, **wishes):
         """Returns the request as decode has it, and as prefill has it."""
-        request = self.submit_decode(prompt, count)
-        return request, self.submit_prefill(prompt, request.request_id)
+        request = self.submit_decode(prompt, count, **wishes)
+        return request, self.submit_prefill(prompt, request.request_id, **wishes)
+
+    def _request(self, room, prompt, sampling):
+        constraint = StandInConstraint(self.mask_jobs) if sampling.grammar else None
+        return Request(str(room), list(prompt), sampling, constraint=constraint)
+
+    def events_of(self, request):
+        outboxes = self.decode.scheduler.outbox + self.prefill.scheduler.outbox
+        return [event for owner, event in outboxes if owner.samples is request.samples]
 
     def cancel_on_decode(self, request):
         self.decode.scheduler.abort(request)
@@ -137,8 +147,7 @@ class Pair:
         self.exporter.cancel(request, None)
 
     def failure_of(self, request):
-        outboxes = self.decode.scheduler.outbox + self.prefill.scheduler.outbox
-        return next((event.failure for owner, event in outboxes if owner is request and event.failure), None)
+        return next((event.failure for event in self.events_of(request) if event.failure), None)
 
     def run(self, duration_s):
         for _ in range(round(duration_s / 0.05)):
@@ -152,6 +161,8 @@ class Pair:
                     deliver(over_the_wire(body, Body))
             while self.writes and self.writes_land:
                 self.writes.pop(0)()
+            while self.mask_jobs and self.masks_come:
+                self.mask_jobs.pop()()
             if ticks := self.now >= self._next_tick:
                 self._next_tick = self.now + TICK_S
             if not self.decode_frozen:

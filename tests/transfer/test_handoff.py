@@ -1,14 +1,16 @@
 """The hand-off's invariants, on the real exporter, importer and schedulers."""
 
 import random
+from collections import defaultdict
+from itertools import chain
 
 import pytest
 from msgspec.structs import replace
 
 from support.pair import IDENTITY, TIMEOUT_S, Pair
 from support.stand_in_pools import LAYOUT
-from support.stand_ins import expected_tokens
-from twostroke.common.messages import Failure
+from support.stand_ins import check_events, expected_tokens, random_wishes
+from twostroke.common.messages import Failure, Sampling, Scoring
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.end_watch import GRACE_S
 from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
@@ -378,6 +380,58 @@ def test_adjacent_releases_pair():
     assert is_right(request)
 
 
+@pytest.mark.parametrize("rows", [2, 8])
+def test_many_samples_cross_as_one_prompt_and_decode_computes_none_of_it(rows):
+    pair, wishes = Pair(max_running=rows), {"scoring": Scoring(prompt_from=3), "grammar": "stand-in"}
+    first_tokens = frozenset([expected_tokens(PROMPT, Sampling(1, **wishes))[0]])  # sample 0 ends at once
+    request, on_prefill = pair.submit(PROMPT, samples=6, stop_token_ids=first_tokens, **wishes)
+    pair.run(4)
+    for half in (request, on_prefill):
+        check_events(pair.events_of(half), PROMPT, half.sampling)
+    assert not pair.failure_of(request) and pair.held == (0, 0)
+    assert [(e.sample, bool(e.finish)) for e in pair.events_of(on_prefill)] == [(n, True) for n in range(6)]
+    assert pair.prefill.scheduler.stats.prompt_tokens_computed_total == len(PROMPT)
+    assert pair.decode.scheduler.stats.prompt_tokens_computed_total == 0
+    assert pair.decode.scheduler.stats.kv_transfer_bytes_total == 8 * LAYOUT.page_bytes
+
+
+def test_each_sample_of_a_reservation_counts_as_a_row():
+    pair = Pair(max_running=4)
+    pair.writes_land = False
+    pair.submit(PROMPT, samples=4), pair.submit([1, 2])
+    pair.run(2)
+    assert pair.held[1] == 8
+
+
+def test_a_grammar_that_compiles_for_long_holds_no_page_and_holds_up_nobody():
+    pair = Pair()
+    pair.masks_come = False
+    (slow, _), (other, _) = pair.submit(PROMPT, grammar="stand-in"), pair.submit([1, 2])
+    pair.run(3 * TIMEOUT_S)
+    assert is_right(other) and pair.held == (0, 0)
+    pair.masks_come = True
+    pair.run(2)
+    assert is_right(slow)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        ({"samples": 3}, "sent 1 first tokens, and decode was asked for 3"),
+        ({"scoring": Scoring()}, "sent 0 logprobs of first tokens"),
+        ({"grammar": "stand-in"}, "grammar does not allow prefill's first token"),
+    ],
+)
+def test_first_tokens_for_another_request_are_refused(wishes, message):
+    pair = Pair()
+    prompt = next([n] for n in range(50) if expected_tokens([n], Sampling(1))[0] % 3)
+    request = pair.submit_decode(prompt, room=5, **wishes)
+    pair.submit_prefill(prompt, room=5)
+    pair.run(1)
+    (event,) = pair.events_of(request)
+    assert message in event.failure.message and pair.held == (0, 0)
+
+
 @pytest.mark.parametrize("seed", range(120))
 def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
     rng = random.Random(seed)
@@ -389,16 +443,23 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
         max_running=rng.choice([2, 8]),
     )
     pair.passes = lambda _: rng.random() < 0.85
-    requests = []
+    requests, cancelled = [], defaultdict(set)
     for _ in range(300):
         if rng.random() < 0.1:
             prompt = [rng.randrange(2)] * rng.randint(0, 20) + [
                 rng.randrange(9) for _ in range(rng.randint(1, 9))
             ]
-            requests.append(pair.submit(prompt, rng.randint(1, 18)))
+            wishes = random_wishes(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
+            requests.append(pair.submit(prompt, rng.randint(1, 18), **wishes if seed % 3 else {}))
         if requests and rng.random() < 0.05:
             on_decode, on_prefill = rng.choice(requests[-4:])
-            pair.cancel_on_decode(on_decode) if rng.random() < 0.6 else pair.cancel_on_prefill(on_prefill)
+            half = on_decode if rng.random() < 0.6 else on_prefill
+            cancelled[half].update(half.samples)
+            pair.cancel_on_decode(half) if half is on_decode else pair.cancel_on_prefill(half)
+        if requests and rng.random() < 0.1 and len((on_decode := rng.choice(requests[-4:])[0]).samples) > 1:
+            cancelled[on_decode].add(sample := rng.choice(list(on_decode.samples)))
+            pair.decode.scheduler.end_sample(on_decode, sample)
+        pair.masks_come = rng.random() < 0.7
         pair.messages += [message for message in pair.messages if rng.random() < 0.2]
         rng.shuffle(pair.messages)
         rng.shuffle(pair.writes)
@@ -406,12 +467,14 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
         pair.prefill_frozen = rng.random() < (0.9 if pair.prefill_frozen else 0.01)
         pair.run(rng.choice([0.05] * 40 + [TIMEOUT_S + 1]))
     pair.passes, pair.writes_land, pair.prefill_frozen = lambda _: True, True, False
+    pair.masks_come = True
     pair.run(4 * TIMEOUT_S)
+    while not pair.decode.scheduler.idle and pair.now < 10_000:  # many samples on two rows take long
+        pair.run(TIMEOUT_S)
     assert pair.held == (0, 0)
     assert not pair.importer._imports and not pair.exporter._exports
-    assert any(is_right(request) for request, _ in requests)
+    assert any(not (cancelled[request] or pair.failure_of(request)) for request, _ in requests)
     assert not any("checksums" in str(pair.failure_of(request)) for request, _ in requests)
-    for request, on_prefill in requests:
-        prompt, output = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
-        assert request.finished and on_prefill.finished
-        assert output == expected_tokens(prompt, request.sampling)[: len(output)]
+    for half in chain.from_iterable(requests):
+        assert half.finished and not half.samples
+        check_events(pair.events_of(half), half.tokens[: half.prompt_length], half.sampling, cancelled[half])

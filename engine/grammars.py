@@ -1,0 +1,145 @@
+"""Grammars, with llguidance. All its work runs on other threads, which post their results to the loop."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from ..common.messages import Failure
+from ..common.reactor import Post
+from .request import Request
+
+log = logging.getLogger(__name__)
+
+_THREADS = 8  # of each kind, so that streams never queue behind compilations
+_MAX_REASON_CHARS = 1000
+
+Bits = NDArray[np.uint8]
+
+
+class _Refusal(Exception):
+    """Its text is for the client."""
+
+
+class Grammars:
+    def __init__(self, tokenizer_path: str, vocab_size: int, eos_token_ids: list[int], post: Post) -> None:
+        self.eos_token_ids = frozenset(eos_token_ids)
+        self.post = post
+        self.compilers = ThreadPoolExecutor(_THREADS, "grammar")
+        self.maskers = ThreadPoolExecutor(_THREADS, "mask")
+        self._path = tokenizer_path
+        self._vocab_size = vocab_size
+        self._vocabulary = self.bits(slice(vocab_size))
+        self._loading = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def constrain(self, request: Request, fail: Callable[[Failure], None]) -> None:
+        """`fail` is called on the loop, if the grammar is bad or turns out to be."""
+        request.constraint = constraint = _Constraint(self, request, fail)
+        constraint.compile()
+
+    def bits(self, tokens: Collection[int] | slice) -> Bits:
+        """A mask is a whole number of 32-bit words."""
+        chosen = np.zeros(-(-self._vocab_size // 32) * 32, bool)
+        chosen[tokens if isinstance(tokens, slice) else list(tokens)] = True
+        return np.packbits(chosen, bitorder="little")
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """Blocks. llguidance's default limits bound the work of compiling, and of each mask."""
+        with self._loading:
+            tokenizer = self._tokenizer = self._tokenizer or self._load_tokenizer()
+        return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+    def allowed_by(self, matcher: LLMatcher) -> Bits:
+        """Blocks."""
+        found = matcher.compute_bitmask()
+        if matcher.is_error():  # its mask would then allow EOS, as if the match were complete
+            raise _Refusal(matcher.get_error().strip()[:_MAX_REASON_CHARS])
+        allowed = np.frombuffer(found, np.uint8, len(self._vocabulary)) & self._vocabulary
+        if not allowed.any():
+            raise _Refusal("it allows no token of the model's vocabulary here")
+        return allowed
+
+    def _load_tokenizer(self) -> LLTokenizer:
+        from llguidance.hf import from_tokenizer
+        from transformers import AutoTokenizer
+
+        if not self.eos_token_ids:
+            raise _Refusal("the model's config names no EOS token, with which a match would end")
+        pretrained: Any = AutoTokenizer.from_pretrained(self._path, trust_remote_code=False)
+        size = max(self._vocab_size, len(pretrained))  # some add a padding token that has no embedding
+        return from_tokenizer(pretrained, size, sorted(self.eos_token_ids))
+
+
+class _Constraint:
+    """At most one job of it is under way, and only that job touches the matcher."""
+
+    def __init__(self, grammars: Grammars, request: Request, fail: Callable[[Failure], None]) -> None:
+        self.mask: bytes | None = None
+        self._grammars = grammars
+        self._request = request
+        self._fail = fail
+        self._matcher: LLMatcher
+        self._shared: threading.Lock | None = None  # while the matcher is the prompt's, for samples to copy
+        self._not_stops: Bits | None = None
+        self._consumed = 0
+
+    def compile(self) -> None:
+        if self._request.will_fork:
+            self._shared = threading.Lock()
+        self._grammars.compilers.submit(self._work, self._compile)
+
+    def advance(self, token: int) -> None:
+        self.mask = None
+        self._grammars.maskers.submit(self._work, partial(self._consume, token))
+
+    def fork(self, sample: Request) -> "_Constraint":
+        fork = _Constraint(self._grammars, sample, self._fail)
+        fork._matcher, fork._shared, fork._not_stops = self._matcher, self._shared, self._not_stops
+        return fork
+
+    def _compile(self) -> None:
+        sampling = self._request.sampling
+        self._matcher = self._grammars.matcher(sampling.grammar or "")
+        if sampling.min_new_tokens:
+            self._not_stops = ~self._grammars.bits(sampling.stop_token_ids)
+
+    def _consume(self, token: int) -> None:
+        if self._shared is not None:
+            with self._shared:
+                self._matcher, self._shared = self._matcher.deep_copy(), None
+        self._matcher.consume_token(token)
+        self._consumed += 1
+
+    def _work(self, move: Callable[[], None]) -> None:
+        if self._request.finished:
+            return
+        result: bytes | Failure
+        try:
+            move()
+            result = self._next_mask()
+        except _Refusal as refusal:
+            result = Failure(400, f"the grammar cannot be used: {refusal}")
+        except BaseException as error:  # a panic in Rust is no `Exception`, and a stream must not hang on it
+            log.exception("cannot follow a grammar")
+            result = Failure(500, f"this worker cannot follow grammars: {str(error)[:_MAX_REASON_CHARS]}")
+        self._grammars.post(partial(self._take, result))
+
+    def _next_mask(self) -> bytes:
+        allowed = self._grammars.allowed_by(self._matcher)
+        if self._not_stops is not None and self._consumed < self._request.sampling.min_new_tokens:
+            going_on = allowed & self._not_stops
+            allowed = going_on if going_on.any() else allowed  # a grammar that must stop may
+        return allowed.tobytes()
+
+    def _take(self, result: bytes | Failure) -> None:
+        if isinstance(result, bytes):
+            self.mask = result
+        elif not self._request.finished:
+            self._fail(result)

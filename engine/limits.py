@@ -1,0 +1,14 @@
+"""The bounds within which a scheduler plans."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    page_size: int
+    context_length: int  # never more than the pool holds, so any one request can run alone
+    max_running: int
+    chunk_tokens: int
+    growth_tokens: int  # room that admission leaves for each running request
+    prefix_cache: bool = True
+    split_prompts: bool = True  # if not, a prompt longer than `chunk_tokens` has a step to itself

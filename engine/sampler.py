@@ -1,0 +1,73 @@
+"""Draws a step's tokens: all plain ones in one go, and then the choices, a few at a time in float32."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.messages import Sampling
+from .batch import download, upload
+from .findings import Findings
+from .kernels.draws import DRAW_COLUMNS, is_filtered, pack_draw
+from .kernels.interface import Kernels
+from .logprobs import ROWS_AT_ONCE, Scores
+from .plan import Choice, Plan
+from .request import sampling_of
+from .shaping import Shaping
+
+
+def scratch_bytes(rows: int, vocab_size: int) -> int:
+    """Each row's token counts, and the copies that shaping or scoring makes of its few rows of logits."""
+    return (rows + 6 * ROWS_AT_ONCE) * vocab_size * 4
+
+
+class Sampler:
+    """Every token that it draws also goes to its row of `last_sampled`."""
+
+    def __init__(self, kernels: Kernels, last_sampled: Tensor, vocab_size: int) -> None:
+        self._kernels = kernels
+        self._last_sampled = last_sampled
+        self._device = last_sampled.device
+        self._shaping = Shaping(len(last_sampled), vocab_size, self._device)
+
+    def draw(self, logits: Tensor, plan: Plan) -> Tensor:
+        """`logits` and the result have a row for each span that samples."""
+        draws, filtered = [], False
+        for span in plan.spans:
+            if span.sampling is not None:
+                draws.append(pack_draw(span.row, span.sampling, span.start + len(span.tokens)))
+                filtered = filtered or is_filtered(span.sampling)
+        return self._sample(logits, draws, filtered) if draws else self._last_sampled[:0]
+
+    def choose(self, logits: Tensor, plan: Plan, choices: Sequence[Choice], findings: Findings) -> None:
+        """Follows `draw`, and leaves `logits` as they are."""
+        self._shaping.learn(choices)
+        index_of = {span.row: n for n, span in enumerate(s for s in plan.spans if s.sampling is not None)}
+        draws = [(choice, sampling) for choice in choices for sampling in _samplings(choice.sampling)]
+        for first in range(0, len(draws), ROWS_AT_ONCE):
+            some = draws[first : first + ROWS_AT_ONCE]
+            rows = [choice.row for choice, _ in some]
+            own = self._select(logits, [index_of[row] for row in rows])
+            scores = own.to(torch.float32, copy=True)
+            self._shaping.apply(scores, [choice for choice, _ in some])
+            packed = [pack_draw(choice.row, sampling, choice.position) for choice, sampling in some]
+            tokens = self._sample(scores, packed, any(is_filtered(sampling) for _, sampling in some))
+            findings.tokens.append((rows, download(tokens)))
+            if asked := {n: sampling.scoring for n, (_, sampling) in enumerate(some) if sampling.scoring}:
+                if len(asked) < len(some):
+                    own, tokens = self._select(own, [*asked]), self._select(tokens, [*asked])
+                findings.scores.append(([rows[n] for n in asked], Scores(own, tokens, [*asked.values()])))
+
+    def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        return tensor.index_select(0, upload(np.array(rows, np.int32), self._device))
+
+    def _sample(self, logits: Tensor, draws: list[bytes], filtered: bool) -> Tensor:
+        table = np.frombuffer(bytearray().join(draws), np.int32).reshape(-1, DRAW_COLUMNS)
+        return self._kernels.sample(logits, upload(table, self._device), self._last_sampled, filtered)
+
+
+def _samplings(sampling: Sampling) -> list[Sampling]:
+    if sampling.samples == 1:
+        return [sampling]
+    return [sampling_of(sampling, sample) for sample in range(sampling.samples)]

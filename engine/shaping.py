@@ -1,0 +1,104 @@
+"""Changes logits as requests ask: bias, penalties, forbidden tokens. Nothing here waits for the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import upload
+from .kernels.interface import Ints
+from .plan import Choice
+from .request import has_penalties
+
+_IN_PROMPT, _IN_OUTPUT = 1, 2  # what a token adds to its count: the first once, the second each time
+_LEAST_REPETITION_PENALTY = 1e-20  # dividing by less could overflow
+
+
+class _Biases(NamedTuple):
+    """Each is [2, entries]: tokens, and the bits of the float32 values to add to their logits."""
+
+    always: Ints
+    too_early: Ints  # while no stop token may be sampled
+
+
+def _entries(tokens: Sequence[int], values: Sequence[float]) -> Ints:
+    return np.stack((np.array(tokens, np.int32), np.array(values, np.float32).view(np.int32)))
+
+
+class Shaping:
+    """Keeps what it knows of a request in its row, and builds that anew when the row changes hands."""
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self._device = device
+        self._counts = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
+        self._biases: dict[int, _Biases] = {}
+        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
+
+    def learn(self, choices: Sequence[Choice]) -> None:
+        """Takes in what the choices say that their rows do not know yet."""
+        rows: list[int] = []
+        tokens: list[int] = []
+        weights: list[int] = []
+        for choice in choices:
+            if choice.prompt is not None:
+                self._start(choice)
+            if has_penalties(choice.sampling):
+                prompt, output = set(choice.prompt or ()), choice.new_output
+                rows += [choice.row] * (len(prompt) + len(output))
+                tokens += [*prompt, *output]
+                weights += [_IN_PROMPT] * len(prompt) + [_IN_OUTPUT] * len(output)
+        if rows:
+            _add_at(self._counts, *upload(np.array([rows, tokens, weights], np.int32), self._device))
+
+    def apply(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+        """In place, on float32 [choices, vocabulary]."""
+        self._add_biases(scores, choices)
+        if any(has_penalties(choice.sampling) for choice in choices):
+            self._penalise(scores, choices)
+        if mask := next((choice.mask for choice in choices if choice.mask), None):
+            allow_all = b"\xff" * len(mask)
+            joined = bytearray().join(choice.mask or allow_all for choice in choices)
+            masks = upload(np.frombuffer(joined, np.int32), self._device).view(torch.uint8)
+            forbidden = (masks[:, None] & self._bits == 0).view(len(choices), -1)
+            scores.masked_fill_(forbidden[:, : scores.shape[1]], -torch.inf)
+
+    def _start(self, choice: Choice) -> None:
+        sampling = choice.sampling
+        biases = dict(sampling.logit_bias)
+        early = biases
+        if sampling.min_new_tokens and sampling.grammar is None:  # a grammar's masks see to this themselves
+            early = biases | dict.fromkeys(sampling.stop_token_ids, -np.inf)
+        self._biases[choice.row] = _Biases(*(_entries([*of], [*of.values()]) for of in (biases, early)))
+        if has_penalties(sampling):
+            self._counts[choice.row].zero_()
+
+    def _add_biases(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+        entries = []
+        for choice in choices:
+            always, too_early = self._biases[choice.row]
+            entries.append(too_early if choice.output_length < choice.sampling.min_new_tokens else always)
+        owners = np.arange(len(choices), dtype=np.int32).repeat([each.shape[1] for each in entries])
+        if len(owners):
+            rows, tokens, values = upload(np.vstack((owners, np.hstack(entries))), self._device)
+            _add_at(scores, rows, tokens, values.view(torch.float32))
+
+    def _penalise(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+        """The row of a choice without penalties holds any numbers, which its neutral values cancel."""
+        penalties = [
+            (max(s.repetition_penalty, _LEAST_REPETITION_PENALTY), s.frequency_penalty, s.presence_penalty)
+            for s in (choice.sampling for choice in choices)
+        ]
+        rows = np.array([choice.row for choice in choices], np.int32)
+        table = upload(np.vstack((rows, np.array(penalties, np.float32).view(np.int32).T)), self._device)
+        repetition, frequency, presence = table[1:, :, None].view(torch.float32)
+        counts = self._counts.index_select(0, table[0])
+        factors = torch.where(scores < 0, repetition, 1 / repetition).masked_fill_(counts == 0, 1)
+        scores.mul_(factors)
+        counts.div_(_IN_OUTPUT, rounding_mode="trunc")
+        scores.sub_(counts * frequency).sub_((counts > 0) * presence)
+
+
+def _add_at(table: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> None:
+    table.view(-1).index_add_(0, rows.long() * table.shape[1] + columns, values)

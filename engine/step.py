@@ -1,0 +1,74 @@
+"""One step as the scheduler keeps it: a plan, and the requests that are in it."""
+
+from .pages import PagePool
+from .plan import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
+from .request import Request
+
+
+class Step:
+    def __init__(self, pool: PagePool, page_size: int) -> None:
+        self.plan = Plan()
+        self.requests: list[Request] = []  # one for each span
+        self.has_grammars = False
+        self._choosing: list[Request] = []
+        self._pool = pool
+        self._page_size = page_size
+
+    def add(self, request: Request, count: int) -> None:
+        """The request's next tokens. The caller has seen to it that one more page is available."""
+        plan, start, end = self.plan, request.planned, request.planned + count
+        if end > len(request.pages) * self._page_size:
+            request.pages += self._pool.allocate(1)
+        if request.pages_in_table < len(request.pages):
+            self._list_pages(request)
+        samples = end == len(request.tokens) + request.unseen
+        if not request.plain:
+            samples = self._add_wishes(request, start, end, is_last=samples)
+        tokens = request.tokens[start:end] or [LAST_SAMPLED]
+        plan.spans.append(Span(request.row, start, tokens, request.draw if samples else None))
+        if request.on_blocks is not None:
+            plan.marks_blocks = True
+        request.planned = end
+        request.unseen += samples
+        request.steps_in_flight += 1
+        self.requests.append(request)
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.has_grammars and any(request.awaits_mask for request in self._choosing)
+
+    def choices(self) -> list[Choice]:
+        """Called once, after the step before has been committed and before the next is planned.
+
+        A request whose mask is late gets no token. Its last position is planned again when it has the mask.
+        """
+        choices = []
+        for request in self._choosing:
+            if request.awaits_mask:
+                request.planned -= 1
+                request.unseen -= 1
+            elif not request.finished:
+                choices.append(request.choice())
+        return choices
+
+    def _list_pages(self, request: Request) -> None:
+        if request.borrows_page:  # the step takes the borrowed page over, until its commit
+            borrowed, (request.pages[-1],) = request.pages[-1], self._pool.allocate(1)
+            self.plan.page_copies.append((borrowed, request.pages[-1]))
+            request.borrows_page = False
+        first, request.pages_in_table = request.pages_in_table, len(request.pages)
+        self.plan.page_updates.append(PageUpdate(request.row, first, request.pages[first:]))
+
+    def _add_wishes(self, request: Request, start: int, end: int, is_last: bool) -> bool:
+        """What a request wants of its span beyond a plain draw. Says whether the span samples."""
+        span, scoring = len(self.plan.spans), request.sampling.scoring
+        first, stop = request.next_scored, min(end + 1, request.prompt_length)
+        if scoring is not None and first < stop:
+            self.plan.scored.append(Scored(span, first - 1 - start, request.tokens[first:stop], scoring))
+            request.next_scored = stop
+        if is_last and request.embed:
+            self.plan.embedded.append(span)
+        elif is_last:
+            self._choosing.append(request)
+            self.has_grammars = self.has_grammars or request.constraint is not None
+        return is_last and not request.embed

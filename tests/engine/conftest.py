@@ -1,0 +1,16 @@
+import pytest
+
+from support.engines import served
+
+
+@pytest.fixture(scope="session")
+def model(tiny_model):
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tight(request, model):
+    """A client of an engine that reads prompts in chunks, and retracts once a few requests run together."""
+    pool = {"max_total_tokens": 320, "num_reserved_decode_tokens": 0, "chunked_prefill_size": 70}
+    with served(model, device=request.param, max_running_requests=12, **pool) as client:
+        yield client

@@ -1,0 +1,91 @@
+"""What the engine sends stays within the sockets' limit, and what a client leaves unread within its own."""
+
+import pytest
+
+from support.engines import TokenClient, served
+from support.processes import wait_until
+from twostroke.common.address import ANY_PORT
+from twostroke.common.messages import (
+    MAX_PROMPT_LOGPROBS,
+    Events,
+    Logprobs,
+    Ping,
+    Sampling,
+    Scoring,
+    Submit,
+    TokenEvent,
+)
+from twostroke.common.sockets import bind_router
+from twostroke.common.trust import NO_KEY
+from twostroke.engine.token_socket import TokenSocket
+
+MIB = 2**20
+
+
+@pytest.fixture
+def link():
+    """An engine's socket, a client that buffers little, and that client's name."""
+    sock, port = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
+    with sock, TokenClient(port, queue=1) as client:
+        client.send(Ping())
+        yield sock, client, sock.recv_multipart()[0]
+
+
+def of_size(size_bytes):
+    return Events([TokenEvent("x" * size_bytes, 0, 0, 1)])
+
+
+def test_a_step_s_events_are_split_where_one_message_cannot_hold_them(link):
+    sock, client, name = link
+    widest = Logprobs(-0.1, [2**31 - 1] * 127, [-0.1] * 127, [])
+    scores = [widest] * (MAX_PROMPT_LOGPROBS // 128)
+    events = [TokenEvent("a", 0, n, 1, prompt_logprobs=scores) for n in range(3)]
+    assert TokenSocket(sock).send(name, Events(events))
+    assert client.receive().events + client.receive().events == events
+
+
+@pytest.mark.parametrize("size_bytes", [10_000, 3 * MIB])
+def test_a_client_that_never_reads_is_refused_by_bytes_until_it_does(link, size_bytes):
+    sock, client, name = link
+    socket, message, taken = TokenSocket(sock, 8 * MIB), of_size(size_bytes), []
+    for _ in range(100 * MIB // size_bytes):
+        taken.append(socket.send(name, message))
+        socket.tick()
+    assert taken[0] and not taken[-1]
+
+    def has_caught_up():
+        while client.sock.poll(0):
+            client.receive()
+        return socket.send(name, Events([TokenEvent("last", 0, 0, 1)]))
+
+    wait_until(has_caught_up)
+    while not client.events["last"]:
+        client.receive()
+    assert (
+        len(client.events[message.events[0].request_id]) * size_bytes < 50 * MIB
+    )  # the kernel holds some too
+
+
+def test_a_client_that_reads_is_never_refused(link):
+    sock, client, name = link
+    socket = TokenSocket(sock, 8 * MIB)
+    for _ in range(400):
+        assert socket.send(name, of_size(100_000))
+        client.receive()
+
+
+def test_a_client_that_fell_behind_learns_that_it_lost_its_requests(model):
+    with served(model, max_unread_bytes=2 * MIB) as other, TokenClient(other.port, queue=1) as client:
+        submit = client.submit(Submit("", [1], Sampling(1000, samples=128, scoring=Scoring(128, (1,) * 128))))
+        wait_until(lambda: (s := other.status().stats).generation_tokens_total and not s.kv_pages_held, 100)
+        assert "lost touch" in client.wait_for(submit)[-1].failure.message
+
+
+def test_each_sample_counts_in_the_queue(model):
+    with served(model, max_running_requests=1, max_queued_requests=8) as client:
+        client.submit(Submit("", [1], Sampling(1000, samples=6)))
+        ((refused,),) = client.run(Submit("", [1], Sampling(1, samples=4)))
+        assert refused.failure.status == 429
+        client.submit(Submit("", [1], Sampling(1, samples=2)))
+        stats = client.status().stats
+        assert stats.num_queue_reqs + stats.num_running_reqs == 8
