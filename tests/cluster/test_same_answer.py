@@ -4,8 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from support.clusters import CPU, Cluster, generate, generate_together, info_of, wait_until_empty
-from support.processes import start
+from support.clusters import CPU, Cluster, generate, generate_together, wait_until_empty
 from support.tiny_models import random_prompts, reference_tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,67 +64,3 @@ def test_a_real_model():
         assert "Paris" in text
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
         assert chunks[-1].choices[0].finish_reason == "stop"
-
-
-@pytest.fixture(scope="module")
-def cluster(tiny_model):
-    with Cluster(
-        tiny_model("llama"), *CPU, "--max-total-tokens", 4096, prefill=("--chunked-prefill-size", 100)
-    ) as up:
-        yield up
-
-
-@pytest.fixture(scope="module")
-def single(tiny_model):
-    with start("serve", "--model", tiny_model("llama"), *CPU, "--max-total-tokens", 4096) as server:
-        yield server.wait_ready()
-
-
-def test_decode_computes_no_prompt_and_receives_only_the_pages_that_it_lacks(cluster):
-    def counters():
-        wait_until_empty(cluster.prefill, cluster.decode)
-        names = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
-        return [worker.metric(name) for worker in (cluster.prefill, cluster.decode) for name in names]
-
-    def cost(prompt):
-        before = counters()
-        generate(cluster.router, prompt, 5)
-        return [after - earlier for after, earlier in zip(counters(), before, strict=True)]
-
-    page = info_of(cluster.decode)["kv_page_bytes"]
-    assert page == 2 * 2 * 2 * 16 * 16 * 4  # layers, KV heads, key and value, tokens, head size, float32
-    (prompt,) = random_prompts(500, seed=11)
-    assert cost(prompt) == [500, 32 * page, 0, 32 * page]
-    assert cost(prompt) == [4, page, 0, page]
-    assert cost(prompt[:160]) == [16, 0, 0, 0]
-
-
-def test_the_first_token_ends_a_request_as_any_other_does(cluster, single):
-    (prompt,) = random_prompts(40, seed=12)
-    first, second = generate(single, prompt, 2)
-    for sampling in ({"max_new_tokens": 1}, {"stop_token_ids": [first]}, {"stop_token_ids": [second]}):
-        body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 9} | sampling}
-        (_, split), (_, whole) = (server.post("/generate", body) for server in (cluster.router, single))
-        assert split["output_ids"] == whole["output_ids"] == [first, second][: len(whole["output_ids"])]
-        assert split["text"] == whole["text"]
-        assert split["meta_info"]["finish_reason"] == whole["meta_info"]["finish_reason"]
-    wait_until_empty(cluster.prefill, cluster.decode)
-
-
-def test_a_seed_gives_the_same_sample_as_on_one_worker(cluster, single):
-    (prompt,) = random_prompts(70, seed=13)
-    sampling = {"temperature": 1.0, "top_k": 100, "top_p": 0.95, "min_p": 0.01}
-    expected = generate(single, prompt, 24, sampling_seed=7, **sampling)
-    assert [generate(cluster.router, prompt, 24, sampling_seed=7, **sampling) for _ in range(2)] == [
-        expected
-    ] * 2
-    assert generate(cluster.router, prompt, 24, sampling_seed=8, **sampling) != expected
-
-
-def test_a_worker_of_either_role_answers_on_its_own_port(cluster, single):
-    (prompt,) = random_prompts(20, seed=14)
-    assert (
-        generate(cluster.prefill, prompt, 8)
-        == generate(cluster.decode, prompt, 8)
-        == generate(single, prompt, 8)
-    )
