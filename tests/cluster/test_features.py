@@ -43,7 +43,7 @@ FEATURES = {
     "eos first": ({"logit_bias": {str(EOS): 100}}, ROUTES),
     "min_tokens": ({"min_tokens": 1}, ROUTES),
     "one token": ({"max_tokens": 1}, ROUTES),
-    "stop": ({"stop": list('aeiou"') + ["qa"], "stop_regex": "[0-9]"}, ROUTES),
+    "stop": ({"stop": [*"aeiou", "qa"], "stop_regex": "[0-9]"}, ROUTES),
     "logprobs": ({"logprobs": 2}, ROUTES),
     "echo": ({"echo": True}, (COMPLETIONS, GENERATE)),
     "json_schema": ({"json_schema": json.dumps(SCHEMA)}, ROUTES),
