@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,10 @@ from .request import Request
 
 log = logging.getLogger(__name__)
 
-_THREADS = 8  # of each kind, so that streams never queue behind compilations
+_COMPILING_THREADS = 8
+_MASK_THREADS = 4  # of one request's own, so that its masks never wait for another's
 _MAX_REASON_CHARS = 1000
+_DEAD_END = "it allows none of the model's tokens here"
 
 Bits = NDArray[np.uint8]
 
@@ -31,8 +33,7 @@ class Grammars:
     def __init__(self, tokenizer_path: str, vocab_size: int, eos_token_ids: list[int], post: Post) -> None:
         self.eos_token_ids = frozenset(eos_token_ids)
         self.post = post
-        self.compilers = ThreadPoolExecutor(_THREADS, "grammar")
-        self.maskers = ThreadPoolExecutor(_THREADS, "mask")
+        self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
         self._path = tokenizer_path
         self._vocab_size = vocab_size
         self._vocabulary = self.bits(slice(vocab_size))
@@ -41,7 +42,9 @@ class Grammars:
 
     def constrain(self, request: Request, fail: Callable[[Failure], None]) -> None:
         """`fail` is called on the loop, if the grammar is bad or turns out to be."""
-        request.constraint = constraint = _Constraint(self, request, fail)
+        # These threads start with the first token, and end when the last constraint is dropped.
+        maskers = ThreadPoolExecutor(min(request.sampling.samples, _MASK_THREADS), "mask")
+        request.constraint = constraint = _Constraint(self, maskers, request, fail)
         constraint.compile()
 
     def bits(self, tokens: Collection[int] | slice) -> Bits:
@@ -60,10 +63,11 @@ class Grammars:
         """Blocks."""
         found = matcher.compute_bitmask()
         if matcher.is_error():  # its mask would then allow EOS, as if the match were complete
-            raise _Refusal(matcher.get_error().strip()[:_MAX_REASON_CHARS])
+            reason = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_REASON_CHARS]
+            raise _Refusal(f"{_DEAD_END} ({reason})" if reason.startswith("NoExtension") else reason)
         allowed = np.frombuffer(found, np.uint8, len(self._vocabulary)) & self._vocabulary
         if not allowed.any():
-            raise _Refusal("it allows no token of the model's vocabulary here")
+            raise _Refusal(_DEAD_END)
         return allowed
 
     def _load_tokenizer(self) -> LLTokenizer:
@@ -80,9 +84,12 @@ class Grammars:
 class _Constraint:
     """At most one job of it is under way, and only that job touches the matcher."""
 
-    def __init__(self, grammars: Grammars, request: Request, fail: Callable[[Failure], None]) -> None:
+    def __init__(
+        self, grammars: Grammars, maskers: Executor, request: Request, fail: Callable[[Failure], None]
+    ) -> None:
         self.mask: bytes | None = None
         self._grammars = grammars
+        self._maskers = maskers
         self._request = request
         self._fail = fail
         self._matcher: LLMatcher
@@ -97,10 +104,10 @@ class _Constraint:
 
     def advance(self, token: int) -> None:
         self.mask = None
-        self._grammars.maskers.submit(self._work, partial(self._consume, token))
+        self._maskers.submit(self._work, partial(self._consume, token))
 
     def fork(self, sample: Request) -> "_Constraint":
-        fork = _Constraint(self._grammars, sample, self._fail)
+        fork = _Constraint(self._grammars, self._maskers, sample, self._fail)
         fork._matcher, fork._shared, fork._not_stops = self._matcher, self._shared, self._not_stops
         return fork
 

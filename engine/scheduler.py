@@ -105,7 +105,7 @@ class Scheduler:
 
     def commit(self, outcome: Outcome) -> None:
         """Takes the result of the oldest step in flight."""
-        step, tokens, publish = self._in_flight.popleft(), iter(outcome.tokens), self.paging.publish
+        step, tokens, size = self._in_flight.popleft(), iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         self.pool.release([source for source, _ in step.plan.page_copies])
         for span, request in zip(step.plan.spans, step.requests, strict=True):
@@ -126,7 +126,8 @@ class Scheduler:
             elif token is None or request.on_progress is not None:
                 self._progress(request, Detail([] if token is None else [token]))
             else:
-                publish(request)
+                if request.computed // size > request.published_pages:
+                    self.paging.publish(request)
                 request.unseen -= 1
                 self._append(request, token, None)
 

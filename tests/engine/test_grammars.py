@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from support.engines import served, tokens_of
+from support.processes import wait_until
 from support.tiny_models import EOS, random_prompts, write_model
 from twostroke.common.messages import Sampling, Submit
 
@@ -65,8 +66,8 @@ def test_a_least_length_holds_eos_back_only_while_the_grammar_can_go_on(tight, t
         (LLMatcher.grammar_from_regex("(a"), "unclosed group"),
         (LLMatcher.grammar_from_json_schema({"type": "nothing"}), "nothing"),
         ("start: missing", "missing"),
-        ("", "cannot be used"),
-        ("start: A\nA: /a/ & /b/", "cannot be used"),
+        ("", "Empty grammar"),
+        ("start: A\nA: /a/ & /b/", "allows none of the model's tokens"),
         ('start: "ab" <[400]>', "400"),
     ],
 )
@@ -100,6 +101,23 @@ def test_a_slow_grammar_holds_up_no_other(tight, text_of, monkeypatch, slow_call
     assert len(tight.events[slow.request_id]) == slow_call - 1
     released.set()
     assert tokens_of(tight.wait_for(slow)) == tokens_of(expected)
+
+
+def test_slow_samples_take_no_thread_from_other_grammars_and_leave_none_behind(tight, text_of, monkeypatch):
+    released = threading.Event()
+
+    def allowed_by(matcher, real=tight.grammars.allowed_by):
+        if matcher.is_accepting() and not matcher.is_stopped():  # only the slow one, after its first token
+            assert released.wait(120)
+        return real(matcher)
+
+    monkeypatch.setattr(tight.grammars, "allowed_by", allowed_by)
+    slow = tight.submit(matching("a+", count=2, samples=10))
+    tight.receive()
+    assert len(text_of(tight.run(matching("[0-9]{5}"))[0])) == 5
+    released.set()
+    assert len(tight.wait_for(slow)) == 20
+    wait_until(lambda: not any(thread.name.startswith("mask") for thread in threading.enumerate()), 10)
 
 
 @pytest.mark.parametrize("vocab_size", [300, 333])

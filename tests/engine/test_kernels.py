@@ -147,6 +147,17 @@ def test_sampling(dtype, vocab_size):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sampling_among_the_few_tokens_that_a_mask_leaves():
+    draws, allowed = draws_of([Sampling(1, seed=3, **chosen) for chosen in FILTERS]), [2050, 2051, 4100]
+    logits = torch.full((len(draws), 4101), -torch.inf, device=DEVICE)
+    logits[:, allowed] = random(len(draws), len(allowed))
+    last = torch.zeros(len(draws), dtype=torch.int32, device=DEVICE)
+    expected = TorchKernels().sample(logits, draws, last, True).tolist()
+    assert TritonKernels.sample(logits, draws, last, True).tolist() == expected
+    assert set(expected) <= set(allowed)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()])
 def test_nan_logits_give_a_token_of_the_vocabulary(kernels):
     draws = draws_of([Sampling(1, **chosen) for chosen in FILTERS])

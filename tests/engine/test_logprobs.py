@@ -5,8 +5,8 @@ import torch
 
 from support.engines import LocalEngine, tokens_of
 from support.processes import wait_until
-from support.tiny_models import VOCAB_SIZE, random_prompts, reference_model
-from twostroke.common.messages import MAX_PROMPT_LOGPROBS, Flush, Sampling, Scoring, Submit
+from support.tiny_models import VOCAB_SIZE, random_prompts, reference_model, reference_tokens
+from twostroke.common.messages import MAX_PROMPT_LOGPROBS, Cancel, Flush, Sampling, Scoring, Submit
 from twostroke.engine.intake import objection, request_of
 from twostroke.engine.logprobs import ROWS_AT_ONCE
 
@@ -77,10 +77,10 @@ def test_a_flush_empties_the_cache_unless_a_page_is_held(tight):
     assert [tight.run(submit)[0][0].cached_tokens for _ in range(2)] == [0, 32]
     assert tight.status(Flush).flushed
     assert tight.run(submit)[0][0].cached_tokens == 0
-    running = tight.submit(Submit("", [1], Sampling(200)))
+    running = tight.submit(Submit("", [1], Sampling(300, samples=100)))
     tight.receive()
     assert not tight.status(Flush).flushed
-    tight.wait_for(running)
+    tight.send(Cancel(running.request_id))
     wait_until(lambda: tight.status(Flush).flushed)
 
 
@@ -112,6 +112,12 @@ def test_too_many_prompt_logprobs_are_refused():
     assert failure(2) is None
     assert failure(1).status == 400
     assert f"4097 prompt tokens exceed the limit of {MAX_PROMPT_LOGPROBS}" in failure(1).message
+
+
+def test_the_warm_up_of_a_gpu_leaves_no_trace(model):
+    engine, (prompt,) = LocalEngine(model), random_prompts(20)
+    engine.loaded.runner.warm_up([2, 40], 100)
+    assert engine.generate([prompt], Sampling(5, scoring=Scoring())) == [reference_tokens(model, prompt, 5)]
 
 
 @pytest.mark.gpu

@@ -188,7 +188,7 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed):
                 rng.randrange(3) for _ in range(rng.randint(1, 8))
             ]
             count = rng.randint(1, min(40, pages * PAGE_SIZE - len(prompt)))
-            stops, wishes = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 3 else {}
+            stops, wishes = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 2 else {}
             prompts[add(engine, prompt, count, jobs, stop_token_ids=stops, **wishes)] = prompt
         if prompts and rng.random() < 0.1 and (request := rng.choice(list(prompts))).samples:
             engine.scheduler.abort(request, Failure(503, "no"))

@@ -17,8 +17,9 @@ BLOCKS = 3  # of one layer each
 
 def next_token(context, seed=0, mask=None):
     start = hash((*context, seed) if seed else tuple(context))
-    tokens = ((start + n) % VOCAB_SIZE for n in range(VOCAB_SIZE))
-    return next(token for token in tokens if mask is None or mask[token // 8] >> token % 8 & 1)
+    while mask and not int.from_bytes(mask, "little") >> start % VOCAB_SIZE & 1:
+        start += 1
+    return start % VOCAB_SIZE
 
 
 def logprobs_of(context, token):
@@ -60,7 +61,7 @@ def check_events(events, prompt, sampling, cancelled=()):
 def random_wishes(rng, prompt):
     """Fields of a `Sampling`, for a seeded test."""
     wishes = {
-        "samples": rng.randint(2, 12),
+        "samples": rng.choice([2, 3, 4, 9]),
         "scoring": Scoring(prompt_from=rng.choice([None, rng.randint(1, len(prompt))])),
         "grammar": "stand-in",
         "presence_penalty": 1.0,

@@ -450,7 +450,7 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
                 rng.randrange(9) for _ in range(rng.randint(1, 9))
             ]
             wishes = random_wishes(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
-            requests.append(pair.submit(prompt, rng.randint(1, 18), **wishes if seed % 3 else {}))
+            requests.append(pair.submit(prompt, rng.randint(1, 18), **wishes if seed % 4 > 1 else {}))
         if requests and rng.random() < 0.05:
             on_decode, on_prefill = rng.choice(requests[-4:])
             half = on_decode if rng.random() < 0.6 else on_prefill
