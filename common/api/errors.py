@@ -1,4 +1,4 @@
-"""The errors that clients see, in OpenAI's shape."""
+"""The errors that clients see, in one object that has both OpenAI's shape and SGLang's."""
 
 import msgspec
 from fastapi import Response
@@ -18,7 +18,7 @@ class ApiError(Exception):
         else:
             kind = "invalid_request_error" if self.status < 500 else "server_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
-        return msgspec.json.encode({"error": error})
+        return msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self) -> Response:
         return Response(self.body(), self.status, media_type="application/json")

@@ -19,6 +19,7 @@ from .events import DONE, event
 from .job import Job, Writer
 
 _CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop, and rendered on a thread
+_MAX_INLINE_VALUES = 2048  # tokens and logprobs of a reply that is rendered on the loop
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,8 @@ class Exchange(Response):
     async def _reply(self, delivery: Delivery) -> None:
         job, answers = self._job, self._answers
         if not self._failure:
-            is_large = len(answers) > _CHOICES_A_TURN or any(each.logprob_values for each in job.prompts)
+            size = sum(len(answer.tokens) + answer.prompt.logprob_values for answer in answers)
+            is_large = size > _MAX_INLINE_VALUES or len(answers) > _CHOICES_A_TURN
             try:
                 body = await asyncio.to_thread(job.whole, answers) if is_large else job.whole(answers)
             except ApiError as error:

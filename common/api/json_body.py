@@ -1,5 +1,6 @@
 """A request's body: read within limits, and checked against a schema."""
 
+import asyncio
 import functools
 import json
 import re
@@ -14,6 +15,7 @@ from .errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 32
+BODY_TIMEOUT_S = 120.0
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -33,10 +35,14 @@ Schema = TypeVar("Schema", bound=Fields)
 
 async def read_body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
     return bytes(body)
 
 

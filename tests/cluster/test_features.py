@@ -44,6 +44,7 @@ FEATURES = {
     "min_tokens": ({"min_tokens": 1}, ROUTES),
     "one token": ({"max_tokens": 1}, ROUTES),
     "stop": ({"stop": [*"aeiou", "qa"], "stop_regex": "[0-9]"}, ROUTES),
+    "raw": ({"ignore_eos": True, "no_stop_trim": True, "skip_special_tokens": False}, ROUTES),
     "logprobs": ({"logprobs": 2}, ROUTES),
     "echo": ({"echo": True}, (COMPLETIONS, GENERATE)),
     "json_schema": ({"json_schema": json.dumps(SCHEMA)}, ROUTES),
@@ -287,6 +288,25 @@ def test_the_openai_client_parses_answers_and_streamed_calls(client):
         client.chat.completions.create(model="any", messages=history, max_tokens=1).usage.completion_tokens
         == 1
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_proxy_can_pair_the_workers_itself(cluster, single, stream):
+    body = body_for(GENERATE, prompt=TEXTS, n=2, echo=True, logprobs=2)
+    port = info_of(cluster.prefill)["disaggregation_bootstrap_port"]
+    paired = body | {
+        "bootstrap_host": "127.0.0.1",
+        "bootstrap_port": port,
+        "bootstrap_room": 2**62 + 2 * stream + 1,
+    }
+    with ThreadPoolExecutor(2) as threads:
+        exported, answered = threads.map(
+            lambda side: ask(side, GENERATE, paired, stream), (cluster.prefill, cluster.decode)
+        )
+    assert_close(answered, ask(single, GENERATE, body))
+    assert [each["output_ids"] for each in exported["choices"]] == [
+        each["output_ids"][:1] for each in answered["choices"]
+    ]
 
 
 def test_embeddings_are_transformers_last_hidden_states(client, single, model):

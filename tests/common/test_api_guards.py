@@ -9,7 +9,7 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from support.fake_servers import next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
-from twostroke.common.api import delivery
+from twostroke.common.api import delivery, json_body
 from twostroke.common.api.chat import grammars
 from twostroke.common.api.chat.grammars import MAX_SCHEMA_CHARS
 from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
@@ -64,6 +64,12 @@ def test_refusals(front, route, fields, cause, param):
 def test_a_stop_pattern_that_backtracks_without_end_is_refused(front):
     body = {"prompt": "a", "max_tokens": 200, "stop_regex": "(a|aa)+b"}
     assert_error(front.router.post(COMPLETIONS, body), 400, "takes too long", "stop_regex")
+
+
+def test_a_body_that_never_ends_is_refused(front, monkeypatch):
+    monkeypatch.setattr(json_body, "BODY_TIMEOUT_S", 0.05)
+    with front.router.begin(GENERATE, b"{", {"Content-Length": "9"}) as request:
+        assert_error(request.result(), 408, "did not arrive")
 
 
 def test_a_client_that_never_reads_is_dropped(front, monkeypatch):

@@ -24,6 +24,7 @@ def assert_error(result, status, cause, param=None):
     assert result[0] == status, result
     error = result[1]["error"]
     assert set(error) == {"message", "type", "param", "code"}
+    assert result[1] == {"error": error, "object": "error"} | error
     assert cause in error["message"]
     assert error["param"] == param
 

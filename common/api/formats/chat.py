@@ -35,7 +35,12 @@ class ChatBody(OpenAiBody, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    only_as: ClassVar[Mapping[str, object]] = {**OpenAiBody.only_as, "modalities": ["text"]}
+    only_as: ClassVar[Mapping[str, object]] = {
+        **OpenAiBody.only_as,
+        "modalities": ["text"],
+        "best_of": 1,
+        "echo": False,
+    }
 
     @property
     def is_slow(self) -> bool:

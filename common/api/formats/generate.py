@@ -51,10 +51,9 @@ class GenerateBody(Fields, kw_only=True):
     bootstrap_room: Rooms = None
 
     without_effect: ClassVar[frozenset[str]] = frozenset(
-        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id"}
+        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id", "priority"}
     )
     only_as: ClassVar[Mapping[str, object]] = {
-        "priority": 0,
         "background": False,
         "return_bytes": False,
         "return_entropy": False,

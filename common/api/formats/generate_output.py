@@ -86,6 +86,9 @@ class Output:
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": count,
             "cached_tokens": answer.reading.cached_tokens,
+            "cached_tokens_details": None,
+            "reasoning_tokens": 0,  # this route does not split reasoning out
+            "weight_version": "default",
             **{name: Raw(b"[%b]" % entries) for name, entries in self._logprobs.items()},
         }
         if finish:

@@ -20,7 +20,7 @@ from .structure import ResponseFormat
 
 # A server has one model, and answers with it under any name.
 WITHOUT_EFFECT = frozenset(
-    {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+    {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "priority"}
 )
 
 
@@ -47,7 +47,6 @@ class OpenAiBody(SamplingFields, kw_only=True):
     without_effect: ClassVar[frozenset[str]] = SamplingFields.without_effect | WITHOUT_EFFECT
     only_as: ClassVar[Mapping[str, object]] = {
         "store": False,
-        "priority": 0,
         "return_hidden_states": False,
         "return_routed_experts": False,
     }
