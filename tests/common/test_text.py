@@ -1,6 +1,7 @@
 """Loading tokenizers, detokenising and stop strings."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from support.fake_servers import cached_tokenizer
 from support.tiny_models import VOCAB_SIZE
 from twostroke.common.api.detokenizer import Detokenizer
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.stop_patterns import SearchBudget, StopPatterns
 from twostroke.common.api.stop_strings import Stops, StopStrings
 from twostroke.common.api.tokenizer import Tokenizer, load_tokenizer
 from twostroke.common.errors import SetupError
@@ -72,6 +74,26 @@ def test_a_real_tokenizer_agrees_with_transformers():
     assert chat == reference.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert tokenizer.encode(TEXT) == reference.encode(TEXT)
     assert "".join(pieces_of(tokenizer, chat[-1], tokenizer.encode(TEXT))) == TEXT
+
+
+def test_the_labels_of_tokens_spell_the_text():
+    for tokenizer, added in ((load_tokenizer(SMOLLM), ""), (sentencepiece_like(), " ")):
+        labels = list(map(tokenizer.token_label, tokenizer.encode(TEXT)))
+        assert b"".join(label.data for label in labels).decode() == added + TEXT
+        assert not any("\ufffd" in label.text for label in labels)
+
+
+@given(text=st.text("ab1;", max_size=12), pattern=st.sampled_from([r"\d+;", "a(b|1)a", r"(?<=a);", "^ab"]))
+def test_no_part_of_a_stop_pattern_is_shown(text, pattern):
+    finder, shown = StopStrings(Stops(patterns=StopPatterns.of([pattern], SearchBudget(), "stop_regex"))), ""
+    for character in text:
+        safe, stop = finder.add(character)
+        shown += safe
+        if stop is not None:
+            match = re.search(pattern, text)
+            assert (shown, stop) == (text[: match.start()], match[0])
+            return
+    assert shown + finder.held == text and not re.search(pattern, text)
 
 
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
