@@ -71,19 +71,18 @@ def servers(model):
         single = stack.enter_context(start("serve", "--model", model, *flags))
         cluster = stack.enter_context(Cluster(model, *flags, prefill=("--chunked-prefill-size", 100)))
         yield cluster, single.wait_ready()
+        wait_until_empty(cluster.prefill, cluster.decode, single)
+        assert cluster.decode.metric("twostroke_kv_transfers_failed_total") == 0
+
+
+@pytest.fixture
+def cluster(servers):
+    return servers[0]
 
 
 @pytest.fixture
 def single(servers):
     return servers[1]
-
-
-@pytest.fixture
-def cluster(servers):
-    cluster, single = servers
-    yield cluster
-    wait_until_empty(cluster.prefill, cluster.decode, single)
-    assert cluster.decode.metric("twostroke_kv_transfers_failed_total") == 0
 
 
 @pytest.fixture
