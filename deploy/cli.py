@@ -13,6 +13,7 @@ from ..common.errors import SetupError
 from ..common.setting import Settings, flag_of
 from ..common.settings import RouterSettings, WorkerSettings
 from .bench.settings import BenchSettings
+from .doctor.settings import DoctorSettings
 from .flags import Parser, add_flags, build_settings, secrets_in
 from .up_settings import UpSettings
 
@@ -38,6 +39,13 @@ def _bench(settings: BenchSettings, fail: Fail) -> None:
     from .bench.command import run_command
 
     run_command(settings)
+
+
+def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
+    from .doctor.command import run_doctor
+    from .lifetime import run_and_exit
+
+    run_and_exit(run_doctor(settings), fail)
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ COMMANDS = {
     "serve": Command("Run one worker that does both phases", WorkerSettings, _server),
     "router": Command("Give prefill and decode workers one address", RouterSettings, _server),
     "bench": Command("Measure any OpenAI-compatible server under load", BenchSettings, _bench),
+    "doctor": Command("Check this host, or a pair of workers, for moving KV pages", DoctorSettings, _doctor),
 }
 
 

@@ -6,30 +6,32 @@ Asking a GPU for its free memory makes a CUDA context, which only the end of the
 import ctypes
 import sys
 
+from ..transfer.transports.cuda_driver import pci_address
 from .parent import Parent
 from .reports import Fatal, Gpu, GpusFound
 
 
-def find_gpus() -> list[Gpu]:
+def find_gpus() -> GpusFound:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []  # without a driver there is no need to spend seconds on importing torch
+        return GpusFound([])  # without a driver there is no need to spend seconds on importing torch
     import torch
 
     if not torch.cuda.is_available():
-        return []
-    return [
-        Gpu(torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index))
+        return GpusFound([])
+    gpus = [
+        Gpu(torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index), pci_address(index))
         for index in range(torch.cuda.device_count())
     ]
+    return GpusFound(gpus, int(str(torch.version.cuda).partition(".")[0]))
 
 
 def main() -> None:
     parent = Parent(int(sys.argv[1]))
     try:
-        parent.report(GpusFound(find_gpus()))
-    except RuntimeError as error:
+        parent.report(find_gpus())
+    except (RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
         parent.report(Fatal(f"cannot use every GPU ({cause}); choose some with CUDA_VISIBLE_DEVICES"))
         sys.exit(1)

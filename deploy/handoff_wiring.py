@@ -92,14 +92,13 @@ class Handoff:
 
     def describe(self, info: WorkerInfo) -> WorkerInfo:
         """Follows `lead`."""
-        address = self._targets[0].endpoint.address
         return replace(
             info,
             disaggregation_transfer_backend=self._backend,
             disaggregation_transfer_path=",".join(sorted(set(self._paths))),
             disaggregation_bootstrap_port=self._bootstrap_port,
             disaggregation_control_port=self._control_port,
-            disaggregation_transfer_port=address.port if address else None,
+            disaggregation_transfer_port=next(iter(self._transport_ports), None),
         )
 
     def _start_shard(self, loaded: LoadedRank, reactor: Reactor) -> Shard:
@@ -107,6 +106,7 @@ class Handoff:
         transport = start_transport(self._backend, loaded.kv, self._options)
         witness = Witness(Address(self._options.advertised_host, self._control_port), self._boot_id)
         self._targets = ranks.gather(Target(transport.endpoint, witness), Target)
+        self._transport_ports = transport.ports
         self._paths = ranks.gather(transport.path, str)
         checksums = Checksums(loaded.kv, PoolShape.of(layout, ranks.rank, ranks.size), reactor.post)
         return Shard(layout, ranks, transport, checksums, reactor.post)

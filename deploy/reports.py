@@ -25,10 +25,12 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str
     free_bytes: int
     total_bytes: int
+    pci_address: str = ""
 
 
 class GpusFound(msgspec.Struct, tag=True):
     gpus: list[Gpu]
+    cuda: int | None = None  # the major version that torch was built for, if there is a GPU
 
 
 class Fatal(msgspec.Struct, tag=True):

@@ -23,7 +23,7 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import get_json, start, status_of, wait_until
+from support.processes import get_json, run, start, status_of, wait_until
 from support.relay import Relay
 from support.tiny_models import random_prompts, reference_tokens, write_model
 
@@ -95,6 +95,13 @@ def test_one_zeroed_page_changes_the_answer(cluster, model):
     assert answer != expected
 
 
+def test_the_doctor_s_checksum_finds_pages_that_were_damaged_on_the_way(cluster):
+    first = cluster.kv_relay.forwarded + 1000
+    cluster.kv_relay.zeroed = range(first, first + 4)
+    result = run("doctor", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url)
+    assert result.returncode == 1 and "FAIL  Test pages     KV pages were damaged on the way" in result.stdout
+
+
 def test_pages_leave_while_later_chunks_compute(cluster):
     (prompt,) = random_prompts(12_000, seed=2)
     received, computed = (
@@ -116,13 +123,14 @@ def test_finished_and_abandoned_requests_leave_no_page_held(cluster):
         with send_and_hold(cluster.router, greedy(prompt, 10_000) | {"stream": rng.random() < 0.5}):
             time.sleep(rng.choice([0, 0.002, 0.02, 0.2]))  # the moment of leaving is what varies
 
+    def failures():
+        return [w.metric("twostroke_kv_transfers_failed_total") for w in (cluster.prefill, cluster.decode)]
+
+    before = failures()
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(client, range(150)))
     assert cluster.kv_relay.connections == 1
-    assert [w.metric("twostroke_kv_transfers_failed_total") for w in (cluster.prefill, cluster.decode)] == [
-        0,
-        0,
-    ]
+    assert failures() == before
 
 
 def test_a_late_write_for_an_abandoned_request_lands_nowhere(cluster):

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from support.clusters import CPU, generate, greedy, info_of, wait_until_empty
-from support.processes import get_json, start, wait_until
+from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
 
@@ -69,6 +69,9 @@ def test_the_workers_refuse_each_other_whatever_router_pairs_them(workers, prefi
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 7}
     status, answer = decode.post("/generate", greedy([1, 2, 3], 2) | room, timeout_s=8)
     assert status == 503 and all(reason in str(answer) for reason in reasons)
+    doctor = run("doctor", "--prefill", prefill.url, "--decode", decode.url)
+    assert doctor.returncode == 1 and "FAIL  Fingerprints" in doctor.stdout
+    assert all(words in doctor.stdout for words in (*reasons, "start both with the same model"))
     assert prefill.metric(sent) == before
     wait_until_empty(prefill, decode)
 

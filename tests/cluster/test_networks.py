@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,7 +22,7 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import start, wait_until
+from support.processes import run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
 
 BACKENDS = ["tcp", "mooncake", "nixl"]
@@ -49,7 +50,7 @@ def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
     flags += ("--disaggregation-transfer-backend", backend, "--disaggregation-timeout", TIMEOUT_S)
     with far.entered(), contextlib.ExitStack() as stack:
 
-        def run(host, role, port, *own):
+        def launch(host, role, port, *own):
             common = ("--host", host.host, "--port", port, "--allow-unauthenticated")
             with host.entered():
                 return stack.enter_context(start(role, *common, *own, env=(env or {}).get(role)))
@@ -58,9 +59,9 @@ def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
             return f"http://[{host.host}]:{port}" if ":" in host.host else f"http://{host.host}:{port}"
 
         cluster = SimpleNamespace(
-            prefill=run(near, "prefill", 81, *flags, *prefill),
-            decode=run(far, "decode", 82, *flags, *decode),
-            router=run(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82)),
+            prefill=launch(near, "prefill", 81, *flags, *prefill),
+            decode=launch(far, "decode", 82, *flags, *decode),
+            router=launch(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82)),
         )
         for server in vars(cluster).values():
             server.wait_ready()
@@ -153,6 +154,14 @@ def test_over_ipv6_loopback_with_a_fragmented_pool(model, backend):
             check_tokens(cluster, model)
 
 
+def check_that_the_doctor_measures_the_link(cluster, link):
+    link.shape(20e6)
+    result = run("doctor", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url)
+    link.shape(10**9)
+    assert result.returncode == 0 and "arrived with the right checksum" in result.stdout, result
+    assert 0 < float(re.search(r"(\S+) GB/s: 895 tokens, 3.5 MiB", result.stdout)[1]) < 0.04
+
+
 def check_that_prefill_s_refusal_starts_no_answer(cluster):
     generate(cluster.router, [7] * 100, 2)
     for streamed in (False, True):
@@ -218,6 +227,7 @@ def test_between_two_hosts_from_one_rank_to_two(model, backend):
     flags = {"prefill": ("--context-length", 896), "decode": ("--tp-size", 2)}
     with namespaces.linked_pair() as (near, far), cluster_on(model, backend, near, far, **flags) as cluster:
         check_tokens(cluster, model)
+        check_that_the_doctor_measures_the_link(cluster, near)
         check_that_prefill_s_refusal_starts_no_answer(cluster)
         check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
             cluster, model, near, can_revoke=backend == "tcp"

@@ -1,0 +1,39 @@
+"""Runs the doctor's checks, and prints each finding as it is made."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from ...common.errors import SetupError
+from ...transfer.transports.survey import default_backend, survey
+from ..child import Child
+from ..cluster_key import read_trust
+from ..reports import GpusFound
+from .finding import Finding
+from .host import Host, check_host
+from .pair import PairCheck
+from .settings import DoctorSettings
+
+
+async def run_doctor(settings: DoctorSettings) -> None:
+    findings = PairCheck(settings, read_trust()).findings() if settings.prefill else _this_host()
+    failures = 0
+    async for verdict, subject, text in findings:
+        printable = "".join(each if each.isprintable() else " " for each in text)  # some of it is a peer's
+        print(f"{verdict:<5} {subject:<14} {printable}", flush=True)
+        failures += verdict == "FAIL"
+    if failures:
+        raise SetupError(f"{failures} check(s) failed")
+
+
+async def _this_host() -> AsyncIterator[Finding]:
+    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None)
+    try:
+        found = await probe.ready(GpusFound)
+    except SetupError as error:
+        found = GpusFound([])
+        yield Finding("FAIL", "GPUs", str(error))
+    finally:
+        await probe.stop(1.0)
+    backends = await asyncio.to_thread(survey, found.cuda)
+    for finding in check_host(Host(found.gpus, backends, default_backend())):
+        yield finding

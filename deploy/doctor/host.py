@@ -1,0 +1,95 @@
+"""What this host has for moving pages. Everything that it looks at comes in as an argument."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...transfer.transports import nics
+from ...transfer.transports.survey import Usability
+from ..reports import Gpu
+from .finding import Finding
+
+_CAP_IPC_LOCK = 14
+_DMA_BUF_KERNEL = (5, 12)
+
+
+@dataclass(frozen=True)
+class Host:
+    gpus: Sequence[Gpu]
+    backends: Sequence[Usability]
+    default_backend: str
+    root: Path = nics.ROOT
+
+
+def check_host(host: Host) -> Iterator[Finding]:
+    has_rdma = bool(nics.usable_nics(host.root))
+    yield from _gpus(host)
+    yield from _nics(host.root)
+    for backend, problem, rdma in host.backends:
+        usable = ("usable, over RDMA" if rdma else "usable") + (
+            "; the default" if backend == host.default_backend else ""
+        )
+        yield Finding("note" if problem else "ok", backend, problem or usable)
+    if has_rdma and not any(each.rdma for each in host.backends):
+        yield Finding(
+            "FAIL", "RDMA", "this host has a NIC, and no library to use it; install mooncake or nixl"
+        )
+    yield _locked_memory(host.root, has_rdma)
+    yield _gpu_direct(host.root, has_rdma and bool(host.gpus))
+
+
+def _gpus(host: Host) -> Iterator[Finding]:
+    if not host.gpus:
+        yield Finding("note", "GPUs", "none that torch can use; workers here run on the CPU")
+    for number, gpu in enumerate(host.gpus):
+        text = f"{gpu.name}, {gpu.free_bytes / 2**30:.0f} of {gpu.total_bytes / 2**30:.0f} GiB free"
+        if nearest := nics.choose_nics(None, nics.Gpu(number, gpu.pci_address), host.root):
+            text += f", nearest to {', '.join(nic.name for nic in nearest)}"
+        yield Finding("ok", f"GPU {number}", text)
+
+
+def _nics(root: Path) -> Iterator[Finding]:
+    found = nics.list_nics(root)
+    if not found:
+        yield Finding(
+            "note", "RDMA NICs", "none in /sys/class/infiniband; between hosts, pages move over TCP"
+        )
+    for nic in found:
+        if nic.problem is None:
+            yield Finding("ok", nic.name, f"{nic.link_layer}, {nic.gbit_per_s:g} Gbit/s, port {nic.port}")
+        else:  # a spare port is common, and no fault
+            yield Finding("note" if nics.usable_nics(root) else "FAIL", nic.name, nic.problem)
+
+
+def _locked_memory(root: Path, needed: bool) -> Finding:
+    subject = "Locked memory"
+    limit = _find(root / "proc/self/limits", r"Max locked memory\s+(\d+)")
+    if limit is None:
+        return Finding("ok", subject, "unlimited")
+    if int(_find(root / "proc/self/status", r"CapEff:\s+(\w+)") or "0", 16) >> _CAP_IPC_LOCK & 1:
+        return Finding("ok", subject, "unlimited for this user, who has IPC_LOCK")
+    text = (
+        f"limited to {int(limit) // 1024} KiB, and RDMA locks the whole KV pool; "
+        "run `ulimit -l unlimited`, or give the container IPC_LOCK"
+    )
+    return Finding("FAIL" if needed else "note", subject, text)
+
+
+def _gpu_direct(root: Path, needed: bool) -> Finding:
+    subject = "GPUDirect"
+    if not needed:
+        return Finding("note", subject, "has no use without both a GPU and an RDMA NIC")
+    if (root / "sys/module/nvidia_peermem").exists():
+        return Finding("ok", subject, "through nvidia-peermem")
+    kernel = _find(root / "proc/sys/kernel/osrelease", r"(\d+\.\d+)") or "0.0"
+    is_open = _find(root / "proc/driver/nvidia/version", "(Open Kernel Module)")
+    if is_open and tuple(map(int, kernel.split("."))) >= _DMA_BUF_KERNEL:
+        return Finding("ok", subject, "through DMA-BUF")
+    fix = "run `modprobe nvidia-peermem`, or use NVIDIA's open kernel modules on Linux 5.12 or later"
+    return Finding("FAIL", subject, f"the NICs cannot reach GPU memory; {fix}")
+
+
+def _find(path: Path, pattern: str) -> str | None:
+    match = re.search(pattern, path.read_text()) if path.exists() else None
+    return match[1] if match else None
