@@ -20,13 +20,16 @@ MIX_A, MIX_B = 0x21F0AAAD, 0x735A2D97
 MIN_TEMPERATURE = 1e-5
 
 _DRAW = struct.Struct("=ififf8s")
+_KEY_INPUT = struct.Struct("<QQ")
+_KEY_HASH = blake2b(digest_size=8)  # copying it is quicker than making one
 
 
 def pack_draw(row: int, sampling: Sampling, position: int) -> bytes:
     if sampling.temperature < MIN_TEMPERATURE:
         return _DRAW.pack(row, 0.0, 0, 1.0, 0.0, b"")
-    key = blake2b(struct.pack("<QQ", sampling.seed, position), digest_size=8).digest()
-    return _DRAW.pack(row, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key)
+    key = _KEY_HASH.copy()
+    key.update(_KEY_INPUT.pack(sampling.seed, position))
+    return _DRAW.pack(row, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key.digest())
 
 
 def is_filtered(sampling: Sampling) -> bool:
