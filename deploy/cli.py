@@ -14,7 +14,10 @@ from ..common.setting import Settings, flag_of
 from ..common.settings import RouterSettings, WorkerSettings
 from .bench.settings import BenchSettings
 from .doctor.settings import DoctorSettings
-from .flags import Parser, add_flags, build_settings, secrets_in
+from .flags import Parser, add_flags, build_settings, secrets_in, spellings
+from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
+from .sglang_line import translate
+from .sglang_variables import read_variables
 from .up_settings import UpSettings
 
 Fail = Callable[[str], None]
@@ -102,19 +105,38 @@ def build_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
 def parse(arguments: list[str]) -> tuple[str, Settings]:
     """The command's name and its settings. A mistake ends the process with one line and status 2."""
     parser, subparsers = build_parser()
-    parsed, unknown = parser.parse_known_args(arguments or ["--help"])
+    if not arguments or arguments[0] not in COMMANDS:
+        parser.parse_args(arguments[:1] or ["--help"])  # which ends the process
+    name, words = arguments[0], arguments[1:]
+    try:
+        settings, warnings = _settings_from(words, COMMANDS[name], subparsers[name])
+    except SetupError as error:
+        subparsers[name].error(str(error))
+    for warning in warnings:
+        print(f"twostroke {name}: warning: {warning}", file=sys.stderr)
+    return name, settings
+
+
+def _settings_from(
+    words: list[str], command: Command, parser: argparse.ArgumentParser
+) -> tuple[Settings, list[str]]:
+    """Returns the warnings too."""
+    is_worker = issubclass(command.settings, WorkerSettings)
+    theirs = WORKER_FLAGS if is_worker else ROUTER_FLAGS if command.settings is RouterSettings else {}
+    words, warnings = translate(words, spellings(command.settings), theirs)
+    parsed, unknown = parser.parse_known_args(words)
+    if unknown:  # what follows the first may be a key
+        raise SetupError(f"unrecognized argument: {unknown[0].partition('=')[0]}; see `{parser.prog} --help`")
     given = vars(parsed)
-    name = given.pop("command")
-    command, refuse = COMMANDS[name], subparsers[name].error
-    if unknown:
-        refuse(f"unrecognized arguments: {' '.join(unknown)}; see `twostroke {name} --help`")
     for setting, value in command.fixed.items():
         if given.setdefault(setting, value) != value:
-            refuse(f"{flag_of(setting)} {given[setting]} contradicts this command, which sets it itself")
-    try:
-        return name, build_settings(command.settings, secrets_in(os.environ, command.settings) | given)
-    except SetupError as error:
-        refuse(str(error))
+            raise SetupError(
+                f"{flag_of(setting)} {given[setting]} contradicts this command, which sets it itself"
+            )
+    if is_worker:
+        values, more_warnings = read_variables(os.environ, given)
+        given, warnings = values | given, warnings + more_warnings
+    return build_settings(command.settings, secrets_in(os.environ, command.settings) | given), warnings
 
 
 def main() -> None:

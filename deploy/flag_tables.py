@@ -1,12 +1,15 @@
-"""`python -m twostroke.deploy.flag_tables docs/cli.md` rewrites the manual's tables from the settings."""
+"""`python -m twostroke.deploy.flag_tables docs/cli.md` rewrites the tables there and in from-sglang.md."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import MISSING
 from pathlib import Path
 
 from ..common.setting import flag_of
 from .cli import COMMANDS
 from .flags import choices_of, help_of, leaf_fields
+from .sglang_flags import ROUTER_FLAGS, VALUES, WORKER_FLAGS, Ignored, Implied, Refused, Renamed, Rule
+from .sglang_variables import DERIVED, IGNORED, SECONDS
 
 HEADING = "## Flags\n"
 
@@ -38,6 +41,47 @@ def _rows(name: str) -> list[str]:
     return rows
 
 
+def sglang_tables() -> str:
+    text = f"{HEADING}\n`python -m {__spec__.name} docs/cli.md` writes this section from the code.\n"
+    for title, table in (("Workers", WORKER_FLAGS), ("The router", ROUTER_FLAGS)):
+        rules = dict.fromkeys(table.values())
+        rows = [(tuple(flag for flag in table if table[flag] == rule), _outcome(rule)) for rule in rules]
+        text += _sglang_table(title, "Flags", rows)
+    values = [
+        ((f"{flag} {theirs}",), f"`{ours}`" + (f", with a warning: {note}" if note else ""))
+        for flag, table in VALUES.items()
+        if not flag.endswith(("prefill-policy", "decode-policy"))  # as --policy
+        for theirs, (ours, note) in table.items()
+    ]
+    variables = [
+        *DERIVED.items(),
+        *(((variable,), f"`{flag_of(name)}`") for variable, name in SECONDS.items()),
+        (IGNORED, _outcome(Ignored())),
+    ]
+    return (
+        text + _sglang_table("Values", "Value", values) + _sglang_table("Variables", "On a worker", variables)
+    )
+
+
+def _sglang_table(title: str, heading: str, rows: Sequence[tuple[tuple[str, ...], str]]) -> str:
+    lines = (f"| {', '.join(f'`{name}`' for name in names)} | {outcome} |\n" for names, outcome in rows)
+    return f"\n### {title}\n\n| {heading} | Here |\n|---|---|\n{''.join(lines)}"
+
+
+def _outcome(rule: Rule) -> str:
+    match rule:
+        case Renamed(to):
+            return f"`{to}`"
+        case Implied(note):
+            return f"Accepted: {note}"
+        case Ignored(note):
+            return f"A warning: {note}"
+        case Refused(note, harmless):
+            values = " or ".join(f"`{value}`" for value in harmless)
+            return f"Refused{f', except as {values}' if values else ''}: {note}"
+
+
 if __name__ == "__main__":
     manual = Path(sys.argv[1])
-    manual.write_text(manual.read_text().partition(HEADING)[0] + flag_tables())
+    for page, tables in ((manual, flag_tables), (manual.with_name("from-sglang.md"), sglang_tables)):
+        page.write_text(page.read_text().partition(HEADING)[0] + tables())

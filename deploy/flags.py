@@ -50,6 +50,15 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
     return kind(**values)
 
 
+def spellings(kind: type[Settings]) -> dict[str, str]:
+    """Every spelling of every flag, with its first."""
+    return {"--help": "--help"} | {
+        spelling: flag_of(declared.name)
+        for declared in leaf_fields(kind)
+        for spelling in (flag_of(declared.name), *declared.metadata["aliases"])
+    }
+
+
 def secrets_in(environ: Mapping[str, str], kind: type[Settings]) -> dict[str, str]:
     """The values that the environment gives, by setting. An empty variable gives none."""
     variables = {declared.name: declared.metadata["secret_in"] for declared in leaf_fields(kind)}

@@ -53,7 +53,7 @@ def run_server(
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
         configure_logging(settings.log_level, "router")
-        run_and_exit(_run_router(settings, listener, report), fail)
+        run_and_exit((_run_proxy if settings.mini_lb else _run_router)(settings, listener, report), fail)
     mode = settings.disaggregation_mode
     configure_logging(settings.log_level, "serve" if mode == "null" else mode)
     if settings.engine.node_rank:
@@ -74,6 +74,15 @@ async def _run_router(settings: RouterSettings, listener: socket.socket, report:
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
     async with serving(app, listener, settings):
+        _announce("listening", local_url(settings, listener), report)
+        await asyncio.Event().wait()
+
+
+async def _run_proxy(settings: RouterSettings, listener: socket.socket, report: Reporter) -> None:
+    from ..router.mini.app import create_proxy_app
+    from .proxy_server import serving_proxy
+
+    async with serving_proxy(create_proxy_app(settings, read_trust()), listener, settings):
         _announce("listening", local_url(settings, listener), report)
         await asyncio.Event().wait()
 

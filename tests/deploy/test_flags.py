@@ -109,7 +109,7 @@ def test_a_routers_workers_repeat():
         ("serve --model m --host []", "empty"),
         ("prefill --model m --disaggregation-mode decode", "contradicts"),
         ("decode --model m --disaggregation-mode null", "contradicts"),
-        ("router --prefill http://a:1 http://b:2", "repeat the flag"),
+        ("router --prefill http://a:1 7 http://b:2", "repeat the flag"),
         ("router --prefill http://a:1 0", "from 1 to 65535"),
         ("router --decode http://a:1 9000", "9000"),
         ("up --model m --decode 0", "at least 1"),

@@ -7,7 +7,7 @@ import select
 
 import pytest
 
-from support.fake_servers import AppServer, FakeServers, next_submit
+from support.fake_servers import AppServer, next_submit
 from support.processes import get_json, open_request, read_metric, status_of, wait_until
 from twostroke.common.address import ANY_PORT, Address, listen
 from twostroke.common.errors import SetupError
@@ -21,12 +21,6 @@ ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 STREAM = REQUEST | {"stream": True}
 ROLES = ("prefill", "decode")
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
-
-
-@pytest.fixture
-def servers(tiny_tokenizer):
-    with FakeServers(tiny_tokenizer) as servers:
-        yield servers
 
 
 @pytest.fixture

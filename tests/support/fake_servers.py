@@ -1,19 +1,27 @@
 """Real routers and worker APIs on threads of the test's process, in front of fake engines."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import http.client
 import json
 import threading
+from types import SimpleNamespace
 
-import uvicorn
+import uvloop
+from aiohttp import web
 
 from twostroke.common.address import Address, PortRange, listen
 from twostroke.common.api.tokenizer import load_tokenizer
 from twostroke.common.api.worker import create_worker_app
+from twostroke.common.messages import Flush, Status
 from twostroke.common.settings import RouterSettings, ServerSettings, WorkerUrl
 from twostroke.common.trust import NO_KEY
+from twostroke.deploy.http_server import serving
+from twostroke.deploy.proxy_server import serving_proxy
 from twostroke.router.app import create_router_app
+from twostroke.router.mini.app import create_proxy_app
 
 from .fake_engine import FakeEngine
 from .processes import open_request, post_json, status_of, stream_events, wait_until
@@ -22,19 +30,27 @@ cached_tokenizer = functools.cache(load_tokenizer)
 
 
 class AppServer:
-    def __init__(self, app, host="127.0.0.1", port=0):
+    """Serves an ASGI or an aiohttp app as the commands do."""
+
+    def __init__(self, app, host="127.0.0.1", port=0, settings=None):
+        settings = settings or ServerSettings()
         listener = listen(host, PortRange(port, port), "--port")
         self.address = Address(host, listener.getsockname()[1])
-        self.url = self.address.url
-        config = uvicorn.Config(
-            app, loop="uvloop", http="httptools", ws="none", log_config=None, timeout_graceful_shutdown=1
-        )
-        self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self.url = f"{settings.scheme}://{self.address}"
+        self._closing = concurrent.futures.Future()
+        serve = serving_proxy if isinstance(app, web.Application) else serving
+
+        async def run():
+            with listener:
+                async with serve(app, listener, settings):
+                    await asyncio.wrap_future(self._closing)
+
+        self._thread = threading.Thread(target=uvloop.run, args=(run(),), daemon=True)
         self._thread.start()
 
     def close(self):
-        self._server.should_exit = True
+        if not self._closing.done():
+            self._closing.set_result(None)
         self._thread.join()
 
     def wait_ready(self):
@@ -98,17 +114,55 @@ class FakeWorker(AppServer):
     def __init__(self, tokenizer, role, host, port, trust, dp_size, settings, info):
         info = {"tokenizer_path": tokenizer} | info
         self.engines = [
-            FakeEngine(role, host, trust, **_of_replica(role, rank) | info) for rank in range(dp_size)
+            FlushingEngine(role, host, trust, **_of_replica(role, rank) | info) for rank in range(dp_size)
         ]
         self.engine = self.engines[0]
         infos = [engine.info for engine in self.engines]
-        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust, ServerSettings(**settings))
-        super().__init__(app, host, port)
+        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust, settings)
+        super().__init__(app, host, port, settings)
 
     def close(self):
         for engine in self.engines:
             engine.close()
         super().close()
+
+
+class SglangStandIn(AppServer):
+    """Answers /health with `health`, and every other route with what `await answer(request)` returns."""
+
+    def __init__(self, host, port):
+        self.health = 200  # None never answers
+        self.answer = None
+        self.posts = []  # the path, the headers, the body and the connection of each
+        self.disconnects = 0
+        app = web.Application(client_max_size=2**26)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        super().__init__(app, host, port)
+
+    async def _handle(self, request):
+        if request.path == "/health":
+            return web.Response(status=self.health or await asyncio.Future())
+        if request.method == "POST":
+            body, peer = await request.read(), request.transport.get_extra_info("peername")
+            self.posts.append(
+                SimpleNamespace(path=request.path, headers=request.headers, body=body, peer=peer)
+            )
+        try:
+            return await self.answer(request) if self.answer else web.Response(status=404)
+        except asyncio.CancelledError:
+            self.disconnects += 1
+            raise
+
+
+class FlushingEngine(FakeEngine):
+    def _take(self, client, message):
+        if isinstance(message, Flush):
+            flushed = not self.stats.kv_pages_held
+            self._outbox.put(
+                (client, Status(message.serial, self.boot_id, self.stepping, self.stats, flushed))
+            )
+        else:
+            super()._take(client, message)
 
 
 class FakeServers(contextlib.ExitStack):
@@ -120,16 +174,26 @@ class FakeServers(contextlib.ExitStack):
 
     def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, settings=None, **info):
         """`info` replaces fields of the worker's `WorkerInfo`, and `settings` those of its settings."""
-        return self._own(FakeWorker(self._tokenizer, role, host, port, trust, dp_size, settings or {}, info))
+        return self._own(
+            FakeWorker(
+                self._tokenizer, role, host, port, trust, dp_size, ServerSettings(**settings or {}), info
+            )
+        )
 
-    def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, **settings):
-        """Each worker is given as a server or as a `WorkerUrl`."""
+    def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, port=0, listed_host=None, **settings):
+        """Each worker is given as a server or as a `WorkerUrl`. `listed_host` stands for --host."""
 
         def urls(workers):
             return tuple(w if isinstance(w, WorkerUrl) else WorkerUrl(url=w.url) for w in workers)
 
-        app = create_router_app(RouterSettings(prefill=urls(prefill), decode=urls(decode), **settings), trust)
-        return self._own(AppServer(app, host))
+        settings = RouterSettings(
+            host=listed_host or host, prefill=urls(prefill), decode=urls(decode), **settings
+        )
+        app = (create_proxy_app if settings.mini_lb else create_router_app)(settings, trust)
+        return self._own(AppServer(app, host, port, settings))
+
+    def sglang_worker(self, host="127.0.0.1", port=0):
+        return self._own(SglangStandIn(host, port))
 
     def _own(self, server):
         return self.enter_context(contextlib.closing(server))

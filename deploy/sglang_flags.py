@@ -1,0 +1,207 @@
+"""What becomes of each of SGLang's flags that is not also one of ours. A `*` stands for any ending."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Renamed:
+    to: str
+
+
+@dataclass(frozen=True)
+class Implied:
+    """It asks for what we do anyway, so it needs no warning."""
+
+    note: str = "it is always on"
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """It cannot change an answer, so it is accepted with a warning."""
+
+    note: str = "it only tunes SGLang's internals"
+
+
+@dataclass(frozen=True)
+class Refused:
+    """It would change answers, or who talks to whom. A `harmless` value asks for no such change."""
+
+    note: str
+    harmless: tuple[str, ...] = ()
+
+
+Rule = Renamed | Implied | Ignored | Refused
+
+
+def _table(*rows: tuple[Rule, str]) -> dict[str, Rule]:
+    return {flag: rule for rule, flags in rows for flag in flags.split()}
+
+
+WORKER_FLAGS = _table(
+    (Renamed("--dist-init-addr"), "--nccl-init-addr"),
+    (Renamed("--disable-cuda-graph"), "--disable-decode-cuda-graph"),
+    (Renamed("--disaggregation-ib-device"), "--mooncake-ib-device"),
+    (
+        Implied(),
+        """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
+        --disaggregation-decode-enable-radix-cache""",
+    ),
+    (
+        Implied("the two sides tell each other their sizes"),
+        "--disaggregation-decode-tp --disaggregation-decode-dp",
+    ),
+    (Ignored("code from a model's repository is never run"), "--trust-remote-code"),
+    (Ignored("a request's own seed makes its sampling repeatable"), "--random-seed"),
+    (Ignored("models are kept where `HF_HOME` says"), "--download-dir"),
+    (Ignored("every worker serves `/v1/embeddings`"), "--is-embedding"),
+    (Ignored("a request goes to the replica that has the fewest"), "--load-balance-method"),
+    (Ignored("`--chunked-prefill-size` limits a step"), "--max-prefill-tokens --prefill-max-requests"),
+    (
+        Ignored("requests start in the order of their arrival"),
+        "--schedule-policy --schedule-conservativeness",
+    ),
+    (Ignored("grammars always use llguidance"), "--grammar-backend"),
+    (Ignored("the limit is 128"), "--disaggregation-max-top-logprobs-num"),
+    (
+        Ignored("the prefix cache stays on the device"),
+        """--enable-hierarchical-cache --hicache-* --enable-lmcache
+        --disaggregation-decode-enable-offload-kvcache""",
+    ),
+    (
+        Ignored("the log goes to stderr, and the metrics are fixed"),
+        """--log-level-http --log-requests --log-requests-* --decode-log-interval --show-time-cost
+        --enable-request-time-stats-logging --crash-dump-folder --bucket-* --collect-tokens-histogram
+        --prompt-tokens-buckets --generation-tokens-buckets --extra-metric-labels --enable-mfu-metrics
+        --enable-trace --otlp-* --uvicorn-access-log-exclude-prefixes --weight-version""",
+    ),
+    (
+        Ignored(),
+        """--attention-backend --prefill-attention-backend --decode-attention-backend --sampling-backend
+        --mm-attention-backend --moe-runner-backend --triton-attention-* --flashinfer-*
+        --disable-flashinfer-* --enable-flashinfer-* --cuda-graph-max-bs --cuda-graph-bs --cuda-graph-*
+        --disable-cuda-graph-padding --disable-prefill-cuda-graph --enable-piecewise-cuda-graph
+        --disable-piecewise-cuda-graph --piecewise-cuda-graph-* --enable-cudagraph-gc --enable-torch-compile
+        --torch-compile-max-bs --disable-overlap-schedule --num-continuous-decode-steps
+        --scheduler-recv-interval --sleep-on-idle --skip-server-warmup --warmups --radix-eviction-policy
+        --retraction-policy --disable-chunked-prefix-cache --disable-shared-experts-fusion
+        --disable-hybrid-swa-memory --swa-full-tokens-ratio --disable-custom-all-reduce --enable-nccl-nvls
+        --enable-symm-mem --enable-torch-symm-mem --enable-mscclpp --enable-p2p-check --pre-warm-nccl
+        --nccl-port --dist-timeout --numa-node --gc-* --soft-watchdog-timeout --enable-nan-detection
+        --tokenizer-worker-num --detokenizer-worker-num --enable-tokenizer-batch-encode
+        --enable-dynamic-batch-tokenizer --disable-outlines-disk-cache --model-loader-extra-config
+        --weight-loader-* --file-storage-path --disaggregation-decode-polling-interval
+        --disaggregation-decode-extra-slots --disaggregation-decode-allocation-policy
+        --disaggregation-decode-first-token-stream""",
+    ),
+    (
+        Refused("there is no pipeline parallelism; use `--tp-size`", ("1",)),
+        "--pp --pp-size --pipeline-parallel-size --disaggregation-prefill-pp",
+    ),
+    (
+        Refused(
+            "attention is split only by heads; use `--tp-size`, or `--dp-size` for whole replicas", ("1",)
+        ),
+        """--enable-dp-attention --attn-dp-size --enable-dp-lm-head --attn-cp-size --dcp-size
+        --enable-prefill-cp""",
+    ),
+    (
+        Refused("there is no expert parallelism", ("1", "none")),
+        """--ep --ep-size --expert-parallel-size --enable-ep-moe --enable-deepep-moe --moe-a2a-backend
+        --moe-dense-tp-size --deepep-* --enable-eplb --eplb-* --enable-two-batch-overlap""",
+    ),
+    (Refused("weights are not quantised"), "--quantization --quantization-param-path --torchao-config"),
+    (Refused("the KV cache has the type of `--dtype`", ("auto",)), "--kv-cache-dtype"),
+    (Refused("weights stay on the device", ("0",)), "--cpu-offload-gb --enable-memory-saver"),
+    (Refused("there is no speculative decoding"), "--speculative-*"),
+    (
+        Refused("there are no LoRA adapters; merge one into the weights"),
+        "--enable-lora --lora-* --max-lora-* --max-loras-per-batch --max-loaded-loras",
+    ),
+    (
+        Refused("a model is loaded as its folder has it; download and edit a copy", ("main", "{}", "auto")),
+        "--revision --json-model-override-args --model-impl --tokenizer-mode",
+    ),
+    (
+        Refused("a request's defaults are the model's own; set this in each request"),
+        """--preferred-sampling-params --default-chat-template-kwargs --completion-template
+        --constrained-json-* --stream-response-default-include-usage""",
+    ),
+    (Refused("a worker keeps its role"), "--enable-pd-role-switch --enable-pdmux"),
+    (Refused("give each setting as a flag"), "--config"),
+    (
+        Refused("there is no such feature"),
+        """--skip-tokenizer-init --enable-multimodal --enable-deterministic-inference --enable-fp32-lm-head
+        --enable-custom-logit-processor --enable-return-hidden-states --enable-priority-scheduling
+        --kv-events-config --tool-server --grpc-* --enable-http2 --fastapi-root-path --ssl-keyfile-password
+        --enable-ssl-refresh""",
+    ),
+)
+
+ROUTER_FLAGS = _table(
+    (Renamed("--request-timeout-secs"), "--timeout"),
+    (Renamed("--ssl-certfile"), "--tls-cert-path"),
+    (Renamed("--ssl-keyfile"), "--tls-key-path"),
+    (Renamed("--ssl-ca-certs"), "--ca-cert-paths"),
+    (Implied("it is always on, and makes 30000 the default port"), "--pd-disaggregation"),
+    (
+        Implied("the ports go with the `--prefill` URLs: one for all, or one each"),
+        "--prefill-bootstrap-ports",
+    ),
+    (Implied("each replica is always a worker of its own"), "--dp-aware"),
+    (
+        Ignored("no policy looks at prompts"),
+        """--cache-threshold --balance-abs-threshold --balance-rel-threshold --eviction-interval-secs
+        --max-tree-size --bucket-adjust-interval-secs --max-idle-secs --assignment-mode""",
+    ),
+    (
+        Ignored("workers are watched all the time, and waited for without end"),
+        """--worker-startup-timeout-secs --worker-startup-check-interval --health-check-interval-secs
+        --health-check-endpoint --health-failure-threshold --health-success-threshold --disable-health-check
+        --cb-* --disable-circuit-breaker --retry-* --disable-retries""",
+    ),
+    (
+        Ignored("requests queue on the workers, up to their `--max-queued-requests`"),
+        "--max-concurrent-requests --queue-size --queue-timeout-secs --rate-limit-tokens-per-second",
+    ),
+    (
+        Ignored("`/metrics` is on `--port`"),
+        "--prometheus-host --prometheus-port --prometheus-duration-buckets",
+    ),
+    (
+        Ignored("the workers' own settings decide"),
+        "--model-path --chat-template --tool-call-parser --reasoning-parser",
+    ),
+    (Ignored("no CORS headers are sent"), "--cors-allowed-origins"),
+    (Ignored("the limit on a body is fixed"), "--max-payload-size"),
+    (Ignored("a signal cuts open requests at once"), "--shutdown-grace-period-secs"),
+    (
+        Ignored("the log goes to stderr, and there are no traces"),
+        "--log-dir --log-interval --enable-trace --otlp-traces-endpoint --request-id-headers",
+    ),
+    (Ignored(), "--rust-lb --tokenizer-cache-*"),
+    (
+        Refused("there is no Kubernetes discovery; start the workers with `--pdlb-url`"),
+        "--service-discovery --service-discovery-* --selector --prefill-selector --decode-selector",
+    ),
+    (Refused("every worker has a role; give them as `--prefill` and `--decode`"), "--worker-urls"),
+    (
+        Refused("callers are known by `--api-key`, `--admin-api-key` and the cluster key"),
+        "--control-plane-* --jwt-* --client-cert-path --client-key-path",
+    ),
+    (
+        Refused("there is no such feature", ("sglang", "memory", "none")),
+        """--enable-igw --backend --history-backend --oracle-* --postgres-* --redis-* --mcp-config-path""",
+    ),
+)
+
+# A value of SGLang's, with ours, and a warning if the two are not the same thing.
+_POLICIES = {
+    "po2": ("power_of_two", ""),
+    **dict.fromkeys(("cache_aware", "bucket", "manual"), ("power_of_two", "there is no such policy yet")),
+}
+VALUES: dict[str, dict[str, tuple[str, str]]] = {
+    "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
+    "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
+    "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it takes RDMA where there is any")},
+    **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),
+}

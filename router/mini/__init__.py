@@ -1,0 +1,1 @@
+"""`twostroke router --mini-lb`: a stateless HTTP proxy, for our workers or SGLang's."""

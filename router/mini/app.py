@@ -1,0 +1,111 @@
+"""The proxy's HTTP port."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ...common.api.errors import ApiError
+from ...common.api.json_body import MAX_BODY_BYTES
+from ...common.guard import Guard
+from ...common.metrics import CONTENT_TYPE, ApiMetrics
+from ...common.settings import RouterSettings
+from ...common.trust import Trust
+from ..membership import MAX_JOIN_BYTES, Membership
+from .bodies import parse_fields
+from .pool import Pool
+from .relay import Relay
+from .worker_routes import WorkerRoutes, json_response
+
+
+def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
+    """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
+    pool, guard, metrics = Pool(settings), Guard(settings, trust), ApiMetrics()
+    membership, workers = Membership(pool, guard), WorkerRoutes(pool)
+
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            guard.check(request.method, request.path, request.headers)
+            return await handler(request)
+        except web.HTTPException as error:
+            return _refusal(ApiError(error.status, f"{error.text}: {request.method} {request.path}"))
+        except ApiError as error:
+            return _refusal(error)
+
+    async def following(_: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(pool.run())
+        yield
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    async def generate(request: web.Request) -> web.StreamResponse:
+        relay = Relay(pool, request, parse_fields(await request.read()))
+        try:
+            with metrics.in_flight.track_inprogress():
+                return await relay.run()
+        finally:
+            metrics.requests.labels(request.path, relay.status).inc()
+
+    async def health(_: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def readiness(_: web.Request) -> web.Response:
+        pool.usable("prefill"), pool.usable("decode")
+        return json_response({"status": "ready"})
+
+    async def report_metrics(_: web.Request) -> web.Response:
+        return web.Response(body=metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE})
+
+    async def loads(_: web.Request) -> web.Response:
+        return json_response({"workers": [{"worker": each.name, "load": each.load} for each in pool.workers]})
+
+    async def list_workers(_: web.Request) -> web.Response:
+        return json_response(pool.listing())
+
+    async def one_worker(request: web.Request) -> web.Response:
+        return json_response(membership.find(request.match_info["id"]).describe())
+
+    async def add_worker(request: web.Request) -> web.Response:
+        body = await request.clone(client_max_size=MAX_JOIN_BYTES).read()
+        status, reply = await membership.join(request.path, request.headers, body, str(request.remote))
+        return json_response(reply, status)
+
+    async def remove_worker(request: web.Request) -> web.Response:
+        return json_response(membership.remove(request.match_info["id"]), 202)
+
+    app = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
+    app.cleanup_ctx.append(following)
+    routes: list[tuple[str, str, Handler]] = [
+        ("POST PUT", "/generate", generate),
+        ("POST", "/v1/completions /v1/chat/completions", generate),
+        ("POST", "/v1/embeddings /tokenize /detokenize /v1/tokenize /v1/detokenize", workers.from_prefill),
+        ("GET", "/v1/models /v1/models/{name:.+} /model_info /get_model_info", workers.from_prefill),
+        ("GET", "/server_info /get_server_info", workers.server_info),
+        ("GET POST", "/health_generate", workers.health_generate),
+        ("GET POST", "/flush_cache", workers.flush_cache),
+        ("POST", "/abort_request", workers.abort_request),
+        ("GET", "/health /liveness", health),
+        ("GET", "/readiness /ready", readiness),
+        ("GET", "/metrics", report_metrics),
+        ("GET", "/get_loads", loads),
+        ("GET", "/workers", list_workers),
+        ("POST", "/workers /register", add_worker),
+        ("GET", "/workers/{id:.+}", one_worker),
+        ("DELETE", "/workers/{id:.+}", remove_worker),
+    ]
+    for methods, paths, handler in routes:
+        app.add_routes(
+            web.route(method, path, handler) for path in paths.split() for method in methods.split()
+        )
+    return app
+
+
+def _refusal(error: ApiError) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    return web.Response(
+        body=error.body(), status=error.status, headers=headers, content_type="application/json"
+    )

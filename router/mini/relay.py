@@ -1,0 +1,196 @@
+"""Posts one request to a prefill and a decode worker, and relays decode's reply."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from ...common.api.errors import ApiError
+from ...common.errors import SetupError
+from ...common.http_client import read_at_most
+from ..workers import Worker
+from . import bodies
+from .pool import Pool, WorkerLostError
+
+MAX_REPLY_BYTES = 2**28  # of a whole reply, or of one event
+_ATTEMPTS = 3
+_PREFILL_GRACE_S = 1.0  # after decode's end; a reply that is read to its end leaves its connection usable
+_DONE = b"data: [DONE]\n\n"
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+_PrefillCall = asyncio.Task[bodies.PromptLogprobs]
+
+
+class _ClientLeftError(Exception):
+    """Not an `OSError`, which would be blamed on the worker."""
+
+
+class Relay:
+    """Sends no headers before decode's first event, so that a refusal has its status even when streaming."""
+
+    def __init__(self, pool: Pool, request: web.Request, fields: bodies.Fields) -> None:
+        self.status = 499  # how it ended, which a stream's own status does not say
+        self._pool, self._request, self._fields = pool, request, fields
+        self._wants_logprobs = bodies.wants_logprobs(request.path, fields)
+        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
+
+    async def run(self) -> web.StreamResponse:
+        """Raises `ApiError` only while nothing has been sent."""
+        with contextlib.suppress(_ClientLeftError):
+            try:
+                await self._run_in_time()
+            except ApiError as error:
+                if self.status == 200:  # the client has its whole answer
+                    return self._response
+                self.status = error.status
+                if not self._response.prepared:
+                    raise
+                await self._write(b"data: " + error.body() + b"\n\n" + _DONE, ending=error.status)
+        return self._response
+
+    async def _run_in_time(self) -> None:
+        timeout_s = self._pool.settings.request_timeout_secs
+        try:
+            async with asyncio.timeout(timeout_s):
+                for _ in range(_ATTEMPTS - 1):
+                    try:
+                        return await self._attempt()
+                    except WorkerLostError:
+                        if self._response.prepared:
+                            raise
+                await self._attempt()
+        except TimeoutError:
+            raise ApiError(
+                504, f"the request took longer than --request-timeout-secs {timeout_s:g}"
+            ) from None
+
+    async def _attempt(self) -> None:
+        """Whichever side fails first ends the other's call, and so its work."""
+        prefill, decode = self._pool.choose("prefill"), self._pool.choose("decode")
+        body = bodies.with_bootstrap(self._request.path, self._fields, prefill)
+        prompts = asyncio.create_task(self._read_prefill(prefill, body))
+        answer = asyncio.create_task(self._relay_decode(decode, body, prompts))
+        for worker, task in ((prefill, prompts), (decode, answer)):
+            _count_load(worker, task)
+        try:
+            await asyncio.wait([prompts, answer], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                prompts.result()
+            await answer
+            await asyncio.wait([prompts], timeout=_PREFILL_GRACE_S)
+        finally:
+            prompts.cancel()
+            answer.cancel()
+            await asyncio.gather(prompts, answer, return_exceptions=True)
+
+    async def _read_prefill(self, prefill: Worker, body: bytes) -> bodies.PromptLogprobs:
+        async with self._post(prefill, body) as reply:
+            if reply.content_type != "text/event-stream":
+                whole = bodies.decoded(await read_at_most(reply.content, MAX_REPLY_BYTES))
+                _raise_failure_in(whole)
+                return bodies.prompt_logprobs_in(whole if isinstance(whole, list) else [whole])
+            prompts: bodies.PromptLogprobs = {}
+            async for events in _whole_events(reply):
+                for event in map(bodies.decoded_event, events.split(b"\n\n")):
+                    _raise_failure_in(event)
+                    prompts = bodies.prompt_logprobs_in([event]) | prompts
+            return prompts
+
+    async def _relay_decode(self, decode: Worker, body: bytes, prefill: _PrefillCall) -> None:
+        async with self._post(decode, body) as reply:
+            if reply.content_type == "text/event-stream":
+                await self._relay_events(decode, reply, prefill)
+                return
+            whole = await read_at_most(reply.content, MAX_REPLY_BYTES)
+        if self._wants_logprobs and (prompts := await asyncio.shield(prefill)):
+            answers = bodies.decoded(whole)
+            bodies.merge(answers if isinstance(answers, list) else [answers], prompts)
+            whole = msgspec.json.encode(answers)
+        self._response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        self._response.content_length = len(whole)
+        await self._write(whole, ending=200)
+
+    async def _relay_events(
+        self, decode: Worker, reply: aiohttp.ClientResponse, prefill: _PrefillCall
+    ) -> None:
+        async for events in _whole_events(reply):
+            if not self._response.prepared:
+                _raise_failure_in(bodies.decoded_event(events.partition(b"\n\n")[0]))
+            if self._wants_logprobs and (prompts := await asyncio.shield(prefill)):
+                events = b"\n\n".join(_merged(event, prompts) for event in events.split(b"\n\n"))
+            if events.endswith(_DONE):
+                await self._write(events, ending=200)
+                await read_at_most(reply.content, MAX_REPLY_BYTES)  # so that the connection is kept
+                return
+            await self._write(events)
+        raise WorkerLostError(decode, "its stream ended early")
+
+    @contextlib.asynccontextmanager
+    async def _post(self, worker: Worker, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._pool.call(worker, "POST", self._request.path, self._request.headers, body) as reply:
+            if reply.status != 200:
+                raise await refusal_of(worker, reply)
+            yield reply
+
+    async def _write(self, data: bytes, *, ending: int | None = None) -> None:
+        """Waits for a slow client, and the worker's reply is not read meanwhile."""
+        self.status = ending or self.status
+        try:
+            if not self._response.prepared:
+                await self._response.prepare(self._request)
+            await (self._response.write_eof(data) if ending else self._response.write(data))
+        except ConnectionError:
+            raise _ClientLeftError from None
+
+
+async def refusal_of(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:
+    """The worker's own status and words, in the shape of our errors."""
+    body = await read_at_most(reply.content, MAX_REPLY_BYTES)
+    status = reply.status if 400 <= reply.status <= 599 else 502
+    words = f"{worker} answers with status {reply.status}: {body[:500].decode(errors='replace')}"
+    return bodies.failure_in(bodies.decoded(body), status) or ApiError(status, words)
+
+
+def _count_load(worker: Worker, call: asyncio.Task[object]) -> None:
+    """From now, and not from when the task first runs, or a burst would all see the same loads."""
+
+    def release(_: object) -> None:
+        worker.load -= 1
+
+    worker.load += 1
+    call.add_done_callback(release)
+
+
+def _raise_failure_in(reply: object) -> None:
+    if failure := bodies.failure_in(reply):
+        raise failure
+
+
+def _merged(event: bytes, prompts: bodies.PromptLogprobs) -> bytes:
+    if (answer := bodies.decoded_event(event)) is None:
+        return event
+    bodies.merge([answer], prompts)
+    return b"data: " + msgspec.json.encode(answer)
+
+
+async def _whole_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """All the whole events that have arrived, so that an error of ours never follows half of one."""
+    pending = bytearray()
+    while chunk := await reply.content.readany():
+        if not pending and chunk.endswith(b"\n\n"):
+            yield chunk
+            continue
+        pending += chunk
+        if (end := pending.rfind(b"\n\n", max(len(pending) - len(chunk) - 1, 0))) >= 0:
+            yield bytes(pending[: end + 2])
+            del pending[: end + 2]
+        elif len(pending) > MAX_REPLY_BYTES:
+            raise SetupError(f"an event is larger than the limit of {MAX_REPLY_BYTES} bytes")

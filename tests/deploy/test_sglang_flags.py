@@ -1,0 +1,173 @@
+"""Command lines and variables that were written for SGLang."""
+
+import argparse
+import re
+from pathlib import Path
+
+import pytest
+from sglang_router.router_args import RouterArgs
+
+from twostroke.common.settings import RouterSettings, WorkerSettings, WorkerUrl
+from twostroke.deploy.cli import parse
+from twostroke.deploy.flag_tables import sglang_tables
+from twostroke.deploy.flags import spellings
+from twostroke.deploy.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
+
+GUIDE = Path(__file__).parents[2] / "docs" / "from-sglang.md"
+HAND_OFF = "SGLANG_DISAGGREGATION_"
+
+
+def settings_of(line):
+    return parse(line.split())[1]
+
+
+def refusal_of(line, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        parse(line.split())
+    assert stopped.value.code == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    return message
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "warned"),
+    [
+        (
+            "serve --model m --tp 2 --dp 2 --mem-frac=0.8 --context-len 99 --dtype half --log-level WARN",
+            "serve --model m --tp-size 2 --dp-size 2 --mem-fraction-static 0.8 --context-length 99 "
+            "--dtype float16 --log-level warning",
+            [],
+        ),
+        (
+            "serve --model m --pp-size 1 --kv-cache-dtype auto --ep 1 --enable-metrics --nccl-init-addr a:1 "
+            "--disaggregation-decode-tp 4 --disable-decode-cuda-graph",
+            "serve --model m --dist-init-addr a:1 --disable-cuda-graph",
+            [],
+        ),
+        (
+            "up --cuda-graph-bs 1 2 4 --model m --trust-remote --hicache-ratio=2 --random-seed -1 --decode 2",
+            "up --model m --decode 2",
+            ["--cuda-graph-bs", "--trust-remote-code", "--hicache-ratio", "--random-seed"],
+        ),
+        (
+            "router --prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 8 --decode http://c:1 http://d:1 "
+            "--policy po2 --timeout 600 --log-interval 5",
+            "router --prefill http://a:1 7 --prefill http://b:1 8 --decode http://c:1 --decode http://d:1 "
+            "--request-timeout-secs 600",
+            ["--log-interval"],
+        ),
+        (
+            "router --prefill-bootstrap-ports 7 --prefill http://a:1 http://b:1",
+            "router --prefill http://a:1 7 --prefill http://b:1 7",
+            [],
+        ),
+        (
+            "router --pd-disaggregation --mini-lb --prefill-policy cache_aware --prometheus-port 1 --tls-cert-path c",
+            "router --port 30000 --mini-lb --prefill-policy power_of_two --ssl-certfile c",
+            ["--prefill-policy", "--prometheus-port"],
+        ),
+        ("router --port 9 --pd-disaggregation", "router --port 9", []),
+    ],
+)
+def test_their_line_means_ours(theirs, ours, warned, capsys):
+    settings = settings_of(theirs)
+    assert re.findall(r"warning: (\S+)", capsys.readouterr().err) == warned
+    assert settings == settings_of(ours)
+
+
+def test_a_policy_that_we_lack_says_what_is_used(capsys):
+    assert settings_of("router --policy cache_aware --prefill a:1 none").prefill == (WorkerUrl(url="a:1"),)
+    assert "--policy cache_aware becomes power_of_two" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--enable-dp-attention",
+        "--attn-dp-size 2",
+        "--pp-size 2",
+        "--pp=2",
+        "--quantization fp8",
+        "--kv-cache-dtype fp8_e5m2",
+        "--speculative-algorithm EAGLE",
+        "--lora-paths a b",
+        "--revision v2",
+    ],
+)
+def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
+    assert f"{re.split('[ =]', flag)[0]} is not supported: " in refusal_of(f"serve --model m {flag}", capsys)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("router --service-discovery", "--service-discovery is not supported"),
+        ("router --prefill http://a:1 --prefill-bootstrap-ports 7 8", "one for each of the 1"),
+        ("serve --model m --disaggregation-transfer-backend ascend", "'ascend'"),
+        ("serve --model m --disable", "--disable is ambiguous"),
+        ("serve --model m --pdlb-url http://a:1", "needs a prefill or a decode worker"),
+        ("serve --model m --ssl-keyfile k", "needs --ssl-certfile"),
+        ("serve --model m --apikey hunter2", "--apikey"),
+        ("serve --model m --a=hunter2", "ambiguous"),
+        ("router --api-key hunter2é", "printable ASCII"),
+        ("router --api-key=", "printable ASCII"),
+    ],
+)
+def test_other_mistakes_are_named_and_no_key_is_repeated(line, cause, capsys):
+    message = refusal_of(line, capsys)
+    assert cause in message and "hunter2" not in message
+
+
+def test_every_flag_of_sglangs_router_is_known(capsys):
+    theirs = argparse.ArgumentParser(add_help=False)
+    RouterArgs.add_cli_args(theirs)
+    flags = set(re.findall(r"\[(--[a-z0-9-]+)", theirs.format_usage()))
+    assert len(flags) > 80
+    for flag in flags:
+        assert "unrecognized" not in refusal_of(f"router {flag} --port x", capsys)
+
+
+@pytest.mark.parametrize(("kind", "table"), [(WorkerSettings, WORKER_FLAGS), (RouterSettings, ROUTER_FLAGS)])
+def test_the_tables_hide_none_of_our_flags_and_rename_to_real_ones(kind, table):
+    ours = spellings(kind)
+    assert not ours.keys() & table.keys()
+    assert {rule.to for rule in table.values() if isinstance(rule, Renamed)} <= ours.keys()
+
+
+@pytest.mark.parametrize(
+    ("variables", "line", "setting", "value"),
+    [
+        ({f"{HAND_OFF}BOOTSTRAP_TIMEOUT": "600"}, "prefill", "disaggregation_timeout", 600),
+        ({f"{HAND_OFF}BOOTSTRAP_TIMEOUT": "600"}, "decode", "disaggregation_timeout", 10),
+        ({f"{HAND_OFF}WAITING_TIMEOUT": "1"}, "decode", "disaggregation_timeout", 2),
+        ({f"{HAND_OFF}WAITING_TIMEOUT": "60"}, "decode --disaggregation-timeout 7", "disaggregation_timeout", 7),
+        ({f"{HAND_OFF}WAITING_TIMEOUT": "60", f"{HAND_OFF}HEARTBEAT_MAX_FAILURE": "3"}, "decode", "disaggregation_timeout", 15),
+        ({"SGLANG_REQ_RUNNING_TIMEOUT": "-1"}, "serve", "request_timeout_secs", None),
+        ({"SGLANG_REQ_WAITING_TIMEOUT": "2.5"}, "serve", "first_token_timeout_secs", 2.5),
+        ({"SGLANG_TIMEOUT_KEEP_ALIVE": "5"}, "serve", "keep_alive_timeout", 5),
+        ({"SGLANG_HOST_IP": "10.0.0.1", "HOST_IP": "10.0.0.2"}, "decode --host ::", "advertise_host", "10.0.0.1"),
+        ({"HOST_IP": "10.0.0.2"}, "decode", "advertise_host", None),
+        ({"HOST_IP": "10.0.0.2"}, "up --host 0.0.0.0", "advertise_host", None),
+        ({"TWOSTROKE_API_KEY": "hunter2"}, "up", "api_key", "hunter2"),
+        ({"TWOSTROKE_API_KEY": ""}, "up", "api_key", None),
+        ({"TWOSTROKE_ADMIN_API_KEY": "a"}, "serve --admin-api-key hunter2", "admin_api_key", "hunter2"),
+    ],
+)  # fmt: skip
+def test_variables_give_what_no_flag_does(variables, line, setting, value, monkeypatch):
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    settings = settings_of(f"{line} --model m")
+    assert getattr(settings, setting) == value
+    assert "hunter2" not in repr(settings)
+
+
+def test_a_variable_that_is_no_number_is_named(monkeypatch, capsys):
+    monkeypatch.setenv(f"{HAND_OFF}WAITING_TIMEOUT", "soon")
+    assert "WAITING_TIMEOUT must be a number, not 'soon'" in refusal_of("decode --model m", capsys)
+
+
+def test_the_guide_is_current_and_its_examples_parse():
+    text = GUIDE.read_text()
+    assert text.endswith(sglang_tables()), "run: python -m twostroke.deploy.flag_tables docs/cli.md"
+    examples = re.findall(r"^twostroke (.*)$", text, re.MULTILINE)
+    assert {parse(example.split())[0] for example in examples} >= {"serve", "router"}
