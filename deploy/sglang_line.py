@@ -32,7 +32,7 @@ def translate(
     kept, warnings = [], []
     for given in flags:
         given.flag = _whole_name(given.flag, ours, theirs)
-        match None if given.flag in ours else _rule_for(given.flag, theirs):
+        match None if given.flag in ours else rule_for(given.flag, theirs):
             case None:
                 kept.append(given)
                 warnings += _translate_value(given)
@@ -60,13 +60,13 @@ def _split(words: list[str]) -> tuple[list[str], list[_Given]]:
     return leading, flags
 
 
-def _rule_for(flag: str, theirs: Mapping[str, Rule]) -> Rule | None:
+def rule_for(flag: str, theirs: Mapping[str, Rule]) -> Rule | None:
     return theirs.get(flag) or next((rule for name, rule in theirs.items() if fnmatchcase(flag, name)), None)
 
 
 def _whole_name(flag: str, ours: Mapping[str, str], theirs: Mapping[str, Rule]) -> str:
     """As in argparse, the start of a flag will do if no other starts that way."""
-    if flag in ours or _rule_for(flag, theirs):
+    if flag in ours or rule_for(flag, theirs):
         return ours.get(flag, flag)
     names = {ours.get(name, name) for name in (*ours, *theirs) if name.startswith(flag)}
     if len(names) > 1:

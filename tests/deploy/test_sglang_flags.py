@@ -12,6 +12,7 @@ from twostroke.deploy.cli import parse
 from twostroke.deploy.flag_tables import sglang_tables
 from twostroke.deploy.flags import spellings
 from twostroke.deploy.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
+from twostroke.deploy.sglang_line import rule_for
 
 GUIDE = Path(__file__).parents[2] / "docs" / "from-sglang.md"
 HAND_OFF = "SGLANG_DISAGGREGATION_"
@@ -50,8 +51,8 @@ def refusal_of(line, capsys):
             ["--cuda-graph-bs", "--trust-remote-code", "--hicache-ratio", "--random-seed"],
         ),
         (
-            "router --prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 8 --decode http://c:1 http://d:1 "
-            "--policy po2 --timeout 600 --log-interval 5",
+            "router --prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 8 "
+            "--decode http://c:1 http://d:1 --policy po2 --timeout 600 --log-interval 5",
             "router --prefill http://a:1 7 --prefill http://b:1 8 --decode http://c:1 --decode http://d:1 "
             "--request-timeout-secs 600",
             ["--log-interval"],
@@ -62,7 +63,8 @@ def refusal_of(line, capsys):
             [],
         ),
         (
-            "router --pd-disaggregation --mini-lb --prefill-policy cache_aware --prometheus-port 1 --tls-cert-path c",
+            "router --pd-disaggregation --mini-lb --prefill-policy cache_aware --prometheus-port 1 "
+            "--tls-cert-path c",
             "router --port 30000 --mini-lb --prefill-policy power_of_two --ssl-certfile c",
             ["--prefill-policy", "--prometheus-port"],
         ),
@@ -118,13 +120,14 @@ def test_other_mistakes_are_named_and_no_key_is_repeated(line, cause, capsys):
     assert cause in message and "hunter2" not in message
 
 
-def test_every_flag_of_sglangs_router_is_known(capsys):
+def test_every_flag_of_sglangs_router_is_known():
     theirs = argparse.ArgumentParser(add_help=False)
     RouterArgs.add_cli_args(theirs)
     flags = set(re.findall(r"\[(--[a-z0-9-]+)", theirs.format_usage()))
     assert len(flags) > 80
-    for flag in flags:
-        assert "unrecognized" not in refusal_of(f"router {flag} --port x", capsys)
+    assert {
+        flag for flag in flags - spellings(RouterSettings).keys() if not rule_for(flag, ROUTER_FLAGS)
+    } == set()
 
 
 @pytest.mark.parametrize(("kind", "table"), [(WorkerSettings, WORKER_FLAGS), (RouterSettings, ROUTER_FLAGS)])
@@ -140,19 +143,34 @@ def test_the_tables_hide_none_of_our_flags_and_rename_to_real_ones(kind, table):
         ({f"{HAND_OFF}BOOTSTRAP_TIMEOUT": "600"}, "prefill", "disaggregation_timeout", 600),
         ({f"{HAND_OFF}BOOTSTRAP_TIMEOUT": "600"}, "decode", "disaggregation_timeout", 10),
         ({f"{HAND_OFF}WAITING_TIMEOUT": "1"}, "decode", "disaggregation_timeout", 2),
-        ({f"{HAND_OFF}WAITING_TIMEOUT": "60"}, "decode --disaggregation-timeout 7", "disaggregation_timeout", 7),
-        ({f"{HAND_OFF}WAITING_TIMEOUT": "60", f"{HAND_OFF}HEARTBEAT_MAX_FAILURE": "3"}, "decode", "disaggregation_timeout", 15),
+        (
+            {f"{HAND_OFF}WAITING_TIMEOUT": "60"},
+            "decode --disaggregation-timeout 7",
+            "disaggregation_timeout",
+            7,
+        ),
+        (
+            {f"{HAND_OFF}WAITING_TIMEOUT": "60", f"{HAND_OFF}HEARTBEAT_MAX_FAILURE": "3"},
+            "decode",
+            "disaggregation_timeout",
+            15,
+        ),
         ({"SGLANG_REQ_RUNNING_TIMEOUT": "-1"}, "serve", "request_timeout_secs", None),
         ({"SGLANG_REQ_WAITING_TIMEOUT": "2.5"}, "serve", "first_token_timeout_secs", 2.5),
         ({"SGLANG_TIMEOUT_KEEP_ALIVE": "5"}, "serve", "keep_alive_timeout", 5),
-        ({"SGLANG_HOST_IP": "10.0.0.1", "HOST_IP": "10.0.0.2"}, "decode --host ::", "advertise_host", "10.0.0.1"),
+        (
+            {"SGLANG_HOST_IP": "10.0.0.1", "HOST_IP": "10.0.0.2"},
+            "decode --host ::",
+            "advertise_host",
+            "10.0.0.1",
+        ),
         ({"HOST_IP": "10.0.0.2"}, "decode", "advertise_host", None),
         ({"HOST_IP": "10.0.0.2"}, "up --host 0.0.0.0", "advertise_host", None),
         ({"TWOSTROKE_API_KEY": "hunter2"}, "up", "api_key", "hunter2"),
         ({"TWOSTROKE_API_KEY": ""}, "up", "api_key", None),
         ({"TWOSTROKE_ADMIN_API_KEY": "a"}, "serve --admin-api-key hunter2", "admin_api_key", "hunter2"),
     ],
-)  # fmt: skip
+)
 def test_variables_give_what_no_flag_does(variables, line, setting, value, monkeypatch):
     for name, text in variables.items():
         monkeypatch.setenv(name, text)

@@ -1,9 +1,12 @@
+import contextlib
+import http.client
 import json
 import os
 import pty
 import re
 import shlex
 import signal
+import ssl
 import subprocess
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import psutil
 import pytest
 
 from support import processes
+from support.certificates import write_certificate
 from support.processes import get_json, is_alive, open_request, post_json, stream_events, wait_until
 
 PROMPT_STOP_S = 15
@@ -69,9 +73,37 @@ def test_bench_measures_a_cluster_and_ctrl_c_stops_it_despite_a_stream(long_mode
         assert cluster.log.rstrip().endswith("}'")
 
 
-def test_a_killed_launcher_leaves_nothing(long_model):
-    with processes.start("up", *long_model) as cluster:
-        cluster.wait_ready().process.kill()
+def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves_nothing(
+    long_model, tmp_path
+):
+    certificate, key = write_certificate(tmp_path).values()
+    flags = (
+        "--ssl-certfile",
+        certificate,
+        "--ssl-keyfile",
+        key,
+        "--api-key",
+        "user-secret",
+        "--log-level",
+        "debug",
+    )
+    with processes.start(
+        "up", *long_model, *flags, env={"TWOSTROKE_ADMIN_API_KEY": "admin-secret"}
+    ) as cluster:
+        trusting = ssl.create_default_context(cafile=certificate)
+
+        def status_with(key, path):
+            connection = http.client.HTTPSConnection(cluster.url.removeprefix("https://"), context=trusting)
+            with contextlib.closing(connection):
+                connection.request("POST", path, json.dumps(REQUEST), {"Authorization": f"Bearer {key}"})
+                return connection.getresponse().status
+
+        keys = ("wrong", "user-secret", "admin-secret")
+        assert [status_with(key, "/v1/completions") for key in keys] == [401, 200, 200]
+        assert [status_with(key, "/flush_cache") for key in keys] == [401, 403, 200]
+        assert "Bearer $TWOSTROKE_API_KEY" in cluster.log
+        assert "-secret" not in cluster.log + str([child.cmdline() for child in cluster.descendants()])
+        cluster.process.kill()
         assert len(cluster.descendants()) >= 5
         assert cluster.wait_exit(PROMPT_STOP_S) == -signal.SIGKILL
 
