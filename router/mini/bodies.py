@@ -76,8 +76,9 @@ def failure_in(reply: Any, status: int = 200) -> ApiError | None:
     if not isinstance(error, dict):
         error = {"message": error}
     code, param = status if status >= 400 else error.get("code"), error.get("param")
-    is_status = isinstance(code, int) and 400 <= code <= 599
-    return ApiError(code if is_status else 500, str(error.get("message")), param)
+    return ApiError(
+        code if isinstance(code, int) and 400 <= code <= 599 else 500, str(error.get("message")), param
+    )
 
 
 def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:

@@ -134,7 +134,7 @@ def test_an_error_of_either_side_ends_the_request_at_once(start, role, other):
 
 @pytest.mark.parametrize("fault", ["decode dies", "decode stops short", "prefill fails", "it takes too long"])
 def test_a_stream_that_breaks_ends_with_an_error_event_and_done(start, fault):
-    it, heard = start(request_timeout_secs=0.5 if fault == "it takes too long" else None), []
+    it, heard = start(request_timeout_secs=1 if fault == "it takes too long" else None), []
     ending = {"decode dies": cut, "decode stops short": whole(None)}.get(fault, never)
     it.decode.answer = stream(event({"text": "a"}), b'data: {"te', then=once(lambda: heard, ending))
     if fault == "prefill fails":

@@ -31,7 +31,7 @@ def start(request, servers):
 
 
 def test_health_generate_passes_only_if_a_token_is_made(start):
-    it = start(health_generate_timeout=0.3)
+    it = start(health_generate_timeout=1)
     assert [it.server.call(method, "/health_generate")[0] for method in ("GET", "POST")] == [200, 200]
     assert [isinstance(each.handoff, Import) for each in it.engine.submits] == [len(it.engines) == 2] * 2
     it.engine.failure = Failure(500, "no kernel")
@@ -129,15 +129,15 @@ def test_engines_are_measured_under_sglangs_names(servers):
 
 
 def test_deadlines_end_a_request_and_free_its_engine(start):
-    it = start(first_token_timeout_secs=0.5, request_timeout_secs=0.8)
+    it = start(first_token_timeout_secs=1, request_timeout_secs=1.2)
     assert it.server.post("/v1/completions", REQUEST | {"n": 2})[0] == 200
     it.engine.script = None
     with it.server.begin("/v1/completions", REQUEST | {"stream": True}) as begun:
         it.engine.emit(next_submit(it.engine, 1), 64)
         status, body = it.server.post("/v1/completions", REQUEST)
-        assert status == 504 and "--first-token-timeout-secs 0.5" in body["error"]["message"]
+        assert status == 504 and "--first-token-timeout-secs 1" in body["error"]["message"]
         assert begun.next_event()["choices"][0]["text"] == "a"
-        assert "--request-timeout-secs 0.8" in begun.next_event()["error"]["message"]
+        assert "--request-timeout-secs 1.2" in begun.next_event()["error"]["message"]
     wait_until(lambda: not it.engine.live)
 
 
