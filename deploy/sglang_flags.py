@@ -197,7 +197,7 @@ ROUTER_FLAGS = _table(
 # A value of SGLang's, with ours, and a warning if the two are not the same thing.
 _POLICIES = {
     "po2": ("power_of_two", ""),
-    **dict.fromkeys(("cache_aware", "bucket", "manual"), ("power_of_two", "there is no such policy yet")),
+    **dict.fromkeys(("cache_aware", "bucket", "manual"), ("power_of_two", "there is no such policy")),
 }
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},

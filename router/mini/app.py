@@ -31,7 +31,8 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
             guard.check(request.method, request.path, request.headers)
             return await handler(request)
         except web.HTTPException as error:
-            return _refusal(ApiError(error.status, f"{error.text}: {request.method} {request.path}"))
+            cause = error.text if error.status == 413 else error.reason
+            return _refusal(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
         except ApiError as error:
             return _refusal(error)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
@@ -94,6 +95,8 @@ class WorkerRoutes:
 
     async def _ask(self, worker: Worker, request: web.Request, method: str | None = None) -> bytes:
         body, paths = None if method else await request.read() or None, [request.rel_url.raw_path_qs]
+        if name := request.match_info.get("name"):  # as one segment, or `..` would lead to any route
+            paths = [f"/v1/models/{quote(name, safe='', errors='replace')}"]
         paths += [_OTHER_NAMES[request.path]] if request.path in _OTHER_NAMES else []
         for path in paths:
             async with self._pool.call(

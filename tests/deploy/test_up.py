@@ -101,6 +101,7 @@ def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves
         keys = ("wrong", "user-secret", "admin-secret")
         assert [status_with(key, "/v1/completions") for key in keys] == [401, 200, 200]
         assert [status_with(key, "/flush_cache") for key in keys] == [401, 403, 200]
+        assert status_with("wrong", "/health_generate") == 200
         assert "Bearer $TWOSTROKE_API_KEY" in cluster.log
         assert "-secret" not in cluster.log + str([child.cmdline() for child in cluster.descendants()])
         cluster.process.kill()

@@ -229,3 +229,14 @@ def test_routes_for_all_workers_heed_their_statuses(start):
     assert get_json(f"{it.proxy.url}/model_info")["model_path"] == "m"
     info = get_json(f"{it.proxy.url}/server_info")
     assert (len(info["prefill"]), info["internal_states"]) == (1, [{"n": 1}]) and "secret" not in str(info)
+
+
+def test_a_models_name_cannot_lead_to_another_route(start):
+    async def echo(request):
+        return web.json_response(request.path)
+
+    it = start()
+    it.prefill.answer = echo
+    for name in ("org/model", "../../flush_cache"):
+        assert it.proxy.call("GET", f"/v1/models/{name}") == (200, f"/v1/models/{name}")
+    assert it.proxy.call("GET", "/v1/models/%2e%2e/%2e%2e/flush_cache")[1] == "/v1/models/../../flush_cache"

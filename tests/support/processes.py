@@ -16,8 +16,8 @@ import psutil
 
 COMMAND = (sys.executable, "-m", "twostroke")
 START_TIMEOUT_S = 240.0
-_SERVER_READY = re.compile(r"\] (?:ready|listening) at (http://\S+)\n")
-_CLUSTER_READY = re.compile(r"^Serving .* at (http://\S+)\n", re.MULTILINE)
+_SERVER_READY = re.compile(r"\] (?:ready|listening) at (https?://\S+)\n")
+_CLUSTER_READY = re.compile(r"^Serving .* at (https?://\S+)\n", re.MULTILINE)
 
 
 def wait_until(condition, timeout_s=60.0, what=None):
