@@ -21,6 +21,7 @@ MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 128
 MAX_LOGIT_BIASES = 4096
 MAX_GRAMMAR_CHARS = 2**20
+GRAMMAR_STACK_BYTES = 16 * 2**20  # llguidance recurses, and under `ulimit -s unlimited` a thread gets 2 MiB
 MAX_PROMPT_LOGPROBS = 2**20  # values: scored prompt tokens times (1 + top + token_ids)
 MAX_REPLICAS = 64
 
@@ -120,6 +121,13 @@ class Failure(Struct, frozen=True):
     message: str
 
 
+class Refuse(Struct, frozen=True, tag=True):
+    """The API will not submit this half of a hand-off, so the other half is to fail at once."""
+
+    handoff: Export | Import
+    failure: Failure
+
+
 class Logprobs(Struct, array_like=True, gc=False):
     """Of one position."""
 
@@ -217,7 +225,7 @@ class WorkerInfo(Struct, frozen=True):
     public_keys: PublicKeys | None = None  # with a cluster key
 
 
-ToEngine = Submit | Cancel | Flush | Ping
+ToEngine = Submit | Refuse | Cancel | Flush | Ping
 FromEngine = Events | Status
 
 encode = msgspec.msgpack.Encoder().encode

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 
 from ..common.address import Address
-from ..common.messages import Failure, Import
+from ..common.messages import Failure, Import, Sampling
 from ..common.page_hashes import prompt_hash
 from ..engine.plan import Detail
 from ..engine.request import Request
@@ -92,6 +92,12 @@ class Importer:
         )
         self._imports[room] = self._of_request[request] = entry
         self._by_state[State.QUEUED][entry] = None
+
+    def refuse(self, handoff: Import, failure: Failure) -> None:
+        stand_in = Request("", [0], Sampling(1))
+        self._scheduler.abort(stand_in)  # so that it has no client to tell
+        self.submit(stand_in, handoff)
+        self.cancel(stand_in, failure)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
         if entry := self._of_request.get(request):

@@ -5,11 +5,13 @@ import logging
 import os
 import signal
 import sys
+import threading
 from typing import NoReturn
 
 import msgspec
 
 from ..common.errors import SetupError
+from ..common.messages import GRAMMAR_STACK_BYTES
 from ..common.settings import WorkerSettings
 from .cluster_key import read_trust
 from .lifetime import allow_many_connections
@@ -30,6 +32,7 @@ def main() -> None:
     name = f"rank {rank}" if rank else "engine"
     configure_logging(settings.log_level, name if mode == "null" else f"{mode} {name}")
     allow_many_connections()
+    threading.stack_size(GRAMMAR_STACK_BYTES)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 

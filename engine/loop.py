@@ -1,5 +1,6 @@
 """The one loop of an engine process: take events, step the engine, send what came out."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,6 +14,7 @@ from ..common.messages import (
     Failure,
     Flush,
     Ping,
+    Refuse,
     Status,
     Submit,
     TokenEvent,
@@ -32,6 +34,9 @@ class Side(Protocol):
     """One side of the hand-off. It stands between a request's arrival and the scheduler."""
 
     def submit(self, request: Request, handoff: Any) -> None: ...
+
+    def refuse(self, handoff: Any, failure: Failure) -> None:
+        """Tells the other side that this half will not come. It leaves a room that is in use alone."""
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
         """Ends the request's hand-off, if it still has one here."""
@@ -92,6 +97,8 @@ class EngineLoop:
         self._moved = engine.turn(may_plan=changed)
         if self._scheduler.outbox:
             self._send_events()
+        elif hurry and not (changed or self._moved):
+            time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
 
     def _read(self) -> None:
         for client, message in self._socket.receive():
@@ -99,6 +106,8 @@ class EngineLoop:
             match message:
                 case Submit():
                     self._submit(client, message)
+                case Refuse(handoff, failure) if type(handoff) in self._sides:
+                    self._sides[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
                     self._cancel((client, request_id), sample)
                 case Flush(serial):

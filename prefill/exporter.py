@@ -89,6 +89,10 @@ class Exporter:
         if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
             self._scheduler.paging.hash_ahead(request)
 
+    def refuse(self, handoff: Export, failure: Failure) -> None:
+        if (export := self._find(Room(handoff.room, 0))).request is None:
+            self._fire(export, Event.FAIL, failure)
+
     def cancel(self, request: Request, failure: Failure | None) -> None:
         if export := self._of_request.get(request):
             self._fire(export, Event.FAIL, failure)

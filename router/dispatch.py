@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..common.api.backend import Listener, ServedModel
 from ..common.api.open_request import OpenRequest
-from ..common.messages import Cancel, Export, Failure, Import, Role, Submit, ToEngine, TokenEvent
+from ..common.messages import Cancel, Export, Failure, Import, Refuse, Role, Submit, ToEngine, TokenEvent
 from .pairing import line_up
 from .policies import Policies
 from .workers import Worker
@@ -72,6 +72,9 @@ class Dispatcher:
         # Decode goes first, because prefill waits for its reservation.
         self._send(decode, replace(request, handoff=Import(room, bootstrap)))
         self._send(prefill, replace(request, handoff=Export(room)))
+
+    def refuse(self, refusal: Refuse) -> None:
+        """A router's clients name no hand-off."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         if (flight := self._flights.get(request_id)) is None:

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 from ..api_options import ApiOptions
 from ..errors import SetupError
-from ..messages import Role, Submit, TokenEvent, WorkerInfo
+from ..messages import Refuse, Role, Submit, TokenEvent, WorkerInfo
 from .tokenizer import Tokenizer
 
 Listener = Callable[[TokenEvent], None]
@@ -45,6 +45,9 @@ class Backend(Protocol):
 
         The last is a failure, an embedding, or the finish of the last sample that was not cancelled.
         """
+
+    def refuse(self, refusal: Refuse) -> None:
+        """Only a backend with a role is told of one."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         """One sample or all. No event of it follows. Harmless once it has ended; a listener may call it."""

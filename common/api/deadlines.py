@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ..messages import Failure, Submit, TokenEvent
+from ..messages import Failure, Refuse, Submit, TokenEvent
 from ..settings import ServerSettings
 from .backend import Backend, Listener, ServedModel
 from .open_request import OpenRequest
@@ -41,6 +41,9 @@ class _Deadlines:
         if self._whole_s:
             cause = f"the request took longer than --request-timeout-secs {self._whole_s:g}"
             timed.timers.append(call_later(self._whole_s, self._end, request.request_id, cause))
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._backend.refuse(refusal)
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         self._backend.cancel(request_id, sample)

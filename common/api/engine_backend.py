@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 
 from ..address import Address
 from ..engine_client import EngineClient
-from ..messages import PING_INTERVAL_S, Cancel, Export, Failure, Role, Submit, TokenEvent, WorkerInfo
+from ..messages import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent, WorkerInfo
 from ..metrics import engine_metrics, model_metric
 from ..sglang_metrics import engine_twins
 from ..trust import Trust
@@ -103,6 +103,9 @@ class EngineBackend:
         self._turns.append(replica)
         replica.requests[request.request_id] = OpenRequest(request, listener)
         replica.client.send(request)
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._replicas[0].client.send(refusal)
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         for replica in self._replicas:

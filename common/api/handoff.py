@@ -1,6 +1,6 @@
 """The three fields with which a proxy tells a prefill and a decode worker to share a request."""
 
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, cast
 
 from msgspec import Meta
 
@@ -49,6 +49,19 @@ def handoffs(
     if len(set(named)) < len(named):
         raise ApiError(400, "`bootstrap_room` gives two prompts the same room", "bootstrap_room")
     return sides
+
+
+def first_handoff(body: object, role: Role | None, default_port: int) -> Export | Import | None:
+    """Of a body that was refused. The other side's failure there ends its whole request."""
+    rooms = getattr(body, "bootstrap_room", None)
+    if rooms is None or rooms == []:
+        return None
+    try:
+        return handoffs(
+            cast(HandoffFields, body), role, default_port, 1, len(rooms) if isinstance(rooms, list) else 1
+        )[0]
+    except ApiError:  # the other side refuses these fields too
+        return None
 
 
 def _for_each(given: object, prompts: int, choices: int, param: str) -> list[Any]:

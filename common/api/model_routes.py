@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
+from ..messages import GRAMMAR_STACK_BYTES, Failure, Refuse
 from ..metrics import ApiMetrics
 from .backend import Backend, ServedModel
 from .errors import ApiError, client_left
@@ -20,6 +21,7 @@ from .formats.completions import CompletionBody, CompletionJob
 from .formats.embeddings import EmbeddingBody, EmbeddingJob
 from .formats.generate import GenerateBody, GenerateJob
 from .formats.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from .handoff import first_handoff
 from .job import Job
 from .json_body import Fields, Schema, parse, read_body
 from .openapi import takes
@@ -28,7 +30,6 @@ _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, 
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
 _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
-_STACK_BYTES = 16 * 2**20  # llguidance recurses, and under `ulimit -s unlimited` a thread gets only 2 MiB
 
 # Their own, so that slow grammars never keep a long prompt waiting.
 _grammar_threads = ThreadPoolExecutor(8, "grammar")
@@ -42,19 +43,29 @@ class AbortBody(Fields):
 
 
 def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> None:
-    threading.stack_size(_STACK_BYTES)
+    threading.stack_size(GRAMMAR_STACK_BYTES)
     running: set[Exchange] = set()
 
     def add_job_route(
         method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
     ) -> None:
         async def answer(request: Request) -> Response:
-            arrived_at = time.monotonic()
+            arrived_at, parsed = time.monotonic(), None
+
+            def build(body: Fields) -> Job:
+                nonlocal parsed
+                parsed = body
+                return kind(body, model, backend.role)
+
             try:
                 model = backend.model()
-                job = await _work_on(request, schema, lambda body: kind(body, model, backend.role))
+                job = await _work_on(request, schema, build)
             except ApiError as error:
                 metrics.requests.labels(path, error.status).inc()
+                if parsed and (
+                    handoff := first_handoff(parsed, backend.role, model.options.default_bootstrap_port)
+                ):
+                    backend.refuse(Refuse(handoff, Failure(error.status, str(error))))
                 raise
             return Exchange(backend, metrics, running, job, arrived_at)
 

@@ -167,6 +167,9 @@ def check_that_prefill_s_refusal_starts_no_answer(cluster):
     for streamed in (False, True):
         status, answer = cluster.router.post("/generate", greedy([1] * 900, 5) | {"stream": streamed})
         assert status == 400 and "limit of 896" in answer["error"]["message"]
+    for worker in (cluster.prefill, cluster.decode):  # as behind a proxy that relays only decode's reply
+        status, answer = worker.post("/generate", in_room(cluster, 9, [1] * 900, 5))
+        assert status == 400 and "896 tokens" in answer["error"]["message"]
     assert len(generate(cluster.router, [1] * 895, 100)) == 100  # the limit is the prompt's alone
 
 

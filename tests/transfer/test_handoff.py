@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from support.pair import IDENTITY, TIMEOUT_S, Pair
 from support.stand_in_pools import LAYOUT
 from support.stand_ins import check_events, expected_tokens, random_wishes
-from twostroke.common.messages import Failure, Sampling, Scoring
+from twostroke.common.address import Address
+from twostroke.common.messages import Export, Failure, Import, Sampling, Scoring
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.end_watch import GRACE_S
 from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
@@ -303,6 +304,30 @@ def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
     pair.run(0.5)
     assert pair.failure_of(request) == Failure(429, "the queue is full")
     assert [e.scheduler.stats.kv_transfers_failed_total for e in (pair.prefill, pair.decode)] == [0, 0]
+
+
+@pytest.mark.parametrize("refuser", ["prefill", "decode"])
+@pytest.mark.parametrize("delay_s", [0, 1])
+def test_what_one_side_s_api_refuses_fails_on_the_other_with_the_same_reason(refuser, delay_s):
+    pair, failure = Pair(), Failure(400, "the prompt is too long")
+    request = pair.submit_decode(PROMPT, room=5) if refuser == "prefill" else pair.submit_prefill(PROMPT, 5)
+    pair.run(delay_s)
+    if refuser == "prefill":
+        pair.exporter.refuse(Export(5), failure)
+    else:
+        pair.importer.refuse(Import(5, Address("::1", 1)), failure)
+    pair.run(1)
+    assert pair.failure_of(request) == failure and pair.held == (0, 0)
+    assert len(pair.prefill.scheduler.outbox + pair.decode.scheduler.outbox) == 1
+
+
+def test_a_refusal_leaves_a_room_in_use_alone():
+    pair = Pair()
+    request, _ = pair.submit(PROMPT)
+    pair.exporter.refuse(Export(1), Failure(400, "no"))
+    pair.importer.refuse(Import(1, Address("::1", 1)), Failure(400, "no"))
+    pair.run(2)
+    assert is_right(request)
 
 
 def test_a_failed_write_ends_in_a_counted_error():
