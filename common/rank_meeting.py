@@ -62,7 +62,7 @@ def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost
 
     def watch() -> None:
         _, rank = joined[next(fd for fd in _closed_connections(monitor) if fd in joined)]
-        _give_up(rank, lost)
+        give_up(rank, lost)
 
     threading.Thread(target=watch, name="ranks", daemon=True).start()
     for name, rank in joined.values():
@@ -86,7 +86,7 @@ def join_ranks(address: Address, rank: int, size: int, trust: Trust, lost: Lost)
 
     def watch() -> None:
         next(_closed_connections(monitor))
-        _give_up(0, lost)
+        give_up(0, lost)
 
     threading.Thread(target=watch, name="ranks", daemon=True).start()
     sock.send(encode(_Join(rank, size)))
@@ -112,7 +112,7 @@ def _closed_connections(monitor: zmq.Socket[bytes]) -> Iterator[int]:
         yield int(recv_monitor_message(monitor)["value"])
 
 
-def _give_up(rank: int, lost: Lost) -> None:
+def give_up(rank: int, lost: Lost) -> None:
     time.sleep(3 * LAST_WORDS_S)  # this process may be about to give a better reason
     lost(_why(rank))
 

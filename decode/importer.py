@@ -14,7 +14,7 @@ from ..common.page_hashes import prompt_hash
 from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from ..transfer.failures import CANCELLED, record_failure
+from ..transfer.failures import CANCELLED, record_failure, stuck
 from ..transfer.messages import (
     MAX_QUARANTINED_SHARE,
     Abort,
@@ -46,6 +46,7 @@ class _Import:
     heard_at: float
     checksum: bool
     state: State = State.QUEUED
+    changed_at: float = 0.0  # when it entered the state
     pages: list[int] = field(default_factory=list)  # owned here, not by the request, until they are delivered
     reserve: Reserve | None = None
     allowed: bool = False  # every rank takes the reservation's writes
@@ -113,9 +114,9 @@ class Importer:
         admission = Admission(self._scheduler, [entry.request for entry in reserved])
         for entry in list(self._by_state[State.QUEUED]):
             if self._is_suspended(entry.link):
-                if entry.link.is_silent:  # from a peer that answers, the fence is on its way
-                    reason = f"the prefill worker at {entry.link.bootstrap} is silent, with writes unfinished"
-                    self._fire(entry, Event.FAIL, Failure(503, reason))
+                if pages := sum(len(each.pages) for each in self._overdue() if each.link is entry.link):
+                    problem = f"the pair with the prefill worker at {entry.link.bootstrap} is suspended"
+                    self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
             elif entry.link.up and not entry.request.awaits_mask:
                 cached_pages = admission.reserve(entry.request)
                 if cached_pages is None:
@@ -144,17 +145,21 @@ class Importer:
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
 
+    def _overdue(self) -> list[_Import]:
+        """Those in quarantine whose fence is not on its way. Even a peer that answers may never send one."""
+        long_ago = self._local.clock() - self._timeout_s
+        return [
+            entry
+            for entry in self._by_state[State.QUARANTINED]
+            if (entry.link.is_silent or entry.changed_at < long_ago) and not entry.link.all_ranks_ended
+        ]
+
     def _fail_what_cannot_fit(self) -> None:
-        """A silent peer's pages may never come back, and a request that waits for them holds up the rest."""
-        scheduler, quarantined = self._scheduler, self._by_state[State.QUARANTINED]
-        stuck = sum(len(e.pages) for e in quarantined if e.link.is_silent and not e.link.all_ranks_ended)
-        if not stuck:
+        if not (pages := sum(len(entry.pages) for entry in self._overdue())):
             return
-        failure = Failure(
-            503, f"the request does not fit while {stuck} KV pages wait for a silent prefill worker"
-        )
+        scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
         for request in [*scheduler.waiting, *(entry.request for entry in self._by_state[State.QUEUED])]:
-            if scheduler.paging.pages_for(len(request.tokens)) > scheduler.pool.capacity - stuck:
+            if scheduler.could_never_fit(request, pages):
                 scheduler.abort(request, failure)
                 self.cancel(request, failure)
 
@@ -213,6 +218,7 @@ class Importer:
         entry.state, actions = step(before, event)
         if entry.state is not before:
             log.debug("room %d: %s", entry.room.number, entry.state.name)
+            entry.changed_at = self._local.clock()
             del self._by_state[before][entry]
             if entry.state is State.ENDED:
                 del self._imports[entry.room]

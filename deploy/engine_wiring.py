@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -63,8 +64,7 @@ def assemble(
     if ranks.rank:
         if handoff is not None:
             handoff.follow(loaded, reactor)
-        follow_steps(loaded.runner, ranks, reactor, own_threads)
-        return reactor.run, None
+        return partial(follow_steps, loaded.runner, ranks, reactor, own_threads), None
 
     engine = start_engine(loaded, ranks, reactor.wake)
     sides = handoff.lead(loaded, engine.scheduler, reactor) if handoff else {}

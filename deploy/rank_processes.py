@@ -4,6 +4,7 @@ import ctypes
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,13 +13,12 @@ import msgspec
 from ..common import sockets
 from ..common.address import Address, PortRange, is_loopback, is_wildcard, resolve
 from ..common.errors import SetupError
-from ..common.rank_meeting import Lost, await_ranks, join_ranks
+from ..common.rank_meeting import Lost, await_ranks, give_up, join_ranks
 from ..common.ranks import Ranks
 from ..common.settings import WorkerSettings
 from ..common.trust import KEY_VARIABLE, Trust
 
 _PR_SET_PDEATHSIG = 1
-_started: list[subprocess.Popen[bytes]] = []  # closing a child's stdin would end it
 
 
 def first_rank(settings: WorkerSettings) -> int:
@@ -45,7 +45,10 @@ def meet_ranks(
     if rank == first_rank(settings):
         for sibling in range(rank + 1, rank + size // settings.engine.nnodes):
             _start(
-                replace(settings, engine=replace(settings.engine, dist_init_addr=address)), sibling, report_fd
+                replace(settings, engine=replace(settings.engine, dist_init_addr=address)),
+                sibling,
+                report_fd,
+                lost,
             )
     else:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends a frozen rank too
@@ -67,7 +70,7 @@ def _meeting_place(settings: WorkerSettings, trust: Trust) -> Address:
     return Address(resolve(given.host), given.port)
 
 
-def _start(settings: WorkerSettings, rank: int, report_fd: int) -> None:
+def _start(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> None:
     """It reports to our own parent, so that the first failure is the one that the user sees."""
     own_command = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     process = subprocess.Popen(
@@ -76,4 +79,9 @@ def _start(settings: WorkerSettings, rank: int, report_fd: int) -> None:
     assert process.stdin is not None
     process.stdin.write(msgspec.json.encode(settings) + b"\n")
     process.stdin.flush()
-    _started.append(process)
+
+    def watch() -> None:  # the ranks' link does not show the end of one that has yet to join
+        process.wait()
+        give_up(rank, lost)
+
+    threading.Thread(target=watch, name="ranks", daemon=True).start()

@@ -134,6 +134,9 @@ def _load(
     log.info("%s in %s: %s", device, dtype_name, sizes)
 
     if on_gpu:
+        # Mooncake's copies wait for the default stream, and so would wait for every step that is queued.
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
         progress("compiling kernels and capturing CUDA graphs")
         _warm_up_gpu(runner, kernels, capacity, collectives.capturable and not settings.disable_cuda_graph)
     fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)

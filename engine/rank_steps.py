@@ -1,6 +1,7 @@
 """Rank 0 alone schedules. The other ranks run each of its plans, and have nothing to answer."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from queue import SimpleQueue
 
 import torch
 
@@ -29,23 +30,22 @@ class LeadingLane:
 
 
 def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
-    """On a thread of their own, so that pages move meanwhile. A step's failure is raised in the reactor."""
+    """Steps stay on the thread that warmed them up, as cuDNN's plans do. The reactor gets another."""
+    plans: SimpleQueue[Plan | Exception] = SimpleQueue()
 
-    def prepare() -> None:
-        torch.set_num_threads(threads)
-        if runner.device.type == "cuda":
-            torch.cuda.set_device(runner.device)
+    def react() -> None:
+        try:
+            if runner.device.type == "cuda":  # transports call the driver, which needs a current context
+                torch.cuda.set_device(runner.device)
+                torch.cuda.synchronize()
+            reactor.run()
+        except Exception as error:
+            plans.put(error)
 
-    def step(plan: Plan) -> None:
+    ranks.listen(reactor, _TOPIC, Plan, plans.put)
+    torch.set_num_threads(threads)
+    threading.Thread(target=react, name="reactor", daemon=True).start()
+    while isinstance(plan := plans.get(), Plan):
         runner.forward(plan)
         runner.sample(plan)
-
-    def queue(plan: Plan) -> None:
-        thread.submit(step, plan).add_done_callback(raise_failure)
-
-    def raise_failure(future: Future[None]) -> None:
-        if future.exception():
-            reactor.post(future.result)
-
-    thread = ThreadPoolExecutor(1, "lane", prepare)
-    ranks.listen(reactor, _TOPIC, Plan, queue)
+    raise plan

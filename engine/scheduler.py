@@ -58,6 +58,10 @@ class Scheduler:
         for sample in list(request.samples):
             self.end_sample(request, sample)
 
+    def could_never_fit(self, request: Request, lost_pages: int) -> bool:
+        """It would then hold up every request behind it."""
+        return self.paging.pages_for(len(request.tokens)) > self.pool.capacity - lost_pages
+
     def end_sample(self, request: Request, sample: int) -> None:
         """A prompt that has not forked yet goes on for as long as any sample needs it."""
         owner = request.samples.pop(sample, None)

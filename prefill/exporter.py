@@ -1,6 +1,7 @@
 """Runs the sending state machines: waits for each reservation, then ships pages as steps finish them."""
 
 import logging
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ..common.page_hashes import prompt_hash
 from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from ..transfer.failures import CANCELLED, record_failure
+from ..transfer.failures import CANCELLED, record_failure, stuck
 from ..transfer.messages import (
     MAX_QUARANTINED_SHARE,
     Abort,
@@ -42,6 +43,7 @@ class _Export:
     room: Room
     heard_at: float
     state: State = State.NEW
+    changed_at: float = 0.0  # when it entered the state
     request: Request | None = None
     peer: str | None = None
     reserve: Reserve | None = None
@@ -122,12 +124,12 @@ class Exporter:
         """A peer with too many pages in quarantine gets no more until those writes have settled."""
         if not self._starting:
             return
-        quarantined, cap = self._quarantined(), MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
+        quarantined = self._quarantined()
         starting, self._starting = self._starting, []
         for export in starting:
             if export.state is not State.COMPUTING or export.request is None:
                 continue
-            if quarantined[export.peer] > cap:
+            if self._is_over_cap(quarantined[export.peer]):
                 self._starting.append(export)
             else:
                 self._scheduler.add(export.request)
@@ -145,17 +147,35 @@ class Exporter:
                 self._fire(export, Event.FAIL, failure)
             self._fire(export, Event.TICK)
         self._scheduler.stats.kv_pages_quarantined = self._quarantined().total()
+        self._fail_what_waits_in_vain()
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(export.owned_pages() for export in self._exports.values())
 
-    def _quarantined(self) -> Counter[str | None]:
-        """Pages by peer."""
+    def _fail_what_waits_in_vain(self) -> None:
+        """A write that has not settled within the time-out may never do so."""
+        if not (overdue := self._quarantined(before=self._clock() - self._timeout_s)):
+            return
+        quarantined = self._quarantined()
+        for export in self._starting:
+            if (pages := overdue[export.peer]) and self._is_over_cap(quarantined[export.peer]):
+                self._fire(export, Event.FAIL, stuck("the pair is suspended", pages, "prefill"))
+        failure = stuck("the request does not fit", overdue.total(), "prefill")
+        for request in list(self._scheduler.waiting):
+            if self._scheduler.could_never_fit(request, overdue.total()):
+                self._scheduler.abort(request, failure)
+                self.cancel(request, failure)
+
+    def _quarantined(self, before: float = math.inf) -> Counter[str | None]:
+        """Pages by peer, of the hand-offs that failed before that time."""
         pages: Counter[str | None] = Counter()
         for export in self._exports.values():
-            if export.state is State.DRAINING:
+            if export.state is State.DRAINING and export.changed_at < before:
                 pages[export.peer] += len(set(export.owned_pages()))
         return pages
+
+    def _is_over_cap(self, quarantined_pages: int) -> bool:
+        return quarantined_pages > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
 
     def _find(self, room: Room) -> _Export:
         """A room is kept only once an event has moved it on from NEW, and until it has ended."""
@@ -215,6 +235,7 @@ class Exporter:
         export.state, actions = step(before, event)
         if export.state is not before:
             log.debug("room %d: %s", export.room.number, export.state.name)
+            export.changed_at = self._clock()
             if failure is not None:
                 export.failure = failure
                 record_failure(self._scheduler.stats, export.room, failure)

@@ -32,8 +32,8 @@ async def fetch_info(
             if response.status != 200:
                 raise SetupError(f"{status}; is this a worker's HTTP port?")
             body = await read_at_most(response.content, MAX_INFO_BYTES)
+        info = msgspec.json.decode(body, type=WorkerInfo)  # first: what is no worker has no key to blame
         challenge.check(response.headers, body)
-        info = msgspec.json.decode(body, type=WorkerInfo)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SetupError(
             f"its /server_info is not that of a Twostroke worker ({error}); SGLang's workers need --mini-lb"

@@ -7,13 +7,13 @@ so, almost surely, do pages in the wrong order. It finds faults; it does not sto
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from ..common.reactor import Post
 from .ranges import PoolShape
+from .side_stream import SideStream
 
 _BYTES_AT_ONCE = 8 * 2**20
 
@@ -31,7 +31,7 @@ class Checksums:
         self._words = pool.view(torch.int32)
         self._shape = shape
         self._post = post
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = SideStream(pool.device)
         self._thread = ThreadPoolExecutor(1, "checksum", torch.set_num_threads, (1,))
 
     def compute(
@@ -48,7 +48,7 @@ class Checksums:
 
     def _sum(self, pages: Sequence[int], position: int, blocks: Sequence[range], heads: range) -> int:
         device, total = self._words.device, 0
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with self._stream.running():
             numbers = torch.tensor(pages, dtype=torch.int64, device=device)
             positions = torch.arange(position, position + len(pages), device=device)[:, None]
             places = ((positions + 1) << 32) + torch.arange(heads.start, heads.stop, device=device)

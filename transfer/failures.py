@@ -10,6 +10,15 @@ log = logging.getLogger(__name__)
 CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
 
 
+def stuck(problem: str, pages: int, side: str) -> Failure:
+    """For a request that would wait for pages whose fence is overdue."""
+    return Failure(
+        503,
+        f"{problem} while {pages} KV pages on the {side} worker wait for writes that may never end; "
+        "if that lasts, restart the worker at the other end of those writes",
+    )
+
+
 def record_failure(stats: EngineStats, room: Room, failure: Failure) -> None:
     """A request that was refused, for its size or for a full queue, is no fault of the hand-off."""
     if failure.status >= 500:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from support import namespaces
 from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
 from support.engines import LocalEngine
 from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
@@ -44,8 +45,27 @@ def test_float32_tokens_equal_transformers(tiny_model, backend, sizes):
         wait_until_empty(cluster.prefill, cluster.decode)
 
 
-def test_nccl_s_collectives_are_captured_in_the_graphs(tiny_model, monkeypatch):
-    """In a group of one, which is all that one GPU allows."""
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+def test_the_libraries_move_pages_beside_running_steps(tiny_model, backend):
+    model, prompts = tiny_model("qwen3"), random_prompts(1, 17, 333)
+    flags = (
+        "--max-total-tokens",
+        2048,
+        "--chunked-prefill-size",
+        50,
+        "--disaggregation-transfer-backend",
+        backend,
+    )
+    with namespaces.private() as host, host.entered(), Cluster(model, "--device", "cuda", *flags) as cluster:
+        with stream(cluster.router, [1, 2, 3], 1000) as events:
+            next(events)
+            answers = generate_together(cluster.router, prompts, 30)
+        assert answers == [reference_tokens(model, prompt, 30) for prompt in prompts]
+        wait_until_empty(cluster.prefill, cluster.decode)
+
+
+def test_an_nccl_group_may_be_called_during_capture(tiny_model, monkeypatch):
+    """A group of one is all that one GPU allows. It takes torch's path, but has no kernel to launch."""
     group = nccl_collectives(Ranks(), torch.distributed.HashStore(), torch.device("cuda", 0))
     captured, plain_sum = [], group.sum
     group.sum = lambda part: captured.append(torch.cuda.is_current_stream_capturing()) or plain_sum(part)

@@ -9,7 +9,7 @@ import pytest
 
 from support import namespaces
 from support.clusters import CPU, generate, generate_together, info_of, stream, wait_until_empty
-from support.processes import run, start, status_of
+from support.processes import run, start, status_of, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
 
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
@@ -71,6 +71,12 @@ def test_a_size_that_cannot_divide_the_heads_is_refused(model):
     assert result.returncode == 1
     assert "--tp-size 3 cannot divide this model's 4 heads and 2 KV heads" in result.stderr
     assert "these sizes can: 1, 2, 4" in result.stderr
+
+
+def test_a_rank_that_dies_before_it_has_joined_ends_its_worker(model):
+    with start("serve", "--model", model, *CPU, "--tp-size", 2) as worker:
+        wait_until(psutil.Process(worker.engine_pid).children)[0].kill()
+        assert worker.wait_exit() == 1 and "rank 1 has ended" in worker.log
 
 
 def test_a_killed_rank_ends_its_worker_and_its_streams(workers):

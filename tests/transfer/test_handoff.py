@@ -134,7 +134,7 @@ def test_prefill_starts_nothing_for_a_peer_with_too_much_in_quarantine():
     pair.cancel_on_decode(abandoned)
     pair.run(0.2)
     request, _ = pair.submit(PROMPT)
-    pair.run(3 * TIMEOUT_S)
+    pair.run(TIMEOUT_S - 1)
     assert pair.held == (20, 8)
     pair.writes_land = True
     pair.run(2)
@@ -150,8 +150,31 @@ def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_oth
     pair.run(1)
     pair.prefill_frozen = True
     pair.run(3 * TIMEOUT_S)
-    assert "25 KV pages wait for a silent prefill worker" in pair.failure_of(growing).message
+    assert "does not fit while 25 KV pages on the decode worker wait" in pair.failure_of(growing).message
     assert pair.decode.scheduler.idle
+
+
+@pytest.mark.parametrize(("side", "revocable"), [("decode", False), ("prefill", True)])
+@pytest.mark.parametrize(
+    ("stuck_tokens", "next_tokens", "problem"), [(80, 8, "is suspended"), (40, 230, "does not fit")]
+)
+def test_a_write_that_never_settles_hangs_no_request_of_a_healthy_pair(
+    side, revocable, stuck_tokens, next_tokens, problem
+):
+    pair = Pair(revocable=revocable)
+    pair.writes_land = False
+    pair.submit([1] * stuck_tokens)
+    pair.run(1)
+    for write in pair.writes:
+        write.report(Outcome("the connection was reset", settled=False))
+    pair.writes, pair.writes_land = [], True
+    pair.run(0.5)
+    (first, _), (behind, _) = pair.submit([2] * next_tokens), pair.submit(PROMPT)
+    pair.run(TIMEOUT_S + 3)
+    assert (
+        f"{problem} while {stuck_tokens // 4} KV pages on the {side} worker" in pair.failure_of(first).message
+    )
+    assert is_right(behind) if problem == "does not fit" else pair.failure_of(behind)
 
 
 def test_a_lost_abort_is_repeated():
@@ -268,7 +291,7 @@ def test_a_pair_with_too_much_in_quarantine_is_suspended_until_its_fence():
     pair.run(2)
     refused = pair.submit_decode([1, 2])
     pair.run(0.1)
-    assert "writes unfinished" in pair.failure_of(refused).message
+    assert "is suspended while 8 KV pages" in pair.failure_of(refused).message
     pair.prefill_frozen, pair.writes_land = False, True
     pair.run(2)
     request, _ = pair.submit([1, 2])

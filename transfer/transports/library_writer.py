@@ -1,9 +1,11 @@
 """One peer's writes through a library, a few batches at a time. Its calls block, and its waits sleep."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from ..messages import Endpoint
 from .contact import Contact
@@ -12,6 +14,8 @@ from .link import Library, Link, Poll
 
 # A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
 _SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 50e-6, 0.02
+# A peer may be known by two names. Its channels take turns, or together they would outrun the library's pace.
+_turns: WeakValueDictionary[Endpoint, threading.Lock] = WeakValueDictionary()
 
 
 class Progress(Protocol):
@@ -30,6 +34,7 @@ class LibraryWriter:
         self._library = library
         self._endpoint = endpoint
         self._timeout_s = timeout_s
+        self._turn = _turns.setdefault(endpoint, threading.Lock())
         self._contact: Contact | None = None
         self._link: Link | None = None
         self.abandoned = False  # set by another thread, to end every wait
@@ -42,7 +47,8 @@ class LibraryWriter:
             self.disconnect()
         try:
             if self._contact is None:
-                self._meet()
+                with self._turn:
+                    self._meet()
             assert self._contact is not None
             self._contact.confirm()
         except BaseException:
@@ -51,6 +57,10 @@ class LibraryWriter:
 
     def write(self, progress: Progress) -> bool:
         """Returns whether all that it started is known to have landed."""
+        with self._turn:
+            return self._write(progress)
+
+    def _write(self, progress: Progress) -> bool:
         assert self._contact is not None and self._link is not None
         pace, flying = self._link.pace, deque[Poll]()
         certain = sound = True

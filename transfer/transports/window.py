@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ..side_stream import SideStream
+
 PIECE_BYTES = 4 * 2**20
 _PIECE_EXTENTS = 256  # a system call that moves part of a piece still pays for all its extents
 
@@ -40,7 +42,7 @@ class Window:
 
     def __init__(self, pool: Tensor) -> None:
         self._pool = pool.view(-1).view(torch.uint8)
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = SideStream(pool.device)
         self._host = (
             torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True) if pool.is_cuda else self._pool
         )
@@ -52,7 +54,7 @@ class Window:
 
     def landing(self, piece: Piece) -> list[memoryview]:
         """Where to receive a piece. `landed` then puts it in the pool, if it is not there already."""
-        if self._stream is None:
+        if not self._pool.is_cuda:
             return [self._bytes[offset : offset + size] for offset, size in piece]
         return [self._bytes[: sum(size for _, size in piece)]]
 
@@ -60,13 +62,12 @@ class Window:
         self._stage(piece, inwards=True)
 
     def _stage(self, piece: Piece, inwards: bool) -> None:
-        if self._stream is None:
+        if not self._pool.is_cuda:
             return
         start = 0
-        with torch.cuda.stream(self._stream):
+        with self._stream.running():
             for offset, size in piece:
                 device, host = self._pool[offset : offset + size], self._host[start : start + size]
                 target, source = (device, host) if inwards else (host, device)
                 target.copy_(source, non_blocking=True)
                 start += size
-        self._stream.synchronize()

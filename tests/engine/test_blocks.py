@@ -1,0 +1,42 @@
+"""A step says which blocks of layers have their KV, and never says so early."""
+
+import time
+
+import pytest
+import torch
+
+from support.engines import LocalEngine
+from support.tiny_models import random_prompts, reference_tokens, write_model
+from twostroke.common.messages import Sampling
+from twostroke.engine.kv_pool import layers_of
+from twostroke.engine.request import Request
+from twostroke.transfer.side_stream import SideStream
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_block_that_is_reported_is_complete(tmp_path, device):
+    model = write_model(tmp_path, "qwen3", num_hidden_layers=10)
+    local = LocalEngine(model, device=device, chunked_prefill_size=320)
+    pool, layout, (prompt,) = local.loaded.kv, local.loaded.fingerprint.layout, random_prompts(960)
+    request, beside, seen = Request("r", list(prompt), Sampling(1)), SideStream(pool.device), []
+
+    def look(tokens, blocks):
+        pages = request.pages[: tokens // 16]
+        with beside.running():
+            seen.append((pages, layout.blocks[blocks - 1].stop, pool[pages].cpu()))
+
+    def slow_store(*arguments):
+        """Or a tiny model's step would be over before anybody looked."""
+        torch.cuda._sleep(50_000_000) if pool.is_cuda else time.sleep(0.01)
+        store(*arguments)
+
+    kernels = local.loaded.runner._kernels
+    store, kernels.rope_store = kernels.rope_store, slow_store
+    request.on_blocks = look
+    local.scheduler.add(request)
+    local.generate([], [])
+    assert request.tokens[-1:] == reference_tokens(model, prompt, 1)
+    assert seen
+    for pages, layers, early in seen:
+        then, finally_ = (layers_of(each, layout)[:layers] for each in (early, pool[pages].cpu()))
+        assert all(map(torch.equal, then, finally_))
