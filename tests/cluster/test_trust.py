@@ -33,7 +33,9 @@ HTTP, TOKEN, BOOTSTRAP, CONTROL, TRANSFER, ROUTER = range(7000, 7006)
 def started(tiny_model):
     """Prefill listens on every interface and advertises the fabric. Decode listens on the fabric alone."""
     with namespaces.linked_pair() as (near, far), contextlib.ExitStack() as stack:
-        near.run("ip", "link", "add", "manage", "type", "veth", "peer", "name", "manage", "netns", far.path)
+        near.run(
+            "ip", "link", "add", "manage", "type", "veth", "peer", "name", "manage", "netns", far.paths[0]
+        )
         for end, address in zip((near, far), MANAGEMENT, strict=True):
             end.run("ip", "address", "add", f"{address}/24", "dev", "manage")
             end.run("ip", "link", "set", "manage", "up")
