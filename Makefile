@@ -8,6 +8,8 @@ TRANSPORTS := .venv/transports
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
+# A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
+PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile)
 
 .PHONY: serve test lint install system-packages check-constraints
 
@@ -15,7 +17,7 @@ serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
 
 test: $(TRANSPORTS) system-packages
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

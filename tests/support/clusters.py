@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -9,11 +10,16 @@ from urllib.parse import urlsplit
 from .processes import get_json, open_request, start, stream_events, wait_until
 
 CPU = ("--device", "cpu", "--cpu-threads", 1)
+# Below those that the system hands out, and apart for each test process, so that none is taken meanwhile.
+_FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_own_ports = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    for port in _own_ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("this test process has used up its ports")
 
 
 def greedy(prompt, count, **more):
