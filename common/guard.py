@@ -24,6 +24,8 @@ class Guard:
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         """Lets a worker's joining pass, which its route puts to `check_join` with the body."""
+        if not path.isprintable():  # a route's pattern may match before a final newline, and our sets do not
+            raise ApiError(400, f"the path {path[:200]!r} has a character that is not printable")
         if path in _OPEN_PATHS or (method == "POST" and path in _JOIN_PATHS):
             return
         if path in _ADMIN_PATHS or (method != "GET" and path.startswith("/workers")):

@@ -65,6 +65,8 @@ def test_who_may_call_what(settings, users, admins):
         assert admitted(guard, "GET", path) == users
     for route in ADMIN_ROUTES:
         assert admitted(guard, *route) == admins, route
+        for ending in "\n\r\0\x85\u2028":
+            assert admitted(guard, route[0], route[1] + ending) == []
 
 
 def test_a_cluster_with_keys_and_https_serves_those_who_have_the_key(servers, mini_lb, tmp_path, caplog):
@@ -80,6 +82,7 @@ def test_a_cluster_with_keys_and_https_serves_those_who_have_the_key(servers, mi
     ]
     for method, path in ADMIN_ROUTES:
         assert router.call(method, path, {}, "user")[0] == 403
+        assert router.call(method, f"{path}%0A", {}, "user")[0] == 400
     assert [router.call("GET", path)[0] for path in ("/health", "/health_generate", "/metrics")] == [200] * 3
 
     servers.router(prefill, decode, mini_lb=mini_lb, **BOTH_KEYS)
