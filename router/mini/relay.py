@@ -13,6 +13,7 @@ from ...common.errors import SetupError
 from ...common.http_client import read_at_most
 from ..workers import Worker
 from . import bodies
+from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool, WorkerLostError
 
 MAX_REPLY_BYTES = 2**28  # of a whole reply, or of one event
@@ -29,10 +30,6 @@ _STREAM_HEADERS = {
 _PrefillCall = asyncio.Task[bodies.PromptLogprobs]
 
 
-class _ClientLeftError(Exception):
-    """Not an `OSError`, which would be blamed on the worker."""
-
-
 class Relay:
     """Sends no headers before decode's first event, so that a refusal has its status even when streaming."""
 
@@ -44,7 +41,7 @@ class Relay:
 
     async def run(self) -> web.StreamResponse:
         """Raises `ApiError` only while nothing has been sent."""
-        with contextlib.suppress(_ClientLeftError):
+        with contextlib.suppress(ClientLeftError):
             try:
                 await self._run_in_time()
             except ApiError as error:
@@ -114,8 +111,7 @@ class Relay:
             answers = bodies.decoded(whole)
             bodies.merge(answers if isinstance(answers, list) else [answers], prompts)
             whole = msgspec.json.encode(answers)
-        self._response = web.StreamResponse(headers={"Content-Type": "application/json"})
-        self._response.content_length = len(whole)
+        self._response = response_for(whole)
         await self._write(whole, ending=200)
 
     async def _relay_events(
@@ -142,13 +138,8 @@ class Relay:
 
     async def _write(self, data: bytes, *, ending: int | None = None) -> None:
         """Waits for a slow client, and the worker's reply is not read meanwhile."""
+        await deliver(self._request, self._response, data, is_last=bool(ending))
         self.status = ending or self.status
-        try:
-            if not self._response.prepared:
-                await self._response.prepare(self._request)
-            await (self._response.write_eof(data) if ending else self._response.write(data))
-        except ConnectionError:
-            raise _ClientLeftError from None
 
 
 async def refusal_of(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:

@@ -1,6 +1,7 @@
 """The proxy's routes that need no pair: one worker answers, or all of them do."""
 
 import asyncio
+import contextlib
 from typing import Any
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from ...common.http_client import read_at_most
 from ..flush_reply import flush_reply
 from ..workers import Worker
 from .bodies import decoded
+from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
 
@@ -33,13 +35,17 @@ class WorkerRoutes:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    async def from_prefill(self, request: web.Request) -> web.Response:
+    async def from_prefill(self, request: web.Request) -> web.StreamResponse:
         worker = self._pool.choose("prefill")
         worker.load += 1
         try:
-            return web.Response(body=await self._ask(worker, request), content_type="application/json")
+            whole = await self._ask(worker, request)
         finally:
             worker.load -= 1
+        response = response_for(whole)
+        with contextlib.suppress(ClientLeftError):
+            await deliver(request, response, whole, is_last=True)
+        return response
 
     async def health_generate(self, request: web.Request) -> web.Response:
         """Passes if a worker of each role does."""

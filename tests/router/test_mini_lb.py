@@ -1,6 +1,7 @@
 """`--mini-lb` in front of stand-ins for SGLang's workers."""
 
 import asyncio
+import http.client
 import json
 from types import SimpleNamespace
 
@@ -162,6 +163,25 @@ def test_a_disconnect_reaches_both_sides(start):
                 request.response.close()
         wait_until(lambda count=count: it.prefill.disconnects == it.decode.disconnects == count)
     wait_until_idle(it.proxy)
+
+
+@pytest.mark.parametrize(
+    ("route", "streams"), [("/generate", True), ("/generate", False), ("/tokenize", False)]
+)
+def test_a_client_that_stops_reading_is_dropped(start, monkeypatch, caplog, route, streams):
+    it, large = start(), "a" * 2**24  # more than the kernel's buffers hold
+    answer = stream(event(large), DONE) if streams else whole(large)
+    (it.prefill if route == "/tokenize" else it.decode).answer = answer
+    assert (it.proxy.stream(route, BODY)[0] if streams else it.proxy.post(route, BODY)[1]) == large
+    monkeypatch.setattr("twostroke.router.mini.delivery.STALL_S", 0.1)
+    with it.proxy.begin(route, BODY) as request:
+        wait_until(lambda: "dropped a client" in caplog.text)
+        wait_until_idle(it.proxy)
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            request.response.read()
+    if route == "/generate":
+        counts = read_samples(it.proxy.url, "twostroke_requests_total")
+        assert counts == {f'route="/generate",status="{status}"': 1 for status in (200, 499)}
 
 
 def scored(tokens, **fields):
