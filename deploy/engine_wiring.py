@@ -22,6 +22,7 @@ from ..common.trust import Trust
 from ..engine.grammars import Grammars
 from ..engine.loading import LoadedRank, choose_device, load_rank, start_engine
 from ..engine.loop import EngineLoop
+from ..engine.models.tokenizer_eos import tokenizer_eos
 from ..engine.rank_steps import follow_steps
 from ..engine.token_socket import TokenSocket
 from .cores import usable_cores
@@ -99,6 +100,7 @@ def _describe(
 ) -> WorkerInfo:
     layout, model_path = loaded.fingerprint.layout, settings.engine.model_path
     tokenizer_path = settings.tokenizer_path or model_path
+    vocab_size = loaded.source.config.vocab_size
     return WorkerInfo(
         version=__version__,
         boot_id=boot_id,
@@ -110,9 +112,9 @@ def _describe(
         else tokenizer_path,
         served_model_name=settings.served_model_name or model_path,
         fingerprint=loaded.fingerprint.digest(),
-        vocab_size=loaded.source.config.vocab_size,
+        vocab_size=vocab_size,
         context_length=loaded.limits.context_length,
-        eos_token_ids=loaded.source.eos_token_ids,
+        eos_token_ids=sorted(tokenizer_eos(tokenizer_path, vocab_size).union(loaded.source.eos_token_ids)),
         device=str(loaded.kv.device),
         dtype=layout.dtype,
         page_size=layout.page_size,

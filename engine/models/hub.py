@@ -17,12 +17,25 @@ def model_folder(name: str, with_weights: bool) -> Path:
         raise SetupError(
             f"the model {name!r} is a file; give the folder that holds config.json and the weights"
         )
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if _is_path(name):
         raise SetupError(f"the model folder {name!r} does not exist")
+    return _download("model", name, _DESCRIPTION + (_WEIGHTS if with_weights else []))
+
+
+def tokenizer_folder(name: str, files: list[str]) -> Path:
+    """It may not exist, which the process that loads the tokenizer reports."""
+    return Path(name) if Path(name).exists() or _is_path(name) else _download("tokenizer", name, files)
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
+def _download(kind: str, name: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=_DESCRIPTION + (_WEIGHTS if with_weights else [])))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(
-            f"the model {name!r} is not a folder, and the hub did not give it: {reason}"
+            f"the {kind} {name!r} is not a folder, and the hub did not give it: {reason}"
         ) from None

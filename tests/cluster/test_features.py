@@ -17,7 +17,7 @@ from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, ask, assert_err
 from support.chat_tokenizer import END_THINK, write_chat_tokenizer
 from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 from support.fake_servers import cached_tokenizer
-from support.processes import start
+from support.processes import open_request, start, stream_events
 from support.tiny_models import EOS, random_prompts, reference_model
 from twostroke.common.messages import MAX_TOP_LOGPROBS
 
@@ -28,6 +28,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in "fg"]
+TAG = {"triggers": ["@"], "structures": [{"begin": "@f", "schema": SCHEMA, "end": ";"}]}
 TEXTS = ["Count: 1 2 3, and then go on for as long as you can", "Héllo"]
 # A random model would pad JSON with white space.
 NO_SPACE = dict.fromkeys(("197", "198", "201", "220"), -100)
@@ -50,17 +51,23 @@ FEATURES = {
     "json_schema": ({"json_schema": json.dumps(SCHEMA)}, ROUTES),
     "regex": ({"regex": "[a-c]{3}é[0-9]"}, ROUTES),
     "ebnf": ({"ebnf": 'root ::= "(" root ")" | [xy]'}, ROUTES),
+    "structural_tag": ({"structural_tag": json.dumps(TAG)}, ROUTES),
     "json_object": ({"response_format": {"type": "json_object"}}, (CHAT, COMPLETIONS)),
     "tools": ({"tools": TOOLS, "tool_choice": "required", "max_tokens": 36}, (CHAT,)),
+    "continue": ({"continue_final_message": True}, (CHAT,)),
+    "token_ids_logprob": ({"token_ids_logprob": [64, EOS]}, (GENERATE,)),
     "reasoning": ({"chat_template_kwargs": {"thinking": "on"}, "logit_bias": {str(END_THINK): 5}}, (CHAT,)),
 }
-GRAMMARS = {"json_schema", "regex", "ebnf", "json_object"}
+GRAMMARS = {"json_schema", "regex", "ebnf", "structural_tag", "json_object"}
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("chat_model"), dirs_exist_ok=True)
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.7, "top_k": 50}))
+    # As in some fine-tunes, only the tokenizer names the token that ends a turn.
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": None}))
     return write_chat_tokenizer(folder)
 
 
@@ -127,12 +134,15 @@ def body_for(route, **given):
     prompt, top, echo = fields.pop("prompt"), fields.pop("logprobs", None), fields.pop("echo", False)
     if route == CHAT:
         scoring = {"logprobs": top is not None, "top_logprobs": top}
-        return fields | scoring | {"messages": [{"role": "user", "content": prompt}]}
+        begun = [{"role": "assistant", "content": "4 5"}] if "continue_final_message" in fields else []
+        return fields | scoring | {"messages": [{"role": "user", "content": prompt}, *begun]}
+    token_ids = fields.pop("token_ids_logprob", None)
     names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
     return {
         "text": prompt,
         "sampling_params": {names.get(name, name): value for name, value in fields.items()},
-        "return_logprob": echo or top is not None,
+        "return_logprob": echo or top is not None or bool(token_ids),
+        "token_ids_logprob": token_ids,
         "top_logprobs_num": top,
         "logprob_start_len": 0 if echo else -1,
     }
@@ -174,6 +184,10 @@ def test_features_and_their_pairs(agreed, model, route, fields):
         ]
         assert_close(choice["input_token_logprobs"], expected[: len(prompt)] if "echo" in fields else [])
         assert_close(choice["output_token_logprobs"], expected[len(prompt) :])
+        if wanted := fields.get("token_ids_logprob"):
+            named = [None, *([[row[token].item(), token, None] for token in wanted] for row in rows[:-1])]
+            assert_close(choice["input_token_ids_logprobs"], named[: len(prompt)] if "echo" in fields else [])
+            assert_close(choice["output_token_ids_logprobs"], named[len(prompt) :])
         if "logprobs" in fields:
             best = [row.topk(2) for row in rows[:-1]]
             tops = [
@@ -252,6 +266,38 @@ def test_constrained_answers_match_their_grammars(agreed):
     called = choice(tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False)
     assert called["calls"] in ([["f", '{"a":1}']], [["f", '{"a":2}']])
     assert (called["text"], called["finish_reason"]) == ("", "tool_calls")
+
+
+def test_a_trigger_goes_on_as_its_structure(agreed, model):
+    (trigger,) = cached_tokenizer(model).encode("@")
+    body = body_for(GENERATE, structural_tag=TAG, max_tokens=11, logit_bias={str(trigger): 100} | NO_SPACE)
+    assert agreed(GENERATE, body)["choices"][0]["text"] in ('@f{"a":1};@', '@f{"a":2};@')
+
+
+def test_a_final_message_is_continued(agreed):
+    fields = {"temperature": 0, "ignore_eos": True}
+    prompt = f"<|start|>user\n{TEXTS[0]}<|end|>\n<|start|>assistant\n4 5"
+    chat = agreed(CHAT, body_for(CHAT, continue_final_message=True, **fields))
+    plain = agreed(COMPLETIONS, body_for(COMPLETIONS, prompt=prompt, **fields))
+    assert chat["choices"][0]["text"] == plain["choices"][0]["text"]
+    assert chat["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"]
+
+
+def test_an_aborted_answer_keeps_its_tokens(cluster, single):
+    body = body_for(GENERATE, max_tokens=900, ignore_eos=True) | {"rid": "mine", "stream": True}
+    answers = []
+    for server in (cluster.router, single):
+        with open_request(server.url + GENERATE, body) as response:
+            events = stream_events(response)
+            next(events)
+            with open_request(f"{server.url}/abort_request", {"rid": "mine"}) as aborted:
+                assert aborted.status == 200
+            *_, last = events
+        assert last["meta_info"]["finish_reason"]["type"] == "abort"
+        answers.append(last["output_ids"])
+    shorter, longer = sorted(answers, key=len)
+    assert shorter and shorter == longer[: len(shorter)]
+    wait_until_empty(cluster.prefill, cluster.decode, single)
 
 
 def test_reasoning_that_ends_with_the_first_token(agreed):

@@ -1,0 +1,65 @@
+"""The tokenizer's own EOS token, read from its files, which is far quicker than loading it."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from .hub import tokenizer_folder
+
+_FILES = _CONFIG, _SPECIAL, _TOKENIZER = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
+
+T = TypeVar("T")
+
+
+class _Token(Struct):
+    content: str
+    id: int = -1
+
+
+class _Config(Struct):
+    eos_token: str | _Token | None = None
+    added_tokens_decoder: dict[int, _Token] = {}
+
+
+class _Added(Struct):
+    added_tokens: list[_Token] = []
+
+
+class _Model(Struct):
+    vocab: dict[str, int] | list[tuple[str, Any]] = {}
+
+
+class _Vocabulary(Struct):
+    model: _Model = msgspec.field(default_factory=_Model)
+
+
+def tokenizer_eos(name: str, vocab_size: int) -> set[int]:
+    """Empty if the tokenizer names none, or one that the model cannot produce."""
+    folder = tokenizer_folder(name, list(_FILES))
+    config = _read(folder / _CONFIG, _Config)
+    # As in transformers, the older file counts only beside a config of its own age.
+    older = None if config.added_tokens_decoder else _read(folder / _SPECIAL, _Config).eos_token
+    if not (eos := older or config.eos_token):
+        return set()
+    token = _id_of(eos if isinstance(eos, str) else eos.content, folder, config)
+    return {token} if 0 <= token < vocab_size else set()
+
+
+def _id_of(text: str, folder: Path, config: _Config) -> int:
+    added = {each.content: token for token, each in config.added_tokens_decoder.items()}
+    added |= {each.content: each.id for each in _read(folder / _TOKENIZER, _Added).added_tokens}
+    if text in added:
+        return added[text]
+    vocab = _read(folder / _TOKENIZER, _Vocabulary).model.vocab
+    ids = vocab if isinstance(vocab, dict) else {piece: token for token, (piece, _) in enumerate(vocab)}
+    return ids.get(text, -1)
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    """A damaged file counts as empty here. The API's process loads it, and refuses to start."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return kind()
