@@ -54,7 +54,7 @@ class Grammars:
         return np.packbits(chosen, bitorder="little")
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """Blocks. llguidance's default limits bound the work of compiling, and of each mask."""
+        """Blocks, with no bound on time or memory: the sender must have tried the grammar first."""
         with self._loading:
             tokenizer = self._tokenizer = self._tokenizer or self._load_tokenizer()
         return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

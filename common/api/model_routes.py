@@ -1,7 +1,6 @@
 """The routes that put the model or its tokenizer to work, and the one that stops them."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,10 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from ..messages import GRAMMAR_STACK_BYTES, Failure, Refuse
+from ..messages import Failure, Refuse
 from ..metrics import ApiMetrics
 from .backend import Backend, ServedModel
+from .chat.trials import MAX_LONG_TRIALS
 from .errors import ApiError, client_left
 from .events import to_json
 from .exchange import Exchange
@@ -31,8 +31,8 @@ _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_t
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
 _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
 
-# Their own, so that slow grammars never keep a long prompt waiting.
-_grammar_threads = ThreadPoolExecutor(8, "grammar")
+# Their own, so that slow grammars never keep a long prompt waiting. Slow ones can hold only half of them.
+_grammar_threads = ThreadPoolExecutor(2 * MAX_LONG_TRIALS, "grammar")
 
 T = TypeVar("T")
 
@@ -43,7 +43,6 @@ class AbortBody(Fields):
 
 
 def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> None:
-    threading.stack_size(GRAMMAR_STACK_BYTES)
     running: set[Exchange] = set()
 
     def add_job_route(

@@ -172,14 +172,25 @@ def test_only_strict_tools_must_be_enforceable():
         (regex_constraint("a<tool_call>", "x"), "a<tool_call>"),
         (ebnf_constraint('root ::= word "x"\nword ::= [w-z]+', "x"), "[w-z]+x"),
         (ebnf_constraint('root ::= "(" root ")" | [/a]', "x"), r"\(*[/a]\)*"),
+        (ebnf_constraint(r'root ::= "\u00e9ab\u0022" [\u0041\u005d]', "x"), r'éab"[A\]]'),
     ],
-    ids=["schema", "regex", "empty", "marker", "ebnf", "recursive"],
+    ids=["schema", "regex", "empty", "marker", "ebnf", "recursive", "escapes"],
 )
 def test_an_answer_fits_with_or_without_reasoning(vocabulary, constraint, pattern):
     thinking = REASONING_FORMATS["qwen3"]
     for reasoning in (None, thinking.after(""), thinking.after("<think>")):
         for text in vocabulary.walks(constraint, reasoning, thinking.markers):
             assert re.fullmatch(pattern, content_of(text, reasoning)), text
+
+
+@pytest.mark.parametrize("tail", ["", " root?"], ids=["flat", "recursive"])
+def test_an_ebnf_rule_may_have_any_name(vocabularies, tail):
+    names = ["start", "A", "a", "a-b", "a_b", "aB", "1st", "_", "é", "rule_1", "WHOLE"]
+    rules = "".join(f'{name} ::= "{index}" # start: {name}\n' for index, name in enumerate(names))
+    constraint = ebnf_constraint(f"{rules}root ::= {' '.join(names)}{tail}", "x")
+    accepts = functools.partial(vocabularies("text").accepts, constraint)
+    assert accepts("012345678910") and not accepts("011345678910")
+    assert accepts("012345678910" * 2) == bool(tail)
 
 
 def test_json_cannot_be_padded_for_ever(vocabularies):
@@ -234,6 +245,11 @@ def refusal(make):
         (json_schema_constraint, '{"items":' * 65 + "{}" + "}" * 65, "64 levels"),
         (json_schema_constraint, "[" * 100_000, "64 levels"),
         (regex_constraint, "a" * 1000 + "(", "unclosed group"),
+        (json_schema_constraint, {"$ref": "#"}, "no text matches"),
+        (regex_constraint, "b" * 99 + f"({'a?' * 9000})*z", "optional parts"),
+        (regex_constraint, "b" * 99 + f"({'(a|)' * 9000})*z", "optional parts"),
+        (json_schema_constraint, {"pattern": "a?" * 9000}, "optional parts"),
+        (json_schema_constraint, {"patternProperties": {"a?" * 9000: {}}}, "optional parts"),
         (regex_constraint, "a\\", "backslash"),
         (regex_constraint, "(?=a)", "look-around"),
         (regex_constraint, "a" * 70_000, "limit is 65536"),
@@ -267,6 +283,7 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
         ([Tool('f"')], "auto", "tools[0].function.name"),
         ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),
         ([Tool("f"), Tool("g", holding({"type": "word"}), True)], "auto", "tools[1].function.parameters"),
+        ([Tool("f"), Tool("g", {"$ref": "#"})], "required", "tools[1].function.parameters"),
         ([Tool(f"f{i}") for i in range(513)], "auto", "tools"),
     ],
 )

@@ -1,6 +1,6 @@
 """What models write besides plain text: reasoning, tool calls, and answers that follow a grammar.
 
-Before a request is submitted, in a thread, because a large schema takes a while to check:
+Before a request is submitted, in a thread, because a new grammar waits for its trial (`trials`):
 
     reasoning = reasoning_format.after(prompt)                    # None if the prompt turned it off
     constraint = json_schema_constraint(schema, "response_format")  # or another of `grammars`, or None

@@ -4,18 +4,19 @@
 """
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...messages import MAX_GRAMMAR_CHARS
 from ..errors import ApiError
 from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
+from .pattern_cost import regex_excess
 from .reasoning import Reasoning
+from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, Follow, Verdict
+from .trials import MAX_CPU_S, TRIALS
 
 MAX_SCHEMA_CHARS = 2**18
 MAX_SCHEMA_NESTING = 64
@@ -26,7 +27,6 @@ MAX_EBNF_RULES = 500
 MAX_EBNF_GROUPS = 1000
 MAX_STRUCTURES = 512
 JSON_SPACE = r"[ \t\r\n]{1,40}"  # room for indentation, but not for padding without end
-_MAX_REASON_CHARS = 400
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
 # Otherwise text that must spell an added token is forced as that token, which the grammar then refuses.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -40,14 +40,18 @@ class Constraint:
     expression: str
     rules: str = ""
     nested: str | None = None  # the whole Lark grammar that `@nested` stands for
+    parts: tuple["Constraint", ...] = ()  # those within it that an answer reaches only later
 
 
 def build_grammar(constraint: Constraint, reasoning: Reasoning | None, added_tokens: AddedTokens) -> str:
     """The checked grammar. With `reasoning`, the constraint begins where that section ends."""
     grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
     _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
-    if reason := _fault(grammar):
-        raise invalid(constraint.field, reason)
+    # A trial sees only how a grammar begins, so each part is also tried alone, and is blamed by its own name.
+    fields = {_assemble(each, ""): each.field for each in (*constraint.parts, constraint)}
+    fields.setdefault(grammar, constraint.field)
+    verdict = TRIALS.verdict(Follow(list(fields), tuple(sorted(added_tokens.values()))), constraint.field)
+    _check_verdict(verdict, constraint.field if verdict.index is None else [*fields.values()][verdict.index])
     return grammar
 
 
@@ -67,6 +71,7 @@ def regex_constraint(pattern: str, field: str) -> Constraint:
     _check_limit(len(pattern), MAX_PATTERN_CHARS, "characters", field)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise invalid(field, "it ends with a backslash that escapes nothing")
+    _check_pattern(pattern, field)
     (grammar,) = json.loads(LLMatcher.grammar_from_regex(pattern or "()"))["grammars"]
     return Constraint(field, "@nested", nested=grammar["lark_grammar"])
 
@@ -76,15 +81,9 @@ def ebnf_constraint(text: str, field: str) -> Constraint:
     _check_limit(len(text), MAX_PATTERN_CHARS, "characters", field)
     _check_limit(text.count("::="), MAX_EBNF_RULES, "rules", field)
     _check_limit(text.count("("), MAX_EBNF_GROUPS, "opening parentheses", field)
-    try:
-        lark = gbnf_to_lark(text)
-    except RecursionError:
-        raise invalid(field, "it is nested too deeply") from None
-    except Exception as error:  # the converter raises plain ones
-        raise invalid(field, str(error)) from None
-    # The lexer is greedy, so `[a-z]+ "x"` never ends as two lexemes. Without recursion it can be one.
-    single = re.sub(r"(?m)^start:", "start: WHOLE__ANSWER\nWHOLE__ANSWER:", lark, count=1)
-    return Constraint(field, "@nested", nested=lark if _fault(single) else single)
+    verdict = TRIALS.verdict(Convert(text), field)
+    _check_verdict(verdict, field)
+    return Constraint(field, "@nested", nested=verdict.text)
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -109,7 +108,7 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         _check_limit(len(items), MAX_STRUCTURES, name, field)
         if not items or not all(items):
             raise invalid(field, f"`{name}` is empty, or has an empty item")
-    rules, choices = "", []
+    rules, choices, bodies = "", [], []
     for index, structure in enumerate(parsed.structures):
         trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
         if trigger is None:
@@ -118,13 +117,14 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         trigger = max(filter(structure.begin.startswith, added_tokens), key=len, default=trigger)
         rules += text_through(f"trigger_{index}", trigger, added_tokens)
         begin = literal(structure.begin.removeprefix(trigger), added_tokens)
-        body = json_schema_constraint(structure.schema or {}, field).expression
-        choices.append(f"trigger_{index} {begin} {body} {literal(structure.end, added_tokens)}")
-    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules)
+        bodies.append(json_schema_constraint(structure.schema or {}, field))
+        end = literal(structure.end, added_tokens)
+        choices.append(f"trigger_{index} {begin} {bodies[-1].expression} {end}")
+    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules, parts=tuple(bodies))
 
 
 def invalid(field: str, reason: str) -> ApiError:
-    return ApiError(400, f"`{field}` is invalid: {reason[:_MAX_REASON_CHARS]}", field)
+    return ApiError(400, f"`{field}` is invalid: {reason[:MAX_REASON_CHARS]}", field)
 
 
 def _reasoning_rules(reasoning: Reasoning, added_tokens: AddedTokens) -> str:
@@ -144,15 +144,14 @@ def _assemble(constraint: Constraint, reasoning_rules: str) -> str:
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
 
 
-def _fault(grammar: str) -> str | None:
-    """llguidance's complaint, less its listing of a grammar that the client never wrote."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if not failed:
-        return None
-    reason = re.sub(r"at \d+\(\d+\): ", "", re.split(r"\n *\d+ \| ", messages[0])[0])
-    if "regex parse error" in reason:  # it repeats the whole pattern before it gives the cause
-        reason = "regex: " + reason.rpartition("error: ")[2]
-    return " ".join(reason.split())
+def _check_verdict(verdict: Verdict, field: str) -> None:
+    reasons = {
+        "invalid": verdict.text,
+        "out of time": f"compiling it takes more than the limit of {MAX_CPU_S:g} s of processor time",
+        "out of memory": f"compiling it takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory",
+    }
+    if verdict.outcome != "passed":
+        raise invalid(field, reasons[verdict.outcome])
 
 
 def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
@@ -182,6 +181,10 @@ def _check_shape(schema: dict[str, Any], field: str) -> None:
         for node in level:
             if isinstance(node, dict):
                 _check_limit(len(node), MAX_SCHEMA_KEYS, "keys in one object", field)
+                keyed = node.get("patternProperties")
+                for pattern in (node.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+                    if isinstance(pattern, str):
+                        _check_pattern(pattern, field)
                 scoped |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
                 if isinstance(reference := node.get("$ref"), str):
                     # Under an `$id`, the same text can name another target.
@@ -191,6 +194,11 @@ def _check_shape(schema: dict[str, Any], field: str) -> None:
     if level:
         raise invalid(field, _TOO_DEEP)
     _check_limit(sum(depths.values()), MAX_REFERENCE_LEVELS, "levels, summed over its `$ref`s", field)
+
+
+def _check_pattern(pattern: str, field: str) -> None:
+    if reason := regex_excess(pattern):
+        raise invalid(field, reason)
 
 
 def _check_limit(count: int, limit: int, unit: str, field: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .grammars import Constraint, build_grammar, invalid, json_schema_constraint
+from .grammars import Constraint, invalid, json_schema_constraint
 from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
 from .tool_formats import (
     HERMES,
@@ -57,17 +57,20 @@ def tool_constraint(
     if choice == "auto" and parallel and not otherwise and not any(tool.strict for tool in tools):
         return None
     offered = {i: tool for i, tool in enumerate(tools) if isinstance(choice, str) or tool.name == choice.name}
-    rules = "".join(f"arguments_{i}: {_arguments(tool, i)}\n" for i, tool in offered.items())
+    parts = tuple(_arguments(tool, i) for i, tool in offered.items())
+    rules = "".join(f"arguments_{i}: {part.expression}\n" for i, part in zip(offered, parts, strict=True))
     rules += _calls(tool_format, offered, added_tokens, parallel and isinstance(choice, str))
     opened = f"{literal(tool_format.opener, added_tokens)} calls"
     if choice != "auto":
-        return Constraint("tools", f"{opened} | calls" if tool_format is LLAMA3 else opened, rules)
+        expression = f"{opened} | calls" if tool_format is LLAMA3 else opened
+        return Constraint("tools", expression, rules, parts=parts)
     if otherwise:  # without Llama's tag, the lexer could not tell a call from a JSON answer
         expression = f"{opened} | {otherwise.expression}"
-        return Constraint(otherwise.field, expression, rules + otherwise.rules, otherwise.nested)
+        parts += (*otherwise.parts, otherwise)
+        return Constraint(otherwise.field, expression, rules + otherwise.rules, otherwise.nested, parts)
     text, bare = (_TEXT_WITHOUT_LEADING_BRACE, " | calls") if tool_format is LLAMA3 else (ANY_TEXT, "")
     rules += text_through("preamble", tool_format.opener, added_tokens, text)
-    return Constraint("tools", f"{text} | preamble calls{bare}", rules)
+    return Constraint("tools", f"{text} | preamble calls{bare}", rules, parts=parts)
 
 
 def _check(tools: Sequence[Tool], choice: str | Named) -> None:
@@ -87,15 +90,13 @@ def _check(tools: Sequence[Tool], choice: str | Named) -> None:
         raise invalid("tool_choice", '"required" needs at least one tool')
 
 
-def _arguments(tool: Tool, index: int) -> str:
+def _arguments(tool: Tool, index: int) -> Constraint:
     """Each schema stays a document of its own, so that its `$ref`s keep their meaning."""
     field = f"tools[{index}].function.parameters"
     schema = {"type": "object"} | (_NO_PARAMETERS if tool.parameters is None else tool.parameters)
     if schema["type"] != "object":
         raise invalid(field, 'its `type` must be "object"')
-    constraint = json_schema_constraint(schema, field, strict=tool.strict)
-    build_grammar(constraint, None, {})  # alone, so that an error names this tool
-    return constraint.expression
+    return json_schema_constraint(schema, field, strict=tool.strict)
 
 
 def _calls(tool_format: ToolFormat, tools: dict[int, Tool], added_tokens: AddedTokens, many: bool) -> str:

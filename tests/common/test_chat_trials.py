@@ -1,0 +1,104 @@
+"""A grammar that is costly to compile costs only a process of its own, and reaches no engine."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import psutil
+import pytest
+
+from support.answers import CHAT, COMPLETIONS, ask, assert_error
+from support.processes import is_alive, wait_until
+from twostroke.common.api.chat import grammars, trials
+from twostroke.common.api.chat.trial_messages import Convert
+from twostroke.common.api.errors import ApiError
+
+DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
+MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Trials of their own, with a tenth of the time."""
+    monkeypatch.setattr(trials, "SHORT_CPU_S", 0.05)
+    monkeypatch.setattr(trials, "MAX_CPU_S", 0.2)
+    monkeypatch.setattr(trials, "MAX_LONG_TRIALS", 2)
+    own = trials.Trials()
+    monkeypatch.setattr(grammars, "TRIALS", own)
+    yield own
+    own.close()
+
+
+def helpers(parent=None):
+    children = psutil.Process(parent).children()
+    return {each for each in children if is_alive(each) and "trial_process" in " ".join(each.cmdline())}
+
+
+def build(pattern):
+    """Goes round the limit on optional parts, so that only the trial stands in the way."""
+    return grammars.build_grammar(grammars.Constraint("regex", f"/{pattern}/"), None, {})
+
+
+def test_costly_grammars_reach_no_engine(front, hasty):
+    tool = {"function": {"name": "f", "parameters": MANY_REQUIRED}}
+    for fields, cause, param in [
+        ({"ebnf": DOUBLING}, "optional parts", "ebnf"),
+        ({"ebnf": DOUBLING.replace("r0", f'"{"b" * 99}" r0* "z"', 1)}, "optional parts", "ebnf"),
+        ({"regex": "a?" * 32_000}, "optional parts", "regex"),
+        ({"regex": "a?" * 1000}, "", "regex"),  # fails only at its second mask
+        ({"json_schema": MANY_REQUIRED}, "processor time", "json_schema"),
+        ({"tools": [tool], "tool_choice": "required"}, "processor time", "tools"),
+    ]:
+        body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
+        assert_error(front.router.post(CHAT, body), 400, cause, param)
+    assert not front.engine.submits
+    ask(front.router, COMPLETIONS, {"prompt": "a", "regex": "yes|no"})
+    assert len(front.engine.submits) == 1
+
+
+def test_memory_is_limited_even_with_time_to_spare(monkeypatch, hasty):
+    monkeypatch.setattr(hasty._long, "cpu_s", 20)
+    with pytest.raises(ApiError, match="512 MiB"):
+        build("a?" * 9000)
+
+
+def test_slow_grammars_wait_apart_and_only_so_many(hasty):
+    with ThreadPoolExecutor(3) as threads, hasty._long.turn(), hasty._long.turn():
+        slow = [threads.submit(build, "a?" * (32_000 + i)) for i in range(3)]
+        assert next(as_completed(slow, 60)).exception().status == 429
+        assert "yes|no" in build("yes|no")
+        assert sum(each.done() for each in slow) == 1
+    assert sorted(each.exception().status for each in slow) == [400, 400, 429]
+
+
+def test_only_the_latest_verdicts_are_kept(monkeypatch, hasty):
+    monkeypatch.setattr(trials, "_CACHE_CHARS", 700)
+    a, b, c = (Convert(f'root ::= "{text}"') for text in "abc")
+    first = {task.gbnf: hasty.verdict(task, "x") for task in (a, b, a, c)}
+    assert hasty.verdict(a, "x") is first[a.gbnf]
+    assert hasty.verdict(b, "x") is not first[b.gbnf]
+
+
+def test_a_frozen_process_is_replaced_and_blames_no_grammar(monkeypatch, hasty):
+    others = helpers()
+    build("a")
+    [helper] = helpers() - others
+    helper.suspend()
+    with monkeypatch.context() as patch, pytest.raises(ApiError) as caught:
+        patch.setattr(trials, "_MAX_SILENCE_S", 0.05)
+        build("b")
+    assert caught.value.status == 503 and not is_alive(helper)
+    assert build("b")
+
+
+def test_the_process_dies_with_its_parent():
+    script = (
+        f"import {grammars.__name__} as g; g.ebnf_constraint('root ::= [a]', ''); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as parent:
+        parent.stdout.readline()
+        [helper] = helpers(parent.pid)
+        os.kill(parent.pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(helper))
