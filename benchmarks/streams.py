@@ -1,0 +1,170 @@
+"""What streaming costs outside the engines, on workers that do no model work. It needs root.
+
+`cpu` compares our router with SGLang's Rust router. `pauses` holds many streams on one router while it
+tokenises long prompts.
+"""
+
+import argparse
+import asyncio
+import gc
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import aiohttp
+import uvloop
+from tokenizers import Tokenizer
+
+from twostroke.engine.models.hub import model_folder
+
+from .readers import streaming
+from .servers import TWOSTROKE, Server, serving
+from .stand_in_worker import BOOTSTRAP_PORT
+
+CPU_STREAMS, HELD_STREAMS = 256, 2000
+PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 64, 256, 100_000
+STEP_MS = {"cpu": 25, "pauses": 50}
+_WINDOW_S = 2.0  # in which the longest gap is taken
+
+
+def prose(folder: Path, tokens: int) -> str:
+    """That many tokens of our own manual, repeated as needed."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = tokenizer.encode(Path(__file__).parents[1].joinpath("docs", "architecture.md").read_text()).ids
+    return str(tokenizer.decode((ids * (tokens // len(ids) + 1))[:tokens]))
+
+
+@contextmanager
+def workers(folder: Path, step_ms: float) -> Iterator[tuple[Server, Server]]:
+    command = sys.executable, "-m", f"{__package__}.stand_in_worker", "--model", str(folder)
+    with (
+        serving(*command, "--step-ms", str(step_ms), "prefill") as prefill,
+        serving(*command, "--step-ms", str(step_ms), "decode") as decode,
+    ):
+        yield prefill, decode
+
+
+@contextmanager
+def router(name: str, prefill: Server, decode: Server) -> Iterator[Server]:
+    pair = "--prefill", prefill.url, str(BOOTSTRAP_PORT), "--decode", decode.url, "--policy", "round_robin"
+    rust = sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--log-level", "warn"
+    rust_flags = (
+        "--host",
+        "127.0.0.1",
+        "--prometheus-host",
+        "127.0.0.1",
+        "--worker-startup-check-interval",
+        "1",
+    )
+    with serving(*((*TWOSTROKE, "router") if name == "Twostroke" else (*rust, *rust_flags)), *pair) as server:
+        yield server
+
+
+def cpu_s(server: Server) -> float:
+    """User and system time of all its threads. A worker's engine is another process, and is left out."""
+    times = server.process.cpu_times()
+    return times.user + times.system
+
+
+async def token_costs(servers: Sequence[Server], prompt: str, answer_s: float) -> list[float]:
+    """Tokens a second through the first server, and then each server's CPU microseconds a token."""
+    async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, ramp_s=answer_s) as tally:
+        start, tokens, before = time.perf_counter(), tally.tokens, list(map(cpu_s, servers))
+        await asyncio.sleep(2 * answer_s)
+        tokens = tally.tokens - tokens
+        costs = [1e6 * (cpu_s(server) - was) / tokens for server, was in zip(servers, before, strict=True)]
+        return [tokens / (time.perf_counter() - start), *costs]
+
+
+def show_cpu(folder: Path, step_ms: float, runs: int) -> None:
+    prompt, answer_s = prose(folder, PROMPT_TOKENS), ANSWER_TOKENS * step_ms / 1e3
+    samples: dict[str, list[list[float]]] = {"Twostroke": [], "sglang-router": []}
+    with (
+        workers(folder, step_ms) as pair,
+        router("Twostroke", *pair) as ours,
+        router("sglang-router", *pair) as theirs,
+    ):
+        for _ in range(runs):  # in turns, so that a change in the machine's load falls on both
+            for rows, server in zip(samples.values(), (ours, theirs), strict=True):
+                row = uvloop.run(token_costs([server, *pair], prompt, answer_s))
+                rows.append([*row, sum(row[1:])])
+    print(
+        "| Router | Tokens a second | Router | Prefill's API | Decode's API | All |\n|---|---|---|---|---|---|"
+    )
+    for name, rows in samples.items():
+        rate, *costs = map(statistics.median, zip(*rows, strict=True))
+        print(f"| {name} | {rate:,.0f} | {' | '.join(f'{cost:.1f} µs' for cost in costs)} |")
+    ratios = sorted(one[-1] / other[-1] for one, other in zip(*samples.values(), strict=True))
+    print(
+        f"\nRatio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); target 0.6 at most"
+    )
+
+
+async def long_prompt_s(http: aiohttp.ClientSession, url: str, text: str) -> float:
+    start, body = time.perf_counter(), {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    async with http.post(f"{url}/v1/chat/completions", json=body, raise_for_status=True) as response:
+        assert (await response.json())["usage"]["prompt_tokens"] >= LONG_PROMPT_TOKENS
+    return time.perf_counter() - start
+
+
+async def show_pauses(server: Server, folder: Path, step_ms: float, runs: int) -> None:
+    prompt, long_prompt = prose(folder, PROMPT_TOKENS), prose(folder, LONG_PROMPT_TOKENS)
+    gaps_s: dict[str, list[float]] = {"Streams alone": [], "With a long prompt": []}
+    prompts_s = []
+    async with (
+        aiohttp.ClientSession() as http,
+        streaming(server.url, HELD_STREAMS, prompt, 20_000, ramp_s=5) as tally,
+    ):
+        await asyncio.sleep(_WINDOW_S)
+        start, tokens, before = time.perf_counter(), tally.tokens, cpu_s(server)
+        for _ in range(runs):
+            for is_loaded, gaps in enumerate(gaps_s.values()):
+                tally.longest_gap_s = 0
+                window = asyncio.create_task(asyncio.sleep(_WINDOW_S))
+                if is_loaded:
+                    prompts_s.append(await long_prompt_s(http, server.url, long_prompt))
+                await window
+                gaps.append(tally.longest_gap_s)
+        elapsed_s = time.perf_counter() - start
+        print(
+            f"{HELD_STREAMS:,} streams got {(tally.tokens - tokens) / elapsed_s:,.0f} of "
+            f"{HELD_STREAMS * 1e3 / step_ms:,.0f} tokens a second. The router used "
+            f"{(cpu_s(server) - before) / elapsed_s:.2f} cores and {server.process.memory_info().rss >> 20} "
+            f"MiB, and answered a long prompt in {statistics.median(prompts_s):.2f} s.\n"
+        )
+    print("| Window | Longest gap, median of windows | Longest gap of all |\n|---|---|---|")
+    for name, gaps in gaps_s.items():
+        print(f"| {name} | {1e3 * statistics.median(gaps):.0f} ms | {1e3 * max(gaps):.0f} ms |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=STEP_MS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    parser.add_argument("--step-ms", type=float, help=f"the engines' time a token; by default {STEP_MS}")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    folder = model_folder(arguments.model, with_weights=False)
+    if not arguments.inside:  # SGLang's router opens ports of its own
+        script = 'ip link set lo up && exec "$@" --inside'
+        command = sys.executable, *sys.orig_argv[1:], "--model", str(folder)
+        os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "sh", *command])
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.freeze()  # a pause of the readers would count as one of the router
+    step_ms = arguments.step_ms or STEP_MS[arguments.table]
+    if arguments.table == "cpu":
+        show_cpu(folder, step_ms, arguments.runs)
+        return
+    with workers(folder, step_ms) as pair, router("Twostroke", *pair) as server:
+        uvloop.run(show_pauses(server, folder, step_ms, arguments.runs))
+
+
+if __name__ == "__main__":
+    main()
