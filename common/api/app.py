@@ -16,6 +16,7 @@ from ..metrics import CONTENT_TYPE, ApiMetrics
 from .backend import Backend
 from .errors import ApiError
 from .model_routes import add_model_routes
+from .turns import Turns
 
 
 def json_response(body: object) -> Response:
@@ -39,6 +40,7 @@ def create_app(
             task.cancel()
 
     app = FastAPI(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
+    app.state.turns = Turns()
     add_model_routes(app, backend, metrics)
 
     def model_card() -> dict[str, object]:

@@ -22,7 +22,11 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._hidden_tokens or not self._tokenizer.knows(token):
+        if token in self._hidden_tokens:
+            return ""
+        if not self._pending and (fixed := self._tokenizer.fixed_text(token)) is not None:
+            return fixed
+        if not self._tokenizer.knows(token):
             return ""
         self._pending.append(token)
         text = self._tokenizer.decode(self._context + self._pending)

@@ -17,6 +17,7 @@ from .delivery import MAX_WRITE_BYTES, STALL_S, Delivery
 from .errors import ApiError, client_left
 from .events import DONE, event
 from .job import Job, Writer
+from .turns import Turns
 
 _CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop, and rendered on a thread
 _MAX_INLINE_VALUES = 2048  # tokens and logprobs of a reply that is rendered on the loop
@@ -51,6 +52,7 @@ class Exchange(Response):
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._turns: Turns = scope["app"].state.turns
         self._metrics.in_flight.inc()
         self._running.add(self)
         status = 499
@@ -58,7 +60,8 @@ class Exchange(Response):
             async with Delivery(receive, send, lambda: self._fail(client_left())) as delivery:
                 await self._submit()
                 await self._news.wait()
-                await (self._stream(delivery) if self._due else self._reply(delivery))
+                # A task of its own, or each token would resume every layer of the framework above this one.
+                await (asyncio.create_task(self._stream(delivery)) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
             log.warning("dropped a client that has read nothing for %g s", STALL_S)
@@ -107,7 +110,10 @@ class Exchange(Response):
             self._finished(answer)
         elif self._job.stream and before % answer.prompt.stream_interval == 0:
             self._due.append((answer, before + 1, None))
-            self._news.set()
+            if before:
+                self._turns.wake(self._news)
+            else:
+                self._news.set()
 
     def _finished(self, answer: Answer) -> None:
         answer.latency_s = time.monotonic() - self._arrived_at

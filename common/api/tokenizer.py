@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jinja2 import TemplateSyntaxError
+from tokenizers import decoders
 
 from ..errors import SetupError
 from .errors import ApiError
@@ -65,6 +66,7 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
         self.added_tokens: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.token_label = functools.cache(self._token_label)
+        self.fixed_text = functools.cache(self._fixed_text)
         self.longest_token_chars = max(map(len, self._fast.get_vocab()))
         # Added tokens are left out: some checkpoints add a padding token that has no embedding.
         self.vocab_size: int = self._fast.get_vocab_size(with_added_tokens=False)
@@ -84,6 +86,11 @@ class Tokenizer:
     def knows(self, token: int) -> bool:
         """False for the ids with which a model pads its vocabulary."""
         return self._fast.id_to_token(token) is not None
+
+    def _fixed_text(self, token: int) -> str | None:
+        """The token's text, if it is the same after any whole character, as it is in byte-level vocabularies."""
+        text = self.decode([token])
+        return text if isinstance(self._fast.decoder, decoders.ByteLevel) and "\ufffd" not in text else None
 
     def _token_label(self, token: int) -> TokenLabel:
         if token in self._added:
