@@ -11,7 +11,7 @@ LINKS := .venv/links
 # A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
 PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile)
 
-.PHONY: serve test lint install system-packages check-constraints
+.PHONY: serve test lint clients install system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
@@ -25,6 +25,9 @@ lint: $(INSTALLED)
 	mkdir -p $(LINKS) && ln -sfn "$(CURDIR)" $(LINKS)/twostroke
 	cd $(LINKS) && "$(BIN)/mypy" --config-file twostroke/pyproject.toml $(addprefix twostroke/,$(SOURCES))
 	"$(BIN)/lint-imports" --no-logo
+
+clients: $(INSTALLED)
+	"$(BIN)/python" -m benchmarks.clients --model "$(MODEL)" $(ARGS)
 
 install: $(INSTALLED)
 
