@@ -59,8 +59,8 @@ class Clients:
 
     def aiperf(self) -> str:
         self._run(
-            f"aiperf profile --model any --url {self.url} --endpoint-type chat --streaming --tokenizer ./model "
-            f"--isl 32 --osl {OUTPUT_TOKENS} --concurrency 2 --request-count {REQUESTS} "
+            f"aiperf profile --model any --url {self.url} --endpoint-type chat --streaming "
+            f"--tokenizer ./model --isl 32 --osl {OUTPUT_TOKENS} --concurrency 2 --request-count {REQUESTS} "
             "--extra-inputs ignore_eos:true --use-server-token-count --no-gpu-telemetry --no-server-metrics "
             "--workers-max 1 --record-processors 1 --ui-type none --artifact-dir aiperf"
         )

@@ -93,9 +93,7 @@ def show_cpu(folder: Path, step_ms: float, runs: int) -> None:
             for rows, server in zip(samples.values(), (ours, theirs), strict=True):
                 row = uvloop.run(token_costs([server, *pair], prompt, answer_s))
                 rows.append([*row, sum(row[1:])])
-    print(
-        "| Router | Tokens a second | Router | Prefill's API | Decode's API | All |\n|---|---|---|---|---|---|"
-    )
+    print("| In front | Tokens/s | Router | Prefill's API | Decode's API | All |\n|---|---|---|---|---|---|")
     for name, rows in samples.items():
         rate, *costs = map(statistics.median, zip(*rows, strict=True))
         print(f"| {name} | {rate:,.0f} | {' | '.join(f'{cost:.1f} µs' for cost in costs)} |")

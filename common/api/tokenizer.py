@@ -88,7 +88,7 @@ class Tokenizer:
         return self._fast.id_to_token(token) is not None
 
     def _fixed_text(self, token: int) -> str | None:
-        """The token's text, if it is the same after any whole character, as it is in byte-level vocabularies."""
+        """The token's text, if it is the same after any whole character, as in byte-level vocabularies."""
         text = self.decode([token])
         return text if isinstance(self._fast.decoder, decoders.ByteLevel) and "\ufffd" not in text else None
 
