@@ -14,16 +14,21 @@ from ..common.api.deadlines import with_deadlines
 from ..common.api.engine_view import count_tokens, internal_states
 from ..common.api.errors import ApiError
 from ..common.api.guarded import Guarded
+from ..common.api.openapi import takes
 from ..common.api.probe import Probe
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.guard import Guard
 from ..common.metrics import model_metric
+from ..common.registration import Registration
 from ..common.setting import public_values
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .cluster import Cluster
 from .flush_reply import flush_reply
-from .membership import MAX_JOIN_BYTES, Membership
+from .membership import MAX_JOIN_BYTES, Membership, NewWorker
+
+_NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
+_REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
 
 
 def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
@@ -81,8 +86,8 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     async def workers() -> Response:
         return json_response(cluster.listing())
 
-    @app.post("/workers")
-    @app.post("/register")
+    @app.post("/workers", status_code=202, openapi_extra=takes(NewWorker, _NEW_WORKER))
+    @app.post("/register", openapi_extra=takes(Registration, _REGISTRATION))
     async def add_worker(request: Request) -> Response:
         body, caller = await _small_body(request), request.client.host if request.client else "nowhere"
         return _reply(*await membership.join(request.scope["path"], request.headers, body, caller))
@@ -91,7 +96,7 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     async def one_worker(worker_id: str) -> Response:
         return json_response(membership.find(worker_id).describe())
 
-    @app.delete("/workers/{worker_id:path}")
+    @app.delete("/workers/{worker_id:path}", status_code=202)
     async def remove_worker(worker_id: str) -> Response:
         """The worker gets no new requests, and is listed until its last has ended."""
         return _reply(202, membership.remove(worker_id))

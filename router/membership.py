@@ -26,7 +26,7 @@ Body = TypeVar("Body")
 Reply = dict[str, str]
 
 
-class _NewWorker(msgspec.Struct, frozen=True):
+class NewWorker(msgspec.Struct, frozen=True):
     url: str
     worker_type: WorkerRole
     bootstrap_port: BootstrapPort | None = None
@@ -76,7 +76,7 @@ class Membership:
         return {"status": "accepted", "worker_id": worker.id}
 
     async def _add(self, body: bytes) -> Worker:
-        given = _decode(body, _NewWorker)
+        given = _decode(body, NewWorker)
         origin = Origin.parse(given.url, "`url`")
         worker = await self._admit(
             Worker(given.worker_type, origin, given.bootstrap_port, api_key=given.api_key)
