@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
+import psutil
 import uvloop
 from tokenizers import Tokenizer
 
@@ -71,36 +72,44 @@ def cpu_s(server: Server) -> float:
     return times.user + times.system
 
 
-async def token_costs(servers: Sequence[Server], prompt: str, answer_s: float) -> list[float]:
-    """Tokens a second through the first server, and then each server's CPU microseconds a token."""
+def other_work_s() -> float:
+    """The machine's busy time, less that of this benchmark's processes."""
+    machine, own = psutil.cpu_times(), psutil.Process()
+    times = [process.cpu_times() for process in (own, *own.children(recursive=True))]
+    busy_s = machine.user + machine.nice + machine.system + machine.softirq + machine.steal
+    return busy_s - sum(each.user + each.system for each in times)
+
+
+async def show_costs(name: str, servers: Sequence[Server], prompt: str, answer_s: float) -> float:
+    """Streams through the first server. Returns the servers' CPU seconds a token."""
     async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, ramp_s=answer_s) as tally:
-        start, tokens, before = time.perf_counter(), tally.tokens, list(map(cpu_s, servers))
-        await asyncio.sleep(2 * answer_s)
-        tokens = tally.tokens - tokens
-        costs = [1e6 * (cpu_s(server) - was) / tokens for server, was in zip(servers, before, strict=True)]
-        return [tokens / (time.perf_counter() - start), *costs]
+        others_s, before = other_work_s(), list(map(cpu_s, servers))
+        start, tokens = time.perf_counter(), tally.tokens
+        await asyncio.sleep(answer_s)
+        elapsed_s, tokens = time.perf_counter() - start, tally.tokens - tokens
+        costs = [(cpu_s(server) - was) / tokens for server, was in zip(servers, before, strict=True)]
+        others = max(0, other_work_s() - others_s) / elapsed_s
+    cells = " | ".join(f"{1e6 * cost:.1f} µs" for cost in (*costs, sum(costs)))
+    print(f"| {name} | {tokens / elapsed_s:,.0f} | {cells} | {others:.1f} cores |", flush=True)
+    return sum(costs)
 
 
 def show_cpu(folder: Path, step_ms: float, runs: int) -> None:
-    prompt, answer_s = prose(folder, PROMPT_TOKENS), ANSWER_TOKENS * step_ms / 1e3
-    samples: dict[str, list[list[float]]] = {"Twostroke": [], "sglang-router": []}
+    load = prose(folder, PROMPT_TOKENS), ANSWER_TOKENS * step_ms / 1e3
+    print("| In front | Tokens/s | Router | Prefill's API | Decode's API | All | Other work |")
+    print("|---|---|---|---|---|---|---|")
     with (
         workers(folder, step_ms) as pair,
         router("Twostroke", *pair) as ours,
         router("sglang-router", *pair) as theirs,
     ):
-        for _ in range(runs):  # in turns, so that a change in the machine's load falls on both
-            for rows, server in zip(samples.values(), (ours, theirs), strict=True):
-                row = uvloop.run(token_costs([server, *pair], prompt, answer_s))
-                rows.append([*row, sum(row[1:])])
-    print("| In front | Tokens/s | Router | Prefill's API | Decode's API | All |\n|---|---|---|---|---|---|")
-    for name, rows in samples.items():
-        rate, *costs = map(statistics.median, zip(*rows, strict=True))
-        print(f"| {name} | {rate:,.0f} | {' | '.join(f'{cost:.1f} µs' for cost in costs)} |")
-    ratios = sorted(one[-1] / other[-1] for one, other in zip(*samples.values(), strict=True))
-    print(
-        f"\nRatio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); target 0.6 at most"
-    )
+        ratios = [  # in turns, so that a change in the machine's load falls on both
+            uvloop.run(show_costs("Twostroke", [ours, *pair], *load))
+            / uvloop.run(show_costs("sglang-router", [theirs, *pair], *load))
+            for _ in range(runs)
+        ]
+    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    print(f"\nRatios: {each}. Their median is {statistics.median(ratios):.2f}, and the target at most 0.6.")
 
 
 async def long_prompt_s(http: aiohttp.ClientSession, url: str, text: str) -> float:
@@ -119,7 +128,7 @@ async def show_pauses(server: Server, folder: Path, step_ms: float, runs: int) -
         streaming(server.url, HELD_STREAMS, prompt, 20_000, ramp_s=5) as tally,
     ):
         await asyncio.sleep(_WINDOW_S)
-        start, tokens, before = time.perf_counter(), tally.tokens, cpu_s(server)
+        start, tokens, before, others_s = time.perf_counter(), tally.tokens, cpu_s(server), other_work_s()
         for _ in range(runs):
             for is_loaded, gaps in enumerate(gaps_s.values()):
                 tally.longest_gap_s = 0
@@ -133,7 +142,8 @@ async def show_pauses(server: Server, folder: Path, step_ms: float, runs: int) -
             f"{HELD_STREAMS:,} streams got {(tally.tokens - tokens) / elapsed_s:,.0f} of "
             f"{HELD_STREAMS * 1e3 / step_ms:,.0f} tokens a second. The router used "
             f"{(cpu_s(server) - before) / elapsed_s:.2f} cores and {server.process.memory_info().rss >> 20} "
-            f"MiB, and answered a long prompt in {statistics.median(prompts_s):.2f} s.\n"
+            f"MiB, and answered a long prompt in {statistics.median(prompts_s):.2f} s. "
+            f"Other work used {max(0, other_work_s() - others_s) / elapsed_s:.1f} cores.\n"
         )
     print("| Window | Longest gap, median of windows | Longest gap of all |\n|---|---|---|")
     for name, gaps in gaps_s.items():

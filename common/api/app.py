@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 
@@ -10,13 +11,25 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ... import __version__
 from ..metrics import CONTENT_TYPE, ApiMetrics
 from .backend import Backend
-from .errors import ApiError
+from .delivery import SERVER_SEND
+from .errors import ApiError, internal_error
 from .model_routes import add_model_routes
 from .turns import Turns
+
+# Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,
+# which with thousands of streams pause them all.
+_YOUNG_OBJECTS = 20_000
+
+
+class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        await super().__call__(scope, receive, send)
 
 
 def json_response(body: object) -> Response:
@@ -29,6 +42,7 @@ def create_app(
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
 ) -> FastAPI:
     """`background` runs for as long as the app does. The caller adds `/health`."""
+    gc.set_threshold(_YOUNG_OBJECTS)
     metrics = ApiMetrics()
     created = int(time.time())
 
@@ -39,7 +53,7 @@ def create_app(
             yield
             task.cancel()
 
-    app = FastAPI(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
+    app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
     app.state.turns = Turns()
     add_model_routes(app, backend, metrics)
 
@@ -91,6 +105,6 @@ def create_app(
 
     @app.exception_handler(Exception)
     async def report_bug(_: Request, error: Exception) -> Response:
-        return ApiError(500, f"internal error ({type(error).__name__}); see the server's log").response()
+        return internal_error(error).response()
 
     return app

@@ -2,13 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
 
 from starlette.types import Receive, Send
 
 MAX_WRITE_BYTES = 64 * 2**10
 STALL_S = 60.0
+# In a scope: `send` without the framework's layers, which each token would have to pass.
+SERVER_SEND = "twostroke.send"
 
+
+_FINISHED = object()
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -25,6 +31,7 @@ class Delivery:
         self._send = send
         self._on_leaving = on_leaving
         self._sending_since: float | None = None
+        self._begun_write: Awaitable[None] | None = None
         self._deadline = asyncio.timeout(None)
 
     async def __aenter__(self) -> "Delivery":
@@ -41,7 +48,23 @@ class Delivery:
     async def start_stream(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
+    def begin_write(self, data: bytes) -> bool:
+        """Needs no task. False means that the client is behind, and a `write` must follow to finish it."""
+        message = {"type": "http.response.body", "body": data, "more_body": True}
+        steps = (self._send(message) if len(data) <= MAX_WRITE_BYTES else self._write(data, True)).__await__()
+        if (awaited := next(steps, _FINISHED)) is _FINISHED:
+            return True
+        self._sending_since = time.monotonic()
+        self._begun_write = _resumed(steps, awaited)
+        return False
+
     async def write(self, data: bytes, *, more: bool = True) -> None:
+        if begun := self._begun_write:
+            self._begun_write = None
+            await begun
+        await self._write(data, more)
+
+    async def _write(self, data: bytes, more: bool) -> None:
         """In slices, because the server buffers whatever one send gives it."""
         start = 0
         while True:
@@ -69,3 +92,10 @@ class Delivery:
             self._deadline.reschedule(0)
         else:
             self._next_check = asyncio.get_running_loop().call_later(STALL_S / 4, self._check_progress)
+
+
+@types.coroutine
+def _resumed(steps: Generator[Any, None, None], awaited: object) -> Generator[Any, None, None]:
+    """Lets a task take over a coroutine that was run by hand up to its first wait."""
+    yield awaited
+    yield from steps

@@ -26,3 +26,7 @@ class ApiError(Exception):
 
 def client_left() -> ApiError:
     return ApiError(499, "the client disconnected")
+
+
+def internal_error(error: Exception) -> ApiError:
+    return ApiError(500, f"internal error ({type(error).__name__}); see the server's log")

@@ -13,8 +13,8 @@ from ..messages import TokenEvent
 from ..metrics import ApiMetrics
 from .answer import Answer, Finish, Reading
 from .backend import Backend
-from .delivery import MAX_WRITE_BYTES, STALL_S, Delivery
-from .errors import ApiError, client_left
+from .delivery import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery
+from .errors import ApiError, client_left, internal_error
 from .events import DONE, event
 from .job import Job, Writer
 from .turns import Turns
@@ -49,7 +49,10 @@ class Exchange(Response):
         self._unfinished = len(self._answers)
         self._failure: ApiError | None = None
         self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
+        self._writers: dict[Answer, Writer] = {}
+        self._written = [0] * len(self._answers)
         self._news = asyncio.Event()
+        self._idle: Delivery | None = None  # while `_stream` waits for news
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._turns: Turns = scope["app"].state.turns
@@ -57,15 +60,15 @@ class Exchange(Response):
         self._running.add(self)
         status = 499
         try:
-            async with Delivery(receive, send, lambda: self._fail(client_left())) as delivery:
+            async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
                 await self._submit()
                 await self._news.wait()
-                # A task of its own, or each token would resume every layer of the framework above this one.
-                await (asyncio.create_task(self._stream(delivery)) if self._due else self._reply(delivery))
+                await (self._stream(delivery) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
             log.warning("dropped a client that has read nothing for %g s", STALL_S)
         finally:
+            self._idle = None
             self._running.remove(self)
             self._cancel()
             self._record(scope["path"], status)
@@ -79,6 +82,17 @@ class Exchange(Response):
                     if not answer.finish:
                         answer.finish = Finish("abort")
                         self._finished(answer)
+
+    def take_turn(self) -> None:
+        """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
+        if self._idle is None or self._news.is_set():
+            return
+        try:
+            if not self._idle.begin_write(self._add_later_events(b"")) or self._due:
+                self._news.set()
+        except Exception as error:
+            log.exception("cannot write a stream")
+            self._fail(internal_error(error))
 
     async def _submit(self) -> None:
         for count, samples in enumerate(self._samples, 1):
@@ -111,7 +125,7 @@ class Exchange(Response):
         elif self._job.stream and before % answer.prompt.stream_interval == 0:
             self._due.append((answer, before + 1, None))
             if before:
-                self._turns.wake(self._news)
+                self._turns.line_up(self)
             else:
                 self._news.set()
 
@@ -150,30 +164,40 @@ class Exchange(Response):
     async def _stream(self, delivery: Delivery) -> None:
         """Events are made only as fast as the client reads them."""
         due = self._due
-        writers: dict[Answer, Writer] = {}
-        written = [0] * len(self._answers)
         await delivery.start_stream()
         while not delivery.client_left:
-            events = b""
+            events = self._add_later_events(b"")
             while due and len(events) < MAX_WRITE_BYTES:
-                answer, end, finish = due.popleft()
-                if start := written[answer.index]:
-                    events += writers[answer](start, end, finish)
-                else:
-                    write = writers[answer] = self._job.writer(answer)
-                    if answer.prompt.shown_from is None:
-                        events += write(0, end, finish)
-                    else:  # the event holds the prompt
-                        events += await asyncio.to_thread(write, 0, end, finish)
-                written[answer.index] = end
+                events = self._add_later_events(events + await self._first_event())
             if not due and (self._failure or not self._unfinished):
                 ending = event(self._failure.body()) if self._failure else self._job.closing(self._answers)
                 await delivery.write(events + ending + DONE, more=False)
                 return
             self._news.clear()
             await delivery.write(events)
-            # A send that finds room does not yield, and a backlog must not keep other streams waiting.
-            await (asyncio.sleep(0) if due else self._news.wait())
+            if due:  # a send that finds room does not yield, and a backlog must not keep others waiting
+                await asyncio.sleep(0)
+            else:
+                self._idle = delivery
+                await self._news.wait()
+                self._idle = None
+
+    async def _first_event(self) -> bytes:
+        answer, end, finish = self._due.popleft()
+        write = self._writers[answer] = self._job.writer(answer)
+        self._written[answer.index] = end
+        if answer.prompt.shown_from is None:
+            return write(0, end, finish)
+        return await asyncio.to_thread(write, 0, end, finish)  # the event holds the prompt
+
+    def _add_later_events(self, events: bytes) -> bytes:
+        """Until they fill a write, or an answer's first event is next."""
+        due, written = self._due, self._written
+        while due and len(events) < MAX_WRITE_BYTES and (start := written[due[0][0].index]):
+            answer, end, finish = due.popleft()
+            events += self._writers[answer](start, end, finish)
+            written[answer.index] = end
+        return events
 
     def _record(self, route: str, status: int) -> None:
         metrics = self._metrics

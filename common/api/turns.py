@@ -1,9 +1,15 @@
-"""Wakes the streams that have something to write, a few in each turn of the event loop."""
+"""Lets the streams that have news write, a few in each turn of the event loop."""
 
 import asyncio
 from collections import OrderedDict
+from typing import Protocol
 
 STREAMS_A_TURN = 32
+
+
+class Stream(Protocol):
+    def take_turn(self) -> None:
+        """Neither blocks nor raises."""
 
 
 class Turns:
@@ -13,16 +19,16 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._waiting: OrderedDict[asyncio.Event, None] = OrderedDict()
+        self._waiting: OrderedDict[Stream, None] = OrderedDict()
 
-    def wake(self, stream: asyncio.Event) -> None:
+    def line_up(self, stream: Stream) -> None:
         """First come, first served. A stream that is waiting already keeps its place."""
         if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            asyncio.get_running_loop().call_soon(self._serve)
         self._waiting[stream] = None
 
-    def _take_turn(self) -> None:
+    def _serve(self) -> None:
         for _ in range(min(STREAMS_A_TURN, len(self._waiting))):
-            self._waiting.popitem(last=False)[0].set()
+            self._waiting.popitem(last=False)[0].take_turn()
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            asyncio.get_running_loop().call_soon(self._serve)

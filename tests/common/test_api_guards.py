@@ -86,6 +86,27 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
         wait_until(lambda: read_metric(front.router.url, "twostroke_requests_in_flight") == 0)
 
 
+def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, monkeypatch):
+    waited, begin_write = threading.Event(), delivery.Delivery.begin_write
+
+    def watched(self, data):
+        if not (is_done := begin_write(self, data)):
+            waited.set()
+        return is_done
+
+    monkeypatch.setattr(delivery.Delivery, "begin_write", watched)
+    front.engine.script = None
+    body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
+    with front.router.begin(GENERATE, body) as request:
+        submit = next_submit(front.engine)
+        for count in range(1, 10**5):
+            front.engine.emit(submit, 64)
+            if waited.wait(0.0001):
+                break
+        front.engine.emit(submit, 64, finish="length")
+        assert [len(event["text"]) for event in iter(request.next_event, None)] == [*range(1, count + 2)]
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "fields"),
     [
