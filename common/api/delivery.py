@@ -13,7 +13,6 @@ STALL_S = 60.0
 # In a scope: `send` without the framework's layers, which each token would have to pass.
 SERVER_SEND = "twostroke.send"
 
-
 _FINISHED = object()
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -99,10 +99,10 @@ def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, 
     body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
     with front.router.begin(GENERATE, body) as request:
         submit = next_submit(front.engine)
-        for count in range(1, 10**5):
+        count = 0
+        while not waited.wait(0.0001):
+            assert (count := count + 1) < 10**5
             front.engine.emit(submit, 64)
-            if waited.wait(0.0001):
-                break
         front.engine.emit(submit, 64, finish="length")
         assert [len(event["text"]) for event in iter(request.next_event, None)] == [*range(1, count + 2)]
 
