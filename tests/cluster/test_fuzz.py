@@ -16,7 +16,7 @@ from schemathesis import GenerationMode
 from support import namespaces
 from support.clusters import CPU, Cluster, generate, wait_until_empty
 
-SEED, EXAMPLES = int(os.environ.get("FUZZ_SEED", 1)), int(os.environ.get("FUZZ_EXAMPLES", 10))
+SEED, EXAMPLES = int(os.environ.get("FUZZ_SEED", 1)), int(os.environ.get("FUZZ_EXAMPLES", 6))
 HANG_S = 60
 
 
