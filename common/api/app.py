@@ -18,6 +18,7 @@ from ..metrics import CONTENT_TYPE, ApiMetrics
 from .backend import Backend
 from .delivery import SERVER_SEND
 from .errors import ApiError, internal_error
+from .large_bodies import take_large_bodies_in_turn
 from .model_routes import add_model_routes
 from .turns import Turns
 
@@ -55,6 +56,7 @@ def create_app(
 
     app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
     app.state.turns = Turns()
+    take_large_bodies_in_turn(app)
     add_model_routes(app, backend, metrics)
 
     def model_card() -> dict[str, object]:

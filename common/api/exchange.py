@@ -9,7 +9,7 @@ from collections import deque
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..messages import TokenEvent
+from ..messages import Export, TokenEvent
 from ..metrics import ApiMetrics
 from .answer import Answer, Finish, Reading
 from .backend import Backend
@@ -76,12 +76,17 @@ class Exchange(Response):
     def abort(self, rid: str | None) -> None:
         """Ends the answers of that name, or all for None, with the text that they have."""
         for samples in self._samples:
-            if rid in (None, self._job.id, samples[0].prompt.rid) and not self._failure:
-                self._backend.cancel(samples[0].prompt.submit.request_id)
-                for answer in samples:
-                    if not answer.finish:
-                        answer.finish = Finish("abort")
-                        self._finished(answer)
+            submit = samples[0].prompt.submit
+            is_whole = rid in (None, self._job.id, samples[0].prompt.rid)
+            if self._failure or (isinstance(submit.handoff, Export) and not is_whole):
+                continue  # decode needs every first token for as long as it has any sample
+            if is_whole:
+                self._backend.cancel(submit.request_id)
+            for answer in samples:
+                if not answer.finish and (is_whole or rid == self._job.id_of(answer)):
+                    self._backend.cancel(submit.request_id, answer.sample)
+                    answer.finish = Finish("abort")
+                    self._finished(answer)
 
     def take_turn(self) -> None:
         """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
@@ -96,11 +101,14 @@ class Exchange(Response):
 
     async def _submit(self) -> None:
         for count, samples in enumerate(self._samples, 1):
-            if not (self._failure or samples[0].finish):
+            submit, aborted = samples[0].prompt.submit, [each.sample for each in samples if each.finish]
+            if not self._failure and len(aborted) < len(samples):
                 try:
-                    self._backend.submit(samples[0].prompt.submit, functools.partial(self._take, samples))
+                    self._backend.submit(submit, functools.partial(self._take, samples))
                 except ApiError as error:
                     self._fail(error)
+                for sample in aborted:
+                    self._backend.cancel(submit.request_id, sample)
             if count % _CHOICES_A_TURN == 0:
                 await asyncio.sleep(0)
 

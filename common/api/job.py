@@ -36,6 +36,10 @@ class Job(ABC):
     def writer(self, answer: Answer) -> Writer:
         raise NotImplementedError("this route does not stream")
 
+    def id_of(self, answer: Answer) -> str:
+        """The `id` that the client sees beside that answer."""
+        return self.id
+
     def closing(self, answers: Sequence[Answer]) -> bytes:
         """The events that follow those of the last answer."""
         return b""

@@ -12,10 +12,19 @@ from fastapi import Request
 from msgspec import inspect
 
 from .errors import ApiError
+from .json_limits import parse_object
+from .large_bodies import wait_for_turn
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_NESTING = 32
 BODY_TIMEOUT_S = 120.0
+
+# Where other servers have these, false turns off something that we would go on doing.
+_ASKS_WHEN_FALSE = frozenset(
+    {
+        *("add_special_tokens", "add_generation_prompt", "skip_special_tokens", "detokenize", "do_sample"),
+        *("enable_thinking", "thinking", "think", "reasoning", "include_reasoning", "normalize"),
+    }
+)
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -23,6 +32,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     without_effect: ClassVar[frozenset[str]] = frozenset()
     only_as: ClassVar[Mapping[str, object]] = {}  # fields that we lack, at the value that asks for nothing
+    keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields whose null is not their default
 
     @property
     def is_slow(self) -> bool:
@@ -43,45 +53,12 @@ async def read_body(request: Request) -> bytes:
                     raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
+    await wait_for_turn(request, len(body))
     return bytes(body)
 
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
-    return _convert(_tidy(_parse_object(body), schema, ""), schema)
-
-
-def _parse_object(body: bytes) -> dict[str, Any]:
-    too_deep = ApiError(400, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
-    try:
-        # The standard parser lets NaN through, so that the schema can name the field that holds it.
-        value = json.loads(body)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    if _is_too_deep(value):
-        raise too_deep
-    try:
-        msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        raise ApiError(400, "a string in the body holds a lone surrogate, which is not Unicode") from None
-    return value
-
-
-def _is_too_deep(root: dict[str, Any]) -> bool:
-    level: list[Any] = [root]
-    for _ in range(MAX_NESTING):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if type(node) is dict else node)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return False
-    return True
+    return _convert(_tidy(parse_object(body), schema, ""), schema)
 
 
 def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
@@ -89,12 +66,17 @@ def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
     if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if type(value) is list and not set(map(type, value)) <= {int, str}:
-        return [_tidy(each, schema, f"{path}[{index}]") for index, each in enumerate(value)]
+        return [
+            _tidy(each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path)
+            for index, each in enumerate(value)
+        ]
     if type(value) is not dict or schema is None:
         return value
     kept, nested = {}, _nested(schema)
     for name, each in value.items():
-        if each is None or name in schema.without_effect:
+        if name in schema.without_effect or (each is None and name not in schema.keeps_null):
+            continue
+        if name not in schema.__struct_encode_fields__ and _is_idle(name, each):
             continue
         param = f"{path}.{name}" if path else name
         if name not in schema.only_as:
@@ -102,6 +84,11 @@ def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
         elif each != (idle := schema.only_as[name]) or isinstance(each, bool) != isinstance(idle, bool):
             raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(idle)}", param)
     return kept
+
+
+def _is_idle(name: str, value: object) -> bool:
+    """Of a field that we lack. A proxy may fill in such defaults for every request."""
+    return name not in _ASKS_WHEN_FALSE if value is False else value in ("", [], {})
 
 
 @functools.cache

@@ -12,6 +12,8 @@ from .errors import ApiError
 from .stop_strings import NO_STOPS, Stops
 
 MAX_BATCH = 2048
+MAX_TEXT_BYTES = 2**21
+TEXT_BYTES_A_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
 Input = str | list[int]
@@ -79,7 +81,7 @@ def prompt_tokens(
         most_chars = model.context_length * model.tokenizer.longest_token_chars
         if len(prompt) > most_chars and not truncate:
             raise too_long(f"{len(prompt)} characters")
-        text = prompt[:most_chars]
+        text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
         prompt = model.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
     if not prompt:
         raise ApiError(400, "the prompt is empty", param)
@@ -89,6 +91,16 @@ def prompt_tokens(
         prompt = prompt[: model.context_length - 1]
     check_vocabulary(model, prompt, param)
     return prompt
+
+
+def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = False) -> str:
+    """Bounds the memory of tokenising, which follows the bytes and not the characters."""
+    limit, data = max(MAX_TEXT_BYTES, TEXT_BYTES_A_TOKEN * model.context_length), text.encode()
+    if len(data) <= limit:
+        return text
+    if not cut:
+        raise ApiError(400, f"`{param}` has a text of {len(data)} bytes, and the limit is {limit}", param)
+    return data[:limit].decode(errors="ignore")
 
 
 def check_vocabulary(model: ServedModel, tokens: Sequence[int], param: str) -> None:

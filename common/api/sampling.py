@@ -29,6 +29,7 @@ from .stop_strings import NO_STOPS, Stops
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKENS = 1024
+_ANY_LENGTH = 2**31 - 1  # the most that a `Sampling` holds
 
 Natural = Annotated[int, Meta(ge=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
@@ -82,7 +83,7 @@ class Recipe:
     path: str = ""  # to `fields`, for errors
     defaults: SamplingDefaults
     max_tokens: Named
-    default_max_tokens: int
+    default_max_tokens: int | None  # None for the rest of the context
     min_tokens: Named
     seed: Named
     budget: SearchBudget
@@ -98,14 +99,14 @@ def make_prompt(
 ) -> Prompt:
     fields = recipe.fields
     scoring = _scoring(recipe, len(tokens))
-    limit = _limit(model, recipe, len(tokens))
+    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
+    limit = _limit(model, recipe, len(tokens), exports)
     stops = Stops(
         _as_tuple(fields.stop),
         StopPatterns.of(_as_tuple(fields.stop_regex), recipe.budget, f"{recipe.path}stop_regex"),
         keep=fields.no_stop_trim,
     )
     hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
-    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
     return Prompt(
         rid=rid,
         submit=Submit(secrets.token_hex(16), tokens, _sampling(model, recipe, limit, scoring), handoff),
@@ -139,14 +140,15 @@ def _scoring(recipe: Recipe, prompt_size: int) -> Scoring | None:
     return replace(recipe.scoring, prompt_from=recipe.shown_from + 1)
 
 
-def _limit(model: ServedModel, recipe: Recipe, prompt_size: int) -> int:
-    room, (param, asked) = model.context_length - prompt_size, recipe.max_tokens
-    least = recipe.min_tokens.value or 0
+def _limit(model: ServedModel, recipe: Recipe, prompt_size: int, exports: bool) -> int:
+    """An exporter makes one token, and only the decode worker knows whether the others fit."""
+    room = _ANY_LENGTH if exports else model.context_length - prompt_size
+    (param, asked), least = recipe.max_tokens, recipe.min_tokens.value or 0
     if asked is None:
-        limit = min(recipe.default_max_tokens, room)
+        limit = min(recipe.default_max_tokens or room, room)
         if recipe.scoring:
             limit = min(limit, MAX_LOGPROB_VALUES // (recipe.fields.n * _width(recipe.scoring)))
-    elif asked > room and not model.options.allow_auto_truncate:
+    elif asked > room and not (exports or model.options.allow_auto_truncate):
         raise ApiError(
             400,
             f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "

@@ -257,6 +257,21 @@ def test_abort(front, side, stream):
         assert last(other)["choices"][0]["finish_reason"] == "abort"
 
 
+@pytest.mark.parametrize(("text", "name"), [("a", "mine_0"), (["a"], "mine_0_0")])
+def test_abort_of_one_sample(front, text, name):
+    front.engine.script = None
+    body = {"text": text, "rid": "mine", "sampling_params": {"n": 2}}
+    with front.router.begin(GENERATE, body) as request:
+        submit = next_submit(front.engine)
+        front.router.call("POST", "/abort_request", {"rid": name})
+        wait_until(lambda: (submit.request_id, 0) in front.engine.sample_cancels)
+        assert submit.request_id not in front.engine.cancels
+        front.router.call("POST", "/abort_request", {"rid": name[:-1] + "1"})
+        metas = [each["meta_info"] for each in request.result()[1]]
+    assert metas[0]["id"] == name
+    assert [meta["finish_reason"]["type"] for meta in metas] == ["abort"] * 2
+
+
 def test_embeddings(front):
     with openai.OpenAI(base_url=f"{front.router.url}/v1", api_key="none", max_retries=0) as client:
         reply = client.embeddings.create(model="any", input=["a", "bc"])  # the client asks for base64

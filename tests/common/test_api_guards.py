@@ -1,5 +1,6 @@
 """Limits, clients that do not read, work that must stay off the event loop, and the OpenAPI document."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -9,11 +10,13 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from support.fake_servers import next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
-from twostroke.common.api import delivery, json_body
+from twostroke.common.api import delivery, json_body, large_bodies
 from twostroke.common.api.chat import grammars
 from twostroke.common.api.chat.grammars import MAX_SCHEMA_CHARS
 from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
-from twostroke.common.api.prompt import MAX_BATCH
+from twostroke.common.api.json_limits import MAX_CONTAINERS, MAX_KEYS
+from twostroke.common.api.large_bodies import LARGE_BODY_BYTES
+from twostroke.common.api.prompt import MAX_BATCH, MAX_TEXT_BYTES
 from twostroke.common.api.stop_patterns import MAX_REPEATS
 from twostroke.common.api.tokenizer import Tokenizer
 from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
@@ -42,13 +45,18 @@ from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_
         (GENERATE, {"sampling_params": [{}, {}]}, "2 entries for 1 prompts", "sampling_params"),
         (
             GENERATE,
-            {"sampling_params": [{"custom_params": {}}]},
+            {"sampling_params": [{"custom_params": {"a": 1}}]},
             "not supported",
             "sampling_params[0].custom_params",
         ),
         (GENERATE, {"return_logprob": True, "logprob_start_len": 2}, "beyond", "logprob_start_len"),
         (GENERATE, {"token_ids_logprob": [1] * 129}, MAX_TOP_LOGPROBS, "token_ids_logprob"),
         (GENERATE, {"return_hidden_states": True}, "not supported", "return_hidden_states"),
+        (GENERATE, {"novel": 0}, "not supported", "novel"),
+        (COMPLETIONS, {"add_special_tokens": False}, "not supported", "add_special_tokens"),
+        (GENERATE, {"sampling_params": {"do_sample": False}}, "not supported", "sampling_params.do_sample"),
+        (COMPLETIONS, {"stop": [[]] * MAX_CONTAINERS}, MAX_CONTAINERS, None),
+        (COMPLETIONS, {"prompt": "\\", "stop": [{}] * MAX_CONTAINERS}, MAX_CONTAINERS, None),
         *(
             (GENERATE, {name: "x"}, "not supported", name)
             for name in ("image_data", "lora_path", "session_params")
@@ -59,6 +67,74 @@ def test_refusals(front, route, fields, cause, param):
     body = {"text" if route == GENERATE else "prompt": "a", "stream": True} | fields
     assert_error(front.router.post(route, body), 400, str(cause), param)
     assert not front.engine.submits
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_keys_are_limited(front, encoding):
+    body = ("{" + '"a":0,' * MAX_KEYS + '"prompt":"a"}').encode(encoding)
+    assert_error(front.router.call("POST", COMPLETIONS, body), 400, f"{MAX_KEYS} keys")
+
+
+def test_brackets_in_a_string_are_text(front):
+    body = {"prompt": "a", "user": 'x["k"]: {\\"[' * MAX_KEYS}
+    assert ask(front.router, COMPLETIONS, body)["choices"][0]["text"] == "a" * 16
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, GENERATE])
+def test_fields_that_we_lack_may_be_idle(front, route):
+    idle = {"require_reasoning": False, "image_data": [], "lora_path": "", "novel": {}, "modalities": []}
+    body = {
+        CHAT: {"messages": [{"role": "user", "content": "a"} | idle], "max_tokens": 2},
+        COMPLETIONS: {"prompt": "a", "max_tokens": 2},
+        GENERATE: {"text": "a", "sampling_params": {"max_new_tokens": 2} | idle},
+    }[route]
+    assert ask(front.router, route, body | idle)["choices"][0]["text"] == "aa"
+
+
+def test_a_null_limit_is_the_rest_of_the_context(front):
+    for params, expected in (({}, 128), ({"max_new_tokens": None}, 2**17 - 1)):
+        ask(front.router, GENERATE, {"text": "a", "sampling_params": params | {"stop_token_ids": [64]}})
+        assert front.engine.submits[-1].sampling.max_new_tokens == expected
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])
+def test_a_text_is_limited_in_bytes(front, route):
+    result = front.router.post(route, {"prompt": "日" * (MAX_TEXT_BYTES // 3 + 1)})
+    assert_error(result, 400, f"bytes, and the limit is {MAX_TEXT_BYTES}", "prompt")
+
+
+def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
+    arrived, begun, may_end, encode = [], [], threading.Event(), Tokenizer.encode
+
+    async def counted(request, size):
+        arrived.append(size)
+        await large_bodies.wait_for_turn(request, size)
+
+    def held(tokenizer, text, **options):
+        if text == "large":
+            begun.append(text)
+            assert may_end.wait(60)
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(json_body, "wait_for_turn", counted)
+    monkeypatch.setattr(Tokenizer, "encode", held)
+    body, count = {"prompt": "large", "model": " " * LARGE_BODY_BYTES}, 40  # more than a loop has threads
+    with contextlib.ExitStack() as stack:
+        stack.callback(may_end.set)
+        large = [stack.enter_context(front.router.begin("/tokenize", body)) for _ in range(count)]
+        wait_until(lambda: begun and len(arrived) == count)
+        assert ask(front.router, COMPLETIONS, {"prompt": "a" * 9000})["choices"][0]["text"] == "a" * 16
+        assert len(begun) == 1
+        may_end.set()
+        assert [each.result()[0] for each in large] == [200] * count
+
+
+def test_a_large_body_gives_up_its_turn_before_it_is_answered(front):
+    front.engine.script, body = None, {"prompt": "a", "model": " " * LARGE_BODY_BYTES}
+    assert front.router.post(COMPLETIONS, body | {"n": 0})[0] == 400
+    with front.router.begin(COMPLETIONS, body):
+        next_submit(front.engine)
+        assert front.router.post("/tokenize", body)[0] == 200
 
 
 def test_a_stop_pattern_that_backtracks_without_end_is_refused(front):

@@ -57,6 +57,14 @@ def test_a_stop_string_in_the_first_token_does_not_cancel_the_export(front):
     assert engine.submits[0].request_id not in engine.cancels and not engine.sample_cancels
 
 
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 2**18}, {"max_tokens": 10**30}])
+def test_only_decode_needs_room_for_the_answer(front, limit):
+    body = {"messages": HELLO["messages"], "min_tokens": 2**18} | limit | fields()
+    assert ask(front.prefill, CHAT, body)["choices"][0]["text"] == "a"
+    assert front.prefill.engine.submits[0].sampling.min_new_tokens == 2**18
+    assert front.decode.post(CHAT, body)[0] == 400
+
+
 def test_what_the_rust_router_adds_is_tolerated(front):
     flags = ("background", "no_logs", "return_bytes", "return_entropy", "return_hidden_states")
     body = ONE | fields() | dict.fromkeys(flags, False) | {"model": None, "log_metrics": True}

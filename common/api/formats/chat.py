@@ -81,7 +81,7 @@ class ChatJob(OpenAiJob):
         markers = [marker for each in (tool_format, reasoning_format) if each for marker in each.markers]
         self._add_prompts(
             [prompt_tokens(model, text, "messages", add_special_tokens=False)],
-            default_max_tokens=model.context_length,
+            default_max_tokens=None,
             scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
             grammar=constraint and build_grammar(constraint, reasoning, added_tokens),
             kept_tokens=structure.kept_tokens.union(

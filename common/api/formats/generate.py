@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from ...api_options import SamplingDefaults
 from ...messages import MAX_TOP_LOGPROBS, Role, Scoring
@@ -18,7 +18,7 @@ from ..json_body import Fields
 from ..prompt import Rid, as_batch, batch_tokens, check_vocabulary
 from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
 from ..stop_patterns import SearchBudget
-from .generate_output import Output, OutputStyle
+from .generate_output import Output, OutputStyle, output_id
 from .structure import structure_of
 
 _DEFAULT_MAX_TOKENS = 128
@@ -30,9 +30,11 @@ T = TypeVar("T")
 
 
 class SamplingParams(SamplingFields, kw_only=True):
-    max_new_tokens: Natural | None = None
+    max_new_tokens: Natural | UnsetType | None = UNSET
     min_new_tokens: Natural = 0
     stream_interval: Annotated[int, Meta(ge=1)] | None = None
+
+    keeps_null: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})  # as in SGLang, for no limit
 
 
 class GenerateBody(Fields, kw_only=True):
@@ -109,6 +111,9 @@ class GenerateJob(Job):
     def writer(self, answer: Answer) -> Writer:
         return Output(answer, self._style).events
 
+    def id_of(self, answer: Answer) -> str:
+        return output_id(answer)
+
 
 def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
     if not isinstance(given, list):
@@ -123,12 +128,13 @@ def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[Recip
 
     def recipe(fields: SamplingParams, path: str) -> Recipe:
         structure = structure_of(model.tokenizer, fields, path=path)
+        asked = fields.max_new_tokens
         return Recipe(
             fields=fields,
             path=path,
             defaults=SamplingDefaults(),
-            max_tokens=Named(f"{path}max_new_tokens", fields.max_new_tokens),
-            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            max_tokens=Named(f"{path}max_new_tokens", None if asked is UNSET else asked),
+            default_max_tokens=_DEFAULT_MAX_TOKENS if asked is UNSET else None,
             min_tokens=Named(f"{path}min_new_tokens", fields.min_new_tokens),
             seed=Named(f"{path}sampling_seed", fields.sampling_seed),
             budget=budget,

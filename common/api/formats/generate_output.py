@@ -81,7 +81,7 @@ class Output:
     def _body(self, text: Raw, ids: Raw, count: object, finish: Finish | None) -> dict[str, Any]:
         answer, prompt = self._answer, self._answer.prompt
         meta_info = {
-            "id": prompt.rid if prompt.samples == 1 else f"{prompt.rid}_{answer.sample}",
+            "id": output_id(answer),
             "finish_reason": finish and _finish_reason(finish, count),
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": count,
@@ -94,6 +94,11 @@ class Output:
         if finish:
             meta_info["e2e_latency"] = answer.latency_s
         return {"text": text, "output_ids": ids, "meta_info": meta_info}
+
+
+def output_id(answer: Answer) -> str:
+    prompt = answer.prompt
+    return prompt.rid if prompt.samples == 1 else f"{prompt.rid}_{answer.sample}"
 
 
 def _joined(earlier: bytes, entries: list[Any]) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, cast
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..json_body import Fields
-from ..prompt import as_batch, check_vocabulary
+from ..prompt import as_batch, check_vocabulary, within_text_limit
 
 MAX_TOKENIZE_CHARS = 2**22
 MAX_DETOKENIZE_TOKENS = 2**20
@@ -29,6 +29,7 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> dict[str, Any]:
     inputs, is_batch = as_batch(body.prompt, "prompt") if body.prompt != [] else ([], True)
     texts = cast(list[str], inputs)
     _check_size(sum(map(len, texts)), MAX_TOKENIZE_CHARS, "characters", "prompt")
+    texts = [within_text_limit(model, text, "prompt") for text in texts]
     tokens = [model.tokenizer.encode(text, add_special_tokens=body.add_special_tokens) for text in texts]
     return {
         "tokens": tokens if is_batch else tokens[0],
