@@ -58,7 +58,7 @@ FEATURES = {
     "token_ids_logprob": ({"token_ids_logprob": [64, EOS]}, (GENERATE,)),
     "reasoning": ({"chat_template_kwargs": {"thinking": "on"}, "logit_bias": {str(END_THINK): 5}}, (CHAT,)),
 }
-GRAMMARS = {"json_schema", "regex", "ebnf", "structural_tag", "json_object"}
+GRAMMARS = {"json_schema", "regex", "ebnf", "structural_tag", "json_object", "tools"}  # two are refused
 
 
 @pytest.fixture(scope="module")

@@ -193,6 +193,13 @@ def test_an_ebnf_rule_may_have_any_name(vocabularies, tail):
     assert accepts("012345678910" * 2) == bool(tail)
 
 
+@pytest.mark.parametrize("choice", ["required", Named("get")], ids=str)
+def test_a_forced_call_leaves_no_room_for_another_constraint(choice):
+    pattern = regex_constraint("a", "regex")
+    error = refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], TOOLS, choice, {}, otherwise=pattern))
+    assert error.param == "regex" and "tool_choice" in str(error)
+
+
 def test_json_cannot_be_padded_for_ever(vocabularies):
     schema = {"type": "object", "x-guidance": {"whitespace_pattern": " +"}}
     for constraint in (json_object_constraint("x"), json_schema_constraint(schema, "x")):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..errors import ApiError
 from .grammars import Constraint, invalid, json_schema_constraint
 from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
 from .tool_formats import (
@@ -54,6 +55,9 @@ def tool_constraint(
     _check(tools, choice)
     if choice == "none" or not tools:
         return otherwise
+    if otherwise and choice != "auto":
+        message = f"`{otherwise.field}` cannot apply, because `tool_choice` forces a call; give one of them"
+        raise ApiError(400, message, otherwise.field)
     if choice == "auto" and parallel and not otherwise and not any(tool.strict for tool in tools):
         return None
     offered = {i: tool for i, tool in enumerate(tools) if isinstance(choice, str) or tool.name == choice.name}
