@@ -64,6 +64,11 @@ class Shipment:
     def write(self) -> None:
         """All that is complete and has not left yet."""
         (tokens, blocks), self._ahead = self._ahead, (0, 0)
+        self._write_up_to(0, 0)  # first, so that pages from the cache leave whole
+        if blocks:
+            self._write_up_to(tokens, blocks)
+
+    def _write_up_to(self, tokens: int, blocks: int) -> None:
         ready = [
             max(sent, self._complete_pages(tokens if block < blocks else self._request.computed))
             for block, sent in enumerate(self._sent)

@@ -275,6 +275,20 @@ def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_comp
     assert is_right(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
 
 
+def test_on_a_slow_link_pages_from_prefill_s_cache_still_leave_whole():
+    pair = Pair()
+    pair.submit(PROMPT)
+    pair.run(2)
+    assert pair.decode.scheduler.pool.flush()
+    stats, (request, _) = pair.prefill.scheduler.stats, pair.submit(PROMPT)
+    before = stats.kv_transfer_ranges_total
+    pair.run(2)
+    assert is_right(request) and pair.prefill.lane.plans[-1].marks_blocks
+    assert (
+        stats.kv_transfer_ranges_total - before == 1 + 3
+    )  # seven adjacent pages, and each block of the last
+
+
 def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     pair = Pair()
     pair.reach = lambda targets, done: done(NoRoute("::1 is not allowed"))
