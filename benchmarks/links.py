@@ -5,11 +5,9 @@ The model has the KV pages of the 8B shape and narrow weights, so that a CPU can
 
 import argparse
 import json
-import os
 import random
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -21,7 +19,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from .servers import TWOSTROKE, serving
+from .servers import TWOSTROKE, rerun_in_private_network, serving
 from .shapes import SHAPES, VOCAB_SIZE
 
 PROMPT_TOKENS = 2048
@@ -124,11 +122,7 @@ def main() -> None:
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.inside:  # the link that is shaped is the loopback of a private network namespace
-        script = 'mount -t sysfs sysfs /sys && ip link set lo up && exec "$@" --inside'
-        os.execvp(
-            "unshare",
-            ["unshare", "--net", "--mount", "sh", "-c", script, "sh", sys.executable, *sys.orig_argv[1:]],
-        )
+        rerun_in_private_network()
     with tempfile.TemporaryDirectory() as folder:
         model = _SHAPE.write(Path(folder))
         if arguments.table == "churn":

@@ -1,5 +1,6 @@
 """Starts a server for the length of a measurement."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 import psutil
 
@@ -41,6 +43,13 @@ def serving(*command: str, ready_path: str = "/readiness") -> Iterator[Server]:
             yield Server(url, psutil.Process(process.pid))
         finally:
             process.terminate()
+
+
+def rerun_in_private_network(*arguments: str) -> NoReturn:
+    """Starts this script again with `--inside` and these arguments, where there is only loopback."""
+    script = 'mount -t sysfs sysfs /sys && ip link set lo up && exec "$@" --inside'  # UCX reads sysfs
+    command = sys.executable, *sys.orig_argv[1:], *arguments
+    os.execvp("unshare", ["unshare", "--net", "--mount", "sh", "-c", script, "sh", *command])
 
 
 def _answers(url: str) -> bool:

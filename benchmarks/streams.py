@@ -7,8 +7,6 @@ tokenises long prompts.
 import argparse
 import asyncio
 import gc
-import os
-import resource
 import statistics
 import sys
 import time
@@ -21,10 +19,11 @@ import psutil
 import uvloop
 from tokenizers import Tokenizer
 
+from twostroke.deploy.lifetime import allow_many_connections
 from twostroke.engine.models.hub import model_folder
 
 from .readers import streaming
-from .servers import TWOSTROKE, Server, serving
+from .servers import TWOSTROKE, Server, rerun_in_private_network, serving
 from .stand_in_worker import BOOTSTRAP_PORT
 
 CPU_STREAMS, HELD_STREAMS = 256, 2000
@@ -160,11 +159,8 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = model_folder(arguments.model, with_weights=False)
     if not arguments.inside:  # SGLang's router opens ports of its own
-        script = 'ip link set lo up && exec "$@" --inside'
-        command = sys.executable, *sys.orig_argv[1:], "--model", str(folder)
-        os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "sh", *command])
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        rerun_in_private_network("--model", str(folder))
+    allow_many_connections()
     gc.freeze()  # a pause of the readers would count as one of the router
     step_ms = arguments.step_ms or STEP_MS[arguments.table]
     if arguments.table == "cpu":

@@ -84,6 +84,10 @@ class EngineSettings(Settings):
         if self.nnodes > 1 and self.dist_init_addr is None:
             raise SetupError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, an address of host 0")
 
+    @property
+    def ranks_per_host(self) -> int:
+        return self.tp_size // self.nnodes
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Settings):
@@ -202,7 +206,7 @@ class WorkerSettings(ServerSettings):
 
     def _check_port_ranges(self, workers: int, *, prefill: int, decode: int) -> None:
         """For that many workers with these settings on one host."""
-        ranks = self.engine.tp_size // self.engine.nnodes
+        ranks = self.engine.ranks_per_host
         listeners = {
             "token_port": workers,
             "disaggregation_bootstrap_port": prefill,

@@ -15,7 +15,7 @@ import msgspec
 
 from ..common.errors import SetupError
 from .lifetime import in_thread
-from .reports import Fatal, Progress, Report
+from .reports import Fatal, GpusFound, Progress, Report
 
 R = TypeVar("R", bound=Report)
 T = TypeVar("T")
@@ -107,6 +107,15 @@ class Child:
             self._process.wait()
             relay.join(1.0)  # for its last words; a grandchild may keep the pipe open for longer
         return self._process.wait()
+
+
+async def probe_gpus() -> GpusFound:
+    """A child looks, so that this process imports no torch and keeps no CUDA context."""
+    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None)
+    try:
+        return await probe.ready(GpusFound)
+    finally:
+        await probe.stop(2.0)
 
 
 async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, T]) -> T:

@@ -60,7 +60,7 @@ def assemble(
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
     threads = engine_settings.cpu_threads or min(torch.get_num_threads(), usable_cores())
-    own_threads = max(1, threads // (ranks.size // engine_settings.nnodes))
+    own_threads = max(1, threads // engine_settings.ranks_per_host)
     loaded = load_rank(replace(engine_settings, cpu_threads=own_threads), ranks, cache, progress)
     if ranks.rank:
         if handoff is not None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from ..common.messages import WorkerInfo
 from ..common.settings import WorkerSettings
-from .child import Child, unless_one_ends
+from .child import Child, probe_gpus, unless_one_ends
 from .cores import usable_cores
 from .replica_plan import plan_replicas
-from .reports import EngineReady, GpusFound
+from .reports import EngineReady
 
 _STOP_TIMEOUT_S = 2.0
 
@@ -50,11 +50,6 @@ class Engines:
 
 
 async def _on_gpus(settings: WorkerSettings) -> bool:
-    """This process never imports torch, so a child looks."""
     if settings.engine.device != "auto":
         return settings.engine.device == "cuda"
-    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None)
-    try:
-        return bool((await probe.ready(GpusFound)).gpus)
-    finally:
-        await probe.stop(_STOP_TIMEOUT_S)
+    return bool((await probe_gpus()).gpus)

@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 def first_rank(settings: WorkerSettings) -> int:
     """Of this host."""
-    return settings.engine.node_rank * settings.engine.tp_size // settings.engine.nnodes
+    return settings.engine.node_rank * settings.engine.ranks_per_host
 
 
 def meet_ranks(
@@ -43,7 +43,7 @@ def meet_ranks(
         sock, port = sockets.bind_router(address.host, ports, "--dist-init-addr", trust)
         address = Address(address.host, port)
     if rank == first_rank(settings):
-        for sibling in range(rank + 1, rank + size // settings.engine.nnodes):
+        for sibling in range(rank + 1, rank + settings.engine.ranks_per_host):
             _start(
                 replace(settings, engine=replace(settings.engine, dist_init_addr=address)),
                 sibling,

@@ -72,9 +72,7 @@ def _count_pages(
     settings: EngineSettings, layout: KvLayout, device: torch.device, weight_bytes: int, scratch_bytes: int
 ) -> int:
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
-    free, total = (
-        n // (settings.tp_size // settings.nnodes if shares_memory else 1) for n in _memory(device)
-    )
+    free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in _memory(device))
     asked_tokens = settings.max_total_tokens
     fraction = settings.mem_fraction_static or (1 if asked_tokens else DEFAULT_MEM_FRACTION[device.type])
     fitting = (min(free - scratch_bytes, int(fraction * total)) - weight_bytes) // layout.page_bytes

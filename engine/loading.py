@@ -50,7 +50,7 @@ class LoadedRank:
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = settings.base_gpu_id + rank % (settings.tp_size // settings.nnodes) * settings.gpu_id_step
+    index = settings.base_gpu_id + rank % settings.ranks_per_host * settings.gpu_id_step
     if index >= torch.cuda.device_count():
         flags = "--base-gpu-id" if settings.tp_size == 1 else "--base-gpu-id, --gpu-id-step or --tp-size"
         raise SetupError(
@@ -119,7 +119,7 @@ def _load(
     else:
         weights = Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
     cos_sin = source.cos_sin(limits.context_length).to(device)
-    first_on_host = ranks.rank % (ranks.size // settings.nnodes) == 0
+    first_on_host = ranks.rank % settings.ranks_per_host == 0
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
         digest = loaders.submit(weights.digest if first_on_host else str)
         model = loaders.submit(

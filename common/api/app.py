@@ -80,6 +80,7 @@ def create_app(
         """Any name finds the served model, as it does on the generation routes."""
         return json_response(model_card()) if name else await models()
 
+    @app.get("/ready")
     @app.get("/readiness")
     async def readiness() -> Response:
         backend.model()

@@ -35,12 +35,6 @@ def add_status_routes(
         """The process answers."""
         return json_response({"status": "ok"})
 
-    @app.get("/ready")
-    async def ready() -> Response:
-        """A request can be taken now."""
-        backend.model()
-        return json_response({"status": "ready"})
-
     @app.get("/health_generate")
     @app.post("/health_generate")
     async def health_generate() -> Response:

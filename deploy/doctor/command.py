@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from ...common.errors import SetupError
 from ...transfer.transports.survey import default_backend, survey
-from ..child import Child
+from ..child import probe_gpus
 from ..cluster_key import read_trust
 from ..reports import GpusFound
 from .finding import Finding
@@ -26,14 +26,11 @@ async def run_doctor(settings: DoctorSettings) -> None:
 
 
 async def _this_host() -> AsyncIterator[Finding]:
-    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None)
     try:
-        found = await probe.ready(GpusFound)
+        found = await probe_gpus()
     except SetupError as error:
         found = GpusFound([])
         yield Finding("FAIL", "GPUs", str(error))
-    finally:
-        await probe.stop(1.0)
     backends = await asyncio.to_thread(survey, found.cuda)
     for finding in check_host(Host(found.gpus, backends, default_backend())):
         yield finding

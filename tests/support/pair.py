@@ -23,10 +23,12 @@ from twostroke.transfer.shards import Shards
 from twostroke.transfer.transports.interface import REVOKED, Outcome
 
 from .stand_in_pools import LAYOUT, RankPools
-from .stand_ins import VOCAB_SIZE, StandInConstraint, stand_in_engine
+from .stand_ins import VOCAB_SIZE, StandInConstraint, expected_tokens, stand_in_engine
 
 IDENTITY = Identity((1,), "stand-in", Fingerprint("config", "weights", LAYOUT))
 TIMEOUT_S = 10.0
+PROMPT = list(range(30))  # eight pages, the last one partly full
+SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]  # ranks of each side, for two KV heads
 
 
 def over_the_wire(message, kind):
@@ -241,3 +243,17 @@ class Pair:
             allow=lambda ticket, extents: self._tickets.add((rank, ticket)),
             revoke=revoke,
         )
+
+
+def is_right(request):
+    prompt = request.tokens[: request.prompt_length]
+    return request.finished and request.tokens[len(prompt) :] == expected_tokens(prompt, request.sampling)
+
+
+def stalled_transfer(**options):
+    pair = Pair(**options)
+    pair.writes_land = False
+    request, _ = pair.submit(PROMPT)
+    pair.run(1)
+    assert pair.writes and pair.held == (8, 8)
+    return pair, request

@@ -7,23 +7,14 @@ from itertools import chain
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, TIMEOUT_S, Pair
+from support.pair import IDENTITY, PROMPT, SIZES, TIMEOUT_S, Pair, is_right
 from support.stand_in_pools import LAYOUT
 from support.stand_ins import check_events, expected_tokens, random_wishes
 from twostroke.common.address import Address
 from twostroke.common.messages import Export, Failure, Import, Sampling, Scoring
 from twostroke.transfer.bootstrap import NoRoute
-from twostroke.transfer.end_watch import GRACE_S
-from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
+from twostroke.transfer.messages import Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
 from twostroke.transfer.transports.interface import Outcome
-
-PROMPT = list(range(30))  # eight pages, the last one partly full
-SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]  # ranks of each side, for two KV heads
-
-
-def is_right(request):
-    prompt = request.tokens[: request.prompt_length]
-    return request.finished and request.tokens[len(prompt) :] == expected_tokens(prompt, request.sampling)
 
 
 def test_prefill_holds_nothing_until_decode_has_reserved():
@@ -91,204 +82,6 @@ def test_a_lost_message_is_made_up_for(kind):
     assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
 
 
-def stalled_transfer(**options):
-    pair = Pair(**options)
-    pair.writes_land = False
-    request, _ = pair.submit(PROMPT)
-    pair.run(1)
-    assert pair.writes and pair.held == (8, 8)
-    return pair, request
-
-
-def test_neither_a_cancel_nor_any_time_out_frees_pages_under_a_write():
-    pair, request = stalled_transfer()
-    pair.cancel_on_decode(request)
-    pair.run(30 * TIMEOUT_S)
-    assert pair.held == (8, 8)
-    assert (
-        pair.decode.scheduler.stats.kv_pages_quarantined
-        == pair.prefill.scheduler.stats.kv_pages_quarantined
-        == 8
-    )
-    pair.writes_land = True
-    pair.run(0.2)
-    assert pair.held == (0, 0)
-
-
-def test_a_transport_that_can_revoke_frees_them_at_once():
-    pair, request = stalled_transfer(revocable=True)
-    pair.cancel_on_decode(request)
-    assert pair.held == (8, 0)
-    pair.writes.pop(0)()  # refused before the abort has arrived
-    pair.writes_land = True
-    pair.run(1)
-    assert pair.held == (0, 0)
-    assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
-
-
-def test_prefill_starts_nothing_for_a_peer_with_too_much_in_quarantine():
-    pair = Pair(revocable=True)
-    pair.writes_land = False
-    abandoned, _ = pair.submit([1] * 80)
-    pair.run(1)
-    pair.cancel_on_decode(abandoned)
-    pair.run(0.2)
-    request, _ = pair.submit(PROMPT)
-    pair.run(TIMEOUT_S - 1)
-    assert pair.held == (20, 8)
-    pair.writes_land = True
-    pair.run(2)
-    assert is_right(request)
-
-
-def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_other():
-    pair = Pair()
-    growing, _ = pair.submit([1] * 8, count=240)
-    pair.run(1)
-    pair.writes_land = False
-    pair.submit([2] * 100)
-    pair.run(1)
-    pair.prefill_frozen = True
-    pair.run(3 * TIMEOUT_S)
-    assert "does not fit while 25 KV pages on the decode worker wait" in pair.failure_of(growing).message
-    assert pair.decode.scheduler.idle
-
-
-@pytest.mark.parametrize(("side", "revocable"), [("decode", False), ("prefill", True)])
-@pytest.mark.parametrize(
-    ("stuck_tokens", "next_tokens", "problem"), [(80, 8, "is suspended"), (40, 230, "does not fit")]
-)
-def test_a_write_that_never_settles_hangs_no_request_of_a_healthy_pair(
-    side, revocable, stuck_tokens, next_tokens, problem
-):
-    pair = Pair(revocable=revocable)
-    pair.writes_land = False
-    pair.submit([1] * stuck_tokens)
-    pair.run(1)
-    for write in pair.writes:
-        write.report(Outcome("the connection was reset", settled=False))
-    pair.writes, pair.writes_land = [], True
-    pair.run(0.5)
-    (first, _), (behind, _) = pair.submit([2] * next_tokens), pair.submit(PROMPT)
-    pair.run(TIMEOUT_S + 3)
-    assert (
-        f"{problem} while {stuck_tokens // 4} KV pages on the {side} worker" in pair.failure_of(first).message
-    )
-    assert is_right(behind) if problem == "does not fit" else pair.failure_of(behind)
-
-
-def test_a_lost_abort_is_repeated():
-    pair, request = stalled_transfer()
-    drops = iter([False] * 2)
-    pair.passes = lambda body: not isinstance(body, Abort) or next(drops, True)
-    pair.cancel_on_decode(request)
-    pair.run(2)
-    assert pair.prefill.scheduler.stats.kv_pages_quarantined == 8
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_silent_writer_is_fenced_only_by_the_end_of_every_rank_and_the_grace_period(ranks):
-    pair, request = stalled_transfer(sizes=(ranks, 1))
-    pair.prefill_frozen = True
-    for rank in range(ranks):
-        pair.run(10 * TIMEOUT_S)
-        assert pair.failure_of(request).status == 504 and pair.held[1] == 8
-        pair.ended.add(f"prefill {rank}")
-    pair.run(GRACE_S - 0.1)
-    assert pair.held[1] == 8
-    pair.run(1.5)
-    assert pair.held[1] == 0
-
-
-def test_a_failure_that_has_not_settled_fails_the_request_and_frees_no_page():
-    pair, request = stalled_transfer(sizes=(2, 2))
-    pair.writes[-1].report(Outcome("no progress", settled=False))
-    pair.run(0.2)
-    assert "no progress" in pair.failure_of(request).message
-    while pair.writes:
-        pair.run(2 * TIMEOUT_S)
-        assert pair.held[0] > 0 and pair.held[1] == 8
-        pair.writes.pop(0)()
-    pair.run(0.2)
-    assert pair.held == (0, 0) and request.tokens == PROMPT
-
-
-def test_source_pages_come_back_once_every_rank_of_a_silent_reader_has_ended():
-    pair, _ = stalled_transfer(sizes=(1, 2))
-    pair.decode_frozen = True
-    for rank in range(2):
-        pair.run(10 * TIMEOUT_S)
-        assert pair.held[0] == 8 and not pair.forgotten
-        pair.ended.add(f"decode {rank}")
-    pair.run(GRACE_S - 0.1)
-    assert pair.held[0] == 8
-    pair.run(1.5)
-    assert pair.held[0] == 0 and pair.forgotten == 2
-
-
-@pytest.mark.parametrize("sizes", SIZES)
-def test_the_sides_may_differ_in_ranks(sizes):
-    pair = Pair(revocable=True, sizes=sizes, checksums=(True, False))
-    request, _ = pair.submit(PROMPT)
-    pair.run(2)
-    assert is_right(request) and pair.held == (0, 0)
-    copies = max(1, sizes[1] // LAYOUT.kv_heads)
-    for side in (pair.prefill, pair.decode):
-        assert side.scheduler.stats.kv_transfer_bytes_total == 8 * LAYOUT.page_bytes * copies
-
-
-def test_one_rank_s_failed_write_fails_the_hand_off_on_all():
-    pair, request = stalled_transfer(revocable=True, sizes=(2, 2))
-    pair.writes.pop().report(Outcome("the cable was cut"))
-    pair.writes_land = True
-    pair.run(1)
-    assert "the cable was cut" in pair.failure_of(request).message
-    assert request.tokens == PROMPT and pair.held == (0, 0)
-
-
-@pytest.mark.parametrize("checksums", [(True, False), (False, True)])
-def test_a_checksum_on_either_side_finds_a_write_that_did_not_land(checksums):
-    pair, request = stalled_transfer(sizes=(2, 1), checksums=checksums)
-    pair.writes.pop().report(Outcome())
-    pair.writes_land = True
-    pair.run(1)
-    assert "KV pages were damaged on the way" in pair.failure_of(request).message
-    assert request.tokens == PROMPT and pair.held == (0, 0)
-    assert pair.decode.scheduler.stats.kv_transfers_failed_total == 1
-    request, _ = pair.submit(PROMPT)  # nothing of it was cached
-    pair.run(2)
-    assert is_right(request)
-
-
-def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_compute():
-    pair = Pair()
-    pair.submit([9] * 16)
-    pair.run(1)
-    assert not any(plan.marks_blocks for plan in pair.prefill.lane.plans)
-    stats, (request, on_prefill) = pair.prefill.scheduler.stats, pair.submit(PROMPT[:15])
-    before, early = stats.kv_transfer_bytes_total, set()
-    while not on_prefill.computed:
-        early.add(stats.kv_transfer_bytes_total - before)
-        pair.run(0.05)
-    assert early == {0, 4 * LAYOUT.page_bytes // 3}
-    pair.run(1)
-    assert is_right(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
-
-
-def test_on_a_slow_link_pages_from_prefill_s_cache_still_leave_whole():
-    pair = Pair()
-    pair.submit(PROMPT)
-    pair.run(2)
-    assert pair.decode.scheduler.pool.flush()
-    stats, (request, _) = pair.prefill.scheduler.stats, pair.submit(PROMPT)
-    before = stats.kv_transfer_ranges_total
-    pair.run(2)
-    assert is_right(request) and pair.prefill.lane.plans[-1].marks_blocks
-    assert (
-        stats.kv_transfer_ranges_total - before == 1 + 3
-    )  # seven adjacent pages, and each block of the last
-
-
 def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     pair = Pair()
     pair.reach = lambda targets, done: done(NoRoute("::1 is not allowed"))
@@ -296,21 +89,6 @@ def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     pair.run(0.3)
     assert "cannot dial the decode worker: ::1 is not allowed" in pair.failure_of(request).message
     assert pair.held == (0, 0)
-
-
-def test_a_pair_with_too_much_in_quarantine_is_suspended_until_its_fence():
-    pair, request = stalled_transfer(decode_pages=24)
-    pair.prefill_frozen = True
-    pair.cancel_on_decode(request)
-    pair.run(2)
-    refused = pair.submit_decode([1, 2])
-    pair.run(0.1)
-    assert "is suspended while 8 KV pages" in pair.failure_of(refused).message
-    pair.prefill_frozen, pair.writes_land = False, True
-    pair.run(2)
-    request, _ = pair.submit([1, 2])
-    pair.run(2)
-    assert is_right(request)
 
 
 @pytest.mark.parametrize("side", ["prefill", "decode"])
