@@ -36,7 +36,7 @@ class EngineClient:
     """Sends to one engine, and reports its events and its health.
 
     `on_health` gets None when the engine becomes usable, and otherwise what is wrong. Requests do not outlive
-    a problem: the owner fails and cancels them.
+    a problem: the owner cancels them. `on_drain` hears whether the engine is draining.
     """
 
     def __init__(
@@ -44,9 +44,11 @@ class EngineClient:
         on_events: Callable[[list[TokenEvent]], None],
         on_health: Callable[[str | None], None],
         silence_s: float,
+        on_drain: Callable[[bool], None] = lambda draining: None,
     ) -> None:
         self._on_events = on_events
         self._on_health = on_health
+        self._on_drain = on_drain
         self._silence_s = silence_s
         self._sock: zmq.Socket[bytes] | None = None
         self._boot_id = ""
@@ -177,6 +179,7 @@ class EngineClient:
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
         self._measure_rate(status.stats.generation_tokens_total)
+        self._on_drain(status.draining)
         if status.stepping != self._stepping:
             self._stepping = status.stepping
             self._on_health(None if status.stepping else "the engine is stuck in a step")

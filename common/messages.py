@@ -28,6 +28,7 @@ MAX_REPLICAS = 64
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Int63 = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Role = Literal["prefill", "decode", "null"]
 
 
@@ -86,13 +87,22 @@ class Import(Struct, frozen=True, tag=True):
     checksum: bool = False  # verify these pages, whatever the workers' flags say
 
 
+class Resume(Struct, frozen=True):
+    """One sample goes on alone. The prompt ends with its output so far, and the sampling is unchanged."""
+
+    sample: Count
+    output_length: Count
+
+
 class Submit(Struct, frozen=True, tag=True):
     request_id: Id  # unique among the client's live requests
     prompt: Annotated[list[Count], Meta(min_length=1)]
     sampling: Sampling
     handoff: Export | Import | None = None
-    attempt: Count = 0
+    attempt: Count = 0  # a later one was accepted before, so it skips the queue and its limit
     embed: bool = False  # answer with one event that has the embedding; takes no hand-off
+    priority: Priority = 0  # higher starts sooner
+    resume: Resume | None = None
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -114,11 +124,16 @@ class Ping(Struct, frozen=True, tag=True):
     serial: Int63 = 0
 
 
+class Drain(Struct, frozen=True, tag=True):
+    """The worker is about to stop. Its clients are told at once; a request that crosses that is served."""
+
+
 class Failure(Struct, frozen=True):
     """Why a request ended early, with the HTTP status that says whose fault it was."""
 
     status: Annotated[int, Meta(ge=400, le=599)]
     message: str
+    source: str = ""  # the boot id of the engine whose own verdict it is; empty if a hand-off broke
 
 
 class Refuse(Struct, frozen=True, tag=True):
@@ -189,6 +204,8 @@ class Status(Struct, frozen=True, tag=True):
     stepping: bool  # False once a step has outlasted the watchdog
     stats: EngineStats
     flushed: bool = False
+    draining: bool = False
+    drained: bool = False  # it is draining, and no request or hand-off needs it
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -225,7 +242,7 @@ class WorkerInfo(Struct, frozen=True):
     public_keys: PublicKeys | None = None  # with a cluster key
 
 
-ToEngine = Submit | Refuse | Cancel | Flush | Ping
+ToEngine = Submit | Refuse | Cancel | Flush | Ping | Drain
 FromEngine = Events | Status
 
 encode = msgspec.msgpack.Encoder().encode

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from itertools import chain
 from ..common.address import Address
 from ..common.messages import Failure, Import, Sampling
 from ..common.page_hashes import prompt_hash
+from ..engine.line import Line
 from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
@@ -75,6 +76,11 @@ class Importer:
         self._imports: dict[Room, _Import] = {}
         self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
         self._by_state: dict[State, dict[_Import, None]] = defaultdict(dict)  # each oldest first
+        self._line: Line[_Import] = Line()  # the queued ones
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._of_request
 
     def submit(self, request: Request, handoff: Import) -> None:
         room, address = Room(handoff.room, request.attempt), handoff.bootstrap
@@ -93,6 +99,7 @@ class Importer:
         )
         self._imports[room] = self._of_request[request] = entry
         self._by_state[State.QUEUED][entry] = None
+        self._line.add(entry, request.priority, is_retried=request.attempt > 0)
 
     def refuse(self, handoff: Import, failure: Failure) -> None:
         stand_in = Request("", [0], Sampling(1))
@@ -105,23 +112,26 @@ class Importer:
             self._fire(entry, Event.FAIL, failure)
 
     def admit(self) -> None:
-        """In order of arrival, but one that waits for its peer or its grammar holds up no other."""
-        if not self._by_state[State.QUEUED]:
+        """One that waits for its peer or its grammar holds up no other."""
+        if not self._line:
             return
+        suspended = self._suspended_links()
+        for link in suspended:
+            self._fail_if_stuck(link)
+
+        def is_ready(entry: _Import) -> bool:
+            return entry.link.up and entry.link not in suspended and not entry.request.awaits_mask
+
         reserved = chain(
             *(self._by_state[state] for state in (State.RESERVING, State.RECEIVING, State.CHECKING))
         )
         admission = Admission(self._scheduler, [entry.request for entry in reserved])
-        for entry in list(self._by_state[State.QUEUED]):
-            if self._is_suspended(entry.link):
-                if pages := sum(len(each.pages) for each in self._overdue() if each.link is entry.link):
-                    problem = f"the pair with the prefill worker at {entry.link.bootstrap} is suspended"
-                    self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
-            elif entry.link.up and not entry.request.awaits_mask:
-                cached_pages = admission.reserve(entry.request)
-                if cached_pages is None:
-                    return
-                self._reserve(entry, cached_pages)
+        while entry := self._line.first(is_ready):
+            cached_pages = admission.reserve(entry.request)
+            if cached_pages is None:
+                return
+            self._line.serve(entry)
+            self._reserve(entry, cached_pages)
 
     def tick(self) -> None:
         now, waiting = self._local.clock(), defaultdict(list)
@@ -158,14 +168,22 @@ class Importer:
         if not (pages := sum(len(entry.pages) for entry in self._overdue())):
             return
         scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
-        for request in [*scheduler.waiting, *(entry.request for entry in self._by_state[State.QUEUED])]:
+        for request in [*scheduler.waiting, *(entry.request for entry in self._line)]:
             if scheduler.could_never_fit(request, pages):
                 scheduler.abort(request, failure)
                 self.cancel(request, failure)
 
-    def _is_suspended(self, link: Link) -> bool:
-        held = sum(len(entry.pages) for entry in self._by_state[State.QUARANTINED] if entry.link is link)
-        return held > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
+    def _suspended_links(self) -> list[Link]:
+        held: Counter[Link] = Counter()
+        for entry in self._by_state[State.QUARANTINED]:
+            held[entry.link] += len(entry.pages)
+        return [link for link in held if held[link] > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity]
+
+    def _fail_if_stuck(self, link: Link) -> None:
+        if pages := sum(len(entry.pages) for entry in self._overdue() if entry.link is link):
+            problem = f"the pair with the prefill worker at {link.bootstrap} is suspended"
+            for entry in [entry for entry in self._line if entry.link is link]:
+                self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
         request = entry.request
@@ -220,6 +238,7 @@ class Importer:
             log.debug("room %d: %s", entry.room.number, entry.state.name)
             entry.changed_at = self._local.clock()
             del self._by_state[before][entry]
+            self._line.remove(entry)
             if entry.state is State.ENDED:
                 del self._imports[entry.room]
             else:

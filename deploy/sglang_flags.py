@@ -44,7 +44,7 @@ WORKER_FLAGS = _table(
     (
         Implied(),
         """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
-        --disaggregation-decode-enable-radix-cache""",
+        --disaggregation-decode-enable-radix-cache --enable-priority-scheduling""",
     ),
     (
         Implied("the two sides tell each other their sizes"),
@@ -57,7 +57,7 @@ WORKER_FLAGS = _table(
     (Ignored("a request goes to the replica that has the fewest"), "--load-balance-method"),
     (Ignored("`--chunked-prefill-size` limits a step"), "--max-prefill-tokens --prefill-max-requests"),
     (
-        Ignored("requests start in the order of their arrival"),
+        Ignored("requests start by `priority`, and then by arrival"),
         "--schedule-policy --schedule-conservativeness",
     ),
     (Ignored("grammars always use llguidance"), "--grammar-backend"),
@@ -131,7 +131,7 @@ WORKER_FLAGS = _table(
     (
         Refused("there is no such feature"),
         """--skip-tokenizer-init --enable-multimodal --enable-deterministic-inference --enable-fp32-lm-head
-        --enable-custom-logit-processor --enable-return-hidden-states --enable-priority-scheduling
+        --enable-custom-logit-processor --enable-return-hidden-states
         --kv-events-config --tool-server --grpc-* --enable-http2 --fastapi-root-path --ssl-keyfile-password
         --enable-ssl-refresh""",
     ),
@@ -157,7 +157,11 @@ ROUTER_FLAGS = _table(
         Ignored("workers are watched all the time, and waited for without end"),
         """--worker-startup-timeout-secs --worker-startup-check-interval --health-check-interval-secs
         --health-check-endpoint --health-failure-threshold --health-success-threshold --disable-health-check
-        --cb-* --disable-circuit-breaker --retry-* --disable-retries""",
+        --cb-* --disable-circuit-breaker""",
+    ),
+    (
+        Ignored("the pause before a retry starts at 50 ms, and doubles"),
+        "--retry-initial-backoff-ms --retry-max-backoff-ms --retry-backoff-multiplier --retry-jitter-factor",
     ),
     (
         Ignored("requests queue on the workers, up to their `--max-queued-requests`"),

@@ -112,8 +112,10 @@ class _Constraint:
         return fork
 
     def _compile(self) -> None:
-        sampling = self._request.sampling
+        request, sampling = self._request, self._request.sampling
         self._matcher = self._grammars.matcher(sampling.grammar or "")
+        for token in request.tokens[request.output_start : request.prompt_length]:
+            self._consume(token)
         if sampling.min_new_tokens:
             self._not_stops = ~self._grammars.bits(sampling.stop_token_ids)
 

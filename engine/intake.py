@@ -3,16 +3,30 @@
 from msgspec.structs import replace
 
 from ..common.messages import MAX_PROMPT_LOGPROBS, Export, Failure, Submit
-from .request import Request
+from .request import Request, sampling_of
 
 
 def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:
-    sampling = submit.sampling
+    sampling, sample, resumed = submit.sampling, 0, 0
+    if submit.resume:
+        sample, resumed = submit.resume.sample, submit.resume.output_length
+        scoring = sampling.scoring and replace(sampling.scoring, prompt_from=None)
+        sampling = replace(sampling_of(sampling, sample), scoring=scoring)
     if isinstance(submit.handoff, Export) or submit.embed:
-        sampling = replace(sampling, max_new_tokens=1)
+        sampling = replace(sampling, max_new_tokens=resumed + 1)
     if sampling.grammar is not None:  # nothing can follow the end of a match
         sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | eos_token_ids)
-    return Request(submit.request_id, submit.prompt, sampling, client, submit.attempt, submit.embed)
+    return Request(
+        submit.request_id,
+        submit.prompt,
+        sampling,
+        client,
+        submit.attempt,
+        submit.embed,
+        sample,
+        submit.priority,
+        resumed,
+    )
 
 
 def objection(submit: Submit, request: Request, vocab_size: int, context_length: int) -> Failure | None:
@@ -20,6 +34,12 @@ def objection(submit: Submit, request: Request, vocab_size: int, context_length:
     sampling, has_grammar = submit.sampling, submit.sampling.grammar is not None
     if submit.embed and (submit.handoff or sampling.samples > 1 or sampling.scoring or has_grammar):
         reason = "an embedding takes no hand-off, samples, logprobs or grammar"
+    if (resume := submit.resume) and (
+        submit.embed
+        or resume.sample >= sampling.samples
+        or resume.output_length >= min(len(submit.prompt), sampling.max_new_tokens)
+    ):
+        reason = f"the request has no sample {resume.sample} to resume after {resume.output_length} tokens"
     return Failure(400, reason) if reason else None
 
 
@@ -38,14 +58,14 @@ def _unknown_token(submit: Submit, vocab_size: int) -> str | None:
 
 
 def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
-    sampling, prompt = request.sampling, request.prompt_length
+    sampling, prompt = request.sampling, request.output_start
     wanted = 0 if request.embed else sampling.max_new_tokens
     if prompt + wanted > limit:
         return f"{prompt} prompt and {wanted} new tokens exceed this worker's limit of {limit}"
     if sampling.min_new_tokens and len(sampling.stop_token_ids) == vocab_size:
         return f"all {vocab_size} tokens are stop tokens, so min_new_tokens leaves none to sample"
     if sampling.scoring is not None:
-        scored, each = prompt - request.next_scored, sampling.scoring.values
+        scored, each = request.prompt_length - request.next_scored, sampling.scoring.values
         if scored * each > MAX_PROMPT_LOGPROBS:
             return (
                 f"{each} logprobs for each of {scored} prompt tokens exceed the limit of "

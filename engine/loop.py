@@ -7,9 +7,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from ..common.messages import (
     CLIENT_TIMEOUT_S,
     Cancel,
+    Drain,
     Events,
     Failure,
     Flush,
@@ -28,10 +31,15 @@ from .request import Request
 from .token_socket import TokenSocket
 
 TICK_S = 0.5
+_QUIET_S = 1.0  # after this long without a ping, a send finds out whether the client has gone
 
 
 class Side(Protocol):
     """One side of the hand-off. It stands between a request's arrival and the scheduler."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request, here or at a peer, would fail if this worker stopped now."""
 
     def submit(self, request: Request, handoff: Any) -> None: ...
 
@@ -75,7 +83,7 @@ class EngineLoop:
         self._vocab_size = vocab_size
         self._live: dict[tuple[bytes, str], Request] = {}
         self._heard_at: dict[bytes, float] = {}
-        self._moved = False
+        self._moved = self._draining = False
         self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
 
@@ -114,6 +122,10 @@ class EngineLoop:
                     self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
                 case Ping(serial):
                     self._send(client, self._status(serial))
+                case Drain():
+                    self._draining = True
+                    for each in list(self._heard_at):
+                        self._send(each, self._status(0))
 
     def _submit(self, client: bytes, submit: Submit) -> None:
         request = request_of(submit, client, self._grammars.eos_token_ids)
@@ -135,6 +147,8 @@ class EngineLoop:
 
     def _overflow(self, request: Request) -> Failure | None:
         """An empty queue takes any one request, however many samples it has."""
+        if request.attempt:
+            return None
         queued, limit = self._queued(), self._settings.engine.max_queued_requests
         if queued and queued + len(request.samples) > limit:
             return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
@@ -148,6 +162,7 @@ class EngineLoop:
                 self._end(self._live.pop(key), None)
 
     def _end(self, request: Request, failure: Failure | None) -> None:
+        failure = failure and replace(failure, source=self._boot_id)
         self._scheduler.abort(request, failure)
         for side in self._sides.values():
             side.cancel(request, failure)
@@ -180,7 +195,8 @@ class EngineLoop:
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
-        return Status(serial, self._boot_id, stepping, stats, flushed)
+        drained = self._draining and not self._live and all(side.is_idle for side in self._sides.values())
+        return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained)
 
     def _queued(self) -> int:
         """Each sample counts."""
@@ -191,6 +207,8 @@ class EngineLoop:
         for client, heard_at in list(self._heard_at.items()):
             if self._clock() - heard_at > CLIENT_TIMEOUT_S:
                 self._drop_client(client)
+            elif self._clock() - heard_at > _QUIET_S:
+                self._send(client, Events([]))
         self._socket.tick()
         for side in self._sides.values():
             side.tick()

@@ -46,6 +46,8 @@ class Request:
     attempt: int = 0
     embed: bool = False
     sample: int = 0
+    priority: int = 0
+    resumed: int = 0  # output tokens that were sampled elsewhere, and count as the end of its prompt here
     constraint: Constraint | None = None
     # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
     on_progress: Callable[[Detail], None] | None = None
@@ -53,6 +55,7 @@ class Request:
     on_blocks: Callable[[int, int], None] | None = None
 
     prompt_length: int = field(init=False)
+    output_start: int = field(init=False)
     max_length: int = field(init=False)
     will_fork: bool = field(init=False)
     plain: bool = field(init=False)  # the draws of its spans are all that it needs
@@ -78,9 +81,10 @@ class Request:
     def __post_init__(self) -> None:
         asked = self.sampling
         self.prompt_length = self.next_scored = len(self.tokens)
-        self.max_length = self.prompt_length + asked.max_new_tokens
+        self.output_start = self.prompt_length - self.resumed
+        self.max_length = self.output_start + asked.max_new_tokens
         self.will_fork = asked.samples > 1
-        self.samples = dict.fromkeys(range(asked.samples), self)
+        self.samples = dict.fromkeys(range(asked.samples) if self.will_fork else [self.sample], self)
         shaped = has_penalties(asked) or asked.logit_bias or asked.min_new_tokens or asked.grammar is not None
         self.plain = not (shaped or asked.scoring or self.will_fork or self.embed)
         self.draw = replace(asked, stop_token_ids=frozenset()) if self.plain else _GREEDY
@@ -116,7 +120,7 @@ class Request:
         return fork
 
     def choice(self) -> Choice:
-        told, self.tokens_in_row, length = self.tokens_in_row, len(self.tokens), self.prompt_length
+        told, self.tokens_in_row, length = self.tokens_in_row, len(self.tokens), self.output_start
         return Choice(
             row=self.row,
             sampling=self.sampling,
@@ -129,7 +133,7 @@ class Request:
 
     def append(self, token: int, logprobs: Logprobs | None) -> TokenEvent:
         """Every output token passes here, wherever it was sampled."""
-        position = len(self.tokens) - self.prompt_length
+        position = len(self.tokens) - self.output_start
         self.tokens.append(token)
         event = TokenEvent(
             self.request_id, self.attempt, position, token, None, self.cached_tokens or 0, None, self.sample

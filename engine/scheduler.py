@@ -10,6 +10,7 @@ from itertools import chain
 
 from ..common.messages import EngineStats, Failure, Logprobs, TokenEvent
 from .limits import Limits
+from .line import Line
 from .pages import PagePool
 from .paging import Paging
 from .plan import Detail, Outcome
@@ -24,7 +25,7 @@ class Scheduler:
         self.paging = Paging(limits, pool)
         self.stats = stats
         self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
-        self.waiting: deque[Request] = deque()  # hold no pages
+        self.waiting: Line[Request] = Line()  # hold no pages
         self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
         self.running: dict[Request, None] = {}  # oldest first
         self.outbox: list[tuple[Request, TokenEvent]] = []
@@ -39,7 +40,7 @@ class Scheduler:
         if request.awaits_mask:
             self.compiling[request] = None
         else:
-            self.waiting.append(request)
+            self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
 
     def add_computed(self, request: Request, first: Detail) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
@@ -52,7 +53,7 @@ class Scheduler:
     def abort(self, request: Request, failure: Failure | None = None) -> None:
         """Ends all samples of a request, wherever they are. Its client hears only of a failure."""
         if failure is not None and request.samples:
-            position = len(request.tokens) - request.prompt_length
+            position = len(request.tokens) - request.output_start
             event = TokenEvent(request.request_id, request.attempt, position, None, failure=failure)
             self.outbox.append((request, event))
         for sample in list(request.samples):
@@ -72,7 +73,7 @@ class Scheduler:
         """The next step: every decoding request, then prompt chunks, oldest first."""
         for request in [request for request in self.compiling if not request.awaits_mask]:
             del self.compiling[request]
-            self.waiting.append(request)
+            self.add(request)
         if self.arrived and self._free_rows:
             self._start_arrived()
         if not self._make_room_to_decode():
@@ -151,7 +152,7 @@ class Scheduler:
             request = self.arrived.pop() if is_last and self.arrived else self.running.popitem()[0]
             self._release(request)
             request.computed = request.planned = 0
-            self.waiting.appendleft(request)
+            self.waiting.put_back(request)
             self.stats.num_retractions_total += 1
         return True
 
@@ -173,8 +174,7 @@ class Scheduler:
         if not (self.waiting and self._free_rows):
             return
         spare = sum(map(self.paging.growth, self.running))
-        while self.waiting and self._free_rows:
-            request = self.waiting[0]
+        while self._free_rows and (request := self.waiting.first()):
             cached_pages = self.paging.claim(request, request.reusable_tokens, spare)
             if cached_pages is None:
                 return
@@ -182,7 +182,8 @@ class Scheduler:
             if request.cached_tokens is None:
                 request.cached_tokens = request.computed
                 self.stats.prompt_tokens_cached_total += request.computed
-            self._start(self.waiting.popleft())
+            self.waiting.serve(request)
+            self._start(request)
             spare += self.paging.growth(request)
             yield request
 
@@ -240,7 +241,7 @@ class Scheduler:
             del self.compiling[request]
         elif request in self.arrived:
             self.arrived.remove(request)
-        elif request in self.waiting:
+        else:
             self.waiting.remove(request)
         self._release(request)
 

@@ -78,6 +78,10 @@ class Exporter:
         self._starting: list[_Export] = []
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
 
+    @property
+    def is_idle(self) -> bool:
+        return all(export.state is State.DRAINING for export in self._of_request.values())
+
     def submit(self, request: Request, handoff: Export) -> None:
         export = self._find(Room(handoff.room, request.attempt))
         if export.request is not None:

@@ -42,13 +42,15 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
             families.append(model_metric(dispatcher.model().name))
         return families
 
-    # Only decode's tokens show that hand-offs work.
+    # Only decode's tokens show that hand-offs work, if there is a decode worker.
     probe = Probe(
         dispatcher,
-        lambda: count_tokens(cluster.engines("decode"), with_prompts=False),
+        lambda: count_tokens(cluster.engines("decode") or cluster.engines(), with_prompts=False),
         settings.health_generate_timeout,
     )
-    app = create_app(with_deadlines(dispatcher, settings), cluster.run, metrics)
+    app = create_app(
+        with_deadlines(dispatcher, settings), cluster.run, metrics, dispatcher.placer.degradation
+    )
     app.add_middleware(Guarded, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, probe.check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))

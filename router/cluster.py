@@ -4,11 +4,17 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
+from collections.abc import Callable, Iterator
 from random import Random
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
 from ..common.api.engine_view import EngineView
+from ..common.api.errors import ApiError
 from ..common.api.tokenizer import Tokenizer, load_tokenizer
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
@@ -17,9 +23,8 @@ from ..common.messages import ToEngine, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
-from .dispatch import Dispatcher
+from .dispatch import Cause, Dispatcher
 from .pairing import misfit
-from .policies import Policies
 from .registry import Registry
 from .server_info import fetch_info
 from .workers import Life, Worker
@@ -30,13 +35,17 @@ _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
 log = logging.getLogger(__name__)
 
 
+def _later(delay_s: float, call: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay_s, call)
+
+
 class Cluster(Registry):
     reads_bootstrap_ports = True
 
     def __init__(self, settings: RouterSettings, trust: Trust) -> None:
         super().__init__(settings, keep_connections=False)
         self._trust = trust
-        self.dispatcher = Dispatcher(self.workers, Policies.of(settings, Random()), self._send, Random())
+        self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
         self._clients: dict[Worker, EngineClient] = {}
         self._loading_tokenizer = asyncio.Lock()
 
@@ -47,6 +56,25 @@ class Cluster(Registry):
             for worker in self.workers
             if not worker.problem and role in (None, worker.role)
         ]
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        dispatcher = self.dispatcher
+        retries = CounterMetricFamily("twostroke_retries_total", "Requests moved, by cause", labels=["cause"])
+        for cause in get_args(Cause):
+            retries.add_metric([cause], dispatcher.retries[cause])
+        yield retries
+        yield CounterMetricFamily(
+            "twostroke_unsplit_requests_total", "Requests given whole to one worker", dispatcher.unsplit
+        )
+        yield GaugeMetricFamily(
+            "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
+        )
+        try:
+            is_degraded = bool(dispatcher.placer.degradation())
+        except ApiError:
+            is_degraded = True
+        yield GaugeMetricFamily("twostroke_degraded", "1 if no pair takes new requests", int(is_degraded))
 
     async def vet(self, worker: Worker) -> None:
         await super().vet(worker)
@@ -75,6 +103,7 @@ class Cluster(Registry):
             functools.partial(self.dispatcher.take_events, worker),
             functools.partial(self._take_health, worker),
             self.settings.health_check_timeout_secs,
+            functools.partial(self._take_drain, worker),
         )
         while True:
             delay_s = _RETRY_S
@@ -111,6 +140,11 @@ class Cluster(Registry):
         if self._log_change(worker, problem, is_mistake=is_mistake) and not problem:
             self._warn_of_misfits(worker)
         self.dispatcher.take_health(worker, problem)
+
+    def _take_drain(self, worker: Worker, is_draining: bool) -> None:
+        if is_draining and not worker.is_draining:
+            log.info("%s is draining", worker)
+        self.dispatcher.take_drain(worker, is_draining)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
         if cause := misfit(worker, self.workers):

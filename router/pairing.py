@@ -14,10 +14,11 @@ _MAX_CAUSES = 16
 class Lineup:
     model: ServedModel
     partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
+    whole: list[Worker]  # would serve whole requests: those decode workers, or else the one role that is left
 
 
-def line_up(workers: Sequence[Worker]) -> Lineup:
-    """Raises a 503 that says what is missing if no pair can serve."""
+def line_up(workers: Sequence[Worker], may_fall_back: bool) -> Lineup:
+    """Raises a 503 that says what is missing if nothing can serve."""
     groups: dict[tuple[str, str | None], list[Worker]] = {}
     for worker in workers:
         if worker.role == "decode" and not worker.obstacle:
@@ -27,21 +28,25 @@ def line_up(workers: Sequence[Worker]) -> Lineup:
         for worker in workers
         if worker.role == "prefill" and not worker.obstacle and _pairing_key(worker) in groups
     }
-    if not partners:
-        usable = next((worker for worker in workers if not worker.obstacle), None)
-        cause = misfit(usable, workers) if usable else None
-        raise no_pair(workers, *([cause] if cause else []))
+    # A prompt is tokenised and checked before its workers are chosen, so it must suit all of them.
+    if partners:
+        model = next(iter(partners)).model
+        partners = {prefill: decodes for prefill, decodes in partners.items() if _reads_as(prefill, model)}
+        whole = [worker for key in dict.fromkeys(map(_pairing_key, partners)) for worker in groups[key]]
+    else:
+        usable = [worker for worker in workers if not worker.obstacle]
+        cause = misfit(usable[0], workers) if usable else None
+        if cause or not (usable and may_fall_back):
+            raise no_pair(workers, *([cause] if cause else []))
+        model = usable[0].model
+        whole = [worker for worker in usable if _reads_as(worker, model)]
+    # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
+    context_length = min(worker.model.context_length for worker in whole)
+    return Lineup(replace(model, context_length=context_length), partners, whole)
 
-    # A prompt is tokenised and checked before its pair is chosen, so it must suit every pair.
-    model = next(iter(partners)).model
-    partners = {
-        prefill: decodes
-        for prefill, decodes in partners.items()
-        if (prefill.model.vocab_size, prefill.model.eos_token_ids) == (model.vocab_size, model.eos_token_ids)
-    }
-    # Only decode holds the answer. A prefill worker refuses a prompt beyond its own limit itself.
-    context_length = min(worker.model.context_length for decodes in partners.values() for worker in decodes)
-    return Lineup(replace(model, context_length=context_length), partners)
+
+def _reads_as(worker: Worker, model: ServedModel) -> bool:
+    return (worker.model.vocab_size, worker.model.eos_token_ids) == (model.vocab_size, model.eos_token_ids)
 
 
 def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:

@@ -31,9 +31,12 @@ class Worker:
     life: Life | None = None  # the latest that was found
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
+    full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
+    full_until: float = 0.0  # after which that says nothing
     api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
     found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`
     is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
+    is_draining: bool = False  # it has said that it is about to stop
 
     def __str__(self) -> str:
         return f"{self.role} worker {self.name}"
@@ -45,7 +48,9 @@ class Worker:
     @property
     def obstacle(self) -> str | None:
         """Why it gets no new requests."""
-        return "it is leaving" if self.is_leaving else self.problem
+        if self.is_leaving:
+            return "it is leaving"
+        return self.problem or ("it is draining" if self.is_draining else None)
 
     @property
     def id(self) -> str:

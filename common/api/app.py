@@ -41,6 +41,7 @@ def create_app(
     backend: Backend,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
+    degradation: Callable[[], str | None] = lambda: None,
 ) -> FastAPI:
     """`background` runs for as long as the app does. The caller adds `/health`."""
     gc.set_threshold(_YOUNG_OBJECTS)
@@ -84,7 +85,8 @@ def create_app(
     @app.get("/readiness")
     async def readiness() -> Response:
         backend.model()
-        return json_response({"status": "ready"})
+        cause = degradation()
+        return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})
 
     @app.get("/metrics")
     async def report_metrics() -> Response:

@@ -8,6 +8,8 @@ from typing import Any
 
 from starlette.types import Receive, Send
 
+from .errors import headers_for
+
 MAX_WRITE_BYTES = 64 * 2**10
 STALL_S = 60.0
 # In a scope: `send` without the framework's layers, which each token would have to pass.
@@ -77,6 +79,7 @@ class Delivery:
 
     async def whole(self, status: int, body: bytes) -> None:
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        headers += ((name.encode(), value.encode()) for name, value in headers_for(status).items())
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(body, more=False)
 

@@ -3,6 +3,8 @@
 import msgspec
 from fastapi import Response
 
+RETRY_AFTER_S = 1
+
 
 class ApiError(Exception):
     """`param` names the field at fault, if one is."""
@@ -21,7 +23,11 @@ class ApiError(Exception):
         return msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self) -> Response:
-        return Response(self.body(), self.status, media_type="application/json")
+        return Response(self.body(), self.status, headers_for(self.status), "application/json")
+
+
+def headers_for(status: int) -> dict[str, str]:
+    return {"retry-after": str(RETRY_AFTER_S)} if status in (429, 503) else {}
 
 
 def client_left() -> ApiError:

@@ -3,7 +3,10 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from ..messages import Role
 from .answer import Answer, Finish
@@ -27,6 +30,7 @@ class Job(ABC):
         self.id = secrets.token_hex(16)  # what the client knows it by
         self.stream = False
         self.prompts: list[Prompt] = []
+        self._priority: int = body.priority
         self._choices = self._logprob_values = self._grammar_chars = 0
 
     @abstractmethod
@@ -56,4 +60,6 @@ class Job(ABC):
         ):
             if size > limit:
                 raise ApiError(400, f"the request asks for {size} or more {what}, and the limit is {limit}")
+        if self._priority:
+            prompt = replace(prompt, submit=structs.replace(prompt.submit, priority=self._priority))
         self.prompts.append(prompt)

@@ -132,8 +132,15 @@ class Server:
 
     def wait_ready(self):
         """Waits for `/readiness`, which on a router needs a pair of workers. Returns the server."""
-        wait_until(lambda: status_of(f"{self.url}/readiness") == 200, START_TIMEOUT_S, f"{self.args}")
+        wait_until(lambda: self.readiness == "ready", START_TIMEOUT_S, f"{self.args}")
         return self
+
+    @property
+    def readiness(self):
+        """`ready`, `degraded`, or None."""
+        with contextlib.suppress(ConnectionError), open_request(f"{self.url}/readiness") as response:
+            return json.load(response)["status"] if response.status == 200 else None
+        return None
 
     def descendants(self):
         """Every process seen below this one so far, including those that have ended or were orphaned."""

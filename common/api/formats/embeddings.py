@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Raw
 
-from ...messages import Role, Sampling, Submit
+from ...messages import Priority, Role, Sampling, Submit
 from ..answer import Answer
 from ..backend import ServedModel
 from ..errors import ApiError
@@ -25,6 +25,7 @@ class EmbeddingBody(Fields, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     rid: Rid | None = None
+    priority: Priority = 0
 
     without_effect: ClassVar[frozenset[str]] = WITHOUT_EFFECT
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from msgspec import UNSET, Meta, UnsetType
 
 from ...api_options import SamplingDefaults
-from ...messages import MAX_TOP_LOGPROBS, Role, Scoring
+from ...messages import MAX_TOP_LOGPROBS, Priority, Role, Scoring
 from ..answer import Answer
 from ..backend import ServedModel
 from ..errors import ApiError
@@ -43,6 +43,7 @@ class GenerateBody(Fields, kw_only=True):
     sampling_params: SamplingParams | list[SamplingParams] | None = None
     stream: bool = False
     rid: Rid | list[Rid] | None = None
+    priority: Priority = 0
     return_logprob: bool | list[bool] = False
     logprob_start_len: _Start | list[_Start] = -1
     top_logprobs_num: _Top | list[_Top] = 0
@@ -53,7 +54,7 @@ class GenerateBody(Fields, kw_only=True):
     bootstrap_room: Rooms = None
 
     without_effect: ClassVar[frozenset[str]] = frozenset(
-        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id", "priority"}
+        {"model", "log_metrics", "no_logs", "custom_labels", "conversation_id"}
     )
     only_as: ClassVar[Mapping[str, object]] = {
         "background": False,

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ...messages import Role
+from ...messages import Priority, Role
 from ..answer import Answer, Finish
 from ..backend import ServedModel
 from ..errors import ApiError
@@ -20,7 +20,7 @@ from .structure import ResponseFormat
 
 # A server has one model, and answers with it under any name.
 WITHOUT_EFFECT = frozenset(
-    {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "priority"}
+    {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
 )
 
 
@@ -40,6 +40,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     rid: Rid | None = None
+    priority: Priority = 0
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
     bootstrap_room: Rooms = None

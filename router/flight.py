@@ -1,0 +1,91 @@
+"""One client request on the router: what it has been given so far, and the attempt that carries it now."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..common.api.backend import Listener
+from ..common.messages import Resume, Submit, WorkerInfo
+from .workers import Worker
+
+LOSSES_OF_A_SUSPECT = 2
+
+
+class Placement(NamedTuple):
+    answering: Worker
+    exporting: Worker | None = None  # None if the answering worker reads the prompt itself
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """Workers know it by names that no other attempt has, so a late event of another finds nothing."""
+
+    answering: Worker
+    exporting: Worker | None
+    names: dict[int, str]  # by sample; samples share one, until they are resumed each by itself
+    is_resumed: bool
+    unanswered: set[str]  # only decode's token proves that the pages have arrived
+    unexported: set[str]  # while there are any, it counts in the exporting worker's load
+    tokens_to_prove: int  # before earlier failures are forgiven
+
+    def needs(self, worker: Worker) -> bool:
+        return worker is self.answering or (worker is self.exporting and bool(self.unanswered))
+
+    def note_exported(self, name: str) -> None:
+        if name in self.unexported:
+            self.unexported.remove(name)
+            if self.exporting and not self.unexported:
+                self.exporting.load -= 1
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    request: Submit
+    listener: Listener
+    outputs: dict[int, list[int]]  # of each sample that has not ended
+    attempt: Attempt | None = None  # None while it waits to be tried again
+    placements: int = 0
+    last_placement: Placement | None = None  # until the loss of one of its workers has been counted
+    reference: WorkerInfo | None = None  # its first worker, and then the one that gave its first token
+    has_begun: bool = False
+    moves: int = 0  # attempts that failed; a refusal for a full queue is none
+    stranded_at: float | None = None  # since when no worker could take it
+    refused_by: set[Worker] = field(default_factory=set)
+    # The rest counts since the request last got further.
+    failures: int = 0
+    losses: int = 0  # of workers that it was on
+    failed_handoffs: int = 0
+    shunned: set[Worker] = field(default_factory=set)
+
+    @property
+    def is_suspect(self) -> bool:
+        """It may be what kills workers."""
+        return self.losses >= LOSSES_OF_A_SUSPECT
+
+    def forgive(self) -> None:
+        self.failures = self.losses = self.failed_handoffs = 0
+        self.shunned.clear()
+
+    def suits(self, info: WorkerInfo) -> bool:
+        """Its prompt was made for one vocabulary, and its answer is to come from one set of weights."""
+        if (ours := self.reference) is None:
+            return True
+        if self.has_begun:
+            return info.fingerprint == ours.fingerprint
+        return (info.vocab_size, info.eos_token_ids) == (ours.vocab_size, ours.eos_token_ids)
+
+    def submits(self) -> Iterator[tuple[list[int], Submit]]:
+        """What the next attempt sends, each with the samples that it stands for."""
+        request = self.request
+        if not self.placements:
+            yield list(self.outputs), request
+            return
+        name = f"{request.request_id}/{self.placements}"
+        if not self.has_begun:
+            yield list(self.outputs), replace(request, request_id=name, attempt=self.moves)
+            return
+        for sample, output in self.outputs.items():
+            rest = replace(request, prompt=request.prompt + output, resume=Resume(sample, len(output)))
+            yield [sample], replace(rest, request_id=f"{name}/{sample}", attempt=self.moves)
