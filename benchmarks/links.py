@@ -19,7 +19,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from .servers import TWOSTROKE, rerun_in_private_network, serving
+from .servers import STRICT, TWOSTROKE, rerun_in_private_network, serving
 from .shapes import SHAPES, VOCAB_SIZE
 
 PROMPT_TOKENS = 2048
@@ -48,7 +48,7 @@ def cluster(model: Path, backend: str, chunk_tokens: int) -> Iterator[Cluster]:
     with (
         serving(*TWOSTROKE, "prefill", *flags) as prefill,
         serving(*TWOSTROKE, "decode", *flags) as decode,
-        serving(*TWOSTROKE, "router", "--prefill", prefill.url, "--decode", decode.url) as router,
+        serving(*TWOSTROKE, "router", "--prefill", prefill.url, "--decode", decode.url, *STRICT) as router,
     ):
         for _ in range(_POOL_PROMPTS):  # memory is slow when it is first touched
             first_token_s(router.url, new_prompt())

@@ -15,6 +15,8 @@ from typing import NoReturn
 import psutil
 
 TWOSTROKE = (sys.executable, "-m", "twostroke")
+# A router's flags, so that no retry hides a hand-off that failed.
+STRICT = ("--disable-retries", "--disable-single-role-fallback")
 _START_TIMEOUT_S = 600
 
 

@@ -13,6 +13,7 @@ import zmq
 
 from support.clusters import (
     CPU,
+    STRICT,
     Cluster,
     free_port,
     generate,
@@ -192,7 +193,7 @@ def test_one_prefill_worker_may_be_known_by_two_bootstrap_addresses(cluster):
     with (
         contextlib.closing(Relay(("127.0.0.1", port))) as alias,
         start(
-            "router", "--prefill", cluster.prefill.url, alias.port, "--decode", cluster.decode.url
+            "router", "--prefill", cluster.prefill.url, alias.port, "--decode", cluster.decode.url, *STRICT
         ) as other,
     ):
         routers = [other.wait_ready(), cluster.router] * 2

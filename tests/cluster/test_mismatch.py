@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.clusters import CPU, generate, greedy, info_of, wait_until_empty
+from support.clusters import CPU, STRICT, generate, greedy, info_of, wait_until_empty
 from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
@@ -45,7 +45,7 @@ def workers(revisions):
 
 def router_for(workers, *names):
     flags = [word for name in names for word in (f"--{name.split()[1]}", workers[name].url)]
-    return start("router", "--policy", "round_robin", *flags)
+    return start("router", "--policy", "round_robin", *STRICT, *flags)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 from support import namespaces
 from support.clusters import (
     CPU,
+    STRICT,
     generate,
     generate_together,
     greedy,
@@ -61,7 +62,7 @@ def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
         cluster = SimpleNamespace(
             prefill=launch(near, "prefill", 81, *flags, *prefill),
             decode=launch(far, "decode", 82, *flags, *decode),
-            router=launch(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82)),
+            router=launch(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82), *STRICT),
         )
         for server in vars(cluster).values():
             server.wait_ready()

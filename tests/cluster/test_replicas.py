@@ -5,7 +5,7 @@ import re
 import signal
 
 from support import namespaces
-from support.clusters import CPU, generate, generate_together, sockets_in, wait_until_empty
+from support.clusters import CPU, STRICT, generate, generate_together, sockets_in, wait_until_empty
 from support.processes import get_json, read_samples, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
@@ -28,7 +28,7 @@ def test_every_replica_gives_the_right_tokens_and_a_dead_one_ends_its_worker(tin
         host.entered(),
         start("prefill", *flags, *CPU, "--port", 7000) as prefill,
         start("decode", *flags, "--port", 7001, env={"CUDA_VISIBLE_DEVICES": ""}) as decode,
-        start("router", *urls, "--port", 7002, "--policy", "round_robin") as router,
+        start("router", *urls, *STRICT, "--port", 7002, "--policy", "round_robin") as router,
     ):
         infos = [
             get_json(f"{each.url}/server_info?dp_rank={k}") for each in (prefill, decode) for k in (0, 1)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from support import namespaces
-from support.clusters import CPU, generate, generate_together, info_of, stream, wait_until_empty
+from support.clusters import CPU, STRICT, generate, generate_together, info_of, stream, wait_until_empty
 from support.processes import run, start, status_of, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
 
@@ -39,7 +39,7 @@ def workers(model):
 
 @contextlib.contextmanager
 def router_for(prefill, decode, **options):
-    with start("router", "--prefill", prefill.url, "--decode", decode.url, **options) as router:
+    with start("router", "--prefill", prefill.url, "--decode", decode.url, *STRICT, **options) as router:
         yield router.wait_ready()
 
 
@@ -132,7 +132,7 @@ def test_workers_that_span_two_hosts(tiny_model):
             assert stranger.wait_exit(120) == 1 and reason in stranger.log
         second_hosts = host("prefill", 1, 5000), host("decode", 1, 5001)
         urls = ("--prefill", f"http://[{near.host}]:81", "--decode", f"http://[{near.host}]:82")
-        router = stack.enter_context(start("router", *urls, env=KEY)).wait_ready()
+        router = stack.enter_context(start("router", *urls, *STRICT, env=KEY)).wait_ready()
         for prompt in random_prompts(1, 17, 100):
             assert generate(router, prompt, 12) == reference_tokens(model, prompt, 12)
         assert decode.metric("twostroke_prompt_tokens_computed_total") == 0

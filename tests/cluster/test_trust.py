@@ -13,7 +13,7 @@ import zmq
 
 import twostroke
 from support import namespaces
-from support.clusters import CPU, generate_together, sockets_in, wait_until_empty
+from support.clusters import CPU, STRICT, generate_together, sockets_in, wait_until_empty
 from support.pair import IDENTITY
 from support.processes import open_request, start
 from support.tiny_models import random_prompts, reference_tokens
@@ -63,7 +63,7 @@ def started(tiny_model):
             far, NEW, "decode", *flags, "--disaggregation-transfer-port", TRANSFER, "--host", far.host
         )
         urls = ("--prefill", f"http://{MANAGEMENT[0]}:{HTTP}", "--decode", Address(far.host, HTTP).url)
-        router = run(far, f"{NEW},{OLD}", "router", *urls, "--host", MANAGEMENT[1], "--port", ROUTER)
+        router = run(far, f"{NEW},{OLD}", "router", *urls, *STRICT, "--host", MANAGEMENT[1], "--port", ROUTER)
         with far.entered():
             router.wait_ready()
         yield SimpleNamespace(near=near, far=far, prefill=prefill, decode=decode, router=router)

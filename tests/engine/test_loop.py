@@ -10,6 +10,7 @@ from twostroke.common.address import ANY_PORT, Address
 from twostroke.common.messages import (
     CLIENT_TIMEOUT_S,
     Cancel,
+    Events,
     Export,
     Import,
     Ping,
@@ -91,8 +92,10 @@ def on_a_virtual_clock():
         now[0] += after_s
         if message:
             client.send(encode(message))
-        wait_until(lambda: (loop.turn(), client.poll(0))[1])
-        return decode_from_engine(client.recv())
+        while True:
+            wait_until(lambda: (loop.turn(), client.poll(0))[1])
+            if (reply := decode_from_engine(client.recv())) != Events([]):  # a knock on a quiet client's door
+                return reply
 
     with sock, zmq.Context.instance().socket(zmq.DEALER) as client:
         client.connect(f"tcp://127.0.0.1:{port}")

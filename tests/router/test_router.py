@@ -29,7 +29,8 @@ def pair(servers):
 
 
 def router_for(servers, pair, **settings):
-    return servers.router([pair["prefill"]], [pair["decode"]], **settings)
+    strict = {"disable_retries": True, "disable_single_role_fallback": True}
+    return servers.router([pair["prefill"]], [pair["decode"]], **strict | settings)
 
 
 def silence(pair):

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from .processes import get_json, open_request, start, stream_events, wait_until
 
 CPU = ("--device", "cpu", "--cpu-threads", 1)
+# A router's flags, so that no retry hides a hand-off that failed.
+STRICT = ("--disable-retries", "--disable-single-role-fallback")
 # Below those that the system hands out, and apart for each test process, so that none is taken meanwhile.
 _FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _own_ports = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
@@ -74,7 +76,7 @@ def sockets_in(namespace, state):
 class Cluster(contextlib.ExitStack):
     """A router, one prefill worker and one decode worker, each of which can be restarted on its port."""
 
-    def __init__(self, model, *flags, prefill=(), decode=(), host="127.0.0.1", wait=True):
+    def __init__(self, model, *flags, prefill=(), decode=(), router=STRICT, host="127.0.0.1", wait=True):
         super().__init__()
         self._flags = {
             role: ("--model", model, "--host", host, "--port", free_port(), *flags, *own)
@@ -88,9 +90,8 @@ class Cluster(contextlib.ExitStack):
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             self.prefill, self.decode = (self._start(role) for role in ("prefill", "decode"))
-            self.router = self.enter_context(
-                start("router", "--host", host, "--prefill", urls["prefill"], "--decode", urls["decode"])
-            )
+            workers = ("--prefill", urls["prefill"], "--decode", urls["decode"])
+            self.router = self.enter_context(start("router", "--host", host, *workers, *router))
             for server in (self.prefill, self.decode, self.router)[: 3 if wait else 2]:
                 server.wait_ready()
             on_failure.pop_all()

@@ -64,6 +64,10 @@ def logprobs_of(token, scoring):
     return Logprobs(-token, top, [-each for each in top], [-each for each in scoring.token_ids])
 
 
+def _samples_of(submit):
+    return [submit.resume.sample] if submit.resume else range(submit.sampling.samples)
+
+
 class FakeEngine:
     """Answers each request by cycling through `script`, or, while that is None, only as the test says.
 
@@ -101,7 +105,10 @@ class FakeEngine:
         self._post(events)
 
     def fail(self, submit, status, message):
-        self._post([TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message))])
+        """As the engine's own verdict."""
+        self._post(
+            [TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message, self.boot_id))]
+        )
 
     def close(self):
         self._closing.set()
@@ -109,6 +116,7 @@ class FakeEngine:
 
     def _event(self, submit, sample, token):
         position = next(self._positions[submit.request_id, sample])
+        position += submit.resume.output_length if submit.resume else 0
         event = TokenEvent(submit.request_id, 0, position, token, None, self.cached_tokens, sample=sample)
         if scoring := submit.sampling.scoring:
             event.logprobs = logprobs_of(token, scoring)
@@ -159,7 +167,7 @@ class FakeEngine:
                 self.sample_cancels.append((request_id, sample))
             case Submit(request_id):
                 self.live[request_id] = client
-                self._open_samples[request_id] = set(range(message.sampling.samples))
+                self._open_samples[request_id] = set(_samples_of(message))
                 self.submits.append(message)
                 if self.failure:
                     self.fail(message, self.failure.status, self.failure.message)
@@ -170,9 +178,11 @@ class FakeEngine:
         if submit.embed:
             self._post([TokenEvent(submit.request_id, 0, 0, None, embedding=HIDDEN_STATE)])
             return
-        limit = 1 if isinstance(submit.handoff, Export) else submit.sampling.max_new_tokens
-        for sample in range(submit.sampling.samples):
-            for count, token in enumerate(itertools.islice(itertools.cycle(self.script), sample, None), 1):
+        done = submit.resume.output_length if submit.resume else 0
+        limit = done + 1 if isinstance(submit.handoff, Export) else submit.sampling.max_new_tokens
+        for sample in _samples_of(submit):
+            tokens = itertools.islice(itertools.cycle(self.script), sample + done, None)
+            for count, token in enumerate(tokens, done + 1):
                 is_stop = token in submit.sampling.stop_token_ids
                 finish = "stop" if is_stop else "length" if count == limit else None
                 self.emit(submit, token, finish=finish, sample=sample)

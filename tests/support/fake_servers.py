@@ -24,7 +24,7 @@ from twostroke.router.app import create_router_app
 from twostroke.router.mini.app import create_proxy_app
 
 from .fake_engine import FakeEngine
-from .processes import open_request, post_json, status_of, stream_events, wait_until
+from .processes import open_request, post_json, readiness_of, stream_events, wait_until
 
 cached_tokenizer = functools.cache(load_tokenizer)
 
@@ -54,7 +54,7 @@ class AppServer:
         self._thread.join()
 
     def wait_ready(self):
-        wait_until(lambda: status_of(f"{self.url}/readiness") == 200, what=f"{self.url} to be ready")
+        wait_until(lambda: readiness_of(self.url) == "ready", what=f"{self.url} to be ready")
         return self
 
     def post(self, path, body):

@@ -60,6 +60,13 @@ def status_of(url, timeout_s=10.0):
         return None
 
 
+def readiness_of(url):
+    """`ready`, `degraded`, or None."""
+    with contextlib.suppress(ConnectionError), open_request(f"{url}/readiness") as response:
+        return json.load(response)["status"] if response.status == 200 else None
+    return None
+
+
 def get_json(url):
     with open_request(url) as response:
         assert response.status == 200, response.read()
@@ -137,10 +144,7 @@ class Server:
 
     @property
     def readiness(self):
-        """`ready`, `degraded`, or None."""
-        with contextlib.suppress(ConnectionError), open_request(f"{self.url}/readiness") as response:
-            return json.load(response)["status"] if response.status == 200 else None
-        return None
+        return readiness_of(self.url)
 
     def descendants(self):
         """Every process seen below this one so far, including those that have ended or were orphaned."""

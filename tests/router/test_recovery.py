@@ -1,0 +1,276 @@
+"""Where a request goes when its worker or its hand-off fails, stepped by hand with no I/O."""
+
+import pytest
+
+from support.dispatching import Desk, pools, worker
+from twostroke.common.api.errors import ApiError
+from twostroke.common.messages import Cancel, Resume, Sampling, Submit
+from twostroke.router.dispatch import PATIENCE_S, SUSPECTS_PATIENCE_S, TOKENS_TO_PROVE
+from twostroke.router.placement import COLD_START_S, FULL_S
+
+
+def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
+    desk = Desk(workers := pools(1, 2))
+    prefill, first = desk.submit()
+    for token in (7, 8):
+        desk.tell(first, token, cached_tokens=3)
+    desk.lose(first)
+    assert desk.latest() == (prefill, workers[2])
+    (_, imported), (_, exported) = desk.submits()[2:]
+    assert (imported.prompt, imported.resume, imported.attempt) == ([1, 7, 8], Resume(0, 2), 1)
+    assert (exported.prompt, exported.resume, exported.sampling) == ([1, 7, 8], Resume(0, 2), Sampling(40))
+    desk.tell(first, 66)  # it was only frozen
+    desk.tell(workers[2], 66, position=1)
+    desk.tell(workers[2], 9, cached_tokens=16, finish="stop")
+    assert [(e.request_id, e.token, e.cached_tokens) for e in desk.heard] == [
+        ("0", 7, 3),
+        ("0", 8, 3),
+        ("0", 9, 0),
+    ]
+    assert [each.load for each in workers] == [0, 0, 0]
+    assert desk.dispatcher.retries == {"worker_lost": 1}
+
+
+def test_each_open_sample_is_resumed_by_itself():
+    desk = Desk(workers := pools(1, 2))
+    prefill, first = desk.submit(samples=4)
+    desk.tell(first, 5, sample=0, finish="stop")
+    desk.tell(first, 6, sample=1)
+    desk.tell(first, 7, sample=2)
+    desk.lose(first)
+    resumed = [submit for receiver, submit in desk.submits() if receiver is workers[2]]
+    assert [(each.prompt, each.resume) for each in resumed] == [
+        ([1, 6], Resume(1, 1)),
+        ([1, 7], Resume(2, 1)),
+        ([1], Resume(3, 0)),
+    ]
+    desk.dispatcher.cancel("0", 2)
+    assert desk.sent[-2:] == [(each, Cancel(resumed[1].request_id)) for each in (workers[2], prefill)]
+    for sample in (1, 3):
+        desk.tell(workers[2], sample=sample, finish="stop")
+    assert [event.sample for event in desk.heard] == [0, 1, 2, 1, 3]
+    assert [each.load for each in workers] == [0, 0, 0]
+
+
+def test_a_sample_that_was_cancelled_stays_so_when_the_request_starts_again():
+    desk = Desk(workers := pools(1, 2))
+    _, first = desk.submit(samples=3)
+    desk.dispatcher.cancel("0", 1)
+    desk.lose(first)
+    assert desk.sent[-1] == (workers[2], Cancel(desk.submits()[-1][1].request_id, 1))
+
+
+def test_a_gap_in_a_stream_is_filled_by_another_worker():
+    desk = Desk(workers := pools(1, 2))
+    desk.tell(desk.submit()[1], position=1)
+    desk.wait(1)
+    assert (desk.heard, desk.latest()[1]) == ([], workers[2])
+
+
+def test_a_client_that_leaves_between_attempts_starts_no_other():
+    desk = Desk(workers := pools(1, 2))
+    desk.dispatcher.take_health(desk.submit()[1], "gone")
+    desk.dispatcher.cancel("0")
+    desk.wait(60)
+    assert (len(desk.submits()), desk.heard, [each.load for each in workers]) == (2, [], [0, 0, 0])
+
+
+def test_an_answer_that_has_begun_keeps_to_its_weights():
+    old, new = ([worker(role, fingerprint=name) for role in ("prefill", "decode")] for name in ("old", "new"))
+    desk = Desk(old + new)
+    desk.tell(desk.submit()[1])
+    desk.lose(old[1])
+    assert desk.latest() == (None, old[0])
+    desk.lose(old[0])
+    desk.wait(PATIENCE_S)
+    assert [failure.status for failure in desk.failures] == [503]
+
+
+def test_decode_reads_a_stream_that_has_outgrown_prefill():
+    desk = Desk(workers := [worker("prefill", context_length=3), worker("decode"), worker("decode")])
+    _, first = desk.submit()
+    desk.tell(first), desk.tell(first)
+    desk.lose(first)
+    assert desk.latest() == (None, workers[2])
+
+
+def test_a_broken_hand_off_is_tried_with_another_prefill_and_then_left_to_decode():
+    desk = Desk(workers := pools(3, 1))
+    tried = [desk.submit()]
+    for _ in range(2):
+        desk.fail(workers[3], 502)
+        desk.wait(0.5)
+        tried.append(desk.latest())
+    assert [prefill for prefill, _ in tried] == [workers[0], workers[1], None]
+    assert (desk.dispatcher.retries, desk.dispatcher.unsplit) == ({"handoff_failed": 2}, 1)
+
+
+def test_a_failed_pair_rests_longer_after_each_failed_trial_and_returns_with_a_success():
+    desk = Desk(pools(1, 1))
+    prefill, decode = desk.submit()
+    desk.submit()
+    for request_id in "01":
+        desk.fail(decode, 503, request_id)
+    for rest_s in (1, 2, 4):
+        desk.wait(rest_s - 0.1)
+        assert desk.submit() == (None, decode) and "every pair" in desk.dispatcher.placer.degradation()
+        desk.wait(0.2)
+        assert desk.submit() == (prefill, decode)
+        trial = desk.sent[-1][1].request_id
+        assert desk.submit() == (None, decode)
+        if rest_s < 4:
+            desk.fail(decode, 503, trial)
+    desk.tell(decode, request_id=trial)
+    assert desk.submit() == (prefill, decode) and not desk.dispatcher.placer.degradation()
+    assert not desk.failures
+
+
+@pytest.mark.parametrize("status", [400, 413])
+def test_a_clients_error_is_final_and_blames_nobody(status):
+    desk = Desk(pools(1, 1))
+    prefill, decode = desk.submit()
+    desk.fail(decode, status, source=prefill)
+    assert [failure.status for failure in desk.failures] == [status]
+    assert desk.submit() == (prefill, decode) and not desk.dispatcher.retries
+
+
+def test_the_side_that_failed_is_avoided_whichever_side_tells():
+    desk = Desk(workers := pools(2, 2), policy="power_of_two")
+    for request_id in map(str, range(10)):
+        prefill, decode = desk.submit()
+        desk.fail(prefill, 500, request_id, source=decode)
+        desk.wait(1)
+        assert desk.latest(request_id)[1] in set(workers[2:]) - {decode}
+    assert not desk.dispatcher.placer.bench
+
+
+@pytest.mark.parametrize("tries", [1, 3])
+def test_tries_are_bounded(tries):
+    desk = Desk(pools(1, 1), retry_max_retries=tries)
+    _, decode = desk.submit()
+    for _ in range(tries):
+        assert not desk.failures
+        desk.fail(decode, 500, source=decode)
+        desk.wait(1)
+    assert [failure.status for failure in desk.failures] == [500]
+    assert desk.receivers(Submit).count(decode) == tries
+
+
+def test_a_stream_that_gets_further_outlives_any_number_of_workers():
+    desk = Desk(pools(1, 2))
+    desk.submit(count=200)
+    for _ in range(10):
+        _, decode = desk.latest()
+        for _ in range(TOKENS_TO_PROVE):
+            desk.tell(decode)
+        desk.lose(decode)
+        desk.dispatcher.take_health(decode, None)
+    assert not desk.failures and len(desk.submits()) == 22
+
+
+def test_drained_workers_count_against_no_request():
+    desk = Desk(pools(1, 2), retry_max_retries=1)
+    desk.submit()
+    for _ in range(6):
+        _, decode = desk.latest()
+        desk.dispatcher.take_drain(decode, True)
+        assert desk.dispatcher.is_needed(decode)
+        desk.lose(decode)
+        desk.dispatcher.take_drain(decode, False)
+        desk.dispatcher.take_health(decode, None)
+    assert not desk.failures and desk.dispatcher.retries == {"worker_drained": 6}
+
+
+@pytest.mark.parametrize("partner_tells_first", [False, True])
+def test_a_request_that_kills_its_workers_gets_three(partner_tells_first):
+    desk = Desk(workers := pools(5, 5))
+    desk.submit()
+    while not desk.failures:
+        prefill, decode = desk.latest()
+        if partner_tells_first and prefill:
+            desk.fail(decode, 503)
+        desk.lose(prefill or decode)
+    assert sum(bool(each.problem) for each in workers) == 3
+    assert "may be the cause" in desk.failures[0].message
+
+
+def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
+    desk = Desk(workers := pools(1, 1))
+    desk.submit(), desk.submit()
+    for spare in pools(0, 2):
+        workers.append(spare)
+        desk.lose(desk.latest()[1])
+    workers += pools(0, 1)
+    assert [len(desk.submits(request_id)) for request_id in "01"] == [6, 4]
+    desk.lose(desk.latest()[1])
+    assert [event.request_id for event in desk.heard] == ["0"]
+    assert desk.latest("1")[1] is workers[-1]
+
+
+@pytest.mark.parametrize("one_returns", [False, True])
+def test_a_suspect_is_not_risked_on_the_last_worker(one_returns):
+    desk = Desk(workers := pools(1, 2))
+    desk.submit()
+    desk.lose(workers[1]), desk.lose(workers[2])
+    desk.wait(SUSPECTS_PATIENCE_S - 2)
+    assert len(desk.submits()) == 4 and not desk.failures
+    if one_returns:
+        desk.dispatcher.take_health(workers[1], None)
+    desk.wait(3)
+    assert (len(desk.submits()), len(desk.failures)) == ((6, 0) if one_returns else (4, 1))
+
+
+@pytest.mark.parametrize("gone", [0, 1])
+def test_with_one_role_gone_the_other_serves_whole_requests(gone):
+    desk = Desk(workers := pools(1, 1))
+    desk.submit()
+    desk.lose(workers[gone])
+    left = workers[1 - gone]
+    assert desk.latest() == desk.submit() == (None, left)
+    assert desk.sent[-1][1].handoff is None
+    assert f"only {left.role} workers" in desk.dispatcher.placer.degradation()
+    desk.dispatcher.submit(Submit("e", [1], Sampling(1), embed=True), desk.heard.append)
+    assert desk.sent[-1][0] is left and desk.dispatcher.unsplit == 2
+
+
+def test_without_the_fallback_a_lost_role_is_a_prompt_503():
+    desk = Desk(workers := pools(1, 1), disable_single_role_fallback=True)
+    desk.submit()
+    desk.lose(workers[0])
+    with pytest.raises(ApiError, match=r"prefill worker .*: gone"):
+        desk.submit()
+    desk.wait(PATIENCE_S)
+    assert [failure.status for failure in desk.failures] == [503]
+
+
+def test_a_role_that_was_never_seen_is_waited_for_at_first():
+    desk = Desk([decode := worker("decode")])
+    for _ in range(2):
+        with pytest.raises(ApiError, match="no prefill worker"):
+            desk.submit()
+        desk.wait(COLD_START_S / 2)
+    assert desk.submit() == (None, decode)
+
+
+def test_a_full_worker_passes_a_request_on_and_only_then_is_it_a_429():
+    desk = Desk(workers := pools(2, 1))
+    full, decode = desk.submit()
+    desk.fail(decode, 429, source=full)
+    assert desk.latest() == (workers[1], decode)
+    assert desk.sent[-1][1].attempt == 0  # so that it skips no queue
+    desk.fail(workers[1], 429, source=workers[1])
+    assert [failure.status for failure in desk.failures] == [429]
+    assert not desk.dispatcher.retries and [each.load for each in workers] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("relief", ["time passes", "a request ends"])
+def test_a_full_worker_is_not_asked_again_until_something_has_changed(relief):
+    desk = Desk(pools(1, 1))
+    _, decode = desk.submit()
+    desk.submit()
+    desk.fail(decode, 429, "1", source=decode)
+    with pytest.raises(ApiError) as refusal:
+        desk.submit()
+    assert refusal.value.status == 429 and not desk.submits("2")
+    desk.wait(FULL_S) if relief == "time passes" else desk.tell(decode, finish="stop")
+    assert desk.submit()[1] is decode

@@ -1,0 +1,98 @@
+"""The router's dispatcher, stepped by hand on a virtual clock."""
+
+import heapq
+import itertools
+from random import Random
+from types import SimpleNamespace
+
+from twostroke.common.address import Address
+from twostroke.common.api.backend import ServedModel
+from twostroke.common.http_client import Origin
+from twostroke.common.messages import Export, Failure, Sampling, Submit, TokenEvent
+from twostroke.common.settings import RouterSettings
+from twostroke.router.dispatch import Dispatcher
+from twostroke.router.workers import Life, Worker
+
+from .fake_engine import worker_info
+
+NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
+
+
+def worker(role, **fields):
+    info = worker_info(role, **fields)
+    return Worker(
+        role, Origin(Address("127.0.0.1", 1)), life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None
+    )
+
+
+def pools(prefills, decodes):
+    return [worker("prefill") for _ in range(prefills)] + [worker("decode") for _ in range(decodes)]
+
+
+class Desk:
+    def __init__(self, workers, policy="round_robin", **settings):
+        self.now, self.sent, self.heard = 0.0, [], []
+        self._timers, self._serials, self._ids = [], itertools.count(), map(str, itertools.count())
+        self.dispatcher = Dispatcher(
+            workers,
+            RouterSettings(policy=policy, **settings),
+            lambda *message: self.sent.append(message),
+            Random(0),
+            lambda: self.now,
+            lambda delay_s, call: heapq.heappush(
+                self._timers, (self.now + delay_s, next(self._serials), call)
+            ),
+        )
+
+    def submit(self, samples=1, count=40):
+        """Returns the workers that were chosen, as `latest` does."""
+        request = Submit(next(self._ids), [1], Sampling(count, samples=samples))
+        self.dispatcher.submit(request, self.heard.append)
+        return self.latest(request.request_id)
+
+    def submits(self, request_id="0"):
+        """Those of every attempt, each with its receiver."""
+        return [
+            (receiver, message)
+            for receiver, message in self.sent
+            if isinstance(message, Submit) and message.request_id.split("/")[0] == request_id
+        ]
+
+    def latest(self, request_id="0"):
+        """The exporting worker of the last attempt, or None, and the answering one."""
+        *earlier, (receiver, submit) = self.submits(request_id)
+        return (receiver, earlier[-1][0]) if isinstance(submit.handoff, Export) else (None, receiver)
+
+    def tell(self, sender, token=7, request_id="0", position=None, sample=0, **fields):
+        """An event for the last attempt that the sender was given, by default at the next position."""
+        name = next(
+            submit.request_id
+            for receiver, submit in reversed(self.submits(request_id))
+            if receiver is sender and (submit.resume is None or submit.resume.sample == sample)
+        )
+        if position is None:
+            position = sum((e.request_id, e.sample) == (request_id, sample) for e in self.heard)
+        self.dispatcher.take_events(sender, [TokenEvent(name, 0, position, token, sample=sample, **fields)])
+
+    def fail(self, sender, status, request_id="0", source=None):
+        """Without a source, it is the hand-off that broke."""
+        failure = Failure(status, "no", source.info.boot_id if source else "")
+        self.tell(sender, None, request_id, failure=failure)
+
+    def lose(self, lost):
+        self.dispatcher.take_health(lost, "gone")
+        self.wait(1)
+
+    def wait(self, duration_s):
+        end = self.now + duration_s
+        while self._timers and self._timers[0][0] <= end:
+            self.now, _, call = heapq.heappop(self._timers)
+            call()
+        self.now = end
+
+    def receivers(self, kind):
+        return [receiver for receiver, message in self.sent if isinstance(message, kind)]
+
+    @property
+    def failures(self):
+        return [event.failure for event in self.heard if event.failure]
