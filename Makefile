@@ -16,8 +16,9 @@ PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile)
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
 
+# The tests start hundreds of processes, which without cached bytecode would each compile the source.
 test: $(TRANSPORTS) system-packages
-	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

@@ -15,6 +15,7 @@ from ..common.settings import RouterSettings, WorkerSettings
 from .bench.settings import BenchSettings
 from .doctor.settings import DoctorSettings
 from .flags import Parser, add_flags, build_settings, secrets_in, spellings
+from .imports import importing
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_line import translate
 from .sglang_variables import read_variables
@@ -32,8 +33,9 @@ def _up(settings: UpSettings, fail: Fail) -> NoReturn:
 
 
 def _server(settings: WorkerSettings | RouterSettings, fail: Fail) -> NoReturn:
-    from .listener import bind_http
-    from .server_process import run_server
+    with importing():
+        from .listener import bind_http
+        from .server_process import run_server
 
     run_server(settings, bind_http(settings), fail)
 

@@ -14,6 +14,7 @@ from ..common.errors import SetupError
 from ..common.messages import GRAMMAR_STACK_BYTES
 from ..common.settings import WorkerSettings
 from .cluster_key import read_trust
+from .imports import importing
 from .lifetime import allow_many_connections
 from .logs import configure_logging
 from .parent import Parent
@@ -47,7 +48,8 @@ def main() -> None:
     try:
         trust = read_trust()
         ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
-        from .engine_wiring import assemble  # slow, and the parent may end meanwhile
+        with importing():
+            from .engine_wiring import assemble  # slow, and the parent may end meanwhile
 
         run, info = assemble(settings, ranks, trust, progress)
         gc.freeze()  # a full collection over all that was imported would show as a gap in every stream

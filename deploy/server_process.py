@@ -28,6 +28,7 @@ from .child import unless_one_ends
 from .cluster_key import read_trust
 from .engines import Engines
 from .http_server import serving, still_loading
+from .imports import importing
 from .lifetime import in_thread, run_and_exit
 from .listener import local_host, local_url
 from .logs import configure_logging
@@ -72,7 +73,8 @@ async def _run_router(settings: RouterSettings, listener: socket.socket, report:
     app = create_router_app(settings, read_trust())
     async with serving(still_loading, listener, settings, drain=True):
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
-        await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
+        with importing():
+            await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
     async with serving(app, listener, settings):
         _announce("listening", local_url(settings, listener), report)
         await asyncio.Event().wait()
@@ -142,6 +144,7 @@ def _find_model(name: str) -> Path:
     return model_folder(name, with_weights=False)
 
 
+@importing()
 def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], FastAPI]":
     from ..common.api.tokenizer import keep_torch_out, load_tokenizer
 
