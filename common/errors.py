@@ -2,4 +2,4 @@
 
 
 class SetupError(Exception):
-    """A process cannot start as asked. The message is one line: what was wrong, and what to do about it."""
+    """A process cannot start, or go on. The message is one line: what was wrong, and what to do about it."""

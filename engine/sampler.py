@@ -32,13 +32,13 @@ class Sampler:
         self._shaping = Shaping(len(last_sampled), vocab_size, self._device)
 
     def draw(self, logits: Tensor, plan: Plan) -> Tensor:
-        """`logits` and the result have a row for each span that samples."""
+        """`logits` and the result have a row for each span that samples. One with NaN gets `NO_TOKEN`."""
         draws, filtered = [], False
         for span in plan.spans:
             if span.sampling is not None:
                 draws.append(pack_draw(span.row, span.sampling, span.start + len(span.tokens)))
                 filtered = filtered or is_filtered(span.sampling)
-        return self._sample(logits, draws, filtered) if draws else self._last_sampled[:0]
+        return self._sample(logits, draws, filtered, raw=True) if draws else self._last_sampled[:0]
 
     def choose(self, logits: Tensor, plan: Plan, choices: Sequence[Choice], findings: Findings) -> None:
         """Follows `draw`, and leaves `logits` as they are."""
@@ -52,7 +52,8 @@ class Sampler:
             scores = own.to(torch.float32, copy=True)
             self._shaping.apply(scores, [choice for choice, _ in some])
             packed = [pack_draw(choice.row, sampling, choice.position) for choice, sampling in some]
-            tokens = self._sample(scores, packed, any(is_filtered(sampling) for _, sampling in some))
+            filtered = any(is_filtered(sampling) for _, sampling in some)
+            tokens = self._sample(scores, packed, filtered, raw=False)  # a NaN here may be a client's doing
             findings.tokens.append((rows, download(tokens)))
             if asked := {n: sampling.scoring for n, (_, sampling) in enumerate(some) if sampling.scoring}:
                 if len(asked) < len(some):
@@ -62,9 +63,9 @@ class Sampler:
     def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor.index_select(0, upload(np.array(rows, np.int32), self._device))
 
-    def _sample(self, logits: Tensor, draws: list[bytes], filtered: bool) -> Tensor:
+    def _sample(self, logits: Tensor, draws: list[bytes], filtered: bool, raw: bool) -> Tensor:
         table = np.frombuffer(bytearray().join(draws), np.int32).reshape(-1, DRAW_COLUMNS)
-        return self._kernels.sample(logits, upload(table, self._device), self._last_sampled, filtered)
+        return self._kernels.sample(logits, upload(table, self._device), self._last_sampled, filtered, raw)
 
 
 def _samplings(sampling: Sampling) -> list[Sampling]:

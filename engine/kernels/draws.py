@@ -4,6 +4,8 @@ Every token gets Gumbel noise from a hash of (seed, position, token), and the be
 samples the softmax exactly, in any batch and on any worker, and rounding changes the result only when
 the two best scores nearly tie. The filters apply in transformers' order (temperature, top-k, top-p,
 min-p), and each keeps all the tokens that tie at its edge.
+
+NaN never wins. Among a model's raw logits it means that the worker is broken, and the row gets `NO_TOKEN`.
 """
 
 import struct
@@ -14,6 +16,7 @@ from ...common.messages import Sampling
 # The columns of a draw. Temperature, top-p and min-p are the bits of float32 values.
 ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY_LOW, KEY_HIGH = range(7)
 DRAW_COLUMNS = 7
+NO_TOKEN = -1
 # Multipliers of a 32-bit mixer with full avalanche.
 MIX_A, MIX_B = 0x21F0AAAD, 0x735A2D97
 # A lower temperature is greedy: dividing by it could overflow.

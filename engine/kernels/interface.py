@@ -74,5 +74,10 @@ class Kernels(Protocol):
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """Causal attention over the pages: [tokens, heads * head]."""
 
-    def sample(self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) -> Tensor:
-        """One token for each row of `logits`, also stored in `last_sampled`. See `draws.py`."""
+    def sample(
+        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+    ) -> Tensor:
+        """One token for each row of `logits`, also stored in `last_sampled`. See `draws.py`.
+
+        Only the result holds `NO_TOKEN`, and only if the logits are `raw`: the next step embeds the other.
+        """

@@ -11,6 +11,7 @@ _ROW, _TEMPERATURE = tl.constexpr(columns.ROW), tl.constexpr(columns.TEMPERATURE
 _TOP_K, _TOP_P, _MIN_P = tl.constexpr(columns.TOP_K), tl.constexpr(columns.TOP_P), tl.constexpr(columns.MIN_P)
 _KEY_LOW, _KEY_HIGH = tl.constexpr(columns.KEY_LOW), tl.constexpr(columns.KEY_HIGH)
 _COLUMNS, _MIX_A, _MIX_B = (tl.constexpr(n) for n in (columns.DRAW_COLUMNS, columns.MIX_A, columns.MIX_B))
+_NO_TOKEN = tl.constexpr(columns.NO_TOKEN)
 _BLOCK = 2048
 _SEARCH_BLOCK = 8192
 
@@ -135,19 +136,25 @@ def _best_of_block(
     winners_ptr: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    RAW: tl.constexpr,
 ) -> None:
     row, first = tl.program_id(1), tl.program_id(0) * BLOCK
     draw = draws_ptr + row * _COLUMNS
     scores = _load_logits(logits_ptr + row.to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
+    is_nan = scores != scores  # a GPU's maximum would pass over it
+    scores = tl.where(is_nan, float("-inf"), scores)
     temperature = _load_float(draw + _TEMPERATURE)
     if temperature > 0:
         if least_ptr is not None:
             scores = tl.where(scores >= tl.load(least_ptr + row), scores, float("-inf"))
         scores += temperature * _gumbel(draw, first + tl.arange(0, BLOCK))
     score, index = tl.max(scores, 0, return_indices=True)
+    winner = tl.minimum(first + index, VOCAB - 1)
+    if RAW:
+        winner = tl.where(tl.max(is_nan.to(tl.int32), 0) > 0, _NO_TOKEN, winner)
     slot = row * tl.num_programs(0) + tl.program_id(0)
     tl.store(scores_ptr + slot, score)
-    tl.store(winners_ptr + slot, tl.minimum(first + index, VOCAB - 1))  # NaN logits must not leave the range
+    tl.store(winners_ptr + slot, winner)
 
 
 @kernel
@@ -163,11 +170,13 @@ def _best_of_row(
     row = tl.program_id(0)
     block = tl.argmax(_load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
     token = tl.load(winners_ptr + row * BLOCKS + tl.minimum(block, BLOCKS - 1))
-    tl.store(tokens_ptr + row, token)
-    tl.store(last_sampled_ptr + tl.load(draws_ptr + row * _COLUMNS + _ROW), token)
+    blocks = tl.arange(0, PADDED)
+    least = tl.min(tl.load(winners_ptr + row * BLOCKS + blocks, blocks < BLOCKS, other=0), 0)
+    tl.store(tokens_ptr + row, tl.where(least == _NO_TOKEN, least, token))
+    tl.store(last_sampled_ptr + tl.load(draws_ptr + row * _COLUMNS + _ROW), tl.maximum(token, 0))
 
 
-def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) -> Tensor:
+def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
     """`logits` is contiguous [rows, vocabulary], `draws` [rows, columns], and the result int32 [rows]."""
     rows, vocab_size = logits.shape
     blocks, least = -(-vocab_size // _BLOCK), None
@@ -176,6 +185,6 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) 
         _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, num_warps=16)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
     winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
-    _best_of_block[(blocks, rows)](logits, draws, least, scores, winners, vocab_size, _BLOCK)
+    _best_of_block[(blocks, rows)](logits, draws, least, scores, winners, vocab_size, _BLOCK, raw)
     _best_of_row[(rows,)](scores, winners, draws, tokens, last_sampled, blocks, power_of_two(blocks))
     return tokens

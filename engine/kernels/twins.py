@@ -53,5 +53,7 @@ class TorchKernels:
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         return self._attention.attend(qkv, kv, batch)
 
-    def sample(self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool) -> Tensor:
-        return sample(logits, draws, last_sampled, filtered)
+    def sample(
+        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+    ) -> Tensor:
+        return sample(logits, draws, last_sampled, filtered, raw)

@@ -7,7 +7,7 @@ import torch
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
 from twostroke.engine.batch import HostBatch, Shape, unpack
-from twostroke.engine.kernels.draws import DRAW_COLUMNS, pack_draw
+from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
 from twostroke.engine.kernels.few_rows import Tiling, few_rows_linear
 from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.kernels.interface import Rope
@@ -140,10 +140,10 @@ def test_sampling(dtype, vocab_size):
     logits = 2 * random(len(draws), vocab_size, dtype=dtype)
     logits[:, ::7] = -torch.inf
     last, twin_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
-    expected = TorchKernels().sample(logits, draws, twin_last, True)
-    assert TritonKernels.sample(logits, draws, last, True).tolist() == expected.tolist()
+    expected = TorchKernels().sample(logits, draws, twin_last, True, True)
+    assert TritonKernels.sample(logits, draws, last, True, True).tolist() == expected.tolist()
     assert last.tolist() == twin_last.tolist() == expected.tolist()
-    assert TritonKernels.sample(logits[:4], draws[:4], last, False).tolist() == expected[:4].tolist()
+    assert TritonKernels.sample(logits[:4], draws[:4], last, False, True).tolist() == expected[:4].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -152,18 +152,39 @@ def test_sampling_among_the_few_tokens_that_a_mask_leaves():
     logits = torch.full((len(draws), 4101), -torch.inf, device=DEVICE)
     logits[:, allowed] = random(len(draws), len(allowed))
     last = torch.zeros(len(draws), dtype=torch.int32, device=DEVICE)
-    expected = TorchKernels().sample(logits, draws, last, True).tolist()
-    assert TritonKernels.sample(logits, draws, last, True).tolist() == expected
+    expected = TorchKernels().sample(logits, draws, last, True, False).tolist()
+    assert TritonKernels.sample(logits, draws, last, True, False).tolist() == expected
     assert set(expected) <= set(allowed)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()])
-def test_nan_logits_give_a_token_of_the_vocabulary(kernels):
-    draws = draws_of([Sampling(1, **chosen) for chosen in FILTERS])
-    logits = torch.full((len(draws), 320), torch.nan, device=DEVICE)
-    tokens = kernels.sample(logits, draws, torch.zeros(len(draws), dtype=torch.int32, device=DEVICE), True)
-    assert all(0 <= token < 320 for token in tokens.tolist())
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "twin"])
+@pytest.mark.parametrize("where", [0, 2500, 4100, slice(None)], ids=str)
+def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, where):
+    chosen = [FILTERS[0], FILTERS[1], FILTERS[-1]]
+    draws, logits = draws_of([Sampling(1, **each) for each in chosen * 2]), random(6, 4101, dtype=dtype)
+    last = torch.zeros(6, dtype=torch.int32, device=DEVICE)
+    expected = TorchKernels().sample(logits, draws, last, True, True).tolist()
+    logits[::2, where] = torch.nan
+    expected[::2] = [NO_TOKEN] * 3
+    assert kernels.sample(logits, draws, last, True, True).tolist() == expected
+    assert all(0 <= token < 4101 for token in last.tolist()) and last.tolist()[1::2] == expected[1::2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "twin"])
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_only_nan_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):
+    draws = draws_of([Sampling(1, **chosen) for chosen in FILTERS * 2])
+    logits, last = random(len(draws), 320), torch.zeros(len(draws), dtype=torch.int32, device=DEVICE)
+    logits[: len(FILTERS)] = logits[:, 1::2] = value
+    tokens = kernels.sample(logits, draws, last, True, raw).tolist()
+    assert all(0 <= token < 320 for token in last.tolist())
+    assert tokens == ([NO_TOKEN] * len(draws) if raw and np.isnan(value) else last.tolist())
+    if value != torch.inf and not raw:
+        assert all(token % 2 == 0 for token in tokens[len(FILTERS) :])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -44,7 +44,7 @@ def test_the_distribution(chosen, varying):
     )
     draws = torch.from_numpy(np.frombuffer(packed, np.int32).reshape(-1, DRAW_COLUMNS))
     last = torch.zeros(1, dtype=torch.int32)
-    tokens = TorchKernels().sample(logits.expand(DRAWS, -1), draws, last, is_filtered(sampling))
+    tokens = TorchKernels().sample(logits.expand(DRAWS, -1), draws, last, is_filtered(sampling), True)
     counts = tokens.bincount(minlength=40)
 
     kept = expected > 0

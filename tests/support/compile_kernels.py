@@ -56,8 +56,8 @@ def main():
     kernels.attend(qkv, kv, batch)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), floats(4096), 1e-6)
     kernels.silu_mul(floats(3, 4096))
-    kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True)
-    kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True)  # shaped logits
+    kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
+    kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # shaped logits
     for rows in (1, 64):
         kernels.linear(floats(4096, 1024), floats(4096))(floats(rows, 1024))
 

@@ -84,7 +84,8 @@ class TokenClient(contextlib.AbstractContextManager):
     def wait_for(self, submit, samples=None):
         """Until that many of its samples have finished, or all, or it has failed."""
         events = self.events[submit.request_id]
-        while sum(bool(event.finish) for event in events) < (samples or submit.sampling.samples):
+        samples = samples or (1 if submit.resume else submit.sampling.samples)
+        while sum(bool(event.finish) for event in events) < samples:
             if events and events[-1].failure:
                 break
             self.receive()
