@@ -55,8 +55,9 @@ def rerun_in_private_network(*arguments: str) -> NoReturn:
 
 
 def _answers(url: str) -> bool:
+    """A router that is degraded serves without a hand-off, which is not what is to be measured."""
     try:
-        urllib.request.urlopen(url, timeout=5).close()
+        with urllib.request.urlopen(url, timeout=5) as response:
+            return b'"degraded"' not in response.read()
     except OSError:
         return False
-    return True

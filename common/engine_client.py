@@ -15,6 +15,7 @@ from .address import Address, resolve
 from .errors import SetupError
 from .messages import (
     PING_INTERVAL_S,
+    Drain,
     EngineStats,
     Events,
     Flush,
@@ -54,6 +55,8 @@ class EngineClient:
         self._boot_id = ""
         self._stepping: bool | None = None
         self._unanswered_pings = 0
+        self._events_read = 0  # since the last ping
+        self._is_draining = False
         self._read_is_due = False
         self._lost = asyncio.Event()
         self._serials = itertools.count(1)
@@ -70,7 +73,7 @@ class EngineClient:
             self._on_health(str(error))
             return
         self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
-        self._last_count = None
+        self._last_count, self._events_read = None, 0
         self._lost.clear()
         with self._connected(Address(ip, address.port), credentials):
             while not self._lost.is_set():
@@ -79,7 +82,7 @@ class EngineClient:
                     self._lose(f"the engine has been silent for {self._silence_s:g} s")
                     break
                 self._unanswered_pings += 1
-                self.send(Ping())
+                self.send(self._ping())
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(PING_INTERVAL_S):
                         await self._lost.wait()
@@ -95,7 +98,7 @@ class EngineClient:
 
     async def fresh_stats(self) -> EngineStats | None:
         """Figures taken after this call began, or None if the engine is out of reach."""
-        status = await self._ask(Ping)
+        status = await self._ask(self._ping)
         return status.stats if status else None
 
     async def flush(self) -> bool | None:
@@ -103,7 +106,18 @@ class EngineClient:
         status = await self._ask(Flush)
         return status.flushed if status else None
 
-    async def _ask(self, kind: type[Ping | Flush]) -> Status | None:
+    async def drain(self) -> bool:
+        """Tells the engine to drain, unless it does already. Returns whether it says that it is done."""
+        if not self._is_draining:
+            self.send(Drain())
+        status = await self._ask(self._ping)
+        return bool(status and status.drained)
+
+    def _ping(self, serial: int = 0) -> Ping:
+        events_read, self._events_read = self._events_read, 0
+        return Ping(serial, events_read)
+
+    async def _ask(self, kind: Callable[[int], Ping | Flush]) -> Status | None:
         if self._sock is None:
             return None
         serial = next(self._serials)
@@ -166,6 +180,7 @@ class EngineClient:
             return False
         self._unanswered_pings = 0
         if isinstance(message, Events):
+            self._events_read += len(message.events)
             self._on_events(message.events)
         else:
             self._take_status(message)
@@ -179,6 +194,7 @@ class EngineClient:
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
         self._measure_rate(status.stats.generation_tokens_total)
+        self._is_draining = status.draining
         self._on_drain(status.draining)
         if status.stepping != self._stepping:
             self._stepping = status.stepping

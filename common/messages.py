@@ -122,6 +122,7 @@ class Ping(Struct, frozen=True, tag=True):
     """Asks for a `Status` that repeats the serial."""
 
     serial: Int63 = 0
+    events_read: Int63 | None = None  # token events since the last ping; None vouches for all
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -205,7 +206,7 @@ class Status(Struct, frozen=True, tag=True):
     stats: EngineStats
     flushed: bool = False
     draining: bool = False
-    drained: bool = False  # it is draining, and no request or hand-off needs it
+    drained: bool = False  # it is draining, no request or hand-off needs it, and its events were read
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -137,6 +137,12 @@ class ServerSettings(Settings):
         "Seconds after which such a request fails if it has no token yet (default: never)", None, low=0.001
     )
     health_generate_timeout: float = setting("Seconds that /health_generate waits for a token", 20.0, low=0.1)
+    shutdown_grace_period_secs: float = setting(
+        # Kubernetes kills a pod 30 s after its SIGTERM.
+        "Seconds for which open requests may go on after SIGTERM; 0 stops at once",
+        25.0,
+        low=0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,7 +14,7 @@ from typing import IO, TypeVar
 import msgspec
 
 from ..common.errors import SetupError
-from .lifetime import in_thread
+from .lifetime import DRAIN_SIGNAL, in_thread
 from .reports import Fatal, GpusFound, Progress, Report
 
 R = TypeVar("R", bound=Report)
@@ -67,6 +67,10 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def status(self) -> int | None:
+        return self._process.returncode
+
     async def ready(self, expected: type[R]) -> R:
         """Waits for the report that ends the child's start-up."""
         report = await asyncio.shield(self._start_outcome)
@@ -85,12 +89,19 @@ class Child:
             return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"{self.name} exited with status {status}"
 
-    async def stop(self, timeout_s: float) -> None:
+    async def drain(self) -> None:
+        """For a server. Returns once it has ended."""
+        self._process.send_signal(DRAIN_SIGNAL)
+        await asyncio.shield(self._exited)
+
+    async def stop(self, timeout_s: float = 0.0) -> None:
         """Asks, then forces, and returns once the process is reaped."""
-        self._process.terminate()
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
         await asyncio.wait([self._exited], timeout=timeout_s)
         self._process.kill()
-        await self._exited
+        await asyncio.shield(self._exited)
 
     def _next_outcome(self) -> Report | None:
         for line in self._reports:
@@ -109,13 +120,13 @@ class Child:
         return self._process.wait()
 
 
-async def probe_gpus() -> GpusFound:
+async def probe_gpus(on_output: Callable[[str], None] | None = None) -> GpusFound:
     """A child looks, so that this process imports no torch and keeps no CUDA context."""
-    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None)
+    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None, on_output=on_output)
     try:
         return await probe.ready(GpusFound)
     finally:
-        await probe.stop(2.0)
+        await probe.stop()
 
 
 async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, T]) -> T:

@@ -29,7 +29,8 @@ def _up(settings: UpSettings, fail: Fail) -> NoReturn:
     from .lifetime import run_and_exit
     from .listener import bind_http
 
-    run_and_exit(run_cluster(settings, bind_http(settings)), fail)
+    listener = bind_http(settings)
+    run_and_exit(lambda signals: run_cluster(settings, listener, signals), fail)
 
 
 def _server(settings: WorkerSettings | RouterSettings, fail: Fail) -> NoReturn:
@@ -50,7 +51,7 @@ def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
     from .doctor.command import run_doctor
     from .lifetime import run_and_exit
 
-    run_and_exit(run_doctor(settings), fail)
+    run_and_exit(lambda _: run_doctor(settings), fail)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The process that launches kernels: `python -m twostroke.deploy.engine_process REPORT_FD [RANK]`."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -21,11 +22,16 @@ from .parent import Parent
 from .rank_processes import first_rank, meet_ranks
 from .reports import EngineReady, Fatal, Following, Progress
 
+_PR_SET_PDEATHSIG = 1
+
 log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A service manager signals every process, but only the parent knows when the worker has drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends a frozen orphan too
     report_fd, *given_rank = map(int, sys.argv[1:])
     parent = Parent(report_fd)
     settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)

@@ -11,8 +11,6 @@ from .cores import usable_cores
 from .replica_plan import plan_replicas
 from .reports import EngineReady
 
-_STOP_TIMEOUT_S = 2.0
-
 
 class Engines:
     def __init__(self, on_progress: Callable[[str], None]) -> None:
@@ -37,7 +35,7 @@ class Engines:
         return await unless_one_ends(self.endings, each_ready())
 
     async def stop(self) -> None:
-        await asyncio.gather(*(child.stop(_STOP_TIMEOUT_S) for child in self._children))
+        await asyncio.gather(*(child.stop() for child in self._children))
 
     def _start_replica(self, name: str, settings: WorkerSettings) -> Child:
         return Child(

@@ -1,5 +1,6 @@
 """A host of a worker other than the first. It runs ranks, and its HTTP port answers only probes."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -13,24 +14,30 @@ from ..common.errors import SetupError
 from ..common.settings import WorkerSettings
 from .child import Child
 from .http_server import serving, still_loading
+from .lifetime import Signals
 from .listener import local_url
 from .reports import Following
 
 log = logging.getLogger(__name__)
 
-_STOP_TIMEOUT_S = 2.0
 
-
-async def run_follower_host(settings: WorkerSettings, listener: socket.socket) -> None:
+async def run_follower_host(settings: WorkerSettings, listener: socket.socket, signals: Signals) -> None:
     ranks = Child("the engine", "engine_process", settings, on_progress=lambda text: log.info("%s", text))
+    ending = asyncio.create_task(ranks.ended())
+
+    async def watch() -> None:
+        raise SetupError(await asyncio.shield(ending))
+
     try:
         async with serving(still_loading, listener, settings, drain=True):
             await ranks.ready(Following)
         async with serving(_create_app(settings.engine.node_rank), listener, settings):
             log.info("listening at %s", local_url(settings, listener))
-            raise SetupError(await ranks.ended())
+            await signals.until_drain(watch())
+            log.info("waiting for host 0 to end, for at most %g s", settings.shutdown_grace_period_secs)
+            await asyncio.wait([ending], timeout=settings.shutdown_grace_period_secs)
     finally:
-        await ranks.stop(_STOP_TIMEOUT_S)
+        await ranks.stop()
 
 
 def _create_app(node_rank: int) -> Starlette:

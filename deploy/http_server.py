@@ -19,9 +19,10 @@ _UNWIND_S = 1
 @contextlib.asynccontextmanager
 async def serving(
     app: Callable[..., Any], listener: socket.socket, settings: ServerSettings, *, drain: bool = False
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Callable[[], int]]:
     """Answers requests until the block is left, and then cuts those still open, unless told to `drain`.
 
+    Gives a count of the bytes that wait to be sent, which a cut would lose.
     The listener stays open, so that another app can take over without a connection being refused.
     """
     config = uvicorn.Config(
@@ -46,7 +47,7 @@ async def serving(
     except SystemExit:
         raise SetupError("the HTTP server did not start; its log says why") from None
     try:
-        yield
+        yield lambda: sum(each.transport.get_write_buffer_size() for each in server.server_state.connections)
     finally:
         if not drain:
             for connection in list(server.server_state.connections):

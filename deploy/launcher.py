@@ -1,6 +1,7 @@
-"""`twostroke up`: starts a router and its workers on this machine, watches them, and stops them."""
+"""`twostroke up`: starts a router and its workers on this machine, keeps them alive, and stops them."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import socket
@@ -12,31 +13,35 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from ..common.errors import SetupError
 from ..common.settings import EngineSettings, RouterSettings, ServerSettings, WorkerSettings, WorkerUrl
 from ..engine.models.hub import model_folder
-from .child import Child, unless_one_ends
+from .child import probe_gpus, unless_one_ends
 from .cluster_plan import gpus_of, plan_workers
 from .cores import usable_cores
 from .http_server import serving, still_loading
-from .lifetime import in_thread
+from .lifetime import Signals, in_thread
 from .listener import bind_http, local_url, loopback_of
 from .readiness import wait_until_ready
-from .reports import Gpu, GpusFound, Serving
+from .reports import Gpu, Serving
+from .supervised import Supervised
 from .up_display import UpDisplay, invitation
-from .up_settings import UpSettings
-
-_STOP_TIMEOUT_S = 5.0  # longer than a worker takes to force its own engine
+from .up_settings import FOR_THE_ROUTER, UpSettings
 
 
-async def run_cluster(settings: UpSettings, listener: socket.socket) -> None:
+async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Signals) -> None:
     url = local_url(settings, listener)
     async with serving(still_loading, listener, settings, drain=True):
         await in_thread(lambda: _fetch_model(settings.engine))
     cluster = _Cluster(UpDisplay())
     try:
         with cluster.display:
-            await cluster.start(settings, listener, url)
+            await cluster.start(settings, listener)
         model = settings.served_model_name or settings.engine.model_path
         print(invitation(url, model, needs_key=bool(settings.api_key)), flush=True)
-        await cluster.watch()
+        try:
+            await signals.until_drain(cluster.keep_alive())
+        except SetupError:
+            await cluster.drain(settings.shutdown_grace_period_secs)
+            raise
+        await cluster.drain(settings.shutdown_grace_period_secs)
     finally:
         await cluster.stop()
 
@@ -44,80 +49,66 @@ async def run_cluster(settings: UpSettings, listener: socket.socket) -> None:
 class _Cluster:
     def __init__(self, display: UpDisplay) -> None:
         self.display = display
-        self._children: list[Child] = []
-        self._roles: dict[Child, str] = {}  # the servers that still run
-        self._deaths: dict[asyncio.Task[str], Child] = {}
+        self._servers: list[Supervised] = []  # the router is the last
+        self._endings: list[asyncio.Task[str]] = []  # of their first lives
 
-    async def start(self, settings: UpSettings, listener: socket.socket, url: str) -> None:
+    async def start(self, settings: UpSettings, listener: socket.socket) -> None:
         gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
-        workers = plan_workers(settings, loopback_of(settings.host), gpus, usable_cores())
         urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
-        starts = []
         # Binding the workers' ports here lets the router start beside them, knowing their addresses.
-        for name, worker in workers.items():
-            worker_listener = bind_http(worker)
-            worker_url = local_url(worker, worker_listener)
-            urls[worker.disaggregation_mode].append(WorkerUrl(url=worker_url))
-            child = self._start_server(name, worker.disaggregation_mode, worker, worker_listener)
-            starts.append(
-                (child, f"ready at {worker_url} ({_describe_share(worker, gpus)}, pid {child.pid})")
-            )
-        router = self._start_server("router", "router", _router_settings(settings, urls), listener)
-        starts.append((router, "waiting for the workers"))
+        for name, worker in plan_workers(settings, loopback_of(settings.host), gpus, usable_cores()).items():
+            server = self._add(name, worker, bind_http(worker), f"{_describe_share(worker, gpus)}, ")
+            urls[worker.disaggregation_mode].append(WorkerUrl(url=server.url))
+        router = self._add("router", _router_settings(settings, urls), listener, "")
 
-        async def started(child: Child, text: str) -> None:
-            await child.ready(Serving)
-            self.display.step(child.name, text, done=child is not router)
+        async def started(server: Supervised) -> None:
+            await server.child.ready(Serving)
+            if server is router:
+                self.display.step(server.name, "waiting for the workers")
+            else:
+                self.display.step(server.name, server.whereabouts, done=True)
 
         async def all_started() -> None:
-            await asyncio.gather(*(started(*start) for start in starts))
+            await asyncio.gather(*map(started, self._servers))
 
-        await unless_one_ends(self._deaths, all_started())
-        await unless_one_ends(self._deaths, wait_until_ready(url, settings, is_router=True))
-        self.display.step("router", f"ready at {url} (pid {router.pid})", done=True)
+        await unless_one_ends(self._endings, all_started())
+        await unless_one_ends(self._endings, wait_until_ready(router.url, settings, is_router=True))
+        self.display.step(router.name, router.whereabouts, done=True)
 
-    async def watch(self) -> None:
-        """Returns only by raising, once a role has no process left."""
-        while True:
-            done, _ = await asyncio.wait(self._deaths, return_when=asyncio.FIRST_COMPLETED)
-            death = done.pop()
-            role = self._roles.pop(self._deaths.pop(death))
-            left = list(self._roles.values()).count(role)
-            if not left:
-                raise SetupError(f"{death.result()}; the cluster cannot serve without it")
-            self.display.log("up", f"{death.result()}; serving on with {left} {role} worker(s)")
+    async def keep_alive(self) -> None:
+        """Returns only by raising, when it gives up on a server."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for server, ending in zip(self._servers, self._endings, strict=True):
+                    tasks.create_task(server.keep_alive(ending))
+        except* SetupError as errors:
+            raise errors.exceptions[0] from None
+
+    async def drain(self, grace_s: float) -> None:
+        """The router first, since it may have to move a request. All share the one grace period."""
+        self.display.log("up", f"draining, for at most {grace_s:g} s")
+        self.display.mute()
+        *workers, router = self._servers
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                await router.drain()
+                await asyncio.gather(*(worker.drain() for worker in workers))
+        await router.stop()  # so that its clients hear why, and not of lost workers
 
     async def stop(self) -> None:
         self.display.mute()
-        await asyncio.gather(*(child.stop(_STOP_TIMEOUT_S) for child in self._children))
+        await asyncio.gather(*(server.stop() for server in self._servers))
 
     async def _probe_gpus(self) -> list[Gpu]:
         self.display.step("devices", "looking for GPUs")
-        gpus = (await self._spawn("devices", "gpu_probe", None).ready(GpusFound)).gpus
+        gpus = (await probe_gpus(functools.partial(self.display.log, "devices"))).gpus
         self.display.step("devices", ", ".join(gpu.name for gpu in gpus) or "no GPU found", done=True)
         return gpus
 
-    def _start_server(self, name: str, role: str, settings: object, listener: socket.socket) -> Child:
-        self.display.step(name, "starting")
-        with listener:  # our copy would keep the port open after the child's death
-            child = self._spawn(name, "server_process", settings, listener)
-        self._roles[child] = role
-        self._deaths[asyncio.create_task(child.ended())] = child
-        return child
-
-    def _spawn(
-        self, name: str, module: str, settings: object, listener: socket.socket | None = None
-    ) -> Child:
-        child = Child(
-            name,
-            module,
-            settings,
-            on_progress=functools.partial(self.display.step, name),
-            on_output=functools.partial(self.display.log, name),
-            listener=listener,
-        )
-        self._children.append(child)
-        return child
+    def _add(self, name: str, settings: ServerSettings, listener: socket.socket, note: str) -> Supervised:
+        self._servers.append(server := Supervised(name, settings, listener, note, self.display))
+        self._endings.append(asyncio.create_task(server.child.ended()))
+        return server
 
 
 def _fetch_model(engine: EngineSettings) -> None:
@@ -130,12 +121,11 @@ def _fetch_model(engine: EngineSettings) -> None:
 
 
 def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> RouterSettings:
+    names = [*(each.name for each in fields(ServerSettings)), *FOR_THE_ROUTER]
     return RouterSettings(
-        **{each.name: getattr(settings, each.name) for each in fields(ServerSettings)},
+        **{name: getattr(settings, name) for name in names},
         prefill=tuple(urls["prefill"]),
         decode=tuple(urls["decode"]),
-        policy=settings.policy,
-        health_check_timeout_secs=settings.health_check_timeout_secs,
     )
 
 

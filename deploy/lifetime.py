@@ -18,25 +18,55 @@ from ..common.errors import SetupError
 
 T = TypeVar("T")
 
+# From `up` to its servers. A service manager may have sent each a SIGTERM, and a second would stop it.
+DRAIN_SIGNAL = signal.SIGUSR1
 
-def run_and_exit(main: Coroutine[None, None, None], fail: Callable[[str], None]) -> NoReturn:
-    """Runs `main` until a signal cancels it (status 0), or it raises (status 1).
+
+class Signals:
+    """A signal stops the process at once, but for the first SIGTERM after `until_drain` was called."""
+
+    def __init__(self) -> None:
+        self._may_drain = self._had_sigterm = False
+        self._drain = asyncio.Event()
+
+    async def until_drain(self, work: Coroutine[None, None, None]) -> None:
+        """Runs `work` until a drain is asked for, or it raises. If it returns, the wait goes on."""
+        self._may_drain = True
+        task, asked = asyncio.create_task(work), asyncio.create_task(self._drain.wait())
+        try:
+            await asyncio.wait([task, asked], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                task.result()
+            await asked
+        finally:
+            task.cancel()
+            asked.cancel()
+
+    def take(self, number: int, main: asyncio.Task[None]) -> None:
+        is_gentle = number == DRAIN_SIGNAL or (number == signal.SIGTERM and not self._had_sigterm)
+        self._had_sigterm |= number == signal.SIGTERM
+        if is_gentle and self._may_drain:
+            self._drain.set()
+        elif not main.cancelling():  # a further signal must not interrupt the clean-up
+            main.cancel()
+
+
+def run_and_exit(
+    main: Callable[[Signals], Coroutine[None, None, None]], fail: Callable[[str], None]
+) -> NoReturn:
+    """Runs `main` until it returns or a signal cancels it (status 0), or it raises (status 1).
 
     `fail` gets the message of a `SetupError`. `main` has cleaned up by then, and the exit skips the
     interpreter's own shutdown, which would wait for threads that are still loading a tokenizer.
     """
     allow_many_connections()
-    loop = uvloop.new_event_loop()
-    task = loop.create_task(main)
-
-    def stop() -> None:
-        if not task.cancelling():  # a second signal must not interrupt the clean-up
-            task.cancel()
-
-    loop.add_signal_handler(signal.SIGINT, stop)
-    loop.add_signal_handler(signal.SIGTERM, stop)
+    loop, signals = uvloop.new_event_loop(), Signals()
+    task = loop.create_task(main(signals))
+    numbers = [signal.SIGINT, signal.SIGTERM, DRAIN_SIGNAL]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        loop.add_signal_handler(signal.SIGHUP, stop)
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        loop.add_signal_handler(number, signals.take, number, task)
     status = 1
     try:
         with contextlib.suppress(asyncio.CancelledError):

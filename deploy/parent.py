@@ -15,10 +15,11 @@ class Parent:
     """Reads the settings, and then ties this process's life to the parent's.
 
     The parent holds the other end of stdin and writes nothing more, so its death is an end of file.
+    It closes that end to stop us, too. Either way, this process sends itself `stop_signal`.
     """
 
-    def __init__(self, report_fd: int) -> None:
-        self._report_fd = report_fd
+    def __init__(self, report_fd: int, stop_signal: int = signal.SIGKILL) -> None:
+        self._report_fd, self._stop_signal = report_fd, stop_signal
         self.settings_json = sys.stdin.buffer.readline()
         if not self.settings_json:
             sys.exit(1)
@@ -28,7 +29,6 @@ class Parent:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._report_fd, msgspec.json.encode(report) + b"\n")
 
-    @staticmethod
-    def _stop_when_orphaned() -> None:
+    def _stop_when_orphaned(self) -> None:
         os.read(sys.stdin.fileno(), 1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), self._stop_signal)

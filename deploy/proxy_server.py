@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
@@ -15,8 +15,8 @@ _UNWIND_S = 0.1
 @contextlib.asynccontextmanager
 async def serving_proxy(
     app: web.Application, listener: socket.socket, settings: ServerSettings
-) -> AsyncIterator[None]:
-    """Answers requests until the block is left, and then cuts those still open."""
+) -> AsyncIterator[Callable[[], int]]:
+    """Answers requests until the block is left, and then cuts those still open. Gives what `serving` does."""
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -25,8 +25,15 @@ async def serving_proxy(
         auto_decompress=False,
     )
     await runner.setup()
+
+    def unsent_bytes() -> int:
+        assert runner.server
+        return sum(
+            each.transport.get_write_buffer_size() for each in runner.server.connections if each.transport
+        )
+
     try:
         await web.SockSite(runner, listener, ssl_context=server_context(settings), backlog=2048).start()
-        yield
+        yield unsent_bytes
     finally:
         await runner.cleanup()

@@ -1,7 +1,5 @@
 """One process a rank. The first on each host starts the others there, and they cannot outlive it."""
 
-import ctypes
-import signal
 import subprocess
 import sys
 import threading
@@ -17,8 +15,6 @@ from ..common.rank_meeting import Lost, await_ranks, give_up, join_ranks
 from ..common.ranks import Ranks
 from ..common.settings import WorkerSettings
 from ..common.trust import KEY_VARIABLE, Trust
-
-_PR_SET_PDEATHSIG = 1
 
 
 def first_rank(settings: WorkerSettings) -> int:
@@ -50,8 +46,6 @@ def meet_ranks(
                 report_fd,
                 lost,
             )
-    else:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends a frozen rank too
     progress(f"waiting for all {size} ranks to meet at {address}")
     return (
         await_ranks(sock, address, size, lost) if rank == 0 else join_ranks(address, rank, size, trust, lost)

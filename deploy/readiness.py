@@ -35,6 +35,8 @@ async def _problem(session: aiohttp.ClientSession, url: str, is_router: bool) ->
                     if not worker["is_healthy"]:
                         return f"the worker {worker['url']}: {worker['problem']}"
         async with session.get(f"{url}/{'readiness' if is_router else 'health'}") as response:
-            return None if response.status == 200 else f"{response.status} {await response.text()}"
+            if response.status == 200 and (await response.json())["status"] != "degraded":
+                return None
+            return f"{response.status} {await response.text()}"
     except aiohttp.ClientError as error:
         return f"{type(error).__name__}: {error}"  # its repr would show the key

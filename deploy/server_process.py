@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import logging
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -26,10 +27,11 @@ from ..common.registration import stay_registered
 from ..common.settings import RouterSettings, WorkerSettings
 from .child import unless_one_ends
 from .cluster_key import read_trust
+from .draining import serve_then_drain
 from .engines import Engines
 from .http_server import serving, still_loading
 from .imports import importing
-from .lifetime import in_thread, run_and_exit
+from .lifetime import Signals, in_thread, run_and_exit
 from .listener import local_host, local_url
 from .logs import configure_logging
 from .parent import Parent
@@ -54,17 +56,20 @@ def run_server(
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
         configure_logging(settings.log_level, "router")
-        run_and_exit((_run_proxy if settings.mini_lb else _run_router)(settings, listener, report), fail)
+        run = _run_proxy if settings.mini_lb else _run_router
+        run_and_exit(functools.partial(run, settings, listener, report), fail)
     mode = settings.disaggregation_mode
     configure_logging(settings.log_level, "serve" if mode == "null" else mode)
     if settings.engine.node_rank:
         from .follower_host import run_follower_host
 
-        run_and_exit(run_follower_host(settings, listener), fail)
-    run_and_exit(_run_worker(settings, listener, report), fail)
+        run_and_exit(functools.partial(run_follower_host, settings, listener), fail)
+    run_and_exit(functools.partial(_run_worker, settings, listener, report), fail)
 
 
-async def _run_router(settings: RouterSettings, listener: socket.socket, report: Reporter) -> None:
+async def _run_router(
+    settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
+) -> None:
     from ..common.api.tokenizer import keep_torch_out
 
     keep_torch_out()
@@ -75,21 +80,26 @@ async def _run_router(settings: RouterSettings, listener: socket.socket, report:
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         with importing():
             await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
-    async with serving(app, listener, settings):
-        _announce("listening", local_url(settings, listener), report)
-        await asyncio.Event().wait()
+    async with serving(app, listener, settings) as unsent:
+        work = _announce("listening", local_url(settings, listener), report)
+        await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
 
 
-async def _run_proxy(settings: RouterSettings, listener: socket.socket, report: Reporter) -> None:
-    from ..router.mini.app import create_proxy_app
+async def _run_proxy(
+    settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
+) -> None:
+    from ..router.mini.app import GATE, create_proxy_app
     from .proxy_server import serving_proxy
 
-    async with serving_proxy(create_proxy_app(settings, read_trust()), listener, settings):
-        _announce("listening", local_url(settings, listener), report)
-        await asyncio.Event().wait()
+    app = create_proxy_app(settings, read_trust())
+    async with serving_proxy(app, listener, settings) as unsent:
+        work = _announce("listening", local_url(settings, listener), report)
+        await serve_then_drain(work, signals, app[GATE], unsent, settings.shutdown_grace_period_secs)
 
 
-async def _run_worker(settings: WorkerSettings, listener: socket.socket, report: Reporter) -> None:
+async def _run_worker(
+    settings: WorkerSettings, listener: socket.socket, report: Reporter, signals: Signals
+) -> None:
     def on_progress(text: str) -> None:
         logger.info("%s", text)
         report(Progress(text))
@@ -100,7 +110,7 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
 
     async def serve(info: WorkerInfo) -> None:
         await wait_until_ready(url, settings)
-        _announce("ready", url, report)
+        await _announce("ready", url, report)
         if settings.pdlb_url:
             await stay_registered(settings, info, read_trust())
         await asyncio.Event().wait()
@@ -108,8 +118,12 @@ async def _run_worker(settings: WorkerSettings, listener: socket.socket, report:
     try:
         async with serving(still_loading, listener, settings, drain=True):
             app, infos = await _load(settings, engines)
-        async with serving(app, listener, settings):
-            await unless_one_ends(engines.endings, serve(infos[0]))
+        async with serving(app, listener, settings) as unsent:
+            work = unless_one_ends(engines.endings, serve(infos[0]))
+            await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
+        for ending in engines.endings:
+            if ending.done():
+                logger.warning("during the drain, %s", ending.result())
     finally:
         await engines.stop()
 
@@ -155,7 +169,7 @@ def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], Fa
     return functools.partial(create_worker_app, tokenizer=tokenizer, trust=read_trust(), settings=settings)
 
 
-def _announce(state: str, url: str, report: Reporter) -> None:
+async def _announce(state: str, url: str, report: Reporter) -> None:
     gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
     logger.info("%s at %s", state, url)
     report(Serving())
@@ -163,7 +177,8 @@ def _announce(state: str, url: str, report: Reporter) -> None:
 
 def main() -> None:
     name, listener_fd, report_fd = sys.argv[1:]
-    parent = Parent(int(report_fd))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to clean up
+    parent = Parent(int(report_fd), signal.SIGINT)
     settings: RouterSettings | WorkerSettings
     if name == "router":
         settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)

@@ -177,7 +177,6 @@ ROUTER_FLAGS = _table(
     ),
     (Ignored("no CORS headers are sent"), "--cors-allowed-origins"),
     (Ignored("the limit on a body is fixed"), "--max-payload-size"),
-    (Ignored("a signal cuts open requests at once"), "--shutdown-grace-period-secs"),
     (
         Ignored("the log goes to stderr, and there are no traces"),
         "--log-dir --log-interval --enable-trace --otlp-traces-endpoint --request-id-headers",

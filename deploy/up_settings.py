@@ -1,11 +1,24 @@
 """The settings of `twostroke up`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from ..common.address import ANY_PORT, PortRange
 from ..common.setting import setting
 from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
+
+FOR_THE_ROUTER = (
+    "policy",
+    "health_check_timeout_secs",
+    "retry_max_retries",
+    "disable_retries",
+    "disable_single_role_fallback",
+)
+
+
+def _as_on_the_router(name: str) -> Any:
+    declared = next(each for each in fields(RouterSettings) if each.name == name)
+    return field(default=declared.default, metadata=declared.metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +37,15 @@ class UpSettings(WorkerSettings):
     )
     prefill: int = setting("How many prefill workers to start", 1, low=1, high=64)
     decode: int = setting("How many decode workers to start", 1, low=1, high=64)
-    policy: Policy = setting("How to choose among the healthy workers of a role", RouterSettings.policy)
+    policy: Policy = _as_on_the_router("policy")
     health_check_timeout_secs: float = setting(
         "Seconds of silence after which the router takes a worker for dead",
         RouterSettings.health_check_timeout_secs,
         low=1,
     )
+    retry_max_retries: int = _as_on_the_router("retry_max_retries")
+    disable_retries: bool = _as_on_the_router("disable_retries")
+    disable_single_role_fallback: bool = _as_on_the_router("disable_single_role_fallback")
 
     def __post_init__(self) -> None:
         # First, or the check for one worker would suggest too narrow a range.

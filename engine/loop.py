@@ -83,6 +83,7 @@ class EngineLoop:
         self._vocab_size = vocab_size
         self._live: dict[tuple[bytes, str], Request] = {}
         self._heard_at: dict[bytes, float] = {}
+        self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._moved = self._draining = False
         self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
@@ -120,7 +121,10 @@ class EngineLoop:
                     self._cancel((client, request_id), sample)
                 case Flush(serial):
                     self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
-                case Ping(serial):
+                case Ping(serial, events_read):
+                    unread = self._unread.pop(client, 0)
+                    if events_read is not None and unread > events_read:
+                        self._unread[client] = unread - events_read
                     self._send(client, self._status(serial))
                 case Drain():
                     self._draining = True
@@ -177,6 +181,8 @@ class EngineLoop:
                     del self._live[key]
         self._scheduler.outbox.clear()
         for client, events in batches.items():
+            if client in self._heard_at:
+                self._unread[client] = self._unread.get(client, 0) + len(events)
             self._send(client, Events(events))
 
     def _send(self, client: bytes, message: Events | Status) -> None:
@@ -186,6 +192,7 @@ class EngineLoop:
     def _drop_client(self, client: bytes) -> None:
         """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
         self._heard_at.pop(client, None)
+        self._unread.pop(client, None)
         for key in [key for key in self._live if key[0] == client]:
             self._end(self._live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
 
@@ -195,7 +202,8 @@ class EngineLoop:
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
-        drained = self._draining and not self._live and all(side.is_idle for side in self._sides.values())
+        is_needed = self._live or self._unread or self._scheduler.outbox
+        drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
         return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained)
 
     def _queued(self) -> int:

@@ -13,6 +13,7 @@ from ..common.api.app import create_app, json_response
 from ..common.api.deadlines import with_deadlines
 from ..common.api.engine_view import count_tokens, internal_states
 from ..common.api.errors import ApiError
+from ..common.api.gate import Gate
 from ..common.api.guarded import Guarded
 from ..common.api.openapi import takes
 from ..common.api.probe import Probe
@@ -48,8 +49,9 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
         lambda: count_tokens(cluster.engines("decode") or cluster.engines(), with_prompts=False),
         settings.health_generate_timeout,
     )
+    gate = Gate()
     app = create_app(
-        with_deadlines(dispatcher, settings), cluster.run, metrics, dispatcher.placer.degradation
+        with_deadlines(dispatcher, settings), gate, cluster.run, metrics, dispatcher.placer.degradation
     )
     app.add_middleware(Guarded, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, probe.check)
@@ -58,7 +60,7 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         """The router is alive, whatever its workers do."""
-        return json_response({"status": "ok"})
+        return json_response(gate.health())
 
     @app.get("/server_info")
     @app.get("/get_server_info")

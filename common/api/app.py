@@ -18,8 +18,9 @@ from ..metrics import CONTENT_TYPE, ApiMetrics
 from .backend import Backend
 from .delivery import SERVER_SEND
 from .errors import ApiError, internal_error
+from .gate import Gate
 from .large_bodies import take_large_bodies_in_turn
-from .model_routes import add_model_routes
+from .model_routes import IS_IN_TIME, add_model_routes
 from .turns import Turns
 
 # Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,
@@ -30,7 +31,9 @@ _YOUNG_OBJECTS = 20_000
 class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[SERVER_SEND] = send
-        await super().__call__(scope, receive, send)
+        entry = self.state.gate.entry() if scope["type"] == "http" else contextlib.nullcontext()
+        with entry as scope[IS_IN_TIME]:
+            await super().__call__(scope, receive, send)
 
 
 def json_response(body: object) -> Response:
@@ -39,6 +42,7 @@ def json_response(body: object) -> Response:
 
 def create_app(
     backend: Backend,
+    gate: Gate,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[], str | None] = lambda: None,
@@ -56,7 +60,7 @@ def create_app(
             task.cancel()
 
     app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
-    app.state.turns = Turns()
+    app.state.turns, app.state.gate = Turns(), gate
     take_large_bodies_in_turn(app)
     add_model_routes(app, backend, metrics)
 
@@ -84,6 +88,7 @@ def create_app(
     @app.get("/ready")
     @app.get("/readiness")
     async def readiness() -> Response:
+        gate.check()
         backend.model()
         cause = degradation()
         return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})

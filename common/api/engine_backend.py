@@ -1,6 +1,7 @@
 """The API's backend on a worker: its engines, each of which runs a request whole or one side of it."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from .open_request import OpenRequest
 from .tokenizer import Tokenizer
 
 _SILENCE_S = 5.0
+_CROSSING_S = 0.3  # for a request that a router sent before it heard of the drain
 
 
 class _Replica:
@@ -75,6 +77,7 @@ class EngineBackend:
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
         ]
         self._turns = deque(self._replicas)
+        self._told_at: float | None = None  # when the engines had told their routers of the drain
 
     def model(self) -> ServedModel:
         if all(replica.problem for replica in self._replicas):
@@ -113,6 +116,13 @@ class EngineBackend:
 
     async def stay_connected(self) -> None:
         await asyncio.gather(*(replica.stay_connected() for replica in self._replicas))
+
+    async def drain(self) -> bool:
+        """Whether the worker can stop now and disturb no request. An engine that has failed has none."""
+        has_waited = self._told_at is not None and time.monotonic() > self._told_at + _CROSSING_S
+        drained = await asyncio.gather(*(each.client.drain() for each in self._replicas if not each.problem))
+        self._told_at = self._told_at or time.monotonic()
+        return has_waited and all(drained)
 
     async def metrics(self) -> Iterable[Metric]:
         stats = await asyncio.gather(*(replica.client.fresh_stats() for replica in self._replicas))

@@ -61,9 +61,10 @@ class Exchange(Response):
         status = 499
         try:
             async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
-                await self._submit()
-                await self._news.wait()
-                await (self._stream(delivery) if self._due else self._reply(delivery))
+                with scope["app"].state.gate.on_cut(self._fail):
+                    await self._submit()
+                    await self._news.wait()
+                    await (self._stream(delivery) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
             log.warning("dropped a client that has read nothing for %g s", STALL_S)

@@ -21,11 +21,13 @@ from .formats.completions import CompletionBody, CompletionJob
 from .formats.embeddings import EmbeddingBody, EmbeddingJob
 from .formats.generate import GenerateBody, GenerateJob
 from .formats.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from .gate import refusal
 from .handoff import first_handoff
 from .job import Job
 from .json_body import Fields, Schema, parse, read_body
 from .openapi import takes
 
+IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
@@ -54,6 +56,8 @@ def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> Non
             def build(body: Fields) -> Job:
                 nonlocal parsed
                 parsed = body
+                if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
+                    raise refusal()
                 return kind(body, model, backend.role)
 
             try:

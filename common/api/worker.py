@@ -17,6 +17,7 @@ from .deadlines import with_deadlines
 from .engine_backend import EngineBackend
 from .engine_view import count_tokens, internal_states
 from .errors import ApiError
+from .gate import Gate
 from .guarded import Guarded
 from .probe import Probe
 from .status_routes import add_status_routes, flush_all
@@ -51,7 +52,8 @@ def create_worker_app(
         backend.check_health()
         await probe.check()
 
-    app = create_app(with_deadlines(backend, settings), backend.stay_connected, backend.metrics)
+    gate = Gate(backend.drain)
+    app = create_app(with_deadlines(backend, settings), gate, backend.stay_connected, backend.metrics)
     app.add_middleware(Guarded, guard=Guard(settings, trust))
     add_status_routes(app, backend, lambda: engines, check_generation)
 
@@ -59,7 +61,7 @@ def create_worker_app(
     async def health() -> Response:
         """Every engine is alive and stepping."""
         backend.check_health()
-        return json_response({"status": "ok"})
+        return json_response(gate.health())
 
     @app.get("/server_info")
     @app.get("/get_server_info")

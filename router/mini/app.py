@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ...common.api.errors import ApiError
+from ...common.api.errors import ApiError, headers_for
+from ...common.api.gate import Gate, refusal
 from ...common.api.json_body import MAX_BODY_BYTES
 from ...common.guard import Guard
 from ...common.metrics import CONTENT_TYPE, ApiMetrics
@@ -15,21 +16,25 @@ from ...common.settings import RouterSettings
 from ...common.trust import Trust
 from ..membership import MAX_JOIN_BYTES, Membership
 from .bodies import parse_fields
+from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
-from .relay import Relay
+from .relay import Relay, until_cut
 from .worker_routes import WorkerRoutes, json_response
+
+GATE = web.AppKey("gate", Gate)
 
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
     pool, guard, metrics = Pool(settings), Guard(settings, trust), ApiMetrics()
-    membership, workers = Membership(pool, guard), WorkerRoutes(pool)
+    membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             guard.check(request.method, request.path, request.headers)
-            return await handler(request)
+            with gate.entry():
+                return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason
             return _refusal(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
@@ -44,17 +49,31 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
             await task
 
     async def generate(request: web.Request) -> web.StreamResponse:
+        if gate.is_closed:
+            metrics.requests.labels(request.path, 503).inc()
+            raise refusal()
         relay = Relay(pool, request, parse_fields(await request.read()))
         try:
             with metrics.in_flight.track_inprogress():
-                return await relay.run()
+                return await relay.run(gate)
         finally:
             metrics.requests.labels(request.path, relay.status).inc()
 
+    async def from_prefill(request: web.Request) -> web.StreamResponse:
+        if request.path == "/v1/embeddings":
+            gate.check()
+        async with until_cut(gate):
+            whole = await workers.from_prefill(request)
+        response = response_for(whole)
+        with contextlib.suppress(ClientLeftError):
+            await deliver(request, response, whole, is_last=True)
+        return response
+
     async def health(_: web.Request) -> web.Response:
-        return json_response({"status": "ok"})
+        return json_response(gate.health())
 
     async def readiness(_: web.Request) -> web.Response:
+        gate.check()
         pool.usable("prefill"), pool.usable("decode")
         return json_response({"status": "ready"})
 
@@ -79,12 +98,13 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         return json_response(membership.remove(request.match_info["id"]), 202)
 
     app = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
+    app[GATE] = gate
     app.cleanup_ctx.append(following)
     routes: list[tuple[str, str, Handler]] = [
         ("POST PUT", "/generate", generate),
         ("POST", "/v1/completions /v1/chat/completions", generate),
-        ("POST", "/v1/embeddings /tokenize /detokenize /v1/tokenize /v1/detokenize", workers.from_prefill),
-        ("GET", "/v1/models /v1/models/{name:.+} /model_info /get_model_info", workers.from_prefill),
+        ("POST", "/v1/embeddings /tokenize /detokenize /v1/tokenize /v1/detokenize", from_prefill),
+        ("GET", "/v1/models /v1/models/{name:.+} /model_info /get_model_info", from_prefill),
         ("GET", "/server_info /get_server_info", workers.server_info),
         ("GET POST", "/health_generate", workers.health_generate),
         ("GET POST", "/flush_cache", workers.flush_cache),
@@ -106,7 +126,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
 
 
 def _refusal(error: ApiError) -> web.Response:
-    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else headers_for(error.status)
     return web.Response(
         body=error.body(), status=error.status, headers=headers, content_type="application/json"
     )

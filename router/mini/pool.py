@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from random import Random
@@ -9,6 +10,7 @@ from random import Random
 import aiohttp
 
 from ...common.api.errors import ApiError
+from ...common.api.gate import DRAINING
 from ...common.errors import SetupError
 from ...common.guard import bearer
 from ...common.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
@@ -26,6 +28,8 @@ _RETRY_S = 0.2
 _SILENT_PROBES = 3  # an SGLang worker answers /health only between steps, and a long prompt's are long
 _FORWARDED = ("Authorization", "X-Request-ID", "traceparent", "tracestate")
 _NO_TIMEOUT = aiohttp.ClientTimeout()
+
+log = logging.getLogger(__name__)
 
 
 class WorkerLostError(ApiError):
@@ -79,6 +83,21 @@ class Pool(Registry):
             if not self._calls[worker]:
                 del self._calls[worker]
 
+    async def is_due_to_a_drain(self, error: ApiError, *workers: Worker) -> bool:
+        """If so, the draining worker is not chosen again. Its partner may be the one that has refused."""
+
+        async def is_stopping(worker: Worker) -> bool:
+            try:
+                self._note_drain(worker, (await self._get(worker, "/health"))[1])
+            except (TimeoutError, SetupError):
+                pass
+            except CALL_ERRORS as failure:  # it has ended since
+                self._take_health(worker, explain(failure))
+                return True
+            return worker.is_draining
+
+        return error.status == 503 and any(await asyncio.gather(*map(is_stopping, workers)))
+
     def _is_needed(self, worker: Worker) -> bool:
         return worker.load > 0
 
@@ -103,7 +122,8 @@ class Pool(Registry):
                     break
 
     async def _probe(self, worker: Worker) -> None:
-        status, _ = await self._get(worker, "/health")
+        status, body = await self._get(worker, "/health")
+        self._note_drain(worker, body)
         if status != 200:
             raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
         if worker.problem and worker.role == "prefill" and not worker.given_bootstrap_port:
@@ -126,6 +146,14 @@ class Pool(Registry):
         problem = str(error) if error else None
         self._log_change(worker, problem, is_mistake=bool(error) and not isinstance(error, NotUpError))
         worker.problem = problem
+
+    @staticmethod
+    def _note_drain(worker: Worker, health: bytes) -> None:
+        """SGLang's workers answer /health with no body."""
+        is_draining = decoded(health) == {"status": DRAINING}
+        if is_draining and not worker.is_draining:
+            log.info("%s is draining", worker)
+        worker.is_draining = is_draining
 
     def _end_calls(self, worker: Worker) -> None:
         for patience in self._calls.get(worker, ()):

@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 
 from ...common.api.errors import ApiError
+from ...common.api.gate import Gate
 from ...common.errors import SetupError
 from ...common.http_client import read_at_most
 from ..workers import Worker
@@ -39,11 +40,12 @@ class Relay:
         self._wants_logprobs = bodies.wants_logprobs(request.path, fields)
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
 
-    async def run(self) -> web.StreamResponse:
+    async def run(self, gate: Gate) -> web.StreamResponse:
         """Raises `ApiError` only while nothing has been sent."""
         with contextlib.suppress(ClientLeftError):
             try:
-                await self._run_in_time()
+                async with until_cut(gate):
+                    await self._run_in_time()
             except ApiError as error:
                 if self.status == 200:  # the client has its whole answer
                     return self._response
@@ -58,20 +60,23 @@ class Relay:
         try:
             async with asyncio.timeout(timeout_s):
                 for _ in range(_ATTEMPTS - 1):
+                    pair = self._pool.choose("prefill"), self._pool.choose("decode")
                     try:
-                        return await self._attempt()
-                    except WorkerLostError:
-                        if self._response.prepared:
+                        return await self._attempt(*pair)
+                    except ApiError as error:
+                        if self._response.prepared or not (
+                            isinstance(error, WorkerLostError)
+                            or await self._pool.is_due_to_a_drain(error, *pair)
+                        ):
                             raise
-                await self._attempt()
+                await self._attempt(self._pool.choose("prefill"), self._pool.choose("decode"))
         except TimeoutError:
             raise ApiError(
                 504, f"the request took longer than --request-timeout-secs {timeout_s:g}"
             ) from None
 
-    async def _attempt(self) -> None:
+    async def _attempt(self, prefill: Worker, decode: Worker) -> None:
         """Whichever side fails first ends the other's call, and so its work."""
-        prefill, decode = self._pool.choose("prefill"), self._pool.choose("decode")
         body = bodies.with_bootstrap(self._request.path, self._fields, prefill)
         prompts = asyncio.create_task(self._read_prefill(prefill, body))
         answer = asyncio.create_task(self._relay_decode(decode, body, prompts))
@@ -140,6 +145,23 @@ class Relay:
         """Waits for a slow client, and the worker's reply is not read meanwhile."""
         await deliver(self._request, self._response, data, is_last=bool(ending))
         self.status = ending or self.status
+
+
+@contextlib.asynccontextmanager
+async def until_cut(gate: Gate) -> AsyncIterator[None]:
+    """Ends the block with an `ApiError` if the proxy stops first."""
+    errors: list[ApiError] = []
+
+    def end(error: ApiError) -> None:
+        errors.append(error)
+        patience.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as patience:
+            with gate.on_cut(end):
+                yield
+    except TimeoutError:
+        raise errors[0] from None
 
 
 async def refusal_of(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:

@@ -1,7 +1,6 @@
 """The proxy's routes that need no pair: one worker answers, or all of them do."""
 
 import asyncio
-import contextlib
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +13,6 @@ from ...common.http_client import read_at_most
 from ..flush_reply import flush_reply
 from ..workers import Worker
 from .bodies import decoded
-from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
 
@@ -35,17 +33,19 @@ class WorkerRoutes:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    async def from_prefill(self, request: web.Request) -> web.StreamResponse:
-        worker = self._pool.choose("prefill")
-        worker.load += 1
-        try:
-            whole = await self._ask(worker, request)
-        finally:
-            worker.load -= 1
-        response = response_for(whole)
-        with contextlib.suppress(ClientLeftError):
-            await deliver(request, response, whole, is_last=True)
-        return response
+    async def from_prefill(self, request: web.Request) -> bytes:
+        turned_away: set[Worker] = set()
+        while True:
+            worker = self._pool.choose("prefill")
+            worker.load += 1
+            try:
+                return await self._ask(worker, request)
+            except ApiError as error:
+                if worker in turned_away or not await self._pool.is_due_to_a_drain(error, worker):
+                    raise
+                turned_away.add(worker)
+            finally:
+                worker.load -= 1
 
     async def health_generate(self, request: web.Request) -> web.Response:
         """Passes if a worker of each role does."""

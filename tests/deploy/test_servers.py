@@ -22,8 +22,8 @@ def listening_port(pid):
     return ports and ports[0]
 
 
-def test_a_worker_answers_while_it_loads_then_serves_and_stops_despite_a_stream(long_model, endless_request):
-    with processes.start("serve", *long_model) as worker:
+def test_a_worker_answers_while_it_loads_drains_on_sigterm_and_stops_on_a_second(long_model, endless_request):
+    with processes.start("serve", *long_model, "--shutdown-grace-period-secs", 120) as worker:
         os.kill(worker.engine_pid, signal.SIGSTOP)  # so that it cannot finish loading
         url = f"http://127.0.0.1:{wait_until(lambda: listening_port(worker.pid))}"
         assert [status_of(f"{url}/{route}") for route in ("health", "readiness")] == [503, 503]
@@ -38,6 +38,10 @@ def test_a_worker_answers_while_it_loads_then_serves_and_stops_despite_a_stream(
         with open_request(f"{url}/v1/completions", endless_request) as response:
             next(stream_events(response))
             worker.process.terminate()
+            wait_until(lambda: status_of(f"{url}/readiness") == 503)
+            assert worker.metric("twostroke_num_running_reqs") == 1
+            worker.process.terminate()
+            assert list(stream_events(response))[-1]["error"]["code"] == 503
             assert worker.wait_exit(PROMPT_STOP_S) == 0
         assert not psutil.pid_exists(engine_pid)
         assert "Traceback" not in worker.log

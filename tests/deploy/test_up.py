@@ -15,7 +15,8 @@ import pytest
 
 from support import processes
 from support.certificates import write_certificate
-from support.processes import get_json, is_alive, open_request, post_json, stream_events, wait_until
+from support.clusters import generate, stream
+from support.processes import get_json, is_alive, post_json, read_metric, status_of, wait_until
 
 PROMPT_STOP_S = 15
 REQUEST = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
@@ -25,7 +26,7 @@ def pid_of(cluster, name):
     return int(cluster.wait_for_log(rf"{name}: ready at .*pid (\d+)")[1])
 
 
-def test_a_cluster_over_ipv6_from_its_invitation_to_the_loss_of_its_workers(long_model, ipv6):
+def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(long_model, ipv6):
     name = 'it\'s "mine" $HOME'
     flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8)
     with processes.start("up", *long_model, *flags, "--served-model-name", name) as cluster:
@@ -43,20 +44,40 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_the_loss_of_its_workers(long
         status, answer = post_json(url, json.loads(shlex.split(pasted)[-1]))
         assert (program, status, answer["model"]) == ("curl", 200, name)
 
-        os.kill(pid_of(cluster, "decode-0"), signal.SIGKILL)
-        cluster.wait_for_log("decode-0 was ended by signal 9 .*serving on with 1 decode worker")
-        wait_until(lambda: not get_json(f"{cluster.url}/workers")["workers"][1]["is_healthy"])
-        assert [cluster.post("/v1/completions", REQUEST)[0] for _ in range(2)] == [200, 200]
+        def decode_workers(field):
+            return [worker[field] for worker in get_json(f"{cluster.url}/workers")["workers"][1:]]
 
-        psutil.Process(pid_of(cluster, "decode-1")).children()[0].kill()
+        expected = generate(cluster, [1, 2, 3], 600)
+        with stream(cluster, [1, 2, 3], 600) as events:
+            index = decode_workers("load").index(1)
+            psutil.Process(pid_of(cluster, victim := f"decode-{index}")).children()[0].kill()
+            assert list(events)[-1]["output_ids"] == expected
+        cluster.wait_for_log(
+            f"{victim} stopped: the engine was ended by signal 9 .*; restarting it in 0.25 s"
+        )
+        ready = cluster.wait_for_log(rf"up \| {victim}: ready at (\S+) .*pid (\d+)")
+        assert ready[1] == decode_workers("url")[index]
+        wait_until(lambda: all(decode_workers("is_healthy")))
+        assert [cluster.post("/v1/completions", REQUEST)[0] for _ in range(2)] == [200, 200]
+        assert read_metric(ready[1], "twostroke_generation_tokens_total") > 0
+
+        for life in range(4):
+            pids = wait_until(lambda n=life: re.findall(r"starting again \(pid (\d+)", cluster.log)[n:])
+            cluster.descendants()
+            os.kill(int(pids[0]), signal.SIGKILL)
         assert cluster.wait_exit(PROMPT_STOP_S) == 1
+        assert re.findall(r"restarting it in (\S+) s", cluster.log) == ["0.25", "0.5", "1", "2"]
         assert cluster.log.splitlines()[-1].startswith(
-            "twostroke up: error: decode-1 stopped: the engine was"
+            f"twostroke up: error: giving up on {victim}, which has died 5 times in a row"
         )
 
 
-def test_bench_measures_a_cluster_and_ctrl_c_stops_it_despite_a_stream(long_model, endless_request):
-    with processes.start("up", *long_model) as cluster:
+def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_then_drains(long_model):
+    with processes.start(
+        "up", *long_model, "--retry-max-retries", 3, "--shutdown-grace-period-secs", 120
+    ) as cluster:
+        assert cluster.readiness == "ready"
+        assert get_json(f"{cluster.url}/server_info")["retry_max_retries"] == 3
         load = ("--url", cluster.url, "--num-requests", 6, "--output-len", 8, "--json", "-")
         by_ids = json.loads(processes.run("bench", *load, "--input-len", 40, "--concurrency", 3).stdout)
         assert [by_ids[key] for key in ("completed", "prompt_tokens", "output_tokens")] == [6, 240, 48]
@@ -64,13 +85,17 @@ def test_bench_measures_a_cluster_and_ctrl_c_stops_it_despite_a_stream(long_mode
         by_chat = json.loads(processes.run("bench", *load, "--endpoint", "chat", "--rate", 50).stdout)
         assert [by_chat[key] for key in ("completed", "output_tokens")] == [6, 48]
 
-        with open_request(f"{cluster.url}/v1/completions", endless_request) as response:
-            next(stream_events(response))
-            cluster.process.send_signal(signal.SIGINT)
-            assert cluster.process.wait(PROMPT_STOP_S) == 0
-        assert len(cluster.descendants()) >= 5
-        assert not any(map(is_alive, cluster.descendants()))
-        assert cluster.log.rstrip().endswith("}'")
+        os.kill(pid_of(cluster, "router"), signal.SIGKILL)
+        cluster.wait_for_log(r"router was ended by signal 9 .*; restarting it")
+        assert status_of(f"{cluster.url}/readiness") == 503
+        with stream(cluster.wait_ready(), [1, 2, 3], 600) as events:
+            everybody = [psutil.Process(cluster.pid), *filter(is_alive, cluster.descendants())]
+            for process in everybody:  # as systemd does
+                process.terminate()
+            assert len(list(events)[-1]["output_ids"]) == 600
+        assert cluster.process.wait(PROMPT_STOP_S) == 0
+        assert len(everybody) >= 6 and not any(map(is_alive, everybody))
+        assert cluster.log.endswith("up | draining, for at most 120 s\n")
 
 
 def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves_nothing(

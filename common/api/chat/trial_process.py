@@ -126,7 +126,8 @@ def _in_a_fork(work: Callable[[], Verdict], cpu_s: float) -> bytes:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # it ends with its input, and a draining server needs it
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         trial = msgspec.json.decode(line, type=Trial)

@@ -1,0 +1,158 @@
+"""Workers that are told to stop and routers that die, on real processes. Each test brings its own victim."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from support.clusters import CPU, Cluster, free_port, generate, greedy, stream, wait_until_empty
+from support.processes import get_json, open_request, read_samples, start, status_of, wait_until
+from support.relay import Relay
+from support.tiny_models import random_prompts, reference_tokens, write_model
+
+LONG_ANSWER = 15_000  # outlasts any test
+FLAGS = (*CPU, "--max-total-tokens", 32_768, "--disaggregation-timeout", 120)
+LONGER_THAN_AN_IDLE_DRAIN_S = 1.5
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("long"), "mistral", max_position_embeddings=16_384)
+
+
+@pytest.fixture(scope="module")
+def cluster(model):
+    """Decode advertises another loopback address, where relays stand in front of its ports."""
+    names = ("--token-port", "--disaggregation-control-port", "--disaggregation-transfer-port")
+    ports = {name: free_port() for name in names}
+    decode = ("--advertise-host", "127.0.0.2", *(word for pair in ports.items() for word in pair))
+    router = ("--policy", "round_robin", "--disable-single-role-fallback")
+    with contextlib.ExitStack() as stack:
+        *_, kv_relay = (
+            stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
+            for port in ports.values()
+        )
+        cluster = stack.enter_context(Cluster(model, *FLAGS, decode=decode, router=router))
+        cluster.kv_relay = kv_relay
+        yield cluster
+
+
+@pytest.fixture
+def join(cluster, model):
+    """Starts a worker that registers itself. Of the next two requests, it then gets one."""
+    with contextlib.ExitStack() as stack:
+
+        def join(role, *flags):
+            arguments = (role, "--model", model, *FLAGS, "--pdlb-url", cluster.router.url, *flags)
+            worker = stack.enter_context(start(*arguments))
+            wait_until(lambda: problem_of(cluster.router, worker) is None)
+            return worker
+
+        yield join
+    cluster.kv_relay.resume()
+    wait_until_empty(cluster.prefill, cluster.decode)
+
+
+def problem_of(router, worker):
+    listed = {each["url"]: each["problem"] for each in get_json(f"{router.url}/workers")["workers"]}
+    return listed.get(worker.url, "it is not listed")
+
+
+def retries(router):
+    return read_samples(router.url, "twostroke_retries_total")
+
+
+def terminate_every_process(router, worker):
+    """As systemd does."""
+    for process in (psutil.Process(worker.pid), *worker.descendants()):
+        process.terminate()
+    wait_until(lambda: problem_of(router, worker) == "it is draining")
+
+
+def assert_it_stays(worker):
+    with pytest.raises(subprocess.TimeoutExpired):
+        worker.process.wait(LONGER_THAN_AN_IDLE_DRAIN_S)
+
+
+def test_a_draining_prefill_worker_waits_for_its_transfers(cluster, model, join):
+    victim, router = join("prefill", "--shutdown-grace-period-secs", 120), cluster.router
+    prompts, before = random_prompts(300, 300, 200, 200, seed=1), retries(router)
+    cluster.kv_relay.stall_after(0)
+    with ThreadPoolExecutor(4) as threads:
+        answers = [threads.submit(generate, router, prompt, 12) for prompt in prompts[:2]]
+        wait_until(lambda: victim.metric("twostroke_prompt_tokens_computed_total") == 300)
+        terminate_every_process(router, victim)
+        answers += [threads.submit(generate, router, prompt, 12) for prompt in prompts[2:]]
+        assert_it_stays(victim)
+        assert not any(answer.done() for answer in answers)
+        assert victim.metric("twostroke_prompt_tokens_computed_total") == 300
+        cluster.kv_relay.resume()
+        assert [each.result() for each in answers] == [reference_tokens(model, each, 12) for each in prompts]
+    assert victim.wait_exit() == 0
+    assert retries(router) == before
+    assert cluster.decode.metric("twostroke_kv_transfers_failed_total") == 0
+
+
+def test_a_draining_decode_worker_finishes_its_running_and_its_queued_requests(cluster, model, join):
+    victim = join("decode", "--shutdown-grace-period-secs", 120, "--max-running-requests", 1)
+    router, prompts = cluster.router, random_prompts(40, 50, 60, 70, seed=2)
+    expected, before = [reference_tokens(model, prompt, 20) for prompt in prompts], retries(router)
+    with ThreadPoolExecutor(2) as threads, stream(victim, [1, 2, 3], LONG_ANSWER) as running:
+        next(running)
+        earlier = [threads.submit(generate, router, prompt, 20) for prompt in prompts[:2]]
+        wait_until(lambda: victim.metric("twostroke_num_queue_reqs") == 1)
+        terminate_every_process(router, victim)
+
+        assert [status_of(f"{victim.url}/{route}") for route in ("health", "readiness")] == [200, 503]
+        with open_request(f"{victim.url}/generate", greedy([1], 1)) as refusal:
+            assert (refusal.status, refusal.headers["retry-after"]) == (503, "1")
+        assert [generate(router, prompt, 20) for prompt in prompts[2:]] == expected[2:]
+        assert_it_stays(victim)
+        assert victim.metric("twostroke_num_queue_reqs") == 1
+
+        with open_request(f"{victim.url}/abort_request", {"abort_all": True}):
+            *_, last = running
+        assert last["meta_info"]["finish_reason"]["type"] == "abort"
+        assert [each.result() for each in earlier] == expected[:2]
+    assert victim.wait_exit() == 0
+    assert retries(router) == before
+
+
+def test_a_stream_that_outlasts_the_deadline_is_moved(cluster, join):
+    (prompt,), router, count = random_prompts(30, seed=3), cluster.router, 1200
+    expected, before = generate(router, prompt, count), retries(router)
+    victim = join("decode", "--shutdown-grace-period-secs", 0)
+    with (
+        stream(victim, prompt, LONG_ANSWER) as own,
+        stream(router, prompt, count) as first,
+        stream(router, prompt, count) as second,
+    ):
+        victim.process.terminate()
+        assert [list(events)[-1]["output_ids"] for events in (first, second)] == [expected] * 2
+        error = list(own)[-1]["error"]
+    assert error["code"] == 503 and "has stopped before the answer was complete" in error["message"]
+    assert victim.wait_exit() == 0
+    drained = 'cause="worker_drained"'
+    assert retries(router) == before | {drained: before[drained] + 1}
+
+
+def test_the_workers_drop_a_dead_router_s_requests_and_serve_the_other_on(cluster, model):
+    prefill, decode, (prompt,) = cluster.prefill, cluster.decode, random_prompts(30, seed=4)
+    with (
+        start("router", "--prefill", prefill.url, "--decode", decode.url) as victim,
+        stream(victim.wait_ready(), [1, 2, 3], LONG_ANSWER),
+        stream(cluster.router, prompt, LONG_ANSWER) as surviving,
+    ):
+        assert decode.metric("twostroke_num_running_reqs") == 2
+        os.kill(victim.pid, signal.SIGKILL)
+        wait_until(lambda: decode.metric("twostroke_num_running_reqs") == 1, timeout_s=10)
+        made = decode.metric("twostroke_generation_tokens_total")
+        wait_until(lambda: decode.metric("twostroke_generation_tokens_total") > made + 20)
+        tokens = next(event["output_ids"] for event in surviving if len(event["output_ids"]) >= 100)
+        assert tokens[:30] == reference_tokens(model, prompt, 30)
+        assert decode.metric("twostroke_num_running_reqs") == 1
+    wait_until_empty(prefill, decode)
