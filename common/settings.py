@@ -13,8 +13,6 @@ from .setting import Settings, flag_of, setting
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
-_TRIES = 5
-
 Policy = Literal["random", "round_robin", "power_of_two"]
 Backend = Literal["tcp", "cuda-ipc", "mooncake", "nixl"]
 
@@ -251,7 +249,7 @@ class RouterSettings(ServerSettings):
         "Seconds of silence after which a worker is taken for dead", 5.0, low=1
     )
     retry_max_retries: int = setting(
-        "Most tries in a row, the first included, in which a request gets no further", _TRIES, low=1, high=16
+        "Most tries in a row, the first included, in which a request gets no further", 5, low=1, high=16
     )
     disable_retries: bool = setting("Fail a request whose worker or hand-off fails", False)
     disable_single_role_fallback: bool = setting(
@@ -262,5 +260,7 @@ class RouterSettings(ServerSettings):
         super().__post_init__()
         if self.mini_lb and self.first_token_timeout_secs:
             raise SetupError("--mini-lb sees no tokens, so give --first-token-timeout-secs to the workers")
-        if self.mini_lb and self.retry_max_retries not in (1, _TRIES):
-            raise SetupError("--mini-lb never retries; leave out either it or --retry-max-retries")
+
+    @property
+    def tries(self) -> int:
+        return 1 if self.disable_retries else self.retry_max_retries

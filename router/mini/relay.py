@@ -18,7 +18,6 @@ from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool, WorkerLostError
 
 MAX_REPLY_BYTES = 2**28  # of a whole reply, or of one event
-_ATTEMPTS = 3
 _PREFILL_GRACE_S = 1.0  # after decode's end; a reply that is read to its end leaves its connection usable
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
@@ -59,7 +58,7 @@ class Relay:
         timeout_s = self._pool.settings.request_timeout_secs
         try:
             async with asyncio.timeout(timeout_s):
-                for _ in range(_ATTEMPTS - 1):
+                for _ in range(self._pool.settings.tries - 1):
                     pair = self._pool.choose("prefill"), self._pool.choose("decode")
                     try:
                         return await self._attempt(*pair)

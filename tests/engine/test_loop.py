@@ -10,10 +10,12 @@ from twostroke.common.address import ANY_PORT, Address
 from twostroke.common.messages import (
     CLIENT_TIMEOUT_S,
     Cancel,
+    Drain,
     Events,
     Export,
     Import,
     Ping,
+    Resume,
     Sampling,
     Submit,
     decode_from_engine,
@@ -56,6 +58,9 @@ def first_failure(client):
     [
         (Submit("a", [1, 320], Sampling(1)), 400, "token id 320 is outside the vocabulary of 320"),
         (Submit("a", [1] * 1000, Sampling(25)), 400, "limit of 1024"),
+        (Submit("a", [1, 2], Sampling(5), resume=Resume(1, 1)), 400, "no sample 1 to resume"),
+        (Submit("a", [1, 2], Sampling(5), resume=Resume(0, 2)), 400, "after 2 tokens"),
+        (Submit("a", [1, 2], Sampling(1), resume=Resume(0, 1)), 400, "after 1 tokens"),
         (Submit("a", [1], Sampling(1), Export(1)), 503, "mode null cannot export"),
         (Submit("a", [1], Sampling(1), Import(1, Address("127.0.0.1", 0))), 503, "mode null cannot import"),
     ],
@@ -78,6 +83,16 @@ def test_a_full_queue_is_a_429(client):
     assert first_failure(client).status == 429
 
 
+def test_a_request_that_was_accepted_elsewhere_skips_a_full_queue(client):
+    for number in range(4):
+        client.send(encode(Submit(str(number), [1], Sampling(300))))
+    client.send(encode(Submit("moved", [1], Sampling(1), attempt=1)))
+    begun = {}
+    while "moved" not in begun:
+        begun |= {event.request_id: event for event in decode_from_engine(client.recv()).events}
+    assert begun["moved"].finish == "length" and not {"1", "2"} & set(begun)
+
+
 @pytest.fixture
 def on_a_virtual_clock():
     """A loop over a stand-in whose steps never end, and a connected client. Gives a way to pass time."""
@@ -88,9 +103,9 @@ def on_a_virtual_clock():
     grammars = Grammars("", 50, [], reactor.post)
     loop = EngineLoop(engine, {}, grammars, TokenSocket(sock), reactor, lambda: now[0], settings, "boot", 50)
 
-    def answer(after_s, message=None):
+    def answer(after_s, *messages):
         now[0] += after_s
-        if message:
+        for message in messages:
             client.send(encode(message))
         while True:
             wait_until(lambda: (loop.turn(), client.poll(0))[1])
@@ -107,6 +122,12 @@ def on_a_virtual_clock():
 
 def test_a_busy_engine_answers_and_a_stuck_one_says_so(on_a_virtual_clock):
     assert [on_a_virtual_clock(24, Ping()).stepping for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_draining_engine_says_when_nothing_needs_it(on_a_virtual_clock):
+    status = on_a_virtual_clock(0, Drain())
+    assert status.draining and not status.drained
+    assert on_a_virtual_clock(0, Cancel("a"), Ping()).drained
 
 
 def test_a_silent_client_loses_its_requests_and_is_told(on_a_virtual_clock):

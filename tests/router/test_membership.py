@@ -75,7 +75,8 @@ def test_a_router_starts_empty_and_adding_twice_is_harmless(servers, mini_lb):
 
 def test_a_removed_worker_finishes_its_requests_and_gets_no_more(servers, mini_lb):
     prefill, leaving, staying = map(servers.worker, ("prefill", "decode", "decode"))
-    router = servers.router([prefill], [leaving], mini_lb=mini_lb, policy="round_robin").wait_ready()
+    settings = {"mini_lb": mini_lb, "policy": "round_robin", "disable_single_role_fallback": True}
+    router = servers.router([prefill], [leaving], **settings).wait_ready()
     leaving.engine.script = None
     with router.begin(ROUTE, REQUEST) as request:
         submit = next_submit(leaving.engine)

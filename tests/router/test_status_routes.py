@@ -24,7 +24,9 @@ def start(request, servers):
             engines = server.engines
         else:
             prefill, decode = servers.worker("prefill"), servers.worker("decode")
-            server, engines = servers.router([prefill], [decode], **settings), [prefill.engine, decode.engine]
+            strict = {"disable_retries": True, "disable_single_role_fallback": True}
+            server = servers.router([prefill], [decode], **strict | settings)
+            engines = [prefill.engine, decode.engine]
         return SimpleNamespace(server=server.wait_ready(), engine=engines[-1], engines=engines)
 
     return start

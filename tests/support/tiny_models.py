@@ -93,6 +93,15 @@ def reference_tokens(path, prompt, count):
     return output[0, len(prompt) :].tolist()
 
 
+def is_greedy_answer(path, prompt, answer):
+    """Whether each token is transformers' best, or within 1e-4 of it. One pass, however long the answer."""
+    import torch
+
+    with torch.no_grad():
+        logits = reference_model(path)(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+    return bool((logits.amax(-1) - logits[range(len(answer)), answer] < 1e-4).all())
+
+
 def random_prompts(*lengths, seed=0):
     rng = random.Random(seed)
     return [[rng.randrange(256) for _ in range(length)] for length in lengths]
