@@ -1,6 +1,7 @@
 """Every feature of the API gives the same answer through a cluster as from one worker, streamed or not."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -13,7 +14,7 @@ import pydantic
 import pytest
 import torch
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, ask, assert_error
+from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, agreed_by, ask, assert_close, assert_error
 from support.chat_tokenizer import END_THINK, write_chat_tokenizer
 from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 from support.fake_servers import cached_tokenizer
@@ -100,31 +101,7 @@ def client(cluster):
 
 @pytest.fixture
 def agreed(cluster, single):
-    """The reply on which both deployments agree, streamed and not."""
-
-    def agreed(route, body):
-        ways = list(itertools.product((single, cluster.router), (False, True)))
-        with ThreadPoolExecutor(len(ways)) as threads:
-            first, *others = threads.map(lambda way: ask(way[0], route, body, way[1]), ways)
-        for other in others:
-            assert_close(other, first)
-        return first
-
-    return agreed
-
-
-def assert_close(actual, expected):
-    """What was cached depends on what came before, and is tested by itself."""
-    if isinstance(expected, dict):
-        assert actual.keys() == expected.keys()
-        for name in expected.keys() - {"cached_tokens"}:
-            assert_close(actual[name], expected[name])
-    elif isinstance(expected, list):
-        assert len(actual) == len(expected), (actual, expected)
-        for pair in zip(actual, expected, strict=True):
-            assert_close(*pair)
-    else:
-        assert actual == (pytest.approx(expected, abs=1e-3) if isinstance(expected, float) else expected)
+    return functools.partial(agreed_by, (single, cluster.router))
 
 
 def body_for(route, **given):

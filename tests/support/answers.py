@@ -1,5 +1,10 @@
 """Replies of every generation route in one shape, whether they were streamed or not."""
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
 from .processes import open_request, post_json, stream_events
 
 CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -18,6 +23,30 @@ def ask(server, route, body, stream=False):
             events = list(stream_events(response))
         assert not any("error" in event for event in events), events
     return _generated(events, stream) if route == GENERATE else _chosen(events)
+
+
+def agreed_by(servers, route, body):
+    """The reply that all these servers give, streamed and not."""
+    ways = list(itertools.product(servers, (False, True)))
+    with ThreadPoolExecutor(len(ways)) as threads:
+        first, *others = threads.map(lambda way: ask(way[0], route, body, way[1]), ways)
+    for other in others:
+        assert_close(other, first)
+    return first
+
+
+def assert_close(actual, expected):
+    """What was cached depends on what came before, and is tested by itself."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for name in expected.keys() - {"cached_tokens"}:
+            assert_close(actual[name], expected[name])
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), (actual, expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+    else:
+        assert actual == (pytest.approx(expected, abs=1e-3) if isinstance(expected, float) else expected)
 
 
 def assert_error(result, status, cause, param=None):

@@ -16,15 +16,16 @@ TEMPLATE = (
 )
 
 
-def write_chat_tokenizer(folder):
+def write_chat_tokenizer(folder, markers=MARKERS):
     """The markers replace the last tokens, and are special, so that the API has to keep them on purpose."""
     write_tokenizer(folder)
     path = Path(folder) / "tokenizer.json"
     content = json.loads(path.read_text())
     model = content["model"]
-    model["merges"] = model["merges"][: -len(MARKERS)]
-    model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < THINK}
-    for token, marker in enumerate(MARKERS, THINK):
+    first = VOCAB_SIZE - len(markers)
+    model["merges"] = model["merges"][: -len(markers)]
+    model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < first}
+    for token, marker in enumerate(markers, first):
         model["vocab"][marker] = token
         content["added_tokens"].append(content["added_tokens"][0] | {"id": token, "content": marker})
     path.write_text(json.dumps(content))

@@ -125,7 +125,7 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, **settings):
     thread.start()
     try:
         with TokenClient(port) as client:
-            client.port, client.grammars = port, grammars
+            client.port, client.grammars, client.runner = port, grammars, loaded.runner
             yield client
     finally:
         stop.set()

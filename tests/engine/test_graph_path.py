@@ -1,0 +1,71 @@
+"""What one request asks for never takes its batch off the CUDA graphs.
+
+The CPU has none, so there a stand-in shows that the runner offers them every step.
+"""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from support.engines import tokens_of
+from support.processes import wait_until
+from support.tiny_models import random_prompts, reference_tokens
+from twostroke.common.messages import Sampling, Scoring, Submit
+from twostroke.engine.batch import unpack
+
+WISHES = {
+    "penalties": {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+    "bias": {"logit_bias": ((9, 3.0),), "stop_token_ids": frozenset([9]), "min_new_tokens": 12},
+    "logprobs": {"scoring": Scoring(5, (3,), prompt_from=1)},
+    "grammar": {"grammar": LLMatcher.grammar_from_regex("[a-z]{30}")},
+    "samples": {"samples": 3},
+}
+WISHES["all"] = {name: value for wish in WISHES.values() for name, value in wish.items()}
+
+
+def stand_in_for_graphs(runner):
+    def replay(host):
+        buffer = torch.from_numpy(host.packed(host.shape, runner.max_running))
+        return runner._run(unpack(buffer, host.shape, runner._page_table, host.sequences))
+
+    return SimpleNamespace(replay=replay)
+
+
+@pytest.fixture
+def steps(tight, monkeypatch):
+    """Of each step from now on: whether a graph ran it, and whether plain draws and choices shared it."""
+    runner, steps, outputs = tight.runner, [], []
+    graphs = runner._graphs if runner.device.type == "cuda" else stand_in_for_graphs(runner)
+
+    def replay(host):
+        outputs.append(graphs.replay(host))
+        return outputs[-1]
+
+    def sample(plan, choices, real=runner.sample):
+        drawn, replayed = sum(span.sampling is not None for span in plan.spans), outputs and outputs.pop()
+        steps.append(SimpleNamespace(replayed=torch.is_tensor(replayed), shared=0 < len(choices) < drawn))
+        return real(plan, choices)
+
+    monkeypatch.setattr(runner, "_graphs", SimpleNamespace(replay=replay))
+    monkeypatch.setattr(runner, "sample", sample)
+    yield steps
+    wait_until(lambda: not tight.status().stats.kv_pages_held, what="the last step to end")
+
+
+@pytest.mark.parametrize("wish", WISHES)
+def test_every_step_is_a_replay(model, tight, steps, wish):
+    plain, other = random_prompts(9, 21)
+    expected = reference_tokens(model, plain, 30)
+
+    def have_shared_a_step():
+        """A grammar may still be compiling when the other request ends."""
+        bystander, wishful = tight.run(
+            Submit("", plain, Sampling(30)), Submit("", other, Sampling(12, 1.0, top_k=20, **WISHES[wish]))
+        )
+        assert tokens_of(bystander) == expected and len(tokens_of(wishful)) == 12
+        return any(step.shared for step in steps)
+
+    wait_until(have_shared_a_step)
+    assert len(steps) >= 30 and all(step.replayed for step in steps)
