@@ -42,7 +42,15 @@ class Signals:
             task.cancel()
             asked.cancel()
 
-    def take(self, number: int, main: asyncio.Task[None]) -> None:
+    def listen(self, main: asyncio.Task[None]) -> None:
+        """Only once the loop runs, because uvloop loses a signal that it has caught before that."""
+        numbers = [signal.SIGINT, signal.SIGTERM, DRAIN_SIGNAL]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, self._take, number, main)
+
+    def _take(self, number: int, main: asyncio.Task[None]) -> None:
         is_gentle = number == DRAIN_SIGNAL or (number == signal.SIGTERM and not self._had_sigterm)
         self._had_sigterm |= number == signal.SIGTERM
         if is_gentle and self._may_drain:
@@ -61,12 +69,8 @@ def run_and_exit(
     """
     allow_many_connections()
     loop, signals = uvloop.new_event_loop(), Signals()
+    loop.call_soon(lambda: signals.listen(task))
     task = loop.create_task(main(signals))
-    numbers = [signal.SIGINT, signal.SIGTERM, DRAIN_SIGNAL]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    for number in numbers:
-        loop.add_signal_handler(number, signals.take, number, task)
     status = 1
     try:
         with contextlib.suppress(asyncio.CancelledError):

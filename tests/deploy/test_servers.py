@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -75,6 +76,22 @@ def test_a_hand_built_cluster_over_ipv6_and_each_way_that_its_servers_end(long_m
         prefill.process.kill()
         prefill.wait_exit(PROMPT_STOP_S)  # which waits for its orphaned engine too
         assert not any("Traceback" in server.log for server in (prefill, decode, router))
+
+
+def test_a_signal_just_before_the_loop_runs_is_not_lost():
+    script = """if True:
+        import asyncio, signal, uvloop
+        from twostroke.deploy.lifetime import run_and_exit
+
+        class Loop(uvloop.Loop):
+            def run_until_complete(self, task):
+                signal.raise_signal(signal.SIGTERM)
+                super().run_until_complete(task)
+
+        uvloop.new_event_loop = Loop
+        run_and_exit(lambda _: asyncio.Event().wait(), print)
+    """
+    assert processes.run("-c", script, command=[sys.executable], timeout_s=30).returncode == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
