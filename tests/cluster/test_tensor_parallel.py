@@ -142,6 +142,10 @@ def test_workers_that_span_two_hosts(tiny_model):
                 503,
             ]
 
+        for process in (second_hosts[0].process, *second_hosts[0].descendants()):
+            process.terminate()
+        second_hosts[0].wait_for_log("waiting for host 0 to end")
+        assert generate(router, prompt[:50], 12) == reference_tokens(model, prompt[:50], 12)
         second_hosts[0].kill()
         decode.kill()
         assert prefill.wait_exit() == 1 and "rank 1 has ended" in prefill.log

@@ -72,7 +72,7 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(lo
         )
 
 
-def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_then_drains(long_model):
+def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_drains_until_ctrl_c(long_model):
     with processes.start(
         "up", *long_model, "--retry-max-retries", 3, "--shutdown-grace-period-secs", 120
     ) as cluster:
@@ -88,11 +88,14 @@ def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_then_drain
         os.kill(pid_of(cluster, "router"), signal.SIGKILL)
         cluster.wait_for_log(r"router was ended by signal 9 .*; restarting it")
         assert status_of(f"{cluster.url}/readiness") == 503
-        with stream(cluster.wait_ready(), [1, 2, 3], 600) as events:
+        with stream(cluster.wait_ready(), [4], 60_000) as endless, stream(cluster, [1, 2, 3], 300) as events:
             everybody = [psutil.Process(cluster.pid), *filter(is_alive, cluster.descendants())]
             for process in everybody:  # as systemd does
                 process.terminate()
-            assert len(list(events)[-1]["output_ids"]) == 600
+            assert len(list(events)[-1]["output_ids"]) == 300
+            cluster.wait_for_log("draining")
+            cluster.process.send_signal(signal.SIGINT)
+            assert list(endless)[-1]["error"]["code"] == 503
         assert cluster.process.wait(PROMPT_STOP_S) == 0
         assert len(everybody) >= 6 and not any(map(is_alive, everybody))
         assert cluster.log.endswith("up | draining, for at most 120 s\n")

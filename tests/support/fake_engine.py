@@ -11,12 +11,14 @@ from twostroke.common import sockets
 from twostroke.common.address import ANY_PORT, Address
 from twostroke.common.messages import (
     Cancel,
+    Drain,
     EngineStats,
     Events,
     Export,
     Failure,
     Logprobs,
     Ping,
+    Refuse,
     Status,
     Submit,
     TokenEvent,
@@ -86,8 +88,10 @@ class FakeEngine:
         self.cached_tokens = 0
         self.failure = None  # refuses each request with this
         self.stepping = True
+        self.draining = False
         self.frozen = False  # reads nothing, as a stopped process would
         self.submits = []
+        self.refusals = []
         self.cancels = []
         self.sample_cancels = []  # request id and sample
         self.live = {}  # request id: its client
@@ -158,7 +162,13 @@ class FakeEngine:
         match message:
             case Ping(serial):
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
+                drained = self.draining and not self.live
+                status = msgspec.structs.replace(status, draining=self.draining, drained=drained)
                 self._outbox.put((client, status))
+            case Drain():
+                self.draining = True
+            case Refuse():
+                self.refusals.append(message)
             case Cancel(request_id, None):
                 self.live.pop(request_id, None)
                 self.cancels.append(request_id)

@@ -37,10 +37,12 @@ class AppServer:
         listener = listen(host, PortRange(port, port), "--port")
         self.address = Address(host, listener.getsockname()[1])
         self.url = f"{settings.scheme}://{self.address}"
+        self._app = app
         self._closing = concurrent.futures.Future()
         serve = serving_proxy if isinstance(app, web.Application) else serving
 
         async def run():
+            self._loop = asyncio.get_running_loop()
             with listener:
                 async with serve(app, listener, settings):
                     await asyncio.wrap_future(self._closing)
@@ -52,6 +54,12 @@ class AppServer:
         if not self._closing.done():
             self._closing.set_result(None)
         self._thread.join()
+
+    def drain(self):
+        """Begins a worker's drain, and returns a future for its end."""
+        ending = asyncio.run_coroutine_threadsafe(self._app.state.gate.drain(), self._loop)
+        wait_until(lambda: self._app.state.gate.is_closed)
+        return ending
 
     def wait_ready(self):
         wait_until(lambda: readiness_of(self.url) == "ready", what=f"{self.url} to be ready")

@@ -1,0 +1,45 @@
+"""An engine says that it has drained only when its process could end and lose no token."""
+
+import time
+
+import zmq
+
+from support.processes import wait_until
+from support.stand_ins import stand_in_engine
+from twostroke.common.address import ANY_PORT
+from twostroke.common.messages import Drain, Events, Ping, Sampling, Submit, decode_from_engine, encode
+from twostroke.common.reactor import Reactor
+from twostroke.common.settings import EngineSettings, WorkerSettings
+from twostroke.common.sockets import bind_router
+from twostroke.common.trust import NO_KEY
+from twostroke.engine.grammars import Grammars
+from twostroke.engine.loop import EngineLoop
+from twostroke.engine.token_socket import TokenSocket
+
+
+def test_it_waits_until_every_event_was_read():
+    (sock, port), reactor = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
+    settings, grammars = (
+        WorkerSettings(engine=EngineSettings(model_path="")),
+        Grammars("", 50, [], reactor.post),
+    )
+    loop = EngineLoop(
+        stand_in_engine(), {}, grammars, TokenSocket(sock), reactor, time.monotonic, settings, "boot", 50
+    )
+
+    def reply_to(message, is_wanted):
+        client.send(encode(message))
+        while True:
+            wait_until(lambda: client.poll(0) or loop.turn())
+            if is_wanted(reply := decode_from_engine(client.recv())):
+                return reply
+
+    def is_status(reply):
+        return not isinstance(reply, Events)
+
+    with sock, zmq.Context.instance().socket(zmq.DEALER) as client:
+        client.connect(f"tcp://127.0.0.1:{port}")
+        reply_to(Submit("a", [1], Sampling(3)), lambda reply: any(event.finish for event in reply.events))
+        status = reply_to(Drain(), is_status)
+        assert status.draining and not status.drained
+        assert [reply_to(Ping(0, read), is_status).drained for read in (0, 2, 1)] == [False, False, True]
