@@ -27,7 +27,7 @@ from .messages import Identity, Target, Witness
 
 log = logging.getLogger(__name__)
 
-_LOOKUP_TIMEOUT_S = 5.0
+LOOKUP_TIMEOUT_S = 5.0
 _MAX_ROUTE_BYTES = 65_536
 
 T = TypeVar("T")
@@ -158,7 +158,7 @@ class BootstrapClient:
 
     async def _hear_from(self, witness: Witness) -> None:
         """A port that a firewall refuses from the start would later pass for a process that has ended."""
-        found = await _or_no_route(self._fetch_boot_id(witness.address), _LOOKUP_TIMEOUT_S / 2)
+        found = await _or_no_route(self._fetch_boot_id(witness.address), LOOKUP_TIMEOUT_S / 2)
         if found != _BootId(witness.boot_id):
             raise SetupError(
                 f"one of its ranks does not answer at {witness.address}; "
@@ -192,7 +192,7 @@ async def _get(server: Address, path: str, kind: type[T], challenge: Challenge |
         raise SetupError(f"it answered with status {reply.status} and no route")
 
 
-async def _or_no_route(fetch: Coroutine[None, None, T], timeout_s: float = _LOOKUP_TIMEOUT_S) -> T | NoRoute:
+async def _or_no_route(fetch: Coroutine[None, None, T], timeout_s: float = LOOKUP_TIMEOUT_S) -> T | NoRoute:
     try:
         async with asyncio.timeout(timeout_s):
             return await fetch

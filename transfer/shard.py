@@ -1,7 +1,7 @@
 """One rank's part in hand-offs. It decides nothing: it carries out what rank 0 commands, in order."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -11,9 +11,6 @@ from ..common.reactor import Post
 from .messages import Endpoint
 from .ranges import Flow, PoolShape, flows_between, page_ranges, part_ranges
 from .transports.interface import Channel, Outcome, Transport
-
-if TYPE_CHECKING:
-    from .checksum import Checksums
 
 TOPIC = b"kv"
 
@@ -80,9 +77,22 @@ class Result(Struct, frozen=True):
 Command = Open | Write | Close | Drop | Allow | Revoke | Sum
 
 
+class Summer(Protocol):
+    """`checksum.py` has the one for tensors."""
+
+    def compute(
+        self,
+        pages: list[int],
+        position: int,
+        blocks: Sequence[range],
+        heads: range,
+        done: Callable[[int], None],
+    ) -> None: ...
+
+
 class Shard:
     def __init__(
-        self, layout: KvLayout, ranks: Ranks, transport: Transport, checksums: "Checksums", post: Post
+        self, layout: KvLayout, ranks: Ranks, transport: Transport, checksums: Summer, post: Post
     ) -> None:
         self.layout = layout
         self.ranks = ranks

@@ -6,14 +6,13 @@ from collections import defaultdict
 import pytest
 
 from support.stand_ins import (
-    PAGE_SIZE,
     StandInConstraint,
     check_events,
-    expected_tokens,
     random_wishes,
     stand_in_engine,
 )
 from twostroke.common.messages import Failure, Sampling, Scoring
+from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens
 from twostroke.engine.pages import PageAccountingError, PagePool
 from twostroke.engine.request import Request
 

@@ -8,24 +8,22 @@ from types import SimpleNamespace
 import msgspec
 
 from twostroke.common.address import Address
-from twostroke.common.kv_layout import Fingerprint
 from twostroke.common.messages import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
 from twostroke.decode.link import Local
+from twostroke.deploy.simulator.model import LAYOUT, VOCAB_SIZE, expected_tokens
+from twostroke.deploy.simulator.ranks import RankPools, shards_over
+from twostroke.deploy.simulator.worker import IDENTITY
 from twostroke.engine.loop import TICK_S
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
 from twostroke.transfer.bootstrap import Route
-from twostroke.transfer.messages import Body, Endpoint, Identity, Target, Witness
-from twostroke.transfer.shard import Command, Result, Shard
-from twostroke.transfer.shards import Shards
+from twostroke.transfer.messages import Body, Endpoint, Target, Witness
 from twostroke.transfer.transports.interface import REVOKED, Outcome
 
-from .stand_in_pools import LAYOUT, RankPools
-from .stand_ins import VOCAB_SIZE, StandInConstraint, expected_tokens, stand_in_engine
+from .stand_ins import StandInConstraint, stand_in_engine
 
-IDENTITY = Identity((1,), "stand-in", Fingerprint("config", "weights", LAYOUT))
 TIMEOUT_S = 10.0
 PROMPT = list(range(30))  # eight pages, the last one partly full
 SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]  # ranks of each side, for two KV heads
@@ -42,34 +40,15 @@ class Side:
         self.engine, self.scheduler, self.lane = engine, engine.scheduler, engine.lane
         self.pools = RankPools(self.lane, size)
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
-        self._queued, self._count = deque(), None
-        self._ranks = [
-            Shard(
-                LAYOUT,
-                SimpleNamespace(rank=rank, size=size, send=partial(self._send, rank), listen=self._listen),
-                transport_of(rank),
-                SimpleNamespace(compute=partial(self._compute, rank)),
-                lambda call: call(),
-            )
-            for rank in range(size)
-        ]
-        self.shards = Shards(self._ranks[0], None)
+        self._queued = deque()
+        transports = list(map(transport_of, range(size)))
+        self.shards = shards_over(
+            self.pools, transports, self._queued.append, self._queued.append, lambda call: call()
+        )
 
     def relay(self):
         while self._queued:
             self._queued.popleft()()
-
-    def _listen(self, reactor, topic, kind, receive):
-        self._count = receive
-
-    def _send(self, rank, topic, message):
-        if rank:
-            self._queued.append(partial(self._count, over_the_wire(message, Result)))
-        else:
-            self._queued += [partial(s.execute, over_the_wire(message, Command)) for s in self._ranks[1:]]
-
-    def _compute(self, rank, pages, position, blocks, heads, done):
-        self._queued.append(partial(done, self.pools.checksum(rank, pages, position, blocks, heads)))
 
 
 class Pair:

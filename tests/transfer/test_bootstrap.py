@@ -76,7 +76,7 @@ def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):
         assert answer_of(client.has_ended, address, "boot") is False
         assert answer_of(client.has_ended, address, "an earlier one") is True
     assert answer_of(client.has_ended, Address("127.0.0.1", free_port()), "boot") is True
-    monkeypatch.setattr("twostroke.transfer.bootstrap._LOOKUP_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("twostroke.transfer.bootstrap.LOOKUP_TIMEOUT_S", 0.1)
     with listen("127.0.0.1", ANY_PORT, "") as silent:
         assert answer_of(client.has_ended, Address(*silent.getsockname()), "boot") is False
 

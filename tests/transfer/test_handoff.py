@@ -8,12 +8,21 @@ import pytest
 from msgspec.structs import replace
 
 from support.pair import IDENTITY, PROMPT, SIZES, TIMEOUT_S, Pair, is_right
-from support.stand_in_pools import LAYOUT
-from support.stand_ins import check_events, expected_tokens, random_wishes
+from support.stand_ins import check_events, random_wishes
 from twostroke.common.address import Address
 from twostroke.common.messages import Export, Failure, Import, Sampling, Scoring
+from twostroke.deploy.simulator.model import LAYOUT, expected_tokens
 from twostroke.transfer.bootstrap import NoRoute
-from twostroke.transfer.messages import Accepted, Closed, Done, Heartbeat, Hello, Reserve, Slots
+from twostroke.transfer.messages import (
+    PROTOCOL_VERSIONS,
+    Accepted,
+    Closed,
+    Done,
+    Heartbeat,
+    Hello,
+    Reserve,
+    Slots,
+)
 from twostroke.transfer.transports.interface import Outcome
 
 
@@ -193,7 +202,7 @@ def test_a_room_in_use_is_refused_without_harm_to_its_owner():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"protocol_versions": (2, 3)}, "protocol is (1,) on prefill and (2, 3) on decode"),
+        ({"protocol_versions": (0, 99)}, f"protocol is {PROTOCOL_VERSIONS} on prefill and (0, 99) on decode"),
         ({"backend": "tcp"}, "transfer backend is stand-in on prefill and tcp on decode"),
         (
             {"fingerprint": replace(IDENTITY.fingerprint, weights="new")},

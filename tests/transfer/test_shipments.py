@@ -3,7 +3,7 @@
 import pytest
 
 from support.pair import PROMPT, SIZES, Pair, is_right, stalled_transfer
-from support.stand_in_pools import LAYOUT
+from twostroke.deploy.simulator.model import LAYOUT
 from twostroke.transfer.transports.interface import Outcome
 
 

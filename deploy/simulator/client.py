@@ -1,0 +1,103 @@
+"""One request as its client sees it: every event is judged, and an error needs an excuse."""
+
+from functools import partial
+
+from ...common.api.errors import ApiError
+from ...common.messages import Failure, Submit, TokenEvent
+from .model import VOCAB_SIZE
+from .oracle import Oracle, Violation
+from .router import History, SimulatedRouter
+from .world import World
+
+_LOSSES_OF_A_SUSPECT = 2  # as documented, whatever the router's code says
+
+
+class Client:
+    def __init__(self, world: World, router: SimulatedRouter, request: Submit, may_fail: bool) -> None:
+        self.router = router
+        self.request = request
+        self.is_open = False
+        self._world = world
+        self._may_fail = may_fail
+        self._oracle = Oracle(request.prompt, request.sampling, request.embed)
+        self._is_invalid = max(request.prompt) >= VOCAB_SIZE
+        self._history = History()
+        self._events_until_cancel = -1
+
+    def __str__(self) -> str:
+        return self.request.request_id
+
+    def submit(self) -> None:
+        self._world.note(self, f"to {self.router}:", self.request)
+        self.is_open = True
+        self._world.open_requests += 1
+        self.router.histories[self.request.request_id] = self._history
+        try:
+            self.router.dispatcher.submit(self.request, self._take)
+        except ApiError as error:
+            self._take(TokenEvent(str(self), 0, 0, None, failure=Failure(error.status, str(error))))
+
+    def plan_cancel(self) -> None:
+        """From within its listener, as a stop string does, or at any time, as a client that leaves does."""
+        random = self._world.random
+        if random.random() < 0.4:
+            self._events_until_cancel = random.randint(1, 4)
+        else:
+            delay_s = random.choice([3, 10, 100]) * random.random() * self._world.scenario.step_s
+            self.router.later(delay_s, partial(self._cancel, random.choice(list(self._oracle.positions))))
+
+    def end(self, how: str) -> None:
+        self._world.note(self, how)
+        self.is_open = False
+        self._oracle.positions.clear()
+        self._world.open_requests -= 1
+        self._world.tally.requests[how] += 1
+        del self.router.histories[self.request.request_id]
+
+    def _cancel(self, one_sample: int) -> None:
+        sample = one_sample if self._world.random.random() < 0.6 else None
+        self._world.note(self, "cancels sample", sample)
+        self.router.dispatcher.cancel(self.request.request_id, sample)  # which is harmless after the end
+        if not self.is_open or (sample is not None and self._oracle.positions.pop(sample, None) is None):
+            return
+        if sample is None or not self._oracle.positions:
+            self.router.require_ended(self._history)
+            self.end("cancelled")
+        else:
+            self.router.require_ended(self._history, sample)
+            self._world.tally.effects["samples cancelled"] += 1
+
+    def _take(self, event: TokenEvent) -> None:
+        if event.request_id != self.request.request_id or (self._is_invalid and not event.failure):
+            raise Violation(f"{self} should not have been given {event}")
+        self._oracle.take(event)
+        self._events_until_cancel -= 1
+        if event.failure:
+            if not self._is_excused(event.failure.status):
+                history = self._history
+                facts = f"{len(history.tries)} tries and {history.losses} lost workers"
+                raise Violation(f"an error without an excuse: {self} got {event.failure} after {facts}")
+            self.router.require_ended(self._history)
+            self.end(f"error {event.failure.status}")
+        elif not self._oracle.positions:
+            self.end("answered after a move" if len(self._history.tries) > 1 else "answered")
+        elif self._events_until_cancel == 0:
+            self._cancel(event.sample)
+
+    def _is_excused(self, status: int) -> bool:
+        if status == 400:
+            return self._is_invalid
+        if not self._may_fail:
+            return False
+        if status < 500:
+            return status == 429 and self.router.refusals > 0 and not self._oracle.has_begun
+        settings, history = self._world.scenario.router_settings, self._history
+        roles = [worker.role for worker in self.router.workers if not worker.obstacle]
+        usable = len(roles)
+        if settings.disable_single_role_fallback:
+            usable = min(roles.count("prefill"), roles.count("decode"))
+        return (
+            len(history.tries) >= (1 if settings.disable_retries else settings.retry_max_retries)
+            or history.losses > _LOSSES_OF_A_SUSPECT
+            or (status == 503 and usable <= (history.losses == _LOSSES_OF_A_SUSPECT))
+        )

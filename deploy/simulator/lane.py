@@ -1,0 +1,104 @@
+"""Runs the stand-in model's steps over pages that hold tokens in place of keys and values."""
+
+from collections import defaultdict, deque
+
+from ...engine.plan import LAST_SAMPLED, Choice, Detail, Outcome, Plan
+from ...engine.request import sampling_of
+from .model import BLOCKS, PAGE_SIZE, logprobs_of, next_token, shaped_token
+from .oracle import Violation
+
+_UNWRITTEN = -7
+
+
+class StandInLane:
+    """Runs a step only when its result is asked for, as late as a real device could.
+
+    A step that marks its blocks takes a turn for each.
+    """
+
+    needs_polling = True
+
+    def __init__(self, pages: int) -> None:
+        self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
+        self.plans: list[Plan] = []
+        self.paused = False
+        self._queued: deque[Plan] = deque()
+        self._blocks = 0
+        self._ahead = self.memory  # the pages as the blocks that are done have them
+        self._tables: dict[int, list[int]] = defaultdict(list)
+        self._last_sampled: dict[int, int] = {}
+        self._choices: dict[int, Choice] = {}
+        self._told: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
+
+    def forward(self, plan: Plan, watched: bool) -> None:
+        self.plans.append(plan)
+        self._queued.append(plan)
+
+    def forward_done(self) -> bool:
+        return not self.paused
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+        assert plan is self._queued[0]
+        self._choices = {choice.row: choice for choice in choices}
+        for choice in choices:
+            prompt, output = (choice.prompt, []) if choice.prompt else self._told[choice.row]
+            self._told[choice.row] = prompt, output + choice.new_output
+
+    def blocks_done(self) -> int:
+        return self._blocks
+
+    def page_at_block(self, page: int, block: int) -> list[int]:
+        return (self._ahead if block < self._blocks else self.memory)[page]
+
+    def result(self) -> Outcome | None:
+        if self.paused:
+            return None
+        if self._queued[0].marks_blocks and self._blocks < BLOCKS - 1:
+            if not self._blocks:
+                self._ahead = list(map(list.copy, self.memory))
+                self._run(self._queued[0], self._ahead, dict(self._last_sampled))
+            self._blocks += 1
+            return None
+        self._blocks = 0
+        return self._run(self._queued.popleft(), self.memory, self._last_sampled)
+
+    def _run(self, plan: Plan, memory: list[list[int]], last_sampled: dict[int, int]) -> Outcome:
+        sampled, contexts = [], []
+        details: dict[int, Detail] = defaultdict(Detail)
+        for update in plan.page_updates:
+            self._tables[update.row][update.first :] = update.pages
+        for source, target in plan.page_copies:
+            memory[target][:] = memory[source]
+        for span in plan.spans:
+            table, context = self._tables[span.row], []
+            for position, token in enumerate(span.tokens, span.start):
+                known = last_sampled[span.row] if token == LAST_SAMPLED else token
+                memory[table[position // PAGE_SIZE]][position % PAGE_SIZE] = known
+            for page in table:
+                context += memory[page]
+            del context[span.start + len(span.tokens) :]
+            contexts.append(context)
+            if span.sampling is not None:
+                sampled.append(next_token(context, span.sampling.seed))
+                last_sampled[span.row] = sampled[-1]
+            if choice := self._choices.get(span.row):
+                details[span.row] = self._choose(choice, context)
+                last_sampled[span.row] = details[span.row].tokens[-1]
+        for scored in plan.scored:
+            span = plan.spans[scored.span]
+            for length, token in enumerate(scored.tokens, span.start + scored.offset + 1):
+                assert span.start < length <= span.start + len(span.tokens)
+                details[span.row].prompt_logprobs.append(logprobs_of(contexts[scored.span][:length], token))
+        for index in plan.embedded:
+            details[plan.spans[index].row].embedding = list(map(float, contexts[index]))
+        return Outcome(sampled, details)
+
+    def _choose(self, choice: Choice, context: list[int]) -> Detail:
+        (prompt, output), asked = self._told[choice.row], choice.sampling
+        if (prompt + output, len(context), len(output)) != (context, choice.position, choice.output_length):
+            raise Violation(f"wrong pages: they hold {context}, and the row was told {prompt} and {output}")
+        samples = (
+            [sampling_of(asked, each) for each in range(asked.samples)] if asked.samples > 1 else [asked]
+        )
+        tokens = [shaped_token(context, sampling, len(output), choice.mask) for sampling in samples]
+        return Detail(tokens, [logprobs_of(context, token) for token in tokens if asked.scoring])

@@ -1,0 +1,67 @@
+"""The two sides of the hand-off, watched: which transitions they take, and what they still keep."""
+
+from collections.abc import Sized
+
+from ...common.messages import Failure
+from ...decode.importer import Importer, _Import
+from ...decode.link import Link
+from ...prefill.exporter import Exporter, _Export
+from ...transfer import receiver, sender
+from ...transfer.messages import Body, Done
+from .network import Node
+
+TRANSITIONS = [*sender.TRANSITIONS, *receiver.TRANSITIONS]
+
+
+class WatchedExporter(Exporter):
+    node: Node
+
+    def keeps(self, ticket: int, page: int) -> bool:
+        return any(
+            export.reserve and export.reserve.ticket == ticket and page in export.owned_pages()
+            for export in self._exports.values()
+        )
+
+    def tables(self) -> dict[str, Sized]:
+        connections = self.node.connections
+        gone = [
+            name
+            for name in self._peers.known
+            if not (name in connections and connections[name].node.is_alive)
+        ]
+        return {
+            "rooms": self._exports,
+            "exports": [*self._of_request, *self._starting],
+            "peers that have gone": [*gone, *self._peers._lost, *self._peers._reaching],
+        }
+
+    def _fire(self, export: _Export, event: sender.Event, failure: Failure | None = None) -> None:
+        if (transition := (export.state, event)) in sender.TRANSITIONS:
+            self.node.world.tally.transitions.add(transition)
+            self.node.world.note(self.node, export.room, *transition, failure)
+        super()._fire(export, event, failure)
+
+
+class WatchedImporter(Importer):
+    node: Node
+
+    def keeps(self, ticket: int, page: int) -> bool:
+        return any(
+            entry.reserve and entry.reserve.ticket == ticket and page in entry.pages
+            for entry in self._imports.values()
+        )
+
+    def tables(self) -> dict[str, Sized]:
+        by_state = [entry for entries in self._by_state.values() for entry in entries]
+        return {"rooms": self._imports, "imports": [*self._of_request, *self._line, *by_state]}
+
+    def _receive(self, link: Link, body: Body) -> None:
+        if isinstance(body, Done) and body.room not in self._imports:  # an ended room is not kept
+            self.node.world.tally.transitions.add((receiver.State.ENDED, receiver.Event.DONE))
+        super()._receive(link, body)
+
+    def _fire(self, entry: _Import, event: receiver.Event, failure: Failure | None = None) -> None:
+        if (transition := (entry.state, event)) in receiver.TRANSITIONS:
+            self.node.world.tally.transitions.add(transition)
+            self.node.world.note(self.node, entry.room, *transition, failure)
+        super()._fire(entry, event, failure)

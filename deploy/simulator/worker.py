@@ -1,0 +1,233 @@
+"""Workers, each put together as `engine_wiring.py` and `handoff_wiring.py` do it, and their restarts."""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, cast
+
+from ...common.address import Address
+from ...common.kv_layout import Fingerprint
+from ...common.messages import Drain, EngineStats, Export, FromEngine, Import, Ping, Status, ToEngine
+from ...decode.link import Local
+from ...engine.core import Engine
+from ...engine.loop import EngineLoop
+from ...engine.pages import PagePool
+from ...engine.request import Request
+from ...engine.scheduler import Scheduler
+from ...engine.token_socket import TokenSocket
+from ...prefill.peers import Peers
+from ...transfer.bootstrap import Route
+from ...transfer.messages import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
+from .device import StandInGrammars, TimedLane
+from .model import LAYOUT, VOCAB_SIZE
+from .network import Node, SimulatedDialer
+from .oracle import Violation
+from .ranks import RankPools, shards_over
+from .scenario import WorkerPlan
+from .sides import WatchedExporter, WatchedImporter
+from .timeline import Pipe, nothing
+from .transport import SimulatedTransport
+from .world import World
+
+IDENTITY = Identity(PROTOCOL_VERSIONS, "stand-in", Fingerprint("config", "weights", LAYOUT))
+PORT = 1  # of every listener, since a host has one worker
+MOST_VICTIMS = 3
+
+_API = b"api"
+_DRAIN_POLL_S = 0.1
+_MOST_TURNS_AT_ONCE = 1000
+
+
+@dataclass
+class Poison:
+    """A request that kills each worker which computes its token at some position."""
+
+    request_id: str
+    position: int
+    victims: int = 0
+
+
+class _Crash(Exception):
+    pass
+
+
+def api_id(name: str) -> str:
+    """Of the request that workers know by this name."""
+    return name.partition("/")[0]
+
+
+class Fleet:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.poison: Poison | None = None
+        self.lives: dict[str, SimulatedWorker] = {}  # all that there have been, by boot id
+        self.latest: dict[str, SimulatedWorker] = {}  # by host
+        self.transports: dict[Endpoint, SimulatedTransport] = {}
+        for plan in world.scenario.workers:
+            self.start(plan)
+
+    def start(self, plan: WorkerPlan) -> None:
+        worker = SimulatedWorker(self, plan, f"{plan.host}#{len(self.lives)}")
+        self.lives[worker.boot_id] = self.latest[plan.host] = worker
+        self.world.note(worker, "starts")
+
+
+class _Socket(TokenSocket):
+    def __init__(self) -> None:
+        self.sock = cast(Any, None)
+        self.clients: dict[bytes, Callable[[FromEngine], None]] = {}
+        self.arrived: tuple[bytes, ToEngine]
+
+    def receive(self) -> Iterator[tuple[bytes, ToEngine]]:
+        yield self.arrived
+
+    def send(self, client: bytes, message: FromEngine) -> bool:
+        if carry := self.clients.get(client):
+            carry(message)
+        return carry is not None
+
+    def tick(self) -> None:
+        pass
+
+
+class SimulatedWorker(Node):
+    def __init__(self, fleet: Fleet, plan: WorkerPlan, boot_id: str) -> None:
+        super().__init__(world := fleet.world, plan.host, boot_id)
+        self.plan = plan
+        self.is_draining = False
+        self.on_kill: list[Callable[[], None]] = []
+        self.socket = _Socket()
+        self.scheduler = Scheduler(plan.limits, PagePool(plan.pages), EngineStats())
+        self._fleet = fleet
+        self._ticks_at = -1.0
+        lane = TimedLane(plan.pages, self, self._taste)
+        self._side = self._start_side(RankPools(lane, plan.ranks))
+        self._side.node = self
+        self._loop = EngineLoop(
+            Engine(self.scheduler, lane, world.clock),
+            {Export if plan.role == "prefill" else Import: self._side},
+            StandInGrammars(self),
+            self.socket,
+            self,
+            world.clock,
+            plan.settings,
+            boot_id,
+            VOCAB_SIZE,
+        )
+        self.socket.clients[_API] = self._hear_as_api
+        self.later(world.about(0.25), nothing)  # or all workers would tick together
+
+    def watch(self, source: object, read: Callable[[], None]) -> None:
+        self._read = read
+
+    def take(self, client: bytes, message: ToEngine) -> None:
+        self.socket.arrived = client, message
+        self._read()
+
+    def tell(self, message: ToEngine) -> None:
+        """As the worker's own API."""
+        self.post(partial(self.take, _API, message))
+
+    def work(self) -> None:
+        loop = self._loop
+        try:
+            for _ in range(_MOST_TURNS_AT_ONCE):
+                loop.turn()
+                if not loop._moved:
+                    break
+            else:
+                raise Violation(f"{self} spins")
+        except _Crash:
+            self.kill()
+        if loop._next_tick != self._ticks_at:
+            self._ticks_at = loop._next_tick
+            self.at(self._ticks_at, nothing)
+
+    def kill(self) -> None:
+        """It is started again after a while."""
+        if not self.is_alive:
+            return
+        super().kill()
+        self.world.note(self, "ends")
+        for call in self.on_kill:
+            call()
+        self.world.disturb(delay_s := self.world.outage_s())
+        self.world.later(delay_s, partial(self._fleet.start, self.plan))
+
+    def drain(self, deadline_s: float) -> None:
+        self.is_draining = True
+        self.tell(Drain())
+        self.later(deadline_s, self._time_out)
+        self.world.disturb(deadline_s)
+
+    def requests(self) -> Iterator[Request]:
+        scheduler = self.scheduler
+        queues = scheduler.compiling, scheduler.waiting, scheduler.arrived, scheduler.running
+        return chain(self._loop._live.values(), *queues)
+
+    def tables(self) -> dict[str, Sized]:
+        """All are empty when it is idle."""
+        scheduler = self.scheduler
+        return {
+            "requests": [*self.requests(), *scheduler._in_flight],
+            "pages held": range(scheduler.pool.held),
+            "rows held": range(scheduler.limits.max_running - len(scheduler._free_rows)),
+            "commands to ranks": self._shards._tallies,
+            "tickets": [ticket for transport in self._transports for ticket in transport.tickets],
+            **self._side.tables(),
+        }
+
+    def _start_side(self, pools: RankPools) -> WatchedExporter | WatchedImporter:
+        world, fleet, plan, results = self.world, self._fleet, self.plan, Pipe(self.world, self)
+        self._transports = [
+            SimulatedTransport(self, pools, rank, plan.pages, self._keeps, fleet.transports)
+            for rank in range(plan.ranks)
+        ]
+        shards = self._shards = shards_over(
+            pools,
+            self._transports,
+            down=lambda call: call(),  # a rank reads its commands before any step that follows them
+            up=lambda call: results.send(world.about(world.scenario.job_s), call),
+            post=self.post,
+        )
+        dialer = SimulatedDialer(self, fleet.latest.__getitem__, fleet.lives.__getitem__)
+        witness = Witness(Address(self.host, PORT), self.boot_id)  # its ranks end together
+        timeout_s = plan.settings.disaggregation_timeout
+        checksum = plan.settings.disaggregation_enable_kv_checksum
+        if plan.role == "decode":
+            targets = [Target(transport.endpoint, witness) for transport in self._transports]
+            local = Local(IDENTITY, targets, dialer, world.clock)
+            return WatchedImporter(self.scheduler, shards, local, VOCAB_SIZE, timeout_s, checksum)
+        peers = Peers(IDENTITY, shards, dialer, self.send, world.clock, timeout_s)
+        exporter = WatchedExporter(self.scheduler, shards, peers, world.clock, timeout_s, checksum)
+        self.route = Route(self.boot_id, IDENTITY, self.host, PORT, witnesses=[witness] * (plan.ranks - 1))
+        self.receive = exporter.receive
+        return exporter
+
+    def _keeps(self, ticket: int, page: int) -> bool:
+        return self._side.keeps(ticket, page) and self.scheduler.pool._owners[page] > 0
+
+    def _hear_as_api(self, message: FromEngine) -> None:
+        if isinstance(message, Status) and message.drained:
+            self.world.later(0, self.kill)
+        elif isinstance(message, Status) and message.draining:
+            self.later(_DRAIN_POLL_S, partial(self.take, _API, Ping()))
+
+    def _time_out(self) -> None:
+        raise _Crash
+
+    def _taste(self) -> None:
+        if (poison := self._fleet.poison) is None:
+            return
+        step = self.scheduler._in_flight[0]
+        for span, request in zip(step.plan.spans, step.requests, strict=True):
+            if (
+                span.start + len(span.tokens) > poison.position
+                and api_id(request.request_id) == poison.request_id
+            ):
+                self.world.count_fault("worker poisoned", self)
+                poison.victims += 1
+                if poison.victims > MOST_VICTIMS:
+                    raise Violation(f"the poison request {poison.request_id} took {poison.victims} workers")
+                raise _Crash
