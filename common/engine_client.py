@@ -19,6 +19,7 @@ from .messages import (
     EngineStats,
     Events,
     Flush,
+    FromEngine,
     Ping,
     Status,
     ToEngine,
@@ -178,13 +179,16 @@ class EngineClient:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             self._lose(f"the engine sent a message that cannot be read: {error}")
             return False
+        self._take(message)
+        return True
+
+    def _take(self, message: FromEngine) -> None:
         self._unanswered_pings = 0
         if isinstance(message, Events):
             self._events_read += len(message.events)
             self._on_events(message.events)
         else:
             self._take_status(message)
-        return True
 
     def _take_status(self, status: Status) -> None:
         if status.boot_id != self._boot_id:

@@ -64,19 +64,23 @@ class _Connection(Connection):
     def __init__(self, name: str, node: Node, server: Node, receive: Callable[[Body], None]) -> None:
         self.node = node
         self._name = name
-        self._server = server
+        self.server = server
         self._receive = receive
         server.connections[name] = self
 
     def send(self, body: Body) -> None:
-        _carry(self.node, self._server, body, partial(self._server.receive, self._name))
+        _carry(self.node, self.server, body, partial(self.server.receive, self._name))
 
     def close(self) -> None:
-        del self._server.connections[self._name]
+        del self.server.connections[self._name]
 
     def hear(self, body: Body) -> None:
-        if self._name in self._server.connections:
+        if self._name in self.server.connections:
             self._receive(body)
+
+
+def reaches_the_living(connection: Connection | None) -> bool:
+    return isinstance(connection, _Connection) and connection.server.is_alive
 
 
 class SimulatedDialer(Dialer):

@@ -44,7 +44,7 @@ class _Run:
 
     def play(self) -> Tally:
         world, random, tally = self._world, self._world.random, self._world.tally
-        climate, faults = world.scenario.climate, LEAST_FAULTS + random.choice([0, 0, 0, 1, 3])
+        climate, faults = world.scenario.climate, LEAST_FAULTS + random.choice([0] * 7 + [1, 1, 4])
         is_poisoned = climate == "poisoned" or (climate == "harsh" and random.random() < 0.1)
         poisoned_burst = random.randrange(3) if is_poisoned else None
         for burst in range(_MOST_BURSTS):
@@ -66,7 +66,7 @@ class _Run:
         while not self._ready_routers() and world.now < world.calm_at + _PATIENCE_S:
             world.run(_LOOK_S / 4)
         span_s = 4 * (scenario.step_s + scenario.message_s)
-        for _ in range(random.randint(3, 7)):
+        for _ in range(max(2, min(random.randint(3, 7), LEAST_REQUESTS - len(self._clients)))):
             world.later(random.choice([0, span_s * random.random()]), self._submit_any)
         if is_poisoned:
             world.later(span_s * random.random(), self._submit_poison)

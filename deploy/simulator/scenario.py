@@ -9,8 +9,9 @@ from ...common.settings import EngineSettings, Policy, RouterSettings, WorkerSet
 from ...engine.limits import Limits
 from .model import PAGE_SIZE
 
-# `mild` loses two workers at most, and `poisoned` only those that one request kills. With the router's
-# defaults and enough workers, neither excuses an error in any other request.
+# `mild` loses two workers at most, and `poisoned` only those that one request kills. Neither excuses an error
+# in any other request, so both have the router's defaults, four workers or more, and pools that quarantine
+# cannot fill. `poisoned` has one router, because two cannot keep their suspects apart.
 Climate = Literal["mild", "poisoned", "harsh"]
 
 MOST_TOKENS = 48  # of a request's prompt and answer together
@@ -52,6 +53,8 @@ class Scenario:
         timeout_s, silence_s = (10.0, 5.0) if random.random() < 0.03 else (2.0, pick([1.0, 1.0, 2.5]))
         watchdog_s = silence_s + 1
         queue = pick([2, 5, 4096, 4096]) if is_harsh else 4096
+        is_revocable = random.random() < 0.5
+        pool_sizes = [MOST_TOKENS // PAGE_SIZE, 16, 32, 64] if is_harsh or is_revocable else [128]
         roles: list[WorkerRole] = ["prefill", "decode"]
         workers = []
         for role in roles:
@@ -63,7 +66,7 @@ class Scenario:
                 disaggregation_timeout=timeout_s,
             )
             for index in range(pick([1, 2, 2, 2, 2, 3] if is_harsh else [2] * 7 + [3])):
-                pages, ranks = pick([MOST_TOKENS // PAGE_SIZE, 16, 32, 64]), pick([1] * 14 + [2, 4])
+                pages, ranks = pick(pool_sizes), pick([1] * 14 + [2, 4])
                 limits = Limits(
                     page_size=PAGE_SIZE,
                     context_length=pages * PAGE_SIZE,
@@ -85,9 +88,9 @@ class Scenario:
         return cls(
             climate,
             workers,
-            routers=pick([1, 1, 1, 2]),
+            routers=1 if climate == "poisoned" else pick([1, 1, 1, 2]),
             router_settings=router_settings,
-            is_revocable=random.random() < 0.4,
+            is_revocable=is_revocable,
             has_checksums=has_checksums,
             timeout_s=timeout_s,
             watchdog_s=watchdog_s,

@@ -8,7 +8,7 @@ from ...decode.link import Link
 from ...prefill.exporter import Exporter, _Export
 from ...transfer import receiver, sender
 from ...transfer.messages import Body, Done
-from .network import Node
+from .network import Node, reaches_the_living
 
 TRANSITIONS = [*sender.TRANSITIONS, *receiver.TRANSITIONS]
 
@@ -53,7 +53,12 @@ class WatchedImporter(Importer):
 
     def tables(self) -> dict[str, Sized]:
         by_state = [entry for entries in self._by_state.values() for entry in entries]
-        return {"rooms": self._imports, "imports": [*self._of_request, *self._line, *by_state]}
+        stale = [link for link in self._links.values() if not reaches_the_living(link._connection)]
+        return {
+            "rooms": self._imports,
+            "imports": [*self._of_request, *self._line, *by_state],
+            "links that lead nowhere": stale,
+        }
 
     def _receive(self, link: Link, body: Body) -> None:
         if isinstance(body, Done) and body.room not in self._imports:  # an ended room is not kept

@@ -8,7 +8,6 @@ from ...common.messages import (
     PING_INTERVAL_S,
     Events,
     FromEngine,
-    Ping,
     ToEngine,
     decode_from_engine,
     decode_to_engine,
@@ -21,7 +20,7 @@ _LINGER_S = 1.0
 
 
 class SimulatedClient(EngineClient):
-    """Makes one connection, as `EngineClient.run` does. Statuses and losses go through the real code."""
+    """Makes one connection, as `EngineClient.run` does. What it hears goes through the real code."""
 
     def connect(self, router: Process, worker: SimulatedWorker, name: str, closed: Call) -> None:
         self.worker = worker
@@ -84,20 +83,15 @@ class SimulatedClient(EngineClient):
         self._down.send(self._delay_s(), partial(self._take, decode_from_engine(encode(message))))
 
     def _take(self, message: FromEngine) -> None:
-        if self._is_broken or self._lost.is_set():
-            return
-        self._unanswered_pings = 0
-        if isinstance(message, Events):
-            self._on_events(message.events)
-        else:
-            self._take_status(message)
+        if not (self._is_broken or self._lost.is_set()):
+            super()._take(message)
 
     def _beat(self) -> None:
         if self._unanswered_pings * PING_INTERVAL_S >= self._silence_s:
             self._lose(f"the engine has been silent for {self._silence_s:g} s")
         elif not self._lost.is_set():
             self._unanswered_pings += 1
-            self.send(Ping())
+            self.send(self._ping())
             self._router.later(PING_INTERVAL_S, self._beat)
 
     def _lose(self, problem: str) -> None:

@@ -1,0 +1,191 @@
+"""Simulated clusters keep every promise, and the simulator notices when the code is made to break one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from twostroke.decode.importer import Importer
+from twostroke.deploy.simulator.__main__ import main
+from twostroke.deploy.simulator.oracle import Violation
+from twostroke.deploy.simulator.run import simulate
+from twostroke.deploy.simulator.sides import TRANSITIONS
+from twostroke.deploy.simulator.world import Tally
+from twostroke.engine import loop
+from twostroke.engine.grammars import _Constraint
+from twostroke.engine.pages import PageAccountingError
+from twostroke.router import dispatch
+from twostroke.router.flight import Attempt, Flight
+from twostroke.transfer import receiver, sender
+
+RUNS = 300
+COMMAND = "python -m twostroke.deploy.simulator"
+
+
+def play(seed):
+    try:
+        return simulate(seed)
+    except Exception as error:
+        error.add_note(f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace")
+        raise
+
+
+def test_runs_keep_every_promise_and_together_reach_every_transition():
+    total = Tally()
+    for seed in range(RUNS):
+        tally = play(seed)
+        assert tally.requests.total() >= 20 and tally.faults.total() >= 3
+        total.add(tally)
+    assert total.transitions == set(TRANSITIONS)
+    assert total.runs["mild"] + total.runs["poisoned"] >= RUNS * 0.4
+    for outcome in ("answered after a move", "cancelled", "ended with their router", "error 429", "error 500"):
+        assert total.requests[outcome], outcome
+    for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
+        assert total.effects[effect], effect
+
+
+def test_a_seed_replays_alike_in_another_process():
+    lines = []
+    simulate(5, lines.append)
+    command = [sys.executable, *COMMAND.split()[1:], "--runs", "1", "--first-seed", "5", "--trace"]
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    replay = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert len(lines) > 500 and replay.stdout.splitlines() == lines
+
+
+def change_row(patch, machine, state, event, after, *actions):
+    row = machine.State[after], tuple(machine.Action[action] for action in actions)
+    patch.setitem(machine.TRANSITIONS, (machine.State[state], machine.Event[event]), row)
+
+
+def wrap(patch, owner, name, wrapper):
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
+
+
+def change_resumes(patch, change):
+    def submits(real, flight):
+        return [(samples, change(each) if each.resume else each) for samples, each in real(flight)]
+
+    wrap(patch, Flight, "submits", submits)
+
+
+def decode_frees_pages_on_a_time_out(patch):
+    def tick(real, importer):
+        for entry in importer._overdue():
+            importer._fire(entry, receiver.Event.FENCED)
+        real(importer)
+
+    wrap(patch, Importer, "tick", tick)
+
+
+def prefill_takes_an_error_for_a_fence(patch):
+    change_row(patch, sender, "FLUSHING", "FAIL", "ENDED", "SEND_CLOSED")
+
+
+def the_router_drops_a_cancel(patch):
+    def tell_both(real, dispatcher, attempt, cancel):
+        if attempt.unanswered:
+            real(dispatcher, attempt, cancel)
+
+    wrap(patch, dispatch.Dispatcher, "_tell_both", tell_both)
+
+
+def a_worker_drops_the_cancel_of_a_sample(patch):
+    def cancel(real, engine_loop, key, sample):
+        if sample is None:
+            real(engine_loop, key, sample)
+
+    wrap(patch, loop.EngineLoop, "_cancel", cancel)
+
+
+def a_resume_repeats_a_token(patch):
+    change_resumes(patch, lambda each: replace(each, prompt=each.prompt[:-1] or each.prompt))
+
+
+def a_resume_loses_its_seed(patch):
+    change_resumes(patch, lambda each: replace(each, sampling=replace(each.sampling, seed=0)))
+
+
+def a_resume_loses_the_grammars_state(patch):
+    def compile_afresh(real, constraint):
+        real(constraint)
+        constraint._matcher = constraint._grammars.matcher("")
+
+    wrap(patch, _Constraint, "_compile", compile_afresh)
+
+
+def a_resume_loses_its_penalties(patch):
+    change_resumes(patch, lambda each: replace(each, sampling=replace(each.sampling, presence_penalty=0.0)))
+
+
+def a_write_goes_missing(patch):
+    change_row(patch, sender, "COMPUTING", "PROMPT_COMPUTED", "FLUSHING")
+
+
+def a_fence_frees_nothing(patch):
+    change_row(patch, receiver, "QUARANTINED", "CLOSED", "ENDED")
+
+
+def pages_are_freed_twice(patch):
+    def act(real, importer, entry, action):
+        if action is receiver.Action.FREE:
+            importer._scheduler.pool.release(entry.pages)
+        real(importer, entry, action)
+
+    wrap(patch, Importer, "_act", act)
+
+
+def a_lost_done_is_not_repeated(patch):
+    change_row(patch, sender, "CONFIRMING", "TICK", "CONFIRMING")
+
+
+def the_router_forgets_to_lower_a_load(patch):
+    patch.setattr(Attempt, "note_exported", lambda attempt, name: None)
+
+
+def the_router_gives_up_early(patch):
+    patch.setattr(dispatch, "LOSSES_OF_A_SUSPECT", 0)
+
+
+def poison_is_retried_for_ever(patch):
+    patch.setattr(dispatch, "LOSSES_OF_A_SUSPECT", 100)
+
+
+@pytest.mark.parametrize(
+    ("plant", "verdict"),
+    [
+        (decode_frees_pages_on_a_time_out, "landed on page .* let go before a fence"),
+        (prefill_takes_an_error_for_a_fence, "let go before a fence|pages are held"),
+        (the_router_drops_a_cancel, "a cancel was lost"),
+        (a_worker_drops_the_cancel_of_a_sample, "a cancel was lost"),
+        (a_resume_repeats_a_token, "wrong token"),
+        (a_resume_loses_its_seed, "wrong token"),
+        (a_resume_loses_the_grammars_state, "wrong token"),
+        (a_resume_loses_its_penalties, "wrong token"),
+        (a_write_goes_missing, "wrong (token|pages)"),
+        (a_fence_frees_nothing, "pages are held"),
+        (pages_are_freed_twice, "freed twice"),
+        (a_lost_done_is_not_repeated, "stuck"),
+        (the_router_forgets_to_lower_a_load, "workers with a load"),
+        (the_router_gives_up_early, "an error without an excuse"),
+        (poison_is_retried_for_ever, "took 4 workers"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, verdict):
+    plant(monkeypatch)
+    with pytest.raises((Violation, PageAccountingError), match=verdict):
+        for seed in range(RUNS):
+            simulate(seed)
+
+
+def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):
+    a_write_goes_missing(monkeypatch)
+    assert main(["--runs", "2", "--first-seed", "40"]) == 1
+    verdict, command, *_ = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("seed 40 failed: Violation: wrong")
+    assert main(command.removeprefix(f"  {COMMAND}").split()) == 1
+    trace = capsys.readouterr().out
+    assert "Submit(" in trace and trace.endswith(verdict.partition("Violation: ")[2] + "\n")
