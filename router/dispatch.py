@@ -244,6 +244,10 @@ class Dispatcher:
             self._later(pause_s, partial(self._place_again, flight, failure))
 
     def _place_again(self, flight: Flight, failure: Failure) -> None:
+        if (
+            self._suspect is flight
+        ):  # a loss in its pause was its own, and a later one may be the next suspect's
+            self._suspect = flight.last_placement = None
         if not self._is_open(flight):
             return
         if flight.losses > LOSSES_OF_A_SUSPECT:
@@ -308,7 +312,8 @@ class Dispatcher:
         for name in set(attempt.names.values()):
             del self._by_name[name]
             attempt.note_exported(name)
-        self._release_suspect(flight)
+        if not self._is_open(flight):
+            self._release_suspect(flight)
 
     def _release_suspect(self, flight: Flight) -> None:
         if self._suspect is flight:

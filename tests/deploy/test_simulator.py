@@ -40,7 +40,13 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
         total.add(tally)
     assert total.transitions == set(TRANSITIONS)
     assert total.runs["mild"] + total.runs["poisoned"] >= RUNS * 0.4
-    for outcome in ("answered after a move", "cancelled", "ended with their router", "error 429", "error 500"):
+    for outcome in (
+        "answered after a move",
+        "cancelled",
+        "ended with their router",
+        "error 429",
+        "error 500",
+    ):
         assert total.requests[outcome], outcome
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect

@@ -207,6 +207,19 @@ def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
     assert desk.latest("1")[1] is workers[-1]
 
 
+def test_a_suspect_whose_handoff_broke_keeps_its_turn_or_it_would_be_blamed_for_the_next_ones_victim():
+    desk = Desk(workers := pools(1, 1))
+    desk.submit(), desk.submit()
+    for spare in pools(0, 2):
+        workers.append(spare)
+        desk.lose(desk.latest()[1])
+    desk.fail(workers[-1], 503)
+    desk.wait(0.15)
+    assert [len(desk.submits(request_id)) for request_id in "01"] == [6, 4]
+    desk.wait(1)
+    assert [len(desk.submits(request_id)) for request_id in "01"] == [7, 4]
+
+
 @pytest.mark.parametrize("one_returns", [False, True])
 def test_a_suspect_is_not_risked_on_the_last_worker(one_returns):
     desk = Desk(workers := pools(1, 2))
