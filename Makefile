@@ -9,7 +9,7 @@ SOURCES := __init__.py __main__.py common engine transfer prefill decode router 
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
 # A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
-PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile)
+PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
 .PHONY: serve test lint clients install system-packages check-constraints
 

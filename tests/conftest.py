@@ -5,15 +5,37 @@ from pathlib import Path
 import pytest
 
 from support import tiny_models
+from twostroke.deploy.imports import importing
 
+TESTS = Path(__file__).parent
 HAS_GPU = Path("/dev/nvidiactl").exists()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """Short files go last, so that neither test process is left alone with a long one."""
+    places = {TESTS / name: place for place, name in enumerate(("engine", "router", "common"), 1)}
+    items.sort(key=lambda item: places.get(item.path.parent, 0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(TESTS / "support" / "startup"), prepend=os.pathsep)
+        patch.setenv("TEST_SCAN_CACHE", str(tmp_path_factory.mktemp("scans")))
+        yield
 
 
 @pytest.fixture(scope="session")
