@@ -50,9 +50,12 @@ class AppServer:
         self._thread = threading.Thread(target=uvloop.run, args=(run(),), daemon=True)
         self._thread.start()
 
-    def close(self):
+    def begin_closing(self):
         if not self._closing.done():
             self._closing.set_result(None)
+
+    def close(self):
+        self.begin_closing()
         self._thread.join()
 
     def drain(self):
@@ -179,6 +182,12 @@ class FakeServers(contextlib.ExitStack):
     def __init__(self, tokenizer):
         super().__init__()
         self._tokenizer = tokenizer
+        self._servers = []
+
+    def __exit__(self, *error):
+        for server in self._servers:  # uvicorn pauses as it shuts down, which they can do together
+            server.begin_closing()
+        return super().__exit__(*error)
 
     def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, settings=None, **info):
         """`info` replaces fields of the worker's `WorkerInfo`, and `settings` those of its settings."""
@@ -204,6 +213,7 @@ class FakeServers(contextlib.ExitStack):
         return self._own(SglangStandIn(host, port))
 
     def _own(self, server):
+        self._servers.append(server)
         return self.enter_context(contextlib.closing(server))
 
 

@@ -1,7 +1,7 @@
 """Runs first in every Python process that a test starts, and saves a second in most of them.
 
-On import, transformers reads thousands of its own source files to list their names. The first process to do so
-leaves the list in the test session's folder, for the hundreds that follow.
+On import, transformers reads thousands of its own source files to list their names. The first process to do
+so leaves the list in the test session's folder, for the hundreds that follow.
 """
 
 import os
