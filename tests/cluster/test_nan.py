@@ -77,6 +77,6 @@ def test_first_a_decode_worker_and_then_the_prefill_worker(tiny_model, tmp_path)
         (tmp_path / "prefill").write_text("1")
         assert_close(ask(router, COMPLETIONS, BODY, stream=True), expected)
         assert_ended_for_nan(prefill)
-        assert router.readiness == "degraded"
+        wait_until(lambda: router.readiness == "degraded")
         decodes.remove(broken)
         wait_until_empty(*decodes)
