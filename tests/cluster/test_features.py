@@ -14,7 +14,7 @@ import pydantic
 import pytest
 import torch
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, agreed_by, ask, assert_close, assert_error
+from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, agreed_by, ask, assert_close, assert_error, body_of
 from support.chat_tokenizer import END_THINK, write_chat_tokenizer
 from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 from support.fake_servers import cached_tokenizer
@@ -105,24 +105,7 @@ def agreed(cluster, single):
 
 
 def body_for(route, **given):
-    fields = {"prompt": TEXTS[0], "max_tokens": 8, "seed": 7} | given
-    if route == COMPLETIONS:
-        return fields
-    prompt, top, echo = fields.pop("prompt"), fields.pop("logprobs", None), fields.pop("echo", False)
-    if route == CHAT:
-        scoring = {"logprobs": top is not None, "top_logprobs": top}
-        begun = [{"role": "assistant", "content": "4 5"}] if "continue_final_message" in fields else []
-        return fields | scoring | {"messages": [{"role": "user", "content": prompt}, *begun]}
-    token_ids = fields.pop("token_ids_logprob", None)
-    names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-    return {
-        "text": prompt,
-        "sampling_params": {names.get(name, name): value for name, value in fields.items()},
-        "return_logprob": echo or top is not None or bool(token_ids),
-        "token_ids_logprob": token_ids,
-        "top_logprobs_num": top,
-        "logprob_start_len": 0 if echo else -1,
-    }
+    return body_of(route, **{"prompt": TEXTS[0], "max_tokens": 8, "seed": 7} | given)
 
 
 def cases():

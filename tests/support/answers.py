@@ -10,8 +10,32 @@ from .processes import open_request, post_json, stream_events
 CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions", "/generate"
 
 
-def ask(server, route, body, stream=False):
-    """`choices` and `usage`, without ids and times. A stream is joined as a client would join it."""
+def body_of(route, **fields):
+    """Takes the fields of a completion."""
+    if route == COMPLETIONS:
+        return fields
+    prompt, top, echo = fields.pop("prompt"), fields.pop("logprobs", None), fields.pop("echo", False)
+    if route == CHAT:
+        scoring = {"logprobs": top is not None, "top_logprobs": top}
+        begun = [{"role": "assistant", "content": "4 5"}] if "continue_final_message" in fields else []
+        return fields | scoring | {"messages": [{"role": "user", "content": prompt}, *begun]}
+    token_ids = fields.pop("token_ids_logprob", None)
+    names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+    return {
+        "text": prompt,
+        "sampling_params": {names.get(name, name): value for name, value in fields.items()},
+        "return_logprob": echo or top is not None or bool(token_ids),
+        "token_ids_logprob": token_ids,
+        "top_logprobs_num": top,
+        "logprob_start_len": 0 if echo else -1,
+    }
+
+
+def ask(server, route, body, stream=False, watch=iter):
+    """`choices` and `usage`, without ids and times. A stream is joined as a client would join it.
+
+    Its events pass through `watch` as they arrive.
+    """
     if not stream:
         status, reply = post_json(server.url + route, body)
         assert status == 200, reply
@@ -20,7 +44,7 @@ def ask(server, route, body, stream=False):
         usage = {} if route == GENERATE else {"stream_options": {"include_usage": True}}
         with open_request(server.url + route, usage | body | {"stream": True}) as response:
             assert response.status == 200, response.read()
-            events = list(stream_events(response))
+            events = list(watch(stream_events(response)))
         assert not any("error" in event for event in events), events
     return _generated(events, stream) if route == GENERATE else _chosen(events)
 

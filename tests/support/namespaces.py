@@ -1,4 +1,4 @@
-"""Test hosts on one machine: private network namespaces, alone or joined by an IPv6-only link.
+"""Test hosts on one machine: private network namespaces, alone, on an IPv6-only link, or on a switch.
 
 They need root. Only open descriptors hold them, so nothing outlives the test's processes, however those end.
 """
@@ -58,7 +58,7 @@ def join(paths):
 class Namespace:
     def __init__(self, descriptors):
         self._descriptors = descriptors
-        self.host = "127.0.0.1"  # in a linked pair, this end's IPv6 address
+        self.host = "127.0.0.1"  # on a link, this end's address
 
     @property
     def prefix(self):
@@ -124,3 +124,38 @@ def linked_pair():
         for end in (near, far):
             end.run("ip", "link", "show", LINK)  # asking makes the kernel notice the carrier at once
         yield near, far
+
+
+class Switch:
+    """An IPv4 network. `centre` is the switch's own host. A frame that may not pass is dropped in silence."""
+
+    def __init__(self, centre, hosts):
+        self.centre, self.hosts = centre, hosts
+        self._ports = {host: f"port{number}" for number, host in enumerate(hosts)}
+        centre.run("ip", "link", "add", LINK, "address", "02:00:00:00:00:01", "type", "bridge")
+        for host, port in self._ports.items():
+            centre.run(
+                "ip", "link", "add", port, "type", "veth", "peer", "name", LINK, "netns", host.paths[0]
+            )
+            centre.run("ip", "link", "set", port, "master", LINK, "up")
+        for number, host in enumerate((centre, *hosts), 1):
+            host.host = f"10.2.0.{number}"
+            host.run("ip", "address", "add", f"{host.host}/24", "dev", LINK)
+            host.run("ip", "link", "set", LINK, "up")
+
+    def part(self, hosts, apart=True):
+        """Hosts that are apart reach every host but each other."""
+        for host in hosts:
+            setting = ("type", "bridge_slave", "isolated", "on" if apart else "off")
+            self.centre.run("ip", "link", "set", self._ports[host], *setting)
+
+    def plug(self, hosts, plugged):
+        for host in hosts:
+            self.centre.run("ip", "link", "set", self._ports[host], "up" if plugged else "down")
+
+
+@contextlib.contextmanager
+def switched(count):
+    with contextlib.ExitStack() as stack:
+        centre, *hosts = (stack.enter_context(private()) for _ in range(count + 1))
+        yield Switch(centre, hosts)

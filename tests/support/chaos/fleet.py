@@ -1,0 +1,92 @@
+"""Two workers of each role behind a router, and one undisturbed `serve` to compare them with."""
+
+import contextlib
+import ipaddress
+from pathlib import Path
+
+import psutil
+
+from .. import namespaces
+from ..clusters import free_port
+from ..processes import START_TIMEOUT_S, get_json, start, wait_until
+from ..tiny_models import write_model
+
+PREFILLS, DECODES = ("prefill 0", "prefill 1"), ("decode 0", "decode 1")
+WORKERS = PREFILLS + DECODES
+PAGE_BYTES = 16_384
+_KV_PORTS = range(16_000, 16_200)
+
+
+def write_wide_model(folder):
+    """Its pages are large enough for a slow link to be caught with one."""
+    return write_model(folder, "mistral", head_dim=32)
+
+
+class Worker:
+    """One place in the fleet, which outlasts the processes that fill it."""
+
+    def __init__(self, name, flags, host, stack):
+        self.name, self.role, self.host = name, name.split()[0], host
+        address, port = host.host if host else "127.0.0.1", free_port()
+        self.url = f"http://{address}:{port}"
+        self._flags = (*flags, "--host", address, "--port", port)
+        self._stack = stack
+        self.start()
+
+    def start(self):
+        with self.host.entered() if self.host else contextlib.nullcontext():
+            self.server = self._stack.enter_context(start(self.role, *self._flags))
+
+    @property
+    def processes(self):
+        return [psutil.Process(self.server.pid), *self.server.descendants()]
+
+    def kv_bytes_on_the_way(self, decode):
+        """What this worker's kernel has taken for the other's KV ports, and has not had acknowledged."""
+        total = 0
+        for line in Path(f"/proc/{self.server.pid}/net/tcp").read_text().splitlines()[1:]:
+            _, ours, theirs, state, queues, *_ = line.split()
+            peer = str(ipaddress.ip_address(bytes.fromhex(theirs[:8])[::-1]))
+            is_kv = any(int(end[9:], 16) in _KV_PORTS for end in (ours, theirs))
+            if is_kv and peer == decode.host.host and state == "01":
+                total += int(queues[:8], 16)
+        return total
+
+
+class Fleet(contextlib.ExitStack):
+    """With `own_hosts`, each worker has a host on a switch, and the caller is on the router's meanwhile."""
+
+    def __init__(self, model, backend, *device_flags, own_hosts=True):
+        super().__init__()
+        # The pools are small, so that a page which was freed too early is soon another request's.
+        engine = ("--model", model, *device_flags, "--max-total-tokens", 8192, "--chunked-prefill-size", 256)
+        flags = (*engine, "--disaggregation-transfer-backend", backend)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.switch, hosts = None, [None] * len(WORKERS)
+            if own_hosts:
+                self.switch = self.enter_context(namespaces.switched(len(WORKERS)))
+                self.enter_context(self.switch.centre.entered())
+                hosts, ports = self.switch.hosts, f"{_KV_PORTS[0]}-{_KV_PORTS[-1]}"
+                flags += ("--allow-unauthenticated", "--disaggregation-transfer-port", ports)
+            self.workers = {
+                name: Worker(name, flags, host, self) for name, host in zip(WORKERS, hosts, strict=True)
+            }
+            urls = [part for worker in self.workers.values() for part in (f"--{worker.role}", worker.url)]
+            self.router = self.enter_context(start("router", *urls))
+            self.single = self.enter_context(start("serve", *engine)).wait_ready()
+            wait_until(lambda: len(self.loads()) == len(WORKERS), START_TIMEOUT_S, "the workers")
+            on_failure.pop_all()
+
+    def loads(self):
+        """The requests on each worker that the router would use."""
+        listed = {worker["url"]: worker for worker in get_json(f"{self.router.url}/workers")["workers"]}
+        return {
+            worker: listed[worker.url]["load"]
+            for worker in self.workers.values()
+            if listed[worker.url]["is_healthy"]
+        }
+
+    def assert_none_crashed(self):
+        for worker in self.workers.values():
+            assert worker.server.process.poll() is None, f"{worker.name} has ended:\n{worker.server.log}"

@@ -1,0 +1,135 @@
+"""One fault after another on a fleet under load, and the checks that follow them."""
+
+import contextlib
+import itertools
+import time
+from dataclasses import dataclass
+
+from ..clusters import wait_until_empty
+from ..processes import START_TIMEOUT_S, wait_until
+from .clients import Clients
+from .faults import LOSSES, Fault, caused
+from .fleet import PAGE_BYTES
+
+_SLOW_BYTES_PER_S = 500_000
+_LEAST_IN_FLIGHT = 6
+
+
+@dataclass
+class Blow:
+    fault: Fault
+    began: float
+    kv_bytes: int  # on the way to or from a victim when it fell
+    noticed_s: float | None = None
+    ended: float | None = None
+
+
+class Trial:
+    def __init__(self, fleet, seed, requests_per_fault):
+        self.clients = Clients(fleet, seed)
+        self.blows = []
+        self._fleet = fleet
+        self._share = requests_per_fault
+
+    def close(self):
+        self.clients.close()
+
+    def inflict(self, fault):
+        """The victims of earlier faults may still be starting."""
+        with self.during(fault) as blow:
+            self._load_for(fault.length_s, blow)
+
+    @contextlib.contextmanager
+    def during(self, fault):
+        fleet, is_cut = self._fleet, fault.kind.endswith("cut")
+        victims = [fleet.workers[name] for name in fault.victims]
+        wait_until(lambda: self._can_lose(victims), START_TIMEOUT_S, f"the workers for {fault}")
+        self.clients.send(self._share // 2)
+        with contextlib.ExitStack() as lasting:
+            with (
+                self._transfer_held(victims, is_cut) if fault.in_transfer else self._busy(victims) as kv_bytes
+            ):
+                began = lasting.enter_context(caused(fault.kind, victims, fleet.switch))
+            self.blows.append(blow := Blow(fault, began, kv_bytes))
+            yield blow
+        blow.ended = time.monotonic()
+
+    def wait_for_workers(self):
+        """The load goes on meanwhile."""
+        self._load_until(lambda: len(self._fleet.loads()) == len(self._fleet.workers), "every worker")
+
+    def finish(self, workers):
+        """Returns how many answers differ by a tie. Nothing is restarted to empty a pool."""
+        wait_until(lambda: not self.clients.unanswered, 180, "the last answers")
+        verdicts = self.clients.verdicts()
+        wrong = [verdict for verdict in verdicts if verdict not in ("equal", "tie")]
+        assert not wrong, f"{len(wrong)} of {len(verdicts)} requests went wrong:\n" + "\n".join(wrong[:20])
+        self._fleet.assert_none_crashed()
+        wait_until_empty(*(worker.server for worker in workers))
+        wait_until(lambda: not any(self._fleet.loads().values()), what="the router's loads to be 0")
+        return verdicts.count("tie")
+
+    def _can_lose(self, victims):
+        """Another worker must be left, and one of each role lets a transfer begin."""
+        self._fleet.assert_none_crashed()
+        usable = self._fleet.loads().keys()
+        return usable >= set(victims) and len({worker.role for worker in usable}) == 2
+
+    def _load_until(self, condition, what):
+        def loaded():
+            self._fleet.assert_none_crashed()
+            self.clients.send(_LEAST_IN_FLIGHT - self.clients.unanswered)
+            return condition()
+
+        return wait_until(loaded, START_TIMEOUT_S, what)
+
+    def _load_for(self, length_s, blow):
+        """A loss lasts until the router has noticed it, if that is longer."""
+        victims, first = {self._fleet.workers[name] for name in blow.fault.victims}, self.clients.sent
+
+        def is_over():
+            passed_s = time.monotonic() - blow.began
+            due = int(self._share / 2 * min(1, passed_s / length_s)) if length_s else self._share // 2
+            self.clients.send(first + due - self.clients.sent)
+            if blow.fault.kind in LOSSES and blow.noticed_s is None:
+                if victims & self._fleet.loads().keys():
+                    return False
+                blow.noticed_s = time.monotonic() - blow.began
+            return passed_s >= length_s
+
+        wait_until(is_over, what=f"the router to notice {blow.fault}")
+
+    @contextlib.contextmanager
+    def _busy(self, victims):
+        self._load_until(lambda: any(map(self._fleet.loads().get, victims)), "a request on a victim")
+        yield 0
+
+    @contextlib.contextmanager
+    def _transfer_held(self, victims, stays_cut):
+        """Slows the links, and parts a pair at a moment when a page or more is on its way between them.
+
+        The bytes are counted after the parting, so that transfer cannot end before the block does.
+        """
+        switch, usable = self._fleet.switch, self._fleet.loads()
+        sides = []
+        for role in ("prefill", "decode"):
+            workers = [worker for worker in usable if worker.role == role]
+            sides.append([worker for worker in victims if worker.role == role] or workers)
+
+        def catch():
+            for prefill, decode in itertools.product(*sides):
+                if prefill.kv_bytes_on_the_way(decode) >= PAGE_BYTES:
+                    switch.part(hosts := (prefill.host, decode.host))
+                    if (size := prefill.kv_bytes_on_the_way(decode)) >= PAGE_BYTES:
+                        return hosts, size
+                    switch.part(hosts, apart=False)
+            return None
+
+        for prefill in sides[0]:
+            prefill.host.shape(_SLOW_BYTES_PER_S)
+        hosts, size = self._load_until(catch, "a transfer")
+        yield size
+        if not stays_cut:
+            switch.part(hosts, apart=False)
+        for prefill in sides[0]:
+            prefill.host.shape(None)
