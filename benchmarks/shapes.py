@@ -19,6 +19,7 @@ class ModelShape:
     mlp: int
     heads: int
     tied: bool
+    vocab: int = VOCAB_SIZE
 
     @property
     def layer_parameters(self) -> int:
@@ -27,7 +28,7 @@ class ModelShape:
     @property
     def step_bytes(self) -> int:
         """The weights that every step reads, in bf16."""
-        return 2 * (self.layer_parameters + VOCAB_SIZE * self.hidden)
+        return 2 * (self.layer_parameters + self.vocab * self.hidden)
 
     @property
     def token_kv_bytes(self) -> int:
@@ -49,7 +50,7 @@ class ModelShape:
             "num_attention_heads": self.heads,
             "num_key_value_heads": _KV_HEADS,
             "head_dim": _HEAD_SIZE,
-            "vocab_size": VOCAB_SIZE,
+            "vocab_size": self.vocab,
             "tie_word_embeddings": self.tied,
             "max_position_embeddings": 40_960,
             "rope_theta": 1_000_000,
@@ -57,7 +58,7 @@ class ModelShape:
             "transformers_version": "5.17.0",  # without one, loading the tokenizer warns about an old fault
         }
         (folder / "config.json").write_text(json.dumps(config))
-        tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, "w0"))
+        tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(self.vocab)}, "w0"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         tokenizer.save(str(folder / "tokenizer.json"))
         chat = "{% for message in messages %}{{ message.content }} {% endfor %}"

@@ -1,5 +1,6 @@
 """Clusters that share one GPU."""
 
+import contextlib
 import gc
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,9 @@ import pytest
 import torch
 
 from support import namespaces
+from support.chaos.faults import Fault
+from support.chaos.fleet import Fleet, write_wide_model
+from support.chaos.trial import Trial
 from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
 from support.engines import LocalEngine
 from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
@@ -128,3 +132,20 @@ def test_memory_stays_level_while_either_side_is_killed_and_restarted(tmp_path):
             assert generate(cluster.router, prompt, 8) == expected
             print(f"after restarting {role}: {used_mib()} MiB, from {level}")
             assert abs(used_mib() - level) < 256
+
+
+@pytest.mark.parametrize("backend", ["cuda-ipc", "tcp"])
+def test_no_answer_changes_while_four_workers_are_killed_and_frozen(tmp_path, backend):
+    """They share loopback, which needs no `ip` and has no link to cut."""
+    flags = ("--device", "cuda", "--dtype", "float32", "--max-running-requests", 32)
+    with (
+        Fleet(write_wide_model(tmp_path), backend, *flags, own_hosts=False) as fleet,
+        contextlib.closing(Trial(fleet, seed=0, requests_per_fault=60)) as trial,
+    ):
+        trial.inflict(Fault("kill", ("decode 0",)))
+        trial.inflict(Fault("long freeze", ("prefill 0",)))
+        trial.inflict(Fault("kill", ("prefill 1",)))
+        trial.inflict(Fault("brief freeze", ("decode 1",), 0.5))
+        trial.wait_for_workers()
+        trial.finish()
+        assert fleet.router.metric("twostroke_retries_total") > 0

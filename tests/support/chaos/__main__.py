@@ -64,7 +64,7 @@ def main():
         trial.clients.send(arguments.requests - trial.clients.sent)
         trial.wait_for_workers()
         try:
-            ties = trial.finish(fleet.workers.values())
+            ties = trial.finish()
         finally:
             show_faults(trial)
             print("Moves:", read_samples(fleet.router.url, "twostroke_retries_total"))

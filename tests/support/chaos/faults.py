@@ -22,7 +22,7 @@ LENGTHS_S = {
     "long cut": (11, 15),
     "unplug": (7, 14),
 }
-LOSSES = ("kill", "kill a role", "long freeze", "unplug")  # which the router must notice
+LOSSES = ("kill", "kill a role", "long freeze", "unplug", "vanish")  # which the router must notice
 
 
 class Fault(NamedTuple):
@@ -59,10 +59,10 @@ def caused(kind, victims, switch):
         switch.part(hosts)
         yield began
         switch.part(hosts, apart=False)
-    elif kind == "unplug":
+    elif kind in ("unplug", "vanish"):
         switch.plug(hosts, False)
         yield began
-        switch.plug(hosts, True)
+        switch.plug(hosts, kind == "unplug")
     elif kind.endswith("freeze"):
         _signal(processes, signal.SIGSTOP)
         yield began

@@ -9,7 +9,7 @@ from ..clusters import wait_until_empty
 from ..processes import START_TIMEOUT_S, wait_until
 from .clients import Clients
 from .faults import LOSSES, Fault, caused
-from .fleet import PAGE_BYTES
+from .fleet import DECODES, PAGE_BYTES, PREFILLS, WORKERS
 
 _SLOW_BYTES_PER_S = 500_000
 _LEAST_IN_FLIGHT = 6
@@ -36,14 +36,9 @@ class Trial:
 
     def inflict(self, fault):
         """The victims of earlier faults may still be starting."""
-        with self.during(fault) as blow:
-            self._load_for(fault.length_s, blow)
-
-    @contextlib.contextmanager
-    def during(self, fault):
         fleet, is_cut = self._fleet, fault.kind.endswith("cut")
         victims = [fleet.workers[name] for name in fault.victims]
-        wait_until(lambda: self._can_lose(victims), START_TIMEOUT_S, f"the workers for {fault}")
+        wait_until(lambda: self._can_suffer(fault), START_TIMEOUT_S, f"the workers for {fault}")
         self.clients.send(self._share // 2)
         with contextlib.ExitStack() as lasting:
             with (
@@ -51,29 +46,30 @@ class Trial:
             ):
                 began = lasting.enter_context(caused(fault.kind, victims, fleet.switch))
             self.blows.append(blow := Blow(fault, began, kv_bytes))
-            yield blow
+            self._load_for(blow)
         blow.ended = time.monotonic()
 
     def wait_for_workers(self):
         """The load goes on meanwhile."""
         self._load_until(lambda: len(self._fleet.loads()) == len(self._fleet.workers), "every worker")
 
-    def finish(self, workers):
+    def finish(self, reachable=WORKERS):
         """Returns how many answers differ by a tie. Nothing is restarted to empty a pool."""
         wait_until(lambda: not self.clients.unanswered, 180, "the last answers")
         verdicts = self.clients.verdicts()
         wrong = [verdict for verdict in verdicts if verdict not in ("equal", "tie")]
         assert not wrong, f"{len(wrong)} of {len(verdicts)} requests went wrong:\n" + "\n".join(wrong[:20])
         self._fleet.assert_none_crashed()
-        wait_until_empty(*(worker.server for worker in workers))
+        wait_until_empty(*(self._fleet.workers[name].server for name in reachable))
         wait_until(lambda: not any(self._fleet.loads().values()), what="the router's loads to be 0")
         return verdicts.count("tie")
 
-    def _can_lose(self, victims):
-        """Another worker must be left, and one of each role lets a transfer begin."""
+    def _can_suffer(self, fault):
+        """With both roles, one worker is left and a transfer can begin. A rollout empties no role."""
         self._fleet.assert_none_crashed()
-        usable = self._fleet.loads().keys()
-        return usable >= set(victims) and len({worker.role for worker in usable}) == 2
+        usable = {worker.name for worker in self._fleet.loads()}
+        counted = usable - set(fault.victims) if fault.kind == "restart" else usable
+        return usable >= set(fault.victims) and all(counted & set(role) for role in (PREFILLS, DECODES))
 
     def _load_until(self, condition, what):
         def loaded():
@@ -83,9 +79,10 @@ class Trial:
 
         return wait_until(loaded, START_TIMEOUT_S, what)
 
-    def _load_for(self, length_s, blow):
+    def _load_for(self, blow):
         """A loss lasts until the router has noticed it, if that is longer."""
         victims, first = {self._fleet.workers[name] for name in blow.fault.victims}, self.clients.sent
+        length_s = blow.fault.length_s
 
         def is_over():
             passed_s = time.monotonic() - blow.began
