@@ -21,11 +21,12 @@ import uvloop
 from twostroke.deploy.lifetime import allow_many_connections
 
 from .footprint import Cluster, cluster
+from .links import counter
 from .shapes import ModelShape
 
 OVERLOAD = 10
 RUNNING = 32
-_SHAPE = ModelShape("small", layers=2, hidden=256, mlp=1024, heads=8, tied=True, vocab=4096)
+_SHAPE = ModelShape("small", layers=1, hidden=256, mlp=1024, heads=8, tied=True, vocab=1024)
 _random = random.Random(0)
 
 
@@ -41,7 +42,7 @@ class Crowd:
     """Any reply but an answer, or a 429 with `Retry-After`, is an error."""
 
     def __init__(self, servers: Cluster, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
-        self.offered = self.answered = self.refused = self.tokens = 0
+        self.offered = self.answered = self.refused = 0
         self.open: set[asyncio.Task[None]] = set()
         self._servers = servers
         self._session = session
@@ -52,14 +53,13 @@ class Crowd:
         task.add_done_callback(self.open.discard)
 
     async def ask(self) -> None:
-        prompt, tokens = _random.choices(range(_SHAPE.vocab), k=64), _random.randint(8, 56)
+        prompt, tokens = _random.choices(range(_SHAPE.vocab), k=32), _random.randint(8, 56)
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         self.offered += 1
         async with self._session.post(f"{self._servers.router.url}/v1/completions", json=body) as response:
             reply = await response.json()
         if response.status == 200:
             self.answered += 1
-            self.tokens += reply["usage"]["completion_tokens"]
         elif response.status == 429 and "Retry-After" in response.headers:
             self.refused += 1
         else:
@@ -81,12 +81,14 @@ class Crowd:
     async def measure(self, length_s: float) -> Window:
         def counts() -> list[float]:
             workers = [*self._servers.engines, self._servers.prefill.process, self._servers.decode.process]
+            tokens = counter(self._servers.decode.url, "twostroke_generation_tokens_total")
             cpu_s = sum(sum(process.cpu_times()[:2]) for process in workers)
-            return [time.monotonic(), cpu_s, self.offered, self.answered, self.tokens]
+            return [time.monotonic(), cpu_s, self.offered, self.answered, tokens]
 
-        before = counts()
+        before = await asyncio.to_thread(counts)
         await asyncio.sleep(length_s)
-        wall_s, cpu_s, offered, answered, tokens = (a - b for a, b in zip(counts(), before, strict=True))
+        after = await asyncio.to_thread(counts)
+        wall_s, cpu_s, offered, answered, tokens = (a - b for a, b in zip(after, before, strict=True))
         return Window(offered / wall_s, answered / wall_s, tokens / wall_s, tokens / cpu_s)
 
 
