@@ -18,23 +18,26 @@ from .trial import Trial
 
 
 def longest_pauses(trial):
-    """By kind. A pause is put down to the fault that shares most of its time, or else to the one before."""
+    """A pause is put down to the fault that shares most of its time, or else to the one before."""
     longest = defaultdict(float)
-    for began, ended in trial.clients.pauses:
+    for began, ended, is_first in trial.clients.pauses:
         if earlier := [blow for blow in trial.blows if blow.began < ended]:
             blow = max(earlier, key=lambda blow: min(ended, blow.ended) - max(began, blow.began))
-            longest[blow.fault.kind] = max(longest[blow.fault.kind], ended - began)
+            key = blow.fault.kind, is_first
+            longest[key] = max(longest[key], ended - began)
     return longest
 
 
 def show_faults(trial):
     pauses = longest_pauses(trial)
-    print("| Fault | Times | In a transfer | Noticed within | Longest pause |\n|---|---|---|---|---|")
+    print("| Fault | Times | In a transfer | Noticed within | Longest wait to begin | Longest pause |")
+    print("|---" * 6 + "|")
     for kind in LENGTHS_S:
         if blows := [blow for blow in trial.blows if blow.fault.kind == kind]:
             noticed = f"{max(blow.noticed_s for blow in blows):.2f} s" if blows[0].noticed_s else ""
             caught = sum(blow.kv_bytes > 0 for blow in blows)
-            print(f"| {kind} | {len(blows)} | {caught} | {noticed} | {pauses[kind]:.1f} s |", flush=True)
+            waits = f"{pauses[kind, True]:.1f} s | {pauses[kind, False]:.1f} s"
+            print(f"| {kind} | {len(blows)} | {caught} | {noticed} | {waits} |", flush=True)
 
 
 def main():

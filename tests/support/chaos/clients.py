@@ -17,7 +17,7 @@ _NUDGES = 48  # each favours one given token over another with a chance of a qua
 
 class Clients:
     def __init__(self, fleet, seed):
-        self.pauses = []  # when each began and ended; the wait for a stream's first event is one too
+        self.pauses = []  # when each began and ended, and whether it came before the stream's first event
         self._fleet = fleet
         self._seed = seed
         self._threads = ThreadPoolExecutor(_CONNECTIONS)
@@ -60,7 +60,7 @@ class Clients:
             last = sent_at
             for event in events:
                 if (now := time.monotonic()) - last > _NOTABLE_PAUSE_S:
-                    self.pauses.append((last, now))
+                    self.pauses.append((last, now, last == sent_at))
                 last = now
                 yield event
 
