@@ -14,7 +14,17 @@ import pydantic
 import pytest
 import torch
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, agreed_by, ask, assert_close, assert_error, body_of
+from support.answers import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    ROUTES,
+    agreed_by,
+    ask,
+    assert_close,
+    assert_error,
+    body_of,
+)
 from support.chat_tokenizer import END_THINK, write_chat_tokenizer
 from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 from support.fake_servers import cached_tokenizer
