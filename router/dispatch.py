@@ -244,9 +244,8 @@ class Dispatcher:
             self._later(pause_s, partial(self._place_again, flight, failure))
 
     def _place_again(self, flight: Flight, failure: Failure) -> None:
-        if (
-            self._suspect is flight
-        ):  # a loss in its pause was its own, and a later one may be the next suspect's
+        # A loss in a suspect's pause was its own. A later one may be the next suspect's.
+        if self._suspect is flight:
             self._suspect = flight.last_placement = None
         if not self._is_open(flight):
             return
