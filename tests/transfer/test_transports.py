@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from support import namespaces
+from support.processes import wait_until
 from support.transport_ranks import PAGE, PAGES, POOL_BYTES, core_shares, digest_after, start_rank
 from twostroke.transfer.ranges import page_ranges
 from twostroke.transfer.transports.interface import Outcome, Range
@@ -169,6 +170,26 @@ def test_a_peer_killed_in_a_write_on_the_link_is_fenced_by_forget(kind, connect,
     assert sender.outcomes(write)[-1].settled == (kind.backend == "tcp")
     sender.forget(channel)
     assert sender.settled(write).error
+
+
+@kinds("kind", LIBRARIES)
+def test_what_a_killed_sender_had_queued_for_the_link_never_lands(connect, linked):
+    """Its end is a fence, although a kernel by default goes on sending for a process that has ended."""
+    near, _ = linked
+    sender, receiver, channel = connect(*linked)
+    assert sender.settled(sender.write(channel, WHOLE_POOL)) == LANDED  # which lets the send buffers grow
+    receiver.wipe()
+
+    def queued_bytes():
+        return sum(int(line.split()[2]) for line in near.run("ss", "-Htn").splitlines())
+
+    near.shape(1)  # only its first burst of 128 KiB passes
+    sender.write(channel, WHOLE_POOL)
+    wait_until(lambda: queued_bytes() > 2**18)
+    sender.kill()
+    near.shape(None)
+    wait_until(lambda: not queued_bytes())
+    assert receiver.written() <= 2**17
 
 
 @every_kind

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...common.address import ANY_PORT
@@ -28,7 +29,8 @@ class LibraryTransport:
         before = ports.listening()
         self._library = start()
         if options.receives:
-            gate = Gate(options, lambda sock: serve_contact(sock, self._library.card))
+            card = replace(self._library.card, ports=tuple(ports.listening() - before))
+            gate = Gate(options, lambda sock: serve_contact(sock, card))
             self.endpoint = gate.endpoint(pool.nbytes, route.ip)
         opened = ports.listening() - before
         ports.ease_restart(opened)

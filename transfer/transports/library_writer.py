@@ -8,12 +8,14 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from ..messages import Endpoint
+from . import ports
 from .contact import Contact
 from .interface import Range
 from .link import Library, Link, Poll
 
 # A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
 _SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 50e-6, 0.02
+_SLOW_S = 0.1
 # A peer may be known by two names. Its channels take turns, or together they would outrun the library's pace.
 _turns: WeakValueDictionary[Endpoint, threading.Lock] = WeakValueDictionary()
 
@@ -123,11 +125,19 @@ class LibraryWriter:
             self._wait(self._link.probe(), lambda: self.abandoned or time.monotonic() > deadline)
         except OSError as error:
             raise OSError(f"{self.stall} ({error})") from None
+        self._mark_connections()
 
-    @staticmethod
-    def _wait(poll: Poll, give_up: Callable[[], bool]) -> None:
-        start = time.monotonic()
+    def _mark_connections(self) -> None:
+        assert self._contact is not None and self._endpoint.address is not None
+        if self._contact.card.path == "tcp":
+            ports.end_with_process(self._endpoint.address.host, self._contact.card.ports)
+
+    def _wait(self, poll: Poll, give_up: Callable[[], bool]) -> None:
+        start, slow_s = time.monotonic(), _SLOW_S
         while not poll():
             if give_up():
                 raise TimeoutError("timed out")
+            if time.monotonic() - start > slow_s:  # the library may have dialled again by itself
+                self._mark_connections()
+                slow_s *= 2
             time.sleep(min(max((time.monotonic() - start) * _SLEEP_SHARE, _MIN_SLEEP_S), _MAX_SLEEP_S))

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
 
+from ...common.address import Port
 from ...common.messages import Count, Int63
 from .interface import Range
 
@@ -22,6 +23,7 @@ class Card(Struct, frozen=True):
     scratch_address: Int63  # host memory that peers read, to try the way
     gpu: Count | None
     details: bytes  # the library's own
+    ports: Annotated[tuple[Port, ...], Meta(max_length=256)] = ()  # on which the library listens
 
 
 class Pace(NamedTuple):

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FLAG = "--disaggregation-transfer-port"
 _TIME_WAIT_S = 65.0
+_RESET = struct.pack("ii", 1, 0)  # as SO_LINGER: closing drops what is unsent
 _TRIES, _PAUSE_S = 3, 0.1  # another rank that looks at a port holds it for a moment
 
 
@@ -97,8 +98,20 @@ def ease_restart(ports: set[int]) -> None:
     """Connections to these ports end with a reset. A TIME_WAIT that is still left does not stop the gate."""
     for sock, port in _own_sockets():
         if port in ports:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def end_with_process(host: str, ports: Collection[int]) -> None:
+    """For the connections to these ports. Otherwise the kernel goes on sending for a process that has ended.
+
+    Over a link that was down, those bytes would land after the peer has taken that end for a fence.
+    """
+    for sock, _ in _own_sockets():
+        with suppress(OSError):  # it is not connected
+            its_host, its_port = sock.getpeername()[:2]
+            if its_host == host and its_port in ports:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
 
 
 def _own_sockets() -> Iterator[tuple[socket.socket, int]]:
