@@ -36,7 +36,11 @@ class Probe:
         try:
             async with asyncio.timeout(self._timeout_s):
                 before = await self._progress()
-                self._backend.submit(request, events.put_nowait)
+                try:
+                    self._backend.submit(request, events.put_nowait)
+                except ApiError as error:
+                    if error.status != 429:
+                        raise
                 while True:
                     try:
                         failure = (await asyncio.wait_for(events.get(), _LOOK_INTERVAL_S)).failure

@@ -64,6 +64,20 @@ def test_a_full_server_that_makes_progress_is_healthy_and_callers_share_a_probe(
     assert len(it.engine.submits) < 4
 
 
+def test_a_router_that_already_knows_its_workers_to_be_full_is_healthy(servers, monkeypatch):
+    monkeypatch.setattr("twostroke.router.placement.FULL_S", 60)
+    prefill, decode = servers.worker("prefill"), servers.worker("decode")
+    decode.engine.failure = Failure(429, "the queue is full")
+    router, counts = servers.router([prefill], [decode]).wait_ready(), itertools.count(1)
+    assert router.post("/v1/completions", REQUEST)[0] == 429
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(router.call, "GET", "/health_generate")
+        wait_until(
+            lambda: setattr(decode.engine.stats, "generation_tokens_total", next(counts)) or call.done()
+        )
+    assert call.result()[0] == 200
+
+
 def test_information_has_sglangs_keys_and_no_secret(start):
     it = start(api_key="user-secret", admin_api_key="admin-secret")
     for name in ("model_info", "server_info"):
