@@ -26,8 +26,7 @@ class Admission:
         scheduler = self._scheduler
         pages = scheduler.paging.pages_for(request.prompt_length)
         over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
-        # Requests in the scheduler's own queue, retracted ones among them, have first call on free pages.
-        if self._free_rows <= 0 or scheduler.waiting or (over_cap and self._reserved_pages):
+        if self._free_rows <= 0 or not scheduler.lets_pass(request) or (over_cap and self._reserved_pages):
             return None
         cached_pages = scheduler.paging.claim(request, request.prompt_length, self._spare_pages)
         if cached_pages is not None:

@@ -113,6 +113,7 @@ class Importer:
 
     def admit(self) -> None:
         """One that waits for its peer or its grammar holds up no other."""
+        self._scheduler.next_import = None
         if not self._line:
             return
         suspended = self._suspended_links()
@@ -129,6 +130,7 @@ class Importer:
         while entry := self._line.first(is_ready):
             cached_pages = admission.reserve(entry.request)
             if cached_pages is None:
+                self._scheduler.next_import = entry.request
                 return
             self._line.serve(entry)
             self._reserve(entry, cached_pages)

@@ -28,6 +28,10 @@ class Line(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return chain(self._front, self._by_age)
 
+    @property
+    def has_retried(self) -> bool:
+        return bool(self._front)
+
     def add(self, item: T, priority: int, is_retried: bool = False) -> None:
         if is_retried:
             self._front[item] = None

@@ -1,5 +1,6 @@
 """One stream inside an engine. A request for several samples reads the prompt, and then forks into them."""
 
+import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ..common.messages import Logprobs, Sampling, TokenEvent
 from .plan import Choice, Detail
 
 _GREEDY = Sampling(1)
+_serials = itertools.count()
 
 
 class Constraint(Protocol):
@@ -54,6 +56,7 @@ class Request:
     # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
     on_blocks: Callable[[int, int], None] | None = None
 
+    serial: int = field(init=False, default_factory=_serials.__next__)  # lower for one that came earlier
     prompt_length: int = field(init=False)
     output_start: int = field(init=False)
     max_length: int = field(init=False)

@@ -28,6 +28,7 @@ class Scheduler:
         self.waiting: Line[Request] = Line()  # hold no pages
         self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
         self.running: dict[Request, None] = {}  # oldest first
+        self.next_import: Request | None = None  # waits outside, for the same rows and pages
         self.outbox: list[tuple[Request, TokenEvent]] = []
         self._free_rows = list(reversed(range(limits.max_running)))
         self._in_flight: deque[Step] = deque()
@@ -62,6 +63,12 @@ class Scheduler:
     def could_never_fit(self, request: Request, lost_pages: int) -> bool:
         """It would then hold up every request behind it."""
         return self.paging.pages_for(len(request.tokens)) > self.pool.capacity - lost_pages
+
+    def lets_pass(self, outsider: Request) -> bool:
+        """Whether it goes before those that wait here. Retracted ones go first, and otherwise the older."""
+        if (first := self.waiting.first()) is None:
+            return True
+        return not self.waiting.has_retried and (outsider.attempt > 0 or outsider.serial < first.serial)
 
     def end_sample(self, request: Request, sample: int) -> None:
         """A prompt that has not forked yet goes on for as long as any sample needs it."""
@@ -175,6 +182,8 @@ class Scheduler:
             return
         spare = sum(map(self.paging.growth, self.running))
         while self._free_rows and (request := self.waiting.first()):
+            if self.next_import and self.lets_pass(self.next_import):
+                return
             cached_pages = self.paging.claim(request, request.reusable_tokens, spare)
             if cached_pages is None:
                 return

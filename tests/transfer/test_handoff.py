@@ -1,5 +1,6 @@
 """The hand-off's invariants, on the real exporter, importer and schedulers."""
 
+import itertools
 import random
 from collections import defaultdict
 from itertools import chain
@@ -12,6 +13,7 @@ from support.stand_ins import check_events, random_wishes
 from twostroke.common.address import Address
 from twostroke.common.messages import Export, Failure, Import, Sampling, Scoring
 from twostroke.deploy.simulator.model import LAYOUT, expected_tokens
+from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.messages import (
     PROTOCOL_VERSIONS,
@@ -59,6 +61,30 @@ def test_waiting_in_a_healthy_queue_is_no_fault():
     requests = [pair.submit([n] * 9, count=150)[0] for n in range(5)]
     pair.run(6 * TIMEOUT_S)
     assert all(map(is_right, requests))
+
+
+@pytest.mark.parametrize("limits", [{"max_running": 1}, {"decode_pages": 12}])
+@pytest.mark.parametrize("flood", ["whole", "split"])
+def test_whole_requests_and_hand_offs_do_not_starve_each_other(flood, limits):
+    pair, numbers = Pair(**limits), itertools.count()
+
+    def submit(kind):
+        prompt = [next(numbers)] * 30
+        if kind == "split":
+            return pair.submit(prompt)[0]
+        pair.decode.scheduler.add(request := Request("whole", prompt, Sampling(5)))
+        return request
+
+    others = [submit(flood) for _ in range(3)]
+    pair.run(0.2)
+    lone = submit("split" if flood == "whole" else "whole")
+    while not lone.finished and len(others) < 10:
+        if sum(not each.finished for each in others) < 3:
+            others.append(submit(flood))
+        pair.run(0.05)
+    assert is_right(lone)
+    pair.run(5)
+    assert all(map(is_right, others)) and pair.held == (0, 0)
 
 
 def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
