@@ -98,8 +98,8 @@ class Dispatcher:
                 gap = Failure(502, f"{worker} sent token {event.position} in place of token {len(output)}")
                 self._take_failure(flight, attempt, worker, replace(gap, source=worker.info.boot_id))
             else:
-                if attempt.tokens_to_prove or attempt.unanswered:
-                    self._note_progress(flight, attempt, event.request_id)
+                if attempt.proven_at or attempt.unanswered:
+                    self._note_progress(flight, attempt, event)
                 if event.finish or event.token is None:
                     self._end_sample(flight, event.sample)
                 else:
@@ -130,6 +130,7 @@ class Dispatcher:
         answering, exporting = placement
         submits = list(flight.submits())
         names = {sample: submit.request_id for samples, submit in submits for sample in samples}
+        proven_at = {sample: len(output) + TOKENS_TO_PROVE for sample, output in flight.outputs.items()}
         flight.attempt = Attempt(
             answering,
             exporting,
@@ -137,7 +138,7 @@ class Dispatcher:
             is_resumed=flight.has_begun,
             unanswered=set(names.values()),
             unexported=set(names.values() if exporting else ()),
-            tokens_to_prove=TOKENS_TO_PROVE if flight.moves else 0,
+            proven_at=proven_at if flight.moves else {},
         )
         flight.placements += 1
         flight.last_placement, flight.stranded_at = placement, None
@@ -167,18 +168,17 @@ class Dispatcher:
         self._send(answering, replace(submit, handoff=Import(room, bootstrap)))
         self._send(exporting, replace(submit, handoff=Export(room)))
 
-    def _note_progress(self, flight: Flight, attempt: Attempt, name: str) -> None:
+    def _note_progress(self, flight: Flight, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
             flight.has_begun, flight.reference = True, attempt.answering.info
-        if name in attempt.unanswered:
-            attempt.unanswered.remove(name)
+        if event.request_id in attempt.unanswered:
+            attempt.unanswered.remove(event.request_id)
             if attempt.exporting:
                 self.placer.bench.note_success(attempt.exporting, attempt.answering)
-        if attempt.tokens_to_prove:
-            attempt.tokens_to_prove -= 1
-            if not attempt.tokens_to_prove:
-                flight.forgive()
-                self._release_suspect(flight)
+        if event.position + 1 == attempt.proven_at.get(event.sample):
+            attempt.proven_at.clear()
+            flight.forgive()
+            self._release_suspect(flight)
 
     def _end_sample(self, flight: Flight, sample: int) -> None:
         del flight.outputs[sample]
@@ -202,6 +202,8 @@ class Dispatcher:
             self._place_again(flight, failure)
         elif failure.status < 500:
             self._fail(flight, failure)
+        elif not culprit and any(side and side.is_draining and attempt.needs(side) for side in sides):
+            self._retry(flight, failure, "worker_drained")  # its partner has missed it before we did
         else:
             is_broken_pair = attempt.exporting and not culprit and bool(attempt.unanswered)
             if attempt.exporting and is_broken_pair:
@@ -216,11 +218,11 @@ class Dispatcher:
         for flight in list(self._flights.values()):
             if (attempt := flight.attempt) is None:
                 # Its partner may have told of the broken hand-off before the worker was seen to be gone.
-                if flight.last_placement and worker in flight.last_placement and not worker.is_draining:
-                    flight.losses, flight.last_placement = flight.losses + 1, None
+                if flight.last_placement and worker in flight.last_placement:
+                    flight.note_loss(worker)
             elif attempt.needs(worker):
                 moved += 1
-                flight.losses, flight.last_placement = flight.losses + (not worker.is_draining), None
+                flight.note_loss(worker)
                 self._retry(flight, failure, "worker_drained" if worker.is_draining else "worker_lost")
             elif worker is attempt.exporting:
                 for name in list(attempt.unexported):

@@ -28,7 +28,7 @@ class Attempt:
     is_resumed: bool
     unanswered: set[str]  # only decode's token proves that the pages have arrived
     unexported: set[str]  # while there are any, it counts in the exporting worker's load
-    tokens_to_prove: int  # before earlier failures are forgiven
+    proven_at: dict[int, int]  # by sample, the length at which earlier failures are forgiven
 
     def needs(self, worker: Worker) -> bool:
         return worker is self.answering or (worker is self.exporting and bool(self.unanswered))
@@ -56,6 +56,7 @@ class Flight:
     # The rest counts since the request last got further.
     failures: int = 0
     losses: int = 0  # of workers that it was on
+    last_lost: Worker | None = None
     failed_handoffs: int = 0
     shunned: set[Worker] = field(default_factory=set)
 
@@ -64,8 +65,16 @@ class Flight:
         """It may be what kills workers."""
         return self.losses >= LOSSES_OF_A_SUSPECT
 
+    def note_loss(self, worker: Worker) -> None:
+        """Counts it if the request may be its cause. A replica that dies takes the others with it."""
+        last = self.last_lost
+        is_same_death = last and last is not worker and last.http == worker.http and last.problem
+        if not (worker.is_draining or is_same_death):
+            self.losses, self.last_lost, self.last_placement = self.losses + 1, worker, None
+
     def forgive(self) -> None:
         self.failures = self.losses = self.failed_handoffs = 0
+        self.last_lost = None
         self.shunned.clear()
 
     def suits(self, info: WorkerInfo) -> bool:

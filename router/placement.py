@@ -62,8 +62,8 @@ class Placer:
         worker.full_at_load, worker.full_until = worker.load, self._clock() + FULL_S
 
     def can_spare_a_worker(self) -> bool:
-        """Whether requests could still be served after the loss of any one."""
-        roles = [worker.role for worker in self._workers if not worker.obstacle]
+        """Whether requests could still be served after the loss of any one, with all its replicas."""
+        roles = list({worker.http: worker.role for worker in self._workers if not worker.obstacle}.values())
         if self._may_fall_back:
             return len(roles) > 1
         return min(roles.count("prefill"), roles.count("decode")) > 1
@@ -140,6 +140,6 @@ def _can_answer(worker: Worker, flight: Flight) -> bool:
 
 
 def _can_export(worker: Worker, flight: Flight) -> bool:
-    if not flight.has_begun:
+    if not flight.moves:
         return True
     return len(flight.request.prompt) + max(map(len, flight.outputs.values())) < worker.info.context_length

@@ -94,6 +94,12 @@ def test_decode_reads_a_stream_that_has_outgrown_prefill():
     assert desk.latest() == (None, workers[2])
 
 
+def test_a_prompt_that_was_accepted_is_not_moved_to_a_prefill_worker_that_would_refuse_it():
+    desk = Desk(workers := [worker("prefill"), worker("prefill", context_length=1), worker("decode")])
+    desk.lose(desk.submit()[0])
+    assert desk.latest() == (None, workers[2])
+
+
 def test_a_broken_hand_off_is_tried_with_another_prefill_and_then_left_to_decode():
     desk = Desk(workers := pools(3, 1))
     tried = [desk.submit()]
@@ -179,6 +185,40 @@ def test_drained_workers_count_against_no_request():
         desk.dispatcher.take_drain(decode, False)
         desk.dispatcher.take_health(decode, None)
     assert not desk.failures and desk.dispatcher.retries == {"worker_drained": 6}
+
+
+def test_a_move_from_a_draining_worker_is_free_if_its_partner_tells_first():
+    desk = Desk(workers := pools(2, 1), retry_max_retries=1)
+    prefill, decode = desk.submit()
+    desk.dispatcher.take_drain(prefill, True)
+    desk.fail(decode, 503)
+    desk.lose(prefill)
+    assert desk.latest() == (workers[1], decode) and desk.dispatcher.retries == {"worker_drained": 1}
+
+
+def test_a_token_for_each_of_many_samples_does_not_clear_a_request_that_kills_its_workers():
+    desk = Desk(workers := pools(1, 6))
+    desk.submit(samples=TOKENS_TO_PROVE)
+    while not desk.failures:
+        _, decode = desk.latest()
+        for sample in range(TOKENS_TO_PROVE):
+            desk.tell(decode, sample=sample)
+        desk.lose(decode)
+        assert sum(bool(each.problem) for each in workers) <= 3
+
+
+def test_replicas_that_end_together_are_one_loss():
+    desk = Desk(workers := [*pools(1, 0), first := worker("decode"), worker("decode", replica_of=first)])
+    desk.submit()
+    desk.lose(first), desk.lose(workers[2])
+    assert desk.latest() == (None, workers[0])
+
+
+def test_a_suspect_is_not_risked_on_the_last_worker_however_many_replicas_it_has():
+    desk = Desk(workers := [first := worker("prefill"), worker("prefill", replica_of=first), *pools(0, 2)])
+    desk.submit()
+    desk.lose(workers[2]), desk.lose(workers[3])
+    assert len(desk.submits()) == 4
 
 
 @pytest.mark.parametrize("partner_tells_first", [False, True])

@@ -16,13 +16,13 @@ from twostroke.router.workers import Life, Worker
 from .fake_engine import worker_info
 
 NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
+_ports = itertools.cycle(range(1, 2**16))
 
 
-def worker(role, **fields):
+def worker(role, replica_of=None, **fields):
     info = worker_info(role, **fields)
-    return Worker(
-        role, Origin(Address("127.0.0.1", 1)), life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None
-    )
+    http = replica_of.http if replica_of else Origin(Address("127.0.0.1", next(_ports)))
+    return Worker(role, http, life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None)
 
 
 def pools(prefills, decodes):
