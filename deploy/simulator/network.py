@@ -10,7 +10,7 @@ from ...common.address import Address
 from ...common.messages import encode
 from ...transfer.bootstrap import LOOKUP_TIMEOUT_S, NoRoute, Route
 from ...transfer.control import Connection, Dialer
-from ...transfer.messages import Body, Target
+from ...transfer.messages import Body, Heartbeat, Hello, Target
 from .timeline import Process
 from .world import World
 
@@ -53,7 +53,8 @@ def _carry(source: Node, target: Node, body: Body, receive: Callable[[Body], Non
             delays[0] += world.outage_s()
         if delays and world.strikes("messages repeated", *hosts):
             delays.append(world.random.choice([world.about(delays[0]), world.outage_s()]))
-        world.disturb(max(delays, default=0))
+        if not isinstance(body, Hello | Heartbeat):  # which never end, and so are not waited for
+            world.disturb(max(delays, default=0))
     if world.trace:
         world.note(source, f"to {target}, after {[round(delay, 4) for delay in delays]}:", body)
     for delay_s in delays:

@@ -11,6 +11,7 @@ from .client import Client
 from .faults import Faults
 from .oracle import Violation
 from .router import SimulatedRouter
+from .sides import TRANSITIONS
 from .worker import Fleet, Poison, SimulatedWorker
 from .workload import Workload
 from .world import Tally, World
@@ -59,6 +60,7 @@ class _Run:
         for worker in self._fleet.lives.values():
             tally.effects["retractions"] += worker.scheduler.stats.num_retractions_total
             tally.effects["hand-offs failed"] += worker.scheduler.stats.kv_transfers_failed_total
+        tally.transitions.intersection_update(TRANSITIONS)  # the other events changed nothing
         return tally
 
     def _burst(self, is_poisoned: bool) -> None:
@@ -110,10 +112,12 @@ class _Run:
 
     def _come_to_rest(self) -> None:
         world, since = self._world, self._world.now
-        while world.now <= world.calm_at or world.open_requests or any(self._leftovers()):
+        while world.spells or world.now <= world.calm_at or world.open_requests or any(self._leftovers()):
+            if not world.open_requests:
+                world.spells.clear()  # they have nobody left to strike, and idle time is not free
             if world.now > max(since, world.calm_at) + _PATIENCE_S:
                 raise Violation("stuck or leaked: " + "; ".join(self._leftovers()))
-            world.run(max(_LOOK_S, world.calm_at - world.now))
+            world.run(_LOOK_S)
 
     def _leftovers(self) -> Iterator[str]:
         for worker in self._fleet.latest.values():

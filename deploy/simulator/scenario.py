@@ -96,6 +96,6 @@ class Scenario:
             watchdog_s=watchdog_s,
             step_s=pick([0.003, 0.01, 0.02]),
             message_s=pick([0.0005, 0.002, 0.008]),
-            write_s=pick([0.001, 0.002, 0.02]),
+            write_s=pick([0.0003, 0.0003, 0.0003, 0.001, 0.02]),
             job_s=pick([0.0005, 0.004, 0.02]),
         )

@@ -1,16 +1,17 @@
 """The two sides of the hand-off, watched: which transitions they take, and what they still keep."""
 
 from collections.abc import Sized
+from enum import Enum
 
 from ...common.messages import Failure
 from ...decode.importer import Importer, _Import
 from ...decode.link import Link
 from ...prefill.exporter import Exporter, _Export
 from ...transfer import receiver, sender
-from ...transfer.messages import Body, Done
+from ...transfer.messages import Body, Done, Room
 from .network import Node, reaches_the_living
 
-TRANSITIONS = [*sender.TRANSITIONS, *receiver.TRANSITIONS]
+TRANSITIONS: list[tuple[Enum, Enum]] = [*sender.TRANSITIONS, *receiver.TRANSITIONS]
 
 
 class WatchedExporter(Exporter):
@@ -36,9 +37,7 @@ class WatchedExporter(Exporter):
         }
 
     def _fire(self, export: _Export, event: sender.Event, failure: Failure | None = None) -> None:
-        if (transition := (export.state, event)) in sender.TRANSITIONS:
-            self.node.world.tally.transitions.add(transition)
-            self.node.world.note(self.node, export.room, *transition, failure)
+        _note(self.node, export.room, (export.state, event), failure)
         super()._fire(export, event, failure)
 
 
@@ -62,11 +61,15 @@ class WatchedImporter(Importer):
 
     def _receive(self, link: Link, body: Body) -> None:
         if isinstance(body, Done) and body.room not in self._imports:  # an ended room is not kept
-            self.node.world.tally.transitions.add((receiver.State.ENDED, receiver.Event.DONE))
+            _note(self.node, body.room, (receiver.State.ENDED, receiver.Event.DONE), None)
         super()._receive(link, body)
 
     def _fire(self, entry: _Import, event: receiver.Event, failure: Failure | None = None) -> None:
-        if (transition := (entry.state, event)) in receiver.TRANSITIONS:
-            self.node.world.tally.transitions.add(transition)
-            self.node.world.note(self.node, entry.room, *transition, failure)
+        _note(self.node, entry.room, (entry.state, event), failure)
         super()._fire(entry, event, failure)
+
+
+def _note(node: Node, room: Room, transition: tuple[Enum, Enum], failure: Failure | None) -> None:
+    node.world.tally.transitions.add(transition)
+    if node.world.trace and transition in TRANSITIONS:
+        node.world.note(node, room, *transition, failure)

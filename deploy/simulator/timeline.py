@@ -11,7 +11,7 @@ from ...common.reactor import Reactor
 
 Call = Callable[[], None]
 
-_MOMENTS_PER_S = 256  # what reaches a process within one of these, it takes in one turn
+_MOMENTS_PER_S = 512  # what reaches a process within one of these, it takes in one turn
 
 
 class Timeline:

@@ -38,7 +38,8 @@ class SimulatedClient(EngineClient):
 
     def send(self, message: ToEngine) -> None:
         if self._is_open:
-            self._world.note(self.name.decode(), f"to {self.worker}:", message)
+            if self._world.trace:
+                self._world.note(self.name.decode(), f"to {self.worker}:", message)
             self.then(partial(self.worker.take, self.name, decode_to_engine(encode(message))))
 
     def then(self, call: Call) -> None:
@@ -69,8 +70,10 @@ class SimulatedClient(EngineClient):
 
     def _delay_s(self) -> float:
         world = self._world
-        stall_s = world.strikes("token link stalled", self.worker.host) if world.spells else 0.0
-        return world.about(world.scenario.message_s) + stall_s
+        delay_s = world.about(world.scenario.message_s)
+        if world.spells and (stall_s := world.strikes("token link stalled", self.worker.host)):
+            world.disturb(delay_s := delay_s + stall_s)
+        return delay_s
 
     def _unless_broken(self, call: Callable[[], None]) -> None:
         if not self._is_broken:

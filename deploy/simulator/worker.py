@@ -77,6 +77,7 @@ class _Socket(TokenSocket):
     def __init__(self) -> None:
         self.sock = cast(Any, None)
         self.clients: dict[bytes, Callable[[FromEngine], None]] = {}
+        self.gone: set[bytes] = set()  # that a send has failed for in this turn
         self.arrived: tuple[bytes, ToEngine]
 
     def receive(self) -> Iterator[tuple[bytes, ToEngine]]:
@@ -85,6 +86,8 @@ class _Socket(TokenSocket):
     def send(self, client: bytes, message: FromEngine) -> bool:
         if carry := self.clients.get(client):
             carry(message)
+        else:
+            self.gone.add(client)
         return carry is not None
 
     def tick(self) -> None:
@@ -140,6 +143,11 @@ class SimulatedWorker(Node):
                 raise Violation(f"{self} spins")
         except _Crash:
             self.kill()
+            return
+        if gone := self.socket.gone:
+            if any(request.client in gone for request in self.requests()):
+                raise Violation(f"{self} still works for a router that has gone")
+            gone.clear()
         if loop._next_tick != self._ticks_at:
             self._ticks_at = loop._next_tick
             self.at(self._ticks_at, nothing)
@@ -168,11 +176,12 @@ class SimulatedWorker(Node):
 
     def tables(self) -> dict[str, Sized]:
         """All are empty when it is idle."""
-        scheduler = self.scheduler
+        scheduler, loop = self.scheduler, self._loop
         return {
             "requests": [*self.requests(), *scheduler._in_flight],
             "pages held": range(scheduler.pool.held),
             "rows held": range(scheduler.limits.max_running - len(scheduler._free_rows)),
+            "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),
             "commands to ranks": self._shards._tallies,
             "tickets": [ticket for transport in self._transports for ticket in transport.tickets],
             **self._side.tables(),

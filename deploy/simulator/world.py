@@ -41,7 +41,7 @@ class Tally:
             counts.update(vars(other)[name])
 
 
-@dataclass
+@dataclass(eq=False)
 class _Spell:
     trouble: Trouble
     host: str | None  # None is everywhere
@@ -57,7 +57,7 @@ class World(Timeline):
         self.scenario = Scenario.draw(self.random)
         self.tally = Tally(runs=Counter([self.scenario.climate]))
         self.open_requests = 0
-        self.calm_at = 0.0  # when the last fault so far will be over
+        self.calm_at = 0.0  # when all that has struck so far will be over
         self.spells: list[_Spell] = []
         self.trace = trace
 
@@ -86,8 +86,7 @@ class World(Timeline):
     def cast(self, trouble: Trouble, host: str | None, share: float, duration_s: float) -> None:
         self.note(host or "everywhere", f"{trouble} with a chance of {share} for {duration_s:.3f} s")
         self.spells.append(spell := _Spell(trouble, host, share, self.now + duration_s))
-        self.later(duration_s, lambda: self.spells.remove(spell))
-        self.disturb(duration_s)
+        self.later(duration_s, lambda: self.spells.remove(spell) if spell in self.spells else None)
 
     def strikes(self, trouble: Trouble, *hosts: str) -> float:
         """How long the trouble still lasts, if it strikes this time, and otherwise 0."""

@@ -107,6 +107,10 @@ def a_worker_drops_the_cancel_of_a_sample(patch):
     wrap(patch, loop.EngineLoop, "_cancel", cancel)
 
 
+def a_worker_keeps_a_dead_routers_requests(patch):
+    patch.setattr(loop.EngineLoop, "_drop_client", lambda engine_loop, client: None)
+
+
 def a_resume_repeats_a_token(patch):
     change_resumes(patch, lambda each: replace(each, prompt=each.prompt[:-1] or each.prompt))
 
@@ -167,6 +171,7 @@ def poison_is_retried_for_ever(patch):
         (prefill_takes_an_error_for_a_fence, "let go before a fence|pages are held"),
         (the_router_drops_a_cancel, "a cancel was lost"),
         (a_worker_drops_the_cancel_of_a_sample, "a cancel was lost"),
+        (a_worker_keeps_a_dead_routers_requests, "that (has|have) gone"),
         (a_resume_repeats_a_token, "wrong token"),
         (a_resume_loses_its_seed, "wrong token"),
         (a_resume_loses_the_grammars_state, "wrong token"),
