@@ -23,6 +23,7 @@ PATIENCE_S = 2.0  # with no worker to move to; enough to connect again to one th
 SUSPECTS_PATIENCE_S = 30.0  # with no worker to spare; enough for most to be restarted
 TOKENS_TO_PROVE = 16
 _LOOK_AGAIN_S = 0.1
+_QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worker has ended
 
 Cause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed"]
 
@@ -118,6 +119,8 @@ class Dispatcher:
             self._take_loss(worker, Failure(503, f"{worker} was lost: {problem}"))
 
     def take_drain(self, worker: Worker, is_draining: bool) -> None:
+        """Called for every `Status`."""
+        worker.status_at = self._clock()
         if is_draining != worker.is_draining:
             worker.is_draining = is_draining
             self.placer.note_change(worker)
@@ -246,6 +249,9 @@ class Dispatcher:
             self._later(pause_s, partial(self._place_again, flight, failure))
 
     def _place_again(self, flight: Flight, failure: Failure) -> None:
+        if flight.moves and self._is_open(flight) and any(map(self._is_quiet, flight.last_placement or ())):
+            self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
+            return
         # A loss in a suspect's pause was its own. A later one may be the next suspect's.
         if self._suspect is flight:
             self._suspect = flight.last_placement = None
@@ -278,6 +284,10 @@ class Dispatcher:
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
         else:
             self._fail(flight, Failure(503, f"{failure.message}; the request cannot be moved: {cause}"))
+
+    def _is_quiet(self, worker: Worker | None) -> bool:
+        """It may have been lost unseen, and that must be counted before a request risks another."""
+        return worker is not None and not worker.obstacle and self._clock() - worker.status_at > _QUIET_S
 
     def _can_serve(self) -> bool:
         try:

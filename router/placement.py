@@ -118,13 +118,14 @@ class Placer:
 
     def _line_up(self, workers: Sequence[Worker]) -> Lineup:
         now = self._clock()
-        if self._warm_at is None and any(not worker.obstacle for worker in workers):
-            self._warm_at = now + COLD_START_S
+        if self._warm_at is None or now < self._warm_at:
+            seen = {worker.role for worker in workers if not worker.problem}  # draining ones too
+            if len(seen) == 2:
+                self._warm_at = now
+            elif seen and self._warm_at is None:
+                self._warm_at = now + COLD_START_S
         is_warm = self._warm_at is not None and now >= self._warm_at
-        lineup = line_up(workers, may_fall_back=self._may_fall_back and is_warm)
-        if not is_warm:  # it has found a pair
-            self._warm_at = now
-        return lineup
+        return line_up(workers, may_fall_back=self._may_fall_back and is_warm)
 
 
 def _choose(policy: Choose, free: list[Worker], flight: Flight) -> Worker:

@@ -1,5 +1,6 @@
 """What the router knows of each worker."""
 
+import math
 import uuid
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ class Worker:
     found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`
     is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
     is_draining: bool = False  # it has said that it is about to stop
+    status_at: float = math.inf  # when its latest `Status` came
 
     def __str__(self) -> str:
         return f"{self.role} worker {self.name}"

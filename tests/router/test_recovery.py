@@ -234,6 +234,23 @@ def test_a_request_that_kills_its_workers_gets_three(partner_tells_first):
     assert "may be the cause" in desk.failures[0].message
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_after_a_broken_handoff_a_request_waits_to_learn_whether_a_quiet_worker_lives(is_lost):
+    desk = Desk(pools(2, 1))
+    prefill, decode = desk.submit()
+    desk.dispatcher.take_drain(prefill, False)
+    desk.wait(1.5)
+    desk.fail(decode, 503)
+    desk.wait(1)
+    assert len(desk.submits()) == 2
+    if is_lost:
+        desk.dispatcher.take_health(prefill, "gone")
+    else:
+        desk.dispatcher.take_drain(prefill, False)
+    desk.wait(0.2)
+    assert len(desk.submits()) == 4 and desk.dispatcher._flights["0"].losses == is_lost
+
+
 def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
     desk = Desk(workers := pools(1, 1))
     desk.submit(), desk.submit()
@@ -303,6 +320,13 @@ def test_a_role_that_was_never_seen_is_waited_for_at_first():
             desk.submit()
         desk.wait(COLD_START_S / 2)
     assert desk.submit() == (None, decode)
+
+
+def test_a_role_that_was_seen_only_while_it_drained_is_not_taken_to_be_starting():
+    desk = Desk(workers := pools(1, 1))
+    desk.dispatcher.take_drain(workers[1], True)
+    desk.dispatcher.take_health(workers[1], "gone")
+    assert desk.submit() == (None, workers[0])
 
 
 def test_a_full_worker_passes_a_request_on_and_only_then_is_it_a_429():
