@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...common.address import Address
-from ...common.messages import CLIENT_TIMEOUT_S, Export, Failure, Import, Refuse
+from ...common.messages import CLIENT_TIMEOUT_S, Export, Failure, Import, Refuse, Sampling, Submit
 from .router import SimulatedRouter
 from .worker import PORT, Fleet, SimulatedWorker
 from .world import Trouble
@@ -30,15 +30,10 @@ class Faults:
         troubles += ["writes late", "writes fail", "hand-off link cut"]
         troubles += ["writes damaged"] if scenario.has_checksums else []
         self._harmless: list[Fault] = [partial(self._cast, trouble) for trouble in troubles]
-        self._harmless += [self._stall_briefly, self._slow_down]
-        self._losses: list[Fault] = [
-            self._kill,
-            self._kill,
-            self._freeze,
-            self._freeze,
-            self._drain,
-            self._drain,
-        ]
+        self._harmless += [self._slow_down]
+        # A stall hides a loss, and a suspect that is then sent to the lost worker may fail in its innocence.
+        self._harmless += [self._stall_briefly] if scenario.climate != "poisoned" else []
+        self._losses: list[Fault] = [self._kill, self._freeze, self._drain] * 2
         self._losses += [self._vanish, self._reset, self._stall, self._hang, self._kill_router]
         self._losses += [self._freeze_router] if scenario.climate == "harsh" else []
 
@@ -77,7 +72,7 @@ class Faults:
         self._world.cast("step slow", worker.host, 1.0, duration_s)
 
     def _refuse(self) -> None:
-        """Behind a proxy, each worker's API gets the request itself, and here both turn it down."""
+        """Behind a proxy, each worker's API gets the request itself, and prefill's turns it down."""
         prefill, decode = (
             self._random.choice(
                 [worker for worker in self._fleet.latest.values() if worker.plan.role == role]
@@ -85,8 +80,11 @@ class Faults:
             for role in ("prefill", "decode")
         )
         room, failure = self._random.getrandbits(63), Failure(400, "the body is not valid")
-        prefill.tell(Refuse(Export(room), failure))
-        decode.tell(Refuse(Import(room, Address(prefill.host, PORT)), failure))
+        half = Import(room, Address(prefill.host, PORT))
+        decode.tell(
+            self._random.choice([Refuse(half, failure), Submit(f"{room}", [1, 2], Sampling(1), half)])
+        )
+        self._world.later(self._random.uniform(0, 0.1), partial(prefill.tell, Refuse(Export(room), failure)))
 
     def _kill(self, worker: SimulatedWorker) -> None:
         self._world.count_fault("worker killed", worker)

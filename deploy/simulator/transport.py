@@ -98,6 +98,8 @@ class _Write:
                 delay_s += world.outage_s()
             elif world.strikes("writes late", *hosts):
                 delay_s += world.outage_s()
+            if delay_s > world.scenario.timeout_s / 2:  # to outlast every time-out that follows the first too
+                delay_s += world.random.choice([0, 2 * world.scenario.timeout_s])
             world.disturb(delay_s)
         world.later(delay_s, self._arrive)
         world.later(world.scenario.timeout_s, partial(self.fail, "no bytes move"))

@@ -236,7 +236,7 @@ class SimulatedWorker(Node):
                 and api_id(request.request_id) == poison.request_id
             ):
                 self.world.count_fault("worker poisoned", self)
-                poison.victims += 1
+                poison.victims += not self.is_draining  # which had left the pool already
                 if poison.victims > MOST_VICTIMS:
                     raise Violation(f"the poison request {poison.request_id} took {poison.victims} workers")
                 raise _Crash

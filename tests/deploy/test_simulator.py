@@ -34,7 +34,9 @@ def play(seed):
 
 def test_runs_keep_every_promise_and_together_reach_every_transition():
     total = Tally()
-    for seed in range(RUNS):
+    for seed in range(5 * RUNS):
+        if seed >= RUNS and total.transitions == set(TRANSITIONS):  # one run in a hundred reaches the rarest
+            break
         tally = play(seed)
         assert tally.requests.total() >= 20 and tally.faults.total() >= 3
         total.add(tally)
@@ -112,7 +114,11 @@ def a_worker_keeps_a_dead_routers_requests(patch):
 
 
 def a_resume_repeats_a_token(patch):
-    change_resumes(patch, lambda each: replace(each, prompt=each.prompt[:-1] or each.prompt))
+    def without_the_last(submit):
+        can_lose_one = len(submit.prompt) > submit.resume.output_length + 1 > 1
+        return replace(submit, prompt=submit.prompt[:-1]) if can_lose_one else submit
+
+    change_resumes(patch, without_the_last)
 
 
 def a_resume_loses_its_seed(patch):
