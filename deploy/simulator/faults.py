@@ -81,9 +81,8 @@ class Faults:
         )
         room, failure = self._random.getrandbits(63), Failure(400, "the body is not valid")
         half = Import(room, Address(prefill.host, PORT))
-        decode.tell(
-            self._random.choice([Refuse(half, failure), Submit(f"{room}", [1, 2], Sampling(1), half)])
-        )
+        is_taken = self._random.random() < 0.5
+        decode.tell(Submit(f"{room}", [1, 2], Sampling(1), half) if is_taken else Refuse(half, failure))
         self._world.later(self._random.uniform(0, 0.1), partial(prefill.tell, Refuse(Export(room), failure)))
 
     def _kill(self, worker: SimulatedWorker) -> None:
