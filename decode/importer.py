@@ -143,7 +143,8 @@ class Importer:
             if now - entry.heard_at > self._timeout_s:
                 reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
                 self._fire(entry, Event.FAIL, Failure(504, reason))
-            self._fire(entry, Event.TICK)
+            if entry.state is not State.QUEUED:  # a full queue is thousands of those, which repeat nothing
+                self._fire(entry, Event.TICK)
             if entry.request in self._of_request:
                 waiting[entry.link].append(entry.room)
         self._fail_what_cannot_fit()

@@ -82,6 +82,7 @@ class EngineLoop:
         self._boot_id = boot_id
         self._vocab_size = vocab_size
         self._live: dict[tuple[bytes, str], Request] = {}
+        self._sampled: list[Request] = []  # those with several samples, and some that had
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._moved = self._draining = False
@@ -137,6 +138,8 @@ class EngineLoop:
         failure = failure or self._overflow(request)
         if self._live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")
+        elif len(request.samples) > 1:
+            self._sampled.append(request)
         if failure is None and request.sampling.grammar is not None:
             self._grammars.constrain(request, partial(self._end, request))
         if submit.handoff is None:
@@ -207,8 +210,11 @@ class EngineLoop:
         return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained)
 
     def _queued(self) -> int:
-        """Each sample counts."""
-        samples = sum([len(request.samples) for request in self._live.values()])
+        """Each sample counts. It runs for every arrival, so it does not walk the queue."""
+        self._sampled = [request for request in self._sampled if len(request.samples) > 1]
+        told = {(request.client, request.request_id) for request, _ in self._scheduler.outbox}
+        ended = sum(key in self._live and not self._live[key].samples for key in told)
+        samples = len(self._live) - ended + sum(len(request.samples) - 1 for request in self._sampled)
         return max(0, samples - len(self._scheduler.running))
 
     def _tick(self) -> None:

@@ -76,6 +76,7 @@ class Exporter:
         self._exports: dict[Room, _Export] = {}
         self._of_request: dict[Request, _Export] = {}
         self._starting: list[_Export] = []
+        self._draining: dict[_Export, None] = {}
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
 
     @property
@@ -142,13 +143,16 @@ class Exporter:
         lost = self._peers.beat(
             lambda room: room in self._exports and self._exports[room].request is not None
         )
+        long_ago = self._clock() - self._timeout_s
         for export in list(self._exports.values()):
             if export.peer in lost:
                 self._fire(export, Event.FAIL, Failure(503, "the prefill worker lost the decode worker"))
-            elif self._clock() - export.heard_at > self._timeout_s:
+            elif export.heard_at < long_ago:
                 missing = "the request" if export.request is None else "word from the decode worker"
                 failure = Failure(504, f"the prefill worker waited {self._timeout_s:g} s for {missing}")
                 self._fire(export, Event.FAIL, failure)
+            elif export.state is State.AWAITING_RESERVE:
+                continue  # a full queue is thousands of these, and they repeat nothing
             self._fire(export, Event.TICK)
         self._scheduler.stats.kv_pages_quarantined = self._quarantined().total()
         self._fail_what_waits_in_vain()
@@ -173,8 +177,8 @@ class Exporter:
     def _quarantined(self, before: float = math.inf) -> Counter[str | None]:
         """Pages by peer, of the hand-offs that failed before that time."""
         pages: Counter[str | None] = Counter()
-        for export in self._exports.values():
-            if export.state is State.DRAINING and export.changed_at < before:
+        for export in self._draining:
+            if export.changed_at < before:
                 pages[export.peer] += len(set(export.owned_pages()))
         return pages
 
@@ -240,6 +244,9 @@ class Exporter:
         if export.state is not before:
             log.debug("room %d: %s", export.room.number, export.state.name)
             export.changed_at = self._clock()
+            self._draining.pop(export, None)
+            if export.state is State.DRAINING:
+                self._draining[export] = None
             if failure is not None:
                 export.failure = failure
                 record_failure(self._scheduler.stats, export.room, failure)
