@@ -101,6 +101,8 @@ class Dispatcher:
             else:
                 if attempt.proven_at or attempt.unanswered:
                     self._note_progress(flight, attempt, event)
+                if is_cut_short := event.finish == "length" and flight.outgrows(worker, len(output) + 1):
+                    event.finish = None
                 if event.finish or event.token is None:
                     self._end_sample(flight, event.sample)
                 else:
@@ -109,6 +111,8 @@ class Dispatcher:
                 if attempt.is_resumed:
                     event.cached_tokens = 0  # the first attempt's count stands
                 flight.listener(event)
+                if is_cut_short and flight.attempt and event.sample in flight.outputs:
+                    self._retry(flight, Failure(503, f"the answer has outgrown {worker}"), "worker_error")
 
     def take_health(self, worker: Worker, problem: str | None) -> None:
         was_down, worker.problem = bool(worker.problem), problem
@@ -131,7 +135,7 @@ class Dispatcher:
 
     def _launch(self, flight: Flight, placement: Placement) -> None:
         answering, exporting = placement
-        submits = list(flight.submits())
+        submits = list(flight.submits(answering))
         names = {sample: submit.request_id for samples, submit in submits for sample in samples}
         proven_at = {sample: len(output) + TOKENS_TO_PROVE for sample, output in flight.outputs.items()}
         flight.attempt = Attempt(

@@ -85,12 +85,27 @@ class Flight:
             return info.fingerprint == ours.fingerprint
         return (info.vocab_size, info.eos_token_ids) == (ours.vocab_size, ours.eos_token_ids)
 
-    def submits(self) -> Iterator[tuple[list[int], Submit]]:
+    def fits_in(self, worker: Worker) -> bool:
+        """With one more token. Until it is moved, a worker that it does not fit in refuses it itself."""
+        if not self.moves:
+            return True
+        return len(self.request.prompt) + max(map(len, self.outputs.values())) < worker.info.context_length
+
+    def outgrows(self, worker: Worker, output_length: int) -> bool:
+        """Whether that fills the worker's context before the answer has reached its own limit."""
+        room = worker.info.context_length - len(self.request.prompt)
+        return output_length == room < self.request.sampling.max_new_tokens
+
+    def submits(self, answering: Worker) -> Iterator[tuple[list[int], Submit]]:
         """What the next attempt sends, each with the samples that it stands for."""
         request = self.request
         if not self.placements:
             yield list(self.outputs), request
             return
+        # Most answers stop long before their limit, which by default is all of their first worker's context.
+        room = answering.info.context_length - len(request.prompt)
+        if self.moves and room < request.sampling.max_new_tokens:
+            request = replace(request, sampling=replace(request.sampling, max_new_tokens=room))
         name = f"{request.request_id}/{self.placements}"
         if not self.has_begun:
             yield list(self.outputs), replace(request, request_id=name, attempt=self.moves)

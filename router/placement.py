@@ -85,7 +85,7 @@ class Placer:
             return placement
         else:
             candidates = lineup.whole if self._may_fall_back else []
-        if not (candidates := [worker for worker in candidates if _can_answer(worker, flight)]):
+        if not (candidates := list(filter(flight.fits_in, candidates))):
             raise ApiError(503, "no usable worker has a context that is long enough for the request")
         policy = self._policies.prefill if candidates[0].role == "prefill" else self._policies.decode
         return Placement(_choose(policy, list(filter(has_room, candidates)), flight))
@@ -95,7 +95,7 @@ class Placer:
             return None
 
         def fits(prefill: Worker, decode: Worker) -> bool:
-            return _can_export(prefill, flight) and _can_answer(decode, flight)
+            return flight.fits_in(prefill) and flight.fits_in(decode)
 
         def is_sound(prefill: Worker, decode: Worker) -> bool:
             """Only a request that has not failed yet is risked on a trial."""
@@ -132,15 +132,3 @@ def _choose(policy: Choose, free: list[Worker], flight: Flight) -> Worker:
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
     return policy([worker for worker in free if worker not in flight.shunned] or free)
-
-
-def _can_answer(worker: Worker, flight: Flight) -> bool:
-    """A first attempt was checked against the lineup's context, and a worker names its own limit."""
-    wanted = 0 if flight.request.embed else flight.request.sampling.max_new_tokens
-    return not flight.placements or len(flight.request.prompt) + wanted <= worker.info.context_length
-
-
-def _can_export(worker: Worker, flight: Flight) -> bool:
-    if not flight.moves:
-        return True
-    return len(flight.request.prompt) + max(map(len, flight.outputs.values())) < worker.info.context_length

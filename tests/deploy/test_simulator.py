@@ -74,8 +74,8 @@ def wrap(patch, owner, name, wrapper):
 
 
 def change_resumes(patch, change):
-    def submits(real, flight):
-        return [(samples, change(each) if each.resume else each) for samples, each in real(flight)]
+    def submits(real, flight, answering):
+        return [(samples, change(each) if each.resume else each) for samples, each in real(flight, answering)]
 
     wrap(patch, Flight, "submits", submits)
 

@@ -94,6 +94,24 @@ def test_decode_reads_a_stream_that_has_outgrown_prefill():
     assert desk.latest() == (None, workers[2])
 
 
+@pytest.mark.parametrize("then", ["it stops", "a larger one returns", "none returns"])
+def test_a_worker_with_too_short_a_context_takes_a_stream_as_far_as_it_can(then):
+    desk = Desk([small := worker("prefill", context_length=4), large := worker("decode")])
+    desk.tell(desk.submit()[1])
+    desk.lose(large)
+    assert desk.latest() == (None, small) and desk.sent[-1][1].sampling.max_new_tokens == 3
+    desk.tell(small)
+    if then == "a larger one returns":
+        desk.dispatcher.take_health(large, None)
+    desk.tell(small, finish="stop" if then == "it stops" else "length")
+    desk.wait(PATIENCE_S + 1)
+    assert [event.finish for event in desk.heard[:3]] == [None, None, "stop" if then == "it stops" else None]
+    assert [failure.status for failure in desk.failures] == [503] * (then == "none returns")
+    if then == "a larger one returns":
+        receiver, submit = desk.sent[-1]
+        assert (receiver, submit.resume, submit.sampling) == (large, Resume(0, 3), Sampling(40))
+
+
 def test_a_prompt_that_was_accepted_is_not_moved_to_a_prefill_worker_that_would_refuse_it():
     desk = Desk(workers := [worker("prefill"), worker("prefill", context_length=1), worker("decode")])
     desk.lose(desk.submit()[0])
