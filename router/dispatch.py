@@ -13,7 +13,7 @@ from ..common.api.backend import Listener, ServedModel
 from ..common.api.errors import ApiError
 from ..common.messages import Cancel, Export, Failure, Import, Refuse, Role, Submit, ToEngine, TokenEvent
 from ..common.settings import RouterSettings
-from .flight import LOSSES_OF_A_SUSPECT, Attempt, Flight, Placement
+from .flight import LOSSES_OF_A_SUSPECT, QUIET_S, Attempt, Flight, Placement
 from .placement import Placer
 from .workers import Worker
 
@@ -23,7 +23,6 @@ PATIENCE_S = 2.0  # with no worker to move to; enough to connect again to one th
 SUSPECTS_PATIENCE_S = 30.0  # with no worker to spare; enough for most to be restarted
 TOKENS_TO_PROVE = 16
 _LOOK_AGAIN_S = 0.1
-_QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worker has ended
 
 Cause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed"]
 
@@ -148,7 +147,7 @@ class Dispatcher:
             proven_at=proven_at if flight.moves else {},
         )
         flight.placements += 1
-        flight.last_placement, flight.stranded_at = placement, None
+        flight.last_placement, flight.placed_at, flight.stranded_at = placement, self._clock(), None
         flight.reference = flight.reference or answering.info
         answering.load += 1
         if exporting:
@@ -291,7 +290,7 @@ class Dispatcher:
 
     def _is_quiet(self, worker: Worker | None) -> bool:
         """It may have been lost unseen, and that must be counted before a request risks another."""
-        return worker is not None and not worker.obstacle and self._clock() - worker.status_at > _QUIET_S
+        return worker is not None and not worker.obstacle and self._clock() - worker.status_at > QUIET_S
 
     def _can_serve(self) -> bool:
         try:

@@ -11,6 +11,7 @@ from ..common.messages import Resume, Submit, WorkerInfo
 from .workers import Worker
 
 LOSSES_OF_A_SUSPECT = 2
+QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worker has ended
 
 
 class Placement(NamedTuple):
@@ -47,6 +48,7 @@ class Flight:
     outputs: dict[int, list[int]]  # of each sample that has not ended
     attempt: Attempt | None = None  # None while it waits to be tried again
     placements: int = 0
+    placed_at: float = 0.0
     last_placement: Placement | None = None  # until the loss of one of its workers has been counted
     reference: WorkerInfo | None = None  # its first worker, and then the one that gave its first token
     has_begun: bool = False
@@ -69,7 +71,8 @@ class Flight:
         """Counts it if the request may be its cause. A replica that dies takes the others with it."""
         last = self.last_lost
         is_same_death = last and last is not worker and last.http == worker.http and last.problem
-        if not (worker.is_draining or is_same_death):
+        was_already_gone = worker.status_at + QUIET_S < self.placed_at
+        if not (worker.is_draining or is_same_death or was_already_gone):
             self.losses, self.last_lost, self.last_placement = self.losses + 1, worker, None
 
     def forgive(self) -> None:

@@ -180,6 +180,19 @@ def test_tries_are_bounded(tries):
     assert desk.receivers(Submit).count(decode) == tries
 
 
+def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_its_own_time():
+    desk = Desk(workers := pools(1, 4))
+    desk.submit()
+    for doomed in workers[1:4]:
+        desk.dispatcher.take_drain(doomed, False)  # its last `Status`
+    desk.wait(5)
+    for doomed in workers[1:4]:
+        desk.dispatcher.take_health(doomed, "silent")
+        desk.wait(0.2)
+    desk.wait(1)
+    assert not desk.failures and desk.latest()[1] is workers[4]
+
+
 def test_a_stream_that_gets_further_outlives_any_number_of_workers():
     desk = Desk(pools(1, 2))
     desk.submit(count=200)
