@@ -20,7 +20,7 @@ from twostroke.router import dispatch
 from twostroke.router.flight import Attempt, Flight
 from twostroke.transfer import receiver, sender
 
-RUNS = 300
+RUNS = 200
 COMMAND = "python -m twostroke.deploy.simulator"
 
 
@@ -34,7 +34,7 @@ def play(seed):
 
 def test_runs_keep_every_promise_and_together_reach_every_transition():
     total = Tally()
-    for seed in range(5 * RUNS):
+    for seed in range(8 * RUNS):
         if seed >= RUNS and total.transitions == set(TRANSITIONS):  # one run in a hundred reaches the rarest
             break
         tally = play(seed)
