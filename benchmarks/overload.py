@@ -26,7 +26,7 @@ from .shapes import ModelShape
 
 OVERLOAD = 10
 RUNNING = 32
-_SHAPE = ModelShape("small", layers=1, hidden=256, mlp=1024, heads=8, tied=True, vocab=1024)
+_SHAPE = ModelShape("small", layers=4, hidden=256, mlp=1024, heads=8, tied=True, vocab=1024)
 _random = random.Random(0)
 
 
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="of each measurement")
     arguments = parser.parse_args()
     allow_many_connections()
-    flags = ["--max-total-tokens", "8192", "--max-running-requests", str(RUNNING)]
+    flags = ["--max-total-tokens", "4096", "--max-running-requests", str(RUNNING)]
     if arguments.max_queued_requests:
         flags += ["--max-queued-requests", arguments.max_queued_requests]
     *others, last = sorted(os.sched_getaffinity(0))

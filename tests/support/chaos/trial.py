@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import time
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from ..clusters import wait_until_empty
 from ..processes import START_TIMEOUT_S, wait_until
@@ -15,13 +16,12 @@ _SLOW_BYTES_PER_S = 500_000
 _LEAST_IN_FLIGHT = 6
 
 
-@dataclass
-class Blow:
+class Blow(NamedTuple):
     fault: Fault
     began: float
+    ended: float
     kv_bytes: int  # on the way to or from a victim when it fell
-    noticed_s: float | None = None
-    ended: float | None = None
+    noticed_s: float | None
 
 
 class Trial:
@@ -35,19 +35,19 @@ class Trial:
         self.clients.close()
 
     def inflict(self, fault):
-        """The victims of earlier faults may still be starting."""
+        """Earlier victims may still be starting. A loss lasts at least until the router has noticed it."""
         fleet, is_cut = self._fleet, fault.kind.endswith("cut")
         victims = [fleet.workers[name] for name in fault.victims]
         wait_until(lambda: self._can_suffer(fault), START_TIMEOUT_S, f"the workers for {fault}")
         self.clients.send(self._share // 2)
-        with contextlib.ExitStack() as lasting:
-            with (
-                self._transfer_held(victims, is_cut) if fault.in_transfer else self._busy(victims) as kv_bytes
-            ):
+        moment = self._transfer_held(victims, is_cut) if fault.in_transfer else self._busy(victims)
+        with ThreadPoolExecutor(1) as meanwhile, contextlib.ExitStack() as lasting:
+            with moment as kv_bytes:
                 began = lasting.enter_context(caused(fault.kind, victims, fleet.switch))
-            self.blows.append(blow := Blow(fault, began, kv_bytes))
-            self._load_for(blow)
-        blow.ended = time.monotonic()
+                noticed = meanwhile.submit(self._time_of_noticing, victims) if fault.kind in LOSSES else None
+            self._load_for(began, fault.length_s)
+            noticed_s = noticed and noticed.result() - began
+        self.blows.append(Blow(fault, began, time.monotonic(), kv_bytes, noticed_s))
 
     def wait_for_workers(self):
         """The load goes on meanwhile."""
@@ -79,22 +79,15 @@ class Trial:
 
         return wait_until(loaded, START_TIMEOUT_S, what)
 
-    def _load_for(self, blow):
-        """A loss lasts until the router has noticed it, if that is longer."""
-        victims, first = {self._fleet.workers[name] for name in blow.fault.victims}, self.clients.sent
-        length_s = blow.fault.length_s
+    def _load_for(self, began, length_s):
+        count = self._share - self._share // 2
+        for number in range(1, count + 1):
+            time.sleep(max(0, began + length_s * number / count - time.monotonic()))
+            self.clients.send(1)
 
-        def is_over():
-            passed_s = time.monotonic() - blow.began
-            due = int(self._share / 2 * min(1, passed_s / length_s)) if length_s else self._share // 2
-            self.clients.send(first + due - self.clients.sent)
-            if blow.fault.kind in LOSSES and blow.noticed_s is None:
-                if victims & self._fleet.loads().keys():
-                    return False
-                blow.noticed_s = time.monotonic() - blow.began
-            return passed_s >= length_s
-
-        wait_until(is_over, what=f"the router to notice {blow.fault}")
+    def _time_of_noticing(self, victims):
+        wait_until(lambda: self._fleet.loads().keys().isdisjoint(victims), what="the router to notice a loss")
+        return time.monotonic()
 
     @contextlib.contextmanager
     def _busy(self, victims):
