@@ -23,8 +23,9 @@ from ..common.messages import ToEngine, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
-from .dispatch import Cause, Dispatcher
+from .dispatch import Dispatcher
 from .pairing import misfit
+from .recovery import Cause
 from .registry import Registry
 from .server_info import fetch_info
 from .workers import Life, Worker
@@ -62,10 +63,12 @@ class Cluster(Registry):
         dispatcher = self.dispatcher
         retries = CounterMetricFamily("twostroke_retries_total", "Requests moved, by cause", labels=["cause"])
         for cause in get_args(Cause):
-            retries.add_metric([cause], dispatcher.retries[cause])
+            retries.add_metric([cause], dispatcher.recovery.retries[cause])
         yield retries
         yield CounterMetricFamily(
-            "twostroke_unsplit_requests_total", "Requests given whole to one worker", dispatcher.unsplit
+            "twostroke_unsplit_requests_total",
+            "Requests given whole to one worker",
+            dispatcher.attempts.unsplit,
         )
         yield GaugeMetricFamily(
             "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
@@ -103,7 +106,7 @@ class Cluster(Registry):
             functools.partial(self.dispatcher.take_events, worker),
             functools.partial(self._take_health, worker),
             self.settings.health_check_timeout_secs,
-            functools.partial(self._take_drain, worker),
+            functools.partial(self._take_status, worker),
         )
         while True:
             delay_s = _RETRY_S
@@ -141,10 +144,10 @@ class Cluster(Registry):
             self._warn_of_misfits(worker)
         self.dispatcher.take_health(worker, problem)
 
-    def _take_drain(self, worker: Worker, is_draining: bool) -> None:
+    def _take_status(self, worker: Worker, is_draining: bool) -> None:
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
-        self.dispatcher.take_drain(worker, is_draining)
+        self.dispatcher.take_status(worker, is_draining)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
         if cause := misfit(worker, self.workers):

@@ -63,6 +63,10 @@ class Flight:
     shunned: set[Worker] = field(default_factory=set)
 
     @property
+    def is_open(self) -> bool:
+        return bool(self.outputs)
+
+    @property
     def is_suspect(self) -> bool:
         """It may be what kills workers."""
         return self.losses >= LOSSES_OF_A_SUSPECT

@@ -81,6 +81,8 @@ class Placer:
 
         if flight.request.embed:
             candidates = list(lineup.partners) or lineup.whole
+        elif self._may_fall_back and lineup.partners and _has_worn_out(flight, lineup.whole):
+            candidates = list(filter(flight.fits_in, lineup.partners)) or lineup.whole
         elif placement := self._pair(flight, lineup, has_room):
             return placement
         else:
@@ -126,6 +128,11 @@ class Placer:
                 self._warm_at = now + COLD_START_S
         is_warm = self._warm_at is not None and now >= self._warm_at
         return line_up(workers, may_fall_back=self._may_fall_back and is_warm)
+
+
+def _has_worn_out(flight: Flight, decodes: list[Worker]) -> bool:
+    """Each has failed it, as one does whose pool is in quarantine. A single failure may be chance."""
+    return flight.failures > 1 and flight.shunned.issuperset(decodes)
 
 
 def _choose(policy: Choose, free: list[Worker], flight: Flight) -> Worker:

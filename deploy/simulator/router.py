@@ -63,7 +63,8 @@ class SimulatedRouter(Process):
         """All are empty when it is idle."""
         dispatcher = self.dispatcher
         return {
-            "requests": [*dispatcher._flights, *dispatcher._by_name, *filter(None, [dispatcher._suspect])],
+            "requests": [*dispatcher._flights, *dispatcher.attempts.by_name],
+            "suspects": [*filter(None, [dispatcher.recovery.suspect])],
             "workers with a load": [worker for worker in self.workers if worker.load],
             "workers out of use": [worker for worker in self.workers if worker.obstacle],
         }
@@ -80,7 +81,7 @@ class SimulatedRouter(Process):
             partial(self._take_events, worker),
             partial(self._take_health, worker),
             self._settings.health_check_timeout_secs,
-            partial(self.dispatcher.take_drain, worker),
+            partial(self.dispatcher.take_status, worker),
         )
         self._connections += 1
         client.connect(self, engine, f"{self}.{self._connections}", again)

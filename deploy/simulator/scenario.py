@@ -10,8 +10,8 @@ from ...engine.limits import Limits
 from .model import PAGE_SIZE
 
 # `mild` loses two workers at most, and `poisoned` only those that one request kills. Neither excuses an error
-# in any other request, so both have the router's defaults, four workers or more, and pools that quarantine
-# cannot fill. `poisoned` has one router, because two cannot keep their suspects apart.
+# in any other request, so both have the router's defaults and four workers or more. `poisoned` has one
+# router, because two cannot keep their suspects apart.
 Climate = Literal["mild", "poisoned", "harsh"]
 
 MOST_TOKENS = 48  # of a request's prompt and answer together
@@ -54,7 +54,7 @@ class Scenario:
         watchdog_s = silence_s + 1
         queue = pick([2, 5, 4096, 4096]) if is_harsh else 4096
         is_revocable = random.random() < 0.5
-        pool_sizes = [MOST_TOKENS // PAGE_SIZE, 16, 32, 64] if is_harsh or is_revocable else [128]
+        pool_sizes = [MOST_TOKENS // PAGE_SIZE, 16, 32, 64]
         roles: list[WorkerRole] = ["prefill", "decode"]
         workers = []
         for role in roles:

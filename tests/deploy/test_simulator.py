@@ -16,7 +16,7 @@ from twostroke.deploy.simulator.world import Tally
 from twostroke.engine import loop
 from twostroke.engine.grammars import _Constraint
 from twostroke.engine.pages import PageAccountingError
-from twostroke.router import dispatch
+from twostroke.router import attempts, recovery
 from twostroke.router.flight import Attempt, Flight
 from twostroke.transfer import receiver, sender
 
@@ -98,7 +98,7 @@ def the_router_drops_a_cancel(patch):
         if attempt.unanswered:
             real(dispatcher, attempt, cancel)
 
-    wrap(patch, dispatch.Dispatcher, "_tell_both", tell_both)
+    wrap(patch, attempts.Attempts, "_tell_both", tell_both)
 
 
 def a_worker_drops_the_cancel_of_a_sample(patch):
@@ -163,11 +163,11 @@ def the_router_forgets_to_lower_a_load(patch):
 
 
 def the_router_gives_up_early(patch):
-    patch.setattr(dispatch, "LOSSES_OF_A_SUSPECT", 0)
+    patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 0)
 
 
 def poison_is_retried_for_ever(patch):
-    patch.setattr(dispatch, "LOSSES_OF_A_SUSPECT", 100)
+    patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 100)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import pytest
 from support.dispatching import Desk, pools, worker
 from twostroke.common.api.errors import ApiError
 from twostroke.common.messages import Cancel, Resume, Sampling, Submit
-from twostroke.router.dispatch import PATIENCE_S, SUSPECTS_PATIENCE_S, TOKENS_TO_PROVE
+from twostroke.router.attempts import TOKENS_TO_PROVE
 from twostroke.router.placement import COLD_START_S, FULL_S
+from twostroke.router.recovery import PATIENCE_S, SUSPECTS_PATIENCE_S
 
 
 def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
@@ -28,7 +29,7 @@ def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
         ("0", 9, 0),
     ]
     assert [each.load for each in workers] == [0, 0, 0]
-    assert desk.dispatcher.retries == {"worker_lost": 1}
+    assert desk.dispatcher.recovery.retries == {"worker_lost": 1}
 
 
 def test_each_open_sample_is_resumed_by_itself():
@@ -126,7 +127,18 @@ def test_a_broken_hand_off_is_tried_with_another_prefill_and_then_left_to_decode
         desk.wait(0.5)
         tried.append(desk.latest())
     assert [prefill for prefill, _ in tried] == [workers[0], workers[1], None]
-    assert (desk.dispatcher.retries, desk.dispatcher.unsplit) == ({"handoff_failed": 2}, 1)
+    assert (desk.dispatcher.recovery.retries, desk.dispatcher.attempts.unsplit) == ({"handoff_failed": 2}, 1)
+
+
+@pytest.mark.parametrize("is_own_verdict", [False, True])
+def test_prefill_serves_what_no_decode_worker_can(is_own_verdict):
+    desk = Desk(pools(1, 1))
+    prefill, decode = desk.submit()
+    while desk.latest()[1] is decode:
+        desk.fail(decode, 503, source=decode if is_own_verdict else None)
+        desk.wait(0.5)
+        assert not desk.failures
+    assert desk.latest() == (None, prefill)
 
 
 def test_a_failed_pair_rests_longer_after_each_failed_trial_and_returns_with_a_success():
@@ -155,7 +167,7 @@ def test_a_clients_error_is_final_and_blames_nobody(status):
     prefill, decode = desk.submit()
     desk.fail(decode, status, source=prefill)
     assert [failure.status for failure in desk.failures] == [status]
-    assert desk.submit() == (prefill, decode) and not desk.dispatcher.retries
+    assert desk.submit() == (prefill, decode) and not desk.dispatcher.recovery.retries
 
 
 def test_the_side_that_failed_is_avoided_whichever_side_tells():
@@ -170,7 +182,7 @@ def test_the_side_that_failed_is_avoided_whichever_side_tells():
 
 @pytest.mark.parametrize("tries", [1, 3])
 def test_tries_are_bounded(tries):
-    desk = Desk(pools(1, 1), retry_max_retries=tries)
+    desk = Desk(pools(1, 1), retry_max_retries=tries, disable_single_role_fallback=True)
     _, decode = desk.submit()
     for _ in range(tries):
         assert not desk.failures
@@ -184,7 +196,7 @@ def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_it
     desk = Desk(workers := pools(1, 4))
     desk.submit()
     for doomed in workers[1:4]:
-        desk.dispatcher.take_drain(doomed, False)  # its last `Status`
+        desk.dispatcher.take_status(doomed, False)  # its last `Status`
     desk.wait(5)
     for doomed in workers[1:4]:
         desk.dispatcher.take_health(doomed, "silent")
@@ -210,21 +222,21 @@ def test_drained_workers_count_against_no_request():
     desk.submit()
     for _ in range(6):
         _, decode = desk.latest()
-        desk.dispatcher.take_drain(decode, True)
+        desk.dispatcher.take_status(decode, True)
         assert desk.dispatcher.is_needed(decode)
         desk.lose(decode)
-        desk.dispatcher.take_drain(decode, False)
+        desk.dispatcher.take_status(decode, False)
         desk.dispatcher.take_health(decode, None)
-    assert not desk.failures and desk.dispatcher.retries == {"worker_drained": 6}
+    assert not desk.failures and desk.dispatcher.recovery.retries == {"worker_drained": 6}
 
 
 def test_a_move_from_a_draining_worker_is_free_if_its_partner_tells_first():
     desk = Desk(workers := pools(2, 1), retry_max_retries=1)
     prefill, decode = desk.submit()
-    desk.dispatcher.take_drain(prefill, True)
+    desk.dispatcher.take_status(prefill, True)
     desk.fail(decode, 503)
     desk.lose(prefill)
-    assert desk.latest() == (workers[1], decode) and desk.dispatcher.retries == {"worker_drained": 1}
+    assert desk.latest() == (workers[1], decode) and desk.dispatcher.recovery.retries == {"worker_drained": 1}
 
 
 def test_a_token_for_each_of_many_samples_does_not_clear_a_request_that_kills_its_workers():
@@ -269,7 +281,7 @@ def test_a_request_that_kills_its_workers_gets_three(partner_tells_first):
 def test_after_a_broken_handoff_a_request_waits_to_learn_whether_a_quiet_worker_lives(is_lost):
     desk = Desk(pools(2, 1))
     prefill, decode = desk.submit()
-    desk.dispatcher.take_drain(prefill, False)
+    desk.dispatcher.take_status(prefill, False)
     desk.wait(1.5)
     desk.fail(decode, 503)
     desk.wait(1)
@@ -277,7 +289,7 @@ def test_after_a_broken_handoff_a_request_waits_to_learn_whether_a_quiet_worker_
     if is_lost:
         desk.dispatcher.take_health(prefill, "gone")
     else:
-        desk.dispatcher.take_drain(prefill, False)
+        desk.dispatcher.take_status(prefill, False)
     desk.wait(0.2)
     assert len(desk.submits()) == 4 and desk.dispatcher._flights["0"].losses == is_lost
 
@@ -331,7 +343,7 @@ def test_with_one_role_gone_the_other_serves_whole_requests(gone):
     assert desk.sent[-1][1].handoff is None
     assert f"only {left.role} workers" in desk.dispatcher.placer.degradation()
     desk.dispatcher.submit(Submit("e", [1], Sampling(1), embed=True), desk.heard.append)
-    assert desk.sent[-1][0] is left and desk.dispatcher.unsplit == 2
+    assert desk.sent[-1][0] is left and desk.dispatcher.attempts.unsplit == 2
 
 
 def test_without_the_fallback_a_lost_role_is_a_prompt_503():
@@ -355,7 +367,7 @@ def test_a_role_that_was_never_seen_is_waited_for_at_first():
 
 def test_a_role_that_was_seen_only_while_it_drained_is_not_taken_to_be_starting():
     desk = Desk(workers := pools(1, 1))
-    desk.dispatcher.take_drain(workers[1], True)
+    desk.dispatcher.take_status(workers[1], True)
     desk.dispatcher.take_health(workers[1], "gone")
     assert desk.submit() == (None, workers[0])
 
@@ -368,7 +380,7 @@ def test_a_full_worker_passes_a_request_on_and_only_then_is_it_a_429():
     assert desk.sent[-1][1].attempt == 0  # so that it skips no queue
     desk.fail(workers[1], 429, source=workers[1])
     assert [failure.status for failure in desk.failures] == [429]
-    assert not desk.dispatcher.retries and [each.load for each in workers] == [0, 0, 0]
+    assert not desk.dispatcher.recovery.retries and [each.load for each in workers] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("relief", ["time passes", "a request ends"])

@@ -1,0 +1,95 @@
+"""Starts and ends the attempts of requests on workers, and keeps the workers' loads true."""
+
+from collections.abc import Callable
+from random import Random
+
+from msgspec.structs import replace
+
+from ..common.messages import Cancel, Export, Import, Submit, ToEngine
+from .flight import Attempt, Flight, Placement
+from .workers import Worker
+
+TOKENS_TO_PROVE = 16
+
+
+class Attempts:
+    def __init__(
+        self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
+    ) -> None:
+        self.by_name: dict[str, Flight] = {}  # as workers know them
+        self.unsplit = 0
+        self._send = send
+        self._random = random
+        self._clock = clock
+
+    def launch(self, flight: Flight, placement: Placement) -> None:
+        answering, exporting = placement
+        submits = list(flight.submits(answering))
+        names = {sample: submit.request_id for samples, submit in submits for sample in samples}
+        proven_at = {sample: len(output) + TOKENS_TO_PROVE for sample, output in flight.outputs.items()}
+        flight.attempt = Attempt(
+            answering,
+            exporting,
+            names,
+            is_resumed=flight.has_begun,
+            unanswered=set(names.values()),
+            unexported=set(names.values() if exporting else ()),
+            proven_at=proven_at if flight.moves else {},
+        )
+        flight.placements += 1
+        flight.last_placement, flight.placed_at, flight.stranded_at = placement, self._clock(), None
+        flight.reference = flight.reference or answering.info
+        answering.load += 1
+        if exporting:
+            exporting.load += 1
+        elif not flight.request.embed:
+            self.unsplit += 1
+        for samples, submit in submits:
+            self.by_name[submit.request_id] = flight
+            self._send_submit(submit, placement)
+            if not submit.resume and len(samples) < submit.sampling.samples:
+                for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
+                    self._send(answering, Cancel(submit.request_id, sample))
+
+    def recall(self, flight: Flight) -> None:
+        """A side that only seems dead is cancelled too, so that it keeps nothing if it comes back."""
+        if attempt := flight.attempt:
+            for name in dict.fromkeys(attempt.names.values()):
+                self._tell_both(attempt, Cancel(name))
+            self.close(flight)
+
+    def recall_sample(self, flight: Flight, sample: int) -> None:
+        if (attempt := flight.attempt) and attempt.is_resumed:
+            self._tell_both(attempt, Cancel(attempt.names[sample]))
+        elif attempt:  # prefill's work is shared by all samples, so it goes on
+            self._send(attempt.answering, Cancel(attempt.names[sample], sample))
+
+    def close(self, flight: Flight) -> None:
+        attempt, flight.attempt = flight.attempt, None
+        assert attempt
+        attempt.answering.load -= 1
+        for name in set(attempt.names.values()):
+            del self.by_name[name]
+            attempt.note_exported(name)
+
+    def close_sample(self, flight: Flight, sample: int) -> None:
+        if (attempt := flight.attempt) and attempt.is_resumed:
+            del self.by_name[name := attempt.names.pop(sample)]
+            attempt.unanswered.discard(name)
+            attempt.note_exported(name)
+
+    def _send_submit(self, submit: Submit, placement: Placement) -> None:
+        answering, exporting = placement
+        if exporting is None:
+            self._send(answering, submit)
+            return
+        assert exporting.bootstrap_port
+        room, bootstrap = self._random.getrandbits(63), exporting.address(exporting.bootstrap_port)
+        # Decode goes first, because prefill waits for its reservation.
+        self._send(answering, replace(submit, handoff=Import(room, bootstrap)))
+        self._send(exporting, replace(submit, handoff=Export(room)))
+
+    def _tell_both(self, attempt: Attempt, cancel: Cancel) -> None:
+        self._send(attempt.answering, cancel)
+        if attempt.exporting:
+            self._send(attempt.exporting, cancel)

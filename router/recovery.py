@@ -1,0 +1,134 @@
+"""Who is to blame when an attempt fails, and whether and when its request is tried again."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from ..common.api.errors import ApiError
+from ..common.messages import Failure
+from ..common.settings import RouterSettings
+from .attempts import Attempts
+from .flight import LOSSES_OF_A_SUSPECT, QUIET_S, Attempt, Flight
+from .placement import Placer
+from .workers import Worker
+
+FIRST_PAUSE_S = 0.05  # lets the router hear of whatever else has failed with it
+LONGEST_PAUSE_S = 2.0
+PATIENCE_S = 2.0  # with no worker to move to; enough to connect again to one that lives
+SUSPECTS_PATIENCE_S = 30.0  # with no worker to spare; enough for most to be restarted
+_LOOK_AGAIN_S = 0.1
+
+Cause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed"]
+Later = Callable[[float, Callable[[], None]], object]  # takes a delay in seconds
+
+
+class Recovery:
+    def __init__(
+        self,
+        placer: Placer,
+        attempts: Attempts,
+        settings: RouterSettings,
+        clock: Callable[[], float],
+        later: Later,
+        fail: Callable[[Flight, Failure], None],
+    ) -> None:
+        self.retries: Counter[Cause] = Counter()
+        self.suspect: Flight | None = None  # runs with no other suspect, so that a loss is plainly its own
+        self._placer = placer
+        self._attempts = attempts
+        self._settings = settings
+        self._clock = clock
+        self._later = later
+        self._fail = fail
+
+    def take_failure(self, flight: Flight, attempt: Attempt, teller: Worker, failure: Failure) -> None:
+        """Either side may pass on the other's verdict, so the blame goes by its source."""
+        sides = attempt.answering, attempt.exporting
+        culprit = next((side for side in sides if side and side.info.boot_id == failure.source), None)
+        if failure.status == 429 and not flight.moves:
+            self._attempts.recall(flight)
+            flight.refused_by.add(culprit or teller)
+            if flight.request.sampling.samples == 1:
+                self._placer.note_full(culprit or teller)
+            self._place_again(flight, failure)
+        elif failure.status < 500:
+            self._fail(flight, failure)
+        elif not culprit and any(side and side.is_draining and attempt.needs(side) for side in sides):
+            self.retry(flight, failure, "worker_drained")  # its partner has missed it before we did
+        else:
+            is_broken_pair = attempt.exporting and not culprit and bool(attempt.unanswered)
+            if attempt.exporting and is_broken_pair:
+                self._placer.bench.note_failure(attempt.exporting, attempt.answering, failure.message)
+                culprit = attempt.exporting
+            flight.shunned.add(culprit or teller)
+            flight.failed_handoffs += (culprit or teller) is attempt.exporting
+            self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")
+
+    def retry(self, flight: Flight, failure: Failure, cause: Cause) -> None:
+        flight.moves += 1
+        flight.failures += cause != "worker_drained"
+        if self._settings.disable_retries:
+            self._fail(flight, failure)
+        elif flight.failures >= self._settings.retry_max_retries:
+            message = f"{failure.message} (try {flight.failures}, the last)"
+            self._fail(flight, Failure(failure.status, message))
+        else:
+            self._attempts.recall(flight)
+            self.retries[cause] += 1
+            pause_s = min(FIRST_PAUSE_S * 2 ** max(0, flight.failures - 1), LONGEST_PAUSE_S)
+            self._later(pause_s, partial(self._place_again, flight, failure))
+
+    def acquit(self, flight: Flight) -> None:
+        """It has got further, or has ended."""
+        flight.forgive()
+        if self.suspect is flight:
+            self.suspect = None
+
+    def _place_again(self, flight: Flight, failure: Failure) -> None:
+        if flight.moves and flight.is_open and any(map(self._is_quiet, flight.last_placement or ())):
+            self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
+            return
+        # A loss in a suspect's pause was its own. A later one may be the next suspect's.
+        if self.suspect is flight:
+            self.suspect = flight.last_placement = None
+        if not flight.is_open:
+            return
+        if flight.losses > LOSSES_OF_A_SUSPECT:
+            verdict = f"{flight.losses} workers were lost while they served this request"
+            self._fail(flight, Failure(500, f"{verdict}, so it may be the cause; {failure.message}"))
+        elif flight.is_suspect and self.suspect:
+            flight.stranded_at = None
+            self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
+        elif flight.is_suspect and not self._placer.can_spare_a_worker():
+            cause = "it is not risked on the last usable worker, having been on two that were lost"
+            self._wait(flight, failure, SUSPECTS_PATIENCE_S if self._can_serve() else PATIENCE_S, cause)
+        else:
+            try:
+                self._attempts.launch(flight, self._placer.place(flight))
+                if flight.is_suspect:
+                    self.suspect = flight
+            except ApiError as error:
+                if flight.moves:
+                    self._wait(flight, failure, PATIENCE_S, str(error))
+                else:
+                    self._fail(flight, failure)
+
+    def _wait(self, flight: Flight, failure: Failure, patience_s: float, cause: str) -> None:
+        if flight.stranded_at is None:
+            flight.stranded_at = self._clock()
+        if self._clock() - flight.stranded_at < patience_s:
+            self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
+        else:
+            self._fail(flight, Failure(503, f"{failure.message}; the request cannot be moved: {cause}"))
+
+    def _is_quiet(self, worker: Worker | None) -> bool:
+        """It may have been lost unseen, and that must be counted before a request risks another."""
+        return worker is not None and not worker.obstacle and self._clock() - worker.status_at > QUIET_S
+
+    def _can_serve(self) -> bool:
+        try:
+            self._placer.model()
+        except ApiError:
+            return False
+        return True
