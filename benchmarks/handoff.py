@@ -9,7 +9,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from .servers import TWOSTROKE, serving
+from .servers import STRICT, TWOSTROKE, serving
 from .shapes import SHAPES, VOCAB_SIZE
 
 PROMPT_TOKENS = 2048
@@ -47,7 +47,7 @@ def main() -> None:
         model = "--model", str(SHAPES[arguments.shape].write(Path(folder))), "--load-format", "dummy"
         alone = median_times_ms(arguments.runs, "serve", *model)
         split = median_times_ms(
-            arguments.runs, "up", *model, "--disaggregation-transfer-backend", arguments.backend
+            arguments.runs, "up", *model, *STRICT, "--disaggregation-transfer-backend", arguments.backend
         )
     print(f"| {PROMPT_TOKENS:,}-token prompt | `serve` | Cluster | Added |\n|---|---|---|---|")
     for name, one, two in zip(("First token", "Second token"), alone, split, strict=True):
