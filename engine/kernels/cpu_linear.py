@@ -1,5 +1,7 @@
 """Matrix products on the CPU. A decode step is bound by reading the weights, so their storage matters."""
 
+import os
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,9 @@ from .interface import Linear
 
 _FLOAT32_ROUNDING = 2.0**-24
 _ROWS_AT_ONCE = 1024
+# oneDNN and torch each keep a kernel for every shape, and so for every number of rows. A step needs a few.
+# At their default of 1,024, a worker's memory creeps up by hundreds of MiB.
+_KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "32"
 
 
 def cpu_linear(weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
@@ -19,6 +24,8 @@ def cpu_linear(weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
             return lambda x: halved_product(x, halved)
         # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
         if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+            for name in _KERNEL_CACHES:  # read at the first product
+                os.environ.setdefault(name, _KERNELS_KEPT)
             packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)
             product = torch.ops.mkldnn._linear_pointwise.default
             return lambda x: product(x, packed, bias, "none", [], "")
