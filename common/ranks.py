@@ -52,7 +52,8 @@ class Ranks:
         payload = encode(message)
         for envelope in [[name] for name in self._names] or [[]]:
             if not sockets.try_send(self._sock, *envelope, topic, payload):
-                raise SetupError(f"rank {self.rank} lost its link to another rank")
+                other = self._names[envelope[0]] if envelope else 0
+                raise SetupError(f"rank {other} has ended, or has stopped reading its link")
 
     def listen(self, reactor: Reactor, topic: bytes, kind: Any, receive: Callable[[Any], None]) -> None:
         decode = msgspec.msgpack.Decoder(kind).decode

@@ -147,7 +147,7 @@ def test_the_workers_drop_a_dead_router_s_requests_and_serve_the_other_on(cluste
         stream(victim.wait_ready(), [1, 2, 3], LONG_ANSWER),
         stream(cluster.router, prompt, LONG_ANSWER) as surviving,
     ):
-        assert decode.metric("twostroke_num_running_reqs") == 2
+        wait_until(lambda: decode.metric("twostroke_num_running_reqs") == 2)
         os.kill(victim.pid, signal.SIGKILL)
         wait_until(lambda: decode.metric("twostroke_num_running_reqs") == 1, timeout_s=10)
         made = decode.metric("twostroke_generation_tokens_total")

@@ -24,7 +24,9 @@ def deployment(request, tiny_tokenizer):
     """The server that clients talk to, and the engine that makes their tokens."""
     with FakeServers(tiny_tokenizer) as servers:
         worker = servers.worker("null" if request.param == "worker" else "decode")
-        front = worker if request.param == "worker" else servers.router([servers.worker("prefill")], [worker])
+        front = worker
+        if request.param == "router":
+            front = servers.router([servers.worker("prefill")], [worker], disable_retries=True)
         yield front.wait_ready(), worker.engine
 
 
@@ -287,6 +289,8 @@ def test_unknown_routes_and_methods(server):
 def test_a_failure_before_the_first_token_keeps_its_status(server, engine, stream):
     engine.failure = Failure(429, "the queue is full")
     assert_error(server.post(CHAT, body_for(CHAT) | {"stream": stream}), 429, "the queue is full")
+    engine.failure = None
+    wait_until(lambda: server.post(CHAT, body_for(CHAT, 1))[0] == 200)  # a router remembers for a moment
 
 
 @pytest.mark.parametrize("route", ROUTES)

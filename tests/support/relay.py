@@ -53,6 +53,8 @@ class Relay:
                 except ConnectionError:
                     near.close()
                     continue
+                for sock in (near, far):  # or each small write waits 40 ms for an acknowledgement
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.connections += 1
                 self._sockets += [near, far]
                 threading.Thread(target=self._forward, args=(near, far), daemon=True).start()

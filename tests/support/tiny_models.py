@@ -80,6 +80,7 @@ def reference_model(path):
     import torch
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # several would spin for each other, beside the servers that share the cores
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
 
 
