@@ -43,6 +43,7 @@ class Delivery:
 
     async def __aexit__(self, *error: object) -> None:
         self._watcher.cancel()
+        del self._watcher  # its error's traceback leads back here, and a cycle waits for a full collection
         self._next_check.cancel()
         await self._deadline.__aexit__(*error)  # type: ignore[arg-type]
 

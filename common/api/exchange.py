@@ -148,7 +148,7 @@ class Exchange(Response):
 
     def _fail(self, error: ApiError) -> None:
         if self._unfinished and not self._failure:
-            self._failure = error
+            self._failure = error.with_traceback(None)  # whose frames would make a cycle
             self._cancel()
             self._news.set()
 

@@ -1,0 +1,35 @@
+"""Full garbage collections are rare, so a request that has ended must be freed without one."""
+
+import gc
+
+import pytest
+
+from support.fake_servers import next_submit
+from support.processes import wait_until
+from twostroke.common.api.exchange import Exchange
+from twostroke.common.messages import Failure
+
+
+def exchanges():
+    return sum(type(each) is Exchange for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ending", ["answered", "refused", "abandoned"])
+def test_a_request_leaves_no_cycle(servers, ending, stream):
+    prefill, decode = servers.worker("prefill"), servers.worker("decode")
+    router = servers.router([prefill], [decode]).wait_ready()
+    decode.engine.script = [64] if ending == "answered" else None
+    decode.engine.failure = Failure(429, "full") if ending == "refused" else None
+    gc.collect()
+    gc.disable()
+    try:
+        before = exchanges()
+        for seen in range(5):
+            with router.begin(
+                "/v1/completions", {"prompt": "Hi", "max_tokens": 3, "stream": stream}
+            ) as request:
+                next_submit(decode.engine, seen) if ending == "abandoned" else request.response.read()
+        wait_until(lambda: exchanges() <= before, 10)
+    finally:
+        gc.enable()
