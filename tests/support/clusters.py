@@ -7,11 +7,11 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+from twostroke.benchmarks.servers import STRICT
+
 from .processes import get_json, open_request, start, stream_events, wait_until
 
 CPU = ("--device", "cpu", "--cpu-threads", 1)
-# A router's flags, so that no retry hides a hand-off that failed.
-STRICT = ("--disable-retries", "--disable-single-role-fallback")
 # Below those that the system hands out, and apart for each test process, so that none is taken meanwhile.
 _FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _own_ports = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
