@@ -135,6 +135,7 @@ class Failure(Struct, frozen=True):
     status: Annotated[int, Meta(ge=400, le=599)]
     message: str
     source: str = ""  # the boot id of the engine whose own verdict it is; empty if a hand-off broke
+    is_quarantine: bool = False  # the pages that it needs are held by hand-offs that failed before it
 
 
 class Refuse(Struct, frozen=True, tag=True):

@@ -37,6 +37,7 @@ class Attempts:
             proven_at=proven_at if flight.moves else {},
         )
         flight.placements += 1
+        flight.left = flight.last_placement if flight.moves else None
         flight.last_placement, flight.placed_at, flight.stranded_at = placement, self._clock(), None
         flight.reference = flight.reference or answering.info
         answering.load += 1

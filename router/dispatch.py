@@ -136,6 +136,8 @@ class Dispatcher:
             elif worker is attempt.exporting:
                 for name in list(attempt.unexported):
                     attempt.note_exported(name)
+            elif flight.has_just_left(worker, self._clock()):
+                self.recovery.take_late_loss(flight, worker, failure)
         if moved:
             log.warning("%s was serving %d requests", worker, moved)
 

@@ -57,6 +57,8 @@ class Flight:
     refused_by: set[Worker] = field(default_factory=set)
     # The rest counts since the request last got further.
     failures: int = 0
+    free_failures: int = 0  # those of them that cost it no try
+    left: Placement | None = None  # the placement before the last, unless a loss there has been counted
     losses: int = 0  # of workers that it was on
     last_lost: Worker | None = None
     failed_handoffs: int = 0
@@ -77,11 +79,16 @@ class Flight:
         is_same_death = last and last is not worker and last.http == worker.http and last.problem
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
         if not (worker.is_draining or is_same_death or was_already_gone):
-            self.losses, self.last_lost, self.last_placement = self.losses + 1, worker, None
+            self.losses, self.last_lost = self.losses + 1, worker
+            self.last_placement = self.left = None
+
+    def has_just_left(self, worker: Worker, now: float) -> bool:
+        """A cancel does not stop the steps that are launched, so one of them may still have been its own."""
+        return self.left is not None and worker in self.left and now < self.placed_at + QUIET_S
 
     def forgive(self) -> None:
-        self.failures = self.losses = self.failed_handoffs = 0
-        self.last_lost = None
+        self.failures = self.free_failures = self.losses = self.failed_handoffs = 0
+        self.last_lost = self.left = None
         self.shunned.clear()
 
     def suits(self, info: WorkerInfo) -> bool:

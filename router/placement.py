@@ -59,7 +59,8 @@ class Placer:
             log.warning("%s", "both roles are back" if is_whole else self.degradation())
 
     def note_full(self, worker: Worker) -> None:
-        worker.full_at_load, worker.full_until = worker.load, self._clock() + FULL_S
+        """With none of our requests on it, none can end to show that it has room, so one may always ask."""
+        worker.full_at_load, worker.full_until = max(1, worker.load), self._clock() + FULL_S
 
     def can_spare_a_worker(self) -> bool:
         """Whether requests could still be served after the loss of any one, with all its replicas."""

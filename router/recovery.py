@@ -65,12 +65,27 @@ class Recovery:
             flight.failed_handoffs += (culprit or teller) is attempt.exporting
             self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")
 
+    def take_late_loss(self, flight: Flight, worker: Worker, failure: Failure) -> None:
+        """Of a worker that it has just left. If that makes it a suspect, it must wait for its turn."""
+        if flight.is_suspect:
+            return
+        placement = flight.last_placement
+        flight.note_loss(worker)
+        if flight.losses < LOSSES_OF_A_SUSPECT:
+            flight.last_placement = placement
+        else:
+            self.retry(flight, failure, "worker_lost")
+
     def retry(self, flight: Flight, failure: Failure, cause: Cause) -> None:
+        tries = self._settings.retry_max_retries
         flight.moves += 1
-        flight.failures += cause != "worker_drained"
+        if cause != "worker_drained":
+            flight.failures += 1
+            # One broken hand-off would otherwise cost a try, and another for each pool that it has blocked.
+            flight.free_failures += failure.is_quarantine and flight.free_failures < tries
         if self._settings.disable_retries:
             self._fail(flight, failure)
-        elif flight.failures >= self._settings.retry_max_retries:
+        elif flight.failures - flight.free_failures >= tries:
             message = f"{failure.message} (try {flight.failures}, the last)"
             self._fail(flight, Failure(failure.status, message))
         else:

@@ -16,6 +16,7 @@ def stuck(problem: str, pages: int, side: str) -> Failure:
         503,
         f"{problem} while {pages} KV pages on the {side} worker wait for writes that may never end; "
         "if that lasts, restart the worker at the other end of those writes",
+        is_quarantine=True,
     )
 
 

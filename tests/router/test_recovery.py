@@ -192,6 +192,17 @@ def test_tries_are_bounded(tries):
     assert desk.receivers(Submit).count(decode) == tries
 
 
+@pytest.mark.parametrize("then", ["a pool has room", "none ever has"])
+def test_pools_in_quarantine_cost_no_try_until_they_have_refused_as_often(then):
+    desk = Desk(pools(1, 2), retry_max_retries=2)
+    desk.submit()
+    for refusal in range(4 if then == "none ever has" else 3):
+        assert not desk.failures
+        desk.fail(desk.latest()[1], 503, is_quarantine=refusal > 0)
+        desk.wait(3)
+    assert [failure.status for failure in desk.failures] == [503] * (then == "none ever has")
+
+
 def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_its_own_time():
     desk = Desk(workers := pools(1, 4))
     desk.submit()
@@ -275,6 +286,24 @@ def test_a_request_that_kills_its_workers_gets_three(partner_tells_first):
         desk.lose(prefill or decode)
     assert sum(bool(each.problem) for each in workers) == 3
     assert "may be the cause" in desk.failures[0].message
+
+
+@pytest.mark.parametrize("earlier_losses", [0, 1])
+def test_a_request_that_kills_a_worker_just_after_it_has_left_still_gets_only_three(earlier_losses):
+    desk = Desk(workers := pools(5, 5))
+    desk.submit()
+    for _ in range(earlier_losses):
+        desk.lose(desk.latest()[0])
+    left, decode = desk.latest()
+    desk.fail(decode, 504)
+    desk.wait(0.2)
+    assert desk.latest()[0] is not left
+    desk.lose(left)
+    assert bool(desk.dispatcher.recovery.suspect) == bool(earlier_losses)
+    while not desk.failures:
+        prefill, decode = desk.latest()
+        desk.lose(prefill or decode)
+    assert sum(bool(each.problem) for each in workers) == 3
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
@@ -394,3 +423,12 @@ def test_a_full_worker_is_not_asked_again_until_something_has_changed(relief):
     assert refusal.value.status == 429 and not desk.submits("2")
     desk.wait(FULL_S) if relief == "time passes" else desk.tell(decode, finish="stop")
     assert desk.submit()[1] is decode
+
+
+def test_a_worker_that_other_routers_have_filled_is_asked_by_one_request_at_a_time():
+    desk = Desk(pools(1, 1))
+    _, decode = desk.submit()
+    desk.fail(decode, 429, source=decode)
+    assert desk.submit()[1] is decode
+    with pytest.raises(ApiError, match="queue is full"):
+        desk.submit()

@@ -74,9 +74,9 @@ class Desk:
             position = sum((e.request_id, e.sample) == (request_id, sample) for e in self.heard)
         self.dispatcher.take_events(sender, [TokenEvent(name, 0, position, token, sample=sample, **fields)])
 
-    def fail(self, sender, status, request_id="0", source=None):
+    def fail(self, sender, status, request_id="0", source=None, **fields):
         """Without a source, it is the hand-off that broke."""
-        failure = Failure(status, "no", source.info.boot_id if source else "")
+        failure = Failure(status, "no", source.info.boot_id if source else "", **fields)
         self.tell(sender, None, request_id, failure=failure)
 
     def lose(self, lost):
