@@ -25,7 +25,7 @@ def run_command(settings: BenchSettings) -> None:
     """Exits with status 1, after printing the result, if any request failed."""
     path = Path(settings.json) if settings.json and settings.json != "-" else None
     if path:
-        _check_writable(path)  # a run must not be lost to a path that cannot be written
+        check_writable(path)  # a run must not be lost to a path that cannot be written
     allow_many_connections()
     gc.freeze()  # or a full collection here would be measured as the server's gap
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
@@ -49,7 +49,7 @@ def run_command(settings: BenchSettings) -> None:
         sys.exit(1)
 
 
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     """Leaves no empty file, which would pass for the result of a run that never began."""
     try:
         existed = os.path.lexists(path)

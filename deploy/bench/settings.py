@@ -61,7 +61,7 @@ class BenchSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not _is_http_url(self.url):
+        if not is_http_url(self.url):
             raise SetupError(f"--url needs an address such as http://127.0.0.1:8000, not {self.url!r}")
         if self.url.rstrip("/").endswith(("/completions", "/models", "/generate")):
             raise SetupError(
@@ -81,7 +81,7 @@ class BenchSettings(Settings):
         return self.endpoint == "chat" or self.prompt_format == "text"
 
 
-def _is_http_url(text: str) -> bool:
+def is_http_url(text: str) -> bool:
     try:
         parts = urlsplit(text)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

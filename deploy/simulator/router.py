@@ -11,7 +11,7 @@ from ...common.http_client import Origin
 from ...common.messages import Export, Submit, ToEngine, TokenEvent, WorkerInfo
 from ...router.dispatch import Dispatcher
 from ...router.workers import Life, Worker
-from .model import LAYOUT, PAGE_SIZE, VOCAB_SIZE
+from .model import LAYOUT, VOCAB_SIZE
 from .oracle import Violation
 from .timeline import Process
 from .token_link import SimulatedClient
@@ -141,9 +141,9 @@ def _life_of(engine: SimulatedWorker) -> Life:
         eos_token_ids=[],
         device="cpu",
         dtype=LAYOUT.dtype,
-        page_size=PAGE_SIZE,
+        page_size=plan.limits.page_size,
         kv_page_bytes=LAYOUT.page_bytes,
-        max_total_num_tokens=plan.pages * PAGE_SIZE,
+        max_total_num_tokens=plan.pages * plan.limits.page_size,
         advertise_host=plan.host,
         token_port=PORT,
         disaggregation_transfer_backend=name,

@@ -26,7 +26,7 @@ _LOOK_S = 0.1
 
 def simulate(seed: int, trace: Callable[[str], None] | None = None) -> Tally:
     """Raises a `Violation`, or whatever the code under test has raised."""
-    with _logs_silenced():
+    with logs_silenced():
         return _Run(World(seed, trace)).play()
 
 
@@ -132,7 +132,7 @@ class _Run:
 
 
 @contextmanager
-def _logs_silenced() -> Iterator[None]:
+def logs_silenced() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -11,10 +11,10 @@ from ...common.reactor import Reactor
 
 Call = Callable[[], None]
 
-_MOMENTS_PER_S = 512  # what reaches a process within one of these, it takes in one turn
-
 
 class Timeline:
+    moments_per_s = 512  # what reaches a process within one of these, it takes in one turn
+
     def __init__(self) -> None:
         self.now = 0.0
         self._due: list[tuple[float, int, Call]] = []
@@ -45,6 +45,7 @@ class Process(Reactor):
         self.killed_at = math.inf
         self.frozen_until = 0.0
         self._timeline = timeline
+        self._moments_per_s = timeline.moments_per_s
         self._calls = deque()
         self._moments: dict[int, list[Call]] = {}
 
@@ -54,12 +55,12 @@ class Process(Reactor):
 
     def at(self, time: float, call: Call) -> None:
         """Calls keep their order unless their times say otherwise."""
-        moment = int(time * _MOMENTS_PER_S) + 1
+        moment = int(time * self._moments_per_s) + 1
         if moment in self._moments:
             self._moments[moment].append(call)
         else:
             self._moments[moment] = [call]
-            self._timeline.at(moment / _MOMENTS_PER_S, partial(self._wake, moment))
+            self._timeline.at(moment / self._moments_per_s, partial(self._wake, moment))
 
     def later(self, delay_s: float, call: Call) -> None:
         self.at(self._timeline.now + delay_s, call)

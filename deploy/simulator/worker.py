@@ -20,6 +20,7 @@ from ...prefill.peers import Peers
 from ...transfer.bootstrap import Route
 from ...transfer.messages import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
 from .device import StandInGrammars, TimedLane
+from .lane import StandInLane
 from .model import LAYOUT, VOCAB_SIZE
 from .network import Node, SimulatedDialer
 from .oracle import Violation
@@ -68,9 +69,12 @@ class Fleet:
             self.start(plan)
 
     def start(self, plan: WorkerPlan) -> None:
-        worker = SimulatedWorker(self, plan, f"{plan.host}#{len(self.lives)}")
+        worker = self.new_worker(plan, f"{plan.host}#{len(self.lives)}")
         self.lives[worker.boot_id] = self.latest[plan.host] = worker
         self.world.note(worker, "starts")
+
+    def new_worker(self, plan: WorkerPlan, boot_id: str) -> "SimulatedWorker":
+        return SimulatedWorker(self, plan, boot_id)
 
 
 class _Socket(TokenSocket):
@@ -104,7 +108,7 @@ class SimulatedWorker(Node):
         self.scheduler = Scheduler(plan.limits, PagePool(plan.pages), EngineStats())
         self._fleet = fleet
         self._ticks_at = -1.0
-        lane = TimedLane(plan.pages, self, self._taste)
+        lane = self._new_lane()
         self._side = self._start_side(RankPools(lane, plan.ranks))
         self._side.node = self
         self._loop = EngineLoop(
@@ -187,12 +191,15 @@ class SimulatedWorker(Node):
             **self._side.tables(),
         }
 
+    def _new_lane(self) -> StandInLane:
+        return TimedLane(self.plan.pages, self, self._taste)
+
+    def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
+        return SimulatedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)
+
     def _start_side(self, pools: RankPools) -> WatchedExporter | WatchedImporter:
         world, fleet, plan, results = self.world, self._fleet, self.plan, Pipe(self.world, self)
-        self._transports = [
-            SimulatedTransport(self, pools, rank, plan.pages, self._keeps, fleet.transports)
-            for rank in range(plan.ranks)
-        ]
+        self._transports = [self._new_transport(pools, rank) for rank in range(plan.ranks)]
         shards = self._shards = shards_over(
             pools,
             self._transports,

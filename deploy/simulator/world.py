@@ -51,10 +51,12 @@ class _Spell:
 
 
 class World(Timeline):
-    def __init__(self, seed: int, trace: Callable[[str], None] | None) -> None:
+    def __init__(
+        self, seed: int, trace: Callable[[str], None] | None, scenario: Scenario | None = None
+    ) -> None:
         super().__init__()
         self.random = Random(seed)
-        self.scenario = Scenario.draw(self.random)
+        self.scenario = scenario or Scenario.draw(self.random)
         self.tally = Tally(runs=Counter([self.scenario.climate]))
         self.open_requests = 0
         self.calm_at = 0.0  # when all that has struck so far will be over
