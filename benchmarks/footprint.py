@@ -1,4 +1,4 @@
-"""A small cluster on the CPU, and what its processes hold."""
+"""One pair of workers behind a router, and what their processes hold."""
 
 import tempfile
 import time
@@ -14,6 +14,8 @@ from .servers import TWOSTROKE, Server, serving
 from .shapes import ModelShape
 
 MIB = 2**20
+_ON_CPU = "--device", "cpu", "--cpu-threads", "1"
+_ON_GPU = "--device", "cuda", "--disaggregation-transfer-backend", "cuda-ipc"
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class Cluster:
 
 
 @contextmanager
-def cluster(shape: ModelShape, *worker_flags: str) -> Iterator[Cluster]:
+def cluster(shape: ModelShape, *worker_flags: str, on_gpu: bool = False) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--model", str(shape.write(Path(folder))), "--load-format", "dummy"]
-        flags += ["--device", "cpu", "--cpu-threads", "1", *worker_flags]
+        flags += [*(_ON_GPU if on_gpu else _ON_CPU), *worker_flags]
         with (
             serving(*TWOSTROKE, "prefill", *flags) as prefill,
             serving(*TWOSTROKE, "decode", *flags) as decode,

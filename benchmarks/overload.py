@@ -1,8 +1,8 @@
 """Throughput and memory when ten times more requests arrive than a cluster can serve.
 
-The engines have the last core, and everything else the others, so that refusing is paid for by the router's
-machine as it would be in a deployment. Peak and overload take turns, and tokens are also counted against the
-workers' CPU time, so that other work on this machine weighs on neither.
+Engines on the CPU have the last core, and everything else the others, so that refusing is paid for by the
+router's machine as it would be in a deployment. Peak and overload take turns, and tokens are also counted
+against the workers' CPU time, so that other work on this machine weighs on neither.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from twostroke.deploy.lifetime import allow_many_connections
 
 from .footprint import Cluster, cluster
 from .links import counter
-from .shapes import ModelShape
+from .shapes import SHAPES, ModelShape
 
 OVERLOAD = 10
 RUNNING = 32
@@ -164,6 +164,7 @@ async def compare(servers: Cluster, rounds: int, length_s: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-queued-requests", help="on each worker (default: the workers' own)")
+    parser.add_argument("--gpu-shape", choices=SHAPES, help="run this on the GPU, not a small one on the CPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=20, help="of each measurement")
     arguments = parser.parse_args()
@@ -171,6 +172,10 @@ def main() -> None:
     flags = ["--max-total-tokens", "4096", "--max-running-requests", str(RUNNING)]
     if arguments.max_queued_requests:
         flags += ["--max-queued-requests", arguments.max_queued_requests]
+    if arguments.gpu_shape:
+        with cluster(SHAPES[arguments.gpu_shape], *flags, on_gpu=True) as servers:
+            uvloop.run(compare(servers, arguments.rounds, arguments.seconds))
+        return
     *others, last = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or [last])
     with cluster(_SHAPE, *flags) as servers:
