@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from .address import Address, Port
 from .api_options import ApiOptions
+from .stages import StageSpan, Timings, TraceMark
 from .trust import PublicKeys
 
 PING_INTERVAL_S = 0.5
@@ -103,6 +104,8 @@ class Submit(Struct, frozen=True, tag=True):
     embed: bool = False  # answer with one event that has the embedding; takes no hand-off
     priority: Priority = 0  # higher starts sooner
     resume: Resume | None = None
+    rid: Annotated[str, Meta(max_length=512)] = ""  # the id that the client sees, for logs
+    trace: TraceMark | None = None  # asks for its stages in `Status.spans`
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -177,7 +180,7 @@ class Events(Struct, frozen=True, tag=True):
 
 
 class EngineStats(Struct):
-    """An engine's figures. Each is exported as `twostroke_<name>`; a name ending in `_total` only grows."""
+    """An engine's figures. Each number is exported as `twostroke_<name>`; a `_total` only grows."""
 
     kv_pages_capacity: Annotated[int, Meta(description="Pages in the pool")] = 0
     kv_pages_held: Annotated[
@@ -198,6 +201,9 @@ class EngineStats(Struct):
     num_retractions_total: Annotated[int, Meta(description="Requests put back for lack of pages")] = 0
     num_running_reqs: Annotated[int, Meta(description="Requests running")] = 0
     num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0
+    queued_prompt_tokens: Annotated[int, Meta(description="Prompt tokens accepted and not yet computed")] = 0
+    kv_usage: Annotated[float, Meta(description="The share of the pool's pages that is held")] = 0.0
+    timings: Timings = msgspec.field(default_factory=Timings)
 
 
 class Status(Struct, frozen=True, tag=True):
@@ -208,6 +214,7 @@ class Status(Struct, frozen=True, tag=True):
     flushed: bool = False
     draining: bool = False
     drained: bool = False  # it is draining, no request or hand-off needs it, and its events were read
+    spans: list[StageSpan] = []  # of this client's traced requests, since its last ping
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -17,14 +17,15 @@ from prometheus_client.registry import Collector
 
 from .messages import EngineStats, WorkerInfo
 from .sglang_metrics import api_twins
+from .stages import BUCKETS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _MODEL = "twostroke_model"
-_BUCKETS_S = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2, 5)]
 _ENGINE_DESCRIPTIONS = {
     name: get_args(hint)[1].description
     for name, hint in get_type_hints(EngineStats, include_extras=True).items()
+    if name != "timings"
 }
 
 
@@ -55,7 +56,7 @@ class ApiMetrics:
         return generate_latest(_Snapshot(families))
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"twostroke_{name}_seconds", text, buckets=_BUCKETS_S, registry=self._registry)
+        return Histogram(f"twostroke_{name}_seconds", text, buckets=BUCKETS, registry=self._registry)
 
 
 @dataclass

@@ -99,6 +99,7 @@ class Importer:
         )
         self._imports[room] = self._of_request[request] = entry
         self._by_state[State.QUEUED][entry] = None
+        self._scheduler.stages.enter(request, "admission")
         self._line.add(entry, request.priority, is_retried=request.attempt > 0)
 
     def refuse(self, handoff: Import, failure: Failure) -> None:
@@ -195,6 +196,7 @@ class Importer:
         slots = [Slots(0, cached_pages, lacking)]
         ticket = secrets.randbits(63)
         entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), ticket, slots, entry.checksum)
+        self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)
         self._shards.allow(ticket, lacking, partial(self._allowed, entry))
         self._scheduler.paging.hash_ahead(request)  # while prefill computes, not when its answer is awaited
@@ -249,7 +251,7 @@ class Importer:
             stats.kv_pages_quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
-            record_failure(stats, entry.room, failure)
+            record_failure(stats, entry.room, entry.request.rid, failure)
         for action in actions:
             self._act(entry, action)
 

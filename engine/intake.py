@@ -26,6 +26,8 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
         sample,
         submit.priority,
         resumed,
+        rid=submit.rid,
+        trace=submit.trace,
     )
 
 

@@ -126,7 +126,8 @@ class EngineLoop:
                     unread = self._unread.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread[client] = unread - events_read
-                    self._send(client, self._status(serial))
+                    spans = self._scheduler.stages.take_spans(client)
+                    self._send(client, replace(self._status(serial), spans=spans))
                 case Drain():
                     self._draining = True
                     for each in list(self._heard_at):
@@ -202,6 +203,8 @@ class EngineLoop:
     def _status(self, serial: int, flushed: bool = False) -> Status:
         stats = self._scheduler.stats
         stats.kv_pages_held = self._scheduler.pool.held
+        stats.kv_usage = stats.kv_pages_held / self._scheduler.pool.capacity
+        self._scheduler.stages.count()
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
@@ -224,6 +227,7 @@ class EngineLoop:
             elif self._clock() - heard_at > _QUIET_S:
                 self._send(client, Events([]))
         self._socket.tick()
+        self._scheduler.stages.keep_spans_of(self._heard_at)
         for side in self._sides.values():
             side.tick()
         if self._scheduler.idle:

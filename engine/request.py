@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from ..common.messages import Logprobs, Sampling, TokenEvent
+from ..common.stages import Stage, TraceMark
 from .plan import Choice, Detail
 
 _GREEDY = Sampling(1)
@@ -50,6 +51,8 @@ class Request:
     sample: int = 0
     priority: int = 0
     resumed: int = 0  # output tokens that were sampled elsewhere, and count as the end of its prompt here
+    rid: str = ""
+    trace: TraceMark | None = None
     constraint: Constraint | None = None
     # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
     on_progress: Callable[[Detail], None] | None = None
@@ -80,6 +83,8 @@ class Request:
     published_pages: int = 0  # leading pages that the prefix cache has been offered
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
     finished: bool = False
+    stage: Stage | None = None
+    began_at: float | None = None  # when it entered its first stage
 
     def __post_init__(self) -> None:
         asked = self.sampling
@@ -117,6 +122,7 @@ class Request:
             self.request_id, self.tokens.copy(), sampling, self.client, self.attempt, sample=sample
         )
         fork.samples, self.samples[sample] = self.samples, fork
+        fork.rid, fork.trace, fork.began_at = self.rid, self.trace, self.began_at
         fork.cached_tokens, fork.next_scored = self.cached_tokens, self.prompt_length
         fork.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         fork.constraint = self.constraint and self.constraint.fork(fork)

@@ -4,8 +4,9 @@ There are no phases here. A request knows some tokens and has KV for fewer, and 
 by one token when it decodes, by a chunk when it reads a prompt or recovers from a retraction.
 """
 
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from ..common.messages import EngineStats, Failure, Logprobs, TokenEvent
@@ -15,15 +16,19 @@ from .pages import PagePool
 from .paging import Paging
 from .plan import Detail, Outcome
 from .request import Request
+from .stages import Stages
 from .step import Step
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pool: PagePool, stats: EngineStats) -> None:
+    def __init__(
+        self, limits: Limits, pool: PagePool, stats: EngineStats, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.limits = limits
         self.pool = pool
         self.paging = Paging(limits, pool)
         self.stats = stats
+        self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
         self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
         self.waiting: Line[Request] = Line()  # hold no pages
         self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
@@ -38,6 +43,7 @@ class Scheduler:
         return not (self.compiling or self.waiting or self.arrived or self.running or self._in_flight)
 
     def add(self, request: Request) -> None:
+        self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
         if request.awaits_mask:
             self.compiling[request] = None
         else:
@@ -48,6 +54,7 @@ class Scheduler:
         request.computed = request.planned = request.next_scored = request.prompt_length
         self.paging.publish(request)
         self.arrived.append(request)
+        self.stages.enter(request, "queue")
         self._gather_scores(request, first)
         self._deliver(request, first)
 
@@ -119,6 +126,7 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         step, tokens, size = self._in_flight.popleft(), iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
+        self.stages.note_step(len(outcome.tokens))
         self.pool.release([source for source, _ in step.plan.page_copies])
         for span, request in zip(step.plan.spans, step.requests, strict=True):
             token = None if span.sampling is None else next(tokens)
@@ -127,6 +135,8 @@ class Scheduler:
             if span.start < request.prompt_length:
                 prompt_end = min(request.computed, request.prompt_length)
                 self.stats.prompt_tokens_computed_total += prompt_end - span.start
+                if prompt_end == request.prompt_length < request.max_length - 1 and not request.will_fork:
+                    self.stages.enter(request, "decode")
             if request.finished:
                 self._release(request)
             elif not request.plain:
@@ -160,6 +170,7 @@ class Scheduler:
             self._release(request)
             request.computed = request.planned = 0
             self.waiting.put_back(request)
+            self.stages.enter(request, "queue")
             self.stats.num_retractions_total += 1
         return True
 
@@ -200,6 +211,7 @@ class Scheduler:
         request.row = self._free_rows.pop()
         request.pages_in_table = request.tokens_in_row = 0
         self.running[request] = None
+        self.stages.enter(request, "prefill" if request.planned < request.prompt_length else "decode")
 
     def _progress(self, request: Request, detail: Detail) -> None:
         self.paging.publish(request)
@@ -233,6 +245,7 @@ class Scheduler:
             if not fork.finished:
                 self.paging.share(request, fork, is_first)
                 self.arrived.append(fork)
+                self.stages.enter(fork, "queue")
                 is_first = False
         self._finish(request)
 
@@ -244,6 +257,8 @@ class Scheduler:
 
     def _finish(self, request: Request) -> None:
         request.finished, request.constraint = True, None
+        if request.stage != "transfer":  # which outlasts its part here
+            self.stages.leave(request)
         if request in self.running:
             del self.running[request]
         elif request in self.compiling:

@@ -90,6 +90,7 @@ class Exporter:
             return
         export.request, export.heard_at = request, self._clock()
         self._of_request[request] = export
+        self._scheduler.stages.enter(request, "reservation")
         request.on_progress = partial(self._progress, export)
         export.prompt_hash = prompt_hash(request.tokens)
         self._meet(export, Event.REQUEST)
@@ -247,9 +248,12 @@ class Exporter:
             self._draining.pop(export, None)
             if export.state is State.DRAINING:
                 self._draining[export] = None
+            if export.request is not None and State.FLUSHING in (before, export.state):
+                self._time_transfer(export, export.request)
             if failure is not None:
                 export.failure = failure
-                record_failure(self._scheduler.stats, export.room, failure)
+                rid = export.request.rid if export.request else ""
+                record_failure(self._scheduler.stats, export.room, rid, failure)
         for action in actions:
             self._act(export, action)
         if export.state is State.ENDED:
@@ -258,6 +262,14 @@ class Exporter:
             self._exports[export.room] = export
             if not (export.shipment and export.shipment.writes) and event is not Event.NO_WRITES:
                 self._fire(export, Event.NO_WRITES)
+
+    def _time_transfer(self, export: _Export, request: Request) -> None:
+        if export.state is State.FLUSHING:
+            self._scheduler.stages.enter(request, "transfer")
+            return
+        self._scheduler.stages.leave(request)
+        if export.state is State.CONFIRMING and (shipment := export.shipment) and shipment.busy_s:
+            self._scheduler.stats.timings.transfers_gb_s.add(shipment.landed_bytes / shipment.busy_s / 1e9)
 
     def _act(self, export: _Export, action: Action) -> None:
         request, room, shipment = export.request, export.room, export.shipment

@@ -29,6 +29,7 @@ class Shipment:
         idle: Callable[[], None],
     ) -> None:
         self.writes: list[list[int]] = []  # the pages that each write under way owns
+        self.landed_bytes, self.busy_s = 0, 0.0
         self._request = request
         self._ticket = reserve.ticket
         (self._slots,) = reserve.slots
@@ -101,7 +102,9 @@ class Shipment:
         stats, landed_bytes = self._scheduler.stats, 0 if tally.error else size
         stats.kv_transfer_bytes_total += landed_bytes
         stats.kv_transfer_ranges_total += tally.ranges
-        stats.kv_transfer_seconds_total += self._peer.rate.end(landed_bytes)
+        stats.kv_transfer_seconds_total += (busy_s := self._peer.rate.end(landed_bytes))
+        self.landed_bytes += landed_bytes
+        self.busy_s += busy_s
         if self._checksums is not None:
             self._checksums.update(tally.checksums)
         if not self.writes:

@@ -20,8 +20,9 @@ def stuck(problem: str, pages: int, side: str) -> Failure:
     )
 
 
-def record_failure(stats: EngineStats, room: Room, failure: Failure) -> None:
+def record_failure(stats: EngineStats, room: Room, rid: str, failure: Failure) -> None:
     """A request that was refused, for its size or for a full queue, is no fault of the hand-off."""
     if failure.status >= 500:
         stats.kv_transfers_failed_total += 1
-        log.warning("the hand-off in room %d failed: %r", room.number, failure.message)
+        fields = {"fields": {"request_id": rid}} if rid else None
+        log.warning("the hand-off in room %d failed: %r", room.number, failure.message, extra=fields)

@@ -105,7 +105,7 @@ class SimulatedWorker(Node):
         self.is_draining = False
         self.on_kill: list[Callable[[], None]] = []
         self.socket = _Socket()
-        self.scheduler = Scheduler(plan.limits, PagePool(plan.pages), EngineStats())
+        self.scheduler = Scheduler(plan.limits, PagePool(plan.pages), EngineStats(), world.clock)
         self._fleet = fleet
         self._ticks_at = -1.0
         lane = self._new_lane()
@@ -183,6 +183,7 @@ class SimulatedWorker(Node):
         scheduler, loop = self.scheduler, self._loop
         return {
             "requests": [*self.requests(), *scheduler._in_flight],
+            "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
             "pages held": range(scheduler.pool.held),
             "rows held": range(scheduler.limits.max_running - len(scheduler._free_rows)),
             "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),

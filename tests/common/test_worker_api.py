@@ -28,7 +28,7 @@ def test_requests_run_whole_whatever_the_role(servers, role):
 
 def test_metrics_are_fresh_and_complete(servers):
     worker = servers.worker().wait_ready()
-    for value, name in enumerate(EngineStats.__struct_fields__, 1):
+    for value, name in enumerate(set(EngineStats.__struct_fields__) - {"timings"}, 1):
         setattr(worker.engine.stats, name, value)
         assert read_metric(worker.url, f"twostroke_{name}") == value
     with open_request(f"{worker.url}/metrics") as response:

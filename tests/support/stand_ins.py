@@ -54,4 +54,4 @@ class StandInConstraint:
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0} | limits
     limits = Limits(page_size=PAGE_SIZE, context_length=pages * PAGE_SIZE, **limits)
-    return Engine(Scheduler(limits, PagePool(pages), EngineStats()), StandInLane(pages), clock)
+    return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), StandInLane(pages), clock)
