@@ -1,6 +1,6 @@
 """The contract that every transport keeps, between processes, with the real libraries.
 
-`-k "nixl and cuda"` selects one transport on one kind of memory. `-k "not link"` needs neither ip nor tc.
+`-k "nixl and cuda"` selects one transport on one kind of memory. `-k "not link"` needs none of ip, tc and ss.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ from .interface import Range
 from .link import Library, Link, Poll
 
 # A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
-_SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 50e-6, 0.02
+_SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 5e-6, 0.02
 _SLOW_S = 0.1
 # A peer may be known by two names. Its channels take turns, or together they would outrun the library's pace.
 _turns: WeakValueDictionary[Endpoint, threading.Lock] = WeakValueDictionary()

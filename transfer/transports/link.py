@@ -34,6 +34,10 @@ class Pace(NamedTuple):
     batches_in_flight: int
 
     def batches(self, ranges: list[Range]) -> Iterator[list[Range]]:
+        sizes = [each.size for each in ranges]
+        if 0 < len(sizes) <= self.batch_ranges and all(sizes) and sum(sizes) <= self.batch_bytes:
+            yield ranges  # between GPUs, the walk below would take a twentieth of the write's time
+            return
         batch: list[Range] = []
         room = self.batch_bytes
         for rest in ranges:
