@@ -99,6 +99,9 @@ class Dispatcher:
         self.placer.note_change(worker)
         if problem:
             self._take_loss(worker, Failure(503, f"{worker} was lost: {problem}"))
+        else:
+            for flight in self._flights.values():
+                flight.note_return(worker)
 
     def take_status(self, worker: Worker, is_draining: bool) -> None:
         worker.status_at = self._clock()

@@ -59,8 +59,7 @@ class Flight:
     failures: int = 0
     free_failures: int = 0  # those of them that cost it no try
     left: Placement | None = None  # the placement before the last, unless a loss there has been counted
-    losses: int = 0  # of workers that it was on
-    last_lost: Worker | None = None
+    lost: list[tuple[Worker, str]] = field(default_factory=list)  # workers that it was on, and their boot ids
     failed_handoffs: int = 0
     shunned: set[Worker] = field(default_factory=set)
 
@@ -69,26 +68,36 @@ class Flight:
         return bool(self.outputs)
 
     @property
+    def losses(self) -> int:
+        return len(self.lost)
+
+    @property
     def is_suspect(self) -> bool:
         """It may be what kills workers."""
         return self.losses >= LOSSES_OF_A_SUSPECT
 
     def note_loss(self, worker: Worker) -> None:
         """Counts it if the request may be its cause. A replica that dies takes the others with it."""
-        last = self.last_lost
+        last = self.lost[-1][0] if self.lost else None
         is_same_death = last and last is not worker and last.http == worker.http and last.problem
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
         if not (worker.is_draining or is_same_death or was_already_gone):
-            self.losses, self.last_lost = self.losses + 1, worker
+            self.lost.append((worker, worker.info.boot_id))
             self.last_placement = self.left = None
+
+    def note_return(self, worker: Worker) -> None:
+        """One that is back in the same life was only frozen or cut off, so nothing killed it."""
+        if self.lost:
+            self.lost = [loss for loss in self.lost if loss != (worker, worker.info.boot_id)]
 
     def has_just_left(self, worker: Worker, now: float) -> bool:
         """A cancel does not stop the steps that are launched, so one of them may still have been its own."""
         return self.left is not None and worker in self.left and now < self.placed_at + QUIET_S
 
     def forgive(self) -> None:
-        self.failures = self.free_failures = self.losses = self.failed_handoffs = 0
-        self.last_lost = self.left = None
+        self.failures = self.free_failures = self.failed_handoffs = 0
+        self.left = None
+        self.lost.clear()
         self.shunned.clear()
 
     def suits(self, info: WorkerInfo) -> bool:

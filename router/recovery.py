@@ -110,8 +110,9 @@ class Recovery:
         if not flight.is_open:
             return
         if flight.losses > LOSSES_OF_A_SUSPECT:
-            verdict = f"{flight.losses} workers were lost while they served this request"
-            self._fail(flight, Failure(500, f"{verdict}, so it may be the cause; {failure.message}"))
+            if not self._waits(flight, failure, PATIENCE_S):  # for one of them to be back
+                verdict = f"{flight.losses} workers were lost while they served this request"
+                self._fail(flight, Failure(500, f"{verdict}, so it may be the cause; {failure.message}"))
         elif flight.is_suspect and self.suspect:
             flight.stranded_at = None
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
@@ -130,12 +131,16 @@ class Recovery:
                     self._fail(flight, failure)
 
     def _wait(self, flight: Flight, failure: Failure, patience_s: float, cause: str) -> None:
+        if not self._waits(flight, failure, patience_s):
+            self._fail(flight, Failure(503, f"{failure.message}; the request cannot be moved: {cause}"))
+
+    def _waits(self, flight: Flight, failure: Failure, patience_s: float) -> bool:
+        """Has it looked at again soon, unless it has been stranded for too long."""
         if flight.stranded_at is None:
             flight.stranded_at = self._clock()
-        if self._clock() - flight.stranded_at < patience_s:
+        if is_patient := self._clock() - flight.stranded_at < patience_s:
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
-        else:
-            self._fail(flight, Failure(503, f"{failure.message}; the request cannot be moved: {cause}"))
+        return is_patient
 
     def _is_quiet(self, worker: Worker | None) -> bool:
         """It may have been lost unseen, and that must be counted before a request risks another."""

@@ -332,8 +332,24 @@ def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
     workers += pools(0, 1)
     assert [len(desk.submits(request_id)) for request_id in "01"] == [6, 4]
     desk.lose(desk.latest()[1])
+    desk.wait(PATIENCE_S)
     assert [event.request_id for event in desk.heard] == ["0"]
     assert desk.latest("1")[1] is workers[-1]
+
+
+@pytest.mark.parametrize("was_restarted", [False, True])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_lost_worker_that_is_back_in_the_same_life_was_not_killed(place, was_restarted):
+    desk, lost = Desk(pools(1, 5)), []
+    desk.submit()
+    for _ in range(3):
+        lost.append(desk.latest()[1])
+        desk.lose(lost[-1])
+    if was_restarted:
+        lost[place].life = worker("decode", boot_id="another").life
+    desk.dispatcher.take_health(lost[place], None)
+    desk.wait(PATIENCE_S)
+    assert (len(desk.submits()), len(desk.failures)) == ((6, 1) if was_restarted else (8, 0))
 
 
 def test_a_suspect_whose_handoff_broke_keeps_its_turn_or_it_would_be_blamed_for_the_next_ones_victim():
