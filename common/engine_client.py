@@ -15,7 +15,9 @@ from .address import Address, resolve
 from .errors import SetupError
 from .messages import (
     PING_INTERVAL_S,
+    Assign,
     Drain,
+    Duty,
     EngineStats,
     Events,
     Flush,
@@ -24,6 +26,7 @@ from .messages import (
     Status,
     ToEngine,
     TokenEvent,
+    WorkerRole,
     decode_from_engine,
     encode,
     new_boot_id,
@@ -63,6 +66,7 @@ class EngineClient:
         self._serials = itertools.count(1)
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
         self._last_count: tuple[float, int] | None = None  # when, and the tokens sampled until then
+        self.duty: Duty | None = None  # as of the last `Status`
         self.tokens_per_s = 0.0
         self.last_busy_tokens_per_s = 0.0
 
@@ -107,6 +111,10 @@ class EngineClient:
         status = await self._ask(Flush)
         return status.flushed if status else None
 
+    async def assign(self, role: WorkerRole | None, is_cordoned: bool | None) -> Status | None:
+        """None if the engine is out of reach."""
+        return await self._ask(lambda serial: Assign(serial, role, is_cordoned))
+
     async def drain(self) -> bool:
         """Tells the engine to drain, unless it does already. Returns whether it says that it is done."""
         if not self._is_draining:
@@ -118,7 +126,7 @@ class EngineClient:
         events_read, self._events_read = self._events_read, 0
         return Ping(serial, events_read)
 
-    async def _ask(self, kind: Callable[[int], Ping | Flush]) -> Status | None:
+    async def _ask(self, kind: Callable[[int], ToEngine]) -> Status | None:
         if self._sock is None:
             return None
         serial = next(self._serials)
@@ -198,7 +206,7 @@ class EngineClient:
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
         self._measure_rate(status.stats.generation_tokens_total)
-        self._is_draining = status.draining
+        self._is_draining, self.duty = status.draining, status.duty
         self._on_drain(status.draining)
         if status.stepping != self._stepping:
             self._stepping = status.stepping

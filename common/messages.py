@@ -30,6 +30,7 @@ Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Int63 = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+WorkerRole = Literal["prefill", "decode"]
 Role = Literal["prefill", "decode", "null"]
 
 
@@ -132,6 +133,14 @@ class Drain(Struct, frozen=True, tag=True):
     """The worker is about to stop. Its clients are told at once; a request that crosses that is served."""
 
 
+class Assign(Struct, frozen=True, tag=True):
+    """Changes the engine's `Duty`. Every client is told, and a `Status` that repeats the serial answers."""
+
+    serial: Int63
+    role: WorkerRole | None = None  # None leaves a field as it is
+    is_cordoned: bool | None = None
+
+
 class Failure(Struct, frozen=True):
     """Why a request ended early, with the HTTP status that says whose fault it was."""
 
@@ -206,6 +215,16 @@ class EngineStats(Struct):
     timings: Timings = msgspec.field(default_factory=Timings)
 
 
+class Duty(Struct, frozen=True):
+    """What routers are to use an engine for. Each field supersedes the one of its name in `WorkerInfo`."""
+
+    role: WorkerRole
+    is_cordoned: bool = False
+    disaggregation_bootstrap_port: Port | None = None
+    disaggregation_control_port: Port | None = None
+    disaggregation_transfer_port: Port | None = None
+
+
 class Status(Struct, frozen=True, tag=True):
     serial: int
     boot_id: str
@@ -215,6 +234,8 @@ class Status(Struct, frozen=True, tag=True):
     draining: bool = False
     drained: bool = False  # it is draining, no request or hand-off needs it, and its events were read
     spans: list[StageSpan] = []  # of this client's traced requests, since its last ping
+    duty: Duty | None = None  # of an engine with a role
+    refusal: str | None = None  # why an `Assign` has changed nothing
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -222,7 +243,7 @@ class WorkerInfo(Struct, frozen=True):
 
     version: str
     boot_id: str
-    disaggregation_mode: Role
+    disaggregation_mode: Role  # as it was started, and as its HTTP port goes on serving a proxy
     model_path: str
     tokenizer_path: str
     served_model_name: str
@@ -248,13 +269,15 @@ class WorkerInfo(Struct, frozen=True):
     disaggregation_bootstrap_port: Port | None = None
     disaggregation_control_port: Port | None = None
     disaggregation_transfer_port: Port | None = None
+    role: WorkerRole | None = None  # as routers use it now
+    is_cordoned: bool = False
     # An engine knows none of the rest, which the worker's API fills in.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that all else here describes
     public_keys: PublicKeys | None = None  # with a cluster key
 
 
-ToEngine = Submit | Refuse | Cancel | Flush | Ping | Drain
+ToEngine = Submit | Refuse | Cancel | Flush | Ping | Drain | Assign
 FromEngine = Events | Status
 
 encode = msgspec.msgpack.Encoder().encode

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from typing import Annotated, Literal
+from typing import Annotated
 
 import aiohttp
 import msgspec
@@ -14,6 +14,7 @@ from .errors import SetupError
 from .guard import bearer
 from .http_client import CALL_ERRORS, NotUpError, Origin, explain, open_session, read_at_most
 from .messages import Id, WorkerInfo
+from .messages import WorkerRole as WorkerRole
 from .settings import WorkerSettings
 from .trust import Trust
 
@@ -22,7 +23,6 @@ _FIRST_RETRY_S = 0.2
 _TIMEOUT_S = 30.0  # the router asks this worker something before it answers
 _MAX_REPLY_BYTES = 2**16
 
-WorkerRole = Literal["prefill", "decode"]
 BootstrapPort = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,12 @@ class Admission:
         self._free_rows = scheduler.limits.max_running - sum(map(_rows, promised))
         self._spare_pages = sum(map(scheduler.paging.growth, promised))
 
+    def leaves_a_context(self, request: Request) -> bool:
+        """Whether any one request would still fit beside the reservations, this one's included."""
+        scheduler = self._scheduler
+        pages = sum(map(scheduler.paging.pages_for, (request.prompt_length, scheduler.limits.context_length)))
+        return self._reserved_pages + pages + scheduler.stats.kv_pages_quarantined <= scheduler.pool.capacity
+
     def reserve(self, request: Request) -> int | None:
         """Gives the request its prompt's pages if it may have them. Returns how many were cached.
 

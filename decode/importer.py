@@ -11,6 +11,7 @@ from itertools import chain
 from ..common.address import Address
 from ..common.messages import Failure, Import, Sampling
 from ..common.page_hashes import prompt_hash
+from ..engine.holdings import Holdings
 from ..engine.line import Line
 from ..engine.plan import Detail
 from ..engine.request import Request
@@ -77,6 +78,7 @@ class Importer:
         self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
         self._by_state: dict[State, dict[_Import, None]] = defaultdict(dict)  # each oldest first
         self._line: Line[_Import] = Line()  # the queued ones
+        self.holdings, self.other_side = Holdings(), Holdings()
 
     @property
     def is_idle(self) -> bool:
@@ -113,7 +115,11 @@ class Importer:
             self._fire(entry, Event.FAIL, failure)
 
     def admit(self) -> None:
-        """One that waits for its peer or its grammar holds up no other."""
+        """One that waits for its peer or its grammar holds up no other.
+
+        An export here may be what a reservation elsewhere waits for. So no import that came after it takes
+        the pages that it needs, and none keeps it from its turn.
+        """
         self._scheduler.next_import = None
         if not self._line:
             return
@@ -121,17 +127,19 @@ class Importer:
         for link in suspended:
             self._fail_if_stuck(link)
 
-        def is_ready(entry: _Import) -> bool:
-            return entry.link.up and entry.link not in suspended and not entry.request.awaits_mask
+        admission = Admission(self._scheduler, [entry.request for entry in self._reserved()])
+        export = self.other_side.oldest_export()
 
-        reserved = chain(
-            *(self._by_state[state] for state in (State.RESERVING, State.RECEIVING, State.CHECKING))
-        )
-        admission = Admission(self._scheduler, [entry.request for entry in reserved])
+        def is_ready(entry: _Import) -> bool:
+            request = entry.request
+            if export and export.serial < request.serial and not admission.leaves_a_context(request):
+                return False
+            return entry.link.up and entry.link not in suspended and not request.awaits_mask
+
         while entry := self._line.first(is_ready):
             cached_pages = admission.reserve(entry.request)
             if cached_pages is None:
-                self._scheduler.next_import = entry.request
+                self._scheduler.next_import = None if export else entry.request
                 return
             self._line.serve(entry)
             self._reserve(entry, cached_pages)
@@ -148,6 +156,8 @@ class Importer:
                 self._fire(entry, Event.TICK)
             if entry.request in self._of_request:
                 waiting[entry.link].append(entry.room)
+        self.holdings.reserved_pages = sum(len(entry.pages) for entry in self._reserved())
+        self.holdings.overdue_pages = sum(len(entry.pages) for entry in self._overdue())
         self._fail_what_cannot_fit()
         in_use = {entry.link for entry in self._imports.values()}
         for link in list(self._links.values()):
@@ -159,6 +169,9 @@ class Importer:
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
 
+    def _reserved(self) -> Iterator[_Import]:
+        return chain(*(self._by_state[state] for state in (State.RESERVING, State.RECEIVING, State.CHECKING)))
+
     def _overdue(self) -> list[_Import]:
         """Those in quarantine whose fence is not on its way. Even a peer that answers may never send one."""
         long_ago = self._local.clock() - self._timeout_s
@@ -169,7 +182,7 @@ class Importer:
         ]
 
     def _fail_what_cannot_fit(self) -> None:
-        if not (pages := sum(len(entry.pages) for entry in self._overdue())):
+        if not (pages := self.holdings.overdue_pages + self.other_side.overdue_pages):
             return
         scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
         for request in [*scheduler.waiting, *(entry.request for entry in self._line)]:
@@ -248,7 +261,8 @@ class Importer:
                 del self._imports[entry.room]
             else:
                 self._by_state[entry.state][entry] = None
-            stats.kv_pages_quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
+            quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
+            self.holdings.note_quarantined(quarantined, stats)
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
             record_failure(stats, entry.room, entry.request.rid, failure)

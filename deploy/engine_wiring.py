@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from ..common import sockets
 from ..common.address import ANY_PORT, bare_host
-from ..common.messages import WorkerInfo, new_boot_id
+from ..common.messages import Duty, WorkerInfo, new_boot_id
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
 from ..common.setting import flag_of
@@ -27,6 +27,7 @@ from ..engine.rank_steps import follow_steps
 from ..engine.token_socket import TokenSocket
 from .cores import usable_cores
 from .handoff_wiring import Handoff
+from .role_switch import RoleSwitch
 
 log = logging.getLogger(__name__)
 
@@ -68,14 +69,16 @@ def assemble(
         return partial(follow_steps, loaded.runner, ranks, reactor, own_threads), None
 
     engine = start_engine(loaded, ranks, reactor.wake)
-    sides = handoff.lead(loaded, engine.scheduler, reactor) if handoff else {}
-    info = _describe(settings, loaded, boot_id, port, threads)
-    info = handoff.describe(info) if handoff else info
+    info, roster = _describe(settings, loaded, boot_id, port, threads), None
+    if handoff:
+        handoff.lead(loaded, engine.scheduler, reactor)
+        info = handoff.describe(info)
+        roster = RoleSwitch(handoff, Duty(handoff.first_role, False, **handoff.ports()))
     _warn_of_unused_flags(settings, info)
     grammars = Grammars(info.tokenizer_path, info.vocab_size, info.eos_token_ids, reactor.post)
     loop = EngineLoop(
         engine,
-        sides,
+        handoff.sides if handoff else {},
         grammars,
         TokenSocket(sock),
         reactor,
@@ -83,6 +86,7 @@ def assemble(
         settings,
         boot_id,
         info.vocab_size,
+        roster,
     )
     return loop.run, info
 

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from ..common.messages import (
     CLIENT_TIMEOUT_S,
+    Assign,
     Cancel,
     Drain,
+    Duty,
     Events,
     Failure,
     Flush,
@@ -58,11 +60,20 @@ class Side(Protocol):
     def owned_pages(self) -> Iterator[int]: ...
 
 
+class Roster(Protocol):
+    """Keeps the engine's duty, which the loop only passes on."""
+
+    duty: Duty
+
+    def assign(self, order: Assign, done: Callable[[str | None], None]) -> None:
+        """Calls `done`, now or later, with why nothing has changed if the order is refused."""
+
+
 class EngineLoop:
     def __init__(
         self,
         engine: Engine,
-        sides: Mapping[type, Side],  # by the kind of hand-off that each takes
+        sides: Mapping[type, Side],  # by the kind of hand-off that each takes; a roster may add one
         grammars: Grammars,
         socket: TokenSocket,
         reactor: Reactor,
@@ -70,6 +81,7 @@ class EngineLoop:
         settings: WorkerSettings,
         boot_id: str,
         vocab_size: int,
+        roster: Roster | None = None,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
@@ -81,6 +93,7 @@ class EngineLoop:
         self._settings = settings
         self._boot_id = boot_id
         self._vocab_size = vocab_size
+        self._roster = roster
         self._live: dict[tuple[bytes, str], Request] = {}
         self._sampled: list[Request] = []  # those with several samples, and some that had
         self._heard_at: dict[bytes, float] = {}
@@ -130,8 +143,19 @@ class EngineLoop:
                     self._send(client, replace(self._status(serial), spans=spans))
                 case Drain():
                     self._draining = True
-                    for each in list(self._heard_at):
-                        self._send(each, self._status(0))
+                    self._tell_all()
+                case Assign(serial) if self._roster:
+                    self._roster.assign(message, partial(self._assigned, client, serial))
+                case Assign(serial):
+                    self._assigned(client, serial, "it has no role")
+
+    def _assigned(self, client: bytes, serial: int, refusal: str | None) -> None:
+        self._tell_all()
+        self._send(client, replace(self._status(serial), refusal=refusal))
+
+    def _tell_all(self) -> None:
+        for client in list(self._heard_at):
+            self._send(client, self._status(0))
 
     def _submit(self, client: bytes, submit: Submit) -> None:
         request = request_of(submit, client, self._grammars.eos_token_ids)
@@ -210,7 +234,8 @@ class EngineLoop:
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
         is_needed = self._live or self._unread or self._scheduler.outbox
         drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
-        return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained)
+        duty = self._roster.duty if self._roster else None
+        return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained, duty=duty)
 
     def _queued(self) -> int:
         """Each sample counts. It runs for every arrival, so it does not walk the queue."""

@@ -10,6 +10,7 @@ from itertools import chain
 
 from ..common.messages import Export, Failure
 from ..common.page_hashes import prompt_hash
+from ..engine.holdings import Holdings
 from ..engine.plan import Detail
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
@@ -78,6 +79,8 @@ class Exporter:
         self._starting: list[_Export] = []
         self._draining: dict[_Export, None] = {}
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
+        self._unblocked_at = 0.0  # when reservations last left room for the first request in line
+        self.holdings, self.other_side = Holdings(exports=self._of_request), Holdings()
 
     @property
     def is_idle(self) -> bool:
@@ -155,23 +158,41 @@ class Exporter:
             elif export.state is State.AWAITING_RESERVE:
                 continue  # a full queue is thousands of these, and they repeat nothing
             self._fire(export, Event.TICK)
-        self._scheduler.stats.kv_pages_quarantined = self._quarantined().total()
+        self.holdings.note_quarantined(self._quarantined().total(), self._scheduler.stats)
+        self._break_deadlock()
         self._fail_what_waits_in_vain()
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(export.owned_pages() for export in self._exports.values())
 
+    def _break_deadlock(self) -> None:
+        """Of two workers that send each other pages, each may have reserved before it heard of its export."""
+        scheduler, reserved = self._scheduler, self.other_side.reserved_pages
+        first = scheduler.waiting.first() if reserved and self.holdings.oldest_export() else None
+        if first is None or not scheduler.could_never_fit(first, reserved):
+            self._unblocked_at = self._clock()
+        elif self._clock() - self._unblocked_at > self._timeout_s:
+            failure = Failure(
+                503, f"the request does not fit beside {reserved} pages that wait for hand-offs"
+            )
+            scheduler.abort(first, failure)
+            self.cancel(first, failure)
+            self._unblocked_at = self._clock()
+
     def _fail_what_waits_in_vain(self) -> None:
         """A write that has not settled within the time-out may never do so."""
-        if not (overdue := self._quarantined(before=self._clock() - self._timeout_s)):
+        overdue = self._quarantined(before=self._clock() - self._timeout_s)
+        self.holdings.overdue_pages = overdue.total()
+        if not overdue:
             return
         quarantined = self._quarantined()
         for export in self._starting:
             if (pages := overdue[export.peer]) and self._is_over_cap(quarantined[export.peer]):
                 self._fire(export, Event.FAIL, stuck("the pair is suspended", pages, "prefill"))
-        failure = stuck("the request does not fit", overdue.total(), "prefill")
+        lost_pages = overdue.total() + self.other_side.overdue_pages
+        failure = stuck("the request does not fit", lost_pages, "prefill")
         for request in list(self._scheduler.waiting):
-            if self._scheduler.could_never_fit(request, overdue.total()):
+            if self._scheduler.could_never_fit(request, lost_pages):
                 self._scheduler.abort(request, failure)
                 self.cancel(request, failure)
 

@@ -25,6 +25,7 @@ from ..common.setting import public_values
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .cluster import Cluster
+from .duties import Duties, NewRole
 from .flush_reply import flush_reply
 from .membership import MAX_JOIN_BYTES, Membership, NewWorker
 
@@ -69,7 +70,7 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
         body = public_values(settings) | {"version": __version__, "workers_count": len(cluster.workers)}
         for role in ("prefill", "decode"):
             body[role] = [
-                msgspec.to_builtins(engine.info)
+                msgspec.to_builtins(engine.present_info)
                 | {"url": engine.name, "internal_states": internal_states([engine])}
                 for engine in cluster.engines(role)
             ]
@@ -86,6 +87,8 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
 
 
 def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -> None:
+    duties = Duties(cluster)
+
     @app.get("/workers")
     async def workers() -> Response:
         return json_response(cluster.listing())
@@ -104,6 +107,21 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     async def remove_worker(worker_id: str) -> Response:
         """The worker gets no new requests, and is listed until its last has ended."""
         return _reply(202, membership.remove(worker_id))
+
+    @app.post("/workers/{worker_id:path}/role", openapi_extra=takes(NewRole, {"role": "decode"}))
+    async def switch_role(worker_id: str, request: Request) -> Response:
+        """The worker gets new requests in this role, and finishes those that it has."""
+        body = await _small_body(request)
+        return json_response(await duties.switch(membership.find(worker_id), body))
+
+    @app.post("/workers/{worker_id:path}/cordon")
+    async def cordon(worker_id: str) -> Response:
+        """The worker gets no new requests from any router, and finishes those that it has."""
+        return json_response(await duties.cordon(membership.find(worker_id), True))
+
+    @app.post("/workers/{worker_id:path}/uncordon")
+    async def uncordon(worker_id: str) -> Response:
+        return json_response(await duties.cordon(membership.find(worker_id), False))
 
 
 async def _small_body(request: Request) -> bytes:

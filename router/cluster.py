@@ -19,7 +19,7 @@ from ..common.api.tokenizer import Tokenizer, load_tokenizer
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.http_client import NotUpError
-from ..common.messages import ToEngine, WorkerInfo
+from ..common.messages import Duty, Status, ToEngine, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
@@ -84,6 +84,16 @@ class Cluster(Registry):
         with contextlib.suppress(NotUpError):
             await fetch_info(worker, self.http, self._trust, self.settings.api_key)
 
+    async def assign(
+        self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
+    ) -> Status | None:
+        """None if the engine is out of reach, or does not answer in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.health_check_timeout_secs):
+                if client := self._clients.get(worker):
+                    return await client.assign(role, is_cordoned)
+        return None
+
     def _is_needed(self, worker: Worker) -> bool:
         return self.dispatcher.is_needed(worker)
 
@@ -99,6 +109,7 @@ class Cluster(Registry):
             self._drop(gone, f"its worker has come back with --dp-size {count}")
         for rank in range(len(replicas), count):
             replica = Worker(first.role, first.http, dp_rank=rank, api_key=first.api_key)
+            replica.has_switched = first.has_switched
             self._enlist(replica, self.workers.index(first) + rank)
 
     async def _follow(self, worker: Worker) -> None:
@@ -148,12 +159,23 @@ class Cluster(Registry):
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
         self.dispatcher.take_status(worker, is_draining)
+        if (client := self._clients.get(worker)) and client.duty:
+            self._take_duty(worker, client.duty)
+
+    def _take_duty(self, worker: Worker, duty: Duty) -> None:
+        """A new life's first `Status` comes here before it is used, so nothing of the last life's stays."""
+        worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
+        worker.has_switched |= duty.role != worker.info.disaggregation_mode
+        if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
+            log.info("%s is now a %s%s worker", worker, "cordoned " * duty.is_cordoned, duty.role)
+            worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
+            self.dispatcher.placer.note_change(worker)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
         if cause := misfit(worker, self.workers):
             log.warning("%s has no partner: %s", worker, cause)
         given, advertised = worker.given_bootstrap_port, worker.info.disaggregation_bootstrap_port
-        if given and given != advertised:
+        if given and advertised and given != advertised:
             log.warning(
                 "%s is given the bootstrap port %s, but listens on %s; unless one is forwarded to the other, "
                 "leave the port out of --prefill",

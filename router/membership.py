@@ -125,7 +125,8 @@ class Membership:
         return worker
 
     def _listed(self, worker: Worker) -> list[Worker]:
-        return [each for each in self._registry.replicas_at(worker.http) if each.role == worker.role]
+        replicas = self._registry.replicas_at(worker.http)
+        return [each for each in replicas if each.role == worker.role or each.has_switched]
 
     def _forget_the_silent(self) -> None:
         """Workers that return at new addresses would otherwise fill the list with their old ones."""

@@ -45,9 +45,10 @@ async def fetch_info(
 
 
 def _check(worker: Worker, info: WorkerInfo) -> None:
-    if info.disaggregation_mode != worker.role:
-        raise SetupError(f"it is given as --{worker.role}, but its role is {info.disaggregation_mode}")
-    if worker.role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):
+    role = info.role or info.disaggregation_mode
+    if role == "null" or not (worker.has_switched or worker.role in (role, info.disaggregation_mode)):
+        raise SetupError(f"it is given as --{worker.role}, but its role is {role}")
+    if role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):
         raise SetupError("it advertises no bootstrap port")
     if info.dp_rank != worker.dp_rank:
         raise SetupError(f"it was asked for replica {worker.dp_rank}, and described replica {info.dp_rank}")

@@ -35,9 +35,11 @@ class Worker:
     full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
     full_until: float = 0.0  # after which that says nothing
     api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
-    found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`
+    found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`, or after a switch
     is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
     is_draining: bool = False  # it has said that it is about to stop
+    is_cordoned: bool = False
+    has_switched: bool = False  # so it may be listed under either role, and come back with either
     status_at: float = math.inf  # when its latest `Status` came
 
     def __str__(self) -> str:
@@ -52,7 +54,9 @@ class Worker:
         """Why it gets no new requests."""
         if self.is_leaving:
             return "it is leaving"
-        return self.problem or ("it is draining" if self.is_draining else None)
+        if self.problem or self.is_draining:
+            return self.problem or "it is draining"
+        return "it is cordoned" if self.is_cordoned else None
 
     @property
     def id(self) -> str:
@@ -70,8 +74,10 @@ class Worker:
 
     @property
     def bootstrap_port(self) -> int | None:
-        advertised = self.life.info.disaggregation_bootstrap_port if self.life else self.found_bootstrap_port
-        return self.given_bootstrap_port or advertised
+        if self.role != "prefill":
+            return None
+        advertised = self.life.info.disaggregation_bootstrap_port if self.life else None
+        return self.given_bootstrap_port or advertised or self.found_bootstrap_port
 
     def describe(self) -> dict[str, object]:
         return {
@@ -81,6 +87,7 @@ class Worker:
             "model_id": self.model.name if self.life else "unknown",
             "worker_type": self.role,
             "is_healthy": not self.obstacle,
+            "is_cordoned": self.is_cordoned,
             "load": self.load,
             "bootstrap_port": self.bootstrap_port,
             "problem": self.obstacle,

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import asdict, replace
+
 from ..engine_client import EngineClient
 from ..messages import WorkerInfo
 
@@ -16,6 +18,11 @@ class EngineView:
     name: str
     info: WorkerInfo
     client: EngineClient
+
+    @property
+    def present_info(self) -> WorkerInfo:
+        """With what has changed since its start."""
+        return replace(self.info, **asdict(self.client.duty)) if self.client.duty else self.info
 
     async def load(self) -> dict[str, int | float | str] | None:
         """Under SGLang's names, or None if the engine is out of reach."""

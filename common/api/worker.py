@@ -41,12 +41,7 @@ def create_worker_app(
     backend = EngineBackend(infos, host, tokenizer, trust)
     engines = backend.engines
     probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
-    descriptions = {
-        str(info.dp_rank): public_values(settings)
-        | {"max_req_input_len": info.context_length - 1}
-        | msgspec.to_builtins(info)
-        for info in infos
-    }
+    ranks, flags = {str(rank): engine for rank, engine in enumerate(engines)}, public_values(settings)
 
     async def check_generation() -> None:
         backend.check_health()
@@ -61,16 +56,19 @@ def create_worker_app(
     async def health() -> Response:
         """Every engine is alive and stepping."""
         backend.check_health()
-        return json_response(gate.health())
+        is_cordoned = any(engine.present_info.is_cordoned for engine in engines)
+        return json_response(gate.health() | ({"is_cordoned": True} if is_cordoned else {}))
 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info(request: Request) -> Response:
         """Every setting but the keys, and what one replica says of itself."""
         rank = request.query_params.get("dp_rank", "0")
-        if rank not in descriptions:
+        if rank not in ranks:
             raise ApiError(400, f"dp_rank must be from 0 to {len(infos) - 1}, not {rank[:20]!r}")
-        body = msgspec.json.encode(descriptions[rank] | {"internal_states": internal_states(engines)})
+        info = ranks[rank].present_info
+        more = {"max_req_input_len": info.context_length - 1, "internal_states": internal_states(engines)}
+        body = msgspec.json.encode(flags | msgspec.to_builtins(info) | more)
         headers = reply_headers(trust, "/server_info", request.headers, body)
         return Response(body, headers=headers, media_type="application/json")
 

@@ -35,6 +35,9 @@ class SimulatedTransport:
         self._directory = directory
         directory[self.endpoint] = self
 
+    def accept_writes(self) -> None:
+        """It always does."""
+
     def open(self, endpoint: Endpoint) -> Channel:
         return _Channel(self, self._directory[endpoint])
 

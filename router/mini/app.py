@@ -97,6 +97,10 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def remove_worker(request: web.Request) -> web.Response:
         return json_response(membership.remove(request.match_info["id"]), 202)
 
+    async def assign_duty(request: web.Request) -> web.Response:
+        action = request.match_info["action"]
+        raise ApiError(501, f"--mini-lb has no link to engines, so `{action}` needs a router without it")
+
     app = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
     app[GATE] = gate
     app.cleanup_ctx.append(following)
@@ -117,6 +121,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         ("POST", "/workers /register", add_worker),
         ("GET", "/workers/{id:.+}", one_worker),
         ("DELETE", "/workers/{id:.+}", remove_worker),
+        ("POST", "/workers/{id:.+}/{action:role|cordon|uncordon}", assign_duty),
     ]
     for methods, paths, handler in routes:
         app.add_routes(

@@ -150,7 +150,8 @@ class Pool(Registry):
     @staticmethod
     def _note_drain(worker: Worker, health: bytes) -> None:
         """SGLang's workers answer /health with no body."""
-        is_draining = decoded(health) == {"status": DRAINING}
+        said = fields if isinstance(fields := decoded(health), dict) else {}
+        is_draining, worker.is_cordoned = said.get("status") == DRAINING, said.get("is_cordoned") is True
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
         worker.is_draining = is_draining

@@ -10,8 +10,10 @@ import msgspec
 from twostroke.common import sockets
 from twostroke.common.address import ANY_PORT, Address
 from twostroke.common.messages import (
+    Assign,
     Cancel,
     Drain,
+    Duty,
     EngineStats,
     Events,
     Export,
@@ -32,6 +34,7 @@ from twostroke.common.trust import NO_KEY
 from .tiny_models import EOS, VOCAB_SIZE
 
 CONTEXT_LENGTH = 256
+SWITCHED_BOOTSTRAP_PORT = 8990
 HIDDEN_STATE = [3.0, 4.0, 12.0]
 
 
@@ -40,6 +43,7 @@ def worker_info(role, **fields):
         "version": "0",
         "boot_id": new_boot_id(),
         "disaggregation_mode": role,
+        "role": None if role == "null" else role,
         "model_path": "tiny",
         "tokenizer_path": "tiny",
         "served_model_name": "tiny",
@@ -89,6 +93,8 @@ class FakeEngine:
         self.failure = None  # refuses each request with this
         self.stepping = True
         self.draining = False
+        self.duty = None if role == "null" else Duty(role, False, self.info.disaggregation_bootstrap_port)
+        self.switch_refusal = None  # refuses any role but its first with this
         self.frozen = False  # reads nothing, as a stopped process would
         self.submits = []
         self.refusals = []
@@ -164,6 +170,10 @@ class FakeEngine:
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 drained = self.draining and not self.live
                 status = msgspec.structs.replace(status, draining=self.draining, drained=drained)
+                self._outbox.put((client, msgspec.structs.replace(status, duty=self.duty)))
+            case Assign(serial):
+                refusal = self._assign(message)
+                status = Status(serial, self.boot_id, True, self.stats, duty=self.duty, refusal=refusal)
                 self._outbox.put((client, status))
             case Drain():
                 self.draining = True
@@ -183,6 +193,14 @@ class FakeEngine:
                     self.fail(message, self.failure.status, self.failure.message)
                 elif self.script is not None:
                     self._answer(message)
+
+    def _assign(self, order):
+        if order.role not in (None, self.info.disaggregation_mode) and self.switch_refusal:
+            return self.switch_refusal
+        role, port = order.role or self.duty.role, self.duty.disaggregation_bootstrap_port
+        is_cordoned = self.duty.is_cordoned if order.is_cordoned is None else order.is_cordoned
+        self.duty = Duty(role, is_cordoned, port or (SWITCHED_BOOTSTRAP_PORT if role == "prefill" else None))
+        return None
 
     def _answer(self, submit):
         if submit.embed:

@@ -23,8 +23,13 @@ class CudaIpcTransport:
     def __init__(self, pool: Tensor, options: Options) -> None:
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        if not options.receives:
+        if options.receives:
+            self.accept_writes()
+
+    def accept_writes(self) -> None:
+        if self.endpoint.details:
             return
+        pool = self._pool
         try:
             self.endpoint = Endpoint(pool.nbytes, details=_DETAILS.pack(*cuda_driver.share(pool.data_ptr())))
         except OSError as error:

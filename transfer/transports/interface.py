@@ -38,7 +38,7 @@ Report = Callable[[Outcome], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    receives: bool  # peers write into this pool; otherwise it is only read
+    receives: bool  # peers write into this pool from the start; otherwise it is only read
     name: str  # of one life of one rank
     host: str  # to listen on; may be a wildcard
     advertised_host: str  # that peers dial; may be a wildcard too
@@ -65,11 +65,14 @@ class Channel(Protocol):
 
 
 class Transport(Protocol):
-    """One rank's pool, as a source or as a target. It lasts as long as the process."""
+    """One rank's pool, as a source, a target or both. It lasts as long as the process."""
 
     path: str  # what the bytes travel over: "rdma", "nvlink", "cuda-ipc" or "tcp"
     endpoint: Endpoint
     ports: tuple[int, ...]  # all that it listens on; a library listens on the sending side too
+
+    def accept_writes(self) -> None:
+        """Makes it a target, unless it is one, and completes `endpoint`. Raises `SetupError` if it cannot."""
 
     def open(self, endpoint: Endpoint) -> Channel: ...
 

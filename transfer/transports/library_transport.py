@@ -25,19 +25,26 @@ class LibraryTransport:
         self.path: str = route.path
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        self._timeout_s = options.stall_timeout_s
+        self._options, self._ip, self._timeout_s = options, route.ip, options.stall_timeout_s
         before = ports.listening()
         self._library = start()
-        if options.receives:
-            card = replace(self._library.card, ports=tuple(ports.listening() - before))
-            gate = Gate(options, lambda sock: serve_contact(sock, card))
-            self.endpoint = gate.endpoint(pool.nbytes, route.ip)
         opened = ports.listening() - before
         ports.ease_restart(opened)
         self.ports = tuple(sorted(opened))
         allowed = options.ports
         if allowed != ANY_PORT and not all(allowed.first <= port <= allowed.last for port in self.ports):
             raise SetupError(f"the library took the ports {self.ports}, although {ports.FLAG} is {allowed}")
+        if options.receives:
+            self.accept_writes()
+
+    def accept_writes(self) -> None:
+        """The library is the same for both directions, so only the gate is new."""
+        if self.endpoint.address is None:
+            card = replace(self._library.card, ports=self.ports)
+            gate = Gate(self._options, lambda sock: serve_contact(sock, card))
+            ports.ease_restart({gate.port})
+            self.endpoint = gate.endpoint(self._pool.nbytes, self._ip)
+            self.ports = tuple(sorted((*self.ports, gate.port)))
 
     def open(self, endpoint: Endpoint) -> Channel:
         writer = LibraryWriter(self._library, endpoint, self._timeout_s)

@@ -155,15 +155,19 @@ class TcpTransport:
         self.endpoint = Endpoint(pool.nbytes)
         self.ports: tuple[int, ...] = ()
         self._pool = pool
-        self._timeout_s = options.stall_timeout_s
+        self._options = options
         self._grants: dict[int, _Grant] = {}
         if options.receives:
-            gate = Gate(options, lambda sock: _TcpReader(sock, pool, self._grants).run())
-            self.endpoint = gate.endpoint(pool.nbytes, options.advertised_host)
+            self.accept_writes()
+
+    def accept_writes(self) -> None:
+        if self.endpoint.address is None:
+            gate = Gate(self._options, lambda sock: _TcpReader(sock, self._pool, self._grants).run())
+            self.endpoint = gate.endpoint(self._pool.nbytes, self._options.advertised_host)
             self.ports = (gate.port,)
 
     def open(self, endpoint: Endpoint) -> Channel:
-        return ThreadedChannel(_TcpWriter(self._pool, endpoint, self._timeout_s))
+        return ThreadedChannel(_TcpWriter(self._pool, endpoint, self._options.stall_timeout_s))
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         self._grants[ticket] = _Grant(extents)

@@ -1,0 +1,44 @@
+"""Gives a running engine another role, or cordons it.
+
+A switch only adds: the engine gains the other side of the hand-off, and keeps the one that it had. So
+hand-offs in flight end as they began, quarantined pages get their fences, no port closes that a peer would
+take for the end of this process, and a request that crosses the switch is served.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from ..common.errors import SetupError
+from ..common.messages import Assign, Duty
+from .handoff_wiring import Handoff
+
+log = logging.getLogger(__name__)
+
+
+class RoleSwitch:
+    def __init__(self, handoff: Handoff, duty: Duty) -> None:
+        self.duty = duty
+        self._handoff = handoff
+
+    def assign(self, order: Assign, done: Callable[[str | None], None]) -> None:
+        finish = partial(self._finish, order, done)
+        if order.role is None:
+            finish(None)
+        else:
+            self._handoff.add_side(order.role, finish)
+
+    def _finish(self, order: Assign, done: Callable[[str | None], None], error: SetupError | None) -> None:
+        if error is not None:
+            log.warning("cannot become a %s worker: %s", order.role, error)
+            done(str(error))
+            return
+        if order.role not in (None, self.duty.role):
+            log.info("is now a %s worker", order.role)
+            self.duty = replace(self.duty, role=order.role, **self._handoff.ports())
+        if order.is_cordoned not in (None, self.duty.is_cordoned):
+            log.info("is cordoned" if order.is_cordoned else "is no longer cordoned")
+            self.duty = replace(self.duty, is_cordoned=order.is_cordoned)
+        done(None)

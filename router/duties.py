@@ -1,0 +1,88 @@
+"""The routes that switch a worker's role and cordon it. Each raises `ApiError`.
+
+The engine keeps both, and tells all its routers. This one hears of its own orders as the others do.
+"""
+
+import asyncio
+import copy
+from collections.abc import Sequence
+
+import msgspec
+
+from ..common.api.errors import ApiError
+from ..common.messages import WorkerRole
+from .cluster import Cluster
+from .pairing import line_up
+from .workers import Worker
+
+
+class NewRole(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    role: WorkerRole
+
+
+class Duties:
+    """An order is for all the replicas at a worker's address."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._turn = asyncio.Lock()  # or two orders could each count on the worker that the other takes away
+
+    async def switch(self, worker: Worker, body: bytes) -> dict[str, object]:
+        try:
+            role = msgspec.json.decode(body, type=NewRole).role
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            message = f'the body must be {{"role": "prefill"}} or {{"role": "decode"}}: {error}'
+            raise ApiError(400, message, "role") from None
+        return await self._assign(worker, role, None)
+
+    async def cordon(self, worker: Worker, is_cordoned: bool) -> dict[str, object]:
+        return await self._assign(worker, None, is_cordoned)
+
+    async def _assign(
+        self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
+    ) -> dict[str, object]:
+        cluster = self._cluster
+        async with self._turn:
+            replicas = cluster.replicas_at(worker.http) or [worker]  # one that has left has a problem
+            if lost := next((each for each in replicas if each.problem), None):
+                raise ApiError(503, f"{lost} cannot be told: {lost.problem}")
+            self._check_service(replicas, role, is_cordoned)
+            before = {each: (each.role, None) if role else (None, each.is_cordoned) for each in replicas}
+            errors = await asyncio.gather(*(self._tell(each, role, is_cordoned) for each in replicas))
+            if error := next(filter(None, errors), None):
+                # Going back cannot be refused, since a replica keeps the side that it had.
+                await asyncio.gather(*(self._tell(each, *before[each]) for each in replicas))
+                raise error
+        return {"workers": [each.describe() for each in replicas], "degraded": self._degradation()}
+
+    async def _tell(
+        self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
+    ) -> ApiError | None:
+        if (status := await self._cluster.assign(worker, role, is_cordoned)) is None:
+            return ApiError(503, f"{worker} has not answered; GET /workers shows what it has done")
+        return ApiError(409, f"{worker} refuses: {status.refusal}") if status.refusal else None
+
+    def _check_service(
+        self, replicas: list[Worker], role: WorkerRole | None, is_cordoned: bool | None
+    ) -> None:
+        """An order must not leave this router with nothing that can serve."""
+        changed = {each: copy.copy(each) for each in replicas}
+        for each in changed.values():
+            each.role = role or each.role
+            each.is_cordoned = each.is_cordoned if is_cordoned is None else is_cordoned
+        workers = self._cluster.workers
+        if not self._outage(workers) and (cause := self._outage([changed.get(w, w) for w in workers])):
+            raise ApiError(409, f"{replicas[0]} is needed as it is; add another first. Otherwise {cause}")
+
+    def _outage(self, workers: Sequence[Worker]) -> str | None:
+        try:
+            line_up(workers, may_fall_back=not self._cluster.settings.disable_single_role_fallback)
+        except ApiError as error:
+            return str(error)
+        return None
+
+    def _degradation(self) -> str | None:
+        try:
+            return self._cluster.dispatcher.placer.degradation()
+        except ApiError as error:
+            return str(error)

@@ -1,0 +1,131 @@
+"""Real workers change roles and are cordoned under load, with no retry and no fallback."""
+
+import contextlib
+import itertools
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.answers import assert_error
+from support.clusters import CPU, STRICT, free_port, generate, info_of, stream, wait_until_empty
+from support.processes import get_json, start, wait_until
+from support.tiny_models import random_prompts, reference_tokens
+
+CLIENTS, ANSWER, LONG_ANSWER = 6, 8, 300
+COMPUTED, SAMPLED = "twostroke_prompt_tokens_computed_total", "twostroke_generation_tokens_total"
+CUDA_IPC = ("--device", "cuda", "--gpu-id-step", 0, "--disaggregation-transfer-backend", "cuda-ipc")
+
+
+@contextlib.contextmanager
+def load(router, model):
+    """Every answer must be right. Gives a way to wait until each client has had a few more."""
+    prompts = random_prompts(1, 16, 17, 40, 75, 100, 130)
+    expected, answers, ending = (
+        [reference_tokens(model, p, ANSWER) for p in prompts],
+        [0] * CLIENTS,
+        threading.Event(),
+    )
+
+    def client(number):
+        for turn in itertools.takewhile(lambda _: not ending.is_set(), itertools.count(number)):
+            assert generate(router, prompts[turn % len(prompts)], ANSWER) == expected[turn % len(prompts)]
+            answers[number] += 1
+
+    def go_on(count=2):
+        goals = [each + count for each in answers]
+        wait_until(lambda: any(map(_has_failed, clients)) or all(map(int.__ge__, answers, goals)), 120)
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        clients = [threads.submit(client, number) for number in range(CLIENTS)]
+        try:
+            yield go_on
+        finally:
+            ending.set()
+        for each in clients:
+            each.result()
+
+
+def _has_failed(client):
+    return client.done() and client.result()
+
+
+def lives(workers):
+    return [(info_of(each)["boot_id"], {process.pid for process in each.descendants()}) for each in workers]
+
+
+@pytest.mark.parametrize(
+    "device", [CPU, pytest.param(CUDA_IPC, marks=pytest.mark.gpu)], ids=["tcp", "cuda-ipc"]
+)
+def test_roles_switch_both_ways_under_load_with_no_failed_request(tiny_model, tmp_path, device):
+    model, bootstrap_port = tiny_model("qwen3"), free_port()
+    folder = shutil.copytree(model, tmp_path / "model")
+    flags = ("--model", folder, *device, "--max-total-tokens", 2048, "--chunked-prefill-size", 50)
+    flags += ("--disaggregation-enable-kv-checksum",)
+    with contextlib.ExitStack() as stack:
+        router = stack.enter_context(start("router", *STRICT, "--policy", "round_robin"))
+        own = (
+            ("prefill", "--tp-size", 2),
+            ("prefill",),
+            ("decode", "--disaggregation-bootstrap-port", bootstrap_port),
+        )
+        workers = wide, prefill, decode = [
+            stack.enter_context(start(*each, *flags, "--pdlb-url", router.url)) for each in own
+        ]
+        wait_until(lambda: all(each.url for each in workers) and _usable(router) == 3, 240)
+        before = lives(workers)
+        for weights in folder.glob("*.safetensors"):
+            weights.rename(weights.with_suffix(".gone"))
+
+        def order(worker, action, **body):
+            return router.post(f"/workers/{worker.url}/{action}", body)
+
+        def growth(worker):
+            """Of its computed and its sampled tokens, once all that it had before has ended."""
+            go_on()
+            counts = [worker.metric(name) for name in (COMPUTED, SAMPLED)]
+            go_on(3)
+            return [
+                worker.metric(name) > count for name, count in zip((COMPUTED, SAMPLED), counts, strict=True)
+            ]
+
+        def switch(worker, role):
+            assert order(worker, "role", role=role)[0] == 200
+            assert growth(worker) == [role == "prefill", True] and info_of(worker)["role"] == role
+
+        with load(router, model) as go_on:
+            go_on()
+            assert_error(order(decode, "role", role="prefill"), 409, "the router has no decode worker")
+            with stream(router, [1, 2, 3], LONG_ANSWER) as events:
+                next(events)
+                assert order(wide, "role", role="decode")[0] == 200
+                with socket.create_server(("127.0.0.1", bootstrap_port)):
+                    assert_error(order(decode, "role", role="prefill"), 409, f"port {bootstrap_port} on")
+                assert order(decode, "role", role="prefill")[0] == 200
+                assert list(events)[-1]["output_ids"] == reference_tokens(model, [1, 2, 3], LONG_ANSWER)
+            switch(wide, "decode")
+            switch(decode, "prefill")
+            switch(prefill, "decode")
+
+            assert order(wide, "cordon")[0] == 200
+            assert growth(wide) == [False, False]
+            assert order(wide, "uncordon")[0] == 200
+            assert growth(wide) == [False, True]
+
+            switch(wide, "prefill")
+            switch(decode, "decode")
+            for role in ["prefill", "decode"] * 10:
+                assert order(prefill, "role", role=role)[0] == 200
+            go_on()
+
+        wait_until_empty(*workers)
+        assert lives(workers) == before
+        assert [each.metric("twostroke_kv_transfers_failed_total") for each in workers] == [0] * 3
+        assert router.metric("twostroke_unsplit_requests_total") == 0
+        assert not any("Traceback" in each.log or "has left" in each.log for each in (router, *workers))
+
+
+def _usable(router):
+    return sum(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"])
