@@ -56,14 +56,14 @@ check-constraints: $(INSTALLED)
 		echo "$$plan" | grep '^Would install' | grep -v ' torch-' || { echo "$$variant would replace torch" >&2; exit 1; }; \
 	done
 
-# Mooncake links these libraries, and the tests make their hosts with these commands. They are not in .venv, so
+# Mooncake links these libraries, and the tests run these commands. They are not in .venv, so
 # they are looked for every time.
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
 	for pair in libibverbs.so.1=libibverbs1 libmlx5.so.1=ibverbs-providers libnuma.so.1=libnuma1 libcurl.so.4=libcurl4; do \
 		ldconfig -p | grep -qF "$${pair%=*} " || missing="$$missing $${pair#*=}"; \
 	done; \
-	for pair in ip=iproute2 nsenter=util-linux mount=mount; do \
+	for pair in ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium; do \
 		command -v "$${pair%=*}" >/dev/null || missing="$$missing $${pair#*=}"; \
 	done; \
 	test -z "$$missing" || { apt-get update && apt-get install --yes --no-install-recommends $$missing; } || \

@@ -31,6 +31,7 @@ from .messages import (
     encode,
     new_boot_id,
 )
+from .stages import StageSpan
 from .trust import Credentials
 
 _RATE_WINDOW_S = 1.0
@@ -67,6 +68,8 @@ class EngineClient:
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
         self._last_count: tuple[float, int] | None = None  # when, and the tokens sampled until then
         self.duty: Duty | None = None  # as of the last `Status`
+        self.on_spans: Callable[[list[StageSpan]], None] = lambda spans: None
+        self.stats: EngineStats | None = None  # the latest
         self.tokens_per_s = 0.0
         self.last_busy_tokens_per_s = 0.0
 
@@ -205,6 +208,9 @@ class EngineClient:
         waiter = self._waiters.get(status.serial)
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
+        self.stats = status.stats
+        if status.spans:
+            self.on_spans(status.spans)
         self._measure_rate(status.stats.generation_tokens_total)
         self._is_draining, self.duty = status.draining, status.duty
         self._on_drain(status.draining)

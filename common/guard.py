@@ -9,7 +9,9 @@ from .challenge import Headers
 from .settings import ServerSettings
 from .trust import KEY_VARIABLE, Trust
 
-_OPEN_PATHS = frozenset({"/health", "/health_generate", "/liveness", "/readiness", "/ready", "/metrics"})
+_OPEN_PATHS = frozenset(
+    {"/health", "/health_generate", "/liveness", "/readiness", "/ready", "/metrics", "/status"}
+)
 _ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
 _JOIN_PATHS = frozenset({"/register", "/workers"})
 

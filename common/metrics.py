@@ -15,9 +15,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from .histograms import histogram
 from .messages import EngineStats, WorkerInfo
-from .sglang_metrics import api_twins
-from .stages import BUCKETS
+from .sglang_metrics import api_twins, with_prefix
+from .stages import BUCKETS, Timings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -32,7 +33,8 @@ _ENGINE_DESCRIPTIONS = {
 class ApiMetrics:
     """The API's own figures. Each is updated once a request, never for a token."""
 
-    def __init__(self) -> None:
+    def __init__(self, twins_prefix: str) -> None:
+        self._twins_prefix = twins_prefix
         disable_created_metrics()  # type: ignore[no-untyped-call]  # or each series has a `_created` twin
         self._registry = CollectorRegistry()
         self.requests = Counter(
@@ -44,6 +46,7 @@ class ApiMetrics:
         self.in_flight = Gauge(
             "twostroke_requests_in_flight", "Requests being answered", registry=self._registry
         )
+        self.tokenize_s = self._histogram("tokenize", "From arrival until the body is read and tokenised")
         self.first_token_s = self._histogram("time_to_first_token", "From arrival to the first token")
         self.token_gap_s = self._histogram("time_per_output_token", "An answer's mean gap between tokens")
         self.latency_s = self._histogram("e2e_request_latency", "From arrival to an answer's last token")
@@ -53,7 +56,7 @@ class ApiMetrics:
         families = [*self._registry.collect(), *others]
         if model := next((family for family in families if family.name == _MODEL), None):
             families += list(api_twins(families, model.samples[0].labels["model_name"]))
-        return generate_latest(_Snapshot(families))
+        return generate_latest(_Snapshot(list(with_prefix(families, self._twins_prefix))))
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"twostroke_{name}_seconds", text, buckets=BUCKETS, registry=self._registry)
@@ -103,3 +106,18 @@ def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | No
                 family.add_metric(rank, getattr(figures, name))
         if family.samples:
             yield family
+    if answered := [(rank, figures.timings) for rank, figures in zip(ranks, stats, strict=True) if figures]:
+        yield from _timing_metrics(labels, answered)
+
+
+def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]) -> Iterator[Metric]:
+    by_stage = [*labels, "stage"]
+    stages = [([*rank, stage], each) for rank, timings in replicas for stage, each in timings.stages.items()]
+    requests = GaugeMetricFamily("twostroke_stage_reqs", "Requests that are in the stage", labels=by_stage)
+    for values, each in stages:
+        requests.add_metric(values, each.requests)
+    yield requests
+    stays = [(values, each.seconds) for values, each in stages]
+    yield histogram("twostroke_stage_seconds", "How long requests stayed in the stage", by_stage, stays)
+    gaps = [(rank, timings.token_gaps_s) for rank, timings in replicas]
+    yield histogram("twostroke_inter_token_latency_seconds", "Each gap between two tokens", labels, gaps)

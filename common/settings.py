@@ -9,6 +9,7 @@ from .api_options import DEFAULT_BOOTSTRAP_PORT, ApiSettings
 from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
 from .setting import Settings, flag_of, setting
+from .telemetry_settings import SGLANG_PREFIX, TelemetrySettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
@@ -99,6 +100,7 @@ class ServerSettings(Settings):
         "Listen beyond loopback without a cluster key, although whoever reaches a port can use it", False
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("Least severity that is logged", "info")
+    telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
     allowed_peers: AllowedPeers = setting(
         "The addresses and CIDR networks that may be dialled, as a comma list "
         "(default: any that is not link-local)",
@@ -260,6 +262,8 @@ class RouterSettings(ServerSettings):
         super().__post_init__()
         if self.mini_lb and self.first_token_timeout_secs:
             raise SetupError("--mini-lb sees no tokens, so give --first-token-timeout-secs to the workers")
+        if self.mini_lb and self.telemetry.metrics_prefix != SGLANG_PREFIX:
+            raise SetupError("--mini-lb has no metrics of SGLang's, so give --metrics-prefix to the workers")
 
     @property
     def tries(self) -> int:

@@ -19,6 +19,7 @@ from .imports import importing
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_line import translate
 from .sglang_variables import read_variables
+from .status.settings import StatusSettings
 from .up_settings import UpSettings
 
 Fail = Callable[[str], None]
@@ -45,6 +46,12 @@ def _bench(settings: BenchSettings, fail: Fail) -> None:
     from .bench.command import run_command
 
     run_command(settings)
+
+
+def _status(settings: StatusSettings, fail: Fail) -> None:
+    from .status.command import run_status
+
+    run_status(settings)
 
 
 def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
@@ -85,6 +92,9 @@ COMMANDS = {
     "serve": Command("Run one worker that does both phases", WorkerSettings, _server),
     "router": Command("Give prefill and decode workers one address", RouterSettings, _server),
     "bench": Command("Measure any OpenAI-compatible server under load", BenchSettings, _bench),
+    "status": Command(
+        "Show a router's pools, queues, cache hits, transfers and latency", StatusSettings, _status
+    ),
     "doctor": Command("Check this host, or a pair of workers, for moving KV pages", DoctorSettings, _doctor),
 }
 

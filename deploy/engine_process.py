@@ -37,7 +37,7 @@ def main() -> None:
     settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
     mode, rank = settings.disaggregation_mode, given_rank[0] if given_rank else first_rank(settings)
     name = f"rank {rank}" if rank else "engine"
-    configure_logging(settings.log_level, name if mode == "null" else f"{mode} {name}")
+    configure_logging(settings, name if mode == "null" else f"{mode} {name}")
     allow_many_connections()
     threading.stack_size(GRAMMAR_STACK_BYTES)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -21,6 +21,7 @@ def flag_tables() -> str:
         "`up`, where it differs from a worker": [row for row in _rows("up") if row not in worker],
         "`router`": _rows("router"),
         "`bench`": _rows("bench"),
+        "`status`": _rows("status"),
         "`doctor`": _rows("doctor"),
     }
     text = f"{HEADING}\n`python -m {__spec__.name} docs/cli.md` writes this section from the settings.\n"

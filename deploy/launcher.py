@@ -30,7 +30,7 @@ async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Si
     url = local_url(settings, listener)
     async with serving(still_loading, listener, settings, drain=True):
         await in_thread(lambda: _fetch_model(settings.engine))
-    cluster = _Cluster(UpDisplay())
+    cluster = _Cluster(UpDisplay(logs_json=settings.telemetry.log_format == "json"))
     try:
         with cluster.display:
             await cluster.start(settings, listener)

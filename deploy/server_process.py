@@ -55,11 +55,11 @@ def run_server(
     port = listener.getsockname()[1]
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
-        configure_logging(settings.log_level, "router")
+        configure_logging(settings, "router")
         run = _run_proxy if settings.mini_lb else _run_router
         run_and_exit(functools.partial(run, settings, listener, report), fail)
     mode = settings.disaggregation_mode
-    configure_logging(settings.log_level, "serve" if mode == "null" else mode)
+    configure_logging(settings, "serve" if mode == "null" else mode)
     if settings.engine.node_rank:
         from .follower_host import run_follower_host
 

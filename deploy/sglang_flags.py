@@ -41,6 +41,7 @@ WORKER_FLAGS = _table(
     (Renamed("--dist-init-addr"), "--nccl-init-addr"),
     (Renamed("--disable-cuda-graph"), "--disable-decode-cuda-graph"),
     (Renamed("--disaggregation-ib-device"), "--mooncake-ib-device"),
+    (Renamed("--log-format"), "--log-requests-format"),
     (
         Implied(),
         """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
@@ -69,10 +70,10 @@ WORKER_FLAGS = _table(
     ),
     (
         Ignored("the log goes to stderr, and the metrics are fixed"),
-        """--log-level-http --log-requests --log-requests-* --decode-log-interval --show-time-cost
+        """--log-level-http --log-requests-* --decode-log-interval --show-time-cost
         --enable-request-time-stats-logging --crash-dump-folder --bucket-* --collect-tokens-histogram
         --prompt-tokens-buckets --generation-tokens-buckets --extra-metric-labels --enable-mfu-metrics
-        --enable-trace --otlp-* --uvicorn-access-log-exclude-prefixes --weight-version""",
+        --uvicorn-access-log-exclude-prefixes --weight-version""",
     ),
     (
         Ignored(),
@@ -178,8 +179,8 @@ ROUTER_FLAGS = _table(
     (Ignored("no CORS headers are sent"), "--cors-allowed-origins"),
     (Ignored("the limit on a body is fixed"), "--max-payload-size"),
     (
-        Ignored("the log goes to stderr, and there are no traces"),
-        "--log-dir --log-interval --enable-trace --otlp-traces-endpoint --request-id-headers",
+        Ignored("the log goes to stderr, and a request's id is its `rid`"),
+        "--log-dir --log-interval --request-id-headers",
     ),
     (Ignored(), "--rust-lb --tokenizer-cache-*"),
     (

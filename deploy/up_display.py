@@ -11,12 +11,14 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElaps
 from rich.table import Column
 
 from ..common.settings import API_KEY_VARIABLE
+from .logs import relayed_as_json
 
 
 class UpDisplay:
     """Safe to call from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, logs_json: bool = False) -> None:
+        self._logs_json = logs_json
         console = Console()
         self._live = console.is_interactive and sys.stdout.isatty()
         self._rows: dict[str, TaskID] = {}
@@ -51,7 +53,7 @@ class UpDisplay:
 
     def log(self, name: str, line: str) -> None:
         if not self._muted:
-            sys.stderr.write(f"{name} | {line}\n")
+            sys.stderr.write((relayed_as_json(name, line) if self._logs_json else f"{name} | {line}") + "\n")
 
     def mute(self) -> None:
         """While the cluster stops, its processes complain that their peers have gone."""
@@ -64,6 +66,7 @@ def invitation(url: str, model: str, *, needs_key: bool = False) -> str:
     key = f'  -H "Authorization: Bearer ${API_KEY_VARIABLE}" \\\n' if needs_key else ""
     return (
         f"\nServing {model} at {url}\n"
+        f"Watch it at {url}/status\n"
         "Ctrl-C stops the cluster. Try it:\n\n"
         # Without -g, curl takes the brackets of an IPv6 address for a pattern.
         f"curl {'-g ' if '[' in url else ''}{shlex.quote(f'{url}/v1/chat/completions')} \\\n"

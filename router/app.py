@@ -1,10 +1,12 @@
 """The router's HTTP port: the API over a cluster, and the routes that show and change its workers."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterable
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
 from prometheus_client.core import Metric
 from starlette.requests import ClientDisconnect
 
@@ -28,6 +30,8 @@ from .cluster import Cluster
 from .duties import Duties, NewRole
 from .flush_reply import flush_reply
 from .membership import MAX_JOIN_BYTES, Membership, NewWorker
+from .status_board import StatusBoard
+from .status_page import PAGE, PAGE_HEADERS
 
 _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
 _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
@@ -51,9 +55,21 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
         settings.health_generate_timeout,
     )
     gate = Gate()
-    app = create_app(
-        with_deadlines(dispatcher, settings), gate, cluster.run, metrics, dispatcher.placer.degradation
+
+    def degradation() -> str | None:
+        gate.check()
+        return dispatcher.placer.degradation()
+
+    board = StatusBoard(
+        cluster.workers, cluster.journal, degradation, dispatcher.recovery.retries.total, cluster.stats_of
     )
+
+    async def run() -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(board.run())
+            await cluster.run()
+
+    app = create_app(with_deadlines(dispatcher, settings), gate, cluster.journal, run, metrics, degradation)
     app.add_middleware(Guarded, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, probe.check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))
@@ -62,6 +78,16 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     async def health() -> Response:
         """The router is alive, whatever its workers do."""
         return json_response(gate.health())
+
+    @app.get("/status", response_class=HTMLResponse)
+    async def status_page() -> Response:
+        """A live page of pools, queues, cache hits, transfers and latency."""
+        return Response(PAGE, headers=PAGE_HEADERS)
+
+    @app.get("/status.json")
+    async def status() -> Response:
+        """What that page shows."""
+        return json_response(board.report())
 
     @app.get("/server_info")
     @app.get("/get_server_info")

@@ -5,7 +5,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from ..common.messages import Cancel, Export, Import, Submit, ToEngine
+from ..common.messages import Cancel, Export, Failure, Import, Submit, ToEngine
+from .attempt_journal import AttemptJournal
 from .flight import Attempt, Flight, Placement
 from .workers import Worker
 
@@ -18,6 +19,7 @@ class Attempts:
     ) -> None:
         self.by_name: dict[str, Flight] = {}  # as workers know them
         self.unsplit = 0
+        self.journal: AttemptJournal | None = None
         self._send = send
         self._random = random
         self._clock = clock
@@ -45,19 +47,20 @@ class Attempts:
             exporting.load += 1
         elif not flight.request.embed:
             self.unsplit += 1
+        trace = self.journal and self.journal.begin(flight)
         for samples, submit in submits:
             self.by_name[submit.request_id] = flight
-            self._send_submit(submit, placement)
+            self._send_submit(replace(submit, trace=trace) if trace else submit, placement)
             if not submit.resume and len(samples) < submit.sampling.samples:
                 for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
                     self._send(answering, Cancel(submit.request_id, sample))
 
-    def recall(self, flight: Flight) -> None:
+    def recall(self, flight: Flight, failure: Failure | None = None) -> None:
         """A side that only seems dead is cancelled too, so that it keeps nothing if it comes back."""
         if attempt := flight.attempt:
             for name in dict.fromkeys(attempt.names.values()):
                 self._tell_both(attempt, Cancel(name))
-            self.close(flight)
+            self.close(flight, failure)
 
     def recall_sample(self, flight: Flight, sample: int) -> None:
         if (attempt := flight.attempt) and attempt.is_resumed:
@@ -65,9 +68,11 @@ class Attempts:
         elif attempt:  # prefill's work is shared by all samples, so it goes on
             self._send(attempt.answering, Cancel(attempt.names[sample], sample))
 
-    def close(self, flight: Flight) -> None:
+    def close(self, flight: Flight, failure: Failure | None = None) -> None:
         attempt, flight.attempt = flight.attempt, None
         assert attempt
+        if self.journal:
+            self.journal.end(flight, attempt, failure)
         attempt.answering.load -= 1
         for name in set(attempt.names.values()):
             del self.by_name[name]

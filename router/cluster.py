@@ -15,14 +15,16 @@ from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
 from ..common.api.engine_view import EngineView
 from ..common.api.errors import ApiError
+from ..common.api.journal import Journal
 from ..common.api.tokenizer import Tokenizer, load_tokenizer
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.http_client import NotUpError
-from ..common.messages import Duty, Status, ToEngine, WorkerInfo
+from ..common.messages import Duty, EngineStats, Status, ToEngine, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
+from .attempt_journal import AttemptJournal
 from .dispatch import Dispatcher
 from .pairing import misfit
 from .recovery import Cause
@@ -47,6 +49,8 @@ class Cluster(Registry):
         super().__init__(settings, keep_connections=False)
         self._trust = trust
         self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
+        self.journal = Journal(settings.telemetry, "router")
+        self.dispatcher.attempts.journal = AttemptJournal(self.journal)
         self._clients: dict[Worker, EngineClient] = {}
         self._loading_tokenizer = asyncio.Lock()
 
@@ -57,6 +61,10 @@ class Cluster(Registry):
             for worker in self.workers
             if not worker.problem and role in (None, worker.role)
         ]
+
+    def stats_of(self, worker: Worker) -> EngineStats | None:
+        """The latest, if it is in reach."""
+        return None if worker.problem else self._clients[worker].stats
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
@@ -72,6 +80,9 @@ class Cluster(Registry):
         )
         yield GaugeMetricFamily(
             "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
+        )
+        yield GaugeMetricFamily(
+            "twostroke_retry_queue_reqs", "Requests that wait to be tried again", dispatcher.count_unplaced()
         )
         try:
             is_degraded = bool(dispatcher.placer.degradation())
@@ -119,6 +130,7 @@ class Cluster(Registry):
             self.settings.health_check_timeout_secs,
             functools.partial(self._take_status, worker),
         )
+        client.on_spans = lambda spans: self.journal.take_spans(worker.role, worker.name, spans)
         while True:
             delay_s = _RETRY_S
             try:

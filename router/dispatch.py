@@ -113,6 +113,10 @@ class Dispatcher:
         """Whether losing the worker now would disturb a request."""
         return any(flight.attempt and flight.attempt.needs(worker) for flight in self._flights.values())
 
+    def count_unplaced(self) -> int:
+        """Requests that wait for their next attempt."""
+        return sum(flight.attempt is None for flight in self._flights.values())
+
     def _note_progress(self, flight: Flight, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
             flight.has_begun, flight.reference = True, attempt.answering.info
@@ -159,5 +163,6 @@ class Dispatcher:
 
     def _fail(self, flight: Flight, failure: Failure) -> None:
         if flight.is_open:  # another request's listener may just have cancelled it
-            self.cancel(flight.request.request_id)
+            self.attempts.recall(flight, failure)
+            self._end(flight)
             flight.listener(TokenEvent(flight.request.request_id, 0, 0, None, failure=failure))

@@ -47,7 +47,7 @@ class Recovery:
         sides = attempt.answering, attempt.exporting
         culprit = next((side for side in sides if side and side.info.boot_id == failure.source), None)
         if failure.status == 429 and not flight.moves:
-            self._attempts.recall(flight)
+            self._attempts.recall(flight, failure)
             flight.refused_by.add(culprit or teller)
             if flight.request.sampling.samples == 1:
                 self._placer.note_full(culprit or teller)
@@ -89,7 +89,7 @@ class Recovery:
             message = f"{failure.message} (try {flight.failures}, the last)"
             self._fail(flight, Failure(failure.status, message))
         else:
-            self._attempts.recall(flight)
+            self._attempts.recall(flight, failure)
             self.retries[cause] += 1
             pause_s = min(FIRST_PAUSE_S * 2 ** max(0, flight.failures - 1), LONGEST_PAUSE_S)
             self._later(pause_s, partial(self._place_again, flight, failure))

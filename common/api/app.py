@@ -14,11 +14,12 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ... import __version__
-from ..metrics import CONTENT_TYPE, ApiMetrics
+from ..metrics import CONTENT_TYPE
 from .backend import Backend
 from .delivery import SERVER_SEND
 from .errors import ApiError, internal_error
 from .gate import Gate
+from .journal import Journal
 from .large_bodies import take_large_bodies_in_turn
 from .model_routes import IS_IN_TIME, add_model_routes
 from .turns import Turns
@@ -43,13 +44,13 @@ def json_response(body: object) -> Response:
 def create_app(
     backend: Backend,
     gate: Gate,
+    journal: Journal,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[], str | None] = lambda: None,
 ) -> FastAPI:
     """`background` runs for as long as the app does. The caller adds `/health`."""
     gc.set_threshold(_YOUNG_OBJECTS)
-    metrics = ApiMetrics()
     created = int(time.time())
 
     @contextlib.asynccontextmanager
@@ -58,11 +59,12 @@ def create_app(
             task = tasks.create_task(background())
             yield
             task.cancel()
+        await journal.close()
 
     app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
     app.state.turns, app.state.gate = Turns(), gate
     take_large_bodies_in_turn(app)
-    add_model_routes(app, backend, metrics)
+    add_model_routes(app, backend, journal)
 
     def model_card() -> dict[str, object]:
         model = backend.model()
@@ -95,7 +97,7 @@ def create_app(
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
-        return Response(metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
+        return Response(journal.metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

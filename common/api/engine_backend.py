@@ -13,10 +13,12 @@ from ..engine_client import EngineClient
 from ..messages import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent, WorkerInfo
 from ..metrics import engine_metrics, model_metric
 from ..sglang_metrics import engine_twins
+from ..stages import StageSpan
 from ..trust import Trust
 from .backend import Listener, ServedModel
 from .engine_view import EngineView
 from .errors import ApiError
+from .journal import Journal
 from .open_request import OpenRequest
 from .tokenizer import Tokenizer
 
@@ -25,9 +27,11 @@ _CROSSING_S = 0.3  # for a request that a router sent before it heard of the dra
 
 
 class _Replica:
-    def __init__(self, info: WorkerInfo, host: str, trust: Trust) -> None:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust, journal: Journal) -> None:
         self.info = info
         self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
+        self.client.on_spans = self._take_spans
+        self._journal = journal
         self.problem: str | None = "the engine has not answered yet"
         self.requests: dict[str, OpenRequest] = {}
         self._address = Address(host, info.token_port)
@@ -56,6 +60,10 @@ class _Replica:
                     del self.requests[event.request_id]
                 request.listener(event)
 
+    def _take_spans(self, spans: list[StageSpan]) -> None:
+        mode = self.info.disaggregation_mode
+        self._journal.take_spans("worker" if mode == "null" else mode, f"replica {self.info.dp_rank}", spans)
+
     def _take_health(self, problem: str | None) -> None:
         self.problem = problem
         if problem:
@@ -68,10 +76,12 @@ class _Replica:
 class EngineBackend:
     """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
 
-    def __init__(self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust) -> None:
+    def __init__(
+        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, journal: Journal
+    ) -> None:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
-        self._replicas = [_Replica(info, host, trust) for info in infos]
+        self._replicas = [_Replica(info, host, trust, journal) for info in infos]
         self.role: Role | None = infos[0].disaggregation_mode
         self.engines = [
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)

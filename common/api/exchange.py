@@ -10,13 +10,13 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ..messages import Export, TokenEvent
-from ..metrics import ApiMetrics
 from .answer import Answer, Finish, Reading
 from .backend import Backend
 from .delivery import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery
 from .errors import ApiError, client_left, internal_error
 from .events import DONE, event
 from .job import Job, Writer
+from .journal import Entry
 from .turns import Turns
 
 _CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop, and rendered on a thread
@@ -28,15 +28,13 @@ log = logging.getLogger(__name__)
 class Exchange(Response):
     """Sends no headers before the first token, so that a refusal has its status even when streaming."""
 
-    def __init__(
-        self, backend: Backend, metrics: ApiMetrics, running: set["Exchange"], job: Job, arrived_at: float
-    ) -> None:
+    def __init__(self, backend: Backend, entry: Entry, running: set["Exchange"], job: Job) -> None:
         super().__init__()
         self._backend = backend
-        self._metrics = metrics
+        self._entry = entry
         self._running = running
         self._job = job
-        self._arrived_at = arrived_at
+        self._arrived_at = entry.arrived_at
         self._answers: list[Answer] = []
         self._samples: list[list[Answer]] = []  # of each prompt
         for prompt in job.prompts:
@@ -56,7 +54,6 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._turns: Turns = scope["app"].state.turns
-        self._metrics.in_flight.inc()
         self._running.add(self)
         status = 499
         try:
@@ -67,12 +64,12 @@ class Exchange(Response):
                     await (self._stream(delivery) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
-            log.warning("dropped a client that has read nothing for %g s", STALL_S)
+            log.warning("dropped a client that has read nothing for %g s", STALL_S, extra=self._named())
         finally:
             self._idle = None
             self._running.remove(self)
             self._cancel()
-            self._record(scope["path"], status)
+            self._entry.end(status, self._failure, self._answers)
 
     def abort(self, rid: str | None) -> None:
         """Ends the answers of that name, or all for None, with the text that they have."""
@@ -97,12 +94,16 @@ class Exchange(Response):
             if not self._idle.begin_write(self._add_later_events(b"")) or self._due:
                 self._news.set()
         except Exception as error:
-            log.exception("cannot write a stream")
+            log.exception("cannot write a stream", extra=self._named())
             self._fail(internal_error(error))
+
+    def _named(self) -> dict[str, object]:
+        return {"fields": {"request_id": self._job.id}}
 
     async def _submit(self) -> None:
         for count, samples in enumerate(self._samples, 1):
-            submit, aborted = samples[0].prompt.submit, [each.sample for each in samples if each.finish]
+            submit = self._entry.submit_for(samples[0].prompt)
+            aborted = [each.sample for each in samples if each.finish]
             if not self._failure and len(aborted) < len(samples):
                 try:
                     self._backend.submit(submit, functools.partial(self._take, samples))
@@ -207,15 +208,3 @@ class Exchange(Response):
             events += self._writers[answer](start, end, finish)
             written[answer.index] = end
         return events
-
-    def _record(self, route: str, status: int) -> None:
-        metrics = self._metrics
-        metrics.in_flight.dec()
-        metrics.requests.labels(route, status).inc()
-        if begun := [answer.first_token_s for answer in self._answers if answer.first_token_s]:
-            metrics.first_token_s.observe(min(begun))
-        if not self._unfinished:
-            metrics.latency_s.observe(max(answer.latency_s for answer in self._answers))
-            for answer in self._answers:
-                if (gaps := len(answer.tokens) - 1) > 0:
-                    metrics.token_gap_s.observe((answer.latency_s - answer.first_token_s) / gaps)

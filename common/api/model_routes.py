@@ -1,7 +1,6 @@
 """The routes that put the model or its tokenizer to work, and the one that stops them."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,10 +9,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from ..messages import Failure, Refuse
-from ..metrics import ApiMetrics
 from .backend import Backend, ServedModel
 from .chat.trials import MAX_LONG_TRIALS
-from .errors import ApiError, client_left
+from .errors import ApiError, client_left, internal_error
 from .events import to_json
 from .exchange import Exchange
 from .formats.chat import ChatBody, ChatJob
@@ -24,6 +22,7 @@ from .formats.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .gate import refusal
 from .handoff import first_handoff
 from .job import Job
+from .journal import Entry, Journal
 from .json_body import Fields, Schema, parse, read_body
 from .openapi import takes
 
@@ -44,14 +43,14 @@ class AbortBody(Fields):
     abort_all: bool = False
 
 
-def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> None:
+def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
     running: set[Exchange] = set()
 
     def add_job_route(
         method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
     ) -> None:
         async def answer(request: Request) -> Response:
-            arrived_at, parsed = time.monotonic(), None
+            entry, parsed = Entry(journal, method, path, request.headers), None
 
             def build(body: Fields) -> Job:
                 nonlocal parsed
@@ -64,13 +63,17 @@ def add_model_routes(app: FastAPI, backend: Backend, metrics: ApiMetrics) -> Non
                 model = backend.model()
                 job = await _work_on(request, schema, build)
             except ApiError as error:
-                metrics.requests.labels(path, error.status).inc()
+                entry.end(error.status, error)
                 if parsed and (
                     handoff := first_handoff(parsed, backend.role, model.options.default_bootstrap_port)
                 ):
                     backend.refuse(Refuse(handoff, Failure(error.status, str(error))))
                 raise
-            return Exchange(backend, metrics, running, job, arrived_at)
+            except Exception as error:
+                entry.end(500, internal_error(error))
+                raise
+            entry.note_job(job)
+            return Exchange(backend, entry, running, job)
 
         extra = takes(schema, example, streams="stream" in schema.__struct_fields__)
         app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)

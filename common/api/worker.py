@@ -19,6 +19,7 @@ from .engine_view import count_tokens, internal_states
 from .errors import ApiError
 from .gate import Gate
 from .guarded import Guarded
+from .journal import Journal
 from .probe import Probe
 from .status_routes import add_status_routes, flush_all
 from .tokenizer import Tokenizer
@@ -38,7 +39,8 @@ def create_worker_app(
         msgspec.structs.replace(info, dp_size=len(infos), dp_rank=rank, public_keys=trust.public_keys)
         for rank, info in enumerate(infos)
     ]
-    backend = EngineBackend(infos, host, tokenizer, trust)
+    journal = Journal(settings.telemetry, "worker")
+    backend = EngineBackend(infos, host, tokenizer, trust, journal)
     engines = backend.engines
     probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
     ranks, flags = {str(rank): engine for rank, engine in enumerate(engines)}, public_values(settings)
@@ -48,7 +50,9 @@ def create_worker_app(
         await probe.check()
 
     gate = Gate(backend.drain)
-    app = create_app(with_deadlines(backend, settings), gate, backend.stay_connected, backend.metrics)
+    app = create_app(
+        with_deadlines(backend, settings), gate, journal, backend.stay_connected, backend.metrics
+    )
     app.add_middleware(Guarded, guard=Guard(settings, trust))
     add_status_routes(app, backend, lambda: engines, check_generation)
 

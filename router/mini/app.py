@@ -8,13 +8,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...common.api.errors import ApiError, headers_for
-from ...common.api.gate import Gate, refusal
+from ...common.api.gate import Gate
+from ...common.api.journal import Entry, Journal
 from ...common.api.json_body import MAX_BODY_BYTES
 from ...common.guard import Guard
-from ...common.metrics import CONTENT_TYPE, ApiMetrics
+from ...common.metrics import CONTENT_TYPE
 from ...common.settings import RouterSettings
 from ...common.trust import Trust
 from ..membership import MAX_JOIN_BYTES, Membership
+from ..status_board import StatusBoard
+from ..status_page import PAGE, PAGE_HEADERS
 from .bodies import parse_fields
 from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
@@ -26,8 +29,14 @@ GATE = web.AppKey("gate", Gate)
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
-    pool, guard, metrics = Pool(settings), Guard(settings, trust), ApiMetrics()
+    pool, guard, journal = Pool(settings), Guard(settings, trust), Journal(settings.telemetry, "router")
     membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
+
+    def check_readiness() -> None:
+        gate.check()
+        pool.usable("prefill"), pool.usable("decode")
+
+    board = StatusBoard(pool.workers, journal, check_readiness)
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -42,22 +51,26 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
             return _refusal(error)
 
     async def following(_: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(pool.run())
+        tasks = asyncio.gather(pool.run(), board.run())
         yield
-        task.cancel()
+        tasks.cancel()
         with contextlib.suppress(asyncio.CancelledError):
-            await task
+            await tasks
+        await journal.close()
 
     async def generate(request: web.Request) -> web.StreamResponse:
-        if gate.is_closed:
-            metrics.requests.labels(request.path, 503).inc()
-            raise refusal()
-        relay = Relay(pool, request, parse_fields(await request.read()))
+        entry, relay = Entry(journal, request.method, request.path, request.headers), None
+        status, cause = 499, None
         try:
-            with metrics.in_flight.track_inprogress():
-                return await relay.run(gate)
+            gate.check()
+            trace_headers = entry.span.headers() if entry.span else {}
+            relay = Relay(pool, request, parse_fields(await request.read()), trace_headers)
+            return await relay.run(gate)
+        except (ApiError, web.HTTPException) as error:
+            status, cause = error.status, str(error)
+            raise
         finally:
-            metrics.requests.labels(request.path, relay.status).inc()
+            entry.end(relay.status if relay else status, cause)
 
     async def from_prefill(request: web.Request) -> web.StreamResponse:
         if request.path == "/v1/embeddings":
@@ -73,12 +86,19 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         return json_response(gate.health())
 
     async def readiness(_: web.Request) -> web.Response:
-        gate.check()
-        pool.usable("prefill"), pool.usable("decode")
+        check_readiness()
         return json_response({"status": "ready"})
 
+    async def status_page(_: web.Request) -> web.Response:
+        return web.Response(body=PAGE, headers=PAGE_HEADERS)
+
+    async def status(_: web.Request) -> web.Response:
+        return json_response(board.report())
+
     async def report_metrics(_: web.Request) -> web.Response:
-        return web.Response(body=metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(
+            body=journal.metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE}
+        )
 
     async def loads(_: web.Request) -> web.Response:
         return json_response({"workers": [{"worker": each.name, "load": each.load} for each in pool.workers]})
@@ -116,6 +136,8 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         ("GET", "/health /liveness", health),
         ("GET", "/readiness /ready", readiness),
         ("GET", "/metrics", report_metrics),
+        ("GET", "/status", status_page),
+        ("GET", "/status.json", status),
         ("GET", "/get_loads", loads),
         ("GET", "/workers", list_workers),
         ("POST", "/workers /register", add_worker),

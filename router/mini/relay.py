@@ -33,9 +33,13 @@ _PrefillCall = asyncio.Task[bodies.PromptLogprobs]
 class Relay:
     """Sends no headers before decode's first event, so that a refusal has its status even when streaming."""
 
-    def __init__(self, pool: Pool, request: web.Request, fields: bodies.Fields) -> None:
+    def __init__(
+        self, pool: Pool, request: web.Request, fields: bodies.Fields, trace_headers: dict[str, str]
+    ) -> None:
         self.status = 499  # how it ended, which a stream's own status does not say
         self._pool, self._request, self._fields = pool, request, fields
+        self._headers = request.headers.copy()
+        self._headers.update(trace_headers)
         self._wants_logprobs = bodies.wants_logprobs(request.path, fields)
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
 
@@ -135,7 +139,7 @@ class Relay:
 
     @contextlib.asynccontextmanager
     async def _post(self, worker: Worker, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
-        async with self._pool.call(worker, "POST", self._request.path, self._request.headers, body) as reply:
+        async with self._pool.call(worker, "POST", self._request.path, self._headers, body) as reply:
             if reply.status != 200:
                 raise await refusal_of(worker, reply)
             yield reply

@@ -1,0 +1,1 @@
+"""`twostroke status`: the cluster at a glance."""

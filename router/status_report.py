@@ -1,0 +1,74 @@
+"""The body of a router's `GET /status.json`. A figure is null where nothing was measured."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["ready", "degraded", "unavailable"]
+
+
+class Rates(Struct):
+    """Over some seconds."""
+
+    requests_per_s: float
+    requests_failed: int  # with a 5xx
+    requests_refused: int  # with a 429
+    retries: int | None = None
+    output_tokens_per_s: float | None = None
+    prompt_tokens_per_s: float | None = None
+    cache_hit_rate: float | None = None
+    transfers_per_s: float | None = None
+    transfer_bytes_per_s: float | None = None
+    transfers_failed: int | None = None
+
+
+class Percentiles(Struct):
+    p50: float
+    p99: float
+
+
+class Latency(Struct):
+    first_token_s: Percentiles | None
+    token_gap_s: Percentiles | None  # of each answer's mean
+    whole_s: Percentiles | None
+
+
+class Point(Struct):
+    rates: Rates
+    latency: Latency
+
+
+class StageRow(Struct):
+    stage: str
+    requests: int
+    mean_s: float | None
+
+
+class WorkerRow(Struct):
+    name: str
+    problem: str | None
+    load: int
+    running: int | None = None
+    queued: int | None = None
+    queued_prompt_tokens: int | None = None
+    kv_usage: float | None = None
+    cache_hit_rate: float | None = None  # since it started
+
+
+class PoolReport(Struct):
+    role: str
+    workers: list[WorkerRow]  # those with a problem first
+    stages: list[StageRow]
+
+
+class StatusReport(Struct):
+    version: str
+    model: str | None
+    state: State
+    cause: str | None
+    requests_in_flight: int
+    window_s: float  # what `rates`, `latency` and the stages' means cover
+    rates: Rates
+    latency: Latency
+    pools: list[PoolReport]
+    history: list[Point]  # one a second, oldest first

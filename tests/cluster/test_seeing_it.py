@@ -1,0 +1,236 @@
+"""One real cluster as an operator sees it: in Prometheus, a collector, its log, a terminal and a browser."""
+
+import contextlib
+import json
+import re
+import secrets
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import namespaces
+from support.browser import chromium
+from support.clusters import CPU, greedy
+from support.collector import over_grpc
+from support.fake_servers import PendingRequest
+from support.monitoring import ALERTS, DASHBOARD, MANUAL, prometheus, promtool
+from support.processes import open_request, read_samples, run, start, wait_until
+
+KEY = "the-api-key"
+MODEL = "<img src=x onerror=alert(1)> [bold]m"
+TEXT = "Rhubarb grows in the dark. " * 4
+CALLER = "00f067aa0ba902b7"  # a span's id
+SPANS = {
+    "router": ["POST /generate", "tokenize", "attempt"],
+    "prefill": ["reservation", "queue", "prefill", "transfer"],
+    "decode": ["admission", "receive", "queue", "decode"],
+}
+
+
+@pytest.fixture(scope="module")
+def it(tiny_model, tmp_path_factory):
+    with namespaces.private() as host, host.entered(), contextlib.ExitStack() as stack:
+        collector = stack.enter_context(over_grpc())
+        flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
+        flags += (
+            "--log-format",
+            "json",
+            "--log-level",
+            "info",
+            "--log-requests",
+            "--health-check-timeout-secs",
+            200,
+        )
+        flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint
+        up = stack.enter_context(start("up", *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "100"}))
+        it = SimpleNamespace(up=up, url=up.url, collector=collector)
+        it.workers = {
+            role: SimpleNamespace(url=url, pid=int(pid))
+            for role, url, pid in re.findall(r"^(\w+)-0: ready at (\S+) .*pid (\d+)", up.log, re.MULTILINE)
+        }
+        it.urls = [up.url, *(worker.url for worker in it.workers.values())]
+        it.query = stack.enter_context(prometheus(tmp_path_factory.mktemp("prometheus"), it.urls))
+        yield it
+
+
+def begin(url, body, trace_id=None):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    if trace_id:
+        headers["traceparent"] = f"00-{trace_id}-{CALLER}-01"
+    address = urlsplit(url)
+    return PendingRequest(
+        SimpleNamespace(host=address.hostname, port=address.port), "/generate", body, headers
+    )
+
+
+def ask(url, trace_id=None, **fields):
+    """A prompt that is new but for its start, so that pages move and some are cached."""
+    body = greedy(None, 8) | {"text": TEXT + secrets.token_hex(24)} | fields
+    with begin(url, body, trace_id) as request:
+        return request.result()
+
+
+def log_of(it):
+    """The lines that are JSON. All others are `up`'s own progress, on stdout."""
+    return [json.loads(line) for line in it.up.log.splitlines(True) if re.fullmatch(r"{.*}\n", line)]
+
+
+def test_a_request_is_one_connected_trace_under_its_callers(it):
+    trace_id = secrets.token_hex(16)
+    status, answer = ask(it.url, trace_id, rid="mine")
+    spans = it.collector.trace(trace_id, 11)
+    names = {role: [span.name for span in spans if span.service == f"twostroke-{role}"] for role in SPANS}
+    assert status == 200 and {role: sorted(each) for role, each in names.items()} == {
+        role: sorted(each) for role, each in SPANS.items()
+    }
+    assert (names["prefill"], names["decode"]) == (SPANS["prefill"], SPANS["decode"])
+    by_name = {span.name: span for span in spans}
+    root, attempt = by_name["POST /generate"], by_name["attempt"]
+    assert (root.parent, by_name["tokenize"].parent, attempt.parent) == (CALLER, root.id, root.id)
+    assert root.attributes["twostroke.request_id"] == "mine"
+    assert root.attributes["twostroke.prompt_tokens"] == answer["meta_info"]["prompt_tokens"]
+    for role, worker in it.workers.items():
+        stages = [span for span in spans if span.service == f"twostroke-{role}"]
+        assert {(span.parent, span.attributes["twostroke.worker"]) for span in stages} == {
+            (attempt.id, worker.url)
+        }
+        assert root.start_ns <= attempt.start_ns <= stages[0].start_ns < stages[-1].end_ns <= root.end_ns
+    assert not any(span.error for span in spans) and b"Rhubarb" not in it.collector.raw
+
+
+def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_exporter(it):
+    trace_id, decode = secrets.token_hex(16), it.workers["decode"]
+    assert ask(decode.url, trace_id)[0] == 200
+    spans = it.collector.trace(trace_id, 5)
+    assert [span.name for span in spans if span.service == "twostroke-decode"] == [
+        "queue",
+        "prefill",
+        "decode",
+    ]
+    assert sorted(span.parent in {each.id for each in spans} for span in spans) == [False] + [True] * 4
+    api = psutil.Process(decode.pid)
+    has_grpc = [
+        any("cygrpc" in part.path for part in each.memory_maps()) for each in (api, api.children()[0])
+    ]
+    assert has_grpc == [True, False]
+
+
+def test_the_log_is_json_with_the_requests_id_and_none_of_its_text(it):
+    trace_id, refused_id = secrets.token_hex(16), secrets.token_hex(16)
+    _, answer = ask(it.url, trace_id)
+    status, refusal = ask(it.url, refused_id, sampling_params={"logit_bias": {"Rhubarb": 1}})
+    assert status == 400 and "Rhubarb" in refusal["message"]
+    wait_until(lambda: any(line.get("trace_id") == refused_id for line in log_of(it)))
+    (line,) = [line for line in log_of(it) if line.get("request_id") == answer["meta_info"]["id"]]
+    expected = {"server": "router", "level": "info", "status": 200, "output_tokens": 8, "trace_id": trace_id}
+    assert line.items() >= expected.items() and 0 < line["first_token_s"] < line["duration_s"]
+    assert {"router", "prefill", "decode", "prefill engine"} <= {line["process"] for line in log_of(it)}
+    it.collector.trace(refused_id, 1)
+    assert " | " not in it.up.log and "Rhubarb" not in it.up.log and b"Rhubarb" not in it.collector.raw
+
+
+def test_the_page_asks_for_the_key_shows_live_figures_and_keeps_text_as_text(it):
+    with chromium() as page:
+        page.open(f"{it.url}/status")
+        wait_until(lambda: page.texts("#state") == ["locked"])
+        page.enter("#key", "a-wrong-key")
+        wait_until(lambda: page.texts("#cause") == ["The router does not accept that key."])
+        assert not page.texts("section")
+        page.enter("#key", KEY)
+        wait_until(lambda: page.texts("#state") == ["ready"])
+        assert page.texts("#model") == [MODEL] and not page.evaluate("document.images.length")
+        for role, worker in it.workers.items():
+            assert page.texts(f"#{role} .workers td:first-child") == [worker.url.removeprefix("http://")]
+            assert len(page.texts(f"#{role} .stages tbody tr")) >= len(SPANS[role])
+
+        assert ask(it.url)[0] == ask(it.url)[0] == 200
+        wait_until(lambda: all(re.search("[1-9]", figure) for figure in page.texts("#cards strong")))
+        assert len(page.texts("#cards strong")) == 6
+        with frozen(it.workers["prefill"]), begin(it.url, greedy(None, 8) | {"text": TEXT[::-1]}):
+            wait_until(lambda: page.texts("#decode .stages td:nth-child(2)")[:4] == ["0", "1", "0", "0"])
+        page.resize(380, 700)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        page.call(
+            "Network.emulateNetworkConditions",
+            offline=True,
+            latency=0,
+            downloadThroughput=-1,
+            uploadThroughput=-1,
+        )
+        wait_until(lambda: page.texts("#state") == ["unreachable"])
+        fetched = {each["request"]["url"] for each in page.seen("Network.requestWillBeSent")} - {"data:,"}
+        assert fetched == {f"{it.url}/status", f"{it.url}/status.json"}
+        assert not page.seen("Runtime.exceptionThrown")
+        assert {each["entry"]["source"] for each in page.seen("Log.entryAdded")} <= {
+            "network",
+            "recommendation",
+        }
+
+
+@contextlib.contextmanager
+def frozen(worker):
+    (engine,) = psutil.Process(worker.pid).children()
+    engine.suspend()
+    try:
+        yield engine
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            engine.resume()
+
+
+def test_status_prints_the_pools(it):
+    result = run("status", "--url", it.url, env={"TWOSTROKE_API_KEY": KEY})
+    assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith(f"ready  {MODEL}\n")
+    for role, worker in it.workers.items():
+        assert f"{role}: 1 of 1 usable" in result.stdout and worker.url in result.stdout
+
+
+def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real_series(it):
+    expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+    variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
+    queries = [re.sub(r"\$\w+", lambda found: variables[found[0]], each) for each in expressions]
+    for rule in ALERTS.values():
+        it.query(rule["expr"])
+        queries += re.findall(r'twostroke_\w+(?:{stage="\w+"})?', rule["expr"])
+    queries += re.findall(r"twostroke_\w+", json.dumps(DASHBOARD["templating"]))
+    wait_until(lambda: len(it.query("up == 1")) == 3)
+    assert ask(it.url)[0] == 200
+    for query in queries:  # a rate needs two scrapes
+        wait_until(lambda query=query: it.query(query), what=query)
+
+
+def test_a_scrape_is_well_formed_and_all_in_the_manual(it):
+    assert ask(it.url)[0] == 200
+    for url in it.urls:
+        with open_request(f"{url}/metrics") as response:
+            text = response.read().decode()
+        for family in text_string_to_metric_families(text):
+            name = re.sub("^(twostroke_|sglang:)", "", family.name) + "_total" * (family.type == "counter")
+            assert re.search(f"`{name}[`{{]", MANUAL), name
+        ours = [line for line in text.splitlines(True) if "sglang:" not in line]
+        assert promtool("check", "metrics", text="".join(ours)) == ""
+    prefill = it.workers["prefill"].url
+    for name in ("queue_time_seconds", "kv_transfer_latency_ms", "kv_transfer_speed_gb_s"):
+        assert sum(read_samples(prefill, f"sglang:{name}_count").values()) > 0
+
+
+def test_a_retry_shows_in_the_trace_and_the_log(it):
+    """Last, since it costs the decode worker its life."""
+    trace_id, body = secrets.token_hex(16), greedy(None, 8) | {"text": TEXT.upper()}
+    with frozen(it.workers["decode"]) as engine, begin(it.url, body, trace_id) as request:
+        wait_until(lambda: sum(read_samples(it.url, "twostroke_worker_load").values()) == 2)
+        engine.kill()
+        assert request.result()[0] == 200
+
+    first, second = [span for span in it.collector.trace(trace_id, 8) if span.name == "attempt"]
+    assert "was lost" in first.error and second.error is None and first.parent == second.parent
+    assert [span.attributes["twostroke.attempt"] for span in (first, second)] == [1, 2]
+    assert "decode" in [span.name for span in it.collector.spans if span.parent == second.id]
+
+    def told():
+        return [line["message"] for line in log_of(it) if line.get("trace_id") == trace_id]
+
+    wait_until(lambda: told() == ["attempt failed", "request ended"])

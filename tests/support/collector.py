@@ -1,0 +1,87 @@
+"""An OTLP receiver on loopback, over gRPC or HTTP, from OpenTelemetry's own protocol definitions."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
+
+from .processes import wait_until
+
+
+def _values(attributes):
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
+
+
+class Collector(service.TraceServiceServicer):
+    def __init__(self):
+        self.endpoint = None
+        self.spans = []
+        self.raw = b""
+
+    def Export(self, request, _=None):
+        self.raw += request.SerializeToString()
+        self.spans += [
+            SimpleNamespace(
+                service=_values(batch.resource.attributes)["service.name"],
+                name=span.name,
+                trace_id=span.trace_id.hex(),
+                id=span.span_id.hex(),
+                parent=span.parent_span_id.hex(),
+                start_ns=span.start_time_unix_nano,
+                end_ns=span.end_time_unix_nano,
+                attributes=_values(span.attributes),
+                error=span.status.message if span.status.code == span.status.STATUS_CODE_ERROR else None,
+            )
+            for batch in request.resource_spans
+            for scope in batch.scope_spans
+            for span in scope.spans
+        ]
+        return messages.ExportTraceServiceResponse()
+
+    def trace(self, trace_id, count):
+        """Waits for that many spans, and gives them in the order of their starts."""
+
+        def arrived():
+            spans = [span for span in self.spans if span.trace_id == trace_id]
+            return len(spans) >= count and sorted(spans, key=lambda span: span.start_ns)
+
+        return wait_until(arrived, what=f"{count} spans")
+
+
+@contextlib.contextmanager
+def over_grpc():
+    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
+    service.add_TraceServiceServicer_to_server(collector, server)
+    collector.endpoint = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield collector
+    finally:
+        server.stop(None).wait()
+
+
+@contextlib.contextmanager
+def over_http():
+    collector = Collector()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if is_right := self.path == "/v1/traces":
+                collector.Export(messages.ExportTraceServiceRequest.FromString(body))
+            self.send_response(200 if is_right else 404)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        collector.endpoint = f"http://127.0.0.1:{server.server_port}/v1/traces"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield collector
+        finally:
+            server.shutdown()

@@ -1,0 +1,49 @@
+"""The dashboard and the alert rules, and a real Prometheus to put them to."""
+
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+import yaml
+
+from .clusters import free_port
+from .processes import get_json, status_of, wait_until
+
+ROOT = Path(__file__).parents[2]
+RULES = ROOT / "deploy" / "monitoring" / "alerts.yml"
+DASHBOARD = json.loads(RULES.with_name("dashboard.json").read_text())
+ALERTS = {
+    rule["alert"]: rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]
+}
+MANUAL = (ROOT / "docs" / "operations.md").read_text()
+
+
+def promtool(*arguments, text=None):
+    """Returns its complaints."""
+    result = subprocess.run(["promtool", *map(str, arguments)], input=text, capture_output=True, text=True)
+    return (result.stdout + result.stderr).strip() if result.returncode else ""
+
+
+@contextlib.contextmanager
+def prometheus(folder, urls):
+    """Gives a function that queries their scrapes. Start it in a private network namespace."""
+    targets = [{"targets": [urlsplit(url).netloc for url in urls]}]
+    config = {
+        "global": {"scrape_interval": "1s"},
+        "scrape_configs": [{"job_name": "a", "static_configs": targets}],
+    }
+    (folder / "config.yml").write_text(json.dumps(config | {"rule_files": [str(RULES)]}))
+    address = f"127.0.0.1:{free_port()}"
+    flags = "--config.file=config.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"
+
+    def query(expression):
+        wait_until(lambda: status_of(f"http://{address}/-/ready") == 200)
+        return get_json(f"http://{address}/api/v1/query?{urlencode({'query': expression})}")["data"]["result"]
+
+    with subprocess.Popen(["prometheus", *flags, "--log.level=warn"], cwd=folder) as process:
+        try:
+            yield query
+        finally:
+            process.kill()
