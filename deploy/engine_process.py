@@ -15,7 +15,7 @@ from ..common.errors import SetupError
 from ..common.messages import GRAMMAR_STACK_BYTES
 from ..common.settings import WorkerSettings
 from .cluster_key import read_trust
-from .imports import importing
+from .imports import importing, keep_model_code_out
 from .lifetime import allow_many_connections
 from .logs import configure_logging
 from .parent import Parent
@@ -57,6 +57,7 @@ def main() -> None:
         with importing():
             from .engine_wiring import assemble  # slow, and the parent may end meanwhile
 
+            keep_model_code_out()
         run, info = assemble(settings, ranks, trust, progress)
         gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
         ranks.gather(None, None)  # ready means that all are

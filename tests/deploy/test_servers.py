@@ -103,3 +103,10 @@ def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_mo
         assert worker.wait_exit(PROMPT_STOP_S) == 0
         assert not psutil.pid_exists(engine_pid)
         assert "Traceback" not in worker.log
+
+
+def test_an_engine_reads_a_llama_s_config_without_transformers_model_code(tiny_model):
+    flags = ("--model", tiny_model("llama"), "--device", "cpu", "--max-total-tokens", 64)
+    with processes.start("serve", *flags, env={"PYTHONPROFILEIMPORTTIME": "1"}) as worker:
+        imported = {line.rpartition("|")[2].strip() for line in worker.wait_ready().log.splitlines()}
+    assert "torch" in imported and not imported & {"sympy", "triton"}
