@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.clusters import CPU, Cluster, generate, generate_together, wait_until_empty
-from support.tiny_models import random_prompts, reference_tokens
+from support.tiny_models import random_prompts, reference_logits
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -22,20 +22,22 @@ DECODE = ("--chunked-prefill-size", 24, "--max-total-tokens", 256, "--num-reserv
 
 
 def check_against_transformers(cluster, model, prompts, count):
-    prefill, decode = cluster.prefill, cluster.decode
-    expected = [reference_tokens(model, prompt, count) for prompt in prompts]
-    half = len(prompts) // 2
+    """Returns the answers. One is transformers' own if each token is its best after those before it."""
+    prefill, decode, half = cluster.prefill, cluster.decode, len(prompts) // 2
 
-    assert [generate(cluster.router, prompt, count) for prompt in prompts[:half]] == expected[:half]
+    alone = [generate(cluster.router, prompt, count) for prompt in prompts[:half]]
     assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
-    assert generate(cluster.router, prompts[half - 1], count) == expected[half - 1]
+    assert generate(cluster.router, prompts[half - 1], count) == alone[-1]
     assert prefill.metric("twostroke_prompt_tokens_cached_total") >= 16
 
-    for _cold_then_cached in range(2):
-        assert generate_together(cluster.router, prompts, count) == expected
+    cold, cached = (generate_together(cluster.router, prompts, count) for _ in range(2))
+    for prompt, answer in zip(prompts, cold, strict=True):
+        assert len(answer) == count and answer == reference_logits(model, prompt, answer).argmax(-1).tolist()
+    assert alone == cold[:half] and cached == cold
     assert decode.metric("twostroke_num_retractions_total") > 0
     assert decode.metric("twostroke_kv_transfers_failed_total") == 0
     wait_until_empty(prefill, decode)
+    return cold
 
 
 @pytest.mark.parametrize(
@@ -53,13 +55,12 @@ def test_a_real_model():
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
     with Cluster(SMOL, *CPU, prefill=PREFILL, decode=DECODE) as cluster:
-        check_against_transformers(cluster, SMOL, prompts, 56)
+        tokens, *_ = check_against_transformers(cluster, SMOL, prompts, 56)
 
         client = openai.OpenAI(base_url=f"{cluster.router.url}/v1", api_key="none")
         chunks = list(
             client.chat.completions.create(model=SMOL, messages=chats[0], temperature=0, stream=True)
         )
-        tokens = reference_tokens(SMOL, prompts[0], 56)
         text = tokenizer.decode(tokens[: tokens.index(tokenizer.eos_token_id)])
         assert "Paris" in text
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text

@@ -94,12 +94,17 @@ def reference_tokens(path, prompt, count):
     return output[0, len(prompt) :].tolist()
 
 
-def is_greedy_answer(path, prompt, answer):
-    """Whether each token is transformers' best, or within 1e-4 of it. One pass, however long the answer."""
+def reference_logits(path, prompt, answer):
+    """transformers' logits before each token of the answer. One pass, however long the answer."""
     import torch
 
     with torch.no_grad():
-        logits = reference_model(path)(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+        return reference_model(path)(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+
+
+def is_greedy_answer(path, prompt, answer):
+    """Whether each token is transformers' best, or within 1e-4 of it."""
+    logits = reference_logits(path, prompt, answer)
     return bool((logits.amax(-1) - logits[range(len(answer)), answer] < 1e-4).all())
 
 
