@@ -9,7 +9,7 @@ from support.processes import start, wait_until
 
 # The first engine to use its head after a file appears takes the file, and spoils the call that it numbers.
 SPOILER = """
-import contextlib, os, pathlib, sys
+import contextlib, os, pathlib, quick_start, sys
 
 if "twostroke.deploy.engine_process" in sys.orig_argv:
     from twostroke.deploy.imports import importing

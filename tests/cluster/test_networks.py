@@ -32,7 +32,7 @@ POOL_PAGES = 64
 SENT, RANGES = "twostroke_kv_transfer_bytes_total", "twostroke_kv_transfer_ranges_total"
 QUARANTINED = "twostroke_kv_pages_quarantined"
 AN_HOUR_AHEAD = """
-import time
+import quick_start, time
 for name in ("time", "monotonic", "perf_counter"):
     setattr(time, name, lambda real=getattr(time, name): real() + 3600)
 """
