@@ -16,6 +16,7 @@ from .bench.settings import BenchSettings
 from .doctor.settings import DoctorSettings
 from .flags import Parser, add_flags, build_settings, secrets_in, spellings
 from .imports import importing
+from .plan.settings import PlanSettings
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_line import translate
 from .sglang_variables import read_variables
@@ -52,6 +53,12 @@ def _status(settings: StatusSettings, fail: Fail) -> None:
     from .status.command import run_status
 
     run_status(settings)
+
+
+def _plan(settings: PlanSettings, fail: Fail) -> None:
+    from .plan.command import run_command
+
+    run_command(settings)
 
 
 def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
@@ -95,6 +102,7 @@ COMMANDS = {
     "status": Command(
         "Show a router's pools, queues, cache hits, transfers and latency", StatusSettings, _status
     ),
+    "plan": Command("Recommend pool sizes for a workload", PlanSettings, _plan),
     "doctor": Command("Check this host, or a pair of workers, for moving KV pages", DoctorSettings, _doctor),
 }
 

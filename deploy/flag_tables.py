@@ -22,6 +22,7 @@ def flag_tables() -> str:
         "`router`": _rows("router"),
         "`bench`": _rows("bench"),
         "`status`": _rows("status"),
+        "`plan`": _rows("plan"),
         "`doctor`": _rows("doctor"),
     }
     text = f"{HEADING}\n`python -m {__spec__.name} docs/cli.md` writes this section from the settings.\n"

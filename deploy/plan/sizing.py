@@ -9,6 +9,7 @@ from .profile import Profile
 
 GOOD_SHARE = 0.9  # of the requests must be within both targets
 _MOST_BUSY = 0.9  # a queue that is fuller takes long to recover from a burst
+_LENGTH_VARIANCE = 1 / 3  # over the squared mean, of prompts that are spread evenly from 0
 _MOST_WORKERS = 2**16
 
 
@@ -60,8 +61,9 @@ def _prefill_workers(profile: Profile, load: Load, targets: Targets) -> int:
 
     def suffices(workers: int) -> bool:
         busy = load.requests_per_s * work_s / workers
-        # The tail of one queue with random arrivals and lengths.
-        late_share = busy * math.exp(-max(0.0, 1 - busy) * slack_s / work_s) if slack_s > 0 else 0.0
+        # The tail of a queue with random arrivals. The router takes the better of two, which act as one.
+        decay = 2 / (1 + _LENGTH_VARIANCE) * min(workers, 2) * max(0.0, 1 - busy) / work_s
+        late_share = busy * math.exp(-decay * slack_s) if slack_s > 0 else 0.0
         return busy <= _MOST_BUSY and late_share <= 1 - GOOD_SHARE
 
     return _fewest(suffices)

@@ -1,0 +1,109 @@
+"""Stand-ins for a device and a link that compute and carry nothing, and take as long as real ones."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...engine.plan import Choice, Outcome, Plan
+from ...transfer.transports import interface
+from ...transfer.transports.interface import Range, Report
+from ..simulator.lane import StandInLane
+from ..simulator.model import BLOCKS
+from ..simulator.network import Node
+from ..simulator.timeline import Timeline
+from .profile import Profile
+
+
+class Device:
+    """Time slices are much shorter than steps, so two steps that overlap are taken to slow down evenly."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._work_left_s: dict[PacedLane, float] = {}
+        self._counted_at = 0.0
+        self._changes = 0
+
+    def start(self, lane: "PacedLane", work_s: float) -> None:
+        self._count_work()
+        self._work_left_s[lane] = work_s
+        self._await_next_end()
+
+    def _slowdown(self, lane: "PacedLane") -> float:
+        return lane.slowdown if len(self._work_left_s) > 1 else 1.0
+
+    def _count_work(self) -> None:
+        elapsed_s, self._counted_at = self._timeline.now - self._counted_at, self._timeline.now
+        for lane in self._work_left_s:
+            self._work_left_s[lane] -= elapsed_s / self._slowdown(lane)
+
+    def _await_next_end(self) -> None:
+        self._changes += 1
+        for lane, work_s in self._work_left_s.items():
+            end = partial(self._end, lane, self._changes)
+            self._timeline.later(max(0.0, work_s) * self._slowdown(lane), end)
+
+    def _end(self, lane: "PacedLane", changes: int) -> None:
+        if changes == self._changes:
+            self._count_work()
+            del self._work_left_s[lane]
+            self._await_next_end()
+            lane.end_part()
+
+
+class PacedLane(StandInLane):
+    """A step that marks its blocks runs in a part for each."""
+
+    needs_polling = False
+
+    def __init__(self, profile: Profile, device: Device, slowdown: float, wake: Callable[[], None]) -> None:
+        super().__init__(pages=0)
+        self.slowdown = slowdown
+        self._profile = profile
+        self._device = device
+        self._wake = wake
+        self._parts_left = self._draws = 0
+        self._part_s = 0.0
+
+    def forward(self, plan: Plan, watched: bool) -> None:
+        """Its time starts with `sample`, which follows the end of the step before."""
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+        rows = context = tokens = pairs = draws = 0
+        for span in plan.spans:
+            draws += span.sampling is not None
+            if (count := len(span.tokens)) == 1:
+                rows, context = rows + 1, context + span.start
+            else:
+                tokens, pairs = tokens + count, pairs + count * (span.start + count // 2)
+        self._draws, self._blocks, self._parts_left = draws, 0, BLOCKS if plan.marks_blocks else 1
+        self._part_s = self._profile.step_s(rows, context, tokens, pairs) / self._parts_left
+        self._device.start(self, self._part_s)
+
+    def end_part(self) -> None:
+        self._parts_left -= 1
+        if self._parts_left:
+            self._blocks += 1
+            self._device.start(self, self._part_s)
+        self._wake()
+
+    def result(self) -> Outcome | None:
+        return None if self._parts_left else Outcome([0] * self._draws, {})
+
+
+class PacedLink:
+    """All writes of one prefill worker, one after the other. It is the channel to each of its peers."""
+
+    def __init__(self, node: Node, seconds_per_byte: float) -> None:
+        self._node = node
+        self._seconds_per_byte = seconds_per_byte
+        self._free_at = 0.0
+
+    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+        duration_s = self._seconds_per_byte * sum(each.size for each in ranges)
+        self._free_at = max(self._free_at, self._node.world.now) + duration_s
+        self._node.at(self._free_at, partial(report, interface.Outcome()))
+
+    def close(self) -> None:
+        """Every write ends by itself."""
+
+    def forget(self) -> None:
+        """As `close`."""

@@ -1,0 +1,102 @@
+"""Turns what a client has timed into a profile. Times are in seconds."""
+
+from itertools import accumulate
+from statistics import fmean, median
+
+from msgspec import Struct
+
+from ...common.messages import WorkerInfo
+from .profile import Profile, Sharing, along
+
+_LEAST_STEP_MS = 0.01
+_SHARED_SPEED = 1.5  # the two roles' speeds add up to 2 on a device each, and to about 1 on one
+
+
+class Burst(Struct):
+    """Prompts that were sent together."""
+
+    length: int
+    times_s: list[float]  # of their first tokens, in order
+
+
+class Batch(Struct):
+    rows: int
+    context: int  # of each
+    gaps_s: list[float]  # of one
+
+    @property
+    def step_s(self) -> float:
+        """Tokens may reach a client in bunches, so the median would not do."""
+        return fmean(self.gaps_s)
+
+
+class Contention(Struct):
+    first_tokens_s: list[float]  # of the burst's prompts one by one, while a stream runs
+    gaps_s: list[float]  # of a stream, during a burst
+
+
+class Timings(Struct):
+    info: WorkerInfo
+    first_tokens_s: dict[int, list[float]]  # by the length of the prompt
+    burst: Burst
+    batches: list[Batch]  # of short contexts, smallest first
+    long_batch: Batch  # as large as one of those
+    contention: Contention | None
+
+
+def fit(timings: Timings) -> Profile:
+    info, burst, long_batch = timings.info, timings.burst, timings.long_batch
+    firsts_s = {length: median(times) for length, times in timings.first_tokens_s.items()}
+    short = next(batch for batch in timings.batches if batch.rows == long_batch.rows)
+    context_s = max(0.0, long_batch.step_s - short.step_s) / (
+        short.rows * (long_batch.context - short.context)
+    )
+    decode_s = {each.rows: each.step_s - context_s * each.rows * each.context for each in timings.batches}
+
+    # The shortest prompt takes the device as long as a decode step. In a burst, overheads overlap with steps.
+    fixed_s = max(0.0, firsts_s[min(firsts_s)] - decode_s[1])
+    device_s = (burst.times_s[-1] - firsts_s[burst.length]) / (len(burst.times_s) - 1)
+    token_s = max(0.0, firsts_s[burst.length] - fixed_s - max(device_s, decode_s[1])) / burst.length
+    prompt_s = {length: time - fixed_s - token_s * length for length, time in firsts_s.items()}
+
+    # Attention is what makes each token of a longer prompt dearer.
+    longest = max(prompt_s)
+    half = max(length for length in prompt_s if length <= longest / 2)
+    pair_s = max(0.0, 2 * (prompt_s[longest] / longest - prompt_s[half] / half) / (longest - half))
+    pair_s = min(pair_s, max(0.0, prompt_s[longest]) * 2 / longest**2)
+
+    decode_steps = _curve(decode_s)
+    alone_s = along(decode_steps, 1) / 1000 + context_s * timings.batches[0].context
+    return Profile(
+        model=info.served_model_name,
+        prompt_steps=_curve({length: time - pair_s * length**2 / 2 for length, time in prompt_s.items()}),
+        decode_steps=decode_steps,
+        prompt_attention_ns=round(pair_s * 1e9, 4),
+        decode_attention_ns=round(context_s * 1e9, 2),
+        overhead_ms=round(fixed_s * 1e3, 3),
+        overhead_ns_per_token=round(token_s * 1e9, 1),
+        sharing=_sharing(timings, max(prompt_s[burst.length], alone_s), alone_s),
+        kv_bytes_per_token=max(1, info.kv_page_bytes // info.page_size),
+        page_size=info.page_size,
+        max_total_tokens=info.max_total_num_tokens,
+        max_running_requests=info.max_running_requests,
+        chunked_prefill_size=info.chunked_prefill_size or 8192,
+        num_reserved_decode_tokens=info.num_reserved_decode_tokens,
+    )
+
+
+def _curve(times_s: dict[int, float]) -> list[tuple[int, float]]:
+    """More work never takes less time, so where it seems to, noise has lengthened the smaller step."""
+    falling = accumulate(reversed(times_s.values()), min)
+    times_ms = reversed([max(_LEAST_STEP_MS, round(time * 1000, 3)) for time in falling])
+    return list(zip(times_s, times_ms, strict=True))
+
+
+def _sharing(timings: Timings, prompt_s: float, decode_s: float) -> Sharing | None:
+    if (both := timings.contention) is None or not both.gaps_s:
+        return None
+    delay_s = median(both.first_tokens_s) - median(timings.first_tokens_s[timings.burst.length])
+    prefill, decode = (
+        min(100.0, max(1.0, each)) for each in (1 + delay_s / prompt_s, fmean(both.gaps_s) / decode_s)
+    )
+    return Sharing(round(prefill, 3), round(decode, 3)) if 1 / prefill + 1 / decode < _SHARED_SPEED else None
