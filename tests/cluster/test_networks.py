@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from types import SimpleNamespace
 
 import pytest
+import zmq
 
 from support import namespaces
 from support.clusters import (
@@ -23,8 +24,10 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import run, start, wait_until
+from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
+from twostroke.common.address import Address
+from twostroke.common.messages import Assign, decode_from_engine, encode
 
 BACKENDS = ["tcp", "mooncake", "nixl"]
 TIMEOUT_S = 3
@@ -174,10 +177,35 @@ def check_that_prefill_s_refusal_starts_no_answer(cluster):
     assert len(generate(cluster.router, [1] * 895, 100)) == 100  # the limit is the prompt's alone
 
 
+def switch(worker, role):
+    """As another router would. This one would refuse to leave a role empty."""
+    info = info_of(worker)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:  # its thread joins our namespace
+        sock.rcvtimeo, sock.ipv6 = 60_000, True
+        sock.connect(f"tcp://{Address(info['advertise_host'], info['token_port'])}")
+        sock.send(encode(Assign(1, role)))
+        assert decode_from_engine(sock.recv()).duty.role == role
+
+
+def check_that_pages_move_the_other_way(cluster, model):
+    def listed():
+        workers = get_json(f"{cluster.router.url}/workers")["workers"]
+        return [(each["worker_type"], each["is_healthy"]) for each in workers]
+
+    wait_until(lambda: listed() == [("decode", True), ("prefill", True)])
+    check_tokens(SimpleNamespace(router=cluster.router, decode=cluster.prefill), model, seed=9)
+    switch(cluster.decode, "decode")
+    switch(cluster.prefill, "prefill")
+    wait_until(lambda: listed() == [("prefill", True), ("decode", True)])
+
+
 def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
     cluster, model, link, can_revoke
 ):
-    """Only what prefill sends is held up: its pages, and its word that they have stopped."""
+    """Only what prefill sends is held up: its pages, and its word that they have stopped.
+
+    Meanwhile the two swap roles.
+    """
     prefill, decode = cluster.prefill, cluster.decode
     link.shape(1)
     with send_and_hold(cluster.router, greedy(random_prompts(200, seed=4)[0], 5)):
@@ -192,6 +220,9 @@ def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
             )
     stalled_until = time.monotonic() + 2 * TIMEOUT_S
     wait_until(lambda: decode.metric("twostroke_num_queue_reqs") == 0)
+    switch(decode, "prefill")
+    with link.entered():
+        switch(prefill, "decode")
     while time.monotonic() < stalled_until:
         assert decode.metric(QUARANTINED) == (0 if can_revoke else 13)
         time.sleep(0.2)
@@ -236,5 +267,5 @@ def test_between_two_hosts_from_one_rank_to_two(model, backend):
         check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
             cluster, model, near, can_revoke=backend == "tcp"
         )
-        cluster.router.wait_ready()
+        check_that_pages_move_the_other_way(cluster, model)
         check_tokens(cluster, model, seed=8)
