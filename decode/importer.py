@@ -186,7 +186,7 @@ class Importer:
             return
         scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
         for request in [*scheduler.waiting, *(entry.request for entry in self._line)]:
-            if scheduler.could_never_fit(request, pages):
+            if scheduler.could_never_fit(request, pages) and request not in self.other_side.exports:
                 scheduler.abort(request, failure)
                 self.cancel(request, failure)
 

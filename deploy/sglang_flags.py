@@ -127,7 +127,11 @@ WORKER_FLAGS = _table(
         """--preferred-sampling-params --default-chat-template-kwargs --completion-template
         --constrained-json-* --stream-response-default-include-usage""",
     ),
-    (Refused("a worker keeps its role"), "--enable-pd-role-switch --enable-pdmux"),
+    (
+        Refused("any worker can switch, through the router's `POST /workers/{id}/role`"),
+        "--enable-pd-role-switch",
+    ),
+    (Refused("a worker has one role at a time; `twostroke serve` runs both phases"), "--enable-pdmux"),
     (Refused("give each setting as a flag"), "--config"),
     (
         Refused("there is no such feature"),

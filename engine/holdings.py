@@ -1,6 +1,6 @@
 """What each side of the hand-off tells the other, on a worker that has switched roles and so has both."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..common.messages import EngineStats
@@ -14,7 +14,7 @@ class Holdings:
     quarantined_pages: int = 0
     overdue_pages: int = 0  # of those, the ones whose fence may never come; as of the last tick
     reserved_pages: int = 0  # as of the last tick
-    exports: Iterable[Request] = ()  # oldest first
+    exports: Collection[Request] = ()  # oldest first; only their own side may end them
 
     def oldest_export(self) -> Request | None:
         """Of those that still need pages here."""

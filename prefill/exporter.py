@@ -183,13 +183,12 @@ class Exporter:
         """A write that has not settled within the time-out may never do so."""
         overdue = self._quarantined(before=self._clock() - self._timeout_s)
         self.holdings.overdue_pages = overdue.total()
-        if not overdue:
+        if not (lost_pages := overdue.total() + self.other_side.overdue_pages):
             return
         quarantined = self._quarantined()
         for export in self._starting:
             if (pages := overdue[export.peer]) and self._is_over_cap(quarantined[export.peer]):
                 self._fire(export, Event.FAIL, stuck("the pair is suspended", pages, "prefill"))
-        lost_pages = overdue.total() + self.other_side.overdue_pages
         failure = stuck("the request does not fit", lost_pages, "prefill")
         for request in list(self._scheduler.waiting):
             if self._scheduler.could_never_fit(request, lost_pages):

@@ -101,12 +101,12 @@ class PairCheck:
 
     def _descriptions(self) -> Iterator[Finding]:
         prefill, decode = self._prefill.info, self._decode.info
-        for info in (prefill, decode):
+        for role, info in (("Prefill", prefill), ("Decode", decode)):
             text = (
                 f"{info.model_path} in {info.dtype} on {info.device}, {info.tp_size} rank(s), "
                 f"{info.disaggregation_transfer_backend} over {info.disaggregation_transfer_path}"
             )
-            yield Finding("ok", info.disaggregation_mode.capitalize(), text)
+            yield Finding("ok", role, text)
         if prefill.fingerprint == decode.fingerprint:
             yield Finding("ok", "Fingerprints", f"both {prefill.fingerprint}")
         else:  # the hand-off's refusal will say in what they differ

@@ -8,6 +8,7 @@ import pytest
 from support import pair as pairs
 from support.pair import TIMEOUT_S, Pair, is_right
 from support.stand_ins import stand_in_engine
+from twostroke.transfer.messages import Abort, Closed, Done, Reserve
 
 PAGES = 64
 LARGE = 160  # tokens; two such prompts do not fit in one pool
@@ -47,14 +48,14 @@ def workers(monkeypatch):
 
 
 def test_a_new_reservation_leaves_an_older_export_its_pages(workers):
+    workers.old.passes = lambda body: not isinstance(body, Reserve)
+    older = workers.old.submit([1] * LARGE)[0]
     workers.run(1)
-    workers.old.passes = lambda body: False
-    older = [workers.old.submit([n] * LARGE)[0] for n in (1, 2)]
     newer = workers.new.submit([3] * LARGE)[0]
     workers.run(2)
     workers.old.passes = lambda body: True
     workers.run(TIMEOUT_S - 3)
-    assert all(map(is_right, [*older, newer])) and workers.old.held == (0, 0)
+    assert all(map(is_right, [older, newer])) and workers.old.held == (0, 0)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -81,17 +82,21 @@ def test_reservations_that_came_before_both_exports_do_not_wait_for_ever(workers
     assert all(each.finished for each in requests) and workers.old.held == (0, 0)
 
 
-def test_one_side_s_quarantine_counts_on_the_other(workers):
-    workers.old.writes_land = False
-    stalled, _ = workers.old.submit([1] * LARGE)
+@pytest.mark.parametrize("quarantined", [[40, 0], [0, 40]], ids=["by the exporter", "by the importer"])
+def test_one_side_s_quarantine_counts_on_the_other(workers, quarantined):
+    old = workers.old
+    old.writes_land, old._revocable = False, bool(quarantined[0])
+    stalled, _ = old.submit([1] * LARGE)
     workers.run(2)
-    workers.old.cancel_on_decode(stalled)
+    old.cancel_on_decode(stalled)
+    if quarantined[1]:  # the writes end, and no word of that comes
+        old.writes_land, old.passes = True, lambda body: not isinstance(body, Abort | Closed | Done)
     too_large = workers.new.submit([2] * LARGE)[0]
     workers.run(2)
     small = workers.new.submit([3] * 9)[0]
     workers.run(TIMEOUT_S + 4)
-    assert [engine.scheduler.stats.kv_pages_quarantined for engine in workers.engines] == [40, 40]
+    assert [engine.scheduler.stats.kv_pages_quarantined for engine in workers.engines] == quarantined
     assert "may never end" in workers.new.failure_of(too_large).message and is_right(small)
-    workers.old.writes_land = True
+    old.writes_land, old.passes = True, lambda body: True
     workers.run(2)
-    assert workers.old.held == (0, 0)
+    assert old.held == (0, 0)
