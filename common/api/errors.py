@@ -27,7 +27,9 @@ class ApiError(Exception):
 
 
 def headers_for(status: int) -> dict[str, str]:
-    return {"retry-after": str(RETRY_AFTER_S)} if status in (429, 503) else {}
+    """After a 503 the client connects anew, so that a load balancer can give it another server."""
+    headers = {"retry-after": str(RETRY_AFTER_S)} if status in (429, 503) else {}
+    return headers | ({"connection": "close"} if status == 503 else {})
 
 
 def client_left() -> ApiError:

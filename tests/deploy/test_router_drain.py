@@ -53,6 +53,7 @@ def begin_drain(router):
     for path, body in (("/generate", BODY), ("/v1/embeddings", {"input": "A river"})):
         with open_request(router.url + path, body) as refusal:
             assert (refusal.status, refusal.headers["retry-after"]) == (503, "1")
+            assert refusal.headers["connection"] == "close"  # or a retry would come to this router again
             assert b"draining" in refusal.read()
 
 
