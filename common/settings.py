@@ -6,6 +6,7 @@ from typing import Literal
 from .address import ANY_PORT, Address, PortRange
 from .allowed_peers import ANY_PEER, AllowedPeers
 from .api_options import DEFAULT_BOOTSTRAP_PORT, ApiSettings
+from .discovery_options import DiscoverySettings
 from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
 from .setting import Settings, flag_of, setting
@@ -242,6 +243,7 @@ class RouterSettings(ServerSettings):
     port: PortRange = setting("The HTTP port, or a range; 0 picks a free one", PortRange(8000, 8000))
     prefill: tuple[WorkerUrl, ...] = setting("A prefill worker's URL and, optionally, its bootstrap port", ())
     decode: tuple[WorkerUrl, ...] = setting("A decode worker's URL", ())
+    discovery: DiscoverySettings = field(default_factory=DiscoverySettings)
     policy: Policy = setting("How to choose among the healthy workers of a role", "power_of_two")
     prefill_policy: Policy | None = setting("The same for prefill workers alone (default: --policy)", None)
     decode_policy: Policy | None = setting("The same for decode workers alone (default: --policy)", None)

@@ -44,6 +44,8 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
             value = given[declared.name]
             if declared.type == tuple[WorkerUrl, ...]:
                 value = tuple(_worker_url(flag_of(declared.name), *words) for words in value)
+            elif declared.type == tuple[str, ...]:
+                value = tuple(value)
             elif declared.type is AllowedPeers:
                 value = AllowedPeers(tuple(network for each in value for network in each.networks))
             values[declared.name] = value
@@ -102,6 +104,8 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
         if declared.name == "prefill":
             return {"action": "append", "nargs": "+", "metavar": ("URL", "PORT")}
         return {"action": "append", "nargs": 1, "metavar": "URL"}
+    if kind == tuple[str, ...]:
+        return {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
     if kind is AllowedPeers:
         return {"action": "extend", "nargs": "+", "type": _explained(kind.parse), "metavar": "CIDR"}
     if kind is int:

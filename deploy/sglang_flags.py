@@ -187,10 +187,6 @@ ROUTER_FLAGS = _table(
         "--log-dir --log-interval --request-id-headers",
     ),
     (Ignored(), "--rust-lb --tokenizer-cache-*"),
-    (
-        Refused("there is no Kubernetes discovery; start the workers with `--pdlb-url`"),
-        "--service-discovery --service-discovery-* --selector --prefill-selector --decode-selector",
-    ),
     (Refused("every worker has a role; give them as `--prefill` and `--decode`"), "--worker-urls"),
     (
         Refused("callers are known by `--api-key`, `--admin-api-key` and the cluster key"),

@@ -27,6 +27,7 @@ from ..common.setting import public_values
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .cluster import Cluster
+from .discovery import with_discovery
 from .duties import Duties, NewRole
 from .flush_reply import flush_reply
 from .membership import MAX_JOIN_BYTES, Membership, NewWorker
@@ -40,7 +41,7 @@ _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
 def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     """Raises `SetupError` for a worker's URL that cannot be right."""
     cluster, guard = Cluster(settings, trust), Guard(settings, trust)
-    dispatcher = cluster.dispatcher
+    dispatcher, run_cluster = cluster.dispatcher, with_discovery(cluster)
 
     async def metrics() -> Iterable[Metric]:
         families = list(cluster.metrics())
@@ -67,7 +68,7 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     async def run() -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(board.run())
-            await cluster.run()
+            await run_cluster()
 
     app = create_app(with_deadlines(dispatcher, settings), gate, cluster.journal, run, metrics, degradation)
     app.add_middleware(Guarded, guard=guard)

@@ -15,6 +15,7 @@ from ...common.guard import Guard
 from ...common.metrics import CONTENT_TYPE
 from ...common.settings import RouterSettings
 from ...common.trust import Trust
+from ..discovery import with_discovery
 from ..membership import MAX_JOIN_BYTES, Membership
 from ..status_board import StatusBoard
 from ..status_page import PAGE, PAGE_HEADERS
@@ -31,6 +32,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
     pool, guard, journal = Pool(settings), Guard(settings, trust), Journal(settings.telemetry, "router")
     membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
+    run_pool = with_discovery(pool)
 
     def check_readiness() -> None:
         gate.check()
@@ -51,7 +53,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
             return _refusal(error)
 
     async def following(_: web.Application) -> AsyncIterator[None]:
-        tasks = asyncio.gather(pool.run(), board.run())
+        tasks = asyncio.gather(run_pool(), board.run())
         yield
         tasks.cancel()
         with contextlib.suppress(asyncio.CancelledError):

@@ -76,7 +76,10 @@ def test_every_import_is_a_declared_dependency(shipped):
         return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = set(map(normal, project["dependencies"])) | BROUGHT_BY_TORCH
+    extras = [
+        each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra
+    ]
+    declared = set(map(normal, project["dependencies"] + extras)) | BROUGHT_BY_TORCH
     providers = importlib.metadata.packages_distributions()
     imported = {}
     for path in (path for path in shipped if path.suffix == ".py"):

@@ -103,7 +103,12 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("router --service-discovery", "--service-discovery is not supported"),
+        ("router --service-discovery --selector a=b", "needs --prefill-selector or --decode-selector"),
+        ("router --decode-selector a=b", "--decode-selector needs --service-discovery"),
+        ("router --service-discovery --decode-selector a=b decode", "such as app=decode, not 'decode'"),
+        ("router --service-discovery --decode-selector a!=b", "not 'a!=b'"),
+        ("router --service-discovery --prefill-selector a=b --decode-selector a=b c=d", "the same pods"),
+        ("router --service-discovery --service-discovery-namespace a/b", "cannot be a namespace"),
         ("router --prefill http://a:1 --prefill-bootstrap-ports 7 8", "one for each of the 1"),
         ("serve --model m --disaggregation-transfer-backend ascend", "'ascend'"),
         ("serve --model m --disable", "--disable is ambiguous"),
