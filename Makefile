@@ -5,13 +5,14 @@ ARGS ?=
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
 TRANSPORTS := .venv/transports
+KUBERNETES := .venv/tools/kubernetes/installed
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
 # A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
 PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
-.PHONY: serve test lint clients install system-packages check-constraints
+.PHONY: serve test lint manifests clients install system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
@@ -48,6 +49,18 @@ $(TRANSPORTS): $(INSTALLED) $(wildcard constraints/*.txt)
 	variant=$$("$(BIN)/python" -c 'import torch; print("cu" + torch.version.cuda[:2] if torch.cuda.is_available() else "cpu")') && \
 	"$(BIN)/pip" install --constraint "constraints/$$variant.txt" --editable ".[mooncake-$$variant,nixl-$$variant]"
 	touch $@
+
+# A real control plane, kubectl, Helm and Prometheus.
+test manifests: $(KUBERNETES)
+$(KUBERNETES): | $(INSTALLED)
+	@command -v micromamba >/dev/null || { echo "The Kubernetes tests need micromamba on the PATH" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd kubernetes-helm=4 prometheus
+	touch $@
+
+manifests:
+	cd deploy/kubernetes && "$(CURDIR)/$(dir $(KUBERNETES))bin/helm" template twostroke chart \
+		--values manifests-values.yaml > manifests.yaml
 
 # Every variant resolves, and would leave torch as it is.
 check-constraints: $(INSTALLED)

@@ -1,0 +1,32 @@
+{{- if and (not .Values.rdma.enabled) (or .Values.rdma.resources .Values.rdma.networks) }}
+{{- fail "rdma.resources and rdma.networks need rdma.enabled" }}
+{{- end }}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := include "twostroke.pool" (list $ $role) | fromYaml }}
+{{- $first := dict "root" $ "role" $role "own" $pool "isFirst" true }}
+---
+{{ include "twostroke.poolKind" $pool }}
+metadata: {{- include "twostroke.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ int $pool.replicas }}
+  {{- end }}
+  {{- if gt (int $pool.hosts) 1 }}
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ pick $pool "maxSurge" "maxUnavailable" | toJson }}
+  leaderWorkerTemplate:
+    size: {{ int $pool.hosts }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate: {{- include "twostroke.workerPod" $first | nindent 6 }}
+    workerTemplate: {{- include "twostroke.workerPod" (set (omit $first "isFirst") "isFirst" false) | nindent 6 }}
+  {{- else }}
+  minReadySeconds: {{ int $pool.minReadySeconds }}
+  progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.minReadySeconds 600 }}
+  strategy:
+    rollingUpdate: {{ pick $pool "maxSurge" "maxUnavailable" | toJson }}
+  selector:
+    matchLabels: {{- include "twostroke.componentLabels" (list $ $role) | nindent 6 }}
+  template: {{- include "twostroke.workerPod" $first | nindent 4 }}
+  {{- end }}
+{{- end }}

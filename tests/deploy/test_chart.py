@@ -1,0 +1,128 @@
+"""What the chart, the manifests and the Dockerfile say, without a cluster."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.kube.control_plane import CHART, DEPLOY, run_tool
+from support.kube.releases import REQUIRED
+from support.kube.variants import VARIANTS
+from twostroke import __version__
+from twostroke.deploy.cli import parse
+
+VARIABLES = {"POD_IP": "fd00::2", "POD_NAMESPACE": "ns", "NODE_RANK": "1", "LWS_LEADER_ADDRESS": "w-0.w.ns"}
+
+
+@pytest.fixture
+def helm(tmp_path):
+    def run(*words, values=None, check=True):
+        return run_tool(tmp_path, "helm", *words, "--values=-", given=REQUIRED | (values or {}), check=check)
+
+    return run
+
+
+def objects_of(helm, values):
+    found = yaml.safe_load_all(helm("template", "v", CHART, values=values).stdout)
+    return {(each["kind"], each["metadata"]["name"].removeprefix("v-")): each for each in found if each}
+
+
+def pods_in(objects):
+    """The template of each component's pods, or of its first hosts."""
+    return {
+        name: each["spec"].get("template") or each["spec"]["leaderWorkerTemplate"]["leaderTemplate"]
+        for (kind, name), each in objects.items()
+        if kind in ("Deployment", "LeaderWorkerSet")
+    }
+
+
+def settings_of(pod):
+    (container,) = pod["spec"]["containers"]
+    words = container["command"][1:] + container["args"]
+    return parse([re.sub(r"\$\((\w+)\)", lambda found: VARIABLES[found[1]], word) for word in words])[1]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsys):
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=VARIANTS[variant]).stdout
+    pods = pods_in(objects_of(helm, VARIANTS[variant]))
+    assert pods.keys() == {"router", "prefill", "decode"}
+    for pod in pods.values():
+        pause_s = pod["spec"]["containers"][0].get("lifecycle", {"preStop": {"sleep": {"seconds": 0}}})
+        needed_s = pause_s["preStop"]["sleep"]["seconds"] + settings_of(pod).shutdown_grace_period_secs
+        assert pod["spec"]["terminationGracePeriodSeconds"] > needed_s
+    assert not capsys.readouterr().err
+
+
+def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
+    pods = pods_in(objects_of(helm, VARIANTS["rdma"]))
+    prefill, decode = settings_of(pods["prefill"]), settings_of(pods["decode"])
+    assert (prefill.engine.tp_size, prefill.engine.page_size, prefill.require_rdma) == (4, 16, True)
+    assert (decode.engine.tp_size, decode.engine.page_size, decode.engine.max_total_tokens) == (
+        2,
+        32,
+        2000000,
+    )
+    (container,) = pods["decode"]["spec"]["containers"]
+    assert container["resources"] == {"limits": {"memory": "64Gi", "nvidia.com/gpu": 2, "rdma/hca": 1}}
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert pods["decode"]["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "fabric-0,fabric-1"
+    assert "nodeSelector" in pods["decode"]["spec"] and "nodeSelector" not in pods["prefill"]["spec"]
+
+
+def test_an_autoscaler_alone_sets_the_size_of_its_pool(helm):
+    objects = objects_of(helm, VARIANTS["keda"])
+    assert settings_of(pods_in(objects)["prefill"]).engine.device == "cpu"
+    for role, threshold in (("prefill", "8192"), ("decode", "0.7")):
+        spec = objects["ScaledObject", role]["spec"]
+        assert "replicas" not in objects[spec["scaleTargetRef"]["kind"], role]["spec"]
+        assert spec["triggers"][0]["metadata"]["threshold"] == threshold
+
+
+def test_no_peers_means_nobody_and_not_everybody(helm):
+    objects = objects_of(helm, VARIANTS["ipv6"])
+    assert "ingress" not in objects["NetworkPolicy", "router"]["spec"]
+    assert [len(rule["from"]) for rule in objects["NetworkPolicy", "workers"]["spec"]["ingress"]] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"model": ""}, "model is required"),
+        ({"image": {"router": "r"}}, "image.worker is required"),
+        ({"model": "/var/cache/models/m"}, "needs the modelVolume"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"autoscaling": {"target": 70}}}, "target"),
+        ({"workers": {"autoscaling": {"enabled": True}}}, "autoscaling"),
+        ({"prefill": {"autoscaling": {"enabled": True, "minReplicas": 5}}}, "more minReplicas than"),
+        ({"prefill": {"autoscaling": {"enabled": True}}, "autoscaler": {"kind": "keda"}}, "prometheusUrl"),
+        ({"workers": {"args": ["--port", 1]}}, "cannot hold --port"),
+        ({"rdma": {"networks": "fabric"}}, "need rdma.enabled"),
+    ],
+)
+def test_a_wrong_value_is_named(values, cause, helm):
+    result = helm("template", "v", CHART, values=values, check=False)
+    assert result.returncode and cause in result.stderr
+
+
+def test_the_manifests_and_the_version_are_current(tmp_path):
+    values = CHART.with_name("manifests-values.yaml")
+    rendered = run_tool(tmp_path, "helm", "template", "twostroke", CHART, "--values", values).stdout
+    assert rendered == CHART.with_name("manifests.yaml").read_text(), "run `make manifests`"
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_the_dockerfile_passes_its_linter():
+    hadolint = Path(sys.executable).with_name("hadolint")
+    result = subprocess.run([hadolint, DEPLOY / "Dockerfile"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "")
+
+
+def test_the_routers_image_takes_every_dependency_but_torch():
+    script = re.search(r"python -c '(.*?)'", (DEPLOY / "Dockerfile").read_text(), re.DOTALL)[1]
+    script = script.replace("\\\n", "").replace("/source", str(DEPLOY.parent))
+    names = re.findall(r"^[\w-]+", subprocess.check_output([sys.executable, "-c", script], text=True), re.M)
+    assert {"transformers", "kubernetes-asyncio"} <= set(names) and "torch" not in names
