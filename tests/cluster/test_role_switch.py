@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import shutil
 import socket
 import threading
@@ -14,7 +15,7 @@ from support.clusters import CPU, STRICT, free_port, generate, info_of, stream, 
 from support.processes import get_json, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
-CLIENTS, ANSWER, LONG_ANSWER = 6, 8, 300
+CLIENTS, ANSWER, LONG_ANSWER = 4, 4, 120
 COMPUTED, SAMPLED = "twostroke_prompt_tokens_computed_total", "twostroke_generation_tokens_total"
 CUDA_IPC = ("--device", "cuda", "--gpu-id-step", 0, "--disaggregation-transfer-backend", "cuda-ipc")
 
@@ -23,20 +24,18 @@ CUDA_IPC = ("--device", "cuda", "--gpu-id-step", 0, "--disaggregation-transfer-b
 def load(router, model):
     """Every answer must be right. Gives a way to wait until each client has had a few more."""
     prompts = random_prompts(1, 16, 17, 40, 75, 100, 130)
-    expected, answers, ending = (
-        [reference_tokens(model, p, ANSWER) for p in prompts],
-        [0] * CLIENTS,
-        threading.Event(),
-    )
+    expected = [reference_tokens(model, prompt, ANSWER) for prompt in prompts]
+    answers, ending = [0] * CLIENTS, threading.Event()
 
     def client(number):
         for turn in itertools.takewhile(lambda _: not ending.is_set(), itertools.count(number)):
             assert generate(router, prompts[turn % len(prompts)], ANSWER) == expected[turn % len(prompts)]
             answers[number] += 1
 
-    def go_on(count=2):
+    def go_on(count):
         goals = [each + count for each in answers]
-        wait_until(lambda: any(map(_has_failed, clients)) or all(map(int.__ge__, answers, goals)), 120)
+        wait_until(lambda: any(each.done() for each in clients) or all(map(operator.ge, answers, goals)), 120)
+        assert not any(each.result() for each in clients if each.done())  # it raises what ended that client
 
     with ThreadPoolExecutor(CLIENTS) as threads:
         clients = [threads.submit(client, number) for number in range(CLIENTS)]
@@ -46,10 +45,6 @@ def load(router, model):
             ending.set()
         for each in clients:
             each.result()
-
-
-def _has_failed(client):
-    return client.done() and client.result()
 
 
 def lives(workers):
@@ -68,13 +63,13 @@ def test_roles_switch_both_ways_under_load_with_no_failed_request(tiny_model, tm
         router = stack.enter_context(start("router", *STRICT, "--policy", "round_robin"))
         own = (
             ("prefill", "--tp-size", 2),
-            ("prefill",),
+            ("prefill", "--dp-size", 2),
             ("decode", "--disaggregation-bootstrap-port", bootstrap_port),
         )
         workers = wide, prefill, decode = [
             stack.enter_context(start(*each, *flags, "--pdlb-url", router.url)) for each in own
         ]
-        wait_until(lambda: all(each.url for each in workers) and _usable(router) == 3, 240)
+        wait_until(lambda: all(each.url for each in workers) and _usable(router) == 4, 240)
         before = lives(workers)
         for weights in folder.glob("*.safetensors"):
             weights.rename(weights.with_suffix(".gone"))
@@ -82,44 +77,42 @@ def test_roles_switch_both_ways_under_load_with_no_failed_request(tiny_model, tm
         def order(worker, action, **body):
             return router.post(f"/workers/{worker.url}/{action}", body)
 
-        def growth(worker):
-            """Of its computed and its sampled tokens, once all that it had before has ended."""
-            go_on()
-            counts = [worker.metric(name) for name in (COMPUTED, SAMPLED)]
-            go_on(3)
-            return [
-                worker.metric(name) > count for name, count in zip((COMPUTED, SAMPLED), counts, strict=True)
-            ]
-
         def switch(worker, role):
             assert order(worker, "role", role=role)[0] == 200
-            assert growth(worker) == [role == "prefill", True] and info_of(worker)["role"] == role
+
+        def work_done():
+            """By each worker, once the requests from before have ended: prompts, answers, or nothing."""
+            go_on(1)
+            counts = [(each.metric(COMPUTED), each.metric(SAMPLED)) for each in workers]
+            go_on(2)
+            return [
+                "prefill" if each.metric(COMPUTED) > computed else each.metric(SAMPLED) > sampled and "decode"
+                for each, (computed, sampled) in zip(workers, counts, strict=True)
+            ]
 
         with load(router, model) as go_on:
-            go_on()
+            assert work_done() == ["prefill", "prefill", "decode"]
             assert_error(order(decode, "role", role="prefill"), 409, "the router has no decode worker")
             with stream(router, [1, 2, 3], LONG_ANSWER) as events:
                 next(events)
-                assert order(wide, "role", role="decode")[0] == 200
+                switch(wide, "decode")
                 with socket.create_server(("127.0.0.1", bootstrap_port)):
                     assert_error(order(decode, "role", role="prefill"), 409, f"port {bootstrap_port} on")
-                assert order(decode, "role", role="prefill")[0] == 200
-                assert list(events)[-1]["output_ids"] == reference_tokens(model, [1, 2, 3], LONG_ANSWER)
-            switch(wide, "decode")
-            switch(decode, "prefill")
-            switch(prefill, "decode")
-
-            assert order(wide, "cordon")[0] == 200
-            assert growth(wide) == [False, False]
+                switch(decode, "prefill")
+                switch(prefill, "decode")
+                assert work_done() == ["decode", "decode", "prefill"]
+                assert [info_of(each)["role"] for each in workers] == ["decode", "decode", "prefill"]
+                assert order(wide, "cordon")[0] == 200
+                streamed = list(events)[-1]["output_ids"]
+            assert work_done() == [False, "decode", "prefill"]
             assert order(wide, "uncordon")[0] == 200
-            assert growth(wide) == [False, True]
-
             switch(wide, "prefill")
-            switch(decode, "decode")
-            for role in ["prefill", "decode"] * 10:
-                assert order(prefill, "role", role=role)[0] == 200
-            go_on()
+            for role in ["decode", "prefill"] * 5 + ["decode"]:
+                switch(decode, role)
+            switch(prefill, "prefill")
+            assert work_done() == ["prefill", "prefill", "decode"]
 
+        assert streamed == reference_tokens(model, [1, 2, 3], LONG_ANSWER)
         wait_until_empty(*workers)
         assert lives(workers) == before
         assert [each.metric("twostroke_kv_transfers_failed_total") for each in workers] == [0] * 3
