@@ -10,6 +10,7 @@ from .interface import Linear
 
 _FLOAT32_ROUNDING = 2.0**-24
 _ROWS_AT_ONCE = 1024
+_LEAST_FOR_ONEDNN = 2**17  # weights; with fewer, finding or compiling its kernel takes longer than it saves
 # oneDNN and torch each keep a kernel for every shape, and so for every number of rows. A step needs a few.
 # At their default of 1,024, a worker's memory creeps up by hundreds of MiB.
 _KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "32"
@@ -23,7 +24,8 @@ def cpu_linear(weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
             halved_product = torch.ops.quantized.linear_dynamic_fp16.default
             return lambda x: halved_product(x, halved)
         # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
-        if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        is_large = weight.numel() >= _LEAST_FOR_ONEDNN
+        if is_large and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
             for name in _KERNEL_CACHES:  # read at the first product
                 os.environ.setdefault(name, _KERNELS_KEPT)
             packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)

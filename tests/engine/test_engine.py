@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.engines import LocalEngine
-from support.tiny_models import FAMILIES, random_prompts, reference_tokens
+from support.tiny_models import FAMILIES, random_prompts, reference_tokens, write_model
 from twostroke.common.messages import Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -26,6 +26,14 @@ def test_greedy_tokens_equal_transformers(tiny_model, family, device):
     crowd = random_prompts(*[40] * 8, seed=1)
     assert engine.generate(crowd, 40) == [reference_tokens(path, prompt, 40) for prompt in crowd]
     assert engine.stats.num_retractions_total > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["with biases", "with a tied head"])
+def test_matrices_large_enough_for_onednn_give_the_same_tokens(tmp_path, family):
+    path = write_model(tmp_path, family, hidden_size=512, intermediate_size=256)
+    prompts = random_prompts(1, 17, 130)
+    engine = LocalEngine(path, chunked_prefill_size=50)
+    assert engine.generate(prompts, 20) == [reference_tokens(path, prompt, 20) for prompt in prompts]
 
 
 @pytest.mark.parametrize(
