@@ -68,7 +68,7 @@ def read_trace(path: str) -> list[Arrival]:
     for number, line in numbered:
         try:
             fields = json.loads(line) if is_json else _row(columns, _cells(line, delimiter))
-            arrivals.append(msgspec.convert(fields, Arrival, strict=is_json))
+            arrivals.append(msgspec.convert(fields, Arrival, strict=False))
         except json.JSONDecodeError as error:
             raise SetupError(f"{path}, line {number}, is not one JSON object: {error.msg}") from None
         except (ValueError, RecursionError, csv.Error, msgspec.ValidationError) as error:

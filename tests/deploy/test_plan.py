@@ -234,7 +234,7 @@ def test_a_bad_profile_is_refused_with_its_cause(tmp_path, change, cause):
 @pytest.mark.parametrize(
     "text",
     [
-        '{"timestamp": 9.5, "input_length": 3, "output_length": 4, "user": "a"}\n\n'
+        '{"timestamp": 9.5, "input_length": 3.0, "output_length": 4, "user": "a"}\n\n'
         '{"timestamp": 0, "input_length": 1, "output_length": 2}',
         HEADER + "0,1,2\n9.5,3,4\n",
         '\ufeff"Output_Length"; timestamp ;input_length;note\r\n2;0;1;a, b\r\n;;;\r\n4;9.5;3;\r\n',
