@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import msgspec
 import zmq
@@ -16,6 +17,7 @@ from .errors import SetupError
 from .messages import (
     PING_INTERVAL_S,
     Assign,
+    CacheNews,
     Drain,
     Duty,
     EngineStats,
@@ -36,6 +38,13 @@ from .trust import Credentials
 
 _RATE_WINDOW_S = 1.0
 _LINGER_MS = 1000  # lets the last cancels leave a socket that is being closed
+
+
+class CacheWatcher(Protocol):
+    def watch(self) -> int:
+        """As the next `Ping` is to have it."""
+
+    def take(self, news: CacheNews) -> None: ...
 
 
 class EngineClient:
@@ -70,6 +79,7 @@ class EngineClient:
         self.duty: Duty | None = None  # as of the last `Status`
         self.on_spans: Callable[[list[StageSpan]], None] = lambda spans: None
         self.stats: EngineStats | None = None  # the latest
+        self.watcher: CacheWatcher | None = None
         self.tokens_per_s = 0.0
         self.last_busy_tokens_per_s = 0.0
 
@@ -127,7 +137,7 @@ class EngineClient:
 
     def _ping(self, serial: int = 0) -> Ping:
         events_read, self._events_read = self._events_read, 0
-        return Ping(serial, events_read)
+        return Ping(serial, events_read, self.watcher.watch() if self.watcher else 0)
 
     async def _ask(self, kind: Callable[[int], ToEngine]) -> Status | None:
         if self._sock is None:
@@ -198,8 +208,10 @@ class EngineClient:
         if isinstance(message, Events):
             self._events_read += len(message.events)
             self._on_events(message.events)
-        else:
+        elif isinstance(message, Status):
             self._take_status(message)
+        elif self.watcher:
+            self.watcher.take(message)
 
     def _take_status(self, status: Status) -> None:
         if status.boot_id != self._boot_id:

@@ -107,6 +107,7 @@ class Submit(Struct, frozen=True, tag=True):
     resume: Resume | None = None
     rid: Annotated[str, Meta(max_length=512)] = ""  # the id that the client sees, for logs
     trace: TraceMark | None = None  # asks for its stages in `Status.spans`
+    paced: bool = False  # its prompt takes only the time that streams have to spare within the gap target
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -127,6 +128,7 @@ class Ping(Struct, frozen=True, tag=True):
 
     serial: Int63 = 0
     events_read: Int63 | None = None  # token events since the last ping; None vouches for all
+    watch: Count = 0  # asks for `CacheNews` until the next ping, unless it is 0; a new number starts afresh
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -186,6 +188,19 @@ class Events(Struct, frozen=True, tag=True):
     """All that one step produced for one client."""
 
     events: list[TokenEvent]
+
+
+class CacheNews(Struct, frozen=True, tag=True):
+    """The `page_keys` that the prefix cache has gained and lost. A watch starts from an empty cache."""
+
+    watch: int
+    serial: int  # counts from 0 in each watch
+    gained: bytes
+    lost: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.gained) % 8 or len(self.lost) % 8:
+            raise ValueError("a page's key has 8 bytes")
 
 
 class EngineStats(Struct):
@@ -278,7 +293,7 @@ class WorkerInfo(Struct, frozen=True):
 
 
 ToEngine = Submit | Refuse | Cancel | Flush | Ping | Drain | Assign
-FromEngine = Events | Status
+FromEngine = Events | Status | CacheNews
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_engine = msgspec.msgpack.Decoder[ToEngine](ToEngine).decode

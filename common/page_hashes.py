@@ -14,5 +14,10 @@ def extend_page_hashes(hashes: list[bytes], tokens: Sequence[int], page_size: in
         hashes.append(previous)
 
 
+def page_keys(hashes: Sequence[bytes]) -> bytes:
+    """The first 8 bytes of each. They only guide routing, where a collision is harmless."""
+    return memoryview(b"".join(hashes)).cast("Q")[::4].tobytes()
+
+
 def prompt_hash(tokens: Sequence[int]) -> str:
     return sha256(array("I", tokens).tobytes()).hexdigest()[:32]

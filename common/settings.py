@@ -15,7 +15,7 @@ from .telemetry_settings import SGLANG_PREFIX, TelemetrySettings
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 
-Policy = Literal["random", "round_robin", "power_of_two"]
+Policy = Literal["cache_aware", "power_of_two", "round_robin", "random"]
 Backend = Literal["tcp", "cuda-ipc", "mooncake", "nixl"]
 
 
@@ -63,6 +63,11 @@ class EngineSettings(Settings):
         "Most prompt tokens in one step; -1 never splits a prompt (default: 8192 on a GPU, 512 on the CPU)",
         None,
         low=-1,
+    )
+    gap_target_ms: float = setting(
+        "The gap between tokens that streams keep while a prompt of --local-prefill-tokens is computed",
+        25.0,
+        low=1,
     )
     num_reserved_decode_tokens: int = setting(
         "Room that admission leaves for each running request to grow", 512, low=0
@@ -244,10 +249,18 @@ class RouterSettings(ServerSettings):
     prefill: tuple[WorkerUrl, ...] = setting("A prefill worker's URL and, optionally, its bootstrap port", ())
     decode: tuple[WorkerUrl, ...] = setting("A decode worker's URL", ())
     discovery: DiscoverySettings = field(default_factory=DiscoverySettings)
-    policy: Policy = setting("How to choose among the healthy workers of a role", "power_of_two")
+    policy: Policy = setting("How to choose among the healthy workers of a role", "cache_aware")
     prefill_policy: Policy | None = setting("The same for prefill workers alone (default: --policy)", None)
     decode_policy: Policy | None = setting("The same for decode workers alone (default: --policy)", None)
-    mini_lb: bool = setting("Be a plain HTTP proxy, which can also front SGLang's workers", False)
+    local_prefill_tokens: int = setting(
+        "A decode worker that lacks at most this many prompt tokens computes them itself; 0 always splits",
+        0,
+        low=0,
+    )
+    mini_lb: bool = setting(
+        "Be a plain HTTP proxy, which can also front SGLang's workers; `cache_aware` is then `power_of_two`",
+        False,
+    )
     tokenizer_path: str | None = setting("Where the tokenizer is (default: where the workers say)", None)
     health_check_timeout_secs: float = setting(
         "Seconds of silence after which a worker is taken for dead", 5.0, low=1
@@ -257,7 +270,7 @@ class RouterSettings(ServerSettings):
     )
     disable_retries: bool = setting("Fail a request whose worker or hand-off fails", False)
     disable_single_role_fallback: bool = setting(
-        "Never let one worker serve a whole request, even when the other role is gone or out of reach", False
+        "Let no worker serve whole requests because the other role is gone or out of reach", False
     )
 
     def __post_init__(self) -> None:
@@ -266,6 +279,8 @@ class RouterSettings(ServerSettings):
             raise SetupError("--mini-lb sees no tokens, so give --first-token-timeout-secs to the workers")
         if self.mini_lb and self.telemetry.metrics_prefix != SGLANG_PREFIX:
             raise SetupError("--mini-lb has no metrics of SGLang's, so give --metrics-prefix to the workers")
+        if self.mini_lb and self.local_prefill_tokens:
+            raise SetupError("--mini-lb sees no tokens, so it cannot honour --local-prefill-tokens")
 
     @property
     def tries(self) -> int:

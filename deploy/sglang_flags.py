@@ -154,9 +154,16 @@ ROUTER_FLAGS = _table(
     ),
     (Implied("each replica is always a worker of its own"), "--dp-aware"),
     (
-        Ignored("no policy looks at prompts"),
-        """--cache-threshold --balance-abs-threshold --balance-rel-threshold --eviction-interval-secs
-        --max-tree-size --bucket-adjust-interval-secs --max-idle-secs --assignment-mode""",
+        Ignored("`cache_aware` weighs cached tokens against queues, without thresholds"),
+        "--cache-threshold --balance-abs-threshold --balance-rel-threshold",
+    ),
+    (
+        Ignored("workers report their evictions, and the index has a fixed limit"),
+        "--eviction-interval-secs --max-tree-size",
+    ),
+    (
+        Ignored("there is no `bucket` or `manual` policy"),
+        "--bucket-adjust-interval-secs --max-idle-secs --assignment-mode",
     ),
     (
         Ignored("workers are watched all the time, and waited for without end"),
@@ -201,7 +208,7 @@ ROUTER_FLAGS = _table(
 # A value of SGLang's, with ours, and a warning if the two are not the same thing.
 _POLICIES = {
     "po2": ("power_of_two", ""),
-    **dict.fromkeys(("cache_aware", "bucket", "manual"), ("power_of_two", "there is no such policy")),
+    **dict.fromkeys(("bucket", "manual"), ("power_of_two", "there is no such policy")),
 }
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},

@@ -42,6 +42,11 @@ def translate(
                 warnings.append(f"{given.flag} has no effect: {note}")
             case Refused(note, harmless) if len(given.values) != 1 or given.values[0] not in harmless:
                 raise SetupError(f"{given.flag} is not supported: {note}")
+    if any(given.flag == "--mini-lb" for given in kept):
+        blind = [
+            given.flag for given in kept if given.flag.endswith("policy") and given.values == ["cache_aware"]
+        ]
+        warnings += [f"{flag} cache_aware acts as power_of_two: --mini-lb sees no tokens" for flag in blind]
     if theirs.get("--pd-disaggregation"):
         kept = _in_our_router_form(kept, {given.flag: given.values for given in flags})
     return leading + [word for given in kept for word in given.words()], warnings

@@ -9,6 +9,7 @@ from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
 
 FOR_THE_ROUTER = (
     "policy",
+    "local_prefill_tokens",
     "health_check_timeout_secs",
     "retry_max_retries",
     "disable_retries",
@@ -38,6 +39,7 @@ class UpSettings(WorkerSettings):
     prefill: int = setting("How many prefill workers to start", 1, low=1, high=64)
     decode: int = setting("How many decode workers to start", 1, low=1, high=64)
     policy: Policy = _as_on_the_router("policy")
+    local_prefill_tokens: int = _as_on_the_router("local_prefill_tokens")
     health_check_timeout_secs: float = setting(
         "Seconds of silence after which the router takes a worker for dead",
         RouterSettings.health_check_timeout_secs,

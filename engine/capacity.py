@@ -64,6 +64,7 @@ def plan_capacity(
         growth_tokens=settings.num_reserved_decode_tokens,
         prefix_cache=not settings.disable_radix_cache,
         split_prompts=split_prompts,
+        gap_target_s=settings.gap_target_ms / 1000,
     )
     return Capacity(pages, step_tokens, limits)
 

@@ -63,7 +63,7 @@ class Engine:
         if self._sampling_since is not None:
             if (outcome := self.lane.result()) is not None:
                 _refuse_nan(outcome)
-                self.scheduler.commit(outcome)
+                self.scheduler.commit(outcome, self.step_age_s)
                 self._sampling_since, self._blocks_noted = None, 0
                 moved = True
             elif (blocks := self.lane.blocks_done()) > self._blocks_noted:

@@ -28,6 +28,7 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
         resumed,
         rid=submit.rid,
         trace=submit.trace,
+        is_paced=submit.paced,
     )
 
 

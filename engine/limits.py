@@ -12,3 +12,4 @@ class Limits:
     growth_tokens: int  # room that admission leaves for each running request
     prefix_cache: bool = True
     split_prompts: bool = True  # if not, a prompt longer than `chunk_tokens` has a step to itself
+    gap_target_s: float = 0.025

@@ -18,6 +18,7 @@ from ..common.messages import (
     Events,
     Failure,
     Flush,
+    FromEngine,
     Ping,
     Refuse,
     Status,
@@ -26,6 +27,7 @@ from ..common.messages import (
 )
 from ..common.reactor import Reactor
 from ..common.settings import WorkerSettings
+from .cache_feed import CacheFeed
 from .core import Engine
 from .grammars import Grammars
 from .intake import objection, request_of
@@ -98,6 +100,7 @@ class EngineLoop:
         self._sampled: list[Request] = []  # those with several samples, and some that had
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
+        self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
         self._moved = self._draining = False
         self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
@@ -122,6 +125,7 @@ class EngineLoop:
             self._send_events()
         elif hurry and not (changed or self._moved):
             time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
+        self._feed.publish(engine.busy)  # last, so that it delays neither a step nor a token
 
     def _read(self) -> None:
         for client, message in self._socket.receive():
@@ -135,10 +139,11 @@ class EngineLoop:
                     self._cancel((client, request_id), sample)
                 case Flush(serial):
                     self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
-                case Ping(serial, events_read):
+                case Ping(serial, events_read, watch):
                     unread = self._unread.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread[client] = unread - events_read
+                    self._feed.take_ping(client, watch)
                     spans = self._scheduler.stages.take_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
                 case Drain():
@@ -213,7 +218,7 @@ class EngineLoop:
                 self._unread[client] = self._unread.get(client, 0) + len(events)
             self._send(client, Events(events))
 
-    def _send(self, client: bytes, message: Events | Status) -> None:
+    def _send(self, client: bytes, message: FromEngine) -> None:
         if not self._socket.send(client, message):
             self._drop_client(client)
 
@@ -221,6 +226,7 @@ class EngineLoop:
         """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
         self._heard_at.pop(client, None)
         self._unread.pop(client, None)
+        self._feed.forget(client)
         for key in [key for key in self._live if key[0] == client]:
             self._end(self._live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
 

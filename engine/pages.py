@@ -14,6 +14,7 @@ class PagePool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.changes: dict[bytes, bool] | None = None  # whether each is cached now; None while nobody asks
         self._owners = [0] * capacity
         self._free = list(range(capacity))  # a heap: lowest first keeps a request's pages adjacent
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -71,11 +72,18 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
+            if self.changes is not None:
+                self.changes[page_hash] = True
+
+    def cached_hashes(self) -> list[bytes]:
+        return list(self._page_of)
 
     def flush(self) -> bool:
         """Empties the cache, unless a page is held."""
         if self.held:
             return False
+        if self.changes is not None:
+            self.changes |= dict.fromkeys(self._page_of, False)
         self._free = list(range(self.capacity))
         self._evictable, self._page_of, self._hash_of = OrderedDict(), {}, {}
         return True
@@ -91,5 +99,7 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
-        del self._page_of[self._hash_of.pop(page)]
+        del self._page_of[page_hash := self._hash_of.pop(page)]
+        if self.changes is not None:
+            self.changes[page_hash] = False
         return page

@@ -53,6 +53,7 @@ class Request:
     resumed: int = 0  # output tokens that were sampled elsewhere, and count as the end of its prompt here
     rid: str = ""
     trace: TraceMark | None = None
+    is_paced: bool = False  # its prompt keeps within the gap target
     constraint: Constraint | None = None
     # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
     on_progress: Callable[[Detail], None] | None = None

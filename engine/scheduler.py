@@ -12,6 +12,7 @@ from itertools import chain
 from ..common.messages import EngineStats, Failure, Logprobs, TokenEvent
 from .limits import Limits
 from .line import Line
+from .pace import Pace
 from .pages import PagePool
 from .paging import Paging
 from .plan import Detail, Outcome
@@ -27,6 +28,7 @@ class Scheduler:
         self.limits = limits
         self.pool = pool
         self.paging = Paging(limits, pool)
+        self.pace = Pace(limits.gap_target_s)
         self.stats = stats
         self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
         self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
@@ -99,17 +101,7 @@ class Scheduler:
                 reading.append(request)
             elif known < request.max_length and (request.plain or not request.sits_out):
                 step.add(request, 1)
-        budget = self.limits.chunk_tokens
-        for request in chain(reading, self._admitted()):
-            count = len(request.tokens) - request.planned
-            if self.limits.split_prompts:
-                count = min(count, budget)
-            elif count > budget < self.limits.chunk_tokens:
-                break
-            step.add(request, count)
-            budget -= count
-            if budget <= 0:
-                break
+        self._add_prompts(step, reading)
         if not step.requests:
             return None
         self._in_flight.append(step)
@@ -122,11 +114,13 @@ class Scheduler:
             if request.on_blocks is not None and not request.finished:
                 request.on_blocks(span.start + len(span.tokens), blocks)
 
-    def commit(self, outcome: Outcome) -> None:
+    def commit(self, outcome: Outcome, duration_s: float) -> None:
         """Takes the result of the oldest step in flight."""
         step, tokens, size = self._in_flight.popleft(), iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         self.stages.note_step(len(outcome.tokens))
+        if step.paced_tokens:
+            self.pace.note_step(step.paced_tokens, duration_s)
         self.pool.release([source for source, _ in step.plan.page_copies])
         for span, request in zip(step.plan.spans, step.requests, strict=True):
             token = None if span.sampling is None else next(tokens)
@@ -152,6 +146,22 @@ class Scheduler:
                     self.paging.publish(request)
                 request.unseen -= 1
                 self._append(request, token, None)
+
+    def _add_prompts(self, step: Step, reading: list[Request]) -> None:
+        budget, spent, has_streams, is_paced = self.limits.chunk_tokens, 0, bool(step.requests), False
+        for request in chain(reading, self._admitted()):
+            if request.is_paced and has_streams:
+                budget, is_paced = min(budget, self.pace.tokens), True
+            count = len(request.tokens) - request.planned
+            if self.limits.split_prompts:
+                count = min(count, budget - spent)
+            if spent and not 0 < count <= budget - spent:
+                break
+            step.add(request, count)
+            spent += count
+            if spent >= budget:
+                break
+        step.paced_tokens = spent if is_paced else 0
 
     def _make_room_to_decode(self) -> bool:
         """Retracts the newest requests until the rest can take a step. False means wait for a commit."""

@@ -10,6 +10,7 @@ class Step:
         self.plan = Plan()
         self.requests: list[Request] = []  # one for each span
         self.has_grammars = False
+        self.paced_tokens = 0  # its prompt tokens, if the gap target has limited them
         self._choosing: list[Request] = []
         self._pool = pool
         self._page_size = page_size

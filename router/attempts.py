@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..common.messages import Cancel, Export, Failure, Import, Submit, ToEngine
 from .attempt_journal import AttemptJournal
-from .flight import Attempt, Flight, Placement
+from .flight import Attempt, Flight, LocalPrefill, Placement
 from .workers import Worker
 
 TOKENS_TO_PROVE = 16
@@ -18,7 +18,7 @@ class Attempts:
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
     ) -> None:
         self.by_name: dict[str, Flight] = {}  # as workers know them
-        self.unsplit = 0
+        self.unsplit = self.local_prefills = 0
         self.journal: AttemptJournal | None = None
         self._send = send
         self._random = random
@@ -37,14 +37,17 @@ class Attempts:
             unanswered=set(names.values()),
             unexported=set(names.values() if exporting else ()),
             proven_at=proven_at if flight.moves else {},
+            backlog=flight.lookup.lacking(exporting or answering),
         )
         flight.placements += 1
         flight.left = flight.last_placement if flight.moves else None
         flight.last_placement, flight.placed_at, flight.stranded_at = placement, self._clock(), None
-        flight.reference = flight.reference or answering.info
+        (exporting or answering).backlog += flight.attempt.backlog
         answering.load += 1
         if exporting:
             exporting.load += 1
+        elif isinstance(placement, LocalPrefill):
+            self.local_prefills += 1
         elif not flight.request.embed:
             self.unsplit += 1
         trace = self.journal and self.journal.begin(flight)
@@ -74,6 +77,7 @@ class Attempts:
         if self.journal:
             self.journal.end(flight, attempt, failure)
         attempt.answering.load -= 1
+        attempt.note_read()
         for name in set(attempt.names.values()):
             del self.by_name[name]
             attempt.note_exported(name)
@@ -87,7 +91,7 @@ class Attempts:
     def _send_submit(self, submit: Submit, placement: Placement) -> None:
         answering, exporting = placement
         if exporting is None:
-            self._send(answering, submit)
+            self._send(answering, replace(submit, paced=isinstance(placement, LocalPrefill)))
             return
         assert exporting.bootstrap_port
         room, bootstrap = self._random.getrandbits(63), exporting.address(exporting.bootstrap_port)

@@ -16,11 +16,10 @@ from ..common.api.backend import ServedModel
 from ..common.api.engine_view import EngineView
 from ..common.api.errors import ApiError
 from ..common.api.journal import Journal
-from ..common.api.tokenizer import Tokenizer, load_tokenizer
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.http_client import NotUpError
-from ..common.messages import Duty, EngineStats, Status, ToEngine, WorkerInfo
+from ..common.messages import Duty, EngineStats, Status, ToEngine
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
@@ -30,6 +29,7 @@ from .pairing import misfit
 from .recovery import Cause
 from .registry import Registry
 from .server_info import fetch_info
+from .tokenizer_choice import tokenizer_for
 from .workers import Life, Worker
 
 _RETRY_S = 0.2
@@ -78,6 +78,16 @@ class Cluster(Registry):
             "Requests given whole to one worker",
             dispatcher.attempts.unsplit,
         )
+        yield CounterMetricFamily(
+            "twostroke_local_prefills_total",
+            "Prompts that decode computed under --local-prefill-tokens",
+            dispatcher.attempts.local_prefills,
+        )
+        yield GaugeMetricFamily(
+            "twostroke_cache_index_pages",
+            "Cached pages that the router knows of",
+            dispatcher.placer.index.pages,
+        )
         yield GaugeMetricFamily(
             "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
         )
@@ -110,6 +120,7 @@ class Cluster(Registry):
 
     def _drop(self, worker: Worker, reason: str) -> None:
         self.dispatcher.take_health(worker, reason)
+        self.dispatcher.placer.index.forget(worker)
         self._clients.pop(worker, None)
         super()._drop(worker, reason)
 
@@ -141,20 +152,16 @@ class Cluster(Registry):
                     self._match_replicas(worker, info.dp_size)
                 delay_s = _TOKENIZER_RETRY_S
                 async with self._loading_tokenizer:
-                    worker.life = Life(info, ServedModel.of(info, await self._tokenizer_for(info)))
+                    tokenizer = await tokenizer_for(info, self.workers, self.settings.tokenizer_path)
+                    worker.life = Life(info, ServedModel.of(info, tokenizer))
             except SetupError as error:
                 self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
                 await asyncio.sleep(delay_s)
                 continue
+            client.watcher = self.dispatcher.placer.index.watch(worker)
             await client.run(Address(ip, info.token_port), info.boot_id, credentials)
+            self.dispatcher.placer.index.forget(worker)
             await asyncio.sleep(_RETRY_S)
-
-    async def _tokenizer_for(self, info: WorkerInfo) -> Tokenizer:
-        """Workers of one model share a tokenizer, so one path that the router can read is enough."""
-        for known in self.workers:
-            if known.life and known.info.fingerprint == info.fingerprint:
-                return known.model.tokenizer
-        return await asyncio.to_thread(load_tokenizer, self.settings.tokenizer_path or info.tokenizer_path)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
         if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 
 from ..common.api.backend import Listener, ServedModel
+from ..common.api.errors import ApiError
 from ..common.messages import Failure, Refuse, Role, Submit, ToEngine, TokenEvent
 from ..common.settings import RouterSettings
 from .attempts import Attempts
@@ -34,14 +36,20 @@ class Dispatcher:
         self.attempts = Attempts(send, random, clock)
         self.recovery = Recovery(self.placer, self.attempts, settings, clock, later, self._fail)
         self._clock = clock
+        self._later = later
         self._flights: dict[str, Flight] = {}  # by the API's request id
 
     def model(self) -> ServedModel:
         return self.placer.model()
 
-    def submit(self, request: Submit, listener: Listener) -> None:
-        flight = Flight(request, listener, {sample: [] for sample in range(request.sampling.samples)})
-        self.attempts.launch(flight, self.placer.place(flight))
+    def choose_model(self, chosen: ServedModel | None = None) -> ServedModel:
+        return self.placer.choose_model(chosen)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        model = model or self.choose_model()
+        outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
+        flight = Flight(request, listener, outputs, model, self.placer.look_up(request, model))
+        self._begin(flight)
         self._flights[request.request_id] = flight
 
     def refuse(self, refusal: Refuse) -> None:
@@ -115,13 +123,28 @@ class Dispatcher:
 
     def count_unplaced(self) -> int:
         """Requests that wait for their next attempt."""
-        return sum(flight.attempt is None for flight in self._flights.values())
+        return sum(flight.attempt is None and flight.placements > 0 for flight in self._flights.values())
+
+    def _begin(self, flight: Flight) -> None:
+        """A long prompt is hashed over several turns of the loop, between which streams are written."""
+        if flight.lookup.advance():
+            self.attempts.launch(flight, self.placer.place(flight))
+        else:
+            self._later(0, partial(self._begin_later, flight))
+
+    def _begin_later(self, flight: Flight) -> None:
+        try:
+            if flight.is_open:
+                self._begin(flight)
+        except ApiError as error:
+            self._fail(flight, Failure(error.status, str(error)))
 
     def _note_progress(self, flight: Flight, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
-            flight.has_begun, flight.reference = True, attempt.answering.info
+            flight.has_begun, flight.model = True, attempt.answering.model
         if event.request_id in attempt.unanswered:
             attempt.unanswered.remove(event.request_id)
+            attempt.note_read()
             if attempt.exporting:
                 self.placer.bench.note_success(attempt.exporting, attempt.answering)
         if event.position + 1 == attempt.proven_at.get(event.sample):

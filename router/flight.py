@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..common.api.backend import Listener
-from ..common.messages import Resume, Submit, WorkerInfo
+from ..common.api.backend import Listener, ServedModel
+from ..common.messages import Resume, Submit
+from .lookup import Lookup
 from .workers import Worker
 
 LOSSES_OF_A_SUSPECT = 2
@@ -17,6 +18,10 @@ QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worke
 class Placement(NamedTuple):
     answering: Worker
     exporting: Worker | None = None  # None if the answering worker reads the prompt itself
+
+
+class LocalPrefill(Placement):
+    """Whole on a decode worker, although there are pairs, because that lacks little of the prompt."""
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +35,7 @@ class Attempt:
     unanswered: set[str]  # only decode's token proves that the pages have arrived
     unexported: set[str]  # while there are any, it counts in the exporting worker's load
     proven_at: dict[int, int]  # by sample, the length at which earlier failures are forgiven
+    backlog: int  # its part of the backlog of the worker that reads the prompt
 
     def needs(self, worker: Worker) -> bool:
         return worker is self.answering or (worker is self.exporting and bool(self.unanswered))
@@ -39,6 +45,11 @@ class Attempt:
             self.unexported.remove(name)
             if self.exporting and not self.unexported:
                 self.exporting.load -= 1
+                self.note_read()
+
+    def note_read(self) -> None:
+        (self.exporting or self.answering).backlog -= self.backlog
+        self.backlog = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -46,11 +57,12 @@ class Flight:
     request: Submit
     listener: Listener
     outputs: dict[int, list[int]]  # of each sample that has not ended
+    model: ServedModel  # that its prompt was made for, and from its first token on the one that gave that
+    lookup: Lookup
     attempt: Attempt | None = None  # None while it waits to be tried again
     placements: int = 0
     placed_at: float = 0.0
     last_placement: Placement | None = None  # until the loss of one of its workers has been counted
-    reference: WorkerInfo | None = None  # its first worker, and then the one that gave its first token
     has_begun: bool = False
     moves: int = 0  # attempts that failed; a refusal for a full queue is none
     stranded_at: float | None = None  # since when no worker could take it
@@ -100,13 +112,11 @@ class Flight:
         self.lost.clear()
         self.shunned.clear()
 
-    def suits(self, info: WorkerInfo) -> bool:
-        """Its prompt was made for one vocabulary, and its answer is to come from one set of weights."""
-        if (ours := self.reference) is None:
-            return True
-        if self.has_begun:
-            return info.fingerprint == ours.fingerprint
-        return (info.vocab_size, info.eos_token_ids) == (ours.vocab_size, ours.eos_token_ids)
+    def suits(self, model: ServedModel) -> bool:
+        """One tokenizer and template made its prompt, and one set of weights is to give its answer."""
+        return model.fingerprint == self.model.fingerprint or (
+            not self.has_begun and model.reads_as(self.model)
+        )
 
     def fits_in(self, worker: Worker) -> bool:
         """With one more token. Until it is moved, a worker that it does not fit in refuses it itself."""

@@ -1,7 +1,9 @@
 """Which workers can serve together now, and why none can."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import or_
 
 from ..common.api.backend import ServedModel
 from ..common.api.errors import ApiError
@@ -10,11 +12,58 @@ from .workers import Worker
 _MAX_CAUSES = 16
 
 
+class Crew(list[Worker]):
+    """Workers of one role."""
+
+    @cached_property
+    def cache_bits(self) -> int:
+        return reduce(or_, (worker.cache_bit for worker in self), 0)
+
+
+@dataclass(eq=False)
+class Version:
+    """The workers of one fingerprint that take new requests."""
+
+    model: ServedModel
+    prefills: Crew = field(default_factory=Crew)
+    decodes: Crew = field(default_factory=Crew)
+    credit: float = 0.0  # requests that it is owed
+
+    @property
+    def page_size(self) -> int:
+        return (self.prefills or self.decodes)[0].info.page_size
+
+
 @dataclass(frozen=True)
 class Lineup:
-    model: ServedModel
     partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
     whole: list[Worker]  # would serve whole requests: those decode workers, or else the one role that is left
+
+    @cached_property
+    def versions(self) -> dict[str, Version]:
+        """By fingerprint, the oldest first."""
+        # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
+        context_length = min(worker.model.context_length for worker in self.whole)
+        versions: dict[str, Version] = {}
+        for worker in (*self.partners, *self.whole):
+            if (name := worker.info.fingerprint) not in versions:
+                versions[name] = Version(replace(worker.model, context_length=context_length))
+            (versions[name].prefills if worker.role == "prefill" else versions[name].decodes).append(worker)
+        return versions
+
+    def next_version(self) -> Version:
+        """Each gets requests by its share of the role of which it has less."""
+        versions = list(self.versions.values())
+        if len(versions) == 1:
+            return versions[0]
+        sizes = [(len(version.prefills), len(version.decodes)) for version in versions]
+        totals = list(map(sum, zip(*sizes, strict=True)))
+        shares = [min(n / total for n, total in zip(size, totals, strict=True) if total) for size in sizes]
+        for version, share in zip(versions, shares, strict=True):
+            version.credit += share / sum(shares)
+        chosen = max(versions, key=lambda version: version.credit)
+        chosen.credit -= 1
+        return chosen
 
 
 def line_up(workers: Sequence[Worker], may_fall_back: bool) -> Lineup:
@@ -22,42 +71,31 @@ def line_up(workers: Sequence[Worker], may_fall_back: bool) -> Lineup:
     groups: dict[tuple[str, str | None], list[Worker]] = {}
     for worker in workers:
         if worker.role == "decode" and not worker.obstacle:
-            groups.setdefault(_pairing_key(worker), []).append(worker)
+            groups.setdefault(pairing_key(worker), []).append(worker)
     partners = {
-        worker: groups[_pairing_key(worker)]
+        worker: groups[pairing_key(worker)]
         for worker in workers
-        if worker.role == "prefill" and not worker.obstacle and _pairing_key(worker) in groups
+        if worker.role == "prefill" and not worker.obstacle and pairing_key(worker) in groups
     }
-    # A prompt is tokenised and checked before its workers are chosen, so it must suit all of them.
     if partners:
-        model = next(iter(partners)).model
-        partners = {prefill: decodes for prefill, decodes in partners.items() if _reads_as(prefill, model)}
-        whole = [worker for key in dict.fromkeys(map(_pairing_key, partners)) for worker in groups[key]]
-    else:
-        usable = [worker for worker in workers if not worker.obstacle]
-        cause = misfit(usable[0], workers) if usable else None
-        if cause or not (usable and may_fall_back):
-            raise no_pair(workers, *([cause] if cause else []))
-        model = usable[0].model
-        whole = [worker for worker in usable if _reads_as(worker, model)]
-    # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
-    context_length = min(worker.model.context_length for worker in whole)
-    return Lineup(replace(model, context_length=context_length), partners, whole)
-
-
-def _reads_as(worker: Worker, model: ServedModel) -> bool:
-    return (worker.model.vocab_size, worker.model.eos_token_ids) == (model.vocab_size, model.eos_token_ids)
+        keys = dict.fromkeys(map(pairing_key, partners))
+        return Lineup(partners, [worker for key in keys for worker in groups[key]])
+    usable = [worker for worker in workers if not worker.obstacle]
+    cause = misfit(usable[0], workers) if usable else None
+    if cause or not (usable and may_fall_back):
+        raise no_pair(workers, *([cause] if cause else []))
+    return Lineup({}, usable)
 
 
 def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
     others = [other for other in workers if other.role != worker.role and not other.obstacle]
-    if not others or any(_pairing_key(other) == _pairing_key(worker) for other in others):
+    if not others or any(pairing_key(other) == pairing_key(worker) for other in others):
         return None
     return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
 
 
-def _pairing_key(worker: Worker) -> tuple[str, str | None]:
+def pairing_key(worker: Worker) -> tuple[str, str | None]:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 
 

@@ -6,16 +6,21 @@ from random import Random
 
 from ..common.api.backend import ServedModel
 from ..common.api.errors import ApiError
+from ..common.messages import Submit
+from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from .bench import Bench
-from .flight import Flight, Placement
-from .pairing import Lineup, line_up
-from .policies import Choose, Policies
+from .cache_index import CacheIndex
+from .flight import Flight, LocalPrefill, Placement
+from .lookup import Lookup
+from .pairing import Lineup, Version, line_up, pairing_key
+from .policies import CacheAware, Chooser, Policies
 from .workers import Worker
 
 COLD_START_S = 30.0  # a role that has never been seen is taken to be starting, for this long
 FULL_S = 0.25  # other routers' requests end unseen, so a refusal is soon out of date
 HANDOFFS_BEFORE_GIVING_UP = 2
+LOCAL_BACKLOG = 8  # times --local-prefill-tokens; a worker that lags further would hold its imports up
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +30,42 @@ class Placer:
         self, workers: Sequence[Worker], settings: RouterSettings, random: Random, clock: Callable[[], float]
     ) -> None:
         self.bench = Bench(clock)
+        self.index = CacheIndex(self._needs_index)
         self._workers = workers
         self._policies = Policies.of(settings, random)
         self._clock = clock
         self._may_fall_back = not settings.disable_single_role_fallback
+        self._local_tokens = settings.local_prefill_tokens
+        self._latest: tuple[object, Lineup] | None = None  # with what it was made from
         self._warm_at: float | None = None
         self._was_whole = True
 
     def model(self) -> ServedModel:
-        return self._line_up(self._workers).model
+        return next(iter(self._line_up().versions.values())).model
+
+    def choose_model(self, chosen: ServedModel | None) -> ServedModel:
+        lineup = self._line_up()
+        if chosen and any(
+            name == chosen.fingerprint or each.model.reads_as(chosen)
+            for name, each in lineup.versions.items()
+        ):
+            return chosen
+        return lineup.next_version().model
+
+    def look_up(self, request: Submit, model: ServedModel) -> Lookup:
+        """Only among workers whose caches could change where it goes."""
+        among: dict[WorkerRole, int] = {}
+        if (version := self._line_up().versions.get(model.fingerprint)) is None:
+            return Lookup(self.index, request, 1, among)
+        if isinstance(self._policies.prefill, CacheAware) and len(version.prefills) > 1:
+            among["prefill"] = version.prefills.cache_bits
+        if (isinstance(self._policies.decode, CacheAware) and len(version.decodes) > 1) or self._local_tokens:
+            among["decode"] = version.decodes.cache_bits
+        return Lookup(self.index, request, version.page_size, among)
 
     def degradation(self) -> str | None:
         """Why new requests are served unsplit, if they are. Raises as `model` does."""
-        lineup = self._line_up(self._workers)
+        lineup = self._line_up()
         if not lineup.partners:
             role = lineup.whole[0].role
             return f"only {role} workers are usable, so they serve whole requests"
@@ -51,7 +79,7 @@ class Placer:
         self.bench.forget(worker)
         worker.full_until = 0.0
         try:
-            is_whole = bool(self._line_up(self._workers).partners)
+            is_whole = bool(self._line_up().partners)
         except ApiError:
             return
         if is_whole != self._was_whole:
@@ -71,15 +99,16 @@ class Placer:
 
     def place(self, flight: Flight) -> Placement:
         """Raises a 503 if no worker can take it, and a 429 if those that can are full."""
-        workers = self._workers
-        if flight.placements:
-            workers = [worker for worker in workers if worker.obstacle or flight.suits(worker.info)]
-        lineup, now = self._line_up(workers), self._clock()
+        now = self._clock()
 
         def has_room(worker: Worker) -> bool:
             is_full = now < worker.full_until and worker.load >= worker.full_at_load
             return bool(flight.moves) or not (is_full or worker in flight.refused_by)
 
+        version = None if flight.placements else self._line_up().versions.get(flight.model.fingerprint)
+        if version and (placement := self._place_quickly(flight, version, has_room)):
+            return placement
+        lineup = self._line_up_for(flight)
         if flight.request.embed:
             candidates = list(lineup.partners) or lineup.whole
         elif self._may_fall_back and lineup.partners and _has_worn_out(flight, lineup.whole):
@@ -92,6 +121,31 @@ class Placer:
             raise ApiError(503, "no usable worker has a context that is long enough for the request")
         policy = self._policies.prefill if candidates[0].role == "prefill" else self._policies.decode
         return Placement(_choose(policy, list(filter(has_room, candidates)), flight))
+
+    def _place_quickly(
+        self, flight: Flight, version: Version, has_room: Callable[[Worker], bool]
+    ) -> Placement | None:
+        """A new request, among a few workers. None if those will not do, although others may."""
+        lookup, policies = flight.lookup, self._policies
+        prefills = list(filter(has_room, policies.prefill.shortlist(version.prefills, lookup)))
+        if flight.request.embed:
+            return Placement(policies.prefill.choose(prefills, lookup)) if prefills else None
+        decodes = list(filter(has_room, policies.decode.shortlist(version.decodes, lookup)))
+        if not (version.prefills and decodes):
+            return None
+        decode = policies.decode.choose(decodes, lookup)
+        if (
+            lookup.lacking(decode) <= self._local_tokens
+            and decode.backlog < LOCAL_BACKLOG * self._local_tokens
+        ):
+            return LocalPrefill(decode)
+        key = pairing_key(decode)
+        prefills = [each for each in prefills if pairing_key(each) == key]
+        if not (prefills := [each for each in prefills if not self.bench.holds(each, decode, may_try=True)]):
+            return None
+        prefill = policies.prefill.choose(prefills, lookup)
+        self.bench.note_use(prefill, decode)
+        return Placement(decode, prefill)
 
     def _pair(self, flight: Flight, lineup: Lineup, has_room: Callable[[Worker], bool]) -> Placement | None:
         if self._may_fall_back and flight.failed_handoffs >= HANDOFFS_BEFORE_GIVING_UP:
@@ -119,16 +173,39 @@ class Placer:
                 return Placement(decode, prefill)
         return None
 
-    def _line_up(self, workers: Sequence[Worker]) -> Lineup:
+    def _needs_index(self) -> bool:
+        policies = self._policies.prefill, self._policies.decode
+        has_choice = len(self._workers) > 2 and any(isinstance(each, CacheAware) for each in policies)
+        return has_choice or self._local_tokens > 0
+
+    def _line_up(self) -> Lineup:
+        """Of all workers. It is kept until one of them changes."""
+        may_fall_back = self._may_fall_back_now()
+        state = Worker.changes, len(self._workers), may_fall_back
+        if self._latest is None or self._latest[0] != state:
+            self._latest = state, line_up(self._workers, may_fall_back)
+        return self._latest[1]
+
+    def _line_up_for(self, flight: Flight) -> Lineup:
+        workers = [worker for worker in self._workers if worker.obstacle or flight.suits(worker.model)]
+        try:
+            return line_up(workers, self._may_fall_back_now())
+        except ApiError as error:
+            if len(workers) == len(self._workers):
+                raise
+            raise ApiError(
+                503, f"the request keeps to the model {flight.model.fingerprint}, of which {error}"
+            ) from None
+
+    def _may_fall_back_now(self) -> bool:
         now = self._clock()
         if self._warm_at is None or now < self._warm_at:
-            seen = {worker.role for worker in workers if not worker.problem}  # draining ones too
+            seen = {worker.role for worker in self._workers if not worker.problem}  # draining ones too
             if len(seen) == 2:
                 self._warm_at = now
             elif seen and self._warm_at is None:
                 self._warm_at = now + COLD_START_S
-        is_warm = self._warm_at is not None and now >= self._warm_at
-        return line_up(workers, may_fall_back=self._may_fall_back and is_warm)
+        return self._may_fall_back and self._warm_at is not None and now >= self._warm_at
 
 
 def _has_worn_out(flight: Flight, decodes: list[Worker]) -> bool:
@@ -136,7 +213,7 @@ def _has_worn_out(flight: Flight, decodes: list[Worker]) -> bool:
     return flight.failures > 1 and flight.shunned.issuperset(decodes)
 
 
-def _choose(policy: Choose, free: list[Worker], flight: Flight) -> Worker:
+def _choose(policy: Chooser, free: list[Worker], flight: Flight) -> Worker:
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
-    return policy([worker for worker in free if worker not in flight.shunned] or free)
+    return policy.choose([worker for worker in free if worker not in flight.shunned] or free, flight.lookup)

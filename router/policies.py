@@ -1,47 +1,118 @@
 """How one worker is chosen from those of a role that could take a request."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Self
 from weakref import WeakKeyDictionary
 
 from ..common.settings import Policy, RouterSettings
+from .lookup import Lookup
+from .pairing import Crew
 from .workers import Worker
 
-Choose = Callable[[Sequence[Worker]], Worker]
+SMALL_CREW = 8  # in a larger one only a few workers are compared
+QUEUE_WEIGHT = 1 / 16  # of a token that is waited for, against one that must be computed or received
+REQUESTS_A_COPY = 8  # of a hot prefix, beyond which it spreads even without a queue
+_MAX_PREFIXES = 4096
+
+
+class Chooser(ABC):
+    def __init__(self, random: Random) -> None:
+        self._random = random
+
+    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+        """Those that are worth comparing, found without walking a large crew."""
+        return crew if len(crew) <= SMALL_CREW else self._random.choices(crew, k=2)
+
+    @abstractmethod
+    def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker: ...
+
+
+class AtRandom(Chooser):
+    def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
+        return self._random.choice(workers)
+
+
+class PowerOfTwo(Chooser):
+    def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
+        return min(self._random.sample(workers, min(2, len(workers))), key=lambda worker: worker.load)
+
+
+class RoundRobin(Chooser):
+    """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
+
+    def __init__(self, random: Random) -> None:
+        super().__init__(random)
+        self._turns = itertools.count(1)
+        self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+
+    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+        return crew
+
+    def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
+        worker = min(workers, key=lambda candidate: self._last_turn.get(candidate, 0))
+        self._last_turn[worker] = next(self._turns)
+        return worker
+
+
+class CacheAware(Chooser):
+    """Weighs the tokens that a worker lacks against its queue. Equals take turns."""
+
+    def __init__(self, random: Random) -> None:
+        super().__init__(random)
+        self._in_turn = RoundRobin(random)
+        self._requests: Counter[int] = Counter()  # by the longest prefix that they found
+
+    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+        if len(crew) <= SMALL_CREW:
+            return crew
+        return [*lookup.some_holders(crew, self._random), *super().shortlist(crew, lookup)]
+
+    def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
+        assert lookup
+        if len(workers) == 1:
+            return workers[0]
+        weight, length = self._weigh_cache(*lookup.longest_prefix(workers[0].role)), lookup.length
+        # A request also counts as one of this length, or those that are cached would make no queue at all.
+        costs = [
+            weight * lookup.lacking(worker) + QUEUE_WEIGHT * (worker.backlog + worker.load * length)
+            for worker in workers
+        ]
+        least = min(costs)
+        return self._in_turn.choose(
+            [each for each, cost in zip(workers, costs, strict=True) if cost == least]
+        )
+
+    def _weigh_cache(self, prefix: int, holders: int) -> float:
+        """From 1 down to 0 as requests share a prefix, since all of them gain by another copy of it.
+
+        A conversation's longest prefix grows with each turn, so it keeps the full weight.
+        """
+        if not holders:
+            return 1.0
+        if len(self._requests) >= _MAX_PREFIXES:
+            self._requests.clear()
+        earlier = self._requests[prefix]
+        self._requests[prefix] += 1
+        return max(0.0, 1 - earlier / (REQUESTS_A_COPY * holders.bit_count()))
 
 
 @dataclass(frozen=True)
 class Policies:
-    prefill: Choose
-    decode: Choose
+    prefill: Chooser
+    decode: Chooser
 
     @classmethod
     def of(cls, settings: RouterSettings, random: Random) -> Self:
+        kinds: dict[Policy, type[Chooser]] = {
+            "cache_aware": PowerOfTwo if settings.mini_lb else CacheAware,  # a proxy sees no tokens
+            "power_of_two": PowerOfTwo,
+            "round_robin": RoundRobin,
+            "random": AtRandom,
+        }
         names = settings.prefill_policy, settings.decode_policy
-        return cls(*(_make_policy(name or settings.policy, random) for name in names))
-
-
-def _make_policy(name: Policy, random: Random) -> Choose:
-    match name:
-        case "random":
-            return random.choice
-        case "round_robin":
-            return _round_robin()
-        case "power_of_two":
-            return lambda workers: min(random.sample(workers, min(2, len(workers))), key=lambda w: w.load)
-
-
-def _round_robin() -> Choose:
-    """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
-    turns = itertools.count(1)
-    last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
-
-    def choose(workers: Sequence[Worker]) -> Worker:
-        worker = min(workers, key=lambda candidate: last_turn.get(candidate, 0))
-        last_turn[worker] = next(turns)
-        return worker
-
-    return choose
+        return cls(*(kinds[name or settings.policy](random) for name in names))

@@ -3,6 +3,7 @@
 import math
 import uuid
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
@@ -11,6 +12,9 @@ from ..common.http_client import Origin
 from ..common.messages import WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings, WorkerUrl
+
+# The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
+_TRAFFIC = frozenset({"load", "backlog", "full_at_load", "full_until", "status_at"})
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Life:
 class Worker:
     """One engine. A worker with `--dp-size` is one of these for each replica, all at one HTTP address."""
 
+    changes: ClassVar[int] = 0  # grows when any worker's standing does, which outdates every line-up
+
     role: WorkerRole
     http: Origin
     given_bootstrap_port: int | None = None
@@ -32,6 +38,8 @@ class Worker:
     life: Life | None = None  # the latest that was found
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
+    backlog: int = 0  # prompt tokens that it has yet to compute for them, as was estimated
+    cache_bit: int = 0  # stands for it in the cache index
     full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
     full_until: float = 0.0  # after which that says nothing
     api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
@@ -41,6 +49,11 @@ class Worker:
     is_cordoned: bool = False
     has_switched: bool = False  # so it may be listed under either role, and come back with either
     status_at: float = math.inf  # when its latest `Status` came
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in _TRAFFIC and getattr(self, name, None) != value:
+            Worker.changes += 1
+        object.__setattr__(self, name, value)
 
     def __str__(self) -> str:
         return f"{self.role} worker {self.name}"

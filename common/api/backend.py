@@ -20,6 +20,7 @@ class ServedModel:
     context_length: int
     eos_token_ids: frozenset[int]
     options: ApiOptions = field(default_factory=ApiOptions)
+    fingerprint: str = ""
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -29,7 +30,17 @@ class ServedModel:
                 f"only {info.vocab_size}; give the model's own with --tokenizer-path"
             )
         eos = frozenset(info.eos_token_ids)
-        return cls(info.served_model_name, tokenizer, info.vocab_size, info.context_length, eos, info.api)
+        name = info.served_model_name
+        return cls(name, tokenizer, info.vocab_size, info.context_length, eos, info.api, info.fingerprint)
+
+    def reads_as(self, other: Self) -> bool:
+        """Whether a request becomes the same tokens for both, and tokens become the same text."""
+        return (self.tokenizer, self.vocab_size, self.eos_token_ids, self.options.chat_template) == (
+            other.tokenizer,
+            other.vocab_size,
+            other.eos_token_ids,
+            other.options.chat_template,
+        )
 
 
 class Backend(Protocol):
@@ -40,8 +51,11 @@ class Backend(Protocol):
     def model(self) -> ServedModel:
         """What can be served now. Raises a 503 `ApiError` that says what is missing, if nothing can."""
 
-    def submit(self, request: Submit, listener: Listener) -> None:
-        """Raises as `model` does, or else calls the listener with each event.
+    def choose_model(self, chosen: ServedModel | None = None) -> ServedModel:
+        """The version that a request is made for: the one `chosen` before, if that can still be served."""
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        """Raises as `model` does, or else calls the listener with each event. Without a model, any will do.
 
         The last is a failure, an embedding, or the finish of the last sample that was not cancelled.
         """

@@ -32,8 +32,11 @@ class _Deadlines:
     def model(self) -> ServedModel:
         return self._backend.model()
 
-    def submit(self, request: Submit, listener: Listener) -> None:
-        self._backend.submit(request, self._take)
+    def choose_model(self, chosen: ServedModel | None = None) -> ServedModel:
+        return self._backend.choose_model(chosen)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        self._backend.submit(request, self._take, model)
         timed = self._requests[request.request_id] = _Timed(request, listener)
         call_later = asyncio.get_running_loop().call_later
         if self._first_token_s:

@@ -94,6 +94,9 @@ class EngineBackend:
             self.check_health()
         return self._model
 
+    def choose_model(self, chosen: ServedModel | None = None) -> ServedModel:
+        return self.model()
+
     def check_health(self) -> None:
         """Raises a 503 unless every replica is usable."""
         for rank, replica in enumerate(self._replicas):
@@ -101,7 +104,7 @@ class EngineBackend:
                 name = f"replica {rank}: " if len(self._replicas) > 1 else ""
                 raise ApiError(503, name + replica.problem)
 
-    def submit(self, request: Submit, listener: Listener) -> None:
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self.model()
         if isinstance(request.handoff, Export) and len(self._replicas) > 1:
             raise ApiError(

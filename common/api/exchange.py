@@ -106,7 +106,7 @@ class Exchange(Response):
             aborted = [each.sample for each in samples if each.finish]
             if not self._failure and len(aborted) < len(samples):
                 try:
-                    self._backend.submit(submit, functools.partial(self._take, samples))
+                    self._backend.submit(submit, functools.partial(self._take, samples), self._job.model)
                 except ApiError as error:
                     self._fail(error)
                 for sample in aborted:

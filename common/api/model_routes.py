@@ -60,8 +60,10 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
                 return kind(body, model, backend.role)
 
             try:
-                model = backend.model()
+                model = backend.choose_model()
                 job = await _work_on(request, schema, build)
+                while parsed and (model := backend.choose_model(model)) is not job.model:
+                    job = await _on_a_thread(parsed, build)  # its version has left meanwhile
             except ApiError as error:
                 entry.end(error.status, error)
                 if parsed and (
@@ -123,6 +125,9 @@ async def _work_on(request: Request, schema: type[Schema], work: Callable[[Schem
         raise client_left() from None
     is_large = len(raw) > _MAX_INLINE_BYTES
     body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
-    if body.is_slow:
-        return await asyncio.get_running_loop().run_in_executor(_grammar_threads, work, body)
-    return await asyncio.to_thread(work, body) if is_large else work(body)
+    return await _on_a_thread(body, work) if is_large or body.is_slow else work(body)
+
+
+async def _on_a_thread(body: Schema, work: Callable[[Schema], T]) -> T:
+    threads = _grammar_threads if body.is_slow else None
+    return await asyncio.get_running_loop().run_in_executor(threads, work, body)

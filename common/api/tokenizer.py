@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, loaded through transformers without torch."""
 
 import functools
+import hashlib
 import inspect
 import json
 import os
@@ -105,6 +106,12 @@ class Tokenizer:
             return TokenLabel.of(bytes(map(_BYTE_OF_LETTER.__getitem__, piece)))
         # Some tokenizers drop the space at the start of a text, so the token is read after another.
         return TokenLabel.of(self.decode([token, token])[len(alone) :].encode())
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Equal for copies, wherever they were loaded from. Blocks."""
+        parts = self._fast.to_str(), self.template_text, repr(self._pretrained.special_tokens_map)
+        return hashlib.sha256("\0".join(parts).encode()).digest()
 
     @functools.cached_property
     def template_text(self) -> str:

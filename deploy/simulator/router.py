@@ -1,5 +1,6 @@
 """A router: the real dispatcher, joined to its workers as `router/cluster.py` does it."""
 
+from array import array
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -9,6 +10,7 @@ from typing import Any, cast
 from ...common.api.backend import ServedModel
 from ...common.http_client import Origin
 from ...common.messages import Export, Submit, ToEngine, TokenEvent, WorkerInfo
+from ...common.page_hashes import page_keys
 from ...router.dispatch import Dispatcher
 from ...router.workers import Life, Worker
 from .model import LAYOUT, VOCAB_SIZE
@@ -65,9 +67,15 @@ class SimulatedRouter(Process):
         return {
             "requests": [*dispatcher._flights, *dispatcher.attempts.by_name],
             "suspects": [*filter(None, [dispatcher.recovery.suspect])],
-            "workers with a load": [worker for worker in self.workers if worker.load],
+            "workers with a load": [worker for worker in self.workers if worker.load or worker.backlog],
             "workers out of use": [worker for worker in self.workers if worker.obstacle],
+            "caches that it is wrong about": [*filter(self._is_wrong_about, self.clients)],
         }
+
+    def _is_wrong_about(self, worker: Worker) -> bool:
+        index, pool = self.dispatcher.placer.index, self.clients[worker].worker.scheduler.pool
+        cached = array("Q", page_keys(pool.cached_hashes()) if index.is_wanted() else b"")
+        return index.mirrors[worker].keys.keys() != set(cached)
 
     def _follow(self, worker: Worker) -> None:
         again = partial(self.later, _RETRY_S, partial(self._follow, worker))
@@ -83,6 +91,7 @@ class SimulatedRouter(Process):
             self._settings.health_check_timeout_secs,
             partial(self.dispatcher.take_status, worker),
         )
+        client.watcher = self.dispatcher.placer.index.watch(worker)
         self._connections += 1
         client.connect(self, engine, f"{self}.{self._connections}", again)
 
@@ -150,4 +159,6 @@ def _life_of(engine: SimulatedWorker) -> Life:
         disaggregation_bootstrap_port=PORT,
     )
     no_tokenizer = cast(Any, None)  # only the API handles text
-    return Life(info, ServedModel(name, no_tokenizer, VOCAB_SIZE, info.context_length, frozenset(), info.api))
+    return Life(
+        info, ServedModel(name, no_tokenizer, VOCAB_SIZE, info.context_length, frozenset(), info.api, name)
+    )

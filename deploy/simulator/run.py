@@ -60,6 +60,8 @@ class _Run:
         for worker in self._fleet.lives.values():
             tally.effects["retractions"] += worker.scheduler.stats.num_retractions_total
             tally.effects["hand-offs failed"] += worker.scheduler.stats.kv_transfers_failed_total
+        for router in self._routers:
+            tally.effects["local prefills"] += router.dispatcher.attempts.local_prefills
         tally.transitions.intersection_update(TRANSITIONS)  # the other events changed nothing
         return tally
 

@@ -79,7 +79,8 @@ class Scenario:
                 workers.append(WorkerPlan(f"{role}-{index}", role, pages, ranks, limits, settings))
         tries = RouterSettings.retry_max_retries
         router_settings = RouterSettings(
-            policy=pick(get_args(Policy)),
+            policy=pick(["cache_aware", *get_args(Policy)]),
+            local_prefill_tokens=pick([0, 0, 0, 6]),
             health_check_timeout_secs=silence_s,
             retry_max_retries=pick([1, 2, 3, tries, tries, 16]) if is_harsh else tries,
             disable_retries=is_harsh and random.random() < 0.1,

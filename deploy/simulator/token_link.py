@@ -6,8 +6,9 @@ from functools import partial
 from ...common.engine_client import EngineClient
 from ...common.messages import (
     PING_INTERVAL_S,
-    Events,
+    CacheNews,
     FromEngine,
+    Status,
     ToEngine,
     decode_from_engine,
     decode_to_engine,
@@ -80,8 +81,10 @@ class SimulatedClient(EngineClient):
             call()
 
     def _carry_down(self, message: FromEngine) -> None:
+        if isinstance(message, CacheNews) and self._world.strikes("messages dropped", self.worker.host):
+            return  # which ZMQ would not do, but the index must heal anyway
         if self._world.trace:
-            shown = message.events if isinstance(message, Events) else f"draining={message.draining}"
+            shown = f"draining={message.draining}" if isinstance(message, Status) else message
             self._world.note(self.worker, f"to {self.name.decode()}:", shown)
         self._down.send(self._delay_s(), partial(self._take, decode_from_engine(encode(message))))
 

@@ -52,7 +52,8 @@ class Pool(Registry):
         raise no_pair(self.workers)
 
     def choose(self, role: WorkerRole) -> Worker:
-        return (self._policies.prefill if role == "prefill" else self._policies.decode)(self.usable(role))
+        policy = self._policies.prefill if role == "prefill" else self._policies.decode
+        return policy.choose(self.usable(role))
 
     @contextlib.asynccontextmanager
     async def call(

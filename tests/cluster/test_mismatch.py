@@ -1,25 +1,34 @@
 """Workers that do not fit together are never paired, and those that do are, behind the same router."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from support.clusters import CPU, STRICT, generate, greedy, info_of, wait_until_empty
 from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
 
 @pytest.fixture(scope="module")
 def revisions(tiny_model, tmp_path_factory):
-    """The second differs in one tensor."""
+    """The second differs in one tensor, its chat template and the ids of two tokens."""
     altered = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("altered") / "model")
     for path in Path(altered).glob("*.safetensors"):
         tensors, name = load_file(path), "model.layers.0.self_attn.v_proj.weight"
         if name in tensors:
             save_file(tensors | {name: -tensors[name]}, path, {"format": "pt"})
+    Path(altered, "chat_template.jinja").write_text("{{ messages[0].content }} Answer:")
+    tokenizer = json.loads(Path(altered, "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["H"], vocab["i"] = vocab["i"], vocab["H"]
+    Path(altered, "tokenizer.json").write_text(json.dumps(tokenizer))
     return tiny_model("llama"), str(altered)
 
 
@@ -97,3 +106,16 @@ def test_in_a_rollout_every_answer_is_one_revision_s(workers, revisions):
     ) as router:
         wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
         assert {tuple(generate(router, prompt, 12)) for _ in range(8)} == baselines
+        assert {chat(router) for _ in range(4)} == {reference_chat(model) for model in revisions}
+
+
+def chat(router):
+    body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    _, answer = router.post("/v1/chat/completions", body)
+    return answer["usage"]["prompt_tokens"], answer["choices"][0]["message"]["content"]
+
+
+def reference_chat(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    return len(prompt), tokenizer.decode(reference_tokens(model, prompt, 12), skip_special_tokens=True)

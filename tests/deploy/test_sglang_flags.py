@@ -54,7 +54,7 @@ def refusal_of(line, capsys):
             "router --prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 8 "
             "--decode http://c:1 http://d:1 --policy po2 --timeout 600 --log-interval 5",
             "router --prefill http://a:1 7 --prefill http://b:1 8 --decode http://c:1 --decode http://d:1 "
-            "--request-timeout-secs 600",
+            "--policy power_of_two --request-timeout-secs 600",
             ["--log-interval"],
         ),
         (
@@ -65,10 +65,15 @@ def refusal_of(line, capsys):
         (
             "router --pd-disaggregation --mini-lb --prefill-policy cache_aware --prometheus-port 1 "
             "--tls-cert-path c",
-            "router --port 30000 --mini-lb --prefill-policy power_of_two --ssl-certfile c",
-            ["--prefill-policy", "--prometheus-port"],
+            "router --port 30000 --mini-lb --prefill-policy cache_aware --ssl-certfile c",
+            ["--prometheus-port", "--prefill-policy"],
         ),
         ("router --port 9 --pd-disaggregation", "router --port 9", []),
+        (
+            "router --policy cache_aware --cache-threshold 0.5 --max-tree-size 9",
+            "router",
+            ["--cache-threshold", "--max-tree-size"],
+        ),
     ],
 )
 def test_their_line_means_ours(theirs, ours, warned, capsys):
@@ -78,8 +83,8 @@ def test_their_line_means_ours(theirs, ours, warned, capsys):
 
 
 def test_a_policy_that_we_lack_says_what_is_used(capsys):
-    assert settings_of("router --policy cache_aware --prefill a:1 none").prefill == (WorkerUrl(url="a:1"),)
-    assert "--policy cache_aware becomes power_of_two" in capsys.readouterr().err
+    assert settings_of("router --policy bucket --prefill a:1 none").prefill == (WorkerUrl(url="a:1"),)
+    assert "--policy bucket becomes power_of_two" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -111,6 +116,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
         ("router --service-discovery --service-discovery-namespace a/b", "cannot be a namespace"),
         ("router --prefill http://a:1 --prefill-bootstrap-ports 7 8", "one for each of the 1"),
         ("serve --model m --disaggregation-transfer-backend ascend", "'ascend'"),
+        ("router --mini-lb --local-prefill-tokens 8", "cannot honour --local-prefill-tokens"),
         ("serve --model m --disable", "--disable is ambiguous"),
         ("serve --model m --pdlb-url http://a:1", "needs a prefill or a decode worker"),
         ("serve --model m --ssl-keyfile k", "needs --ssl-certfile"),

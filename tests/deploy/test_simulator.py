@@ -17,6 +17,7 @@ from twostroke.engine import loop
 from twostroke.engine.grammars import _Constraint
 from twostroke.engine.pages import PageAccountingError
 from twostroke.router import attempts, recovery
+from twostroke.router.cache_index import Mirror
 from twostroke.router.flight import Attempt, Flight
 from twostroke.transfer import receiver, sender
 
@@ -52,6 +53,7 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
         assert total.requests[outcome], outcome
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect
+    assert total.effects["local prefills"] > RUNS
 
 
 def test_a_seed_replays_alike_in_another_process():
@@ -162,6 +164,10 @@ def the_router_forgets_to_lower_a_load(patch):
     patch.setattr(Attempt, "note_exported", lambda attempt, name: None)
 
 
+def the_index_overlooks_missed_news(patch):
+    wrap(patch, Mirror, "take", lambda real, mirror, news: real(mirror, replace(news, serial=mirror._serial)))
+
+
 def the_router_gives_up_early(patch):
     patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 0)
 
@@ -187,6 +193,7 @@ def poison_is_retried_for_ever(patch):
         (pages_are_freed_twice, "freed twice"),
         (a_lost_done_is_not_repeated, "stuck"),
         (the_router_forgets_to_lower_a_load, "workers with a load"),
+        (the_index_overlooks_missed_news, "caches that it is wrong about"),
         (the_router_gives_up_early, "an error without an excuse"),
         (poison_is_retried_for_ever, "took 4 workers"),
     ],

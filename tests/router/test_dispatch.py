@@ -84,7 +84,9 @@ def test_a_death_spares_the_requests_of_other_workers():
     assert {desk.submit()[1] for _ in range(4)} == {decode}
 
 
-@pytest.mark.parametrize(("policy", "spread"), [("round_robin", 0), ("power_of_two", 4), ("random", 60)])
+@pytest.mark.parametrize(
+    ("policy", "spread"), [("cache_aware", 0), ("round_robin", 0), ("power_of_two", 4), ("random", 60)]
+)
 def test_policies_spread_requests(policy, spread):
     workers = [worker(role) for role in ("prefill", "decode") for _ in range(3)]
     desk = Desk(workers, policy)
@@ -114,13 +116,6 @@ def test_two_revisions_each_keep_to_their_own_and_all_are_used():
     pairs = Counter(desk.submit() for _ in range(8))
     assert all(prefill.info.fingerprint == decode.info.fingerprint for prefill, decode in pairs)
     assert list(pairs.values()) == [2] * 4
-
-
-def test_a_pair_with_another_vocabulary_gets_no_requests():
-    ours = worker("prefill"), worker("decode")
-    others = [worker(role, fingerprint="other", vocab_size=9) for role in ("prefill", "decode")]
-    desk = Desk([*ours, *others])
-    assert {desk.submit() for _ in range(4)} == {ours}
 
 
 def test_the_context_is_the_smallest_among_the_decode_workers_that_serve():

@@ -44,10 +44,10 @@ class Desk:
             ),
         )
 
-    def submit(self, samples=1, count=40):
+    def submit(self, samples=1, count=40, prompt=(1,), model=None, **sampling):
         """Returns the workers that were chosen, as `latest` does."""
-        request = Submit(next(self._ids), [1], Sampling(count, samples=samples))
-        self.dispatcher.submit(request, self.heard.append)
+        request = Submit(next(self._ids), list(prompt), Sampling(count, samples=samples, **sampling))
+        self.dispatcher.submit(request, self.heard.append, model)
         return self.latest(request.request_id)
 
     def submits(self, request_id="0"):

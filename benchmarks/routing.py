@@ -1,0 +1,169 @@
+"""What a routing decision costs in a large fleet, and what the cache index holds there.
+
+The real dispatcher and index run against workers that exist only as their cache news. Times are CPU time.
+"""
+
+import argparse
+import gc
+import random
+import time
+from collections import deque
+from itertools import pairwise
+from statistics import median, quantiles
+from typing import Any, NamedTuple, cast
+
+import psutil
+
+from twostroke.common.address import Address
+from twostroke.common.api.backend import ServedModel
+from twostroke.common.http_client import Origin
+from twostroke.common.messages import CacheNews, Sampling, Submit, WorkerInfo
+from twostroke.common.page_hashes import extend_page_hashes, page_keys
+from twostroke.common.registration import WorkerRole
+from twostroke.common.settings import RouterSettings
+from twostroke.engine.cache_feed import PAGES_A_MESSAGE
+from twostroke.router.cache_index import MAX_PAGES
+from twostroke.router.dispatch import Dispatcher
+from twostroke.router.flight import Flight
+from twostroke.router.workers import Life, Worker
+
+PAGE_SIZE = 16
+TARGET_US = 200
+MIB = 2**20
+
+
+class Cost(NamedTuple):
+    deciding_s: float
+    hashing_s: float
+    longest_turn_s: float  # of hashing
+
+
+def _worker(role: WorkerRole, port: int) -> Worker:
+    names = dict.fromkeys(
+        ("version", "model_path", "tokenizer_path", "served_model_name", "fingerprint"), "m"
+    )
+    sizes = dict.fromkeys(("vocab_size", "context_length", "kv_page_bytes", "max_total_num_tokens"), 2**20)
+    ports = dict.fromkeys(("token_port", "disaggregation_bootstrap_port"), port)
+    rest = {"boot_id": str(port), "device": "cpu", "dtype": "float32", "advertise_host": "127.0.0.1"}
+    fields: dict[str, Any] = {**names, **sizes, **ports, **rest}
+    info = WorkerInfo(disaggregation_mode=role, eos_token_ids=[], page_size=PAGE_SIZE, **fields)
+    model = ServedModel(
+        "m", cast(Any, None), info.vocab_size, info.context_length, frozenset(), fingerprint="m"
+    )
+    return Worker(role, Origin(Address("127.0.0.1", port)), life=Life(info, model), problem=None)
+
+
+class Fleet:
+    """Nothing is sent anywhere."""
+
+    def __init__(self, size: int) -> None:
+        self.random = random.Random(0)
+        self.workers = [_worker("decode" if port % 2 else "prefill", port + 1) for port in range(size)]
+        self.dispatcher = Dispatcher(
+            self.workers,
+            RouterSettings(),
+            lambda worker, message: None,
+            self.random,
+            time.monotonic,
+            lambda delay_s, call: None,
+        )
+        self.index = self.dispatcher.placer.index
+        self.longest_news_s = 0.0
+        self._serials = dict.fromkeys(map(self.index.watch, self.workers), 0)
+        self._open: deque[Flight] = deque()
+
+    def tokens(self, count: int) -> list[int]:
+        return self.random.choices(range(100_000), k=count)
+
+    def tell(self, worker: Worker, keys: bytes) -> None:
+        mirror = self.index.mirrors[worker]
+        for start in range(0, len(keys), 8 * PAGES_A_MESSAGE):
+            news = CacheNews(1, self._serials[mirror], keys[start : start + 8 * PAGES_A_MESSAGE], b"")
+            self._serials[mirror] += 1
+            start_s = time.thread_time()
+            mirror.take(news)
+            self.longest_news_s = max(self.longest_news_s, time.thread_time() - start_s)
+
+    def cache(self, prompt: list[int], workers: list[Worker]) -> None:
+        hashes: list[bytes] = []
+        extend_page_hashes(hashes, prompt, PAGE_SIZE, len(prompt) // PAGE_SIZE)
+        for worker in workers:
+            self.tell(worker, page_keys(hashes))
+
+    def route(self, prompt: list[int]) -> Cost:
+        """As `Dispatcher.submit` does, timed in parts. There are two open requests for each pair."""
+        placer, attempts, clock = self.dispatcher.placer, self.dispatcher.attempts, time.thread_time
+        request = Submit(str(self.random.getrandbits(64)), prompt, Sampling(1))
+        start = clock()
+        model = placer.choose_model(placer.choose_model(None))  # before and after tokenising
+        flight = Flight(request, print, {0: []}, model, placer.look_up(request, model))
+        marks = [clock()]
+        while not flight.lookup.advance():
+            marks.append(clock())
+        marks.append(clock())
+        attempts.launch(flight, placer.place(flight))
+        deciding_s = clock() - marks[-1] + marks[0] - start
+        self._open.append(flight)
+        if len(self._open) > len(self.workers):
+            attempts.close(self._open.popleft())
+        self.dispatcher.take_status(self.random.choice(self.workers), False)
+        return Cost(deciding_s, marks[-1] - marks[0], max(b - a for a, b in pairwise(marks)))
+
+
+def _fill(fleet: Fleet, pages: int) -> None:
+    print("| Pages cached | In the index | One key kept in | Memory, MiB |\n|---|---|---|---|")
+    process, told = psutil.Process(), 0
+    before = process.memory_info().rss
+    for share in (pages // 32, pages // 4, pages):
+        for worker in fleet.workers:
+            fleet.tell(worker, fleet.random.randbytes(8 * (share - told)))
+        told, size = share, (process.memory_info().rss - before) / MIB
+        print(
+            f"| {told * len(fleet.workers):,} | {fleet.index.pages:,} | {fleet.index.spacing} | {size:.0f} |"
+        )
+    print(
+        f"\nThe limit is {MAX_PAGES:,} pages. One message took at most {1e3 * fleet.longest_news_s:.1f} ms.\n"
+    )
+
+
+def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
+    hot = fleet.tokens(tokens)
+    fleet.cache(hot, fleet.workers)
+    costs: dict[str, list[Cost]] = {"nobody": [], "one pair": [], "every worker": []}
+    for _ in range(requests):
+        first, own = 2 * fleet.random.randrange(len(fleet.workers) // 2), fleet.tokens(tokens)
+        costs["nobody"].append(fleet.route(own))
+        fleet.cache(own, fleet.workers[first : first + 2])
+        costs["one pair"].append(fleet.route(own))
+        costs["every worker"].append(fleet.route(hot))
+    for holder, found in costs.items():
+        deciding, hashing, turn = zip(*found, strict=True)
+        figures = (
+            median(deciding),
+            quantiles(deciding, n=100, method="inclusive")[98],
+            median(hashing),
+            median(turn),
+        )
+        cells = " | ".join(f"{1e6 * each:.0f}" for each in figures)
+        print(f"| {len(fleet.workers):,} | {tokens:,} | {holder} | {cells} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=1000, help="half of each role")
+    parser.add_argument("--pages", type=int, default=32768, help="in each worker's cache")
+    parser.add_argument("--requests", type=int, default=500, help="for each row")
+    arguments = parser.parse_args()
+    large, small, pair = Fleet(arguments.workers), Fleet(8), Fleet(2)
+    _fill(large, arguments.pages)
+    gc.freeze()  # as a router does
+    print(f"In µs; the target for a decision is {TARGET_US}.\n")
+    print("| Workers | Prompt | Cached by | Decision | Its 99th percentile | Hashing | Its longest turn |")
+    print("|---|---|---|---|---|---|---|")
+    for fleet, tokens in (large, 2048), (large, 8192), (small, 2048), (pair, 8192):
+        _time_decisions(fleet, tokens, arguments.requests)
+    _time_decisions(small, 2**17, 5)
+
+
+if __name__ == "__main__":
+    main()

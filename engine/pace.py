@@ -1,0 +1,22 @@
+"""How many prompt tokens a step can take on beside its streams, and still end within the gap target."""
+
+LEAST_TOKENS = 16  # so that a prompt gets on even where the streams alone miss the target
+_AIM = 0.9  # of the target, since steps vary
+
+
+class Pace:
+    """Scales the last step's tokens by the time that it had to spare.
+
+    Part of a step's time does not grow with its prompt tokens, so this nears the target from below.
+    """
+
+    def __init__(self, target_s: float) -> None:
+        self.tokens = LEAST_TOKENS
+        self._aim_s = _AIM * target_s
+
+    def note_step(self, prompt_tokens: int, duration_s: float) -> None:
+        fitting = int(prompt_tokens * self._aim_s / max(duration_s, 1e-6))
+        if duration_s > self._aim_s:
+            self.tokens = max(LEAST_TOKENS, min(self.tokens, fitting))
+        else:
+            self.tokens = max(self.tokens, fitting)

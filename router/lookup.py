@@ -1,0 +1,91 @@
+"""One prompt in the cache index: who holds its pages, and how many of its tokens a worker lacks."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Mapping
+from itertools import compress
+from random import Random
+
+from ..common.messages import Submit
+from ..common.page_hashes import extend_page_hashes, page_keys
+from ..common.registration import WorkerRole
+from .cache_index import CacheIndex
+from .pairing import Crew
+from .workers import Worker
+
+PAGES_A_TURN = 256  # of the event loop
+_FIRST_PAGES = 4  # most prompts that no worker holds show it by then
+
+
+class Lookup:
+    """Hashes only as far as some worker `among` holds the prompt, so not at all among none."""
+
+    def __init__(
+        self, index: CacheIndex, request: Submit, page_size: int, among: Mapping[WorkerRole, int]
+    ) -> None:
+        """`among` has the workers' `cache_bit`s."""
+        self.length = len(request.prompt)
+        self._index = index
+        self._prompt = request.prompt
+        self._page_size = page_size
+        self._among = among
+        # A token is computed anew if its logits are needed.
+        scoring = request.sampling.scoring
+        reusable_tokens = min((scoring and scoring.prompt_from) or self.length, self.length) - 1
+        self._pages = reusable_tokens // page_size if among else 0
+        self._hashes: list[bytes] = []
+        self._keys: list[int] = []  # those that the index would keep
+        self._ends: list[int] = []  # the pages that each stands for
+        self._longest: dict[WorkerRole, tuple[int, int]] = {}
+
+    def advance(self) -> bool:
+        """Does one turn's work, and says whether that was the last."""
+        hashes, index, among = self._hashes, self._index, sum(self._among.values())
+        pause_at = len(hashes) + PAGES_A_TURN
+        while (start := len(hashes)) < self._pages:
+            if start == pause_at:
+                return False
+            end = min(max(4 * start, _FIRST_PAGES), pause_at, self._pages)
+            extend_page_hashes(hashes, self._prompt, self._page_size, end)
+            keys, spacing = array("Q", page_keys(hashes[start:])), index.spacing
+            kept = [not key % spacing for key in keys]
+            self._keys += compress(keys, kept)
+            self._ends += compress(range(start + 1, end + 1), kept)
+            if self._keys and not index.holders(self._keys[-1]) & among:
+                break
+        self._hashes, self._pages = [], 0
+        return True
+
+    def lacking(self, worker: Worker) -> int:
+        """The tokens that it would have to compute or receive."""
+        mirror = self._index.mirrors.get(worker)
+        if not (mirror and self._keys and self._keys[0] in (held := mirror.keys)):
+            return self.length
+        # A cache evicts a prefix after its continuations.
+        count = bisect_left(self._keys, True, key=lambda key: key not in held)
+        return self.length - self._ends[count - 1] * self._page_size
+
+    def longest_prefix(self, role: WorkerRole) -> tuple[int, int]:
+        """The key of the last page that a worker of that role holds, and the bits of those that do, or 0."""
+        if role not in self._longest:
+            holders, among = self._index.holders, self._among.get(role, 0)
+            count = bisect_left(self._keys, True, key=lambda key: not holders(key) & among)
+            self._longest[role] = (key := self._keys[count - 1], holders(key) & among) if count else (0, 0)
+        return self._longest[role]
+
+    def some_holders(self, crew: Crew, random: Random) -> list[Worker]:
+        """Two that hold the most of the prompt, and one that holds its start, in case those are busy."""
+        if not (most := self.longest_prefix(crew[0].role)[1] & crew.cache_bits):  # some may have left since
+            return []
+        places = [_any_place(most, random)]
+        for bits in most ^ 1 << places[0], self._index.holders(self._keys[0]) & crew.cache_bits & ~most:
+            if bits:
+                places.append(_any_place(bits, random))
+        return list(map(self._index.worker_at, places))
+
+
+def _any_place(bits: int, random: Random) -> int:
+    """Of a set bit, taken at random."""
+    if not (higher := random.randrange(bits.bit_count())):
+        return bits.bit_length() - 1
+    return bisect_left(range(bits.bit_length()), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1

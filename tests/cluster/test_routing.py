@@ -1,0 +1,78 @@
+"""Real workers tell a real router what they hold, and it acts on that."""
+
+import contextlib
+
+import pytest
+
+from support.clusters import CPU, STRICT, generate, stream, wait_until_empty
+from support.processes import get_json, start, wait_until
+from support.tiny_models import is_greedy_answer, random_prompts
+
+COMPUTED, MOVED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
+PAGE = 16
+
+
+@pytest.fixture(scope="module")
+def workers(tiny_model):
+    """Two prefill workers and a decode worker."""
+    flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 2048, "--gap-target-ms", 1)
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(start(role, *flags)) for role in ("prefill", "prefill", "decode")]
+        yield [worker.wait_ready() for worker in started]
+
+
+@contextlib.contextmanager
+def router_for(workers, *flags):
+    first, second, decode = (worker.url for worker in workers)
+    with start(
+        "router", "--prefill", first, "--prefill", second, "--decode", decode, *STRICT, *flags
+    ) as router:
+        wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
+        yield router
+
+
+def wait_for_index(router, pages):
+    wait_until(
+        lambda: router.metric("twostroke_cache_index_pages") == pages, 30, f"{pages} pages in the index"
+    )
+
+
+def flush(router, workers):
+    wait_until_empty(*workers)
+    assert router.post("/flush_cache", {})[0] == 200
+    wait_for_index(router, 0)
+
+
+def test_a_new_router_finds_the_caches_and_follows_them(workers):
+    prompts = random_prompts(4 * PAGE + 1, 6 * PAGE + 1)
+    with router_for(workers) as router:
+        flush(router, workers)
+        before = [worker.metric(COMPUTED) for worker in workers]
+        for prompt in prompts:
+            generate(router, prompt, 2)
+        wait_for_index(router, 2 * (4 + 6))
+    with router_for(workers) as router:
+        wait_for_index(router, 2 * (4 + 6))
+        for index in (1, 1, 0, 0):
+            generate(router, prompts[index], 2)
+        computed = [
+            worker.metric(COMPUTED) - earlier for worker, earlier in zip(workers, before, strict=True)
+        ]
+        assert computed == [4 * PAGE + 3, 6 * PAGE + 3, 0]
+        flush(router, workers)
+
+
+def test_decode_computes_the_short_and_the_nearly_cached_beside_a_stream(workers, tiny_model):
+    decode = workers[-1]
+    short, long, more = random_prompts(9, 8 * PAGE, 40, seed=1)
+    with router_for(workers, "--local-prefill-tokens", 48) as router:
+        flush(router, workers)
+        generate(router, long, 1)
+        wait_for_index(router, 2 * 8)
+        computed, moved = decode.metric(COMPUTED), decode.metric(MOVED)
+        with stream(router, short, 1000) as events:
+            next(events)
+            assert is_greedy_answer(tiny_model("llama"), long + more, generate(router, long + more, 8))
+        assert (decode.metric(COMPUTED) - computed, decode.metric(MOVED)) == (9 + 40, moved) and moved
+        assert router.metric("twostroke_local_prefills_total") == 2
+        assert router.metric("twostroke_unsplit_requests_total") == 0

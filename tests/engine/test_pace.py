@@ -1,0 +1,49 @@
+"""A prompt that a decode worker computes itself keeps the streams beside it within their gap target."""
+
+import pytest
+
+from support.stand_ins import stand_in_engine
+from twostroke.common.messages import Sampling
+from twostroke.deploy.simulator.model import expected_tokens
+from twostroke.engine.pace import LEAST_TOKENS
+from twostroke.engine.request import Request
+
+TARGET_S, TOKEN_S = 0.025, 0.0001
+PROMPT = [n % 50 for n in range(1500)]
+
+
+def steps_of(base_s, is_paced=True, has_stream=True):
+    """The prompt tokens and the duration of each step that has any, on a device whose time is linear."""
+    now, steps = [0.0], []
+    engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, gap_target_s=TARGET_S)
+    result = engine.lane.result
+
+    def timed_result():
+        tokens = sum(len(span.tokens) for span in engine.lane._queued[0].spans if len(span.tokens) > 1)
+        now[0] += (duration_s := base_s + TOKEN_S * tokens)
+        steps.extend([(tokens, duration_s)] if tokens else [])
+        return result()
+
+    engine.lane.result = timed_result
+    if has_stream:
+        engine.scheduler.add(Request("stream", [1], Sampling(200)))
+        engine.turn()
+    engine.scheduler.add(request := Request("prompt", list(PROMPT), Sampling(2), is_paced=is_paced))
+    while not request.finished:
+        engine.turn()
+    assert request.tokens[len(PROMPT) :] == expected_tokens(PROMPT, Sampling(2))
+    return steps
+
+
+@pytest.mark.parametrize("base_s", [0.002, 0.01, 0.018])
+def test_steps_come_near_the_target_and_never_exceed_it(base_s):
+    assert 0.8 * TARGET_S < max(duration_s for _, duration_s in steps_of(base_s)) <= TARGET_S
+
+
+def test_a_prompt_gets_on_where_the_streams_alone_miss_the_target():
+    assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == LEAST_TOKENS
+
+
+@pytest.mark.parametrize("case", [{"is_paced": False}, {"has_stream": False}])
+def test_nothing_else_is_slowed(case):
+    assert [tokens for tokens, _ in steps_of(0.01, **case)] == [1000, 500]

@@ -1,0 +1,222 @@
+"""From a worker's pool to the router's choice, joined by hand with no I/O."""
+
+import tracemalloc
+from array import array
+from random import Random
+
+import msgspec
+import pytest
+
+from support.dispatching import Desk, pools, worker
+from twostroke.common.messages import CacheNews, Sampling, Scoring, Submit, decode_from_engine, encode
+from twostroke.common.page_hashes import extend_page_hashes, page_keys
+from twostroke.engine import cache_feed
+from twostroke.engine.pages import PagePool
+from twostroke.router import lookup, placement
+from twostroke.router.cache_index import CacheIndex
+
+PAGE = 16
+PROMPT = list(range(10 * PAGE + 3))
+
+
+def cache(desk, holder, prompt):
+    hashes = []
+    extend_page_hashes(hashes, prompt, PAGE, len(prompt) // PAGE)
+    desk.dispatcher.placer.index.watch(holder).take(CacheNews(1, 0, page_keys(hashes), b""))
+
+
+class Link:
+    """A pool with its feed, and one router's mirror of it."""
+
+    def __init__(self):
+        self.now, self.is_wanted, self.is_cut, self.sent = 0.0, True, False, []
+        self.pool, self.random = PagePool(20), Random(0)
+        self.feed = cache_feed.CacheFeed(self.pool, self.carry, lambda: self.now)
+        self.mirror = CacheIndex(lambda: self.is_wanted).watch(worker("decode"))
+
+    def carry(self, client, news):
+        self.sent.append(news)
+        if not self.is_cut:
+            self.mirror.take(decode_from_engine(encode(news)))
+
+    def ping(self):
+        self.feed.take_ping(b"router", self.mirror.watch())
+
+    def compute(self):
+        """Pages come, go and come back, from a small stock of hashes."""
+        for page in (pages := self.pool.allocate(self.random.randint(1, 8))):
+            self.pool.publish(page, bytes([self.random.randrange(40)]) * 32)
+        self.pool.release(pages)
+
+    @property
+    def agrees(self):
+        return set(self.mirror.keys) == set(array("Q", page_keys(self.pool.cached_hashes())))
+
+
+def test_two_pings_heal_whatever_was_missed(monkeypatch):
+    monkeypatch.setattr(cache_feed, "PAGES_A_MESSAGE", 3)
+    link, healed = Link(), 0
+    for _ in range(300):
+        for _ in range(4):
+            link.is_cut = link.random.random() < 0.2
+            actions = [link.compute] * 4 + [link.pool.flush, link.ping, lambda: link.feed.forget(b"router")]
+            link.random.choice(actions)()
+            link.feed.publish(is_busy=link.random.random() < 0.5)
+        link.is_cut = False
+        link.feed.publish(is_busy=False)
+        healed += not link.agrees
+        link.ping(), link.ping()
+        assert link.agrees
+    assert healed > 50
+
+
+def test_only_a_client_that_asks_costs_the_engine_anything():
+    link = Link()
+    for link.is_wanted in (False, True, False):
+        link.sent.clear()
+        link.ping(), link.compute(), link.feed.publish(is_busy=False)
+        assert bool(link.sent) == bool(link.mirror.keys) == (link.pool.changes is not None) == link.is_wanted
+
+
+def test_a_busy_engine_gathers_its_news():
+    link = Link()
+    link.ping()
+    for _ in range(100):
+        link.now += cache_feed.INTERVAL_S / 10
+        link.compute(), link.feed.publish(is_busy=True)
+    assert 9 <= len(link.sent) <= 12
+
+
+def test_news_with_half_a_key_is_refused():
+    data = msgspec.msgpack.encode(
+        {"type": "CacheNews", "watch": 1, "serial": 0, "gained": b"1234", "lost": b""}
+    )
+    with pytest.raises(msgspec.DecodeError, match="8 bytes"):
+        decode_from_engine(data)
+
+
+def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
+    limit, random = 4096, Random(0)
+    desk = Desk(workers := pools(500, 500), "cache_aware")
+    index = desk.dispatcher.placer.index = CacheIndex(lambda: True, limit)
+    mirrors = list(map(index.watch, workers))
+    tracemalloc.start()
+    for serial in range(2):
+        for mirror in mirrors:
+            mirror.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
+            assert index.pages <= limit
+    size_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert size_bytes < 300 * limit and index.spacing == 16
+    assert index.pages == sum(len(mirror.keys) for mirror in mirrors)
+    prompt = list(range(200 * PAGE))
+    cache(desk, workers[123], prompt), cache(desk, workers[789], prompt)
+    assert desk.submit(prompt=prompt) == (workers[123], workers[789])
+    for each in workers:
+        index.forget(each)
+    assert not (index.pages or index.mirrors or any(index._holders))
+
+
+@pytest.mark.parametrize("size", [3, 50])
+def test_the_longest_prefix_wins_until_its_queue_outweighs_it(size):
+    desk = Desk(workers := pools(size, 1), "cache_aware")
+    cache(desk, workers[1], PROMPT[: 5 * PAGE]), cache(desk, workers[2], PROMPT)
+    assert desk.submit(prompt=PROMPT)[0] is workers[2] and workers[2].backlog == 3
+    workers[2].backlog += 100 * len(PROMPT)
+    assert desk.submit(prompt=PROMPT)[0] is workers[1] and workers[1].backlog == 5 * PAGE + 3
+    desk.tell(workers[1], request_id="1", finish="length")
+    assert workers[1].backlog == 0
+
+
+def test_each_holder_of_a_large_fleet_gets_its_share():
+    desk = Desk(workers := pools(100, 1), "cache_aware")
+    for holder in (holders := [*workers[:4], workers[99]]):
+        cache(desk, holder, PROMPT)
+    assert {desk.submit(prompt=PROMPT)[0] for _ in range(20)} == set(holders)
+
+
+def test_requests_do_not_make_the_router_line_its_workers_up_again(monkeypatch):
+    desk = Desk(workers := pools(20, 20), "cache_aware")
+    desk.submit()
+    monkeypatch.setattr(placement, "line_up", None)
+    for request_id in map(str, range(1, 20)):
+        desk.tell(desk.submit()[1], request_id=request_id, finish="stop")
+        desk.dispatcher.take_status(workers[0], False)
+    monkeypatch.undo()
+    for each in workers[1:20]:
+        each.is_leaving = True
+    assert desk.submit()[0] is workers[0]
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The pages of each call."""
+    counts = []
+
+    def extend(hashes, tokens, page_size, pages):
+        counts.append(pages - len(hashes))
+        extend_page_hashes(hashes, tokens, page_size, pages)
+
+    monkeypatch.setattr(lookup, "extend_page_hashes", extend)
+    return counts
+
+
+@pytest.mark.parametrize(("size", "is_cached", "pages"), [(1, True, 0), (2, False, 4), (2, True, 10)])
+def test_a_prompt_is_hashed_only_as_far_as_can_matter(hashed, size, is_cached, pages):
+    desk = Desk(workers := pools(size, 1), "cache_aware")
+    cache(desk, workers[0], PROMPT if is_cached else [])
+    desk.submit(prompt=PROMPT)
+    assert sum(hashed) == pages
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "the client leaves", "the workers go"])
+def test_a_long_prompt_is_hashed_over_several_turns(hashed, meanwhile):
+    desk, prompt = Desk(workers := pools(2, 1), "cache_aware"), [5] * (3 * lookup.PAGES_A_TURN * PAGE)
+    cache(desk, workers[1], prompt)
+    desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
+    assert sum(hashed) == lookup.PAGES_A_TURN and not desk.sent
+    if meanwhile == "the client leaves":
+        desk.dispatcher.cancel("0")
+    for each in workers if meanwhile == "the workers go" else ():
+        desk.dispatcher.take_health(each, "gone")
+    desk.wait(0)
+    assert max(hashed) <= lookup.PAGES_A_TURN
+    assert desk.receivers(Submit) == ([workers[2], workers[1]] if meanwhile == "nothing" else [])
+    assert [failure.status for failure in desk.failures] == [503] * (meanwhile == "the workers go")
+
+
+def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
+    desk, prompt = Desk(workers := pools(20, 1), "cache_aware"), [5] * (2 * lookup.PAGES_A_TURN * PAGE)
+    cache(desk, workers[1], prompt)
+    desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
+    desk.dispatcher.take_status(workers[1], True)
+    desk.wait(0)
+    assert desk.latest()[0] not in (None, workers[1])
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "round_robin"])
+@pytest.mark.parametrize(
+    ("limit", "prompt", "scoring", "is_local"),
+    [
+        (0, [1], None, False),
+        (20, [9] * 20, None, True),
+        (20, [9] * 21, None, False),
+        (20, PROMPT + [9] * 17, None, True),
+        (20, PROMPT + [9] * 18, None, False),
+        (20, PROMPT, Scoring(prompt_from=1), False),
+    ],
+)
+def test_decode_computes_a_prompt_of_which_it_lacks_little(policy, limit, prompt, scoring, is_local):
+    desk = Desk(workers := pools(1, 1), policy, local_prefill_tokens=limit)
+    cache(desk, workers[1], PROMPT)
+    assert desk.submit(prompt=prompt, scoring=scoring) == (None if is_local else workers[0], workers[1])
+    assert desk.sent[0][1].paced == desk.dispatcher.attempts.local_prefills == is_local
+    assert desk.dispatcher.attempts.unsplit == 0
+
+
+def test_prompts_are_split_again_while_decode_is_behind_with_them():
+    desk = Desk(workers := pools(1, 1), local_prefill_tokens=20)
+    chosen = [desk.submit(prompt=[9] * 20)[0] for _ in range(placement.LOCAL_BACKLOG + 1)]
+    assert chosen == [None] * placement.LOCAL_BACKLOG + [workers[0]]
+    desk.tell(workers[1])
+    assert desk.submit(prompt=[9] * 20)[0] is None

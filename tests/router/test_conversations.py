@@ -1,0 +1,119 @@
+"""What `cache_aware` saves, with the real router, scheduler and hand-off around the simulator's model."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from twostroke.common.messages import Sampling, Submit
+from twostroke.common.settings import EngineSettings, RouterSettings, WorkerSettings
+from twostroke.deploy.simulator.client import Client
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens
+from twostroke.deploy.simulator.router import SimulatedRouter
+from twostroke.deploy.simulator.scenario import WorkerPlan
+from twostroke.deploy.simulator.worker import Fleet
+from twostroke.deploy.simulator.world import World
+from twostroke.engine.limits import Limits
+
+ROLES = ("prefill", "decode")
+ANSWER = Sampling(4)
+
+
+class Cluster:
+    """Four workers of each role, and no faults. Every token is checked."""
+
+    def __init__(self, pages=2048, **settings):
+        limits = Limits(PAGE_SIZE, pages * PAGE_SIZE, max_running=64, chunk_tokens=64, growth_tokens=0)
+        engine = EngineSettings(model_path="stand-in")
+        plans = [
+            WorkerPlan(
+                f"{role}-{n}", role, pages, 1, limits, WorkerSettings(engine=engine, disaggregation_mode=role)
+            )
+            for role in ROLES
+            for n in range(4)
+        ]
+        self.world = world = World(0, None)
+        world.scenario = replace(
+            world.scenario,
+            workers=plans,
+            router_settings=RouterSettings(disable_retries=True, **settings),
+            step_s=0.01,
+            message_s=0.0005,
+            write_s=0.0003,
+        )
+        self.fleet = Fleet(world)
+        self.router = SimulatedRouter(self.fleet, "router")
+        self.random = Random(1)
+        world.run(1)
+
+    def tokens(self, count):
+        return self.random.choices(range(VOCAB_SIZE), k=count)
+
+    def ask(self, prompt):
+        request = Submit(f"r{self.random.getrandbits(64)}", prompt, ANSWER)
+        client = Client(self.world, self.router, request, may_fail=False)
+        client.submit()
+        return client
+
+    def converse(self, conversations, at_once):
+        """The next turn is that of any conversation which is not waiting for an answer."""
+        system = self.tokens(16)
+        resting, asking = [(system, 8)] * conversations, {}
+        while resting or asking:
+            while resting and len(asking) < at_once:
+                history, turns = resting.pop(self.random.randrange(len(resting)))
+                asking[self.ask(history + self.tokens(self.random.randint(8, 40)))] = turns - 1
+            self.world.run(0.01)
+            for client in [client for client in asking if not client.is_open]:
+                if turns := asking.pop(client):
+                    prompt = client.request.prompt
+                    resting.append((prompt + expected_tokens(prompt, ANSWER), turns))
+
+    def figures(self, role, name):
+        workers = self.fleet.latest.values()
+        return [getattr(each.scheduler.stats, name) for each in workers if each.plan.role == role]
+
+    def total(self, role, name):
+        return sum(self.figures(role, name))
+
+
+@pytest.mark.parametrize("at_once", [1, 32])
+def test_shuffled_conversations_cost_at_most_half_the_prompt_tokens_of_round_robin(at_once):
+    aware, blind = Cluster(), Cluster(policy="round_robin")
+    for cluster in (aware, blind):
+        cluster.converse(32, at_once)
+    for role, name in ("prefill", "prompt_tokens_computed_total"), ("decode", "kv_transfer_bytes_total"):
+        assert aware.total(role, name) <= blind.total(role, name) / 2
+        assert all(aware.figures(role, "generation_tokens_total"))
+    assert aware.total("decode", "prompt_tokens_computed_total") == 0
+
+
+@pytest.mark.parametrize("at_once", [1, 16, 64])
+def test_a_hot_prefix_does_not_pile_onto_one_worker(at_once):
+    cluster = Cluster()
+    prefix = cluster.tokens(200)
+    for count in [1] + [at_once] * (64 // at_once):
+        clients = [cluster.ask(prefix + cluster.tokens(5)) for _ in range(count)]
+        while any(client.is_open for client in clients):
+            cluster.world.run(0.01)
+    for role in ROLES:
+        served = cluster.figures(role, "generation_tokens_total")
+        assert min(served) > 0 and max(served) <= 0.4 * sum(served)
+
+
+def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
+    cluster = Cluster(local_prefill_tokens=48)
+    cluster.converse(8, 2)
+    assert cluster.router.dispatcher.attempts.local_prefills >= 8 * 7
+    assert cluster.total("decode", "prompt_tokens_computed_total") <= 48 * 8 * 8
+    assert cluster.router.dispatcher.attempts.unsplit == 0
+
+
+def test_the_index_follows_evictions_and_a_restart():
+    cluster = Cluster(pages=96)
+    for victim in ("prefill-0", "decode-0"):
+        cluster.converse(4, 2)
+        cluster.fleet.latest[victim].kill()
+        cluster.world.run(cluster.world.calm_at + 1 - cluster.world.now)
+        assert not any(cluster.router.tables().values())
+        assert 0 < cluster.router.dispatcher.placer.index.pages <= 7 * 96
