@@ -145,6 +145,19 @@ def test_a_terminating_pod_finishes_its_requests(api, servers, port, start_route
     wait_for_list(router, {"127.0.0.2": "prefill"})
 
 
+def test_a_switched_pod_keeps_its_role_whatever_its_labels_say(api, servers, port, start_router):
+    for number in (2, 3):
+        servers.worker("decode", f"127.0.0.{number}", port)
+        api.put(f"d{number}", "d", f"127.0.0.{number}")
+    first = start_router()
+    wait_until(lambda: list(listed(first, "is_healthy").values()) == [True, True])
+    assert first.post(f"/workers/{listed(first, 'id')['127.0.0.2']}/role", {"role": "prefill"})[0] == 200
+    api.put("d2", "d", "127.0.0.2", annotations={"touched": "yes"})
+    for router in (start_router(), first):
+        assert router.wait_ready().post(ROUTE, REQUEST)[0] == 200
+        assert listed(router) == {"127.0.0.2": "prefill", "127.0.0.3": "decode"}
+
+
 def test_which_changes_of_a_pod_change_the_list(api, start_router):
     for number, name in enumerate(("unready", "moved", "evicted", "replaced", "removed"), 2):
         api.put(name, "d", f"127.0.0.{number}")
