@@ -12,13 +12,13 @@ LINKS := .venv/links
 # A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
 PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
-.PHONY: serve test lint manifests clients install system-packages check-constraints
+.PHONY: serve test lint manifests clients install tools system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
 
 # The tests start hundreds of processes, which without cached bytecode would each compile the source.
-test: $(TRANSPORTS) system-packages
+test: $(TRANSPORTS) tools
 	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
 lint: $(INSTALLED)
@@ -32,6 +32,9 @@ clients: $(INSTALLED)
 	"$(BIN)/python" -m benchmarks.clients --model "$(MODEL)" $(ARGS)
 
 install: $(INSTALLED)
+
+# What the tests need that pip does not bring, so that it can be installed beside other work.
+tools: system-packages
 
 # Without an NVIDIA GPU, torch is pinned to the release that the CPU path is tested with. A CPU build of it
 # brings no Triton, whose interpreter runs the kernel tests, so that is pinned too.
@@ -51,7 +54,7 @@ $(TRANSPORTS): $(INSTALLED) $(wildcard constraints/*.txt)
 	touch $@
 
 # A real control plane, kubectl, Helm and Prometheus.
-test manifests: $(KUBERNETES)
+tools manifests: $(KUBERNETES)
 $(KUBERNETES): | $(INSTALLED)
 	@command -v micromamba >/dev/null || { echo "The Kubernetes tests need micromamba on the PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
@@ -65,7 +68,7 @@ manifests:
 # Every variant resolves, and would leave torch as it is.
 check-constraints: $(INSTALLED)
 	@for variant in $(basename $(notdir $(wildcard constraints/*.txt))); do \
-		plan=$$("$(BIN)/pip" install --dry-run --constraint "constraints/$$variant.txt" ".[mooncake-$$variant,nixl-$$variant]") || exit 1; \
+		plan=$$("$(BIN)/pip" install --dry-run --no-build-isolation --constraint "constraints/$$variant.txt" ".[mooncake-$$variant,nixl-$$variant]") || exit 1; \
 		echo "$$plan" | grep '^Would install' | grep -v ' torch-' || { echo "$$variant would replace torch" >&2; exit 1; }; \
 	done
 
