@@ -28,6 +28,7 @@ from .workers import Worker
 _INTERVAL_S = 1.0
 _INTERVALS = 60
 _INTERVALS_A_POINT = 5  # engines report twice a second, so a single one would flicker
+_WORKERS_A_TURN = 64  # of the loop; about a millisecond, for which every stream waits
 _USUAL_STAGES = {
     "prefill": ("reservation", "queue", "prefill", "transfer"),
     "decode": ("admission", "receive", "queue", "decode"),
@@ -64,15 +65,18 @@ class StatusBoard:
         self._history: deque[Point] = deque(maxlen=_INTERVALS)
 
     async def run(self) -> None:
+        self._last[self] = self._own_counts()  # the server may have been loading until now
         while True:
             await asyncio.sleep(_INTERVAL_S)
-            self.sample()
+            await self.sample()
 
-    def sample(self) -> None:
+    async def sample(self) -> None:
         """Engines are told apart by their boot ids, so that one that joins or restarts makes no jump."""
         latest: dict[object, Counts] = {self: self._own_counts()}
         grown = _total([_growth(self._last[self], latest[self])])
-        for worker in self._workers:
+        for count, worker in enumerate(list(self._workers), 1):
+            if count % _WORKERS_A_TURN == 0:
+                await asyncio.sleep(0)
             if stats := self._stats_of(worker):
                 key = worker.info.boot_id, worker.role
                 latest[key] = counts = _engine_counts(worker.role, stats)

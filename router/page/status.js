@@ -33,14 +33,17 @@ const digits = (value) => value.toLocaleString("en", { maximumFractionDigits: va
 const number = orNone(digits);
 const percent = orNone((share) => `${Math.round(100 * share)}%`);
 const time = orNone((seconds) => (seconds < 1 ? `${digits(1000 * seconds)} ms` : `${digits(seconds)} s`));
-const speed = orNone((bytes) => (bytes < 1e9 ? `${digits(bytes / 1e6)} MB/s` : `${digits(bytes / 1e9)} GB/s`));
+const speed = orNone((bytes) => {
+  const [size, unit] = bytes < 1e6 ? [1e3, "kB"] : bytes < 1e9 ? [1e6, "MB"] : [1e9, "GB"];
+  return `${digits(bytes / size)} ${unit}/s`;
+});
 
 // Each has a title, a figure with its format, and a note.
 const CARDS = [
-  ["Requests a second", (it) => it.rates.requests_per_s, number,
+  ["Requests/s", (it) => it.rates.requests_per_s, number,
     ({ rates }) => `${rates.requests_failed} failed · ${rates.requests_refused} refused`],
-  ["Output tokens a second", (it) => it.rates.output_tokens_per_s, number,
-    (it) => `${number(it.requests_in_flight)} requests in flight`],
+  ["Output tokens/s", (it) => it.rates.output_tokens_per_s, number,
+    (it) => `requests in flight: ${number(it.requests_in_flight)}`],
   ["First token, median", (it) => it.latency.first_token_s?.p50, time,
     (it) => `p99 ${time(it.latency.first_token_s?.p99)}`],
   ["Token gap, median", (it) => it.latency.token_gap_s?.p50, time,
@@ -71,10 +74,26 @@ function meter(share, text) {
   return make("span", { className: "meter" }, make("i", {}, bar), make("span", {}, text));
 }
 
+function row(cells, tag = "td") {
+  return make("tr", {}, ...cells.map((cell) => make(tag, {}, ...[cell].flat())));
+}
+
 function table(className, headings, rows) {
-  const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, ...[cell].flat())));
   return make("div", { className: `scroll ${className}` }, make("table", {},
-    make("thead", {}, row("th", headings)), make("tbody", {}, ...rows.map((cells) => row("td", cells)))));
+    make("thead", {}, row(headings, "th")), make("tbody", {}, ...rows)));
+}
+
+function workerRows(it) {
+  const figures = row([
+    it.name.replace(/^http:\/\//, ""),
+    number(it.running ?? it.load),
+    number(it.queued),
+    number(it.queued_prompt_tokens),
+    percent(it.cache_hit_rate),
+    meter(it.kv_usage, percent(it.kv_usage)),
+  ]);
+  if (!it.problem) return [figures];
+  return [figures, make("tr", {}, make("td", { className: "problem", colSpan: figures.cells.length }, it.problem))];
 }
 
 function pool({ role, workers, stages }) {
@@ -83,21 +102,14 @@ function pool({ role, workers, stages }) {
   const section = make("section", { id: role }, make("h2", {}, role),
     make("small", {}, `${usable} of ${workers.length} usable`));
   if (stages.length) {
-    section.append(table("stages", ["Stage", "Requests now", "Mean time"], stages.map((it) => [
+    section.append(table("stages", ["Stage", "Requests now", "Mean time"], stages.map((it) => row([
       [it.stage, make("small", {}, MEANINGS[it.stage] ?? "")],
       number(it.requests),
       meter(it.mean_s / longest, time(it.mean_s)),
-    ])));
+    ]))));
   }
   const headings = ["Worker", "Running", "Queued", "Tokens due", "Hits", "KV use"];
-  section.append(table("workers", headings, workers.map((it) => [
-    [it.name.replace(/^http:\/\//, ""), it.problem ? make("small", { className: "problem" }, it.problem) : ""],
-    number(it.running ?? it.load),
-    number(it.queued),
-    number(it.queued_prompt_tokens),
-    percent(it.cache_hit_rate),
-    meter(it.kv_usage, percent(it.kv_usage)),
-  ])));
+  section.append(table("workers", headings, workers.flatMap(workerRows)));
   return section;
 }
 

@@ -56,14 +56,12 @@ def it(tiny_model, tmp_path_factory):
         yield it
 
 
-def begin(url, body, trace_id=None):
+def begin(url, body, trace_id=None, path="/generate"):
     headers = {"Authorization": f"Bearer {KEY}"}
     if trace_id:
         headers["traceparent"] = f"00-{trace_id}-{CALLER}-01"
     address = urlsplit(url)
-    return PendingRequest(
-        SimpleNamespace(host=address.hostname, port=address.port), "/generate", body, headers
-    )
+    return PendingRequest(SimpleNamespace(host=address.hostname, port=address.port), path, body, headers)
 
 
 def ask(url, trace_id=None, **fields):
@@ -71,6 +69,11 @@ def ask(url, trace_id=None, **fields):
     body = greedy(None, 8) | {"text": TEXT + secrets.token_hex(24)} | fields
     with begin(url, body, trace_id) as request:
         return request.result()
+
+
+def post(url, path):
+    with begin(url, {}, path=path) as request:
+        return request.response.status
 
 
 def log_of(it):
@@ -151,6 +154,11 @@ def test_the_page_asks_for_the_key_shows_live_figures_and_keeps_text_as_text(it)
         assert len(page.texts("#cards strong")) == 6
         with frozen(it.workers["prefill"]), begin(it.url, greedy(None, 8) | {"text": TEXT[::-1]}):
             wait_until(lambda: page.texts("#decode .stages td:nth-child(2)")[:4] == ["0", "1", "0", "0"])
+        worker_route = f"/workers/{it.workers['decode'].url}"
+        assert post(it.url, f"{worker_route}/cordon") == 200
+        wait_until(lambda: page.texts("#decode .problem") == ["it is cordoned"])
+        assert page.texts("#state") == ["degraded"] and post(it.url, f"{worker_route}/uncordon") == 200
+        wait_until(lambda: page.texts("#state") == ["ready"])
         page.resize(380, 700)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         page.call(

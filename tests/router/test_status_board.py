@@ -1,5 +1,6 @@
 """The figures behind the status page, and the command that prints them."""
 
+import asyncio
 import json
 
 import pytest
@@ -42,7 +43,7 @@ def test_rates_cover_the_last_minute_and_a_restart_makes_no_jump():
     def wait(seconds):
         for _ in range(seconds):
             now[0] += 1
-            board.sample()
+            asyncio.run(board.sample())
         return board.report()
 
     assert board.report().rates.requests_per_s == wait(1).rates.output_tokens_per_s == 0

@@ -100,6 +100,14 @@ def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_stop(s
             export.sendall(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
 
 
+def test_a_stop_sends_the_spans_that_are_left(collector, servers, mini_lb, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1000000")
+    router, _ = cluster(servers, collector.endpoint, mini_lb)
+    assert ask(router) == 200 and not collector.spans
+    router.close()
+    assert {span.service for span in wait_until(lambda: collector.spans)} == {"twostroke-router"}
+
+
 def test_the_standard_variables_choose_the_protocol_and_the_name(collector, servers, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf")
     monkeypatch.setenv("OTEL_SERVICE_NAME", "chat")
