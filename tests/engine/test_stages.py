@@ -8,6 +8,7 @@ from twostroke.common.messages import Sampling
 from twostroke.common.stages import TraceMark
 from twostroke.engine.request import Request
 from twostroke.engine.stages import MAX_UNSENT_SPANS
+from twostroke.transfer.transports.interface import Outcome
 
 MARK = TraceMark(bytes(16), bytes(8), 0)
 
@@ -45,6 +46,20 @@ def test_each_wait_of_a_hand_off_is_charged_to_its_stage():
     on_decode = {"admission": 1, "receive": 5, "queue": 0, "decode": 1}
     assert seconds(pair.decode) == pytest.approx(on_decode, abs=0.35)
     assert sum(pair.prefill.scheduler.stats.timings.transfers_gb_s.counts) == 1
+
+
+def test_a_failed_hand_off_is_logged_with_the_requests_id_and_leaves_its_stages(caplog):
+    pair = Pair()
+    pair.writes_land = False
+    for request in pair.submit(PROMPT):
+        request.rid = "mine"
+    pair.run(1)
+    pair.writes.pop().report(Outcome("the link broke"))
+    pair.run(1)
+    assert [record.fields for record in caplog.records if "failed" in record.message] == [
+        {"request_id": "mine"}
+    ] * 2
+    assert gauges(pair.prefill) == gauges(pair.decode) == ({}, 0)
 
 
 def test_queued_tokens_fall_chunk_by_chunk_and_gaps_leave_idle_time_out():
