@@ -9,8 +9,9 @@ KUBERNETES := .venv/tools/kubernetes/installed
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
-# A file's tests share its servers. Those on a GPU measure its memory, and so run alone.
-PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 2 --dist loadfile --no-loadscope-reorder)
+# A file's tests share its servers. Many wait out a time-out, so three processes keep two cores busy.
+# Those on a GPU measure its memory, and so run alone.
+PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 3 --dist loadfile --no-loadscope-reorder)
 
 .PHONY: serve test lint manifests clients install tools system-packages check-constraints
 

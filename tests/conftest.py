@@ -20,7 +20,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """Short files go last, so that neither test process is left alone with a long one."""
+    """Short files go last, so that no test process is left alone with a long one."""
     places = {TESTS / name: place for place, name in enumerate(("engine", "router", "common"), 1)}
     items.sort(key=lambda item: places.get(item.path.parent, 0))
 
