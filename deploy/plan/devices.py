@@ -1,6 +1,5 @@
 """Stand-ins for a device and a link that compute and carry nothing, and take as long as real ones."""
 
-from collections.abc import Callable
 from functools import partial
 
 from ...engine.plan import Choice, Outcome, Plan
@@ -14,7 +13,7 @@ from .profile import Profile
 
 
 class Device:
-    """Time slices are much shorter than steps, so two steps that overlap are taken to slow down evenly."""
+    """Time slices are much shorter than steps, so a step is slowed evenly for as long as another runs."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -54,12 +53,13 @@ class PacedLane(StandInLane):
 
     needs_polling = False
 
-    def __init__(self, profile: Profile, device: Device, slowdown: float, wake: Callable[[], None]) -> None:
+    def __init__(self, profile: Profile, device: Device, slowdowns: list[float], node: Node) -> None:
         super().__init__(pages=0)
-        self.slowdown = slowdown
+        self.slowdown = 1.0  # of this step
+        self._slowdowns = slowdowns
         self._profile = profile
         self._device = device
-        self._wake = wake
+        self._node = node
         self._parts_left = self._draws = 0
         self._part_s = 0.0
 
@@ -75,6 +75,7 @@ class PacedLane(StandInLane):
             else:
                 tokens, pairs = tokens + count, pairs + count * (span.start + count // 2)
         self._draws, self._blocks, self._parts_left = draws, 0, BLOCKS if plan.marks_blocks else 1
+        self.slowdown = self._node.world.random.choice(self._slowdowns)
         self._part_s = self._profile.step_s(rows, context, tokens, pairs) / self._parts_left
         self._device.start(self, self._part_s)
 
@@ -83,7 +84,7 @@ class PacedLane(StandInLane):
         if self._parts_left:
             self._blocks += 1
             self._device.start(self, self._part_s)
-        self._wake()
+        self._node.wake()
 
     def result(self) -> Outcome | None:
         return None if self._parts_left else Outcome([0] * self._draws, {})

@@ -1,14 +1,16 @@
 """Turns what a client has timed into a profile. Times are in seconds."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean, median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...common.messages import WorkerInfo
-from .profile import Profile, Sharing, along
+from .profile import Profile, Sharing
 
 _LEAST_STEP_MS = 0.01
+_SLOWDOWNS = 10
 _SHARED_SPEED = 1.5  # the two roles' speeds add up to 2 on a device each, and to about 1 on one
 
 
@@ -21,7 +23,7 @@ class Burst(Struct):
 
 class Batch(Struct):
     rows: int
-    context: int  # of each
+    context: int  # on average
     gaps_s: list[float]  # of one
 
     @property
@@ -32,7 +34,7 @@ class Batch(Struct):
 
 class Contention(Struct):
     first_tokens_s: list[float]  # of the burst's prompts one by one, while a stream runs
-    gaps_s: list[float]  # of a stream, during a burst
+    batches: list[Batch]  # during a burst
 
 
 class Timings(Struct):
@@ -65,17 +67,14 @@ def fit(timings: Timings) -> Profile:
     pair_s = max(0.0, 2 * (prompt_s[longest] / longest - prompt_s[half] / half) / (longest - half))
     pair_s = min(pair_s, max(0.0, prompt_s[longest]) * 2 / longest**2)
 
-    decode_steps = _curve(decode_s)
-    alone_s = along(decode_steps, 1) / 1000 + context_s * timings.batches[0].context
-    return Profile(
+    profile = Profile(
         model=info.served_model_name,
         prompt_steps=_curve({length: time - pair_s * length**2 / 2 for length, time in prompt_s.items()}),
-        decode_steps=decode_steps,
+        decode_steps=_curve(decode_s),
         prompt_attention_ns=round(pair_s * 1e9, 4),
         decode_attention_ns=round(context_s * 1e9, 2),
         overhead_ms=round(fixed_s * 1e3, 3),
         overhead_ns_per_token=round(token_s * 1e9, 1),
-        sharing=_sharing(timings, max(prompt_s[burst.length], alone_s), alone_s),
         kv_bytes_per_token=max(1, info.kv_page_bytes // info.page_size),
         page_size=info.page_size,
         max_total_tokens=info.max_total_num_tokens,
@@ -83,6 +82,7 @@ def fit(timings: Timings) -> Profile:
         chunked_prefill_size=info.chunked_prefill_size or 8192,
         num_reserved_decode_tokens=info.num_reserved_decode_tokens,
     )
+    return replace(profile, sharing=_sharing(timings, profile))
 
 
 def _curve(times_s: dict[int, float]) -> list[tuple[int, float]]:
@@ -92,11 +92,20 @@ def _curve(times_s: dict[int, float]) -> list[tuple[int, float]]:
     return list(zip(times_s, times_ms, strict=True))
 
 
-def _sharing(timings: Timings, prompt_s: float, decode_s: float) -> Sharing | None:
-    if (both := timings.contention) is None or not both.gaps_s:
+def _sharing(timings: Timings, profile: Profile) -> Sharing | None:
+    if (both := timings.contention) is None:
         return None
-    delay_s = median(both.first_tokens_s) - median(timings.first_tokens_s[timings.burst.length])
-    prefill, decode = (
-        min(100.0, max(1.0, each)) for each in (1 + delay_s / prompt_s, fmean(both.gaps_s) / decode_s)
+    ratios = sorted(
+        gap_s / profile.step_s(batch.rows, batch.rows * batch.context)
+        for batch in both.batches
+        for gap_s in batch.gaps_s
     )
-    return Sharing(round(prefill, 3), round(decode, 3)) if 1 / prefill + 1 / decode < _SHARED_SPEED else None
+    edges = sorted({len(ratios) * part // _SLOWDOWNS for part in range(_SLOWDOWNS + 1)})
+    decode = [_slowdown(fmean(ratios[first:end])) for first, end in pairwise(edges)] or [1.0]
+    delay_s = median(both.first_tokens_s) - median(timings.first_tokens_s[timings.burst.length])
+    prefill = _slowdown(1 + delay_s / profile.prompt_s(timings.burst.length))
+    return Sharing(prefill, decode) if 1 / prefill + 1 / fmean(decode) < _SHARED_SPEED else None
+
+
+def _slowdown(ratio: float) -> float:
+    return round(min(100.0, max(1.0, ratio)), 3)

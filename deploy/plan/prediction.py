@@ -159,9 +159,9 @@ class _PacedWorker(SimulatedWorker):
     _fleet: _PacedFleet
 
     def _new_lane(self) -> PacedLane:
-        fleet = self._fleet
-        slowdown = getattr(fleet.profile.sharing or Sharing(1, 1), self.plan.role)
-        return PacedLane(fleet.profile, fleet.shared_device or Device(self.world), slowdown, self.wake)
+        fleet, sharing = self._fleet, self._fleet.profile.sharing or Sharing(1, [1])
+        slowdowns = [sharing.prefill] if self.plan.role == "prefill" else sharing.decode
+        return PacedLane(fleet.profile, fleet.shared_device or Device(self.world), slowdowns, self)
 
     def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
         transport = _PacedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)

@@ -104,7 +104,7 @@ class _Probe:
             if len(prompts) > 2 and min(prompts[length]) > _LONGEST_PROMPT_S:
                 break
         typical = max(length for length in prompts if length <= min(_TYPICAL_PROMPT, self._context // 2))
-        burst = await self._burst(typical)
+        burst = await self._burst(typical, _BURST)
         progress("decode steps")
         batches = [await self._batch(rows, _SHORT_PROMPT) for rows in _BATCHES[:2]]
         with contextlib.suppress(_RanOut):
@@ -117,7 +117,9 @@ class _Probe:
         contention = None
         if self._is_pair:
             progress("both at once")
-            contention = await self._contend(burst, batches[0].step_s)
+            contention = await self._contend(
+                burst, min(rows, self._most_rows(typical) - 1), batches[0].step_s
+            )
         return Timings(self._info, prompts, burst, batches, long_batch, contention)
 
     def _most_rows(self, prompt_tokens: int) -> int:
@@ -129,9 +131,9 @@ class _Probe:
         traces = [await self._answer(length, 1) for _ in range(_REPEATS)]
         return [trace.token_times_s[0] - trace.started_s for trace in traces]
 
-    async def _burst(self, length: int) -> Burst:
+    async def _burst(self, length: int, count: int) -> Burst:
         began_s = time.perf_counter()
-        traces = await asyncio.gather(*(self._answer(length, 1) for _ in range(_BURST)))
+        traces = await asyncio.gather(*(self._answer(length, 1) for _ in range(count)))
         return Burst(length, sorted(trace.token_times_s[0] - began_s for trace in traces))
 
     async def _batch(self, rows: int, length: int) -> Batch:
@@ -140,20 +142,27 @@ class _Probe:
         gaps_s = [gap_ms / 1000 for gap_ms in watched.gaps_ms[_UNSETTLED_GAPS:]]
         return Batch(rows, length + _WATCHED_TOKENS, gaps_s)
 
-    async def _contend(self, alone: Burst, step_s: float) -> Contention:
+    async def _contend(self, alone: Burst, most_rows: int, step_s: float) -> Contention:
         async with self._decoding(1, _SHORT_PROMPT):
-            first_tokens_s = await self._first_tokens_s(alone.length)
-        count = min(self._context - _SHORT_PROMPT, _WATCHED_TOKENS + int(alone.times_s[-1] / step_s))
+            contention = Contention(await self._first_tokens_s(alone.length), [])
+        count = min(self._context - _SHORT_PROMPT, _WATCHED_TOKENS + int(alone.times_s[-1] / 3 / step_s))
+        with contextlib.suppress(_RanOut):  # which one row never does
+            for rows in sorted({max(1, most_rows * quarters // 4) for quarters in (0, 1, 2, 4)}):
+                contention.batches.append(await self._batch_in_a_burst(rows, alone.length, count))
+        return contention
 
+    async def _batch_in_a_burst(self, rows: int, length: int, count: int) -> Batch:
         async def burst() -> tuple[float, float]:
             await self._answer(_SHORT_PROMPT, 1)  # so that the stream has begun
             began_s = time.perf_counter()
-            times_s = (await self._burst(alone.length)).times_s
+            times_s = (await self._burst(length, _BURST // 2)).times_s
             return began_s + times_s[0] / 2, began_s + times_s[-1]
 
-        stream, (start_s, end_s) = await asyncio.gather(self._answer(_SHORT_PROMPT, count), burst())
+        async with self._decoding(rows - 1, length):
+            stream, (start_s, end_s) = await asyncio.gather(self._answer(_SHORT_PROMPT, count), burst())
         gaps = zip(stream.token_times_s[1:], stream.gaps_ms, strict=True)
-        return Contention(first_tokens_s, [gap_ms / 1000 for at_s, gap_ms in gaps if start_s < at_s <= end_s])
+        gaps_s = [gap_ms / 1000 for at_s, gap_ms in gaps if start_s < at_s <= end_s]
+        return Batch(rows, length * (rows - 1) // rows + count // 2, gaps_s)
 
     @contextlib.asynccontextmanager
     async def _decoding(self, count: int, length: int) -> AsyncIterator[None]:

@@ -24,7 +24,8 @@ class Sharing(Struct, frozen=True, forbid_unknown_fields=True):
     """How many times as long each role's steps take while the other role works on the same device."""
 
     prefill: Slowdown
-    decode: Slowdown
+    # Each is as likely. A short step waits for a whole number of time slices, so its gaps have a tail.
+    decode: Annotated[list[Slowdown], Meta(min_length=1)]
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

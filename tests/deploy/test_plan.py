@@ -59,14 +59,14 @@ def test_a_lone_request_takes_its_steps_and_the_overhead(layout):
 
 def test_a_prompt_stalls_a_stream_unsplit_slows_it_on_one_device_and_leaves_it_alone_on_two():
     profile, arrivals = (
-        replace(PROFILE, sharing=Sharing(3, 2)),
+        replace(PROFILE, sharing=Sharing(3, [2, 2.5])),
         [Arrival(0, 1000, 100), Arrival(205, 2000, 1)],
     )
     unsplit, shared, apart = (
         predict(profile, layout, arrivals)
         for layout in (Layout(0, 1), Layout(1, 1, is_shared=True), Layout(1, 1))
     )
-    assert [max(each[0].gaps_ms) for each in (unsplit, shared, apart)] == about([200.1, 20, 10])
+    assert [max(each[0].gaps_ms) for each in (unsplit, shared, apart)] == about([200.1, 25, 10])
     assert [firsts_ms(each)[1] for each in (shared, apart)] == about([600, 200])
 
 
@@ -82,8 +82,8 @@ def test_a_shared_prefix_is_computed_once():
     assert load_of(arrivals).cached_tokens == 1024 / 3
 
 
-@pytest.mark.parametrize("slowdown", [1.0, 2.2])
-def test_the_fit_finds_the_times_that_made_the_measurements(slowdown):
+@pytest.mark.parametrize(("slowdown", "slowdowns"), [(1.0, [1.0, 1.1]), (2.2, [2.0, 2.6])])
+def test_the_fit_finds_the_times_that_made_the_measurements(slowdown, slowdowns):
     true = replace(
         PROFILE,
         decode_steps=[(1, 10.0), (16, 13.0)],
@@ -106,13 +106,16 @@ def test_the_fit_finds_the_times_that_made_the_measurements(slowdown):
             Burst(2000, [first_s(2000) + ahead * true.prompt_s(2000) for ahead in range(8)]),
             [batch(1, 50), batch(16, 50)],
             batch(16, 2000),
-            Contention([first_s(2000, slowdown)], [slowdown * true.step_s(1, 50)]),
+            Contention(
+                [first_s(2000, slowdown)],
+                [Batch(8, 900, [each * true.step_s(8, 7200) for each in slowdowns])],
+            ),
         )
     )
     for step in ((8, 20_000, 0, 0), (0, 0, 3000, 4.5e6), (10, 9000, 500, 1e6)):
         assert found.step_s(*step) == pytest.approx(true.step_s(*step), rel=0.002)
     assert found.overhead_s(3000) == pytest.approx(true.overhead_s(3000), rel=0.01)
-    assert found.sharing == (Sharing(slowdown, slowdown) if slowdown > 1 else None)
+    assert found.sharing == (Sharing(slowdown, slowdowns) if slowdown > 1 else None)
 
 
 @pytest.mark.parametrize(
