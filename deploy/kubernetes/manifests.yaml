@@ -184,7 +184,6 @@ metadata:
     app.kubernetes.io/instance: "twostroke"
     app.kubernetes.io/component: prefill
 spec:
-  replicas: 1
   minReadySeconds: 10
   progressDeadlineSeconds: 2410
   strategy:
@@ -202,8 +201,8 @@ spec:
         app.kubernetes.io/component: prefill
         twostroke/role: prefill
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8100"
+        prometheus.io/scrape: "true"
     spec:
       enableServiceLinks: false
       securityContext:
@@ -283,7 +282,6 @@ metadata:
     app.kubernetes.io/instance: "twostroke"
     app.kubernetes.io/component: decode
 spec:
-  replicas: 1
   minReadySeconds: 10
   progressDeadlineSeconds: 2410
   strategy:
@@ -301,8 +299,8 @@ spec:
         app.kubernetes.io/component: decode
         twostroke/role: decode
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8100"
+        prometheus.io/scrape: "true"
     spec:
       enableServiceLinks: false
       securityContext:
@@ -398,8 +396,8 @@ spec:
         app.kubernetes.io/instance: "twostroke"
         app.kubernetes.io/component: router
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
+        prometheus.io/scrape: "true"
     spec:
       enableServiceLinks: false
       securityContext:

@@ -58,7 +58,11 @@ def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsy
 
 
 def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
-    pods = pods_in(objects_of(helm, VARIANTS["rdma"]))
+    pods = pods_in(objects := objects_of(helm, VARIANTS["rdma"]))
+    assert [objects["Deployment", role]["spec"].get("replicas") for role in ("prefill", "decode")] == [
+        None,
+        0,
+    ]
     prefill, decode = settings_of(pods["prefill"]), settings_of(pods["decode"])
     assert (prefill.engine.tp_size, prefill.engine.page_size, prefill.require_rdma) == (4, 16, True)
     assert (decode.engine.tp_size, decode.engine.page_size, decode.engine.max_total_tokens) == (
@@ -82,6 +86,12 @@ def test_an_autoscaler_alone_sets_the_size_of_its_pool(helm):
         assert spec["triggers"][0]["metadata"]["threshold"] == threshold
 
 
+def test_only_workers_take_the_hosts_network_and_without_ipc_lock_none_is_root(helm):
+    specs = {name: pod["spec"] for name, pod in pods_in(objects_of(helm, VARIANTS["host network"])).items()}
+    assert {name for name, spec in specs.items() if spec.get("hostNetwork")} == {"prefill", "decode"}
+    assert all(spec["containers"][0]["securityContext"]["runAsNonRoot"] for spec in specs.values())
+
+
 def test_no_peers_means_nobody_and_not_everybody(helm):
     objects = objects_of(helm, VARIANTS["ipv6"])
     assert "ingress" not in objects["NetworkPolicy", "router"]["spec"]
@@ -100,6 +110,7 @@ def test_no_peers_means_nobody_and_not_everybody(helm):
         ({"prefill": {"autoscaling": {"enabled": True, "minReplicas": 5}}}, "more minReplicas than"),
         ({"prefill": {"autoscaling": {"enabled": True}}, "autoscaler": {"kind": "keda"}}, "prometheusUrl"),
         ({"workers": {"args": ["--port", 1]}}, "cannot hold --port"),
+        ({"router": {"podSpec": {"volumes": []}}}, "cannot hold volumes"),
         ({"rdma": {"networks": "fabric"}}, "need rdma.enabled"),
     ],
 )

@@ -185,6 +185,7 @@ def test_kubectl_scale_fails_no_request_even_across_a_broken_watch(release, expe
     with release.under_load(PROMPT, expected, is_loading):
         relay.cut()
         release.kubectl("scale", "deployment/llm-decode", "--replicas=2")
+        release.upgrade({})  # which must leave that size alone
         release.wait_for_pods(decode=2)
         wait_until_listed(release)
         for pod in release.pods("decode"):

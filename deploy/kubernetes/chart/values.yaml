@@ -19,17 +19,17 @@ modelVolume: {}
 
 # For the pods of both pools. `prefill` and `decode` can override each of these, and add to `args` and `env`.
 workers:
-  replicas: 1
+  replicas: null  # if unset, a pool starts at 1 and upgrades keep its size; not used with `autoscaling`
   args: []  # flags of `twostroke prefill` and `twostroke decode`
   env: []
-  gpus: 1  # in each pod; 0 runs on the CPU. The model is split over all of a worker's, unless `args` has --tp-size
+  gpus: 1  # in each pod; 0 runs on the CPU. Unless `args` has --tp-size, the model is split over all
   gpuResource: nvidia.com/gpu
   hosts: 1  # pods in each worker; more than 1 needs LeaderWorkerSet
   resources: {}  # beside the GPUs and the RDMA devices
   sharedMemory: 2Gi
   startupSeconds: 1800  # for downloading and loading, after which the pod is restarted
   drainSeconds: 120  # for open requests, after which the router moves them
-  minReadySeconds: 10  # lets the routers connect to a new pod before an old one goes
+  minReadySeconds: 10  # lets the routers connect to a new pod before an old one goes; only with `hosts: 1`
   maxSurge: 1  # a rolling update needs GPUs for this many more workers
   maxUnavailable: 0
   podAnnotations: {}

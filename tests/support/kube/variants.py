@@ -11,7 +11,12 @@ VARIANTS = {
             "resources": {"limits": {"memory": "64Gi"}},
             "args": ["--max-total-tokens", 2000000],
         },
-        "decode": {"gpus": 2, "args": ["--page-size=32"], "podSpec": {"nodeSelector": {"pool": "decode"}}},
+        "decode": {
+            "replicas": 0,
+            "gpus": 2,
+            "args": ["--page-size=32"],
+            "podSpec": {"nodeSelector": {"pool": "decode"}},
+        },
         "modelVolume": {"nfs": {"server": "files", "path": "/models"}},
     },
     "host network": {
@@ -36,7 +41,7 @@ VARIANTS = {
     },
     "keda": {
         "autoscaler": {"kind": "keda", "prometheusUrl": "http://prometheus.monitoring:9090"},
-        "prefill": _SCALED | {"gpus": 0},
+        "prefill": _SCALED | {"gpus": 0, "replicas": 2},
         "decode": _SCALED | {"hosts": 2},
         "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
         "image": {"router": "router:test", "worker": "worker:test", "pullSecrets": ["a", "b"]},

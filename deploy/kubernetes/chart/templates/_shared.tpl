@@ -26,23 +26,23 @@ labels: {{- include "twostroke.componentLabels" . | nindent 2 }}
 {{- define "twostroke.lastTokenPort" }}8164{{ end }}
 {{- define "twostroke.routerPort" }}8000{{ end }}
 
-{{/* The rest take a dict of `root` and `own`, which is the values of the router or of a pool. */}}
+{{/* Annotations, podSpec and args take a dict of `root`, `port` and `own`: the router's values, or a pool's. */}}
 {{- define "twostroke.annotations" -}}
-prometheus.io/scrape: "true"
-prometheus.io/port: {{ .port | quote }}
-{{- with .own.podAnnotations }}
-{{ toYaml . }}
-{{- end }}
+{{ mergeOverwrite (dict "prometheus.io/scrape" "true" "prometheus.io/port" .port) .own.podAnnotations | toYaml }}
 {{- end }}
 
 {{- define "twostroke.podSpec" -}}
+{{- $ours := "containers initContainers volumes hostNetwork serviceAccountName automountServiceAccountToken" }}
+{{- range append (splitList " " $ours) "terminationGracePeriodSeconds" }}
+{{- if hasKey $.own.podSpec . }}{{ fail (printf "`podSpec` cannot hold %s, which the chart sets" .) }}{{ end }}
+{{- end }}
 {{- $spec := dict "enableServiceLinks" false }}
 {{- $_ := set $spec "securityContext" (dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") }}
 {{- $_ := set $spec.securityContext "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- range .root.Values.image.pullSecrets }}
 {{- $_ := set $spec "imagePullSecrets" (append ($spec.imagePullSecrets | default list) (dict "name" .)) }}
 {{- end }}
-{{- toYaml (mergeOverwrite $spec .own.podSpec) }}
+{{- toYaml (mergeOverwrite $spec (.more | default dict) .own.podSpec) }}
 {{- end }}
 
 {{- define "twostroke.securityContext" -}}

@@ -28,13 +28,12 @@ metadata:
     k8s.v1.cni.cncf.io/networks: {{ quote . }}
     {{- end }}
 spec:
-  {{- include "twostroke.podSpec" . | nindent 2 }}
+  {{- if $values.hostNetwork }}
+  {{- $_ := set $context "more" (dict "hostNetwork" true "dnsPolicy" "ClusterFirstWithHostNet") }}
+  {{- end }}
+  {{- include "twostroke.podSpec" $context | nindent 2 }}
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: {{ add .own.drainSeconds 15 }}
-  {{- if $values.hostNetwork }}
-  hostNetwork: true
-  dnsPolicy: ClusterFirstWithHostNet
-  {{- end }}
   {{- if $spans }}
   initContainers:
     - name: find-host-0

@@ -8,7 +8,7 @@
 {{ include "twostroke.poolKind" $pool }}
 metadata: {{- include "twostroke.metadata" (list $ $role) | nindent 2 }}
 spec:
-  {{- if not $pool.autoscaling.enabled }}
+  {{- if not (or $pool.autoscaling.enabled (kindIs "invalid" $pool.replicas)) }}
   replicas: {{ int $pool.replicas }}
   {{- end }}
   {{- if gt (int $pool.hosts) 1 }}
