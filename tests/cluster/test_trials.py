@@ -1,4 +1,7 @@
-"""What makes other clusters hang, leak or lose streams, tried on real workers."""
+"""What makes other clusters hang, leak or lose streams, tried on real workers.
+
+With FULL_TRIALS=1, the loads that are cut short to keep the tests quick last up to a minute.
+"""
 
 import json
 import os
@@ -13,10 +16,11 @@ from support.answers import CHAT, COMPLETIONS, ask
 from support.clusters import generate, generate_together, greedy, send_and_hold, stream, wait_until_empty
 from support.fake_servers import FakeServers
 from support.four_workers import DECODES, HANDOFF_TIMEOUT_S, NARROW_ROWS, POOL_TOKENS, PREFILLS, FourWorkers
-from support.processes import get_json, read_metric, readiness_of, status_of, wait_until
+from support.processes import get_json, read_metric, read_samples, readiness_of, status_of, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts, write_model
 
 LONG = 1200  # a pool holds one such prompt
+IS_FULL = bool(os.environ.get("FULL_TRIALS"))
 FAILED, RETRACTED = "twostroke_kv_transfers_failed_total", "twostroke_num_retractions_total"
 
 
@@ -57,6 +61,12 @@ def total(workers, metric):
     return sum(worker.metric(metric) for worker in workers)
 
 
+def rounds(full_length_s):
+    end, number = time.monotonic() + full_length_s * IS_FULL, 0
+    while not number or time.monotonic() < end:
+        yield (number := number + 1)
+
+
 def assert_served(router, model, prompts, count):
     for prompt, answer in zip(prompts, generate_together(router, prompts, count), strict=True):
         assert len(answer) == count and is_greedy_answer(model, prompt, answer)
@@ -79,9 +89,10 @@ def test_retracted_requests_finish_with_the_same_tokens(route, workers, model):
 def test_a_burst_of_time_outs_leaves_no_backlog(route, workers, model):
     impatient = route("p0", "relayed", first_token_timeout_secs=0.05)
     with ThreadPoolExecutor(32) as threads:
-        prompts = random_prompts(*[LONG] * 200, seed=2)
-        statuses = [*threads.map(lambda prompt: impatient.post("/generate", greedy(prompt, 1))[0], prompts)]
-    assert set(statuses) <= {200, 504} and statuses.count(504) > 100
+        for number in rounds(30):
+            prompts = random_prompts(*[LONG] * 200, seed=f"burst {number}")
+            statuses = [*threads.map(lambda each: impatient.post("/generate", greedy(each, 1))[0], prompts)]
+            assert set(statuses) <= {200, 504} and statuses.count(504) > 100
     wait_until_empty(*workers)
     assert_served(route("p0", "relayed"), model, prompts[:1], 2)
 
@@ -153,7 +164,8 @@ def test_requests_open_no_sockets_between_the_workers(route, workers):
     generate(router, [1], 1)
     before, connections = descriptors(), workers.kv_relay.connections
     with ThreadPoolExecutor(64) as threads:
-        list(threads.map(lambda prompt: generate(router, prompt, 1), random_prompts(*[20] * 1000, seed=8)))
+        prompts = random_prompts(*[20] * (5000 if IS_FULL else 1000), seed=8)
+        list(threads.map(lambda prompt: generate(router, prompt, 1), prompts))
     assert workers.kv_relay.connections == connections
     wait_until(lambda: all(now <= then for now, then in zip(descriptors(), before, strict=True)))
 
@@ -183,11 +195,13 @@ def test_a_full_cluster_says_when_to_come_back_and_serves_by_priority(route, wor
 def test_a_busy_worker_is_healthy_and_a_frozen_one_is_not(route, workers):
     router, prefill = route("p0", "narrow", health_check_timeout_secs=2), workers["p0"]
     with ThreadPoolExecutor(1) as thread:
-        load = thread.submit(generate_together, router, random_prompts(*[POOL_TOKENS - 17] * 48, seed=9), 1)
-        while not load.done():
-            assert status_of(f"{prefill.url}/health") == 200 and readiness_of(router.url) == "ready"
-            time.sleep(0.1)
-        load.result()
+        for number in rounds(60):
+            prompts = random_prompts(*[POOL_TOKENS - 17] * 48, seed=f"busy {number}")
+            load = thread.submit(generate_together, router, prompts, 1)
+            while not load.done():
+                assert status_of(f"{prefill.url}/health") == 200 and readiness_of(router.url) == "ready"
+                time.sleep(0.1)
+            load.result()
     os.kill(prefill.engine_pid, signal.SIGSTOP)
     try:
         wait_until(lambda: status_of(f"{prefill.url}/health") == status_of(f"{router.url}/readiness") == 503)
@@ -207,6 +221,23 @@ def test_a_pair_whose_kv_port_refused_for_a_time_carries_pages_again(route, work
         workers.open_kv_port()
     wait_until(lambda: assert_served(router, model, [next(prompts)], 4) or workers.kv_relay.forwarded)
     assert read_metric(router.url, "twostroke_pairs_benched") == 0
+
+
+def test_one_reset_of_a_kv_connection_retries_only_its_request(route, workers, model):
+    router = route(*PREFILLS, *DECODES, recovers=True)
+    with ThreadPoolExecutor(1) as thread:
+        workers.kv_relay.stall_after(20_000)
+        both = thread.submit(assert_served, router, model, random_prompts(400, 400, seed="reset"), 8)
+        wait_until(lambda: workers.kv_relay.stalled)
+        workers.kv_relay.cut()
+        both.result()
+    for number in rounds(60):
+        assert_served(router, model, random_prompts(*[40] * 8, seed=f"after the reset {number}"), 4)
+    assert sum(read_samples(router.url, "twostroke_retries_total").values()) == 1
+    for prefill in PREFILLS:
+        before = workers.kv_relay.forwarded
+        assert_served(route(prefill, "relayed"), model, random_prompts(40, seed=prefill), 4)
+        assert workers.kv_relay.forwarded > before
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
