@@ -6,11 +6,10 @@ It calls NIXL's bindings, as the Python wrapper around them makes an idle agent 
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -129,20 +128,19 @@ class _NixlLink:
         self._handles: set[int] = set()
 
     def probe(self) -> Poll:
-        ours, theirs = self._nixl.card, self._theirs
+        ours, theirs, scratch = self._nixl.card, self._theirs, [Range(0, 0, SCRATCH_BYTES)]
         return self._post(
             self._nixl.module.NIXL_READ,
-            self._describe(ours.scratch_address, None, [0], [SCRATCH_BYTES]),
-            self._describe(theirs.scratch_address, None, [0], [SCRATCH_BYTES]),
+            self._describe(ours.scratch_address, None, scratch, 0),
+            self._describe(theirs.scratch_address, None, scratch, 1),
         )
 
     def start(self, batch: list[Range]) -> Poll:
         ours, theirs = self._nixl.card, self._theirs
-        sources, targets, sizes = zip(*batch, strict=True)
         return self._post(
             self._nixl.module.NIXL_WRITE,
-            self._describe(ours.pool_address, ours.gpu, sources, sizes),
-            self._describe(theirs.pool_address, theirs.gpu, targets, sizes),
+            self._describe(ours.pool_address, ours.gpu, batch, 0),
+            self._describe(theirs.pool_address, theirs.gpu, batch, 1),
         )
 
     def release(self) -> None:
@@ -151,10 +149,10 @@ class _NixlLink:
                 self._nixl.agent.releaseXferReq(handle)
         self._nixl.let_go(self._name)
 
-    def _describe(self, base: int, gpu: int | None, offsets: Sequence[int], sizes: Sequence[int]) -> Any:
-        rows = np.empty((len(sizes), 3), np.uint64)
-        rows[:, 0], rows[:, 1], rows[:, 2] = offsets, sizes, gpu or 0
-        rows[:, 0] += np.uint64(base)
+    def _describe(self, base: int, gpu: int | None, ranges: list[Range], side: int) -> Any:
+        """Side 0 is the source, and 1 the target."""
+        device = gpu or 0
+        rows = [(base + each[side], each[2], device) for each in ranges]
         return self._nixl.module.nixlXferDList(self._nixl.kind(gpu), rows)
 
     def _post(self, operation: Any, ours: Any, theirs: Any) -> Poll:
