@@ -16,7 +16,7 @@ from support.answers import CHAT, COMPLETIONS, ask
 from support.clusters import generate, generate_together, greedy, send_and_hold, stream, wait_until_empty
 from support.fake_servers import FakeServers
 from support.four_workers import DECODES, HANDOFF_TIMEOUT_S, NARROW_ROWS, POOL_TOKENS, PREFILLS, FourWorkers
-from support.processes import get_json, read_metric, read_samples, readiness_of, status_of, wait_until
+from support.processes import get_json, read_metric, readiness_of, status_of, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts, write_model
 
 LONG = 1200  # a pool holds one such prompt
@@ -223,7 +223,7 @@ def test_a_pair_whose_kv_port_refused_for_a_time_carries_pages_again(route, work
     assert read_metric(router.url, "twostroke_pairs_benched") == 0
 
 
-def test_one_reset_of_a_kv_connection_retries_only_its_request(route, workers, model):
+def test_one_reset_of_a_kv_connection_moves_no_request(route, workers, model):
     router = route(*PREFILLS, *DECODES, recovers=True)
     with ThreadPoolExecutor(1) as thread:
         workers.kv_relay.stall_after(20_000)
@@ -233,7 +233,7 @@ def test_one_reset_of_a_kv_connection_retries_only_its_request(route, workers, m
         both.result()
     for number in rounds(60):
         assert_served(router, model, random_prompts(*[40] * 8, seed=f"after the reset {number}"), 4)
-    assert sum(read_samples(router.url, "twostroke_retries_total").values()) == 1
+    assert read_metric(router.url, "twostroke_retries_total") == 0  # prefill has written the pages again
     for prefill in PREFILLS:
         before = workers.kv_relay.forwarded
         assert_served(route(prefill, "relayed"), model, random_prompts(40, seed=prefill), 4)
