@@ -69,7 +69,7 @@ class AppServer:
         return self
 
     def post(self, path, body):
-        return post_json(self.url + path, body, timeout_s=30)
+        return post_json(self.url + path, body)
 
     def call(self, method, path, body=None, key=None):
         """Returns the status and the answer, which is decoded if it is JSON."""
