@@ -1,6 +1,7 @@
 """What a routing decision costs in a large fleet, and what the cache index holds there.
 
 The real dispatcher and index run against workers that exist only as their cache news. Times are CPU time.
+A decision is the choice of a version and of a pair. Hashing the prompt comes on top, and is shown beside it.
 """
 
 import argparse
@@ -101,8 +102,9 @@ class Fleet:
         while not flight.lookup.advance():
             marks.append(clock())
         marks.append(clock())
-        attempts.launch(flight, placer.place(flight))
+        placement = placer.place(flight)
         deciding_s = clock() - marks[-1] + marks[0] - start
+        attempts.launch(flight, placement)
         self._open.append(flight)
         if len(self._open) > len(self.workers):
             attempts.close(self._open.popleft())
@@ -127,15 +129,15 @@ def _fill(fleet: Fleet, pages: int) -> None:
 
 
 def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
-    hot = fleet.tokens(tokens)
+    """Back to back, as in a busy router."""
+    hot, *prompts = (fleet.tokens(tokens) for _ in range(1 + requests))
+    costs = {"nobody": list(map(fleet.route, prompts))}
+    for prompt in prompts:
+        first = 2 * fleet.random.randrange(len(fleet.workers) // 2)
+        fleet.cache(prompt, fleet.workers[first : first + 2])
+    costs["one pair"] = list(map(fleet.route, prompts))
     fleet.cache(hot, fleet.workers)
-    costs: dict[str, list[Cost]] = {"nobody": [], "one pair": [], "every worker": []}
-    for _ in range(requests):
-        first, own = 2 * fleet.random.randrange(len(fleet.workers) // 2), fleet.tokens(tokens)
-        costs["nobody"].append(fleet.route(own))
-        fleet.cache(own, fleet.workers[first : first + 2])
-        costs["one pair"].append(fleet.route(own))
-        costs["every worker"].append(fleet.route(hot))
+    costs["every worker"] = [fleet.route(hot) for _ in prompts]
     for holder, found in costs.items():
         deciding, hashing, turn = zip(*found, strict=True)
         figures = (

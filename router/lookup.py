@@ -36,7 +36,7 @@ class Lookup:
         self._hashes: list[bytes] = []
         self._keys: list[int] = []  # those that the index would keep
         self._ends: list[int] = []  # the pages that each stands for
-        self._longest: dict[WorkerRole, tuple[int, int]] = {}
+        self._longest: dict[WorkerRole, tuple[int, int]] = {}  # how many keys, and their holders
 
     def advance(self) -> bool:
         """Does one turn's work, and says whether that was the last."""
@@ -58,11 +58,13 @@ class Lookup:
 
     def lacking(self, worker: Worker) -> int:
         """The tokens that it would have to compute or receive."""
-        mirror = self._index.mirrors.get(worker)
-        if not (mirror and self._keys and self._keys[0] in (held := mirror.keys)):
-            return self.length
-        # A cache evicts a prefix after its continuations.
-        count = bisect_left(self._keys, True, key=lambda key: key not in held)
+        count, holders = self._longest.get(worker.role, (0, 0))
+        if not holders & worker.cache_bit:
+            mirror = self._index.mirrors.get(worker)
+            if not (mirror and self._keys and self._keys[0] in (held := mirror.keys)):
+                return self.length
+            # A cache evicts a prefix after its continuations.
+            count = bisect_left(self._keys, True, key=lambda key: key not in held)
         return self.length - self._ends[count - 1] * self._page_size
 
     def longest_prefix(self, role: WorkerRole) -> tuple[int, int]:
@@ -70,8 +72,9 @@ class Lookup:
         if role not in self._longest:
             holders, among = self._index.holders, self._among.get(role, 0)
             count = bisect_left(self._keys, True, key=lambda key: not holders(key) & among)
-            self._longest[role] = (key := self._keys[count - 1], holders(key) & among) if count else (0, 0)
-        return self._longest[role]
+            self._longest[role] = count, count and holders(self._keys[count - 1]) & among
+        count, bits = self._longest[role]
+        return count and self._keys[count - 1], bits
 
     def some_holders(self, crew: Crew, random: Random) -> list[Worker]:
         """Two that hold the most of the prompt, and one that holds its start, in case those are busy."""
@@ -86,6 +89,8 @@ class Lookup:
 
 def _any_place(bits: int, random: Random) -> int:
     """Of a set bit, taken at random."""
+    if bits >> (place := random.randrange(bits.bit_length())) & 1:  # the quick way, where many are
+        return place
     if not (higher := random.randrange(bits.bit_count())):
         return bits.bit_length() - 1
     return bisect_left(range(bits.bit_length()), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1
