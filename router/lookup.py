@@ -89,8 +89,9 @@ class Lookup:
 
 def _any_place(bits: int, random: Random) -> int:
     """Of a set bit, taken at random."""
-    if bits >> (place := random.randrange(bits.bit_length())) & 1:  # the quick way, where many are
-        return place
+    while 8 * bits.bit_count() > bits.bit_length():  # so a guess will soon be right
+        if bits >> (place := int(random.random() * bits.bit_length())) & 1:
+            return place
     if not (higher := random.randrange(bits.bit_count())):
         return bits.bit_length() - 1
     return bisect_left(range(bits.bit_length()), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1
