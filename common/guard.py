@@ -30,7 +30,7 @@ class Guard:
             raise ApiError(400, f"the path {path[:200]!r} has a character that is not printable")
         if path in _OPEN_PATHS or (method == "POST" and path in _JOIN_PATHS):
             return
-        if path in _ADMIN_PATHS or (method != "GET" and path.startswith("/workers")):
+        if path in _ADMIN_PATHS or (method != "GET" and path.startswith(("/workers", "/pools"))):
             self._check_admin(headers)
         elif not (path == "/server_info" and self._is_signed(path, headers)):
             self._check_user(headers)

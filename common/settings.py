@@ -88,8 +88,6 @@ class EngineSettings(Settings):
             raise SetupError(f"--tp-size {self.tp_size} must be a multiple of --nnodes {self.nnodes}")
         if self.node_rank >= self.nnodes:
             raise SetupError(f"--node-rank {self.node_rank} must be less than --nnodes {self.nnodes}")
-        if self.nnodes > 1 and self.dist_init_addr is None:
-            raise SetupError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, an address of host 0")
 
     @property
     def ranks_per_host(self) -> int:
@@ -213,10 +211,15 @@ class WorkerSettings(ServerSettings):
                 f"--dp-size {self.dp_size} runs its replicas on one host, without --nnodes or "
                 "--dist-init-addr; across hosts, start several workers"
             )
+        self._check_meeting_place()
         mode = self.disaggregation_mode
         if self.pdlb_url and mode == "null":
             raise SetupError("--pdlb-url needs a prefill or a decode worker; set --disaggregation-mode")
         self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))
+
+    def _check_meeting_place(self) -> None:
+        if (hosts := self.engine.nnodes) > 1 and self.engine.dist_init_addr is None:
+            raise SetupError(f"--nnodes {hosts} needs --dist-init-addr HOST:PORT, an address of host 0")
 
     def _check_port_ranges(self, workers: int, *, prefill: int, decode: int) -> None:
         """For that many workers with these settings on one host."""

@@ -8,14 +8,16 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection, Coroutine
-from typing import IO, TypeVar
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import IO, Any, TypeVar
 
 import msgspec
 
 from ..common.errors import SetupError
 from .lifetime import DRAIN_SIGNAL, in_thread
 from .reports import Fatal, GpusFound, Progress, Report
+
+STOP_TIMEOUT_S = 5.0  # longer than a server takes to end its answers and its engine
 
 R = TypeVar("R", bound=Report)
 T = TypeVar("T")
@@ -24,7 +26,7 @@ _decode_report = msgspec.json.Decoder[Report](Report).decode
 
 
 class Child:
-    """Runs `python -m twostroke.deploy.MODULE [NAME LISTENER_FD] REPORT_FD`, with its settings on stdin.
+    """Runs `python -m twostroke.deploy.MODULE [NAME SOCKET_FD...] REPORT_FD`, with its settings on stdin.
 
     The callbacks run on other threads. Without `on_output`, the child writes to our own stdout and stderr.
     """
@@ -37,15 +39,15 @@ class Child:
         *,
         on_progress: Callable[[str], None],
         on_output: Callable[[str], None] | None = None,
-        listener: socket.socket | None = None,
+        sockets: Sequence[socket.socket] = (),
     ) -> None:
         self.name = name
         self._on_progress = on_progress
         read_fd, write_fd = os.pipe()
-        fds = [listener.fileno(), write_fd] if listener else [write_fd]
+        fds = [*(each.fileno() for each in sockets), write_fd]
         # `-m` puts the working directory on the path, where a checkout could shadow the package that we run.
         safe_path = [] if os.getcwd() in sys.path else ["-P"]
-        command = [sys.executable, *safe_path, "-m", f"{__package__}.{module}", *([name] if listener else [])]
+        command = [sys.executable, *safe_path, "-m", f"{__package__}.{module}", *([name] if sockets else [])]
         self._process = subprocess.Popen(
             [*command, *map(str, fds)],
             stdin=subprocess.PIPE,
@@ -129,11 +131,12 @@ async def probe_gpus(on_output: Callable[[str], None] | None = None) -> GpusFoun
         await probe.stop()
 
 
-async def unless_one_ends(endings: Collection[asyncio.Task[str]], work: Coroutine[None, None, T]) -> T:
+async def unless_one_ends(endings: Collection[asyncio.Future[str]], work: Coroutine[None, None, T]) -> T:
     """Awaits `work`, but raises if one of the children that it depends on has `ended` first."""
     task = asyncio.create_task(work)
     try:
-        await asyncio.wait([task, *endings], return_when=asyncio.FIRST_COMPLETED)
+        awaited: list[asyncio.Future[Any]] = [task, *endings]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
             raise SetupError(next(ending.result() for ending in endings if ending.done()))
         return task.result()

@@ -17,6 +17,7 @@ from .doctor.settings import DoctorSettings
 from .flags import Parser, add_flags, build_settings, secrets_in, spellings
 from .imports import importing
 from .plan.settings import PlanSettings
+from .ray.settings import ScaleSettings
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_line import translate
 from .sglang_variables import read_variables
@@ -68,6 +69,13 @@ def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
     run_and_exit(lambda _: run_doctor(settings), fail)
 
 
+def _scale(settings: ScaleSettings, fail: Fail) -> NoReturn:
+    from .lifetime import run_and_exit
+    from .ray.scale import run_scale
+
+    run_and_exit(lambda _: run_scale(settings), fail)
+
+
 @dataclass(frozen=True)
 class Command:
     summary: str
@@ -78,14 +86,13 @@ class Command:
 
 COMMANDS = {
     "up": Command(
-        "Run a whole cluster on this machine",
+        "Run a whole cluster, on this machine or on Ray",
         UpSettings,
         _up,
         {
             "disaggregation_mode": "null",
             "advertise_host": None,
             "pdlb_url": None,
-            "nnodes": 1,
             "node_rank": 0,
             "dist_init_addr": None,
         },
@@ -98,6 +105,7 @@ COMMANDS = {
     ),
     "serve": Command("Run one worker that does both phases", WorkerSettings, _server),
     "router": Command("Give prefill and decode workers one address", RouterSettings, _server),
+    "scale": Command("Set the sizes of the pools of `up --ray`", ScaleSettings, _scale),
     "bench": Command("Measure any OpenAI-compatible server under load", BenchSettings, _bench),
     "status": Command(
         "Show a router's pools, queues, cache hits, transfers and latency", StatusSettings, _status

@@ -25,25 +25,24 @@ def plan_workers(
     engines = _share_gpus(settings, gpus) if gpus else _share_cpu(settings, cores)
     workers: list[tuple[Role, int]] = [("prefill", index) for index in range(settings.prefill)]
     workers += [("decode", index) for index in range(settings.decode)]
-    shared = WorkerSettings(**{each.name: getattr(settings, each.name) for each in fields(WorkerSettings)})
-    shared = replace(
-        shared,
-        host=loopback,
-        port=ANY_PORT,
-        allow_unauthenticated=False,
-        ssl_certfile=None,  # the certificate is the router's
-        ssl_keyfile=None,
-        disaggregation_transfer_backend=_backend(settings, bool(gpus)),
-    )
-    writer_listens = shared.disaggregation_transfer_backend in ("mooncake", "nixl")
-    of_role = {
-        "prefill": shared if writer_listens else replace(shared, disaggregation_transfer_port=ANY_PORT),
-        "decode": replace(shared, disaggregation_bootstrap_port=None),
-    }
+    backend = _backend(settings, bool(gpus))
+    shared = replace(settings, allow_unauthenticated=False, disaggregation_transfer_backend=backend)
     return {
-        f"{role}-{index}": replace(of_role[role], disaggregation_mode=role, engine=engine)
+        f"{role}-{index}": worker_settings(shared, role, loopback, engine)
         for (role, index), engine in zip(workers, engines, strict=True)
     }
+
+
+def worker_settings(settings: UpSettings, role: Role, host: str, engine: EngineSettings) -> WorkerSettings:
+    """What one worker gets of `up`'s flags, on a free port of that host."""
+    values = {each.name: getattr(settings, each.name) for each in fields(WorkerSettings)}
+    values |= {"host": host, "port": ANY_PORT, "disaggregation_mode": role, "engine": engine}
+    values |= {"ssl_certfile": None, "ssl_keyfile": None}  # the certificate is the router's
+    if role == "decode":
+        values["disaggregation_bootstrap_port"] = None
+    elif settings.disaggregation_transfer_backend in ("tcp", "cuda-ipc"):  # whose writers do not listen
+        values["disaggregation_transfer_port"] = ANY_PORT
+    return WorkerSettings(**values)
 
 
 def gpus_of(worker: WorkerSettings, first: int) -> range:

@@ -20,6 +20,7 @@ def flag_tables() -> str:
         "`serve`, `prefill` and `decode`": worker,
         "`up`, where it differs from a worker": [row for row in _rows("up") if row not in worker],
         "`router`": _rows("router"),
+        "`scale`": _rows("scale"),
         "`bench`": _rows("bench"),
         "`status`": _rows("status"),
         "`plan`": _rows("plan"),

@@ -106,3 +106,13 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(outcome)
+
+
+async def until_one_fails(*works: Coroutine[None, None, None]) -> None:
+    """Awaits all of them. The first `SetupError` cancels the rest, and is raised by itself."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for work in works:
+                tasks.create_task(work)
+    except* SetupError as errors:
+        raise errors.exceptions[0] from None

@@ -1,7 +1,7 @@
 """The process that answers HTTP: a router, or a worker's API with its engine as a child.
 
 The command line calls `run_server`. `up` runs `python -m twostroke.deploy.server_process NAME LISTENER_FD
-REPORT_FD` instead, as a `Child`.
+[LINK_FD] REPORT_FD` instead, as a `Child`. The link is for the router of `up --ray`.
 """
 
 import asyncio
@@ -51,12 +51,13 @@ def run_server(
     listener: socket.socket,
     fail: Callable[[str], None],
     report: Reporter = lambda _: None,
+    link: socket.socket | None = None,
 ) -> NoReturn:
     port = listener.getsockname()[1]
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
         configure_logging(settings, "router")
-        run = _run_proxy if settings.mini_lb else _run_router
+        run = _run_proxy if settings.mini_lb else functools.partial(_run_router, link)
         run_and_exit(functools.partial(run, settings, listener, report), fail)
     mode = settings.disaggregation_mode
     configure_logging(settings, "serve" if mode == "null" else mode)
@@ -68,14 +69,18 @@ def run_server(
 
 
 async def _run_router(
-    settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
+    link: socket.socket | None,
+    settings: RouterSettings,
+    listener: socket.socket,
+    report: Reporter,
+    signals: Signals,
 ) -> None:
     from ..common.api.tokenizer import keep_torch_out
 
     keep_torch_out()
     from ..router.app import create_router_app
 
-    app = create_router_app(settings, read_trust())
+    app = create_router_app(settings, read_trust(), link)
     async with serving(still_loading, listener, settings, drain=True):
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         with importing():
@@ -176,7 +181,7 @@ async def _announce(state: str, url: str, report: Reporter) -> None:
 
 
 def main() -> None:
-    name, listener_fd, report_fd = sys.argv[1:]
+    name, *socket_fds, report_fd = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to clean up
     parent = Parent(int(report_fd), signal.SIGINT)
     settings: RouterSettings | WorkerSettings
@@ -184,8 +189,8 @@ def main() -> None:
         settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)
     else:
         settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
-    listener = socket.socket(fileno=int(listener_fd))
-    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report)
+    listener, *link = (socket.socket(fileno=int(fd)) for fd in socket_fds)
+    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report, *link)
 
 
 if __name__ == "__main__":

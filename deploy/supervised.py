@@ -8,49 +8,73 @@ import time
 
 from ..common.errors import SetupError
 from ..common.settings import ServerSettings
-from .child import Child
+from .child import STOP_TIMEOUT_S, Child
 from .http_server import serving, still_loading
 from .listener import local_url
 from .reports import Serving
 from .up_display import UpDisplay
 
 FIRST_PAUSE_S = 0.25
+LONGEST_PAUSE_S = 30.0
 QUICK_DEATH_S = 60.0  # a server that has served for longer starts with a clean record
 MAX_QUICK_DEATHS = 5
-_STOP_TIMEOUT_S = 5.0  # longer than a server takes to end its answers and its engine
+
+
+class Deaths:
+    """How often in a row a server has died before it was ready, or soon after."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._ready_at: float | None = None
+
+    def note_ready(self) -> None:
+        self._ready_at = time.monotonic()
+
+    def note_end(self, *, was_asked: bool) -> float:
+        """Returns the seconds to pause before the next start."""
+        if self._ready_at is not None and time.monotonic() - self._ready_at > QUICK_DEATH_S:
+            self.count = 0
+        self.count += not was_asked
+        self._ready_at = None
+        return min(FIRST_PAUSE_S * 2.0 ** min(max(0, self.count - 1), 16), LONGEST_PAUSE_S)
 
 
 class Supervised:
     """It keeps a copy of the listener, so that nobody can take the port between two lives."""
 
     def __init__(
-        self, name: str, settings: ServerSettings, listener: socket.socket, note: str, display: UpDisplay
+        self,
+        name: str,
+        settings: ServerSettings,
+        listener: socket.socket,
+        note: str,
+        display: UpDisplay,
+        link: socket.socket | None = None,
     ) -> None:
         self.name, self.url = name, local_url(settings, listener)
         self._settings, self._listener, self._note, self._display = settings, listener, note, display
+        self._sockets = [listener, link] if link else [listener]
         display.step(name, "starting")
         self.child = self._spawn()
+        self.first_ending = asyncio.create_task(self.child.ended())
 
     @property
     def whereabouts(self) -> str:
         return f"ready at {self.url} ({self._note}pid {self.child.pid})"
 
-    async def keep_alive(self, ending: asyncio.Task[str]) -> None:
-        """For a server that is ready, with its child's `ended`. Returns only by raising, when it gives up."""
-        deaths, ready_at = 0, time.monotonic()
+    async def keep_alive(self) -> None:
+        """For a server that is ready. Returns only by raising, when it gives up."""
+        deaths, ending = Deaths(), self.first_ending
+        deaths.note_ready()
         while True:
-            cause, has_lasted = await ending, time.monotonic() - ready_at > QUICK_DEATH_S
-            await self.child.stop(_STOP_TIMEOUT_S)
-            if self.child.status:  # otherwise somebody has asked it to stop
-                deaths = 1 if has_lasted else deaths + 1
-            elif has_lasted:
-                deaths = 0
-            if deaths == MAX_QUICK_DEATHS:
+            cause = await ending
+            await self.stop()
+            pause_s = deaths.note_end(was_asked=not self.child.status)
+            if deaths.count == MAX_QUICK_DEATHS:
                 raise SetupError(
-                    f"giving up on {self.name}, which has died {deaths} times in a row, each within "
+                    f"giving up on {self.name}, which has died {deaths.count} times in a row, each within "
                     f"{QUICK_DEATH_S:g} s of being ready or before; the last time, {cause}"
                 )
-            pause_s = FIRST_PAUSE_S * 2 ** max(0, deaths - 1)
             self._display.log("up", f"{cause}; restarting it in {pause_s:g} s")
             async with serving(still_loading, self._listener, self._settings, drain=True):
                 await asyncio.sleep(pause_s)
@@ -58,15 +82,16 @@ class Supervised:
             self._display.log("up", f"{self.name}: starting again (pid {self.child.pid})")
             with contextlib.suppress(SetupError):
                 await self.child.ready(Serving)
+                deaths.note_ready()
                 self._display.log("up", f"{self.name}: {self.whereabouts}")
-            ending, ready_at = asyncio.create_task(self.child.ended()), time.monotonic()
+            ending = asyncio.create_task(self.child.ended())
 
     async def drain(self) -> None:
         self._listener.close()
         await self.child.drain()
 
     async def stop(self) -> None:
-        await self.child.stop(_STOP_TIMEOUT_S)
+        await self.child.stop(STOP_TIMEOUT_S)
 
     def _spawn(self) -> Child:
         return Child(
@@ -75,5 +100,5 @@ class Supervised:
             self._settings,
             on_progress=functools.partial(self._display.step, self.name),
             on_output=functools.partial(self._display.log, self.name),
-            listener=self._listener,
+            sockets=self._sockets,
         )

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ..common.address import ANY_PORT, PortRange
+from ..common.errors import SetupError
 from ..common.setting import setting
 from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
+from .ray.settings import RaySettings
 
 FOR_THE_ROUTER = (
     "policy",
@@ -31,7 +33,7 @@ class UpSettings(WorkerSettings):
         "Least severity that the workers and the router log", "warning"
     )
     disaggregation_transfer_backend: Backend | None = setting(
-        "How KV pages move (default: cuda-ipc on GPUs, tcp on the CPU)", None
+        "How KV pages move (default: cuda-ipc on GPUs, tcp on the CPU; on Ray, as for a worker)", None
     )
     disaggregation_bootstrap_port: PortRange = setting(
         "Prefill: the bootstrap server's port, or a range", ANY_PORT
@@ -48,8 +50,26 @@ class UpSettings(WorkerSettings):
     retry_max_retries: int = _as_on_the_router("retry_max_retries")
     disable_retries: bool = _as_on_the_router("disable_retries")
     disable_single_role_fallback: bool = _as_on_the_router("disable_single_role_fallback")
+    on_ray: RaySettings = field(default_factory=RaySettings)
 
     def __post_init__(self) -> None:
         # First, or the check for one worker would suggest too narrow a range.
-        self._check_port_ranges(self.prefill + self.decode, prefill=self.prefill, decode=self.decode)
+        if self.on_ray.ray:  # how many workers share a node is Ray's choice
+            self._check_port_ranges(1, prefill=1, decode=1)
+        else:
+            self._check_port_ranges(self.prefill + self.decode, prefill=self.prefill, decode=self.decode)
         super().__post_init__()
+        if self.on_ray.ray:
+            self._check_for_ray()
+
+    def _check_meeting_place(self) -> None:
+        if self.engine.nnodes > 1 and not self.on_ray.ray:
+            raise SetupError(f"--nnodes {self.engine.nnodes} needs --ray; without it `up` uses one machine")
+
+    def _check_for_ray(self) -> None:
+        self.on_ray.check_size("prefill", self.prefill)
+        self.on_ray.check_size("decode", self.decode)
+        if self.engine.base_gpu_id or self.engine.gpu_id_step > 1:
+            raise SetupError("Ray chooses the GPUs; leave --base-gpu-id and --gpu-id-step out")
+        if self.disaggregation_transfer_backend == "cuda-ipc":
+            raise SetupError("on Ray a worker sees only its own GPUs, so cuda-ipc cannot reach its peers")

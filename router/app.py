@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Iterable
 
 import msgspec
@@ -31,6 +32,7 @@ from .discovery import with_discovery
 from .duties import Duties, NewRole
 from .flush_reply import flush_reply
 from .membership import MAX_JOIN_BYTES, Membership, NewWorker
+from .pools import PoolLink, add_pool_routes
 from .status_board import StatusBoard
 from .status_page import PAGE, PAGE_HEADERS
 
@@ -38,10 +40,11 @@ _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
 _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
 
 
-def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
-    """Raises `SetupError` for a worker's URL that cannot be right."""
+def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socket | None = None) -> FastAPI:
+    """Raises `SetupError` for a worker's URL that cannot be right. `link` leads to `up --ray`."""
     cluster, guard = Cluster(settings, trust), Guard(settings, trust)
     dispatcher, run_cluster = cluster.dispatcher, with_discovery(cluster)
+    pools = PoolLink(cluster, link) if link else None
 
     async def metrics() -> Iterable[Metric]:
         families = list(cluster.metrics())
@@ -68,12 +71,14 @@ def create_router_app(settings: RouterSettings, trust: Trust) -> FastAPI:
     async def run() -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(board.run())
-            await run_cluster()
+            await (pools.run() if pools else run_cluster())
 
-    app = create_app(with_deadlines(dispatcher, settings), gate, cluster.journal, run, metrics, degradation)
+    backend = with_deadlines(pools.backend if pools else dispatcher, settings)
+    app = create_app(backend, gate, cluster.journal, run, metrics, degradation)
     app.add_middleware(Guarded, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, probe.check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))
+    add_pool_routes(app, pools, _small_body)
 
     @app.get("/health")
     async def health() -> Response:

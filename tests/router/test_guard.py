@@ -20,6 +20,7 @@ ADMIN_ROUTES = [
     ("POST", "/flush_cache"),
     ("POST", "/abort_request"),
     ("DELETE", "/workers/7"),
+    ("POST", "/pools"),
     ("POST", "/workers"),
     ("POST", "/register"),
 ]

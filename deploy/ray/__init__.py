@@ -1,0 +1,1 @@
+"""`up --ray`: workers on the nodes of a Ray cluster. Only `workers.py` and what it imports need Ray."""

@@ -1,0 +1,138 @@
+"""The workers of `up --ray`: joins Ray, fills the pools, and answers the router."""
+
+import asyncio
+import functools
+import os
+import secrets
+import socket
+import time
+from collections.abc import Coroutine
+from dataclasses import replace
+
+from ...common.errors import SetupError
+from ...common.pools import Answer, LinkEnd, Question, Sizes, open_link
+from ...common.settings import WorkerUrl
+from ...common.trust import KEY_VARIABLE
+from ..cluster_key import read_trust
+from ..plan.profile import read_profile
+from ..up_display import UpDisplay
+from ..up_settings import UpSettings
+from .autoscaler import Autoscaler
+from .footprint import plan_footprint
+from .life import Life
+from .pools import RayPools
+from .session import POLL_S, Groups, connect, find_nodes
+
+_DECIDE_EVERY_S = 1.0
+
+
+class RayWorkers:
+    def __init__(self, settings: UpSettings, display: UpDisplay) -> None:
+        self.urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
+        self.link: socket.socket | None
+        self.link, ours = open_link()
+        self._router = LinkEnd(ours)
+        self._settings, self._display = settings, display
+        self._pools: RayPools | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._crash: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._is_up = False
+        self._autoscaler: Autoscaler | None = None
+        if path := settings.on_ray.profile:
+            self._autoscaler = Autoscaler(read_profile(path), settings.on_ray, settings.dp_size)
+
+    async def launch(self) -> None:
+        settings, display = _with_keys(self._settings), self._display
+        assert settings.on_ray.ray
+        display.step("ray", f"joining {settings.on_ray.ray}")
+        await connect(settings.on_ray.ray)
+        nodes = await find_nodes()
+        groups = Groups(plan_footprint(settings, nodes), settings.on_ray.placement_timeout_secs)
+        display.step("ray", f"{len(nodes)} node(s); a worker takes {groups.footprint}", done=True)
+        new_life = functools.partial(Life, settings, groups, display)
+        self._pools = RayPools(settings.on_ray, groups, new_life, self._spawn, self._log)
+        await self._pools.resize(Sizes(settings.prefill, settings.decode))
+        self._spawn(self._listen(self._pools))
+
+    async def started(self) -> None:
+        """Until the router has heard of them all."""
+        assert self._pools
+        while not all(seat.sighting for seat in self._pools.seats):
+            if failed := next((seat for seat in self._pools.seats if seat.failure), None):
+                raise SetupError(f"{failed.name} did not start: {failed.failure}")
+            await asyncio.sleep(POLL_S)
+        self._is_up = True
+
+    @property
+    def endings(self) -> list[asyncio.Future[str]]:
+        return [self._crash]
+
+    async def keep_alive(self) -> None:
+        assert self._pools
+        if self._autoscaler:
+            self._spawn(self._autoscale(self._pools, self._autoscaler))
+        await asyncio.shield(self._crash)
+
+    async def drain(self) -> None:
+        assert self._pools
+        await self._pools.drain()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._pools:
+            await self._pools.release()
+
+    async def _listen(self, pools: RayPools) -> None:
+        while True:
+            question = await self._router.receive(Question)
+            pools.take_sightings(question.seen)
+            if self._autoscaler:
+                self._autoscaler.observe(time.monotonic(), question.traffic, pools.sightings())
+            self._spawn(self._answer(pools, question))
+
+    async def _autoscale(self, pools: RayPools, autoscaler: Autoscaler) -> None:
+        while True:
+            await asyncio.sleep(_DECIDE_EVERY_S)
+            if not pools.is_changing and (decision := autoscaler.decide(time.monotonic(), pools.sizes())):
+                self._log(f"scaling to {decision}")
+                try:
+                    await pools.resize(Sizes(**decision.sizes))
+                except SetupError as error:
+                    self._log(f"not scaled: {error}")
+                    autoscaler.note_no_room(time.monotonic())
+
+    async def _answer(self, pools: RayPools, question: Question) -> None:
+        refusal = None
+        if question.sizes:
+            try:
+                await pools.resize(question.sizes)
+            except SetupError as error:
+                refusal = f"the pools stay as they are: {error}"
+        await self._router.send(Answer(question.id, pools.describe(), refusal))
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()) and not self._crash.done():
+                self._crash.set_exception(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(on_done)
+
+    def _log(self, line: str) -> None:
+        if self._is_up:  # before that, a failure ends `up` with its own line
+            self._display.log("up", line)
+
+
+def _with_keys(settings: UpSettings) -> UpSettings:
+    """Workers listen beyond loopback, so they get keys that the user has not given.
+
+    The router inherits the cluster key, whose signature opens to it what it needs of a worker.
+    """
+    if not read_trust().keys:
+        if settings.allow_unauthenticated:
+            return settings
+        os.environ[KEY_VARIABLE] = secrets.token_hex(32)
+    return replace(settings, api_key=settings.api_key or secrets.token_hex(32))

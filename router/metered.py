@@ -1,0 +1,40 @@
+"""A backend that counts what passes through it, for the autoscaler."""
+
+from ..common.api.backend import Backend, Listener, ServedModel
+from ..common.messages import Refuse, Submit, TokenEvent
+from ..common.pools import Traffic
+
+
+class Metered:
+    def __init__(self, backend: Backend) -> None:
+        self.role = backend.role
+        self._backend, self._traffic = backend, Traffic()
+
+    def take_traffic(self) -> Traffic:
+        traffic, self._traffic = self._traffic, Traffic()
+        return traffic
+
+    def model(self) -> ServedModel:
+        return self._backend.model()
+
+    def choose_model(self, chosen: ServedModel | None = None) -> ServedModel:
+        return self._backend.choose_model(chosen)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        def count(event: TokenEvent) -> None:
+            if event.token is not None:
+                self._traffic.output_tokens += 1
+            if not (event.position or event.sample or event.failure):
+                self._traffic.begun += 1
+                self._traffic.cached_tokens += event.cached_tokens
+            listener(event)
+
+        self._traffic.requests += 1
+        self._traffic.prompt_tokens += len(request.prompt)
+        self._backend.submit(request, count, model)
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._backend.refuse(refusal)
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        self._backend.cancel(request_id, sample)
