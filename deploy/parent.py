@@ -23,6 +23,7 @@ class Parent:
         self.settings_json = sys.stdin.buffer.readline()
         if not self.settings_json:
             sys.exit(1)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {stop_signal})  # Ray's processes pass on a blocked SIGINT
         threading.Thread(target=self._stop_when_orphaned, daemon=True).start()
 
     def report(self, report: Report) -> None:

@@ -96,7 +96,7 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
         ray.add(OTHER)
         expected = generate(cluster, PROMPT, 300)
         assert is_greedy_answer(tiny_model("qwen3"), PROMPT, expected)
-        cluster.wait_for_log("scaling to 2 prefill worker")
+        cluster.wait_for_log(f"scaling to 2 prefill worker.* a second of {len(PROMPT)} prompt")
 
         assert post_json(f"{cluster.url}/pools", {"decode": 2})[0] == 401
         grown = scale("--decode", 2)

@@ -1,0 +1,31 @@
+"""What the autoscaler is told of the router's traffic."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from twostroke.common.api.errors import ApiError
+from twostroke.common.messages import Failure, TokenEvent
+from twostroke.common.pools import Traffic
+from twostroke.router.metered import Metered
+
+
+def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_request():
+    events = [TokenEvent("a", 0, at, 7, cached_tokens=16, sample=n) for at in range(3) for n in range(2)]
+    failure = TokenEvent("b", 0, 0, None, failure=Failure(429, "full"))
+    replies, heard = iter([events, [failure], None]), []
+
+    def submit(request, listener, model):
+        if (reply := next(replies)) is None:
+            raise ApiError(503, "no worker")
+        for event in reply:
+            listener(event)
+
+    metered, request = Metered(SimpleNamespace(role=None, submit=submit)), SimpleNamespace(prompt=[1] * 20)
+    metered.submit(request, heard.append)
+    metered.submit(request, heard.append)
+    with pytest.raises(ApiError):
+        metered.submit(request, heard.append)
+    assert heard == [*events, failure]
+    assert metered.take_traffic() == Traffic(3, 60, begun=1, cached_tokens=16, output_tokens=6)
+    assert metered.take_traffic() == Traffic()
