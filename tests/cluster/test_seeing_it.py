@@ -44,7 +44,7 @@ def it(tiny_model, tmp_path_factory):
             "--health-check-timeout-secs",
             200,
         )
-        flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint
+        flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, "--local-prefill-tokens", 0
         up = stack.enter_context(start("up", *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "100"}))
         it = SimpleNamespace(up=up, url=up.url, collector=collector)
         it.workers = {
