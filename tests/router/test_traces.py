@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import socket
 import threading
 
 import pytest
@@ -85,19 +84,22 @@ def test_a_client_that_leaves_ends_its_trace(collector, servers):
     assert read_metric(router.url, "twostroke_requests_in_flight") == 0
 
 
-def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_stop(servers, monkeypatch):
-    limits = {"BSP_MAX_QUEUE_SIZE": 4, "BSP_MAX_EXPORT_BATCH_SIZE": 2, "EXPORTER_OTLP_TIMEOUT": 1000}
+def test_a_collector_that_does_not_answer_holds_up_neither_requests_nor_the_stop(
+    collector, servers, monkeypatch
+):
+    limits = {"BSP_MAX_QUEUE_SIZE": 4, "BSP_MAX_EXPORT_BATCH_SIZE": 4, "EXPORTER_OTLP_TIMEOUT": 1000}
     for name, value in limits.items():
         monkeypatch.setenv(f"OTEL_{name}", str(value))
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        router, _ = cluster(servers, f"http://127.0.0.1:{silent.getsockname()[1]}/v1/traces")
-        assert ask(router) == 200
-        with silent.accept()[0] as export:
-            assert {ask(router) for _ in range(10)} == {200}
-            stop = threading.Thread(target=router.close, daemon=True)
-            stop.start()
-            wait_until(lambda: not stop.is_alive(), 20, "the router to stop")
-            export.sendall(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+    router, _ = cluster(servers, collector.endpoint)
+    collector.answering.clear()
+    assert ask(router) == 200
+    stuck = len(wait_until(lambda: collector.spans))
+    assert {ask(router) for _ in range(10)} == {200}
+    stop = threading.Thread(target=router.close, daemon=True)
+    stop.start()
+    wait_until(lambda: not stop.is_alive(), 20, "the router to stop")
+    collector.answering.set()
+    wait_until(lambda: len(collector.spans) == stuck + 4)  # what the queue has kept
 
 
 def test_a_stop_sends_the_spans_that_are_left(collector, servers, mini_lb, monkeypatch):

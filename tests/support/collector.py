@@ -22,6 +22,8 @@ class Collector(service.TraceServiceServicer):
         self.endpoint = None
         self.spans = []
         self.raw = b""
+        self.answering = threading.Event()
+        self.answering.set()
 
     def Export(self, request, _=None):
         self.raw += request.SerializeToString()
@@ -41,6 +43,7 @@ class Collector(service.TraceServiceServicer):
             for scope in batch.scope_spans
             for span in scope.spans
         ]
+        self.answering.wait()
         return messages.ExportTraceServiceResponse()
 
     def trace(self, trace_id, count):
