@@ -145,7 +145,9 @@ class Dispatcher:
         if event.request_id in attempt.unanswered:
             attempt.unanswered.remove(event.request_id)
             attempt.note_read()
+            attempt.answering.is_failing = False
             if attempt.exporting:
+                attempt.exporting.is_failing = False
                 self.placer.bench.note_success(attempt.exporting, attempt.answering)
         if event.position + 1 == attempt.proven_at.get(event.sample):
             attempt.proven_at.clear()

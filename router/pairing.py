@@ -51,6 +51,11 @@ class Lineup:
             (versions[name].prefills if worker.role == "prefill" else versions[name].decodes).append(worker)
         return versions
 
+    def inherit_credit(self, earlier: "Lineup") -> None:
+        """Or a small version would get no request while workers come and go, as they do in a rollout."""
+        for name in self.versions.keys() & earlier.versions.keys():
+            self.versions[name].credit = earlier.versions[name].credit
+
     def next_version(self) -> Version:
         """Each gets requests by its share of the role of which it has less."""
         versions = list(self.versions.values())

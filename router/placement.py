@@ -77,7 +77,7 @@ class Placer:
     def note_change(self, worker: Worker) -> None:
         """The worker has become usable, or has ceased to be."""
         self.bench.forget(worker)
-        worker.full_until = 0.0
+        worker.full_until, worker.is_failing = 0.0, False
         try:
             is_whole = bool(self._line_up().partners)
         except ApiError:
@@ -183,7 +183,10 @@ class Placer:
         may_fall_back = self._may_fall_back_now()
         state = Worker.changes, len(self._workers), may_fall_back
         if self._latest is None or self._latest[0] != state:
-            self._latest = state, line_up(self._workers, may_fall_back)
+            lineup = line_up(self._workers, may_fall_back)
+            if self._latest:
+                lineup.inherit_credit(self._latest[1])
+            self._latest = state, lineup
         return self._latest[1]
 
     def _line_up_for(self, flight: Flight) -> Lineup:

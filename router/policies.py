@@ -2,7 +2,6 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
@@ -65,7 +64,7 @@ class CacheAware(Chooser):
     def __init__(self, random: Random) -> None:
         super().__init__(random)
         self._in_turn = RoundRobin(random)
-        self._requests: Counter[int] = Counter()  # by the longest prefix that they found
+        self._requests: dict[int, tuple[int, int]] = {}  # by their longest prefix: how many, and its holders
 
     def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
         if len(crew) <= SMALL_CREW:
@@ -78,14 +77,13 @@ class CacheAware(Chooser):
             return workers[0]
         weight, length = self._weigh_cache(*lookup.longest_prefix(workers[0].role)), lookup.length
         # A request also counts as one of this length, or those that are cached would make no queue at all.
-        costs = [
-            weight * lookup.lacking(worker) + QUEUE_WEIGHT * (worker.backlog + worker.load * length)
+        costs = {
+            worker: weight * lookup.lacking(worker) + QUEUE_WEIGHT * (worker.backlog + worker.load * length)
             for worker in workers
-        ]
-        least = min(costs)
-        return self._in_turn.choose(
-            [each for each, cost in zip(workers, costs, strict=True) if cost == least]
-        )
+            if not worker.is_failing  # it has no queue, so it would get every request; it only takes turns
+        }
+        least = min(costs.values(), default=0)
+        return self._in_turn.choose([worker for worker in workers if costs.get(worker, least) == least])
 
     def _weigh_cache(self, prefix: int, holders: int) -> float:
         """From 1 down to 0 as requests share a prefix, since all of them gain by another copy of it.
@@ -96,8 +94,10 @@ class CacheAware(Chooser):
             return 1.0
         if len(self._requests) >= _MAX_PREFIXES:
             self._requests.clear()
-        earlier = self._requests[prefix]
-        self._requests[prefix] += 1
+        earlier, former_holders = self._requests.get(prefix, (0, 0))
+        if former_holders & ~holders:  # a copy did not last, and more would only evict other prefixes
+            earlier = 0
+        self._requests[prefix] = earlier + 1, holders
         return max(0.0, 1 - earlier / (REQUESTS_A_COPY * holders.bit_count()))
 
 

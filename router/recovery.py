@@ -61,6 +61,8 @@ class Recovery:
             if attempt.exporting and is_broken_pair:
                 self._placer.bench.note_failure(attempt.exporting, attempt.answering, failure.message)
                 culprit = attempt.exporting
+            else:
+                (culprit or teller).is_failing = True
             flight.shunned.add(culprit or teller)
             flight.failed_handoffs += (culprit or teller) is attempt.exporting
             self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")

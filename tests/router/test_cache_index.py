@@ -1,4 +1,4 @@
-"""From a worker's pool to the router's choice, joined by hand with no I/O."""
+"""From a worker's pool to the router's choice."""
 
 import tracemalloc
 from array import array
@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from support.dispatching import Desk, pools, worker
+from support.processes import wait_until
 from twostroke.common.messages import CacheNews, Sampling, Scoring, Submit, decode_from_engine, encode
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.engine import cache_feed
@@ -135,6 +136,21 @@ def test_each_holder_of_a_large_fleet_gets_its_share():
     assert {desk.submit(prompt=PROMPT)[0] for _ in range(20)} == set(holders)
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_worker_that_fails_at_once_does_not_draw_every_request(role):
+    desk = Desk(workers := pools(4, 4), "cache_aware", disable_retries=True)
+    broken = next(each for each in workers if each.role == role)
+    for request_id in map(str, range(40)):
+        if broken in desk.submit():
+            desk.fail(broken, 503, request_id, source=broken)
+    assert 5 <= len(desk.failures) <= 10
+    for request_id in map(str, range(40, 50)):
+        if broken in (chosen := desk.submit()):
+            desk.tell(chosen[1], request_id=request_id, finish="stop")
+            break
+    assert broken in desk.submit() and broken in desk.submit()  # it has the shortest queue by far
+
+
 def test_requests_do_not_make_the_router_line_its_workers_up_again(monkeypatch):
     desk = Desk(workers := pools(20, 20), "cache_aware")
     desk.submit()
@@ -220,3 +236,25 @@ def test_prompts_are_split_again_while_decode_is_behind_with_them():
     assert chosen == [None] * placement.LOCAL_BACKLOG + [workers[0]]
     desk.tell(workers[1])
     assert desk.submit(prompt=[9] * 20)[0] is None
+
+
+def test_the_index_forgets_a_worker_that_restarts_and_follows_its_next_life(servers):
+    first, second, decode = map(servers.worker, ("prefill", "prefill", "decode"))
+    router, prompt = servers.router([first, second], [decode]), PROMPT[: 4 * PAGE + 1]
+
+    def served_by(holder, pages):
+        wait_until(lambda: f"twostroke_cache_index_pages {pages}.0" in router.call("GET", "/metrics")[1])
+        wait_until(lambda: all(each["is_healthy"] for each in router.call("GET", "/workers")[1]["workers"]))
+        seen = len(holder.engine.submits)
+        for _ in range(3):
+            body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1}}
+            assert router.post("/generate", body)[0] == 200
+        wait_until(lambda: len(holder.engine.submits) == seen + 3)
+
+    first.engine.cache(prompt), second.engine.cache(prompt[:PAGE])
+    served_by(first, 4 + 1)
+    first.close()
+    reborn = servers.worker("prefill", port=first.address.port)
+    served_by(second, 1)
+    reborn.engine.cache(prompt[: 3 * PAGE])
+    served_by(reborn, 3 + 1)

@@ -83,7 +83,7 @@ def test_shuffled_conversations_cost_at_most_half_the_prompt_tokens_of_round_rob
     for cluster in (aware, blind):
         cluster.converse(32, at_once)
     for role, name in ("prefill", "prompt_tokens_computed_total"), ("decode", "kv_transfer_bytes_total"):
-        assert aware.total(role, name) <= blind.total(role, name) / 2
+        assert aware.total(role, name) <= 0.4 * blind.total(role, name)
         assert all(aware.figures(role, "generation_tokens_total"))
     assert aware.total("decode", "prompt_tokens_computed_total") == 0
 
@@ -99,6 +99,18 @@ def test_a_hot_prefix_does_not_pile_onto_one_worker(at_once):
     for role in ROLES:
         served = cluster.figures(role, "generation_tokens_total")
         assert min(served) > 0 and max(served) <= 0.4 * sum(served)
+
+
+def test_popular_prefixes_stay_apart_where_no_cache_could_hold_them_all():
+    cluster = Cluster(pages=4 * 16 // PAGE_SIZE)
+    prefixes = [cluster.tokens(16) for _ in range(8)]
+    for _ in range(2):
+        before = cluster.total("prefill", "prompt_tokens_cached_total")
+        for prefix in cluster.random.choices(prefixes, k=200):
+            client = cluster.ask(prefix + cluster.tokens(1))
+            while client.is_open:
+                cluster.world.run(0.01)
+    assert cluster.total("prefill", "prompt_tokens_cached_total") - before >= 0.75 * 200 * 16
 
 
 def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():

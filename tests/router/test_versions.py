@@ -29,6 +29,16 @@ def test_a_version_gets_requests_by_the_role_of_which_it_has_less():
     assert Counter(desk.submit()[1].info.fingerprint for _ in range(30)) == {"old": 20, "new": 10}
 
 
+def test_a_small_version_gets_its_share_while_a_worker_comes_and_goes():
+    workers = [each for _ in range(3) for each in pair("old")] + pair("new")
+    desk, served = Desk([*workers, unsteady := worker("prefill", fingerprint="old")]), Counter()
+    for _ in range(20):
+        for problem in (None, "gone"):
+            desk.dispatcher.take_health(unsteady, problem)
+        served[desk.dispatcher.choose_model().fingerprint] += 1
+    assert served == {"old": 15, "new": 5}
+
+
 @pytest.mark.parametrize(
     "difference",
     [{}, {"vocab_size": 9}, {"eos_token_ids": [1]}, {"api": ApiOptions(chat_template="messages")}],
@@ -44,6 +54,19 @@ def test_before_its_first_token_a_request_moves_only_to_a_version_that_reads_it_
     assert ["keeps to the model old" in each.message for each in desk.failures] == [True] * bool(difference)
 
 
+@pytest.fixture
+def terse_tokenizer(tiny_tokenizer, tmp_path):
+    """Its template makes two tokens of a chat."""
+    path = Path(shutil.copytree(tiny_tokenizer, tmp_path / "terse"))
+    (path / "chat_template.jinja").write_text("{{ messages[0].content[:2] }}")
+    return str(path)
+
+
+def ready(router):
+    wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
+    return router
+
+
 def rollout(servers, tokenizers):
     workers = {
         (name, role): servers.worker(role, fingerprint=name, tokenizer_path=path)
@@ -51,8 +74,7 @@ def rollout(servers, tokenizers):
         for role in ROLES
     }
     router = servers.router(*([w for (_, its), w in workers.items() if its == role] for role in ROLES))
-    wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
-    return router, workers
+    return ready(router), workers
 
 
 def test_a_copy_of_a_tokenizer_at_another_path_reads_alike(servers, tiny_tokenizer, tmp_path):
@@ -68,12 +90,44 @@ def test_a_copy_of_a_tokenizer_at_another_path_reads_alike(servers, tiny_tokeniz
     assert next_submit(workers["new", "decode"].engine).attempt > 0
 
 
-def test_a_request_whose_version_leaves_while_it_is_tokenised_is_made_again(
-    servers, tiny_tokenizer, tmp_path, monkeypatch
+def test_a_stream_resumes_within_its_version_or_not_at_all(servers):
+    versions = ("old", "new", "new", "old")
+    prefills = [servers.worker("prefill", fingerprint=name) for name in versions[:2]]
+    decodes = [servers.worker("decode", fingerprint=name) for name in versions]
+    router = ready(servers.router(prefills, decodes, disable_single_role_fallback=True))
+    first, *new, last = (each.engine for each in decodes)
+    first.script = last.script = None
+    with router.begin("/v1/completions", {"prompt": "Hi", "max_tokens": 9, "stream": True}) as request:
+        for done, engine in enumerate((first, last)):
+            submit = next_submit(engine)
+            assert (submit.resume.output_length if submit.resume else 0) == done
+            engine.emit(submit, 64)
+            assert request.next_event()["choices"][0]["text"]
+            engine.close()
+        assert "keeps to the model old" in request.next_event()["error"]["message"]
+    assert not any(engine.submits for engine in new)
+
+
+def test_a_new_template_for_the_same_weights_takes_over_when_the_old_workers_leave(
+    servers, tiny_tokenizer, terse_tokenizer
 ):
-    new = Path(shutil.copytree(tiny_tokenizer, tmp_path / "new"))
-    (new / "chat_template.jinja").write_text("{{ messages[0].content[:2] }}")
-    router, workers = rollout(servers, [tiny_tokenizer, str(new)])
+    old = [servers.worker(role) for role in ROLES]
+    new = [servers.worker(role, tokenizer_path=terse_tokenizer) for role in ROLES]
+    router = ready(servers.router(*zip(old, new, strict=True)))
+
+    def prompt_lengths():
+        return {router.post("/v1/chat/completions", CHAT)[1]["usage"]["prompt_tokens"] for _ in range(2)}
+
+    assert min(prompt_lengths()) > 2
+    for each in old:
+        assert router.call("DELETE", f"/workers/{each.url}")[0] == 202
+    assert prompt_lengths() == {2}
+
+
+def test_a_request_whose_version_leaves_while_it_is_tokenised_is_made_again(
+    servers, tiny_tokenizer, terse_tokenizer, monkeypatch
+):
+    router, workers = rollout(servers, [tiny_tokenizer, terse_tokenizer])
     has_begun, has_left, encode = threading.Event(), threading.Event(), Tokenizer.encode
 
     def slowly(*arguments, **keywords):

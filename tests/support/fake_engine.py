@@ -4,6 +4,7 @@ import collections
 import itertools
 import queue
 import threading
+import time
 
 import msgspec
 
@@ -29,7 +30,10 @@ from twostroke.common.messages import (
     encode,
     new_boot_id,
 )
+from twostroke.common.page_hashes import extend_page_hashes
 from twostroke.common.trust import NO_KEY
+from twostroke.engine.cache_feed import CacheFeed
+from twostroke.engine.pages import PagePool
 
 from .tiny_models import EOS, VOCAB_SIZE
 
@@ -104,6 +108,9 @@ class FakeEngine:
         self._positions = collections.defaultdict(itertools.count)
         self._open_samples = {}
         self._outbox = queue.SimpleQueue()
+        self._to_cache = queue.SimpleQueue()  # only the engine's thread may touch the pool
+        self._pool = PagePool(16)
+        self._feed = CacheFeed(self._pool, lambda *news: self._outbox.put(news), time.monotonic)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -119,6 +126,11 @@ class FakeEngine:
         self._post(
             [TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message, self.boot_id))]
         )
+
+    def cache(self, prompt):
+        hashes, size = [], self.info.page_size
+        extend_page_hashes(hashes, prompt, size, len(prompt) // size)
+        self._to_cache.put(hashes)
 
     def close(self):
         self._closing.set()
@@ -159,6 +171,10 @@ class FakeEngine:
             if self._sock.poll(5):
                 for client, frame in sockets.waiting_frames(self._sock):
                     self._take(client, decode_to_engine(frame))
+            while not self._to_cache.empty():
+                for page_hash in self._to_cache.get():
+                    self._pool.publish(*self._pool.allocate(1), page_hash)
+                self._feed.publish(is_busy=False)
             while not self._outbox.empty():
                 client, message = self._outbox.get()
                 sockets.try_send(self._sock, client, encode(message))
@@ -166,7 +182,8 @@ class FakeEngine:
 
     def _take(self, client, message):
         match message:
-            case Ping(serial):
+            case Ping(serial, _, watch):
+                self._feed.take_ping(client, watch)
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 drained = self.draining and not self.live
                 status = msgspec.structs.replace(status, draining=self.draining, drained=drained)
