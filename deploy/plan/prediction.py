@@ -28,6 +28,7 @@ from .profile import Profile, Sharing
 from .workload import BLOCK_TOKENS, Arrival
 
 _INSTANT_S = 1e-6  # what messages really take is in the profile's overhead
+_LONGEST_LULL_S = 2.0  # with no request open; the rest of it would only play heartbeats
 _UNSPLIT_PROMPT_TOKENS = 8192  # that short prompts may have together, under `--chunked-prefill-size -1`
 _TOKEN_OF_BYTE = bytes(byte % VOCAB_SIZE for byte in range(256))
 
@@ -58,10 +59,15 @@ def predict(
         world = _ExactWorld(0, None, _scenario(profile, layout))
         router = SimulatedRouter(_PacedFleet(world, profile, layout, link_bytes_per_s), "router")
         world.run(1.0 + COLD_START_S * (not layout.prefill))  # a router first waits for the other role
-        traces = [Trace(world.now + (each.timestamp - arrivals[0].timestamp) / 1000) for each in arrivals]
-        for number, (arrival, trace) in enumerate(zip(arrivals, traces, strict=True)):
-            world.at(trace.started_s, partial(_request, world, router, profile, number, arrival, trace))
-        world.open_requests = len(traces)
+        traces, due_s = [], world.now
+        for number, arrival in enumerate(arrivals):
+            due_s += (arrival.timestamp - arrivals[max(0, number - 1)].timestamp) / 1000
+            while world.open_requests and due_s > world.now + _LONGEST_LULL_S:
+                world.run(1.0)
+            due_s = min(due_s, world.now + _LONGEST_LULL_S)
+            traces.append(trace := Trace(due_s))
+            world.at(due_s, partial(_request, world, router, profile, number, arrival, trace))
+            world.open_requests += 1
         while world.open_requests:
             world.run(1.0)
     return traces

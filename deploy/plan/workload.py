@@ -54,7 +54,7 @@ def draw(rate: float, input_len: Lengths, output_len: Lengths, count: int, seed:
 def read_trace(path: str) -> list[Arrival]:
     """JSON lines, or CSV with a header. In the order of their arrival."""
     try:
-        lines = Path(path).read_text("utf-8-sig").splitlines()
+        lines = Path(path).read_text("utf-8-sig").split("\n")  # a JSON string may hold other line breaks
     except OSError as error:
         raise SetupError(f"cannot read the trace {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -76,6 +76,21 @@ def test_prompts_queue_for_a_worker_and_for_a_slow_link():
     assert firsts_ms(predict(PROFILE, Layout(1, 1), arrivals, 0.8e9)) == about([360, 559])
 
 
+def test_a_lull_is_skipped_but_not_while_a_request_runs():
+    arrivals = [Arrival(0, 1000, 600), Arrival(5000, 2000, 1), Arrival(1.8e12, 1000, 1)]
+    first, second, third = predict(PROFILE, Layout(0, 1), arrivals)
+    assert second.started_s - first.started_s == pytest.approx(5) and max(first.gaps_ms) == about(200.1)
+    assert firsts_ms([third]) == about([100]) and third.started_s - first.ended_s < 5
+
+
+def test_a_trace_may_hold_any_text_in_its_other_fields(tmp_path):
+    rows = [
+        {"timestamp": at, "input_length": 5, "output_length": 6, "text": "a\u2028b\x85c"} for at in (0, 9)
+    ]
+    (tmp_path / "trace").write_text("\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "utf-8")
+    assert read_trace(str(tmp_path / "trace")) == [Arrival(0, 5, 6), Arrival(9, 5, 6)]
+
+
 def test_a_shared_prefix_is_computed_once():
     arrivals = [Arrival(0, 3024, 1, (7, 8)), Arrival(1000, 3024, 1, (7, 8)), Arrival(2000, 3024, 1, (9, 8))]
     assert firsts_ms(predict(PROFILE, Layout(0, 1), arrivals)) == about([302.4, 200, 302.4])
