@@ -41,6 +41,7 @@ class UpDisplay:
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         if self._live:
             self._progress.stop()
+            self._live = False  # workers that start later get plain lines
 
     def step(self, name: str, text: str, *, done: bool = False) -> None:
         if self._live:

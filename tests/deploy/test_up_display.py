@@ -25,3 +25,12 @@ def test_a_narrow_terminal_loses_nothing(columns, monkeypatch):
     shown = Text.from_ansi(terminal.getvalue()).plain
     for part in ("✓ prefill-0 0:00:0", "http://127.0.0.1:41219", "14338)"):
         assert part in shown
+
+
+def test_a_worker_that_starts_later_is_shown_on_a_terminal_too(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    with UpDisplay() as display:
+        display.step("decode-0", "ready", done=True)
+    display.step("decode-1", "ready", done=True)
+    assert terminal.getvalue().endswith("decode-1: ready\n")
