@@ -115,6 +115,8 @@ def plan_hosts(
                 served_model_name=settings.served_model_name or settings.engine.model_path,
                 tokenizer_path=tokenizer and _from_anywhere(tokenizer),
                 api=replace(settings.api, chat_template=template and _from_anywhere(template)),
+                # The router exports the traces, so a node needs no extra for them.
+                telemetry=replace(settings.telemetry, enable_trace=False, otlp_traces_endpoint=None),
                 ssl_ca_certs=None,  # a file of this machine, and a worker of `up` dials no https URL
             )
         )

@@ -106,3 +106,8 @@ def test_without_the_extra_only_the_flag_fails(tiny_model):
     result = processes.run("up", *flags, command=(sys.executable, "-c", hidden))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "--ray needs the package ray" in result.stderr
+
+
+def test_a_node_needs_nothing_for_traces():
+    (host,) = hosts_of("--enable-trace --otlp-traces-endpoint collector:4317 --log-format json", CPUS)
+    assert (host.telemetry.traces, host.telemetry.log_format) == (False, "json")
