@@ -60,8 +60,13 @@ class Sighting(Struct, frozen=True):
     load: int
     problem: str | None
     was_removed: bool = False  # by `DELETE /workers/{id}`
-    queued_prompt_tokens: float = 0.0  # these two are means over its replicas
+    is_cordoned: bool = False
+    queued_prompt_tokens: float = 0.0  # that wait for it alone. These two are means over its replicas
     kv_usage: float = 0.0
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.problem or self.is_cordoned)
 
 
 class Traffic(Struct):
@@ -72,6 +77,7 @@ class Traffic(Struct):
     begun: int = 0  # requests that got their first token
     cached_tokens: int = 0  # of those
     output_tokens: int = 0
+    longest_output: int = 0  # of one request so far, all its samples together
 
 
 class Question(Struct, frozen=True):

@@ -21,9 +21,14 @@ class Metered:
         return self._backend.choose_model(chosen)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        output_tokens = 0
+
         def count(event: TokenEvent) -> None:
+            nonlocal output_tokens
             if event.token is not None:
+                output_tokens += 1
                 self._traffic.output_tokens += 1
+                self._traffic.longest_output = max(self._traffic.longest_output, output_tokens)
             if not (event.position or event.sample or event.failure):
                 self._traffic.begun += 1
                 self._traffic.cached_tokens += event.cached_tokens

@@ -41,6 +41,7 @@ class Autoscaler:
         self._targets = Targets(settings.first_token_limit_ms / 1e3, settings.gap_limit_ms / 1e3)
         self._window_s = settings.scale_window_secs
         self._traffic: deque[tuple[float, Traffic]] = deque()
+        self._pools: Mapping[WorkerRole, Sequence[Sighting | None]] = dict.fromkeys(ROLES, ())
         self._strained_since: dict[WorkerRole, float] = {}
         self._needs: dict[WorkerRole, dict[int, float]] = {role: {} for role in ROLES}  # when last, by size
         self._sizes: dict[WorkerRole, int] = {}
@@ -53,8 +54,9 @@ class Autoscaler:
         """A worker that does not serve yet is None."""
         self._traffic.append((now, traffic))
         self._forget_traffic(now)
+        self._pools = pools
         for role in ROLES:
-            if self._is_strained(role, pools[role]):
+            if self._is_strained(role):
                 self._strained_since.setdefault(role, now)
             else:
                 self._strained_since.pop(role, None)
@@ -67,8 +69,10 @@ class Autoscaler:
         )
         wanted = {}
         for role in ROLES:
-            needed = math.ceil(getattr(engines, role) / self._replicas)
+            needed = max(math.ceil(getattr(engines, role) / self._replicas), self._settings.bounds(role)[0])
+            cordoned = sum(worker.is_cordoned for worker in self._pools[role] if worker)
             # The model knows averages and a profile, either of which may be wrong.
+            needed = max(needed + cordoned, min(sizes[role], self._filled(role) + cordoned))
             needed = max(needed, sizes[role] + 1) if role in strained else needed
             wanted[role] = self._hold(now, role, sizes[role], needed)
         self._asked = self._within_room(now, sizes, wanted)
@@ -87,8 +91,8 @@ class Autoscaler:
             needs.clear()
             needs[size] = now
         self._sizes[role] = size
-        low, high = self._settings.bounds(role)
-        needed = min(max(needed, low), high)
+        _, high = self._settings.bounds(role)
+        needed = min(needed, high)
         needs[needed] = now
         recent = max(each for each, at in needs.items() if now - at < SHRINK_AFTER_WINDOWS * self._window_s)
         return max(needed, min(size, recent, high))
@@ -113,18 +117,26 @@ class Autoscaler:
         requests, begun = total("requests"), total("begun")
         prompt_tokens = total("prompt_tokens") / max(1, requests)
         cached_tokens = min(prompt_tokens, total("cached_tokens") / max(1, begun))
-        return Load(
-            requests / self._window_s, prompt_tokens, total("output_tokens") / max(1, begun), cached_tokens
-        )
+        # When arrivals fall off, most tokens are of requests that began before the window.
+        longest = max((traffic.longest_output for _, traffic in self._traffic), default=0)
+        output_tokens = min(longest, total("output_tokens") / max(1, begun))
+        return Load(requests / self._window_s, prompt_tokens, output_tokens, cached_tokens)
 
     def _forget_traffic(self, now: float) -> None:
         while self._traffic and self._traffic[0][0] <= now - self._window_s:
             self._traffic.popleft()
 
-    def _is_strained(self, role: WorkerRole, workers: Sequence[Sighting | None]) -> bool:
+    def _serving(self, role: WorkerRole) -> list[Sighting]:
+        return [worker for worker in self._pools[role] if worker and worker.takes_requests]
+
+    def _filled(self, role: WorkerRole) -> int:
+        """With fewer workers than this, a pool would be strained at once, and grow again."""
+        usage = sum(worker.kv_usage for worker in self._serving(role))
+        return math.ceil(usage / FULL_KV_USAGE) if role == "decode" else 0
+
+    def _is_strained(self, role: WorkerRole) -> bool:
         """Never while a worker starts, which may be the cure."""
-        seen = [worker for worker in workers if worker]
-        if not seen or len(seen) < len(workers):
+        if not (seen := self._serving(role)) or None in self._pools[role]:
             return False
         if role == "decode":
             return fmean(worker.kv_usage for worker in seen) > FULL_KV_USAGE

@@ -41,15 +41,15 @@ class Seat:
 
     @property
     def is_usable(self) -> bool:
-        return self.sighting is not None and not self.sighting.problem
+        return self.sighting is not None and self.sighting.takes_requests
 
     def describe(self) -> Member:
         problem = self.failure or (self.sighting and self.sighting.problem) or None
         problem = problem and problem[:_MAX_PROBLEM_CHARS]
         if self.is_leaving:
             return Member(self.name, "draining", self.url, None)
-        if self.is_usable:
-            return Member(self.name, "ready", self.url, None)
+        if self.sighting and not self.sighting.problem:
+            return Member(self.name, "ready", self.url, None if self.is_usable else "it is cordoned")
         return Member(self.name, "failing" if self.failure else "starting", self.url, problem)
 
     def take_sighting(self, sighting: Sighting | None) -> None:

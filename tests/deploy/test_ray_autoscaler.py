@@ -2,11 +2,13 @@
 
 import pytest
 
+from twostroke.common.messages import EngineStats
 from twostroke.common.pools import Sighting, Traffic
 from twostroke.deploy.plan.profile import Profile
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
 from twostroke.deploy.ray.autoscaler import SHRINK_AFTER_WINDOWS, Autoscaler
 from twostroke.deploy.ray.settings import RaySettings
+from twostroke.router.pools import computable_tokens
 
 WINDOW_S = 10
 HOLD_S = SHRINK_AFTER_WINDOWS * WINDOW_S
@@ -32,15 +34,16 @@ class Fleet:
         self.autoscaler, self.room = Autoscaler(PROFILE, settings, replicas), room
         self.now, self.sizes, self.refusals = 0, {"prefill": 1, "decode": 1}, 0
 
-    def run(self, seconds, rate=0, cached=0, starting=0, **figures):
+    def run(self, seconds, rate=0, cached=0, others=(), **figures):
+        """`others` are the first workers of each pool."""
         for _ in range(seconds):
             self.now += 1
             seen = {
-                role: [None] * starting + [Sighting(role, 0, None, **figures)] * (size - starting)
+                role: [*others, *[Sighting(role, 0, None, **figures)] * (size - len(others))]
                 for role, size in self.sizes.items()
             }
             self.autoscaler.observe(
-                self.now, Traffic(rate, rate * 1000, rate, rate * cached, rate * 200), seen
+                self.now, Traffic(rate, rate * 1000, rate, rate * cached, rate * 200, 200), seen
             )
             if decision := self.autoscaler.decide(self.now, self.sizes):
                 if sum((self.sizes | decision.sizes).values()) <= self.room:
@@ -103,7 +106,7 @@ def test_a_pool_that_falls_behind_for_a_whole_window_gets_one_more_whatever_the_
     fleet.run(1)
     assert fleet.run(WINDOW_S, **figures) == {"prefill": 1, "decode": 1}
     assert fleet.run(1, **figures) == grown
-    assert fleet.run(3 * WINDOW_S, starting=1, **figures) == grown
+    assert fleet.run(3 * WINDOW_S, others=[None], **figures) == grown
 
 
 def test_a_cluster_that_is_too_small_is_filled_and_then_asked_seldom():
@@ -114,3 +117,39 @@ def test_a_cluster_that_is_too_small_is_filled_and_then_asked_seldom():
     assert 10 <= fleet.refusals <= 20
     fleet.room = 128
     assert fleet.run(2 * WINDOW_S, 1000) == {role: min(64, size) for role, size in planned(1000).items()}
+
+
+def test_a_cordoned_worker_is_no_capacity():
+    fleet, cordoned = Fleet(), [Sighting("decode", 0, None, is_cordoned=True)]
+    assert fleet.run(1, others=cordoned) == {"prefill": 2, "decode": 2}
+    assert fleet.run(2 * HOLD_S, 100, others=cordoned) == {role: n + 1 for role, n in planned(100).items()}
+    assert fleet.run(HOLD_S, 100) == planned(100)
+
+
+@pytest.mark.parametrize(
+    "idle", [Sighting("decode", 0, None, is_cordoned=True), Sighting("decode", 0, "frozen")]
+)
+def test_a_worker_that_takes_no_requests_does_not_hide_that_the_others_are_full(idle):
+    fleet = Fleet()
+    fleet.sizes = {"prefill": 2, "decode": 2}
+    assert fleet.run(WINDOW_S + 1, others=[idle], kv_usage=0.95) == {"prefill": 2, "decode": 3}
+
+
+def test_decode_does_not_shrink_to_a_size_that_its_pages_would_fill():
+    fleet = Fleet()
+    assert fleet.run(WINDOW_S + 1, kv_usage=1.0)["decode"] == 2
+    assert fleet.run(2 * HOLD_S, kv_usage=0.5)["decode"] == 2
+    assert fleet.run(HOLD_S, kv_usage=0.4)["decode"] == 1
+
+
+def test_the_tokens_of_earlier_requests_do_not_make_one_late_request_a_giant():
+    autoscaler = Fleet().autoscaler
+    autoscaler.observe(1, Traffic(1, 1000, 1, 0, 600_000, longest_output=2000), {"prefill": [], "decode": []})
+    assert autoscaler.decide(1, {"prefill": 1, "decode": 1}) is None
+
+
+@pytest.mark.parametrize(("reservation", "queue", "tokens"), [(40, 0, 0), (30, 10, 10_000), (0, 40, 40_000)])
+def test_prompts_that_wait_for_decode_are_no_strain_on_prefill(reservation, queue, tokens):
+    stats = EngineStats(queued_prompt_tokens=40_000)
+    stats.timings.stages["reservation"].requests, stats.timings.stages["queue"].requests = reservation, queue
+    assert computable_tokens(stats) == tokens

@@ -128,6 +128,14 @@ async def test_the_least_loaded_worker_leaves_and_keeps_its_group_until_it_has_d
 
 
 @on_a_site
+async def test_a_cordoned_worker_says_so_and_leaves_before_one_that_takes_requests(site):
+    site.states(**{"decode-0": Sighting("decode", 5, None, is_cordoned=True)})
+    assert [member.problem for member in site.pools.describe().decode.workers] == ["it is cordoned", None]
+    await site.pools.resize(Sizes(decode=1))
+    assert [seat.name for seat in site.pools.staying("decode")] == ["decode-1"]
+
+
+@on_a_site
 async def test_a_full_cluster_changes_its_split_and_changes_it_back_while_a_worker_drains(site):
     site.room = 3
     await site.pools.resize(Sizes(2, 1))

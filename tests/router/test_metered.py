@@ -27,5 +27,7 @@ def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_re
     with pytest.raises(ApiError):
         metered.submit(request, heard.append)
     assert heard == [*events, failure]
-    assert metered.take_traffic() == Traffic(3, 60, begun=1, cached_tokens=16, output_tokens=6)
+    assert metered.take_traffic() == Traffic(
+        3, 60, begun=1, cached_tokens=16, output_tokens=6, longest_output=6
+    )
     assert metered.take_traffic() == Traffic()
