@@ -7,7 +7,7 @@ from ..common.address import ANY_PORT, PortRange
 from ..common.errors import SetupError
 from ..common.setting import setting
 from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
-from .ray.settings import RaySettings
+from .ray.settings import MAX_POOL, RaySettings
 
 FOR_THE_ROUTER = (
     "policy",
@@ -38,8 +38,8 @@ class UpSettings(WorkerSettings):
     disaggregation_bootstrap_port: PortRange = setting(
         "Prefill: the bootstrap server's port, or a range", ANY_PORT
     )
-    prefill: int = setting("How many prefill workers to start", 1, low=1, high=64)
-    decode: int = setting("How many decode workers to start", 1, low=1, high=64)
+    prefill: int = setting("How many prefill workers to start", 1, low=1, high=MAX_POOL)
+    decode: int = setting("How many decode workers to start", 1, low=1, high=MAX_POOL)
     policy: Policy = _as_on_the_router("policy")
     local_prefill_tokens: int = _as_on_the_router("local_prefill_tokens")
     health_check_timeout_secs: float = setting(
