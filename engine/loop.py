@@ -110,12 +110,9 @@ class EngineLoop:
             self.turn()
 
     def turn(self) -> None:
-        """Waits only when nothing has changed since the last turn, and the lane will say when it has.
-
-        A loop that polls its lane polls through a hand-off too, where each waking would delay the answer.
-        """
+        """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
         engine = self._engine
-        hurry = self._moved or (engine.lane.needs_polling and (engine.busy or self._is_handing_off()))
+        hurry = self._moved or (engine.busy and engine.lane.needs_polling)
         changed = self._reactor.poll(0 if hurry else self._next_tick - self._clock()) or self._moved
         if self._clock() >= self._next_tick:
             self._tick()
@@ -129,9 +126,6 @@ class EngineLoop:
         elif hurry and not (changed or self._moved):
             time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
         self._feed.publish(engine.busy)  # last, so that it delays neither a step nor a token
-
-    def _is_handing_off(self) -> bool:
-        return not all(side.is_idle for side in self._sides.values())
 
     def _read(self) -> None:
         for client, message in self._socket.receive():
@@ -245,7 +239,7 @@ class EngineLoop:
         stats.num_queue_reqs = self._queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
         is_needed = self._live or self._unread or self._scheduler.outbox
-        drained = self._draining and not is_needed and not self._is_handing_off()
+        drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
         duty = self._roster.duty if self._roster else None
         return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained, duty=duty)
 

@@ -1,7 +1,5 @@
 """The engine's loop checks for itself what its clients send, whatever an API has let through."""
 
-from unittest.mock import MagicMock, Mock
-
 import pytest
 import zmq
 
@@ -120,22 +118,6 @@ def on_a_virtual_clock():
         assert answer(0, Ping()).stepping
         wait_until(lambda: (loop.turn(), engine.busy)[1])
         yield answer
-
-
-@pytest.mark.parametrize(
-    ("needs_polling", "is_idle", "sleeps"), [(True, False, False), (True, True, True), (False, False, True)]
-)
-def test_only_a_loop_that_polls_its_lane_stays_awake_for_a_hand_off(needs_polling, is_idle, sleeps):
-    engine, reactor, side = (
-        stand_in_engine(),
-        Mock(**{"poll.return_value": False}),
-        MagicMock(is_idle=is_idle),
-    )
-    engine.lane.needs_polling = needs_polling
-    settings = WorkerSettings(engine=EngineSettings(model_path=""))
-    loop = EngineLoop(engine, {Import: side}, Mock(), Mock(), reactor, lambda: 0.0, settings, "boot", 50)
-    loop.turn(), loop.turn()
-    assert (reactor.poll.call_args.args[0] > 0) == sleeps
 
 
 def test_a_busy_engine_answers_and_a_stuck_one_says_so(on_a_virtual_clock):
