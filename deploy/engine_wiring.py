@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from ..common import sockets
 from ..common.address import ANY_PORT, bare_host
-from ..common.messages import Duty, WorkerInfo, new_boot_id
+from ..common.messages import WorkerInfo, new_boot_id
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
 from ..common.setting import flag_of
@@ -73,7 +73,7 @@ def assemble(
     if handoff:
         handoff.lead(loaded, engine.scheduler, reactor)
         info = handoff.describe(info)
-        roster = RoleSwitch(handoff, Duty(handoff.first_role, False, **handoff.ports()))
+        roster = RoleSwitch(handoff, handoff.first_role)
     _warn_of_unused_flags(settings, info)
     grammars = Grammars(info.tokenizer_path, info.vocab_size, info.eos_token_ids, reactor.post)
     loop = EngineLoop(
@@ -92,10 +92,12 @@ def assemble(
 
 
 def _warn_of_unused_flags(settings: WorkerSettings, info: WorkerInfo) -> None:
-    """They cannot change a result, and it is common to give both roles one command line."""
-    for kind in ("transfer_backend", "bootstrap_port", "control_port", "transfer_port"):
-        name = f"disaggregation_{kind}"
-        if getattr(settings, name) not in (None, ANY_PORT) and getattr(info, name) is None:
+    """They cannot change a result. The other role's ports are bound when the worker is switched."""
+    unused = ["transfer_port"] if info.disaggregation_transfer_backend == "cuda-ipc" else []
+    if info.disaggregation_mode == "null":
+        unused = ["transfer_backend", "bootstrap_port", "control_port", "transfer_port"]
+    for name in (f"disaggregation_{kind}" for kind in unused):
+        if getattr(settings, name) not in (None, ANY_PORT):
             log.warning("%s has no use in this worker's role or with its transport", flag_of(name))
 
 

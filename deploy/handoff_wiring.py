@@ -2,7 +2,6 @@
 
 import socket
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from msgspec import Struct
@@ -32,11 +31,10 @@ from ..transfer.shard import TOPIC, Command, Shard
 from ..transfer.shards import Shards
 from ..transfer.transports.choice import check_backend, default_backend, start_transport
 from ..transfer.transports.interface import Options
+from .role_switch import Added
 
 _CONTROL_FLAG = "--disaggregation-control-port"
 _ACCEPT = b"accept writes"
-
-Added = Callable[[SetupError | None], None]
 
 
 class _Accepting(Struct, frozen=True):
@@ -98,7 +96,7 @@ class Handoff:
             self._start_exporter()
 
     def add_side(self, role: WorkerRole, done: Added) -> None:
-        """The one that this role needs, unless it is there. `done` waits for the other ranks, if any."""
+        """`done` waits for the other ranks, if any."""
         if (Export if role == "prefill" else Import) in self.sides:
             done(None)
         elif role == "prefill":

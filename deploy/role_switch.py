@@ -8,19 +8,28 @@ take for the end of this process, and a request that crosses the switch is serve
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from ..common.errors import SetupError
-from ..common.messages import Assign, Duty
-from .handoff_wiring import Handoff
+from ..common.messages import Assign, Duty, WorkerRole
 
 log = logging.getLogger(__name__)
 
+Added = Callable[[SetupError | None], None]
+
+
+class Sides(Protocol):
+    def add_side(self, role: WorkerRole, done: Added) -> None:
+        """The one that this role needs, unless it is there."""
+
+    def ports(self) -> dict[str, int | None]: ...
+
 
 class RoleSwitch:
-    def __init__(self, handoff: Handoff, duty: Duty) -> None:
-        self.duty = duty
+    def __init__(self, handoff: Sides, first_role: WorkerRole) -> None:
+        self.duty = Duty(first_role, False, **handoff.ports())
         self._handoff = handoff
 
     def assign(self, order: Assign, done: Callable[[str | None], None]) -> None:

@@ -19,7 +19,7 @@ from ..common.api.journal import Journal
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.http_client import NotUpError
-from ..common.messages import Duty, EngineStats, Status, ToEngine
+from ..common.messages import EngineStats, Status, ToEngine
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
@@ -179,16 +179,7 @@ class Cluster(Registry):
             log.info("%s is draining", worker)
         self.dispatcher.take_status(worker, is_draining)
         if (client := self._clients.get(worker)) and client.duty:
-            self._take_duty(worker, client.duty)
-
-    def _take_duty(self, worker: Worker, duty: Duty) -> None:
-        """A new life's first `Status` comes here before it is used, so nothing of the last life's stays."""
-        worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
-        worker.has_switched |= duty.role != worker.info.disaggregation_mode
-        if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
-            log.info("%s is now a %s%s worker", worker, "cordoned " * duty.is_cordoned, duty.role)
-            worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
-            self.dispatcher.placer.note_change(worker)
+            self.dispatcher.take_duty(worker, client.duty)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
         if cause := misfit(worker, self.workers):

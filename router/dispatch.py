@@ -7,7 +7,7 @@ from random import Random
 
 from ..common.api.backend import Listener, ServedModel
 from ..common.api.errors import ApiError
-from ..common.messages import Failure, Refuse, Role, Submit, ToEngine, TokenEvent
+from ..common.messages import Duty, Failure, Refuse, Role, Submit, ToEngine, TokenEvent
 from ..common.settings import RouterSettings
 from .attempts import Attempts
 from .flight import Attempt, Flight
@@ -115,6 +115,15 @@ class Dispatcher:
         worker.status_at = self._clock()
         if is_draining != worker.is_draining:
             worker.is_draining = is_draining
+            self.placer.note_change(worker)
+
+    def take_duty(self, worker: Worker, duty: Duty) -> None:
+        """A new life's first `Status` comes here before it is used, so nothing of the last life's stays."""
+        worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
+        worker.has_switched |= duty.role != worker.info.disaggregation_mode
+        if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
+            log.info("%s is now a %s%s worker", worker, "cordoned " * duty.is_cordoned, duty.role)
+            worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
             self.placer.note_change(worker)
 
     def is_needed(self, worker: Worker) -> bool:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 from ...common.address import Address
-from ...common.messages import CLIENT_TIMEOUT_S, Export, Failure, Import, Refuse, Sampling, Submit
+from ...common.messages import CLIENT_TIMEOUT_S, Assign, Export, Failure, Import, Refuse, Sampling, Submit
+from ...common.registration import WorkerRole
+from .handoff import PORT
 from .router import SimulatedRouter
-from .worker import PORT, Fleet, SimulatedWorker
+from .worker import Fleet, SimulatedWorker
 from .world import Trouble
 
 _MILD_LOSSES = 2
+_OTHER: dict[WorkerRole, WorkerRole] = {"prefill": "decode", "decode": "prefill"}
 
 Fault = Callable[[SimulatedWorker], None]
 
@@ -30,11 +33,11 @@ class Faults:
         troubles += ["writes late", "writes fail", "hand-off link cut"]
         troubles += ["writes damaged"] if scenario.has_checksums else []
         self._harmless: list[Fault] = [partial(self._cast, trouble) for trouble in troubles]
-        self._harmless += [self._slow_down]
+        self._harmless += [self._slow_down, self._switch]
         # A stall hides a loss, and a suspect that is then sent to the lost worker may fail in its innocence.
         self._harmless += [self._stall_briefly] if scenario.climate != "poisoned" else []
         self._losses: list[Fault] = [self._kill, self._freeze, self._drain] * 2
-        self._losses += [self._vanish, self._reset, self._stall, self._hang, self._kill_router]
+        self._losses += [self._vanish, self._reset, self._stall, self._hang, self._cordon, self._kill_router]
         self._losses += [self._freeze_router] if scenario.climate == "harsh" else []
 
     def strike(self) -> None:
@@ -50,6 +53,12 @@ class Faults:
             random.choice(self._losses)(worker)
         else:
             random.choice(self._harmless)(worker)
+
+    def swap_roles(self) -> None:
+        """Every pair then sends both ways, while the requests from before are still open."""
+        self._world.tally.effects["swaps of all roles"] += 1
+        for worker in self._fleet.latest.values():
+            self._turn_round(worker)
 
     def _cast(self, trouble: Trouble, worker: SimulatedWorker) -> None:
         share = 1.0 if trouble == "hand-off link cut" else self._random.choice([0.2, 0.5, 0.9])
@@ -84,6 +93,23 @@ class Faults:
         is_taken = self._random.random() < 0.5
         decode.tell(Submit(f"{room}", [1, 2], Sampling(1), half) if is_taken else Refuse(half, failure))
         self._world.later(self._random.uniform(0, 0.1), partial(prefill.tell, Refuse(Export(room), failure)))
+
+    def _switch(self, worker: SimulatedWorker) -> None:
+        self._world.count_fault("role switched", worker)
+        self._turn_round(worker)
+
+    def _turn_round(self, worker: SimulatedWorker) -> None:
+        self._assign(worker, Assign(0, _OTHER[worker.role]), Assign(0, worker.plan.role))
+
+    def _cordon(self, worker: SimulatedWorker) -> None:
+        self._world.count_fault("worker cordoned", worker)
+        self._assign(worker, Assign(0, is_cordoned=True), Assign(0, is_cordoned=False))
+
+    def _assign(self, worker: SimulatedWorker, order: Assign, undoing: Assign) -> None:
+        """The routers hear of it only from the worker, as they do of another router's order."""
+        worker.tell(order)
+        self._world.disturb(duration_s := self._world.outage_s())
+        worker.later(duration_s, partial(worker.tell, undoing))
 
     def _kill(self, worker: SimulatedWorker) -> None:
         self._world.count_fault("worker killed", worker)

@@ -15,13 +15,14 @@ from .timeline import Process
 from .world import World
 
 _RESEND_S = 0.25  # of a question that finds its way blocked
+_REFUSED = NoRoute("connection refused", refused=True)
 _decode_body = Decoder[Body](Body).decode
 
 
 class Node(Process):
     """One life of a worker, as the network sees it."""
 
-    route: Route  # these two on a prefill worker
+    route: Route | None = None  # these two once it has been a prefill worker
     receive: Callable[[str, Body], None]
 
     def __init__(self, world: World, host: str, boot_id: str) -> None:
@@ -92,7 +93,9 @@ class SimulatedDialer(Dialer):
         self._numbers = itertools.count(1)
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
-        self._ask(address, lambda found: done(found.route if isinstance(found, Node) else found))
+        self._ask(
+            address, lambda found: done((found.route or _REFUSED) if isinstance(found, Node) else found)
+        )
 
     def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
         witness = targets[0].witness
@@ -117,7 +120,7 @@ class SimulatedDialer(Dialer):
         self, address: Address, done: Callable[[Node | NoRoute], None], timeout_s: float = LOOKUP_TIMEOUT_S
     ) -> None:
         world, server = self._node.world, self._at_host(address.host)
-        found: Node | NoRoute = server if server.is_alive else NoRoute("connection refused", refused=True)
+        found: Node | NoRoute = server if server.is_alive else _REFUSED
         if timeout_s <= 0:
             found = NoRoute("it did not answer in time")
         elif server.is_frozen or world.strikes("hand-off link cut", self._node.host, server.host):

@@ -13,11 +13,12 @@ from ...common.messages import Export, Submit, ToEngine, TokenEvent, WorkerInfo
 from ...common.page_hashes import page_keys
 from ...router.dispatch import Dispatcher
 from ...router.workers import Life, Worker
+from .handoff import PORT
 from .model import LAYOUT, VOCAB_SIZE
 from .oracle import Violation
 from .timeline import Process
 from .token_link import SimulatedClient
-from .worker import PORT, Fleet, SimulatedWorker, api_id
+from .worker import Fleet, SimulatedWorker, api_id
 
 _RETRY_S = 0.2
 
@@ -69,6 +70,7 @@ class SimulatedRouter(Process):
             "suspects": [*filter(None, [dispatcher.recovery.suspect])],
             "workers with a load": [worker for worker in self.workers if worker.load or worker.backlog],
             "workers out of use": [worker for worker in self.workers if worker.obstacle],
+            "workers in the wrong role": [w for w, to in self.clients.items() if w.role != to.worker.role],
             "caches that it is wrong about": [*filter(self._is_wrong_about, self.clients)],
         }
 
@@ -89,7 +91,7 @@ class SimulatedRouter(Process):
             partial(self._take_events, worker),
             partial(self._take_health, worker),
             self._settings.health_check_timeout_secs,
-            partial(self.dispatcher.take_status, worker),
+            partial(self._take_status, worker),
         )
         client.watcher = self.dispatcher.placer.index.watch(worker)
         self._connections += 1
@@ -112,6 +114,11 @@ class SimulatedRouter(Process):
             if event.failure and event.failure.status == 429:
                 self.refusals += 1
         self.dispatcher.take_events(worker, events)
+
+    def _take_status(self, worker: Worker, is_draining: bool) -> None:
+        self.dispatcher.take_status(worker, is_draining)
+        if duty := self.clients[worker].duty:
+            self.dispatcher.take_duty(worker, duty)
 
     def _take_health(self, worker: Worker, problem: str | None) -> None:
         self._world.note(self, f"{worker}: {problem or 'ready'}")
@@ -156,7 +163,7 @@ def _life_of(engine: SimulatedWorker) -> Life:
         advertise_host=plan.host,
         token_port=PORT,
         disaggregation_transfer_backend=name,
-        disaggregation_bootstrap_port=PORT,
+        disaggregation_bootstrap_port=PORT if plan.role == "prefill" else None,
     )
     no_tokenizer = cast(Any, None)  # only the API handles text
     return Life(

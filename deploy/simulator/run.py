@@ -40,7 +40,7 @@ class _Run:
             SimulatedRouter(self._fleet, next(self._names)) for _ in range(world.scenario.routers)
         ]
         self._faults = Faults(self._fleet, self._routers, self._replace_router)
-        self._workload = Workload(world.random)
+        self._workload = Workload(world.random, fills_pools=world.scenario.swaps_roles)
         self._clients: list[Client] = []
 
     def play(self) -> Tally:
@@ -72,6 +72,8 @@ class _Run:
         span_s = 4 * (scenario.step_s + scenario.message_s)
         for _ in range(max(2, min(random.randint(3, 7), LEAST_REQUESTS - len(self._clients)))):
             world.later(random.choice([0, span_s * random.random()]), self._submit_any)
+        for _ in range(2 * scenario.swaps_roles):
+            world.later(span_s * random.random(), self._faults.swap_roles)
         if is_poisoned:
             world.later(span_s * random.random(), self._submit_poison)
         world.later(strikes_in_s := 2 * span_s * random.random(), self._faults.strike)

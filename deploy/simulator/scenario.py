@@ -15,6 +15,7 @@ from .model import PAGE_SIZE
 Climate = Literal["mild", "poisoned", "harsh"]
 
 MOST_TOKENS = 48  # of a request's prompt and answer together
+_SHARE_THAT_SWAPS = 0.15
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Scenario:
     message_s: float
     write_s: float
     job_s: float  # a mask, a checksum, or a rank's answer
+    swaps_roles: bool = False  # in every burst, over pools that two prompts can fill
 
     @classmethod
     def draw(cls, random: Random) -> Self:
@@ -54,7 +56,8 @@ class Scenario:
         watchdog_s = silence_s + 1
         queue = pick([2, 5, 4096, 4096]) if is_harsh else 4096
         is_revocable = random.random() < 0.5
-        pool_sizes = [MOST_TOKENS // PAGE_SIZE, 16, 32, 64]
+        swaps_roles = random.random() < _SHARE_THAT_SWAPS
+        pool_sizes = [MOST_TOKENS // PAGE_SIZE] + ([] if swaps_roles else [16, 32, 64])
         roles: list[WorkerRole] = ["prefill", "decode"]
         workers = []
         for role in roles:
@@ -62,7 +65,7 @@ class Scenario:
                 engine=EngineSettings(model_path="stand-in", max_queued_requests=queue),
                 watchdog_timeout=watchdog_s,
                 disaggregation_mode=role,
-                disaggregation_enable_kv_checksum=has_checksums and role == "decode",
+                disaggregation_enable_kv_checksum=has_checksums,
                 disaggregation_timeout=timeout_s,
             )
             for index in range(pick([1, 2, 2, 2, 2, 3] if is_harsh else [2] * 7 + [3])):
@@ -99,4 +102,5 @@ class Scenario:
             message_s=pick([0.0005, 0.002, 0.008]),
             write_s=pick([0.0003, 0.0003, 0.0003, 0.001, 0.02]),
             job_s=pick([0.0005, 0.004, 0.02]),
+            swaps_roles=swaps_roles,
         )

@@ -31,7 +31,7 @@ class WatchedExporter(Exporter):
             if not (name in connections and connections[name].node.is_alive)
         ]
         return {
-            "rooms": self._exports,
+            "rooms of exports": self._exports,
             "exports": [*self._of_request, *self._starting],
             "peers that have gone": [*gone, *self._peers._lost, *self._peers._reaching],
         }
@@ -54,7 +54,7 @@ class WatchedImporter(Importer):
         by_state = [entry for entries in self._by_state.values() for entry in entries]
         stale = [link for link in self._links.values() if not reaches_the_living(link._connection)]
         return {
-            "rooms": self._imports,
+            "rooms of imports": self._imports,
             "imports": [*self._of_request, *self._line, *by_state],
             "links that lead nowhere": stale,
         }

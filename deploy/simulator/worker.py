@@ -1,4 +1,4 @@
-"""Workers, each put together as `engine_wiring.py` and `handoff_wiring.py` do it, and their restarts."""
+"""Workers, each put together as `engine_wiring.py` does it, and their restarts."""
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
@@ -6,33 +6,27 @@ from functools import partial
 from itertools import chain
 from typing import Any, cast
 
-from ...common.address import Address
-from ...common.kv_layout import Fingerprint
-from ...common.messages import Drain, EngineStats, Export, FromEngine, Import, Ping, Status, ToEngine
-from ...decode.link import Local
+from ...common.messages import Drain, EngineStats, FromEngine, Ping, Status, ToEngine, WorkerRole
 from ...engine.core import Engine
 from ...engine.loop import EngineLoop
 from ...engine.pages import PagePool
 from ...engine.request import Request
 from ...engine.scheduler import Scheduler
 from ...engine.token_socket import TokenSocket
-from ...prefill.peers import Peers
-from ...transfer.bootstrap import Route
-from ...transfer.messages import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
+from ...transfer.messages import Endpoint
+from ..role_switch import RoleSwitch
 from .device import StandInGrammars, TimedLane
+from .handoff import SimulatedHandoff
 from .lane import StandInLane
-from .model import LAYOUT, VOCAB_SIZE
+from .model import VOCAB_SIZE
 from .network import Node, SimulatedDialer
 from .oracle import Violation
 from .ranks import RankPools, shards_over
 from .scenario import WorkerPlan
-from .sides import WatchedExporter, WatchedImporter
 from .timeline import Pipe, nothing
 from .transport import SimulatedTransport
 from .world import World
 
-IDENTITY = Identity(PROTOCOL_VERSIONS, "stand-in", Fingerprint("config", "weights", LAYOUT))
-PORT = 1  # of every listener, since a host has one worker
 MOST_VICTIMS = 3
 
 _API = b"api"
@@ -109,11 +103,11 @@ class SimulatedWorker(Node):
         self._fleet = fleet
         self._ticks_at = -1.0
         lane = self._new_lane()
-        self._side = self._start_side(RankPools(lane, plan.ranks))
-        self._side.node = self
+        self._handoff = self._start_sides(RankPools(lane, plan.ranks))
+        self._roster = RoleSwitch(self._handoff, plan.role)
         self._loop = EngineLoop(
             Engine(self.scheduler, lane, world.clock),
-            {Export if plan.role == "prefill" else Import: self._side},
+            self._handoff.sides,
             StandInGrammars(self),
             self.socket,
             self,
@@ -121,9 +115,14 @@ class SimulatedWorker(Node):
             plan.settings,
             boot_id,
             VOCAB_SIZE,
+            self._roster,
         )
         self.socket.clients[_API] = self._hear_as_api
         self.later(world.about(0.25), nothing)  # or all workers would tick together
+
+    @property
+    def role(self) -> WorkerRole:
+        return self._roster.duty.role
 
     def watch(self, source: object, read: Callable[[], None]) -> None:
         self._read = read
@@ -189,7 +188,7 @@ class SimulatedWorker(Node):
             "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),
             "commands to ranks": self._shards._tallies,
             "tickets": [ticket for transport in self._transports for ticket in transport.tickets],
-            **self._side.tables(),
+            **dict(chain(*(side.tables().items() for side in self._handoff.sides.values()))),
         }
 
     def _new_lane(self) -> StandInLane:
@@ -198,10 +197,10 @@ class SimulatedWorker(Node):
     def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
         return SimulatedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)
 
-    def _start_side(self, pools: RankPools) -> WatchedExporter | WatchedImporter:
-        world, fleet, plan, results = self.world, self._fleet, self.plan, Pipe(self.world, self)
-        self._transports = [self._new_transport(pools, rank) for rank in range(plan.ranks)]
-        shards = self._shards = shards_over(
+    def _start_sides(self, pools: RankPools) -> SimulatedHandoff:
+        world, fleet, results = self.world, self._fleet, Pipe(self.world, self)
+        self._transports = [self._new_transport(pools, rank) for rank in range(self.plan.ranks)]
+        self._shards = shards_over(
             pools,
             self._transports,
             down=lambda call: call(),  # a rank reads its commands before any step that follows them
@@ -209,21 +208,12 @@ class SimulatedWorker(Node):
             post=self.post,
         )
         dialer = SimulatedDialer(self, fleet.latest.__getitem__, fleet.lives.__getitem__)
-        witness = Witness(Address(self.host, PORT), self.boot_id)  # its ranks end together
-        timeout_s = plan.settings.disaggregation_timeout
-        checksum = plan.settings.disaggregation_enable_kv_checksum
-        if plan.role == "decode":
-            targets = [Target(transport.endpoint, witness) for transport in self._transports]
-            local = Local(IDENTITY, targets, dialer, world.clock)
-            return WatchedImporter(self.scheduler, shards, local, VOCAB_SIZE, timeout_s, checksum)
-        peers = Peers(IDENTITY, shards, dialer, self.send, world.clock, timeout_s)
-        exporter = WatchedExporter(self.scheduler, shards, peers, world.clock, timeout_s, checksum)
-        self.route = Route(self.boot_id, IDENTITY, self.host, PORT, witnesses=[witness] * (plan.ranks - 1))
-        self.receive = exporter.receive
-        return exporter
+        endpoints = [transport.endpoint for transport in self._transports]
+        return SimulatedHandoff(self, self.plan, self.scheduler, self._shards, endpoints, dialer)
 
     def _keeps(self, ticket: int, page: int) -> bool:
-        return self._side.keeps(ticket, page) and self.scheduler.pool._owners[page] > 0
+        is_kept = any(side.keeps(ticket, page) for side in self._handoff.sides.values())
+        return is_kept and self.scheduler.pool._owners[page] > 0
 
     def _hear_as_api(self, message: FromEngine) -> None:
         if isinstance(message, Status) and message.drained:

@@ -9,14 +9,15 @@ from .model import VOCAB_SIZE
 from .scenario import MOST_TOKENS
 
 _TOKENS = range(VOCAB_SIZE)
-_LONGEST_PROMPT = 24
 
 
 class Workload:
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, fills_pools: bool) -> None:
+        self._lengths = [(1, 12), (25, 40), (25, 40)] if fills_pools else [(1, 8), (1, 12), (1, 24)]
+        self._longest = self._lengths[-1][1]
         self._random = random
         self._numbers = itertools.count()
-        self._prefixes = [random.choices(_TOKENS, k=_LONGEST_PROMPT) for _ in range(2)]
+        self._prefixes = [random.choices(_TOKENS, k=self._longest) for _ in range(2)]
 
     def plain(self, new_tokens: int) -> Submit:
         return Submit(f"r{next(self._numbers)}", self._prompt(), Sampling(new_tokens))
@@ -29,13 +30,13 @@ class Workload:
         if kind < 0.07:  # a worker must refuse it
             prompt[-1] = VOCAB_SIZE
         # A long answer outgrows a small pool, and gets far enough for its failures to be forgiven.
-        new_tokens = random.randint(1, MOST_TOKENS - _LONGEST_PROMPT if random.random() < 0.12 else 6)
+        new_tokens = random.randint(1, MOST_TOKENS - self._longest if random.random() < 0.12 else 6)
         sampling = Sampling(new_tokens, seed=random.getrandbits(32), **self._wishes(prompt))
         return Submit(name, prompt, sampling, priority=priority)
 
     def _prompt(self) -> list[int]:
         random = self._random
-        length = random.randint(1, random.choice([8, 12, _LONGEST_PROMPT]))
+        length = random.randint(*random.choice(self._lengths))
         shared = random.choice([0, length, random.randint(0, length)])
         return random.choice(self._prefixes)[:shared] + random.choices(_TOKENS, k=length - shared)
 

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from twostroke.decode.importer import Importer
+from twostroke.deploy.simulator import scenario
 from twostroke.deploy.simulator.__main__ import main
 from twostroke.deploy.simulator.oracle import Violation
 from twostroke.deploy.simulator.run import simulate
@@ -15,6 +16,7 @@ from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
 from twostroke.engine import loop
 from twostroke.engine.grammars import _Constraint
+from twostroke.engine.holdings import Holdings
 from twostroke.engine.pages import PageAccountingError
 from twostroke.router import attempts, recovery
 from twostroke.router.cache_index import Mirror
@@ -53,6 +55,7 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
         assert total.requests[outcome], outcome
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect
+    assert total.faults["role switched"] and total.faults["worker cordoned"]
     assert total.effects["local prefills"] > RUNS
 
 
@@ -160,6 +163,11 @@ def a_lost_done_is_not_repeated(patch):
     change_row(patch, sender, "CONFIRMING", "TICK", "CONFIRMING")
 
 
+def reservations_overlook_the_exports_of_their_worker(patch):
+    patch.setattr(Holdings, "oldest_export", lambda holdings: None)
+    patch.setattr(scenario, "_SHARE_THAT_SWAPS", 1)
+
+
 def the_router_forgets_to_lower_a_load(patch):
     patch.setattr(Attempt, "note_exported", lambda attempt, name: None)
 
@@ -192,6 +200,7 @@ def poison_is_retried_for_ever(patch):
         (a_fence_frees_nothing, "pages are held"),
         (pages_are_freed_twice, "freed twice"),
         (a_lost_done_is_not_repeated, "stuck"),
+        (reservations_overlook_the_exports_of_their_worker, "stuck"),
         (the_router_forgets_to_lower_a_load, "workers with a load"),
         (the_index_overlooks_missed_news, "caches that it is wrong about"),
         (the_router_gives_up_early, "an error without an excuse"),

@@ -11,9 +11,9 @@ from twostroke.common.address import Address
 from twostroke.common.messages import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
 from twostroke.decode.link import Local
+from twostroke.deploy.simulator.handoff import IDENTITY
 from twostroke.deploy.simulator.model import LAYOUT, VOCAB_SIZE, expected_tokens
 from twostroke.deploy.simulator.ranks import RankPools, shards_over
-from twostroke.deploy.simulator.worker import IDENTITY
 from twostroke.engine.loop import TICK_S
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter

@@ -1,0 +1,74 @@
+"""A worker's sides of the hand-off, put together as `handoff_wiring.py` does it."""
+
+from functools import partial
+
+from ...common.address import Address
+from ...common.kv_layout import Fingerprint
+from ...common.messages import Export, Import, WorkerRole
+from ...decode.link import Local
+from ...engine.scheduler import Scheduler
+from ...prefill.peers import Peers
+from ...transfer.bootstrap import Route
+from ...transfer.control import Dialer
+from ...transfer.messages import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
+from ...transfer.shards import Shards
+from ..role_switch import Added
+from .model import LAYOUT, VOCAB_SIZE
+from .network import Node
+from .scenario import WorkerPlan
+from .sides import WatchedExporter, WatchedImporter
+
+IDENTITY = Identity(PROTOCOL_VERSIONS, "stand-in", Fingerprint("config", "weights", LAYOUT))
+PORT = 1  # of every listener, since a host has one worker
+
+_KINDS = {"prefill": Export, "decode": Import}
+
+
+class SimulatedHandoff:
+    def __init__(
+        self,
+        node: Node,
+        plan: WorkerPlan,
+        scheduler: Scheduler,
+        shards: Shards,
+        endpoints: list[Endpoint],
+        dialer: Dialer,
+    ) -> None:
+        self.sides: dict[type, WatchedExporter | WatchedImporter] = {}
+        self._node, self._plan, self._scheduler = node, plan, scheduler
+        self._shards, self._endpoints, self._dialer = shards, endpoints, dialer
+        self._add(plan.role, lambda error: None)
+
+    def add_side(self, role: WorkerRole, done: Added) -> None:
+        if role == "decode" and Import not in self.sides and self._plan.ranks > 1:  # each rank must answer
+            world = self._node.world
+            self._node.later(world.about(world.scenario.job_s), partial(self._add, role, done))
+        else:
+            self._add(role, done)
+
+    def ports(self) -> dict[str, int | None]:
+        return {"disaggregation_bootstrap_port": PORT if Export in self.sides else None}
+
+    def _add(self, role: WorkerRole, done: Added) -> None:
+        if _KINDS[role] not in self.sides:
+            side = self._new_side(role)
+            side.node = self._node
+            for other in self.sides.values():
+                side.other_side, other.other_side = other.holdings, side.holdings
+            self.sides[_KINDS[role]] = side
+        done(None)
+
+    def _new_side(self, role: WorkerRole) -> WatchedExporter | WatchedImporter:
+        node, shards, clock, settings = self._node, self._shards, self._node.world.clock, self._plan.settings
+        timeout_s, checksum = settings.disaggregation_timeout, settings.disaggregation_enable_kv_checksum
+        witness = Witness(Address(node.host, PORT), node.boot_id)  # its ranks end together
+        if role == "decode":
+            targets = [Target(endpoint, witness) for endpoint in self._endpoints]
+            local = Local(IDENTITY, targets, self._dialer, clock)
+            return WatchedImporter(self._scheduler, shards, local, VOCAB_SIZE, timeout_s, checksum)
+        peers = Peers(IDENTITY, shards, self._dialer, node.send, clock, timeout_s)
+        exporter = WatchedExporter(self._scheduler, shards, peers, clock, timeout_s, checksum)
+        witnesses = [witness] * (self._plan.ranks - 1)
+        node.route = Route(node.boot_id, IDENTITY, node.host, PORT, witnesses=witnesses)
+        node.receive = exporter.receive
+        return exporter
