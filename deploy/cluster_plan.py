@@ -38,10 +38,6 @@ def worker_settings(settings: UpSettings, role: Role, host: str, engine: EngineS
     values = {each.name: getattr(settings, each.name) for each in fields(WorkerSettings)}
     values |= {"host": host, "port": ANY_PORT, "disaggregation_mode": role, "engine": engine}
     values |= {"ssl_certfile": None, "ssl_keyfile": None}  # the certificate is the router's
-    if role == "decode":
-        values["disaggregation_bootstrap_port"] = None
-    elif settings.disaggregation_transfer_backend in ("tcp", "cuda-ipc"):  # whose writers do not listen
-        values["disaggregation_transfer_port"] = ANY_PORT
     return WorkerSettings(**values)
 
 

@@ -37,13 +37,10 @@ def test_workers_get_their_role_a_free_loopback_port_and_the_users_flags():
         assert (worker.engine.page_size, worker.token_port) == (8, PortRange(70, 79))
 
 
-def test_a_port_goes_only_to_the_role_that_binds_it():
-    prefill, decode = plan("--disaggregation-bootstrap-port 70 --disaggregation-transfer-port 80").values()
-    assert (prefill.disaggregation_bootstrap_port.first, prefill.disaggregation_transfer_port.first) == (
-        70,
-        0,
-    )
-    assert (decode.disaggregation_bootstrap_port, decode.disaggregation_transfer_port.first) == (None, 80)
+def test_every_worker_gets_the_ports_of_both_roles_since_it_may_be_switched():
+    for worker in plan("--disaggregation-bootstrap-port 70 --disaggregation-transfer-port 80").values():
+        assert worker.disaggregation_bootstrap_port == PortRange(70, 70)
+        assert worker.disaggregation_transfer_port == PortRange(80, 80)
 
 
 @pytest.mark.parametrize(
