@@ -225,7 +225,7 @@ class EngineStats(Struct):
     num_retractions_total: Annotated[int, Meta(description="Requests put back for lack of pages")] = 0
     num_running_reqs: Annotated[int, Meta(description="Requests running")] = 0
     num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0
-    queued_prompt_tokens: Annotated[int, Meta(description="Prompt tokens accepted and not yet computed")] = 0
+    queued_prompt_tokens: Annotated[int, Meta(description="Prompt tokens that wait to be computed here")] = 0
     kv_usage: Annotated[float, Meta(description="The share of the pool's pages that is held")] = 0.0
     timings: Timings = msgspec.field(default_factory=Timings)
 

@@ -8,7 +8,8 @@ from ..common.stages import STAGES, Stage, StageSpan
 from .request import Request
 
 MAX_UNSENT_SPANS = 2**14  # for one client; the oldest go first
-_BEFORE_A_TOKEN: tuple[Stage, ...] = ("grammar", "reservation", "queue", "prefill")
+# Not `reservation`: that wait is for decode's pages, and more prefill workers would not shorten it.
+_BEFORE_A_TOKEN: tuple[Stage, ...] = ("grammar", "queue", "prefill")
 
 
 class Stages:

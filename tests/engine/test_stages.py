@@ -31,7 +31,7 @@ def test_each_wait_of_a_hand_off_is_charged_to_its_stage():
     pair.decode_frozen, pair.prefill.lane.paused, pair.writes_land = True, True, False
     request, _ = pair.submit(PROMPT, 20)
     pair.run(1)
-    assert (gauges(pair.prefill), gauges(pair.decode)) == (({"reservation": 1}, 30), ({"admission": 1}, 0))
+    assert (gauges(pair.prefill), gauges(pair.decode)) == (({"reservation": 1}, 0), ({"admission": 1}, 0))
     pair.decode_frozen = False
     pair.run(2)
     assert (gauges(pair.prefill), gauges(pair.decode)) == (({"prefill": 1}, 30), ({"receive": 1}, 0))
