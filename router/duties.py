@@ -5,14 +5,12 @@ The engine keeps both, and tells all its routers. This one hears of its own orde
 
 import asyncio
 import copy
-from collections.abc import Sequence
 
 import msgspec
 
 from ..common.api.errors import ApiError
 from ..common.messages import WorkerRole
 from .cluster import Cluster
-from .pairing import line_up
 from .workers import Worker
 
 
@@ -70,16 +68,9 @@ class Duties:
         for each in changed.values():
             each.role = role or each.role
             each.is_cordoned = each.is_cordoned if is_cordoned is None else is_cordoned
-        workers = self._cluster.workers
-        if not self._outage(workers) and (cause := self._outage([changed.get(w, w) for w in workers])):
+        workers, outage = self._cluster.workers, self._cluster.dispatcher.placer.outage
+        if not outage(workers) and (cause := outage([changed.get(w, w) for w in workers])):
             raise ApiError(409, f"{replicas[0]} is needed as it is; add another first. Otherwise {cause}")
-
-    def _outage(self, workers: Sequence[Worker]) -> str | None:
-        try:
-            line_up(workers, may_fall_back=not self._cluster.settings.disable_single_role_fallback)
-        except ApiError as error:
-            return str(error)
-        return None
 
     def _degradation(self) -> str | None:
         try:

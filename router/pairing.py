@@ -1,6 +1,6 @@
 """Which workers can serve together now, and why none can."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
@@ -10,6 +10,8 @@ from ..common.api.errors import ApiError
 from .workers import Worker
 
 _MAX_CAUSES = 16
+
+PairingKey = tuple[str, str | None]
 
 
 class Crew(list[Worker]):
@@ -71,9 +73,12 @@ class Lineup:
         return chosen
 
 
-def line_up(workers: Sequence[Worker], may_fall_back: bool) -> Lineup:
-    """Raises a 503 that says what is missing if nothing can serve."""
-    groups: dict[tuple[str, str | None], list[Worker]] = {}
+def line_up(workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container[PairingKey]) -> Lineup:
+    """Raises a 503 that says what is missing if nothing can serve.
+
+    Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
+    """
+    groups: dict[PairingKey, list[Worker]] = {}
     for worker in workers:
         if worker.role == "decode" and not worker.obstacle:
             groups.setdefault(pairing_key(worker), []).append(worker)
@@ -87,6 +92,8 @@ def line_up(workers: Sequence[Worker], may_fall_back: bool) -> Lineup:
         return Lineup(partners, [worker for key in keys for worker in groups[key]])
     usable = [worker for worker in workers if not worker.obstacle]
     cause = misfit(usable[0], workers) if usable else None
+    if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
+        return Lineup({}, [worker for worker in left if worker.role == left[0].role])
     if cause or not (usable and may_fall_back):
         raise no_pair(workers, *([cause] if cause else []))
     return Lineup({}, usable)
@@ -100,7 +107,7 @@ def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
     return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
 
 
-def pairing_key(worker: Worker) -> tuple[str, str | None]:
+def pairing_key(worker: Worker) -> PairingKey:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 
 

@@ -13,7 +13,7 @@ from .bench import Bench
 from .cache_index import CacheIndex
 from .flight import Flight, LocalPrefill, Placement
 from .lookup import Lookup
-from .pairing import Lineup, Version, line_up, pairing_key
+from .pairing import Lineup, PairingKey, Version, line_up, misfit, pairing_key
 from .policies import CacheAware, Chooser, Policies
 from .workers import Worker
 
@@ -37,6 +37,7 @@ class Placer:
         self._may_fall_back = not settings.disable_single_role_fallback
         self._local_tokens = settings.local_prefill_tokens
         self._latest: tuple[object, Lineup] | None = None  # with what it was made from
+        self._had_pairs: set[PairingKey] = set()  # in the last line-up that had any
         self._warm_at: float | None = None
         self._was_whole = True
 
@@ -68,10 +69,20 @@ class Placer:
         lineup = self._line_up()
         if not lineup.partners:
             role = lineup.whole[0].role
+            if cause := misfit(lineup.whole[0], self._workers):
+                return f"the {role} workers that had partners serve whole requests, since {cause}"
             return f"only {role} workers are usable, so they serve whole requests"
         pairs = ((prefill, decode) for prefill, decodes in lineup.partners.items() for decode in decodes)
         if self._may_fall_back and all(self.bench.holds(*pair, may_try=True) for pair in pairs):
             return "the hand-off has failed for every pair, so decode workers serve whole requests"
+        return None
+
+    def outage(self, workers: Sequence[Worker]) -> str | None:
+        """Why nothing could be served if these were the workers."""
+        try:
+            line_up(workers, self._may_fall_back, self._had_pairs)
+        except ApiError as error:
+            return str(error)
         return None
 
     def note_change(self, worker: Worker) -> None:
@@ -183,16 +194,17 @@ class Placer:
         may_fall_back = self._may_fall_back_now()
         state = Worker.changes, len(self._workers), may_fall_back
         if self._latest is None or self._latest[0] != state:
-            lineup = line_up(self._workers, may_fall_back)
+            lineup = line_up(self._workers, may_fall_back, self._had_pairs)
             if self._latest:
                 lineup.inherit_credit(self._latest[1])
             self._latest = state, lineup
+            self._had_pairs = set(map(pairing_key, lineup.partners)) or self._had_pairs
         return self._latest[1]
 
     def _line_up_for(self, flight: Flight) -> Lineup:
         workers = [worker for worker in self._workers if worker.obstacle or flight.suits(worker.model)]
         try:
-            return line_up(workers, self._may_fall_back_now())
+            return line_up(workers, self._may_fall_back_now(), self._had_pairs)
         except ApiError as error:
             if len(workers) == len(self._workers):
                 raise
@@ -203,7 +215,8 @@ class Placer:
     def _may_fall_back_now(self) -> bool:
         now = self._clock()
         if self._warm_at is None or now < self._warm_at:
-            seen = {worker.role for worker in self._workers if not worker.problem}  # draining ones too
+            answering = [worker for worker in self._workers if not worker.problem]  # draining ones too
+            seen = {role for each in answering for role in (each.role, each.info.disaggregation_mode)}
             if len(seen) == 2:
                 self._warm_at = now
             elif seen and self._warm_at is None:

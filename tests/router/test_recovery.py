@@ -410,6 +410,12 @@ def test_a_role_that_was_never_seen_is_waited_for_at_first():
     assert desk.submit() == (None, decode)
 
 
+def test_a_role_whose_workers_were_all_switched_is_not_taken_to_be_starting():
+    workers = pools(1, 1)
+    workers[0].role = "decode"
+    assert Desk(workers).submit()[0] is None
+
+
 def test_a_role_that_was_seen_only_while_it_drained_is_not_taken_to_be_starting():
     desk = Desk(workers := pools(1, 1))
     desk.dispatcher.take_status(workers[1], True)

@@ -67,6 +67,21 @@ def ready(router):
     return router
 
 
+@pytest.mark.parametrize("faster", [0, 1], ids=ROLES)
+def test_a_version_that_a_rollout_leaves_without_partners_serves_whole_requests(faster):
+    old, new = pair("old"), pair("new", vocab_size=9)
+    for each in new:
+        each.problem = "it is still loading"
+    desk = Desk(old + new)
+    dispatcher = desk.dispatcher
+    dispatcher.take_health(new[faster], None)
+    dispatcher.take_status(old[faster], True)
+    assert desk.submit() == (None, old[1 - faster])
+    assert "the fingerprints differ" in dispatcher.placer.degradation()
+    dispatcher.take_health(new[1 - faster], None)
+    assert desk.submit() == tuple(new) and not dispatcher.placer.degradation()
+
+
 def rollout(servers, tokenizers):
     workers = {
         (name, role): servers.worker(role, fingerprint=name, tokenizer_path=path)
