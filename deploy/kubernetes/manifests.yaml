@@ -382,6 +382,7 @@ metadata:
     app.kubernetes.io/component: router
 spec:
   replicas: 2
+  progressDeadlineSeconds: 2400
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:

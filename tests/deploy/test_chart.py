@@ -77,6 +77,11 @@ def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
     assert "nodeSelector" in pods["decode"]["spec"] and "nodeSelector" not in pods["prefill"]["spec"]
 
 
+def test_the_routers_rollout_waits_for_the_slowest_pool(helm):
+    objects = objects_of(helm, {"decode": {"startupSeconds": 7200}})
+    assert objects["Deployment", "router"]["spec"]["progressDeadlineSeconds"] > 7200
+
+
 def test_an_autoscaler_alone_sets_the_size_of_its_pool(helm):
     objects = objects_of(helm, VARIANTS["keda"])
     assert settings_of(pods_in(objects)["prefill"]).engine.device == "cpu"

@@ -11,6 +11,9 @@ kind: Deployment
 metadata: {{- include "twostroke.metadata" (list . "router") | nindent 2 }}
 spec:
   replicas: {{ int $own.replicas }}
+  {{- /* A router is ready only once the workers are. */}}
+  {{- $startup := max .Values.workers.startupSeconds .Values.prefill.startupSeconds .Values.decode.startupSeconds }}
+  progressDeadlineSeconds: {{ add $startup 600 }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
