@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import itertools
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import yaml
 from support import namespaces, tiny_models
 from support.kube import metrics_adapter
 from support.kube.control_plane import CHART, DEPLOY, PORT, ControlPlane
-from support.kube.kubelet import Kubelet
+from support.kube.kubelet import NODE, Kubelet
 from support.kube.releases import REQUIRED, Release, define_custom_kinds
 from support.kube.variants import VARIANTS
 from support.processes import get_json, open_request, read_metric
@@ -20,6 +22,7 @@ from support.relay import Relay
 pytestmark = pytest.mark.timeout(900)
 (PROMPT,) = tiny_models.random_prompts(70)
 TOKENS = 48
+ROLES = "prefill", "decode"
 
 
 @pytest.fixture(scope="module")
@@ -212,21 +215,31 @@ def test_a_rolling_update_of_every_pod_fails_no_request(release, expected):
     assert release.get("/api/v1", "secrets", "llm-keys")["data"] == keys
 
 
-def test_an_autoscaler_grows_the_pool_whose_signal_is_high(release, expected):
-    def status(role):
-        return release.get("/apis/autoscaling/v2", "horizontalpodautoscalers", f"llm-{role}")["status"]
+@pytest.fixture(scope="module")
+def prometheus(plane):
+    return metrics_adapter.start_prometheus(plane)
 
+
+def autoscaler(release, role):
+    return release.get("/apis/autoscaling/v2", "horizontalpodautoscalers", f"llm-{role}")["status"]
+
+
+def cordon_node(plane, is_cordoned):
+    """New pods then stay pending, which spares the cores."""
+    plane.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": is_cordoned}})
+
+
+def test_an_autoscaler_grows_the_pool_whose_signal_is_high(release, expected, prometheus):
     def have_signals():
-        return all("pods" in str(status(role).get("currentMetrics")) for role in ("prefill", "decode"))
+        return all("pods" in str(autoscaler(release, role).get("currentMetrics")) for role in ROLES)
 
-    prometheus = metrics_adapter.start_prometheus(release.plane)
     scaling = {"enabled": True, "maxReplicas": 2}
     values = {"prefill": {"autoscaling": scaling}, "decode": {"autoscaling": scaling | {"target": 0.01}}}
     release.upgrade(values)
     release.wait_until(have_signals, "both signals")
-    assert status("decode")["desiredReplicas"] == 1
+    assert autoscaler(release, "decode")["desiredReplicas"] == 1
     with release.under_load(PROMPT, expected):
-        release.wait_until(lambda: status("decode")["desiredReplicas"] == 2, "the autoscaler")
+        release.wait_until(lambda: autoscaler(release, "decode")["desiredReplicas"] == 2, "the autoscaler")
 
     # KEDA would ask the same Prometheus for one number a pool.
     values |= REQUIRED | {"autoscaler": VARIANTS["keda"]["autoscaler"]}
@@ -236,16 +249,48 @@ def test_an_autoscaler_grows_the_pool_whose_signal_is_high(release, expected):
         for each in yaml.safe_load_all(text)
         if each and each["kind"] == "ScaledObject"
     }
-    prometheus.kill()
     assert len(signals["llm-prefill"]) == len(signals["llm-decode"]) == 1
     assert 0 < signals["llm-decode"][0][1] < 1
     release.wait_for_pods(prefill=1, decode=2)
     wait_until_listed(release)
 
 
+def test_queued_prompts_grow_the_prefill_pool(release, prometheus):
+    numbers = itertools.count()
+
+    def has_grown():
+        release.answer(random.Random(next(numbers)).choices(PROMPT, k=400), 1)
+        return release.get("/apis/apps/v1", "deployments", "llm-prefill")["status"]["replicas"] == 2
+
+    cordon_node(release.plane, True)
+    release.upgrade({"prefill": {"autoscaling": {"target": 0.1}}})
+    release.wait_until(has_grown, "a second prefill pod")
+    prometheus.kill()
+
+
+def test_a_disruption_budget_lets_one_decode_pod_go_and_keeps_the_other(release, expected):
+    def evict(pod):
+        path = f"/api/v1/namespaces/llm/pods/{pod.name}/eviction"
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+        with release.plane.open("POST", path, eviction) as response:
+            return response.status
+
+    def allowed():
+        budget = release.get("/apis/policy/v1", "poddisruptionbudgets", "llm-decode")
+        return budget["status"]["disruptionsAllowed"]
+
+    first, second = release.pods("decode")
+    release.wait_until(allowed, "the budget")
+    with release.under_load(PROMPT, expected):
+        assert (evict(first), evict(second)) == (201, 429)
+        release.wait_for_pods(decode=1)
+    assert evict(second) == 429
+
+
 def test_helm_uninstall_ends_every_pod_cleanly(release):
     release.plane.run("helm", "uninstall", release.name, "-n", release.name)
     release.wait_for_pods(router=0, prefill=0, decode=0)
+    cordon_node(release.plane, False)
     assert not release.kubelet.problems
 
 

@@ -15,7 +15,9 @@ TOOLS = Path(sys.prefix) / "tools" / "kubernetes" / "bin"
 DEPLOY = Path(__file__).parents[3] / "deploy"
 CHART = DEPLOY / "kubernetes" / "chart"
 PORT = 6443
-_CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,horizontalpodautoscaling"
+_CONTROLLERS = (
+    "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,horizontalpodautoscaling,disruption"
+)
 
 
 def environment(home):
