@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 import uuid
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from statistics import fmean
 
@@ -92,16 +91,9 @@ class PoolLink:
             sum(replica.load for replica in replicas),
             problem,
             is_cordoned=all(replica.is_cordoned for replica in replicas),
-            queued_prompt_tokens=fmean(map(computable_tokens, figures)),
+            queued_prompt_tokens=fmean(each.queued_prompt_tokens for each in figures),
             kv_usage=fmean(each.kv_usage for each in figures),
         )
-
-
-def computable_tokens(stats: EngineStats) -> float:
-    """About those of the queued tokens that more prefill workers would help, and not more decode workers."""
-    requests = Counter({name: stage.requests for name, stage in stats.timings.stages.items()})
-    ready = requests["queue"] + requests["prefill"]
-    return stats.queued_prompt_tokens * ready / max(1, ready + requests["reservation"] + requests["grammar"])
 
 
 def add_pool_routes(

@@ -2,13 +2,11 @@
 
 import pytest
 
-from twostroke.common.messages import EngineStats
 from twostroke.common.pools import Sighting, Traffic
 from twostroke.deploy.plan.profile import Profile
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
 from twostroke.deploy.ray.autoscaler import SHRINK_AFTER_WINDOWS, Autoscaler
 from twostroke.deploy.ray.settings import RaySettings
-from twostroke.router.pools import computable_tokens
 
 WINDOW_S = 10
 HOLD_S = SHRINK_AFTER_WINDOWS * WINDOW_S
@@ -146,10 +144,3 @@ def test_the_tokens_of_earlier_requests_do_not_make_one_late_request_a_giant():
     autoscaler = Fleet().autoscaler
     autoscaler.observe(1, Traffic(1, 1000, 1, 0, 600_000, longest_output=2000), {"prefill": [], "decode": []})
     assert autoscaler.decide(1, {"prefill": 1, "decode": 1}) is None
-
-
-@pytest.mark.parametrize(("reservation", "queue", "tokens"), [(40, 0, 0), (30, 10, 10_000), (0, 40, 40_000)])
-def test_prompts_that_wait_for_decode_are_no_strain_on_prefill(reservation, queue, tokens):
-    stats = EngineStats(queued_prompt_tokens=40_000)
-    stats.timings.stages["reservation"].requests, stats.timings.stages["queue"].requests = reservation, queue
-    assert computable_tokens(stats) == tokens
