@@ -15,6 +15,7 @@ from schemathesis import GenerationMode
 
 from support import namespaces
 from support.clusters import CPU, Cluster, generate, wait_until_empty
+from support.processes import get_json
 
 SEED, EXAMPLES = int(os.environ.get("FUZZ_SEED", 1)), int(os.environ.get("FUZZ_EXAMPLES", 6))
 HANG_S = 60
@@ -76,6 +77,11 @@ def fuzz(server, operation):
     def run(case):
         for body in (case.body, *one_field_at_a_time(example, case.body)):
             send(case, body)
+        if example and "worker_id" in (case.path_parameters or {}):  # no made-up id is ever found
+            for worker in get_json(f"{server.url}/workers")["workers"][:2]:
+                real = {"path_parameters": {"worker_id": worker["id"]}, "media_type": "application/json"}
+                for each in (example, case.body):
+                    send(operation.Case(**real), each)
 
     run()
     return statuses

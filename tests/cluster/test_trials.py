@@ -224,6 +224,13 @@ def test_a_pair_whose_kv_port_refused_for_a_time_carries_pages_again(route, work
 
 
 def test_one_reset_of_a_kv_connection_moves_no_request(route, workers, model):
+    def assert_both_pairs_carry_pages(moment):
+        for prefill in PREFILLS:
+            before = workers.kv_relay.forwarded
+            assert_served(route(prefill, "relayed"), model, random_prompts(40, seed=prefill + moment), 4)
+            assert workers.kv_relay.forwarded > before
+
+    assert_both_pairs_carry_pages("before")  # a write dials again only once, so none may be cut already
     router = route(*PREFILLS, *DECODES, recovers=True)
     with ThreadPoolExecutor(1) as thread:
         workers.kv_relay.stall_after(20_000)
@@ -234,10 +241,7 @@ def test_one_reset_of_a_kv_connection_moves_no_request(route, workers, model):
     for number in rounds(60):
         assert_served(router, model, random_prompts(*[40] * 8, seed=f"after the reset {number}"), 4)
     assert read_metric(router.url, "twostroke_retries_total") == 0  # prefill has written the pages again
-    for prefill in PREFILLS:
-        before = workers.kv_relay.forwarded
-        assert_served(route(prefill, "relayed"), model, random_prompts(40, seed=prefill), 4)
-        assert workers.kv_relay.forwarded > before
+    assert_both_pairs_carry_pages("after")
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
