@@ -135,6 +135,10 @@ async def _run_worker(
 
 async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, list[WorkerInfo]]":
     """Loads the API's libraries and the tokenizer while the engines start."""
+    if settings.tokenizer_path:
+        from ..common.api.tokenizer import refuse_absent_folder
+
+        refuse_absent_folder(settings.tokenizer_path)
     await engines.start(settings)
     folder = await in_thread(lambda: _find_model(settings.engine.model_path))
     ports = settings.disaggregation_bootstrap_port
