@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from ..common.address import PortRange
+from ..common.api.tokenizer_path import refuse_absent_folder
 from ..common.api_options import read_api_options
 from ..common.http_client import Origin
 from ..common.messages import WorkerInfo
@@ -136,8 +137,6 @@ async def _run_worker(
 async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, list[WorkerInfo]]":
     """Loads the API's libraries and the tokenizer while the engines start."""
     if settings.tokenizer_path:
-        from ..common.api.tokenizer import refuse_absent_folder
-
         refuse_absent_folder(settings.tokenizer_path)
     await engines.start(settings)
     folder = await in_thread(lambda: _find_model(settings.engine.model_path))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 from jinja2 import TemplateSyntaxError
 from tokenizers import decoders
 
-from ..errors import SetupError
 from .errors import ApiError
+from .tokenizer_path import refuse_absent_folder, unloadable
 
 _JSON_FILES = (
     "tokenizer.json",
@@ -156,21 +156,12 @@ class Tokenizer:
             raise ApiError(400, f"the chat template refused the messages: {error}", "messages") from None
 
 
-def _unloadable(path: str, cause: str) -> SetupError:
-    return SetupError(f"cannot load a tokenizer from {path!r} (see --tokenizer-path): {cause}")
-
-
-def refuse_absent_folder(path: str) -> None:
-    if path.startswith(("/", ".")) and not os.path.isdir(path):
-        raise _unloadable(path, "there is no such folder")
-
-
 def load_tokenizer(path: str) -> Tokenizer:
     """Loads from a folder or a Hugging Face model name. Blocks, for seconds."""
     from transformers import AutoTokenizer
 
     refuse_absent_folder(path)
-    failure = functools.partial(_unloadable, path)
+    failure = functools.partial(unloadable, path)
     try:
         pretrained: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
