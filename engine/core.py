@@ -8,7 +8,7 @@ from ..common.errors import SetupError
 from .kernels.draws import NO_TOKEN
 from .plan import Choice, Outcome, Plan
 from .scheduler import Scheduler
-from .step import Step
+from .step import Step, Work
 
 
 class Lane(Protocol):
@@ -33,21 +33,25 @@ class Lane(Protocol):
 class Engine:
     """Plans and launches a step's forward pass while the step before it still runs."""
 
-    def __init__(self, scheduler: Scheduler, lane: Lane, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, lane: Lane, clock: Callable[[], float], work: Work = Work.ALL
+    ) -> None:
         self.scheduler = scheduler
         self.lane = lane
         self._clock = clock
+        self._work = work
         self._forwarded: Step | None = None
-        self._sampling_since: float | None = None
+        self._sampled: Step | None = None
+        self._sampled_at = 0.0
         self._blocks_noted = 0
 
     @property
     def busy(self) -> bool:
-        return self._sampling_since is not None or self._forwarded is not None
+        return self._sampled is not None or self._forwarded is not None
 
     @property
     def step_age_s(self) -> float:
-        return 0.0 if self._sampling_since is None else self._clock() - self._sampling_since
+        return 0.0 if self._sampled is None else self._clock() - self._sampled_at
 
     def turn(self, may_plan: bool = True) -> bool:
         """Does what can be done without waiting, and says whether that was anything.
@@ -56,24 +60,24 @@ class Engine:
         """
         moved = False
         if self._forwarded is None and may_plan:
-            self._forwarded = self.scheduler.plan()
+            self._forwarded = self.scheduler.plan(self._work)
             if self._forwarded is not None:
                 self.lane.forward(self._forwarded.plan, watched=self._forwarded.has_grammars)
                 moved = True
-        if self._sampling_since is not None:
+        if self._sampled is not None:
             if (outcome := self.lane.result()) is not None:
                 _refuse_nan(outcome)
-                self.scheduler.commit(outcome, self.step_age_s)
-                self._sampling_since, self._blocks_noted = None, 0
+                self.scheduler.commit(self._sampled, outcome, self.step_age_s)
+                self._sampled, self._blocks_noted = None, 0
                 moved = True
             elif (blocks := self.lane.blocks_done()) > self._blocks_noted:
                 self._blocks_noted = blocks
-                self.scheduler.note_blocks(blocks)
+                self.scheduler.note_blocks(self._sampled, blocks)
         step = self._forwarded
         # Masks are computed while the forward pass runs, and the step waits for them no longer than that.
-        if step and self._sampling_since is None and (not step.awaits_masks or self.lane.forward_done()):
+        if step and self._sampled is None and (not step.awaits_masks or self.lane.forward_done()):
             self.lane.sample(step.plan, step.choices())
-            self._forwarded, self._sampling_since, moved = None, self._clock(), True
+            self._forwarded, self._sampled, self._sampled_at, moved = None, step, self._clock(), True
         return moved
 
 

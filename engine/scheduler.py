@@ -18,7 +18,7 @@ from .paging import Paging
 from .plan import Detail, Outcome
 from .request import Request
 from .stages import Stages
-from .step import Step
+from .step import Step, Work
 
 
 class Scheduler:
@@ -85,7 +85,7 @@ class Scheduler:
         if owner is not None and not (owner.will_fork and owner.samples):
             self._finish(owner)
 
-    def plan(self) -> Step | None:
+    def plan(self, work: Work = Work.ALL) -> Step | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""
         for request in [request for request in self.compiling if not request.awaits_mask]:
             del self.compiling[request]
@@ -94,29 +94,31 @@ class Scheduler:
             self._start_arrived()
         if not self._make_room_to_decode():
             return None
-        step, reading = Step(self.pool, self.limits.page_size), []
-        for request in self.running:
+        step, reading = Step(self.pool, self.limits.page_size, work), []
+        takes_streams = work is not Work.PROMPTS
+        for request in self.running if work is Work.ALL else self._free_for(work):
             known = len(request.tokens) + request.unseen
             if known - request.planned > 1:
                 reading.append(request)
-            elif known < request.max_length and (request.plain or not request.sits_out):
+            elif takes_streams and known < request.max_length and (request.plain or not request.sits_out):
                 step.add(request, 1)
-        self._add_prompts(step, reading)
+        if work is not Work.STREAMS:
+            self._add_prompts(step, reading)
         if not step.requests:
             return None
         self._in_flight.append(step)
         return step
 
-    def note_blocks(self, blocks: int) -> None:
-        """The oldest step in flight has written the KV of this many blocks of layers."""
-        step = self._in_flight[0]
+    def note_blocks(self, step: Step, blocks: int) -> None:
+        """The step has written the KV of this many blocks of layers."""
         for span, request in zip(step.plan.spans, step.requests, strict=True):
             if request.on_blocks is not None and not request.finished:
                 request.on_blocks(span.start + len(span.tokens), blocks)
 
-    def commit(self, outcome: Outcome, duration_s: float) -> None:
-        """Takes the result of the oldest step in flight."""
-        step, tokens, size = self._in_flight.popleft(), iter(outcome.tokens), self.limits.page_size
+    def commit(self, step: Step, outcome: Outcome, duration_s: float) -> None:
+        """Takes the result of the oldest step in flight on its lane."""
+        self._in_flight.remove(step)
+        tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         self.stages.note_step(len(outcome.tokens))
         if step.paced_tokens:
@@ -146,6 +148,13 @@ class Scheduler:
                     self.paging.publish(request)
                 request.unseen -= 1
                 self._append(request, token, None)
+
+    def _free_for(self, work: Work) -> list[Request]:
+        """Nothing orders one lane's steps after another's, so a request changes lanes only after a commit."""
+        elsewhere = {
+            request for step in self._in_flight if step.work is not work for request in step.requests
+        }
+        return [request for request in self.running if request not in elsewhere]
 
     def _add_prompts(self, step: Step, reading: list[Request]) -> None:
         budget, spent, has_streams, is_paced = self.limits.chunk_tokens, 0, bool(step.requests), False

@@ -1,13 +1,24 @@
 """One step as the scheduler keeps it: a plan, and the requests that are in it."""
 
+from enum import Enum
+
 from .pages import PagePool
 from .plan import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
 from .request import Request
 
 
+class Work(Enum):
+    """What a lane takes."""
+
+    ALL = "all"
+    STREAMS = "streams"
+    PROMPTS = "prompts"
+
+
 class Step:
-    def __init__(self, pool: PagePool, page_size: int) -> None:
+    def __init__(self, pool: PagePool, page_size: int, work: Work) -> None:
         self.plan = Plan()
+        self.work = work
         self.requests: list[Request] = []  # one for each span
         self.has_grammars = False
         self.paced_tokens = 0  # its prompt tokens, if the gap target has limited them
