@@ -14,6 +14,7 @@ import aiohttp
 import msgspec
 import uvloop
 
+from twostroke.deploy.bench.arrivals import Arrival, draw
 from twostroke.deploy.bench.results import summarise
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from twostroke.deploy.bench.stream import Trace, stream_request
@@ -21,7 +22,6 @@ from twostroke.deploy.plan.fit import Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.probe import take_timings
 from twostroke.deploy.plan.profile import profile_text
-from twostroke.deploy.plan.workload import Arrival, draw
 
 from .servers import STRICT, TWOSTROKE, serving
 from .shapes import SHAPES
@@ -75,7 +75,7 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
         ) as server:
             gc.disable()  # or a collection here would be measured as a gap
             timings = uvloop.run(
-                take_timings(server.url, None, lambda what: print("Calibrating:", what, flush=True))
+                take_timings(server.url, lambda what: print("Calibrating:", what, flush=True))
             )
             (options.out / "timings.json").write_bytes(msgspec.json.encode(timings))
             runs = []

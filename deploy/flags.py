@@ -44,7 +44,7 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
             value = given[declared.name]
             if declared.type == tuple[WorkerUrl, ...]:
                 value = tuple(_worker_url(flag_of(declared.name), *words) for words in value)
-            elif declared.type == tuple[str, ...]:
+            elif declared.type in (tuple[str, ...], tuple[float, ...]):
                 value = tuple(value)
             elif declared.type is AllowedPeers:
                 value = AllowedPeers(tuple(network for each in value for network in each.networks))
@@ -106,6 +106,8 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
         return {"action": "append", "nargs": 1, "metavar": "URL"}
     if kind == tuple[str, ...]:
         return {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
+    if kind == tuple[float, ...]:
+        return {"action": "extend", "nargs": "+", "type": _explained(_finite), "metavar": "X"}
     if kind is AllowedPeers:
         return {"action": "extend", "nargs": "+", "type": _explained(kind.parse), "metavar": "CIDR"}
     if kind is int:

@@ -1,9 +1,7 @@
 """Runs a benchmark from the command line, and prints its result."""
 
 import gc
-import os
 import sys
-from pathlib import Path
 
 import msgspec
 import uvloop
@@ -12,22 +10,24 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from ...common.errors import SetupError
 from ..lifetime import allow_many_connections
 from .load import run_bench
+from .outputs import check_outputs, write_json
 from .results import BenchResult
 from .settings import BenchSettings
+from .sweep_command import run_sweep
 
 _ERRORS_SHOWN = 5
 
 
 def run_command(settings: BenchSettings) -> None:
     """Exits with status 1, after printing the result, if any request failed."""
-    path = Path(settings.json) if settings.json and settings.json != "-" else None
-    if path:
-        check_writable(path)  # a run must not be lost to a path that cannot be written
+    check_outputs(settings.json, settings.sweeping.plot)
     allow_many_connections()
     gc.freeze()  # or a full collection here would be measured as the server's gap
+    if settings.sweeping.sweep:
+        run_sweep(settings)
+        return
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with Progress(
         *columns,
@@ -38,26 +38,11 @@ def run_command(settings: BenchSettings) -> None:
     ) as progress:
         row = progress.add_task("Requests", total=settings.num_requests)
         result = uvloop.run(run_bench(settings, lambda: progress.update(row, advance=1, refresh=True)))
-    text = msgspec.json.format(msgspec.json.encode(result)).decode()
-    if settings.json == "-":
-        print(text)
-    else:
+    if settings.json != "-":
         print_table(result)
-    if path:
-        path.write_text(text + "\n")
+    write_json(settings.json, result)
     if result.failed:
         sys.exit(1)
-
-
-def check_writable(path: Path) -> None:
-    """Leaves no empty file, which would pass for the result of a run that never began."""
-    try:
-        existed = os.path.lexists(path)
-        path.open("a").close()
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 
 def print_table(result: BenchResult) -> None:

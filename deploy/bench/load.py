@@ -10,7 +10,7 @@ import msgspec
 from ...common.errors import SetupError
 from .results import BenchResult, summarise
 from .settings import BenchSettings
-from .stream import Trace, describe_error, describe_refusal, stream_request
+from .stream import Trace, describe_error, describe_refusal, open_session, stream_request
 from .workload import PlannedRequest, plan_requests
 
 Send = Callable[[PlannedRequest, float], Coroutine[None, None, Trace]]
@@ -18,17 +18,20 @@ Send = Callable[[PlannedRequest, float], Coroutine[None, None, Trace]]
 
 async def run_bench(settings: BenchSettings, on_done: Callable[[], None] = lambda: None) -> BenchResult:
     """Calls `on_done` as each measured request ends. Raises `SetupError` if the run cannot begin."""
-    headers = {"Content-Type": "application/json"}
-    if settings.api_key:
-        headers["Authorization"] = f"Bearer {settings.api_key}"
+    model = await model_of(settings)
+    warmup, measured = plan_requests(settings, model)
+    return summarise(settings, model, await play(settings, warmup, measured, on_done))
+
+
+async def play(
+    settings: BenchSettings,
+    warmup: list[PlannedRequest],
+    measured: list[PlannedRequest],
+    on_done: Callable[[], None] = lambda: None,
+) -> list[Trace]:
+    """Returns when every request has ended, with the traces in the order of their starts."""
     url = settings.api_url + ("/chat/completions" if settings.endpoint == "chat" else "/completions")
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),  # a limit would queue requests here, not in the server
-        timeout=aiohttp.ClientTimeout(sock_connect=settings.timeout_s, sock_read=settings.timeout_s),
-        headers=headers,
-    ) as session:
-        model = settings.model or await _first_model(session, settings.api_url)
-        warmup, measured = plan_requests(settings, model)
+    async with open_session(settings.api_key, settings.ssl_ca_certs, settings.timeout_s) as session:
         for request in warmup:
             if error := (await stream_request(session, url, request.body, time.perf_counter())).error:
                 raise SetupError(f"the warm-up request to {url} failed: {error}")
@@ -42,7 +45,7 @@ async def run_bench(settings: BenchSettings, on_done: Callable[[], None] = lambd
             traces = await _at_rate(send, measured)
         else:
             traces = await _at_concurrency(send, measured, settings.concurrency or 1)
-    return summarise(settings, model, sorted(traces, key=lambda trace: trace.started_s))
+    return sorted(traces, key=lambda trace: trace.started_s)
 
 
 async def _at_rate(send: Send, requests: list[PlannedRequest]) -> list[Trace]:
@@ -67,10 +70,15 @@ async def _at_concurrency(send: Send, requests: list[PlannedRequest], concurrenc
     return [trace for traces in by_client for trace in traces]
 
 
-async def _first_model(session: aiohttp.ClientSession, api_url: str) -> str:
-    url = f"{api_url}/models"
+async def model_of(settings: BenchSettings) -> str:
+    if settings.model:
+        return settings.model
+    url = f"{settings.api_url}/models"
     try:
-        async with session.get(url, allow_redirects=False) as response:
+        async with (
+            open_session(settings.api_key, settings.ssl_ca_certs, settings.timeout_s) as session,
+            session.get(url, allow_redirects=False) as response,
+        ):
             if response.status != 200:
                 raise SetupError(f"{url} gave {await describe_refusal(response)}; name one with --model")
             return str(msgspec.json.decode(await response.read())["data"][0]["id"])

@@ -10,6 +10,8 @@ from msgspec import Struct
 from .settings import BenchSettings
 from .stream import Trace
 
+GOOD_SHARE = 0.9  # of the requests must be good, for a server to keep up with a load
+
 
 class Spread(Struct, frozen=True):
     mean: float

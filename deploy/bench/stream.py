@@ -8,6 +8,10 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from ...common.http_client import explain
+from ...common.settings import ServerSettings
+from ...common.tls import client_context
+
 _MAX_ERROR_CHARS = 200
 
 
@@ -66,6 +70,17 @@ class Trace:
         return [(later - earlier) * 1000 for earlier, later in pairwise(self.token_times_s)]
 
 
+def open_session(api_key: str | None, ssl_ca_certs: str | None, timeout_s: float) -> aiohttp.ClientSession:
+    trusted = client_context(ServerSettings(ssl_ca_certs=ssl_ca_certs))
+    return aiohttp.ClientSession(
+        # A limit would queue requests here, not in the server.
+        connector=aiohttp.TCPConnector(limit=0, ssl=trusted or True),
+        timeout=aiohttp.ClientTimeout(sock_connect=timeout_s, sock_read=timeout_s),
+        headers={"Content-Type": "application/json"}
+        | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+    )
+
+
 async def stream_request(session: aiohttp.ClientSession, url: str, body: bytes, started_s: float) -> Trace:
     """A failure of the request is recorded, not raised."""
     trace = Trace(started_s)
@@ -116,6 +131,8 @@ async def describe_refusal(response: aiohttp.ClientResponse) -> str:
 
 
 def describe_error(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return _message(explain(error))
     return _message("timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__)
 
 

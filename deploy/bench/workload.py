@@ -1,14 +1,17 @@
-"""The requests of a run and their arrival times, as a function of the settings alone."""
+"""The requests of a run and their arrival times."""
 
-import random
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
+from random import Random
 from typing import Any
 
 import msgspec
 
 from ...common.errors import SetupError
-from .settings import BenchSettings, Lengths
+from .arrivals import draw
+from .settings import BenchSettings
 
 # Short and common, so that most tokenizers make one token of each.
 _PROSE = """the of and to in is it you that he was for on are with as his they be at one have this from or had
@@ -25,29 +28,31 @@ class PlannedRequest:
     arrival_s: float  # from the start of the run; 0 without a rate
 
 
-def plan_requests(settings: BenchSettings, model: str) -> tuple[list[PlannedRequest], list[PlannedRequest]]:
-    """The warm-up requests and the measured ones. No two prompts are equal, or a cache would answer."""
+def plan_requests(
+    settings: BenchSettings, model: str, content: Random | None = None
+) -> tuple[list[PlannedRequest], list[PlannedRequest]]:
+    """The warm-up requests and the measured ones. No two prompts are equal, or a cache would answer.
+
+    The seed decides lengths and arrivals, and the tokens too unless `content` is there to draw them.
+    """
     alphabet: Sequence[Any] = WORDS if settings.sends_text else range(settings.vocab_size)
-    count = settings.num_requests + settings.warmup_requests
-    if len(alphabet) ** min(settings.input_len.longest, 64) < 2 * count:
-        raise SetupError(f"--input-len {settings.input_len} is too short for {count} different prompts")
-    # Arrivals have their own generator, so that one seed gives the same prompts at every rate.
-    content, arrivals = random.Random(settings.seed), random.Random(f"arrivals {settings.seed}")
+    count, lengths = settings.num_requests + settings.warmup_requests, settings.input_len
+    if len(alphabet) ** min(lengths.longest, 64) < 2 * count:
+        raise SetupError(f"--input-len {lengths} is too short for {count} different prompts")
+    arrivals = draw(
+        settings.rate or math.inf, lengths, settings.output_len, settings.num_requests, settings.seed
+    )
+    content = content or Random(f"content {settings.seed}")
     seen: set[tuple[Any, ...]] = set()
-    requests: list[PlannedRequest] = []
-    arrival_s = 0.0
-    while len(requests) < count:
-        prompt = tuple(content.choices(alphabet, k=_draw(settings.input_len, content)))
-        if prompt not in seen:
-            seen.add(prompt)
-            body = _body(settings, model, prompt, _draw(settings.output_len, content))
-            requests.append(PlannedRequest(msgspec.json.encode(body), arrival_s))
-            arrival_s += arrivals.expovariate(settings.rate) if settings.rate else 0.0
+    requests = []
+    for arrival in islice(cycle(arrivals), count):
+        length = arrival.input_length
+        while (prompt := tuple(content.choices(alphabet, k=length))) in seen:
+            length = content.randint(lengths.shortest, lengths.longest)  # those of one length may run out
+        seen.add(prompt)
+        body = _body(settings, model, prompt, arrival.output_length)
+        requests.append(PlannedRequest(msgspec.json.encode(body), arrival.timestamp / 1000))
     return requests[settings.num_requests :], requests[: settings.num_requests]
-
-
-def _draw(lengths: Lengths, generator: random.Random) -> int:
-    return generator.randint(lengths.shortest, lengths.longest)
 
 
 def _body(settings: BenchSettings, model: str, prompt: tuple[Any, ...], max_tokens: int) -> dict[str, Any]:

@@ -1,35 +1,33 @@
 """Runs `twostroke plan`, and prints its result."""
 
 import gc
-import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
 import uvloop
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ...common.errors import SetupError
-from ..bench.command import check_writable
+from ..bench.arrivals import draw
+from ..bench.outputs import check_outputs, check_writable, write_json
+from ..bench.results import GOOD_SHARE
 from ..lifetime import allow_many_connections
 from .fit import fit
 from .probe import take_timings
 from .profile import Profile, profile_text, read_profile
 from .search import Search, Trial, Workload, best, requests_to_settle
 from .settings import PlanSettings
-from .sizing import GOOD_SHARE, Load, Targets
-from .workload import busiest, draw, load_of, read_trace
+from .sizing import Load, Targets
+from .workload import busiest, load_of, read_trace
 
 
 def run_command(settings: PlanSettings) -> None:
     """Exits with status 1, after printing the result, if nothing that was tried meets the limits."""
-    if settings.plot and not importlib.util.find_spec("matplotlib"):
-        raise SetupError("--plot needs matplotlib; install the extra with `pip install 'twostroke[plot]'`")
     _check_files(settings)
     traced = busiest(read_trace(settings.trace)) if settings.trace else None
     console = Console(stderr=True, quiet=not sys.stderr.isatty())
@@ -51,10 +49,7 @@ def run_command(settings: PlanSettings) -> None:
         ).run()
     if settings.json != "-":
         _print_table(workload.load, trials, settings)
-    if settings.json == "-":
-        print(_as_json(workload.load, trials))
-    elif settings.json:
-        Path(settings.json).write_text(_as_json(workload.load, trials) + "\n")
+    write_json(settings.json, _as_json(workload.load, trials))
     if settings.plot:
         from .plot import write_plot
 
@@ -64,19 +59,19 @@ def run_command(settings: PlanSettings) -> None:
 
 
 def _check_files(settings: PlanSettings) -> None:
-    """Before the work, which must not be lost to a path that cannot be written."""
     outputs = [name for name in (settings.plot, settings.json) if name and name != "-"]
     paths = [Path(name).resolve() for name in (settings.profile, settings.trace, *outputs) if name]
     if len(set(paths)) < len(paths):
         raise SetupError("--profile, --trace, --plot and --json must name different files")
-    for name in outputs + [settings.profile] * bool(settings.measure):
-        check_writable(Path(name))
+    check_outputs(settings.json, settings.plot)
+    if settings.measure:
+        check_writable(Path(settings.profile))
 
 
 def _measure(url: str, settings: PlanSettings, progress: Callable[[str], None]) -> None:
     allow_many_connections()
     gc.freeze()  # or a full collection here would be measured as a step
-    timings = uvloop.run(take_timings(url, settings.api_key, progress))
+    timings = uvloop.run(take_timings(url, progress, settings.api_key, settings.ssl_ca_certs))
     Path(settings.profile).write_text(profile_text(fit(timings)))
 
 
@@ -124,7 +119,7 @@ def _print_table(load: Load, trials: Sequence[Trial], settings: PlanSettings) ->
         print(f"Recommended: no split (twostroke serve{flags})")
 
 
-def _as_json(load: Load, trials: Sequence[Trial]) -> str:
+def _as_json(load: Load, trials: Sequence[Trial]) -> dict[str, object]:
     def describe(trial: Trial) -> dict[str, object]:
         figures = {name: getattr(trial.result, name) for name in ("good_share", "first_token_ms", "gap_ms")}
         layout = trial.layout
@@ -138,9 +133,8 @@ def _as_json(load: Load, trials: Sequence[Trial]) -> str:
         return sizes | pools | {"chunked_prefill_size": layout.chunked_prefill_size} | figures
 
     chosen = best(trials)
-    result = {
+    return {
         "workload": asdict(load),
         "recommended": chosen and describe(chosen),
         "tried": [*map(describe, trials)],
     }
-    return msgspec.json.format(msgspec.json.encode(result)).decode()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from ..bench.plot import LIMIT_COLOUR, label_plainly
+from ..bench.results import GOOD_SHARE
 from .search import Trial, best
-from .sizing import GOOD_SHARE, Targets
+from .sizing import Targets
 
 _RECOMMENDED, _ENOUGH, _NOT_ENOUGH = "#1b7837", "#a6dba0", "#bbbbbb"
 
@@ -33,11 +34,10 @@ def write_plot(path: str, title: str, trials: Sequence[Trial], targets: Targets)
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (label, (values, limit)) in zip(all_axes, panels.items(), strict=True):
         axes.barh(names, values, color=colours)
-        axes.axvline(limit, color="#b2182b", linestyle="--")
+        axes.axvline(limit, color=LIMIT_COLOUR, linestyle="--")
         axes.set_xlabel(label)
         if max(values) > 10 * limit:  # an overloaded layout would flatten the others
             axes.set_xscale("log")
-            axes.xaxis.set(major_locator=LogLocator(), minor_formatter=NullFormatter())
-            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+            label_plainly(axes.xaxis)
     all_axes[0].invert_yaxis()
     figure.savefig(path)

@@ -14,6 +14,7 @@ from ...engine.limits import Limits
 from ...router.placement import COLD_START_S
 from ...transfer.messages import Endpoint
 from ...transfer.transports.interface import Channel
+from ..bench.arrivals import Arrival
 from ..bench.stream import Trace
 from ..simulator.model import LAYOUT, VOCAB_SIZE
 from ..simulator.ranks import RankPools
@@ -25,7 +26,7 @@ from ..simulator.worker import Fleet, SimulatedWorker
 from ..simulator.world import World
 from .devices import Device, PacedLane, PacedLink
 from .profile import Profile, Sharing
-from .workload import BLOCK_TOKENS, Arrival
+from .workload import BLOCK_TOKENS
 
 _INSTANT_S = 1e-6  # what messages really take is in the profile's overhead
 _LONGEST_LULL_S = 2.0  # with no request open; the rest of it would only play heartbeats

@@ -11,7 +11,7 @@ import msgspec
 
 from ...common.errors import SetupError
 from ...common.messages import WorkerInfo
-from ..bench.stream import Trace, describe_error, describe_refusal, stream_request
+from ..bench.stream import Trace, describe_error, describe_refusal, open_session, stream_request
 from .fit import Batch, Burst, Contention, Timings
 
 _PROMPT_LENGTHS = (2, 16, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
@@ -39,15 +39,10 @@ class _Load(msgspec.Struct):
     num_waiting_reqs: int
 
 
-async def take_timings(url: str, api_key: str | None, progress: Callable[[str], None]) -> Timings:
-    headers = {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    )
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_TIMEOUT_S),
-        headers=headers,
-    ) as session:
+async def take_timings(
+    url: str, progress: Callable[[str], None], api_key: str | None = None, ssl_ca_certs: str | None = None
+) -> Timings:
+    async with open_session(api_key, ssl_ca_certs, _TIMEOUT_S) as session:
         url = url.rstrip("/").removesuffix("/v1")
         return await _Probe(session, url, await _workers_at(session, url)).run(progress)
 

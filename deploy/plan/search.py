@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...common.errors import SetupError
-from ..bench.results import BenchResult, summarise
+from ..bench.arrivals import Arrival
+from ..bench.results import GOOD_SHARE, BenchResult, summarise
 from ..bench.settings import BenchSettings
 from .prediction import Layout, predict
 from .profile import Profile
-from .sizing import GOOD_SHARE, Load, Targets, mean_batch, pool_sizes
-from .workload import Arrival
+from .sizing import Load, Targets, mean_batch, pool_sizes
 
 MOST_DEVICES = 256
 

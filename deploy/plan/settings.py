@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from ...common.errors import SetupError
 from ...common.setting import Settings, setting
 from ...common.settings import API_KEY_VARIABLE
-from ..bench.settings import BenchSettings, Lengths, is_http_url
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+from ..bench.settings import BenchSettings, Lengths, check_plot_name, is_http_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +15,9 @@ class PlanSettings(Settings):
         "First write the profile, from the URL of an idle `serve` worker or a router with one pair", None
     )
     api_key: str | None = setting("Sent there as a bearer token", None, secret_in=API_KEY_VARIABLE)
+    ssl_ca_certs: str | None = setting(
+        "PEM certificates to trust there, at an https URL (default: the system's)", None
+    )
     rate: float | None = setting("Requests a second, arriving at random", None, low=0.001, high=1e6)
     input_len: Lengths | None = setting("With --rate: prompt tokens, or a range", None)
     output_len: Lengths | None = setting("With --rate: answer tokens, or a range", None)
@@ -41,6 +42,8 @@ class PlanSettings(Settings):
             raise SetupError(
                 f"--measure needs an address such as http://127.0.0.1:8000, not {self.measure!r}"
             )
+        if self.ssl_ca_certs and not self.measure:
+            raise SetupError("--ssl-ca-certs needs --measure")
         drawn = self.rate, self.input_len, self.output_len
         if self.trace and any(drawn):
             raise SetupError(
@@ -54,10 +57,7 @@ class PlanSettings(Settings):
             not self.measure or has_limits or self.link_gbps or self.plot or self.json
         ):
             raise SetupError("give a workload: --rate with --input-len and --output-len, or --trace")
-        if self.plot and not self.plot.lower().endswith(PLOT_SUFFIXES):
-            raise SetupError(
-                f"--plot needs a name that ends in {', '.join(PLOT_SUFFIXES)}, not {self.plot!r}"
-            )
+        check_plot_name(self.plot)
 
     @property
     def has_workload(self) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..bench.results import GOOD_SHARE
 from .profile import Profile
 
-GOOD_SHARE = 0.9  # of the requests must be within both targets
 _MOST_BUSY = 0.9  # a queue that is fuller takes long to recover from a burst
 _LENGTH_VARIANCE = 1 / 3  # over the squared mean, of prompts that are spread evenly from 0
 _MOST_WORKERS = 2**16

@@ -7,14 +7,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from random import Random
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
 
 from ...common.errors import SetupError
-from ..bench.settings import MAX_TOKENS, Lengths
+from ..bench.arrivals import Arrival
 from .sizing import Load
 
 BLOCK_TOKENS = 512  # that each of a trace's `hash_ids` stands for
@@ -23,32 +20,6 @@ _COLUMNS = ("timestamp", "input_length", "output_length")
 _LONGEST_HEADER = 4096
 _LEAST_WINDOW_S = 120.0
 _LEAST_REQUESTS = 500
-
-Length = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-
-
-class Arrival(Struct, frozen=True):
-    """A line of a trace."""
-
-    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # in milliseconds
-    input_length: Length
-    output_length: Length
-    hash_ids: tuple[int, ...] = ()  # prompts that start with the same ids start with the same tokens
-
-
-def draw(rate: float, input_len: Lengths, output_len: Lengths, count: int, seed: int = 0) -> list[Arrival]:
-    random = Random(seed)
-    times_ms = accumulate([1000 * random.expovariate(1) for _ in range(count)])
-    # Stretched, or chance would make the sample's rate a little lower or higher than the one asked for.
-    *times, end = 0.0, *times_ms
-    return [
-        Arrival(
-            time * 1000 * count / (end * rate),
-            random.randint(input_len.shortest, input_len.longest),
-            random.randint(output_len.shortest, output_len.longest),
-        )
-        for time in times
-    ]
 
 
 def read_trace(path: str) -> list[Arrival]:

@@ -12,6 +12,7 @@ from support.clusters import CPU, Cluster, wait_until_empty
 from support.fake_engine import worker_info
 from support.processes import run
 from twostroke.common.errors import SetupError
+from twostroke.deploy.bench.arrivals import Arrival, draw
 from twostroke.deploy.bench.settings import Lengths
 from twostroke.deploy.cli import parse
 from twostroke.deploy.plan.command import run_command
@@ -19,7 +20,7 @@ from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.profile import Profile, Sharing, profile_text, read_profile
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
-from twostroke.deploy.plan.workload import Arrival, busiest, draw, load_of, read_trace
+from twostroke.deploy.plan.workload import busiest, load_of, read_trace
 
 # A decode step of 10 ms, and a millisecond for every 10 tokens of a longer step.
 PROFILE = Profile(

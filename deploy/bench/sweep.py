@@ -1,0 +1,114 @@
+"""Runs one server at one rate after another."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from random import Random
+
+from ...common.errors import SetupError
+from .goodput import Run, ServerResult, SweepResult, Verdict, good_share, next_rate
+from .load import model_of, play
+from .results import summarise
+from .settings import LEAST_RATE, MAX_RUN_REQUESTS, BenchSettings, Lengths, SweepSettings
+from .stalls import Stalls
+from .workload import PlannedRequest, plan_requests
+
+_HALVINGS = 3  # below the first rate of a search; each makes a run of as many requests twice as long
+_LONE_TOKENS = 8
+_IDLE_FACTOR, _IDLE_SLACK_S = 1.5, 0.05  # how much slower than at first a server that is idle may seem
+_LEAST_PATIENCE_S = 5.0
+_POLL_S = 0.1
+
+
+def empty_result(settings: BenchSettings) -> SweepResult:
+    return SweepResult(
+        input_len=str(settings.input_len),
+        output_len=str(settings.output_len),
+        seed=settings.seed,
+        duration_s=settings.sweeping.duration_s,
+        first_token_limit_ms=settings.first_token_limit_ms,
+        gap_limits_ms=sorted(set(settings.sweeping.gap_limits_ms)) or [settings.gap_limit_ms],
+    )
+
+
+class Sweep:
+    """Every server gets the same lengths and arrivals at a rate, and every run gets tokens of its own."""
+
+    def __init__(self, settings: BenchSettings, name: str, url: str) -> None:
+        self.result = ServerResult(name, url, "")
+        self._sweep = settings.sweeping
+        self._first_rate = settings.rate or 1.0
+        self._gap_limits_ms = empty_result(settings).gap_limits_ms
+        self._settings = replace(
+            settings, sweeping=SweepSettings(), url=url, rate=None, gap_limit_ms=self._gap_limits_ms[0]
+        )
+        self._content = Random()  # unseeded, so that no cache knows a prompt from an earlier sweep either
+        self._idle_s = 0.0
+
+    async def prepare(self) -> None:
+        """Raises `SetupError` if the server cannot be measured."""
+        self.result.model = await model_of(self._settings)
+        await play(self._settings, self._plan(replace(self._settings, num_requests=1))[0], [])
+        self._idle_s, error = await self._lone_request()
+        if error:
+            raise SetupError(f"a request to {self.result.url} failed: {error}")
+
+    async def runs(self) -> AsyncIterator[Run]:
+        """Each is in `result` by the time that it is yielded."""
+        while rate := self._next_rate():
+            self.result.add(run := await self._run(rate))
+            yield run
+            # A request that has failed here may still be running there.
+            if run.result.failed and (problem := await self._await_idle(run.result.duration_s)):
+                self.result.problem = f"it did not recover from {rate:g} requests/s: {problem}"
+                return
+
+    def _next_rate(self) -> float | None:
+        sweep, first = self._sweep, self._first_rate
+        if sweep.rates:
+            return min(set(sweep.rates) - {run.rate for run in self.result.runs}, default=None)
+        if not self.result.runs:
+            return first
+        lowest = max(LEAST_RATE, first / 2**_HALVINGS)
+        return next_rate(self.result.goodput, lowest, MAX_RUN_REQUESTS / max(1.0, sweep.duration_s))
+
+    async def _run(self, rate: float) -> Run:
+        count = max(self._settings.num_requests, round(rate * self._sweep.duration_s))
+        settings = replace(self._settings, num_requests=count, rate=rate, warmup_requests=0)
+        requests, stalls = self._plan(settings)[1], Stalls()
+        with stalls.watching():
+            traces = await play(settings, [], requests)
+        result = summarise(settings, self.result.model, traces)
+        excused = summarise(settings, self.result.model, [*map(stalls.excused, traces)])
+        first_ms = settings.first_token_limit_ms
+        verdicts = [
+            Verdict(gap_ms, *(good_share(each.requests, first_ms, gap_ms) for each in (result, excused)))
+            for gap_ms in self._gap_limits_ms
+        ]
+        return Run(rate, verdicts, stalls.total_s, result)
+
+    async def _await_idle(self, run_s: float) -> str | None:
+        """Until a lone request is about as quick as at first. Returns why not, if none is in time."""
+        deadline = time.monotonic() + max(_LEAST_PATIENCE_S, 3 * run_s)
+        while True:
+            taken_s, error = await self._lone_request()
+            if not error and taken_s <= _IDLE_FACTOR * self._idle_s + _IDLE_SLACK_S:
+                return None
+            if time.monotonic() > deadline:
+                return (
+                    error or f"a lone request takes {taken_s:.2f} s, and took {self._idle_s:.2f} s at first"
+                )
+            await asyncio.sleep(_POLL_S)
+
+    async def _lone_request(self) -> tuple[float, str | None]:
+        """The seconds that it took, and its error."""
+        tokens = min(_LONE_TOKENS, self._settings.output_len.shortest)
+        settings = replace(
+            self._settings, num_requests=1, warmup_requests=0, output_len=Lengths(tokens, tokens)
+        )
+        (trace,) = await play(settings, *self._plan(settings))
+        return trace.ended_s - trace.started_s, trace.error
+
+    def _plan(self, settings: BenchSettings) -> tuple[list[PlannedRequest], list[PlannedRequest]]:
+        return plan_requests(settings, self.result.model, self._content)
