@@ -1,5 +1,6 @@
 """What a worker learns about its transport before it loads a model."""
 
+import contextlib
 import importlib.util
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from support import namespaces
+from support.processes import wait_until
 from support.transport_ranks import PAGE, start_rank
 from twostroke.common.address import PortRange
 from twostroke.common.errors import SetupError
@@ -16,7 +18,7 @@ from twostroke.transfer.transports import libraries, nics, survey
 from twostroke.transfer.transports.choice import check_backend, default_backend, start_transport
 from twostroke.transfer.transports.interface import Options, Range
 from twostroke.transfer.transports.link import Pace
-from twostroke.transfer.transports.ports import PortNeeds
+from twostroke.transfer.transports.ports import PortNeeds, ease_restart
 from twostroke.transfer.transports.route import choose_route
 
 NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.Place((), 0), None)
@@ -123,15 +125,33 @@ def test_what_a_library_cannot_honour_is_refused(alone, backend, given, reason):
         check_backend(backend, False, options(**given))
 
 
-def test_a_port_that_an_old_connection_holds_is_waited_for(alone, caplog):
+@pytest.mark.parametrize(("reuses", "for_library", "for_gate"), [(1, 1, 0), (0, 1, 0), (0, 0, 1)])
+def test_a_port_that_an_old_connection_holds_is_waited_for(alone, caplog, reuses, for_library, for_gate):
     with socket.create_server(("127.0.0.1", 9000)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses)
         client = socket.create_connection(("127.0.0.1", 9000))
         with listener.accept()[0] as served:
             served.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, 2)  # seconds in FIN_WAIT2
     with client, socket.socket() as next_life:
-        PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", 1, 0).wait()
+        PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", for_library, for_gate).wait()
         next_life.bind(("127.0.0.1", 9000))
     assert "waiting up to a minute" in caplog.text
+
+
+def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alone):
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 9000))
+        listener.listen()
+        with socket.create_connection(("127.0.0.1", 9000)):
+            ease_restart({9000})
+            listener.accept()[0].close()
+
+    def is_free():
+        with socket.socket() as next_life, contextlib.suppress(OSError):
+            next_life.bind(("127.0.0.1", 9000))
+            return True
+
+    wait_until(is_free, timeout_s=20, what="the port, sooner than a TIME_WAIT ends")
 
 
 def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 from ...common.address import ANY_PORT, Address, PortRange
 from ...common.errors import SetupError
@@ -42,7 +43,8 @@ class PortNeeds:
                 "give a wider range that does not start at 0"
             )
         for _ in range(_TRIES):
-            if len(free := self._free(count, reuse=True)) == count:
+            free = {*self._free(count, reuse=True), *_left_behind(ports)}
+            if len(free) >= count:
                 return
             time.sleep(_PAUSE_S)
         taken = islice((port for port in range(ports.first, ports.last + 1) if port not in free), 8)
@@ -53,7 +55,8 @@ class PortNeeds:
 
     def wait(self) -> None:
         def ready() -> bool:
-            return len(self._free(self.for_library, reuse=False)) == self.for_library
+            needs = (self.for_library, False), (self.for_library + self.for_gate, True)
+            return all(len(self._free(count, reuse)) == count for count, reuse in needs)
 
         self.check()
         if self.ports == ANY_PORT or ready():
@@ -81,6 +84,16 @@ class PortNeeds:
         return True
 
 
+def _left_behind(ports: PortRange) -> set[int]:
+    """Those that only connections of ended processes hold. The kernel lists these with no inode."""
+    owned: dict[int, bool] = {}
+    for table in Path("/proc/thread-self/net").glob("tcp*"):
+        for columns in map(str.split, table.read_text().splitlines()[1:]):
+            port = int(columns[1].rpartition(":")[2], 16)
+            owned[port] = owned.get(port, False) or columns[9] != "0"
+    return {port for port, is_owned in owned.items() if not is_owned and ports.first <= port <= ports.last}
+
+
 def listening() -> set[int]:
     """The TCP ports of this process. No library tells which it has opened."""
     return {port for sock, port in _own_sockets() if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)}
@@ -95,9 +108,12 @@ def connections_to(address: Address) -> int:
 
 
 def ease_restart(ports: set[int]) -> None:
-    """Connections to these ports end with a reset. A TIME_WAIT that is still left does not stop the gate."""
+    """Connections to these ports end with a reset. A TIME_WAIT that is still left does not stop the gate.
+
+    UCX dials its own port, and may not have accepted that connection yet. So the dialling end is set too.
+    """
     for sock, port in _own_sockets():
-        if port in ports:
+        if port in ports or _dialled_here(sock) in ports:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
@@ -112,6 +128,15 @@ def end_with_process(host: str, ports: Collection[int]) -> None:
             its_host, its_port = sock.getpeername()[:2]
             if its_host == host and its_port in ports:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+
+
+def _dialled_here(sock: socket.socket) -> int | None:
+    """The port of this host that the socket is connected to."""
+    with suppress(OSError):  # it is not connected
+        host, port = sock.getpeername()[:2]
+        if host == sock.getsockname()[0]:
+            return int(port)
+    return None
 
 
 def _own_sockets() -> Iterator[tuple[socket.socket, int]]:
