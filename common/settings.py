@@ -65,7 +65,8 @@ class EngineSettings(Settings):
         low=-1,
     )
     gap_target_ms: float = setting(
-        "The gap between tokens that streams keep while a prompt of --local-prefill-tokens is computed",
+        "The gap between tokens that streams keep beside a prompt, with --enable-pdmux or the router's "
+        "--local-prefill-tokens",
         25.0,
         low=1,
     )
@@ -74,6 +75,9 @@ class EngineSettings(Settings):
     )
     disable_radix_cache: bool = setting("Do not reuse the pages of earlier prompts", False)
     disable_cuda_graph: bool = setting("Launch every kernel by itself", False)
+    enable_pdmux: bool = setting(
+        "`serve`: compute prompts and streams at once, on separate processors of the device", False
+    )
     cpu_threads: int | None = setting(
         "Threads that compute on the CPU, over all ranks of this host (default: one a core)", None, low=1
     )
@@ -86,6 +90,10 @@ class EngineSettings(Settings):
             raise SetupError("--chunked-prefill-size must be positive, or -1 to turn chunking off, not 0")
         if self.tp_size % self.nnodes:
             raise SetupError(f"--tp-size {self.tp_size} must be a multiple of --nnodes {self.nnodes}")
+        if self.enable_pdmux and self.tp_size > 1:
+            raise SetupError(
+                f"--enable-pdmux divides one device, and cannot go with --tp-size {self.tp_size}"
+            )
         if self.node_rank >= self.nnodes:
             raise SetupError(f"--node-rank {self.node_rank} must be less than --nnodes {self.nnodes}")
 
@@ -213,6 +221,10 @@ class WorkerSettings(ServerSettings):
             )
         self._check_meeting_place()
         mode = self.disaggregation_mode
+        if self.engine.enable_pdmux and mode != "null":
+            raise SetupError(
+                f"--enable-pdmux needs a worker with both phases, not a {mode} worker; use serve"
+            )
         if self.pdlb_url and mode == "null":
             raise SetupError("--pdlb-url needs a prefill or a decode worker; set --disaggregation-mode")
         self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))

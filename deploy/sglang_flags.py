@@ -131,7 +131,10 @@ WORKER_FLAGS = _table(
         Refused("any worker can switch, through the router's `POST /workers/{id}/role`"),
         "--enable-pd-role-switch",
     ),
-    (Refused("a worker has one role at a time; `twostroke serve` runs both phases"), "--enable-pdmux"),
+    (
+        Refused("`--enable-pdmux` picks its splits itself, by `--gap-target-ms`"),
+        "--sm-group-num --pdmux-config-path",
+    ),
     (Refused("give each setting as a flag"), "--config"),
     (
         Refused("there is no such feature"),

@@ -59,6 +59,8 @@ class UpSettings(WorkerSettings):
         else:
             self._check_port_ranges(self.prefill + self.decode, prefill=self.prefill, decode=self.decode)
         super().__post_init__()
+        if self.engine.enable_pdmux:
+            raise SetupError("`up` gives each phase its own workers; --enable-pdmux is for `twostroke serve`")
         if self.on_ray.ray:
             self._check_for_ray()
 

@@ -11,6 +11,7 @@ from ..common.kv_layout import KvLayout
 from ..common.ranks import Ranks
 from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings
 from . import sampler
+from .green_contexts import SPLITS
 from .limits import Limits
 from .models.config import ModelConfig
 
@@ -44,6 +45,8 @@ def plan_capacity(
     widths = 3 * config.mlp_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
     activations = (step_tokens + rows) * widths + 2 * rows * config.vocab_size
     scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
+    if settings.enable_pdmux and device.type == "cuda":  # each stream keeps the memory that it has used
+        scratch_bytes *= SPLITS
     scratch_bytes += sampler.scratch_bytes(rows, config.vocab_size)
     pages = _count_pages(settings, layout, device, parameters * item_bytes, scratch_bytes)
     pages = min(ranks.gather(pages, int))  # and none loads weights before all have looked at the memory

@@ -42,14 +42,20 @@ class StepGraphs:
     """All graphs share one input buffer and one memory pool, so an output lasts until the next replay."""
 
     def __init__(
-        self, shapes: list[Shape], run: Callable[[Batch], Tensor], page_table: Tensor, scratch_row: int
+        self,
+        shapes: list[Shape],
+        run: Callable[[Batch], Tensor],
+        page_table: Tensor,
+        scratch_row: int,
+        stream: torch.cuda.Stream | None = None,
     ) -> None:
+        """A graph keeps the processors, and the cuBLAS workspace, of the stream that it was captured on."""
         self._scratch_row = scratch_row
         self._decode: list[_Graph] = []
         self._mixed: list[_Graph] = []
         buffer = page_table.new_zeros(max(shape.sections()[-1].stop for shape in shapes))
         no_sequences = Sequences(*np.zeros((4, 0), np.int32))
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        memory, stream = torch.cuda.graph_pool_handle(), stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for shape in sorted(shapes, reverse=True):  # the largest first, so that the rest reuse its memory

@@ -53,6 +53,25 @@ class CudaLane:
         self._next_marks[-1].record()
 
 
+class OwnStreamLane(CudaLane):
+    """One of several that take turns with the same requests. `last_step` keeps their steps in order."""
+
+    def __init__(self, runner: ModelRunner, stream: torch.cuda.Stream, last_step: torch.Event) -> None:
+        super().__init__(runner)
+        self._stream = stream
+        self._last_step = last_step
+
+    def forward(self, plan: Plan, watched: bool) -> None:
+        with torch.cuda.stream(self._stream):
+            self._last_step.wait()
+            super().forward(plan, watched)
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+        with torch.cuda.stream(self._stream):
+            super().sample(plan, choices)
+            self._last_step.record()
+
+
 class ThreadLane:
     """A CPU step can take many seconds. Meanwhile the loop must answer pings and move pages."""
 

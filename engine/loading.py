@@ -33,6 +33,8 @@ from .pages import PagePool
 from .rank_steps import LeadingLane
 from .runner import ModelRunner
 from .scheduler import Scheduler
+from .split import Split, SplitEngine
+from .split_lanes import split_cores, split_gpu
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class LoadedRank:
     kv: Tensor  # this rank's heads of the pages that the scheduler hands out
     limits: Limits
     threads: int
+    has_two_lanes: bool
+    gpu_splits: list[Split]
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
@@ -73,13 +77,16 @@ def load_rank(
         ) from None
 
 
-def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine:
+def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | SplitEngine:
     """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
+    pages = len(loaded.kv)
+    scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
+    if loaded.has_two_lanes:
+        splits = loaded.gpu_splits or split_cores(loaded.runner, loaded.threads, wake)
+        return SplitEngine(scheduler, splits, time.monotonic)
     lane: Lane = (
         CudaLane(loaded.runner) if loaded.kv.is_cuda else ThreadLane(loaded.runner, loaded.threads, wake)
     )
-    pages = len(loaded.kv)
-    scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     return Engine(scheduler, lane if ranks.size == 1 else LeadingLane(lane, ranks), time.monotonic)
 
 
@@ -133,14 +140,16 @@ def _load(
     sizes = f"a pool of {pages * layout.page_size} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", device, dtype_name, sizes)
 
+    splits = []
     if on_gpu:
         # Mooncake's copies wait for the default stream, and so would wait for every step that is queued.
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
         progress("compiling kernels and capturing CUDA graphs")
-        _warm_up_gpu(runner, kernels, capacity, collectives.capturable and not settings.disable_cuda_graph)
+        graphs = collectives.capturable and not settings.disable_cuda_graph
+        splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
     fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)
-    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads)
+    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads, settings.enable_pdmux, splits)
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
@@ -159,15 +168,20 @@ def _choose_kernels(device: torch.device, dtype: torch.dtype, heads: int, layout
     return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size)
 
 
-def _warm_up_gpu(runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool) -> None:
+def _warm_up_gpu(
+    runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool, two_lanes: bool
+) -> list[Split]:
     from .kernels.gpu import TritonKernels
 
     assert isinstance(kernels, TritonKernels)
     rows, context_length = capacity.limits.max_running, capacity.limits.context_length
-    runner.warm_up(kernels.lengths_to_warm_up(min(capacity.step_tokens, context_length)), context_length - 1)
-    if graphs:
-        most_tokens = capacity.step_tokens + rows
-        runner.capture_graphs(
-            graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens)
-        )
+    longest, most_tokens = min(capacity.step_tokens, context_length), capacity.step_tokens + rows
+    runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
+    shapes = (
+        graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
+    )
+    splits = split_gpu(runner, shapes, longest) if two_lanes else []
+    if shapes and not splits:
+        runner.capture_graphs(shapes)
     torch.cuda.synchronize()
+    return splits

@@ -32,6 +32,7 @@ from .core import Engine
 from .grammars import Grammars
 from .intake import objection, request_of
 from .request import Request
+from .split import SplitEngine
 from .token_socket import TokenSocket
 
 TICK_S = 0.5
@@ -74,7 +75,7 @@ class Roster(Protocol):
 class EngineLoop:
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | SplitEngine,
         sides: Mapping[type, Side],  # by the kind of hand-off that each takes; a roster may add one
         grammars: Grammars,
         socket: TokenSocket,

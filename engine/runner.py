@@ -1,5 +1,6 @@
 """Runs plans on a device: the only place where the scheduler's numbers meet tensors."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -103,8 +104,14 @@ class ModelRunner:
             self._model.head(self.logits.new_zeros(rows, self._model.config.hidden_size))
 
     @torch.inference_mode()
-    def capture_graphs(self, shapes: list[Shape]) -> None:
-        self._graphs = StepGraphs(shapes, self._run, self._page_table, self.max_running)
+    def capture_graphs(self, shapes: list[Shape], stream: torch.cuda.Stream | None = None) -> None:
+        self._graphs = StepGraphs(shapes, self._run, self._page_table, self.max_running, stream)
+
+    def for_another_lane(self) -> "ModelRunner":
+        """It shares the weights, the pool and the rows, and has its own step in flight and graphs."""
+        other = copy.copy(self)
+        other._graphs = None
+        return other
 
     def _warm_up_choices(self) -> None:
         row, scoring = self.max_running, Scoring(top=2)

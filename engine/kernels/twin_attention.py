@@ -1,5 +1,6 @@
 """Paged attention in plain torch: gather each context, then call torch's fused attention."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +25,8 @@ class _Group:
     length: int  # of the longest context
 
 
-class GatherAttention:
-    """Works out where to gather from once a step, for all layers with the same strides."""
+class GatherAttention(threading.local):
+    """Works out where to gather from once a step on each lane, for all layers with the same strides."""
 
     def __init__(self) -> None:
         self._made_for: tuple[Batch, int] | None = None

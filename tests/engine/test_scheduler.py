@@ -9,6 +9,7 @@ from support.stand_ins import (
     StandInConstraint,
     check_events,
     random_wishes,
+    split_engine,
     stand_in_engine,
 )
 from twostroke.common.messages import Failure, Sampling, Scoring
@@ -168,18 +169,22 @@ def test_a_grammar_that_is_stuck_holds_up_nobody(masks):
     assert engine.scheduler.stats.generation_tokens_total == 39
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("seed", range(150))
-def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed):
+def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lanes):
     rng = random.Random(seed)
     pages = rng.choice([8, 12, 40])
-    engine = stand_in_engine(
-        pages,
-        max_running=rng.choice([1, 3, 16]),
-        chunk_tokens=rng.choice([1, 5, 64]),
-        growth_tokens=rng.choice([0, 6]),
-        prefix_cache=rng.random() < 0.8,
-        split_prompts=rng.random() < 0.8,
-    )
+    limits = {
+        "max_running": rng.choice([1, 3, 16]),
+        "chunk_tokens": rng.choice([1, 5, 64]),
+        "growth_tokens": rng.choice([0, 6]),
+        "prefix_cache": rng.random() < 0.8,
+        "split_prompts": rng.random() < 0.8,
+    }
+    if lanes == 1:
+        lanes = [(engine := stand_in_engine(pages, **limits)).lane]
+    else:
+        engine, *lanes = split_engine(pages, **limits)
     prompts, aborted, cancelled, jobs = {}, set(), defaultdict(set), []
     for _ in range(150):
         if rng.random() < 0.2:
@@ -198,9 +203,11 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed):
             cancelled[request].add(sample)
         while jobs and rng.random() < 0.6:
             jobs.pop(rng.randrange(len(jobs)))()
-        engine.lane.paused = rng.random() < 0.3
+        for lane in lanes:
+            lane.paused = rng.random() < 0.3 * len(lanes)
         engine.turn()
-    engine.lane.paused = False
+    for lane in lanes:
+        lane.paused = False
     drain(engine, jobs)
     for request, prompt in prompts.items():
         events = events_of(engine, request)

@@ -1,5 +1,8 @@
 """The simulator's model without tensors, for tests that step an engine by hand."""
 
+import copy
+from collections import deque
+
 from twostroke.common.messages import EngineStats, Scoring
 from twostroke.deploy.simulator.lane import StandInLane
 from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after
@@ -8,6 +11,7 @@ from twostroke.engine.core import Engine
 from twostroke.engine.limits import Limits
 from twostroke.engine.pages import PagePool
 from twostroke.engine.scheduler import Scheduler
+from twostroke.engine.split import Split, SplitEngine
 
 
 def check_events(events, prompt, sampling, cancelled=()):
@@ -49,6 +53,14 @@ class StandInConstraint:
 
     def _finish(self):
         self.mask = mask_after(self._output)
+
+
+def split_engine(pages=64, clock=lambda: 0.0, **limits):
+    """Returns it with its two lanes, which share pages and rows."""
+    engine = stand_in_engine(pages, clock, **limits)
+    lanes = engine.lane, copy.copy(engine.lane)
+    lanes[1].plans, lanes[1]._queued = [], deque()
+    return SplitEngine(engine.scheduler, [Split(1, *lanes)], clock), *lanes
 
 
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):

@@ -1,0 +1,129 @@
+"""Two phases on one device: streams and prompts step at once, on processors of their own.
+
+Both lanes serve one scheduler and one pool, so a request passes from one to the other without moving a byte.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .core import Engine, Lane
+from .plan import Choice, Outcome, Plan
+from .scheduler import Scheduler
+from .step import Work
+
+_AIM = 0.9  # of the gap target, since steps vary
+_STEPS_REMEMBERED = 16
+
+
+class Split(NamedTuple):
+    """One way to divide the device. In the last of a list each lane has all of it, and should be alone."""
+
+    processors: int  # of the streams
+    streams: Lane
+    prompts: Lane
+
+
+class Divider:
+    """Gives streams the fewest processors that keep the gap target, and either phase all when it is alone.
+
+    Only a step of prompts changes the split, and the streams follow. Otherwise the two would overlap.
+    """
+
+    def __init__(self, scheduler: Scheduler, processors: Sequence[int]) -> None:
+        self._running = scheduler.running
+        self._aim_s = _AIM * scheduler.limits.gap_target_s
+        self._processors = processors
+        self._whole = len(processors) - 1
+        self._of_prompts: deque[int] = deque()  # in flight, oldest first
+        # Seconds times processors. It falls with the processors, so it never promises too much of fewer.
+        self._costs: deque[float] = deque([0.0], _STEPS_REMEMBERED)
+
+    def for_prompts(self, plan: Plan) -> int:
+        split = self._whole
+        if self._has_streams_beside(plan):
+            needed = max(self._costs) / self._aim_s
+            too_few = sum(processors < needed for processors in self._processors)
+            split = max(0, min(too_few, self._whole - 1))
+        self._of_prompts.append(split)
+        return split
+
+    def for_streams(self, plan: Plan) -> int:
+        return self._of_prompts[0] if self._of_prompts else self._whole
+
+    def note_prompts(self, split: int, duration_s: float) -> None:
+        self._of_prompts.popleft()
+
+    def note_streams(self, split: int, duration_s: float) -> None:
+        self._costs.append(duration_s * self._processors[split])
+
+    def _has_streams_beside(self, plan: Plan) -> bool:
+        """A prompt whose last chunk is ahead of this step counts, since it will decode meanwhile."""
+        rows = {span.row for span in plan.spans}
+        return any(
+            r.planned >= len(r.tokens) - 1 and r.max_length > r.prompt_length + 1 and r.row not in rows
+            for r in self._running
+        )
+
+
+class _MovingLane:
+    """Runs each step on one of a phase's lanes. Those keep their steps in order among themselves."""
+
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        choose: Callable[[Plan], int],
+        note: Callable[[int, float], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self.needs_polling = lanes[0].needs_polling
+        self._lanes, self._choose, self._note, self._clock = lanes, choose, note, clock
+        self._forwarded = self._sampled = 0
+        self._sampled_at = 0.0
+
+    def forward(self, plan: Plan, watched: bool) -> None:
+        self._forwarded = self._choose(plan)
+        self._lanes[self._forwarded].forward(plan, watched)
+
+    def forward_done(self) -> bool:
+        return self._lanes[self._forwarded].forward_done()
+
+    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+        self._sampled, self._sampled_at = self._forwarded, self._clock()
+        self._lanes[self._sampled].sample(plan, choices)
+
+    def result(self) -> Outcome | None:
+        if (outcome := self._lanes[self._sampled].result()) is not None:
+            self._note(self._sampled, self._clock() - self._sampled_at)
+        return outcome
+
+    def blocks_done(self) -> int:
+        return self._lanes[self._sampled].blocks_done()
+
+
+class SplitEngine:
+    """To the loop it is an `Engine`."""
+
+    def __init__(self, scheduler: Scheduler, splits: Sequence[Split], clock: Callable[[], float]) -> None:
+        divider = Divider(scheduler, [split.processors for split in splits])
+        streams = _MovingLane([s.streams for s in splits], divider.for_streams, divider.note_streams, clock)
+        prompts = _MovingLane([s.prompts for s in splits], divider.for_prompts, divider.note_prompts, clock)
+        self.scheduler = scheduler
+        self.lane = streams
+        self._streams = Engine(scheduler, streams, clock, Work.STREAMS)
+        self._prompts = Engine(scheduler, prompts, clock, Work.PROMPTS)
+        self._prompts_waited = False
+
+    @property
+    def busy(self) -> bool:
+        return self._streams.busy or self._prompts.busy
+
+    @property
+    def step_age_s(self) -> float:
+        return max(self._streams.step_age_s, self._prompts.step_age_s)
+
+    def turn(self, may_plan: bool = True) -> bool:
+        """Launching prompts takes the host milliseconds. So tokens get one turn in which to leave first."""
+        moved = self._streams.turn(may_plan)
+        self._prompts_waited = moved and not self._prompts_waited
+        return self._prompts_waited or self._prompts.turn(may_plan) or moved

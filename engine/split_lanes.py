@@ -1,0 +1,43 @@
+"""The lanes that two phases on one device run on."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from .batch import Shape
+from .green_contexts import stream_pairs
+from .lanes import OwnStreamLane, ThreadLane
+from .runner import ModelRunner
+from .split import Split
+
+log = logging.getLogger(__name__)
+
+
+def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> list[Split]:
+    """Takes a runner that is warm. Each lane captures those of the graphs that its phase can use."""
+
+    def lane(stream: torch.cuda.Stream, last_step: torch.Event, for_prompts: bool) -> OwnStreamLane:
+        own = runner.for_another_lane()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            own.warm_up([longest_prompt if for_prompts else 2], 0)
+        if own_shapes := [shape for shape in shapes if bool(shape.tiles) == for_prompts]:
+            own.capture_graphs(own_shapes, stream)
+        return OwnStreamLane(own, stream, last_step)
+
+    torch.cuda.empty_cache()  # the stream that warmed the runner up will run no step
+    pairs = stream_pairs(runner.device)
+    of_streams, of_prompts = torch.Event(runner.device), torch.Event(runner.device)
+    sizes = [pair.processors for pair in pairs]
+    log.info("beside prompts, streams get one of %s of the GPU's %d processors", sizes[:-1], sizes[-1])
+    return [
+        Split(processors, lane(first, of_streams, False), lane(second, of_prompts, True))
+        for processors, first, second in pairs
+    ]
+
+
+def split_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[Split]:
+    """On the CPU each phase keeps half of the threads."""
+    half = max(1, threads // 2)
+    return [Split(half, ThreadLane(runner, half, wake), ThreadLane(runner.for_another_lane(), half, wake))]
