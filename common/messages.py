@@ -222,6 +222,9 @@ class EngineStats(Struct):
     prompt_tokens_computed_total: Annotated[int, Meta(description="Prompt tokens run through the model")] = 0
     prompt_tokens_cached_total: Annotated[int, Meta(description="Prompt tokens found in the cache")] = 0
     generation_tokens_total: Annotated[int, Meta(description="Tokens sampled")] = 0
+    spec_drafts_total: Annotated[int, Meta(description="Drafts that were checked")] = 0
+    spec_drafted_tokens_total: Annotated[int, Meta(description="Tokens in those drafts")] = 0
+    spec_accepted_tokens_total: Annotated[int, Meta(description="Drafted tokens that were kept")] = 0
     num_retractions_total: Annotated[int, Meta(description="Requests put back for lack of pages")] = 0
     num_running_reqs: Annotated[int, Meta(description="Requests running")] = 0
     num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0

@@ -1,7 +1,7 @@
 """The settings of workers and routers, each declared once."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from .address import ANY_PORT, Address, PortRange
 from .allowed_peers import ANY_PEER, AllowedPeers
@@ -14,6 +14,7 @@ from .telemetry_settings import SGLANG_PREFIX, TelemetrySettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
+DEFAULT_DRAFT_TOKENS = 4
 
 Policy = Literal["cache_aware", "power_of_two", "round_robin", "random"]
 Backend = Literal["tcp", "cuda-ipc", "mooncake", "nixl"]
@@ -81,6 +82,22 @@ class EngineSettings(Settings):
     cpu_threads: int | None = setting(
         "Threads that compute on the CPU, over all ranks of this host (default: one a core)", None, low=1
     )
+    speculative_algorithm: Literal["NGRAM", "STANDALONE"] | None = setting(
+        "Check drafted tokens in each step, from the request's own text or from a draft model",
+        None,
+        aliases=("--speculative-algo",),
+    )
+    speculative_draft_model_path: str | None = setting(
+        "For STANDALONE: a smaller model with the same tokenizer",
+        None,
+        aliases=("--speculative-draft-model",),
+    )
+    speculative_num_steps: int | None = setting(
+        f"Most tokens of one draft (default: {DEFAULT_DRAFT_TOKENS})", None, low=1, high=31
+    )
+    speculative_num_draft_tokens: int | None = setting(
+        "The same, counting the token before the draft too, so one more", None, low=2, high=32
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,10 +113,35 @@ class EngineSettings(Settings):
             )
         if self.node_rank >= self.nnodes:
             raise SetupError(f"--node-rank {self.node_rank} must be less than --nnodes {self.nnodes}")
+        self._check_speculation()
 
     @property
     def ranks_per_host(self) -> int:
         return self.tp_size // self.nnodes
+
+    @property
+    def draft_tokens(self) -> int:
+        checked = self.speculative_num_draft_tokens or DEFAULT_DRAFT_TOKENS + 1
+        return (self.speculative_num_steps or checked - 1) if self.speculative_algorithm else 0
+
+    def without_speculation(self) -> "EngineSettings":
+        unset: dict[str, Any] = {f.name: None for f in fields(self) if f.name.startswith("speculative_")}
+        return replace(self, **unset)
+
+    def _check_speculation(self) -> None:
+        steps, checked = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if (self.speculative_algorithm == "STANDALONE") != bool(self.speculative_draft_model_path):
+            raise SetupError(
+                "--speculative-algorithm STANDALONE and --speculative-draft-model-path go together"
+            )
+        if (steps or checked) and not self.speculative_algorithm:
+            flag = "--speculative-num-steps" if steps else "--speculative-num-draft-tokens"
+            raise SetupError(f"{flag} needs --speculative-algorithm")
+        if steps and checked and checked != steps + 1:
+            raise SetupError(
+                f"a draft is one chain of tokens, so with --speculative-num-steps {steps}, "
+                f"--speculative-num-draft-tokens is {steps + 1}, not {checked}; leave one of them out"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,6 +88,7 @@ def _engine_figures(
 ) -> dict[str, tuple[str, float]]:
     cached, used = stats.prompt_tokens_cached_total, stats.kv_pages_held * info.page_size
     prompt = cached + stats.prompt_tokens_computed_total
+    kept, drafts = stats.spec_accepted_tokens_total, stats.spec_drafts_total
     return {
         "prompt_tokens_total": ("Prompt tokens computed or found in the cache", prompt),
         "generation_tokens_total": ("Tokens sampled", stats.generation_tokens_total),
@@ -101,6 +102,11 @@ def _engine_figures(
         "token_usage": ("The share of the pool that is held", used / info.max_total_num_tokens),
         "cache_hit_rate": ("The share of all prompt tokens so far that were cached", cached / (prompt or 1)),
         "gen_throughput": ("Tokens sampled a second", tokens_per_s),
+        "spec_accept_length": ("Tokens that each draft's step has brought", (kept + drafts) / (drafts or 1)),
+        "spec_accept_rate": (
+            "The share of drafted tokens kept",
+            kept / (stats.spec_drafted_tokens_total or 1),
+        ),
     } | {
         name: (f"Requests in the stage `{stage}`", stats.timings.stages[stage].requests)
         for name, stage in _QUEUES.items()

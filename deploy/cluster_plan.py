@@ -35,6 +35,7 @@ def plan_workers(
 
 def worker_settings(settings: UpSettings, role: Role, host: str, engine: EngineSettings) -> WorkerSettings:
     """What one worker gets of `up`'s flags, on a free port of that host."""
+    engine = engine.without_speculation() if role == "prefill" else engine
     values = {each.name: getattr(settings, each.name) for each in fields(WorkerSettings)}
     values |= {"host": host, "port": ANY_PORT, "disaggregation_mode": role, "engine": engine}
     values |= {"ssl_certfile": None, "ssl_keyfile": None}  # the certificate is the router's

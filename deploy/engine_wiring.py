@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 # Each host of a worker may have its own. The model is compared by its contents, and the device by its kind.
 _OF_ONE_HOST = (
     *("model_path", "device", "base_gpu_id", "gpu_id_step", "node_rank", "dist_init_addr"),
-    *("cpu_threads", "mem_fraction_static"),
+    *("cpu_threads", "mem_fraction_static", "speculative_draft_model_path"),
 )
 
 

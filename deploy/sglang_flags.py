@@ -113,7 +113,17 @@ WORKER_FLAGS = _table(
     (Refused("weights are not quantised"), "--quantization --quantization-param-path --torchao-config"),
     (Refused("the KV cache has the type of `--dtype`", ("auto",)), "--kv-cache-dtype"),
     (Refused("weights stay on the device", ("0",)), "--cpu-offload-gb --enable-memory-saver"),
-    (Refused("there is no speculative decoding"), "--speculative-*"),
+    (
+        Ignored("a draft is what followed the longest match of 2 to 8 tokens in the request itself"),
+        "--speculative-ngram-*",
+    ),
+    (Ignored(), "--speculative-attention-mode --speculative-draft-attention-backend"),
+    (Refused("a draft is one chain of tokens, and no tree", ("1",)), "--speculative-eagle-topk"),
+    (
+        Refused("a drafted token is kept only if it would have been sampled", ("1", "1.0")),
+        "--speculative-accept-threshold-*",
+    ),
+    (Refused("speculation is `NGRAM` or `STANDALONE`, and has no such setting"), "--speculative-*"),
     (
         Refused("there are no LoRA adapters; merge one into the weights"),
         "--enable-lora --lora-* --max-lora-* --max-loras-per-batch --max-loaded-loras",
@@ -215,6 +225,7 @@ _POLICIES = {
 }
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
+    "--speculative-algorithm": {name.lower(): (name, "") for name in ("NGRAM", "STANDALONE")},
     "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
     "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it takes RDMA where there is any")},
     **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -88,6 +89,7 @@ class _Constraint:
         self, grammars: Grammars, maskers: Executor, request: Request, fail: Callable[[Failure], None]
     ) -> None:
         self.mask: bytes | None = None
+        self.masks_ahead: list[bytes] | None = None
         self._grammars = grammars
         self._maskers = maskers
         self._request = request
@@ -96,35 +98,55 @@ class _Constraint:
         self._shared: threading.Lock | None = None  # while the matcher is the prompt's, for samples to copy
         self._not_stops: Bits | None = None
         self._consumed = 0
+        self._is_working = False
+        self._unconsumed: list[int] = []
+        self._draft: list[int] = []
 
     def compile(self) -> None:
         if self._request.will_fork:
             self._shared = threading.Lock()
+        self._is_working = True
         self._grammars.compilers.submit(self._work, self._compile)
 
     def advance(self, token: int) -> None:
-        self.mask = None
-        self._maskers.submit(self._work, partial(self._consume, token))
+        self.mask, self._draft = None, []
+        self._unconsumed.append(token)
+        self._go_on()
+
+    def foresee(self, draft: list[int]) -> None:
+        self.masks_ahead, self._draft = None, draft
+        self._go_on()
 
     def fork(self, sample: Request) -> "_Constraint":
         fork = _Constraint(self._grammars, self._maskers, sample, self._fail)
         fork._matcher, fork._shared, fork._not_stops = self._matcher, self._shared, self._not_stops
         return fork
 
+    def _go_on(self) -> None:
+        if self._is_working:
+            return
+        if self._unconsumed:
+            tokens, self._unconsumed, self._is_working = self._unconsumed, [], True
+            self._maskers.submit(self._work, partial(self._consume, tokens))
+        elif self._draft and self.masks_ahead is None and self.mask is not None:
+            self._is_working = True
+            self._maskers.submit(self._look_ahead, self.mask, self._draft)
+
     def _compile(self) -> None:
         request, sampling = self._request, self._request.sampling
         self._matcher = self._grammars.matcher(sampling.grammar or "")
-        for token in request.tokens[request.output_start : request.prompt_length]:
-            self._consume(token)
+        if request.resumed:
+            self._consume(request.tokens[request.output_start : request.prompt_length])
         if sampling.min_new_tokens:
             self._not_stops = ~self._grammars.bits(sampling.stop_token_ids)
 
-    def _consume(self, token: int) -> None:
+    def _consume(self, tokens: list[int]) -> None:
         if self._shared is not None:
             with self._shared:
                 self._matcher, self._shared = self._matcher.deep_copy(), None
-        self._matcher.consume_token(token)
-        self._consumed += 1
+        for token in tokens:
+            self._matcher.consume_token(token)
+        self._consumed += len(tokens)
 
     def _work(self, move: Callable[[], None]) -> None:
         if self._request.finished:
@@ -132,7 +154,7 @@ class _Constraint:
         result: bytes | Failure
         try:
             move()
-            result = self._next_mask()
+            result = self._mask_of(self._matcher, self._consumed)
         except _Refusal as refusal:
             result = Failure(400, f"the grammar cannot be used: {refusal}")
         except BaseException as error:  # a panic in Rust is no `Exception`, and a stream must not hang on it
@@ -140,15 +162,35 @@ class _Constraint:
             result = Failure(500, f"this worker cannot follow grammars: {str(error)[:_MAX_REASON_CHARS]}")
         self._grammars.post(partial(self._take, result))
 
-    def _next_mask(self) -> bytes:
-        allowed = self._grammars.allowed_by(self._matcher)
-        if self._not_stops is not None and self._consumed < self._request.sampling.min_new_tokens:
+    def _look_ahead(self, mask: bytes, draft: list[int]) -> None:
+        """On a copy, since not every grammar can be rolled back. A failure counts only if it is reached."""
+        masks: list[bytes] = []
+        with suppress(BaseException):
+            matcher = None
+            for consumed, token in enumerate(draft, self._consumed + 1):
+                if self._request.finished or not mask[token // 8] >> token % 8 & 1:
+                    break
+                matcher = self._matcher.deep_copy() if matcher is None else matcher
+                matcher.consume_token(token)
+                masks.append(mask := self._mask_of(matcher, consumed))
+        self._grammars.post(partial(self._take_ahead, draft, masks))
+
+    def _mask_of(self, matcher: LLMatcher, consumed: int) -> bytes:
+        allowed = self._grammars.allowed_by(matcher)
+        if self._not_stops is not None and consumed < self._request.sampling.min_new_tokens:
             going_on = allowed & self._not_stops
             allowed = going_on if going_on.any() else allowed  # a grammar that must stop may
         return allowed.tobytes()
 
     def _take(self, result: bytes | Failure) -> None:
         if isinstance(result, bytes):
-            self.mask = result
+            self.mask, self._is_working = None if self._unconsumed else result, False
+            self._go_on()
         elif not self._request.finished:
             self._fail(result)
+
+    def _take_ahead(self, draft: list[int], masks: list[bytes]) -> None:
+        self._is_working = False
+        if draft is self._draft:
+            self.masks_ahead = masks
+        self._go_on()

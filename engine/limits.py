@@ -13,3 +13,4 @@ class Limits:
     prefix_cache: bool = True
     split_prompts: bool = True  # if not, a prompt longer than `chunk_tokens` has a step to itself
     gap_target_s: float = 0.025
+    draft_tokens: int = 0  # the most that speculation drafts for a request in one step

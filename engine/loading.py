@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -33,6 +33,10 @@ from .pages import PagePool
 from .rank_steps import LeadingLane
 from .runner import ModelRunner
 from .scheduler import Scheduler
+from .speculation.draft_model import check_vocabularies, draft_settings
+from .speculation.model_drafter import ModelDrafter
+from .speculation.ngram import NgramDrafter
+from .speculation.speculator import Drafter, Speculator
 from .split import Split, SplitEngine
 from .split_lanes import split_cores, split_gpu
 
@@ -49,6 +53,8 @@ class LoadedRank:
     threads: int
     has_two_lanes: bool
     gpu_splits: list[Split]
+    size_bytes: int  # of weights and pool
+    draft: "LoadedRank | None"  # the draft model, on rank 0
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
@@ -70,7 +76,10 @@ def load_rank(
     """All ranks of a worker do this together."""
     device = choose_device(settings, ranks.rank)
     try:
-        return _load(settings, ranks, device, cache_folder, progress)
+        threads = settings.cpu_threads or torch.get_num_threads()
+        settings = replace(settings, cpu_threads=threads)
+        draft = None if ranks.rank else _load_draft(settings, device, cache_folder, progress)
+        return _load(settings, ranks, device, cache_folder, progress, draft)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
@@ -81,6 +90,8 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
+    if count := loaded.limits.draft_tokens:
+        scheduler.speculator = Speculator(_drafter(loaded), count, scheduler.stats, time.monotonic)
     if loaded.has_two_lanes:
         splits = loaded.gpu_splits or split_cores(loaded.runner, loaded.threads, wake)
         return SplitEngine(scheduler, splits, time.monotonic)
@@ -90,12 +101,36 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     return Engine(scheduler, lane if ranks.size == 1 else LeadingLane(lane, ranks), time.monotonic)
 
 
+def _drafter(loaded: LoadedRank) -> Drafter:
+    if (draft := loaded.draft) is None:
+        return NgramDrafter()
+    return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
+
+
+def _load_draft(
+    settings: EngineSettings, device: torch.device, cache_folder: Path, progress: Callable[[str], None]
+) -> LoadedRank | None:
+    if (path := settings.speculative_draft_model_path) is None:
+        return None
+    model = read_model(model_folder(settings.model_path, with_weights=False))
+    try:
+        check_vocabularies(settings.model_path, model.config.vocab_size, path)
+        own = draft_settings(settings, path, device)
+        return _load(
+            own, Ranks(), device, cache_folder, lambda text: progress(f"draft model: {text}"), is_draft=True
+        )
+    except SetupError as error:
+        raise SetupError(f"cannot use the draft model {path!r}: {error}") from None
+
+
 def _load(
     settings: EngineSettings,
     ranks: Ranks,
     device: torch.device,
     cache_folder: Path,
     progress: Callable[[str], None],
+    draft: LoadedRank | None = None,
+    is_draft: bool = False,
 ) -> LoadedRank:
     source = read_model(model_folder(settings.model_path, with_weights=False))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
@@ -116,7 +151,10 @@ def _load(
     sharding, layout = Sharding.of(config, whole, ranks.rank, ranks.size), whole.per_rank(ranks.size)
     kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout)
     collectives = connect_collectives(ranks, own_gpu)
-    capacity = plan_capacity(settings, config, sharding.parameters, layout, device, ranks)
+    draft_bytes = draft.size_bytes if draft else 0
+    capacity = plan_capacity(
+        settings, config, sharding.parameters, layout, device, ranks, draft_bytes, is_draft
+    )
     pages, limits = capacity.pages, capacity.limits
 
     progress("loading the weights")
@@ -134,11 +172,10 @@ def _load(
         ).result()
     ranks.agree({"weights": digest.result()} if first_on_host else {})
     kv = kv_pool.allocate(layout, pages + 1, device)
-    runner = ModelRunner(
-        model, kernels, kv, layout, limits.max_running, layout.pages_for(limits.context_length)
-    )
+    runner = ModelRunner(model, kernels, kv, layout, capacity.rows, layout.pages_for(limits.context_length))
+    runner.draft = draft.runner if draft else None
     sizes = f"a pool of {pages * layout.page_size} tokens, a context of {limits.context_length}"
-    log.info("%s in %s: %s", device, dtype_name, sizes)
+    log.info("%s in %s: %s", "the draft model" if is_draft else device, dtype_name, sizes)
 
     splits = []
     if on_gpu:
@@ -149,7 +186,7 @@ def _load(
         graphs = collectives.capturable and not settings.disable_cuda_graph
         splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
     fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)
-    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads, settings.enable_pdmux, splits)
+    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads, settings.enable_pdmux, splits, capacity.size_bytes, draft)
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
@@ -174,7 +211,7 @@ def _warm_up_gpu(
     from .kernels.gpu import TritonKernels
 
     assert isinstance(kernels, TritonKernels)
-    rows, context_length = capacity.limits.max_running, capacity.limits.context_length
+    rows, context_length = capacity.rows, capacity.limits.context_length
     longest, most_tokens = min(capacity.step_tokens, context_length), capacity.step_tokens + rows
     runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
     shapes = (

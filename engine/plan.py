@@ -1,5 +1,6 @@
 """What the scheduler asks of one step, and gets back. A runner reads these and never the live requests."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -44,6 +45,7 @@ class Plan(Struct, array_like=True):
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # from and to, before the step
     scored: list[Scored] = field(default_factory=list)
     embedded: list[int] = field(default_factory=list)  # spans whose last hidden state is wanted
+    draft_tokens: int = 0  # if any, the plan is the draft model's, and each span that samples draws so many
 
 
 class Choice(Struct, gc=False):
@@ -56,12 +58,13 @@ class Choice(Struct, gc=False):
     prompt: list[int] | None  # only if the row has a new owner
     new_output: list[int]  # since the row's last choice
     mask: bytes | None  # a bit for each token, lowest first
+    drafted: Sequence[int] = ()  # tokens before the position that the row must not remember
 
 
 class Detail(Struct, gc=False):
     """What a step found for one row, beyond a plain draw."""
 
-    tokens: list[int] = field(default_factory=list)  # of its choice: one for each sample
+    tokens: list[int] = field(default_factory=list)  # of its choices: one for each sample or position
     logprobs: list[Logprobs] = field(default_factory=list)  # of those, if asked for
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: list[float] | None = None

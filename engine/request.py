@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ..common.messages import Logprobs, Sampling, TokenEvent
 from ..common.stages import Stage, TraceMark
 from .plan import Choice, Detail
+from .speculation.record import Record
 
 _GREEDY = Sampling(1)
 _serials = itertools.count()
@@ -21,8 +22,12 @@ class Constraint(Protocol):
     """A grammar's hold on one stream. No call waits."""
 
     mask: bytes | None  # of the tokens that may come next; None until that is known
+    masks_ahead: list[bytes] | None  # the same after each drafted token, for as long as those are allowed
 
     def advance(self, token: int) -> None: ...
+
+    def foresee(self, draft: list[int]) -> None:
+        """Has `masks_ahead` made, and stays where it is."""
 
     def fork(self, sample: "Request") -> "Constraint":
         """Only before the first token."""
@@ -83,6 +88,8 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     published_pages: int = 0  # leading pages that the prefix cache has been offered
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
+    had_mask: bool = False  # in time for its last choice
+    speculation: Record = field(default_factory=Record)
     finished: bool = False
     stage: Stage | None = None
     began_at: float | None = None  # when it entered its first stage
@@ -105,11 +112,15 @@ class Request:
         return self.constraint is not None and self.constraint.mask is None
 
     @property
+    def awaits_masks_ahead(self) -> bool:
+        return self.constraint is not None and self.constraint.masks_ahead is None
+
+    @property
     def sits_out(self) -> bool:
         """Whether its next token is not to be planned now."""
         if self.embed or self.will_fork:
             return self.planned == self.prompt_length
-        return self.awaits_mask and not self.unseen
+        return self.awaits_mask and not (self.unseen or self.had_mask)
 
     @property
     def reusable_tokens(self) -> int:
@@ -140,6 +151,15 @@ class Request:
             new_output=self.tokens[max(told, length) :],
             mask=self.constraint.mask if self.constraint else None,
         )
+
+    def choices_ahead(self, draft: list[int]) -> list[Choice]:
+        """One after each drafted token, as if that had been sampled. They follow `choice`."""
+        masks = (self.constraint.masks_ahead or []) if self.constraint else [None] * len(draft)
+        length, output_length = len(self.tokens), len(self.tokens) - self.output_start
+        return [
+            Choice(self.row, self.sampling, length + n, output_length + n, None, [], mask, draft[:n])
+            for n, mask in enumerate(masks, 1)
+        ]
 
     def append(self, token: int, logprobs: Logprobs | None) -> TokenEvent:
         """Every output token passes here, wherever it was sampled."""

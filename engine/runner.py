@@ -18,6 +18,7 @@ from .logprobs import ROWS_AT_ONCE, Scores
 from .models.decoder import Decoder
 from .plan import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
 from .sampler import Sampler
+from .speculation.draft_steps import passes_of
 
 
 class ModelRunner:
@@ -29,6 +30,8 @@ class ModelRunner:
         self.device = kv.device
         self.max_running = max_running
         self.logits = torch.empty(0)  # of the last forward pass, one row for each span that samples
+        self.draft: ModelRunner | None = None  # of the draft model, which only rank 0 has
+        self.graph_shapes: list[Shape] = []
         self._model = model
         self._kernels = kernels
         self._kv = kv
@@ -50,6 +53,9 @@ class ModelRunner:
             if plan.marks_blocks and index in self._blocks_ending_at:
                 mark(self._blocks_ending_at[index])
 
+        if plan.draft_tokens:
+            self._findings = self.draft._draft(plan) if self.draft else Findings()
+            return
         if plan.page_updates:
             self._update_page_table(plan.page_updates)
         for source, target in plan.page_copies:
@@ -81,6 +87,8 @@ class ModelRunner:
 
         Rank 0 alone samples. The sum that shares its tokens also ends the step on all ranks together.
         """
+        if plan.draft_tokens:
+            return self._last_sampled[:0], self._findings
         collectives = self._model.collectives
         if collectives.rank:
             tokens = self._last_sampled.zero_()[:0]
@@ -106,12 +114,20 @@ class ModelRunner:
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[Shape], stream: torch.cuda.Stream | None = None) -> None:
         self._graphs = StepGraphs(shapes, self._run, self._page_table, self.max_running, stream)
+        self.graph_shapes = shapes
 
     def for_another_lane(self) -> "ModelRunner":
         """It shares the weights, the pool and the rows, and has its own step in flight and graphs."""
         other = copy.copy(self)
         other._graphs = None
         return other
+
+    def _draft(self, plan: Plan) -> Findings:
+        rows, findings = [span.row for span in plan.spans if span.sampling is not None], Findings()
+        for each in passes_of(plan):
+            self.forward(each)
+            findings.tokens.append((rows, download(self.sample(each)[0])))
+        return findings
 
     def _warm_up_choices(self) -> None:
         row, scoring = self.max_running, Scoring(top=2)

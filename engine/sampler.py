@@ -43,12 +43,13 @@ class Sampler:
     def choose(self, logits: Tensor, plan: Plan, choices: Sequence[Choice], findings: Findings) -> None:
         """Follows `draw`, and leaves `logits` as they are."""
         self._shaping.learn(choices)
-        index_of = {span.row: n for n, span in enumerate(s for s in plan.spans if s.sampling is not None)}
+        sampling_spans = (span for span in plan.spans if span.sampling is not None)
+        index_of = {(span.row, span.start + len(span.tokens)): n for n, span in enumerate(sampling_spans)}
         draws = [(choice, sampling) for choice in choices for sampling in _samplings(choice.sampling)]
         for first in range(0, len(draws), ROWS_AT_ONCE):
             some = draws[first : first + ROWS_AT_ONCE]
             rows = [choice.row for choice, _ in some]
-            own = self._select(logits, [index_of[row] for row in rows])
+            own = self._select(logits, [index_of[choice.row, choice.position] for choice, _ in some])
             scores = own.to(torch.float32, copy=True)
             self._shaping.apply(scores, [choice for choice, _ in some])
             packed = [pack_draw(choice.row, sampling, choice.position) for choice, sampling in some]

@@ -15,6 +15,7 @@ from .pages import PagePool
 from .plan import Detail, Outcome
 from .queues import Queues
 from .request import Request
+from .speculation.speculator import Gain, Speculator
 from .step import Step, Work
 
 
@@ -24,6 +25,7 @@ class Scheduler(Queues):
     ) -> None:
         super().__init__(limits, pool, stats, clock)
         self.pace = Pace(limits.gap_target_s)
+        self.speculator: Speculator | None = None
 
     def add_computed(self, request: Request, first: Detail) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
@@ -43,16 +45,30 @@ class Scheduler(Queues):
             self._start_arrived()
         if not self._make_room_to_decode():
             return None
-        step, reading = Step(self.pool, self.limits.page_size, work), []
+        step, reading, streams = Step(self.pool, self.limits.page_size, work), [], []
         takes_streams = work is not Work.PROMPTS
         for request in self.running if work is Work.ALL else self._free_for(work):
             known = len(request.tokens) + request.unseen
             if known - request.planned > 1:
                 reading.append(request)
             elif takes_streams and known < request.max_length and (request.plain or not request.sits_out):
-                step.add(request, 1)
+                streams.append(request)
+        if speculator := self.speculator if takes_streams else None:
+            in_flight = [other for other in self._in_flight if other.work is not Work.PROMPTS]
+            # While a prompt is read here, steps are long, and must follow each other without a pause.
+            if speculator.must_wait([] if reading and work is Work.ALL else streams, in_flight):
+                return None
+            if drafting := speculator.plan_drafting():
+                step.plan = drafting
+                self._in_flight.append(step)
+                return step
+        for request in streams:
+            step.add(request, 1)
+        step.streams = len(streams)
         if work is not Work.STREAMS:
             self._add_prompts(step, reading)
+        if speculator:
+            speculator.add_drafts(step)
         if not step.requests:
             return None
         self._in_flight.append(step)
@@ -60,20 +76,30 @@ class Scheduler(Queues):
 
     def note_blocks(self, step: Step, blocks: int) -> None:
         """The step has written the KV of this many blocks of layers."""
-        for span, request in zip(step.plan.spans, step.requests, strict=True):
+        for span, request in step.spans():
             if request.on_blocks is not None and not request.finished:
                 request.on_blocks(span.start + len(span.tokens), blocks)
 
     def commit(self, step: Step, outcome: Outcome, duration_s: float) -> None:
         """Takes the result of the oldest step in flight on its lane."""
         self._in_flight.remove(step)
+        if self.speculator is None or step.work is Work.PROMPTS:
+            self._commit_spans(step, outcome, duration_s)
+        elif step.plan.draft_tokens:
+            self.speculator.drafter.commit(outcome)
+        else:
+            outcome, gains = self.speculator.settle(step, outcome)
+            self._commit_spans(step, outcome, duration_s)
+            self._commit_gains(gains)
+
+    def _commit_spans(self, step: Step, outcome: Outcome, duration_s: float) -> None:
         tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         self.stages.note_step(len(outcome.tokens))
         if step.paced_tokens:
             self.pace.note_step(step.paced_tokens, duration_s)
         self.pool.release([source for source, _ in step.plan.page_copies])
-        for span, request in zip(step.plan.spans, step.requests, strict=True):
+        for span, request in step.spans():
             token = None if span.sampling is None else next(tokens)
             request.steps_in_flight -= 1
             request.computed = span.start + len(span.tokens)
@@ -97,6 +123,16 @@ class Scheduler(Queues):
                     self.paging.publish(request)
                 request.unseen -= 1
                 self._append(request, token, None)
+
+    def _commit_gains(self, gains: list[Gain]) -> None:
+        """Each is what one more step would have brought. They come at once, so they have no gap."""
+        for request, token, logprobs in gains:
+            request.computed = request.planned = len(request.tokens)
+            self.paging.publish(request)
+            self._append(request, token, logprobs)
+        if gains:
+            self.stats.generation_tokens_total += len(gains)
+            self.stats.timings.token_gaps_s.add(0, len(gains))
 
     def _free_for(self, work: Work) -> list[Request]:
         """Nothing orders one lane's steps after another's, so a request changes lanes only after a commit."""

@@ -94,6 +94,10 @@ class Shaping:
         table = upload(np.vstack((rows, np.array(penalties, np.float32).view(np.int32).T)), self._device)
         repetition, frequency, presence = table[1:, :, None].view(torch.float32)
         counts = self._counts.index_select(0, table[0])
+        if drafted := [
+            (n, token, _IN_OUTPUT) for n, choice in enumerate(choices) for token in choice.drafted
+        ]:
+            _add_at(counts, *upload(np.array(drafted, np.int32).T, self._device))
         factors = torch.where(scores < 0, repetition, 1 / repetition).masked_fill_(counts == 0, 1)
         scores.mul_(factors)
         counts.div_(_IN_OUTPUT, rounding_mode="trunc")

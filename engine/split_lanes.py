@@ -24,6 +24,9 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
             own.warm_up([longest_prompt if for_prompts else 2], 0)
         if own_shapes := [shape for shape in shapes if bool(shape.tiles) == for_prompts]:
             own.capture_graphs(own_shapes, stream)
+        if runner.draft and runner.draft.graph_shapes and not for_prompts:
+            own.draft = runner.draft.for_another_lane()
+            own.draft.capture_graphs(runner.draft.graph_shapes, stream)
         return OwnStreamLane(own, stream, last_step)
 
     torch.cuda.empty_cache()  # the stream that warmed the runner up will run no step

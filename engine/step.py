@@ -1,5 +1,6 @@
 """One step as the scheduler keeps it: a plan, and the requests that are in it."""
 
+from collections.abc import Iterator
 from enum import Enum
 
 from .pages import PagePool
@@ -19,7 +20,10 @@ class Step:
     def __init__(self, pool: PagePool, page_size: int, work: Work) -> None:
         self.plan = Plan()
         self.work = work
-        self.requests: list[Request] = []  # one for each span
+        self.requests: list[Request] = []  # one for each span, up to those of drafted tokens
+        self.streams = 0  # leading requests that decode
+        self.drafts: dict[int, list[int]] = {}  # by the span that each follows
+        self.is_round = False  # speculation has spent time on it
         self.has_grammars = False
         self.paced_tokens = 0  # its prompt tokens, if the gap target has limited them
         self._choosing: list[Request] = []
@@ -45,9 +49,33 @@ class Step:
         request.steps_in_flight += 1
         self.requests.append(request)
 
+    def room_for_draft(self, request: Request) -> int:
+        """A draft ends before the request's last token, and leaves each stream its next page."""
+        pages = len(request.pages) + max(0, self._pool.available - self.streams)
+        return min(pages * self._page_size, request.max_length - 1) - request.planned
+
+    def add_draft(self, span: int, draft: list[int]) -> None:
+        """After every `add`. Drafted tokens count as neither planned nor computed until they are kept."""
+        request = self.requests[span]
+        if (lacking := -(-(request.planned + len(draft)) // self._page_size) - len(request.pages)) > 0:
+            request.pages += self._pool.allocate(lacking)
+            self._list_pages(request)
+        for position, token in enumerate(draft, request.planned):
+            self.plan.spans.append(Span(request.row, position, [token], request.draw))
+        if request.constraint is not None:
+            request.constraint.foresee(draft)
+        self.drafts[span] = draft
+
+    def spans(self) -> Iterator[tuple[Span, Request]]:
+        """Without those of drafted tokens."""
+        return zip(self.plan.spans, self.requests, strict=False)
+
     @property
     def awaits_masks(self) -> bool:
-        return self.has_grammars and any(request.awaits_mask for request in self._choosing)
+        return self.has_grammars and (
+            any(request.awaits_mask for request in self._choosing)
+            or any(self.requests[span].awaits_masks_ahead for span in self.drafts)
+        )
 
     def choices(self) -> list[Choice]:
         """Called once, after the step before has been committed and before the next is planned.
@@ -56,11 +84,15 @@ class Step:
         """
         choices = []
         for request in self._choosing:
-            if request.awaits_mask:
+            request.had_mask = not request.awaits_mask
+            if not request.had_mask:
                 request.planned -= 1
                 request.unseen -= 1
             elif not request.finished:
                 choices.append(request.choice())
+        for span, draft in self.drafts.items():
+            if (request := self.requests[span]).had_mask and not request.finished:
+                choices += request.choices_ahead(draft)
         return choices
 
     def _list_pages(self, request: Request) -> None:

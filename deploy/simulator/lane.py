@@ -1,9 +1,11 @@
 """Runs the stand-in model's steps over pages that hold tokens in place of keys and values."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 
 from ...engine.plan import LAST_SAMPLED, Choice, Detail, Outcome, Plan
 from ...engine.request import sampling_of
+from ...engine.speculation.draft_steps import passes_of
 from .model import BLOCKS, PAGE_SIZE, logprobs_of, next_token, shaped_token
 from .oracle import Violation
 
@@ -18,7 +20,9 @@ class StandInLane:
 
     needs_polling = True
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, draw: Callable[[Sequence[int], int], int] = next_token) -> None:
+        self.draft: StandInLane | None = None
+        self._draw = draw
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
         self.plans: list[Plan] = []
         self.paused = False
@@ -27,7 +31,7 @@ class StandInLane:
         self._ahead = self.memory  # the pages as the blocks that are done have them
         self._tables: dict[int, list[int]] = defaultdict(list)
         self._last_sampled: dict[int, int] = {}
-        self._choices: dict[int, Choice] = {}
+        self._choices: dict[tuple[int, int], Choice] = {}  # by row and position
         self._told: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
     def forward(self, plan: Plan, watched: bool) -> None:
@@ -39,7 +43,7 @@ class StandInLane:
 
     def sample(self, plan: Plan, choices: list[Choice]) -> None:
         assert plan is self._queued[0]
-        self._choices = {choice.row: choice for choice in choices}
+        self._choices = {(choice.row, choice.position): choice for choice in choices}
         for choice in choices:
             prompt, output = (choice.prompt, []) if choice.prompt else self._told[choice.row]
             self._told[choice.row] = prompt, output + choice.new_output
@@ -53,6 +57,8 @@ class StandInLane:
     def result(self) -> Outcome | None:
         if self.paused:
             return None
+        if self.draft and self._queued[0].draft_tokens:
+            return self.draft._run_draft(self._queued.popleft())
         if self._queued[0].marks_blocks and self._blocks < BLOCKS - 1:
             if not self._blocks:
                 self._ahead = list(map(list.copy, self.memory))
@@ -61,6 +67,11 @@ class StandInLane:
             return None
         self._blocks = 0
         return self._run(self._queued.popleft(), self.memory, self._last_sampled)
+
+    def _run_draft(self, plan: Plan) -> Outcome:
+        passes = [self._run(each, self.memory, self._last_sampled).tokens for each in passes_of(plan)]
+        rows = [span.row for span in plan.spans if span.sampling is not None]
+        return Outcome([], {row: Detail(tokens) for row, *tokens in zip(rows, *passes, strict=True)})
 
     def _run(self, plan: Plan, memory: list[list[int]], last_sampled: dict[int, int]) -> Outcome:
         sampled, contexts = [], []
@@ -79,10 +90,12 @@ class StandInLane:
             del context[span.start + len(span.tokens) :]
             contexts.append(context)
             if span.sampling is not None:
-                sampled.append(next_token(context, span.sampling.seed))
+                sampled.append(self._draw(context, span.sampling.seed))
                 last_sampled[span.row] = sampled[-1]
-            if choice := self._choices.get(span.row):
-                details[span.row] = self._choose(choice, context)
+            if choice := self._choices.get((span.row, len(context))):
+                chosen = self._choose(choice, context)
+                details[span.row].tokens += chosen.tokens
+                details[span.row].logprobs += chosen.logprobs
                 last_sampled[span.row] = details[span.row].tokens[-1]
         for scored in plan.scored:
             span = plan.spans[scored.span]
@@ -95,6 +108,7 @@ class StandInLane:
 
     def _choose(self, choice: Choice, context: list[int]) -> Detail:
         (prompt, output), asked = self._told[choice.row], choice.sampling
+        output = [*output, *choice.drafted]
         if (prompt + output, len(context), len(output)) != (context, choice.position, choice.output_length):
             raise Violation(f"wrong pages: they hold {context}, and the row was told {prompt} and {output}")
         samples = (

@@ -21,6 +21,11 @@ def next_token(context: Sequence[int], seed: int = 0, banned: int = 0) -> int:
     return token
 
 
+def drafted_token(context: Sequence[int], seed: int) -> int:
+    """The stand-in draft model is wrong at one position in five."""
+    return next_token(context, seed + (hash(tuple(context)) % 5 == 0))
+
+
 def shaped_token(context: Sequence[int], sampling: Sampling, output_length: int, mask: bytes | None) -> int:
     """Of one sample. Penalties and `min_new_tokens` depend on where the output starts, as real ones do."""
     banned = ~int.from_bytes(mask, "little") if mask else _early_stops(sampling, output_length)

@@ -59,6 +59,7 @@ class _Run:
         self._come_to_rest()
         for worker in self._fleet.lives.values():
             tally.effects["retractions"] += worker.scheduler.stats.num_retractions_total
+            tally.effects["drafted tokens kept"] += worker.scheduler.stats.spec_accepted_tokens_total
             tally.effects["hand-offs failed"] += worker.scheduler.stats.kv_transfers_failed_total
         for router in self._routers:
             tally.effects["local prefills"] += router.dispatcher.attempts.local_prefills

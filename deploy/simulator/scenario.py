@@ -78,6 +78,7 @@ class Scenario:
                     growth_tokens=pick([0, 0, 8]),
                     prefix_cache=random.random() < 0.9,
                     split_prompts=random.random() < 0.9,
+                    draft_tokens=pick([0, 0, 1, 4]),
                 )
                 workers.append(WorkerPlan(f"{role}-{index}", role, pages, ranks, limits, settings))
         tries = RouterSettings.retry_max_retries

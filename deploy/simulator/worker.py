@@ -16,6 +16,7 @@ from ...engine.token_socket import TokenSocket
 from ...transfer.messages import Endpoint
 from ..role_switch import RoleSwitch
 from .device import StandInGrammars, TimedLane
+from .drafting import add_draft_model
 from .handoff import SimulatedHandoff
 from .lane import StandInLane
 from .model import VOCAB_SIZE
@@ -103,6 +104,8 @@ class SimulatedWorker(Node):
         self._fleet = fleet
         self._ticks_at = -1.0
         lane = self._new_lane()
+        if plan.limits.draft_tokens:
+            add_draft_model(self.scheduler, lane, plan.pages, world.clock)
         self._handoff = self._start_sides(RankPools(lane, plan.ranks))
         self._roster = RoleSwitch(self._handoff, plan.role)
         self._loop = EngineLoop(
@@ -228,7 +231,7 @@ class SimulatedWorker(Node):
         if (poison := self._fleet.poison) is None:
             return
         step = self.scheduler._in_flight[0]
-        for span, request in zip(step.plan.spans, step.requests, strict=True):
+        for span, request in step.spans():
             if (
                 span.start + len(span.tokens) > poison.position
                 and api_id(request.request_id) == poison.request_id

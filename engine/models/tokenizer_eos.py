@@ -1,4 +1,4 @@
-"""The tokenizer's own EOS token, read from its files, which is far quicker than loading it."""
+"""The tokenizer's own EOS token and vocabulary, read from its files, which is far quicker than loading it."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,14 +47,24 @@ def tokenizer_eos(name: str, vocab_size: int) -> set[int]:
     return {token} if 0 <= token < vocab_size else set()
 
 
+def plain_vocabulary(name: str) -> dict[str, int]:
+    """The id of each token but the added ones. Empty without a `tokenizer.json`."""
+    folder = tokenizer_folder(name, [_TOKENIZER])
+    added = {each.content for each in _read(folder / _TOKENIZER, _Added).added_tokens}
+    return {text: token for text, token in _plain_ids(folder).items() if text not in added}
+
+
 def _id_of(text: str, folder: Path, config: _Config) -> int:
     added = {each.content: token for token, each in config.added_tokens_decoder.items()}
     added |= {each.content: each.id for each in _read(folder / _TOKENIZER, _Added).added_tokens}
     if text in added:
         return added[text]
+    return _plain_ids(folder).get(text, -1)
+
+
+def _plain_ids(folder: Path) -> dict[str, int]:
     vocab = _read(folder / _TOKENIZER, _Vocabulary).model.vocab
-    ids = vocab if isinstance(vocab, dict) else {piece: token for token, (piece, _) in enumerate(vocab)}
-    return ids.get(text, -1)
+    return vocab if isinstance(vocab, dict) else {piece: token for token, (piece, _) in enumerate(vocab)}
 
 
 def _read(path: Path, kind: type[T]) -> T:

@@ -152,3 +152,9 @@ def test_usable_cores_respect_affinity_and_quota(cgroup, files, cores, tmp_path,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_only_decode_workers_speculate():
+    flags = "--speculative-algorithm STANDALONE --speculative-draft-model-path d --speculative-num-steps 2"
+    assert engines("speculative_draft_model_path", flags) == [None, "d"]
+    assert engines("draft_tokens", flags) == [0, 2]

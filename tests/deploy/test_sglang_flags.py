@@ -96,7 +96,8 @@ def test_a_policy_that_we_lack_says_what_is_used(capsys):
         "--pp=2",
         "--quantization fp8",
         "--kv-cache-dtype fp8_e5m2",
-        "--speculative-algorithm EAGLE",
+        "--speculative-eagle-topk 4",
+        "--speculative-token-map m",
         "--lora-paths a b",
         "--revision v2",
     ],
@@ -106,8 +107,30 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
 
 
 @pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ("algo ngram", 4),
+        ("algorithm NGRAM num-draft-tokens 16 ngram-max-bfs-breadth 10", 15),
+        ("algorithm STANDALONE draft-model d num-steps 3 eagle-topk 1 num-draft-tokens 4", 3),
+    ],
+)
+def test_the_length_of_a_draft(flags, tokens):
+    line = re.sub(r"(\S+ \S+)", r"--speculative-\1", flags)
+    assert settings_of(f"decode --model m {line}").engine.draft_tokens == tokens
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ("serve --model m --speculative-algorithm EAGLE3", "--speculative-algo: invalid choice: 'eagle3'"),
+        ("serve --model m --speculative-algorithm STANDALONE", "--speculative-draft-model-path go together"),
+        ("up --model m --speculative-draft-model-path d", "--speculative-draft-model-path go together"),
+        ("serve --model m --speculative-num-steps 3", "needs --speculative-algorithm"),
+        (
+            "up --model m --speculative-algo NGRAM --speculative-num-steps 3"
+            " --speculative-num-draft-tokens 8",
+            "is 4, not 8",
+        ),
         ("router --service-discovery --selector a=b", "needs --prefill-selector or --decode-selector"),
         ("router --decode-selector a=b", "--decode-selector needs --service-discovery"),
         ("router --service-discovery --decode-selector a=b decode", "such as app=decode, not 'decode'"),

@@ -56,7 +56,7 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect
     assert total.faults["role switched"] and total.faults["worker cordoned"]
-    assert total.effects["local prefills"] > RUNS
+    assert total.effects["local prefills"] > RUNS and total.effects["drafted tokens kept"] > RUNS
 
 
 def test_a_seed_replays_alike_in_another_process():

@@ -126,6 +126,7 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, **settings):
     try:
         with TokenClient(port) as client:
             client.port, client.grammars, client.runner = port, grammars, loaded.runner
+            client.engine = engine
             yield client
     finally:
         stop.set()

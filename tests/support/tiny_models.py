@@ -2,6 +2,7 @@
 
 import functools
 import random
+import shutil
 
 VOCAB_SIZE = 320
 EOS = 257
@@ -73,6 +74,19 @@ def write_model(folder, family, seed=0, **overrides):
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
     model.save_pretrained(folder, max_shard_size="150KB")
     return write_tokenizer(folder)
+
+
+def write_draft_of(model, folder, noise=0.01):
+    """A model that mostly agrees with the other."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    generator = torch.Generator().manual_seed(0)
+    for path in sorted(folder.glob("*.safetensors")):
+        tensors = load_file(path).items()
+        save_file({name: t + noise * torch.randn(t.shape, generator=generator) for name, t in tensors}, path)
+    return str(folder)
 
 
 @functools.cache

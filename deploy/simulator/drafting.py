@@ -1,0 +1,17 @@
+"""Gives a scheduler and its stand-in lane a stand-in draft model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...engine.scheduler import Scheduler
+from ...engine.speculation.model_drafter import ModelDrafter
+from ...engine.speculation.speculator import MOST_STREAMS, Speculator
+from .lane import StandInLane
+from .model import PAGE_SIZE, VOCAB_SIZE, drafted_token
+
+
+def add_draft_model(scheduler: Scheduler, lane: StandInLane, pages: int, clock: Callable[[], float]) -> None:
+    limits = replace(scheduler.limits, context_length=pages * PAGE_SIZE, max_running=MOST_STREAMS)
+    lane.draft = StandInLane(pages, drafted_token)
+    drafter = ModelDrafter(limits, pages, VOCAB_SIZE)
+    scheduler.speculator = Speculator(drafter, limits.draft_tokens, scheduler.stats, clock)

@@ -1,0 +1,116 @@
+"""Plans the steps of a draft model, whose KV has a pool and a prefix cache of its own.
+
+No peer sends that KV. The draft model reads a request's tokens itself, a chunk before each step, while the
+request decodes as usual. Its steps run in order on one lane, so its pages need no fence.
+"""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from ...common.messages import Sampling
+from ..limits import Limits
+from ..pages import PagePool
+from ..paging import Paging
+from ..plan import Outcome, PageUpdate, Plan, Span
+from ..request import Request
+
+_MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
+
+
+@dataclass
+class _Seat:
+    twin: Request  # shares the request's tokens, and counts the draft model's row, pages and KV
+    draft: list[int] = field(default_factory=list)  # follows `twin.computed` tokens; all but the last have KV
+
+
+class ModelDrafter:
+    """The two vocabularies may differ in the tokens at their ends, so only the shared ones pass between."""
+
+    def __init__(self, limits: Limits, pages: int, shared_tokens: int) -> None:
+        self.pool = PagePool(pages)
+        self._limits = limits
+        self._paging = Paging(limits, self.pool)
+        self._shared_tokens = shared_tokens
+        self._seats: dict[Request, _Seat] = {}
+        self._free_rows = list(range(limits.max_running))
+
+    def may_draft(self, request: Request, count: int) -> bool:
+        return len(request.tokens) + request.unseen + count <= self._limits.context_length
+
+    def plan(self, requests: list[Request], count: int) -> Plan | None:
+        """Those that it is not asked about again give their pages up, and may find them in the cache."""
+        for request, seat in list(self._seats.items()):
+            self._confirm(seat)
+            if request not in requests or not self._grow(seat.twin, count):
+                self._leave(request)
+        for request in requests:
+            if request not in self._seats:
+                self._enter(request, count)
+        plan, budget = Plan(draft_tokens=count), self._limits.chunk_tokens
+        for seat in self._seats.values():
+            budget -= self._add(plan, seat.twin, budget)
+        return plan if plan.spans else None
+
+    def commit(self, outcome: Outcome) -> None:
+        for seat in self._seats.values():
+            if detail := outcome.details.get(seat.twin.row):
+                seat.draft = list(takewhile(lambda token: 0 <= token < self._shared_tokens, detail.tokens))
+
+    def draft(self, request: Request, count: int) -> list[int]:
+        seat = self._seats.get(request)
+        return seat.draft[:count] if seat else []
+
+    def _confirm(self, seat: _Seat) -> None:
+        """Keeps the KV of the drafted tokens that were right."""
+        twin = seat.twin
+        for token in seat.draft[:-1]:
+            if twin.tokens[twin.computed : twin.computed + 1] != [token]:
+                break
+            twin.computed += 1
+        seat.draft = []
+        self._paging.publish(twin)
+
+    def _enter(self, request: Request, count: int) -> None:
+        """With the request's seed and temperature, two like models mostly draw the same token."""
+        asked = request.sampling
+        draw = Sampling(1, asked.temperature, asked.top_k, asked.top_p, asked.min_p, asked.seed)
+        twin = Request("", request.tokens, draw, page_hashes=request.page_hashes)
+        size, length = self._limits.page_size, len(request.tokens)
+        own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
+        cached_pages = self._paging.claim(twin, length - 1, own_growth + 2 * len(self._seats))
+        if cached_pages is not None:
+            twin.row, twin.computed = self._free_rows.pop(), cached_pages * size
+            self._grow(twin, count)
+            self._seats[request] = _Seat(twin)
+
+    def _leave(self, request: Request) -> None:
+        twin = self._seats.pop(request).twin
+        self.pool.release(twin.pages)
+        self._free_rows.append(twin.row)
+
+    def _grow(self, twin: Request, count: int) -> bool:
+        lacking = self._paging.pages_for(len(twin.tokens) + count) - len(twin.pages)
+        if lacking > self.pool.available:
+            return False
+        twin.pages += self.pool.allocate(max(0, lacking))
+        return True
+
+    def _add(self, plan: Plan, twin: Request, budget: int) -> int:
+        """Returns how much of the budget it took. Single tokens keep a step on the decode graphs."""
+        start, end = min(twin.computed, len(twin.tokens) - 1), len(twin.tokens)
+        reads = end - start > _MOST_SINGLE_TOKENS
+        if reads:
+            end = min(end, start + budget)
+        if end == start:
+            return 0
+        if (first := twin.pages_in_table) < len(twin.pages):
+            plan.page_updates.append(PageUpdate(twin.row, first, twin.pages[first:]))
+            twin.pages_in_table = len(twin.pages)
+        length = end - start if reads else 1
+        for at in range(start, end, length):
+            tokens = [min(token, self._shared_tokens - 1) for token in twin.tokens[at : at + length]]
+            plan.spans.append(
+                Span(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
+            )
+        twin.computed = end
+        return end - start if reads else 0

@@ -1,0 +1,237 @@
+"""A real engine gives the same answers with speculation as without, in float32."""
+
+import json
+import random
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from support.engines import LocalEngine, served, tokens_of
+from support.tiny_models import (
+    EOS,
+    random_prompts,
+    reference_model,
+    reference_tokens,
+    write_draft_of,
+    write_model,
+)
+from twostroke.common.errors import SetupError
+from twostroke.common.messages import Resume, Sampling, Scoring, Submit
+from twostroke.engine.batch import HostBatch
+from twostroke.engine.graphs import graph_shapes
+from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.plan import Plan, Span
+from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Among so few tokens, a look-up is often right and penalties have work.
+FEW = {"logit_bias": ((64, 30.0), (65, 30.0), (66, 30.0))}
+PENALTIES = {"repetition_penalty": 1.02, "presence_penalty": 0.3, "frequency_penalty": 0.3}
+GRAMMAR = {"grammar": LLMatcher.grammar_from_regex(r"(abc[ab]é){5,}")}
+STOP = {"stop_token_ids": frozenset([66]), "min_new_tokens": 21}
+WISHES = {
+    "greedy": {"temperature": 0.0},
+    "seeded": {"top_k": 50, "top_p": 0.9},
+    "bias": FEW,
+    "penalties": FEW | PENALTIES,
+    "stop": FEW | STOP,
+    "grammar": GRAMMAR,
+    "logprobs": {"scoring": Scoring(3, (5, EOS), prompt_from=1)},
+    "samples": {"samples": 3},
+    "all": FEW | PENALTIES | GRAMMAR | {"samples": 2, "scoring": Scoring(2), "min_new_tokens": 35},
+}
+
+
+class Seer:
+    """Drafts the answers that it has been shown, with one token in four spoilt."""
+
+    def __init__(self):
+        self.answers, self._rng = [], random.Random(0)
+
+    def may_draft(self, request, count):
+        return True
+
+    def plan(self, requests, count):
+        return None
+
+    def draft(self, request, count):
+        length = len(request.tokens)
+        whole = next((each for each in self.answers if each[:length] == request.tokens), [])
+        return [token ^ (self._rng.random() < 0.25) for token in whole[length : length + count]]
+
+
+@pytest.fixture(scope="module")
+def draft(model, tmp_path_factory):
+    return write_draft_of(model, tmp_path_factory.mktemp("draft"))
+
+
+def standalone(draft):
+    return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+
+
+def ignore_time(engine):
+    """However busy the machine is, speculation always pays, and no mask is late."""
+    engine.scheduler.speculator.payoff.allows = lambda streams: True
+    engine.lane.forward_done = lambda: False
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with served(model) as client:
+        yield client
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def drafting(request, model, draft):
+    """It retracts once a few requests run together."""
+    pool = {"max_total_tokens": 192, "num_reserved_decode_tokens": 0, "max_running_requests": 5}
+    with served(model, device=request.param, **pool, **standalone(draft)) as client:
+        ignore_time(client.engine)
+        yield client
+
+
+def summary(events):
+    return sorted((event.sample, event.position, event.token, event.finish) for event in events)
+
+
+def numbers(events):
+    scores = [e.logprobs for e in sorted(events, key=lambda e: (e.sample, e.position)) if e.logprobs]
+    return [n for s in scores for n in (s.logprob, *s.top_tokens, *s.top, *s.of_token_ids)]
+
+
+def assert_same_answers(client, submits, expected):
+    """Returns how many drafted tokens were kept, and how many were not."""
+    before = client.status().stats
+    for events, wanted in zip(client.run(*submits), expected, strict=True):
+        assert summary(events) == summary(wanted)
+        assert numbers(events) == pytest.approx(numbers(wanted), abs=1e-3)
+    after = client.status().stats
+    kept = after.spec_accepted_tokens_total - before.spec_accepted_tokens_total
+    return kept, after.spec_drafted_tokens_total - before.spec_drafted_tokens_total - kept
+
+
+@pytest.mark.parametrize("wish", WISHES)
+def test_the_same_answer_with_drafts_that_are_right_and_wrong(plain, drafting, monkeypatch, wish):
+    sampling = Sampling(40, **{"temperature": 1.0, "seed": 3} | WISHES[wish])
+    submits = [Submit("", prompt, sampling) for prompt in random_prompts(7, 30, seed=wish)]
+    expected = plain.run(*submits)
+    kept, _ = assert_same_answers(drafting, submits, expected)
+    assert kept or "logit_bias" in WISHES[wish] or wish == "grammar"  # which the draft model knows nothing of
+
+    monkeypatch.setattr(drafting.engine.scheduler.speculator, "drafter", seer := Seer())
+    for submit, events in zip(submits, expected, strict=True):
+        seer.answers += [submit.prompt + tokens_of(events, n) for n in range(sampling.samples)]
+    kept, rejected = assert_same_answers(drafting, submits, expected)
+    assert kept > 8 and rejected
+
+
+def test_the_same_answer_through_retractions_and_after_a_resume(plain, drafting):
+    submits = [Submit("", prompt, Sampling(50, 0.7, seed=5)) for prompt in random_prompts(*[15] * 5)]
+    expected, before = plain.run(*submits), drafting.status().stats.num_retractions_total
+    assert all(assert_same_answers(drafting, submits, expected))
+    assert drafting.status().stats.num_retractions_total > before
+    rest = Submit(
+        "", submits[0].prompt + tokens_of(expected[0])[:13], submits[0].sampling, resume=Resume(0, 13)
+    )
+    assert assert_same_answers(drafting, [rest], [expected[0][13:]])[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ngram_drafts_leave_the_answer_as_it_is(model, plain, device):
+    submits = [Submit("", [1, 2, 3], Sampling(60, heat, **FEW)) for heat in (0.0, 1.0)]
+    submits += [Submit("", prompt * 3, Sampling(30)) for prompt in random_prompts(9)]
+    with served(model, device=device, speculative_algorithm="NGRAM", speculative_num_steps=3) as client:
+        ignore_time(client.engine)
+        assert all(assert_same_answers(client, submits, plain.run(*submits)))
+
+
+def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model, tmp_path):
+    """All 16 answers of four tokens under a top-k of 2, with a draft model that is often wrong."""
+    engine = LocalEngine(model, **standalone(write_draft_of(model, tmp_path, 0.03)), max_running_requests=30)
+    ignore_time(engine.engine)
+    prompt, draws = [5, 6, 7], 600
+    chances = {(): 1.0}
+    for _ in range(4):
+        with torch.no_grad():
+            best = (
+                reference_model(model)(torch.tensor([[*prompt, *each] for each in chances]))
+                .logits[:, -1]
+                .topk(2)
+            )
+        rows = zip(chances.items(), best.indices.tolist(), best.values.softmax(-1).tolist(), strict=True)
+        chances = {(*s, t): p * q for (s, p), tokens, qs in rows for t, q in zip(tokens, qs, strict=True)}
+
+    answers = engine.generate([prompt] * draws, [Sampling(4, 1.0, 2, seed=n) for n in range(draws)])
+    counts, stats = Counter(map(tuple, answers)), engine.stats
+    assert counts.keys() <= chances.keys()
+    assert draws / 5 < stats.spec_accepted_tokens_total < stats.spec_drafted_tokens_total - draws / 5
+    freedom = len(chances) - 1
+    chi_square = sum((counts[each] - draws * p) ** 2 / (draws * p) for each, p in chances.items())
+    assert chi_square < freedom + 5 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize("sizes", [(320, 384), (384, 320)], ids=str)
+def test_vocabularies_may_be_padded_differently(tmp_path, sizes):
+    model, draft = (write_model(tmp_path / str(size), "llama", vocab_size=size) for size in sizes)
+    engine, prompt = LocalEngine(model, **standalone(draft)), [sizes[0] - 1, 5]
+    ignore_time(engine.engine)
+    assert engine.generate([prompt], 30) == [reference_tokens(model, prompt, 30)]
+    assert engine.stats.spec_drafted_tokens_total
+
+
+def test_a_draft_model_that_does_not_fit_is_refused(model, tmp_path):
+    def refusal(draft):
+        with pytest.raises(SetupError, match="cannot use the draft model") as caught:
+            LocalEngine(model, **standalone(str(draft)))
+        return str(caught.value)
+
+    assert "does not exist" in refusal(tmp_path / "missing")
+    assert "it embeds 300 of the 318 tokens" in refusal(write_model(tmp_path, "llama", vocab_size=300))
+    tokenizer = json.loads((path := Path(tmp_path, "tokenizer.json")).read_text())
+    tokenizer["model"]["vocab"] |= {"a": 65, "b": 64}
+    path.write_text(json.dumps(tokenizer))
+    assert "its id for 'a' is 65 and the model's is 64" in refusal(tmp_path)
+    path.unlink()
+    assert "it has 300 tokens and the model has 320" in refusal(tmp_path)
+
+
+def test_a_draft_model_takes_its_memory_from_the_workers_share_and_leaves_the_fingerprint(model, draft):
+    share = {"max_total_tokens": None, "mem_fraction_static": 0.001, "max_running_requests": 4096}
+    alone, both = (LocalEngine(model, **share, **more).loaded for more in ({}, standalone(draft)))
+    assert both.fingerprint == alone.fingerprint
+    assert len(both.draft.kv) == len(alone.kv) // 10
+    assert 0 <= alone.size_bytes - both.size_bytes - both.draft.size_bytes <= alone.kv[0].nbytes
+
+
+@pytest.mark.parametrize("context", [1, 1024, 32_000])
+def test_every_step_with_drafts_fits_a_decode_graph(context):
+    """With an H100's tuning, at the 8B shape."""
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
+    kernels.tuning = replace(kernels.tuning, piece_target=33)
+    graphs = [shape for shape in graph_shapes(MOST_SPANS, 8192, 33, 32) if not shape.tiles]
+    for streams in range(1, MOST_STREAMS + 1):
+        positions = range(context, context + min(5, MOST_SPANS // streams))
+        spans = [Span(row, position, [0], Sampling(1)) for row in range(streams) for position in positions]
+        needed = HostBatch.of(Plan(spans), kernels).shape
+        graph = next(shape for shape in graphs if shape.tokens >= needed.tokens)
+        assert all(n <= most for n, most in zip(needed, graph, strict=True))
+
+
+@pytest.mark.gpu
+def test_both_models_stay_on_their_graphs(model, draft, monkeypatch):
+    engine, missed = LocalEngine(model, device="cuda", max_running_requests=2, **standalone(draft)), []
+    ignore_time(engine.engine)
+    for runner in (engine.loaded.runner, engine.loaded.draft.runner):
+
+        def replay(host, real=runner._graphs.replay):
+            missed.append((output := real(host)) is None)
+            return output
+
+        monkeypatch.setattr(runner._graphs, "replay", replay)
+    prompts = random_prompts(9, 200)
+    assert engine.generate(prompts, 60) == [reference_tokens(model, prompt, 60) for prompt in prompts]
+    assert engine.stats.spec_accepted_tokens_total and not any(missed)

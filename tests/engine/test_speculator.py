@@ -1,0 +1,250 @@
+"""Speculation in the scheduler, stepped by hand over a stand-in model."""
+
+import random
+from collections import defaultdict
+from itertools import groupby
+from types import SimpleNamespace
+
+import pytest
+
+from support.stand_ins import check_events, random_wishes, split_engine, stand_in_engine
+from twostroke.common.messages import Failure, Sampling
+from twostroke.deploy.simulator.device import StandInGrammars
+from twostroke.deploy.simulator.drafting import add_draft_model
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens, next_token
+from twostroke.engine.request import Request
+from twostroke.engine.speculation.ngram import NgramDrafter
+from twostroke.engine.speculation.payoff import LONGEST_REST_STEPS, SHORTEST_REST_STEPS
+from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS, Speculator
+
+
+class Seer(NgramDrafter):
+    """Knows each answer, whatever shapes it, and spoils a share of the tokens."""
+
+    def __init__(self, wrong=0.0):
+        self.wrong, self._rng, self._answers = wrong, random.Random(0), {}
+
+    def may_draft(self, request, count):
+        return True
+
+    def draft(self, request, count):
+        if request not in self._answers:
+            prompt = request.tokens[: request.output_start]
+            self._answers[request] = prompt + expected_tokens(prompt, request.sampling)
+        right = self._answers[request][len(request.tokens) :][:count]
+        return [(token + (self._rng.random() < self.wrong)) % VOCAB_SIZE for token in right]
+
+
+class Rig:
+    """An engine with real constraints, whose jobs wait in `jobs`. A step takes `step_s(plan)`."""
+
+    def __init__(self, drafter=None, pages=256, draft_pages=256, step_s=lambda plan: 1, lanes=1, **limits):
+        self.now, self.jobs, self.step_s = 0, [], step_s
+        limits = {"draft_tokens": 4} | limits
+        if lanes == 1:
+            self.lanes = [(engine := stand_in_engine(pages, **limits)).lane]
+        else:
+            engine, *self.lanes = split_engine(pages, **limits)
+        self.engine, self.scheduler, self.lane = engine, engine.scheduler, self.lanes[0]
+        self.stats, count = self.scheduler.stats, self.scheduler.limits.draft_tokens
+        if drafter is None:
+            add_draft_model(self.scheduler, self.lane, draft_pages, lambda: self.now)
+        else:
+            self.scheduler.speculator = Speculator(drafter, count, self.stats, lambda: self.now)
+        self._grammars = StandInGrammars(SimpleNamespace(post=self.jobs.append))
+        self._grammars.compilers = SimpleNamespace(submit=lambda job, *a: self.jobs.append(lambda: job(*a)))
+        self._sample, self.lane.sample = self.lane.sample, self._take_time
+
+    def _take_time(self, plan, choices):
+        self.now += self.step_s(plan)
+        self._sample(plan, choices)
+
+    def add(self, prompt, count, **sampling):
+        request = Request("r", list(prompt), Sampling(count, **sampling))
+        if "grammar" in sampling:
+            self._grammars.constrain(request, pytest.fail)
+        self.scheduler.add(request)
+        return request
+
+    def events_of(self, request):
+        return [event for owner, event in self.scheduler.outbox if owner.samples is request.samples]
+
+    def drain(self, *requests):
+        while not self.scheduler.idle:
+            moved = self.engine.turn()
+            assert moved or self.engine.busy or self.jobs, "stuck"
+            while self.jobs:
+                self.jobs.pop()()
+        self.scheduler.pool.audit([])
+        for request in requests:
+            check_events(self.events_of(request), request.tokens[: request.prompt_length], request.sampling)
+
+    def spans(self):
+        return [len(plan.spans) for plan in self.lane.plans if not plan.draft_tokens]
+
+
+@pytest.mark.parametrize(
+    "wishes", [{}, {"presence_penalty": 1.0}, {"grammar": "stand-in"}, {"samples": 2}], ids=str
+)
+def test_right_drafts_bring_five_tokens_a_step_as_single_token_spans(wishes):
+    rig = Rig(Seer())
+    rig.lane.forward_done = lambda: False  # so every mask is on time
+    rig.drain(rig.add([1, 2, 3], 53, **wishes))
+    samples = wishes.get("samples", 1)
+    assert rig.spans()[-10:] == [5 * samples] * 9 + [3 * samples] and len(rig.spans()) == 15
+    assert all(len(span.tokens) == 1 for plan in rig.lane.plans[1:] for span in plan.spans)
+    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 38 * samples
+    assert rig.stats.generation_tokens_total == 53 * samples
+
+
+def test_an_answer_ends_wherever_in_a_draft_its_stop_token_or_its_limit_falls():
+    whole = expected_tokens([1, 2, 3], Sampling(24))
+    for length in range(8, 24):
+        for wishes in ({}, {"stop_token_ids": frozenset(whole[length - 1 : length])}):
+            rig = Rig(Seer())
+            rig.drain(rig.add([1, 2, 3], 24 if wishes else length, **wishes))
+            assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total
+
+
+def test_the_cache_gets_the_pages_of_kept_tokens_and_none_with_a_rejected_one():
+    rig = Rig(Seer(wrong=0.4))
+    rig.drain(first := rig.add([1, 2, 3], 60))
+    assert 0 < rig.stats.spec_accepted_tokens_total < rig.stats.spec_drafted_tokens_total
+    rig.drain(again := rig.add(first.tokens, 3))
+    assert again.cached_tokens == 60
+
+
+def steps_ahead(rig):
+    """How many steps are planned while none ends."""
+    for _ in range(21):
+        rig.engine.turn()
+    rig.lane.paused = True
+    for _ in range(4):
+        rig.engine.turn()
+    return len(rig.scheduler._in_flight)
+
+
+@pytest.mark.parametrize(("streams", "ahead"), [(1, 1), (MOST_STREAMS, 1), (MOST_STREAMS + 1, 2)])
+def test_a_large_batch_gets_no_drafts_and_is_planned_ahead(streams, ahead):
+    rig = Rig(Seer(), pages=1024, max_running=64, chunk_tokens=64)
+    for stream in range(streams):
+        rig.add([stream], 100)
+    assert steps_ahead(rig) == ahead
+    assert bool(rig.stats.spec_drafts_total) == (ahead == 1) and max(rig.spans()) <= MOST_SPANS
+
+
+def test_without_a_match_and_while_it_rests_steps_are_planned_ahead():
+    for rig in (Rig(NgramDrafter()), Rig(Seer(), step_s=lambda plan: len(plan.spans) ** 3)):
+        rig.add([1, 2, 3], 100)
+        assert steps_ahead(rig) == 2
+
+
+def test_it_rests_ever_longer_while_checks_cost_more_than_they_bring_and_comes_back():
+    rig = Rig(Seer(), pages=512, step_s=lambda plan: len(plan.spans) ** 2 if rig.now < 400 else 1)
+    rig.drain(rig.add([1, 2, 3], 600))
+    runs = [(spans > 1, len(list(run))) for spans, run in groupby(rig.spans())]
+    rests = [length for drafts, length in runs if not drafts][1:]
+    assert [rest // SHORTEST_REST_STEPS for rest in rests[:4]] == [1, 2, 4, 8] and max(
+        rests
+    ) < LONGEST_REST_STEPS
+    assert rig.spans()[-10:-1] == [5] * 9
+
+
+def test_a_request_whose_drafts_are_wrong_gets_few_and_its_neighbour_gets_all():
+    rig = Rig(seer := Seer())
+    good, bad, draft = rig.add([1], 500), rig.add([2], 100), seer.draft
+    seer.draft = lambda request, count: [(t + (request is bad)) % VOCAB_SIZE for t in draft(request, count)]
+    rig.drain(good, bad)
+    assert 5 <= bad.speculation.misses <= 8 and rig.stats.spec_accepted_tokens_total > 390
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2], [3, 4, 5, 6]),
+        ([1, 2, 3, 9, 1, 2, 4, 8, 1, 2], [4, 8, 1, 2]),  # the latest
+        ([7, 1, 2, 3, 9, 1, 2, 4, 7, 1, 2], [3, 9, 1, 2]),  # the longest
+        ([5, 1, 2, 1, 2], [1, 2, 1, 2]),
+        ([0, 0, 0], [0, 0, 0, 0]),
+        ([0xD800, 200_000, 3, 0xD800, 200_000], [3, 0xD800, 200_000, 3]),
+        ([1, 2, 3, 2], []),
+        ([1, 1], []),
+    ],
+    ids=str,
+)
+def test_an_ngram_draft_is_what_followed_the_last_tokens_before(tokens, draft):
+    request, drafter = Request("r", tokens, Sampling(9)), NgramDrafter()
+    assert (drafter.may_draft(request, 4), drafter.draft(request, 4)) == (bool(draft), draft)
+
+
+def read_by_the_draft_model(rig):
+    plans = [plan for plan in rig.lane.plans if plan.draft_tokens]
+    return [count for plan in plans if (count := sum(len(s.tokens) for s in plan.spans)) > 2]
+
+
+def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cache():
+    rig = Rig(step_s=lambda plan: 0 if plan.draft_tokens else 1)
+    rig.lane.draft._draw = next_token
+    rig.drain(first := rig.add(range(50), 40))
+    assert read_by_the_draft_model(rig)[:3] == [16] * 3
+    assert not any(
+        a.draft_tokens and b.draft_tokens for a, b in zip(rig.lane.plans, rig.lane.plans[1:], strict=False)
+    )
+    rig.lane.plans.clear()
+    rig.drain(rig.add(first.tokens, 40))
+    assert sum(read_by_the_draft_model(rig)) < 16
+    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total > 50
+
+
+def test_requests_that_the_draft_pool_cannot_hold_decode_without_drafts():
+    rig = Rig(draft_pages=10, step_s=lambda plan: 0)
+    rig.drain(rig.add(range(45), 30), *(rig.add([n] * 9, 30) for n in range(3)))
+    assert rig.stats.spec_accepted_tokens_total
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page(seed):
+    rng = random.Random(seed)
+    pages = rng.choice([8, 12, 40])
+    rig = Rig(
+        [None, Seer(rng.choice([0, 0.3])), NgramDrafter()][seed % 5 // 2],
+        pages,
+        lanes=1 + seed % 2,
+        draft_pages=rng.choice([4, 12, 40]),
+        step_s=lambda plan: rng.choice([0, 0, 1, 9]),
+        draft_tokens=rng.choice([1, 4, 9]),
+        max_running=rng.choice([1, 3, 16]),
+        chunk_tokens=rng.choice([5, 64]),
+        prefix_cache=rng.random() < 0.8,
+    )
+    prompts, aborted, cancelled = {}, set(), defaultdict(set)
+    for _ in range(150):
+        if rng.random() < 0.1:
+            prompt = [rng.randrange(2)] * rng.randint(0, 12) + rng.choices(range(3), k=rng.randint(1, 8))
+            count = rng.randint(1, min(40, pages * PAGE_SIZE - len(prompt)))
+            stops = {
+                "stop_token_ids": frozenset(rng.sample(range(50), 2)),
+                "min_new_tokens": rng.choice([0, 9]),
+            }
+            prompts[rig.add(prompt, count, **stops, **random_wishes(rng, prompt))] = prompt
+        if prompts and rng.random() < 0.05 and (request := rng.choice(list(prompts))).samples:
+            rig.scheduler.abort(request, Failure(503, "no"))
+            aborted.add(request)
+        if prompts and rng.random() < 0.05:
+            request, sample = rng.choice(list(prompts)), rng.randrange(3)
+            rig.scheduler.end_sample(request, sample)
+            cancelled[request].add(sample)
+        while rig.jobs and rng.random() < 0.8:
+            rig.jobs.pop(rng.randrange(len(rig.jobs)))()
+        for lane in rig.lanes:
+            lane.paused = rng.random() < 0.3
+        rig.engine.turn()
+    for lane in rig.lanes:
+        lane.paused = False
+    rig.drain()
+    for request, prompt in prompts.items():
+        assert any(event.failure for event in rig.events_of(request)) == (request in aborted)
+        check_events(rig.events_of(request), prompt, request.sampling, cancelled[request])
+    if rig.lane.draft:
+        assert rig.scheduler.speculator.drafter.plan([], 1) is None
+        rig.scheduler.speculator.drafter.pool.audit([])
