@@ -224,7 +224,11 @@ class WorkerSettings(ServerSettings):
     advertise_host: str | None = setting("The host that peers dial (default: --host)", None)
     pdlb_url: str | None = setting("A router that this worker registers with, again and again", None)
     token_port: PortRange = setting("The port, or a range, on which routers reach the engine", ANY_PORT)
-    watchdog_timeout: float = setting("Seconds that one step may take before /health fails", 300.0, low=0.1)
+    watchdog_timeout: float = setting(
+        "Seconds that one step may take before /health fails, and under `up` that /health may fail",
+        300.0,
+        low=0.1,
+    )
     disaggregation_mode: Role = setting("Which phase to run; `null` runs both", "null")
     disaggregation_transfer_backend: Backend | None = setting(
         "How KV pages move; the same on both sides "

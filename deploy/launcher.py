@@ -59,7 +59,7 @@ async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Si
         model = settings.served_model_name or settings.engine.model_path
         print(invitation(url, model, needs_key=bool(settings.api_key)), flush=True)
         try:
-            await signals.until_drain(cluster.keep_alive())
+            await signals.until_drain(cluster.keep_alive(settings.frozen_after_s))
         except SetupError:
             await cluster.drain(settings.shutdown_grace_period_secs)
             raise
@@ -90,10 +90,10 @@ class _Cluster:
         await unless_one_ends(endings, wait_until_ready(router.url, settings, is_router=True))
         display.step(router.name, router.whereabouts, done=True)
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, frozen_after_s: float) -> None:
         """Returns only by raising, when it gives up on a server."""
         assert self._router
-        await until_one_fails(self._workers.keep_alive(), self._router.keep_alive())
+        await until_one_fails(self._workers.keep_alive(), self._router.keep_alive(frozen_after_s))
 
     async def drain(self, grace_s: float) -> None:
         """The router first, since it may have to move a request. All share the one grace period."""

@@ -116,3 +116,13 @@ async def until_one_fails(*works: Coroutine[None, None, None]) -> None:
                 tasks.create_task(work)
     except* SetupError as errors:
         raise errors.exceptions[0] from None
+
+
+async def first_of(*works: Coroutine[None, None, T]) -> T:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()

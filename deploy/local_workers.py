@@ -44,7 +44,7 @@ class LocalWorkers:
         return [server.first_ending for server in self._servers]
 
     async def keep_alive(self) -> None:
-        await until_one_fails(*(server.keep_alive() for server in self._servers))
+        await until_one_fails(*(server.keep_alive(self._settings.frozen_after_s) for server in self._servers))
 
     async def drain(self) -> None:
         await asyncio.gather(*(server.drain() for server in self._servers))

@@ -1,4 +1,4 @@
-"""One of `up`'s servers, which is started again at the same address whenever it ends."""
+"""One of `up`'s servers, which is started again at the same address whenever it ends or freezes."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,9 @@ from ..common.errors import SetupError
 from ..common.settings import ServerSettings
 from .child import STOP_TIMEOUT_S, Child
 from .http_server import serving, still_loading
+from .lifetime import first_of
 from .listener import local_url
+from .liveness import until_frozen
 from .reports import Serving
 from .up_display import UpDisplay
 
@@ -62,14 +64,21 @@ class Supervised:
     def whereabouts(self) -> str:
         return f"ready at {self.url} ({self._note}pid {self.child.pid})"
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, frozen_after_s: float) -> None:
         """For a server that is ready. Returns only by raising, when it gives up."""
         deaths, ending = Deaths(), self.first_ending
         deaths.note_ready()
+
+        async def ended() -> tuple[str, bool]:
+            return await asyncio.shield(ending), False
+
+        async def frozen() -> tuple[str, bool]:
+            return await until_frozen(self.name, self.url, frozen_after_s), True
+
         while True:
-            cause = await ending
+            cause, is_frozen = await first_of(ended(), frozen())
             await self.stop()
-            pause_s = deaths.note_end(was_asked=not self.child.status)
+            pause_s = deaths.note_end(was_asked=not (is_frozen or self.child.status))
             if deaths.count == MAX_QUICK_DEATHS:
                 raise SetupError(
                     f"giving up on {self.name}, which has died {deaths.count} times in a row, each within "

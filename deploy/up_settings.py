@@ -64,6 +64,11 @@ class UpSettings(WorkerSettings):
         if self.on_ray.ray:
             self._check_for_ray()
 
+    @property
+    def frozen_after_s(self) -> float:
+        """No server is replaced for a pause that a step may take, or that the router would wait out."""
+        return max(self.watchdog_timeout, self.health_check_timeout_secs)
+
     def _check_meeting_place(self) -> None:
         if self.engine.nnodes > 1 and not self.on_ray.ray:
             raise SetupError(f"--nnodes {self.engine.nnodes} needs --ray; without it `up` uses one machine")

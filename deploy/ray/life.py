@@ -17,6 +17,7 @@ from ...common.registration import WorkerRole
 from ...common.trust import KEY_VARIABLE
 from ..child import STOP_TIMEOUT_S
 from ..lifetime import in_thread
+from ..liveness import until_frozen
 from ..reports import Fatal, Progress
 from ..up_display import UpDisplay
 from ..up_settings import UpSettings
@@ -77,6 +78,10 @@ class Life:
         """Waits for any of its hosts to end. Returns why, and whether somebody had asked for it."""
         done, _ = await asyncio.wait(self._endings, return_when=asyncio.FIRST_COMPLETED)
         return done.pop().result()
+
+    async def frozen(self, url: str) -> tuple[str, bool]:
+        """Like `ended`. It is asked from here, since its actor may have frozen with it."""
+        return await until_frozen(self._name, url, self._settings.frozen_after_s), False
 
     async def drain(self) -> None:
         """For a worker that serves. Its own grace period bounds this, unless it is frozen."""

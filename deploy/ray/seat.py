@@ -1,12 +1,13 @@
 """One worker's place in a pool, which is filled again whenever that worker ends."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ...common.errors import SetupError
 from ...common.pools import Member, Sighting
 from ...common.registration import WorkerRole
+from ..lifetime import first_of
 from ..supervised import Deaths
 
 if TYPE_CHECKING:
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from .life import Life
 
 _MAX_PROBLEM_CHARS = 600  # so that all seats fit in one message to the router
-
-T = TypeVar("T")
 
 
 class Seat:
@@ -67,7 +66,7 @@ class Seat:
         try:
             if after:
                 await after.is_empty.wait()
-            await _first_of(self._keep_filled(new_life), self._leaving.wait())
+            await first_of(self._keep_filled(new_life), self._leaving.wait())
             if self._life and self.url:
                 await self._life.drain()
         finally:
@@ -83,7 +82,9 @@ class Seat:
                 self.url = await life.start(self.role, self._take_shortage)
                 self.failure = None
                 deaths.note_ready()
-                cause, was_asked = await _first_of(life.ended(), self._drain_once_removed(life))
+                cause, was_asked = await first_of(
+                    life.ended(), life.frozen(self.url), self._drain_once_removed(life)
+                )
             except SetupError as error:
                 cause, was_asked = str(error), False
                 self.failure = cause
@@ -109,13 +110,3 @@ class Seat:
         if self._life:
             await self._life.stop()
             self._life = None
-
-
-async def _first_of(*works: Coroutine[None, None, T]) -> T:
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()

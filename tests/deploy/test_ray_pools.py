@@ -65,6 +65,7 @@ class Life:
         assert site.held[group] is None
         self.site, self.name, self.group, self.is_draining = site, name, group, False
         self.end = asyncio.get_running_loop().create_future()
+        self.freeze = asyncio.Event()
         site.held[group] = self
         site.lives.setdefault(name, []).append(self)
 
@@ -76,6 +77,10 @@ class Life:
 
     async def ended(self):
         return await asyncio.shield(self.end)
+
+    async def frozen(self, url):
+        await self.freeze.wait()
+        return f"{url} is frozen", False
 
     async def drain(self):
         self.is_draining = True
@@ -125,6 +130,15 @@ async def test_the_least_loaded_worker_leaves_and_keeps_its_group_until_it_has_d
     life.end.set_result(("drained", True))
     await site.settled("prefill-0", "decode-1")
     assert len(site.held) == 2
+
+
+@on_a_site
+async def test_a_frozen_worker_is_replaced_in_its_group_without_a_drain(site):
+    (life,) = lives = site.lives["decode-0"]
+    life.freeze.set()
+    await site.until(lambda: len(lives) == 2)
+    await site.settled("prefill-0", "decode-0", "decode-1")
+    assert site.held[life.group] is lives[1] and not life.is_draining
 
 
 @on_a_site

@@ -1,0 +1,95 @@
+"""`up` replaces a server that has frozen, and none that is only slow."""
+
+import asyncio
+import itertools
+import os
+import signal
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from twostroke.common.settings import EngineSettings, RouterSettings
+from twostroke.deploy.liveness import until_frozen
+from twostroke.deploy.reports import Serving
+from twostroke.deploy.supervised import Supervised
+from twostroke.deploy.up_settings import UpSettings
+
+LIMIT_S = 0.5
+
+
+async def failing():
+    return 503
+
+
+async def passing():
+    return 200
+
+
+async def silent():
+    await asyncio.Event().wait()
+
+
+async def late():
+    await asyncio.sleep(LIMIT_S / 5)
+    return 200
+
+
+async def after_we_were_stopped():
+    time.sleep(2 * LIMIT_S)  # the watcher is on this loop too
+    return 503
+
+
+@pytest.mark.parametrize(
+    ("survived", "last"),
+    [
+        ([], silent),
+        ([failing, failing, passing] * 6 + [late, after_we_were_stopped, passing], failing),
+    ],
+)
+def test_only_a_whole_limit_without_a_pass_is_a_freeze(survived, last):
+    answers, given = itertools.chain(survived, itertools.repeat(last)), []
+
+    async def health(_):
+        given.append(next(answers))
+        return web.Response(status=await given[-1]())
+
+    async def watch():
+        (app := web.Application()).router.add_get("/health", health)
+        async with Server(app, handler_cancellation=True) as server:
+            return await until_frozen("it", str(server.make_url("")), LIMIT_S)
+
+    assert asyncio.run(watch()) == "it is frozen: its /health has not passed for 0.5 s"
+    assert given[: len(survived)] == survived
+
+
+def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(monkeypatch):
+    monkeypatch.setattr("twostroke.deploy.supervised.STOP_TIMEOUT_S", 0.1)
+    lines = asyncio.Queue()
+    display = SimpleNamespace(step=print, log=lambda name, line: name == "up" and lines.put_nowait(line))
+
+    async def freeze():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            server = Supervised("router", RouterSettings(mini_lb=True), listener, "", display)
+            await (first := server.child).ready(Serving)
+            os.kill(first.pid, signal.SIGSTOP)
+            keeping = asyncio.create_task(server.keep_alive(0.05))  # far less than a start takes
+            try:
+                return [await lines.get() for _ in range(3)], first.status
+            finally:
+                keeping.cancel()
+                await server.stop()
+
+    (ended, started, ready), status = asyncio.run(freeze())
+    assert ended == "router is frozen: its /health has not passed for 0.05 s; restarting it in 0.25 s"
+    assert "starting again" in started and "ready at" in ready and status == -signal.SIGKILL
+
+
+def test_the_limit_is_no_shorter_than_a_step_or_the_routers_patience():
+    def limit_s(**flags):
+        return UpSettings(engine=EngineSettings(model_path="m"), **flags).frozen_after_s
+
+    assert [limit_s(), limit_s(watchdog_timeout=1), limit_s(health_check_timeout_secs=400)] == [300, 5, 400]
