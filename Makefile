@@ -6,6 +6,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
 TRANSPORTS := .venv/transports
 KUBERNETES := .venv/tools/kubernetes/installed
+OTEL_TUI := .venv/tools/otel-tui/installed
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
@@ -62,6 +63,13 @@ $(KUBERNETES): | $(INSTALLED)
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd kubernetes-helm=4 prometheus
 	touch $@
 
+# An OTLP receiver that is not ours.
+tools: $(OTEL_TUI)
+$(OTEL_TUI): | $(KUBERNETES)
+	@command -v micromamba >/dev/null || { echo "The trace tests need micromamba on the PATH" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge otel-tui=0.7.1
+	touch $@
+
 manifests:
 	cd deploy/kubernetes && "$(CURDIR)/$(dir $(KUBERNETES))bin/helm" template twostroke chart \
 		--values manifests-values.yaml > manifests.yaml
@@ -80,7 +88,7 @@ system-packages:
 	for pair in libibverbs.so.1=libibverbs1 libmlx5.so.1=ibverbs-providers libnuma.so.1=libnuma1 libcurl.so.4=libcurl4; do \
 		ldconfig -p | grep -qF "$${pair%=*} " || missing="$$missing $${pair#*=}"; \
 	done; \
-	for pair in ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium; do \
+	for pair in ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium tmux=tmux; do \
 		command -v "$${pair%=*}" >/dev/null || missing="$$missing $${pair#*=}"; \
 	done; \
 	test -z "$$missing" || { apt-get update && apt-get install --yes --no-install-recommends $$missing; } || \

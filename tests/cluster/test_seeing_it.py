@@ -14,15 +14,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import namespaces
 from support.browser import chromium
 from support.clusters import CPU, greedy
-from support.collector import over_grpc
+from support.collector import over_http
 from support.fake_servers import PendingRequest
 from support.monitoring import ALERTS, DASHBOARD, MANUAL, prometheus, promtool
 from support.processes import open_request, read_samples, run, start, wait_until
+from support.trace_viewer import trace_viewer
 
 KEY = "the-api-key"
 MODEL = "<img src=x onerror=alert(1)> [bold]m"
 TEXT = "Rhubarb grows in the dark. " * 4
 CALLER = "00f067aa0ba902b7"  # a span's id
+PATIENT = "--health-check-timeout-secs", 200
+PROMPT_EXPORTS = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 SPANS = {
     "router": ["POST /generate", "tokenize", "attempt"],
     "prefill": ["reservation", "queue", "prefill", "transfer"],
@@ -33,19 +36,11 @@ SPANS = {
 @pytest.fixture(scope="module")
 def it(tiny_model, tmp_path_factory):
     with namespaces.private() as host, host.entered(), contextlib.ExitStack() as stack:
-        collector = stack.enter_context(over_grpc())
+        collector = stack.enter_context(over_http())
         flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
-        flags += (
-            "--log-format",
-            "json",
-            "--log-level",
-            "info",
-            "--log-requests",
-            "--health-check-timeout-secs",
-            200,
-        )
+        flags += "--log-format", "json", "--log-level", "info", "--log-requests", *PATIENT
         flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, "--local-prefill-tokens", 0
-        up = stack.enter_context(start("up", *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "100"}))
+        up = stack.enter_context(start("up", *flags, env=PROMPT_EXPORTS))
         it = SimpleNamespace(up=up, url=up.url, collector=collector)
         it.workers = {
             role: SimpleNamespace(url=url, pid=int(pid))
@@ -104,6 +99,17 @@ def test_a_request_is_one_connected_trace_under_its_callers(it):
     assert not any(span.error for span in spans) and b"Rhubarb" not in it.collector.raw
 
 
+def test_a_real_receiver_draws_a_request_as_one_tree(it):
+    workers = [word for role, worker in it.workers.items() for word in (f"--{role}", worker.url)]
+    flags = *workers, "--api-key", KEY, "--local-prefill-tokens", 0, *PATIENT, "--otlp-traces-endpoint"
+    with trace_viewer() as viewer, start("router", *flags, viewer.endpoint, env=PROMPT_EXPORTS) as router:
+        assert ask(router.wait_ready().url)[0] == 200
+        root, *below = viewer.tree(11)
+        assert viewer.services() == {f"twostroke-{role}" for role in SPANS}
+    assert [root, *below[:2]] == [(0, "POST /generate"), (1, "tokenize"), (1, "attempt")]
+    assert sorted(below[2:]) == sorted((2, name) for name in SPANS["prefill"] + SPANS["decode"])
+
+
 def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_exporter(it):
     trace_id, decode = secrets.token_hex(16), it.workers["decode"]
     assert ask(decode.url, trace_id)[0] == 200
@@ -115,10 +121,10 @@ def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_expor
     ]
     assert sorted(span.parent in {each.id for each in spans} for span in spans) == [False] + [True] * 4
     api = psutil.Process(decode.pid)
-    has_grpc = [
-        any("cygrpc" in part.path for part in each.memory_maps()) for each in (api, api.children()[0])
+    has_protobuf = [
+        any("google/_upb" in part.path for part in each.memory_maps()) for each in (api, api.children()[0])
     ]
-    assert has_grpc == [True, False]
+    assert has_protobuf == [True, False]
 
 
 def test_the_log_is_json_with_the_requests_id_and_none_of_its_text(it):

@@ -1,14 +1,11 @@
-"""An OTLP receiver on loopback, over gRPC or HTTP, from OpenTelemetry's own protocol definitions."""
+"""An OTLP receiver on loopback that keeps every byte and field, and can be made to hang."""
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
 from .processes import wait_until
 
@@ -17,7 +14,7 @@ def _values(attributes):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
 
 
-class Collector(service.TraceServiceServicer):
+class Collector:
     def __init__(self):
         self.endpoint = None
         self.spans = []
@@ -25,7 +22,7 @@ class Collector(service.TraceServiceServicer):
         self.answering = threading.Event()
         self.answering.set()
 
-    def Export(self, request, _=None):
+    def take(self, request):
         self.raw += request.SerializeToString()
         self.spans += [
             SimpleNamespace(
@@ -44,7 +41,6 @@ class Collector(service.TraceServiceServicer):
             for span in scope.spans
         ]
         self.answering.wait()
-        return messages.ExportTraceServiceResponse()
 
     def trace(self, trace_id, count):
         """Waits for that many spans, and gives them in the order of their starts."""
@@ -57,18 +53,6 @@ class Collector(service.TraceServiceServicer):
 
 
 @contextlib.contextmanager
-def over_grpc():
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
-    service.add_TraceServiceServicer_to_server(collector, server)
-    collector.endpoint = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    try:
-        yield collector
-    finally:
-        server.stop(None).wait()
-
-
-@contextlib.contextmanager
 def over_http():
     collector = Collector()
 
@@ -76,7 +60,7 @@ def over_http():
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if is_right := self.path == "/v1/traces":
-                collector.Export(messages.ExportTraceServiceRequest.FromString(body))
+                collector.take(messages.ExportTraceServiceRequest.FromString(body))
             self.send_response(200 if is_right else 404)
             self.send_header("Content-Length", "0")
             self.end_headers()

@@ -1,0 +1,75 @@
+"""otel-tui, which is the OpenTelemetry Collector's own OTLP receiver in front of a terminal's screen.
+
+Start it inside a private network namespace.
+"""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .processes import START_TIMEOUT_S, wait_until
+
+PROGRAM = Path(sys.prefix) / "tools" / "otel-tui" / "bin" / "otel-tui"
+HOST, GRPC_PORT = "127.0.0.1", 4317
+_SPAN_ROW = re.compile(r"^[│║]│( *└)?[▼ ](\S.*?) [\d.]+[mnµ]?s *│", re.MULTILINE)
+
+
+class Viewer:
+    """For one trace."""
+
+    endpoint = f"{HOST}:{GRPC_PORT}"
+
+    def __init__(self, tmux):
+        self._tmux = tmux
+
+    def services(self):
+        return set(re.findall(r"^║ +(twostroke-\w+) ", self._screen_with("Traces (t)"), re.MULTILINE))
+
+    def tree(self, count):
+        """Waits for that many spans, and gives the depth and the name of each, as they are drawn."""
+
+        def drawn():
+            self._tmux("send-keys", "Enter")
+            rows = _SPAN_ROW.findall(self._screen_with("Trace Timeline", "Logs (l)"))
+            self._tmux("send-keys", "Escape")
+            self._screen_with("Traces (t)")
+            return len(rows) >= count and [(len(indent), name) for indent, name in rows]
+
+        wait_until(lambda: self._tmux("send-keys", "Down") or self.services(), what="a span")
+        return wait_until(drawn, what=f"{count} spans")
+
+    def _screen_with(self, *texts):
+        def shown():
+            screen = self._tmux("capture-pane", "-p")
+            return screen if all(text in screen for text in texts) else time.sleep(0.1)
+
+        return wait_until(shown, what=f"{texts} on the screen")
+
+
+@contextlib.contextmanager
+def trace_viewer():
+    assert PROGRAM.exists(), f"`make test` installs {PROGRAM}"
+    with tempfile.TemporaryDirectory() as folder:  # pytest's folders are too long for a socket
+        command = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
+
+        def tmux(*words):
+            return subprocess.run(
+                [*command, *words], check=True, capture_output=True, encoding="utf-8"
+            ).stdout
+
+        def listens():
+            with socket.socket() as sock:
+                return sock.connect_ex((HOST, GRPC_PORT)) == 0
+
+        program = "env", "LC_ALL=C.UTF-8", PROGRAM, "--host", HOST, "--disable-internal-metrics"
+        tmux("new-session", "-d", "-x", "160", "-y", "80", *program)
+        try:
+            wait_until(listens, START_TIMEOUT_S)
+            yield Viewer(tmux)
+        finally:
+            tmux("kill-server")
