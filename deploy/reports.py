@@ -33,10 +33,17 @@ class GpusFound(msgspec.Struct, tag=True):
     cuda: int | None = None  # the major version that torch was built for, if there is a GPU
 
 
+class Simulated(msgspec.Struct, tag=True):
+    """The pools that a load needs."""
+
+    prefill: int
+    decode: int
+
+
 class Fatal(msgspec.Struct, tag=True):
     """A `SetupError`. The child then exits with a non-zero status, and prints nothing itself."""
 
     message: str
 
 
-Report = Progress | EngineReady | Following | Serving | GpusFound | Fatal
+Report = Progress | EngineReady | Following | Serving | GpusFound | Simulated | Fatal

@@ -186,7 +186,18 @@ def _load(
         graphs = collectives.capturable and not settings.disable_cuda_graph
         splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
     fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)
-    return LoadedRank(runner, source, fingerprint, kv[:pages], limits, threads, settings.enable_pdmux, splits, capacity.size_bytes, draft)
+    return LoadedRank(
+        runner,
+        source,
+        fingerprint,
+        kv[:pages],
+        limits,
+        threads,
+        settings.enable_pdmux,
+        splits,
+        capacity.size_bytes,
+        draft,
+    )
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:

@@ -13,14 +13,13 @@ from rich.console import Console
 from rich.table import Table
 
 from ...common.errors import SetupError
-from ..bench.arrivals import draw
 from ..bench.outputs import check_outputs, check_writable, write_json
 from ..bench.results import GOOD_SHARE
 from ..lifetime import allow_many_connections
 from .fit import fit
 from .probe import take_timings
 from .profile import Profile, profile_text, read_profile
-from .search import Search, Trial, Workload, best, requests_to_settle
+from .search import Search, Trial, Workload, best, drawn_workload
 from .settings import PlanSettings
 from .sizing import Load, Targets
 from .workload import busiest, load_of, read_trace
@@ -77,11 +76,7 @@ def _measure(url: str, settings: PlanSettings, progress: Callable[[str], None]) 
 
 def _drawn(settings: PlanSettings, profile: Profile, targets: Targets) -> Workload:
     assert settings.rate and settings.input_len and settings.output_len
-    means = ((each.shortest + each.longest) / 2 for each in (settings.input_len, settings.output_len))
-    load = Load(settings.rate, *means)
-    count = requests_to_settle(profile, load, targets)
-    arrivals = draw(settings.rate, settings.input_len, settings.output_len, count)
-    return Workload(load, arrivals, slice(count // 6, -count // 6))
+    return drawn_workload(profile, targets, settings.rate, settings.input_len, settings.output_len)
 
 
 def _describe(load: Load) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...common.errors import SetupError
-from ..bench.arrivals import Arrival
+from ..bench.arrivals import Arrival, draw
 from ..bench.results import GOOD_SHARE, BenchResult, summarise
-from ..bench.settings import BenchSettings
+from ..bench.settings import BenchSettings, Lengths
 from .prediction import Layout, predict
 from .profile import Profile
 from .sizing import Load, Targets, mean_batch, pool_sizes
@@ -49,6 +49,14 @@ def requests_to_settle(profile: Profile, load: Load, targets: Targets) -> int:
     return round(max(500, 150 * sizes.prefill, 6 * sizes.decode * mean_batch(profile, load, sizes.decode)))
 
 
+def drawn_workload(
+    profile: Profile, targets: Targets, rate: float, input_len: Lengths, output_len: Lengths
+) -> Workload:
+    load = Load(rate, *((each.shortest + each.longest) / 2 for each in (input_len, output_len)))
+    count = requests_to_settle(profile, load, targets)
+    return Workload(load, draw(rate, input_len, output_len, count), slice(count // 6, -count // 6))
+
+
 class Search:
     def __init__(
         self,
@@ -65,13 +73,17 @@ class Search:
         self._progress = progress
         self._trials: dict[Layout, Trial] = {}
 
-    def run(self) -> list[Trial]:
-        """All that were tried, fewest devices first."""
+    def find_split(self) -> Trial:
+        """The smallest that is good, or else the one at which the search has given up."""
         self._require_reachable()
         estimate = Layout(*pool_sizes(self._profile, self._workload.load, self._targets))
         _require_few_enough(estimate.devices)
         most = min(MOST_DEVICES, _MOST_GROWTH * estimate.devices + 2)
-        split = self._walk(estimate, most)
+        return self._try(self._walk(estimate, most))
+
+    def run(self) -> list[Trial]:
+        """All that were tried, fewest devices first."""
+        split = self.find_split().layout
         workers = split.devices  # not splitting is of interest only where it needs no more
         while workers and self._serves_unsplit(workers):
             workers -= _stride(workers)

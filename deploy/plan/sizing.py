@@ -1,4 +1,4 @@
-"""Pool sizes from a workload's averages, without simulating. `plan` starts there; Ray scales by them."""
+"""Pool sizes from a workload's averages, without simulating. `plan` and Ray start there."""
 
 import math
 from collections.abc import Callable

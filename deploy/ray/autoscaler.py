@@ -1,4 +1,4 @@
-"""Decides the pools' sizes from the router's traffic, by the model of `twostroke plan`. Pure."""
+"""Decides the pools' sizes from the router's traffic, by the model of `twostroke plan`. It does no I/O."""
 
 import math
 from collections import deque
@@ -9,7 +9,8 @@ from statistics import fmean
 from ...common.pools import ROLES, Sighting, Traffic
 from ...common.registration import WorkerRole
 from ..plan.profile import Profile
-from ..plan.sizing import Load, Targets, pool_sizes
+from ..plan.sizing import Load, Targets
+from .model import Model
 from .settings import RaySettings
 
 SHRINK_AFTER_WINDOWS = 10
@@ -37,8 +38,8 @@ class Autoscaler:
     """A pool grows at once, and shrinks to the most that it has needed in the last ten windows."""
 
     def __init__(self, profile: Profile, settings: RaySettings, replicas: int) -> None:
-        self._profile, self._settings, self._replicas = profile, settings, replicas
-        self._targets = Targets(settings.first_token_limit_ms / 1e3, settings.gap_limit_ms / 1e3)
+        self.model = Model(profile, Targets(settings.first_token_limit_ms / 1e3, settings.gap_limit_ms / 1e3))
+        self._settings, self._replicas = settings, replicas
         self._window_s = settings.scale_window_secs
         self._traffic: deque[tuple[float, Traffic]] = deque()
         self._pools: Mapping[WorkerRole, Sequence[Sighting | None]] = dict.fromkeys(ROLES, ())
@@ -62,8 +63,8 @@ class Autoscaler:
                 self._strained_since.pop(role, None)
 
     def decide(self, now: float, sizes: PoolSizes) -> Decision | None:
-        load = self._load(now)
-        engines = pool_sizes(self._profile, load, self._targets)
+        load = self.load(now)
+        engines = self.model.sizes(load)
         strained = tuple(
             role for role in ROLES if now - self._strained_since.get(role, now) >= self._window_s
         )
@@ -84,6 +85,21 @@ class Autoscaler:
         self._steps_until = now + self._window_s
         if growth <= 1:
             self._rests_until = now + self._window_s
+
+    def load(self, now: float) -> Load:
+        """Time before the first traffic counts as idle, so that one request is no surge."""
+        self._forget_traffic(now)
+
+        def total(name: str) -> int:
+            return sum(getattr(traffic, name) for _, traffic in self._traffic)
+
+        requests, begun = total("requests"), total("begun")
+        prompt_tokens = total("prompt_tokens") / max(1, requests)
+        cached_tokens = min(prompt_tokens, total("cached_tokens") / max(1, begun))
+        # When arrivals fall off, most tokens are of requests that began before the window.
+        longest = max((traffic.longest_output for _, traffic in self._traffic), default=0)
+        output_tokens = min(longest, total("output_tokens") / max(1, begun))
+        return Load(requests / self._window_s, prompt_tokens, output_tokens, cached_tokens)
 
     def _hold(self, now: float, role: WorkerRole, size: int, needed: int) -> int:
         needs = self._needs[role]
@@ -107,21 +123,6 @@ class Autoscaler:
         neediest = max(growing, key=lambda role: wanted[role] / max(1, sizes[role]))
         return changes | {neediest: sizes[neediest] + 1}
 
-    def _load(self, now: float) -> Load:
-        """Time before the first traffic counts as idle, so that one request is no surge."""
-        self._forget_traffic(now)
-
-        def total(name: str) -> int:
-            return sum(getattr(traffic, name) for _, traffic in self._traffic)
-
-        requests, begun = total("requests"), total("begun")
-        prompt_tokens = total("prompt_tokens") / max(1, requests)
-        cached_tokens = min(prompt_tokens, total("cached_tokens") / max(1, begun))
-        # When arrivals fall off, most tokens are of requests that began before the window.
-        longest = max((traffic.longest_output for _, traffic in self._traffic), default=0)
-        output_tokens = min(longest, total("output_tokens") / max(1, begun))
-        return Load(requests / self._window_s, prompt_tokens, output_tokens, cached_tokens)
-
     def _forget_traffic(self, now: float) -> None:
         while self._traffic and self._traffic[0][0] <= now - self._window_s:
             self._traffic.popleft()
@@ -141,4 +142,4 @@ class Autoscaler:
         if role == "decode":
             return fmean(worker.kv_usage for worker in seen) > FULL_KV_USAGE
         queued = fmean(worker.queued_prompt_tokens for worker in seen)
-        return self._profile.step_s(tokens=queued) > self._targets.first_token_s
+        return self.model.profile.step_s(tokens=queued) > self.model.targets.first_token_s

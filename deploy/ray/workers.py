@@ -71,6 +71,7 @@ class RayWorkers:
         assert self._pools
         if self._autoscaler:
             self._spawn(self._autoscale(self._pools, self._autoscaler))
+            self._spawn(self._simulate(self._autoscaler))
         await asyncio.shield(self._crash)
 
     async def drain(self) -> None:
@@ -102,6 +103,10 @@ class RayWorkers:
                 except SetupError as error:
                     self._log(f"not scaled: {error}")
                     autoscaler.note_no_room(time.monotonic())
+
+    async def _simulate(self, autoscaler: Autoscaler) -> None:
+        window_s = self._settings.on_ray.scale_window_secs
+        await autoscaler.model.keep_corrected(lambda: autoscaler.load(time.monotonic()), window_s, self._log)
 
     async def _answer(self, pools: RayPools, question: Question) -> None:
         refusal = None
