@@ -108,6 +108,7 @@ class Submit(Struct, frozen=True, tag=True):
     rid: Annotated[str, Meta(max_length=512)] = ""  # the id that the client sees, for logs
     trace: TraceMark | None = None  # asks for its stages in `Status.spans`
     paced: bool = False  # its prompt takes only the time that streams have to spare within the gap target
+    hash_seed: Annotated[bytes, Meta(max_length=32)] = b""  # only requests with the same one share pages
 
 
 class Cancel(Struct, frozen=True, tag=True):

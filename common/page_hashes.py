@@ -2,13 +2,24 @@
 
 from array import array
 from collections.abc import Sequence
-from hashlib import sha256
+from hashlib import blake2b, sha256
+
+import msgspec
 
 
-def extend_page_hashes(hashes: list[bytes], tokens: Sequence[int], page_size: int, pages: int) -> None:
+def chain_seed(**identity: str | None) -> bytes:
+    """Starts a chain, from whatever besides its tokens says whose a page is. It is empty if nothing does."""
+    given = sorted((name, value) for name, value in identity.items() if value is not None)
+    # Not the chain's own function, or a chosen salt could equal the hash of somebody's page.
+    return blake2b(msgspec.msgpack.encode(given), digest_size=32).digest() if given else b""
+
+
+def extend_page_hashes(
+    hashes: list[bytes], tokens: Sequence[int], page_size: int, pages: int, seed: bytes = b""
+) -> None:
     """Grows `hashes` to cover the first `pages` pages. A page's hash covers all the tokens up to its end."""
     data = array("I", tokens[len(hashes) * page_size : pages * page_size]).tobytes()
-    previous, step = hashes[-1] if hashes else b"", 4 * page_size
+    previous, step = hashes[-1] if hashes else seed, 4 * page_size
     for offset in range(0, len(data), step):
         previous = sha256(previous + data[offset : offset + step]).digest()
         hashes.append(previous)
@@ -19,5 +30,5 @@ def page_keys(hashes: Sequence[bytes]) -> bytes:
     return memoryview(b"".join(hashes)).cast("Q")[::4].tobytes()
 
 
-def prompt_hash(tokens: Sequence[int]) -> str:
-    return sha256(array("I", tokens).tobytes()).hexdigest()[:32]
+def prompt_hash(tokens: Sequence[int], seed: bytes) -> str:
+    return sha256(seed + array("I", tokens).tobytes()).hexdigest()[:32]

@@ -207,8 +207,8 @@ class Importer:
         entry.pages, request.pages = request.pages, []
         lacking = entry.pages[cached_pages:]
         slots = [Slots(0, cached_pages, lacking)]
-        ticket = secrets.randbits(63)
-        entry.reserve = Reserve(entry.room, prompt_hash(request.tokens), ticket, slots, entry.checksum)
+        ticket, name = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
+        entry.reserve = Reserve(entry.room, name, ticket, slots, entry.checksum)
         self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)
         self._shards.allow(ticket, lacking, partial(self._allowed, entry))

@@ -29,6 +29,7 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
         rid=submit.rid,
         trace=submit.trace,
         is_paced=submit.paced,
+        hash_seed=submit.hash_seed,
     )
 
 

@@ -49,13 +49,12 @@ class Paging:
     def hash_ahead(self, request: Request) -> None:
         """Hashing is otherwise done when it is needed. A caller with time to spare can have it done now."""
         if self._limits.prefix_cache:
-            size = self._limits.page_size
-            extend_page_hashes(request.page_hashes, request.tokens, size, len(request.tokens) // size)
+            self._hash(request, len(request.tokens) // self._limits.page_size)
 
     def publish(self, request: Request) -> None:
         complete = request.computed // self._limits.page_size
         if complete > request.published_pages and self._limits.prefix_cache:
-            extend_page_hashes(request.page_hashes, request.tokens, self._limits.page_size, complete)
+            self._hash(request, complete)
             for index in range(request.published_pages, complete):
                 self._pool.publish(request.pages[index], request.page_hashes[index])
             request.published_pages = complete
@@ -64,6 +63,9 @@ class Paging:
         """Made a few at a time, since a look-up stops at its first miss."""
         for index in range(pages if self._limits.prefix_cache else 0):
             if index == len(request.page_hashes):
-                ahead = min(pages, 2 * index + 1)
-                extend_page_hashes(request.page_hashes, request.tokens, self._limits.page_size, ahead)
+                self._hash(request, min(pages, 2 * index + 1))
             yield request.page_hashes[index]
+
+    def _hash(self, request: Request, pages: int) -> None:
+        size = self._limits.page_size
+        extend_page_hashes(request.page_hashes, request.tokens, size, pages, request.hash_seed)

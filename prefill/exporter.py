@@ -95,7 +95,7 @@ class Exporter:
         self._of_request[request] = export
         self._scheduler.stages.enter(request, "reservation")
         request.on_progress = partial(self._progress, export)
-        export.prompt_hash = prompt_hash(request.tokens)
+        export.prompt_hash = prompt_hash(request.tokens, request.hash_seed)
         self._meet(export, Event.REQUEST)
         if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
             self._scheduler.paging.hash_ahead(request)
@@ -236,7 +236,7 @@ class Exporter:
         assert export.request is not None and export.reserve is not None and export.peer is not None
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
-            return f"the prompts differ: the hash is {ours} on prefill and {theirs} on decode"
+            return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
         slots, pages = export.reserve.slots, self._scheduler.paging.pages_for(export.request.prompt_length)
         their_pages = self._peers.known[export.peer].pool_pages
         covered = [(each.group, each.position + len(each.pages)) for each in slots]

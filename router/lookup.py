@@ -27,6 +27,7 @@ class Lookup:
         self.length = len(request.prompt)
         self._index = index
         self._prompt = request.prompt
+        self._seed = request.hash_seed
         self._page_size = page_size
         self._among = among
         # A token is computed anew if its logits are needed.
@@ -46,7 +47,7 @@ class Lookup:
             if start == pause_at:
                 return False
             end = min(max(4 * start, _FIRST_PAGES), pause_at, self._pages)
-            extend_page_hashes(hashes, self._prompt, self._page_size, end)
+            extend_page_hashes(hashes, self._prompt, self._page_size, end, self._seed)
             keys, spacing = array("Q", page_keys(hashes[start:])), index.spacing
             kept = [not key % spacing for key in keys]
             self._keys += compress(keys, kept)

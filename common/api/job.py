@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from ..messages import Role
+from ..page_hashes import chain_seed
 from .answer import Answer, Finish
 from .backend import ServedModel
 from .errors import ApiError
@@ -31,6 +32,7 @@ class Job(ABC):
         self.stream = False
         self.prompts: list[Prompt] = []
         self._priority: int = body.priority
+        self._hash_seed = chain_seed(cache_salt=body.cache_salt)
         self._choices = self._logprob_values = self._grammar_chars = 0
 
     @abstractmethod
@@ -60,6 +62,7 @@ class Job(ABC):
         ):
             if size > limit:
                 raise ApiError(400, f"the request asks for {size} or more {what}, and the limit is {limit}")
-        if self._priority:
-            prompt = replace(prompt, submit=structs.replace(prompt.submit, priority=self._priority))
+        if self._priority or self._hash_seed:
+            submit = structs.replace(prompt.submit, priority=self._priority, hash_seed=self._hash_seed)
+            prompt = replace(prompt, submit=submit)
         self.prompts.append(prompt)

@@ -16,6 +16,7 @@ MAX_TEXT_BYTES = 2**21
 TEXT_BYTES_A_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
+CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
 Input = str | list[int]
 Inputs = str | list[int | str | list[int]]  # one or several
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from support.clusters import CPU, STRICT, generate, stream, wait_until_empty
+from support.clusters import CPU, STRICT, generate, greedy, info_of, stream, wait_until_empty
 from support.processes import get_json, start, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts
 
@@ -76,3 +76,32 @@ def test_decode_computes_the_short_and_the_nearly_cached_beside_a_stream(workers
         assert (decode.metric(COMPUTED) - computed, decode.metric(MOVED)) == (9 + 40, moved) and moved
         assert router.metric("twostroke_local_prefills_total") == 2
         assert router.metric("twostroke_unsplit_requests_total") == 0
+
+
+def test_a_salt_keeps_tenants_apart_on_every_route(workers):
+    (prompt,) = random_prompts(2 * PAGE + 1, seed=2)
+    one_token = {"max_tokens": 1, "temperature": 0}
+    bodies = {
+        "/generate": greedy(prompt, 1),
+        "/v1/completions": {"prompt": prompt[::-1], **one_token},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "a" * 2 * PAGE}], **one_token},
+        "/v1/embeddings": {"input": sorted(prompt)},
+    }
+    first, _, decode = workers
+
+    def is_cached(route, salt):
+        before = [first.metric(COMPUTED) + decode.metric(COMPUTED), decode.metric(MOVED)]
+        status, answer = router.post(route, bodies[route] | {"cache_salt": salt})
+        assert status == 200, answer
+        is_hit = first.metric(COMPUTED) + decode.metric(COMPUTED) - before[0] <= PAGE
+        pages = (decode.metric(MOVED) - before[1]) / info_of(decode)["kv_page_bytes"]
+        assert route == "/v1/embeddings" or is_hit == (pages == 1)
+        return is_hit
+
+    with start("router", "--prefill", first.url, "--decode", decode.url, *STRICT) as router:
+        flush(router.wait_ready(), workers)
+        for route in bodies:
+            hits = [is_cached(route, salt) for salt in (None, "a", "b", "a", None)]
+            assert hits == [False, False, False, True, True], route
+        status, answer = router.post("/generate", bodies["/generate"] | {"cache_salt": ""})
+        assert status == 400 and "cache_salt" in answer["error"]["message"]

@@ -169,9 +169,9 @@ def hashed(monkeypatch):
     """The pages of each call."""
     counts = []
 
-    def extend(hashes, tokens, page_size, pages):
+    def extend(hashes, tokens, page_size, pages, seed):
         counts.append(pages - len(hashes))
-        extend_page_hashes(hashes, tokens, page_size, pages)
+        extend_page_hashes(hashes, tokens, page_size, pages, seed)
 
     monkeypatch.setattr(lookup, "extend_page_hashes", extend)
     return counts

@@ -16,7 +16,7 @@ from ..errors import ApiError
 from ..events import to_json
 from ..job import Job
 from ..json_body import Fields
-from ..prompt import Inputs, Prompt, Rid, as_batch, batch_tokens
+from ..prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
 from .openai import WITHOUT_EFFECT
 
 
@@ -26,6 +26,7 @@ class EmbeddingBody(Fields, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     rid: Rid | None = None
     priority: Priority = 0
+    cache_salt: CacheSalt | None = None
 
     without_effect: ClassVar[frozenset[str]] = WITHOUT_EFFECT
 

@@ -15,7 +15,7 @@ from ..events import to_json
 from ..handoff import Hosts, Ports, Rooms, handoffs
 from ..job import Job, Writer
 from ..json_body import Fields
-from ..prompt import Rid, as_batch, batch_tokens, check_vocabulary
+from ..prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
 from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
 from ..stop_patterns import SearchBudget
 from .generate_output import Output, OutputStyle, output_id
@@ -44,6 +44,7 @@ class GenerateBody(Fields, kw_only=True):
     stream: bool = False
     rid: Rid | list[Rid] | None = None
     priority: Priority = 0
+    cache_salt: CacheSalt | None = None
     return_logprob: bool | list[bool] = False
     logprob_start_len: _Start | list[_Start] = -1
     top_logprobs_num: _Top | list[_Top] = 0

@@ -13,7 +13,7 @@ from ..events import HOLE, event, template, to_json
 from ..handoff import Hosts, Ports, Rooms, handoffs
 from ..job import Job, Writer
 from ..json_body import Fields
-from ..prompt import Rid
+from ..prompt import CacheSalt, Rid
 from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
 from ..stop_patterns import SearchBudget
 from .structure import ResponseFormat
@@ -41,6 +41,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
     response_format: ResponseFormat | None = None
     rid: Rid | None = None
     priority: Priority = 0
+    cache_salt: CacheSalt | None = None
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
     bootstrap_room: Rooms = None

@@ -1,0 +1,63 @@
+from array import array
+
+from support.dispatching import Desk, pools
+from support.pair import Pair
+from twostroke.common.messages import CacheNews, Sampling, Submit
+from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
+from twostroke.engine.intake import request_of
+from twostroke.router.lookup import Lookup
+
+SEED = chain_seed(cache_salt="tenant")
+PROMPT = list(range(65))
+
+
+def hashes_of(tokens, seed):
+    hashes = []
+    extend_page_hashes(hashes, tokens, 16, len(tokens) // 16, seed)
+    return hashes
+
+
+def test_the_hashes_that_name_stored_pages_never_change():
+    assert chain_seed(cache_salt=None) == b""
+    assert [hashes_of(PROMPT, seed)[-1].hex()[:16] for seed in (b"", SEED)] == [
+        "2ed4d42143a6fc75",
+        "2827fc3eb40f89d8",
+    ]
+
+
+def test_a_salt_that_spells_a_page_does_not_continue_its_chain():
+    seed = chain_seed(cache_salt=array("I", PROMPT[:16]).tobytes().decode())
+    assert not set(hashes_of(PROMPT[16:], seed)) & set(hashes_of(PROMPT, b""))
+
+
+def test_the_parts_of_a_seed_cannot_stand_for_each_other():
+    seeds = [chain_seed(a="x"), chain_seed(b="x"), chain_seed(a="x", b="y"), chain_seed(a="xby")]
+    assert len(set(seeds)) == 4 and chain_seed(b="y", a="x") == seeds[2]
+
+
+def test_every_sample_has_the_seed():
+    request = request_of(Submit("0", [1], Sampling(40, samples=2), hash_seed=SEED), b"", frozenset())
+    assert request.fork(1).hash_seed == SEED
+
+
+def test_halves_with_different_salts_move_no_byte():
+    pair = Pair()
+    request = pair.submit_decode(PROMPT[:20], room=5)
+    request.hash_seed = SEED
+    pair.submit_prefill(PROMPT[:20], room=5)
+    pair.run(1)
+    assert "salts" in pair.failure_of(request).message and not pair.prefill.lane.plans
+
+
+def test_the_router_finds_only_pages_of_the_same_salt_and_resumes_with_it():
+    desk = Desk(workers := pools(2, 2), "cache_aware")
+    index, holder = desk.dispatcher.placer.index, workers[0]
+    index.watch(holder).take(CacheNews(1, 0, page_keys(hashes_of(PROMPT, SEED)), b""))
+    for seed, lacking in (b"", 65), (chain_seed(cache_salt="other"), 65), (SEED, 1):
+        submit = Submit("0", PROMPT, Sampling(9), hash_seed=seed)
+        lookup = Lookup(index, submit, 16, {"prefill": holder.cache_bit})
+        assert lookup.advance() and lookup.lacking(holder) == lacking
+    desk.dispatcher.submit(submit, desk.heard.append)
+    desk.tell(decode := desk.latest()[1])
+    desk.lose(decode)
+    assert [(bool(sent.resume), sent.hash_seed) for _, sent in desk.submits()[2:]] == [(True, SEED)] * 2
