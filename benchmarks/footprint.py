@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from .links import counter
-from .servers import TWOSTROKE, Server, serving
+from .servers import SPLIT, TWOSTROKE, Server, serving
 from .shapes import ModelShape
 
 MIB = 2**20
@@ -53,7 +53,7 @@ def cluster(shape: ModelShape, *worker_flags: str, on_gpu: bool = False) -> Iter
         with (
             serving(*TWOSTROKE, "prefill", *flags) as prefill,
             serving(*TWOSTROKE, "decode", *flags) as decode,
-            serving(*TWOSTROKE, "router", "--prefill", prefill.url, "--decode", decode.url) as router,
+            serving(*TWOSTROKE, "router", "--prefill", prefill.url, "--decode", decode.url, *SPLIT) as router,
         ):
             processes = {"Router": router.process}
             for role, worker in (("Prefill", prefill), ("Decode", decode)):

@@ -15,8 +15,9 @@ from typing import NoReturn
 import psutil
 
 TWOSTROKE = (sys.executable, "-m", "twostroke")
-# A router's flags, so that no retry hides a hand-off that failed.
-STRICT = ("--disable-retries", "--disable-single-role-fallback")
+# A router's flags: every prompt is handed off, and with `STRICT` no retry hides a hand-off that failed.
+SPLIT = ("--local-prefill-tokens", "0")
+STRICT = (*SPLIT, "--disable-retries", "--disable-single-role-fallback")
 _START_TIMEOUT_S = 600
 
 

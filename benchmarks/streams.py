@@ -23,7 +23,7 @@ from twostroke.deploy.lifetime import allow_many_connections
 from twostroke.engine.models.hub import model_folder
 
 from .readers import streaming
-from .servers import TWOSTROKE, Server, rerun_in_private_network, serving
+from .servers import SPLIT, TWOSTROKE, Server, rerun_in_private_network, serving
 from .stand_in_worker import BOOTSTRAP_PORT
 
 CPU_STREAMS, HELD_STREAMS = 256, 2000
@@ -61,7 +61,9 @@ def router(name: str, prefill: Server, decode: Server) -> Iterator[Server]:
         "--worker-startup-check-interval",
         "1",
     )
-    with serving(*((*TWOSTROKE, "router") if name == "Twostroke" else (*rust, *rust_flags)), *pair) as server:
+    with serving(
+        *((*TWOSTROKE, "router", *SPLIT) if name == "Twostroke" else (*rust, *rust_flags)), *pair
+    ) as server:
         yield server
 
 

@@ -79,6 +79,7 @@ class EngineClient:
         self.duty: Duty | None = None  # as of the last `Status`
         self.on_spans: Callable[[list[StageSpan]], None] = lambda spans: None
         self.stats: EngineStats | None = None  # the latest
+        self.status: Status | None = None
         self.watcher: CacheWatcher | None = None
         self.tokens_per_s = 0.0
         self.last_busy_tokens_per_s = 0.0
@@ -220,7 +221,7 @@ class EngineClient:
         waiter = self._waiters.get(status.serial)
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
-        self.stats = status.stats
+        self.status, self.stats = status, status.stats
         if status.spans:
             self.on_spans(status.spans)
         self._measure_rate(status.stats.generation_tokens_total)

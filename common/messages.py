@@ -109,6 +109,7 @@ class Submit(Struct, frozen=True, tag=True):
     trace: TraceMark | None = None  # asks for its stages in `Status.spans`
     paced: bool = False  # its prompt takes only the time that streams have to spare within the gap target
     hash_seed: Annotated[bytes, Meta(max_length=32)] = b""  # only requests with the same one share pages
+    is_probe: bool = False  # it is to try the whole way, so a router splits it although it is short
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -255,6 +256,7 @@ class Status(Struct, frozen=True, tag=True):
     spans: list[StageSpan] = []  # of this client's traced requests, since its last ping
     duty: Duty | None = None  # of an engine with a role
     refusal: str | None = None  # why an `Assign` has changed nothing
+    pressed: bool = False  # its last streams left a prompt too little of the gap target
 
 
 class WorkerInfo(Struct, frozen=True):

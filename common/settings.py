@@ -13,6 +13,7 @@ from .setting import Settings, flag_of, setting
 from .telemetry_settings import SGLANG_PREFIX, TelemetrySettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
+DEFAULT_LOCAL_PREFILL_TOKENS = 128
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 DEFAULT_DRAFT_TOKENS = 4
 
@@ -313,9 +314,10 @@ class RouterSettings(ServerSettings):
     policy: Policy = setting("How to choose among the healthy workers of a role", "cache_aware")
     prefill_policy: Policy | None = setting("The same for prefill workers alone (default: --policy)", None)
     decode_policy: Policy | None = setting("The same for decode workers alone (default: --policy)", None)
-    local_prefill_tokens: int = setting(
-        "A decode worker that lacks at most this many prompt tokens computes them itself; 0 always splits",
-        0,
+    local_prefill_tokens: int | None = setting(
+        "A decode worker that lacks at most this many prompt tokens computes them itself; 0 always splits "
+        f"(default: {DEFAULT_LOCAL_PREFILL_TOKENS})",
+        None,
         low=0,
     )
     mini_lb: bool = setting(
@@ -342,6 +344,9 @@ class RouterSettings(ServerSettings):
             raise SetupError("--mini-lb has no metrics of SGLang's, so give --metrics-prefix to the workers")
         if self.mini_lb and self.local_prefill_tokens:
             raise SetupError("--mini-lb sees no tokens, so it cannot honour --local-prefill-tokens")
+        if self.local_prefill_tokens is None:
+            tokens = 0 if self.mini_lb else DEFAULT_LOCAL_PREFILL_TOKENS
+            object.__setattr__(self, "local_prefill_tokens", tokens)
 
     @property
     def tries(self) -> int:

@@ -41,7 +41,7 @@ class UpSettings(WorkerSettings):
     prefill: int = setting("How many prefill workers to start", 1, low=1, high=MAX_POOL)
     decode: int = setting("How many decode workers to start", 1, low=1, high=MAX_POOL)
     policy: Policy = _as_on_the_router("policy")
-    local_prefill_tokens: int = _as_on_the_router("local_prefill_tokens")
+    local_prefill_tokens: int | None = _as_on_the_router("local_prefill_tokens")
     health_check_timeout_secs: float = setting(
         "Seconds of silence after which the router takes a worker for dead",
         RouterSettings.health_check_timeout_secs,

@@ -242,7 +242,18 @@ class EngineLoop:
         is_needed = self._live or self._unread or self._scheduler.outbox
         drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
         duty = self._roster.duty if self._roster else None
-        return Status(serial, self._boot_id, stepping, stats, flushed, self._draining, drained, duty=duty)
+        pressed = self._scheduler.pace.is_pressed
+        return Status(
+            serial,
+            self._boot_id,
+            stepping,
+            stats,
+            flushed,
+            self._draining,
+            drained,
+            duty=duty,
+            pressed=pressed,
+        )
 
     def _queued(self) -> int:
         """Each sample counts. It runs for every arrival, so it does not walk the queue."""

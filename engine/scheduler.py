@@ -96,8 +96,7 @@ class Scheduler(Queues):
         tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         self.stages.note_step(len(outcome.tokens))
-        if step.paced_tokens:
-            self.pace.note_step(step.paced_tokens, duration_s)
+        self.pace.note_step(step.prompt_tokens, step.is_paced, duration_s)
         self.pool.release([source for source, _ in step.plan.page_copies])
         for span, request in step.spans():
             token = None if span.sampling is None else next(tokens)
@@ -155,7 +154,7 @@ class Scheduler(Queues):
             spent += count
             if spent >= budget:
                 break
-        step.paced_tokens = spent if is_paced else 0
+        step.prompt_tokens, step.is_paced = spent, is_paced
 
     def _progress(self, request: Request, detail: Detail) -> None:
         self.paging.publish(request)

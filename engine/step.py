@@ -25,7 +25,8 @@ class Step:
         self.drafts: dict[int, list[int]] = {}  # by the span that each follows
         self.is_round = False  # speculation has spent time on it
         self.has_grammars = False
-        self.paced_tokens = 0  # its prompt tokens, if the gap target has limited them
+        self.prompt_tokens = 0
+        self.is_paced = False  # the gap target has limited them
         self._choosing: list[Request] = []
         self._pool = pool
         self._page_size = page_size

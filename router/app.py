@@ -52,7 +52,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
             families.append(model_metric(dispatcher.model().name))
         return families
 
-    # Only decode's tokens show that hand-offs work, if there is a decode worker.
+    # Prefill's tokens say nothing of hand-offs, so they count only if there is no decode worker.
     probe = Probe(
         dispatcher,
         lambda: count_tokens(cluster.engines("decode") or cluster.engines(), with_prompts=False),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..common.messages import Cancel, Export, Failure, Import, Submit, ToEngine
 from .attempt_journal import AttemptJournal
-from .flight import Attempt, Flight, LocalPrefill, Placement
+from .flight import Attempt, Flight, Placement
 from .workers import Worker
 
 TOKENS_TO_PROVE = 16
@@ -25,7 +25,7 @@ class Attempts:
         self._clock = clock
 
     def launch(self, flight: Flight, placement: Placement) -> None:
-        answering, exporting = placement
+        answering, exporting, is_local = placement
         submits = list(flight.submits(answering))
         names = {sample: submit.request_id for samples, submit in submits for sample in samples}
         proven_at = {sample: len(output) + TOKENS_TO_PROVE for sample, output in flight.outputs.items()}
@@ -41,12 +41,12 @@ class Attempts:
         )
         flight.placements += 1
         flight.left = flight.last_placement if flight.moves else None
-        flight.last_placement, flight.placed_at, flight.stranded_at = placement, self._clock(), None
+        flight.last_placement, flight.placed_at, flight.stranded_at = placement[:2], self._clock(), None
         (exporting or answering).backlog += flight.attempt.backlog
         answering.load += 1
         if exporting:
             exporting.load += 1
-        elif isinstance(placement, LocalPrefill):
+        elif is_local:
             self.local_prefills += 1
         elif not flight.request.embed:
             self.unsplit += 1
@@ -89,9 +89,9 @@ class Attempts:
             attempt.note_exported(name)
 
     def _send_submit(self, submit: Submit, placement: Placement) -> None:
-        answering, exporting = placement
+        answering, exporting, is_local = placement
         if exporting is None:
-            self._send(answering, replace(submit, paced=isinstance(placement, LocalPrefill)))
+            self._send(answering, replace(submit, paced=is_local))
             return
         assert exporting.bootstrap_port
         room, bootstrap = self._random.getrandbits(63), exporting.address(exporting.bootstrap_port)

@@ -179,6 +179,7 @@ class Cluster(Registry):
             log.info("%s is draining", worker)
         self.dispatcher.take_status(worker, is_draining)
         if (client := self._clients.get(worker)) and client.duty:
+            worker.status = client.status
             self.dispatcher.take_duty(worker, client.duty)
 
     def _warn_of_misfits(self, worker: Worker) -> None:

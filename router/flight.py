@@ -14,14 +14,13 @@ from .workers import Worker
 LOSSES_OF_A_SUSPECT = 2
 QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worker has ended
 
+Sides = tuple[Worker, Worker | None]
+
 
 class Placement(NamedTuple):
     answering: Worker
     exporting: Worker | None = None  # None if the answering worker reads the prompt itself
-
-
-class LocalPrefill(Placement):
-    """Whole on a decode worker, although there are pairs, because that lacks little of the prompt."""
+    is_local: bool = False  # it does so although there are pairs, because it lacks little of the prompt
 
 
 @dataclass(eq=False, slots=True)
@@ -62,7 +61,7 @@ class Flight:
     attempt: Attempt | None = None  # None while it waits to be tried again
     placements: int = 0
     placed_at: float = 0.0
-    last_placement: Placement | None = None  # until the loss of one of its workers has been counted
+    last_placement: Sides | None = None  # until the loss of one of its workers has been counted
     has_begun: bool = False
     moves: int = 0  # attempts that failed; a refusal for a full queue is none
     stranded_at: float | None = None  # since when no worker could take it
@@ -70,7 +69,7 @@ class Flight:
     # The rest counts since the request last got further.
     failures: int = 0
     free_failures: int = 0  # those of them that cost it no try
-    left: Placement | None = None  # the placement before the last, unless a loss there has been counted
+    left: Sides | None = None  # the placement before the last, unless a loss there has been counted
     lost: list[tuple[Worker, str]] = field(default_factory=list)  # workers that it was on, and their boot ids
     failed_handoffs: int = 0
     shunned: set[Worker] = field(default_factory=set)

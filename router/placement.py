@@ -11,7 +11,7 @@ from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from .bench import Bench
 from .cache_index import CacheIndex
-from .flight import Flight, LocalPrefill, Placement
+from .flight import Flight, Placement
 from .lookup import Lookup
 from .pairing import Lineup, PairingKey, Version, line_up, misfit, pairing_key
 from .policies import CacheAware, Chooser, Policies
@@ -35,7 +35,7 @@ class Placer:
         self._policies = Policies.of(settings, random)
         self._clock = clock
         self._may_fall_back = not settings.disable_single_role_fallback
-        self._local_tokens = settings.local_prefill_tokens
+        self._local_tokens = settings.local_prefill_tokens or 0
         self._latest: tuple[object, Lineup] | None = None  # with what it was made from
         self._had_pairs: set[PairingKey] = set()  # in the last line-up that had any
         self._warm_at: float | None = None
@@ -148,8 +148,9 @@ class Placer:
         if (
             lookup.lacking(decode) <= self._local_tokens
             and decode.backlog < LOCAL_BACKLOG * self._local_tokens
+            and not (decode.is_pressed or flight.request.is_probe)
         ):
-            return LocalPrefill(decode)
+            return Placement(decode, is_local=True)
         key = pairing_key(decode)
         prefills = [each for each in prefills if pairing_key(each) == key]
         if not (prefills := [each for each in prefills if not self.bench.holds(each, decode, may_try=True)]):

@@ -9,12 +9,12 @@ from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
 from ..common.errors import SetupError
 from ..common.http_client import Origin
-from ..common.messages import WorkerInfo
+from ..common.messages import Status, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings, WorkerUrl
 
 # The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
-_TRAFFIC = frozenset({"load", "backlog", "full_at_load", "full_until", "is_failing", "status_at"})
+_TRAFFIC = frozenset({"load", "backlog", "full_at_load", "full_until", "is_failing", "status", "status_at"})
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Worker:
     is_draining: bool = False  # it has said that it is about to stop
     is_cordoned: bool = False
     has_switched: bool = False  # so it may be listed under either role, and come back with either
-    status_at: float = math.inf  # when its latest `Status` came
+    status: Status | None = field(default=None, repr=False)  # the latest
+    status_at: float = math.inf  # when that came
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in _TRAFFIC and getattr(self, name, None) != value:
@@ -71,6 +72,12 @@ class Worker:
         if self.problem or self.is_draining:
             return self.problem or "it is draining"
         return "it is cordoned" if self.is_cordoned else None
+
+    @property
+    def is_pressed(self) -> bool:
+        """It has streams, ours or another router's, beside which a prompt would be slow."""
+        status = self.status
+        return status is not None and status.pressed and bool(self.load or status.stats.num_running_reqs)
 
     @property
     def id(self) -> str:

@@ -31,7 +31,7 @@ class Probe:
             raise ApiError(503, problem)
 
     async def _problem(self) -> str | None:
-        request = Submit(f"probe-{secrets.token_hex(8)}", [0], Sampling(max_new_tokens=1))
+        request = Submit(f"probe-{secrets.token_hex(8)}", [0], Sampling(max_new_tokens=1), is_probe=True)
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()
         try:
             async with asyncio.timeout(self._timeout_s):

@@ -117,6 +117,7 @@ class SimulatedRouter(Process):
 
     def _take_status(self, worker: Worker, is_draining: bool) -> None:
         self.dispatcher.take_status(worker, is_draining)
+        worker.status = self.clients[worker].status
         if duty := self.clients[worker].duty:
             self.dispatcher.take_duty(worker, duty)
 

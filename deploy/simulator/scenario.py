@@ -84,7 +84,7 @@ class Scenario:
         tries = RouterSettings.retry_max_retries
         router_settings = RouterSettings(
             policy=pick(["cache_aware", *get_args(Policy)]),
-            local_prefill_tokens=pick([0, 0, 0, 6]),
+            local_prefill_tokens=pick([0, 0, 6, None]),
             health_check_timeout_secs=silence_s,
             retry_max_retries=pick([1, 2, 3, tries, tries, 16]) if is_harsh else tries,
             disable_retries=is_harsh and random.random() < 0.1,

@@ -7,7 +7,7 @@ import pytest
 from support.chaos.faults import Fault
 from support.chaos.fleet import DECODES, PAGE_BYTES, Fleet, write_wide_model
 from support.chaos.trial import Trial
-from support.clusters import CPU, generate, info_of
+from support.clusters import CPU, SPLIT, generate, info_of
 from support.processes import read_samples, wait_until
 from support.tiny_models import random_prompts
 
@@ -31,14 +31,21 @@ def moves(fleet, cause):
     return read_samples(fleet.router.url, "twostroke_retries_total")[f'cause="{cause}"']
 
 
-def test_no_answer_changes_while_workers_are_killed_frozen_and_cut_off(fleet, trial):
+@pytest.fixture
+def with_local_prefill(fleet):
+    fleet.route()
+    yield
+    fleet.route(*SPLIT)
+
+
+def test_no_answer_changes_while_workers_are_killed_frozen_and_cut_off(with_local_prefill, fleet, trial):
     trial.inflict(Fault("kill", ("decode 0",), in_transfer=True))
     trial.inflict(Fault("long freeze", ("prefill 0",), in_transfer=True))
     trial.inflict(Fault("brief cut", ("prefill 1", "decode 1"), 0.5, in_transfer=True))
     trial.inflict(Fault("brief freeze", ("decode 1",), 0.5))
     trial.wait_for_workers()
     trial.finish()
-    assert moves(fleet, "worker_lost") >= 2
+    assert moves(fleet, "worker_lost") >= 2 and fleet.router.metric("twostroke_local_prefills_total")
 
 
 def test_a_rolling_restart_fails_no_request(fleet, trial):

@@ -9,7 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.clusters import CPU, Cluster, free_port, generate, greedy, stream, wait_until_empty
+from support.clusters import (
+    CPU,
+    SPLIT,
+    Cluster,
+    free_port,
+    generate,
+    greedy,
+    kv_bytes,
+    stream,
+    wait_until_empty,
+)
 from support.processes import get_json, open_request, read_samples, start, status_of, wait_until
 from support.relay import Relay
 from support.tiny_models import random_prompts, reference_tokens, write_model
@@ -30,7 +40,7 @@ def cluster(model):
     names = ("--token-port", "--disaggregation-control-port", "--disaggregation-transfer-port")
     ports = {name: free_port() for name in names}
     decode = ("--advertise-host", "127.0.0.2", *(word for pair in ports.items() for word in pair))
-    router = ("--policy", "round_robin", "--disable-single-role-fallback")
+    router = ("--policy", "round_robin", "--disable-single-role-fallback", *SPLIT)
     with contextlib.ExitStack() as stack:
         *_, kv_relay = (
             stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
@@ -38,6 +48,8 @@ def cluster(model):
         )
         cluster = stack.enter_context(Cluster(model, *FLAGS, decode=decode, router=router))
         cluster.kv_relay = kv_relay
+        generate(cluster.router, [1], 1)
+        assert kv_bytes(cluster.decode)
         yield cluster
 
 
@@ -143,7 +155,7 @@ def test_a_stream_that_outlasts_the_deadline_is_moved(cluster, join):
 def test_the_workers_drop_a_dead_router_s_requests_and_serve_the_other_on(cluster, model):
     prefill, decode, (prompt,) = cluster.prefill, cluster.decode, random_prompts(30, seed=4)
     with (
-        start("router", "--prefill", prefill.url, "--decode", decode.url) as victim,
+        start("router", "--prefill", prefill.url, "--decode", decode.url, *SPLIT) as victim,
         stream(victim.wait_ready(), [1, 2, 3], LONG_ANSWER),
         stream(cluster.router, prompt, LONG_ANSWER) as surviving,
     ):

@@ -20,6 +20,7 @@ from support.clusters import (
     generate_together,
     greedy,
     info_of,
+    kv_bytes,
     send_and_hold,
     stream,
     wait_until_empty,
@@ -67,6 +68,7 @@ def cluster(model):
         cluster = stack.enter_context(Cluster(model, *flags, decode=decode))
         cluster.kv_relay = kv_relay
         generate(cluster.router, [1], 1)
+        assert kv_bytes(cluster.decode)
         yield cluster
 
 
@@ -181,7 +183,7 @@ def test_the_bootstrap_server_answers(cluster):
 
 
 def test_a_dead_router_leaves_nothing_running(cluster):
-    with start("router", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url) as router:
+    with start("router", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url, *STRICT) as router:
         with stream(router.wait_ready(), [1, 2, 3], LONG_ANSWER) as events:
             next(events)
             router.kill()
@@ -197,7 +199,9 @@ def test_one_prefill_worker_may_be_known_by_two_bootstrap_addresses(cluster):
         ) as other,
     ):
         routers = [other.wait_ready(), cluster.router] * 2
+        received = kv_bytes(cluster.decode)
         assert len({tuple(generate(router, [4, 5, 6], 5)) for router in routers}) == 1
+        assert kv_bytes(cluster.decode) - received == 4 * info_of(cluster.decode)["kv_page_bytes"]
 
 
 def test_a_frozen_prefill_worker_fails_its_requests_and_comes_back(cluster):

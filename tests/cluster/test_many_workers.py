@@ -1,6 +1,6 @@
 """Several workers of each role behind one router."""
 
-from support.clusters import generate_together
+from support.clusters import STRICT, generate_together
 from support.processes import get_json, read_metric, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 from twostroke.deploy.cores import usable_cores
@@ -9,11 +9,12 @@ from twostroke.deploy.cores import usable_cores
 def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny_model):
     model, prompts = tiny_model("qwen2"), random_prompts(*range(40, 64))
     flags = ("--prefill", 2, "--decode", 2, "--policy", "round_robin", "--max-total-tokens", 2048)
-    with start("up", "--model", model, "--device", "cpu", *flags) as up:
+    with start("up", "--model", model, "--device", "cpu", *flags, *STRICT) as up:
         wait_until(lambda: all(worker["is_healthy"] for worker in get_json(f"{up.url}/workers")["workers"]))
         assert generate_together(up, prompts, 10) == [reference_tokens(model, p, 10) for p in prompts]
         for worker in get_json(f"{up.url}/workers")["workers"]:
             assert get_json(f"{worker['url']}/server_info")["cpu_threads"] <= -(-usable_cores() // 4)
             sampled = read_metric(worker["url"], "twostroke_generation_tokens_total")
             assert sampled == {"prefill": 12, "decode": 12 * 9}[worker["worker_type"]]
+            assert read_metric(worker["url"], "twostroke_kv_transfer_bytes_total") > 0
             wait_until(lambda url=worker["url"]: read_metric(url, "twostroke_kv_pages_held") == 0)

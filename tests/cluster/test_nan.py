@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from support.answers import COMPLETIONS, ask, assert_close
-from support.clusters import CPU, wait_until_empty
+from support.clusters import CPU, SPLIT, kv_bytes, wait_until_empty
 from support.processes import start, wait_until
 
 # The first engine to use its head after a file appears takes the file, and spoils the call that it numbers.
@@ -57,7 +57,7 @@ def test_first_a_decode_worker_and_then_the_prefill_worker(tiny_model, tmp_path)
             for role in ("prefill", "decode", "decode")
         )
         urls = ("--prefill", prefill.url, "--decode", decodes[0].url, "--decode", decodes[1].url)
-        router = stack.enter_context(start("router", *urls, "--policy", "round_robin")).wait_ready()
+        router = stack.enter_context(start("router", *urls, "--policy", "round_robin", *SPLIT)).wait_ready()
 
         def all_have_served_extremes():
             ask(router, COMPLETIONS, BODY | EXTREMES)
@@ -66,7 +66,7 @@ def test_first_a_decode_worker_and_then_the_prefill_worker(tiny_model, tmp_path)
         wait_until(all_have_served_extremes)
         expected = ask(router, COMPLETIONS, BODY)
         wait_until_empty(prefill, *decodes)
-        assert router.metric("twostroke_retries_total") == 0
+        assert router.metric("twostroke_retries_total") == 0 and all(map(kv_bytes, decodes))
 
         (tmp_path / "decode").write_text("15")
         assert_close(ask(router, COMPLETIONS, BODY, stream=True), expected)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from support import namespaces, processes
-from support.clusters import generate, greedy, stream
+from support.clusters import SPLIT, generate, greedy, stream
 from support.processes import START_TIMEOUT_S, get_json, post_json, wait_until
 from support.ray_nodes import HEAD, OTHER, ray_cluster
 from support.tiny_models import is_greedy_answer
@@ -80,7 +80,7 @@ def under_load(cluster, expected):
 def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, flags, tiny_model, tmp_path):
     (profile := tmp_path / "profile.json").write_text(json.dumps(SLOW_PROMPTS))
     scaling = ("--profile", profile, "--scale-window-secs", 3600, "--max-prefill", 2, "--max-decode", 3)
-    own = ("--device", "cpu", "--policy", "round_robin", "--allowed-peers", "10.3.0.0/24")
+    own = ("--device", "cpu", "--policy", "round_robin", "--allowed-peers", "10.3.0.0/24", *SPLIT)
     patience = ("--placement-timeout-secs", 1, "--health-check-timeout-secs", 60)
     ray.remove(OTHER)  # it comes later, so that it gets the second worker of each role
     with processes.start("up", *flags, *scaling, *own, *patience, env=ray.env | ADMIN) as cluster:
@@ -96,6 +96,10 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
         ray.add(OTHER)
         expected = generate(cluster, PROMPT, 300)
         assert is_greedy_answer(tiny_model("qwen3"), PROMPT, expected)
+        assert (
+            processes.read_metric(members(cluster, "ready")[0]["url"], "twostroke_kv_transfer_bytes_total")
+            > 0
+        )
         cluster.wait_for_log(f"scaling to 2 prefill worker.* a second of {len(PROMPT)} prompt")
 
         assert post_json(f"{cluster.url}/pools", {"decode": 2})[0] == 401

@@ -15,7 +15,7 @@ PAGE = 16
 @pytest.fixture(scope="module")
 def workers(tiny_model):
     """Two prefill workers and a decode worker."""
-    flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 2048, "--gap-target-ms", 1)
+    flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 2048, "--gap-target-ms", 1000)
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(start(role, *flags)) for role in ("prefill", "prefill", "decode")]
         yield [worker.wait_ready() for worker in started]

@@ -4,7 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from support.clusters import CPU, Cluster, generate, generate_together, wait_until_empty
+from support.clusters import CPU, Cluster, generate, generate_together, kv_bytes, wait_until_empty
 from support.tiny_models import random_prompts, reference_logits
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +26,7 @@ def check_against_transformers(cluster, model, prompts, count):
     prefill, decode, half = cluster.prefill, cluster.decode, len(prompts) // 2
 
     alone = [generate(cluster.router, prompt, count) for prompt in prompts[:half]]
-    assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
+    assert decode.metric("twostroke_prompt_tokens_computed_total") == 0 < kv_bytes(decode)
     assert generate(cluster.router, prompts[half - 1], count) == alone[-1]
     assert prefill.metric("twostroke_prompt_tokens_cached_total") >= 16
 

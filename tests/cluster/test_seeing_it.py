@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import namespaces
 from support.browser import chromium
-from support.clusters import CPU, greedy
+from support.clusters import CPU, SPLIT, greedy
 from support.collector import over_http
 from support.fake_servers import PendingRequest
 from support.monitoring import ALERTS, DASHBOARD, MANUAL, prometheus, promtool
@@ -39,7 +39,7 @@ def it(tiny_model, tmp_path_factory):
         collector = stack.enter_context(over_http())
         flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
         flags += "--log-format", "json", "--log-level", "info", "--log-requests", *PATIENT
-        flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, "--local-prefill-tokens", 0
+        flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, *SPLIT
         up = stack.enter_context(start("up", *flags, env=PROMPT_EXPORTS))
         it = SimpleNamespace(up=up, url=up.url, collector=collector)
         it.workers = {
@@ -101,7 +101,7 @@ def test_a_request_is_one_connected_trace_under_its_callers(it):
 
 def test_a_real_receiver_draws_a_request_as_one_tree(it):
     workers = [word for role, worker in it.workers.items() for word in (f"--{role}", worker.url)]
-    flags = *workers, "--api-key", KEY, "--local-prefill-tokens", 0, *PATIENT, "--otlp-traces-endpoint"
+    flags = *workers, "--api-key", KEY, *SPLIT, *PATIENT, "--otlp-traces-endpoint"
     with trace_viewer() as viewer, start("router", *flags, viewer.endpoint, env=PROMPT_EXPORTS) as router:
         assert ask(router.wait_ready().url)[0] == 200
         root, *below = viewer.tree(11)

@@ -8,7 +8,16 @@ import psutil
 import pytest
 
 from support import namespaces
-from support.clusters import CPU, STRICT, generate, generate_together, info_of, stream, wait_until_empty
+from support.clusters import (
+    CPU,
+    STRICT,
+    generate,
+    generate_together,
+    info_of,
+    kv_bytes,
+    stream,
+    wait_until_empty,
+)
 from support.processes import run, start, status_of, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
 
@@ -62,7 +71,7 @@ def test_any_sizes_give_transformers_tokens(model, workers, sizes):
         assert generate(router, prompts[5], 10, **sampled) == generate(
             workers["prefill", 1], prompts[5], 10, **sampled
         )
-    assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
+    assert decode.metric("twostroke_prompt_tokens_computed_total") == 0 < kv_bytes(decode)
     wait_until_empty(prefill, decode)
 
 

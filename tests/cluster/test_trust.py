@@ -13,7 +13,7 @@ import zmq
 
 import twostroke
 from support import namespaces
-from support.clusters import CPU, STRICT, generate_together, sockets_in, wait_until_empty
+from support.clusters import CPU, STRICT, generate_together, kv_bytes, sockets_in, wait_until_empty
 from support.pair import IDENTITY
 from support.processes import open_request, start
 from support.tiny_models import random_prompts, reference_tokens
@@ -76,7 +76,9 @@ def cluster(started, tiny_model):
         yield started
         prompts = random_prompts(70, 5)
         expected = [reference_tokens(tiny_model("llama"), prompt, 8) for prompt in prompts]
+        received = kv_bytes(started.decode)
         assert generate_together(started.router, prompts, 8) == expected
+        assert kv_bytes(started.decode) > received
         wait_until_empty(started.decode)
 
 

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from support import namespaces, tiny_models
+from support.clusters import SPLIT
 from support.kube import metrics_adapter
 from support.kube.control_plane import CHART, DEPLOY, PORT, ControlPlane
 from support.kube.kubelet import NODE, Kubelet
@@ -66,7 +67,7 @@ def kubelet(plane, switch, relay, model):
 
 def values_for(*router_flags, **more):
     # A request must be handed off to succeed, and a crowded machine must not look like a dead worker.
-    patient = ["--disable-single-role-fallback", "--health-check-timeout-secs=60"]
+    patient = ["--disable-single-role-fallback", "--health-check-timeout-secs=60", *SPLIT]
     flags = ["--max-total-tokens", 1024, "--cpu-threads=1", "--disaggregation-timeout=60"]
     return more | {
         "model": "/var/cache/models",

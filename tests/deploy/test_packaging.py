@@ -17,6 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from support import processes
+from support.clusters import STRICT
 
 ROOT = Path(__file__).parents[2]
 NOT_SHIPPED = {"tests", "benchmarks", "docs", ".ci", "constraints"}
@@ -137,7 +138,9 @@ def test_an_installed_copy_serves_the_openai_client(source, request, tiny_model,
     (tmp_path / "twostroke" / "__init__.py").write_text("raise ImportError('not the installed copy')")
     flags = ("--model", tiny_model("llama"), "--max-total-tokens", 2048, "--served-model-name", "tiny")
     command, without_shortcuts = [home / "bin" / "twostroke"], {"PYTHONPATH": ""}
-    with processes.start("up", *flags, command=command, env=without_shortcuts, cwd=tmp_path) as cluster:
+    with processes.start(
+        "up", *flags, *STRICT, command=command, env=without_shortcuts, cwd=tmp_path
+    ) as cluster:
         with OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client:
             answer = client.chat.completions.create(
                 model="tiny",

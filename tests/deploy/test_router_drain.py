@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.clusters import greedy
+from support.clusters import SPLIT, greedy
 from support.fake_servers import FakeServers, PendingRequest, next_submit
 from support.processes import open_request, start, status_of, stream_events, wait_until
 from twostroke.common.address import Address
@@ -28,7 +28,7 @@ def router_with_a_stream(workers, *flags):
     """Gives the router, the response after its first token, and the decode workers, the busy one first."""
     prefill, *decodes = workers
     urls = ("--prefill", prefill.url, "--decode", decodes[0].url, "--decode", decodes[1].url)
-    with start("router", *urls, *flags) as router, contextlib.ExitStack() as stack:
+    with start("router", *urls, *SPLIT, *flags) as router, contextlib.ExitStack() as stack:
         wait_until(lambda: router.metric("twostroke_worker_healthy") == 3)
         request = stack.enter_context(
             PendingRequest(address_of(router), "/generate", BODY | {"stream": True}, {})

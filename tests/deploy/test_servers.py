@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from support import processes
+from support.clusters import STRICT, kv_bytes
 from support.processes import open_request, status_of, stream_events, wait_until
 
 PROMPT_STOP_S = 10
@@ -56,13 +57,13 @@ def test_a_hand_built_cluster_over_ipv6_and_each_way_that_its_servers_end(long_m
         ) as prefill,
         processes.start("decode", *long_model, "--host", "::1") as decode,
         processes.start(
-            "router", "--host", "::1", "--prefill", prefill.url, "none", "--decode", decode.url
+            "router", "--host", "::1", "--prefill", prefill.url, "none", "--decode", decode.url, *STRICT
         ) as router,
     ):
         assert router.wait_ready().url.startswith("http://[::1]:")
         status, answer = router.post("/v1/completions", {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True})
         assert (status, answer["usage"]["completion_tokens"]) == (200, 4)
-        assert not has_torch(router.pid)
+        assert kv_bytes(decode) and not has_torch(router.pid)
 
         router.process.send_signal(signal.SIGINT)
         assert router.wait_exit(PROMPT_STOP_S) == 0

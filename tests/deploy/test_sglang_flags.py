@@ -139,7 +139,7 @@ def test_the_length_of_a_draft(flags, tokens):
         ("router --service-discovery --service-discovery-namespace a/b", "cannot be a namespace"),
         ("router --prefill http://a:1 --prefill-bootstrap-ports 7 8", "one for each of the 1"),
         ("serve --model m --disaggregation-transfer-backend ascend", "'ascend'"),
-        ("router --mini-lb --local-prefill-tokens 8", "cannot honour --local-prefill-tokens"),
+        ("router --mini-lb --local-prefill-tokens 128", "cannot honour --local-prefill-tokens"),
         ("serve --model m --disable", "--disable is ambiguous"),
         ("serve --model m --pdlb-url http://a:1", "needs a prefill or a decode worker"),
         ("serve --model m --ssl-keyfile k", "needs --ssl-certfile"),

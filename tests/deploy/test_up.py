@@ -15,7 +15,7 @@ import pytest
 
 from support import processes
 from support.certificates import write_certificate
-from support.clusters import generate, stream
+from support.clusters import SPLIT, generate, stream
 from support.processes import get_json, is_alive, post_json, read_metric, status_of, wait_until
 
 PROMPT_STOP_S = 15
@@ -28,7 +28,7 @@ def pid_of(cluster, name):
 
 def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(long_model, ipv6):
     name = 'it\'s "mine" $HOME'
-    flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8)
+    flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8, *SPLIT)
     with processes.start("up", *long_model, *flags, "--served-model-name", name) as cluster:
         workers = get_json(f"{cluster.url}/workers")["workers"]
         assert [worker["worker_type"] for worker in workers] == ["prefill", "decode", "decode"]
@@ -59,7 +59,7 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(lo
         assert ready[1] == decode_workers("url")[index]
         wait_until(lambda: all(decode_workers("is_healthy")))
         assert [cluster.post("/v1/completions", REQUEST)[0] for _ in range(2)] == [200, 200]
-        assert read_metric(ready[1], "twostroke_generation_tokens_total") > 0
+        assert read_metric(ready[1], "twostroke_kv_transfer_bytes_total") > 0
 
         for life in range(4):
             pids = wait_until(lambda n=life: re.findall(r"starting again \(pid (\d+)", cluster.log)[n:])
@@ -77,11 +77,12 @@ def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_drains_unt
         "up", *long_model, "--retry-max-retries", 3, "--shutdown-grace-period-secs", 120
     ) as cluster:
         assert cluster.readiness == "ready"
-        assert get_json(f"{cluster.url}/server_info")["retry_max_retries"] == 3
+        settings = get_json(f"{cluster.url}/server_info")
+        assert (settings["retry_max_retries"], settings["local_prefill_tokens"]) == (3, 128)
         load = ("--url", cluster.url, "--num-requests", 6, "--output-len", 8, "--json", "-")
         by_ids = json.loads(processes.run("bench", *load, "--input-len", 40, "--concurrency", 3).stdout)
         assert [by_ids[key] for key in ("completed", "prompt_tokens", "output_tokens")] == [6, 240, 48]
-        assert by_ids["cached_prompt_tokens"] == 0
+        assert by_ids["cached_prompt_tokens"] == 0 < cluster.metric("twostroke_local_prefills_total")
         by_chat = json.loads(processes.run("bench", *load, "--endpoint", "chat", "--rate", 50).stdout)
         assert [by_chat[key] for key in ("completed", "output_tokens")] == [6, 48]
 

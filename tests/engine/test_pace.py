@@ -5,7 +5,7 @@ import pytest
 from support.stand_ins import stand_in_engine
 from twostroke.common.messages import Sampling
 from twostroke.deploy.simulator.model import expected_tokens
-from twostroke.engine.pace import LEAST_TOKENS
+from twostroke.engine.pace import LEAST_TOKENS, Pace
 from twostroke.engine.request import Request
 
 TARGET_S, TOKEN_S = 0.025, 0.0001
@@ -42,6 +42,15 @@ def test_steps_come_near_the_target_and_never_exceed_it(base_s):
 
 def test_a_prompt_gets_on_where_the_streams_alone_miss_the_target():
     assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == LEAST_TOKENS
+
+
+def test_a_worker_is_pressed_until_its_streams_are_seen_to_leave_half_the_target():
+    pace, found = Pace(TARGET_S), []
+    for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (LEAST_TOKENS, 0.013):
+        for _ in range(20):
+            pace.note_step(tokens, False, duration_s)
+        found.append(pace.is_pressed)
+    assert found == [True, False, False, True]
 
 
 @pytest.mark.parametrize("case", [{"is_paced": False}, {"has_stream": False}])

@@ -9,7 +9,16 @@ import pytest
 
 from support.dispatching import Desk, pools, worker
 from support.processes import wait_until
-from twostroke.common.messages import CacheNews, Sampling, Scoring, Submit, decode_from_engine, encode
+from twostroke.common.messages import (
+    CacheNews,
+    EngineStats,
+    Sampling,
+    Scoring,
+    Status,
+    Submit,
+    decode_from_engine,
+    encode,
+)
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.engine import cache_feed
 from twostroke.engine.pages import PagePool
@@ -236,6 +245,16 @@ def test_prompts_are_split_again_while_decode_is_behind_with_them():
     assert chosen == [None] * placement.LOCAL_BACKLOG + [workers[0]]
     desk.tell(workers[1])
     assert desk.submit(prompt=[9] * 20)[0] is None
+
+
+@pytest.mark.parametrize(("ours", "running", "is_local"), [(0, 0, True), (1, 0, False), (0, 1, False)])
+def test_a_worker_with_slow_steps_computes_a_prompt_only_while_it_has_no_other(ours, running, is_local):
+    prefill, decode = pools(1, 1)
+    decode.load, decode.status = (
+        ours,
+        Status(1, "", True, EngineStats(num_running_reqs=running), pressed=True),
+    )
+    assert Desk([prefill, decode], local_prefill_tokens=None).submit()[0] is (None if is_local else prefill)
 
 
 def test_the_index_forgets_a_worker_that_restarts_and_follows_its_next_life(servers):

@@ -22,8 +22,15 @@ ANSWER = Sampling(4)
 class Cluster:
     """Four workers of each role, and no faults. Every token is checked."""
 
-    def __init__(self, pages=2048, **settings):
-        limits = Limits(PAGE_SIZE, pages * PAGE_SIZE, max_running=64, chunk_tokens=64, growth_tokens=0)
+    def __init__(self, pages=2048, step_s=0.01, gap_target_s=0.025, local_prefill_tokens=0, **settings):
+        limits = Limits(
+            PAGE_SIZE,
+            pages * PAGE_SIZE,
+            max_running=64,
+            chunk_tokens=64,
+            growth_tokens=0,
+            gap_target_s=gap_target_s,
+        )
         engine = EngineSettings(model_path="stand-in")
         plans = [
             WorkerPlan(
@@ -36,8 +43,10 @@ class Cluster:
         world.scenario = replace(
             world.scenario,
             workers=plans,
-            router_settings=RouterSettings(disable_retries=True, **settings),
-            step_s=0.01,
+            router_settings=RouterSettings(
+                disable_retries=True, local_prefill_tokens=local_prefill_tokens, **settings
+            ),
+            step_s=step_s,
             message_s=0.0005,
             write_s=0.0003,
         )
@@ -49,8 +58,8 @@ class Cluster:
     def tokens(self, count):
         return self.random.choices(range(VOCAB_SIZE), k=count)
 
-    def ask(self, prompt):
-        request = Submit(f"r{self.random.getrandbits(64)}", prompt, ANSWER)
+    def ask(self, prompt, sampling=ANSWER):
+        request = Submit(f"r{self.random.getrandbits(64)}", prompt, sampling)
         client = Client(self.world, self.router, request, may_fail=False)
         client.submit()
         return client
@@ -114,11 +123,35 @@ def test_popular_prefixes_stay_apart_where_no_cache_could_hold_them_all():
 
 
 def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
-    cluster = Cluster(local_prefill_tokens=48)
+    cluster = Cluster(gap_target_s=0.1, local_prefill_tokens=48)
+    for _ in range(4):  # each decode worker learns that it has time to spare
+        cluster.ask(cluster.tokens(49), Sampling(10))
+    cluster.world.run(1)
     cluster.converse(8, 2)
     assert cluster.router.dispatcher.attempts.local_prefills >= 8 * 7
     assert cluster.total("decode", "prompt_tokens_computed_total") <= 48 * 8 * 8
     assert cluster.router.dispatcher.attempts.unsplit == 0
+
+
+@pytest.mark.parametrize("step_s", [0.003, 0.1])
+def test_by_default_a_short_prompt_beside_streams_begins_about_as_soon_as_if_it_were_split(step_s):
+    waits_s, local_prefills = [], []
+    for cluster in Cluster(step_s=step_s), Cluster(step_s=step_s, local_prefill_tokens=None):
+        world, attempts = cluster.world, cluster.router.dispatcher.attempts
+        for _ in range(4):
+            cluster.ask(cluster.tokens(5), Sampling(400))
+        world.run(0.6 + 10 * step_s)
+        began, before, client = (
+            world.now,
+            attempts.local_prefills,
+            cluster.ask(cluster.tokens(128), Sampling(1)),
+        )
+        while client.is_open:
+            world.run(step_s / 10)
+        waits_s.append(world.now - began)
+        local_prefills.append((before, attempts.local_prefills - before))
+    assert local_prefills == [(0, 0), (4, step_s < 0.025)]
+    assert waits_s[1] < 2 * waits_s[0]
 
 
 def test_the_index_follows_evictions_and_a_restart():

@@ -25,7 +25,7 @@ def start(request, servers):
         else:
             prefill, decode = servers.worker("prefill"), servers.worker("decode")
             strict = {"disable_retries": True, "disable_single_role_fallback": True}
-            server = servers.router([prefill], [decode], **strict | settings)
+            server = servers.router([prefill], [decode], local_prefill_tokens=None, **strict | settings)
             engines = [prefill.engine, decode.engine]
         return SimpleNamespace(server=server.wait_ready(), engine=engines[-1], engines=engines)
 

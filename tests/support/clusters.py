@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+from twostroke.benchmarks.servers import SPLIT as SPLIT
 from twostroke.benchmarks.servers import STRICT
 
 from .processes import get_json, open_request, start, stream_events, wait_until
@@ -62,6 +63,11 @@ def wait_until_empty(*workers):
     for worker in workers:
         for name in ("kv_pages_held", "num_running_reqs", "num_queue_reqs"):
             wait_until(lambda w=worker, n=name: w.metric(f"twostroke_{n}") == 0, 30, f"{name} to be 0")
+
+
+def kv_bytes(worker):
+    """Sent or received."""
+    return worker.metric("twostroke_kv_transfer_bytes_total")
 
 
 def info_of(worker):

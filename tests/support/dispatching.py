@@ -30,12 +30,12 @@ def pools(prefills, decodes):
 
 
 class Desk:
-    def __init__(self, workers, policy="round_robin", **settings):
+    def __init__(self, workers, policy="round_robin", local_prefill_tokens=0, **settings):
         self.now, self.sent, self.heard = 0.0, [], []
         self._timers, self._serials, self._ids = [], itertools.count(), map(str, itertools.count())
         self.dispatcher = Dispatcher(
             workers,
-            RouterSettings(policy=policy, **settings),
+            RouterSettings(policy=policy, local_prefill_tokens=local_prefill_tokens, **settings),
             lambda *message: self.sent.append(message),
             Random(0),
             lambda: self.now,

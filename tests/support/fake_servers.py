@@ -198,7 +198,11 @@ class FakeServers(contextlib.ExitStack):
         )
 
     def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, port=0, listed_host=None, **settings):
-        """Each worker is given as a server or as a `WorkerUrl`. `listed_host` stands for --host."""
+        """Each worker is given as a server or as a `WorkerUrl`. `listed_host` stands for --host.
+
+        Every prompt is handed off, unless `local_prefill_tokens` is given; None is the product's default.
+        """
+        settings.setdefault("local_prefill_tokens", 0)
 
         def urls(workers):
             return tuple(w if isinstance(w, WorkerUrl) else WorkerUrl(url=w.url) for w in workers)

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 
-from ..clusters import CPU
+from ..clusters import CPU, SPLIT
 from ..processes import read_samples
 from .faults import LENGTHS_S, plan
 from .fleet import Fleet, write_wide_model
@@ -48,11 +48,13 @@ def main():
     parser.add_argument(
         "--seed", type=int, default=0, help="fixes the requests and faults, but not their timing"
     )
+    parser.add_argument("--split", action="store_true", help="hand short prompts off too")
     arguments = parser.parse_args()
+    router = SPLIT if arguments.split else ()
     share = math.ceil(arguments.requests / arguments.faults)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Fleet(write_wide_model(folder), arguments.transport, *CPU) as fleet,
+        Fleet(write_wide_model(folder), arguments.transport, *CPU, router=router) as fleet,
         contextlib.closing(Trial(fleet, arguments.seed, share)) as trial,
     ):
         for fault in plan(arguments.seed, arguments.faults):
@@ -71,6 +73,7 @@ def main():
         finally:
             show_faults(trial)
             print("Moves:", read_samples(fleet.router.url, "twostroke_retries_total"))
+            print(f"Local prefills: {fleet.router.metric('twostroke_local_prefills_total'):.0f}")
             print(f"Served unsplit: {fleet.router.metric('twostroke_unsplit_requests_total'):.0f}")
         print(
             f"All {trial.clients.sent:,} answers are right, {ties} of them by a tie, and the pools are empty."

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from .. import namespaces
-from ..clusters import free_port
+from ..clusters import SPLIT, free_port
 from ..processes import START_TIMEOUT_S, get_json, start, wait_until
 from ..tiny_models import write_model
 
@@ -56,11 +56,12 @@ class Worker:
 class Fleet(contextlib.ExitStack):
     """With `own_hosts`, each worker has a host on a switch, and the caller is on the router's meanwhile."""
 
-    def __init__(self, model, backend, *device_flags, own_hosts=True):
+    def __init__(self, model, backend, *device_flags, own_hosts=True, router=SPLIT):
         super().__init__()
         # The pools are small, so that a page which was freed too early is soon another request's.
         engine = ("--model", model, *device_flags, "--max-total-tokens", 8192, "--chunked-prefill-size", 256)
-        flags = (*engine, "--disaggregation-transfer-backend", backend)
+        # With that target, a crowded machine does not turn local prefill off.
+        flags = (*engine, "--disaggregation-transfer-backend", backend, "--gap-target-ms", 1000)
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             self.switch, hosts = None, [None] * len(WORKERS)
@@ -72,11 +73,18 @@ class Fleet(contextlib.ExitStack):
             self.workers = {
                 name: Worker(name, flags, host, self) for name, host in zip(WORKERS, hosts, strict=True)
             }
-            urls = [part for worker in self.workers.values() for part in (f"--{worker.role}", worker.url)]
-            self.router = self.enter_context(start("router", *urls))
-            self.single = self.enter_context(start("serve", *engine)).wait_ready()
-            wait_until(lambda: len(self.loads()) == len(WORKERS), START_TIMEOUT_S, "the workers")
+            self.single = self.enter_context(start("serve", *engine))
+            self._routing = self.enter_context(contextlib.ExitStack())
+            self.route(*router)
+            self.single.wait_ready()
             on_failure.pop_all()
+
+    def route(self, *flags):
+        """Starts a router, in place of any other."""
+        self._routing.close()
+        urls = [part for worker in self.workers.values() for part in (f"--{worker.role}", worker.url)]
+        self.router = self._routing.enter_context(start("router", *urls, *flags))
+        wait_until(lambda: len(self.loads()) == len(WORKERS), START_TIMEOUT_S, "the workers")
 
     def loads(self):
         """The requests on each worker that the router would use."""
