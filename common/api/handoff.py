@@ -1,5 +1,6 @@
 """The three fields with which a proxy tells a prefill and a decode worker to share a request."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Protocol, cast
 
 from msgspec import Meta
@@ -8,6 +9,7 @@ from ..address import Address, bare_host
 from ..messages import Export, Import, Int63, Role
 from .errors import ApiError
 
+ROLE_HEADER = "X-Twostroke-Role"
 _NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's mark on warm-up and health requests
 
 _Host = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -21,6 +23,15 @@ class HandoffFields(Protocol):
     bootstrap_host: Hosts
     bootstrap_port: Ports
     bootstrap_room: Rooms
+
+
+def side_of(role: Role | None, headers: Mapping[str, str]) -> Role | None:
+    """A worker that has switched can take either side. A proxy that names none goes by its first role."""
+    if (named := headers.get(ROLE_HEADER)) is None or role not in ("prefill", "decode"):
+        return role
+    if named not in ("prefill", "decode"):
+        raise ApiError(400, f"{ROLE_HEADER} must be prefill or decode, not {named[:20]!r}")
+    return cast(Role, named)
 
 
 def handoffs(

@@ -20,7 +20,7 @@ from .formats.embeddings import EmbeddingBody, EmbeddingJob
 from .formats.generate import GenerateBody, GenerateJob
 from .formats.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .gate import refusal
-from .handoff import first_handoff
+from .handoff import first_handoff, side_of
 from .job import Job
 from .journal import Entry, Journal
 from .json_body import Fields, Schema, parse, read_body
@@ -57,18 +57,17 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
                 parsed = body
                 if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
                     raise refusal()
-                return kind(body, model, backend.role)
+                return kind(body, model, role)
 
             try:
+                role = side_of(backend.role, request.headers)
                 model = backend.choose_model()
                 job = await _work_on(request, schema, build)
                 while parsed and (model := backend.choose_model(model)) is not job.model:
                     job = await _on_a_thread(parsed, build)  # its version has left meanwhile
             except ApiError as error:
                 entry.end(error.status, error)
-                if parsed and (
-                    handoff := first_handoff(parsed, backend.role, model.options.default_bootstrap_port)
-                ):
+                if parsed and (handoff := first_handoff(parsed, role, model.options.default_bootstrap_port)):
                     backend.refuse(Refuse(handoff, Failure(error.status, str(error))))
                 raise
             except Exception as error:

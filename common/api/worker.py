@@ -60,8 +60,9 @@ def create_worker_app(
     async def health() -> Response:
         """Every engine is alive and stepping."""
         backend.check_health()
-        is_cordoned = any(engine.present_info.is_cordoned for engine in engines)
-        return json_response(gate.health() | ({"is_cordoned": True} if is_cordoned else {}))
+        now = [engine.present_info for engine in engines]
+        duty = {"role": now[0].role, "is_cordoned": any(info.is_cordoned for info in now)}
+        return json_response(gate.health() | {name: value for name, value in duty.items() if value})
 
     @app.get("/server_info")
     @app.get("/get_server_info")

@@ -11,6 +11,7 @@ import aiohttp
 
 from ...common.api.errors import ApiError
 from ...common.api.gate import DRAINING
+from ...common.api.handoff import ROLE_HEADER
 from ...common.errors import SetupError
 from ...common.guard import bearer
 from ...common.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
@@ -57,7 +58,13 @@ class Pool(Registry):
 
     @contextlib.asynccontextmanager
     async def call(
-        self, worker: Worker, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        worker: Worker,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        role: WorkerRole | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Takes the client's headers. Leaving the block before the reply has ended disconnects.
 
@@ -65,6 +72,7 @@ class Pool(Registry):
         """
         sent = {name: headers[name] for name in _FORWARDED if name in headers}
         sent |= bearer(worker.api_key) | {"Content-Type": "application/json"}
+        sent |= {ROLE_HEADER: role} if role else {}
         url = f"{worker.http}{path}"
         try:
             async with asyncio.timeout(None) as patience:
@@ -127,8 +135,15 @@ class Pool(Registry):
         self._note_drain(worker, body)
         if status != 200:
             raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
-        if worker.problem and worker.role == "prefill" and not worker.given_bootstrap_port:
+        role = worker.role
+        match decoded(body):
+            case {"role": "prefill" | "decode" as said}:
+                role = said
+        if (worker.problem or role != worker.role) and role == "prefill" and not worker.given_bootstrap_port:
             worker.found_bootstrap_port = await self._ask_bootstrap_port(worker)
+        if role != worker.role:
+            log.info("%s is now a %s worker", worker, role)
+            worker.role, worker.has_switched = role, True
 
     async def _ask_bootstrap_port(self, worker: Worker) -> int | None:
         """A worker need not say. Decode then goes by its own --disaggregation-bootstrap-port."""

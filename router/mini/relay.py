@@ -12,6 +12,7 @@ from ...common.api.errors import ApiError
 from ...common.api.gate import Gate
 from ...common.errors import SetupError
 from ...common.http_client import read_at_most
+from ...common.registration import WorkerRole
 from ..workers import Worker
 from . import bodies
 from .delivery import ClientLeftError, deliver, response_for
@@ -62,21 +63,22 @@ class Relay:
         timeout_s = self._pool.settings.request_timeout_secs
         try:
             async with asyncio.timeout(timeout_s):
-                for _ in range(self._pool.settings.tries - 1):
+                for tries_left in reversed(range(self._pool.settings.tries)):
                     pair = self._pool.choose("prefill"), self._pool.choose("decode")
                     try:
                         return await self._attempt(*pair)
                     except ApiError as error:
-                        if self._response.prepared or not (
-                            isinstance(error, WorkerLostError)
-                            or await self._pool.is_due_to_a_drain(error, *pair)
-                        ):
+                        if not (tries_left and await self._may_pass_on(error, pair)):
                             raise
-                await self._attempt(self._pool.choose("prefill"), self._pool.choose("decode"))
         except TimeoutError:
             raise ApiError(
                 504, f"the request took longer than --request-timeout-secs {timeout_s:g}"
             ) from None
+
+    async def _may_pass_on(self, error: ApiError, pair: tuple[Worker, Worker]) -> bool:
+        if self._response.prepared:
+            return False
+        return isinstance(error, WorkerLostError) or await self._pool.is_due_to_a_drain(error, *pair)
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> None:
         """Whichever side fails first ends the other's call, and so its work."""
@@ -97,7 +99,7 @@ class Relay:
             await asyncio.gather(prompts, answer, return_exceptions=True)
 
     async def _read_prefill(self, prefill: Worker, body: bytes) -> bodies.PromptLogprobs:
-        async with self._post(prefill, body) as reply:
+        async with self._post(prefill, "prefill", body) as reply:
             if reply.content_type != "text/event-stream":
                 whole = bodies.decoded(await read_at_most(reply.content, MAX_REPLY_BYTES))
                 _raise_failure_in(whole)
@@ -110,7 +112,7 @@ class Relay:
             return prompts
 
     async def _relay_decode(self, decode: Worker, body: bytes, prefill: _PrefillCall) -> None:
-        async with self._post(decode, body) as reply:
+        async with self._post(decode, "decode", body) as reply:
             if reply.content_type == "text/event-stream":
                 await self._relay_events(decode, reply, prefill)
                 return
@@ -138,8 +140,11 @@ class Relay:
         raise WorkerLostError(decode, "its stream ended early")
 
     @contextlib.asynccontextmanager
-    async def _post(self, worker: Worker, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
-        async with self._pool.call(worker, "POST", self._request.path, self._headers, body) as reply:
+    async def _post(
+        self, worker: Worker, role: WorkerRole, body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """`role` is the one that it was chosen for, which it can still play if it has switched since."""
+        async with self._pool.call(worker, "POST", self._request.path, self._headers, body, role) as reply:
             if reply.status != 200:
                 raise await refusal_of(worker, reply)
             yield reply

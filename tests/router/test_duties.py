@@ -6,7 +6,7 @@ import pytest
 
 from support.answers import assert_error
 from support.fake_engine import SWITCHED_BOOTSTRAP_PORT
-from support.fake_servers import next_submit
+from support.fake_servers import PendingRequest, next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.messages import Export, Import
 
@@ -92,14 +92,30 @@ def test_a_cordon_holds_on_every_kind_of_router(servers, trio):
     wait_until(lambda: listed(routers[1], "is_cordoned") == [False] * 3)
 
 
-def test_a_proxy_gives_no_orders_and_keeps_a_switched_worker_in_its_first_role(servers, trio):
+def test_a_proxy_gives_no_orders_but_follows_a_switch_both_ways(servers, trio):
     prefill, turning, decode = trio
-    assert order(router_for(servers, [prefill], [turning, decode]), turning, "role", "prefill")[0] == 200
-    proxy = router_for(servers, [prefill], [turning], mini_lb=True)
+    router = router_for(servers, [prefill], [turning, decode])
+    proxy = router_for(servers, [prefill], [turning, decode], mini_lb=True, **STRICT)
     for action in ("role", "cordon", "uncordon"):
         assert_error(order(proxy, turning, action, "decode"), 501, f"`{action}` needs a router without it")
-    serve(proxy, 1)
+    for role, side in ("prefill", Export), ("decode", Import):
+        assert order(router, turning, "role", role)[0] == 200
+        wait_until(lambda role=role: listed(proxy, "worker_type")[1] == role)
+        seen = len(turning.engine.submits)
+        serve(proxy, 2)
+        assert isinstance(next_submit(turning.engine, seen).handoff, side)
+    assert SWITCHED_BOOTSTRAP_PORT in [each.handoff.bootstrap.port for each in decode.engine.submits]
+
+
+def test_a_switched_worker_takes_its_first_side_unless_it_is_told_another(servers, trio):
+    prefill, turning, decode = trio
+    assert order(router_for(servers, [prefill], [turning, decode]), turning, "role", "prefill")[0] == 200
+    body = {"input_ids": [1], "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
+    body["sampling_params"] = {"max_new_tokens": 1}
+    assert turning.post("/generate", body)[0] == 200
     assert isinstance(next_submit(turning.engine).handoff, Import)
+    with PendingRequest(turning.address, "/generate", body, {"X-Twostroke-Role": "both"}) as request:
+        assert_error(request.result(), 400, "X-Twostroke-Role must be prefill or decode")
 
 
 def test_replicas_switch_together_or_not_at_all(servers):
