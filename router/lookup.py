@@ -37,6 +37,7 @@ class Lookup:
         self._hashes: list[bytes] = []
         self._keys: list[int] = []  # those that the index would keep
         self._ends: list[int] = []  # the pages that each stands for
+        self._start_holders = 0  # of the first key; most workers are not, and then cost no more look-ups
         self._longest: dict[WorkerRole, tuple[int, int]] = {}  # how many keys, and their holders
 
     def advance(self) -> bool:
@@ -55,25 +56,23 @@ class Lookup:
             if self._keys and not index.holders(self._keys[-1]) & among:
                 break
         self._hashes, self._pages = [], 0
+        self._start_holders = index.holders(self._keys[0]) if self._keys else 0
         return True
 
     def lacking(self, worker: Worker) -> int:
         """The tokens that it would have to compute or receive."""
+        if not self._start_holders & worker.cache_bit:
+            return self.length
         count, holders = self._longest.get(worker.role, (0, 0))
         if not holders & worker.cache_bit:
-            mirror = self._index.mirrors.get(worker)
-            if not (mirror and self._keys and self._keys[0] in (held := mirror.keys)):
-                return self.length
-            # A cache evicts a prefix after its continuations.
+            held = self._index.mirrors[worker].keys  # a cache evicts a prefix after its continuations
             count = bisect_left(self._keys, True, key=lambda key: key not in held)
-        return self.length - self._ends[count - 1] * self._page_size
+        return self.length - (count and self._ends[count - 1] * self._page_size)
 
     def longest_prefix(self, role: WorkerRole) -> tuple[int, int]:
         """The key of the last page that a worker of that role holds, and the bits of those that do, or 0."""
         if role not in self._longest:
-            holders, among = self._index.holders, self._among.get(role, 0)
-            count = bisect_left(self._keys, True, key=lambda key: not holders(key) & among)
-            self._longest[role] = count, count and holders(self._keys[count - 1]) & among
+            self._longest[role] = self._find_longest(self._among.get(role, 0) & self._start_holders)
         count, bits = self._longest[role]
         return count and self._keys[count - 1], bits
 
@@ -82,17 +81,27 @@ class Lookup:
         if not (most := self.longest_prefix(crew[0].role)[1] & crew.cache_bits):  # some may have left since
             return []
         places = [_any_place(most, random)]
-        for bits in most ^ 1 << places[0], self._index.holders(self._keys[0]) & crew.cache_bits & ~most:
+        for bits in most ^ 1 << places[0], self._start_holders & crew.cache_bits & ~most:
             if bits:
                 places.append(_any_place(bits, random))
         return list(map(self._index.worker_at, places))
 
+    def _find_longest(self, among: int) -> tuple[int, int]:
+        keys, holders = self._keys, self._index.holders
+        if not among:
+            return 0, 0
+        if bits := holders(keys[-1]) & among:
+            return len(keys), bits
+        count = bisect_left(keys, True, key=lambda key: not holders(key) & among)
+        return count, count and holders(keys[count - 1]) & among
+
 
 def _any_place(bits: int, random: Random) -> int:
     """Of a set bit, taken at random."""
-    while 8 * bits.bit_count() > bits.bit_length():  # so a guess will soon be right
-        if bits >> (place := int(random.random() * bits.bit_length())) & 1:
+    count, length = bits.bit_count(), bits.bit_length()
+    while 8 * count > length:  # so a guess will soon be right
+        if bits >> (place := int(random.random() * length)) & 1:
             return place
-    if not (higher := random.randrange(bits.bit_count())):
-        return bits.bit_length() - 1
-    return bisect_left(range(bits.bit_length()), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1
+    if not (higher := int(random.random() * count)):
+        return length - 1
+    return bisect_left(range(length), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1

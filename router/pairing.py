@@ -31,7 +31,11 @@ class Version:
     decodes: Crew = field(default_factory=Crew)
     credit: float = 0.0  # requests that it is owed
 
-    @property
+    @cached_property
+    def has_mixed_backends(self) -> bool:
+        return len(set(map(pairing_key, self.prefills + self.decodes))) > 1
+
+    @cached_property
     def page_size(self) -> int:
         return (self.prefills or self.decodes)[0].info.page_size
 

@@ -46,9 +46,9 @@ class Placer:
 
     def choose_model(self, chosen: ServedModel | None) -> ServedModel:
         lineup = self._line_up()
-        if chosen and any(
-            name == chosen.fingerprint or each.model.reads_as(chosen)
-            for name, each in lineup.versions.items()
+        if chosen and (
+            chosen.fingerprint in lineup.versions
+            or any(each.model.reads_as(chosen) for each in lineup.versions.values())
         ):
             return chosen
         return lineup.next_version().model
@@ -151,9 +151,11 @@ class Placer:
             and not (decode.is_pressed or flight.request.is_probe)
         ):
             return Placement(decode, is_local=True)
-        key = pairing_key(decode)
-        prefills = [each for each in prefills if pairing_key(each) == key]
-        if not (prefills := [each for each in prefills if not self.bench.holds(each, decode, may_try=True)]):
+        if version.has_mixed_backends:
+            prefills = [each for each in prefills if pairing_key(each) == pairing_key(decode)]
+        if self.bench:
+            prefills = [each for each in prefills if not self.bench.holds(each, decode, may_try=True)]
+        if not prefills:
             return None
         prefill = policies.prefill.choose(prefills, lookup)
         self.bench.note_use(prefill, decode)

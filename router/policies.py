@@ -1,12 +1,13 @@
 """How one worker is chosen from those of a role that could take a request."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from random import Random
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from ..common.settings import Policy, RouterSettings
 from .lookup import Lookup
@@ -17,6 +18,7 @@ SMALL_CREW = 8  # in a larger one only a few workers are compared
 QUEUE_WEIGHT = 1 / 16  # of a token that is waited for, against one that must be computed or received
 REQUESTS_A_COPY = 8  # of a hot prefix, beyond which it spreads even without a queue
 _MAX_PREFIXES = 4096
+_turns = itertools.count(1)
 
 
 class Chooser(ABC):
@@ -25,7 +27,9 @@ class Chooser(ABC):
 
     def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
         """Those that are worth comparing, found without walking a large crew."""
-        return crew if len(crew) <= SMALL_CREW else self._random.choices(crew, k=2)
+        if (size := len(crew)) <= SMALL_CREW:
+            return crew
+        return crew[int(self._random.random() * size)], crew[int(self._random.random() * size)]
 
     @abstractmethod
     def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker: ...
@@ -44,18 +48,11 @@ class PowerOfTwo(Chooser):
 class RoundRobin(Chooser):
     """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
 
-    def __init__(self, random: Random) -> None:
-        super().__init__(random)
-        self._turns = itertools.count(1)
-        self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
-
     def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
         return crew
 
     def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
-        worker = min(workers, key=lambda candidate: self._last_turn.get(candidate, 0))
-        self._last_turn[worker] = next(self._turns)
-        return worker
+        return _in_turn(workers)
 
 
 class CacheAware(Chooser):
@@ -63,7 +60,6 @@ class CacheAware(Chooser):
 
     def __init__(self, random: Random) -> None:
         super().__init__(random)
-        self._in_turn = RoundRobin(random)
         self._requests: dict[int, tuple[int, int]] = {}  # by their longest prefix: how many, and its holders
 
     def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
@@ -76,14 +72,18 @@ class CacheAware(Chooser):
         if len(workers) == 1:
             return workers[0]
         weight, length = self._weigh_cache(*lookup.longest_prefix(workers[0].role)), lookup.length
-        # A request also counts as one of this length, or those that are cached would make no queue at all.
-        costs = {
-            worker: weight * lookup.lacking(worker) + QUEUE_WEIGHT * (worker.backlog + worker.load * length)
-            for worker in workers
-            if not worker.is_failing  # it has no queue, so it would get every request; it only takes turns
-        }
-        least = min(costs.values(), default=0)
-        return self._in_turn.choose([worker for worker in workers if costs.get(worker, least) == least])
+        least, cheapest, failing = math.inf, [], []
+        for worker in workers:
+            if worker.is_failing:  # it has no queue, so it would get every request; it only takes turns
+                failing.append(worker)
+                continue
+            # A request also counts as one of this length, or those that are cached would make no queue.
+            cost = weight * lookup.lacking(worker) + QUEUE_WEIGHT * (worker.backlog + worker.load * length)
+            if cost < least:
+                least, cheapest = cost, [worker]
+            elif cost == least:
+                cheapest.append(worker)
+        return _in_turn(cheapest + failing)
 
     def _weigh_cache(self, prefix: int, holders: int) -> float:
         """From 1 down to 0 as requests share a prefix, since all of them gain by another copy of it.
@@ -99,6 +99,12 @@ class CacheAware(Chooser):
             earlier = 0
         self._requests[prefix] = earlier + 1, holders
         return max(0.0, 1 - earlier / (REQUESTS_A_COPY * holders.bit_count()))
+
+
+def _in_turn(workers: Sequence[Worker]) -> Worker:
+    worker = workers[0] if len(workers) == 1 else min(workers, key=attrgetter("last_turn"))
+    worker.last_turn = next(_turns)
+    return worker
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings, WorkerUrl
 
 # The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
-_TRAFFIC = frozenset({"load", "backlog", "full_at_load", "full_until", "is_failing", "status", "status_at"})
+_TRAFFIC = frozenset(
+    {"load", "backlog", "full_at_load", "full_until", "is_failing", "last_turn", "status", "status_at"}
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Worker:
     full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
     full_until: float = 0.0  # after which that says nothing
     is_failing: bool = False  # it has failed one of ours, and has served none since
+    last_turn: int = 0  # grows with each choice that falls on it
     api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
     found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`, or after a switch
     is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
