@@ -18,7 +18,7 @@ import psutil
 from twostroke.common.address import Address
 from twostroke.common.api.backend import ServedModel
 from twostroke.common.http_client import Origin
-from twostroke.common.messages import CacheNews, Sampling, Submit, WorkerInfo
+from twostroke.common.messages import CacheNews, EngineStats, Sampling, Status, Submit, WorkerInfo
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.common.registration import WorkerRole
 from twostroke.common.settings import RouterSettings
@@ -31,6 +31,7 @@ from twostroke.router.workers import Life, Worker
 PAGE_SIZE = 16
 TARGET_US = 200
 MIB = 2**20
+STATUS = Status(0, "", True, EngineStats())
 
 
 class Cost(NamedTuple):
@@ -108,7 +109,7 @@ class Fleet:
         self._open.append(flight)
         if len(self._open) > len(self.workers):
             attempts.close(self._open.popleft())
-        self.dispatcher.take_status(self.random.choice(self.workers), False)
+        self.dispatcher.take_status(self.random.choice(self.workers), STATUS)
         return Cost(deciding_s, marks[-1] - marks[0], max(b - a for a, b in pairwise(marks)))
 
 
@@ -131,6 +132,7 @@ def _fill(fleet: Fleet, pages: int) -> None:
 def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
     """Back to back, as in a busy router."""
     hot, *prompts = (fleet.tokens(tokens) for _ in range(1 + requests))
+    gc.freeze()  # as a router does with what it has at its start; a real one holds no prompts ahead of time
     costs = {"nobody": list(map(fleet.route, prompts))}
     for prompt in prompts:
         first = 2 * fleet.random.randrange(len(fleet.workers) // 2)
@@ -154,11 +156,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=1000, help="half of each role")
     parser.add_argument("--pages", type=int, default=32768, help="in each worker's cache")
-    parser.add_argument("--requests", type=int, default=500, help="for each row")
+    parser.add_argument("--requests", type=int, default=2000, help="for each row")
     arguments = parser.parse_args()
     large, small, pair = Fleet(arguments.workers), Fleet(8), Fleet(2)
     _fill(large, arguments.pages)
-    gc.freeze()  # as a router does
     print(f"In µs; the target for a decision is {TARGET_US}.\n")
     print("| Workers | Prompt | Cached by | Decision | Its 99th percentile | Hashing | Its longest turn |")
     print("|---|---|---|---|---|---|---|")

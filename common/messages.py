@@ -119,6 +119,12 @@ class Cancel(Struct, frozen=True, tag=True):
     sample: Count | None = None  # None ends them all
 
 
+class Settle(Struct, frozen=True, tag=True):
+    """A `Cancel` stops no step that is launched. This asks for `Status.settled` once those have ended."""
+
+    serial: Int63  # grows from 1
+
+
 class Flush(Struct, frozen=True, tag=True):
     """Empties the prefix cache, unless a page is held. A `Status` that repeats the serial says which."""
 
@@ -257,6 +263,7 @@ class Status(Struct, frozen=True, tag=True):
     duty: Duty | None = None  # of an engine with a role
     refusal: str | None = None  # why an `Assign` has changed nothing
     pressed: bool = False  # its last streams left a prompt too little of the gap target
+    settled: int = 0  # answers that `Settle`, and every earlier one
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -264,7 +271,7 @@ class WorkerInfo(Struct, frozen=True):
 
     version: str
     boot_id: str
-    disaggregation_mode: Role  # as it was started, and as its HTTP port goes on serving a proxy
+    disaggregation_mode: Role  # as it was started, and as its HTTP port serves a proxy that names no role
     model_path: str
     tokenizer_path: str
     served_model_name: str
@@ -298,7 +305,7 @@ class WorkerInfo(Struct, frozen=True):
     public_keys: PublicKeys | None = None  # with a cluster key
 
 
-ToEngine = Submit | Refuse | Cancel | Flush | Ping | Drain | Assign
+ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | Assign
 FromEngine = Events | Status | CacheNews
 
 encode = msgspec.msgpack.Encoder().encode

@@ -21,6 +21,7 @@ from ..common.messages import (
     FromEngine,
     Ping,
     Refuse,
+    Settle,
     Status,
     Submit,
     TokenEvent,
@@ -32,6 +33,7 @@ from .core import Engine
 from .grammars import Grammars
 from .intake import objection, request_of
 from .request import Request
+from .settling import Settling
 from .split import SplitEngine
 from .token_socket import TokenSocket
 
@@ -102,6 +104,7 @@ class EngineLoop:
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
+        self._settling = Settling(self._scheduler)
         self._moved = self._draining = False
         self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
@@ -126,6 +129,9 @@ class EngineLoop:
             self._send_events()
         elif hurry and not (changed or self._moved):
             time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
+        if self._settling.asked:
+            for client, serial in self._settling.take_answers().items():
+                self._send(client, replace(self._status(0), settled=serial))
         self._feed.publish(engine.busy)  # last, so that it delays neither a step nor a token
 
     def _read(self) -> None:
@@ -138,6 +144,8 @@ class EngineLoop:
                     self._sides[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
                     self._cancel((client, request_id), sample)
+                case Settle(serial):
+                    self._settling.ask(client, serial)
                 case Flush(serial):
                     self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
                 case Ping(serial, events_read, watch):

@@ -37,6 +37,10 @@ class Queues:
     def idle(self) -> bool:
         return not (self.compiling or self.waiting or self.arrived or self.running or self._in_flight)
 
+    @property
+    def steps_in_flight(self) -> tuple[Step, ...]:
+        return tuple(self._in_flight)
+
     def add(self, request: Request) -> None:
         self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
         if request.awaits_mask:

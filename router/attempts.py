@@ -1,11 +1,12 @@
 """Starts and ends the attempts of requests on workers, and keeps the workers' loads true."""
 
+import itertools
 from collections.abc import Callable
 from random import Random
 
 from msgspec.structs import replace
 
-from ..common.messages import Cancel, Export, Failure, Import, Submit, ToEngine
+from ..common.messages import Cancel, Export, Failure, Import, Settle, Submit, ToEngine
 from .attempt_journal import AttemptJournal
 from .flight import Attempt, Flight, Placement
 from .workers import Worker
@@ -20,6 +21,7 @@ class Attempts:
         self.by_name: dict[str, Flight] = {}  # as workers know them
         self.unsplit = self.local_prefills = 0
         self.journal: AttemptJournal | None = None
+        self._serials = itertools.count(1)
         self._send = send
         self._random = random
         self._clock = clock
@@ -40,8 +42,7 @@ class Attempts:
             backlog=flight.lookup.lacking(exporting or answering),
         )
         flight.placements += 1
-        flight.left = flight.last_placement if flight.moves else None
-        flight.last_placement, flight.placed_at, flight.stranded_at = placement[:2], self._clock(), None
+        flight.placed_at, flight.stranded_at = self._clock(), None
         (exporting or answering).backlog += flight.attempt.backlog
         answering.load += 1
         if exporting:
@@ -64,6 +65,13 @@ class Attempts:
             for name in dict.fromkeys(attempt.names.values()):
                 self._tell_both(attempt, Cancel(name))
             self.close(flight, failure)
+
+    def settle(self, worker: Worker) -> int:
+        """Gives the serial to wait for. A worker that is lost is asked when it is back."""
+        serial = next(self._serials)
+        if not worker.problem:
+            self._send(worker, Settle(serial))
+        return serial
 
     def recall_sample(self, flight: Flight, sample: int) -> None:
         if (attempt := flight.attempt) and attempt.is_resumed:

@@ -177,10 +177,8 @@ class Cluster(Registry):
     def _take_status(self, worker: Worker, is_draining: bool) -> None:
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
-        self.dispatcher.take_status(worker, is_draining)
-        if (client := self._clients.get(worker)) and client.duty:
-            worker.status = client.status
-            self.dispatcher.take_duty(worker, client.duty)
+        if (client := self._clients.get(worker)) and client.status:
+            self.dispatcher.take_status(worker, client.status)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
         if cause := misfit(worker, self.workers):

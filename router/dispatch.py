@@ -7,7 +7,7 @@ from random import Random
 
 from ..common.api.backend import Listener, ServedModel
 from ..common.api.errors import ApiError
-from ..common.messages import Duty, Failure, Refuse, Role, Submit, ToEngine, TokenEvent
+from ..common.messages import Duty, Failure, Refuse, Role, Status, Submit, ToEngine, TokenEvent
 from ..common.settings import RouterSettings
 from .attempts import Attempts
 from .flight import Attempt, Flight
@@ -107,32 +107,36 @@ class Dispatcher:
         self.placer.note_change(worker)
         if problem:
             self._take_loss(worker, Failure(503, f"{worker} was lost: {problem}"))
-        else:
-            for flight in self._flights.values():
-                flight.note_return(worker)
+        elif self.recovery.moved:
+            self.attempts.settle(worker)
 
-    def take_status(self, worker: Worker, is_draining: bool) -> None:
-        worker.status_at = self._clock()
-        if is_draining != worker.is_draining:
-            worker.is_draining = is_draining
+    def take_status(self, worker: Worker, status: Status) -> None:
+        """A new life's first comes here before the worker is used, so nothing of the last life's stays."""
+        worker.status, worker.status_at = status, self._clock()
+        if status.draining != worker.is_draining:
+            worker.is_draining = status.draining
             self.placer.note_change(worker)
+        if status.duty:
+            self._take_duty(worker, status.duty)
+        if status.settled:
+            for flight in self.recovery.moved:
+                flight.note_settled(worker, status.settled)
 
-    def take_duty(self, worker: Worker, duty: Duty) -> None:
-        """A new life's first `Status` comes here before it is used, so nothing of the last life's stays."""
+    def is_needed(self, worker: Worker) -> bool:
+        """Whether losing the worker now would disturb a request, or be held against one."""
+        return any(flight.needs(worker) for flight in self._flights.values())
+
+    def count_unplaced(self) -> int:
+        """Requests that wait for their next attempt."""
+        return sum(flight.attempt is None for flight in self.recovery.moved)
+
+    def _take_duty(self, worker: Worker, duty: Duty) -> None:
         worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
         worker.has_switched |= duty.role != worker.info.disaggregation_mode
         if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
             log.info("%s is now a %s%s worker", worker, "cordoned " * duty.is_cordoned, duty.role)
             worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
             self.placer.note_change(worker)
-
-    def is_needed(self, worker: Worker) -> bool:
-        """Whether losing the worker now would disturb a request."""
-        return any(flight.attempt and flight.attempt.needs(worker) for flight in self._flights.values())
-
-    def count_unplaced(self) -> int:
-        """Requests that wait for their next attempt."""
-        return sum(flight.attempt is None and flight.placements > 0 for flight in self._flights.values())
 
     def _begin(self, flight: Flight) -> None:
         """A long prompt is hashed over several turns of the loop, between which streams are written."""
@@ -166,19 +170,13 @@ class Dispatcher:
         moved = 0
         cause: Cause = "worker_drained" if worker.is_draining else "worker_lost"
         for flight in list(self._flights.values()):
-            if (attempt := flight.attempt) is None:
-                # Its partner may have told of the broken hand-off before the worker was seen to be gone.
-                if flight.last_placement and worker in flight.last_placement:
-                    flight.note_loss(worker)
-            elif attempt.needs(worker):
+            if (attempt := flight.attempt) and attempt.needs(worker):
                 moved += 1
-                flight.note_loss(worker)
                 self.recovery.retry(flight, failure, cause)
-            elif worker is attempt.exporting:
+            elif attempt and worker is attempt.exporting:
                 for name in list(attempt.unexported):
                     attempt.note_exported(name)
-            elif flight.has_just_left(worker, self._clock()):
-                self.recovery.take_late_loss(flight, worker, failure)
+            flight.note_loss(worker)
         if moved:
             log.warning("%s was serving %d requests", worker, moved)
 

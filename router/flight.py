@@ -12,9 +12,7 @@ from .lookup import Lookup
 from .workers import Worker
 
 LOSSES_OF_A_SUSPECT = 2
-QUIET_S = 1.0  # without a `Status`; a partner needs longer to find that a worker has ended
-
-Sides = tuple[Worker, Worker | None]
+QUIET_S = 1.0  # without a `Status`, after which a worker may have ended unseen
 
 
 class Placement(NamedTuple):
@@ -52,6 +50,17 @@ class Attempt:
 
 
 @dataclass(eq=False, slots=True)
+class Trail:
+    """A worker of a failed attempt, until it has said that it outlived every step of that attempt."""
+
+    worker: Worker
+    boot_id: str
+    placement: int  # which attempt
+    serial: int  # of the `Settle` that asks it
+    is_loss: bool = False
+
+
+@dataclass(eq=False, slots=True)
 class Flight:
     request: Submit
     listener: Listener
@@ -61,7 +70,6 @@ class Flight:
     attempt: Attempt | None = None  # None while it waits to be tried again
     placements: int = 0
     placed_at: float = 0.0
-    last_placement: Sides | None = None  # until the loss of one of its workers has been counted
     has_begun: bool = False
     moves: int = 0  # attempts that failed; a refusal for a full queue is none
     stranded_at: float | None = None  # since when no worker could take it
@@ -69,8 +77,7 @@ class Flight:
     # The rest counts since the request last got further.
     failures: int = 0
     free_failures: int = 0  # those of them that cost it no try
-    left: Sides | None = None  # the placement before the last, unless a loss there has been counted
-    lost: list[tuple[Worker, str]] = field(default_factory=list)  # workers that it was on, and their boot ids
+    trails: list[Trail] = field(default_factory=list)
     failed_handoffs: int = 0
     shunned: set[Worker] = field(default_factory=set)
 
@@ -80,35 +87,45 @@ class Flight:
 
     @property
     def losses(self) -> int:
-        return len(self.lost)
+        """One for an attempt at most, since a host may take both its workers."""
+        return len({trail.placement for trail in self.trails if trail.is_loss})
 
     @property
     def is_suspect(self) -> bool:
         """It may be what kills workers."""
         return self.losses >= LOSSES_OF_A_SUSPECT
 
+    @property
+    def is_settled(self) -> bool:
+        """No worker can die of it any more without that having been counted."""
+        return all(trail.is_loss for trail in self.trails)
+
+    def needs(self, worker: Worker) -> bool:
+        if self.attempt:
+            return self.attempt.needs(worker)
+        return any(trail.worker is worker and not trail.is_loss for trail in self.trails)
+
     def note_loss(self, worker: Worker) -> None:
         """Counts it if the request may be its cause. A replica that dies takes the others with it."""
-        last = self.lost[-1][0] if self.lost else None
+        trail = next((each for each in self.trails if each.worker is worker and not each.is_loss), None)
+        if trail is None:
+            return
+        last = next((each.worker for each in reversed(self.trails) if each.is_loss), None)
         is_same_death = last and last is not worker and last.http == worker.http and last.problem
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
-        if not (worker.is_draining or is_same_death or was_already_gone):
-            self.lost.append((worker, worker.info.boot_id))
-            self.last_placement = self.left = None
+        if worker.is_draining or is_same_death or was_already_gone:
+            self.trails.remove(trail)
+        else:
+            trail.is_loss = True
 
-    def note_return(self, worker: Worker) -> None:
-        """One that is back in the same life was only frozen or cut off, so nothing killed it."""
-        if self.lost:
-            self.lost = [loss for loss in self.lost if loss != (worker, worker.info.boot_id)]
-
-    def has_just_left(self, worker: Worker, now: float) -> bool:
-        """A cancel does not stop the steps that are launched, so one of them may still have been its own."""
-        return self.left is not None and worker in self.left and now < self.placed_at + QUIET_S
+    def note_settled(self, worker: Worker, serial: int) -> None:
+        """That undoes a loss too: one that answers in the same life was only frozen or cut off."""
+        life = worker, worker.info.boot_id
+        self.trails = [t for t in self.trails if (t.worker, t.boot_id) != life or t.serial > serial]
 
     def forgive(self) -> None:
         self.failures = self.free_failures = self.failed_handoffs = 0
-        self.left = None
-        self.lost.clear()
+        self.trails.clear()
         self.shunned.clear()
 
     def suits(self, model: ServedModel) -> bool:

@@ -9,7 +9,7 @@ from ..common.api.errors import ApiError
 from ..common.messages import Failure
 from ..common.settings import RouterSettings
 from .attempts import Attempts
-from .flight import LOSSES_OF_A_SUSPECT, QUIET_S, Attempt, Flight
+from .flight import LOSSES_OF_A_SUSPECT, Attempt, Flight, Trail
 from .placement import Placer
 from .workers import Worker
 
@@ -35,6 +35,7 @@ class Recovery:
     ) -> None:
         self.retries: Counter[Cause] = Counter()
         self.suspect: Flight | None = None  # runs with no other suspect, so that a loss is plainly its own
+        self.moved: dict[Flight, None] = {}  # that have got no further since
         self._placer = placer
         self._attempts = attempts
         self._settings = settings
@@ -67,17 +68,6 @@ class Recovery:
             flight.failed_handoffs += (culprit or teller) is attempt.exporting
             self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")
 
-    def take_late_loss(self, flight: Flight, worker: Worker, failure: Failure) -> None:
-        """Of a worker that it has just left. If that makes it a suspect, it must wait for its turn."""
-        if flight.is_suspect:
-            return
-        placement = flight.last_placement
-        flight.note_loss(worker)
-        if flight.losses < LOSSES_OF_A_SUSPECT:
-            flight.last_placement = placement
-        else:
-            self.retry(flight, failure, "worker_lost")
-
     def retry(self, flight: Flight, failure: Failure, cause: Cause) -> None:
         tries = self._settings.retry_max_retries
         flight.moves += 1
@@ -91,7 +81,7 @@ class Recovery:
             message = f"{failure.message} (try {flight.failures}, the last)"
             self._fail(flight, Failure(failure.status, message))
         else:
-            self._attempts.recall(flight, failure)
+            self._withdraw(flight, failure)
             self.retries[cause] += 1
             pause_s = min(FIRST_PAUSE_S * 2 ** max(0, flight.failures - 1), LONGEST_PAUSE_S)
             self._later(pause_s, partial(self._place_again, flight, failure))
@@ -99,16 +89,26 @@ class Recovery:
     def acquit(self, flight: Flight) -> None:
         """It has got further, or has ended."""
         flight.forgive()
+        self.moved.pop(flight, None)
         if self.suspect is flight:
             self.suspect = None
 
+    def _withdraw(self, flight: Flight, failure: Failure) -> None:
+        attempt = flight.attempt
+        assert attempt
+        self._attempts.recall(flight, failure)
+        self.moved[flight] = None
+        for side in attempt.answering, attempt.exporting:
+            if side and attempt.needs(side):
+                serial = self._attempts.settle(side)
+                flight.trails.append(Trail(side, side.info.boot_id, flight.placements, serial))
+
     def _place_again(self, flight: Flight, failure: Failure) -> None:
-        if flight.moves and flight.is_open and any(map(self._is_quiet, flight.last_placement or ())):
+        if not flight.is_settled:  # a loss must be counted before it risks another
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
             return
-        # A loss in a suspect's pause was its own. A later one may be the next suspect's.
         if self.suspect is flight:
-            self.suspect = flight.last_placement = None
+            self.suspect = None
         if not flight.is_open:
             return
         if flight.losses > LOSSES_OF_A_SUSPECT:
@@ -143,10 +143,6 @@ class Recovery:
         if is_patient := self._clock() - flight.stranded_at < patience_s:
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
         return is_patient
-
-    def _is_quiet(self, worker: Worker | None) -> bool:
-        """It may have been lost unseen, and that must be counted before a request risks another."""
-        return worker is not None and not worker.obstacle and self._clock() - worker.status_at > QUIET_S
 
     def _can_serve(self) -> bool:
         try:

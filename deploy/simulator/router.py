@@ -66,7 +66,7 @@ class SimulatedRouter(Process):
         """All are empty when it is idle."""
         dispatcher = self.dispatcher
         return {
-            "requests": [*dispatcher._flights, *dispatcher.attempts.by_name],
+            "requests": [*dispatcher._flights, *dispatcher.attempts.by_name, *dispatcher.recovery.moved],
             "suspects": [*filter(None, [dispatcher.recovery.suspect])],
             "workers with a load": [worker for worker in self.workers if worker.load or worker.backlog],
             "workers out of use": [worker for worker in self.workers if worker.obstacle],
@@ -103,11 +103,23 @@ class SimulatedRouter(Process):
             history = self.histories[api_id(message.request_id)]
             if message.attempt not in history.tries:
                 self.require_ended(history)
+                self._require_settled(history)
                 history.sent.clear()
             history.tries.add(message.attempt)
             history.visited.add(worker)
             history.sent.append((client, message))
         client.send(message)
+
+    def _require_settled(self, history: History) -> None:
+        """No step of the last try may be left on a worker that has been in touch ever since."""
+        in_touch = [self.clients[worker] for worker in history.visited]
+        for client, submit in history.sent:
+            for step in client.worker.scheduler._in_flight if client in in_touch else ():
+                if any(
+                    (each.client, each.request_id) == (client.name, submit.request_id)
+                    for each in step.requests
+                ):
+                    raise Violation(f"{submit.request_id} was moved before {client.worker} had settled")
 
     def _take_events(self, worker: Worker, events: list[TokenEvent]) -> None:
         for event in events:
@@ -116,10 +128,8 @@ class SimulatedRouter(Process):
         self.dispatcher.take_events(worker, events)
 
     def _take_status(self, worker: Worker, is_draining: bool) -> None:
-        self.dispatcher.take_status(worker, is_draining)
-        worker.status = self.clients[worker].status
-        if duty := self.clients[worker].duty:
-            self.dispatcher.take_duty(worker, duty)
+        if status := self.clients[worker].status:
+            self.dispatcher.take_status(worker, status)
 
     def _take_health(self, worker: Worker, problem: str | None) -> None:
         self._world.note(self, f"{worker}: {problem or 'ready'}")

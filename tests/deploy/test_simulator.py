@@ -18,6 +18,7 @@ from twostroke.engine import loop
 from twostroke.engine.grammars import _Constraint
 from twostroke.engine.holdings import Holdings
 from twostroke.engine.pages import PageAccountingError
+from twostroke.engine.scheduler import Scheduler
 from twostroke.router import attempts, recovery
 from twostroke.router.cache_index import Mirror
 from twostroke.router.flight import Attempt, Flight
@@ -180,6 +181,10 @@ def the_router_gives_up_early(patch):
     patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 0)
 
 
+def a_worker_settles_before_its_steps_have_ended(patch):
+    patch.setattr(Scheduler, "steps_in_flight", ())
+
+
 def poison_is_retried_for_ever(patch):
     patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 100)
 
@@ -204,6 +209,7 @@ def poison_is_retried_for_ever(patch):
         (the_router_forgets_to_lower_a_load, "workers with a load"),
         (the_index_overlooks_missed_news, "caches that it is wrong about"),
         (the_router_gives_up_early, "an error without an excuse"),
+        (a_worker_settles_before_its_steps_have_ended, "settled"),
         (poison_is_retried_for_ever, "took 4 workers"),
     ],
 )

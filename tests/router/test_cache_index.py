@@ -166,7 +166,7 @@ def test_requests_do_not_make_the_router_line_its_workers_up_again(monkeypatch):
     monkeypatch.setattr(placement, "line_up", None)
     for request_id in map(str, range(1, 20)):
         desk.tell(desk.submit()[1], request_id=request_id, finish="stop")
-        desk.dispatcher.take_status(workers[0], False)
+        desk.report(workers[0])
     monkeypatch.undo()
     for each in workers[1:20]:
         each.is_leaving = True
@@ -214,7 +214,7 @@ def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
     desk, prompt = Desk(workers := pools(20, 1), "cache_aware"), [5] * (2 * lookup.PAGES_A_TURN * PAGE)
     cache(desk, workers[1], prompt)
     desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
-    desk.dispatcher.take_status(workers[1], True)
+    desk.report(workers[1], draining=True)
     desk.wait(0)
     assert desk.latest()[0] not in (None, workers[1])
 

@@ -207,7 +207,7 @@ def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_it
     desk = Desk(workers := pools(1, 4))
     desk.submit()
     for doomed in workers[1:4]:
-        desk.dispatcher.take_status(doomed, False)  # its last `Status`
+        desk.report(doomed)  # its last `Status`
     desk.wait(5)
     for doomed in workers[1:4]:
         desk.dispatcher.take_health(doomed, "silent")
@@ -233,10 +233,10 @@ def test_drained_workers_count_against_no_request():
     desk.submit()
     for _ in range(6):
         _, decode = desk.latest()
-        desk.dispatcher.take_status(decode, True)
+        desk.report(decode, draining=True)
         assert desk.dispatcher.is_needed(decode)
         desk.lose(decode)
-        desk.dispatcher.take_status(decode, False)
+        desk.report(decode)
         desk.dispatcher.take_health(decode, None)
     assert not desk.failures and desk.dispatcher.recovery.retries == {"worker_drained": 6}
 
@@ -244,7 +244,7 @@ def test_drained_workers_count_against_no_request():
 def test_a_move_from_a_draining_worker_is_free_if_its_partner_tells_first():
     desk = Desk(workers := pools(2, 1), retry_max_retries=1)
     prefill, decode = desk.submit()
-    desk.dispatcher.take_status(prefill, True)
+    desk.report(prefill, draining=True)
     desk.fail(decode, 503)
     desk.lose(prefill)
     assert desk.latest() == (workers[1], decode) and desk.dispatcher.recovery.retries == {"worker_drained": 1}
@@ -288,39 +288,40 @@ def test_a_request_that_kills_its_workers_gets_three(partner_tells_first):
     assert "may be the cause" in desk.failures[0].message
 
 
-@pytest.mark.parametrize("earlier_losses", [0, 1])
-def test_a_request_that_kills_a_worker_just_after_it_has_left_still_gets_only_three(earlier_losses):
-    desk = Desk(workers := pools(5, 5))
+@pytest.mark.parametrize("earlier_losses", [0, 1, 2])
+@pytest.mark.parametrize("step_s", [0.2, 60])
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_request_moves_only_when_it_is_known_whether_its_last_step_has_killed(
+    earlier_losses, step_s, is_lost
+):
+    desk = Desk(workers := pools(5, 5), retry_max_retries=9)
     desk.submit()
     for _ in range(earlier_losses):
         desk.lose(desk.latest()[0])
-    left, decode = desk.latest()
+    (left, decode), sent = desk.latest(), len(desk.submits())
+    desk.step_s[left] = step_s
     desk.fail(decode, 504)
-    desk.wait(0.2)
-    assert desk.latest()[0] is not left
-    desk.lose(left)
-    assert bool(desk.dispatcher.recovery.suspect) == bool(earlier_losses)
+    desk.wait(step_s - 0.01)
+    assert len(desk.submits()) == sent and desk.dispatcher.count_unplaced() == 1
+    assert desk.dispatcher.is_needed(left) and not desk.dispatcher.is_needed(decode)
+    desk.lose(left) if is_lost else desk.wait(1)
+    assert desk.dispatcher._flights["0"].losses == earlier_losses + is_lost
     while not desk.failures:
         prefill, decode = desk.latest()
         desk.lose(prefill or decode)
     assert sum(bool(each.problem) for each in workers) == 3
 
 
-@pytest.mark.parametrize("is_lost", [False, True])
-def test_after_a_broken_handoff_a_request_waits_to_learn_whether_a_quiet_worker_lives(is_lost):
-    desk = Desk(pools(2, 1))
+@pytest.mark.parametrize("decode_is_back", [False, True])
+def test_both_workers_of_a_try_are_one_loss_even_if_one_of_them_was_only_frozen(decode_is_back):
+    desk = Desk(pools(2, 2))
     prefill, decode = desk.submit()
-    desk.dispatcher.take_status(prefill, False)
-    desk.wait(1.5)
-    desk.fail(decode, 503)
-    desk.wait(1)
-    assert len(desk.submits()) == 2
-    if is_lost:
-        desk.dispatcher.take_health(prefill, "gone")
-    else:
-        desk.dispatcher.take_status(prefill, False)
-    desk.wait(0.2)
-    assert len(desk.submits()) == 4 and desk.dispatcher._flights["0"].losses == is_lost
+    desk.step_s[prefill] = 5
+    desk.lose(decode), desk.lose(prefill)
+    if decode_is_back:
+        desk.dispatcher.take_health(decode, None)
+        desk.wait(1)
+    assert len(desk.submits()) == 4 and desk.dispatcher._flights["0"].losses == 1
 
 
 def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
@@ -418,7 +419,7 @@ def test_a_role_whose_workers_were_all_switched_is_not_taken_to_be_starting():
 
 def test_a_role_that_was_seen_only_while_it_drained_is_not_taken_to_be_starting():
     desk = Desk(workers := pools(1, 1))
-    desk.dispatcher.take_status(workers[1], True)
+    desk.report(workers[1], draining=True)
     desk.dispatcher.take_health(workers[1], "gone")
     assert desk.submit() == (None, workers[0])
 

@@ -75,7 +75,7 @@ def test_a_version_that_a_rollout_leaves_without_partners_serves_whole_requests(
     desk = Desk(old + new)
     dispatcher = desk.dispatcher
     dispatcher.take_health(new[faster], None)
-    dispatcher.take_status(old[faster], True)
+    desk.report(old[faster], draining=True)
     assert desk.submit() == (None, old[1 - faster])
     assert "the fingerprints differ" in dispatcher.placer.degradation()
     dispatcher.take_health(new[1 - faster], None)

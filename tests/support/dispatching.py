@@ -8,7 +8,16 @@ from types import SimpleNamespace
 from twostroke.common.address import Address
 from twostroke.common.api.backend import ServedModel
 from twostroke.common.http_client import Origin
-from twostroke.common.messages import Export, Failure, Sampling, Submit, TokenEvent
+from twostroke.common.messages import (
+    EngineStats,
+    Export,
+    Failure,
+    Sampling,
+    Settle,
+    Status,
+    Submit,
+    TokenEvent,
+)
 from twostroke.common.settings import RouterSettings
 from twostroke.router.dispatch import Dispatcher
 from twostroke.router.workers import Life, Worker
@@ -32,17 +41,31 @@ def pools(prefills, decodes):
 class Desk:
     def __init__(self, workers, policy="round_robin", local_prefill_tokens=0, **settings):
         self.now, self.sent, self.heard = 0.0, [], []
+        self.step_s = {}  # of workers that take time to settle
         self._timers, self._serials, self._ids = [], itertools.count(), map(str, itertools.count())
         self.dispatcher = Dispatcher(
             workers,
             RouterSettings(policy=policy, local_prefill_tokens=local_prefill_tokens, **settings),
-            lambda *message: self.sent.append(message),
+            self._send,
             Random(0),
             lambda: self.now,
-            lambda delay_s, call: heapq.heappush(
-                self._timers, (self.now + delay_s, next(self._serials), call)
-            ),
+            self._later,
         )
+
+    def _later(self, delay_s, call):
+        heapq.heappush(self._timers, (self.now + delay_s, next(self._serials), call))
+
+    def _send(self, receiver, message):
+        self.sent.append((receiver, message))
+        if isinstance(message, Settle):
+            self._later(self.step_s.get(receiver, 0), lambda: self._settle(receiver, message.serial))
+
+    def _settle(self, sender, serial):
+        if not sender.problem:
+            self.report(sender, draining=sender.is_draining, settled=serial)
+
+    def report(self, sender, **fields):
+        self.dispatcher.take_status(sender, Status(0, sender.info.boot_id, True, EngineStats(), **fields))
 
     def submit(self, samples=1, count=40, prompt=(1,), model=None, **sampling):
         """Returns the workers that were chosen, as `latest` does."""

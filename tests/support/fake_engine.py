@@ -22,6 +22,7 @@ from twostroke.common.messages import (
     Logprobs,
     Ping,
     Refuse,
+    Settle,
     Status,
     Submit,
     TokenEvent,
@@ -192,6 +193,9 @@ class FakeEngine:
                 refusal = self._assign(message)
                 status = Status(serial, self.boot_id, True, self.stats, duty=self.duty, refusal=refusal)
                 self._outbox.put((client, status))
+            case Settle(serial):
+                status = Status(0, self.boot_id, self.stepping, self.stats, draining=self.draining)
+                self._outbox.put((client, msgspec.structs.replace(status, duty=self.duty, settled=serial)))
             case Drain():
                 self.draining = True
             case Refuse():
