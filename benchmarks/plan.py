@@ -1,23 +1,25 @@
-"""How well `plan` predicts a real pair on one GPU, at three loads that it was not calibrated on."""
+"""How well `plan` predicts a real pair on one GPU, at three loads that it was not calibrated on.
+
+About 4 minutes with the 8B shape. Each load's times are written to --out as it ends.
+"""
 
 import argparse
-import asyncio
 import gc
-import random
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import aiohttp
 import msgspec
+import numpy as np
 import uvloop
+from numpy.typing import NDArray
 
 from twostroke.deploy.bench.arrivals import Arrival, draw
-from twostroke.deploy.bench.results import summarise
+from twostroke.deploy.bench.load import play
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
-from twostroke.deploy.bench.stream import Trace, stream_request
+from twostroke.deploy.bench.stream import Trace
+from twostroke.deploy.bench.workload import plan_requests
 from twostroke.deploy.plan.fit import Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.probe import take_timings
@@ -26,45 +28,26 @@ from twostroke.deploy.plan.profile import profile_text
 from .servers import STRICT, TWOSTROKE, serving
 from .shapes import SHAPES
 
+Times = NDArray[np.float64]
+
 TARGET = 0.15
 # Requests a second, and the range of their prompts and answers.
 LOADS = ((2.0, (1024, 3072), (256, 256)), (5.0, (1024, 3072), (128, 384)), (12.0, (300, 1200), (64, 192)))
-FIGURES = {
-    "First token, median": ("first_token_ms", "p50"),
-    "First token, 90th": ("first_token_ms", "p90"),
-    "Gap, median": ("gap_ms", "p50"),
-    "Gap, mean": ("gap_ms", "mean"),
-    "Gap, 99th": ("gap_ms", "p99"),
+# Each takes the first tokens and the gaps of some requests, in milliseconds.
+FIGURES: dict[str, Callable[[Times, Times], float]] = {
+    "First token, median": lambda firsts, _: float(np.median(firsts)),
+    "First token, 90th": lambda firsts, _: float(np.percentile(firsts, 90)),
+    "Gap, median": lambda _, gaps: float(np.median(gaps)),
+    "Gap, mean": lambda _, gaps: float(np.mean(gaps)),
+    "Gap, 99th": lambda _, gaps: float(np.percentile(gaps, 99)),
 }
+_RESAMPLES = 400
 
 
 class Run(NamedTuple):
     name: str
     arrivals: list[Arrival]
     traces: list[Trace]
-
-
-async def replay(url: str, vocab_size: int, arrivals: Sequence[Arrival]) -> list[Trace]:
-    asked = {"temperature": 0, "ignore_eos": True, "stream": True}
-    bodies = [
-        msgspec.json.encode(
-            asked
-            | {
-                "prompt": random.choices(range(vocab_size), k=each.input_length),
-                "max_tokens": each.output_length,
-            }
-        )
-        for each in arrivals
-    ]
-    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
-    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        began_s = time.perf_counter() + 0.1
-
-        async def send(arrival: Arrival, body: bytes) -> Trace:
-            await asyncio.sleep(began_s + arrival.timestamp / 1000 - time.perf_counter())
-            return await stream_request(session, f"{url}/v1/completions", body, time.perf_counter())
-
-        return await asyncio.gather(*map(send, arrivals, bodies))
 
 
 def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
@@ -85,32 +68,64 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
                 )
                 name = f"{rate:g}/s, {prompts} in, {answers} out"
                 print("Measuring:", name, flush=True)
-                arrivals = draw(rate, prompts, answers, round(rate * options.seconds), seed)
-                runs.append(
-                    Run(name, arrivals, uvloop.run(replay(server.url, timings.info.vocab_size, arrivals)))
+                count = max(options.requests, round(rate * options.seconds))
+                load = BenchSettings(
+                    url=server.url,
+                    vocab_size=timings.info.vocab_size,
+                    num_requests=count,
+                    warmup_requests=0,
+                    rate=rate,
+                    input_len=prompts,
+                    output_len=answers,
+                    seed=seed,
                 )
+                traces = uvloop.run(play(load, *plan_requests(load, timings.info.served_model_name)))
+                runs.append(Run(name, draw(rate, prompts, answers, count, seed), traces))
                 (options.out / "runs.json").write_bytes(msgspec.json.encode(runs))
             gc.enable()
 
 
+def figures(traces: Sequence[Trace], samples: NDArray[np.int64]) -> Times:
+    """A row of `FIGURES` for each row of `samples`, which picks among the traces."""
+    firsts = np.array([1000 * (trace.token_times_s[0] - trace.started_s) for trace in traces])
+    gaps = [np.array(trace.gaps_ms) for trace in traces]
+    picked = ((firsts[sample], np.concatenate([gaps[index] for index in sample])) for sample in samples)
+    return np.array([[figure(*times) for figure in FIGURES.values()] for times in picked])
+
+
 def compare(out: Path) -> bool:
-    """The prediction gets the same arrival times and lengths, so that chance is not counted as its error."""
+    """The prediction gets the same arrival times and lengths, so that only a request's own luck is left.
+
+    A few requests decide a high percentile. Drawing them again, with replacement, shows by how much.
+    """
     profile = fit(msgspec.json.decode((out / "timings.json").read_bytes(), type=Timings))
     (out / "profile.json").write_text(profile_text(profile))
     print(profile_text(profile))
-    print("| Load | ms | Measured | Predicted | Error |\n|---|---|---|---|---|")
-    errors, failed = [], 0
+    print("| Load | ms | Measured | Predicted | Error | In 90% of resamples |\n|---|---|---|---|---|---|")
+    within = failed = 0
     for name, arrivals, traces in msgspec.json.decode((out / "runs.json").read_bytes(), type=list[Run]):
         foreseen = predict(profile, Layout(1, 1, is_shared=profile.sharing is not None), arrivals)
-        results = [summarise(BenchSettings(), "", each) for each in (traces, foreseen)]
-        failed += results[0].failed
-        for figure, (spread, point) in FIGURES.items():
-            measured, predicted = (getattr(getattr(result, spread), point) for result in results)
-            errors.append(predicted / measured - 1)
-            print(f"| {name} | {figure} | {measured:.1f} | {predicted:.1f} | {errors[-1]:+.0%} |")
-    within = sum(abs(error) <= TARGET for error in errors)
-    print(f"\n{within} of {len(errors)} figures are within {TARGET:.0%}; {failed} requests failed")
-    return within == len(errors) and not failed
+        pairs = [pair for pair in zip(traces, foreseen, strict=True) if not any(each.error for each in pair)]
+        failed += len(traces) - len(pairs)
+        resamples = np.random.default_rng(0).integers(len(pairs), size=(_RESAMPLES, len(pairs)))
+        samples = np.vstack([np.arange(len(pairs)), resamples])
+        measured, predicted = (figures(side, samples) for side in zip(*pairs, strict=True))
+        errors = predicted / measured - 1
+        within += sum(abs(errors[0]) <= TARGET)
+        for figure, real, modelled, error, low, high in zip(
+            FIGURES,
+            measured[0],
+            predicted[0],
+            errors[0],
+            *np.percentile(errors[1:], [5, 95], axis=0),
+            strict=True,
+        ):
+            print(
+                f"| {name} | {figure} | {real:.1f} | {modelled:.1f} | {error:+.0%} | {low:+.0%} to {high:+.0%} |"
+            )
+    wanted = len(LOADS) * len(FIGURES)  # a load that was not run counts as missed
+    print(f"\n{within} of {wanted} figures are shown to be within {TARGET:.0%}; {failed} requests failed")
+    return within == wanted and not failed
 
 
 def main() -> None:
@@ -123,6 +138,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="8B")
     parser.add_argument("--model", help="a model's folder, in place of a shape")
     parser.add_argument("--seconds", type=float, default=20, help="of arrivals, at each load")
+    parser.add_argument("--requests", type=int, default=120, help="the fewest at a load")
     parser.add_argument("--scale", type=float, default=1, help="a factor for all lengths")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--again", action="store_true", help="start nothing; fit and predict from --out anew")

@@ -13,10 +13,13 @@ from rich.console import Console
 from rich.table import Table
 
 from ...common.errors import SetupError
+from ...common.messages import MAX_REPLICAS
 from ..bench.outputs import check_outputs, check_writable, write_json
 from ..bench.results import GOOD_SHARE
 from ..lifetime import allow_many_connections
+from ..ray.settings import MAX_POOL
 from .fit import fit
+from .prediction import Layout
 from .probe import take_timings
 from .profile import Profile, profile_text, read_profile
 from .search import Search, Trial, Workload, best, drawn_workload
@@ -106,12 +109,25 @@ def _print_table(load: Load, trials: Sequence[Trial], settings: PlanSettings) ->
     )
     if (chosen := best(trials)) is None:
         print("None of these is enough, and more workers are unlikely to help. Loosen a limit.")
-    elif (layout := chosen.layout).prefill:
-        print(f"Recommended: {layout} (twostroke up --prefill {layout.prefill} --decode {layout.decode})")
     else:
-        flags = f" --dp-size {layout.decode}" * (layout.decode > 1)
-        flags += f" --chunked-prefill-size {layout.chunked_prefill_size}" * bool(layout.chunked_prefill_size)
-        print(f"Recommended: no split (twostroke serve{flags})")
+        print(f"Recommended: {_advice(chosen.layout)}")
+
+
+def _advice(layout: Layout) -> str:
+    if layout.prefill and max(layout.prefill, layout.decode) > MAX_POOL:
+        return (
+            f"{layout}. `twostroke up` starts at most {MAX_POOL} workers of a role, "
+            "so use the Helm chart, or start the workers and `twostroke router` yourself"
+        )
+    if layout.prefill:
+        return f"{layout} (twostroke up --prefill {layout.prefill} --decode {layout.decode})"
+    servers = math.ceil(layout.decode / MAX_REPLICAS)
+    replicas = math.ceil(layout.decode / servers)
+    command = "twostroke serve" + f" --dp-size {replicas}" * (replicas > 1)
+    command += f" --chunked-prefill-size {layout.chunked_prefill_size}" * bool(layout.chunked_prefill_size)
+    if servers > 1:
+        command = f"--dp-size is at most {MAX_REPLICAS}, so balance the load over {servers} of: {command}"
+    return f"no split ({command})"
 
 
 def _as_json(load: Load, trials: Sequence[Trial]) -> dict[str, object]:

@@ -44,19 +44,27 @@ class Timings(Struct):
     batches: list[Batch]  # of short contexts, smallest first
     long_batch: Batch  # as large as one of those
     contention: Contention | None
+    local_prefill_tokens: int | None = None  # of the router
+    handoffs_s: list[
+        float
+    ] = []  # how much longer the shortest prompt that it splits takes than one token less
 
 
 def fit(timings: Timings) -> Profile:
     info, burst, long_batch = timings.info, timings.burst, timings.long_batch
-    firsts_s = {length: median(times) for length, times in timings.first_tokens_s.items()}
+    handoff_s = max(0.0, median(timings.handoffs_s or [0.0]))
+    firsts_s = {  # as if all had been split
+        length: median(times) + handoff_s * (length <= (timings.local_prefill_tokens or 0))
+        for length, times in timings.first_tokens_s.items()
+    }
     short = next(batch for batch in timings.batches if batch.rows == long_batch.rows)
     context_s = max(0.0, long_batch.step_s - short.step_s) / (
         short.rows * (long_batch.context - short.context)
     )
     decode_s = {each.rows: each.step_s - context_s * each.rows * each.context for each in timings.batches}
 
-    # The shortest prompt takes the device as long as a decode step. In a burst, overheads overlap with steps.
-    fixed_s = max(0.0, firsts_s[min(firsts_s)] - decode_s[1])
+    # The quickest prompt takes the device as long as a decode step. In a burst, overheads overlap with steps.
+    fixed_s = max(0.0, min(firsts_s.values()) - decode_s[1])
     device_s = (burst.times_s[-1] - firsts_s[burst.length]) / (len(burst.times_s) - 1)
     token_s = max(0.0, firsts_s[burst.length] - fixed_s - max(device_s, decode_s[1])) / burst.length
     prompt_s = {length: time - fixed_s - token_s * length for length, time in firsts_s.items()}
@@ -75,12 +83,14 @@ def fit(timings: Timings) -> Profile:
         decode_attention_ns=round(context_s * 1e9, 2),
         overhead_ms=round(fixed_s * 1e3, 3),
         overhead_ns_per_token=round(token_s * 1e9, 1),
+        handoff_ms=round(min(handoff_s, fixed_s) * 1e3, 3),
         kv_bytes_per_token=max(1, info.kv_page_bytes // info.page_size),
         page_size=info.page_size,
         max_total_tokens=info.max_total_num_tokens,
         max_running_requests=info.max_running_requests,
         chunked_prefill_size=info.chunked_prefill_size or 8192,
         num_reserved_decode_tokens=info.num_reserved_decode_tokens,
+        local_prefill_tokens=timings.local_prefill_tokens,
     )
     return replace(profile, sharing=_sharing(timings, profile))
 
@@ -98,13 +108,21 @@ def _sharing(timings: Timings, profile: Profile) -> Sharing | None:
     ratios = sorted(
         gap_s / profile.step_s(batch.rows, batch.rows * batch.context)
         for batch in both.batches
-        for gap_s in batch.gaps_s
+        for gap_s in _while_contended(batch.gaps_s, profile.overhead_s(0) + profile.prompt_s(1))
     )
     edges = sorted({len(ratios) * part // _SLOWDOWNS for part in range(_SLOWDOWNS + 1)})
     decode = [_slowdown(fmean(ratios[first:end])) for first, end in pairwise(edges)] or [1.0]
     delay_s = median(both.first_tokens_s) - median(timings.first_tokens_s[timings.burst.length])
     prefill = _slowdown(1 + delay_s / profile.prompt_s(timings.burst.length))
     return Sharing(prefill, decode) if 1 / prefill + 1 / fmean(decode) < _SHARED_SPEED else None
+
+
+def _while_contended(gaps_s: list[float], lag_s: float) -> list[float]:
+    """The device is free up to `lag_s` before the client sees a burst end, so the last gaps are short."""
+    later_s = accumulate(reversed(gaps_s[1:]), initial=0.0)
+    return [
+        gap_s for gap_s, after_s in zip(reversed(gaps_s), later_s, strict=False) if after_s >= lag_s
+    ] or gaps_s
 
 
 def _slowdown(ratio: float) -> float:

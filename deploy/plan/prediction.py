@@ -57,9 +57,7 @@ def predict(
 ) -> list[Trace]:
     """A trace for each arrival, as `bench` would record it."""
     with logs_silenced():
-        world = _ExactWorld(0, None, _scenario(profile, layout))
-        router = SimulatedRouter(_PacedFleet(world, profile, layout, link_bytes_per_s), "router")
-        world.run(1.0 + COLD_START_S * (not layout.prefill))  # a router first waits for the other role
+        world, _, router = start_cluster(profile, layout, link_bytes_per_s)
         traces, due_s = [], world.now
         for number, arrival in enumerate(arrivals):
             due_s += (arrival.timestamp - arrivals[max(0, number - 1)].timestamp) / 1000
@@ -67,17 +65,28 @@ def predict(
                 world.run(1.0)
             due_s = min(due_s, world.now + _LONGEST_LULL_S)
             traces.append(trace := Trace(due_s))
-            world.at(due_s, partial(_request, world, router, profile, number, arrival, trace))
+            world.at(due_s, partial(play, world, router, profile, number, arrival, trace))
             world.open_requests += 1
         while world.open_requests:
             world.run(1.0)
     return traces
 
 
-def _request(
+def start_cluster(
+    profile: Profile, layout: Layout, link_bytes_per_s: float = math.inf
+) -> tuple[World, Fleet, SimulatedRouter]:
+    world = _ExactWorld(0, None, _scenario(profile, layout))
+    fleet = _PacedFleet(world, profile, layout, link_bytes_per_s)
+    router = SimulatedRouter(fleet, "router")
+    world.run(1.0 + COLD_START_S * (not layout.prefill))  # a router first waits for the other role
+    return world, fleet, router
+
+
+def play(
     world: World, router: SimulatedRouter, profile: Profile, number: int, arrival: Arrival, trace: Trace
 ) -> None:
-    name, overhead_s, times = str(number), profile.overhead_s(arrival.input_length), trace.token_times_s
+    """Submits one request now. Its trace fills as the world runs."""
+    name, overhead_s, times = str(number), 0.0, trace.token_times_s
 
     def end(error: str | None) -> None:
         trace.ended_s, trace.error = world.now + overhead_s, error
@@ -94,13 +103,14 @@ def _request(
             trace.cached_tokens = event.cached_tokens
             end(None)
 
-    router.histories[name] = History()
+    history = router.histories[name] = History()
     try:
         router.dispatcher.submit(
             Submit(name, _prompt(number, arrival), Sampling(arrival.output_length)), take
         )
     except ApiError as error:
         end(str(error))
+    overhead_s = profile.overhead_s(arrival.input_length, is_split=len(history.visited) > 1)
 
 
 def _prompt(number: int, arrival: Arrival) -> list[int]:
@@ -126,11 +136,12 @@ def _scenario(profile: Profile, layout: Layout) -> Scenario:
         engine = EngineSettings(model_path="stand-in")
         settings = WorkerSettings(engine=engine, disaggregation_mode=role, watchdog_timeout=math.inf)
         workers += [WorkerPlan(f"{role}-{index}", role, pages, 1, limits, settings) for index in range(count)]
+    local = profile.local_prefill_tokens
     return Scenario(
         "mild",
         workers,
         routers=1,
-        router_settings=RouterSettings(),
+        router_settings=RouterSettings() if local is None else RouterSettings(local_prefill_tokens=local),
         is_revocable=True,
         has_checksums=False,
         timeout_s=WorkerSettings.disaggregation_timeout,

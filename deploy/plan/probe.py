@@ -44,7 +44,7 @@ async def take_timings(
 ) -> Timings:
     async with open_session(api_key, ssl_ca_certs, _TIMEOUT_S) as session:
         url = url.rstrip("/").removesuffix("/v1")
-        return await _Probe(session, url, await _workers_at(session, url)).run(progress)
+        return await _Probe(session, url, *await _workers_at(session, url)).run(progress)
 
 
 async def _get(session: aiohttp.ClientSession, url: str) -> bytes:
@@ -57,12 +57,13 @@ async def _get(session: aiohttp.ClientSession, url: str) -> bytes:
         raise SetupError(f"cannot reach {url}: {describe_error(error)}") from None
 
 
-async def _workers_at(session: aiohttp.ClientSession, url: str) -> list[WorkerInfo]:
-    """The one that decodes is last."""
+async def _workers_at(session: aiohttp.ClientSession, url: str) -> tuple[list[WorkerInfo], int | None]:
+    """The one that decodes is last. Also returns a router's --local-prefill-tokens."""
     try:
         body = msgspec.json.decode(await _get(session, f"{url}/server_info"), type=dict)
         is_router = "workers_count" in body
         workers = msgspec.convert(body["prefill"] + body["decode"] if is_router else [body], list[WorkerInfo])
+        local_tokens = msgspec.convert(body.get("local_prefill_tokens") or 0, int) if is_router else None
     except (msgspec.DecodeError, LookupError, TypeError):
         raise SetupError(f"{url} is neither `twostroke serve` nor a router with its workers") from None
     roles = [worker.disaggregation_mode for worker in workers]
@@ -71,11 +72,13 @@ async def _workers_at(session: aiohttp.ClientSession, url: str) -> list[WorkerIn
             f"--measure needs one `serve` worker without --dp-size, or a router with one of each role, "
             f"but {url} has {' and '.join(roles * (1 if is_router else workers[0].dp_size)) or 'none'}"
         )
-    return workers
+    return workers, local_tokens
 
 
 class _Probe:
-    def __init__(self, session: aiohttp.ClientSession, url: str, workers: list[WorkerInfo]) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, workers: list[WorkerInfo], local_tokens: int | None
+    ) -> None:
         self._session = session
         self._url = f"{url}/v1/completions"
         self._load_url = f"{url}/get_load"
@@ -88,17 +91,31 @@ class _Probe:
                 f"--measure needs a context of {_LEAST_CONTEXT} tokens and {_BATCHES[1]} running requests, "
                 f"but {url} allows {self._context} and {self._info.max_running_requests}"
             )
+        self._local_tokens = local_tokens
+        self._typical = max(
+            each for each in _PROMPT_LENGTHS if each <= min(_TYPICAL_PROMPT, self._context // 2)
+        )
+        if (local_tokens or 0) >= self._typical:
+            raise SetupError(
+                f"--measure needs prompts of {self._typical} tokens to be split, but the router's "
+                f"--local-prefill-tokens is {local_tokens}; start it with --local-prefill-tokens 0"
+            )
 
     async def run(self, progress: Callable[[str], None]) -> Timings:
         await self._await_running([], _IDLE_PATIENCE_S)
         await self._answer(_SHORT_PROMPT, _WATCHED_TOKENS)  # the first request also joins the pair
         progress("prompts")
         prompts: dict[int, list[float]] = {}
+        local = self._local_tokens or 0
         for length in (each for each in _PROMPT_LENGTHS if each < self._context):
             prompts[length] = await self._first_tokens_s(length)
-            if len(prompts) > 2 and min(prompts[length]) > _LONGEST_PROMPT_S:
+            if len(prompts) > 2 and length > local and min(prompts[length]) > _LONGEST_PROMPT_S:
                 break
-        typical = max(length for length in prompts if length <= min(_TYPICAL_PROMPT, self._context // 2))
+        handoffs_s = [
+            await self._first_token_s(local + 1) - await self._first_token_s(local)
+            for _ in range(2 * _REPEATS if local else 0)
+        ]
+        typical = min(max(prompts), self._typical)
         burst = await self._burst(typical, _BURST)
         progress("decode steps")
         batches = [await self._batch(rows, _SHORT_PROMPT) for rows in _BATCHES[:2]]
@@ -115,7 +132,9 @@ class _Probe:
             contention = await self._contend(
                 burst, min(rows, self._most_rows(typical) - 1), batches[0].step_s
             )
-        return Timings(self._info, prompts, burst, batches, long_batch, contention)
+        return Timings(
+            self._info, prompts, burst, batches, long_batch, contention, self._local_tokens, handoffs_s
+        )
 
     def _most_rows(self, prompt_tokens: int) -> int:
         info = self._info
@@ -123,8 +142,11 @@ class _Probe:
         return max(1, min(info.max_running_requests, info.max_total_num_tokens // each - 1))
 
     async def _first_tokens_s(self, length: int) -> list[float]:
-        traces = [await self._answer(length, 1) for _ in range(_REPEATS)]
-        return [trace.token_times_s[0] - trace.started_s for trace in traces]
+        return [await self._first_token_s(length) for _ in range(_REPEATS)]
+
+    async def _first_token_s(self, length: int) -> float:
+        trace = await self._answer(length, 1)
+        return trace.token_times_s[0] - trace.started_s
 
     async def _burst(self, length: int, count: int) -> Burst:
         began_s = time.perf_counter()

@@ -38,6 +38,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # What a first token takes beyond its steps: HTTP, hashing and, if a cluster was measured, the hand-off.
     overhead_ms: Cost = 0.0
     overhead_ns_per_token: Cost = 0.0
+    handoff_ms: Cost = 0.0  # the part of `overhead_ms` that a prompt is spared where it also decodes
     sharing: Sharing | None = None  # if a pair on one device was measured
     kv_bytes_per_token: Size
     page_size: Annotated[int, Meta(ge=1, le=256)] = 16
@@ -45,6 +46,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_running_requests: Annotated[int, Meta(ge=1, le=4096)] = 256
     chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 8192
     num_reserved_decode_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 512
+    local_prefill_tokens: Annotated[int, Meta(ge=0)] | None = None  # None is the router's default
 
     def __post_init__(self) -> None:
         for name in ("prompt_steps", "decode_steps"):
@@ -52,6 +54,8 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"the sizes in `{name}` must rise")
         if self.chunked_prefill_size == 0:
             raise ValueError("`chunked_prefill_size` must be positive, or -1")
+        if self.handoff_ms > self.overhead_ms:
+            raise ValueError("`handoff_ms` is a part of `overhead_ms`, and cannot be more")
 
     def step_s(self, rows: float = 0, context: float = 0, tokens: float = 0, pairs: float = 0) -> float:
         """Of a step that decodes `rows` with that `context` between them, and reads `tokens` of prompts."""
@@ -65,8 +69,9 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Of a prompt that has the device to itself."""
         return self.step_s(tokens=tokens, pairs=tokens * tokens / 2)
 
-    def overhead_s(self, prompt_tokens: float) -> float:
-        return self.overhead_ms / 1e3 + prompt_tokens * self.overhead_ns_per_token / 1e9
+    def overhead_s(self, prompt_tokens: float, is_split: bool = True) -> float:
+        fixed_ms = self.overhead_ms if is_split else self.overhead_ms - self.handoff_ms
+        return fixed_ms / 1e3 + prompt_tokens * self.overhead_ns_per_token / 1e9
 
 
 def along(curve: list[tuple[int, float]], size: float) -> float:

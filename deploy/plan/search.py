@@ -151,7 +151,7 @@ class Search:
             ],
             # A prompt with `hash_ids` may be in the cache.
             "--first-token-limit-ms": [
-                profile.overhead_s(each.input_length)
+                profile.overhead_s(each.input_length, is_split=False)
                 + profile.prompt_s(1 if each.hash_ids else each.input_length)
                 for each in arrivals
             ],

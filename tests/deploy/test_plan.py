@@ -3,19 +3,24 @@
 import json
 import math
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
+from support.certificates import write_certificate
 from support.clusters import CPU, Cluster, wait_until_empty
 from support.fake_engine import worker_info
 from support.processes import run
 from twostroke.common.errors import SetupError
+from twostroke.common.settings import ServerSettings
+from twostroke.common.tls import server_context
 from twostroke.deploy.bench.arrivals import Arrival, draw
 from twostroke.deploy.bench.settings import Lengths
 from twostroke.deploy.cli import parse
-from twostroke.deploy.plan.command import run_command
+from twostroke.deploy.plan.command import _advice, run_command
 from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.profile import Profile, Sharing, profile_text, read_profile
@@ -118,13 +123,14 @@ def test_the_fit_finds_the_times_that_made_the_measurements(slowdown, slowdowns)
     found = fit(
         Timings(
             worker_info("decode", kv_page_bytes=1600, page_size=16),
-            {length: [first_s(length), first_s(length), 9.0] for length in (2, 100, 1000, 2000, 4000)},
+            {2: [first_s(2) + 0.002]}  # the first series meets a cold server
+            | {length: [first_s(length), first_s(length), 9.0] for length in (16, 100, 1000, 2000, 4000)},
             Burst(2000, [first_s(2000) + ahead * true.prompt_s(2000) for ahead in range(8)]),
             [batch(1, 50), batch(16, 50)],
             batch(16, 2000),
             Contention(
                 [first_s(2000, slowdown)],
-                [Batch(8, 900, [each * true.step_s(8, 7200) for each in slowdowns])],
+                [Batch(8, 900, [each * true.step_s(8, 7200) for each in [*slowdowns, 1.5]])],
             ),
         )
     )
@@ -188,6 +194,20 @@ def test_a_light_load_needs_no_split(tmp_path, capsys):
     assert (chosen["devices"], chosen["unsplit"], chosen["good_share"]) == (1, 1, 1)
 
 
+def test_sizes_that_one_command_does_not_start_are_said_to_be_so():
+    assert _advice(Layout(64, 64)).endswith("(twostroke up --prefill 64 --decode 64)")
+    assert _advice(Layout(0, 64)) == "no split (twostroke serve --dp-size 64)"
+    assert _advice(Layout(3, 65)).startswith("3 prefill + 65 decode. `twostroke up` starts at most 64")
+    assert _advice(Layout(0, 65)).endswith("over 2 of: twostroke serve --dp-size 33)")
+
+
+def test_only_a_prompt_that_is_split_pays_for_the_hand_off():
+    profile = replace(PROFILE, overhead_ms=7, handoff_ms=4, local_prefill_tokens=100)
+    arrivals = [Arrival(0, 100, 1), Arrival(1000, 200, 1)]
+    assert firsts_ms(predict(profile, Layout(1, 1), arrivals)) == about([13, 27])
+    assert firsts_ms(predict(profile, Layout(0, 1), arrivals)) == about([13, 23])
+
+
 def test_limits_that_no_layout_meets_end_with_status_1(tmp_path, capsys):
     trace = write_trace(tmp_path, draw(1, Lengths(1000, 1000), Lengths(2, 2), 3))
     with pytest.raises(SystemExit, match="1"):
@@ -218,6 +238,7 @@ def test_what_cannot_be_planned_is_refused_with_its_cause(tmp_path, monkeypatch,
         ("", "give a workload"),
         ("--measure http://127.0.0.1:1 --gap-limit-ms 9", "give a workload"),
         ("--measure localhost", "needs an address"),
+        ("--trace t --ssl-ca-certs c", "needs --measure"),
         ("--rate 1 --input-len 5", "go together"),
         ("--trace t --rate 1", "its own times"),
         ("--trace t --plot p.txt", "ends in .png"),
@@ -237,6 +258,7 @@ def test_flags_that_do_not_go_together_are_refused(capsys, flags, cause):
         ({"overhead_ms": math.nan}, r"\$.overhead_ms"),
         ({"decode_steps": [[1, 5]]}, r"length >= 2 - at `\$.decode_steps"),
         ({"prompt_steps": [[8, 5], [8, 6]]}, "`prompt_steps` must rise"),
+        ({"handoff_ms": 1}, "a part of `overhead_ms`"),
         ({"chunked_prefill_size": 0}, "must be positive, or -1"),
         ("[]", "is not a profile"),
         ("{", "is not JSON: .* line 1"),
@@ -297,6 +319,19 @@ def test_a_server_that_is_not_there_leaves_no_profile(tmp_path):
         closed.bind(("127.0.0.1", 0))
         plan("--profile", tmp_path / "p", "--measure", f"http://127.0.0.1:{closed.getsockname()[1]}")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_https_server_is_trusted_by_the_given_authority(tmp_path):
+    tls = write_certificate(tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.socket = server_context(ServerSettings(**tls)).wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        words = "--profile", tmp_path / "p", "--measure", f"https://127.0.0.1:{server.server_port}"
+        with pytest.raises(SetupError, match="not trusted"):
+            plan(*words)
+        with pytest.raises(SetupError, match="server_info gave HTTP 501"):
+            plan(*words, "--ssl-ca-certs", tls["ssl_certfile"])
+        server.shutdown()
 
 
 def test_a_real_pair_is_measured_and_planned_for(long_model, tmp_path):
