@@ -14,7 +14,7 @@ LINKS := .venv/links
 # Those on a GPU measure its memory, and so run alone.
 PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 3 --dist loadfile --no-loadscope-reorder)
 
-.PHONY: serve test lint manifests clients install tools system-packages check-constraints
+.PHONY: serve test sanitize lint manifests clients install tools system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
@@ -22,6 +22,18 @@ serve: $(INSTALLED)
 # The tests start hundreds of processes, which without cached bytecode would each compile the source.
 test: $(TRANSPORTS) tools
 	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL) $(ARGS)
+
+# With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
+# so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
+SANITIZERS ?= memcheck racecheck synccheck
+PYTEST ?= "$(BIN)/pytest"
+sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
+	@test -e /dev/nvidiactl || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
+	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
+	failed=; for tool in $(SANITIZERS); do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+			--target-processes application-only $(PYTEST) --timeout 0 tests/engine/test_*kernels.py $(ARGS) || failed="$$failed $$tool"; \
+	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .

@@ -43,7 +43,7 @@ def measure_rates() -> Rates:
 
 
 def start_engine(shape: ModelShape, folder: Path) -> Generate:
-    settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="cuda")
+    settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="auto")
     engine = loading.start_engine(
         loading.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
     )

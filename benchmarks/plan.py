@@ -120,9 +120,8 @@ def compare(out: Path) -> bool:
             *np.percentile(errors[1:], [5, 95], axis=0),
             strict=True,
         ):
-            print(
-                f"| {name} | {figure} | {real:.1f} | {modelled:.1f} | {error:+.0%} | {low:+.0%} to {high:+.0%} |"
-            )
+            spread = f"{low:+.0%} to {high:+.0%}"
+            print(f"| {name} | {figure} | {real:.1f} | {modelled:.1f} | {error:+.0%} | {spread} |")
     wanted = len(LOADS) * len(FIGURES)  # a load that was not run counts as missed
     print(f"\n{within} of {wanted} figures are shown to be within {TARGET:.0%}; {failed} requests failed")
     return within == wanted and not failed

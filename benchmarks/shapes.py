@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from twostroke.deploy.bench.workload import WORDS
+
 VOCAB_SIZE = 151_936
 _HEAD_SIZE = 128
 _KV_HEADS = 8
@@ -58,7 +60,9 @@ class ModelShape:
             "transformers_version": "5.17.0",  # without one, loading the tokenizer warns about an old fault
         }
         (folder / "config.json").write_text(json.dumps(config))
-        tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(self.vocab)}, "w0"))
+        # Without the words of `bench`, its text prompts would all be the same unknown token, and cached.
+        words = [*(f"w{token}" for token in range(self.vocab - len(WORDS))), *WORDS]
+        tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "w0"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         tokenizer.save(str(folder / "tokenizer.json"))
         chat = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -71,4 +75,8 @@ class ModelShape:
 SHAPES = {
     "8B": ModelShape("8B", layers=36, hidden=4096, mlp=12_288, heads=32, tied=False),
     "0.6B": ModelShape("0.6B", layers=28, hidden=1024, mlp=3072, heads=16, tied=True),
+}
+# The last is for trying a benchmark on the CPU.
+ANY_SHAPE = SHAPES | {
+    "tiny": ModelShape("tiny", layers=1, hidden=64, mlp=128, heads=8, tied=True, vocab=1024)
 }

@@ -35,10 +35,11 @@ def empty_result(settings: BenchSettings) -> SweepResult:
 class Sweep:
     """Every server gets the same lengths and arrivals at a rate, and every run gets tokens of its own."""
 
-    def __init__(self, settings: BenchSettings, name: str, url: str) -> None:
+    def __init__(self, settings: BenchSettings, name: str, url: str, halvings: int = _HALVINGS) -> None:
         self.result = ServerResult(name, url, "")
         self._sweep = settings.sweeping
         self._first_rate = settings.rate or 1.0
+        self._lowest_rate = max(LEAST_RATE, self._first_rate / 2**halvings)
         self._gap_limits_ms = empty_result(settings).gap_limits_ms
         self._settings = replace(
             settings, sweeping=SweepSettings(), url=url, rate=None, gap_limit_ms=self._gap_limits_ms[0]
@@ -65,13 +66,14 @@ class Sweep:
                 return
 
     def _next_rate(self) -> float | None:
-        sweep, first = self._sweep, self._first_rate
+        sweep = self._sweep
         if sweep.rates:
             return min(set(sweep.rates) - {run.rate for run in self.result.runs}, default=None)
         if not self.result.runs:
-            return first
-        lowest = max(LEAST_RATE, first / 2**_HALVINGS)
-        return next_rate(self.result.goodput, lowest, MAX_RUN_REQUESTS / max(1.0, sweep.duration_s))
+            return self._first_rate
+        return next_rate(
+            self.result.goodput, self._lowest_rate, MAX_RUN_REQUESTS / max(1.0, sweep.duration_s)
+        )
 
     async def _run(self, rate: float) -> Run:
         count = max(self._settings.num_requests, round(rate * self._sweep.duration_s))
