@@ -96,7 +96,9 @@ def show_targets(shape: ModelShape, result: SweepResult, card: Card) -> None:
         baseline, best = (
             max(names, key=lambda name: found[name].rate or 0, default="") for names in (unsplit, split)
         )
-        rows = [(f"{name}, requests/s", str(found[name]), rate if name == best else None) for name in found]
+        rows: list[tuple[str, str, object]] = [
+            (f"{name}, requests/s", str(found[name]), rate if name == best else None) for name in found
+        ]
         if card.rates:
             rows.append(
                 (

@@ -26,7 +26,7 @@ from twostroke.deploy.plan.probe import take_timings
 from twostroke.deploy.plan.profile import profile_text
 
 from .servers import STRICT, TWOSTROKE, serving
-from .shapes import SHAPES
+from .shapes import ANY_SHAPE
 
 Times = NDArray[np.float64]
 
@@ -52,7 +52,7 @@ class Run(NamedTuple):
 
 def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or str(SHAPES[options.shape].write(Path(folder)))
+        model = options.model or str(ANY_SHAPE[options.shape].write(Path(folder)))
         with serving(
             *TWOSTROKE, "up", "--model", model, "--load-format", "dummy", *STRICT, *up_flags
         ) as server:
@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, required=True, help="a folder for the profile and every time taken"
     )
-    parser.add_argument("--shape", choices=SHAPES, default="8B")
+    parser.add_argument("--shape", choices=ANY_SHAPE, default="8B")
     parser.add_argument("--model", help="a model's folder, in place of a shape")
     parser.add_argument("--seconds", type=float, default=20, help="of arrivals, at each load")
     parser.add_argument("--requests", type=int, default=120, help="the fewest at a load")

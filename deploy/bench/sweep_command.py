@@ -112,9 +112,9 @@ def _caveats(server: ServerResult) -> Iterator[str]:
 
 
 def _table(*columns: str) -> Table:
-    table = Table("Server", *columns, box=box.SIMPLE_HEAD)
-    for column in table.columns[1:]:
-        column.justify = "right"
+    table = Table("Server", *columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for index, column in enumerate(table.columns):
+        column.justify, column.overflow = "right" if index else "left", "fold"
     return table
 
 
