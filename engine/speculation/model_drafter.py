@@ -74,7 +74,7 @@ class ModelDrafter:
         """With the request's seed and temperature, two like models mostly draw the same token."""
         asked = request.sampling
         draw = Sampling(1, asked.temperature, asked.top_k, asked.top_p, asked.min_p, asked.seed)
-        twin = Request("", request.tokens, draw, page_hashes=request.page_hashes)
+        twin = Request("", request.tokens, draw, hash_seed=request.hash_seed, page_hashes=request.page_hashes)
         size, length = self._limits.page_size, len(request.tokens)
         own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
         cached_pages = self._paging.claim(twin, length - 1, own_growth + 2 * len(self._seats))

@@ -196,6 +196,16 @@ def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cac
     assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total > 50
 
 
+def test_a_draft_model_leaves_a_tenants_pages_to_that_tenant():
+    rig = Rig(chunk_tokens=64)
+    rig.scheduler.speculator.payoff.allows = lambda streams: True
+    (first := rig.add([1], 43)).hash_seed = b"tenant"
+    rig.drain(first)
+    rig.lane.plans.clear()
+    rig.drain(other := rig.add(first.tokens, 9))
+    assert other.cached_tokens == 0 and read_by_the_draft_model(rig)[0] > 40
+
+
 def test_requests_that_the_draft_pool_cannot_hold_decode_without_drafts():
     rig = Rig(draft_pages=10, step_s=lambda plan: 0)
     rig.drain(rig.add(range(45), 30), *(rig.add([n] * 9, 30) for n in range(3)))
