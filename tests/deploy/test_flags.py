@@ -156,6 +156,6 @@ def test_the_manuals_tables_are_current():
 
 def test_the_manuals_examples_parse_and_its_prose_names_real_flags():
     prose = MANUAL.read_text().partition(HEADING)[0]
-    examples = re.findall(r"^twostroke (.*)$", prose, re.MULTILINE)
+    examples = re.findall(r"^twostroke (.*)$", prose.replace("\\\n", ""), re.MULTILINE)
     assert {parse(example.split())[0] for example in examples} >= {"up", "router", "bench"}
     assert set(re.findall(r"--[a-z][a-z-]+", prose)) <= set(re.findall(r"--[a-z][a-z-]+", flag_tables()))
