@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 from itertools import pairwise
+from typing import Literal
 
 import msgspec
 
@@ -9,7 +10,7 @@ _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MAX_BLOCKS = 4
 
 
-class KvLayout(msgspec.Struct, frozen=True):
+class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     """A pool is a row of pages, and a page holds every layer, so one page is one range of bytes.
 
     Within a page the order is: block of layers, head, layer, key or value, token, feature. So the part that
@@ -20,7 +21,12 @@ class KvLayout(msgspec.Struct, frozen=True):
     kv_heads: int
     page_size: int
     head_size: int
-    dtype: str
+    dtype: str  # the model's
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.kv_cache_dtype == "fp8_e4m3"
 
     @property
     def blocks(self) -> list[range]:
@@ -34,7 +40,7 @@ class KvLayout(msgspec.Struct, frozen=True):
 
     @property
     def _head_bytes(self) -> int:
-        return 2 * self.page_size * self.head_size * _ITEM_BYTES[self.dtype]
+        return 2 * self.page_size * self.head_size * (1 if self.is_fp8 else _ITEM_BYTES[self.dtype])
 
     def extent(self, block: range, heads: range) -> tuple[int, int]:
         """The offset and size, within a page, of some heads of one of the `blocks`."""
@@ -56,13 +62,15 @@ class KvLayout(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, kv_heads=len(self.heads_of(0, ranks)))
 
 
-class Fingerprint(msgspec.Struct, frozen=True):
+class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
     config: str
     weights: str
     layout: KvLayout
+    quantization: str | None = None
 
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self)).hexdigest()[:16]
 
     def parts(self) -> dict[str, object]:
-        return {"config": self.config, "weights": self.weights, **msgspec.structs.asdict(self.layout)}
+        model = {"config": self.config, "weights": self.weights, "quantization": self.quantization or "none"}
+        return {**model, **msgspec.structs.asdict(self.layout)}

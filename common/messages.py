@@ -299,10 +299,21 @@ class WorkerInfo(Struct, frozen=True):
     disaggregation_transfer_port: Port | None = None
     role: WorkerRole | None = None  # as routers use it now
     is_cordoned: bool = False
+    quantization: str | None = None  # whether from the flag or from the checkpoint
+    kv_cache_dtype: str = "auto"
     # An engine knows none of the rest, which the worker's API fills in.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that all else here describes
     public_keys: PublicKeys | None = None  # with a cluster key
+
+    @property
+    def precision(self) -> str:
+        weights = f", quantization {self.quantization}" if self.quantization else ""
+        return (
+            self.dtype
+            + weights
+            + ("" if self.kv_cache_dtype == "auto" else f", KV cache {self.kv_cache_dtype}")
+        )
 
 
 ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | Assign

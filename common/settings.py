@@ -47,6 +47,12 @@ class EngineSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "`auto` is float32 on the CPU and the checkpoint's type on a GPU", "auto"
     )
+    quantization: Literal["fp8"] | None = setting(
+        "Use FP8 weights and activations, rounding as the model loads; FP8 checkpoints need no flag", None
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3"] = setting(
+        "The type of the KV cache; `auto` is that of --dtype", "auto"
+    )
     context_length: int | None = setting(
         "Most tokens of prompt and answer together (default: the model's limit)", None, low=2
     )

@@ -123,6 +123,8 @@ def _describe(
         eos_token_ids=sorted(tokenizer_eos(tokenizer_path, vocab_size).union(loaded.source.eos_token_ids)),
         device=str(loaded.kv.device),
         dtype=layout.dtype,
+        quantization=loaded.fingerprint.quantization,
+        kv_cache_dtype=layout.kv_cache_dtype,
         page_size=layout.page_size,
         kv_page_bytes=layout.page_bytes,
         max_total_num_tokens=len(loaded.kv) * layout.page_size,

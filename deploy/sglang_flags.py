@@ -110,8 +110,8 @@ WORKER_FLAGS = _table(
         """--ep --ep-size --expert-parallel-size --enable-ep-moe --enable-deepep-moe --moe-a2a-backend
         --moe-dense-tp-size --deepep-* --enable-eplb --eplb-* --enable-two-batch-overlap""",
     ),
-    (Refused("weights are not quantised"), "--quantization --quantization-param-path --torchao-config"),
-    (Refused("the KV cache has the type of `--dtype`", ("auto",)), "--kv-cache-dtype"),
+    (Refused("the KV cache's scales come from the checkpoint"), "--quantization-param-path"),
+    (Refused("the only quantisation is `--quantization fp8`"), "--torchao-config"),
     (Refused("weights stay on the device", ("0",)), "--cpu-offload-gb --enable-memory-saver"),
     (
         Ignored("a draft is what followed the longest match of 2 to 8 tokens in the request itself"),
@@ -226,6 +226,11 @@ _POLICIES = {
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
     "--speculative-algorithm": {name.lower(): (name, "") for name in ("NGRAM", "STANDALONE")},
+    "--quantization": dict.fromkeys(
+        ("w8a8_fp8", "modelopt", "modelopt_fp8", "compressed-tensors"),
+        ("fp8", "a checkpoint's own configuration says how it is stored"),
+    ),
+    "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
     "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
     "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it takes RDMA where there is any")},
     **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),

@@ -34,14 +34,14 @@ class Capacity:
 def plan_capacity(
     settings: EngineSettings,
     config: ModelConfig,
-    parameters: int,
+    weight_bytes: int,
     layout: KvLayout,
     device: torch.device,
     ranks: Ranks,
     draft_bytes: int,
     is_draft: bool,
 ) -> Capacity:
-    """From one rank's parameters and layout. Every rank gets the pages that the poorest has room for."""
+    """From one rank's weights and layout. Every rank gets the pages that the poorest has room for."""
     context_length, running = config.context_length(settings.context_length), settings.max_running_requests
     rows = max(running, MOST_SPANS) if settings.draft_tokens else running
     split_prompts = settings.chunked_prefill_size != -1
@@ -55,9 +55,7 @@ def plan_capacity(
     if settings.enable_pdmux and device.type == "cuda":  # each stream keeps the memory that it has used
         scratch_bytes *= SPLITS
     scratch_bytes += sampler.scratch_bytes(rows, config.vocab_size)
-    pages = _count_pages(
-        settings, layout, device, parameters * item_bytes, scratch_bytes, draft_bytes, is_draft
-    )
+    pages = _count_pages(settings, layout, device, weight_bytes, scratch_bytes, draft_bytes, is_draft)
     pages = min(ranks.gather(pages, int))  # and none loads weights before all have looked at the memory
     if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached
         pages = min(pages, 2 * running * layout.pages_for(context_length))
@@ -79,7 +77,7 @@ def plan_capacity(
         gap_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
     )
-    return Capacity(pages, step_tokens, rows, parameters * item_bytes + pages * layout.page_bytes, limits)
+    return Capacity(pages, step_tokens, rows, weight_bytes + pages * layout.page_bytes, limits)
 
 
 def _count_pages(

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..common.kv_layout import KvLayout
+from .kernels.interface import FP8
 
 
 def allocate(layout: KvLayout, pages: int, device: torch.device) -> Tensor:
     """[pages, items of a page], zeroed, as one allocation of its own, which CUDA IPC can share."""
-    dtype = getattr(torch, layout.dtype)
+    dtype = FP8 if layout.is_fp8 else getattr(torch, layout.dtype)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or it could be cut from a block that something else also lives in
         return torch.zeros(pages, layout.page_bytes // dtype.itemsize, dtype=dtype, device=device)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -24,10 +25,12 @@ from .kernels.interface import Kernels
 from .kernels.twins import TorchKernels
 from .lanes import CudaLane, ThreadLane
 from .limits import Limits
-from .models.config import ModelSource, read_model
+from .models.config import ModelConfig, ModelSource, read_model
 from .models.decoder import Decoder
 from .models.hub import model_folder
+from .models.quantization import choose_scheme
 from .models.sharding import Sharding
+from .models.tensors import weight_bytes
 from .models.weights import Checkpoint, DummyWeights, Weights
 from .pages import PagePool
 from .rank_steps import LeadingLane
@@ -145,37 +148,36 @@ def _load(
     # GPUs of two kinds would pad a step differently, and their collectives would not meet.
     hardware = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     agreed = {"the device": hardware, "the library of collectives": "NCCL" if own_gpu else "gloo"}
+    scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
+    quantization = str(scheme) if scheme else None
+    agreed |= {"quantization": quantization or "none", "kv_cache_dtype": whole.kv_cache_dtype}
     ranks.agree(agreed | {"dtype": dtype_name, "config": config.digest()})
 
-    whole = KvLayout(config.layers, config.kv_heads, settings.page_size, config.head_size, dtype_name)
     sharding, layout = Sharding.of(config, whole, ranks.rank, ranks.size), whole.per_rank(ranks.size)
     kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout)
     collectives = connect_collectives(ranks, own_gpu)
+    open_weights = cache(partial(_open_weights, settings, device, cache_folder))
+    size_bytes = weight_bytes(config, sharding, dtype, scheme if on_gpu else None, open_weights)
     draft_bytes = draft.size_bytes if draft else 0
-    capacity = plan_capacity(
-        settings, config, sharding.parameters, layout, device, ranks, draft_bytes, is_draft
-    )
+    capacity = plan_capacity(settings, config, size_bytes, layout, device, ranks, draft_bytes, is_draft)
     pages, limits = capacity.pages, capacity.limits
 
     progress("loading the weights")
-    weights: Weights
-    if settings.load_format == "dummy":
-        weights = DummyWeights(device)
-    else:
-        weights = Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
+    weights = open_weights()
     cos_sin = source.cos_sin(limits.context_length).to(device)
     first_on_host = ranks.rank % settings.ranks_per_host == 0
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
         digest = loaders.submit(weights.digest if first_on_host else str)
         model = loaders.submit(
-            Decoder, config, sharding, weights, kernels, collectives, cos_sin, dtype
+            Decoder, config, sharding, weights, kernels, collectives, cos_sin, dtype, scheme, layout.is_fp8
         ).result()
     ranks.agree({"weights": digest.result()} if first_on_host else {})
     kv = kv_pool.allocate(layout, pages + 1, device)
     runner = ModelRunner(model, kernels, kv, layout, capacity.rows, layout.pages_for(limits.context_length))
     runner.draft = draft.runner if draft else None
     sizes = f"a pool of {pages * layout.page_size} tokens, a context of {limits.context_length}"
-    log.info("%s in %s: %s", "the draft model" if is_draft else device, dtype_name, sizes)
+    precision = f"{dtype_name}, with weights in {scheme}" if scheme else dtype_name
+    log.info("%s in %s: %s", "the draft model" if is_draft else device, precision, sizes)
 
     splits = []
     if on_gpu:
@@ -185,7 +187,7 @@ def _load(
         progress("compiling kernels and capturing CUDA graphs")
         graphs = collectives.capturable and not settings.disable_cuda_graph
         splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
-    fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole)
+    fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole, quantization)
     return LoadedRank(
         runner,
         source,
@@ -206,6 +208,20 @@ def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.d
     if device.type == "cpu":  # many CPUs have no fast 16-bit arithmetic
         return "float32"
     return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
+
+
+def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvLayout:
+    asked = settings.kv_cache_dtype
+    if asked not in ("auto", "fp8_e4m3", dtype):
+        raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
+    shape = config.layers, config.kv_heads, settings.page_size, config.head_size
+    return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
+
+
+def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:
+    if settings.load_format == "dummy":
+        return DummyWeights(device)
+    return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
 
 
 def _choose_kernels(device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout) -> Kernels:

@@ -130,7 +130,7 @@ def _mismatch(prefill: Worker, decode: Worker) -> str:
         return "the transfer backends differ: " + " and ".join(sides)
     sides = (
         f"{side} has {side.info.fingerprint} "
-        f"({side.info.model_path}, {side.info.dtype}, page size {side.info.page_size})"
+        f"({side.info.model_path}, {side.info.precision}, page size {side.info.page_size})"
         for side in (prefill, decode)
     )
     return "the fingerprints differ: " + " and ".join(sides)

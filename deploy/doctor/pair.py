@@ -23,7 +23,10 @@ _ANSWER_TIMEOUT_S = 5.0
 _CHECKED_PAGES = 8
 # For failures whose own message cannot know what to do, by a part of that message.
 _ADVICE = {
-    "do not match": "start both with the same model, --dtype, --page-size and transfer backend",
+    "do not match": (
+        "start both with the same model, --dtype, --quantization, --kv-cache-dtype, --page-size "
+        "and transfer backend"
+    ),
     "the bootstrap server": "decode must reach prefill's --advertise-host on --disaggregation-bootstrap-port",
     "no word of the request": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
     "word from the decode": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
@@ -103,7 +106,7 @@ class PairCheck:
         prefill, decode = self._prefill.info, self._decode.info
         for role, info in (("Prefill", prefill), ("Decode", decode)):
             text = (
-                f"{info.model_path} in {info.dtype} on {info.device}, {info.tp_size} rank(s), "
+                f"{info.model_path} in {info.precision} on {info.device}, {info.tp_size} rank(s), "
                 f"{info.disaggregation_transfer_backend} over {info.disaggregation_transfer_path}"
             )
             yield Finding("ok", role, text)

@@ -3,6 +3,8 @@
 The query heads that share a KV head are rows of one product, so each key is read once for all of them.
 `qkv` is contiguous [tokens, heads + 2 * kv heads, head], `kv` is [pages, kv heads, 2, page, head], and
 `out` is contiguous [tokens, heads * head]. Scores are kept in base 2.
+
+FP8 pages are widened as they are read, and their scales go into the scores and the result.
 """
 
 import math
@@ -12,8 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention_work import MAX_PIECES, Tuning
+from .fp8 import storage_type, widen
 from .interface import Batch
 from .launch import await_inputs, kernel, overlap, power_of_two
+
+
+@kernel
+def _read(pointers: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    stored = tl.load(pointers)
+    if stored.dtype.primitive_bitwidth == 8:
+        stored = widen(stored).to(TYPE)
+    return stored
 
 
 @kernel
@@ -25,7 +36,7 @@ def _accumulate(
     pages_ptr: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: float,
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -34,6 +45,8 @@ def _accumulate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds positions `start` to `end` into an online softmax. Unmasked, they must be whole blocks."""
     weighted, best, total = state
+    if head_ptr.dtype.element_ty.primitive_bitwidth == 8 and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # to which one instruction widens FP8
     within = tl.arange(0, KEYS)
     features = tl.arange(0, HEAD)[None, :]
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
@@ -45,13 +58,13 @@ def _accumulate(
         pages = upcoming.to(tl.int64)
         upcoming = tl.load(pages_ptr + tl.minimum(positions + KEYS, end - 1) // PAGE)
         vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE * HEAD)[:, None] + features
-        scores = tl.dot(queries, tl.trans(tl.load(vectors)), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(_read(vectors, queries.dtype)), input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] <= query_positions[:, None], scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_best[:, None])
+        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_best[:, None])
         fade = tl.exp2(best - new_best)
-        values = tl.load(vectors + PAGE * HEAD)
+        values = _read(vectors + PAGE * HEAD, queries.dtype)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         best = new_best
@@ -68,6 +81,7 @@ def _empty_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.
 def _attend_piece(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -99,11 +113,14 @@ def _attend_piece(
     own = (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
     queries = tl.load(qkv_ptr + own, real[:, None], other=0.0)
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
+    scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
     last = tl.zeros((ROWS,), tl.int32) + end - 1
     weighted, best, total = _accumulate(
         _empty_state(ROWS, HEAD), queries, last, head_ptr, pages_ptr, start, end,
-        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
+        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
     )  # fmt: skip
+    if kv_scales_ptr is not None:
+        weighted *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)
     result = weighted / total[:, None]
     if needs_merge != 0:
         slots = piece * GROUP * KV_HEADS + heads
@@ -145,6 +162,7 @@ def _merge_pieces(
 def _attend_tile(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -173,25 +191,31 @@ def _attend_tile(
     own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
     queries = tl.load(qkv_ptr + own, real, other=0.0)
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
+    scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
     seen_by_all = start // KEYS * KEYS
     state = _accumulate(
         _empty_state(ROWS, HEAD), queries, start + steps, head_ptr, pages_ptr, 0, seen_by_all,
-        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, False,
+        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, False,
     )  # fmt: skip
     weighted, _, total = _accumulate(
         state, queries, start + steps, head_ptr, pages_ptr, seen_by_all, start + count,
-        SCALE, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
+        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, True,
     )  # fmt: skip
+    if kv_scales_ptr is not None:
+        weighted *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)
     target = out_ptr + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD + features
     tl.store(target, weighted / total[:, None], real)
 
 
-def attend(qkv: Tensor, kv: Tensor, out: Tensor, batch: Batch, tuning: Tuning) -> None:
+def attend(
+    qkv: Tensor, kv: Tensor, kv_scales: Tensor | None, out: Tensor, batch: Batch, tuning: Tuning
+) -> None:
     """Writes the tokens of `out` that the batch's pieces and tiles cover."""
     _, kv_heads, _, page_size, head = kv.shape
     heads = qkv.shape[1] - 2 * kv_heads
     group, launch = heads // kv_heads, overlap(qkv.device)
-    inputs = qkv, kv, out, batch.page_table, batch.page_table.stride(0)
+    pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
+    inputs = qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0)
     shape = math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]
     if pieces := len(batch.pieces):
         partials = (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .launch import kernel, kernel_for_any_rows, overlap, power_of_two
 
-_PREFETCH_BYTES = 8 * 2**20  # of one product; more evicts what it fetched before it is used
+PREFETCH_BYTES = 8 * 2**20  # of one product; more evicts what it fetched before it is used
 
 
 class Tiling(NamedTuple):
@@ -35,16 +35,17 @@ def tiling_for(rows: int, n: int, k: int) -> Tiling | None:
     outputs, inputs, _, _ = blocks
     if n % outputs or k % inputs or n > 65_536:  # an output head has no small kernels before it
         return None
-    return Tiling(*blocks, prefetch_bytes=power_of_two(_PREFETCH_BYTES * outputs // n))
+    return Tiling(*blocks, prefetch_bytes=power_of_two(PREFETCH_BYTES * outputs // n))
 
 
 @kernel
-def _prefetch(first_row_ptr: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """The first columns of some 16-bit rows, in one request for each of 128 threads."""
+def prefetch(first_row_ptr: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """The first columns of some rows, in one request for each of 128 threads."""
     parts: tl.constexpr = 128 // ROWS
     threads = tl.arange(0, 128)
     pointers = first_row_ptr + threads // parts * K + threads % parts * (COLUMNS // parts)
-    sizes = tl.full((128,), 2 * COLUMNS // parts, tl.int32)
+    item_bytes: tl.constexpr = first_row_ptr.dtype.element_ty.primitive_bitwidth // 8
+    sizes = tl.full((128,), item_bytes * COLUMNS // parts, tl.int32)
     instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
     tl.inline_asm_elementwise(instruction, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)
 
@@ -67,7 +68,7 @@ def _product(
     first = tl.program_id(0).to(tl.int64) * OUTPUTS
     if OVERLAP:
         if PREFETCH > 0:
-            _prefetch(weight_ptr + first * K, K, OUTPUTS, PREFETCH)
+            prefetch(weight_ptr + first * K, K, OUTPUTS, PREFETCH)
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()  # not sooner, or the next product's weights would evict ours
     tokens, outputs, inputs = tl.arange(0, ROWS), tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
@@ -87,7 +88,7 @@ def few_rows_linear(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tili
     """Contiguous [rows, k] by [n, k] to [rows, n]. The tiling must divide n and k."""
     (rows, k), n = x.shape, weight.shape[0]
     out = x.new_empty(rows, n)
-    prefetch = min(k, tiling.prefetch_bytes // (2 * tiling.outputs))
+    columns = min(k, tiling.prefetch_bytes // (2 * tiling.outputs))
     _product[(n // tiling.outputs,)](
         *(
             x,
@@ -100,7 +101,7 @@ def few_rows_linear(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tili
             max(16, power_of_two(rows)),
             tiling.outputs,
             tiling.inputs,
-            prefetch,
+            columns,
         ),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -10,7 +10,8 @@ from ...common.errors import SetupError
 from . import activation, attention, norm, rope, sampling
 from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
 from .few_rows import few_rows_linear, tiling_for
-from .interface import AttentionWork, Batch, Ints, Linear, Sequences
+from .fp8_product import Fp8Projection
+from .interface import AttentionWork, Batch, Fp8Matrix, Ints, Linear, Projection, Sequences
 from .launch import power_of_two
 
 # cuDNN takes no pages, and spends 50 ms on each new length. So it gets only the opening of a long prompt,
@@ -59,6 +60,9 @@ class TritonKernels:
 
         return product
 
+    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
+        return Fp8Projection(self, matrix, bias, dtype, self._tuned)
+
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         single = sequences.counts == 1
         if single.all():
@@ -72,7 +76,7 @@ class TritonKernels:
             *cut_pieces(Sequences(*(column[single] for column in sequences)), self.tuning), tiles
         )
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self._heads * qkv.shape[2])
         if len(qkv) >= _CUDNN_LENGTHS[1]:
             for first, count in zip(
@@ -82,7 +86,7 @@ class TritonKernels:
                     return self._attend_unpaged(qkv)
                 if count:
                     out[first : first + count] = self._attend_unpaged(qkv[first : first + count])
-        attention.attend(qkv, kv, out, batch, self.tuning)
+        attention.attend(qkv, kv, kv_scales, out, batch, self.tuning)
         return out
 
     def _cudnn_tokens(self, spans: Sequences) -> Ints:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.int32]
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
 class Sequences(NamedTuple):
@@ -52,26 +54,56 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
+class Fp8Matrix(NamedTuple):
+    values: Tensor  # [outputs, inputs]; int8 for a head that was quantised as it loaded
+    scales: Tensor  # [groups, outputs], float32; a weight is its value times its scale
+    group: int  # inputs that share a scale; the last group may be shorter
+    rounds_inputs: bool
+    input_scale: float | None  # None gives each token a scale of its own
+
+
+class Projection:
+    """A product together with the kernel before it, which for an FP8 product can round its input too."""
+
+    def __init__(self, kernels: "Kernels", linear: Linear) -> None:
+        self._kernels = kernels
+        self.of = linear
+
+    def of_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.of(self._kernels.add_norm(x, residual, weight, eps))
+
+    def of_gated(self, gate_up: Tensor) -> Tensor:
+        return self.of(self._kernels.silu_mul(gate_up))
+
+
 class Kernels(Protocol):
     """`qkv` is [tokens, heads + 2 * kv heads, head]. `kv` is one layer: [pages, kv heads, 2, page, head].
 
-    Only the last three dimensions of `kv` are contiguous.
+    Only the last three dimensions of `kv` are contiguous. An FP8 `kv` comes with `kv_scales`, float32
+    [key or value, kv heads], by which what it holds is multiplied.
     """
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""
+
+    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection: ...
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the sum's RMS norm."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
-    def rope_store(self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
-        """Normalises and rotates queries and keys in place, and writes keys and values to their pages."""
+    def rope_store(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None
+    ) -> None:
+        """Normalises and rotates queries and keys in place, and writes keys and values to their pages.
+
+        `qkv` is left with the keys and values as the pages round them, for attention that reads no pages.
+        """
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork: ...
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
         """Causal attention over the pages: [tokens, heads * head]."""
 
     def sample(

@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from .fp8 import narrow, storage_type, widen
 from .interface import Batch, Rope
 from .launch import await_inputs, kernel, overlap
 
@@ -10,9 +11,25 @@ _HEADS_A_PROGRAM = 16
 
 
 @kernel
+def _round(
+    x: tl.tensor,
+    scale: tl.tensor,
+    source: tl.tensor,
+    is_query: tl.tensor,
+    inside: tl.tensor,
+    STORED: tl.constexpr,
+) -> tl.tensor:
+    """Returns `x` as the pages store it. Keys and values go back to `source` as the pages will give them."""
+    stored = narrow(x.to(source.dtype.element_ty).to(tl.float32) * tl.div_rn(1.0, scale), STORED)
+    tl.store(source, tl.where(is_query, x, widen(stored).to(tl.float32) * scale), inside)
+    return stored
+
+
+@kernel
 def _rope_store(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    kv_scales_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -56,21 +73,27 @@ def _rope_store(
     new_low = tl.where(is_value, raw_low, low * cos - high * sin)
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
-    tl.store(source, new_low, ~is_value)
-    tl.store(source + HEAD // 2, new_high, ~is_value)
+    if kv_scales_ptr is None:
+        tl.store(source, new_low, ~is_value)
+        tl.store(source + HEAD // 2, new_high, ~is_value)
+    else:
+        kv_scale = tl.load(kv_scales_ptr + heads - HEADS, inside & ~is_query, other=1.0)
+        new_low = _round(new_low, kv_scale, source, is_query, inside, kv_ptr.dtype.element_ty)
+        new_high = _round(new_high, kv_scale, source + HEAD // 2, is_query, inside, kv_ptr.dtype.element_ty)
     plane = (heads - HEADS) * HEAD_STRIDE + tl.where(is_value, PAGE * HEAD - KV_HEADS * HEAD_STRIDE, 0)
     target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE * HEAD + half
     tl.store(target, new_low, inside & ~is_query)
     tl.store(target + HEAD // 2, new_high, inside & ~is_query)
 
 
-def rope_store(qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
+def rope_store(qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None) -> None:
     """`qkv` is contiguous [tokens, heads + 2 * kv heads, head]; `kv` is [pages, kv heads, 2, page, head]."""
     tokens, all_heads, head = qkv.shape
     _, kv_heads, _, page_size, _ = kv.shape
     _rope_store[(tokens, -(-all_heads // _HEADS_A_PROGRAM))](
         qkv,
-        kv,
+        kv if kv_scales is None else kv.view(storage_type(kv.device)),
+        kv_scales,
         batch.positions,
         batch.rows,
         batch.page_table,

@@ -32,18 +32,22 @@ class GatherAttention(threading.local):
         self._made_for: tuple[Batch, int] | None = None
         self._groups: list[_Group] = []
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None) -> Tensor:
         pages, kv_heads, _, _, head = kv.shape
         if self._made_for != (batch, kv.stride(1)):
             self._made_for = batch, kv.stride(1)
-            self._groups = [_group(batch, kv, members) for members in _divide(batch, kv)]
+            self._groups = [_group(batch, kv, members) for members in _divide(batch, kv, qkv.element_size())]
         queries = qkv[:, : -2 * kv_heads]
         items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + 2 * kv.stride(2)
         vectors = kv.as_strided((items // head, head), (head, 1))
+        vectors = vectors if kv_scales is None else vectors.view(torch.uint8)
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
             sequences, count = group.tokens.shape
-            keys, values = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, -1, head)
+            gathered = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, -1, head)
+            if kv_scales is not None:
+                gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
+            keys, values = gathered
             context = torch.arange(group.length, device=kv.device)
             if count == 1:  # the heads that share a KV head become the rows of one product
                 own = queries[group.tokens].view(sequences, kv_heads, -1, head)
@@ -65,11 +69,11 @@ class GatherAttention(threading.local):
         return output.flatten(1)
 
 
-def _divide(batch: Batch, kv: Tensor) -> list[Ints]:
+def _divide(batch: Batch, kv: Tensor, item_bytes: int) -> list[Ints]:
     """Each longer span by itself, and decoding sequences in groups of like length."""
     _, _, starts, counts = batch.sequences
     groups = list(np.flatnonzero(counts > 1).astype(np.int32)[:, None])
-    token_bytes = kv[0, :, :, 0].numel() * kv.element_size()
+    token_bytes = kv[0, :, :, 0].numel() * item_bytes
     decoding = np.flatnonzero(counts == 1).astype(np.int32)
     decoding = decoding[np.argsort(-starts[decoding])]
     while len(decoding):

@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from .cpu_linear import cpu_linear
-from .interface import AttentionWork, Batch, Linear, Rope, Sequences
+from .interface import AttentionWork, Batch, Fp8Matrix, Linear, Projection, Rope, Sequences
 from .twin_attention import GatherAttention
+from .twin_fp8 import EmulatedProjection, to_fp8
 from .twin_sampling import sample
 
 
@@ -23,6 +24,9 @@ class TorchKernels:
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         return cpu_linear(weight, bias, shared)
 
+    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
+        return EmulatedProjection(self, matrix, bias, dtype)
+
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
             residual += x
@@ -32,7 +36,9 @@ class TorchKernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
-    def rope_store(self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope) -> None:
+    def rope_store(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None
+    ) -> None:
         _, kv_heads, _, page_size, _ = kv.shape
         queries_keys = qkv[:, :-kv_heads]
         if rope.query_norm is not None and rope.key_norm is not None:
@@ -44,14 +50,18 @@ class TorchKernels:
         queries_keys.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
+        if kv_scales is not None:
+            rounded = to_fp8(keys_values, scales := kv_scales.T[:, :, None])
+            keys_values.copy_(rounded.float() * scales)
+            kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         """The twin reads the sequences themselves."""
         return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 4)))
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        return self._attention.attend(qkv, kv, batch)
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
+        return self._attention.attend(qkv, kv, batch, kv_scales)
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

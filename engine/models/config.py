@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
 from .families import FAMILIES, Traits
+from .quantization import Fp8Scheme, read_scheme
 
 # The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -60,6 +61,7 @@ class ModelSource:
     eos_token_ids: list[int]
     rope_frequencies: torch.Tensor
     rope_scale: float
+    scheme: Fp8Scheme | None  # of the checkpoint
 
     def cos_sin(self, positions: int) -> torch.Tensor:
         """Computed on the CPU, so that every device rotates by the same numbers."""
@@ -74,10 +76,9 @@ def read_model(folder: Path) -> ModelSource:
     name = str(names[0] if isinstance(names, list) else names)
     if name not in FAMILIES:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if raw.get("quantization_config"):
-        raise SetupError("this checkpoint is quantised, which is not supported; use 16- or 32-bit weights")
+    scheme = _stored_scheme(raw, folder)
     try:
-        return _describe(AutoConfig.from_pretrained(folder, trust_remote_code=False), name, folder)
+        return _describe(AutoConfig.from_pretrained(folder, trust_remote_code=False), name, folder, scheme)
     except SetupError:
         raise
     except Exception as error:  # transformers has no one type for a bad value
@@ -94,7 +95,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _describe(hf: Any, architecture: str, folder: Path) -> ModelSource:
+def _stored_scheme(raw: dict[str, Any], folder: Path) -> Fp8Scheme | None:
+    if stated := raw.get("quantization_config") or raw.get("compression_config"):  # its older name
+        return read_scheme(stated, folder / "config.json")
+    beside = folder / "hf_quant_config.json"
+    return read_scheme(read_json(beside), beside) if beside.exists() else None
+
+
+def _describe(hf: Any, architecture: str, folder: Path, scheme: Fp8Scheme | None) -> ModelSource:
     rope = dict(hf.rope_parameters)
     if rope["rope_type"] not in _ROPE_TYPES:
         raise SetupError(
@@ -134,7 +142,7 @@ def _describe(hf: Any, architecture: str, folder: Path) -> ModelSource:
         max_positions=max_positions,
     )
     dtype = str(hf.dtype or "bfloat16").removeprefix("torch.")
-    return ModelSource(config, dtype, _eos_token_ids(hf, folder), frequencies, scale)
+    return ModelSource(config, dtype, _eos_token_ids(hf, folder), frequencies, scale, scheme)
 
 
 def _eos_token_ids(hf: Any, folder: Path) -> list[int]:

@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 
 from ...common.errors import SetupError
 
-_DESCRIPTION = ["config.json", "generation_config.json"]
+_DESCRIPTION = ["config.json", "generation_config.json", "hf_quant_config.json"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 

@@ -1,11 +1,19 @@
 """Which part of each matrix a rank holds."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from .config import ModelConfig
 from .weights import Cut
+
+
+class Matrix(NamedTuple):
+    """A rank's parts of some modules' matrices, one below the other."""
+
+    rows: dict[str, Cut]  # by the module's Hugging Face name
+    columns: Cut
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,17 @@ class Sharding:
         layer = 2 * (len(queries.kept) + len(keys.kept)) + 3 * len(mlp.kept)
         tables = config.vocab_size + (0 if config.tied_embeddings else len(vocabulary.kept))
         return cls(queries, keys, mlp, vocabulary, config.hidden_size * (config.layers * layer + tables))
+
+    def layer_matrices(self, index: int, hidden_size: int) -> tuple[Matrix, Matrix, Matrix, Matrix]:
+        """Queries with keys and values, attention's output, gate with up, and down."""
+        attention, mlp = (f"model.layers.{index}.{part}" for part in ("self_attn", "mlp"))
+        qkv, hidden = (("q", self.queries), ("k", self.keys), ("v", self.keys)), Cut.whole(hidden_size)
+        return (
+            Matrix({f"{attention}.{n}_proj": cut for n, cut in qkv}, hidden),
+            Matrix({f"{attention}.o_proj": hidden}, self.queries),
+            Matrix({f"{mlp}.gate_proj": self.mlp, f"{mlp}.up_proj": self.mlp}, hidden),
+            Matrix({f"{mlp}.down_proj": hidden}, self.mlp),
+        )
 
 
 def vocabulary_parts(size: int, ranks: int) -> list[range]:

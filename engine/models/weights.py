@@ -14,6 +14,7 @@ from .config import read_json
 from .weight_digest import digest_files
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+_PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Cut(NamedTuple):
@@ -35,6 +36,12 @@ class Weights(Protocol):
     def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
         """Copies a part of the tensor with that Hugging Face name, given a cut for each dimension."""
 
+    def is_fp8(self, module: str) -> bool:
+        """Whether that module's matrix is stored in FP8 (E4M3)."""
+
+    def scales(self, *names: str) -> tuple[str, Tensor] | None:
+        """The first of these tensors that exists: its name, and all of it in float32 on the CPU."""
+
     def tied_matrix(self) -> str | None:
         """Which of `EMBEDDING` and `HEAD` serves as both, or None if two different ones are stored."""
 
@@ -52,10 +59,13 @@ class Checkpoint:
         self._files = sorted({folder / str(name) for name in places.values()})
         self._cache_folder = cache_folder
         self._file_of: dict[str, Path] = {}
+        self._fp8: set[str] = set()
         for path in self._files:
             try:
                 with safe_open(path, "pt") as file:
-                    self._file_of |= dict.fromkeys(file.keys(), path)
+                    names = file.keys()
+                    self._file_of |= dict.fromkeys(names, path)
+                    self._fp8 |= {name for name in names if file.get_slice(name).get_dtype() == "F8_E4M3"}
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
@@ -65,11 +75,29 @@ class Checkpoint:
         # Opened anew each time: what was read of a mapped file counts as our memory until it is closed.
         with safe_open(self._file_of[name], "pt") as file:
             tensor = file.get_tensor(name)
+            if tensor.dtype not in (*_PLAIN_TYPES, target.dtype):
+                stored = str(tensor.dtype).removeprefix("torch.")
+                raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
             if list(tensor.shape) != (implied := [cut.length for cut in cuts]):
                 raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {implied}")
             target.copy_(_kept(tensor, cuts))
 
+    def is_fp8(self, module: str) -> bool:
+        return f"{module}.weight" in self._fp8
+
+    def scales(self, *names: str) -> tuple[str, Tensor] | None:
+        if (name := next((name for name in names if name in self._file_of), None)) is None:
+            return None
+        with safe_open(self._file_of[name], "pt") as file:
+            stored = file.get_tensor(name)
+            scales = stored.to(torch.float32, copy=True)
+        if not stored.is_floating_point() or not scales.isfinite().all():
+            raise SetupError(f"{name!r} must hold finite floating-point numbers")
+        return name, scales
+
     def tied_matrix(self) -> str | None:
+        if self.is_fp8(HEAD):
+            return None
         embedding, head = (self._file_of.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
         if embedding is None or head is None:
             return EMBEDDING if head is None else HEAD
@@ -93,6 +121,12 @@ class DummyWeights:
         self._generator.manual_seed(zlib.crc32(name.encode()))
         whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
         target.copy_(_kept(whole, cuts))
+
+    def is_fp8(self, module: str) -> bool:
+        return False
+
+    def scales(self, *names: str) -> tuple[str, Tensor] | None:
+        return None
 
     def tied_matrix(self) -> str | None:
         return EMBEDDING

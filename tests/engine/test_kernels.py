@@ -4,51 +4,21 @@ import numpy as np
 import pytest
 import torch
 
+from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
-from twostroke.engine.batch import HostBatch, Shape, unpack
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
 from twostroke.engine.kernels.few_rows import Tiling, few_rows_linear
 from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.kernels.interface import Rope
 from twostroke.engine.kernels.twins import TorchKernels
-from twostroke.engine.plan import Plan, Span
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 2, 16, 64)]  # heads, KV heads, head size, page size
-RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random(*shape, dtype=torch.float32):
-    return torch.randn(*shape, device=DEVICE).to(dtype)
-
-
-def assert_close(actual, expected):
-    tolerance = TOLERANCE[actual.dtype]
-    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
-
-
-def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
-    """A batch on shuffled pages of the second of two layers. All that nobody wrote is NaN."""
-    row_pages = -(-max(start + count for start, count in spans) // page_size)
-    table = torch.randperm((len(spans) + 1) * row_pages).view(-1, row_pages).int().to(DEVICE)
-    pool = torch.full((table.numel(), kv_heads, 2, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)
-    for row, (start, _) in enumerate(spans):
-        at = torch.arange(start, device=DEVICE)
-        pool[table[row, at // page_size], :, 1, :, at % page_size] = random(
-            start, kv_heads, 2, head, dtype=dtype
-        )
-    host = HostBatch.of(Plan([Span(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels)
-    shape = Shape(host.shape.tokens, *(n + padding for n in host.shape[1:]))
-    buffer = torch.from_numpy(host.packed(shape, len(spans))).to(DEVICE)
-    return unpack(buffer, shape, table, host.sequences), pool
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

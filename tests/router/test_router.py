@@ -141,6 +141,10 @@ def test_a_worker_may_come_late_and_restart(servers, pair, role):
         ({"role": "prefill"}, ["given as --decode", "role is prefill"]),
         ({"role": "null"}, ["given as --decode", "role is null"]),
         ({"fingerprint": "f2", "page_size": 32}, ["fingerprints differ", "f1", "f2", "size 16", "size 32"]),
+        (
+            {"fingerprint": "f2", "quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"},
+            ["float32, page size", "float32, quantization fp8, KV cache fp8_e4m3, page size"],
+        ),
         ({"disaggregation_transfer_backend": "cuda-ipc"}, ["backends differ", "tcp", "cuda-ipc"]),
     ],
 )

@@ -3,6 +3,7 @@
 Prints each kernel's name and its bytes of shared memory.
 """
 
+import importlib
 import sys
 from types import SimpleNamespace
 
@@ -33,13 +34,15 @@ torch.cuda.get_device_properties = lambda _: SimpleNamespace(
     major=CAPABILITY // 10, multi_processor_count=132
 )
 launch.overlap = lambda _, on_gpu=launch.overlap: on_gpu(GPU)  # before any kernel's module imports it
+fp8 = importlib.import_module("twostroke.engine.kernels.fp8")
+fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 
 def main():
     from twostroke.engine.batch import HostBatch, unpack
     from twostroke.engine.kernels.draws import DRAW_COLUMNS
     from twostroke.engine.kernels.gpu import TritonKernels
-    from twostroke.engine.kernels.interface import Rope
+    from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Rope
     from twostroke.engine.plan import Plan, Span
 
     def floats(*shape):
@@ -60,6 +63,20 @@ def main():
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # shaped logits
     for rows in (1, 64):
         kernels.linear(floats(4096, 1024), floats(4096))(floats(rows, 1024))
+
+    kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
+    kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
+    kernels.attend(qkv, kv, batch, scales)
+
+    def projection(group, rounds_inputs=True, input_scale=None, stored=FP8):
+        values, scales = torch.zeros(128, 1024, dtype=stored), torch.ones(1024 // group, 128)
+        matrix = Fp8Matrix(values, scales, group, rounds_inputs, input_scale)
+        return kernels.fp8_projection(matrix, floats(128), torch.bfloat16)
+
+    projection(1024).of_norm(floats(64, 1024), floats(64, 1024), floats(1024), 1e-6)
+    projection(128, input_scale=0.5).of_gated(floats(1, 2048))
+    projection(128, rounds_inputs=False).of(floats(200, 1024))
+    projection(1024, rounds_inputs=False, stored=torch.int8).of(floats(1, 1024))
 
 
 main()

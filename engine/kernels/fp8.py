@@ -1,0 +1,128 @@
+"""FP8 (E4M3) in Triton: the conversions, and the rounding of activations with the kernel that makes them.
+
+Before Ada, Triton has no such type. Given FP8 as bytes, a kernel converts them with integer operations.
+"""
+
+import functools
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .interface import FP8
+from .launch import await_inputs, kernel, overlap, power_of_two
+
+
+@functools.cache
+def storage_type(device: torch.device) -> torch.dtype:
+    """The type in which kernels take FP8 there."""
+    return (
+        FP8 if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9) else torch.uint8
+    )
+
+
+@kernel
+def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """From float32. Rounds to the nearest, and saturates. NaN stays NaN."""
+    if STORED.is_fp8():
+        stored = x.to(STORED)
+    else:
+        size = tl.minimum(tl.abs(x), 448.0)
+        # A sum with 2**20 times the leading bit keeps three more bits. Below 2**-6 the steps stop shrinking.
+        leading = tl.maximum(size, 0.015625).to(tl.int32, bitcast=True) & 0x7F800000
+        large = (leading + (20 << 23)).to(tl.float32, bitcast=True)
+        half = ((size + large - large) * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True)
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        stored = (tl.where(x == x, half.to(tl.int32) >> 7, 0x7F) | sign).to(tl.uint8)
+    return stored
+
+
+@kernel
+def widen(stored: tl.tensor) -> tl.tensor:
+    """To float16, which holds every value exactly."""
+    if stored.dtype.is_fp8():
+        wide = stored.to(tl.float16)
+    else:
+        size, sign = stored.to(tl.uint16) & 0x7F, stored.to(tl.uint16) & 0x80
+        bits = tl.where(size == 0x7F, 0x7E00, size << 7).to(tl.uint16) | (sign << 8)
+        wide = bits.to(tl.float16, bitcast=True) * 256.0
+    return wide
+
+
+@kernel
+def _round_row(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    fixed_scale: float | None,
+    EPS: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A row is first rounded to the model's type, as it would be between two kernels."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, offsets = columns < WIDTH, token * WIDTH + columns
+    await_inputs(OVERLAP)
+    if residual_ptr is not None:
+        weight = tl.load(weight_ptr + columns, inside, other=0.0)
+        total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+        if x_ptr is not None:
+            total += tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32)
+            tl.store(residual_ptr + offsets, total, inside)
+        row = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight).to(weight.dtype)
+    elif GATED:
+        gate = tl.load(x_ptr + token * WIDTH + offsets, inside, other=0.0).to(tl.float32)
+        up = tl.load(x_ptr + (token + 1) * WIDTH + offsets, inside, other=0.0)
+        row = (gate * tl.sigmoid(gate) * up).to(up.dtype)
+    else:
+        row = tl.load(x_ptr + offsets, inside, other=0.0)
+    if fixed_scale is None:
+        largest = tl.maximum(tl.max(tl.abs(row.to(tl.float32))), 2.0**-100)
+        leading = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        scale = leading * (1 / 128) if residual_ptr is None else largest * (1 / 448)
+    else:
+        scale = tl.full((), fixed_scale, tl.float32)
+    tl.store(scales_ptr + token, scale)
+    tl.store(
+        out_ptr + offsets,
+        narrow(row.to(tl.float32) * tl.div_rn(1.0, scale), out_ptr.dtype.element_ty),
+        inside,
+    )
+
+
+def round_rows(x: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
+    """Contiguous [tokens, width] to FP8, and float32 scales of [tokens, 1]. The twin explains those."""
+    return _launch(x, x.shape[1], (x, None, None), fixed_scale)
+
+
+def round_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, fixed_scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """`add_norm`, and then `round_rows`."""
+    return _launch(residual, len(weight), (x, residual, weight), fixed_scale, eps=eps)
+
+
+def round_gated(gate_up: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
+    """`silu_mul`, and then `round_rows`."""
+    return _launch(gate_up, gate_up.shape[1] // 2, (gate_up, None, None), fixed_scale, gated=True)
+
+
+def _launch(
+    like: Tensor,
+    width: int,
+    inputs: tuple[Tensor | None, ...],
+    fixed_scale: float | None,
+    eps: float = 0.0,
+    gated: bool = False,
+) -> tuple[Tensor, Tensor]:
+    tokens, block = len(like), power_of_two(width)
+    out = like.new_empty(tokens, width, dtype=storage_type(like.device))
+    scales, warps = like.new_empty(tokens, 1, dtype=torch.float32), min(max(block // 512, 4), 16)
+    _round_row[(tokens,)](
+        *inputs, out, scales, fixed_scale, eps, gated, width, block, num_warps=warps, **overlap(like.device)
+    )
+    return out, scales

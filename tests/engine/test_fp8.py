@@ -1,0 +1,207 @@
+"""Each FP8 layout against transformers with the same rounding, on one rank and on several."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.engines import LocalEngine
+from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt
+from support.tiny_models import random_prompts
+from twostroke.common.errors import SetupError
+from twostroke.common.kv_layout import KvLayout
+from twostroke.common.messages import Sampling
+from twostroke.engine import kv_pool
+from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.models.config import read_model
+from twostroke.engine.models.decoder import Decoder
+from twostroke.engine.models.quantization import AT_LOAD
+from twostroke.engine.models.sharding import Sharding
+from twostroke.engine.models.tensors import weight_bytes
+from twostroke.engine.models.weights import Checkpoint
+from twostroke.engine.plan import PageUpdate, Plan, Span
+from twostroke.engine.runner import ModelRunner
+from twostroke.transfer.messages import Identity, misfit
+
+PROMPTS = random_prompts(*[6] * 12)
+QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
+FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
+
+
+def last_logits(runner):
+    """Of each prompt, read in two chunks and a decode step."""
+    rows = range(len(PROMPTS))
+    for start, end in ((0, 3), (3, 5), (5, 6)):
+        spans = [Span(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
+        runner.forward(Plan(spans, [PageUpdate(row, 0, [row]) for row in rows]))
+    return runner.logits.float().cpu()
+
+
+def assert_matches(logits, expected):
+    """Float32's own error now and then tips a value to the next FP8 number, which moves that prompt alone."""
+    errors = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).sort().values
+    assert errors[-4] < 1e-5 and errors[-1] < 0.25, errors
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_matches_its_dequantised_reference(model, tmp_path, name, device):
+    reference = Reference(model, LAYOUTS[name])
+    settings = {"device": device, "dtype": "float32", "disable_cuda_graph": True} | FP8_KV
+    logits = last_logits(LocalEngine(reference.write(tmp_path), **settings).loaded.runner)
+    expected = reference.last_logits(PROMPTS, fp8_kv=True)
+    if device == "cpu":
+        assert_matches(logits, expected)
+    else:  # the tensor cores' sums tip far more values
+        assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.15
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_weights_are_quantised_as_they_load(tiny_model, family):
+    runner = LocalEngine(tiny_model(family), quantization="fp8").loaded.runner
+    assert_matches(
+        last_logits(runner),
+        Reference(tiny_model(family), QUANTISED_AT_LOAD).last_logits(PROMPTS, fp8_kv=False),
+    )
+
+
+class ThreadCollectives:
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def gather(self, part):
+        self._parts[self.rank] = part.clone()
+        self._barrier.wait(60)
+        parts = list(self._parts)
+        self._barrier.wait(60)
+        return parts
+
+    def sum(self, part):
+        return part.copy_(sum(self.gather(part)))
+
+
+def rank_of(folder, rank, ranks):
+    source = read_model(folder)
+    config = source.config
+    layout = KvLayout(config.layers, config.kv_heads, 16, config.head_size, "float32", "fp8_e4m3")
+    return source, Sharding.of(config, layout, rank, ranks), layout.per_rank(ranks)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    "name", ["at load", "fp8 blocks", "compressed-tensors channels with the head", "modelopt"]
+)
+def test_ranks_that_cut_through_blocks_and_rows_round_as_one_rank_does(model, tmp_path, name, ranks):
+    reference = Reference(model, LAYOUTS.get(name, QUANTISED_AT_LOAD))
+    folder = reference.write(tmp_path) if name in LAYOUTS else Path(model)
+    parts, barrier = [None] * ranks, threading.Barrier(ranks)
+
+    def run(rank, source, sharding, layout):
+        kernels, collectives = TorchKernels(), ThreadCollectives(rank, parts, barrier)
+        inputs = Checkpoint(folder, tmp_path), kernels, collectives, source.cos_sin(16), torch.float32
+        decoder = Decoder(source.config, sharding, *inputs, source.scheme or AT_LOAD, fp8_kv=True)
+        pool = kv_pool.allocate(layout, 16, torch.device("cpu"))
+        return last_logits(ModelRunner(decoder, kernels, pool, layout, 16, 1))
+
+    with ThreadPoolExecutor(ranks) as threads:
+        runs = [threads.submit(run, rank, *rank_of(folder, rank, ranks)) for rank in range(ranks)]
+    assert_matches(runs[0].result(), reference.last_logits(PROMPTS, fp8_kv=True))
+
+
+def test_the_planned_bytes_are_those_of_the_checkpoint(model, tmp_path):
+    reference = Reference(model, LAYOUTS["compressed-tensors channels with the head"])
+    source, sharding, _ = rank_of(reference.write(tmp_path), 0, 1)
+    stored = sum(tensor.nbytes for tensor in reference.tensors.values() if tensor.dim() == 2)
+    for scheme in (source.scheme, AT_LOAD):
+        assert stored == weight_bytes(
+            source.config, sharding, torch.float32, scheme, lambda: Checkpoint(tmp_path, tmp_path)
+        )
+
+
+def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(model):
+    settings = {"dtype": "bfloat16", "max_total_tokens": None, "mem_fraction_static": 0.001}
+    plain, fp8 = (
+        LocalEngine(model, **settings, **more).loaded
+        for more in ({"kv_cache_dtype": "bfloat16"}, {"quantization": "fp8"} | FP8_KV)
+    )
+    assert len(fp8.kv) // 2 == len(plain.kv)
+    assert misfit(*(Identity((1,), "tcp", each.fingerprint) for each in (plain, fp8))) == (
+        "the workers do not match: quantization is none on prefill and fp8 on decode; "
+        "kv_cache_dtype is auto on prefill and fp8_e4m3 on decode"
+    )
+    with pytest.raises(SetupError, match="needs --dtype bfloat16, and the model runs in float32"):
+        LocalEngine(model, kv_cache_dtype="bfloat16")
+
+
+def test_random_weights_for_an_fp8_configuration_are_fp8(model, tmp_path):
+    Reference(model, LAYOUTS["fp8 blocks"]).write(tmp_path).joinpath("model.safetensors").unlink()
+    first, second = (
+        last_logits(LocalEngine(folder, load_format="dummy", quantization=flag).loaded.runner)
+        for folder, flag in ((tmp_path, None), (model, "fp8"))
+    )
+    assert torch.equal(first, second)
+
+
+CHANNELS = {"strategy": "channel"}
+TWO_GROUPS = {
+    "a": {"weights": {"type": "float"}},
+    "b": compressed(CHANNELS, CHANNELS)["config_groups"]["group_0"],
+}
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"quant_method": "gptq", "bits": 4}, "with 'gptq'"),
+        ({"load_in_4bit": True}, "with no quant_method"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "format 'e5m2'"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "config.json.*weight_block_size"),
+        ({"quant_method": "fp8", "activation_scheme": "often"}, "'often'.*activation_scheme"),
+        ("fp8", "config.json: Expected `object`"),
+        (modelopt("NVFP4"), "ModelOpt's 'NVFP4'"),
+        ({"quant_method": "modelopt"}, "missing required field `quant_algo`"),
+        (compressed({"type": "int", "num_bits": 4}, None, format="pack-quantized"), "int4 weights"),
+        (compressed(CHANNELS, {"type": "int", "symmetric": False}), "asymmetric int8 activations"),
+        (compressed({"strategy": "group"}, None), "strategy 'group'"),
+        (compressed(CHANNELS, None, format="dense"), "format 'dense'"),
+        (compressed(CHANNELS, None, config_groups=TWO_GROUPS), "config_groups that differ"),
+        (compressed(CHANNELS, None, transform_config={"config_groups": {}}), "transform_config"),
+        (compressed(CHANNELS, None, sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
+    ],
+)
+def test_any_other_quantisation_is_refused_by_name(model, tmp_path, stated, message):
+    config = json.loads((Path(model) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
+    with pytest.raises(SetupError, match=message):
+        read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("mlp.up_proj.weight_scale", None, "no tensor '.*up_proj.weight_scale'"),
+        ("mlp.up_proj.weight_scale", torch.ones(3, 2), r"is \[3, 2\], which is no scale"),
+        ("mlp.up_proj.weight_scale", torch.tensor(torch.nan), "must hold finite"),
+        ("mlp.up_proj.weight_scale", torch.tensor(127, dtype=torch.uint8), "floating-point"),
+        ("mlp.up_proj.weight", torch.ones(96, 64).to(torch.float8_e5m2), "stored as float8_e5m2"),
+        ("mlp.up_proj.input_scale", torch.ones(2), "holds 2 scales, and should hold 1"),
+        ("self_attn.k_proj.k_scale", torch.tensor(0.0), "k_scale' must be positive, not 0"),
+        ("input_layernorm.weight", torch.ones(64).to(FP8), "stored as float8_e4m3fn"),
+    ],
+)
+def test_a_damaged_tensor_is_named(model, tmp_path, name, tensor, message):
+    reference = Reference(model, LAYOUTS["modelopt"])
+    reference.tensors[f"model.layers.1.{name}"] = tensor
+    reference.tensors = {name: each for name, each in reference.tensors.items() if each is not None}
+    with pytest.raises(SetupError, match=message):
+        LocalEngine(reference.write(tmp_path), **FP8_KV)
+
+
+@pytest.mark.parametrize("flag", [None, "fp8"])
+def test_fp8_weights_are_not_read_without_the_file_that_describes_them(model, tmp_path, flag):
+    Reference(model, LAYOUTS["modelopt"]).write(tmp_path).joinpath("hf_quant_config.json").unlink()
+    with pytest.raises(SetupError, match="stored as float8_e4m3fn, and no stated quantisation"):
+        LocalEngine(tmp_path, quantization=flag)

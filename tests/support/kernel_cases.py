@@ -1,0 +1,37 @@
+"""Inputs for a kernel and its twin: on a GPU if there is one, otherwise for Triton's interpreter."""
+
+import pytest
+import torch
+
+from twostroke.engine.batch import HostBatch, Shape, unpack
+from twostroke.engine.plan import Plan, Span
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
+RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[actual.dtype]
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
+    """A batch on shuffled pages of the second of two layers. All that nobody wrote is NaN."""
+    row_pages = -(-max(start + count for start, count in spans) // page_size)
+    table = torch.randperm((len(spans) + 1) * row_pages).view(-1, row_pages).int().to(DEVICE)
+    pool = torch.full((table.numel(), kv_heads, 2, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)
+    for row, (start, _) in enumerate(spans):
+        at = torch.arange(start, device=DEVICE)
+        pool[table[row, at // page_size], :, 1, :, at % page_size] = random(
+            start, kv_heads, 2, head, dtype=dtype
+        )
+    host = HostBatch.of(Plan([Span(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels)
+    shape = Shape(host.shape.tokens, *(n + padding for n in host.shape[1:]))
+    buffer = torch.from_numpy(host.packed(shape, len(spans))).to(DEVICE)
+    return unpack(buffer, shape, table, host.sequences), pool
