@@ -7,6 +7,7 @@ INSTALLED := .venv/installed
 TRANSPORTS := .venv/transports
 KUBERNETES := .venv/tools/kubernetes/installed
 OTEL_TUI := .venv/tools/otel-tui/installed
+VALKEY := .venv/tools/valkey/installed
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
@@ -80,6 +81,13 @@ tools: $(OTEL_TUI)
 $(OTEL_TUI): | $(KUBERNETES)
 	@command -v micromamba >/dev/null || { echo "The trace tests need micromamba on the PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge otel-tui=0.7.1
+	touch $@
+
+# A real server for the cache tiers.
+tools: $(VALKEY)
+$(VALKEY): | $(KUBERNETES)
+	@command -v micromamba >/dev/null || { echo "The tests of the cache tiers need micromamba on the PATH" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge valkey-server
 	touch $@
 
 manifests:

@@ -238,6 +238,21 @@ class EngineStats(Struct):
     num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0
     queued_prompt_tokens: Annotated[int, Meta(description="Prompt tokens that wait to be computed here")] = 0
     kv_usage: Annotated[float, Meta(description="The share of the pool's pages that is held")] = 0.0
+    hicache_host_pages_capacity: Annotated[int, Meta(description="Pages that the host tier can hold")] = 0
+    hicache_pending_pages: Annotated[int, Meta(description="Pages on their way to a lower tier")] = 0
+    hicache_offloaded_pages_total: Annotated[int, Meta(description="Pages copied to host memory")] = 0
+    hicache_loaded_pages_total: Annotated[int, Meta(description="Pages copied back from host memory")] = 0
+    hicache_storage_written_pages_total: Annotated[
+        int, Meta(description="Pages written to storage, or found to be there")
+    ] = 0
+    hicache_storage_read_pages_total: Annotated[int, Meta(description="Pages read from storage")] = 0
+    hicache_storage_misses_total: Annotated[
+        int, Meta(description="Requests that got fewer pages from storage than they lacked, for any reason")
+    ] = 0
+    hicache_storage_timeouts_total: Annotated[int, Meta(description="Misses that stopped waiting")] = 0
+    hicache_storage_faults_total: Annotated[
+        int, Meta(description="Batches that failed, hung or met a damaged page")
+    ] = 0
     timings: Timings = msgspec.field(default_factory=Timings)
 
 

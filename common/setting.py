@@ -21,13 +21,15 @@ def setting(
     low: float | None = None,
     high: float | None = None,
     secret_in: str | None = None,
+    has_flag: bool = True,
 ) -> Any:
     """A field with its help text, other spellings of its flag, and its inclusive bounds.
 
     `secret_in` marks a value that is never shown, and names the environment variable that may hold it.
+    Without a flag, only that variable can.
     """
     metadata = {"help": text, "aliases": aliases, "low": low, "high": high, "secret_in": secret_in}
-    return field(default=default, repr=secret_in is None, metadata=metadata)
+    return field(default=default, repr=secret_in is None, metadata=metadata | {"has_flag": has_flag})
 
 
 def flag_of(name: str) -> str:
@@ -45,7 +47,12 @@ class Settings:
             if value is not None and low is not None and not value >= low:
                 raise SetupError(f"{flag_of(declared.name)} must be at least {low}, not {value}")
             if declared.metadata.get("secret_in") and value is not None and not _KEY.fullmatch(value):
-                raise SetupError(f"{flag_of(declared.name)} must be printable ASCII without spaces")
+                name = (
+                    flag_of(declared.name)
+                    if declared.metadata["has_flag"]
+                    else declared.metadata["secret_in"]
+                )
+                raise SetupError(f"{name} must be printable ASCII without spaces")
             if value is not None and high is not None and not value <= high:
                 raise SetupError(f"{flag_of(declared.name)} must be at most {high}, not {value}")
 

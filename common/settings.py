@@ -11,6 +11,7 @@ from .errors import SetupError
 from .messages import MAX_REPLICAS, Role
 from .setting import Settings, flag_of, setting
 from .telemetry_settings import SGLANG_PREFIX, TelemetrySettings
+from .tier_settings import TierSettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
 DEFAULT_LOCAL_PREFILL_TOKENS = 128
@@ -219,6 +220,7 @@ class ServerSettings(Settings):
 class WorkerSettings(ServerSettings):
     engine: EngineSettings
     api: ApiSettings = field(default_factory=ApiSettings)
+    tiers: TierSettings = field(default_factory=TierSettings)
     dp_size: int = setting(
         "Replicas of the engine behind this worker's one address, which divide its threads and memory",
         1,
@@ -278,6 +280,8 @@ class WorkerSettings(ServerSettings):
             raise SetupError(
                 f"--enable-pdmux needs a worker with both phases, not a {mode} worker; use serve"
             )
+        if self.tiers.is_on and self.engine.disable_radix_cache:
+            raise SetupError("the cache tiers extend the prefix cache, which --disable-radix-cache turns off")
         if self.pdlb_url and mode == "null":
             raise SetupError("--pdlb-url needs a prefill or a decode worker; set --disaggregation-mode")
         self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))

@@ -38,7 +38,7 @@ ARG TORCH_INDEX=https://pypi.org/simple
 ARG VARIANT=cu13
 RUN pip install --index-url "${TORCH_INDEX}" "torch==${TORCH_VERSION}"
 RUN --mount=from=wheel,source=/dist,target=/dist --mount=source=constraints,target=/constraints \
-    pip install --constraint "/constraints/${VARIANT}.txt" "$(echo /dist/*.whl)[mooncake-${VARIANT},nixl-${VARIANT},otel]"
+    pip install --constraint "/constraints/${VARIANT}.txt" "$(echo /dist/*.whl)[mooncake-${VARIANT},nixl-${VARIANT},otel,redis]"
 # For NVIDIA's container runtime, and for clusters that mount the driver by themselves.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

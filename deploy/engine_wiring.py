@@ -1,4 +1,4 @@
-"""Puts one rank's process together. It and `handoff_wiring.py` alone read a worker's role."""
+"""Puts one rank's process together. Only the wiring files read a worker's role."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from ..common.address import ANY_PORT, bare_host
 from ..common.messages import WorkerInfo, new_boot_id
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
-from ..common.setting import flag_of
+from ..common.setting import flag_of, public_values
 from ..common.settings import WorkerSettings
 from ..common.trust import Trust
 from ..engine.grammars import Grammars
@@ -28,13 +28,20 @@ from ..engine.token_socket import TokenSocket
 from .cores import usable_cores
 from .handoff_wiring import Handoff
 from .role_switch import RoleSwitch
+from .tier_wiring import TierWiring
 
 log = logging.getLogger(__name__)
 
 # Each host of a worker may have its own. The model is compared by its contents, and the device by its kind.
 _OF_ONE_HOST = (
     *("model_path", "device", "base_gpu_id", "gpu_id_step", "node_rank", "dist_init_addr"),
-    *("cpu_threads", "mem_fraction_static", "speculative_draft_model_path"),
+    *(
+        "cpu_threads",
+        "mem_fraction_static",
+        "hicache_storage_path",
+        "hicache_storage_size",
+        "speculative_draft_model_path",
+    ),
 )
 
 
@@ -44,13 +51,10 @@ def assemble(
     """Returns what the process does from then on, and on rank 0 the worker's description."""
     boot_id, reactor, engine_settings = new_boot_id(), Reactor(), settings.engine
     ranks.agree({"the version": __version__})
-    shared = {
-        f.name: getattr(engine_settings, f.name)
-        for f in fields(engine_settings)
-        if f.name not in _OF_ONE_HOST
-    }
+    shared = {f.name: getattr(engine_settings, f.name) for f in fields(engine_settings)}
+    shared |= public_values(settings.tiers)
     shared["disaggregation_mode"] = settings.disaggregation_mode
-    ranks.agree({flag_of(name): value for name, value in shared.items()})
+    ranks.agree({flag_of(name): value for name, value in shared.items() if name not in _OF_ONE_HOST})
     # Everything is bound before the model loads, so that a taken port fails at once.
     handoff = None
     if settings.disaggregation_mode != "null":
@@ -59,13 +63,18 @@ def assemble(
     if ranks.rank == 0:
         sock, port = sockets.bind_router(bare_host(settings.host), settings.token_port, "--token-port", trust)
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "weight-digests"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke"
+    tiers = TierWiring(settings, ranks, cache) if settings.tiers.is_on else None
     threads = engine_settings.cpu_threads or min(torch.get_num_threads(), usable_cores())
     own_threads = max(1, threads // engine_settings.ranks_per_host)
-    loaded = load_rank(replace(engine_settings, cpu_threads=own_threads), ranks, cache, progress)
+    loaded = load_rank(
+        replace(engine_settings, cpu_threads=own_threads), ranks, cache / "weight-digests", progress
+    )
     if ranks.rank:
         if handoff is not None:
             handoff.follow(loaded, reactor)
+        if tiers is not None:
+            tiers.follow(loaded, reactor)
         return partial(follow_steps, loaded.runner, ranks, reactor, own_threads), None
 
     engine = start_engine(loaded, ranks, reactor.wake)
@@ -87,6 +96,7 @@ def assemble(
         boot_id,
         info.vocab_size,
         roster,
+        tiers.lead(loaded, engine.scheduler, reactor, roster) if tiers else None,
     )
     return loop.run, info
 

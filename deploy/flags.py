@@ -63,7 +63,7 @@ def spellings(kind: type[Settings]) -> dict[str, str]:
 
 def secrets_in(environ: Mapping[str, str], kind: type[Settings]) -> dict[str, str]:
     """The values that the environment gives, by setting. An empty variable gives none."""
-    variables = {declared.name: declared.metadata["secret_in"] for declared in leaf_fields(kind)}
+    variables = {declared.name: declared.metadata["secret_in"] for declared in _all_leaves(kind)}
     return {name: environ[variable] for name, variable in variables.items() if environ.get(variable or "")}
 
 
@@ -73,9 +73,14 @@ def _nested_class(declared: Field[Any]) -> type[Settings] | None:
 
 
 def leaf_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
+    """Those that have a flag."""
+    return (declared for declared in _all_leaves(kind) if declared.metadata["has_flag"])
+
+
+def _all_leaves(kind: type[Settings]) -> Iterator[Field[Any]]:
     for declared in fields(kind):
         nested = _nested_class(declared)
-        yield from leaf_fields(nested) if nested else [declared]
+        yield from _all_leaves(nested) if nested else [declared]
 
 
 def help_of(declared: Field[Any]) -> str:

@@ -63,10 +63,14 @@ WORKER_FLAGS = _table(
     ),
     (Ignored("grammars always use llguidance"), "--grammar-backend"),
     (Ignored("the limit is 128"), "--disaggregation-max-top-logprobs-num"),
+    (Ignored("the tiers come with `--enable-hierarchical-cache`"), "--enable-lmcache"),
     (
-        Ignored("the prefix cache stays on the device"),
-        """--enable-hierarchical-cache --hicache-* --enable-lmcache
-        --disaggregation-decode-enable-offload-kvcache""",
+        Ignored("the tiers write every page through, whole"),
+        "--hicache-write-policy --hicache-io-backend --hicache-mem-layout",
+    ),
+    (
+        Refused("the store is named by `--hicache-storage-path`", ("{}",)),
+        "--hicache-storage-backend-extra-config",
     ),
     (
         Ignored("the log goes to stderr, and the metrics are fixed"),
@@ -231,6 +235,8 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
         ("fp8", "a checkpoint's own configuration says how it is stored"),
     ),
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
+    "--hicache-storage-backend": {"valkey": ("redis", "")},
+    "--hicache-storage-prefetch-policy": {"best_effort": ("timeout", "it waits while that beats computing")},
     "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
     "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it takes RDMA where there is any")},
     **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),

@@ -12,6 +12,7 @@ _BOOTSTRAP, _WAITING = f"{_HAND_OFF}BOOTSTRAP_TIMEOUT", f"{_HAND_OFF}WAITING_TIM
 _INTERVAL, _MISSES = f"{_HAND_OFF}HEARTBEAT_INTERVAL", f"{_HAND_OFF}HEARTBEAT_MAX_FAILURE"
 _LEAST_HAND_OFF_TIMEOUT_S = 2.0
 _HOSTS = ("SGLANG_HOST_IP", "HOST_IP")
+_PAGES = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 
 SECONDS = {
     "SGLANG_HEALTH_CHECK_TIMEOUT": "health_generate_timeout",
@@ -30,6 +31,7 @@ DERIVED = {  # for the manual
     (_WAITING,): "`--disaggregation-timeout` on decode",
     (_INTERVAL, _MISSES): "Their product is `--disaggregation-timeout` on decode, if it is the shorter",
     _HOSTS: "`--advertise-host`, if `--host` is a wildcard",
+    (_PAGES,): "`--hicache-storage-path`, if pages are stored in files",
 }
 
 
@@ -49,6 +51,8 @@ def read_variables(environ: Mapping[str, str], given: Mapping[str, Any]) -> tupl
     host = next(filter(None, map(environ.get, _HOSTS)), None)
     if host and is_wildcard(given.get("host", "")):
         values["advertise_host"] = bare_host(host)
+    if environ.get(_PAGES) and given.get("hicache_storage_backend") in ("file", "nixl"):
+        values["hicache_storage_path"] = environ[_PAGES]
     return values, [
         f"{name} has no effect: it only tunes SGLang's internals" for name in IGNORED if name in environ
     ]

@@ -91,7 +91,7 @@ def _count_pages(
 ) -> int:
     """A draft model is loaded first, so `draft_bytes` are part of this worker's share, and no longer free."""
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
-    free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in _memory(device))
+    free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in memory_of(device))
     asked_tokens = settings.max_total_tokens
     fraction = settings.mem_fraction_static or (1 if asked_tokens else DEFAULT_MEM_FRACTION[device.type])
     fitting = (
@@ -120,7 +120,7 @@ def _count_pages(
     return pages
 
 
-def _memory(device: torch.device) -> tuple[int, int]:
+def memory_of(device: torch.device) -> tuple[int, int]:
     """Free and total bytes. In a container, its limit is the total."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

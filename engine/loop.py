@@ -35,6 +35,7 @@ from .intake import objection, request_of
 from .request import Request
 from .settling import Settling
 from .split import SplitEngine
+from .tiers.tiers import Tiers
 from .token_socket import TokenSocket
 
 TICK_S = 0.5
@@ -87,6 +88,7 @@ class EngineLoop:
         boot_id: str,
         vocab_size: int,
         roster: Roster | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
@@ -99,6 +101,7 @@ class EngineLoop:
         self._boot_id = boot_id
         self._vocab_size = vocab_size
         self._roster = roster
+        self._tiers = tiers
         self._live: dict[tuple[bytes, str], Request] = {}
         self._sampled: list[Request] = []  # those with several samples, and some that had
         self._heard_at: dict[bytes, float] = {}
@@ -115,12 +118,15 @@ class EngineLoop:
 
     def turn(self) -> None:
         """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
-        engine = self._engine
+        engine, tiers = self._engine, self._tiers
         hurry = self._moved or (engine.busy and engine.lane.needs_polling)
-        changed = self._reactor.poll(0 if hurry else self._next_tick - self._clock()) or self._moved
+        due_at = min(self._next_tick, tiers.due_at) if tiers else self._next_tick
+        changed = self._reactor.poll(0 if hurry else due_at - self._clock()) or self._moved
         if self._clock() >= self._next_tick:
             self._tick()
             changed, self._next_tick = True, self._clock() + TICK_S
+        if tiers and (changed := changed or self._clock() >= due_at):
+            tiers.turn()
         if changed:
             for side in self._sides.values():
                 side.admit()
@@ -146,8 +152,10 @@ class EngineLoop:
                     self._cancel((client, request_id), sample)
                 case Settle(serial):
                     self._settling.ask(client, serial)
+                case Flush(serial) if self._tiers:
+                    self._tiers.flush(partial(self._flushed, client, serial))
                 case Flush(serial):
-                    self._send(client, self._status(serial, flushed=self._scheduler.pool.flush()))
+                    self._flushed(client, serial, self._scheduler.pool.flush())
                 case Ping(serial, events_read, watch):
                     unread = self._unread.pop(client, 0)
                     if events_read is not None and unread > events_read:
@@ -162,6 +170,9 @@ class EngineLoop:
                     self._roster.assign(message, partial(self._assigned, client, serial))
                 case Assign(serial):
                     self._assigned(client, serial, "it has no role")
+
+    def _flushed(self, client: bytes, serial: int, flushed: bool) -> None:
+        self._send(client, self._status(serial, flushed))
 
     def _assigned(self, client: bytes, serial: int, refusal: str | None) -> None:
         self._tell_all()
@@ -249,6 +260,8 @@ class EngineLoop:
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
         is_needed = self._live or self._unread or self._scheduler.outbox
         drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
+        if self._tiers:
+            stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
         duty = self._roster.duty if self._roster else None
         pressed = self._scheduler.pace.is_pressed
         return Status(
@@ -279,9 +292,8 @@ class EngineLoop:
                 self._send(client, Events([]))
         self._socket.tick()
         self._scheduler.stages.keep_spans_of(self._heard_at)
-        for side in self._sides.values():
-            side.tick()
+        owners: list[Side | Tiers] = [*self._sides.values(), *filter(None, [self._tiers])]
+        for owner in owners:
+            owner.tick()
         if self._scheduler.idle:
-            self._scheduler.pool.audit(
-                chain.from_iterable(side.owned_pages() for side in self._sides.values())
-            )
+            self._scheduler.pool.audit(chain.from_iterable(owner.owned_pages() for owner in owners))

@@ -64,6 +64,14 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def find(self, page_hash: bytes) -> int | None:
+        return self._page_of.get(page_hash)
+
+    def touch(self, page_hash: bytes) -> None:
+        """Counts a page as just used, if it is cached."""
+        if (page := self._page_of.get(page_hash, -1)) in self._evictable:
+            self._evictable.move_to_end(page)
+
     def count_evictable(self, pages: Iterable[int]) -> int:
         return sum(page in self._evictable for page in pages)
 
@@ -82,11 +90,15 @@ class PagePool:
         """Empties the cache, unless a page is held."""
         if self.held:
             return False
+        self.forget()
+        return True
+
+    def forget(self) -> None:
+        """Empties the cache. A page that is held stays its owners'."""
         if self.changes is not None:
             self.changes |= dict.fromkeys(self._page_of, False)
-        self._free = list(range(self.capacity))
+        self._free = sorted([*self._free, *self._evictable])
         self._evictable, self._page_of, self._hash_of = OrderedDict(), {}, {}
-        return True
 
     def audit(self, owned: Iterable[int]) -> None:
         """Checks the counts against `owned`, which names each page once for each of its owners."""

@@ -1,6 +1,6 @@
 """Which pages a request gets: cached ones for its prefix, shared ones for its prompt, and room to grow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..common.page_hashes import extend_page_hashes
 from .limits import Limits
@@ -10,6 +10,8 @@ from .request import Request
 
 class Paging:
     def __init__(self, limits: Limits, pool: PagePool) -> None:
+        # Called before a request's `published_pages` grows, with the new number.
+        self.on_publish: Callable[[Request, int], None] | None = None
         self._limits = limits
         self._pool = pool
 
@@ -57,6 +59,8 @@ class Paging:
             self._hash(request, complete)
             for index in range(request.published_pages, complete):
                 self._pool.publish(request.pages[index], request.page_hashes[index])
+            if self.on_publish is not None:
+                self.on_publish(request, complete)
             request.published_pages = complete
 
     def _hashes(self, request: Request, pages: int) -> Iterator[bytes]:

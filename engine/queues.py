@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from ..common.messages import EngineStats, Failure, TokenEvent
 from .limits import Limits
@@ -11,6 +12,15 @@ from .paging import Paging
 from .request import Request
 from .stages import Stages
 from .step import Step
+
+
+class LowerTiers(Protocol):
+    """Whatever keeps pages beyond the pool, and can bring them back into its prefix cache."""
+
+    def detains(self, request: Request, spare_pages: int) -> bool:
+        """Whether the first in line is not to start yet. It may have been `set_aside`."""
+
+    def note_step(self, duration_s: float) -> None: ...
 
 
 class Queues:
@@ -26,6 +36,8 @@ class Queues:
         self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
         self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
         self.waiting: Line[Request] = Line()  # hold no pages
+        self.aside: dict[Request, None] = {}  # have had their turn, and wait for pages from the tiers
+        self.tiers: LowerTiers | None = None
         self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
         self.running: dict[Request, None] = {}  # oldest first
         self.next_import: Request | None = None  # waits outside, for the same rows and pages
@@ -35,7 +47,9 @@ class Queues:
 
     @property
     def idle(self) -> bool:
-        return not (self.compiling or self.waiting or self.arrived or self.running or self._in_flight)
+        return not (
+            self.compiling or self.waiting or self.aside or self.arrived or self.running or self._in_flight
+        )
 
     @property
     def steps_in_flight(self) -> tuple[Step, ...]:
@@ -47,6 +61,15 @@ class Queues:
             self.compiling[request] = None
         else:
             self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
+
+    def set_aside(self, request: Request) -> None:
+        self.waiting.serve(request)
+        self.aside[request] = None
+
+    def take_back(self, request: Request) -> None:
+        if not request.finished:
+            del self.aside[request]
+            self.waiting.add(request, request.priority, is_retried=True)
 
     def abort(self, request: Request, failure: Failure | None = None) -> None:
         """Ends all samples of a request, wherever they are. Its client hears only of a failure."""
@@ -115,6 +138,10 @@ class Queues:
         while self._free_rows and (request := self.waiting.first()):
             if self.next_import and self.lets_pass(self.next_import):
                 return
+            if self.tiers is not None and self.tiers.detains(request, spare):
+                if request in self.aside:
+                    continue
+                return
             cached_pages = self.paging.claim(request, request.reusable_tokens, spare)
             if cached_pages is None:
                 return
@@ -141,6 +168,8 @@ class Queues:
             del self.running[request]
         elif request in self.compiling:
             del self.compiling[request]
+        elif request in self.aside:
+            del self.aside[request]
         elif request in self.arrived:
             self.arrived.remove(request)
         else:

@@ -91,6 +91,8 @@ class Scheduler(Queues):
             outcome, gains = self.speculator.settle(step, outcome)
             self._commit_spans(step, outcome, duration_s)
             self._commit_gains(gains)
+        if self.tiers is not None:
+            self.tiers.note_step(duration_s)
 
     def _commit_spans(self, step: Step, outcome: Outcome, duration_s: float) -> None:
         tokens, size = iter(outcome.tokens), self.limits.page_size

@@ -51,9 +51,9 @@ def refusal_of(line, capsys):
             ["--quantization"],
         ),
         (
-            "up --cuda-graph-bs 1 2 4 --model m --trust-remote --hicache-ratio=2 --random-seed -1 --decode 2",
+            "up --cuda-graph-bs 1 2 4 --model m --trust-remote --nccl-port=2 --random-seed -1 --decode 2",
             "up --model m --decode 2",
-            ["--cuda-graph-bs", "--trust-remote-code", "--hicache-ratio", "--random-seed"],
+            ["--cuda-graph-bs", "--trust-remote-code", "--nccl-port", "--random-seed"],
         ),
         (
             "router --prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 8 "

@@ -1,6 +1,7 @@
 """Drives a real engine inside the test's own process."""
 
 import contextlib
+import dataclasses
 import itertools
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from twostroke.common.ranks import Ranks
 from twostroke.common.reactor import Reactor
 from twostroke.common.settings import EngineSettings, WorkerSettings
 from twostroke.common.trust import NO_KEY
+from twostroke.deploy.tier_wiring import TierWiring
 from twostroke.engine.grammars import Grammars
 from twostroke.engine.loading import load_rank, start_engine
 from twostroke.engine.loop import EngineLoop
@@ -59,8 +61,9 @@ class LocalEngine:
 class TokenClient(contextlib.AbstractContextManager):
     """Speaks to any engine's token socket."""
 
-    def __init__(self, port, queue=1000):
-        self.sock = zmq.Context.instance().socket(zmq.DEALER)
+    def __init__(self, port, queue=1000, own_context=False):
+        """A context's threads stay in the network namespace in which it was first used."""
+        self.sock = (zmq.Context() if own_context else zmq.Context.instance()).socket(zmq.DEALER)
         self.events = defaultdict(list)  # by request id
         self._ids = itertools.count()
         self.sock.setsockopt(zmq.RCVHWM, queue)
@@ -106,7 +109,7 @@ class TokenClient(contextlib.AbstractContextManager):
 
 
 @contextlib.contextmanager
-def served(path, max_unread_bytes=MAX_UNREAD_BYTES, **settings):
+def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
     """A real engine and its loop, on a thread of this process. Gives a client."""
     loaded, reactor, stop = LocalEngine(path, **settings).loaded, Reactor(), threading.Event()
     sock, port = sockets.bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
@@ -114,7 +117,12 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, **settings):
     grammars = Grammars(str(path), vocab_size, loaded.source.eos_token_ids, reactor.post)
     engine, socket = start_engine(loaded, Ranks(), reactor.wake), TokenSocket(sock, max_unread_bytes)
     worker = WorkerSettings(engine=EngineSettings(model_path=str(path), **settings))
-    loop = EngineLoop(engine, {}, grammars, socket, reactor, time.monotonic, worker, "boot", vocab_size)
+    if tiers:
+        wiring = TierWiring(dataclasses.replace(worker, tiers=tiers), Ranks(), Path())
+        tiers = wiring.lead(loaded, engine.scheduler, reactor, None)
+    loop = EngineLoop(
+        engine, {}, grammars, socket, reactor, time.monotonic, worker, "boot", vocab_size, tiers=tiers
+    )
 
     def run():
         with sock:

@@ -1,0 +1,84 @@
+"""Real workers that share pages through files, and through a real Valkey server."""
+
+import json
+import signal
+
+from support import namespaces
+from support.clusters import CPU, STRICT, greedy, info_of, wait_until_empty
+from support.engines import TokenClient, tokens_of
+from support.processes import get_json, read_metric, start, wait_until
+from support.tiny_models import is_greedy_answer, random_prompts
+from support.valkey import PASSWORD, PORT, valkey
+from twostroke.common.messages import Sampling, Submit
+
+PAGE = 16
+# A tiny model computes a page sooner than any store gives one.
+FLAGS = (*CPU, "--max-total-tokens", 1024, "--hicache-storage-prefetch-policy", "wait_complete")
+MISSES, FAULTS = (f"twostroke_hicache_storage_{name}_total" for name in ("misses", "faults"))
+
+
+def test_a_restarted_cluster_reuses_what_both_roles_stored(tiny_model, tmp_path):
+    model, (prompt, other) = tiny_model("llama"), random_prompts(3 * PAGE + 5, 4 * PAGE + 1)
+    flags = ("--model", model, *FLAGS, *STRICT, "--hicache-storage-backend", "file")
+    flags += ("--hicache-storage-path", tmp_path, "--disaggregation-decode-enable-offload-kvcache")
+
+    def ask(tokens, count=4, **more):
+        status, answer = cluster.post("/generate", greedy(tokens, count) | more)
+        assert status == 200 and is_greedy_answer(model, tokens, answer["output_ids"]), answer
+        return answer["meta_info"]["cached_tokens"], answer["output_ids"]
+
+    with start("up", *flags) as cluster:
+        ask(other)
+        wait_until(lambda: len(list(tmp_path.glob("*/*.page"))) == 4 * 2)
+        damaged = list(tmp_path.glob("*/*.page"))
+        cached, answer = ask(prompt, 2 * PAGE, cache_salt="tenant")
+        cluster.process.terminate()  # a drain writes what is pending
+        assert cached == 0 == cluster.wait_exit(60)
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:-1])
+    with start("up", *flags) as cluster:
+        assert ask(prompt + answer + [1, 2], cache_salt="tenant")[0] == 5 * PAGE
+        assert ask(prompt, cache_salt="another")[0] == ask(other)[0] == 0
+        workers = get_json(f"{cluster.url}/workers")["workers"]
+        counts = [sum(read_metric(each["url"], name) for each in workers) for name in (MISSES, FAULTS)]
+        assert counts == [2, 1]
+
+
+def test_one_prefill_worker_reuses_anothers_pages_and_outlives_the_store(tiny_model):
+    model, prompts = tiny_model("llama"), random_prompts(*[4 * PAGE + 1] * 4)
+    flags = ("--model", model, *FLAGS, "--enable-hierarchical-cache", "--hicache-storage-backend", "redis")
+    flags += ("--hicache-storage-path", f"redis://127.0.0.1:{PORT}")
+    env = {"TWOSTROKE_REDIS_PASSWORD": PASSWORD}
+
+    def ask(worker, prompt):
+        status, answer = worker.post("/v1/embeddings", {"input": prompt})
+        assert status == 200, answer
+
+    with (
+        namespaces.private() as namespace,
+        valkey(namespace) as (server, store),
+        start("prefill", *flags, env=env) as first,
+        start("prefill", *flags, "--tp-size", 2, env=env) as second,
+    ):
+        for prompt in prompts:
+            ask(first.wait_ready(), prompt)
+        wait_until(lambda: store.dbsize() == 4 * 4 * 2)
+        info = info_of(second.wait_ready())
+
+        def cached_tokens(prompt):
+            with TokenClient(info["token_port"], own_context=True) as client:
+                (events,) = client.run(Submit("r", prompt, Sampling(4)))
+            assert is_greedy_answer(model, prompt, tokens_of(events))
+            return events[0].cached_tokens
+
+        assert cached_tokens(prompts[0]) == 4 * PAGE
+        assert second.metric("twostroke_prompt_tokens_computed_total") == 1
+        server.send_signal(signal.SIGSTOP)
+        assert cached_tokens(prompts[1]) == 0 and second.readiness == "ready"
+        server.kill()
+        assert cached_tokens(prompts[2]) == 0
+        assert second.metric(MISSES) == 2 and second.metric(FAULTS)
+        wait_until_empty(first, second)
+        assert PASSWORD not in first.log + second.log + json.dumps(info)
+        second.process.terminate()
+        assert second.wait_exit(60) == 0

@@ -1,0 +1,55 @@
+import pytest
+
+from twostroke.common.errors import SetupError
+from twostroke.common.ranks import Ranks
+from twostroke.common.setting import public_values
+from twostroke.deploy.cli import parse
+from twostroke.deploy.tier_wiring import TierWiring
+
+ON = "--enable-hierarchical-cache"
+FILES = f"{ON} --hicache-storage-backend file"
+REDIS = f"{ON} --hicache-storage-backend valkey --hicache-storage-path"
+
+
+def settings_of(flags):
+    return parse(["serve", "--model", "m", *flags.split()])[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--hicache-size 2", f"--hicache-size needs {ON}"),
+        ("--hicache-storage-backend file", f"needs {ON}"),
+        (f"{ON} --hicache-storage-path pages", "needs --hicache-storage-backend"),
+        ("--disaggregation-decode-enable-offload-kvcache", "needs --hicache-storage-backend"),
+        (f"{ON} --disable-radix-cache", "--disable-radix-cache"),
+        (f"{FILES} --hicache-storage-path redis://:hush@127.0.0.1", "needs a folder"),
+        (f'{FILES} --hicache-storage-backend-extra-config {{"password":"hush"}}', "not supported"),
+        (f"{REDIS} redis://:hush@127.0.0.1", "TWOSTROKE_REDIS_PASSWORD"),
+        (f"{REDIS} redis://127.0.0.1?password=hush", "TWOSTROKE_REDIS_PASSWORD"),
+        (f"{REDIS} redis://me:hush/x@127.0.0.1", "needs --hicache-storage-path redis://"),
+        (f"{REDIS} 127.0.0.1:1", "needs --hicache-storage-path redis://"),
+        (f"{REDIS} redis://127.0.0.1 --hicache-storage-size 1", "maxmemory"),
+    ],
+)
+def test_flags_that_would_have_no_effect_or_show_a_password_are_refused(flags, cause):
+    with pytest.raises(SetupError, match=cause) as error:
+        settings_of(flags)
+    assert "hush" not in str(error.value)
+
+
+def test_the_password_comes_from_the_environment_alone_and_is_never_shown(monkeypatch):
+    monkeypatch.setenv("TWOSTROKE_REDIS_PASSWORD", "hush")
+    settings = settings_of(f"{REDIS} redis://127.0.0.1")
+    assert settings.tiers.hicache_storage_password == "hush"
+    assert "hush" not in f"{settings} {public_values(settings)}"
+    with pytest.raises(SystemExit):
+        settings_of(f"{REDIS} redis://127.0.0.1 --hicache-storage-password hush")
+
+
+def test_sglangs_variable_names_the_folder_and_one_that_cannot_be_made_fails_at_once(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path / "file" / "pages"))
+    assert settings_of(ON).tiers.hicache_storage_path is None
+    with pytest.raises(SetupError, match=r"--hicache-storage-path cannot be used: .*Not a directory"):
+        TierWiring(settings_of(FILES), Ranks(), tmp_path)

@@ -1,0 +1,70 @@
+"""Real pages between the device, host memory and files, under a real engine's loop."""
+
+import pytest
+import torch
+
+from support.engines import served, tokens_of
+from support.processes import wait_until
+from support.tiny_models import is_greedy_answer, random_prompts
+from twostroke.common.errors import SetupError
+from twostroke.common.messages import Flush, Sampling, Submit
+from twostroke.common.tier_settings import TierSettings
+from twostroke.engine.tiers import host_memory
+from twostroke.transfer.side_stream import SideStream
+
+GPU = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+def test_scattered_pages_make_the_round_trip(device):
+    device = torch.device(device, 0)
+    pool = torch.randint(256, (12, 3 * 2**20), dtype=torch.uint8, device=device)
+    host, before = host_memory.allocate(9, pool.shape[1], device), pool.cpu().clone()
+    assert device.type == "cpu" or host[3:5].is_pinned()
+    pages, slots, targets = [0, 1, 2, 3, 7, 5], [3, 4, 5, 6, 7, 0], [6, 7, 8, 10, 11, 1]
+    with SideStream(device).running():
+        host_memory.copy_rows(pool, pages, host, slots)
+    assert torch.equal(host[slots], before[pages])
+    with SideStream(device).running():
+        host_memory.copy_rows(host, slots, pool, targets)
+    before[targets] = before[pages]
+    assert torch.equal(pool.cpu(), before)
+
+
+def test_a_host_tier_that_does_not_fit_is_refused():
+    with pytest.raises(SetupError, match="lower --hicache-size"):
+        host_memory.allocate(2**30, 2**20, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"device": "cpu", "enable_pdmux": True, "cpu_threads": 2},
+        pytest.param({"device": "cuda"}, marks=GPU),
+        pytest.param({"device": "cuda", "enable_pdmux": True}, marks=GPU),
+    ],
+    ids=str,
+)
+def test_evicted_pages_come_back_from_each_tier(model, tmp_path, engine):
+    tiers = TierSettings(
+        enable_hierarchical_cache=True,
+        hicache_ratio=4,
+        hicache_storage_backend="file",
+        hicache_storage_path=str(tmp_path),
+        hicache_storage_prefetch_policy="wait_complete",
+    )
+    prompts = random_prompts(200, 200, 200)
+
+    def cached_tokens(prompt):
+        (events,) = client.run(Submit("r", prompt, Sampling(4)))
+        assert is_greedy_answer(model, prompt, tokens_of(events))
+        wait_until(lambda: not client.status().stats.hicache_pending_pages)
+        return events[0].cached_tokens
+
+    with served(model, tiers=tiers, max_total_tokens=256, dtype="float32", **engine) as client:
+        assert [cached_tokens(prompt) for prompt in prompts * 2] == [0] * 3 + [192] * 3
+        stats = client.status().stats
+        assert stats.hicache_loaded_pages_total >= 3 * 9 and not stats.hicache_storage_read_pages_total
+        assert client.status(Flush).flushed and cached_tokens(prompts[0]) == 192
+        stats = client.status().stats
+        assert (stats.hicache_storage_read_pages_total, stats.kv_pages_held) == (12, 0)

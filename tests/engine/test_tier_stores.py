@@ -1,0 +1,210 @@
+"""Real files, with and without NIXL, and a real Valkey server."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import namespaces
+from support.certificates import write_certificate
+from support.valkey import PASSWORD, PORT, valkey
+from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
+from twostroke.common.errors import SetupError
+from twostroke.common.kv_layout import Fingerprint, KvLayout
+from twostroke.common.tier_settings import RedisUrl
+from twostroke.engine.tiers.files import FileStore, PlainIo
+from twostroke.engine.tiers.nixl_io import NixlIo
+from twostroke.engine.tiers.orders import Result
+from twostroke.engine.tiers.redis_store import RedisServer, RedisStore
+from twostroke.engine.tiers.shelf import Shelf
+from twostroke.engine.tiers.space import Space
+from twostroke.transfer.transports import libraries
+
+LAYOUT = KvLayout(layers=5, kv_heads=2, page_size=2, head_size=4, dtype="float32")
+MODEL = Fingerprint("config", "weights", LAYOUT)
+HASHES = [sha256(bytes([number])).digest() for number in range(200)]
+FORMAT_1 = Path(__file__).with_name("stored_pages")
+
+
+def pages_of(count):
+    return ((np.arange(count * LAYOUT.page_bytes) * 7) % 251).astype(np.uint8).reshape(count, -1)
+
+
+def part_of(pages, rank, ranks):
+    extents = [LAYOUT.extent(block, LAYOUT.heads_of(rank, ranks)) for block in LAYOUT.blocks]
+    return np.hstack([pages[:, start : start + size] for start, size in extents])
+
+
+def write(open_store, count=3, first=0):
+    return Shelf(pages_of(count), MODEL, 0, 1, open_store).write(HASHES[first:][:count], range(count))
+
+
+def read(open_store, count=3, rank=0, ranks=1, model=MODEL):
+    """Checks the pages that it says it has read."""
+    expected = part_of(pages_of(count), rank, ranks)
+    host = np.zeros_like(expected)
+    result = Shelf(host, model, rank, ranks, open_store).read(HASHES[:count], range(count))
+    assert (host == expected)[: result.pages].all()
+    return result
+
+
+def files_in(folder, kind="plain", limit_bytes=2**30):
+    open_io = PlainIo if kind == "plain" else partial(NixlIo, libraries.load("nixl", None))
+    return partial(FileStore, folder, limit_bytes, open_io)
+
+
+def redis_at(url=f"redis://127.0.0.1:{PORT}/1", password=PASSWORD, allowed=ANY_PEER, ca_certs=None):
+    return RedisServer(RedisUrl.parse(url), password, allowed, ca_certs)
+
+
+@pytest.fixture
+def namespace():
+    with namespaces.private() as namespace:
+        yield namespace
+
+
+@pytest.fixture(params=["plain", "nixl", "redis"])
+def store(request, tmp_path, namespace):
+    """With ways to list its records, and to get and set one."""
+    if request.param != "redis":
+        with namespace.entered():
+            yield (
+                files_in(tmp_path, request.param),
+                lambda: tmp_path.glob("*/*"),
+                Path.read_bytes,
+                Path.write_bytes,
+            )
+        return
+    with valkey(namespace) as (_, client):
+        yield partial(RedisStore, redis_at(f"redis://127.0.0.1:{PORT}")), client.keys, client.get, client.set
+
+
+def test_pages_come_back_to_ranks_of_any_size_and_to_no_other_model(store):
+    open_store, records, *_ = store
+    for rank in range(2):
+        assert (
+            Shelf(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_store).write(HASHES[:3], range(3)).pages
+            == 3
+        )
+    assert len(list(records())) == 3 * LAYOUT.kv_heads
+    for rank, ranks in (0, 1), (1, 2), (1, 4), (2, 4):
+        assert read(open_store, 5, rank, ranks) == Result(3)
+    assert read(open_store, model=Fingerprint("config", "other weights", LAYOUT)) == Result(0)
+
+
+def test_a_damaged_record_is_a_miss_and_is_written_again(store):
+    open_store, records, get, put = store
+    write(open_store, 1)
+    others = set(records())
+    write(open_store, 2)
+    name = min(set(records()) - others)
+    write(open_store)
+    good = get(name)
+    flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in (0, 8, 30, 60, 90, len(good) - 1)]
+    for bad in b"", good[:-1], good + b"x", bytes(len(good)), get(min(others)), *flipped:
+        put(name, bad)
+        assert read(open_store) == Result(1, is_damaged=True)
+        assert read(open_store) == Result(1)
+        assert write(open_store) == read(open_store) == Result(3)
+
+
+def test_a_page_of_format_1_still_opens(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path / "pages")
+    assert read(files_in(tmp_path / "pages"), 1) == Result(1)
+
+
+def test_writers_keep_one_folder_within_its_limit_and_leave_other_files_alone(tmp_path):
+    limit_bytes = 40 * 4096
+    (tmp_path / "00").mkdir()
+    (foreign := tmp_path / "00" / "notes.txt").write_bytes(bytes(2 * limit_bytes))
+
+    def keep_writing(writer):
+        for first in range(writer * 60, writer * 60 + 60, 3):
+            write(files_in(tmp_path, limit_bytes=limit_bytes), 3, first)
+            with Space(tmp_path, 0).locked():
+                assert len(list(tmp_path.glob("*/*.pa*"))) <= 40
+
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(keep_writing, range(3)))
+        assert len(list(tmp_path.glob("*/*.page"))) > 20 and foreign.exists()
+        (tmp_path / "twostroke.ledger").unlink()
+
+
+def test_room_is_made_from_what_was_read_least_recently(tmp_path):
+    keys = [f"{number:064x}" for number in range(9)]  # of one subfolder
+    store = files_in(tmp_path, limit_bytes=8 * 4096)(pages_of(8))
+    store.write(keys[:8])
+    for age, path in enumerate(sorted(tmp_path.glob("*/*"))):
+        os.utime(path, (age, age))
+    store.read(keys[:1])
+    store.write(keys[8:])
+    assert store.refresh(keys) == [True, False, *[True] * 7]
+
+
+def test_a_writer_that_is_killed_leaves_no_record_no_lock_and_no_lost_space(tmp_path):
+    script = f"""
+import os, pathlib, numpy
+from twostroke.engine.tiers.files import FileStore, PlainIo
+os.replace = lambda *_: os.kill(os.getpid(), 9)
+FileStore(pathlib.Path({str(tmp_path)!r}), 2**20, PlainIo, numpy.ones((1, 99), "u1")).write(["0" * 64])
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert [path.suffix for path in tmp_path.glob("*/*")] == [".part"]
+    store = files_in(tmp_path, limit_bytes=4096)(np.ones((1, 99), "u1"))
+    assert store.read(["0" * 64]) == []
+    store.write(["0" * 64])
+    assert [path.suffix for path in tmp_path.glob("*/*")] == [".page"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "nixl"])
+def test_a_full_disk_refuses_a_write_whole_and_can_still_be_read(tmp_path, namespace, kind):
+    namespace.run("mount", "-t", "tmpfs", "-o", "size=40k", "tmpfs", tmp_path)
+    with namespace.entered():
+        write(open_store := files_in(tmp_path, kind))
+        with pytest.raises(OSError, match="No space left"):
+            write(open_store, 6)
+        assert read(open_store, 6) == Result(3) and not list(tmp_path.glob("*/*.part"))
+
+
+def test_nixl_goes_on_after_a_failed_batch(tmp_path):
+    io = NixlIo(libraries.load("nixl", None), rows := pages_of(1))
+    with open(tmp_path / "file", "w+b") as file:
+        with pytest.raises(OSError, match="nixl failed"):
+            io.read({0: file.fileno()})
+        io.write({0: file.fileno()})
+        assert file.read() == rows.tobytes()
+
+
+def test_a_redis_server_that_cannot_be_used_says_why(namespace):
+    with valkey(namespace) as (_, client):
+        for password in ("wrong", None):
+            with pytest.raises(SetupError, match="TWOSTROKE_REDIS_PASSWORD"):
+                redis_at(password=password).connect()
+        with pytest.raises(SetupError, match="not among --allowed-peers"):
+            redis_at(allowed=AllowedPeers.parse("127.0.0.2")).connect()
+        client.config_set("maxmemory", 0)
+        with pytest.raises(OSError, match="set its maxmemory"):
+            write(partial(RedisStore, redis_at()))
+        client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
+        with pytest.raises(OSError, match="maxmemory"):
+            write(partial(RedisStore, redis_at()))
+
+
+def test_redis_over_tls_needs_a_trusted_certificate(namespace, tmp_path):
+    certificate, key = write_certificate(tmp_path).values()
+    tls = ("--tls-port", PORT + 1, "--tls-cert-file", certificate, "--tls-key-file", key)
+    with valkey(namespace, *tls, "--tls-auth-clients", "no"):
+        url = f"rediss://default@127.0.0.1:{PORT + 1}/2"
+        open_store = partial(RedisStore, redis_at(url, ca_certs=str(certificate)))
+        assert write(open_store) == read(open_store) == Result(3)
+        with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
+            redis_at(url).connect()

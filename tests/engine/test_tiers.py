@@ -1,0 +1,239 @@
+"""The real scheduler and tiers, over a model whose tokens depend on its pages, with copies that land late."""
+
+from collections import defaultdict
+from random import Random
+
+import pytest
+
+from support.stand_ins import check_events, stand_in_engine
+from twostroke.common.messages import Sampling
+from twostroke.deploy.simulator.model import PAGE_SIZE
+from twostroke.engine.plan import Detail
+from twostroke.engine.request import Request
+from twostroke.engine.tiers.orders import READERS, Result
+from twostroke.engine.tiers.tiers import MAX_SET_ASIDE, StoragePlan, Tiers
+from twostroke.engine.tiers.traffic import PATIENCE_S, PAUSE_S
+
+PROMPT = [token % 50 for token in range(20 * PAGE_SIZE + 1)]
+STORAGE = StoragePlan(batch_pages=2, gives_way=False)
+GARBAGE = [-9] * PAGE_SIZE
+
+
+class Bench:
+    """An order does all its work at the moment that it ends, so a page that is reused too early shows."""
+
+    def __init__(self, store=None, pages=32, slots=64, plan=STORAGE, **limits):
+        self.now, self.store, self.orders, self.stuck, self.error = 0.0, store, [], set(), ""
+        self.engine = stand_in_engine(pages, lambda: self.now, **limits)
+        self.scheduler, self.stats = self.engine.scheduler, self.engine.scheduler.stats
+        self.host, self.events = [GARBAGE] * slots, defaultdict(list)
+        plan = None if store is None else plan
+        self.tiers = Tiers(
+            self.scheduler, slots, lambda *order: self.orders.append(order), plan, lambda: self.now
+        )
+
+    def add(self, prompt, sampling=None, **fields):
+        self.scheduler.add(request := Request("r", list(prompt), sampling or Sampling(1), **fields))
+        request.request_id = str(request.serial)
+        return request
+
+    def end(self, index):
+        order, done = self.orders.pop(index)
+        memory, moved = self.engine.lane.memory, 0
+        if order.kind == "read":
+            for slot in order.slots:
+                self.host[slot] = GARBAGE
+        if self.error and order.hashes:
+            return done(Result(0, self.error))
+        for slot, other in zip(order.slots, order.pages or order.hashes, strict=True):
+            if order.kind == "offload":
+                self.host[slot] = memory[other].copy()
+            elif order.kind == "load":
+                memory[other][:] = self.host[slot]
+            elif order.kind == "write":
+                self.store[other] = self.host[slot]
+            elif other in self.store:
+                self.host[slot] = self.store[other]
+            else:
+                break
+            moved += 1
+        return done(Result(moved))
+
+    def turn(self, duration_s=0.01):
+        self.now += duration_s
+        self.tiers.turn()
+        self.engine.turn()
+        for request, event in self.scheduler.outbox:
+            self.events[request.request_id].append(event)
+        self.scheduler.outbox.clear()
+        self.tiers.tick()
+        if self.scheduler.idle:
+            self.scheduler.pool.audit(self.tiers.owned_pages())
+
+    def run(self, until=None):
+        for _ in range(5000):
+            if until() if until else self.scheduler.idle and not (self.orders or self.tiers.pending_pages):
+                return
+            for index in reversed(range(len(self.orders))):
+                if self.orders[index][0].kind not in self.stuck:
+                    self.end(index)
+            self.turn()
+        raise AssertionError("it is stuck")
+
+    def answer(self, prompt=PROMPT, **fields):
+        """Returns the cached tokens."""
+        request = self.add(prompt, **fields)
+        self.run(lambda: request.finished)
+        check_events(self.events[request.request_id], prompt, Sampling(1))
+        return request.cached_tokens
+
+    def evict(self):
+        self.run()
+        assert self.scheduler.pool.flush()
+
+
+@pytest.fixture
+def store():
+    """Has the prompt's pages."""
+    bench = Bench({})
+    bench.answer()
+    bench.run()
+    assert len(bench.store) == bench.stats.hicache_storage_written_pages_total == 20
+    return bench.store
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_back(seed):
+    rng = Random(seed)
+    plan = StoragePlan(rng.randint(1, 4), rng.random() < 0.5)
+    bench = Bench({} if seed % 4 else None, rng.randint(14, 30), rng.choice([3, 20, 90]), plan)
+    stems, asked = [rng.choices(range(50), k=40) for _ in range(5)], []
+    for _ in range(500):
+        if rng.random() < 0.08:
+            prompt = rng.choice(stems)[: rng.randint(1, 40)] + rng.choices(range(50), k=rng.randrange(6))
+            sampling = Sampling(rng.randint(1, 9), samples=rng.choice([1, 1, 2]))
+            asked.append([bench.add(prompt, sampling, priority=rng.randrange(2)), prompt, sampling, ()])
+        if bench.scheduler.aside and rng.random() < 0.03:
+            bench.scheduler.abort(request := rng.choice(list(bench.scheduler.aside)))
+            next(each for each in asked if each[0] is request)[3] = (0, 1)
+        while bench.orders and rng.random() < 0.5:
+            bench.error = "full" * (rng.random() < 0.02)
+            bench.end(rng.randrange(len(bench.orders)))
+        if bench.store and rng.random() < 0.02:
+            del bench.store[rng.choice(list(bench.store))]
+        if rng.random() < 0.01:
+            bench.tiers.flush(bool)
+        bench.turn(PATIENCE_S if rng.random() < 0.005 else 0.03)
+    bench.error = ""
+    bench.run()
+    for request, prompt, sampling, cancelled in asked:
+        check_events(bench.events[request.request_id], prompt, sampling, cancelled)
+    assert bench.scheduler.pool.held == 0 and bench.stats.hicache_offloaded_pages_total
+    assert bench.stats.hicache_loaded_pages_total or len(bench.host) < 90
+
+
+def test_an_evicted_prefix_comes_back_once_for_all_who_want_it_and_only_under_its_salt():
+    bench = Bench(pages=64)
+    assert bench.answer() == 0
+    bench.evict()
+    requests = [bench.add(PROMPT) for _ in range(3)]
+    bench.run()
+    assert [each.cached_tokens for each in requests] == [
+        80
+    ] * 3 and bench.stats.hicache_loaded_pages_total == 20
+    bench.evict()
+    assert bench.answer(hash_seed=b"another") == 0
+
+
+def test_requests_share_reads_and_a_new_prompt_costs_one_page(store):
+    bench = Bench(store, pages=64)
+    requests = [bench.add(PROMPT) for _ in range(3)]
+    bench.run()
+    assert [each.cached_tokens for each in requests] == [80] * 3
+    assert (bench.stats.hicache_storage_read_pages_total, bench.stats.hicache_storage_misses_total) == (20, 0)
+    bench.add(PROMPT, hash_seed=b"another")
+    bench.turn()
+    assert [len(order.slots) for order, _ in bench.orders] == [1]
+    bench.run()
+    assert (bench.stats.hicache_storage_read_pages_total, bench.stats.hicache_storage_misses_total) == (20, 1)
+
+
+def test_others_run_while_one_waits_for_its_pages_and_the_queue_keeps_its_order(store):
+    bench = Bench(store)
+    bench.stuck = {"read"}
+    waiting = bench.add(PROMPT)
+    assert bench.answer([1, 2]) == 0 and list(bench.scheduler.aside) == [waiting]
+    more = [bench.add([token] * 9) for token in range(MAX_SET_ASIDE + 3)]
+    bench.turn()
+    assert list(bench.scheduler.waiting) == more[-4:]
+
+
+@pytest.mark.parametrize(
+    ("batch_s", "gives_way", "is_whole"), [(0.05, True, True), (1, True, False), (1, False, True)]
+)
+def test_a_store_is_left_when_computing_is_faster(store, batch_s, gives_way, is_whole):
+    bench = Bench(store, plan=StoragePlan(2, gives_way))
+    bench.stats.prompt_tokens_computed_total += 100
+    bench.tiers.note_step(1.0)  # so the pages that are read at once are worth 0.32 s
+    request = bench.add(PROMPT)
+    bench.turn(0)
+    while request in bench.scheduler.aside:
+        landing_at = bench.now + batch_s
+        if bench.tiers.due_at < landing_at:
+            bench.turn(bench.tiers.due_at - bench.now)
+            continue
+        for _ in range(len(bench.orders)):
+            bench.end(0)
+        bench.turn(batch_s)
+    assert is_whole or bench.now == pytest.approx(0.05 + READERS * 2 * PAGE_SIZE / 100)
+    bench.run()
+    assert (request.cached_tokens, bench.stats.hicache_storage_timeouts_total) == (
+        (80, 0) if is_whole else (0, 1)
+    )
+
+
+def test_a_hung_store_is_a_miss_and_then_nobody_waits_for_it_until_it_answers(store):
+    bench = Bench(store)
+    bench.stuck = {"read", "write"}
+    assert bench.answer(PROMPT[:9]) == 0 and PATIENCE_S < bench.now < PATIENCE_S + 0.1
+    assert bench.answer(PROMPT[:41]) == 8 and bench.now < PATIENCE_S + 0.2
+    assert (bench.stats.hicache_storage_misses_total, bench.stats.hicache_storage_faults_total) == (2, 1)
+    assert not bench.tiers.is_idle
+    bench.run(lambda: bench.tiers.is_idle)  # so a drain ends
+    assert bench.scheduler.pool.held == 0 and bench.stats.hicache_storage_faults_total > 1
+    bench.stuck = set()
+    bench.run()
+    assert bench.answer() == 80
+
+
+def test_what_a_full_store_refused_is_written_once_it_has_room():
+    bench = Bench({})
+    bench.error = "no space"
+    bench.answer()
+    bench.run(lambda: bench.now > 2 * PAUSE_S)
+    assert not bench.store and bench.stats.hicache_storage_faults_total < 10
+    bench.error = ""
+    bench.run()
+    assert len(bench.store) == 20
+
+
+def test_a_flush_waits_for_a_copy_and_empties_host_memory_too():
+    bench, answers = Bench(), []
+    bench.answer()
+    bench.stuck = {"offload"}
+    bench.run(lambda: bench.orders)
+    bench.tiers.flush(answers.append)
+    bench.turn()
+    assert not answers and bench.scheduler.pool.held
+    bench.stuck = set()
+    bench.run()
+    assert answers == [True] and bench.answer() == 0
+
+
+def test_of_an_imported_request_only_the_generated_pages_are_kept():
+    bench = Bench({})
+    request = Request("r", PROMPT[:17], Sampling(9))
+    bench.scheduler.paging.claim(request, 0, 0)
+    bench.scheduler.add_computed(request, Detail([1]))
+    bench.run()
+    assert list(bench.store) == request.page_hashes[4:6]
