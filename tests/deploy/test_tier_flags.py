@@ -12,7 +12,7 @@ REDIS = f"{ON} --hicache-storage-backend valkey --hicache-storage-path"
 
 
 def settings_of(flags):
-    return parse(["serve", "--model", "m", *flags.split()])[0]
+    return parse(["serve", "--model", "m", *flags.split()])[1]
 
 
 @pytest.mark.parametrize(
@@ -30,12 +30,13 @@ def settings_of(flags):
         (f"{REDIS} redis://me:hush/x@127.0.0.1", "needs --hicache-storage-path redis://"),
         (f"{REDIS} 127.0.0.1:1", "needs --hicache-storage-path redis://"),
         (f"{REDIS} redis://127.0.0.1 --hicache-storage-size 1", "maxmemory"),
+        (f"{REDIS} redis://127.0.0.1 --hicache-storage-password hush", "unrecognized argument"),
     ],
 )
-def test_flags_that_would_have_no_effect_or_show_a_password_are_refused(flags, cause):
-    with pytest.raises(SetupError, match=cause) as error:
+def test_flags_that_would_have_no_effect_or_show_a_password_are_refused(flags, cause, capsys):
+    with pytest.raises(SystemExit):
         settings_of(flags)
-    assert "hush" not in str(error.value)
+    assert cause in (error := capsys.readouterr().err) and "hush" not in error
 
 
 def test_the_password_comes_from_the_environment_alone_and_is_never_shown(monkeypatch):
@@ -43,8 +44,6 @@ def test_the_password_comes_from_the_environment_alone_and_is_never_shown(monkey
     settings = settings_of(f"{REDIS} redis://127.0.0.1")
     assert settings.tiers.hicache_storage_password == "hush"
     assert "hush" not in f"{settings} {public_values(settings)}"
-    with pytest.raises(SystemExit):
-        settings_of(f"{REDIS} redis://127.0.0.1 --hicache-storage-password hush")
 
 
 def test_sglangs_variable_names_the_folder_and_one_that_cannot_be_made_fails_at_once(monkeypatch, tmp_path):
