@@ -98,8 +98,7 @@ class _Cluster:
     async def drain(self, grace_s: float) -> None:
         """The router first, since it may have to move a request. All share the one grace period."""
         assert self._router
-        self._display.log("up", f"draining, for at most {grace_s:g} s")
-        self._display.mute()
+        self._display.mute(f"draining, for at most {grace_s:g} s")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await self._router.drain()

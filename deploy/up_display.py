@@ -54,11 +54,16 @@ class UpDisplay:
 
     def log(self, name: str, line: str) -> None:
         if not self._muted:
-            sys.stderr.write((relayed_as_json(name, line) if self._logs_json else f"{name} | {line}") + "\n")
+            self._write(name, line)
 
-    def mute(self) -> None:
+    def mute(self, last_line: str | None = None) -> None:
         """While the cluster stops, its processes complain that their peers have gone."""
-        self._muted = True
+        self._muted = True  # first, since other threads run during a write
+        if last_line:
+            self._write("up", last_line)
+
+    def _write(self, name: str, line: str) -> None:
+        sys.stderr.write((relayed_as_json(name, line) if self._logs_json else f"{name} | {line}") + "\n")
 
 
 def invitation(url: str, model: str, *, needs_key: bool = False) -> str:

@@ -34,3 +34,15 @@ def test_a_worker_that_starts_later_is_shown_on_a_terminal_too(monkeypatch):
         display.step("decode-0", "ready", done=True)
     display.step("decode-1", "ready", done=True)
     assert terminal.getvalue().endswith("decode-1: ready\n")
+
+
+def test_no_line_follows_the_last_one_even_if_it_comes_during_its_write(monkeypatch):
+    class Interrupted(io.StringIO):
+        def write(self, text):
+            super().write(text)
+            if text.startswith("up"):
+                display.log("router", "a worker has gone")
+
+    monkeypatch.setattr(sys, "stderr", stderr := Interrupted())
+    (display := UpDisplay()).mute("draining")
+    assert stderr.getvalue() == "up | draining\n"
