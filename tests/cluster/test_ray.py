@@ -92,6 +92,10 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
             wait_slowly(lambda: len(members(cluster, state)) == count, f"{count} {state}")
             return members(cluster, state)
 
+        def lacking_room():
+            """Until Ray has noticed a loss, a start on the lost node fails for another cause."""
+            return sum("Ray lacks CPUs" in member["problem"] for member in members(cluster, "failing"))
+
         assert [member["name"] for member in members(cluster, "ready")] == ["prefill-0", "decode-0"]
         ray.add(OTHER)
         expected = generate(cluster, PROMPT, 300)
@@ -120,7 +124,7 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
 
         with under_load(cluster, expected):
             ray.remove(OTHER)
-            assert all("Ray lacks CPUs" in member["problem"] for member in wait_for(2, "failing"))
+            wait_slowly(lambda: lacking_room() == 2, "two workers that lack room")
         ray.add(OTHER)
         urls = {member["url"] for member in wait_for(4, "ready")}
         assert {worker["url"] for worker in get_json(f"{cluster.url}/workers")["workers"]} == urls

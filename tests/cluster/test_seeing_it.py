@@ -38,7 +38,8 @@ def it(tiny_model, tmp_path_factory):
     with namespaces.private() as host, host.entered(), contextlib.ExitStack() as stack:
         collector = stack.enter_context(over_http())
         flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
-        flags += "--log-format", "json", "--log-level", "info", "--log-requests", *PATIENT
+        flags += "--log-format", "json", "--log-level", "info", "--log-requests"
+        flags += *PATIENT, "--disaggregation-timeout", 200  # tests freeze an engine, and then look around
         flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, *SPLIT
         up = stack.enter_context(start("up", *flags, env=PROMPT_EXPORTS))
         it = SimpleNamespace(up=up, url=up.url, collector=collector)
@@ -202,10 +203,14 @@ def test_status_prints_the_pools(it):
         assert f"{role}: 1 of 1 usable" in result.stdout and worker.url in result.stdout
 
 
+def filled(expression):
+    variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
+    return re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
+
+
 def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real_series(it):
     expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
-    variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
-    queries = [re.sub(r"\$\w+", lambda found: variables[found[0]], each) for each in expressions]
+    queries = [*map(filled, expressions)]
     for rule in ALERTS.values():
         it.query(rule["expr"])
         queries += re.findall(r'twostroke_\w+(?:{stage="\w+"})?', rule["expr"])
@@ -214,6 +219,13 @@ def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real
     assert ask(it.url)[0] == 200
     for query in queries:  # a rate needs two scrapes
         wait_until(lambda query=query: it.query(query), what=query)
+    for panel in DASHBOARD["panels"]:
+        legends = [
+            re.sub(r"{{(\w+)}}", lambda found, each=series: each["metric"][found[1]], target["legendFormat"])
+            for target in panel.get("targets", ())
+            for series in it.query(filled(target["expr"]))
+        ]
+        assert len(set(legends)) == len(legends), panel["title"]
 
 
 def test_a_scrape_is_well_formed_and_all_in_the_manual(it):

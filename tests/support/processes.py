@@ -21,9 +21,10 @@ _CLUSTER_READY = re.compile(r"^Serving .* at (https?://\S+)\n", re.MULTILINE)
 
 
 def wait_until(condition, timeout_s=60.0, what=None):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    """Returns the condition's first true value. The first look is not timed: it may wait for a start."""
+    deadline = None
     while not (value := condition()):
+        deadline = deadline or time.monotonic() + timeout_s
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s} s for {what or condition.__qualname__}")
         time.sleep(0.02)
@@ -51,7 +52,7 @@ def open_request(url, body=None, timeout_s=120.0):
             yield response
 
 
-def status_of(url, timeout_s=10.0):
+def status_of(url, timeout_s=120.0):
     """The status of a GET, or None if nobody listens."""
     try:
         with open_request(url, timeout_s=timeout_s) as response:
@@ -155,8 +156,14 @@ class Server:
 
     @property
     def engine_pid(self):
-        """The pid of a worker's engine process."""
-        return wait_until(psutil.Process(self.pid).children, what="an engine process")[0].pid
+        """Not before its `exec`: the worker waits for that, and a SIGSTOP there would freeze both."""
+
+        def engines():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children = psutil.Process(self.pid).children()
+                return [each for each in children if "twostroke.deploy.engine_process" in each.cmdline()]
+
+        return wait_until(engines, what="an engine process")[0].pid
 
     def metric(self, name):
         return read_metric(self.url, name)

@@ -87,6 +87,7 @@ class ControlPlane(contextlib.ExitStack):
         wait_until(self.certificate.exists, START_TIMEOUT_S)
         self._tls = wait_until(self._load_certificate)
         wait_until(is_ready, START_TIMEOUT_S)
+        wait_until(lambda: self.call("GET", "/api/v1/namespaces/default"))  # which /readyz does not wait for
 
     def start_controllers(self):
         shared = ("--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0")

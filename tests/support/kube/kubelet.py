@@ -19,6 +19,7 @@ import time
 import traceback
 from pathlib import Path
 
+from ..processes import START_TIMEOUT_S, wait_until
 from .control_plane import DEPLOY
 
 NODE = "stand-in"
@@ -168,9 +169,18 @@ class Pod:
             if "lifecycle" in self._container
             else 0
         )
+        if pause_s:  # the pause is for the Service to let go, which a crowded machine may not do in time
+            wait_until(lambda: not self._is_an_endpoint() or time.sleep(0.2), START_TIMEOUT_S)
         time.sleep(pause_s)
         self._process.terminate()
         assert self._process.wait(self.spec["terminationGracePeriodSeconds"] - pause_s) == 0
+
+    def _is_an_endpoint(self):
+        found = self._plane.call(
+            "GET", f"/apis/discovery.k8s.io/v1/namespaces/{self.namespace}/endpointslices"
+        )
+        endpoints = (endpoint for each in found["items"] for endpoint in each["endpoints"] or ())
+        return any(self.ip in each["addresses"] and each["conditions"]["ready"] for each in endpoints)
 
     def _start(self, container):
         env = {name: os.environ[name] for name in _OF_THE_IMAGE if name in os.environ}

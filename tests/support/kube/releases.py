@@ -31,6 +31,12 @@ def define_custom_kinds(plane):
         spec["versions"] = [{"name": version, "served": True, "storage": True, "schema": schema}]
         definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
         plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        wait_until(lambda path=f"/apis/{api}/{plural}": _is_served(plane, path), what=f"the kind {kind}")
+
+
+def _is_served(plane, path):
+    with plane.open("GET", path) as response:
+        return response.status == 200
 
 
 class Release:
