@@ -1,6 +1,5 @@
 """The process that launches kernels: `python -m twostroke.deploy.engine_process REPORT_FD [RANK]`."""
 
-import ctypes
 import gc
 import logging
 import os
@@ -18,11 +17,9 @@ from .cluster_key import read_trust
 from .imports import importing, keep_model_code_out
 from .lifetime import allow_many_connections
 from .logs import configure_logging
-from .parent import Parent
+from .parent import Parent, signal_when_orphaned
 from .rank_processes import first_rank, meet_ranks
 from .reports import EngineReady, Fatal, Following, Progress
-
-_PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +28,7 @@ def main() -> None:
     # A service manager signals every process, but only the parent knows when the worker has drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends a frozen orphan too
+    signal_when_orphaned(signal.SIGKILL)  # which ends a frozen orphan too
     report_fd, *given_rank = map(int, sys.argv[1:])
     parent = Parent(report_fd)
     settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)

@@ -1,6 +1,7 @@
 """A child process's link to the `Child` that started it."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -9,6 +10,13 @@ import threading
 import msgspec
 
 from .reports import Report
+
+_PR_SET_PDEATHSIG = 1
+
+
+def signal_when_orphaned(number: int) -> None:
+    """The kernel sends it, so it reaches a process that is stopped."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 class Parent:

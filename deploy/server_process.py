@@ -35,7 +35,7 @@ from .imports import importing
 from .lifetime import Signals, in_thread, run_and_exit
 from .listener import local_host, local_url
 from .logs import configure_logging
-from .parent import Parent
+from .parent import Parent, signal_when_orphaned
 from .readiness import wait_until_ready
 from .reports import Fatal, Progress, Report, Serving
 
@@ -186,6 +186,7 @@ async def _announce(state: str, url: str, report: Reporter) -> None:
 def main() -> None:
     name, *socket_fds, report_fd = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to clean up
+    signal_when_orphaned(signal.SIGCONT)  # or a frozen orphan would never see its pipe close
     parent = Parent(int(report_fd), signal.SIGINT)
     settings: RouterSettings | WorkerSettings
     if name == "router":

@@ -133,6 +133,9 @@ def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves
         assert status_with("wrong", "/health_generate") == 200
         assert "Bearer $TWOSTROKE_API_KEY" in cluster.log
         assert "-secret" not in cluster.log + str([child.cmdline() for child in cluster.descendants()])
+        frozen = psutil.Process(pid_of(cluster, "decode-0"))
+        for process in (frozen, *frozen.children()):
+            process.suspend()
         cluster.process.kill()
         assert len(cluster.descendants()) >= 5
         assert cluster.wait_exit(PROMPT_STOP_S) == -signal.SIGKILL
