@@ -149,6 +149,16 @@ def test_ngram_drafts_leave_the_answer_as_it_is(model, plain, device):
         assert all(assert_same_answers(client, submits, plain.run(*submits)))
 
 
+@pytest.mark.parametrize("more", [{"enable_pdmux": True}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_same_answer_on_two_lanes_and_with_an_fp8_cache(model, draft, device, more):
+    engine = LocalEngine(model, device=device, **more, **standalone(draft))
+    ignore_time(engine.engine)
+    answers = engine.generate(prompts := random_prompts(5, 12), 16)
+    engine.scheduler.speculator = None
+    assert engine.generate(prompts, 16) == answers and engine.stats.spec_accepted_tokens_total
+
+
 def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model, tmp_path):
     """All 16 answers of four tokens under a top-k of 2, with a draft model that is often wrong."""
     engine = LocalEngine(model, **standalone(write_draft_of(model, tmp_path, 0.03)), max_running_requests=30)
