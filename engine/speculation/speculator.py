@@ -86,9 +86,7 @@ class Speculator:
         for span, request in enumerate(step.requests[: step.streams] if chosen else ()):
             if request in chosen:
                 count = min(self._count, step.room_for_draft(request), MOST_SPANS - len(step.plan.spans))
-                stops = request.sampling.stop_token_ids  # nothing is sampled after one
-                draft = self.drafter.draft(request, count) if count > 0 else []
-                if draft := list(takewhile(lambda token: token not in stops, draft)):  # noqa: B023
+                if count > 0 and (draft := self._draft(request, count)):
                     step.add_draft(span, draft)
 
     def settle(self, step: Step, outcome: Outcome) -> tuple[Outcome, list[Gain]]:
@@ -114,6 +112,10 @@ class Speculator:
         if 0 < len(streams) <= MOST_STREAMS and self.payoff.allows(len(streams)):
             self._count = min(self._most_tokens, MOST_SPANS // len(streams) - 1)
             self._chosen = [r for r in streams if _takes_draft(r) and self.drafter.may_draft(r, self._count)]
+
+    def _draft(self, request: Request, count: int) -> list[int]:
+        stops = request.sampling.stop_token_ids  # nothing is sampled after one
+        return list(takewhile(lambda token: token not in stops, self.drafter.draft(request, count)))
 
     def _check(self, request: Request, draft: list[int], found: Detail) -> list[Gain]:
         """A grammar may have left fewer samples than one for each drafted token and one more."""

@@ -36,7 +36,6 @@ STOP = {"stop_token_ids": frozenset([66]), "min_new_tokens": 21}
 WISHES = {
     "greedy": {"temperature": 0.0},
     "seeded": {"top_k": 50, "top_p": 0.9},
-    "bias": FEW,
     "penalties": FEW | PENALTIES,
     "stop": FEW | STOP,
     "grammar": GRAMMAR,
