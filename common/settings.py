@@ -40,6 +40,12 @@ class EngineSettings(Settings):
         low=1,
         high=64,
     )
+    ep_size: int = setting(
+        "Groups of those ranks that a model's experts are spread over; a group divides each of its experts",
+        1,
+        aliases=("--expert-parallel-size", "--ep"),
+        low=1,
+    )
     nnodes: int = setting("Hosts that the ranks are spread over", 1, low=1, high=64)
     node_rank: int = setting("Which of those hosts this is; host 0 takes the requests", 0, low=0)
     dist_init_addr: Address | None = setting(
@@ -84,6 +90,9 @@ class EngineSettings(Settings):
     )
     disable_radix_cache: bool = setting("Do not reuse the pages of earlier prompts", False)
     disable_cuda_graph: bool = setting("Launch every kernel by itself", False)
+    debug_tensor_dump_output_folder: str | None = setting(
+        "Where to save each layer's output in the first 1,000 forward passes; turns CUDA graphs off", None
+    )
     enable_pdmux: bool = setting(
         "`serve`: compute prompts and streams at once, on separate processors of the device", False
     )
@@ -115,6 +124,8 @@ class EngineSettings(Settings):
             raise SetupError("--chunked-prefill-size must be positive, or -1 to turn chunking off, not 0")
         if self.tp_size % self.nnodes:
             raise SetupError(f"--tp-size {self.tp_size} must be a multiple of --nnodes {self.nnodes}")
+        if self.tp_size % self.ep_size:
+            raise SetupError(f"--tp-size {self.tp_size} must be a multiple of --ep-size {self.ep_size}")
         if self.enable_pdmux and self.tp_size > 1:
             raise SetupError(
                 f"--enable-pdmux divides one device, and cannot go with --tp-size {self.tp_size}"

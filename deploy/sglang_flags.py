@@ -110,8 +110,8 @@ WORKER_FLAGS = _table(
         --enable-prefill-cp""",
     ),
     (
-        Refused("there is no expert parallelism", ("1", "none")),
-        """--ep --ep-size --expert-parallel-size --enable-ep-moe --enable-deepep-moe --moe-a2a-backend
+        Refused("experts are spread only by `--ep-size`, and every rank sees every token", ("none",)),
+        """--enable-ep-moe --enable-deepep-moe --moe-a2a-backend
         --moe-dense-tp-size --deepep-* --enable-eplb --eplb-* --enable-two-batch-overlap""",
     ),
     (Refused("the KV cache's scales come from the checkpoint"), "--quantization-param-path"),

@@ -49,8 +49,7 @@ def plan_capacity(
     step_tokens = chunk_tokens if split_prompts else max(chunk_tokens, context_length)
 
     item_bytes = getattr(torch, layout.dtype).itemsize
-    widths = 3 * config.mlp_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
-    activations = (step_tokens + rows) * widths + 2 * rows * config.vocab_size
+    activations = (step_tokens + rows) * config.activations + 2 * rows * config.vocab_size
     scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
     if settings.enable_pdmux and device.type == "cuda":  # each stream keeps the memory that it has used
         scratch_bytes *= SPLITS

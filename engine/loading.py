@@ -27,10 +27,13 @@ from .lanes import CudaLane, ThreadLane
 from .limits import Limits
 from .models.config import ModelConfig, ModelSource, read_model
 from .models.decoder import Decoder
+from .models.dump import TensorDump
+from .models.families import Latent
 from .models.hub import model_folder
+from .models.parts import Parts
 from .models.quantization import choose_scheme
 from .models.sharding import Sharding
-from .models.tensors import weight_bytes
+from .models.tensors import TensorReader, weight_bytes
 from .models.weights import Checkpoint, DummyWeights, Weights
 from .pages import PagePool
 from .rank_steps import LeadingLane
@@ -148,29 +151,33 @@ def _load(
     # GPUs of two kinds would pad a step differently, and their collectives would not meet.
     hardware = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     agreed = {"the device": hardware, "the library of collectives": "NCCL" if own_gpu else "gloo"}
+    if settings.quantization and config.traits.mixture:
+        raise SetupError("--quantization is not implemented for experts; leave it out")
     scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
     quantization = str(scheme) if scheme else None
     agreed |= {"quantization": quantization or "none", "kv_cache_dtype": whole.kv_cache_dtype}
     ranks.agree(agreed | {"dtype": dtype_name, "config": config.digest()})
 
-    sharding, layout = Sharding.of(config, whole, ranks.rank, ranks.size), whole.per_rank(ranks.size)
-    kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout)
+    sharding = Sharding.of(config, whole, ranks.rank, ranks.size, settings.ep_size)
+    layout = whole.per_rank(ranks.size)
+    kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout, config.traits.latent)
     collectives = connect_collectives(ranks, own_gpu)
     open_weights = cache(partial(_open_weights, settings, device, cache_folder))
-    size_bytes = weight_bytes(config, sharding, dtype, scheme if on_gpu else None, open_weights)
+    size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, open_weights)
     draft_bytes = draft.size_bytes if draft else 0
     capacity = plan_capacity(settings, config, size_bytes, layout, device, ranks, draft_bytes, is_draft)
     pages, limits = capacity.pages, capacity.limits
 
+    dump_folder = settings.debug_tensor_dump_output_folder
+    dump = TensorDump(Path(dump_folder), ranks.rank) if dump_folder else None
     progress("loading the weights")
     weights = open_weights()
     cos_sin = source.cos_sin(limits.context_length).to(device)
     first_on_host = ranks.rank % settings.ranks_per_host == 0
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
         digest = loaders.submit(weights.digest if first_on_host else str)
-        model = loaders.submit(
-            Decoder, config, sharding, weights, kernels, collectives, cos_sin, dtype, scheme, layout.is_fp8
-        ).result()
+        parts = Parts(sharding, TensorReader(weights, dtype, device, scheme), kernels, cos_sin, layout.is_fp8)
+        model = loaders.submit(Decoder, parts, collectives).result()
     ranks.agree({"weights": digest.result()} if first_on_host else {})
     kv = kv_pool.allocate(layout, pages + 1, device)
     runner = ModelRunner(model, kernels, kv, layout, capacity.rows, layout.pages_for(limits.context_length))
@@ -185,8 +192,9 @@ def _load(
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
         progress("compiling kernels and capturing CUDA graphs")
-        graphs = collectives.capturable and not settings.disable_cuda_graph
+        graphs = collectives.capturable and not (settings.disable_cuda_graph or dump)
         splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
+    model.dump = dump  # only now, so that it holds no warm-up
     fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole, quantization)
     return LoadedRank(
         runner,
@@ -214,6 +222,8 @@ def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) ->
     asked = settings.kv_cache_dtype
     if asked not in ("auto", "fp8_e4m3", dtype):
         raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
+    if asked == "fp8_e4m3" and config.traits.latent:
+        raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
     shape = config.layers, config.kv_heads, settings.page_size, config.head_size
     return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
 
@@ -224,11 +234,15 @@ def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: 
     return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
 
 
-def _choose_kernels(device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout) -> Kernels:
+def _choose_kernels(
+    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, latent: Latent | None
+) -> Kernels:
     if device.type == "cpu":
         return TorchKernels()
     from .kernels.gpu import TritonKernels  # a CPU build of torch comes without Triton
 
+    if latent:
+        return TritonKernels.for_latents(device, dtype, heads, latent.rank, latent.rotary_size)
     return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size)
 
 

@@ -207,6 +207,14 @@ def _attend_tile(
     tl.store(target, weighted / total[:, None], real)
 
 
+def merge_pieces(out: Tensor, batch: Batch, partials: Tensor, log_totals: Tensor) -> None:
+    if merges := len(batch.merges):
+        _, heads, head = partials.shape
+        _merge_pieces[(merges, heads)](
+            out, batch.merges, partials, log_totals, heads, head, MAX_PIECES, **overlap(out.device)
+        )
+
+
 def attend(
     qkv: Tensor, kv: Tensor, kv_scales: Tensor | None, out: Tensor, batch: Batch, tuning: Tuning
 ) -> None:
@@ -226,8 +234,7 @@ def attend(
         _attend_piece[(pieces * kv_heads,)](
             *inputs, batch.pieces, *partials, *shape, rows, keys, num_warps=warps, num_stages=stages, **launch
         )
-        if merges := len(batch.merges):
-            _merge_pieces[(merges, heads)](out, batch.merges, *partials, heads, head, MAX_PIECES, **launch)
+        merge_pieces(out, batch, *partials)
     if tiles := len(batch.tiles):
         rows, (keys, warps, stages) = tuning.tile_rows, tuning.tile
         _attend_tile[(tiles * kv_heads,)](

@@ -1,5 +1,7 @@
 """The GPU path: our Triton kernels, with cuBLAS and cuDNN where they measured faster."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,11 +9,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...common.errors import SetupError
-from . import activation, attention, norm, rope, sampling
+from . import activation, attention, latent, norm, rope, sampling
 from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
+from .experts import mix
 from .few_rows import few_rows_linear, tiling_for
 from .fp8_product import Fp8Projection
-from .interface import AttentionWork, Batch, Fp8Matrix, Ints, Linear, Projection, Sequences
+from .interface import AttentionWork, Batch, Experts, Fp8Matrix, Ints, Linear, Projection, Sequences
 from .launch import power_of_two
 
 # cuDNN takes no pages, and spends 50 ms on each new length. So it gets only the opening of a long prompt,
@@ -26,6 +29,7 @@ class TritonKernels:
     add_norm = staticmethod(norm.add_norm)
     silu_mul = staticmethod(activation.silu_mul)
     rope_store = staticmethod(rope.rope_store)
+    store_latent = staticmethod(latent.store_latent)
     sample = staticmethod(sampling.sample)
 
     def __init__(
@@ -46,7 +50,29 @@ class TritonKernels:
         else:
             self.tuning = Tuning(Blocks(32, 4, 2), target, Blocks(32, 4, 2), max(32, power_of_two(group)))
         self.tile_tokens = self.tuning.tile_rows // group
-        self._heads, self._kv_heads = heads, kv_heads
+        self._heads, self._kv_heads, self._uses_cudnn = heads, kv_heads, self._tuned
+
+    @classmethod
+    def for_latents(
+        cls, device: torch.device, dtype: torch.dtype, heads: int, rank: int, rotary: int
+    ) -> Self:
+        """A group of heads that shares a program divides the work as a KV head does."""
+        if any(
+            size != power_of_two(size) or not 16 <= size <= most for size, most in ((rank, 512), (rotary, 64))
+        ):
+            raise SetupError(
+                "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
+                f"not {rank} and {rotary}; use --device cpu"
+            )
+        group = min(heads, latent.HEADS_A_PROGRAM)
+        groups = -(-heads // group)
+        self = cls(device, dtype, groups * group, groups, rotary)
+        blocks, rows = (
+            ((Blocks(32, 4, 3), Blocks(32, 8, 2)), 64) if self._tuned else ((Blocks(16, 4, 2),) * 2, 16)
+        )
+        self.tuning = Tuning(blocks[0], self.tuning.piece_target, blocks[1], rows)
+        self.tile_tokens, self._uses_cudnn = rows // group, False
+        return self
 
     def lengths_to_warm_up(self, longest: int) -> list[int]:
         """Prompt lengths that between them reach every kernel and every cuDNN plan."""
@@ -89,9 +115,15 @@ class TritonKernels:
         attention.attend(qkv, kv, kv_scales, out, batch, self.tuning)
         return out
 
+    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+        return latent.attend(queries, cache, batch, rank, scale, self.tuning)
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+        return mix(x, logits, experts, shared, self._tuned)
+
     def _cudnn_tokens(self, spans: Sequences) -> Ints:
         fitting = _CUDNN_LENGTHS[np.searchsorted(_CUDNN_LENGTHS, spans.counts, "right") - 1]
-        return np.where((spans.starts == 0) & self._tuned, fitting, 0)
+        return np.where((spans.starts == 0) & self._uses_cudnn, fitting, 0)
 
     def _attend_unpaged(self, qkv: Tensor) -> Tensor:
         q, k, v = torch.split(qkv.transpose(0, 1)[None], [self._heads, self._kv_heads, self._kv_heads], 1)

@@ -50,6 +50,37 @@ class Rope(NamedTuple):
     eps: float
 
 
+class LatentRope(NamedTuple):
+    cos_sin: Tensor
+    norm: Tensor  # [rank], of the latent
+    eps: float
+    interleaved: bool
+
+
+class Routing(NamedTuple):
+    """How a token chooses its experts."""
+
+    experts: int
+    chosen: int
+    sigmoid: bool = (
+        False  # or a softmax. With it, a bias joins the choice, and a group counts as its two best
+    )
+    normalised: bool = False  # the chosen scores sum to 1
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+
+
+class Experts(NamedTuple):
+    """Those of one layer on one rank."""
+
+    routing: Routing
+    bias: Tensor | None  # [all experts], float32
+    first: int
+    gate_up: Tensor  # [experts, 2 * width, hidden]
+    down: Tensor  # [experts, hidden, width]
+
+
 class Linear(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
@@ -105,6 +136,17 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
         """Causal attention over the pages: [tokens, heads * head]."""
+
+    def store_latent(
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rope: LatentRope
+    ) -> None:
+        """Rotates [tokens, heads, rotary] in place, and finishes and stores [tokens, rank + rotary]."""
+
+    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+        """Contiguous [tokens, heads, rank + rotary] to [tokens, heads, rank]. See `latent.py`."""
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+        """What this rank's experts make of the tokens that choose them, plus `shared`."""
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

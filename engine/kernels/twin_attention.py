@@ -32,27 +32,33 @@ class GatherAttention(threading.local):
         self._made_for: tuple[Batch, int] | None = None
         self._groups: list[_Group] = []
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None) -> Tensor:
-        pages, kv_heads, _, _, head = kv.shape
+    def attend(
+        self, queries: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None, scale: float | None = None
+    ) -> Tensor:
+        """[tokens, heads, head] to the same. Where `kv` has one plane for two, its keys are its values."""
+        pages, kv_heads, planes, page_size, head = kv.shape
         if self._made_for != (batch, kv.stride(1)):
             self._made_for = batch, kv.stride(1)
-            self._groups = [_group(batch, kv, members) for members in _divide(batch, kv, qkv.element_size())]
-        queries = qkv[:, : -2 * kv_heads]
-        items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + 2 * kv.stride(2)
+            self._groups = [
+                _group(batch, kv, members) for members in _divide(batch, kv, queries.element_size())
+            ]
+        items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
         vectors = kv.as_strided((items // head, head), (head, 1))
         vectors = vectors if kv_scales is None else vectors.view(torch.uint8)
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
             sequences, count = group.tokens.shape
-            gathered = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, -1, head)
+            gathered = vectors.index_select(0, group.vectors).view(planes, sequences, kv_heads, -1, head)
             if kv_scales is not None:
-                gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
-            keys, values = gathered
+                gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(
+                    queries.dtype
+                )
+            keys, values = gathered[0], gathered[-1]
             context = torch.arange(group.length, device=kv.device)
             if count == 1:  # the heads that share a KV head become the rows of one product
                 own = queries[group.tokens].view(sequences, kv_heads, -1, head)
                 result = scaled_dot_product_attention(
-                    own, keys, values, context <= group.positions[:, None, None]
+                    own, keys, values, context <= group.positions[:, None, None], scale=scale
                 )
                 output[group.tokens] = result.reshape(sequences, 1, -1, head)
                 continue
@@ -63,10 +69,10 @@ class GatherAttention(threading.local):
                 seen = group.length - count + first + len(tokens)
                 own, visible = queries[tokens].transpose(0, 1)[None], context[:seen] <= positions[:, None]
                 result = scaled_dot_product_attention(
-                    own, keys[:, :, :seen], values[:, :, :seen], visible, enable_gqa=True
+                    own, keys[:, :, :seen], values[:, :, :seen], visible, scale=scale, enable_gqa=True
                 )
                 output[tokens] = result[0].transpose(0, 1)
-        return output.flatten(1)
+        return output
 
 
 def _divide(batch: Batch, kv: Tensor, item_bytes: int) -> list[Ints]:
@@ -86,7 +92,7 @@ def _divide(batch: Batch, kv: Tensor, item_bytes: int) -> list[Ints]:
 
 
 def _group(batch: Batch, kv: Tensor, members: Ints) -> _Group:
-    _, kv_heads, _, page_size, head = kv.shape
+    _, kv_heads, count, page_size, head = kv.shape
     first_tokens, rows, starts, counts = (
         torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences
     )
@@ -97,6 +103,6 @@ def _group(batch: Batch, kv: Tensor, members: Ints) -> _Group:
     pages = batch.page_table[rows, positions // page_size].long()
     slots = pages * (kv.stride(0) // head) + positions % page_size
     heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // head)
-    planes = torch.stack((heads, heads + page_size))
+    planes = torch.stack((heads, heads + page_size)[:count])
     vectors = slots[None, :, None, :] + planes[:, None, :, None]
     return _Group(first_tokens + queries, vectors.flatten(), starts + queries, len(context))

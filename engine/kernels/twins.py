@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from .cpu_linear import cpu_linear
-from .interface import AttentionWork, Batch, Fp8Matrix, Linear, Projection, Rope, Sequences
+from .interface import AttentionWork, Batch, Fp8Matrix, LatentRope, Linear, Projection, Rope, Sequences
 from .twin_attention import GatherAttention
+from .twin_experts import mix
 from .twin_fp8 import EmulatedProjection, to_fp8
 from .twin_sampling import sample
 
@@ -17,7 +18,16 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
+def _rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
+    """[tokens, heads, features], in place."""
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+
 class TorchKernels:
+    mix_experts = staticmethod(mix)
+
     def __init__(self) -> None:
         self._attention = GatherAttention()
 
@@ -45,9 +55,7 @@ class TorchKernels:
             queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
             queries.copy_(_rms_norm(queries, rope.query_norm, rope.eps))
             keys.copy_(_rms_norm(keys, rope.key_norm, rope.eps))
-        cos, sin = rope.cos_sin.index_select(0, batch.positions)[:, None].chunk(2, dim=-1)
-        low, high = queries_keys.chunk(2, dim=-1)
-        queries_keys.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+        _rotate(queries_keys, rope.cos_sin, batch.positions)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         if kv_scales is not None:
@@ -61,7 +69,21 @@ class TorchKernels:
         return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 4)))
 
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
-        return self._attention.attend(qkv, kv, batch, kv_scales)
+        return self._attention.attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales).flatten(1)
+
+    def store_latent(
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rope: LatentRope
+    ) -> None:
+        rank, page_size = len(rope.norm), cache.shape[1]
+        stored = torch.cat((_rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
+        for rotary in (queries, stored[:, None, rank:]):
+            _rotate(rotary, rope.cos_sin, batch.positions, rope.interleaved)
+        cache[batch.page_table[batch.rows, batch.positions // page_size], batch.positions % page_size] = (
+            stored
+        )
+
+    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+        return self._attention.attend(queries, cache[:, None, None], batch, None, scale)[:, :, :rank]
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
-from .families import FAMILIES, Traits
+from .families import FAMILIES, Mixture, Traits
 from .quantization import Fp8Scheme, read_scheme
 
 # The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
@@ -36,6 +36,20 @@ class ModelConfig:
 
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
+
+    def mixture_at(self, layer: int) -> Mixture | None:
+        mixture = self.traits.mixture
+        return mixture if mixture and layer in mixture.layers else None
+
+    @property
+    def activations(self) -> int:
+        """How many numbers a layer holds at once for one token, at most."""
+        count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * self.head_size
+        if mixture := self.traits.mixture:
+            routing = mixture.routing
+            count += routing.chosen * (mixture.width + self.hidden_size) + 4 * routing.experts
+            count += 3 * mixture.shared_width + 2 * self.hidden_size
+        return count + (2 * self.heads * self.head_size if self.traits.latent else 0)
 
     def context_length(self, asked: int | None) -> int:
         """Windowed attention is not implemented, but within the window it is plain attention."""
@@ -72,7 +86,7 @@ class ModelSource:
 def read_model(folder: Path) -> ModelSource:
     raw = read_json(folder / "config.json")
     # transformers goes by the type alone. A listed architecture can still say that this is a classifier.
-    names = raw.get("architectures") or f"{str(raw.get('model_type')).capitalize()}ForCausalLM"
+    names = raw.get("architectures") or f"{str(raw.get('model_type')).title().replace('_', '')}ForCausalLM"
     name = str(names[0] if isinstance(names, list) else names)
     if name not in FAMILIES:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
@@ -127,17 +141,20 @@ def _describe(hf: Any, architecture: str, folder: Path, scheme: Fp8Scheme | None
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
     if rope["rope_type"] == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in the file
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    traits, kv_heads = FAMILIES[architecture](hf), hf.num_key_value_heads
+    if latent := traits.latent:  # to a page it is one head, whose two halves stand for key and value
+        kv_heads, head_size = 1, (latent.rank + latent.rotary_size) // 2
     config = ModelConfig(
         layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
         mlp_size=hf.intermediate_size,
         heads=hf.num_attention_heads,
-        kv_heads=hf.num_key_value_heads,
+        kv_heads=kv_heads,
         head_size=head_size,
         vocab_size=hf.vocab_size,
         eps=hf.rms_norm_eps,
         tied_embeddings=hf.tie_word_embeddings,
-        traits=FAMILIES[architecture](hf),
+        traits=traits,
         rope=rope,
         max_positions=max_positions,
     )

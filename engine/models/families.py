@@ -1,21 +1,117 @@
 """What each model family does differently from the common decoder."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Traits:
+from ...common.errors import SetupError
+from ..kernels.interface import Routing
+
+
+class Mixture(Struct, frozen=True):
+    """Experts in place of the MLP."""
+
+    layers: tuple[int, ...]
+    routing: Routing
+    width: int
+    shared_width: int = 0  # of an MLP that every token passes too
+    module: str = "mlp"
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+class Latent(Struct, frozen=True):
+    """Keys and values are made from one short vector a token, and only that is cached."""
+
+    rank: int
+    query_rank: int | None
+    plain_size: int  # of a query or key head, before its rotated part
+    rotary_size: int
+    value_size: int
+    scale: float
+    interleaved: bool  # whether the features that rotate together are neighbours
+
+
+# Defaults are left out of the fingerprint, so that a new trait does not change that of older families.
+class Traits(Struct, frozen=True, omit_defaults=True):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False  # an RMS norm on each query and key head, before the rotation
     window: int | None = None  # how far back the most limited layer sees
+    mixture: Mixture | None = None
+    latent: Latent | None = None
 
 
 def _qwen_window(config: Any) -> int | None:
     return config.sliding_window if "sliding_attention" in config.layer_types else None
+
+
+def _qwen3_moe(c: Any) -> Traits:
+    layers = range(
+        c.decoder_sparse_step - 1, c.num_hidden_layers if c.num_experts else 0, c.decoder_sparse_step
+    )
+    routing = Routing(c.num_experts, c.num_experts_per_tok, normalised=c.norm_topk_prob)
+    mixture = _mixture([n for n in layers if n not in c.mlp_only_layers], routing, c.moe_intermediate_size)
+    return Traits(
+        c.attention_bias, c.attention_bias, head_norm=True, window=c.sliding_window, mixture=mixture
+    )
+
+
+def _mixtral(c: Any) -> Traits:
+    routing = Routing(c.num_local_experts, c.num_experts_per_tok, normalised=True)
+    names = {"module": "block_sparse_moe", "names": ("w1", "w3", "w2")}
+    mixture = _mixture([*range(c.num_hidden_layers)], routing, c.intermediate_size, **names)
+    return Traits(window=c.sliding_window, mixture=mixture)
+
+
+def _deepseek_v2(c: Any) -> Traits:
+    # DeepSeek's own code honours these, and transformers does not. So no reference could check them.
+    _require(c, norm_topk_prob=(False,), scoring_func=("softmax",))
+    _require(c, topk_method=("greedy", "group_limited_greedy"))
+    groups = (1, 1) if c.topk_method == "greedy" else (c.n_group, c.topk_group)
+    routing = Routing(
+        c.n_routed_experts, c.num_experts_per_tok, False, False, c.routed_scaling_factor, *groups
+    )
+    return _deepseek(c, routing, interleaved=True)
+
+
+def _deepseek_v3(c: Any) -> Traits:
+    _require(c, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
+    shares = bool(c.norm_topk_prob), c.routed_scaling_factor
+    routing = Routing(c.n_routed_experts, c.num_experts_per_tok, True, *shares, c.n_group, c.topk_group)
+    return _deepseek(c, routing, bool(c.rope_interleave))
+
+
+def _deepseek(c: Any, routing: Routing, interleaved: bool) -> Traits:
+    _require(c, attention_bias=(False,), mlp_bias=(False,), moe_layer_freq=(1,))
+    scale, rope = (c.qk_nope_head_dim + c.qk_rope_head_dim) ** -0.5, c.rope_parameters
+    if rope["rope_type"] != "default" and rope["factor"] > 1:
+        scale *= (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
+    sizes = c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim
+    layers, width = [*range(c.first_k_dense_replace, c.num_hidden_layers)], c.moe_intermediate_size
+    mixture = _mixture(layers, routing, width, shared_width=width * (c.n_shared_experts or 0))
+    return Traits(mixture=mixture, latent=Latent(*sizes, scale, interleaved))
+
+
+def _mixture(layers: list[int], routing: Routing, width: int, **more: Any) -> Mixture | None:
+    if not layers:
+        return None
+    experts, groups, kept = routing.experts, routing.groups, routing.kept_groups
+    if not 0 < kept <= groups or experts % groups or (routing.sigmoid and 1 < groups == experts):
+        raise SetupError(f"cannot keep {kept} of {groups} groups of {experts} experts (topk_group, n_group)")
+    if not 0 < routing.chosen <= experts // groups * kept:
+        raise SetupError(
+            f"num_experts_per_tok is {routing.chosen}, of {experts // groups * kept} to choose from"
+        )
+    return Mixture(tuple(layers), routing, width, **more)
+
+
+def _require(config: Any, **allowed: tuple[object, ...]) -> None:
+    for name, values in allowed.items():
+        if (value := getattr(config, name, None)) is not None and value not in values:
+            raise SetupError(f"{name}={value!r} is not supported; these are: {', '.join(map(repr, values))}")
 
 
 # Each takes a transformers configuration.
@@ -26,4 +122,8 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "Qwen3ForCausalLM": lambda c: Traits(
         c.attention_bias, c.attention_bias, head_norm=True, window=_qwen_window(c)
     ),
+    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "MixtralForCausalLM": _mixtral,
+    "DeepseekV2ForCausalLM": _deepseek_v2,
+    "DeepseekV3ForCausalLM": _deepseek_v3,
 }

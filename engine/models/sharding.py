@@ -1,11 +1,13 @@
-"""Which part of each matrix a rank holds."""
+"""Which matrices a model has, and which part of each a rank holds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from .config import ModelConfig
+from .families import Latent, Mixture
 from .weights import Cut
 
 
@@ -15,46 +17,109 @@ class Matrix(NamedTuple):
     rows: dict[str, Cut]  # by the module's Hugging Face name
     columns: Cut
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(len(cut.kept) for cut in self.rows.values()), len(self.columns.kept)
+
 
 @dataclass(frozen=True)
 class Sharding:
-    """Heads, the MLP's width and the output's vocabulary are divided. Every rank has the whole embedding."""
+    """Heads, an MLP's width and the output's vocabulary are divided. Every rank has the whole embedding.
 
-    queries: Cut
-    keys: Cut
-    mlp: Cut
-    vocabulary: Cut
-    parameters: int  # of this rank's matrices, which are all but a thousandth
+    Experts are divided among `expert_groups` groups of ranks, and each one's width within its group.
+    """
+
+    config: ModelConfig
+    kv_heads: Cut
+    rank: int
+    ranks: int
+    expert_groups: int
 
     @classmethod
-    def of(cls, config: ModelConfig, layout: KvLayout, rank: int, ranks: int) -> "Sharding":
+    def of(cls, config: ModelConfig, layout: KvLayout, rank: int, ranks: int, ep_size: int = 1) -> "Sharding":
         fitting = [n for n in range(1, config.heads + 1) if config.heads % n == 0 and layout.divides_among(n)]
         if ranks not in fitting:
             raise SetupError(
                 f"--tp-size {ranks} cannot divide this model's {config.heads} heads and {config.kv_heads} KV "
                 f"heads evenly; these sizes can: {', '.join(map(str, fitting))}"
             )
-        head, kv_heads = config.head_size, layout.heads_of(rank, ranks)
-        queries, mlp = (
-            Cut(size, range(size * rank // ranks, size * (rank + 1) // ranks))
-            for size in (config.heads * head, config.mlp_size)
-        )
-        keys = Cut(config.kv_heads * head, range(kv_heads.start * head, kv_heads.stop * head))
-        vocabulary = Cut(config.vocab_size, vocabulary_parts(config.vocab_size, ranks)[rank])
-        layer = 2 * (len(queries.kept) + len(keys.kept)) + 3 * len(mlp.kept)
-        tables = config.vocab_size + (0 if config.tied_embeddings else len(vocabulary.kept))
-        return cls(queries, keys, mlp, vocabulary, config.hidden_size * (config.layers * layer + tables))
+        experts = config.traits.mixture.routing.experts if config.traits.mixture else 0
+        if ep_size > max(1, experts):
+            raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
+        return cls(config, Cut(config.kv_heads, layout.heads_of(rank, ranks)), rank, ranks, ep_size)
 
-    def layer_matrices(self, index: int, hidden_size: int) -> tuple[Matrix, Matrix, Matrix, Matrix]:
-        """Queries with keys and values, attention's output, gate with up, and down."""
-        attention, mlp = (f"model.layers.{index}.{part}" for part in ("self_attn", "mlp"))
-        qkv, hidden = (("q", self.queries), ("k", self.keys), ("v", self.keys)), Cut.whole(hidden_size)
+    @property
+    def hidden(self) -> Cut:
+        return Cut.whole(self.config.hidden_size)
+
+    @property
+    def vocabulary(self) -> Cut:
+        return Cut(self.config.vocab_size, vocabulary_parts(self.config.vocab_size, self.ranks)[self.rank])
+
+    def attention(self, index: int) -> tuple[Matrix, Matrix]:
+        """Queries with keys and values, and the output."""
+        at, size, own = f"model.layers.{index}.self_attn", self.config.head_size, self.kv_heads.kept
+        queries = self._share(self.config.heads * size)
+        keys = Cut(self.kv_heads.length * size, range(own.start * size, own.stop * size))
+        qkv = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
+        return Matrix(qkv, self.hidden), Matrix({f"{at}.o_proj": self.hidden}, queries)
+
+    def latent_attention(self, index: int, latent: Latent) -> tuple[Matrix, Matrix | None, Matrix, Matrix]:
+        """What makes queries with latents, what expands each if it is compressed, and the output."""
+        at, heads = f"model.layers.{index}.self_attn", self.config.heads
+        queries = self._share(heads * (latent.plain_size + latent.rotary_size))
+        first, expansion = {f"{at}.q_proj": queries}, None
+        if latent.query_rank:
+            first = {f"{at}.q_a_proj": Cut.whole(latent.query_rank)}
+            expansion = Matrix({f"{at}.q_b_proj": queries}, Cut.whole(latent.query_rank))
+        keys_values = self._share(heads * (latent.plain_size + latent.value_size))
         return (
-            Matrix({f"{attention}.{n}_proj": cut for n, cut in qkv}, hidden),
-            Matrix({f"{attention}.o_proj": hidden}, self.queries),
-            Matrix({f"{mlp}.gate_proj": self.mlp, f"{mlp}.up_proj": self.mlp}, hidden),
-            Matrix({f"{mlp}.down_proj": hidden}, self.mlp),
+            Matrix(
+                first | {f"{at}.kv_a_proj_with_mqa": Cut.whole(latent.rank + latent.rotary_size)}, self.hidden
+            ),
+            expansion,
+            Matrix({f"{at}.kv_b_proj": keys_values}, Cut.whole(latent.rank)),
+            Matrix({f"{at}.o_proj": self.hidden}, self._share(heads * latent.value_size)),
         )
+
+    def mlp(self, index: int) -> tuple[Matrix, Matrix] | None:
+        """Gate with up, and down, of the MLP that every token passes."""
+        at, width = f"model.layers.{index}.mlp", self.config.mlp_size
+        if mixture := self.config.mixture_at(index):
+            at, width = f"{at}.shared_experts", mixture.shared_width
+        return self._gated(at, ("gate_proj", "up_proj", "down_proj"), self._share(width)) if width else None
+
+    def experts(self, index: int, mixture: Mixture) -> dict[int, tuple[Matrix, Matrix]]:
+        """The same of this rank's experts, by their numbers."""
+        members, at = self.ranks // self.expert_groups, f"model.layers.{index}.{mixture.module}.experts"
+        width = _part(mixture.width, self.rank % members, members)
+        own = _part(mixture.routing.experts, self.rank // members, self.expert_groups).kept
+        return {number: self._gated(f"{at}.{number}", mixture.names, width) for number in own}
+
+    def matrices(self) -> Iterator[tuple[Matrix, bool]]:
+        """Those of all layers, and whether each can stay in FP8."""
+        for index in range(self.config.layers):
+            if latent := self.config.traits.latent:
+                first, queries, keys_values, output = self.latent_attention(index, latent)
+                yield from (
+                    (each, each is not keys_values) for each in (first, queries, keys_values, output) if each
+                )
+            else:
+                yield from ((each, True) for each in self.attention(index))
+            yield from ((each, True) for each in self.mlp(index) or ())
+            if mixture := self.config.mixture_at(index):
+                yield from ((each, False) for pair in self.experts(index, mixture).values() for each in pair)
+
+    def _share(self, length: int) -> Cut:
+        return _part(length, self.rank, self.ranks)
+
+    def _gated(self, at: str, names: tuple[str, str, str], width: Cut) -> tuple[Matrix, Matrix]:
+        gate, up, down = (f"{at}.{name}" for name in names)
+        return Matrix({gate: width, up: width}, self.hidden), Matrix({down: self.hidden}, width)
+
+
+def _part(length: int, index: int, parts: int) -> Cut:
+    return Cut(length, range(length * index // parts, length * (index + 1) // parts))
 
 
 def vocabulary_parts(size: int, ranks: int) -> list[range]:

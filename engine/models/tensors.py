@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from ...common.errors import SetupError
 from ..kernels.interface import FP8, FP8_MAX, Fp8Matrix
 from ..kernels.twin_fp8 import dequantised, to_fp8
-from .config import ModelConfig
 from .quantization import Fp8Scheme
 from .sharding import Matrix, Sharding
 from .weights import HEAD, Cut, Weights
@@ -40,7 +39,12 @@ class TensorReader:
             return self.stacked(rows, "weight", columns)
         if all(map(self.weights.is_fp8, rows)):
             return self._stored(matrix, scheme)
-        parts = (self.matrix(Matrix({name: cut}, columns), is_head) for name, cut in rows.items())
+        return self.unquantised(matrix)
+
+    def unquantised(self, matrix: Matrix) -> Tensor:
+        """In the model's type, however its parts are stored."""
+        own = replace(self, scheme=None) if self.scheme and self.scheme.at_load else self
+        parts = (own.matrix(Matrix({name: cut}, matrix.columns), False) for name, cut in matrix.rows.items())
         return torch.cat([dequantised(p).to(self.dtype) if isinstance(p, Fp8Matrix) else p for p in parts])
 
     def kv_scales(self, attention: str, heads: Cut) -> Tensor:
@@ -131,22 +135,15 @@ def _group(columns: Cut, scheme: Fp8Scheme) -> int:
 
 
 def weight_bytes(
-    config: ModelConfig,
-    sharding: Sharding,
-    dtype: torch.dtype,
-    scheme: Fp8Scheme | None,
-    weights: Callable[[], Weights],
+    sharding: Sharding, dtype: torch.dtype, scheme: Fp8Scheme | None, weights: Callable[[], Weights]
 ) -> int:
     """What a rank's matrices take. Only an FP8 checkpoint has to be fetched and opened for that."""
-    size_bytes = sharding.parameters * dtype.itemsize
-    if scheme is None:
-        return size_bytes
-    head = Matrix({HEAD: sharding.vocabulary}, Cut.whole(config.hidden_size))
-    layers = (sharding.layer_matrices(index, config.hidden_size) for index in range(config.layers))
-    for matrix in (head, *(matrix for layer in layers for matrix in layer)):
-        if scheme.at_load or all(map(weights().is_fp8, matrix.rows)):
-            height, width = sum(len(cut.kept) for cut in matrix.rows.values()), len(matrix.columns.kept)
+    config, head = sharding.config, Matrix({HEAD: sharding.vocabulary}, sharding.hidden)
+    size_bytes = config.vocab_size * config.hidden_size * dtype.itemsize
+    for matrix, may_be_fp8 in ((head, True), *sharding.matrices()):
+        height, width = matrix.shape
+        if scheme and may_be_fp8 and (scheme.at_load or all(map(weights().is_fp8, matrix.rows))):
             size_bytes += height * (width + 4 * -(-width // _group(matrix.columns, scheme)))
-            if matrix is not head or not config.tied_embeddings:
-                size_bytes -= height * width * dtype.itemsize
+        elif matrix is not head or not config.tied_embeddings:
+            size_bytes += height * width * dtype.itemsize
     return size_bytes

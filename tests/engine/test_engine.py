@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.engines import LocalEngine
-from support.tiny_models import FAMILIES, random_prompts, reference_tokens, write_model
+from support.tiny_models import FAMILIES, is_greedy_answer, random_prompts, reference_tokens, write_model
 from twostroke.common.messages import Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -15,16 +15,20 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_equal_transformers(tiny_model, family, device):
     path, prompts = tiny_model(family), random_prompts(1, 15, 16, 17, 130, 333)
-    expected = [reference_tokens(path, prompt, 40) for prompt in prompts]
     engine = LocalEngine(
         path, device=device, max_total_tokens=400, chunked_prefill_size=50, num_reserved_decode_tokens=0
     )
-    assert engine.generate(prompts, 40) == expected
-    assert [engine.generate([prompt], 40)[0] for prompt in reversed(prompts)] == expected[::-1]
+
+    def check(prompts):
+        for prompt, answer in zip(prompts, engine.generate(prompts, 40), strict=True):
+            assert len(answer) == 40 and is_greedy_answer(path, prompt, answer)
+
+    check(prompts)
+    for prompt in reversed(prompts):
+        check([prompt])
     assert engine.stats.prompt_tokens_cached_total > 0
 
-    crowd = random_prompts(*[40] * 8, seed=1)
-    assert engine.generate(crowd, 40) == [reference_tokens(path, prompt, 40) for prompt in crowd]
+    check(random_prompts(*[40] * 8, seed=1))
     assert engine.stats.num_retractions_total > 0
 
 

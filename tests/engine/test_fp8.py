@@ -1,8 +1,6 @@
 """Each FP8 layout against transformers with the same rounding, on one rank and on several."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,34 +8,16 @@ import torch
 
 from support.engines import LocalEngine
 from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt
-from support.tiny_models import random_prompts
+from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from twostroke.common.errors import SetupError
-from twostroke.common.kv_layout import KvLayout
-from twostroke.common.messages import Sampling
-from twostroke.engine import kv_pool
-from twostroke.engine.kernels.twins import TorchKernels
 from twostroke.engine.models.config import read_model
-from twostroke.engine.models.decoder import Decoder
 from twostroke.engine.models.quantization import AT_LOAD
-from twostroke.engine.models.sharding import Sharding
 from twostroke.engine.models.tensors import weight_bytes
 from twostroke.engine.models.weights import Checkpoint
-from twostroke.engine.plan import PageUpdate, Plan, Span
-from twostroke.engine.runner import ModelRunner
 from twostroke.transfer.messages import Identity, misfit
 
-PROMPTS = random_prompts(*[6] * 12)
 QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
 FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
-
-
-def last_logits(runner):
-    """Of each prompt, read in two chunks and a decode step."""
-    rows = range(len(PROMPTS))
-    for start, end in ((0, 3), (3, 5), (5, 6)):
-        spans = [Span(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
-        runner.forward(Plan(spans, [PageUpdate(row, 0, [row]) for row in rows]))
-    return runner.logits.float().cpu()
 
 
 def assert_matches(logits, expected):
@@ -68,28 +48,6 @@ def test_weights_are_quantised_as_they_load(tiny_model, family):
     )
 
 
-class ThreadCollectives:
-    def __init__(self, rank, parts, barrier):
-        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
-
-    def gather(self, part):
-        self._parts[self.rank] = part.clone()
-        self._barrier.wait(60)
-        parts = list(self._parts)
-        self._barrier.wait(60)
-        return parts
-
-    def sum(self, part):
-        return part.copy_(sum(self.gather(part)))
-
-
-def rank_of(folder, rank, ranks):
-    source = read_model(folder)
-    config = source.config
-    layout = KvLayout(config.layers, config.kv_heads, 16, config.head_size, "float32", "fp8_e4m3")
-    return source, Sharding.of(config, layout, rank, ranks), layout.per_rank(ranks)
-
-
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
     "name", ["at load", "fp8 blocks", "compressed-tensors channels with the head", "modelopt"]
@@ -97,18 +55,8 @@ def rank_of(folder, rank, ranks):
 def test_ranks_that_cut_through_blocks_and_rows_round_as_one_rank_does(model, tmp_path, name, ranks):
     reference = Reference(model, LAYOUTS.get(name, QUANTISED_AT_LOAD))
     folder = reference.write(tmp_path) if name in LAYOUTS else Path(model)
-    parts, barrier = [None] * ranks, threading.Barrier(ranks)
-
-    def run(rank, source, sharding, layout):
-        kernels, collectives = TorchKernels(), ThreadCollectives(rank, parts, barrier)
-        inputs = Checkpoint(folder, tmp_path), kernels, collectives, source.cos_sin(16), torch.float32
-        decoder = Decoder(source.config, sharding, *inputs, source.scheme or AT_LOAD, fp8_kv=True)
-        pool = kv_pool.allocate(layout, 16, torch.device("cpu"))
-        return last_logits(ModelRunner(decoder, kernels, pool, layout, 16, 1))
-
-    with ThreadPoolExecutor(ranks) as threads:
-        runs = [threads.submit(run, rank, *rank_of(folder, rank, ranks)) for rank in range(ranks)]
-    assert_matches(runs[0].result(), reference.last_logits(PROMPTS, fp8_kv=True))
+    logits = logits_on_ranks(folder, ranks, AT_LOAD, **FP8_KV)
+    assert_matches(logits, reference.last_logits(PROMPTS, fp8_kv=True))
 
 
 def test_the_planned_bytes_are_those_of_the_checkpoint(model, tmp_path):
@@ -116,9 +64,7 @@ def test_the_planned_bytes_are_those_of_the_checkpoint(model, tmp_path):
     source, sharding, _ = rank_of(reference.write(tmp_path), 0, 1)
     stored = sum(tensor.nbytes for tensor in reference.tensors.values() if tensor.dim() == 2)
     for scheme in (source.scheme, AT_LOAD):
-        assert stored == weight_bytes(
-            source.config, sharding, torch.float32, scheme, lambda: Checkpoint(tmp_path, tmp_path)
-        )
+        assert stored == weight_bytes(sharding, torch.float32, scheme, lambda: Checkpoint(tmp_path, tmp_path))
 
 
 def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(model):

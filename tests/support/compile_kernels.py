@@ -42,7 +42,7 @@ def main():
     from twostroke.engine.batch import HostBatch, unpack
     from twostroke.engine.kernels.draws import DRAW_COLUMNS
     from twostroke.engine.kernels.gpu import TritonKernels
-    from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Rope
+    from twostroke.engine.kernels.interface import FP8, Experts, Fp8Matrix, LatentRope, Rope, Routing
     from twostroke.engine.plan import Plan, Span
 
     def floats(*shape):
@@ -77,6 +77,15 @@ def main():
     projection(128, input_scale=0.5).of_gated(floats(1, 2048))
     projection(128, rounds_inputs=False).of(floats(200, 1024))
     projection(1024, rounds_inputs=False, stored=torch.int8).of(floats(1, 1024))
+
+    routing = Routing(16, 4, True, True, 2.5, 4, 2)
+    experts = Experts(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
+    for tokens in (8, 200):
+        kernels.mix_experts(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
+    kernels, queries = TritonKernels.for_latents(GPU, torch.bfloat16, 16, 512, 64), floats(51, 16, 576)
+    cache, rope = floats(4, 9, 16, 576)[:, 1], LatentRope(torch.zeros(9, 64), floats(512), 1e-6, True)
+    kernels.store_latent(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
+    kernels.attend_latent(queries, cache, batch, 512, 0.1)
 
 
 main()

@@ -24,11 +24,29 @@ YARN_ROPE = {
     "factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+EXPERTS = {"moe_intermediate_size": 24, "num_experts_per_tok": 3, "tie_word_embeddings": False}
+DEEPSEEK = EXPERTS | {
+    "rope_parameters": YARN_ROPE | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False, "attention_bias": True},
     "mistral": {"sliding_window": None, "tie_word_embeddings": False},
     "qwen2": {"rope_parameters": YARN_ROPE, "tie_word_embeddings": False},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False},
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24},
 }
 
 
@@ -72,6 +90,9 @@ def write_model(folder, family, seed=0, **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.2, generator=generator)
     model.save_pretrained(folder, max_shard_size="150KB")
     return write_tokenizer(folder)
 

@@ -1,0 +1,136 @@
+"""Decode steps of models with experts, against the floor for the experts that the steps really touch.
+
+Each shape takes about a minute on a GPU. Qwen3-30B-A3B needs 70 GiB.
+"""
+
+import argparse
+import gc
+import json
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from twostroke.common.messages import Sampling
+from twostroke.common.ranks import Ranks
+from twostroke.common.settings import EngineSettings
+from twostroke.engine import loading
+from twostroke.engine.kernels.interface import Experts
+from twostroke.engine.kernels.twin_experts import route
+from twostroke.engine.models.sharding import Sharding
+from twostroke.engine.request import Request
+
+from .engine import measure_rates
+
+BATCH, PROMPT_TOKENS, STEPS, TARGET = 32, 1024, 64, 0.7
+CONFIGS: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "vocab_size": 151_936,
+    },
+    "DeepSeek-V2-Lite": {
+        "model_type": "deepseek_v2",
+        "num_hidden_layers": 27,
+        "hidden_size": 2048,
+        "intermediate_size": 10_944,
+        "num_attention_heads": 16,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408,
+        "vocab_size": 102_400,
+    },
+}
+
+
+def decode_s(loaded: loading.LoadedRank, prompts: list[list[int]], steps: int) -> float:
+    """That many steps, once every prompt has its first token. Sampling keeps the streams apart."""
+    engine = loading.start_engine(loaded, Ranks(), lambda: None)
+    samplings = [Sampling(steps + 16, temperature=1.0, seed=seed) for seed in range(len(prompts))]
+    requests = [
+        Request("", prompt.copy(), sampling) for prompt, sampling in zip(prompts, samplings, strict=True)
+    ]
+    for request in requests:
+        engine.scheduler.add(request)
+    times = []
+    for wanted in (2, steps + 2):
+        while len(requests[-1].tokens) - requests[-1].prompt_length < wanted:
+            engine.turn()
+        times.append(time.perf_counter())
+    assert not requests[0].finished, "the batch was not whole throughout"
+    while not engine.scheduler.idle:
+        engine.turn()
+    return times[1] - times[0]
+
+
+def touched_share(loaded: loading.LoadedRank, prompts: list[list[int]]) -> float:
+    """Of a layer's experts in a step. The same requests run again, without graphs, and are watched."""
+    kernels, shares = loaded.runner._kernels, []
+    mix = kernels.mix_experts
+
+    def watched(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+        if len(x) == len(prompts):
+            shares.append(len(set(route(logits, experts)[0].flatten().tolist())) / experts.routing.experts)
+        return mix(x, logits, experts, shared)
+
+    with mock.patch.object(kernels, "mix_experts", watched):
+        decode_s(replace(loaded, runner=loaded.runner.for_another_lane()), prompts, STEPS)
+    return sum(shares) / len(shares)
+
+
+def step_bytes(loaded: loading.LoadedRank, touched: float) -> float:
+    config, layout = loaded.source.config, loaded.fingerprint.layout
+    sharding, mixture = Sharding.of(config, layout, 0, 1), config.traits.mixture
+    assert mixture is not None
+    of_experts = len(mixture.layers) * mixture.routing.experts * 3 * mixture.width * config.hidden_size
+    every = sum(matrix.shape[0] * matrix.shape[1] for matrix, _ in sharding.matrices())
+    read = every - (1 - touched) * of_experts + config.vocab_size * config.hidden_size
+    return 2 * read + BATCH * (PROMPT_TOKENS + STEPS / 2) * layout.page_bytes / layout.page_size
+
+
+def measure(config: dict[str, Any], device: str) -> tuple[float, float, float]:
+    """A step's seconds, the share of the experts that it touches, and its bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
+        sizes = {
+            "max_total_tokens": BATCH * 2048,
+            "max_running_requests": BATCH,
+            "chunked_prefill_size": 8192,
+        }
+        settings = EngineSettings(model_path=folder, load_format="dummy", device=device, **sizes)  # type: ignore[arg-type]
+        loaded = loading.load_rank(settings, Ranks(), Path(folder), lambda _: None)
+    prompts = [random.Random(n).choices(range(config["vocab_size"]), k=PROMPT_TOKENS) for n in range(BATCH)]
+    step_s, touched = decode_s(loaded, prompts, STEPS) / STEPS, touched_share(loaded, prompts)
+    return step_s, touched, step_bytes(loaded, touched)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=CONFIGS, action="append", help="default: all")
+    names, rate = parser.parse_args().shape or CONFIGS, measure_rates().copy_bytes_per_s
+    print(f"| Batch {BATCH} | Step | Experts touched | Floor | Share of the limit (target {TARGET:.0%}) |")
+    for name in names:
+        gc.collect()
+        step_s, touched, size_bytes = measure(CONFIGS[name], "cuda")
+        floor_s = size_bytes / rate
+        cells = f"{step_s * 1e3:.2f} ms | {touched:.0%} | {floor_s * 1e3:.2f} ms | {floor_s / step_s:.0%}"
+        print(f"| {name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

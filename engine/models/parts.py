@@ -1,0 +1,33 @@
+"""What the blocks of a layer are built from."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..kernels.interface import Fp8Matrix, Kernels, Projection
+from .sharding import Matrix, Sharding
+from .tensors import TensorReader
+from .weights import Cut
+
+
+@dataclass(frozen=True)
+class Parts:
+    sharding: Sharding
+    reader: TensorReader
+    kernels: Kernels
+    cos_sin: Tensor
+    fp8_kv: bool
+
+    def projection(self, matrix: Matrix, has_bias: bool = False, is_head: bool = False) -> Projection:
+        has_bias = (
+            has_bias and not matrix.columns.kept.start
+        )  # products that are summed over ranks add it once
+        bias = self.reader.stacked(matrix.rows, "bias") if has_bias else None
+        if isinstance(weight := self.reader.matrix(matrix, is_head), Fp8Matrix):
+            return self.kernels.fp8_projection(weight, bias, self.reader.dtype)
+        return Projection(self.kernels, self.kernels.linear(weight, bias))
+
+    def norm(self, index: int, name: str, size: int | None = None) -> Tensor:
+        """Of a layer. By default it is as long as a hidden state."""
+        cut = Cut.whole(size) if size else self.sharding.hidden
+        return self.reader.stacked({f"model.layers.{index}.{name}": cut}, "weight")

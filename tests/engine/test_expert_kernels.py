@@ -1,0 +1,95 @@
+"""The kernels for experts and for latents against their twins."""
+
+import pytest
+import torch
+
+from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
+from twostroke.common.errors import SetupError
+from twostroke.engine.kernels import experts
+from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.interface import Experts, LatentRope, Routing
+from twostroke.engine.kernels.twins import TorchKernels
+
+ROUTINGS = {
+    "softmax": Routing(8, 2),
+    "normalised": Routing(40, 3, normalised=True),
+    "groups by their best": Routing(12, 3, False, False, 16.0, 4, 2),
+    "groups by two, with a bias": Routing(12, 4, True, True, 2.5, 3, 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
+    own = own or range(routing.experts)
+    bias = random(routing.experts) / 4 if routing.sigmoid else None
+    gate_up, down = random(len(own), 2 * width, hidden) / hidden**0.5, random(len(own), hidden, width) / width
+    layer = Experts(routing, bias, own.start, gate_up.to(dtype), down.to(dtype))
+    return random(tokens, hidden, dtype=dtype), random(tokens, routing.experts), layer
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_and_mixing(dtype, routing):
+    x, logits, layer = expert_case(routing, 5, dtype)
+    assert_close(experts.mix(x, logits, layer, None, False), TorchKernels.mix_experts(x, logits, layer, None))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "on_hopper"), [(1, True), (37, False), (70, True)])
+def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_hopper):
+    x, logits, layer = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
+    logits[:, 3] += 9
+    shared = random(*x.shape, dtype=dtype)
+    expected = TorchKernels.mix_experts(x, logits, layer, shared)
+    assert_close(experts.mix(x, logits, layer, shared, on_hopper), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["softmax", "groups by two, with a bias"])
+def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
+    x, logits, layer = expert_case(ROUTINGS[name], 4, torch.float32)
+    expected = TorchKernels.mix_experts(x, logits, layer, None)
+    x[1:3], logits[1], logits[2] = torch.nan, torch.nan, torch.inf
+    mixed = experts.mix(x, logits, layer, None, False)
+    assert mixed[1:3].isnan().all()
+    assert_close(mixed[::3], expected[::3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "rank", "rotary", "interleaved", "spans"),
+    [
+        (3, 32, 16, False, [(0, 1), (300, 1), (37, 20), (63, 1), (0, 7)]),
+        (20, 64, 32, True, [(70, 1), (15, 3)]),
+        pytest.param(16, 512, 64, True, RAGGED, marks=pytest.mark.gpu),
+    ],
+)
+def test_latents_are_stored_and_attended_to(dtype, heads, rank, rotary, interleaved, spans):
+    kernels, twins = TritonKernels.for_latents(DEVICE, dtype, heads, rank, rotary), TorchKernels()
+    batch, pool = paged_batch(kernels, spans, 1, (rank + rotary) // 2, 4, dtype, padding=2)
+    assert batch.merges[:, 2].max() > 1, "no context was split"
+    pool.fill_(torch.nan)
+    cache = pool[:, :, 1].view(len(pool), 4, -1)
+    for row, (start, _) in enumerate(spans):
+        at = torch.arange(start, device=DEVICE)
+        cache[batch.page_table[row, at // 4], at % 4] = random(start, rank + rotary, dtype=dtype)
+    latent = random(len(batch.tokens), 24 + rank + rotary, dtype=dtype)[:, 24:]
+    queries = random(len(batch.tokens), heads, rank + rotary, dtype=dtype)
+    rope = LatentRope(random(1024, rotary).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved)
+
+    twin_queries, twin_cache = queries.clone(), cache.clone()
+    twins.store_latent(latent, twin_queries[:, :, rank:], twin_cache, batch, rope)
+    kernels.store_latent(latent, queries[:, :, rank:], cache, batch, rope)
+    assert_close(queries, twin_queries)
+    assert_close(cache.nan_to_num(99), twin_cache.nan_to_num(99))
+    expected = twins.attend_latent(queries.float(), cache.float(), batch, rank, rank**-0.5)
+    assert_close(kernels.attend_latent(queries, cache, batch, rank, rank**-0.5), expected)
+
+
+def test_a_latent_that_the_kernels_cannot_take_is_refused():
+    with pytest.raises(SetupError, match=r"kv_lora_rank .* not 384 and 64"):
+        TritonKernels.for_latents(DEVICE, torch.float32, 16, 384, 64)
