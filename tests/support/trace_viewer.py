@@ -4,7 +4,9 @@ Start it inside a private network namespace.
 """
 
 import contextlib
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -67,9 +69,9 @@ def trace_viewer():
                 return sock.connect_ex((HOST, GRPC_PORT)) == 0
 
         program = "env", "LC_ALL=C.UTF-8", PROGRAM, "--host", HOST, "--disable-internal-metrics"
-        tmux("new-session", "-d", "-x", "160", "-y", "80", *program)
+        pid = tmux("new-session", "-d", "-P", "-F", "#{pane_pid}", "-x", "160", "-y", "80", *program)
         try:
             wait_until(listens, START_TIMEOUT_S)
             yield Viewer(tmux)
         finally:
-            tmux("kill-server")
+            os.kill(int(pid), signal.SIGKILL)  # it would outlive tmux's SIGHUP, and tmux ends with it
