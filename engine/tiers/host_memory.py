@@ -2,7 +2,9 @@
 
 import fcntl
 import mmap
+import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,8 +12,10 @@ from torch import Tensor
 from ...common.errors import SetupError
 from ..capacity import memory_of
 
+_CGROUP_FIGURES = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
 _SPARE_BYTES = 2**28
 _RUN_BYTES = 8 * 2**20  # a step's own small copies share the link, and wait for the copy that is under way
+_pinned: list[Tensor] = []  # never unmapped, or CUDA would take whatever is mapped there next for it
 
 
 def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
@@ -19,7 +23,7 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
     size_bytes = slots * page_bytes
     with open("/proc/meminfo") as turn:  # workers that start together must see what the others have taken
         fcntl.flock(turn, fcntl.LOCK_EX)
-        if size_bytes > (free := memory_of(torch.device("cpu"))[0] - _SPARE_BYTES):
+        if size_bytes > (free := _free_bytes()):
             raise SetupError(
                 f"the host tier needs {size_bytes / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is "
                 "free; lower --hicache-size or --hicache-ratio"
@@ -33,7 +37,16 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
                 f"CUDA cannot pin {size_bytes / 1e9:.1f} GB for the host tier (error {code}); "
                 "lower --hicache-size or --hicache-ratio"
             )
+        _pinned.append(host)
     return host
+
+
+def _free_bytes() -> int:
+    """In a container, what its other workers have taken counts against its limit too."""
+    free, total = memory_of(torch.device("cpu"))
+    figures = "".join(path.read_text() for path in map(Path, _CGROUP_FIGURES) if path.exists())
+    taken = max(map(int, re.findall(r"^(?:anon|total_rss) (\d+)$", figures, re.MULTILINE)), default=0)
+    return max(0, min(free, total - taken) - _SPARE_BYTES)
 
 
 def copy_rows(source: Tensor, sources: Sequence[int], target: Tensor, targets: Sequence[int]) -> None:

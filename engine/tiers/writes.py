@@ -93,8 +93,14 @@ class Writes:
         self.copy = None
         if self.storage:
             self._unwritten.update(dict.fromkeys(hashes))
-            while len(self._unwritten) > self._host.capacity:
-                self._unwritten.popitem(last=False)
+            self._shed()
+
+    def _shed(self) -> None:
+        """A store that eviction has caught up with skips far ahead, or every prompt in it would have gaps."""
+        backlog = self._unwritten
+        if len(backlog) > self._host.capacity or self._host.find(next(iter(backlog))) is None:
+            for _ in range((len(backlog) + 1) // 2):
+                backlog.popitem(last=False)
 
     def _written(self, order: Order, result: Result) -> None:
         """After a failure its pages go first, since those behind them are of no use without them."""

@@ -31,9 +31,13 @@ def test_scattered_pages_make_the_round_trip(device):
     assert torch.equal(pool.cpu(), before)
 
 
-def test_a_host_tier_that_does_not_fit_is_refused():
+def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     with pytest.raises(SetupError, match="lower --hicache-size"):
         host_memory.allocate(2**30, 2**20, torch.device("cpu"))
+    (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # of the container's other workers
+    monkeypatch.setattr(host_memory, "_CGROUP_FIGURES", [tmp_path / "memory.stat"])
+    with pytest.raises(SetupError, match=r"0\.0 GB is free"):
+        host_memory.allocate(1, 2**20, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -237,3 +237,15 @@ def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench.scheduler.add_computed(request, Detail([1]))
     bench.run()
     assert list(bench.store) == request.page_hashes[4:6]
+
+
+def test_a_store_that_cannot_keep_up_gets_some_prompts_whole():
+    bench, requests = Bench({}, slots=200), []
+    bench.stuck = {"write"}
+    for token in range(50):
+        requests.append(request := bench.add([token] * (12 * PAGE_SIZE + 1)))
+        bench.run(lambda request=request: request.finished)
+        for index in reversed(range(len(bench.orders))):  # four pages, for every twelve
+            bench.end(index)
+    late = [[each in bench.store for each in request.page_hashes] for request in requests[15:]]
+    assert sum(map(all, late)) >= 5
