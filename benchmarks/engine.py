@@ -6,6 +6,8 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,14 +16,15 @@ from twostroke.common.messages import Sampling
 from twostroke.common.ranks import Ranks
 from twostroke.common.settings import EngineSettings
 from twostroke.engine import loading
+from twostroke.engine.kernels.interface import FP8
 from twostroke.engine.request import Request
 
 from .rows import Generate, Rates, Row, rows_of
 from .shapes import SHAPES, ModelShape
 
 
-def measure_rates() -> Rates:
-    """A large copy, counting bytes read and written, and a bf16 product sustained for 3 s."""
+def measure_rates(fp8: bool = False) -> Rates:
+    """A large copy, counting bytes read and written, and products sustained for 3 s."""
 
     def calls_per_s(call: Callable[[], object], duration_s: float) -> float:
         call()
@@ -36,14 +39,23 @@ def measure_rates() -> Rates:
 
     source, target = torch.randn(2, 2**29, device="cuda")
     left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return Rates(
+    rates = Rates(
         2 * source.nbytes * calls_per_s(lambda: target.copy_(source), 0.3),
         2 * 8192**3 * calls_per_s(lambda: left @ right.T, 3.0),
     )
+    if not fp8:
+        return rates
+    if torch.cuda.get_device_capability() < (8, 9):  # such a card widens FP8, and multiplies it in 16 bits
+        return replace(rates, fp8_flops_per_s=rates.flops_per_s)
+    inputs = left.to(FP8), right.to(FP8).T, source.new_ones(()), source.new_ones(())
+    product = partial(torch._scaled_mm, *inputs, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return replace(rates, fp8_flops_per_s=2 * 8192**3 * calls_per_s(product, 3.0))
 
 
-def start_engine(shape: ModelShape, folder: Path) -> Generate:
+def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate:
     settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="auto")
+    if fp8:
+        settings = replace(settings, quantization="fp8", kv_cache_dtype="fp8_e4m3")
     engine = loading.start_engine(
         loading.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
     )
@@ -76,12 +88,14 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--only", default="", help="run only the rows whose names contain this")
     parser.add_argument("--compare", type=Path, help="another engine's results, as JSON: {row name: seconds}")
+    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV cache, against FP8's floor")
     arguments = parser.parse_args()
     others = json.loads(arguments.compare.read_text()) if arguments.compare else {}
-    rates = measure_rates()
+    rates = measure_rates(arguments.fp8)
+    fp8_rate = f"FP8 {rates.fp8_flops_per_s / 1e12:.0f} and " if arguments.fp8 else ""
     print(
         f"{torch.cuda.get_device_name()}: copy {rates.copy_bytes_per_s / 1e12:.2f} TB/s, "
-        f"bf16 {rates.flops_per_s / 1e12:.0f} TFLOP/s sustained\n\n"
+        f"{fp8_rate}bf16 {rates.flops_per_s / 1e12:.0f} TFLOP/s sustained\n\n"
         "| Work | Twostroke | Floor | Share of the limit | Other engine | Speed ratio |\n"
         "|---|---|---|---|---|---|"
     )
@@ -89,8 +103,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             gc.collect()
             torch.cuda.empty_cache()
-            generate = start_engine(SHAPES[name], Path(folder))
-            for row in rows_of(SHAPES[name]):
+            generate = start_engine(SHAPES[name], Path(folder), arguments.fp8)
+            for row in rows_of(SHAPES[name], arguments.fp8):
                 if arguments.only in row.name:
                     show(row, row.measure_s(generate), rates, others.get(row.name))
             del generate

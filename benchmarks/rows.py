@@ -16,6 +16,7 @@ Generate = Callable[[list[list[int]], list[int]], object]
 class Rates:
     copy_bytes_per_s: float
     flops_per_s: float
+    fp8_flops_per_s: float = 0.0  # if it was measured
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,20 @@ def _time_s(generate: Generate, prompt_lengths: list[int], output_lengths: list[
     return statistics.median(times)
 
 
-def _decode(shape: ModelShape, batch: int) -> Row:
+def _reading_s(size_bytes: int, rates: Rates, fp8: bool) -> float:
+    """For what takes that many bytes in bf16."""
+    return size_bytes / (2 if fp8 else 1) / rates.copy_bytes_per_s
+
+
+def _prompt_s(shape: ModelShape, tokens: int, rates: Rates, fp8: bool) -> float:
+    """Attention's arithmetic stays in 16 bits."""
+    narrow = 2 * shape.layer_parameters * tokens if fp8 else 0
+    return (shape.prompt_flops(tokens) - narrow) / rates.flops_per_s + (
+        narrow and narrow / rates.fp8_flops_per_s
+    )
+
+
+def _decode(shape: ModelShape, batch: int, fp8: bool) -> Row:
     def measure_s(generate: Generate) -> float:
         _time_s(generate, [1024] * min(batch, 8), [4] * min(batch, 8), 1)
         one, many = (_time_s(generate, [1024] * batch, [tokens] * batch, 1) for tokens in (1, 257))
@@ -47,23 +61,23 @@ def _decode(shape: ModelShape, batch: int) -> Row:
 
     size_bytes = shape.step_bytes + batch * (1024 + 128) * shape.token_kv_bytes
     return Row(
-        f"{shape.name} decode step, batch {batch}", measure_s, lambda r: size_bytes / r.copy_bytes_per_s
+        f"{shape.name} decode step, batch {batch}", measure_s, lambda r: _reading_s(size_bytes, r, fp8)
     )
 
 
-def _first_token(shape: ModelShape, tokens: int) -> Row:
+def _first_token(shape: ModelShape, tokens: int, fp8: bool) -> Row:
     return Row(
         f"{shape.name} first token, {tokens:,}-token prompt",
         lambda generate: _time_s(generate, [tokens], [1], 7),
-        lambda r: max(shape.step_bytes / r.copy_bytes_per_s, shape.prompt_flops(tokens) / r.flops_per_s),
+        lambda r: max(_reading_s(shape.step_bytes, r, fp8), _prompt_s(shape, tokens, r, fp8)),
     )
 
 
-def _prefill(shape: ModelShape) -> Row:
+def _prefill(shape: ModelShape, fp8: bool) -> Row:
     return Row(
         f"{shape.name} prefill, 64 prompts of 2,048",
         lambda generate: _time_s(generate, [2048] * 64, [1] * 64, 1),
-        lambda r: 64 * shape.prompt_flops(2048) / r.flops_per_s,
+        lambda r: 64 * _prompt_s(shape, 2048, r, fp8),
         tokens=64 * 2048,
     )
 
@@ -78,8 +92,8 @@ def _mixed(shape: ModelShape) -> Row:
     )
 
 
-def rows_of(shape: ModelShape) -> list[Row]:
-    rows = [_decode(shape, batch) for batch in (1, 32, 128)]
+def rows_of(shape: ModelShape, fp8: bool = False) -> list[Row]:
+    rows = [_decode(shape, batch, fp8) for batch in (1, 32, 128)]
     if shape.name == "8B":
-        rows += [*(_first_token(shape, tokens) for tokens in (128, 2048, 8192)), _prefill(shape)]
+        rows += [*(_first_token(shape, tokens, fp8) for tokens in (128, 2048, 8192)), _prefill(shape, fp8)]
     return [*rows, _mixed(shape)]

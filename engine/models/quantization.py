@@ -66,10 +66,13 @@ class _CompressedTensors(Struct):
     config_groups: dict[str, _Group] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
+    kv_cache_scheme: _Numbers | None = None
 
 
 class _ModelOpt(Struct):
     quant_algo: str | None  # None if only the KV cache was calibrated
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: _Numbers | str | None = None  # the same, in config.json
 
 
 def choose_scheme(settings: EngineSettings, stored: Fp8Scheme | None) -> Fp8Scheme | None:
@@ -109,6 +112,10 @@ def _fp8(stated: _Fp8) -> Fp8Scheme:
 def _modelopt(stated: _ModelOpt) -> Fp8Scheme | None:
     if stated.quant_algo is not None and stated.quant_algo.upper() not in _MODELOPT:
         raise _Unsupported(f"ModelOpt's {stated.quant_algo!r}")
+    if not isinstance(kv := stated.kv_cache_quant_algo or stated.kv_cache_scheme, str):
+        _require_fp8("keys and values", kv)
+    elif kv.upper() not in ("FP8", "NONE"):
+        raise _Unsupported(f"{kv!r} keys and values")
     return _MODELOPT.get(str(stated.quant_algo).upper())
 
 
@@ -117,6 +124,7 @@ def _compressed_tensors(stated: _CompressedTensors) -> Fp8Scheme | None:
         raise _Unsupported("a transform_config")
     if (sparse := (stated.sparsity_config or {}).get("format", "dense")) != "dense":
         raise _Unsupported(f"the sparse format {sparse!r}")
+    _require_fp8("keys and values", stated.kv_cache_scheme)
     groups = (stated.config_groups or {}).values()
     schemes = {_group(group.weights, group.input_activations) for group in groups if group.weights}
     if schemes and stated.format not in ("float-quantized", "naive-quantized"):
@@ -126,11 +134,15 @@ def _compressed_tensors(stated: _CompressedTensors) -> Fp8Scheme | None:
     return schemes.pop() if schemes else None
 
 
+def _require_fp8(what: str, numbers: _Numbers | None) -> None:
+    if numbers and (numbers.type.lower(), numbers.num_bits, numbers.symmetric) != ("float", 8, True):
+        shifted = "" if numbers.symmetric else "asymmetric "
+        raise _Unsupported(f"{shifted}{numbers.type}{numbers.num_bits} {what}")
+
+
 def _group(weights: _Numbers, inputs: _Numbers | None) -> Fp8Scheme:
-    for what, numbers in (("weights", weights), ("activations", inputs)):
-        if numbers and (numbers.type.lower(), numbers.num_bits, numbers.symmetric) != ("float", 8, True):
-            shifted = "" if numbers.symmetric else "asymmetric "
-            raise _Unsupported(f"{shifted}{numbers.type}{numbers.num_bits} {what}")
+    _require_fp8("weights", weights)
+    _require_fp8("activations", inputs)
     if (strategy := (weights.strategy or "tensor").lower()) not in ("tensor", "channel", "block"):
         raise _Unsupported(f"the weight strategy {strategy!r}")
     kind: Inputs = "unrounded" if inputs is None else "dynamic" if inputs.dynamic else "static"

@@ -108,6 +108,12 @@ TWO_GROUPS = {
         ({"quant_method": "fp8", "activation_scheme": "often"}, "'often'.*activation_scheme"),
         ("fp8", "config.json: Expected `object`"),
         (modelopt("NVFP4"), "ModelOpt's 'NVFP4'"),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "'NVFP4' keys and values"),
+        (
+            {"quant_algo": "FP8", "kv_cache_scheme": {"type": "float", "num_bits": 4}},
+            "float4 keys and values",
+        ),
+        (compressed(CHANNELS, None, kv_cache_scheme={"type": "int"}), "int8 keys and values"),
         ({"quant_method": "modelopt"}, "missing required field `quant_algo`"),
         (compressed({"type": "int", "num_bits": 4}, None, format="pack-quantized"), "int4 weights"),
         (compressed(CHANNELS, {"type": "int", "symmetric": False}), "asymmetric int8 activations"),

@@ -45,6 +45,7 @@ def modelopt(algorithm):
     return {"producer": {"name": "modelopt", "version": "0.31.0"}, "quantization": stated}
 
 
+_FP8_KV = {"num_bits": 8, "type": "float", "dynamic": False}
 _SOME = ("lm_head", "model.layers.0.mlp.down_proj", "model.layers.1.self_attn.k_proj")
 _BESIDE = {"file": "hf_quant_config.json", "kv_names": ("k_proj.k_scale", "v_proj.v_scale")}
 LAYOUTS = {
@@ -65,7 +66,9 @@ LAYOUTS = {
         scale_name="weight_scale_inv",
     ),
     "compressed-tensors static": Layout(
-        compressed({"strategy": "tensor"}, {"strategy": "tensor"}, format="naive-quantized"),
+        compressed(
+            {"strategy": "tensor"}, {"strategy": "tensor"}, format="naive-quantized", kv_cache_scheme=_FP8_KV
+        ),
         *((ALL, ALL), "input_scale", (1,)),
         kv_names=("k_scale", "v_scale"),
     ),
@@ -85,7 +88,12 @@ LAYOUTS = {
     "compressed-tensors weights alone": Layout(compressed({"strategy": "channel"}, None), (1, ALL), None),
     "modelopt": Layout(modelopt("FP8"), (ALL, ALL), "input_scale", (), **_BESIDE),
     "modelopt channels in config.json": Layout(
-        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]},
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN",
+            "ignore": ["lm_head"],
+            "kv_cache_scheme": _FP8_KV,
+        },
         *((1, ALL), "dynamic", (-1,)),
     ),
     "modelopt blocks": Layout(modelopt("fp8_pb_wo"), (128, 128), None, (-1, 1, 1, 1), **_BESIDE),
