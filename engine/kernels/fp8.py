@@ -24,7 +24,7 @@ def storage_type(device: torch.device) -> torch.dtype:
 @kernel
 def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """From float32. Rounds to the nearest, and saturates. NaN stays NaN."""
-    if STORED.is_fp8():
+    if STORED.is_fp8() and tl.target_info.cuda_capability_geq(9):  # on Ada, Triton rounds to float16 first
         stored = x.to(STORED)
     else:
         size = tl.minimum(tl.abs(x), 448.0)
@@ -33,7 +33,7 @@ def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
         large = (leading + (20 << 23)).to(tl.float32, bitcast=True)
         half = ((size + large - large) * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True)
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-        stored = (tl.where(x == x, half.to(tl.int32) >> 7, 0x7F) | sign).to(tl.uint8)
+        stored = (tl.where(x == x, half.to(tl.int32) >> 7, 0x7F) | sign).to(tl.uint8).to(STORED, bitcast=True)
     return stored
 
 
