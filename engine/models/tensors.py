@@ -85,9 +85,8 @@ class TensorReader:
         values, _ = self._empty(rows, (columns,), torch.int8 if is_head else FP8)
         wide, scales = self.stacked(rows, "weight", Cut.whole(columns.length)), []
         for some, part in zip(*(torch.split(each, _ROWS_AT_ONCE) for each in (wide, values)), strict=True):
-            scale = some.abs().amax(1, keepdim=True).float().clamp(min=2.0**-100) / (
-                127 if is_head else FP8_MAX
-            )
+            largest = some.abs().amax(1, keepdim=True).float().clamp(min=2.0**-100)
+            scale = largest / (127 if is_head else FP8_MAX)
             own = some[:, columns.kept.start : columns.kept.stop]
             part.copy_((own / scale).round() if is_head else to_fp8(own, scale))
             scales.append(scale)
