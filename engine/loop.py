@@ -1,11 +1,10 @@
 """The one loop of an engine process: take events, step the engine, send what came out."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -16,7 +15,6 @@ from ..common.messages import (
     Drain,
     Duty,
     Events,
-    Failure,
     Flush,
     FromEngine,
     Ping,
@@ -24,15 +22,13 @@ from ..common.messages import (
     Settle,
     Status,
     Submit,
-    TokenEvent,
 )
 from ..common.reactor import Reactor
 from ..common.settings import WorkerSettings
 from .cache_feed import CacheFeed
 from .core import Engine
 from .grammars import Grammars
-from .intake import objection, request_of
-from .request import Request
+from .open_requests import OpenRequests, Side
 from .settling import Settling
 from .split import SplitEngine
 from .tiers.tiers import Tiers
@@ -40,30 +36,6 @@ from .token_socket import TokenSocket
 
 TICK_S = 0.5
 _QUIET_S = 1.0  # after this long without a ping, a send finds out whether the client has gone
-
-
-class Side(Protocol):
-    """One side of the hand-off. It stands between a request's arrival and the scheduler."""
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether no request, here or at a peer, would fail if this worker stopped now."""
-
-    def submit(self, request: Request, handoff: Any) -> None: ...
-
-    def refuse(self, handoff: Any, failure: Failure) -> None:
-        """Tells the other side that this half will not come. It leaves a room that is in use alone."""
-
-    def cancel(self, request: Request, failure: Failure | None) -> None:
-        """Ends the request's hand-off, if it still has one here."""
-
-    def admit(self) -> None:
-        """Called when pages or rows may have come free."""
-
-    def tick(self) -> None:
-        """Called every `TICK_S`."""
-
-    def owned_pages(self) -> Iterator[int]: ...
 
 
 class Roster(Protocol):
@@ -93,17 +65,14 @@ class EngineLoop:
         self._engine = engine
         self._scheduler = engine.scheduler
         self._sides = sides
-        self._grammars = grammars
         self._socket = socket
         self._reactor = reactor
         self._clock = clock
         self._settings = settings
         self._boot_id = boot_id
-        self._vocab_size = vocab_size
         self._roster = roster
         self._tiers = tiers
-        self._live: dict[tuple[bytes, str], Request] = {}
-        self._sampled: list[Request] = []  # those with several samples, and some that had
+        self._requests = OpenRequests(self._scheduler, sides, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
@@ -145,11 +114,11 @@ class EngineLoop:
             self._heard_at[client] = self._clock()
             match message:
                 case Submit():
-                    self._submit(client, message)
+                    self._requests.submit(client, message)
                 case Refuse(handoff, failure) if type(handoff) in self._sides:
                     self._sides[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
-                    self._cancel((client, request_id), sample)
+                    self._requests.cancel((client, request_id), sample)
                 case Settle(serial):
                     self._settling.ask(client, serial)
                 case Flush(serial) if self._tiers:
@@ -182,58 +151,8 @@ class EngineLoop:
         for client in list(self._heard_at):
             self._send(client, self._status(0))
 
-    def _submit(self, client: bytes, submit: Submit) -> None:
-        request = request_of(submit, client, self._grammars.eos_token_ids)
-        failure = objection(submit, request, self._vocab_size, self._scheduler.limits.context_length)
-        failure = failure or self._overflow(request)
-        if self._live.setdefault((client, submit.request_id), request) is not request:
-            failure = Failure(409, f"the request id {submit.request_id!r} is in use")
-        elif len(request.samples) > 1:
-            self._sampled.append(request)
-        if failure is None and request.sampling.grammar is not None:
-            self._grammars.constrain(request, partial(self._end, request))
-        if submit.handoff is None:
-            self._scheduler.add(request)
-        elif side := self._sides.get(type(submit.handoff)):
-            side.submit(request, submit.handoff)  # even if it must fail, so that the peer is told why
-        else:
-            mode, kind = self._settings.disaggregation_mode, type(submit.handoff).__name__.lower()
-            failure = Failure(503, f"a worker with --disaggregation-mode {mode} cannot {kind} KV pages")
-        if failure is not None:
-            self._end(request, failure)
-
-    def _overflow(self, request: Request) -> Failure | None:
-        """An empty queue takes any one request, however many samples it has."""
-        if request.attempt:
-            return None
-        queued, limit = self._queued(), self._settings.engine.max_queued_requests
-        if queued and queued + len(request.samples) > limit:
-            return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
-        return None
-
-    def _cancel(self, key: tuple[bytes, str], sample: int | None) -> None:
-        if request := self._live.get(key):
-            if sample is not None:
-                self._scheduler.end_sample(request, sample)
-            if sample is None or not request.samples:
-                self._end(self._live.pop(key), None)
-
-    def _end(self, request: Request, failure: Failure | None) -> None:
-        failure = failure and replace(failure, source=self._boot_id)
-        self._scheduler.abort(request, failure)
-        for side in self._sides.values():
-            side.cancel(request, failure)
-
     def _send_events(self) -> None:
-        batches: dict[bytes, list[TokenEvent]] = defaultdict(list)
-        for request, event in self._scheduler.outbox:
-            batches[request.client].append(event)
-            if not request.samples:
-                key = request.client, request.request_id
-                if key in self._live and self._live[key].samples is request.samples:
-                    del self._live[key]
-        self._scheduler.outbox.clear()
-        for client, events in batches.items():
+        for client, events in self._requests.take_events().items():
             if client in self._heard_at:
                 self._unread[client] = self._unread.get(client, 0) + len(events)
             self._send(client, Events(events))
@@ -243,12 +162,10 @@ class EngineLoop:
             self._drop_client(client)
 
     def _drop_client(self, client: bytes) -> None:
-        """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
         self._heard_at.pop(client, None)
         self._unread.pop(client, None)
         self._feed.forget(client)
-        for key in [key for key in self._live if key[0] == client]:
-            self._end(self._live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
+        self._requests.drop(client)
 
     def _status(self, serial: int, flushed: bool = False) -> Status:
         stats = self._scheduler.stats
@@ -256,9 +173,9 @@ class EngineLoop:
         stats.kv_usage = stats.kv_pages_held / self._scheduler.pool.capacity
         self._scheduler.stages.count()
         stats.num_running_reqs = len(self._scheduler.running)
-        stats.num_queue_reqs = self._queued()
+        stats.num_queue_reqs = self._requests.count_queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
-        is_needed = self._live or self._unread or self._scheduler.outbox
+        is_needed = self._requests.live or self._unread or self._scheduler.outbox
         drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
         if self._tiers:
             stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
@@ -275,14 +192,6 @@ class EngineLoop:
             duty=duty,
             pressed=pressed,
         )
-
-    def _queued(self) -> int:
-        """Each sample counts. It runs for every arrival, so it does not walk the queue."""
-        self._sampled = [request for request in self._sampled if len(request.samples) > 1]
-        told = {(request.client, request.request_id) for request, _ in self._scheduler.outbox}
-        ended = sum(key in self._live and not self._live[key].samples for key in told)
-        samples = len(self._live) - ended + sum(len(request.samples) - 1 for request in self._sampled)
-        return max(0, samples - len(self._scheduler.running))
 
     def _tick(self) -> None:
         for client, heard_at in list(self._heard_at.items()):

@@ -178,7 +178,7 @@ class SimulatedWorker(Node):
     def requests(self) -> Iterator[Request]:
         scheduler = self.scheduler
         queues = scheduler.compiling, scheduler.waiting, scheduler.arrived, scheduler.running
-        return chain(self._loop._live.values(), *queues)
+        return chain(self._loop._requests.live.values(), *queues)
 
     def tables(self) -> dict[str, Sized]:
         """All are empty when it is idle."""

@@ -14,7 +14,7 @@ from twostroke.deploy.simulator.oracle import Violation
 from twostroke.deploy.simulator.run import simulate
 from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
-from twostroke.engine import loop
+from twostroke.engine import loop, open_requests
 from twostroke.engine.grammars import _Constraint
 from twostroke.engine.holdings import Holdings
 from twostroke.engine.pages import PageAccountingError
@@ -108,11 +108,11 @@ def the_router_drops_a_cancel(patch):
 
 
 def a_worker_drops_the_cancel_of_a_sample(patch):
-    def cancel(real, engine_loop, key, sample):
+    def cancel(real, requests, key, sample):
         if sample is None:
-            real(engine_loop, key, sample)
+            real(requests, key, sample)
 
-    wrap(patch, loop.EngineLoop, "_cancel", cancel)
+    wrap(patch, open_requests.OpenRequests, "cancel", cancel)
 
 
 def a_worker_keeps_a_dead_routers_requests(patch):
