@@ -9,6 +9,7 @@ import torch
 from .findings import Findings
 from .plan import Choice, Outcome, Plan
 from .runner import ModelRunner
+from .torch_threads import use_threads
 
 
 class CudaLane:
@@ -80,7 +81,7 @@ class ThreadLane:
     def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None]) -> None:
         self._runner = runner
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (threads,))
+        self._thread = ThreadPoolExecutor(1, "lane", use_threads, (threads,))
         self._forward: Future[None]
         self._outcome: Future[Outcome]
         self._sampled: Plan | None = None

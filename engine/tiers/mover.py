@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...common.reactor import Post
+from ..torch_threads import use_threads
 from .host_memory import copy_rows
 from .orders import READERS, WRITERS, Order, Result
 from .shelf import Shelf
@@ -34,7 +35,7 @@ class Mover:
         self._post = post
         self._streams = {"offload": new_stream(), "load": new_stream()}  # the link carries both at once
         self._threads = {
-            kind: ThreadPoolExecutor(count, f"tiers {kind}", torch.set_num_threads, (1,))
+            kind: ThreadPoolExecutor(count, f"tiers {kind}", use_threads, (1,))
             for kind, count in {"offload": 1, "load": 1, "read": READERS, "write": WRITERS}.items()
         }
         self._shelves: SimpleQueue[Shelf] = SimpleQueue()

@@ -1,5 +1,7 @@
 """Real pages between the device, host memory and files, under a real engine's loop."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.messages import Flush, Sampling, Submit
 from twostroke.common.tier_settings import TierSettings
 from twostroke.engine.tiers import host_memory
+from twostroke.engine.torch_threads import use_threads
 from twostroke.transfer.side_stream import SideStream
 
 GPU = pytest.mark.gpu
@@ -29,6 +32,16 @@ def test_scattered_pages_make_the_round_trip(device):
         host_memory.copy_rows(host, slots, pool, targets)
     before[targets] = before[pages]
     assert torch.equal(pool.cpu(), before)
+
+
+def test_a_copier_that_starts_just_after_the_lane_leaves_it_its_threads():
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as lane, ThreadPoolExecutor(1) as copier:
+        lane.submit(use_threads, 2).result()
+        copier.submit(use_threads, 1).result()
+        counts = [each.submit(torch.get_num_threads).result() for each in (lane, copier)]
+    torch.set_num_threads(before)
+    assert counts == [2, 1]
 
 
 def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
