@@ -93,6 +93,11 @@ def plan_hosts(
 ) -> list[WorkerSettings]:
     """The settings for each host of one worker."""
     cpus, meeting = footprint.bundle["CPU"], Address(places[0].ip, places[0].free_port)
+    draft, store = settings.engine.speculative_draft_model_path, settings.tiers.hicache_storage_path
+    if store and settings.tiers.hicache_storage_backend != "redis":
+        store = os.path.abspath(os.path.expanduser(store))  # which need not exist yet
+    # A file of this machine, which a node needs only for Redis: a worker of `up` dials no https URL.
+    ca_certs = settings.ssl_ca_certs if store and store.lower().startswith("rediss://") else None
     hosts = []
     for rank, place in enumerate(places):
         _check_allowed(settings, place.ip)
@@ -100,6 +105,7 @@ def plan_hosts(
             settings.engine,
             device="cuda",
             model_path=_from_anywhere(settings.engine.model_path),
+            speculative_draft_model_path=draft and _from_anywhere(draft),
             node_rank=rank,
             dist_init_addr=meeting if footprint.hosts > 1 else None,
         )
@@ -117,7 +123,8 @@ def plan_hosts(
                 api=replace(settings.api, chat_template=template and _from_anywhere(template)),
                 # The router exports the traces, so a node needs no extra for them.
                 telemetry=replace(settings.telemetry, enable_trace=False, otlp_traces_endpoint=None),
-                ssl_ca_certs=None,  # a file of this machine, and a worker of `up` dials no https URL
+                tiers=replace(settings.tiers, hicache_storage_path=store),
+                ssl_ca_certs=ca_certs and _from_anywhere(ca_certs),
             )
         )
     return hosts

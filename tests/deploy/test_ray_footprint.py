@@ -92,6 +92,18 @@ def test_a_relative_path_leads_to_the_same_folder_on_a_node(tmp_path, monkeypatc
     assert host.tokenizer_path == "org/name"
 
 
+def test_a_node_finds_the_store_the_draft_model_and_the_certificates_for_redis(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "draft").mkdir()
+    store = "--enable-hierarchical-cache --ssl-ca-certs /ca.pem --hicache-storage-backend"
+    draft = "--speculative-algorithm STANDALONE --speculative-draft-model-path draft"
+    (host,) = hosts_of(f"{store} file --hicache-storage-path pages {draft}", CPUS)
+    assert (host.tiers.hicache_storage_path, host.ssl_ca_certs) == (str(tmp_path / "pages"), None)
+    assert host.engine.speculative_draft_model_path == str(tmp_path / "draft")
+    (host,) = hosts_of(f"{store} redis --hicache-storage-path rediss://store", CPUS)
+    assert (host.tiers.hicache_storage_path, host.ssl_ca_certs) == ("rediss://store", "/ca.pem")
+
+
 def test_every_node_that_may_get_a_worker_must_be_an_allowed_peer():
     assert hosts_of("--allowed-peers 10.0.0.1", GPUS + CPUS)[0].allowed_peers.networks == ("10.0.0.1/32",)
     with pytest.raises(SetupError, match=r"10\.0\.0\.9 is not among --allowed-peers"):
