@@ -54,7 +54,7 @@ class RedisServer:
         except redis.AuthenticationError:
             raise SetupError(f"{server} refuses the user, or the password in {PASSWORD_VARIABLE}") from None
         except redis.RedisError as error:
-            raise OSError(str(error)) from None
+            raise _fault(error) from None
         if not is_bounded:
             raise SetupError(f"{server} would grow without end; set its maxmemory, with allkeys-lru")
         return client
@@ -97,4 +97,9 @@ class RedisStore:
             yield self._client
         except (redis.RedisError, SetupError) as error:
             self._client = None
-            raise OSError(str(error)) from None
+            raise _fault(error) from None
+
+
+def _fault(error: Exception) -> OSError:
+    """A server repeats the arguments of a command that it does not know, and AUTH's is the password."""
+    return OSError(str(error).partition(", with args beginning with")[0])

@@ -27,7 +27,8 @@ class Space:
 
     def open_ledger(self) -> BinaryIO:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        return open(os.open(self._folder / "twostroke.ledger", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW  # a link would have another file overwritten
+        return open(os.open(self._folder / "twostroke.ledger", flags, 0o666), "r+b", 0)
 
     @contextmanager
     def locked(self) -> Iterator[int]:

@@ -139,6 +139,14 @@ def test_writers_keep_one_folder_within_its_limit_and_leave_other_files_alone(tm
         (tmp_path / "twostroke.ledger").unlink()
 
 
+def test_a_ledger_that_is_a_link_is_refused(tmp_path):
+    (foreign := tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "twostroke.ledger").symlink_to(foreign)
+    with pytest.raises(OSError, match="ledger"):
+        write(files_in(tmp_path))
+    assert foreign.read_text() == "mine"
+
+
 def test_room_is_made_from_what_was_read_least_recently(tmp_path):
     keys = [f"{number:064x}" for number in range(9)]  # of one subfolder
     store = files_in(tmp_path, limit_bytes=8 * 4096)(pages_of(8))
@@ -197,6 +205,14 @@ def test_a_redis_server_that_cannot_be_used_says_why(namespace):
         client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
         with pytest.raises(OSError, match="maxmemory"):
             write(partial(RedisStore, redis_at()))
+
+
+def test_a_server_that_repeats_the_password_does_not_get_it_logged(namespace):
+    with valkey(namespace, "--rename-command", "AUTH", "") as (_, client):
+        client.config_set("requirepass", "")
+        with pytest.raises(OSError, match="AUTH") as raised:
+            redis_at().connect()
+    assert PASSWORD in str(raised.value.__context__) and PASSWORD not in str(raised.value)
 
 
 def test_redis_over_tls_needs_a_trusted_certificate(namespace, tmp_path):
