@@ -16,6 +16,7 @@ from ..common.ranks import Ranks
 from ..common.reactor import Reactor
 from ..common.settings import WorkerSettings
 from ..common.tier_settings import DEFAULT_RATIO, DEFAULT_STORAGE_GB, RedisUrl, TierSettings
+from ..common.tls import client_context
 from ..engine.loading import LoadedRank
 from ..engine.loop import Roster
 from ..engine.scheduler import Scheduler
@@ -45,6 +46,8 @@ class TierWiring:
         self._redis = _open_redis(settings) if tiers.hicache_storage_backend == "redis" else None
         if tiers.hicache_storage_backend in ("file", "nixl"):
             _check_folder(self._folder)
+        if tiers.hicache_size and tiers.hicache_ratio and not ranks.rank:
+            log.warning("--hicache-ratio has no effect beside --hicache-size")
 
     def follow(self, loaded: LoadedRank, reactor: Reactor) -> None:
         follow_orders(self._mover(loaded, reactor).start, self._ranks, reactor)
@@ -57,12 +60,12 @@ class TierWiring:
             batch_pages = pages_in_a_batch(loaded.fingerprint.layout.per_rank(self._ranks.size))
             storage = StoragePlan(batch_pages, settings.hicache_storage_prefetch_policy != "wait_complete")
 
-        def keeps_pages() -> bool:
+        def keeps_answers() -> bool:
             decodes = roster is not None and roster.duty.role == "decode"
             return settings.disaggregation_decode_enable_offload_kvcache or not decodes
 
         start = AllRanks(self._mover(loaded, reactor).start, self._ranks, reactor).start
-        return Tiers(scheduler, _slots(settings, loaded), start, storage, time.monotonic, keeps_pages)
+        return Tiers(scheduler, _slots(settings, loaded), start, storage, time.monotonic, keeps_answers)
 
     def _mover(self, loaded: LoadedRank, reactor: Reactor) -> Mover:
         kv, ranks, new_shelf = loaded.kv, self._ranks, None
@@ -123,6 +126,8 @@ def _open_redis(settings: WorkerSettings) -> OpenStore:
         RedisUrl.parse(settings.tiers.hicache_storage_path or ""),
         settings.tiers.hicache_storage_password,
     )
+    if url.has_tls:
+        client_context(settings)  # a file that cannot be read would otherwise pass for an outage
     server = RedisServer(url, password, settings.allowed_peers, settings.ssl_ca_certs)
     try:
         server.connect().close()

@@ -14,6 +14,7 @@ from .orders import READERS, Order, Result, Start
 from .traffic import PATIENCE_S, Traffic
 
 GRACE_S = 0.05  # that a request waits beyond what computing would have taken
+_NO_PAGE = bytes(32)
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Reads:
         self._clock = clock
         self._fetches: dict[Request, _Fetch] = {}
         self._coming: set[bytes] = set()
+        self._has_failed = False  # until the store answers again, which no request waits to find out
         self._tokens_squared = self._token_seconds = 0.0
 
     def note_step(self, prompt_tokens: int, duration_s: float) -> None:
@@ -56,7 +58,7 @@ class Reads:
 
     def fetch(self, request: Request, hashes: list[bytes]) -> bool:
         """Whether the request has been set aside."""
-        if self.traffic.is_down:
+        if self._is_down:
             self._stats.hicache_storage_misses_total += 1
             return False
         self._scheduler.set_aside(request)
@@ -73,15 +75,21 @@ class Reads:
                 fetch.pages, fetch.moved_at = fetch.pages + 1, self._clock()
             if request.finished:
                 del self._fetches[request]
-            elif not fetch.wanted or self.traffic.is_down or self._clock() >= self._deadline(fetch):
+            elif not fetch.wanted or self._is_down or self._clock() >= self._deadline(fetch):
                 del self._fetches[request]
                 self._stats.hicache_storage_misses_total += bool(fetch.wanted or fetch.is_cut)
-                self._stats.hicache_storage_timeouts_total += bool(fetch.wanted) and not self.traffic.is_down
+                self._stats.hicache_storage_timeouts_total += bool(fetch.wanted) and not self._is_down
                 self._scheduler.take_back(request)
         # Most prompts are new, and should learn so without waiting for another's long read.
         for fetch in sorted(self._fetches.values(), key=lambda fetch: fetch.pages > 0):
             self._ask(fetch)
         self.due_at = min(map(self._deadline, self._fetches.values()), default=math.inf)
+        if self._has_failed and not self.traffic.open:
+            self._read([_NO_PAGE])
+
+    @property
+    def _is_down(self) -> bool:
+        return self._has_failed or self.traffic.is_down
 
     def _deadline(self, fetch: _Fetch) -> float:
         """It moves on with each page, so a store that is slower than the model is soon left."""
@@ -95,7 +103,10 @@ class Reads:
     def _ask(self, fetch: _Fetch) -> None:
         """One page at first, since each slot that a read takes evicts a page, found or not."""
         ahead = islice(fetch.wanted, READERS * self._batch_pages if fetch.pages else 1)
-        hashes = [each for each in ahead if each not in self._coming and self._host.find(each) is None]
+        self._read([each for each in ahead if each not in self._coming and self._host.find(each) is None])
+
+    def _read(self, hashes: list[bytes]) -> None:
+        """As many of them as there is room for."""
         while hashes and self.traffic.has_room and self._host.available:
             count = min(len(hashes), self._batch_pages, self._host.available)
             order, hashes = Order("read", self._host.allocate(count), hashes=hashes[:count]), hashes[count:]
@@ -104,6 +115,7 @@ class Reads:
 
     def _take(self, order: Order, result: Result) -> None:
         self._coming.difference_update(order.hashes)
+        self._has_failed = bool(result.error)
         for slot, page_hash in zip(order.slots[: result.pages], order.hashes, strict=False):
             self._host.publish(slot, page_hash)
         self._host.release(order.slots)

@@ -43,13 +43,13 @@ class Tiers:
         start: Start,
         storage: StoragePlan | None,
         clock: Callable[[], float],
-        keeps_pages: Callable[[], bool] = lambda: True,  # whether what is computed now is to be copied out
+        keeps_answers: Callable[[], bool] = lambda: True,  # a prompt that is computed here is always kept
     ) -> None:
         self._scheduler = scheduler
         self._pool, self._stats = pool, stats = scheduler.pool, scheduler.stats
         self._host = host = PagePool(slots)
         self._start = start
-        self._keeps_pages = keeps_pages
+        self._keeps_answers = keeps_answers
         self._reads, writing, batch_pages = None, None, 0
         if storage:
             writing, batch_pages = Traffic(start, WRITERS, stats, clock), storage.batch_pages
@@ -90,8 +90,7 @@ class Tiers:
             return True
         if len(held) > cached:
             return self._load(request, held, paging.pages_for(len(request.tokens)) + spare_pages)
-        if self._keeps_pages():  # a prefix that stays on the device must not age out of host memory
-            self._writes.offer(held)
+        self._keep(request, 0, len(held))  # a prefix that stays on the device must not age out of host memory
         return False
 
     def note_step(self, duration_s: float) -> None:
@@ -168,8 +167,14 @@ class Tiers:
 
     def _note_published(self, request: Request, pages: int) -> None:
         """A request without a row got its pages from another worker, whose part it is to keep them."""
-        if request.row >= 0 and self._keeps_pages():
-            self._writes.offer(request.page_hashes[request.published_pages : pages])
+        if request.row >= 0:
+            self._keep(request, request.published_pages, pages)
+
+    def _keep(self, request: Request, first: int, end: int) -> None:
+        if not self._keeps_answers():
+            end = min(end, request.output_start // self._scheduler.limits.page_size)
+        if first < end:
+            self._writes.offer(request.page_hashes[first:end])
 
     def _flush(self) -> None:
         if flushed := self._pool.flush():

@@ -22,14 +22,19 @@ GARBAGE = [-9] * PAGE_SIZE
 class Bench:
     """An order does all its work at the moment that it ends, so a page that is reused too early shows."""
 
-    def __init__(self, store=None, pages=32, slots=64, plan=STORAGE, **limits):
+    def __init__(self, store=None, pages=32, slots=64, plan=STORAGE, keeps_answers=True, **limits):
         self.now, self.store, self.orders, self.stuck, self.error = 0.0, store, [], set(), ""
         self.engine = stand_in_engine(pages, lambda: self.now, **limits)
         self.scheduler, self.stats = self.engine.scheduler, self.engine.scheduler.stats
         self.host, self.events = [GARBAGE] * slots, defaultdict(list)
         plan = None if store is None else plan
         self.tiers = Tiers(
-            self.scheduler, slots, lambda *order: self.orders.append(order), plan, lambda: self.now
+            self.scheduler,
+            slots,
+            lambda *order: self.orders.append(order),
+            plan,
+            lambda: self.now,
+            lambda: keeps_answers,
         )
 
     def add(self, prompt, sampling=None, **fields):
@@ -206,6 +211,18 @@ def test_a_hung_store_is_a_miss_and_then_nobody_waits_for_it_until_it_answers(st
     assert bench.answer() == 80
 
 
+def test_no_request_waits_to_find_out_whether_a_store_that_failed_is_back(store):
+    bench = Bench(store)
+    bench.error = "timed out"
+    assert bench.answer(PROMPT[:9]) == 0
+    bench.stuck = {"read"}
+    bench.run(lambda: bench.now > PAUSE_S + 0.1)
+    assert bench.answer(PROMPT[:41]) == 8 and bench.now < PAUSE_S + 0.3
+    bench.error, bench.stuck = "", set()
+    bench.run()
+    assert bench.answer() == 80
+
+
 def test_what_a_full_store_refused_is_written_once_it_has_room():
     bench = Bench({})
     bench.error = "no space"
@@ -237,6 +254,16 @@ def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench.scheduler.add_computed(request, Detail([1]))
     bench.run()
     assert list(bench.store) == request.page_hashes[4:6]
+
+
+def test_a_worker_that_keeps_no_answers_keeps_the_prompts_that_it_computes():
+    bench = Bench({}, keeps_answers=False)
+    request = bench.add(PROMPT[:17], Sampling(9))
+    bench.run()
+    assert set(bench.store) == set(request.page_hashes[:4]) < set(request.page_hashes)
+    next_turn = bench.add([*request.tokens, 1, 2, 3])
+    bench.run()
+    assert set(bench.store) == set(next_turn.page_hashes[:7])
 
 
 def test_a_store_that_cannot_keep_up_gets_some_prompts_whole():
