@@ -137,3 +137,20 @@ def test_the_routers_read_our_workers_and_pass_a_refusal_on(pair, router):
     assert status == 400 and "5000" in str(answer)
     if router.endswith(str(PORTS["rust"])):
         assert [each["load"] for each in get_json(f"{router}/get_loads")["workers"]] == [0, 0]  # unread is -1
+
+
+def test_a_salt_is_passed_on_where_the_manual_says(pair, router):
+    def computed(path, body, salt):
+        before = pair.prefill.metric("twostroke_prompt_tokens_computed_total")
+        ask(router, path, body | {"stream": False, "cache_salt": f"{salt} at {router}"})
+        return pair.prefill.metric("twostroke_prompt_tokens_computed_total") - before
+
+    text = "Tell me about two-stroke engines. " * 4
+    bodies = {
+        "/generate": {"input_ids": LONG[::-1], "sampling_params": GREEDY},
+        "/v1/completions": {"model": "m", "prompt": text, "max_tokens": 1},
+        "/v1/chat/completions": CHAT | {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+    }
+    kept = [path for path, body in bodies.items() if computed(path, body, "a") == computed(path, body, "b")]
+    assert kept == (["/v1/completions"] if router.endswith(str(PORTS["rust"])) else list(bodies))
+    wait_until_empty(pair.prefill, pair.decode)
