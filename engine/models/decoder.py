@@ -78,7 +78,7 @@ class Decoder:
             after_layer(index)
             update = total(mlp.feed(update, residual))
             if dump and dump.is_open:
-                outputs.append(residual + update)
+                outputs.append((residual + update).cpu())  # the device has no room planned for them
         if dump and dump.is_open:
             dump.save(tokens, batch, outputs)
         hidden = self._kernels.add_norm(update, residual, self._final_norm, self.config.eps)

@@ -139,6 +139,8 @@ def weight_bytes(
     """What a rank's matrices take. Only an FP8 checkpoint has to be fetched and opened for that."""
     config, head = sharding.config, Matrix({HEAD: sharding.vocabulary}, sharding.hidden)
     size_bytes = config.vocab_size * config.hidden_size * dtype.itemsize
+    if mixture := config.traits.mixture:  # every rank has the routers, in float32
+        size_bytes += len(mixture.layers) * mixture.routing.experts * config.hidden_size * 4
     for matrix, may_be_fp8 in ((head, True), *sharding.matrices()):
         height, width = matrix.shape
         if scheme and may_be_fp8 and (scheme.at_load or all(map(weights().is_fp8, matrix.rows))):

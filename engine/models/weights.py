@@ -1,5 +1,6 @@
 """Where a model's tensors come from: safetensors files, or a seeded generator."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,10 @@ from .weight_digest import digest_files
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# What was read of a mapped file counts as our memory until it is closed. But each opening parses the
+# header, which with experts lists thousands of small tensors.
+_BYTES_BEFORE_CLOSING = 2**26
+_OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(?:(gate_proj|w1)|(up_proj|w3)|down_proj|w2)\.weight")
 
 
 class Cut(NamedTuple):
@@ -60,6 +65,8 @@ class Checkpoint:
         self._cache_folder = cache_folder
         self._file_of: dict[str, Path] = {}
         self._fp8: set[str] = set()
+        self._opened: dict[Path, safe_open] = {}
+        self._read_bytes = 0
         for path in self._files:
             try:
                 with safe_open(path, "pt") as file:
@@ -70,17 +77,13 @@ class Checkpoint:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
     def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
-        if name not in self._file_of:
-            raise SetupError(f"the checkpoint has no tensor {name!r}")
-        # Opened anew each time: what was read of a mapped file counts as our memory until it is closed.
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor = file.get_tensor(name)
-            if tensor.dtype not in (*_PLAIN_TYPES, target.dtype):
-                stored = str(tensor.dtype).removeprefix("torch.")
-                raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
-            if list(tensor.shape) != (implied := [cut.length for cut in cuts]):
-                raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {implied}")
-            target.copy_(_kept(tensor, cuts))
+        tensor = self._read(name)
+        if tensor.dtype not in (*_PLAIN_TYPES, target.dtype):
+            stored = str(tensor.dtype).removeprefix("torch.")
+            raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
+        if list(tensor.shape) != (implied := [cut.length for cut in cuts]):
+            raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {implied}")
+        target.copy_(_kept(tensor, cuts))
 
     def is_fp8(self, module: str) -> bool:
         return f"{module}.weight" in self._fp8
@@ -88,9 +91,8 @@ class Checkpoint:
     def scales(self, *names: str) -> tuple[str, Tensor] | None:
         if (name := next((name for name in names if name in self._file_of), None)) is None:
             return None
-        with safe_open(self._file_of[name], "pt") as file:
-            stored = file.get_tensor(name)
-            scales = stored.to(torch.float32, copy=True)
+        stored = self._read(name)
+        scales = stored.to(torch.float32, copy=True)
         if not stored.is_floating_point() or not scales.isfinite().all():
             raise SetupError(f"{name!r} must hold finite floating-point numbers")
         return name, scales
@@ -107,6 +109,35 @@ class Checkpoint:
 
     def digest(self) -> str:
         return digest_files(self._files, self._cache_folder)
+
+    def _read(self, name: str) -> Tensor:
+        """A view of the mapped file."""
+        tensor = self._mapped(name)
+        if tensor is None and (tensor := self._as_in_memory(name)) is None:
+            raise SetupError(f"the checkpoint has no tensor {name!r}")
+        self._read_bytes += tensor.nbytes
+        if self._read_bytes > _BYTES_BEFORE_CLOSING:
+            self._opened, self._read_bytes = {}, 0
+        return tensor
+
+    def _mapped(self, name: str) -> Tensor | None:
+        if (path := self._file_of.get(name)) is None:
+            return None
+        if path not in self._opened:
+            self._opened[path] = safe_open(path, "pt")
+        tensor: Tensor = self._opened[path].get_tensor(name)
+        return tensor
+
+    def _as_in_memory(self, name: str) -> Tensor | None:
+        """transformers holds a layer's experts in two tensors, and trainers may save them so."""
+        name = name.replace(".block_sparse_moe.", ".mlp.")
+        if not (match := _OF_AN_EXPERT.fullmatch(name)):
+            return self._mapped(name)
+        at, number, gate, up = match.groups()
+        fused = self._mapped(f"{at}.gate_up_proj" if gate or up else f"{at}.down_proj")
+        if fused is None or fused.dim() != 3 or int(number) >= len(fused):
+            return None
+        return fused[int(number)].tensor_split(2)[bool(up)] if gate or up else fused[int(number)]
 
 
 class DummyWeights:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from support.engines import LocalEngine
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from support.tiny_models import reference_model
+from twostroke.engine.models import weights
 from twostroke.engine.models.tensors import weight_bytes
 
 
@@ -26,10 +28,60 @@ def test_any_division_gives_transformers_logits(tiny_model, family, ranks, ep_si
     torch.testing.assert_close(logits, expected_logits(tiny_model(family)), atol=1e-4, rtol=1e-4)
 
 
+# As DeepSeek spells them. The two scales differ here, so that neither can stand in for the other.
+OLD_YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 0.707}
+PUBLISHED = {
+    "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekConfig"},
+    "rope_parameters": None,
+    "rope_scaling": OLD_YARN | {"original_max_position_embeddings": 64},
+    "rope_theta": 10000,
+    "moe_layer_freq": 1,
+    "rms_norm_eps": 0.01,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v2", PUBLISHED | {"topk_method": "greedy", "scoring_func": "softmax"}),
+        ("deepseek_v3", PUBLISHED | {"rope_interleave": False, "norm_topk_prob": False}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+    ],
+)
+def test_other_settings_of_a_family_give_transformers_logits(tiny_model, tmp_path, family, changes):
+    path = shutil.copytree(tiny_model(family), tmp_path / "model") / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: v for name, v in config.items() if v or name != "rope_parameters"}))
+    expected = expected_logits(path.parent)
+    assert not torch.allclose(expected, expected_logits(tiny_model(family)), atol=1e-2)
+    torch.testing.assert_close(logits_on_ranks(path.parent, 1), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+def test_experts_may_be_saved_fused_as_transformers_holds_them(tiny_model, tmp_path, family):
+    folder = tiny_model(family)
+    tensors = reference_model(folder).state_dict()
+    assert "model.layers.1.mlp.experts.gate_up_proj" in tensors
+    save_file(tensors, tmp_path / "model.safetensors")
+    shutil.copy(f"{folder}/config.json", tmp_path)
+    logits = logits_on_ranks(tmp_path, 4, ep_size=2)
+    torch.testing.assert_close(logits, expected_logits(folder), atol=1e-4, rtol=1e-4)
+
+
+def test_a_file_is_opened_once_for_many_small_tensors_and_closed_after_enough(tiny_model, monkeypatch):
+    folder, opened, real = Path(tiny_model("mixtral")), [], weights.safe_open
+    checkpoint, norm = weights.Checkpoint(folder, folder), torch.empty(64)
+    monkeypatch.setattr(weights, "safe_open", lambda *args: opened.append(args) or real(*args))
+    monkeypatch.setattr(weights, "_BYTES_BEFORE_CLOSING", 9 * norm.nbytes)
+    for _ in range(30):
+        checkpoint.fill("model.norm.weight", norm, [weights.Cut.whole(64)])
+    assert len(opened) == 3
+
+
 def test_the_planned_bytes_are_those_of_the_checkpoint(tiny_model):
     folder = tiny_model("deepseek_v3")
     tensors = reference_model(folder).state_dict()
-    stored = sum(t.nbytes for name, t in tensors.items() if t.dim() > 1 and ".gate." not in name)
+    stored = sum(t.nbytes for name, t in tensors.items() if t.dim() > 1)
     assert weight_bytes(rank_of(folder, 0, 1)[1], torch.float32, None, None) == stored
 
 
