@@ -13,6 +13,7 @@ from support.engines import LocalEngine
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from support.tiny_models import reference_model
 from twostroke.engine.models import weights
+from twostroke.engine.models.config import read_model
 from twostroke.engine.models.tensors import weight_bytes
 
 
@@ -29,7 +30,14 @@ def test_any_division_gives_transformers_logits(tiny_model, family, ranks, ep_si
 
 
 # As DeepSeek spells them. The two scales differ here, so that neither can stand in for the other.
-OLD_YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 0.707}
+OLD_YARN = {
+    "type": "yarn",
+    "factor": 40,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.707,
+}
 PUBLISHED = {
     "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekConfig"},
     "rope_parameters": None,
@@ -55,6 +63,13 @@ def test_other_settings_of_a_family_give_transformers_logits(tiny_model, tmp_pat
     expected = expected_logits(path.parent)
     assert not torch.allclose(expected, expected_logits(tiny_model(family)), atol=1e-2)
     torch.testing.assert_close(logits_on_ranks(path.parent, 1), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_qwen_may_have_experts_in_only_some_layers(tiny_model, tmp_path):
+    config = json.loads(Path(tiny_model("qwen3_moe"), "config.json").read_text())
+    config |= {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_model(tmp_path).config.traits.mixture.layers == (1, 5)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
