@@ -92,10 +92,10 @@ class Speculator:
     def settle(self, step: Step, outcome: Outcome) -> tuple[Outcome, list[Gain]]:
         """The step's outcome as it would be without drafts, and the tokens that come on top."""
         gains: list[Gain] = []
-        own = len(outcome.tokens) - sum(map(len, step.drafts.values()))
-        drawn = iter(outcome.tokens[own:])
+        drawn = iter(outcome.tokens)
+        own = {n: next(drawn) for n, (span, _) in enumerate(step.spans()) if span.sampling is not None}
         for span, draft in step.drafts.items():
-            request, found = step.requests[span], Detail([outcome.tokens[span], *islice(drawn, len(draft))])
+            request, found = step.requests[span], Detail([own[span], *islice(drawn, len(draft))])
             if request.finished:
                 continue
             if not request.plain:
@@ -105,7 +105,7 @@ class Speculator:
         now = self._clock()
         self._time(step, len(gains), now - self._timed_from)
         self._timed_from = now
-        return Outcome(outcome.tokens[:own], outcome.details), gains
+        return Outcome([*own.values()], outcome.details), gains
 
     def _choose(self, streams: list[Request]) -> None:
         self._chosen = []

@@ -114,6 +114,17 @@ def test_the_cache_gets_the_pages_of_kept_tokens_and_none_with_a_rejected_one():
     assert again.cached_tokens == 60
 
 
+def test_a_span_that_draws_nothing_does_not_shift_the_tokens_of_the_streams_behind_it():
+    """An embedding's last token is planned as a stream. Samples fork after it has started."""
+    rig = Rig(Seer())
+    rig.scheduler.speculator.payoff.allows = lambda streams: True
+    samples = rig.add([1, 2, 3], 6, samples=2)
+    rig.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
+    rig.drain(samples)
+    assert [span.sampling is None for span in rig.lane.plans[2].spans] == [True] + [False] * 10
+    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 8
+
+
 def steps_ahead(rig):
     """How many steps are planned while none ends."""
     for _ in range(21):
@@ -237,6 +248,8 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
                 "min_new_tokens": rng.choice([0, 9]),
             }
             prompts[rig.add(prompt, count, **stops, **random_wishes(rng, prompt))] = prompt
+        if rng.random() < 0.03:
+            rig.scheduler.add(Request("e", rng.choices(range(3), k=11), Sampling(1), embed=True))
         if prompts and rng.random() < 0.05 and (request := rng.choice(list(prompts))).samples:
             rig.scheduler.abort(request, Failure(503, "no"))
             aborted.add(request)
