@@ -97,7 +97,8 @@ class Scheduler(Queues):
     def _commit_spans(self, step: Step, outcome: Outcome, duration_s: float) -> None:
         tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
-        self.stages.note_step(len(outcome.tokens))
+        if step.work is not Work.PROMPTS:  # it ends in the middle of the streams' gap
+            self.stages.note_step(len(outcome.tokens))
         self.pace.note_step(step.prompt_tokens, step.is_paced, duration_s)
         self.pool.release([source for source, _ in step.plan.page_copies])
         for span, request in step.spans():

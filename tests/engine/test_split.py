@@ -29,7 +29,7 @@ class Device:
 
     def __init__(self, cost):
         self.cost, self.now, self.steps = cost, 0.0, []
-        plain = stand_in_engine(4096, chunk_tokens=8, gap_target_s=0.025)
+        plain = stand_in_engine(4096, lambda: self.now, chunk_tokens=8, gap_target_s=0.025)
         self.model, self.scheduler = plain.lane, plain.scheduler
         splits = [Split(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS]
         self.engine = SplitEngine(self.scheduler, splits, lambda: self.now)
@@ -104,6 +104,17 @@ def test_streams_get_the_fewest_processors_that_keep_the_gap_target():
         assert set(streams) == set(prompts) == {expected}
         assert len(request.tokens) - known >= min(1 / 0.025, 0.9 * expected / cost)
         assert len(prompts) >= 0.9 / PROMPT_STEP_S
+
+
+def test_the_end_of_a_step_of_prompts_does_not_shorten_the_gap_that_is_reported():
+    device = Device(cost=5.0)
+    device.add([1], 2000)
+    device.add(range(4000), 1)
+    device.run(1)
+    gaps = device.scheduler.stats.timings.token_gaps_s
+    count, total_s = sum(gaps.counts), gaps.total
+    device.run(2)
+    assert (gaps.total - total_s) / (sum(gaps.counts) - count) == pytest.approx(5.0 / 64, rel=0.02)
 
 
 @pytest.mark.parametrize("device", DEVICES)
