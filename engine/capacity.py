@@ -7,18 +7,17 @@ import psutil
 import torch
 
 from ..common.errors import SetupError
-from ..common.kv_layout import KvLayout
 from ..common.ranks import Ranks
-from ..common.settings import DEFAULT_MEM_FRACTION, EngineSettings
+from ..common.settings import DEFAULT_MEM_FRACTION
 from . import sampler
+from .blueprint import Blueprint
 from .green_contexts import SPLITS
 from .limits import Limits
-from .models.config import ModelConfig
 from .speculation.speculator import MOST_SPANS
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # graphs, library workspaces, staging
-_DRAFT_POOL_SHARE = 0.1  # of the memory that a draft model's weights leave
+_DRAFT_POOL_SHARE = 0.1  # of the memory that both models' weights leave
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -27,38 +26,28 @@ class Capacity:
     pages: int
     step_tokens: int  # the most prompt tokens in one step
     rows: int  # of the device's tables, and the most spans in one step
-    size_bytes: int  # of weights and pool
     limits: Limits
 
 
 def plan_capacity(
-    settings: EngineSettings,
-    config: ModelConfig,
-    weight_bytes: int,
-    layout: KvLayout,
-    device: torch.device,
-    ranks: Ranks,
-    draft_bytes: int,
-    is_draft: bool,
-) -> Capacity:
-    """From one rank's weights and layout. Every rank gets the pages that the poorest has room for."""
-    context_length, running = config.context_length(settings.context_length), settings.max_running_requests
-    rows = max(running, MOST_SPANS) if settings.draft_tokens else running
-    split_prompts = settings.chunked_prefill_size != -1
-    chunk_tokens = (split_prompts and settings.chunked_prefill_size) or _DEFAULT_CHUNK_TOKENS[device.type]
-    step_tokens = chunk_tokens if split_prompts else max(chunk_tokens, context_length)
+    model: Blueprint, draft: Blueprint | None, ranks: Ranks
+) -> tuple[Capacity, Capacity | None]:
+    """Of the model and its draft model. Every rank gets the pages that the poorest has room for."""
+    room_bytes, of_draft = _room_for_pools(model, draft), None
+    if draft:
+        pages = int(_DRAFT_POOL_SHARE * room_bytes) // draft.layout.page_bytes
+        if asked_tokens := draft.settings.max_total_tokens:
+            pages = min(pages, asked_tokens // draft.layout.page_size)
+        of_draft = _capacity(draft, max(1, pages))
+        room_bytes -= of_draft.pages * draft.layout.page_bytes
+    # No rank loads weights before all have looked at the memory.
+    return _capacity(model, min(ranks.gather(_count_pages(model, room_bytes), int))), of_draft
 
-    item_bytes = getattr(torch, layout.dtype).itemsize
-    activations = (step_tokens + rows) * config.activations + 2 * rows * config.vocab_size
-    scratch_bytes = _FIXED_SCRATCH_BYTES[device.type] + activations * item_bytes
-    if settings.enable_pdmux and device.type == "cuda":  # each stream keeps the memory that it has used
-        scratch_bytes *= SPLITS
-    scratch_bytes += sampler.scratch_bytes(rows, config.vocab_size)
-    pages = _count_pages(settings, layout, device, weight_bytes, scratch_bytes, draft_bytes, is_draft)
-    pages = min(ranks.gather(pages, int))  # and none loads weights before all have looked at the memory
+
+def _capacity(model: Blueprint, pages: int) -> Capacity:
+    settings, layout, context_length = model.settings, model.layout, _context_length(model)
     if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached
-        pages = min(pages, 2 * running * layout.pages_for(context_length))
-
+        pages = min(pages, 2 * settings.max_running_requests * layout.pages_for(context_length))
     context_length = min(context_length, pages * layout.page_size)
     if settings.context_length is not None and context_length < settings.context_length:
         raise SetupError(
@@ -68,44 +57,67 @@ def plan_capacity(
     limits = Limits(
         page_size=layout.page_size,
         context_length=context_length,
-        max_running=running,
-        chunk_tokens=chunk_tokens,
+        max_running=settings.max_running_requests,
+        chunk_tokens=_chunk_tokens(model),
         growth_tokens=settings.num_reserved_decode_tokens,
         prefix_cache=not settings.disable_radix_cache,
-        split_prompts=split_prompts,
+        split_prompts=settings.chunked_prefill_size != -1,
         gap_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
     )
-    return Capacity(pages, step_tokens, rows, weight_bytes + pages * layout.page_bytes, limits)
+    return Capacity(pages, _step_tokens(model), _rows(model), limits)
 
 
-def _count_pages(
-    settings: EngineSettings,
-    layout: KvLayout,
-    device: torch.device,
-    weight_bytes: int,
-    scratch_bytes: int,
-    draft_bytes: int,
-    is_draft: bool,
-) -> int:
-    """A draft model is loaded first, so `draft_bytes` are part of this worker's share, and no longer free."""
+def _context_length(model: Blueprint) -> int:
+    return model.source.config.context_length(model.settings.context_length)
+
+
+def _chunk_tokens(model: Blueprint) -> int:
+    asked = model.settings.chunked_prefill_size
+    return _DEFAULT_CHUNK_TOKENS[model.device.type] if asked is None or asked == -1 else asked
+
+
+def _step_tokens(model: Blueprint) -> int:
+    unsplit = _context_length(model) if model.settings.chunked_prefill_size == -1 else 0
+    return max(_chunk_tokens(model), unsplit)
+
+
+def _rows(model: Blueprint) -> int:
+    return max(model.settings.max_running_requests, MOST_SPANS if model.settings.draft_tokens else 0)
+
+
+def _scratch_bytes(model: Blueprint) -> int:
+    """A CUDA stream keeps the memory that it has used. Each split has two, of which one takes long steps."""
+    config, rows, kind = model.source.config, _rows(model), model.device.type
+    splits, lanes = (SPLITS, 2 * SPLITS) if model.settings.enable_pdmux and kind == "cuda" else (1, 1)
+    activations = (_step_tokens(model) + rows) * config.activations + 2 * rows * config.vocab_size
+    of_steps = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
+    return splits * of_steps + sampler.scratch_bytes(rows, config.vocab_size, lanes)
+
+
+def _room_for_pools(model: Blueprint, draft: Blueprint | None) -> int:
+    """The bytes that weights and steps leave of this rank's share: enough for a page of each model."""
+    settings, device, models = model.settings, model.device, [model, draft] if draft else [model]
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
+    scratch_bytes = sum(map(_scratch_bytes, models))
     free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in memory_of(device))
-    asked_tokens = settings.max_total_tokens
-    fraction = settings.mem_fraction_static or (1 if asked_tokens else DEFAULT_MEM_FRACTION[device.type])
-    fitting = (
-        min(free - scratch_bytes, int(fraction * total) - draft_bytes) - weight_bytes
-    ) // layout.page_bytes
-    if fitting < 1:
+    default = 1 if settings.max_total_tokens else DEFAULT_MEM_FRACTION[device.type]
+    share = int((settings.mem_fraction_static or default) * total)
+    room_bytes = min(free - scratch_bytes, share) - sum(each.weight_bytes for each in models)
+    if room_bytes < sum(each.layout.page_bytes for each in models):
+        of_draft = f", the draft model's {_gib(draft.weight_bytes)}," if draft else ""
         raise SetupError(
-            f"the model does not fit on {device}: its {layout.dtype} weights take {_gib(weight_bytes)} and "
-            f"its steps {_gib(scratch_bytes)}; {_gib(free)} is free, and this worker's share of the memory "
-            f"(--mem-fraction-static) is {_gib(fraction * total)} for weights and KV pool"
-            + (f", of which the draft model has {_gib(draft_bytes)}" if draft_bytes else "")
+            f"the model does not fit on {device}: its {model.layout.dtype} weights take "
+            f"{_gib(model.weight_bytes)}{of_draft} and its steps {_gib(scratch_bytes)}; "
+            f"{_gib(free)} is free, and this worker's share of the memory (--mem-fraction-static) is "
+            f"{_gib(share)} for weights and KV pool"
         )
-    if is_draft:
-        fitting = int(fitting * _DRAFT_POOL_SHARE)
-        return max(1, min(fitting, asked_tokens // layout.page_size) if asked_tokens else fitting)
+    return room_bytes
+
+
+def _count_pages(model: Blueprint, room_bytes: int) -> int:
+    layout, asked_tokens = model.layout, model.settings.max_total_tokens
+    fitting = max(1, room_bytes // layout.page_bytes)
     if asked_tokens is None:
         return fitting
     pages = asked_tokens // layout.page_size
@@ -113,7 +125,7 @@ def _count_pages(
         raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page")
     if pages > fitting:
         raise SetupError(
-            f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {device}, "
+            f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {model.device}, "
             f"and there is room for {fitting * layout.page_size} tokens"
         )
     return pages

@@ -5,46 +5,39 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..common.errors import SetupError
-from ..common.kv_layout import Fingerprint, KvLayout
+from ..common.kv_layout import Fingerprint
 from ..common.messages import EngineStats
 from ..common.ranks import Ranks
 from ..common.settings import EngineSettings
 from . import kv_pool
+from .blueprint import Blueprint, draw_up, own_gpu
 from .capacity import Capacity, plan_capacity
-from .collectives import connect_collectives
+from .collectives import Collectives, connect_collectives
 from .core import Engine, Lane
-from .graphs import graph_shapes
-from .kernels.interface import Kernels
-from .kernels.twins import TorchKernels
 from .lanes import CudaLane, ThreadLane
 from .limits import Limits
-from .models.config import ModelConfig, ModelSource, read_model
+from .models.config import ModelSource
 from .models.decoder import Decoder
 from .models.dump import TensorDump
-from .models.families import Latent
-from .models.hub import model_folder
 from .models.parts import Parts
-from .models.quantization import choose_scheme
-from .models.sharding import Sharding
-from .models.tensors import TensorReader, weight_bytes
-from .models.weights import Checkpoint, DummyWeights, Weights
+from .models.tensors import TensorReader
 from .pages import PagePool
 from .rank_steps import LeadingLane
 from .runner import ModelRunner
 from .scheduler import Scheduler
-from .speculation.draft_model import check_vocabularies, draft_settings
+from .speculation.draft_model import blaming_the_draft, draw_up_draft
 from .speculation.model_drafter import ModelDrafter
 from .speculation.ngram import NgramDrafter
 from .speculation.speculator import Drafter, Speculator
 from .split import Split, SplitEngine
-from .split_lanes import split_cores, split_gpu
+from .split_lanes import split_cores
+from .warm_up import warm_up_gpu
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +52,6 @@ class LoadedRank:
     threads: int
     has_two_lanes: bool
     gpu_splits: list[Split]
-    size_bytes: int  # of weights and pool
     draft: "LoadedRank | None"  # the draft model, on rank 0
 
 
@@ -81,11 +73,19 @@ def load_rank(
 ) -> LoadedRank:
     """All ranks of a worker do this together."""
     device = choose_device(settings, ranks.rank)
+    settings = replace(settings, cpu_threads=settings.cpu_threads or torch.get_num_threads())
+    # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
+    # between operations instead of spinning, which slows a decode step by half.
+    torch.set_num_threads(1)
     try:
-        threads = settings.cpu_threads or torch.get_num_threads()
-        settings = replace(settings, cpu_threads=threads)
-        draft = None if ranks.rank else _load_draft(settings, device, cache_folder, progress)
-        return _load(settings, ranks, device, cache_folder, progress, draft)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        model = draw_up(settings, ranks, device, cache_folder)
+        draft = None if ranks.rank else draw_up_draft(model, cache_folder)
+        collectives = connect_collectives(ranks, own_gpu(settings, device))
+        capacity, draft_capacity = plan_capacity(model, draft, ranks)
+        loaded_draft = _load_draft(draft, draft_capacity, progress) if draft and draft_capacity else None
+        return _load(str(device), model, capacity, ranks, collectives, progress, loaded_draft)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
@@ -113,153 +113,62 @@ def _drafter(loaded: LoadedRank) -> Drafter:
     return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
 
 
-def _load_draft(
-    settings: EngineSettings, device: torch.device, cache_folder: Path, progress: Callable[[str], None]
-) -> LoadedRank | None:
-    if (path := settings.speculative_draft_model_path) is None:
-        return None
-    model = read_model(model_folder(settings.model_path, with_weights=False))
-    try:
-        check_vocabularies(settings.model_path, model.config.vocab_size, path)
-        own = draft_settings(settings, path, device)
-        return _load(
-            own, Ranks(), device, cache_folder, lambda text: progress(f"draft model: {text}"), is_draft=True
-        )
-    except SetupError as error:
-        raise SetupError(f"cannot use the draft model {path!r}: {error}") from None
+def _load_draft(draft: Blueprint, capacity: Capacity, progress: Callable[[str], None]) -> LoadedRank:
+    name = "the draft model"
+    with blaming_the_draft(draft.settings.model_path):
+        return _load(name, draft, capacity, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
 
 
 def _load(
-    settings: EngineSettings,
+    name: str,
+    blueprint: Blueprint,
+    capacity: Capacity,
     ranks: Ranks,
-    device: torch.device,
-    cache_folder: Path,
+    collectives: Collectives,
     progress: Callable[[str], None],
     draft: LoadedRank | None = None,
-    is_draft: bool = False,
 ) -> LoadedRank:
-    source = read_model(model_folder(settings.model_path, with_weights=False))
-    config, dtype_name = source.config, _choose_dtype(settings, source, device)
-    dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
-    threads = settings.cpu_threads or torch.get_num_threads()
-    # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
-    # between operations instead of spinning, which slows a decode step by half.
-    torch.set_num_threads(1)
-    if on_gpu:
-        torch.cuda.set_device(device)
-    own_gpu = device if on_gpu and settings.gpu_id_step else None
-    # GPUs of two kinds would pad a step differently, and their collectives would not meet.
-    hardware = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    agreed = {"the device": hardware, "the library of collectives": "NCCL" if own_gpu else "gloo"}
-    if settings.quantization and config.traits.mixture:
-        raise SetupError("--quantization is not implemented for experts; leave it out")
-    scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
-    quantization = str(scheme) if scheme else None
-    agreed |= {"quantization": quantization or "none", "kv_cache_dtype": whole.kv_cache_dtype}
-    ranks.agree(agreed | {"dtype": dtype_name, "config": config.digest()})
-
-    sharding = Sharding.of(config, whole, ranks.rank, ranks.size, settings.ep_size)
-    layout = whole.per_rank(ranks.size)
-    kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout, config.traits.latent)
-    collectives = connect_collectives(ranks, own_gpu)
-    open_weights = cache(partial(_open_weights, settings, device, cache_folder))
-    size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, open_weights)
-    draft_bytes = draft.size_bytes if draft else 0
-    capacity = plan_capacity(settings, config, size_bytes, layout, device, ranks, draft_bytes, is_draft)
-    pages, limits = capacity.pages, capacity.limits
-
+    settings, source, layout = blueprint.settings, blueprint.source, blueprint.layout
+    pages, limits, threads = capacity.pages, capacity.limits, settings.cpu_threads or 1
     dump_folder = settings.debug_tensor_dump_output_folder
     dump = TensorDump(Path(dump_folder), ranks.rank) if dump_folder else None
+
     progress("loading the weights")
-    weights = open_weights()
-    cos_sin = source.cos_sin(limits.context_length).to(device)
-    first_on_host = ranks.rank % settings.ranks_per_host == 0
-    with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
-        digest = loaders.submit(weights.digest if first_on_host else str)
-        parts = Parts(sharding, TensorReader(weights, dtype, device, scheme), kernels, cos_sin, layout.is_fp8)
-        model = loaders.submit(Decoder, parts, collectives).result()
-    ranks.agree({"weights": digest.result()} if first_on_host else {})
-    kv = kv_pool.allocate(layout, pages + 1, device)
-    runner = ModelRunner(model, kernels, kv, layout, capacity.rows, layout.pages_for(limits.context_length))
+    model, digest = _load_weights(blueprint, limits.context_length, ranks, collectives, threads)
+    kv, row_pages = (
+        kv_pool.allocate(layout, pages + 1, blueprint.device),
+        layout.pages_for(limits.context_length),
+    )
+    runner = ModelRunner(model, blueprint.kernels, kv, layout, capacity.rows, row_pages)
     runner.draft = draft.runner if draft else None
+    quantization = str(blueprint.scheme) if blueprint.scheme else None
+    precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {pages * layout.page_size} tokens, a context of {limits.context_length}"
-    precision = f"{dtype_name}, with weights in {scheme}" if scheme else dtype_name
-    log.info("%s in %s: %s", "the draft model" if is_draft else device, precision, sizes)
+    log.info("%s in %s: %s", name, precision, sizes)
 
     splits = []
-    if on_gpu:
-        # Mooncake's copies wait for the default stream, and so would wait for every step that is queued.
-        torch.cuda.synchronize()
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+    if kv.is_cuda:
         progress("compiling kernels and capturing CUDA graphs")
         graphs = collectives.capturable and not (settings.disable_cuda_graph or dump)
-        splits = _warm_up_gpu(runner, kernels, capacity, graphs, settings.enable_pdmux)
+        splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
     model.dump = dump  # only now, so that it holds no warm-up
-    fingerprint = Fingerprint(config.digest(), ranks.gather(digest.result(), str)[0], whole, quantization)
+    digest = ranks.gather(digest, str)[0]
+    fingerprint = Fingerprint(source.config.digest(), digest, blueprint.whole_layout, quantization)
     return LoadedRank(
-        runner,
-        source,
-        fingerprint,
-        kv[:pages],
-        limits,
-        threads,
-        settings.enable_pdmux,
-        splits,
-        capacity.size_bytes,
-        draft,
+        runner, source, fingerprint, kv[:pages], limits, threads, settings.enable_pdmux, splits, draft
     )
 
 
-def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
-    if settings.dtype != "auto":
-        return settings.dtype
-    if device.type == "cpu":  # many CPUs have no fast 16-bit arithmetic
-        return "float32"
-    return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
-
-
-def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvLayout:
-    asked = settings.kv_cache_dtype
-    if asked not in ("auto", "fp8_e4m3", dtype):
-        raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
-    if asked == "fp8_e4m3" and config.traits.latent:
-        raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
-    shape = config.layers, config.kv_heads, settings.page_size, config.head_size
-    return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
-
-
-def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:
-    if settings.load_format == "dummy":
-        return DummyWeights(device)
-    return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
-
-
-def _choose_kernels(
-    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, latent: Latent | None
-) -> Kernels:
-    if device.type == "cpu":
-        return TorchKernels()
-    from .kernels.gpu import TritonKernels  # a CPU build of torch comes without Triton
-
-    if latent:
-        return TritonKernels.for_latents(device, dtype, heads, latent.rank, latent.rotary_size)
-    return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size)
-
-
-def _warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool, two_lanes: bool
-) -> list[Split]:
-    from .kernels.gpu import TritonKernels
-
-    assert isinstance(kernels, TritonKernels)
-    rows, context_length = capacity.rows, capacity.limits.context_length
-    longest, most_tokens = min(capacity.step_tokens, context_length), capacity.step_tokens + rows
-    runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
-    shapes = (
-        graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
-    )
-    splits = split_gpu(runner, shapes, longest) if two_lanes else []
-    if shapes and not splits:
-        runner.capture_graphs(shapes)
-    torch.cuda.synchronize()
-    return splits
+def _load_weights(
+    blueprint: Blueprint, context_length: int, ranks: Ranks, collectives: Collectives, threads: int
+) -> tuple[Decoder, str]:
+    """With their digest, which only the first rank of each host computes."""
+    weights, first_on_host = blueprint.open_weights(), ranks.rank % blueprint.settings.ranks_per_host == 0
+    cos_sin = blueprint.source.cos_sin(context_length).to(blueprint.device)
+    reader = TensorReader(weights, blueprint.dtype, blueprint.device, blueprint.scheme)
+    parts = Parts(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
+    with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
+        digest = loaders.submit(weights.digest if first_on_host else str)
+        model = loaders.submit(Decoder, parts, collectives).result()
+    ranks.agree({"weights": digest.result()} if first_on_host else {})
+    return model, digest.result()

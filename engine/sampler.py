@@ -17,9 +17,9 @@ from .request import sampling_of
 from .shaping import Shaping
 
 
-def scratch_bytes(rows: int, vocab_size: int) -> int:
-    """Each row's token counts, and the copies that shaping or scoring makes of its few rows of logits."""
-    return (rows + 6 * ROWS_AT_ONCE) * vocab_size * 4
+def scratch_bytes(rows: int, vocab_size: int, lanes: int) -> int:
+    """Each row's token counts, and each lane's copies of the few rows of logits that it shapes or scores."""
+    return (rows + lanes * 6 * ROWS_AT_ONCE) * vocab_size * 4
 
 
 class Sampler:

@@ -1,9 +1,15 @@
 """What a worker's settings make of its draft model, and whether that fits the model that it drafts for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import torch
 
 from ...common.errors import SetupError
+from ...common.ranks import Ranks
 from ...common.settings import EngineSettings
+from ..blueprint import Blueprint, draw_up
 from ..models.config import read_model
 from ..models.hub import model_folder
 from ..models.tokenizer_eos import plain_vocabulary
@@ -12,7 +18,24 @@ from .speculator import MOST_STREAMS
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams
 
 
-def draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
+def draw_up_draft(model: Blueprint, cache_folder: Path) -> Blueprint | None:
+    settings, device = model.settings, model.device
+    if (path := settings.speculative_draft_model_path) is None:
+        return None
+    with blaming_the_draft(path):
+        _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
+        return draw_up(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+
+
+@contextmanager
+def blaming_the_draft(path: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"cannot use the draft model {path!r}: {error}") from None
+
+
+def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
     """It is whole on rank 0, so its heads need not divide among the ranks."""
     return EngineSettings(
         model_path=path,
@@ -21,7 +44,6 @@ def draft_settings(settings: EngineSettings, path: str, device: torch.device) ->
         dtype=settings.dtype,
         page_size=settings.page_size,
         max_total_tokens=settings.max_total_tokens,
-        mem_fraction_static=settings.mem_fraction_static,
         max_running_requests=2 * MOST_STREAMS,
         chunked_prefill_size=_CHUNK_TOKENS[device.type],
         disable_radix_cache=settings.disable_radix_cache,
@@ -30,7 +52,7 @@ def draft_settings(settings: EngineSettings, path: str, device: torch.device) ->
     )
 
 
-def check_vocabularies(model: str, size: int, draft: str) -> None:
+def _check_vocabularies(model: str, size: int, draft: str) -> None:
     """Models of one family pad their vocabularies differently, and may add special tokens of their own."""
     draft_size = read_model(model_folder(draft, with_weights=False)).config.vocab_size
     tokens, draft_tokens = plain_vocabulary(model), plain_vocabulary(draft)

@@ -21,10 +21,15 @@ from support.tiny_models import (
 )
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Resume, Sampling, Scoring, Submit
+from twostroke.common.ranks import Ranks
+from twostroke.common.settings import EngineSettings
 from twostroke.engine.batch import HostBatch
+from twostroke.engine.blueprint import draw_up
+from twostroke.engine.capacity import plan_capacity
 from twostroke.engine.graphs import graph_shapes
 from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.plan import Plan, Span
+from twostroke.engine.speculation.draft_model import draw_up_draft
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -158,6 +163,26 @@ def test_the_same_answer_on_two_lanes_and_with_an_fp8_cache(model, draft, device
     assert engine.generate(prompts, 16) == answers and engine.stats.spec_accepted_tokens_total
 
 
+@pytest.mark.parametrize(
+    ("family", "drafts", "lanes"),
+    [
+        ("deepseek_v3", "deepseek_v3", True),
+        ("mixtral", "deepseek_v3", False),
+        ("deepseek_v3", "qwen3", False),
+    ],
+)
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_and_latents_draft_and_are_drafted_for(tiny_model, device, family, drafts, lanes):
+    model, prompts = tiny_model(family), random_prompts(5, 70)
+    alone = LocalEngine(model, device=device)
+    engine = LocalEngine(model, device=device, enable_pdmux=lanes, **standalone(tiny_model(drafts)))
+    ignore_time(engine.engine)
+    assert engine.generate(prompts, 12) == alone.generate(prompts, 12)
+    assert engine.loaded.fingerprint == alone.loaded.fingerprint
+    drafted, kept = engine.stats.spec_drafted_tokens_total, engine.stats.spec_accepted_tokens_total
+    assert drafted and (kept == drafted) == (family == drafts)
+
+
 def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model, tmp_path):
     """All 16 answers of four tokens under a top-k of 2, with a draft model that is often wrong."""
     engine = LocalEngine(model, **standalone(write_draft_of(model, tmp_path, 0.03)), max_running_requests=30)
@@ -208,12 +233,24 @@ def test_a_draft_model_that_does_not_fit_is_refused(model, tmp_path):
     assert "it has 300 tokens and the model has 320" in refusal(tmp_path)
 
 
-def test_a_draft_model_takes_its_memory_from_the_workers_share_and_leaves_the_fingerprint(model, draft):
-    share = {"max_total_tokens": None, "mem_fraction_static": 0.001, "max_running_requests": 4096}
-    alone, both = (LocalEngine(model, **share, **more).loaded for more in ({}, standalone(draft)))
-    assert both.fingerprint == alone.fingerprint
-    assert len(both.draft.kv) == len(alone.kv) // 10
-    assert 0 <= alone.size_bytes - both.size_bytes - both.draft.size_bytes <= alone.kv[0].nbytes
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_draft_model_gets_a_tenth_of_what_both_weights_leave_of_a_ranks_share(
+    model, draft, tmp_path, monkeypatch, ranks
+):
+    """Also where the model's weights take nearly all of that share."""
+    settings = EngineSettings(model_path=model, tp_size=ranks, mem_fraction_static=0.5, **standalone(draft))
+    large = replace(draw_up(settings, Ranks(), torch.device("cpu"), tmp_path), weight_bytes=2**32)
+    small = draw_up_draft(large, tmp_path)
+    weight_bytes = large.weight_bytes + small.weight_bytes
+
+    def pages(room):
+        total = 2 * ranks * (weight_bytes + room * large.layout.page_bytes)
+        monkeypatch.setattr("twostroke.engine.capacity.memory_of", lambda _: (total, total))
+        return [each.pages for each in plan_capacity(large, small, Ranks())]
+
+    assert (pages(1000), pages(2)) == ([900, 100], [1, 1])
+    with pytest.raises(SetupError, match=r"take 4\.00 GiB, the draft model's 0\.00 GiB, and its steps"):
+        pages(1)
 
 
 @pytest.mark.parametrize("context", [1, 1024, 32_000])

@@ -1,0 +1,107 @@
+"""What one rank is to load of a model: its types, its share and its kernels. No weight is loaded for that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from ..common.errors import SetupError
+from ..common.kv_layout import KvLayout
+from ..common.ranks import Ranks
+from ..common.settings import EngineSettings
+from .kernels.interface import Kernels
+from .kernels.twins import TorchKernels
+from .models.config import ModelConfig, ModelSource, read_model
+from .models.families import Latent
+from .models.hub import model_folder
+from .models.quantization import Fp8Scheme, choose_scheme
+from .models.sharding import Sharding
+from .models.tensors import weight_bytes
+from .models.weights import Checkpoint, DummyWeights, Weights
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: EngineSettings
+    device: torch.device
+    source: ModelSource
+    dtype: torch.dtype
+    scheme: Fp8Scheme | None
+    whole_layout: KvLayout  # of all ranks together
+    layout: KvLayout
+    sharding: Sharding
+    kernels: Kernels
+    open_weights: Callable[[], Weights]  # fetches them, the first time
+    weight_bytes: int
+
+
+def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path) -> Blueprint:
+    """All ranks do this together, and must come to the same choices."""
+    source = read_model(model_folder(settings.model_path, with_weights=False))
+    config, dtype_name = source.config, _choose_dtype(settings, source, device)
+    dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
+    if settings.quantization and config.traits.mixture:
+        raise SetupError("--quantization is not implemented for experts; leave it out")
+    scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
+    ranks.agree(
+        {
+            # GPUs of two kinds would pad a step differently, and their collectives would not meet.
+            "the device": torch.cuda.get_device_name(device) if on_gpu else "the CPU",
+            "the library of collectives": "NCCL" if own_gpu(settings, device) else "gloo",
+            "quantization": str(scheme or "none"),
+            "kv_cache_dtype": whole.kv_cache_dtype,
+            "dtype": dtype_name,
+            "config": config.digest(),
+        }
+    )
+    sharding = Sharding.of(config, whole, ranks.rank, ranks.size, settings.ep_size)
+    layout = whole.per_rank(ranks.size)
+    kernels = _choose_kernels(device, dtype, config.heads // ranks.size, layout, config.traits.latent)
+    weights = cache(partial(_open_weights, settings, device, cache_folder))
+    size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, weights)
+    return Blueprint(
+        settings, device, source, dtype, scheme, whole, layout, sharding, kernels, weights, size_bytes
+    )
+
+
+def own_gpu(settings: EngineSettings, device: torch.device) -> torch.device | None:
+    """The rank's device, if that is a GPU and the worker's other ranks have others."""
+    return device if device.type == "cuda" and settings.gpu_id_step else None
+
+
+def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    if device.type == "cpu":  # many CPUs have no fast 16-bit arithmetic
+        return "float32"
+    return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
+
+
+def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvLayout:
+    asked = settings.kv_cache_dtype
+    if asked not in ("auto", "fp8_e4m3", dtype):
+        raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
+    if asked == "fp8_e4m3" and config.traits.latent:
+        raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
+    shape = config.layers, config.kv_heads, settings.page_size, config.head_size
+    return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
+
+
+def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:
+    if settings.load_format == "dummy":
+        return DummyWeights(device)
+    return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
+
+
+def _choose_kernels(
+    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, latent: Latent | None
+) -> Kernels:
+    if device.type == "cpu":
+        return TorchKernels()
+    from .kernels.gpu import TritonKernels  # a CPU build of torch comes without Triton
+
+    if latent:
+        return TritonKernels.for_latents(device, dtype, heads, latent.rank, latent.rotary_size)
+    return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size)

@@ -1,0 +1,33 @@
+"""Makes a runner on a GPU ready for its first request: its stream, its kernels and its graphs."""
+
+import torch
+
+from .capacity import Capacity
+from .graphs import graph_shapes
+from .kernels.interface import Kernels
+from .runner import ModelRunner
+from .split import Split
+from .split_lanes import split_gpu
+
+
+def warm_up_gpu(
+    runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool, two_lanes: bool
+) -> list[Split]:
+    """With `two_lanes`, the graphs belong to the lanes that it returns, and the runner has none."""
+    from .kernels.gpu import TritonKernels  # a CPU build of torch comes without Triton
+
+    assert isinstance(kernels, TritonKernels)
+    # Mooncake's copies wait for the default stream, and so would wait for every step that is queued.
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
+    rows, context_length = capacity.rows, capacity.limits.context_length
+    longest, most_tokens = min(capacity.step_tokens, context_length), capacity.step_tokens + rows
+    runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
+    shapes = (
+        graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
+    )
+    splits = split_gpu(runner, shapes, longest) if two_lanes else []
+    if shapes and not splits:
+        runner.capture_graphs(shapes)
+    torch.cuda.synchronize()
+    return splits
