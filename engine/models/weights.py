@@ -125,7 +125,7 @@ class Checkpoint:
             return None
         if path not in self._opened:
             self._opened[path] = safe_open(path, "pt")
-        tensor: Tensor = self._opened[path].get_tensor(name)
+        tensor: Tensor = self._opened[path].get_tensor(name)  # type: ignore[no-untyped-call]
         return tensor
 
     def _as_in_memory(self, name: str) -> Tensor | None:
