@@ -20,9 +20,9 @@ class StreamPair(NamedTuple):
 def stream_pairs(device: torch.device) -> list[StreamPair]:
     """From the fewest processors for streams upwards. In the last pair, each has the whole GPU."""
     try:
-        from cuda.bindings import driver  # it comes with every CUDA build of torch
+        from cuda.bindings import driver
     except ImportError:
-        raise SetupError("--enable-pdmux needs the package cuda-bindings; install it with pip") from None
+        raise SetupError("--enable-pdmux needs cuda-bindings; install the extra twostroke[pdmux]") from None
 
     def call(name: str, *arguments: Any) -> Any:
         status, *values = getattr(driver, name)(*arguments)
