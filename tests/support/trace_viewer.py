@@ -42,7 +42,8 @@ class Viewer:
             self._screen_with("Traces (t)")
             return len(rows) >= count and [(len(indent), name) for indent, name in rows]
 
-        wait_until(lambda: self._tmux("send-keys", "Down") or self.services(), what="a span")
+        wait_until(self.services, what="a span")
+        self._tmux("send-keys", "Down")  # not sooner: on an empty table, this key hangs the viewer
         return wait_until(drawn, what=f"{count} spans")
 
     def _screen_with(self, *texts):
