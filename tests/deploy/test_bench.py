@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import json
 import socket
 import statistics
@@ -10,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from support import processes
+from support.mock_openai import MockOpenAi
 from twostroke.common.errors import SetupError
 from twostroke.deploy.bench.load import run_bench
 from twostroke.deploy.bench.results import summarise
@@ -18,8 +18,10 @@ from twostroke.deploy.bench.stream import Trace
 from twostroke.deploy.bench.workload import plan_requests
 
 
-class MockServer:
+class MockServer(MockOpenAi):
     """Streams `max_tokens` events on a known schedule. `faults` says what goes wrong with which request."""
+
+    ends_with_client = True
 
     def __init__(self, first_token_s=0.0, gap_s=0.0, faults=None, hold_until=0):
         self.first_token_s, self.gap_s, self.faults = first_token_s, gap_s, faults or {}
@@ -27,23 +29,6 @@ class MockServer:
         self.enough = asyncio.Event()
         self.bodies, self.keys = [], set()
         self.in_flight = self.most_in_flight = 0
-
-    @contextlib.asynccontextmanager
-    async def running(self):
-        app = web.Application()
-        app.router.add_get("/v1/models", self.models)
-        app.router.add_post("/v1/completions", self.complete)
-        app.router.add_post("/v1/chat/completions", self.complete)
-        runner = web.AppRunner(app, handler_cancellation=True)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-        try:
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-        finally:
-            await runner.cleanup()
-
-    async def models(self, request):
-        return web.json_response({"data": [{"id": "mock"}]})
 
     async def complete(self, request):
         body = await request.json()

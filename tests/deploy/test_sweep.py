@@ -11,6 +11,7 @@ from aiohttp import web
 
 from support import processes
 from support.certificates import write_certificate
+from support.mock_openai import MockOpenAi
 from twostroke.common.errors import SetupError
 from twostroke.common.settings import ServerSettings
 from twostroke.common.tls import server_context
@@ -24,7 +25,7 @@ from twostroke.deploy.cli import parse
 SMALL = "--input-len 16-32 --output-len 9 --num-requests 1 --warmup-requests 0"
 
 
-class Server:
+class Server(MockOpenAi):
     """Gives two tokens. `conduct(n)` is the wait before each, or a status, for a run's `n`th request.
 
     A run's size is its rate times its duration, so how many are good does not depend on this machine's speed.
@@ -34,22 +35,6 @@ class Server:
         self.conduct, self.prompts = conduct, []
         self.places = (place for size in run_sizes for place in range(size))
         self.lone = lambda: (0, 0)  # its conduct between runs
-
-    @contextlib.asynccontextmanager
-    async def running(self, tls=None):
-        app = web.Application()
-        app.router.add_get("/v1/models", self.models)
-        app.router.add_post("/v1/completions", self.complete)
-        runner = web.AppRunner(app)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
-        try:
-            yield f"http{'s' * bool(tls)}://127.0.0.1:{runner.addresses[0][1]}"
-        finally:
-            await runner.cleanup()
-
-    async def models(self, request):
-        return web.json_response({"data": [{"id": "mock"}]})
 
     async def complete(self, request):
         body = await request.json()
