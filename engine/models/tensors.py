@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..kernels.interface import FP8, FP8_MAX, Fp8Matrix
+from ..kernels.interface import FP8, Fp8Matrix
 from ..kernels.twin_fp8 import dequantised, to_fp8
 from .quantization import Fp8Scheme
 from .sharding import Matrix, Sharding
 from .weights import HEAD, Cut, Weights
 
-_ROWS_AT_ONCE = 2048  # that are widened to float32 to be quantised
+_ROWS_AT_ONCE = 1024  # that are widened to be quantised
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,13 @@ class TensorReader:
         values, _ = self._empty(rows, (columns,), torch.int8 if is_head else FP8)
         wide, scales = self.stacked(rows, "weight", Cut.whole(columns.length)), []
         for some, part in zip(*(torch.split(each, _ROWS_AT_ONCE) for each in (wide, values)), strict=True):
-            largest = some.abs().amax(1, keepdim=True).float().clamp(min=2.0**-100)
-            scale = largest / (127 if is_head else FP8_MAX)
             own = some[:, columns.kept.start : columns.kept.stop]
-            part.copy_((own / scale).round() if is_head else to_fp8(own, scale))
+            if is_head:
+                scale = some.abs().amax(1, keepdim=True).float().clamp(min=2.0**-100) / 127
+                part.copy_((own / scale).round())
+            else:
+                scale = least_error_scales(some)
+                part.copy_(to_fp8(own, scale))
             scales.append(scale)
         return Fp8Matrix(values, torch.cat(scales).view(1, -1), len(columns.kept), not is_head, None)
 
@@ -126,6 +129,26 @@ class TensorReader:
         if not (scales > 0).all():
             raise SetupError(f"{name!r} must be positive, not {float(scales.min())}")
         return scales.flatten()
+
+
+def least_error_scales(rows: Tensor) -> Tensor:
+    """[rows, 1]: of 128 scales across an octave, the one that rounds each row with the least squared error.
+
+    A weight's error depends on its mantissa, and doubles with its exponent. So a histogram of a row's bf16
+    mantissas scores every scale at once. Its sums are of integers that float64 holds exactly, so every device
+    chooses alike. For that, weights over ten octaves below the largest count as if they were only ten.
+    """
+    bits = rows.bfloat16().abs().view(torch.int16)
+    exponents = bits >> 7
+    top = exponents.amax(1, keepdim=True).clamp_(min=27)  # a row of zeros needs a scale too
+    shares = 1 << 2 * (exponents - top + 10).clamp_(min=0).int()
+    histogram = rows.new_zeros(len(rows), 128, dtype=torch.float64)
+    histogram.scatter_add_(1, (bits & 127).long(), shares.double())
+    mantissas = torch.arange(128.0, 256.0, device=rows.device)
+    weights = 16 * mantissas[:, None]  # which makes their errors whole
+    errors = to_fp8(weights, mantissas).float() * mantissas - weights  # [weight, scale]
+    best = (histogram @ errors.double().square()).argmin(1, keepdim=True)
+    return ((top - 7).int() << 23 | best.int() << 16).view(torch.float32)  # values stay within 256
 
 
 def _group(columns: Cut, scheme: Fp8Scheme) -> int:

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from support.engines import LocalEngine
-from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt
+from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from twostroke.common.errors import SetupError
 from twostroke.engine.models.config import read_model
 from twostroke.engine.models.quantization import AT_LOAD
-from twostroke.engine.models.tensors import weight_bytes
+from twostroke.engine.models.tensors import least_error_scales, weight_bytes
 from twostroke.engine.models.weights import Checkpoint
 from twostroke.transfer.messages import Identity, misfit
 
@@ -46,6 +46,31 @@ def test_weights_are_quantised_as_they_load(tiny_model, family):
         last_logits(runner),
         Reference(tiny_model(family), QUANTISED_AT_LOAD).last_logits(PROMPTS, fp8_kv=False),
     )
+
+
+def varied_rows():
+    rows = torch.randn(64, 576, generator=torch.Generator().manual_seed(0))
+    rows[::4, 0] = 100
+    return (rows * torch.logspace(-12, 12, 64)[:, None]).bfloat16()
+
+
+def test_no_other_scale_rounds_a_row_with_less_error():
+    rows = varied_rows().float()
+
+    def errors(scales):
+        return (rounded(rows, scales) - rows).double().square().sum(1)
+
+    scales = least_error_scales(rows)
+    others = [errors(2 ** scales.log2().floor() * mantissa / 128) for mantissa in range(128, 256)]
+    assert (errors(scales) <= 1.001 * torch.stack(others).amin(0)).all()
+    assert (errors(scales) / errors(rows.abs().amax(1, keepdim=True) / 448)).median() < 0.9
+    assert not rounded(torch.zeros(1, 8), least_error_scales(torch.zeros(1, 8))).any()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scales_depend_on_neither_the_device_nor_the_order_of_a_sum(device):
+    rows = varied_rows()
+    assert torch.equal(least_error_scales(rows.flip(1).to(device)).cpu(), least_error_scales(rows))
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from twostroke.engine.models.tensors import least_error_scales
+
 from .tiny_models import reference_model
 
 FP8 = torch.float8_e4m3fn
@@ -151,8 +153,10 @@ class Reference:
             scales.append([])
             for column in range(0, weight.shape[1], width):
                 block = slice(row, row + height), slice(column, column + width)
-                scales[-1].append(scale := weight[block].abs().max() / 448)
-                values[block] = (weight[block] / scale).to(FP8)
+                part = weight[block]
+                scale = part.abs().max() / 448 if layout.config else least_error_scales(part)[0, 0]
+                scales[-1].append(scale)
+                values[block] = (part / scale).to(FP8)
                 weight[block] = values[block].float() * scale
         scales = torch.tensor(scales)
         self.tensors[f"{name}.weight"] = values
