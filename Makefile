@@ -26,6 +26,7 @@ test: $(TRANSPORTS) tools
 
 # With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
 # so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
+# Only our own kernels are checked, whose names start with an underscore and a small letter.
 SANITIZERS ?= memcheck racecheck synccheck
 PYTEST ?= "$(BIN)/pytest"
 sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
@@ -33,7 +34,8 @@ sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
 	failed=; for tool in $(SANITIZERS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-			--target-processes application-only $(PYTEST) --timeout 0 tests/engine/test_*kernels.py $(ARGS) || failed="$$failed $$tool"; \
+			--kernel-name 'regex=^_[a-z]' --target-processes application-only \
+			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py $(ARGS) || failed="$$failed $$tool"; \
 	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 
 lint: $(INSTALLED)

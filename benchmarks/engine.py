@@ -60,6 +60,8 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
         loading.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
     )
 
+    gc.freeze()  # as a worker does
+
     def generate(prompts: list[list[int]], output_lengths: list[int]) -> None:
         for prompt, length in zip(prompts, output_lengths, strict=True):
             engine.scheduler.add(Request("", prompt, Sampling(length)))
@@ -101,6 +103,7 @@ def main() -> None:
     )
     for name in arguments.shape or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
+            gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
             generate = start_engine(SHAPES[name], Path(folder), arguments.fp8)

@@ -40,7 +40,6 @@ def engine_tokens_per_s(shape: ModelShape, folder: Path, load: BenchSettings, ru
     from .engine import start_engine
 
     generate, speeds = start_engine(shape, folder), []
-    gc.freeze()  # as a worker does
     for number, requests in enumerate(rounds(load, "", runs)):
         bodies = [msgspec.json.decode(request.body) for request in requests]
         lengths, began_s = [body["max_tokens"] for body in bodies], time.perf_counter()

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from .batch import HostBatch, Shape, unpack, upload
+from .kernels.attention_work import MAX_PIECES
 from .kernels.interface import Batch, Sequences
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
-_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64))
+_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, 1793, 128))
+MOST_MIXED_TOKENS = 1024  # beyond that, launches keep ahead of the GPU
 _MIXED_SPANS = 16  # each prompt span may end in a tile that is not full
 
 
@@ -28,7 +30,7 @@ def graph_shapes(max_running: int, max_tokens: int, piece_target: int, tile_toke
         return [
             Shape(
                 tokens=size,
-                pieces=min(size, max_running) + piece_target,
+                pieces=min(min(size, max_running) + piece_target, size * MAX_PIECES),
                 merges=min(size, max_running, piece_target),
                 tiles=size // tile_tokens + _MIXED_SPANS if mixed else 0,
             )

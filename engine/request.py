@@ -112,6 +112,11 @@ class Request:
             self.next_scored, self.prompt_logprobs = min(asked.scoring.prompt_from, len(self.tokens)), []
 
     @property
+    def will_decode_next(self) -> bool:
+        """It is a stream, or becomes one with the steps that are planned."""
+        return self.planned >= len(self.tokens) - 1 and self.max_length > self.prompt_length + 1
+
+    @property
     def awaits_mask(self) -> bool:
         return self.constraint is not None and self.constraint.mask is None
 

@@ -128,9 +128,10 @@ class ModelRunner:
             plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
+        self.forward(Plan([Span(row, decode_position, [0], None)]))  # a single row has kernels of its own
         self._warm_up_choices()
-        if self._has_logits:  # the head runs outside the graphs, on any number of rows
-            for rows in (32, 64, self.max_running):
+        if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
+            for rows in (*range(self.max_running, 0, -8), 1):
                 self._model.head(self._new_states(rows).zero_())
 
     @torch.inference_mode()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import chain
 
 from ..common.messages import EngineStats, Logprobs, TokenEvent
-from .limits import Limits
+from .limits import TOKENS_BESIDE_STREAMS, Limits
 from .pace import Pace
 from .pages import PagePool
 from .plan import Detail, Outcome
@@ -145,6 +145,8 @@ class Scheduler(Queues):
 
     def _add_prompts(self, step: Step, reading: list[Request]) -> None:
         budget, spent, has_streams, is_paced = self.limits.chunk_tokens, 0, bool(step.requests), False
+        if step.work is Work.PROMPTS and any(request.will_decode_next for request in self.running):
+            budget = min(budget, TOKENS_BESIDE_STREAMS)
         for request in chain(reading, self._admitted()):
             if request.is_paced and has_streams:
                 budget, is_paced = min(budget, self.pace.tokens), True

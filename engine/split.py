@@ -13,7 +13,7 @@ from .scheduler import Scheduler
 from .step import Work
 
 _AIM = 0.9  # of the gap target, since steps vary
-_STEPS_REMEMBERED = 16
+_STEPS_REMEMBERED = 8
 
 
 class Split(NamedTuple):
@@ -37,12 +37,12 @@ class Divider:
         self._whole = len(processors) - 1
         self._of_prompts: deque[int] = deque()  # in flight, oldest first
         # Seconds times processors. It falls with the processors, so it never promises too much of fewer.
-        self._costs: deque[float] = deque([0.0], _STEPS_REMEMBERED)
+        self._costs: deque[float] = deque([0.0, 0.0], _STEPS_REMEMBERED)
 
     def for_prompts(self, plan: Plan) -> int:
         split = self._whole
         if self._has_streams_beside(plan):
-            needed = max(self._costs) / self._aim_s
+            needed = sorted(self._costs)[-2] / self._aim_s  # one slow step may be a change of split
             too_few = sum(processors < needed for processors in self._processors)
             split = max(0, min(too_few, self._whole - 1))
         self._of_prompts.append(split)
@@ -58,12 +58,8 @@ class Divider:
         self._costs.append(duration_s * self._processors[split])
 
     def _has_streams_beside(self, plan: Plan) -> bool:
-        """A prompt whose last chunk is ahead of this step counts, since it will decode meanwhile."""
         rows = {span.row for span in plan.spans}
-        return any(
-            r.planned >= len(r.tokens) - 1 and r.max_length > r.prompt_length + 1 and r.row not in rows
-            for r in self._running
-        )
+        return any(request.will_decode_next and request.row not in rows for request in self._running)
 
 
 class _MovingLane:

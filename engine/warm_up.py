@@ -3,8 +3,9 @@
 import torch
 
 from .capacity import Capacity
-from .graphs import graph_shapes
+from .graphs import MOST_MIXED_TOKENS, graph_shapes
 from .kernels.interface import Kernels
+from .limits import TOKENS_BESIDE_STREAMS
 from .runner import ModelRunner
 from .split import Split
 from .split_lanes import split_gpu
@@ -21,12 +22,13 @@ def warm_up_gpu(
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
     rows, context_length = capacity.rows, capacity.limits.context_length
-    longest, most_tokens = min(capacity.step_tokens, context_length), capacity.step_tokens + rows
+    longest = min(capacity.step_tokens, context_length)
     runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
+    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if two_lanes else MOST_MIXED_TOKENS)
     shapes = (
         graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
     )
-    splits = split_gpu(runner, shapes, longest) if two_lanes else []
+    splits = split_gpu(runner, kernels, shapes, longest) if two_lanes else []
     if shapes and not splits:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()

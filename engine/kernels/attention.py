@@ -1,4 +1,4 @@
-"""Paged causal attention, on the work that `attention_work.py` divides.
+"""Paged causal attention, on the work that `attention_work.py` divides. The kernel here is for prompts.
 
 The query heads that share a KV head are rows of one product, so each key is read once for all of them.
 `qkv` is contiguous [tokens, heads + 2 * kv heads, head], `kv` is [pages, kv heads, 2, page, head], and
@@ -12,16 +12,14 @@ token is read, since those pages may have a new owner. Layers with and without o
 
 import math
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from .attention_work import MAX_PIECES, Tuning
+from .attention_pieces import attend_pieces
+from .attention_work import Tuning
 from .fp8 import storage_type, widen
 from .interface import Batch
-from .launch import await_earlier, await_inputs, kernel, let_next_start, overlap, power_of_two
-
-_FEW_PIECES = 4  # in a large batch no context has more
+from .launch import await_inputs, kernel, overlap
 
 
 @kernel
@@ -91,121 +89,9 @@ def _empty_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.
 
 @kernel
 def _faint_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A window may hide all of a block or a piece from a row. One key that weighs nothing keeps NaN out."""
+    """A window may hide all of a block from a row. One key that weighs nothing keeps NaN out."""
     best = tl.full((ROWS,), -1e30, tl.float32)
     return tl.zeros((ROWS, HEAD), tl.float32), best, tl.full((ROWS,), 1.0, tl.float32)
-
-
-@kernel
-def _attend_piece(
-    qkv_ptr: tl.tensor,
-    kv_ptr: tl.tensor,
-    kv_scales_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    table_stride: int,
-    pieces_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """One decoding token and KV head, over one piece of the context."""
-    piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    let_next_start(OVERLAP)
-    entry = pieces_ptr + piece * 5
-    token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    end, needs_merge = tl.load(entry + 3), tl.load(entry + 4)
-    await_earlier(OVERLAP)
-    if end == 0:
-        return
-    members = tl.arange(0, ROWS)
-    heads, real = kv_head * GROUP + members, members < GROUP
-    features = tl.arange(0, HEAD)[None, :]
-    own = (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
-    queries = tl.load(qkv_ptr + own, real[:, None], other=0.0)
-    head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
-    scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
-    if WINDOW is None:
-        state, length, oldest = _empty_state(ROWS, HEAD), end, 0
-    else:  # the piece takes the share of the window that it was given of the context
-        state, length = _faint_state(ROWS, HEAD), tl.load(positions_ptr + token) + 1
-        oldest = tl.maximum(length - WINDOW, 0)
-        blocks, hidden = tl.cdiv(length, KEYS), oldest // KEYS
-        start = (hidden + start // KEYS * (blocks - hidden) // blocks) * KEYS
-        end = tl.minimum((hidden + tl.cdiv(end, KEYS) * (blocks - hidden) // blocks) * KEYS, length)
-    last = tl.zeros((ROWS,), tl.int32) + length - 1
-    weighted, best, total = _accumulate(
-        state, queries, last, head_ptr, pages_ptr, start, end, oldest,
-        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, WINDOW, True,
-    )  # fmt: skip
-    if kv_scales_ptr is not None:
-        weighted *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)
-    result = weighted / total[:, None]
-    if needs_merge != 0:
-        slots = piece * GROUP * KV_HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * HEAD + features, result, real[:, None])
-        tl.store(log_total_ptr + slots, best + tl.log2(total), real)
-    else:
-        tl.store(
-            out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD + features, result, real[:, None]
-        )
-
-
-@kernel
-def _merged(
-    partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    head: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PIECES: tl.constexpr,
-) -> tl.tensor:
-    pieces, features = tl.arange(0, PIECES), tl.arange(0, HEAD)
-    slots, real = (first + pieces) * HEADS + head, pieces < count
-    log_totals = tl.load(log_total_ptr + slots, real, other=float("-inf"))
-    partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], real[:, None], other=0.0)
-    shares = tl.exp2(log_totals - tl.max(log_totals))
-    return tl.sum(partials * shares[:, None], 0) / tl.sum(shares)
-
-
-@kernel
-def _merge_pieces(
-    out_ptr: tl.tensor,
-    merges_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PIECES: tl.constexpr,
-    FEW: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """One decoding token and query head: its pieces, weighed by their share of the softmax."""
-    entry, head = merges_ptr + tl.program_id(0) * 3, tl.program_id(1)
-    let_next_start(OVERLAP)
-    token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    await_earlier(OVERLAP)
-    if count == 0:
-        return
-    features = tl.arange(0, HEAD)
-    if count <= FEW:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, HEADS, HEAD, FEW)
-    else:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, HEADS, HEAD, PIECES)
-    tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result)
 
 
 @kernel
@@ -267,15 +153,6 @@ def _attend_tile(
     tl.store(target, weighted / total[:, None], real)
 
 
-def merge_pieces(out: Tensor, batch: Batch, partials: Tensor, log_totals: Tensor) -> None:
-    if merges := len(batch.merges):
-        _, heads, head = partials.shape
-        shape, warps = (heads, head, MAX_PIECES, _FEW_PIECES), max(1, head // 128)
-        _merge_pieces[(merges, heads)](
-            out, batch.merges, partials, log_totals, *shape, num_warps=warps, **overlap(out.device)
-        )
-
-
 def attend(
     qkv: Tensor,
     kv: Tensor,
@@ -286,34 +163,18 @@ def attend(
     window: int | None,
 ) -> None:
     """Writes the tokens of `out` that the batch's pieces and tiles cover."""
+    if len(batch.pieces):
+        attend_pieces(qkv, kv, kv_scales, out, batch, tuning.piece, window)
+    if not (tiles := len(batch.tiles)):
+        return
     _, kv_heads, _, page_size, head = kv.shape
-    heads = qkv.shape[1] - 2 * kv_heads
-    group, launch = heads // kv_heads, overlap(qkv.device)
+    group, (keys, warps, stages, _) = qkv.shape[1] // kv_heads - 2, tuning.tile
     pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
-    inputs = qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0)
-    shape = math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]
-    if pieces := len(batch.pieces):
-        partials = (
-            qkv.new_empty(pieces, heads, head, dtype=torch.float32),
-            qkv.new_empty(pieces, heads, dtype=torch.float32),
-        )
-        rows, (keys, warps, stages) = max(16, power_of_two(group)), tuning.piece
-        work = batch.pieces, None if window is None else batch.positions
-        _attend_piece[(pieces * kv_heads,)](
-            *inputs,
-            *work,
-            *partials,
-            *shape,
-            rows,
-            keys,
-            window,
-            num_warps=warps,
-            num_stages=stages,
-            **launch,
-        )
-        merge_pieces(out, batch, *partials)
-    if tiles := len(batch.tiles):
-        rows, (keys, warps, stages) = tuning.tile_rows, tuning.tile
-        _attend_tile[(tiles * kv_heads,)](
-            *inputs, batch.tiles, *shape, rows, keys, window, num_warps=warps, num_stages=stages, **launch
-        )
+    _attend_tile[(tiles * kv_heads,)](
+        *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.tiles),
+        *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]),
+        *(tuning.tile_rows, keys, window),
+        num_warps=warps,
+        num_stages=stages,
+        **overlap(qkv.device),
+    )

@@ -18,6 +18,7 @@ class Blocks(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # the most of a thread, so that more programs fit a processor
 
 
 @dataclass(frozen=True)

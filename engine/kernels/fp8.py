@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .interface import FP8
-from .launch import await_inputs, kernel, overlap, power_of_two
+from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
+from .norm import add_update, parts_of
 
 
 @functools.cache
@@ -61,6 +62,14 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 
 @kernel
+def scale_for(largest: tl.tensor, NORMED: tl.constexpr) -> tl.tensor:
+    """Of a row, as the twin of `round_rows` explains."""
+    largest = tl.maximum(largest, 2.0**-100)
+    leading = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return largest * (1 / 448) if NORMED else leading * (1 / 128)
+
+
+@kernel
 def _round_row(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
@@ -72,18 +81,18 @@ def _round_row(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A row is first rounded to the model's type, as it would be between two kernels."""
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, offsets = columns < WIDTH, token * WIDTH + columns
-    await_inputs(OVERLAP)
-    if residual_ptr is not None:
+    let_next_start(OVERLAP)
+    if weight_ptr is not None:
         weight = tl.load(weight_ptr + columns, inside, other=0.0)
-        total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
-        if x_ptr is not None:
-            total += tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32)
-            tl.store(residual_ptr + offsets, total, inside)
+    await_earlier(OVERLAP)
+    if residual_ptr is not None:
+        total = add_update(x_ptr, residual_ptr, WIDTH, BLOCK, PARTS)
         row = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight).to(
             residual_ptr.dtype.element_ty
         )
@@ -94,9 +103,7 @@ def _round_row(
     else:
         row = tl.load(x_ptr + offsets, inside, other=0.0)
     if fixed_scale is None:
-        largest = tl.maximum(tl.max(tl.abs(row.to(tl.float32))), 2.0**-100)
-        leading = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        scale = leading * (1 / 128) if residual_ptr is None else largest * (1 / 448)
+        scale = scale_for(tl.max(tl.abs(row.to(tl.float32))), residual_ptr is not None)
     else:
         scale = tl.full((), fixed_scale, tl.float32)
     tl.store(scales_ptr + token, scale)
@@ -136,6 +143,8 @@ def _launch(
     out = like.new_empty(tokens, width, dtype=storage_type(like.device))
     scales, warps = like.new_empty(tokens, 1, dtype=torch.float32), min(max(block // 512, 4), 16)
     _round_row[(tokens,)](
-        *inputs, out, scales, fixed_scale, eps, gated, width, block, num_warps=warps, **overlap(like.device)
+        *(*inputs, out, scales, fixed_scale, eps, gated, width, block, parts_of(inputs[0])),
+        num_warps=warps,
+        **overlap(like.device),
     )
     return out, scales

@@ -1,11 +1,10 @@
 """Products with FP8 weights.
 
-One Triton kernel serves every layout and card. With few rows it streams the weights as `few_rows.py` does.
-On Hopper, cuBLAS takes many rows if the matrix has no blocks.
+One Triton kernel serves every layout and card. On Hopper, cuBLAS takes many rows if the matrix has no blocks,
+and `few_rows.py` takes few if their inputs are rounded.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,10 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ...common.errors import SetupError
-from .few_rows import PREFETCH_BYTES, prefetch
 from .fp8 import round_gated, round_norm, round_rows, storage_type, widen
 from .interface import FP8, Fp8Matrix, Kernels, Projection
-from .launch import kernel_for_any_rows, overlap, power_of_two
+from .launch import await_inputs, kernel_for_any_rows, overlap, power_of_two
 
 _FEW_ROWS = 64
 _LEAST_INPUTS = 32  # of one FP8 product on the tensor cores
@@ -32,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _tiling_for(rows: int, n: int, tuned: bool, rounded: bool) -> Tiling:
+def _tiling_for(rows: int, tuned: bool, rounded: bool) -> Tiling:
     """`rows` is a power of two. Hopper multiplies FP8 itself only in tiles of at least 64 outputs."""
     if not tuned:
         return Tiling(16 if rows == 16 else 64, 64, 64, 4, 3)
@@ -40,8 +38,7 @@ def _tiling_for(rows: int, n: int, tuned: bool, rounded: bool) -> Tiling:
         return Tiling(128, 128, 128, 8, 4)
     if not rounded:
         return Tiling(rows, 64, 128, 4, 6)
-    # As many bytes a stage as the 16-bit tilings of 64 outputs, which were measured.
-    return Tiling(rows, 64, 512, 4, 3) if rows == 16 and n >= 16_384 else Tiling(rows, 64, 256, 4, 6)
+    return Tiling(rows, 64, 256, 4, 6)
 
 
 @kernel_for_any_rows
@@ -60,20 +57,15 @@ def _fp8_product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """`x` is [rows, K], in FP8 if it has scales. The weights are [N, K], their scales [groups, N]."""
     band = tl.program_id(1) * _ROW_TILES_TOGETHER
     together = tl.minimum(tl.cdiv(rows, ROWS) - band, _ROW_TILES_TOGETHER)
     first = (tl.program_id(0) // together).to(tl.int64) * OUTPUTS
+    await_inputs(OVERLAP)
     if first >= N:  # the last band may need fewer programs
         return
-    if OVERLAP:
-        if PREFETCH > 0:
-            prefetch(weight_ptr + first * K, K, OUTPUTS, PREFETCH)
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     tokens = ((band + tl.program_id(0) % together) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     outputs, inputs = first + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
     real = (tokens < rows)[None, :]
@@ -150,7 +142,7 @@ class Fp8Projection(Projection):
             return torch._scaled_mm(
                 x, self._values.T, x_scales, scales, self._bias, out_dtype=self._dtype, use_fast_accum=True
             )
-        tiling = _tiling_for(max(16, power_of_two(rows)), n, self._tuned, x_scales is not None)
+        tiling = _tiling_for(max(16, power_of_two(rows)), self._tuned, x_scales is not None)
         tile_rows, outputs, inputs, warps, stages = tiling
         row_tiles, out = -(-rows // tile_rows), x.new_empty(rows, n, dtype=self._dtype)
         together = min(row_tiles, _ROW_TILES_TOGETHER.value)
@@ -158,14 +150,8 @@ class Fp8Projection(Projection):
             *(x, x_scales, self._values, scales, self._bias, out, rows, n, k, group, tile_rows, outputs),
             min(inputs, self._most_inputs),
             stages,
-            _prefetched_columns(n, k) if self._tuned and rows <= _FEW_ROWS else 0,
             num_warps=warps,
             num_stages=stages,
             **overlap(x.device),
         )
         return out
-
-
-def _prefetched_columns(n: int, k: int) -> int:
-    """Requests must lie within the matrix, in units of 16 bytes. A head has nothing to overlap with."""
-    return min(k, power_of_two(PREFETCH_BYTES // n)) if math.gcd(n, k) % 64 == 0 and n <= 65_536 else 0

@@ -1,5 +1,6 @@
 """The GPU path: our Triton kernels, with cuBLAS and cuDNN where they measured faster."""
 
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,9 +13,9 @@ from ...common.errors import SetupError
 from . import activation, attention, latent, lora, norm, rope, sampling
 from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
 from .experts import mix
-from .few_rows import FewRowsProjection, few_rows_linear, tiling_for
+from .few_rows import FewRowsProjection
 from .fp8_product import Fp8Projection
-from .interface import AttentionWork, Batch, Experts, Fp8Matrix, Ints, Linear, Projection, Sequences
+from .interface import AttentionWork, Batch, Experts, Fp8Matrix, Ints, Linear, Projection, Sequences, Weights
 from .launch import power_of_two
 
 # cuDNN takes no pages, and spends 50 ms on each new length. So it gets only the opening of a long prompt,
@@ -49,18 +50,19 @@ class TritonKernels:
             raise SetupError(
                 f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
             )
-        processors, self._tuned, piece = 8, False, Blocks(32, 1, 3)
+        self.processors = 4  # that the launches from now on will run on
+        self._tuned = False
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            processors = properties.multi_processor_count
+            self.processors = properties.multi_processor_count
             self._tuned = properties.major == 9 and dtype.itemsize == 2
-            if "H200" in properties.name:  # its faster memory needs more reads under way
-                piece = Blocks(64, 2, 3)
-        group, target = heads // kv_heads, max(1, 2 * processors // kv_heads)
+        group, target = heads // kv_heads, max(1, 4 * self.processors // kv_heads)
         if self._tuned and head == 256:  # the largest tile that fits the registers; not measured
             self.tuning = Tuning(Blocks(32, 4, 3), target, Blocks(32, 8, 3), max(128, power_of_two(group)))
         elif self._tuned:
-            self.tuning = Tuning(piece, target, Blocks(128, 8, 3), max(128, power_of_two(group)))
+            self.tuning = Tuning(
+                Blocks(64, 4, 2, 128), target, Blocks(128, 8, 3), max(128, power_of_two(group))
+            )
         else:
             self.tuning = Tuning(Blocks(32, 4, 2), target, Blocks(32, 4, 2), max(32, power_of_two(group)))
         self.tile_tokens = self.tuning.tile_rows // group
@@ -85,29 +87,30 @@ class TritonKernels:
         blocks, rows = (
             ((Blocks(32, 4, 3), Blocks(32, 8, 2)), 64) if self._tuned else ((Blocks(16, 4, 2),) * 2, 16)
         )
-        self.tuning = Tuning(blocks[0], self.tuning.piece_target, blocks[1], rows)
+        self.tuning = Tuning(blocks[0], max(1, 2 * self.processors // groups), blocks[1], rows)
         self.tile_tokens, self._uses_cudnn = rows // group, False
         return self
 
     def lengths_to_warm_up(self, longest: int) -> list[int]:
         """Prompt lengths that between them reach every kernel and every cuDNN plan."""
-        lengths = [15, 31, 63, *map(int, _CUDNN_LENGTHS[1:])] if self._tuned else []
+        lengths = [15, 31, 63, 127, *map(int, _CUDNN_LENGTHS[1:])] if self._tuned else []
         return [2, *(length for length in lengths if length < longest), longest]
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        def product(x: Tensor) -> Tensor:
-            tiling = tiling_for(len(x), *weight.shape) if self._tuned else None
-            return few_rows_linear(x, weight, bias, tiling) if tiling else functional.linear(x, weight, bias)
-
-        return product
+        return partial(functional.linear, weight=weight, bias=bias)
 
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        if self._tuned:
-            return FewRowsProjection(self, weight, bias)
-        return Projection(self, self.linear(weight, bias))
+        general = Projection(self, self.linear(weight, bias))
+        if not self._tuned:
+            return general
+        return FewRowsProjection(self, general, Weights(weight, bias), weight.dtype, lambda: self.processors)
 
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
-        return Fp8Projection(self, matrix, bias, dtype, self._tuned)
+        general = Fp8Projection(self, matrix, bias, dtype, self._tuned)
+        if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
+            return general
+        weights = Weights(matrix.values, bias, matrix.scales, matrix.input_scale)
+        return FewRowsProjection(self, general, weights, dtype, lambda: self.processors)
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         single = sequences.counts == 1

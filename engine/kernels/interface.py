@@ -112,6 +112,24 @@ class Fp8Matrix(NamedTuple):
     input_scale: float | None  # None gives each token a scale of its own
 
 
+class Weights(NamedTuple):
+    """A matrix as the kernels for few rows take it. With `scales` it is FP8, and rounds its inputs."""
+
+    values: Tensor
+    bias: Tensor | None
+    scales: Tensor | None = None
+    input_scale: float | None = None
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.scales is not None and len(self.scales) > 1
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
 class Projection:
     """A product together with the kernel before it, which for an FP8 product can round its input too."""
 
@@ -125,9 +143,15 @@ class Projection:
     def of_gated(self, gate_up: Tensor) -> Tensor:
         return self.of(self._kernels.silu_mul(gate_up))
 
-    def through(self, down: "Projection", x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """A whole MLP, of which this is the first product."""
-        return down.of_gated(self.of_norm(x, residual, weight, eps))
+    def onto(self, x: Tensor, residual: Tensor) -> Tensor | None:
+        """What `add_norm` must still add to `residual` for the product: all of it, its parts, or nothing."""
+        return self.of(x)
+
+    def through(
+        self, down: "Projection", x: Tensor | None, residual: Tensor, norm: Norm, is_whole: bool
+    ) -> Tensor | None:
+        """An MLP, of which this is the first product. If it `is_whole`, the result is as of `onto`."""
+        return down.of_gated(self.of_norm(x, residual, *norm))
 
 
 class Kernels(Protocol):
@@ -145,7 +169,10 @@ class Kernels(Protocol):
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection: ...
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the sum's RMS norm. `weight` may be float32."""
+        """Adds `x` to `residual` in place, and returns the sum's RMS norm.
+
+        `x` may come as [parts, tokens, width], and `weight` may be float32.
+        """
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 

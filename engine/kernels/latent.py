@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .attention import merge_pieces
+from .attention_pieces import merge_pieces
 from .attention_work import Tuning
 from .interface import Batch, LatentRope
 from .launch import await_inputs, kernel, overlap, power_of_two
@@ -151,7 +151,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float
     shape = scale * math.log2(math.e), heads, group, rank, width - rank, cache.shape[1], cache.stride(0)
     pieces = len(batch.pieces)
     partials = [out.new_empty(pieces, heads, *size, dtype=torch.float32) for size in ((rank,), ())]
-    for work, sums, rows, (keys, warps, stages) in (
+    for work, sums, rows, (keys, warps, stages, _) in (
         (batch.pieces, partials, HEADS_A_PROGRAM, tuning.piece),
         (batch.tiles, [None, None], tuning.tile_rows, tuning.tile),
     ):

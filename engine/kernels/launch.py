@@ -26,9 +26,15 @@ def let_next_start(OVERLAP: tl.constexpr) -> None:
 
 @kernel
 def await_earlier(OVERLAP: tl.constexpr) -> None:
-    """Even a program with nothing to do must, since the next kernel waits only for this one."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
+
+
+@kernel
+def await_if_first(OVERLAP: tl.constexpr) -> None:
+    """For a program with nothing to do. One must wait, since the next kernel waits only for this one."""
+    if tl.program_id(0) == 0:
+        await_earlier(OVERLAP)
 
 
 @kernel

@@ -45,7 +45,7 @@ class TorchKernels:
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
-            residual += x
+            residual += x if x.dim() == 2 else x.sum(0)
         return _rms_norm(residual, weight, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..collectives import Collectives
-from ..kernels.interface import Batch
+from ..kernels.interface import Batch, Norm
 from .attention import HeadAttention, LatentAttention
 from .dump import TensorDump
 from .feed_forward import ExpertMlp, Mlp
@@ -57,7 +57,9 @@ class Decoder:
             [parts.output_norm(index, f"post_{block}_layernorm") for block in ("attention", "feedforward")]
             for index in sharding.layers
         ]
-        self._final_norm = parts.norm_named("model.norm")
+        # Then a block's last product is all of its update, and may go straight to the residual.
+        self._is_whole = collectives.size == 1 and not config.traits.output_norms
+        self._final_norm = Norm(parts.norm_named("model.norm"), config.eps)
         self._embedding_scale = float(torch.tensor(config.traits.embedding_scale, dtype=reader.dtype))
         shards = vocabulary_parts(config.vocab_size, collectives.size)
         self._repeated_logits = [0, *(before.stop - shard.start for before, shard in pairwise(shards))]
@@ -94,17 +96,22 @@ class Decoder:
                 if not len(residual):
                     return residual
             attention_norm, mlp_norm = self._output_norms[index]
-            update = attention_norm(total(attention.output.of(attended)))
+            if self._is_whole:
+                update = attention.output.onto(attended, residual)
+            else:
+                update = attention_norm(total(attention.output.of(attended)))
             after_layer(index)
-            update = mlp_norm(total(mlp.feed(update, residual)))
+            update = mlp.feed(update, residual, self._is_whole)
+            if update is not None and not self._is_whole:
+                update = mlp_norm(total(update))
             if dump and dump.is_open:
-                outputs.append((residual + update).cpu())  # the device has no room planned for them
+                self._kernels.add_norm(update, output := residual.clone(), *self._final_norm)
+                outputs.append(output.cpu())  # the device has no room planned for them
         if dump and dump.is_open:
             dump.save(tokens, batch, dict(zip(self._sharding.layers, outputs, strict=True)))
+        hidden = self._kernels.add_norm(update, residual, *self._final_norm)
         if not self._sharding.has_head:
-            assert update is not None
-            return residual.add_(update)
-        hidden = self._kernels.add_norm(update, residual, self._final_norm, self.config.eps)
+            return residual
         return hidden if keep is None else hidden.index_select(0, keep)
 
     def head(self, hidden: Tensor) -> Tensor:

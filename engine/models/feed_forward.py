@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.interface import Experts
+from ..kernels.interface import Experts, Norm
 from .families import Mixture
 from .parts import Parts
 from .sharding import Matrix
@@ -18,15 +18,14 @@ class Mlp:
         config, matrices = parts.sharding.config, parts.sharding.mlp(index)
         assert matrices is not None
         name = "pre_feedforward_layernorm" if config.traits.output_norms else "post_attention_layernorm"
-        self._norm, self._eps = parts.norm(index, name), config.eps
+        self._norm = Norm(parts.norm(index, name), config.eps)
         self._gelu_mul = parts.kernels.gelu_mul if config.traits.gelu else None
         self._gate_up, self._down = (parts.projection(each, config.traits.mlp_bias) for each in matrices)
 
-    def feed(self, update: Tensor, residual: Tensor) -> Tensor:
-        inputs = update, residual, self._norm, self._eps
+    def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor | None:
         if self._gelu_mul:
-            return self._down.of(self._gelu_mul(self._gate_up.of_norm(*inputs)))
-        return self._gate_up.through(self._down, *inputs)
+            return self._down.of(self._gelu_mul(self._gate_up.of_norm(update, residual, *self._norm)))
+        return self._gate_up.through(self._down, update, residual, self._norm, is_whole)
 
 
 class ExpertMlp:
@@ -52,7 +51,7 @@ class ExpertMlp:
         gate_up, down = map(stack, zip(*own.values(), strict=True))
         self._experts = Experts(routing, bias, min(own), gate_up, down)
 
-    def feed(self, update: Tensor, residual: Tensor) -> Tensor:
+    def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor:
         x = self._kernels.add_norm(update, residual, self._norm, self._eps)
         shared = self._shared[1].of_gated(self._shared[0].of(x)) if self._shared else None
         return self._kernels.mix_experts(x, functional.linear(x.float(), self._router), self._experts, shared)

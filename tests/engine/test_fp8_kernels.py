@@ -10,7 +10,7 @@ from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Rope
 from twostroke.engine.kernels.twins import TorchKernels
 
-HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4)]  # heads, KV heads, head size, page size
+HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 1, 16, 16)]  # heads, KV heads, head size, page size
 EVERY_VALUE = torch.arange(256, dtype=torch.uint8).view(FP8).float().to(DEVICE)
 
 
@@ -19,7 +19,7 @@ def storage(request, monkeypatch):
     """On a newer card too, Ampere's path is run."""
     torch.manual_seed(0)
     if request.param == "as bytes":
-        for module in ("fp8", "fp8_product", "rope", "attention"):
+        for module in ("fp8", "fp8_product", "rope", "attention", "attention_pieces"):
             monkeypatch.setattr(f"twostroke.engine.kernels.{module}.storage_type", lambda _: torch.uint8)
     return request.param
 
@@ -71,7 +71,7 @@ def test_rounding_by_itself_and_after_the_norm_and_the_activation(dtype, fixed_s
         return restored(*twin_fp8.round_rows(x.to(dtype), fixed_scale, normed))
 
     assert_rounds_alike(restored(*fp8.round_gated(x, fixed_scale)), expected(twins.silu_mul(x.float())))
-    for update in (None, x):
+    for update in (None, x, torch.stack((x, -x / 2))):
         twin_residual = residual.float().clone()
         normed = twins.add_norm(update, twin_residual, weight, 1e-6)
         assert_rounds_alike(

@@ -8,13 +8,16 @@ from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_bat
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
-from twostroke.engine.kernels.few_rows import FewRowsProjection, Tiling, few_rows_linear
 from twostroke.engine.kernels.gpu import TritonKernels
 from twostroke.engine.kernels.interface import Rope
-from twostroke.engine.kernels.launch import power_of_two
 from twostroke.engine.kernels.twins import TorchKernels
 
-HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 2, 16, 64)]  # heads, KV heads, head size, page size
+HEAD_SHAPES = [
+    (4, 1, 128, 16),
+    (6, 2, 64, 4),
+    (2, 2, 16, 128),
+    (12, 1, 32, 1),
+]  # heads, KV heads, head size, page size
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +27,10 @@ def seeded():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [576, 4096])
-@pytest.mark.parametrize("adds", [False, True])
-def test_norm_with_residual(dtype, width, adds):
-    x, residual, weight = (random(*shape, dtype=dtype) for shape in ((5, width), (5, width), (width,)))
-    x, twin_residual = x if adds else None, residual.clone()
+@pytest.mark.parametrize("update", [None, (5,), (2, 5)], ids=str)
+def test_norm_with_residual(dtype, width, update):
+    residual, weight = random(5, width, dtype=dtype), random(width, dtype=dtype)
+    x, twin_residual = update and random(*update, width, dtype=dtype), residual.float().clone()
     expected = TorchKernels().add_norm(x, twin_residual, weight, 1e-6)
     assert_close(TritonKernels.add_norm(x, residual, weight, 1e-6), expected)
     assert_close(residual, twin_residual)
@@ -175,33 +178,6 @@ def test_only_nan_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):
     assert tokens == ([NO_TOKEN] * len(draws) if raw and np.isnan(value) else last.tolist())
     if value != torch.inf and not raw:
         assert all(token % 2 == 0 for token in tokens[len(FILTERS) :])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [1, 16, 19])
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_the_product_for_few_rows(dtype, rows, with_bias):
-    x, weight = random(rows, 384, dtype=dtype), random(96, 384, dtype=dtype) / 16
-    bias = random(96, dtype=dtype) if with_bias else None
-    expected = torch.nn.functional.linear(x.float(), weight.float(), bias.float() if with_bias else None)
-    tiling = Tiling(max(8, power_of_two(rows)), 32, 128, 4, 3, 2**16)
-    assert_close(few_rows_linear(x, weight, bias, tiling), expected)
-    assert_close(few_rows_linear(x, weight, bias, tiling, gated=True), TorchKernels().silu_mul(expected))
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:] if DEVICE.type == "cuda" else DTYPES[:1])
-@pytest.mark.parametrize("rows", [1, 9, 17])
-def test_an_mlp_is_the_same_whether_or_not_its_activation_is_folded_in(dtype, rows):
-    kernels, twin = TritonKernels(DEVICE, dtype, 4, 2, 64), TorchKernels()
-    weights = random(512, 256, dtype=dtype) / 16, random(256, 256, dtype=dtype) / 32
-    x, residual, norm = (
-        random(rows, 256, dtype=dtype),
-        random(rows, 256, dtype=dtype),
-        random(256, dtype=dtype),
-    )
-    gate_up = twin.add_norm(x, residual.clone(), norm, 1e-6).float() @ weights[0].float().T
-    first, down = (FewRowsProjection(kernels, weight, None) for weight in weights)
-    assert_close(first.through(down, x, residual, norm, 1e-6), twin.silu_mul(gate_up) @ weights[1].float().T)
 
 
 @pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16, torch.float16])

@@ -16,6 +16,7 @@ from twostroke.common.settings import EngineSettings, WorkerSettings
 from twostroke.deploy.simulator.model import expected_tokens
 from twostroke.deploy.up_settings import UpSettings
 from twostroke.engine.green_contexts import stream_pairs
+from twostroke.engine.limits import TOKENS_BESIDE_STREAMS
 from twostroke.engine.request import Request
 from twostroke.engine.split import Split, SplitEngine
 
@@ -27,9 +28,9 @@ PROMPT_STEP_S = 0.1
 class Device:
     """A stand-in model on a virtual clock. A step of streams takes `cost` over its processors."""
 
-    def __init__(self, cost):
+    def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
-        plain = stand_in_engine(4096, lambda: self.now, chunk_tokens=8, gap_target_s=0.025)
+        plain = stand_in_engine(4096, lambda: self.now, chunk_tokens=chunk_tokens, gap_target_s=0.025)
         self.model, self.scheduler = plain.lane, plain.scheduler
         splits = [Split(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS]
         self.engine = SplitEngine(self.scheduler, splits, lambda: self.now)
@@ -104,6 +105,27 @@ def test_streams_get_the_fewest_processors_that_keep_the_gap_target():
         assert set(streams) == set(prompts) == {expected}
         assert len(request.tokens) - known >= min(1 / 0.025, 0.9 * expected / cost)
         assert len(prompts) >= 0.9 / PROMPT_STEP_S
+
+
+def test_one_slow_step_does_not_take_processors_from_prompts():
+    device = Device(cost=0.4)
+    device.add([1], 2000)
+    device.add(range(4000), 1)
+    device.run(1.5)
+    device.cost = 1.0
+    device.run(0.02)
+    device.cost = 0.4
+    assert set(device.run(1)[1]) == {24}
+
+
+@pytest.mark.parametrize(("has_stream", "steps"), [(False, 1), (True, 3)])
+def test_beside_a_stream_a_step_of_prompts_is_no_longer_than_a_graph(has_stream, steps):
+    device = Device(cost=0.4, chunk_tokens=8192)
+    if has_stream:
+        device.add([1], 90)
+        device.run(0.05)
+    device.add(range(2 * TOKENS_BESIDE_STREAMS + 2), 1)
+    assert len(device.run(1)[1]) == steps
 
 
 def test_the_end_of_a_step_of_prompts_does_not_shorten_the_gap_that_is_reported():

@@ -48,6 +48,7 @@ def main():
         Experts,
         Fp8Matrix,
         LatentRope,
+        Norm,
         Rope,
         Routing,
     )
@@ -71,24 +72,28 @@ def main():
     kernels.gelu_mul(floats(3, 4096))
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # shaped logits
-    for rows in (1, 64):
-        kernels.linear(floats(4096, 1024), floats(4096))(floats(rows, 1024))
-    gate_up, down = (
-        kernels.projection(floats(512, 1024), floats(512)),
-        kernels.projection(floats(1024, 256), None),
+
+    def mlp(gate_up, down, *rows):
+        for count in rows:
+            gate_up.through(down, floats(2, count, 1024), floats(count, 1024), Norm(floats(1024), 1e-6), True)
+
+    mlp(
+        kernels.projection(floats(24_576, 1024), floats(24_576)),
+        kernels.projection(floats(1024, 12_288), None),
+        1,
+        128,
     )
-    for rows in (1, 16):
-        gate_up.through(down, floats(rows, 1024), floats(rows, 1024), floats(1024), 1e-6)
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
     kernels.attend(qkv, kv, batch, scales)
 
-    def projection(group, rounds_inputs=True, input_scale=None, stored=FP8):
-        values, scales = torch.zeros(128, 1024, dtype=stored), torch.ones(1024 // group, 128)
+    def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
+        values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)
         matrix = Fp8Matrix(values, scales, group, rounds_inputs, input_scale)
-        return kernels.fp8_projection(matrix, floats(128), torch.bfloat16)
+        return kernels.fp8_projection(matrix, floats(n), torch.bfloat16)
 
+    mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
     projection(1024).of_norm(floats(64, 1024), floats(64, 1024), floats(1024), 1e-6)
     projection(128, input_scale=0.5).of_gated(floats(1, 2048))
     projection(128, rounds_inputs=False).of(floats(200, 1024))

@@ -1,0 +1,66 @@
+"""Where a step's time goes on the GPU, by kernel.
+
+Kernels overlap, so each is charged from the end of the one before it, or from its own start if that is later.
+The time in which none runs is idle.
+"""
+
+import argparse
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile
+
+from .engine import start_engine
+from .rows import Generate
+from .shapes import SHAPES, VOCAB_SIZE
+
+_STEPS = 40
+_NAME_LENGTH = 32
+
+
+def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> None:
+    """Of the last steps of a batch of streams, or with one token, of reading its prompts."""
+    prompts = [random.choices(range(VOCAB_SIZE), k=prompt) for _ in range(batch)]
+    if tokens > 1:
+        generate(prompts, [1] * batch)  # from the cache, all streams start together
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recorded:
+        generate(prompts, [tokens] * batch)
+    kernels = sorted(
+        (event.time_range.end, event.time_range.start, event.name[:_NAME_LENGTH])
+        for event in recorded.events() or ()
+        if event.device_type.name == "CUDA"
+    )
+    step_ends = [index for index, (_, _, name) in enumerate(kernels) if name == "_best_of_row"]
+    steps = tokens // 2 or 1
+    if tokens > 1:
+        kernels = kernels[step_ends[-steps - 1] : step_ends[-1] + 1]
+    spent_us, now = Counter[str](), kernels[0][0]
+    for end, start, name in kernels[1:]:
+        spent_us["idle"] += max(0, start - now)
+        spent_us[name] += end - max(start, now)
+        now = end
+    parts = ", ".join(f"{name} {time_us / steps:.0f}" for name, time_us in spent_us.most_common(12))
+    work = f"Decode step, batch {batch}" if tokens > 1 else f"Prompt of {prompt:,}"
+    print(f"{work}: {spent_us.total() / steps:.0f} µs. {parts}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="8B")
+    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV cache")
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 32, 128], help="of streams")
+    parser.add_argument("--context", type=int, default=1120, help="of each stream's prompt")
+    parser.add_argument("--prompts", type=int, nargs="*", default=[128, 2048], help="lengths")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        generate = start_engine(SHAPES[options.shape], Path(folder), options.fp8)
+    for batch in options.batches:
+        show_profile(generate, batch, options.context, _STEPS)
+    for length in options.prompts:
+        show_profile(generate, 1, length, 1)
+
+
+if __name__ == "__main__":
+    main()

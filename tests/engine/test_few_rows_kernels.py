@@ -1,0 +1,129 @@
+"""The products for few rows against their twins. Only the one for a single row runs in the interpreter."""
+
+import pytest
+import torch
+
+from support.kernel_cases import DEVICE, random
+from twostroke.engine.kernels import one_row, ring
+from twostroke.engine.kernels.few_rows import FewRowsProjection
+from twostroke.engine.kernels.fp8 import storage_type
+from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Weights
+from twostroke.engine.kernels.twin_fp8 import dequantised, round_rows
+from twostroke.engine.kernels.twins import TorchKernels
+
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+KINDS = ["plain", "fp8", "static"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Pair:
+    """A projection of ours, and what it should give in float32."""
+
+    def __init__(self, kind, n, k, has_bias, dtype=DTYPE):
+        kernels, bias = TritonKernels(DEVICE, dtype, 4, 2, 64), random(n, dtype=dtype) if has_bias else None
+        self.kind, self.dtype, self.bias = kind, dtype, 0 if bias is None else bias.float()
+        self.input_scale = 0.05 if kind == "static" else None
+        if kind == "plain":
+            values = (random(n, k) / k**0.5).to(dtype)
+            self.wide, weights, self.ours = (
+                values.float(),
+                Weights(values, bias),
+                kernels.projection(values, bias),
+            )
+        else:
+            group = 128 if kind == "blocks" else k
+            scales = (torch.rand(k // group, n, device=DEVICE) + 0.5) / (48 * k**0.5)
+            matrix = Fp8Matrix((random(n, k) * 48).to(FP8), scales, group, True, self.input_scale)
+            self.wide, self.ours = dequantised(matrix), kernels.fp8_projection(matrix, bias, dtype)
+            weights = Weights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
+        if DEVICE.type == "cpu":
+            self.ours = FewRowsProjection(kernels, None, weights, dtype, lambda: 132)
+
+    def expected(self, x, normed=False):
+        if self.kind != "plain":
+            values, scales = round_rows(x.to(self.dtype), self.input_scale, normed)
+            x = values.float() * scales
+        return x.float() @ self.wide.T + self.bias
+
+
+def assert_near(actual, expected, tipped=False):
+    """After a norm or an activation in 16 bits, some inputs tip to the next FP8 number."""
+    error = ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    assert error < (1e-5 if DEVICE.type == "cpu" else 4e-2 if tipped else 1e-2)
+
+
+def check_every_use(kind, rows, hidden, width, has_bias, dtype=DTYPE):
+    first, down = Pair(kind, 2 * width, hidden, has_bias, dtype), Pair(kind, hidden, width, has_bias, dtype)
+    twin, norm, tipped = TorchKernels(), Norm(1 + random(hidden, dtype=dtype) / 4, 1e-6), kind != "plain"
+    x = random(rows, width, dtype=dtype)
+    # Their sum is exact in 16 bits. Otherwise its rounding could change the scale, and so every FP8 value.
+    update, residual = ((random(rows, hidden, dtype=dtype) * 16).round() / 16 for _ in range(2))
+
+    def settled(update, residual):
+        twin.add_norm(update, total := residual.float(), *norm)
+        return total
+
+    assert_near(down.ours.of(x), down.expected(x))
+    assert_near(settled(down.ours.onto(x, own := residual.clone()), own), residual + down.expected(x))
+    for added in (None, update):
+        total = settled(added, residual.clone())
+        gate_up = first.expected(twin.add_norm(None, total, *norm), normed=True)
+        assert_near(first.ours.of_norm(added, own := residual.clone(), *norm), gate_up, tipped)
+        assert_near(own, total)
+        expected = down.expected(twin.silu_mul(gate_up))
+        assert_near(first.ours.through(down.ours, added, residual.clone(), norm, False), expected, tipped)
+        left = first.ours.through(down.ours, added, own := residual.clone(), norm, True)
+        assert_near(settled(left, own), total + expected, tipped)
+
+
+@pytest.mark.parametrize(("kind", "has_bias"), [("plain", True), ("fp8", True), ("static", False)])
+def test_a_single_row(kind, has_bias):
+    check_every_use(kind, 1, 16, 16, has_bias)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_single_row_in_several_chunks_and_tiles(kind):
+    pair, x, norm = (
+        Pair(kind, 16, 1040, True),
+        random(1, 1040, dtype=DTYPE),
+        Norm(random(1040, dtype=DTYPE), 1e-6),
+    )
+    pair.ours._one_row = one_row.Tiling(4, 2, 1)
+    expected = pair.expected(TorchKernels().add_norm(None, x.float(), *norm), normed=True)
+    assert_near(pair.ours.of_norm(None, x, *norm), expected, kind != "plain")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [*KINDS, "blocks"])
+@pytest.mark.parametrize("rows", [1, 3, 16, 19, 64, 128, 129])
+@pytest.mark.parametrize(("hidden", "width", "has_bias"), [(4096, 12_288, False), (896, 4864, True)])
+def test_any_rows_at_full_size(kind, rows, hidden, width, has_bias):
+    check_every_use(kind, rows, hidden, width, has_bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("hidden", "width"), [(2560, 9728), (5120, 17_408), (576, 1560)])
+def test_other_sizes_in_float16(rows, hidden, width):
+    check_every_use("plain", rows, hidden, width, False, torch.float16)
+
+
+@pytest.mark.parametrize("item_bytes", [1, 2])
+@pytest.mark.parametrize("processors", [24, 114, 132])
+def test_every_tiling_of_the_ring_divides_its_matrix_and_fits_the_shared_memory(item_bytes, processors):
+    for rows in (8, 16, 32, 64, 128):
+        for n in range(64, 65_536, 320):
+            for k in (128, 384, 1024, 4864, 12_288):
+                for has_blocks, in_parts in ((False, False), (False, True), (item_bytes == 1, True)):
+                    tiles, parts, inputs, stages = ring.tiling_for(
+                        rows, n, k, item_bytes, has_blocks, in_parts, processors
+                    )
+                    assert n % (64 * tiles) == k % (parts * inputs) == 0
+                    assert 1 <= stages <= k // (parts * inputs) and (in_parts or parts == 1)
+                    assert stages * (64 * tiles + rows) * inputs * item_bytes <= 220_000
+                    assert not has_blocks or (tiles, inputs) == (1, 128)
