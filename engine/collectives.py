@@ -26,6 +26,7 @@ class Collectives:
     def __init__(self, group: Any = None, capturable: bool = True) -> None:
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
+        self.is_alone = group is None
         self.capturable = capturable  # in a CUDA graph
         self._group = group
 

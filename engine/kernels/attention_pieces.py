@@ -173,14 +173,16 @@ def _merged(
     first: tl.tensor,
     count: tl.tensor,
     head: tl.tensor,
+    features: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> tl.tensor:
-    pieces, features = tl.arange(0, PIECES), tl.arange(0, HEAD)
+    pieces = tl.arange(0, PIECES)
     slots, real = (first + pieces) * HEADS + head, pieces < count
     log_totals = tl.load(log_total_ptr + slots, real, other=float("-inf"))
-    partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], real[:, None], other=0.0)
+    inside = real[:, None] & (features < HEAD)[None, :]
+    partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], inside, other=0.0)
     shares = tl.exp2(log_totals - tl.max(log_totals))
     return tl.sum(partials * shares[:, None], 0) / tl.sum(shares)
 
@@ -205,12 +207,13 @@ def _merge_pieces(
         await_if_first(OVERLAP)
         return
     await_earlier(OVERLAP)
-    features = tl.arange(0, HEAD)
+    # With fewer, lanes repeat a write to shared memory, which compute-sanitizer takes for a race.
+    features = tl.arange(0, max(HEAD, 64))
     if count <= FEW:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, HEADS, HEAD, FEW)
+        result = _merged(partial_ptr, log_total_ptr, first, count, head, features, HEADS, HEAD, FEW)
     else:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, HEADS, HEAD, PIECES)
-    tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result)
+        result = _merged(partial_ptr, log_total_ptr, first, count, head, features, HEADS, HEAD, PIECES)
+    tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result, features < HEAD)
 
 
 def merge_pieces(out: Tensor, batch: Batch, partials: Tensor, log_totals: Tensor) -> None:

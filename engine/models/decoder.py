@@ -58,7 +58,7 @@ class Decoder:
             for index in sharding.layers
         ]
         # Then a block's last product is all of its update, and may go straight to the residual.
-        self._is_whole = collectives.size == 1 and not config.traits.output_norms
+        self._is_whole = collectives.is_alone and not config.traits.output_norms
         self._final_norm = Norm(parts.norm_named("model.norm"), config.eps)
         self._embedding_scale = float(torch.tensor(config.traits.embedding_scale, dtype=reader.dtype))
         shards = vocabulary_parts(config.vocab_size, collectives.size)

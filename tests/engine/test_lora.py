@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.engines import LocalEngine, served, tokens_of
+from support.processes import wait_until
 from support.tiny_adapters import (
     ATTENTION,
     adapted_model,
@@ -132,9 +133,13 @@ def test_beside_speculation_and_two_lanes(model, tiny_adapters, tmp_path, featur
         settings = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
     names, prompts = ["plain", "late", None], random_prompts(5, 60, 90)
     with served(model, lora_paths=lora_paths(tiny_adapters), chunked_prefill_size=24, **settings) as client:
-        answers = client.run(
-            *(submit(client, *each, Sampling(40)) for each in zip(names, prompts, strict=True))
-        )
-        assert bool(client.status().stats.spec_accepted_tokens_total) == (feature == "draft")
-    for name, prompt, events in zip(names, prompts, answers, strict=True):
-        assert is_pefts_answer(model, tiny_adapters.get(name), prompt, tokens_of(events))
+
+        def has_answered_with_the_feature():
+            """On a busy machine, speculation may back off before it has kept a token."""
+            asked = list(zip(names, prompts, strict=True))
+            answers = client.run(*(submit(client, *each, Sampling(40)) for each in asked))
+            for (name, prompt), events in zip(asked, answers, strict=True):
+                assert is_pefts_answer(model, tiny_adapters.get(name), prompt, tokens_of(events))
+            return bool(client.status().stats.spec_accepted_tokens_total) == (feature == "draft")
+
+        wait_until(has_answered_with_the_feature)

@@ -53,7 +53,7 @@ def test_nan_logprobs_of_a_prompt_are_not_sent(local):
 
 
 def test_a_nan_embedding_is_not_sent(local):
-    local.loaded.runner._model._final_norm[5] = torch.nan
+    local.loaded.runner._model._final_norm.weight[5] = torch.nan
     local.scheduler.add(Request("r", [1, 2, 3], Sampling(1), embed=True))
     with pytest.raises(SetupError, match="the model's embeddings turned NaN"):
         local.generate([], [])
