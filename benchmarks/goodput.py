@@ -36,9 +36,9 @@ TARGET_SPLIT_GAIN = 1.1
 PAIR, LANES, UNSPLIT = "two-processes", "pdmux", "serve-"
 # What matters most is first. Each chunk is about the largest whose step keeps to one of the gap limits.
 SERVERS = {
-    LANES: ["serve", "--enable-pdmux"],
+    LANES: ["up", "--enable-pdmux"],
     PAIR: ["up", *STRICT],
-    **{f"{UNSPLIT}{chunk}": ["serve", "--chunked-prefill-size", str(chunk)] for chunk in (768, 384, 1536)},
+    **{f"{UNSPLIT}{chunk}": ["serve", "--chunked-prefill-size", str(chunk)] for chunk in (512, 256, 1536)},
 }
 
 

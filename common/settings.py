@@ -102,7 +102,7 @@ class EngineSettings(Settings):
         "Where to save each layer's output in the first 1,000 forward passes; turns CUDA graphs off", None
     )
     enable_pdmux: bool = setting(
-        "`serve`: compute prompts and streams at once, on separate processors of the device", False
+        "`serve` and `up`: compute prompts and streams at once, on separate processors of the device", False
     )
     cpu_threads: int | None = setting(
         "Threads that compute on the CPU, over all ranks of this host (default: one a core)", None, low=1
@@ -387,6 +387,7 @@ class RouterSettings(ServerSettings):
     disable_single_role_fallback: bool = setting(
         "Let no worker serve whole requests because the other role is gone or out of reach", False
     )
+    unsplit: bool = setting("Set by `up`: each of `decode` is a `serve` worker", False, has_flag=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

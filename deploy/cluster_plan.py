@@ -22,9 +22,18 @@ def plan_workers(
     """Each worker's name and settings, prefill workers first. `gpus` is empty under `--device cpu`."""
     if reason := settings.allowed_peers.refusal(loopback):
         raise SetupError(f"the workers of `up` meet on loopback, but {reason}; add it, or leave the flag out")
-    engines = _share_gpus(settings, gpus) if gpus else _share_cpu(settings, cores)
-    workers: list[tuple[Role, int]] = [("prefill", index) for index in range(settings.prefill)]
-    workers += [("decode", index) for index in range(settings.decode)]
+    if settings.engine.enable_pdmux or _divides_one_gpu(settings, gpus):
+        (engine,) = _share_gpus(settings, gpus, 0, 1) if gpus else _share_cpu(settings, cores, 1)
+        shared = replace(settings, allow_unauthenticated=False)
+        return {"worker": worker_settings(shared, "null", loopback, replace(engine, enable_pdmux=True))}
+    prefill, decode = settings.pools
+    engines = (
+        _share_gpus(settings, gpus, prefill, decode)
+        if gpus
+        else _share_cpu(settings, cores, prefill + decode)
+    )
+    workers: list[tuple[Role, int]] = [("prefill", index) for index in range(prefill)]
+    workers += [("decode", index) for index in range(decode)]
     backend = _backend(settings, bool(gpus))
     shared = replace(settings, allow_unauthenticated=False, disaggregation_transfer_backend=backend)
     return {
@@ -48,6 +57,15 @@ def gpus_of(worker: WorkerSettings, first: int) -> range:
     return range(first, first + ranks * step, step) if step else range(first, first + 1)
 
 
+def _divides_one_gpu(settings: UpSettings, gpus: Sequence[Gpu]) -> bool:
+    """There, two lanes have more goodput than two processes. Steps outside graphs would stall streams."""
+    engine, usable = settings.engine, gpus[settings.engine.base_gpu_id :]
+    needs_eager_steps = engine.disable_cuda_graph or engine.debug_tensor_dump_output_folder
+    if settings.flag_for_pools or needs_eager_steps or engine.ranks * settings.dp_size > 1:
+        return False
+    return len(usable) == 1 and usable[0].divides_well
+
+
 def _backend(settings: UpSettings, on_gpus: bool) -> Backend:
     backend = settings.disaggregation_transfer_backend or ("cuda-ipc" if on_gpus else "tcp")
     if backend == "cuda-ipc" and not on_gpus:
@@ -55,8 +73,8 @@ def _backend(settings: UpSettings, on_gpus: bool) -> Backend:
     return backend
 
 
-def _share_cpu(settings: UpSettings, cores: int) -> list[EngineSettings]:
-    engine, count = settings.engine, settings.prefill + settings.decode
+def _share_cpu(settings: UpSettings, cores: int, count: int) -> list[EngineSettings]:
+    engine = settings.engine
     if engine.device == "cuda":
         raise SetupError("--device cuda was given, but torch sees no GPU; use --device cpu")
     # Prefill is bound by arithmetic and comes first, so it gets the cores that are left over.
@@ -71,7 +89,7 @@ def _share_cpu(settings: UpSettings, cores: int) -> list[EngineSettings]:
     ]
 
 
-def _share_gpus(settings: UpSettings, gpus: Sequence[Gpu]) -> list[EngineSettings]:
+def _share_gpus(settings: UpSettings, gpus: Sequence[Gpu], prefill: int, decode: int) -> list[EngineSettings]:
     engine = settings.engine
     if engine.base_gpu_id >= len(gpus):
         raise SetupError(f"--base-gpu-id is {engine.base_gpu_id}, but the last GPU is {len(gpus) - 1}")
@@ -83,7 +101,7 @@ def _share_gpus(settings: UpSettings, gpus: Sequence[Gpu]) -> list[EngineSetting
             f"with {engine.ranks_as_flags} and --dp-size {settings.dp_size} a worker needs the GPUs "
             f"{needed}, but the last is {len(gpus) - 1}; lower them, or share one GPU with --gpu-id-step 0"
         )
-    places = _place(settings.prefill, settings.decode, firsts)
+    places = _place(prefill, decode, firsts)
     sharing = Counter(places)
     ranks_on_a_gpu = engine.ranks * settings.dp_size // len(span)
 

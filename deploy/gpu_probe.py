@@ -6,6 +6,7 @@ Asking a GPU for its free memory makes a CUDA context, which only the end of the
 import ctypes
 import sys
 
+from ..common.errors import SetupError
 from ..transfer.transports.cuda_driver import pci_address
 from .parent import Parent
 from .reports import Fatal, Gpu, GpusFound
@@ -21,10 +22,29 @@ def find_gpus() -> GpusFound:
     if not torch.cuda.is_available():
         return GpusFound([])
     gpus = [
-        Gpu(torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index), pci_address(index))
+        Gpu(
+            torch.cuda.get_device_name(index),
+            *torch.cuda.mem_get_info(index),
+            pci_address(index),
+            _divides_well(index),
+        )
         for index in range(torch.cuda.device_count())
     ]
     return GpusFound(gpus, int(str(torch.version.cuda).partition(".")[0]))
+
+
+def _divides_well(index: int) -> bool:
+    """Two lanes were measured on Hopper, and need a library and a driver that not every machine has."""
+    import torch
+
+    from ..engine.green_contexts import stream_pairs
+
+    if torch.cuda.get_device_capability(index)[0] != 9:
+        return False
+    try:
+        return bool(stream_pairs(torch.device("cuda", index)))
+    except SetupError:
+        return False
 
 
 def main() -> None:

@@ -139,5 +139,6 @@ def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> 
     return RouterSettings(
         **{name: getattr(settings, name) for name in names},
         prefill=tuple(urls["prefill"]),
-        decode=tuple(urls["decode"]),
+        decode=tuple(urls.get("null") or urls["decode"]),
+        unsplit="null" in urls,
     )

@@ -30,7 +30,7 @@ class LocalWorkers:
         for name, worker in plan_workers(settings, loopback_of(settings.host), gpus, usable_cores()).items():
             note = f"{_describe_share(worker, gpus)}, "
             self._servers.append(server := Supervised(name, worker, bind_http(worker), note, self._display))
-            self.urls[worker.disaggregation_mode].append(WorkerUrl(url=server.url))
+            self.urls.setdefault(worker.disaggregation_mode, []).append(WorkerUrl(url=server.url))
 
     async def started(self) -> None:
         async def started(server: Supervised) -> None:
@@ -62,4 +62,5 @@ class LocalWorkers:
 def _describe_share(worker: WorkerSettings, gpus: list[Gpu]) -> str:
     engine, gpu_ids = worker.engine, "+".join(map(str, gpus_of(worker, worker.engine.base_gpu_id)))
     place = f"GPU {gpu_ids}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
-    return f"{place}, {engine.mem_fraction_static:.0%} of memory, {worker.disaggregation_transfer_backend}"
+    between = worker.disaggregation_transfer_backend or "both phases"
+    return f"{place}, {engine.mem_fraction_static:.0%} of memory, {between}"

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..common.address import ANY_PORT, PortRange
 from ..common.errors import SetupError
-from ..common.setting import setting
+from ..common.setting import flag_of, setting
 from ..common.settings import Backend, Policy, RouterSettings, WorkerSettings
 from .ray.settings import MAX_POOL, RaySettings
 
@@ -17,6 +17,7 @@ FOR_THE_ROUTER = (
     "disable_retries",
     "disable_single_role_fallback",
 )
+_OF_POOLS = ("prefill", "decode", "local_prefill_tokens", "disable_single_role_fallback")
 
 
 def _as_on_the_router(name: str) -> Any:
@@ -38,8 +39,10 @@ class UpSettings(WorkerSettings):
     disaggregation_bootstrap_port: PortRange = setting(
         "Prefill: the bootstrap server's port, or a range", ANY_PORT
     )
-    prefill: int = setting("How many prefill workers to start", 1, low=1, high=MAX_POOL)
-    decode: int = setting("How many decode workers to start", 1, low=1, high=MAX_POOL)
+    prefill: int | None = setting(
+        "How many prefill workers to start (default: 1, or none on a single GPU)", None, low=1, high=MAX_POOL
+    )
+    decode: int | None = setting("How many decode workers to start (default: 1)", None, low=1, high=MAX_POOL)
     policy: Policy = _as_on_the_router("policy")
     local_prefill_tokens: int | None = _as_on_the_router("local_prefill_tokens")
     health_check_timeout_secs: float = setting(
@@ -54,15 +57,29 @@ class UpSettings(WorkerSettings):
 
     def __post_init__(self) -> None:
         # First, or the check for one worker would suggest too narrow a range.
-        if self.on_ray.ray:  # how many workers share a node is Ray's choice
+        if self.on_ray.ray or self.engine.enable_pdmux:  # how many workers share a node is Ray's choice
             self._check_port_ranges(1, prefill=1, decode=1)
         else:
-            self._check_port_ranges(self.prefill + self.decode, prefill=self.prefill, decode=self.decode)
+            prefill, decode = self.pools
+            self._check_port_ranges(prefill + decode, prefill=prefill, decode=decode)
         super().__post_init__()
-        if self.engine.enable_pdmux:
-            raise SetupError("`up` gives each phase its own workers; --enable-pdmux is for `twostroke serve`")
+        if self.engine.enable_pdmux and (flag := self.flag_for_pools):
+            raise SetupError(f"--enable-pdmux starts one worker for both phases, and cannot go with {flag}")
         if self.on_ray.ray:
             self._check_for_ray()
+
+    @property
+    def pools(self) -> tuple[int, int]:
+        return self.prefill or 1, self.decode or 1
+
+    @property
+    def flag_for_pools(self) -> str | None:
+        """One that was given, and has a meaning only with a worker for each phase."""
+        for each in fields(self):
+            is_of_pools = each.name in _OF_POOLS or each.name.startswith("disaggregation_")
+            if is_of_pools and getattr(self, each.name) != each.default:
+                return flag_of(each.name)
+        return "--ray" if self.on_ray.ray else None
 
     @property
     def frozen_after_s(self) -> float:
@@ -74,8 +91,9 @@ class UpSettings(WorkerSettings):
             raise SetupError(f"--nnodes {self.engine.nnodes} needs --ray; without it `up` uses one machine")
 
     def _check_for_ray(self) -> None:
-        self.on_ray.check_size("prefill", self.prefill)
-        self.on_ray.check_size("decode", self.decode)
+        prefill, decode = self.pools
+        self.on_ray.check_size("prefill", prefill)
+        self.on_ray.check_size("decode", decode)
         if self.engine.base_gpu_id or self.engine.gpu_id_step > 1:
             raise SetupError("Ray chooses the GPUs; leave --base-gpu-id and --gpu-id-step out")
         if self.disaggregation_transfer_backend == "cuda-ipc":

@@ -25,7 +25,10 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
         raise SetupError("--enable-pdmux needs cuda-bindings; install the extra twostroke[pdmux]") from None
 
     def call(name: str, *arguments: Any) -> Any:
-        status, *values = getattr(driver, name)(*arguments)
+        try:
+            status, *values = getattr(driver, name)(*arguments)
+        except RuntimeError as error:  # an older driver lacks the function
+            raise SetupError(f"--enable-pdmux needs a driver for CUDA 12.5 or later: {error}") from None
         if status != driver.CUresult.CUDA_SUCCESS:
             raise SetupError(f"--enable-pdmux cannot divide {device}: {name} failed with {status.name}")
         return values if len(values) > 1 else values[0]

@@ -19,7 +19,7 @@ from ..common.api.journal import Journal
 from ..common.engine_client import EngineClient
 from ..common.errors import SetupError
 from ..common.http_client import NotUpError
-from ..common.messages import EngineStats, Status, ToEngine
+from ..common.messages import EngineStats, Status, ToEngine, WorkerInfo
 from ..common.registration import WorkerRole
 from ..common.settings import RouterSettings
 from ..common.trust import Trust
@@ -103,7 +103,7 @@ class Cluster(Registry):
     async def vet(self, worker: Worker) -> None:
         await super().vet(worker)
         with contextlib.suppress(NotUpError):
-            await fetch_info(worker, self.http, self._trust, self.settings.api_key)
+            await self._fetch_info(worker)
 
     async def assign(
         self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
@@ -114,6 +114,9 @@ class Cluster(Registry):
                 if client := self._clients.get(worker):
                     return await client.assign(role, is_cordoned)
         return None
+
+    async def _fetch_info(self, worker: Worker) -> WorkerInfo:
+        return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
 
     def _is_needed(self, worker: Worker) -> bool:
         return self.dispatcher.is_needed(worker)
@@ -145,7 +148,7 @@ class Cluster(Registry):
         while True:
             delay_s = _RETRY_S
             try:
-                info = await fetch_info(worker, self.http, self._trust, self.settings.api_key)
+                info = await self._fetch_info(worker)
                 credentials = self._trust.credentials_for(info.public_keys)
                 ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
                 if worker.dp_rank == 0 and not worker.is_leaving:

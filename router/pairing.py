@@ -132,7 +132,8 @@ def pairing_key(worker: Worker) -> PairingKey:
 def no_pair(workers: Sequence[Worker], *first_causes: str) -> ApiError:
     causes = [*first_causes, *(f"{worker}: {worker.obstacle}" for worker in workers if worker.obstacle)]
     causes[_MAX_CAUSES:] = ["and more (see GET /workers)"] if len(causes) > _MAX_CAUSES else []
-    for role in ("prefill", "decode"):
+    is_unsplit = any(worker.life and worker.info.disaggregation_mode == "null" for worker in workers)
+    for role in () if is_unsplit else ("prefill", "decode"):
         if not any(worker.role == role for worker in workers):
             causes.append(f"the router has no {role} worker (see --{role} and POST /workers)")
     return ApiError(503, "no pair of workers can serve: " + "; ".join(causes))

@@ -38,8 +38,9 @@ class Placer:
         self._local_tokens = settings.local_prefill_tokens or 0
         self._latest: tuple[object, Lineup] | None = None  # with what it was made from
         self._had_pairs: set[PairingKey] = set()  # in the last line-up that had any
-        self._warm_at: float | None = None
-        self._was_whole = True
+        self._is_unsplit = settings.unsplit
+        self._warm_at = clock() if settings.unsplit else None
+        self._was_whole = not settings.unsplit
 
     def model(self) -> ServedModel:
         return next(iter(self._line_up().versions.values())).model
@@ -71,6 +72,8 @@ class Placer:
     def degradation(self) -> str | None:
         """Why new requests are served unsplit, if they are. Raises as `model` does."""
         lineup = self._line_up()
+        if self._is_unsplit:
+            return None
         if not lineup.partners:
             role = lineup.whole[0].role
             if cause := misfit(lineup.whole[0], self._workers):

@@ -15,7 +15,11 @@ MAX_INFO_BYTES = 4 * 2**20
 
 
 async def fetch_info(
-    worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None = None
+    worker: Worker,
+    http: aiohttp.ClientSession,
+    trust: Trust,
+    api_key: str | None = None,
+    unsplit: bool = False,
 ) -> WorkerInfo:
     challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
     # A signature does instead of the API key, which a stranger at this address then never sees.
@@ -40,13 +44,16 @@ async def fetch_info(
         ) from None
     except CALL_ERRORS as error:
         raise explain(error) from None
-    _check(worker, info)
+    _check(worker, info, unsplit)
     return info
 
 
-def _check(worker: Worker, info: WorkerInfo) -> None:
+def _check(worker: Worker, info: WorkerInfo, unsplit: bool) -> None:
     role = info.role or info.disaggregation_mode
-    if role == "null" or not (worker.has_switched or worker.role in (role, info.disaggregation_mode)):
+    if unsplit:
+        if (role, worker.role) != ("null", "decode"):
+            raise SetupError("this router has no pools; for those, start `up` with --prefill and --decode")
+    elif role == "null" or not (worker.has_switched or worker.role in (role, info.disaggregation_mode)):
         raise SetupError(f"it is given as --{worker.role}, but its role is {role}")
     if role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):
         raise SetupError("it advertises no bootstrap port")

@@ -51,7 +51,7 @@ class RayWorkers:
         display.step("ray", f"{len(nodes)} node(s); a worker takes {groups.footprint}", done=True)
         new_life = functools.partial(Life, settings, groups, display)
         self._pools = RayPools(settings.on_ray, groups, new_life, self._spawn, self._log)
-        await self._pools.resize(Sizes(settings.prefill, settings.decode))
+        await self._pools.resize(Sizes(*settings.pools))
         self._spawn(self._listen(self._pools))
 
     async def started(self) -> None:

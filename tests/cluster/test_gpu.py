@@ -105,7 +105,7 @@ def test_two_ranks_over_nccl(tiny_model, flag):
 
 
 def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):
-    with start("up", "--model", SHAPES["8B"].write(tmp_path), "--load-format", "dummy") as up:
+    with start("up", "--model", SHAPES["8B"].write(tmp_path), "--load-format", "dummy", "--prefill", 1) as up:
         chat = {"messages": [{"role": "user", "content": "w7 " * 3000}], "max_tokens": 64, "stream": True}
         with open_request(f"{up.url}/v1/chat/completions", chat) as response:
             text = "".join(

@@ -37,6 +37,49 @@ def test_workers_get_their_role_a_free_loopback_port_and_the_users_flags():
         assert (worker.engine.page_size, worker.token_port) == (8, PortRange(70, 79))
 
 
+HOPPER = Gpu("card", 80 * GIB, 80 * GIB, divides_well=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus"), [("", [HOPPER]), ("--base-gpu-id 1", [HOPPER] * 2), ("--enable-pdmux", [gpu()] * 2)]
+)
+def test_a_single_gpu_gets_one_worker_with_two_lanes_and_all_of_its_memory(flags, gpus):
+    (worker,) = plan(f"{flags} --speculative-algorithm NGRAM", gpus).values()
+    assert (worker.disaggregation_mode, worker.disaggregation_transfer_backend) == ("null", None)
+    assert worker.engine.enable_pdmux and worker.engine.draft_tokens
+    assert (worker.engine.device, worker.engine.mem_fraction_static) == ("cuda", 0.88)
+
+
+@pytest.mark.parametrize("gpus", [[], [gpu()], [HOPPER] * 2], ids=["none", "older", "two"])
+def test_other_machines_get_a_worker_for_each_phase(gpus):
+    assert engines("enable_pdmux", "", gpus) == [False, False]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--prefill 1",
+        "--decode 1",
+        "--disaggregation-transfer-backend tcp",
+        "--disaggregation-enable-kv-checksum",
+        "--local-prefill-tokens 0",
+        "--disable-single-role-fallback",
+    ],
+)
+def test_a_flag_about_the_hand_off_keeps_a_worker_for_each_phase(flags, capsys):
+    assert list(plan(flags, [HOPPER])) == ["prefill-0", "decode-0"]
+    with pytest.raises(SystemExit):
+        plan(f"{flags} --enable-pdmux", [HOPPER])
+    assert f"cannot go with {flags.split()[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--disable-cuda-graph", "--tp 2 --gpu-id-step 0", "--dp-size 2 --gpu-id-step 0"]
+)
+def test_so_does_a_flag_that_two_lanes_do_not_suit(flags):
+    assert list(plan(flags, [HOPPER])) == ["prefill-0", "decode-0"]
+
+
 def test_every_worker_gets_the_ports_of_both_roles_since_it_may_be_switched():
     for worker in plan("--disaggregation-bootstrap-port 70 --disaggregation-transfer-port 80").values():
         assert worker.disaggregation_bootstrap_port == PortRange(70, 70)

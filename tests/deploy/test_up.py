@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from support import processes
 from support.certificates import write_certificate
@@ -70,6 +71,35 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(lo
         assert cluster.log.splitlines()[-1].startswith(
             f"twostroke up: error: giving up on {victim}, which has died 5 times in a row"
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(long_model, device):
+    """On a single Hopper GPU it needs no flag."""
+    is_default = (
+        device == "cuda" and torch.cuda.device_count() == 1 and torch.cuda.get_device_capability() == (9, 0)
+    )
+    flags = "--device", device, *([] if is_default else ["--enable-pdmux"])
+    with processes.start("up", *long_model, *flags) as cluster:
+        (worker,) = get_json(f"{cluster.url}/workers")["workers"]
+        assert get_json(f"{worker['url']}/server_info")["disaggregation_mode"] == "null"
+        assert get_json(f"{cluster.url}/readiness")["status"] != "degraded"
+        assert read_metric(cluster.url, "twostroke_degraded") == 0
+        assert "decode" in processes.run("status", "--url", cluster.url).stdout
+
+        other_name = worker["url"].replace("127.0.0.1", "localhost")
+        status, refusal = cluster.post("/workers", {"url": other_name, "worker_type": "prefill"})
+        assert status == 400 and "this router has no pools" in str(refusal)
+        status, refusal = cluster.post(f"/workers/{worker['id']}/role", {"role": "prefill"})
+        assert 400 <= status < 500 and "it has no role" in str(refusal)
+
+        expected = generate(cluster, [1, 2, 3], 1000)
+        engine = psutil.Process(pid_of(cluster, "worker")).children()[0]
+        with stream(cluster, [1, 2, 3], 1000) as events:
+            next(events)
+            engine.kill()
+            assert list(events)[-1]["output_ids"] == expected
+        assert "restarting it" in cluster.log and "whole requests" not in cluster.log
 
 
 def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_drains_until_ctrl_c(long_model):

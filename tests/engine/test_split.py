@@ -177,7 +177,7 @@ def test_serve_answers_prompts_beside_a_stream(tiny_model, device):
     [
         (WorkerSettings, {}, {"tp_size": 2}, "--tp-size 2"),
         (WorkerSettings, {"disaggregation_mode": "decode"}, {}, "not a decode worker"),
-        (UpSettings, {}, {}, "`twostroke serve`"),
+        (UpSettings, {"decode": 1}, {}, "cannot go with --decode"),
     ],
 )
 def test_what_cannot_share_a_device_is_refused(kind, own, engine, reason):
