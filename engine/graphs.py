@@ -11,9 +11,10 @@ from torch import Tensor
 from .batch import HostBatch, Shape, unpack, upload
 from .kernels.attention_work import MAX_PIECES
 from .kernels.interface import Batch, Sequences
+from .limits import TOKENS_BESIDE_STREAMS
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
-_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, 1793, 128))
+_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, TOKENS_BESIDE_STREAMS + 1, 128))
 MOST_MIXED_TOKENS = 1024  # beyond that, launches keep ahead of the GPU
 _MIXED_SPANS = 16  # each prompt span may end in a tile that is not full
 

@@ -128,18 +128,23 @@ class ModelRunner:
             plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
-        self.forward(Plan([Span(row, decode_position, [0], None)]))  # a single row has kernels of its own
+        self.forward(Plan([Span(row, decode_position, [0], Sampling(1))]))  # one row has its own kernels
         self._warm_up_choices()
         if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
-            for rows in (*range(self.max_running, 0, -8), 1):
+            for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 1):
                 self._model.head(self._new_states(rows).zero_())
 
     @torch.inference_mode()
-    def capture_graphs(self, shapes: list[Shape], stream: torch.cuda.Stream | None = None) -> None:
+    def capture_graphs(
+        self, shapes: list[Shape], stream: torch.cuda.Stream | None = None, processors: int | None = None
+    ) -> None:
+        """For a stream that has only some `processors`. Steps outside the graphs keep their tilings."""
         if self._pipeline and not self._pipeline.is_first:
             self._graph_states = self._new_states(max(shape.tokens for shape in shapes)).zero_()
+        whole = self._kernels.processors
+        self._kernels.processors = processors or whole
         self._graphs = StepGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
-        self.graph_shapes = shapes
+        self.graph_shapes, self._kernels.processors = shapes, whole
 
     def for_another_lane(self) -> "ModelRunner":
         """It shares the weights, the pool and the rows, and has its own step in flight and graphs."""

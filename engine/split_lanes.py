@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,31 +11,24 @@ from .lanes import OwnStreamLane, ThreadLane
 from .runner import ModelRunner
 from .split import Split
 
-if TYPE_CHECKING:
-    from .kernels.gpu import TritonKernels
-
 log = logging.getLogger(__name__)
 
 
-def split_gpu(
-    runner: ModelRunner, kernels: "TritonKernels", shapes: list[Shape], longest_prompt: int
-) -> list[Split]:
+def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> list[Split]:
     """Takes a runner that is warm. Each lane captures those of the graphs that its phase can use."""
 
     def lane(
-        stream: torch.cuda.Stream, processors: int, last_step: torch.Event, for_prompts: bool
+        stream: torch.cuda.Stream, processors: int | None, last_step: torch.Event, for_prompts: bool
     ) -> OwnStreamLane:
         own = runner.for_another_lane()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             own.warm_up([longest_prompt if for_prompts else 2], 0)
-        kernels.processors = processors  # only in graphs, so that other steps need nothing compiled anew
         if own_shapes := [shape for shape in shapes if bool(shape.tiles) == for_prompts]:
-            own.capture_graphs(own_shapes, stream)
+            own.capture_graphs(own_shapes, stream, processors)
         if runner.draft and runner.draft.graph_shapes and not for_prompts:
             own.draft = runner.draft.for_another_lane()
-            own.draft.capture_graphs(runner.draft.graph_shapes, stream)
-        kernels.processors = sizes[-1]
+            own.draft.capture_graphs(runner.draft.graph_shapes, stream, processors)
         return OwnStreamLane(own, stream, last_step)
 
     torch.cuda.empty_cache()  # the stream that warmed the runner up will run no step
@@ -44,10 +36,8 @@ def split_gpu(
     of_streams, of_prompts = torch.Event(runner.device), torch.Event(runner.device)
     sizes = [pair.processors for pair in pairs]
     log.info("beside prompts, streams get one of %s of the GPU's %d processors", sizes[:-1], sizes[-1])
-    return [
-        Split(
-            processors, lane(first, processors, of_streams, False), lane(second, sizes[-1], of_prompts, True)
-        )
+    return [  # few steps of prompts are short enough for a tiling of their own to matter
+        Split(processors, lane(first, processors, of_streams, False), lane(second, None, of_prompts, True))
         for processors, first, second in pairs
     ]
 

@@ -28,7 +28,7 @@ def warm_up_gpu(
     shapes = (
         graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
     )
-    splits = split_gpu(runner, kernels, shapes, longest) if two_lanes else []
+    splits = split_gpu(runner, shapes, longest) if two_lanes else []
     if shapes and not splits:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()

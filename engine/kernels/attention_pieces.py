@@ -15,7 +15,7 @@ from .fp8 import storage_type, widen
 from .interface import FP8, Batch
 from .launch import await_earlier, await_if_first, kernel, let_next_start, overlap, power_of_two
 
-_FEW_PIECES = 4  # in a large batch no context has more
+_FEW_PIECES = 4  # in a large batch few contexts have more
 _PREFETCHED_KEYS = tl.constexpr(64)
 
 

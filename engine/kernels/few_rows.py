@@ -16,7 +16,7 @@ HAS_RING = triton.__version__.startswith(("3.6.", "3.7."))
 if HAS_RING:
     from . import ring
 
-_MOST_OUTPUTS = 65_536  # an output head has no small kernels before it, so cuBLAS is as fast
+_MOST_OUTPUTS = 65_536  # beyond, it is an output head, which no small kernels precede
 
 
 class FewRowsProjection(Projection):

@@ -26,7 +26,7 @@ def storage_type(device: torch.device) -> torch.dtype:
 def nearest(x: tl.tensor) -> tl.tensor:
     """The FP8 value for a float32, as a float32. It saturates, and NaN stays NaN.
 
-    Use this and never `widen(narrow(x))`: if the FP8 is stored too, ptxas 12.8 widens the wrong registers.
+    If the FP8 is stored too, use this and not `widen(narrow(x))`, for which ptxas 12.8 takes wrong registers.
     """
     size = tl.minimum(tl.abs(x), 448.0)
     # A sum with 2**20 times the leading bit keeps three more bits. Below 2**-6 the steps stop shrinking.

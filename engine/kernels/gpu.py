@@ -50,7 +50,7 @@ class TritonKernels:
             raise SetupError(
                 f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
             )
-        self.processors = 4  # that the launches from now on will run on
+        self.processors = 4
         self._tuned = False
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)

@@ -161,6 +161,8 @@ class Kernels(Protocol):
     [key or value, kv heads], by which what it holds is multiplied.
     """
 
+    processors: int  # that the launches from now on will run on
+
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""
 

@@ -220,6 +220,8 @@ def multiply(
     """Contiguous [rows, k] by [n, k], to [parts, rows, n] whose sum is the product, or to its `silu_mul`.
 
     FP8 weights take `x` as `round_rows` gives it. Their blocks, if they have any, are 128 inputs wide.
+    Without blocks the sum stays in the tensor cores, as it does in cuBLAS for many rows. They keep about 14
+    bits of it, which adds less error than FP8 has.
     """
     (rows, k), n, (tiles, parts, inputs, stages) = x.shape, len(weights.values), tiling
 

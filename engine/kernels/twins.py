@@ -32,6 +32,7 @@ class TorchKernels:
     add_adapters = staticmethod(add_adapters)
 
     def __init__(self) -> None:
+        self.processors = 1
         self._attention = GatherAttention()
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:

@@ -110,7 +110,7 @@ class Decoder:
         if dump and dump.is_open:
             dump.save(tokens, batch, dict(zip(self._sharding.layers, outputs, strict=True)))
         hidden = self._kernels.add_norm(update, residual, *self._final_norm)
-        if not self._sharding.has_head:
+        if not self._sharding.has_head:  # as for the dump, the norm ran for its sum alone
             return residual
         return hidden if keep is None else hidden.index_select(0, keep)
 

@@ -113,6 +113,12 @@ def test_other_sizes_in_float16(rows, hidden, width):
     check_every_use("plain", rows, hidden, width, False, torch.float16)
 
 
+@pytest.mark.gpu
+def test_a_long_fp8_sum_keeps_its_precision():
+    pair, x = Pair("fp8", 256, 28_672, False), random(8, 28_672, dtype=DTYPE)
+    assert_near(pair.ours.of(x), pair.expected(x))
+
+
 @pytest.mark.parametrize("item_bytes", [1, 2])
 @pytest.mark.parametrize("processors", [24, 114, 132])
 def test_every_tiling_of_the_ring_divides_its_matrix_and_fits_the_shared_memory(item_bytes, processors):

@@ -7,8 +7,9 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
+from twostroke.engine.graphs import graph_shapes
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
-from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.gpu import _CUDNN_LENGTHS, TritonKernels
 from twostroke.engine.kernels.interface import Rope
 from twostroke.engine.kernels.twins import TorchKernels
 
@@ -100,6 +101,10 @@ def test_attention_reads_nothing_before_a_window(dtype, window):
 def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
     spans = [(9000, 1), (5, 1), (0, 4200), (3000, 1100)]
     attention_case(torch.bfloat16, heads, kv_heads, head, 16, spans, window)
+
+
+def test_no_graph_is_long_enough_for_cudnn_which_reads_the_hosts_sequences():
+    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, 32)) < _CUDNN_LENGTHS[1]
 
 
 def test_an_odd_head_size_is_refused():
