@@ -34,7 +34,7 @@ sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
 	failed=; for tool in $(SANITIZERS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-			--kernel-name 'regex=^_[a-z]' --target-processes application-only \
+			--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
 			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py $(ARGS) || failed="$$failed $$tool"; \
 	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 

@@ -40,7 +40,10 @@ class UpSettings(WorkerSettings):
         "Prefill: the bootstrap server's port, or a range", ANY_PORT
     )
     prefill: int | None = setting(
-        "How many prefill workers to start (default: 1, or none on a single GPU)", None, low=1, high=MAX_POOL
+        "How many prefill workers to start (default: 1, or none on a single Hopper GPU)",
+        None,
+        low=1,
+        high=MAX_POOL,
     )
     decode: int | None = setting("How many decode workers to start (default: 1)", None, low=1, high=MAX_POOL)
     policy: Policy = _as_on_the_router("policy")
