@@ -68,6 +68,8 @@ async def _workers_at(session: aiohttp.ClientSession, url: str) -> tuple[list[Wo
     except (msgspec.DecodeError, LookupError, TypeError):
         raise SetupError(f"{url} is neither `twostroke serve` nor a router with its workers") from None
     roles = [worker.disaggregation_mode for worker in workers]
+    if is_router and "null" in roles:
+        raise SetupError(f"{url} has one worker for both phases; start `up` with --prefill 1, or use `serve`")
     if roles != (["prefill", "decode"] if is_router else ["null"]) or workers[0].dp_size > 1:
         raise SetupError(
             f"--measure needs one `serve` worker without --dp-size, or a router with one of each role, "

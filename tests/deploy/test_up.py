@@ -74,7 +74,7 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(lo
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(long_model, device):
+def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(long_model, device, tmp_path):
     """On a single Hopper GPU it needs no flag."""
     is_default = (
         device == "cuda" and torch.cuda.device_count() == 1 and torch.cuda.get_device_capability() == (9, 0)
@@ -86,6 +86,8 @@ def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(lo
         assert get_json(f"{cluster.url}/readiness")["status"] != "degraded"
         assert read_metric(cluster.url, "twostroke_degraded") == 0
         assert "decode" in processes.run("status", "--url", cluster.url).stdout
+        planned = processes.run("plan", "--profile", tmp_path / "p", "--measure", cluster.url)
+        assert "start `up` with --prefill 1" in planned.stderr
 
         other_name = worker["url"].replace("127.0.0.1", "localhost")
         status, refusal = cluster.post("/workers", {"url": other_name, "worker_type": "prefill"})

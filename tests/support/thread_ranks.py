@@ -42,6 +42,7 @@ def last_logits(runner):
 class ThreadCollectives:
     def __init__(self, rank, parts, barrier):
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+        self.is_alone = self.size == 1
 
     def gather(self, part):
         self._parts[self.rank] = part.clone()
