@@ -71,8 +71,14 @@ def test_the_proxy_takes_a_request_that_was_turned_away_elsewhere(servers, monke
     workers = {each: [servers.worker(each).wait_ready() for _ in range(2)] for each in ("prefill", "decode")}
     proxy = servers.router(*workers.values(), mini_lb=True, policy="round_robin")
     wait_until(lambda: problems(proxy) == [None] * 4)
-    if role == "prefill":  # as a real one, this decode worker has nothing to say without its partner
+
+    def script_after_the_prompt():
+        wait_until(lambda: workers["prefill"][1].engine.submits)
+        yield 64
+
+    if role == "prefill":  # as a real one, a decode worker has nothing to say without its partner
         workers["decode"][0].engine.script = None
+        workers["decode"][1].engine.script = script_after_the_prompt()
     workers[role][0].drain().result(30)
     assert proxy.post(path, body)[0] == 200
     assert not workers[role][0].engine.submits and workers[role][1].engine.submits
