@@ -1,6 +1,5 @@
 """Gives a product of few rows on Hopper to the kernel that streams its weights fastest."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,16 +21,9 @@ _MOST_OUTPUTS = 65_536  # beyond, it is an output head, which no small kernels p
 class FewRowsProjection(Projection):
     """Leaves to the `general` one what neither kernel takes."""
 
-    def __init__(
-        self,
-        kernels: Kernels,
-        general: Projection,
-        weights: Weights,
-        dtype: torch.dtype,
-        processors: Callable[[], int],
-    ) -> None:
+    def __init__(self, kernels: Kernels, general: Projection, weights: Weights, dtype: torch.dtype) -> None:
         super().__init__(kernels, self._of)
-        self._general, self._weights, self._dtype, self._processors = general, weights, dtype, processors
+        self._general, self._weights, self._dtype = general, weights, dtype
         self._shape = n, k, item_bytes = *weights.values.shape, weights.values.itemsize
         fits = n <= _MOST_OUTPUTS
         self._one_row = one_row.tiling_for(n, k, item_bytes) if fits and not weights.has_blocks else None
@@ -87,5 +79,5 @@ class FewRowsProjection(Projection):
 
     def _tiling(self, rows: int, in_parts: bool = False) -> Any:
         return ring.tiling_for(
-            ring.padded(rows), *self._shape, self._weights.has_blocks, in_parts, self._processors()
+            ring.padded(rows), *self._shape, self._weights.has_blocks, in_parts, self._kernels.processors
         )

@@ -103,14 +103,14 @@ class TritonKernels:
         general = Projection(self, self.linear(weight, bias))
         if not self._tuned:
             return general
-        return FewRowsProjection(self, general, Weights(weight, bias), weight.dtype, lambda: self.processors)
+        return FewRowsProjection(self, general, Weights(weight, bias), weight.dtype)
 
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
         general = Fp8Projection(self, matrix, bias, dtype, self._tuned)
         if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
             return general
         weights = Weights(matrix.values, bias, matrix.scales, matrix.input_scale)
-        return FewRowsProjection(self, general, weights, dtype, lambda: self.processors)
+        return FewRowsProjection(self, general, weights, dtype)
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         single = sequences.counts == 1

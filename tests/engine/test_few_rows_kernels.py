@@ -42,7 +42,7 @@ class Pair:
             self.wide, self.ours = dequantised(matrix), kernels.fp8_projection(matrix, bias, dtype)
             weights = Weights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
         if DEVICE.type == "cpu":
-            self.ours = FewRowsProjection(kernels, None, weights, dtype, lambda: 132)
+            self.ours = FewRowsProjection(kernels, None, weights, dtype)
 
     def expected(self, x, normed=False):
         if self.kind != "plain":
