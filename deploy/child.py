@@ -122,9 +122,9 @@ class Child:
         return self._process.wait()
 
 
-async def probe_gpus(on_output: Callable[[str], None] | None = None) -> GpusFound:
+async def probe_gpus(on_output: Callable[[str], None] | None = None, divide: int | None = None) -> GpusFound:
     """A child looks, so that this process imports no torch and keeps no CUDA context."""
-    probe = Child("the search for GPUs", "gpu_probe", None, on_progress=lambda _: None, on_output=on_output)
+    probe = Child("the search for GPUs", "gpu_probe", divide, on_progress=lambda _: None, on_output=on_output)
     try:
         return await probe.ready(GpusFound)
     finally:

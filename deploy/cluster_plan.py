@@ -57,13 +57,21 @@ def gpus_of(worker: WorkerSettings, first: int) -> range:
     return range(first, first + ranks * step, step) if step else range(first, first + 1)
 
 
+def gpu_for_lanes(settings: UpSettings) -> int | None:
+    """The GPU that gets two lanes if it is the last and divides well. None if the flags alone decide.
+
+    Steps outside graphs would stall streams, and a long prompt that is never split is such a step.
+    """
+    engine = settings.engine
+    has_no_graphs = engine.disable_cuda_graph or engine.debug_tensor_dump_output_folder
+    needs_eager_steps = has_no_graphs or engine.chunked_prefill_size == -1
+    needs_pools = settings.flag_for_pools or needs_eager_steps or engine.ranks * settings.dp_size > 1
+    return None if needs_pools or engine.enable_pdmux else engine.base_gpu_id
+
+
 def _divides_one_gpu(settings: UpSettings, gpus: Sequence[Gpu]) -> bool:
-    """There, two lanes have more goodput than two processes. Steps outside graphs would stall streams."""
-    engine, usable = settings.engine, gpus[settings.engine.base_gpu_id :]
-    needs_eager_steps = engine.disable_cuda_graph or engine.debug_tensor_dump_output_folder
-    if settings.flag_for_pools or needs_eager_steps or engine.ranks * settings.dp_size > 1:
-        return False
-    return len(usable) == 1 and usable[0].divides_well
+    """There, two lanes have more goodput than two processes."""
+    return gpu_for_lanes(settings) == len(gpus) - 1 and gpus[-1].divides_well
 
 
 def _backend(settings: UpSettings, on_gpus: bool) -> Backend:

@@ -4,6 +4,7 @@ Asking a GPU for its free memory makes a CUDA context, which only the end of the
 """
 
 import ctypes
+import json
 import sys
 
 from ..common.errors import SetupError
@@ -12,7 +13,8 @@ from .parent import Parent
 from .reports import Fatal, Gpu, GpusFound
 
 
-def find_gpus() -> GpusFound:
+def find_gpus(divide: int | None) -> GpusFound:
+    """Tries two lanes only on the GPU `divide`, and only if that is the last."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -26,7 +28,7 @@ def find_gpus() -> GpusFound:
             torch.cuda.get_device_name(index),
             *torch.cuda.mem_get_info(index),
             pci_address(index),
-            _divides_well(index),
+            index == divide == torch.cuda.device_count() - 1 and _divides_well(index),
         )
         for index in range(torch.cuda.device_count())
     ]
@@ -50,7 +52,7 @@ def _divides_well(index: int) -> bool:
 def main() -> None:
     parent = Parent(int(sys.argv[1]))
     try:
-        parent.report(find_gpus())
+        parent.report(find_gpus(json.loads(parent.settings_json)))
     except (RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
         parent.report(Fatal(f"cannot use every GPU ({cause}); choose some with CUDA_VISIBLE_DEVICES"))

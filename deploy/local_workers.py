@@ -6,7 +6,7 @@ import socket
 
 from ..common.settings import WorkerSettings, WorkerUrl
 from .child import probe_gpus
-from .cluster_plan import gpus_of, plan_workers
+from .cluster_plan import gpu_for_lanes, gpus_of, plan_workers
 from .cores import usable_cores
 from .lifetime import until_one_fails
 from .listener import bind_http, loopback_of
@@ -54,7 +54,8 @@ class LocalWorkers:
 
     async def _probe_gpus(self) -> list[Gpu]:
         self._display.step("devices", "looking for GPUs")
-        gpus = (await probe_gpus(functools.partial(self._display.log, "devices"))).gpus
+        log = functools.partial(self._display.log, "devices")
+        gpus = (await probe_gpus(log, gpu_for_lanes(self._settings))).gpus
         self._display.step("devices", ", ".join(gpu.name for gpu in gpus) or "no GPU found", done=True)
         return gpus
 

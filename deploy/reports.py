@@ -26,7 +26,7 @@ class Gpu(msgspec.Struct, frozen=True):
     free_bytes: int
     total_bytes: int
     pci_address: str = ""
-    divides_well: bool = False  # between two lanes
+    divides_well: bool = False  # between two lanes; False too where nobody has asked
 
 
 class GpusFound(msgspec.Struct, tag=True):

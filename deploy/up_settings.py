@@ -17,7 +17,7 @@ FOR_THE_ROUTER = (
     "disable_retries",
     "disable_single_role_fallback",
 )
-_OF_POOLS = ("prefill", "decode", "local_prefill_tokens", "disable_single_role_fallback")
+_OF_POOLS = ("prefill", "decode", "local_prefill_tokens", "disable_single_role_fallback", "require_rdma")
 
 
 def _as_on_the_router(name: str) -> Any:

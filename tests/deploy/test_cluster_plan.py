@@ -64,6 +64,7 @@ def test_other_machines_get_a_worker_for_each_phase(gpus):
         "--disaggregation-enable-kv-checksum",
         "--local-prefill-tokens 0",
         "--disable-single-role-fallback",
+        "--require-rdma",
     ],
 )
 def test_a_flag_about_the_hand_off_keeps_a_worker_for_each_phase(flags, capsys):
@@ -74,7 +75,13 @@ def test_a_flag_about_the_hand_off_keeps_a_worker_for_each_phase(flags, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--disable-cuda-graph", "--tp 2 --gpu-id-step 0", "--dp-size 2 --gpu-id-step 0"]
+    "flags",
+    [
+        "--disable-cuda-graph",
+        "--chunked-prefill-size -1",
+        "--tp 2 --gpu-id-step 0",
+        "--dp-size 2 --gpu-id-step 0",
+    ],
 )
 def test_so_does_a_flag_that_two_lanes_do_not_suit(flags):
     assert list(plan(flags, [HOPPER])) == ["prefill-0", "decode-0"]

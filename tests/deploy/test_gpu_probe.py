@@ -1,0 +1,40 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from twostroke.deploy import gpu_probe
+from twostroke.deploy.cli import parse
+from twostroke.deploy.cluster_plan import GIB, gpu_for_lanes, plan_workers
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "tried", "workers"),
+    [
+        ("", 1, [0], 1),
+        ("--base-gpu-id 1", 2, [1], 1),
+        ("", 2, [], 2),
+        ("--prefill 1", 1, [], 2),
+        ("--enable-pdmux", 1, [], 1),
+    ],
+)
+def test_lanes_are_tried_only_where_the_answer_decides(flags, count, tried, workers, monkeypatch):
+    settings, asked, reports = parse(f"up --model m {flags}".split())[1], [], []
+    parent = SimpleNamespace(settings_json=json.dumps(gpu_for_lanes(settings)), report=reports.append)
+    for target, name, value in [
+        (gpu_probe.sys, "argv", ["gpu_probe", "3"]),
+        (gpu_probe, "Parent", lambda _: parent),
+        (gpu_probe, "ctypes", SimpleNamespace(CDLL=str)),
+        (gpu_probe, "pci_address", str),
+        (gpu_probe, "_divides_well", lambda index: asked.append(index) or True),
+        (torch.version, "cuda", "12.8"),
+        (torch.cuda, "is_available", lambda: True),
+        (torch.cuda, "device_count", lambda: count),
+        (torch.cuda, "get_device_name", str),
+        (torch.cuda, "mem_get_info", lambda _: (80 * GIB, 80 * GIB)),
+    ]:
+        monkeypatch.setattr(target, name, value)
+    gpu_probe.main()
+    assert asked == tried
+    assert len(plan_workers(settings, "::1", reports[0].gpus, 8)) == workers
