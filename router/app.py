@@ -65,7 +65,12 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
         return dispatcher.placer.degradation()
 
     board = StatusBoard(
-        cluster.workers, cluster.journal, degradation, dispatcher.recovery.retries.total, cluster.stats_of
+        cluster.workers,
+        cluster.journal,
+        degradation,
+        dispatcher.recovery.retries.total,
+        cluster.stats_of,
+        unsplit=settings.unsplit,
     )
 
     async def run() -> None:

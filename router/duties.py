@@ -40,6 +40,12 @@ class Duties:
         self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
     ) -> dict[str, object]:
         cluster = self._cluster
+        if cluster.settings.unsplit:
+            raise ApiError(
+                409,
+                f"{worker.name} does both phases, so it has no role and takes no cordon; "
+                "for those, start `up` with --prefill and --decode",
+            )
         async with self._turn:
             replicas = cluster.replicas_at(worker.http) or [worker]  # one that has left has a problem
             if lost := next((each for each in replicas if each.problem), None):

@@ -91,7 +91,9 @@ class Lineup:
         return chosen
 
 
-def line_up(workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container[PairingKey]) -> Lineup:
+def line_up(
+    workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container[PairingKey], unsplit: bool
+) -> Lineup:
     """Raises a 503 that says what is missing if nothing can serve.
 
     Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
@@ -113,7 +115,7 @@ def line_up(workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container
     if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
         return Lineup({}, [worker for worker in left if worker.role == left[0].role], workers)
     if cause or not (usable and may_fall_back):
-        raise no_pair(workers, *([cause] if cause else []))
+        raise no_pair(workers, *([cause] if cause else []), unsplit=unsplit)
     return Lineup({}, usable, workers)
 
 
@@ -129,11 +131,13 @@ def pairing_key(worker: Worker) -> PairingKey:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 
 
-def no_pair(workers: Sequence[Worker], *first_causes: str) -> ApiError:
+def no_pair(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False) -> ApiError:
     causes = [*first_causes, *(f"{worker}: {worker.obstacle}" for worker in workers if worker.obstacle)]
     causes[_MAX_CAUSES:] = ["and more (see GET /workers)"] if len(causes) > _MAX_CAUSES else []
-    is_unsplit = any(worker.life and worker.info.disaggregation_mode == "null" for worker in workers)
-    for role in () if is_unsplit else ("prefill", "decode"):
+    if unsplit:
+        listed = "; ".join(causes) or "the router has none (see POST /workers)"
+        return ApiError(503, f"no worker can serve: {listed}")
+    for role in ("prefill", "decode"):
         if not any(worker.role == role for worker in workers):
             causes.append(f"the router has no {role} worker (see --{role} and POST /workers)")
     return ApiError(503, "no pair of workers can serve: " + "; ".join(causes))

@@ -87,7 +87,7 @@ class Placer:
     def outage(self, workers: Sequence[Worker]) -> str | None:
         """Why nothing could be served if these were the workers."""
         try:
-            line_up(workers, self._may_fall_back, self._had_pairs)
+            line_up(workers, self._may_fall_back, self._had_pairs, self._is_unsplit)
         except ApiError as error:
             return str(error)
         return None
@@ -208,7 +208,7 @@ class Placer:
         may_fall_back = self._may_fall_back_now()
         state = Worker.changes, len(self._workers), may_fall_back
         if self._latest is None or self._latest[0] != state:
-            lineup = line_up(self._workers, may_fall_back, self._had_pairs)
+            lineup = line_up(self._workers, may_fall_back, self._had_pairs, self._is_unsplit)
             if self._latest:
                 lineup.inherit_credit(self._latest[1])
             self._latest = state, lineup
@@ -218,7 +218,7 @@ class Placer:
     def _line_up_for(self, flight: Flight) -> Lineup:
         workers = [worker for worker in self._workers if worker.obstacle or flight.suits(worker.model)]
         try:
-            return line_up(workers, self._may_fall_back_now(), self._had_pairs)
+            return line_up(workers, self._may_fall_back_now(), self._had_pairs, self._is_unsplit)
         except ApiError as error:
             if len(workers) == len(self._workers):
                 raise

@@ -33,6 +33,7 @@ _USUAL_STAGES = {
     "prefill": ("reservation", "queue", "prefill", "transfer"),
     "decode": ("admission", "receive", "queue", "decode"),
 }
+_UNSPLIT_STAGES = {"decode": ("queue", "prefill", "decode")}
 
 # A name, or a role with a name, or a role with a stage and a name.
 Counts = dict[str | tuple[str, ...], float]
@@ -53,7 +54,9 @@ class StatusBoard:
         retries: Callable[[], int] | None = None,
         stats_of: Callable[[Worker], EngineStats | None] = lambda _: None,
         clock: Callable[[], float] = time.monotonic,
+        unsplit: bool = False,
     ) -> None:
+        self._usual_stages = _UNSPLIT_STAGES if unsplit else _USUAL_STAGES
         self._workers = workers
         self._journal = journal
         self._degradation = degradation
@@ -104,7 +107,7 @@ class StatusBoard:
             window_s=window["seconds"],
             rates=self._rates(window),
             latency=self._latency(window["seconds"]),
-            pools=[self._pool(role, window) for role in _USUAL_STAGES],
+            pools=[self._pool(role, window) for role in self._usual_stages],
             history=list(self._history),
         )
 
@@ -145,10 +148,10 @@ class StatusBoard:
         members = [(worker, self._stats_of(worker)) for worker in self._workers if worker.role == role]
         timings = [stats.timings.stages for _, stats in members if stats]
         stages = []
-        for stage in dict.fromkeys((*_USUAL_STAGES[role], *STAGES) if timings else ()):
+        for stage in dict.fromkeys((*self._usual_stages[role], *STAGES) if timings else ()):
             requests = sum(each[stage].requests for each in timings if stage in each)
             mean_s = _ratio(window[role, stage, "seconds"], window[role, stage, "stays"])
-            if stage in _USUAL_STAGES[role] or requests or mean_s is not None:
+            if stage in self._usual_stages[role] or requests or mean_s is not None:
                 stages.append(StageRow(stage, requests, mean_s))
         rows = [_row(worker, stats) for worker, stats in members]
         return PoolReport(role, sorted(rows, key=lambda row: not row.problem), stages)

@@ -85,15 +85,18 @@ def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(lo
         assert get_json(f"{worker['url']}/server_info")["disaggregation_mode"] == "null"
         assert get_json(f"{cluster.url}/readiness")["status"] != "degraded"
         assert read_metric(cluster.url, "twostroke_degraded") == 0
-        assert "decode" in processes.run("status", "--url", cluster.url).stdout
+        assert "decode: 1 of 1" in processes.run("status", "--url", cluster.url).stdout
+        (pool,) = get_json(f"{cluster.url}/status.json")["pools"]
+        assert [each["stage"] for each in pool["stages"]] == ["queue", "prefill", "decode"]
         planned = processes.run("plan", "--profile", tmp_path / "p", "--measure", cluster.url)
         assert "start `up` with --prefill 1" in planned.stderr
 
         other_name = worker["url"].replace("127.0.0.1", "localhost")
         status, refusal = cluster.post("/workers", {"url": other_name, "worker_type": "prefill"})
         assert status == 400 and "this router has no pools" in str(refusal)
-        status, refusal = cluster.post(f"/workers/{worker['id']}/role", {"role": "prefill"})
-        assert 400 <= status < 500 and "it has no role" in str(refusal)
+        for order in ("role", "cordon", "uncordon"):
+            status, refusal = cluster.post(f"/workers/{worker['id']}/{order}", {"role": "prefill"})
+            assert status == 409 and "start `up` with --prefill and --decode" in str(refusal)
 
         expected = generate(cluster, [1, 2, 3], 1000)
         engine = psutil.Process(pid_of(cluster, "worker")).children()[0]

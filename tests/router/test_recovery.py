@@ -7,7 +7,7 @@ from twostroke.common.api.errors import ApiError
 from twostroke.common.messages import Cancel, Resume, Sampling, Submit
 from twostroke.router.attempts import TOKENS_TO_PROVE
 from twostroke.router.placement import COLD_START_S, FULL_S
-from twostroke.router.recovery import PATIENCE_S, SUSPECTS_PATIENCE_S
+from twostroke.router.recovery import PATIENCE_S, RESTART_PATIENCE_S, SUSPECTS_PATIENCE_S
 
 
 def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
@@ -455,3 +455,22 @@ def test_a_worker_that_other_routers_have_filled_is_asked_by_one_request_at_a_ti
     assert desk.submit()[1] is decode
     with pytest.raises(ApiError, match="queue is full"):
         desk.submit()
+
+
+@pytest.mark.parametrize("count", [0, 1], ids=["removed", "not yet found"])
+def test_a_router_without_pools_asks_for_no_prefill_worker(count):
+    workers = pools(0, count)
+    for each in workers:
+        each.life, each.problem = None, "it has not answered yet"
+    with pytest.raises(ApiError, match=r"^no worker can serve: \w") as refusal:
+        Desk(workers, unsplit=True).submit()
+    assert "prefill" not in str(refusal.value)
+
+
+def test_a_stream_waits_for_the_restart_of_the_single_worker_but_not_for_ever():
+    desk = Desk(pools(0, 1), unsplit=True)
+    desk.lose(desk.submit()[1])
+    desk.wait(RESTART_PATIENCE_S - 2)
+    assert not desk.failures
+    desk.wait(2)
+    assert [failure.status for failure in desk.failures] == [503]
