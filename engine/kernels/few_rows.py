@@ -29,10 +29,10 @@ class FewRowsProjection(Projection):
         self._one_row = one_row.tiling_for(n, k, item_bytes) if fits and not weights.has_blocks else None
         self._has_ring = fits and HAS_RING and self._tiling(1) is not None
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if self._takes(len(residual)):
-            return self._of_norm(x, residual, Norm(weight, eps), gated=False)
-        return self._general.of_norm(x, residual, weight, eps)
+            return self._of_norm(x, residual, norm, gated=False)
+        return self._general.of_norm(x, residual, norm)
 
     def of_gated(self, gate_up: Tensor) -> Tensor:
         return super().of_gated(gate_up) if self._takes(len(gate_up)) else self._general.of_gated(gate_up)
@@ -63,12 +63,12 @@ class FewRowsProjection(Projection):
         weights, rows = self._weights, len(residual)
         if rows == 1 and self._one_row:
             if x is not None:  # only for the sum, which no program may write while others read it
-                self._kernels.add_norm(x, residual, *norm)
+                self._kernels.add_norm(x, residual, norm)
             return one_row.multiply(residual, weights, self._one_row, norm, gated)
         inputs, scales = (
-            (self._kernels.add_norm(x, residual, *norm), None)
+            (self._kernels.add_norm(x, residual, norm), None)
             if weights.scales is None
-            else round_norm(x, residual, *norm, weights.input_scale)
+            else round_norm(x, residual, norm, weights.input_scale)
         )
         return ring.multiply(inputs, scales, weights, self._tiling(rows), self._dtype, gated)[0]
 

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .interface import FP8
+from .interface import FP8, Norm
 from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
 from .norm import add_update, parts_of
 
@@ -120,10 +120,10 @@ def round_rows(x: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
 
 
 def round_norm(
-    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, fixed_scale: float | None
+    x: Tensor | None, residual: Tensor, norm: Norm, fixed_scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """`add_norm`, and then `round_rows`."""
-    return _launch(residual, len(weight), (x, residual, weight), fixed_scale, eps=eps)
+    return _launch(residual, residual.shape[1], (x, residual, norm.weight), fixed_scale, eps=norm.eps)
 
 
 def round_gated(gate_up: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...common.errors import SetupError
 from .fp8 import round_gated, round_norm, round_rows, storage_type, widen
-from .interface import FP8, Fp8Matrix, Kernels, Projection
+from .interface import FP8, Fp8Matrix, Kernels, Norm, Projection
 from .launch import await_inputs, kernel_for_any_rows, overlap, power_of_two
 
 _FEW_ROWS = 64
@@ -121,10 +121,10 @@ class Fp8Projection(Projection):
         )
         self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if not self._matrix.rounds_inputs:
-            return super().of_norm(x, residual, weight, eps)
-        return self._product(*round_norm(x, residual, weight, eps, self._matrix.input_scale))
+            return super().of_norm(x, residual, norm)
+        return self._product(*round_norm(x, residual, norm, self._matrix.input_scale))
 
     def of_gated(self, gate_up: Tensor) -> Tensor:
         if not self._matrix.rounds_inputs:

@@ -137,8 +137,8 @@ class Projection:
         self._kernels = kernels
         self.of = linear
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self.of(self._kernels.add_norm(x, residual, weight, eps))
+    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        return self.of(self._kernels.add_norm(x, residual, norm))
 
     def of_gated(self, gate_up: Tensor) -> Tensor:
         return self.of(self._kernels.silu_mul(gate_up))
@@ -151,7 +151,7 @@ class Projection:
         self, down: "Projection", x: Tensor | None, residual: Tensor, norm: Norm, is_whole: bool
     ) -> Tensor | None:
         """An MLP, of which this is the first product. If it `is_whole`, the result is as of `onto`."""
-        return down.of_gated(self.of_norm(x, residual, *norm))
+        return down.of_gated(self.of_norm(x, residual, norm))
 
 
 class Kernels(Protocol):
@@ -170,10 +170,10 @@ class Kernels(Protocol):
 
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection: ...
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         """Adds `x` to `residual` in place, and returns the sum's RMS norm.
 
-        `x` may come as [parts, tokens, width], and `weight` may be float32.
+        `x` may come as [parts, tokens, width], and the norm's weight may be float32.
         """
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...

@@ -4,6 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .interface import Norm
 from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
 
 
@@ -52,12 +53,21 @@ def _add_norm(
     tl.store(out_ptr + offsets, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight, inside)
 
 
-def add_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`residual`, the result and each part of `x` are contiguous [tokens, width]; `weight` is [width]."""
+def add_norm(x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    """`residual`, the result and each part of `x` are contiguous [tokens, width]."""
     tokens, width = residual.shape
     out, block = torch.empty_like(residual), power_of_two(width)
     warps = min(max(block // 512, 4), 16)
     _add_norm[(tokens,)](
-        x, residual, weight, out, eps, width, block, parts_of(x), num_warps=warps, **overlap(out.device)
+        x,
+        residual,
+        norm.weight,
+        out,
+        norm.eps,
+        width,
+        block,
+        parts_of(x),
+        num_warps=warps,
+        **overlap(out.device),
     )
     return out

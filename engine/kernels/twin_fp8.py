@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .cpu_linear import cpu_linear
-from .interface import FP8, FP8_MAX, Fp8Matrix, Kernels, Projection
+from .interface import FP8, FP8_MAX, Fp8Matrix, Kernels, Norm, Projection
 
 
 def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ class EmulatedProjection(Projection):
         self._scales, self._bias = matrix.scales if unscaled else None, bias
         self._rounds_inputs, self._input_scale = matrix.rounds_inputs, matrix.input_scale
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._of(self._kernels.add_norm(x, residual, weight, eps), normed=True)
+    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        return self._of(self._kernels.add_norm(x, residual, norm), normed=True)
 
     def _of(self, x: Tensor, normed: bool = False) -> Tensor:
         if self._rounds_inputs:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .cpu_linear import cpu_linear
-from .interface import AttentionWork, Batch, Fp8Matrix, LatentRope, Linear, Projection, Rope, Sequences
+from .interface import AttentionWork, Batch, Fp8Matrix, LatentRope, Linear, Norm, Projection, Rope, Sequences
 from .twin_attention import GatherAttention
 from .twin_experts import mix
 from .twin_fp8 import EmulatedProjection, to_fp8
@@ -44,10 +44,10 @@ class TorchKernels:
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
         return EmulatedProjection(self, matrix, bias, dtype)
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if x is not None:
             residual += x if x.dim() == 2 else x.sum(0)
-        return _rms_norm(residual, weight, eps)
+        return _rms_norm(residual, *norm)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)

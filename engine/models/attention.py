@@ -18,10 +18,10 @@ class HeadAttention:
         sharding, config, traits = parts.sharding, parts.sharding.config, parts.sharding.config.traits
         qkv, output = sharding.attention(index)
         query_norm, key_norm = (
-            parts.norm(index, f"self_attn.{n}_norm", config.head_size) if traits.head_norm else None
+            parts.norm(index, f"self_attn.{n}_norm", config.head_size).weight if traits.head_norm else None
             for n in "qk"
         )
-        self._kernels, self._eps, self._head_size = parts.kernels, config.eps, config.head_size
+        self._kernels, self._head_size = parts.kernels, config.head_size
         self._norm = parts.norm(index, "input_layernorm")
         self._qkv = parts.projection(qkv, traits.qkv_bias)
         self._window = config.window_at(index)
@@ -33,7 +33,7 @@ class HeadAttention:
         self.output = parts.projection(output, traits.output_bias)
 
     def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        qkv = self._qkv.of_norm(update, residual, self._norm, self._eps)
+        qkv = self._qkv.of_norm(update, residual, self._norm)
         qkv = qkv.view(len(residual), -1, self._head_size)
         self._kernels.rope_store(qkv, kv, batch, self._rope, self._kv_scales)
         return self._kernels.attend(qkv, kv, batch, self._kv_scales, self._window)
@@ -44,14 +44,14 @@ class LatentAttention:
 
     def __init__(self, parts: Parts, index: int, latent: Latent) -> None:
         first, queries, keys_values, output = parts.sharding.latent_attention(index, latent)
-        self._kernels, self._eps, self._latent = parts.kernels, parts.sharding.config.eps, latent
+        self._kernels, self._latent = parts.kernels, latent
         self._norm = parts.norm(index, "input_layernorm")
         self._first = parts.projection(first)
         self._queries = queries and (
             parts.projection(queries),
-            parts.norm(index, "self_attn.q_a_layernorm", latent.query_rank),
+            parts.norm(index, "self_attn.q_a_layernorm", latent.query_rank)._replace(eps=_LATENT_EPS),
         )
-        latent_norm = parts.norm(index, "self_attn.kv_a_layernorm", latent.rank)
+        latent_norm = parts.norm(index, "self_attn.kv_a_layernorm", latent.rank).weight
         self._rope = LatentRope(parts.cos_sin[0], latent_norm, _LATENT_EPS, latent.interleaved)
         sizes = [latent.plain_size, latent.value_size]
         expansion = parts.reader.unquantised(keys_values).view(-1, sum(sizes), latent.rank)
@@ -60,11 +60,11 @@ class LatentAttention:
 
     def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         latent, width = self._latent, self._latent.rank + self._latent.rotary_size
-        both = self._first.of_norm(update, residual, self._norm, self._eps)
+        both = self._first.of_norm(update, residual, self._norm)
         queries = both[:, :-width]
         if self._queries:
             expansion, norm = self._queries
-            queries = expansion.of_norm(None, queries.contiguous(), norm, _LATENT_EPS)
+            queries = expansion.of_norm(None, queries.contiguous(), norm)
         heads = torch.unflatten(queries, 1, (len(self._to_keys), -1))
         plain, rotary = torch.split(heads, [latent.plain_size, latent.rotary_size], 2)
         queries = torch.cat((_by_head(plain, self._to_keys), rotary), 2)

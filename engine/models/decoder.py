@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..collectives import Collectives
-from ..kernels.interface import Batch, Norm
+from ..kernels.interface import Batch
 from .attention import HeadAttention, LatentAttention
 from .dump import TensorDump
 from .feed_forward import ExpertMlp, Mlp
@@ -59,7 +59,7 @@ class Decoder:
         ]
         # Then a block's last product is all of its update, and may go straight to the residual.
         self._is_whole = collectives.is_alone and not config.traits.output_norms
-        self._final_norm = Norm(parts.norm_named("model.norm"), config.eps)
+        self._final_norm = parts.norm_named("model.norm")
         self._embedding_scale = float(torch.tensor(config.traits.embedding_scale, dtype=reader.dtype))
         shards = vocabulary_parts(config.vocab_size, collectives.size)
         self._repeated_logits = [0, *(before.stop - shard.start for before, shard in pairwise(shards))]
@@ -105,11 +105,11 @@ class Decoder:
             if update is not None and not self._is_whole:
                 update = mlp_norm(total(update))
             if dump and dump.is_open:
-                self._kernels.add_norm(update, output := residual.clone(), *self._final_norm)
+                self._kernels.add_norm(update, output := residual.clone(), self._final_norm)
                 outputs.append(output.cpu())  # the device has no room planned for them
         if dump and dump.is_open:
             dump.save(tokens, batch, dict(zip(self._sharding.layers, outputs, strict=True)))
-        hidden = self._kernels.add_norm(update, residual, *self._final_norm)
+        hidden = self._kernels.add_norm(update, residual, self._final_norm)
         if not self._sharding.has_head:  # as for the dump, the norm ran for its sum alone
             return residual
         return hidden if keep is None else hidden.index_select(0, keep)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.interface import Experts, Norm
+from ..kernels.interface import Experts
 from .families import Mixture
 from .parts import Parts
 from .sharding import Matrix
@@ -18,13 +18,13 @@ class Mlp:
         config, matrices = parts.sharding.config, parts.sharding.mlp(index)
         assert matrices is not None
         name = "pre_feedforward_layernorm" if config.traits.output_norms else "post_attention_layernorm"
-        self._norm = Norm(parts.norm(index, name), config.eps)
+        self._norm = parts.norm(index, name)
         self._gelu_mul = parts.kernels.gelu_mul if config.traits.gelu else None
         self._gate_up, self._down = (parts.projection(each, config.traits.mlp_bias) for each in matrices)
 
     def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor | None:
         if self._gelu_mul:
-            return self._down.of(self._gelu_mul(self._gate_up.of_norm(update, residual, *self._norm)))
+            return self._down.of(self._gelu_mul(self._gate_up.of_norm(update, residual, self._norm)))
         return self._gate_up.through(self._down, update, residual, self._norm, is_whole)
 
 
@@ -33,7 +33,7 @@ class ExpertMlp:
 
     def __init__(self, parts: Parts, index: int, mixture: Mixture) -> None:
         reader, sharding, routing = parts.reader, parts.sharding, mixture.routing
-        self._kernels, self._eps = parts.kernels, sharding.config.eps
+        self._kernels = parts.kernels
         self._norm = parts.norm(index, "post_attention_layernorm")
         self._shared = [parts.projection(each) for each in sharding.mlp(index) or ()]
 
@@ -52,6 +52,6 @@ class ExpertMlp:
         self._experts = Experts(routing, bias, min(own), gate_up, down)
 
     def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor:
-        x = self._kernels.add_norm(update, residual, self._norm, self._eps)
+        x = self._kernels.add_norm(update, residual, self._norm)
         shared = self._shared[1].of_gated(self._shared[0].of(x)) if self._shared else None
         return self._kernels.mix_experts(x, functional.linear(x.float(), self._router), self._experts, shared)

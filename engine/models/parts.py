@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Fp8Matrix, Kernels, Projection
+from ..kernels.interface import Fp8Matrix, Kernels, Norm, Projection
 from ..lora.bank import AdapterBank
 from .sharding import Matrix, Sharding
 from .tensors import TensorReader
@@ -33,20 +33,21 @@ class Parts:
             base = self.kernels.projection(weight, bias)
         return self.adapters.adapt(base, matrix) if self.adapters else base
 
-    def norm(self, index: int, name: str, size: int | None = None) -> Tensor:
+    def norm(self, index: int, name: str, size: int | None = None) -> Norm:
         """Of a layer. By default it is as long as a hidden state."""
         return self.norm_named(f"model.layers.{index}.{name}", size)
 
-    def norm_named(self, name: str, size: int | None = None) -> Tensor:
-        rows = {name: Cut.whole(size) if size else self.sharding.hidden}
-        if not self.sharding.config.traits.offset_norms:
-            return self.reader.stacked(rows, "weight")
-        return replace(self.reader, dtype=torch.float32).stacked(rows, "weight") + 1  # 16 bits would round it
+    def norm_named(self, name: str, size: int | None = None) -> Norm:
+        config, rows = self.sharding.config, {name: Cut.whole(size) if size else self.sharding.hidden}
+        if not config.traits.offset_norms:
+            return Norm(self.reader.stacked(rows, "weight"), config.eps)
+        wide = replace(self.reader, dtype=torch.float32)  # 16 bits would round the sum
+        return Norm(wide.stacked(rows, "weight") + 1, config.eps)
 
     def output_norm(self, index: int, name: str) -> Callable[[Tensor], Tensor]:
         """What a block's output passes once it is summed over the ranks: in most families, nothing."""
         config, kernels = self.sharding.config, self.kernels
         if not config.traits.output_norms:
             return lambda update: update
-        weight = self.norm(index, name)
-        return lambda update: kernels.add_norm(None, update, weight, config.eps)
+        norm = self.norm(index, name)
+        return lambda update: kernels.add_norm(None, update, norm)

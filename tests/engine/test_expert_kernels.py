@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
+from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import experts
 from twostroke.engine.kernels.gpu import TritonKernels
@@ -35,7 +35,9 @@ def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_and_mixing(dtype, routing):
     x, logits, layer = expert_case(routing, 5, dtype)
-    assert_close(experts.mix(x, logits, layer, None, False), TorchKernels.mix_experts(x, logits, layer, None))
+    assert_close(
+        experts.mix(x, logits, layer, None, False), TorchKernels.mix_experts(*widened(x, logits, layer, None))
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -44,7 +46,7 @@ def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_h
     x, logits, layer = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     logits[:, 3] += 9
     shared = random(*x.shape, dtype=dtype)
-    expected = TorchKernels.mix_experts(x, logits, layer, shared)
+    expected = TorchKernels.mix_experts(*widened(x, logits, layer, shared))
     assert_close(experts.mix(x, logits, layer, shared, on_hopper), expected)
 
 

@@ -65,15 +65,15 @@ def check_every_use(kind, rows, hidden, width, has_bias, dtype=DTYPE):
     update, residual = ((random(rows, hidden, dtype=dtype) * 16).round() / 16 for _ in range(2))
 
     def settled(update, residual):
-        twin.add_norm(update, total := residual.float(), *norm)
+        twin.add_norm(update, total := residual.float(), norm)
         return total
 
     assert_near(down.ours.of(x), down.expected(x))
     assert_near(settled(down.ours.onto(x, own := residual.clone()), own), residual + down.expected(x))
     for added in (None, update):
         total = settled(added, residual.clone())
-        gate_up = first.expected(twin.add_norm(None, total, *norm), normed=True)
-        assert_near(first.ours.of_norm(added, own := residual.clone(), *norm), gate_up, tipped)
+        gate_up = first.expected(twin.add_norm(None, total, norm), normed=True)
+        assert_near(first.ours.of_norm(added, own := residual.clone(), norm), gate_up, tipped)
         assert_near(own, total)
         expected = down.expected(twin.silu_mul(gate_up))
         assert_near(first.ours.through(down.ours, added, residual.clone(), norm, False), expected, tipped)
@@ -94,8 +94,8 @@ def test_a_single_row_in_several_chunks_and_tiles(kind):
         Norm(random(1040, dtype=DTYPE), 1e-6),
     )
     pair.ours._one_row = one_row.Tiling(4, 2, 1)
-    expected = pair.expected(TorchKernels().add_norm(None, x.float(), *norm), normed=True)
-    assert_near(pair.ours.of_norm(None, x, *norm), expected, kind != "plain")
+    expected = pair.expected(TorchKernels().add_norm(None, x.float(), norm), normed=True)
+    assert_near(pair.ours.of_norm(None, x, norm), expected, kind != "plain")
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_bat
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fp8, fp8_product, twin_fp8
 from twostroke.engine.kernels.gpu import TritonKernels
-from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Rope
+from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Rope
 from twostroke.engine.kernels.twins import TorchKernels
 
 HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 1, 16, 16)]  # heads, KV heads, head size, page size
@@ -73,9 +73,10 @@ def test_rounding_by_itself_and_after_the_norm_and_the_activation(dtype, fixed_s
     assert_rounds_alike(restored(*fp8.round_gated(x, fixed_scale)), expected(twins.silu_mul(x.float())))
     for update in (None, x, torch.stack((x, -x / 2))):
         twin_residual = residual.float().clone()
-        normed = twins.add_norm(update, twin_residual, weight, 1e-6)
+        normed = twins.add_norm(update, twin_residual, Norm(weight, 1e-6))
         assert_rounds_alike(
-            restored(*fp8.round_norm(update, residual, weight, 1e-6, fixed_scale)), expected(normed, True)
+            restored(*fp8.round_norm(update, residual, Norm(weight, 1e-6), fixed_scale)),
+            expected(normed, True),
         )
         assert_close(residual, twin_residual)
 
@@ -126,7 +127,7 @@ def test_a_projection_with_its_norm_or_activation(rounds_inputs):
     for kernels, to in ((TritonKernels(DEVICE, torch.float32, 4, 2, 64), DEVICE), (TorchKernels(), "cpu")):
         moved = matrix._replace(values=matrix.values.to(to), scales=matrix.scales.to(to))
         projection = kernels.fp8_projection(moved, bias.to(to), torch.float32)
-        normed = projection.of_norm(x.to(to), residual.to(to, copy=True), weight.to(to), 1e-6)
+        normed = projection.of_norm(x.to(to), residual.to(to, copy=True), Norm(weight.to(to), 1e-6))
         results.append(torch.cat((normed, projection.of_gated(gate_up.to(to)))).cpu())
     assert torch.dist(*results) < (1e-6 if DEVICE.type == "cpu" else 2e-3) * results[1].norm()
 

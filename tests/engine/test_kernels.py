@@ -10,7 +10,7 @@ from twostroke.common.messages import Sampling
 from twostroke.engine.graphs import graph_shapes
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
 from twostroke.engine.kernels.gpu import _CUDNN_LENGTHS, TritonKernels
-from twostroke.engine.kernels.interface import Rope
+from twostroke.engine.kernels.interface import Norm, Rope
 from twostroke.engine.kernels.twins import TorchKernels
 
 HEAD_SHAPES = [
@@ -32,8 +32,8 @@ def seeded():
 def test_norm_with_residual(dtype, width, update):
     residual, weight = random(5, width, dtype=dtype), random(width, dtype=dtype)
     x, twin_residual = update and random(*update, width, dtype=dtype), residual.float().clone()
-    expected = TorchKernels().add_norm(x, twin_residual, weight, 1e-6)
-    assert_close(TritonKernels.add_norm(x, residual, weight, 1e-6), expected)
+    expected = TorchKernels().add_norm(x, twin_residual, Norm(weight, 1e-6))
+    assert_close(TritonKernels.add_norm(x, residual, Norm(weight, 1e-6)), expected)
     assert_close(residual, twin_residual)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, assert_close, random
+from support.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
 from twostroke.engine.kernels import lora, twin_lora
 from twostroke.engine.kernels.interface import AdapterStack
 
@@ -41,9 +41,7 @@ def test_each_token_gains_its_own_adapters_product(dtype, counts, bounds, rank, 
     stack = AdapterStack(down, random(adapters, bounds[-1], rank, dtype=dtype) / rank**0.5, bounds)
     x, before = (random(len(chosen), width, dtype=dtype) for width in (inputs, bounds[-1]))
     x[chosen < 0] = torch.nan
-    ours, expected = (
-        each.add_adapters(before.clone(), x, stack, each.divide_adapters(chosen, adapters))
-        for each in (lora, twin_lora)
-    )
-    assert_close(ours, expected)
+    ours = lora.add_adapters(before.clone(), x, stack, lora.divide_adapters(chosen, adapters))
+    wide = widened(before.clone(), x, stack)
+    assert_close(ours, twin_lora.add_adapters(*wide, twin_lora.divide_adapters(chosen, adapters)))
     assert torch.equal((ours == before).all(1), chosen < 0)

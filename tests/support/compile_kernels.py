@@ -67,7 +67,7 @@ def main():
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
     kernels.attend(qkv, kv, batch)
     kernels.attend(qkv, kv, batch, None, 1024)
-    kernels.add_norm(floats(3, 4096), floats(3, 4096), floats(4096), 1e-6)
+    kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
@@ -94,7 +94,7 @@ def main():
         return kernels.fp8_projection(matrix, floats(n), torch.bfloat16)
 
     mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
-    projection(1024).of_norm(floats(64, 1024), floats(64, 1024), floats(1024), 1e-6)
+    projection(1024).of_norm(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
     projection(128, input_scale=0.5).of_gated(floats(1, 2048))
     projection(128, rounds_inputs=False).of(floats(200, 1024))
     projection(1024, rounds_inputs=False, stored=torch.int8).of(floats(1, 1024))

@@ -16,6 +16,18 @@ def random(*shape, dtype=torch.float32):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 
 
+def widened(*values):
+    """A twin's arguments, in float32."""
+    return [
+        type(value)(*widened(*value))
+        if hasattr(value, "_fields")
+        else value.float()
+        if torch.is_tensor(value)
+        else value
+        for value in values
+    ]
+
+
 def assert_close(actual, expected):
     tolerance = TOLERANCE[actual.dtype]
     torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
