@@ -27,15 +27,17 @@ test: $(TRANSPORTS) tools
 # With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
 # so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
 # Only our own kernels are checked, whose names start with an underscore and a small letter.
+# racecheck aborts in cuBLAS's kernels for Hopper, even in a program that has no other, so it skips their tests.
 SANITIZERS ?= memcheck racecheck synccheck
 PYTEST ?= "$(BIN)/pytest"
 sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	@test -e /dev/nvidiactl || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
 	failed=; for tool in $(SANITIZERS); do \
+		chosen=; test $$tool != racecheck || chosen='not libraries'; \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
 			--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
-			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py $(ARGS) || failed="$$failed $$tool"; \
+			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py -m "$$chosen" $(ARGS) || failed="$$failed $$tool"; \
 	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 
 lint: $(INSTALLED)

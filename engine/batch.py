@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     def sections(self) -> list[slice]:
         """Where each table lies in the buffer. Triton compiles anew for a pointer not aligned to 16 bytes."""
         sections, offset = [], 0
-        for size in (*[self.tokens] * 3, self.pieces * 5, self.merges * 3, self.tiles * 4):
+        for size in (*[self.tokens] * 3, self.pieces * 5, self.merges * 3, self.tiles * 5):
             sections.append(slice(offset, offset + size))
             offset += -(-size // 4) * 4
         return sections
@@ -66,14 +66,14 @@ class HostBatch:
 
 def unpack(buffer: Tensor, shape: Shape, page_table: Tensor, sequences: Sequences) -> Batch:
     tokens, positions, rows, pieces, merges, tiles = (buffer[section] for section in shape.sections())
-    work = pieces.view(-1, 5), merges.view(-1, 3), tiles.view(-1, 4)
+    work = pieces.view(-1, 5), merges.view(-1, 3), tiles.view(-1, 5)
     return Batch(tokens, positions, rows, *work, page_table, sequences)
 
 
 def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Tensor:
     """Copies to the device without waiting for the work that is queued there."""
     if device.type == "cpu":
-        return torch.from_numpy(array)
+        return torch.from_numpy(array) if into is None else into.copy_(torch.from_numpy(array))
     pinned = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
     pinned.numpy()[...] = array
     return pinned.to(device, non_blocking=True) if into is None else into.copy_(pinned, non_blocking=True)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from operator import le
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from .limits import TOKENS_BESIDE_STREAMS
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, TOKENS_BESIDE_STREAMS + 1, 128))
 MOST_MIXED_TOKENS = 1024  # beyond that, launches keep ahead of the GPU
+_MOST_ALONE = 256  # up to here prompts without streams have their own graphs, which lack two kernels a layer
 _MIXED_SPANS = 16  # each prompt span may end in a tile that is not full
 
 
@@ -26,19 +28,23 @@ class _Graph(NamedTuple):
     output: Tensor
 
 
-def graph_shapes(max_running: int, max_tokens: int, piece_target: int, tile_tokens: int) -> list[Shape]:
+def graph_shapes(
+    max_running: int, max_tokens: int, piece_target: int, tile_tokens: Callable[[int], int]
+) -> list[Shape]:
     def shapes(sizes: tuple[int, ...], most: int, mixed: bool) -> list[Shape]:
         return [
             Shape(
                 tokens=size,
                 pieces=min(min(size, max_running) + piece_target, size * MAX_PIECES),
                 merges=min(size, max_running, piece_target),
-                tiles=size // tile_tokens + _MIXED_SPANS if mixed else 0,
+                tiles=size // tile_tokens(size) + _MIXED_SPANS if mixed else 0,
             )
             for size in sizes[: bisect_left(sizes, most) + 1]
         ]
 
-    return shapes(_DECODE_TOKENS, max_running, False) + shapes(_MIXED_TOKENS, max_tokens, True)
+    mixed = shapes(_MIXED_TOKENS, max_tokens, True)
+    alone = [shape._replace(pieces=0, merges=0) for shape in mixed if shape.tokens <= _MOST_ALONE]
+    return shapes(_DECODE_TOKENS, max_running, False) + alone + mixed
 
 
 class StepGraphs:
@@ -78,9 +84,9 @@ class StepGraphs:
         needed = host.shape
         graphs = self._mixed if needed.tokens > len(host.sequences.rows) else self._decode
         index = bisect_left(graphs, needed.tokens, key=lambda graph: graph.shape.tokens)
-        if index == len(graphs) or any(n > most for n, most in zip(needed, graphs[index].shape, strict=True)):
-            return None
-        shape, graph, inputs, output = graphs[index]
-        upload(host.packed(shape, self._scratch_row), inputs.device, into=inputs)
-        graph.replay()
-        return output[: needed.tokens]
+        for shape, graph, inputs, output in graphs[index : index + 2]:
+            if all(map(le, needed, shape)):
+                upload(host.packed(shape, self._scratch_row), inputs.device, into=inputs)
+                graph.replay()
+                return output[: needed.tokens]
+        return None

@@ -6,7 +6,7 @@ import torch
 
 from ..common.errors import SetupError
 
-_STREAM_SHARES = (3 / 16, 1 / 4, 3 / 8, 1 / 2)  # 24, 32, 48 and 64 of Hopper's 132 processors
+_STREAM_SHARES = (1 / 4, 5 / 16, 3 / 8, 1 / 2)  # 32, 40, 48 and 64 of Hopper's 132 processors
 _GROUP = 8  # Hopper hands processors out by eights
 SPLITS = len(_STREAM_SHARES) + 1  # at most, with the undivided GPU
 

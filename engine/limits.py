@@ -19,6 +19,7 @@ class Limits:
     prefix_cache: bool = True
     split_prompts: bool = True  # if not, a prompt longer than `chunk_tokens` has a step to itself
     gap_target_s: float = 0.025
+    weight_tokens: int = 1  # whose KV takes as many bytes as the weights
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
     adapters: frozenset[str] = frozenset()  # the digests of those that a request may name
     groups: Groups = field(default_factory=Groups)

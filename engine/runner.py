@@ -78,14 +78,14 @@ class ModelRunner:
         if self._model.adapters:
             self._model.adapters.note_rows(plan)
         host = HostBatch.of(plan, self._kernels)
+        arrived = self._await_stages(self._pipeline, host) if self._pipeline else None
+        hidden = self._graphs.replay(host) if self._graphs and not plan.marks_blocks else None
         first_tokens, _, _, counts = host.sequences
         wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in plan.spans]]
         sampled, reads_more = len(wanted), bool(plan.scored or plan.embedded)
         if reads_more:
             wanted = np.concatenate((wanted, *_other_wanted(plan, first_tokens, counts)))
         keep = upload(wanted, self.device) if sampled != len(host.tokens) and self._has_logits else None
-        arrived = self._await_stages(self._pipeline, host) if self._pipeline else None
-        hidden = self._graphs.replay(host) if self._graphs and not plan.marks_blocks else None
         if hidden is None:
             buffer = upload(host.packed(host.shape, self.max_running), self.device)
             batch = unpack(buffer, host.shape, self._page_table, host.sequences)
@@ -120,18 +120,18 @@ class ModelRunner:
         collectives.sum(self._last_sampled)
         return tokens, self._findings
 
-    def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
+    def warm_up(self, prompts: list[tuple[int, int]], decode_position: int) -> None:
         """Compiles the kernels and takes the memory of these steps now, not under the first requests."""
         row = self.max_running
-        for index, length in enumerate(prompt_lengths):
+        for index, (start, length) in enumerate(prompts):
             sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
-            plan = Plan([Span(row, decode_position, [0], sampling), Span(row, 0, [0] * length, sampling)])
+            plan = Plan([Span(row, decode_position, [0], sampling), Span(row, start, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
         self.forward(Plan([Span(row, decode_position, [0], Sampling(1))]))  # one row has its own kernels
         self._warm_up_choices()
         if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
-            for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 1):
+            for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 2, 1):
                 self._model.head(self._new_states(rows).zero_())
 
     @torch.inference_mode()
@@ -226,8 +226,12 @@ class ModelRunner:
             first = update.row * self._page_table.shape[1] + update.group * self._group_pages + update.first
             entries += range(first, first + len(update.pages))
             pages += update.pages
-        where, what = upload(np.array([entries, pages], np.int32), self.device)
-        self._page_table.view(-1)[where] = what
+        table = self._page_table.view(-1)
+        if len(updates) == 1:  # a lone prompt, for which an idle GPU waits
+            upload(np.array(pages, np.int32), self.device, into=table[first : first + len(pages)])
+        else:
+            where, what = upload(np.array([entries, pages], np.int32), self.device)
+            table[where] = what
 
 
 def _other_wanted(plan: Plan, first_tokens: Ints, counts: Ints) -> list[Ints]:

@@ -3,6 +3,7 @@
 Both lanes serve one scheduler and one pool, so a request passes from one to the other without moving a byte.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -36,15 +37,17 @@ class Divider:
         self._processors = processors
         self._whole = len(processors) - 1
         self._of_prompts: deque[int] = deque()  # in flight, oldest first
-        # Seconds times processors. It falls with the processors, so it never promises too much of fewer.
-        self._costs: deque[float] = deque([0.0, 0.0], _STEPS_REMEMBERED)
+        self._weight_tokens = scheduler.limits.weight_tokens
+        # A cost is seconds for each token's worth of bytes read, times processors. It is lower with fewer of
+        # them, so the latest steps never promise too much of a smaller split, and its own may know better.
+        self._latest_costs = deque([0.0, 0.0], _STEPS_REMEMBERED)
+        self._own_costs = [deque([math.inf, math.inf], _STEPS_REMEMBERED) for _ in processors]
 
     def for_prompts(self, plan: Plan) -> int:
         split = self._whole
         if self._has_streams_beside(plan):
-            needed = sorted(self._costs)[-2] / self._aim_s  # one slow step may be a change of split
-            too_few = sum(processors < needed for processors in self._processors)
-            split = max(0, min(too_few, self._whole - 1))
+            last = max(0, self._whole - 1)
+            split = next((each for each in range(last) if self._keeps_target(each)), last)
         self._of_prompts.append(split)
         return split
 
@@ -55,7 +58,19 @@ class Divider:
         self._of_prompts.popleft()
 
     def note_streams(self, split: int, duration_s: float) -> None:
-        self._costs.append(duration_s * self._processors[split])
+        cost = duration_s * self._processors[split] / self._tokens_read()
+        self._latest_costs.append(cost)
+        self._own_costs[split].append(cost)
+
+    def _keeps_target(self, split: int) -> bool:
+        """One slow step may be a change of split."""
+        cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._own_costs[split]))
+        return cost * self._tokens_read() <= self._aim_s * self._processors[split]
+
+    def _tokens_read(self) -> int:
+        return self._weight_tokens + sum(
+            request.planned for request in self._running if request.will_decode_next
+        )
 
     def _has_streams_beside(self, plan: Plan) -> bool:
         rows = {span.row for span in plan.spans}

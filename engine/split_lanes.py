@@ -18,12 +18,12 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
     """Takes a runner that is warm. Each lane captures those of the graphs that its phase can use."""
 
     def lane(
-        stream: torch.cuda.Stream, processors: int | None, last_step: torch.Event, for_prompts: bool
+        stream: torch.cuda.Stream, processors: int, last_step: torch.Event, for_prompts: bool
     ) -> OwnStreamLane:
         own = runner.for_another_lane()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            own.warm_up([longest_prompt if for_prompts else 2], 0)
+            own.warm_up([(0, longest_prompt if for_prompts else 2)], 0)
         if own_shapes := [shape for shape in shapes if bool(shape.tiles) == for_prompts]:
             own.capture_graphs(own_shapes, stream, processors)
         if runner.draft and runner.draft.graph_shapes and not for_prompts:
@@ -36,9 +36,10 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
     of_streams, of_prompts = torch.Event(runner.device), torch.Event(runner.device)
     sizes = [pair.processors for pair in pairs]
     log.info("beside prompts, streams get one of %s of the GPU's %d processors", sizes[:-1], sizes[-1])
-    return [  # few steps of prompts are short enough for a tiling of their own to matter
-        Split(processors, lane(first, processors, of_streams, False), lane(second, None, of_prompts, True))
-        for processors, first, second in pairs
+    rests = [*(sizes[-1] - size for size in sizes[:-1]), sizes[-1]]
+    return [
+        Split(size, lane(first, size, of_streams, False), lane(second, rest, of_prompts, True))
+        for (size, first, second), rest in zip(pairs, rests, strict=True)
     ]
 
 

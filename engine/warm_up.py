@@ -23,7 +23,7 @@ def warm_up_gpu(
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
     rows, context_length = capacity.rows, capacity.limits.context_length
     longest = min(capacity.step_tokens, context_length)
-    runner.warm_up(kernels.lengths_to_warm_up(longest), context_length - 1)
+    runner.warm_up(kernels.spans_to_warm_up(longest, context_length), context_length - 1)
     most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if two_lanes else MOST_MIXED_TOKENS)
     shapes = (
         graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []

@@ -15,11 +15,10 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from .attention_pieces import attend_pieces
-from .attention_work import Tuning
+from .attention_work import Tile
 from .fp8 import storage_type, widen
 from .interface import Batch
-from .launch import await_inputs, kernel, overlap
+from .launch import await_earlier, await_if_first, kernel, let_next_start, overlap
 
 
 @kernel
@@ -100,6 +99,7 @@ def _attend_tile(
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
     tiles_ptr: tl.tensor,
@@ -116,21 +116,31 @@ def _attend_tile(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A few consecutive prompt tokens and one KV head, over all that they see."""
-    entry, kv_head = tiles_ptr + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
-    await_inputs(OVERLAP)
+    entry, kv_head = tiles_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
+    let_next_start(OVERLAP)
     first, row, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     if count == 0:
+        await_if_first(OVERLAP)
         return
     members = tl.arange(0, ROWS)
     steps, heads = members // GROUP, kv_head * GROUP + members % GROUP
     tokens, real = (first + steps).to(tl.int64), (steps < count)[:, None]
     features = tl.arange(0, HEAD)[None, :]
     own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
-    queries = tl.load(qkv_ptr + own, real, other=0.0)
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
     seen_by_all = start // KEYS * KEYS
-    if WINDOW is None:
+    await_earlier(OVERLAP)
+    queries = tl.load(qkv_ptr + own, real, other=0.0)
+    slots = tokens * GROUP * KV_HEADS + heads
+    value_scale = 1.0 if kv_scales_ptr is None else tl.load(kv_scales_ptr + KV_HEADS + kv_head)
+    if log_total_ptr is not None:
+        oldest, past_edge = 0, tl.load(entry + 4)
+        goes_on = (steps < count) & (past_edge > 0)
+        so_far = tl.load(out_ptr + slots[:, None] * HEAD + features, goes_on[:, None], other=0.0)
+        best = tl.load(log_total_ptr + slots, goes_on, other=float("-inf"))
+        state = so_far.to(tl.float32) / value_scale, best, goes_on.to(tl.float32)
+    elif WINDOW is None:
         state, oldest, past_edge = _empty_state(ROWS, HEAD), 0, 0
     else:
         oldest = tl.maximum(start + 1 - WINDOW, 0)
@@ -147,33 +157,27 @@ def _attend_tile(
         state, queries, start + steps, head_ptr, pages_ptr, seen_by_all, start + count, oldest,
         scale, HEAD, PAGE, PAGE_STRIDE, KEYS, WINDOW, True,
     )  # fmt: skip
-    if kv_scales_ptr is not None:
-        weighted *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)
-    target = out_ptr + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD + features
-    tl.store(target, weighted / total[:, None], real)
+    tl.store(out_ptr + slots[:, None] * HEAD + features, weighted * (value_scale / total)[:, None], real)
 
 
-def attend(
+def attend_tiles(
     qkv: Tensor,
     kv: Tensor,
     kv_scales: Tensor | None,
     out: Tensor,
+    log_totals: Tensor | None,
     batch: Batch,
-    tuning: Tuning,
+    tile: Tile,
     window: int | None,
 ) -> None:
-    """Writes the tokens of `out` that the batch's pieces and tiles cover."""
-    if len(batch.pieces):
-        attend_pieces(qkv, kv, kv_scales, out, batch, tuning.piece, window)
-    if not (tiles := len(batch.tiles)):
-        return
+    """A tile whose first keys are done goes on from what `out` and `log_totals` have."""
     _, kv_heads, _, page_size, head = kv.shape
-    group, (keys, warps, stages, _) = qkv.shape[1] // kv_heads - 2, tuning.tile
+    group, (keys, warps, stages) = qkv.shape[1] // kv_heads - 2, tile.blocks
     pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
-    _attend_tile[(tiles * kv_heads,)](
-        *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.tiles),
+    _attend_tile[(len(batch.tiles) * kv_heads,)](
+        *(qkv, pages, kv_scales, out, log_totals, batch.page_table, batch.page_table.stride(0), batch.tiles),
         *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]),
-        *(tuning.tile_rows, keys, window),
+        *(tile.rows, keys, window),
         num_warps=warps,
         num_stages=stages,
         **overlap(qkv.device),

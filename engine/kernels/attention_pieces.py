@@ -16,6 +16,7 @@ from .interface import FP8, Batch
 from .launch import await_earlier, await_if_first, kernel, let_next_start, overlap, power_of_two
 
 _FEW_PIECES = 4  # in a large batch few contexts have more
+_REGISTERS = 128  # of a thread, so that a processor holds 16 warps
 _PREFETCHED_KEYS = tl.constexpr(64)
 
 
@@ -246,7 +247,7 @@ def attend_pieces(
         *(max(8, power_of_two(group)), blocks.keys, window, storage_type(kv.device) == FP8),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
-        maxnreg=blocks.registers,
+        maxnreg=_REGISTERS if qkv.itemsize == 2 and head <= 128 else None,
         **overlap(qkv.device),
     )
     merge_pieces(out, batch, partials, log_totals)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .interface import FP8, Norm
-from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
+from .launch import await_earlier, kernel, let_next_start, new_rows, overlap, power_of_two
 from .norm import add_update, parts_of
 
 
@@ -140,7 +140,7 @@ def _launch(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens, block = len(like), power_of_two(width)
-    out = like.new_empty(tokens, width, dtype=storage_type(like.device))
+    out = new_rows(like, tokens, width, storage_type(like.device))
     scales, warps = like.new_empty(tokens, 1, dtype=torch.float32), min(max(block // 512, 4), 16)
     _round_row[(tokens,)](
         *(*inputs, out, scales, fixed_scale, eps, gated, width, block, parts_of(inputs[0])),

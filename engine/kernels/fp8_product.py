@@ -1,7 +1,7 @@
 """Products with FP8 weights.
 
 One Triton kernel serves every layout and card. On Hopper, cuBLAS takes many rows if the matrix has no blocks,
-and `few_rows.py` takes few if their inputs are rounded.
+and `hopper_projection.py` takes few if their inputs are rounded.
 """
 
 import functools

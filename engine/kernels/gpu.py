@@ -7,21 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...common.errors import SetupError
-from . import activation, attention, latent, lora, norm, rope, sampling
-from .attention_work import Blocks, Tuning, cut_pieces, cut_tiles
+from . import activation, latent, lora, norm, rope, sampling, unpaged
+from .attention import attend_tiles
+from .attention_pieces import attend_pieces
+from .attention_work import NO_PIECES, Blocks, Tile, Tuning, cut_pieces, cut_tiles
 from .experts import mix
-from .few_rows import FewRowsProjection
 from .fp8_product import Fp8Projection
-from .interface import AttentionWork, Batch, Experts, Fp8Matrix, Ints, Linear, Projection, Sequences, Weights
-from .launch import power_of_two
+from .hopper_projection import HopperProjection
+from .interface import AttentionWork, Batch, Experts, Fp8Matrix, Linear, Projection, Sequences, Weights
+from .launch import new_rows, power_of_two
+from .ring_tiling import FEW_ROWS
 
-# cuDNN takes no pages, and spends 50 ms on each new length. So it gets only the opening of a long prompt,
-# whose keys are all in this step, cut to one of these lengths. Our kernel does the rest.
-_CUDNN_LENGTHS = np.array([0, *range(2048, 16_385, 1024)], np.int32)
-_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+_SHORT_STEP = 256  # tokens, whose usual tiles would not fill the GPU
 
 
 class TritonKernels:
@@ -57,17 +56,18 @@ class TritonKernels:
             self.processors = properties.multi_processor_count
             self._tuned = properties.major == 9 and dtype.itemsize == 2
         group, target = heads // kv_heads, max(1, 4 * self.processors // kv_heads)
+
+        def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
+            return Tile(max(rows, power_of_two(group)), Blocks(keys, warps, stages))
+
         if self._tuned and head == 256:  # the largest tile that fits the registers; not measured
-            self.tuning = Tuning(Blocks(32, 4, 3), target, Blocks(32, 8, 3), max(128, power_of_two(group)))
+            self.tuning = Tuning(Blocks(32, 4, 3), target, tile(128, 32, 8, 3))
         elif self._tuned:
-            self.tuning = Tuning(
-                Blocks(64, 4, 2, 128), target, Blocks(128, 8, 3), max(128, power_of_two(group))
-            )
+            self.tuning = Tuning(Blocks(64, 4, 2), target, tile(128, 128, 8, 3), tile(64, 64, 4, 2))
         else:
-            self.tuning = Tuning(Blocks(32, 4, 2), target, Blocks(32, 4, 2), max(32, power_of_two(group)))
-        self.tile_tokens = self.tuning.tile_rows // group
-        self._heads, self._kv_heads, self._uses_cudnn = heads, kv_heads, self._tuned and head <= 128
-        self._most_unpaged = window or int(_CUDNN_LENGTHS[-1])  # cuDNN is given no window
+            self.tuning = Tuning(Blocks(32, 4, 2), target, tile(32, 32, 4, 2))
+        self._heads, self._group, self._window, self._all_processors = heads, group, window, self.processors
+        self._uses_cudnn = self._tuned and head <= 128
 
     @classmethod
     def for_latents(
@@ -84,46 +84,53 @@ class TritonKernels:
         group = min(heads, latent.HEADS_A_PROGRAM)
         groups = -(-heads // group)
         self = cls(device, dtype, groups * group, groups, rotary)
-        blocks, rows = (
-            ((Blocks(32, 4, 3), Blocks(32, 8, 2)), 64) if self._tuned else ((Blocks(16, 4, 2),) * 2, 16)
-        )
-        self.tuning = Tuning(blocks[0], max(1, 2 * self.processors // groups), blocks[1], rows)
-        self.tile_tokens, self._uses_cudnn = rows // group, False
+        piece = Blocks(32, 4, 3) if self._tuned else Blocks(16, 4, 2)
+        tile = Tile(64, Blocks(32, 8, 2)) if self._tuned else Tile(16, piece)
+        self.tuning, self._uses_cudnn = Tuning(piece, max(1, 2 * self.processors // groups), tile), False
         return self
 
-    def lengths_to_warm_up(self, longest: int) -> list[int]:
-        """Prompt lengths that between them reach every kernel and every cuDNN plan."""
-        lengths = [15, 31, 63, 127, *map(int, _CUDNN_LENGTHS[1:])] if self._tuned else []
-        return [2, *(length for length in lengths if length < longest), longest]
+    def spans_to_warm_up(self, longest: int, context_length: int) -> list[tuple[int, int]]:
+        """The starts and lengths of prompts that between them reach every kernel and every cuDNN plan."""
+        lengths = [15, *range(31, FEW_ROWS, 32), 511, 575, *unpaged.OPENINGS[1:]] if self._tuned else []
+        spans = [(0, length) for length in (2, *(each for each in lengths if each < longest), longest)]
+        for start in (2 * unpaged.PAST_BLOCK, unpaged.PAST_BLOCK):
+            if self._for_cudnn(start, length := min(longest, context_length - start))[1]:
+                return [*spans, (start, length)]
+        return spans
+
+    def tile_tokens(self, tokens: int, sequences: Sequences | None = None) -> int:
+        """In a step of so many."""
+        return self._tile(tokens, sequences).rows // self._group
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        return partial(functional.linear, weight=weight, bias=bias)
+        return self.projection(weight, bias).of
 
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        general = Projection(self, self.linear(weight, bias))
+        general = Projection(self, partial(functional.linear, weight=weight, bias=bias))
         if not self._tuned:
             return general
-        return FewRowsProjection(self, general, Weights(weight, bias), weight.dtype)
+        return HopperProjection(self, general, Weights(weight, bias), weight.dtype)
 
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
         general = Fp8Projection(self, matrix, bias, dtype, self._tuned)
         if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
             return general
         weights = Weights(matrix.values, bias, matrix.scales, matrix.input_scale)
-        return FewRowsProjection(self, general, weights, dtype)
+        return HopperProjection(self, general, weights, dtype)
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
-        single = sequences.counts == 1
-        if single.all():
-            return AttentionWork(*cut_pieces(sequences, self.tuning), np.zeros((0, 4), np.int32))
-        first_tokens, rows, starts, counts = spans = Sequences(*(column[~single] for column in sequences))
-        opening = self._cudnn_tokens(spans)
-        tiles = cut_tiles(
-            Sequences(first_tokens + opening, rows, starts + opening, counts - opening), self.tile_tokens
-        )
-        return AttentionWork(
-            *cut_pieces(Sequences(*(column[single] for column in sequences)), self.tuning), tiles
-        )
+        """Prompts are few and an idle GPU may wait for this, so they do without numpy's slow first calls."""
+        columns, spans = [column.tolist() for column in sequences], []
+        for first, row, start, count in zip(*columns, strict=True):
+            if count > 1:
+                opening, past = self._for_cudnn(start, count)
+                spans.append((first + opening, row, start + opening, count - opening, past))
+        tiles = cut_tiles(spans, self.tile_tokens(sum(columns[3]), sequences))
+        if len(spans) == len(sequences.rows):
+            return AttentionWork(*NO_PIECES, tiles)
+        if spans:
+            sequences = Sequences(*(column[sequences.counts == 1] for column in sequences))
+        return AttentionWork(*cut_pieces(sequences, self.tuning), tiles)
 
     def attend(
         self,
@@ -133,16 +140,25 @@ class TritonKernels:
         kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
-        out = qkv.new_empty(len(qkv), self._heads * qkv.shape[2])
-        if len(qkv) >= _CUDNN_LENGTHS[1]:
-            for first, count in zip(
-                batch.sequences.first_tokens, self._cudnn_tokens(batch.sequences), strict=True
-            ):
-                if count == len(qkv):
-                    return self._attend_unpaged(qkv)
-                if count:
-                    out[first : first + count] = self._attend_unpaged(qkv[first : first + count])
-        attention.attend(qkv, kv, kv_scales, out, batch, self.tuning, window)
+        tokens, heads, log_totals = len(qkv), self._heads, None
+        out, sequences = new_rows(qkv, tokens, heads * qkv.shape[2]), batch.sequences
+        for span in np.flatnonzero(sequences.counts >= unpaged.LEAST_TOKENS):
+            first, row, start, count = (int(column[span]) for column in sequences)
+            opening, past = self._for_cudnn(start, count)
+            if opening == tokens:
+                return unpaged.attend_opening(qkv, heads)
+            if opening:
+                out[first : first + opening] = unpaged.attend_opening(qkv[first : first + opening], heads)
+            if past:
+                log_totals = (
+                    qkv.new_empty(tokens, heads, dtype=torch.float32) if log_totals is None else log_totals
+                )
+                own, pages = slice(first, first + count), batch.page_table[row, : past // kv.shape[3]]
+                unpaged.attend_past(qkv[own, :heads], kv, kv_scales, pages, out[own], log_totals[own])
+        if len(batch.pieces):
+            attend_pieces(qkv, kv, kv_scales, out, batch, self._piece(tokens), window)
+        if len(batch.tiles):
+            attend_tiles(qkv, kv, kv_scales, out, log_totals, batch, self._tile(tokens, sequences), window)
         return out
 
     def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
@@ -151,13 +167,25 @@ class TritonKernels:
     def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         return mix(x, logits, experts, shared, self._tuned)
 
-    def _cudnn_tokens(self, spans: Sequences) -> Ints:
-        counts = np.minimum(spans.counts, self._most_unpaged)
-        fitting = _CUDNN_LENGTHS[np.searchsorted(_CUDNN_LENGTHS, counts, "right") - 1]
-        return np.where((spans.starts == 0) & self._uses_cudnn, fitting, 0)
+    def _for_cudnn(self, start: int, count: int) -> tuple[int, int]:
+        """A span's opening and its past. cuDNN is given no window."""
+        if not self._uses_cudnn:
+            return 0, 0
+        if start == 0:
+            return unpaged.opening_of(min(count, self._window or count)), 0
+        return 0, 0 if self._window else unpaged.past_of(start, count, self._heads)
 
-    def _attend_unpaged(self, qkv: Tensor) -> Tensor:
-        q, k, v = torch.split(qkv.transpose(0, 1)[None], [self._heads, self._kv_heads, self._kv_heads], 1)
-        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return out[0].transpose(0, 1).reshape(len(qkv), -1)
+    def _piece(self, tokens: int) -> Blocks:
+        """Its keys must divide those by which the host has cut."""
+        if self._uses_cudnn and self.processors < self._all_processors:
+            return Blocks(32, 2, 2)  # bound by the processors, each of which holds more of these
+        if self._uses_cudnn and 32 < tokens <= 112:
+            return self.tuning.piece._replace(stages=3)  # so that the last few pieces keep the bus busy
+        return self.tuning.piece
+
+    def _tile(self, tokens: int, sequences: Sequences | None) -> Tile:
+        """Small tiles read the keys more often. A graph's padded tokens never give a smaller one."""
+        is_short = tokens <= _SHORT_STEP
+        if sequences and tokens >= unpaged.LEAST_TOKENS:
+            is_short = (sequences.starts + sequences.counts).max() < unpaged.LEAST_TOKENS
+        return self.tuning.small_tile if is_short and self.tuning.small_tile else self.tuning.tile

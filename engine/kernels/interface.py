@@ -26,7 +26,7 @@ class AttentionWork(NamedTuple):
 
     pieces: Ints  # token, row, first position, end position, whether it needs a merge
     merges: Ints  # token, first piece, number of pieces
-    tiles: Ints  # first token, row, first position, number of tokens
+    tiles: Ints  # first token, row, first position, number of tokens, keys that are done already
 
 
 @dataclass(eq=False)

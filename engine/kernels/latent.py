@@ -94,7 +94,7 @@ def _attend_latent(
     groups = (HEADS + GROUP - 1) // GROUP
     item, members = tl.program_id(0) // groups, tl.arange(0, ROWS)
     steps, heads = members // GROUP, tl.program_id(0) % groups * GROUP + members % GROUP
-    entry = work_ptr + item * (4 if partial_ptr is None else 5)
+    entry = work_ptr + item * 5
     await_inputs(OVERLAP)
     first, row, start, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     if length == 0:
@@ -151,9 +151,9 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float
     shape = scale * math.log2(math.e), heads, group, rank, width - rank, cache.shape[1], cache.stride(0)
     pieces = len(batch.pieces)
     partials = [out.new_empty(pieces, heads, *size, dtype=torch.float32) for size in ((rank,), ())]
-    for work, sums, rows, (keys, warps, stages, _) in (
+    for work, sums, rows, (keys, warps, stages) in (
         (batch.pieces, partials, HEADS_A_PROGRAM, tuning.piece),
-        (batch.tiles, [None, None], tuning.tile_rows, tuning.tile),
+        (batch.tiles, [None, None], *tuning.tile),
     ):
         if len(work):
             _attend_latent[(len(work) * -(-heads // group),)](

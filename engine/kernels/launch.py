@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
 kernel: Callable[..., Any] = triton.jit
@@ -49,6 +50,17 @@ def overlap(device: torch.device) -> dict[str, bool]:
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
+
+
+def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """For a product's input. Hopper's tiled copies slow down past a tensor's end, so spare rows follow."""
+    return like.new_empty(rows + min(rows + 8, 256), width, dtype=dtype)[:rows]
+
+
+def with_spare_rows(x: Tensor) -> Tensor:
+    """All of its memory from `x` on, whatever that holds."""
+    items, width = x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset()), x.shape[1]
+    return x.as_strided((items // width, width), (width, 1))
 
 
 def power_of_two(at_least: int) -> int:

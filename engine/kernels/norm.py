@@ -1,11 +1,10 @@
 """RMS norm with the residual sum."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from .interface import Norm
-from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
+from .launch import await_earlier, kernel, let_next_start, new_rows, overlap, power_of_two
 
 
 @kernel
@@ -56,7 +55,7 @@ def _add_norm(
 def add_norm(x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
     """`residual`, the result and each part of `x` are contiguous [tokens, width]."""
     tokens, width = residual.shape
-    out, block = torch.empty_like(residual), power_of_two(width)
+    out, block = new_rows(residual, tokens, width), power_of_two(width)
     warps = min(max(block // 512, 4), 16)
     _add_norm[(tokens,)](
         x,

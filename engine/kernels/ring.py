@@ -1,14 +1,16 @@
-"""A matrix product for up to 128 rows on Hopper, which is bound by reading the weights.
+"""A matrix product for Hopper, with the MLP's activation in it. `ring_tiling.py` divides its work.
 
-Weights stream through a ring of buffers that fills a processor's shared memory. A program starts as soon as
-one of the product before it has ended, and fills its ring before it waits for its input. So the memory bus
-stays busy while the small kernels between two products run. Plain Triton cannot put a wait there, so this is
-written in its lower dialect, Gluon.
+Weights and inputs stream through a ring of buffers that fills a processor's shared memory. A program starts
+as soon as one of the product before it has ended, and asks for its first weights before it waits for its
+input. So the memory bus stays busy while the small kernels between two products run. Plain Triton cannot put
+a wait there, so this is written in its lower dialect, Gluon.
+
+A program takes jobs in turn: a few tiles of outputs, by a block of rows, over a part of the inputs. Each tile
+has four warps that run apart from the others and so fill their pauses. The first four also refill the ring.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -20,94 +22,214 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .interface import Weights
-from .launch import power_of_two
+from .launch import new_rows, with_spare_rows
+from .ring_tiling import LINE_BYTES, OUTPUTS, STORED_AT_ONCE, Tiling
 
-MOST_ROWS = 128
-_OUTPUTS = gl.constexpr(64)  # of a tile: one instruction of the tensor cores
-_SHARED_BYTES = 220_000
-_LINE_BYTES = 128  # of a row, the unit in which shared memory is laid out
+_OUTPUTS, _STORED_AT_ONCE = gl.constexpr(OUTPUTS), gl.constexpr(STORED_AT_ONCE)
+_BAND = gl.constexpr(8)  # blocks of rows that take turns on the same weights, while those are in the L2 cache
 
 _part: Callable[..., Any] = gluon.jit
-_kernel: Callable[..., Any] = gluon.jit(do_not_specialize=["rows", "steps"])
+_kernel: Callable[..., Any] = gluon.jit(
+    do_not_specialize=["rows", "tiles", "steps", "jobs", "after_norm", "pause"]
+)
 
 
-class Tiling(NamedTuple):
-    tiles: int  # of a program, which share its inputs
-    parts: int  # of the inputs, each with programs and a result of its own
-    inputs: int  # of a stage
-    stages: int
-
-
-@functools.cache
-def tiling_for(
-    rows: int, n: int, k: int, item_bytes: int, has_blocks: bool, in_parts: bool, processors: int
-) -> Tiling | None:
-    """One program for each processor if that divides well. `rows` is a power of two, from 8 on."""
-    count, line = n // _OUTPUTS.value, _LINE_BYTES // item_bytes
-    if n % _OUTPUTS.value or k % line or rows > MOST_ROWS:
-        return None
-    splits = (4, 2) if in_parts else ()
-    parts = next((each for each in splits if count * each <= processors and k % (each * line) == 0), 1)
-    turns = -(-count * parts // processors)
-    divides_well = turns <= 3 and count % turns == 0 and count // turns >= 0.7 * processors
-    tiles = turns if divides_well and not has_blocks else 1
-    room_bytes = _SHARED_BYTES // min(turns // tiles, 3 if rows <= 64 else 2)
-    for inputs in (line,) if has_blocks else (4 * line, 2 * line, line):
-        stages = room_bytes // ((tiles * _OUTPUTS.value + rows) * inputs * item_bytes)
-        if k % (parts * inputs) == 0 and stages >= (4 if turns == 1 else 3):
-            break
-    return Tiling(tiles, parts, inputs, min(stages, k // parts // inputs, 12))
+@_part
+def _place(job: gl.tensor, sizes: "tl.tuple", ROWS: gl.constexpr, TILES: gl.constexpr) -> "tl.tuple":
+    """A job's part, first row and first tile."""
+    rows, tiles, _, jobs = sizes
+    job, blocks, groups = gl.minimum(job, jobs - 1), gl.cdiv(rows, ROWS), gl.cdiv(tiles, TILES)
+    part, job = job // (blocks * groups), job % (blocks * groups)
+    band = job // (_BAND * groups) * _BAND
+    within, size = job - band * groups, gl.minimum(blocks - band, _BAND)
+    return part, (band + within % size) * ROWS, within // size * TILES
 
 
 @_part
 def _ask_for_weights(
-    weights: tma.tensor_descriptor,
-    ring: gl.shared_memory_descriptor,
-    barriers: gl.shared_memory_descriptor,
+    sources: "tl.tuple",
+    ring: "tl.tuple",
+    stage: gl.tensor,
     first: gl.tensor,
-    start: gl.tensor,
-    step: gl.tensor,
+    tiles: gl.tensor,
+    column: gl.tensor,
     wanted: gl.tensor,
-    x_bytes: gl.constexpr,
 ) -> None:
-    """The stage's barrier opens once its inputs have come too."""
+    """The stage is full once its inputs have come too. Beyond the last tile, that one is repeated."""
+    weights, xs = sources
+    buffers, _, full, _ = ring
     shape: gl.constexpr = weights.block_type.shape
-    tiles: gl.constexpr = ring.shape[0] // barriers.shape[0]
-    stage, column = step % barriers.shape[0], start + step * shape[-1]
-    mbarrier.expect(barriers.index(stage), tiles * weights.block_type.nbytes + x_bytes, wanted)
-    for tile in gl.static_range(tiles):
-        row, buffer = first + tile * shape[-2], ring.index(stage * tiles + tile)
-        at = (0, row, column) if len(shape) == 3 else (row, column)
-        tma.async_copy_global_to_shared(weights, at, barriers.index(stage), buffer, wanted)
+    TILES: gl.constexpr = buffers.shape[0] // full.shape[0]
+    x_bytes: gl.constexpr = xs[0].block_type.nbytes + (xs[-1].block_type.nbytes if len(xs) > 1 else 0)
+    mbarrier.expect(full.index(stage), TILES * weights.block_type.nbytes + x_bytes, wanted)
+    for tile in gl.static_range(TILES):
+        row = gl.minimum(first + tile, tiles - 1) * shape[0]
+        at = (row, 0, 0, column) if len(shape) == 4 else (row, column)
+        buffer = buffers.index(stage * TILES + tile)
+        tma.async_copy_global_to_shared(weights, at, full.index(stage), buffer, wanted)
 
 
 @_part
-def _store(
-    total: gl.tensor,
-    out_ptr: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
-    ROWS: gl.constexpr,
-    GATED: gl.constexpr,
+def _ask_for_inputs(
+    xs: "tl.tuple", ring: "tl.tuple", stage: gl.tensor, row: gl.tensor, column: gl.tensor, wanted: gl.tensor
 ) -> None:
-    """[outputs, ROWS] goes out transposed. Gated, its first half is the gate."""
-    written: gl.constexpr = _OUTPUTS // 2 if GATED else _OUTPUTS
-    each: gl.constexpr = 2 if ROWS == 8 else 4 if ROWS == 16 else 8
-    across: gl.constexpr = written // each
-    layout: gl.constexpr = gl.BlockedLayout([each, 1], [across, 32 // across], [1, 4], [0, 1])
-    if GATED:
-        pairs: gl.constexpr = gl.BlockedLayout([each, 1, 2], [across, 32 // across, 1], [1, 4, 1], [2, 0, 1])
-        halves = gl.permute(gl.reshape(total, [2, written, ROWS]), (1, 2, 0))
-        gate, up = gl.split(gl.convert_layout(halves, pairs))
-        total = gate / (1 + gl.exp(-gate)) * up
-    tokens = gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :]
-    target = out_ptr + tokens * width + gl.arange(0, written, gl.SliceLayout(1, layout))[:, None]
-    gl.store(target, gl.convert_layout(total.to(out_ptr.dtype.element_ty), layout), tokens < rows)
+    _, x_buffers, full, _ = ring
+    for piece in gl.static_range(len(xs)):
+        at, buffer = (row + piece * x_buffers[0].shape[1], column), x_buffers[piece].index(stage)
+        tma.async_copy_global_to_shared(xs[piece], at, full.index(stage), buffer, wanted)
+
+
+@_part
+def _pause(cycles: gl.tensor) -> None:
+    code: gl.constexpr = (
+        "{.reg .u32 start; .reg .pred more; mov.u32 start, %clock;"
+        "again: mov.u32 $0, %clock; sub.u32 $0, $0, start; setp.lt.u32 more, $0, $1; @more bra again;}"
+    )
+    gl.inline_asm_elementwise(code, "=&r,r", [cycles], gl.int32, False, 1)
+
+
+@_part
+def _gated(total: gl.tensor) -> gl.tensor:
+    """Eight outputs of the gate and eight of the other half take turns, which puts a pair in one thread."""
+    ROWS: gl.constexpr = total.shape[1]
+    gate, up = gl.split(gl.permute(gl.reshape(total, [_OUTPUTS // 16, 2, 8, ROWS]), (0, 2, 3, 1)))
+    code: gl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+    sigmoid = gl.inline_asm_elementwise(code, "=f,f", [gate * -1.4426950408889634], gl.float32, True, 1)
+    return gl.reshape(gate * sigmoid * up, [_OUTPUTS // 2, ROWS])
+
+
+@_part
+def _store(total: gl.tensor, out_ptr: gl.tensor, rows: gl.tensor, width: gl.tensor) -> None:
+    """[outputs, rows] goes out transposed, through a little shared memory."""
+    written: gl.constexpr = total.shape[0]
+    ROWS: gl.constexpr = total.shape[1]
+    if written * ROWS > _STORED_AT_ONCE:
+        first, second = gl.split(gl.permute(gl.reshape(total, [written, 2, ROWS // 2]), (0, 2, 1)))
+        _store(first, out_ptr, rows, width)
+        _store(second, out_ptr + ROWS // 2 * width, rows - ROWS // 2, width)
+    else:
+        each: gl.constexpr = min(8, written * ROWS // 128)
+        across: gl.constexpr = written // each
+        layout: gl.constexpr = gl.BlockedLayout([each, 1], [across, 32 // across], [1, 4], [0, 1])
+        tokens = gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :]
+        target = out_ptr + (tokens * width + gl.arange(0, written, gl.SliceLayout(1, layout))[:, None])
+        gl.store(target, gl.convert_layout(total, layout), tokens < rows)
+
+
+@_part
+def _zeros(inputs: gl.shared_memory_descriptor) -> gl.tensor:
+    """The sum for one piece of rows, as the tensor cores hold it."""
+    ROWS: gl.constexpr = inputs.shape[1]
+    layout: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, ROWS, 256 // inputs.dtype.primitive_bitwidth]
+    )
+    return gl.zeros([_OUTPUTS, ROWS], gl.float32, layout)
+
+
+@_part
+def _work(
+    ring: "tl.tuple",
+    sizes: "tl.tuple",
+    place: "tl.tuple",
+    x_scales_ptr: gl.tensor,
+    scales_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    width: gl.tensor,
+    BLOCKS: gl.constexpr,
+    tile: gl.tensor,
+    sources: "tl.tuple | None" = None,
+) -> None:
+    """One tile of each job. The warps that have the `sources` refill a stage once all have used it."""
+    buffers, x_buffers, full, used = ring
+    rows, tiles, steps, jobs = sizes
+    STAGES: gl.constexpr = full.shape[0]
+    TILES: gl.constexpr = buffers.shape[0] // STAGES
+    ROWS: gl.constexpr = x_buffers[0].shape[1] + (x_buffers[-1].shape[1] if len(x_buffers) > 1 else 0)
+    INPUTS: gl.constexpr = x_buffers[0].shape[2]
+    GATED: gl.constexpr = len(buffers.shape) == 5
+    zeros: tl.tuple = ()
+    for piece in gl.static_range(len(x_buffers)):
+        zeros += (_zeros(x_buffers[piece]),)
+    layout: gl.constexpr = zeros[0].type.layout
+    count = 0
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        part, row, first = place
+        following = job + gl.num_programs(0)
+        if following < jobs:
+            place = _place(following, sizes, ROWS, TILES)
+        output = gl.minimum(first + tile, tiles - 1) * (_OUTPUTS // 2 if GATED else _OUTPUTS)
+        own = gl.arange(0, _OUTPUTS, gl.SliceLayout(1, layout))
+        own = output + (own // 8 % 2 * width + own // 16 * 8 + own % 8 if GATED else own)
+        if scales_ptr is not None:
+            tokens = row + gl.arange(0, ROWS, gl.SliceLayout(0, layout))
+            x_scales = gl.load(x_scales_ptr + tokens, tokens < rows, other=0.0)[None, :]
+            own_scales = scales_ptr + (part * steps * tiles * _OUTPUTS if BLOCKS else 0) + own
+            scales = gl.load(own_scales)
+        totals = zeros
+        for step in range(steps):
+            stage, phase = count % STAGES, count // STAGES & 1
+            if BLOCKS:
+                next_scales = gl.load(own_scales + gl.minimum(step + 1, steps - 1) * tiles * _OUTPUTS)
+            mbarrier.wait(full.index(stage), phase)
+            buffer = buffers.index(stage * TILES + tile)
+            if GATED:
+                buffer = buffer.reshape([_OUTPUTS, INPUTS])
+            running: tl.tuple = ()
+            for piece in gl.static_range(len(x_buffers)):
+                inputs = x_buffers[piece].index(stage).permute((1, 0))
+                so_far = zeros[piece] if BLOCKS else totals[piece]
+                running += (hopper.warpgroup_mma(buffer, inputs, so_far, is_async=True),)
+            ended: tl.tuple = ()
+            for piece in gl.static_range(len(x_buffers)):
+                ended += (hopper.warpgroup_mma_wait(0, (running[piece],)),)
+            if sources is None:
+                mbarrier.arrive(used.index(stage))
+            else:
+                if TILES > 1:
+                    mbarrier.wait(used.index(stage), phase)
+                same = step + STAGES < steps
+                column = (gl.where(same, part, place[0] - 1) * steps + step + STAGES) * INPUTS
+                wanted = same | (following < jobs)
+                _ask_for_weights(sources, ring, stage, gl.where(same, first, place[2]), tiles, column, wanted)
+                _ask_for_inputs(sources[1], ring, stage, gl.where(same, row, place[1]), column, wanted)
+            if BLOCKS:
+                totals, scales = (totals[0] + ended[0] * scales[:, None],), next_scales
+            else:
+                totals = ended
+            count += 1
+        for piece in gl.static_range(len(x_buffers)):
+            total, top = totals[piece], row + piece * x_buffers[0].shape[1]
+            if scales_ptr is not None:
+                total *= x_scales if BLOCKS else scales[:, None] * x_scales
+            if bias_ptr is not None:
+                bias = gl.where(part == 0, gl.load(bias_ptr + own).to(gl.float32), 0.0)
+                total += gl.convert_layout(bias, gl.SliceLayout(1, total.type.layout))[:, None]
+            result = (_gated(total) if GATED else total).to(out_ptr.dtype.element_ty)
+            _store(result, out_ptr + (part * rows + top).to(gl.int64) * width + output, rows - top, width)
+
+
+@_part
+def _divide(shared: "tl.tuple", sources: "tl.tuple", TILES: gl.constexpr, REGISTERS: gl.constexpr) -> None:
+    first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
+    if TILES == 1:
+        _work(*shared, first, sources)
+    elif TILES == 2:
+        gl.warp_specialize(
+            [(_work, shared + (first, sources)), (_work, shared + (second,))], [4], [REGISTERS]
+        )
+    else:
+        gl.warp_specialize(
+            [(_work, shared + (first, sources)), (_work, shared + (second,)), (_work, shared + (third,))],
+            [4, 4],
+            [REGISTERS, REGISTERS],
+        )
 
 
 @_kernel
 def _ring(
     x: tma.tensor_descriptor,
+    x_rest: tma.tensor_descriptor | None,
     weights: tma.tensor_descriptor,
     x_scales_ptr: gl.tensor,
     scales_ptr: gl.tensor,
@@ -115,98 +237,60 @@ def _ring(
     out_ptr: gl.tensor,
     width: int,
     rows: int,
+    tiles: int,
     steps: int,
+    jobs: int,
+    after_norm: int,
+    pause: int,
     TILES: gl.constexpr,
     STAGES: gl.constexpr,
     BLOCKS: gl.constexpr,
+    REGISTERS: gl.constexpr,
 ) -> None:
-    """`out` is [parts, rows, width]. Gated weights come as [2, width, k]. With `BLOCKS`, a stage is one."""
-    ROWS: gl.constexpr = x.block_type.shape[0]
+    """`out` is [parts, rows, width]. A block's rows come in one or two pieces, each a power of two.
+
+    Gated weights come as [width / 8, 2, 8, k]. With `BLOCKS` of scales, a stage is one.
+
+    Requests beyond what the bus carries hold up all others. So `after_norm`, the first come with a `pause`
+    that lets the norm through, and the next kernel, which may be a product too, does not start early.
+    """
     INPUTS: gl.constexpr = x.block_type.shape[1]
-    tile_shape: gl.constexpr = weights.block_type.shape
-    written: gl.constexpr = tile_shape[-2]
-    gated: gl.constexpr = len(tile_shape) == 3
-    layout: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, ROWS, 256 // x.dtype.primitive_bitwidth]
-    )
-    if gated:
-        ring = gl.allocate_shared_memory(x.dtype, [STAGES * TILES, 2, written, INPUTS], weights.layout)
-    else:
-        ring = gl.allocate_shared_memory(x.dtype, [STAGES * TILES, written, INPUTS], weights.layout)
-    x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, ROWS, INPUTS], x.layout)
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(each), count=1)
+    ROWS: gl.constexpr = x.block_type.shape[0] + (0 if x_rest is None else x_rest.block_type.shape[0])
+    xs = (x,) if x_rest is None else (x, x_rest)
+    buffers = gl.allocate_shared_memory(x.dtype, [STAGES * TILES] + weights.block_type.shape, weights.layout)
+    x_buffers: tl.tuple = ()
+    for piece in gl.static_range(len(xs)):
+        x_buffers += (
+            gl.allocate_shared_memory(x.dtype, [STAGES, xs[piece].block_type.shape[0], INPUTS], x.layout),
+        )
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    used = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(used.index(stage), count=max(1, TILES - 1))
     hopper.fence_async_shared()
 
-    part, first = gl.program_id(1), gl.program_id(0) * TILES * written
-    start = part * steps * INPUTS
+    sources, ring, sizes = (weights, xs), (buffers, x_buffers, full, used), (rows, tiles, steps, jobs)
+    place = _place(gl.program_id(0), sizes, ROWS, TILES)
+    part, row, first = place
+    if after_norm == 0:
+        tl.extra.cuda.gdc_launch_dependents()
     for step in range(STAGES):
-        _ask_for_weights(weights, ring, barriers, first, start, step, True, x.block_type.nbytes)
-    outputs, tokens = (
-        gl.arange(0, _OUTPUTS, gl.SliceLayout(1, layout)),
-        gl.arange(0, ROWS, gl.SliceLayout(0, layout)),
-    )
-    own = first + outputs // written * width + outputs % written
-    group_stride = 2 * width if gated else width
-    zeros = gl.zeros([_OUTPUTS, ROWS], gl.float32, layout)
-    totals: tl.tuple = ()
-    scales: tl.tuple = ()
-    for tile in gl.static_range(TILES):
-        totals += (zeros,)
-        if scales_ptr is not None:
-            scales += (
-                gl.load(scales_ptr + (part * steps * group_stride if BLOCKS else 0) + own + tile * written),
-            )
-
+        if step > 0:
+            _pause(pause)
+        _ask_for_weights(sources, ring, step, first, tiles, (part * steps + step) * INPUTS, True)
     tl.extra.cuda.gdc_wait()
     tl.extra.cuda.gdc_launch_dependents()
     for step in range(STAGES):
-        tma.async_copy_global_to_shared(
-            x, [0, start + step * INPUTS], barriers.index(step), x_ring.index(step)
-        )
-    if x_scales_ptr is not None:
-        x_scales = gl.load(x_scales_ptr + tokens, tokens < rows, other=0.0)[None, :]
-    for step in range(steps):
-        stage, later = step % STAGES, step + STAGES
-        if BLOCKS:
-            next_scales = gl.load(
-                scales_ptr + (part * steps + gl.minimum(step + 1, steps - 1)) * group_stride + own
-            )
-        mbarrier.wait(barriers.index(stage), step // STAGES & 1)
-        running: tl.tuple = ()
-        for tile in gl.static_range(TILES):
-            buffer = ring.index(stage * TILES + tile)
-            if gated:
-                buffer = buffer.reshape([_OUTPUTS, INPUTS])
-            inputs, so_far = x_ring.index(stage).permute((1, 0)), zeros if BLOCKS else totals[tile]
-            running += (hopper.warpgroup_mma(buffer, inputs, so_far, is_async=True),)
-        ended: tl.tuple = ()
-        for tile in gl.static_range(TILES):
-            ended += (hopper.warpgroup_mma_wait(0, (running[tile],)),)
-        _ask_for_weights(weights, ring, barriers, first, start, later, later < steps, x.block_type.nbytes)
-        at = [0, start + later * INPUTS]
-        tma.async_copy_global_to_shared(x, at, barriers.index(stage), x_ring.index(stage), later < steps)
-        if BLOCKS:
-            totals, scales = (totals[0] + ended[0] * scales[0][:, None],), (next_scales,)
-        else:
-            totals = ended
-    for each in gl.static_range(STAGES):
-        mbarrier.invalidate(barriers.index(each))
-
-    for tile in gl.static_range(TILES):
-        total = totals[tile]
-        if scales_ptr is not None:
-            total *= x_scales if BLOCKS else scales[tile][:, None] * x_scales
-        if bias_ptr is not None:
-            total += gl.where(part == 0, gl.load(bias_ptr + own + tile * written).to(gl.float32), 0.0)[
-                :, None
-            ]
-        _store(total, out_ptr + part * rows * width + first + tile * written, rows, width, ROWS, gated)
-
-
-def padded(rows: int) -> int:
-    return max(8, power_of_two(rows))
+        _ask_for_inputs(xs, ring, step, row, (part * steps + step) * INPUTS, True)
+    # In a variable, a tuple's None and constants would not survive.
+    _divide(
+        (ring, sizes, place, x_scales_ptr, scales_ptr, bias_ptr, out_ptr, width, BLOCKS),
+        sources, TILES, REGISTERS,
+    )  # fmt: skip
+    for stage in gl.static_range(STAGES):
+        mbarrier.invalidate(full.index(stage))
+        mbarrier.invalidate(used.index(stage))
 
 
 def multiply(
@@ -223,22 +307,24 @@ def multiply(
     Without blocks the sum stays in the tensor cores, as it does in cuBLAS for many rows. They keep about 14
     bits of it, which adds less error than FP8 has.
     """
-    (rows, k), n, (tiles, parts, inputs, stages) = x.shape, len(weights.values), tiling
+    (rows, k), values, n = x.shape, weights.values, len(weights.values)
 
     def in_tiles(tensor: Tensor, *tile: int) -> Any:
-        layout = gl.NVMMASharedLayout(_LINE_BYTES, 8 * tensor.itemsize, tensor.dim())
-        return TensorDescriptor.from_tensor(tensor, [*tile, inputs], layout)
+        layout = gl.NVMMASharedLayout(LINE_BYTES, 8 * tensor.itemsize, tensor.dim())
+        return TensorDescriptor.from_tensor(tensor, [*tile, tiling.inputs], layout)
 
-    outputs, width = _OUTPUTS.value, n // 2 if gated else n
-    matrix = (
-        in_tiles(weights.values.view(2, -1, k), 2, outputs // 2)
-        if gated
-        else in_tiles(weights.values, outputs)
-    )
-    out = x.new_empty(parts, rows, width, dtype=dtype)
-    _ring[(n // (outputs * tiles), parts)](
-        *(in_tiles(x, padded(rows)), matrix, x_scales, weights.scales, weights.bias, out),
-        *(width, rows, k // (parts * inputs), tiles, stages, weights.has_blocks),
+    if gated:
+        matrix = in_tiles(values.view(2, -1, 8, k).transpose(0, 1), OUTPUTS // 16, 2, 8)
+        out = new_rows(x, rows, n // 2, dtype)[None]
+    else:
+        matrix, out = in_tiles(values, OUTPUTS), x.new_empty(tiling.parts, rows, n, dtype=dtype)
+    x, most = with_spare_rows(x), 1 << tiling.rows.bit_length() - 1
+    pieces = in_tiles(x, most), in_tiles(x, tiling.rows - most) if tiling.rows > most else None
+    _ring[(tiling.programs,)](
+        *(*pieces, matrix, x_scales, weights.scales, weights.bias, out, out.shape[2], rows, n // OUTPUTS),
+        *(k // (tiling.parts * tiling.inputs), tiling.jobs, int(tiling.after_norm), tiling.pause),
+        *(tiling.tiles, tiling.stages, weights.has_blocks, tiling.registers),
         launch_pdl=True,
+        maxnreg=tiling.registers,
     )
     return out

@@ -77,7 +77,7 @@ class TorchKernels:
 
     def divide_attention(self, sequences: Sequences) -> AttentionWork:
         """The twin reads the sequences themselves."""
-        return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 4)))
+        return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 5)))
 
     def attend(
         self,

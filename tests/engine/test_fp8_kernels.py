@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
+from support.kernel_cases import (
+    DEVICE,
+    DISTANT,
+    DTYPES,
+    RAGGED,
+    assert_close,
+    paged_batch,
+    random,
+    with_libraries,
+)
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fp8, fp8_product, twin_fp8
 from twostroke.engine.kernels.gpu import TritonKernels
@@ -110,7 +119,7 @@ def test_the_product(inputs, rows, n, k, group, tuned):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("inputs", ["dynamic", "unrounded", "a head's"])
-@pytest.mark.parametrize("rows", [1, 32, 64, 65, 2051])
+@pytest.mark.parametrize("rows", [1, 32, 64, *with_libraries(65, 2051)])
 @pytest.mark.parametrize(
     ("n", "k", "group"), [(24_576, 4096, 4096), (4112, 12_288, 12_288), (4096, 4096, 128)]
 )
@@ -183,6 +192,6 @@ def test_attention_on_a_ragged_batch(dtype, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spans", [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100)], [(0, 2048)]])
+@pytest.mark.parametrize("spans", [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100)], [(0, 2048)], DISTANT])
 def test_attention_on_long_contexts_whose_opening_reads_no_pages(spans):
     check_attention(torch.bfloat16, (32, 8, 128, 16), spans)

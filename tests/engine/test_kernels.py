@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random
+from support.kernel_cases import DEVICE, DISTANT, DTYPES, RAGGED, assert_close, paged_batch, random
 from twostroke.common.errors import SetupError
 from twostroke.common.messages import Sampling
 from twostroke.engine.graphs import graph_shapes
+from twostroke.engine.kernels import unpaged
 from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
-from twostroke.engine.kernels.gpu import _CUDNN_LENGTHS, TritonKernels
-from twostroke.engine.kernels.interface import Norm, Rope
+from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.interface import FP8, Norm, Rope
 from twostroke.engine.kernels.twins import TorchKernels
 
 HEAD_SHAPES = [
@@ -83,9 +84,54 @@ def test_attention_on_a_ragged_batch(dtype, heads, kv_heads, head, page_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spans", [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100), (0, 1024)], [(0, 2048)]])
+@pytest.mark.parametrize(
+    "spans",
+    [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100), (0, 1024)], [(0, 2048)], [(0, 700)] * 3 + [(900, 1)]],
+)
 def test_attention_on_long_contexts(spans):
     attention_case(torch.bfloat16, 32, 8, 128, 16, spans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize(("streams", "processors"), [(40, 132), (3, 32)])
+def test_attention_for_streams_in_its_other_tunings(monkeypatch, streams, processors, window):
+    def divide(self, sequences, usual=TritonKernels.divide_attention):
+        self.processors = processors
+        return usual(self, sequences)
+
+    monkeypatch.setattr(TritonKernels, "divide_attention", divide)
+    attention_case(torch.bfloat16, 32, 8, 128, 16, [(3000 // n, 1) for n in range(1, streams + 1)], window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "head"), [(32, 8, 128), (14, 2, 64)])
+def test_attention_on_chunks_with_a_distant_past(heads, kv_heads, head):
+    batch = attention_case(torch.bfloat16, heads, kv_heads, head, 16, DISTANT)
+    assert set(batch.tiles[:, 4].tolist()) == {0, 8192, 16_384}
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypatch, fp8):
+    def in_torch(queries, keys, values):
+        scores = queries @ keys.repeat_interleave(3, 1).mT / 4
+        return scores.softmax(-1) @ values.repeat_interleave(3, 1), scores.logsumexp(-1)
+
+    for name, value in {
+        "_cudnn": in_torch,
+        "LEAST_TOKENS": 8,
+        "PAST_BLOCK": 32,
+        "_QUERIES_AT_ONCE": 48,
+    }.items():
+        monkeypatch.setattr(unpaged, name, value)
+    kernels = TritonKernels(DEVICE, torch.float32, 6, 2, 16)
+    kernels._uses_cudnn = True
+    batch, pool = paged_batch(kernels, [(70, 11), (40, 1), (40, 7), (32, 8)], 2, 16, 4, torch.float32)
+    qkv, kv = random(len(batch.tokens), 10, 16), (pool.to(FP8) if fp8 else pool)[:, :, 1]
+    scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
+    TorchKernels().rope_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
+    assert set(batch.tiles[:, 4].tolist()) == {0, 32, 64}
+    assert_close(kernels.attend(qkv, kv, batch, scales), TorchKernels().attend(qkv, kv, batch, scales))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -104,7 +150,7 @@ def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
 
 
 def test_no_graph_is_long_enough_for_cudnn_which_reads_the_hosts_sequences():
-    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, 32)) < _CUDNN_LENGTHS[1]
+    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, lambda _: 32)) < unpaged.LEAST_TOKENS
 
 
 def test_an_odd_head_size_is_refused():

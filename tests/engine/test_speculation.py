@@ -258,7 +258,7 @@ def test_every_step_with_drafts_fits_a_decode_graph(context):
     """With an H100's tuning, at the 8B shape."""
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
     kernels.tuning = replace(kernels.tuning, piece_target=33)
-    graphs = [shape for shape in graph_shapes(MOST_SPANS, 8192, 33, 32) if not shape.tiles]
+    graphs = [shape for shape in graph_shapes(MOST_SPANS, 8192, 33, kernels.tile_tokens) if not shape.tiles]
     for streams in range(1, MOST_STREAMS + 1):
         positions = range(context, context + min(5, MOST_SPANS // streams))
         spans = [Span(row, position, [0], Sampling(1)) for row in range(streams) for position in positions]

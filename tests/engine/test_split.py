@@ -30,7 +30,8 @@ class Device:
 
     def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
-        plain = stand_in_engine(4096, lambda: self.now, chunk_tokens=chunk_tokens, gap_target_s=0.025)
+        limits = {"chunk_tokens": chunk_tokens, "gap_target_s": 0.025, "weight_tokens": 3600}
+        plain = stand_in_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.lane, plain.scheduler
         splits = [Split(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS]
         self.engine = SplitEngine(self.scheduler, splits, lambda: self.now)
@@ -105,6 +106,29 @@ def test_streams_get_the_fewest_processors_that_keep_the_gap_target():
         assert set(streams) == set(prompts) == {expected}
         assert len(request.tokens) - known >= min(1 / 0.025, 0.9 * expected / cost)
         assert len(prompts) >= 0.9 / PROMPT_STEP_S
+
+
+def test_a_split_that_has_kept_the_target_is_taken_again_after_a_pause():
+    """On the whole device a step is bound by memory, and so says little about a part of it."""
+    device = Device(cost=0.4)
+    device.add([1], 2000)
+    device.add(range(200), 1)
+    device.run(2.6)
+    device.cost = 1.4
+    assert set(device.run(0.3)[0]) == {132}
+    device.cost = 0.4
+    device.add(range(300, 500), 1)
+    assert set(device.run(1)[1]) == {24}
+
+
+def test_what_a_split_has_shown_is_scaled_to_the_contexts_of_the_moment():
+    device = Device(cost=0.4, chunk_tokens=8192)
+    device.add([1], 2000)
+    device.run(0.05)
+    device.add(range(9000), 1)
+    assert set(device.run(0.7)[1]) == {24}
+    device.add([2] * 1700, 500)  # with the weights, a step now reads 1.46 times as much
+    assert device.run(0.05)[1] == [32]
 
 
 def test_one_slow_step_does_not_take_processors_from_prompts():

@@ -40,6 +40,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.batch import HostBatch, unpack
+    from twostroke.engine.kernels import unpaged
     from twostroke.engine.kernels.draws import DRAW_COLUMNS
     from twostroke.engine.kernels.gpu import TritonKernels
     from twostroke.engine.kernels.interface import (
@@ -67,6 +68,10 @@ def main():
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
     kernels.attend(qkv, kv, batch)
     kernels.attend(qkv, kv, batch, None, 1024)
+    unpaged._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
+    host = HostBatch.of(Plan([Span(0, 16_384, [0] * 2048, None)]), kernels)
+    later = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 1152), host.sequences)
+    kernels.attend(floats(2048, 48, 128), kv, later)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
@@ -81,12 +86,18 @@ def main():
         kernels.projection(floats(24_576, 1024), floats(24_576)),
         kernels.projection(floats(1024, 12_288), None),
         1,
-        128,
+        160,
+    )
+    kernels.projection(floats(24_576, 128), None).through(
+        SimpleNamespace(of=len, of_gated=len), None, floats(2048, 128), Norm(floats(128), 1e-6), False
     )
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
     kernels.attend(qkv, kv, batch, scales)
+    kernels.processors = 32
+    kernels.attend(qkv, kv, batch, scales)
+    kernels.processors = 132
 
     def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)

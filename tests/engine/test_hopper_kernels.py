@@ -1,13 +1,17 @@
-"""The products for few rows against their twins. Only the one for a single row runs in the interpreter."""
+"""Our products for Hopper against their twins. Only the one for a single row runs in the interpreter."""
+
+import itertools
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, random
-from twostroke.engine.kernels import one_row, ring
-from twostroke.engine.kernels.few_rows import FewRowsProjection
+from support.kernel_cases import DEVICE, LIBRARIES, random, with_libraries
+from twostroke.engine.kernels import one_row, ring, ring_tiling
 from twostroke.engine.kernels.fp8 import storage_type
 from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels.hopper_projection import HopperProjection
 from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Weights
 from twostroke.engine.kernels.twin_fp8 import dequantised, round_rows
 from twostroke.engine.kernels.twins import TorchKernels
@@ -42,7 +46,7 @@ class Pair:
             self.wide, self.ours = dequantised(matrix), kernels.fp8_projection(matrix, bias, dtype)
             weights = Weights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
         if DEVICE.type == "cpu":
-            self.ours = FewRowsProjection(kernels, None, weights, dtype)
+            self.ours = HopperProjection(kernels, None, weights, dtype)
 
     def expected(self, x, normed=False):
         if self.kind != "plain":
@@ -100,7 +104,7 @@ def test_a_single_row_in_several_chunks_and_tiles(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*KINDS, "blocks"])
-@pytest.mark.parametrize("rows", [1, 3, 16, 19, 64, 128, 129])
+@pytest.mark.parametrize("rows", [1, 3, 16, 19, 64, 90, 128, 129, 256, *with_libraries(257, 2500)])
 @pytest.mark.parametrize(("hidden", "width", "has_bias"), [(4096, 12_288, False), (896, 4864, True)])
 def test_any_rows_at_full_size(kind, rows, hidden, width, has_bias):
     check_every_use(kind, rows, hidden, width, has_bias)
@@ -108,7 +112,9 @@ def test_any_rows_at_full_size(kind, rows, hidden, width, has_bias):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize(("hidden", "width"), [(2560, 9728), (5120, 17_408), (576, 1560)])
+@pytest.mark.parametrize(
+    ("hidden", "width"), [(2560, 9728), (5120, 17_408), pytest.param(576, 1560, marks=LIBRARIES)]
+)
 def test_other_sizes_in_float16(rows, hidden, width):
     check_every_use("plain", rows, hidden, width, False, torch.float16)
 
@@ -119,17 +125,64 @@ def test_a_long_fp8_sum_keeps_its_precision():
     assert_near(pair.ours.of(x), pair.expected(x))
 
 
-@pytest.mark.parametrize("item_bytes", [1, 2])
-@pytest.mark.parametrize("processors", [24, 114, 132])
-def test_every_tiling_of_the_ring_divides_its_matrix_and_fits_the_shared_memory(item_bytes, processors):
-    for rows in (8, 16, 32, 64, 128):
-        for n in range(64, 65_536, 320):
-            for k in (128, 384, 1024, 4864, 12_288):
-                for has_blocks, in_parts in ((False, False), (False, True), (item_bytes == 1, True)):
-                    tiles, parts, inputs, stages = ring.tiling_for(
-                        rows, n, k, item_bytes, has_blocks, in_parts, processors
-                    )
-                    assert n % (64 * tiles) == k % (parts * inputs) == 0
-                    assert 1 <= stages <= k // (parts * inputs) and (in_parts or parts == 1)
-                    assert stages * (64 * tiles + rows) * inputs * item_bytes <= 220_000
-                    assert not has_blocks or (tiles, inputs) == (1, 128)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "rows", "block", "tiles"),
+    [
+        *[
+            ("plain", *case)
+            for case in ((5, 8, 3), (150, 64, 1), (170, 96, 2), (330, 160, 3), (2400, 256, 3))
+        ],
+        *[(kind, 150, 64, tiles) for kind, tiles in (("fp8", 3), ("blocks", 2))],
+    ],
+)
+def test_programs_that_take_many_jobs_with_ragged_rows_and_tiles(kind, rows, block, tiles):
+    pair, x = Pair(kind, 448, 1536, True), random(rows, 1536, dtype=DTYPE)
+    weights, matrix, expected = pair.ours._weights, pair.ours._matrix, pair.expected(x)
+    inputs = (x, None) if kind == "plain" else round_rows(x, None)
+    for parts, gated in ((1, False), (2, False), (1, True)):
+        tiling = ring_tiling._fitted(rows, matrix, block, tiles, parts, processors=2)
+        ours = ring.multiply(*inputs, weights, tiling, DTYPE, gated).float().sum(0)
+        assert_near(ours, TorchKernels().silu_mul(expected) if gated else expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [40, 1792])
+def test_on_a_part_of_the_processors(rows):
+    pair, x = Pair("plain", 4096, 1024, False), random(rows, 1024, dtype=DTYPE)
+    pair.ours._kernels.processors = 28
+    assert pair.ours._tiling(rows).programs <= 28
+    assert_near(pair.ours.of(x), pair.expected(x))
+
+
+@pytest.mark.parametrize(("item_bytes", "has_blocks"), [(2, False), (1, False), (1, True)])
+@pytest.mark.parametrize("processors", [24, 132])
+def test_every_tiling_of_the_ring_covers_its_product_and_fits_a_processor(item_bytes, has_blocks, processors):
+    sizes = (1, 9, 33, 65, 129, 200, 256, 257, 600, 8200), range(64, 65_536, 2624), (128, 384, 4864, 12_288)
+    for rows, n, k, in_parts in itertools.product(*sizes, (False, True)):
+        matrix = ring_tiling.Matrix(n, k, item_bytes, has_blocks)
+        if not (tiling := ring_tiling.tiling_for(rows, matrix, in_parts, processors)):
+            assert rows > ring_tiling.FEW_ROWS and item_bytes == 1
+            continue
+        block, tiles, parts, inputs, stages, jobs, programs, registers, *_ = tiling
+        assert jobs == math.ceil(rows / block) * math.ceil(n / 64 / tiles) * parts
+        assert k % (parts * inputs) == 0 and (in_parts or parts == 1)
+        assert 1 <= stages <= k // (parts * inputs) and programs <= min(jobs, processors)
+        assert stages * (64 * tiles + block) * inputs * item_bytes <= 227 * 1024
+        assert registers < 256 and registers * 128 * tiles <= 65_536
+        assert not has_blocks or inputs == 128
+
+
+def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gpu():
+    kernels, weights = (
+        SimpleNamespace(processors=132),
+        torch.empty(24_576, 4096, dtype=torch.bfloat16, device="meta"),
+    )
+    projection = HopperProjection(kernels, None, Weights(weights, None), torch.bfloat16)
+
+    def taken(gated):
+        return [rows for rows in (256, 257, 512, 2048, 8200) if projection._tiling(rows, gated=gated)]
+
+    assert taken(gated=True) == [256, 512, 2048, 8200] and taken(gated=False) == [256]
+    kernels.processors = 84
+    assert taken(gated=False) == [256, 257, 512, 2048, 8200]
