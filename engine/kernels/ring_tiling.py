@@ -15,8 +15,8 @@ STORED_AT_ONCE = 4096  # results of a tile
 FEW_ROWS = 256  # up to here reading the weights takes as long as multiplying them, or longer
 
 _SHARED_BYTES = 232_000
-_BLOCKS = (64, 96, 128, 160, 192, 256)
-_PAUSED_SHARE = 0.7  # of the time in which the bus brings a stage
+_LEAST_LINES = 12  # of a part; shorter ones only take processors from the next product
+_PAUSED_SHARE = 0.8  # of the time in which the bus brings a stage
 _BUS_BYTES = 1650  # a cycle
 _CACHE_BYTES = 16_000  # a cycle, for weights that each further block of rows reads again
 _CACHED_BYTES = 2**24  # of them, which have come by the time that they are needed
@@ -75,12 +75,17 @@ def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling 
         summing = tiling.parts * rows * n / _SUMMED_A_CYCLE
         return max(own, size_bytes / _BUS_BYTES) + 0.2 * own + again * is_few + summing
 
-    blocks = (rows, max(8, rows // 2)) if rows <= 64 else _BLOCKS if is_few else _BLOCKS[-2:]
-    choices = product(blocks, (1, 2, 3) if is_few else (2, 3), (1, 2, 4) if in_parts else (1,))
+    blocks: tuple[int, ...] = (192, 256)
+    if rows <= 64:
+        blocks = rows, max(8, rows // 2)
+    elif is_few:
+        blocks = (64, 128) if size_bytes <= _CACHED_BYTES else (64, 96, 128, 160, 192, 256)
+    parts = [each for each in (1, 2, 4) if each == 1 or (in_parts and lines >= each * _LEAST_LINES)]
+    choices = product(blocks, (1, 2, 3) if is_few else (2, 3), parts)
     best = min(
         (each for choice in choices if (each := _fitted(rows, matrix, *choice, processors))), key=cycles
     )
-    stage_bytes = best.programs * best.tiles * OUTPUTS * best.inputs * item_bytes
+    stage_bytes = best.programs * best.tiles * OUTPUTS * best.inputs * item_bytes / -(-rows // best.rows)
     pause = int(_PAUSED_SHARE * stage_bytes / _BUS_BYTES) if rows <= 128 else 0
     return best if in_parts else best._replace(after_norm=True, pause=pause)
 

@@ -62,8 +62,9 @@ def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
     assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
 
 
-def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None):
+def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, processors=None):
     kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head, window)
+    kernels.processors = processors or kernels.processors
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
@@ -95,17 +96,13 @@ def test_attention_on_long_contexts(spans):
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 300])
 @pytest.mark.parametrize(("streams", "processors"), [(40, 132), (3, 32)])
-def test_attention_for_streams_in_its_other_tunings(monkeypatch, streams, processors, window):
-    def divide(self, sequences, usual=TritonKernels.divide_attention):
-        self.processors = processors
-        return usual(self, sequences)
-
-    monkeypatch.setattr(TritonKernels, "divide_attention", divide)
-    attention_case(torch.bfloat16, 32, 8, 128, 16, [(3000 // n, 1) for n in range(1, streams + 1)], window)
+def test_attention_for_streams_in_its_other_tunings(streams, processors, window):
+    spans = [(1500 // n, 1) for n in range(1, streams + 1)]
+    attention_case(torch.bfloat16, 32, 8, 128, 16, spans, window, processors)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "head"), [(32, 8, 128), (14, 2, 64)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head"), [(16, 4, 128), (14, 2, 64)])
 def test_attention_on_chunks_with_a_distant_past(heads, kv_heads, head):
     batch = attention_case(torch.bfloat16, heads, kv_heads, head, 16, DISTANT)
     assert set(batch.tiles[:, 4].tolist()) == {0, 8192, 16_384}
@@ -125,7 +122,7 @@ def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypat
     }.items():
         monkeypatch.setattr(unpaged, name, value)
     kernels = TritonKernels(DEVICE, torch.float32, 6, 2, 16)
-    kernels._uses_cudnn = True
+    kernels._is_measured = True
     batch, pool = paged_batch(kernels, [(70, 11), (40, 1), (40, 7), (32, 8)], 2, 16, 4, torch.float32)
     qkv, kv = random(len(batch.tokens), 10, 16), (pool.to(FP8) if fp8 else pool)[:, :, 1]
     scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
