@@ -84,7 +84,7 @@ class StepGraphs:
         needed = host.shape
         graphs = self._mixed if needed.tokens > len(host.sequences.rows) else self._decode
         index = bisect_left(graphs, needed.tokens, key=lambda graph: graph.shape.tokens)
-        for shape, graph, inputs, output in graphs[index : index + 2]:
+        for shape, graph, inputs, output in graphs[index : index + 2]:  # a size may have two
             if all(map(le, needed, shape)):
                 upload(host.packed(shape, self._scratch_row), inputs.device, into=inputs)
                 graph.replay()

@@ -220,18 +220,17 @@ class ModelRunner:
                 self._findings.prompt_scores.append(([plan.spans[each.span].row for each, _ in some], scores))
 
     def _update_page_table(self, updates: list[PageUpdate]) -> None:
-        entries: list[int] = []
-        pages: list[int] = []
-        for update in updates:
-            first = update.row * self._page_table.shape[1] + update.group * self._group_pages + update.first
-            entries += range(first, first + len(update.pages))
-            pages += update.pages
-        table = self._page_table.view(-1)
+        table, width = self._page_table.view(-1), self._page_table.shape[1]
+        firsts = [each.row * width + each.group * self._group_pages + each.first for each in updates]
+        pages = [page for update in updates for page in update.pages]
         if len(updates) == 1:  # a lone prompt, for which an idle GPU waits
-            upload(np.array(pages, np.int32), self.device, into=table[first : first + len(pages)])
-        else:
-            where, what = upload(np.array([entries, pages], np.int32), self.device)
-            table[where] = what
+            upload(np.array(pages, np.int32), self.device, into=table[firsts[0] : firsts[0] + len(pages)])
+            return
+        entries = [
+            first + n for first, each in zip(firsts, updates, strict=True) for n in range(len(each.pages))
+        ]
+        where, what = upload(np.array([entries, pages], np.int32), self.device)
+        table[where] = what
 
 
 def _other_wanted(plan: Plan, first_tokens: Ints, counts: Ints) -> list[Ints]:

@@ -240,6 +240,7 @@ def attend_pieces(
     pages, group = kv if kv_scales is None else kv.view(torch.int16), heads // kv_heads
     partials = qkv.new_empty(pieces, heads, head, dtype=torch.float32)
     log_totals = partials.new_empty(pieces, heads)
+    on_hopper = overlap(qkv.device)["OVERLAP"]  # or later
     _attend_piece[(pieces * kv_heads,)](
         *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.pieces),
         *(None if window is None else batch.positions, partials, log_totals),
@@ -247,7 +248,7 @@ def attend_pieces(
         *(max(8, power_of_two(group)), blocks.keys, window, storage_type(kv.device) == FP8),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
-        maxnreg=_REGISTERS if qkv.itemsize == 2 and head <= 128 else None,
+        maxnreg=_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
         **overlap(qkv.device),
     )
     merge_pieces(out, batch, partials, log_totals)

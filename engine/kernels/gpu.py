@@ -12,7 +12,7 @@ from .fp8_product import Fp8Projection
 from .gpu_attention import GpuAttention
 from .hopper_projection import HopperProjection
 from .interface import Experts, Fp8Matrix, Linear, Projection, Weights
-from .ring_tiling import FEW_ROWS
+from .ring_tiling import FEW_ROWS, Matrix, widest_tiling
 
 
 class TritonKernels(GpuAttention):
@@ -24,11 +24,19 @@ class TritonKernels(GpuAttention):
     sample = staticmethod(sampling.sample)
     divide_adapters = staticmethod(lora.divide_adapters)
     add_adapters = staticmethod(lora.add_adapters)
+    _matrices: frozenset[Matrix] = frozenset()  # in 16 bits on Hopper
 
     def spans_to_warm_up(self, longest: int, context_length: int) -> list[tuple[int, int]]:
         """The starts and lengths of prompts that between them reach every kernel and every cuDNN plan."""
-        lengths = [15, *range(31, FEW_ROWS, 32), 511, 575, *unpaged.OPENINGS[1:]] if self._tuned else []
-        spans = [(0, length) for length in (2, *(each for each in lengths if each < longest), longest)]
+        lengths = []
+        if self._tuned:  # a step of the warm-up has one stream too
+            lengths = [15, *range(31, FEW_ROWS + 32, 32), *unpaged.OPENINGS[1:]]
+            for matrix in sorted(self._matrices):
+                blocks = range(2 * FEW_ROWS, longest + 2, FEW_ROWS)
+                lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.processors)][:1]
+        spans = [
+            (0, length) for length in (2, *sorted({each for each in lengths if each < longest}), longest)
+        ]
         for start in (2 * unpaged.PAST_BLOCK, unpaged.PAST_BLOCK):
             if self._for_cudnn(start, length := min(longest, context_length - start))[1]:
                 return [*spans, (start, length)]
@@ -41,7 +49,9 @@ class TritonKernels(GpuAttention):
         general = Projection(self, partial(functional.linear, weight=weight, bias=bias))
         if not self._tuned:
             return general
-        return HopperProjection(self, general, Weights(weight, bias), weight.dtype)
+        projection = HopperProjection(self, general, Weights(weight, bias), weight.dtype)
+        self._matrices |= {projection.matrix}
+        return projection
 
     def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
         general = Fp8Projection(self, matrix, bias, dtype, self._tuned)

@@ -130,7 +130,7 @@ class GpuAttention:
             return 0, 0
         if start == 0:
             return unpaged.opening_of(min(count, self._window or count)), 0
-        return 0, 0 if self._window else unpaged.past_of(start, count, self._heads)
+        return 0, (0 if self._window else unpaged.past_of(start, count, self._heads))
 
     def _piece(self, tokens: int) -> Blocks:
         """Its keys must divide those by which the host has cut."""
@@ -143,6 +143,6 @@ class GpuAttention:
     def _tile(self, tokens: int, sequences: Sequences | None) -> Tile:
         """Small tiles read the keys more often. A graph's padded tokens never give a smaller one."""
         is_short = tokens <= _SHORT_STEP
-        if sequences and tokens >= unpaged.LEAST_TOKENS:
+        if sequences is not None and len(sequences.rows) and tokens >= unpaged.LEAST_TOKENS:
             is_short = (sequences.starts + sequences.counts).max() < unpaged.LEAST_TOKENS
         return self.tuning.small_tile if is_short and self.tuning.small_tile else self.tuning.tile

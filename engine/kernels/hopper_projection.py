@@ -7,14 +7,12 @@ from torch import Tensor
 from . import one_row
 from .fp8 import round_norm, round_rows
 from .interface import Kernels, Norm, Projection, Weights
-from .ring_tiling import FEW_ROWS, Matrix, Tiling, busy_share, tiling_for
+from .ring_tiling import FEW_ROWS, Matrix, Tiling, tiling_for, widest_tiling
 
 # Gluon may change with any release. With another, only a single row has a kernel of ours.
 HAS_RING = triton.__version__.startswith(("3.6.", "3.7."))
 if HAS_RING:
     from . import ring
-
-_LEAST_BUSY = 0.85  # with more padding than that, the activation does not make up for it
 
 
 class HopperProjection(Projection):
@@ -24,7 +22,7 @@ class HopperProjection(Projection):
         super().__init__(kernels, self._of)
         self._general, self._weights, self._dtype = general, weights, dtype
         (n, k), item_bytes = weights.values.shape, weights.values.itemsize
-        self._matrix = Matrix(n, k, item_bytes, weights.has_blocks)
+        self.matrix = Matrix(n, k, item_bytes, weights.has_blocks)
         self._all_processors = kernels.processors
         self._one_row = one_row.tiling_for(n, k, item_bytes) if not weights.has_blocks else None
 
@@ -86,10 +84,8 @@ class HopperProjection(Projection):
     def _tiling(self, rows: int, in_parts: bool = False, gated: bool = False) -> Tiling | None:
         """With many rows cuBLAS is as fast, but it has no activation, and plans for the whole GPU."""
         processors = self._kernels.processors
-        is_ours = rows <= FEW_ROWS or processors < self._all_processors
-        if not (HAS_RING and (is_ours or gated)):
+        if not HAS_RING:
             return None
-        tiling = tiling_for(rows, self._matrix, in_parts, processors)
-        if tiling and (is_ours or busy_share(tiling, rows, self._matrix.n, processors) >= _LEAST_BUSY):
-            return tiling
-        return None
+        if rows <= FEW_ROWS or processors < self._all_processors:
+            return tiling_for(rows, self.matrix, in_parts, processors)
+        return widest_tiling(rows, self.matrix, processors) if gated else None

@@ -130,7 +130,7 @@ def _zeros(inputs: gl.shared_memory_descriptor) -> gl.tensor:
 def _work(
     ring: "tl.tuple",
     sizes: "tl.tuple",
-    place: "tl.tuple",
+    upcoming: "tl.tuple",
     x_scales_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     bias_ptr: gl.tensor,
@@ -154,10 +154,10 @@ def _work(
     layout: gl.constexpr = zeros[0].type.layout
     count = 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        part, row, first = place
+        part, row, first = upcoming
         following = job + gl.num_programs(0)
         if following < jobs:
-            place = _place(following, sizes, ROWS, TILES)
+            upcoming = _place(following, sizes, ROWS, TILES)
         output = gl.minimum(first + tile, tiles - 1) * (_OUTPUTS // 2 if GATED else _OUTPUTS)
         own = gl.arange(0, _OUTPUTS, gl.SliceLayout(1, layout))
         own = output + (own // 8 % 2 * width + own // 16 * 8 + own % 8 if GATED else own)
@@ -188,11 +188,13 @@ def _work(
             else:
                 if TILES > 1:
                     mbarrier.wait(used.index(stage), phase)
-                same = step + STAGES < steps
-                column = (gl.where(same, part, place[0] - 1) * steps + step + STAGES) * INPUTS
+                same = step + STAGES < steps  # or the stage goes to the upcoming job
+                column = (gl.where(same, part * steps, upcoming[0] * steps - steps) + step + STAGES) * INPUTS
                 wanted = same | (following < jobs)
-                _ask_for_weights(sources, ring, stage, gl.where(same, first, place[2]), tiles, column, wanted)
-                _ask_for_inputs(sources[1], ring, stage, gl.where(same, row, place[1]), column, wanted)
+                _ask_for_weights(
+                    sources, ring, stage, gl.where(same, first, upcoming[2]), tiles, column, wanted
+                )
+                _ask_for_inputs(sources[1], ring, stage, gl.where(same, row, upcoming[1]), column, wanted)
             if BLOCKS:
                 totals, scales = (totals[0] + ended[0] * scales[:, None],), next_scales
             else:

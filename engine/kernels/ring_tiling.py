@@ -14,8 +14,10 @@ LINE_BYTES = 128  # of a row, the unit in which shared memory is laid out
 STORED_AT_ONCE = 4096  # results of a tile
 FEW_ROWS = 256  # up to here reading the weights takes as long as multiplying them, or longer
 
-_SHARED_BYTES = 232_000
+_SHARED_BYTES, _REGISTERS = 232_000, 65_536  # of a processor
+_OTHER_REGISTERS, _LEAST_OTHER_REGISTERS = 56, 40  # of a thread, beside those for sums and scales
 _LEAST_LINES = 12  # of a part; shorter ones only take processors from the next product
+_LEAST_BUSY = 0.85
 _PAUSED_SHARE = 0.8  # of the time in which the bus brings a stage
 _BUS_BYTES = 1650  # a cycle
 _CACHE_BYTES = 16_000  # a cycle, for weights that each further block of rows reads again
@@ -53,17 +55,23 @@ def tiling_for(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Ti
     return _best(padded, matrix, in_parts, processors) if rows else None
 
 
-def busy_share(tiling: Tiling, rows: int, n: int, processors: int) -> float:
-    """Of the tensor cores' time. The rest goes to padding, and to processors without a last job."""
-    turns = -(-tiling.jobs // processors)
-    return rows * n * tiling.parts / (turns * processors * tiling.rows * tiling.tiles * OUTPUTS)
+def widest_tiling(rows: int, matrix: Matrix, processors: int) -> Tiling | None:
+    """The only one that matches cuBLAS on many rows, and only if little of the tensor cores' time is lost."""
+    if not (_is_regular(matrix) and (tiling := _fitted(rows, matrix, FEW_ROWS, 3, 1, processors))):
+        return None
+    padded = -(-tiling.jobs // processors) * processors * tiling.rows * tiling.tiles * OUTPUTS
+    return tiling._replace(after_norm=True) if rows * matrix.n >= _LEAST_BUSY * padded else None
+
+
+def _is_regular(matrix: Matrix) -> bool:
+    return matrix.n % OUTPUTS == matrix.k * matrix.item_bytes % LINE_BYTES == 0
 
 
 @functools.cache
 def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling | None:
     n, k, item_bytes, _ = matrix
     lines, size_bytes, is_few = k * item_bytes // LINE_BYTES, n * k * item_bytes, rows <= FEW_ROWS
-    if n % OUTPUTS or k * item_bytes % LINE_BYTES or (item_bytes == 1 and not is_few):
+    if not _is_regular(matrix) or (item_bytes == 1 and not is_few):
         return None
 
     def cycles(tiling: Tiling) -> float:
@@ -95,8 +103,12 @@ def _fitted(rows: int, matrix: Matrix, block: int, tiles: int, parts: int, proce
     n, k, item_bytes, has_blocks = matrix
     line, is_fp8 = LINE_BYTES // item_bytes, item_bytes == 1
     needed = block // 2 * (2 if has_blocks else 1) + (block // 4 if is_fp8 else 0)
-    registers = min(-(-(needed + 56) // 8), 512 // tiles // 8) * 8
-    if k % (parts * line) or needed + 40 > registers or (is_fp8 and block not in (8, 16, 32, 64, 128)):
+    registers = min(-(-(needed + _OTHER_REGISTERS) // 8), _REGISTERS // (128 * tiles) // 8) * 8
+    if (
+        k % (parts * line)
+        or needed + _LEAST_OTHER_REGISTERS > registers
+        or (is_fp8 and block not in (8, 16, 32, 64, 128))
+    ):
         return None
     room_bytes = _SHARED_BYTES - tiles * min(OUTPUTS * block, STORED_AT_ONCE) * 2
     for inputs in (line,) if has_blocks else (4 * line, 2 * line, line):

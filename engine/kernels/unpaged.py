@@ -6,15 +6,18 @@ blocks of one size. The kernel in `attention.py` does the rest.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .interface import FP8
-from .launch import kernel, power_of_two
+from .launch import power_of_two
 
 LEAST_TOKENS = 2048
 OPENINGS = (0, *range(LEAST_TOKENS, 16_385, 1024))
@@ -22,6 +25,7 @@ PAST_BLOCK = 8192
 
 _QUERIES_AT_ONCE = 32_768  # tokens times heads, which fill Hopper twice
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+_kernel: Callable[..., Any] = triton.jit(do_not_specialize_on_alignment=["log_total_ptr"])
 
 
 def opening_of(count: int) -> int:
@@ -41,7 +45,7 @@ def attend_opening(qkv: Tensor, heads: int) -> Tensor:
     return out[0].transpose(0, 1).reshape(len(qkv), -1)
 
 
-@kernel
+@_kernel
 def _fold(
     out_ptr: tl.tensor,
     log_total_ptr: tl.tensor,
@@ -65,10 +69,9 @@ def _fold(
         earlier = tl.load(log_total_ptr + slots, real, other=0.0)
         best = tl.maximum(earlier, log_total)
         old, new = tl.exp2(earlier - best), tl.exp2(log_total - best)
-        result = (tl.load(target, real[:, None]) * old[:, None] + result * new[:, None]) / (old + new)[
-            :, None
-        ]
-        log_total = best + tl.log2(old + new)
+        so_far, total = tl.load(target, real[:, None]), old + new
+        result = so_far * (old / total)[:, None] + result * (new / total)[:, None]
+        log_total = best + tl.log2(total)
         tl.debug_barrier()  # several threads have read each logarithm
     tl.store(target, result, real[:, None])
     tl.store(log_total_ptr + slots, log_total, real)
@@ -85,17 +88,9 @@ def attend_past(
         for done in range(0, count, size):
             first = min(done, count - size)  # the last tokens go with some that are done
             new, new_log_totals = _cudnn(queries[first : first + size].transpose(0, 1)[None], keys, values)
-            _fold[(first + size - done,)](
-                *(
-                    out[first:],
-                    log_totals[first:],
-                    new,
-                    new_log_totals.contiguous(),
-                    new.stride(2),
-                    new.stride(1),
-                ),
-                *(size, heads, power_of_two(heads), head, index == 0),
-            )
+            tensors = out[first:], log_totals[first:], new, new_log_totals.contiguous()
+            shape = new.stride(2), new.stride(1), size, heads, power_of_two(heads), head
+            _fold[(first + size - done,)](*tensors, *shape, index == 0)
 
 
 def _gather(kv: Tensor, kv_scales: Tensor | None, pages: Tensor, dtype: torch.dtype) -> Tensor:

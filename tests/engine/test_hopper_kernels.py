@@ -138,7 +138,7 @@ def test_a_long_fp8_sum_keeps_its_precision():
 )
 def test_programs_that_take_many_jobs_with_ragged_rows_and_tiles(kind, rows, block, tiles):
     pair, x = Pair(kind, 448, 1536, True), random(rows, 1536, dtype=DTYPE)
-    weights, matrix, expected = pair.ours._weights, pair.ours._matrix, pair.expected(x)
+    weights, matrix, expected = pair.ours._weights, pair.ours.matrix, pair.expected(x)
     inputs = (x, None) if kind == "plain" else round_rows(x, None)
     for parts, gated in ((1, False), (2, False), (1, True)):
         tiling = ring_tiling._fitted(rows, matrix, block, tiles, parts, processors=2)
@@ -186,3 +186,18 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
     assert taken(gated=True) == [256, 512, 2048, 8200] and taken(gated=False) == [256]
     kernels.processors = 84
     assert taken(gated=False) == [256, 257, 512, 2048, 8200]
+
+
+@pytest.mark.parametrize(("n", "k"), [(12_288, 2048), (3072, 576), (34_816, 5120), (18_944, 3584)])
+@pytest.mark.parametrize("longest", [2048, 8192])
+def test_the_warm_up_reaches_every_kernel_of_a_gated_product(n, k, longest):
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
+    kernels._tuned, kernels.processors = True, 132
+    projection = kernels.projection(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None)
+
+    def compiled_for(sizes):
+        tilings = filter(None, (projection._tiling(rows, gated=True) for rows in sizes))
+        return {(tiling.rows, tiling.tiles, tiling.inputs, tiling.stages) for tiling in tilings}
+
+    warm = compiled_for(length + 1 for _, length in kernels.spans_to_warm_up(longest, 32_768))
+    assert compiled_for(range(2, longest + 1)) <= warm

@@ -102,9 +102,12 @@ def test_attention_for_streams_in_its_other_tunings(streams, processors, window)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "head"), [(16, 4, 128), (14, 2, 64)])
-def test_attention_on_chunks_with_a_distant_past(heads, kv_heads, head):
-    batch = attention_case(torch.bfloat16, heads, kv_heads, head, 16, DISTANT)
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head"),
+    [(torch.bfloat16, 16, 4, 128), (torch.bfloat16, 14, 2, 64), (torch.float16, 16, 1, 16)],
+)
+def test_attention_on_chunks_with_a_distant_past(dtype, heads, kv_heads, head):
+    batch = attention_case(dtype, heads, kv_heads, head, 16, DISTANT)
     assert set(batch.tiles[:, 4].tolist()) == {0, 8192, 16_384}
 
 
