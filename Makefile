@@ -33,11 +33,14 @@ PYTEST ?= "$(BIN)/pytest"
 sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	@test -e /dev/nvidiactl || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
-	failed=; for tool in $(SANITIZERS); do \
-		chosen=; test $$tool != racecheck || chosen='not libraries'; \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+	failed=; log=$$(mktemp); trap 'rm "$$log"' EXIT; for tool in $(SANITIZERS); do \
+		options='--error-exitcode 1' chosen= judge=true; \
+		test $$tool != racecheck || \
+			options="--print-limit 0 --log-file $$log" chosen='not libraries' judge='$(PYTHON) tests/support/races.py'; \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$options --report-api-errors no \
 			--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
 			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py -m "$$chosen" $(ARGS) || failed="$$failed $$tool"; \
+		$$judge "$$log" || failed="$$failed $$tool"; \
 	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 
 lint: $(INSTALLED)

@@ -1,0 +1,46 @@
+"""Which of racecheck's reports `make sanitize` lets pass."""
+
+import pytest
+
+from support.races import RING, problems_in
+
+START, SUMMARY = (
+    "========= COMPUTE-SANITIZER\n",
+    "========= RACECHECK SUMMARY: 1 hazard displayed (1 error)\n",
+)
+
+
+def line_of(text):
+    return next(number for number, line in enumerate(RING.read_text().splitlines(), 1) if text in line)
+
+
+def report(*accesses):
+    lines = [f"{kind} access at _ring+0x140 in {place}" for kind, place in accesses]
+    return "========= Error: Race reported between " + "\n=========     and ".join(lines) + "\n========= \n"
+
+
+STARTING, OURS = (f"ring.py:{line_of(text)}" for text in ("def _divide(", "gl.convert_layout(total"))
+
+
+def test_triton_starting_its_warps_is_no_race():
+    assert problems_in(START + report(("Write", OURS), ("Read", STARTING)) + SUMMARY) == []
+
+
+@pytest.mark.parametrize(
+    "accesses",
+    [
+        [("Write", STARTING), ("Read", OURS)],
+        [("Write", STARTING), ("Read", STARTING), ("Read", OURS)],
+        [("Write", STARTING), ("Write", STARTING)],
+        [("Write", STARTING), ("Read", STARTING.replace("ring", "norm"))],
+    ],
+)
+def test_every_other_report_counts(accesses):
+    assert problems_in(START + report(*accesses) + SUMMARY) == [
+        report(*accesses).removesuffix("========= \n")
+    ]
+
+
+@pytest.mark.parametrize("rest", ["", "========= Error: process didn't terminate successfully\n" + SUMMARY])
+def test_a_run_that_did_not_end_well_is_not_clean(rest):
+    assert len(problems_in(START + rest)) == 1
