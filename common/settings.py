@@ -388,6 +388,7 @@ class RouterSettings(ServerSettings):
         "Let no worker serve whole requests because the other role is gone or out of reach", False
     )
     unsplit: bool = setting("Set by `up`: each of `decode` is a `serve` worker", False, has_flag=False)
+    frozen_after_s: float = setting("Set by `up`: when it replaces a silent worker", 0.0, has_flag=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

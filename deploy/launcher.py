@@ -141,4 +141,5 @@ def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> 
         prefill=tuple(urls["prefill"]),
         decode=tuple(urls.get("null") or urls["decode"]),
         unsplit="null" in urls,
+        frozen_after_s=settings.frozen_after_s,
     )

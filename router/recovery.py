@@ -16,7 +16,7 @@ from .workers import Worker
 FIRST_PAUSE_S = 0.05  # lets the router hear of whatever else has failed with it
 LONGEST_PAUSE_S = 2.0
 PATIENCE_S = 2.0  # with no worker to move to; enough to connect again to one that lives
-RESTART_PATIENCE_S = 120.0  # where `up` has a single worker, which it is sure to restart
+RESTART_PATIENCE_S = 120.0  # where `up` has a single worker, from when it is sure to restart that
 SUSPECTS_PATIENCE_S = 30.0  # with no worker to spare; enough for most to be restarted
 _LOOK_AGAIN_S = 0.1
 
@@ -129,7 +129,8 @@ class Recovery:
                     self.suspect = flight
             except ApiError as error:
                 if flight.moves:
-                    patience_s = RESTART_PATIENCE_S if self._settings.unsplit else PATIENCE_S
+                    restart_s = self._settings.frozen_after_s + RESTART_PATIENCE_S
+                    patience_s = restart_s if self._settings.unsplit else PATIENCE_S
                     self._wait(flight, failure, patience_s, str(error))
                 else:
                     self._fail(flight, failure)

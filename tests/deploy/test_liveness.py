@@ -12,7 +12,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from twostroke.common.settings import EngineSettings, RouterSettings
+from twostroke.common.settings import EngineSettings, WorkerUrl
+from twostroke.deploy.launcher import RouterSettings, _router_settings
 from twostroke.deploy.liveness import until_frozen
 from twostroke.deploy.reports import Serving
 from twostroke.deploy.supervised import Supervised
@@ -86,6 +87,12 @@ def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(mo
     (ended, started, ready), status = asyncio.run(freeze())
     assert ended == "router is frozen: its /health has not passed for 0.05 s; restarting it in 0.25 s"
     assert "starting again" in started and "ready at" in ready and status == -signal.SIGKILL
+
+
+def test_the_router_is_told_how_long_a_frozen_worker_stays():
+    settings = UpSettings(engine=EngineSettings(model_path="m"), watchdog_timeout=77)
+    urls = {"prefill": [], "null": [WorkerUrl(url="http://127.0.0.1:1")]}
+    assert _router_settings(settings, urls).frozen_after_s == 77
 
 
 def test_the_limit_is_no_shorter_than_a_step_or_the_routers_patience():

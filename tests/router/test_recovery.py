@@ -468,9 +468,9 @@ def test_a_router_without_pools_asks_for_no_prefill_worker(count):
 
 
 def test_a_stream_waits_for_the_restart_of_the_single_worker_but_not_for_ever():
-    desk = Desk(pools(0, 1), unsplit=True)
+    desk = Desk(pools(0, 1), unsplit=True, frozen_after_s=300)
     desk.lose(desk.submit()[1])
-    desk.wait(RESTART_PATIENCE_S - 2)
+    desk.wait(300 + RESTART_PATIENCE_S - 2)
     assert not desk.failures
     desk.wait(2)
     assert [failure.status for failure in desk.failures] == [503]
