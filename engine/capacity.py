@@ -57,8 +57,7 @@ def _capacity(model: Blueprint, pages: int) -> Capacity:
         split_prompts=settings.chunked_prefill_size != -1,
         gap_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
-        weight_tokens=1
-        + model.weight_bytes * model.layout.page_size // (_groups(model) * model.layout.page_bytes),
+        weight_tokens=1 + model.weight_bytes * layout.page_size // (_groups(model) * layout.page_bytes),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
         groups=model.source.config.groups,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from .groups import Groups
 
 # Of a step on the lane of prompts. Such a step is one CUDA graph, whose launch does not keep the host from
-# the streams. Of the sizes up to cuDNN's least, cuBLAS was fastest with this one on a part of the GPU.
+# the streams. No graph reaches cuDNN's least length, and this is the last multiple of 256 rows below that.
 TOKENS_BESIDE_STREAMS = 1792
 
 

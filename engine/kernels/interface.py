@@ -113,7 +113,7 @@ class Fp8Matrix(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix as the kernels for few rows take it. With `scales` it is FP8, and rounds its inputs."""
+    """A matrix as our products for Hopper take it. With `scales` it is FP8, and rounds its inputs."""
 
     values: Tensor
     bias: Tensor | None
