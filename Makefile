@@ -25,7 +25,7 @@ test: $(TRANSPORTS) tools
 	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
 # With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
-# so that an access beyond it shows, unless it stays in the spare rows of `new_rows`. The libraries probe the driver with calls that fail, which is no fault.
+# so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
 # Only our own kernels are checked, whose names start with an underscore and a small letter.
 # racecheck aborts in cuBLAS's kernels for Hopper, even in a program that has no other, so it skips their tests.
 SANITIZERS ?= memcheck racecheck synccheck
@@ -37,7 +37,7 @@ sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 		options='--error-exitcode 1' chosen= judge=true; \
 		test $$tool != racecheck || \
 			options="--print-limit 0 --log-file $$log" chosen='not libraries' judge='$(PYTHON) tests/support/races.py'; \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$options --report-api-errors no \
+		SANITIZER=$$tool PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$options --report-api-errors no \
 			--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
 			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py -m "$$chosen" $(ARGS) || failed="$$failed $$tool"; \
 		$$judge "$$log" || failed="$$failed $$tool"; \

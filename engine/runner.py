@@ -18,7 +18,7 @@ from .logprobs import ROWS_AT_ONCE, Scores
 from .models.decoder import Decoder
 from .pipeline import Pipeline
 from .plan import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
-from .sampler import Sampler
+from .sampler import Draws, Sampler
 from .speculation.draft_steps import passes_of
 
 
@@ -57,6 +57,7 @@ class ModelRunner:
         self._graph_states: Tensor | None = None  # where the graphs find those of the stage before
         self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
         self._findings = Findings()  # of the last forward pass
+        self._draws: Draws | None = None  # for its logits
 
     @torch.inference_mode()
     def forward(self, plan: Plan, mark: Callable[[int], None] = lambda blocks: None) -> None:
@@ -71,6 +72,8 @@ class ModelRunner:
         if plan.draft_tokens:
             self._findings = self.draft._draft(plan) if self.draft else Findings()
             return
+        if self._has_logits and not self._model.collectives.rank:
+            self._draws = self._sampler.prepare(plan)  # now, since a copy between two kernels idles the GPU
         if plan.page_updates:
             self._update_page_table(plan.page_updates)
         for source, target in plan.page_copies:
@@ -114,7 +117,7 @@ class ModelRunner:
         if collectives.rank:
             tokens = self._last_sampled.zero_()[:0]
         else:
-            tokens = self._sampler.draw(self.logits, plan)
+            tokens = self._sampler.draw(self.logits, self._draws)
             if choices:
                 self._sampler.choose(self.logits, plan, choices, self._findings)
         collectives.sum(self._last_sampled)

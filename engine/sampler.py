@@ -1,6 +1,7 @@
 """Draws a step's tokens: all plain ones in one go, and then the choices, a few at a time in float32."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,11 @@ def scratch_bytes(rows: int, vocab_size: int, lanes: int) -> int:
     return (rows + lanes * 6 * ROWS_AT_ONCE) * vocab_size * 4
 
 
+class Draws(NamedTuple):
+    table: Tensor  # see `kernels/draws.py`
+    filtered: bool
+
+
 class Sampler:
     """Every token that it draws also goes to its row of `last_sampled`."""
 
@@ -31,14 +37,20 @@ class Sampler:
         self._device = last_sampled.device
         self._shaping = Shaping(len(last_sampled), vocab_size, self._device)
 
-    def draw(self, logits: Tensor, plan: Plan) -> Tensor:
-        """`logits` and the result have a row for each span that samples. One with NaN gets `NO_TOKEN`."""
+    def prepare(self, plan: Plan) -> Draws | None:
+        """One for each span that samples, if any does."""
         draws, filtered = [], False
         for span in plan.spans:
             if span.sampling is not None:
                 draws.append(pack_draw(span.row, span.sampling, span.start + len(span.tokens)))
                 filtered = filtered or is_filtered(span.sampling)
-        return self._sample(logits, draws, filtered, raw=True) if draws else self._last_sampled[:0]
+        return Draws(self._upload(draws), filtered) if draws else None
+
+    def draw(self, logits: Tensor, draws: Draws | None) -> Tensor:
+        """`logits` and the result have a row for each draw. One with NaN gets `NO_TOKEN`."""
+        if draws is None:
+            return self._last_sampled[:0]
+        return self._kernels.sample(logits, draws.table, self._last_sampled, draws.filtered, raw=True)
 
     def choose(self, logits: Tensor, plan: Plan, choices: Sequence[Choice], findings: Findings) -> None:
         """Follows `draw`, and leaves `logits` as they are."""
@@ -52,9 +64,10 @@ class Sampler:
             own = self._select(logits, [index_of[choice.row, choice.position] for choice, _ in some])
             scores = own.to(torch.float32, copy=True)
             self._shaping.apply(scores, [choice for choice, _ in some])
-            packed = [pack_draw(choice.row, sampling, choice.position) for choice, sampling in some]
+            table = self._upload([pack_draw(each.row, sampling, each.position) for each, sampling in some])
             filtered = any(is_filtered(sampling) for _, sampling in some)
-            tokens = self._sample(scores, packed, filtered, raw=False)  # a NaN here may be a client's doing
+            # A NaN here may be a client's doing.
+            tokens = self._kernels.sample(scores, table, self._last_sampled, filtered, raw=False)
             findings.tokens.append((rows, download(tokens)))
             if asked := {n: sampling.scoring for n, (_, sampling) in enumerate(some) if sampling.scoring}:
                 if len(asked) < len(some):
@@ -64,9 +77,9 @@ class Sampler:
     def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor.index_select(0, upload(np.array(rows, np.int32), self._device))
 
-    def _sample(self, logits: Tensor, draws: list[bytes], filtered: bool, raw: bool) -> Tensor:
+    def _upload(self, draws: list[bytes]) -> Tensor:
         table = np.frombuffer(bytearray().join(draws), np.int32).reshape(-1, DRAW_COLUMNS)
-        return self._kernels.sample(logits, upload(table, self._device), self._last_sampled, filtered, raw)
+        return upload(table, self._device)
 
 
 def _samplings(sampling: Sampling) -> list[Sampling]:

@@ -13,6 +13,7 @@ from torch import Tensor
 kernel: Callable[..., Any] = triton.jit
 # Triton would otherwise compile anew when the argument `rows` is 1, or a multiple of 16.
 kernel_for_any_rows: Callable[..., Any] = triton.jit(do_not_specialize=["rows"])
+MOST_SPARE_ROWS = 256
 
 
 @kernel
@@ -54,7 +55,7 @@ def overlap(device: torch.device) -> dict[str, bool]:
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """For a product's input. Hopper's tiled copies slow down past a tensor's end, so spare rows follow."""
-    return like.new_empty(rows + min(rows + 8, 256), width, dtype=dtype)[:rows]
+    return like.new_empty(rows + min(rows + 8, MOST_SPARE_ROWS), width, dtype=dtype)[:rows]
 
 
 def with_spare_rows(x: Tensor) -> Tensor:

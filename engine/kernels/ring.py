@@ -37,8 +37,8 @@ _kernel: Callable[..., Any] = gluon.jit(
 @_part
 def _place(job: gl.tensor, sizes: "tl.tuple", ROWS: gl.constexpr, TILES: gl.constexpr) -> "tl.tuple":
     """A job's part, first row and first tile."""
-    rows, tiles, _, jobs = sizes
-    job, blocks, groups = gl.minimum(job, jobs - 1), gl.cdiv(rows, ROWS), gl.cdiv(tiles, TILES)
+    rows, tiles, _, _ = sizes
+    blocks, groups = gl.cdiv(rows, ROWS), gl.cdiv(tiles, TILES)
     part, job = job // (blocks * groups), job % (blocks * groups)
     band = job // (_BAND * groups) * _BAND
     within, size = job - band * groups, gl.minimum(blocks - band, _BAND)

@@ -1,6 +1,15 @@
+import os
+
 import pytest
 
 from support.engines import served
+
+
+@pytest.fixture(autouse=True)
+def exact_sizes_for_memcheck(monkeypatch):
+    """It cannot see an access that stays within the spare rows of a tensor."""
+    if os.environ.get("SANITIZER") == "memcheck":
+        monkeypatch.setattr("twostroke.engine.kernels.launch.MOST_SPARE_ROWS", 0)
 
 
 @pytest.fixture(scope="session")
