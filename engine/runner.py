@@ -131,7 +131,9 @@ class ModelRunner:
             plan = Plan([Span(row, decode_position, [0], sampling), Span(row, start, [0] * length, sampling)])
             self.forward(plan)
             self.sample(plan)
-        self.forward(Plan([Span(row, decode_position, [0], Sampling(1))]))  # one row has its own kernels
+        # One row has kernels of its own, and so have several updates at once.
+        updates = [PageUpdate(row, 0, [len(self._kv) - 1])] * 2
+        self.forward(Plan([Span(row, decode_position, [0], Sampling(1))], updates))
         self._warm_up_choices()
         if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
             for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 2, 1):

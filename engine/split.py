@@ -13,7 +13,7 @@ from .plan import Choice, Outcome, Plan
 from .scheduler import Scheduler
 from .step import Work
 
-_AIM = 0.9  # of the gap target, since steps vary
+_AIM = 0.85  # of the gap target: one more stream can lengthen a step by a tenth, and a split follows late
 _STEPS_REMEMBERED = 8
 
 

@@ -12,7 +12,7 @@ from .fp8_product import Fp8Projection
 from .gpu_attention import GpuAttention
 from .hopper_projection import HopperProjection
 from .interface import Experts, Fp8Matrix, Linear, Projection, Weights
-from .ring_tiling import FEW_ROWS, Matrix, widest_tiling
+from .ring_tiling import FEW_ROWS, PADDED_ROWS, Matrix, widest_tiling
 
 
 class TritonKernels(GpuAttention):
@@ -30,7 +30,7 @@ class TritonKernels(GpuAttention):
         """The starts and lengths of prompts that between them reach every kernel and every cuDNN plan."""
         lengths = []
         if self._tuned:  # a step of the warm-up has one stream too
-            lengths = [15, *range(31, FEW_ROWS + 32, 32), *unpaged.OPENINGS[1:]]
+            lengths = [*(rows - 1 for rows in (*PADDED_ROWS[1:], FEW_ROWS + 32)), *unpaged.OPENINGS[1:]]
             for matrix in sorted(self._matrices):
                 blocks = range(2 * FEW_ROWS, longest + 2, FEW_ROWS)
                 lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.processors)][:1]

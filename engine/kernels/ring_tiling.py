@@ -7,12 +7,11 @@ import functools
 from itertools import product
 from typing import NamedTuple
 
-from .launch import power_of_two
-
 OUTPUTS = 64  # of a tile: one instruction of the tensor cores
 LINE_BYTES = 128  # of a row, the unit in which shared memory is laid out
 STORED_AT_ONCE = 4096  # results of a tile
 FEW_ROWS = 256  # up to here reading the weights takes as long as multiplying them, or longer
+PADDED_ROWS = (8, 16, 32, 64, 80, *range(96, FEW_ROWS + 1, 32))  # and then further multiples of 32
 
 _SHARED_BYTES, _REGISTERS = 232_000, 65_536  # of a processor
 _OTHER_REGISTERS, _LEAST_OTHER_REGISTERS = 56, 40  # of a thread, beside those for sums and scales
@@ -51,7 +50,7 @@ def tiling_for(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Ti
 
     A block's last product may be `in_parts`. The others are taken to follow a norm.
     """
-    padded = max(8, power_of_two(rows)) if rows <= 64 else -(-rows // 32) * 32
+    padded = next((each for each in PADDED_ROWS if each >= rows), -(-rows // 32) * 32)
     return _best(padded, matrix, in_parts, processors) if rows else None
 
 
@@ -87,7 +86,7 @@ def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling 
     if rows <= 64:
         blocks = rows, max(8, rows // 2)
     elif is_few:
-        blocks = (64, 128) if size_bytes <= _CACHED_BYTES else (64, 96, 128, 160, 192, 256)
+        blocks = (64, 128) if size_bytes <= _CACHED_BYTES else (64, min(rows, 96), 128, 160, 192, 256)
     parts = [each for each in (1, 2, 4) if each == 1 or (in_parts and lines >= each * _LEAST_LINES)]
     choices = product(blocks, (1, 2, 3) if is_few else (2, 3), parts)
     best = min(

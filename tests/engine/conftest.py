@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,14 @@ def exact_sizes_for_memcheck(monkeypatch):
     """It cannot see an access that stays within the spare rows of a tensor."""
     if os.environ.get("SANITIZER") == "memcheck":
         monkeypatch.setattr("twostroke.engine.kernels.launch.MOST_SPARE_ROWS", 0)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_is_given_back(request):
+    """A projection refers to itself, so its weights last until a collection."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

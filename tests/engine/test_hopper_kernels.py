@@ -104,7 +104,7 @@ def test_a_single_row_in_several_chunks_and_tiles(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*KINDS, "blocks"])
-@pytest.mark.parametrize("rows", [1, 3, 16, 19, 64, 90, 128, 129, 256, *with_libraries(257, 2500)])
+@pytest.mark.parametrize("rows", [1, 3, 16, 19, 64, 70, 90, 128, 129, 256, *with_libraries(257, 2500)])
 @pytest.mark.parametrize(("hidden", "width", "has_bias"), [(4096, 12_288, False), (896, 4864, True)])
 def test_any_rows_at_full_size(kind, rows, hidden, width, has_bias):
     check_every_use(kind, rows, hidden, width, has_bias)
@@ -131,7 +131,7 @@ def test_a_long_fp8_sum_keeps_its_precision():
     [
         *[
             ("plain", *case)
-            for case in ((5, 8, 3), (150, 64, 1), (170, 96, 2), (330, 160, 3), (2400, 256, 3))
+            for case in ((5, 8, 3), (150, 64, 1), (150, 80, 3), (170, 96, 2), (330, 160, 3), (2400, 256, 3))
         ],
         *[(kind, 150, 64, tiles) for kind, tiles in (("fp8", 3), ("blocks", 2))],
     ],
