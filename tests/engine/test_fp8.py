@@ -9,6 +9,7 @@ import torch
 from support.engines import LocalEngine
 from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
+from support.tiny_models import write_model
 from twostroke.common.errors import SetupError
 from twostroke.engine.models.config import read_model
 from twostroke.engine.models.quantization import AT_LOAD
@@ -17,6 +18,9 @@ from twostroke.engine.models.weights import Checkpoint
 from twostroke.transfer.messages import Identity, misfit
 
 QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
+USUAL_BLOCKS = LAYOUTS["fp8 blocks"]._replace(
+    config=LAYOUTS["fp8 blocks"].config | {"weight_block_size": [128, 128]}, block=(128, 128)
+)
 FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
 
 
@@ -37,6 +41,22 @@ def test_each_layout_matches_its_dequantised_reference(model, tmp_path, name, de
         assert_matches(logits, expected)
     else:  # the tensor cores' sums tip far more values
         assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.15
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "layout",
+    [LAYOUTS["modelopt"], LAYOUTS["compressed-tensors channels with the head"], USUAL_BLOCKS],
+    ids=["tensors", "channels", "blocks"],
+)
+def test_each_kind_of_scale_in_bf16_and_in_sizes_that_hoppers_kernels_take(tmp_path, layout, device):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4, "head_dim": 32}
+    reference = Reference(write_model(tmp_path / "source", "llama", spread=0.05, **sizes), layout)
+    settings = {"device": device, "dtype": "bfloat16", "max_running_requests": len(PROMPTS)}
+    logits = last_logits(LocalEngine(reference.write(tmp_path), **settings).loaded.runner)
+    expected = reference.last_logits(PROMPTS, fp8_kv=False)
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 0.12  # in bf16 many inputs tip to the next FP8 number, which makes about 6%
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])

@@ -183,6 +183,13 @@ def test_experts_and_latents_draft_and_are_drafted_for(tiny_model, device, famil
     assert drafted and (kept == drafted) == (family == drafts)
 
 
+def test_a_draft_model_that_is_never_right_is_soon_left_alone(model, tmp_path):
+    engine = LocalEngine(model, **standalone(write_model(tmp_path, "llama", seed=1)))
+    (prompt,) = random_prompts(20)
+    assert engine.generate([prompt], 300) == [reference_tokens(model, prompt, 300)]
+    assert 0 < engine.stats.spec_drafted_tokens_total < 60  # of 1,200 at four a step
+
+
 def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model, tmp_path):
     """All 16 answers of four tokens under a top-k of 2, with a draft model that is often wrong."""
     engine = LocalEngine(model, **standalone(write_draft_of(model, tmp_path, 0.03)), max_running_requests=30)

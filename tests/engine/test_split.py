@@ -168,6 +168,7 @@ def test_tokens_equal_transformers_through_chunks_the_cache_and_retraction(tiny_
     path, prompts = tiny_model("qwen3"), random_prompts(1, 15, 16, 17, 51, 130, 333)
     limits = {"max_total_tokens": 400, "chunked_prefill_size": 50, "num_reserved_decode_tokens": 0}
     engine = LocalEngine(path, device=device, enable_pdmux=True, **limits)
+    assert isinstance(engine.engine, SplitEngine) and bool(engine.loaded.gpu_splits) == (device == "cuda")
     prompts += random_prompts(*[40] * 8, seed=1)
     expected = [reference_tokens(path, prompt, 40) for prompt in prompts]
     assert engine.generate(prompts, 40) == engine.generate(prompts[::-1], 40)[::-1] == expected

@@ -77,7 +77,7 @@ def write_tokenizer(folder):
     return str(folder)
 
 
-def write_model(folder, family, seed=0, **overrides):
+def write_model(folder, family, seed=0, spread=0.2, **overrides):
     """Saves a sharded checkpoint. Its weights are large, so that the output depends on the whole context."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -99,7 +99,7 @@ def write_model(folder, family, seed=0, **overrides):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+            parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.2, generator=generator)
