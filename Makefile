@@ -28,19 +28,27 @@ test: $(TRANSPORTS) tools
 # so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
 # Only our own kernels are checked, whose names start with an underscore and a small letter.
 # racecheck aborts in cuBLAS's kernels for Hopper, even in a program that has no other, so it skips their tests.
+# Under a sanitizer the tests' tensors are never freed, about 110 GB in all, so the tests run in parts.
 SANITIZERS ?= memcheck racecheck synccheck
+SANITIZER_PARTS ?= 4
 PYTEST ?= "$(BIN)/pytest"
 sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	@test -e /dev/nvidiactl || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs CUDA's compute-sanitizer on the PATH" >&2; exit 1; }
-	failed=; log=$$(mktemp); trap 'rm "$$log"' EXIT; for tool in $(SANITIZERS); do \
+	failed=; work=$$(mktemp -d); trap 'rm -r "$$work"' EXIT; for tool in $(SANITIZERS); do \
 		options='--error-exitcode 1' chosen= judge=true; \
 		test $$tool != racecheck || \
-			options="--print-limit 0 --log-file $$log" chosen='not libraries' judge='$(PYTHON) tests/support/races.py'; \
-		SANITIZER=$$tool PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$options --report-api-errors no \
-			--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
-			$(PYTEST) --timeout 0 tests/engine/test_*kernels.py -m "$$chosen" $(ARGS) || failed="$$failed $$tool"; \
-		$$judge "$$log" || failed="$$failed $$tool"; \
+			options="--print-limit 0 --log-file $$work/log" chosen='not libraries' judge='$(PYTHON) tests/support/races.py'; \
+		$(PYTEST) tests/engine/test_*kernels.py -m "$$chosen" $(ARGS) --collect-only --verbosity=-1 >"$$work/all" || \
+			{ cat "$$work/all" >&2; exit 1; }; \
+		grep '^tests/.*::' "$$work/all" | split --elide-empty-files --number r/$(SANITIZER_PARTS) - "$$work/$$tool."; \
+		for part in "$$work/$$tool".*; do \
+			rm -f "$$work/log"; \
+			SANITIZER=$$tool PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$options --report-api-errors no \
+				--kernel-name 'regex=^_[a-z]' --target-processes application-only --launch-timeout 120 \
+				$(PYTEST) --timeout 0 "@$$part" $(ARGS) || failed="$$failed $$tool"; \
+			$$judge "$$work/log" || failed="$$failed $$tool"; \
+		done; \
 	done; test -z "$$failed" || { echo "Not clean:$$failed" >&2; exit 1; }
 
 lint: $(INSTALLED)
