@@ -8,6 +8,7 @@ import torch
 
 from support.engines import LocalEngine
 from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
+from support.kernel_cases import row_errors
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from support.tiny_models import write_model
 from twostroke.common.errors import SetupError
@@ -26,7 +27,7 @@ FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
 
 def assert_matches(logits, expected):
     """Float32's own error now and then tips a value to the next FP8 number, which moves that prompt alone."""
-    errors = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).sort().values
+    errors = row_errors(logits, expected).sort().values
     assert errors[-4] < 1e-5 and errors[-1] < 0.25, errors
 
 
@@ -40,7 +41,7 @@ def test_each_layout_matches_its_dequantised_reference(model, tmp_path, name, de
     if device == "cpu":
         assert_matches(logits, expected)
     else:  # the tensor cores' sums tip far more values
-        assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.15
+        assert row_errors(logits, expected).median() < 0.15
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -55,7 +56,7 @@ def test_each_kind_of_scale_in_bf16_and_in_sizes_that_hoppers_kernels_take(tmp_p
     settings = {"device": device, "dtype": "bfloat16", "max_running_requests": len(PROMPTS)}
     logits = last_logits(LocalEngine(reference.write(tmp_path), **settings).loaded.runner)
     expected = reference.last_logits(PROMPTS, fp8_kv=False)
-    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    errors = row_errors(logits, expected)
     assert errors.max() < 0.12  # in bf16 many inputs tip to the next FP8 number, which makes about 6%
 
 

@@ -11,6 +11,7 @@ from support.kernel_cases import (
     assert_close,
     paged_batch,
     random,
+    row_errors,
     with_libraries,
 )
 from twostroke.common.errors import SetupError
@@ -99,7 +100,7 @@ def product_error(dtype, rows, n, k, group, inputs, tuned):
     rounded = restored(*twin_fp8.round_rows(x, fixed_scale)) if matrix.rounds_inputs else x.float()
     expected = rounded @ twin_fp8.dequantised(matrix).T + (0 if bias is None else bias)
     ours = fp8_product.Fp8Projection(None, matrix, bias, dtype, tuned).of(x)
-    return ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    return row_errors(ours, expected).max()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, LIBRARIES, random, with_libraries
+from support.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
 from twostroke.engine.kernels import one_row, ring, ring_tiling
 from twostroke.engine.kernels.fp8 import storage_type
 from twostroke.engine.kernels.gpu import TritonKernels
@@ -57,7 +57,7 @@ class Pair:
 
 def assert_near(actual, expected, tipped=False):
     """After a norm or an activation in 16 bits, some inputs tip to the next FP8 number."""
-    error = ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    error = row_errors(actual, expected).max()
     assert error < (1e-5 if DEVICE.type == "cpu" else 4e-2 if tipped else 1e-2)
 
 

@@ -34,6 +34,11 @@ def widened(*values):
     ]
 
 
+def row_errors(actual, expected):
+    """Each row's distance from the expected one, as a share of that one's length."""
+    return (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+
+
 def assert_close(actual, expected):
     tolerance = TOLERANCE[actual.dtype]
     torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
