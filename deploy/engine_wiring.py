@@ -13,6 +13,7 @@ import torch
 from .. import __version__
 from ..common import sockets
 from ..common.address import ANY_PORT, bare_host
+from ..common.errors import SetupError
 from ..common.messages import WorkerInfo, new_boot_id
 from ..common.ranks import Ranks
 from ..common.reactor import Reactor
@@ -26,6 +27,7 @@ from ..engine.models.tokenizer_eos import tokenizer_eos
 from ..engine.rank_steps import follow_steps
 from ..engine.token_socket import TokenSocket
 from .cores import usable_cores
+from .cuda_check import missing_kernels, require_working_cuda
 from .handoff_wiring import Handoff
 from .role_switch import RoleSwitch
 from .tier_wiring import TierWiring
@@ -56,11 +58,15 @@ def assemble(
     shared |= public_values(settings.tiers)
     shared["disaggregation_mode"] = settings.disaggregation_mode
     ranks.agree({flag_of(name): value for name, value in shared.items() if name not in _OF_ONE_HOST})
+    if engine_settings.device != "cpu":
+        require_working_cuda()
+    device = choose_device(engine_settings, ranks.rank)
+    if device.type == "cuda" and (problem := missing_kernels(device.index)):
+        raise SetupError(problem)
     # Everything is bound before the model loads, so that a taken port fails at once.
     handoff = None
     if settings.disaggregation_mode != "null":
-        on_gpu = choose_device(engine_settings, ranks.rank).type == "cuda"
-        handoff = Handoff(settings, ranks, trust, boot_id, on_gpu)
+        handoff = Handoff(settings, ranks, trust, boot_id, device.type == "cuda")
     if ranks.rank == 0:
         sock, port = sockets.bind_router(bare_host(settings.host), settings.token_port, "--token-port", trust)
 

@@ -27,10 +27,9 @@ async def run_doctor(settings: DoctorSettings) -> None:
 
 async def _this_host() -> AsyncIterator[Finding]:
     try:
-        found = await probe_gpus()
+        found, gpu_problem = await probe_gpus(), None
     except SetupError as error:
-        found = GpusFound([])
-        yield Finding("FAIL", "GPUs", str(error))
+        found, gpu_problem = GpusFound([]), str(error)
     backends = await asyncio.to_thread(survey, found.cuda)
-    for finding in check_host(Host(found.gpus, backends, default_backend())):
+    for finding in check_host(Host(found.gpus, backends, default_backend(), gpu_problem=gpu_problem)):
         yield finding

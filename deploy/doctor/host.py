@@ -20,6 +20,7 @@ class Host:
     backends: Sequence[Usability]
     default_backend: str
     root: Path = nics.ROOT
+    gpu_problem: str | None = None  # why torch cannot use the GPUs that are present
 
 
 def check_host(host: Host) -> Iterator[Finding]:
@@ -40,9 +41,14 @@ def check_host(host: Host) -> Iterator[Finding]:
 
 
 def _gpus(host: Host) -> Iterator[Finding]:
-    if not host.gpus:
-        yield Finding("note", "GPUs", "none that torch can use; workers here run on the CPU")
+    if host.gpu_problem:
+        yield Finding("FAIL", "GPUs", host.gpu_problem)
+    elif not host.gpus:
+        yield Finding("note", "GPUs", "no NVIDIA GPU is visible, so workers here run on the CPU")
     for number, gpu in enumerate(host.gpus):
+        if gpu.problem:
+            yield Finding("FAIL", f"GPU {number}", gpu.problem)
+            continue
         text = f"{gpu.name}, {gpu.free_bytes / 2**30:.0f} of {gpu.total_bytes / 2**30:.0f} GiB free"
         if nearest := nics.choose_nics(None, nics.Gpu(number, gpu.pci_address), host.root):
             text += f", nearest to {', '.join(nic.name for nic in nearest)}"

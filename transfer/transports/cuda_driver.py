@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that torch does not offer without pickling."""
+"""The CUDA driver calls that torch does not offer without pickling, or that must work when torch cannot."""
 
 import ctypes
 import functools
@@ -6,6 +6,15 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 HANDLE_BYTES = 64
 _ENABLE_PEER_ACCESS = 1
+_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76  # values of `CUdevice_attribute`
+
+
+class DriverError(OSError):
+    """A driver call failed. `status` is the `CUresult` that it returned."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _Handle(ctypes.Structure):
@@ -21,7 +30,35 @@ def _call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        raise OSError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+        raise DriverError(f"{name} failed: {(text.value or b'unknown error').decode()}", status)
+
+
+def _read_int(name: str, *arguments: object) -> int:
+    value = c_int()
+    _call(name, byref(value), *arguments)
+    return value.value
+
+
+def initialize() -> None:
+    """Loads and starts the driver, which creates no CUDA context. Raises `OSError` if either step fails."""
+    _call("cuInit", 0)
+
+
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA version that the driver supports, such as (12, 4)."""
+    version = _read_int("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def device_count() -> int:
+    return _read_int("cuDeviceGetCount")
+
+
+def compute_capability(number: int) -> int:
+    """The compute capability of a visible GPU, with 8.6 written as 86."""
+    device = _read_int("cuDeviceGet", number)
+    major = _read_int("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, device)
+    return 10 * major + _read_int("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, device)
 
 
 def current_context() -> int:
