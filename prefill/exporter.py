@@ -175,10 +175,8 @@ class Exporter:
         if first is None or not scheduler.could_never_fit(first, reserved):
             self._unblocked_at = self._clock()
         elif self._clock() - self._unblocked_at > self._timeout_s:
-            failure = Failure(
-                503, f"the request does not fit beside {reserved} pages that wait for hand-offs"
-            )
-            self._fail_what_cannot_fit(reserved, failure)
+            message = f"the request does not fit beside {reserved} pages that wait for hand-offs"
+            self._fail_what_cannot_fit(reserved, Failure(503, message, is_quarantine=True))
             self._unblocked_at = self._clock()
 
     def _fail_what_waits_in_vain(self) -> None:

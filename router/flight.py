@@ -80,6 +80,8 @@ class Flight:
     trails: list[Trail] = field(default_factory=list)
     failed_handoffs: int = 0
     shunned: set[Worker] = field(default_factory=set)
+    shunned_for_quarantine: set[Worker] = field(default_factory=set)
+    first_quarantine_refusal_at: float | None = None
 
     @property
     def is_open(self) -> bool:
@@ -123,10 +125,25 @@ class Flight:
         life = worker, worker.info.boot_id
         self.trails = [t for t in self.trails if (t.worker, t.boot_id) != life or t.serial > serial]
 
+    def note_quarantine_refusal(self, worker: Worker, now: float) -> None:
+        """Records that a worker refused the request because the KV pages that it needs are in quarantine.
+
+        A second refusal by one worker means that the request has run out of others to ask. Any of their
+        pools may have recovered since, so the request asks each of them again.
+        """
+        if self.first_quarantine_refusal_at is None:
+            self.first_quarantine_refusal_at = now
+        if worker in self.shunned_for_quarantine:
+            self.shunned -= self.shunned_for_quarantine
+            self.shunned_for_quarantine.clear()
+        self.shunned_for_quarantine.add(worker)
+
     def forgive(self) -> None:
         self.failures = self.free_failures = self.failed_handoffs = 0
         self.trails.clear()
         self.shunned.clear()
+        self.shunned_for_quarantine.clear()
+        self.first_quarantine_refusal_at = None
 
     def suits(self, model: ServedModel) -> bool:
         """One tokenizer and template made its prompt, and one set of weights is to give its answer."""

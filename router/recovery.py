@@ -18,6 +18,7 @@ LONGEST_PAUSE_S = 2.0
 PATIENCE_S = 2.0  # with no worker to move to; enough to connect again to one that lives
 RESTART_PATIENCE_S = 120.0  # where `up` has a single worker, from when it is sure to restart that
 SUSPECTS_PATIENCE_S = 30.0  # with no worker to spare; enough for most to be restarted
+QUARANTINE_PATIENCE_S = 60.0  # how long a request may wait for quarantined KV pages without using a try
 _LOOK_AGAIN_S = 0.1
 
 Cause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed"]
@@ -65,6 +66,8 @@ class Recovery:
                 culprit = attempt.exporting
             else:
                 (culprit or teller).is_failing = True
+            if failure.is_quarantine:
+                flight.note_quarantine_refusal(culprit or teller, self._clock())
             flight.shunned.add(culprit or teller)
             flight.failed_handoffs += (culprit or teller) is attempt.exporting
             self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")
@@ -74,8 +77,10 @@ class Recovery:
         flight.moves += 1
         if cause != "worker_drained":
             flight.failures += 1
-            # One broken hand-off would otherwise cost a try, and another for each pool that it has blocked.
-            flight.free_failures += failure.is_quarantine and flight.free_failures < tries
+            # Quarantined pages come back with their fence, so time bounds the wait for them, not tries.
+            if failure.is_quarantine and flight.first_quarantine_refusal_at is not None:
+                waited_s = self._clock() - flight.first_quarantine_refusal_at
+                flight.free_failures += waited_s < QUARANTINE_PATIENCE_S
         if self._settings.disable_retries:
             self._fail(flight, failure)
         elif flight.failures - flight.free_failures >= tries:

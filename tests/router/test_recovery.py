@@ -7,7 +7,12 @@ from twostroke.common.api.errors import ApiError
 from twostroke.common.messages import Cancel, Resume, Sampling, Submit
 from twostroke.router.attempts import TOKENS_TO_PROVE
 from twostroke.router.placement import COLD_START_S, FULL_S
-from twostroke.router.recovery import PATIENCE_S, RESTART_PATIENCE_S, SUSPECTS_PATIENCE_S
+from twostroke.router.recovery import (
+    PATIENCE_S,
+    QUARANTINE_PATIENCE_S,
+    RESTART_PATIENCE_S,
+    SUSPECTS_PATIENCE_S,
+)
 
 
 def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
@@ -192,15 +197,31 @@ def test_tries_are_bounded(tries):
     assert desk.receivers(Submit).count(decode) == tries
 
 
-@pytest.mark.parametrize("then", ["a pool has room", "none ever has"])
-def test_pools_in_quarantine_cost_no_try_until_they_have_refused_as_often(then):
+def refuse_for_quarantine(desk, until):
+    """Every worker that gets the request refuses it, until `until` accepts the worker that has it."""
+    while not desk.failures and not until(answering := desk.latest()[1]):
+        desk.fail(answering, 503, is_quarantine=True)
+        desk.wait(2.5)
+
+
+@pytest.mark.parametrize("recovers", range(4))
+def test_a_request_waits_for_whichever_pool_leaves_quarantine_and_keeps_all_its_tries(recovers):
+    desk = Desk(workers := pools(2, 2), retry_max_retries=2)
+    desk.submit()
+    refuse_for_quarantine(desk, until=lambda each: desk.now > 35 and each is workers[recovers])
+    assert not desk.failures and desk.now < QUARANTINE_PATIENCE_S
+    desk.fail(workers[recovers], 500, source=workers[recovers])
+    desk.wait(2.5)
+    desk.tell(desk.latest()[1], 7, finish="stop")
+    assert [(event.token, event.failure) for event in desk.heard] == [(7, None)]
+
+
+def test_a_quarantine_that_never_ends_fails_the_request():
     desk = Desk(pools(1, 2), retry_max_retries=2)
     desk.submit()
-    for refusal in range(4 if then == "none ever has" else 3):
-        assert not desk.failures
-        desk.fail(desk.latest()[1], 503, is_quarantine=refusal > 0)
-        desk.wait(3)
-    assert [failure.status for failure in desk.failures] == [503] * (then == "none ever has")
+    refuse_for_quarantine(desk, until=lambda _: desk.now > 2 * QUARANTINE_PATIENCE_S)
+    assert [failure.status for failure in desk.failures] == [503]
+    assert QUARANTINE_PATIENCE_S < desk.now < QUARANTINE_PATIENCE_S + 10
 
 
 def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_its_own_time():
