@@ -51,6 +51,11 @@ def unpack(record: memoryview, header: bytes, pieces: Sequence[memoryview]) -> b
     return record[:_KV_START] == header + _checksum(header, pieces)
 
 
+def is_intact(record: memoryview, header: bytes) -> bool:
+    """Whether a record has the expected header, and a checksum that matches its KV."""
+    return record[:_KV_START] == header + _checksum(header, [record[_KV_START:]])
+
+
 def _checksum(header: bytes, pieces: Sequence[memoryview]) -> bytes:
     checksum = xxh3_128(header)
     for piece in pieces:

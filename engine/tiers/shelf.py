@@ -1,6 +1,7 @@
 """Moves one rank's heads of some pages between host memory and a store, through one buffer of records."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...common.kv_layout import Fingerprint, KvLayout
 from .orders import Result
-from .record import RecordFormat, key_of, pack, unpack
+from .record import RecordFormat, is_intact, key_of, pack, unpack
 
 Rows = NDArray[np.uint8]
 
@@ -67,13 +68,33 @@ class Shelf:
         return Result(len(sizes) // len(self._heads))
 
     def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> Result:
+        """Writes each record that the store lacks or has in damaged form.
+
+        A read stops at a prompt's first bad page, and the rest of the prompt is computed. Checking the
+        stored copies here repairs all of its later pages too.
+        """
         records = self._records(hashes, slots)
-        found = self._store.refresh([key_of(header) for header, _ in records])
-        if lacking := [record for record, exists in zip(records, found, strict=True) if not exists]:
+        intact = self._find_intact([header for header, _ in records])
+        if lacking := [(header, pieces) for header, pieces in records if header not in intact]:
             for row, (header, pieces) in zip(self._rows, lacking, strict=False):
                 pack(row.data, header, pieces)
             self._store.write([key_of(header) for header, _ in lacking])
         return Result(len(hashes))
+
+    def _find_intact(self, headers: Sequence[bytes]) -> set[bytes]:
+        """Returns the headers of those records that the store has and that pass their checksums."""
+        exists = self._store.refresh(list(map(key_of, headers)))
+        if not (stored := list(compress(headers, exists))):
+            return set()
+        try:
+            sizes = self._store.read(list(map(key_of, stored)))
+        except OSError:  # a record that cannot be read, as on a bad sector, is replaced too
+            return set()
+        return {
+            header
+            for header, size, row in zip(stored, sizes, self._rows, strict=False)
+            if size == len(row) and is_intact(row.data, header)
+        }
 
     def _records(self, hashes: Sequence[bytes], slots: Sequence[int]) -> list[tuple[bytes, list[memoryview]]]:
         pages = [self._host[slot].data for slot in slots]

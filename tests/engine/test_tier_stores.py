@@ -1,5 +1,7 @@
 """Real files, with and without NIXL, and a real Valkey server."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import redis
 
 from support import namespaces
 from support.certificates import write_certificate
@@ -116,6 +119,35 @@ def test_a_damaged_record_is_a_miss_and_is_written_again(store):
         assert write(open_store) == read(open_store) == Result(3)
 
 
+DAMAGES = {
+    "emptied": lambda record: b"",
+    "truncated": lambda record: record[:-1],
+    "one flipped bit": lambda record: record[:-1] + bytes([record[-1] ^ 1]),
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_one_write_repairs_every_damaged_record_even_those_that_no_read_has_reached(store, ranks):
+    open_store, records, get, put = store
+    write(open_store, 50)
+    good = {name: get(name) for name in records()}
+    for damage, stride in itertools.product(DAMAGES.values(), (1, 3)):
+        for name in list(good)[::stride]:
+            put(name, damage(good[name]))
+        for rank in range(ranks):
+            Shelf(part_of(pages_of(50), rank, ranks), MODEL, rank, ranks, open_store).write(
+                HASHES[:50], range(50)
+            )
+        assert {name: get(name) for name in records()} == good
+
+
+def test_an_intact_record_is_not_written_again(tmp_path):
+    write(files_in(tmp_path))
+    inodes = {path: path.stat().st_ino for path in tmp_path.glob("*/*")}
+    write(files_in(tmp_path))
+    assert {path: path.stat().st_ino for path in tmp_path.glob("*/*")} == inodes
+
+
 def test_a_page_of_format_1_still_opens(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path / "pages")
     assert read(files_in(tmp_path / "pages"), 1) == Result(1)
@@ -202,9 +234,43 @@ def test_a_redis_server_that_cannot_be_used_says_why(namespace):
         client.config_set("maxmemory", 0)
         with pytest.raises(OSError, match="set its maxmemory"):
             write(partial(RedisStore, redis_at()))
-        client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
+        client.config_set("maxmemory", 1)
         with pytest.raises(OSError, match="maxmemory"):
             write(partial(RedisStore, redis_at()))
+
+
+WITHOUT_CONFIG = ("--rename-command", "CONFIG", "")
+RECORD_BYTES = 2**16
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru", "volatile-lfu", "volatile-ttl"])
+def test_a_full_redis_server_evicts_old_pages_for_new_ones(namespace, policy):
+    limits = ("--maxmemory", "4mb", "--maxmemory-policy", policy)
+    with valkey(namespace, *limits, *WITHOUT_CONFIG) as (_, client):
+        foreign = ["another application's", "twostroke:notes"]
+        client.mset(dict.fromkeys(foreign, "mine"))
+        old_keys = [f"twostroke:{number:064x}" for number in range(1000, 1100)]
+        with contextlib.suppress(redis.OutOfMemoryError):  # as a release that sets no TTL fills it
+            for key in old_keys:
+                client.set(key, bytes(RECORD_BYTES))
+        store = RedisStore(redis_at(f"redis://127.0.0.1:{PORT}"), np.ones((1, RECORD_BYTES), np.uint8))
+        for number in range(300):
+            store.write([f"{number:064x}"])
+        assert store.read([f"{299:064x}"]) == [RECORD_BYTES]
+        assert client.info("stats")["evicted_keys"] > 200
+        assert client.info("memory")["maxmemory_policy"] == policy
+        if policy.startswith("volatile"):
+            assert [client.ttl(key) for key in foreign] == [-1, -1]
+            assert -1 not in map(client.ttl, old_keys)
+
+
+def test_a_redis_server_that_never_evicts_or_hides_its_limit_is_refused(namespace):
+    blind_user = ("--user", "blind", "on", f">{PASSWORD}", "~*", "+@all", "-info")
+    with valkey(namespace, "--maxmemory-policy", "noeviction", *WITHOUT_CONFIG, *blind_user):
+        with pytest.raises(SetupError, match=r"maxmemory-policy noeviction.*set the policy to allkeys-lru"):
+            redis_at().connect()
+        with pytest.raises(SetupError, match="must let this user run INFO"):
+            redis_at(f"redis://blind@127.0.0.1:{PORT}").connect()
 
 
 def test_a_server_that_repeats_the_password_does_not_get_it_logged(namespace):
