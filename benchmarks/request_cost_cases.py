@@ -1,0 +1,432 @@
+"""The costliest requests that the limits in docs/api.md allow, for `request_cost.py` to send.
+
+A case builds its request from a function `size`, which returns its argument at full size, and a tenth of it
+for the small request. Each case scales one dimension, so that the small request is a tenth of the work.
+"""
+
+import contextlib
+import http.client
+import json
+import resource
+import socket
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+CONTEXT_LENGTH = 32_768
+VOCAB_SIZE = 8192
+
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+SERVED = frozenset({200})
+SERVED_OR_REFUSED = frozenset({200, 400, 404, 413, 431})
+_LARGE = 15 * 10**6  # bytes that fit in a body
+_MAX_TEXT = 2**21
+_MAX_BATCH = 2048
+
+# Fields whose value has a small, fixed bound, and changes the work by no more than a constant factor.
+FIXED_SIZE_FIELDS = frozenset(
+    {
+        *("temperature", "top_k", "top_p", "min_p", "seed", "sampling_seed", "priority", "best_of"),
+        *("max_completion_tokens", "min_new_tokens"),  # other names of fields that have a case
+        *("ignore_eos", "no_stop_trim", "skip_special_tokens", "add_special_tokens", "abort_all"),
+        *("stream_options", "include_usage", "continuous_usage_stats", "dimensions", "encoding_format"),
+        *("continue_final_message", "separate_reasoning", "stream_reasoning", "parallel_tool_calls"),
+        *("role", "type", "strict"),
+    }
+)
+
+Size = Callable[[int], int]
+Body = dict[str, Any]
+
+
+class Traffic(NamedTuple):
+    statuses: frozenset[int]
+    sent_bytes: int
+    received_bytes: int
+    reply_end: bytes = b""
+
+
+Sender = Callable[[str], Traffic]  # takes the router's URL
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make_sender: Callable[[Size], Sender]
+    statuses: frozenset[int] = SERVED
+    is_attention_bound: bool = False  # the model's own work grows with the square of one sequence's length
+    path: str = ""
+    make_body: Callable[[Size], Body] | None = None
+
+    def prepare(self, scale: float) -> Sender:
+        """Builds the request beforehand, so that building it is not measured."""
+        return self.make_sender(lambda full: max(1, int(full * scale)))
+
+
+def post(url: str, path: str, body: bytes, headers: dict[str, str] | None = None) -> Traffic:
+    """Reads the reply without keeping it. An error event in a stream counts as the status 500."""
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)) as client:
+        with contextlib.suppress(ConnectionError):  # a server may refuse a request before it has all of it
+            client.request("POST", path, body, headers)
+        response, received, end = client.getresponse(), 0, b""
+        while data := response.read1(2**20):
+            received, end = received + len(data), (end + data[-2048:])[-2048:]
+    status = 500 if b'data: {"error"' in end else response.status
+    return Traffic(frozenset({status}), len(body) + sum(map(len, headers.values())), received, end)
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def _case(name: str, path: str, make_body: Callable[[Size], Body], **more: Any) -> Case:
+    def make_sender(size: Size) -> Sender:
+        return partial(post, path=path, body=_json(make_body(size)))
+
+    return Case(name, make_sender, path=path, make_body=make_body, **more)
+
+
+def _refusable(name: str, path: str, make_body: Callable[[Size], Body]) -> Case:
+    """A request that a limit or the context length may refuse, perhaps only after costly work."""
+    return _case(name, path, make_body, statuses=SERVED_OR_REFUSED)
+
+
+def _ids(count: int, first: int = 300) -> list[int]:
+    """Python shares the objects of integers up to 256, so these take more memory than smaller ids."""
+    return [first + index % 600 for index in range(count)]
+
+
+def _completion(**fields: Any) -> Body:
+    return {"prompt": "a", "max_tokens": 1, "ignore_eos": True} | fields
+
+
+def _batch(size: Size, **fields: Any) -> Body:
+    return _completion(prompt=["a"] * size(_MAX_BATCH), max_tokens=2) | fields
+
+
+def _chat(**fields: Any) -> Body:
+    return {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "ignore_eos": True} | fields
+
+
+def _generate(params: Body, **fields: Any) -> Body:
+    prompt = {} if "input_ids" in fields else {"text": "a"}
+    return prompt | {"sampling_params": {"max_new_tokens": 1, "ignore_eos": True} | params} | fields
+
+
+def _schema(properties: int) -> Body:
+    names = [f"property_{index:04}_{'x' * 80}" for index in range(properties)]
+    return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, "required": names}
+
+
+def _tools(count: int, **function: Any) -> list[Body]:
+    return [{"type": "function", "function": {"name": f"f{index}"} | function} for index in range(count)]
+
+
+def _called_with(arguments: object, calls: int = 1) -> Body:
+    call = {"id": "a", "function": {"name": "f", "arguments": arguments}}
+    return _chat(messages=[{"role": "assistant", "tool_calls": [call] * calls}])
+
+
+def _structures(count: int) -> Body:
+    tags = [{"begin": f"<f{index}>", "schema": {"type": "object"}, "end": "</f>"} for index in range(count)]
+    return {"structures": tags, "triggers": ["<f"]}
+
+
+def _lists_for_each_prompt(size: Size) -> Body:
+    count = size(_MAX_BATCH)
+    params = {"max_new_tokens": 2, "ignore_eos": True, "stop_token_ids": _ids(512), "stop": ["Ω" * 16] * 64}
+    return {
+        "text": ["a"] * count,
+        "sampling_params": [params | {"logit_bias": dict.fromkeys(map(str, _ids(200)), 1)}] * count,
+        "rid": [f"{index:0256}" for index in range(count)],
+        "lora_path": [None] * count,
+        "return_logprob": [True] * count,
+        "logprob_start_len": [0] * count,
+        "top_logprobs_num": [128] * count,
+        "token_ids_logprob": [_ids(128)] * count,
+        "cache_salt": "s" * 1024,
+    }
+
+
+_LOGIT_BIAS = {str(token): 0.5 for token in range(4096)}
+# The model's tokens keep beginning these strings, and never finish one.
+_STOP_STRINGS = [f"{chr(97 + index % 26)}{index:Ω>255}" for index in range(64)]
+_PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1}
+_SCORED = {"return_logprob": True, "top_logprobs_num": 128, "return_text_in_logprobs": True}
+
+_PROMPT_CASES = [
+    _case(
+        "prompt-longest",
+        COMPLETIONS,
+        lambda size: _completion(prompt=_ids(size(CONTEXT_LENGTH - 2)), n=128, max_tokens=2, **_PENALTIES),
+        is_attention_bound=True,
+    ),
+    _refusable("prompt-text", COMPLETIONS, lambda size: _completion(prompt="a." * size(_MAX_TEXT // 2))),
+    _refusable("prompt-ids", COMPLETIONS, lambda size: _completion(prompt=[1] * size(_LARGE // 2))),
+    _case("batch-of-ids", GENERATE, lambda size: _generate({}, input_ids=[_ids(7500)] * size(500))),
+    _case("batch-of-texts", COMPLETIONS, lambda size: _completion(prompt=["zebras " * 2140] * size(1000))),
+    _case("batch-of-samples", COMPLETIONS, lambda size: _completion(prompt=["a"] * size(32), n=128)),
+    _case("batch-logit-bias", COMPLETIONS, lambda size: _batch(size, logit_bias=_LOGIT_BIAS)),
+    _case(
+        "batch-stops",
+        COMPLETIONS,
+        lambda size: _batch(size, stop=_STOP_STRINGS, stop_token_ids=list(range(1024)), min_tokens=2),
+    ),
+    _case(
+        "batch-json-schema",
+        COMPLETIONS,
+        lambda size: _completion(prompt=["a"] * size(128), json_schema=_schema(1000)),
+    ),
+    _case("batch-lists", GENERATE, _lists_for_each_prompt),
+    _case(
+        "batch-grammars",
+        GENERATE,
+        lambda size: {
+            "text": ["a"] * size(256),
+            "sampling_params": [{"max_new_tokens": 1, "regex": f"a{index}"} for index in range(size(256))],
+        },
+    ),
+    _case("embeddings", "/v1/embeddings", lambda size: {"input": ["a river"] * size(_MAX_BATCH)}),
+    _case("tokenize", "/tokenize", lambda size: {"prompt": ["a." * size(_MAX_TEXT // 2)] * 2}),
+    _case("tokenize-one-word", "/tokenize", lambda size: {"prompt": "🦩" * size(_MAX_TEXT // 4)}),
+    _case("detokenize", "/detokenize", lambda size: {"tokens": _ids(size(2**20), first=258)}),
+]
+
+_ANSWER_CASES = [
+    _case(
+        "max-tokens",
+        CHAT,
+        lambda size: _chat(max_tokens=size(3000), stream=True, stop=_STOP_STRINGS, **_PENALTIES),
+    ),
+    _case(
+        "samples",
+        CHAT,
+        lambda size: _chat(n=128, max_tokens=size(100), logit_bias=_LOGIT_BIAS, stop=_STOP_STRINGS),
+    ),
+    _case(
+        "logprobs-chat",
+        CHAT,
+        lambda size: _chat(n=128, max_tokens=size(500), logprobs=True, top_logprobs=128),
+    ),
+    _case(
+        "logprobs-completions",
+        COMPLETIONS,
+        lambda size: _completion(n=128, max_tokens=size(250), logprobs=128),
+    ),
+    _case(
+        "logprobs-echo",
+        COMPLETIONS,
+        lambda size: _completion(prompt=[_ids(6400)] * size(10), echo=True, logprobs=128),
+    ),
+    _case(
+        "logprobs-echo-stream",
+        COMPLETIONS,
+        lambda size: _completion(prompt=_ids(8000), n=size(8), echo=True, logprobs=128, stream=True),
+    ),
+    _case(
+        "logprobs-generate",
+        GENERATE,
+        lambda size: _generate(
+            {"n": size(10)}, input_ids=_ids(3200), logprob_start_len=0, token_ids_logprob=_ids(128), **_SCORED
+        ),
+    ),
+    _case("echo", COMPLETIONS, lambda size: _completion(prompt=[_ids(8000)] * size(100), n=10, echo=True)),
+    _case(
+        "generate-cumulative",
+        GENERATE,
+        lambda size: _generate({"max_new_tokens": size(400)}, stream=True, **_SCORED),
+    ),
+    _case(
+        "stream-interval",
+        GENERATE,
+        lambda size: _generate(
+            {"n": 32, "max_new_tokens": size(500), "stream_interval": 2**20}, stream=True, **_SCORED
+        ),
+    ),
+]
+
+_PATTERN_CASES = [
+    _refusable(
+        "stop-regex-nested",
+        COMPLETIONS,
+        lambda size: _completion(stop_regex="(?:" * size(24) + "ab" + ")+" * size(24), max_tokens=100),
+    ),
+    _refusable(
+        "stop-regex-repeats",
+        COMPLETIONS,
+        lambda size: _completion(stop_regex=f"(?:{'(a|bc)' * 40}){{{size(20_000)}}}", max_tokens=100),
+    ),
+    _refusable(
+        "stop-regex-samples",
+        COMPLETIONS,
+        lambda size: _completion(
+            stop_regex=[f"(.|\\s)*Ω{index}" for index in range(16)], n=32, max_tokens=size(300)
+        ),
+    ),
+    _refusable(
+        "regex-batch",
+        COMPLETIONS,
+        lambda size: _completion(prompt=["a"] * size(100), regex=".* .{1000}", max_tokens=200),
+    ),
+    _case(
+        "regex-samples", COMPLETIONS, lambda size: _completion(n=size(40), regex=".* .{1000}", max_tokens=60)
+    ),
+    _refusable(
+        "regex-longest",
+        COMPLETIONS,
+        lambda size: _completion(regex="|".join(f"w{n:06}" for n in range(size(8000))), max_tokens=8),
+    ),
+    _refusable(
+        "ebnf",
+        COMPLETIONS,
+        lambda size: _completion(
+            ebnf="root ::= r0\n"
+            + "".join(f'r{n} ::= ("a" | "{"b" * 90}") r{n + 1}\n' for n in range(size(498)))
+            + f'r{size(498)} ::= "."',
+            max_tokens=100,
+        ),
+    ),
+    _case(
+        "response-format",
+        CHAT,
+        lambda size: _chat(
+            response_format={"type": "json_schema", "json_schema": {"schema": _schema(size(1100))}},
+            max_tokens=100,
+        ),
+    ),
+    _refusable(
+        "structural-tag", CHAT, lambda size: _chat(structural_tag=_structures(size(512)), max_tokens=20)
+    ),
+]
+
+_CHAT_CASES = [
+    _refusable(
+        "messages",
+        CHAT,
+        lambda size: _chat(
+            messages=[
+                {"role": "tool", "content": "a." * 40, "name": "n", "tool_call_id": "i"},
+                {"role": "assistant", "content": "a." * 40, "reasoning_content": "r"},
+            ]
+            * size(8192)
+        ),
+    ),
+    _refusable(
+        "message-parts",
+        CHAT,
+        lambda size: _chat(
+            messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * size(260_000)}]
+        ),
+    ),
+    _refusable(
+        "message-content",
+        CHAT,
+        lambda size: _chat(messages=[{"role": "user", "content": "🦩" + "a" * size(_LARGE)}]),
+    ),
+    _refusable("tool-calls", CHAT, lambda size: _called_with("{}", calls=size(130_000))),
+    _refusable("tool-arguments", CHAT, lambda size: _called_with(f'{{"a":[{"[]," * size(_LARGE // 3)}[]]}}')),
+    _refusable("tool-arguments-object", CHAT, lambda size: _called_with({"a": [0.5] * size(_LARGE // 4)})),
+    _refusable(
+        "tools",
+        CHAT,
+        lambda size: _chat(tools=_tools(size(512), description="d" * 4000, parameters=_schema(100))),
+    ),
+    _refusable(
+        "tools-required",
+        CHAT,
+        lambda size: _chat(
+            tools=_tools(size(512), parameters={"type": "object"}, strict=True),
+            tool_choice="required",
+            max_tokens=20,
+        ),
+    ),
+    _refusable(
+        "chat-template-kwargs",
+        CHAT,
+        lambda size: _chat(chat_template_kwargs={f"k{index}": 0 for index in range(size(500_000))}),
+    ),
+    _refusable(
+        "chat-template-documents",
+        CHAT,
+        lambda size: _chat(chat_template_kwargs={"documents": [{"text": "a"}] * size(250_000)}),
+    ),
+    _refusable("reasoning-effort", CHAT, lambda size: _chat(reasoning_effort="a" * size(_LARGE))),
+]
+
+_BODY_CASES = [
+    _refusable("json-integers", COMPLETIONS, lambda size: _completion(metadata=_ids(size(_LARGE // 4)))),
+    _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(_LARGE // 4))),
+    _refusable("json-strings", COMPLETIONS, lambda size: _completion(metadata=["ab"] * size(_LARGE // 5))),
+    _refusable("json-arrays", COMPLETIONS, lambda size: _completion(metadata=[[]] * size(260_000))),
+    _refusable(
+        "json-keys", COMPLETIONS, lambda size: _completion(**{f"k{n}": "" for n in range(size(500_000))})
+    ),
+    _refusable("model", COMPLETIONS, lambda size: _completion(model="m" * size(_LARGE))),
+    _refusable("lora-path", COMPLETIONS, lambda size: _completion(lora_path=[None] * size(_LARGE // 5))),
+    _refusable(
+        "bootstrap-fields",
+        GENERATE,
+        lambda size: _generate(
+            {},
+            bootstrap_host=["127.0.0.1"] * size(500_000),
+            bootstrap_port=[None] * size(500_000),
+            bootstrap_room=list(range(size(500_000))),
+        ),
+    ),
+    _refusable("abort", "/abort_request", lambda size: {"rid": "r" * size(_LARGE)}),
+    _refusable("admin-body", "/workers", lambda size: {"url": "?" * size(_LARGE), "worker_type": "decode"}),
+]
+
+
+def _large_header(size: Size) -> Sender:
+    return partial(post, path=COMPLETIONS, body=_json(_completion()), headers={"X-Pad": "a" * size(10**8)})
+
+
+def _many_large_bodies(size: Size) -> Sender:
+    """The traffic is that of one body, because the memory must not grow with the number of clients."""
+    body, count = _json(_completion(user="u" * _LARGE)), size(100)
+
+    def send(url: str) -> Traffic:
+        with ThreadPoolExecutor(count) as threads:
+            replies = list(threads.map(lambda _: post(url, COMPLETIONS, body), range(count)))
+        return replies[0]._replace(statuses=frozenset().union(*(reply.statuses for reply in replies)))
+
+    return send
+
+
+def _silent_connections(size: Size) -> Sender:
+    """Half of the connections send nothing, and half a part of a header. A new client must be served."""
+
+    def send(url: str) -> Traffic:
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        address = urlsplit(url)
+        with contextlib.ExitStack() as connections:
+            for index in range(size(1100)):
+                sock = connections.enter_context(socket.create_connection((address.hostname, address.port)))
+                sock.sendall(b"POST /generate HTTP/1.1\r\nX-Pad: a" * (index % 2))
+            time.sleep(0.5)
+            return post(url, COMPLETIONS, _json(_completion()))
+
+    return send
+
+
+_CONNECTION_CASES = [
+    Case("header", _large_header, SERVED_OR_REFUSED),
+    Case("many-large-bodies", _many_large_bodies, SERVED | {429, 503}),
+    Case("silent-connections", _silent_connections),
+]
+
+CASES: Collection[Case] = [
+    *_PROMPT_CASES,
+    *_ANSWER_CASES,
+    *_PATTERN_CASES,
+    *_CHAT_CASES,
+    *_BODY_CASES,
+    *_CONNECTION_CASES,
+]
