@@ -6,6 +6,8 @@ from . import challenge
 from .address import is_loopback
 from .api.errors import ApiError
 from .challenge import Headers
+from .cross_site import is_cross_site
+from .local_token import has_local_token
 from .settings import ServerSettings
 from .trust import KEY_VARIABLE, Trust
 
@@ -22,7 +24,8 @@ class Guard:
     def __init__(self, settings: ServerSettings, trust: Trust) -> None:
         self._api_key, self._admin_key, self._trust = settings.api_key, settings.admin_api_key, trust
         # Where the server listens decides, and not who calls: a proxy on this host makes any caller local.
-        self._admin_is_optional = settings.allow_unauthenticated_admin or is_loopback(settings.host)
+        self._host, self._is_on_loopback = settings.host, is_loopback(settings.host)
+        self._users_are_admins = settings.allow_unauthenticated_admin
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         """Lets a worker's joining pass, which its route puts to `check_join` with the body."""
@@ -55,11 +58,23 @@ class Guard:
             if not _bears(headers, self._admin_key):
                 status = 403 if _bears(headers, self._api_key) else 401
                 raise ApiError(status, "this route needs the admin key, as `Authorization: Bearer KEY`")
-        elif self._admin_is_optional:
-            self._check_user(headers)
-        else:
+        elif not (self._is_on_loopback or self._users_are_admins):
             raise ApiError(
                 403, "this route is closed beyond loopback; start the server with --admin-api-key to use it"
+            )
+        elif self._api_key:
+            self._check_user(headers)
+            if not (self._users_are_admins or has_local_token(headers)):
+                raise ApiError(
+                    403,
+                    "the API key does not open admin routes; start the server with --admin-api-key, and "
+                    "send that key",
+                )
+        elif is_cross_site(headers, self._host):
+            raise ApiError(
+                403,
+                "this route is closed to pages of other sites; to call it from a browser, start the server "
+                "with --admin-api-key, and send that key",
             )
 
     def _is_signed(self, path: str, headers: Headers, body: bytes = b"") -> bool:

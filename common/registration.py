@@ -13,6 +13,7 @@ from .challenge import Challenge
 from .errors import SetupError
 from .guard import bearer
 from .http_client import CALL_ERRORS, NotUpError, Origin, explain, open_session, read_at_most
+from .local_token import local_token_headers
 from .messages import Id, WorkerInfo
 from .messages import WorkerRole as WorkerRole
 from .settings import WorkerSettings
@@ -77,6 +78,8 @@ async def _register(
         )
         headers = Challenge(trust, "/register", body).headers | {"Content-Type": "application/json"}
         headers |= bearer(settings.admin_api_key or (None if trust.keys else settings.api_key))
+        if settings.api_key and not (settings.admin_api_key or trust.keys):
+            headers |= await asyncio.to_thread(local_token_headers, router.host)
         async with (
             http.post(f"{router}/register", data=body, headers=headers, allow_redirects=False) as response,
         ):

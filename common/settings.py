@@ -214,12 +214,13 @@ class ServerSettings(Settings):
         secret_in=API_KEY_VARIABLE,
     )
     admin_api_key: str | None = setting(
-        "The bearer token for routes that change the cluster, which are otherwise closed beyond loopback",
+        "The bearer token for routes that change the cluster, which are otherwise closed beyond loopback "
+        "and wherever --api-key is set",
         None,
         secret_in="TWOSTROKE_ADMIN_API_KEY",
     )
     allow_unauthenticated_admin: bool = setting(
-        "Without an admin key, open those routes beyond loopback to whoever may generate", False
+        "Without an admin key, open those routes to whoever may generate, on any host", False
     )
     ssl_certfile: str | None = setting("A PEM certificate chain, with which the HTTP port speaks HTTPS", None)
     ssl_keyfile: str | None = setting("That certificate's key (default: in the same file)", None)

@@ -9,6 +9,7 @@ import msgspec
 from ...common.errors import SetupError
 from ...common.guard import bearer
 from ...common.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
+from ...common.local_token import local_token_headers
 from ...common.pools import NOT_ON_RAY, ROLES, Member, Pools, Sizes
 from ...common.settings import ServerSettings
 from .settings import ScaleSettings
@@ -29,6 +30,8 @@ async def run_scale(settings: ScaleSettings) -> None:
         http.headers.update(bearer(settings.admin_api_key or settings.api_key))
         pools = await _call(http, router)
         if sizes != Sizes():
+            if settings.api_key and not settings.admin_api_key:
+                http.headers.update(local_token_headers(router.host))
             deadline, known = time.monotonic() + settings.timeout_s, set(_members(pools))
             pools = await _call(http, router, sizes)
             while settings.timeout_s and (pending := _unsettled(pools, sizes)):

@@ -48,7 +48,8 @@ ANYBODY = [None, "wröng", "user", "admin"]
     ("settings", "users", "admins"),
     [
         ({}, ANYBODY, ANYBODY),
-        ({"api_key": "user"}, ["user"], ["user"]),
+        ({"api_key": "user"}, ["user"], []),
+        ({"api_key": "user", "allow_unauthenticated_admin": True}, ["user"], ["user"]),
         ({"admin_api_key": "admin"}, ANYBODY, ["admin"]),
         (BOTH_KEYS, ["user", "admin"], ["admin"]),
         ({"host": "0.0.0.0"}, ANYBODY, []),
