@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from ..messages import Logprobs, TokenEvent
-from .detokenizer import Detokenizer
 from .prompt import Prompt
 from .stop_strings import StopStrings
 from .tokenizer import Tokenizer
@@ -42,8 +41,14 @@ class Answer:
         self.first_token_s = 0.0
         self.latency_s = 0.0
         self._chars = 0
-        self._detokenizer = Detokenizer(tokenizer, prompt.tokens[-1:], prompt.hidden_tokens)
+        self._tokenizer = tokenizer
+        self._detokenizer = prompt.detokenizer and prompt.detokenizer.copy()
         self._stops = StopStrings(prompt.stops)
+
+    @property
+    def prompt_tail(self) -> str:
+        """The end of the prompt's text that depends on the answer's first bytes; see `Detokenizer`."""
+        return self._detokenizer.prompt_tail if self._detokenizer else ""
 
     def add(self, event: TokenEvent) -> None:
         """Raises a 400 for a stop pattern that takes too long."""
@@ -51,19 +56,21 @@ class Answer:
             self.reading.cached_tokens = event.cached_tokens
         if event.prompt_logprobs is not None:
             self.reading.logprobs = event.prompt_logprobs
-        if event.token is None or not self.prompt.limit:
+        if event.token is None or self._detokenizer is None or not self.prompt.limit:
             self.reading.embedding = event.embedding
             self.finish = Finish("length")
             return
+        if event.logprobs is not None:
+            self.logprobs.append(event.logprobs)
+            self.offsets.append(self._chars + self._detokenizer.num_tentative_chars)
         is_trimmed = event.finish == "stop" and not self.prompt.stops.keep
         text = "" if is_trimmed else self._detokenizer.add(event.token)
         if event.finish:
             text += self._detokenizer.flush()
-        if event.logprobs is not None:
-            self.logprobs.append(event.logprobs)
-            self.offsets.append(self._chars)
-            self._chars += len(text)
-        text, stop = self._stops.add(text)
+        self._chars += len(text)
+        is_skipped = event.token in self.prompt.hidden_tokens and event.finish != "stop"
+        skipped = self._tokenizer.token_label(event.token).text if is_skipped else ""
+        text, stop = self._stops.add(text, self._detokenizer.tentative, skipped)
         if stop is not None:
             self.finish = Finish("stop", stop)
         elif event.finish:

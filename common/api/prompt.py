@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from ..messages import Submit
 from .backend import ServedModel
+from .detokenizer import Detokenizer
 from .errors import ApiError
 from .stop_strings import NO_STOPS, Stops
 
@@ -28,6 +29,7 @@ class Prompt:
     limit: int = 1  # may be 0, which the engine does not know
     stops: Stops = NO_STOPS
     hidden_tokens: frozenset[int] = frozenset()
+    detokenizer: Detokenizer | None = None  # stands at the prompt's end; None if the answer has no text
     stream_interval: int = 1
     shown_from: int | None = None  # the first prompt token that the reply repeats or scores
 

@@ -19,6 +19,7 @@ from ..messages import (
     Submit,
 )
 from .backend import ServedModel
+from .detokenizer import Detokenizer
 from .errors import ApiError
 from .job import MAX_LOGPROB_VALUES
 from .json_body import Fields
@@ -107,12 +108,14 @@ def make_prompt(
         keep=fields.no_stop_trim,
     )
     hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
+    hidden = hidden - recipe.kept_tokens if recipe.kept_tokens else hidden
     return Prompt(
         rid=rid,
         submit=Submit(secrets.token_hex(16), tokens, _sampling(model, recipe, limit, scoring), handoff),
         limit=min(limit, 1) if exports else limit,
         stops=NO_STOPS if exports else stops,
-        hidden_tokens=hidden - recipe.kept_tokens if recipe.kept_tokens else hidden,
+        hidden_tokens=hidden,
+        detokenizer=Detokenizer.after_prompt(model.tokenizer, hidden, tokens),
         stream_interval=recipe.stream_interval or model.options.stream_interval,
         shown_from=None if exports else recipe.shown_from,
     )

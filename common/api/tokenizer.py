@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jinja2 import TemplateSyntaxError
-from tokenizers import decoders
 
 from .errors import ApiError
 from .tokenizer_path import refuse_absent_folder, unloadable
@@ -67,7 +66,12 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
         self.added_tokens: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.token_label = functools.cache(self._token_label)
-        self.fixed_text = functools.cache(self._fixed_text)
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.fallback_byte = functools.cache(self._fallback_byte)
+        decoder = json.loads(self._fast.decoder.__getstate__()) if self._fast.decoder else {}
+        self.is_byte_level = any(
+            step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])
+        )
         self.longest_token_chars = max(map(len, self._fast.get_vocab()))
         # Added tokens are left out: some checkpoints add a padding token that has no embedding.
         self.vocab_size: int = self._fast.get_vocab_size(with_added_tokens=False)
@@ -88,10 +92,18 @@ class Tokenizer:
         """False for the ids with which a model pads its vocabulary."""
         return self._fast.id_to_token(token) is not None
 
-    def _fixed_text(self, token: int) -> str | None:
-        """The token's text, if it is the same after any whole character, as in byte-level vocabularies."""
-        text = self.decode([token])
-        return text if isinstance(self._fast.decoder, decoders.ByteLevel) and "\ufffd" not in text else None
+    def _token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token of a byte-level vocabulary stands for."""
+        piece: str = self._fast.id_to_token(token) or ""
+        if _BYTE_OF_LETTER.keys() >= set(piece):
+            return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+        return piece.encode()
+
+    def _fallback_byte(self, token: int) -> bytes | None:
+        """Returns the byte that a token such as `<0xF0>` stands for, or None for any other token."""
+        piece: str = self._fast.id_to_token(token) or ""
+        match = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece)
+        return bytes.fromhex(match[1]) if match and self.decode([token]) != piece else None
 
     def _token_label(self, token: int) -> TokenLabel:
         if token in self._added:
@@ -99,11 +111,9 @@ class Tokenizer:
         piece = self._fast.id_to_token(token)
         if piece is None:
             return TokenLabel(f"token_id:{token}", b"")
+        if data := self.token_bytes(token) if self.is_byte_level else self.fallback_byte(token):
+            return TokenLabel.of(data)
         alone = self.decode([token])
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece) if alone != piece else None:
-            return TokenLabel.of(bytes.fromhex(byte[1]))
-        if "\ufffd" in alone and _BYTE_OF_LETTER.keys() >= set(piece):
-            return TokenLabel.of(bytes(map(_BYTE_OF_LETTER.__getitem__, piece)))
         # Some tokenizers drop the space at the start of a text, so the token is read after another.
         return TokenLabel.of(self.decode([token, token])[len(alone) :].encode())
 

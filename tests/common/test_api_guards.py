@@ -17,7 +17,6 @@ from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
 from twostroke.common.api.json_limits import MAX_CONTAINERS, MAX_KEYS
 from twostroke.common.api.large_bodies import LARGE_BODY_BYTES
 from twostroke.common.api.prompt import MAX_BATCH, MAX_TEXT_BYTES
-from twostroke.common.api.stop_patterns import MAX_REPEATS
 from twostroke.common.api.tokenizer import Tokenizer
 from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
@@ -41,7 +40,7 @@ from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_
         (COMPLETIONS, {"json_schema": " " * (MAX_SCHEMA_CHARS + 1)}, MAX_SCHEMA_CHARS, "json_schema"),
         (COMPLETIONS, {"stop_regex": "("}, "cannot be used", "stop_regex"),
         (COMPLETIONS, {"stop_regex": "a*"}, "empty text", "stop_regex"),
-        (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, MAX_REPEATS, "stop_regex"),
+        (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, "is over 1000", "stop_regex"),
         (GENERATE, {"sampling_params": [{}, {}]}, "2 entries for 1 prompts", "sampling_params"),
         (
             GENERATE,
@@ -132,11 +131,6 @@ def test_a_large_body_gives_up_its_turn_before_it_is_answered(front):
     with front.router.begin(COMPLETIONS, body):
         next_submit(front.engine)
         assert front.router.post("/tokenize", body)[0] == 200
-
-
-def test_a_stop_pattern_that_backtracks_without_end_is_refused(front):
-    body = {"prompt": "a", "max_tokens": 200, "stop_regex": "(a|aa)+b"}
-    assert_error(front.router.post(COMPLETIONS, body), 400, "takes too long", "stop_regex")
 
 
 def test_a_body_that_never_ends_is_refused(front, monkeypatch):

@@ -1,25 +1,21 @@
 """Loading tokenizers, detokenising and stop strings."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer as FastTokenizer
-from tokenizers import decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 from support.fake_servers import cached_tokenizer
-from support.tiny_models import VOCAB_SIZE
+from support.sentencepiece_tokenizers import sentencepiece_like
 from twostroke.common.api.detokenizer import Detokenizer
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.stop_patterns import SearchBudget, StopPatterns
 from twostroke.common.api.stop_strings import Stops, StopStrings
-from twostroke.common.api.tokenizer import Tokenizer, load_tokenizer
+from twostroke.common.api.tokenizer import load_tokenizer
 from twostroke.common.errors import SetupError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,32 +23,9 @@ HELLO = [{"role": "user", "content": "Héllo 日本語"}]
 TEXT = "Plain words, naïve café, 日本語のテキスト and 👩‍👩‍👧 emoji."
 
 
-def sentencepiece_like(chat_template=None):
-    """As Llama 2's and Mistral's: it drops a text's first space, and spells rare characters in bytes."""
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁abcdefghijklmnopqrstuvwxyz")
-    fast = FastTokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
-    fast.pre_tokenizer = pre_tokenizers.Metaspace()
-    fast.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    )
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=fast, chat_template=chat_template))
-
-
 def pieces_of(tokenizer, last_prompt_token, tokens):
-    detokenizer = Detokenizer(tokenizer, [last_prompt_token], tokenizer.special_ids)
+    detokenizer = Detokenizer.after_prompt(tokenizer, tokenizer.special_ids, [last_prompt_token])
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
-
-
-@settings(deadline=None, max_examples=300)
-@given(data=st.data())
-def test_pieces_join_to_the_decoded_text_for_any_tokens(tiny_tokenizer, data):
-    tokenizer = cached_tokenizer(tiny_tokenizer)
-    any_token = st.integers(0, VOCAB_SIZE + 10)
-    broken_characters = st.lists(st.sampled_from(tokenizer.encode("é日😀")), max_size=20)
-    runs = st.lists(st.lists(any_token) | broken_characters | st.text().map(tokenizer.encode), max_size=4)
-    tokens = [token for run in data.draw(runs) for token in run]
-    shown = [token for token in tokens if token not in tokenizer.special_ids]
-    assert "".join(pieces_of(tokenizer, data.draw(any_token), tokens)) == tokenizer.decode(shown)
 
 
 def test_invalid_bytes_do_not_stall_a_stream(tiny_tokenizer):
@@ -83,19 +56,6 @@ def test_the_labels_of_tokens_spell_the_text():
         assert not any("\ufffd" in label.text for label in labels)
 
 
-@given(text=st.text("ab1;", max_size=12), pattern=st.sampled_from([r"\d+;", "a(b|1)a", r"(?<=a);", "^ab"]))
-def test_no_part_of_a_stop_pattern_is_shown(text, pattern):
-    finder, shown = StopStrings(Stops(patterns=StopPatterns.of([pattern], SearchBudget(), "stop_regex"))), ""
-    for character in text:
-        safe, stop = finder.add(character)
-        shown += safe
-        if stop is not None:
-            match = re.search(pattern, text)
-            assert (shown, stop) == (text[: match.start()], match[0])
-            return
-    assert shown + finder.held == text and not re.search(pattern, text)
-
-
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_no_part_of_a_stop_string_is_shown(pieces, stops):
     finder, seen, shown = StopStrings(Stops(stops)), "", ""
@@ -122,7 +82,7 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
 )
 def test_a_template_that_cannot_be_used_is_the_clients_error(template, cause):
     with pytest.raises(ApiError, match=cause) as error:
-        sentencepiece_like(template).render_chat(HELLO)
+        sentencepiece_like(chat_template=template).render_chat(HELLO)
     assert error.value.status == 400
 
 

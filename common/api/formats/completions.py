@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -32,6 +31,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
 class _Echo(NamedTuple):
     text: str
     offsets: list[int]
+    lacks_tail: bool = False  # the text is completed by `Answer.prompt_tail`
 
 
 class CompletionJob(OpenAiJob):
@@ -66,11 +66,17 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
     if isinstance(given, str):
         special = model.tokenizer.special_ids.intersection(prompt.tokens)
         hidden = frozenset(token for token in special if model.tokenizer.token_label(token).text not in given)
-    detokenizer = Detokenizer(model.tokenizer, [], hidden)
-    pieces = [detokenizer.add(token) for token in prompt.tokens]
+    detokenizer = Detokenizer.create(model.tokenizer, hidden)
+    pieces, offsets, chars = [], [], 0
+    for token in prompt.tokens:
+        offsets.append(chars + detokenizer.num_tentative_chars)
+        pieces.append(detokenizer.add(token))
+        chars += len(pieces[-1])
+    tail = detokenizer.flush()
+    if not isinstance(given, str):  # token ids may end in the middle of a character
+        return _Echo("".join(pieces), offsets, lacks_tail=bool(tail))
     may_be_cut = model.options.allow_auto_truncate and len(prompt.tokens) == model.context_length - 1
-    text = given if isinstance(given, str) and not may_be_cut else "".join(pieces) + detokenizer.flush()
-    return _Echo(text, list(itertools.accumulate(map(len, pieces[:-1]), initial=0)))
+    return _Echo("".join(pieces) + tail if may_be_cut else given, offsets)
 
 
 class _CompletionChoice(Choice):
@@ -78,21 +84,28 @@ class _CompletionChoice(Choice):
         super().__init__(answer)
         self._label = tokenizer.token_label
         self._echo = echo
-        if answer.prompt.submit.sampling.scoring is None:
+        self._owes_prompt_tail = echo.lacks_tail
+        self._is_scored = answer.prompt.submit.sampling.scoring is not None
+        if not (self._is_scored or echo.lacks_tail):
             self.plain_piece = {"text": HOLE}
 
     def whole(self, finish: Finish) -> dict[str, Any]:
         return self.piece(0, len(self._answer.tokens), finish)
 
     def piece(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
-        text = ("" if start else self._echo.text) + "".join(self._answer.pieces[start:end])
-        return {"text": text} if self.plain_piece else {"text": text, "logprobs": self._logprobs(start, end)}
+        text = "".join(self._answer.pieces[start:end])
+        if self._owes_prompt_tail and (text or finish):
+            text, self._owes_prompt_tail = self._answer.prompt_tail + text, False
+        if not start:
+            text = self._echo.text + text
+        return {"text": text, "logprobs": self._logprobs(start, end)} if self._is_scored else {"text": text}
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any]:
         answer, echo = self._answer, self._echo
         tokens = answer.tokens[start:end]
         scores: list[Logprobs | None] = list(answer.logprobs[start:end])
-        offsets = [len(echo.text) + offset for offset in answer.offsets[start:end]]
+        echoed_chars = len(echo.text) + (len(answer.prompt_tail) if echo.lacks_tail else 0)
+        offsets = [echoed_chars + offset for offset in answer.offsets[start:end]]
         if echo.offsets and not start:
             tokens = answer.prompt.tokens + tokens
             known = answer.reading.logprobs or []  # none for a lone token, or after an early abort

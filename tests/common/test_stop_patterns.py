@@ -1,0 +1,185 @@
+"""Stop patterns agree with Python's `re`, stay within their budget, and match skipped special tokens."""
+
+import os
+import random
+import re
+
+import pytest
+
+from support.answers import COMPLETIONS, GENERATE, ask, assert_error
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api.stop_patterns import MAX_MATCH_CHARS, SearchBudget, StopPatterns
+from twostroke.common.api.stop_strings import Stops, StopStrings
+
+SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1500))
+# The alphabet has the tags that the translation to RE2 uses, and a character of each kind beyond ASCII.
+ALPHABET = "aab \n\n1_Z[^`é日٣\u2003🦩İs\u017f\u212a"
+ATOMS = [
+    *map(re.escape, ALPHABET),
+    *(r"\w", r"\W", r"\d", r"\D", r"\s", r"\S", ".", "[^a]", "[a-z]", r"[^\W\d]", r"[\s1]", r"[^\s\S]", "i"),
+]
+ASSERTIONS = [r"\b", r"\B", "^", "$", r"\A", r"\Z"]
+REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,3}?", "{2,}"]
+GROUPS = ["(", "(?:", "(?i:", "(?s:", "(?m:", "(?-i:"]
+DEBRIS = [*"()[]{}|\\*+?-,\0", "(?=", "(?<!", r"\1", "(?P<n>", "(?>", "(?x)", "(?a)", "(?L)", "(?#", "{999}"]
+DEBRIS += [
+    r"\p{L}",
+    r"\N{",
+    r"\ud800",
+    r"\U00110000",
+    "{99999999999}",
+    "[[:alpha:]]",
+    "[[a]",
+    "(?(1)",
+    "(?!)",
+]
+
+
+def random_pattern(rng, depth=2):
+    parts = []
+    for _ in range(rng.randint(1, 3)):
+        if rng.random() < 0.15:
+            parts.append(rng.choice(ASSERTIONS))
+            continue
+        part = rng.choice(ATOMS)
+        if depth and rng.random() < 0.3:
+            branches = [random_pattern(rng, depth - 1) for _ in range(rng.randint(1, 2))]
+            part = f"{rng.choice(GROUPS)}{'|'.join(branches)})"
+        parts.append(part + (rng.choice(REPEATS) if rng.random() < 0.35 else ""))
+    return "".join(parts)
+
+
+def finder_of(*patterns, keep=False):
+    return StopStrings(Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex"), keep=keep))
+
+
+def test_the_answer_stops_where_python_first_finds_a_match():
+    matched = 0
+    for seed in range(SEEDS):
+        rng = random.Random(seed)
+        pattern, keep = rng.choice(["", "", "(?i)", "(?m)", "(?s)"]) + random_pattern(rng), seed % 2
+        try:
+            finder, seen, shown = finder_of(pattern, keep=keep), "", ""
+        except ApiError as error:
+            assert re.search("empty text|only at the end", str(error)), pattern
+            continue
+        for _ in range(8):
+            piece = "".join(rng.choices(ALPHABET, k=rng.randint(1, 3)))
+            text, stop = finder.add(piece)
+            seen, shown = seen + piece, shown + text
+            if match := re.search(pattern, seen):
+                assert (shown, stop) == (seen[: match.span()[keep]], match[0]), (seed, pattern, seen)
+                matched += 1
+                break
+            assert (shown + finder.held, stop) == (seen, None), (seed, pattern)
+    assert matched > SEEDS / 5
+
+
+@pytest.mark.filterwarnings("ignore:Possible.* set")  # pytest resets the filter that the server installs
+def test_no_pattern_gets_a_server_error(front):
+    front.engine.script = front.encode("ab 12\né<|start|>")
+    statuses = set()
+    for seed in range(SEEDS // 10):
+        rng = random.Random(seed)
+        pattern = random_pattern(rng)
+        for _ in range(rng.randint(0, 3)):
+            at = rng.randint(0, len(pattern))
+            pattern = pattern[:at] + rng.choice(DEBRIS) + pattern[at:]
+        status, reply = front.router.post(COMPLETIONS, {"prompt": "a", "stop_regex": pattern})
+        assert status == 200 or (status, reply["param"]) == (400, "stop_regex"), (seed, pattern, reply)
+        statuses.add(status)
+    assert statuses == {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "pieces", "released"),
+    [
+        (r"\d+;", ["a1", "2", "b"], ["a", "", "12b"]),
+        (r"\bEND", ["éEN", " EN", "x"], ["éEN", " ", "ENx"]),
+    ],
+)
+def test_text_is_held_only_while_it_could_begin_a_match(pattern, pieces, released):
+    finder = finder_of(pattern)
+    assert [finder.add(piece)[0] for piece in pieces] == released
+
+
+def test_the_text_that_is_searched_again_has_a_bounded_size():
+    finder = finder_of("(?s).*END")
+    for _ in range(300):
+        finder.add("ten chars ")
+    assert len(finder.held) == MAX_MATCH_CHARS
+
+
+@pytest.mark.parametrize("pattern", ["(?:" * 24 + "ab" + ")+" * 24 + "c", "(ab|a|b)+c"])
+def test_a_pattern_that_is_exponential_in_other_engines_is_served(front, pattern):
+    front.engine.script = front.encode("x" + "ab" * 40 + "d" + "abc")
+    [choice] = ask(front.router, COMPLETIONS, {"prompt": "a", "max_tokens": 99, "stop_regex": pattern})[
+        "choices"
+    ]
+    assert (choice["text"], choice["matched_stop"]) == ("x" + "ab" * 40 + "d", "abc")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("(?<=a)b", "look-behind are not supported"),
+        ("a(?!b)", "look-ahead"),
+        (r"(a)\1", "back-references are not supported"),
+        ("a++", "possessive"),
+        ("a$\n", "only at the end"),
+        (r"(?a)\w", "(?a) is not supported"),
+        ("[[:digit:]]", "POSIX"),
+        (r"\p{L}", r"bad escape \p"),
+        ("(?:" + "(a|bc)" * 40 + "){20000}", "is over 1000"),
+        ("(?:" + "(a|bc)" * 40 + "){1000}", "longer than the limit of 1024"),
+        ("(?:" + "(a|bc)?" * 30 + "){1000}d", "more than 32 MiB"),
+        ([f".{{0,500}}{digit}" for digit in range(16)], "more than 32 MiB"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_pattern_that_cannot_be_run_is_refused_with_the_reason(front, pattern, cause):
+    assert_error(
+        front.router.post(COMPLETIONS, {"prompt": "a", "stop_regex": pattern}), 400, cause, "stop_regex"
+    )
+
+
+def test_the_prompts_of_a_request_share_one_memory_budget(front):
+    def post(patterns):
+        params = [{"stop_regex": pattern, "max_new_tokens": 1} for pattern in patterns]
+        return front.router.post(GENERATE, {"text": ["a"] * len(patterns), "sampling_params": params})
+
+    assert post(["x.{800}"] * 3)[0] == 200
+    assert_error(post(["x.{800}", "y.{800}"]), 400, "more than 32 MiB", "sampling_params[1].stop_regex")
+
+
+def test_a_search_that_overflows_the_dfa_cache_at_every_token_is_stopped():
+    finder, rng = finder_of("[ab]*a[ab]{1000}c"), random.Random(0)
+    with pytest.raises(ApiError, match="takes too long"):
+        for _ in range(5000):
+            finder.add("".join(rng.choices("ab", k=16)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "text", "matched"),
+    [
+        ({"stop": ["<|start|>"]}, "ab", "<|start|>"),
+        ({"stop": "<|start|>", "no_stop_trim": True}, "ab", "<|start|>"),
+        (
+            {"stop": "<|start|>", "no_stop_trim": True, "skip_special_tokens": False},
+            "ab<|start|>",
+            "<|start|>",
+        ),
+        ({"stop": "b<|start|>c"}, "a", "b<|start|>c"),
+        ({"stop": "b<|start|>c", "no_stop_trim": True}, "abc", "b<|start|>c"),
+        ({"stop": "b<|"}, "a", "b<|"),
+        ({"stop": "|>cd"}, "ab", "|>cd"),
+        ({"stop": "<|start|>e"}, "abcd", "<|start|>e"),
+        ({"stop": "bc"}, "a", "bc"),  # the client would see these two letters side by side
+        ({"stop_regex": r"d<\|\w+\|>"}, "abc", "d<|start|>"),
+    ],
+)
+def test_a_stop_matches_a_special_token_that_the_text_skips(front, stream, fields, text, matched):
+    front.engine.script = front.encode("ab<|start|>cd<|start|>ef")
+    [choice] = ask(front.router, COMPLETIONS, {"prompt": "a", "max_tokens": 8} | fields, stream)["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == (text, "stop", matched)
