@@ -9,7 +9,7 @@ import torch
 from .findings import Findings
 from .plan import Choice, Outcome, Plan
 from .runner import ModelRunner
-from .torch_threads import use_threads
+from .torch_threads import AdaptiveThreads
 
 
 class CudaLane:
@@ -78,17 +78,19 @@ class ThreadLane:
 
     needs_polling = False
 
-    def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None]) -> None:
+    def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None], lanes: int = 1) -> None:
+        """`threads` is this lane's limit, and `lanes` is the number of lanes that share the cores."""
         self._runner = runner
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "lane", use_threads, (threads,))
+        self._compute_threads = AdaptiveThreads(threads, lanes)
+        self._thread = ThreadPoolExecutor(1, "lane")
         self._forward: Future[None]
         self._outcome: Future[Outcome]
         self._sampled: Plan | None = None
         self._marked: tuple[Plan | None, int] = None, 0
 
     def forward(self, plan: Plan, watched: bool) -> None:
-        self._forward = self._thread.submit(self._runner.forward, plan, partial(self._mark, plan))
+        self._forward = self._thread.submit(self._run_forward, plan)
         if watched:
             self._forward.add_done_callback(lambda _: self._wake())
 
@@ -106,6 +108,10 @@ class ThreadLane:
     def blocks_done(self) -> int:
         plan, blocks = self._marked
         return blocks if plan is self._sampled else 0
+
+    def _run_forward(self, plan: Plan) -> None:
+        self._compute_threads.adjust()
+        self._runner.forward(plan, partial(self._mark, plan))
 
     def _mark(self, plan: Plan, blocks: int) -> None:
         self._marked = plan, blocks

@@ -10,6 +10,7 @@ from ..common.reactor import Reactor
 from .core import Lane
 from .plan import Plan
 from .runner import ModelRunner
+from .torch_threads import AdaptiveThreads
 
 _TOPIC = b"step"
 
@@ -43,9 +44,10 @@ def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: i
             plans.put(error)
 
     ranks.listen(reactor, _TOPIC, Plan, plans.put)
-    torch.set_num_threads(threads)
+    compute_threads = AdaptiveThreads(threads if runner.device.type == "cpu" else 1)
     threading.Thread(target=react, name="reactor", daemon=True).start()
     while isinstance(plan := plans.get(), Plan):
+        compute_threads.adjust()
         runner.forward(plan)
         runner.sample(plan)
     raise plan

@@ -46,4 +46,5 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
 def split_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[Split]:
     """On the CPU each phase keeps half of the threads."""
     half = max(1, threads // 2)
-    return [Split(half, ThreadLane(runner, half, wake), ThreadLane(runner.for_another_lane(), half, wake))]
+    first, second = (ThreadLane(each, half, wake, lanes=2) for each in (runner, runner.for_another_lane()))
+    return [Split(half, first, second)]

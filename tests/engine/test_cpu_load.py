@@ -1,0 +1,82 @@
+"""The CPU thread count follows the cores that other programs leave free. Nothing here is timed."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support.processes import wait_until
+from twostroke.engine import torch_threads
+from twostroke.engine.cpu_load import CpuTimes, count_free_cores, read_cpu_times
+from twostroke.engine.lanes import ThreadLane
+
+
+@pytest.fixture(autouse=True)
+def restore_thread_count():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("cores", "busy_s", "own_s", "free"),
+    [
+        (2, 0.0, 0.0, 2),
+        (2, 2.0, 1.85, 2),  # our own threads, the API process and a client
+        (2, 2.0, 1.5, 1),  # one busy program beside two of our threads
+        (2, 2.0, 1.0, 1),  # the same beside one of our threads
+        (2, 1.0, 1.0, 2),  # the program has ended
+        (2, 2.0, 0.0, 0),
+        (16, 16.0, 12.8, 13),
+        (2, 0.0, 2.0, 2),  # a sandbox whose /proc/stat shows only zeros
+    ],
+)
+def test_free_cores_are_those_that_other_programs_do_not_use(cores, busy_s, own_s, free):
+    assert count_free_cores(cores, CpuTimes(5, 70, 30), CpuTimes(6, 70 + busy_s, 30 + own_s)) == free
+
+
+def test_only_busy_time_on_our_own_cores_counts(tmp_path):
+    rows = ["cpu  9 9 9 9 9 9 9 9 0 0", "cpu0 900 0 0 0 0 0 0 0 0 0", "cpu1 100 20 3 5000 700 4 5 60 0 0"]
+    (tmp_path / "stat").write_text("\n".join([*rows, "intr 1 2"]))
+    assert read_cpu_times({1}, tmp_path / "stat").busy_s == 132 / os.sysconf("SC_CLK_TCK")
+
+
+def threads_of_next_step(lane_arguments):
+    """Returns a function that runs one step on a CPU lane, and gives the thread count that the step had."""
+    counts = []
+    runner = SimpleNamespace(forward=lambda *_: counts.append(torch.get_num_threads()))
+    lane = ThreadLane(runner, wake=lambda: None, **lane_arguments)
+
+    def step():
+        lane.forward(None, False)
+        wait_until(lane.forward_done)
+        return counts.pop()
+
+    return step
+
+
+@pytest.mark.parametrize(("lanes", "expected"), [(1, [4, 3, 1, 4]), (2, [4, 1, 1, 3])])
+def test_a_lane_gives_threads_up_and_takes_them_back(monkeypatch, lanes, expected):
+    monitor = SimpleNamespace(free_cores=0)
+    monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
+    step, counts = threads_of_next_step({"threads": 4, "lanes": lanes}), []
+    for monitor.free_cores in (16, 3, 0, 6):
+        counts.append(step())
+    assert counts == expected
+
+
+def test_real_load_that_arrives_later_takes_threads_away():
+    """One busy program runs on each of two cores, or on the only one, and the lane may use every core."""
+    cores = sorted(os.sched_getaffinity(0))
+    step = threads_of_next_step({"threads": len(cores) + 1})
+    step()
+    with ExitStack() as stack:
+        for core in cores[:2]:
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(process.kill)
+            os.sched_setaffinity(process.pid, {core})
+        wait_until(lambda: step() <= max(1, len(cores) - 2))
