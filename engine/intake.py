@@ -15,7 +15,8 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
         sampling = replace(sampling_of(sampling, sample), scoring=scoring)
     if isinstance(submit.handoff, Export) or submit.embed:
         sampling = replace(sampling, max_new_tokens=resumed + 1)
-    if sampling.grammar is not None:  # nothing can follow the end of a match
+    # Nothing can follow the end of a match.
+    if sampling.grammar is not None and not eos_token_ids <= sampling.stop_token_ids:
         sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | eos_token_ids)
     return Request(
         submit.request_id,

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Protocol
+from typing import Protocol, cast
 
 from msgspec.structs import replace
 
@@ -16,6 +16,8 @@ from .speculation.record import Record
 
 _GREEDY = Sampling(1)
 _serials = itertools.count()
+# The samples of a shorter prompt each copy it, because a plain list is faster in the scheduler's loop.
+MIN_SHARED_PROMPT_TOKENS = 8192
 
 
 class Constraint(Protocol):
@@ -31,6 +33,34 @@ class Constraint(Protocol):
 
     def fork(self, sample: "Request") -> "Constraint":
         """Only before the first token."""
+
+
+class SampleTokens:
+    """The tokens of one of `n` samples: a prompt that all samples share, and then this sample's output.
+
+    It has the part of a list's interface that the engine uses. Copies of a prompt of 128,000 tokens for 128
+    samples would take 130 MB. Callers must not change a slice, which may be the shared prompt itself.
+    """
+
+    __slots__ = ("_output", "_prompt")
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._prompt = prompt
+        self._output: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._prompt) + len(self._output)
+
+    def __getitem__(self, part: slice) -> list[int]:
+        prompt_length = len(self._prompt)
+        start, stop, _ = part.indices(len(self))
+        if (start, stop) == (0, prompt_length):
+            return self._prompt
+        output = self._output[max(start - prompt_length, 0) : max(stop - prompt_length, 0)]
+        return self._prompt[start:stop] + output
+
+    def append(self, token: int) -> None:
+        self._output.append(token)
 
 
 def sampling_of(sampling: Sampling, sample: int) -> Sampling:
@@ -139,9 +169,9 @@ class Request:
     def fork(self, sample: int) -> "Request":
         """Takes one sample over. The first to do so reports the prompt's logprobs."""
         sampling = sampling_of(self.sampling, sample)
-        fork = Request(
-            self.request_id, self.tokens.copy(), sampling, self.client, self.attempt, sample=sample
-        )
+        is_long = self.prompt_length >= MIN_SHARED_PROMPT_TOKENS
+        tokens = cast(list[int], SampleTokens(self.tokens)) if is_long else self.tokens.copy()
+        fork = Request(self.request_id, tokens, sampling, self.client, self.attempt, sample=sample)
         fork.samples, self.samples[sample] = self.samples, fork
         fork.rid, fork.trace, fork.began_at = self.rid, self.trace, self.began_at
         fork.hash_seed, fork.adapter = self.hash_seed, self.adapter

@@ -1,5 +1,6 @@
 """Changes logits as requests ask: bias, penalties, forbidden tokens. Nothing here waits for the device."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ def _entries(tokens: Sequence[int], values: Sequence[float]) -> Ints:
     return np.stack((np.array(tokens, np.int32), np.array(values, np.float32).view(np.int32)))
 
 
+@functools.lru_cache(maxsize=16)
+def _biases_of(logit_bias: tuple[tuple[int, float], ...], early_stop_tokens: frozenset[int]) -> _Biases:
+    """Cached, because the prompts of a batch and the samples of a prompt all ask for the same."""
+    always = dict(logit_bias)
+    too_early = always | dict.fromkeys(early_stop_tokens, -np.inf)
+    return _Biases(*(_entries([*of], [*of.values()]) for of in (always, too_early)))
+
+
 class Shaping:
     """Keeps what it knows of a request in its row, and builds that anew when the row changes hands."""
 
@@ -38,19 +47,25 @@ class Shaping:
 
     def learn(self, choices: Sequence[Choice]) -> None:
         """Takes in what the choices say that their rows do not know yet."""
-        rows: list[int] = []
-        tokens: list[int] = []
-        weights: list[int] = []
+        outputs: list[tuple[int, int, int]] = []  # a row, a token and what to add to its count
+        prompt: list[int] | None = None
+        prompt_row = 0
         for choice in choices:
             if choice.prompt is not None:
                 self._start(choice)
-            if has_penalties(choice.sampling):
-                prompt, output = set(choice.prompt or ()), choice.new_output
-                rows += [choice.row] * (len(prompt) + len(output))
-                tokens += [*prompt, *output]
-                weights += [_IN_PROMPT] * len(prompt) + [_IN_OUTPUT] * len(output)
-        if rows:
-            _add_at(self._counts, *upload(np.array([rows, tokens, weights], np.int32), self._device))
+            if not has_penalties(choice.sampling):
+                continue
+            outputs += ((choice.row, token, _IN_OUTPUT) for token in choice.new_output)
+            if choice.prompt is None:
+                continue
+            if choice.prompt is prompt or choice.prompt == prompt:  # the samples of a prompt start together
+                self._counts[choice.row].copy_(self._counts[prompt_row])
+            else:
+                prompt, prompt_row = choice.prompt, choice.row
+                tokens = upload(np.array(prompt, np.int32), self._device)
+                self._counts[choice.row].zero_().index_fill_(0, tokens.long(), _IN_PROMPT)
+        if outputs:
+            _add_at(self._counts, *upload(np.array(outputs, np.int32).T, self._device))
 
     def apply(self, scores: Tensor, choices: Sequence[Choice]) -> None:
         """In place, on float32 [choices, vocabulary]."""
@@ -66,13 +81,10 @@ class Shaping:
 
     def _start(self, choice: Choice) -> None:
         sampling = choice.sampling
-        biases = dict(sampling.logit_bias)
-        early = biases
-        if sampling.min_new_tokens and sampling.grammar is None:  # a grammar's masks see to this themselves
-            early = biases | dict.fromkeys(sampling.stop_token_ids, -np.inf)
-        self._biases[choice.row] = _Biases(*(_entries([*of], [*of.values()]) for of in (biases, early)))
-        if has_penalties(sampling):
-            self._counts[choice.row].zero_()
+        # A grammar's masks forbid early stop tokens themselves.
+        forbids_stops = sampling.min_new_tokens and sampling.grammar is None
+        early_stop_tokens = sampling.stop_token_ids if forbids_stops else frozenset()
+        self._biases[choice.row] = _biases_of(sampling.logit_bias, early_stop_tokens)
 
     def _add_biases(self, scores: Tensor, choices: Sequence[Choice]) -> None:
         entries = []
