@@ -1,10 +1,12 @@
 """One sample's answer as it grows: token events in, text and a reason to finish out."""
 
+from array import array
 from typing import Literal
 
 from msgspec import Struct
 
 from ..messages import Logprobs, TokenEvent
+from .logprob_table import LogprobTable
 from .prompt import Prompt
 from .stop_strings import StopStrings
 from .tokenizer import Tokenizer
@@ -19,8 +21,8 @@ class Reading(Struct):
     """What the engine says of a prompt, which all its samples share."""
 
     cached_tokens: int = 0
-    logprobs: list[Logprobs] | None = None
-    embedding: list[float] | None = None
+    logprobs: LogprobTable | None = None
+    embedding: "array[float] | None" = None
 
 
 class Answer:
@@ -33,10 +35,10 @@ class Answer:
         self.reading = reading
         self.index = index  # among the request's answers
         self.sample = sample  # among the prompt's
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         self.pieces: list[str] = []
-        self.logprobs: list[Logprobs] = []
-        self.offsets: list[int] = []  # where each token's text begins; kept only beside logprobs
+        self.logprobs = LogprobTable()
+        self.offsets = array("i")  # where each token's text begins; kept only beside logprobs
         self.finish: Finish | None = None
         self.first_token_s = 0.0
         self.latency_s = 0.0
@@ -50,14 +52,33 @@ class Answer:
         """The end of the prompt's text that depends on the answer's first bytes; see `Detokenizer`."""
         return self._detokenizer.prompt_tail if self._detokenizer else ""
 
+    def count_values(self, start: int, end: int) -> int:
+        """Counts the tokens and logprobs that a reply shows. A range from 0 includes the prompt's."""
+        return (end - (start or -self.prompt.num_shown_tokens)) * self.prompt.values_per_token
+
+    def tokens_in(self, start: int, end: int) -> list[int]:
+        """Position 0 is the answer's first token, and -1 is the prompt's last."""
+        prompt = self.prompt.tokens
+        in_prompt = prompt[len(prompt) + start : len(prompt) + min(end, 0)]
+        return in_prompt + self.tokens[max(start, 0) : max(end, 0)].tolist()
+
+    def logprobs_in(self, start: int, end: int) -> list[Logprobs | None]:
+        """Positions are those of `tokens_in`. The first token that is shown of a prompt has no logprob."""
+        rows: list[Logprobs | None] = []
+        if start < 0:
+            table = self.reading.logprobs or LogprobTable()  # empty for a lone token, or after an early abort
+            first, last = len(table) + start, len(table) + min(end, 0)
+            rows = [*[None] * (min(last, 0) - first), *table.rows(max(first, 0), last)]
+        return [*rows, *self.logprobs.rows(max(start, 0), end)]
+
     def add(self, event: TokenEvent) -> None:
         """Raises a 400 for a stop pattern that takes too long."""
         if event.cached_tokens:
             self.reading.cached_tokens = event.cached_tokens
         if event.prompt_logprobs is not None:
-            self.reading.logprobs = event.prompt_logprobs
+            self.reading.logprobs = LogprobTable(event.prompt_logprobs)
         if event.token is None or self._detokenizer is None or not self.prompt.limit:
-            self.reading.embedding = event.embedding
+            self.reading.embedding = None if event.embedding is None else array("f", event.embedding)
             self.finish = Finish("length")
             return
         if event.logprobs is not None:

@@ -9,8 +9,10 @@ from typing import Any
 from starlette.types import Receive, Send
 
 from .errors import headers_for
+from .json_slices import Slices, take_on_a_thread
 
 MAX_WRITE_BYTES = 64 * 2**10
+MAX_BUFFERED_BYTES = 4 * 2**20  # a larger reply has no Content-Length, and is encoded as the client reads it
 STALL_S = 60.0
 # In a scope: `send` without the framework's layers, which each token would have to pass.
 SERVER_SEND = "twostroke.send"
@@ -83,6 +85,24 @@ class Delivery:
         headers += ((name.encode(), value.encode()) for name, value in headers_for(status).items())
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(body, more=False)
+
+    async def whole_in_slices(self, slices: Slices) -> None:
+        """Writes a large JSON reply with the status 200."""
+        start, is_all = await take_on_a_thread(slices, MAX_BUFFERED_BYTES)
+        if is_all:
+            await self.whole(200, start)
+            return
+        headers = [(b"content-type", b"application/json")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.write(start)
+        await self.write_slices(slices)
+        await self.write(b"", more=False)
+
+    async def write_slices(self, slices: Slices) -> None:
+        is_done = False
+        while not (is_done or self.client_left):
+            data, is_done = await take_on_a_thread(slices, MAX_BUFFERED_BYTES)
+            await self.write(data)
 
     async def _watch_client(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

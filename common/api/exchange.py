@@ -17,10 +17,11 @@ from .errors import ApiError, client_left, internal_error
 from .events import DONE, event
 from .job import Job, Writer
 from .journal import Entry
+from .json_slices import VALUES_PER_SLICE, Slices
 from .turns import Turns
 
-_CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop, and rendered on a thread
-_MAX_INLINE_VALUES = 2048  # tokens and logprobs of a reply that is rendered on the loop
+_CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop
+_MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Exchange(Response):
         self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
         self._writers: dict[Answer, Writer] = {}
         self._written = [0] * len(self._answers)
+        self._long_event: Slices | None = None  # to be written before those in `_due`
         self._news = asyncio.Event()
         self._idle: Delivery | None = None  # while `_stream` waits for news
 
@@ -91,7 +93,7 @@ class Exchange(Response):
         if self._idle is None or self._news.is_set():
             return
         try:
-            if not self._idle.begin_write(self._add_later_events(b"")) or self._due:
+            if not self._idle.begin_write(self._next_events()) or self._due or self._long_event:
                 self._news.set()
         except Exception as error:
             log.exception("cannot write a stream", extra=self._named())
@@ -158,53 +160,59 @@ class Exchange(Response):
             self._backend.cancel(prompt.submit.request_id)
 
     async def _reply(self, delivery: Delivery) -> None:
-        job, answers = self._job, self._answers
         if not self._failure:
-            size = sum(len(answer.tokens) + answer.prompt.logprob_values for answer in answers)
-            is_large = size > _MAX_INLINE_VALUES or len(answers) > _CHOICES_A_TURN
             try:
-                body = await asyncio.to_thread(job.whole, answers) if is_large else job.whole(answers)
+                slices = self._job.whole(self._answers)
             except ApiError as error:
                 self._failure = error
         if self._failure:
             await delivery.whole(self._failure.status, self._failure.body())
+        elif self._is_reply_small():
+            await delivery.whole(200, b"".join(slices))
         else:
-            await delivery.whole(200, body)
+            await delivery.whole_in_slices(slices)
+
+    def _is_reply_small(self) -> bool:
+        """Says whether the reply can be encoded on the event loop."""
+        values = (
+            answer.count_values(0, len(answer.tokens)) + len(answer.reading.embedding or ())
+            for answer in self._answers
+        )
+        return len(self._answers) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE
 
     async def _stream(self, delivery: Delivery) -> None:
         """Events are made only as fast as the client reads them."""
-        due = self._due
         await delivery.start_stream()
         while not delivery.client_left:
-            events = self._add_later_events(b"")
-            while due and len(events) < MAX_WRITE_BYTES:
-                events = self._add_later_events(events + await self._first_event())
-            if not due and (self._failure or not self._unfinished):
+            if self._long_event:
+                await delivery.write_slices(self._long_event)
+                self._long_event = None
+            events = self._next_events()
+            if not (self._due or self._long_event) and (self._failure or not self._unfinished):
                 ending = event(self._failure.body()) if self._failure else self._job.closing(self._answers)
                 await delivery.write(events + ending + DONE, more=False)
                 return
             self._news.clear()
             await delivery.write(events)
-            if due:  # a send that finds room does not yield, and a backlog must not keep others waiting
+            # A send that finds room does not yield, and a backlog must not keep others waiting.
+            if self._due or self._long_event:
                 await asyncio.sleep(0)
             else:
                 self._idle = delivery
                 await self._news.wait()
                 self._idle = None
 
-    async def _first_event(self) -> bytes:
-        answer, end, finish = self._due.popleft()
-        write = self._writers[answer] = self._job.writer(answer)
-        self._written[answer.index] = end
-        if answer.prompt.shown_from is None:
-            return write(0, end, finish)
-        return await asyncio.to_thread(write, 0, end, finish)  # the event holds the prompt
-
-    def _add_later_events(self, events: bytes) -> bytes:
-        """Until they fill a write, or an answer's first event is next."""
-        due, written = self._due, self._written
-        while due and len(events) < MAX_WRITE_BYTES and (start := written[due[0][0].index]):
+    def _next_events(self) -> bytes:
+        """Makes the events that are due, until they fill a write or a long one is next."""
+        due, written, events = self._due, self._written, b""
+        while due and len(events) < MAX_WRITE_BYTES:
             answer, end, finish = due.popleft()
-            events += self._writers[answer](start, end, finish)
+            if not (start := written[answer.index]):
+                self._writers[answer] = self._job.writer(answer)
+            made = (self._writers.pop(answer) if finish else self._writers[answer])(start, end, finish)
             written[answer.index] = end
+            if not isinstance(made, bytes):
+                self._long_event = made
+                break
+            events += made
         return events

@@ -14,14 +14,16 @@ from .adapters import adapters_named
 from .answer import Answer, Finish
 from .backend import ServedModel
 from .errors import ApiError
+from .json_slices import Slices
 from .prompt import Prompt
 
 MAX_CHOICES = 4096
 MAX_LOGPROB_VALUES = 2**23
 MAX_GRAMMAR_CHARS_IN_ALL = 2**25
 
-# Gives the events for an answer's tokens from `start` up to `end`. The ranges follow one another.
-Writer = Callable[[int, int, Finish | None], bytes]
+# Gives the event for an answer's tokens from `start` up to `end`. The ranges follow one another.
+# A large event is given as slices, which do their work only when they are read.
+Writer = Callable[[int, int, Finish | None], bytes | Slices]
 
 
 class Job(ABC):
@@ -40,8 +42,8 @@ class Job(ABC):
         self._choices = self._logprob_values = self._grammar_chars = 0
 
     @abstractmethod
-    def whole(self, answers: Sequence[Answer]) -> bytes:
-        """The body of a reply that is not streamed."""
+    def whole(self, answers: Sequence[Answer]) -> Slices:
+        """The body of a reply that is not streamed. The call may raise `ApiError`, but the slices do not."""
 
     def writer(self, answer: Answer) -> Writer:
         raise NotImplementedError("this route does not stream")

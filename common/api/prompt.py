@@ -42,12 +42,19 @@ class Prompt:
         return self.submit.sampling.samples
 
     @property
+    def num_shown_tokens(self) -> int:
+        return 0 if self.shown_from is None else len(self.tokens) - self.shown_from
+
+    @property
+    def values_per_token(self) -> int:
+        scoring = self.submit.sampling.scoring
+        return scoring.values if scoring else 1
+
+    @property
     def logprob_values(self) -> int:
         """The most that the reply can hold. An echoed token counts as one."""
-        shown = 0 if self.shown_from is None else len(self.tokens) - self.shown_from
-        if scoring := self.submit.sampling.scoring:
-            return self.samples * (shown + self.limit) * (1 + scoring.top + len(scoring.token_ids))
-        return self.samples * shown
+        positions = self.num_shown_tokens + (self.limit if self.submit.sampling.scoring else 0)
+        return self.samples * positions * self.values_per_token
 
 
 def as_batch(inputs: str | list[Any], param: str) -> tuple[list[Input], bool]:

@@ -95,13 +95,17 @@ class Recipe:
     stream_interval: int | None = None
 
 
-def make_prompt(
-    model: ServedModel, recipe: Recipe, rid: str, tokens: list[int], handoff: Export | Import | None
-) -> Prompt:
+class SharedFields(NamedTuple):
+    """What is built once for all the prompts that have the same sampling fields."""
+
+    sampling: Sampling  # each prompt fills in its own limits, seed and scoring
+    stops: Stops
+    hidden_tokens: frozenset[int]
+    id: str | None  # see `common/shared_sampling.py`
+
+
+def shared_fields(model: ServedModel, recipe: Recipe, prompts: int) -> SharedFields:
     fields = recipe.fields
-    scoring = _scoring(recipe, len(tokens))
-    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
-    limit = _limit(model, recipe, len(tokens), exports)
     stops = Stops(
         _as_tuple(fields.stop),
         StopPatterns.of(_as_tuple(fields.stop_regex), recipe.budget, f"{recipe.path}stop_regex"),
@@ -109,13 +113,36 @@ def make_prompt(
     )
     hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
     hidden = hidden - recipe.kept_tokens if recipe.kept_tokens else hidden
+    may_be_large = recipe.grammar or fields.logit_bias or fields.stop_token_ids
+    shared_id = secrets.token_hex(16) if may_be_large and prompts > 1 else None
+    return SharedFields(_sampling(model, recipe), stops, hidden, shared_id)
+
+
+def make_prompt(
+    model: ServedModel,
+    recipe: Recipe,
+    shared: SharedFields,
+    rid: str,
+    tokens: list[int],
+    handoff: Export | Import | None,
+) -> Prompt:
+    scoring = _scoring(recipe, len(tokens))
+    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
+    limit = _limit(model, recipe, len(tokens), exports)
+    sampling = replace(
+        shared.sampling,
+        max_new_tokens=max(limit, 1),
+        min_new_tokens=min(recipe.min_tokens.value or 0, limit),
+        seed=_seed(recipe.seed),
+        scoring=scoring,
+    )
     return Prompt(
         rid=rid,
-        submit=Submit(secrets.token_hex(16), tokens, _sampling(model, recipe, limit, scoring), handoff),
+        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff),
         limit=min(limit, 1) if exports else limit,
-        stops=NO_STOPS if exports else stops,
-        hidden_tokens=hidden,
-        detokenizer=Detokenizer.after_prompt(model.tokenizer, hidden, tokens),
+        stops=NO_STOPS if exports else shared.stops,
+        hidden_tokens=shared.hidden_tokens,
+        detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
         stream_interval=recipe.stream_interval or model.options.stream_interval,
         shown_from=None if exports else recipe.shown_from,
     )
@@ -166,27 +193,24 @@ def _limit(model: ServedModel, recipe: Recipe, prompt_size: int, exports: bool) 
     return limit
 
 
-def _sampling(model: ServedModel, recipe: Recipe, limit: int, scoring: Scoring | None) -> Sampling:
+def _sampling(model: ServedModel, recipe: Recipe) -> Sampling:
     fields, defaults = recipe.fields, recipe.defaults
     check_vocabulary(model, fields.stop_token_ids, f"{recipe.path}stop_token_ids")
     stop_token_ids = frozenset(fields.stop_token_ids)
     top_k = defaults.top_k if fields.top_k is None else fields.top_k
     return Sampling(
-        max_new_tokens=max(limit, 1),
+        max_new_tokens=1,
         temperature=defaults.temperature if fields.temperature is None else fields.temperature,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=fields.top_p or defaults.top_p,
         min_p=defaults.min_p if fields.min_p is None else fields.min_p,
-        seed=_seed(recipe.seed),
         stop_token_ids=stop_token_ids if fields.ignore_eos else stop_token_ids | model.eos_token_ids,
         samples=fields.n,
-        min_new_tokens=min(recipe.min_tokens.value or 0, limit),
         presence_penalty=fields.presence_penalty,
         frequency_penalty=fields.frequency_penalty,
         repetition_penalty=fields.repetition_penalty or defaults.repetition_penalty,
         logit_bias=_biases(model, fields.logit_bias, f"{recipe.path}logit_bias") if fields.logit_bias else (),
         grammar=recipe.grammar,
-        scoring=scoring,
     )
 
 

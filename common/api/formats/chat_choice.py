@@ -7,6 +7,7 @@ from ..chat.reasoning import Reasoning, ReasoningSplitter
 from ..chat.tool_formats import ToolFormat
 from ..chat.tool_parser import CallDelta, ToolCallParser, joined
 from ..events import HOLE
+from ..json_slices import json_list
 from ..tokenizer import Tokenizer
 from .openai import Choice
 
@@ -82,13 +83,16 @@ class ChatChoice(Choice):
     def _logprobs(self, start: int, end: int) -> dict[str, Any] | None:
         if not self._is_scored:
             return None
+        content = json_list(self._entries, start, end, self._answer.prompt.values_per_token)
+        return {"content": content, "refusal": None}
+
+    def _entries(self, start: int, end: int) -> list[dict[str, Any]]:
         answer = self._answer
-        content = [
+        return [
             self._entry(token, score.logprob)
             | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top))}
-            for token, score in zip(answer.tokens[start:end], answer.logprobs[start:end], strict=True)
+            for token, score in zip(answer.tokens[start:end], answer.logprobs.rows(start, end), strict=True)
         ]
-        return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         text, data = self._label(token)

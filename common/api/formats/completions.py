@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta
@@ -11,6 +12,7 @@ from ..backend import ServedModel
 from ..detokenizer import Detokenizer
 from ..errors import ApiError
 from ..events import HOLE
+from ..json_slices import json_list
 from ..prompt import Input, Inputs, Prompt, as_batch, batch_tokens
 from ..tokenizer import Tokenizer
 from .openai import Choice, OpenAiBody, OpenAiJob
@@ -30,7 +32,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
 
 class _Echo(NamedTuple):
     text: str
-    offsets: list[int]
+    offsets: Sequence[int]
     lacks_tail: bool = False  # the text is completed by `Answer.prompt_tail`
 
 
@@ -67,7 +69,7 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
         special = model.tokenizer.special_ids.intersection(prompt.tokens)
         hidden = frozenset(token for token in special if model.tokenizer.token_label(token).text not in given)
     detokenizer = Detokenizer.create(model.tokenizer, hidden)
-    pieces, offsets, chars = [], [], 0
+    pieces, offsets, chars = [], array("i"), 0
     for token in prompt.tokens:
         offsets.append(chars + detokenizer.num_tentative_chars)
         pieces.append(detokenizer.add(token))
@@ -101,22 +103,33 @@ class _CompletionChoice(Choice):
         return {"text": text, "logprobs": self._logprobs(start, end)} if self._is_scored else {"text": text}
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any]:
-        answer, echo = self._answer, self._echo
-        tokens = answer.tokens[start:end]
-        scores: list[Logprobs | None] = list(answer.logprobs[start:end])
-        echoed_chars = len(echo.text) + (len(answer.prompt_tail) if echo.lacks_tail else 0)
-        offsets = [echoed_chars + offset for offset in answer.offsets[start:end]]
-        if echo.offsets and not start:
-            tokens = answer.prompt.tokens + tokens
-            known = answer.reading.logprobs or []  # none for a lone token, or after an early abort
-            scores = [*[None] * (len(echo.offsets) - len(known)), *known, *scores]
-            offsets = echo.offsets + offsets
-        return {
-            "tokens": [self._label(token).text for token in tokens],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self._top(score) for score in scores],
-            "text_offset": offsets,
+        """The first piece begins with the echoed prompt, whose positions are negative."""
+        prompt = self._answer.prompt
+        start = start or -prompt.num_shown_tokens
+        columns: dict[str, Callable[[int, int], list[Any]]] = {
+            "tokens": self._token_texts,
+            "token_logprobs": self._token_logprobs,
+            "top_logprobs": self._top_logprobs,
+            "text_offset": self._text_offsets,
         }
+        return {name: json_list(each, start, end, prompt.values_per_token) for name, each in columns.items()}
+
+    def _token_texts(self, start: int, end: int) -> list[str]:
+        return [self._label(token).text for token in self._answer.tokens_in(start, end)]
+
+    def _token_logprobs(self, start: int, end: int) -> list[float | None]:
+        return [score and score.logprob for score in self._answer.logprobs_in(start, end)]
+
+    def _top_logprobs(self, start: int, end: int) -> list[dict[str, float] | None]:
+        return [score and self._top(score) for score in self._answer.logprobs_in(start, end)]
+
+    def _text_offsets(self, start: int, end: int) -> list[int]:
+        answer, echo = self._answer, self._echo
+        echoed_chars = len(echo.text) + (len(answer.prompt_tail) if echo.lacks_tail else 0)
+        return [
+            echo.offsets[position] if position < 0 else echoed_chars + answer.offsets[position]
+            for position in range(start, end)
+        ]
 
     def _top(self, score: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}

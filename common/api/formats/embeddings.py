@@ -7,16 +7,16 @@ import struct
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta, Raw
+from msgspec import Meta
 
 from ...messages import Priority, Role, Sampling, Submit
 from ..adapters import LoraPath
 from ..answer import Answer
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..events import to_json
 from ..job import Job
 from ..json_body import Fields
+from ..json_slices import Slices, json_array, json_slices
 from ..prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
 from .openai import WITHOUT_EFFECT
 
@@ -45,24 +45,29 @@ class EmbeddingJob(Job):
                 Prompt(self.id, Submit(secrets.token_hex(16), tokens, Sampling(1), embed=True)), len(prompts)
             )
 
-    def whole(self, answers: Sequence[Answer]) -> bytes:
-        data = [
-            {"object": "embedding", "index": answer.index, "embedding": self._vector(answer)}
-            for answer in answers
-        ]
+    def whole(self, answers: Sequence[Answer]) -> Slices:
+        states = [self._hidden_state(answer) for answer in answers]
+        data = json_array(
+            [{"object": "embedding", "index": index, "embedding": self._vector(state)}]
+            for index, state in enumerate(states)
+        )
         size = sum(len(prompt.tokens) for prompt in self.prompts)
         usage = {"prompt_tokens": size, "total_tokens": size}
-        return to_json({"object": "list", "data": data, "model": self.model_name, "usage": usage})
+        return json_slices({"object": "list", "data": data, "model": self.model_name, "usage": usage})
 
-    def _vector(self, answer: Answer) -> Raw | str:
+    def _hidden_state(self, answer: Answer) -> Sequence[float]:
         state, dimensions = answer.reading.embedding, self._body.dimensions
         if state is None:
             raise ApiError(409, "the request was aborted")
         if dimensions and dimensions > len(state):
             message = f"`dimensions` of {dimensions} is more than the {len(state)} that this model has"
             raise ApiError(400, message, "dimensions")
-        norm = math.hypot(*state[:dimensions]) or 1.0
-        vector = [value / norm for value in state[:dimensions]]
+        return state
+
+    def _vector(self, state: Sequence[float]) -> list[float] | str:
+        state = state[: self._body.dimensions]
+        norm = math.hypot(*state) or 1.0
+        vector = [value / norm for value in state]
         if self._body.encoding_format == "float":
-            return Raw(to_json(vector))  # one at a time, so that a large batch never holds the GIL for long
+            return vector
         return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

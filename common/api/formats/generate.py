@@ -12,12 +12,12 @@ from ..adapters import LoraPath
 from ..answer import Answer
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..events import to_json
 from ..handoff import Hosts, Ports, Rooms, handoffs
 from ..job import Job, Writer
 from ..json_body import Fields
+from ..json_slices import Slices, json_array, json_slices
 from ..prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
-from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
+from ..sampling import Named, Natural, Recipe, SamplingFields, SharedFields, make_prompt, shared_fields
 from ..stop_patterns import SearchBudget
 from .generate_output import Output, OutputStyle, output_id
 from .structure import structure_of
@@ -89,8 +89,8 @@ class GenerateJob(Job):
         if is_batch and isinstance(rids, str):
             rids = [f"{rids}_{index}" for index in range(count)]
         recipes = _recipes(body, model, count)
-        choices = sum(each.fields.n for each in recipes)
-        for tokens, recipe, scoring, start, rid, side in zip(
+        choices = sum(recipe.fields.n for recipe, _ in recipes)
+        for tokens, (recipe, shared), scoring, start, rid, side in zip(
             batch_tokens(model, inputs, is_batch, param),
             recipes,
             _scorings(body, model, count),
@@ -101,7 +101,7 @@ class GenerateJob(Job):
         ):
             if scoring:
                 recipe = replace(recipe, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
-            self._add(make_prompt(model, recipe, rid, tokens, side), count)
+            self._add(make_prompt(model, recipe, shared, rid, tokens, side), count)
         self._style = OutputStyle(
             model.tokenizer,
             is_list=is_batch or choices > 1,
@@ -109,9 +109,10 @@ class GenerateJob(Job):
             has_token_text=body.return_text_in_logprobs,
         )
 
-    def whole(self, answers: Sequence[Answer]) -> bytes:
-        outputs = [Output(answer, self._style).whole() for answer in answers]
-        return to_json(outputs if self._style.is_list else outputs[0])
+    def whole(self, answers: Sequence[Answer]) -> Slices:
+        if not self._style.is_list:
+            return json_slices(Output(answers[0], self._style).whole())
+        return json_array([Output(answer, self._style).whole()] for answer in answers)
 
     def writer(self, answer: Answer) -> Writer:
         return Output(answer, self._style).events
@@ -128,7 +129,7 @@ def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
     return given
 
 
-def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[Recipe]:
+def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[tuple[Recipe, SharedFields]]:
     budget = SearchBudget()
 
     def recipe(fields: SamplingParams, path: str) -> Recipe:
@@ -149,9 +150,11 @@ def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[Recip
         )
 
     if not isinstance(body.sampling_params, list):
-        return [recipe(body.sampling_params or SamplingParams(), "sampling_params.")] * prompts
+        for_all = recipe(body.sampling_params or SamplingParams(), "sampling_params.")
+        return [(for_all, shared_fields(model, for_all, prompts))] * prompts
     params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
-    return [recipe(fields, f"sampling_params[{index}].") for index, fields in enumerate(params)]
+    recipes = (recipe(fields, f"sampling_params[{index}].") for index, fields in enumerate(params))
+    return [(each, shared_fields(model, each, 1)) for each in recipes]
 
 
 def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:

@@ -1,14 +1,19 @@
 """An answer in the shape of `/generate`, where each event repeats all that came before unless told not to."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from ...messages import Logprobs
 from ..answer import Answer, Finish
-from ..events import HOLE, event, template, to_json
+from ..events import HOLE, template, to_json
+from ..json_slices import VALUES_PER_SLICE, Slices, event_slices, ranges
 from ..tokenizer import Tokenizer
+
+_MAX_COPIED_BYTES = 2**18  # an event that repeats more logprobs than this is written in slices
+
+_Entries = Callable[[int, int], list[Any]]  # gives a field's entries for a range of positions
 
 
 class OutputStyle(NamedTuple):
@@ -26,50 +31,78 @@ class Output:
         self._style = style
         self._scoring = answer.prompt.submit.sampling.scoring
         self._text = self._ids = b""
-        self._logprobs: dict[str, bytes] = {}
+        self._sent_logprobs: dict[str, list[bytes]] = defaultdict(list)  # by field, in slices
+        self._sent_logprob_bytes = 0
         self._plain = b""
 
     def whole(self) -> dict[str, Any]:
         self._extend(0, end := len(self._answer.tokens))
-        return self._body(Raw(b'"%b"' % self._text), Raw(b"[%b]" % self._ids), end, self._answer.finish)
+        return self._full_body(0, end, self._answer.finish)
 
-    def events(self, start: int, end: int, finish: Finish | None) -> bytes:
+    def events(self, start: int, end: int, finish: Finish | None) -> bytes | Slices:
         if self._style.is_incremental:
             self._text = self._ids = b""
-            self._logprobs = dict.fromkeys(self._logprobs, b"")
         self._extend(start, end)
-        text, ids = b'"%b"' % self._text, b"[%b]" % self._ids
         if finish or self._scoring:
-            return event(to_json(self._indexed(self._body(Raw(text), Raw(ids), end, finish))))
+            slices = event_slices(self._indexed(self._full_body(start, end, finish)))
+            has_many_values = self._answer.count_values(start, end) > VALUES_PER_SLICE
+            return (
+                slices
+                if has_many_values or self._sent_logprob_bytes > _MAX_COPIED_BYTES
+                else b"".join(slices)
+            )
         if not self._plain:
-            self._plain = template(self._indexed(self._body(HOLE, HOLE, HOLE, None)))
-        return self._plain % (text, ids, b"%d" % end)
+            self._plain = template(self._indexed(self._body(HOLE, HOLE, HOLE, None, {})))
+        return self._plain % (b'"%b"' % self._text, b"[%b]" % self._ids, b"%d" % end)
 
     def _extend(self, start: int, end: int) -> None:
-        answer, tokens = self._answer, self._answer.tokens[start:end]
-        self._text += to_json("".join(answer.pieces[start:end]))[1:-1]
-        self._ids = _joined(self._ids, tokens)
-        if not self._scoring:
-            return
-        if not start:
-            shown_from = answer.prompt.shown_from
-            shown = [] if shown_from is None else answer.prompt.tokens[shown_from:]
-            known = (answer.reading.logprobs or []) if shown else []
-            self._extend_logprobs("input", shown, [*[None] * (len(shown) - len(known)), *known])
-        self._extend_logprobs("output", tokens, answer.logprobs[start:end])
+        self._text += to_json("".join(self._answer.pieces[start:end]))[1:-1]
+        self._ids = _joined(self._ids, self._answer.tokens[start:end].tolist())
 
-    def _extend_logprobs(self, side: str, tokens: list[int], scores: Sequence[Logprobs | None]) -> None:
+    def _full_body(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        logprobs: dict[str, Slices] = {}
+        if self._scoring:
+            kinds: dict[str, _Entries] = {"token": self._token_entries}
+            if self._scoring.top:
+                kinds["top"] = self._top_entries
+            if self._scoring.token_ids:
+                kinds["token_ids"] = self._token_id_entries
+            is_repeated = not (finish or self._style.is_incremental)
+            prompt_start = 0 if start else -self._answer.prompt.num_shown_tokens
+            for side, positions in (("input", (prompt_start, 0)), ("output", (start, end))):
+                for kind, entries_in in kinds.items():
+                    name = f"{side}_{kind}_logprobs"
+                    logprobs[name] = self._logprob_array(name, entries_in, *positions, is_repeated)
+        return self._body(Raw(b'"%b"' % self._text), Raw(b"[%b]" % self._ids), end, finish, logprobs)
+
+    def _logprob_array(
+        self, name: str, entries_in: _Entries, start: int, end: int, is_repeated: bool
+    ) -> Slices:
+        """Gives the entries of earlier events and then the new ones, which it keeps if `is_repeated`."""
+        sent = self._sent_logprobs[name]
+        yield b"["
+        yield from sent
+        separator = b"," if sent else b""
+        for first, last in ranges(start, end, self._answer.prompt.values_per_token):
+            text, separator = separator + to_json(entries_in(first, last))[1:-1], b","
+            yield text
+            if is_repeated:
+                self._sent_logprob_bytes += len(text)
+                sent.append(sent.pop() + text if sent and len(sent[-1]) < _MAX_COPIED_BYTES else text)
+        yield b"]"
+
+    def _token_entries(self, start: int, end: int) -> list[Any]:
+        own = [score and score.logprob for score in self._answer.logprobs_in(start, end)]
+        return list(map(self._triple, own, self._answer.tokens_in(start, end)))
+
+    def _top_entries(self, start: int, end: int) -> list[Any]:
+        scores = self._answer.logprobs_in(start, end)
+        return [score and list(map(self._triple, score.top, score.top_tokens)) for score in scores]
+
+    def _token_id_entries(self, start: int, end: int) -> list[Any]:
         assert self._scoring
-        wanted, triple = self._scoring.token_ids, self._triple
-        own = [score and score.logprob for score in scores]
-        lists: dict[str, list[Any]] = {"token": list(map(triple, own, tokens))}
-        if self._scoring.top:
-            lists["top"] = [score and list(map(triple, score.top, score.top_tokens)) for score in scores]
-        if wanted:
-            lists["token_ids"] = [score and list(map(triple, score.of_token_ids, wanted)) for score in scores]
-        for kind, entries in lists.items():
-            name = f"{side}_{kind}_logprobs"
-            self._logprobs[name] = _joined(self._logprobs.get(name, b""), entries)
+        scores, wanted = self._answer.logprobs_in(start, end), self._scoring.token_ids
+        return [score and list(map(self._triple, score.of_token_ids, wanted)) for score in scores]
 
     def _triple(self, logprob: Any, token: int) -> tuple[float | None, int, str | None]:
         style = self._style
@@ -78,7 +111,9 @@ class Output:
     def _indexed(self, body: dict[str, Any]) -> dict[str, Any]:
         return body | {"index": self._answer.index} if self._style.is_list else body
 
-    def _body(self, text: Raw, ids: Raw, count: object, finish: Finish | None) -> dict[str, Any]:
+    def _body(
+        self, text: Raw, ids: Raw, count: object, finish: Finish | None, logprobs: dict[str, Slices]
+    ) -> dict[str, Any]:
         answer, prompt = self._answer, self._answer.prompt
         meta_info = {
             "id": output_id(answer),
@@ -89,7 +124,7 @@ class Output:
             "cached_tokens_details": None,
             "reasoning_tokens": 0,  # this route does not split reasoning out
             "weight_version": "default",
-            **{name: Raw(b"[%b]" % entries) for name, entries in self._logprobs.items()},
+            **logprobs,
         }
         if finish:
             meta_info["e2e_latency"] = answer.latency_s

@@ -14,8 +14,9 @@ from ..events import HOLE, event, template, to_json
 from ..handoff import Hosts, Ports, Rooms, handoffs
 from ..job import Job, Writer
 from ..json_body import Fields
+from ..json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices
 from ..prompt import CacheSalt, Rid
-from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt
+from ..sampling import Named, Natural, Recipe, SamplingFields, make_prompt, shared_fields
 from ..stop_patterns import SearchBudget
 from .structure import ResponseFormat
 
@@ -116,16 +117,21 @@ class OpenAiJob(Job):
         )
         count = len(prompts)
         sides = handoffs(body, self._role, options.default_bootstrap_port, count, count * body.n)
+        shared = shared_fields(self.model, recipe, count)
         for tokens, side in zip(prompts, sides, strict=True):
-            self._add(make_prompt(self.model, recipe, self.id, tokens, side), count)
+            self._add(make_prompt(self.model, recipe, shared, self.id, tokens, side), count)
 
-    def whole(self, answers: Sequence[Answer]) -> bytes:
-        choices = []
-        for answer in answers:
+    def whole(self, answers: Sequence[Answer]) -> Slices:
+        def entry(answer: Answer) -> list[dict[str, Any]]:
             assert answer.finish
             self._made.append(choice := self._choice(answer))
-            choices.append(_entry(answer, choice, choice.whole(answer.finish), answer.finish))
-        return to_json(self._envelope(self.whole_object, choices) | {"usage": self._usage(answers)})
+            return [_entry(answer, choice, choice.whole(answer.finish), answer.finish)]
+
+        def usage() -> Slices:  # its reasoning tokens are known only once the choices have been encoded
+            yield to_json(self._usage(answers))
+
+        choices = json_array(map(entry, answers))
+        return json_slices(self._envelope(self.whole_object, choices) | {"usage": usage()})
 
     def writer(self, answer: Answer) -> Writer:
         self._made.append(choice := self._choice(answer))
@@ -141,11 +147,16 @@ class OpenAiJob(Job):
 
         plain = choice.plain_piece and template(chunk(choice.plain_piece, None, HOLE, HOLE))
 
-        def write(start: int, end: int, finish: Finish | None) -> bytes:
-            if not (plain and start) or finish:
-                return event(to_json(chunk(choice.piece(start, end, finish), finish, end, prompt_size + end)))
-            text = to_json(pieces[start] if end == start + 1 else "".join(pieces[start:end]))
-            return plain % (text, b"%d" % end, b"%d" % (prompt_size + end)) if counts else plain % text
+        def long_event(start: int, end: int, finish: Finish | None) -> Slices:
+            yield from event_slices(chunk(choice.piece(start, end, finish), finish, end, prompt_size + end))
+
+        def write(start: int, end: int, finish: Finish | None) -> bytes | Slices:
+            if plain and start and not finish:
+                text = to_json(pieces[start] if end == start + 1 else "".join(pieces[start:end]))
+                return plain % (text, b"%d" % end, b"%d" % (prompt_size + end)) if counts else plain % text
+            if (not start or end > start + 1) and answer.count_values(start, end) > VALUES_PER_SLICE:
+                return long_event(start, end, finish)
+            return event(to_json(chunk(choice.piece(start, end, finish), finish, end, prompt_size + end)))
 
         return write
 
@@ -154,7 +165,7 @@ class OpenAiJob(Job):
             return b""
         return event(to_json(self._envelope(self.chunk_object, []) | {"usage": self._usage(answers)}))
 
-    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def _envelope(self, kind: str, choices: list[dict[str, Any]] | Slices) -> dict[str, Any]:
         name = self.model_name
         return {"id": self.id, "object": kind, "created": self._created, "model": name, "choices": choices}
 

@@ -1,0 +1,90 @@
+"""Encodes a large reply as JSON a slice at a time.
+
+The encoder holds the GIL for a whole call, and the Python objects of a reply take ten times its size. So the
+large parts of a reply are generators of JSON text, which build and encode a few thousand values at each step.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from .events import HOLE, to_json
+
+VALUES_PER_SLICE = 2048  # tokens or logprobs; encoding that many takes about 2 ms
+
+Slices = Iterator[bytes]  # JSON text, or server-sent events, in pieces
+
+
+def json_slices(body: object) -> Slices:
+    """Encodes `body`. Wherever it holds `Slices`, they are taken as that value's JSON text."""
+    nested: list[Slices] = []
+
+    def defer(value: Slices) -> msgspec.Raw:
+        nested.append(value)
+        return HOLE
+
+    first, *later = msgspec.json.encode(body, enc_hook=defer).split(bytes(HOLE))
+    yield first
+    for slices, text in zip(nested, later, strict=True):
+        yield from slices
+        yield text
+
+
+def json_array(batches: Iterable[list[Any]]) -> Slices:
+    """Encodes one array with the items of all batches. An item may hold `Slices`."""
+    opening = b"["
+    for batch in filter(None, batches):
+        slices = json_slices(batch)
+        text = opening + next(slices)[1:]
+        for following in slices:
+            yield text
+            text = following
+        yield text[:-1]
+        opening = b","
+    yield b"]" if opening == b"," else b"[]"
+
+
+def json_string(parts: Iterable[str]) -> Slices:
+    yield b'"'
+    for part in parts:
+        yield to_json(part)[1:-1]
+    yield b'"'
+
+
+def json_list(
+    items_in: Callable[[int, int], list[Any]], start: int, end: int, values_per_position: int = 1
+) -> list[Any] | Slices:
+    """Returns the items of a range of positions: as a list if they fit in one slice, and otherwise lazily."""
+    if (end - start) * values_per_position <= VALUES_PER_SLICE:
+        return items_in(start, end)
+    return json_array(itertools.starmap(items_in, ranges(start, end, values_per_position)))
+
+
+def event_slices(body: object) -> Slices:
+    """Encodes `body` as one server-sent event."""
+    yield b"data: "
+    yield from json_slices(body)
+    yield b"\n\n"
+
+
+def ranges(start: int, end: int, values_per_position: int = 1) -> Iterator[tuple[int, int]]:
+    """Divides a range of positions into those that each fit in one slice."""
+    step = max(1, VALUES_PER_SLICE // values_per_position)
+    return ((first, min(first + step, end)) for first in range(start, end, step))
+
+
+async def take_on_a_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
+    """Returns the next `size` bytes or a little more, and whether those were the last."""
+
+    def take() -> tuple[bytes, bool]:
+        parts, taken = [], 0
+        for part in slices:
+            parts.append(part)
+            if (taken := taken + len(part)) >= size:
+                return b"".join(parts), False
+        return b"".join(parts), True
+
+    return await asyncio.to_thread(take)
