@@ -93,8 +93,8 @@ class Cluster(contextlib.ExitStack):
 
     def __init__(self, model: Path, is_mini_lb: bool) -> None:
         super().__init__()
-        flags = ("--model", str(model), "--load-format", "dummy", "--device", "cpu", "--cpu-threads", "1")
-        flags += ("--max-total-tokens", str(8 * CONTEXT_LENGTH), "--chunked-prefill-size", "256")
+        flags = ["--model", str(model), "--load-format", "dummy", "--device", "cpu", "--cpu-threads", "1"]
+        flags += ["--max-total-tokens", str(8 * CONTEXT_LENGTH), "--chunked-prefill-size", "256"]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             bootstrap_port = str(probe.getsockname()[1])
         commands = [

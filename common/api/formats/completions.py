@@ -118,10 +118,10 @@ class _CompletionChoice(Choice):
         return [self._label(token).text for token in self._answer.tokens_in(start, end)]
 
     def _token_logprobs(self, start: int, end: int) -> list[float | None]:
-        return [score and score.logprob for score in self._answer.logprobs_in(start, end)]
+        return [score.logprob if score else None for score in self._answer.logprobs_in(start, end)]
 
     def _top_logprobs(self, start: int, end: int) -> list[dict[str, float] | None]:
-        return [score and self._top(score) for score in self._answer.logprobs_in(start, end)]
+        return [self._top(score) if score else None for score in self._answer.logprobs_in(start, end)]
 
     def _text_offsets(self, start: int, end: int) -> list[int]:
         answer, echo = self._answer, self._echo
