@@ -1,5 +1,6 @@
 """Runs uvicorn on a socket that is already bound, inside a loop and signal handlers that are ours."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -8,12 +9,15 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..common.errors import SetupError
+from ..common.http_connections import HttpListener
 from ..common.settings import ServerSettings
 from ..common.tls import server_context
 
 _UNWIND_S = 1
+_DESCRIPTOR_SHARE = 3 / 4  # the rest is for links to workers and engines, and for child processes
 
 
 @contextlib.asynccontextmanager
@@ -39,20 +43,42 @@ async def serving(
         timeout_graceful_shutdown=_UNWIND_S,
     )
     config.load()
-    config.ssl = server_context(settings)
     server = uvicorn.Server(config)
-    server.lifespan = config.lifespan_class(config)
+    server.lifespan = lifespan = config.lifespan_class(config)
+
+    def create_protocol(on_response_complete: Callable[[], None]) -> asyncio.Protocol:
+        protocol = _UvicornProtocol(config, server.server_state, lifespan.state)
+        protocol.after_response = on_response_complete
+        return protocol
+
+    http = HttpListener(
+        listener,
+        create_protocol,
+        descriptor_share=_DESCRIPTOR_SHARE,
+        keep_alive_s=settings.keep_alive_timeout,
+        tls=server_context(settings),
+    )
     try:
-        await server.startup([listener.dup()])
+        await server.startup(sockets=[])
     except SystemExit:
         raise SetupError("the HTTP server did not start; its log says why") from None
     try:
-        yield lambda: sum(each.transport.get_write_buffer_size() for each in server.server_state.connections)
+        http.start()
+        yield http.unsent_bytes
     finally:
+        http.stop()
         if not drain:
-            for connection in list(server.server_state.connections):
-                connection.transport.abort()
+            http.abort_connections()
         await server.shutdown()
+        http.abort_connections()  # those that were still in their TLS handshake
+
+
+class _UvicornProtocol(HttpToolsProtocol):
+    after_response: Callable[[], None]
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self.after_response()
 
 
 async def still_loading(scope: dict[str, Any], receive: Callable[..., Any], send: Callable[..., Any]) -> None:

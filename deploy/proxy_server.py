@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
+from ..common.http_connections import HttpListener, aiohttp_protocol_factory
 from ..common.settings import ServerSettings
 from ..common.tls import server_context
 
 _UNWIND_S = 0.1
+_DESCRIPTOR_SHARE = 0.3  # each request also opens a connection to a prefill and to a decode worker
 
 
 @contextlib.asynccontextmanager
@@ -17,23 +19,19 @@ async def serving_proxy(
     app: web.Application, listener: socket.socket, settings: ServerSettings
 ) -> AsyncIterator[Callable[[], int]]:
     """Answers requests until the block is left, and then cuts those still open. Gives what `serving` does."""
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        keepalive_timeout=settings.keep_alive_timeout,
-        shutdown_timeout=_UNWIND_S,
-        auto_decompress=False,
-    )
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_UNWIND_S)
     await runner.setup()
-
-    def unsent_bytes() -> int:
-        assert runner.server
-        return sum(
-            each.transport.get_write_buffer_size() for each in runner.server.connections if each.transport
-        )
-
+    http = HttpListener(
+        listener,
+        aiohttp_protocol_factory(runner, keepalive_timeout=settings.keep_alive_timeout),
+        descriptor_share=_DESCRIPTOR_SHARE,
+        keep_alive_s=settings.keep_alive_timeout,
+        tls=server_context(settings),
+    )
     try:
-        await web.SockSite(runner, listener, ssl_context=server_context(settings), backlog=2048).start()
-        yield unsent_bytes
+        http.start()
+        yield http.unsent_bytes
     finally:
+        http.stop()
         await runner.cleanup()
+        http.abort_connections()

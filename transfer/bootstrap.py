@@ -21,6 +21,7 @@ from ..common.address import Address, Port, reachable_host, resolve
 from ..common.allowed_peers import AllowedPeers
 from ..common.challenge import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
+from ..common.http_connections import HttpListener, aiohttp_protocol_factory
 from ..common.messages import Id
 from ..common.trust import PublicKeys, Trust
 from .messages import Identity, Target, Witness
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 LOOKUP_TIMEOUT_S = 5.0
 _MAX_ROUTE_BYTES = 65_536
+_DESCRIPTOR_SHARE = 1 / 8  # lookups are short, and the engine needs its descriptors for KV transfers
+_KEEP_ALIVE_S = 75
 
 T = TypeVar("T")
 
@@ -95,9 +98,12 @@ def _serve(listener: socket.socket, boot_id: str, *routes: web.RouteDef) -> None
     async def start() -> None:
         app = web.Application()
         app.add_routes([*routes, web.get("/boot_id", get_boot_id), web.get("/health", get_health)])
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app)
         await runner.setup()
-        await web.SockSite(runner, listener).start()
+        create_protocol = aiohttp_protocol_factory(runner, access_log=None, keepalive_timeout=_KEEP_ALIVE_S)
+        HttpListener(
+            listener, create_protocol, descriptor_share=_DESCRIPTOR_SHARE, keep_alive_s=_KEEP_ALIVE_S
+        ).start()
 
     asyncio.run_coroutine_threadsafe(start(), _background_loop()).result()
 

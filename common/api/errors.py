@@ -1,7 +1,7 @@
 """The errors that clients see, in one object that has both OpenAI's shape and SGLang's."""
 
 import msgspec
-from fastapi import Response
+from starlette.responses import Response
 
 RETRY_AFTER_S = 1
 
