@@ -11,7 +11,7 @@ from ..messages import Endpoint
 from . import ports
 from .contact import Contact
 from .interface import Range
-from .link import Library, Link, Poll
+from .link import RAIL_ADVICE, Library, Link, Poll
 
 # A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
 _SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 5e-6, 0.02
@@ -66,16 +66,20 @@ class LibraryWriter:
         assert self._contact is not None and self._link is not None
         pace, flying = self._link.pace, deque[Poll]()
         certain = sound = True
-        self.stall = f"no KV bytes reach {self._endpoint.address}"
+        nics = self._describe_nics()
+        self.stall = f"no KV bytes reach {self._endpoint.address}{nics}"
+
+        def fail_uncertain(error: OSError) -> None:
+            nonlocal certain
+            certain = False
+            progress.fail(f"{self.stall} ({error})" if nics else str(error))
 
         def land_oldest() -> None:
-            nonlocal certain
             try:
                 self._wait(flying.popleft(), lambda: self.abandoned)
                 progress.advance()
             except OSError as error:
-                certain = False
-                progress.fail(str(error))
+                fail_uncertain(error)
 
         for batch in pace.batches(progress.ranges):
             if len(flying) == pace.batches_in_flight:
@@ -91,8 +95,7 @@ class LibraryWriter:
             try:
                 flying.append(self._link.start(batch))
             except OSError as error:
-                certain = False
-                progress.fail(str(error))
+                fail_uncertain(error)
         while flying:
             land_oldest()
         if not (certain and sound):
@@ -115,17 +118,28 @@ class LibraryWriter:
                 f"prefill moves KV pages over {ours.path}, and decode at {address} over {theirs.path}; give "
                 "both an RDMA NIC or neither, and a loopback host to both or neither, or use the tcp backend"
             )
-        self.stall = (
-            f"{address} answers, but a trial transfer over {ours.path} does not work; "
-            "check that the transfer ports of both workers are open"
-        )
+        no_trial = f"{address} answers, but a trial transfer over {ours.path} does not work"
+        blame_ports = f"{no_trial}; check that the transfer ports of both workers are open"
+        # Over RDMA, only Mooncake's handshake in `link` needs a TCP port. Everything else needs the NICs.
+        blame_path = no_trial + self._describe_nics() if ours.path == "rdma" else blame_ports
         deadline = time.monotonic() + self._timeout_s
         try:
+            self.stall = blame_ports if theirs.ports else blame_path
             self._link = self._library.link(theirs, address.host)
+            self.stall = blame_path
             self._wait(self._link.probe(), lambda: self.abandoned or time.monotonic() > deadline)
         except OSError as error:
             raise OSError(f"{self.stall} ({error})") from None
         self._mark_connections()
+
+    def _describe_nics(self) -> str:
+        """The end of an error message, which names the NICs of both sides. It is empty without RDMA."""
+        assert self._contact is not None
+        ours, theirs = self._library.card, self._contact.card
+        if ours.path != "rdma":
+            return ""
+        source, target = (",".join(card.nics) or "(not reported)" for card in (ours, theirs))
+        return f" from prefill's NIC {source} to decode's NIC {target}; {RAIL_ADVICE}"
 
     def _mark_connections(self) -> None:
         assert self._contact is not None and self._endpoint.address is not None

@@ -10,6 +10,10 @@ from ...common.messages import Count, Int63
 from .interface import Range
 
 SCRATCH_BYTES = 8
+RAIL_ADVICE = (
+    "if these NICs are on different rails of a RoCE fabric that has no route between rails, list the NICs of "
+    'all rails in --disaggregation-ib-device on both workers, as "Isolated rails" in docs/transports.md shows'
+)
 
 # True once every byte has landed. It is not called again after that, nor after a failure.
 Poll = Callable[[], bool]
@@ -24,6 +28,8 @@ class Card(Struct, frozen=True):
     gpu: Count | None
     details: bytes  # the library's own
     ports: Annotated[tuple[Port, ...], Meta(max_length=256)] = ()  # on which the library listens
+    # The names of the RDMA NICs that it uses, for error messages. An older peer sends none.
+    nics: Annotated[tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=256)] = ()
 
 
 class Pace(NamedTuple):
@@ -73,4 +79,5 @@ class Library(Protocol):
 
     card: Card
 
-    def link(self, peer: Card, host: str) -> Link: ...
+    def link(self, peer: Card, host: str) -> Link:
+        """Dials the TCP ports on which the peer's library listens, if it has any. It moves no pool bytes."""

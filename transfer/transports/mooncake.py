@@ -84,7 +84,7 @@ class Mooncake:
         self._naming = threading.Lock()
         before = ports.listening()
         self._engine = load("mooncake", cuda).TransferEngine()
-        nics = ",".join(nic.name for nic in route.nics)
+        nics = ",".join(route.nic_names)
         if self._engine.initialize(route.ip, "P2PHANDSHAKE", _PROTOCOLS[route.path], nics):
             raise SetupError(
                 f"mooncake cannot start over {route.path} at {nics or route.ip}; its log above says why"
@@ -98,7 +98,8 @@ class Mooncake:
         port = self._engine.get_rpc_port()
         data_port = min(ports.listening() - before - {port}, default=None)
         details = msgspec.msgpack.encode(_Details(port, data_port, secrets.token_bytes(16)))
-        self.card = Card(route.path, pool.data_ptr(), self._scratch.data_ptr(), pool.device.index, details)
+        addresses = pool.data_ptr(), self._scratch.data_ptr()
+        self.card = Card(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
 
     def link(self, peer: Card, host: str) -> Link:
         if (":" in host) != (":" in self._ip):
@@ -112,6 +113,9 @@ class Mooncake:
         if self._context is not None:
             cuda_driver.use_context(self._context)
         session = self._session(Address(host, details.port), details.life)
+        # The first transfer asks for the peer's record under a lock that all peers share. This takes none.
+        if self._engine.send_probe(session):
+            raise OSError(f"mooncake cannot reach {session}")
         if peer.path != "tcp":
             return DeviceLink(self._engine, session, self.card, peer)
         if details.data_port is None:

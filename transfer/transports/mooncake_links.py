@@ -23,11 +23,6 @@ class _Link:
     def release(self) -> None:
         """Mooncake has no call that lets go of a peer."""
 
-    def _greet(self) -> None:
-        # The first transfer asks for the peer's record under a lock that all peers share. This takes none.
-        if self._engine.send_probe(self._session):
-            raise OSError(f"mooncake cannot reach {self._session}")
-
     def _read_scratch(self) -> Poll:
         descriptor = [self._ours.scratch_address], [self._theirs.scratch_address], [SCRATCH_BYTES]
         return self._poll(self._engine.batch_transfer_async_read(self._session, *descriptor))
@@ -55,7 +50,6 @@ class DeviceLink(_Link):
     pace = Pace(batch_bytes=2**29, batch_ranges=512, batches_in_flight=1)
 
     def probe(self) -> Poll:
-        self._greet()
         return (lambda: True) if self._ours.path == "nvlink" else self._read_scratch()  # it is host memory
 
     def start(self, batch: list[Range]) -> Poll:
@@ -79,7 +73,6 @@ class TcpLink(_Link):
         self.pace = Pace(batch_bytes=2 * 2**20, batch_ranges=1, batches_in_flight=1)
 
     def probe(self) -> Poll:
-        self._greet()
         waits = self._connect()
         return lambda: next(waits, True)
 

@@ -97,7 +97,8 @@ class Nixl:
                 f"cannot open {pool.nbytes} bytes on {pool.device} to {route.path}: {error}; its log above "
                 "says why, and twostroke doctor checks the locked-memory limit and GPUDirect"
             ) from None
-        self.card = Card(route.path, pool.data_ptr(), self._scratch.data_ptr(), pool.device.index, details)
+        addresses = pool.data_ptr(), self._scratch.data_ptr()
+        self.card = Card(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
 
     def kind(self, gpu: int | None) -> Any:
         return self.module.DRAM_SEG if gpu is None else self.module.VRAM_SEG

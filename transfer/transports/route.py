@@ -21,6 +21,10 @@ class Route:
     nics: tuple[Nic, ...]
     ip: str  # that peers dial
 
+    @property
+    def nic_names(self) -> tuple[str, ...]:
+        return tuple(nic.name for nic in self.nics)
+
 
 def choose_route(options: Options, on_gpu: bool, nics: Sequence[Nic]) -> Route:
     ip = _dialled_ip(options)

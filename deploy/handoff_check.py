@@ -1,0 +1,127 @@
+"""Real hand-offs between running workers, for the start-up of `up` and for `doctor`.
+
+The requests go straight to the engines' token sockets. No router takes part, so no retry, single-role
+fallback or local prefill can hide a failure.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from ..common.address import Address, reachable_host
+from ..common.engine_client import EngineClient
+from ..common.errors import SetupError
+from ..common.http_client import open_session
+from ..common.messages import (
+    EngineStats,
+    Export,
+    Import,
+    Sampling,
+    Submit,
+    TokenEvent,
+    WorkerInfo,
+)
+from ..common.settings import RouterSettings
+from ..common.trust import Trust
+from ..router.server_info import fetch_info
+from ..router.workers import Worker, workers_from
+from ..transfer.transports.link import RAIL_ADVICE
+from .lifetime import first_of
+
+# Advice for failures whose own message cannot know what to do, by a part of that message. The first counts.
+_ADVICE = {
+    RAIL_ADVICE: "",  # the TCP ports work, and the message already says what does not
+    "do not match": (
+        "start both with the same model, --dtype, --quantization, --kv-cache-dtype, --page-size "
+        "and transfer backend"
+    ),
+    "the bootstrap server": "decode must reach prefill's --advertise-host on --disaggregation-bootstrap-port",
+    "no word of the request": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
+    "word from the decode": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
+    "cuda-ipc needs": "use --disaggregation-transfer-backend tcp",
+    "transfer failed": "prefill must reach decode's --advertise-host on --disaggregation-transfer-port",
+    "damaged": "something on the path changes bytes; do not serve from this pair, and try another backend",
+}
+
+
+def with_advice(failure: str) -> str:
+    advice = next((text for sign, text in _ADVICE.items() if sign in failure), "")
+    return f"{failure}; {advice}" if advice else failure
+
+
+class EngineConnection:
+    """A connection to the engine of one replica of a worker. It carries one hand-off at a time."""
+
+    def __init__(self, worker: Worker, info: WorkerInfo, silence_s: float) -> None:
+        self.worker, self.info = worker, info
+        self.client = EngineClient(self._take_events, self._take_health, silence_s)
+        self.in_use = asyncio.Lock()
+        self.has_answered = asyncio.Event()
+        self._outcomes: asyncio.Queue[str | None] = asyncio.Queue()  # a failure, or None for decode's token
+
+    def address(self, port: int) -> Address:
+        return Address(reachable_host(self.info.advertise_host, self.worker.http.host), port)
+
+    async def stats(self) -> EngineStats:
+        if (stats := await self.client.fresh_stats()) is None:
+            raise SetupError(f"{self.worker} stopped answering")
+        return stats
+
+    async def next_outcome(self) -> None:
+        """Returns when a decode engine sends a token. Raises when a request or the connection fails."""
+        if failure := await self._outcomes.get():
+            raise SetupError(failure)
+
+    def _take_events(self, events: list[TokenEvent]) -> None:
+        for event in events:
+            if event.failure or self.worker.role == "decode":
+                self._outcomes.put_nowait(event.failure.message if event.failure else None)
+
+    def _take_health(self, problem: str | None) -> None:
+        if problem is None:
+            self.has_answered.set()
+        else:
+            hint = "" if self.has_answered.is_set() else "; is its --token-port open?"
+            self._outcomes.put_nowait(f"{self.worker}: {problem}{hint}")
+
+
+@contextlib.asynccontextmanager
+async def connect_engines(
+    as_router: RouterSettings, trust: Trust, api_key: str | None, timeout_s: float, *, all_replicas: bool
+) -> AsyncIterator[list[EngineConnection]]:
+    """Connects to the workers that `as_router` lists, prefill workers first."""
+    engines: list[EngineConnection] = []
+    async with contextlib.AsyncExitStack() as stack:
+        http = await stack.enter_async_context(open_session(as_router, timeout_s))
+
+        async def connect(worker: Worker) -> EngineConnection:
+            try:
+                info = await fetch_info(worker, http, trust, api_key)
+                credentials = trust.credentials_for(info.public_keys)
+            except SetupError as error:
+                raise SetupError(f"{worker}: {error}") from None
+            engine = EngineConnection(worker, info, timeout_s)
+            running = engine.client.run(engine.address(info.token_port), info.boot_id, credentials)
+            stack.callback(asyncio.create_task(running).cancel)
+            await first_of(engine.has_answered.wait(), engine.next_outcome())
+            return engine
+
+        for worker in workers_from(as_router):
+            engines.append(first := await connect(worker))
+            for dp_rank in range(1, first.info.dp_size if all_replicas else 1):
+                engines.append(await connect(replace(worker, dp_rank=dp_rank)))
+        yield engines
+
+
+async def hand_off(
+    prefill: EngineConnection, decode: EngineConnection, prompt: list[int], *, checksum: bool
+) -> None:
+    """Returns once decode has the prompt's KV pages. A random cache salt keeps them from other requests."""
+    port = prefill.worker.given_bootstrap_port or prefill.info.disaggregation_bootstrap_port
+    assert port is not None
+    room, salt = secrets.randbits(63), secrets.token_bytes(16)
+    for engine, handoff in ((decode, Import(room, prefill.address(port), checksum)), (prefill, Export(room))):
+        engine.client.send(Submit(str(room), prompt, Sampling(1), handoff, hash_seed=salt))
+    await first_of(prefill.next_outcome(), decode.next_outcome())
