@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from itertools import permutations, product
 
 from ..common.address import ANY_PORT
 from ..common.errors import SetupError
@@ -34,7 +35,7 @@ def plan_workers(
     )
     workers: list[tuple[Role, int]] = [("prefill", index) for index in range(prefill)]
     workers += [("decode", index) for index in range(decode)]
-    backend = _backend(settings, bool(gpus))
+    backend = _backend(settings, gpus, engines)
     shared = replace(settings, allow_unauthenticated=False, disaggregation_transfer_backend=backend)
     return {
         f"{role}-{index}": worker_settings(shared, role, loopback, engine)
@@ -74,11 +75,32 @@ def _divides_one_gpu(settings: UpSettings, gpus: Sequence[Gpu]) -> bool:
     return gpu_for_lanes(settings) == len(gpus) - 1 and gpus[-1].divides_well
 
 
-def _backend(settings: UpSettings, on_gpus: bool) -> Backend:
-    backend = settings.disaggregation_transfer_backend or ("cuda-ipc" if on_gpus else "tcp")
-    if backend == "cuda-ipc" and not on_gpus:
-        raise SetupError("cuda-ipc moves pages between GPUs, but the workers would run on the CPU; use tcp")
-    return backend
+def _backend(settings: UpSettings, gpus: Sequence[Gpu], engines: Sequence[EngineSettings]) -> Backend:
+    named, obstacle = settings.disaggregation_transfer_backend, _obstacle_to_cuda_ipc(settings, gpus, engines)
+    if named == "cuda-ipc" and obstacle:
+        raise SetupError(
+            f"--disaggregation-transfer-backend cuda-ipc cannot work, because {obstacle}; "
+            "leave the flag out, or use tcp"
+        )
+    return named or ("tcp" if obstacle else "cuda-ipc")
+
+
+def _obstacle_to_cuda_ipc(
+    settings: UpSettings, gpus: Sequence[Gpu], engines: Sequence[EngineSettings]
+) -> str | None:
+    """Workers can switch roles, so every rank of a worker must be able to map every other worker's pools."""
+    if not gpus:
+        return "the workers would run on the CPU"
+    for first, second in permutations([gpus_of(settings, engine.base_gpu_id) for engine in engines], 2):
+        for writer, owner in product(first, second):
+            if owner in gpus[owner].unreachable_by_ipc:
+                return (
+                    f"tensors on GPU {owner} cannot be shared between processes, as when "
+                    "PYTORCH_CUDA_ALLOC_CONF turns expandable_segments on"
+                )
+            if owner in gpus[writer].unreachable_by_ipc:
+                return f"GPU {writer} has no peer access to GPU {owner}"
+    return None
 
 
 def _share_cpu(settings: UpSettings, cores: int, count: int) -> list[EngineSettings]:
