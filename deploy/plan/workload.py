@@ -1,12 +1,15 @@
 """The requests to plan for: drawn at a rate, or read from a trace file."""
 
 import csv
+import io
 import json
+import re
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,33 +20,40 @@ from .sizing import Load
 BLOCK_TOKENS = 512  # that each of a trace's `hash_ids` stands for
 
 _COLUMNS = ("timestamp", "input_length", "output_length")
-_LONGEST_HEADER = 4096
+_MAX_CELL_CHARS = 2**30  # an ignored column may hold whole prompts
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,'\u2019_\s]\d{2,3})*[.,'\u2019_\s]\d{3}([.,]\d+)?")
+_THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1200 in much of Europe
 _LEAST_WINDOW_S = 120.0
 _LEAST_REQUESTS = 500
 
 
 def read_trace(path: str) -> list[Arrival]:
-    """JSON lines, or CSV with a header. In the order of their arrival."""
+    """Reads JSON lines, or CSV with a header, and returns the requests in the order of their arrival."""
     try:
-        lines = Path(path).read_text("utf-8-sig").split("\n")  # a JSON string may hold other line breaks
+        text = Path(path).read_text("utf-8-sig")
     except OSError as error:
         raise SetupError(f"cannot read the trace {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"the trace {path} is not UTF-8 text") from None
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip(" \t,;")]
-    is_json = bool(numbered) and numbered[0][1].lstrip().startswith(("{", "["))
-    header = (0, "") if is_json or not numbered else numbered.pop(0)
-    delimiter = max(",;\t", key=header[1].count)
-    columns = _columns(path, *header, delimiter) if header[0] else []
+    read_records = _json_records if text.lstrip().startswith(("{", "[")) else _csv_records
     arrivals = []
-    for number, line in numbered:
+    dotted: list[tuple[int, str]] = []  # the timestamps that have a point, and their lines
+    for number, record in read_records(path, text):
         try:
-            fields = json.loads(line) if is_json else _row(columns, _cells(line, delimiter))
-            arrivals.append(msgspec.convert(fields, Arrival, strict=False))
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, line {number}, is not one JSON object: {error.msg}") from None
-        except (ValueError, RecursionError, csv.Error, msgspec.ValidationError) as error:
-            raise SetupError(f"{path}, line {number}: {error}, in {line[:80]!r}") from None
+            _check_separators(record)
+            arrivals.append(msgspec.convert(record, Arrival, strict=False))
+        except (ValueError, msgspec.ValidationError) as error:
+            shown = {name: record[name] for name in _COLUMNS if name in record}
+            raise SetupError(f"{path}, line {number}: {error}, in {str(shown)[:120]}") from None
+        if isinstance(timestamp := record["timestamp"], str) and "." in timestamp:
+            dotted.append((number, timestamp))
+    # A single timestamp such as 0.5 or 1200.25 shows that the file's points are decimal points.
+    if dotted and all(_THOUSANDS_OR_DECIMAL.fullmatch(timestamp) for _, timestamp in dotted):
+        number, timestamp = dotted[0]
+        raise SetupError(
+            f"{path}, line {number}: the point in the timestamp {timestamp} may be a thousands separator; "
+            f"write {timestamp.replace('.', '')} if it is, or {timestamp}0 if it is a decimal point"
+        )
     if len({arrival.timestamp for arrival in arrivals}) < 2:
         raise SetupError(f"the trace {path} shows no rate: it needs requests at two times or more")
     return sorted(arrivals, key=lambda arrival: arrival.timestamp)
@@ -78,26 +88,68 @@ def _seen_before(arrivals: Sequence[Arrival]) -> Iterator[int]:
         seen.update(prefixes)
 
 
-def _columns(path: str, number: int, line: str, delimiter: str) -> list[str]:
-    names = [name.lower() for name in _cells(line[:_LONGEST_HEADER], delimiter)]
-    if any(names.count(name) != 1 for name in _COLUMNS):
+def _json_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each object with the number of its line."""
+    for number, line in enumerate(text.split("\n"), 1):  # a JSON string may hold other line breaks
+        if not line.strip(" \t,;"):
+            continue
+        try:
+            record = json.loads(line, parse_float=str)  # as written, since 1.200 is ambiguous here too
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise SetupError(f"{path}, line {number}, is not one JSON object: {cause}") from None
+        if not isinstance(record, dict):
+            raise SetupError(f"{path}, line {number}, is not one JSON object: {line[:80]!r}")
+        yield number, record
+
+
+def _csv_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each row by column name, with the number of the line on which it begins."""
+    header = next((line for line in text.split("\n") if line.strip(" \t,;")), "")
+    columns: list[str] = []
+    for number, cells in _csv_rows(path, text, delimiter=max(",;\t", key=header.count)):
+        if not columns:
+            columns = [name.lower() for name in cells]
+            if any(columns.count(name) != 1 for name in _COLUMNS):
+                raise SetupError(
+                    f"{path}, line {number}, is neither a JSON object nor a CSV header that has each of "
+                    f"{', '.join(_COLUMNS)} once: {header[:80]!r}"
+                )
+        elif len(cells) != len(columns):
+            advice = "; remove thousands separators, and quote text" if len(cells) > len(columns) else ""
+            raise SetupError(
+                f"{path}, line {number}: there are {len(cells)} cells under {len(columns)} columns{advice}"
+            )
+        else:
+            row = dict(zip(columns, cells, strict=True))
+            yield number, row | {"hash_ids": row.get("hash_ids", "").strip("[]").replace(",", " ").split()}
+
+
+def _csv_rows(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yields the rows that are not blank. A quoted cell may span lines."""
+    csv.field_size_limit(_MAX_CELL_CHARS)
+    # Without `strict`, a quote that is never closed would silently swallow all later rows.
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for row in reader:
+            if any(cell.strip(" \t,;") for cell in row):
+                yield number, [cell.strip() for cell in row]
+            number = reader.line_num + 1
+    except csv.Error as error:
         raise SetupError(
-            f"{path}, line {number}, is neither a JSON object nor a CSV header that has each of "
-            f"{', '.join(_COLUMNS)} once: {line[:80]!r}"
-        )
-    return names
+            f"{path}, line {number}, has a quoted cell that is not closed properly: {error}"
+        ) from None
 
 
-def _row(columns: list[str], cells: list[str]) -> dict[str, object]:
-    if len(cells) != len(columns):
-        raise ValueError(f"there are {len(cells)} cells under {len(columns)} columns")
-    row: dict[str, object] = dict(zip(columns, cells, strict=True))
-    for name in _COLUMNS[1:]:
-        if not str(row[name]).removesuffix(".0").isdigit():  # 1.000 may mean a thousand
-            raise ValueError(f"`{name}` must be a whole number, without separators")
-    ids = str(row.pop("hash_ids", "")).strip("[]").replace(",", " ")
-    return row | {"hash_ids": ids.split()}
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+def _check_separators(record: dict[str, Any]) -> None:
+    """Raises `ValueError` for a number that is written with thousands separators or a decimal comma."""
+    for name in _COLUMNS:
+        if not isinstance(value := record.get(name), str):
+            continue
+        if name == "timestamp" and re.fullmatch(r"\d+\.\d+", value):
+            continue  # `read_trace` decides from the whole column what the point means
+        if _GROUPED_DIGITS.fullmatch(value):
+            raise ValueError(f"`{name}` seems to have a thousands separator; write it with digits alone")
+        if re.fullmatch(r"\d+,\d+", value):
+            raise ValueError(f"`{name}` has a decimal comma; write a decimal point")
