@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from .address import Port, PortRange
 from .errors import SetupError
+from .pooling_config import find_unsupported_pooling
 from .setting import Settings, setting
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -17,6 +18,17 @@ MAX_TEMPLATE_BYTES = 2**18
 
 ToolCallParser = Literal["auto", "none", "hermes", "qwen", "qwen25", "llama3", "mistral"]
 ReasoningParser = Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "mistral"]
+
+# Options of generation_config.json that change what transformers generates and that the sampler lacks, each
+# with the value that turns it off. Null and empty values turn them off too.
+UNSUPPORTED_GENERATION_OPTIONS: dict[str, object] = {
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("stop_strings", "watermarking_config", "top_h")),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_new_tokens"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "guidance_scale"), 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +72,7 @@ class ApiOptions(Struct, frozen=True):
     stream_interval: Annotated[int, Meta(ge=1)] = 1
     incremental_streaming_output: bool = False
     default_bootstrap_port: Port = DEFAULT_BOOTSTRAP_PORT  # for a request that names a host and no port
+    unsupported_pooling: str | None = None  # why /v1/embeddings cannot give this model's own embeddings
 
 
 def read_api_options(settings: ApiSettings, model_folder: Path, bootstrap: PortRange | None) -> ApiOptions:
@@ -73,6 +86,7 @@ def read_api_options(settings: ApiSettings, model_folder: Path, bootstrap: PortR
         stream_interval=settings.stream_interval,
         incremental_streaming_output=settings.incremental_streaming_output,
         default_bootstrap_port=bootstrap.first if bootstrap and bootstrap.first else DEFAULT_BOOTSTRAP_PORT,
+        unsupported_pooling=find_unsupported_pooling(model_folder),
     )
 
 
@@ -105,6 +119,9 @@ def _read_defaults(model_folder: Path) -> SamplingDefaults:
         stated = json.loads(path.read_bytes())
         if isinstance(stated, dict):
             stated = {name: value for name, value in stated.items() if value is not None}
+            for name, off in UNSUPPORTED_GENERATION_OPTIONS.items():
+                if stated.get(name, off) not in (off, [], {}):
+                    raise ValueError(f"its option {name} is not supported")
         return msgspec.convert(stated, SamplingDefaults)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise SetupError(

@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
 from ..groups import Groups
-from .families import FAMILIES, FULL, SLIDING, Mixture, Traits
+from .families import FAMILIES, FULL, SLIDING, Mixture, Traits, check_common_fields
 from .quantization import Fp8Scheme, read_scheme
 
 # The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
@@ -108,18 +108,23 @@ class ModelSource:
 def read_model(folder: Path) -> ModelSource:
     raw = read_json(folder / "config.json")
     # transformers goes by the type alone. A listed architecture can still say that this is a classifier.
-    kind = str(raw.get("model_type")).removesuffix("_text")
-    names = raw.get("architectures") or f"{kind.title().replace('_', '')}ForCausalLM"
+    names = raw.get("architectures") or _architecture_of(str(raw.get("model_type")))
     name = str(names[0] if isinstance(names, list) else names)
     if name not in FAMILIES:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
     scheme = _stored_scheme(raw, folder)
     try:
-        return _describe(AutoConfig.from_pretrained(folder, trust_remote_code=False), name, folder, scheme)
+        return _describe(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder, scheme)
     except SetupError:
         raise
     except Exception as error:  # transformers has no one type for a bad value
         raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+
+
+def _architecture_of(model_type: str) -> str:
+    """Returns the name of the causal language model that has this `model_type`."""
+    family = model_type.removesuffix("_text").replace("ministral", "mistral")  # Mistral with `layer_types`
+    return f"{family.title().replace('_', '')}ForCausalLM"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -139,8 +144,12 @@ def _stored_scheme(raw: dict[str, Any], folder: Path) -> Fp8Scheme | None:
     return read_scheme(read_json(beside), beside) if beside.exists() else None
 
 
-def _describe(whole: Any, architecture: str, folder: Path, scheme: Fp8Scheme | None) -> ModelSource:
+def _describe(whole: Any, folder: Path, scheme: Fp8Scheme | None) -> ModelSource:
     hf = whole.get_text_config()
+    if (architecture := _architecture_of(hf.model_type)) not in FAMILIES:
+        raise SetupError(f"model_type={hf.model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+    check_common_fields(whole)
+    check_common_fields(hf)
     traits, kv_heads = FAMILIES[architecture](hf), hf.num_key_value_heads
     activation, ours = (hf.hidden_activation, "gelu_pytorch_tanh") if traits.gelu else (hf.hidden_act, "silu")
     if activation != ours:
@@ -170,15 +179,33 @@ def _describe(whole: Any, architecture: str, folder: Path, scheme: Fp8Scheme | N
         rope=rope,
         max_positions=max_positions,
     )
+    _check_windows(hf, config)
     dtype = str(whole.dtype or "bfloat16").removeprefix("torch.")
     return ModelSource(config, dtype, _eos_token_ids(whole, folder), rotations, scheme)
+
+
+def _check_windows(hf: Any, config: ModelConfig) -> None:
+    """Refuses a sliding window that the family's attention does not have.
+
+    transformers ignores such a window in a forward pass, but its KV cache applies it while generating.
+    """
+    window = getattr(hf, "sliding_window", None) or 0
+    if stated := getattr(hf, "layer_types", None):
+        actual = [FULL if config.window_at(layer) is None else SLIDING for layer in range(config.layers)]
+        if list(stated) != actual:
+            raise SetupError(f"layer_types is not supported for model_type={hf.model_type!r}; remove it")
+    elif not config.traits.window and 0 < window < config.max_positions:
+        raise SetupError(
+            f"sliding_window={window} is not supported for model_type={hf.model_type!r}; "
+            "remove it to attend to the whole context"
+        )
 
 
 def _rotation(hf: Any, head_size: int, layer_type: str | None) -> tuple[torch.Tensor, float]:
     rope = hf.rope_parameters[layer_type] if layer_type else hf.rope_parameters
     if (kind := rope["rope_type"]) not in _ROPE_TYPES:
         raise SetupError(f"rope scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+    if rope.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None) or 1.0) != 1.0:
         raise SetupError("a partial_rotary_factor is not supported")
     if kind == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0

@@ -52,6 +52,19 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     query_scale: float = 1.0  # beyond the inverse root of a head's size; it needs `head_norm`
 
 
+def check_common_fields(config: Any) -> None:
+    """Refuses the fields with which transformers changes the result of any family.
+
+    tests/engine/test_config_fields.py fails when transformers reads a field that this package does not.
+    """
+    if not (is_causal := getattr(config, "is_causal", True)):  # transformers takes null for false here
+        raise SetupError(f"is_causal={is_causal!r} is not supported; only causal attention is")
+    if getattr(config, "is_heterogeneous", False):
+        raise SetupError("per_layer_config is not supported; all layers must have the same configuration")
+    _require(config, is_encoder_decoder=(False,), attention_chunk_size=(None,), kv_sharing_modes=(None,))
+    _require(config, transformers_weights=("model.safetensors", "model.safetensors.index.json"))
+
+
 def _window(c: Any, layer_types: list[str] | None = None) -> dict[str, Any]:
     """The traits that say which layers have one. Without `layer_types`, all do."""
     if unknown := set(layer_types or ()) - {FULL, SLIDING}:

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from ...common.errors import SetupError
 
 _DESCRIPTION = ["config.json", "generation_config.json", "hf_quant_config.json"]
+_DESCRIPTION += ["modules.json", "*Pooling/config.json"]  # how sentence-transformers makes an embedding
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 

@@ -45,6 +45,7 @@ class _Fp8(Struct):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[_Size, _Size] | None = None
     fmt: str = "e4m3"
+    expert_dtype: str | None = None
 
 
 class _Numbers(Struct):
@@ -59,6 +60,7 @@ class _Numbers(Struct):
 class _Group(Struct):
     weights: _Numbers | None = None
     input_activations: _Numbers | None = None
+    output_activations: _Numbers | None = None
 
 
 class _CompressedTensors(Struct):
@@ -106,6 +108,8 @@ def read_scheme(stated: object, path: Path) -> Fp8Scheme | None:
 def _fp8(stated: _Fp8) -> Fp8Scheme:
     if stated.fmt != "e4m3":
         raise _Unsupported(f"the FP8 format {stated.fmt!r}")
+    if stated.expert_dtype not in (None, "fp8"):
+        raise _Unsupported(f"the expert_dtype {stated.expert_dtype!r}")
     return Fp8Scheme(stated.activation_scheme, stated.weight_block_size)
 
 
@@ -126,6 +130,10 @@ def _compressed_tensors(stated: _CompressedTensors) -> Fp8Scheme | None:
         raise _Unsupported(f"the sparse format {sparse!r}")
     _require_fp8("keys and values", stated.kv_cache_scheme)
     groups = (stated.config_groups or {}).values()
+    if any(group.output_activations for group in groups):
+        raise _Unsupported("output_activations")
+    if any(group.input_activations and not group.weights for group in groups):
+        raise _Unsupported("input_activations without weights")
     schemes = {_group(group.weights, group.input_activations) for group in groups if group.weights}
     if schemes and stated.format not in ("float-quantized", "naive-quantized"):
         raise _Unsupported(f"compressed-tensors' format {stated.format!r}")

@@ -37,6 +37,8 @@ class EmbeddingBody(Fields, kw_only=True):
 class EmbeddingJob(Job):
     def __init__(self, body: EmbeddingBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
+        if reason := model.options.unsupported_pooling:
+            raise ApiError(400, f"this model's embeddings are not plain last-token pooling: {reason}")
         self.id = body.rid or self.id
         self._body = body
         prompts = batch_tokens(model, *as_batch(body.input, "input"), "input")

@@ -1,0 +1,87 @@
+"""The files beside a model's weights are honoured or refused: tokenizer, generation defaults and pooling."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer as FastTokenizer
+
+from support.answers import assert_error
+from twostroke.common.api.tokenizer import load_tokenizer
+from twostroke.common.api_options import ApiSettings, SamplingDefaults, read_api_options
+from twostroke.common.errors import SetupError
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "LlamaTokenizer"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "deepseek_v2", "deepseek_v3"])
+def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(
+    tiny_tokenizer, tmp_path, label, model_type
+):
+    """DeepSeek's checkpoints are labelled so, and transformers before 5.22 rebuilt them as SentencePiece."""
+    shutil.copytree(tiny_tokenizer, tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": label}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer, text = load_tokenizer(str(tmp_path)), "Two  words, naïve\n"
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert tokens == FastTokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    assert tokenizer.decode(tokens) == text
+
+
+def options_with(folder, files, **settings):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return read_api_options(ApiSettings(**settings), folder, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("suppress_tokens", [5], []),
+        ("typical_p", 0.9, 1.0),
+        ("no_repeat_ngram_size", 3, 0),
+        ("top_h", 0.4, None),
+    ],
+)
+def test_a_generation_option_that_the_sampler_lacks_is_refused_by_name(tmp_path, name, on, off):
+    with pytest.raises(SetupError, match=f"{name} is not supported.*--sampling-defaults openai"):
+        options_with(tmp_path, {"generation_config.json": {name: on}})
+    assert options_with(tmp_path, {}, sampling_defaults="openai").sampling_defaults == SamplingDefaults()
+    options = options_with(tmp_path, {"generation_config.json": {name: off, "top_k": 20}})
+    assert options.sampling_defaults == SamplingDefaults(top_k=20)
+
+
+def pooling_files(pooling, *more_modules):
+    kinds = ["Transformer", "Pooling", *more_modules]
+    modules = [
+        {"path": f"{at}_{kind}", "type": f"sentence_transformers.models.{kind}"}
+        for at, kind in enumerate(kinds)
+    ]
+    return {"modules.json": modules} | ({} if pooling is None else {"1_Pooling/config.json": pooling})
+
+
+LAST_TOKEN = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True, "include_prompt": True}
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({}, None),
+        (pooling_files(LAST_TOKEN, "Normalize"), None),
+        (pooling_files({"pooling_mode": "lasttoken"}), None),
+        (pooling_files({"pooling_mode": "cls"}), "its 1_Pooling/config.json asks for cls pooling"),
+        (pooling_files({}), "its 1_Pooling/config.json asks for mean_tokens pooling"),
+        (pooling_files(LAST_TOKEN, "Dense"), "its modules.json has a Dense module"),
+        (pooling_files(None), "its 1_Pooling/config.json cannot be read"),
+    ],
+)
+def test_pooling_other_than_the_last_tokens_is_noticed(tmp_path, files, reason):
+    assert options_with(tmp_path, files).unsupported_pooling == reason
+
+
+def test_a_model_with_mean_pooling_generates_but_gives_no_embeddings(start_front, tmp_path):
+    reason = options_with(tmp_path, pooling_files({"pooling_mode_mean_tokens": True})).unsupported_pooling
+    with start_front(unsupported_pooling=reason) as front:
+        assert_error(front.router.post("/v1/embeddings", {"input": "a"}), 400, "mean_tokens pooling")
+        assert front.router.post("/v1/completions", {"prompt": "a"})[0] == 200
