@@ -190,7 +190,12 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Closes once the reply is sent, or when the client has stopped reading it."""
-        if self.transport and not self.transport.is_closing():
+        if self.transport is None or self.transport.is_closing():
+            return
+        if self._is_head_passed_on and not self._request.is_complete:
+            self._server_side.detach()
+            self._loop.call_soon(self._linger)  # not within the HTTP server's own call
+        else:
             self.transport.close()
             self._is_response_due = False
             self._wait_for_client(self._listener.keep_alive_s + READ_TIMEOUT_S)
@@ -288,14 +293,19 @@ class Connection(asyncio.Protocol):
             self.abort()
 
     def _refuse(self, error: ApiError) -> None:
-        """Answers, and discards what follows. A close would reset the client before it reads the error."""
         assert self.transport
         if self.transport.is_closing() or (self._is_head_passed_on and not self._is_response_due):
             self.abort()  # the request has had its response
             return
+        self.transport.write(_response_for(error))
+        self._linger()
+
+    def _linger(self) -> None:
+        """Discards what the client still sends. A close would reset it before it has read the response."""
         self._cut_off_server(None)
         self._is_response_due = False
-        self.transport.write(_response_for(error))
+        if self.transport is None or self.transport.is_closing():
+            return
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self._set_reading_paused(False)

@@ -1,6 +1,5 @@
-"""A request's body: read within limits, and checked against a schema."""
+"""A request's body: parsed within limits, and checked against a schema."""
 
-import asyncio
 import functools
 import json
 import re
@@ -8,15 +7,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
-from fastapi import Request
 from msgspec import inspect
 
+from .body_budget import MAX_BODY_BYTES as MAX_BODY_BYTES
 from .errors import ApiError
-from .json_limits import parse_object
-from .large_bodies import wait_for_turn
-
-MAX_BODY_BYTES = 16 * 2**20
-BODY_TIMEOUT_S = 120.0
+from .json_limits import JsonBudget
+from .large_bodies import read_body as read_body
 
 # Where other servers have these, false turns off something that we would go on doing.
 _ASKS_WHEN_FALSE = frozenset(
@@ -33,6 +29,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     without_effect: ClassVar[frozenset[str]] = frozenset()
     only_as: ClassVar[Mapping[str, object]] = {}  # fields that we lack, at the value that asks for nothing
     keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields whose null is not their default
+    holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
 
     @property
     def is_slow(self) -> bool:
@@ -43,31 +40,18 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 Schema = TypeVar("Schema", bound=Fields)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
-    await wait_for_turn(request, len(body))
-    return bytes(body)
-
-
 def parse(body: bytes, schema: type[Schema]) -> Schema:
-    return _convert(_tidy(parse_object(body), schema, ""), schema)
+    budget = JsonBudget()
+    return _convert(_tidy(budget.parse_body(body), schema, "", budget), schema)
 
 
-def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
+def _tidy(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:
     """Drops nulls and what asks for nothing. Free-form objects, such as JSON schemas, stay as they are."""
     if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if type(value) is list and not set(map(type, value)) <= {int, str}:
         return [
-            _tidy(each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path)
+            _tidy(each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path, budget)
             for index, each in enumerate(value)
         ]
     if type(value) is not dict or schema is None:
@@ -79,8 +63,10 @@ def _tidy(value: Any, schema: type[Fields] | None, path: str) -> Any:
         if name not in schema.__struct_encode_fields__ and _is_idle(name, each):
             continue
         param = f"{path}.{name}" if path else name
+        if name in schema.holds_json and type(each) is str:
+            budget.charge_string(each, param)
         if name not in schema.only_as:
-            kept[name] = _tidy(each, nested.get(name), param)
+            kept[name] = _tidy(each, nested.get(name), param, budget)
         elif each != (idle := schema.only_as[name]) or isinstance(each, bool) != isinstance(idle, bool):
             raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(idle)}", param)
     return kept

@@ -1,40 +1,45 @@
-"""Lets one large request at a time be parsed and tokenised, which can take 300 times its size in memory.
+"""Gives each request of a FastAPI app its lease on the budget for large bodies."""
 
-The others wait on the event loop, so they keep no thread from a small request.
-"""
-
-import asyncio
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
 
-LARGE_BODY_BYTES = 2**17
+from .body_budget import BodyBudget, BodyLease
+
+_LEASE = "twostroke.body_lease"  # its key in a scope
 
 
 def take_large_bodies_in_turn(app: FastAPI) -> None:
     """Call it before any route is added."""
-    app.state.large_body_turn = asyncio.Lock()
+    app.state.body_budget = BodyBudget()
     app.router.route_class = _Route
 
 
-async def wait_for_turn(request: Request, body_bytes: int) -> None:
-    """The turn ends when the route returns its response, which is before any token is generated."""
-    if body_bytes > LARGE_BODY_BYTES:
-        await request.state.held.enter_async_context(request.app.state.large_body_turn)
+async def read_body(request: Request) -> bytes:
+    """A large body then has the turn to be parsed, until its route returns a response or raises."""
+    lease: BodyLease = request.scope[_LEASE]
+    length = request.headers.get("content-length")
+    body = await lease.read(request.stream(), int(length) if length else None)
+    await lease.wait_for_parse_turn()
+    return body
 
 
 class _Route(APIRoute):
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with BodyLease(scope["app"].state.body_budget) as scope[_LEASE]:
+            await super().handle(scope, receive, send)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handle_and_release(request: Request) -> Response:
-            request.state.held = held = AsyncExitStack()
+            """A route returns its response before any token is generated."""
             try:
                 return await handle(request)
             finally:
-                await held.aclose()
+                request.scope[_LEASE].finish_parsing()
 
         return handle_and_release

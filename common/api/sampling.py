@@ -62,6 +62,7 @@ class SamplingFields(Fields, kw_only=True):
 
     # transformers' fast tokenizers, which are the only ones we load, take no notice of it either.
     without_effect: ClassVar[frozenset[str]] = frozenset({"spaces_between_special_tokens"})
+    holds_json: ClassVar[frozenset[str]] = frozenset({"json_schema", "structural_tag"})
 
     @property
     def is_slow(self) -> bool:

@@ -11,7 +11,7 @@ from support.fake_engine import CONTEXT_LENGTH
 from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
 from support.tiny_models import EOS, VOCAB_SIZE
-from twostroke.common.api.json_body import MAX_BODY_BYTES
+from twostroke.common.api.body_budget import MAX_BODY_BYTES
 from twostroke.common.api.json_limits import MAX_NESTING
 from twostroke.common.api.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from twostroke.common.messages import Failure, Sampling

@@ -10,12 +10,12 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from support.fake_servers import next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
-from twostroke.common.api import delivery, json_body, large_bodies
+from twostroke.common.api import body_budget, delivery
+from twostroke.common.api.body_budget import LARGE_BODY_BYTES, BodyLease
 from twostroke.common.api.chat import grammars
 from twostroke.common.api.chat.grammars import MAX_SCHEMA_CHARS
 from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
 from twostroke.common.api.json_limits import MAX_CONTAINERS, MAX_KEYS
-from twostroke.common.api.large_bodies import LARGE_BODY_BYTES
 from twostroke.common.api.prompt import MAX_BATCH, MAX_TEXT_BYTES
 from twostroke.common.api.tokenizer import Tokenizer
 from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
@@ -102,9 +102,11 @@ def test_a_text_is_limited_in_bytes(front, route):
 def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
     arrived, begun, may_end, encode = [], [], threading.Event(), Tokenizer.encode
 
-    async def counted(request, size):
-        arrived.append(size)
-        await large_bodies.wait_for_turn(request, size)
+    wait_for_turn = BodyLease.wait_for_parse_turn
+
+    async def counted(lease):
+        arrived.append(lease)
+        await wait_for_turn(lease)
 
     def held(tokenizer, text, **options):
         if text == "large":
@@ -112,7 +114,7 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
             assert may_end.wait(60)
         return encode(tokenizer, text, **options)
 
-    monkeypatch.setattr(json_body, "wait_for_turn", counted)
+    monkeypatch.setattr(BodyLease, "wait_for_parse_turn", counted)
     monkeypatch.setattr(Tokenizer, "encode", held)
     body, count = {"prompt": "large", "model": " " * LARGE_BODY_BYTES}, 40  # more than a loop has threads
     with contextlib.ExitStack() as stack:
@@ -134,7 +136,7 @@ def test_a_large_body_gives_up_its_turn_before_it_is_answered(front):
 
 
 def test_a_body_that_never_ends_is_refused(front, monkeypatch):
-    monkeypatch.setattr(json_body, "BODY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(body_budget, "BODY_TIMEOUT_S", 0.05)
     with front.router.begin(GENERATE, b"{", {"Content-Length": "9"}) as request:
         assert_error(request.result(), 408, "did not arrive")
 

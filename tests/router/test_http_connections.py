@@ -124,6 +124,12 @@ def test_chunk_extensions_and_trailers_count_as_headers(ports, name):
     assert_refused(port, CHUNKED + b"size\r\n", 400, "chunk")
 
 
+@pytest.mark.parametrize("name", ROUTERS)
+def test_a_client_that_asks_to_close_still_reads_an_early_refusal(ports, name):
+    head = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % 2**25
+    assert_refused(ports[name], head + bytes(2**25), 413, 2**24)
+
+
 def test_the_number_of_chunks_is_limited(ports):
     assert_refused(ports["router"], CHUNKED + b"1\r\n \r\n" * (MAX_CHUNKS + 1), 413, MAX_CHUNKS)
 

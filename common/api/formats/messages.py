@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from ..errors import ApiError
 from ..json_body import Fields
+from ..json_limits import MAX_NESTING, is_too_deep
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -24,6 +25,7 @@ class CalledFunction(Fields):
     arguments: str | dict[str, Any] = "{}"
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"parsed_arguments"})  # the `openai` client's
+    holds_json: ClassVar[frozenset[str]] = frozenset({"arguments"})
 
 
 class ToolCall(Fields):
@@ -55,14 +57,20 @@ def template_message(message: Message, path: str) -> dict[str, Any]:
         "content": content if isinstance(content, str) else "\n".join(part.text for part in content or ()),
         "name": message.name,
         "reasoning_content": message.reasoning_content,
-        "tool_calls": [_template_call(call) for call in message.tool_calls or ()] or None,
+        "tool_calls": [_template_call(call, path) for call in message.tool_calls or ()] or None,
         "tool_call_id": message.tool_call_id,
     }
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _template_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
+def _template_call(call: ToolCall, path: str) -> dict[str, Any]:
+    arguments = _arguments(call.function.arguments)
+    if isinstance(arguments, dict) and is_too_deep(arguments):
+        param = f"{path}.tool_calls"
+        raise ApiError(
+            400, f"`{param}` has arguments nested deeper than the limit of {MAX_NESTING} levels", param
+        )
+    function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function} | ({} if call.id is None else {"id": call.id})
 
 
