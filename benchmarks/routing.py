@@ -97,7 +97,7 @@ class Fleet:
         placer, attempts, clock = self.dispatcher.placer, self.dispatcher.attempts, time.thread_time
         request = Submit(str(self.random.getrandbits(64)), prompt, Sampling(1))
         start = clock()
-        model = placer.choose_model(placer.choose_model(None))  # before and after tokenising
+        model = placer.choose_model("m", placer.choose_model("m"))  # before and after tokenising
         flight = Flight(request, print, {0: []}, model, placer.look_up(request, model))
         marks = [clock()]
         while not flight.lookup.advance():

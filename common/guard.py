@@ -15,6 +15,7 @@ _OPEN_PATHS = frozenset(
     {"/health", "/health_generate", "/liveness", "/readiness", "/ready", "/metrics", "/status"}
 )
 _ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
+_ROUTER_PATHS = frozenset({"/server_info", "/tokenizer"})  # which a signature with the cluster key opens too
 _JOIN_PATHS = frozenset({"/register", "/workers"})
 
 
@@ -35,7 +36,7 @@ class Guard:
             return
         if path in _ADMIN_PATHS or (method != "GET" and path.startswith(("/workers", "/pools"))):
             self._check_admin(headers)
-        elif not (path == "/server_info" and self._is_signed(path, headers)):
+        elif not (path in _ROUTER_PATHS and self._is_signed(path, headers)):
             self._check_user(headers)
 
     def check_join(self, path: str, headers: Headers, body: bytes) -> None:

@@ -321,10 +321,17 @@ class WorkerInfo(Struct, frozen=True):
     quantization: str | None = None  # whether from the flag or from the checkpoint
     kv_cache_dtype: str = "auto"
     adapters: dict[str, Id] = {}  # the digests of its LoRA adapters, by name
+    has_explicit_name: bool = False  # it was given --served-model-name; older releases do not say
     # An engine knows none of the rest, which the worker's API fills in.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that all else here describes
     public_keys: PublicKeys | None = None  # with a cluster key
+    tokenizer_digest: Id | None = None  # the SHA-256 of its `GET /tokenizer`, which older releases lack
+
+    @property
+    def is_name_explicit(self) -> bool:
+        """An older worker does not say whether its name was set, but its default name equals its path."""
+        return self.has_explicit_name or self.served_model_name != self.model_path
 
     @property
     def precision(self) -> str:

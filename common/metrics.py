@@ -1,6 +1,6 @@
 """What `GET /metrics` reports, in Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args, get_type_hints
 
@@ -37,6 +37,7 @@ class ApiMetrics:
         self._twins_prefix = twins_prefix
         disable_created_metrics()  # type: ignore[no-untyped-call]  # or each series has a `_created` twin
         self._registry = CollectorRegistry()
+        self._by_model: dict[str, ApiMetrics] = {}
         self.requests = Counter(
             "twostroke_requests_total",
             "Generation requests by how they ended; status 499 means that the client left",
@@ -55,8 +56,25 @@ class ApiMetrics:
         """With a `model_metric` among the others, the API's figures appear under SGLang's names too."""
         families = [*self._registry.collect(), *others]
         if model := next((family for family in families if family.name == _MODEL), None):
-            families += list(api_twins(families, model.samples[0].labels["model_name"]))
+            names = [sample.labels["model_name"] for sample in model.samples]
+            families += (
+                list(api_twins(families, names[0])) if len(names) == 1 else self._twins_by_model(names)
+            )
         return generate_latest(_Snapshot(list(with_prefix(families, self._twins_prefix))))
+
+    def of_model(self, name: str) -> "ApiMetrics":
+        """The same figures for one model's requests, which SGLang's names need where there are several."""
+        if name not in self._by_model:
+            self._by_model[name] = ApiMetrics(self._twins_prefix)
+        return self._by_model[name]
+
+    def _twins_by_model(self, names: list[str]) -> list[Metric]:
+        merged: dict[str, Metric] = {}
+        for name in names:
+            for twin in api_twins(self.of_model(name)._registry.collect(), name):
+                if merged.setdefault(twin.name, twin) is not twin:
+                    merged[twin.name].samples += twin.samples
+        return list(merged.values())
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"twostroke_{name}_seconds", text, buckets=BUCKETS, registry=self._registry)
@@ -70,10 +88,12 @@ class _Snapshot(Collector):
         return self.metrics
 
 
-def model_metric(name: str) -> Metric:
-    model = GaugeMetricFamily(_MODEL, "The model that is served", labels=["model_name"])
-    model.add_metric([name], 1)
-    return model
+def model_metric(can_serve: Mapping[str, bool]) -> Metric:
+    """Takes the served names, each with whether it can be served now."""
+    models = GaugeMetricFamily(_MODEL, "1 if the model can be served", labels=["model_name"])
+    for name, is_served in can_serve.items():
+        models.add_metric([name], int(is_served))
+    return models
 
 
 def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | None]) -> Iterator[Metric]:

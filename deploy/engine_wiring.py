@@ -134,6 +134,7 @@ def _describe(
         if Path(tokenizer_path).is_dir()
         else tokenizer_path,
         served_model_name=settings.served_model_name or model_path,
+        has_explicit_name=bool(settings.served_model_name),
         fingerprint=loaded.fingerprint.digest(),
         vocab_size=vocab_size,
         context_length=loaded.limits.context_length,

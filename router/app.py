@@ -14,12 +14,11 @@ from starlette.requests import ClientDisconnect
 from .. import __version__
 from ..common.api.app import create_app, json_response
 from ..common.api.deadlines import with_deadlines
-from ..common.api.engine_view import count_tokens, internal_states
+from ..common.api.engine_view import internal_states
 from ..common.api.errors import ApiError
 from ..common.api.gate import Gate
 from ..common.api.guarded import Guarded
 from ..common.api.openapi import takes
-from ..common.api.probe import Probe
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.guard import Guard
 from ..common.metrics import model_metric
@@ -32,6 +31,7 @@ from .discovery import with_discovery
 from .duties import Duties, NewRole
 from .flush_reply import flush_reply
 from .membership import MAX_JOIN_BYTES, Membership, NewWorker
+from .model_probes import ModelProbes
 from .pools import PoolLink, add_pool_routes
 from .status_board import StatusBoard
 from .status_page import PAGE, PAGE_HEADERS
@@ -44,25 +44,20 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     """Raises `SetupError` for a worker's URL that cannot be right. `link` leads to `up --ray`."""
     cluster, guard = Cluster(settings, trust), Guard(settings, trust)
     dispatcher, run_cluster = cluster.dispatcher, with_discovery(cluster)
+    placer = dispatcher.placer
     pools = PoolLink(cluster, link) if link else None
 
     async def metrics() -> Iterable[Metric]:
-        families = list(cluster.metrics())
+        can_serve = dict.fromkeys(placer.names.explicit_names(), False)
         with contextlib.suppress(ApiError):
-            families.append(model_metric(dispatcher.model().name))
-        return families
+            can_serve |= {model.name: True for model in placer.models()}
+        return [*cluster.metrics(), *([model_metric(can_serve)] if can_serve else [])]
 
-    # Prefill's tokens say nothing of hand-offs, so they count only if there is no decode worker.
-    probe = Probe(
-        dispatcher,
-        lambda: count_tokens(cluster.engines("decode") or cluster.engines(), with_prompts=False),
-        settings.health_generate_timeout,
-    )
     gate = Gate()
 
-    def degradation() -> str | None:
+    def degradation(name: str | None = None) -> str | None:
         gate.check()
-        return dispatcher.placer.degradation()
+        return placer.degradation_of(placer.names.resolve(name)) if name else placer.degradation()
 
     board = StatusBoard(
         cluster.workers,
@@ -81,7 +76,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     backend = with_deadlines(pools.backend if pools else dispatcher, settings)
     app = create_app(backend, gate, cluster.journal, run, metrics, degradation)
     app.add_middleware(Guarded, guard=guard)
-    add_status_routes(app, dispatcher, cluster.engines, probe.check)
+    add_status_routes(app, dispatcher, cluster.engines, ModelProbes(cluster).check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))
     add_pool_routes(app, pools, _small_body)
 

@@ -6,6 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from random import Random
 from typing import get_args
 
@@ -25,12 +26,12 @@ from ..common.settings import RouterSettings
 from ..common.trust import Trust
 from .attempt_journal import AttemptJournal
 from .dispatch import Dispatcher
-from .pairing import adapter_misfit, misfit
+from .pairing import adapter_misfit, misfit, text_misfit
 from .recovery import Cause
 from .registry import Registry
-from .server_info import fetch_info
-from .tokenizer_choice import tokenizer_for
-from .workers import Life, Worker
+from .server_info import fetch_info, fetch_tokenizer
+from .worker_tokenizers import WorkerTokenizers
+from .workers import Life, ServedName, Worker
 
 _RETRY_S = 0.2
 _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
@@ -52,13 +53,13 @@ class Cluster(Registry):
         self.journal = Journal(settings.telemetry, "router")
         self.dispatcher.attempts.journal = AttemptJournal(self.journal)
         self._clients: dict[Worker, EngineClient] = {}
-        self._loading_tokenizer = asyncio.Lock()
+        self._tokenizers = WorkerTokenizers(self.workers)
 
-    def engines(self, role: WorkerRole | None = None) -> list[EngineView]:
-        """Those that are in reach."""
+    def engines(self, role: WorkerRole | None = None, among: list[Worker] | None = None) -> list[EngineView]:
+        """Those that are in reach, of all the workers or of some."""
         return [
             EngineView(worker.name, worker.info, self._clients[worker])
-            for worker in self.workers
+            for worker in (self.workers if among is None else among)
             if not worker.problem and role in (None, worker.role)
         ]
 
@@ -98,7 +99,9 @@ class Cluster(Registry):
             is_degraded = bool(dispatcher.placer.degradation())
         except ApiError:
             is_degraded = True
-        yield GaugeMetricFamily("twostroke_degraded", "1 if no pair takes new requests", int(is_degraded))
+        yield GaugeMetricFamily(
+            "twostroke_degraded", "1 if some model has no pair that takes new requests", int(is_degraded)
+        )
 
     async def vet(self, worker: Worker) -> None:
         await super().vet(worker)
@@ -117,6 +120,32 @@ class Cluster(Registry):
 
     async def _fetch_info(self, worker: Worker) -> WorkerInfo:
         return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
+
+    async def _load_life(self, worker: Worker, info: WorkerInfo) -> Life:
+        if worker.life and worker.info.boot_id == info.boot_id:  # only the connection was lost
+            return replace(worker.life, info=info)
+        tokenizers, names = self._tokenizers, self.dispatcher.placer.names
+        path = None if names.has_several_models() else self.settings.tokenizer_path
+        given = await tokenizers.read(path) if path else None
+        if info.tokenizer_digest:
+            fetch = functools.partial(fetch_tokenizer, worker, self.http, self._trust, self.settings.api_key)
+            own = await tokenizers.download(info.tokenizer_digest, fetch)
+        else:
+            own = given or await tokenizers.read_reported_path(worker, info)
+        if given is None or given is own:
+            return Life(info, ServedModel.of(info, own))
+        life = Life(info, ServedModel.of(info, given), ServedModel.of(info, own))
+        log.warning("--tokenizer-path %r replaces the different tokenizer or template of %s", path, worker)
+        return life
+
+    def _stop_overriding_tokenizers(self) -> None:
+        """`--tokenizer-path` cannot be right for several models, so each then gets its workers' tokenizer."""
+        if not (self.settings.tokenizer_path and self.dispatcher.placer.names.has_several_models()):
+            return
+        for worker in self.workers:
+            if worker.life and worker.life.own_model:
+                log.warning("the router has several models, so --tokenizer-path does not hold for %s", worker)
+                worker.life = Life(worker.info, worker.life.own_model)
 
     def _is_needed(self, worker: Worker) -> bool:
         return self.dispatcher.is_needed(worker)
@@ -154,9 +183,9 @@ class Cluster(Registry):
                 if worker.dp_rank == 0 and not worker.is_leaving:
                     self._match_replicas(worker, info.dp_size)
                 delay_s = _TOKENIZER_RETRY_S
-                async with self._loading_tokenizer:
-                    tokenizer = await tokenizer_for(info, self.workers, self.settings.tokenizer_path)
-                    worker.life = Life(info, ServedModel.of(info, tokenizer))
+                worker.reported_name = ServedName.of(info)
+                self.dispatcher.placer.names.note_change(worker)
+                worker.life = await self._load_life(worker, info)
             except SetupError as error:
                 self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
                 await asyncio.sleep(delay_s)
@@ -176,6 +205,7 @@ class Cluster(Registry):
         if self._log_change(worker, problem, is_mistake=is_mistake) and not problem:
             self._warn_of_misfits(worker)
         self.dispatcher.take_health(worker, problem)
+        self._stop_overriding_tokenizers()
 
     def _take_status(self, worker: Worker, is_draining: bool) -> None:
         if is_draining and not worker.is_draining:
@@ -184,9 +214,13 @@ class Cluster(Registry):
             self.dispatcher.take_status(worker, client.status)
 
     def _warn_of_misfits(self, worker: Worker) -> None:
-        if cause := misfit(worker, self.workers):
+        placer = self.dispatcher.placer
+        peers = placer.names.workers_of(placer.group_of(worker))
+        if cause := misfit(worker, peers):
             log.warning("%s has no partner: %s", worker, cause)
-        if cause := adapter_misfit(worker, self.workers):
+        if cause := text_misfit(worker, peers):
+            log.warning("%s has no partner with the same text handling: %s", worker, cause)
+        if cause := adapter_misfit(worker, peers):
             log.warning("%s has other adapters, so not every request can use it: %s", worker, cause)
         given, advertised = worker.given_bootstrap_port, worker.info.disaggregation_bootstrap_port
         if given and advertised and given != advertised:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -39,11 +40,16 @@ class Dispatcher:
         self._later = later
         self._flights: dict[str, Flight] = {}  # by the API's request id
 
-    def model(self) -> ServedModel:
-        return self.placer.model()
+    def models(self) -> list[ServedModel]:
+        return self.placer.models()
 
-    def choose_model(self, chosen: ServedModel | None = None, adapters: Collection[str] = ()) -> ServedModel:
-        return self.placer.choose_model(chosen, adapters)
+    def model(self, name: str | None = None) -> ServedModel:
+        return self.placer.model(name)
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self.placer.choose_model(name, chosen, adapters)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         model = model or self.choose_model()
@@ -154,7 +160,7 @@ class Dispatcher:
 
     def _note_progress(self, flight: Flight, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
-            flight.has_begun, flight.model = True, attempt.answering.model
+            flight.has_begun, flight.model = True, replace(attempt.answering.model, scope=flight.model.scope)
         if event.request_id in attempt.unanswered:
             attempt.unanswered.remove(event.request_id)
             attempt.note_read()

@@ -69,13 +69,16 @@ class Duties:
     def _check_service(
         self, replicas: list[Worker], role: WorkerRole | None, is_cordoned: bool | None
     ) -> None:
-        """An order must not leave this router with nothing that can serve."""
+        """An order must not leave the worker's model with nothing that can serve it."""
         changed = {each: copy.copy(each) for each in replicas}
         for each in changed.values():
             each.role = role or each.role
             each.is_cordoned = each.is_cordoned if is_cordoned is None else is_cordoned
-        workers, outage = self._cluster.workers, self._cluster.dispatcher.placer.outage
-        if not outage(workers) and (cause := outage([changed.get(w, w) for w in workers])):
+        placer = self._cluster.dispatcher.placer
+        group = placer.group_of(replicas[0])
+        before = placer.names.workers_of(group)
+        after = [changed.get(each, each) for each in before]
+        if not placer.outage(group, before) and (cause := placer.outage(group, after)):
             raise ApiError(409, f"{replicas[0]} is needed as it is; add another first. Otherwise {cause}")
 
     def _degradation(self) -> str | None:

@@ -16,11 +16,16 @@ class Metered:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
-    def model(self) -> ServedModel:
-        return self._backend.model()
+    def models(self) -> list[ServedModel]:
+        return self._backend.models()
 
-    def choose_model(self, chosen: ServedModel | None = None, adapters: Collection[str] = ()) -> ServedModel:
-        return self._backend.choose_model(chosen, adapters)
+    def model(self, name: str | None = None) -> ServedModel:
+        return self._backend.model(name)
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self._backend.choose_model(name, chosen, adapters)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         output_tokens = 0

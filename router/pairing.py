@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
 
-from ..common.api.backend import ServedModel
+from ..common.api.backend import ServedModel, TextHandling, VersionKey
 from ..common.api.errors import ApiError
 from .workers import Worker
 
@@ -25,7 +25,7 @@ class Crew(list[Worker]):
 
 @dataclass(eq=False)
 class Version:
-    """The workers of one fingerprint that take new requests."""
+    """The workers of one fingerprint and one `TextHandling` that take new requests."""
 
     model: ServedModel
     prefills: Crew = field(default_factory=Crew)
@@ -53,23 +53,44 @@ class Lineup:
     partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
     whole: list[Worker]  # would serve whole requests: those decode workers, or else the one role that is left
     listed: Sequence[Worker]  # usable or not
+    scope: str | None = None  # see `model_names.py`
+    aliases: frozenset[str] = frozenset()
 
     @cached_property
-    def versions(self) -> dict[str, Version]:
-        """By fingerprint, the oldest first."""
+    def versions(self) -> dict[VersionKey, Version]:
+        """The oldest comes first. A pair has the text handling of its prefill worker."""
         # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
         context_length = min(worker.model.context_length for worker in self.whole)
-        versions: dict[str, Version] = {}
-        for worker in (*self.partners, *self.whole):
-            if (name := worker.info.fingerprint) not in versions:
-                versions[name] = Version(replace(worker.model, context_length=context_length))
-            (versions[name].prefills if worker.role == "prefill" else versions[name].decodes).append(worker)
+        versions: dict[VersionKey, Version] = {}
+        for worker in self.partners or self.whole:
+            if (key := worker.model.version) not in versions:
+                model = replace(
+                    worker.model,
+                    name=self.scope or worker.model.name,
+                    context_length=context_length,
+                    scope=self.scope,
+                    aliases=self.aliases,
+                )
+                versions[key] = Version(model)
+            (versions[key].prefills if worker.role == "prefill" else versions[key].decodes).append(worker)
+        for version in versions.values() if self.partners else ():
+            one_for_each_backend = {pairing_key(each): each for each in version.prefills}
+            for prefill in one_for_each_backend.values():
+                version.decodes += self.partners[prefill]
         # An adapter whose workers are all away keeps its name, which would otherwise mean the base model.
         known = _adapters_of([each for each in self.listed if each.life])
         known |= _adapters_of([*self.partners, *self.whole])
         for version in versions.values():
             version.model = replace(version.model, adapters=known | version.own_adapters)
         return versions
+
+    def narrowed_to(self, version: VersionKey) -> "Lineup":
+        """Keeps only the workers of that version, if it has any."""
+        if (own := self.versions.get(version)) is None:
+            return self
+        if not self.partners:
+            return replace(self, whole=own.prefills + own.decodes)
+        return replace(self, partners={each: self.partners[each] for each in own.prefills}, whole=own.decodes)
 
     def inherit_credit(self, earlier: "Lineup") -> None:
         """Or a small version would get no request while workers come and go, as they do in a rollout."""
@@ -98,18 +119,9 @@ def line_up(
 
     Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
     """
-    groups: dict[PairingKey, list[Worker]] = {}
-    for worker in workers:
-        if worker.role == "decode" and not worker.obstacle:
-            groups.setdefault(pairing_key(worker), []).append(worker)
-    partners = {
-        worker: groups[pairing_key(worker)]
-        for worker in workers
-        if worker.role == "prefill" and not worker.obstacle and pairing_key(worker) in groups
-    }
-    if partners:
-        keys = dict.fromkeys(map(pairing_key, partners))
-        return Lineup(partners, [worker for key in keys for worker in groups[key]], workers)
+    if partners := _find_partners(workers):
+        distinct = {id(decodes): decodes for decodes in partners.values()}
+        return Lineup(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
     usable = [worker for worker in workers if not worker.obstacle]
     cause = misfit(usable[0], workers) if usable else None
     if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
@@ -119,12 +131,48 @@ def line_up(
     return Lineup({}, usable, workers)
 
 
+def _find_partners(workers: Sequence[Worker]) -> dict[Worker, list[Worker]]:
+    """Pairs the workers that can exchange KV pages and have the same text handling.
+
+    Workers that differ in text handling pair only if their fingerprint has no other pair. That keeps a
+    cluster serving when, for example, all its prefill workers are replaced before any decode worker.
+    """
+    usable = [worker for worker in workers if not worker.obstacle]
+    decodes: dict[PairingKey, list[Worker]] = {}
+    alike: dict[tuple[PairingKey, TextHandling], list[Worker]] = {}
+    for worker in usable:
+        if worker.role == "decode":
+            decodes.setdefault(pairing_key(worker), []).append(worker)
+            alike.setdefault((pairing_key(worker), worker.model.text_handling), []).append(worker)
+    prefills = [worker for worker in usable if worker.role == "prefill" and pairing_key(worker) in decodes]
+    matches = {worker: alike.get((pairing_key(worker), worker.model.text_handling)) for worker in prefills}
+    matched = {pairing_key(worker) for worker, match in matches.items() if match}
+    return {
+        worker: match or decodes[pairing_key(worker)]
+        for worker, match in matches.items()
+        if match or pairing_key(worker) not in matched
+    }
+
+
 def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
     others = [other for other in workers if other.role != worker.role and not other.obstacle]
     if not others or any(pairing_key(other) == pairing_key(worker) for other in others):
         return None
     return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
+
+
+def text_misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
+    """How a worker's text handling differs, if no usable worker that it could pair with has the same."""
+    others = [
+        other
+        for other in workers
+        if other.role != worker.role and not other.obstacle and pairing_key(other) == pairing_key(worker)
+    ]
+    ours = worker.model.text_handling
+    if not others or any(other.model.text_handling == ours for other in others):
+        return None
+    return f"it differs from {others[0]} in {', '.join(ours.differences(others[0].model.text_handling))}"
 
 
 def pairing_key(worker: Worker) -> PairingKey:

@@ -1,7 +1,9 @@
 """Where a request is tried next: on a pair, or whole on one worker where no pair will do."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from ..common.api.backend import ServedModel
@@ -13,6 +15,7 @@ from .bench import Bench
 from .cache_index import CacheIndex
 from .flight import Flight, Placement
 from .lookup import Lookup
+from .model_names import ModelNames, Scope
 from .pairing import Lineup, PairingKey, Version, line_up, misfit, pairing_key
 from .policies import CacheAware, Chooser, Policies
 from .workers import Worker
@@ -25,43 +28,71 @@ LOCAL_BACKLOG = 8  # times --local-prefill-tokens; a worker that lags further wo
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _ScopeState:
+    """What the placer remembers of the workers that may serve one name."""
+
+    warm_at: float | None  # from when one role may serve whole requests
+    had_both_roles: bool
+    had_pairs: set[PairingKey] = field(default_factory=set)  # in the last line-up that had any
+    lineup: Lineup | None = None  # the last that could serve
+    outage: str | None = None  # why that one cannot serve now
+    made_from: object = None  # the state of the workers that `lineup` and `outage` stand for
+
+
 class Placer:
     def __init__(
         self, workers: Sequence[Worker], settings: RouterSettings, random: Random, clock: Callable[[], float]
     ) -> None:
         self.bench = Bench(clock)
         self.index = CacheIndex(self._needs_index)
+        self.names = ModelNames(workers, self._servable_fingerprints)
         self._workers = workers
         self._policies = Policies.of(settings, random)
         self._clock = clock
         self._may_fall_back = not settings.disable_single_role_fallback
         self._local_tokens = settings.local_prefill_tokens or 0
-        self._latest: tuple[object, Lineup] | None = None  # with what it was made from
-        self._had_pairs: set[PairingKey] = set()  # in the last line-up that had any
         self._is_unsplit = settings.unsplit
-        self._warm_at = clock() if settings.unsplit else None
-        self._was_whole = not settings.unsplit
+        self._scopes: dict[Scope, _ScopeState] = {}
 
-    def model(self) -> ServedModel:
-        return next(iter(self._line_up().versions.values())).model
+    def models(self) -> list[ServedModel]:
+        """One for each name that can be served. Raises a 503 if there is none."""
+        found = []
+        for name in self.names.listed():
+            with contextlib.suppress(ApiError):
+                lineup = self._line_up(name)
+                # A pair whose two workers have different default names is listed under the prefill worker's.
+                if any(each.model.name == name for each in lineup.partners or lineup.whole):
+                    found.append(_oldest_model(lineup))
+        if not found:
+            self.degradation()
+        return found
 
-    def choose_model(self, chosen: ServedModel | None, adapters: Collection[str] = ()) -> ServedModel:
-        lineup = self._line_up()
+    def model(self, name: str | None = None) -> ServedModel:
+        return self.model_of(self.names.resolve(name))
+
+    def model_of(self, scope: Scope) -> ServedModel:
+        """The oldest version that can serve. Raises a 503 if there is none."""
+        return _oldest_model(self._line_up(self.names.current_scope(scope)))
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        lineup = self._line_up(self.names.resolve(name))
+        if chosen and chosen.scope != lineup.scope:
+            chosen = None
         if chosen and adapters:
-            able = {name: each for name, each in lineup.versions.items() if each.has_adapters(adapters)}
-            if able and chosen.fingerprint not in able:
+            able = {key: each for key, each in lineup.versions.items() if each.has_adapters(adapters)}
+            if able and chosen.version not in able:
                 return max(able.values(), key=lambda each: len(each.decodes)).model
-        if chosen and (
-            chosen.fingerprint in lineup.versions
-            or any(each.model.reads_as(chosen) for each in lineup.versions.values())
-        ):
+        if chosen and any(each.model.reads_as(chosen) for each in lineup.versions.values()):
             return chosen
         return lineup.next_version().model
 
     def look_up(self, request: Submit, model: ServedModel) -> Lookup:
         """Only among workers whose caches could change where it goes."""
         among: dict[WorkerRole, int] = {}
-        if (version := self._line_up().versions.get(model.fingerprint)) is None:
+        if (version := self._version_of(model)) is None:
             return Lookup(self.index, request, 1, among)
         if isinstance(self._policies.prefill, CacheAware) and len(version.prefills) > 1:
             among["prefill"] = version.prefills.cache_bits
@@ -70,47 +101,69 @@ class Placer:
         return Lookup(self.index, request, version.page_size, among)
 
     def degradation(self) -> str | None:
-        """Why new requests are served unsplit, if they are. Raises as `model` does."""
-        lineup = self._line_up()
+        """Why some model is not served by pairs, if one is not. Raises a 503 if no model can be served."""
+        groups = self.names.groups()
+        causes, outages = [], 0
+        for group in groups:
+            try:
+                if cause := self.degradation_of(group):
+                    causes.append(cause)
+            except ApiError as error:
+                causes.append(str(error))
+                outages += 1
+        if outages == len(groups):
+            raise ApiError(503, "; ".join(causes))
+        return "; ".join(causes) or None
+
+    def degradation_of(self, scope: Scope) -> str | None:
+        """Why the new requests of one model are served unsplit, if they are. Raises as `model_of` does."""
+        lineup, cause = self._line_up(scope), None
         if self._is_unsplit:
             return None
+        pairs = ((prefill, decode) for prefill, decodes in lineup.partners.items() for decode in decodes)
         if not lineup.partners:
             role = lineup.whole[0].role
-            if cause := misfit(lineup.whole[0], self._workers):
-                return f"the {role} workers that had partners serve whole requests, since {cause}"
-            return f"only {role} workers are usable, so they serve whole requests"
-        pairs = ((prefill, decode) for prefill, decodes in lineup.partners.items() for decode in decodes)
-        if self._may_fall_back and all(self.bench.holds(*pair, may_try=True) for pair in pairs):
-            return "the hand-off has failed for every pair, so decode workers serve whole requests"
-        return None
+            cause = f"only {role} workers are usable, so they serve whole requests"
+            if mismatch := misfit(lineup.whole[0], lineup.listed):
+                cause = f"the {role} workers that had partners serve whole requests, since {mismatch}"
+        elif self._may_fall_back and all(self.bench.holds(*pair, may_try=True) for pair in pairs):
+            cause = "the hand-off has failed for every pair, so decode workers serve whole requests"
+        return cause and self.names.about(scope, cause)
 
-    def outage(self, workers: Sequence[Worker]) -> str | None:
-        """Why nothing could be served if these were the workers."""
+    def group_of(self, worker: Worker) -> Scope:
+        return self.names.group_of(worker.served and worker.served.name)
+
+    def outage(self, group: Scope, workers: Sequence[Worker]) -> str | None:
+        """Why the group could not be served if these were its workers."""
         try:
-            line_up(workers, self._may_fall_back, self._had_pairs, self._is_unsplit)
+            line_up(workers, self._may_fall_back, self._state_of(group).had_pairs, self._is_unsplit)
         except ApiError as error:
-            return str(error)
+            return self.names.about(group, str(error))
         return None
 
     def note_change(self, worker: Worker) -> None:
         """The worker has become usable, or has ceased to be."""
         self.bench.forget(worker)
         worker.full_until, worker.is_failing = 0.0, False
+        self.names.note_change(worker)
+        group = self.group_of(worker)
         try:
-            is_whole = bool(self._line_up().partners)
+            has_both_roles = bool(self._line_up(group).partners)
         except ApiError:
             return
-        if is_whole != self._was_whole:
-            self._was_whole = is_whole
-            log.warning("%s", "both roles are back" if is_whole else self.degradation())
+        if has_both_roles != (state := self._state_of(group)).had_both_roles:
+            state.had_both_roles = has_both_roles
+            recovered = self.names.about(group, "both roles are back")
+            log.warning("%s", recovered if has_both_roles else self.degradation_of(group))
 
     def note_full(self, worker: Worker) -> None:
         """With none of our requests on it, none can end to show that it has room, so one may always ask."""
         worker.full_at_load, worker.full_until = max(1, worker.load), self._clock() + FULL_S
 
-    def can_spare_a_worker(self) -> bool:
-        """Whether requests could still be served after the loss of any one, with all its replicas."""
-        roles = list({worker.http: worker.role for worker in self._workers if not worker.obstacle}.values())
+    def can_spare_a_worker(self, scope: Scope = None) -> bool:
+        """Whether the model could still be served after the loss of any one worker, with all its replicas."""
+        workers = self.names.workers_of(self.names.current_scope(scope or self.names.groups()[0]))
+        roles = list({worker.http: worker.role for worker in workers if not worker.obstacle}.values())
         if self._may_fall_back:
             return len(roles) > 1
         return min(roles.count("prefill"), roles.count("decode")) > 1
@@ -123,7 +176,7 @@ class Placer:
             is_full = now < worker.full_until and worker.load >= worker.full_at_load
             return bool(flight.moves) or not (is_full or worker in flight.refused_by)
 
-        version = None if flight.placements else self._line_up().versions.get(flight.model.fingerprint)
+        version = None if flight.placements else self._version_of(flight.model)
         if version and (placement := self._place_quickly(flight, version, has_room)):
             return placement
         lineup = self._line_up_for(flight)
@@ -160,6 +213,7 @@ class Placer:
             lookup.lacking(decode) <= self._local_tokens
             and decode.backlog < LOCAL_BACKLOG * self._local_tokens
             and not (decode.is_pressed or flight.request.is_probe)
+            and decode.model.reads_as(version.model)
         ):
             return Placement(decode, is_local=True)
         if version.has_mixed_backends:
@@ -203,39 +257,70 @@ class Placer:
         has_choice = len(self._workers) > 2 and any(isinstance(each, CacheAware) for each in policies)
         return has_choice or self._local_tokens > 0
 
-    def _line_up(self) -> Lineup:
-        """Of all workers. It is kept until one of them changes."""
-        may_fall_back = self._may_fall_back_now()
-        state = Worker.changes, len(self._workers), may_fall_back
-        if self._latest is None or self._latest[0] != state:
-            lineup = line_up(self._workers, may_fall_back, self._had_pairs, self._is_unsplit)
-            if self._latest:
-                lineup.inherit_credit(self._latest[1])
-            self._latest = state, lineup
-            self._had_pairs = set(map(pairing_key, lineup.partners)) or self._had_pairs
-        return self._latest[1]
+    def _version_of(self, model: ServedModel) -> Version | None:
+        return self._line_up(self.names.current_scope(model.scope)).versions.get(model.version)
+
+    def _servable_fingerprints(self, name: str) -> set[str]:
+        try:
+            return {version.model.fingerprint for version in self._line_up(name).versions.values()}
+        except ApiError:
+            return set()
+
+    def _state_of(self, scope: Scope) -> _ScopeState:
+        if scope not in self._scopes:
+            self._scopes[scope] = _ScopeState(
+                self._clock() if self._is_unsplit else None, not self._is_unsplit
+            )
+        return self._scopes[scope]
+
+    def _line_up(self, scope: Scope) -> Lineup:
+        """Lines up all the workers of a scope, or raises a 503. The result is kept until a worker changes."""
+        state, may_fall_back = self._state_of(scope), self._may_fall_back_now(scope)
+        if state.made_from != (made_from := (Worker.changes, len(self._workers), may_fall_back)):
+            state.made_from, state.outage = made_from, None
+            try:
+                lineup = line_up(
+                    self.names.workers_of(scope), may_fall_back, state.had_pairs, self._is_unsplit
+                )
+            except ApiError as error:
+                state.outage = self.names.about(scope, str(error))
+            else:
+                aliases = self.names.default_names() if self.names.group_of(scope) is None else frozenset()
+                lineup = replace(lineup, scope=scope, aliases=aliases)
+                if state.lineup:
+                    lineup.inherit_credit(state.lineup)
+                state.lineup = lineup
+                state.had_pairs = set(map(pairing_key, lineup.partners)) or state.had_pairs
+        if state.outage:
+            raise ApiError(503, state.outage)
+        assert state.lineup
+        return state.lineup
 
     def _line_up_for(self, flight: Flight) -> Lineup:
-        workers = [worker for worker in self._workers if worker.obstacle or flight.suits(worker.model)]
+        scope = self.names.current_scope(flight.model.scope)
+        listed, had_pairs = self.names.workers_of(scope), self._state_of(scope).had_pairs
+        workers = [worker for worker in listed if worker.obstacle or flight.suits(worker.model)]
         try:
-            return line_up(workers, self._may_fall_back_now(), self._had_pairs, self._is_unsplit)
+            lineup = line_up(workers, self._may_fall_back_now(scope), had_pairs, self._is_unsplit)
         except ApiError as error:
-            if len(workers) == len(self._workers):
-                raise
-            raise ApiError(
-                503, f"the request keeps to {flight.describe_weights()}, of which {error}"
-            ) from None
+            kept = f"the request keeps to {flight.describe_weights()}, of which " * (workers != listed)
+            raise ApiError(503, self.names.about(scope, f"{kept}{error}")) from None
+        return lineup if flight.has_begun else lineup.narrowed_to(flight.model.version)
 
-    def _may_fall_back_now(self) -> bool:
-        now = self._clock()
-        if self._warm_at is None or now < self._warm_at:
-            answering = [worker for worker in self._workers if not worker.problem]  # draining ones too
+    def _may_fall_back_now(self, scope: Scope) -> bool:
+        state, now = self._state_of(scope), self._clock()
+        if state.warm_at is None or now < state.warm_at:
+            answering = [each for each in self.names.workers_of(scope) if not each.problem]  # or draining
             seen = {role for each in answering for role in (each.role, each.info.disaggregation_mode)}
             if len(seen) == 2:
-                self._warm_at = now
-            elif seen and self._warm_at is None:
-                self._warm_at = now + COLD_START_S
-        return self._may_fall_back and self._warm_at is not None and now >= self._warm_at
+                state.warm_at = now
+            elif seen and state.warm_at is None:
+                state.warm_at = now + COLD_START_S
+        return self._may_fall_back and state.warm_at is not None and now >= state.warm_at
+
+
+def _oldest_model(lineup: Lineup) -> ServedModel:
+    return next(iter(lineup.versions.values())).model
 
 
 def _has_worn_out(flight: Flight, decodes: list[Worker]) -> bool:

@@ -12,6 +12,8 @@ from ..common.trust import Trust
 from .workers import Worker
 
 MAX_INFO_BYTES = 4 * 2**20
+MAX_TOKENIZER_BYTES = 256 * 2**20
+_TOKENIZER_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=10)
 
 
 async def fetch_info(
@@ -22,8 +24,7 @@ async def fetch_info(
     unsplit: bool = False,
 ) -> WorkerInfo:
     challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
-    # A signature does instead of the API key, which a stranger at this address then never sees.
-    headers = challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
+    headers = _credentials(worker, challenge, trust, api_key)
     try:
         async with (
             http.get(url, headers=headers, allow_redirects=False) as response,
@@ -46,6 +47,27 @@ async def fetch_info(
         raise explain(error) from None
     _check(worker, info, unsplit)
     return info
+
+
+async def fetch_tokenizer(
+    worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None
+) -> bytes:
+    """Downloads a `Tokenizer.snapshot`. The digest in the worker's signed `/server_info` vouches for it."""
+    headers = _credentials(worker, Challenge(trust, "/tokenizer"), trust, api_key)
+    try:
+        async with http.get(
+            f"{worker.http}/tokenizer", headers=headers, allow_redirects=False, timeout=_TOKENIZER_TIMEOUT
+        ) as response:
+            if response.status != 200:
+                raise SetupError(f"its /tokenizer answers with status {response.status}")
+            return await read_at_most(response.content, MAX_TOKENIZER_BYTES)
+    except CALL_ERRORS as error:
+        raise explain(error) from None
+
+
+def _credentials(worker: Worker, challenge: Challenge, trust: Trust, api_key: str | None) -> dict[str, str]:
+    # A signature does instead of the API key, which a stranger at this address then never sees.
+    return challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
 
 
 def _check(worker: Worker, info: WorkerInfo, unsplit: bool) -> None:

@@ -97,7 +97,7 @@ class StatusBoard:
         except ApiError as error:
             state, cause = "unavailable", str(error)
         window = _total(self._intervals)
-        models = dict.fromkeys(each.model.name for each in self._workers if each.life and not each.problem)
+        models = dict.fromkeys(each.served.name for each in self._workers if each.served and not each.problem)
         return StatusReport(
             version=__version__,
             model=", ".join(models) or None,

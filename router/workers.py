@@ -3,7 +3,7 @@
 import math
 import uuid
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ..common.address import Address, reachable_host
 from ..common.api.backend import ServedModel
@@ -20,11 +20,27 @@ _TRAFFIC = frozenset(
 
 
 @dataclass(frozen=True)
+class ServedName:
+    """What a worker says that it serves, as far as routing by name needs it."""
+
+    name: str
+    is_explicit: bool  # it was set with --served-model-name, and is not just the model's path
+    fingerprint: str = ""  # SGLang's workers have none
+    adapters: frozenset[str] = frozenset()
+    text_handling: bytes = b""  # under --mini-lb, where it is equal on workers that tokenise and sample alike
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> Self:
+        return cls(info.served_model_name, info.is_name_explicit, info.fingerprint, frozenset(info.adapters))
+
+
+@dataclass(frozen=True)
 class Life:
     """One run of a worker, from its start to its end."""
 
     info: WorkerInfo
     model: ServedModel
+    own_model: ServedModel | None = None  # with the worker's tokenizer, if --tokenizer-path replaces that
 
 
 @dataclass(eq=False)
@@ -38,6 +54,7 @@ class Worker:
     given_bootstrap_port: int | None = None
     dp_rank: int = 0
     life: Life | None = None  # the latest that was found
+    reported_name: ServedName | None = None  # known before `life` is, and under --mini-lb too
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
     backlog: int = 0  # prompt tokens that it has yet to compute for them, as was estimated
@@ -97,6 +114,11 @@ class Worker:
         return self.life.model
 
     @property
+    def served(self) -> ServedName | None:
+        """None until the worker has said what it serves."""
+        return self.reported_name or (ServedName.of(self.info) if self.life else None)
+
+    @property
     def bootstrap_port(self) -> int | None:
         if self.role != "prefill":
             return None
@@ -108,7 +130,7 @@ class Worker:
             "id": self.id,
             "url": str(self.http),
             "dp_rank": self.dp_rank,
-            "model_id": self.model.name if self.life else "unknown",
+            "model_id": self.served.name if self.served else "unknown",
             "adapters": self.info.adapters if self.life else {},
             "worker_type": self.role,
             "is_healthy": not self.obstacle,

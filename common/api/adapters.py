@@ -5,7 +5,7 @@ from .errors import ApiError
 
 LoraPath = str | list[str | None] | None  # one for all prompts, or one for each
 
-_STANDS_FOR_THE_BASE = ("", "default", "unknown")  # SGLang and its router put these in place of no name
+STANDS_FOR_NO_NAME = ("", "default", "unknown")  # SGLang and its router put these in place of no name
 _MOST_NAMES_SHOWN = 32
 
 
@@ -26,7 +26,7 @@ def adapter_in(model: ServedModel, asked: str, is_strict: bool = True) -> str | 
     """Any name will do for a model without adapters. With them, a misspelt one must not get the base."""
     if asked in model.adapters:
         return asked
-    if asked == model.name or asked in _STANDS_FOR_THE_BASE:
+    if asked == model.name or asked in model.aliases or asked in STANDS_FOR_NO_NAME:
         return None
     is_of_the_base = asked.startswith(f"{model.name}:")
     name = asked[len(model.name) + 1 :] if is_of_the_base else asked.partition(":")[2]

@@ -48,9 +48,13 @@ def create_app(
     journal: Journal,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
-    degradation: Callable[[], str | None] = lambda: None,
+    degradation: Callable[[str | None], str | None],
 ) -> FastAPI:
-    """`background` runs for as long as the app does. The caller adds `/health`."""
+    """`background` runs for as long as the app does. The caller adds `/health`.
+
+    `degradation` says why the model of a name, or with None any model, is served less well than it should be.
+    It raises a 503 if nothing can be served.
+    """
     gc.set_threshold(_YOUNG_OBJECTS)
     created = int(time.time())
 
@@ -67,9 +71,16 @@ def create_app(
     take_large_bodies_in_turn(app)
     add_model_routes(app, backend, journal)
 
+    def adapter_id(model: ServedModel, adapter: str) -> str:
+        """The adapter's own name, unless a request with that name would not reach this model's adapter."""
+        with contextlib.suppress(ApiError):
+            if backend.model(adapter).name == model.name:
+                return adapter
+        return f"{model.name}:{adapter}"
+
     def model_card(model: ServedModel, adapter: str | None) -> dict[str, object]:
         return {
-            "id": adapter or model.name,
+            "id": adapter_id(model, adapter) if adapter else model.name,
             "object": "model",
             "created": created,
             "owned_by": "twostroke",
@@ -80,23 +91,23 @@ def create_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = backend.model()
-        return json_response(
-            {"object": "list", "data": [model_card(model, a) for a in (None, *model.adapters)]}
-        )
+        cards = [model_card(each, adapter) for each in backend.models() for adapter in (None, *each.adapters)]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         """A name finds what it would on the generation routes."""
-        model = backend.model()
-        return json_response(model_card(model, adapter_in(model, name))) if name else await models()
+        if not name:
+            return await models()
+        model = backend.model(name)
+        return json_response(model_card(model, adapter_in(model, name)))
 
     @app.get("/ready")
     @app.get("/readiness")
-    async def readiness() -> Response:
+    async def readiness(model: str | None = None) -> Response:
+        """Some model can be served, or the one that `model` names."""
         gate.check()
-        backend.model()
-        cause = degradation()
+        cause = degradation(model)
         return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})
 
     @app.get("/metrics")

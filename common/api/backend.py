@@ -2,14 +2,37 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from functools import cached_property
+from typing import NamedTuple, Protocol, Self
 
-from ..api_options import ApiOptions
+from ..api_options import ApiOptions, SamplingDefaults
 from ..errors import SetupError
 from ..messages import Refuse, Role, Submit, TokenEvent, WorkerInfo
 from .tokenizer import Tokenizer
 
 Listener = Callable[[TokenEvent], None]
+
+
+class TextHandling(NamedTuple):
+    """Everything besides the weights that decides how a request becomes tokens, and tokens become a reply."""
+
+    tokenizer: int  # the object's id, since a router keeps equal tokenizers as one; it covers their templates
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    chat_template: str | None
+    tool_call_parser: str
+    reasoning_parser: str
+    sampling_defaults: SamplingDefaults
+    allow_auto_truncate: bool
+    stream_interval: int
+    incremental_streaming_output: bool
+
+    def differences(self, other: Self) -> list[str]:
+        """The names of the fields that differ."""
+        return [name for name, ours, theirs in zip(self._fields, self, other, strict=True) if ours != theirs]
+
+
+VersionKey = tuple[str, TextHandling]  # with the fingerprint of the weights
 
 
 @dataclass(frozen=True)
@@ -22,6 +45,8 @@ class ServedModel:
     options: ApiOptions = field(default_factory=ApiOptions)
     fingerprint: str = ""
     adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
+    scope: str | None = None  # which of a router's workers may serve it; see `router/model_names.py`
+    aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -43,14 +68,29 @@ class ServedModel:
             info.adapters,
         )
 
+    @cached_property
+    def text_handling(self) -> TextHandling:
+        options = self.options
+        return TextHandling(
+            id(self.tokenizer),
+            self.vocab_size,
+            self.eos_token_ids,
+            options.chat_template,
+            options.tool_call_parser,
+            options.reasoning_parser,
+            options.sampling_defaults,
+            options.allow_auto_truncate,
+            options.stream_interval,
+            options.incremental_streaming_output,
+        )
+
+    @property
+    def version(self) -> VersionKey:
+        return self.fingerprint, self.text_handling
+
     def reads_as(self, other: Self) -> bool:
         """Whether a request becomes the same tokens for both, and tokens become the same text."""
-        return (self.tokenizer, self.vocab_size, self.eos_token_ids, self.options.chat_template) == (
-            other.tokenizer,
-            other.vocab_size,
-            other.eos_token_ids,
-            other.options.chat_template,
-        )
+        return self.text_handling == other.text_handling
 
 
 class Backend(Protocol):
@@ -58,11 +98,19 @@ class Backend(Protocol):
 
     role: Role | None  # a worker's, whose clients may name a hand-off; None on a router
 
-    def model(self) -> ServedModel:
-        """What can be served now. Raises a 503 `ApiError` that says what is missing, if nothing can."""
+    def models(self) -> list[ServedModel]:
+        """Every model that can be served now. Raises a 503 `ApiError` that says why, if there is none."""
 
-    def choose_model(self, chosen: ServedModel | None = None, adapters: Collection[str] = ()) -> ServedModel:
-        """The version that a request is made for: the one `chosen` before, if that can still be served.
+    def model(self, name: str | None = None) -> ServedModel:
+        """The model that answers a request whose `model` field is `name`.
+
+        Raises a 503 if that model cannot be served now, and a 400 or a 404 if the name settles no model.
+        """
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        """The version of `model(name)` that a request is made for: the one `chosen` before, if it is there.
 
         Another takes its place if only that one has the adapters of these names.
         """

@@ -30,11 +30,16 @@ class _Deadlines:
         self._first_token_s, self._whole_s = first_token_s, whole_s
         self._requests: dict[str, _Timed] = {}
 
-    def model(self) -> ServedModel:
-        return self._backend.model()
+    def models(self) -> list[ServedModel]:
+        return self._backend.models()
 
-    def choose_model(self, chosen: ServedModel | None = None, adapters: Collection[str] = ()) -> ServedModel:
-        return self._backend.choose_model(chosen, adapters)
+    def model(self, name: str | None = None) -> ServedModel:
+        return self._backend.model(name)
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self._backend.choose_model(name, chosen, adapters)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self._backend.submit(request, self._take, model)

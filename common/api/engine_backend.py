@@ -89,12 +89,18 @@ class EngineBackend:
         self._turns = deque(self._replicas)
         self._told_at: float | None = None  # when the engines had told their routers of the drain
 
-    def model(self) -> ServedModel:
+    def models(self) -> list[ServedModel]:
+        return [self.model()]
+
+    def model(self, name: str | None = None) -> ServedModel:
+        """A worker has one model, which answers for any name."""
         if all(replica.problem for replica in self._replicas):
             self.check_health()
         return self._model
 
-    def choose_model(self, chosen: ServedModel | None = None, adapters: Collection[str] = ()) -> ServedModel:
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
         return self.model()
 
     def check_health(self) -> None:
@@ -145,4 +151,4 @@ class EngineBackend:
             if figures is not None
         ]
         ours = engine_metrics([replica.info for replica in self._replicas], stats)
-        return [model_metric(self._model.name), *ours, *engine_twins(answered)]
+        return [model_metric({self._model.name: True}), *ours, *engine_twins(answered)]

@@ -10,6 +10,7 @@ from ..messages import Export, Import, Int63, Role
 from .errors import ApiError
 
 ROLE_HEADER = "X-Twostroke-Role"
+MODEL_HEADER = "X-Twostroke-Model"  # on `/health`, so that a proxy without the API key can route by name
 _NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's mark on warm-up and health requests
 
 _Host = Annotated[str, Meta(min_length=1, max_length=255)]

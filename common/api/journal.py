@@ -72,6 +72,7 @@ class Entry:
         self.span: Span | None = None
         self._journal, self._method, self._route = journal, method, route
         self._job: Job | None = None
+        self._metrics = [journal.metrics]  # and its model's, once that is known
         journal.open_requests += 1
         if journal.tracer:
             self.span = journal.tracer.begin_request(f"{method} {route}", headers)
@@ -79,6 +80,7 @@ class Entry:
 
     def note_job(self, job: Job) -> None:
         self._job = job
+        self._metrics.append(self._journal.metrics.of_model(job.model.name))
         self._journal.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
         if self._mark and self._journal.tracer:
             self._journal.tracer.begin_at("tokenize", self._mark).end({})
@@ -91,10 +93,11 @@ class Entry:
         journal = self._journal
         journal.open_requests -= 1
         journal.statuses[status] += 1
-        journal.metrics.requests.labels(self._route, status).inc()
         first_token_s = min((each.first_token_s for each in answers if each.first_token_s), default=None)
-        if first_token_s:
-            journal.metrics.first_token_s.observe(first_token_s)
+        for metrics in self._metrics:
+            metrics.requests.labels(self._route, status).inc()
+            if first_token_s:
+                metrics.first_token_s.observe(first_token_s)
         if answers and all(answer.finish for answer in answers):
             self._note_latencies(answers, first_token_s)
         if not (self.span or journal.logs_requests):
@@ -114,11 +117,12 @@ class Entry:
         journal.note("request ended", fields)
 
     def _note_latencies(self, answers: Sequence[Answer], first_token_s: float | None) -> None:
-        metrics, whole_s, gap_s = self._journal.metrics, max(each.latency_s for each in answers), None
-        metrics.latency_s.observe(whole_s)
-        for answer in answers:
-            if (gaps := len(answer.tokens) - 1) > 0:
-                metrics.token_gap_s.observe(gap_s := (answer.latency_s - answer.first_token_s) / gaps)
+        whole_s, gap_s = max(each.latency_s for each in answers), None
+        for metrics in self._metrics:
+            metrics.latency_s.observe(whole_s)
+            for answer in answers:
+                if (gaps := len(answer.tokens) - 1) > 0:
+                    metrics.token_gap_s.observe(gap_s := (answer.latency_s - answer.first_token_s) / gaps)
         if first_token_s:
             self._journal.recent.append(Latencies(time.monotonic(), first_token_s, gap_s, whole_s))
 

@@ -50,24 +50,29 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
         method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
     ) -> None:
         async def answer(request: Request) -> Response:
-            entry, parsed = Entry(journal, method, path, request.headers), None
+            entry, body, model = Entry(journal, method, path, request.headers), None, None
 
             def build(body: Fields) -> Job:
-                nonlocal parsed
-                parsed = body
+                assert model
                 if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
                     raise refusal()
                 return kind(body, model, role)
 
             try:
                 role = side_of(backend.role, request.headers)
-                model = backend.choose_model()
-                job = await _work_on(request, schema, build)
-                while parsed and (model := backend.choose_model(model, job.adapters)) is not job.model:
-                    job = await _on_a_thread(parsed, build)  # its version has left, or lacks an adapter
+                body, is_large = await _read(request, schema)
+                name = _model_named_in(body)
+                model = backend.choose_model(name)
+                job = await _work_on(body, is_large, build)
+                while (model := backend.choose_model(name, model, job.adapters)) is not job.model:
+                    job = await _on_a_thread(body, build)  # its version has left, or lacks an adapter
             except ApiError as error:
                 entry.end(error.status, error)
-                if parsed and (handoff := first_handoff(parsed, role, model.options.default_bootstrap_port)):
+                if (
+                    body
+                    and model
+                    and (handoff := first_handoff(body, role, model.options.default_bootstrap_port))
+                ):
                     backend.refuse(Refuse(handoff, Failure(error.status, str(error))))
                 raise
             except Exception as error:
@@ -87,8 +92,9 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
         example: object,
     ) -> None:
         async def answer(request: Request) -> Response:
-            model = backend.model()
-            reply = await _work_on(request, schema, lambda body: to_json(work(body, model)))
+            body, is_large = await _read(request, schema)
+            model = backend.model(_model_named_in(body))
+            reply = await _work_on(body, is_large, lambda body: to_json(work(body, model)))
             return Response(reply, media_type="application/json")
 
         app.add_api_route(
@@ -110,20 +116,31 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
 
     @app.post("/abort_request", summary="End requests early", openapi_extra=takes(AbortBody, {"rid": "mine"}))
     async def abort(request: Request) -> Response:
-        body = await _work_on(request, AbortBody, lambda body: body)
+        body, _ = await _read(request, AbortBody)
         for exchange in running:
             exchange.abort(None if body.abort_all else body.rid)
         return Response()
 
 
-async def _work_on(request: Request, schema: type[Schema], work: Callable[[Schema], T]) -> T:
-    """Keeps slow work off the event loop, where it would pause every stream."""
+def _model_named_in(body: Any) -> str | None:
+    """Every body that needs a model has the field `model`."""
+    name: str | None = body.model
+    return name
+
+
+async def _read(request: Request, schema: type[Schema]) -> tuple[Schema, bool]:
+    """Returns the parsed body, and whether it is too large to work on in the event loop."""
     try:
         raw = await read_body(request)
     except ClientDisconnect:
         raise client_left() from None
     is_large = len(raw) > _MAX_INLINE_BYTES
     body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
+    return body, is_large
+
+
+async def _work_on(body: Schema, is_large: bool, work: Callable[[Schema], T]) -> T:
+    """Keeps slow work off the event loop, where it would pause every stream."""
     return await _on_a_thread(body, work) if is_large or body.is_slow else work(body)
 
 

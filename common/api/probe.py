@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 from ..messages import Sampling, Submit, TokenEvent
-from .backend import Backend
+from .backend import Backend, ServedModel
 from .errors import ApiError
 
 _LOOK_INTERVAL_S = 1.0
@@ -14,10 +14,18 @@ _LOOK_INTERVAL_S = 1.0
 class Probe:
     """Runs a request for one token. Where that has to queue, progress on other requests is as good.
 
-    `progress` is a count of tokens that grows only if the whole way works.
+    `progress` is a count of tokens that grows only if the whole way works. `model` gives the model to
+    try, where the backend has several.
     """
 
-    def __init__(self, backend: Backend, progress: Callable[[], Awaitable[int]], timeout_s: float) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        progress: Callable[[], Awaitable[int]],
+        timeout_s: float,
+        model: Callable[[], ServedModel | None] = lambda: None,
+    ) -> None:
+        self._model = model
         self._backend = backend
         self._progress = progress
         self._timeout_s = timeout_s
@@ -37,7 +45,7 @@ class Probe:
             async with asyncio.timeout(self._timeout_s):
                 before = await self._progress()
                 try:
-                    self._backend.submit(request, events.put_nowait)
+                    self._backend.submit(request, events.put_nowait, self._model())
                 except ApiError as error:
                     if error.status != 429:
                         raise

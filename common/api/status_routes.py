@@ -20,7 +20,7 @@ def add_status_routes(
     app: FastAPI,
     backend: Backend,
     engines: Callable[[], Sequence[EngineView]],
-    check_generation: Callable[[], Awaitable[None]],
+    check_generation: Callable[[str | None], Awaitable[None]],
 ) -> None:
     """`engines` has at least one while the backend has a model."""
 
@@ -37,15 +37,16 @@ def add_status_routes(
 
     @app.get("/health_generate")
     @app.post("/health_generate")
-    async def health_generate() -> Response:
-        """A token was really made."""
-        await check_generation()
+    async def health_generate(model: str | None = None) -> Response:
+        """Some model, or the one that `model` names, has really made a token."""
+        await check_generation(model)
         return json_response({"status": "ok"})
 
     @app.get("/model_info")
     @app.get("/get_model_info")
-    async def model_info() -> Response:
-        name = backend.model().name
+    async def model_info(model: str | None = None) -> Response:
+        """Describes the model that `model` names, or else the first of `/v1/models`."""
+        name = (backend.model(model) if model else backend.models()[0]).name
         info = next(engine.info for engine in engines() if engine.info.served_model_name == name)
         return json_response(
             {

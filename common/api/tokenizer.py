@@ -11,8 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
 from jinja2 import TemplateSyntaxError
 
+from ..errors import SetupError
 from .errors import ApiError
 from .tokenizer_path import refuse_absent_folder, unloadable
 
@@ -45,6 +47,15 @@ class TokenLabel(NamedTuple):
             return cls("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data)
 
 
+class _Snapshot(msgspec.Struct):
+    """A loaded tokenizer, after transformers has applied the other files of its folder to it."""
+
+    tokenizer_json: str
+    split_special_tokens: bool
+    special_tokens: dict[str, str]  # variables of the chat template, such as `bos_token`
+    chat_template: str | dict[str, str] | None
+
+
 def keep_torch_out() -> None:
     """Makes torch look uninstalled to this process. Call it before anything imports transformers.
 
@@ -57,9 +68,10 @@ def keep_torch_out() -> None:
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, backend: Any = None) -> None:
+        """With a `backend` of the tokenizers library, `pretrained` only renders chat templates."""
         self._pretrained = pretrained
-        self._fast = pretrained.backend_tokenizer
+        self._fast = backend or pretrained.backend_tokenizer
         self._fast.no_truncation()
         self._fast.no_padding()
         self._added = self._fast.get_added_tokens_decoder()
@@ -118,10 +130,20 @@ class Tokenizer:
         return TokenLabel.of(self.decode([token, token])[len(alone) :].encode())
 
     @functools.cached_property
-    def digest(self) -> bytes:
+    def snapshot(self) -> bytes:
+        """Everything that `restore_tokenizer` needs to make an equal tokenizer, as JSON. Blocks."""
+        parts = _Snapshot(
+            self._fast.to_str(),
+            self._fast.encode_special_tokens,
+            self._pretrained.special_tokens_map,
+            self._pretrained.chat_template,
+        )
+        return msgspec.json.encode(parts, order="deterministic")
+
+    @functools.cached_property
+    def digest(self) -> str:
         """Equal for copies, wherever they were loaded from. Blocks."""
-        parts = self._fast.to_str(), self.template_text, repr(self._pretrained.special_tokens_map)
-        return hashlib.sha256("\0".join(parts).encode()).digest()
+        return hashlib.sha256(self.snapshot).hexdigest()
 
     @functools.cached_property
     def template_text(self) -> str:
@@ -185,6 +207,27 @@ def load_tokenizer(path: str) -> Tokenizer:
     if set(pretrained.get_vocab()) <= set(pretrained.get_added_vocab()):
         raise failure("it has no tokenizer files")
     return Tokenizer(pretrained)
+
+
+def restore_tokenizer(snapshot: bytes, digest: str) -> Tokenizer:
+    """Rebuilds a worker's tokenizer from its `snapshot`, and reads no file. Blocks."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    if hashlib.sha256(snapshot).hexdigest() != digest:
+        raise SetupError("its /tokenizer does not match the digest in its /server_info")
+    try:
+        parts = msgspec.json.decode(snapshot, type=_Snapshot)
+        backend = tokenizers.Tokenizer.from_str(parts.tokenizer_json)
+        backend.encode_special_tokens = parts.split_special_tokens
+        # transformers adjusts a backend that it is given, so it gets an empty one.
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        renderer: Any = PreTrainedTokenizerFast(tokenizer_object=empty, **parts.special_tokens)
+        renderer.chat_template = parts.chat_template
+        return Tokenizer(renderer, backend)
+    except Exception as error:  # the tokenizers library raises plain exceptions
+        advice = "install the worker's versions of transformers and tokenizers on the router"
+        raise SetupError(f"the router cannot load its tokenizer ({error}); {advice}") from None
 
 
 def _unreadable_file(folder: Path) -> str | None:

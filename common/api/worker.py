@@ -1,6 +1,7 @@
 """A worker's own HTTP port: the API over that worker's engines, and what the worker says about itself."""
 
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -19,12 +20,18 @@ from .engine_view import count_tokens, internal_states
 from .errors import ApiError
 from .gate import Gate
 from .guarded import Guarded
+from .handoff import MODEL_HEADER
 from .journal import Journal
 from .probe import Probe
 from .status_routes import add_status_routes, flush_all
 from .tokenizer import Tokenizer
 
 _DEFAULTS = ServerSettings()
+
+
+def _model_header(info: WorkerInfo) -> str:
+    is_explicit = "true" if info.is_name_explicit else "false"
+    return urlencode({"served_model_name": info.served_model_name, "has_explicit_name": is_explicit})
 
 
 def create_worker_app(
@@ -36,7 +43,13 @@ def create_worker_app(
 ) -> FastAPI:
     """Takes what each replica's engine says of itself, and the host at which to dial their token sockets."""
     infos = [
-        msgspec.structs.replace(info, dp_size=len(infos), dp_rank=rank, public_keys=trust.public_keys)
+        msgspec.structs.replace(
+            info,
+            dp_size=len(infos),
+            dp_rank=rank,
+            public_keys=trust.public_keys,
+            tokenizer_digest=tokenizer.digest,
+        )
         for rank, info in enumerate(infos)
     ]
     journal = Journal(settings.telemetry, "worker")
@@ -45,13 +58,21 @@ def create_worker_app(
     probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
     ranks, flags = {str(rank): engine for rank, engine in enumerate(engines)}, public_values(settings)
 
-    async def check_generation() -> None:
+    def check_readiness(model: str | None) -> None:
+        backend.model(model)
+
+    async def check_generation(model: str | None) -> None:
         backend.check_health()
         await probe.check()
 
     gate = Gate(backend.drain)
     app = create_app(
-        with_deadlines(backend, settings), gate, journal, backend.stay_connected, backend.metrics
+        with_deadlines(backend, settings),
+        gate,
+        journal,
+        backend.stay_connected,
+        backend.metrics,
+        check_readiness,
     )
     app.add_middleware(Guarded, guard=Guard(settings, trust))
     add_status_routes(app, backend, lambda: engines, check_generation)
@@ -62,7 +83,9 @@ def create_worker_app(
         backend.check_health()
         now = [engine.present_info for engine in engines]
         duty = {"role": now[0].role, "is_cordoned": any(info.is_cordoned for info in now)}
-        return json_response(gate.health() | {name: value for name, value in duty.items() if value})
+        response = json_response(gate.health() | {name: value for name, value in duty.items() if value})
+        response.headers[MODEL_HEADER] = _model_header(infos[0])
+        return response
 
     @app.get("/server_info")
     @app.get("/get_server_info")
@@ -76,6 +99,11 @@ def create_worker_app(
         body = msgspec.json.encode(flags | msgspec.to_builtins(info) | more)
         headers = reply_headers(trust, "/server_info", request.headers, body)
         return Response(body, headers=headers, media_type="application/json")
+
+    @app.get("/tokenizer")
+    async def tokenizer_snapshot() -> Response:
+        """The tokenizer and chat template that this worker loaded at its start, for its routers."""
+        return Response(tokenizer.snapshot, media_type="application/json")
 
     @app.get("/flush_cache")
     @app.post("/flush_cache")

@@ -117,11 +117,12 @@ def plan_hosts(
             engine = replace(
                 engine, device="cpu", cpu_threads=int(cpus), mem_fraction_static=max(share, 0.001)
             )
+        path = settings.engine.model_path  # clients know a relative path as it was given
         template, tokenizer = settings.api.chat_template, settings.tokenizer_path
         hosts.append(
             replace(
                 worker_settings(settings, role, place.ip, engine),
-                served_model_name=settings.served_model_name or settings.engine.model_path,
+                served_model_name=settings.served_model_name or (path if path != engine.model_path else None),
                 tokenizer_path=tokenizer and _from_anywhere(tokenizer),
                 api=replace(settings.api, chat_template=template and _from_anywhere(template)),
                 # The router exports the traces, so a node needs no extra for them.

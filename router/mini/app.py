@@ -34,11 +34,11 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
     run_pool = with_discovery(pool)
 
-    def check_readiness() -> None:
+    def degradation(name: str | None = None) -> str | None:
         gate.check()
-        pool.usable("prefill"), pool.usable("decode")
+        return pool.degradation(name)
 
-    board = StatusBoard(pool.workers, journal, check_readiness)
+    board = StatusBoard(pool.workers, journal, degradation)
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -87,9 +87,9 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return json_response(gate.health())
 
-    async def readiness(_: web.Request) -> web.Response:
-        check_readiness()
-        return json_response({"status": "ready"})
+    async def readiness(request: web.Request) -> web.Response:
+        cause = degradation(request.query.get("model"))
+        return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})
 
     async def status_page(_: web.Request) -> web.Response:
         return web.Response(body=PAGE, headers=PAGE_HEADERS)

@@ -24,6 +24,18 @@ def parse_fields(body: bytes) -> Fields:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
 
 
+def model_in(fields: Fields) -> str | None:
+    try:
+        name: str | None = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
+    except _UNREADABLE as error:
+        raise ApiError(400, f"`model` is invalid: {error}", "model") from None
+    return name
+
+
+def with_default_model(fields: Fields) -> Fields:
+    return fields | {"model": msgspec.Raw(b'"default"')}
+
+
 def wants_logprobs(path: str, fields: Fields) -> bool:
     return path == "/generate" and bytes(fields.get("return_logprob", b"null")) not in (b"false", b"null")
 

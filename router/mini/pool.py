@@ -4,25 +4,29 @@ import asyncio
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Hashable, Mapping
 from random import Random
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import aiohttp
 
 from ...common.api.errors import ApiError
 from ...common.api.gate import DRAINING
-from ...common.api.handoff import ROLE_HEADER
+from ...common.api.handoff import MODEL_HEADER, ROLE_HEADER
 from ...common.errors import SetupError
 from ...common.guard import bearer
 from ...common.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
 from ...common.registration import WorkerRole
 from ...common.settings import RouterSettings
+from ..model_names import ModelNames, Scope
 from ..pairing import no_pair
 from ..policies import Policies
 from ..registry import Registry
 from ..server_info import MAX_INFO_BYTES
-from ..workers import Worker
+from ..workers import ServedName, Worker
 from .bodies import decoded
+from .served_names import UNKNOWN, served_name
 
 _PROBE_INTERVAL_S = 2.0
 _RETRY_S = 0.2
@@ -40,21 +44,63 @@ class WorkerLostError(ApiError):
         super().__init__(503, f"{worker} was lost: {cause}")
 
 
+class _Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: Mapping[str, str]
+
+
 class Pool(Registry):
     def __init__(self, settings: RouterSettings) -> None:
         super().__init__(settings, keep_connections=True)
+        self.names = ModelNames(self.workers, self._servable_weights)
         self._policies = Policies.of(settings, Random())
+        self._model_headers: WeakKeyDictionary[Worker, str | None] = WeakKeyDictionary()
         self._calls: defaultdict[Worker, set[asyncio.Timeout]] = defaultdict(set)
 
-    def usable(self, role: WorkerRole) -> list[Worker]:
+    def usable(self, role: WorkerRole, scope: Scope) -> list[Worker]:
         """Raises a 503 if there is none."""
-        if found := [worker for worker in self.workers if worker.role == role and not worker.obstacle]:
+        workers = self.names.workers_of(scope)
+        if found := [worker for worker in workers if worker.role == role and not worker.obstacle]:
             return found
-        raise no_pair(self.workers)
+        raise self._unavailable(scope)
 
-    def choose(self, role: WorkerRole) -> Worker:
-        policy = self._policies.prefill if role == "prefill" else self._policies.decode
-        return policy.choose(self.usable(role))
+    def choose_pair(self, scope: Scope) -> tuple[Worker, Worker]:
+        """Raises a 503 if the model has no pair."""
+        scope = self.names.current_scope(scope)
+        prefills, decodes = self.usable("prefill", scope), self.usable("decode", scope)
+        partners = self._partners(scope)
+        # Workers that do not fit are tried all the same, since their own error says what differs.
+        prefill = self._policies.prefill.choose(list(partners) or prefills)
+        return prefill, self._policies.decode.choose(partners.get(prefill, decodes))
+
+    def choose_prefill(self, scope: Scope) -> Worker:
+        """Chooses the worker for a request that needs no hand-off. Raises a 503 if the model has none."""
+        scope = self.names.current_scope(scope)
+        own = [each for each in self.usable("prefill", scope) if scope in (None, _served(each).name)]
+        if candidates := own or list(self._partners(scope)):
+            return self._policies.prefill.choose(candidates)
+        raise self._unavailable(scope)
+
+    def would_refuse_path(self, asked: str | None, *workers: Worker) -> bool:
+        """Whether a request names another path of these workers' model, which they would take for a typo.
+
+        Only a worker with adapters checks names. It takes the name `default` for its own model.
+        """
+        is_checked = any(served.adapters and served.name != asked for served in map(_served, workers))
+        return is_checked and asked in self.names.default_names()
+
+    def degradation(self, name: str | None = None) -> str | None:
+        """Which models lack a role, if some do. Raises a 503 if all do, or if the one of that name does."""
+        scopes, causes = [self.names.resolve(name)] if name else self.names.groups(), []
+        for scope in scopes:
+            try:
+                self.usable("prefill", scope), self.usable("decode", scope)
+            except ApiError as error:
+                causes.append(str(error))
+        if len(causes) == len(scopes):
+            raise ApiError(503, "; ".join(causes))
+        return "; ".join(causes) or None
 
     @contextlib.asynccontextmanager
     async def call(
@@ -97,7 +143,7 @@ class Pool(Registry):
 
         async def is_stopping(worker: Worker) -> bool:
             try:
-                self._note_drain(worker, (await self._get(worker, "/health"))[1])
+                self._note_drain(worker, (await self._get(worker, "/health")).body)
             except (TimeoutError, SetupError):
                 pass
             except CALL_ERRORS as failure:  # it has ended since
@@ -106,6 +152,32 @@ class Pool(Registry):
             return worker.is_draining
 
         return error.status == 503 and any(await asyncio.gather(*map(is_stopping, workers)))
+
+    def _unavailable(self, scope: Scope) -> ApiError:
+        return ApiError(503, self.names.about(scope, str(no_pair(self.names.workers_of(scope)))))
+
+    def _partners(self, scope: Scope) -> dict[Worker, list[Worker]]:
+        """Each usable prefill worker that has decode workers with the same weights, and those workers.
+
+        Both workers tokenise the prompt, so pairs that also have the same text handling come first.
+        """
+        usable = [worker for worker in self.names.workers_of(scope) if not worker.obstacle]
+        weights = self._weights_of(usable)
+        alike = {worker: (weights[worker], _served(worker).text_handling) for worker in usable}
+        return _pair_by(alike) or _pair_by(weights)
+
+    def _weights_of(self, workers: list[Worker]) -> dict[Worker, str]:
+        """Their fingerprints. SGLang's workers have none, so a name that has both roles stands in for it."""
+        roles = {(worker.served.name, worker.role) for worker in self.workers if worker.served}
+
+        def weights(served: ServedName) -> str:
+            has_both_roles = {(served.name, "prefill"), (served.name, "decode")} <= roles
+            return served.fingerprint or (served.name if has_both_roles else UNKNOWN)
+
+        return {worker: weights(_served(worker)) for worker in workers}
+
+    def _servable_weights(self, name: str) -> set[str]:
+        return set(self._weights_of(list(self._partners(name))).values())
 
     def _is_needed(self, worker: Worker) -> bool:
         return worker.load > 0
@@ -131,7 +203,7 @@ class Pool(Registry):
                     break
 
     async def _probe(self, worker: Worker) -> None:
-        status, body = await self._get(worker, "/health")
+        status, body, headers = await self._get(worker, "/health")
         self._note_drain(worker, body)
         if status != 200:
             raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
@@ -139,29 +211,48 @@ class Pool(Registry):
         match decoded(body):
             case {"role": "prefill" | "decode" as said}:
                 role = said
-        if (worker.problem or role != worker.role) and role == "prefill" and not worker.given_bootstrap_port:
-            worker.found_bootstrap_port = await self._ask_bootstrap_port(worker)
+        has_new_header = headers.get(MODEL_HEADER) != self._model_headers.get(worker)
+        if worker.problem or role != worker.role or has_new_header:
+            server_info = await self._ask_server_info(worker)
+            self._take_server_info(worker, server_info, headers)
         if role != worker.role:
             log.info("%s is now a %s worker", worker, role)
             worker.role, worker.has_switched = role, True
 
-    async def _ask_bootstrap_port(self, worker: Worker) -> int | None:
-        """A worker need not say. Decode then goes by its own --disaggregation-bootstrap-port."""
-        with contextlib.suppress(*CALL_ERRORS, SetupError):
-            match decoded((await self._get(worker, "/server_info"))[1]):
-                case {"disaggregation_bootstrap_port": int(port)}:
-                    return port
+    async def _ask_server_info(self, worker: Worker) -> bytes | None:
+        """None if the worker refuses. Each release of SGLang has at least one of the two routes."""
+        for path in ("/server_info", "/get_server_info"):
+            status, body, _ = await self._get(worker, path)
+            if status == 200:
+                return body
         return None
 
-    async def _get(self, worker: Worker, path: str) -> tuple[int, bytes]:
+    def _take_server_info(
+        self, worker: Worker, info: bytes | None, health_headers: Mapping[str, str]
+    ) -> None:
+        """A worker need not give its bootstrap port. Decode then uses its --disaggregation-bootstrap-port."""
+        match decoded(info or b""):
+            case {"disaggregation_bootstrap_port": int(port)}:
+                worker.found_bootstrap_port = port
+            case _:
+                worker.found_bootstrap_port = None
+        worker.reported_name = served_name(info, health_headers)
+        self._model_headers[worker] = health_headers.get(MODEL_HEADER)
+        if worker.reported_name.name == UNKNOWN:
+            log.warning("%s does not say which model it serves; does this router lack its --api-key?", worker)
+
+    async def _get(self, worker: Worker, path: str) -> _Reply:
         headers = bearer(worker.api_key or self.settings.api_key)
         async with self.http.get(f"{worker.http}{path}", headers=headers, allow_redirects=False) as response:
-            return response.status, await read_at_most(response.content, MAX_INFO_BYTES)
+            return _Reply(
+                response.status, await read_at_most(response.content, MAX_INFO_BYTES), response.headers
+            )
 
     def _take_health(self, worker: Worker, error: SetupError | None) -> None:
         problem = str(error) if error else None
         self._log_change(worker, problem, is_mistake=bool(error) and not isinstance(error, NotUpError))
         worker.problem = problem
+        self.names.note_change(worker)
 
     @staticmethod
     def _note_drain(worker: Worker, health: bytes) -> None:
@@ -176,3 +267,17 @@ class Pool(Registry):
         for patience in self._calls.get(worker, ()):
             if not patience.expired():
                 patience.reschedule(0)
+
+
+def _served(worker: Worker) -> ServedName:
+    assert worker.served  # a worker is usable only once it has been asked
+    return worker.served
+
+
+def _pair_by(keys: Mapping[Worker, Hashable]) -> dict[Worker, list[Worker]]:
+    """Each prefill worker that has decode workers with an equal key, and those workers."""
+    decodes: dict[Hashable, list[Worker]] = {}
+    for worker, key in keys.items():
+        if worker.role == "decode":
+            decodes.setdefault(key, []).append(worker)
+    return {each: decodes[key] for each, key in keys.items() if each.role == "prefill" and key in decodes}

@@ -41,6 +41,8 @@ class Relay:
         self._pool, self._request, self._fields = pool, request, fields
         self._headers = request.headers.copy()
         self._headers.update(trace_headers)
+        self._model = bodies.model_in(fields)
+        self._scope = pool.names.resolve(self._model)
         self._wants_logprobs = bodies.wants_logprobs(request.path, fields)
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
 
@@ -64,7 +66,7 @@ class Relay:
         try:
             async with asyncio.timeout(timeout_s):
                 for tries_left in reversed(range(self._pool.settings.tries)):
-                    pair = self._pool.choose("prefill"), self._pool.choose("decode")
+                    pair = self._pool.choose_pair(self._scope)
                     try:
                         return await self._attempt(*pair)
                     except ApiError as error:
@@ -82,7 +84,10 @@ class Relay:
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> None:
         """Whichever side fails first ends the other's call, and so its work."""
-        body = bodies.with_bootstrap(self._request.path, self._fields, prefill)
+        fields = self._fields
+        if self._pool.would_refuse_path(self._model, prefill, decode):
+            fields = bodies.with_default_model(fields)
+        body = bodies.with_bootstrap(self._request.path, fields, prefill)
         prompts = asyncio.create_task(self._read_prefill(prefill, body))
         answer = asyncio.create_task(self._relay_decode(decode, body, prompts))
         for worker, task in ((prefill, prompts), (decode, answer)):

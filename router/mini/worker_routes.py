@@ -11,8 +11,9 @@ from ... import __version__
 from ...common.api.errors import ApiError
 from ...common.http_client import read_at_most
 from ..flush_reply import flush_reply
+from ..model_names import Scope
 from ..workers import Worker
-from .bodies import decoded
+from .bodies import decoded, model_in, parse_fields, with_default_model
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
 
@@ -25,6 +26,10 @@ _OTHER_NAMES = {
 }
 
 
+class _ModelList(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
 def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
@@ -34,9 +39,59 @@ class WorkerRoutes:
         self._pool = pool
 
     async def from_prefill(self, request: web.Request) -> bytes:
+        """Passes a request on to a prefill worker of the model that it names."""
+        names = self._pool.names
+        if request.method == "POST":
+            return await self._ask_one(names.resolve(model_in(parse_fields(await request.read()))), request)
+        if name := request.match_info.get("name") or request.query.get("model"):
+            return await self._ask_one(names.resolve(name), request)
+        if len(names.listed()) <= 1:
+            return await self._ask_one(names.groups()[0], request)
+        replies = await self._ask_each_model(request)
+        return (
+            self._join_model_lists(replies) if request.path == "/v1/models" else next(iter(replies.values()))
+        )
+
+    async def _ask_each_model(self, request: web.Request) -> dict[str, bytes]:
+        """The replies by served name. Raises the first model's error if no model answers."""
+        names = self._pool.names
+
+        async def reply_of(name: str) -> bytes | ApiError:
+            try:
+                return await self._ask_one(name, request)
+            except ApiError as error:
+                return error
+
+        asked = [name for name in names.listed() if names.current_scope(name)] or names.listed()
+        replies = dict(zip(asked, await asyncio.gather(*map(reply_of, asked)), strict=True))
+        if answered := {name: reply for name, reply in replies.items() if isinstance(reply, bytes)}:
+            return answered
+        raise next(reply for reply in replies.values() if isinstance(reply, ApiError))
+
+    def _join_model_lists(self, replies: dict[str, bytes]) -> bytes:
+        """An adapter whose name alone does not settle a model is listed as `MODEL:ADAPTER`."""
+        cards: dict[str, dict[str, Any]] = {}
+        for name, reply in replies.items():
+            try:
+                listed = msgspec.json.decode(reply, type=_ModelList).data
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ApiError(502, f"a worker of {name!r} gives no list of models: {error}") from None
+            for card in listed:
+                if card.get("parent") and not self._leads_to(str(card.get("id")), name):
+                    card["id"] = f"{card['parent']}:{card.get('id')}"
+                cards.setdefault(str(card.get("id")), card)
+        return msgspec.json.encode({"object": "list", "data": list(cards.values())})
+
+    def _leads_to(self, asked: str, name: str) -> bool:
+        try:
+            return self._pool.names.resolve(asked) in (name, None)
+        except ApiError:
+            return False
+
+    async def _ask_one(self, scope: Scope, request: web.Request) -> bytes:
         turned_away: set[Worker] = set()
         while True:
-            worker = self._pool.choose("prefill")
+            worker = self._pool.choose_prefill(scope)
             worker.load += 1
             try:
                 return await self._ask(worker, request)
@@ -48,15 +103,33 @@ class WorkerRoutes:
                 worker.load -= 1
 
     async def health_generate(self, request: web.Request) -> web.Response:
-        """Passes if a worker of each role does."""
-        answers = await self._ask_all(request, "GET")
+        """Passes if a worker of each role does, for some model or for the one that `model` names."""
+        names, name = self._pool.names, request.query.get("model")
+        scopes = [names.resolve(name)] if name else names.groups()
+        checks = [asyncio.create_task(self._check_generation(scope, request)) for scope in scopes]
+        causes = []
+        try:
+            for check in asyncio.as_completed(checks):  # one stuck model must not delay the answer
+                try:
+                    return json_response({"status": "ok", "failed": await check})
+                except ApiError as error:
+                    causes.append(str(error))
+        finally:
+            for task in checks:
+                task.cancel()
+            await asyncio.gather(*checks, return_exceptions=True)
+        raise ApiError(503, "; ".join(causes))
+
+    async def _check_generation(self, scope: Scope, request: web.Request) -> dict[str, str]:
+        """Returns the errors of the model's workers that failed. Raises a 503 if a whole role did."""
+        answers = await self._ask_all(request, "GET", self._pool.names.workers_of(scope))
         failed = {
             worker.name: str(answer) for worker, answer in answers.items() if isinstance(answer, ApiError)
         }
         for role in ("prefill", "decode"):
-            if all(worker.name in failed for worker in self._pool.usable(role)):
+            if all(worker.name in failed for worker in self._pool.usable(role, scope)):
                 raise ApiError(503, f"no {role} worker makes tokens: {failed}")
-        return json_response({"status": "ok", "failed": failed})
+        return failed
 
     async def server_info(self, request: web.Request) -> web.Response:
         body: dict[str, Any] = {"version": __version__, "prefill": [], "decode": [], "internal_states": []}
@@ -83,7 +156,7 @@ class WorkerRoutes:
         return web.Response()
 
     async def _ask_all(
-        self, request: web.Request, method: str | None = None
+        self, request: web.Request, method: str | None = None, among: list[Worker] | None = None
     ) -> dict[Worker, bytes | ApiError]:
         async def answer_of(worker: Worker) -> bytes | ApiError:
             try:
@@ -95,12 +168,17 @@ class WorkerRoutes:
             except ApiError as error:
                 return error
 
-        await request.read()  # once, for all
-        workers = list(self._pool.workers)
+        if method is None:
+            await request.read()  # once, for all
+        workers = list(self._pool.workers if among is None else among)
         return dict(zip(workers, await asyncio.gather(*map(answer_of, workers)), strict=True))
 
     async def _ask(self, worker: Worker, request: web.Request, method: str | None = None) -> bytes:
         body, paths = None if method else await request.read() or None, [request.rel_url.raw_path_qs]
+        if body and request.path == "/v1/embeddings":
+            fields = parse_fields(body)
+            if self._pool.would_refuse_path(model_in(fields), worker):
+                body = msgspec.json.encode(with_default_model(fields))
         if name := request.match_info.get("name"):  # as one segment, or `..` would lead to any route
             paths = [f"/v1/models/{quote(name, safe='', errors='replace')}"]
         paths += [_OTHER_NAMES[request.path]] if request.path in _OTHER_NAMES else []

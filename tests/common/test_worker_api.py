@@ -23,7 +23,10 @@ def test_requests_run_whole_whatever_the_role(servers, role):
     worker = servers.worker(role).wait_ready()
     assert worker.post("/v1/completions", REQUEST)[1]["choices"][0]["text"] == "aa"
     assert worker.engine.submits[0].handoff is None
-    assert msgspec.convert(get_json(f"{worker.url}/server_info"), WorkerInfo) == worker.engine.info
+    info = msgspec.convert(get_json(f"{worker.url}/server_info"), WorkerInfo)
+    assert (
+        info.tokenizer_digest and msgspec.structs.replace(info, tokenizer_digest=None) == worker.engine.info
+    )
 
 
 def test_metrics_are_fresh_and_complete(servers):

@@ -276,17 +276,6 @@ def test_a_server_that_is_no_worker_is_named(servers):
     wait_for_refusal(servers.router([servers.router([], [])], []), "not that of a Twostroke worker")
 
 
-def test_the_tokenizer_comes_from_the_flag_or_from_any_worker(servers, tiny_tokenizer, tmp_path):
-    missing = str(tmp_path / "missing")
-    pair = {role: servers.worker(role, tokenizer_path=missing) for role in ROLES}
-    wait_for_refusal(router_for(servers, pair), "cannot load a tokenizer", missing)
-    assert (
-        router_for(servers, pair, tokenizer_path=tiny_tokenizer).wait_ready().post(ROUTE, REQUEST)[0] == 200
-    )
-    pair["decode"] = servers.worker("decode")
-    assert router_for(servers, pair).wait_ready().post(ROUTE, REQUEST)[0] == 200
-
-
 @pytest.mark.parametrize(
     "urls",
     [

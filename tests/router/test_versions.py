@@ -133,7 +133,7 @@ def test_a_new_template_for_the_same_weights_takes_over_when_the_old_workers_lea
     def prompt_lengths():
         return {router.post("/v1/chat/completions", CHAT)[1]["usage"]["prompt_tokens"] for _ in range(2)}
 
-    assert min(prompt_lengths()) > 2
+    assert len(prompt_lengths()) == 2  # each pair gets prompts from its own template
     for each in old:
         assert router.call("DELETE", f"/workers/{each.url}")[0] == 202
     assert prompt_lengths() == {2}

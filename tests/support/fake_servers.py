@@ -6,6 +6,7 @@ import contextlib
 import functools
 import http.client
 import json
+import os
 import threading
 from types import SimpleNamespace
 
@@ -129,7 +130,10 @@ class FakeWorker(AppServer):
         ]
         self.engine = self.engines[0]
         infos = [engine.info for engine in self.engines]
-        app = create_worker_app(infos, host, cached_tokenizer(tokenizer), trust, settings)
+        own = info["tokenizer_path"]  # a test may edit a folder of its own, so that is read anew
+        is_own = own != tokenizer and os.path.isdir(own)
+        loaded = load_tokenizer(own) if is_own else cached_tokenizer(tokenizer)
+        app = create_worker_app(infos, host, loaded, trust, settings)
         super().__init__(app, host, port, settings)
 
     def close(self):

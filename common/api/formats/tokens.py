@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`, which need no engine."""
 
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 from ..backend import ServedModel
 from ..errors import ApiError
@@ -14,15 +14,13 @@ MAX_DETOKENIZE_TOKENS = 2**20
 class TokenizeBody(Fields, kw_only=True):
     prompt: str | list[str]
     add_special_tokens: bool = True
-
-    without_effect: ClassVar[frozenset[str]] = frozenset({"model"})
+    model: str | None = None
 
 
 class DetokenizeBody(Fields, kw_only=True):
     tokens: list[int | list[int]]
     skip_special_tokens: bool = True
-
-    without_effect: ClassVar[frozenset[str]] = frozenset({"model"})
+    model: str | None = None
 
 
 def tokenize(body: TokenizeBody, model: ServedModel) -> dict[str, Any]:

@@ -1,0 +1,245 @@
+"""Several models behind one router, with fake engines. Each model answers with a token of its own."""
+
+import pytest
+
+from support.dispatching import Desk, worker
+from support.fake_servers import next_submit
+from support.processes import get_json, read_samples, wait_until
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api_options import ApiOptions, SamplingDefaults
+from twostroke.common.messages import Duty, Submit
+from twostroke.router.placement import COLD_START_S
+from twostroke.router.recovery import PATIENCE_S
+
+ROLES = ("prefill", "decode")
+ONE_TOKEN = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}
+ROUTES = {
+    "/generate": ONE_TOKEN,
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/tokenize": {"prompt": "Hi"},
+    "/v1/detokenize": {"tokens": [64]},
+}
+CHAT, CODER = 64, 65
+
+
+def named(name, **fields):
+    """Unless a test says otherwise, all names have the same weights, so only the name tells them apart."""
+    return {"served_model_name": name} | fields
+
+
+def at_path(path, **fields):
+    return {"served_model_name": path, "model_path": path, "fingerprint": path} | fields
+
+
+def start_pair(servers, token, info, **keywords):
+    pair = [servers.worker(role, **info, **keywords) for role in ROLES]
+    for each in pair:
+        each.engine.script = [token]
+    return pair
+
+
+def start_router(servers, *pairs, **settings):
+    router = servers.router(*zip(*pairs, strict=True), **settings)
+    wait_until(lambda: count_healthy(router) == 2 * len(pairs))
+    return router
+
+
+def count_healthy(router):
+    return sum(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"])
+
+
+def ask(router, name):
+    """The token that answers, or else the status."""
+    status, body = router.post("/generate", ONE_TOKEN | {"model": name})
+    return body["output_ids"][0] if status == 200 else status
+
+
+def answers(router, *names):
+    return [{ask(router, name) for _ in range(4)} for name in names]
+
+
+def wait_for_submits(workers, counts):
+    """A fake decode engine does not wait for its prefill engine, so that one may lag behind the reply."""
+    wait_until(lambda: [len(each.engine.submits) for each in workers] == counts, what=f"{counts} submits")
+
+
+def listed(router):
+    return [card["id"] for card in get_json(f"{router.url}/v1/models")["data"]]
+
+
+def remove(router, pair):
+    for each in pair:
+        assert router.call("DELETE", f"/workers/{each.url}")[0] == 202
+
+
+def test_every_route_goes_by_the_name(servers, mini_lb):
+    chat = start_pair(servers, CHAT, named("chat", context_length=100))
+    coder = start_pair(servers, CODER, named("coder", context_length=200))
+    router = start_router(servers, chat, coder, mini_lb=mini_lb)
+    for name, own, submits in ("coder", coder, [0, 0, 4, 3]), ("chat", chat, [4, 3, 4, 3]):
+        for route, body in ROUTES.items():
+            status, reply = router.post(route, body | {"model": name})
+            assert (status, reply.get("model", name)) == (200, name)
+        wait_for_submits(chat + coder, submits)
+        length = own[0].engine.info.context_length
+        assert router.post("/tokenize", {"prompt": "", "model": name})[1]["max_model_len"] == length
+        assert get_json(f"{router.url}/v1/models/{name}")["max_model_len"] == length
+        assert get_json(f"{router.url}/model_info?model={name}")["served_model_name"] == name
+    assert listed(router) == ["chat", "coder"]
+    assert get_json(f"{router.url}/model_info")["served_model_name"] == "chat"
+    assert get_json(f"{router.url}/status.json")["model"] == "chat, coder"
+    for route, body in ROUTES.items():
+        for name, expected in ("chta", 404), (None, 400), ("default", 400):
+            status, reply = router.post(route, body | {"model": name})
+            assert (status, reply["param"]) == (expected, "model") and "'chat', 'coder'" in reply["message"]
+    assert router.call("GET", "/v1/models/chta")[0] == 404
+    assert ask(router, 7) == 400
+
+
+def test_a_model_that_is_down_gets_a_503_and_leaves_the_other_ready(servers, mini_lb):
+    chat, coder = start_pair(servers, CHAT, named("chat")), start_pair(servers, CODER, named("coder"))
+    router = start_router(servers, chat, coder, mini_lb=mini_lb, disable_retries=True)
+    for each in chat:
+        each.close()
+    assert ask(router, "chat") == 503
+    wait_until(lambda: count_healthy(router) == 2)
+    readiness = get_json(f"{router.url}/readiness")
+    assert readiness["status"] == "degraded" and "'chat'" in readiness["cause"]
+    for route in ("/readiness", "/health_generate"):
+        statuses = [router.call("GET", route + query)[0] for query in ("", "?model=coder", "?model=chat")]
+        assert statuses == [200, 200, 503]
+    remove(router, chat)
+    assert answers(router, "chat", "coder", "other", None) == [{503}, {CODER}, {404}, {CODER}]
+    assert {router.post(route, body | {"model": "chat"})[0] for route, body in ROUTES.items()} == {503}
+    assert listed(router) == ["coder"] and get_json(f"{router.url}/readiness") == {"status": "ready"}
+
+
+def test_the_new_path_answers_for_the_old_one_once_that_has_left(servers, mini_lb):
+    old = start_pair(servers, CHAT, at_path("/old"))
+    new = start_pair(servers, CODER, at_path("/new", adapters={"sql": "d1"}))
+    router = start_router(servers, old, new, mini_lb=mini_lb, policy="round_robin")
+    assert answers(router, "/old", "/new", None, "other") == [{CHAT}, {CODER}, {CHAT, CODER}, {404}]
+    remove(router, old)
+    assert answers(router, "/old", "/new", None) == [{CODER}] * 3
+    assert router.post("/v1/embeddings", {"input": "Hi", "model": "/old"})[1]["model"] == "/new"
+    assert listed(router) == ["/new", "sql"]
+
+
+def test_a_name_that_was_set_to_the_path_is_not_handed_over(servers, mini_lb):
+    old = start_pair(servers, CHAT, at_path("/old", has_explicit_name=True))
+    router = start_router(servers, old, start_pair(servers, CODER, at_path("/new")), mini_lb=mini_lb)
+    remove(router, old)
+    assert answers(router, "/old", "/new") == [{503}, {CODER}]
+
+
+def test_one_model_at_two_paths_pairs_and_answers_for_any_name(servers, mini_lb):
+    pair = [servers.worker(role, **at_path(f"/{role}", fingerprint="f1")) for role in ROLES]
+    router = start_router(servers, pair, mini_lb=mini_lb)
+    assert answers(router, "/prefill", "/decode", "gpt-4", None) == [{CHAT}] * 4
+    wait_for_submits(pair, [16, 16])
+    assert listed(router) == ["/prefill"]
+
+
+def test_an_adapters_name_leads_to_its_own_model(servers, mini_lb):
+    chat = start_pair(servers, CHAT, named("chat", adapters={"poet": "d1", "sql": "d2"}))
+    coder = start_pair(servers, CODER, named("org:coder", adapters={"chat": "d3", "sql": "d4"}))
+    router = start_router(servers, chat, coder, mini_lb=mini_lb)
+    names = ["chat", "poet", "chat:sql", "org:coder", "org:coder:chat", "org:coder:sql"]
+    assert listed(router) == names
+    assert [ask(router, name) for name in names] == [CHAT] * 3 + [CODER] * 3
+    assert [each.adapter for each in coder[1].engine.submits] == [None, "d3", "d4"]
+    assert [ask(router, name) for name in ("sql", "org:coder:poet", "other:poet")] == [400, 404, 404]
+    remove(router, chat)
+    assert [ask(router, name) for name in ("sql", "poet", "chat:sql")] == [400, 503, 503]
+
+
+def test_a_proxy_without_the_workers_key_still_routes_by_name(servers):
+    pairs = [start_pair(servers, token, named(str(token)), settings={"api_key": "k"}) for token in (64, 65)]
+    router = start_router(servers, *pairs, mini_lb=True)
+    for token in (64, 64, 65, 65):
+        reply = router.call("POST", "/generate", ONE_TOKEN | {"model": str(token)}, key="k")[1]
+        assert reply["output_ids"] == [token]
+
+
+def test_defaults_eos_ids_metrics_and_cordons_are_each_models_own(servers):
+    cold = ApiOptions(sampling_defaults=SamplingDefaults(temperature=0.25))
+    chat = start_pair(servers, CHAT, named("chat", api=cold, eos_token_ids=[7]))
+    coder = start_pair(servers, CODER, named("coder", eos_token_ids=[8]))
+    router = start_router(servers, chat, coder, disable_single_role_fallback=True)
+    for name in ("chat", "coder", "coder"):
+        assert router.post("/v1/completions", ROUTES["/v1/completions"] | {"model": name})[0] == 200
+    samplings = [next_submit(pair[1].engine).sampling for pair in (chat, coder)]
+    assert [(each.temperature, each.stop_token_ids) for each in samplings] == [(0.25, {7}), (1, {8})]
+    counts = {'model_name="chat"': 1, 'model_name="coder"': 2}
+    wait_until(lambda: read_samples(router.url, "sglang:e2e_request_latency_seconds_count") == counts)
+    assert router.call("POST", f"/workers/{chat[1].url}/cordon")[0] == 409
+    remove(router, chat)
+    assert read_samples(router.url, "twostroke_model") == {'model_name="chat"': 0, 'model_name="coder"': 1}
+
+
+def pair_named(name, **fields):
+    return [worker(role, **named(name, **fields)) for role in ROLES]
+
+
+def submit_to(desk, name):
+    return desk.submit(model=desk.dispatcher.choose_model(name))
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("lost", [(0,), (1,), (0, 1)], ids=["prefill", "decode", "both"])
+def test_failover_and_fallback_keep_to_the_name(lost, has_begun):
+    chat, coder = pair_named("chat"), pair_named("coder")
+    desk = Desk(coder + chat)
+    assert submit_to(desk, "chat") == tuple(chat)
+    if has_begun:
+        desk.tell(chat[1])
+    for index in lost:
+        desk.lose(chat[index])
+    desk.wait(PATIENCE_S + 1)
+    if len(lost) == 1:
+        assert desk.latest()[1] is chat[1 - lost[0]] and not desk.failures
+        assert submit_to(desk, "chat") == (None, chat[1 - lost[0]])
+    else:
+        assert [(each.status, "'chat'" in each.message) for each in desk.failures] == [(503, True)]
+    assert not set(coder) & set(desk.receivers(Submit))
+
+
+def test_local_prefill_and_a_switched_role_keep_to_the_name():
+    chat, coder = pair_named("chat"), pair_named("coder")
+    desk = Desk(coder + chat, "cache_aware", local_prefill_tokens=128)
+    assert {submit_to(desk, "chat") for _ in range(4)} == {(None, chat[1])}
+    desk.report(chat[1], duty=Duty("prefill", False, 8998))
+    assert {submit_to(desk, "chat") for _ in range(16)} == {(None, chat[0]), (None, chat[1])}
+
+
+def test_a_prefill_worker_of_one_name_never_pairs_with_a_decode_worker_of_another():
+    prefill, decode = worker("prefill", **named("chat")), worker("decode", **named("coder"))
+    desk = Desk([prefill, decode])
+    for name in ("chat", "coder"):
+        with pytest.raises(ApiError, match=f"for the model '{name}', no pair"):
+            submit_to(desk, name)
+    desk.wait(COLD_START_S)
+    assert [submit_to(desk, name) for name in ("chat", "coder")] == [(None, prefill), (None, decode)]
+
+
+def test_the_old_path_does_not_answer_for_a_new_one_that_is_starting():
+    old, new = ([worker(role, **at_path(path)) for role in ROLES] for path in ("/old", "/new"))
+    new[1].problem = "it is still loading"
+    desk = Desk(old + new)
+    desk.wait(COLD_START_S)
+    with pytest.raises(ApiError, match="still loading"):
+        submit_to(desk, "/new")
+    assert submit_to(desk, "gpt-4") == tuple(old)
+
+
+def test_a_stream_moves_to_the_same_weights_at_another_path():
+    old, new = ([worker(role, **at_path(path, fingerprint="f1")) for role in ROLES] for path in ("/a", "/b"))
+    desk = Desk(new + old)
+    assert submit_to(desk, "/a") == tuple(old)
+    desk.tell(old[1])
+    for each in old:
+        desk.dispatcher.take_health(each, "gone")
+    desk.wait(1)
+    assert desk.latest() == tuple(new)
