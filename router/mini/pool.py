@@ -55,6 +55,7 @@ class Pool(Registry):
         super().__init__(settings, keep_connections=True)
         self.names = ModelNames(self.workers, self._servable_weights)
         self._policies = Policies.of(settings, Random())
+        # What each worker's /health said of its model when its /server_info was last read.
         self._model_headers: WeakKeyDictionary[Worker, str | None] = WeakKeyDictionary()
         self._calls: defaultdict[Worker, set[asyncio.Timeout]] = defaultdict(set)
 
@@ -211,32 +212,30 @@ class Pool(Registry):
         match decoded(body):
             case {"role": "prefill" | "decode" as said}:
                 role = said
-        has_new_header = headers.get(MODEL_HEADER) != self._model_headers.get(worker)
-        if worker.problem or role != worker.role or has_new_header:
-            server_info = await self._ask_server_info(worker)
-            self._take_server_info(worker, server_info, headers)
+        is_known = worker in self._model_headers and self._model_headers[worker] == headers.get(MODEL_HEADER)
+        if worker.problem or role != worker.role or not is_known:
+            await self._read_server_info(worker, headers)
         if role != worker.role:
             log.info("%s is now a %s worker", worker, role)
             worker.role, worker.has_switched = role, True
 
-    async def _ask_server_info(self, worker: Worker) -> bytes | None:
-        """None if the worker refuses. Each release of SGLang has at least one of the two routes."""
-        for path in ("/server_info", "/get_server_info"):
-            status, body, _ = await self._get(worker, path)
-            if status == 200:
-                return body
-        return None
+    async def _read_server_info(self, worker: Worker, health_headers: Mapping[str, str]) -> None:
+        """Learns the worker's served name and its bootstrap port, neither of which it has to give.
 
-    def _take_server_info(
-        self, worker: Worker, info: bytes | None, health_headers: Mapping[str, str]
-    ) -> None:
-        """A worker need not give its bootstrap port. Decode then uses its --disaggregation-bootstrap-port."""
-        match decoded(info or b""):
+        Without the port, decode uses its own --disaggregation-bootstrap-port.
+        """
+        reply = await self._get(worker, "/server_info")
+        if reply.status == 404:  # each release of SGLang has at least one of the two routes
+            reply = await self._get(worker, "/get_server_info")
+        match decoded(reply.body):
             case {"disaggregation_bootstrap_port": int(port)}:
                 worker.found_bootstrap_port = port
             case _:
                 worker.found_bootstrap_port = None
-        worker.reported_name = served_name(info, health_headers)
+        worker.reported_name = served_name(reply.body if reply.status == 200 else None, health_headers)
+        if reply.status >= 500:  # so the next probe asks again
+            self._model_headers.pop(worker, None)
+            return
         self._model_headers[worker] = health_headers.get(MODEL_HEADER)
         if worker.reported_name.name == UNKNOWN:
             log.warning("%s does not say which model it serves; does this router lack its --api-key?", worker)

@@ -1,6 +1,7 @@
 """Several models behind one router, with fake engines. Each model answers with a token of its own."""
 
 import pytest
+from aiohttp import web
 
 from support.dispatching import Desk, worker
 from support.fake_servers import next_submit
@@ -161,6 +162,29 @@ def test_a_proxy_without_the_workers_key_still_routes_by_name(servers):
     for token in (64, 64, 65, 65):
         reply = router.call("POST", "/generate", ONE_TOKEN | {"model": str(token)}, key="k")[1]
         assert reply["output_ids"] == [token]
+
+
+@pytest.mark.parametrize("sets_names", [True, False])
+def test_a_proxy_routes_sglangs_workers_by_name_or_path(servers, sets_names):
+    def start_stand_in(path):
+        async def answer(request):
+            if request.path == "/get_server_info":
+                return web.json_response({"model_path": path, "served_model_name": names[path]})
+            return web.json_response({"output_ids": [path]}, status=200 if request.method == "POST" else 404)
+
+        stand_in = servers.sglang_worker()
+        stand_in.answer = answer
+        return stand_in
+
+    names = {"/a": "chat", "/b": "coder"} if sets_names else {"/a": None, "/b": None}
+    pairs = [[start_stand_in(path) for _ in ROLES] for path in names]
+    router = start_router(servers, *pairs, mini_lb=True)
+    asked = [name or path for path, name in names.items()]
+    assert answers(router, *asked, "other") == [{"/a"}, {"/b"}, {404}]
+    pairs[0][1].health = 503
+    wait_until(lambda: count_healthy(router) == 3)
+    pairs[0][0].posts.clear()
+    assert answers(router, asked[0]) == [{503 if sets_names else "/b"}] and not pairs[0][0].posts
 
 
 def test_defaults_eos_ids_metrics_and_cordons_are_each_models_own(servers):
