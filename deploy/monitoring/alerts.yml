@@ -22,7 +22,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "The router {{ $labels.instance }} has no pair that takes new requests"
+          summary: "The router {{ $labels.instance }} has a model with no pair that takes new requests"
 
       - alert: TwostrokeRequestsFailing
         expr: >-
