@@ -100,6 +100,19 @@ def test_the_newest_request_is_retracted_and_resumes_with_the_same_output():
     assert new.tokens[6:] == expected_tokens([2] * 6, new.sampling)
 
 
+@pytest.mark.parametrize("later", [{}, {"priority": 5}, {"attempt": 1}], ids=str)
+def test_a_retracted_request_resumes_before_all_that_were_waiting(later):
+    engine = stand_in_engine(pages=6, max_running=2)
+    _, retracted = add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
+    engine.turn()
+    engine.scheduler.add(waiting := Request("r", [3] * 17, Sampling(1), **later))
+    while not engine.scheduler.stats.num_retractions_total:
+        engine.turn()
+    assert list(engine.scheduler.waiting) == [retracted, waiting]
+    drain(engine)
+    assert [request for request, event in engine.scheduler.outbox if event.finish][1:] == [retracted, waiting]
+
+
 def test_room_to_grow_prevents_that_retraction():
     engine = stand_in_engine(pages=6, growth_tokens=512)
     add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
