@@ -111,11 +111,18 @@ def test_one_prefill_worker_reuses_anothers_pages_and_outlives_the_store(tiny_mo
 
         assert cached_tokens(prompts[0]) == 4 * PAGE
         assert second.metric("twostroke_prompt_tokens_computed_total") == 1
+        before = set(store.keys())
+        ask(second, damaged := prompts[0][::-1])
+        wait_until(lambda: store.dbsize() == 5 * 4 * 2)
+        records = {key: store.get(key) for key in set(store.keys()) - before}
+        store.mset({key: bytes(len(record)) for key, record in records.items()})
+        assert status_of(f"{second.url}/flush_cache?timeout=60") == 200 and cached_tokens(damaged) == 0
+        wait_until(lambda: store.mget(records) == list(records.values()))  # both ranks repair their heads
         server.send_signal(signal.SIGSTOP)
         assert cached_tokens(prompts[1]) == 0 and second.readiness == "ready"
         server.kill()
         assert cached_tokens(prompts[2]) == 0
-        assert second.metric(MISSES) == 2 and second.metric(FAULTS)
+        assert second.metric(MISSES) == 4 and second.metric(FAULTS)
         wait_until_empty(first, second)
         assert PASSWORD not in first.log + second.log + json.dumps(info)
         second.process.terminate()

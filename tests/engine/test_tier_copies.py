@@ -85,3 +85,30 @@ def test_evicted_pages_come_back_from_each_tier(model, tmp_path, engine):
         assert client.status(Flush).flushed and cached_tokens(prompts[0]) == 192
         stats = client.status().stats
         assert (stats.hicache_storage_read_pages_total, stats.kv_pages_held) == (12, 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # the second has groups with sliding windows
+def test_one_request_repairs_every_stored_page_of_its_prompt(tiny_model, tmp_path, family):
+    model, (prompt,) = tiny_model(family), random_prompts(800)
+    tiers = TierSettings(
+        enable_hierarchical_cache=True,
+        hicache_storage_backend="file",
+        hicache_storage_path=str(tmp_path),
+        hicache_storage_prefetch_policy="wait_complete",
+    )
+
+    def cached_tokens():
+        (events,) = client.run(Submit("r", prompt, Sampling(1)))
+        assert is_greedy_answer(model, prompt, tokens_of(events))
+        wait_until(lambda: not client.status().stats.hicache_pending_pages)
+        assert client.status(Flush).flushed
+        return events[0].cached_tokens
+
+    with served(model, tiers=tiers, max_total_tokens=2048) as client:
+        assert cached_tokens() == 0
+        records = {path: path.read_bytes() for path in tmp_path.glob("*/*.page")}
+        for number, (path, record) in enumerate(records.items()):
+            path.write_bytes([b"", record[:-1], record[:200] + bytes(8) + record[208:]][number % 3])
+        assert cached_tokens() == 0
+        assert {path: path.read_bytes() for path in records} == records
+        assert cached_tokens() == 784
