@@ -159,7 +159,8 @@ class Failure(Struct, frozen=True):
     status: Annotated[int, Meta(ge=400, le=599)]
     message: str
     source: str = ""  # the boot id of the engine whose own verdict it is; empty if a hand-off broke
-    is_quarantine: bool = False  # the pages that it needs are held by hand-offs that failed before it
+    is_quarantine: bool = False  # the pages that it needs are held by other hand-offs, and should come back
+    is_nan: bool = False  # the model's output for it was NaN or infinite, on a worker that is healthy
 
 
 class Refuse(Struct, frozen=True, tag=True):
@@ -236,6 +237,9 @@ class EngineStats(Struct):
     spec_drafted_tokens_total: Annotated[int, Meta(description="Tokens in those drafts")] = 0
     spec_accepted_tokens_total: Annotated[int, Meta(description="Drafted tokens that were kept")] = 0
     num_retractions_total: Annotated[int, Meta(description="Requests put back for lack of pages")] = 0
+    nan_requests_total: Annotated[
+        int, Meta(description="Requests failed because the model's output was NaN or infinite")
+    ] = 0
     num_running_reqs: Annotated[int, Meta(description="Requests running")] = 0
     num_queue_reqs: Annotated[int, Meta(description="Requests waiting to run or for their hand-off")] = 0
     queued_prompt_tokens: Annotated[int, Meta(description="Prompt tokens that wait to be computed here")] = 0

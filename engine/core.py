@@ -1,11 +1,8 @@
 """The engine: a scheduler that keeps a lane full."""
 
-import math
 from collections.abc import Callable
 from typing import Protocol
 
-from ..common.errors import SetupError
-from .kernels.draws import NO_TOKEN
 from .plan import Choice, Outcome, Plan
 from .scheduler import Scheduler
 from .step import Step, Work
@@ -66,7 +63,6 @@ class Engine:
                 moved = True
         if self._sampled is not None:
             if (outcome := self.lane.result()) is not None:
-                _refuse_nan(outcome)
                 self.scheduler.commit(self._sampled, outcome, self.step_age_s)
                 self._sampled, self._blocks_noted = None, 0
                 moved = True
@@ -79,18 +75,3 @@ class Engine:
             self.lane.sample(step.plan, step.choices())
             self._forwarded, self._sampled, self._sampled_at, moved = None, step, self._clock(), True
         return moved
-
-
-def _refuse_nan(outcome: Outcome) -> None:
-    """Ends the engine, since its weights or cached pages may be damaged for every later request too."""
-    details = outcome.details.values()
-    if NO_TOKEN in outcome.tokens or any(math.isnan(s.logprob) for d in details for s in d.prompt_logprobs):
-        what = "logits"
-    elif any(math.isnan(sum(detail.embedding)) for detail in details if detail.embedding):
-        what = "embeddings"
-    else:
-        return
-    raise SetupError(
-        f"the model's {what} turned NaN; check the weights and the device's memory, "
-        "and with --dtype float16, which can overflow, use bfloat16"
-    )

@@ -57,6 +57,7 @@ class OpenRequests:
         self._boot_id = boot_id
         self._vocab_size = vocab_size
         self._sampled: list[Request] = []  # those with several samples, and some that had
+        scheduler.nan_guard.report_failure = self._report_nan_failure
 
     def submit(self, client: bytes, submit: Submit) -> None:
         request = request_of(submit, client, self._grammars.eos_token_ids)
@@ -118,6 +119,11 @@ class OpenRequests:
         if queued and queued + len(request.samples) > limit:
             return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
         return None
+
+    def _report_nan_failure(self, request: Request, failure: Failure) -> None:
+        """The scheduler has already stopped the request. Its client and its hand-off peer now hear why."""
+        self._scheduler.report_failure(request, replace(failure, source=self._boot_id))
+        self._end(request, failure)
 
     def _end(self, request: Request, failure: Failure | None) -> None:
         failure = failure and replace(failure, source=self._boot_id)

@@ -86,6 +86,18 @@ class PagePool:
             if self.changes is not None:
                 self.changes[page_hash] = True
 
+    def discard(self, hashes: Iterable[bytes]) -> None:
+        """Removes those pages from the cache. A page that is held stays with its owners."""
+        for page_hash in hashes:
+            if (page := self._page_of.pop(page_hash, None)) is None:
+                continue
+            del self._hash_of[page]
+            if self.changes is not None:
+                self.changes[page_hash] = False
+            if page in self._evictable:
+                del self._evictable[page]
+                heappush(self._free, page)
+
     def cached_hashes(self) -> list[bytes]:
         return list(self._page_of)
 

@@ -70,6 +70,7 @@ class Detail(Struct, gc=False):
     logprobs: list[Logprobs] = field(default_factory=list)  # of those, if asked for
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: list[float] | None = None
+    has_nan_states: bool = False  # the hidden state of one of its prompt tokens is NaN or infinite
 
 
 class Outcome(NamedTuple):

@@ -22,6 +22,9 @@ class LowerTiers(Protocol):
 
     def note_step(self, duration_s: float) -> None: ...
 
+    def discard(self, page_hashes: list[bytes]) -> None:
+        """Removes those pages from every tier."""
+
 
 class Queues:
     """The half of the scheduler that does not look inside a step."""
@@ -78,11 +81,23 @@ class Queues:
     def abort(self, request: Request, failure: Failure | None = None) -> None:
         """Ends all samples of a request, wherever they are. Its client hears only of a failure."""
         if failure is not None and request.samples:
-            position = len(request.tokens) - request.output_start
-            event = TokenEvent(request.request_id, request.attempt, position, None, failure=failure)
-            self.outbox.append((request, event))
+            self.report_failure(request, failure)
         for sample in list(request.samples):
             self.end_sample(request, sample)
+
+    def report_failure(self, request: Request, failure: Failure) -> None:
+        """Tells the request's client of the failure. The caller ends the request."""
+        position = len(request.tokens) - request.output_start
+        event = TokenEvent(request.request_id, request.attempt, position, None, failure=failure)
+        self.outbox.append((request, event))
+
+    def evict_cached_pages(self, request: Request) -> None:
+        """Removes every page of the request's tokens from the prefix cache and from the lower tiers."""
+        self.paging.hash_ahead(request)
+        page_hashes = self.paging.prefixes.names(request, 0, len(request.page_hashes), 0)
+        self.pool.discard(page_hashes)
+        if self.tiers is not None:
+            self.tiers.discard(page_hashes)
 
     def could_never_fit(self, request: Request, lost_pages: int) -> bool:
         """It would then hold up every request behind it."""

@@ -69,6 +69,12 @@ class ModelRunner:
                     if end == index:
                         mark(blocks)
 
+        def check_states(states: Tensor) -> None:
+            """A prompt token has no logits that would show a NaN, and its KV is about to be cached."""
+            if not self._model.collectives.rank:
+                findings.state_sums.append((plan.spans, download(states.sum(-1, dtype=torch.float32))))
+
+        findings = Findings()
         if plan.draft_tokens:
             self._findings = self.draft._draft(plan) if self.draft else Findings()
             return
@@ -92,13 +98,14 @@ class ModelRunner:
         if hidden is None:
             buffer = upload(host.packed(host.shape, self.max_running), self.device)
             batch = unpack(buffer, host.shape, self._page_table, host.sequences)
-            hidden = self._run(batch, keep, after_layer, arrived)
+            hidden = self._run(batch, keep, after_layer, arrived, check_states)
         elif keep is not None:
+            check_states(hidden)
             hidden = hidden.index_select(0, keep)
         if self._pipeline and not self._has_logits:
             self._pipeline.pass_states(hidden)
             return
-        self._findings = Findings()
+        self._findings = findings
         if reads_more:
             self._read(plan, hidden[sampled:])
             hidden = hidden[:sampled]
@@ -202,12 +209,13 @@ class ModelRunner:
         keep: Tensor | None = None,
         after_layer: Callable[[int], None] = lambda _: None,
         arrived: Tensor | None = None,
+        before_keep: Callable[[Tensor], None] = lambda _: None,
     ) -> Tensor:
         if self._model.adapters:
             self._model.adapters.select(batch.rows)
         sampled = self._last_sampled.index_select(0, batch.rows)
         tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
-        return self._model.forward(tokens, batch, self._layers_kv, keep, after_layer, arrived)
+        return self._model.forward(tokens, batch, self._layers_kv, keep, after_layer, arrived, before_keep)
 
     def _read(self, plan: Plan, hidden: Tensor) -> None:
         """Takes the rows of `_other_wanted`. Every rank runs the head, since that is a collective."""

@@ -47,7 +47,7 @@ class Sampler:
         return Draws(self._upload(draws), filtered) if draws else None
 
     def draw(self, logits: Tensor, draws: Draws | None) -> Tensor:
-        """`logits` and the result have a row for each draw. One with NaN gets `NO_TOKEN`."""
+        """`logits` and the result have a row for each draw. One with NaN or infinity gets `NO_TOKEN`."""
         if draws is None:
             return self._last_sampled[:0]
         return self._kernels.sample(logits, draws.table, self._last_sampled, draws.filtered, raw=True)

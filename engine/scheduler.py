@@ -10,6 +10,7 @@ from itertools import chain
 
 from ..common.messages import EngineStats, Logprobs, TokenEvent
 from .limits import TOKENS_BESIDE_STREAMS, Limits
+from .nan_guard import NanGuard
 from .pace import Pace
 from .pages import PagePool
 from .plan import Detail, Outcome
@@ -26,6 +27,7 @@ class Scheduler(Queues):
         super().__init__(limits, pool, stats, clock)
         self.pace = Pace(limits.gap_target_s)
         self.speculator: Speculator | None = None
+        self.nan_guard = NanGuard(self, self._finish)
 
     def add_computed(self, request: Request, first: Detail) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
@@ -95,6 +97,7 @@ class Scheduler(Queues):
             self.tiers.note_step(duration_s)
 
     def _commit_spans(self, step: Step, outcome: Outcome, duration_s: float) -> None:
+        self.nan_guard.check(step, outcome)
         tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
         if step.work is not Work.PROMPTS:  # it ends in the middle of the streams' gap
@@ -129,6 +132,8 @@ class Scheduler(Queues):
     def _commit_gains(self, gains: list[Gain]) -> None:
         """Each is what one more step would have brought. They come at once, so they have no gap."""
         for request, token, logprobs in gains:
+            if request.finished:  # another of its samples has turned NaN
+                continue
             request.computed = request.planned = len(request.tokens)
             self.paging.publish(request)
             self._append(request, token, logprobs)

@@ -79,6 +79,7 @@ class Flight:
     free_failures: int = 0  # those of them that cost it no try
     trails: list[Trail] = field(default_factory=list)
     failed_handoffs: int = 0
+    has_turned_nan: bool = False
     shunned: set[Worker] = field(default_factory=set)
     shunned_for_quarantine: set[Worker] = field(default_factory=set)
     first_quarantine_refusal_at: float | None = None
@@ -140,6 +141,7 @@ class Flight:
 
     def forgive(self) -> None:
         self.failures = self.free_failures = self.failed_handoffs = 0
+        self.has_turned_nan = False
         self.trails.clear()
         self.shunned.clear()
         self.shunned_for_quarantine.clear()

@@ -55,6 +55,11 @@ class Recovery:
             if flight.request.sampling.samples == 1:
                 self._placer.note_full(culprit or teller)
             self._place_again(flight, failure)
+        elif failure.is_nan and not flight.has_turned_nan:
+            # A damaged cached page or a passing hardware fault looks the same, so it gets one more try.
+            flight.has_turned_nan = True
+            flight.shunned.add(culprit or teller)
+            self.retry(flight, failure, "worker_error")
         elif failure.status < 500:
             self._fail(flight, failure)
         elif not culprit and any(side and side.is_draining and attempt.needs(side) for side in sides):

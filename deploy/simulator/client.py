@@ -13,12 +13,21 @@ _LOSSES_OF_A_SUSPECT = 2  # as documented, whatever the router's code says
 
 
 class Client:
-    def __init__(self, world: World, router: SimulatedRouter, request: Submit, may_fail: bool) -> None:
+    def __init__(
+        self,
+        world: World,
+        router: SimulatedRouter,
+        request: Submit,
+        may_fail: bool,
+        nan_position: int | None = None,
+    ) -> None:
+        """From `nan_position` on, the model gives NaN for the request's tokens."""
         self.router = router
         self.request = request
         self.is_open = False
         self._world = world
         self._may_fail = may_fail
+        self._nan_position = nan_position
         self._oracle = Oracle(request.prompt, request.sampling, request.embed)
         self._is_invalid = max(request.prompt) >= VOCAB_SIZE
         self._history = History()
@@ -70,10 +79,15 @@ class Client:
     def _take(self, event: TokenEvent) -> None:
         if event.request_id != self.request.request_id or (self._is_invalid and not event.failure):
             raise Violation(f"{self} should not have been given {event}")
+        has_met_nan = (
+            self._nan_position is not None and len(self.request.prompt) + event.position > self._nan_position
+        )
+        if has_met_nan and not event.failure:
+            raise Violation(f"wrong token: {self} got one in place of an error for NaN: {event}")
         self._oracle.take(event)
         self._events_until_cancel -= 1
         if event.failure:
-            if not self._is_excused(event.failure.status):
+            if not self._is_excused(event.failure):
                 history = self._history
                 facts = f"{len(history.tries)} tries and {history.losses} lost workers"
                 raise Violation(f"an error without an excuse: {self} got {event.failure} after {facts}")
@@ -84,9 +98,9 @@ class Client:
         elif self._events_until_cancel == 0:
             self._cancel(event.sample)
 
-    def _is_excused(self, status: int) -> bool:
-        if status == 400:
-            return self._is_invalid
+    def _is_excused(self, failure: Failure) -> bool:
+        if (status := failure.status) == 400:
+            return self._nan_position is not None if failure.is_nan else self._is_invalid
         if not self._may_fail:
             return False
         if status < 500:

@@ -19,14 +19,22 @@ from .network import Node
 
 
 class TimedLane(StandInLane):
-    """`before_end` is called as each step is about to end."""
+    """`before_end` is called as each step is about to end, and `spoil` may then change its outcome."""
 
     needs_polling = False
 
-    def __init__(self, pages: int, groups: Groups, node: Node, before_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        pages: int,
+        groups: Groups,
+        node: Node,
+        before_end: Callable[[], None],
+        spoil: Callable[[Outcome], None],
+    ) -> None:
         super().__init__(pages, groups)
         self._node = node
         self._before_end = before_end
+        self._spoil = spoil
         self._outruns_masks = False
 
     def forward(self, plan: Plan, watched: bool) -> None:
@@ -52,6 +60,8 @@ class TimedLane(StandInLane):
         self._before_end()
         if (outcome := super().result()) is None:  # only a block has ended
             self._pause(self._node.world.about(self._node.world.scenario.step_s))
+        else:
+            self._spoil(outcome)
         return outcome
 
     def _pause(self, delay_s: float) -> None:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from msgspec.structs import replace
+
 from ...common.messages import Submit
 from .client import Client
 from .faults import Faults
 from .oracle import Violation
 from .router import SimulatedRouter
 from .sides import TRANSITIONS
-from .worker import Fleet, Poison, SimulatedWorker
+from .worker import Fleet, NanRequest, Poison, SimulatedWorker
 from .workload import Workload
 from .world import Tally, World
 
@@ -27,7 +29,7 @@ _LOOK_S = 0.1
 def simulate(seed: int, trace: Callable[[str], None] | None = None) -> Tally:
     """Raises a `Violation`, or whatever the code under test has raised."""
     with logs_silenced():
-        return _Run(World(seed, trace)).play()
+        return _Run(World(seed, trace)).play(has_nan_request=seed % 4 == 0)
 
 
 class _Run:
@@ -43,21 +45,23 @@ class _Run:
         self._workload = Workload(world.random, fills_pools=world.scenario.swaps_roles)
         self._clients: list[Client] = []
 
-    def play(self) -> Tally:
+    def play(self, has_nan_request: bool) -> Tally:
         world, random, tally = self._world, self._world.random, self._world.tally
         climate, faults = world.scenario.climate, LEAST_FAULTS + random.choice([0] * 7 + [1, 1, 4])
         is_poisoned = climate == "poisoned" or (climate == "harsh" and random.random() < 0.1)
         poisoned_burst = random.randrange(3) if is_poisoned else None
+        nan_burst = random.randrange(3) if has_nan_request else None
         for burst in range(_MOST_BURSTS):
             if len(self._clients) >= LEAST_REQUESTS and tally.faults.total() >= faults:
                 break
-            self._burst(burst == poisoned_burst)
+            self._burst(burst == poisoned_burst, burst == nan_burst)
         else:
             raise Violation("stuck: no router takes requests; " + "; ".join(self._leftovers()))
         self._come_to_rest()
         self._submit(self._workload.plain(2), may_fail=False)  # a cluster that has healed serves again
         self._come_to_rest()
         for worker in self._fleet.lives.values():
+            tally.effects["tries that turned NaN"] += worker.scheduler.stats.nan_requests_total
             tally.effects["retractions"] += worker.scheduler.stats.num_retractions_total
             tally.effects["drafted tokens kept"] += worker.scheduler.stats.spec_accepted_tokens_total
             tally.effects["hand-offs failed"] += worker.scheduler.stats.kv_transfers_failed_total
@@ -66,7 +70,7 @@ class _Run:
         tally.transitions.intersection_update(TRANSITIONS)  # the other events changed nothing
         return tally
 
-    def _burst(self, is_poisoned: bool) -> None:
+    def _burst(self, is_poisoned: bool, has_nan_request: bool) -> None:
         world, random, scenario = self._world, self._world.random, self._world.scenario
         while not self._ready_routers() and world.now < world.calm_at + _PATIENCE_S:
             world.run(_LOOK_S / 4)
@@ -77,6 +81,8 @@ class _Run:
             world.later(span_s * random.random(), self._faults.swap_roles)
         if is_poisoned:
             world.later(span_s * random.random(), self._submit_poison)
+        if has_nan_request:
+            world.later(span_s * random.random(), self._submit_nan_request)
         world.later(strikes_in_s := 2 * span_s * random.random(), self._faults.strike)
         world.run(max(span_s, strikes_in_s) + random.choice([0.01, 0.05, 0.2, 1.0]) * random.random())
 
@@ -91,11 +97,17 @@ class _Run:
         self._fleet.poison = Poison(request.request_id, position)
         self._submit(request, may_fail=True)
 
-    def _submit(self, request: Submit, may_fail: bool) -> Client | None:
+    def _submit_nan_request(self) -> None:
+        request = replace(self._workload.plain(8), hash_seed=b"NaN")
+        position = self._world.random.randrange(len(request.prompt) + 5)  # in prefill or in decode
+        self._fleet.nan_request = NanRequest(request, position)
+        self._submit(request, may_fail=self._world.scenario.climate == "harsh", nan_position=position)
+
+    def _submit(self, request: Submit, may_fail: bool, nan_position: int | None = None) -> Client | None:
         if not (routers := self._ready_routers()):
             return None
         self._clients.append(
-            client := Client(self._world, self._world.random.choice(routers), request, may_fail)
+            client := Client(self._world, self._world.random.choice(routers), request, may_fail, nan_position)
         )
         client.submit()
         return client

@@ -6,10 +6,13 @@ from functools import partial
 from itertools import chain
 from typing import Any, cast
 
-from ...common.messages import Drain, EngineStats, FromEngine, Ping, Status, ToEngine, WorkerRole
+from ...common.messages import Drain, EngineStats, FromEngine, Ping, Status, Submit, ToEngine, WorkerRole
+from ...common.page_hashes import extend_page_hashes
 from ...engine.core import Engine
+from ...engine.kernels.draws import NO_TOKEN
 from ...engine.loop import EngineLoop
 from ...engine.pages import PagePool
+from ...engine.plan import Outcome
 from ...engine.request import Request
 from ...engine.scheduler import Scheduler
 from ...engine.token_socket import TokenSocket
@@ -19,7 +22,7 @@ from .device import StandInGrammars, TimedLane
 from .drafting import add_draft_model
 from .handoff import SimulatedHandoff
 from .lane import StandInLane
-from .model import VOCAB_SIZE
+from .model import PAGE_SIZE, VOCAB_SIZE, expected_tokens
 from .network import Node, SimulatedDialer
 from .oracle import Violation
 from .ranks import RankPools, shards_over
@@ -44,6 +47,18 @@ class Poison:
     victims: int = 0
 
 
+class NanRequest:
+    """A request for which the model gives NaN from one position on, on every worker."""
+
+    def __init__(self, request: Submit, position: int) -> None:
+        """The request needs a `hash_seed` of its own, so that no other shares its pages."""
+        self.request_id = request.request_id
+        self.position = position
+        tokens, hashes = request.prompt + expected_tokens(request.prompt, request.sampling), list[bytes]()
+        extend_page_hashes(hashes, tokens, PAGE_SIZE, len(tokens) // PAGE_SIZE, request.hash_seed)
+        self.spoilt_page_hashes = hashes[position // PAGE_SIZE :]
+
+
 class _Crash(Exception):
     pass
 
@@ -57,6 +72,7 @@ class Fleet:
     def __init__(self, world: World) -> None:
         self.world = world
         self.poison: Poison | None = None
+        self.nan_request: NanRequest | None = None
         self.lives: dict[str, SimulatedWorker] = {}  # all that there have been, by boot id
         self.latest: dict[str, SimulatedWorker] = {}  # by host
         self.transports: dict[Endpoint, SimulatedTransport] = {}
@@ -182,10 +198,12 @@ class SimulatedWorker(Node):
 
     def tables(self) -> dict[str, Sized]:
         """All are empty when it is idle."""
-        scheduler, loop = self.scheduler, self._loop
+        scheduler, loop, nan_request = self.scheduler, self._loop, self._fleet.nan_request
+        spoilt = nan_request.spoilt_page_hashes if nan_request else []
         return {
             "requests": [*self.requests(), *scheduler._in_flight],
             "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
+            "cached pages that hold NaN": [*filter(scheduler.pool.has, spoilt)],
             "pages held": range(scheduler.pool.held),
             "rows held": range(scheduler.limits.max_running - len(scheduler._free_rows)),
             "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),
@@ -195,7 +213,7 @@ class SimulatedWorker(Node):
         }
 
     def _new_lane(self) -> StandInLane:
-        return TimedLane(self.plan.pages, self.plan.limits.groups, self, self._taste)
+        return TimedLane(self.plan.pages, self.plan.limits.groups, self, self._taste, self._turn_nan)
 
     def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
         return SimulatedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)
@@ -226,6 +244,20 @@ class SimulatedWorker(Node):
 
     def _time_out(self) -> None:
         raise _Crash
+
+    def _turn_nan(self, outcome: Outcome) -> None:
+        """Marks the outcome of the oldest step as a real runner would, for the spans of the NaN request."""
+        if (nan_request := self._fleet.nan_request) is None:
+            return
+        step, sampled = self.scheduler._in_flight[0], 0
+        rows = {span.row for span, each in step.spans() if api_id(each.request_id) == nan_request.request_id}
+        for span in step.plan.spans:
+            if span.row in rows and span.start + len(span.tokens) > nan_request.position:
+                if span.sampling is None:
+                    outcome.details[span.row].has_nan_states = True
+                else:
+                    outcome.tokens[sampled] = NO_TOKEN
+            sampled += span.sampling is not None
 
     def _taste(self) -> None:
         if (poison := self._fleet.poison) is None:

@@ -5,7 +5,7 @@ samples the softmax exactly, in any batch and on any worker, and rounding change
 the two best scores nearly tie. The filters apply in transformers' order (temperature, top-k, top-p,
 min-p), and each keeps all the tokens that tie at its edge.
 
-NaN never wins. Among a model's raw logits it means that the worker is broken, and the row gets `NO_TOKEN`.
+NaN never wins. A row of a model's raw logits gets `NO_TOKEN` if any of them is NaN or infinite.
 """
 
 import struct

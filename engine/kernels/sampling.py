@@ -144,6 +144,7 @@ def _best_of_block(
     draw = draws_ptr + row * _COLUMNS
     scores = _load_logits(logits_ptr + row.to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
     is_nan = scores != scores  # a GPU's maximum would pass over it
+    is_infinite = (tl.abs(scores) == float("inf")) & (first + tl.arange(0, BLOCK) < VOCAB)
     scores = tl.where(is_nan, float("-inf"), scores)
     temperature = _load_float(draw + _TEMPERATURE)
     if temperature > 0:
@@ -153,7 +154,7 @@ def _best_of_block(
     score, index = tl.max(scores, 0, return_indices=True)
     winner = tl.minimum(first + index, VOCAB - 1)
     if RAW:
-        winner = tl.where(tl.max(is_nan.to(tl.int32), 0) > 0, _NO_TOKEN, winner)
+        winner = tl.where(tl.max((is_nan | is_infinite).to(tl.int32), 0) > 0, _NO_TOKEN, winner)
     slot = row * tl.num_programs(0) + tl.program_id(0)
     tl.store(scores_ptr + slot, score)
     tl.store(winners_ptr + slot, winner)

@@ -10,8 +10,9 @@ _LOW_32 = 0xFFFFFFFF
 
 
 def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
-    has_nan = logits.amax(-1).isnan()  # torch's maximum is NaN if any value is, and is quicker to find
-    if has_nan.any():
+    highest = logits.amax(-1)  # torch's maximum is NaN if any value is, and is quicker to find
+    is_finite = highest.isfinite() & logits.amin(-1).isfinite()
+    if highest.isnan().any():
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
     tokens = logits.argmax(-1)
     temperatures = draws.view(torch.float32)[:, columns.TEMPERATURE]
@@ -23,7 +24,7 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, 
                 scores.masked_fill_(scores < _least_kept(scores, draws[rows]), -torch.inf)
             tokens[rows] = (scores + _gumbel(draws[rows], scores.shape[1])).argmax(-1)
     last_sampled[draws[:, columns.ROW]] = tokens.int()
-    return (tokens.masked_fill(has_nan, columns.NO_TOKEN) if raw else tokens).int()
+    return (tokens.masked_fill(~is_finite, columns.NO_TOKEN) if raw else tokens).int()
 
 
 def _least_kept(scores: Tensor, draws: Tensor) -> Tensor:

@@ -72,12 +72,16 @@ class Decoder:
         keep: Tensor | None,
         after_layer: Callable[[int], None],
         arrived: Tensor | None = None,
+        before_keep: Callable[[Tensor], None] = lambda _: None,
     ) -> Tensor:
         """Writes every token's KV, and returns what `head` takes for the tokens in `keep` (None: all).
 
         A stage after the first starts from the states that have `arrived`, and overwrites them. One before
         the last returns those for the next. `after_layer` counts from the stage's first layer. It follows a
         sum over ranks, so by then every rank has written that layer's KV.
+
+        `before_keep` gets states of all tokens, as [tokens, features], before those outside `keep` are
+        dropped. A NaN in a token's KV shows in that token's row.
         """
         total, dump, outputs = self.collectives.sum, self.dump, []
         residual, update = self._embed(tokens) if arrived is None else arrived, None
@@ -86,6 +90,8 @@ class Decoder:
         for index, (attention, mlp) in enumerate(self._layers):
             attended = attention.attend(update, residual, kv[index // groups], batches[self._groups[index]])
             if keep is not None and index == last and not dump:  # no token affects another now
+                before_keep(residual)
+                before_keep(attended)  # the last layer's own KV has not reached the residual yet
                 if self.adapters and len(keep):
                     self.adapters.select(batch.rows.index_select(0, keep))
                 attended, residual, keep = (
@@ -112,7 +118,10 @@ class Decoder:
         hidden = self._kernels.add_norm(update, residual, self._final_norm)
         if not self._sharding.has_head:  # as for the dump, the norm ran for its sum alone
             return residual
-        return hidden if keep is None else hidden.index_select(0, keep)
+        if keep is None:
+            return hidden
+        before_keep(hidden)
+        return hidden.index_select(0, keep)
 
     def head(self, hidden: Tensor) -> Tensor:
         logits = self._head(hidden)

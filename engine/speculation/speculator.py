@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
 
 from ...common.messages import EngineStats, Logprobs
+from ..kernels.draws import NO_TOKEN
 from ..plan import Detail, Outcome, Plan
 from ..request import Request
 from ..step import Step
@@ -98,10 +99,12 @@ class Speculator:
             request, found = step.requests[span], Detail([own[span], *islice(drawn, len(draft))])
             if request.finished:
                 continue
+            # Tokens from NaN logits are dropped. If the request gets that far, a later step fails it there.
+            finite = found.tokens.index(NO_TOKEN) if NO_TOKEN in found.tokens else len(found.tokens)
             if not request.plain:
                 found = outcome.details.get(request.row) or Detail()
                 outcome.details[request.row] = Detail(found.tokens[:1], found.logprobs[:1])
-            gains += self._check(request, draft, found)
+            gains += self._check(request, draft, Detail(found.tokens[:finite], found.logprobs))
         now = self._clock()
         self._time(step, len(gains), now - self._timed_from)
         self._timed_from = now

@@ -38,6 +38,7 @@ class Mover:
             kind: ThreadPoolExecutor(count, f"tiers {kind}", use_threads, (1,))
             for kind, count in {"offload": 1, "load": 1, "read": READERS, "write": WRITERS}.items()
         }
+        self._threads["remove"] = self._threads["write"]
         self._shelves: SimpleQueue[Shelf] = SimpleQueue()
         if new_shelf:
             for _ in range(READERS + WRITERS):
@@ -60,6 +61,8 @@ class Mover:
     def _use_store(self, order: Order) -> Result:
         shelf = self._shelves.get()
         try:
+            if order.kind == "remove":
+                return shelf.remove(order.hashes)
             return (shelf.read if order.kind == "read" else shelf.write)(order.hashes, order.slots)
         except Exception as error:  # whatever a store's answer makes of its client, the engine goes on
             return Result(0, str(error) or type(error).__name__)

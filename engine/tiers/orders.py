@@ -17,7 +17,8 @@ _TOPIC = b"tiers"
 
 
 class Order(Struct, frozen=True):
-    kind: Literal["offload", "load", "read", "write"]  # two between device and host, and two with storage
+    # The first two copy between the device and host memory, and the others use storage.
+    kind: Literal["offload", "load", "read", "write", "remove"]
     slots: list[int]  # in host memory
     pages: list[int] = []  # on the device
     hashes: list[bytes] = []  # which name them in storage

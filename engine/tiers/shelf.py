@@ -1,7 +1,7 @@
 """Moves one rank's heads of some pages between host memory and a store, through one buffer of records."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, product
 from typing import Protocol
 
 import numpy as np
@@ -79,6 +79,11 @@ class Shelf:
             for row, (header, pieces) in zip(self._rows, lacking, strict=False):
                 pack(row.data, header, pieces)
             self._store.write([key_of(header) for header, _ in lacking])
+        return Result(len(hashes))
+
+    def remove(self, hashes: Sequence[bytes]) -> Result:
+        for page_hash, head in product(hashes, self._heads):
+            self._store.remove(key_of(self._format.header(page_hash, head)))
         return Result(len(hashes))
 
     def _find_intact(self, headers: Sequence[bytes]) -> set[bytes]:

@@ -102,6 +102,9 @@ class Tiers:
         if self._reads:
             self._reads.note_step(self._computed_tokens - before, duration_s)
 
+    def discard(self, page_hashes: list[bytes]) -> None:
+        self._writes.discard(page_hashes)
+
     def turn(self) -> None:
         if self._flushes and not self._writes.copy:
             self._flush()

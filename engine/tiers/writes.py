@@ -6,7 +6,7 @@ is evicted first is simply not kept.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from ...common.messages import EngineStats
@@ -17,6 +17,7 @@ from .traffic import Traffic
 GATHER_S = 0.05  # streams fill a page or two in each step, and each copy has a cost of its own
 _MOST_PAGES = 64  # in one copy, which keeps them from being evicted
 _MOST_SHARE = 1 / 8  # of the pool, likewise
+_MOST_REMOVALS = 2**17  # pages that wait to be removed from a store that is down; the oldest are given up
 
 
 class Writes:
@@ -41,6 +42,8 @@ class Writes:
         self._clock = clock
         self._uncopied: OrderedDict[bytes, None] = OrderedDict()
         self._unwritten: OrderedDict[bytes, None] = OrderedDict()
+        self._unremoved: OrderedDict[bytes, None] = OrderedDict()  # discarded, but perhaps still in storage
+        self._discarded_during_copy: set[bytes] = set()
         self._gathered_at = 0.0
 
     @property
@@ -50,8 +53,8 @@ class Writes:
     @property
     def pending_pages(self) -> int:
         orders = [order for order, _ in self.storage.open.values()] if self.storage else []
-        moving = sum(len(order.slots) for order in (self.copy, *orders) if order)
-        return len(self._uncopied) + len(self._unwritten) + moving
+        moving = sum(len(order.slots or order.hashes) for order in (self.copy, *orders) if order)
+        return len(self._uncopied) + len(self._unwritten) + len(self._unremoved) + moving
 
     def offer(self, hashes: Sequence[bytes]) -> None:
         """Pages that the device has. Those that host memory has too only count as used."""
@@ -63,6 +66,16 @@ class Writes:
         while len(self._uncopied) > self._pool.capacity:
             self._uncopied.popitem(last=False)
 
+    def discard(self, hashes: Sequence[bytes]) -> None:
+        """Removes the pages from host memory at once, and from storage after the writes under way."""
+        self._drop_from_host(hashes)
+        if self.copy:
+            self._discarded_during_copy.update(hashes)
+        if self.storage:
+            self._unremoved.update(dict.fromkeys(hashes))
+            while len(self._unremoved) > _MOST_REMOVALS:
+                self._unremoved.popitem(last=False)
+
     def forget(self) -> None:
         self._uncopied.clear()
         self._unwritten.clear()
@@ -72,10 +85,30 @@ class Writes:
             self._offload()
         if storage := self.storage:
             storage.watch()
+            self._start_removals(storage)
+            if self._unremoved:
+                return
             while storage.has_room and (slots := _take(self._unwritten, self._host, self._batch_pages)):
                 order = Order("write", list(slots.values()), hashes=list(slots))
                 self._host.retain(order.slots)
                 storage.start(order, partial(self._written, order))
+
+    def _start_removals(self, storage: Traffic) -> None:
+        """A write under way could put a page back after its removal, so the writes end first."""
+        if not self._unremoved or any(order.kind == "write" for order, _ in storage.open.values()):
+            return
+        while storage.has_room and (count := min(len(self._unremoved), self._batch_pages)):
+            order = Order("remove", [], hashes=[self._unremoved.popitem(last=False)[0] for _ in range(count)])
+            storage.start(order, partial(self._removed, order))
+
+    def _removed(self, order: Order, result: Result) -> None:
+        self._unremoved.update(dict.fromkeys(order.hashes[result.pages :]))
+
+    def _drop_from_host(self, hashes: Collection[bytes]) -> None:
+        self._host.discard(hashes)
+        for page_hash in hashes:
+            self._uncopied.pop(page_hash, None)
+            self._unwritten.pop(page_hash, None)
 
     def _offload(self) -> None:
         if pages := _take(self._uncopied, self._pool, min(self._copy_pages, self._host.available)):
@@ -94,6 +127,8 @@ class Writes:
         if self.storage:
             self._unwritten.update(dict.fromkeys(hashes))
             self._shed()
+        self._drop_from_host(self._discarded_during_copy)
+        self._discarded_during_copy.clear()
 
     def _shed(self) -> None:
         """A store that eviction has caught up with skips far ahead, or every prompt in it would have gaps."""

@@ -1,15 +1,21 @@
-"""A worker whose logits turn NaN leaves the pool, and its clients get the undisturbed answer."""
+"""A prompt that turns NaN fails alone. A worker on which every prompt does leaves the pool."""
 
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
-from support.answers import COMPLETIONS, ask, assert_close
-from support.clusters import CPU, SPLIT, kv_bytes, wait_until_empty
-from support.processes import start, wait_until
+import pytest
 
-# The first engine to use its head after a file appears takes the file, and spoils the call that it numbers.
+from support.answers import COMPLETIONS, ask, assert_close, assert_error
+from support.clusters import SPLIT, generate, greedy, kv_bytes, wait_until_empty
+from support.nan_models import POISON, write_poisoned
+from support.processes import open_request, start, stream_events, wait_until
+from support.tiny_models import is_greedy_answer, random_prompts
+
+# While the file $SPOIL exists, all of the engine's logits hold a NaN. The file $SPOIL.once spoils one step.
 SPOILER = """
-import contextlib, os, pathlib, quick_start, sys
+import contextlib, os, quick_start, sys
 
 if "twostroke.deploy.engine_process" in sys.orig_argv:
     from twostroke.deploy.imports import importing
@@ -17,14 +23,13 @@ if "twostroke.deploy.engine_process" in sys.orig_argv:
     with importing():
         from twostroke.engine.models.decoder import Decoder
 
-    order, taken, calls = pathlib.Path(os.environ["SPOIL"]), pathlib.Path(os.environ["SPOIL"] + ".taken"), []
-
     def head(self, hidden, real=Decoder.head):
+        logits, is_spoilt = real(self, hidden), os.path.exists(os.environ["SPOIL"])
         with contextlib.suppress(FileNotFoundError):
-            calls.extend(reversed(range(int(order.rename(taken).read_text()))))
-        logits = real(self, hidden)
-        if calls and calls.pop(0) == 0:
-            logits[-1, 7] = float("nan")
+            os.unlink(os.environ["SPOIL"] + ".once")
+            is_spoilt = True
+        if is_spoilt:
+            logits[:, 7] = float("nan")
         return logits
 
     Decoder.head = head
@@ -37,24 +42,33 @@ BODY = {
     "n": 2,
     "logprobs": 1,
     "frequency_penalty": 0.5,
+    "logit_bias": {POISON: -100},
 }
 EXTREMES = {"repetition_penalty": 5e-324, "presence_penalty": -2, "logit_bias": {"7": 100, "8": -100}}
+CAUSE = "NaN or infinite"
 
 
-def assert_ended_for_nan(worker):
-    assert worker.wait_exit() == 1
-    assert worker.log.count("NaN") == 1 and "Traceback" not in worker.log
-    assert "error: the engine stopped: the model's logits turned NaN" in worker.log
-
-
-def test_first_a_decode_worker_and_then_the_prefill_worker(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SPOILER)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))
-    flags = ("--model", tiny_model("mistral"), *CPU, "--max-total-tokens", 1024)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cluster(request, tiny_model, tmp_path_factory):
+    """One prefill worker, which has two ranks on the CPU, and two decode workers. The last test ends two."""
+    folder, model = tmp_path_factory.mktemp("nan"), tiny_model("mistral")
+    (folder / "sitecustomize.py").write_text(SPOILER)
+    path = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
+    flags = (
+        "--model",
+        write_poisoned(model, folder / "model"),
+        "--device",
+        request.param,
+        "--cpu-threads",
+        1,
+    )
+    flags += ("--max-total-tokens", 1024, "--chunked-prefill-size", 64, "--max-running-requests", 8)
+    ranks = ("--tp-size", 2 if request.param == "cpu" else 1)
+    spoil = [folder / name for name in ("prefill", "first decode", "second decode")]
     with contextlib.ExitStack() as stack:
         prefill, *decodes = (
-            stack.enter_context(start(role, *flags, env={"PYTHONPATH": path, "SPOIL": str(tmp_path / role)}))
-            for role in ("prefill", "decode", "decode")
+            stack.enter_context(start(*command, *flags, env={"PYTHONPATH": path, "SPOIL": str(file)}))
+            for command, file in zip([("prefill", *ranks), ("decode",), ("decode",)], spoil, strict=True)
         )
         urls = ("--prefill", prefill.url, "--decode", decodes[0].url, "--decode", decodes[1].url)
         router = stack.enter_context(start("router", *urls, "--policy", "round_robin", *SPLIT)).wait_ready()
@@ -64,19 +78,55 @@ def test_first_a_decode_worker_and_then_the_prefill_worker(tiny_model, tmp_path)
             return all(worker.metric("twostroke_generation_tokens_total") for worker in decodes)
 
         wait_until(all_have_served_extremes)
-        expected = ask(router, COMPLETIONS, BODY)
-        wait_until_empty(prefill, *decodes)
         assert router.metric("twostroke_retries_total") == 0 and all(map(kv_bytes, decodes))
+        yield SimpleNamespace(model=model, router=router, prefill=prefill, decodes=decodes, spoil=spoil)
 
-        (tmp_path / "decode").write_text("15")
-        assert_close(ask(router, COMPLETIONS, BODY, stream=True), expected)
-        (broken,) = wait_until(lambda: [worker for worker in decodes if worker.process.poll() is not None])
-        assert_ended_for_nan(broken)
-        assert (router.metric("twostroke_retries_total"), router.readiness) == (1, "ready")
 
-        (tmp_path / "prefill").write_text("1")
-        assert_close(ask(router, COMPLETIONS, BODY, stream=True), expected)
-        assert_ended_for_nan(prefill)
-        wait_until(lambda: router.readiness == "degraded")
-        decodes.remove(broken)
-        wait_until_empty(*decodes)
+def test_nan_prompts_get_a_400_and_their_neighbours_the_right_answers(cluster):
+    router, workers = cluster.router, [cluster.prefill, *cluster.decodes]
+    prefix, rest, other = random_prompts(40, 70, 30)
+    early, late = [*prefix, POISON, *rest], [*prefix, *rest, POISON]  # in the first chunk, and in the last
+    in_decode = {"prompt": other, "max_tokens": 5, "logit_bias": {POISON: 100}}
+    doomed = [
+        ("/generate", greedy(early, 5)),
+        (COMPLETIONS, {"prompt": late, "n": 3}),
+        (COMPLETIONS, {"prompt": early, "echo": True, "logprobs": 1, "max_tokens": 1}),
+        ("/v1/embeddings", {"input": early}),
+        (COMPLETIONS, in_decode),
+    ]
+    innocent = [prefix, other, prefix + other]
+    with ThreadPoolExecutor(8) as threads:
+        errors = [threads.submit(router.post, *each) for each in doomed]
+        beside = list(threads.map(lambda prompt: generate(router, prompt, 12), innocent))
+    for error in errors:
+        assert_error(error.result(), 400, CAUSE)
+    with open_request(router.url + COMPLETIONS, in_decode | {"stream": True}) as response:
+        *_, last = stream_events(response)
+    assert CAUSE in last["error"]["message"]
+    for prompt, answer in zip(innocent, beside, strict=True):
+        assert is_greedy_answer(cluster.model, prompt, answer) and generate(router, prompt, 12) == answer
+    wait_until_empty(*workers)
+    assert router.metric("twostroke_retries_total") == 6  # one for each request that failed
+    wait_until(lambda: sum(worker.metric("twostroke_nan_requests_total") for worker in workers) == 2 * 6)
+    assert {server.readiness for server in (router, *workers)} == {"ready"}
+
+
+def test_a_passing_fault_costs_neither_the_answer_nor_the_worker(cluster):
+    expected = ask(cluster.router, COMPLETIONS, BODY)
+    wait_until_empty(*cluster.decodes)
+    (once := cluster.spoil[1].with_suffix(".once")).touch()
+    while once.exists():
+        assert_close(ask(cluster.router, COMPLETIONS, BODY, stream=True), expected)
+    assert cluster.decodes[0].readiness == "ready"
+
+
+def test_first_a_broken_decode_worker_and_then_the_prefill_worker_leave_and_no_client_notices(cluster):
+    expected = ask(cluster.router, COMPLETIONS, BODY)
+    for worker, spoil in (cluster.decodes[0], cluster.spoil[1]), (cluster.prefill, cluster.spoil[0]):
+        spoil.touch()
+        for _ in cluster.decodes:
+            assert_close(ask(cluster.router, COMPLETIONS, BODY, stream=True), expected)
+        assert worker.wait_exit() == 1 and "Traceback" not in worker.log
+        assert "the engine stopped: the model's logits turned NaN or infinite, even for a known" in worker.log
+    wait_until(lambda: cluster.router.readiness == "degraded")
+    wait_until_empty(cluster.decodes[1])

@@ -56,8 +56,14 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
         assert total.requests[outcome], outcome
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect
+    assert total.effects["tries that turned NaN"] > RUNS // 4
     assert total.faults["role switched"] and total.faults["worker cordoned"]
     assert total.effects["local prefills"] > RUNS and total.effects["drafted tokens kept"] > RUNS
+
+
+def test_a_request_outlasts_a_quarantine_of_all_four_pools():
+    """The only error of this seed is that of its request which kills workers."""
+    assert {how: count for how, count in play(85866).requests.items() if "error" in how} == {"error 500": 1}
 
 
 def test_a_seed_replays_alike_in_another_process():
@@ -189,6 +195,14 @@ def poison_is_retried_for_ever(patch):
     patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 100)
 
 
+def a_step_that_turned_nan_has_its_pages_cached(patch):
+    def publish(scheduler, request):
+        request.computed = min(request.planned, len(request.tokens))
+        scheduler.paging.publish(request)
+
+    patch.setattr(Scheduler, "evict_cached_pages", publish)
+
+
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
@@ -211,6 +225,7 @@ def poison_is_retried_for_ever(patch):
         (the_router_gives_up_early, "an error without an excuse"),
         (a_worker_settles_before_its_steps_have_ended, "settled"),
         (poison_is_retried_for_ever, "took 4 workers"),
+        (a_step_that_turned_nan_has_its_pages_cached, "cached pages that hold NaN"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, verdict):

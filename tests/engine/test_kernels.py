@@ -220,13 +220,13 @@ def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, whe
 @pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "twin"])
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_only_nan_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):
+def test_only_nan_or_infinity_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):
     draws = draws_of([Sampling(1, **chosen) for chosen in FILTERS * 2])
     logits, last = random(len(draws), 320), torch.zeros(len(draws), dtype=torch.int32, device=DEVICE)
     logits[: len(FILTERS)] = logits[:, 1::2] = value
     tokens = kernels.sample(logits, draws, last, True, raw).tolist()
     assert all(0 <= token < 320 for token in last.tolist())
-    assert tokens == ([NO_TOKEN] * len(draws) if raw and np.isnan(value) else last.tolist())
+    assert tokens == ([NO_TOKEN] * len(draws) if raw else last.tolist())
     if value != torch.inf and not raw:
         assert all(token % 2 == 0 for token in tokens[len(FILTERS) :])
 

@@ -1,21 +1,45 @@
-"""NaN from the model ends the engine before anything of that step is sent. Nothing else does."""
+"""A request for which the model gives NaN fails alone. The engine stops only if good prompts fail too."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
 from llguidance import LLMatcher
+from safetensors.torch import load_file, save_file
 
-from support.engines import LocalEngine, tokens_of
-from support.tiny_models import EOS, VOCAB_SIZE, random_prompts, reference_tokens
+from support.engines import LocalEngine, served, tokens_of
+from support.nan_models import POISON, write_poisoned
+from support.processes import wait_until
+from support.thread_ranks import on_all, runners_on_ranks
+from support.tier_bench import PROMPT, Bench
+from support.tiny_models import (
+    EOS,
+    VOCAB_SIZE,
+    is_greedy_answer,
+    random_prompts,
+    reference_tokens,
+    write_model,
+)
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Sampling, Scoring, Submit
+from twostroke.common.messages import Flush, Sampling, Scoring, Submit
+from twostroke.common.tier_settings import TierSettings
+from twostroke.engine.nan_guard import NAN_FAILURE
+from twostroke.engine.plan import Detail, PageUpdate, Plan, Span
 from twostroke.engine.request import Request
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SAMPLES_POISON = ((POISON, 100.0),)  # as a logit_bias, so that the first decode step turns NaN
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=DEVICES)
 def local(request, model):
     return LocalEngine(model, device=request.param, max_running_requests=8, chunked_prefill_size=50)
+
+
+@pytest.fixture(scope="module")
+def poisoned(model, tmp_path_factory):
+    return write_poisoned(model, tmp_path_factory.mktemp("poisoned"))
 
 
 def spoil_logits(local, value, calls):
@@ -31,33 +55,236 @@ def spoil_logits(local, value, calls):
     model.head = head
 
 
-@pytest.mark.parametrize("step", [0, 3])
+def run_alone(local, request):
+    """Returns the request's events."""
+    local.scheduler.add(request)
+    while not local.scheduler.idle:
+        local.engine.turn()
+    local.scheduler.pool.audit([])
+    events = [event for _, event in local.scheduler.outbox]
+    local.scheduler.outbox.clear()
+    return events
+
+
+def has_failed_for_nan(events):
+    failure = events[-1].failure
+    return failure and failure.is_nan and (failure.status, failure.message) == (400, NAN_FAILURE.message)
+
+
+def test_no_token_comes_of_logits_that_are_not_finite_and_the_engine_goes_on(local, model):
+    (prompt,), head = random_prompts(20), local.loaded.runner._model.head
+    wishes = [{}, {"temperature": 1.0, "top_p": 0.5}, {"logit_bias": ((7, -100.0),)}, {"samples": 2}]
+    for value, step, more in itertools.product([torch.nan, torch.inf, -torch.inf], [0, 3], wishes):
+        spoil_logits(local, value, [step])
+        *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(9, **more)))
+        assert has_failed_for_nan(events)
+        assert [event.position for event in tokens] == sorted([*range(step)] * more.get("samples", 1))
+        assert not local.scheduler.pool.cached_hashes()
+        local.loaded.runner._model.head = head
+    assert local.generate([prompt], 9) == [reference_tokens(model, prompt, 9)]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_logprobs_of_a_prompt_are_not_sent(local, value):
+    spoil_logits(local, value, [0])
+    events = run_alone(local, Request("r", *random_prompts(20), Sampling(1, scoring=Scoring(prompt_from=1))))
+    assert len(events) == 1 and has_failed_for_nan(events)
+
+
+@pytest.mark.parametrize("embed", [False, True])
+@pytest.mark.parametrize("has_served", [False, True])
+def test_an_engine_whose_known_good_prompts_fail_too_stops_and_blames_no_request(local, embed, has_served):
+    if has_served:
+        local.generate(random_prompts(20), 2)
+    local.loaded.runner._model._final_norm.weight[5] = torch.nan
+    with pytest.raises(SetupError, match="even for a known good prompt"):
+        run_alone(local, Request("r", [1, 2, 3], Sampling(1), embed=embed))
+    assert not local.scheduler.outbox
+
+
+def test_a_model_that_overflows_on_the_health_checks_prompt_keeps_its_engine(model, tmp_path):
+    local = LocalEngine(write_poisoned(model, tmp_path, token=0))
+    local.generate([[5, 6, 7]], 1)
+    assert has_failed_for_nan(run_alone(local, Request("r", [5, 0, 7], Sampling(1))))
+
+
+def test_a_damaged_cached_page_fails_one_request_and_is_then_computed_again(local, model):
+    (prompt,) = random_prompts(40)
+    local.generate([prompt], 1)
+    local.loaded.runner._kv[0] = torch.nan
+    assert has_failed_for_nan(run_alone(local, Request("r", prompt.copy(), Sampling(5))))
+    assert local.generate([prompt], 5) == [reference_tokens(model, prompt, 5)]
+
+
+def check_that_only_the_poisoned_fail(client, model):
+    """They run in one batch with requests that share their prefix, and then those run again."""
+    prefix, rest, other = random_prompts(40, 70, 30)
+    early, late = [*prefix, POISON, *rest], [*prefix, *rest, POISON]  # in the first chunk, and in the last
+    doomed = [
+        Submit("", early, Sampling(5)),
+        Submit("", late, Sampling(5, temperature=1.0, top_k=5, samples=3)),
+        Submit("", early, Sampling(1), embed=True),
+        Submit("", [POISON], Sampling(1), embed=True),
+        Submit("", early, Sampling(1, scoring=Scoring(2, prompt_from=1))),
+        Submit("", other, Sampling(9, logit_bias=SAMPLES_POISON, samples=2)),
+    ]
+    prompts = [prefix, other, [*prefix, *other]]
+    innocent = [Submit("", prompt, Sampling(12)) for prompt in prompts]
+    order = [doomed[0], innocent[0], *doomed[1:3], innocent[1], *doomed[3:], innocent[2]]
+    for submits in order, innocent:
+        for submit, events in zip(submits, client.run(*submits), strict=True):
+            if submit in doomed:
+                assert has_failed_for_nan(events) and not any(event.embedding for event in events)
+                assert {event.token for event in events} <= {POISON, None}
+            else:
+                assert is_greedy_answer(model, submit.prompt, tokens_of(events))
+    wait_until(lambda: client.status().stats.kv_pages_held == 0)
+    assert client.status().stats.nan_requests_total == len(doomed)
+    pool, config = client.engine.scheduler.pool, client.loaded.source.config
+    cached = [*map(pool.find, pool.cached_hashes())]
+    # Where the groups do not divide the layers, some pages have a last layer that nobody writes or reads.
+    for layer in client.runner._layers_kv[: config.layers // config.groups.count]:
+        assert layer[cached].isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "more",
-    [{}, {"temperature": 1.0, "top_p": 0.5}, {"logit_bias": ((7, -100.0),)}, {"samples": 2}],
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"enable_pdmux": True}),
+        ("llama", {"speculative_algorithm": "NGRAM"}),
+        ("llama", {"max_total_tokens": 256, "num_reserved_decode_tokens": 0}),  # pages are reused at once
+        ("deepseek_v3", {}),  # MLA and experts
+        ("gemma3_text", {}),  # sliding windows
+    ],
     ids=str,
 )
-def test_no_token_comes_of_nan_logits(local, step, more):
-    spoil_logits(local, torch.nan, [step])
-    with pytest.raises(SetupError, match="the model's logits turned NaN"):
-        local.generate(random_prompts(20), Sampling(9, **more))
-    positions = [event.position for _, event in local.scheduler.outbox]
-    assert positions == sorted([*range(step)] * more.get("samples", 1))
+def test_nan_prompts_fail_alone(tiny_model, tmp_path, device, family, settings):
+    model = tiny_model(family)
+    settings = {"max_running_requests": 8, "chunked_prefill_size": 64} | settings
+    with served(write_poisoned(model, tmp_path), device=device, **settings) as client:
+        check_that_only_the_poisoned_fail(client, model)
 
 
-def test_nan_logprobs_of_a_prompt_are_not_sent(local):
-    spoil_logits(local, torch.nan, [0])
-    with pytest.raises(SetupError, match="the model's logits turned NaN"):
-        local.generate(random_prompts(20), Sampling(1, scoring=Scoring(prompt_from=1)))
-    assert not local.scheduler.outbox
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_nan_that_a_sliding_window_has_passed_does_not_stay_in_the_cache(tmp_path, device):
+    """The last token's logits are finite here, while the first chunk's pages are not."""
+    model = write_model(tmp_path / "clean", "mistral", sliding_window=8)
+    local = LocalEngine(write_poisoned(model, tmp_path / "poisoned"), device=device, chunked_prefill_size=64)
+    prefix, rest = random_prompts(40, 120)
+    assert has_failed_for_nan(run_alone(local, Request("r", [*prefix, POISON, *rest], Sampling(2))))
+    assert local.generate([prefix], 5) == [reference_tokens(model, prefix, 5)]
 
 
-def test_a_nan_embedding_is_not_sent(local):
-    local.loaded.runner._model._final_norm.weight[5] = torch.nan
-    local.scheduler.add(Request("r", [1, 2, 3], Sampling(1), embed=True))
-    with pytest.raises(SetupError, match="the model's embeddings turned NaN"):
-        local.generate([], [])
-    assert not local.scheduler.outbox
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("more", [{}, {"kv_cache_dtype": "fp8_e4m3"}, {"quantization": "fp8"}], ids=str)
+def test_a_real_float16_overflow_fails_alone(tiny_model, tmp_path, device, more):
+    """Gemma multiplies its embeddings by 8 here, which takes 60,000 beyond the range of float16."""
+    model = write_poisoned(tiny_model("gemma3_text"), tmp_path, value=60_000)
+    innocent = Submit("", *random_prompts(20), Sampling(4))
+    with served(model, device=device, dtype="float16", max_running_requests=4, **more) as client:
+        doomed, beside = client.run(Submit("", [1, 2, POISON, 3], Sampling(4)), innocent)
+        assert has_failed_for_nan(doomed) and len(tokens_of(beside)) == 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_adapter_that_overflows_fails_its_own_requests_only(model, tiny_adapters, tmp_path, device):
+    sound = next(iter(tiny_adapters.values()))
+    shutil.copytree(sound, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    save_file({name: tensor.float() * 1e30 for name, tensor in tensors.items()}, path)
+    paths, (prompt,) = (f"sound={sound}", f"huge={tmp_path}"), random_prompts(40)
+    with served(model, device=device, lora_paths=paths, max_running_requests=4) as client:
+        base, *adapted = [
+            Submit("", prompt, Sampling(6), adapter=digest, hash_seed=(digest or "").encode()[:32])
+            for digest in (None, client.loaded.adapters["sound"], client.loaded.adapters["huge"])
+        ]
+        of_base, of_sound, of_huge = client.run(base, *adapted)
+        assert has_failed_for_nan(of_huge) and tokens_of(of_base) == reference_tokens(model, prompt, 6)
+        assert tokens_of(of_sound) == tokens_of(*client.run(adapted[0]))
+
+
+def test_rank_0_sees_a_nan_in_a_chunk_without_logits_across_ranks_and_stages(poisoned):
+    spans = [Span(0, 0, [1, POISON, 2], None), Span(1, 0, [1, 2, 3], None)]
+    plan = Plan(spans, [PageUpdate(row, 0, [row]) for row in range(2)])
+
+    def run_step(runner):
+        runner.forward(plan)
+        return runner.sample(plan)[1].read()
+
+    assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == {0: Detail(has_nan_states=True)}
+
+
+class ScriptedDrafter:
+    def __init__(self, tokens_after):
+        self._tokens_after = tokens_after
+
+    def may_draft(self, request, count):
+        return True
+
+    def plan(self, requests, count):
+        return None
+
+    def draft(self, request, count):
+        return self._tokens_after(request)[:count]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("more", [{}, {"scoring": Scoring(1)}], ids=["plain", "with logprobs"])
+def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_kept(model, tmp_path, device, more):
+    (prompt,) = random_prompts(20)
+    answer = reference_tokens(model, prompt, 12)
+    poison = next(token for token in answer[3:] if token not in prompt + answer[:3])
+    local = LocalEngine(write_poisoned(model, tmp_path, poison), device=device, speculative_algorithm="NGRAM")
+    speculator, until_poison = local.scheduler.speculator, answer[: answer.index(poison) + 1]
+    speculator.payoff.allows = lambda streams: True
+
+    speculator.drafter = ScriptedDrafter(lambda request: answer[len(request.tokens) - len(prompt) :])
+    *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(12, **more)))
+    assert has_failed_for_nan(events) and [event.token for event in tokens] == until_poison
+    assert local.stats.spec_accepted_tokens_total
+
+    drafts_before = local.stats.spec_drafts_total
+    speculator.drafter = ScriptedDrafter(lambda request: [poison] * 2)
+    assert local.generate([prompt], Sampling(len(until_poison), **more)) == [until_poison]
+    assert local.stats.spec_drafts_total > drafts_before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_page_of_a_nan_prompt_stays_in_any_tier(model, poisoned, tmp_path, device):
+    tiers = TierSettings(
+        enable_hierarchical_cache=True, hicache_storage_backend="file", hicache_storage_path=str(tmp_path)
+    )
+    prefix, rest = random_prompts(100, 100)
+
+    def stored_records():
+        wait_until(lambda: not client.status().stats.hicache_pending_pages)
+        return len(list(tmp_path.glob("*/*.page")))
+
+    with served(
+        poisoned, tiers=tiers, device=device, chunked_prefill_size=64, max_running_requests=4
+    ) as client:
+        client.run(Submit("", prefix, Sampling(1)))
+        assert stored_records() == 6 * 2
+        assert has_failed_for_nan(*client.run(Submit("", [*prefix, *rest[:20], POISON, *rest], Sampling(1))))
+        assert stored_records() == 0
+        (events,) = client.run(Submit("", prefix + rest[:15], Sampling(5)))
+        assert events[0].cached_tokens == 0 and is_greedy_answer(model, prefix + rest[:15], tokens_of(events))
+        assert stored_records() == 7 * 2 and client.status(Flush).flushed
+
+
+@pytest.mark.parametrize("under_way", ["offload", "write"])
+def test_a_copy_that_is_under_way_does_not_bring_a_discarded_page_back(under_way):
+    bench = Bench({})
+    bench.stuck = {under_way}
+    request = bench.add(PROMPT)
+    bench.run(lambda: request.finished and any(order.kind == under_way for order, _ in bench.orders))
+    bench.scheduler.evict_cached_pages(request)
+    bench.run(lambda end=bench.now + 1: bench.now > end)
+    bench.stuck = set()
+    bench.run()
+    assert not bench.store and bench.answer() == 0
 
 
 def test_nan_that_nobody_reads_is_harmless(local, model):
@@ -67,13 +294,6 @@ def test_nan_that_nobody_reads_is_harmless(local, model):
     answers = local.generate(prompts, [Sampling(20, samples=1 + index % 2) for index in range(5)])
     assert answers[::2] == [reference_tokens(model, prompt, 20) for prompt in prompts[::2]]
     assert local.stats.generation_tokens_total == 7 * 20
-
-
-def test_a_nan_that_shaping_makes_is_passed_over(local, model):
-    """An infinite logit, held back by a bias of minus infinity."""
-    spoil_logits(local, torch.inf, range(5))
-    (prompt,), held_back = random_prompts(20), Sampling(5, stop_token_ids=frozenset([7]), min_new_tokens=5)
-    assert local.generate([prompt], held_back) == [reference_tokens(model, prompt, 5)]
 
 
 def test_the_most_extreme_wishes_harm_nobody(model, tight):

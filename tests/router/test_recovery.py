@@ -197,6 +197,19 @@ def test_tries_are_bounded(tries):
     assert desk.receivers(Submit).count(decode) == tries
 
 
+def test_a_request_that_turns_nan_is_tried_on_one_other_worker_and_blames_none():
+    desk = Desk(workers := pools(1, 3))
+    _, first = desk.submit()
+    desk.fail(first, 400, source=first, is_nan=True)
+    desk.wait(1)
+    _, second = desk.latest()
+    assert second is not first and not desk.failures
+    desk.fail(second, 400, source=second, is_nan=True)
+    desk.wait(10)
+    assert [failure.status for failure in desk.failures] == [400] and len(desk.submits()) == 4
+    assert not any(each.is_failing or each.load for each in workers)
+
+
 def refuse_for_quarantine(desk, until):
     """Every worker that gets the request refuses it, until `until` accepts the worker that has it."""
     while not desk.failures and not until(answering := desk.latest()[1]):

@@ -45,6 +45,10 @@ class Bench:
                 self.host[slot] = GARBAGE
         if self.error and order.hashes:
             return done(Result(0, self.error))
+        if order.kind == "remove":
+            for page_hash in order.hashes:
+                self.store.pop(page_hash, None)
+            return done(Result(len(order.hashes)))
         for slot, other in zip(order.slots, order.pages or order.hashes, strict=True):
             if order.kind == "offload":
                 self.host[slot] = memory[other].copy()
