@@ -111,7 +111,7 @@ class ThreadLane:
 
     def _run_forward(self, plan: Plan) -> None:
         self._compute_threads.adjust()
-        self._runner.forward(plan, partial(self._mark, plan))
+        self._runner.forward(plan, partial(self._mark, plan), on_layer=self._compute_threads.adjust)
 
     def _mark(self, plan: Plan, blocks: int) -> None:
         self._marked = plan, blocks

@@ -48,6 +48,6 @@ def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: i
     threading.Thread(target=react, name="reactor", daemon=True).start()
     while isinstance(plan := plans.get(), Plan):
         compute_threads.adjust()
-        runner.forward(plan)
+        runner.forward(plan, on_layer=compute_threads.adjust)
         runner.sample(plan)
     raise plan

@@ -60,10 +60,19 @@ class ModelRunner:
         self._draws: Draws | None = None  # for its logits
 
     @torch.inference_mode()
-    def forward(self, plan: Plan, mark: Callable[[int], None] = lambda blocks: None) -> None:
-        """If the plan asks, `mark` is called after each block of layers but the last has been launched."""
+    def forward(
+        self,
+        plan: Plan,
+        mark: Callable[[int], None] = lambda blocks: None,
+        on_layer: Callable[[], None] = lambda: None,
+    ) -> None:
+        """If the plan asks, `mark` is called after each block of layers but the last has been launched.
+
+        `on_layer` is called once in every layer that runs outside a CUDA graph.
+        """
 
         def after_layer(index: int) -> None:
+            on_layer()
             if plan.marks_blocks:
                 for blocks, end in enumerate(self._block_ends, 1):
                     if end == index:

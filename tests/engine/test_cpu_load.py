@@ -48,7 +48,7 @@ def test_only_busy_time_on_our_own_cores_counts(tmp_path):
 def threads_of_next_step(lane_arguments):
     """Returns a function that runs one step on a CPU lane, and gives the thread count that the step had."""
     counts = []
-    runner = SimpleNamespace(forward=lambda *_: counts.append(torch.get_num_threads()))
+    runner = SimpleNamespace(forward=lambda *_, **__: counts.append(torch.get_num_threads()))
     lane = ThreadLane(runner, wake=lambda: None, **lane_arguments)
 
     def step():
@@ -80,3 +80,19 @@ def test_real_load_that_arrives_later_takes_threads_away():
             stack.callback(process.kill)
             os.sched_setaffinity(process.pid, {core})
         wait_until(lambda: step() <= max(1, len(cores) - 2))
+
+
+def test_load_that_arrives_during_a_step_takes_effect_at_the_next_layer(monkeypatch):
+    monitor, counts = SimpleNamespace(free_cores=2), []
+    monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
+
+    def forward(plan, mark, on_layer):
+        counts.append(torch.get_num_threads())
+        monitor.free_cores = 0
+        on_layer()
+        counts.append(torch.get_num_threads())
+
+    lane = ThreadLane(SimpleNamespace(forward=forward), 2, lambda: None)
+    lane.forward(None, False)
+    wait_until(lane.forward_done)
+    assert counts == [2, 1]
