@@ -145,6 +145,10 @@ class Drain(Struct, frozen=True, tag=True):
     """The worker is about to stop. Its clients are told at once; a request that crosses that is served."""
 
 
+class ResetStats(Struct, frozen=True, tag=True):
+    """Sets the engine's counters and histograms back to zero. `up` sends it after its test hand-offs."""
+
+
 class Assign(Struct, frozen=True, tag=True):
     """Changes the engine's `Duty`. Every client is told, and a `Status` that repeats the serial answers."""
 
@@ -261,6 +265,13 @@ class EngineStats(Struct):
     ] = 0
     timings: Timings = msgspec.field(default_factory=Timings)
 
+    def reset(self) -> None:
+        """Sets the counters and histograms back to zero, and leaves the gauges as they are."""
+        for field in msgspec.structs.fields(self):
+            if field.name.endswith("_total"):
+                setattr(self, field.name, field.default)
+        self.timings = Timings()
+
 
 class Duty(Struct, frozen=True):
     """What routers are to use an engine for. Each field supersedes the one of its name in `WorkerInfo`."""
@@ -347,7 +358,7 @@ class WorkerInfo(Struct, frozen=True):
         )
 
 
-ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | Assign
+ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | ResetStats | Assign
 FromEngine = Events | Status | CacheNews
 
 encode = msgspec.msgpack.Encoder().encode
