@@ -11,6 +11,7 @@ from msgspec import inspect
 
 from .body_budget import MAX_BODY_BYTES as MAX_BODY_BYTES
 from .errors import ApiError
+from .exact_json import restore_schema_numbers
 from .json_limits import JsonBudget
 from .large_bodies import read_body as read_body
 
@@ -42,7 +43,9 @@ Schema = TypeVar("Schema", bound=Fields)
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
     budget = JsonBudget()
-    return _convert(_tidy(budget.parse_body(body), schema, "", budget), schema)
+    fields = budget.parse_body(body)
+    restore_schema_numbers(fields, body)
+    return _convert(_tidy(fields, schema, "", budget), schema)
 
 
 def _tidy(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:

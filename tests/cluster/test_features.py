@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import shutil
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -236,6 +237,43 @@ def test_constrained_answers_match_their_grammars(agreed):
     called = choice(tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False)
     assert called["calls"] in ([["f", '{"a":1}']], [["f", '{"a":2}']])
     assert (called["text"], called["finish_reason"]) == ("", "tool_calls")
+
+
+@pytest.mark.parametrize("where", ["response_format", "json_schema", "sampling_params", "tools"])
+def test_the_numbers_of_a_schema_come_back_exactly(cluster, where):
+    value = '{"a":[1234567890123456789,0.12345678901234567890123]}'
+    schema = {"type": "object", "const": "VALUE"}
+    route, fields = {
+        "response_format": (CHAT, {where: {"type": "json_schema", "json_schema": {"schema": schema}}}),
+        "json_schema": (COMPLETIONS, {where: json.dumps(schema).replace('"VALUE"', value)}),
+        "sampling_params": (GENERATE, {"json_schema": schema}),
+        "tools": (
+            CHAT,
+            {where: [{"function": {"name": "f", "parameters": schema}}], "tool_choice": "required"},
+        ),
+    }[where]
+    fields |= {"parallel_tool_calls": False} if where == "tools" else {}
+    body = json.dumps(body_for(route, max_tokens=140, logit_bias=NO_SPACE, **fields)).replace(
+        '"VALUE"', value
+    )
+    headers = {"Content-Type": "application/json"}
+    with urllib.request.urlopen(
+        urllib.request.Request(cluster.router.url + route, body.encode(), headers)
+    ) as reply:
+        assert json.dumps(value) in reply.read().decode()
+
+
+def test_word_limits_costly_samples_and_surrogate_pairs_are_served(cluster):
+    letters = {"logit_bias": {"64": 100}, "max_tokens": 50}
+    for fields in [
+        letters | {"regex": r"(\w{1,20} ?){1,200}"},
+        letters | {"json_schema": {"type": "string", "pattern": r"^(\w{1,20} ?){1,200}$"}},
+        {"regex": ".* .{1000}", "n": 40, "max_tokens": 60},
+    ]:
+        choices = ask(cluster.router, COMPLETIONS, body_for(COMPLETIONS, **fields))["choices"]
+        assert [choice["finish_reason"] for choice in choices] == ["length"] * fields.get("n", 1)
+    reply = ask(cluster.router, COMPLETIONS, body_for(COMPLETIONS, ebnf=r'root ::= "\ud83d\ude00"'))
+    assert reply["choices"][0]["text"] == "😀"
 
 
 def test_a_trigger_goes_on_as_its_structure(agreed, model):

@@ -60,7 +60,7 @@ def test_costly_grammars_reach_no_engine(front, hasty):
 
 def test_memory_is_limited_even_with_time_to_spare(monkeypatch, hasty):
     monkeypatch.setattr(hasty._long, "cpu_s", 20)
-    with pytest.raises(ApiError, match="512 MiB"):
+    with pytest.raises(ApiError, match="128 MiB"):
         build("a?" * 9000)
 
 

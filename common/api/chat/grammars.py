@@ -10,12 +10,16 @@ from typing import Any
 import msgspec
 from llguidance import LLMatcher
 
+from ...grammar_cost import mark_as_slow
 from ...messages import MAX_GRAMMAR_CHARS
 from ..errors import ApiError
-from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
+from ..exact_json import decode_exactly, encode_exactly
+from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
 from .pattern_cost import regex_excess
 from .reasoning import Reasoning
-from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, Follow, Verdict
+from .regex_rewriting import with_unambiguous_repeats
+from .schema_numbers import needs_exact_numbers
+from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Follow, Verdict
 from .trials import MAX_CPU_S, TRIALS
 
 MAX_SCHEMA_CHARS = 2**18
@@ -26,7 +30,8 @@ MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
 MAX_EBNF_RULES = 500
 MAX_EBNF_GROUPS = 1000
 MAX_STRUCTURES = 512
-JSON_SPACE = r"[ \t\r\n]{1,40}"  # room for indentation, but not for padding without end
+_STANDARD_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
 # Otherwise text that must spell an added token is forced as that token, which the grammar then refuses.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -52,6 +57,9 @@ def build_grammar(constraint: Constraint, reasoning: Reasoning | None, added_tok
     fields.setdefault(grammar, constraint.field)
     verdict = TRIALS.verdict(Follow(list(fields), tuple(sorted(added_tokens.values()))), constraint.field)
     _check_verdict(verdict, constraint.field if verdict.index is None else [*fields.values()][verdict.index])
+    if verdict.slow_compiled_bytes is not None:
+        grammar = mark_as_slow(grammar, verdict.slow_compiled_bytes)
+        _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
     return grammar
 
 
@@ -61,16 +69,19 @@ def json_object_constraint(field: str) -> Constraint:
 
 def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
     """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are passed over."""
-    schema = _json_object(schema, field)
-    # These replace any options of the schema's own. llguidance resolves no `$ref` outside the schema.
-    options = {"whitespace_pattern": JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
-    return Constraint(field, f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+    parsed = _with_rewritten_patterns(_json_object(schema, field))
+    if not needs_exact_numbers(parsed):
+        return Constraint(field, json_expression(parsed, strict))
+    verdict = TRIALS.verdict(ConvertSchema(encode_exactly(parsed).decode(), strict), field)
+    _check_verdict(verdict, field)
+    return Constraint(field, verdict.text)
 
 
 def regex_constraint(pattern: str, field: str) -> Constraint:
     _check_limit(len(pattern), MAX_PATTERN_CHARS, "characters", field)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise invalid(field, "it ends with a backslash that escapes nothing")
+    pattern = with_unambiguous_repeats(pattern, is_search=False)
     _check_pattern(pattern, field)
     (grammar,) = json.loads(LLMatcher.grammar_from_regex(pattern or "()"))["grammars"]
     return Constraint(field, "@nested", nested=grammar["lark_grammar"])
@@ -156,9 +167,9 @@ def _check_verdict(verdict: Verdict, field: str) -> None:
 
 def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else _STANDARD_JSON.encode(value)
         _check_limit(len(text), MAX_SCHEMA_CHARS, "characters", field)
-        parsed = msgspec.json.decode(text)
+        parsed = decode_exactly(text) if isinstance(value, str) else value
     except RecursionError:
         raise invalid(field, _TOO_DEEP) from None
     except (msgspec.DecodeError, ValueError) as error:
@@ -167,6 +178,23 @@ def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
         raise invalid(field, "it must be a JSON object")
     _check_shape(parsed, field)
     return parsed
+
+
+def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
+    """Copies a schema, or a map from names to schemas. Constants stay as they are, since they are data."""
+    if isinstance(value, list):
+        return [_with_rewritten_patterns(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {}
+    for key, each in value.items():
+        if is_schema and key == "pattern" and isinstance(each, str):
+            copy[key] = with_unambiguous_repeats(each, is_search=True)
+        elif is_schema and key in ("const", "enum"):
+            copy[key] = each
+        else:
+            copy[key] = _with_rewritten_patterns(each, not (is_schema and key in _SCHEMA_MAPS))
+    return copy
 
 
 def _check_shape(schema: dict[str, Any], field: str) -> None:

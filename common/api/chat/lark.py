@@ -7,10 +7,19 @@ added tokens are named by id.
 import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
 AddedTokens = Mapping[str, int]
 
 ANY_TEXT = "/(?s:.*)/"
+JSON_SPACE = r"[ \t\r\n]{1,40}"  # room for indentation, but not for padding without end
+
+
+def json_expression(schema: dict[str, Any], strict: bool) -> str:
+    """Leaves a schema to llguidance's compiler, which resolves no `$ref` outside the schema."""
+    # These replace any options of the schema's own.
+    options = {"whitespace_pattern": JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
+    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
 
 
 def quoted(text: str) -> str:

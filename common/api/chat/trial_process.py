@@ -11,16 +11,22 @@ import re
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable
 
 import msgspec
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from ...grammar_cost import too_complex
 from ...messages import GRAMMAR_STACK_BYTES
+from ..exact_json import decode_exactly
 from .gbnf import lark_of
-from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, Trial, Verdict
+from .schema_to_lark import lark_of_schema
+from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Trial, Verdict
 
 _MASKS = 64  # shared among a task's grammars
+_SLOW_COMPILE_S = 0.05
 
 
 class _Bytes:
@@ -44,8 +50,7 @@ def _tokenizer(added_token_ids: tuple[int, ...]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes(added_token_ids)))
 
 
-def _fault(grammar: str, tokenizer: LLTokenizer, masks: int) -> str | None:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int) -> str | None:
     rng, byte_tokens = random.Random(0), range(tokenizer.eos_token - 256, tokenizer.eos_token)
     for step in range(masks):
         mask = matcher.compute_bitmask()
@@ -61,10 +66,20 @@ def _fault(grammar: str, tokenizer: LLTokenizer, masks: int) -> str | None:
 
 
 def _follow(grammars: list[str], tokenizer: LLTokenizer) -> Verdict:
+    """The last grammar is the one that engines get."""
+    bytes_before, slow_compiled_bytes = _address_space_bytes(), None
     for index, grammar in enumerate(grammars):
-        if fault := _fault(grammar, tokenizer, max(2, _MASKS // len(grammars))):
+        started_s = time.process_time()
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if index == len(grammars) - 1 and time.process_time() - started_s > _SLOW_COMPILE_S:
+            slow_compiled_bytes = max(0, _address_space_bytes() - bytes_before)
+        if fault := _fault(matcher, tokenizer, max(2, _MASKS // len(grammars))):
             return Verdict("invalid", _reason(fault), index)
-    return Verdict("passed")
+    return Verdict("passed", slow_compiled_bytes=slow_compiled_bytes)
+
+
+def _address_space_bytes() -> int:
+    return psutil.Process().memory_info().vms
 
 
 def _reason(fault: str) -> str:
@@ -72,16 +87,22 @@ def _reason(fault: str) -> str:
     reason = re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", re.split(r"\n *\d+ \| ", fault)[0])
     if "regex parse error" in reason:  # it repeats the whole pattern before it gives the cause
         reason = "regex: " + reason.rpartition("error: ")[2]
-    return " ".join(reason.split())[:MAX_REASON_CHARS]
+    reason = " ".join(reason.split())
+    return (too_complex(reason) or reason)[:MAX_REASON_CHARS]
 
 
 def _convert(gbnf: str) -> Verdict:
     return Verdict("passed", lark_of(gbnf))
 
 
-def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> Verdict:
+def _convert_schema(task: ConvertSchema) -> Verdict:
+    return Verdict("passed", lark_of_schema(decode_exactly(task.schema_json), task.strict))
+
+
+def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> bytes:
+    """Returns the encoded verdict. Whatever the work or the encoding raises is a verdict on the grammar."""
     for kind, limit in (
-        (resource.RLIMIT_AS, MAX_MEMORY_BYTES),
+        (resource.RLIMIT_AS, _address_space_bytes() + MAX_MEMORY_BYTES),
         (resource.RLIMIT_STACK, GRAMMAR_STACK_BYTES // 2),  # so what passes here has room in an engine
         (resource.RLIMIT_CORE, 0),
     ):
@@ -90,13 +111,14 @@ def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> Verdict:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
     try:
-        return work()
+        return msgspec.json.encode(work())
     except MemoryError:
-        return Verdict("out of memory")
+        verdict = Verdict("out of memory")
     except RecursionError:
-        return Verdict("invalid", "it is nested too deeply")
+        verdict = Verdict("invalid", "it is nested too deeply")
     except BaseException as error:  # the converter raises plain exceptions, and a panic in Rust is not one
-        return Verdict("invalid", str(error)[:MAX_REASON_CHARS])
+        verdict = Verdict("invalid", _reason(str(error)).encode(errors="backslashreplace").decode())
+    return msgspec.json.encode(verdict)
 
 
 def _in_a_fork(work: Callable[[], Verdict], cpu_s: float) -> bytes:
@@ -108,7 +130,7 @@ def _in_a_fork(work: Callable[[], Verdict], cpu_s: float) -> bytes:
                 os.dup2(silence, stream.fileno())
             os.close(reading)
             with open(writing, "wb") as pipe:
-                pipe.write(msgspec.json.encode(_within_limits(work, cpu_s)))
+                pipe.write(_within_limits(work, cpu_s))
             os._exit(0)
         finally:
             os._exit(1)
@@ -118,9 +140,10 @@ def _in_a_fork(work: Callable[[], Verdict], cpu_s: float) -> bytes:
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == -signal.SIGPROF:
         return msgspec.json.encode(Verdict("out of time"))
-    if code in (-signal.SIGABRT, -signal.SIGSEGV):  # how Rust meets the end of the heap or of the stack
+    # These are how Rust meets the end of the heap or of the stack, and how Python fails to report a failure.
+    if code > 0 or -code in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP):
         return msgspec.json.encode(Verdict("out of memory"))
-    if code:  # which says nothing about the grammar
+    if code:  # a signal from outside says nothing about the grammar
         sys.exit(f"the trial of a grammar ended with status {code}")
     return verdict
 
@@ -133,6 +156,8 @@ def main() -> None:
         trial = msgspec.json.decode(line, type=Trial)
         if isinstance(task := trial.task, Convert):
             work = functools.partial(_convert, task.gbnf)
+        elif isinstance(task, ConvertSchema):
+            work = functools.partial(_convert_schema, task)
         else:
             work = functools.partial(_follow, task.grammars, _tokenizer(task.added_token_ids))
         sys.stdout.buffer.write(_in_a_fork(work, trial.cpu_s) + b"\n")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import msgspec
 
 from ..errors import ApiError
-from .trial_messages import Convert, Follow, Trial, Verdict
+from .trial_messages import Task, Trial, Verdict
 
 SHORT_CPU_S = 0.2
 MAX_CPU_S = 2.0
@@ -95,7 +95,7 @@ class Trials:
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._cached_chars = 0
 
-    def verdict(self, task: Convert | Follow, field: str) -> Verdict:
+    def verdict(self, task: Task, field: str) -> Verdict:
         """Blocks."""
         key = hashlib.sha256(msgspec.json.encode(task)).digest()
         if verdict := self._recall(key) or self._try(self._short, task, key):
@@ -114,7 +114,7 @@ class Trials:
         for process in self._short.processes + self._long.processes:
             process.close()
 
-    def _try(self, lane: _Lane, task: Convert | Follow, key: bytes) -> Verdict | None:
+    def _try(self, lane: _Lane, task: Task, key: bytes) -> Verdict | None:
         with lane.turn() as process:
             if verdict := self._recall(key):  # another request brought it while this one waited
                 return verdict

@@ -2,11 +2,10 @@
 
 from typing import Any, ClassVar, Literal, NamedTuple
 
-import msgspec
-
 from ..chat import grammars
 from ..chat.grammars import Constraint
 from ..errors import ApiError
+from ..exact_json import decode_exactly
 from ..json_body import Fields
 from ..sampling import SamplingFields
 from ..tokenizer import Tokenizer
@@ -77,7 +76,7 @@ def _of_response_format(tokenizer: Tokenizer, wanted: ResponseFormat) -> list[St
 
 def _tagged(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> Structure:
     constraint = grammars.structural_tag_constraint(tag, param, tokenizer.added_tokens)
-    parsed: Any = msgspec.json.decode(tag) if isinstance(tag, str) else tag
+    parsed: Any = decode_exactly(tag) if isinstance(tag, str) else tag
     marks = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))
     return Structure(
         constraint, frozenset(token for text, token in tokenizer.added_tokens.items() if text in marks)

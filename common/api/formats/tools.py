@@ -1,13 +1,13 @@
 """A chat's tools, and the ways in which this model marks calls and reasoning."""
 
+import json
 from typing import Any, Literal
-
-import msgspec
 
 from ..backend import ServedModel
 from ..chat.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
 from ..chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
 from ..errors import ApiError
+from ..exact_json import encode_exactly
 from ..json_body import Fields
 
 
@@ -39,7 +39,7 @@ def offered_tools(tools: list[FunctionTool], choice: ToolChoice) -> list[dict[st
     """Those that the model may call, as templates take them."""
     if isinstance(choice, NamedChoice):
         tools = [tool for tool in tools if tool.function.name == choice.function.name]
-    return [] if choice == "none" else [msgspec.to_builtins(tool) for tool in tools]
+    return [] if choice == "none" else json.loads(encode_exactly(tools))
 
 
 def tool_format_of(model: ServedModel, choice: ToolChoice) -> ToolFormat:

@@ -1,0 +1,205 @@
+"""Lark terminals that match exactly the JSON numbers which a schema allows, with no floating point."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+Number = int | float | Decimal
+# Gives a terminal's expression a name, and returns the name.
+Define = Callable[[str], str]
+
+MAX_LISTED_MULTIPLES = 1000
+MAX_REMAINDER_STATES = 1500
+MAX_EXTRA_DIGITS = 40  # that a multiple may have beyond the smallest one in its range
+
+_INTEGER = "(0|[1-9][0-9]*)"
+_FRACTION = r"(\.[0-9]+)?"
+
+
+class Bound(NamedTuple):
+    value: Fraction
+    is_exclusive: bool = False
+
+
+def exact(number: Number) -> Fraction:
+    """Returns the value as the client wrote it. A float stands for its shortest decimal, such as 0.1."""
+    return Fraction(repr(number) if isinstance(number, float) else number)
+
+
+@dataclass(frozen=True)
+class NumberSet:
+    """The numbers between two bounds that are multiples of `step`. Each of the three may be absent."""
+
+    low: Bound | None = None
+    high: Bound | None = None
+    step: Fraction | None = None
+    is_integer: bool = False
+
+    def above(self, low: Bound) -> "NumberSet":
+        return replace(self, low=max(low, self.low or low))
+
+    def below(self, high: Bound) -> "NumberSet":
+        tightest = min(high, self.high or high, key=lambda bound: (bound.value, not bound.is_exclusive))
+        return replace(self, high=tightest)
+
+    def multiples_of(self, step: Fraction) -> "NumberSet":
+        own = self.step or step
+        common = Fraction(
+            math.lcm(own.numerator, step.numerator), math.gcd(own.denominator, step.denominator)
+        )
+        return replace(self, step=common)
+
+    def integers(self) -> "NumberSet":
+        return replace(self.multiples_of(Fraction(1)), is_integer=True)
+
+    def __contains__(self, value: Fraction) -> bool:
+        return not self.above(Bound(value)).below(Bound(value)).is_empty
+
+    @property
+    def is_empty(self) -> bool:
+        if self.low is None or self.high is None:
+            return False
+        if self.step is not None:
+            return _first_index(self.low, self.step) > -_first_index(_negated(self.high), self.step)
+        is_open = self.low.is_exclusive or self.high.is_exclusive
+        return self.low.value > self.high.value or (is_open and self.low.value == self.high.value)
+
+    def magnitudes(self) -> list[tuple[str, "NumberSet"]]:
+        """Splits the set by sign. Each part is a Lark prefix for the sign, and the absolute values."""
+        mirrored = replace(self, low=self.high and _negated(self.high), high=self.low and _negated(self.low))
+        parts = [("", self.above(Bound(Fraction(0)))), ('"-" ', mirrored.above(Bound(Fraction(0), True)))]
+        return [(sign, part) for sign, part in parts if not part.is_empty]
+
+
+def constant_expression(number: Number, as_integer: bool) -> str:
+    """Matches one number. A float from 1e16 up keeps its exponent, so that it parses as the same float."""
+    value = exact(number)
+    text = ("-" if value < 0 else "") + _decimal(abs(value))
+    if isinstance(number, int) or not value:
+        return f'"{text}"' if as_integer or isinstance(number, int) else r"/0(\.0)?/"
+    sign, digits, _ = (decimal := Decimal(text)).as_tuple()
+    first, *rest = "".join(map(str, digits)).rstrip("0")
+    mantissa = "-" * sign + first + (r"\." + "".join(rest) if rest else r"(\.0)?")
+    power = decimal.adjusted()
+    scientific = f"{mantissa}[eE]{'-' if power < 0 else '[+]?'}0?{abs(power)}"
+    plain = _escaped(text) + (r"(\.0)?" if value.denominator == 1 and not as_integer else "")
+    return f"/{scientific}/" if power >= 16 else f"/{plain}|{scientific}/" if power < -3 else f"/{plain}/"
+
+
+def set_expression(numbers: NumberSet, define: Define) -> str | None:
+    """Matches a set that is not empty. Returns None if its `step` needs too large an automaton."""
+    if numbers == NumberSet():
+        return f"/-?{_INTEGER}{_FRACTION}([eE][+-]?[0-9]+)?/"
+    choices = []
+    for sign, part in numbers.magnitudes():
+        assert part.low is not None
+        terms = [f"/{_INTEGER}{'' if part.is_integer else _FRACTION}/"]
+        if part.low != Bound(Fraction(0)):
+            terms.append(f"~/{_less_than(part.low.value, or_equal=part.low.is_exclusive)}/")
+        if part.high is not None:
+            terms.append(f"/{_less_than(part.high.value, or_equal=not part.high.is_exclusive)}/")
+        if part.step is not None and not (part.is_integer and part.step == 1):
+            if (multiples := _multiples(part, define)) is None:
+                return None
+            terms.append(multiples)
+        choices.append(f"{sign}({' & '.join(terms)})")
+    return " | ".join(choices)
+
+
+def nearest_multiples_expression(numbers: NumberSet) -> str:
+    """Matches the multiples of the set's `step` that are nearest to zero, up to a limit for each sign."""
+    choices = []
+    for sign, part in numbers.magnitudes():
+        assert part.low is not None and part.step is not None
+        first = _first_index(part.low, part.step)
+        values = (index * part.step for index in range(first, first + MAX_LISTED_MULTIPLES))
+        choices.append(f"{sign}/{'|'.join(_escaped(_decimal(each)) for each in values if each in part)}/")
+    return " | ".join(choices)
+
+
+def _negated(bound: Bound) -> Bound:
+    return Bound(-bound.value, bound.is_exclusive)
+
+
+def _first_index(low: Bound, step: Fraction) -> int:
+    """Returns the least k for which k times `step` satisfies the lower bound."""
+    return math.floor(low.value / step) + 1 if low.is_exclusive else math.ceil(low.value / step)
+
+
+def _decimal(value: Fraction) -> str:
+    """Writes a number that is not negative in full, with no exponent and no zeros after its last decimal."""
+    places = value.denominator.bit_length() - 1  # enough, since the denominator has only the factors 2 and 5
+    digits = f"{Decimal(value.numerator * 10**places // value.denominator):f}".zfill(places + 1)
+    point = len(digits) - places
+    return f"{digits[:point]}.{digits[point:].rstrip('0')}".removesuffix(".")
+
+
+def _escaped(decimal: str) -> str:
+    return re.sub("0{8,}", lambda zeros: f"0{{{len(zeros[0])}}}", decimal).replace(".", r"\.")
+
+
+def _less_than(bound: Fraction, or_equal: bool) -> str:
+    """Returns a regex for the unsigned numbers below a bound. It also matches some text that is no number."""
+    text = _decimal(bound)
+    whole, _, decimals = text.partition(".")
+    choices = [f"[0-9]{{1,{len(whole) - 1}}}{_FRACTION}"] if len(whole) > 1 else []
+    for digit in re.finditer("[1-9]", text):  # the first place in which a smaller number differs
+        smaller = f"{_escaped(text[: digit.start()])}[0-{int(digit[0]) - 1}]"
+        left = len(whole) - digit.end()
+        choices.append(smaller + (f"[0-9]{{{left}}}{_FRACTION}" if left >= 0 else "[0-9]*"))
+    for run in re.finditer("(0*)[1-9]", decimals):  # or the smaller number ends before a digit of the bound
+        choices.append(f"{_escaped(f'{whole}.{decimals[: run.start()]}')}0{{0,{len(run[1])}}}")
+    if decimals:
+        choices.append(_escaped(whole))
+    if or_equal:
+        choices.append(_escaped(text) + ("0*" if decimals else r"(\.0+)?"))
+    return "|".join(choices)
+
+
+def _multiples(part: NumberSet, define: Define) -> str | None:
+    """Matches the unsigned multiples of the step, by an automaton over the remainder that is still needed."""
+    assert part.low is not None and part.step is not None
+    whole, _, decimals = _decimal(part.step).partition(".")
+    places, divisor = len(decimals), int(Decimal(whole + decimals))
+    if places and divisor == 1:
+        return rf"/[0-9]+(\.[0-9]{{1,{places}}}0*)?/"
+    if not places and whole.rstrip("0") == "1":
+        return rf"/(0|[0-9]+0{{{len(whole) - 1}}})(\.0+)?/"
+    smallest = _first_index(part.low, part.step) * part.step
+    shortest = len(_decimal(smallest).partition(".")[0])
+    longest = max(shortest, len(whole)) + MAX_EXTRA_DIGITS
+    if part.high is not None:
+        longest = min(longest, len(_decimal(part.high.value).partition(".")[0]))
+
+    # A state is the number of digits to come, decimals included, and the remainder that they must have.
+    levels: list[dict[int, list[tuple[int, int]]]] = []
+    remainders: set[int] = set()
+    for digits in range(longest + places, 0, -1):
+        if digits >= shortest + places:
+            remainders.add(0)
+        unit = 10 ** (digits - 1)
+        moves = {
+            needed: [
+                (digit, rest) for digit in range(10) if (rest := (needed - digit * unit) % divisor) < unit
+            ]
+            for needed in remainders
+        }
+        levels.append(moves)
+        if sum(map(len, levels)) > MAX_REMAINDER_STATES:
+            return None
+        remainders = {rest for each in moves.values() for _, rest in each}
+
+    names, starts = {0: "/0*/" if places else r"/(\.0+)?/"}, []
+    for digits, moves in enumerate(reversed(levels), 1):
+        later, names = names, {}
+        for needed, each in sorted(moves.items()):
+            body = " | ".join(f'"{digit}" {later[rest]}' for digit, rest in each)
+            body = f'"." ({body})' if digits == places else body
+            names[needed] = define(f"({body})?" if digits <= places and not needed else body)
+        if digits >= shortest + places:
+            starts.append(names[0])
+    return f"({' | '.join(starts)})"
