@@ -91,7 +91,14 @@ def assemble(
         info = handoff.describe(info)
         roster = RoleSwitch(handoff, handoff.first_role)
     _warn_of_unused_flags(settings, info)
-    grammars = Grammars(info.tokenizer_path, info.vocab_size, info.eos_token_ids, reactor.post)
+    grammars = Grammars(
+        info.tokenizer_path,
+        info.vocab_size,
+        info.eos_token_ids,
+        reactor.post,
+        engine_settings.grammar_cache_size_mb,
+        usable_cores(),
+    )
     loop = EngineLoop(
         engine,
         handoff.sides if handoff else {},

@@ -1,16 +1,15 @@
 """What a worker has done off its loop, steps and grammars' masks, each taking virtual time."""
 
 from collections.abc import Callable
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 from llguidance import LLMatcher
 
-from ...common.messages import Failure
-from ...engine.grammars import Bits, Grammars, _Constraint
+from ...engine.grammars import Bits, Grammars
 from ...engine.groups import Groups
+from ...engine.matcher_pool import Done, Job, StreamMatcher
 from ...engine.plan import Choice, Outcome, Plan
 from ...engine.request import Request
 from .lane import StandInLane
@@ -73,23 +72,33 @@ class TimedLane(StandInLane):
 
 
 class StandInGrammars(Grammars):
-    """The real constraints, over a stand-in for llguidance's matcher and for the threads."""
+    """The real constraints, over a stand-in for the pool of matchers and its threads."""
 
     def __init__(self, node: Node) -> None:
         self.eos_token_ids = frozenset()
         self.post = node.post
-        self.compilers = cast(Any, _Threads(node))
+        self.threads: Any = _Threads(node)
         self._vocab_size = VOCAB_SIZE
 
-    def constrain(self, request: Request, fail: Callable[[Failure], None]) -> None:
-        request.constraint = constraint = _Constraint(self, cast(Executor, self.compilers), request, fail)
-        constraint.compile()
-
-    def matcher(self, grammar: str) -> LLMatcher:
-        return cast(LLMatcher, _Matcher())
+    def open_stream(self, request: Request) -> StreamMatcher:
+        return _StandInStream(self.threads)
 
     def allowed_by(self, matcher: LLMatcher) -> Bits:
         return np.frombuffer(mask_after(cast(_Matcher, matcher)), np.uint8)
+
+
+class _StandInStream:
+    def __init__(self, threads: "_Threads") -> None:
+        self._threads = threads
+        self._matcher = _Matcher()
+
+    def run(self, new_tokens: list[int], job: Job, done: Done) -> None:
+        def work() -> None:
+            self._matcher.extend(new_tokens)
+            job(cast(LLMatcher, self._matcher))
+            done(None)
+
+        self._threads.submit(work)
 
 
 class _Matcher(list[int]):

@@ -138,11 +138,7 @@ def a_resume_loses_its_seed(patch):
 
 
 def a_resume_loses_the_grammars_state(patch):
-    def compile_afresh(real, constraint):
-        real(constraint)
-        constraint._matcher = constraint._grammars.matcher("")
-
-    wrap(patch, _Constraint, "_compile", compile_afresh)
+    wrap(patch, _Constraint, "start", lambda real, constraint, resumed_tokens: real(constraint, []))
 
 
 def a_resume_loses_its_penalties(patch):

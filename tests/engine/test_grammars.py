@@ -12,6 +12,7 @@ from support.engines import served, tokens_of
 from support.processes import wait_until
 from support.tiny_models import EOS, random_prompts, write_model
 from twostroke.common.messages import Sampling, Submit
+from twostroke.engine import matcher_pool
 
 SCHEMA = {
     "type": "object",
@@ -103,7 +104,9 @@ def test_a_slow_grammar_holds_up_no_other(tight, text_of, monkeypatch, slow_call
     assert tokens_of(tight.wait_for(slow)) == tokens_of(expected)
 
 
-def test_slow_samples_take_no_thread_from_other_grammars_and_leave_none_behind(tight, text_of, monkeypatch):
+def test_slow_samples_take_no_thread_from_other_grammars_and_leave_no_memory_behind(
+    tight, text_of, monkeypatch
+):
     released = threading.Event()
 
     def allowed_by(matcher, real=tight.grammars.allowed_by):
@@ -117,7 +120,20 @@ def test_slow_samples_take_no_thread_from_other_grammars_and_leave_none_behind(t
     assert len(text_of(tight.run(matching("[0-9]{5}"))[0])) == 5
     released.set()
     assert len(tight.wait_for(slow)) == 20
-    wait_until(lambda: not any(thread.name.startswith("mask") for thread in threading.enumerate()), 10)
+    wait_until(lambda: tight.grammars.pool.used_bytes() == 0, 10)
+
+
+def test_answers_are_the_same_when_their_grammars_are_evicted(tight, monkeypatch):
+    submits = [matching(f".* .{{{length}}}", 40, temperature=1.0, samples=3) for length in (300, 400)]
+
+    def answers():
+        return [[tokens_of(events, sample) for sample in range(3)] for events in tight.run(*submits)]
+
+    expected, pool = answers(), tight.grammars.pool
+    monkeypatch.setattr(pool, "budget_bytes", 8 * 2**20)
+    monkeypatch.setattr(matcher_pool, "_BYTES_PER_CPU_S", 2**50)  # so that the two grammars never fit at once
+    evictions_before = pool.num_evictions
+    assert answers() == expected and pool.num_evictions > evictions_before
 
 
 @pytest.mark.parametrize("vocab_size", [300, 333])

@@ -52,7 +52,7 @@ class Rig:
         else:
             self.scheduler.speculator = Speculator(drafter, count, self.stats, lambda: self.now)
         self._grammars = StandInGrammars(SimpleNamespace(post=self.jobs.append))
-        self._grammars.compilers = SimpleNamespace(submit=lambda job, *a: self.jobs.append(lambda: job(*a)))
+        self._grammars.threads = SimpleNamespace(submit=lambda job, *a: self.jobs.append(lambda: job(*a)))
         self._sample, self.lane.sample = self.lane.sample, self._take_time
 
     def _take_time(self, plan, choices):
