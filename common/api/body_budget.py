@@ -8,6 +8,8 @@ announces 16 MiB and sends nothing holds nothing. TCP holds back the clients tha
 
 import asyncio
 import contextlib
+import io
+import mmap
 from collections.abc import AsyncIterable
 
 from .errors import ApiError
@@ -69,23 +71,29 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
 
     async def read(self, chunks: AsyncIterable[bytes], content_length: int | None) -> bytes:
         """Raises a 413, a 408 for a slow client, or a 429 if the budget has had no room in time."""
-        most_bytes, body = content_length or MAX_BODY_BYTES, bytearray()
+        most_bytes, size = content_length or MAX_BODY_BYTES, 0
+        body: io.BytesIO | mmap.mmap = io.BytesIO()
         _check_size(most_bytes)
         deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
         try:
             async with asyncio.timeout_at(deadline) as timeout:
                 async for chunk in chunks:
-                    _check_size(size := len(body) + len(chunk))
+                    _check_size(size := size + len(chunk))
                     if chunk and size > LARGE_BODY_BYTES:
                         await self._charge(size - LARGE_BODY_BYTES, most_bytes - LARGE_BODY_BYTES)
-                        if self._rate_check is None:
+                        if isinstance(body, io.BytesIO):
                             self._begin_rate_window(timeout)
-                    body += chunk
-            return bytes(body)
+                            # Many buffers that grow side by side would fragment the heap. A mapping takes
+                            # memory only as it is written, and returns all of it when it is closed.
+                            start, body = body.getvalue(), mmap.mmap(-1, most_bytes, mmap.MAP_PRIVATE)
+                            body.write(start)
+                    body.write(chunk)
+            body.seek(0)
+            return body.read(size)
         except TimeoutError:
             raise self._timeout_error(is_early=timeout.when() != deadline) from None
         finally:
-            body.clear()  # an error's traceback would keep it until the next garbage collection
+            body.close()
             if self._rate_check:
                 self._rate_check.cancel()
 

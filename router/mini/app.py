@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ...common.api.body_budget import BodyBudget, BodyLease
 from ...common.api.errors import ApiError, headers_for
 from ...common.api.gate import Gate
 from ...common.api.journal import Entry, Journal
-from ...common.api.json_body import MAX_BODY_BYTES
 from ...common.guard import Guard
 from ...common.metrics import CONTENT_TYPE
 from ...common.settings import RouterSettings
@@ -23,6 +23,7 @@ from .bodies import parse_fields
 from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
 from .relay import Relay, until_cut
+from .request_body import LEASE, read_body
 from .worker_routes import WorkerRoutes, json_response
 
 GATE = web.AppKey("gate", Gate)
@@ -32,7 +33,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
     pool, guard, journal = Pool(settings), Guard(settings, trust), Journal(settings.telemetry, "router")
     membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
-    run_pool = with_discovery(pool)
+    run_pool, body_budget = with_discovery(pool), BodyBudget()
 
     def degradation(name: str | None = None) -> str | None:
         gate.check()
@@ -44,7 +45,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             guard.check(request.method, request.path, request.headers)
-            with gate.entry():
+            with gate.entry(), BodyLease(body_budget) as request[LEASE]:
                 return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason
@@ -66,7 +67,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         try:
             gate.check()
             trace_headers = entry.span.headers() if entry.span else {}
-            relay = Relay(pool, request, parse_fields(await request.read()), trace_headers)
+            relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
             return await relay.run(gate)
         except (ApiError, web.HTTPException) as error:
             status, cause = error.status, str(error)
@@ -112,7 +113,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         return json_response(membership.find(request.match_info["id"]).describe())
 
     async def add_worker(request: web.Request) -> web.Response:
-        body = await request.clone(client_max_size=MAX_JOIN_BYTES).read()
+        body = await request.read()
         status, reply = await membership.join(request.path, request.headers, body, str(request.remote))
         return json_response(reply, status)
 
@@ -123,7 +124,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         action = request.match_info["action"]
         raise ApiError(501, f"--mini-lb has no link to engines, so `{action}` needs a router without it")
 
-    app = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[guarded], client_max_size=MAX_JOIN_BYTES)  # only joins use it
     app[GATE] = gate
     app.cleanup_ctx.append(following)
     routes: list[tuple[str, str, Handler]] = [

@@ -17,6 +17,10 @@ Fields = dict[str, msgspec.Raw]
 PromptLogprobs = dict[int, dict[str, list[Any]]]  # by a prompt's place in its batch
 
 
+class _SkippedArray(msgspec.Struct, array_like=True):
+    """Matches any JSON array, and keeps none of its elements."""
+
+
 def parse_fields(body: bytes) -> Fields:
     try:
         return msgspec.json.decode(body, type=Fields)
@@ -52,10 +56,13 @@ def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> bytes:
 
 
 def _batch_size(fields: Fields) -> int:
-    """0 for a single prompt."""
-    for name, opening in (("text", rb"\["), ("input_ids", rb"\[\s*\[")):
+    """0 for a single prompt. The element types keep millions of bare numbers from being built."""
+    for name, opening, kind in (("text", rb"\[", list[str]), ("input_ids", rb"\[\s*\[", list[_SkippedArray])):
         if name in fields and re.match(opening, fields[name]):
-            size = len(msgspec.json.decode(fields[name], type=list[msgspec.Raw]))
+            try:
+                size = len(msgspec.json.decode(fields[name], type=kind))
+            except _UNREADABLE as error:
+                raise ApiError(400, f"`{name}` is invalid: {error}", name) from None
             if size > MAX_BATCH:
                 raise ApiError(400, f"`{name}` has {size} prompts, over the limit of {MAX_BATCH}", name)
             return size

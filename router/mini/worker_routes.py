@@ -16,6 +16,7 @@ from ..workers import Worker
 from .bodies import decoded, model_in, parse_fields, with_default_model
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
+from .request_body import read_body
 
 # Each release of SGLang has at least one of a pair.
 _OTHER_NAMES = {
@@ -42,7 +43,9 @@ class WorkerRoutes:
         """Passes a request on to a prefill worker of the model that it names."""
         names = self._pool.names
         if request.method == "POST":
-            return await self._ask_one(names.resolve(model_in(parse_fields(await request.read()))), request)
+            return await self._ask_one(
+                names.resolve(model_in(parse_fields(await read_body(request)))), request
+            )
         if name := request.match_info.get("name") or request.query.get("model"):
             return await self._ask_one(names.resolve(name), request)
         if len(names.listed()) <= 1:
@@ -169,12 +172,12 @@ class WorkerRoutes:
                 return error
 
         if method is None:
-            await request.read()  # once, for all
+            await read_body(request)  # once, for all
         workers = list(self._pool.workers if among is None else among)
         return dict(zip(workers, await asyncio.gather(*map(answer_of, workers)), strict=True))
 
     async def _ask(self, worker: Worker, request: web.Request, method: str | None = None) -> bytes:
-        body, paths = None if method else await request.read() or None, [request.rel_url.raw_path_qs]
+        body, paths = None if method else await read_body(request) or None, [request.rel_url.raw_path_qs]
         if body and request.path == "/v1/embeddings":
             fields = parse_fields(body)
             if self._pool.would_refuse_path(model_in(fields), worker):

@@ -11,14 +11,10 @@ import pytest
 from support.processes import wait_until
 from twostroke.common.api import body_budget
 from twostroke.common.api.body_budget import LARGE_BODY_BYTES, BodyBudget
+from twostroke.common.api.json_limits import MAX_CONTAINERS
 
 ROUTE, SMALL = "/v1/completions", {"prompt": "Hi", "max_tokens": 1}
 MIB = 2**20
-
-
-@pytest.fixture
-def mini_lb():
-    return False
 
 
 def body_of(num_bytes):
@@ -120,3 +116,20 @@ def test_running_requests_count_until_they_end(cluster, monkeypatch):
     cluster.engine.script = [64]
     cluster.engine.emit(submit, 64, finish="length")
     assert (running.result(), waiting.result()) == (200, 200)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b'{"input_ids":[' + b"[]," * MAX_CONTAINERS + b"[]]}", f"{MAX_CONTAINERS} arrays"),
+        (b'{"text":[1,2]}', "`text"),
+        (b'{"input_ids":[[1],2]}', "`input_ids"),
+    ],
+    ids=["arrays", "numbers as texts", "numbers as prompts"],
+)
+def test_the_plain_proxy_limits_the_json_that_it_parses(servers, body, cause):
+    router = servers.router(
+        [servers.worker("prefill")], [servers.worker("decode")], mini_lb=True
+    ).wait_ready()
+    status, answer = router.call("POST", "/generate", body)
+    assert status == 400 and cause in answer["message"]
