@@ -54,7 +54,6 @@ def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_
         {
             # GPUs of two kinds would pad a step differently, and their collectives would not meet.
             "the device": torch.cuda.get_device_name(device) if on_gpu else "the CPU",
-            "the library of collectives": "NCCL" if own_gpu(settings, device) else "gloo",
             "quantization": str(scheme or "none"),
             "kv_cache_dtype": whole.kv_cache_dtype,
             "dtype": dtype_name,
@@ -89,11 +88,6 @@ def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_
         size_bytes,
         adapters,
     )
-
-
-def own_gpu(settings: EngineSettings, device: torch.device) -> torch.device | None:
-    """The rank's device, if that is a GPU and the worker's other ranks have others."""
-    return device if device.type == "cuda" and settings.gpu_id_step else None
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:

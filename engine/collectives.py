@@ -1,5 +1,6 @@
-"""Sums and gathers over the ranks of a stage: NCCL where each has a GPU of its own, otherwise gloo."""
+"""All-reduce and all-gather over the ranks of a pipeline stage: NCCL on GPUs, and gloo on the CPU."""
 
+import ctypes
 import ipaddress
 import os
 from datetime import timedelta
@@ -14,6 +15,7 @@ from ..common.address import ANY_PORT, listen
 from ..common.errors import SetupError
 from ..common.places import Place
 from ..common.ranks import Ranks
+from ..common.settings import EngineSettings
 from .pipeline import Pipeline
 
 # A rank that has gone is noticed on the ranks' own link, much sooner.
@@ -23,11 +25,10 @@ _TIMEOUT = timedelta(hours=1)
 class Collectives:
     """Without a group, those of a stage of one rank."""
 
-    def __init__(self, group: Any = None, capturable: bool = True) -> None:
+    def __init__(self, group: Any = None) -> None:
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
         self.is_alone = group is None
-        self.capturable = capturable  # in a CUDA graph
         self._group = group
 
     def sum(self, part: Tensor) -> Tensor:
@@ -43,29 +44,73 @@ class Collectives:
 
 
 def connect_ranks(
-    ranks: Ranks, place: Place, own_gpu: torch.device | None
+    settings: EngineSettings, ranks: Ranks, place: Place, device: torch.device
 ) -> tuple[Collectives, Pipeline | None]:
+    """Creates this rank's process groups and proves that they work. All ranks call it together."""
     if ranks.size == 1:
         return Collectives(), None
+    on_gpu = device.type == "cuda"
     try:
         store = _open_store(ranks)
-        whole = nccl_group(ranks, store, own_gpu) if own_gpu else _gloo_group(ranks, store, ranks.size)
+        if on_gpu:
+            whole = _nccl_group(ranks, store, device, shares_gpu=settings.gpu_id_step == 0)
+        else:
+            whole = _gloo_group(ranks, store, ranks.size)
         if place.stages == 1:
-            return Collectives(whole, capturable=bool(own_gpu)), None
-        pipeline = Pipeline(place, whole, through_host=not own_gpu)
-        if place.ranks == 1:
-            return Collectives(), pipeline
-        if own_gpu:
-            own, _ = distributed.new_subgroups(place.ranks, timeout=_TIMEOUT)  # type: ignore[no-untyped-call]
-            return Collectives(own), pipeline
-        stage = _gloo_group(ranks, PrefixStore(f"stage {place.stage}", store), place.ranks)
-        return Collectives(stage, capturable=False), pipeline
+            stage = whole
+        elif place.ranks == 1:
+            stage = None
+        elif on_gpu:
+            stage, _ = distributed.new_subgroups(place.ranks, timeout=_TIMEOUT)  # type: ignore[no-untyped-call]
+        else:
+            stage = _gloo_group(ranks, PrefixStore(f"stage {place.stage}", store), place.ranks)
+        collectives, pipeline = Collectives(stage), Pipeline(place, whole) if place.stages > 1 else None
+        _open_connections(collectives, pipeline, device)
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"rank {ranks.rank} at {ranks.host} cannot connect to the others: {reason}; "
-            "the hosts of one worker must reach each other on every TCP port"
-        ) from None
+        raise SetupError(_describe_failure(error, settings, ranks, on_gpu)) from None
+    return collectives, pipeline
+
+
+def _open_connections(collectives: Collectives, pipeline: Pipeline | None, device: torch.device) -> None:
+    """Runs each kind of exchange once, because NCCL connects two ranks only when they first exchange data.
+
+    A pipeline whose first exchange is a large step of the warm-up never becomes ready. Connecting here also
+    shows a failure before the weights load, and allocates NCCL's buffers before the KV cache is sized.
+    """
+    probe = torch.zeros(1, device=device)
+    if not collectives.is_alone:
+        collectives.gather(collectives.sum(probe))
+    if pipeline:
+        if not pipeline.is_first:
+            pipeline.take_states(probe)
+        if not pipeline.is_last:
+            pipeline.pass_states(probe)
+        pipeline.share_tokens(probe)
+    if probe.is_cuda:
+        torch.cuda.synchronize()
+
+
+def _describe_failure(error: RuntimeError, settings: EngineSettings, ranks: Ranks, on_gpu: bool) -> str:
+    """Keeps every line of torch's message but its C++ backtrace, since the cause is often in the last."""
+    parts = [str(error).partition("Exception raised from")[0]]
+    if on_gpu:
+        if (last_error := _last_nccl_error()) not in parts[0]:
+            parts.append(f"NCCL's last error: {last_error}")
+        parts.append("set NCCL_DEBUG=INFO for NCCL's own log")
+    if settings.nnodes > 1:
+        parts.append("the hosts of one worker must reach each other on every TCP port")
+    details = "; ".join(" ".join(part.split()).rstrip(".") for part in parts)
+    return f"rank {ranks.rank} at {ranks.host} cannot start {'NCCL' if on_gpu else 'gloo'}: {details}"
+
+
+def _last_nccl_error() -> str:
+    """The NCCL back end of torch 2.16 reports only an error's class, such as "invalid usage"."""
+    try:
+        get_last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+    except OSError:  # this build of torch has NCCL linked in
+        return ""
+    get_last_error.restype = ctypes.c_char_p
+    return str(get_last_error(None).decode(errors="replace").strip())
 
 
 def _open_store(ranks: Ranks) -> Store:
@@ -90,7 +135,11 @@ def _gloo_group(ranks: Ranks, store: Store, size: int) -> Any:
     return gloo(store, ranks.rank % size, size, options)
 
 
-def nccl_group(ranks: Ranks, store: Store, gpu: torch.device) -> Any:
+def _nccl_group(ranks: Ranks, store: Store, gpu: torch.device, shares_gpu: bool) -> Any:
+    if shares_gpu:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over sockets.
+        os.environ["NCCL_HOSTID"] = f"twostroke-rank-{ranks.rank}"
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
     ip = ipaddress.ip_address(ranks.host)
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == str(ip) for each in addresses):

@@ -17,10 +17,11 @@ from ..common.places import Place
 from ..common.ranks import Ranks
 from ..common.settings import EngineSettings
 from . import kv_pool
-from .blueprint import Blueprint, draw_up, own_gpu
+from .blueprint import Blueprint, draw_up
 from .capacity import Capacity, plan_capacity
 from .collectives import Collectives, connect_ranks
 from .core import Engine, Lane
+from .kernels.selection import describe_kernels
 from .lanes import CudaLane, ThreadLane
 from .limits import Limits
 from .lora.adapters import digests_of
@@ -88,7 +89,7 @@ def load_rank(
             torch.cuda.set_device(device)
         model = draw_up(settings, ranks, device, cache_folder)
         draft = None if ranks.rank else draw_up_draft(model, cache_folder)
-        collectives, pipeline = connect_ranks(ranks, model.place, own_gpu(settings, device))
+        collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
         capacity, draft_capacity = plan_capacity(model, draft, ranks)
         loaded_draft = _load_draft(draft, draft_capacity, progress) if draft and draft_capacity else None
         return _load(str(device), model, capacity, ranks, collectives, progress, loaded_draft, pipeline)
@@ -152,11 +153,12 @@ def _load(
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", name, precision, sizes)
+    log.info("%s runs %s", name, describe_kernels(blueprint.device, blueprint.dtype))
 
     splits = []
     if kv.is_cuda:
         progress("compiling kernels and capturing CUDA graphs")
-        graphs = collectives.capturable and not (settings.disable_cuda_graph or dump)
+        graphs = not (settings.disable_cuda_graph or dump)
         splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
     model.dump = dump  # only now, so that it holds no warm-up
     digest = ranks.gather(digest, str)[0]

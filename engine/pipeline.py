@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..common.places import Place
@@ -14,13 +13,12 @@ class Pipeline:
     So a step of prompts enters the first stage while the step before it is still in a later one.
     """
 
-    def __init__(self, place: Place, group: Any, through_host: bool) -> None:
-        """`group` has all of the worker's ranks. `through_host` is for one that sends only host memory."""
+    def __init__(self, place: Place, group: Any) -> None:
+        """`group` is the process group of all of the worker's ranks."""
         self.is_first, self.is_last = place.stage == 0, place.stage == place.stages - 1
         self._stage = place.stage
         self._ranks = [place._replace(stage=stage).worker_rank for stage in range(place.stages)]
         self._group = group
-        self._through_host = through_host
 
     def share_tokens(self, last_sampled: Tensor) -> None:
         """Those of the last stage replace every other's."""
@@ -38,10 +36,7 @@ class Pipeline:
         self._send(states, self._ranks[self._stage + 1])
 
     def _send(self, tensor: Tensor, rank: int) -> None:
-        self._group.send([tensor.cpu() if self._through_host else tensor], rank, 0).wait()
+        self._group.send([tensor], rank, 0).wait()
 
     def _receive(self, into: Tensor, rank: int) -> None:
-        landing = torch.empty_like(into, device="cpu") if self._through_host and into.is_cuda else into
-        self._group.recv([landing], rank, 0).wait()
-        if landing is not into:
-            into.copy_(landing)
+        self._group.recv([into], rank, 0).wait()

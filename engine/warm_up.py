@@ -1,5 +1,7 @@
 """Makes a runner on a GPU ready for its first request: its stream, its kernels and its graphs."""
 
+import logging
+
 import torch
 
 from .capacity import Capacity
@@ -9,6 +11,8 @@ from .limits import TOKENS_BESIDE_STREAMS
 from .runner import ModelRunner
 from .split import Split
 from .split_lanes import split_gpu
+
+log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
@@ -32,4 +36,5 @@ def warm_up_gpu(
     if shapes and not splits:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()
+    log.info("the warm-up has captured CUDA graphs for %d batch shapes", len(shapes))
     return splits

@@ -13,6 +13,7 @@ from .attention_pieces import attend_pieces
 from .attention_work import NO_PIECES, Blocks, Tile, Tuning, cut_pieces, cut_tiles
 from .interface import AttentionWork, Batch, Sequences
 from .launch import new_rows, power_of_two
+from .selection import has_tuned_kernels
 
 _SHORT_STEP = 256  # tokens, whose usual tiles would not fill the GPU
 
@@ -35,11 +36,9 @@ class GpuAttention:
                 f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
             )
         self.processors = 4
-        self._tuned = False
         if device.type == "cuda":
-            properties = torch.cuda.get_device_properties(device)
-            self.processors = properties.multi_processor_count
-            self._tuned = properties.major == 9 and dtype.itemsize == 2
+            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._tuned = has_tuned_kernels(device, dtype)
         group, target = heads // kv_heads, max(1, 4 * self.processors // kv_heads)
 
         def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:

@@ -1,16 +1,15 @@
 """Gives each product on Hopper to the kernel that measured fastest for its number of rows."""
 
 import torch
-import triton
 from torch import Tensor
 
 from . import one_row
 from .fp8 import round_norm, round_rows
 from .interface import Kernels, Norm, Projection, Weights
 from .ring_tiling import FEW_ROWS, Matrix, Tiling, tiling_for, widest_tiling
+from .selection import triton_is_tested
 
-# Gluon may change with any release. With another, only a single row has a kernel of ours.
-HAS_RING = triton.__version__.startswith(("3.6.", "3.7."))
+HAS_RING = triton_is_tested()  # otherwise only a single row has a GEMM kernel of ours
 if HAS_RING:
     from . import ring
 

@@ -1,6 +1,7 @@
 """What all Triton kernels here have in common."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# The kernels were tuned and tested with fused multiply-adds. Triton 3.9 warns unless that choice is explicit.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 # Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
 kernel: Callable[..., Any] = triton.jit

@@ -28,6 +28,9 @@ from .ring_tiling import LINE_BYTES, OUTPUTS, STORED_AT_ONCE, Tiling
 _OUTPUTS, _STORED_AT_ONCE = gl.constexpr(OUTPUTS), gl.constexpr(STORED_AT_ONCE)
 _BAND = gl.constexpr(8)  # blocks of rows that take turns on the same weights, while those are in the L2 cache
 
+# Triton 3.6 and 3.7, which torch 2.11 to 2.13 bring, have only the older name.
+_tma_load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
+
 _part: Callable[..., Any] = gluon.jit
 _kernel: Callable[..., Any] = gluon.jit(
     do_not_specialize=["rows", "tiles", "steps", "jobs", "after_norm", "pause"]
@@ -66,7 +69,7 @@ def _ask_for_weights(
         row = gl.minimum(first + tile, tiles - 1) * shape[0]
         at = (row, 0, 0, column) if len(shape) == 4 else (row, column)
         buffer = buffers.index(stage * TILES + tile)
-        tma.async_copy_global_to_shared(weights, at, full.index(stage), buffer, wanted)
+        _tma_load(weights, at, full.index(stage), buffer, wanted)
 
 
 @_part
@@ -76,7 +79,7 @@ def _ask_for_inputs(
     _, x_buffers, full, _ = ring
     for piece in gl.static_range(len(xs)):
         at, buffer = (row + piece * x_buffers[0].shape[1], column), x_buffers[piece].index(stage)
-        tma.async_copy_global_to_shared(xs[piece], at, full.index(stage), buffer, wanted)
+        _tma_load(xs[piece], at, full.index(stage), buffer, wanted)
 
 
 @_part

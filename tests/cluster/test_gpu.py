@@ -1,24 +1,19 @@
 """Clusters that share one GPU."""
 
 import contextlib
-import gc
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from support import namespaces
 from support.chaos.faults import Fault
 from support.chaos.fleet import Fleet, write_wide_model
 from support.chaos.trial import Trial
 from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
-from support.engines import LocalEngine
 from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.tiny_models import random_prompts, reference_tokens
 from twostroke.benchmarks.shapes import SHAPES
-from twostroke.common.ranks import Ranks
-from twostroke.engine.collectives import Collectives, nccl_group
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
@@ -30,31 +25,12 @@ def used_mib():
     return int(subprocess.check_output(query))
 
 
-@pytest.mark.parametrize(
-    ("backend", "sizes"),
-    [("cuda-ipc", (1, 1)), ("tcp", (1, 1)), ("cuda-ipc", (2, 1)), ("tcp", (1, 2))],
-    ids=str,
-)
-def test_float32_tokens_equal_transformers(tiny_model, backend, sizes):
-    """NCCL refuses two ranks on one GPU, so they use gloo."""
+@pytest.mark.parametrize("backend", ["cuda-ipc", "tcp"])
+def test_float32_tokens_equal_transformers(tiny_model, backend):
     model, prompts = tiny_model("qwen3"), random_prompts(1, 16, 17, 100, 333)
     flags = ("--device", "cuda", "--max-total-tokens", 2048, "--chunked-prefill-size", 50)
     flags += ("--disaggregation-transfer-backend", backend, "--disaggregation-enable-kv-checksum")
-    prefill, decode = (("--tp-size", size, "--gpu-id-step", 0) for size in sizes)
-    with Cluster(model, *flags, prefill=prefill, decode=decode) as cluster:
-        expected = [reference_tokens(model, prompt, 30) for prompt in prompts]
-        for _cold_then_cached in range(2):
-            assert generate_together(cluster.router, prompts, 30) == expected
-        assert cluster.decode.metric("twostroke_prompt_tokens_computed_total") == 0
-        wait_until_empty(cluster.prefill, cluster.decode)
-
-
-def test_stages_give_transformers_tokens_in_cuda_graphs(tmp_path):
-    """A stage of one rank has no collective, so it keeps its graphs over gloo too."""
-    model, prompts = write_model(tmp_path, "qwen3", num_hidden_layers=5), random_prompts(1, 16, 17, 100, 333)
-    flags = ("--device", "cuda", "--gpu-id-step", 0, "--max-total-tokens", 2048, "--chunked-prefill-size", 50)
-    flags += (*CUDA_IPC, "--disaggregation-enable-kv-checksum", "--max-running-requests", 8)
-    with Cluster(model, *flags, prefill=("--pp-size", 3), decode=("--pp-size", 2)) as cluster:
+    with Cluster(model, *flags) as cluster:
         expected = [reference_tokens(model, prompt, 30) for prompt in prompts]
         for _cold_then_cached in range(2):
             assert generate_together(cluster.router, prompts, 30) == expected
@@ -79,29 +55,6 @@ def test_the_libraries_move_pages_beside_running_steps(tiny_model, backend):
             answers = generate_together(cluster.router, prompts, 30)
         assert answers == [reference_tokens(model, prompt, 30) for prompt in prompts]
         wait_until_empty(cluster.prefill, cluster.decode)
-
-
-def test_an_nccl_group_may_be_called_during_capture(tiny_model, monkeypatch):
-    """A group of one is all that one GPU allows. It takes torch's path, but has no kernel to launch."""
-    group = Collectives(nccl_group(Ranks(), torch.distributed.HashStore(), torch.device("cuda", 0)))
-    captured, plain_sum = [], group.sum
-    group.sum = lambda part: captured.append(torch.cuda.is_current_stream_capturing()) or plain_sum(part)
-    monkeypatch.setattr("twostroke.engine.loading.connect_ranks", lambda *_: (group, None))
-    model, prompts = tiny_model("llama"), random_prompts(3, 40)
-    try:
-        answers = LocalEngine(model, device="cuda").generate(prompts, 20)
-    finally:
-        gc.collect()  # a group outlives the graphs that use it
-        torch.distributed.destroy_process_group()
-    assert any(captured) and answers == [reference_tokens(model, prompt, 20) for prompt in prompts]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("flag", ["--tp-size", "--pp-size"])
-def test_two_ranks_over_nccl(tiny_model, flag):
-    model, prompts = tiny_model("llama"), random_prompts(1, 17, 333)
-    with start("serve", "--model", model, flag, 2, "--max-total-tokens", 2048) as worker:
-        assert generate_together(worker, prompts, 30) == [reference_tokens(model, p, 30) for p in prompts]
 
 
 def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):

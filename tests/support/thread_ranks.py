@@ -92,7 +92,7 @@ def runners_on_ranks(folder, ranks, scheme=None, stages=1, **division):
         )
         parts = Parts(sharding, reader, TorchKernels(), source.cos_sin(16), layout.is_fp8)
         decoder = Decoder(parts, ThreadCollectives(place.rank, *meetings[place.stage]))
-        pipeline = Pipeline(place, ThreadGroup(place.worker_rank, links), False) if stages > 1 else None
+        pipeline = Pipeline(place, ThreadGroup(place.worker_rank, links)) if stages > 1 else None
         return ModelRunner(
             decoder, parts.kernels, kv_pool.allocate(layout, 32, _CPU), layout, 16, 1, pipeline
         )
