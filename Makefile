@@ -66,13 +66,12 @@ install: $(INSTALLED)
 # What the tests need that pip does not bring, so that it can be installed beside other work.
 tools: system-packages
 
-# Without an NVIDIA GPU, torch is pinned to the release that the CPU path is tested with. A CPU build of it
-# brings no Triton, whose interpreter runs the kernel tests, so that is pinned too.
+# With an NVIDIA GPU, pip takes the newest torch that pyproject.toml allows. Without one, the release is CPU_TORCH.
+CPU_TORCH ?= 2.13.0
 $(INSTALLED): pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 ifeq ($(wildcard /dev/nvidiactl),)
-	"$(BIN)/pip" install torch==2.13.0
-	"$(BIN)/pip" show --quiet triton 2>/dev/null || "$(BIN)/pip" install triton==3.7.1
+	"$(BIN)/pip" install torch==$(CPU_TORCH)
 endif
 	"$(BIN)/pip" install --editable ".[dev]"
 	touch $@

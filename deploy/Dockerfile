@@ -9,13 +9,13 @@ RUN useradd --uid 10001 --user-group --create-home twostroke
 
 FROM base AS wheel
 COPY . /source
-# A router never imports torch, which is what would bring CUDA.
+# A router imports neither torch, which would bring CUDA, nor Triton.
 RUN pip wheel --no-deps --wheel-dir /dist /source && \
     python -c 'import tomllib; \
 project = tomllib.load(open("/source/pyproject.toml", "rb"))["project"]; \
 extras = project["optional-dependencies"]; \
 wanted = project["dependencies"] + extras["kubernetes"] + extras["otel"]; \
-print(*(each for each in wanted if not each.startswith("torch")), sep="\n")' > /dist/router.txt
+print(*(each for each in wanted if not each.startswith(("torch", "triton"))), sep="\n")' > /dist/router.txt
 
 FROM base AS router
 RUN --mount=from=wheel,source=/dist,target=/dist \
@@ -33,7 +33,7 @@ RUN apt-get update && \
     apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers libibverbs1 libcurl4 libnuma1 && \
     rm -rf /var/lib/apt/lists/*
 # torch's wheels bring CUDA's libraries. VARIANT names the file in constraints/ that suits that build.
-ARG TORCH_VERSION=2.13.0
+ARG TORCH_VERSION=2.16.0
 ARG TORCH_INDEX=https://pypi.org/simple
 ARG VARIANT=cu13
 RUN pip install --index-url "${TORCH_INDEX}" "torch==${TORCH_VERSION}"

@@ -21,7 +21,6 @@ from support.clusters import STRICT
 
 ROOT = Path(__file__).parents[2]
 NOT_SHIPPED = {"tests", "benchmarks", "docs", ".ci", "constraints"}
-BROUGHT_BY_TORCH = {"triton"}  # each CUDA build of torch pins its own, and the CPU path never imports it
 
 
 def call(*command, cwd):
@@ -80,7 +79,7 @@ def test_every_import_is_a_declared_dependency(shipped):
     extras = [
         each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra
     ]
-    declared = set(map(normal, project["dependencies"] + extras)) | BROUGHT_BY_TORCH
+    declared = set(map(normal, project["dependencies"] + extras))
     providers = importlib.metadata.packages_distributions()
     imported = {}
     for path in (path for path in shipped if path.suffix == ".py"):
