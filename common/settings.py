@@ -124,7 +124,7 @@ class EngineSettings(Settings):
         "The same, counting the token before the draft too, so one more", None, low=2, high=32
     )
     grammar_cache_size_mb: int = setting(
-        "MiB of host memory for all compiled grammars; beyond it, some are dropped and rebuilt", 96, low=1
+        "MiB of host memory for all compiled grammars; beyond it, some are dropped and rebuilt", 80, low=1
     )
     lora_paths: tuple[str, ...] = setting(
         "LoRA adapters that requests may name, each as `NAME=PATH`: a PEFT folder, or a Hugging Face name",

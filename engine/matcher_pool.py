@@ -9,6 +9,7 @@ The threads serve the entries by start-time fair queueing on CPU time. A cheap g
 job of a costly grammar, and not for its whole backlog.
 """
 
+import ctypes
 import heapq
 import itertools
 import logging
@@ -43,6 +44,8 @@ _PARSER_BYTES_PER_CPU_S = 32 * 2**20
 _REPLAY_SLICE_S = 0.001
 _STREAMS_PER_LEXER = 16  # a lexer computes one mask at a time, so more streams get a second lexer
 _NO_SUCH_TOKEN = 2**31
+# glibc keeps freed memory in each thread's arena, which would let the process grow to twice the budget.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class GrammarError(Exception):
@@ -151,6 +154,8 @@ class MatcherPool:
         self._ready: list[tuple[float, int, _Entry]] = []  # a heap, by virtual time
         self._arrivals = itertools.count()
         self._virtual_time_s = 0.0
+        self._peak_bytes = 0  # since freed memory was last given back to the system
+        self._is_trim_due = False
 
     def open(self, grammar: str, is_finished: Callable[[], bool]) -> StreamMatcher:
         """Starts a stream at the beginning of the grammar. Its memory is freed when it is dropped."""
@@ -189,6 +194,10 @@ class MatcherPool:
             self._slow_compile_thread.submit(self._serve, entry, None)
         else:
             self._serve(entry, compiled)
+        del compiled  # which may be the last reference to an evicted lexer
+        if self._is_trim_due and _malloc_trim:
+            self._is_trim_due, self._peak_bytes = False, 0
+            _malloc_trim(0)
 
     def _serve(self, entry: _Entry, compiled: _Compiled | None) -> None:
         """Works on the entry's first task until it is done, or for one slice of a replay."""
@@ -278,8 +287,10 @@ class MatcherPool:
 
         with self._lock:
             entries = [entry for entry in self._entries if entry.compiled]
-            excess = sum(map(_size, entries)) - self.budget_bytes
-            if excess <= 0:
+            used_bytes = sum(map(_size, entries))
+            self._peak_bytes = max(self._peak_bytes, used_bytes)
+            self._is_trim_due = self._peak_bytes - used_bytes > self.budget_bytes // 8
+            if (excess := used_bytes - self.budget_bytes) <= 0:
                 return
             # The oldest replay is spared, so that streams cannot evict each other for ever.
             replaying = (entry for entry in entries if entry.replaying_since)
