@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from .errors import ApiError
+from .token_ids import MAX_SHARED_TOKEN_ID, shared_token_id
 
 MAX_NESTING = 32
 MAX_CONTAINERS = 2**18
@@ -92,7 +93,8 @@ class JsonBudget:
     def _parse_int(self, text: str) -> int:
         if len(text) >= _CHARS_PER_FLOAT:
             self._charge_floats(len(text) // _CHARS_PER_FLOAT)
-        return int(text)
+        value = int(text)
+        return shared_token_id(value) if 0 <= value <= MAX_SHARED_TOKEN_ID else value
 
     def _charge_floats(self, count: int) -> None:
         self._floats += count

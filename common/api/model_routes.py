@@ -12,7 +12,6 @@ from ..messages import Failure, Refuse
 from .backend import Backend, ServedModel
 from .chat.trials import MAX_LONG_TRIALS
 from .errors import ApiError, client_left, internal_error
-from .events import to_json
 from .exchange import Exchange
 from .formats.chat import ChatBody, ChatJob
 from .formats.completions import CompletionBody, CompletionJob
@@ -24,6 +23,7 @@ from .handoff import first_handoff, side_of
 from .job import Job
 from .journal import Entry, Journal
 from .json_body import Fields, Schema, parse, read_body
+from .json_slices import json_slices
 from .openapi import takes
 
 IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
@@ -94,7 +94,7 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
         async def answer(request: Request) -> Response:
             body, is_large = await _read(request, schema)
             model = backend.model(_model_named_in(body))
-            reply = await _work_on(body, is_large, lambda body: to_json(work(body, model)))
+            reply = await _work_on(body, is_large, lambda body: b"".join(json_slices(work(body, model))))
             return Response(reply, media_type="application/json")
 
         app.add_api_route(

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 from jinja2 import TemplateSyntaxError
+from tokenizers import models
 
 from ..errors import SetupError
 from .errors import ApiError
+from .long_text import MAX_WHOLE_BYTES, encode_in_windows
+from .template_budget import template_cpu_budget
+from .token_ids import shared_token_id
 from .tokenizer_path import refuse_absent_folder, unloadable
 
 _JSON_FILES = (
@@ -91,9 +95,12 @@ class Tokenizer:
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # A Unigram model's choice of tokens can depend on the whole text, so only BPE is cut into windows.
+        if len(text.encode()) > MAX_WHOLE_BYTES and isinstance(self._fast.model, models.BPE):
+            return encode_in_windows(self._fast, text, add_special_tokens=add_special_tokens)
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        return list(map(shared_token_id, ids))
 
     def decode(self, tokens: list[int]) -> str:
         """With the text of special tokens."""
@@ -171,16 +178,19 @@ class Tokenizer:
             advice = "use /v1/completions, or start the workers with --chat-template"
             raise ApiError(400, f"this model has no chat template; {advice}", "messages")
         try:
-            text = self._pretrained.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=not continue_final_message,
-                continue_final_message=continue_final_message,
-                **variables or {},
-            )
+            with template_cpu_budget(len(messages)):
+                text = self._pretrained.apply_chat_template(
+                    messages,
+                    tools=tools,
+                    chat_template=template,
+                    tokenize=False,
+                    add_generation_prompt=not continue_final_message,
+                    continue_final_message=continue_final_message,
+                    **variables or {},
+                )
             return str(text)
+        except ApiError:
+            raise
         except TemplateSyntaxError as error:
             cause = f"this model's chat template is broken at its line {error.lineno}: {error.message}"
             raise ApiError(400, f"{cause}; repair it, or use /v1/completions", "messages") from None
