@@ -26,6 +26,7 @@ from .messages import (
     FromEngine,
     Ping,
     Status,
+    Submit,
     ToEngine,
     TokenEvent,
     WorkerRole,
@@ -33,6 +34,7 @@ from .messages import (
     encode,
     new_boot_id,
 )
+from .shared_sampling import SharedSamplingSender
 from .stages import StageSpan
 from .trust import Credentials
 
@@ -72,6 +74,7 @@ class EngineClient:
         self._events_read = 0  # since the last ping
         self._is_draining = False
         self._read_is_due = False
+        self._shared_sampling: SharedSamplingSender | None = None  # once the engine says that it takes part
         self._lost = asyncio.Event()
         self._serials = itertools.count(1)
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
@@ -92,7 +95,7 @@ class EngineClient:
             self._on_health(str(error))
             return
         self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
-        self._last_count, self._events_read = None, 0
+        self._last_count, self._events_read, self._shared_sampling = None, 0, None
         self._lost.clear()
         with self._connected(Address(ip, address.port), credentials):
             while not self._lost.is_set():
@@ -110,6 +113,8 @@ class EngineClient:
         """Never blocks, and never calls back. A message that cannot be sent ends the connection."""
         if self._sock is None:
             return
+        if self._shared_sampling and isinstance(message, Submit):
+            message = self._shared_sampling.shorten(message)
         if sockets.try_send(self._sock, encode(message)):
             self._read_soon()
         elif not self._lost.is_set():
@@ -222,6 +227,8 @@ class EngineClient:
         if waiter is not None and not waiter.done():
             waiter.set_result(status)
         self.status, self.stats = status, status.stats
+        if status.keeps_shared_sampling and not self._shared_sampling:
+            self._shared_sampling = SharedSamplingSender()
         if status.spans:
             self.on_spans(status.spans)
         self._measure_rate(status.stats.generation_tokens_total)

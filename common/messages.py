@@ -112,6 +112,11 @@ class Submit(Struct, frozen=True, tag=True):
     hash_seed: Annotated[bytes, Meta(max_length=32)] = b""  # only requests with the same one share pages
     is_probe: bool = False  # it is to try the whole way, so a router splits it although it is short
     adapter: Id | None = None  # the digest of a LoRA adapter, which `hash_seed` must then cover
+    # For each prompt of a batch but the first, the seconds since the first was submitted. The batch was
+    # admitted with its first prompt, so a full queue does not refuse this one.
+    batch_age_s: float | None = None
+    shared_id: Id | None = None  # prompts with the same one share their large sampling fields
+    omits_shared_fields: bool = False  # see `shared_sampling.py`
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -296,6 +301,7 @@ class Status(Struct, frozen=True, tag=True):
     refusal: str | None = None  # why an `Assign` has changed nothing
     pressed: bool = False  # its last streams left a prompt too little of the gap target
     settled: int = 0  # answers that `Settle`, and every earlier one
+    keeps_shared_sampling: bool = False  # it understands `Submit.omits_shared_fields`
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -324,6 +330,7 @@ class WorkerInfo(Struct, frozen=True):
     pp_size: int = 1
     kv_groups: Annotated[int, Meta(ge=1)] = 1  # pages that hold one token's KV between them
     max_running_requests: int = 256
+    max_queued_requests: int = 4096
     chunked_prefill_size: int | None = None  # with the device's default filled in
     num_reserved_decode_tokens: int = 512
     disaggregation_transfer_backend: str | None = None

@@ -161,6 +161,7 @@ def _describe(
         tp_size=settings.engine.tp_size,
         pp_size=settings.engine.pp_size,
         max_running_requests=loaded.limits.max_running,
+        max_queued_requests=settings.engine.max_queued_requests,
         chunked_prefill_size=loaded.limits.chunk_tokens if loaded.limits.split_prompts else -1,
         num_reserved_decode_tokens=loaded.limits.growth_tokens,
     )

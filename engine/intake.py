@@ -37,6 +37,8 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
 
 
 def objection(submit: Submit, request: Request, vocab_size: int, limits: Limits) -> Failure | None:
+    if submit.omits_shared_fields:
+        return Failure(503, "the worker lost touch with the request's sender, and has forgotten its batch")
     reason = _unknown_token(submit, vocab_size) or _excess(request, vocab_size, limits.context_length)
     if submit.adapter is not None and submit.adapter not in limits.adapters:
         reason = f"this worker has no adapter with the digest {submit.adapter!r}"

@@ -1,6 +1,7 @@
 """The one loop of an engine process: take events, step the engine, send what came out."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
@@ -25,6 +26,7 @@ from ..common.messages import (
 )
 from ..common.reactor import Reactor
 from ..common.settings import WorkerSettings
+from ..common.shared_sampling import SharedSamplingReceiver
 from .cache_feed import CacheFeed
 from .core import Engine
 from .grammars import Grammars
@@ -75,6 +77,7 @@ class EngineLoop:
         self._requests = OpenRequests(self._scheduler, sides, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
+        self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
         self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
         self._settling = Settling(self._scheduler)
         self._moved = self._draining = False
@@ -118,7 +121,7 @@ class EngineLoop:
             self._heard_at[client] = self._clock()
             match message:
                 case Submit():
-                    self._requests.submit(client, message)
+                    self._requests.submit(client, self._shared_sampling[client].restore(message))
                 case Refuse(handoff, failure) if type(handoff) in self._sides:
                     self._sides[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
@@ -174,6 +177,7 @@ class EngineLoop:
     def _drop_client(self, client: bytes) -> None:
         self._heard_at.pop(client, None)
         self._unread.pop(client, None)
+        self._shared_sampling.pop(client, None)
         self._feed.forget(client)
         self._requests.drop(client)
 
@@ -201,6 +205,7 @@ class EngineLoop:
             drained,
             duty=duty,
             pressed=pressed,
+            keeps_shared_sampling=True,
         )
 
     def _tick(self) -> None:

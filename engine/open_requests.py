@@ -62,7 +62,7 @@ class OpenRequests:
     def submit(self, client: bytes, submit: Submit) -> None:
         request = request_of(submit, client, self._grammars.eos_token_ids)
         failure = objection(submit, request, self._vocab_size, self._scheduler.limits)
-        failure = failure or self._overflow(request)
+        failure = failure or self._overflow(submit, request)
         if self.live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")
         elif len(request.samples) > 1:
@@ -111,9 +111,9 @@ class OpenRequests:
         samples = len(self.live) - ended + sum(len(request.samples) - 1 for request in self._sampled)
         return max(0, samples - len(self._scheduler.running))
 
-    def _overflow(self, request: Request) -> Failure | None:
+    def _overflow(self, submit: Submit, request: Request) -> Failure | None:
         """An empty queue takes any one request, however many samples it has."""
-        if request.attempt:
+        if submit.attempt or submit.batch_age_s is not None:  # it was admitted before
             return None
         queued, limit = self.count_queued(), self._settings.engine.max_queued_requests
         if queued and queued + len(request.samples) > limit:

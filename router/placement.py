@@ -174,6 +174,7 @@ class Placer:
 
         def has_room(worker: Worker) -> bool:
             is_full = now < worker.full_until and worker.load >= worker.full_at_load
+            is_full = is_full and flight.request.batch_age_s is None  # its batch has been admitted
             return bool(flight.moves) or not (is_full or worker in flight.refused_by)
 
         version = None if flight.placements else self._version_of(flight.model)

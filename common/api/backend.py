@@ -47,6 +47,7 @@ class ServedModel:
     adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
     scope: str | None = None  # which of a router's workers may serve it; see `router/model_names.py`
     aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
+    max_queued_requests: int = 4096  # of one of its workers
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -66,6 +67,7 @@ class ServedModel:
             info.api,
             info.fingerprint,
             info.adapters,
+            max_queued_requests=info.max_queued_requests,
         )
 
     @cached_property

@@ -45,11 +45,13 @@ class _Deadlines:
         self._backend.submit(request, self._take, model)
         timed = self._requests[request.request_id] = _Timed(request, listener)
         call_later = asyncio.get_running_loop().call_later
+        spent_s = request.batch_age_s or 0.0  # the limits are for a batch as a whole
         if self._first_token_s:
-            timed.timers.append(call_later(self._first_token_s, self._end_unless_begun, request.request_id))
+            left_s = self._first_token_s - spent_s
+            timed.timers.append(call_later(left_s, self._end_unless_begun, request.request_id))
         if self._whole_s:
             cause = f"the request took longer than --request-timeout-secs {self._whole_s:g}"
-            timed.timers.append(call_later(self._whole_s, self._end, request.request_id, cause))
+            timed.timers.append(call_later(self._whole_s - spent_s, self._end, request.request_id, cause))
 
     def refuse(self, refusal: Refuse) -> None:
         self._backend.refuse(refusal)

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ..messages import Export, TokenEvent
 from .answer import Answer, Finish, Reading
 from .backend import Backend
+from .batch_window import BatchWindow
 from .delivery import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery
 from .errors import ApiError, client_left, internal_error
 from .events import DONE, event
@@ -20,7 +21,7 @@ from .journal import Entry
 from .json_slices import VALUES_PER_SLICE, Slices
 from .turns import Turns
 
-_CHOICES_A_TURN = 64  # more than these are submitted over several turns of the loop
+_PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
 _MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ class Exchange(Response):
             )
             self._samples.append(self._answers[first:])
         self._unfinished = len(self._answers)
+        self._window: BatchWindow | None = None
+        if len(job.prompts) > 1:
+            has_handoffs = any(prompt.submit.handoff for prompt in job.prompts)
+            self._window = BatchWindow(job.model.max_queued_requests, has_handoffs)
         self._failure: ApiError | None = None
         self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
         self._writers: dict[Answer, Writer] = {}
@@ -57,17 +62,21 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._turns: Turns = scope["app"].state.turns
         self._running.add(self)
-        status = 499
+        status, submitter = 499, None
         try:
             async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
                 with scope["app"].state.gate.on_cut(self._fail):
-                    await self._submit()
+                    self._submit(self._samples[0])
+                    if self._window:
+                        submitter = asyncio.create_task(self._submit_later_prompts(self._window))
                     await self._news.wait()
                     await (self._stream(delivery) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
             log.warning("dropped a client that has read nothing for %g s", STALL_S, extra=self._named())
         finally:
+            if submitter:
+                submitter.cancel()
             self._idle = None
             self._running.remove(self)
             self._cancel()
@@ -87,6 +96,8 @@ class Exchange(Response):
                     self._backend.cancel(submit.request_id, answer.sample)
                     answer.finish = Finish("abort")
                     self._finished(answer)
+            if self._window and all(answer.finish for answer in samples):
+                self._window.remove(samples[0].prompt)
 
     def take_turn(self) -> None:
         """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
@@ -102,19 +113,33 @@ class Exchange(Response):
     def _named(self) -> dict[str, object]:
         return {"fields": {"request_id": self._job.id}}
 
-    async def _submit(self) -> None:
-        for count, samples in enumerate(self._samples, 1):
-            submit = self._entry.submit_for(samples[0].prompt)
-            aborted = [each.sample for each in samples if each.finish]
-            if not self._failure and len(aborted) < len(samples):
-                try:
-                    self._backend.submit(submit, functools.partial(self._take, samples), self._job.model)
-                except ApiError as error:
-                    self._fail(error)
-                for sample in aborted:
-                    self._backend.cancel(submit.request_id, sample)
-            if count % _CHOICES_A_TURN == 0:
-                await asyncio.sleep(0)
+    def _submit(self, samples: list[Answer], batch_age_s: float | None = None) -> None:
+        prompt = samples[0].prompt
+        aborted = [each.sample for each in samples if each.finish]
+        # The other side of a hand-off waits for this one, and learns from the cancel that it will not come.
+        if self._failure or (len(aborted) == len(samples) and not prompt.submit.handoff):
+            return
+        submit = self._entry.submit_for(prompt, batch_age_s)
+        try:
+            self._backend.submit(submit, functools.partial(self._take, samples), self._job.model)
+        except ApiError as error:
+            self._fail(error)
+        if self._window and len(aborted) < len(samples):
+            self._window.add(prompt)
+        for sample in aborted:
+            self._backend.cancel(submit.request_id, sample)
+
+    async def _submit_later_prompts(self, window: BatchWindow) -> None:
+        began_at = time.monotonic()
+        try:
+            for count, samples in enumerate(self._samples[1:], 1):
+                await window.wait_for_room(samples[0].prompt)
+                self._submit(samples, time.monotonic() - began_at)
+                if count % _PROMPTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        except Exception as error:
+            log.exception("cannot submit a prompt", extra=self._named())
+            self._fail(internal_error(error))
 
     def _take(self, samples: list[Answer], token_event: TokenEvent) -> None:
         """Runs as events arrive, so that a stop string frees the engine however slowly the client reads."""
@@ -125,6 +150,8 @@ class Exchange(Response):
         before = len(answer.tokens)
         if not before:
             answer.first_token_s = time.monotonic() - self._arrived_at
+            if self._window:
+                self._window.remove(answer.prompt)
         try:
             answer.add(token_event)
         except ApiError as error:

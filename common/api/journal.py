@@ -85,9 +85,10 @@ class Entry:
         if self._mark and self._journal.tracer:
             self._journal.tracer.begin_at("tokenize", self._mark).end({})
 
-    def submit_for(self, prompt: Prompt) -> Submit:
+    def submit_for(self, prompt: Prompt, batch_age_s: float | None) -> Submit:
         """To be sent at once."""
-        return replace(prompt.submit, rid=prompt.rid, trace=self.span and self.span.mark())
+        trace = self.span and self.span.mark()
+        return replace(prompt.submit, rid=prompt.rid, trace=trace, batch_age_s=batch_age_s)
 
     def end(self, status: int, cause: object = None, answers: Sequence[Answer] = ()) -> None:
         journal = self._journal

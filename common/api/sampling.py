@@ -139,7 +139,7 @@ def make_prompt(
     )
     return Prompt(
         rid=rid,
-        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff),
+        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id),
         limit=min(limit, 1) if exports else limit,
         stops=NO_STOPS if exports else shared.stops,
         hidden_tokens=shared.hidden_tokens,
