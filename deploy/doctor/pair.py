@@ -53,6 +53,10 @@ class PairCheck:
                 f"{info.disaggregation_transfer_backend} over {info.disaggregation_transfer_path}"
             )
             yield Finding("ok", role, text)
+        names = prefill.served_model_name, decode.served_model_name
+        if names[0] != names[1] and (prefill.is_name_explicit or decode.is_name_explicit):
+            advice = "a router does not pair them, so give both the same --served-model-name"
+            yield Finding("FAIL", "Names", f"{names[0]!r} on prefill, {names[1]!r} on decode; {advice}")
         if prefill.fingerprint == decode.fingerprint:
             yield Finding("ok", "Fingerprints", f"both {prefill.fingerprint}")
         else:  # the hand-off's refusal will say in what they differ

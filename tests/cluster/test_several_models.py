@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from support.chat_tokenizer import write_chat_tokenizer
 from support.clusters import CPU, STRICT, greedy
-from support.processes import get_json, start, wait_until
+from support.processes import get_json, run, start, wait_until
 from support.tiny_models import reference_tokens
 
 ROLES = ("prefill", "decode")
@@ -83,6 +83,12 @@ def test_each_name_gets_its_own_models_answer(cluster):
         counts = [router.post("/tokenize", {"prompt": "<think>", "model": name}) for name in cluster.pairs]
         assert [reply["count"] for _, reply in counts] == [7, 1]
         assert router.post("/generate", greedy([1], 1) | {"model": "other"})[0] == 404
+
+
+def test_the_doctor_says_that_workers_of_two_names_do_not_pair(cluster):
+    prefill, decode = cluster.pairs["coder"][0], cluster.pairs["chat"][1]
+    result = run("doctor", "--prefill", prefill.url, "--decode", decode.url)
+    assert result.returncode == 1 and "'coder' on prefill, 'chat' on decode" in result.stdout
 
 
 def test_edited_files_take_effect_with_new_workers_and_no_other_model_answers_meanwhile(cluster):
