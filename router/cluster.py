@@ -184,7 +184,7 @@ class Cluster(Registry):
                     self._match_replicas(worker, info.dp_size)
                 delay_s = _TOKENIZER_RETRY_S
                 worker.reported_name = ServedName.of(info)
-                self.dispatcher.placer.names.note_change(worker)
+                self.dispatcher.placer.names.note_change()
                 worker.life = await self._load_life(worker, info)
             except SetupError as error:
                 self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))

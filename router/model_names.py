@@ -126,10 +126,11 @@ class ModelNames:
             )
         return self._has_several
 
-    def note_change(self, worker: Worker) -> None:
-        """Records the worker's name at once, since the worker may leave before the next request comes."""
-        if worker.served:
-            self.current_scope(worker.served.name)
+    def note_change(self) -> None:
+        """Records the names and which paths can be served, since workers may leave before a request comes."""
+        for name in self.listed():
+            if name not in self._once_served:
+                self.current_scope(name)
 
     def about(self, scope: Scope, message: str) -> str:
         """Adds the model's name to a message about its workers, if the router has seen other names too."""

@@ -64,9 +64,10 @@ class Placer:
                 # A pair whose two workers have different default names is listed under the prefill worker's.
                 if any(each.model.name == name for each in lineup.partners or lineup.whole):
                     found.append(_oldest_model(lineup))
-        if not found:
-            self.degradation()
-        return found
+        if found:
+            return found
+        self.degradation()  # raises the 503 that has the causes of every model
+        return [self.model_of(None)]
 
     def model(self, name: str | None = None) -> ServedModel:
         return self.model_of(self.names.resolve(name))
@@ -131,7 +132,7 @@ class Placer:
         return cause and self.names.about(scope, cause)
 
     def group_of(self, worker: Worker) -> Scope:
-        return self.names.group_of(worker.served and worker.served.name)
+        return self.names.group_of(worker.served.name if worker.served else None)
 
     def outage(self, group: Scope, workers: Sequence[Worker]) -> str | None:
         """Why the group could not be served if these were its workers."""
@@ -145,7 +146,7 @@ class Placer:
         """The worker has become usable, or has ceased to be."""
         self.bench.forget(worker)
         worker.full_until, worker.is_failing = 0.0, False
-        self.names.note_change(worker)
+        self.names.note_change()
         group = self.group_of(worker)
         try:
             has_both_roles = bool(self._line_up(group).partners)
@@ -160,9 +161,9 @@ class Placer:
         """With none of our requests on it, none can end to show that it has room, so one may always ask."""
         worker.full_at_load, worker.full_until = max(1, worker.load), self._clock() + FULL_S
 
-    def can_spare_a_worker(self, scope: Scope = None) -> bool:
+    def can_spare_a_worker(self, scope: Scope) -> bool:
         """Whether the model could still be served after the loss of any one worker, with all its replicas."""
-        workers = self.names.workers_of(self.names.current_scope(scope or self.names.groups()[0]))
+        workers = self.names.workers_of(self.names.current_scope(scope))
         roles = list({worker.http: worker.role for worker in workers if not worker.obstacle}.values())
         if self._may_fall_back:
             return len(roles) > 1
@@ -309,9 +310,10 @@ class Placer:
         return lineup if flight.has_begun else lineup.narrowed_to(flight.model.version)
 
     def _may_fall_back_now(self, scope: Scope) -> bool:
-        state, now = self._state_of(scope), self._clock()
+        group = self.names.group_of(scope)
+        state, now = self._state_of(group), self._clock()
         if state.warm_at is None or now < state.warm_at:
-            answering = [each for each in self.names.workers_of(scope) if not each.problem]  # or draining
+            answering = [each for each in self.names.workers_of(group) if not each.problem]  # or draining
             seen = {role for each in answering for role in (each.role, each.info.disaggregation_mode)}
             if len(seen) == 2:
                 state.warm_at = now

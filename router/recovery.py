@@ -129,9 +129,9 @@ class Recovery:
         elif flight.is_suspect and self.suspect:
             flight.stranded_at = None
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
-        elif flight.is_suspect and not self._placer.can_spare_a_worker():
+        elif flight.is_suspect and not self._placer.can_spare_a_worker(flight.model.scope):
             cause = "it is not risked on the last usable worker, having been on two that were lost"
-            self._wait(flight, failure, SUSPECTS_PATIENCE_S if self._can_serve() else PATIENCE_S, cause)
+            self._wait(flight, failure, SUSPECTS_PATIENCE_S if self._can_serve(flight) else PATIENCE_S, cause)
         else:
             try:
                 self._attempts.launch(flight, self._placer.place(flight))
@@ -157,9 +157,9 @@ class Recovery:
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
         return is_patient
 
-    def _can_serve(self) -> bool:
+    def _can_serve(self, flight: Flight) -> bool:
         try:
-            self._placer.model()
+            self._placer.model_of(flight.model.scope)
         except ApiError:
             return False
         return True

@@ -232,7 +232,8 @@ def restore_tokenizer(snapshot: bytes, digest: str) -> Tokenizer:
         backend.encode_special_tokens = parts.split_special_tokens
         # transformers adjusts a backend that it is given, so it gets an empty one.
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        renderer: Any = PreTrainedTokenizerFast(tokenizer_object=empty, **parts.special_tokens)
+        renderer_class: Any = PreTrainedTokenizerFast
+        renderer = renderer_class(tokenizer_object=empty, **parts.special_tokens)
         renderer.chat_template = parts.chat_template
         return Tokenizer(renderer, backend)
     except Exception as error:  # the tokenizers library raises plain exceptions

@@ -251,7 +251,7 @@ class Pool(Registry):
         problem = str(error) if error else None
         self._log_change(worker, problem, is_mistake=bool(error) and not isinstance(error, NotUpError))
         worker.problem = problem
-        self.names.note_change(worker)
+        self.names.note_change()
 
     @staticmethod
     def _note_drain(worker: Worker, health: bytes) -> None:

@@ -61,11 +61,6 @@ def answers(router, *names):
     return [{ask(router, name) for _ in range(4)} for name in names]
 
 
-def wait_for_submits(workers, counts):
-    """A fake decode engine does not wait for its prefill engine, so that one may lag behind the reply."""
-    wait_until(lambda: [len(each.engine.submits) for each in workers] == counts, what=f"{counts} submits")
-
-
 def listed(router):
     return [card["id"] for card in get_json(f"{router.url}/v1/models")["data"]]
 
@@ -79,11 +74,13 @@ def test_every_route_goes_by_the_name(servers, mini_lb):
     chat = start_pair(servers, CHAT, named("chat", context_length=100))
     coder = start_pair(servers, CODER, named("coder", context_length=200))
     router = start_router(servers, chat, coder, mini_lb=mini_lb)
-    for name, own, submits in ("coder", coder, [0, 0, 4, 3]), ("chat", chat, [4, 3, 4, 3]):
+    for name, own, decoded in ("coder", coder, [0, 3]), ("chat", chat, [3, 3]):
         for route, body in ROUTES.items():
             status, reply = router.post(route, body | {"model": name})
             assert (status, reply.get("model", name)) == (200, name)
-        wait_for_submits(chat + coder, submits)
+        assert [len(decode.engine.submits) for _, decode in (chat, coder)] == decoded
+        assert sum(submit.embed for submit in own[0].engine.submits) == 1
+        assert bool(chat[0].engine.submits) == (name == "chat")
         length = own[0].engine.info.context_length
         assert router.post("/tokenize", {"prompt": "", "model": name})[1]["max_model_len"] == length
         assert get_json(f"{router.url}/v1/models/{name}")["max_model_len"] == length
@@ -139,7 +136,7 @@ def test_one_model_at_two_paths_pairs_and_answers_for_any_name(servers, mini_lb)
     pair = [servers.worker(role, **at_path(f"/{role}", fingerprint="f1")) for role in ROLES]
     router = start_router(servers, pair, mini_lb=mini_lb)
     assert answers(router, "/prefill", "/decode", "gpt-4", None) == [{CHAT}] * 4
-    wait_for_submits(pair, [16, 16])
+    assert [submit.handoff is not None for submit in pair[1].engine.submits] == [True] * 16
     assert listed(router) == ["/prefill"]
 
 
@@ -169,7 +166,8 @@ def test_a_proxy_routes_sglangs_workers_by_name_or_path(servers, sets_names):
     def start_stand_in(path):
         async def answer(request):
             if request.path == "/get_server_info":
-                return web.json_response({"model_path": path, "served_model_name": names[path]})
+                info = {"model_path": path, "served_model_name": names[path]}
+                return web.json_response(info | {"disaggregation_bootstrap_port": 1 + (path == "/b")})
             return web.json_response({"output_ids": [path]}, status=200 if request.method == "POST" else 404)
 
         stand_in = servers.sglang_worker()
@@ -183,8 +181,9 @@ def test_a_proxy_routes_sglangs_workers_by_name_or_path(servers, sets_names):
     assert answers(router, *asked, "other") == [{"/a"}, {"/b"}, {404}]
     pairs[0][1].health = 503
     wait_until(lambda: count_healthy(router) == 3)
-    pairs[0][0].posts.clear()
-    assert answers(router, asked[0]) == [{503 if sets_names else "/b"}] and not pairs[0][0].posts
+    assert answers(router, asked[0]) == [{503 if sets_names else "/b"}]
+    bodies = [post.body for post in pairs[1][1].posts]
+    assert all(b'"bootstrap_port":2' in body for body in bodies)  # that of its own prefill worker
 
 
 def test_defaults_eos_ids_metrics_and_cordons_are_each_models_own(servers):
@@ -226,7 +225,7 @@ def test_failover_and_fallback_keep_to_the_name(lost, has_begun):
         assert desk.latest()[1] is chat[1 - lost[0]] and not desk.failures
         assert submit_to(desk, "chat") == (None, chat[1 - lost[0]])
     else:
-        assert [(each.status, "'chat'" in each.message) for each in desk.failures] == [(503, True)]
+        assert [each.status for each in desk.failures] == [503]
     assert not set(coder) & set(desk.receivers(Submit))
 
 
@@ -256,6 +255,28 @@ def test_the_old_path_does_not_answer_for_a_new_one_that_is_starting():
     with pytest.raises(ApiError, match="still loading"):
         submit_to(desk, "/new")
     assert submit_to(desk, "gpt-4") == tuple(old)
+
+
+def test_the_role_that_is_left_of_a_pair_at_two_paths_serves_at_once():
+    prefill, decode = (worker(role, **at_path(f"/{role}", fingerprint="f1")) for role in ROLES)
+    prefill.problem = "it is still loading"
+    desk = Desk([prefill, decode])
+    for problem in (None, "gone"):
+        desk.dispatcher.take_health(prefill, problem)
+    assert [model.name for model in desk.dispatcher.models()] == ["/decode"]
+    assert {submit_to(desk, name) for name in ("/prefill", "/decode")} == {(None, decode)}
+
+
+def test_a_worker_of_another_model_is_no_spare_for_a_request_that_may_kill_workers():
+    chat, coder = pair_named("chat"), pair_named("coder")
+    last = worker("decode", **named("chat"))
+    desk = Desk([*coder, *chat, last])
+    submit_to(desk, "chat")
+    for _ in range(2):
+        desk.lose(desk.latest()[1])
+    desk.wait(1)
+    assert len({submit.request_id for _, submit in desk.submits()}) == 2
+    assert desk.dispatcher.count_unplaced() == 1
 
 
 def test_a_stream_moves_to_the_same_weights_at_another_path():
