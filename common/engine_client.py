@@ -243,7 +243,7 @@ class EngineClient:
         then, before = self._last_count = self._last_count or (now, count)
         if now - then >= _RATE_WINDOW_S:
             self._last_count = now, count
-            self.tokens_per_s = (count - before) / (now - then)
+            self.tokens_per_s = max(0, count - before) / (now - then)  # `ResetStats` lowers the count
             self.last_busy_tokens_per_s = self.tokens_per_s or self.last_busy_tokens_per_s
 
     def _read_monitor(self, monitor: zmq.Socket[bytes], address: Address) -> None:

@@ -6,8 +6,9 @@ fallback or local prefill can hide a failure.
 
 import asyncio
 import contextlib
+import itertools
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..common.address import Address, reachable_host
@@ -18,17 +19,20 @@ from ..common.messages import (
     EngineStats,
     Export,
     Import,
+    ResetStats,
     Sampling,
     Submit,
     TokenEvent,
     WorkerInfo,
 )
-from ..common.settings import RouterSettings
+from ..common.settings import RouterSettings, WorkerUrl
 from ..common.trust import Trust
 from ..router.server_info import fetch_info
 from ..router.workers import Worker, workers_from
 from ..transfer.transports.link import RAIL_ADVICE
-from .lifetime import first_of
+from .cluster_key import read_trust
+from .lifetime import first_of, until_one_fails
+from .up_settings import UpSettings
 
 # Advice for failures whose own message cannot know what to do, by a part of that message. The first counts.
 _ADVICE = {
@@ -125,3 +129,35 @@ async def hand_off(
     for engine, handoff in ((decode, Import(room, prefill.address(port), checksum)), (prefill, Export(room))):
         engine.client.send(Submit(str(room), prompt, Sampling(1), handoff, hash_seed=salt))
     await first_of(prefill.next_outcome(), decode.next_outcome())
+
+
+async def check_handoffs(urls: Mapping[str, Sequence[WorkerUrl]], settings: UpSettings) -> None:
+    """Hands one token off, with a checksum, from every prefill engine to every decode engine.
+
+    The workers must not have served yet, because their counters are set back to zero afterwards.
+    """
+    if not urls["prefill"] or settings.engine.debug_tensor_dump_output_folder:
+        return  # a single worker has no hand-off, and a tensor dump must begin with the user's first request
+    as_router = RouterSettings(prefill=tuple(urls["prefill"]), decode=tuple(urls["decode"]))
+    timeout_s = settings.frozen_after_s
+
+    async def check(prefill: EngineConnection, decode: EngineConnection) -> None:
+        async with prefill.in_use, decode.in_use:
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await hand_off(prefill, decode, [0], checksum=True)
+            except (SetupError, TimeoutError) as error:
+                cause = with_advice(str(error)) or f"no answer came within {timeout_s:g} s"
+                raise SetupError(
+                    f"a test hand-off over {prefill.info.disaggregation_transfer_backend} from the "
+                    f"{prefill.worker} on {prefill.info.device} to the {decode.worker} on "
+                    f"{decode.info.device} failed: {cause}"
+                ) from None
+
+    connecting = connect_engines(as_router, read_trust(), settings.api_key, timeout_s, all_replicas=True)
+    async with connecting as engines:
+        prefills, decodes = ([e for e in engines if e.worker.role == role] for role in ("prefill", "decode"))
+        await until_one_fails(*itertools.starmap(check, itertools.product(prefills, decodes)))
+        for engine in engines:
+            engine.client.send(ResetStats())
+            await engine.stats()  # an engine reads in order, so this answer confirms the reset

@@ -34,11 +34,14 @@ class Workers(Protocol):
     async def launch(self) -> None: ...
 
     async def started(self) -> None:
-        """Raises if one fails to start."""
+        """Returns once all serve and have passed a test hand-off. Raises if one fails or ends before that."""
+
+    async def joined(self) -> None:
+        """Returns once the router, which starts serving after `started`, has heard of all."""
 
     @property
     def endings(self) -> list[asyncio.Future[str]]:
-        """What ends the start-up, and why."""
+        """What ends the start-up after `started`, and why."""
 
     async def keep_alive(self) -> None:
         """Returns only by raising, when it gives up."""
@@ -72,21 +75,23 @@ class _Cluster:
     def __init__(self, workers: Workers, display: UpDisplay) -> None:
         self._workers, self._display = workers, display
         self._router: Supervised | None = None
+        self._router_hold: socket.socket  # kept here, so that it stays open while a failed start is undone
 
     async def start(self, settings: UpSettings, listener: socket.socket) -> None:
         workers, display = self._workers, self._display
         async with serving(still_loading, listener, settings, drain=True):
             await workers.launch()
-        router = Supervised(
-            "router", _router_settings(settings, workers.urls), listener, "", display, workers.link
-        )
-        self._router, endings = router, [*workers.endings, router.first_ending]
-
-        async def router_started() -> None:
-            await router.child.ready(Serving)
-            display.step(router.name, "waiting for the workers")
-
-        await unless_one_ends(endings, until_one_fails(workers.started(), router_started()))
+        # The router loads its libraries beside the workers, and serves once our end of this pair is closed.
+        self._router_hold, start_socket = socket.socketpair()
+        sockets = [start_socket, workers.link] if workers.link else [start_socket]
+        router_settings = _router_settings(settings, workers.urls)
+        self._router = router = Supervised("router", router_settings, listener, "", display, sockets)
+        display.step(router.name, "waiting for the workers")
+        await unless_one_ends([router.first_ending], workers.started())
+        self._router_hold.close()
+        endings = [*workers.endings, router.first_ending]
+        await unless_one_ends(endings, router.child.ready(Serving))
+        await unless_one_ends(endings, workers.joined())
         await unless_one_ends(endings, wait_until_ready(router.url, settings, is_router=True))
         display.step(router.name, router.whereabouts, done=True)
 

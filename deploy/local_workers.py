@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import socket
+from dataclasses import replace
 
+from ..common.errors import SetupError
 from ..common.settings import WorkerSettings, WorkerUrl
-from .child import probe_gpus
+from .child import probe_gpus, unless_one_ends
 from .cluster_plan import gpu_for_lanes, gpus_of, plan_workers
 from .cores import usable_cores
+from .handoff_check import check_handoffs
 from .lifetime import until_one_fails
 from .listener import bind_http, loopback_of
 from .reports import Gpu, Serving
@@ -22,22 +25,39 @@ class LocalWorkers:
         self.link: socket.socket | None = None
         self._settings, self._display = settings, display
         self._servers: list[Supervised] = []
+        self._gpus: list[Gpu] = []
+        self._plan: dict[str, WorkerSettings] = {}
+        self._listeners: dict[str, socket.socket] = {}
 
     async def launch(self) -> None:
         settings = self._settings
-        gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
+        self._gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
+        self._plan = plan_workers(settings, loopback_of(settings.host), self._gpus, usable_cores())
         # Binding the workers' ports here lets the router start beside them, knowing their addresses.
-        for name, worker in plan_workers(settings, loopback_of(settings.host), gpus, usable_cores()).items():
-            note = f"{_describe_share(worker, gpus)}, "
-            self._servers.append(server := Supervised(name, worker, bind_http(worker), note, self._display))
-            self.urls.setdefault(worker.disaggregation_mode, []).append(WorkerUrl(url=server.url))
+        for name, worker in self._plan.items():
+            self._listeners[name] = bind_http(worker)
+            url = self._start(name, worker).url
+            self.urls.setdefault(worker.disaggregation_mode, []).append(WorkerUrl(url=url))
 
     async def started(self) -> None:
-        async def started(server: Supervised) -> None:
-            await server.child.ready(Serving)
-            self._display.step(server.name, server.whereabouts, done=True)
+        """A driver may report peer access that does not work, so our own choice of transport can be wrong."""
+        await self._wait_until_serving()
+        try:
+            await check_handoffs(self.urls, self._settings)
+        except SetupError as error:
+            backends = {worker.disaggregation_transfer_backend for worker in self._plan.values()}
+            if self._settings.disaggregation_transfer_backend or backends == {"tcp"}:
+                raise
+            self._display.log("up", f"{error}; starting the workers again, with the tcp backend")
+            await self.stop()
+            self._servers.clear()
+            for name, worker in self._plan.items():
+                self._start(name, replace(worker, disaggregation_transfer_backend="tcp"))
+            await self._wait_until_serving()
+            await check_handoffs(self.urls, self._settings)
 
-        await until_one_fails(*map(started, self._servers))
+    async def joined(self) -> None:
+        """The router was given every worker's URL when it started."""
 
     @property
     def endings(self) -> list[asyncio.Future[str]]:
@@ -51,6 +71,18 @@ class LocalWorkers:
 
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self._servers))
+
+    def _start(self, name: str, worker: WorkerSettings) -> Supervised:
+        note = f"{_describe_share(worker, self._gpus)}, "
+        self._servers.append(server := Supervised(name, worker, self._listeners[name], note, self._display))
+        return server
+
+    async def _wait_until_serving(self) -> None:
+        async def serving(server: Supervised) -> None:
+            await server.child.ready(Serving)
+            self._display.step(server.name, server.whereabouts, done=True)
+
+        await unless_one_ends(self.endings, until_one_fails(*map(serving, self._servers)))
 
     async def _probe_gpus(self) -> list[Gpu]:
         self._display.step("devices", "looking for GPUs")

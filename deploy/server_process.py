@@ -1,7 +1,8 @@
 """The process that answers HTTP: a router, or a worker's API with its engine as a child.
 
 The command line calls `run_server`. `up` runs `python -m twostroke.deploy.server_process NAME LISTENER_FD
-[LINK_FD] REPORT_FD` instead, as a `Child`. The link is for the router of `up --ray`.
+[START_FD [LINK_FD]] REPORT_FD` instead, as a `Child`. Its router answers 503 until `up` has tested the
+hand-off and closed the other end of the start socket. The link is for the router of `up --ray`.
 """
 
 import asyncio
@@ -52,13 +53,14 @@ def run_server(
     listener: socket.socket,
     fail: Callable[[str], None],
     report: Reporter = lambda _: None,
+    start_socket: socket.socket | None = None,
     link: socket.socket | None = None,
 ) -> NoReturn:
     port = listener.getsockname()[1]
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
         configure_logging(settings, "router")
-        run = _run_proxy if settings.mini_lb else functools.partial(_run_router, link)
+        run = _run_proxy if settings.mini_lb else functools.partial(_run_router, start_socket, link)
         run_and_exit(functools.partial(run, settings, listener, report), fail)
     mode = settings.disaggregation_mode
     configure_logging(settings, "serve" if mode == "null" else mode)
@@ -70,6 +72,7 @@ def run_server(
 
 
 async def _run_router(
+    start_socket: socket.socket | None,
     link: socket.socket | None,
     settings: RouterSettings,
     listener: socket.socket,
@@ -86,6 +89,8 @@ async def _run_router(
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         with importing():
             await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
+        if start_socket:
+            await in_thread(lambda: start_socket.recv(1))
     async with serving(app, listener, settings) as unsent:
         work = _announce("listening", local_url(settings, listener), report)
         await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
@@ -193,8 +198,8 @@ def main() -> None:
         settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)
     else:
         settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
-    listener, *link = (socket.socket(fileno=int(fd)) for fd in socket_fds)
-    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report, *link)
+    listener, *others = (socket.socket(fileno=int(fd)) for fd in socket_fds)
+    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report, *others)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import socket
 import time
+from collections.abc import Sequence
 
 from ..common.errors import SetupError
 from ..common.settings import ServerSettings
@@ -51,11 +52,11 @@ class Supervised:
         listener: socket.socket,
         note: str,
         display: UpDisplay,
-        link: socket.socket | None = None,
+        more_sockets: Sequence[socket.socket] = (),
     ) -> None:
         self.name, self.url = name, local_url(settings, listener)
         self._settings, self._listener, self._note, self._display = settings, listener, note, display
-        self._sockets = [listener, link] if link else [listener]
+        self._sockets = [listener, *more_sockets]
         display.step(name, "starting")
         self.child = self._spawn()
         self.first_ending = asyncio.create_task(self.child.ended())

@@ -20,6 +20,7 @@ from ..common.messages import (
     FromEngine,
     Ping,
     Refuse,
+    ResetStats,
     Settle,
     Status,
     Submit,
@@ -139,6 +140,8 @@ class EngineLoop:
                     self._feed.take_ping(client, watch)
                     spans = self._scheduler.stages.take_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
+                case ResetStats():
+                    self._scheduler.stats.reset()
                 case Drain():
                     self._draining = True
                     self._tell_all()

@@ -117,7 +117,9 @@ class Shipment:
         stats, landed_bytes = self._scheduler.stats, 0 if tally.error else size
         stats.kv_transfer_bytes_total += landed_bytes
         stats.kv_transfer_ranges_total += tally.ranges
-        stats.kv_transfer_seconds_total += (busy_s := self._peer.rate.end(landed_bytes))
+        # A prompt of one token is a health check, whose time shows the link's latency and not its bandwidth.
+        measured_bytes = landed_bytes if self._request.prompt_length > 1 else 0
+        stats.kv_transfer_seconds_total += (busy_s := self._peer.rate.end(measured_bytes))
         self.landed_bytes += landed_bytes
         self.busy_s += busy_s
         if self._checksums is not None:

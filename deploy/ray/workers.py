@@ -6,14 +6,16 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 
 from ...common.errors import SetupError
 from ...common.pools import Answer, LinkEnd, Question, Sizes, open_link
 from ...common.settings import WorkerUrl
 from ...common.trust import KEY_VARIABLE
+from ..child import unless_one_ends
 from ..cluster_key import read_trust
+from ..handoff_check import check_handoffs
 from ..plan.profile import read_profile
 from ..up_display import UpDisplay
 from ..up_settings import UpSettings
@@ -21,6 +23,7 @@ from .autoscaler import Autoscaler
 from .footprint import plan_footprint
 from .life import Life
 from .pools import RayPools
+from .seat import Seat
 from .session import POLL_S, Groups, connect, find_nodes
 
 _DECIDE_EVERY_S = 1.0
@@ -55,12 +58,16 @@ class RayWorkers:
         self._spawn(self._listen(self._pools))
 
     async def started(self) -> None:
-        """Until the router has heard of them all."""
         assert self._pools
-        while not all(seat.sighting for seat in self._pools.seats):
-            if failed := next((seat for seat in self._pools.seats if seat.failure), None):
-                raise SetupError(f"{failed.name} did not start: {failed.failure}")
-            await asyncio.sleep(POLL_S)
+        await unless_one_ends(self.endings, self._wait_for_all(lambda seat: seat.url))
+        urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
+        for seat in self._pools.seats:
+            if seat.url:
+                urls[seat.role].append(WorkerUrl(url=seat.url))
+        await check_handoffs(urls, self._settings)
+
+    async def joined(self) -> None:
+        await self._wait_for_all(lambda seat: seat.sighting)
         self._is_up = True
 
     @property
@@ -84,6 +91,13 @@ class RayWorkers:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._pools:
             await self._pools.release()
+
+    async def _wait_for_all(self, condition: Callable[[Seat], object]) -> None:
+        assert self._pools
+        while not all(map(condition, self._pools.seats)):
+            if failed := next((seat for seat in self._pools.seats if seat.failure), None):
+                raise SetupError(f"{failed.name} did not start: {failed.failure}")
+            await asyncio.sleep(POLL_S)
 
     async def _listen(self, pools: RayPools) -> None:
         while True:
