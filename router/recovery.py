@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ..common.api.errors import ApiError
 from ..common.messages import Failure
 from ..common.settings import RouterSettings
@@ -90,7 +92,7 @@ class Recovery:
             self._fail(flight, failure)
         elif flight.failures - flight.free_failures >= tries:
             message = f"{failure.message} (try {flight.failures}, the last)"
-            self._fail(flight, Failure(failure.status, message))
+            self._fail(flight, replace(failure, message=message))
         else:
             self._withdraw(flight, failure)
             self.retries[cause] += 1

@@ -210,6 +210,13 @@ def test_a_request_that_turns_nan_is_tried_on_one_other_worker_and_blames_none()
     assert not any(each.is_failing or each.load for each in workers)
 
 
+def test_a_nan_on_the_last_try_is_still_reported_as_one():
+    desk = Desk(pools(1, 1), retry_max_retries=1)
+    _, decode = desk.submit()
+    desk.fail(decode, 400, source=decode, is_nan=True)
+    assert [(failure.status, failure.is_nan) for failure in desk.failures] == [(400, True)]
+
+
 def refuse_for_quarantine(desk, until):
     """Every worker that gets the request refuses it, until `until` accepts the worker that has it."""
     while not desk.failures and not until(answering := desk.latest()[1]):
