@@ -67,7 +67,8 @@ class Job(ABC):
         """The next of that many. Keeps what one request can make the server hold within limits."""
         self._choices += prompt.samples
         self._logprob_values += prompt.logprob_values
-        self._grammar_chars += len(prompt.submit.sampling.grammar or "")
+        if not (prompt.submit.shared_id and self.prompts):  # a grammar that all prompts share counts once
+            self._grammar_chars += len(prompt.submit.sampling.grammar or "")
         for size, limit, what in (
             (self._choices, MAX_CHOICES, "answers (prompts times `n`)"),
             (self._logprob_values, MAX_LOGPROB_VALUES, "logprobs and echoed tokens"),

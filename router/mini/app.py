@@ -24,7 +24,7 @@ from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
 from .relay import Relay, until_cut
 from .request_body import LEASE, read_body
-from .worker_routes import WorkerRoutes, json_response
+from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
 GATE = web.AppKey("gate", Gate)
 
@@ -78,8 +78,11 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def from_prefill(request: web.Request) -> web.StreamResponse:
         if request.path == "/v1/embeddings":
             gate.check()
-        async with until_cut(gate):
-            whole = await workers.from_prefill(request)
+        try:
+            async with until_cut(gate):
+                whole = await workers.from_prefill(request)
+        except ReplyRelayed as relayed:
+            return relayed.response
         response = response_for(whole)
         with contextlib.suppress(ClientLeftError):
             await deliver(request, response, whole, is_last=True)

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -19,6 +19,25 @@ PromptLogprobs = dict[int, dict[str, list[Any]]]  # by a prompt's place in its b
 
 class _SkippedArray(msgspec.Struct, array_like=True):
     """Matches any JSON array, and keeps none of its elements."""
+
+
+class _PrefillMetaInfo(TypedDict, total=False):
+    finish_reason: Any
+    input_token_logprobs: Any
+    input_top_logprobs: Any
+    input_token_ids_logprobs: Any
+
+
+class _PrefillAnswer(TypedDict, total=False):
+    """The fields that `failure_in` and `prompt_logprobs_in` read."""
+
+    meta_info: _PrefillMetaInfo
+    index: Any
+    object: Any
+    error: Any
+    message: Any
+    code: Any
+    param: Any
 
 
 def parse_fields(body: bytes) -> Fields:
@@ -75,6 +94,14 @@ def decoded(text: bytes) -> Any:
         return msgspec.json.decode(text)
     except _UNREADABLE:
         return None
+
+
+def decoded_prefill_reply(text: bytes) -> Any:
+    """Skips the first tokens' logprobs, which for a large batch are a million values that nobody reads."""
+    try:
+        return msgspec.json.decode(text, type=_PrefillAnswer | list[_PrefillAnswer])
+    except _UNREADABLE:
+        return decoded(text)
 
 
 def decoded_event(event: bytes) -> Any:

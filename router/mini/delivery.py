@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 
-from ...common.api.delivery import MAX_WRITE_BYTES, STALL_S
+from ...common.api.delivery import MAX_BUFFERED_BYTES, MAX_WRITE_BYTES, STALL_S
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +18,35 @@ def response_for(whole: bytes) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     response.content_length = len(whole)
     return response
+
+
+async def read_start(content: StreamReader) -> tuple[bytes, bool]:
+    """Reads a worker's reply, or about `MAX_BUFFERED_BYTES` of it. Also returns whether that is all of it."""
+    start = bytearray()
+    while len(start) <= MAX_BUFFERED_BYTES:
+        if not (chunk := await content.readany()):
+            return bytes(start), True
+        start += chunk
+    return bytes(start), False
+
+
+def response_for_large() -> web.StreamResponse:
+    return web.StreamResponse(headers={"Content-Type": "application/json"})
+
+
+async def deliver_large(
+    request: web.Request, response: web.StreamResponse, start: bytes, rest: StreamReader
+) -> None:
+    """Passes a reply on as it arrives. If the worker fails midway, the client's connection is cut."""
+    try:
+        await deliver(request, response, start, is_last=False)
+        while chunk := await rest.readany():
+            await deliver(request, response, chunk, is_last=False)
+        await deliver(request, response, b"", is_last=True)
+    except BaseException:
+        if request.transport:
+            request.transport.abort()
+        raise
 
 
 async def deliver(request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
+from ...common.api.delivery import MAX_BUFFERED_BYTES
 from ...common.api.errors import ApiError
 from ...common.api.gate import Gate
 from ...common.errors import SetupError
@@ -15,10 +16,10 @@ from ...common.http_client import read_at_most
 from ...common.registration import WorkerRole
 from ..workers import Worker
 from . import bodies
-from .delivery import ClientLeftError, deliver, response_for
+from .delivery import ClientLeftError, deliver, deliver_large, read_start, response_for, response_for_large
 from .pool import Pool, WorkerLostError
 
-MAX_REPLY_BYTES = 2**28  # of a whole reply, or of one event
+MAX_REPLY_BYTES = 2**28  # of a reply or an event that the proxy has to read whole
 _PREFILL_GRACE_S = 1.0  # after decode's end; a reply that is read to its end leaves its connection usable
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
@@ -45,6 +46,7 @@ class Relay:
         self._scope = pool.names.resolve(self._model)
         self._wants_logprobs = bodies.wants_logprobs(request.path, fields)
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._is_within_event = False
 
     async def run(self, gate: Gate) -> web.StreamResponse:
         """Raises `ApiError` only while nothing has been sent."""
@@ -58,7 +60,8 @@ class Relay:
                 self.status = error.status
                 if not self._response.prepared:
                     raise
-                await self._write(b"data: " + error.body() + b"\n\n" + _DONE, ending=error.status)
+                start = b"\n\ndata: " if self._is_within_event else b"data: "
+                await self._write(start + error.body() + b"\n\n" + _DONE, ending=error.status)
         return self._response
 
     async def _run_in_time(self) -> None:
@@ -106,7 +109,7 @@ class Relay:
     async def _read_prefill(self, prefill: Worker, body: bytes) -> bodies.PromptLogprobs:
         async with self._post(prefill, "prefill", body) as reply:
             if reply.content_type != "text/event-stream":
-                whole = bodies.decoded(await read_at_most(reply.content, MAX_REPLY_BYTES))
+                whole = bodies.decoded_prefill_reply(await read_at_most(reply.content, MAX_REPLY_BYTES))
                 _raise_failure_in(whole)
                 return bodies.prompt_logprobs_in(whole if isinstance(whole, list) else [whole])
             prompts: bodies.PromptLogprobs = {}
@@ -121,8 +124,14 @@ class Relay:
             if reply.content_type == "text/event-stream":
                 await self._relay_events(decode, reply, prefill)
                 return
-            whole = await read_at_most(reply.content, MAX_REPLY_BYTES)
-        if self._wants_logprobs and (prompts := await asyncio.shield(prefill)):
+            whole, is_all = await read_start(reply.content)
+            if not (is_all or await self._logprobs_to_merge(prefill)):
+                self._response = response_for_large()
+                await deliver_large(self._request, self._response, whole, reply.content)
+                self.status = 200
+                return
+            whole += await read_at_most(reply.content, MAX_REPLY_BYTES)
+        if prompts := await self._logprobs_to_merge(prefill):
             answers = bodies.decoded(whole)
             bodies.merge(answers if isinstance(answers, list) else [answers], prompts)
             whole = msgspec.json.encode(answers)
@@ -132,17 +141,25 @@ class Relay:
     async def _relay_events(
         self, decode: Worker, reply: aiohttp.ClientResponse, prefill: _PrefillCall
     ) -> None:
-        async for events in _whole_events(reply):
+        async def may_split() -> bool:
+            return not await self._logprobs_to_merge(prefill)
+
+        async for events in _whole_events(reply, may_split):
             if not self._response.prepared:
                 _raise_failure_in(bodies.decoded_event(events.partition(b"\n\n")[0]))
-            if self._wants_logprobs and (prompts := await asyncio.shield(prefill)):
+            if self._wants_logprobs and (prompts := await self._logprobs_to_merge(prefill)):
                 events = b"\n\n".join(_merged(event, prompts) for event in events.split(b"\n\n"))
             if events.endswith(_DONE):
                 await self._write(events, ending=200)
                 await read_at_most(reply.content, MAX_REPLY_BYTES)  # so that the connection is kept
                 return
+            self._is_within_event = not events.endswith(b"\n\n")
             await self._write(events)
         raise WorkerLostError(decode, "its stream ended early")
+
+    async def _logprobs_to_merge(self, prefill: _PrefillCall) -> bodies.PromptLogprobs:
+        """SGLang's prefill workers send the prompts' logprobs themselves. Ours leave that to decode."""
+        return await asyncio.shield(prefill) if self._wants_logprobs else {}
 
     @contextlib.asynccontextmanager
     async def _post(
@@ -207,8 +224,13 @@ def _merged(event: bytes, prompts: bodies.PromptLogprobs) -> bytes:
     return b"data: " + msgspec.json.encode(answer)
 
 
-async def _whole_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """All the whole events that have arrived, so that an error of ours never follows half of one."""
+async def _whole_events(
+    reply: aiohttp.ClientResponse, may_split: Callable[[], Awaitable[bool]] | None = None
+) -> AsyncIterator[bytes]:
+    """All the whole events that have arrived, so that an error of ours never follows half of one.
+
+    Only an event of more than `MAX_BUFFERED_BYTES` comes in parts, and only if `may_split` agrees.
+    """
     pending = bytearray()
     while chunk := await reply.content.readany():
         if not pending and chunk.endswith(b"\n\n"):
@@ -218,5 +240,8 @@ async def _whole_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         if (end := pending.rfind(b"\n\n", max(len(pending) - len(chunk) - 1, 0))) >= 0:
             yield bytes(pending[: end + 2])
             del pending[: end + 2]
+        elif len(pending) > MAX_BUFFERED_BYTES and may_split and await may_split():
+            yield bytes(pending[:-1])  # the last byte may be the first of the two newlines that end it
+            del pending[:-1]
         elif len(pending) > MAX_REPLY_BYTES:
             raise SetupError(f"an event is larger than the limit of {MAX_REPLY_BYTES} bytes")

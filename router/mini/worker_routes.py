@@ -1,11 +1,12 @@
 """The proxy's routes that need no pair: one worker answers, or all of them do."""
 
 import asyncio
+import contextlib
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from ... import __version__
 from ...common.api.errors import ApiError
@@ -14,10 +15,12 @@ from ..flush_reply import flush_reply
 from ..model_names import Scope
 from ..workers import Worker
 from .bodies import decoded, model_in, parse_fields, with_default_model
+from .delivery import ClientLeftError, deliver_large, read_start, response_for_large
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
 from .request_body import read_body
 
+_ROUTES_WITH_LARGE_REPLIES = ("/embeddings", "/tokenize", "/detokenize")
 # Each release of SGLang has at least one of a pair.
 _OTHER_NAMES = {
     "/model_info": "/get_model_info",
@@ -190,11 +193,28 @@ class WorkerRoutes:
                 worker, method or request.method, path, request.headers, body
             ) as reply:
                 if reply.status == 200:
-                    return await read_at_most(reply.content, MAX_REPLY_BYTES)
+                    return await _read_or_relay(request, reply.content)
                 refusal = await refusal_of(worker, reply)
             if refusal.status != 404:
                 break
         raise refusal
+
+
+class ReplyRelayed(Exception):
+    """The worker's reply was too large to hold, and has been written to the client already."""
+
+    def __init__(self, response: web.StreamResponse) -> None:
+        self.response = response
+
+
+async def _read_or_relay(request: web.Request, content: StreamReader) -> bytes:
+    start, is_all = await read_start(content)
+    if is_all or not request.path.endswith(_ROUTES_WITH_LARGE_REPLIES):
+        return start + await read_at_most(content, MAX_REPLY_BYTES)
+    response = response_for_large()
+    with contextlib.suppress(ClientLeftError):
+        await deliver_large(request, response, start, content)
+    raise ReplyRelayed(response)
 
 
 def _without_secrets(value: Any) -> Any:

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from support.answers import COMPLETIONS, GENERATE, assert_error
 from support.fake_servers import FakeServers, next_submit
 from support.processes import wait_until
+from twostroke.common.api import job
+from twostroke.common.api.formats import generate
 from twostroke.common.engine_client import EngineClient
 from twostroke.common.messages import Sampling, Status, Submit, encode
 from twostroke.common.shared_sampling import MAX_SHARED_IDS, SharedSamplingReceiver, SharedSamplingSender
@@ -99,3 +101,18 @@ def test_a_retry_repairs_an_engine_that_has_forgotten_the_fields():
     assert receiver.restore(sender.shorten(submit)).omits_shared_fields
     for each in (replace(submit, attempt=1), submit):
         assert receiver.restore(sender.shorten(each)) == each
+
+
+def test_a_grammar_that_a_batch_shares_counts_once(worker, monkeypatch):
+    monkeypatch.setattr(job, "MAX_GRAMMAR_CHARS_IN_ALL", 2000)
+    worker.engine.script, params = [64], {"regex": "a+", "max_new_tokens": 1}
+    assert worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": params})[0] == 200
+    result = worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": [params] * 40})
+    assert_error(result, 400, "characters of grammar")
+
+
+def test_the_grammars_of_a_batch_share_one_time_limit(worker, monkeypatch):
+    monkeypatch.setattr(generate, "BASE_GRAMMAR_S", 0)
+    monkeypatch.setattr(generate, "GRAMMAR_S_PER_PROMPT", 0)
+    result = worker.post(GENERATE, {"text": ["a"] * 2, "sampling_params": [{"regex": "a"}, {"regex": "b"}]})
+    assert_error(result, 400, "smaller batches", "sampling_params")

@@ -1,5 +1,6 @@
 """SGLang's `/generate`."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -22,6 +23,9 @@ from ..stop_patterns import SearchBudget
 from .generate_output import Output, OutputStyle, output_id
 from .structure import structure_of
 
+# Each prompt may bring its own grammar, and other large requests wait while those are compiled.
+BASE_GRAMMAR_S = 10.0
+GRAMMAR_S_PER_PROMPT = 0.025
 _DEFAULT_MAX_TOKENS = 128
 
 _Start = Annotated[int, Meta(ge=-1)]
@@ -153,8 +157,17 @@ def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[tuple
         for_all = recipe(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
     params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
-    recipes = (recipe(fields, f"sampling_params[{index}].") for index, fields in enumerate(params))
-    return [(each, shared_fields(model, each, 1)) for each in recipes]
+    limit_s, began_at = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, time.monotonic()
+    recipes = []
+    for index, fields in enumerate(params):
+        each = recipe(fields, f"sampling_params[{index}].")
+        recipes.append((each, shared_fields(model, each, 1)))
+        if each.grammar and index and time.monotonic() - began_at > limit_s:
+            cause = (
+                f"compiling the grammars of {prompts} prompts takes more than the limit of {limit_s:.0f} s"
+            )
+            raise ApiError(400, f"{cause}; send them in smaller batches", "sampling_params")
+    return recipes
 
 
 def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:
