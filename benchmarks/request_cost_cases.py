@@ -26,6 +26,7 @@ SERVED_OR_REFUSED = frozenset({200, 400, 404, 413, 431})
 _LARGE = 15 * 10**6  # bytes that fit in a body
 _MAX_TEXT = 2**21
 _MAX_BATCH = 2048
+_CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
 
 # Fields whose value has a small, fixed bound, and changes the work by no more than a constant factor.
 FIXED_SIZE_FIELDS = frozenset(
@@ -383,8 +384,44 @@ _BODY_CASES = [
 ]
 
 
-def _large_header(size: Size) -> Sender:
-    return partial(post, path=COMPLETIONS, body=_json(_completion()), headers={"X-Pad": "a" * size(10**8)})
+def _connect(url: str) -> socket.socket:
+    address = urlsplit(url)
+    return socket.create_connection((address.hostname, address.port), timeout=300)
+
+
+def _raw_case(name: str, make_rest: Callable[[Size], bytes], status: int) -> Case:
+    """`make_rest` gives what follows the first header.
+
+    http.client would hold this process's GIL while it checks a huge header, and that would count as a pause.
+    """
+
+    def make_sender(size: Size) -> Sender:
+        request = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\n".encode() + make_rest(size)
+
+        def send(url: str) -> Traffic:
+            with _connect(url) as sock, contextlib.closing(http.client.HTTPResponse(sock)) as response:
+                sock.sendall(request)
+                response.begin()
+                reply = response.read()
+            return Traffic(frozenset({response.status}), len(request), len(reply), reply)
+
+        return send
+
+    return Case(name, make_sender, frozenset({status}))
+
+
+def _pipelined_requests(size: Size) -> Sender:
+    """One client sends requests for as long as the router takes them, and reads no reply."""
+    requests = b"GET /status HTTP/1.1\r\nHost: x\r\n\r\n" * size(300_000)
+
+    def send(url: str) -> Traffic:
+        with _connect(url) as sock:
+            sock.settimeout(1)
+            with contextlib.suppress(TimeoutError):
+                sock.sendall(requests)
+            return post(url, COMPLETIONS, _json(_completion()))
+
+    return send
 
 
 def _many_large_bodies(size: Size) -> Sender:
@@ -405,10 +442,9 @@ def _silent_connections(size: Size) -> Sender:
     def send(url: str) -> Traffic:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        address = urlsplit(url)
         with contextlib.ExitStack() as connections:
             for index in range(size(1100)):
-                sock = connections.enter_context(socket.create_connection((address.hostname, address.port)))
+                sock = connections.enter_context(_connect(url))
                 sock.sendall(b"POST /generate HTTP/1.1\r\nX-Pad: a" * (index % 2))
             time.sleep(0.5)
             return post(url, COMPLETIONS, _json(_completion()))
@@ -417,7 +453,12 @@ def _silent_connections(size: Size) -> Sender:
 
 
 _CONNECTION_CASES = [
-    Case("header", _large_header, SERVED_OR_REFUSED),
+    _raw_case("header", lambda size: b"X-Pad: " + b"a" * size(10**8) + b"\r\n\r\n", 431),
+    _raw_case("many-headers", lambda size: b"A: b\r\n" * size(10**7) + b"\r\n", 431),
+    _raw_case("chunk-extension", lambda size: _CHUNKED + b"0;" + b"a" * size(10**8) + b"\r\n\r\n", 431),
+    _raw_case("trailers", lambda size: _CHUNKED + b"0\r\n" + b"A: b\r\n" * size(10**7) + b"\r\n", 431),
+    _raw_case("tiny-chunks", lambda size: _CHUNKED + b"1\r\n \r\n" * size(10**7) + b"0\r\n\r\n", 413),
+    Case("pipelined-requests", _pipelined_requests),
     Case("many-large-bodies", _many_large_bodies, SERVED | {429, 503}),
     Case("silent-connections", _silent_connections),
 ]
