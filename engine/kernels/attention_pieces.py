@@ -13,7 +13,15 @@ from torch import Tensor
 from .attention_work import MAX_PIECES, Blocks
 from .fp8 import storage_type, widen
 from .interface import FP8, Batch
-from .launch import await_earlier, await_if_first, kernel, let_next_start, overlap, power_of_two
+from .launch import (
+    await_earlier,
+    await_if_first,
+    kernel,
+    let_next_start,
+    overlap,
+    power_of_two,
+    without_wgmma,
+)
 
 _FEW_PIECES = 4  # in a large batch few contexts have more
 _REGISTERS = 128  # of a thread, so that a processor holds 16 warps
@@ -241,14 +249,16 @@ def attend_pieces(
     partials = qkv.new_empty(pieces, heads, head, dtype=torch.float32)
     log_totals = partials.new_empty(pieces, heads)
     on_hopper = overlap(qkv.device)["OVERLAP"]  # or later
-    _attend_piece[(pieces * kv_heads,)](
-        *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.pieces),
-        *(None if window is None else batch.positions, partials, log_totals),
-        *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
-        *(max(8, power_of_two(group)), blocks.keys, window, storage_type(kv.device) == FP8),
-        num_warps=blocks.warps,
-        num_stages=blocks.stages,
-        maxnreg=_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
-        **overlap(qkv.device),
-    )
+    # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for 3 programs on an SM instead of 4.
+    with without_wgmma():
+        _attend_piece[(pieces * kv_heads,)](
+            *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.pieces),
+            *(None if window is None else batch.positions, partials, log_totals),
+            *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
+            *(max(8, power_of_two(group)), blocks.keys, window, storage_type(kv.device) == FP8),
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+            maxnreg=_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
+            **overlap(qkv.device),
+        )
     merge_pieces(out, batch, partials, log_totals)

@@ -1,8 +1,9 @@
 """What all Triton kernels here have in common."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 
 # The kernels were tuned and tested with fused multiply-adds. Triton 3.9 warns unless that choice is explicit.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+# `without_wgmma` then only changes a value. Adding a variable is not safe while other threads read theirs.
+os.environ["DISABLE_MMA_V3"] = "0"
 
 # Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
 kernel: Callable[..., Any] = triton.jit
@@ -55,6 +58,16 @@ def overlap(device: torch.device) -> dict[str, bool]:
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
+
+
+@contextlib.contextmanager
+def without_wgmma() -> Iterator[None]:
+    """A kernel that is compiled in this block uses `mma.sync` for `tl.dot`. Triton has no option for that."""
+    os.environ["DISABLE_MMA_V3"] = "1"
+    try:
+        yield
+    finally:
+        os.environ["DISABLE_MMA_V3"] = "0"
 
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:

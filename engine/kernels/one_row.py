@@ -16,6 +16,8 @@ from .interface import Norm, Weights
 from .launch import await_earlier, kernel, let_next_start, overlap, power_of_two
 
 _MOST_INPUTS = 16_384  # that fit the registers
+# With 16 inputs a thread, the compiler takes 64 to 72 registers. At 64, an SM holds 32 warps instead of 24.
+_REGISTERS = 64
 
 
 class Tiling(NamedTuple):
@@ -131,23 +133,28 @@ def _one_row(
         xs, factor = _normed(xs, norm, K, EPS, fp8)
     if fp8:
         xs, factor = _rounded(xs, fixed_scale, norm_ptr is not None, weight_ptr.dtype.element_ty)
+    rows = own[None, :] + tl.arange(0, TILES)[:, None] * written
+    target = out_ptr + first + tl.arange(0, TILES * written)
+    scale = factor * tl.load(scales_ptr + rows) if fp8 else factor
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + rows)
+    before = tl.load(target) if ADDS else 0.0
+    # Each warp sums its share of a tile at once. The warps meet only once, after the last tile.
+    of_warps = tl.zeros((TILES, OUTPUTS, THREADS // 32), tl.float32)
     for tile in tl.static_range(TILES):
-        rows, target = own + tile * written, out_ptr + first + tile * written + tl.arange(0, written)
-        scale = factor * tl.load(scales_ptr + rows) if fp8 else factor
-        bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + rows)
-        before = tl.load(target) if ADDS else 0.0
         weights, sums = upcoming, 0.0
         if tile + 1 < TILES:
-            upcoming = _load_tile(weight_ptr + (rows + written) * K, K, THREADS * each)
+            upcoming = _load_tile(weight_ptr + (own + (tile + 1) * written) * K, K, THREADS * each)
         for index in tl.static_range(len(xs)):
             wide = (widen(weights[index]) if fp8 else weights[index]).to(tl.float32)
             products = wide * tl.reshape(xs[index], (1, THREADS * each)).to(tl.float32)
             sums += tl.sum(tl.reshape(products, (OUTPUTS, THREADS, each)), 2)
-        total = tl.sum(sums, 1) * scale + bias
-        if GATED:
-            gate, up = tl.split(tl.reshape(total, (written, 2)))
-            total = gate * tl.sigmoid(gate) * up
-        tl.store(target, total + before)
+        of_tile = tl.sum(tl.reshape(sums, (OUTPUTS, THREADS // 32, 32)), 2)
+        of_warps = tl.where(tl.arange(0, TILES)[:, None, None] == tile, of_tile[None, :, :], of_warps)
+    total = tl.reshape(tl.sum(of_warps, 2) * scale + bias, (TILES * OUTPUTS,))
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (TILES * written, 2)))
+        total = gate * tl.sigmoid(gate) * up
+    tl.store(target, total + before)
 
 
 def multiply(
@@ -166,10 +173,12 @@ def multiply(
     width = n // 2 if gated else n
     out = x.new_empty(1, width) if onto is None else onto
     norm_weight, eps = norm or (None, 0.0)
+    fits_registers = not gated and weights.scales is None and tiles == 2 and k == 16 * 32 * warps
     _one_row[(n // (outputs * tiles),)](
         *(x, norm_weight, weights.values, weights.scales, weights.bias, out, weights.input_scale),
         *(eps, width, k, outputs, tiles, 32 * warps, gated, onto is not None),
         num_warps=warps,
+        maxnreg=_REGISTERS if fits_registers else None,
         **overlap(x.device),
     )
     return out
