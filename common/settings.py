@@ -33,7 +33,7 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = setting("`auto` takes a GPU if there is one", "auto")
     base_gpu_id: int = setting("The first of the visible GPUs to use", 0, low=0)
     gpu_id_step: int = setting(
-        "The distance from one rank's GPU to the next; 0 makes all ranks share one GPU, over gloo", 1, low=0
+        "The distance from one rank's GPU to the next; 0 makes all ranks share one GPU, for tests", 1, low=0
     )
     tp_size: int = setting(
         "Ranks that each layer is split over (tensor parallelism), on all hosts together",

@@ -19,6 +19,12 @@ def find_gpus(divide: int | None) -> GpusFound:
         return GpusFound([])  # without a GPU there is no need to spend seconds on importing torch
     import torch
 
+    from ..engine.kernels.selection import choice_of_kernels
+
+    kernels = [
+        choice_of_kernels(torch.device("cuda", index), torch.bfloat16)
+        for index in range(torch.cuda.device_count())
+    ]
     gpus = [
         Gpu(
             torch.cuda.get_device_name(index),
@@ -29,6 +35,8 @@ def find_gpus(divide: int | None) -> GpusFound:
             unreachable_by_ipc=tuple(
                 owner for owner in range(torch.cuda.device_count()) if not _can_map(index, owner)
             ),
+            kernels=kernels[index].description,
+            has_tuned_kernels=kernels[index].is_tuned,
         )
         for index in range(torch.cuda.device_count())
     ]

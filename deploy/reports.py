@@ -30,6 +30,8 @@ class Gpu(msgspec.Struct, frozen=True):
     problem: str | None = None  # why torch cannot run kernels on this GPU, and what to install
     # The GPUs whose memory a process on this GPU cannot map through CUDA IPC. This GPU may be among them.
     unreachable_by_ipc: tuple[int, ...] = ()
+    kernels: str = ""  # which kernels a 16-bit model runs on, and why
+    has_tuned_kernels: bool = True
 
 
 class GpusFound(msgspec.Struct, tag=True):

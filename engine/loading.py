@@ -21,7 +21,7 @@ from .blueprint import Blueprint, draw_up
 from .capacity import Capacity, plan_capacity
 from .collectives import Collectives, connect_ranks
 from .core import Engine, Lane
-from .kernels.selection import describe_kernels
+from .kernels.selection import choice_of_kernels
 from .lanes import CudaLane, ThreadLane
 from .limits import Limits
 from .lora.adapters import digests_of
@@ -153,11 +153,12 @@ def _load(
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", name, precision, sizes)
-    log.info("%s runs %s", name, describe_kernels(blueprint.device, blueprint.dtype))
+    is_tuned, kernels = choice_of_kernels(blueprint.device, blueprint.dtype)
+    log.log(logging.WARNING if kv.is_cuda and not is_tuned else logging.INFO, "%s runs %s", name, kernels)
 
     splits = []
     if kv.is_cuda:
-        progress("compiling kernels and capturing CUDA graphs")
+        progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
         graphs = not (settings.disable_cuda_graph or dump)
         splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
     model.dump = dump  # only now, so that it holds no warm-up

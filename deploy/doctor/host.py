@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ...transfer.transports import nics
 from ...transfer.transports.survey import Usability
@@ -53,6 +54,8 @@ def _gpus(host: Host) -> Iterator[Finding]:
         if nearest := nics.choose_nics(None, nics.Gpu(number, gpu.pci_address), host.root):
             text += f", nearest to {', '.join(nic.name for nic in nearest)}"
         yield Finding("ok", f"GPU {number}", text)
+        verdict: Literal["ok", "note"] = "ok" if gpu.has_tuned_kernels else "note"
+        yield Finding(verdict, f"GPU {number} kernels", f"a 16-bit model runs {gpu.kernels}")
 
 
 def _nics(root: Path) -> Iterator[Finding]:

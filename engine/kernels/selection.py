@@ -1,5 +1,7 @@
 """Decides whether a device gets the tuned kernels, and explains the decision for the log and for `doctor`."""
 
+from typing import NamedTuple
+
 import torch
 
 # Gluon's API changes between releases, so the Gluon GEMM is used only with those that it has run on.
@@ -18,26 +20,28 @@ def triton_is_tested() -> bool:
     return _triton_version().startswith(tuple(f"{release}." for release in TESTED_TRITON_RELEASES))
 
 
-def describe_kernels(device: torch.device, dtype: torch.dtype) -> str:
-    """Names the kernels that a model of that dtype runs on, and the reason if they are not the tuned ones."""
+class KernelChoice(NamedTuple):
+    is_tuned: bool
+    description: str  # names the kernels, and gives the reason if they are not the tuned ones
+
+
+def choice_of_kernels(device: torch.device, dtype: torch.dtype) -> KernelChoice:
     if device.type == "cpu":
-        return f"the PyTorch reference kernels (torch {torch.__version__}), because it is on the CPU"
+        return KernelChoice(False, f"the PyTorch reference kernels for the CPU (torch {torch.__version__})")
     versions = f"(torch {torch.__version__}, Triton {_triton_version()})"
     if not has_tuned_kernels(device, dtype):
         gpu = torch.cuda.get_device_properties(device)
         reason = (
-            "need --dtype bfloat16 or float16"
+            "the tuned kernels need --dtype bfloat16 or float16"
             if gpu.major == _HOPPER
-            else f"need Hopper (compute capability 9.0), and this GPU has {gpu.major}.{gpu.minor}"
+            else f"the tuned kernels need compute capability 9.0, and this GPU has {gpu.major}.{gpu.minor}"
         )
-        return f"the general Triton kernels and cuBLAS {versions}, because the tuned kernels {reason}"
+        return KernelChoice(False, f"the general Triton kernels and cuBLAS {versions}, because {reason}")
     if not triton_is_tested():
         first, *_, last = TESTED_TRITON_RELEASES
-        return (
-            f"the tuned Hopper kernels {versions}, but with the slower cuBLAS in place of the Gluon GEMM, "
-            f"which needs Triton {first} to {last}; `pip install .` brings a tested release"
-        )
-    return f"the tuned Hopper kernels with the Gluon GEMM {versions}"
+        reason = f"the Gluon GEMM needs Triton {first} to {last}; `pip install .` brings such a release"
+        return KernelChoice(False, f"the Hopper kernels with the slower cuBLAS {versions}, because {reason}")
+    return KernelChoice(True, f"the tuned Hopper kernels with the Gluon GEMM {versions}")
 
 
 def _triton_version() -> str:

@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from support import namespaces
 from support.chaos.faults import Fault
@@ -65,6 +66,7 @@ def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):
                 event["choices"][0]["delta"].get("content") or "" for event in stream_events(response)
             )
         assert len(text.split()) == 64
+        assert ("compiling the tuned kernels" in up.log) == (torch.cuda.get_device_capability() == (9, 0))
 
         urls = {worker["worker_type"]: worker["url"] for worker in get_json(f"{up.url}/workers")["workers"]}
         assert get_json(f"{urls['decode']}/server_info")["disaggregation_transfer_backend"] == "cuda-ipc"

@@ -7,7 +7,7 @@ from twostroke.deploy.doctor.host import Host, check_host
 from twostroke.deploy.reports import Gpu
 from twostroke.transfer.transports.survey import Usability
 
-GPU = Gpu("H100", 70 * 2**30, 80 * 2**30, "0000:1b:00.0")
+GPU = Gpu("H100", 70 * 2**30, 80 * 2**30, "0000:1b:00.0", kernels="the tuned kernels")
 SOUND = {
     "sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE",
     "sys/class/infiniband/mlx5_0/ports/1/link_layer": "InfiniBand",
@@ -36,6 +36,7 @@ def report(root, changes, mooncake=None):
 def test_a_sound_host(tmp_path):
     assert {subject: (verdict, text) for verdict, subject, text in report(tmp_path, {}).values()} == {
         "GPU 0": ("ok", "H100, 70 of 80 GiB free, nearest to mlx5_0"),
+        "GPU 0 kernels": ("ok", "a 16-bit model runs the tuned kernels"),
         "mlx5_0": ("ok", "InfiniBand, 400 Gbit/s, port 1"),
         "tcp": ("ok", "usable"),
         "mooncake": ("ok", "usable, over RDMA; the default"),

@@ -33,9 +33,11 @@ def test_lanes_are_tried_only_where_the_answer_decides(flags, count, tried, work
         (torch.version, "cuda", "12.8"),
         (torch.cuda, "device_count", lambda: count),
         (torch.cuda, "get_device_name", str),
+        (torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9, minor=0)),
         (torch.cuda, "mem_get_info", lambda _: (80 * GIB, 80 * GIB)),
     ]:
         monkeypatch.setattr(target, name, value)
     gpu_probe.main()
     assert asked == tried
+    assert all(gpu.has_tuned_kernels and "Gluon GEMM" in gpu.kernels for gpu in reports[0].gpus)
     assert len(plan_workers(settings, "::1", reports[0].gpus, 8)) == workers
