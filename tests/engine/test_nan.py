@@ -168,6 +168,13 @@ def test_nan_prompts_fail_alone(tiny_model, tmp_path, device, family, settings):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_nan_prompts_fail_alone_beside_a_draft_model_that_turns_nan_too(model, poisoned, device):
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": poisoned}
+    with served(poisoned, device=device, max_running_requests=8, chunked_prefill_size=64, **draft) as client:
+        check_that_only_the_poisoned_fail(client, model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_nan_that_a_sliding_window_has_passed_does_not_stay_in_the_cache(tmp_path, device):
     """The last token's logits are finite here, while the first chunk's pages are not."""
     model = write_model(tmp_path / "clean", "mistral", sliding_window=8)
