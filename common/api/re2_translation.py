@@ -100,6 +100,7 @@ class _Translator:
 
     def __init__(self, is_prefix: bool) -> None:
         self._is_prefix = is_prefix
+        self._num_reluctant_parts = 0  # lazy repeats, and alternations that try the empty text before another
 
     def sequence(self, nodes: Any, flags: int, *, ends_pattern: bool, repeats: int) -> str:
         """`repeats` is the product of the counts of the repeats around these nodes."""
@@ -117,15 +118,10 @@ class _Translator:
                 _, added_flags, removed_flags, nodes = argument
                 return inner(nodes, (flags | added_flags) & ~removed_flags)
             case "BRANCH":
+                self._num_reluctant_parts += any(not nodes.getwidth()[0] for nodes in argument[1][:-1])
                 return f"(?:{'|'.join(inner(nodes, flags) for nodes in argument[1])})"
             case "MAX_REPEAT" | "MIN_REPEAT":
-                least, most, nodes = argument
-                is_unbounded = most == _parser.MAXREPEAT
-                if (repeats := repeats * max(1, least if is_unbounded else most)) > MAX_REPEATS:
-                    raise ValueError(f"a repeat count, or the product of nested ones, is over {MAX_REPEATS}")
-                body = inner(nodes, flags, ends_pattern=ends_pattern and most == 1, repeats=repeats)
-                laziness = "?" if operator == "MIN_REPEAT" else ""
-                return f"(?:{body}){{{least},{'' if is_unbounded else most}}}{laziness}"
+                return self._repeat(argument, operator == "MIN_REPEAT", flags, ends_pattern, repeats)
             case "AT":
                 part = _assertion(str(argument), flags, ends_pattern)
             case "LITERAL":
@@ -140,6 +136,19 @@ class _Translator:
             case _:
                 raise ValueError(f"{_UNSUPPORTED.get(operator, f'{operator} is')} not supported")
         return rf"(?:{part}|\z)" if self._is_prefix else f"(?:{part})"
+
+    def _repeat(self, argument: Any, is_lazy: bool, flags: int, ends_pattern: bool, repeats: int) -> str:
+        least, most, nodes = argument
+        is_unbounded = most == _parser.MAXREPEAT
+        if (repeats := repeats * max(1, least if is_unbounded else most)) > MAX_REPEATS:
+            raise ValueError(f"a repeat count, or the product of nested ones, is over {MAX_REPEATS}")
+        reluctant_before = self._num_reluctant_parts
+        body = self.sequence(nodes, flags, ends_pattern=ends_pattern and most == 1, repeats=repeats)
+        # Python leaves a loop after an empty round and RE2 does not, so their matches would end differently.
+        if self._num_reluctant_parts > reluctant_before and most > max(least, 1) and not nodes.getwidth()[0]:
+            raise ValueError("it repeats a group that prefers the empty text, as (a*?)+ and (|a)+ do")
+        self._num_reluctant_parts += is_lazy
+        return f"(?:{body}){{{least},{'' if is_unbounded else most}}}{'?' if is_lazy else ''}"
 
 
 def _assertion(name: str, flags: int, ends_pattern: bool) -> str:

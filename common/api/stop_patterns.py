@@ -102,7 +102,9 @@ class StopPatterns:
         # The unanchored search always succeeds, since the prefix form matches at the end of any text.
         start = (self._prefix.match(tagged, origin) or self._prefix.search(tagged, origin)).start()
         partial_start = position(start)
-        if len(text) - partial_start < self._min_chars or not (match := self._whole.search(tagged, start)):
+        if len(text) - partial_start < self._min_chars:
+            return SearchResult(None, partial_start)
+        if not (match := self._whole.match(tagged, start) or self._whole.search(tagged, start)):
             return SearchResult(None, partial_start)
         end = match.end() - (1 if match.lastindex else 0)  # a group holds the newline that follows a `$`
         return SearchResult((position(match.start()), position(end)), partial_start)

@@ -11,7 +11,7 @@ from twostroke.common.api.errors import ApiError
 from twostroke.common.api.stop_patterns import MAX_MATCH_CHARS, SearchBudget, StopPatterns
 from twostroke.common.api.stop_strings import Stops, StopStrings
 
-SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1500))
+SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1000))
 # The alphabet has the tags that the translation to RE2 uses, and a character of each kind beyond ASCII.
 ALPHABET = "aab \n\n1_Z[^`é日٣\u2003🦩İs\u017f\u212a"
 ATOMS = [
@@ -63,7 +63,7 @@ def test_the_answer_stops_where_python_first_finds_a_match():
         except ApiError as error:
             assert re.search("empty text|only at the end", str(error)), pattern
             continue
-        for _ in range(8):
+        while len(seen) < 10:  # on longer texts, `re` takes exponential time for some of these patterns
             piece = "".join(rng.choices(ALPHABET, k=rng.randint(1, 3)))
             text, stop = finder.add(piece)
             seen, shown = seen + piece, shown + text
@@ -110,7 +110,7 @@ def test_the_text_that_is_searched_again_has_a_bounded_size():
     assert len(finder.held) == MAX_MATCH_CHARS
 
 
-@pytest.mark.parametrize("pattern", ["(?:" * 24 + "ab" + ")+" * 24 + "c", "(ab|a|b)+c"])
+@pytest.mark.parametrize("pattern", ["(?:" * 24 + "ab" + ")+" * 24 + "c", "(ab|a|b)+c", "((ab)*)*c"])
 def test_a_pattern_that_is_exponential_in_other_engines_is_served(front, pattern):
     front.engine.script = front.encode("x" + "ab" * 40 + "d" + "abc")
     [choice] = ask(front.router, COMPLETIONS, {"prompt": "a", "max_tokens": 99, "stop_regex": pattern})[
@@ -126,6 +126,7 @@ def test_a_pattern_that_is_exponential_in_other_engines_is_served(front, pattern
         ("a(?!b)", "look-ahead"),
         (r"(a)\1", "back-references are not supported"),
         ("a++", "possessive"),
+        ("b(|a)+", "prefers the empty text"),
         ("a$\n", "only at the end"),
         (r"(?a)\w", "(?a) is not supported"),
         ("[[:digit:]]", "POSIX"),

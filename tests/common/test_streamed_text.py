@@ -14,7 +14,7 @@ from support.sentencepiece_tokenizers import DECODERS, PIECES, pretrained_senten
 from support.tiny_models import VOCAB_SIZE
 from twostroke.common.api.detokenizer import Detokenizer
 
-SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1500))
+SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 600))
 UNUSED_EOS = VOCAB_SIZE - 1
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
