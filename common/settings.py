@@ -105,7 +105,9 @@ class EngineSettings(Settings):
         "`serve` and `up`: compute prompts and streams at once, on separate processors of the device", False
     )
     cpu_threads: int | None = setting(
-        "Threads that compute on the CPU, over all ranks of this host (default: one a core)", None, low=1
+        "The most threads that compute on the CPU, over all ranks of this host (default: one a core)",
+        None,
+        low=1,
     )
     speculative_algorithm: Literal["NGRAM", "STANDALONE"] | None = setting(
         "Check drafted tokens in each step, from the request's own text or from a draft model",

@@ -34,7 +34,8 @@ class UpSettings(WorkerSettings):
         "Least severity that the workers and the router log", "warning"
     )
     disaggregation_transfer_backend: Backend | None = setting(
-        "How KV pages move (default: cuda-ipc on GPUs, tcp on the CPU; on Ray, as for a worker)", None
+        "How KV pages move (default: cuda-ipc on GPUs with peer access, else tcp; on Ray, as for a worker)",
+        None,
     )
     disaggregation_bootstrap_port: PortRange = setting(
         "Prefill: the bootstrap server's port, or a range", ANY_PORT

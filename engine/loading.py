@@ -42,6 +42,7 @@ from .speculation.ngram import NgramDrafter
 from .speculation.speculator import Drafter, Speculator
 from .split import Split, SplitEngine
 from .split_lanes import split_cores
+from .torch_threads import AdaptiveThreads
 from .warm_up import warm_up_gpu
 
 log = logging.getLogger(__name__)
@@ -189,6 +190,8 @@ def _load_weights(
     parts = Parts(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
     if adapters := blueprint.adapters.values():
         parts = replace(parts, adapters=AdapterBank(adapters, parts.kernels, reader, capacity.rows))
+    if blueprint.device.type == "cpu":  # converting weights is thousands of parallel operations too
+        parts = replace(parts, reader=replace(reader, on_tensor=AdaptiveThreads(threads).adjust))
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
         digest = loaders.submit(weights.digest if first_on_host else str)
         model = loaders.submit(Decoder, parts, collectives).result()

@@ -23,6 +23,7 @@ class TensorReader:
     dtype: torch.dtype
     device: torch.device
     scheme: Fp8Scheme | None
+    on_tensor: Callable[[], None] = lambda: None  # called before each tensor is read
 
     def stacked(self, rows: dict[str, Cut], suffix: str, *columns: Cut) -> Tensor:
         """This rank's parts of the named tensors, one below the other."""
@@ -59,6 +60,7 @@ class TensorReader:
     def _empty(
         self, rows: dict[str, Cut], columns: tuple[Cut, ...], dtype: torch.dtype
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        self.on_tensor()
         heights, widths = ([len(cut.kept) for cut in cuts] for cuts in (rows.values(), columns))
         whole = torch.empty(sum(heights), *widths, dtype=dtype, device=self.device)
         return whole, torch.split(whole, heights)
