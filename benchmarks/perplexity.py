@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from twostroke.common.messages import Sampling, Scoring
+from twostroke.common.messages import Sampling, Scoring, unpack_logprobs
 from twostroke.common.ranks import Ranks
 from twostroke.common.settings import EngineSettings
 from twostroke.engine import loading
@@ -38,7 +38,7 @@ def losses_of(settings: EngineSettings, windows: list[list[int]]) -> list[float]
                 time.sleep(0.01)
         _, event = engine.scheduler.outbox.pop()
         assert event.prompt_logprobs and len(event.prompt_logprobs) == len(window) - 1
-        losses += [-each.logprob for each in event.prompt_logprobs]
+        losses += [-unpack_logprobs(each).logprob for each in event.prompt_logprobs]
     return losses
 
 

@@ -188,6 +188,12 @@ class Logprobs(Struct, array_like=True, gc=False):
     of_token_ids: list[float]
 
 
+# The `Logprobs` of one prompt position, left as MessagePack. A prompt may have a million values, and building
+# their objects would pause each process that the prompt's logprobs only pass through. The bytes on the wire
+# are those of a `Logprobs`.
+PackedLogprobs = msgspec.Raw
+
+
 class TokenEvent(Struct, array_like=True, gc=False, omit_defaults=True):
     """One token of one sample. `finish` marks that sample's last event, and `failure` the whole request's."""
 
@@ -200,7 +206,7 @@ class TokenEvent(Struct, array_like=True, gc=False, omit_defaults=True):
     failure: Failure | None = None
     sample: int = 0
     logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # with sample 0's first token, which precedes the others'
+    prompt_logprobs: list[PackedLogprobs] | None = None  # with the first token of the first sample
     embedding: list[float] | None = None  # the last token's final hidden state, not normalised
 
 
@@ -369,5 +375,10 @@ ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | ResetStats
 FromEngine = Events | Status | CacheNews
 
 encode = msgspec.msgpack.Encoder().encode
+unpack_logprobs = msgspec.msgpack.Decoder(Logprobs).decode
 decode_to_engine = msgspec.msgpack.Decoder[ToEngine](ToEngine).decode
 decode_from_engine = msgspec.msgpack.Decoder[FromEngine](FromEngine).decode
+
+
+def pack_logprobs(logprobs: Logprobs) -> PackedLogprobs:
+    return msgspec.Raw(encode(logprobs))

@@ -332,4 +332,6 @@ class Importer:
         request.pages, entry.pages = entry.pages, []
         request.cached_tokens = done.cached_tokens
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
-        self._scheduler.add_computed(request, Detail(done.first_tokens, done.logprobs, done.prompt_logprobs))
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs = done.prompt_logprobs
+        self._scheduler.add_computed(request, Detail(done.first_tokens, done.logprobs))

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 
 from msgspec.structs import replace
 
-from ..common.messages import Logprobs, Sampling, TokenEvent
+from ..common.messages import Logprobs, PackedLogprobs, Sampling, TokenEvent
 from ..common.stages import Stage, TraceMark
 from .plan import Choice, Detail
 from .speculation.record import Record
@@ -107,7 +107,7 @@ class Request:
     # The samples that have not ended, and the request that stands for each. All of them share this table.
     samples: dict[int, "Request"] = field(init=False)
     next_scored: int = field(init=False)  # the first prompt token that is still to be planned for scoring
-    prompt_logprobs: list[Logprobs] | None = None  # until the first event takes them
+    prompt_logprobs: list[PackedLogprobs] | None = None  # until the first event takes them
     computed: int = 0  # tokens whose KV is in the pages
     planned: int = 0  # the same, once the steps in flight have run
     unseen: int = 0  # tokens that steps in flight will sample; they exist only on the device

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from itertools import chain
 
-from ..common.messages import EngineStats, Logprobs, TokenEvent
+from ..common.messages import EngineStats, Logprobs, TokenEvent, pack_logprobs
 from .limits import TOKENS_BESIDE_STREAMS, Limits
 from .nan_guard import NanGuard
 from .pace import Pace
@@ -35,7 +35,6 @@ class Scheduler(Queues):
         self.paging.publish(request)
         self.arrived.append(request)
         self.stages.enter(request, "queue")
-        self._gather_scores(request, first)
         self._deliver(request, first)
 
     def plan(self, work: Work = Work.ALL) -> Step | None:
@@ -189,7 +188,7 @@ class Scheduler(Queues):
 
     def _gather_scores(self, request: Request, detail: Detail) -> None:
         if request.prompt_logprobs is not None:
-            request.prompt_logprobs += detail.prompt_logprobs
+            request.prompt_logprobs += map(pack_logprobs, detail.prompt_logprobs)
 
     def _deliver(self, request: Request, detail: Detail) -> None:
         logprobs: list[Logprobs | None] = [*detail.logprobs] or [None] * len(detail.tokens)

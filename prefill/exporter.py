@@ -4,11 +4,11 @@ import logging
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from ..common.messages import Export, Failure
+from ..common.messages import Export, Failure, PackedLogprobs
 from ..common.page_hashes import prompt_hash
 from ..engine.holdings import Holdings
 from ..engine.plan import Detail
@@ -50,7 +50,8 @@ class _Export:
     reserve: Reserve | None = None
     prompt_hash: str = ""
     shipment: Shipment | None = None
-    first: Detail | None = None  # the tokens, and all logprobs
+    first: Detail | None = None  # the first tokens and their logprobs
+    prompt_logprobs: list[PackedLogprobs] = field(default_factory=list)
     next_done_at: float = 0.0
     failure: Failure | None = None
 
@@ -251,7 +252,8 @@ class Exporter:
     def _progress(self, export: _Export, detail: Detail) -> None:
         assert export.request is not None
         if detail.tokens:
-            export.first = Detail(detail.tokens, detail.logprobs, export.request.prompt_logprobs or [])
+            export.first = Detail(detail.tokens, detail.logprobs)
+            export.prompt_logprobs = export.request.prompt_logprobs or []
         self._fire(export, Event.PROMPT_COMPUTED if detail.tokens else Event.CHUNK_COMPUTED)
 
     def _blocks_done(self, export: _Export, tokens: int, blocks: int) -> None:
@@ -321,7 +323,7 @@ class Exporter:
         request, reserve, shipment, first = export.request, export.reserve, export.shipment, export.first
         assert request is not None and reserve is not None and shipment is not None and first is not None
         if request.sampling.scoring is not None:
-            values = len(first.prompt_logprobs) * request.sampling.scoring.values
+            values = len(export.prompt_logprobs) * request.sampling.scoring.values
             export.next_done_at = self._clock() + values / _REPEATED_LOGPROBS_PER_S
         done = Done(
             export.room,
@@ -330,7 +332,7 @@ class Exporter:
             request.cached_tokens or 0,
             shipment.checksums,
             first.logprobs,
-            first.prompt_logprobs,
+            export.prompt_logprobs,
         )
         self._send(export, done)
 

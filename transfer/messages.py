@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ..common.address import Address
 from ..common.kv_layout import Fingerprint
-from ..common.messages import Count, Failure, Id, Int63, Logprobs
+from ..common.messages import Count, Failure, Id, Int63, Logprobs, PackedLogprobs
 
 # The versions of this protocol that we speak. Peers pair if they share one, so a release that adds a
 # version keeps the one before it.
@@ -144,7 +144,7 @@ class Done(Struct, frozen=True, tag=True):
     cached_tokens: Count
     checksums: list[int] | None = None  # of what was sent to each rank of decode, if either side wants them
     logprobs: list[Logprobs] = []  # of the first tokens, if the request asks for them
-    prompt_logprobs: list[Logprobs] = []
+    prompt_logprobs: list[PackedLogprobs] = []
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..messages import Logprobs, TokenEvent
+from ..messages import Logprobs, PackedLogprobs, TokenEvent, unpack_logprobs
 from .logprob_table import LogprobTable
 from .prompt import Prompt
 from .stop_strings import StopStrings
@@ -21,7 +21,7 @@ class Reading(Struct):
     """What the engine says of a prompt, which all its samples share."""
 
     cached_tokens: int = 0
-    logprobs: LogprobTable | None = None
+    logprobs: list[PackedLogprobs] | None = None
     embedding: "array[float] | None" = None
 
 
@@ -66,9 +66,12 @@ class Answer:
         """Positions are those of `tokens_in`. The first token that is shown of a prompt has no logprob."""
         rows: list[Logprobs | None] = []
         if start < 0:
-            table = self.reading.logprobs or LogprobTable()  # empty for a lone token, or after an early abort
-            first, last = len(table) + start, len(table) + min(end, 0)
-            rows = [*[None] * (min(last, 0) - first), *table.rows(max(first, 0), last)]
+            known = self.reading.logprobs or []  # empty for a lone token, or after an early abort
+            first, last = len(known) + start, len(known) + min(end, 0)
+            rows = [
+                *[None] * (min(last, 0) - first),
+                *map(unpack_logprobs, known[max(first, 0) : max(last, 0)]),
+            ]
         return [*rows, *self.logprobs.rows(max(start, 0), end)]
 
     def add(self, event: TokenEvent) -> None:
@@ -76,7 +79,7 @@ class Answer:
         if event.cached_tokens:
             self.reading.cached_tokens = event.cached_tokens
         if event.prompt_logprobs is not None:
-            self.reading.logprobs = LogprobTable(event.prompt_logprobs)
+            self.reading.logprobs = [each.copy() for each in event.prompt_logprobs]  # frees their message
         if event.token is None or self._detokenizer is None or not self.prompt.limit:
             self.reading.embedding = None if event.embedding is None else array("f", event.embedding)
             self.finish = Finish("length")

@@ -1,7 +1,6 @@
-"""Holds the logprobs of a sequence in arrays, at 8 bytes for each alternative token instead of about 80."""
+"""Holds the logprobs of an answer in arrays, at 8 bytes for each alternative token instead of about 80."""
 
 from array import array
-from collections.abc import Iterable
 
 from ..messages import Logprobs
 
@@ -9,17 +8,12 @@ from ..messages import Logprobs
 class LogprobTable:
     """Every position has the same number of alternatives. Engines compute logprobs in float32."""
 
-    def __init__(self, positions: Iterable[Logprobs] = ()) -> None:
+    def __init__(self) -> None:
         self._logprobs = array("f")
         self._top_tokens = array("i")
         self._top = array("f")
         self._of_token_ids = array("f")
         self._top_count = self._token_id_count = 0
-        for position in positions:
-            self.append(position)
-
-    def __len__(self) -> int:
-        return len(self._logprobs)
 
     def append(self, position: Logprobs) -> None:
         self._top_count, self._token_id_count = len(position.top), len(position.of_token_ids)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...common.messages import Sampling, TokenEvent
+from ...common.messages import Sampling, TokenEvent, pack_logprobs
 from .model import expected_tokens, logprobs_of
 
 
@@ -55,7 +55,7 @@ class Oracle:
                     logprobs_of(prompt[:length], prompt[length]) for length in range(first, len(prompt))
                 ]
         _compare(event, "logprobs", event.logprobs, logprobs)
-        _compare(event, "prompt logprobs", event.prompt_logprobs, scores)
+        _compare(event, "prompt logprobs", event.prompt_logprobs, scores and list(map(pack_logprobs, scores)))
 
 
 def _compare(event: TokenEvent, name: str, found: object, expected: object) -> None:

@@ -6,7 +6,15 @@ import torch
 from support.engines import LocalEngine, tokens_of
 from support.processes import wait_until
 from support.tiny_models import VOCAB_SIZE, random_prompts, reference_model, reference_tokens
-from twostroke.common.messages import MAX_PROMPT_LOGPROBS, Cancel, Flush, Sampling, Scoring, Submit
+from twostroke.common.messages import (
+    MAX_PROMPT_LOGPROBS,
+    Cancel,
+    Flush,
+    Sampling,
+    Scoring,
+    Submit,
+    unpack_logprobs,
+)
 from twostroke.engine.intake import objection, request_of
 from twostroke.engine.limits import Limits
 from twostroke.engine.logprobs import ROWS_AT_ONCE
@@ -18,7 +26,10 @@ def check_logprobs(model, submit, events):
     assert [event.prompt_logprobs is not None for event in events].count(True) == bool(scoring.prompt_from)
     for sample in range(submit.sampling.samples):
         tokens = prompt + tokens_of(events, sample)
-        found = [*(events[0].prompt_logprobs or []), *(e.logprobs for e in events if e.sample == sample)]
+        found = [
+            *map(unpack_logprobs, events[0].prompt_logprobs or []),
+            *(e.logprobs for e in events if e.sample == sample),
+        ]
         first = scoring.prompt_from or len(prompt)
         expected = reference_model(model)(torch.tensor([tokens])).logits[0, first - 1 : -1].log_softmax(-1)
         for ours, token, theirs in zip(found, tokens[first:], expected.tolist(), strict=True):

@@ -16,7 +16,7 @@ from support.tiny_adapters import (
     write_adapter,
 )
 from support.tiny_models import random_prompts, reference_model, write_draft_of
-from twostroke.common.messages import Sampling, Scoring, Submit
+from twostroke.common.messages import Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.common.page_hashes import chain_seed
 from twostroke.engine.kernels.twins import TorchKernels
 from twostroke.engine.plan import PageUpdate, Plan, Span
@@ -114,7 +114,9 @@ def test_prompt_logprobs_and_embeddings_are_the_adapters(model, tiny_adapters, c
         submit(client, "late", PROMPT, Sampling(3)),
     )
     expected = peft_logits(model, tiny_adapters["uneven"], PROMPT).log_softmax(1)[range(19), PROMPT[1:]]
-    assert [each.logprob for each in scored[0].prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [unpack_logprobs(each).logprob for each in scored[0].prompt_logprobs] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
     for event, adapter in ((embedded, tiny_adapters["plain"]), (of_the_base, None)):
         logits = reference_model(model).lm_head(torch.tensor(event.embedding))
         torch.testing.assert_close(logits, peft_logits(model, adapter, PROMPT)[-1], atol=1e-4, rtol=0)

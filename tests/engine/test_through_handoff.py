@@ -12,7 +12,7 @@ from support.engines import TokenClient, served
 from support.processes import start
 from support.tiny_models import EOS, random_prompts
 from twostroke.common.address import Address
-from twostroke.common.messages import Export, Import, Sampling, Scoring, Submit
+from twostroke.common.messages import Export, Import, Sampling, Scoring, Submit, unpack_logprobs
 
 FEATURES = {
     "samples": {"samples": 7, "stop_token_ids": frozenset(range(0, 320, 5))},
@@ -70,7 +70,7 @@ def assert_same(events, expected):
 
 
 def numbers(event):
-    scores = [*(event.prompt_logprobs or []), *filter(None, [event.logprobs])]
+    scores = [*map(unpack_logprobs, event.prompt_logprobs or []), *filter(None, [event.logprobs])]
     return [*(event.embedding or []), *(n for s in scores for n in (s.logprob, *s.top, *s.of_token_ids))]
 
 

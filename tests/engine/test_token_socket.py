@@ -14,6 +14,7 @@ from twostroke.common.messages import (
     Scoring,
     Submit,
     TokenEvent,
+    pack_logprobs,
 )
 from twostroke.common.sockets import bind_router
 from twostroke.common.trust import NO_KEY
@@ -38,7 +39,7 @@ def of_size(size_bytes):
 def test_a_step_s_events_are_split_where_one_message_cannot_hold_them(link):
     sock, client, name = link
     widest = Logprobs(-0.1, [2**31 - 1] * 127, [-0.1] * 127, [])
-    scores = [widest] * (MAX_PROMPT_LOGPROBS // 128)
+    scores = [pack_logprobs(widest)] * (MAX_PROMPT_LOGPROBS // 128)
     events = [TokenEvent("a", 0, n, 1, prompt_logprobs=scores) for n in range(3)]
     assert TokenSocket(sock).send(name, Events(events))
     assert client.receive().events + client.receive().events == events
