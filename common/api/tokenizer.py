@@ -200,8 +200,10 @@ class Tokenizer:
 
 def load_tokenizer(path: str) -> Tokenizer:
     """Loads from a folder or a Hugging Face model name. Blocks, for seconds."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, __version__
 
+    if tuple(map(int, __version__.split(".")[:2])) < (5, 22):  # they drop the spaces of some tokenizers
+        raise SetupError(f"transformers {__version__} misreads some tokenizers; install 5.22 or later")
     refuse_absent_folder(path)
     failure = functools.partial(unloadable, path)
     try:

@@ -28,6 +28,12 @@ def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(
     assert tokenizer.decode(tokens) == text
 
 
+def test_a_transformers_that_would_drop_those_spaces_is_refused(tiny_tokenizer, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.19.0")
+    with pytest.raises(SetupError, match=r"install 5\.22 or later"):
+        load_tokenizer(tiny_tokenizer)
+
+
 def options_with(folder, files, **settings):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
