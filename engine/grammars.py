@@ -15,9 +15,9 @@ from ..common.settings import EngineSettings
 from .matcher_pool import GrammarError, MatcherPool, StreamMatcher, dead_end, raise_if_failed
 from .request import Request
 
-# Five times llguidance's default, which is about 0.1 s for one mask. A rebuilt lexer has nothing cached, and
-# needs more fuel for its first mask than the one that it replaces.
-_MASK_FUEL = 1_000_000
+# A trial has llguidance's default of 200,000, and a mask over a real vocabulary takes up to ten times the
+# fuel of a trial's. This much takes about 0.1 s.
+_MASK_FUEL = 2_000_000
 
 Bits = NDArray[np.uint8]
 

@@ -10,8 +10,15 @@ import jsonschema
 import pytest
 
 from support.grammar_checks import accepts, matcher_of, random_text
-from twostroke.common.api.chat.grammars import build_grammar, json_schema_constraint
+from twostroke.common.api.chat.grammars import (
+    build_grammar,
+    json_schema_constraint,
+    structural_tag_constraint,
+)
+from twostroke.common.api.chat.reasoning import REASONING_FORMATS
 from twostroke.common.api.chat.schema_to_lark import lark_of_schema
+from twostroke.common.api.chat.tool_formats import TOOL_FORMATS
+from twostroke.common.api.chat.tool_grammars import Tool, tool_constraint
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.exact_json import decode_exactly
 
@@ -55,6 +62,7 @@ def matcher_for(schema, strict=True):
         (f'{{"type": "array", "minItems": 1, "maxItems": {2**63 - 1}}}', "[1] [1,[]]", "[]"),
         ('{"type": "array", "items": {"type": "null"}, "maxItems": 1e9}', "[] [null,null]", "[1]"),
         ('{"properties": {"a": {}}, "maxProperties": 4294967295}', '{} {"a":1,"b":2}', '{"a"}'),
+        ('{"type": "number", "minimum": -1e-999, "maximum": 1e999999}', "0 12.5", "-0.1"),
         ('{"type": "boolean", "default": 1e999}', "true", "1"),
     ],
     ids=lambda value: value[:40],
@@ -101,6 +109,22 @@ def test_a_schema_that_cannot_be_met_is_refused_with_the_reason(schema, reason):
     with pytest.raises(ApiError, match=reason) as caught:
         matcher_for(schema)
     assert (caught.value.status, caught.value.param) == (400, "field")
+
+
+def test_tools_and_structures_keep_their_numbers_beside_other_schemas_and_after_reasoning():
+    exact = {"properties": {"v": {"enum": [BIG, "a"]}}, "required": ["v"], "additionalProperties": False}
+    tools = [Tool("exact", exact), Tool("plain", {"properties": {"v": {"type": "integer"}}})]
+    constraint = tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {})
+    calls = matcher_of(build_grammar(constraint, REASONING_FORMATS["qwen3"].after("<think>"), {}))
+    tag = {"triggers": ["@"], "structures": [{"begin": "@f", "schema": exact, "end": ";"}]}
+    tagged = matcher_of(build_grammar(structural_tag_constraint(tag, "field", {}), None, {}))
+    for value in (BIG, "a", BIG + 1):
+        objects = (
+            json.dumps({"name": name, "arguments": {"v": v}}) for name, v in [("exact", value), ("plain", 1)]
+        )
+        text = "Hm</think>" + "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
+        assert accepts(calls, text) == (value != BIG + 1)
+        assert accepts(tagged, f"a @f{json.dumps({'v': value})}; b") == (value != BIG + 1)
 
 
 def random_number(rng):

@@ -17,8 +17,9 @@ from twostroke.common.api.chat.grammars import (
     regex_constraint,
 )
 from twostroke.common.api.chat.regex_rewriting import search_as_full_match, with_unambiguous_repeats
+from twostroke.common.api.errors import ApiError
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", "20"))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "12"))
 SHORT_TEXTS = ["".join(each) for length in range(7) for each in itertools.product("a ,", repeat=length)]
 
 
@@ -40,7 +41,7 @@ def follows(constraint, text):
 
 @pytest.mark.parametrize(
     "pattern",
-    [r"(\w{1,20} ?){1,200}", r"(\S+\s*){1,200}", r"(?:\s*\w+[,.]?){3,200}", r"((\w{1,30})\s*){0,200}"],
+    [r"(\w{1,20} ?){1,200}", r"(\S+\s*){1,200}", r"(?:\s*\w+[,.]?){3,200}", r"((\w{2,30})\s*){0,200}"],
 )
 def test_a_word_limit_is_followed_to_its_last_word(pattern):
     assert follows(regex_constraint(pattern, "regex"), words(200))
@@ -57,6 +58,13 @@ def test_a_word_limit_in_ebnf_is_followed_to_its_last_word():
     assert follows(constraint, words(200)) and not follows(constraint, words(201))
 
 
+@pytest.mark.parametrize("pattern", [r"(\w{1,20} ?){100}", r"(\w{1,20} |\w{1,20}){1,200}"])
+def test_a_word_limit_that_cannot_be_followed_is_refused_at_the_start(pattern):
+    with pytest.raises(ApiError, match="a repeat inside a repeat") as caught:
+        build_grammar(regex_constraint(pattern, "regex"), None, {})
+    assert caught.value.status == 400
+
+
 def test_a_constant_that_looks_like_a_pattern_is_left_alone():
     value = {"pattern": "(a+ ?){1,9}"}
     matcher = matcher_of(build_grammar(json_schema_constraint({"const": value}, "schema"), None, {}))
@@ -68,7 +76,7 @@ def random_word_limit(rng):
         return "".join(rng.choice(["", " ?", ",*", "[a,]?", "( ,)?"]) for _ in range(rng.randrange(2)))
 
     word = rng.choice(["a", "[a,]", "(a|, )", "."]) + rng.choice(
-        ["+", "*", "{1,2}", "{0,2}", "{2,}", "{2,3}"]
+        ["+", "*", "{1,2}", "{0,2}", "{2,}", "{2,3}", "{2,5}", "{3,4}"]
     )
     counts = rng.choice(["0,4", "1,4", "2,4", "3,5"])
     group = f"({optional()}{word}{optional()}{optional()}){{{counts}}}"

@@ -4,6 +4,7 @@
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,7 +120,8 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         _check_limit(len(items), MAX_STRUCTURES, name, field)
         if not items or not all(items):
             raise invalid(field, f"`{name}` is empty, or has an empty item")
-    rules, choices, bodies = "", [], []
+    schemas = (json_schema_constraint(structure.schema or {}, field) for structure in parsed.structures)
+    rules, choices, bodies = "", [], collect_parts(schemas, field)
     for index, structure in enumerate(parsed.structures):
         trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
         if trigger is None:
@@ -128,10 +130,19 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         trigger = max(filter(structure.begin.startswith, added_tokens), key=len, default=trigger)
         rules += text_through(f"trigger_{index}", trigger, added_tokens)
         begin = literal(structure.begin.removeprefix(trigger), added_tokens)
-        bodies.append(json_schema_constraint(structure.schema or {}, field))
         end = literal(structure.end, added_tokens)
-        choices.append(f"trigger_{index} {begin} {bodies[-1].expression} {end}")
-    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules, parts=tuple(bodies))
+        choices.append(f"trigger_{index} {begin} {bodies[index].expression} {end}")
+    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules, parts=bodies)
+
+
+def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, ...]:
+    """Stops converting schemas as soon as they are too large for one grammar together."""
+    collected, num_chars = [], 0
+    for part in parts:
+        num_chars += len(part.expression)
+        _check_limit(num_chars, MAX_GRAMMAR_CHARS, "or more characters as a grammar", field)
+        collected.append(part)
+    return tuple(collected)
 
 
 def invalid(field: str, reason: str) -> ApiError:

@@ -6,6 +6,7 @@ A pattern that this module does not understand is left as it is, for llguidance 
 import re
 from dataclasses import dataclass, field
 
+from .pattern_cost import regex_excess
 from .repeats import Item, unambiguous_repeat
 
 _MAX_DEPTH = 50
@@ -48,7 +49,8 @@ def with_unambiguous_repeats(pattern: str, is_search: bool) -> str:
         for term in (*branch[:1], *branch[-1:]):
             if isinstance(term.atom, _Group) and term.most is not None and term.most > term.least:
                 term.most = term.least
-    return flags + _write(root)
+    rewritten = flags + _write(root)
+    return pattern if regex_excess(rewritten) else rewritten
 
 
 def search_as_full_match(pattern: str) -> str:

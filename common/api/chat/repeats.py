@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _MIN_REWRITTEN_COUNT = 4  # fewer words have too few readings to matter
-_MAX_BODY_CHARS = 400  # the body is written several times, and nested limits would multiply that
+# The body is written once for each of its items, and nested limits would multiply that.
+_MAX_BODY_ITEMS = 8
+_MAX_BODY_CHARS = 400
 
 
 class Item(NamedTuple):
@@ -32,15 +34,17 @@ def unambiguous_repeat(body: Sequence[Item], least: int, most: int | None, space
 
     The body of a word limit is one repeated atom, with only optional items around it. `space` joins items.
     """
+    if len(body) > _MAX_BODY_ITEMS or sum(len(item.atom) for item in body) > _MAX_BODY_CHARS:
+        return None
     required = [index for index, item in enumerate(body) if item.least]
     repeated = [index for index, item in enumerate(body) if item.most != 1]
-    if len(required) > 1 or not repeated or sum(len(item.atom) for item in body) > _MAX_BODY_CHARS:
+    if len(required) > 1 or not repeated:
         return None
     index = (required or repeated)[0]
     before, word, after = body[:index], body[index], body[index + 1 :]
     if most is None or most < max(least + 1, _MIN_REWRITTEN_COUNT) or any(item.most == 0 for item in body):
         return None
-    if word.most == 1 or (word.least > 1 and word.most is not None):
+    if word.most == 1:
         return None
 
     def join(*parts: object) -> str:
@@ -50,7 +54,8 @@ def unambiguous_repeat(body: Sequence[Item], least: int, most: int | None, space
     between = [*after, *before]
     separators = [join(item._replace(least=1), *between[start + 1 :]) for start, item in enumerate(between)]
     full_words = [join(word, f"({'|'.join(separators)})")] if separators else []
-    full_words += [] if word.most is None else [str(word._replace(least=word.most))]
+    if word.most is not None:  # a full word may have to leave the next one its least length
+        full_words.append(str(word._replace(least=max(word.least, word.most - max(word.least - 1, 0)))))
     # Joining words could fall below the lower limit, so the words that it requires keep their form.
     kept = max(least - 1, 0) if word.least else 0
     parts = [Item(f"({join(*body)})", kept, kept)] if kept else []

@@ -38,6 +38,7 @@ _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _MAX_COUNT = 2**31 - 2  # the most that Lark can repeat, and more than any context holds
 _MAX_DIVISOR = 2**17  # llguidance visits every remainder as it compiles
+_LARGEST_BOUND = Decimal("1e5000")
 _SEARCH_FUEL = 100_000
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 _UNESCAPED_STRING = r'/"[^"\\\x00-\x1F\x7F]*"/'
@@ -74,7 +75,7 @@ def _without_numbers(value: Any) -> Any:
     kept = {}
     for key, each in value.items():
         if key in COUNTS and is_number(each):
-            if each < 0 or exact(each).denominator != 1:
+            if each < 0 or (each < _MAX_COUNT and each != int(each)):
                 kept[key] = -1  # which llguidance refuses, if this is a keyword and not data
         elif not (is_number(each) and (key in BOUNDS or key == "multipleOf")):
             kept[key] = _without_numbers(each)
@@ -330,9 +331,22 @@ def _common_constants(schemas: list[Any]) -> list[Any] | None:
     return first and [value for value in first if all(identity(value) in each for each in allowed)]
 
 
+def _with_writable_bounds(schema: dict[str, Any]) -> dict[str, Any]:
+    """Tightens a bound such as a maximum of 1e999999, whose digits would take too long to write out."""
+    return schema | {
+        key: tighter(schema[key], limit)
+        for keys, tighter, limit in (
+            (("minimum", "exclusiveMinimum"), max, -_LARGEST_BOUND),
+            (("maximum", "exclusiveMaximum"), min, _LARGEST_BOUND),
+        )
+        for key in keys
+        if is_number(schema.get(key))
+    }
+
+
 def _number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
     numbers = NumberSet().integers() if is_integer else NumberSet()
-    for schema in schemas:
+    for schema in map(_with_writable_bounds, schemas):
         for inclusive, exclusive, narrow in (
             ("minimum", "exclusiveMinimum", NumberSet.above),
             ("maximum", "exclusiveMaximum", NumberSet.below),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import ApiError
-from .grammars import Constraint, invalid, json_schema_constraint
+from .grammars import Constraint, collect_parts, invalid, json_schema_constraint
 from .lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
 from .tool_formats import (
     HERMES,
@@ -61,7 +61,7 @@ def tool_constraint(
     if choice == "auto" and parallel and not otherwise and not any(tool.strict for tool in tools):
         return None
     offered = {i: tool for i, tool in enumerate(tools) if isinstance(choice, str) or tool.name == choice.name}
-    parts = tuple(_arguments(tool, i) for i, tool in offered.items())
+    parts = collect_parts((_arguments(tool, i) for i, tool in offered.items()), "tools")
     rules = "".join(f"arguments_{i}: {part.expression}\n" for i, part in zip(offered, parts, strict=True))
     rules += _calls(tool_format, offered, added_tokens, parallel and isinstance(choice, str))
     opened = f"{literal(tool_format.opener, added_tokens)} calls"

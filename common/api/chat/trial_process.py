@@ -19,7 +19,7 @@ import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ...grammar_cost import too_complex
-from ...messages import GRAMMAR_STACK_BYTES
+from ...messages import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_CHARS
 from ..exact_json import decode_exactly
 from .gbnf import lark_of
 from .schema_to_lark import lark_of_schema
@@ -27,10 +27,16 @@ from .trial_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, Convert
 
 _MASKS = 64  # shared among a task's grammars
 _SLOW_COMPILE_S = 0.05
+# Random bytes seldom form words, and a pattern that counts words may become too complex only on those.
+_PROSE = b"the committee published its extraordinarily long report on a day in spring " * 5
+_PROSE_CPU_S = 0.3
 
 
 class _Bytes:
-    """The added tokens at their own ids, then a token for each byte, then EOS."""
+    """The added tokens at their own ids, then a token for each byte, EOS, and two long words.
+
+    The words are never chosen. They make a mask look as far ahead as it does with a real vocabulary.
+    """
 
     bos_token_id = None
 
@@ -38,6 +44,7 @@ class _Bytes:
         self._first = max(added_token_ids, default=-1) + 1
         self.eos_token_id = self._first + 256
         self.tokens = [b""] * self._first + [bytes([byte]) for byte in range(256)] + [b""]
+        self.tokens += [b"responsibilities", b" responsibilities"]
         for token in (*added_token_ids, self.eos_token_id):
             self.tokens[token] = b"\xff<%d>" % token  # llguidance's mark of a special token
 
@@ -50,18 +57,24 @@ def _tokenizer(added_token_ids: tuple[int, ...]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes(added_token_ids)))
 
 
-def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int) -> str | None:
+def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, wanted: bytes = b"") -> str | None:
+    """Writes the next byte of `wanted` wherever the grammar allows it, and a random byte elsewhere."""
     rng, byte_tokens = random.Random(0), range(tokenizer.eos_token - 256, tokenizer.eos_token)
+    wishes, deadline_s = [byte_tokens[byte] for byte in reversed(wanted)], time.process_time() + _PROSE_CPU_S
     for step in range(masks):
-        mask = matcher.compute_bitmask()
+        mask = int.from_bytes(matcher.compute_bitmask(), "little") >> byte_tokens.start
         if matcher.is_error():
             if not matcher.get_error().startswith("NoExtension"):
                 return matcher.get_error()
             return None if step else "no text matches it"  # a model may well avoid a later dead end
-        allowed = [token for token in byte_tokens if mask[token // 8] >> token % 8 & 1]
-        if not allowed:
+        if wanted and time.process_time() > deadline_s:
             break
-        matcher.consume_token(rng.choice(allowed))
+        if wishes and mask >> wishes[-1] - byte_tokens.start & 1:
+            matcher.consume_token(wishes.pop())
+        elif allowed := [token for byte, token in enumerate(byte_tokens) if mask >> byte & 1]:
+            matcher.consume_token(rng.choice(allowed))
+        else:
+            break
     return None
 
 
@@ -73,7 +86,8 @@ def _follow(grammars: list[str], tokenizer: LLTokenizer) -> Verdict:
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if index == len(grammars) - 1 and time.process_time() - started_s > _SLOW_COMPILE_S:
             slow_compiled_bytes = max(0, _address_space_bytes() - bytes_before)
-        if fault := _fault(matcher, tokenizer, max(2, _MASKS // len(grammars))):
+        fault = _fault(matcher.deep_copy(), tokenizer, max(2, _MASKS // len(grammars)))
+        if fault := fault or _fault(matcher, tokenizer, len(_PROSE) // len(grammars), _PROSE):
             return Verdict("invalid", _reason(fault), index)
     return Verdict("passed", slow_compiled_bytes=slow_compiled_bytes)
 
@@ -96,7 +110,10 @@ def _convert(gbnf: str) -> Verdict:
 
 
 def _convert_schema(task: ConvertSchema) -> Verdict:
-    return Verdict("passed", lark_of_schema(decode_exactly(task.schema_json), task.strict))
+    lark = lark_of_schema(decode_exactly(task.schema_json), task.strict)
+    if len(lark) > MAX_GRAMMAR_CHARS:
+        raise ValueError(f"it has {len(lark)} characters as a grammar, and the limit is {MAX_GRAMMAR_CHARS}")
+    return Verdict("passed", lark)
 
 
 def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> bytes:
