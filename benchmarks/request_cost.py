@@ -40,6 +40,7 @@ _CHAT_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
     "{% for document in documents or [] %}{{ document | tojson }}\n{% endfor %}{{ reasoning_effort }}"
     "{% for message in messages %}<|start|>{{ message.role }}{{ message.name }}{{ message.tool_call_id }}\n"
+    "{% if is_quadratic %}{% for other in messages if other.role == 'tool' %}!{% endfor %}{% endif %}"
     "{{ message.reasoning_content }}{{ message.content }}"
     "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

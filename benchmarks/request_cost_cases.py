@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 CONTEXT_LENGTH = 32_768
 VOCAB_SIZE = 8192
+_LONGEST_TOKEN = 265  # 256 spaces
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 SERVED = frozenset({200})
@@ -26,6 +27,8 @@ SERVED_OR_REFUSED = frozenset({200, 400, 404, 413, 431})
 _LARGE = 15 * 10**6  # bytes that fit in a body
 _MAX_TEXT = 2**21
 _MAX_BATCH = 2048
+_MANY_VALUES = 500_000  # just within the limit on JSON values, as the next is for token ids
+_MANY_TOKEN_IDS = 4_000_000
 _CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
 
 # Fields whose value has a small, fixed bound, and changes the work by no more than a constant factor.
@@ -140,10 +143,10 @@ def _structures(count: int) -> Body:
 
 def _lists_for_each_prompt(size: Size) -> Body:
     count = size(_MAX_BATCH)
-    params = {"max_new_tokens": 2, "ignore_eos": True, "stop_token_ids": _ids(512), "stop": ["Ω" * 16] * 64}
+    params = {"max_new_tokens": 2, "ignore_eos": True, "stop_token_ids": _ids(64), "stop": ["Ω" * 16] * 64}
     return {
         "text": ["a"] * count,
-        "sampling_params": [params | {"logit_bias": dict.fromkeys(map(str, _ids(200)), 1)}] * count,
+        "sampling_params": [params | {"logit_bias": dict.fromkeys(map(str, _ids(64)), 1)}] * count,
         "rid": [f"{index:0256}" for index in range(count)],
         "lora_path": [None] * count,
         "return_logprob": [True] * count,
@@ -164,13 +167,18 @@ _PROMPT_CASES = [
     _case(
         "prompt-longest",
         COMPLETIONS,
-        lambda size: _completion(prompt=_ids(size(CONTEXT_LENGTH - 2)), n=128, max_tokens=2, **_PENALTIES),
+        lambda size: _completion(prompt=_ids(size(CONTEXT_LENGTH - 2)), n=16, max_tokens=2, **_PENALTIES),
         is_attention_bound=True,
     ),
+    _case(
+        "prompt-samples",
+        COMPLETIONS,
+        lambda size: _completion(prompt=_ids(8192), n=size(128), max_tokens=2, **_PENALTIES),
+    ),
     _refusable("prompt-text", COMPLETIONS, lambda size: _completion(prompt="a." * size(_MAX_TEXT // 2))),
-    _refusable("prompt-ids", COMPLETIONS, lambda size: _completion(prompt=[1] * size(_LARGE // 2))),
+    _refusable("prompt-ids", COMPLETIONS, lambda size: _completion(prompt=_ids(size(_MANY_TOKEN_IDS)))),
     _case("batch-of-ids", GENERATE, lambda size: _generate({}, input_ids=[_ids(7500)] * size(500))),
-    _case("batch-of-texts", COMPLETIONS, lambda size: _completion(prompt=["zebras " * 2140] * size(1000))),
+    _case("batch-of-texts", COMPLETIONS, lambda size: _completion(prompt=["zebras " * 1070] * size(2000))),
     _case("batch-of-samples", COMPLETIONS, lambda size: _completion(prompt=["a"] * size(32), n=128)),
     _case("batch-logit-bias", COMPLETIONS, lambda size: _batch(size, logit_bias=_LOGIT_BIAS)),
     _case(
@@ -181,7 +189,7 @@ _PROMPT_CASES = [
     _case(
         "batch-json-schema",
         COMPLETIONS,
-        lambda size: _completion(prompt=["a"] * size(128), json_schema=_schema(1000)),
+        lambda size: _batch(size, json_schema=_schema(1000), max_tokens=1),
     ),
     _case("batch-lists", GENERATE, _lists_for_each_prompt),
     _case(
@@ -195,6 +203,9 @@ _PROMPT_CASES = [
     _case("embeddings", "/v1/embeddings", lambda size: {"input": ["a river"] * size(_MAX_BATCH)}),
     _case("tokenize", "/tokenize", lambda size: {"prompt": ["a." * size(_MAX_TEXT // 2)] * 2}),
     _case("tokenize-one-word", "/tokenize", lambda size: {"prompt": "🦩" * size(_MAX_TEXT // 4)}),
+    _case(
+        "detokenize-longest-tokens", "/detokenize", lambda size: {"tokens": [_LONGEST_TOKEN] * size(2**20)}
+    ),
     _case("detokenize", "/detokenize", lambda size: {"tokens": _ids(size(2**20), first=258)}),
 ]
 
@@ -329,13 +340,17 @@ _CHAT_CASES = [
         CHAT,
         lambda size: _chat(messages=[{"role": "user", "content": "🦩" + "a" * size(_LARGE)}]),
     ),
-    _refusable("tool-calls", CHAT, lambda size: _called_with("{}", calls=size(130_000))),
+    _refusable("tool-calls", CHAT, lambda size: _called_with("{}", calls=size(87_000))),
     _refusable("tool-arguments", CHAT, lambda size: _called_with(f'{{"a":[{"[]," * size(_LARGE // 3)}[]]}}')),
-    _refusable("tool-arguments-object", CHAT, lambda size: _called_with({"a": [0.5] * size(_LARGE // 4)})),
+    _refusable(
+        "tool-arguments-object",
+        CHAT,
+        lambda size: _called_with({"a": [1 / 3] * size(130_000), "b": [1] * size(380_000)}),
+    ),
     _refusable(
         "tools",
         CHAT,
-        lambda size: _chat(tools=_tools(size(512), description="d" * 4000, parameters=_schema(100))),
+        lambda size: _chat(tools=_tools(size(512), description="d" * 4000, parameters=_schema(90))),
     ),
     _refusable(
         "tools-required",
@@ -356,26 +371,36 @@ _CHAT_CASES = [
         CHAT,
         lambda size: _chat(chat_template_kwargs={"documents": [{"text": "a"}] * size(250_000)}),
     ),
+    _refusable(
+        "chat-template-loop",
+        CHAT,
+        lambda size: _chat(
+            messages=[{"role": "user", "content": ""}] * size(16_384),
+            chat_template_kwargs={"is_quadratic": True},
+        ),
+    ),
     _refusable("reasoning-effort", CHAT, lambda size: _chat(reasoning_effort="a" * size(_LARGE))),
 ]
 
 _BODY_CASES = [
     _refusable("json-integers", COMPLETIONS, lambda size: _completion(metadata=_ids(size(_LARGE // 4)))),
-    _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(_LARGE // 4))),
-    _refusable("json-strings", COMPLETIONS, lambda size: _completion(metadata=["ab"] * size(_LARGE // 5))),
+    _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(130_000))),
+    _refusable(
+        "json-strings", COMPLETIONS, lambda size: _completion(metadata=["a" * 27] * size(_MANY_VALUES))
+    ),
     _refusable("json-arrays", COMPLETIONS, lambda size: _completion(metadata=[[]] * size(260_000))),
     _refusable(
         "json-keys", COMPLETIONS, lambda size: _completion(**{f"k{n}": "" for n in range(size(500_000))})
     ),
     _refusable("model", COMPLETIONS, lambda size: _completion(model="m" * size(_LARGE))),
-    _refusable("lora-path", COMPLETIONS, lambda size: _completion(lora_path=[None] * size(_LARGE // 5))),
+    _refusable("lora-path", COMPLETIONS, lambda size: _completion(lora_path=[None] * size(_MANY_VALUES))),
     _refusable(
         "bootstrap-fields",
         GENERATE,
         lambda size: _generate(
             {},
-            bootstrap_host=["127.0.0.1"] * size(500_000),
-            bootstrap_port=[None] * size(500_000),
+            bootstrap_host=["127.0.0.1"] * size(250_000),
+            bootstrap_port=[None] * size(250_000),
             bootstrap_room=list(range(size(500_000))),
         ),
     ),
