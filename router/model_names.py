@@ -35,6 +35,7 @@ class ModelNames:
         ] = {}  # of every name ever seen, as its last workers had them
         self._explicit: set[str] = set()
         self._once_served: set[str] = set()  # default names
+        self._served_now: set[str] = set()  # those of them that need no check until a worker changes
         self._listed: dict[str, list[Worker]] = {}
         self._groups: list[Scope] = []
         self._members: dict[Scope, list[Worker]] = {}
@@ -107,10 +108,11 @@ class ModelNames:
     def current_scope(self, scope: Scope) -> Scope:
         """Hands a default name whose workers have left over to the other workers with default names."""
         self._refresh()
-        if scope is None or scope in self._explicit:
+        if scope is None or scope in self._explicit or scope in self._served_now:
             return scope
         if self._servable_fingerprints(scope):
             self._once_served.add(scope)
+            self._served_now.add(scope)
             return scope
         # The workers of a new path may still be starting, and the old weights must not answer for them.
         return None if scope in self._once_served or scope not in self._listed else scope
@@ -155,6 +157,7 @@ class ModelNames:
         if self._read_at == (state := (Worker.changes, len(self._workers))):
             return
         self._read_at, self._listed, self._members, self._has_several = state, {}, {}, None
+        self._served_now.clear()
         adapters: dict[str, set[str]] = {}
         for worker in self._workers:
             if served := worker.served:
