@@ -354,6 +354,7 @@ class Exporter:
 
     def _bury(self, export: _Export) -> None:
         self._exports.pop(export.room, None)
+        export.shipment = None  # its callbacks refer to the export, and that cycle would keep the prompt
         if export.request is not None:
             self._of_request.pop(export.request, None)
             export.request.on_progress = export.request.on_blocks = None
