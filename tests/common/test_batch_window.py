@@ -114,5 +114,6 @@ def test_a_grammar_that_a_batch_shares_counts_once(worker, monkeypatch):
 def test_the_grammars_of_a_batch_share_one_time_limit(worker, monkeypatch):
     monkeypatch.setattr(generate, "BASE_GRAMMAR_S", 0)
     monkeypatch.setattr(generate, "GRAMMAR_S_PER_PROMPT", 0)
-    result = worker.post(GENERATE, {"text": ["a"] * 2, "sampling_params": [{"regex": "a"}, {"regex": "b"}]})
+    params = [{"regex": f"uncached {number}"} for number in range(200)]
+    result = worker.post(GENERATE, {"text": ["a"] * 200, "sampling_params": params})
     assert_error(result, 400, "smaller batches", "sampling_params")

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import msgspec
+import psutil
 
 from ..errors import ApiError
 from .trial_messages import Task, Trial, Verdict
@@ -28,6 +29,23 @@ _CACHE_CHARS = 2**23
 _ENTRY_CHARS = 256  # what a verdict costs besides its text
 
 
+class _TrialCpuTime(threading.local):
+    seconds = 0.0
+
+
+_trial_cpu_time = _TrialCpuTime()
+
+
+def trial_cpu_s() -> float:
+    """Returns the CPU time of all the trials that this thread has asked for."""
+    return _trial_cpu_time.seconds
+
+
+def _forks_cpu_s(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
+    return times.children_user + times.children_system
+
+
 class _Process:
     """Starts when it is first needed, and again if it has died."""
 
@@ -39,7 +57,7 @@ class _Process:
             self.close()
         try:
             return self._ask(msgspec.json.encode(trial) + b"\n")
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, psutil.Error, msgspec.DecodeError) as error:
             self.close()
             raise ApiError(503, f"the process that checks grammars failed ({error}); try again") from None
 
@@ -56,6 +74,7 @@ class _Process:
             stdout=subprocess.PIPE,
         )
         assert child.stdin and child.stdout
+        cpu_before_s = _forks_cpu_s(child.pid)
         watchdog = threading.Timer(_MAX_SILENCE_S, child.kill)
         watchdog.start()
         try:
@@ -66,6 +85,7 @@ class _Process:
             watchdog.cancel()
         if not reply:
             raise OSError("it gave no answer")
+        _trial_cpu_time.seconds += _forks_cpu_s(child.pid) - cpu_before_s
         return msgspec.json.decode(reply, type=Verdict)
 
 

@@ -1,6 +1,5 @@
 """SGLang's `/generate`."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -12,6 +11,7 @@ from ...messages import MAX_TOP_LOGPROBS, Priority, Role, Scoring
 from ..adapters import LoraPath
 from ..answer import Answer
 from ..backend import ServedModel
+from ..chat.trials import trial_cpu_s
 from ..errors import ApiError
 from ..handoff import Hosts, Ports, Rooms, handoffs
 from ..job import Job, Writer
@@ -25,7 +25,7 @@ from .structure import structure_of
 
 # Each prompt may bring its own grammar, and other large requests wait while those are compiled.
 BASE_GRAMMAR_S = 10.0
-GRAMMAR_S_PER_PROMPT = 0.025
+GRAMMAR_S_PER_PROMPT = 0.05
 _DEFAULT_MAX_TOKENS = 128
 
 _Start = Annotated[int, Meta(ge=-1)]
@@ -157,15 +157,13 @@ def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[tuple
         for_all = recipe(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
     params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
-    limit_s, began_at = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, time.monotonic()
+    limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, trial_cpu_s()
     recipes = []
     for index, fields in enumerate(params):
         each = recipe(fields, f"sampling_params[{index}].")
         recipes.append((each, shared_fields(model, each, 1)))
-        if each.grammar and index and time.monotonic() - began_at > limit_s:
-            cause = (
-                f"compiling the grammars of {prompts} prompts takes more than the limit of {limit_s:.0f} s"
-            )
+        if index and trial_cpu_s() - cpu_before_s > limit_s:
+            cause = f"compiling the grammars of {prompts} prompts takes over {limit_s:.0f} s of CPU time"
             raise ApiError(400, f"{cause}; send them in smaller batches", "sampling_params")
     return recipes
 
