@@ -122,7 +122,7 @@ system-packages:
 	for pair in libibverbs.so.1=libibverbs1 libmlx5.so.1=ibverbs-providers libnuma.so.1=libnuma1 libcurl.so.4=libcurl4; do \
 		ldconfig -p | grep -qF "$${pair%=*} " || missing="$$missing $${pair#*=}"; \
 	done; \
-	for pair in ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium tmux=tmux; do \
+	for pair in cc=gcc ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium tmux=tmux; do \
 		command -v "$${pair%=*}" >/dev/null || missing="$$missing $${pair#*=}"; \
 	done; \
 	test -z "$$missing" || { apt-get update && apt-get install --yes --no-install-recommends $$missing; } || \

@@ -35,7 +35,7 @@ _GENERAL_REMEDY = (
 class TorchBuild(NamedTuple):
     """One of the package indexes at download.pytorch.org. Compute capability 8.6 is written as 86."""
 
-    index: str
+    index_name: str
     oldest_driver_cuda: tuple[int, int]
     compute_capabilities: range
 
@@ -118,7 +118,7 @@ def _install_advice(capability: int) -> str:
     if not builds:
         return f"No supported build of torch runs on compute capability {capability / 10:.1f}."
     fitting = [build for build in builds if build.oldest_driver_cuda <= cuda_driver.cuda_version()]
-    index_url = f"https://download.pytorch.org/whl/{(fitting or builds)[0].index}"
+    index_url = f"https://download.pytorch.org/whl/{(fitting or builds)[0].index_name}"
     # Without --force-reinstall, pip would keep the installed torch, which meets the requirement too.
     pip = f"{shlex.quote(sys.executable)} -m pip"
     command = f"{pip} install --force-reinstall '{TORCH_REQUIREMENT}' --index-url {index_url}"

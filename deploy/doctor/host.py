@@ -56,6 +56,10 @@ def _gpus(host: Host) -> Iterator[Finding]:
         yield Finding("ok", f"GPU {number}", text)
         verdict: Literal["ok", "note"] = "ok" if gpu.has_tuned_kernels else "note"
         yield Finding(verdict, f"GPU {number} kernels", f"a 16-bit model runs {gpu.kernels}")
+        if gpu.unreachable_by_ipc:
+            owners = ", ".join(map(str, gpu.unreachable_by_ipc))
+            text = f"cuda-ipc cannot reach GPU {owners} from here, so `up` uses tcp between such workers"
+            yield Finding("note", f"GPU {number} peers", text)
 
 
 def _nics(root: Path) -> Iterator[Finding]:

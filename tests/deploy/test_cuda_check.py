@@ -134,7 +134,7 @@ def test_a_card_that_torch_has_no_kernels_for(machine, monkeypatch, architecture
 
 def test_the_advice_stays_within_the_bounds_of_the_package():
     dependencies = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert any(TORCH_REQUIREMENT.startswith(each) for each in dependencies)
+    assert TORCH_REQUIREMENT in dependencies
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from twostroke.common.errors import SetupError
 from twostroke.deploy import gpu_probe
 from twostroke.deploy.cli import parse
 from twostroke.deploy.cluster_plan import GIB, plan_workers
+from twostroke.deploy.doctor.host import Host, check_host
+from twostroke.deploy.reports import Gpu
 
 # Runs first in every process of a cluster. Engines lose every write over the backend that is named in
 # BROKEN_BACKEND. `up` prefers that backend, as it prefers cuda-ipc on GPUs that claim to have peer access.
@@ -47,6 +49,7 @@ def planned_backend(monkeypatch, flags, count, *, linked=(), addresses=None, has
         (torch, "version", SimpleNamespace(cuda="13.0")),
         (torch.cuda, "device_count", lambda: count),
         (torch.cuda, "get_device_name", str),
+        (torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=8, minor=9)),
         (torch.cuda, "mem_get_info", lambda _: (24 * GIB, 24 * GIB)),
         (torch.cuda, "can_device_access_peer", lambda *pair: any({*pair} <= group for group in linked)),
     ]:
@@ -115,3 +118,17 @@ def test_up_falls_back_to_tcp_and_its_test_leaves_no_trace(long_model, break_bac
         status, answer = up.post("/v1/completions", {"prompt": [0] * 40, "max_tokens": 2})
         assert status == 200 and answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert read_metric(urls[1], "twostroke_kv_transfer_bytes_total") > 0
+
+
+def test_doctor_says_which_gpus_cuda_ipc_cannot_reach():
+    findings = check_host(Host([Gpu("a card", GIB, GIB, unreachable_by_ipc=(1, 2))], [], "tcp"))
+    assert any("cuda-ipc cannot reach GPU 1, 2" in finding.text for finding in findings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("allocator", "backend"), [("", "cuda-ipc"), ("expandable_segments:True", "tcp")])
+def test_up_on_a_real_gpu_passes_its_test_at_the_first_try(long_model, allocator, backend):
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "CUDA_VISIBLE_DEVICES": "0"}
+    with start("up", *long_model, "--device", "cuda", "--prefill", 1, *STRICT, env=environment) as up:
+        assert up.post("/v1/completions", {"prompt": [1] * 40, "max_tokens": 2})[0] == 200
+        assert f"of memory, {backend}, pid" in up.log and "a test hand-off" not in up.log

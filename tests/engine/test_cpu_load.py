@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.engines import LocalEngine
 from support.processes import wait_until
 from twostroke.engine import torch_threads
 from twostroke.engine.cpu_load import CpuTimes, count_free_cores, read_cpu_times
@@ -96,3 +97,18 @@ def test_load_that_arrives_during_a_step_takes_effect_at_the_next_layer(monkeypa
     lane.forward(None, False)
     wait_until(lane.forward_done)
     assert counts == [2, 1]
+
+
+def test_a_real_model_loads_and_runs_with_one_thread_on_busy_cores(tiny_model, monkeypatch):
+    counts, use_threads = [], torch_threads.use_threads
+    monitor = SimpleNamespace(free_cores=0)
+    monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
+    monkeypatch.setattr(
+        torch_threads, "use_threads", lambda count: counts.append(count) or use_threads(count)
+    )
+    engine = LocalEngine(tiny_model("llama"), cpu_threads=2)
+    assert counts == [1]  # the thread that loads the weights
+    engine.generate([[1, 2, 3]], 2)
+    monitor.free_cores = 2
+    engine.generate([[1, 2, 3]], 2)
+    assert counts == [1, 1, 2]
