@@ -67,7 +67,7 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         self._rate_check: asyncio.TimerHandle | None = None
 
     def __exit__(self, *_: object) -> None:
-        self.finish_parsing(copies=0)
+        self.finish_parsing(weight=0)
 
     async def read(self, chunks: AsyncIterable[bytes], content_length: int | None) -> bytes:
         """Raises a 413, a 408 for a slow client, or a 429 if the budget has had no room in time."""
@@ -102,12 +102,12 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         if self._unparsed_bytes:
             self._has_turn = await self._budget.parse_turn.acquire()
 
-    def finish_parsing(self, copies: int = 1) -> None:
-        """From here on, the request counts as that many copies of its body."""
+    def finish_parsing(self, weight: int = 1) -> None:
+        """From here on, the request counts as `weight` times its body."""
         if self._has_turn:
             self._has_turn = False
             self._budget.parse_turn.release()
-        held_bytes = copies * self._held_bytes
+        held_bytes = weight * self._held_bytes
         self._budget.add(unparsed_bytes=-self._unparsed_bytes, held_bytes=held_bytes - self._held_bytes)
         self._unparsed_bytes, self._held_bytes = 0, held_bytes
 

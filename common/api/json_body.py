@@ -9,11 +9,9 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import inspect
 
-from .body_budget import MAX_BODY_BYTES as MAX_BODY_BYTES
 from .errors import ApiError
 from .exact_json import restore_schema_numbers
 from .json_limits import JsonBudget
-from .large_bodies import read_body as read_body
 
 # Where other servers have these, false turns off something that we would go on doing.
 _ASKS_WHEN_FALSE = frozenset(

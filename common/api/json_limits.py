@@ -11,7 +11,7 @@ from .token_ids import MAX_SHARED_TOKEN_ID, shared_token_id
 
 MAX_NESTING = 32
 MAX_CONTAINERS = 2**18
-MAX_KEYS = 2**19
+MAX_KEYS = 2**18
 MAX_STRINGS = 2**20  # keys included
 MAX_VALUES = 2**19  # apart from token ids
 MAX_VALUES_WITH_TOKEN_IDS = 2**22

@@ -22,8 +22,9 @@ from .gate import refusal
 from .handoff import first_handoff, side_of
 from .job import Job
 from .journal import Entry, Journal
-from .json_body import Fields, Schema, parse, read_body
+from .json_body import Fields, Schema, parse
 from .json_slices import json_slices
+from .large_bodies import read_body
 from .openapi import takes
 
 IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ...common.api.body_budget import BodyBudget, BodyLease
+from ...common.api.body_budget import BodyBudget
 from ...common.api.errors import ApiError, headers_for
 from ...common.api.gate import Gate
 from ...common.api.journal import Entry, Journal
@@ -23,7 +23,7 @@ from .bodies import parse_fields
 from .delivery import ClientLeftError, deliver, response_for
 from .pool import Pool
 from .relay import Relay, until_cut
-from .request_body import LEASE, read_body
+from .request_body import body_lease, read_body
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
 GATE = web.AppKey("gate", Gate)
@@ -45,7 +45,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             guard.check(request.method, request.path, request.headers)
-            with gate.entry(), BodyLease(body_budget) as request[LEASE]:
+            with gate.entry(), body_lease(request, body_budget):
                 return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason

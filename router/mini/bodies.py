@@ -2,10 +2,12 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import msgspec
 
+from ...common.api.body_budget import LARGE_BODY_BYTES
 from ...common.api.errors import ApiError
 from ..workers import Worker
 
@@ -13,6 +15,7 @@ MAX_BATCH = 2**14
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+BodyParts = Sequence[memoryview]  # to be sent one after another
 Fields = dict[str, msgspec.Raw]
 PromptLogprobs = dict[int, dict[str, list[Any]]]  # by a prompt's place in its batch
 
@@ -63,7 +66,7 @@ def wants_logprobs(path: str, fields: Fields) -> bool:
     return path == "/generate" and bytes(fields.get("return_logprob", b"null")) not in (b"false", b"null")
 
 
-def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> bytes:
+def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> BodyParts:
     """The one body for both workers, with a new room. A client's own bootstrap fields are replaced."""
     host = f"[{prefill.http.host}]" if ":" in prefill.http.host else prefill.http.host
     room = secrets.randbits(62)  # a batch counts on from it, and must stay under 2**63
@@ -71,7 +74,12 @@ def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> bytes:
     if path == "/generate" and (size := _batch_size(fields)):
         values = [host] * size, [prefill.bootstrap_port] * size, list(range(room, room + size))
     names = "bootstrap_host", "bootstrap_port", "bootstrap_room"
-    return msgspec.json.encode(fields | dict(zip(names, values, strict=True)))
+    small: dict[str, object] = {name: raw for name, raw in fields.items() if len(raw) <= LARGE_BODY_BYTES}
+    small |= zip(names, values, strict=True)
+    parts: list[bytes | msgspec.Raw] = [msgspec.json.encode(small)[:-1]]
+    for name in fields.keys() - small.keys():  # a large value stays a view of the client's body
+        parts += b"," + msgspec.json.encode(name) + b":", fields[name]
+    return [memoryview(part) for part in (*parts, b"}")]
 
 
 def _batch_size(fields: Fields) -> int:

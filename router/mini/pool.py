@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import aiohttp
 
+from ...common.api.body_budget import LARGE_BODY_BYTES
 from ...common.api.errors import ApiError
 from ...common.api.gate import DRAINING
 from ...common.api.handoff import MODEL_HEADER, ROLE_HEADER
@@ -25,7 +26,7 @@ from ..policies import Policies
 from ..registry import Registry
 from ..server_info import MAX_INFO_BYTES
 from ..workers import ServedName, Worker
-from .bodies import decoded
+from .bodies import BodyParts, decoded
 from .served_names import UNKNOWN, served_name
 
 _PROBE_INTERVAL_S = 2.0
@@ -110,7 +111,7 @@ class Pool(Registry):
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes | None = None,
+        body: BodyParts = (),
         role: WorkerRole | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Takes the client's headers. Leaving the block before the reply has ended disconnects.
@@ -121,11 +122,16 @@ class Pool(Registry):
         sent |= bearer(worker.api_key) | {"Content-Type": "application/json"}
         sent |= {ROLE_HEADER: role} if role else {}
         url = f"{worker.http}{path}"
+        data: bytes | AsyncIterator[bytes] | None
+        if (num_bytes := sum(map(len, body))) > LARGE_BODY_BYTES:
+            data, sent["Content-Length"] = _in_slices(body), str(num_bytes)
+        else:
+            data = b"".join(body) or None
         try:
             async with asyncio.timeout(None) as patience:
                 self._calls[worker].add(patience)
                 async with self.http.request(
-                    method, url, data=body, headers=sent, allow_redirects=False, timeout=_NO_TIMEOUT
+                    method, url, data=data, headers=sent, allow_redirects=False, timeout=_NO_TIMEOUT
                 ) as response:
                     yield response
         except CALL_ERRORS as error:
@@ -280,3 +286,10 @@ def _pair_by(keys: Mapping[Worker, Hashable]) -> dict[Worker, list[Worker]]:
         if worker.role == "decode":
             decodes.setdefault(key, []).append(worker)
     return {each: decodes[key] for each, key in keys.items() if each.role == "prefill" and key in decodes}
+
+
+async def _in_slices(body: BodyParts) -> AsyncIterator[bytes]:
+    """aiohttp copies a body that it is given whole, and holds the copy until the worker has read it."""
+    for part in body:
+        for start in range(0, len(part), LARGE_BODY_BYTES):
+            yield bytes(part[start : start + LARGE_BODY_BYTES])

@@ -62,6 +62,8 @@ class Relay:
                     raise
                 start = b"\n\ndata: " if self._is_within_event else b"data: "
                 await self._write(start + error.body() + b"\n\n" + _DONE, ending=error.status)
+            finally:
+                self._fields.clear()  # they are views of the body, and an error's traceback leads to them
         return self._response
 
     async def _run_in_time(self) -> None:
@@ -87,10 +89,7 @@ class Relay:
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> None:
         """Whichever side fails first ends the other's call, and so its work."""
-        fields = self._fields
-        if self._pool.would_refuse_path(self._model, prefill, decode):
-            fields = bodies.with_default_model(fields)
-        body = bodies.with_bootstrap(self._request.path, fields, prefill)
+        body = self._body_for(prefill, decode)
         prompts = asyncio.create_task(self._read_prefill(prefill, body))
         answer = asyncio.create_task(self._relay_decode(decode, body, prompts))
         for worker, task in ((prefill, prompts), (decode, answer)):
@@ -105,8 +104,16 @@ class Relay:
             prompts.cancel()
             answer.cancel()
             await asyncio.gather(prompts, answer, return_exceptions=True)
+            for part in body:
+                part.release()  # a failed call's traceback would keep it until a garbage collection
 
-    async def _read_prefill(self, prefill: Worker, body: bytes) -> bodies.PromptLogprobs:
+    def _body_for(self, prefill: Worker, decode: Worker) -> bodies.BodyParts:
+        fields = self._fields
+        if self._pool.would_refuse_path(self._model, prefill, decode):
+            fields = bodies.with_default_model(fields)
+        return bodies.with_bootstrap(self._request.path, fields, prefill)
+
+    async def _read_prefill(self, prefill: Worker, body: bodies.BodyParts) -> bodies.PromptLogprobs:
         async with self._post(prefill, "prefill", body) as reply:
             if reply.content_type != "text/event-stream":
                 whole = bodies.decoded_prefill_reply(await read_at_most(reply.content, MAX_REPLY_BYTES))
@@ -119,7 +126,7 @@ class Relay:
                     prompts = bodies.prompt_logprobs_in([event]) | prompts
             return prompts
 
-    async def _relay_decode(self, decode: Worker, body: bytes, prefill: _PrefillCall) -> None:
+    async def _relay_decode(self, decode: Worker, body: bodies.BodyParts, prefill: _PrefillCall) -> None:
         async with self._post(decode, "decode", body) as reply:
             if reply.content_type == "text/event-stream":
                 await self._relay_events(decode, reply, prefill)
@@ -163,7 +170,7 @@ class Relay:
 
     @contextlib.asynccontextmanager
     async def _post(
-        self, worker: Worker, role: WorkerRole, body: bytes
+        self, worker: Worker, role: WorkerRole, body: bodies.BodyParts
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """`role` is the one that it was chosen for, which it can still play if it has switched since."""
         async with self._pool.call(worker, "POST", self._request.path, self._headers, body, role) as reply:

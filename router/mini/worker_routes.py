@@ -18,7 +18,7 @@ from .bodies import decoded, model_in, parse_fields, with_default_model
 from .delivery import ClientLeftError, deliver_large, read_start, response_for_large
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
-from .request_body import read_body
+from .request_body import cached_body
 
 _ROUTES_WITH_LARGE_REPLIES = ("/embeddings", "/tokenize", "/detokenize")
 # Each release of SGLang has at least one of a pair.
@@ -47,7 +47,7 @@ class WorkerRoutes:
         names = self._pool.names
         if request.method == "POST":
             return await self._ask_one(
-                names.resolve(model_in(parse_fields(await read_body(request)))), request
+                names.resolve(model_in(parse_fields(await cached_body(request)))), request
             )
         if name := request.match_info.get("name") or request.query.get("model"):
             return await self._ask_one(names.resolve(name), request)
@@ -175,12 +175,12 @@ class WorkerRoutes:
                 return error
 
         if method is None:
-            await read_body(request)  # once, for all
+            await cached_body(request)  # once, for all
         workers = list(self._pool.workers if among is None else among)
         return dict(zip(workers, await asyncio.gather(*map(answer_of, workers)), strict=True))
 
     async def _ask(self, worker: Worker, request: web.Request, method: str | None = None) -> bytes:
-        body, paths = None if method else await read_body(request) or None, [request.rel_url.raw_path_qs]
+        body, paths = None if method else await cached_body(request) or None, [request.rel_url.raw_path_qs]
         if body and request.path == "/v1/embeddings":
             fields = parse_fields(body)
             if self._pool.would_refuse_path(model_in(fields), worker):
@@ -190,14 +190,14 @@ class WorkerRoutes:
         paths += [_OTHER_NAMES[request.path]] if request.path in _OTHER_NAMES else []
         for path in paths:
             async with self._pool.call(
-                worker, method or request.method, path, request.headers, body
+                worker, method or request.method, path, request.headers, [memoryview(body or b"")]
             ) as reply:
                 if reply.status == 200:
                     return await _read_or_relay(request, reply.content)
-                refusal = await refusal_of(worker, reply)
-            if refusal.status != 404:
-                break
-        raise refusal
+                if reply.status != 404 or path == paths[-1]:
+                    # An error in a local variable would make a cycle, which keeps the body in memory.
+                    raise await refusal_of(worker, reply)
+        raise AssertionError("the last path returns or raises")
 
 
 class ReplyRelayed(Exception):

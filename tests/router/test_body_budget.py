@@ -1,8 +1,10 @@
 """Large bodies share a budget of bytes, on both kinds of router."""
 
 import contextlib
+import gc
 import http.client
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -133,3 +135,25 @@ def test_the_plain_proxy_limits_the_json_that_it_parses(servers, body, cause):
     ).wait_ready()
     status, answer = router.call("POST", "/generate", body)
     assert status == 400 and cause in answer["message"]
+
+
+def test_the_plain_proxy_passes_large_fields_on_unchanged(servers):
+    workers = servers.sglang_worker(), servers.sglang_worker()
+    router = servers.router(workers[:1], workers[1:], mini_lb=True).wait_ready()
+    body = {"text": "é" * MIB, 'a "key"': [1] * LARGE_BODY_BYTES, "stream": False}
+    router.call("POST", "/generate", body | {"bootstrap_host": "x" * MIB})
+    posted = json.loads(wait_until(lambda: workers[0].posts + workers[1].posts)[0].body)
+    assert posted.pop("bootstrap_host") == "127.0.0.1"
+    assert {name: value for name, value in posted.items() if not name.startswith("bootstrap")} == body
+
+
+@pytest.mark.parametrize("route", [ROUTE, "/tokenize"])
+def test_a_refused_body_is_freed_without_a_garbage_collection(cluster, route):
+    body = json.dumps({"prompt": "a", "unknown": "a" * MIB}).encode()
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        stack.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        assert cluster.router.call("POST", route, body)[0] == 400
+        wait_until(lambda: all(each.size < MIB for each in tracemalloc.take_snapshot().traces))
