@@ -82,8 +82,9 @@ def constant_expression(number: Number, as_integer: bool) -> str:
     if isinstance(number, int) or not value:
         return f'"{text}"' if as_integer or isinstance(number, int) else r"/0(\.0)?/"
     sign, digits, _ = (decimal := Decimal(text)).as_tuple()
-    first, *rest = "".join(map(str, digits)).rstrip("0")
-    mantissa = "-" * sign + first + (r"\." + "".join(rest) if rest else r"(\.0)?")
+    significant = "".join(map(str, digits)).rstrip("0")
+    first, rest = significant[0], significant[1:]
+    mantissa = "-" * sign + first + (r"\." + rest if rest else r"(\.0)?")
     power = decimal.adjusted()
     scientific = f"{mantissa}[eE]{'-' if power < 0 else '[+]?'}0?{abs(power)}"
     plain = _escaped(text) + (r"(\.0)?" if value.denominator == 1 and not as_integer else "")

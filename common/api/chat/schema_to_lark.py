@@ -16,7 +16,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from referencing import Registry, Resource
+from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
 from .lark import JSON_SPACE, json_expression, quoted
@@ -88,7 +88,7 @@ class _Compiler:
     def __init__(self, schema: dict[str, Any], strict: bool) -> None:
         self._strict = strict
         self._draft = specification_with(str(schema.get("$schema")), default=DRAFT202012)
-        self._root = _Node(schema, Registry[Any]().resolver_with_root(Resource(schema, self._draft)))
+        self._root = _Node(schema, Registry[Any]().resolver_with_root(self._draft.create_resource(schema)))
         self._lines = [f"WS: /{JSON_SPACE}/", 'comma: WS? "," WS?', 'colon: WS? ":" WS?']
         self._names: dict[tuple[str, str], str] = {}
         # By the identities of the subschemas, which the entry therefore keeps alive.
@@ -136,7 +136,7 @@ class _Compiler:
             return [[]] if schema is True else []
         enclosing += (id(schema),)
         if schema is not self._root.schema:
-            node = _Node(schema, node.resolver.in_subresource(Resource(schema, self._draft)))
+            node = _Node(schema, node.resolver.in_subresource(self._draft.create_resource(schema)))
         factors = [[[node]]]
         if "$ref" in schema:
             target = node.resolver.lookup(schema["$ref"])
@@ -326,9 +326,11 @@ def _common_constants(schemas: list[Any]) -> list[Any] | None:
     def identity(value: Any) -> object:
         return ("number", exact(value)) if is_number(value) else value
 
-    first, *others = [each.values_allowed for each in schemas if isinstance(each, _Scalars)] or [None]
-    allowed = [set(map(identity, other or ())) for other in others]
-    return first and [value for value in first if all(identity(value) in each for each in allowed)]
+    lists = [each.values_allowed for each in schemas if isinstance(each, _Scalars)]
+    if not lists:
+        return None
+    allowed = [set(map(identity, other)) for other in lists[1:]]
+    return [value for value in lists[0] if all(identity(value) in each for each in allowed)]
 
 
 def _with_writable_bounds(schema: dict[str, Any]) -> dict[str, Any]:
