@@ -1,8 +1,10 @@
 """Grammars, with llguidance. All its work runs on other threads, which post their results to the loop."""
 
+import tempfile
 import threading
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,15 @@ from .request import Request
 # A trial has llguidance's default of 200,000, and a mask over a real vocabulary takes up to ten times the
 # fuel of a trial's. This much takes about 0.1 s.
 _MASK_FUEL = 2_000_000
+_TOKENIZER_FILES = (
+    "config.json",
+    "*token*.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+)
 
 Bits = NDArray[np.uint8]
 
@@ -36,6 +47,7 @@ class Grammars:
         self.post = post
         self.pool = MatcherPool(self._compile, cache_size_mb * 2**20, num_cores)
         self._path = tokenizer_path
+        self._files_at_start = _read_tokenizer_files(tokenizer_path)
         self._vocab_size = vocab_size
         self._vocabulary = self.bits(slice(vocab_size))
         self._loading = threading.Lock()
@@ -77,9 +89,23 @@ class Grammars:
 
         if not self.eos_token_ids:
             raise GrammarError("the model's config names no EOS token, with which a match would end")
-        pretrained: Any = AutoTokenizer.from_pretrained(self._path, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as copy:
+            for name, content in self._files_at_start.items():
+                Path(copy, name).write_bytes(content)
+            source = copy if self._files_at_start else self._path
+            pretrained: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         size = max(self._vocab_size, len(pretrained))  # some add a padding token that has no embedding
         return from_tokenizer(pretrained, size, sorted(self.eos_token_ids))
+
+
+def _read_tokenizer_files(path: str) -> dict[str, bytes]:
+    """The tokenizer's files in a local folder, by name. A hub name has none.
+
+    The engine loads its tokenizer only for the first grammar, because that takes seconds. By then the folder
+    may hold the files of a newer model, whose token ids would give wrong masks.
+    """
+    files = (file for pattern in _TOKENIZER_FILES for file in Path(path).glob(pattern)) if path else ()
+    return {file.name: file.read_bytes() for file in files if file.is_file()}
 
 
 class _Constraint:

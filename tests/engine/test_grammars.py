@@ -143,3 +143,12 @@ def test_any_eos_ends_a_match_whatever_the_model_s_vocabulary(tmp_path, vocab_si
         for eos in (256, EOS):
             (events,) = client.run(matching("(?s:.){4}", logit_bias=((eos, 50.0), (vocab_size - 1, 100.0))))
             assert tokens_of(events)[-1] == eos and max(tokens_of(events)) < 320
+
+
+def test_masks_come_from_the_tokenizer_that_the_folder_held_at_start_up(tmp_path, text_of):
+    with served(write_model(tmp_path, "llama")) as engine:
+        tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+        (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+        assert text_of(engine.run(matching("a"))[0]) == "a"
