@@ -40,13 +40,17 @@ class _Window:
         ]
 
 
-def encode_in_windows(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
-    """`tokenizer` is a `tokenizers.Tokenizer` with a BPE model."""
+def encode_in_windows(
+    tokenizer: Any, text: str, *, add_special_tokens: bool, enough: int | None = None
+) -> list[int]:
+    """`tokenizer` is a `tokenizers.Tokenizer` with a BPE model. It stops once it has `enough` tokens."""
     example = tokenizer.encode("a", add_special_tokens=add_special_tokens)
     own = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
     ids: list[int] = example.ids[: own[0]] if own else example.ids
     for part in _joined_windows(tokenizer, text):
         ids += map(shared_token_id, part)
+        if enough and len(ids) >= enough:
+            return ids
     ids += example.ids[own[-1] + 1 :] if own else []
     return ids
 

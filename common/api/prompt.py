@@ -86,18 +86,23 @@ def prompt_tokens(
         return ApiError(400, f"the prompt is too long: it has {size}, and {limit}", param)
 
     truncate = model.options.allow_auto_truncate
+    hopeless_tokens = 2 * model.context_length  # up to here, a refusal gives the prompt's exact length
     if isinstance(prompt, str):
         # Tokenising takes far more memory than the text does, so a hopeless one is refused unread.
         most_chars = model.context_length * model.tokenizer.longest_token_chars
         if len(prompt) > most_chars and not truncate:
             raise too_long(f"{len(prompt)} characters")
         text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
-        prompt = model.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+        prompt = (
+            model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=hopeless_tokens)
+            if text
+            else []
+        )
     if not prompt:
         raise ApiError(400, "the prompt is empty", param)
     if len(prompt) >= model.context_length:
         if not truncate:
-            raise too_long(f"{len(prompt)} tokens")
+            raise too_long(f"{len(prompt)} tokens" + (" or more" if len(prompt) >= hopeless_tokens else ""))
         prompt = prompt[: model.context_length - 1]
     check_vocabulary(model, prompt, param)
     return prompt

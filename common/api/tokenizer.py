@@ -94,10 +94,11 @@ class Tokenizer:
         if isinstance(pretrained.chat_template, str):  # an editor's byte order mark would begin every prompt
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, enough: int | None = None) -> list[int]:
+        """The result may be only the first tokens of the text, if those are at least `enough`."""
         # A Unigram model's choice of tokens can depend on the whole text, so only BPE is cut into windows.
         if len(text.encode()) > MAX_WHOLE_BYTES and isinstance(self._fast.model, models.BPE):
-            return encode_in_windows(self._fast, text, add_special_tokens=add_special_tokens)
+            return encode_in_windows(self._fast, text, add_special_tokens=add_special_tokens, enough=enough)
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return list(map(shared_token_id, ids))

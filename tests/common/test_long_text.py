@@ -87,3 +87,9 @@ def test_a_long_text_is_never_given_to_the_library_whole(front, monkeypatch):
     assert max(lengths) == 2**15
     back = front.router.post("/detokenize", {"tokens": reply["tokens"], "skip_special_tokens": False})
     assert back == (200, {"text": [line * count, line]})
+
+
+def test_tokenising_stops_once_there_are_enough_tokens(tokenizer):
+    whole = tokenizer.encode(PROSE * 3).ids
+    start = long_text.encode_in_windows(tokenizer, PROSE * 3, add_special_tokens=True, enough=300)
+    assert 300 <= len(start) < 1000 and start == whole[: len(start)]
