@@ -53,7 +53,7 @@ def test_streamed_text_equals_the_text_of_the_whole_sequence(tiny_tokenizer, sty
                 streamed = "".join(map(sample.add, answer)) + sample.flush()
                 assert echoed + sample.prompt_tail + streamed == whole, (seed, cut)
             prompt_text = tokenizer.decode([token for token in prompt if token not in hidden])
-            if whole.startswith(prompt_text) and "\ufffd" not in prompt_text:
+            if "\ufffd" not in prompt_text + sample.prompt_tail:  # the prompt ends in valid text
                 assert prompt_text + streamed == whole, (seed, cut)
 
 
