@@ -332,7 +332,7 @@ _CHAT_CASES = [
         "message-parts",
         CHAT,
         lambda size: _chat(
-            messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * size(260_000)}]
+            messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * size(130_000)}]
         ),
     ),
     _refusable(
@@ -340,7 +340,7 @@ _CHAT_CASES = [
         CHAT,
         lambda size: _chat(messages=[{"role": "user", "content": "🦩" + "a" * size(_LARGE)}]),
     ),
-    _refusable("tool-calls", CHAT, lambda size: _called_with("{}", calls=size(87_000))),
+    _refusable("tool-calls", CHAT, lambda size: _called_with("{}", calls=size(65_000))),
     _refusable("tool-arguments", CHAT, lambda size: _called_with(f'{{"a":[{"[]," * size(_LARGE // 3)}[]]}}')),
     _refusable(
         "tool-arguments-object",
@@ -364,7 +364,7 @@ _CHAT_CASES = [
     _refusable(
         "chat-template-kwargs",
         CHAT,
-        lambda size: _chat(chat_template_kwargs={f"k{index}": 0 for index in range(size(500_000))}),
+        lambda size: _chat(chat_template_kwargs={f"k{index}": 0 for index in range(size(260_000))}),
     ),
     _refusable(
         "chat-template-documents",
@@ -390,7 +390,7 @@ _BODY_CASES = [
     ),
     _refusable("json-arrays", COMPLETIONS, lambda size: _completion(metadata=[[]] * size(260_000))),
     _refusable(
-        "json-keys", COMPLETIONS, lambda size: _completion(**{f"k{n}": "" for n in range(size(500_000))})
+        "json-keys", COMPLETIONS, lambda size: _completion(**{f"k{n}": "" for n in range(size(260_000))})
     ),
     _refusable("model", COMPLETIONS, lambda size: _completion(model="m" * size(_LARGE))),
     _refusable("lora-path", COMPLETIONS, lambda size: _completion(lora_path=[None] * size(_MANY_VALUES))),

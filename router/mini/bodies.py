@@ -87,7 +87,8 @@ def _batch_size(fields: Fields) -> int:
     for name, opening, kind in (("text", rb"\[", list[str]), ("input_ids", rb"\[\s*\[", list[_SkippedArray])):
         if name in fields and re.match(opening, fields[name]):
             try:
-                size = len(msgspec.json.decode(fields[name], type=kind))
+                prompts: Any = msgspec.json.decode(fields[name], type=kind)
+                size = len(prompts)
             except _UNREADABLE as error:
                 raise ApiError(400, f"`{name}` is invalid: {error}", name) from None
             if size > MAX_BATCH:
