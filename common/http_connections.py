@@ -252,10 +252,11 @@ class Connection(asyncio.Protocol):
         return True
 
     def _on_response_complete(self) -> None:
-        """A body that is still arriving, which the server discards, keeps the deadline that it has."""
         self._is_response_due = False
         if self._request.is_complete:
             self._wait_or_serve()
+        else:
+            self._wait_for_client(READ_TIMEOUT_S)  # for all the rest of the body, which the server discards
         if self._unread:
             self._feed_soon()
 

@@ -17,7 +17,7 @@ from .errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 LARGE_BODY_BYTES = 2**17
 BODY_TIMEOUT_S = 120.0
-MAX_UNPARSED_BYTES = 64 * 2**20  # of bodies that arrive, or wait to be parsed and tokenised
+MAX_UNPARSED_BYTES = 32 * 2**20  # of bodies that arrive, or wait to be parsed and tokenised
 MAX_HELD_BYTES = 256 * 2**20  # of those, and of the bodies of requests that are queued or running
 # While another body waits for room, one that holds some must arrive at this rate.
 MIN_BYTES_PER_S = 2**16
