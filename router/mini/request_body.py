@@ -11,9 +11,9 @@ from ...common.api.json_limits import JsonBudget
 
 _LEASE = web.RequestKey("lease", BodyLease)
 _BODY = web.RequestKey("body", bytes)
-# The proxy holds half of what a worker does. Otherwise a prefill and a decode worker could both be full of
+# The proxy holds a third of what a worker does. Otherwise a prefill and a decode worker could both be full of
 # requests whose other halves wait for room.
-_BUDGET_WEIGHT = 2
+_BUDGET_WEIGHT = 3
 
 
 async def read_body(request: web.Request) -> bytes:
