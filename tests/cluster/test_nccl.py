@@ -90,7 +90,7 @@ def test_a_killed_rank_ends_its_worker_and_the_stream_continues_on_another(dense
         )
         workers = ("--prefill", prefill.url, "--decode", decodes[0].url, "--decode", decodes[1].url)
         router = stack.enter_context(start("router", *workers, *SPLIT)).wait_ready()
-        wait_until(lambda: router.log.count(" has joined") == 3)
+        wait_until(lambda: router.log.count(": ready") == 3)
         with stream(router, PROMPTS[2], 1000) as events:
             next(events)
             victim = wait_until(lambda: [w for w in decodes if w.metric("twostroke_num_running_reqs")])[0]
