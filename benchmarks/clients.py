@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from twostroke.engine.models.hub import model_folder
+from twostroke.engine.loader.hub import model_folder
 
 from .servers import TWOSTROKE, serving
 

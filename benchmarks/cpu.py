@@ -18,7 +18,7 @@ from safetensors import safe_open
 
 from twostroke.deploy.bench.load import run_bench
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
-from twostroke.engine.models.hub import model_folder
+from twostroke.engine.loader.hub import model_folder
 
 from .servers import TWOSTROKE, Server, serving
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from twostroke.common.messages import Sampling
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine import loading
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import FP8
+from twostroke.engine.loader import load
 from twostroke.engine.request import Request
 
 from .rows import Generate, Rates, Row, rows_of
@@ -56,8 +56,8 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
     settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="auto")
     if fp8:
         settings = replace(settings, quantization="fp8", kv_cache_dtype="fp8_e4m3")
-    engine = loading.start_engine(
-        loading.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
+    engine = load.start_engine(
+        load.load_rank(settings, Ranks(), folder, lambda _: None), Ranks(), lambda: None
     )
 
     gc.freeze()  # as a worker does

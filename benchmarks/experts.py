@@ -16,12 +16,12 @@ from unittest import mock
 
 from torch import Tensor
 
-from twostroke.common.messages import Sampling
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine import loading
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import Experts
-from twostroke.engine.kernels.twin_experts import route
+from twostroke.engine.kernels.reference.twin_experts import route
+from twostroke.engine.loader import load
 from twostroke.engine.models.sharding import Sharding
 from twostroke.engine.request import Request
 
@@ -58,9 +58,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def decode_s(loaded: loading.LoadedRank, prompts: list[list[int]], steps: int) -> float:
+def decode_s(loaded: load.LoadedRank, prompts: list[list[int]], steps: int) -> float:
     """That many steps, once every prompt has its first token. Sampling keeps the streams apart."""
-    engine = loading.start_engine(loaded, Ranks(), lambda: None)
+    engine = load.start_engine(loaded, Ranks(), lambda: None)
     samplings = [Sampling(steps + 16, temperature=1.0, seed=seed) for seed in range(len(prompts))]
     requests = [
         Request("", prompt.copy(), sampling) for prompt, sampling in zip(prompts, samplings, strict=True)
@@ -78,7 +78,7 @@ def decode_s(loaded: loading.LoadedRank, prompts: list[list[int]], steps: int) -
     return times[1] - times[0]
 
 
-def touched_share(loaded: loading.LoadedRank, prompts: list[list[int]]) -> float:
+def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
     """Of a layer's experts in a step. The same requests run again, without graphs, and are watched."""
     kernels, shares = loaded.runner._kernels, []
     mix = kernels.mix_experts
@@ -93,7 +93,7 @@ def touched_share(loaded: loading.LoadedRank, prompts: list[list[int]]) -> float
     return sum(shares) / len(shares)
 
 
-def step_bytes(loaded: loading.LoadedRank, touched: float) -> float:
+def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
     config, layout = loaded.source.config, loaded.fingerprint.layout
     sharding, mixture = Sharding.of(config, layout, 0, 1), config.traits.mixture
     assert mixture is not None
@@ -113,7 +113,7 @@ def measure(config: dict[str, Any], device: str) -> tuple[float, float, float]:
             "chunked_prefill_size": 8192,
         }
         settings = EngineSettings(model_path=folder, load_format="dummy", device=device, **sizes)  # type: ignore[arg-type]
-        loaded = loading.load_rank(settings, Ranks(), Path(folder), lambda _: None)
+        loaded = load.load_rank(settings, Ranks(), Path(folder), lambda _: None)
     prompts = [random.Random(n).choices(range(config["vocab_size"]), k=PROMPT_TOKENS) for n in range(BATCH)]
     step_s, touched = decode_s(loaded, prompts, STEPS) / STEPS, touched_share(loaded, prompts)
     return step_s, touched, step_bytes(loaded, touched)

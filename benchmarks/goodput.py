@@ -24,7 +24,7 @@ from twostroke.deploy.bench.plot import write_plot
 from twostroke.deploy.bench.settings import BenchSettings, Lengths, SweepSettings
 from twostroke.deploy.bench.sweep import Sweep, empty_result
 from twostroke.deploy.bench.sweep_command import describe_run, print_sweep
-from twostroke.deploy.lifetime import allow_many_connections
+from twostroke.deploy.process.signals import allow_many_connections
 
 from .card import Card, in_own_process, measure_card
 from .servers import STRICT, TWOSTROKE, serving

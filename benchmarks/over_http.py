@@ -21,7 +21,7 @@ from twostroke.deploy.bench.load import model_of, play
 from twostroke.deploy.bench.results import summarise
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from twostroke.deploy.bench.workload import PlannedRequest, plan_requests
-from twostroke.deploy.lifetime import allow_many_connections
+from twostroke.deploy.process.signals import allow_many_connections
 
 from .card import in_own_process, measure_card
 from .servers import TWOSTROKE, serving

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import aiohttp
 import uvloop
 
-from twostroke.deploy.lifetime import allow_many_connections
+from twostroke.deploy.process.signals import allow_many_connections
 
 from .footprint import Cluster, cluster
 from .links import counter

@@ -11,10 +11,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from twostroke.common.messages import Sampling, Scoring, unpack_logprobs
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine import loading
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.protocol.engine import Sampling, Scoring, unpack_logprobs
 from twostroke.engine.request import Request
 
 WINDOW_TOKENS = 1024
@@ -29,8 +28,8 @@ CASES: dict[str, dict[str, Any]] = {
 def losses_of(settings: EngineSettings, windows: list[list[int]]) -> list[float]:
     """Of every token but each window's first, from the engine's own prompt logprobs."""
     with tempfile.TemporaryDirectory() as cache:
-        loaded = loading.load_rank(settings, Ranks(), Path(cache), lambda _: None)
-    engine, losses = loading.start_engine(loaded, Ranks(), lambda: None), []
+        loaded = load.load_rank(settings, Ranks(), Path(cache), lambda _: None)
+    engine, losses = load.start_engine(loaded, Ranks(), lambda: None), []
     for window in windows:
         engine.scheduler.add(Request("", list(window), Sampling(1, scoring=Scoring(prompt_from=1))))
         while not engine.scheduler.idle:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twostroke.transfer.transports import libraries
 from twostroke.transfer.transports.interface import Range
+from twostroke.transfer.transports.rdma import imports
 
 HOST = "127.0.0.1"
 Move = Callable[[], None]
@@ -53,7 +53,7 @@ class RawMooncake:
     """The transport has started before it, and has put the choice of path in the environment."""
 
     def __init__(self, pool: Tensor, path: str, ranges: list[Range]) -> None:
-        self._engine = libraries.load("mooncake", _cuda(pool)).TransferEngine()
+        self._engine = imports.load("mooncake", _cuda(pool)).TransferEngine()
         self._base, self._ranges = pool.data_ptr(), ranges
         protocol = "nvlink_intra" if path == "nvlink" else path
         assert self._engine.initialize(HOST, "P2PHANDSHAKE", protocol, "") == 0
@@ -74,7 +74,7 @@ class RawNixl:
     """Its progress thread sleeps, which is faster than the stock one where cores are few."""
 
     def __init__(self, pool: Tensor, path: str, ranges: list[Range]) -> None:
-        self._nixl = nixl = libraries.load("nixl", _cuda(pool))
+        self._nixl = nixl = imports.load("nixl", _cuda(pool))
         self._base, self._ranges, self._gpu = pool.data_ptr(), ranges, pool.device.index or 0
         self._kind = nixl.VRAM_SEG if pool.is_cuda else nixl.DRAM_SEG
         config = nixl.nixlAgentConfig()

@@ -15,18 +15,18 @@ from typing import Any, NamedTuple, cast
 
 import psutil
 
-from twostroke.common.address import Address
 from twostroke.common.api.backend import ServedModel
-from twostroke.common.http_client import Origin
-from twostroke.common.messages import CacheNews, EngineStats, Sampling, Status, Submit, WorkerInfo
+from twostroke.common.config.server import RouterSettings
+from twostroke.common.net.address import Address
+from twostroke.common.net.http_client import Origin
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
-from twostroke.common.registration import WorkerRole
-from twostroke.common.settings import RouterSettings
-from twostroke.engine.cache_feed import PAGES_A_MESSAGE
-from twostroke.router.cache_index import MAX_PAGES
-from twostroke.router.dispatch import Dispatcher
-from twostroke.router.flight import Flight
-from twostroke.router.workers import Life, Worker
+from twostroke.common.protocol.engine import CacheNews, EngineStats, Sampling, Status, Submit, WorkerInfo
+from twostroke.common.protocol.registration import WorkerRole
+from twostroke.engine.kv_cache.events import PAGES_A_MESSAGE
+from twostroke.router.dispatch.dispatcher import Dispatcher
+from twostroke.router.dispatch.request_state import Flight
+from twostroke.router.routing.prefix_index import MAX_PAGES
+from twostroke.router.workers.worker import Life, Worker
 
 PAGE_SIZE = 16
 TARGET_US = 200

@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from twostroke.common.messages import Sampling
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine import loading
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.loader import load
 from twostroke.engine.request import Request
+from twostroke.engine.speculation.auto_disable import Payoff
 from twostroke.engine.speculation.ngram import NgramDrafter
-from twostroke.engine.speculation.payoff import Payoff
 from twostroke.engine.speculation.speculator import Drafter
 
 from .shapes import SHAPES
@@ -63,8 +63,8 @@ class _Worker:
     """One engine that never backs off, and takes any drafter or none."""
 
     def __init__(self, folder: Path, **settings: Any) -> None:
-        self.loaded = loading.load_rank(EngineSettings(**settings), Ranks(), folder, lambda _: None)
-        self._engine = loading.start_engine(self.loaded, Ranks(), lambda: None)
+        self.loaded = load.load_rank(EngineSettings(**settings), Ranks(), folder, lambda _: None)
+        self._engine = load.start_engine(self.loaded, Ranks(), lambda: None)
         self.scheduler = self._engine.scheduler
         assert self.scheduler.speculator is not None
         self.speculator = self.scheduler.speculator

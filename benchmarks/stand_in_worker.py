@@ -13,14 +13,24 @@ from multiprocessing.connection import Connection
 import uvloop
 
 from twostroke import __version__
-from twostroke.common import messages, sockets
-from twostroke.common.address import ANY_PORT
-from twostroke.common.api.tokenizer import keep_torch_out, load_tokenizer
-from twostroke.common.api.worker import create_worker_app
-from twostroke.common.messages import Cancel, Events, Export, Ping, Status, Submit, TokenEvent, WorkerInfo
-from twostroke.common.settings import ServerSettings
-from twostroke.common.trust import NO_KEY
-from twostroke.deploy.http_server import serving
+from twostroke.common.api.text.tokenizer import keep_torch_out, load_tokenizer
+from twostroke.common.api.worker.app import create_worker_app
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.config.server import ServerSettings
+from twostroke.common.net import zmq_sockets
+from twostroke.common.net.address import ANY_PORT
+from twostroke.common.protocol import engine
+from twostroke.common.protocol.engine import (
+    Cancel,
+    Events,
+    Export,
+    Ping,
+    Status,
+    Submit,
+    TokenEvent,
+    WorkerInfo,
+)
+from twostroke.deploy.server.http import serving
 
 HOST = "127.0.0.1"
 BOOTSTRAP_PORT = 8998  # only advertised, since no page moves
@@ -48,23 +58,23 @@ class Answers:
 def run_engine(boot_id: str, step_s: float, parent_pid: int, port_pipe: Connection) -> None:
     """Gives every request a token each step, in one message for each client, as a real engine does."""
     gc.disable()
-    sock, port = sockets.bind_router(HOST, ANY_PORT, "--token-port", NO_KEY)
+    sock, port = zmq_sockets.bind_router(HOST, ANY_PORT, "--token-port", NO_KEY)
     port_pipe.send_bytes(b"%d" % port)
     clients: dict[bytes, Answers] = {}
     while os.getppid() == parent_pid:
         time.sleep(step_s - time.monotonic() % step_s)
-        for client, frame in sockets.waiting_frames(sock):
+        for client, frame in zmq_sockets.waiting_frames(sock):
             live = clients.setdefault(client, Answers()).live
-            match messages.decode_to_engine(frame):
+            match engine.decode_to_engine(frame):
                 case Ping(serial):
-                    status = Status(serial, boot_id, True, messages.EngineStats())
-                    sockets.try_send(sock, client, messages.encode(status))
+                    status = Status(serial, boot_id, True, engine.EngineStats())
+                    zmq_sockets.try_send(sock, client, engine.encode(status))
                 case Cancel(request_id):
                     live.pop(request_id, None)
                 case Submit(request_id) as request:
                     live[request_id] = request, itertools.count()
         for client, answers in list(clients.items()):
-            if answers.live and not sockets.try_send(sock, client, messages.encode(Events(answers.step()))):
+            if answers.live and not zmq_sockets.try_send(sock, client, engine.encode(Events(answers.step()))):
                 del clients[client]
 
 
@@ -105,7 +115,7 @@ def main() -> None:
     parser.add_argument("--step-ms", type=float, required=True)
     parser.add_argument("--port", type=int, required=True)
     arguments = parser.parse_args()
-    context, boot_id = multiprocessing.get_context("fork"), messages.new_boot_id()
+    context, boot_id = multiprocessing.get_context("fork"), engine.new_boot_id()
     ours, theirs = context.Pipe()
     context.Process(target=run_engine, args=(boot_id, arguments.step_ms / 1e3, os.getpid(), theirs)).start()
     uvloop.run(run_api(arguments, boot_id, int(ours.recv_bytes())))

@@ -19,8 +19,8 @@ import psutil
 import uvloop
 from tokenizers import Tokenizer
 
-from twostroke.deploy.lifetime import allow_many_connections
-from twostroke.engine.models.hub import model_folder
+from twostroke.deploy.process.signals import allow_many_connections
+from twostroke.engine.loader.hub import model_folder
 
 from .readers import streaming
 from .servers import SPLIT, TWOSTROKE, Server, rerun_in_private_network, serving

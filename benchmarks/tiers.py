@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from twostroke.common.messages import Sampling
-from twostroke.common.ranks import Ranks
-from twostroke.common.reactor import Reactor
-from twostroke.common.settings import EngineSettings, WorkerSettings
-from twostroke.common.tier_settings import TierSettings
-from twostroke.deploy.tier_wiring import TierWiring
-from twostroke.engine import loading
+from twostroke.common.config.hicache import TierSettings
+from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.protocol.engine import Sampling
+from twostroke.deploy.worker.build_hicache import TierWiring
+from twostroke.engine.hicache.controller import Tiers
+from twostroke.engine.loader import load
 from twostroke.engine.request import Request
-from twostroke.engine.tiers.tiers import Tiers
 
 from .shapes import SHAPES, ModelShape
 
@@ -28,9 +28,9 @@ _CONTEXT_TOKENS = 128  # of each stream, before it decodes
 class Driven:
     """An engine that turns as a worker's loop does. Two take turns with one model and one pool."""
 
-    def __init__(self, loaded: loading.LoadedRank, wiring: TierWiring | None) -> None:
+    def __init__(self, loaded: load.LoadedRank, wiring: TierWiring | None) -> None:
         self._reactor = Reactor()
-        self._engine = loading.start_engine(loaded, Ranks(), self._reactor.wake)
+        self._engine = load.start_engine(loaded, Ranks(), self._reactor.wake)
         self.scheduler = self._engine.scheduler
         self._tiers: Tiers | None = (
             wiring.lead(loaded, self.scheduler, self._reactor, None) if wiring else None
@@ -76,7 +76,7 @@ def measure(shape: ModelShape, folder: Path, arguments: argparse.Namespace) -> N
         num_reserved_decode_tokens=tokens,
     )
     settings = WorkerSettings(engine=engine, tiers=TierSettings(enable_hierarchical_cache=True))
-    loaded = loading.load_rank(engine, Ranks(), folder, lambda _: None)
+    loaded = load.load_rank(engine, Ranks(), folder, lambda _: None)
     plain, tiered = Driven(loaded, None), Driven(loaded, TierWiring(settings, Ranks(), folder))
     rng, stats = random.Random(0), tiered.scheduler.stats
 

@@ -16,10 +16,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from twostroke.common.settings import Backend
-from twostroke.transfer.messages import Endpoint
-from twostroke.transfer.transports.choice import start_transport
+from twostroke.common.config.server import Backend
+from twostroke.transfer.protocol import Endpoint
 from twostroke.transfer.transports.interface import Channel, Options, Outcome, Range, Transport
+from twostroke.transfer.transports.registry import start_transport
 
 from .raw_links import HOST, RAW_LINKS
 

@@ -11,10 +11,12 @@ import msgspec
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from . import sockets
-from .address import Address, resolve
+from .auth.cluster_key import Credentials
 from .errors import SetupError
-from .messages import (
+from .net import zmq_sockets
+from .net.address import Address, resolve
+from .observability.request_timing import StageSpan
+from .protocol.engine import (
     PING_INTERVAL_S,
     Assign,
     CacheNews,
@@ -34,9 +36,7 @@ from .messages import (
     encode,
     new_boot_id,
 )
-from .shared_sampling import SharedSamplingSender
-from .stages import StageSpan
-from .trust import Credentials
+from .protocol.shared_sampling import SharedSamplingSender
 
 _RATE_WINDOW_S = 1.0
 _LINGER_MS = 1000  # lets the last cancels leave a socket that is being closed
@@ -115,7 +115,7 @@ class EngineClient:
             return
         if self._shared_sampling and isinstance(message, Submit):
             message = self._shared_sampling.shorten(message)
-        if sockets.try_send(self._sock, encode(message)):
+        if zmq_sockets.try_send(self._sock, encode(message)):
             self._read_soon()
         elif not self._lost.is_set():
             asyncio.get_running_loop().call_soon(self._lose, "the engine does not read its messages")
@@ -170,7 +170,7 @@ class EngineClient:
         try:
             loop.add_reader(sock.fileno(), self._read)
             loop.add_reader(monitor.fileno(), self._read_monitor, monitor, address)
-            sockets.dial(sock, address, credentials)
+            zmq_sockets.dial(sock, address, credentials)
             self._read_monitor(monitor, address)  # a ZMQ descriptor signals only after a read found nothing
             yield
         finally:
@@ -247,7 +247,7 @@ class EngineClient:
             self.last_busy_tokens_per_s = self.tokens_per_s or self.last_busy_tokens_per_s
 
     def _read_monitor(self, monitor: zmq.Socket[bytes], address: Address) -> None:
-        for frames in sockets.waiting_frames(monitor):
+        for frames in zmq_sockets.waiting_frames(monitor):
             while self._receive():  # what the engine sent before it went still counts
                 pass
             if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:

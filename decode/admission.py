@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..engine.request import Request
-from ..engine.scheduler import Scheduler
+from ..engine.scheduler.scheduler import Scheduler
 
 _MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed it
 

@@ -1,7 +1,7 @@
 """Whether what prefill has sampled answers the request that decode was given."""
 
 from ..engine.request import Request
-from ..transfer.messages import Done
+from ..transfer.protocol import Done
 
 
 def misfit(done: Done, request: Request, vocab_size: int) -> str | None:

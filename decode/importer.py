@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from ..common.address import Address
-from ..common.messages import Failure, Import, Sampling
+from ..common.net.address import Address
 from ..common.page_hashes import prompt_hash
-from ..engine.holdings import Holdings
-from ..engine.line import Line
-from ..engine.plan import Detail
+from ..common.protocol.engine import Failure, Import, Sampling
+from ..engine.handoff import Holdings
 from ..engine.request import Request
-from ..engine.scheduler import Scheduler
+from ..engine.scheduler.output import Detail
+from ..engine.scheduler.request_queue import Line
+from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.failures import CANCELLED, record_failure, stuck
-from ..transfer.messages import (
+from ..transfer.protocol import (
     MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
@@ -29,11 +29,11 @@ from ..transfer.messages import (
     Room,
     Slots,
 )
-from ..transfer.receiver import Action, Event, State, step
-from ..transfer.shards import Shards, Tally, in_rank_order
+from ..transfer.rank_coordinator import Shards, Tally, in_rank_order
+from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
 from .first_tokens import misfit
-from .link import Link, Local
+from .peer import Link, Local
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from .plan import Choice, Outcome, Plan
-from .scheduler import Scheduler
-from .step import Step, Work
+from .scheduler.batch import Step, Work
+from .scheduler.output import Choice, Outcome, Plan
+from .scheduler.scheduler import Scheduler
 
 
 class Lane(Protocol):

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from ..common.messages import MAX_PROMPT_LOGPROBS, Export, Failure, Submit
-from .limits import Limits
+from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit
 from .request import Request, sampling_of
+from .scheduler.config import Limits
 
 
 def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:

@@ -14,12 +14,12 @@ import math
 from collections.abc import Callable
 
 from ..common.errors import SetupError
-from ..common.messages import Failure, Sampling
-from .kernels.draws import NO_TOKEN
-from .plan import Detail, Outcome
-from .queues import Queues
+from ..common.protocol.engine import Failure, Sampling
 from .request import Request
-from .step import Step
+from .sampling.seeding import NO_TOKEN
+from .scheduler.batch import Step
+from .scheduler.output import Detail, Outcome
+from .scheduler.queues import Queues
 
 log = logging.getLogger(__name__)
 

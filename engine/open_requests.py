@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from ..common.messages import Failure, Submit, TokenEvent
-from ..common.settings import WorkerSettings
-from .grammars import Grammars
+from ..common.config.server import WorkerSettings
+from ..common.protocol.engine import Failure, Submit, TokenEvent
 from .intake import objection, request_of
 from .request import Request
-from .scheduler import Scheduler
+from .sampling.grammar import Grammars
+from .scheduler.scheduler import Scheduler
 
 
 class Side(Protocol):

@@ -9,9 +9,9 @@ from typing import Protocol, cast
 
 from msgspec.structs import replace
 
-from ..common.messages import Logprobs, PackedLogprobs, Sampling, TokenEvent
-from ..common.stages import Stage, TraceMark
-from .plan import Choice, Detail
+from ..common.observability.request_timing import Stage, TraceMark
+from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
+from .scheduler.output import Choice, Detail
 from .speculation.record import Record
 
 _GREEDY = Sampling(1)

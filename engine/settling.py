@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from .scheduler import Scheduler
-from .step import Step
+from .scheduler.batch import Step
+from .scheduler.scheduler import Scheduler
 
 
 class Settling:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import msgspec
 import zmq
 
-from ..common import sockets
-from ..common.messages import Events, FromEngine, ToEngine, decode_to_engine, encode
+from ..common.net import zmq_sockets
+from ..common.protocol.engine import Events, FromEngine, ToEngine, decode_to_engine, encode
 
 log = logging.getLogger(__name__)
 
 # A client that leaves more than this unread loses its requests. Up to twice as much, it is still told so.
 MAX_UNREAD_BYTES = 128 * 2**20
-_MAX_PART_BYTES = sockets.MAX_MESSAGE_BYTES - 1024  # encryption adds a little
+_MAX_PART_BYTES = zmq_sockets.MAX_MESSAGE_BYTES - 1024  # encryption adds a little
 _BYTES_BETWEEN_MARKS = 2**20
 
 
@@ -42,7 +42,7 @@ class TokenSocket:
 
     def receive(self) -> Iterator[tuple[bytes, ToEngine]]:
         """The valid messages that have arrived, each with its client."""
-        for client, *frames in sockets.waiting_frames(self.sock):
+        for client, *frames in zmq_sockets.waiting_frames(self.sock):
             try:
                 message = decode_to_engine(frames[0])
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -68,10 +68,10 @@ class TokenSocket:
     def _send(self, client: bytes, part: bytes, backlog: _Backlog) -> bool:
         total = backlog.sent_bytes + len(part)
         if total - backlog.marked_bytes < _BYTES_BETWEEN_MARKS:
-            sent = sockets.try_send(self.sock, client, part)
+            sent = zmq_sockets.try_send(self.sock, client, part)
         else:
             frame = zmq.Frame(part, track=True, copy=False)
-            if sent := sockets.try_send(self.sock, client, frame):  # type: ignore[arg-type]
+            if sent := zmq_sockets.try_send(self.sock, client, frame):  # type: ignore[arg-type]
                 backlog.marks.append((frame.tracker, total))
                 backlog.marked_bytes = total
         if sent:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from ..common.messages import Export, Failure, PackedLogprobs
 from ..common.page_hashes import prompt_hash
-from ..engine.holdings import Holdings
-from ..engine.plan import Detail
+from ..common.protocol.engine import Export, Failure, PackedLogprobs
+from ..engine.handoff import Holdings
 from ..engine.request import Request
-from ..engine.scheduler import Scheduler
+from ..engine.scheduler.output import Detail
+from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.failures import CANCELLED, record_failure, stuck
-from ..transfer.messages import (
+from ..transfer.protocol import (
     MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
@@ -26,11 +26,11 @@ from ..transfer.messages import (
     Reserve,
     Room,
 )
-from ..transfer.sender import Action, Event, State, step
-from ..transfer.shards import Shards
+from ..transfer.rank_coordinator import Shards
+from ..transfer.sender_states import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED
+from .kv_writes import Shipment, fits
 from .peers import Peers
-from .shipment import Shipment, fits
 
 log = logging.getLogger(__name__)
 

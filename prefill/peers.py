@@ -7,10 +7,10 @@ from functools import partial
 
 from ..transfer.bootstrap import NoRoute
 from ..transfer.control import Dialer
-from ..transfer.end_watch import EndWatch
-from ..transfer.messages import Body, Heartbeat, Hello, Identity, Refused, Room, Target, misfit
-from ..transfer.ranges import pool_shapes
-from ..transfer.shards import Shards
+from ..transfer.peer_exit import EndWatch
+from ..transfer.protocol import Body, Heartbeat, Hello, Identity, Refused, Room, Target, misfit
+from ..transfer.rank_coordinator import Shards
+from ..transfer.reshard import pool_shapes
 from .link_rate import LinkRate
 
 log = logging.getLogger(__name__)

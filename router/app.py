@@ -13,28 +13,28 @@ from starlette.requests import ClientDisconnect
 
 from .. import __version__
 from ..common.api.app import create_app, json_response
-from ..common.api.deadlines import with_deadlines
 from ..common.api.engine_view import internal_states
 from ..common.api.errors import ApiError
-from ..common.api.gate import Gate
-from ..common.api.guarded import Guarded
+from ..common.api.http.auth import Guarded
+from ..common.api.http.drain import Gate
 from ..common.api.openapi import takes
 from ..common.api.status_routes import add_status_routes, flush_all
-from ..common.guard import Guard
-from ..common.metrics import model_metric
-from ..common.registration import Registration
-from ..common.setting import public_values
-from ..common.settings import RouterSettings
-from ..common.trust import Trust
-from .cluster import Cluster
-from .discovery import with_discovery
-from .duties import Duties, NewRole
+from ..common.api.timeouts import with_deadlines
+from ..common.auth.cluster_key import Trust
+from ..common.auth.route_access import Guard
+from ..common.config.base import public_values
+from ..common.config.server import RouterSettings
+from ..common.observability.metrics import model_metric
+from ..common.protocol.registration import Registration
 from .flush_reply import flush_reply
-from .membership import MAX_JOIN_BYTES, Membership, NewWorker
 from .model_probes import ModelProbes
-from .pools import PoolLink, add_pool_routes
-from .status_board import StatusBoard
-from .status_page import PAGE, PAGE_HEADERS
+from .status.collector import StatusBoard
+from .status.page import PAGE, PAGE_HEADERS
+from .workers.connections import Cluster
+from .workers.discovery import with_discovery
+from .workers.ray import PoolLink, add_pool_routes
+from .workers.registration import MAX_JOIN_BYTES, Membership, NewWorker
+from .workers.roles import Duties, NewRole
 
 _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
 _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}

@@ -6,8 +6,8 @@ from functools import partial
 from ..common.api.engine_view import count_tokens
 from ..common.api.errors import ApiError
 from ..common.api.probe import Probe
-from .cluster import Cluster
-from .model_names import Scope
+from .routing.model_names import Scope
+from .workers.connections import Cluster
 
 
 class ModelProbes:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support import tiny_models
-from twostroke.deploy.imports import importing
+from twostroke.deploy.process.imports import importing
 
 TESTS = Path(__file__).parent
 HAS_GPU = Path("/dev/nvidiactl").exists()

@@ -17,14 +17,14 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from ..common.address import Address, Port, reachable_host, resolve
-from ..common.allowed_peers import AllowedPeers
-from ..common.challenge import Challenge, refusal, reply_headers
+from ..common.auth.allowed_peers import AllowedPeers
+from ..common.auth.cluster_key import PublicKeys, Trust
+from ..common.auth.signed_http import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
-from ..common.http_connections import HttpListener, aiohttp_protocol_factory
-from ..common.messages import Id
-from ..common.trust import PublicKeys, Trust
-from .messages import Identity, Target, Witness
+from ..common.net.address import Address, Port, reachable_host, resolve
+from ..common.net.http_connections import HttpListener, aiohttp_protocol_factory
+from ..common.protocol.engine import Id
+from .protocol import Identity, Target, Witness
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ..common.reactor import Post
-from .ranges import PoolShape
+from ..common.net.reactor import Post
+from .reshard import PoolShape
 from .side_stream import SideStream
 
 _BYTES_AT_ONCE = 8 * 2**20

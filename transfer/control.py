@@ -8,20 +8,20 @@ from contextlib import suppress
 import msgspec
 import zmq
 
-from ..common import sockets
-from ..common.address import Address
-from ..common.allowed_peers import AllowedPeers
-from ..common.messages import encode
-from ..common.reactor import Reactor
-from ..common.trust import Trust
+from ..common.auth.allowed_peers import AllowedPeers
+from ..common.auth.cluster_key import Trust
+from ..common.net import zmq_sockets
+from ..common.net.address import Address
+from ..common.net.reactor import Reactor
+from ..common.protocol.engine import encode
 from .bootstrap import BootstrapClient, NoRoute, Route
-from .messages import Body, Envelope, Target, decode_envelope
+from .protocol import Body, Envelope, Target, decode_envelope
 
 log = logging.getLogger(__name__)
 
 
 def _addressed_to(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
-    for frames in sockets.waiting_frames(sock):
+    for frames in zmq_sockets.waiting_frames(sock):
         try:
             envelope = decode_envelope(frames[-1])
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -47,7 +47,7 @@ class ControlServer:
 
     def send(self, peer: str, body: Body) -> bool:
         """False if the peer's connection has closed."""
-        return sockets.try_send(self._sock, peer.encode(), encode(Envelope(self._boot_id, peer, body)))
+        return zmq_sockets.try_send(self._sock, peer.encode(), encode(Envelope(self._boot_id, peer, body)))
 
 
 class Connection:
@@ -63,11 +63,11 @@ class Connection:
         self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
         credentials = trust.credentials_for(route.public_keys)
         with suppress(zmq.ZMQError):  # an address that cannot be dialled is a peer that stays silent
-            sockets.dial(self._sock, Address(route.rank_ip, route.rank_port), credentials)
+            zmq_sockets.dial(self._sock, Address(route.rank_ip, route.rank_port), credentials)
         reactor.watch(self._sock, self._read)
 
     def send(self, body: Body) -> None:
-        sockets.try_send(self._sock, encode(Envelope(self._boot_id, self._peer, body)))
+        zmq_sockets.try_send(self._sock, encode(Envelope(self._boot_id, self._peer, body)))
 
     def close(self) -> None:
         self._reactor.unwatch(self._sock)

@@ -2,8 +2,8 @@
 
 import logging
 
-from ..common.messages import EngineStats, Failure
-from .messages import Room
+from ..common.protocol.engine import EngineStats, Failure
+from .protocol import Room
 
 log = logging.getLogger(__name__)
 

@@ -14,16 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ... import __version__
-from ..metrics import CONTENT_TYPE
-from .adapters import adapter_in
+from ..observability.metrics import CONTENT_TYPE
 from .backend import Backend, ServedModel
-from .delivery import SERVER_SEND
 from .errors import ApiError, internal_error
-from .gate import Gate
-from .journal import Journal
-from .large_bodies import take_large_bodies_in_turn
-from .model_routes import IS_IN_TIME, add_model_routes
-from .turns import Turns
+from .http.drain import Gate
+from .http.large_bodies import take_large_bodies_in_turn
+from .http.request_log import Journal
+from .http.sse import SERVER_SEND
+from .http.turns import Turns
+from .inputs.adapters import adapter_in
+from .routes import IS_IN_TIME, add_model_routes
 
 # Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,
 # which with thousands of streams pause them all.

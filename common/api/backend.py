@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
-from ..api_options import ApiOptions, SamplingDefaults
+from ..config.api import ApiOptions, SamplingDefaults
 from ..errors import SetupError
-from ..messages import Refuse, Role, Submit, TokenEvent, WorkerInfo
-from .tokenizer import Tokenizer
+from ..protocol.engine import Refuse, Role, Submit, TokenEvent, WorkerInfo
+from .text.tokenizer import Tokenizer
 
 Listener = Callable[[TokenEvent], None]
 
@@ -45,7 +45,7 @@ class ServedModel:
     options: ApiOptions = field(default_factory=ApiOptions)
     fingerprint: str = ""
     adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
-    scope: str | None = None  # which of a router's workers may serve it; see `router/model_names.py`
+    scope: str | None = None  # which of a router's workers may serve it; see `router/routing/model_names.py`
     aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
     max_queued_requests: int = 4096  # of one of its workers
 

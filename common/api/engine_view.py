@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import asdict, replace
 
 from ..engine_client import EngineClient
-from ..messages import WorkerInfo
+from ..protocol.engine import WorkerInfo
 
 _FLUSH_RETRY_S = 0.05
 

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 
-from ..messages import Sampling, Submit, TokenEvent
+from ..protocol.engine import Sampling, Submit, TokenEvent
 from .backend import Backend, ServedModel
 from .errors import ApiError
 

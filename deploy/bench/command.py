@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from ..lifetime import allow_many_connections
+from ..process.signals import allow_many_connections
 from .load import run_bench
 from .outputs import check_outputs, write_json
 from .results import BenchResult

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
+from ...common.config.base import Settings, flag_of, setting
 from ...common.errors import SetupError
-from ...common.setting import Settings, flag_of, setting
 
 MAX_TOKENS = 2**24
 MAX_RUN_REQUESTS = 10**6  # of a sweep, which holds a run's prompts in memory

@@ -8,8 +8,8 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from ...common.http_client import explain
-from ...common.tls import client_context
+from ...common.net.http_client import explain
+from ...common.net.tls import client_context
 
 _MAX_ERROR_CHARS = 200
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from ...common.errors import SetupError
-from ...transfer.transports.survey import default_backend, survey
-from ..child import probe_gpus
-from ..cluster_key import read_trust
-from ..reports import GpusFound
+from ...transfer.transports.availability import default_backend, survey
+from ..process.child import probe_gpus
+from ..process.cluster_key import read_trust
+from ..process.reports import GpusFound
 from .finding import Finding
 from .host import Host, check_host
 from .pair import PairCheck

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ...transfer.transports import nics
-from ...transfer.transports.survey import Usability
-from ..reports import Gpu
+from ...transfer.transports.availability import Usability
+from ...transfer.transports.rdma import nics
+from ..process.reports import Gpu
 from .finding import Finding
 
 _CAP_IPC_LOCK = 14

@@ -4,11 +4,11 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Iterator
 
+from ...common.auth.cluster_key import Trust
+from ...common.config.server import RouterSettings
 from ...common.errors import SetupError
-from ...common.settings import RouterSettings
-from ...common.trust import Trust
-from ..handoff_check import EngineConnection, connect_engines, hand_off, with_advice
 from .finding import Finding
+from .handoff_check import EngineConnection, connect_engines, hand_off, with_advice
 from .settings import DoctorSettings
 
 _ANSWER_TIMEOUT_S = 5.0

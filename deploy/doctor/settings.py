@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ...common.config.base import Settings, setting
+from ...common.config.server import API_KEY_VARIABLE, WorkerUrl
 from ...common.errors import SetupError
-from ...common.setting import Settings, setting
-from ...common.settings import API_KEY_VARIABLE, WorkerUrl
 
 
 @dataclass(frozen=True, kw_only=True)

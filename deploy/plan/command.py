@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.table import Table
 
 from ...common.errors import SetupError
-from ...common.messages import MAX_REPLICAS
+from ...common.protocol.engine import MAX_REPLICAS
 from ..bench.outputs import check_outputs, check_writable, write_json
 from ..bench.results import GOOD_SHARE
-from ..lifetime import allow_many_connections
+from ..process.signals import allow_many_connections
 from ..ray.settings import MAX_POOL
 from .fit import fit
 from .prediction import Layout

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from ...engine.groups import Groups
-from ...engine.plan import Choice, Outcome, Plan
+from ...engine.kv_cache.groups import Groups
+from ...engine.scheduler.output import Choice, Outcome, Plan
 from ...transfer.transports import interface
 from ...transfer.transports.interface import Range, Report
 from ..simulator.lane import StandInLane

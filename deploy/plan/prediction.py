@@ -7,12 +7,12 @@ from functools import partial
 from random import Random
 
 from ...common.api.errors import ApiError
-from ...common.messages import Sampling, Submit, TokenEvent
-from ...common.registration import WorkerRole
-from ...common.settings import EngineSettings, RouterSettings, WorkerSettings
-from ...engine.limits import Limits
-from ...router.placement import COLD_START_S
-from ...transfer.messages import Endpoint
+from ...common.config.server import EngineSettings, RouterSettings, WorkerSettings
+from ...common.protocol.engine import Sampling, Submit, TokenEvent
+from ...common.protocol.registration import WorkerRole
+from ...engine.scheduler.config import Limits
+from ...router.routing.placement import COLD_START_S
+from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import Channel
 from ..bench.arrivals import Arrival
 from ..bench.stream import Trace

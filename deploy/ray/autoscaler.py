@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ...common.pools import ROLES, Sighting, Traffic
-from ...common.registration import WorkerRole
+from ...common.protocol.registration import WorkerRole
+from ...common.protocol.scaling import ROLES, Sighting, Traffic
 from ..plan.profile import Profile
 from ..plan.sizing import Load, Targets
-from .model import Model
 from .settings import RaySettings
+from .sizing import Model
 
 SHRINK_AFTER_WINDOWS = 10
 FULL_KV_USAGE = 0.9

@@ -6,16 +6,16 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING
 
 from ...common.errors import SetupError
-from ...common.pools import ROLES, Pool, Pools, Sighting, Sizes
-from ...common.registration import WorkerRole
-from .seat import Seat
+from ...common.protocol.registration import WorkerRole
+from ...common.protocol.scaling import ROLES, Pool, Pools, Sighting, Sizes
 from .settings import RaySettings
+from .worker_slot import Seat
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup
 
-    from .life import Life
     from .session import Groups
+    from .worker_run import Life
 
 
 class RayPools:

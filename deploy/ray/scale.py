@@ -6,12 +6,12 @@ import time
 import aiohttp
 import msgspec
 
+from ...common.auth.local_token import local_token_headers
+from ...common.auth.route_access import bearer
+from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
-from ...common.guard import bearer
-from ...common.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
-from ...common.local_token import local_token_headers
-from ...common.pools import NOT_ON_RAY, ROLES, Member, Pools, Sizes
-from ...common.settings import ServerSettings
+from ...common.net.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
+from ...common.protocol.scaling import NOT_ON_RAY, ROLES, Member, Pools, Sizes
 from .settings import ScaleSettings
 
 _POLL_S = 0.25

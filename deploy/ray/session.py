@@ -16,10 +16,10 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 
-from ...common.address import Address
 from ...common.errors import SetupError
-from ..lifetime import in_thread
-from .footprint import Footprint, Node
+from ...common.net.address import Address
+from ..process.signals import in_thread
+from .resources import Footprint, Node
 
 POLL_S = 0.1
 _DIAL_TIMEOUT_S = 5.0

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, fields
 
-from ...common.address import Address
+from ...common.config.base import Settings, flag_of, setting
+from ...common.config.server import API_KEY_VARIABLE
 from ...common.errors import SetupError
-from ...common.messages import Role
-from ...common.setting import Settings, flag_of, setting
-from ...common.settings import API_KEY_VARIABLE
+from ...common.net.address import Address
+from ...common.protocol.engine import Role
 from ..bench.settings import BenchSettings
 
 MAX_POOL = 64

@@ -14,12 +14,12 @@ import msgspec
 from ...common.errors import SetupError
 from ..bench.arrivals import Arrival
 from ..bench.settings import Lengths
-from ..parent import Parent
 from ..plan.profile import Profile
 from ..plan.search import Search, drawn_workload
 from ..plan.sizing import Load, Targets
 from ..plan.workload import BLOCK_TOKENS
-from ..reports import Fatal, Simulated
+from ..process.parent import Parent
+from ..process.reports import Fatal, Simulated
 
 _LOWEST_PRIORITY = 19
 

@@ -9,22 +9,22 @@ import time
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 
+from ...common.auth.cluster_key import KEY_VARIABLE
+from ...common.config.server import WorkerUrl
 from ...common.errors import SetupError
-from ...common.pools import Answer, LinkEnd, Question, Sizes, open_link
-from ...common.settings import WorkerUrl
-from ...common.trust import KEY_VARIABLE
-from ..child import unless_one_ends
-from ..cluster_key import read_trust
-from ..handoff_check import check_handoffs
+from ...common.protocol.scaling import Answer, LinkEnd, Question, Sizes, open_link
+from ..doctor.handoff_check import check_handoffs
 from ..plan.profile import read_profile
-from ..up_display import UpDisplay
-from ..up_settings import UpSettings
+from ..process.child import unless_one_ends
+from ..process.cluster_key import read_trust
+from ..up.display import UpDisplay
+from ..up.settings import UpSettings
 from .autoscaler import Autoscaler
-from .footprint import plan_footprint
-from .life import Life
 from .pools import RayPools
-from .seat import Seat
+from .resources import plan_footprint
 from .session import POLL_S, Groups, connect, find_nodes
+from .worker_run import Life
+from .worker_slot import Seat
 
 _DECIDE_EVERY_S = 1.0
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...common.api.errors import ApiError
-from ...common.messages import Failure, Submit, TokenEvent
+from ...common.protocol.engine import Failure, Submit, TokenEvent
 from .model import VOCAB_SIZE
 from .oracle import Oracle, Violation
 from .router import History, SimulatedRouter

@@ -7,11 +7,11 @@ from typing import Any, cast
 import numpy as np
 from llguidance import LLMatcher
 
-from ...engine.grammars import Bits, Grammars
-from ...engine.groups import Groups
-from ...engine.matcher_pool import Done, Job, StreamMatcher
-from ...engine.plan import Choice, Outcome, Plan
+from ...engine.kv_cache.groups import Groups
 from ...engine.request import Request
+from ...engine.sampling.grammar import Bits, Grammars
+from ...engine.sampling.matcher_pool import Done, Job, StreamMatcher
+from ...engine.scheduler.output import Choice, Outcome, Plan
 from .lane import StandInLane
 from .model import VOCAB_SIZE, mask_after
 from .network import Node

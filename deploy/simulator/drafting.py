@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...engine.scheduler import Scheduler
-from ...engine.speculation.model_drafter import ModelDrafter
+from ...engine.scheduler.scheduler import Scheduler
+from ...engine.speculation.draft_model import ModelDrafter
 from ...engine.speculation.speculator import MOST_STREAMS, Speculator
 from .lane import StandInLane
 from .model import VOCAB_SIZE, drafted_token

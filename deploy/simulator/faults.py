@@ -3,9 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
-from ...common.address import Address
-from ...common.messages import CLIENT_TIMEOUT_S, Assign, Export, Failure, Import, Refuse, Sampling, Submit
-from ...common.registration import WorkerRole
+from ...common.net.address import Address
+from ...common.protocol.engine import (
+    CLIENT_TIMEOUT_S,
+    Assign,
+    Export,
+    Failure,
+    Import,
+    Refuse,
+    Sampling,
+    Submit,
+)
+from ...common.protocol.registration import WorkerRole
 from .handoff import PORT
 from .router import SimulatedRouter
 from .worker import Fleet, SimulatedWorker

@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from ...common.address import Address
 from ...common.kv_layout import Fingerprint
-from ...common.messages import Export, Import, WorkerRole
-from ...decode.link import Local
-from ...engine.scheduler import Scheduler
+from ...common.net.address import Address
+from ...common.protocol.engine import Export, Import, WorkerRole
+from ...decode.peer import Local
+from ...engine.scheduler.scheduler import Scheduler
 from ...prefill.peers import Peers
 from ...transfer.bootstrap import Route
 from ...transfer.control import Dialer
-from ...transfer.messages import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
-from ...transfer.shards import Shards
-from ..role_switch import Added
+from ...transfer.protocol import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
+from ...transfer.rank_coordinator import Shards
+from ..worker.role_switch import Added
 from .model import LAYOUT, VOCAB_SIZE
 from .network import Node
 from .scenario import WorkerPlan

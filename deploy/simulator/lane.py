@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from ...engine.groups import Groups
-from ...engine.plan import LAST_SAMPLED, Choice, Detail, Outcome, Plan, Span
+from ...engine.kv_cache.groups import Groups
 from ...engine.request import sampling_of
+from ...engine.scheduler.output import LAST_SAMPLED, Choice, Detail, Outcome, Plan, Span
 from ...engine.speculation.draft_steps import passes_of
 from .model import BLOCKS, PAGE_SIZE, VOCAB_SIZE, logprobs_of, next_token, shaped_token
 from .oracle import Violation

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...common.kv_layout import KvLayout
-from ...common.messages import Logprobs, Sampling
+from ...common.protocol.engine import Logprobs, Sampling
 from ...engine.request import has_penalties, sampling_of
 
 PAGE_SIZE = 4

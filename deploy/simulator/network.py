@@ -6,11 +6,11 @@ from functools import partial
 
 from msgspec.msgpack import Decoder
 
-from ...common.address import Address
-from ...common.messages import encode
+from ...common.net.address import Address
+from ...common.protocol.engine import encode
 from ...transfer.bootstrap import LOOKUP_TIMEOUT_S, NoRoute, Route
 from ...transfer.control import Connection, Dialer
-from ...transfer.messages import Body, Heartbeat, Hello, Target
+from ...transfer.protocol import Body, Heartbeat, Hello, Target
 from .timeline import Process
 from .world import World
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...common.messages import Sampling, TokenEvent, pack_logprobs
+from ...common.protocol.engine import Sampling, TokenEvent, pack_logprobs
 from .model import expected_tokens, logprobs_of
 
 

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 from msgspec.msgpack import Decoder
 
-from ...common.messages import encode
-from ...common.ranks import Ranks
-from ...common.reactor import Post, Reactor
-from ...transfer.ranges import pool_shapes
-from ...transfer.shard import Command, Result, Shard
-from ...transfer.shards import Shards
+from ...common.distributed.ranks import Ranks
+from ...common.net.reactor import Post, Reactor
+from ...common.protocol.engine import encode
+from ...transfer.rank_agent import Command, Result, Shard
+from ...transfer.rank_coordinator import Shards
+from ...transfer.reshard import pool_shapes
 from ...transfer.transports.interface import Transport
 from .lane import StandInLane
 from .model import LAYOUT, PAGE_SIZE

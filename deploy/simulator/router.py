@@ -1,4 +1,4 @@
-"""A router: the real dispatcher, joined to its workers as `router/cluster.py` does it."""
+"""A router: the real dispatcher, joined to its workers as `router/workers/connections.py` does it."""
 
 from array import array
 from collections.abc import Sized
@@ -8,11 +8,11 @@ from random import Random
 from typing import Any, cast
 
 from ...common.api.backend import ServedModel
-from ...common.http_client import Origin
-from ...common.messages import Export, Submit, ToEngine, TokenEvent, WorkerInfo
+from ...common.net.http_client import Origin
 from ...common.page_hashes import of_first_group, page_keys
-from ...router.dispatch import Dispatcher
-from ...router.workers import Life, Worker
+from ...common.protocol.engine import Export, Submit, ToEngine, TokenEvent, WorkerInfo
+from ...router.dispatch.dispatcher import Dispatcher
+from ...router.workers.worker import Life, Worker
 from .handoff import PORT
 from .model import LAYOUT, VOCAB_SIZE
 from .oracle import Violation

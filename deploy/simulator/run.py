@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...common.messages import Submit
+from ...common.protocol.engine import Submit
 from .client import Client
 from .faults import Faults
 from .oracle import Violation

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal, Self, get_args
 
-from ...common.registration import WorkerRole
-from ...common.settings import EngineSettings, Policy, RouterSettings, WorkerSettings
-from ...engine.groups import Groups
-from ...engine.limits import Limits
+from ...common.config.server import EngineSettings, Policy, RouterSettings, WorkerSettings
+from ...common.protocol.registration import WorkerRole
+from ...engine.kv_cache.groups import Groups
+from ...engine.scheduler.config import Limits
 from .model import PAGE_SIZE
 
 # `mild` loses two workers at most, and `poisoned` only those that one request kills. Neither excuses an error

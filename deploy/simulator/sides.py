@@ -3,15 +3,15 @@
 from collections.abc import Sized
 from enum import Enum
 
-from ...common.messages import Failure
+from ...common.protocol.engine import Failure
 from ...decode.importer import Importer, _Import
-from ...decode.link import Link
+from ...decode.peer import Link
 from ...prefill.exporter import Exporter, _Export
-from ...transfer import receiver, sender
-from ...transfer.messages import Body, Done, Room
+from ...transfer import receiver_states, sender_states
+from ...transfer.protocol import Body, Done, Room
 from .network import Node, reaches_the_living
 
-TRANSITIONS: list[tuple[Enum, Enum]] = [*sender.TRANSITIONS, *receiver.TRANSITIONS]
+TRANSITIONS: list[tuple[Enum, Enum]] = [*sender_states.TRANSITIONS, *receiver_states.TRANSITIONS]
 
 
 class WatchedExporter(Exporter):
@@ -36,7 +36,7 @@ class WatchedExporter(Exporter):
             "peers that have gone": [*gone, *self._peers._lost, *self._peers._reaching],
         }
 
-    def _fire(self, export: _Export, event: sender.Event, failure: Failure | None = None) -> None:
+    def _fire(self, export: _Export, event: sender_states.Event, failure: Failure | None = None) -> None:
         _note(self.node, export.room, (export.state, event), failure)
         super()._fire(export, event, failure)
 
@@ -61,10 +61,10 @@ class WatchedImporter(Importer):
 
     def _receive(self, link: Link, body: Body) -> None:
         if isinstance(body, Done) and body.room not in self._imports:  # an ended room is not kept
-            _note(self.node, body.room, (receiver.State.ENDED, receiver.Event.DONE), None)
+            _note(self.node, body.room, (receiver_states.State.ENDED, receiver_states.Event.DONE), None)
         super()._receive(link, body)
 
-    def _fire(self, entry: _Import, event: receiver.Event, failure: Failure | None = None) -> None:
+    def _fire(self, entry: _Import, event: receiver_states.Event, failure: Failure | None = None) -> None:
         _note(self.node, entry.room, (entry.state, event), failure)
         super()._fire(entry, event, failure)
 

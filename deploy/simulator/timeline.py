@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
 
-from ...common.reactor import Reactor
+from ...common.net.reactor import Reactor
 
 Call = Callable[[], None]
 

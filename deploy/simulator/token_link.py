@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...common.engine_client import EngineClient
-from ...common.messages import (
+from ...common.protocol.engine import (
     PING_INTERVAL_S,
     CacheNews,
     FromEngine,

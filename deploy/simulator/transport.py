@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from ...transfer.end_watch import GRACE_S
-from ...transfer.messages import Endpoint
+from ...transfer.peer_exit import GRACE_S
+from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import CLOSED, REVOKED, Channel, Outcome, Range, Report
 from .network import Node
 from .oracle import Violation

@@ -6,18 +6,27 @@ from functools import partial
 from itertools import chain
 from typing import Any, cast
 
-from ...common.messages import Drain, EngineStats, FromEngine, Ping, Status, Submit, ToEngine, WorkerRole
 from ...common.page_hashes import extend_page_hashes
+from ...common.protocol.engine import (
+    Drain,
+    EngineStats,
+    FromEngine,
+    Ping,
+    Status,
+    Submit,
+    ToEngine,
+    WorkerRole,
+)
 from ...engine.core import Engine
-from ...engine.kernels.draws import NO_TOKEN
-from ...engine.loop import EngineLoop
-from ...engine.pages import PagePool
-from ...engine.plan import Outcome
+from ...engine.event_loop import EngineLoop
+from ...engine.kv_cache.page_pool import PagePool
 from ...engine.request import Request
-from ...engine.scheduler import Scheduler
+from ...engine.sampling.seeding import NO_TOKEN
+from ...engine.scheduler.output import Outcome
+from ...engine.scheduler.scheduler import Scheduler
 from ...engine.token_socket import TokenSocket
-from ...transfer.messages import Endpoint
-from ..role_switch import RoleSwitch
+from ...transfer.protocol import Endpoint
+from ..worker.role_switch import RoleSwitch
 from .device import StandInGrammars, TimedLane
 from .drafting import add_draft_model
 from .handoff import SimulatedHandoff

@@ -4,7 +4,7 @@ import itertools
 from random import Random
 from typing import Any
 
-from ...common.messages import Sampling, Scoring, Submit
+from ...common.protocol.engine import Sampling, Scoring, Submit
 from .model import VOCAB_SIZE
 from .scenario import MOST_TOKENS
 

@@ -6,11 +6,11 @@ import signal
 import msgspec
 from rich.console import Console
 
+from ...common.auth.route_access import bearer
+from ...common.config.server import API_KEY_VARIABLE, ServerSettings
 from ...common.errors import SetupError
-from ...common.guard import bearer
-from ...common.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
-from ...common.settings import API_KEY_VARIABLE, ServerSettings
-from ...router.status_report import StatusReport
+from ...common.net.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
+from ...router.status.report import StatusReport
 from .settings import StatusSettings
 from .tables import tables_of
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...common.setting import Settings, setting
-from ...common.settings import API_KEY_VARIABLE
+from ...common.config.base import Settings, setting
+from ...common.config.server import API_KEY_VARIABLE
 
 
 @dataclass(frozen=True, kw_only=True)

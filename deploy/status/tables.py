@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ...router.status_report import Percentiles, PoolReport, StatusReport
+from ...router.status.report import Percentiles, PoolReport, StatusReport
 
 _NONE = "-"
 _COLOURS = {"ready": "green", "degraded": "yellow", "unavailable": "red"}

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from .fp8 import narrow, nearest, storage_type
+from .fp8_quant import narrow, nearest, storage_type
 from .interface import Batch, Rope
 from .launch import await_earlier, kernel, let_next_start, overlap
 

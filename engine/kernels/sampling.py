@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import draws as columns
+from ..sampling import seeding as columns
 from .launch import await_inputs, kernel, overlap, power_of_two
 
 _ROW, _TEMPERATURE = tl.constexpr(columns.ROW), tl.constexpr(columns.TEMPERATURE)

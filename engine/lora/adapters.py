@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...common.config.server import EngineSettings
 from ...common.errors import SetupError
-from ...common.settings import EngineSettings
-from ..models.hub import adapter_folder
+from ..loader.hub import adapter_folder
 from ..models.sharding import Sharding
 from .peft_config import PeftConfig, read_config
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import upload
 from ..kernels.interface import AdapterStack, AdapterWork, Kernels, Projection
+from ..loader.tensor_reader import TensorReader
 from ..models.sharding import Matrix, Sharding
-from ..models.tensors import TensorReader
-from ..plan import Plan
+from ..runner.input_batch import upload
+from ..scheduler.output import Plan
 from .adapters import Adapter
 
 _NONE = -1  # in place of an adapter's number

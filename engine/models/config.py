@@ -13,9 +13,9 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
-from ..groups import Groups
-from .families import FAMILIES, FULL, SLIDING, Mixture, Traits, check_common_fields
-from .quantization import Fp8Scheme, read_scheme
+from ..kv_cache.groups import Groups
+from ..quantization.config import Fp8Scheme, read_scheme
+from .registry import FAMILIES, FULL, SLIDING, Mixture, Traits, check_common_fields
 
 # The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

@@ -6,14 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..collectives import Collectives
+from ..distributed.collectives import Collectives
 from ..kernels.interface import Batch
-from .attention import HeadAttention, LatentAttention
-from .dump import TensorDump
-from .feed_forward import ExpertMlp, Mlp
-from .parts import Parts
+from ..layers.attention import HeadAttention, LatentAttention
+from ..layers.builder import Parts
+from ..layers.mlp import ExpertMlp, Mlp
+from ..loader.checkpoint import EMBEDDING, HEAD, Cut
 from .sharding import Matrix, vocabulary_parts
-from .weights import EMBEDDING, HEAD, Cut
+from .tensor_dump import TensorDump
 
 
 class Decoder:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
+from ..loader.checkpoint import Cut
 from .config import ModelConfig
-from .families import Latent, Mixture
-from .weights import Cut
+from .registry import Latent, Mixture
 
 
 class Matrix(NamedTuple):

@@ -1,66 +1,117 @@
-"""What a worker's settings make of its draft model, and whether that fits the model that it drafts for."""
+"""Plans the steps of a draft model, whose KV has a pool and a prefix cache of its own.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+No peer sends that KV. The draft model reads a request's tokens itself, a chunk before each step, while the
+request decodes as usual. Its steps run in order on one lane, so its pages need no fence.
+"""
 
-import torch
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from ...common.errors import SetupError
-from ...common.ranks import Ranks
-from ...common.settings import EngineSettings
-from ..blueprint import Blueprint, draw_up
-from ..models.config import read_model
-from ..models.hub import model_folder
-from ..models.tokenizer_eos import plain_vocabulary
-from .speculator import MOST_STREAMS
+from ...common.protocol.engine import Sampling
+from ..kv_cache.allocator import Paging
+from ..kv_cache.page_pool import PagePool
+from ..request import Request
+from ..scheduler.config import Limits
+from ..scheduler.output import Outcome, Plan, Span
 
-_CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams
-
-
-def draw_up_draft(model: Blueprint, cache_folder: Path) -> Blueprint | None:
-    settings, device = model.settings, model.device
-    if (path := settings.speculative_draft_model_path) is None:
-        return None
-    with blaming_the_draft(path):
-        _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
-        return draw_up(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+_MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
 
 
-@contextmanager
-def blaming_the_draft(path: str) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        raise SetupError(f"cannot use the draft model {path!r}: {error}") from None
+@dataclass
+class _Seat:
+    twin: Request  # shares the request's tokens, and counts the draft model's row, pages and KV
+    draft: list[int] = field(default_factory=list)  # follows `twin.computed` tokens; all but the last have KV
 
 
-def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
-    """It is whole on rank 0, so its heads need not divide among the ranks."""
-    return EngineSettings(
-        model_path=path,
-        load_format=settings.load_format,
-        device=settings.device,
-        dtype=settings.dtype,
-        page_size=settings.page_size,
-        max_total_tokens=settings.max_total_tokens,
-        max_running_requests=2 * MOST_STREAMS,
-        chunked_prefill_size=_CHUNK_TOKENS[device.type],
-        disable_radix_cache=settings.disable_radix_cache,
-        disable_cuda_graph=settings.disable_cuda_graph,
-        cpu_threads=settings.cpu_threads,
-    )
+class ModelDrafter:
+    """The two vocabularies may differ in the tokens at their ends, so only the shared ones pass between."""
 
+    def __init__(self, limits: Limits, pages: int, shared_tokens: int) -> None:
+        self.pool = PagePool(pages)
+        self._limits = limits
+        self._paging = Paging(limits, self.pool)
+        self._shared_tokens = shared_tokens
+        self._seats: dict[Request, _Seat] = {}
+        self._free_rows = list(range(limits.max_running))
 
-def _check_vocabularies(model: str, size: int, draft: str) -> None:
-    """Models of one family pad their vocabularies differently, and may add special tokens of their own."""
-    draft_size = read_model(model_folder(draft, with_weights=False)).config.vocab_size
-    tokens, draft_tokens = plain_vocabulary(model), plain_vocabulary(draft)
-    if not (tokens and draft_tokens):
-        reason = size != draft_size and f"it has {draft_size} tokens and the model has {size}"
-    elif odd := next((text for text, token in tokens.items() if draft_tokens.get(text) != token), None):
-        reason = f"its id for {odd!r} is {draft_tokens.get(odd)} and the model's is {tokens[odd]}"
-    else:
-        reason = draft_size < min(size, len(tokens)) and f"it embeds {draft_size} of the {len(tokens)} tokens"
-    if reason:
-        raise SetupError(f"its vocabulary does not fit: {reason}; choose one with the model's tokenizer")
+    def may_draft(self, request: Request, count: int) -> bool:
+        return len(request.tokens) + request.unseen + count <= self._limits.context_length
+
+    def plan(self, requests: list[Request], count: int) -> Plan | None:
+        """Those that it is not asked about again give their pages up, and may find them in the cache."""
+        for request, seat in list(self._seats.items()):
+            self._confirm(seat)
+            if request not in requests or not self._grow(seat.twin, count):
+                self._leave(request)
+        for request in requests:
+            if request not in self._seats:
+                self._enter(request, count)
+        plan, budget = Plan(draft_tokens=count), self._limits.chunk_tokens
+        for seat in self._seats.values():
+            budget -= self._add(plan, seat.twin, budget)
+        return plan if plan.spans else None
+
+    def commit(self, outcome: Outcome) -> None:
+        for seat in self._seats.values():
+            if detail := outcome.details.get(seat.twin.row):
+                seat.draft = list(takewhile(lambda token: 0 <= token < self._shared_tokens, detail.tokens))
+
+    def draft(self, request: Request, count: int) -> list[int]:
+        seat = self._seats.get(request)
+        return seat.draft[:count] if seat else []
+
+    def _confirm(self, seat: _Seat) -> None:
+        """Keeps the KV of the drafted tokens that were right."""
+        twin = seat.twin
+        for token in seat.draft[:-1]:
+            if twin.tokens[twin.computed : twin.computed + 1] != [token]:
+                break
+            twin.computed += 1
+        seat.draft = []
+        self._paging.publish(twin)
+
+    def _enter(self, request: Request, count: int) -> None:
+        """With the request's seed and temperature, two like models mostly draw the same token."""
+        asked = request.sampling
+        draw = Sampling(1, asked.temperature, asked.top_k, asked.top_p, asked.min_p, asked.seed)
+        twin = Request("", request.tokens, draw, hash_seed=request.hash_seed, page_hashes=request.page_hashes)
+        size, length = self._limits.page_size, len(request.tokens)
+        own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
+        spare_pages = (own_growth + 2 * len(self._seats)) * self._limits.groups.count
+        if (cached := self._paging.claim(twin, length - 1, spare_pages)) is not None:
+            twin.row, twin.computed = self._free_rows.pop(), cached * size
+            self._seats[request] = _Seat(twin)
+            if not self._grow(twin, count):
+                self._leave(request)
+
+    def _leave(self, request: Request) -> None:
+        twin = self._seats.pop(request).twin
+        self.pool.release(twin.pages)
+        self._free_rows.append(twin.row)
+
+    def _grow(self, twin: Request, count: int) -> bool:
+        step_tokens = max(self._limits.chunk_tokens, _MOST_SINGLE_TOKENS)
+        tokens = min(len(twin.tokens), twin.computed + step_tokens) + count
+        if tokens > self._paging.reach(twin, 0):
+            return False
+        self._paging.extend(twin, tokens)
+        return True
+
+    def _add(self, plan: Plan, twin: Request, budget: int) -> int:
+        """Returns how much of the budget it took. Single tokens keep a step on the decode graphs."""
+        start, end = min(twin.computed, len(twin.tokens) - 1), len(twin.tokens)
+        reads = end - start > _MOST_SINGLE_TOKENS
+        if reads:
+            end = min(end, start + budget)
+        if end == start:
+            return 0
+        if twin.listed < twin.paged:
+            self._paging.list_pages(twin, plan)
+        length = end - start if reads else 1
+        for at in range(start, end, length):
+            tokens = [min(token, self._shared_tokens - 1) for token in twin.tokens[at : at + length]]
+            plan.spans.append(
+                Span(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
+            )
+        twin.computed = end
+        return end - start if reads else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..plan import LAST_SAMPLED, Plan, Span
+from ..scheduler.output import LAST_SAMPLED, Plan, Span
 
 
 def passes_of(plan: Plan) -> Iterator[Plan]:

@@ -2,8 +2,8 @@
 
 from itertools import cycle, islice
 
-from ..plan import Outcome, Plan
 from ..request import Request
+from ..scheduler.output import Outcome, Plan
 
 _WINDOWS = (2, 3, 4, 6, 8)  # how many last tokens are looked for; the longest that is found counts
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
 
-from ...common.messages import EngineStats, Logprobs
-from ..kernels.draws import NO_TOKEN
-from ..plan import Detail, Outcome, Plan
+from ...common.protocol.engine import EngineStats, Logprobs
 from ..request import Request
-from ..step import Step
-from .payoff import Payoff
+from ..sampling.seeding import NO_TOKEN
+from ..scheduler.batch import Step
+from ..scheduler.output import Detail, Outcome, Plan
+from .auto_disable import Payoff
 
 MOST_STREAMS = 32
 MOST_SPANS = 128  # of a step with drafts; beyond that, arithmetic costs as much as reading the weights

@@ -31,7 +31,7 @@ from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 from support.fake_servers import cached_tokenizer
 from support.processes import open_request, start, stream_events
 from support.tiny_models import EOS, random_prompts, reference_model
-from twostroke.common.messages import MAX_TOP_LOGPROBS
+from twostroke.common.protocol.engine import MAX_TOP_LOGPROBS
 
 SCHEMA = {
     "type": "object",

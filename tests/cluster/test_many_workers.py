@@ -3,7 +3,7 @@
 from support.clusters import STRICT, generate_together
 from support.processes import get_json, read_metric, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
-from twostroke.deploy.cores import usable_cores
+from twostroke.deploy.process.environment import usable_cores
 
 
 def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny_model):

@@ -17,7 +17,7 @@ from support.tiny_models import is_greedy_answer, random_prompts
 SPOILER = """
 import contextlib, os, quick_start, sys
 
-if "twostroke.deploy.engine_process" in sys.orig_argv:
+if "twostroke.deploy.worker.main" in sys.orig_argv:
     from twostroke.deploy.imports import importing
 
     with importing():

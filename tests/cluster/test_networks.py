@@ -26,8 +26,8 @@ from support.clusters import (
 )
 from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens, write_model
-from twostroke.common.address import Address
-from twostroke.common.messages import Assign, decode_from_engine, encode
+from twostroke.common.net.address import Address
+from twostroke.common.protocol.engine import Assign, decode_from_engine, encode
 
 BACKENDS = ["tcp", "mooncake", "nixl"]
 TIMEOUT_S = 3

@@ -10,7 +10,7 @@ from support.engines import TokenClient, tokens_of
 from support.processes import get_json, read_metric, start, status_of, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts
 from support.valkey import PASSWORD, PORT, valkey
-from twostroke.common.messages import Sampling, Submit
+from twostroke.common.protocol.engine import Sampling, Submit
 
 PAGE = 16
 # A tiny model computes a page sooner than any store gives one.

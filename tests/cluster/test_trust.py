@@ -17,11 +17,11 @@ from support.clusters import CPU, STRICT, generate_together, kv_bytes, sockets_i
 from support.pair import IDENTITY
 from support.processes import open_request, start
 from support.tiny_models import random_prompts, reference_tokens
-from twostroke.common import sockets
-from twostroke.common.address import ANY_PORT, Address, listen
+from twostroke.common.auth.cluster_key import NO_KEY, Trust
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Import, Sampling, Submit, decode_from_engine, encode
-from twostroke.common.trust import NO_KEY, Trust
+from twostroke.common.net import zmq_sockets
+from twostroke.common.net.address import ANY_PORT, Address, listen
+from twostroke.common.protocol.engine import Import, Sampling, Submit, decode_from_engine, encode
 from twostroke.transfer.bootstrap import Route, serve_bootstrap
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
@@ -108,8 +108,8 @@ def test_a_socket_drops_junk_and_strangers(cluster, dealer, port):
         junk.sendall(b"junk\r\n\r\n" * 20)
     for stranger in (NO_KEY, Trust.parse("not-the-cluster-key")):
         with pytest.raises(SetupError, match="does not share"):
-            sockets.connect(dealer, address, stranger, 10)
-    sockets.connect(dealer, address, Trust.parse(OLD), 10)
+            zmq_sockets.connect(dealer, address, stranger, 10)
+    zmq_sockets.connect(dealer, address, Trust.parse(OLD), 10)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_socket_drops_junk_and_strangers(cluster, dealer, port):
 def test_decode_refuses_a_prefill_worker_at_once_and_says_why(cluster, dealer, host, keys, cause):
     listener = listen(host, ANY_PORT, "")
     serve_bootstrap(listener, Route("boot", IDENTITY, host, 9), Trust.parse(keys))
-    sockets.connect(dealer, Address(cluster.far.host, TOKEN), Trust.parse(NEW), 10)
+    zmq_sockets.connect(dealer, Address(cluster.far.host, TOKEN), Trust.parse(NEW), 10)
     handoff = Import(secrets.randbits(63), Address(host, listener.getsockname()[1]))
     dealer.send(encode(Submit("request", [1, 2, 3], Sampling(2), handoff)))
     assert dealer.poll(30_000)

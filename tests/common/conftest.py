@@ -8,7 +8,7 @@ import pytest
 from support.chat_tokenizer import write_chat_tokenizer
 from support.fake_servers import FakeServers, cached_tokenizer
 from support.processes import wait_until
-from twostroke.common.api_options import ApiOptions
+from twostroke.common.config.api import ApiOptions
 
 
 @pytest.fixture(scope="session")

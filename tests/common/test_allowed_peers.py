@@ -2,7 +2,7 @@
 
 import pytest
 
-from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
+from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 
 
 @pytest.mark.parametrize(

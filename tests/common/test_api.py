@@ -11,10 +11,10 @@ from support.fake_engine import CONTEXT_LENGTH
 from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
 from support.tiny_models import EOS, VOCAB_SIZE
-from twostroke.common.api.body_budget import MAX_BODY_BYTES
-from twostroke.common.api.json_limits import MAX_NESTING
-from twostroke.common.api.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
-from twostroke.common.messages import Failure, Sampling
+from twostroke.common.api.http.body_budget import MAX_BODY_BYTES
+from twostroke.common.api.http.json_limits import MAX_NESTING
+from twostroke.common.api.inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS
+from twostroke.common.protocol.engine import Failure, Sampling
 
 HELLO = [{"role": "user", "content": "Hi"}]
 

@@ -6,9 +6,9 @@ from typing import get_args
 import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
-from twostroke.common.api.chat.reasoning import REASONING_FORMATS
-from twostroke.common.api.chat.tool_formats import TOOL_FORMATS
-from twostroke.common.api_options import ReasoningParser, ToolCallParser
+from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
+from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
+from twostroke.common.config.api import ReasoningParser, ToolCallParser
 
 HELLO = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]

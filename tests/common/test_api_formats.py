@@ -10,10 +10,10 @@ from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, ask, assert_err
 from support.fake_servers import next_submit
 from support.processes import open_request, wait_until
 from support.tiny_models import EOS
-from twostroke.common.address import PortRange
-from twostroke.common.api_options import ApiSettings, SamplingDefaults, read_api_options
+from twostroke.common.config.api import ApiSettings, SamplingDefaults, read_api_options
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Scoring
+from twostroke.common.net.address import PortRange
+from twostroke.common.protocol.engine import Scoring
 
 HELLO = [{"role": "user", "content": "Hi"}]
 A, B, C = 64, 65, 66  # the tokens of "abc"

@@ -10,15 +10,15 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from support.fake_servers import next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
-from twostroke.common.api import body_budget, delivery
-from twostroke.common.api.body_budget import LARGE_BODY_BYTES, BodyLease
-from twostroke.common.api.chat import grammars
-from twostroke.common.api.chat.grammars import MAX_SCHEMA_CHARS
-from twostroke.common.api.job import MAX_CHOICES, MAX_LOGPROB_VALUES
-from twostroke.common.api.json_limits import MAX_CONTAINERS, MAX_KEYS
-from twostroke.common.api.prompt import MAX_BATCH, MAX_TEXT_BYTES
-from twostroke.common.api.tokenizer import Tokenizer
-from twostroke.common.messages import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
+from twostroke.common.api.http import body_budget, sse
+from twostroke.common.api.http.body_budget import LARGE_BODY_BYTES, BodyLease
+from twostroke.common.api.http.json_limits import MAX_CONTAINERS, MAX_KEYS
+from twostroke.common.api.inputs.prompt import MAX_BATCH, MAX_TEXT_BYTES
+from twostroke.common.api.inputs.request import MAX_CHOICES, MAX_LOGPROB_VALUES
+from twostroke.common.api.structured_output import grammar
+from twostroke.common.api.structured_output.grammar import MAX_SCHEMA_CHARS
+from twostroke.common.api.text.tokenizer import Tokenizer
+from twostroke.common.protocol.engine import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_body_that_never_ends_is_refused(front, monkeypatch):
 
 
 def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
-    monkeypatch.setattr(delivery, "STALL_S", 0.2)
+    monkeypatch.setattr(sse, "STALL_S", 0.2)
     front.engine.script = None
     body = json.dumps({"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}).encode()
     with socket.create_connection((front.router.address.host, front.router.address.port)) as client:
@@ -156,14 +156,14 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
 
 
 def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, monkeypatch):
-    waited, begin_write = threading.Event(), delivery.Delivery.begin_write
+    waited, begin_write = threading.Event(), sse.Delivery.begin_write
 
     def watched(self, data):
         if not (is_done := begin_write(self, data)):
             waited.set()
         return is_done
 
-    monkeypatch.setattr(delivery.Delivery, "begin_write", watched)
+    monkeypatch.setattr(sse.Delivery, "begin_write", watched)
     front.engine.script = None
     body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
     with front.router.begin(GENERATE, body) as request:
@@ -180,7 +180,7 @@ def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, 
     ("owner", "name", "fields"),
     [
         (Tokenizer, "encode", {"prompt": "a" * 100_000}),
-        (grammars, "build_grammar", {"prompt": [1], "regex": "a"}),
+        (grammar, "build_grammar", {"prompt": [1], "regex": "a"}),
     ],
 )
 def test_slow_preparation_pauses_nobody_else(front, monkeypatch, owner, name, fields):

@@ -3,8 +3,8 @@
 import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
-from twostroke.common.address import Address
-from twostroke.common.messages import Export, Import
+from twostroke.common.net.address import Address
+from twostroke.common.protocol.engine import Export, Import
 
 TOP = 2**63 - 1
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}

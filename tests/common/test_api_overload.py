@@ -8,7 +8,7 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, assert_error
 from support.fake_servers import FakeServers, next_submit
 from support.processes import wait_until
-from twostroke.common.messages import Failure
+from twostroke.common.protocol.engine import Failure
 
 EMBEDDINGS = "/v1/embeddings"
 BODIES = {

@@ -9,11 +9,15 @@ from msgspec.structs import replace
 from support.answers import COMPLETIONS, GENERATE, assert_error
 from support.fake_servers import FakeServers, next_submit
 from support.processes import wait_until
-from twostroke.common.api import job
-from twostroke.common.api.formats import generate
+from twostroke.common.api.inputs import request as job
+from twostroke.common.api.sglang import generate
 from twostroke.common.engine_client import EngineClient
-from twostroke.common.messages import Sampling, Status, Submit, encode
-from twostroke.common.shared_sampling import MAX_SHARED_IDS, SharedSamplingReceiver, SharedSamplingSender
+from twostroke.common.protocol.engine import Sampling, Status, Submit, encode
+from twostroke.common.protocol.shared_sampling import (
+    MAX_SHARED_IDS,
+    SharedSamplingReceiver,
+    SharedSamplingSender,
+)
 
 BATCH = {"input_ids": [[token] for token in range(10)], "rid": "batch"}
 

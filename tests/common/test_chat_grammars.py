@@ -10,7 +10,11 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from support.tiny_models import EOS
-from twostroke.common.api.chat.grammars import (
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
+from twostroke.common.api.parsers.tool_calls import CallDelta, ToolCallParser, joined
+from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
+from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     ebnf_constraint,
     json_object_constraint,
@@ -18,11 +22,7 @@ from twostroke.common.api.chat.grammars import (
     regex_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.chat.reasoning import REASONING_FORMATS, ReasoningSplitter
-from twostroke.common.api.chat.tool_formats import TOOL_FORMATS
-from twostroke.common.api.chat.tool_grammars import Named, Tool, tool_constraint
-from twostroke.common.api.chat.tool_parser import CallDelta, ToolCallParser, joined
-from twostroke.common.api.errors import ApiError
+from twostroke.common.api.structured_output.tool_grammar import Named, Tool, tool_constraint
 
 MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
 FORMATS = ["hermes", "llama3", "mistral"]

@@ -7,9 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from twostroke.common.api.chat.reasoning import REASONING_FORMATS, ReasoningSplitter, detect_reasoning_format
-from twostroke.common.api.chat.tool_formats import TOOL_FORMATS, detect_tool_format
-from twostroke.common.api.chat.tool_parser import CallDelta, ToolCallParser, joined
+from twostroke.common.api.parsers.reasoning import (
+    REASONING_FORMATS,
+    ReasoningSplitter,
+    detect_reasoning_format,
+)
+from twostroke.common.api.parsers.tool_calls import CallDelta, ToolCallParser, joined
+from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS, detect_tool_format
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 F = '{"name": "f", "arguments": {"a": 1}}'

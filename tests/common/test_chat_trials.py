@@ -11,9 +11,9 @@ import pytest
 
 from support.answers import CHAT, COMPLETIONS, ask, assert_error
 from support.processes import is_alive, wait_until
-from twostroke.common.api.chat import grammars, trials
-from twostroke.common.api.chat.trial_messages import Convert
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.structured_output import grammar, sandbox
+from twostroke.common.api.structured_output.sandbox_messages import Convert
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
 MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
@@ -22,11 +22,11 @@ MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
 @pytest.fixture
 def hasty(monkeypatch):
     """Trials of their own, with a tenth of the time."""
-    monkeypatch.setattr(trials, "SHORT_CPU_S", 0.05)
-    monkeypatch.setattr(trials, "MAX_CPU_S", 0.2)
-    monkeypatch.setattr(trials, "MAX_LONG_TRIALS", 2)
-    own = trials.Trials()
-    monkeypatch.setattr(grammars, "TRIALS", own)
+    monkeypatch.setattr(sandbox, "SHORT_CPU_S", 0.05)
+    monkeypatch.setattr(sandbox, "MAX_CPU_S", 0.2)
+    monkeypatch.setattr(sandbox, "MAX_LONG_TRIALS", 2)
+    own = sandbox.Trials()
+    monkeypatch.setattr(grammar, "TRIALS", own)
     yield own
     own.close()
 
@@ -38,7 +38,7 @@ def helpers(parent=None):
 
 def build(pattern):
     """Goes round the limit on optional parts, so that only the trial stands in the way."""
-    return grammars.build_grammar(grammars.Constraint("regex", f"/{pattern}/"), None, {})
+    return grammar.build_grammar(grammar.Constraint("regex", f"/{pattern}/"), None, {})
 
 
 def test_costly_grammars_reach_no_engine(front, hasty):
@@ -74,7 +74,7 @@ def test_slow_grammars_wait_apart_and_only_so_many(hasty):
 
 
 def test_only_the_latest_verdicts_are_kept(monkeypatch, hasty):
-    monkeypatch.setattr(trials, "_CACHE_CHARS", 700)
+    monkeypatch.setattr(sandbox, "_CACHE_CHARS", 700)
     a, b, c = (Convert(f'root ::= "{text}"') for text in "abc")
     first = {task.gbnf: hasty.verdict(task, "x") for task in (a, b, a, c)}
     assert hasty.verdict(a, "x") is first[a.gbnf]
@@ -87,7 +87,7 @@ def test_a_frozen_process_is_replaced_and_blames_no_grammar(monkeypatch, hasty):
     [helper] = helpers() - others
     helper.suspend()
     with monkeypatch.context() as patch, pytest.raises(ApiError) as caught:
-        patch.setattr(trials, "_MAX_SILENCE_S", 0.05)
+        patch.setattr(sandbox, "_MAX_SILENCE_S", 0.05)
         build("b")
     assert caught.value.status == 503 and not is_alive(helper)
     assert build("b")
@@ -95,7 +95,7 @@ def test_a_frozen_process_is_replaced_and_blames_no_grammar(monkeypatch, hasty):
 
 def test_the_process_dies_with_its_parent():
     script = (
-        f"import {grammars.__name__} as g; g.ebnf_constraint('root ::= [a]', ''); print(flush=True); input()"
+        f"import {grammar.__name__} as g; g.ebnf_constraint('root ::= [a]', ''); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as parent:
         parent.stdout.readline()

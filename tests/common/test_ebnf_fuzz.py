@@ -6,8 +6,8 @@ import random
 import pytest
 
 from support.grammar_checks import accepts, matcher_of
-from twostroke.common.api.chat.grammars import build_grammar, ebnf_constraint, regex_constraint
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.structured_output.grammar import build_grammar, ebnf_constraint, regex_constraint
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "20"))
 CHARACTERS = 'ab09 -^&~/\\"[]{}#.|\n\t\x00\x7f\x85\xe9\u2028\ud7ff\ue000\U0001f600\U0010ffff'

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE, assert_error
-from twostroke.common.api import json_limits
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.json_limits import (
+from twostroke.common.api.http import json_limits
+from twostroke.common.api.http.json_limits import (
     MAX_CONTAINERS,
     MAX_FLOATS,
     MAX_NESTING,

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from twostroke.common.api import long_text
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.text import long_text
 
 PROSE = Path(long_text.__file__).read_text()
 RUNS = ["a", " ", "\n", "1", "🦩", "=", "ab", " \n", "日本", "e\u0301", "</s>", "12 "]

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer as FastTokenizer
 
 from support.answers import assert_error
-from twostroke.common.api.tokenizer import load_tokenizer
-from twostroke.common.api_options import ApiSettings, SamplingDefaults, read_api_options
+from twostroke.common.api.text.tokenizer import load_tokenizer
+from twostroke.common.config.api import ApiSettings, SamplingDefaults, read_api_options
 from twostroke.common.errors import SetupError
 
 

@@ -2,10 +2,10 @@ from array import array
 
 from support.dispatching import Desk, pools
 from support.pair import Pair
-from twostroke.common.messages import CacheNews, Sampling, Submit
 from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
+from twostroke.common.protocol.engine import CacheNews, Sampling, Submit
 from twostroke.engine.intake import request_of
-from twostroke.router.lookup import Lookup
+from twostroke.router.routing.prefix_match import Lookup
 
 SEED = chain_seed(cache_salt="tenant")
 PROMPT = list(range(65))

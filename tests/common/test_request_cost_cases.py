@@ -3,7 +3,7 @@
 import pytest
 
 from twostroke.benchmarks.request_cost_cases import CASES, FIXED_SIZE_FIELDS
-from twostroke.router.membership import MAX_JOIN_BYTES
+from twostroke.router.workers.registration import MAX_JOIN_BYTES
 
 # The router reads at most `MAX_JOIN_BYTES` of these routes' bodies, whatever their fields are.
 SMALL_BODY_ROUTES = ("/workers", "/register", "/workers/{worker_id}/role", "/pools")

@@ -10,17 +10,17 @@ import jsonschema
 import pytest
 
 from support.grammar_checks import accepts, matcher_of, random_text
-from twostroke.common.api.chat.grammars import (
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api.http.exact_json import decode_exactly
+from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
+from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
+from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     json_schema_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.chat.reasoning import REASONING_FORMATS
-from twostroke.common.api.chat.schema_to_lark import lark_of_schema
-from twostroke.common.api.chat.tool_formats import TOOL_FORMATS
-from twostroke.common.api.chat.tool_grammars import Tool, tool_constraint
-from twostroke.common.api.errors import ApiError
-from twostroke.common.api.exact_json import decode_exactly
+from twostroke.common.api.structured_output.schema_to_lark import lark_of_schema
+from twostroke.common.api.structured_output.tool_grammar import Tool, tool_constraint
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "40"))
 BIG = 1234567890123456789

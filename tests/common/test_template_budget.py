@@ -3,7 +3,7 @@
 import json
 
 from support.answers import CHAT, assert_error
-from twostroke.common.api import template_budget
+from twostroke.common.api.text import template_budget
 
 TEMPLATE = (
     "{% for m in messages %}{% if quadratic %}{% for other in messages if other.role == 'tool' %}!"

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from support.fake_servers import cached_tokenizer
 from support.sentencepiece_tokenizers import sentencepiece_like
-from twostroke.common.api.detokenizer import Detokenizer
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.stop_strings import Stops, StopStrings
-from twostroke.common.api.tokenizer import load_tokenizer
+from twostroke.common.api.text.output_processor import Detokenizer
+from twostroke.common.api.text.stop_strings import Stops, StopStrings
+from twostroke.common.api.text.tokenizer import load_tokenizer
 from twostroke.common.errors import SetupError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,7 +133,7 @@ def test_a_templates_byte_order_mark_stays_out_of_the_prompt(tiny_tokenizer, tmp
 def test_torch_stays_out_of_the_api(tiny_tokenizer):
     program = f"""
 import sys
-import twostroke.common.api.worker, twostroke.router.app
+import twostroke.common.api.worker.app, twostroke.router.app
 from twostroke.common.api.tokenizer import keep_torch_out, load_tokenizer
 
 assert "torch" not in sys.modules and "transformers" not in sys.modules

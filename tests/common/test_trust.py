@@ -8,11 +8,11 @@ import zmq
 
 from support.clusters import free_port
 from support.processes import wait_until
-from twostroke.common import sockets
-from twostroke.common.address import ANY_PORT, Address
-from twostroke.common.challenge import Challenge, refusal, reply_headers
+from twostroke.common.auth.cluster_key import NO_KEY, Credentials, Trust
+from twostroke.common.auth.signed_http import Challenge, refusal, reply_headers
 from twostroke.common.errors import SetupError
-from twostroke.common.trust import NO_KEY, Credentials, Trust
+from twostroke.common.net import zmq_sockets
+from twostroke.common.net.address import ANY_PORT, Address
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
 STAGES = (OLD, f"{OLD},{NEW}", f"{NEW},{OLD}", NEW)
@@ -22,7 +22,7 @@ SHARING_A_KEY = [(a, b) for a, b in itertools.product(STAGES, repeat=2) if {a, b
 
 @contextlib.contextmanager
 def sockets_for(server_keys):
-    server, port = sockets.bind_router("127.0.0.1", ANY_PORT, "", Trust.parse(server_keys))
+    server, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", Trust.parse(server_keys))
     with server, zmq.Context.instance().socket(zmq.DEALER) as client:
         yield server, client, Address("127.0.0.1", port)
 
@@ -61,14 +61,14 @@ def test_any_shared_key_is_enough_once_the_server_has_described_itself(server_ke
     assert refusal(server_trust, "/path", challenge.headers) is None
     challenge.check(reply_headers(server_trust, "/path", challenge.headers, b"body"), b"body")
     with sockets_for(server_keys) as (server, client, address):
-        sockets.dial(client, address, client_trust.credentials_for(server_trust.public_keys))
+        zmq_sockets.dial(client, address, client_trust.credentials_for(server_trust.public_keys))
         assert_connected(server, client)
 
 
 @pytest.mark.parametrize(("server_keys", "client_keys"), [*NEIGHBOURS, ("", "")])
 def test_an_address_alone_is_enough_between_adjacent_stages_of_a_rotation(server_keys, client_keys):
     with sockets_for(server_keys) as (server, client, address):
-        sockets.connect(client, address, Trust.parse(client_keys), 10)
+        zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
         assert_connected(server, client)
 
 
@@ -78,7 +78,7 @@ def test_a_socket_refuses_another_key_or_none(server_keys, client_keys):
         sockets_for(server_keys) as (_, client, address),
         pytest.raises(SetupError, match="does not share this process's cluster key"),
     ):
-        sockets.connect(client, address, Trust.parse(client_keys), 10)
+        zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
 
 
 def test_a_server_that_never_listens_is_a_time_out():
@@ -86,14 +86,14 @@ def test_a_server_that_never_listens_is_a_time_out():
         zmq.Context.instance().socket(zmq.DEALER) as client,
         pytest.raises(SetupError, match="nothing has answered"),
     ):
-        sockets.connect(client, Address("127.0.0.1", free_port()), Trust.parse(OLD), 0.1)
+        zmq_sockets.connect(client, Address("127.0.0.1", free_port()), Trust.parse(OLD), 0.1)
 
 
 def test_the_servers_public_key_alone_lets_nobody_in(caplog):
     with sockets_for(OLD) as (server, client, address):
         stranger = Credentials(Trust.parse(OLD).server_pair.public, Trust.parse(NEW).guesses()[0].own)
-        sockets.dial(client, address, stranger)
-        sockets.try_send(client, b"let me in")
+        zmq_sockets.dial(client, address, stranger)
+        zmq_sockets.try_send(client, b"let me in")
         wait_until(lambda: "refused a connection" in caplog.text)
         assert not server.poll(0)
 

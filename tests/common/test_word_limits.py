@@ -10,14 +10,17 @@ import pytest
 from llguidance import LLMatcher
 
 from support.grammar_checks import BYTES, accepts, matcher_of
-from twostroke.common.api.chat.grammars import (
+from twostroke.common.api.errors import ApiError
+from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     ebnf_constraint,
     json_schema_constraint,
     regex_constraint,
 )
-from twostroke.common.api.chat.regex_rewriting import search_as_full_match, with_unambiguous_repeats
-from twostroke.common.api.errors import ApiError
+from twostroke.common.api.structured_output.regex_rewriting import (
+    search_as_full_match,
+    with_unambiguous_repeats,
+)
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "12"))
 SHORT_TEXTS = ["".join(each) for length in range(7) for each in itertools.product("a ,", repeat=length)]

@@ -8,8 +8,8 @@ import pytest
 from support.clusters import greedy
 from support.fake_servers import FakeServers
 from support.processes import get_json, wait_until
-from twostroke.common.messages import Export
-from twostroke.router.mini import pool
+from twostroke.common.protocol.engine import Export
+from twostroke.router.mini_lb import pool
 
 BODY = greedy([1, 2, 3], 2)
 

@@ -13,12 +13,12 @@ import msgspec
 import pytest
 
 from support.struct_samples import by_field_name, sample_of, without_additions
-from twostroke.common.messages import FromEngine, Logprobs, ToEngine, WorkerInfo
-from twostroke.common.registration import Registration
+from twostroke.common.protocol.engine import FromEngine, Logprobs, ToEngine, WorkerInfo
+from twostroke.common.protocol.registration import Registration
 from twostroke.transfer.bootstrap import Route, _BootId
-from twostroke.transfer.messages import Envelope
-from twostroke.transfer.transports.link import Card
-from twostroke.transfer.transports.mooncake import _Details
+from twostroke.transfer.protocol import Envelope
+from twostroke.transfer.transports.rdma.base import Card
+from twostroke.transfer.transports.rdma.mooncake import _Details
 
 # The type that each channel carries, and its encoding.
 CHANNELS = {

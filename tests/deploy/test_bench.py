@@ -210,7 +210,9 @@ def test_warm_up_is_not_measured_and_its_failure_ends_the_run():
 
 
 def test_the_command_prints_a_table_writes_json_and_needs_no_torch(tmp_path):
-    without_torch = "import sys; sys.modules['torch'] = None; from twostroke.deploy.cli import main; main()"
+    without_torch = (
+        "import sys; sys.modules['torch'] = None; from twostroke.deploy.cli.main import main; main()"
+    )
     flags = ("--num-requests", 4, "--api-key", "secret", "--json", tmp_path / "out.json")
     run = bench_command(
         MockServer(faults={2: "refuse"}), *flags, command=(sys.executable, "-c", without_torch)

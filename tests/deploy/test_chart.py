@@ -12,7 +12,7 @@ from support.kube.control_plane import CHART, DEPLOY, run_tool
 from support.kube.releases import REQUIRED
 from support.kube.variants import VARIANTS
 from twostroke import __version__
-from twostroke.deploy.cli import parse
+from twostroke.deploy.cli.main import parse
 
 VARIABLES = {"POD_IP": "fd00::2", "POD_NAMESPACE": "ns", "NODE_RANK": "1", "LWS_LEADER_ADDRESS": "w-0.w.ns"}
 

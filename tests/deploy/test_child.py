@@ -4,9 +4,9 @@ import asyncio
 import signal
 import socket
 
-from twostroke.common.settings import RouterSettings
-from twostroke.deploy.child import Child
-from twostroke.deploy.reports import Serving
+from twostroke.common.config.server import RouterSettings
+from twostroke.deploy.process.child import Child
+from twostroke.deploy.process.reports import Serving
 
 
 def test_a_server_stops_when_its_pipe_closes_although_its_parent_blocks_sigint_as_ray_does():
@@ -14,7 +14,7 @@ def test_a_server_stops_when_its_pipe_closes_although_its_parent_blocks_sigint_a
         with socket.create_server(("127.0.0.1", 0)) as listener:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             settings = RouterSettings(mini_lb=True)
-            child = Child("router", "server_process", settings, on_progress=print, sockets=[listener])
+            child = Child("router", "server.main", settings, on_progress=print, sockets=[listener])
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
             await child.ready(Serving)

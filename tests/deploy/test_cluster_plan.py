@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from twostroke.common.address import ANY_PORT, PortRange
 from twostroke.common.errors import SetupError
-from twostroke.deploy.cli import parse
-from twostroke.deploy.cluster_plan import GIB, plan_workers
-from twostroke.deploy.cores import usable_cores
-from twostroke.deploy.reports import Gpu
+from twostroke.common.net.address import ANY_PORT, PortRange
+from twostroke.deploy.cli.main import parse
+from twostroke.deploy.process.environment import usable_cores
+from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.up.placement import GIB, plan_workers
 
 
 def gpu(total_gib=80, free_gib=None):

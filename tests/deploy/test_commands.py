@@ -7,7 +7,7 @@ import pytest
 
 import twostroke
 from support import processes
-from twostroke.deploy.cli import COMMANDS
+from twostroke.deploy.cli.main import COMMANDS
 
 TRACING_IMPORTS = (sys.executable, "-X", "importtime", "-m", "twostroke")
 WORKER_URLS = ("--prefill", "http://127.0.0.1:1", "--decode", "http://127.0.0.1:2")  # never dialled

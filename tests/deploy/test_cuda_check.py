@@ -13,11 +13,11 @@ import torch
 
 from support.processes import run, start
 from twostroke.common.errors import SetupError
-from twostroke.deploy.child import probe_gpus
-from twostroke.deploy.cuda_check import TORCH_REQUIREMENT, missing_kernels, require_working_cuda
 from twostroke.deploy.doctor.host import Host, check_host
-from twostroke.deploy.reports import Gpu
-from twostroke.transfer.transports import cuda_driver
+from twostroke.deploy.process.child import probe_gpus
+from twostroke.deploy.process.cuda_check import TORCH_REQUIREMENT, missing_kernels, require_working_cuda
+from twostroke.deploy.process.reports import Gpu
+from twostroke.transfer.transports.cuda_ipc import driver as cuda_driver
 
 TESTS = Path(__file__).parents[1]
 CUDA_13_ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]

@@ -4,10 +4,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from twostroke.common.address import Address, PortRange
-from twostroke.common.settings import EngineSettings, WorkerSettings, WorkerUrl
-from twostroke.deploy.cli import parse
-from twostroke.deploy.flag_tables import HEADING, flag_tables
+from twostroke.common.config.server import EngineSettings, WorkerSettings, WorkerUrl
+from twostroke.common.net.address import Address, PortRange
+from twostroke.deploy.cli.docs_tables import HEADING, flag_tables
+from twostroke.deploy.cli.main import parse
 
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 
@@ -153,7 +153,9 @@ def test_a_mistake_is_one_line_that_names_it(line, cause, capsys):
 
 
 def test_the_manuals_tables_are_current():
-    assert MANUAL.read_text().endswith(flag_tables()), f"run: python -m twostroke.deploy.flag_tables {MANUAL}"
+    assert MANUAL.read_text().endswith(flag_tables()), (
+        f"run: python -m twostroke.deploy.cli.docs_tables {MANUAL}"
+    )
 
 
 def test_the_manuals_examples_parse_and_its_prose_names_real_flags():

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from twostroke.deploy import gpu_probe
-from twostroke.deploy.cli import parse
-from twostroke.deploy.cluster_plan import GIB, gpu_for_lanes, plan_workers
+from twostroke.deploy.cli.main import parse
+from twostroke.deploy.process import gpu_probe
+from twostroke.deploy.up.placement import GIB, gpu_for_lanes, plan_workers
 
 
 @pytest.mark.parametrize(

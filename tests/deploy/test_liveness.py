@@ -12,12 +12,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from twostroke.common.settings import EngineSettings, WorkerUrl
-from twostroke.deploy.launcher import RouterSettings, _router_settings
-from twostroke.deploy.liveness import until_frozen
-from twostroke.deploy.reports import Serving
-from twostroke.deploy.supervised import Supervised
-from twostroke.deploy.up_settings import UpSettings
+from twostroke.common.config.server import EngineSettings, RouterSettings, WorkerUrl
+from twostroke.deploy.process.reports import Serving
+from twostroke.deploy.up.launcher import _router_settings
+from twostroke.deploy.up.liveness import until_frozen
+from twostroke.deploy.up.settings import UpSettings
+from twostroke.deploy.up.supervisor import Supervised
 
 LIMIT_S = 0.5
 
@@ -68,7 +68,7 @@ def test_only_a_whole_limit_without_a_pass_is_a_freeze(survived, last):
 
 
 def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(monkeypatch):
-    monkeypatch.setattr("twostroke.deploy.supervised.STOP_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("twostroke.deploy.up.supervisor.STOP_TIMEOUT_S", 0.1)
     lines = asyncio.Queue()
     display = SimpleNamespace(step=print, log=lambda name, line: name == "up" and lines.put_nowait(line))
 

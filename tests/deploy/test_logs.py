@@ -4,7 +4,7 @@ import json
 import sys
 
 from support.processes import run
-from twostroke.deploy.logs import relayed_as_json
+from twostroke.deploy.process.logs import relayed_as_json
 
 SCRIPT = """
 import logging, sys, warnings

@@ -14,12 +14,12 @@ from support.certificates import write_certificate
 from support.clusters import CPU, Cluster, wait_until_empty
 from support.fake_engine import worker_info
 from support.processes import run
+from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.settings import ServerSettings
-from twostroke.common.tls import server_context
+from twostroke.common.net.tls import server_context
 from twostroke.deploy.bench.arrivals import Arrival, draw
 from twostroke.deploy.bench.settings import Lengths
-from twostroke.deploy.cli import parse
+from twostroke.deploy.cli.main import parse
 from twostroke.deploy.plan.command import _advice, run_command
 from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict

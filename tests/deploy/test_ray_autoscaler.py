@@ -2,7 +2,7 @@
 
 import pytest
 
-from twostroke.common.pools import Sighting, Traffic
+from twostroke.common.protocol.scaling import Sighting, Traffic
 from twostroke.deploy.plan.profile import Profile
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
 from twostroke.deploy.ray.autoscaler import SHRINK_AFTER_WINDOWS, Autoscaler

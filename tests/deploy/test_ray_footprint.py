@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from support import processes
-from twostroke.common.address import ANY_PORT, Address
 from twostroke.common.errors import SetupError
-from twostroke.deploy.cli import parse
-from twostroke.deploy.ray.footprint import Footprint, Node, Place, plan_footprint, plan_hosts
+from twostroke.common.net.address import ANY_PORT, Address
+from twostroke.deploy.cli.main import parse
+from twostroke.deploy.ray.resources import Footprint, Node, Place, plan_footprint, plan_hosts
 
 
 def settings_of(flags):
@@ -114,7 +114,7 @@ def test_every_node_that_may_get_a_worker_must_be_an_allowed_peer():
 
 
 def test_without_the_extra_only_the_flag_fails(tiny_model):
-    hidden = "import sys; sys.modules['ray'] = None; from twostroke.deploy.cli import main; main()"
+    hidden = "import sys; sys.modules['ray'] = None; from twostroke.deploy.cli.main import main; main()"
     flags = ("--ray", "auto", "--model", tiny_model("qwen3"), "--port", 0)
     result = processes.run("up", *flags, command=(sys.executable, "-c", hidden))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)

@@ -7,16 +7,16 @@ import psutil
 import pytest
 
 from twostroke.common.errors import SetupError
-from twostroke.common.pools import Traffic
-from twostroke.deploy.cli import parse
+from twostroke.common.protocol.scaling import Traffic
+from twostroke.deploy.cli.main import parse
 from twostroke.deploy.plan.command import run_command
 from twostroke.deploy.plan.profile import Profile, profile_text
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
-from twostroke.deploy.ray import model as module
+from twostroke.deploy.process.reports import Simulated
+from twostroke.deploy.ray import sizing as module
 from twostroke.deploy.ray.autoscaler import Autoscaler
-from twostroke.deploy.ray.model import Model
 from twostroke.deploy.ray.settings import RaySettings
-from twostroke.deploy.reports import Simulated
+from twostroke.deploy.ray.sizing import Model
 
 PROFILE = Profile(
     prompt_steps=[(100, 10.0), (1000, 100.0)],

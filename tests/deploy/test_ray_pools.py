@@ -7,10 +7,10 @@ import pytest
 
 from support import processes
 from twostroke.common.errors import SetupError
-from twostroke.common.pools import Sighting, Sizes
-from twostroke.deploy import supervised
+from twostroke.common.protocol.scaling import Sighting, Sizes
 from twostroke.deploy.ray.pools import RayPools
 from twostroke.deploy.ray.settings import RaySettings
+from twostroke.deploy.up import supervisor
 
 
 class Site:
@@ -104,7 +104,7 @@ def on_a_site(test):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(supervised, "LONGEST_PAUSE_S", 0.001)
+    monkeypatch.setattr(supervisor, "LONGEST_PAUSE_S", 0.001)
 
 
 @on_a_site
@@ -165,7 +165,7 @@ async def test_a_full_cluster_changes_its_split_and_changes_it_back_while_a_work
 async def test_a_worker_that_keeps_failing_is_never_given_up_on_and_is_the_first_to_go(site):
     site.broken = "no GPU"
     site.lives["decode-0"][0].end.set_result(("killed", False))
-    await site.until(lambda: len(site.lives["decode-0"]) > 2 * supervised.MAX_QUICK_DEATHS)
+    await site.until(lambda: len(site.lives["decode-0"]) > 2 * supervisor.MAX_QUICK_DEATHS)
     member = site.pools.describe().decode.workers[0]
     assert (member.state, member.url, member.problem) == ("failing", None, "no GPU")
     await site.pools.resize(Sizes(decode=1))

@@ -3,8 +3,8 @@ import asyncio
 from aiohttp import web
 
 from support.fake_servers import FakeServers
-from twostroke.common.settings import ServerSettings
-from twostroke.deploy.readiness import wait_until_ready
+from twostroke.common.config.server import ServerSettings
+from twostroke.deploy.up.probes import wait_until_ready
 
 
 def test_a_degraded_router_is_not_ready_yet(tiny_tokenizer):

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from twostroke.common.messages import Assign
-from twostroke.deploy.role_switch import RoleSwitch
+from twostroke.common.protocol.engine import Assign
+from twostroke.deploy.worker.role_switch import RoleSwitch
 
 
 def test_a_slow_switch_does_not_undo_the_order_after_it():

@@ -8,7 +8,7 @@ import pytest
 from support.clusters import SPLIT, greedy
 from support.fake_servers import FakeServers, PendingRequest, next_submit
 from support.processes import open_request, start, status_of, stream_events, wait_until
-from twostroke.common.address import Address
+from twostroke.common.net.address import Address
 
 BODY = greedy([1, 2, 3], 3)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from sglang_router.router_args import RouterArgs
 
-from twostroke.common.settings import RouterSettings, WorkerSettings, WorkerUrl
-from twostroke.deploy.cli import parse
-from twostroke.deploy.flag_tables import sglang_tables
-from twostroke.deploy.flags import spellings
-from twostroke.deploy.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
-from twostroke.deploy.sglang_line import rule_for
+from twostroke.common.config.server import RouterSettings, WorkerSettings, WorkerUrl
+from twostroke.deploy.cli.docs_tables import sglang_tables
+from twostroke.deploy.cli.flags import spellings
+from twostroke.deploy.cli.main import parse
+from twostroke.deploy.cli.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
+from twostroke.deploy.cli.sglang_translate import rule_for
 
 GUIDE = Path(__file__).parents[2] / "docs" / "from-sglang.md"
 HAND_OFF = "SGLANG_DISAGGREGATION_"
@@ -229,6 +229,6 @@ def test_a_variable_that_is_no_number_is_named(monkeypatch, capsys):
 
 def test_the_guide_is_current_and_its_examples_parse():
     text = GUIDE.read_text()
-    assert text.endswith(sglang_tables()), "run: python -m twostroke.deploy.flag_tables docs/cli.md"
+    assert text.endswith(sglang_tables()), "run: python -m twostroke.deploy.cli.docs_tables docs/cli.md"
     examples = re.findall(r"^twostroke (.*)$", text, re.MULTILINE)
     assert {parse(example.split())[0] for example in examples} >= {"serve", "router"}

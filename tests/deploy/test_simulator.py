@@ -14,15 +14,15 @@ from twostroke.deploy.simulator.oracle import Violation
 from twostroke.deploy.simulator.run import simulate
 from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
-from twostroke.engine import loop, open_requests
-from twostroke.engine.grammars import _Constraint
-from twostroke.engine.holdings import Holdings
-from twostroke.engine.pages import PageAccountingError
-from twostroke.engine.scheduler import Scheduler
-from twostroke.router import attempts, recovery
-from twostroke.router.cache_index import Mirror
-from twostroke.router.flight import Attempt, Flight
-from twostroke.transfer import receiver, sender
+from twostroke.engine import event_loop, open_requests
+from twostroke.engine.handoff import Holdings
+from twostroke.engine.kv_cache.page_pool import PageAccountingError
+from twostroke.engine.sampling.grammar import _Constraint
+from twostroke.engine.scheduler.scheduler import Scheduler
+from twostroke.router.dispatch import attempts, failover
+from twostroke.router.dispatch.request_state import Attempt, Flight
+from twostroke.router.routing.prefix_index import Mirror
+from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
 COMMAND = "python -m twostroke.deploy.simulator"
@@ -95,14 +95,14 @@ def change_resumes(patch, change):
 def decode_frees_pages_on_a_time_out(patch):
     def tick(real, importer):
         for entry in importer._overdue():
-            importer._fire(entry, receiver.Event.FENCED)
+            importer._fire(entry, receiver_states.Event.FENCED)
         real(importer)
 
     wrap(patch, Importer, "tick", tick)
 
 
 def prefill_takes_an_error_for_a_fence(patch):
-    change_row(patch, sender, "FLUSHING", "FAIL", "ENDED", "SEND_CLOSED")
+    change_row(patch, sender_states, "FLUSHING", "FAIL", "ENDED", "SEND_CLOSED")
 
 
 def the_router_drops_a_cancel(patch):
@@ -122,7 +122,7 @@ def a_worker_drops_the_cancel_of_a_sample(patch):
 
 
 def a_worker_keeps_a_dead_routers_requests(patch):
-    patch.setattr(loop.EngineLoop, "_drop_client", lambda engine_loop, client: None)
+    patch.setattr(event_loop.EngineLoop, "_drop_client", lambda engine_loop, client: None)
 
 
 def a_resume_repeats_a_token(patch):
@@ -146,16 +146,16 @@ def a_resume_loses_its_penalties(patch):
 
 
 def a_write_goes_missing(patch):
-    change_row(patch, sender, "COMPUTING", "PROMPT_COMPUTED", "FLUSHING")
+    change_row(patch, sender_states, "COMPUTING", "PROMPT_COMPUTED", "FLUSHING")
 
 
 def a_fence_frees_nothing(patch):
-    change_row(patch, receiver, "QUARANTINED", "CLOSED", "ENDED")
+    change_row(patch, receiver_states, "QUARANTINED", "CLOSED", "ENDED")
 
 
 def pages_are_freed_twice(patch):
     def act(real, importer, entry, action):
-        if action is receiver.Action.FREE:
+        if action is receiver_states.Action.FREE:
             importer._scheduler.pool.release(entry.pages)
         real(importer, entry, action)
 
@@ -163,7 +163,7 @@ def pages_are_freed_twice(patch):
 
 
 def a_lost_done_is_not_repeated(patch):
-    change_row(patch, sender, "CONFIRMING", "TICK", "CONFIRMING")
+    change_row(patch, sender_states, "CONFIRMING", "TICK", "CONFIRMING")
 
 
 def reservations_overlook_the_exports_of_their_worker(patch):
@@ -180,7 +180,7 @@ def the_index_overlooks_missed_news(patch):
 
 
 def the_router_gives_up_early(patch):
-    patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 0)
+    patch.setattr(failover, "LOSSES_OF_A_SUSPECT", 0)
 
 
 def a_worker_settles_before_its_steps_have_ended(patch):
@@ -188,7 +188,7 @@ def a_worker_settles_before_its_steps_have_ended(patch):
 
 
 def poison_is_retried_for_ever(patch):
-    patch.setattr(recovery, "LOSSES_OF_A_SUSPECT", 100)
+    patch.setattr(failover, "LOSSES_OF_A_SUSPECT", 100)
 
 
 def a_step_that_turned_nan_has_its_pages_cached(patch):

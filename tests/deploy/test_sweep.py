@@ -12,15 +12,15 @@ from aiohttp import web
 from support import processes
 from support.certificates import write_certificate
 from support.mock_openai import MockOpenAi
+from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.settings import ServerSettings
-from twostroke.common.tls import server_context
+from twostroke.common.net.tls import server_context
 from twostroke.deploy.bench.goodput import Run, ServerResult, SweepResult, Verdict, next_rate
 from twostroke.deploy.bench.stalls import Stalls
 from twostroke.deploy.bench.stream import Trace
 from twostroke.deploy.bench.sweep import Sweep, empty_result
 from twostroke.deploy.bench.sweep_command import print_sweep
-from twostroke.deploy.cli import parse
+from twostroke.deploy.cli.main import parse
 
 SMALL = "--input-len 16-32 --output-len 9 --num-requests 1 --warmup-requests 0"
 

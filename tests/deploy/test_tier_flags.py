@@ -1,10 +1,10 @@
 import pytest
 
+from twostroke.common.config.base import public_values
+from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
-from twostroke.common.ranks import Ranks
-from twostroke.common.setting import public_values
-from twostroke.deploy.cli import parse
-from twostroke.deploy.tier_wiring import TierWiring
+from twostroke.deploy.cli.main import parse
+from twostroke.deploy.worker.build_hicache import TierWiring
 
 ON = "--enable-hierarchical-cache"
 FILES = f"{ON} --hicache-storage-backend file"

@@ -6,7 +6,7 @@ import sys
 import pytest
 from rich.text import Text
 
-from twostroke.deploy.up_display import UpDisplay
+from twostroke.deploy.up.display import UpDisplay
 
 
 class Terminal(io.StringIO):

@@ -9,11 +9,11 @@ import torch
 from support.clusters import STRICT, free_port
 from support.processes import get_json, read_metric, start, status_of, wait_until
 from twostroke.common.errors import SetupError
-from twostroke.deploy import gpu_probe
-from twostroke.deploy.cli import parse
-from twostroke.deploy.cluster_plan import GIB, plan_workers
+from twostroke.deploy.cli.main import parse
 from twostroke.deploy.doctor.host import Host, check_host
-from twostroke.deploy.reports import Gpu
+from twostroke.deploy.process import gpu_probe
+from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.up.placement import GIB, plan_workers
 
 # Runs first in every process of a cluster. Engines lose every write over the backend that is named in
 # BROKEN_BACKEND. `up` prefers that backend, as it prefers cuda-ipc on GPUs that claim to have peer access.
@@ -26,7 +26,7 @@ if "up" in sys.orig_argv:
     from twostroke.deploy import cluster_plan
 
     cluster_plan._backend = lambda settings, *_: settings.disaggregation_transfer_backend or broken
-elif "twostroke.deploy.engine_process" in sys.orig_argv:
+elif "twostroke.deploy.worker.main" in sys.orig_argv:
     from twostroke.transfer.transports import library_writer, tcp
 
     def refuse(*_):

@@ -7,8 +7,8 @@ import torch
 
 from support.engines import LocalEngine
 from support.tiny_models import random_prompts, reference_tokens, write_model
-from twostroke.common.messages import Sampling
-from twostroke.engine.kv_pool import layers_of
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.kv_cache.tensors import layers_of
 from twostroke.engine.request import Request
 from twostroke.transfer.side_stream import SideStream
 

@@ -27,10 +27,10 @@ from transformers import (
 
 from support.engines import LocalEngine
 from support.tiny_models import FAMILIES, random_prompts, reference_tokens
-from twostroke.common.api_options import UNSUPPORTED_GENERATION_OPTIONS, SamplingDefaults
+from twostroke.common.config.api import UNSUPPORTED_GENERATION_OPTIONS, SamplingDefaults
 from twostroke.common.errors import SetupError
-from twostroke.engine.models import quantization
 from twostroke.engine.models.config import read_model
+from twostroke.engine.quantization import config as quantization
 
 HARMLESS_FIELDS = {
     # Only training uses these.

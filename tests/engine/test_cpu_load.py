@@ -11,9 +11,9 @@ import torch
 
 from support.engines import LocalEngine
 from support.processes import wait_until
-from twostroke.engine import torch_threads
-from twostroke.engine.cpu_load import CpuTimes, count_free_cores, read_cpu_times
-from twostroke.engine.lanes import ThreadLane
+from twostroke.engine.runner import torch_threads
+from twostroke.engine.runner.cpu_load import CpuTimes, count_free_cores, read_cpu_times
+from twostroke.engine.runner.executor import ThreadLane
 
 
 @pytest.fixture(autouse=True)

@@ -6,14 +6,14 @@ import zmq
 
 from support.processes import wait_until
 from support.stand_ins import stand_in_engine
-from twostroke.common.address import ANY_PORT
-from twostroke.common.messages import Drain, Events, Ping, Sampling, Submit, decode_from_engine, encode
-from twostroke.common.reactor import Reactor
-from twostroke.common.settings import EngineSettings, WorkerSettings
-from twostroke.common.sockets import bind_router
-from twostroke.common.trust import NO_KEY
-from twostroke.engine.grammars import Grammars
-from twostroke.engine.loop import EngineLoop
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.net.address import ANY_PORT
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.net.zmq_sockets import bind_router
+from twostroke.common.protocol.engine import Drain, Events, Ping, Sampling, Submit, decode_from_engine, encode
+from twostroke.engine.event_loop import EngineLoop
+from twostroke.engine.sampling.grammar import Grammars
 from twostroke.engine.token_socket import TokenSocket
 
 

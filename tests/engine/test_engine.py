@@ -6,7 +6,7 @@ import pytest
 
 from support.engines import LocalEngine
 from support.tiny_models import FAMILIES, is_greedy_answer, random_prompts, reference_tokens, write_model
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -5,10 +5,10 @@ import torch
 
 from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels import experts
-from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels import fused_moe
 from twostroke.engine.kernels.interface import Experts, LatentRope, Routing
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.triton_backend import TritonKernels
 
 ROUTINGS = {
     "softmax": Routing(8, 2),
@@ -36,7 +36,8 @@ def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
 def test_routing_and_mixing(dtype, routing):
     x, logits, layer = expert_case(routing, 5, dtype)
     assert_close(
-        experts.mix(x, logits, layer, None, False), TorchKernels.mix_experts(*widened(x, logits, layer, None))
+        fused_moe.mix(x, logits, layer, None, False),
+        TorchKernels.mix_experts(*widened(x, logits, layer, None)),
     )
 
 
@@ -47,7 +48,7 @@ def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_h
     logits[:, 3] += 9
     shared = random(*x.shape, dtype=dtype)
     expected = TorchKernels.mix_experts(*widened(x, logits, layer, shared))
-    assert_close(experts.mix(x, logits, layer, shared, on_hopper), expected)
+    assert_close(fused_moe.mix(x, logits, layer, shared, on_hopper), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -56,7 +57,7 @@ def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
     x, logits, layer = expert_case(ROUTINGS[name], 4, torch.float32)
     expected = TorchKernels.mix_experts(x, logits, layer, None)
     x[1:3], logits[1], logits[2] = torch.nan, torch.nan, torch.inf
-    mixed = experts.mix(x, logits, layer, None, False)
+    mixed = fused_moe.mix(x, logits, layer, None, False)
     assert mixed[1:3].isnan().all()
     assert_close(mixed[::3], expected[::3])
 

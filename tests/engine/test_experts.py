@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from support.engines import LocalEngine
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from support.tiny_models import reference_model
-from twostroke.engine.models import weights
+from twostroke.engine.loader import checkpoint as weights
+from twostroke.engine.loader.tensor_reader import weight_bytes
 from twostroke.engine.models.config import read_model
-from twostroke.engine.models.tensors import weight_bytes
 
 
 def expected_logits(folder):

@@ -12,11 +12,11 @@ from support.kernel_cases import row_errors
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
 from support.tiny_models import write_model
 from twostroke.common.errors import SetupError
+from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.loader.tensor_reader import least_error_scales, weight_bytes
 from twostroke.engine.models.config import read_model
-from twostroke.engine.models.quantization import AT_LOAD
-from twostroke.engine.models.tensors import least_error_scales, weight_bytes
-from twostroke.engine.models.weights import Checkpoint
-from twostroke.transfer.messages import Identity, misfit
+from twostroke.engine.quantization.config import AT_LOAD
+from twostroke.transfer.protocol import Identity, misfit
 
 QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
 USUAL_BLOCKS = LAYOUTS["fp8 blocks"]._replace(

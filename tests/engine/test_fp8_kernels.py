@@ -15,10 +15,12 @@ from support.kernel_cases import (
     with_libraries,
 )
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels import fp8, fp8_product, twin_fp8
-from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.engine.kernels import fp8_quant
+from twostroke.engine.kernels.gemm import fp8 as fp8_product
 from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Rope
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.kernels.reference import fp8 as twin_fp8
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.triton_backend import TritonKernels
 
 HEAD_SHAPES = [(4, 1, 128, 16), (6, 2, 64, 4), (2, 1, 16, 16)]  # heads, KV heads, head size, page size
 EVERY_VALUE = torch.arange(256, dtype=torch.uint8).view(FP8).float().to(DEVICE)
@@ -55,7 +57,7 @@ def test_every_value_and_tie_rounds_as_in_torch_and_none_overflows():
     ties = (values[1:] + values[:-1]) / 2
     extremes = torch.tensor([465, 1e30, torch.inf, -torch.inf, torch.nan, 1e-30], device=DEVICE)
     x = torch.cat((values, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), extremes))[None]
-    ours, twins = (restored(*each.round_rows(x, 1.0)) for each in (fp8, twin_fp8))
+    ours, twins = (restored(*each.round_rows(x, 1.0)) for each in (fp8_quant, twin_fp8))
     torch.testing.assert_close(ours, twins, rtol=0, atol=0, equal_nan=True)
     assert ours[0, -6:].nan_to_num(7).tolist() == [448, 448, 448, -448, 7, 0]
 
@@ -75,17 +77,17 @@ def test_every_value_is_widened_exactly():
 def test_rounding_by_itself_and_after_the_norm_and_the_activation(dtype, fixed_scale):
     x, residual, weight = (random(*shape, dtype=dtype) for shape in ((4, 1150), (4, 1150), (1150,)))
     uneven, twins = x * torch.tensor([[0], [1e-6], [1], [3e4]], device=DEVICE, dtype=dtype), TorchKernels()
-    assert torch.equal(*(restored(*each.round_rows(uneven, fixed_scale)) for each in (fp8, twin_fp8)))
+    assert torch.equal(*(restored(*each.round_rows(uneven, fixed_scale)) for each in (fp8_quant, twin_fp8)))
 
     def expected(x, normed=False):
         return restored(*twin_fp8.round_rows(x.to(dtype), fixed_scale, normed))
 
-    assert_rounds_alike(restored(*fp8.round_gated(x, fixed_scale)), expected(twins.silu_mul(x.float())))
+    assert_rounds_alike(restored(*fp8_quant.round_gated(x, fixed_scale)), expected(twins.silu_mul(x.float())))
     for update in (None, x, torch.stack((x, -x / 2))):
         twin_residual = residual.float().clone()
         normed = twins.add_norm(update, twin_residual, Norm(weight, 1e-6))
         assert_rounds_alike(
-            restored(*fp8.round_norm(update, residual, Norm(weight, 1e-6), fixed_scale)),
+            restored(*fp8_quant.round_norm(update, residual, Norm(weight, 1e-6), fixed_scale)),
             expected(normed, True),
         )
         assert_close(residual, twin_residual)

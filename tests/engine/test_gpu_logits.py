@@ -6,10 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.engines import LocalEngine
 from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
-from twostroke.common.messages import Sampling
-from twostroke.engine.kernels.gpu_attention import GpuAttention
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.kernels.attention.backend import GpuAttention
 from twostroke.engine.kernels.launch import overlap
-from twostroke.engine.plan import PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
 
 pytestmark = pytest.mark.gpu
 # A long first chunk, a chunk after it, graphs with prompt tokens, mixed steps and decode steps.

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from support.engines import served, tokens_of
 from support.processes import wait_until
 from support.tiny_models import EOS, random_prompts, write_model
-from twostroke.common.messages import Sampling, Submit
-from twostroke.engine import matcher_pool
+from twostroke.common.protocol.engine import Sampling, Submit
+from twostroke.engine.sampling import matcher_pool
 
 SCHEMA = {
     "type": "object",

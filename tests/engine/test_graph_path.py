@@ -12,8 +12,8 @@ from llguidance import LLMatcher
 from support.engines import tokens_of
 from support.processes import wait_until
 from support.tiny_models import random_prompts, reference_tokens
-from twostroke.common.messages import Sampling, Scoring, Submit
-from twostroke.engine.batch import unpack
+from twostroke.common.protocol.engine import Sampling, Scoring, Submit
+from twostroke.engine.runner.input_batch import unpack
 
 WISHES = {
     "penalties": {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from support.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
-from twostroke.engine.kernels import one_row, ring, ring_tiling
-from twostroke.engine.kernels.fp8 import storage_type
-from twostroke.engine.kernels.gpu import TritonKernels
-from twostroke.engine.kernels.hopper_projection import HopperProjection
+from twostroke.engine.kernels.fp8_quant import storage_type
+from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
+from twostroke.engine.kernels.gemm.dispatch import HopperProjection
 from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Weights
-from twostroke.engine.kernels.twin_fp8 import dequantised, round_rows
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.reference.fp8 import dequantised, round_rows
+from twostroke.engine.kernels.triton_backend import TritonKernels
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 KINDS = ["plain", "fp8", "static"]
@@ -97,7 +97,7 @@ def test_a_single_row_in_several_chunks_and_tiles(kind):
         random(1, 1040, dtype=DTYPE),
         Norm(random(1040, dtype=DTYPE), 1e-6),
     )
-    pair.ours._one_row = one_row.Tiling(4, 2, 1)
+    pair.ours._one_row = gemv.Tiling(4, 2, 1)
     expected = pair.expected(TorchKernels().add_norm(None, x.float(), norm), normed=True)
     assert_near(pair.ours.of_norm(None, x, norm), expected, kind != "plain")
 
@@ -141,8 +141,8 @@ def test_programs_that_take_many_jobs_with_ragged_rows_and_tiles(kind, rows, blo
     weights, matrix, expected = pair.ours._weights, pair.ours.matrix, pair.expected(x)
     inputs = (x, None) if kind == "plain" else round_rows(x, None)
     for parts, gated in ((1, False), (2, False), (1, True)):
-        tiling = ring_tiling._fitted(rows, matrix, block, tiles, parts, processors=2)
-        ours = ring.multiply(*inputs, weights, tiling, DTYPE, gated).float().sum(0)
+        tiling = hopper_tiling._fitted(rows, matrix, block, tiles, parts, processors=2)
+        ours = hopper.multiply(*inputs, weights, tiling, DTYPE, gated).float().sum(0)
         assert_near(ours, TorchKernels().silu_mul(expected) if gated else expected)
 
 
@@ -160,9 +160,9 @@ def test_on_a_part_of_the_processors(rows):
 def test_every_tiling_of_the_ring_covers_its_product_and_fits_a_processor(item_bytes, has_blocks, processors):
     sizes = (1, 9, 33, 65, 129, 200, 256, 257, 600, 8200), range(64, 65_536, 2624), (128, 384, 4864, 12_288)
     for rows, n, k, in_parts in itertools.product(*sizes, (False, True)):
-        matrix = ring_tiling.Matrix(n, k, item_bytes, has_blocks)
-        if not (tiling := ring_tiling.tiling_for(rows, matrix, in_parts, processors)):
-            assert rows > ring_tiling.FEW_ROWS and item_bytes == 1
+        matrix = hopper_tiling.Matrix(n, k, item_bytes, has_blocks)
+        if not (tiling := hopper_tiling.tiling_for(rows, matrix, in_parts, processors)):
+            assert rows > hopper_tiling.FEW_ROWS and item_bytes == 1
             continue
         block, tiles, parts, inputs, stages, jobs, programs, registers, *_ = tiling
         assert jobs == math.ceil(rows / block) * math.ceil(n / 64 / tiles) * parts

@@ -6,13 +6,13 @@ import torch
 
 from support.kernel_cases import DEVICE, DISTANT, DTYPES, RAGGED, assert_close, paged_batch, random
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Sampling
-from twostroke.engine.graphs import graph_shapes
-from twostroke.engine.kernels import unpaged
-from twostroke.engine.kernels.draws import DRAW_COLUMNS, NO_TOKEN, pack_draw
-from twostroke.engine.kernels.gpu import TritonKernels
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.kernels.attention import cudnn
 from twostroke.engine.kernels.interface import FP8, Norm, Rope
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.triton_backend import TritonKernels
+from twostroke.engine.runner.cuda_graphs import graph_shapes
+from twostroke.engine.sampling.seeding import DRAW_COLUMNS, NO_TOKEN, pack_draw
 
 HEAD_SHAPES = [
     (4, 1, 128, 16),
@@ -123,7 +123,7 @@ def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypat
         "PAST_BLOCK": 32,
         "_QUERIES_AT_ONCE": 48,
     }.items():
-        monkeypatch.setattr(unpaged, name, value)
+        monkeypatch.setattr(cudnn, name, value)
     kernels = TritonKernels(DEVICE, torch.float32, 6, 2, 16)
     kernels._is_measured = True
     batch, pool = paged_batch(kernels, [(70, 11), (40, 1), (40, 7), (32, 8)], 2, 16, 4, torch.float32)
@@ -150,7 +150,7 @@ def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
 
 
 def test_no_graph_is_long_enough_for_cudnn_which_reads_the_hosts_sequences():
-    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, lambda _: 32)) < unpaged.LEAST_TOKENS
+    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, lambda _: 32)) < cudnn.LEAST_TOKENS
 
 
 def test_an_odd_head_size_is_refused():

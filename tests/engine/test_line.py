@@ -1,6 +1,6 @@
 """The order in which waiting requests are served."""
 
-from twostroke.engine.line import TURNS_IN_A_ROUND, Line
+from twostroke.engine.scheduler.request_queue import TURNS_IN_A_ROUND, Line
 
 
 def served(line, is_ready=None):

@@ -6,7 +6,7 @@ import torch
 from support.engines import LocalEngine, tokens_of
 from support.processes import wait_until
 from support.tiny_models import VOCAB_SIZE, random_prompts, reference_model, reference_tokens
-from twostroke.common.messages import (
+from twostroke.common.protocol.engine import (
     MAX_PROMPT_LOGPROBS,
     Cancel,
     Flush,
@@ -16,8 +16,8 @@ from twostroke.common.messages import (
     unpack_logprobs,
 )
 from twostroke.engine.intake import objection, request_of
-from twostroke.engine.limits import Limits
-from twostroke.engine.logprobs import ROWS_AT_ONCE
+from twostroke.engine.sampling.logprobs import ROWS_AT_ONCE
+from twostroke.engine.scheduler.config import Limits
 
 
 @torch.inference_mode()

@@ -6,8 +6,12 @@ import zmq
 from support.clusters import CPU, info_of, wait_until_empty
 from support.processes import start, wait_until
 from support.stand_ins import stand_in_engine
-from twostroke.common.address import ANY_PORT, Address
-from twostroke.common.messages import (
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.net.address import ANY_PORT, Address
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.net.zmq_sockets import bind_router
+from twostroke.common.protocol.engine import (
     CLIENT_TIMEOUT_S,
     Cancel,
     Drain,
@@ -21,12 +25,8 @@ from twostroke.common.messages import (
     decode_from_engine,
     encode,
 )
-from twostroke.common.reactor import Reactor
-from twostroke.common.settings import EngineSettings, WorkerSettings
-from twostroke.common.sockets import bind_router
-from twostroke.common.trust import NO_KEY
-from twostroke.engine.grammars import Grammars
-from twostroke.engine.loop import EngineLoop
+from twostroke.engine.event_loop import EngineLoop
+from twostroke.engine.sampling.grammar import Grammars
 from twostroke.engine.token_socket import TokenSocket
 
 

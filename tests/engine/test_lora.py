@@ -16,10 +16,10 @@ from support.tiny_adapters import (
     write_adapter,
 )
 from support.tiny_models import random_prompts, reference_model, write_draft_of
-from twostroke.common.messages import Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.common.page_hashes import chain_seed
-from twostroke.engine.kernels.twins import TorchKernels
-from twostroke.engine.plan import PageUpdate, Plan, Span
+from twostroke.common.protocol.engine import Sampling, Scoring, Submit, unpack_logprobs
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
 
 TIGHT = {"max_total_tokens": 256, "num_reserved_decode_tokens": 0, "chunked_prefill_size": 24}
 PROMPT = random_prompts(20)[0]

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from support.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
-from twostroke.engine.kernels import lora, twin_lora
+from twostroke.engine.kernels import lora
 from twostroke.engine.kernels.interface import AdapterStack
+from twostroke.engine.kernels.reference import twin_lora
 
 
 def choices(*counts):

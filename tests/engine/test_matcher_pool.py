@@ -10,8 +10,8 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from support.grammar_checks import BYTES
-from twostroke.common.grammar_cost import mark_as_slow
-from twostroke.engine.matcher_pool import MatcherPool, fuel_spent, raise_if_failed
+from twostroke.common.protocol.grammar_cost import mark_as_slow
+from twostroke.engine.sampling.matcher_pool import MatcherPool, fuel_spent, raise_if_failed
 
 GROWING = "start: /.* .{1000}/"  # nearly every byte makes new lexer states
 

@@ -21,12 +21,12 @@ from support.tiny_models import (
     reference_tokens,
     write_model,
 )
+from twostroke.common.config.hicache import TierSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Flush, Sampling, Scoring, Submit
-from twostroke.common.tier_settings import TierSettings
+from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit
 from twostroke.engine.nan_guard import NAN_FAILURE
-from twostroke.engine.plan import Detail, PageUpdate, Plan, Span
 from twostroke.engine.request import Request
+from twostroke.engine.scheduler.output import Detail, PageUpdate, Plan, Span
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SAMPLES_POISON = ((POISON, 100.0),)  # as a logit_bias, so that the first decode step turns NaN

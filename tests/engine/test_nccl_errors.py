@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import distributed
 
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.places import Place
+from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
-from twostroke.common.places import Place
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine import collectives
+from twostroke.engine.distributed import collectives
 
 CAUSE = "Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)"
 FROM_TORCH_2_11 = f"NCCL error: unhandled system error\nncclSystemError: a call failed.\nLast error:\n{CAUSE}"

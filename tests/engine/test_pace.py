@@ -3,10 +3,10 @@
 import pytest
 
 from support.stand_ins import stand_in_engine
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import expected_tokens
-from twostroke.engine.pace import LEAST_TOKENS, Pace
 from twostroke.engine.request import Request
+from twostroke.engine.scheduler.prefill_budget import LEAST_TOKENS, Pace
 
 TARGET_S, TOKEN_S = 0.025, 0.0001
 PROMPT = [n % 50 for n in range(1500)]

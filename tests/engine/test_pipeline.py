@@ -7,11 +7,11 @@ import torch
 
 from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, on_all, rank_of, runners_on_ranks
 from support.tiny_models import FAMILIES, reference_model, reference_tokens, write_model
-from twostroke.common.messages import Sampling
-from twostroke.engine.batch import Shape, unpack
-from twostroke.engine.models.tensors import weight_bytes
-from twostroke.engine.models.weights import Checkpoint
-from twostroke.engine.plan import LAST_SAMPLED, PageUpdate, Plan, Span
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.loader.tensor_reader import weight_bytes
+from twostroke.engine.runner.input_batch import Shape, unpack
+from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, Plan, Span
 
 FIRST_PAGES = [PageUpdate(row, 0, [row]) for row in range(2)]
 
@@ -100,7 +100,7 @@ def test_graphs_start_from_the_states_that_arrived(deep, monkeypatch):
 
         return SimpleNamespace(replay=replay)
 
-    monkeypatch.setattr("twostroke.engine.runner.StepGraphs", stand_in)
+    monkeypatch.setattr("twostroke.engine.runner.model_runner.StepGraphs", stand_in)
     runners = runners_on_ranks(deep, 1, stages=3)
     for runner in runners:
         runner.capture_graphs([Shape(32, 0, 0, 0)])

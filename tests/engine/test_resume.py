@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from support.engines import served, tokens_of
 from support.tiny_models import EOS, random_prompts
-from twostroke.common.messages import Resume, Sampling, Scoring, Submit
+from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
 
 LENGTH = 20  # crosses a page's edge
 FEW_TOKENS = {"logit_bias": tuple((token, 6.0) for token in range(64, 70))}  # so that penalties have work

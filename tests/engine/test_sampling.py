@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from twostroke.common.messages import Sampling
-from twostroke.engine.kernels.draws import DRAW_COLUMNS, is_filtered, pack_draw
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.sampling.seeding import DRAW_COLUMNS, is_filtered, pack_draw
 
 DRAWS = 20_000
 

@@ -12,10 +12,10 @@ from support.stand_ins import (
     split_engine,
     stand_in_engine,
 )
-from twostroke.common.messages import Failure, Sampling, Scoring
+from twostroke.common.protocol.engine import Failure, Sampling, Scoring
 from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens
-from twostroke.engine.groups import Groups
-from twostroke.engine.pages import PageAccountingError, PagePool
+from twostroke.engine.kv_cache.groups import Groups
+from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
 from twostroke.engine.request import Request
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from support.engines import tokens_of
 from support.processes import wait_until
 from support.tiny_models import random_prompts, reference_model, reference_tokens
-from twostroke.common.messages import Cancel, Sampling, Submit
+from twostroke.common.protocol.engine import Cancel, Sampling, Submit
 
 
 def generated(model, prompt, sampling):

@@ -19,17 +19,17 @@ from support.tiny_models import (
     write_draft_of,
     write_model,
 )
+from twostroke.common.config.server import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Resume, Sampling, Scoring, Submit
-from twostroke.common.ranks import Ranks
-from twostroke.common.settings import EngineSettings
-from twostroke.engine.batch import HostBatch
-from twostroke.engine.blueprint import draw_up
-from twostroke.engine.capacity import plan_capacity
-from twostroke.engine.graphs import graph_shapes
-from twostroke.engine.kernels.gpu import TritonKernels
-from twostroke.engine.plan import Plan, Span
-from twostroke.engine.speculation.draft_model import draw_up_draft
+from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
+from twostroke.engine.kernels.triton_backend import TritonKernels
+from twostroke.engine.loader.memory_plan import plan_capacity
+from twostroke.engine.loader.rank_config import draw_up
+from twostroke.engine.runner.cuda_graphs import graph_shapes
+from twostroke.engine.runner.input_batch import HostBatch
+from twostroke.engine.scheduler.output import Plan, Span
+from twostroke.engine.speculation.draft_config import draw_up_draft
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -252,7 +252,7 @@ def test_a_draft_model_gets_a_tenth_of_what_both_weights_leave_of_a_ranks_share(
 
     def pages(room):
         total = 2 * ranks * (weight_bytes + room * large.layout.page_bytes)
-        monkeypatch.setattr("twostroke.engine.capacity.memory_of", lambda _: (total, total))
+        monkeypatch.setattr("twostroke.engine.loader.memory_plan.memory_of", lambda _: (total, total))
         return [each.pages for each in plan_capacity(large, small, Ranks())]
 
     assert (pages(1000), pages(2)) == ([900, 100], [1, 1])

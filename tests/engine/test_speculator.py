@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from support.stand_ins import check_events, random_wishes, split_engine, stand_in_engine
-from twostroke.common.messages import Failure, Sampling
+from twostroke.common.protocol.engine import Failure, Sampling
 from twostroke.deploy.simulator.device import StandInGrammars
 from twostroke.deploy.simulator.drafting import add_draft_model
 from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens, next_token
 from twostroke.engine.request import Request
+from twostroke.engine.speculation.auto_disable import LONGEST_REST_STEPS, SHORTEST_REST_STEPS
 from twostroke.engine.speculation.ngram import NgramDrafter
-from twostroke.engine.speculation.payoff import LONGEST_REST_STEPS, SHORTEST_REST_STEPS
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS, Speculator
 
 

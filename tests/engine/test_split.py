@@ -10,15 +10,15 @@ from support.engines import LocalEngine
 from support.processes import start
 from support.stand_ins import stand_in_engine
 from support.tiny_models import random_prompts, reference_tokens
+from twostroke.common.config.server import EngineSettings, WorkerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Sampling
-from twostroke.common.settings import EngineSettings, WorkerSettings
+from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import expected_tokens
-from twostroke.deploy.up_settings import UpSettings
-from twostroke.engine.green_contexts import stream_pairs
-from twostroke.engine.limits import TOKENS_BESIDE_STREAMS
+from twostroke.deploy.up.settings import UpSettings
+from twostroke.engine.pdmux.engine import Split, SplitEngine
+from twostroke.engine.pdmux.green_contexts import stream_pairs
 from twostroke.engine.request import Request
-from twostroke.engine.split import Split, SplitEngine
+from twostroke.engine.scheduler.config import TOKENS_BESIDE_STREAMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROCESSORS = (24, 32, 48, 64, 132)

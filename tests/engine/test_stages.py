@@ -4,10 +4,10 @@ import pytest
 
 from support.pair import PROMPT, Pair, is_right
 from support.stand_ins import stand_in_engine
-from twostroke.common.messages import Sampling
-from twostroke.common.stages import TraceMark
+from twostroke.common.observability.request_timing import TraceMark
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
-from twostroke.engine.stages import MAX_UNSENT_SPANS
+from twostroke.engine.scheduler.timing import MAX_UNSENT_SPANS
 from twostroke.transfer.transports.interface import Outcome
 
 MARK = TraceMark(bytes(16), bytes(8), 0)

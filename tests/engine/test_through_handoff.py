@@ -11,8 +11,8 @@ from support.clusters import CPU, info_of, wait_until_empty
 from support.engines import TokenClient, served
 from support.processes import start
 from support.tiny_models import EOS, random_prompts
-from twostroke.common.address import Address
-from twostroke.common.messages import Export, Import, Sampling, Scoring, Submit, unpack_logprobs
+from twostroke.common.net.address import Address
+from twostroke.common.protocol.engine import Export, Import, Sampling, Scoring, Submit, unpack_logprobs
 
 FEATURES = {
     "samples": {"samples": 7, "stop_token_ids": frozenset(range(0, 320, 5))},

@@ -8,11 +8,11 @@ import torch
 from support.engines import served, tokens_of
 from support.processes import wait_until
 from support.tiny_models import is_greedy_answer, random_prompts
+from twostroke.common.config.hicache import TierSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Flush, Sampling, Submit
-from twostroke.common.tier_settings import TierSettings
-from twostroke.engine.tiers import host_memory
-from twostroke.engine.torch_threads import use_threads
+from twostroke.common.protocol.engine import Flush, Sampling, Submit
+from twostroke.engine.hicache import host_pool
+from twostroke.engine.runner.torch_threads import use_threads
 from twostroke.transfer.side_stream import SideStream
 
 GPU = pytest.mark.gpu
@@ -22,14 +22,14 @@ GPU = pytest.mark.gpu
 def test_scattered_pages_make_the_round_trip(device):
     device = torch.device(device, 0)
     pool = torch.randint(256, (12, 3 * 2**20), dtype=torch.uint8, device=device)
-    host, before = host_memory.allocate(9, pool.shape[1], device), pool.cpu().clone()
+    host, before = host_pool.allocate(9, pool.shape[1], device), pool.cpu().clone()
     assert device.type == "cpu" or host[3:5].is_pinned()
     pages, slots, targets = [0, 1, 2, 3, 7, 5], [3, 4, 5, 6, 7, 0], [6, 7, 8, 10, 11, 1]
     with SideStream(device).running():
-        host_memory.copy_rows(pool, pages, host, slots)
+        host_pool.copy_rows(pool, pages, host, slots)
     assert torch.equal(host[slots], before[pages])
     with SideStream(device).running():
-        host_memory.copy_rows(host, slots, pool, targets)
+        host_pool.copy_rows(host, slots, pool, targets)
     before[targets] = before[pages]
     assert torch.equal(pool.cpu(), before)
 
@@ -46,11 +46,11 @@ def test_a_copier_that_starts_just_after_the_lane_leaves_it_its_threads():
 
 def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     with pytest.raises(SetupError, match="lower --hicache-size"):
-        host_memory.allocate(2**30, 2**20, torch.device("cpu"))
+        host_pool.allocate(2**30, 2**20, torch.device("cpu"))
     (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # of the container's other workers
-    monkeypatch.setattr(host_memory, "_CGROUP_FIGURES", [tmp_path / "memory.stat"])
+    monkeypatch.setattr(host_pool, "_CGROUP_FIGURES", [tmp_path / "memory.stat"])
     with pytest.raises(SetupError, match=r"0\.0 GB is free"):
-        host_memory.allocate(1, 2**20, torch.device("cpu"))
+        host_pool.allocate(1, 2**20, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -19,17 +19,17 @@ import redis
 from support import namespaces
 from support.certificates import write_certificate
 from support.valkey import PASSWORD, PORT, valkey
-from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
+from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
+from twostroke.common.config.hicache import RedisUrl
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import Fingerprint, KvLayout
-from twostroke.common.tier_settings import RedisUrl
-from twostroke.engine.tiers.files import FileStore, PlainIo
-from twostroke.engine.tiers.nixl_io import NixlIo
-from twostroke.engine.tiers.orders import Result
-from twostroke.engine.tiers.redis_store import RedisServer, RedisStore
-from twostroke.engine.tiers.shelf import Shelf
-from twostroke.engine.tiers.space import Space
-from twostroke.transfer.transports import libraries
+from twostroke.engine.hicache.commands import Result
+from twostroke.engine.hicache.storage.base import Shelf
+from twostroke.engine.hicache.storage.file import FileStore, PlainIo
+from twostroke.engine.hicache.storage.nixl import NixlIo
+from twostroke.engine.hicache.storage.redis import RedisServer, RedisStore
+from twostroke.engine.hicache.storage.space import Space
+from twostroke.transfer.transports.rdma import imports
 
 LAYOUT = KvLayout(layers=5, kv_heads=2, page_size=2, head_size=4, dtype="float32")
 MODEL = Fingerprint("config", "weights", LAYOUT)
@@ -60,7 +60,7 @@ def read(open_store, count=3, rank=0, ranks=1, model=MODEL):
 
 
 def files_in(folder, kind="plain", limit_bytes=2**30):
-    open_io = PlainIo if kind == "plain" else partial(NixlIo, libraries.load("nixl", None))
+    open_io = PlainIo if kind == "plain" else partial(NixlIo, imports.load("nixl", None))
     return partial(FileStore, folder, limit_bytes, open_io)
 
 
@@ -216,7 +216,7 @@ def test_a_full_disk_refuses_a_write_whole_and_can_still_be_read(tmp_path, names
 
 
 def test_nixl_goes_on_after_a_failed_batch(tmp_path):
-    io = NixlIo(libraries.load("nixl", None), rows := pages_of(1))
+    io = NixlIo(imports.load("nixl", None), rows := pages_of(1))
     with open(tmp_path / "file", "w+b") as file:
         with pytest.raises(OSError, match="nixl failed"):
             io.read({0: file.fileno()})

@@ -6,14 +6,14 @@ import pytest
 
 from support.stand_ins import check_events
 from support.tier_bench import PROMPT, Bench
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE
-from twostroke.engine.groups import Groups
-from twostroke.engine.plan import Detail
+from twostroke.engine.hicache.backpressure import PATIENCE_S, PAUSE_S
+from twostroke.engine.hicache.commands import READERS
+from twostroke.engine.hicache.controller import MAX_SET_ASIDE, StoragePlan
+from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
-from twostroke.engine.tiers.orders import READERS
-from twostroke.engine.tiers.tiers import MAX_SET_ASIDE, StoragePlan
-from twostroke.engine.tiers.traffic import PATIENCE_S, PAUSE_S
+from twostroke.engine.scheduler.output import Detail
 
 
 @pytest.fixture

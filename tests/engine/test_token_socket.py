@@ -4,8 +4,10 @@ import pytest
 
 from support.engines import TokenClient, served
 from support.processes import wait_until
-from twostroke.common.address import ANY_PORT
-from twostroke.common.messages import (
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.net.address import ANY_PORT
+from twostroke.common.net.zmq_sockets import bind_router
+from twostroke.common.protocol.engine import (
     MAX_PROMPT_LOGPROBS,
     Events,
     Logprobs,
@@ -16,8 +18,6 @@ from twostroke.common.messages import (
     TokenEvent,
     pack_logprobs,
 )
-from twostroke.common.sockets import bind_router
-from twostroke.common.trust import NO_KEY
 from twostroke.engine.token_socket import TokenSocket
 
 MIB = 2**20

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from support.engines import LocalEngine
 from support.tiny_adapters import peft_logits, write_adapter
 from support.tiny_models import GEMMA, is_greedy_answer, random_prompts, reference_logits, write_model
-from twostroke.common.messages import Sampling
-from twostroke.engine.plan import PageUpdate, Plan, Span
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
 
 QWEN = {"use_sliding_window": True, "sliding_window": 20}
 WINDOWS = {

@@ -5,12 +5,12 @@ import pytest
 from support.pair import Pair, is_right
 from support.stand_ins import stand_in_engine
 from support.tier_bench import PROMPT, Bench
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE
-from twostroke.engine.groups import Groups
+from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
-from twostroke.prefill.shipment import fits
-from twostroke.transfer.messages import Reserve, Room, Slots
+from twostroke.prefill.kv_writes import fits
+from twostroke.transfer.protocol import Reserve, Room, Slots
 
 GROUPS = Groups(full=1, sliding=3, window=2 * PAGE_SIZE)
 

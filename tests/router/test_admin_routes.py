@@ -7,15 +7,15 @@ import pytest
 
 from support.fake_servers import PendingRequest
 from support.processes import wait_until
-from twostroke.common.address import PortRange
-from twostroke.common.cross_site import is_cross_site
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.auth.cross_site import is_cross_site
+from twostroke.common.auth.local_token import local_token_headers
+from twostroke.common.auth.route_access import bearer
+from twostroke.common.config.server import EngineSettings, WorkerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.guard import bearer
-from twostroke.common.local_token import local_token_headers
-from twostroke.common.pools import Pool, Pools
-from twostroke.common.registration import stay_registered
-from twostroke.common.settings import EngineSettings, WorkerSettings
-from twostroke.common.trust import NO_KEY
+from twostroke.common.net.address import PortRange
+from twostroke.common.protocol.registration import stay_registered
+from twostroke.common.protocol.scaling import Pool, Pools
 from twostroke.deploy.ray import scale
 from twostroke.deploy.ray.settings import ScaleSettings
 

@@ -9,7 +9,8 @@ import pytest
 
 from support.dispatching import Desk, pools, worker
 from support.processes import wait_until
-from twostroke.common.messages import (
+from twostroke.common.page_hashes import extend_page_hashes, page_keys
+from twostroke.common.protocol.engine import (
     CacheNews,
     EngineStats,
     Sampling,
@@ -19,11 +20,10 @@ from twostroke.common.messages import (
     decode_from_engine,
     encode,
 )
-from twostroke.common.page_hashes import extend_page_hashes, page_keys
-from twostroke.engine import cache_feed
-from twostroke.engine.pages import PagePool
-from twostroke.router import lookup, placement
-from twostroke.router.cache_index import CacheIndex
+from twostroke.engine.kv_cache import events
+from twostroke.engine.kv_cache.page_pool import PagePool
+from twostroke.router.routing import placement, prefix_match
+from twostroke.router.routing.prefix_index import CacheIndex
 
 PAGE = 16
 PROMPT = list(range(10 * PAGE + 3))
@@ -41,7 +41,7 @@ class Link:
     def __init__(self):
         self.now, self.is_wanted, self.is_cut, self.sent = 0.0, True, False, []
         self.pool, self.random = PagePool(20), Random(0)
-        self.feed = cache_feed.CacheFeed(self.pool, self.carry, lambda: self.now)
+        self.feed = events.CacheFeed(self.pool, self.carry, lambda: self.now)
         self.mirror = CacheIndex(lambda: self.is_wanted).watch(worker("decode"))
 
     def carry(self, client, news):
@@ -64,7 +64,7 @@ class Link:
 
 
 def test_two_pings_heal_whatever_was_missed(monkeypatch):
-    monkeypatch.setattr(cache_feed, "PAGES_A_MESSAGE", 3)
+    monkeypatch.setattr(events, "PAGES_A_MESSAGE", 3)
     link, healed = Link(), 0
     for _ in range(300):
         for _ in range(4):
@@ -92,7 +92,7 @@ def test_a_busy_engine_gathers_its_news():
     link = Link()
     link.ping()
     for _ in range(100):
-        link.now += cache_feed.INTERVAL_S / 10
+        link.now += events.INTERVAL_S / 10
         link.compute(), link.feed.publish(is_busy=True)
     assert 9 <= len(link.sent) <= 12
 
@@ -182,7 +182,7 @@ def hashed(monkeypatch):
         counts.append(pages - len(hashes))
         extend_page_hashes(hashes, tokens, page_size, pages, seed)
 
-    monkeypatch.setattr(lookup, "extend_page_hashes", extend)
+    monkeypatch.setattr(prefix_match, "extend_page_hashes", extend)
     return counts
 
 
@@ -196,22 +196,22 @@ def test_a_prompt_is_hashed_only_as_far_as_can_matter(hashed, size, is_cached, p
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "the client leaves", "the workers go"])
 def test_a_long_prompt_is_hashed_over_several_turns(hashed, meanwhile):
-    desk, prompt = Desk(workers := pools(2, 1), "cache_aware"), [5] * (3 * lookup.PAGES_A_TURN * PAGE)
+    desk, prompt = Desk(workers := pools(2, 1), "cache_aware"), [5] * (3 * prefix_match.PAGES_A_TURN * PAGE)
     cache(desk, workers[1], prompt)
     desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
-    assert sum(hashed) == lookup.PAGES_A_TURN and not desk.sent
+    assert sum(hashed) == prefix_match.PAGES_A_TURN and not desk.sent
     if meanwhile == "the client leaves":
         desk.dispatcher.cancel("0")
     for each in workers if meanwhile == "the workers go" else ():
         desk.dispatcher.take_health(each, "gone")
     desk.wait(0)
-    assert max(hashed) <= lookup.PAGES_A_TURN
+    assert max(hashed) <= prefix_match.PAGES_A_TURN
     assert desk.receivers(Submit) == ([workers[2], workers[1]] if meanwhile == "nothing" else [])
     assert [failure.status for failure in desk.failures] == [503] * (meanwhile == "the workers go")
 
 
 def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
-    desk, prompt = Desk(workers := pools(20, 1), "cache_aware"), [5] * (2 * lookup.PAGES_A_TURN * PAGE)
+    desk, prompt = Desk(workers := pools(20, 1), "cache_aware"), [5] * (2 * prefix_match.PAGES_A_TURN * PAGE)
     cache(desk, workers[1], prompt)
     desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
     desk.report(workers[1], draining=True)

@@ -5,15 +5,15 @@ from random import Random
 
 import pytest
 
-from twostroke.common.messages import Sampling, Submit
-from twostroke.common.settings import EngineSettings, RouterSettings, WorkerSettings
+from twostroke.common.config.server import EngineSettings, RouterSettings, WorkerSettings
+from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.deploy.simulator.client import Client
 from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens
 from twostroke.deploy.simulator.router import SimulatedRouter
 from twostroke.deploy.simulator.scenario import WorkerPlan
 from twostroke.deploy.simulator.worker import Fleet
 from twostroke.deploy.simulator.world import World
-from twostroke.engine.limits import Limits
+from twostroke.engine.scheduler.config import Limits
 
 ROLES = ("prefill", "decode")
 ANSWER = Sampling(4)

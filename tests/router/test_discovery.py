@@ -13,11 +13,11 @@ from support.certificates import write_certificate
 from support.clusters import free_port
 from support.fake_servers import AppServer, next_submit
 from support.processes import get_json, wait_until
-from twostroke.common.allowed_peers import AllowedPeers
+from twostroke.common.auth.allowed_peers import AllowedPeers
+from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.settings import ServerSettings
-from twostroke.deploy.cli import parse
-from twostroke.router import pod_watch
+from twostroke.deploy.cli.main import parse
+from twostroke.router.workers import kubernetes
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
@@ -194,7 +194,7 @@ def test_a_pod_outside_the_allowed_peers_is_not_dialled(api, servers, port, star
 )
 def test_what_changed_while_the_watch_was_broken_is_found(fault, api, start_router, monkeypatch):
     if fault == "silence":
-        monkeypatch.setattr(pod_watch, "WATCH_S", 0), monkeypatch.setattr(pod_watch, "LATE_S", 1)
+        monkeypatch.setattr(kubernetes, "WATCH_S", 0), monkeypatch.setattr(kubernetes, "LATE_S", 1)
     api.put("stays", "p", "127.0.0.2"), api.put("goes", "d", "127.0.0.3")
     router = start_router()
     wait_for_list(router, {"127.0.0.2": "prefill", "127.0.0.3": "decode"})

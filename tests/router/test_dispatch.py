@@ -7,7 +7,7 @@ import pytest
 
 from support.dispatching import Desk, worker
 from twostroke.common.api.errors import ApiError
-from twostroke.common.messages import Cancel, Failure, Sampling, Submit
+from twostroke.common.protocol.engine import Cancel, Failure, Sampling, Submit
 
 STEPS = {
     "prefill finishes": lambda desk, prefill, _: desk.tell(prefill, 99, finish="length"),

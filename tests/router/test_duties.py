@@ -8,7 +8,7 @@ from support.answers import assert_error
 from support.fake_engine import SWITCHED_BOOTSTRAP_PORT
 from support.fake_servers import PendingRequest, next_submit
 from support.processes import get_json, wait_until
-from twostroke.common.messages import Export, Import
+from twostroke.common.protocol.engine import Export, Import
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 STRICT = {"disable_retries": True, "disable_single_role_fallback": True, "policy": "round_robin"}

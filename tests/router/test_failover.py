@@ -8,7 +8,7 @@ import pytest
 from support.answers import COMPLETIONS, ask
 from support.fake_servers import next_submit
 from support.processes import get_json, read_metric, read_samples, readiness_of, status_of, wait_until
-from twostroke.common.messages import Failure
+from twostroke.common.protocol.engine import Failure
 
 ROLES = ("prefill", "decode")
 REQUEST = {"prompt": "Hi", "max_tokens": 9}

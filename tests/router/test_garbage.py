@@ -6,8 +6,8 @@ import pytest
 
 from support.fake_servers import next_submit
 from support.processes import wait_until
-from twostroke.common.api.exchange import Exchange
-from twostroke.common.messages import Failure
+from twostroke.common.api.request_handler import Exchange
+from twostroke.common.protocol.engine import Failure
 
 
 def exchanges():

@@ -5,11 +5,11 @@ import pytest
 from support.certificates import write_certificate
 from support.processes import wait_until
 from twostroke.common.api.errors import ApiError
+from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.route_access import Guard, bearer
+from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
-from twostroke.common.guard import Guard, bearer
-from twostroke.common.settings import ServerSettings
-from twostroke.common.tls import client_context, server_context
-from twostroke.common.trust import NO_KEY, Trust
+from twostroke.common.net.tls import client_context, server_context
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 ROLES = ("prefill", "decode")

@@ -18,11 +18,11 @@ from support.certificates import write_certificate
 from support.clusters import free_port
 from support.fake_servers import AppServer, FakeServers
 from support.processes import wait_until
-from twostroke.common import http_connections
-from twostroke.common.address import ANY_PORT, listen
-from twostroke.common.http_framing import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming
-from twostroke.deploy.follower_host import _create_app as create_follower_app
-from twostroke.deploy.http_server import still_loading
+from twostroke.common.net import http_connections
+from twostroke.common.net.address import ANY_PORT, listen
+from twostroke.common.net.http_framing import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming
+from twostroke.deploy.server.follower_host import _create_app as create_follower_app
+from twostroke.deploy.server.http import still_loading
 from twostroke.transfer.bootstrap import serve_witness
 
 ROUTERS = ["router", "router-tls", "mini-lb", "mini-lb-tls"]

@@ -10,13 +10,13 @@ from aiohttp import web
 from support.clusters import free_port
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
-from twostroke.common import registration
-from twostroke.common.address import ANY_PORT, Address, PortRange, listen
-from twostroke.common.allowed_peers import AllowedPeers
-from twostroke.common.challenge import Challenge
-from twostroke.common.settings import EngineSettings, WorkerSettings, WorkerUrl
-from twostroke.common.trust import NO_KEY, Trust
-from twostroke.router import membership
+from twostroke.common.auth.allowed_peers import AllowedPeers
+from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.signed_http import Challenge
+from twostroke.common.config.server import EngineSettings, WorkerSettings, WorkerUrl
+from twostroke.common.net.address import ANY_PORT, Address, PortRange, listen
+from twostroke.common.protocol import registration
+from twostroke.router.workers import registration as membership
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 KEY, OTHER_KEY = Trust.parse("the-cluster-key-1"), Trust.parse("the-cluster-key-2")

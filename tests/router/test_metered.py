@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from twostroke.common.api.errors import ApiError
-from twostroke.common.messages import Failure, TokenEvent
-from twostroke.common.pools import Traffic
-from twostroke.router.metered import Metered
+from twostroke.common.protocol.engine import Failure, TokenEvent
+from twostroke.common.protocol.scaling import Traffic
+from twostroke.router.workers.metered import Metered
 
 
 def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_request():

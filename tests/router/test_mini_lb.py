@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from support.processes import get_json, read_samples, status_of, wait_until
-from twostroke.common.settings import WorkerUrl
+from twostroke.common.config.server import WorkerUrl
 
 ROLES = ("prefill", "decode")
 SIDES = [ROLES, ROLES[::-1]]
@@ -173,7 +173,7 @@ def test_a_client_that_stops_reading_is_dropped(start, monkeypatch, caplog, rout
     answer = stream(event(large), DONE) if streams else whole(large)
     (it.prefill if route == "/tokenize" else it.decode).answer = answer
     assert (it.proxy.stream(route, BODY)[0] if streams else it.proxy.post(route, BODY)[1]) == large
-    monkeypatch.setattr("twostroke.router.mini.delivery.STALL_S", 0.1)
+    monkeypatch.setattr("twostroke.router.mini_lb.delivery.STALL_S", 0.1)
     with it.proxy.begin(route, BODY) as request:
         wait_until(lambda: "dropped a client" in caplog.text)
         wait_until_idle(it.proxy)
@@ -223,8 +223,8 @@ def test_a_dead_worker_costs_no_request_and_returns(servers):
 
 
 def test_a_frozen_worker_loses_its_requests(start, monkeypatch):
-    monkeypatch.setattr("twostroke.router.mini.pool._SILENT_PROBES", 1)
-    monkeypatch.setattr("twostroke.router.mini.pool._PROBE_INTERVAL_S", 0.2)
+    monkeypatch.setattr("twostroke.router.mini_lb.pool._SILENT_PROBES", 1)
+    monkeypatch.setattr("twostroke.router.mini_lb.pool._PROBE_INTERVAL_S", 0.2)
     it = start(health_check_timeout_secs=1)
     it.decode.answer = stream(event({}), then=never)
     with it.proxy.begin("/generate", BODY) as request:

@@ -7,10 +7,10 @@ from support.dispatching import Desk, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, read_samples, wait_until
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api_options import ApiOptions, SamplingDefaults
-from twostroke.common.messages import Duty, Submit
-from twostroke.router.placement import COLD_START_S
-from twostroke.router.recovery import PATIENCE_S
+from twostroke.common.config.api import ApiOptions, SamplingDefaults
+from twostroke.common.protocol.engine import Duty, Submit
+from twostroke.router.dispatch.failover import PATIENCE_S
+from twostroke.router.routing.placement import COLD_START_S
 
 ROLES = ("prefill", "decode")
 ONE_TOKEN = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}

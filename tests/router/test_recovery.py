@@ -4,15 +4,15 @@ import pytest
 
 from support.dispatching import Desk, pools, worker
 from twostroke.common.api.errors import ApiError
-from twostroke.common.messages import Cancel, Resume, Sampling, Submit
-from twostroke.router.attempts import TOKENS_TO_PROVE
-from twostroke.router.placement import COLD_START_S, FULL_S
-from twostroke.router.recovery import (
+from twostroke.common.protocol.engine import Cancel, Resume, Sampling, Submit
+from twostroke.router.dispatch.attempts import TOKENS_TO_PROVE
+from twostroke.router.dispatch.failover import (
     PATIENCE_S,
     QUARANTINE_PATIENCE_S,
     RESTART_PATIENCE_S,
     SUSPECTS_PATIENCE_S,
 )
+from twostroke.router.routing.placement import COLD_START_S, FULL_S
 
 
 def test_a_stream_goes_on_from_the_tokens_that_were_delivered():

@@ -9,12 +9,12 @@ import pytest
 
 from support.fake_servers import AppServer, next_submit
 from support.processes import get_json, open_request, read_metric, status_of, wait_until
-from twostroke.common.address import ANY_PORT, Address, listen
+from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.config.server import RouterSettings, WorkerUrl
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import Export, Failure, Import
-from twostroke.common.settings import RouterSettings, WorkerUrl
-from twostroke.common.trust import NO_KEY, Trust
-from twostroke.deploy.http_server import still_loading
+from twostroke.common.net.address import ANY_PORT, Address, listen
+from twostroke.common.protocol.engine import Export, Failure, Import
+from twostroke.deploy.server.http import still_loading
 from twostroke.router.app import create_router_app
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}

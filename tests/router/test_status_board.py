@@ -8,15 +8,15 @@ import pytest
 from support.clusters import free_port
 from support.dispatching import pools, worker
 from support.processes import read_samples, wait_until
-from twostroke.common.api.journal import Journal, Latencies
+from twostroke.common.api.http.request_log import Journal, Latencies
+from twostroke.common.config.server import WorkerUrl
+from twostroke.common.config.telemetry import TelemetrySettings
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import EngineStats
-from twostroke.common.settings import WorkerUrl
-from twostroke.common.telemetry_settings import TelemetrySettings
+from twostroke.common.protocol.engine import EngineStats
 from twostroke.deploy.status.command import run_status
 from twostroke.deploy.status.settings import StatusSettings
-from twostroke.router.status_board import StatusBoard
-from twostroke.router.status_report import Percentiles, StageRow
+from twostroke.router.status.collector import StatusBoard
+from twostroke.router.status.report import Percentiles, StageRow
 
 
 @pytest.fixture

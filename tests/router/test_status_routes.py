@@ -9,7 +9,7 @@ import pytest
 
 from support.fake_servers import next_submit
 from support.processes import get_json, read_metric, read_samples, wait_until
-from twostroke.common.messages import Failure, Import
+from twostroke.common.protocol.engine import Failure, Import
 
 REQUEST = {"prompt": "Hi", "max_tokens": 2}
 
@@ -65,7 +65,7 @@ def test_a_full_server_that_makes_progress_is_healthy_and_callers_share_a_probe(
 
 
 def test_a_router_that_already_knows_its_workers_to_be_full_is_healthy(servers, monkeypatch):
-    monkeypatch.setattr("twostroke.router.placement.FULL_S", 60)
+    monkeypatch.setattr("twostroke.router.routing.placement.FULL_S", 60)
     prefill, decode = servers.worker("prefill"), servers.worker("decode")
     decode.engine.failure = Failure(429, "the queue is full")
     router, counts = servers.router([prefill], [decode]).wait_ready(), itertools.count(1)

@@ -9,9 +9,9 @@ import pytest
 from support.collector import over_http
 from support.fake_servers import next_submit
 from support.processes import read_metric, wait_until
+from twostroke.common.config.telemetry import TelemetrySettings
 from twostroke.common.errors import SetupError
-from twostroke.common.telemetry_settings import TelemetrySettings
-from twostroke.common.tracing import Tracer
+from twostroke.common.observability.tracing import Tracer
 
 REQUEST = {"prompt": "ab", "max_tokens": 2}
 

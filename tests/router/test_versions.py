@@ -10,10 +10,10 @@ import pytest
 from support.dispatching import Desk, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
-from twostroke.common.api.tokenizer import Tokenizer
-from twostroke.common.api_options import ApiOptions
-from twostroke.common.messages import Submit
-from twostroke.router.recovery import PATIENCE_S
+from twostroke.common.api.text.tokenizer import Tokenizer
+from twostroke.common.config.api import ApiOptions
+from twostroke.common.protocol.engine import Submit
+from twostroke.router.dispatch.failover import PATIENCE_S
 
 ROLES = ("prefill", "decode")
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

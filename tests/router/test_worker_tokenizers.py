@@ -8,11 +8,11 @@ import pytest
 from support.dispatching import Desk, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
-from twostroke.common.api import worker as worker_api
-from twostroke.common.api.tokenizer import load_tokenizer, restore_tokenizer
-from twostroke.common.api_options import ApiOptions, SamplingDefaults
+from twostroke.common.api.text.tokenizer import load_tokenizer, restore_tokenizer
+from twostroke.common.api.worker import app as worker_api
+from twostroke.common.config.api import ApiOptions, SamplingDefaults
 from twostroke.common.errors import SetupError
-from twostroke.common.messages import WorkerInfo
+from twostroke.common.protocol.engine import WorkerInfo
 
 ROLES = ("prefill", "decode")
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

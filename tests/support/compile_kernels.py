@@ -34,15 +34,12 @@ torch.cuda.get_device_properties = lambda _: SimpleNamespace(
     major=CAPABILITY // 10, multi_processor_count=132, name="H200"
 )
 launch.overlap = lambda _, on_gpu=launch.overlap: on_gpu(GPU)  # before any kernel's module imports it
-fp8 = importlib.import_module("twostroke.engine.kernels.fp8")
+fp8 = importlib.import_module("twostroke.engine.kernels.fp8_quant")
 fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 
 def main():
-    from twostroke.engine.batch import HostBatch, unpack
-    from twostroke.engine.kernels import unpaged
-    from twostroke.engine.kernels.draws import DRAW_COLUMNS
-    from twostroke.engine.kernels.gpu import TritonKernels
+    from twostroke.engine.kernels.attention import cudnn
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
@@ -53,7 +50,10 @@ def main():
         Rope,
         Routing,
     )
-    from twostroke.engine.plan import Plan, Span
+    from twostroke.engine.kernels.triton_backend import TritonKernels
+    from twostroke.engine.runner.input_batch import HostBatch, unpack
+    from twostroke.engine.sampling.seeding import DRAW_COLUMNS
+    from twostroke.engine.scheduler.output import Plan, Span
 
     def floats(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16)
@@ -68,7 +68,7 @@ def main():
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
     kernels.attend(qkv, kv, batch)
     kernels.attend(qkv, kv, batch, None, 1024)
-    unpaged._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
+    cudnn._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
     host = HostBatch.of(Plan([Span(0, 16_384, [0] * 2048, None)]), kernels)
     later = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 1152), host.sequences)
     kernels.attend(floats(2048, 48, 128), kv, later)

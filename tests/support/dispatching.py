@@ -5,10 +5,11 @@ import itertools
 from random import Random
 from types import SimpleNamespace
 
-from twostroke.common.address import Address
 from twostroke.common.api.backend import ServedModel
-from twostroke.common.http_client import Origin
-from twostroke.common.messages import (
+from twostroke.common.config.server import RouterSettings
+from twostroke.common.net.address import Address
+from twostroke.common.net.http_client import Origin
+from twostroke.common.protocol.engine import (
     EngineStats,
     Export,
     Failure,
@@ -18,9 +19,8 @@ from twostroke.common.messages import (
     Submit,
     TokenEvent,
 )
-from twostroke.common.settings import RouterSettings
-from twostroke.router.dispatch import Dispatcher
-from twostroke.router.workers import Life, Worker
+from twostroke.router.dispatch.dispatcher import Dispatcher
+from twostroke.router.workers.worker import Life, Worker
 
 from .fake_engine import worker_info
 

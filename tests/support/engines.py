@@ -12,18 +12,19 @@ from pathlib import Path
 import zmq
 from msgspec.structs import replace
 
-from twostroke.common import messages, sockets
-from twostroke.common.address import ANY_PORT, Address
-from twostroke.common.messages import Events, Ping, Sampling
-from twostroke.common.ranks import Ranks
-from twostroke.common.reactor import Reactor
-from twostroke.common.settings import EngineSettings, WorkerSettings
-from twostroke.common.trust import NO_KEY
-from twostroke.deploy.tier_wiring import TierWiring
-from twostroke.engine.grammars import Grammars
-from twostroke.engine.loading import load_rank, start_engine
-from twostroke.engine.loop import EngineLoop
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.net import zmq_sockets
+from twostroke.common.net.address import ANY_PORT, Address
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.protocol import engine as messages
+from twostroke.common.protocol.engine import Events, Ping, Sampling
+from twostroke.deploy.worker.build_hicache import TierWiring
+from twostroke.engine.event_loop import EngineLoop
+from twostroke.engine.loader.load import load_rank, start_engine
 from twostroke.engine.request import Request
+from twostroke.engine.sampling.grammar import Grammars
 from twostroke.engine.token_socket import MAX_UNREAD_BYTES, TokenSocket
 
 
@@ -67,7 +68,7 @@ class TokenClient(contextlib.AbstractContextManager):
         self.events = defaultdict(list)  # by request id
         self._ids = itertools.count()
         self.sock.setsockopt(zmq.RCVHWM, queue)
-        sockets.dial(self.sock, Address("127.0.0.1", port), None)
+        zmq_sockets.dial(self.sock, Address("127.0.0.1", port), None)
 
     def __exit__(self, *_):
         self.sock.close()
@@ -112,7 +113,7 @@ class TokenClient(contextlib.AbstractContextManager):
 def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
     """A real engine and its loop, on a thread of this process. Gives a client."""
     loaded, reactor, stop = LocalEngine(path, **settings).loaded, Reactor(), threading.Event()
-    sock, port = sockets.bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
+    sock, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
     vocab_size = loaded.source.config.vocab_size
     grammars = Grammars(str(path), vocab_size, loaded.source.eos_token_ids, reactor.post)
     engine, socket = start_engine(loaded, Ranks(), reactor.wake), TokenSocket(sock, max_unread_bytes)

@@ -8,9 +8,11 @@ import time
 
 import msgspec
 
-from twostroke.common import sockets
-from twostroke.common.address import ANY_PORT, Address
-from twostroke.common.messages import (
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.net import zmq_sockets
+from twostroke.common.net.address import ANY_PORT, Address
+from twostroke.common.page_hashes import extend_page_hashes
+from twostroke.common.protocol.engine import (
     Assign,
     Cancel,
     Drain,
@@ -31,10 +33,8 @@ from twostroke.common.messages import (
     encode,
     new_boot_id,
 )
-from twostroke.common.page_hashes import extend_page_hashes
-from twostroke.common.trust import NO_KEY
-from twostroke.engine.cache_feed import CacheFeed
-from twostroke.engine.pages import PagePool
+from twostroke.engine.kv_cache.events import CacheFeed
+from twostroke.engine.kv_cache.page_pool import PagePool
 
 from .tiny_models import EOS, VOCAB_SIZE
 
@@ -88,7 +88,7 @@ class FakeEngine:
     """
 
     def __init__(self, role="null", host="127.0.0.1", trust=NO_KEY, **info):
-        self._sock, port = sockets.bind_router(host, ANY_PORT, "--token-port", trust)
+        self._sock, port = zmq_sockets.bind_router(host, ANY_PORT, "--token-port", trust)
         self.address = Address(host, port)
         self.info = worker_info(role, **{"advertise_host": host, "token_port": port} | info)
         self.boot_id = self.info.boot_id
@@ -170,7 +170,7 @@ class FakeEngine:
             if self.frozen:
                 continue
             if self._sock.poll(5):
-                for client, frame in sockets.waiting_frames(self._sock):
+                for client, frame in zmq_sockets.waiting_frames(self._sock):
                     self._take(client, decode_to_engine(frame))
             while not self._to_cache.empty():
                 for page_hash in self._to_cache.get():
@@ -178,7 +178,7 @@ class FakeEngine:
                 self._feed.publish(is_busy=False)
             while not self._outbox.empty():
                 client, message = self._outbox.get()
-                sockets.try_send(self._sock, client, encode(message))
+                zmq_sockets.try_send(self._sock, client, encode(message))
         self._sock.close()
 
     def _take(self, client, message):

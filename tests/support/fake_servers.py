@@ -13,16 +13,16 @@ from types import SimpleNamespace
 import uvloop
 from aiohttp import web
 
-from twostroke.common.address import Address, PortRange, listen
-from twostroke.common.api.tokenizer import load_tokenizer
-from twostroke.common.api.worker import create_worker_app
-from twostroke.common.messages import Flush, Status
-from twostroke.common.settings import RouterSettings, ServerSettings, WorkerUrl
-from twostroke.common.trust import NO_KEY
-from twostroke.deploy.http_server import serving
-from twostroke.deploy.proxy_server import serving_proxy
+from twostroke.common.api.text.tokenizer import load_tokenizer
+from twostroke.common.api.worker.app import create_worker_app
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.config.server import RouterSettings, ServerSettings, WorkerUrl
+from twostroke.common.net.address import Address, PortRange, listen
+from twostroke.common.protocol.engine import Flush, Status
+from twostroke.deploy.server.http import serving
+from twostroke.deploy.server.mini_lb import serving_proxy
 from twostroke.router.app import create_router_app
-from twostroke.router.mini.app import create_proxy_app
+from twostroke.router.mini_lb.app import create_proxy_app
 
 from .fake_engine import FakeEngine
 from .processes import open_request, post_json, readiness_of, stream_events, wait_until

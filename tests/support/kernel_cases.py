@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from twostroke.engine.batch import HostBatch, Shape, unpack
-from twostroke.engine.plan import Plan, Span
+from twostroke.engine.runner.input_batch import HostBatch, Shape, unpack
+from twostroke.engine.scheduler.output import Plan, Span
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]

@@ -7,20 +7,20 @@ from types import SimpleNamespace
 
 import msgspec
 
-from twostroke.common.address import Address
-from twostroke.common.messages import Export, Import, Sampling, encode
+from twostroke.common.net.address import Address
+from twostroke.common.protocol.engine import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
-from twostroke.decode.link import Local
+from twostroke.decode.peer import Local
 from twostroke.deploy.simulator.handoff import IDENTITY
 from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens
 from twostroke.deploy.simulator.ranks import RankPools, shards_over
-from twostroke.engine.groups import Groups
-from twostroke.engine.loop import TICK_S
+from twostroke.engine.event_loop import TICK_S
+from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
 from twostroke.transfer.bootstrap import Route
-from twostroke.transfer.messages import Body, Endpoint, Target, Witness
+from twostroke.transfer.protocol import Body, Endpoint, Target, Witness
 from twostroke.transfer.transports.interface import REVOKED, Outcome
 
 from .stand_ins import StandInConstraint, stand_in_engine

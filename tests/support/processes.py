@@ -161,7 +161,7 @@ class Server:
         def engines():
             with contextlib.suppress(psutil.NoSuchProcess):
                 children = psutil.Process(self.pid).children()
-                return [each for each in children if "twostroke.deploy.engine_process" in each.cmdline()]
+                return [each for each in children if "twostroke.deploy.worker.main" in each.cmdline()]
 
         return wait_until(engines, what="an engine process")[0].pid
 

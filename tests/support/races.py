@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-RING = Path(__file__).parents[2] / "engine" / "kernels" / "ring.py"
+RING = Path(__file__).parents[2] / "engine" / "kernels" / "gemm" / "hopper.py"
 
 
 def is_of_starting_warps(report):

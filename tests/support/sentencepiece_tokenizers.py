@@ -4,7 +4,7 @@ from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from twostroke.common.api.tokenizer import Tokenizer
+from twostroke.common.api.text.tokenizer import Tokenizer
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|im_start|>"]
 PIECES = [

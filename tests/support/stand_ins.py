@@ -3,15 +3,15 @@
 import copy
 from collections import deque
 
-from twostroke.common.messages import EngineStats, Scoring
+from twostroke.common.protocol.engine import EngineStats, Scoring
 from twostroke.deploy.simulator.lane import StandInLane
 from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after
 from twostroke.deploy.simulator.oracle import Oracle
 from twostroke.engine.core import Engine
-from twostroke.engine.limits import Limits
-from twostroke.engine.pages import PagePool
-from twostroke.engine.scheduler import Scheduler
-from twostroke.engine.split import Split, SplitEngine
+from twostroke.engine.kv_cache.page_pool import PagePool
+from twostroke.engine.pdmux.engine import Split, SplitEngine
+from twostroke.engine.scheduler.config import Limits
+from twostroke.engine.scheduler.scheduler import Scheduler
 
 
 def check_events(events, prompt, sampling, cancelled=()):

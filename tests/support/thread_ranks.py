@@ -10,20 +10,20 @@ from types import SimpleNamespace
 import torch
 
 from support.tiny_models import random_prompts
+from twostroke.common.distributed.places import Place
 from twostroke.common.kv_layout import KvLayout
-from twostroke.common.messages import Sampling
-from twostroke.common.places import Place
-from twostroke.engine import kv_pool
-from twostroke.engine.kernels.twins import TorchKernels
+from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.distributed.pipeline import Pipeline
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kv_cache import tensors as kv_pool
+from twostroke.engine.layers.builder import Parts
+from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.loader.tensor_reader import TensorReader
 from twostroke.engine.models.config import read_model
 from twostroke.engine.models.decoder import Decoder
-from twostroke.engine.models.parts import Parts
 from twostroke.engine.models.sharding import Sharding
-from twostroke.engine.models.tensors import TensorReader
-from twostroke.engine.models.weights import Checkpoint
-from twostroke.engine.pipeline import Pipeline
-from twostroke.engine.plan import PageUpdate, Plan, Span
-from twostroke.engine.runner import ModelRunner
+from twostroke.engine.runner.model_runner import ModelRunner
+from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
 
 PROMPTS = random_prompts(*[6] * 12)
 _CPU = torch.device("cpu")

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from support.stand_ins import check_events, stand_in_engine
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE
+from twostroke.engine.hicache.commands import Result
+from twostroke.engine.hicache.controller import StoragePlan, Tiers
 from twostroke.engine.request import Request
-from twostroke.engine.tiers.orders import Result
-from twostroke.engine.tiers.tiers import StoragePlan, Tiers
 
 PROMPT = [token % 50 for token in range(20 * PAGE_SIZE + 1)]
 STORAGE = StoragePlan(batch_pages=2, gives_way=False)

@@ -21,17 +21,17 @@ import torch
 
 from support import namespaces
 from support.processes import wait_until
-from twostroke.common.address import PortRange
 from twostroke.common.errors import SetupError
-from twostroke.transfer.messages import Endpoint
-from twostroke.transfer.transports.choice import start_transport
+from twostroke.common.net.address import PortRange
+from twostroke.transfer.protocol import Endpoint
 from twostroke.transfer.transports.interface import Options, Outcome, Range
+from twostroke.transfer.transports.registry import start_transport
 
 PAGE, PAGES, TICKET = 2 * 2**20, 32, 7
 POOL_BYTES = PAGE * PAGES
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["pytest", "twostroke.transfer.transports.choice"])
+_processes.set_forkserver_preload(["pytest", "twostroke.transfer.transports.registry"])
 
 
 @functools.cache

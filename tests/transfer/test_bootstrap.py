@@ -9,14 +9,14 @@ from support import namespaces
 from support.clusters import free_port
 from support.pair import IDENTITY
 from support.processes import wait_until
-from twostroke.common.address import ANY_PORT, Address, listen
-from twostroke.common.allowed_peers import ANY_PEER, AllowedPeers
-from twostroke.common.reactor import Reactor
-from twostroke.common.sockets import bind_router
-from twostroke.common.trust import NO_KEY, Trust
+from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
+from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.net.address import ANY_PORT, Address, listen
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.net.zmq_sockets import bind_router
 from twostroke.transfer.bootstrap import BootstrapClient, Route, serve_bootstrap, serve_witness
 from twostroke.transfer.control import ControlServer, Dialer
-from twostroke.transfer.messages import Endpoint, Heartbeat, Target, Witness
+from twostroke.transfer.protocol import Endpoint, Heartbeat, Target, Witness
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
 ROUTE = Route("boot", IDENTITY, "127.0.0.1", 9)

@@ -8,9 +8,9 @@ import pytest
 from support import pair as pairs
 from support.pair import TIMEOUT_S, Pair, is_right
 from support.stand_ins import stand_in_engine
-from twostroke.common.messages import Sampling
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
-from twostroke.transfer.messages import Abort, Closed, Done, Reserve
+from twostroke.transfer.protocol import Abort, Closed, Done, Reserve
 
 PAGES = 64
 LARGE = 160  # tokens; two such prompts do not fit in one pool

@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from support.kernel_cases import DEVICE
-from twostroke.transfer.transports import cuda_ranges
+from twostroke.transfer.transports.cuda_ipc import copy_kernel
 
 
 @pytest.mark.parametrize("parts", [2, pytest.param(1024, marks=pytest.mark.gpu)])
 def test_each_range_lands_and_nothing_else_is_written(parts, monkeypatch):
-    monkeypatch.setattr(cuda_ranges, "_MOST_PARTS", parts)
+    monkeypatch.setattr(copy_kernel, "_MOST_PARTS", parts)
     ranges = [(16, 2**18, 5 * 2**15 + 48), (0, 32, 16), (2**17, 64, 2**15), (48, 0, 0)]
     source = torch.randint(1, 256, (2**19,), dtype=torch.uint8, device=DEVICE)
     target, expected = torch.zeros_like(source), torch.zeros_like(source)
     for start, to, size in ranges:
         expected[to : to + size] = source[start : start + size]
-    cuda_ranges.copy_ranges(np.add(ranges, [source.data_ptr(), target.data_ptr(), 0]), source.device)
+    copy_kernel.copy_ranges(np.add(ranges, [source.data_ptr(), target.data_ptr(), 0]), source.device)
     assert torch.equal(target, expected)

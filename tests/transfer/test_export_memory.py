@@ -3,7 +3,7 @@
 import gc
 
 from support.pair import PROMPT, Pair, is_right
-from twostroke.prefill.shipment import Shipment
+from twostroke.prefill.kv_writes import Shipment
 
 
 def count_shipments():

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from support.pair import IDENTITY, PROMPT, SIZES, STAGED, TIMEOUT_S, Pair, is_right
 from support.stand_ins import check_events, random_wishes
-from twostroke.common.address import Address
-from twostroke.common.messages import Export, Failure, Import, Sampling, Scoring
+from twostroke.common.net.address import Address
+from twostroke.common.protocol.engine import Export, Failure, Import, Sampling, Scoring
 from twostroke.deploy.simulator.model import LAYOUT, expected_tokens
 from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import NoRoute
-from twostroke.transfer.messages import (
+from twostroke.transfer.protocol import (
     PROTOCOL_VERSIONS,
     Accepted,
     Closed,

@@ -8,10 +8,10 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from twostroke.deploy.handoff_check import with_advice
-from twostroke.transfer.transports import mooncake, nics, nixl
-from twostroke.transfer.transports.choice import start_transport
+from twostroke.deploy.doctor.handoff_check import with_advice
 from twostroke.transfer.transports.interface import Options, Range
+from twostroke.transfer.transports.rdma import mooncake, nics, nixl
+from twostroke.transfer.transports.registry import start_transport
 
 
 def stub_mooncake(failing_call):

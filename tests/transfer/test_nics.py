@@ -5,7 +5,7 @@ import json
 import pytest
 
 from twostroke.common.errors import SetupError
-from twostroke.transfer.transports.nics import Gpu, choose_nics, list_nics, named_nics
+from twostroke.transfer.transports.rdma.nics import Gpu, choose_nics, list_nics, named_nics
 
 SWITCH_A = "pci0000:10/0000:10:01.0/0000:11:00.0"
 SWITCH_B = "pci0000:10/0000:10:02.0/0000:21:00.0"

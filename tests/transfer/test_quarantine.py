@@ -3,8 +3,8 @@
 import pytest
 
 from support.pair import PROMPT, TIMEOUT_S, Pair, is_right, stalled_transfer
-from twostroke.transfer.end_watch import GRACE_S
-from twostroke.transfer.messages import Abort
+from twostroke.transfer.peer_exit import GRACE_S
+from twostroke.transfer.protocol import Abort
 from twostroke.transfer.transports.interface import Outcome
 
 

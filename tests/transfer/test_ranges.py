@@ -7,11 +7,11 @@ import random
 import pytest
 import torch
 
+from twostroke.common.distributed.places import Place
 from twostroke.common.kv_layout import KvLayout
-from twostroke.common.places import Place
-from twostroke.engine.kv_pool import allocate, layers_of
+from twostroke.engine.kv_cache.tensors import allocate, layers_of
 from twostroke.transfer.checksum import Checksums
-from twostroke.transfer.ranges import PoolShape, flows_between, part_ranges, pool_shapes
+from twostroke.transfer.reshard import PoolShape, flows_between, part_ranges, pool_shapes
 
 LAYOUT = KvLayout(6, 4, 2, 8, "bfloat16")
 PAGES = 12

@@ -5,15 +5,15 @@ from msgspec.structs import replace
 
 from support.pair import IDENTITY, PROMPT, TIMEOUT_S, Pair, is_right
 from support.processes import wait_until
-from twostroke.common.address import ANY_PORT, Address
-from twostroke.common.messages import Failure, Import, Sampling, encode
-from twostroke.common.reactor import Reactor
-from twostroke.common.sockets import bind_router
-from twostroke.common.trust import NO_KEY
+from twostroke.common.auth.cluster_key import NO_KEY
+from twostroke.common.net.address import ANY_PORT, Address
+from twostroke.common.net.reactor import Reactor
+from twostroke.common.net.zmq_sockets import bind_router
+from twostroke.common.protocol.engine import Failure, Import, Sampling, encode
 from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.control import Connection, ControlServer
-from twostroke.transfer.messages import Abort, Accepted, Closed, Done, Envelope, Heartbeat, Reserve, Room
+from twostroke.transfer.protocol import Abort, Accepted, Closed, Done, Envelope, Heartbeat, Reserve, Room
 
 FAILURE = Failure(503, "a stale failure")
 

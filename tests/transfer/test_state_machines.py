@@ -5,31 +5,34 @@ from typing import NamedTuple
 
 import pytest
 
-from twostroke.transfer import receiver, sender
+from twostroke.transfer import receiver_states, sender_states
 
-R, S = receiver.State, sender.State
+R, S = receiver_states.State, sender_states.State
 WRITABLE = {R.RESERVING, R.RECEIVING, R.QUARANTINED}
 HOLDING = WRITABLE | {R.CHECKING}
 
 
-@pytest.mark.parametrize(("state", "event"), list(itertools.product(R, receiver.Event)))
+@pytest.mark.parametrize(("state", "event"), list(itertools.product(R, receiver_states.Event)))
 def test_reserved_pages_leave_once_and_only_after_a_fence(state, event):
-    after, actions = receiver.step(state, event)
+    after, actions = receiver_states.step(state, event)
     leaving = [action for action in actions if action.name in ("FREE", "DELIVER")]
     assert len(leaving) == (state in HOLDING and after not in HOLDING)
     assert state not in WRITABLE or after in WRITABLE or event.name in ("DONE", "CLOSED", "FENCED")
-    assert after is not R.CHECKING or state is R.CHECKING or event is receiver.Event.DONE
-    assert receiver.Action.DELIVER not in actions or (state, event) == (R.CHECKING, receiver.Event.CHECKED)
+    assert after is not R.CHECKING or state is R.CHECKING or event is receiver_states.Event.DONE
+    assert receiver_states.Action.DELIVER not in actions or (state, event) == (
+        R.CHECKING,
+        receiver_states.Event.CHECKED,
+    )
     assert state is not R.ENDED or after is R.ENDED
 
 
-@pytest.mark.parametrize(("state", "event"), list(itertools.product(S, sender.Event)))
+@pytest.mark.parametrize(("state", "event"), list(itertools.product(S, sender_states.Event)))
 def test_the_sender_writes_only_while_computing_and_closes_only_when_no_write_is_left(state, event):
-    after, actions = sender.step(state, event)
-    assert sender.Action.WRITE not in actions or state is S.COMPUTING
-    assert (sender.Action.START in actions) == (after is S.COMPUTING is not state)
-    if state in (S.COMPUTING, S.FLUSHING, S.DRAINING) and event is not sender.Event.NO_WRITES:
-        assert not {sender.Action.SEND_DONE, sender.Action.SEND_CLOSED} & set(actions)
+    after, actions = sender_states.step(state, event)
+    assert sender_states.Action.WRITE not in actions or state is S.COMPUTING
+    assert (sender_states.Action.START in actions) == (after is S.COMPUTING is not state)
+    if state in (S.COMPUTING, S.FLUSHING, S.DRAINING) and event is not sender_states.Event.NO_WRITES:
+        assert not {sender_states.Action.SEND_DONE, sender_states.Action.SEND_CLOSED} & set(actions)
         assert after in (S.COMPUTING, S.FLUSHING, S.DRAINING)
     assert state is not S.ENDED or after is S.ENDED
 
@@ -52,8 +55,8 @@ def messages(actions):
 
 def successors(world):
     def send_side(name, **changes):
-        state, actions = sender.step(world.sending, sender.Event[name])
-        writing = changes.pop("writing", world.writing) or sender.Action.WRITE in actions
+        state, actions = sender_states.step(world.sending, sender_states.Event[name])
+        writing = changes.pop("writing", world.writing) or sender_states.Action.WRITE in actions
         return world._replace(
             sending=state, writing=writing, to_receiver=world.to_receiver | messages(actions), **changes
         )
@@ -62,8 +65,8 @@ def successors(world):
         yield send_side(name)
     yield send_side("NO_WRITES", writing=False, all_landed=world.all_landed or world.sending is S.FLUSHING)
     for name in {"ADMITTED", "CHECKED", "FAIL", "TICK"} | world.to_receiver:
-        state, actions = receiver.step(world.receiving, receiver.Event[name])
-        delivered = world.delivered or receiver.Action.DELIVER in actions
+        state, actions = receiver_states.step(world.receiving, receiver_states.Event[name])
+        delivered = world.delivered or receiver_states.Action.DELIVER in actions
         yield world._replace(
             receiving=state, to_sender=world.to_sender | messages(actions), delivered=delivered
         )

@@ -10,9 +10,9 @@ import torch
 
 from support.processes import wait_until
 from support.relay import Relay
-from twostroke.common.address import Address
-from twostroke.transfer.transports.choice import start_transport
+from twostroke.common.net.address import Address
 from twostroke.transfer.transports.interface import REVOKED, Options, Range
+from twostroke.transfer.transports.registry import start_transport
 from twostroke.transfer.transports.window import PIECE_BYTES, pieces
 
 PAGE, PAGES, TICKET = 2**20, 24, 7

@@ -12,14 +12,16 @@ import torch
 from support import namespaces
 from support.processes import wait_until
 from support.transport_ranks import PAGE, start_rank
-from twostroke.common.address import PortRange
 from twostroke.common.errors import SetupError
-from twostroke.transfer.transports import libraries, nics, survey
-from twostroke.transfer.transports.choice import check_backend, default_backend, start_transport
+from twostroke.common.net.address import PortRange
+from twostroke.transfer.transports import availability
+from twostroke.transfer.transports.availability import default_backend
 from twostroke.transfer.transports.interface import Options, Range
-from twostroke.transfer.transports.link import Pace
-from twostroke.transfer.transports.ports import PortNeeds, ease_restart
-from twostroke.transfer.transports.route import choose_route
+from twostroke.transfer.transports.rdma import imports, nics
+from twostroke.transfer.transports.rdma.base import Pace
+from twostroke.transfer.transports.rdma.ports import PortNeeds, ease_restart
+from twostroke.transfer.transports.rdma.route import choose_route
+from twostroke.transfer.transports.registry import check_backend, start_transport
 
 NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.Place((), 0), None)
 
@@ -66,14 +68,16 @@ def test_the_default_is_a_library_only_beside_a_nic(monkeypatch, installed, pres
 def test_a_missing_library_names_its_extra(installed, library, cuda, extra):
     installed.add("nixl_cu13")
     with pytest.raises(SetupError, match=rf'pip install "\.\[{extra}\]"'):
-        libraries.load(library, cuda)
+        imports.load(library, cuda)
 
 
 def test_the_survey_tries_the_real_libraries_and_imports_neither_them_nor_torch():
-    problems = {found.backend: found.problem for found in survey.survey(None)}
+    problems = {found.backend: found.problem for found in availability.survey(None)}
     assert "needs a GPU" in problems.pop("cuda-ipc")
     assert problems == {"tcp": None, "mooncake": None, "nixl": None}
-    script = f"import sys, {survey.__name__} as s; s.require_usable('mooncake', None); print(*sys.modules)"
+    script = (
+        f"import sys, {availability.__name__} as s; s.require_usable('mooncake', None); print(*sys.modules)"
+    )
     imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"torch", "mooncake"} & set(imported)
 

@@ -14,9 +14,9 @@ import pytest
 from support import namespaces
 from support.processes import wait_until
 from support.transport_ranks import PAGE, PAGES, POOL_BYTES, core_shares, digest_after, start_rank
-from twostroke.transfer.ranges import page_ranges
+from twostroke.transfer.reshard import page_ranges
 from twostroke.transfer.transports.interface import Outcome, Range
-from twostroke.transfer.transports.nics import usable_nics
+from twostroke.transfer.transports.rdma.nics import usable_nics
 
 LIBRARIES = ("mooncake", "nixl")
 LANDED = Outcome()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ...common.address import ANY_PORT, PortRange
-from ..messages import Endpoint
+from ...common.net.address import ANY_PORT, PortRange
+from ..protocol import Endpoint
 
 # The reason for a write that the peer had revoked. That is no fault of the transfer's own.
 REVOKED = "the peer revoked the write"

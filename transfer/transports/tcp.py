@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..messages import Endpoint
-from .gate import Gate, dial, receive
+from ..protocol import Endpoint
 from .interface import CLOSED, Channel, Options, Range, require_inside
+from .listener import Gate, dial, receive
 from .threaded import ThreadedChannel
 from .window import PIECE_BYTES, Piece, Window, pieces, skip
 

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import yaml
 from aiohttp import web
 
-from twostroke.common.settings import ServerSettings
+from twostroke.common.config.server import ServerSettings
 
 from ..certificates import write_certificate
 from ..fake_servers import AppServer

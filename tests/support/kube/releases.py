@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from twostroke.common.address import Address
+from twostroke.common.net.address import Address
 
 from ..clusters import stream
 from ..processes import START_TIMEOUT_S, wait_until

@@ -12,7 +12,7 @@ import sys
 from importlib.machinery import PathFinder
 
 _SCANNER = "transformers.utils.import_utils"
-_ON_CPU = "twostroke.deploy.engine_process" in sys.orig_argv and not os.path.exists("/dev/nvidiactl")
+_ON_CPU = "twostroke.deploy.worker.main" in sys.orig_argv and not os.path.exists("/dev/nvidiactl")
 _UNUSED = (
     *("_higher_order_ops", "_higher_order_ops.invoke_subgraph", "_meta_registrations", "distributions"),
     *("export", "func", "masked", "nested", "optim", "quantization"),

@@ -1,0 +1,1 @@
+"""Request bodies, streamed replies, authentication, draining and the request log."""

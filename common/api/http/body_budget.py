@@ -1,0 +1,152 @@
+"""Bounds the memory that large request bodies hold together, for any HTTP library.
+
+A body's first `LARGE_BODY_BYTES` are free, so a small request never waits. Beyond that, a body is charged for
+the bytes that have arrived, and is read further only while the budget has room for all that it has yet to
+send. So the body that was read last can always finish, a shorter body passes longer ones, and a client that
+announces 16 MiB and sends nothing holds nothing. TCP holds back the clients that wait.
+"""
+
+import asyncio
+import contextlib
+import io
+import mmap
+from collections.abc import AsyncIterable
+
+from ..errors import ApiError
+
+MAX_BODY_BYTES = 16 * 2**20
+LARGE_BODY_BYTES = 2**17
+BODY_TIMEOUT_S = 120.0
+MAX_UNPARSED_BYTES = 32 * 2**20  # of bodies that arrive, or wait to be parsed and tokenised
+MAX_HELD_BYTES = 256 * 2**20  # of those, and of the bodies of requests that are queued or running
+# While another body waits for room, one that holds some must arrive at this rate.
+MIN_BYTES_PER_S = 2**16
+RATE_WINDOW_S = 4.0
+
+
+class BodyBudget:
+    """One server's budget."""
+
+    def __init__(self) -> None:
+        # Parsing and tokenising can take 300 times a body's size, so large bodies do it one at a time.
+        # The others wait on the event loop, and keep no thread from a small request.
+        self.parse_turn = asyncio.Lock()
+        self.num_waiting = 0
+        self._unparsed_bytes = self._held_bytes = 0
+        self._was_freed = asyncio.Event()
+
+    def has_room(self, num_bytes: int) -> bool:
+        return (
+            self._unparsed_bytes + num_bytes <= MAX_UNPARSED_BYTES
+            and self._held_bytes + num_bytes <= MAX_HELD_BYTES
+        )
+
+    async def wait_for_room(self, num_bytes: int) -> None:
+        self.num_waiting += 1
+        try:
+            while not self.has_room(num_bytes):
+                self._was_freed.clear()
+                await self._was_freed.wait()
+        finally:
+            self.num_waiting -= 1
+
+    def add(self, *, unparsed_bytes: int, held_bytes: int) -> None:
+        self._unparsed_bytes += unparsed_bytes
+        self._held_bytes += held_bytes
+        if unparsed_bytes < 0 or held_bytes < 0:
+            self._was_freed.set()
+
+
+class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
+    """One request's part of the budget, from its first byte until the block ends with its response."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._unparsed_bytes = self._held_bytes = 0
+        self._has_turn = self._has_waited = self._is_waiting = self._has_waited_in_window = False
+        self._rate_check: asyncio.TimerHandle | None = None
+
+    def __exit__(self, *_: object) -> None:
+        self.finish_parsing(weight=0)
+
+    async def read(self, chunks: AsyncIterable[bytes], content_length: int | None) -> bytes:
+        """Raises a 413, a 408 for a slow client, or a 429 if the budget has had no room in time."""
+        most_bytes, size = content_length or MAX_BODY_BYTES, 0
+        body: io.BytesIO | mmap.mmap = io.BytesIO()
+        _check_size(most_bytes)
+        deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                async for chunk in chunks:
+                    _check_size(size := size + len(chunk))
+                    if chunk and size > LARGE_BODY_BYTES:
+                        await self._charge(size - LARGE_BODY_BYTES, most_bytes - LARGE_BODY_BYTES)
+                        if isinstance(body, io.BytesIO):
+                            self._begin_rate_window(timeout)
+                            # Many buffers that grow side by side would fragment the heap. A mapping takes
+                            # memory only as it is written, and returns all of it when it is closed.
+                            start, body = body.getvalue(), mmap.mmap(-1, most_bytes, mmap.MAP_PRIVATE)
+                            body.write(start)
+                    body.write(chunk)
+            body.seek(0)
+            return body.read(size)
+        except TimeoutError:
+            raise self._timeout_error(is_early=timeout.when() != deadline) from None
+        finally:
+            body.close()
+            if self._rate_check:
+                self._rate_check.cancel()
+
+    async def wait_for_parse_turn(self) -> None:
+        """Returns at once for a small body. The turn lasts until `finish_parsing`."""
+        if self._unparsed_bytes:
+            self._has_turn = await self._budget.parse_turn.acquire()
+
+    def finish_parsing(self, weight: int = 1) -> None:
+        """From here on, the request counts as `weight` times its body."""
+        if self._has_turn:
+            self._has_turn = False
+            self._budget.parse_turn.release()
+        held_bytes = weight * self._held_bytes
+        self._budget.add(unparsed_bytes=-self._unparsed_bytes, held_bytes=held_bytes - self._held_bytes)
+        self._unparsed_bytes, self._held_bytes = 0, held_bytes
+
+    async def _charge(self, arrived_bytes: int, final_bytes: int) -> None:
+        if not self._budget.has_room(bytes_due := final_bytes - self._unparsed_bytes):
+            self._has_waited = self._is_waiting = self._has_waited_in_window = True
+            await self._budget.wait_for_room(bytes_due)
+            self._is_waiting = False
+        new_bytes = arrived_bytes - self._unparsed_bytes
+        self._budget.add(unparsed_bytes=new_bytes, held_bytes=new_bytes)
+        self._unparsed_bytes = self._held_bytes = arrived_bytes
+
+    def _begin_rate_window(self, timeout: asyncio.Timeout) -> None:
+        self._has_waited_in_window = self._is_waiting
+        self._rate_check = asyncio.get_running_loop().call_later(
+            RATE_WINDOW_S, self._check_rate, timeout, self._unparsed_bytes
+        )
+
+    def _check_rate(self, timeout: asyncio.Timeout, earlier_bytes: int) -> None:
+        is_slow = self._unparsed_bytes - earlier_bytes < MIN_BYTES_PER_S * RATE_WINDOW_S
+        if not (is_slow and self._budget.num_waiting) or self._has_waited_in_window:
+            self._begin_rate_window(timeout)
+        elif not timeout.expired():
+            timeout.reschedule(0)
+
+    def _timeout_error(self, *, is_early: bool) -> ApiError:
+        if is_early:
+            return ApiError(
+                408,
+                f"the body arrives at under {MIN_BYTES_PER_S} bytes a second while other large bodies wait",
+            )
+        if self._has_waited:
+            return ApiError(
+                429,
+                f"other large requests have left no room for this body in {BODY_TIMEOUT_S:g} s; try again",
+            )
+        return ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s")
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")

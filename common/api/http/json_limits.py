@@ -1,0 +1,139 @@
+"""Parses JSON whose shape is within limits. The parser holds the GIL, so its work is bounded beforehand."""
+
+import contextlib
+import json
+from typing import Any
+
+import msgspec
+
+from ..errors import ApiError
+from ..text.token_ids import MAX_SHARED_TOKEN_ID, shared_token_id
+
+MAX_NESTING = 32
+MAX_CONTAINERS = 2**18
+MAX_KEYS = 2**18
+MAX_STRINGS = 2**20  # keys included
+MAX_VALUES = 2**19  # apart from token ids
+MAX_VALUES_WITH_TOKEN_IDS = 2**22
+MAX_FLOATS = 2**17  # these take ten times as long as integers to parse and to print
+_CHARS_PER_FLOAT = 32  # a longer number of any kind counts as several floats
+_LARGE_TEXT_CHARS = 2**20
+_SLICE_CHARS = 2**16
+
+
+class JsonBudget:
+    """The limits of one request, shared by its body and by all JSON that its strings hold.
+
+    Each method raises a 400 that names the limit that was passed.
+    """
+
+    def __init__(self) -> None:
+        self._containers = self._keys = self._strings = self._values = self._floats = 0
+        self._max_values = MAX_VALUES_WITH_TOKEN_IDS
+        self._is_large = False
+
+    def parse_body(self, body: bytes) -> dict[str, Any]:
+        too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
+        self._is_large = len(body) > _LARGE_TEXT_CHARS
+        try:
+            value = self._parse(body.decode(json.detect_encoding(body), "surrogatepass"))
+        except RecursionError:
+            raise ApiError(400, too_deep) from None
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        self._values -= sum(map(_count_token_ids, value.values()))
+        self._max_values = MAX_VALUES
+        self._check()
+        if is_too_deep(value):
+            raise ApiError(400, too_deep)
+        try:
+            msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            raise ApiError(400, "a string in the body holds a lone surrogate, which is not Unicode") from None
+        return value
+
+    def charge_string(self, text: str, param: str) -> None:
+        """Counts a field that will be parsed as JSON later. Whether it is valid is for that code to say."""
+        try:
+            with contextlib.suppress(ValueError, RecursionError):
+                self._parse(text)
+        except ApiError as error:
+            raise ApiError(400, f"with the JSON in `{param}`, {error}", param) from None
+
+    def count_structure(self, text: str) -> None:
+        """Counts the brackets, colons, commas and strings of a JSON text without parsing it."""
+        quotes, backslash = 0, ""
+        for start in range(0, len(text), _SLICE_CHARS):
+            # Each quote that is left opens or closes a string. An escape may span two slices.
+            piece = (backslash + text[start : start + _SLICE_CHARS]).replace("\\\\", "").replace('\\"', "")
+            backslash = "\\" if piece.endswith("\\") else ""
+            parts = piece.split('"')
+            outside = "".join(parts[quotes % 2 :: 2])
+            self._strings += (len(parts) - quotes % 2) // 2
+            quotes += len(parts) - 1
+            self._containers += outside.count("[") + outside.count("{")
+            self._keys += outside.count(":")
+            self._values += outside.count(",")
+            self._check()
+
+    def _parse(self, text: str) -> Any:
+        self.count_structure(text)
+        # The standard parser lets NaN through, so that the schema can name the field that holds it.
+        # A call into Python for each integer is slower, but lets the event loop's thread take the GIL.
+        return json.loads(
+            text, parse_float=self._parse_float, parse_int=self._parse_int if self._is_large else None
+        )
+
+    def _parse_float(self, text: str) -> float:
+        self._charge_floats(1 + len(text) // _CHARS_PER_FLOAT)
+        return float(text)
+
+    def _parse_int(self, text: str) -> int:
+        if len(text) >= _CHARS_PER_FLOAT:
+            self._charge_floats(len(text) // _CHARS_PER_FLOAT)
+        value = int(text)
+        return shared_token_id(value) if 0 <= value <= MAX_SHARED_TOKEN_ID else value
+
+    def _charge_floats(self, count: int) -> None:
+        self._floats += count
+        if self._floats > MAX_FLOATS:
+            raise _beyond(MAX_FLOATS, f"floats (a longer number counts once per {_CHARS_PER_FLOAT} digits)")
+
+    def _check(self) -> None:
+        values = "values apart from token ids" if self._max_values == MAX_VALUES else "values"
+        for count, limit, what in (
+            (self._containers, MAX_CONTAINERS, "arrays and objects"),
+            (self._keys, MAX_KEYS, "keys"),
+            (self._strings, MAX_STRINGS, "strings"),
+            (self._values, self._max_values, values),
+        ):
+            if count > limit:
+                raise _beyond(limit, what)
+
+
+def is_too_deep(root: dict[str, Any]) -> bool:
+    level: list[Any] = [root]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if type(node) is dict else node)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _count_token_ids(field: object) -> int:
+    """Token ids come in a top-level field, as an array of integers or as an array of such arrays."""
+    if type(field) is not list or not field:
+        return 0
+    rows = field if type(field[0]) is list else [field]
+    return sum(len(row) for row in rows if type(row) is list and row and type(row[0]) is int)
+
+
+def _beyond(limit: int, what: str) -> ApiError:
+    return ApiError(400, f"the body has more than the limit of {limit} {what}")

@@ -1,0 +1,101 @@
+"""The three fields with which a proxy tells a prefill and a decode worker to share a request."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Protocol, cast
+
+from msgspec import Meta
+
+from ...net.address import Address, bare_host
+from ...protocol.engine import Export, Import, Int63, Role
+from ..errors import ApiError
+
+ROLE_HEADER = "X-Twostroke-Role"
+MODEL_HEADER = "X-Twostroke-Model"  # on `/health`, so that a proxy without the API key can route by name
+_NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's mark on warm-up and health requests
+
+_Host = Annotated[str, Meta(min_length=1, max_length=255)]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+Hosts = _Host | list[_Host] | None
+Ports = _Port | list[_Port | None] | None
+Rooms = Int63 | list[Int63] | None
+
+
+class HandoffFields(Protocol):
+    bootstrap_host: Hosts
+    bootstrap_port: Ports
+    bootstrap_room: Rooms
+
+
+def side_of(role: Role | None, headers: Mapping[str, str]) -> Role | None:
+    """A worker that has switched can take either side. A proxy that names none goes by its first role."""
+    if (named := headers.get(ROLE_HEADER)) is None or role not in ("prefill", "decode"):
+        return role
+    if named not in ("prefill", "decode"):
+        raise ApiError(400, f"{ROLE_HEADER} must be prefill or decode, not {named[:20]!r}")
+    return cast(Role, named)
+
+
+def handoffs(
+    body: HandoffFields, role: Role | None, default_port: int, prompts: int, choices: int
+) -> list[Export | Import | None]:
+    """One for each prompt, which carries all its samples. Both workers derive the same rooms."""
+    hosts, ports, rooms = body.bootstrap_host, body.bootstrap_port, body.bootstrap_room
+    if hosts is None and ports is None and rooms is None:
+        return [None] * prompts
+    if role not in ("prefill", "decode"):
+        param = "bootstrap_host" if hosts else "bootstrap_port" if rooms is None else "bootstrap_room"
+        server = "a router, which pairs its workers itself" if role is None else "a worker without a role"
+        raise ApiError(400, f"`{param}` is not supported by {server}", param)
+    if isinstance(rooms, int):
+        rooms = [(rooms + index) % 2**63 for index in range(prompts)]
+    sides = [
+        _side(role, host, port or default_port, room)
+        for host, port, room in zip(
+            _for_each(hosts, prompts, choices, "bootstrap_host"),
+            _for_each(ports, prompts, choices, "bootstrap_port"),
+            _for_each(rooms, prompts, choices, "bootstrap_room"),
+            strict=True,
+        )
+    ]
+    named = [side.room for side in sides if side]
+    if len(set(named)) < len(named):
+        raise ApiError(400, "`bootstrap_room` gives two prompts the same room", "bootstrap_room")
+    return sides
+
+
+def first_handoff(body: object, role: Role | None, default_port: int) -> Export | Import | None:
+    """Of a body that was refused. The other side's failure there ends its whole request."""
+    rooms = getattr(body, "bootstrap_room", None)
+    if rooms is None or rooms == []:
+        return None
+    try:
+        return handoffs(
+            cast(HandoffFields, body), role, default_port, 1, len(rooms) if isinstance(rooms, list) else 1
+        )[0]
+    except ApiError:  # the other side refuses these fields too
+        return None
+
+
+def _for_each(given: object, prompts: int, choices: int, param: str) -> list[Any]:
+    if not isinstance(given, list):
+        return [given] * prompts
+    if len(given) not in (prompts, choices):  # SGLang's Rust router sends a chat one for each sample
+        raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
+    return given[:prompts]
+
+
+def _side(role: Role, host: str | None, port: int, room: int | None) -> Export | Import | None:
+    if host == _NO_TRANSFER_HOST:
+        return None
+    if room is None:
+        raise ApiError(400, "`bootstrap_room` is required with the other bootstrap fields", "bootstrap_room")
+    if host is None:
+        if role == "prefill":
+            return Export(room)
+        raise ApiError(400, "`bootstrap_host` is required with `bootstrap_room`", "bootstrap_host")
+    try:  # on both sides, so that neither waits for one that has refused
+        address = Address.parse(str(Address(bare_host(host), port)))
+    except ValueError:
+        message = f"`bootstrap_host` must be a host name or an IP address, not {host!r}"
+        raise ApiError(400, message, "bootstrap_host") from None
+    return Export(room) if role == "prefill" else Import(room, address)

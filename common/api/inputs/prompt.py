@@ -1,0 +1,125 @@
+"""One prompt of a request: its tokens, and what the API does with the tokens that come back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, cast
+
+from msgspec import Meta
+
+from ...protocol.engine import Submit
+from ..backend import ServedModel
+from ..errors import ApiError
+from ..text.output_processor import Detokenizer
+from ..text.stop_strings import NO_STOPS, Stops
+
+MAX_BATCH = 2048
+MAX_TEXT_BYTES = 2**21
+TEXT_BYTES_A_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
+
+Rid = Annotated[str, Meta(min_length=1, max_length=256)]
+CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
+Input = str | list[int]
+Inputs = str | list[int | str | list[int]]  # one or several
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    rid: str  # the client's name for it, which a retry may repeat
+    submit: Submit
+    limit: int = 1  # may be 0, which the engine does not know
+    stops: Stops = NO_STOPS
+    hidden_tokens: frozenset[int] = frozenset()
+    detokenizer: Detokenizer | None = None  # stands at the prompt's end; None if the answer has no text
+    stream_interval: int = 1
+    shown_from: int | None = None  # the first prompt token that the reply repeats or scores
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.submit.prompt
+
+    @property
+    def samples(self) -> int:
+        return self.submit.sampling.samples
+
+    @property
+    def num_shown_tokens(self) -> int:
+        return 0 if self.shown_from is None else len(self.tokens) - self.shown_from
+
+    @property
+    def values_per_token(self) -> int:
+        scoring = self.submit.sampling.scoring
+        return scoring.values if scoring else 1
+
+    @property
+    def logprob_values(self) -> int:
+        """The most that the reply can hold. An echoed token counts as one."""
+        positions = self.num_shown_tokens + (self.limit if self.submit.sampling.scoring else 0)
+        return self.samples * positions * self.values_per_token
+
+
+def as_batch(inputs: str | list[Any], param: str) -> tuple[list[Input], bool]:
+    """The prompts, and whether they came as a list of prompts."""
+    if isinstance(inputs, str):
+        return [inputs], False
+    kinds = set(map(type, inputs))
+    if kinds <= {int}:
+        return [cast(list[int], inputs)], False
+    if int in kinds:
+        raise ApiError(400, f"`{param}` mixes token ids with whole prompts", param)
+    if len(inputs) > MAX_BATCH:
+        raise ApiError(400, f"`{param}` has {len(inputs)} prompts, and the limit is {MAX_BATCH}", param)
+    return inputs, True
+
+
+def batch_tokens(model: ServedModel, inputs: Sequence[Input], is_batch: bool, param: str) -> list[list[int]]:
+    return [
+        prompt_tokens(model, each, f"{param}[{index}]" if is_batch else param)
+        for index, each in enumerate(inputs)
+    ]
+
+
+def prompt_tokens(
+    model: ServedModel, prompt: Input, param: str, *, add_special_tokens: bool = True
+) -> list[int]:
+    def too_long(size: str) -> ApiError:
+        limit = f"the context length is {model.context_length} tokens, answer included"
+        return ApiError(400, f"the prompt is too long: it has {size}, and {limit}", param)
+
+    truncate = model.options.allow_auto_truncate
+    hopeless_tokens = 2 * model.context_length  # up to here, a refusal gives the prompt's exact length
+    if isinstance(prompt, str):
+        # Tokenising takes far more memory than the text does, so a hopeless one is refused unread.
+        most_chars = model.context_length * model.tokenizer.longest_token_chars
+        if len(prompt) > most_chars and not truncate:
+            raise too_long(f"{len(prompt)} characters")
+        text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
+        prompt = (
+            model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=hopeless_tokens)
+            if text
+            else []
+        )
+    if not prompt:
+        raise ApiError(400, "the prompt is empty", param)
+    if len(prompt) >= model.context_length:
+        if not truncate:
+            raise too_long(f"{len(prompt)} tokens" + (" or more" if len(prompt) >= hopeless_tokens else ""))
+        prompt = prompt[: model.context_length - 1]
+    check_vocabulary(model, prompt, param)
+    return prompt
+
+
+def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = False) -> str:
+    """Bounds the memory of tokenising, which follows the bytes and not the characters."""
+    limit, data = max(MAX_TEXT_BYTES, TEXT_BYTES_A_TOKEN * model.context_length), text.encode()
+    if len(data) <= limit:
+        return text
+    if not cut:
+        raise ApiError(400, f"`{param}` has a text of {len(data)} bytes, and the limit is {limit}", param)
+    return data[:limit].decode(errors="ignore")
+
+
+def check_vocabulary(model: ServedModel, tokens: Sequence[int], param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < model.vocab_size:
+            message = f"`{param}` has the token id {token}, outside the vocabulary"
+            raise ApiError(400, f"{message} (0 to {model.vocab_size - 1})", param)

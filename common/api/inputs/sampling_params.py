@@ -1,0 +1,232 @@
+"""The sampling fields that all generation routes share, and what they make of a prompt."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from ...config.api import SamplingDefaults
+from ...protocol.engine import (
+    MAX_LOGIT_BIASES,
+    MAX_PROMPT_LOGPROBS,
+    MAX_SAMPLES,
+    Export,
+    Import,
+    Sampling,
+    Scoring,
+    Submit,
+)
+from ..backend import ServedModel
+from ..errors import ApiError
+from ..http.body import Fields
+from ..text.output_processor import Detokenizer
+from ..text.stop_checker import MAX_STOP_PATTERNS, SearchBudget, StopPatterns
+from ..text.stop_strings import NO_STOPS, Stops
+from .prompt import Prompt, check_vocabulary
+from .request import MAX_LOGPROB_VALUES
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 256
+MAX_STOP_TOKENS = 1024
+_ANY_LENGTH = 2**31 - 1  # the most that a `Sampling` holds
+
+Natural = Annotated[int, Meta(ge=0)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+
+class SamplingFields(Fields, kw_only=True):
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[dict[str, _Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    sampling_seed: int | None = None
+    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_STRINGS)] = ()
+    stop_regex: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_PATTERNS)] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+
+    # transformers' fast tokenizers, which are the only ones we load, take no notice of it either.
+    without_effect: ClassVar[frozenset[str]] = frozenset({"spaces_between_special_tokens"})
+    holds_json: ClassVar[frozenset[str]] = frozenset({"json_schema", "structural_tag"})
+
+    @property
+    def is_slow(self) -> bool:
+        grammars = self.json_schema, self.regex, self.ebnf, self.structural_tag
+        return bool(self.stop_regex) or any(each is not None for each in grammars)
+
+
+class Named(NamedTuple):
+    """A number, with the field that the client gave it in."""
+
+    param: str
+    value: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All but the prompt. It stands for the fields whose names and defaults differ between routes."""
+
+    fields: SamplingFields
+    path: str = ""  # to `fields`, for errors
+    defaults: SamplingDefaults
+    max_tokens: Named
+    default_max_tokens: int | None  # None for the rest of the context
+    min_tokens: Named
+    seed: Named
+    budget: SearchBudget
+    grammar: str | None = None
+    scoring: Scoring | None = None
+    shown_from: int | None = None
+    kept_tokens: frozenset[int] = frozenset()  # special, but needed in the text
+    stream_interval: int | None = None
+
+
+class SharedFields(NamedTuple):
+    """What is built once for all the prompts that have the same sampling fields."""
+
+    sampling: Sampling  # each prompt fills in its own limits, seed and scoring
+    stops: Stops
+    hidden_tokens: frozenset[int]
+    id: str | None  # see `common/protocol/shared_sampling.py`
+
+
+def shared_fields(model: ServedModel, recipe: Recipe, prompts: int) -> SharedFields:
+    fields = recipe.fields
+    stops = Stops(
+        _as_tuple(fields.stop),
+        StopPatterns.of(_as_tuple(fields.stop_regex), recipe.budget, f"{recipe.path}stop_regex"),
+        keep=fields.no_stop_trim,
+    )
+    hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
+    hidden = hidden - recipe.kept_tokens if recipe.kept_tokens else hidden
+    may_be_large = recipe.grammar or fields.logit_bias or fields.stop_token_ids
+    shared_id = secrets.token_hex(16) if may_be_large and prompts > 1 else None
+    return SharedFields(_sampling(model, recipe), stops, hidden, shared_id)
+
+
+def make_prompt(
+    model: ServedModel,
+    recipe: Recipe,
+    shared: SharedFields,
+    rid: str,
+    tokens: list[int],
+    handoff: Export | Import | None,
+) -> Prompt:
+    scoring = _scoring(recipe, len(tokens))
+    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
+    limit = _limit(model, recipe, len(tokens), exports)
+    sampling = replace(
+        shared.sampling,
+        max_new_tokens=max(limit, 1),
+        min_new_tokens=min(recipe.min_tokens.value or 0, limit),
+        seed=_seed(recipe.seed),
+        scoring=scoring,
+    )
+    return Prompt(
+        rid=rid,
+        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id),
+        limit=min(limit, 1) if exports else limit,
+        stops=NO_STOPS if exports else shared.stops,
+        hidden_tokens=shared.hidden_tokens,
+        detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
+        stream_interval=recipe.stream_interval or model.options.stream_interval,
+        shown_from=None if exports else recipe.shown_from,
+    )
+
+
+def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (one_or_more,) if isinstance(one_or_more, str) else one_or_more
+
+
+def _width(scoring: Scoring) -> int:
+    return 1 + scoring.top + len(scoring.token_ids)
+
+
+def _scoring(recipe: Recipe, prompt_size: int) -> Scoring | None:
+    """The first token that is shown has no logprob."""
+    if recipe.scoring is None or recipe.shown_from is None or recipe.shown_from + 1 >= prompt_size:
+        return recipe.scoring
+    scored = prompt_size - recipe.shown_from - 1
+    if scored * _width(recipe.scoring) > MAX_PROMPT_LOGPROBS:
+        raise ApiError(
+            400,
+            f"{_width(recipe.scoring)} logprobs for each of {scored} prompt tokens exceed the limit of "
+            f"{MAX_PROMPT_LOGPROBS} for a prompt",
+        )
+    return replace(recipe.scoring, prompt_from=recipe.shown_from + 1)
+
+
+def _limit(model: ServedModel, recipe: Recipe, prompt_size: int, exports: bool) -> int:
+    """An exporter makes one token, and only the decode worker knows whether the others fit."""
+    room = _ANY_LENGTH if exports else model.context_length - prompt_size
+    (param, asked), least = recipe.max_tokens, recipe.min_tokens.value or 0
+    if asked is None:
+        limit = min(recipe.default_max_tokens or room, room)
+        if recipe.scoring:
+            limit = min(limit, MAX_LOGPROB_VALUES // (recipe.fields.n * _width(recipe.scoring)))
+    elif asked > room and not (exports or model.options.allow_auto_truncate):
+        raise ApiError(
+            400,
+            f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "
+            f"{model.context_length} tokens; ask for at most {room}",
+            param,
+        )
+    else:
+        limit = min(asked, room)
+    if least > (most := limit if asked is None else asked):
+        name = recipe.min_tokens.param
+        raise ApiError(400, f"`{name}` of {least} is more than the token limit of {most}", name)
+    return limit
+
+
+def _sampling(model: ServedModel, recipe: Recipe) -> Sampling:
+    fields, defaults = recipe.fields, recipe.defaults
+    check_vocabulary(model, fields.stop_token_ids, f"{recipe.path}stop_token_ids")
+    stop_token_ids = frozenset(fields.stop_token_ids)
+    top_k = defaults.top_k if fields.top_k is None else fields.top_k
+    return Sampling(
+        max_new_tokens=1,
+        temperature=defaults.temperature if fields.temperature is None else fields.temperature,
+        top_k=top_k if 0 < top_k < model.vocab_size else 0,
+        top_p=fields.top_p or defaults.top_p,
+        min_p=defaults.min_p if fields.min_p is None else fields.min_p,
+        stop_token_ids=stop_token_ids if fields.ignore_eos else stop_token_ids | model.eos_token_ids,
+        samples=fields.n,
+        presence_penalty=fields.presence_penalty,
+        frequency_penalty=fields.frequency_penalty,
+        repetition_penalty=fields.repetition_penalty or defaults.repetition_penalty,
+        logit_bias=_biases(model, fields.logit_bias, f"{recipe.path}logit_bias") if fields.logit_bias else (),
+        grammar=recipe.grammar,
+    )
+
+
+def _seed(seed: Named) -> int:
+    if seed.value is None:
+        return secrets.randbits(63)
+    if not -(2**63) <= seed.value < 2**64:
+        raise ApiError(400, f"`{seed.param}` must fit in 64 bits", seed.param)
+    return seed.value % 2**63
+
+
+def _biases(model: ServedModel, given: dict[str, float], param: str) -> tuple[tuple[int, float], ...]:
+    for key in given:
+        if not (key.isascii() and key.isdigit() and len(key) <= 10):
+            raise ApiError(400, f"`{param}` has the key {key[:40]!r}, which is not a token id", param)
+    biases = {int(key): bias for key, bias in given.items()}
+    check_vocabulary(model, list(biases), param)
+    return tuple(biases.items())

@@ -1,0 +1,86 @@
+"""A chat's messages, from OpenAI's shapes to those that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+from ..errors import ApiError
+from ..http.body import Fields
+from ..http.json_limits import MAX_NESTING, is_too_deep
+
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"cache_control"})
+
+
+class CalledFunction(Fields):
+    name: Name
+    arguments: str | dict[str, Any] = "{}"
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"parsed_arguments"})  # the `openai` client's
+    holds_json: ClassVar[frozenset[str]] = frozenset({"arguments"})
+
+
+class ToolCall(Fields):
+    function: CalledFunction
+    id: str | None = None
+    type: Literal["function"] = "function"
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"index"})
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"parsed"})
+    only_as: ClassVar[Mapping[str, object]] = {"annotations": []}
+
+
+def template_message(message: Message, path: str) -> dict[str, Any]:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise ApiError(400, f"`{path}.content` is required", f"{path}.content")
+    fields = {
+        "role": "system" if message.role == "developer" else message.role,  # templates know only the old name
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content or ()),
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [_template_call(call, path) for call in message.tool_calls or ()] or None,
+        "tool_call_id": message.tool_call_id,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _template_call(call: ToolCall, path: str) -> dict[str, Any]:
+    arguments = _arguments(call.function.arguments)
+    if isinstance(arguments, dict) and is_too_deep(arguments):
+        param = f"{path}.tool_calls"
+        raise ApiError(
+            400, f"`{param}` has arguments nested deeper than the limit of {MAX_NESTING} levels", param
+        )
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"type": "function", "function": function} | ({} if call.id is None else {"id": call.id})
+
+
+def _arguments(given: str | dict[str, Any]) -> object:
+    """Templates write an object out as JSON. Other text, as from a call that was cut off, stays text."""
+    if isinstance(given, dict):
+        return given
+    try:
+        value = json.loads(given or "{}")
+        json.dumps(value, ensure_ascii=False).encode()  # an escape may stand for a lone surrogate
+    except (ValueError, RecursionError):
+        return given
+    return value if isinstance(value, dict) else given

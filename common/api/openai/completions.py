@@ -1,0 +1,139 @@
+"""`/v1/completions`."""
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from msgspec import Meta
+
+from ...protocol.engine import MAX_TOP_LOGPROBS, Logprobs, Role, Scoring
+from ..backend import ServedModel
+from ..errors import ApiError
+from ..http.events import HOLE
+from ..http.json_slices import json_list
+from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
+from ..structured_output.fields import structure_of
+from ..text.answer import Answer, Finish
+from ..text.output_processor import Detokenizer
+from ..text.tokenizer import Tokenizer
+from .base import Choice, OpenAiBody, OpenAiJob
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(OpenAiBody, kw_only=True):
+    prompt: Inputs
+    echo: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False
+    best_of: int | None = None
+
+    only_as: ClassVar[Mapping[str, object]] = {**OpenAiBody.only_as, "suffix": ""}
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: Sequence[int]
+    lacks_tail: bool = False  # the text is completed by `Answer.prompt_tail`
+
+
+class CompletionJob(OpenAiJob):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: ServedModel, role: Role | None) -> None:
+        super().__init__(body, model, role)
+        if body.best_of not in (None, 1, body.n):
+            raise ApiError(400, "`best_of` is not supported, except as 1 or `n`", "best_of")
+        inputs, is_batch = as_batch(body.prompt, "prompt")
+        structure = structure_of(model.tokenizer, body, body.response_format)
+        self._add_prompts(
+            batch_tokens(model, inputs, is_batch, "prompt"),
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            scoring=None if body.logprobs is False else Scoring(top=int(body.logprobs)),
+            grammar=structure.grammar(model.tokenizer),
+            kept_tokens=structure.kept_tokens,
+            shown_from=0 if body.echo else None,
+        )
+        self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
+
+    def _choice(self, answer: Answer) -> Choice:
+        return _CompletionChoice(answer, self.model.tokenizer, self._echoes[answer.index // self._body.n])
+
+
+def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
+    if prompt.shown_from is None:
+        return _Echo("", [])
+    # Special tokens that the client spelt out are part of its text, unlike those that the tokenizer added.
+    hidden = prompt.hidden_tokens
+    if isinstance(given, str):
+        special = model.tokenizer.special_ids.intersection(prompt.tokens)
+        hidden = frozenset(token for token in special if model.tokenizer.token_label(token).text not in given)
+    detokenizer = Detokenizer.create(model.tokenizer, hidden)
+    pieces, offsets, chars = [], array("i"), 0
+    for token in prompt.tokens:
+        offsets.append(chars + detokenizer.num_tentative_chars)
+        pieces.append(detokenizer.add(token))
+        chars += len(pieces[-1])
+    tail = detokenizer.flush()
+    if not isinstance(given, str):  # token ids may end in the middle of a character
+        return _Echo("".join(pieces), offsets, lacks_tail=bool(tail))
+    may_be_cut = model.options.allow_auto_truncate and len(prompt.tokens) == model.context_length - 1
+    return _Echo("".join(pieces) + tail if may_be_cut else given, offsets)
+
+
+class _CompletionChoice(Choice):
+    def __init__(self, answer: Answer, tokenizer: Tokenizer, echo: _Echo) -> None:
+        super().__init__(answer)
+        self._label = tokenizer.token_label
+        self._echo = echo
+        self._owes_prompt_tail = echo.lacks_tail
+        self._is_scored = answer.prompt.submit.sampling.scoring is not None
+        if not (self._is_scored or echo.lacks_tail):
+            self.plain_piece = {"text": HOLE}
+
+    def whole(self, finish: Finish) -> dict[str, Any]:
+        return self.piece(0, len(self._answer.tokens), finish)
+
+    def piece(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        text = "".join(self._answer.pieces[start:end])
+        if self._owes_prompt_tail and (text or finish):
+            text, self._owes_prompt_tail = self._answer.prompt_tail + text, False
+        if not start:
+            text = self._echo.text + text
+        return {"text": text, "logprobs": self._logprobs(start, end)} if self._is_scored else {"text": text}
+
+    def _logprobs(self, start: int, end: int) -> dict[str, Any]:
+        """The first piece begins with the echoed prompt, whose positions are negative."""
+        prompt = self._answer.prompt
+        start = start or -prompt.num_shown_tokens
+        columns: dict[str, Callable[[int, int], list[Any]]] = {
+            "tokens": self._token_texts,
+            "token_logprobs": self._token_logprobs,
+            "top_logprobs": self._top_logprobs,
+            "text_offset": self._text_offsets,
+        }
+        return {name: json_list(each, start, end, prompt.values_per_token) for name, each in columns.items()}
+
+    def _token_texts(self, start: int, end: int) -> list[str]:
+        return [self._label(token).text for token in self._answer.tokens_in(start, end)]
+
+    def _token_logprobs(self, start: int, end: int) -> list[float | None]:
+        return [score.logprob if score else None for score in self._answer.logprobs_in(start, end)]
+
+    def _top_logprobs(self, start: int, end: int) -> list[dict[str, float] | None]:
+        return [self._top(score) if score else None for score in self._answer.logprobs_in(start, end)]
+
+    def _text_offsets(self, start: int, end: int) -> list[int]:
+        answer, echo = self._answer, self._echo
+        echoed_chars = len(echo.text) + (len(answer.prompt_tail) if echo.lacks_tail else 0)
+        return [
+            echo.offsets[position] if position < 0 else echoed_chars + answer.offsets[position]
+            for position in range(start, end)
+        ]
+
+    def _top(self, score: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in zip(score.top_tokens, score.top, strict=True):
+            text = self._label(token).text
+            top[f"token_id:{token}" if text in top else text] = logprob  # two tokens may read alike
+        return top

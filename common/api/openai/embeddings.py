@@ -1,0 +1,75 @@
+"""`/v1/embeddings`: the last token's final hidden state, cut to the size asked for and then normalised."""
+
+import base64
+import math
+import secrets
+import struct
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from ...protocol.engine import Priority, Role, Sampling, Submit
+from ..backend import ServedModel
+from ..errors import ApiError
+from ..http.body import Fields
+from ..http.json_slices import Slices, json_array, json_slices
+from ..inputs.adapters import LoraPath
+from ..inputs.prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
+from ..inputs.request import Job
+from ..text.answer import Answer
+from .base import WITHOUT_EFFECT
+
+
+class EmbeddingBody(Fields, kw_only=True):
+    input: Inputs
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    rid: Rid | None = None
+    priority: Priority = 0
+    cache_salt: CacheSalt | None = None
+    model: str | None = None
+    lora_path: LoraPath = None
+
+    without_effect: ClassVar[frozenset[str]] = WITHOUT_EFFECT
+
+
+class EmbeddingJob(Job):
+    def __init__(self, body: EmbeddingBody, model: ServedModel, role: Role | None) -> None:
+        super().__init__(body, model, role)
+        if reason := model.options.unsupported_pooling:
+            raise ApiError(400, f"this model's embeddings are not plain last-token pooling: {reason}")
+        self.id = body.rid or self.id
+        self._body = body
+        prompts = batch_tokens(model, *as_batch(body.input, "input"), "input")
+        for tokens in prompts:
+            self._add(
+                Prompt(self.id, Submit(secrets.token_hex(16), tokens, Sampling(1), embed=True)), len(prompts)
+            )
+
+    def whole(self, answers: Sequence[Answer]) -> Slices:
+        states = [self._hidden_state(answer) for answer in answers]
+        data = json_array(
+            [{"object": "embedding", "index": index, "embedding": self._vector(state)}]
+            for index, state in enumerate(states)
+        )
+        size = sum(len(prompt.tokens) for prompt in self.prompts)
+        usage = {"prompt_tokens": size, "total_tokens": size}
+        return json_slices({"object": "list", "data": data, "model": self.model_name, "usage": usage})
+
+    def _hidden_state(self, answer: Answer) -> Sequence[float]:
+        state, dimensions = answer.reading.embedding, self._body.dimensions
+        if state is None:
+            raise ApiError(409, "the request was aborted")
+        if dimensions and dimensions > len(state):
+            message = f"`dimensions` of {dimensions} is more than the {len(state)} that this model has"
+            raise ApiError(400, message, "dimensions")
+        return state
+
+    def _vector(self, state: Sequence[float]) -> list[float] | str:
+        state = state[: self._body.dimensions]
+        norm = math.hypot(*state) or 1.0
+        vector = [value / norm for value in state]
+        if self._body.encoding_format == "float":
+            return vector
+        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

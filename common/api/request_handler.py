@@ -1,0 +1,245 @@
+"""Carries one job to the backend and its answers to the client, for as long as the client stays."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections import deque
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from ..protocol.engine import Export, TokenEvent
+from .backend import Backend
+from .errors import ApiError, client_left, internal_error
+from .http.events import DONE, event
+from .http.json_slices import VALUES_PER_SLICE, Slices
+from .http.request_log import Entry
+from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery
+from .http.turns import Turns
+from .inputs.batch_window import BatchWindow
+from .inputs.request import Job, Writer
+from .text.answer import Answer, Finish, Reading
+
+_PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
+_MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
+
+log = logging.getLogger(__name__)
+
+
+class Exchange(Response):
+    """Sends no headers before the first token, so that a refusal has its status even when streaming."""
+
+    def __init__(self, backend: Backend, entry: Entry, running: set["Exchange"], job: Job) -> None:
+        super().__init__()
+        self._backend = backend
+        self._entry = entry
+        self._running = running
+        self._job = job
+        self._arrived_at = entry.arrived_at
+        self._answers: list[Answer] = []
+        self._samples: list[list[Answer]] = []  # of each prompt
+        for prompt in job.prompts:
+            reading, first = Reading(), len(self._answers)
+            self._answers += (
+                Answer(job.model.tokenizer, prompt, reading, first + sample, sample)
+                for sample in range(prompt.samples)
+            )
+            self._samples.append(self._answers[first:])
+        self._unfinished = len(self._answers)
+        self._window: BatchWindow | None = None
+        if len(job.prompts) > 1:
+            has_handoffs = any(prompt.submit.handoff for prompt in job.prompts)
+            self._window = BatchWindow(job.model.max_queued_requests, has_handoffs)
+        self._failure: ApiError | None = None
+        self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
+        self._writers: dict[Answer, Writer] = {}
+        self._written = [0] * len(self._answers)
+        self._long_event: Slices | None = None  # to be written before those in `_due`
+        self._news = asyncio.Event()
+        self._idle: Delivery | None = None  # while `_stream` waits for news
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._turns: Turns = scope["app"].state.turns
+        self._running.add(self)
+        status, submitter = 499, None
+        try:
+            async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
+                with scope["app"].state.gate.on_cut(self._fail):
+                    self._submit(self._samples[0])
+                    if self._window:
+                        submitter = asyncio.create_task(self._submit_later_prompts(self._window))
+                    await self._news.wait()
+                    await (self._stream(delivery) if self._due else self._reply(delivery))
+            status = self._failure.status if self._failure else 499 if self._due else 200
+        except TimeoutError:
+            log.warning("dropped a client that has read nothing for %g s", STALL_S, extra=self._named())
+        finally:
+            if submitter:
+                submitter.cancel()
+            self._idle = None
+            self._running.remove(self)
+            self._cancel()
+            self._entry.end(status, self._failure, self._answers)
+
+    def abort(self, rid: str | None) -> None:
+        """Ends the answers of that name, or all for None, with the text that they have."""
+        for samples in self._samples:
+            submit = samples[0].prompt.submit
+            is_whole = rid in (None, self._job.id, samples[0].prompt.rid)
+            if self._failure or (isinstance(submit.handoff, Export) and not is_whole):
+                continue  # decode needs every first token for as long as it has any sample
+            if is_whole:
+                self._backend.cancel(submit.request_id)
+            for answer in samples:
+                if not answer.finish and (is_whole or rid == self._job.id_of(answer)):
+                    self._backend.cancel(submit.request_id, answer.sample)
+                    answer.finish = Finish("abort")
+                    self._finished(answer)
+            if self._window and all(answer.finish for answer in samples):
+                self._window.remove(samples[0].prompt)
+
+    def take_turn(self) -> None:
+        """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
+        if self._idle is None or self._news.is_set():
+            return
+        try:
+            if not self._idle.begin_write(self._next_events()) or self._due or self._long_event:
+                self._news.set()
+        except Exception as error:
+            log.exception("cannot write a stream", extra=self._named())
+            self._fail(internal_error(error))
+
+    def _named(self) -> dict[str, object]:
+        return {"fields": {"request_id": self._job.id}}
+
+    def _submit(self, samples: list[Answer], batch_age_s: float | None = None) -> None:
+        prompt = samples[0].prompt
+        aborted = [each.sample for each in samples if each.finish]
+        # The other side of a hand-off waits for this one, and learns from the cancel that it will not come.
+        if self._failure or (len(aborted) == len(samples) and not prompt.submit.handoff):
+            return
+        submit = self._entry.submit_for(prompt, batch_age_s)
+        try:
+            self._backend.submit(submit, functools.partial(self._take, samples), self._job.model)
+        except ApiError as error:
+            self._fail(error)
+        if self._window and len(aborted) < len(samples):
+            self._window.add(prompt)
+        for sample in aborted:
+            self._backend.cancel(submit.request_id, sample)
+
+    async def _submit_later_prompts(self, window: BatchWindow) -> None:
+        began_at = time.monotonic()
+        try:
+            for count, samples in enumerate(self._samples[1:], 1):
+                await window.wait_for_room(samples[0].prompt)
+                self._submit(samples, time.monotonic() - began_at)
+                if count % _PROMPTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        except Exception as error:
+            log.exception("cannot submit a prompt", extra=self._named())
+            self._fail(internal_error(error))
+
+    def _take(self, samples: list[Answer], token_event: TokenEvent) -> None:
+        """Runs as events arrive, so that a stop string frees the engine however slowly the client reads."""
+        if token_event.failure:
+            self._fail(ApiError(token_event.failure.status, token_event.failure.message))
+            return
+        answer = samples[token_event.sample]
+        before = len(answer.tokens)
+        if not before:
+            answer.first_token_s = time.monotonic() - self._arrived_at
+            if self._window:
+                self._window.remove(answer.prompt)
+        try:
+            answer.add(token_event)
+        except ApiError as error:
+            self._fail(error)
+            return
+        if answer.finish:
+            if not token_event.finish:
+                self._backend.cancel(answer.prompt.submit.request_id, answer.sample)
+            self._finished(answer)
+        elif self._job.stream and before % answer.prompt.stream_interval == 0:
+            self._due.append((answer, before + 1, None))
+            if before:
+                self._turns.line_up(self)
+            else:
+                self._news.set()
+
+    def _finished(self, answer: Answer) -> None:
+        answer.latency_s = time.monotonic() - self._arrived_at
+        self._unfinished -= 1
+        if self._job.stream:
+            self._due.append((answer, len(answer.tokens), answer.finish))
+        if self._job.stream or not self._unfinished:
+            self._news.set()
+
+    def _fail(self, error: ApiError) -> None:
+        if self._unfinished and not self._failure:
+            self._failure = error.with_traceback(None)  # whose frames would make a cycle
+            self._cancel()
+            self._news.set()
+
+    def _cancel(self) -> None:
+        for prompt in self._job.prompts:
+            self._backend.cancel(prompt.submit.request_id)
+
+    async def _reply(self, delivery: Delivery) -> None:
+        if not self._failure:
+            try:
+                slices = self._job.whole(self._answers)
+            except ApiError as error:
+                self._failure = error
+        if self._failure:
+            await delivery.whole(self._failure.status, self._failure.body())
+        elif self._is_reply_small():
+            await delivery.whole(200, b"".join(slices))
+        else:
+            await delivery.whole_in_slices(slices)
+
+    def _is_reply_small(self) -> bool:
+        """Says whether the reply can be encoded on the event loop."""
+        values = (
+            answer.count_values(0, len(answer.tokens)) + len(answer.reading.embedding or ())
+            for answer in self._answers
+        )
+        return len(self._answers) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE
+
+    async def _stream(self, delivery: Delivery) -> None:
+        """Events are made only as fast as the client reads them."""
+        await delivery.start_stream()
+        while not delivery.client_left:
+            if self._long_event:
+                await delivery.write_slices(self._long_event)
+                self._long_event = None
+            events = self._next_events()
+            if not (self._due or self._long_event) and (self._failure or not self._unfinished):
+                ending = event(self._failure.body()) if self._failure else self._job.closing(self._answers)
+                await delivery.write(events + ending + DONE, more=False)
+                return
+            self._news.clear()
+            await delivery.write(events)
+            # A send that finds room does not yield, and a backlog must not keep others waiting.
+            if self._due or self._long_event:
+                await asyncio.sleep(0)
+            else:
+                self._idle = delivery
+                await self._news.wait()
+                self._idle = None
+
+    def _next_events(self) -> bytes:
+        """Makes the events that are due, until they fill a write or a long one is next."""
+        due, written, events = self._due, self._written, b""
+        while due and len(events) < MAX_WRITE_BYTES:
+            answer, end, finish = due.popleft()
+            if not (start := written[answer.index]):
+                self._writers[answer] = self._job.writer(answer)
+            made = (self._writers.pop(answer) if finish else self._writers[answer])(start, end, finish)
+            written[answer.index] = end
+            if not isinstance(made, bytes):
+                self._long_event = made
+                break
+            events += made
+        return events

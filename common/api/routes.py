@@ -1,0 +1,150 @@
+"""The routes that put the model or its tokenizer to work, and the one that stops them."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.requests import ClientDisconnect
+
+from ..protocol.engine import Failure, Refuse
+from .backend import Backend, ServedModel
+from .errors import ApiError, client_left, internal_error
+from .http.body import Fields, Schema, parse
+from .http.drain import refusal
+from .http.json_slices import json_slices
+from .http.large_bodies import read_body
+from .http.request_log import Entry, Journal
+from .inputs.bootstrap_fields import first_handoff, side_of
+from .inputs.request import Job
+from .openai.chat import ChatBody, ChatJob
+from .openai.completions import CompletionBody, CompletionJob
+from .openai.embeddings import EmbeddingBody, EmbeddingJob
+from .openapi import takes
+from .request_handler import Exchange
+from .sglang.generate import GenerateBody, GenerateJob
+from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from .structured_output.sandbox import MAX_LONG_TRIALS
+
+IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
+_MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it
+_CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+_COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
+_GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
+
+# Their own, so that slow grammars never keep a long prompt waiting. Slow ones can hold only half of them.
+_grammar_threads = ThreadPoolExecutor(2 * MAX_LONG_TRIALS, "grammar")
+
+T = TypeVar("T")
+
+
+class AbortBody(Fields):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
+    running: set[Exchange] = set()
+
+    def add_job_route(
+        method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
+    ) -> None:
+        async def answer(request: Request) -> Response:
+            entry, body, model = Entry(journal, method, path, request.headers), None, None
+
+            def build(body: Fields) -> Job:
+                assert model
+                if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
+                    raise refusal()
+                return kind(body, model, role)
+
+            try:
+                role = side_of(backend.role, request.headers)
+                body, is_large = await _read(request, schema)
+                name = _model_named_in(body)
+                model = backend.choose_model(name)
+                job = await _work_on(body, is_large, build)
+                while (model := backend.choose_model(name, model, job.adapters)) is not job.model:
+                    job = await _on_a_thread(body, build)  # its version has left, or lacks an adapter
+            except ApiError as error:
+                entry.end(error.status, error)
+                if (
+                    body
+                    and model
+                    and (handoff := first_handoff(body, role, model.options.default_bootstrap_port))
+                ):
+                    backend.refuse(Refuse(handoff, Failure(error.status, str(error))))
+                raise
+            except Exception as error:
+                entry.end(500, internal_error(error))
+                raise
+            entry.note_job(job)
+            return Exchange(backend, entry, running, job)
+
+        extra = takes(schema, example, streams="stream" in schema.__struct_fields__)
+        app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)
+
+    def add_text_route(
+        path: str,
+        schema: type[Schema],
+        work: Callable[[Schema, ServedModel], Any],
+        summary: str,
+        example: object,
+    ) -> None:
+        async def answer(request: Request) -> Response:
+            body, is_large = await _read(request, schema)
+            model = backend.model(_model_named_in(body))
+            reply = await _work_on(body, is_large, lambda body: b"".join(json_slices(work(body, model))))
+            return Response(reply, media_type="application/json")
+
+        app.add_api_route(
+            path, answer, methods=["POST"], summary=summary, openapi_extra=takes(schema, example)
+        )
+
+    add_job_route("POST", "/v1/chat/completions", ChatBody, ChatJob, "Answer a chat", _CHAT)
+    add_job_route("POST", "/v1/completions", CompletionBody, CompletionJob, "Continue prompts", _COMPLETION)
+    for method in ("POST", "PUT"):
+        add_job_route(method, "/generate", GenerateBody, GenerateJob, "Generate, as SGLang does", _GENERATE)
+    add_job_route("POST", "/v1/embeddings", EmbeddingBody, EmbeddingJob, "Embed texts", {"input": "A river"})
+    for prefix in ("", "/v1"):
+        add_text_route(
+            f"{prefix}/tokenize", TokenizeBody, tokenize, "Text to token ids", {"prompt": "A river"}
+        )
+        add_text_route(
+            f"{prefix}/detokenize", DetokenizeBody, detokenize, "Ids to text", {"tokens": [64, 65]}
+        )
+
+    @app.post("/abort_request", summary="End requests early", openapi_extra=takes(AbortBody, {"rid": "mine"}))
+    async def abort(request: Request) -> Response:
+        body, _ = await _read(request, AbortBody)
+        for exchange in running:
+            exchange.abort(None if body.abort_all else body.rid)
+        return Response()
+
+
+def _model_named_in(body: Any) -> str | None:
+    """Every body that needs a model has the field `model`."""
+    name: str | None = body.model
+    return name
+
+
+async def _read(request: Request, schema: type[Schema]) -> tuple[Schema, bool]:
+    """Returns the parsed body, and whether it is too large to work on in the event loop."""
+    try:
+        raw = await read_body(request)
+    except ClientDisconnect:
+        raise client_left() from None
+    is_large = len(raw) > _MAX_INLINE_BYTES
+    body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
+    return body, is_large
+
+
+async def _work_on(body: Schema, is_large: bool, work: Callable[[Schema], T]) -> T:
+    """Keeps slow work off the event loop, where it would pause every stream."""
+    return await _on_a_thread(body, work) if is_large or body.is_slow else work(body)
+
+
+async def _on_a_thread(body: Schema, work: Callable[[Schema], T]) -> T:
+    threads = _grammar_threads if body.is_slow else None
+    return await asyncio.get_running_loop().run_in_executor(threads, work, body)

@@ -1,0 +1,1 @@
+"""Compiles JSON schemas, regexes, EBNF and tool definitions to llguidance grammars."""

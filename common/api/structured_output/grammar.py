@@ -1,0 +1,245 @@
+"""From what a request asks of its answer to the grammar that `Sampling.grammar` takes.
+
+`field` is always the request's name for the value, which a 400 then blames.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher
+
+from ...protocol.engine import MAX_GRAMMAR_CHARS
+from ...protocol.grammar_cost import mark_as_slow
+from ..errors import ApiError
+from ..http.exact_json import decode_exactly, encode_exactly
+from ..parsers.reasoning import Reasoning
+from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
+from .pattern_cost import regex_excess
+from .regex_rewriting import with_unambiguous_repeats
+from .sandbox import MAX_CPU_S, TRIALS
+from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Follow, Verdict
+from .schema_numbers import needs_exact_numbers
+
+MAX_SCHEMA_CHARS = 2**18
+MAX_SCHEMA_NESTING = 64
+MAX_SCHEMA_KEYS = 2000  # of one object
+MAX_REFERENCE_LEVELS = 1000  # about 1,900 overflow a stack of 8 MiB
+MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
+MAX_EBNF_RULES = 500
+MAX_EBNF_GROUPS = 1000
+MAX_STRUCTURES = 512
+_STANDARD_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
+# Otherwise text that must spell an added token is forced as that token, which the grammar then refuses.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What an answer must match: a Lark expression, and what that refers to."""
+
+    field: str
+    expression: str
+    rules: str = ""
+    nested: str | None = None  # the whole Lark grammar that `@nested` stands for
+    parts: tuple["Constraint", ...] = ()  # those within it that an answer reaches only later
+
+
+def build_grammar(constraint: Constraint, reasoning: Reasoning | None, added_tokens: AddedTokens) -> str:
+    """The checked grammar. With `reasoning`, the constraint begins where that section ends."""
+    grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
+    _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
+    # A trial sees only how a grammar begins, so each part is also tried alone, and is blamed by its own name.
+    fields = {_assemble(each, ""): each.field for each in (*constraint.parts, constraint)}
+    fields.setdefault(grammar, constraint.field)
+    verdict = TRIALS.verdict(Follow(list(fields), tuple(sorted(added_tokens.values()))), constraint.field)
+    _check_verdict(verdict, constraint.field if verdict.index is None else [*fields.values()][verdict.index])
+    if verdict.slow_compiled_bytes is not None:
+        grammar = mark_as_slow(grammar, verdict.slow_compiled_bytes)
+        _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
+    return grammar
+
+
+def json_object_constraint(field: str) -> Constraint:
+    return json_schema_constraint({"type": "object"}, field)
+
+
+def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
+    """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are passed over."""
+    parsed = _with_rewritten_patterns(_json_object(schema, field))
+    if not needs_exact_numbers(parsed):
+        return Constraint(field, json_expression(parsed, strict))
+    verdict = TRIALS.verdict(ConvertSchema(encode_exactly(parsed).decode(), strict), field)
+    _check_verdict(verdict, field)
+    return Constraint(field, verdict.text)
+
+
+def regex_constraint(pattern: str, field: str) -> Constraint:
+    _check_limit(len(pattern), MAX_PATTERN_CHARS, "characters", field)
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise invalid(field, "it ends with a backslash that escapes nothing")
+    pattern = with_unambiguous_repeats(pattern, is_search=False)
+    _check_pattern(pattern, field)
+    (grammar,) = json.loads(LLMatcher.grammar_from_regex(pattern or "()"))["grammars"]
+    return Constraint(field, "@nested", nested=grammar["lark_grammar"])
+
+
+def ebnf_constraint(text: str, field: str) -> Constraint:
+    """Takes GBNF, which begins at the rule `root`."""
+    _check_limit(len(text), MAX_PATTERN_CHARS, "characters", field)
+    _check_limit(text.count("::="), MAX_EBNF_RULES, "rules", field)
+    _check_limit(text.count("("), MAX_EBNF_GROUPS, "opening parentheses", field)
+    verdict = TRIALS.verdict(Convert(text), field)
+    _check_verdict(verdict, field)
+    return Constraint(field, "@nested", nested=verdict.text)
+
+
+class _Structure(msgspec.Struct, forbid_unknown_fields=True):
+    begin: str
+    end: str
+    schema: dict[str, Any] | None = None
+
+
+class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
+    structures: list[_Structure]
+    triggers: list[str]
+    type: str = "structural_tag"
+
+
+def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_tokens: AddedTokens) -> Constraint:
+    """Free text in which each of `triggers` must go on as one of `structures`: `begin`, `schema`, `end`."""
+    try:
+        parsed = msgspec.convert(_json_object(tag, field), _StructuralTag)
+    except msgspec.ValidationError as error:
+        raise invalid(field, str(error)) from None
+    for items, name in ((parsed.structures, "structures"), (parsed.triggers, "triggers")):
+        _check_limit(len(items), MAX_STRUCTURES, name, field)
+        if not items or not all(items):
+            raise invalid(field, f"`{name}` is empty, or has an empty item")
+    schemas = (json_schema_constraint(structure.schema or {}, field) for structure in parsed.structures)
+    rules, choices, bodies = "", [], collect_parts(schemas, field)
+    for index, structure in enumerate(parsed.structures):
+        trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
+        if trigger is None:
+            raise invalid(field, f"{structure.begin!r} begins with none of the triggers")
+        # Free text can only be followed by a whole token.
+        trigger = max(filter(structure.begin.startswith, added_tokens), key=len, default=trigger)
+        rules += text_through(f"trigger_{index}", trigger, added_tokens)
+        begin = literal(structure.begin.removeprefix(trigger), added_tokens)
+        end = literal(structure.end, added_tokens)
+        choices.append(f"trigger_{index} {begin} {bodies[index].expression} {end}")
+    return Constraint(field, f"({' | '.join(choices)})* {ANY_TEXT}", rules, parts=bodies)
+
+
+def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, ...]:
+    """Stops converting schemas as soon as they are too large for one grammar together."""
+    collected, num_chars = [], 0
+    for part in parts:
+        num_chars += len(part.expression)
+        _check_limit(num_chars, MAX_GRAMMAR_CHARS, "or more characters as a grammar", field)
+        collected.append(part)
+    return tuple(collected)
+
+
+def invalid(field: str, reason: str) -> ApiError:
+    return ApiError(400, f"`{field}` is invalid: {reason[:MAX_REASON_CHARS]}", field)
+
+
+def _reasoning_rules(reasoning: Reasoning, added_tokens: AddedTokens) -> str:
+    token = f"<[{added_tokens[reasoning.opener]}]>" if reasoning.opener in added_tokens else ""
+    rules = text_through("thought", reasoning.closer, added_tokens)
+    if reasoning.state == "optional":  # lazy, so that it wins over an answer of free text
+        rules += f"opener[lazy]: {quoted(reasoning.opener)}\n"
+        return rules + f"reasoning: ((opener{token and ' | '}{token}) thought /\\n{{1,2}}/?)?\n"
+    return rules + f"reasoning: {token and token + '?'} thought /\\n{{1,2}}/?\n"
+
+
+def _assemble(constraint: Constraint, reasoning_rules: str) -> str:
+    start = f"start: {'reasoning ' if reasoning_rules else ''}answer\nanswer: {constraint.expression}\n"
+    grammars = [{"name": "main", "lark_grammar": _OPTIONS + start + constraint.rules + reasoning_rules}]
+    if constraint.nested:
+        grammars.append({"name": "nested", "lark_grammar": constraint.nested})
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def _check_verdict(verdict: Verdict, field: str) -> None:
+    reasons = {
+        "invalid": verdict.text,
+        "out of time": f"compiling it takes more than the limit of {MAX_CPU_S:g} s of processor time",
+        "out of memory": f"compiling it takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory",
+    }
+    if verdict.outcome != "passed":
+        raise invalid(field, reasons[verdict.outcome])
+
+
+def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
+    try:
+        text = value if isinstance(value, str) else _STANDARD_JSON.encode(value)
+        _check_limit(len(text), MAX_SCHEMA_CHARS, "characters", field)
+        parsed = decode_exactly(text) if isinstance(value, str) else value
+    except RecursionError:
+        raise invalid(field, _TOO_DEEP) from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise invalid(field, str(error)) from None
+    if not isinstance(parsed, dict):
+        raise invalid(field, "it must be a JSON object")
+    _check_shape(parsed, field)
+    return parsed
+
+
+def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
+    """Copies a schema, or a map from names to schemas. Constants stay as they are, since they are data."""
+    if isinstance(value, list):
+        return [_with_rewritten_patterns(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {}
+    for key, each in value.items():
+        if is_schema and key == "pattern" and isinstance(each, str):
+            copy[key] = with_unambiguous_repeats(each, is_search=True)
+        elif is_schema and key in ("const", "enum"):
+            copy[key] = each
+        else:
+            copy[key] = _with_rewritten_patterns(each, not (is_schema and key in _SCHEMA_MAPS))
+    return copy
+
+
+def _check_shape(schema: dict[str, Any], field: str) -> None:
+    """llguidance follows `$ref`s by recursion, and a long enough chain would overflow the process's stack.
+
+    A chain takes each `$ref` once, so the sum of their depths bounds its length.
+    """
+    depths: dict[str, int] = {}
+    scoped = False
+    level: list[Any] = [schema]
+    for depth in range(1, MAX_SCHEMA_NESTING + 1):
+        for node in level:
+            if isinstance(node, dict):
+                _check_limit(len(node), MAX_SCHEMA_KEYS, "keys in one object", field)
+                keyed = node.get("patternProperties")
+                for pattern in (node.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+                    if isinstance(pattern, str):
+                        _check_pattern(pattern, field)
+                scoped |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
+                if isinstance(reference := node.get("$ref"), str):
+                    # Under an `$id`, the same text can name another target.
+                    depths[reference] = depth + (depths.get(reference, 0) if scoped else 0)
+        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise invalid(field, _TOO_DEEP)
+    _check_limit(sum(depths.values()), MAX_REFERENCE_LEVELS, "levels, summed over its `$ref`s", field)
+
+
+def _check_pattern(pattern: str, field: str) -> None:
+    if reason := regex_excess(pattern):
+        raise invalid(field, reason)
+
+
+def _check_limit(count: int, limit: int, unit: str, field: str) -> None:
+    if count > limit:
+        raise invalid(field, f"it has {count} {unit}, and the limit is {limit}")

@@ -1,0 +1,1 @@
+"""Tokenisation, detokenisation and stop conditions."""

@@ -1,0 +1,104 @@
+"""One sample's answer as it grows: token events in, text and a reason to finish out."""
+
+from array import array
+from typing import Literal
+
+from msgspec import Struct
+
+from ...protocol.engine import Logprobs, PackedLogprobs, TokenEvent, unpack_logprobs
+from ..inputs.prompt import Prompt
+from .logprob_table import LogprobTable
+from .stop_strings import StopStrings
+from .tokenizer import Tokenizer
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None  # the stop token or the stop string
+
+
+class Reading(Struct):
+    """What the engine says of a prompt, which all its samples share."""
+
+    cached_tokens: int = 0
+    logprobs: list[PackedLogprobs] | None = None
+    embedding: "array[float] | None" = None
+
+
+class Answer:
+    """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty. Lists only grow."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Prompt, reading: Reading, index: int, sample: int
+    ) -> None:
+        self.prompt = prompt
+        self.reading = reading
+        self.index = index  # among the request's answers
+        self.sample = sample  # among the prompt's
+        self.tokens = array("i")
+        self.pieces: list[str] = []
+        self.logprobs = LogprobTable()
+        self.offsets = array("i")  # where each token's text begins; kept only beside logprobs
+        self.finish: Finish | None = None
+        self.first_token_s = 0.0
+        self.latency_s = 0.0
+        self._chars = 0
+        self._tokenizer = tokenizer
+        self._detokenizer = prompt.detokenizer and prompt.detokenizer.copy()
+        self._stops = StopStrings(prompt.stops)
+
+    @property
+    def prompt_tail(self) -> str:
+        """The end of the prompt's text that depends on the answer's first bytes; see `Detokenizer`."""
+        return self._detokenizer.prompt_tail if self._detokenizer else ""
+
+    def count_values(self, start: int, end: int) -> int:
+        """Counts the tokens and logprobs that a reply shows. A range from 0 includes the prompt's."""
+        return (end - (start or -self.prompt.num_shown_tokens)) * self.prompt.values_per_token
+
+    def tokens_in(self, start: int, end: int) -> list[int]:
+        """Position 0 is the answer's first token, and -1 is the prompt's last."""
+        prompt = self.prompt.tokens
+        in_prompt = prompt[len(prompt) + start : len(prompt) + min(end, 0)]
+        return in_prompt + self.tokens[max(start, 0) : max(end, 0)].tolist()
+
+    def logprobs_in(self, start: int, end: int) -> list[Logprobs | None]:
+        """Positions are those of `tokens_in`. The first token that is shown of a prompt has no logprob."""
+        rows: list[Logprobs | None] = []
+        if start < 0:
+            known = self.reading.logprobs or []  # empty for a lone token, or after an early abort
+            first, last = len(known) + start, len(known) + min(end, 0)
+            rows = [
+                *[None] * (min(last, 0) - first),
+                *map(unpack_logprobs, known[max(first, 0) : max(last, 0)]),
+            ]
+        return [*rows, *self.logprobs.rows(max(start, 0), end)]
+
+    def add(self, event: TokenEvent) -> None:
+        """Raises a 400 for a stop pattern that takes too long."""
+        if event.cached_tokens:
+            self.reading.cached_tokens = event.cached_tokens
+        if event.prompt_logprobs is not None:
+            self.reading.logprobs = [each.copy() for each in event.prompt_logprobs]  # frees their message
+        if event.token is None or self._detokenizer is None or not self.prompt.limit:
+            self.reading.embedding = None if event.embedding is None else array("f", event.embedding)
+            self.finish = Finish("length")
+            return
+        if event.logprobs is not None:
+            self.logprobs.append(event.logprobs)
+            self.offsets.append(self._chars + self._detokenizer.num_tentative_chars)
+        is_trimmed = event.finish == "stop" and not self.prompt.stops.keep
+        text = "" if is_trimmed else self._detokenizer.add(event.token)
+        if event.finish:
+            text += self._detokenizer.flush()
+        self._chars += len(text)
+        is_skipped = event.token in self.prompt.hidden_tokens and event.finish != "stop"
+        skipped = self._tokenizer.token_label(event.token).text if is_skipped else ""
+        text, stop = self._stops.add(text, self._detokenizer.tentative, skipped)
+        if stop is not None:
+            self.finish = Finish("stop", stop)
+        elif event.finish:
+            text += self._stops.held
+            self.finish = Finish(event.finish, event.token if event.finish == "stop" else None)
+        self.tokens.append(event.token)
+        self.pieces.append(text)

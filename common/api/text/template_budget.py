@@ -1,0 +1,40 @@
+"""Bounds the CPU time that a chat template may spend on a long chat.
+
+Some templates loop over all messages for each message, which for 16,384 messages takes minutes. Jinja has no
+time limit, but its sandbox calls a Python function for every attribute, so a trace function can stop it.
+"""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+
+from ..errors import ApiError
+
+MAX_UNCHECKED_MESSAGES = 512  # tracing slows a template, and even a quadratic one renders these in a second
+BASE_CPU_S = 2.0
+CPU_S_PER_MESSAGE = 0.5e-3
+_CALLS_PER_CHECK = 1024
+
+
+@contextlib.contextmanager
+def template_cpu_budget(messages: int) -> Iterator[None]:
+    """Raises a 400 inside the block once this thread has used the CPU time for that many messages."""
+    if messages <= MAX_UNCHECKED_MESSAGES:
+        yield
+        return
+    budget_s, calls = BASE_CPU_S + CPU_S_PER_MESSAGE * messages, itertools.count()
+    deadline = time.thread_time() + budget_s
+
+    def on_call(frame: object, event: str, argument: object) -> None:
+        if next(calls) % _CALLS_PER_CHECK == 0 and time.thread_time() > deadline:
+            cause = f"the chat template takes over {budget_s:.1f} s of CPU time for {messages} messages"
+            raise ApiError(400, f"{cause}; send fewer messages", "messages")
+
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

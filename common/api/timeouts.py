@@ -1,0 +1,85 @@
+"""A backend whose requests fail when they take longer than the settings allow."""
+
+import asyncio
+from collections.abc import Collection
+
+from ..config.server import ServerSettings
+from ..protocol.engine import Failure, Refuse, Submit, TokenEvent
+from .backend import Backend, Listener, ServedModel
+from .worker.open_request import OpenRequest
+
+
+def with_deadlines(backend: Backend, settings: ServerSettings) -> Backend:
+    first_token_s, whole_s = settings.first_token_timeout_secs, settings.request_timeout_secs
+    return _Deadlines(backend, first_token_s, whole_s) if first_token_s or whole_s else backend
+
+
+class _Timed(OpenRequest):
+    __slots__ = ("has_begun", "timers")
+
+    def __init__(self, request: Submit, listener: Listener) -> None:
+        super().__init__(request, listener)
+        self.has_begun = False
+        self.timers: list[asyncio.TimerHandle] = []
+
+
+class _Deadlines:
+    def __init__(self, backend: Backend, first_token_s: float | None, whole_s: float | None) -> None:
+        self.role = backend.role
+        self._backend = backend
+        self._first_token_s, self._whole_s = first_token_s, whole_s
+        self._requests: dict[str, _Timed] = {}
+
+    def models(self) -> list[ServedModel]:
+        return self._backend.models()
+
+    def model(self, name: str | None = None) -> ServedModel:
+        return self._backend.model(name)
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self._backend.choose_model(name, chosen, adapters)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        self._backend.submit(request, self._take, model)
+        timed = self._requests[request.request_id] = _Timed(request, listener)
+        call_later = asyncio.get_running_loop().call_later
+        spent_s = request.batch_age_s or 0.0  # the limits are for a batch as a whole
+        if self._first_token_s:
+            left_s = self._first_token_s - spent_s
+            timed.timers.append(call_later(left_s, self._end_unless_begun, request.request_id))
+        if self._whole_s:
+            cause = f"the request took longer than --request-timeout-secs {self._whole_s:g}"
+            timed.timers.append(call_later(self._whole_s - spent_s, self._end, request.request_id, cause))
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._backend.refuse(refusal)
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        self._backend.cancel(request_id, sample)
+        if timed := self._requests.get(request_id):
+            if timed.ends_with(sample):
+                self._forget(request_id)
+            else:
+                timed.samples.discard(sample)
+
+    def _take(self, event: TokenEvent) -> None:
+        timed = self._requests[event.request_id]
+        timed.has_begun = timed.note(event)
+        if not timed.samples:
+            self._forget(event.request_id)
+        timed.listener(event)
+
+    def _end_unless_begun(self, request_id: str) -> None:
+        if not self._requests[request_id].has_begun:
+            self._end(request_id, f"no token came within --first-token-timeout-secs {self._first_token_s:g}")
+
+    def _end(self, request_id: str, cause: str) -> None:
+        listener = self._requests[request_id].listener
+        self.cancel(request_id)
+        listener(TokenEvent(request_id, 0, 0, None, failure=Failure(504, cause)))
+
+    def _forget(self, request_id: str) -> None:
+        for timer in self._requests.pop(request_id).timers:
+            timer.cancel()

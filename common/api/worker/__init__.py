@@ -1,0 +1,1 @@
+"""The HTTP API of one worker, over that worker's own engines."""

@@ -1,0 +1,117 @@
+"""A worker's own HTTP port: the API over that worker's engines, and what the worker says about itself."""
+
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from ...auth.cluster_key import Trust
+from ...auth.route_access import Guard
+from ...auth.signed_http import reply_headers
+from ...config.base import public_values
+from ...config.server import ServerSettings
+from ...protocol.engine import WorkerInfo
+from ..app import create_app, json_response
+from ..engine_view import count_tokens, internal_states
+from ..errors import ApiError
+from ..http.auth import Guarded
+from ..http.drain import Gate
+from ..http.request_log import Journal
+from ..inputs.bootstrap_fields import MODEL_HEADER
+from ..probe import Probe
+from ..status_routes import add_status_routes, flush_all
+from ..text.tokenizer import Tokenizer
+from ..timeouts import with_deadlines
+from .backend import EngineBackend
+
+_DEFAULTS = ServerSettings()
+
+
+def _model_header(info: WorkerInfo) -> str:
+    is_explicit = "true" if info.is_name_explicit else "false"
+    return urlencode({"served_model_name": info.served_model_name, "has_explicit_name": is_explicit})
+
+
+def create_worker_app(
+    infos: Sequence[WorkerInfo],
+    host: str,
+    tokenizer: Tokenizer,
+    trust: Trust,
+    settings: ServerSettings = _DEFAULTS,
+) -> FastAPI:
+    """Takes what each replica's engine says of itself, and the host at which to dial their token sockets."""
+    infos = [
+        msgspec.structs.replace(
+            info,
+            dp_size=len(infos),
+            dp_rank=rank,
+            public_keys=trust.public_keys,
+            tokenizer_digest=tokenizer.digest,
+        )
+        for rank, info in enumerate(infos)
+    ]
+    journal = Journal(settings.telemetry, "worker")
+    backend = EngineBackend(infos, host, tokenizer, trust, journal)
+    engines = backend.engines
+    probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
+    ranks, flags = {str(rank): engine for rank, engine in enumerate(engines)}, public_values(settings)
+
+    def check_readiness(model: str | None) -> None:
+        backend.model(model)
+
+    async def check_generation(model: str | None) -> None:
+        backend.check_health()
+        await probe.check()
+
+    gate = Gate(backend.drain)
+    app = create_app(
+        with_deadlines(backend, settings),
+        gate,
+        journal,
+        backend.stay_connected,
+        backend.metrics,
+        check_readiness,
+    )
+    app.add_middleware(Guarded, guard=Guard(settings, trust))
+    add_status_routes(app, backend, lambda: engines, check_generation)
+
+    @app.get("/health")
+    async def health() -> Response:
+        """Every engine is alive and stepping."""
+        backend.check_health()
+        now = [engine.present_info for engine in engines]
+        duty = {"role": now[0].role, "is_cordoned": any(info.is_cordoned for info in now)}
+        response = json_response(gate.health() | {name: value for name, value in duty.items() if value})
+        response.headers[MODEL_HEADER] = _model_header(infos[0])
+        return response
+
+    @app.get("/server_info")
+    @app.get("/get_server_info")
+    async def server_info(request: Request) -> Response:
+        """Every setting but the keys, and what one replica says of itself."""
+        rank = request.query_params.get("dp_rank", "0")
+        if rank not in ranks:
+            raise ApiError(400, f"dp_rank must be from 0 to {len(infos) - 1}, not {rank[:20]!r}")
+        info = ranks[rank].present_info
+        more = {"max_req_input_len": info.context_length - 1, "internal_states": internal_states(engines)}
+        body = msgspec.json.encode(flags | msgspec.to_builtins(info) | more)
+        headers = reply_headers(trust, "/server_info", request.headers, body)
+        return Response(body, headers=headers, media_type="application/json")
+
+    @app.get("/tokenizer")
+    async def tokenizer_snapshot() -> Response:
+        """The tokenizer and chat template that this worker loaded at its start, for its routers."""
+        return Response(tokenizer.snapshot, media_type="application/json")
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    async def flush_cache(request: Request) -> Response:
+        """Empties the prefix cache."""
+        problems = [f"{name}: {why}" for name, why in (await flush_all(request, engines)).items() if why]
+        if problems:
+            return PlainTextResponse(f"The cache was not flushed. {'; '.join(problems)}\n", 400)
+        return PlainTextResponse("Cache flushed.\n")
+
+    return app

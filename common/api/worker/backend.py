@@ -1,0 +1,164 @@
+"""The API's backend on a worker: its engines, each of which runs a request whole or one side of it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from prometheus_client.core import Metric
+
+from ...auth.cluster_key import Trust
+from ...engine_client import EngineClient
+from ...net.address import Address
+from ...observability.metrics import engine_metrics, model_metric
+from ...observability.request_timing import StageSpan
+from ...observability.sglang_metrics import engine_twins
+from ...protocol.engine import (
+    PING_INTERVAL_S,
+    Cancel,
+    Export,
+    Failure,
+    Refuse,
+    Role,
+    Submit,
+    TokenEvent,
+    WorkerInfo,
+)
+from ..backend import Listener, ServedModel
+from ..engine_view import EngineView
+from ..errors import ApiError
+from ..http.request_log import Journal
+from ..text.tokenizer import Tokenizer
+from .open_request import OpenRequest
+
+_SILENCE_S = 5.0
+_CROSSING_S = 0.3  # for a request that a router sent before it heard of the drain
+
+
+class _Replica:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust, journal: Journal) -> None:
+        self.info = info
+        self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
+        self.client.on_spans = self._take_spans
+        self._journal = journal
+        self.problem: str | None = "the engine has not answered yet"
+        self.requests: dict[str, OpenRequest] = {}
+        self._address = Address(host, info.token_port)
+        self._credentials = trust.credentials_for(trust.public_keys)
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        if (request := self.requests.get(request_id)) is None:
+            return
+        if request.ends_with(sample):
+            del self.requests[request_id]
+            self.client.send(Cancel(request_id))
+        elif sample in request.samples:
+            request.samples.remove(sample)
+            self.client.send(Cancel(request_id, sample))
+
+    async def stay_connected(self) -> None:
+        while True:
+            await self.client.run(self._address, self.info.boot_id, self._credentials)
+            await asyncio.sleep(PING_INTERVAL_S)
+
+    def _take_events(self, events: list[TokenEvent]) -> None:
+        for event in events:
+            request = self.requests.get(event.request_id)
+            if request is not None and request.note(event):
+                if not request.samples:
+                    del self.requests[event.request_id]
+                request.listener(event)
+
+    def _take_spans(self, spans: list[StageSpan]) -> None:
+        mode = self.info.disaggregation_mode
+        self._journal.take_spans("worker" if mode == "null" else mode, f"replica {self.info.dp_rank}", spans)
+
+    def _take_health(self, problem: str | None) -> None:
+        self.problem = problem
+        if problem:
+            for request_id, request in list(self.requests.items()):
+                if request_id in self.requests:  # an earlier one's listener may have cancelled it
+                    self.cancel(request_id)
+                    request.listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
+
+
+class EngineBackend:
+    """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
+
+    def __init__(
+        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, journal: Journal
+    ) -> None:
+        context_length = min(info.context_length for info in infos)
+        self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
+        self._replicas = [_Replica(info, host, trust, journal) for info in infos]
+        self.role: Role | None = infos[0].disaggregation_mode
+        self.engines = [
+            EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
+        ]
+        self._turns = deque(self._replicas)
+        self._told_at: float | None = None  # when the engines had told their routers of the drain
+
+    def models(self) -> list[ServedModel]:
+        return [self.model()]
+
+    def model(self, name: str | None = None) -> ServedModel:
+        """A worker has one model, which answers for any name."""
+        if all(replica.problem for replica in self._replicas):
+            self.check_health()
+        return self._model
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self.model()
+
+    def check_health(self) -> None:
+        """Raises a 503 unless every replica is usable."""
+        for rank, replica in enumerate(self._replicas):
+            if replica.problem:
+                name = f"replica {rank}: " if len(self._replicas) > 1 else ""
+                raise ApiError(503, name + replica.problem)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        self.model()
+        if isinstance(request.handoff, Export) and len(self._replicas) > 1:
+            raise ApiError(
+                400,
+                f"this prefill worker has --dp-size {len(self._replicas)}, and a request's one bootstrap "
+                "port cannot say which replica to ask; put `twostroke router` without --mini-lb in front, "
+                "or start each replica as a worker of its own",
+                "bootstrap_room",
+            )
+        replica = min((each for each in self._turns if not each.problem), key=lambda each: len(each.requests))
+        self._turns.remove(replica)
+        self._turns.append(replica)
+        replica.requests[request.request_id] = OpenRequest(request, listener)
+        replica.client.send(request)
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._replicas[0].client.send(refusal)
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        for replica in self._replicas:
+            replica.cancel(request_id, sample)
+
+    async def stay_connected(self) -> None:
+        await asyncio.gather(*(replica.stay_connected() for replica in self._replicas))
+
+    async def drain(self) -> bool:
+        """Whether the worker can stop now and disturb no request. An engine that has failed has none."""
+        has_waited = self._told_at is not None and time.monotonic() > self._told_at + _CROSSING_S
+        drained = await asyncio.gather(*(each.client.drain() for each in self._replicas if not each.problem))
+        self._told_at = self._told_at or time.monotonic()
+        return has_waited and all(drained)
+
+    async def metrics(self) -> Iterable[Metric]:
+        stats = await asyncio.gather(*(replica.client.fresh_stats() for replica in self._replicas))
+        answered = [
+            (replica.info, figures, replica.client.tokens_per_s)
+            for replica, figures in zip(self._replicas, stats, strict=True)
+            if figures is not None
+        ]
+        ours = engine_metrics([replica.info for replica in self._replicas], stats)
+        return [model_metric({self._model.name: True}), *ours, *engine_twins(answered)]

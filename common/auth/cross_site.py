@@ -1,0 +1,39 @@
+"""Recognises requests that a web page makes a browser send, which can reach a server on loopback."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from .signed_http import Headers
+
+
+def is_cross_site(headers: Headers, listen_host: str) -> bool:
+    """Whether a browser sent this request, and it cannot be shown to come from this server's own pages.
+
+    Other clients pass whatever `Host` they name, so curl works through any proxy.
+    """
+    fetch_site = headers.get("Sec-Fetch-Site")
+    if fetch_site not in (None, "same-origin", "none"):
+        return True
+    page = headers.get("Origin", headers.get("Referer"))
+    if page is None and fetch_site is None:
+        # Over plain HTTP, an <img> that hides its referrer is marked only by the browser's name.
+        agent = headers.get("User-Agent", "")
+        return agent.startswith("Mozilla/") and "PowerShell/" not in agent
+    host = headers.get("Host", "")
+    try:
+        url = urlsplit(f"http://{host}" if page is None else page)
+    except ValueError:
+        return True
+    if fetch_site is None and url.netloc not in (host, headers.get("X-Forwarded-Host")):
+        return True
+    # With DNS rebinding, another site's name resolves to this server, and its page counts as same-origin.
+    # That site cannot do so over HTTPS, since this server has no certificate for the name.
+    return not (url.scheme == "https" or url.hostname in ("localhost", listen_host) or _is_ip(url.hostname))
+
+
+def _is_ip(host: str | None) -> bool:
+    try:
+        ipaddress.ip_address(host or "")
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Addresses, sockets, HTTP connections and TLS."""

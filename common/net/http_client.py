@@ -1,0 +1,116 @@
+"""How routers and workers call each other over HTTP."""
+
+import errno
+import ipaddress
+import socket
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from ..config.server import ServerSettings
+from ..errors import SetupError
+from .address import Address, is_wildcard
+from .tls import client_context
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_KEEP_ALIVE_S = 4  # under the 5 s after which SGLang's servers close an idle connection
+
+
+class NotUpError(SetupError):
+    """What a server that has yet to start looks like, as opposed to a mistake that waiting will not cure."""
+
+
+class _NotAllowedError(OSError):
+    pass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a server's HTTP port is."""
+
+    address: Address
+    scheme: str = "http"
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Self:
+        """`source` names the flag or the field that gave the text."""
+        shown = "one with a user name" if "@" in text else repr(text[:300])
+        invalid = SetupError(f"{source} needs a URL such as http://127.0.0.1:30000, not {shown}")
+        try:
+            url = urlsplit(text if "://" in text else f"http://{text}")
+            host, port = url.hostname or "", _DEFAULT_PORTS[url.scheme] if url.port is None else url.port
+            address = Address.parse(str(Address(host, port)))
+        except (ValueError, KeyError):
+            raise invalid from None
+        if url.scheme not in _DEFAULT_PORTS or "@" in url.netloc or url.path.strip("/") or url.query:
+            raise invalid
+        if host.isdigit():  # a bare port or count would be dialled as an IPv4 address
+            raise invalid
+        if is_wildcard(host):  # copied from a server's --host, and meant as this machine
+            address = Address("::1" if ":" in host else "127.0.0.1", port)
+        elif ":" in host:
+            address = Address(str(ipaddress.ip_address(host)), port)  # one spelling for one worker
+        return cls(address, url.scheme)
+
+    @property
+    def host(self) -> str:
+        return self.address.host
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}"
+
+
+def open_session(
+    settings: ServerSettings, timeout_s: float, *, keep_connections: bool = False
+) -> aiohttp.ClientSession:
+    """Dials only allowed addresses. Callers turn redirects off."""
+
+    def allowed_socket(found: tuple[Any, ...]) -> socket.socket:
+        family, kind, protocol, _, (ip, *_) = found
+        if reason := settings.allowed_peers.refusal(ip):
+            raise _NotAllowedError(errno.EACCES, reason)
+        return socket.socket(family, kind, protocol)
+
+    connector = aiohttp.TCPConnector(
+        limit=0,
+        use_dns_cache=False,  # a server that returns may be at another IP address
+        socket_factory=allowed_socket,
+        ssl=client_context(settings.ssl_ca_certs) or True,
+        force_close=not keep_connections,
+        keepalive_timeout=_KEEP_ALIVE_S if keep_connections else None,
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(total=timeout_s),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+# What a call raises when it gets no whole reply, which `explain` puts into words.
+CALL_ERRORS = (aiohttp.ClientError, OSError, UnicodeError)
+
+
+def explain(error: Exception) -> SetupError:
+    if isinstance(error, TimeoutError):
+        return NotUpError("it does not answer")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return SetupError(f"its certificate is not trusted (see --ssl-ca-certs): {error.certificate_error}")
+    if isinstance(error, aiohttp.ClientSSLError):
+        return SetupError(f"it does not speak TLS: {error.os_error}")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        if isinstance(error.os_error, _NotAllowedError):
+            return SetupError(error.os_error.strerror)
+        return NotUpError(f"it cannot be reached: {error.os_error}")
+    return NotUpError(f"its connection broke ({type(error).__name__})")
+
+
+async def read_at_most(content: aiohttp.StreamReader, limit_bytes: int) -> bytes:
+    """Raises `SetupError` for a longer body."""
+    body = bytearray()
+    while chunk := await content.readany():
+        body += chunk
+        if len(body) > limit_bytes:
+            raise SetupError(f"the body is larger than the limit of {limit_bytes} bytes")
+    return bytes(body)

@@ -1,0 +1,108 @@
+"""ZMQ sockets with the limits that every link of ours has."""
+
+import secrets
+import time
+from collections.abc import Iterator
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from ..auth.cluster_key import KEY_VARIABLE, Credentials, Trust
+from ..auth.zmq_curve import secure_client, secure_server
+from ..errors import SetupError
+from .address import Address, PortRange, listen
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_QUEUED_MESSAGES = 65_536
+_MAX_READS_PER_TURN = 1024  # a flood on one socket must not keep a loop from its other work
+_HANDSHAKE_ROUNDS = 2  # one can also fail because its server is being restarted
+
+
+def set_limits(sock: zmq.Socket[bytes]) -> None:
+    sock.setsockopt(zmq.LINGER, 0)
+    sock.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+    sock.setsockopt(zmq.SNDHWM, MAX_QUEUED_MESSAGES)
+
+
+def dial(sock: zmq.Socket[bytes], address: Address, credentials: Credentials | None) -> None:
+    """Never blocks. Takes an IP address: resolve a name first, away from any loop, with `address.resolve`."""
+    set_limits(sock)
+    if credentials is not None:
+        secure_client(sock, credentials)
+    sock.setsockopt(zmq.IPV6, ":" in address.host)
+    sock.connect(f"tcp://{address}")
+
+
+def connect(sock: zmq.Socket[bytes], address: Address, trust: Trust, timeout_s: float) -> None:
+    """Dials a `bind_router` socket of which only the IP address is known.
+
+    Blocks until the server listens and has shown which of our keys is its first, or raises a `SetupError`.
+    """
+    deadline = time.monotonic() + timeout_s
+    guesses: list[Credentials | None] = [*trust.guesses()] or [None]
+    for credentials in guesses * _HANDSHAKE_ROUNDS:
+        accepted = _try_handshake(sock.context, address, credentials, deadline - time.monotonic())
+        if accepted is None:
+            raise SetupError(f"nothing has answered at {address} for {timeout_s:g} s")
+        if accepted:
+            dial(sock, address, credentials)
+            return
+    raise SetupError(
+        f"{address} does not share this process's cluster key; give both the same {KEY_VARIABLE}"
+    )
+
+
+def _try_handshake(
+    context: zmq.Context[zmq.Socket[bytes]],
+    address: Address,
+    credentials: Credentials | None,
+    timeout_s: float,
+) -> bool | None:
+    """None if no server answered in time."""
+    probe = context.socket(zmq.DEALER)
+    events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+    with probe, probe.get_monitor_socket(events, f"inproc://probe-{secrets.token_hex(8)}") as monitor:
+        try:
+            dial(probe, address, credentials)
+            if not monitor.poll(max(0, int(timeout_s * 1000))):
+                return None
+            return recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        finally:
+            probe.disable_monitor()
+
+
+def bind_router(host: str, ports: PortRange, flag: str, trust: Trust) -> tuple[zmq.Socket[bytes], int]:
+    """A ROUTER socket and its port. Sending to a peer that has gone raises, instead of dropping."""
+    listener = listen(host, ports, flag)
+    listener.setblocking(False)
+    bound = Address(*listener.getsockname()[:2])
+    sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+    set_limits(sock)
+    if trust.keys:
+        secure_server(sock, trust)
+    sock.setsockopt(zmq.ROUTER_MANDATORY, 1)
+    sock.setsockopt(zmq.ROUTER_HANDOVER, 1)
+    sock.setsockopt(zmq.IPV6, ":" in bound.host)
+    sock.setsockopt(zmq.USE_FD, listener.detach())
+    sock.bind(f"tcp://{bound}")
+    return sock, bound.port
+
+
+def try_send(sock: zmq.Socket[bytes], *frames: bytes) -> bool:
+    """Never blocks. False means that the peer has gone, or has left a full queue unread."""
+    try:
+        sock.send_multipart(frames, zmq.NOBLOCK)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+            raise
+        return False
+    return True
+
+
+def waiting_frames(sock: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    """The messages that have already arrived."""
+    for _ in range(_MAX_READS_PER_TURN):
+        try:
+            yield sock.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return

@@ -1,0 +1,1 @@
+"""Prometheus metrics, request timings and OpenTelemetry traces."""

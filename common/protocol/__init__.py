@@ -1,0 +1,1 @@
+"""The messages that routers, API servers and engines send each other."""

@@ -1,0 +1,1 @@
+"""The `twostroke` command line, and its translation of SGLang's flags."""

@@ -1,0 +1,159 @@
+"""Starts one of our modules as a child process, hears its reports, and stops it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import IO, Any, TypeVar
+
+import msgspec
+
+from ...common.errors import SetupError
+from .reports import Fatal, GpusFound, Progress, Report
+from .signals import DRAIN_SIGNAL, in_thread
+
+STOP_TIMEOUT_S = 5.0  # longer than a server takes to end its answers and its engine
+
+R = TypeVar("R", bound=Report)
+T = TypeVar("T")
+
+_decode_report = msgspec.json.Decoder[Report](Report).decode
+
+
+class Child:
+    """Runs `python -m twostroke.deploy.MODULE [NAME SOCKET_FD...] REPORT_FD`, with its settings on stdin.
+
+    The callbacks run on other threads. Without `on_output`, the child writes to our own stdout and stderr.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        settings: object,
+        *,
+        on_progress: Callable[[str], None],
+        on_output: Callable[[str], None] | None = None,
+        sockets: Sequence[socket.socket] = (),
+    ) -> None:
+        self.name = name
+        self._on_progress = on_progress
+        read_fd, write_fd = os.pipe()
+        fds = [*(each.fileno() for each in sockets), write_fd]
+        # `-m` puts the working directory on the path, where a checkout could shadow the package that we run.
+        safe_path = [] if os.getcwd() in sys.path else ["-P"]
+        command = [
+            sys.executable,
+            *safe_path,
+            "-m",
+            f"twostroke.deploy.{module}",
+            *([name] if sockets else []),
+        ]
+        self._process = subprocess.Popen(
+            [*command, *map(str, fds)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if on_output else None,
+            stderr=subprocess.STDOUT if on_output else None,
+            pass_fds=fds,
+            start_new_session=True,  # the terminal's Ctrl-C reaches the parent alone, which stops the rest
+        )
+        os.close(write_fd)
+        self._reports = os.fdopen(read_fd, "rb")
+        self._start_outcome = in_thread(self._next_outcome)
+        self._exited = in_thread(lambda: self._wait(on_output))
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(msgspec.json.encode(settings) + b"\n")
+            self._process.stdin.flush()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def status(self) -> int | None:
+        return self._process.returncode
+
+    async def ready(self, expected: type[R]) -> R:
+        """Waits for the report that ends the child's start-up."""
+        report = await asyncio.shield(self._start_outcome)
+        if isinstance(report, expected):
+            return report
+        raise SetupError(await self.ended())
+
+    async def ended(self) -> str:
+        """Waits for the child to give up or end, and says why it did."""
+        if isinstance(report := await asyncio.shield(self._start_outcome), Fatal):
+            return report.message
+        status = await asyncio.shield(self._exited)
+        if isinstance(report := await in_thread(self._next_outcome), Fatal):
+            return f"{self.name} stopped: {report.message}"
+        if status < 0:
+            return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"{self.name} exited with status {status}"
+
+    async def drain(self) -> None:
+        """For a server. Returns once it has ended."""
+        self._process.send_signal(DRAIN_SIGNAL)
+        await asyncio.shield(self._exited)
+
+    async def stop(self, timeout_s: float = 0.0) -> None:
+        """Asks, then forces, and returns once the process is reaped."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        await asyncio.wait([self._exited], timeout=timeout_s)
+        self._process.kill()
+        await asyncio.shield(self._exited)
+
+    def _next_outcome(self) -> Report | None:
+        for line in self._reports:
+            report = _decode_report(line)
+            if not isinstance(report, Progress):
+                return report
+            self._on_progress(report.text)
+        return None
+
+    def _wait(self, on_output: Callable[[str], None] | None) -> int:
+        if on_output and self._process.stdout:
+            relay = threading.Thread(target=_relay, args=(self._process.stdout, on_output), daemon=True)
+            relay.start()
+            self._process.wait()
+            relay.join(1.0)  # for its last words; a grandchild may keep the pipe open for longer
+        return self._process.wait()
+
+
+async def probe_gpus(on_output: Callable[[str], None] | None = None, divide: int | None = None) -> GpusFound:
+    """A child looks, so that this process imports no torch and keeps no CUDA context."""
+    probe = Child(
+        "the search for GPUs", "process.gpu_probe", divide, on_progress=lambda _: None, on_output=on_output
+    )
+    try:
+        return await probe.ready(GpusFound)
+    finally:
+        await probe.stop()
+
+
+async def unless_one_ends(endings: Collection[asyncio.Future[str]], work: Coroutine[None, None, T]) -> T:
+    """Awaits `work`, but raises if one of the children that it depends on has `ended` first."""
+    task = asyncio.create_task(work)
+    try:
+        awaited: list[asyncio.Future[Any]] = [task, *endings]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise SetupError(next(ending.result() for ending in endings if ending.done()))
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def _relay(output: IO[bytes], on_output: Callable[[str], None]) -> None:
+    for line in output:
+        # The pipe must be drained even when our own output has gone, or the child would block on it.
+        with contextlib.suppress(OSError):
+            on_output(line.decode(errors="replace").rstrip())

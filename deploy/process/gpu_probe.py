@@ -1,0 +1,97 @@
+"""`python -m twostroke.deploy.process.gpu_probe REPORT_FD`: lists the GPUs and exits.
+
+Asking a GPU for its free memory makes a CUDA context, which only the end of the process gives back.
+"""
+
+import json
+import sys
+
+from ...common.errors import SetupError
+from ...transfer.transports.cuda_ipc.driver import pci_address, share
+from .cuda_check import missing_kernels, require_working_cuda
+from .parent import Parent
+from .reports import Fatal, Gpu, GpusFound
+
+
+def find_gpus(divide: int | None) -> GpusFound:
+    """Tries two lanes only on the GPU `divide`, and only if that is the last."""
+    if not require_working_cuda():
+        return GpusFound([])  # without a GPU there is no need to spend seconds on importing torch
+    import torch
+
+    from ...engine.kernels.selection import choice_of_kernels
+
+    kernels = [
+        choice_of_kernels(torch.device("cuda", index), torch.bfloat16)
+        for index in range(torch.cuda.device_count())
+    ]
+    gpus = [
+        Gpu(
+            torch.cuda.get_device_name(index),
+            *torch.cuda.mem_get_info(index),
+            pci_address(index),
+            index == divide == torch.cuda.device_count() - 1 and _divides_well(index),
+            problem=missing_kernels(index),
+            unreachable_by_ipc=tuple(
+                owner for owner in range(torch.cuda.device_count()) if not _can_map(index, owner)
+            ),
+            kernels=kernels[index].description,
+            has_tuned_kernels=kernels[index].is_tuned,
+        )
+        for index in range(torch.cuda.device_count())
+    ]
+    return GpusFound(gpus, int(str(torch.version.cuda).partition(".")[0]))
+
+
+def _can_map(writer: int, owner: int) -> bool:
+    """Whether a process on the GPU `writer` can map, through CUDA IPC, a tensor on the GPU `owner`."""
+    import torch
+
+    if writer != owner:
+        # MIG instances of one card have the same PCI address, and CUDA IPC does not cross instances.
+        return pci_address(writer) != pci_address(owner) and torch.cuda.can_device_access_peer(writer, owner)
+    return _allocations_have_ipc_handles(owner)
+
+
+def _allocations_have_ipc_handles(index: int) -> bool:
+    """False where torch's allocator uses `expandable_segments` or `cudaMallocAsync`."""
+    import torch
+
+    with torch.cuda.device(index):
+        tensor = torch.empty(1, device="cuda")
+        try:
+            share(tensor.data_ptr())
+        except OSError:
+            return False
+    return True
+
+
+def _divides_well(index: int) -> bool:
+    """Two lanes were measured on Hopper, and need a library and a driver that not every machine has."""
+    import torch
+
+    from ...engine.pdmux.green_contexts import stream_pairs
+
+    if torch.cuda.get_device_capability(index)[0] != 9:
+        return False
+    try:
+        return bool(stream_pairs(torch.device("cuda", index)))
+    except SetupError:
+        return False
+
+
+def main() -> None:
+    parent = Parent(int(sys.argv[1]))
+    try:
+        parent.report(find_gpus(json.loads(parent.settings_json)))
+    except SetupError as error:
+        parent.report(Fatal(str(error)))
+        sys.exit(1)
+    except (RuntimeError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        parent.report(Fatal(f"cannot use every GPU ({cause}); choose some with CUDA_VISIBLE_DEVICES"))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

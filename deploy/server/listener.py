@@ -1,0 +1,37 @@
+"""A server's HTTP socket. It is bound before anything slow starts, so that a taken port is found at once."""
+
+import socket
+
+from ...common.auth.cluster_key import KEY_VARIABLE
+from ...common.config.server import ServerSettings
+from ...common.errors import SetupError
+from ...common.net.address import Address, is_loopback, is_wildcard, listen, resolve
+from ...common.net.tls import client_context, server_context
+from ..process.cluster_key import read_trust
+
+
+def bind_http(settings: ServerSettings) -> socket.socket:
+    if not (read_trust().keys or settings.allow_unauthenticated or is_loopback(settings.host)):
+        raise SetupError(
+            f"--host {settings.host} is open to other machines, and whoever reaches a port can use it; "
+            f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
+        )
+    server_context(settings), client_context(settings.ssl_ca_certs)  # a bad file is found at once too
+    listener = listen(settings.host, settings.port, "--port")
+    # Accepted connections inherit this. Without it, a token would wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def loopback_of(host: str) -> str:
+    """The loopback address of the host's family."""
+    return "::1" if ":" in resolve(host) else "127.0.0.1"
+
+
+def local_host(host: str) -> str:
+    """Where this machine reaches its own listener."""
+    return loopback_of(host) if is_wildcard(host) else host
+
+
+def local_url(settings: ServerSettings, listener: socket.socket) -> str:
+    return f"{settings.scheme}://{Address(local_host(settings.host), listener.getsockname()[1])}"

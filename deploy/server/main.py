@@ -1,0 +1,206 @@
+"""The process that answers HTTP: a router, or a worker's API with its engine as a child.
+
+The command line calls `run_server`. `up` runs `python -m twostroke.deploy.server.main NAME LISTENER_FD
+[START_FD [LINK_FD]] REPORT_FD` instead, as a `Child`. Its router answers 503 until `up` has tested the
+hand-off and closed the other end of the start socket. The link is for the router of `up --ray`.
+"""
+
+import asyncio
+import functools
+import gc
+import importlib
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from ...common.api.text.tokenizer_path import refuse_absent_folder
+from ...common.config.api import read_api_options
+from ...common.config.server import RouterSettings, WorkerSettings
+from ...common.net.address import PortRange
+from ...common.net.http_client import Origin
+from ...common.protocol.engine import WorkerInfo
+from ...common.protocol.registration import stay_registered
+from ..process.child import unless_one_ends
+from ..process.cluster_key import read_trust
+from ..process.imports import importing
+from ..process.logs import configure_logging
+from ..process.parent import Parent, signal_when_orphaned
+from ..process.reports import Fatal, Progress, Report, Serving
+from ..process.signals import Signals, in_thread, run_and_exit
+from ..up.probes import wait_until_ready
+from .drain import serve_then_drain
+from .http import serving, still_loading
+from .listener import local_host, local_url
+from .replicas import Engines
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+logger = logging.getLogger(__name__)
+
+Reporter = Callable[[Report], None]
+
+
+def run_server(
+    settings: WorkerSettings | RouterSettings,
+    listener: socket.socket,
+    fail: Callable[[str], None],
+    report: Reporter = lambda _: None,
+    start_socket: socket.socket | None = None,
+    link: socket.socket | None = None,
+) -> NoReturn:
+    port = listener.getsockname()[1]
+    settings = replace(settings, port=PortRange(port, port))
+    if isinstance(settings, RouterSettings):
+        configure_logging(settings, "router")
+        run = _run_proxy if settings.mini_lb else functools.partial(_run_router, start_socket, link)
+        run_and_exit(functools.partial(run, settings, listener, report), fail)
+    mode = settings.disaggregation_mode
+    configure_logging(settings, "serve" if mode == "null" else mode)
+    if settings.engine.node_rank:
+        from .follower_host import run_follower_host
+
+        run_and_exit(functools.partial(run_follower_host, settings, listener), fail)
+    run_and_exit(functools.partial(_run_worker, settings, listener, report), fail)
+
+
+async def _run_router(
+    start_socket: socket.socket | None,
+    link: socket.socket | None,
+    settings: RouterSettings,
+    listener: socket.socket,
+    report: Reporter,
+    signals: Signals,
+) -> None:
+    from ...common.api.text.tokenizer import keep_torch_out
+
+    keep_torch_out()
+    from ...router.app import create_router_app
+
+    app = create_router_app(settings, read_trust(), link)
+    async with serving(still_loading, listener, settings, drain=True):
+        # The tokenizer waits for the first worker, but the slow half of loading it need not.
+        with importing():
+            await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
+        if start_socket:
+            await in_thread(lambda: start_socket.recv(1))
+    async with serving(app, listener, settings) as unsent:
+        work = _announce("listening", local_url(settings, listener), report)
+        await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
+
+
+async def _run_proxy(
+    settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
+) -> None:
+    from ...router.mini_lb.app import GATE, create_proxy_app
+    from .mini_lb import serving_proxy
+
+    app = create_proxy_app(settings, read_trust())
+    async with serving_proxy(app, listener, settings) as unsent:
+        work = _announce("listening", local_url(settings, listener), report)
+        await serve_then_drain(work, signals, app[GATE], unsent, settings.shutdown_grace_period_secs)
+
+
+async def _run_worker(
+    settings: WorkerSettings, listener: socket.socket, report: Reporter, signals: Signals
+) -> None:
+    def on_progress(text: str) -> None:
+        logger.info("%s", text)
+        report(Progress(text))
+
+    if settings.pdlb_url:
+        Origin.parse(settings.pdlb_url, "--pdlb-url")  # before the slow part
+    engines, url = Engines(on_progress), local_url(settings, listener)
+
+    async def serve(info: WorkerInfo) -> None:
+        await wait_until_ready(url, settings)
+        await _announce("ready", url, report)
+        if settings.pdlb_url:
+            await stay_registered(settings, info, read_trust())
+        await asyncio.Event().wait()
+
+    try:
+        async with serving(still_loading, listener, settings, drain=True):
+            app, infos = await _load(settings, engines)
+        async with serving(app, listener, settings) as unsent:
+            work = unless_one_ends(engines.endings, serve(infos[0]))
+            await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
+        for ending in engines.endings:
+            if ending.done():
+                logger.warning("during the drain, %s", ending.result())
+    finally:
+        await engines.stop()
+
+
+async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, list[WorkerInfo]]":
+    """Loads the API's libraries and the tokenizer while the engines start."""
+    if settings.tokenizer_path:
+        refuse_absent_folder(settings.tokenizer_path)
+    await engines.start(settings)
+    folder = await in_thread(lambda: _find_model(settings.engine.model_path))
+    ports = settings.disaggregation_bootstrap_port
+    options = await in_thread(lambda: read_api_options(settings.api, folder, ports))
+    api = in_thread(lambda: _load_api(settings))
+    started = asyncio.ensure_future(engines.ready())
+    try:
+        # A folder that holds no model fails both, and the engine knows more about why.
+        # So its word comes first, unless the tokenizer has a path of its own.
+        await (asyncio.gather(started, api) if settings.tokenizer_path else started)
+        infos = [msgspec.structs.replace(info, api=options) for info in started.result()]
+        return (await api)(infos, local_host(settings.host)), infos
+    finally:
+        # Cancelling also keeps asyncio from logging the failure that was not reported.
+        started.cancel()
+        api.cancel()
+
+
+def _find_model(name: str) -> Path:
+    """The engine would say the same about a wrong name, but only after seconds of importing torch."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    from ...engine.loader.hub import model_folder
+
+    disable_progress_bars()
+    return model_folder(name, with_weights=False)
+
+
+@importing()
+def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], FastAPI]":
+    from ...common.api.text.tokenizer import keep_torch_out, load_tokenizer
+
+    keep_torch_out()
+    from ...common.api.worker.app import create_worker_app
+
+    tokenizer = load_tokenizer(settings.tokenizer_path or settings.engine.model_path)
+    return functools.partial(create_worker_app, tokenizer=tokenizer, trust=read_trust(), settings=settings)
+
+
+async def _announce(state: str, url: str, report: Reporter) -> None:
+    gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
+    logger.info("%s at %s", state, url)
+    report(Serving())
+
+
+def main() -> None:
+    name, *socket_fds, report_fd = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to clean up
+    signal_when_orphaned(signal.SIGCONT)  # or a frozen orphan would never see its pipe close
+    parent = Parent(int(report_fd), signal.SIGINT)
+    settings: RouterSettings | WorkerSettings
+    if name == "router":
+        settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)
+    else:
+        settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
+    listener, *others = (socket.socket(fileno=int(fd)) for fd in socket_fds)
+    run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report, *others)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The workers of `up` on this machine."""
+
+import asyncio
+import functools
+import socket
+from dataclasses import replace
+
+from ...common.config.server import WorkerSettings, WorkerUrl
+from ...common.errors import SetupError
+from ..doctor.handoff_check import check_handoffs
+from ..process.child import probe_gpus, unless_one_ends
+from ..process.environment import usable_cores
+from ..process.reports import Gpu, Serving
+from ..process.signals import until_one_fails
+from ..server.listener import bind_http, loopback_of
+from .display import UpDisplay
+from .placement import gpu_for_lanes, gpus_of, plan_workers
+from .settings import UpSettings
+from .supervisor import Supervised
+
+
+class LocalWorkers:
+    def __init__(self, settings: UpSettings, display: UpDisplay) -> None:
+        self.urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
+        self.link: socket.socket | None = None
+        self._settings, self._display = settings, display
+        self._servers: list[Supervised] = []
+        self._gpus: list[Gpu] = []
+        self._plan: dict[str, WorkerSettings] = {}
+        self._listeners: dict[str, socket.socket] = {}
+
+    async def launch(self) -> None:
+        settings = self._settings
+        self._gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
+        self._plan = plan_workers(settings, loopback_of(settings.host), self._gpus, usable_cores())
+        # Binding the workers' ports here lets the router start beside them, knowing their addresses.
+        for name, worker in self._plan.items():
+            self._listeners[name] = bind_http(worker)
+            url = self._start(name, worker).url
+            self.urls.setdefault(worker.disaggregation_mode, []).append(WorkerUrl(url=url))
+
+    async def started(self) -> None:
+        """A driver may report peer access that does not work, so our own choice of transport can be wrong."""
+        await self._wait_until_serving()
+        try:
+            await check_handoffs(self.urls, self._settings)
+        except SetupError as error:
+            backends = {worker.disaggregation_transfer_backend for worker in self._plan.values()}
+            if self._settings.disaggregation_transfer_backend or backends == {"tcp"}:
+                raise
+            self._display.log("up", f"{error}; starting the workers again, with the tcp backend")
+            await self.stop()
+            self._servers.clear()
+            for name, worker in self._plan.items():
+                self._start(name, replace(worker, disaggregation_transfer_backend="tcp"))
+            await self._wait_until_serving()
+            await check_handoffs(self.urls, self._settings)
+
+    async def joined(self) -> None:
+        """The router was given every worker's URL when it started."""
+
+    @property
+    def endings(self) -> list[asyncio.Future[str]]:
+        return [server.first_ending for server in self._servers]
+
+    async def keep_alive(self) -> None:
+        await until_one_fails(*(server.keep_alive(self._settings.frozen_after_s) for server in self._servers))
+
+    async def drain(self) -> None:
+        await asyncio.gather(*(server.drain() for server in self._servers))
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop() for server in self._servers))
+
+    def _start(self, name: str, worker: WorkerSettings) -> Supervised:
+        note = f"{_describe_share(worker, self._gpus)}, "
+        self._servers.append(server := Supervised(name, worker, self._listeners[name], note, self._display))
+        return server
+
+    async def _wait_until_serving(self) -> None:
+        async def serving(server: Supervised) -> None:
+            await server.child.ready(Serving)
+            self._display.step(server.name, server.whereabouts, done=True)
+
+        await unless_one_ends(self.endings, until_one_fails(*map(serving, self._servers)))
+
+    async def _probe_gpus(self) -> list[Gpu]:
+        self._display.step("devices", "looking for GPUs")
+        log = functools.partial(self._display.log, "devices")
+        gpus = (await probe_gpus(log, gpu_for_lanes(self._settings))).gpus
+        self._display.step("devices", ", ".join(gpu.name for gpu in gpus) or "no GPU found", done=True)
+        return gpus
+
+
+def _describe_share(worker: WorkerSettings, gpus: list[Gpu]) -> str:
+    engine, gpu_ids = worker.engine, "+".join(map(str, gpus_of(worker, worker.engine.base_gpu_id)))
+    place = f"GPU {gpu_ids}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
+    between = worker.disaggregation_transfer_backend or "both phases"
+    return f"{place}, {engine.mem_fraction_static:.0%} of memory, {between}"

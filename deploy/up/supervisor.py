@@ -1,0 +1,114 @@
+"""One of `up`'s servers, which is started again at the same address whenever it ends or freezes."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+import time
+from collections.abc import Sequence
+
+from ...common.config.server import ServerSettings
+from ...common.errors import SetupError
+from ..process.child import STOP_TIMEOUT_S, Child
+from ..process.reports import Serving
+from ..process.signals import first_of
+from ..server.http import serving, still_loading
+from ..server.listener import local_url
+from .display import UpDisplay
+from .liveness import until_frozen
+
+FIRST_PAUSE_S = 0.25
+LONGEST_PAUSE_S = 30.0
+QUICK_DEATH_S = 60.0  # a server that has served for longer starts with a clean record
+MAX_QUICK_DEATHS = 5
+
+
+class Deaths:
+    """How often in a row a server has died before it was ready, or soon after."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._ready_at: float | None = None
+
+    def note_ready(self) -> None:
+        self._ready_at = time.monotonic()
+
+    def note_end(self, *, was_asked: bool) -> float:
+        """Returns the seconds to pause before the next start."""
+        if self._ready_at is not None and time.monotonic() - self._ready_at > QUICK_DEATH_S:
+            self.count = 0
+        self.count += not was_asked
+        self._ready_at = None
+        return min(FIRST_PAUSE_S * 2.0 ** min(max(0, self.count - 1), 16), LONGEST_PAUSE_S)
+
+
+class Supervised:
+    """It keeps a copy of the listener, so that nobody can take the port between two lives."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: ServerSettings,
+        listener: socket.socket,
+        note: str,
+        display: UpDisplay,
+        more_sockets: Sequence[socket.socket] = (),
+    ) -> None:
+        self.name, self.url = name, local_url(settings, listener)
+        self._settings, self._listener, self._note, self._display = settings, listener, note, display
+        self._sockets = [listener, *more_sockets]
+        display.step(name, "starting")
+        self.child = self._spawn()
+        self.first_ending = asyncio.create_task(self.child.ended())
+
+    @property
+    def whereabouts(self) -> str:
+        return f"ready at {self.url} ({self._note}pid {self.child.pid})"
+
+    async def keep_alive(self, frozen_after_s: float) -> None:
+        """For a server that is ready. Returns only by raising, when it gives up."""
+        deaths, ending = Deaths(), self.first_ending
+        deaths.note_ready()
+
+        async def ended() -> tuple[str, bool]:
+            return await asyncio.shield(ending), False
+
+        async def frozen() -> tuple[str, bool]:
+            return await until_frozen(self.name, self.url, frozen_after_s), True
+
+        while True:
+            cause, is_frozen = await first_of(ended(), frozen())
+            await self.stop()
+            pause_s = deaths.note_end(was_asked=not (is_frozen or self.child.status))
+            if deaths.count == MAX_QUICK_DEATHS:
+                raise SetupError(
+                    f"giving up on {self.name}, which has died {deaths.count} times in a row, each within "
+                    f"{QUICK_DEATH_S:g} s of being ready or before; the last time, {cause}"
+                )
+            self._display.log("up", f"{cause}; restarting it in {pause_s:g} s")
+            async with serving(still_loading, self._listener, self._settings, drain=True):
+                await asyncio.sleep(pause_s)
+            self.child = self._spawn()
+            self._display.log("up", f"{self.name}: starting again (pid {self.child.pid})")
+            with contextlib.suppress(SetupError):
+                await self.child.ready(Serving)
+                deaths.note_ready()
+                self._display.log("up", f"{self.name}: {self.whereabouts}")
+            ending = asyncio.create_task(self.child.ended())
+
+    async def drain(self) -> None:
+        self._listener.close()
+        await self.child.drain()
+
+    async def stop(self) -> None:
+        await self.child.stop(STOP_TIMEOUT_S)
+
+    def _spawn(self) -> Child:
+        return Child(
+            self.name,
+            "server.main",
+            self._settings,
+            on_progress=functools.partial(self._display.step, self.name),
+            on_output=functools.partial(self._display.log, self.name),
+            sockets=self._sockets,
+        )

@@ -1,0 +1,1 @@
+"""The engine process of one rank, and the functions that build its parts."""

@@ -1,0 +1,72 @@
+"""The process that launches kernels: `python -m twostroke.deploy.worker.main REPORT_FD [RANK]`."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+import msgspec
+
+from ...common.config.server import WorkerSettings
+from ...common.errors import SetupError
+from ...common.protocol.engine import GRAMMAR_STACK_BYTES
+from ..process.cluster_key import read_trust
+from ..process.imports import importing, keep_model_code_out
+from ..process.logs import configure_logging
+from ..process.parent import Parent, signal_when_orphaned
+from ..process.reports import EngineReady, Fatal, Following, Progress
+from ..process.signals import allow_many_connections
+from .ranks import first_rank, meet_ranks
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    # A service manager signals every process, but only the parent knows when the worker has drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    signal_when_orphaned(signal.SIGKILL)  # which ends a frozen orphan too
+    report_fd, *given_rank = map(int, sys.argv[1:])
+    parent = Parent(report_fd)
+    settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
+    mode, rank = settings.disaggregation_mode, given_rank[0] if given_rank else first_rank(settings)
+    name = f"rank {rank}" if rank else "engine"
+    configure_logging(settings, name if mode == "null" else f"{mode} {name}")
+    allow_many_connections()
+    threading.stack_size(GRAMMAR_STACK_BYTES)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+    def progress(text: str) -> None:
+        if not given_rank:
+            parent.report(Progress(text))
+
+    def fail(message: str) -> NoReturn:
+        parent.report(Fatal(message))
+        os._exit(1)  # a normal exit would wait for the step that is running
+
+    try:
+        trust = read_trust()
+        ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
+        with importing():
+            from .build_engine import assemble  # slow, and the parent may end meanwhile
+
+            keep_model_code_out()
+        run, info = assemble(settings, ranks, trust, progress)
+        gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
+        ranks.gather(None, None)  # ready means that all are
+        if not given_rank:
+            parent.report(EngineReady(info) if info else Following())
+        run()
+    except SetupError as error:
+        fail(str(error))
+    except Exception:
+        log.exception("the engine failed")
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

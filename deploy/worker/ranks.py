@@ -1,0 +1,81 @@
+"""One process a rank. The first on each host starts the others there, and they cannot outlive it."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+
+from ...common.auth.cluster_key import KEY_VARIABLE, Trust
+from ...common.config.server import WorkerSettings
+from ...common.distributed.ranks import Ranks
+from ...common.distributed.rendezvous import Lost, await_ranks, give_up, join_ranks
+from ...common.errors import SetupError
+from ...common.net import zmq_sockets
+from ...common.net.address import Address, PortRange, is_loopback, is_wildcard, resolve
+
+
+def first_rank(settings: WorkerSettings) -> int:
+    """Of this host."""
+    return settings.engine.node_rank * settings.engine.ranks_per_host
+
+
+def meet_ranks(
+    settings: WorkerSettings,
+    rank: int,
+    report_fd: int,
+    trust: Trust,
+    lost: Lost,
+    progress: Callable[[str], None],
+) -> Ranks:
+    size = settings.engine.ranks
+    if size == 1:
+        return Ranks()
+    address = _meeting_place(settings, trust)
+    if rank == 0:
+        ports = PortRange(address.port, address.port)
+        sock, port = zmq_sockets.bind_router(address.host, ports, "--dist-init-addr", trust)
+        address = Address(address.host, port)
+    if rank == first_rank(settings):
+        for sibling in range(rank + 1, rank + settings.engine.ranks_per_host):
+            _start(
+                replace(settings, engine=replace(settings.engine, dist_init_addr=address)),
+                sibling,
+                report_fd,
+                lost,
+            )
+    progress(f"waiting for all {size} ranks to meet at {address}")
+    return (
+        await_ranks(sock, address, size, lost) if rank == 0 else join_ranks(address, rank, size, trust, lost)
+    )
+
+
+def _meeting_place(settings: WorkerSettings, trust: Trust) -> Address:
+    given = settings.engine.dist_init_addr or Address("127.0.0.1", 0)
+    if is_wildcard(given.host):
+        raise SetupError(f"--dist-init-addr must be one address of host 0, not the wildcard {given.host}")
+    if not (trust.keys or settings.allow_unauthenticated or is_loopback(given.host)):
+        raise SetupError(
+            f"--dist-init-addr {given} is open to other machines, and whoever reaches it can join as a rank; "
+            f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
+        )
+    return Address(resolve(given.host), given.port)
+
+
+def _start(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> None:
+    """It reports to our own parent, so that the first failure is the one that the user sees."""
+    own_command = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    process = subprocess.Popen(
+        [sys.executable, *own_command, str(report_fd), str(rank)], stdin=subprocess.PIPE, pass_fds=[report_fd]
+    )
+    assert process.stdin is not None
+    process.stdin.write(msgspec.json.encode(settings) + b"\n")
+    process.stdin.flush()
+
+    def watch() -> None:  # the ranks' link does not show the end of one that has yet to join
+        process.wait()
+        give_up(rank, lost)
+
+    threading.Thread(target=watch, name="ranks", daemon=True).start()

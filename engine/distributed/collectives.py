@@ -1,0 +1,151 @@
+"""All-reduce and all-gather over the ranks of a pipeline stage: NCCL on GPUs, and gloo on the CPU."""
+
+import ctypes
+import ipaddress
+import os
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from ...common.config.server import EngineSettings
+from ...common.distributed.places import Place
+from ...common.distributed.ranks import Ranks
+from ...common.errors import SetupError
+from ...common.net.address import ANY_PORT, listen
+from .pipeline import Pipeline
+
+# A rank that has gone is noticed on the ranks' own link, much sooner.
+_TIMEOUT = timedelta(hours=1)
+
+
+class Collectives:
+    """Without a group, those of a stage of one rank."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
+        self.is_alone = group is None
+        self._group = group
+
+    def sum(self, part: Tensor) -> Tensor:
+        """In place. Every rank gets the same bits."""
+        if self._group:
+            distributed.all_reduce(part, group=self._group)
+        return part
+
+    def gather(self, part: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(part) for _ in range(self.size)]
+        distributed.all_gather(parts, part, group=self._group)
+        return parts
+
+
+def connect_ranks(
+    settings: EngineSettings, ranks: Ranks, place: Place, device: torch.device
+) -> tuple[Collectives, Pipeline | None]:
+    """Creates this rank's process groups and proves that they work. All ranks call it together."""
+    if ranks.size == 1:
+        return Collectives(), None
+    on_gpu = device.type == "cuda"
+    try:
+        store = _open_store(ranks)
+        if on_gpu:
+            whole = _nccl_group(ranks, store, device, shares_gpu=settings.gpu_id_step == 0)
+        else:
+            whole = _gloo_group(ranks, store, ranks.size)
+        if place.stages == 1:
+            stage = whole
+        elif place.ranks == 1:
+            stage = None
+        elif on_gpu:
+            stage, _ = distributed.new_subgroups(place.ranks, timeout=_TIMEOUT)  # type: ignore[no-untyped-call]
+        else:
+            stage = _gloo_group(ranks, PrefixStore(f"stage {place.stage}", store), place.ranks)
+        collectives, pipeline = Collectives(stage), Pipeline(place, whole) if place.stages > 1 else None
+        _open_connections(collectives, pipeline, device)
+    except RuntimeError as error:
+        raise SetupError(_describe_failure(error, settings, ranks, on_gpu)) from None
+    return collectives, pipeline
+
+
+def _open_connections(collectives: Collectives, pipeline: Pipeline | None, device: torch.device) -> None:
+    """Runs each kind of exchange once, because NCCL connects two ranks only when they first exchange data.
+
+    A pipeline whose first exchange is a large step of the warm-up never becomes ready. Connecting here also
+    shows a failure before the weights load, and allocates NCCL's buffers before the KV cache is sized.
+    """
+    probe = torch.zeros(1, device=device)
+    if not collectives.is_alone:
+        collectives.gather(collectives.sum(probe))
+    if pipeline:
+        if not pipeline.is_first:
+            pipeline.take_states(probe)
+        if not pipeline.is_last:
+            pipeline.pass_states(probe)
+        pipeline.share_tokens(probe)
+    if probe.is_cuda:
+        torch.cuda.synchronize()
+
+
+def _describe_failure(error: RuntimeError, settings: EngineSettings, ranks: Ranks, on_gpu: bool) -> str:
+    """Keeps every line of torch's message but its C++ backtrace, since the cause is often in the last."""
+    parts = [str(error).partition("Exception raised from")[0]]
+    if on_gpu:
+        if (last_error := _last_nccl_error()) not in parts[0]:
+            parts.append(f"NCCL's last error: {last_error}")
+        parts.append("set NCCL_DEBUG=INFO for NCCL's own log")
+    if settings.nnodes > 1:
+        parts.append("the hosts of one worker must reach each other on every TCP port")
+    details = "; ".join(" ".join(part.split()).rstrip(".") for part in parts)
+    return f"rank {ranks.rank} at {ranks.host} cannot start {'NCCL' if on_gpu else 'gloo'}: {details}"
+
+
+def _last_nccl_error() -> str:
+    """The NCCL back end of torch 2.16 reports only an error's class, such as "invalid usage"."""
+    try:
+        get_last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+    except OSError:  # this build of torch has NCCL linked in
+        return ""
+    get_last_error.restype = ctypes.c_char_p
+    return str(get_last_error(None).decode(errors="replace").strip())
+
+
+def _open_store(ranks: Ranks) -> Store:
+    """Given a socket, the store does not listen on every interface."""
+    listener = listen(ranks.host, ANY_PORT, "--dist-init-addr") if ranks.rank == 0 else None
+    port = ranks.gather(listener.getsockname()[1] if listener else 0, int)[0]
+    return TCPStore(
+        ranks.first_host,
+        port,
+        ranks.size,
+        is_master=listener is not None,
+        timeout=timedelta(minutes=1),
+        master_listen_fd=listener.detach() if listener else None,
+    )
+
+
+def _gloo_group(ranks: Ranks, store: Store, size: int) -> Any:
+    """Of so many consecutive ranks. Left to itself, gloo listens where the machine's name resolves to."""
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=ranks.host)], _TIMEOUT
+    return gloo(store, ranks.rank % size, size, options)
+
+
+def _nccl_group(ranks: Ranks, store: Store, gpu: torch.device, shares_gpu: bool) -> Any:
+    if shares_gpu:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over sockets.
+        os.environ["NCCL_HOSTID"] = f"twostroke-rank-{ranks.rank}"
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    ip = ipaddress.ip_address(ranks.host)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == str(ip) for each in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ip.version == 6 else "AF_INET")
+    distributed.init_process_group(
+        "nccl", store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT, device_id=gpu
+    )
+    return distributed.group.WORLD

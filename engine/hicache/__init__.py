@@ -1,0 +1,1 @@
+"""The hierarchical cache, which keeps KV pages in host memory and in storage."""

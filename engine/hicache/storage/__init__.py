@@ -1,0 +1,1 @@
+"""The storage tier's record format, and its back ends: files and Redis."""

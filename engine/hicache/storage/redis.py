@@ -1,0 +1,155 @@
+"""A store in a Redis or Valkey server, with a string for each record.
+
+The server bounds the store, by evicting keys at its `maxmemory`. An `allkeys-*` policy evicts any key. A
+`volatile-*` policy evicts only keys with a TTL, so there the records get one. `noeviction` is refused. The
+policy is read from INFO, since managed servers disable CONFIG, and it is never changed.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from ....common.auth.allowed_peers import AllowedPeers
+from ....common.config.hicache import PASSWORD_VARIABLE, RedisUrl
+from ....common.errors import SetupError
+from ....common.net.address import resolve
+from .base import Rows
+
+_PREFIX = "twostroke:"
+_RECORD_KEYS = _PREFIX + "[0-9a-f]" * 64  # as a pattern for SCAN
+_TIMEOUT_S = 5.0
+_TTL_S = 365 * 24 * 3600  # only makes a record evictable; memory pressure is what should remove it
+_SCAN_INTERVAL_S = 600.0  # between scans for records without a TTL, each of which walks all keys
+
+
+class RedisServer:
+    def __init__(self, url: RedisUrl, password: str | None, allowed: AllowedPeers, ca_certs: str | None):
+        self._url = url
+        self._password = password
+        self._allowed = allowed
+        self._ca_certs = ca_certs
+        self.evicts_only_keys_with_ttl = False  # as of the last connection
+        self._next_scan_at = 0.0
+
+    def connect(self) -> Any:
+        """Raises `SetupError` for what the operator must change, and `OSError` if it is out of reach."""
+        url = self._url
+        try:
+            ip = resolve(url.host)
+        except SetupError as error:
+            raise OSError(str(error)) from None
+        if reason := self._allowed.refusal(ip):
+            raise SetupError(f"--hicache-storage-path cannot be used: {reason}")
+        client: Any = redis.Redis(
+            url.host if url.has_tls else ip,  # a certificate is checked against the name
+            url.port,
+            url.database,
+            username=url.user,
+            password=self._password,
+            ssl=url.has_tls,
+            ssl_ca_certs=self._ca_certs,
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,  # in which a server cannot send its clients elsewhere
+        )
+        server = f"the Redis server at {url.host}, port {url.port},"
+        try:
+            memory = client.info("memory")
+        except redis.AuthenticationError:
+            raise SetupError(f"{server} refuses the user, or the password in {PASSWORD_VARIABLE}") from None
+        except redis.exceptions.NoPermissionError:
+            raise SetupError(f"{server} must let this user run INFO, which shows its maxmemory") from None
+        except redis.RedisError as error:
+            raise _fault(error) from None
+        if not memory.get("maxmemory"):
+            raise SetupError(f"{server} would grow without end; set its maxmemory, with allkeys-lru")
+        policy = str(memory.get("maxmemory_policy"))
+        if policy == "noeviction":
+            raise SetupError(
+                f"{server} has the maxmemory-policy noeviction, so once full it would never take another "
+                "page; set the policy to allkeys-lru, or to volatile-lru if its other keys must stay"
+            )
+        self.evicts_only_keys_with_ttl = policy.startswith("volatile")
+        return client
+
+    def add_missing_ttls(self, client: Any) -> None:
+        """Gives a TTL to the records that were stored without one, which a `volatile-*` policy never evicts.
+
+        They come from an earlier release, or from a time when the server had another policy.
+        """
+        if time.monotonic() < self._next_scan_at:
+            return
+        cursor = None
+        while cursor != 0:
+            cursor, keys = client.scan(cursor or 0, match=_RECORD_KEYS, count=1000)
+            with client.pipeline(transaction=False) as batch:
+                for key in keys:
+                    batch.ttl(key)
+                for key, ttl_s in zip(keys, batch.execute(), strict=True):
+                    if ttl_s == -1:
+                        batch.expire(key, _TTL_S)
+                batch.execute()
+        self._next_scan_at = time.monotonic() + _SCAN_INTERVAL_S
+
+
+class RedisStore:
+    def __init__(self, server: RedisServer, rows: Rows) -> None:
+        self._server = server
+        self._rows = rows
+        self._client: Any = None
+        self._has_written = False
+
+    def read(self, keys: Sequence[str]) -> list[int]:
+        with self._connected() as client:
+            values = client.mget([_PREFIX + key for key in keys])
+        found = list(takewhile(lambda value: value is not None, values))
+        for row, value in zip(self._rows, found, strict=False):
+            if len(value) == len(row):
+                row.data[:] = value
+        return list(map(len, found))
+
+    def refresh(self, keys: Sequence[str]) -> list[bool]:
+        with self._connected() as client, client.pipeline(transaction=False) as batch:
+            for key in keys:
+                batch.touch(_PREFIX + key)
+            return list(map(bool, batch.execute()))
+
+    def write(self, keys: Sequence[str]) -> None:
+        with self._connected() as client:
+            records = {_PREFIX + key: row.data for key, row in zip(keys, self._rows, strict=False)}
+            if not self._server.evicts_only_keys_with_ttl:
+                client.mset(records)
+                return
+            if not self._has_written:  # the first write, or one after a failure such as a full server
+                self._server.add_missing_ttls(client)
+            with client.pipeline(transaction=False) as batch:
+                for key, record in records.items():
+                    batch.set(key, record, ex=_TTL_S)
+                batch.execute()
+            self._has_written = True
+
+    def remove(self, key: str) -> None:
+        with self._connected() as client:
+            client.unlink(_PREFIX + key)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        """After a failure the name is looked up again, and whatever answers there is checked again."""
+        try:
+            self._client = self._client or self._server.connect()
+            yield self._client
+        except (redis.RedisError, SetupError) as error:
+            self._client, self._has_written = None, False
+            raise _fault(error) from None
+
+
+def _fault(error: Exception) -> OSError:
+    """A server repeats the arguments of a command that it does not know, and AUTH's is the password."""
+    return OSError(str(error).partition(", with args beginning with")[0])

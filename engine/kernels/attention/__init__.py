@@ -1,0 +1,1 @@
+"""The attention back ends for GPUs, and their kernels."""

@@ -1,0 +1,1 @@
+"""GEMM and GEMV kernels, and the choice among them."""

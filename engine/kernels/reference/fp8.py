@@ -1,0 +1,55 @@
+"""FP8 in plain torch: the rounding of the GPU's kernels, with the arithmetic in the model's own type."""
+
+import torch
+from torch import Tensor
+
+from ..gemm.cpu import cpu_linear
+from ..interface import FP8, FP8_MAX, Fp8Matrix, Kernels, Norm, Projection
+
+
+def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
+    """Rounds to the nearest, and saturates. NaN stays NaN."""
+    return (x.float() * scales.reciprocal()).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def round_rows(x: Tensor, fixed_scale: float | None, normed: bool = False) -> tuple[Tensor, Tensor]:
+    """FP8 [rows, width] and its scales, [rows, 1].
+
+    A norm's row is ruled by its largest value, so its own scale makes that one exact. Other rows may be cut
+    among ranks. Theirs is a power of two, which changes no mantissa, so the parts round as the whole would.
+    """
+    if fixed_scale is not None:
+        scales = x.new_full((len(x), 1), fixed_scale, dtype=torch.float32)
+        return to_fp8(x, scales), scales
+    largest = x.abs().amax(1, keepdim=True).float().clamp_(min=2.0**-100)
+    leading = (largest.view(torch.int32) & 0x7F800000).view(torch.float32)
+    scales = largest * (1 / FP8_MAX) if normed else leading / 128
+    return to_fp8(x, scales), scales
+
+
+def dequantised(matrix: Fp8Matrix) -> Tensor:
+    scales = matrix.scales.T.repeat_interleave(matrix.group, 1)
+    return matrix.values.float() * scales[:, : matrix.values.shape[1]]
+
+
+class EmulatedProjection(Projection):
+    """The matrix is widened once. Without its scales it fits the CPU's float16 storage exactly."""
+
+    def __init__(self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(kernels, self._of)
+        unscaled = len(matrix.scales) == 1 and dtype == torch.float32
+        self._product = cpu_linear(
+            (matrix.values if unscaled else dequantised(matrix)).to(dtype), None, False
+        )
+        self._scales, self._bias = matrix.scales if unscaled else None, bias
+        self._rounds_inputs, self._input_scale = matrix.rounds_inputs, matrix.input_scale
+
+    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        return self._of(self._kernels.add_norm(x, residual, norm), normed=True)
+
+    def _of(self, x: Tensor, normed: bool = False) -> Tensor:
+        if self._rounds_inputs:
+            values, scales = round_rows(x, self._input_scale, normed)
+            x = (values.float() * scales).to(x.dtype)
+        out = self._product(x) if self._scales is None else self._product(x) * self._scales
+        return out if self._bias is None else out + self._bias

@@ -1,0 +1,1 @@
+"""The layers from which each model family is composed."""

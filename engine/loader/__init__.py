@@ -1,0 +1,1 @@
+"""Reads a checkpoint, plans the device's memory, and builds one rank of the model."""

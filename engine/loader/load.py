@@ -1,0 +1,199 @@
+"""From settings to a rank that is ready to step, and on rank 0 to an engine."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...common.config.server import EngineSettings
+from ...common.distributed.places import Place
+from ...common.distributed.ranks import Ranks
+from ...common.errors import SetupError
+from ...common.kv_layout import Fingerprint
+from ...common.protocol.engine import EngineStats
+from ..core import Engine, Lane
+from ..distributed.collectives import Collectives, connect_ranks
+from ..distributed.executor import LeadingLane
+from ..distributed.pipeline import Pipeline
+from ..kernels.selection import choice_of_kernels
+from ..kv_cache import tensors
+from ..kv_cache.page_pool import PagePool
+from ..layers.builder import Parts
+from ..lora.adapters import digests_of
+from ..lora.bank import AdapterBank
+from ..models.config import ModelSource
+from ..models.decoder import Decoder
+from ..models.tensor_dump import TensorDump
+from ..pdmux.engine import Split, SplitEngine
+from ..pdmux.executors import split_cores
+from ..runner.executor import CudaLane, ThreadLane
+from ..runner.model_runner import ModelRunner
+from ..runner.torch_threads import AdaptiveThreads
+from ..runner.warmup import warm_up_gpu
+from ..scheduler.config import Limits
+from ..scheduler.scheduler import Scheduler
+from ..speculation.draft_config import blaming_the_draft, draw_up_draft
+from ..speculation.draft_model import ModelDrafter
+from ..speculation.ngram import NgramDrafter
+from ..speculation.speculator import Drafter, Speculator
+from .memory_plan import Capacity, plan_capacity
+from .rank_config import Blueprint, draw_up
+from .tensor_reader import TensorReader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    runner: ModelRunner
+    source: ModelSource
+    fingerprint: Fingerprint  # of the whole model
+    place: Place
+    kv: Tensor  # this rank's layers and heads of the pages that the scheduler hands out
+    limits: Limits
+    threads: int
+    has_two_lanes: bool
+    gpu_splits: list[Split]
+    draft: "LoadedRank | None"  # the draft model, on rank 0
+    adapters: dict[str, str]  # their digests, by name
+
+
+def choose_device(settings: EngineSettings, rank: int) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = settings.base_gpu_id + rank % settings.ranks_per_host * settings.gpu_id_step
+    if index >= torch.cuda.device_count():
+        flags = "--base-gpu-id" + (", --gpu-id-step, --tp-size or --pp-size" if settings.ranks > 1 else "")
+        raise SetupError(
+            f"there is no GPU {index}: torch {torch.__version__} sees {torch.cuda.device_count()}; "
+            f"change {flags}, or use --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def load_rank(
+    settings: EngineSettings, ranks: Ranks, cache_folder: Path, progress: Callable[[str], None]
+) -> LoadedRank:
+    """All ranks of a worker do this together."""
+    device = choose_device(settings, ranks.rank)
+    settings = replace(settings, cpu_threads=settings.cpu_threads or torch.get_num_threads())
+    # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
+    # between operations instead of spinning, which slows a decode step by half.
+    torch.set_num_threads(1)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        model = draw_up(settings, ranks, device, cache_folder)
+        draft = None if ranks.rank else draw_up_draft(model, cache_folder)
+        collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
+        capacity, draft_capacity = plan_capacity(model, draft, ranks)
+        loaded_draft = _load_draft(draft, draft_capacity, progress) if draft and draft_capacity else None
+        return _load(str(device), model, capacity, ranks, collectives, progress, loaded_draft, pipeline)
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
+        ) from None
+
+
+def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | SplitEngine:
+    """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
+    pages = len(loaded.kv)
+    scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
+    if count := loaded.limits.draft_tokens:
+        scheduler.speculator = Speculator(_drafter(loaded), count, scheduler.stats, time.monotonic)
+    if loaded.has_two_lanes:
+        splits = loaded.gpu_splits or split_cores(loaded.runner, loaded.threads, wake)
+        return SplitEngine(scheduler, splits, time.monotonic)
+    lane: Lane = (
+        CudaLane(loaded.runner) if loaded.kv.is_cuda else ThreadLane(loaded.runner, loaded.threads, wake)
+    )
+    return Engine(scheduler, lane if ranks.size == 1 else LeadingLane(lane, ranks), time.monotonic)
+
+
+def _drafter(loaded: LoadedRank) -> Drafter:
+    if (draft := loaded.draft) is None:
+        return NgramDrafter()
+    return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
+
+
+def _load_draft(draft: Blueprint, capacity: Capacity, progress: Callable[[str], None]) -> LoadedRank:
+    name = "the draft model"
+    with blaming_the_draft(draft.settings.model_path):
+        return _load(name, draft, capacity, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
+
+
+def _load(
+    name: str,
+    blueprint: Blueprint,
+    capacity: Capacity,
+    ranks: Ranks,
+    collectives: Collectives,
+    progress: Callable[[str], None],
+    draft: LoadedRank | None = None,
+    pipeline: Pipeline | None = None,
+) -> LoadedRank:
+    settings, source, layout = blueprint.settings, blueprint.source, blueprint.layout
+    pages, limits, threads = capacity.pages, capacity.limits, settings.cpu_threads or 1
+    dump_folder = settings.debug_tensor_dump_output_folder
+    dump = TensorDump(Path(dump_folder), blueprint.place.rank) if dump_folder else None
+
+    progress("loading the weights")
+    model, digest = _load_weights(blueprint, capacity, ranks, collectives, threads)
+    kv, row_pages = (
+        tensors.allocate(layout, pages + 1, blueprint.device),
+        layout.pages_for(limits.context_length),
+    )
+    runner = ModelRunner(model, blueprint.kernels, kv, layout, capacity.rows, row_pages, pipeline)
+    runner.draft = draft.runner if draft else None
+    quantization = str(blueprint.scheme) if blueprint.scheme else None
+    precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
+    sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
+    log.info("%s in %s: %s", name, precision, sizes)
+    is_tuned, kernels = choice_of_kernels(blueprint.device, blueprint.dtype)
+    log.log(logging.WARNING if kv.is_cuda and not is_tuned else logging.INFO, "%s runs %s", name, kernels)
+
+    splits = []
+    if kv.is_cuda:
+        progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
+        graphs = not (settings.disable_cuda_graph or dump)
+        splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
+    model.dump = dump  # only now, so that it holds no warm-up
+    digest = ranks.gather(digest, str)[0]
+    fingerprint = Fingerprint(source.config.digest(), digest, blueprint.whole_layout, quantization)
+    return LoadedRank(
+        runner,
+        source,
+        fingerprint,
+        blueprint.place,
+        kv[:pages],
+        limits,
+        threads,
+        settings.enable_pdmux,
+        splits,
+        draft,
+        digests_of(blueprint.adapters),
+    )
+
+
+def _load_weights(
+    blueprint: Blueprint, capacity: Capacity, ranks: Ranks, collectives: Collectives, threads: int
+) -> tuple[Decoder, str]:
+    """With their digest, which only the first rank of each host computes."""
+    weights, first_on_host = blueprint.open_weights(), ranks.rank % blueprint.settings.ranks_per_host == 0
+    cos_sin = blueprint.source.cos_sin(capacity.limits.context_length).to(blueprint.device)
+    reader = TensorReader(weights, blueprint.dtype, blueprint.device, blueprint.scheme)
+    parts = Parts(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
+    if adapters := blueprint.adapters.values():
+        parts = replace(parts, adapters=AdapterBank(adapters, parts.kernels, reader, capacity.rows))
+    if blueprint.device.type == "cpu":  # converting weights is thousands of parallel operations too
+        parts = replace(parts, reader=replace(reader, on_tensor=AdaptiveThreads(threads).adjust))
+    with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
+        digest = loaders.submit(weights.digest if first_on_host else str)
+        model = loaders.submit(Decoder, parts, collectives).result()
+    ranks.agree({"weights": digest.result()} if first_on_host else {})
+    return model, digest.result()

@@ -1,0 +1,126 @@
+"""What one rank is to load of a model: its types, its share and its kernels. No weight is loaded for that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from ...common.config.server import EngineSettings
+from ...common.distributed.places import Place
+from ...common.distributed.ranks import Ranks
+from ...common.errors import SetupError
+from ...common.kv_layout import KvLayout
+from ..kernels.interface import Kernels
+from ..kernels.reference.backend import TorchKernels
+from ..lora.adapters import Adapter, digests_of, read_adapters
+from ..lora.bank import adapter_bytes
+from ..models.config import ModelConfig, ModelSource, read_model
+from ..models.registry import Traits
+from ..models.sharding import Sharding
+from ..quantization.config import Fp8Scheme, choose_scheme
+from .checkpoint import Checkpoint, DummyWeights, Weights
+from .hub import model_folder
+from .tensor_reader import weight_bytes
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: EngineSettings
+    device: torch.device
+    place: Place
+    source: ModelSource
+    dtype: torch.dtype
+    scheme: Fp8Scheme | None
+    whole_layout: KvLayout  # of all ranks together
+    layout: KvLayout
+    sharding: Sharding
+    kernels: Kernels
+    open_weights: Callable[[], Weights]  # fetches them, the first time
+    weight_bytes: int  # with the adapters
+    adapters: dict[str, Adapter]  # by name
+
+
+def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path) -> Blueprint:
+    """All ranks do this together, and must come to the same choices."""
+    source = read_model(model_folder(settings.model_path, with_weights=False))
+    config, dtype_name = source.config, _choose_dtype(settings, source, device)
+    dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
+    if settings.quantization and config.traits.mixture:
+        raise SetupError("--quantization is not implemented for experts; leave it out")
+    scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
+    ranks.agree(
+        {
+            # GPUs of two kinds would pad a step differently, and their collectives would not meet.
+            "the device": torch.cuda.get_device_name(device) if on_gpu else "the CPU",
+            "quantization": str(scheme or "none"),
+            "kv_cache_dtype": whole.kv_cache_dtype,
+            "dtype": dtype_name,
+            "config": config.digest(),
+        }
+    )
+    if settings.pp_size > whole.layers:
+        units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
+        raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
+    place = Place.of(ranks.rank, ranks.size, settings.pp_size)
+    of_stage = whole.of_stage(place.stage, place.stages)
+    sharding = Sharding.of(config, of_stage, place.rank, place.ranks, settings.ep_size)
+    layout = of_stage.per_rank(place.ranks)
+    kernels = _choose_kernels(device, dtype, config.heads // place.ranks, layout, config.traits)
+    weights = cache(partial(_open_weights, settings, device, cache_folder))
+    size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, weights)
+    adapters = read_adapters(settings, sharding, dtype)
+    ranks.agree({"--lora-paths": str(digests_of(adapters))})
+    size_bytes += adapter_bytes(adapters.values(), sharding, dtype)
+    return Blueprint(
+        settings,
+        device,
+        place,
+        source,
+        dtype,
+        scheme,
+        whole,
+        layout,
+        sharding,
+        kernels,
+        weights,
+        size_bytes,
+        adapters,
+    )
+
+
+def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    if device.type == "cpu":  # many CPUs have no fast 16-bit arithmetic
+        return "float32"
+    return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
+
+
+def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvLayout:
+    asked = settings.kv_cache_dtype
+    if asked not in ("auto", "fp8_e4m3", dtype):
+        raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
+    if asked == "fp8_e4m3" and config.traits.latent:
+        raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
+    shape = config.layers_in_a_page, config.kv_heads, settings.page_size, config.head_size
+    return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
+
+
+def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:
+    if settings.load_format == "dummy":
+        return DummyWeights(device)
+    return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
+
+
+def _choose_kernels(
+    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, traits: Traits
+) -> Kernels:
+    if device.type == "cpu":
+        return TorchKernels()
+    from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
+
+    if latent := traits.latent:
+        return TritonKernels.for_latents(device, dtype, heads, latent.rank, latent.rotary_size)
+    return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size, traits.window)

@@ -1,0 +1,1 @@
+"""The quantisation methods, and how one is chosen from a checkpoint and the flags."""

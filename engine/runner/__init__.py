@@ -1,0 +1,1 @@
+"""Turns the scheduler's output into tensors, and runs the model on them."""

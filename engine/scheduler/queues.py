@@ -1,0 +1,204 @@
+"""Where an engine's requests are, and when each gets and gives up its row and its pages."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from ...common.protocol.engine import EngineStats, Failure, TokenEvent
+from ..kv_cache.allocator import Paging
+from ..kv_cache.page_pool import PagePool
+from ..request import Request
+from .batch import Step
+from .config import Limits
+from .request_queue import Line
+from .timing import Stages
+
+
+class LowerTiers(Protocol):
+    """Whatever keeps pages beyond the pool, and can bring them back into its prefix cache."""
+
+    def detains(self, request: Request, spare_pages: int) -> bool:
+        """Whether the first in line is not to start yet. It may have been `set_aside`."""
+
+    def note_step(self, duration_s: float) -> None: ...
+
+    def discard(self, page_hashes: list[bytes]) -> None:
+        """Removes those pages from every tier."""
+
+
+class Queues:
+    """The half of the scheduler that does not look inside a step."""
+
+    def __init__(
+        self, limits: Limits, pool: PagePool, stats: EngineStats, clock: Callable[[], float]
+    ) -> None:
+        self.limits = limits
+        self.pool = pool
+        self.paging = Paging(limits, pool)
+        self.stats = stats
+        self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
+        self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
+        self.waiting: Line[Request] = Line()  # hold no pages
+        self.aside: dict[Request, None] = {}  # have had their turn, and wait for pages from the tiers
+        self.tiers: LowerTiers | None = None
+        self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
+        self.running: dict[Request, None] = {}  # oldest first
+        self.next_import: Request | None = None  # waits outside, for the same rows and pages
+        self.outbox: list[tuple[Request, TokenEvent]] = []
+        self._free_rows = list(reversed(range(limits.max_running)))
+        self._in_flight: deque[Step] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return not (
+            self.compiling or self.waiting or self.aside or self.arrived or self.running or self._in_flight
+        )
+
+    @property
+    def steps_in_flight(self) -> tuple[Step, ...]:
+        return tuple(self._in_flight)
+
+    def add(self, request: Request) -> None:
+        self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
+        if request.awaits_mask:
+            self.compiling[request] = None
+        else:
+            self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
+
+    def set_aside(self, request: Request) -> None:
+        self.waiting.serve(request)
+        self.aside[request] = None
+
+    def take_back(self, request: Request, is_loaded: bool = False) -> None:
+        """One whose pages are on the device goes before all, or another's load would evict them again."""
+        if not request.finished:
+            del self.aside[request]
+            if is_loaded:
+                self.waiting.put_back(request)
+            else:
+                self.waiting.add(request, request.priority, is_retried=True)
+
+    def abort(self, request: Request, failure: Failure | None = None) -> None:
+        """Ends all samples of a request, wherever they are. Its client hears only of a failure."""
+        if failure is not None and request.samples:
+            self.report_failure(request, failure)
+        for sample in list(request.samples):
+            self.end_sample(request, sample)
+
+    def report_failure(self, request: Request, failure: Failure) -> None:
+        """Tells the request's client of the failure. The caller ends the request."""
+        position = len(request.tokens) - request.output_start
+        event = TokenEvent(request.request_id, request.attempt, position, None, failure=failure)
+        self.outbox.append((request, event))
+
+    def evict_cached_pages(self, request: Request) -> None:
+        """Removes every page of the request's tokens from the prefix cache and from the lower tiers."""
+        self.paging.hash_ahead(request)
+        page_hashes = self.paging.prefixes.names(request, 0, len(request.page_hashes), 0)
+        self.pool.discard(page_hashes)
+        if self.tiers is not None:
+            self.tiers.discard(page_hashes)
+
+    def could_never_fit(self, request: Request, lost_pages: int) -> bool:
+        """It would then hold up every request behind it."""
+        return self.limits.pages_to_read(len(request.tokens)) > self.pool.capacity - lost_pages
+
+    def lets_pass(self, outsider: Request) -> bool:
+        """Whether it goes before those that wait here. Retracted ones go first, and otherwise the older."""
+        if (first := self.waiting.first()) is None:
+            return True
+        return not self.waiting.has_retried and (outsider.attempt > 0 or outsider.serial < first.serial)
+
+    def end_sample(self, request: Request, sample: int) -> None:
+        """A prompt that has not forked yet goes on for as long as any sample needs it."""
+        owner = request.samples.pop(sample, None)
+        if owner is not None and not (owner.will_fork and owner.samples):
+            self._finish(owner)
+
+    def _make_room_to_decode(self) -> bool:
+        """Retracts the newest requests until the rest can take a step. False means wait for a commit."""
+        groups = self.limits.groups.count
+        while (available := self.pool.available // groups) < len(self.running):
+            if available >= sum(
+                r.paged <= r.planned < r.max_length - 1 or r.borrows_page for r in self.running
+            ):
+                break
+            if self._in_flight:  # a commit may free pages, and a step's pages cannot be taken away
+                return False
+            # Those that have not started must not keep the last one that runs from its pages.
+            is_last = len(self.running) == 1
+            request = self.arrived.pop() if is_last and self.arrived else self.running.popitem()[0]
+            self._release(request)
+            request.computed = request.planned = 0
+            self.waiting.put_back(request)
+            self.stages.enter(request, "queue")
+            self.stats.num_retractions_total += 1
+        return True
+
+    def _start_arrived(self) -> None:
+        """Nobody has set pages aside for a request's later samples, so they wait as new requests do."""
+        spare = None
+        while self.arrived and self._free_rows:
+            request = self.arrived[0]
+            if request.sample and self.running:
+                spare = sum(map(self.paging.growth, self.running)) if spare is None else spare
+                if spare >= self.pool.available:
+                    return
+            self._start(self.arrived.popleft())
+            if spare is not None:
+                spare += self.paging.growth(request)
+
+    def _admitted(self) -> Iterator[Request]:
+        """Starts waiting requests, in order, for as long as the caller asks and they fit."""
+        if not (self.waiting and self._free_rows):
+            return
+        spare = sum(map(self.paging.growth, self.running))
+        while self._free_rows and (request := self.waiting.first()):
+            if self.next_import and self.lets_pass(self.next_import):
+                return
+            if self.tiers is not None and self.tiers.detains(request, spare):
+                if request in self.aside:
+                    continue
+                return
+            cached_pages = self.paging.claim(request, request.reusable_tokens, spare)
+            if cached_pages is None:
+                return
+            request.computed = request.planned = cached_pages * self.limits.page_size
+            if request.cached_tokens is None:
+                request.cached_tokens = request.computed
+                self.stats.prompt_tokens_cached_total += request.computed
+            self.waiting.serve(request)
+            self._start(request)
+            spare += self.paging.growth(request)
+            yield request
+
+    def _start(self, request: Request) -> None:
+        request.row = self._free_rows.pop()
+        request.listed = request.tokens_in_row = 0
+        self.running[request] = None
+        self.stages.enter(request, "prefill" if request.planned < request.prompt_length else "decode")
+
+    def _finish(self, request: Request) -> None:
+        request.finished, request.constraint = True, None
+        if request.stage != "transfer":  # which outlasts its part here
+            self.stages.leave(request)
+        if request in self.running:
+            del self.running[request]
+        elif request in self.compiling:
+            del self.compiling[request]
+        elif request in self.aside:
+            del self.aside[request]
+        elif request in self.arrived:
+            self.arrived.remove(request)
+        else:
+            self.waiting.remove(request)
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
+        """A step in flight owns its requests' pages and rows, so the last commit calls this again."""
+        if request.steps_in_flight == 0:
+            self.pool.release(request.pages)
+            request.pages = []
+            if request.row >= 0:
+                self._free_rows.append(request.row)
+                request.row = -1

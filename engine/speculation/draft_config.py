@@ -1,0 +1,66 @@
+"""What a worker's settings make of its draft model, and whether that fits the model that it drafts for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ...common.config.server import EngineSettings
+from ...common.distributed.ranks import Ranks
+from ...common.errors import SetupError
+from ..loader.hub import model_folder
+from ..loader.rank_config import Blueprint, draw_up
+from ..loader.tokenizer_eos import plain_vocabulary
+from ..models.config import read_model
+from .speculator import MOST_STREAMS
+
+_CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams
+
+
+def draw_up_draft(model: Blueprint, cache_folder: Path) -> Blueprint | None:
+    settings, device = model.settings, model.device
+    if (path := settings.speculative_draft_model_path) is None:
+        return None
+    with blaming_the_draft(path):
+        _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
+        return draw_up(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+
+
+@contextmanager
+def blaming_the_draft(path: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"cannot use the draft model {path!r}: {error}") from None
+
+
+def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
+    """It is whole on rank 0, so its heads need not divide among the ranks."""
+    return EngineSettings(
+        model_path=path,
+        load_format=settings.load_format,
+        device=settings.device,
+        dtype=settings.dtype,
+        page_size=settings.page_size,
+        max_total_tokens=settings.max_total_tokens,
+        max_running_requests=2 * MOST_STREAMS,
+        chunked_prefill_size=_CHUNK_TOKENS[device.type],
+        disable_radix_cache=settings.disable_radix_cache,
+        disable_cuda_graph=settings.disable_cuda_graph,
+        cpu_threads=settings.cpu_threads,
+    )
+
+
+def _check_vocabularies(model: str, size: int, draft: str) -> None:
+    """Models of one family pad their vocabularies differently, and may add special tokens of their own."""
+    draft_size = read_model(model_folder(draft, with_weights=False)).config.vocab_size
+    tokens, draft_tokens = plain_vocabulary(model), plain_vocabulary(draft)
+    if not (tokens and draft_tokens):
+        reason = size != draft_size and f"it has {draft_size} tokens and the model has {size}"
+    elif odd := next((text for text, token in tokens.items() if draft_tokens.get(text) != token), None):
+        reason = f"its id for {odd!r} is {draft_tokens.get(odd)} and the model's is {tokens[odd]}"
+    else:
+        reason = draft_size < min(size, len(tokens)) and f"it embeds {draft_size} of the {len(tokens)} tokens"
+    if reason:
+        raise SetupError(f"its vocabulary does not fit: {reason}; choose one with the model's tokenizer")

@@ -1,1 +1,0 @@
-"""The prefix cache beyond the device: host memory, and then storage that workers share."""

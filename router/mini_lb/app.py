@@ -1,0 +1,165 @@
+"""The proxy's HTTP port."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ...common.api.errors import ApiError, headers_for
+from ...common.api.http.body_budget import BodyBudget
+from ...common.api.http.drain import Gate
+from ...common.api.http.request_log import Entry, Journal
+from ...common.auth.cluster_key import Trust
+from ...common.auth.route_access import Guard
+from ...common.config.server import RouterSettings
+from ...common.observability.metrics import CONTENT_TYPE
+from ..status.collector import StatusBoard
+from ..status.page import PAGE, PAGE_HEADERS
+from ..workers.discovery import with_discovery
+from ..workers.registration import MAX_JOIN_BYTES, Membership
+from .bodies import parse_fields
+from .delivery import ClientLeftError, deliver, response_for
+from .pool import Pool
+from .relay import Relay, until_cut
+from .request_body import body_lease, read_body
+from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
+
+GATE = web.AppKey("gate", Gate)
+
+
+def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
+    """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
+    pool, guard, journal = Pool(settings), Guard(settings, trust), Journal(settings.telemetry, "router")
+    membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
+    run_pool, body_budget = with_discovery(pool), BodyBudget()
+
+    def degradation(name: str | None = None) -> str | None:
+        gate.check()
+        return pool.degradation(name)
+
+    board = StatusBoard(pool.workers, journal, degradation)
+
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            guard.check(request.method, request.path, request.headers)
+            with gate.entry(), body_lease(request, body_budget):
+                return await handler(request)
+        except web.HTTPException as error:
+            cause = error.text if error.status == 413 else error.reason
+            return _refusal(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
+        except ApiError as error:
+            return _refusal(error)
+
+    async def following(_: web.Application) -> AsyncIterator[None]:
+        tasks = asyncio.gather(run_pool(), board.run())
+        yield
+        tasks.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await tasks
+        await journal.close()
+
+    async def generate(request: web.Request) -> web.StreamResponse:
+        entry, relay = Entry(journal, request.method, request.path, request.headers), None
+        status, cause = 499, None
+        try:
+            gate.check()
+            trace_headers = entry.span.headers() if entry.span else {}
+            relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
+            return await relay.run(gate)
+        except (ApiError, web.HTTPException) as error:
+            status, cause = error.status, str(error)
+            raise
+        finally:
+            entry.end(relay.status if relay else status, cause)
+
+    async def from_prefill(request: web.Request) -> web.StreamResponse:
+        if request.path == "/v1/embeddings":
+            gate.check()
+        try:
+            async with until_cut(gate):
+                whole = await workers.from_prefill(request)
+        except ReplyRelayed as relayed:
+            return relayed.response
+        response = response_for(whole)
+        with contextlib.suppress(ClientLeftError):
+            await deliver(request, response, whole, is_last=True)
+        return response
+
+    async def health(_: web.Request) -> web.Response:
+        return json_response(gate.health())
+
+    async def readiness(request: web.Request) -> web.Response:
+        cause = degradation(request.query.get("model"))
+        return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})
+
+    async def status_page(_: web.Request) -> web.Response:
+        return web.Response(body=PAGE, headers=PAGE_HEADERS)
+
+    async def status(_: web.Request) -> web.Response:
+        return json_response(board.report())
+
+    async def report_metrics(_: web.Request) -> web.Response:
+        return web.Response(
+            body=journal.metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE}
+        )
+
+    async def loads(_: web.Request) -> web.Response:
+        return json_response({"workers": [{"worker": each.name, "load": each.load} for each in pool.workers]})
+
+    async def list_workers(_: web.Request) -> web.Response:
+        return json_response(pool.listing())
+
+    async def one_worker(request: web.Request) -> web.Response:
+        return json_response(membership.find(request.match_info["id"]).describe())
+
+    async def add_worker(request: web.Request) -> web.Response:
+        body = await request.read()
+        status, reply = await membership.join(request.path, request.headers, body, str(request.remote))
+        return json_response(reply, status)
+
+    async def remove_worker(request: web.Request) -> web.Response:
+        return json_response(membership.remove(request.match_info["id"]), 202)
+
+    async def assign_duty(request: web.Request) -> web.Response:
+        action = request.match_info["action"]
+        raise ApiError(501, f"--mini-lb has no link to engines, so `{action}` needs a router without it")
+
+    app = web.Application(middlewares=[guarded], client_max_size=MAX_JOIN_BYTES)  # only joins use it
+    app[GATE] = gate
+    app.cleanup_ctx.append(following)
+    routes: list[tuple[str, str, Handler]] = [
+        ("POST PUT", "/generate", generate),
+        ("POST", "/v1/completions /v1/chat/completions", generate),
+        ("POST", "/v1/embeddings /tokenize /detokenize /v1/tokenize /v1/detokenize", from_prefill),
+        ("GET", "/v1/models /v1/models/{name:.+} /model_info /get_model_info", from_prefill),
+        ("GET", "/server_info /get_server_info", workers.server_info),
+        ("GET POST", "/health_generate", workers.health_generate),
+        ("GET POST", "/flush_cache", workers.flush_cache),
+        ("POST", "/abort_request", workers.abort_request),
+        ("GET", "/health /liveness", health),
+        ("GET", "/readiness /ready", readiness),
+        ("GET", "/metrics", report_metrics),
+        ("GET", "/status", status_page),
+        ("GET", "/status.json", status),
+        ("GET", "/get_loads", loads),
+        ("GET", "/workers", list_workers),
+        ("POST", "/workers /register", add_worker),
+        ("GET", "/workers/{id:.+}", one_worker),
+        ("DELETE", "/workers/{id:.+}", remove_worker),
+        ("POST", "/workers/{id:.+}/{action:role|cordon|uncordon}", assign_duty),
+    ]
+    for methods, paths, handler in routes:
+        app.add_routes(
+            web.route(method, path, handler) for path in paths.split() for method in methods.split()
+        )
+    return app
+
+
+def _refusal(error: ApiError) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else headers_for(error.status)
+    return web.Response(
+        body=error.body(), status=error.status, headers=headers, content_type="application/json"
+    )

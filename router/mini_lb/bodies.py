@@ -1,0 +1,166 @@
+"""The little that the proxy reads and writes in bodies. All else passes through as it was written."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from ...common.api.errors import ApiError
+from ...common.api.http.body_budget import LARGE_BODY_BYTES
+from ..workers.worker import Worker
+
+MAX_BATCH = 2**14
+_PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+BodyParts = Sequence[memoryview]  # to be sent one after another
+Fields = dict[str, msgspec.Raw]
+PromptLogprobs = dict[int, dict[str, list[Any]]]  # by a prompt's place in its batch
+
+
+class _SkippedArray(msgspec.Struct, array_like=True):
+    """Matches any JSON array, and keeps none of its elements."""
+
+
+class _PrefillMetaInfo(TypedDict, total=False):
+    finish_reason: Any
+    input_token_logprobs: Any
+    input_top_logprobs: Any
+    input_token_ids_logprobs: Any
+
+
+class _PrefillAnswer(TypedDict, total=False):
+    """The fields that `failure_in` and `prompt_logprobs_in` read."""
+
+    meta_info: _PrefillMetaInfo
+    index: Any
+    object: Any
+    error: Any
+    message: Any
+    code: Any
+    param: Any
+
+
+def parse_fields(body: bytes) -> Fields:
+    try:
+        return msgspec.json.decode(body, type=Fields)
+    except _UNREADABLE as error:
+        raise ApiError(400, f"the body is not a JSON object: {error}") from None
+
+
+def model_in(fields: Fields) -> str | None:
+    try:
+        name: str | None = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
+    except _UNREADABLE as error:
+        raise ApiError(400, f"`model` is invalid: {error}", "model") from None
+    return name
+
+
+def with_default_model(fields: Fields) -> Fields:
+    return fields | {"model": msgspec.Raw(b'"default"')}
+
+
+def wants_logprobs(path: str, fields: Fields) -> bool:
+    return path == "/generate" and bytes(fields.get("return_logprob", b"null")) not in (b"false", b"null")
+
+
+def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> BodyParts:
+    """The one body for both workers, with a new room. A client's own bootstrap fields are replaced."""
+    host = f"[{prefill.http.host}]" if ":" in prefill.http.host else prefill.http.host
+    room = secrets.randbits(62)  # a batch counts on from it, and must stay under 2**63
+    values: tuple[object, ...] = host, prefill.bootstrap_port, room
+    if path == "/generate" and (size := _batch_size(fields)):
+        values = [host] * size, [prefill.bootstrap_port] * size, list(range(room, room + size))
+    names = "bootstrap_host", "bootstrap_port", "bootstrap_room"
+    small: dict[str, object] = {name: raw for name, raw in fields.items() if len(raw) <= LARGE_BODY_BYTES}
+    small |= zip(names, values, strict=True)
+    parts: list[bytes | msgspec.Raw] = [msgspec.json.encode(small)[:-1]]
+    for name in fields.keys() - small.keys():  # a large value stays a view of the client's body
+        parts += b"," + msgspec.json.encode(name) + b":", fields[name]
+    return [memoryview(part) for part in (*parts, b"}")]
+
+
+def _batch_size(fields: Fields) -> int:
+    """0 for a single prompt. The element types keep millions of bare numbers from being built."""
+    for name, opening, kind in (("text", rb"\[", list[str]), ("input_ids", rb"\[\s*\[", list[_SkippedArray])):
+        if name in fields and re.match(opening, fields[name]):
+            try:
+                prompts: Any = msgspec.json.decode(fields[name], type=kind)
+                size = len(prompts)
+            except _UNREADABLE as error:
+                raise ApiError(400, f"`{name}` is invalid: {error}", name) from None
+            if size > MAX_BATCH:
+                raise ApiError(400, f"`{name}` has {size} prompts, over the limit of {MAX_BATCH}", name)
+            return size
+    return 0
+
+
+def decoded(text: bytes) -> Any:
+    """None for what is not JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except _UNREADABLE:
+        return None
+
+
+def decoded_prefill_reply(text: bytes) -> Any:
+    """Skips the first tokens' logprobs, which for a large batch are a million values that nobody reads."""
+    try:
+        return msgspec.json.decode(text, type=_PrefillAnswer | list[_PrefillAnswer])
+    except _UNREADABLE:
+        return decoded(text)
+
+
+def decoded_event(event: bytes) -> Any:
+    return decoded(event.strip().removeprefix(b"data:"))
+
+
+def failure_in(reply: Any, status: int = 200) -> ApiError | None:
+    """The error in a reply or an event, in any of the shapes that SGLang gives one."""
+    if isinstance(reply, list):
+        return next(filter(None, (failure_in(each, status) for each in reply)), None)
+    if not isinstance(reply, dict):
+        return None
+    finish = _meta_info(reply).get("finish_reason")
+    if isinstance(finish, dict) and finish.get("type") == "abort" and finish.get("status_code"):
+        error = {"message": finish.get("message"), "code": finish["status_code"]}
+    elif not (error := reply if reply.get("object") == "error" else reply.get("error", {})):
+        return None
+    if not isinstance(error, dict):
+        error = {"message": error}
+    code, param = status if status >= 400 else error.get("code"), error.get("param")
+    return ApiError(
+        code if isinstance(code, int) and 400 <= code <= 599 else 500, str(error.get("message")), param
+    )
+
+
+def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:
+    """Takes prefill's events, or its answers. Our workers give none here, as decode has them all."""
+    found: PromptLogprobs = {}
+    for index, meta in _indexed(answers):
+        if meta.get(_PROMPT_LOGPROBS[0]):
+            found.setdefault(
+                index, {key: meta[key] for key in _PROMPT_LOGPROBS if isinstance(meta.get(key), list)}
+            )
+    return found
+
+
+def merge(answers: list[Any], prompts: PromptLogprobs) -> None:
+    """Puts prefill's prompt logprobs in front of decode's."""
+    for index, meta in _indexed(answers):
+        for key, values in prompts.get(index, {}).items():
+            meta[key] = values + (meta.get(key) or [])
+
+
+def _indexed(answers: list[Any]) -> list[tuple[int, dict[str, Any]]]:
+    """An event of a batch names its prompt. The answers of a whole reply stand in their prompts' order."""
+    return [
+        (each.get("index", place), meta) for place, each in enumerate(answers) if (meta := _meta_info(each))
+    ]
+
+
+def _meta_info(answer: Any) -> dict[str, Any]:
+    meta = answer.get("meta_info") if isinstance(answer, dict) else None
+    return meta if isinstance(meta, dict) else {}

@@ -1,0 +1,295 @@
+"""The proxy's workers: which are healthy, which get a request, and the calls that are under way."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable, Mapping
+from random import Random
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import aiohttp
+
+from ...common.api.errors import ApiError
+from ...common.api.http.body_budget import LARGE_BODY_BYTES
+from ...common.api.http.drain import DRAINING
+from ...common.api.inputs.bootstrap_fields import MODEL_HEADER, ROLE_HEADER
+from ...common.auth.route_access import bearer
+from ...common.config.server import RouterSettings
+from ...common.errors import SetupError
+from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
+from ...common.protocol.engine import WorkerRole
+from ..routing.model_names import ModelNames, Scope
+from ..routing.pairing import no_pair
+from ..routing.policies import Policies
+from ..workers.registry import Registry
+from ..workers.server_info import MAX_INFO_BYTES
+from ..workers.worker import ServedName, Worker
+from .bodies import BodyParts, decoded
+from .served_names import UNKNOWN, served_name
+
+_PROBE_INTERVAL_S = 2.0
+_RETRY_S = 0.2
+_SILENT_PROBES = 3  # an SGLang worker answers /health only between steps, and a long prompt's are long
+_FORWARDED = ("Authorization", "X-Request-ID", "traceparent", "tracestate")
+_NO_TIMEOUT = aiohttp.ClientTimeout()
+
+log = logging.getLogger(__name__)
+
+
+class WorkerLostError(ApiError):
+    """A call ended without the worker's own word, so another worker may do better."""
+
+    def __init__(self, worker: Worker, cause: object) -> None:
+        super().__init__(503, f"{worker} was lost: {cause}")
+
+
+class _Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: Mapping[str, str]
+
+
+class Pool(Registry):
+    def __init__(self, settings: RouterSettings) -> None:
+        super().__init__(settings, keep_connections=True)
+        self.names = ModelNames(self.workers, self._servable_weights)
+        self._policies = Policies.of(settings, Random())
+        # What each worker's /health said of its model when its /server_info was last read.
+        self._model_headers: WeakKeyDictionary[Worker, str | None] = WeakKeyDictionary()
+        self._calls: defaultdict[Worker, set[asyncio.Timeout]] = defaultdict(set)
+
+    def usable(self, role: WorkerRole, scope: Scope) -> list[Worker]:
+        """Raises a 503 if there is none."""
+        workers = self.names.workers_of(scope)
+        if found := [worker for worker in workers if worker.role == role and not worker.obstacle]:
+            return found
+        raise self._unavailable(scope)
+
+    def choose_pair(self, scope: Scope) -> tuple[Worker, Worker]:
+        """Raises a 503 if the model has no pair."""
+        scope = self.names.current_scope(scope)
+        prefills, decodes = self.usable("prefill", scope), self.usable("decode", scope)
+        partners = self._partners(scope)
+        # Workers that do not fit are tried all the same, since their own error says what differs.
+        prefill = self._policies.prefill.choose(list(partners) or prefills)
+        return prefill, self._policies.decode.choose(partners.get(prefill, decodes))
+
+    def choose_prefill(self, scope: Scope) -> Worker:
+        """Chooses the worker for a request that needs no hand-off. Raises a 503 if the model has none."""
+        scope = self.names.current_scope(scope)
+        own = [each for each in self.usable("prefill", scope) if scope in (None, _served(each).name)]
+        if candidates := own or list(self._partners(scope)):
+            return self._policies.prefill.choose(candidates)
+        raise self._unavailable(scope)
+
+    def would_refuse_path(self, asked: str | None, *workers: Worker) -> bool:
+        """Whether a request names another path of these workers' model, which they would take for a typo.
+
+        Only a worker with adapters checks names. It takes the name `default` for its own model.
+        """
+        is_checked = any(served.adapters and served.name != asked for served in map(_served, workers))
+        return is_checked and asked in self.names.default_names()
+
+    def degradation(self, name: str | None = None) -> str | None:
+        """Which models lack a role, if some do. Raises a 503 if all do, or if the one of that name does."""
+        scopes, causes = [self.names.resolve(name)] if name else self.names.groups(), []
+        for scope in scopes:
+            try:
+                self.usable("prefill", scope), self.usable("decode", scope)
+            except ApiError as error:
+                causes.append(str(error))
+        if len(causes) == len(scopes):
+            raise ApiError(503, "; ".join(causes))
+        return "; ".join(causes) or None
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self,
+        worker: Worker,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: BodyParts = (),
+        role: WorkerRole | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Takes the client's headers. Leaving the block before the reply has ended disconnects.
+
+        Raises `WorkerLostError` if the connection fails or the worker falls silent, also within the block.
+        """
+        sent = {name: headers[name] for name in _FORWARDED if name in headers}
+        sent |= bearer(worker.api_key) | {"Content-Type": "application/json"}
+        sent |= {ROLE_HEADER: role} if role else {}
+        url = f"{worker.http}{path}"
+        data: bytes | AsyncIterator[bytes] | None
+        if (num_bytes := sum(map(len, body))) > LARGE_BODY_BYTES:
+            data, sent["Content-Length"] = _in_slices(body), str(num_bytes)
+        else:
+            data = b"".join(body) or None
+        try:
+            async with asyncio.timeout(None) as patience:
+                self._calls[worker].add(patience)
+                async with self.http.request(
+                    method, url, data=data, headers=sent, allow_redirects=False, timeout=_NO_TIMEOUT
+                ) as response:
+                    yield response
+        except CALL_ERRORS as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                self._take_health(worker, explain(error))
+            raise WorkerLostError(worker, explain(error)) from None
+        except SetupError as error:
+            raise ApiError(502, f"{worker}: {error}") from None
+        finally:
+            self._calls[worker].discard(patience)
+            if not self._calls[worker]:
+                del self._calls[worker]
+
+    async def is_due_to_a_drain(self, error: ApiError, *workers: Worker) -> bool:
+        """If so, the draining worker is not chosen again. Its partner may be the one that has refused."""
+
+        async def is_stopping(worker: Worker) -> bool:
+            try:
+                self._note_drain(worker, (await self._get(worker, "/health")).body)
+            except (TimeoutError, SetupError):
+                pass
+            except CALL_ERRORS as failure:  # it has ended since
+                self._take_health(worker, explain(failure))
+                return True
+            return worker.is_draining
+
+        return error.status == 503 and any(await asyncio.gather(*map(is_stopping, workers)))
+
+    def _unavailable(self, scope: Scope) -> ApiError:
+        return ApiError(503, self.names.about(scope, str(no_pair(self.names.workers_of(scope)))))
+
+    def _partners(self, scope: Scope) -> dict[Worker, list[Worker]]:
+        """Each usable prefill worker that has decode workers with the same weights, and those workers.
+
+        Both workers tokenise the prompt, so pairs that also have the same text handling come first.
+        """
+        usable = [worker for worker in self.names.workers_of(scope) if not worker.obstacle]
+        weights = self._weights_of(usable)
+        alike = {worker: (weights[worker], _served(worker).text_handling) for worker in usable}
+        return _pair_by(alike) or _pair_by(weights)
+
+    def _weights_of(self, workers: list[Worker]) -> dict[Worker, str]:
+        """Their fingerprints. SGLang's workers have none, so a name that has both roles stands in for it."""
+        roles = {(worker.served.name, worker.role) for worker in self.workers if worker.served}
+
+        def weights(served: ServedName) -> str:
+            has_both_roles = {(served.name, "prefill"), (served.name, "decode")} <= roles
+            return served.fingerprint or (served.name if has_both_roles else UNKNOWN)
+
+        return {worker: weights(_served(worker)) for worker in workers}
+
+    def _servable_weights(self, name: str) -> set[str]:
+        return set(self._weights_of(list(self._partners(name))).values())
+
+    def _is_needed(self, worker: Worker) -> bool:
+        return worker.load > 0
+
+    async def _follow(self, worker: Worker) -> None:
+        silences = 0
+        while True:
+            try:
+                await self._probe(worker)
+                silences = 0
+                self._take_health(worker, None)
+            except TimeoutError as error:
+                silences += 1
+                if silences >= _SILENT_PROBES:
+                    self._take_health(worker, explain(error))
+                    self._end_calls(worker)
+                continue
+            except (*CALL_ERRORS, SetupError) as error:
+                self._take_health(worker, error if isinstance(error, SetupError) else explain(error))
+            for _ in range(round(_PROBE_INTERVAL_S / _RETRY_S)):
+                await asyncio.sleep(_RETRY_S)
+                if worker.problem:  # which a call may have found meanwhile
+                    break
+
+    async def _probe(self, worker: Worker) -> None:
+        status, body, headers = await self._get(worker, "/health")
+        self._note_drain(worker, body)
+        if status != 200:
+            raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
+        role = worker.role
+        match decoded(body):
+            case {"role": "prefill" | "decode" as said}:
+                role = said
+        is_known = worker in self._model_headers and self._model_headers[worker] == headers.get(MODEL_HEADER)
+        if worker.problem or role != worker.role or not is_known:
+            await self._read_server_info(worker, headers)
+        if role != worker.role:
+            log.info("%s is now a %s worker", worker, role)
+            worker.role, worker.has_switched = role, True
+
+    async def _read_server_info(self, worker: Worker, health_headers: Mapping[str, str]) -> None:
+        """Learns the worker's served name and its bootstrap port, neither of which it has to give.
+
+        Without the port, decode uses its own --disaggregation-bootstrap-port.
+        """
+        reply = await self._get(worker, "/server_info")
+        if reply.status == 404:  # each release of SGLang has at least one of the two routes
+            reply = await self._get(worker, "/get_server_info")
+        match decoded(reply.body):
+            case {"disaggregation_bootstrap_port": int(port)}:
+                worker.found_bootstrap_port = port
+            case _:
+                worker.found_bootstrap_port = None
+        worker.reported_name = served_name(reply.body if reply.status == 200 else None, health_headers)
+        if reply.status >= 500:  # so the next probe asks again
+            self._model_headers.pop(worker, None)
+            return
+        self._model_headers[worker] = health_headers.get(MODEL_HEADER)
+        if worker.reported_name.name == UNKNOWN:
+            log.warning("%s does not say which model it serves; does this router lack its --api-key?", worker)
+
+    async def _get(self, worker: Worker, path: str) -> _Reply:
+        headers = bearer(worker.api_key or self.settings.api_key)
+        async with self.http.get(f"{worker.http}{path}", headers=headers, allow_redirects=False) as response:
+            return _Reply(
+                response.status, await read_at_most(response.content, MAX_INFO_BYTES), response.headers
+            )
+
+    def _take_health(self, worker: Worker, error: SetupError | None) -> None:
+        problem = str(error) if error else None
+        self._log_change(worker, problem, is_mistake=bool(error) and not isinstance(error, NotUpError))
+        worker.problem = problem
+        self.names.note_change()
+
+    @staticmethod
+    def _note_drain(worker: Worker, health: bytes) -> None:
+        """SGLang's workers answer /health with no body."""
+        said = fields if isinstance(fields := decoded(health), dict) else {}
+        is_draining, worker.is_cordoned = said.get("status") == DRAINING, said.get("is_cordoned") is True
+        if is_draining and not worker.is_draining:
+            log.info("%s is draining", worker)
+        worker.is_draining = is_draining
+
+    def _end_calls(self, worker: Worker) -> None:
+        for patience in self._calls.get(worker, ()):
+            if not patience.expired():
+                patience.reschedule(0)
+
+
+def _served(worker: Worker) -> ServedName:
+    assert worker.served  # a worker is usable only once it has been asked
+    return worker.served
+
+
+def _pair_by(keys: Mapping[Worker, Hashable]) -> dict[Worker, list[Worker]]:
+    """Each prefill worker that has decode workers with an equal key, and those workers."""
+    decodes: dict[Hashable, list[Worker]] = {}
+    for worker, key in keys.items():
+        if worker.role == "decode":
+            decodes.setdefault(key, []).append(worker)
+    return {each: decodes[key] for each, key in keys.items() if each.role == "prefill" and key in decodes}
+
+
+async def _in_slices(body: BodyParts) -> AsyncIterator[bytes]:
+    """aiohttp copies a body that it is given whole, and holds the copy until the worker has read it."""
+    for part in body:
+        for start in range(0, len(part), LARGE_BODY_BYTES):
+            yield bytes(part[start : start + LARGE_BODY_BYTES])

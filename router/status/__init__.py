@@ -1,0 +1,1 @@
+"""Collects the figures of the live status page."""

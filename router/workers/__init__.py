@@ -1,0 +1,1 @@
+"""Discovers workers, connects to them, and tracks their state."""

@@ -1,0 +1,233 @@
+"""The router's links to its workers: finds each one, stays connected, and finds it again when it is lost."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from random import Random
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ...common.api.backend import ServedModel
+from ...common.api.engine_view import EngineView
+from ...common.api.errors import ApiError
+from ...common.api.http.request_log import Journal
+from ...common.auth.cluster_key import Trust
+from ...common.config.server import RouterSettings
+from ...common.engine_client import EngineClient
+from ...common.errors import SetupError
+from ...common.net.address import Address, reachable_host
+from ...common.net.http_client import NotUpError
+from ...common.protocol.engine import EngineStats, Status, ToEngine, WorkerInfo
+from ...common.protocol.registration import WorkerRole
+from ..dispatch.attempt_journal import AttemptJournal
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.failover import Cause
+from ..routing.pairing import adapter_misfit, misfit, text_misfit
+from .registry import Registry
+from .server_info import fetch_info, fetch_tokenizer
+from .tokenizers import WorkerTokenizers
+from .worker import Life, ServedName, Worker
+
+_RETRY_S = 0.2
+_TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
+
+log = logging.getLogger(__name__)
+
+
+def _later(delay_s: float, call: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay_s, call)
+
+
+class Cluster(Registry):
+    reads_bootstrap_ports = True
+
+    def __init__(self, settings: RouterSettings, trust: Trust) -> None:
+        super().__init__(settings, keep_connections=False)
+        self._trust = trust
+        self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
+        self.journal = Journal(settings.telemetry, "router")
+        self.dispatcher.attempts.journal = AttemptJournal(self.journal)
+        self._clients: dict[Worker, EngineClient] = {}
+        self._tokenizers = WorkerTokenizers(self.workers)
+
+    def engines(self, role: WorkerRole | None = None, among: list[Worker] | None = None) -> list[EngineView]:
+        """Those that are in reach, of all the workers or of some."""
+        return [
+            EngineView(worker.name, worker.info, self._clients[worker])
+            for worker in (self.workers if among is None else among)
+            if not worker.problem and role in (None, worker.role)
+        ]
+
+    def stats_of(self, worker: Worker) -> EngineStats | None:
+        """The latest, if it is in reach."""
+        return None if worker.problem else self._clients[worker].stats
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        dispatcher = self.dispatcher
+        retries = CounterMetricFamily("twostroke_retries_total", "Requests moved, by cause", labels=["cause"])
+        for cause in get_args(Cause):
+            retries.add_metric([cause], dispatcher.recovery.retries[cause])
+        yield retries
+        yield CounterMetricFamily(
+            "twostroke_unsplit_requests_total",
+            "Requests given whole to one worker",
+            dispatcher.attempts.unsplit,
+        )
+        yield CounterMetricFamily(
+            "twostroke_local_prefills_total",
+            "Prompts that decode computed under --local-prefill-tokens",
+            dispatcher.attempts.local_prefills,
+        )
+        yield GaugeMetricFamily(
+            "twostroke_cache_index_pages",
+            "Cached pages that the router knows of",
+            dispatcher.placer.index.pages,
+        )
+        yield GaugeMetricFamily(
+            "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
+        )
+        yield GaugeMetricFamily(
+            "twostroke_retry_queue_reqs", "Requests that wait to be tried again", dispatcher.count_unplaced()
+        )
+        try:
+            is_degraded = bool(dispatcher.placer.degradation())
+        except ApiError:
+            is_degraded = True
+        yield GaugeMetricFamily(
+            "twostroke_degraded", "1 if some model has no pair that takes new requests", int(is_degraded)
+        )
+
+    async def vet(self, worker: Worker) -> None:
+        await super().vet(worker)
+        with contextlib.suppress(NotUpError):
+            await self._fetch_info(worker)
+
+    async def assign(
+        self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
+    ) -> Status | None:
+        """None if the engine is out of reach, or does not answer in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.health_check_timeout_secs):
+                if client := self._clients.get(worker):
+                    return await client.assign(role, is_cordoned)
+        return None
+
+    async def _fetch_info(self, worker: Worker) -> WorkerInfo:
+        return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
+
+    async def _load_life(self, worker: Worker, info: WorkerInfo) -> Life:
+        if worker.life and worker.info.boot_id == info.boot_id:  # only the connection was lost
+            return replace(worker.life, info=info)
+        tokenizers, names = self._tokenizers, self.dispatcher.placer.names
+        path = None if names.has_several_models() else self.settings.tokenizer_path
+        given = await tokenizers.read(path) if path else None
+        if info.tokenizer_digest:
+            fetch = functools.partial(fetch_tokenizer, worker, self.http, self._trust, self.settings.api_key)
+            own = await tokenizers.download(info.tokenizer_digest, fetch)
+        else:
+            own = given or await tokenizers.read_reported_path(worker, info)
+        if given is None or given is own:
+            return Life(info, ServedModel.of(info, own))
+        life = Life(info, ServedModel.of(info, given), ServedModel.of(info, own))
+        log.warning("--tokenizer-path %r replaces the different tokenizer or template of %s", path, worker)
+        return life
+
+    def _stop_overriding_tokenizers(self) -> None:
+        """`--tokenizer-path` cannot be right for several models, so each then gets its workers' tokenizer."""
+        if not (self.settings.tokenizer_path and self.dispatcher.placer.names.has_several_models()):
+            return
+        for worker in self.workers:
+            if worker.life and worker.life.own_model:
+                log.warning("the router has several models, so --tokenizer-path does not hold for %s", worker)
+                worker.life = Life(worker.info, worker.life.own_model)
+
+    def _is_needed(self, worker: Worker) -> bool:
+        return self.dispatcher.is_needed(worker)
+
+    def _drop(self, worker: Worker, reason: str) -> None:
+        self.dispatcher.take_health(worker, reason)
+        self.dispatcher.placer.index.forget(worker)
+        self._clients.pop(worker, None)
+        super()._drop(worker, reason)
+
+    def _match_replicas(self, first: Worker, count: int) -> None:
+        """A worker may come back with more replicas than it had, or fewer."""
+        replicas = self.replicas_at(first.http)
+        for gone in replicas[count:]:
+            self._drop(gone, f"its worker has come back with --dp-size {count}")
+        for rank in range(len(replicas), count):
+            replica = Worker(first.role, first.http, dp_rank=rank, api_key=first.api_key)
+            replica.has_switched = first.has_switched
+            self._enlist(replica, self.workers.index(first) + rank)
+
+    async def _follow(self, worker: Worker) -> None:
+        client = self._clients[worker] = EngineClient(
+            functools.partial(self.dispatcher.take_events, worker),
+            functools.partial(self._take_health, worker),
+            self.settings.health_check_timeout_secs,
+            functools.partial(self._take_status, worker),
+        )
+        client.on_spans = lambda spans: self.journal.take_spans(worker.role, worker.name, spans)
+        while True:
+            delay_s = _RETRY_S
+            try:
+                info = await self._fetch_info(worker)
+                credentials = self._trust.credentials_for(info.public_keys)
+                ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
+                if worker.dp_rank == 0 and not worker.is_leaving:
+                    self._match_replicas(worker, info.dp_size)
+                delay_s = _TOKENIZER_RETRY_S
+                worker.reported_name = ServedName.of(info)
+                self.dispatcher.placer.names.note_change()
+                worker.life = await self._load_life(worker, info)
+            except SetupError as error:
+                self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
+                await asyncio.sleep(delay_s)
+                continue
+            client.watcher = self.dispatcher.placer.index.watch(worker)
+            await client.run(Address(ip, info.token_port), info.boot_id, credentials)
+            self.dispatcher.placer.index.forget(worker)
+            await asyncio.sleep(_RETRY_S)
+
+    def _send(self, worker: Worker, message: ToEngine) -> None:
+        if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it
+            client.send(message)
+
+    def _take_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
+        if worker not in self._clients:  # it was dropped, and its connection is still closing
+            return
+        if self._log_change(worker, problem, is_mistake=is_mistake) and not problem:
+            self._warn_of_misfits(worker)
+        self.dispatcher.take_health(worker, problem)
+        self._stop_overriding_tokenizers()
+
+    def _take_status(self, worker: Worker, is_draining: bool) -> None:
+        if is_draining and not worker.is_draining:
+            log.info("%s is draining", worker)
+        if (client := self._clients.get(worker)) and client.status:
+            self.dispatcher.take_status(worker, client.status)
+
+    def _warn_of_misfits(self, worker: Worker) -> None:
+        placer = self.dispatcher.placer
+        peers = placer.names.workers_of(placer.group_of(worker))
+        if cause := misfit(worker, peers):
+            log.warning("%s has no partner: %s", worker, cause)
+        if cause := text_misfit(worker, peers):
+            log.warning("%s has no partner with the same text handling: %s", worker, cause)
+        if cause := adapter_misfit(worker, peers):
+            log.warning("%s has other adapters, so not every request can use it: %s", worker, cause)
+        given, advertised = worker.given_bootstrap_port, worker.info.disaggregation_bootstrap_port
+        if given and advertised and given != advertised:
+            log.warning(
+                "%s is given the bootstrap port %s, but listens on %s; unless one is forwarded to the other, "
+                "leave the port out of --prefill",
+                worker,
+                given,
+                advertised,
+            )

@@ -1,0 +1,166 @@
+"""Lists and watches pods on the Kubernetes API server, for as long as it takes."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Literal
+
+import aiohttp
+import msgspec
+
+from ...common.errors import SetupError
+
+WATCH_S = 30  # the server ends each watch by then, so a longer silence is a dead connection
+LATE_S = 10.0
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0
+
+log = logging.getLogger(__name__)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    resource_version: str
+    uid: str = ""  # a list and a bookmark have only a version
+    name: str = ""
+    namespace: str = ""
+    annotations: dict[str, str] = {}
+    deletion_timestamp: str | None = None
+
+
+class _Condition(msgspec.Struct):
+    type: str
+    status: str
+
+
+class _PodStatus(msgspec.Struct, rename={"ip": "podIP"}):
+    phase: str = ""
+    ip: str = ""
+    conditions: list[_Condition] = []
+
+
+class Pod(msgspec.Struct):
+    """The few fields that count. The client's own classes would hold up every stream while a list is read."""
+
+    metadata: _Metadata
+    status: _PodStatus = msgspec.field(default_factory=_PodStatus)
+
+    def __str__(self) -> str:
+        return f"pod {self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def is_ready(self) -> bool:
+        return _Condition("Ready", "True") in self.status.conditions
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.metadata.deletion_timestamp) or self.status.phase in ("Succeeded", "Failed")
+
+
+class _Pods(msgspec.Struct):
+    metadata: _Metadata
+    items: list[Pod]
+
+
+class _Event(msgspec.Struct):
+    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
+    object: msgspec.Raw
+
+
+class _Failure(msgspec.Struct):
+    code: int
+    message: str = ""
+
+
+class _RefusedError(Exception):
+    def __init__(self, body: bytes | msgspec.Raw, status: int = 200) -> None:
+        try:
+            failure = msgspec.json.decode(body, type=_Failure)
+        except (msgspec.DecodeError, UnicodeError):  # a proxy has answered
+            failure = _Failure(status, repr(bytes(body)[:200]))
+        super().__init__(f"status {failure.code}: {failure.message}")
+        self.is_expiry = failure.code == 410
+
+
+class PodWatch:
+    def __init__(self, namespace: str | None) -> None:
+        """Raises `SetupError` without the Kubernetes client, or outside a pod that has a service account."""
+        try:
+            from kubernetes_asyncio import client, config
+        except ImportError:
+            raise SetupError(
+                '--service-discovery needs the extra `kubernetes`: in a clone, pip install ".[kubernetes]"'
+            ) from None
+        self._configuration = client.Configuration()
+        try:
+            config.load_incluster_config(client_configuration=self._configuration)
+        except (config.ConfigException, OSError) as error:
+            raise SetupError(
+                f"--service-discovery works only in a pod that has its service account's token: {error}"
+            ) from None
+        self._namespace = namespace
+        self._list_pods: Any = None
+
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        from kubernetes_asyncio import client
+
+        async with client.ApiClient(self._configuration) as connections:
+            api = client.CoreV1Api(connections)
+            self._list_pods = api.list_pod_for_all_namespaces
+            if self._namespace:
+                self._list_pods = functools.partial(api.list_namespaced_pod, self._namespace)
+            yield
+
+    async def follow(
+        self, selector: str, take_all: Callable[[list[Pod]], None], take: Callable[[Pod, bool], None]
+    ) -> None:
+        """`take_all` gets every pod at first and after a failure; `take` gets a changed or deleted one."""
+        problem, delay_s = "", _FIRST_RETRY_S
+        while True:
+            try:
+                async with self._ask(selector) as body:
+                    pods = msgspec.json.decode(await body.read(), type=_Pods)
+                take_all(pods.items)
+                log.info("%d pods have the labels %s", len(pods.items), selector)
+                version = pods.metadata.resource_version
+                while True:
+                    version = await self._watch(selector, version, take)
+                    problem, delay_s = "", _FIRST_RETRY_S
+                    await asyncio.sleep(delay_s)  # in case every watch ends at once
+            except (_RefusedError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as error:
+                news = str(error) or type(error).__name__
+                if news != problem:
+                    is_routine = isinstance(error, _RefusedError) and error.is_expiry
+                    text = "the watch of pods with %s has failed, and the workers stay as they are: %s"
+                    log.log(logging.INFO if is_routine else logging.WARNING, text, selector, problem := news)
+                await asyncio.sleep(delay_s)
+                delay_s = min(2 * delay_s, _LAST_RETRY_S)
+
+    async def _watch(self, selector: str, version: str, take: Callable[[Pod, bool], None]) -> str:
+        """Returns the version from which the next watch goes on."""
+        options = {"watch": True, "allow_watch_bookmarks": True, "timeout_seconds": WATCH_S}
+        async with self._ask(selector, resource_version=version, **options) as body:
+            rest = b""
+            async for chunk in body.iter_any():  # a pod may be longer than aiohttp lets a line be
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    event = msgspec.json.decode(line, type=_Event)
+                    if event.type == "ERROR":
+                        raise _RefusedError(event.object)
+                    pod = msgspec.json.decode(event.object, type=Pod)
+                    version = pod.metadata.resource_version
+                    if event.type != "BOOKMARK":
+                        take(pod, event.type == "DELETED")
+        return version
+
+    @contextlib.asynccontextmanager
+    async def _ask(self, selector: str, **options: object) -> AsyncIterator[aiohttp.StreamReader]:
+        timeout = aiohttp.ClientTimeout(total=WATCH_S + LATE_S, connect=LATE_S)
+        response = await self._list_pods(
+            label_selector=selector, _preload_content=False, _request_timeout=timeout, **options
+        )
+        async with response:
+            if response.status != 200:
+                raise _RefusedError(await response.read(), response.status)
+            yield response.content

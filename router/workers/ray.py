@@ -1,0 +1,120 @@
+"""The router's end of its link to `up --ray`, which says who the workers are and takes orders for more."""
+
+import asyncio
+import contextlib
+import socket
+import uuid
+from collections.abc import Awaitable, Callable
+from statistics import fmean
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+
+from ...common.api.app import json_response
+from ...common.api.errors import ApiError
+from ...common.api.openapi import takes
+from ...common.net.http_client import Origin
+from ...common.protocol.engine import EngineStats
+from ...common.protocol.scaling import NOT_ON_RAY, ROLES, Answer, LinkEnd, Pools, Question, Sighting, Sizes
+from .connections import Cluster
+from .metered import Metered
+from .worker import Worker
+
+ASK_EVERY_S = 0.25
+MAX_OPEN_QUESTIONS = 32
+_SIZES = {"prefill": 1, "decode": 2}
+
+
+class PoolLink:
+    def __init__(self, cluster: Cluster, sock: socket.socket) -> None:
+        self.backend = Metered(cluster.dispatcher)
+        self._cluster, self._link = cluster, LinkEnd(sock)
+        self._waiting: dict[str, asyncio.Future[Answer]] = {}
+        self._ours: dict[str, Worker] = {}  # by URL; others may have joined by themselves
+
+    async def run(self) -> None:
+        """Runs the cluster too, which must be running before it is given a worker."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._cluster.run())
+            tasks.create_task(self._keep_asking())
+            with contextlib.suppress(ConnectionError):  # `up` has ended, and this process is about to
+                while True:
+                    answer = await self._link.receive(Answer)
+                    # Any other is for a router before this one, or for a client that has left.
+                    if (waiter := self._waiting.get(answer.id)) and not waiter.done():
+                        self._follow(answer.pools)
+                        waiter.set_result(answer)
+
+    async def ask(self, sizes: Sizes | None = None) -> Pools:
+        if len(self._waiting) >= MAX_OPEN_QUESTIONS:
+            raise ApiError(429, f"{MAX_OPEN_QUESTIONS} requests already wait for `up`")
+        return await self._ask(sizes)
+
+    async def _ask(self, sizes: Sizes | None) -> Pools:
+        seen = {url: self._sighting(worker) for url, worker in self._ours.items()}
+        question = Question(uuid.uuid4().hex, seen, self.backend.take_traffic(), sizes)
+        self._waiting[question.id] = waiter = asyncio.get_running_loop().create_future()
+        try:
+            await self._link.send(question)
+            answer: Answer = await waiter
+        except ConnectionError:
+            raise ApiError(503, "`up` has ended") from None
+        finally:
+            del self._waiting[question.id]
+        if answer.refusal:
+            raise ApiError(409, answer.refusal)
+        return answer.pools
+
+    async def _keep_asking(self) -> None:
+        while True:
+            with contextlib.suppress(ApiError):
+                await self._ask(None)  # never refused, or clients could hide a lost worker's successor
+            await asyncio.sleep(ASK_EVERY_S)
+
+    def _follow(self, pools: Pools) -> None:
+        roles = {member.url: role for role in ROLES for member in pools.of(role).workers if member.url}
+        for url in self._ours.keys() - roles.keys():
+            self._cluster.remove(self._ours.pop(url).http)
+        for url, role in roles.items():
+            if url not in self._ours:
+                self._ours[url] = worker = Worker(role, Origin.parse(url, "`up`"))
+                self._cluster.add(worker)
+
+    def _sighting(self, worker: Worker) -> Sighting:
+        replicas = self._cluster.replicas_at(worker.http)
+        if not replicas:
+            return Sighting(worker.role, 0, "it was removed", was_removed=True)
+        problem = next(filter(None, (replica.problem for replica in replicas)), None)
+        figures = [self._cluster.stats_of(replica) or EngineStats() for replica in replicas]
+        return Sighting(
+            replicas[0].role,
+            sum(replica.load for replica in replicas),
+            problem,
+            is_cordoned=all(replica.is_cordoned for replica in replicas),
+            queued_prompt_tokens=fmean(each.queued_prompt_tokens for each in figures),
+            kv_usage=fmean(each.kv_usage for each in figures),
+        )
+
+
+def add_pool_routes(
+    app: FastAPI, link: PoolLink | None, read_body: Callable[[Request], Awaitable[bytes]]
+) -> None:
+    def linked() -> PoolLink:
+        if link is None:
+            raise ApiError(409, NOT_ON_RAY)
+        return link
+
+    @app.get("/pools", include_in_schema=bool(link))
+    async def pools() -> Response:
+        return json_response(await linked().ask())
+
+    @app.post("/pools", status_code=202, include_in_schema=bool(link), openapi_extra=takes(Sizes, _SIZES))
+    async def resize(request: Request) -> Response:
+        """Answers once Ray has room for the new workers, which then start."""
+        try:
+            sizes = msgspec.json.decode(await read_body(request), type=Sizes)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ApiError(
+                400, f"the body does not give the sizes of `prefill` or `decode`: {error}"
+            ) from None
+        return Response(msgspec.json.encode(await linked().ask(sizes)), 202, media_type="application/json")

@@ -1,0 +1,144 @@
+"""The routes by which workers join and leave, apart from any HTTP library. Each raises `ApiError`."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from ...common.api.errors import ApiError
+from ...common.auth.route_access import Guard
+from ...common.auth.signed_http import Headers
+from ...common.errors import SetupError
+from ...common.net.http_client import Origin
+from ...common.protocol.registration import REPEAT_S, BootstrapPort, Registration, WorkerRole
+from .registry import Registry
+from .worker import Worker
+
+MAX_WORKERS = 1024  # addresses; each may have replicas
+MAX_JOIN_BYTES = 2**14
+FORGET_AFTER_S = 20 * REPEAT_S
+
+log = logging.getLogger(__name__)
+
+Body = TypeVar("Body")
+Reply = dict[str, str]
+
+
+class NewWorker(msgspec.Struct, frozen=True):
+    url: str
+    worker_type: WorkerRole
+    bootstrap_port: BootstrapPort | None = None
+    api_key: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")] | None = None
+
+
+@dataclass
+class _Announcement:
+    """The latest from a worker that repeats its registration."""
+
+    boot_id: str
+    heard_at: float
+    was_removed: bool = False  # so that its next repeat does not undo the removal
+
+
+class Membership:
+    def __init__(self, registry: Registry, guard: Guard) -> None:
+        self._registry = registry
+        self._guard = guard
+        self._announcements: dict[Origin, _Announcement] = {}
+
+    async def join(self, path: str, headers: Headers, body: bytes, caller: str) -> tuple[int, Reply]:
+        """`POST /register` and `POST /workers`. Returns the status too."""
+        try:
+            self._guard.check_join(path, headers, body)
+            self._forget_the_silent()
+            is_registration = path == "/register"
+            worker = await (self._register(body) if is_registration else self._add(body))
+        except (ApiError, SetupError) as error:
+            log.warning("refused POST %s from %s: %s", path, caller, error)
+            raise error if isinstance(error, ApiError) else ApiError(400, str(error)) from None
+        reply = {"status": "accepted", "worker_id": worker.id, "url": str(worker.http)}
+        return 200 if is_registration else 202, reply | {"location": f"/workers/{worker.id}"}
+
+    def find(self, worker_id: str) -> Worker:
+        for worker in self._registry.workers:
+            if worker_id in (worker.id, worker.name):
+                return worker
+        raise ApiError(404, f"no worker has the id {worker_id[:100]!r}; GET /workers lists them")
+
+    def remove(self, worker_id: str) -> Reply:
+        """`DELETE /workers/{id}`, with all the replicas at that worker's address."""
+        worker = self.find(worker_id)
+        if announcement := self._announcements.get(worker.http):
+            announcement.was_removed = True
+        self._registry.remove(worker.http)
+        return {"status": "accepted", "worker_id": worker.id}
+
+    async def _add(self, body: bytes) -> Worker:
+        given = _decode(body, NewWorker)
+        origin = Origin.parse(given.url, "`url`")
+        worker = await self._admit(
+            Worker(given.worker_type, origin, given.bootstrap_port, api_key=given.api_key)
+        )
+        if announcement := self._announcements.get(origin):
+            announcement.was_removed = False
+        return worker
+
+    async def _register(self, body: bytes) -> Worker:
+        given = _decode(body, Registration)
+        origin = Origin.parse(given.registry_url, "`registry_url`")
+        worker = Worker(given.mode, origin, given.bootstrap_port)
+        if given.boot_id is None:
+            return await self._admit(worker)
+        last = self._announcements.get(origin)
+        if last and last.boot_id == given.boot_id and last.was_removed:
+            last.heard_at = time.monotonic()
+            raise ApiError(410, f"{worker} was removed; restart it, or add it with POST /workers")
+        if self._registry.reads_bootstrap_ports:
+            worker.given_bootstrap_port = None
+        worker = await self._admit(worker)
+        self._announcements[origin] = _Announcement(given.boot_id, time.monotonic())
+        return worker
+
+    async def _admit(self, worker: Worker) -> Worker:
+        """Returns the worker that is listed, which is an earlier one if this is a repeat."""
+        if worker.role == "decode" and worker.given_bootstrap_port:
+            raise ApiError(400, "only a prefill worker has a `bootstrap_port`", "bootstrap_port")
+        if not self._listed(worker):
+            try:
+                await self._registry.vet(worker)
+            except SetupError as error:
+                raise ApiError(400, f"{worker} is refused: {error}") from None
+        if replicas := self._listed(worker):  # looked up again, because vetting takes time
+            for replica in replicas:
+                replica.is_leaving = False
+                replica.api_key = worker.api_key or replica.api_key
+            if len(replicas) == 1:
+                replicas[0].given_bootstrap_port = (
+                    worker.given_bootstrap_port or replicas[0].given_bootstrap_port
+                )
+            return replicas[0]
+        if len({each.http for each in self._registry.workers} - {worker.http}) >= MAX_WORKERS:
+            raise ApiError(409, f"the router has its limit of {MAX_WORKERS} workers; remove one first")
+        self._registry.add(worker)
+        return worker
+
+    def _listed(self, worker: Worker) -> list[Worker]:
+        replicas = self._registry.replicas_at(worker.http)
+        return [each for each in replicas if each.role == worker.role or each.has_switched]
+
+    def _forget_the_silent(self) -> None:
+        """Workers that return at new addresses would otherwise fill the list with their old ones."""
+        for origin, announcement in list(self._announcements.items()):
+            is_silent = time.monotonic() - announcement.heard_at > FORGET_AFTER_S
+            if is_silent and all(each.problem for each in self._registry.replicas_at(origin)):
+                del self._announcements[origin]
+                self._registry.remove(origin)
+
+
+def _decode(body: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, f"the body does not describe a prefill or a decode worker: {error}") from None

@@ -1,0 +1,127 @@
+"""The list of workers, each followed by a task for as long as it is listed."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import aiohttp
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from ...common.config.server import RouterSettings
+from ...common.errors import SetupError
+from ...common.net.address import resolve
+from ...common.net.http_client import Origin, open_session
+from .worker import Worker, workers_from
+
+_DRAIN_POLL_S = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class Registry(ABC):
+    """A subclass says how a worker is followed: over its token socket, or over HTTP."""
+
+    http: aiohttp.ClientSession  # while `run` runs
+    reads_bootstrap_ports = False  # from every replica, so that a worker's own registration need not say
+
+    def __init__(self, settings: RouterSettings, *, keep_connections: bool) -> None:
+        """Raises `SetupError` for a worker's URL that cannot be right."""
+        self.settings = settings
+        self.workers = workers_from(settings)
+        self._keep_connections = keep_connections
+        self._followers: dict[Worker, asyncio.Task[None]] = {}
+        self._tasks = asyncio.TaskGroup()
+
+    async def run(self) -> None:
+        self.http = open_session(
+            self.settings, self.settings.health_check_timeout_secs, keep_connections=self._keep_connections
+        )
+        async with self.http, self._tasks:
+            for worker in self.workers:
+                self._followers[worker] = self._tasks.create_task(self._follow(worker))
+            await asyncio.Event().wait()
+
+    def replicas_at(self, origin: Origin) -> list[Worker]:
+        return [worker for worker in self.workers if worker.http == origin]
+
+    async def allowed_ip(self, host: str) -> str:
+        ip = await asyncio.to_thread(resolve, host)
+        if reason := self.settings.allowed_peers.refusal(ip):
+            raise SetupError(reason)
+        return ip
+
+    async def vet(self, worker: Worker) -> None:
+        """Raises `SetupError` if the worker may not be added. One that has yet to start may."""
+        await self.allowed_ip(worker.http.host)
+
+    def add(self, worker: Worker) -> None:
+        """It takes the place of any at its address."""
+        for replica in self.replicas_at(worker.http):
+            self._drop(replica, "another worker has taken its address")
+        log.info("%s has joined", worker)
+        self._enlist(worker, len(self.workers))
+
+    def remove(self, origin: Origin) -> None:
+        """Its requests finish first."""
+        replicas = self.replicas_at(origin)
+        if replicas and not replicas[0].is_leaving:
+            for replica in replicas:
+                replica.is_leaving = True
+            if not self._drop_if_idle(replicas):
+                self._tasks.create_task(self._drain(replicas[0]))
+
+    def listing(self) -> dict[str, object]:
+        roles = [worker.role for worker in self.workers]
+        stats = {f"{role}_count": roles.count(role) for role in ("prefill", "decode")} | {"regular_count": 0}
+        return {"workers": [each.describe() for each in self.workers], "total": len(roles), "stats": stats}
+
+    def metrics(self) -> Iterator[Metric]:
+        labels = ["worker", "role"]
+        healthy = GaugeMetricFamily("twostroke_worker_healthy", "1 if the worker is usable", labels=labels)
+        load = GaugeMetricFamily("twostroke_worker_load", "Our requests on the worker", labels=labels)
+        for worker in self.workers:
+            healthy.add_metric([worker.name, worker.role], int(not worker.obstacle))
+            load.add_metric([worker.name, worker.role], worker.load)
+        yield from (healthy, load)
+
+    @abstractmethod
+    async def _follow(self, worker: Worker) -> None:
+        """Keeps the worker's `problem` true, until it is cancelled."""
+
+    @abstractmethod
+    def _is_needed(self, worker: Worker) -> bool:
+        """Whether a request still depends on it."""
+
+    def _enlist(self, worker: Worker, place: int) -> None:
+        self.workers.insert(place, worker)
+        self._followers[worker] = self._tasks.create_task(self._follow(worker))
+
+    def _drop(self, worker: Worker, reason: str) -> None:
+        log.info("%s has left: %s", worker, reason)
+        self.workers.remove(worker)
+        self._followers.pop(worker).cancel()
+
+    async def _drain(self, first: Worker) -> None:
+        """Ends early if the worker is added again, or replaced."""
+        while first.is_leaving and first in self.workers:
+            if not self._drop_if_idle(self.replicas_at(first.http)):
+                await asyncio.sleep(_DRAIN_POLL_S)
+
+    def _drop_if_idle(self, replicas: list[Worker]) -> bool:
+        if any(map(self._is_needed, replicas)):
+            return False
+        for replica in replicas:
+            self._drop(replica, "it was removed")
+        return True
+
+    @staticmethod
+    def _log_change(worker: Worker, problem: str | None, *, is_mistake: bool) -> bool:
+        """Returns whether the problem is news."""
+        if problem == worker.problem:
+            return False
+        is_loss = not worker.problem
+        log.log(
+            logging.WARNING if is_loss or is_mistake else logging.INFO, "%s: %s", worker, problem or "ready"
+        )
+        return True

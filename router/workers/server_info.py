@@ -1,0 +1,88 @@
+"""Asks a worker what it is, and checks the answer before the router admits it."""
+
+import aiohttp
+import msgspec
+
+from ...common.auth.cluster_key import Trust
+from ...common.auth.route_access import bearer
+from ...common.auth.signed_http import Challenge
+from ...common.errors import SetupError
+from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
+from ...common.protocol.engine import WorkerInfo
+from .worker import Worker
+
+MAX_INFO_BYTES = 4 * 2**20
+MAX_TOKENIZER_BYTES = 256 * 2**20
+_TOKENIZER_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=10)
+
+
+async def fetch_info(
+    worker: Worker,
+    http: aiohttp.ClientSession,
+    trust: Trust,
+    api_key: str | None = None,
+    unsplit: bool = False,
+) -> WorkerInfo:
+    challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
+    headers = _credentials(worker, challenge, trust, api_key)
+    try:
+        async with (
+            http.get(url, headers=headers, allow_redirects=False) as response,
+        ):
+            status = f"its /server_info answers with status {response.status}"
+            if response.status == 503:
+                raise NotUpError(f"it is still loading ({status})")
+            if response.status == 401:
+                raise SetupError(f"{status}; give it the router's {'cluster' if trust.keys else 'API'} key")
+            if response.status != 200:
+                raise SetupError(f"{status}; is this a worker's HTTP port?")
+            body = await read_at_most(response.content, MAX_INFO_BYTES)
+        info = msgspec.json.decode(body, type=WorkerInfo)  # first: what is no worker has no key to blame
+        challenge.check(response.headers, body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise SetupError(
+            f"its /server_info is not that of a Twostroke worker ({error}); SGLang's workers need --mini-lb"
+        ) from None
+    except CALL_ERRORS as error:
+        raise explain(error) from None
+    _check(worker, info, unsplit)
+    return info
+
+
+async def fetch_tokenizer(
+    worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None
+) -> bytes:
+    """Downloads a `Tokenizer.snapshot`. The digest in the worker's signed `/server_info` vouches for it."""
+    headers = _credentials(worker, Challenge(trust, "/tokenizer"), trust, api_key)
+    try:
+        async with http.get(
+            f"{worker.http}/tokenizer", headers=headers, allow_redirects=False, timeout=_TOKENIZER_TIMEOUT
+        ) as response:
+            if response.status != 200:
+                raise SetupError(f"its /tokenizer answers with status {response.status}")
+            return await read_at_most(response.content, MAX_TOKENIZER_BYTES)
+    except CALL_ERRORS as error:
+        raise explain(error) from None
+
+
+def _credentials(worker: Worker, challenge: Challenge, trust: Trust, api_key: str | None) -> dict[str, str]:
+    # A signature does instead of the API key, which a stranger at this address then never sees.
+    return challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
+
+
+def _check(worker: Worker, info: WorkerInfo, unsplit: bool) -> None:
+    role = info.role or info.disaggregation_mode
+    if unsplit:
+        if (role, worker.role) != ("null", "decode"):
+            raise SetupError("this router has no pools; for those, start `up` with --prefill and --decode")
+    elif role == "null" or not (worker.has_switched or worker.role in (role, info.disaggregation_mode)):
+        raise SetupError(f"it is given as --{worker.role}, but its role is {role}")
+    if role == "prefill" and not (worker.given_bootstrap_port or info.disaggregation_bootstrap_port):
+        raise SetupError("it advertises no bootstrap port")
+    if info.dp_rank != worker.dp_rank:
+        raise SetupError(f"it was asked for replica {worker.dp_rank}, and described replica {info.dp_rank}")
+    if info.dp_size > 1 and worker.given_bootstrap_port:
+        raise SetupError(
+            f"each of its {info.dp_size} replicas has its own bootstrap port; "
+            f"leave {worker.given_bootstrap_port} out of --prefill"
+        )

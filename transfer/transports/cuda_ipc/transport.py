@@ -1,0 +1,106 @@
+"""KV bytes from GPU to GPU on one machine: prefill maps decode's pool and copies into it."""
+
+import struct
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....common.errors import SetupError
+from ...protocol import Endpoint
+from ..interface import Channel, Options, Range, require_inside
+from ..threaded import ThreadedChannel
+from . import driver
+from .copy_kernel import ALIGNMENT_BYTES, copy_ranges
+
+# The allocation's handle, the pool's offset in it, and the GPU's address.
+_DETAILS = struct.Struct(f"<{driver.HANDLE_BYTES}sQ32p")
+
+
+class CudaIpcTransport:
+    """A mapping cannot be taken back, so only the writer's word or its end fences a write."""
+
+    path = "cuda-ipc"
+    ports: tuple[int, ...] = ()
+
+    def __init__(self, pool: Tensor, options: Options) -> None:
+        self.endpoint = Endpoint(pool.nbytes)
+        self._pool = pool
+        copy_ranges(np.zeros((1, 3), np.int64), pool.device)  # or the first write would wait for the compiler
+        if options.receives:
+            self.accept_writes()
+
+    def accept_writes(self) -> None:
+        if self.endpoint.details:
+            return
+        pool = self._pool
+        try:
+            details = _DETAILS.pack(*driver.share(pool.data_ptr()), _gpu_of(pool))
+        except OSError as error:
+            raise SetupError(
+                f"cuda-ipc cannot share the KV pool ({error}); if PYTORCH_CUDA_ALLOC_CONF turns on "
+                "expandable_segments, turn that off, or else use the tcp backend"
+            ) from None
+        self.endpoint = Endpoint(pool.nbytes, details=details)
+
+    def open(self, endpoint: Endpoint) -> Channel:
+        return ThreadedChannel(_IpcWriter(self._pool, endpoint))
+
+    def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
+        """The whole pool is mapped already."""
+
+    def revoke(self, ticket: int) -> bool:
+        return False
+
+
+def _gpu_of(pool: Tensor) -> bytes:
+    return driver.pci_address(pool.device.index).encode()
+
+
+class _IpcWriter:
+    def __init__(self, pool: Tensor, endpoint: Endpoint) -> None:
+        self._pool = pool
+        self._endpoint = endpoint
+        self._stream = torch.cuda.Stream(pool.device, priority=-1)  # type: ignore[no-untyped-call]
+        self._context = driver.current_context()
+        self._base: int | None = None
+        self._offset, self._shares_gpu = 0, False
+
+    def connect(self) -> None:
+        if self._base is None:
+            if len(self._endpoint.details) != _DETAILS.size:
+                raise OSError("the peer gave no CUDA IPC handle")
+            handle, self._offset, gpu = _DETAILS.unpack(self._endpoint.details)
+            driver.use_context(self._context)
+            torch.cuda.set_stream(self._stream)  # of this thread
+            self._shares_gpu = gpu == _gpu_of(self._pool)
+            try:
+                self._base = driver.map_shared(handle)
+            except OSError as error:
+                raise OSError(
+                    f"cuda-ipc needs both workers on one machine, with linked GPUs: {error}"
+                ) from None
+
+    def write(self, ticket: int, ranges: list[Range]) -> bool:
+        assert self._base is not None
+        ours, theirs = self._pool.data_ptr(), self._base + self._offset
+        require_inside(ranges, self._pool.nbytes, self._endpoint.pool_bytes)
+        table = np.array(ranges, np.int64).reshape(-1, 3) + np.array([ours, theirs, 0])
+        try:
+            if ranges and self._shares_gpu and not (table % ALIGNMENT_BYTES).any():
+                copy_ranges(table, self._pool.device)
+            else:  # between two GPUs the copy engines do it, and need no processor
+                for source, target, size in table.tolist():
+                    driver.copy(target, source, size, self._stream.cuda_stream)
+        finally:
+            self._stream.synchronize()
+        return True
+
+    def interrupt(self) -> None:
+        """A copy on the device ends by itself, within milliseconds."""
+
+    def disconnect(self) -> None:
+        """A dead peer's pool stays in the GPU's memory for as long as we map it."""
+        if self._base is not None:
+            driver.unmap_shared(self._base)
+            self._base = None

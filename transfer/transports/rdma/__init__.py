@@ -1,0 +1,1 @@
+"""The transports that use a transfer library, Mooncake or NIXL."""

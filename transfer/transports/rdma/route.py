@@ -1,0 +1,75 @@
+"""What a library's bytes travel over, and from which of this host's addresses."""
+
+import ipaddress
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from ....common.errors import SetupError
+from ....common.net.address import is_loopback, is_wildcard, resolve
+from ..interface import Options
+from .nics import Nic
+
+
+@dataclass(frozen=True)
+class Route:
+    path: Literal["rdma", "nvlink", "tcp"]
+    nics: tuple[Nic, ...]
+    ip: str  # that peers dial
+
+    @property
+    def nic_names(self) -> tuple[str, ...]:
+        return tuple(nic.name for nic in self.nics)
+
+
+def choose_route(options: Options, on_gpu: bool, nics: Sequence[Nic]) -> Route:
+    ip = _dialled_ip(options)
+    if nics:
+        return Route("rdma", tuple(nics), ip)
+    if options.require_rdma:
+        raise SetupError(
+            "--require-rdma is set, but this host has no usable RDMA NIC; twostroke doctor tells why"
+        )
+    # NVLink reaches no other host, and only a worker on loopback is sure to have no peer there.
+    return Route("nvlink" if on_gpu and is_loopback(ip) else "tcp", (), ip)
+
+
+def interfaces() -> dict[str, str]:
+    """The interface of each address of this host that is up and not link-local."""
+    states = psutil.net_if_stats()
+    return {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        if name in states and states[name].isup
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+        and not ipaddress.ip_address(entry.address).is_link_local
+    }
+
+
+def _dialled_ip(options: Options) -> str:
+    """Both libraries tell their peers an address of their own, so a wildcard will not do."""
+    for host in (options.advertised_host, options.host):
+        if not is_wildcard(host):
+            return resolve(host)
+    dual_stack = ":" in options.host
+    outer = {ip: name for ip, name in interfaces().items() if not is_loopback(ip)}
+    for ipv6 in (True, False) if dual_stack else (False,):
+        found = [ip for ip in outer if (":" in ip) == ipv6]
+        routed = [ip for ip in found if outer[ip] in _default_interfaces(ipv6)]
+        if routed or len(found) == 1:
+            return (routed or found)[0]
+        if found:
+            raise SetupError(f"peers could dial {' or '.join(found)}; choose one with --advertise-host")
+    return "::1" if dual_stack else "127.0.0.1"
+
+
+def _default_interfaces(ipv6: bool) -> set[str]:
+    table = Path("/proc/thread-self/net", "ipv6_route" if ipv6 else "route")
+    rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+    mask, interface = (1, -1) if ipv6 else (7, 0)
+    return {row[interface] for row in rows if not row[mask].strip("0")}
