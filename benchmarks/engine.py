@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from twostroke.common.config.server import EngineSettings
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import FP8

@@ -16,11 +16,11 @@ from unittest import mock
 
 from torch import Tensor
 
-from twostroke.common.config.server import EngineSettings
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import Experts
-from twostroke.engine.kernels.reference.twin_experts import route
+from twostroke.engine.kernels.reference.backend import route
 from twostroke.engine.loader import load
 from twostroke.engine.models.sharding import Sharding
 from twostroke.engine.request import Request

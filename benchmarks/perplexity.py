@@ -11,9 +11,10 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from twostroke.common.config.server import EngineSettings
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling, Scoring, unpack_logprobs
+from twostroke.engine.loader import load
 from twostroke.engine.request import Request
 
 WINDOW_TOKENS = 1024

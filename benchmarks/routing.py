@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, cast
 import psutil
 
 from twostroke.common.api.backend import ServedModel
-from twostroke.common.config.server import RouterSettings
+from twostroke.common.config.router import RouterSettings
 from twostroke.common.net.address import Address
 from twostroke.common.net.http_client import Origin
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
-from twostroke.common.protocol.engine import CacheNews, EngineStats, Sampling, Status, Submit, WorkerInfo
+from twostroke.common.protocol.engine import CacheNews, EngineStats, Sampling, Status, Submit
 from twostroke.common.protocol.registration import WorkerRole
+from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.engine.kv_cache.events import PAGES_A_MESSAGE
 from twostroke.router.dispatch.dispatcher import Dispatcher
 from twostroke.router.dispatch.request_state import Flight

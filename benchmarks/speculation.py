@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from twostroke.common.config.server import EngineSettings
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader import load

@@ -20,16 +20,8 @@ from twostroke.common.config.server import ServerSettings
 from twostroke.common.net import zmq_sockets
 from twostroke.common.net.address import ANY_PORT
 from twostroke.common.protocol import engine
-from twostroke.common.protocol.engine import (
-    Cancel,
-    Events,
-    Export,
-    Ping,
-    Status,
-    Submit,
-    TokenEvent,
-    WorkerInfo,
-)
+from twostroke.common.protocol.engine import Cancel, Events, Export, Ping, Status, Submit, TokenEvent
+from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.deploy.server.http import serving
 
 HOST = "127.0.0.1"

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.hicache import TierSettings
-from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.protocol.engine import Sampling

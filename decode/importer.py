@@ -1,4 +1,7 @@
-"""Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence."""
+"""Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence.
+
+Whether what prefill has sampled answers the request that decode was given.
+"""
 
 import logging
 import secrets
@@ -16,8 +19,8 @@ from ..engine.request import Request
 from ..engine.scheduler.output import Detail
 from ..engine.scheduler.request_queue import Line
 from ..engine.scheduler.scheduler import Scheduler
-from ..transfer.failures import CANCELLED, record_failure, stuck
 from ..transfer.protocol import (
+    CANCELLED,
     MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
@@ -28,12 +31,37 @@ from ..transfer.protocol import (
     Reserve,
     Room,
     Slots,
+    record_failure,
+    stuck,
 )
 from ..transfer.rank_coordinator import Shards, Tally, in_rank_order
 from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
-from .first_tokens import misfit
 from .peer import Link, Local
+
+
+def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
+    """The two sides get their requests separately, so nothing else shows that they differ."""
+    samples, scoring = request.sampling.samples, request.sampling.scoring
+    counts = {
+        "first tokens": (len(done.first_tokens), samples),
+        "logprobs of first tokens": (len(done.logprobs), samples if scoring else 0),
+        "prompt logprobs": (len(done.prompt_logprobs), request.prompt_length - request.next_scored),
+    }
+    if scoring and done.logprobs:
+        counts["top logprobs"] = len(done.logprobs[0].top), min(scoring.top, vocab_size)
+        counts["logprobs of named tokens"] = len(done.logprobs[0].of_token_ids), len(scoring.token_ids)
+    for name, (sent, wanted) in counts.items():
+        if sent != wanted:
+            return f"the requests differ: prefill sent {sent} {name}, and decode was asked for {wanted}"
+    mask = request.constraint and request.constraint.mask
+    for token in done.first_tokens:
+        if token >= vocab_size:
+            return f"the first token {token} is outside the vocabulary of {vocab_size}"
+        if mask and not mask[token // 8] >> token % 8 & 1:
+            return f"the requests differ: decode's grammar does not allow prefill's first token {token}"
+    return None
+
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,10 @@
-"""The one loop of an engine process: take events, step the engine, send what came out."""
+"""The one loop of an engine process: take events, step the engine, send what came out.
+
+Tells a client when the steps have ended that were launched before its `Settle`.
+"""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
@@ -30,12 +33,31 @@ from ..common.protocol.engine import (
 from ..common.protocol.shared_sampling import SharedSamplingReceiver
 from .core import Engine
 from .hicache.controller import Tiers
+from .intake import OpenRequests, Side
 from .kv_cache.events import CacheFeed
-from .open_requests import OpenRequests, Side
 from .pdmux.engine import SplitEngine
 from .sampling.grammar import Grammars
-from .settling import Settling
+from .scheduler.batch import Step
+from .scheduler.scheduler import Scheduler
 from .token_socket import TokenSocket
+
+
+class Settling:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.asked: deque[tuple[bytes, int, tuple[Step, ...]]] = deque()  # client, serial, awaited steps
+        self._scheduler = scheduler
+
+    def ask(self, client: bytes, serial: int) -> None:
+        self.asked.append((client, serial, self._scheduler.steps_in_flight))
+
+    def take_answers(self) -> dict[bytes, int]:
+        """Each client's last serial that is due, which stands for those before it."""
+        answers, in_flight = {}, set(self._scheduler.steps_in_flight)
+        while self.asked and in_flight.isdisjoint(self.asked[0][2]):
+            client, serial, _ = self.asked.popleft()
+            answers[client] = serial
+        return answers
+
 
 TICK_S = 0.5
 _QUIET_S = 1.0  # without a ping, after which a client may have gone

@@ -1,10 +1,21 @@
-"""From a client's message to a request, and the reasons for which an engine cannot take one."""
+"""From a client's message to a request, and the reasons for which an engine cannot take one.
+
+The requests that an engine's clients have submitted, from their arrival until their last event.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit
+from ..common.config.server import WorkerSettings
+from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit, TokenEvent
 from .request import Request, sampling_of
+from .sampling.grammar import Grammars
 from .scheduler.config import Limits
+from .scheduler.scheduler import Scheduler
 
 
 def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:
@@ -83,3 +94,120 @@ def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
                 f"{MAX_PROMPT_LOGPROBS}; ask for fewer, or start later in the prompt"
             )
     return None
+
+
+class Side(Protocol):
+    """One side of the hand-off. It stands between a request's arrival and the scheduler."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request, here or at a peer, would fail if this worker stopped now."""
+
+    def submit(self, request: Request, handoff: Any) -> None: ...
+
+    def refuse(self, handoff: Any, failure: Failure) -> None:
+        """Tells the other side that this half will not come. It leaves a room that is in use alone."""
+
+    def cancel(self, request: Request, failure: Failure | None) -> None:
+        """Ends the request's hand-off, if it still has one here."""
+
+    def admit(self) -> None:
+        """Called when pages or rows may have come free."""
+
+    def tick(self) -> None:
+        """Called every `TICK_S`."""
+
+    def owned_pages(self) -> Iterator[int]: ...
+
+
+class OpenRequests:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sides: Mapping[type, Side],
+        grammars: Grammars,
+        settings: WorkerSettings,
+        boot_id: str,
+        vocab_size: int,
+    ) -> None:
+        self.live: dict[tuple[bytes, str], Request] = {}  # by client and id
+        self._scheduler = scheduler
+        self._sides = sides
+        self._grammars = grammars
+        self._settings = settings
+        self._boot_id = boot_id
+        self._vocab_size = vocab_size
+        self._sampled: list[Request] = []  # those with several samples, and some that had
+        scheduler.nan_guard.report_failure = self._report_nan_failure
+
+    def submit(self, client: bytes, submit: Submit) -> None:
+        request = request_of(submit, client, self._grammars.eos_token_ids)
+        failure = objection(submit, request, self._vocab_size, self._scheduler.limits)
+        failure = failure or self._overflow(submit, request)
+        if self.live.setdefault((client, submit.request_id), request) is not request:
+            failure = Failure(409, f"the request id {submit.request_id!r} is in use")
+        elif len(request.samples) > 1:
+            self._sampled.append(request)
+        if failure is None and request.sampling.grammar is not None:
+            self._grammars.constrain(request, partial(self._end, request))
+        if submit.handoff is None:
+            self._scheduler.add(request)
+        elif side := self._sides.get(type(submit.handoff)):
+            side.submit(request, submit.handoff)  # even if it must fail, so that the peer is told why
+        else:
+            mode, kind = self._settings.disaggregation_mode, type(submit.handoff).__name__.lower()
+            failure = Failure(503, f"a worker with --disaggregation-mode {mode} cannot {kind} KV pages")
+        if failure is not None:
+            self._end(request, failure)
+
+    def cancel(self, key: tuple[bytes, str], sample: int | None) -> None:
+        if request := self.live.get(key):
+            if sample is not None:
+                self._scheduler.end_sample(request, sample)
+            if sample is None or not request.samples:
+                self._end(self.live.pop(key), None)
+
+    def drop(self, client: bytes) -> None:
+        """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
+        for key in [key for key in self.live if key[0] == client]:
+            self._end(self.live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
+
+    def take_events(self) -> dict[bytes, list[TokenEvent]]:
+        """Empties the scheduler's outbox, by client."""
+        batches: dict[bytes, list[TokenEvent]] = defaultdict(list)
+        for request, event in self._scheduler.outbox:
+            batches[request.client].append(event)
+            if not request.samples:
+                key = request.client, request.request_id
+                if key in self.live and self.live[key].samples is request.samples:
+                    del self.live[key]
+        self._scheduler.outbox.clear()
+        return batches
+
+    def count_queued(self) -> int:
+        """Each sample counts. It runs for every arrival, so it does not walk the queue."""
+        self._sampled = [request for request in self._sampled if len(request.samples) > 1]
+        told = {(request.client, request.request_id) for request, _ in self._scheduler.outbox}
+        ended = sum(key in self.live and not self.live[key].samples for key in told)
+        samples = len(self.live) - ended + sum(len(request.samples) - 1 for request in self._sampled)
+        return max(0, samples - len(self._scheduler.running))
+
+    def _overflow(self, submit: Submit, request: Request) -> Failure | None:
+        """An empty queue takes any one request, however many samples it has."""
+        if submit.attempt or submit.batch_age_s is not None:  # it was admitted before
+            return None
+        queued, limit = self.count_queued(), self._settings.engine.max_queued_requests
+        if queued and queued + len(request.samples) > limit:
+            return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
+        return None
+
+    def _report_nan_failure(self, request: Request, failure: Failure) -> None:
+        """The scheduler has already stopped the request. Its client and its hand-off peer now hear why."""
+        self._scheduler.report_failure(request, replace(failure, source=self._boot_id))
+        self._end(request, failure)
+
+    def _end(self, request: Request, failure: Failure | None) -> None:
+        failure = failure and replace(failure, source=self._boot_id)
+        self._scheduler.abort(request, failure)
+        for side in self._sides.values():
+            side.cancel(request, failure)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
 from .scheduler.output import Choice, Detail
-from .speculation.record import Record
+from .speculation.auto_disable import Record
 
 _GREEDY = Sampling(1)
 _serials = itertools.count()

@@ -14,8 +14,8 @@ from ..engine.handoff import Holdings
 from ..engine.request import Request
 from ..engine.scheduler.output import Detail
 from ..engine.scheduler.scheduler import Scheduler
-from ..transfer.failures import CANCELLED, record_failure, stuck
 from ..transfer.protocol import (
+    CANCELLED,
     MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
@@ -25,6 +25,8 @@ from ..transfer.protocol import (
     Hello,
     Reserve,
     Room,
+    record_failure,
+    stuck,
 )
 from ..transfer.rank_coordinator import Shards
 from ..transfer.sender_states import Action, Event, State, step

@@ -13,17 +13,17 @@ from starlette.requests import ClientDisconnect
 
 from .. import __version__
 from ..common.api.app import create_app, json_response
-from ..common.api.engine_view import internal_states
+from ..common.api.backend import internal_states
 from ..common.api.errors import ApiError
 from ..common.api.http.auth import Guarded
 from ..common.api.http.drain import Gate
-from ..common.api.openapi import takes
+from ..common.api.routes import takes
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.api.timeouts import with_deadlines
 from ..common.auth.cluster_key import Trust
 from ..common.auth.route_access import Guard
 from ..common.config.base import public_values
-from ..common.config.server import RouterSettings
+from ..common.config.router import RouterSettings
 from ..common.observability.metrics import model_metric
 from ..common.protocol.registration import Registration
 from .flush_reply import flush_reply
@@ -31,7 +31,7 @@ from .model_probes import ModelProbes
 from .status.collector import StatusBoard
 from .status.page import PAGE, PAGE_HEADERS
 from .workers.connections import Cluster
-from .workers.discovery import with_discovery
+from .workers.kubernetes import with_discovery
 from .workers.ray import PoolLink, add_pool_routes
 from .workers.registration import MAX_JOIN_BYTES, Membership, NewWorker
 from .workers.roles import Duties, NewRole

@@ -3,9 +3,9 @@
 import asyncio
 from functools import partial
 
-from ..common.api.engine_view import count_tokens
+from ..common.api.backend import count_tokens
 from ..common.api.errors import ApiError
-from ..common.api.probe import Probe
+from ..common.api.status_routes import Probe
 from .routing.model_names import Scope
 from .workers.connections import Cluster
 

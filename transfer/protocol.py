@@ -1,5 +1,9 @@
-"""The hand-off's control messages. Decode dials prefill, and both directions use that one link."""
+"""The hand-off's control messages. Decode dials prefill, and both directions use that one link.
 
+How both sides account for a hand-off that did not complete.
+"""
+
+import logging
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
@@ -8,7 +12,7 @@ from msgspec import Meta, Struct
 
 from ..common.kv_layout import Fingerprint
 from ..common.net.address import Address
-from ..common.protocol.engine import Count, Failure, Id, Int63, Logprobs, PackedLogprobs
+from ..common.protocol.engine import Count, EngineStats, Failure, Id, Int63, Logprobs, PackedLogprobs
 
 # The versions of this protocol that we speak. Peers pair if they share one, so a release that adds a
 # version keeps the one before it.
@@ -173,3 +177,26 @@ class Envelope(Struct, frozen=True):
 
 
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+
+
+log = logging.getLogger(__name__)
+
+CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
+
+
+def stuck(problem: str, pages: int, side: str) -> Failure:
+    """For a request that would wait for pages whose fence is overdue."""
+    return Failure(
+        503,
+        f"{problem} while {pages} KV pages on the {side} worker wait for writes that may never end; "
+        "if that lasts, restart the worker at the other end of those writes",
+        is_quarantine=True,
+    )
+
+
+def record_failure(stats: EngineStats, room: Room, rid: str, failure: Failure) -> None:
+    """A request that was refused, for its size or for a full queue, is no fault of the hand-off."""
+    if failure.status >= 500:
+        stats.kv_transfers_failed_total += 1
+        fields = {"fields": {"request_id": rid}} if rid else None
+        log.warning("the hand-off in room %d failed: %r", room.number, failure.message, extra=fields)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from ..common.distributed.places import Place
+from ..common.distributed.ranks import Place
 from ..common.kv_layout import KvLayout, overlap
 from .transports.interface import Range
 

@@ -20,9 +20,8 @@ from .errors import ApiError, internal_error
 from .http.drain import Gate
 from .http.large_bodies import take_large_bodies_in_turn
 from .http.request_log import Journal
-from .http.sse import SERVER_SEND
-from .http.turns import Turns
-from .inputs.adapters import adapter_in
+from .http.sse import SERVER_SEND, Turns
+from .inputs.request import adapter_in
 from .routes import IS_IN_TIME, add_model_routes
 
 # Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,

@@ -15,11 +15,10 @@ from .errors import ApiError, client_left, internal_error
 from .http.events import DONE, event
 from .http.json_slices import VALUES_PER_SLICE, Slices
 from .http.request_log import Entry
-from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery
-from .http.turns import Turns
+from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery, Turns
 from .inputs.batch_window import BatchWindow
 from .inputs.request import Job, Writer
-from .text.answer import Answer, Finish, Reading
+from .text.output_processor import Answer, Finish, Reading
 
 _PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
 _MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread

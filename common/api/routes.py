@@ -1,10 +1,14 @@
-"""The routes that put the model or its tokenizer to work, and the one that stops them."""
+"""The routes that put the model or its tokenizer to work, and the one that stops them.
+
+Describes a route's body for OpenAPI. Routes read their bodies themselves, so FastAPI cannot.
+"""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
@@ -21,11 +25,50 @@ from .inputs.request import Job
 from .openai.chat import ChatBody, ChatJob
 from .openai.completions import CompletionBody, CompletionJob
 from .openai.embeddings import EmbeddingBody, EmbeddingJob
-from .openapi import takes
 from .request_handler import Exchange
 from .sglang.generate import GenerateBody, GenerateJob
 from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .structured_output.sandbox import MAX_LONG_TRIALS
+
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "param", "code"],
+            "properties": {
+                "message": {"type": "string"},
+                "type": {"type": "string"},
+                "param": {"type": ["string", "null"]},
+                "code": {"type": "integer"},
+            },
+        }
+    },
+}
+
+
+def takes(schema: type, example: object, *, streams: bool = False) -> dict[str, Any]:
+    """A route's `openapi_extra`."""
+    (root,), definitions = msgspec.json.schema_components([schema], ref_template="{name}")
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inlined, node))
+        if not isinstance(node, dict):
+            return node
+        node = definitions[node["$ref"]] if "$ref" in node else node
+        return {name: inlined(value) for name, value in node.items()}
+
+    def error(description: str) -> dict[str, Any]:
+        return {"description": description, "content": {"application/json": {"schema": _ERROR}}}
+
+    body = {"required": True, "content": {"application/json": {"schema": inlined(root), "example": example}}}
+    responses = {"4XX": error("The request is refused"), "5XX": error("It cannot be served now")}
+    if streams:
+        responses["200"] = {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    return {"requestBody": body, "responses": responses}
+
 
 IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ..config.server import ServerSettings
 from ..protocol.engine import Failure, Refuse, Submit, TokenEvent
 from .backend import Backend, Listener, ServedModel
-from .worker.open_request import OpenRequest
+from .worker.backend import OpenRequest
 
 
 def with_deadlines(backend: Backend, settings: ServerSettings) -> Backend:

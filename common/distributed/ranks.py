@@ -2,12 +2,14 @@
 
 Each rank gets what rank 0 sends in the order that it was sent, whatever the topic. Everything here belongs
 to the thread of the process's reactor.
+
+Where a rank stands among the pipeline stages of its worker.
 """
 
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import zmq
@@ -101,3 +103,25 @@ class Ranks:
         log.warning("dropped a message on the ranks' socket: all %d ranks have joined", self.size)
         zmq_sockets.try_send(self._sock, frames[0], f"all {self.size} ranks have joined already".encode())
         return False
+
+
+class Place(NamedTuple):
+    """Stages take the layers in order, and the ranks of each divide its matrices and heads.
+
+    A worker's ranks count from the last stage back. So rank 0, which schedules, also has the logits, and a
+    step that has ended there has passed every stage.
+    """
+
+    stage: int = 0
+    stages: int = 1
+    rank: int = 0  # within the stage
+    ranks: int = 1
+
+    @classmethod
+    def of(cls, worker_rank: int, worker_ranks: int, stages: int) -> "Place":
+        ranks = worker_ranks // stages
+        return cls(stages - 1 - worker_rank // ranks, stages, worker_rank % ranks, ranks)
+
+    @property
+    def worker_rank(self) -> int:
+        return (self.stages - 1 - self.stage) * self.ranks + self.rank

@@ -15,7 +15,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..protocol.engine import EngineStats, WorkerInfo
+from ..protocol.engine import EngineStats
+from ..protocol.worker_info import WorkerInfo
 from .histograms import histogram
 from .request_timing import BUCKETS, Timings
 from .sglang_metrics import api_twins, with_prefix

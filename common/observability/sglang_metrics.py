@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..config.telemetry import SGLANG_PREFIX
-from ..protocol.engine import EngineStats, WorkerInfo
+from ..protocol.engine import EngineStats
+from ..protocol.worker_info import WorkerInfo
 from .histograms import histogram
 
 _REPLICA = ["model_name", "dp_rank"]

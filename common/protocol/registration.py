@@ -16,8 +16,9 @@ from ..config.server import WorkerSettings
 from ..errors import SetupError
 from ..net.address import Address, is_wildcard, resolve
 from ..net.http_client import CALL_ERRORS, NotUpError, Origin, explain, open_session, read_at_most
-from .engine import Id, WorkerInfo
+from .engine import Id
 from .engine import WorkerRole as WorkerRole
+from .worker_info import WorkerInfo
 
 REPEAT_S = 3.0
 _FIRST_RETRY_S = 0.2

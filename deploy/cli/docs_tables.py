@@ -9,7 +9,7 @@ from ...common.config.base import flag_of
 from .flags import choices_of, help_of, leaf_fields
 from .main import COMMANDS
 from .sglang_flags import ROUTER_FLAGS, VALUES, WORKER_FLAGS, Ignored, Implied, Refused, Renamed, Rule
-from .sglang_variables import DERIVED, IGNORED, SECONDS
+from .sglang_translate import DERIVED, IGNORED, SECONDS
 
 HEADING = "## Flags\n"
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from ...common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from ...common.config.base import Settings, flag_of
-from ...common.config.server import WorkerUrl
+from ...common.config.router import WorkerUrl
 from ...common.errors import SetupError
 from ...common.net.address import Address, bare_host
 

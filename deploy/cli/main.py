@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from ... import __version__
 from ...common.config.base import Settings, flag_of
-from ...common.config.server import RouterSettings, WorkerSettings
+from ...common.config.router import RouterSettings
+from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ..bench.settings import BenchSettings
 from ..doctor.settings import DoctorSettings
@@ -21,8 +22,7 @@ from ..status.settings import StatusSettings
 from ..up.settings import UpSettings
 from .flags import Parser, add_flags, build_settings, secrets_in, spellings
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
-from .sglang_translate import translate
-from .sglang_variables import read_variables
+from .sglang_translate import read_variables, translate
 
 Fail = Callable[[str], None]
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from ...common.errors import SetupError
 from ...transfer.transports.availability import default_backend, survey
 from ..process.child import probe_gpus
-from ..process.cluster_key import read_trust
-from ..process.reports import GpusFound
+from ..process.environment import read_trust
+from ..process.parent import GpusFound
 from .finding import Finding
 from .host import Host, check_host
 from .pair import PairCheck

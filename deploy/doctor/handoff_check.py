@@ -12,25 +12,17 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...common.auth.cluster_key import Trust
-from ...common.config.server import RouterSettings, WorkerUrl
+from ...common.config.router import RouterSettings, WorkerUrl
 from ...common.engine_client import EngineClient
 from ...common.errors import SetupError
 from ...common.net.address import Address, reachable_host
 from ...common.net.http_client import open_session
-from ...common.protocol.engine import (
-    EngineStats,
-    Export,
-    Import,
-    ResetStats,
-    Sampling,
-    Submit,
-    TokenEvent,
-    WorkerInfo,
-)
+from ...common.protocol.engine import EngineStats, Export, Import, ResetStats, Sampling, Submit, TokenEvent
+from ...common.protocol.worker_info import WorkerInfo
 from ...router.workers.server_info import fetch_info
 from ...router.workers.worker import Worker, workers_from
 from ...transfer.transports.rdma.base import RAIL_ADVICE
-from ..process.cluster_key import read_trust
+from ..process.environment import read_trust
 from ..process.signals import first_of, until_one_fails
 from ..up.settings import UpSettings
 

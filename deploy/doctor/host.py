@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...transfer.transports.availability import Usability
 from ...transfer.transports.rdma import nics
-from ..process.reports import Gpu
+from ..process.parent import Gpu
 from .finding import Finding
 
 _CAP_IPC_LOCK = 14

@@ -5,7 +5,7 @@ import random
 from collections.abc import AsyncIterator, Iterator
 
 from ...common.auth.cluster_key import Trust
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
 from .finding import Finding
 from .handoff_check import EngineConnection, connect_engines, hand_off, with_advice

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ...common.config.base import Settings, setting
-from ...common.config.server import API_KEY_VARIABLE, WorkerUrl
+from ...common.config.router import WorkerUrl
+from ...common.config.server import API_KEY_VARIABLE
 from ...common.errors import SetupError
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...common.protocol.engine import WorkerInfo
+from ...common.protocol.worker_info import WorkerInfo
 from .profile import Profile, Sharing
 
 _LEAST_STEP_MS = 0.01

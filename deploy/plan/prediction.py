@@ -7,7 +7,9 @@ from functools import partial
 from random import Random
 
 from ...common.api.errors import ApiError
-from ...common.config.server import EngineSettings, RouterSettings, WorkerSettings
+from ...common.config.engine import EngineSettings
+from ...common.config.router import RouterSettings
+from ...common.config.server import WorkerSettings
 from ...common.protocol.engine import Sampling, Submit, TokenEvent
 from ...common.protocol.registration import WorkerRole
 from ...engine.scheduler.config import Limits

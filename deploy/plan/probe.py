@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from ...common.errors import SetupError
-from ...common.protocol.engine import WorkerInfo
+from ...common.protocol.worker_info import WorkerInfo
 from ..bench.stream import Trace, describe_error, describe_refusal, open_session, stream_request
 from .fit import Batch, Burst, Contention, Timings
 

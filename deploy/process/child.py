@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 import msgspec
 
 from ...common.errors import SetupError
-from .reports import Fatal, GpusFound, Progress, Report
+from .parent import Fatal, GpusFound, Progress, Report
 from .signals import DRAIN_SIGNAL, in_thread
 
 STOP_TIMEOUT_S = 5.0  # longer than a server takes to end its answers and its engine

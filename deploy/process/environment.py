@@ -1,8 +1,13 @@
-"""How many cores this process may really use."""
+"""How many cores this process may really use.
+
+Where the cluster key enters. A child process inherits the variable, so the key is in no command line.
+"""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from ...common.auth.cluster_key import KEY_VARIABLE, Trust
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -31,3 +36,7 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def read_trust() -> Trust:
+    return Trust.parse(os.environ.get(KEY_VARIABLE, ""))

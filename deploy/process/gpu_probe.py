@@ -9,8 +9,7 @@ import sys
 from ...common.errors import SetupError
 from ...transfer.transports.cuda_ipc.driver import pci_address, share
 from .cuda_check import missing_kernels, require_working_cuda
-from .parent import Parent
-from .reports import Fatal, Gpu, GpusFound
+from .parent import Fatal, Gpu, GpusFound, Parent
 
 
 def find_gpus(divide: int | None) -> GpusFound:

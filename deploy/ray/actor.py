@@ -13,7 +13,7 @@ from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, listen
 from ..process.child import STOP_TIMEOUT_S, Child
-from ..process.reports import Fatal, Progress, Serving
+from ..process.parent import Fatal, Progress, Serving
 from ..server.listener import bind_http, local_url
 from .resources import Place
 

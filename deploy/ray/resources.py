@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.config.lora import as_word
-from ...common.config.server import DEFAULT_MEM_FRACTION, WorkerSettings
+from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import Address
 from ...common.protocol.registration import WorkerRole

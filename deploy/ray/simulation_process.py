@@ -18,8 +18,7 @@ from ..plan.profile import Profile
 from ..plan.search import Search, drawn_workload
 from ..plan.sizing import Load, Targets
 from ..plan.workload import BLOCK_TOKENS
-from ..process.parent import Parent
-from ..process.reports import Fatal, Simulated
+from ..process.parent import Fatal, Parent, Simulated
 
 _LOWEST_PRIORITY = 19
 

@@ -11,7 +11,7 @@ from ...common.errors import SetupError
 from ..plan.profile import Profile
 from ..plan.sizing import Load, Sizes, Targets, pool_sizes
 from ..process.child import Child
-from ..process.reports import Simulated
+from ..process.parent import Simulated
 
 LONGEST_SIMULATION_S = 300.0
 _TOLERANCE = 0.1  # a load that has moved by less is not simulated again, and fewer cache hits do not count

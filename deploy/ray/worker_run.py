@@ -16,10 +16,10 @@ from ...common.auth.cluster_key import KEY_VARIABLE
 from ...common.errors import SetupError
 from ...common.protocol.registration import WorkerRole
 from ..process.child import STOP_TIMEOUT_S
-from ..process.reports import Fatal, Progress
+from ..process.parent import Fatal, Progress
 from ..process.signals import in_thread
 from ..up.display import UpDisplay
-from ..up.liveness import until_frozen
+from ..up.probes import until_frozen
 from ..up.settings import UpSettings
 from .actor import Host
 from .resources import Place, plan_hosts

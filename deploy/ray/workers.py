@@ -10,13 +10,13 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 
 from ...common.auth.cluster_key import KEY_VARIABLE
-from ...common.config.server import WorkerUrl
+from ...common.config.router import WorkerUrl
 from ...common.errors import SetupError
 from ...common.protocol.scaling import Answer, LinkEnd, Question, Sizes, open_link
 from ..doctor.handoff_check import check_handoffs
 from ..plan.profile import read_profile
 from ..process.child import unless_one_ends
-from ..process.cluster_key import read_trust
+from ..process.environment import read_trust
 from ..up.display import UpDisplay
 from ..up.settings import UpSettings
 from .autoscaler import Autoscaler

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ..process.child import Child
-from ..process.reports import Following
+from ..process.parent import Following
 from ..process.signals import Signals
 from .http import serving, still_loading
 from .listener import local_url

@@ -7,7 +7,7 @@ from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ...common.net.address import Address, is_loopback, is_wildcard, listen, resolve
 from ...common.net.tls import client_context, server_context
-from ..process.cluster_key import read_trust
+from ..process.environment import read_trust
 
 
 def bind_http(settings: ServerSettings) -> socket.socket:

@@ -22,17 +22,17 @@ import msgspec
 
 from ...common.api.text.tokenizer_path import refuse_absent_folder
 from ...common.config.api import read_api_options
-from ...common.config.server import RouterSettings, WorkerSettings
+from ...common.config.router import RouterSettings
+from ...common.config.server import WorkerSettings
 from ...common.net.address import PortRange
 from ...common.net.http_client import Origin
-from ...common.protocol.engine import WorkerInfo
 from ...common.protocol.registration import stay_registered
+from ...common.protocol.worker_info import WorkerInfo
 from ..process.child import unless_one_ends
-from ..process.cluster_key import read_trust
+from ..process.environment import read_trust
 from ..process.imports import importing
 from ..process.logs import configure_logging
-from ..process.parent import Parent, signal_when_orphaned
-from ..process.reports import Fatal, Progress, Report, Serving
+from ..process.parent import Fatal, Parent, Progress, Report, Serving, signal_when_orphaned
 from ..process.signals import Signals, in_thread, run_and_exit
 from ..up.probes import wait_until_ready
 from .drain import serve_then_drain

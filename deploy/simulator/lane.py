@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ...engine.kv_cache.groups import Groups
 from ...engine.request import sampling_of
 from ...engine.scheduler.output import LAST_SAMPLED, Choice, Detail, Outcome, Plan, Span
-from ...engine.speculation.draft_steps import passes_of
+from ...engine.speculation.draft_model import passes_of
 from .model import BLOCKS, PAGE_SIZE, VOCAB_SIZE, logprobs_of, next_token, shaped_token
 from .oracle import Violation
 

@@ -10,7 +10,8 @@ from typing import Any, cast
 from ...common.api.backend import ServedModel
 from ...common.net.http_client import Origin
 from ...common.page_hashes import of_first_group, page_keys
-from ...common.protocol.engine import Export, Submit, ToEngine, TokenEvent, WorkerInfo
+from ...common.protocol.engine import Export, Submit, ToEngine, TokenEvent
+from ...common.protocol.worker_info import WorkerInfo
 from ...router.dispatch.dispatcher import Dispatcher
 from ...router.workers.worker import Life, Worker
 from .handoff import PORT

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal, Self, get_args
 
-from ...common.config.server import EngineSettings, Policy, RouterSettings, WorkerSettings
+from ...common.config.engine import EngineSettings
+from ...common.config.router import Policy, RouterSettings
+from ...common.config.server import WorkerSettings
 from ...common.protocol.registration import WorkerRole
 from ...engine.kv_cache.groups import Groups
 from ...engine.scheduler.config import Limits

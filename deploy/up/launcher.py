@@ -10,11 +10,12 @@ from typing import Protocol
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from ...common.config.server import RouterSettings, ServerSettings, WorkerUrl
+from ...common.config.router import RouterSettings, WorkerUrl
+from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ...engine.loader.hub import model_folder
 from ..process.child import unless_one_ends
-from ..process.reports import Serving
+from ..process.parent import Serving
 from ..process.signals import Signals, in_thread, until_one_fails
 from ..server.http import serving, still_loading
 from ..server.listener import local_url

@@ -5,12 +5,13 @@ import functools
 import socket
 from dataclasses import replace
 
-from ...common.config.server import WorkerSettings, WorkerUrl
+from ...common.config.router import WorkerUrl
+from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ..doctor.handoff_check import check_handoffs
 from ..process.child import probe_gpus, unless_one_ends
 from ..process.environment import usable_cores
-from ..process.reports import Gpu, Serving
+from ..process.parent import Gpu, Serving
 from ..process.signals import until_one_fails
 from ..server.listener import bind_http, loopback_of
 from .display import UpDisplay

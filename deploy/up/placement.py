@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import permutations, product
 
-from ...common.config.server import DEFAULT_MEM_FRACTION, Backend, EngineSettings, WorkerSettings
+from ...common.config.engine import DEFAULT_MEM_FRACTION, EngineSettings
+from ...common.config.server import Backend, WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT
 from ...common.protocol.engine import Role
-from ..process.reports import Gpu
-from ..server.replica_plan import divide_threads
+from ..process.parent import Gpu
+from ..server.replicas import divide_threads
 from .settings import UpSettings
 
 GIB = 2**30

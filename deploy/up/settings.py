@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ...common.config.base import flag_of, setting
-from ...common.config.server import Backend, Policy, RouterSettings, WorkerSettings
+from ...common.config.router import Policy, RouterSettings
+from ...common.config.server import Backend, WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, PortRange
 from ..ray.settings import MAX_POOL, RaySettings

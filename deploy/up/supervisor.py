@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ..process.child import STOP_TIMEOUT_S, Child
-from ..process.reports import Serving
+from ..process.parent import Serving
 from ..process.signals import first_of
 from ..server.http import serving, still_loading
 from ..server.listener import local_url
 from .display import UpDisplay
-from .liveness import until_frozen
+from .probes import until_frozen
 
 FIRST_PAUSE_S = 0.25
 LONGEST_PAUSE_S = 30.0

@@ -19,11 +19,12 @@ from ...common.errors import SetupError
 from ...common.net import zmq_sockets
 from ...common.net.address import ANY_PORT, bare_host
 from ...common.net.reactor import Reactor
-from ...common.protocol.engine import WorkerInfo, new_boot_id
+from ...common.protocol.engine import new_boot_id
+from ...common.protocol.worker_info import WorkerInfo
 from ...engine.distributed.executor import follow_steps
 from ...engine.event_loop import EngineLoop
+from ...engine.loader.hub import tokenizer_eos
 from ...engine.loader.load import LoadedRank, choose_device, load_rank, start_engine
-from ...engine.loader.tokenizer_eos import tokenizer_eos
 from ...engine.sampling.grammar import Grammars
 from ...engine.token_socket import TokenSocket
 from ..process.cuda_check import missing_kernels, require_working_cuda

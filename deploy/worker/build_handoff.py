@@ -15,7 +15,8 @@ from ...common.errors import SetupError
 from ...common.net import zmq_sockets
 from ...common.net.address import ANY_PORT, Address, PortRange, bare_host, is_loopback, is_wildcard, listen
 from ...common.net.reactor import Reactor
-from ...common.protocol.engine import Export, Import, WorkerInfo, WorkerRole
+from ...common.protocol.engine import Export, Import, WorkerRole
+from ...common.protocol.worker_info import WorkerInfo
 from ...decode.importer import Importer
 from ...decode.peer import Local
 from ...engine.loader.load import LoadedRank

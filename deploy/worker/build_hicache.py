@@ -25,9 +25,8 @@ from ...engine.hicache.commands import AllRanks, follow_orders
 from ...engine.hicache.controller import StoragePlan, Tiers
 from ...engine.hicache.copy_worker import Mover
 from ...engine.hicache.storage.base import Rows, Shelf, Store, pages_in_a_batch
-from ...engine.hicache.storage.file import FileIo, FileStore, PlainIo
+from ...engine.hicache.storage.file import FileIo, FileStore, PlainIo, Space
 from ...engine.hicache.storage.nixl import NixlIo
-from ...engine.hicache.storage.space import Space
 from ...engine.loader.load import LoadedRank
 from ...engine.scheduler.scheduler import Scheduler
 from ...transfer.side_stream import SideStream

@@ -13,11 +13,10 @@ import msgspec
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.protocol.engine import GRAMMAR_STACK_BYTES
-from ..process.cluster_key import read_trust
+from ..process.environment import read_trust
 from ..process.imports import importing, keep_model_code_out
 from ..process.logs import configure_logging
-from ..process.parent import Parent, signal_when_orphaned
-from ..process.reports import EngineReady, Fatal, Following, Progress
+from ..process.parent import EngineReady, Fatal, Following, Parent, Progress, signal_when_orphaned
 from ..process.signals import allow_many_connections
 from .ranks import first_rank, meet_ranks
 

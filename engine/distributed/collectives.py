@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from ...common.config.server import EngineSettings
-from ...common.distributed.places import Place
-from ...common.distributed.ranks import Ranks
+from ...common.config.engine import EngineSettings
+from ...common.distributed.ranks import Place, Ranks
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, listen
 from .pipeline import Pipeline

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...common.distributed.places import Place
+from ...common.distributed.ranks import Place
 
 
 class Pipeline:

@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...common.config.server import EngineSettings
-from ...common.distributed.places import Place
-from ...common.distributed.ranks import Ranks
+from ...common.config.engine import EngineSettings
+from ...common.distributed.ranks import Place, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import Fingerprint
 from ...common.protocol.engine import EngineStats

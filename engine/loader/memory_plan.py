@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ...common.config.server import DEFAULT_MEM_FRACTION
+from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
 from ..pdmux.green_contexts import SPLITS

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 
-from ...common.config.server import EngineSettings
-from ...common.distributed.places import Place
-from ...common.distributed.ranks import Ranks
+from ...common.config.engine import EngineSettings
+from ...common.distributed.ranks import Place, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...common.config.server import EngineSettings
+from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
 from ..loader.hub import adapter_folder
 from ..models.sharding import Sharding

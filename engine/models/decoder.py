@@ -10,7 +10,8 @@ from ..distributed.collectives import Collectives
 from ..kernels.interface import Batch
 from ..layers.attention import HeadAttention, LatentAttention
 from ..layers.builder import Parts
-from ..layers.mlp import ExpertMlp, Mlp
+from ..layers.mlp import Mlp
+from ..layers.moe import ExpertMlp
 from ..loader.checkpoint import EMBEDDING, HEAD, Cut
 from .sharding import Matrix, vocabulary_parts
 from .tensor_dump import TensorDump

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ...common.config.server import EngineSettings
+from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
 
 Inputs = Literal["dynamic", "static", "unrounded"]

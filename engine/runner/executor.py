@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ..sampling.findings import Findings
+from ..sampling.sampler import Findings
 from ..scheduler.output import Choice, Outcome, Plan
 from .model_runner import ModelRunner
 from .torch_threads import AdaptiveThreads

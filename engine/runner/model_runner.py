@@ -13,11 +13,10 @@ from ..distributed.pipeline import Pipeline
 from ..kernels.interface import Batch, Ints, Kernels
 from ..kv_cache.tensors import layers_of
 from ..models.decoder import Decoder
-from ..sampling.findings import Findings
 from ..sampling.logprobs import ROWS_AT_ONCE, Scores
-from ..sampling.sampler import Draws, Sampler
+from ..sampling.sampler import Draws, Findings, Sampler
 from ..scheduler.output import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
-from ..speculation.draft_steps import passes_of
+from ..speculation.draft_model import passes_of
 from .cuda_graphs import StepGraphs
 from .input_batch import HostBatch, Shape, download, unpack, upload
 

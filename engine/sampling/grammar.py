@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from ...common.config.server import EngineSettings
+from ...common.config.engine import EngineSettings
 from ...common.net.reactor import Post
 from ...common.protocol.engine import Failure
 from ..request import Request

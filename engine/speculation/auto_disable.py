@@ -1,9 +1,12 @@
 """Whether speculation pays, from the time that it takes on this device and the tokens that it brings.
 
 Its gain or loss is counted in plain steps. It starts with a stake, and rests when it has lost that.
+
+What speculation remembers of one request.
 """
 
 from collections import deque
+from dataclasses import dataclass
 from statistics import median
 
 STAKE_STEPS = 8
@@ -49,3 +52,19 @@ class Payoff:
         if streams not in self._plain_s or self._steps > self._timed_at[streams] + _TIMES_LAST_STEPS:
             self._plain_s[streams], self._timed_at[streams] = deque(maxlen=_TIMED_STEPS), self._steps
         return self._plain_s[streams]
+
+
+_MISSES_ALLOWED = 3
+_LONGEST_REST_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Record:
+    text: str = ""  # its tokens as characters, in which Python searches quickly
+    misses: int = 0  # drafts in a row of which nothing was kept
+    rests_until: int = 0  # it gets no draft while it has fewer tokens
+
+    def note_check(self, kept: int, length: int) -> None:
+        self.misses = 0 if kept else self.misses + 1
+        if self.misses > _MISSES_ALLOWED:
+            self.rests_until = length + min(2**self.misses // 2, _LONGEST_REST_TOKENS)

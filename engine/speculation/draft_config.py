@@ -6,12 +6,11 @@ from pathlib import Path
 
 import torch
 
-from ...common.config.server import EngineSettings
+from ...common.config.engine import EngineSettings
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
-from ..loader.hub import model_folder
+from ..loader.hub import model_folder, plain_vocabulary
 from ..loader.rank_config import Blueprint, draw_up
-from ..loader.tokenizer_eos import plain_vocabulary
 from ..models.config import read_model
 from .speculator import MOST_STREAMS
 

@@ -2,8 +2,11 @@
 
 No peer sends that KV. The draft model reads a request's tokens itself, a chunk before each step, while the
 request decodes as usual. Its steps run in order on one lane, so its pages need no fence.
+
+The passes of one step of the draft model. Each takes its tokens from the one before, on the device.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -12,7 +15,7 @@ from ..kv_cache.allocator import Paging
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
 from ..scheduler.config import Limits
-from ..scheduler.output import Outcome, Plan, Span
+from ..scheduler.output import LAST_SAMPLED, Outcome, Plan, Span
 
 _MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
 
@@ -115,3 +118,10 @@ class ModelDrafter:
             )
         twin.computed = end
         return end - start if reads else 0
+
+
+def passes_of(plan: Plan) -> Iterator[Plan]:
+    yield Plan(plan.spans, plan.page_updates)
+    drafting = [span for span in plan.spans if span.sampling is not None]
+    for n in range(plan.draft_tokens - 1 if drafting else 0):
+        yield Plan([Span(s.row, s.start + len(s.tokens) + n, [LAST_SAMPLED], s.sampling) for s in drafting])

@@ -8,7 +8,7 @@ from random import Random
 
 from ...common.api.backend import Listener, ServedModel
 from ...common.api.errors import ApiError
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.protocol.engine import Duty, Failure, Refuse, Role, Status, Submit, ToEngine, TokenEvent
 from ..routing.placement import Placer
 from ..workers.worker import Worker

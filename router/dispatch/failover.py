@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ...common.api.errors import ApiError
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.protocol.engine import Failure
 from ..routing.placement import Placer
 from ..workers.worker import Worker

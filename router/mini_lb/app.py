@@ -13,11 +13,11 @@ from ...common.api.http.drain import Gate
 from ...common.api.http.request_log import Entry, Journal
 from ...common.auth.cluster_key import Trust
 from ...common.auth.route_access import Guard
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.observability.metrics import CONTENT_TYPE
 from ..status.collector import StatusBoard
 from ..status.page import PAGE, PAGE_HEADERS
-from ..workers.discovery import with_discovery
+from ..workers.kubernetes import with_discovery
 from ..workers.registration import MAX_JOIN_BYTES, Membership
 from .bodies import parse_fields
 from .delivery import ClientLeftError, deliver, response_for

@@ -16,7 +16,7 @@ from ...common.api.http.body_budget import LARGE_BODY_BYTES
 from ...common.api.http.drain import DRAINING
 from ...common.api.inputs.bootstrap_fields import MODEL_HEADER, ROLE_HEADER
 from ...common.auth.route_access import bearer
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
 from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
 from ...common.protocol.engine import WorkerRole

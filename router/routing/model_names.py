@@ -12,7 +12,7 @@ default names. A group is a scope that shares no worker with another group: an e
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ...common.api.errors import ApiError
-from ...common.api.inputs.adapters import STANDS_FOR_NO_NAME
+from ...common.api.inputs.request import STANDS_FOR_NO_NAME
 from ..workers.worker import Worker
 
 Scope = str | None

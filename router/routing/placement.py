@@ -8,7 +8,7 @@ from random import Random
 
 from ...common.api.backend import ServedModel
 from ...common.api.errors import ApiError
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.protocol.engine import Submit
 from ...common.protocol.registration import WorkerRole
 from ..dispatch.request_state import Flight, Placement

@@ -9,7 +9,7 @@ from operator import attrgetter
 from random import Random
 from typing import Self
 
-from ...common.config.server import Policy, RouterSettings
+from ...common.config.router import Policy, RouterSettings
 from ..workers.worker import Worker
 from .pairing import Crew
 from .prefix_match import Lookup

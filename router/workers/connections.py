@@ -12,19 +12,19 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ...common.api.backend import ServedModel
-from ...common.api.engine_view import EngineView
+from ...common.api.backend import EngineView, ServedModel
 from ...common.api.errors import ApiError
 from ...common.api.http.request_log import Journal
 from ...common.auth.cluster_key import Trust
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.engine_client import EngineClient
 from ...common.errors import SetupError
 from ...common.net.address import Address, reachable_host
 from ...common.net.http_client import NotUpError
-from ...common.protocol.engine import EngineStats, Status, ToEngine, WorkerInfo
+from ...common.protocol.engine import EngineStats, Status, ToEngine
 from ...common.protocol.registration import WorkerRole
-from ..dispatch.attempt_journal import AttemptJournal
+from ...common.protocol.worker_info import WorkerInfo
+from ..dispatch.attempts import AttemptJournal
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.failover import Cause
 from ..routing.pairing import adapter_misfit, misfit, text_misfit

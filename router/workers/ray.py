@@ -1,24 +1,83 @@
-"""The router's end of its link to `up --ray`, which says who the workers are and takes orders for more."""
+"""The router's end of its link to `up --ray`, which says who the workers are and takes orders for more.
+
+A backend that counts what passes through it, for the autoscaler.
+"""
 
 import asyncio
 import contextlib
 import socket
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from statistics import fmean
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 
 from ...common.api.app import json_response
+from ...common.api.backend import Backend, Listener, ServedModel
 from ...common.api.errors import ApiError
-from ...common.api.openapi import takes
+from ...common.api.routes import takes
 from ...common.net.http_client import Origin
-from ...common.protocol.engine import EngineStats
-from ...common.protocol.scaling import NOT_ON_RAY, ROLES, Answer, LinkEnd, Pools, Question, Sighting, Sizes
+from ...common.protocol.engine import EngineStats, Refuse, Submit, TokenEvent
+from ...common.protocol.scaling import (
+    NOT_ON_RAY,
+    ROLES,
+    Answer,
+    LinkEnd,
+    Pools,
+    Question,
+    Sighting,
+    Sizes,
+    Traffic,
+)
 from .connections import Cluster
-from .metered import Metered
 from .worker import Worker
+
+
+class Metered:
+    def __init__(self, backend: Backend) -> None:
+        self.role = backend.role
+        self._backend, self._traffic = backend, Traffic()
+
+    def take_traffic(self) -> Traffic:
+        traffic, self._traffic = self._traffic, Traffic()
+        return traffic
+
+    def models(self) -> list[ServedModel]:
+        return self._backend.models()
+
+    def model(self, name: str | None = None) -> ServedModel:
+        return self._backend.model(name)
+
+    def choose_model(
+        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+    ) -> ServedModel:
+        return self._backend.choose_model(name, chosen, adapters)
+
+    def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
+        output_tokens = 0
+
+        def count(event: TokenEvent) -> None:
+            nonlocal output_tokens
+            if event.token is not None:
+                output_tokens += 1
+                self._traffic.output_tokens += 1
+                self._traffic.longest_output = max(self._traffic.longest_output, output_tokens)
+            if not (event.position or event.sample or event.failure):
+                self._traffic.begun += 1
+                self._traffic.cached_tokens += event.cached_tokens
+            listener(event)
+
+        self._traffic.requests += 1
+        self._traffic.prompt_tokens += len(request.prompt)
+        self._backend.submit(request, count, model)
+
+    def refuse(self, refusal: Refuse) -> None:
+        self._backend.refuse(refusal)
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        self._backend.cancel(request_id, sample)
+
 
 ASK_EVERY_S = 0.25
 MAX_OPEN_QUESTIONS = 32

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import aiohttp
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from ...common.config.server import RouterSettings
+from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
 from ...common.net.address import resolve
 from ...common.net.http_client import Origin, open_session

@@ -8,7 +8,7 @@ from ...common.auth.route_access import bearer
 from ...common.auth.signed_http import Challenge
 from ...common.errors import SetupError
 from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
-from ...common.protocol.engine import WorkerInfo
+from ...common.protocol.worker_info import WorkerInfo
 from .worker import Worker
 
 MAX_INFO_BYTES = 4 * 2**20

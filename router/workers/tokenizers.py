@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from ...common.api.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer
 from ...common.errors import SetupError
-from ...common.protocol.engine import WorkerInfo
+from ...common.protocol.worker_info import WorkerInfo
 from .worker import Worker
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from ...common.api.backend import ServedModel
-from ...common.config.server import RouterSettings, WorkerUrl
+from ...common.config.router import RouterSettings, WorkerUrl
 from ...common.errors import SetupError
 from ...common.net.address import Address, reachable_host
 from ...common.net.http_client import Origin
-from ...common.protocol.engine import Status, WorkerInfo
+from ...common.protocol.engine import Status
 from ...common.protocol.registration import WorkerRole
+from ...common.protocol.worker_info import WorkerInfo
 
 # The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
 _TRAFFIC = frozenset(

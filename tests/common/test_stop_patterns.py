@@ -8,8 +8,13 @@ import pytest
 
 from support.answers import COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.text.stop_checker import MAX_MATCH_CHARS, SearchBudget, StopPatterns
-from twostroke.common.api.text.stop_strings import Stops, StopStrings
+from twostroke.common.api.text.stop_checker import (
+    MAX_MATCH_CHARS,
+    SearchBudget,
+    StopPatterns,
+    Stops,
+    StopStrings,
+)
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1000))
 # The alphabet has the tags that the translation to RE2 uses, and a character of each kind beyond ASCII.

@@ -12,7 +12,7 @@ from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, wait_until
 from support.sentencepiece_tokenizers import DECODERS, PIECES, pretrained_sentencepiece, sentencepiece_like
 from support.tiny_models import VOCAB_SIZE
-from twostroke.common.api.text.output_processor import Detokenizer
+from twostroke.common.api.text.detokenizer import Detokenizer
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 600))
 UNUSED_EOS = VOCAB_SIZE - 1

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from support.fake_servers import cached_tokenizer
 from support.sentencepiece_tokenizers import sentencepiece_like
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.text.output_processor import Detokenizer
-from twostroke.common.api.text.stop_strings import Stops, StopStrings
+from twostroke.common.api.text.detokenizer import Detokenizer
+from twostroke.common.api.text.stop_checker import Stops, StopStrings
 from twostroke.common.api.text.tokenizer import load_tokenizer
 from twostroke.common.errors import SetupError
 

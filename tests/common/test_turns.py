@@ -2,7 +2,7 @@
 
 import asyncio
 
-from twostroke.common.api.http.turns import STREAMS_A_TURN, Turns
+from twostroke.common.api.http.sse import STREAMS_A_TURN, Turns
 
 
 def test_streams_write_a_few_each_turn_and_more_news_does_not_move_them_back():

@@ -13,8 +13,9 @@ import msgspec
 import pytest
 
 from support.struct_samples import by_field_name, sample_of, without_additions
-from twostroke.common.protocol.engine import FromEngine, Logprobs, ToEngine, WorkerInfo
+from twostroke.common.protocol.engine import FromEngine, Logprobs, ToEngine
 from twostroke.common.protocol.registration import Registration
+from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.transfer.bootstrap import Route, _BootId
 from twostroke.transfer.protocol import Envelope
 from twostroke.transfer.transports.rdma.base import Card

@@ -4,9 +4,9 @@ import asyncio
 import signal
 import socket
 
-from twostroke.common.config.server import RouterSettings
+from twostroke.common.config.router import RouterSettings
 from twostroke.deploy.process.child import Child
-from twostroke.deploy.process.reports import Serving
+from twostroke.deploy.process.parent import Serving
 
 
 def test_a_server_stops_when_its_pipe_closes_although_its_parent_blocks_sigint_as_ray_does():

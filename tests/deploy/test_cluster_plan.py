@@ -6,7 +6,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.net.address import ANY_PORT, PortRange
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.process.environment import usable_cores
-from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.process.parent import Gpu
 from twostroke.deploy.up.placement import GIB, plan_workers
 
 

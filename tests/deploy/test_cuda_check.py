@@ -16,7 +16,7 @@ from twostroke.common.errors import SetupError
 from twostroke.deploy.doctor.host import Host, check_host
 from twostroke.deploy.process.child import probe_gpus
 from twostroke.deploy.process.cuda_check import TORCH_REQUIREMENT, missing_kernels, require_working_cuda
-from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.cuda_ipc import driver as cuda_driver
 
 TESTS = Path(__file__).parents[1]

@@ -4,7 +4,7 @@ import pytest
 
 from support.processes import run
 from twostroke.deploy.doctor.host import Host, check_host
-from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.availability import Usability
 
 GPU = Gpu("H100", 70 * 2**30, 80 * 2**30, "0000:1b:00.0", kernels="the tuned kernels")

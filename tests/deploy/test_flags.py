@@ -4,7 +4,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from twostroke.common.config.server import EngineSettings, WorkerSettings, WorkerUrl
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.router import WorkerUrl
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.net.address import Address, PortRange
 from twostroke.deploy.cli.docs_tables import HEADING, flag_tables
 from twostroke.deploy.cli.main import parse

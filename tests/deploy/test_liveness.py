@@ -12,10 +12,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from twostroke.common.config.server import EngineSettings, RouterSettings, WorkerUrl
-from twostroke.deploy.process.reports import Serving
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.router import RouterSettings, WorkerUrl
+from twostroke.deploy.process.parent import Serving
 from twostroke.deploy.up.launcher import _router_settings
-from twostroke.deploy.up.liveness import until_frozen
+from twostroke.deploy.up.probes import until_frozen
 from twostroke.deploy.up.settings import UpSettings
 from twostroke.deploy.up.supervisor import Supervised
 

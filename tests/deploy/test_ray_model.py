@@ -12,7 +12,7 @@ from twostroke.deploy.cli.main import parse
 from twostroke.deploy.plan.command import run_command
 from twostroke.deploy.plan.profile import Profile, profile_text
 from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
-from twostroke.deploy.process.reports import Simulated
+from twostroke.deploy.process.parent import Simulated
 from twostroke.deploy.ray import sizing as module
 from twostroke.deploy.ray.autoscaler import Autoscaler
 from twostroke.deploy.ray.settings import RaySettings

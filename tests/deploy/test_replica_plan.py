@@ -1,7 +1,7 @@
 import pytest
 
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.server.replica_plan import plan_replicas
+from twostroke.deploy.server.replicas import plan_replicas
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from sglang_router.router_args import RouterArgs
 
-from twostroke.common.config.server import RouterSettings, WorkerSettings, WorkerUrl
+from twostroke.common.config.router import RouterSettings, WorkerUrl
+from twostroke.common.config.server import WorkerSettings
 from twostroke.deploy.cli.docs_tables import sglang_tables
 from twostroke.deploy.cli.flags import spellings
 from twostroke.deploy.cli.main import parse

@@ -14,7 +14,7 @@ from twostroke.deploy.simulator.oracle import Violation
 from twostroke.deploy.simulator.run import simulate
 from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
-from twostroke.engine import event_loop, open_requests
+from twostroke.engine import event_loop, intake
 from twostroke.engine.handoff import Holdings
 from twostroke.engine.kv_cache.page_pool import PageAccountingError
 from twostroke.engine.sampling.grammar import _Constraint
@@ -118,7 +118,7 @@ def a_worker_drops_the_cancel_of_a_sample(patch):
         if sample is None:
             real(requests, key, sample)
 
-    wrap(patch, open_requests.OpenRequests, "cancel", cancel)
+    wrap(patch, intake.OpenRequests, "cancel", cancel)
 
 
 def a_worker_keeps_a_dead_routers_requests(patch):

@@ -12,7 +12,7 @@ from twostroke.common.errors import SetupError
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.doctor.host import Host, check_host
 from twostroke.deploy.process import gpu_probe
-from twostroke.deploy.process.reports import Gpu
+from twostroke.deploy.process.parent import Gpu
 from twostroke.deploy.up.placement import GIB, plan_workers
 
 # Runs first in every process of a cluster. Engines lose every write over the backend that is named in

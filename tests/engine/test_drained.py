@@ -7,7 +7,8 @@ import zmq
 from support.processes import wait_until
 from support.stand_ins import stand_in_engine
 from twostroke.common.auth.cluster_key import NO_KEY
-from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.net.address import ANY_PORT
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.net.zmq_sockets import bind_router

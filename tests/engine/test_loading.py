@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from support.engines import LocalEngine
 from support.tiny_models import random_prompts, reference_tokens, write_model
 from twostroke.common.errors import SetupError
-from twostroke.engine.loader.weight_digest import digest_files
+from twostroke.engine.loader.checkpoint import digest_files
 
 
 @pytest.fixture

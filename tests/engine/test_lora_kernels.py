@@ -6,7 +6,7 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
 from twostroke.engine.kernels import lora
 from twostroke.engine.kernels.interface import AdapterStack
-from twostroke.engine.kernels.reference import twin_lora
+from twostroke.engine.kernels.reference import backend
 
 
 def choices(*counts):
@@ -44,5 +44,5 @@ def test_each_token_gains_its_own_adapters_product(dtype, counts, bounds, rank, 
     x[chosen < 0] = torch.nan
     ours = lora.add_adapters(before.clone(), x, stack, lora.divide_adapters(chosen, adapters))
     wide = widened(before.clone(), x, stack)
-    assert_close(ours, twin_lora.add_adapters(*wide, twin_lora.divide_adapters(chosen, adapters)))
+    assert_close(ours, backend.add_adapters(*wide, backend.divide_adapters(chosen, adapters)))
     assert torch.equal((ours == before).all(1), chosen < 0)

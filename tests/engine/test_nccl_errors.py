@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import distributed
 
-from twostroke.common.config.server import EngineSettings
-from twostroke.common.distributed.places import Place
-from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.distributed.ranks import Place, Ranks
 from twostroke.common.errors import SetupError
 from twostroke.engine.distributed import collectives
 

@@ -19,7 +19,7 @@ from support.tiny_models import (
     write_draft_of,
     write_model,
 )
-from twostroke.common.config.server import EngineSettings
+from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit

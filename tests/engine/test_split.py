@@ -10,7 +10,8 @@ from support.engines import LocalEngine
 from support.processes import start
 from support.stand_ins import stand_in_engine
 from support.tiny_models import random_prompts, reference_tokens
-from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import expected_tokens

@@ -25,10 +25,9 @@ from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import Fingerprint, KvLayout
 from twostroke.engine.hicache.commands import Result
 from twostroke.engine.hicache.storage.base import Shelf
-from twostroke.engine.hicache.storage.file import FileStore, PlainIo
+from twostroke.engine.hicache.storage.file import FileStore, PlainIo, Space
 from twostroke.engine.hicache.storage.nixl import NixlIo
 from twostroke.engine.hicache.storage.redis import RedisServer, RedisStore
-from twostroke.engine.hicache.storage.space import Space
 from twostroke.transfer.transports.rdma import imports
 
 LAYOUT = KvLayout(layers=5, kv_heads=2, page_size=2, head_size=4, dtype="float32")

@@ -11,7 +11,8 @@ from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.auth.cross_site import is_cross_site
 from twostroke.common.auth.local_token import local_token_headers
 from twostroke.common.auth.route_access import bearer
-from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.common.protocol.registration import stay_registered

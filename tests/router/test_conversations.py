@@ -5,7 +5,9 @@ from random import Random
 
 import pytest
 
-from twostroke.common.config.server import EngineSettings, RouterSettings, WorkerSettings
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.router import RouterSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.deploy.simulator.client import Client
 from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens

@@ -13,7 +13,9 @@ from support.processes import get_json, wait_until
 from twostroke.common.auth.allowed_peers import AllowedPeers
 from twostroke.common.auth.cluster_key import NO_KEY, Trust
 from twostroke.common.auth.signed_http import Challenge
-from twostroke.common.config.server import EngineSettings, WorkerSettings, WorkerUrl
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.router import WorkerUrl
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.net.address import ANY_PORT, Address, PortRange, listen
 from twostroke.common.protocol import registration
 from twostroke.router.workers import registration as membership

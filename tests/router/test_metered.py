@@ -7,7 +7,7 @@ import pytest
 from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Failure, TokenEvent
 from twostroke.common.protocol.scaling import Traffic
-from twostroke.router.workers.metered import Metered
+from twostroke.router.workers.ray import Metered
 
 
 def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_request():

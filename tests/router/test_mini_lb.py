@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from support.processes import get_json, read_samples, status_of, wait_until
-from twostroke.common.config.server import WorkerUrl
+from twostroke.common.config.router import WorkerUrl
 
 ROLES = ("prefill", "decode")
 SIDES = [ROLES, ROLES[::-1]]

@@ -10,7 +10,7 @@ import pytest
 from support.fake_servers import AppServer, next_submit
 from support.processes import get_json, open_request, read_metric, status_of, wait_until
 from twostroke.common.auth.cluster_key import NO_KEY, Trust
-from twostroke.common.config.server import RouterSettings, WorkerUrl
+from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import ANY_PORT, Address, listen
 from twostroke.common.protocol.engine import Export, Failure, Import

@@ -9,7 +9,7 @@ from support.clusters import free_port
 from support.dispatching import pools, worker
 from support.processes import read_samples, wait_until
 from twostroke.common.api.http.request_log import Journal, Latencies
-from twostroke.common.config.server import WorkerUrl
+from twostroke.common.config.router import WorkerUrl
 from twostroke.common.config.telemetry import TelemetrySettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import EngineStats

@@ -12,7 +12,7 @@ from twostroke.common.api.text.tokenizer import load_tokenizer, restore_tokenize
 from twostroke.common.api.worker import app as worker_api
 from twostroke.common.config.api import ApiOptions, SamplingDefaults
 from twostroke.common.errors import SetupError
-from twostroke.common.protocol.engine import WorkerInfo
+from twostroke.common.protocol.worker_info import WorkerInfo
 
 ROLES = ("prefill", "decode")
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

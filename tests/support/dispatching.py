@@ -6,7 +6,7 @@ from random import Random
 from types import SimpleNamespace
 
 from twostroke.common.api.backend import ServedModel
-from twostroke.common.config.server import RouterSettings
+from twostroke.common.config.router import RouterSettings
 from twostroke.common.net.address import Address
 from twostroke.common.net.http_client import Origin
 from twostroke.common.protocol.engine import (

@@ -13,7 +13,8 @@ import zmq
 from msgspec.structs import replace
 
 from twostroke.common.auth.cluster_key import NO_KEY
-from twostroke.common.config.server import EngineSettings, WorkerSettings
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.config.server import WorkerSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.net import zmq_sockets
 from twostroke.common.net.address import ANY_PORT, Address

@@ -28,11 +28,11 @@ from twostroke.common.protocol.engine import (
     Status,
     Submit,
     TokenEvent,
-    WorkerInfo,
     decode_to_engine,
     encode,
     new_boot_id,
 )
+from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.engine.kv_cache.events import CacheFeed
 from twostroke.engine.kv_cache.page_pool import PagePool
 

@@ -16,7 +16,8 @@ from aiohttp import web
 from twostroke.common.api.text.tokenizer import load_tokenizer
 from twostroke.common.api.worker.app import create_worker_app
 from twostroke.common.auth.cluster_key import NO_KEY
-from twostroke.common.config.server import RouterSettings, ServerSettings, WorkerUrl
+from twostroke.common.config.router import RouterSettings, WorkerUrl
+from twostroke.common.config.server import ServerSettings
 from twostroke.common.net.address import Address, PortRange, listen
 from twostroke.common.protocol.engine import Flush, Status
 from twostroke.deploy.server.http import serving

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from support.tiny_models import random_prompts
-from twostroke.common.distributed.places import Place
+from twostroke.common.distributed.ranks import Place
 from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.distributed.pipeline import Pipeline

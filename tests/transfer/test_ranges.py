@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from twostroke.common.distributed.places import Place
+from twostroke.common.distributed.ranks import Place
 from twostroke.common.kv_layout import KvLayout
 from twostroke.engine.kv_cache.tensors import allocate, layers_of
 from twostroke.transfer.checksum import Checksums

@@ -13,7 +13,7 @@ from support.relay import Relay
 from twostroke.common.net.address import Address
 from twostroke.transfer.transports.interface import REVOKED, Options, Range
 from twostroke.transfer.transports.registry import start_transport
-from twostroke.transfer.transports.window import PIECE_BYTES, pieces
+from twostroke.transfer.transports.tcp import PIECE_BYTES, pieces
 
 PAGE, PAGES, TICKET = 2**20, 24, 7
 

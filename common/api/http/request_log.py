@@ -14,7 +14,7 @@ from ...observability.request_timing import StageSpan
 from ...protocol.engine import Submit
 from ..inputs.prompt import Prompt
 from ..inputs.request import Job
-from ..text.answer import Answer
+from ..text.output_processor import Answer
 
 if TYPE_CHECKING:
     from ...observability.tracing import Span, Tracer

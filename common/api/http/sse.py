@@ -1,10 +1,14 @@
-"""Writes a reply no faster than its client reads, and gives up on a client that has stopped reading."""
+"""Writes a reply no faster than its client reads, and gives up on a client that has stopped reading.
+
+Lets the streams that have news write, a few in each turn of the event loop.
+"""
 
 import asyncio
 import time
 import types
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.types import Receive, Send
 
@@ -122,3 +126,33 @@ def _resumed(steps: Generator[Any, None, None], awaited: object) -> Generator[An
     """Lets a task take over a coroutine that was run by hand up to its first wait."""
     yield awaited
     yield from steps
+
+
+STREAMS_A_TURN = 32
+
+
+class Stream(Protocol):
+    def take_turn(self) -> None:
+        """Neither blocks nor raises."""
+
+
+class Turns:
+    """A turn of the loop accepts one connection and reads one message from an engine, so turns must be short.
+
+    A server that falls behind then reads on while streams wait, and catches up with several tokens a write.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: OrderedDict[Stream, None] = OrderedDict()
+
+    def line_up(self, stream: Stream) -> None:
+        """First come, first served. A stream that is waiting already keeps its place."""
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._serve)
+        self._waiting[stream] = None
+
+    def _serve(self) -> None:
+        for _ in range(min(STREAMS_A_TURN, len(self._waiting))):
+            self._waiting.popitem(last=False)[0].take_turn()
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._serve)

@@ -9,8 +9,8 @@ from msgspec import Meta
 from ...protocol.engine import Submit
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..text.output_processor import Detokenizer
-from ..text.stop_strings import NO_STOPS, Stops
+from ..text.detokenizer import Detokenizer
+from ..text.stop_checker import NO_STOPS, Stops
 
 MAX_BATCH = 2048
 MAX_TEXT_BYTES = 2**21

@@ -21,9 +21,8 @@ from ...protocol.engine import (
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..text.output_processor import Detokenizer
-from ..text.stop_checker import MAX_STOP_PATTERNS, SearchBudget, StopPatterns
-from ..text.stop_strings import NO_STOPS, Stops
+from ..text.detokenizer import Detokenizer
+from ..text.stop_checker import MAX_STOP_PATTERNS, NO_STOPS, SearchBudget, StopPatterns, Stops
 from .prompt import Prompt, check_vocabulary
 from .request import MAX_LOGPROB_VALUES
 

@@ -11,13 +11,12 @@ from ..errors import ApiError
 from ..http.body import Fields
 from ..http.events import HOLE, event, template, to_json
 from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices
-from ..inputs.adapters import LoraPath
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid
-from ..inputs.request import Job, Writer
+from ..inputs.request import Job, LoraPath, Writer
 from ..inputs.sampling_params import Named, Natural, Recipe, SamplingFields, make_prompt, shared_fields
 from ..structured_output.fields import ResponseFormat
-from ..text.answer import Answer, Finish
+from ..text.output_processor import Answer, Finish
 from ..text.stop_checker import SearchBudget
 
 WITHOUT_EFFECT = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"})

@@ -13,8 +13,8 @@ from ..http.events import HOLE
 from ..http.json_slices import json_list
 from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
 from ..structured_output.fields import structure_of
-from ..text.answer import Answer, Finish
-from ..text.output_processor import Detokenizer
+from ..text.detokenizer import Detokenizer
+from ..text.output_processor import Answer, Finish
 from ..text.tokenizer import Tokenizer
 from .base import Choice, OpenAiBody, OpenAiJob
 

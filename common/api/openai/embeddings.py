@@ -14,10 +14,9 @@ from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_slices import Slices, json_array, json_slices
-from ..inputs.adapters import LoraPath
 from ..inputs.prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
-from ..inputs.request import Job
-from ..text.answer import Answer
+from ..inputs.request import Job, LoraPath
+from ..text.output_processor import Answer
 from .base import WITHOUT_EFFECT
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from .reader import SPACE, Reader, Reading
+from .tool_calls import SPACE, Reader, Reading
 
 _NEWLINES = re.compile(r"\n*")
 

@@ -8,7 +8,7 @@ from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_slices import Slices, json_array, json_list, json_string, ranges
 from ..inputs.prompt import as_batch, check_vocabulary, within_text_limit
-from ..text.output_processor import Detokenizer
+from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 
 MAX_TOKENIZE_CHARS = 2**22

@@ -1,177 +1,104 @@
-"""Turns tokens into text one at a time, so that the pieces join to what the tokenizer decodes in one call."""
+"""One sample's answer as it grows: token events in, text and a reason to finish out."""
 
-import codecs
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Self
+from array import array
+from typing import Literal
 
+from msgspec import Struct
+
+from ...protocol.engine import Logprobs, PackedLogprobs, TokenEvent, unpack_logprobs
+from ..inputs.prompt import Prompt
+from .logprob_table import LogprobTable
+from .stop_checker import StopStrings
 from .tokenizer import Tokenizer
 
-_REPLACEMENT = "\ufffd"  # what bytes that are not valid UTF-8 decode to
-_MAX_INCOMPLETE_BYTES = 3
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None  # the stop token or the stop string
 
 
-class Detokenizer(ABC):
-    """The decoding state of one sequence. The work for a token does not depend on the sequence's length."""
+class Reading(Struct):
+    """What the engine says of a prompt, which all its samples share."""
 
-    def __init__(self, tokenizer: Tokenizer, hidden_tokens: frozenset[int]) -> None:
+    cached_tokens: int = 0
+    logprobs: list[PackedLogprobs] | None = None
+    embedding: "array[float] | None" = None
+
+
+class Answer:
+    """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty. Lists only grow."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Prompt, reading: Reading, index: int, sample: int
+    ) -> None:
+        self.prompt = prompt
+        self.reading = reading
+        self.index = index  # among the request's answers
+        self.sample = sample  # among the prompt's
+        self.tokens = array("i")
+        self.pieces: list[str] = []
+        self.logprobs = LogprobTable()
+        self.offsets = array("i")  # where each token's text begins; kept only beside logprobs
+        self.finish: Finish | None = None
+        self.first_token_s = 0.0
+        self.latency_s = 0.0
+        self._chars = 0
         self._tokenizer = tokenizer
-        self._hidden_tokens = hidden_tokens
-        self._incomplete = b""  # the first bytes of a character
-        # The characters that the last token completed, if a later token could still invalidate them. They are
-        # returned later, by `add` or `flush`, but stop strings can be searched for in them at once.
-        self.tentative = ""
-        # The end of the prompt's text that `add` had not returned when the answer began. It can change until
-        # the answer has text, since the answer may complete a character that the prompt began.
-        self.prompt_tail = ""
-
-    @staticmethod
-    def create(tokenizer: Tokenizer, hidden_tokens: frozenset[int]) -> "Detokenizer":
-        """Returns a detokenizer that stands at the start of a sequence."""
-        return (_ByteLevel if tokenizer.is_byte_level else _SentencePiece)(tokenizer, hidden_tokens)
-
-    @staticmethod
-    def after_prompt(
-        tokenizer: Tokenizer, hidden_tokens: frozenset[int], prompt: Sequence[int]
-    ) -> "Detokenizer":
-        """Returns a detokenizer for the text that follows the prompt. Each sample uses a `copy` of it."""
-        detokenizer = Detokenizer.create(tokenizer, hidden_tokens)
-        context: list[int] = []  # the visible tokens at the prompt's end, last first
-        for token in reversed(prompt):
-            if token not in hidden_tokens and tokenizer.knows(token):
-                context.append(token)
-                if detokenizer._is_enough_context(context):
-                    break
-        for token in reversed(context):
-            detokenizer.add(token)
-        detokenizer._end_prompt()
-        return detokenizer
-
-    def copy(self) -> Self:
-        return copy.copy(self)
+        self._detokenizer = prompt.detokenizer and prompt.detokenizer.copy()
+        self._stops = StopStrings(prompt.stops)
 
     @property
-    def num_tentative_chars(self) -> int:
-        """The number of characters that have been tentative and are still held back."""
-        return 0
+    def prompt_tail(self) -> str:
+        """The end of the prompt's text that depends on the answer's first bytes; see `Detokenizer`."""
+        return self._detokenizer.prompt_tail if self._detokenizer else ""
 
-    @abstractmethod
-    def add(self, token: int) -> str:
-        """Returns the text that this token makes final."""
+    def count_values(self, start: int, end: int) -> int:
+        """Counts the tokens and logprobs that a reply shows. A range from 0 includes the prompt's."""
+        return (end - (start or -self.prompt.num_shown_tokens)) * self.prompt.values_per_token
 
-    @abstractmethod
-    def flush(self) -> str:
-        """Returns the text that is left when the sequence ends."""
+    def tokens_in(self, start: int, end: int) -> list[int]:
+        """Position 0 is the answer's first token, and -1 is the prompt's last."""
+        prompt = self.prompt.tokens
+        in_prompt = prompt[len(prompt) + start : len(prompt) + min(end, 0)]
+        return in_prompt + self.tokens[max(start, 0) : max(end, 0)].tolist()
 
-    @abstractmethod
-    def _is_enough_context(self, last_tokens: list[int]) -> bool:
-        """Says whether the tokens before these, which are given last first, cannot affect later text."""
+    def logprobs_in(self, start: int, end: int) -> list[Logprobs | None]:
+        """Positions are those of `tokens_in`. The first token that is shown of a prompt has no logprob."""
+        rows: list[Logprobs | None] = []
+        if start < 0:
+            known = self.reading.logprobs or []  # empty for a lone token, or after an early abort
+            first, last = len(known) + start, len(known) + min(end, 0)
+            rows = [
+                *[None] * (min(last, 0) - first),
+                *map(unpack_logprobs, known[max(first, 0) : max(last, 0)]),
+            ]
+        return [*rows, *self.logprobs.rows(max(start, 0), end)]
 
-    @abstractmethod
-    def _end_prompt(self) -> None:
-        """Assigns the text that is held back to `prompt_tail`, so that the answer does not repeat it."""
-
-
-class _ByteLevel(Detokenizer):
-    """For GPT-2's scheme (Llama 3, Qwen, DeepSeek): the text is the tokens' bytes, decoded as UTF-8."""
-
-    _continues_prompt = False  # whether the prompt began the incomplete character
-
-    def add(self, token: int) -> str:
-        if token in self._hidden_tokens:
-            return ""
-        return self._decode(self._incomplete + self._tokenizer.token_bytes(token), is_final=False)
-
-    def flush(self) -> str:
-        return self._decode(self._incomplete, is_final=True)
-
-    def _decode(self, data: bytes, *, is_final: bool) -> str:
-        text, consumed = codecs.utf_8_decode(data, "replace", is_final)
-        self._incomplete = data[consumed:]
-        if self._continues_prompt and text:
-            self._continues_prompt = False
-            if text.startswith(self.prompt_tail):  # the prompt's last bytes have stayed invalid
-                return text[len(self.prompt_tail) :]
-            self.prompt_tail = ""
-        return text
-
-    def _is_enough_context(self, last_tokens: list[int]) -> bool:
-        return len(last_tokens) == _MAX_INCOMPLETE_BYTES
-
-    def _end_prompt(self) -> None:
-        self.prompt_tail = self._incomplete.decode(errors="replace")
-        self._continues_prompt = bool(self._incomplete)
-
-
-class _SentencePiece(Detokenizer):
-    """For Llama 2, Mistral and Gemma, and any other tokenizer that is not byte-level.
-
-    These may drop the space at the start of a sequence, so a token is decoded after the one before it.
-    They spell rare characters with byte tokens such as `<0xF0>`. If a run of byte tokens is not valid UTF-8,
-    the tokenizers library replaces every byte of it, so the characters of a run are tentative until it ends.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, hidden_tokens: frozenset[int]) -> None:
-        super().__init__(tokenizer, hidden_tokens)
-        self._previous: list[int] = []  # the last visible token, if there is one
-        self._is_run_invalid = False
-        self._run_characters: list[str] = []
-        self._run_bytes = 0  # the bytes of the run that are held back, apart from those in `prompt_tail`
-        self._prompt_run_text = ""  # the whole characters of the run that the prompt holds
-        self._prompt_run_bytes = 0  # the bytes of the run that the prompt holds
-
-    def copy(self) -> Self:
-        other = super().copy()
-        other._run_characters = self._run_characters.copy()
-        return other
-
-    @property
-    def num_tentative_chars(self) -> int:
-        return len(self._run_characters)
-
-    def add(self, token: int) -> str:
-        self.tentative = ""
-        if token in self._hidden_tokens or not self._tokenizer.knows(token):
-            return ""
-        previous, self._previous = self._previous, [token]
-        decode = self._tokenizer.decode
-        byte = self._tokenizer.fallback_byte(token)
-        if byte is None:
-            return self.flush() + decode([*previous, token])[len(decode(previous)) :]
-        if self._is_run_invalid:
-            return _REPLACEMENT
-        self._run_bytes += 1
-        data = self._incomplete + byte
-        try:
-            character, _ = codecs.utf_8_decode(data, "strict", False)
-        except UnicodeDecodeError:
-            self._is_run_invalid = True
-            return self._release_run(is_valid=False)
-        self._incomplete = b"" if character else data
-        if character:
-            self.tentative = decode([token]) if character == " " and not previous else character
-            self._run_characters += self.tentative
-            if self._prompt_run_bytes:
-                self.prompt_tail = self._prompt_run_text
-        return ""
-
-    def flush(self) -> str:
-        self.tentative, self._is_run_invalid = "", False
-        return self._release_run(is_valid=not self._incomplete)
-
-    def _release_run(self, *, is_valid: bool) -> str:
-        text = "".join(self._run_characters) if is_valid else _REPLACEMENT * self._run_bytes
-        if self._prompt_run_bytes and not is_valid:
-            self.prompt_tail = _REPLACEMENT * self._prompt_run_bytes
-        self._incomplete, self._run_characters = b"", []
-        self._run_bytes = self._prompt_run_bytes = 0
-        return text
-
-    def _is_enough_context(self, last_tokens: list[int]) -> bool:
-        return self._tokenizer.fallback_byte(last_tokens[-1]) is None
-
-    def _end_prompt(self) -> None:
-        self._prompt_run_text, self._prompt_run_bytes = "".join(self._run_characters), self._run_bytes
-        self.prompt_tail = _REPLACEMENT * self._run_bytes if self._incomplete else self._prompt_run_text
-        self.tentative, self._run_characters, self._run_bytes = "", [], 0
+    def add(self, event: TokenEvent) -> None:
+        """Raises a 400 for a stop pattern that takes too long."""
+        if event.cached_tokens:
+            self.reading.cached_tokens = event.cached_tokens
+        if event.prompt_logprobs is not None:
+            self.reading.logprobs = [each.copy() for each in event.prompt_logprobs]  # frees their message
+        if event.token is None or self._detokenizer is None or not self.prompt.limit:
+            self.reading.embedding = None if event.embedding is None else array("f", event.embedding)
+            self.finish = Finish("length")
+            return
+        if event.logprobs is not None:
+            self.logprobs.append(event.logprobs)
+            self.offsets.append(self._chars + self._detokenizer.num_tentative_chars)
+        is_trimmed = event.finish == "stop" and not self.prompt.stops.keep
+        text = "" if is_trimmed else self._detokenizer.add(event.token)
+        if event.finish:
+            text += self._detokenizer.flush()
+        self._chars += len(text)
+        is_skipped = event.token in self.prompt.hidden_tokens and event.finish != "stop"
+        skipped = self._tokenizer.token_label(event.token).text if is_skipped else ""
+        text, stop = self._stops.add(text, self._detokenizer.tentative, skipped)
+        if stop is not None:
+            self.finish = Finish("stop", stop)
+        elif event.finish:
+            text += self._stops.held
+            self.finish = Finish(event.finish, event.token if event.finish == "stop" else None)
+        self.tokens.append(event.token)
+        self.pieces.append(text)

@@ -12,16 +12,15 @@ from ...auth.route_access import Guard
 from ...auth.signed_http import reply_headers
 from ...config.base import public_values
 from ...config.server import ServerSettings
-from ...protocol.engine import WorkerInfo
+from ...protocol.worker_info import WorkerInfo
 from ..app import create_app, json_response
-from ..engine_view import count_tokens, internal_states
+from ..backend import count_tokens, internal_states
 from ..errors import ApiError
 from ..http.auth import Guarded
 from ..http.drain import Gate
 from ..http.request_log import Journal
 from ..inputs.bootstrap_fields import MODEL_HEADER
-from ..probe import Probe
-from ..status_routes import add_status_routes, flush_all
+from ..status_routes import Probe, add_status_routes, flush_all
 from ..text.tokenizer import Tokenizer
 from ..timeouts import with_deadlines
 from .backend import EngineBackend

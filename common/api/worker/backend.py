@@ -1,4 +1,7 @@
-"""The API's backend on a worker: its engines, each of which runs a request whole or one side of it."""
+"""The API's backend on a worker: its engines, each of which runs a request whole or one side of it.
+
+A backend's record of one request: who listens, and which samples are still to finish.
+"""
 
 import asyncio
 import time
@@ -14,23 +17,35 @@ from ...net.address import Address
 from ...observability.metrics import engine_metrics, model_metric
 from ...observability.request_timing import StageSpan
 from ...observability.sglang_metrics import engine_twins
-from ...protocol.engine import (
-    PING_INTERVAL_S,
-    Cancel,
-    Export,
-    Failure,
-    Refuse,
-    Role,
-    Submit,
-    TokenEvent,
-    WorkerInfo,
-)
-from ..backend import Listener, ServedModel
-from ..engine_view import EngineView
+from ...protocol.engine import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent
+from ...protocol.worker_info import WorkerInfo
+from ..backend import EngineView, Listener, ServedModel
 from ..errors import ApiError
 from ..http.request_log import Journal
 from ..text.tokenizer import Tokenizer
-from .open_request import OpenRequest
+
+
+class OpenRequest:
+    __slots__ = ("listener", "samples")
+
+    def __init__(self, request: Submit, listener: Listener) -> None:
+        self.listener = listener
+        self.samples = set(range(1 if request.embed else request.sampling.samples))  # none once it has ended
+
+    def note(self, event: TokenEvent) -> bool:
+        """Whether the listener is to hear it. A cancelled sample's tokens may still be on their way."""
+        if event.failure:
+            self.samples.clear()
+        elif event.sample not in self.samples:
+            return False
+        elif event.finish or event.embedding is not None:
+            self.samples.remove(event.sample)
+        return True
+
+    def ends_with(self, sample: int | None) -> bool:
+        """Whether cancelling that sample, or all for None, leaves nothing."""
+        return sample is None or self.samples == {sample}
+
 
 _SILENCE_S = 5.0
 _CROSSING_S = 0.3  # for a request that a router sent before it heard of the drain

@@ -13,9 +13,8 @@ from ..listener import Gate
 from . import ports
 from .base import Library
 from .channel import LibraryChannel
-from .contact import serve_contact
 from .route import Route
-from .writer import LibraryWriter
+from .writer import LibraryWriter, serve_contact
 
 
 class LibraryTransport:

@@ -1,5 +1,14 @@
-"""One peer's writes through a library, a few batches at a time. Its calls block, and its waits sleep."""
+"""One peer's writes through a library, a few batches at a time. Its calls block, and its waits sleep.
 
+The connection to a receiver's gate that lasts beside a library's own.
+
+Neither library knows one life of a peer from the next, and Mooncake reconnects by itself. This connection
+ends with the life that it was made to, so no write starts without a recent answer over it.
+"""
+
+import select
+import socket
+import struct
 import threading
 import time
 from collections import deque
@@ -7,11 +16,60 @@ from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+import msgspec
+
 from ...protocol import Endpoint
 from ..interface import Range
+from ..listener import dial, receive
 from . import ports
-from .base import RAIL_ADVICE, Library, Link, Poll
-from .contact import Contact
+from .base import RAIL_ADVICE, Card, Library, Link, Poll
+
+_SIZE = struct.Struct("<I")
+_MAX_CARD_BYTES = 2**20
+_FRESH_S = 1.0  # no worker can end and be back within this time
+
+
+def serve_contact(sock: socket.socket, card: Card) -> None:
+    encoded = msgspec.msgpack.encode(card)
+    sock.sendall(_SIZE.pack(len(encoded)) + encoded)
+    sock.settimeout(None)
+    while ping := sock.recv(1):
+        sock.sendall(ping)
+
+
+class Contact:
+    def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
+        self._address = endpoint.address
+        self._asked_at = time.monotonic()
+        self._sock = dial(endpoint, timeout_s)
+        self._ended = select.poll()
+        self._ended.register(self._sock, select.POLLIN)
+        try:
+            (size,) = _SIZE.unpack(receive(self._sock, _SIZE.size))
+            if size > _MAX_CARD_BYTES:
+                raise OSError(f"{size} bytes are beyond the limit of {_MAX_CARD_BYTES}")
+            self.card = msgspec.msgpack.decode(receive(self._sock, size), type=Card)
+        except (OSError, msgspec.DecodeError) as error:
+            self.close()
+            raise OSError(f"the KV port {self._address} did not describe its pool: {error}") from None
+
+    def has_ended(self) -> bool:
+        return bool(self._ended.poll(0))
+
+    def confirm(self) -> None:
+        """Raises unless the same life of the peer was there a moment ago."""
+        if (now := time.monotonic()) - self._asked_at < _FRESH_S:
+            return
+        try:
+            self._sock.sendall(b"?")
+            receive(self._sock, 1)
+        except OSError as error:
+            raise OSError(f"the KV port {self._address} does not answer: {error}") from None
+        self._asked_at = now
+
+    def close(self) -> None:
+        self._sock.close()
+
 
 # A wait sleeps for a share of the time that it has lasted, so it adds little delay and is cheap in a stall.
 _SLEEP_SHARE, _MIN_SLEEP_S, _MAX_SLEEP_S = 1 / 16, 5e-6, 0.02
