@@ -25,7 +25,7 @@ from twostroke.common.protocol.registration import WorkerRole
 from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.engine.kv_cache.events import PAGES_A_MESSAGE
 from twostroke.router.dispatch.dispatcher import Dispatcher
-from twostroke.router.dispatch.request_state import Flight
+from twostroke.router.dispatch.request_state import RequestState
 from twostroke.router.routing.prefix_index import MAX_PAGES
 from twostroke.router.workers.worker import Life, Worker
 
@@ -73,7 +73,7 @@ class Fleet:
         self.index = self.dispatcher.placer.index
         self.longest_news_s = 0.0
         self._serials = dict.fromkeys(map(self.index.watch, self.workers), 0)
-        self._open: deque[Flight] = deque()
+        self._open: deque[RequestState] = deque()
 
     def tokens(self, count: int) -> list[int]:
         return self.random.choices(range(100_000), k=count)
@@ -99,7 +99,7 @@ class Fleet:
         request = Submit(str(self.random.getrandbits(64)), prompt, Sampling(1))
         start = clock()
         model = placer.choose_model("m", placer.choose_model("m"))  # before and after tokenising
-        flight = Flight(request, print, {0: []}, model, placer.look_up(request, model))
+        flight = RequestState(request, print, {0: []}, model, placer.look_up(request, model))
         marks = [clock()]
         while not flight.lookup.advance():
             marks.append(clock())

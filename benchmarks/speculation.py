@@ -15,7 +15,7 @@ from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader import load
 from twostroke.engine.request import Request
-from twostroke.engine.speculation.auto_disable import Payoff
+from twostroke.engine.speculation.auto_disable import AutoDisable
 from twostroke.engine.speculation.ngram import NgramDrafter
 from twostroke.engine.speculation.speculator import Drafter
 
@@ -43,7 +43,7 @@ TASKS = {
 }
 
 
-class _AlwaysPays(Payoff):
+class _AlwaysPays(AutoDisable):
     def allows(self, streams: int) -> bool:
         return True
 

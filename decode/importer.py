@@ -14,10 +14,10 @@ from itertools import chain
 from ..common.net.address import Address
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Failure, Import, Sampling
-from ..engine.handoff import Holdings
+from ..engine.handoff import PoolClaims
 from ..engine.request import Request
-from ..engine.scheduler.output import Detail
-from ..engine.scheduler.request_queue import Line
+from ..engine.scheduler.output import RowOutput
+from ..engine.scheduler.request_queue import RequestQueue
 from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.protocol import (
     CANCELLED,
@@ -34,7 +34,7 @@ from ..transfer.protocol import (
     record_failure,
     stuck,
 )
-from ..transfer.rank_coordinator import Shards, Tally, in_rank_order
+from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
 from .peer import Link, Local
@@ -94,7 +94,7 @@ class Importer:
     def __init__(
         self,
         scheduler: Scheduler,
-        shards: Shards,
+        shards: RankCoordinator,
         local: Local,
         vocab_size: int,
         timeout_s: float,
@@ -111,8 +111,8 @@ class Importer:
         self._imports: dict[Room, _Import] = {}
         self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
         self._by_state: dict[State, dict[_Import, None]] = defaultdict(dict)  # each oldest first
-        self._line: Line[_Import] = Line()  # the queued ones
-        self.holdings, self.other_side = Holdings(), Holdings()
+        self._line: RequestQueue[_Import] = RequestQueue()  # the queued ones
+        self.holdings, self.other_side = PoolClaims(), PoolClaims()
 
     @property
     def is_idle(self) -> bool:
@@ -249,7 +249,7 @@ class Importer:
         self._shards.allow(ticket, entry.reserve.pages, partial(self._allowed, entry))
         paging.hash_ahead(request)  # while prefill computes, not when its answer is awaited
 
-    def _allowed(self, entry: _Import, _: Tally) -> None:
+    def _allowed(self, entry: _Import, _: CommandResult) -> None:
         entry.allowed = True
         self._fire(entry, Event.TICK)
 
@@ -340,7 +340,7 @@ class Importer:
         assert entry.reserve is not None and entry.done is not None
         slots, sent = entry.reserve.slots, entry.done.checksums
 
-        def compare(tally: Tally) -> None:
+        def compare(tally: CommandResult) -> None:
             landed = in_rank_order(tally.checksums, self._shards.size)
             if landed == sent:
                 self._fire(entry, Event.CHECKED)
@@ -362,4 +362,4 @@ class Importer:
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
         if request.prompt_logprobs is not None:
             request.prompt_logprobs = done.prompt_logprobs
-        self._scheduler.add_computed(request, Detail(done.first_tokens, done.logprobs))
+        self._scheduler.add_computed(request, RowOutput(done.first_tokens, done.logprobs))

@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from .scheduler.batch import Step, Work
-from .scheduler.output import Choice, Outcome, Plan
+from .scheduler.batch import BatchKind, ScheduledBatch
+from .scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from .scheduler.scheduler import Scheduler
 
 
-class Lane(Protocol):
+class Executor(Protocol):
     """Runs what it is given in order, somewhere else. No call waits for that."""
 
     needs_polling: bool  # if not, the lane wakes the loop when a result is ready
 
-    def forward(self, plan: Plan, watched: bool) -> None: ...
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None: ...
 
     def forward_done(self) -> bool:
         """Whether the last forward pass has ended, if it is watched."""
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None: ...
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None: ...
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         """Of the last `sample`, once it exists."""
 
     def blocks_done(self) -> int:
@@ -31,14 +31,18 @@ class Engine:
     """Plans and launches a step's forward pass while the step before it still runs."""
 
     def __init__(
-        self, scheduler: Scheduler, lane: Lane, clock: Callable[[], float], work: Work = Work.ALL
+        self,
+        scheduler: Scheduler,
+        lane: Executor,
+        clock: Callable[[], float],
+        work: BatchKind = BatchKind.ALL,
     ) -> None:
         self.scheduler = scheduler
         self.lane = lane
         self._clock = clock
         self._work = work
-        self._forwarded: Step | None = None
-        self._sampled: Step | None = None
+        self._forwarded: ScheduledBatch | None = None
+        self._sampled: ScheduledBatch | None = None
         self._sampled_at = 0.0
         self._blocks_noted = 0
 

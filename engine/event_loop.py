@@ -33,18 +33,20 @@ from ..common.protocol.engine import (
 from ..common.protocol.shared_sampling import SharedSamplingReceiver
 from .core import Engine
 from .hicache.controller import Tiers
-from .intake import OpenRequests, Side
+from .intake import KvConnector, OpenRequests
 from .kv_cache.events import CacheFeed
-from .pdmux.engine import SplitEngine
+from .pdmux.engine import PdmuxEngine
 from .sampling.grammar import Grammars
-from .scheduler.batch import Step
+from .scheduler.batch import ScheduledBatch
 from .scheduler.scheduler import Scheduler
 from .token_socket import TokenSocket
 
 
 class Settling:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.asked: deque[tuple[bytes, int, tuple[Step, ...]]] = deque()  # client, serial, awaited steps
+        self.asked: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = (
+            deque()
+        )  # client, serial, awaited steps
         self._scheduler = scheduler
 
     def ask(self, client: bytes, serial: int) -> None:
@@ -63,7 +65,7 @@ TICK_S = 0.5
 _QUIET_S = 1.0  # without a ping, after which a client may have gone
 
 
-class Roster(Protocol):
+class RoleController(Protocol):
     """Keeps the engine's duty, which the loop only passes on."""
 
     duty: Duty
@@ -75,8 +77,8 @@ class Roster(Protocol):
 class EngineLoop:
     def __init__(
         self,
-        engine: Engine | SplitEngine,
-        sides: Mapping[type, Side],  # by the kind of hand-off that each takes; a roster may add one
+        engine: Engine | PdmuxEngine,
+        sides: Mapping[type, KvConnector],  # by the kind of hand-off that each takes; a roster may add one
         grammars: Grammars,
         socket: TokenSocket,
         reactor: Reactor,
@@ -84,7 +86,7 @@ class EngineLoop:
         settings: WorkerSettings,
         boot_id: str,
         vocab_size: int,
-        roster: Roster | None = None,
+        roster: RoleController | None = None,
         tiers: Tiers | None = None,
     ) -> None:
         self._engine = engine
@@ -240,7 +242,7 @@ class EngineLoop:
         self._knock(_QUIET_S)
         self._socket.tick()
         self._scheduler.stages.keep_spans_of(self._heard_at)
-        owners: list[Side | Tiers] = [*self._sides.values(), *filter(None, [self._tiers])]
+        owners: list[KvConnector | Tiers] = [*self._sides.values(), *filter(None, [self._tiers])]
         for owner in owners:
             owner.tick()
         if self._scheduler.idle:

@@ -8,7 +8,7 @@ from .request import Request
 
 
 @dataclass
-class Holdings:
+class PoolClaims:
     """One side's claims on the pool. A side that does not exist has none."""
 
     quarantined_pages: int = 0

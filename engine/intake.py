@@ -14,7 +14,7 @@ from ..common.config.server import WorkerSettings
 from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit, TokenEvent
 from .request import Request, sampling_of
 from .sampling.grammar import Grammars
-from .scheduler.config import Limits
+from .scheduler.config import SchedulerConfig
 from .scheduler.scheduler import Scheduler
 
 
@@ -47,7 +47,7 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
     )
 
 
-def objection(submit: Submit, request: Request, vocab_size: int, limits: Limits) -> Failure | None:
+def objection(submit: Submit, request: Request, vocab_size: int, limits: SchedulerConfig) -> Failure | None:
     if submit.omits_shared_fields:
         return Failure(503, "the worker lost touch with the request's sender, and has forgotten its batch")
     reason = _unknown_token(submit, vocab_size) or _excess(request, vocab_size, limits.context_length)
@@ -96,7 +96,7 @@ def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
     return None
 
 
-class Side(Protocol):
+class KvConnector(Protocol):
     """One side of the hand-off. It stands between a request's arrival and the scheduler."""
 
     @property
@@ -124,7 +124,7 @@ class OpenRequests:
     def __init__(
         self,
         scheduler: Scheduler,
-        sides: Mapping[type, Side],
+        sides: Mapping[type, KvConnector],
         grammars: Grammars,
         settings: WorkerSettings,
         boot_id: str,

@@ -17,8 +17,8 @@ from ..common.errors import SetupError
 from ..common.protocol.engine import Failure, Sampling
 from .request import Request
 from .sampling.seeding import NO_TOKEN
-from .scheduler.batch import Step
-from .scheduler.output import Detail, Outcome
+from .scheduler.batch import ScheduledBatch
+from .scheduler.output import RowOutput, RunnerOutput
 from .scheduler.queues import Queues
 
 log = logging.getLogger(__name__)
@@ -47,13 +47,13 @@ class NanGuard:
         self._awaiting_this_probe: list[Request] = []
         self._awaiting_next_probe: list[Request] = []  # these were stopped after the probe was queued
 
-    def check(self, step: Step, outcome: Outcome) -> None:
+    def check(self, step: ScheduledBatch, outcome: RunnerOutput) -> None:
         """Stops each request for which the step has a NaN or infinite result. Call it before the commit."""
         if NO_TOKEN in outcome.tokens or not all(map(_is_finite, outcome.details.values())):
             tokens = iter(outcome.tokens)
             for span, request in step.spans():
                 token = None if span.sampling is None else next(tokens)
-                has_nan = token == NO_TOKEN or not _is_finite(outcome.details.get(span.row) or Detail())
+                has_nan = token == NO_TOKEN or not _is_finite(outcome.details.get(span.row) or RowOutput())
                 if has_nan and request is self._probe:
                     self._take_failed_probe(request)
                 elif has_nan and not request.finished:
@@ -91,7 +91,7 @@ class NanGuard:
             )
         self._queue_probe(self._untried_prompts.pop())
 
-    def _take_probe_progress(self, detail: Detail) -> None:
+    def _take_probe_progress(self, detail: RowOutput) -> None:
         if not detail.tokens:
             return
         assert self._probe is not None
@@ -106,7 +106,7 @@ class NanGuard:
             self._start_probing()
 
 
-def _is_finite(detail: Detail) -> bool:
+def _is_finite(detail: RowOutput) -> bool:
     return (
         not detail.has_nan_states
         and all(math.isfinite(scored.logprob) for scored in detail.prompt_logprobs)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
-from .scheduler.output import Choice, Detail
-from .speculation.auto_disable import Record
+from .scheduler.output import RowOutput, SamplingRequest
+from .speculation.auto_disable import RequestSpecState
 
 _GREEDY = Sampling(1)
 _serials = itertools.count()
@@ -93,7 +93,7 @@ class Request:
     adapter: str | None = None  # the digest of its LoRA adapter
     constraint: Constraint | None = None
     # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
-    on_progress: Callable[[Detail], None] | None = None
+    on_progress: Callable[[RowOutput], None] | None = None
     # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
     on_blocks: Callable[[int, int], None] | None = None
 
@@ -123,7 +123,7 @@ class Request:
     published_pages: int = 0  # leading positions that the prefix cache has been offered
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
     had_mask: bool = False  # in time for its last choice
-    speculation: Record = field(default_factory=Record)
+    speculation: RequestSpecState = field(default_factory=RequestSpecState)
     finished: bool = False
     stage: Stage | None = None
     began_at: float | None = None  # when it entered its first stage
@@ -180,9 +180,9 @@ class Request:
         fork.constraint = self.constraint and self.constraint.fork(fork)
         return fork
 
-    def choice(self) -> Choice:
+    def choice(self) -> SamplingRequest:
         told, self.tokens_in_row, length = self.tokens_in_row, len(self.tokens), self.output_start
-        return Choice(
+        return SamplingRequest(
             row=self.row,
             sampling=self.sampling,
             position=len(self.tokens),
@@ -192,12 +192,12 @@ class Request:
             mask=self.constraint.mask if self.constraint else None,
         )
 
-    def choices_ahead(self, draft: list[int]) -> list[Choice]:
+    def choices_ahead(self, draft: list[int]) -> list[SamplingRequest]:
         """One after each drafted token, as if that had been sampled. They follow `choice`."""
         masks = (self.constraint.masks_ahead or []) if self.constraint else [None] * len(draft)
         length, output_length = len(self.tokens), len(self.tokens) - self.output_start
         return [
-            Choice(self.row, self.sampling, length + n, output_length + n, None, [], mask, draft[:n])
+            SamplingRequest(self.row, self.sampling, length + n, output_length + n, None, [], mask, draft[:n])
             for n, mask in enumerate(masks, 1)
         ]
 

@@ -10,9 +10,9 @@ from itertools import chain
 
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Export, Failure, PackedLogprobs
-from ..engine.handoff import Holdings
+from ..engine.handoff import PoolClaims
 from ..engine.request import Request
-from ..engine.scheduler.output import Detail
+from ..engine.scheduler.output import RowOutput
 from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.protocol import (
     CANCELLED,
@@ -28,10 +28,10 @@ from ..transfer.protocol import (
     record_failure,
     stuck,
 )
-from ..transfer.rank_coordinator import Shards
+from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.sender_states import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED
-from .kv_writes import Shipment, fits
+from .kv_writes import KvWrites, fits
 from .peers import Peers
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ class _Export:
     peer: str | None = None
     reserve: Reserve | None = None
     prompt_hash: str = ""
-    shipment: Shipment | None = None
-    first: Detail | None = None  # the first tokens and their logprobs
+    shipment: KvWrites | None = None
+    first: RowOutput | None = None  # the first tokens and their logprobs
     prompt_logprobs: list[PackedLogprobs] = field(default_factory=list)
     next_done_at: float = 0.0
     failure: Failure | None = None
@@ -65,7 +65,7 @@ class Exporter:
     def __init__(
         self,
         scheduler: Scheduler,
-        shards: Shards,
+        shards: RankCoordinator,
         peers: Peers,
         clock: Callable[[], float],
         timeout_s: float,
@@ -83,7 +83,7 @@ class Exporter:
         self._draining: dict[_Export, None] = {}
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
         self._unblocked_at = 0.0  # when reservations last left room for the first request in line
-        self.holdings, self.other_side = Holdings(exports=self._of_request), Holdings()
+        self.holdings, self.other_side = PoolClaims(exports=self._of_request), PoolClaims()
 
     @property
     def is_idle(self) -> bool:
@@ -251,10 +251,10 @@ class Exporter:
             return "the reservation does not lie within its pool"
         return None
 
-    def _progress(self, export: _Export, detail: Detail) -> None:
+    def _progress(self, export: _Export, detail: RowOutput) -> None:
         assert export.request is not None
         if detail.tokens:
-            export.first = Detail(detail.tokens, detail.logprobs)
+            export.first = RowOutput(detail.tokens, detail.logprobs)
             export.prompt_logprobs = export.request.prompt_logprobs or []
         self._fire(export, Event.PROMPT_COMPUTED if detail.tokens else Event.CHUNK_COMPUTED)
 
@@ -340,7 +340,7 @@ class Exporter:
 
     def _start(self, export: _Export) -> None:
         assert export.request is not None and export.reserve is not None and export.peer is not None
-        export.shipment = Shipment(
+        export.shipment = KvWrites(
             export.request,
             export.reserve,
             self._peers.known[export.peer],

@@ -6,18 +6,18 @@ from functools import partial
 from itertools import chain, groupby
 
 from ..engine.request import Request
-from ..engine.scheduler.config import Limits
+from ..engine.scheduler.config import SchedulerConfig
 from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.protocol import Reserve, Slots
 from ..transfer.rank_agent import Pages
-from ..transfer.rank_coordinator import Shards, Tally, in_rank_order
+from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from .peers import Peer
 
 # Sending a step's pages block by block takes more ranges, and keeps the step out of the CUDA graphs.
 _MIN_SECONDS_FOR_BLOCKS = 0.005
 
 
-def fits(reserve: Reserve, prompt_length: int, limits: Limits) -> bool:
+def fits(reserve: Reserve, prompt_length: int, limits: SchedulerConfig) -> bool:
     """Whether it asks, of each group in turn, for pages that the prompt will have when it has been read."""
     groups, end = limits.groups, -(-prompt_length // limits.page_size)
     passed = groups.passed(prompt_length, limits.page_size)
@@ -27,7 +27,7 @@ def fits(reserve: Reserve, prompt_length: int, limits: Limits) -> bool:
     )
 
 
-class Shipment:
+class KvWrites:
     def __init__(
         self,
         request: Request,
@@ -35,7 +35,7 @@ class Shipment:
         peer: Peer,
         checksum: bool,
         scheduler: Scheduler,
-        shards: Shards,
+        shards: RankCoordinator,
         failed: Callable[[str], None],
         idle: Callable[[], None],
     ) -> None:
@@ -109,7 +109,7 @@ class Shipment:
         checksum, settled = self._checksums is not None, partial(self._settled, pages)
         self._shards.write(self._peer.number, self._ticket, pages, checksum, settled, self._failed)
 
-    def _settled(self, pages: Pages, tally: Tally) -> None:
+    def _settled(self, pages: Pages, tally: CommandResult) -> None:
         self.writes.remove(pages.sources)
         self._scheduler.pool.release(pages.sources)
         layers = sum(map(len, self._blocks[slice(*pages.blocks)]))

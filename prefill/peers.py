@@ -12,7 +12,7 @@ from ..transfer.bootstrap import NoRoute
 from ..transfer.control import Dialer
 from ..transfer.peer_exit import EndWatch
 from ..transfer.protocol import Body, Heartbeat, Hello, Identity, Refused, Room, Target, misfit
-from ..transfer.rank_coordinator import Shards
+from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.reshard import pool_shapes
 
 _KEPT = 0.8  # of what earlier writes showed, at each new one
@@ -68,7 +68,7 @@ class Peers:
     def __init__(
         self,
         identity: Identity,
-        shards: Shards,
+        shards: RankCoordinator,
         dialer: Dialer,
         send: Callable[[str, Body], bool],
         clock: Callable[[], float],

@@ -91,7 +91,7 @@ class Summer(Protocol):
     ) -> None: ...
 
 
-class Shard:
+class RankAgent:
     def __init__(
         self, layout: KvLayout, ranks: Ranks, stages: int, transport: Transport, checksums: Summer, post: Post
     ) -> None:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 from ..common.net.reactor import Reactor
 from .protocol import Endpoint, Slots
-from .rank_agent import TOPIC, Allow, Close, Command, Drop, Open, Pages, Result, Revoke, Shard, Sum, Write
+from .rank_agent import TOPIC, Allow, Close, Command, Drop, Open, Pages, RankAgent, Result, Revoke, Sum, Write
 from .reshard import Flow, flows_between, pool_shapes
 
 
 @dataclass(eq=False)
-class Tally:
+class CommandResult:
     """What the ranks have answered to one command."""
 
     awaited: int
-    done: Callable[["Tally"], None]
+    done: Callable[["CommandResult"], None]
     failed: Callable[[str], None] = lambda _: None  # at the first error, which may be long before `done`
     error: str | None = None
     ranges: int = 0
@@ -27,15 +27,15 @@ def in_rank_order(checksums: Counter[int], ranks: int) -> list[int]:
     return [checksums[rank] % 2**64 for rank in range(ranks)]
 
 
-class Shards:
-    def __init__(self, own: Shard, reactor: Reactor) -> None:
+class RankCoordinator:
+    def __init__(self, own: RankAgent, reactor: Reactor) -> None:
         self.layout = own.layout
         self.size = own.ranks.size
         self.stages = own.stages
         self.page_bytes = sum(shape.layout.page_bytes for shape in own.shapes)  # in all ranks together
         self._own = own
         self._serials = itertools.count()
-        self._tallies: dict[int, Tally] = {}
+        self._tallies: dict[int, CommandResult] = {}
         self._flows: dict[int, list[Flow]] = {}  # by peer
         own.answer = self._count
         own.ranks.listen(reactor, TOPIC, Result, self._count)
@@ -53,12 +53,12 @@ class Shards:
         ticket: int,
         pages: Pages,
         checksum: bool,
-        settled: Callable[[Tally], None],
+        settled: Callable[[CommandResult], None],
         failed: Callable[[str], None],
     ) -> None:
         blocks = self.layout.blocks[slice(*pages.blocks)]
         flows = sum(bool(flow.parts_of(blocks)) for flow in self._flows[peer])
-        tally = Tally(flows * (1 + checksum), settled, failed)
+        tally = CommandResult(flows * (1 + checksum), settled, failed)
         self._command(Write(self._await(tally), peer, ticket, pages, checksum))
 
     def close(self, peer: int) -> None:
@@ -68,8 +68,8 @@ class Shards:
         del self._flows[peer]
         self._command(Drop(peer, ended))
 
-    def allow(self, ticket: int, pages: list[int], done: Callable[[Tally], None]) -> None:
-        self._command(Allow(self._await(Tally(self.size, done)), ticket, pages))
+    def allow(self, ticket: int, pages: list[int], done: Callable[[CommandResult], None]) -> None:
+        self._command(Allow(self._await(CommandResult(self.size, done)), ticket, pages))
 
     def revoke(self, ticket: int) -> bool:
         """True if the pages may be used again.
@@ -79,8 +79,8 @@ class Shards:
         self._own.ranks.send(TOPIC, Revoke(ticket))
         return self._own.revoke(ticket)
 
-    def checksum(self, reserved: list[Slots], done: Callable[[Tally], None]) -> None:
-        serial = self._await(Tally(self.size * len(reserved), done))
+    def checksum(self, reserved: list[Slots], done: Callable[[CommandResult], None]) -> None:
+        serial = self._await(CommandResult(self.size * len(reserved), done))
         for slots in reserved:
             self._command(Sum(serial, slots.place_of(slots.position), slots.pages))
 
@@ -88,7 +88,7 @@ class Shards:
         self._own.ranks.send(TOPIC, command)
         self._own.execute(command)
 
-    def _await(self, tally: Tally) -> int:
+    def _await(self, tally: CommandResult) -> int:
         self._tallies[serial := next(self._serials)] = tally
         return serial
 

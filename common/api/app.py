@@ -19,7 +19,7 @@ from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
 from .http.drain import Gate
 from .http.large_bodies import take_large_bodies_in_turn
-from .http.request_log import Journal
+from .http.request_log import RequestLog
 from .http.sse import SERVER_SEND, Turns
 from .inputs.request import adapter_in
 from .routes import IS_IN_TIME, add_model_routes
@@ -44,7 +44,7 @@ def json_response(body: object) -> Response:
 def create_app(
     backend: Backend,
     gate: Gate,
-    journal: Journal,
+    journal: RequestLog,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[str | None], str | None],

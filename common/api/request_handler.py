@@ -17,8 +17,8 @@ from .http.json_slices import VALUES_PER_SLICE, Slices
 from .http.request_log import Entry
 from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery, Turns
 from .inputs.batch_window import BatchWindow
-from .inputs.request import Job, Writer
-from .text.output_processor import Answer, Finish, Reading
+from .inputs.request import ApiRequest, Writer
+from .text.output_processor import Finish, Reading, SampleOutput
 
 _PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
 _MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
@@ -26,22 +26,24 @@ _MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
 log = logging.getLogger(__name__)
 
 
-class Exchange(Response):
+class RequestHandler(Response):
     """Sends no headers before the first token, so that a refusal has its status even when streaming."""
 
-    def __init__(self, backend: Backend, entry: Entry, running: set["Exchange"], job: Job) -> None:
+    def __init__(
+        self, backend: Backend, entry: Entry, running: set["RequestHandler"], job: ApiRequest
+    ) -> None:
         super().__init__()
         self._backend = backend
         self._entry = entry
         self._running = running
         self._job = job
         self._arrived_at = entry.arrived_at
-        self._answers: list[Answer] = []
-        self._samples: list[list[Answer]] = []  # of each prompt
+        self._answers: list[SampleOutput] = []
+        self._samples: list[list[SampleOutput]] = []  # of each prompt
         for prompt in job.prompts:
             reading, first = Reading(), len(self._answers)
             self._answers += (
-                Answer(job.model.tokenizer, prompt, reading, first + sample, sample)
+                SampleOutput(job.model.tokenizer, prompt, reading, first + sample, sample)
                 for sample in range(prompt.samples)
             )
             self._samples.append(self._answers[first:])
@@ -51,8 +53,10 @@ class Exchange(Response):
             has_handoffs = any(prompt.submit.handoff for prompt in job.prompts)
             self._window = BatchWindow(job.model.max_queued_requests, has_handoffs)
         self._failure: ApiError | None = None
-        self._due: deque[tuple[Answer, int, Finish | None]] = deque()  # each with the tokens it had by then
-        self._writers: dict[Answer, Writer] = {}
+        self._due: deque[tuple[SampleOutput, int, Finish | None]] = (
+            deque()
+        )  # each with the tokens it had by then
+        self._writers: dict[SampleOutput, Writer] = {}
         self._written = [0] * len(self._answers)
         self._long_event: Slices | None = None  # to be written before those in `_due`
         self._news = asyncio.Event()
@@ -112,7 +116,7 @@ class Exchange(Response):
     def _named(self) -> dict[str, object]:
         return {"fields": {"request_id": self._job.id}}
 
-    def _submit(self, samples: list[Answer], batch_age_s: float | None = None) -> None:
+    def _submit(self, samples: list[SampleOutput], batch_age_s: float | None = None) -> None:
         prompt = samples[0].prompt
         aborted = [each.sample for each in samples if each.finish]
         # The other side of a hand-off waits for this one, and learns from the cancel that it will not come.
@@ -140,7 +144,7 @@ class Exchange(Response):
             log.exception("cannot submit a prompt", extra=self._named())
             self._fail(internal_error(error))
 
-    def _take(self, samples: list[Answer], token_event: TokenEvent) -> None:
+    def _take(self, samples: list[SampleOutput], token_event: TokenEvent) -> None:
         """Runs as events arrive, so that a stop string frees the engine however slowly the client reads."""
         if token_event.failure:
             self._fail(ApiError(token_event.failure.status, token_event.failure.message))
@@ -167,7 +171,7 @@ class Exchange(Response):
             else:
                 self._news.set()
 
-    def _finished(self, answer: Answer) -> None:
+    def _finished(self, answer: SampleOutput) -> None:
         answer.latency_s = time.monotonic() - self._arrived_at
         self._unfinished -= 1
         if self._job.stream:

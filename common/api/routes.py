@@ -19,14 +19,14 @@ from .http.body import Fields, Schema, parse
 from .http.drain import refusal
 from .http.json_slices import json_slices
 from .http.large_bodies import read_body
-from .http.request_log import Entry, Journal
+from .http.request_log import Entry, RequestLog
 from .inputs.bootstrap_fields import first_handoff, side_of
-from .inputs.request import Job
-from .openai.chat import ChatBody, ChatJob
-from .openai.completions import CompletionBody, CompletionJob
-from .openai.embeddings import EmbeddingBody, EmbeddingJob
-from .request_handler import Exchange
-from .sglang.generate import GenerateBody, GenerateJob
+from .inputs.request import ApiRequest
+from .openai.chat import ChatBody, ChatRequest
+from .openai.completions import CompletionBody, CompletionRequest
+from .openai.embeddings import EmbeddingBody, EmbeddingRequest
+from .request_handler import RequestHandler
+from .sglang.generate import GenerateBody, GenerateRequest
 from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .structured_output.sandbox import MAX_LONG_TRIALS
 
@@ -87,16 +87,16 @@ class AbortBody(Fields):
     abort_all: bool = False
 
 
-def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
-    running: set[Exchange] = set()
+def add_model_routes(app: FastAPI, backend: Backend, journal: RequestLog) -> None:
+    running: set[RequestHandler] = set()
 
     def add_job_route(
-        method: str, path: str, schema: type[Fields], kind: type[Job], summary: str, example: object
+        method: str, path: str, schema: type[Fields], kind: type[ApiRequest], summary: str, example: object
     ) -> None:
         async def answer(request: Request) -> Response:
             entry, body, model = Entry(journal, method, path, request.headers), None, None
 
-            def build(body: Fields) -> Job:
+            def build(body: Fields) -> ApiRequest:
                 assert model
                 if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
                     raise refusal()
@@ -123,7 +123,7 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
                 entry.end(500, internal_error(error))
                 raise
             entry.note_job(job)
-            return Exchange(backend, entry, running, job)
+            return RequestHandler(backend, entry, running, job)
 
         extra = takes(schema, example, streams="stream" in schema.__struct_fields__)
         app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)
@@ -145,11 +145,17 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: Journal) -> None:
             path, answer, methods=["POST"], summary=summary, openapi_extra=takes(schema, example)
         )
 
-    add_job_route("POST", "/v1/chat/completions", ChatBody, ChatJob, "Answer a chat", _CHAT)
-    add_job_route("POST", "/v1/completions", CompletionBody, CompletionJob, "Continue prompts", _COMPLETION)
+    add_job_route("POST", "/v1/chat/completions", ChatBody, ChatRequest, "Answer a chat", _CHAT)
+    add_job_route(
+        "POST", "/v1/completions", CompletionBody, CompletionRequest, "Continue prompts", _COMPLETION
+    )
     for method in ("POST", "PUT"):
-        add_job_route(method, "/generate", GenerateBody, GenerateJob, "Generate, as SGLang does", _GENERATE)
-    add_job_route("POST", "/v1/embeddings", EmbeddingBody, EmbeddingJob, "Embed texts", {"input": "A river"})
+        add_job_route(
+            method, "/generate", GenerateBody, GenerateRequest, "Generate, as SGLang does", _GENERATE
+        )
+    add_job_route(
+        "POST", "/v1/embeddings", EmbeddingBody, EmbeddingRequest, "Embed texts", {"input": "A river"}
+    )
     for prefix in ("", "/v1"):
         add_text_route(
             f"{prefix}/tokenize", TokenizeBody, tokenize, "Text to token ids", {"prompt": "A river"}

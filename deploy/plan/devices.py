@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...engine.kv_cache.groups import Groups
-from ...engine.scheduler.output import Choice, Outcome, Plan
+from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from ...transfer.transports import interface
 from ...transfer.transports.interface import Range, Report
 from ..simulator.lane import StandInLane
@@ -71,10 +71,10 @@ class PacedLane(StandInLane):
         self._parts_left = self._draws = 0
         self._part_s = 0.0
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         """Its time starts with `sample`, which follows the end of the step before."""
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         rows = context = tokens = pairs = draws = 0
         for span in plan.spans:
             draws += span.sampling is not None
@@ -94,8 +94,8 @@ class PacedLane(StandInLane):
             self._device.start(self, self._part_s)
         self._node.wake()
 
-    def result(self) -> Outcome | None:
-        return None if self._parts_left else Outcome([0] * self._draws, {})
+    def result(self) -> RunnerOutput | None:
+        return None if self._parts_left else RunnerOutput([0] * self._draws, {})
 
 
 class PacedLink:

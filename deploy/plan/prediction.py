@@ -12,7 +12,7 @@ from ...common.config.router import RouterSettings
 from ...common.config.server import WorkerSettings
 from ...common.protocol.engine import Sampling, Submit, TokenEvent
 from ...common.protocol.registration import WorkerRole
-from ...engine.scheduler.config import Limits
+from ...engine.scheduler.config import SchedulerConfig
 from ...router.routing.placement import COLD_START_S
 from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import Channel
@@ -124,7 +124,7 @@ def _prompt(number: int, arrival: Arrival) -> list[int]:
 def _scenario(profile: Profile, layout: Layout) -> Scenario:
     pages = profile.max_total_tokens // profile.page_size
     chunk_tokens = layout.chunked_prefill_size or profile.chunked_prefill_size
-    limits = Limits(
+    limits = SchedulerConfig(
         page_size=profile.page_size,
         context_length=pages * profile.page_size,
         max_running=profile.max_running_requests,

@@ -11,7 +11,7 @@ from ...engine.kv_cache.groups import Groups
 from ...engine.request import Request
 from ...engine.sampling.grammar import Bits, Grammars
 from ...engine.sampling.matcher_pool import Done, Job, StreamMatcher
-from ...engine.scheduler.output import Choice, Outcome, Plan
+from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from .lane import StandInLane
 from .model import VOCAB_SIZE, mask_after
 from .network import Node
@@ -28,7 +28,7 @@ class TimedLane(StandInLane):
         groups: Groups,
         node: Node,
         before_end: Callable[[], None],
-        spoil: Callable[[Outcome], None],
+        spoil: Callable[[RunnerOutput], None],
     ) -> None:
         super().__init__(pages, groups)
         self._node = node
@@ -36,14 +36,14 @@ class TimedLane(StandInLane):
         self._spoil = spoil
         self._outruns_masks = False
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         super().forward(plan, watched)
         self._outruns_masks = watched and self._node.world.random.random() < 0.3
 
     def forward_done(self) -> bool:
         return self._outruns_masks
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         super().sample(plan, choices)
         world, host = self._node.world, self._node.host
         delay_s = world.about(world.scenario.step_s)
@@ -53,7 +53,7 @@ class TimedLane(StandInLane):
             delay_s += world.strikes("step slow", host)
         self._pause(delay_s)
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
         self._before_end()

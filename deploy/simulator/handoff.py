@@ -11,7 +11,7 @@ from ...prefill.peers import Peers
 from ...transfer.bootstrap import Route
 from ...transfer.control import Dialer
 from ...transfer.protocol import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
-from ...transfer.rank_coordinator import Shards
+from ...transfer.rank_coordinator import RankCoordinator
 from ..worker.role_switch import Added
 from .model import LAYOUT, VOCAB_SIZE
 from .network import Node
@@ -30,7 +30,7 @@ class SimulatedHandoff:
         node: Node,
         plan: WorkerPlan,
         scheduler: Scheduler,
-        shards: Shards,
+        shards: RankCoordinator,
         endpoints: list[Endpoint],
         dialer: Dialer,
     ) -> None:

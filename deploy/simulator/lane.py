@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 
 from ...engine.kv_cache.groups import Groups
 from ...engine.request import sampling_of
-from ...engine.scheduler.output import LAST_SAMPLED, Choice, Detail, Outcome, Plan, Span
+from ...engine.scheduler.output import (
+    LAST_SAMPLED,
+    RowOutput,
+    RunnerOutput,
+    SamplingRequest,
+    SchedulerOutput,
+    TokenSpan,
+)
 from ...engine.speculation.draft_model import passes_of
 from .model import BLOCKS, PAGE_SIZE, VOCAB_SIZE, logprobs_of, next_token, shaped_token
 from .oracle import Violation
@@ -29,24 +36,24 @@ class StandInLane:
         self.draft: StandInLane | None = None
         self._draw = draw
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
-        self.plans: list[Plan] = []
+        self.plans: list[SchedulerOutput] = []
         self.paused = False
-        self._queued: deque[Plan] = deque()
+        self._queued: deque[SchedulerOutput] = deque()
         self._blocks = 0
         self._ahead = self.memory  # the pages as the blocks that are done have them
         self._tables: dict[tuple[int, int], list[int]] = defaultdict(list)  # by row and group
         self._last_sampled: dict[int, int] = {}
-        self._choices: dict[tuple[int, int], Choice] = {}  # by row and position
+        self._choices: dict[tuple[int, int], SamplingRequest] = {}  # by row and position
         self._told: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self.plans.append(plan)
         self._queued.append(plan)
 
     def forward_done(self) -> bool:
         return not self.paused
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         assert plan is self._queued[0]
         self._choices = {(choice.row, choice.position): choice for choice in choices}
         for choice in choices:
@@ -59,7 +66,7 @@ class StandInLane:
     def page_at_block(self, page: int, block: int) -> list[int]:
         return (self._ahead if block < self._blocks else self.memory)[page]
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
         if self.draft and self._queued[0].draft_tokens:
@@ -73,14 +80,16 @@ class StandInLane:
         self._blocks = 0
         return self._run(self._queued.popleft(), self.memory, self._last_sampled)
 
-    def _run_draft(self, plan: Plan) -> Outcome:
+    def _run_draft(self, plan: SchedulerOutput) -> RunnerOutput:
         passes = [self._run(each, self.memory, self._last_sampled).tokens for each in passes_of(plan)]
         rows = [span.row for span in plan.spans if span.sampling is not None]
-        return Outcome([], {row: Detail(tokens) for row, *tokens in zip(rows, *passes, strict=True)})
+        return RunnerOutput([], {row: RowOutput(tokens) for row, *tokens in zip(rows, *passes, strict=True)})
 
-    def _run(self, plan: Plan, memory: list[list[int]], last_sampled: dict[int, int]) -> Outcome:
+    def _run(
+        self, plan: SchedulerOutput, memory: list[list[int]], last_sampled: dict[int, int]
+    ) -> RunnerOutput:
         sampled, contexts = [], []
-        details: dict[int, Detail] = defaultdict(Detail)
+        details: dict[int, RowOutput] = defaultdict(RowOutput)
         for update in plan.page_updates:
             table = self._tables[update.row, update.group]
             table += [0] * (update.first - len(table))
@@ -113,9 +122,9 @@ class StandInLane:
                 details[span.row].prompt_logprobs.append(logprobs_of(contexts[scored.span][:length], token))
         for index in plan.embedded:
             details[plan.spans[index].row].embedding = list(map(float, contexts[index]))
-        return Outcome(sampled, details)
+        return RunnerOutput(sampled, details)
 
-    def _run_group(self, group: int, span: Span, context: list[int], memory: list[list[int]]) -> None:
+    def _run_group(self, group: int, span: TokenSpan, context: list[int], memory: list[list[int]]) -> None:
         """Each group holds the tokens in a code of its own. All that the span sees of them must be there."""
         table, is_full = self._tables[span.row, group], group < self._groups.full
         for position in range(0 if is_full else max(0, span.start + 1 - self._groups.window), len(context)):
@@ -125,7 +134,7 @@ class StandInLane:
             elif page[position % PAGE_SIZE] != code:
                 raise Violation(f"wrong pages: group {group} holds {page} at token {position} of {context}")
 
-    def _choose(self, choice: Choice, context: list[int]) -> Detail:
+    def _choose(self, choice: SamplingRequest, context: list[int]) -> RowOutput:
         (prompt, output), asked = self._told[choice.row], choice.sampling
         output = [*output, *choice.drafted]
         if (prompt + output, len(context), len(output)) != (context, choice.position, choice.output_length):
@@ -134,4 +143,4 @@ class StandInLane:
             [sampling_of(asked, each) for each in range(asked.samples)] if asked.samples > 1 else [asked]
         )
         tokens = [shaped_token(context, sampling, len(output), choice.mask) for sampling in samples]
-        return Detail(tokens, [logprobs_of(context, token) for token in tokens if asked.scoring])
+        return RowOutput(tokens, [logprobs_of(context, token) for token in tokens if asked.scoring])

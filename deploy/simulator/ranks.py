@@ -10,8 +10,8 @@ from msgspec.msgpack import Decoder
 from ...common.distributed.ranks import Ranks
 from ...common.net.reactor import Post, Reactor
 from ...common.protocol.engine import encode
-from ...transfer.rank_agent import Command, Result, Shard
-from ...transfer.rank_coordinator import Shards
+from ...transfer.rank_agent import Command, RankAgent, Result
+from ...transfer.rank_coordinator import RankCoordinator
 from ...transfer.reshard import pool_shapes
 from ...transfer.transports.interface import Transport
 from .lane import StandInLane
@@ -70,17 +70,17 @@ class RankPools:
 
 def shards_over(
     pools: RankPools, transports: Sequence[Transport], down: Post, up: Post, post: Post
-) -> Shards:
+) -> RankCoordinator:
     """`down` carries rank 0's commands, `up` the others' results and all checksums, and `post` reports."""
-    shards: list[Shard] = []
+    shards: list[RankAgent] = []
     for rank, transport in enumerate(transports):
         ranks = _Ranks(rank, pools.size, shards, up if rank else down)
-        shards.append(Shard(LAYOUT, ranks, pools.stages, transport, _Checksums(pools, up), post))
-    return Shards(shards[0], cast(Reactor, None))
+        shards.append(RankAgent(LAYOUT, ranks, pools.stages, transport, _Checksums(pools, up), post))
+    return RankCoordinator(shards[0], cast(Reactor, None))
 
 
 class _Ranks(Ranks):
-    def __init__(self, rank: int, size: int, shards: list[Shard], carry: Post) -> None:
+    def __init__(self, rank: int, size: int, shards: list[RankAgent], carry: Post) -> None:
         super().__init__(rank, size)
         self._shards = shards
         self._carry = carry

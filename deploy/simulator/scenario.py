@@ -9,7 +9,7 @@ from ...common.config.router import Policy, RouterSettings
 from ...common.config.server import WorkerSettings
 from ...common.protocol.registration import WorkerRole
 from ...engine.kv_cache.groups import Groups
-from ...engine.scheduler.config import Limits
+from ...engine.scheduler.config import SchedulerConfig
 from .model import PAGE_SIZE
 
 # `mild` loses two workers at most, and `poisoned` only those that one request kills. Neither excuses an error
@@ -28,7 +28,7 @@ class WorkerPlan:
     role: WorkerRole
     pages: int
     ranks: int
-    limits: Limits
+    limits: SchedulerConfig
     settings: WorkerSettings
 
 
@@ -74,7 +74,7 @@ class Scenario:
             )
             for index in range(pick([1, 2, 2, 2, 2, 3] if is_harsh else [2] * 7 + [3])):
                 pages, ranks = pick(pool_sizes), pick([1] * 14 + [2, 4])
-                limits = Limits(
+                limits = SchedulerConfig(
                     page_size=PAGE_SIZE,
                     context_length=pages * PAGE_SIZE,
                     max_running=pick([2, 4, 8, 8]),

@@ -22,7 +22,7 @@ from ...engine.event_loop import EngineLoop
 from ...engine.kv_cache.page_pool import PagePool
 from ...engine.request import Request
 from ...engine.sampling.seeding import NO_TOKEN
-from ...engine.scheduler.output import Outcome
+from ...engine.scheduler.output import RunnerOutput
 from ...engine.scheduler.scheduler import Scheduler
 from ...engine.token_socket import TokenSocket
 from ...transfer.protocol import Endpoint
@@ -254,7 +254,7 @@ class SimulatedWorker(Node):
     def _time_out(self) -> None:
         raise _Crash
 
-    def _turn_nan(self, outcome: Outcome) -> None:
+    def _turn_nan(self, outcome: RunnerOutput) -> None:
         """Marks the outcome of the oldest step as a real runner would, for the spans of the NaN request."""
         if (nan_request := self._fleet.nan_request) is None:
             return

@@ -27,8 +27,8 @@ from ...transfer.bootstrap import Route, serve_bootstrap, serve_witness
 from ...transfer.checksum import Checksums
 from ...transfer.control import ControlServer, Dialer
 from ...transfer.protocol import Identity, Target, Witness, protocol_versions
-from ...transfer.rank_agent import TOPIC, Command, Shard
-from ...transfer.rank_coordinator import Shards
+from ...transfer.rank_agent import TOPIC, Command, RankAgent
+from ...transfer.rank_coordinator import RankCoordinator
 from ...transfer.reshard import PoolShape
 from ...transfer.transports.availability import default_backend
 from ...transfer.transports.interface import Options
@@ -88,7 +88,7 @@ class Handoff:
 
     def lead(self, loaded: LoadedRank, scheduler: Scheduler, reactor: Reactor) -> None:
         self._scheduler, self._reactor, self._vocab_size = scheduler, reactor, loaded.source.config.vocab_size
-        self._shards = Shards(self._start_shard(loaded, reactor), reactor)
+        self._shards = RankCoordinator(self._start_shard(loaded, reactor), reactor)
         self._identity = Identity(protocol_versions(self._shards.stages), self._backend, loaded.fingerprint)
         self._dialer = Dialer(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
         self._ranks.listen(reactor, _ACCEPT, _Accepting, self._take_answer)
@@ -132,14 +132,14 @@ class Handoff:
             **self.ports(),
         )
 
-    def _start_shard(self, loaded: LoadedRank, reactor: Reactor) -> Shard:
+    def _start_shard(self, loaded: LoadedRank, reactor: Reactor) -> RankAgent:
         ranks, layout, stages = self._ranks, loaded.fingerprint.layout, loaded.place.stages
         transport = self._transport = start_transport(self._backend, loaded.kv, self._options)
         self._targets = ranks.gather(Target(transport.endpoint, self._witness), Target)
         self._paths = ranks.gather(transport.path, str)
         shape = PoolShape.of(layout, loaded.place)
         checksums = Checksums(loaded.kv, shape, reactor.post)
-        return Shard(layout, ranks, stages, transport, checksums, reactor.post)
+        return RankAgent(layout, ranks, stages, transport, checksums, reactor.post)
 
     def _bind_for_exports(self) -> int:
         """Both ports or neither. Returns the bootstrap server's."""

@@ -19,12 +19,12 @@ from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ...common.net.reactor import Reactor
 from ...common.net.tls import client_context
-from ...engine.event_loop import Roster
+from ...engine.event_loop import RoleController
 from ...engine.hicache import host_pool
 from ...engine.hicache.commands import AllRanks, follow_orders
 from ...engine.hicache.controller import StoragePlan, Tiers
-from ...engine.hicache.copy_worker import Mover
-from ...engine.hicache.storage.base import Rows, Shelf, Store, pages_in_a_batch
+from ...engine.hicache.copy_worker import CopyWorker
+from ...engine.hicache.storage.base import Rows, StorageIo, Store, pages_in_a_batch
 from ...engine.hicache.storage.file import FileIo, FileStore, PlainIo, Space
 from ...engine.hicache.storage.nixl import NixlIo
 from ...engine.loader.load import LoadedRank
@@ -54,7 +54,7 @@ class TierWiring:
         follow_orders(self._mover(loaded, reactor).start, self._ranks, reactor)
 
     def lead(
-        self, loaded: LoadedRank, scheduler: Scheduler, reactor: Reactor, roster: Roster | None
+        self, loaded: LoadedRank, scheduler: Scheduler, reactor: Reactor, roster: RoleController | None
     ) -> Tiers:
         settings, storage = self._settings, None
         if settings.hicache_storage_backend:
@@ -68,7 +68,7 @@ class TierWiring:
         start = AllRanks(self._mover(loaded, reactor).start, self._ranks, reactor).start
         return Tiers(scheduler, _slots(settings, loaded), start, storage, time.monotonic, keeps_answers)
 
-    def _mover(self, loaded: LoadedRank, reactor: Reactor) -> Mover:
+    def _mover(self, loaded: LoadedRank, reactor: Reactor) -> CopyWorker:
         kv, place, new_shelf = loaded.kv, loaded.place, None
         host = host_pool.allocate(_slots(self._settings, loaded), kv[0].nbytes, kv.device)
         log.info("a host tier of %d tokens", loaded.limits.tokens_in(len(host)))
@@ -78,8 +78,8 @@ class TierWiring:
                 log.warning("stored pages are shared only with workers of --pp-size %d", place.stages)
             layout = loaded.fingerprint.layout.of_stage(place.stage, place.stages)
             of_stage = replace(loaded.fingerprint, layout=layout)
-            new_shelf = partial(Shelf, host.numpy(), of_stage, place.rank, place.ranks, open_store)
-        return Mover(kv, host, partial(SideStream, kv.device), new_shelf, reactor.post)
+            new_shelf = partial(StorageIo, host.numpy(), of_stage, place.rank, place.ranks, open_store)
+        return CopyWorker(kv, host, partial(SideStream, kv.device), new_shelf, reactor.post)
 
     def _files(self, device: torch.device) -> OpenStore:
         open_io: Callable[[Rows], FileIo] = PlainIo

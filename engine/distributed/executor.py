@@ -7,32 +7,32 @@ import torch
 
 from ...common.distributed.ranks import Ranks
 from ...common.net.reactor import Reactor
-from ..core import Lane
+from ..core import Executor
 from ..runner.model_runner import ModelRunner
 from ..runner.torch_threads import AdaptiveThreads
-from ..scheduler.output import Plan
+from ..scheduler.output import SchedulerOutput
 
 _TOPIC = b"step"
 
 
-class LeadingLane:
+class BroadcastExecutor:
     """Rank 0's lane. A step ends in a collective of the last stage, so by then it has ended everywhere."""
 
-    def __init__(self, lane: Lane, ranks: Ranks) -> None:
+    def __init__(self, lane: Executor, ranks: Ranks) -> None:
         self.needs_polling = lane.needs_polling
         self.sample, self.result, self.blocks_done = lane.sample, lane.result, lane.blocks_done
         self.forward_done = lane.forward_done
         self._lane = lane
         self._ranks = ranks
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self._ranks.send(_TOPIC, plan)
         self._lane.forward(plan, watched)
 
 
 def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
     """Steps stay on the thread that warmed them up, as cuDNN's plans do. The reactor gets another."""
-    plans: SimpleQueue[Plan | Exception] = SimpleQueue()
+    plans: SimpleQueue[SchedulerOutput | Exception] = SimpleQueue()
 
     def react() -> None:
         try:
@@ -43,10 +43,10 @@ def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: i
         except Exception as error:
             plans.put(error)
 
-    ranks.listen(reactor, _TOPIC, Plan, plans.put)
+    ranks.listen(reactor, _TOPIC, SchedulerOutput, plans.put)
     compute_threads = AdaptiveThreads(threads if runner.device.type == "cpu" else 1)
     threading.Thread(target=react, name="reactor", daemon=True).start()
-    while isinstance(plan := plans.get(), Plan):
+    while isinstance(plan := plans.get(), SchedulerOutput):
         compute_threads.adjust()
         runner.forward(plan, on_layer=compute_threads.adjust)
         runner.sample(plan)

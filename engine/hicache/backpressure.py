@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from ...common.protocol.engine import EngineStats
-from .commands import Order, Result, Start
+from .commands import CopyCommand, Result, Start
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ class Traffic:
     """A batch cannot be cancelled, so it keeps its slots until it has ended, however late that is."""
 
     def __init__(self, start: Start, most: int, stats: EngineStats, clock: Callable[[], float]) -> None:
-        self.open: dict[object, tuple[Order, float]] = {}  # and when each started; oldest first
+        self.open: dict[object, tuple[CopyCommand, float]] = {}  # and when each started; oldest first
         self._start = start
         self._most = most
         self._stats = stats
@@ -33,7 +33,7 @@ class Traffic:
     def has_room(self) -> bool:
         return len(self.open) < self._most and not self.is_down
 
-    def start(self, order: Order, done: Callable[[Result], None]) -> None:
+    def start(self, order: CopyCommand, done: Callable[[Result], None]) -> None:
         self.open[name := object()] = order, self._clock()
         self._start(order, lambda result: done(self._end(name, result)))
 
@@ -56,7 +56,7 @@ class Traffic:
             self._problem = ""
         return result
 
-    def _note_fault(self, order: Order, problem: str) -> None:
+    def _note_fault(self, order: CopyCommand, problem: str) -> None:
         self._stats.hicache_storage_faults_total += 1
         if not self._problem:
             log.warning("the page store failed to %s: %s", order.kind, problem)

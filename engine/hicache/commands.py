@@ -16,7 +16,7 @@ WRITERS = 2
 _TOPIC = b"tiers"
 
 
-class Order(Struct, frozen=True):
+class CopyCommand(Struct, frozen=True):
     # The first two copy between the device and host memory, and the others use storage.
     kind: Literal["offload", "load", "read", "write", "remove"]
     slots: list[int]  # in host memory
@@ -33,7 +33,9 @@ class Result(Struct, frozen=True):
     is_damaged: bool = False  # the next page was, and it has been removed
 
 
-Start = Callable[[Order, Callable[[Result], None]], None]  # the result comes later, on the loop's thread
+Start = Callable[
+    [CopyCommand, Callable[[Result], None]], None
+]  # the result comes later, on the loop's thread
 
 
 @dataclass
@@ -52,7 +54,7 @@ class AllRanks:
         self._open: dict[int, _Open] = {}
         ranks.listen(reactor, _TOPIC, tuple[int, Result], lambda answer: self._take(*answer))
 
-    def start(self, order: Order, done: Callable[[Result], None]) -> None:
+    def start(self, order: CopyCommand, done: Callable[[Result], None]) -> None:
         order = replace(order, serial=next(self._serials))
         self._open[order.serial] = _Open(done)
         self._ranks.send(_TOPIC, order)
@@ -67,7 +69,7 @@ class AllRanks:
 
 
 def follow_orders(own: Start, ranks: Ranks, reactor: Reactor) -> None:
-    def take(order: Order) -> None:
+    def take(order: CopyCommand) -> None:
         own(order, lambda result: ranks.send(_TOPIC, (order.serial, result)))
 
-    ranks.listen(reactor, _TOPIC, Order, take)
+    ranks.listen(reactor, _TOPIC, CopyCommand, take)

@@ -15,7 +15,7 @@ from ..kv_cache.page_pool import PagePool
 from ..request import Request
 from ..scheduler.scheduler import Scheduler
 from .backpressure import Traffic
-from .commands import WRITERS, Order, Result, Start
+from .commands import WRITERS, CopyCommand, Result, Start
 from .offload import Writes
 from .prefetch import Reads
 
@@ -30,7 +30,7 @@ class StoragePlan:
 
 @dataclass(eq=False)
 class _Load:
-    order: Order
+    order: CopyCommand
     hashes: list[bytes]
     held: list[int]  # the whole prefix, in order: the pages that are filled, and those between them
     requests: list[Request]
@@ -127,7 +127,7 @@ class Tiers:
             self._writes.copy.pages if self._writes.copy else (), *(load.held for load in self._loads)
         )
 
-    def _copies(self) -> Iterator[Order]:
+    def _copies(self) -> Iterator[CopyCommand]:
         return filter(None, (self._writes.copy, *(load.order for load in self._loads)))
 
     def _holds(self, page_hash: bytes) -> bool:
@@ -172,7 +172,7 @@ class Tiers:
             if needed_pages - len(present) + pool.count_evictable(present) > pool.available:
                 return False
             pool.retain(present)
-            order = Order("load", self._host.match(lacking), pool.allocate(len(lacking)))
+            order = CopyCommand("load", self._host.match(lacking), pool.allocate(len(lacking)))
             self._host.retain(order.slots)
             fresh = iter(order.pages)
             held = [next(fresh) if page is None else page for page in map(pool.find, prefix)]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...common.net.reactor import Post
 from ..runner.torch_threads import use_threads
-from .commands import READERS, WRITERS, Order, Result
+from .commands import READERS, WRITERS, CopyCommand, Result
 from .host_pool import copy_rows
-from .storage.base import Shelf
+from .storage.base import StorageIo
 
 
 class Stream(Protocol):
@@ -21,13 +21,13 @@ class Stream(Protocol):
         """The block's work on the device is done when it has been left."""
 
 
-class Mover:
+class CopyWorker:
     def __init__(
         self,
         kv: Tensor,
         host: Tensor,
         new_stream: Callable[[], Stream],
-        new_shelf: Callable[[], Shelf] | None,
+        new_shelf: Callable[[], StorageIo] | None,
         post: Post,
     ) -> None:
         self._kv = kv.view(torch.uint8)
@@ -39,18 +39,18 @@ class Mover:
             for kind, count in {"offload": 1, "load": 1, "read": READERS, "write": WRITERS}.items()
         }
         self._threads["remove"] = self._threads["write"]
-        self._shelves: SimpleQueue[Shelf] = SimpleQueue()
+        self._shelves: SimpleQueue[StorageIo] = SimpleQueue()
         if new_shelf:
             for _ in range(READERS + WRITERS):
                 self._shelves.put(new_shelf())
 
-    def start(self, order: Order, done: Callable[[Result], None]) -> None:
+    def start(self, order: CopyCommand, done: Callable[[Result], None]) -> None:
         """A copy that fails is the device's fault, and so is raised in the loop."""
         work = self._copy if order.kind in self._streams else self._use_store
         future = self._threads[order.kind].submit(work, order)
         future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
 
-    def _copy(self, order: Order) -> Result:
+    def _copy(self, order: CopyCommand) -> Result:
         with self._streams[order.kind].running():
             if order.kind == "load":
                 copy_rows(self._host, order.slots, self._kv, order.pages)
@@ -58,7 +58,7 @@ class Mover:
                 copy_rows(self._kv, order.pages, self._host, order.slots)
         return Result(len(order.pages))
 
-    def _use_store(self, order: Order) -> Result:
+    def _use_store(self, order: CopyCommand) -> Result:
         shelf = self._shelves.get()
         try:
             if order.kind == "remove":

@@ -12,7 +12,7 @@ from functools import partial
 from ...common.protocol.engine import EngineStats
 from ..kv_cache.page_pool import PagePool
 from .backpressure import Traffic
-from .commands import Order, Result, Start
+from .commands import CopyCommand, Result, Start
 
 GATHER_S = 0.05  # streams fill a page or two in each step, and each copy has a cost of its own
 _MOST_PAGES = 64  # in one copy, which keeps them from being evicted
@@ -31,7 +31,7 @@ class Writes:
         stats: EngineStats,
         clock: Callable[[], float],
     ) -> None:
-        self.copy: Order | None = None  # to host memory; one at a time
+        self.copy: CopyCommand | None = None  # to host memory; one at a time
         self.storage = storage
         self._pool = pool
         self._host = host
@@ -89,7 +89,7 @@ class Writes:
             if self._unremoved:
                 return
             while storage.has_room and (slots := _take(self._unwritten, self._host, self._batch_pages)):
-                order = Order("write", list(slots.values()), hashes=list(slots))
+                order = CopyCommand("write", list(slots.values()), hashes=list(slots))
                 self._host.retain(order.slots)
                 storage.start(order, partial(self._written, order))
 
@@ -98,10 +98,12 @@ class Writes:
         if not self._unremoved or any(order.kind == "write" for order, _ in storage.open.values()):
             return
         while storage.has_room and (count := min(len(self._unremoved), self._batch_pages)):
-            order = Order("remove", [], hashes=[self._unremoved.popitem(last=False)[0] for _ in range(count)])
+            order = CopyCommand(
+                "remove", [], hashes=[self._unremoved.popitem(last=False)[0] for _ in range(count)]
+            )
             storage.start(order, partial(self._removed, order))
 
-    def _removed(self, order: Order, result: Result) -> None:
+    def _removed(self, order: CopyCommand, result: Result) -> None:
         self._unremoved.update(dict.fromkeys(order.hashes[result.pages :]))
 
     def _drop_from_host(self, hashes: Collection[bytes]) -> None:
@@ -112,11 +114,11 @@ class Writes:
 
     def _offload(self) -> None:
         if pages := _take(self._uncopied, self._pool, min(self._copy_pages, self._host.available)):
-            self.copy = order = Order("offload", self._host.allocate(len(pages)), list(pages.values()))
+            self.copy = order = CopyCommand("offload", self._host.allocate(len(pages)), list(pages.values()))
             self._pool.retain(order.pages)
             self._start(order, partial(self._offloaded, order, list(pages)))
 
-    def _offloaded(self, order: Order, hashes: list[bytes], _: Result) -> None:
+    def _offloaded(self, order: CopyCommand, hashes: list[bytes], _: Result) -> None:
         for slot, page_hash in zip(order.slots, hashes, strict=True):
             self._host.publish(slot, page_hash)
             self._uncopied.pop(page_hash, None)  # it may have been offered again meanwhile
@@ -137,7 +139,7 @@ class Writes:
             for _ in range((len(backlog) + 1) // 2):
                 backlog.popitem(last=False)
 
-    def _written(self, order: Order, result: Result) -> None:
+    def _written(self, order: CopyCommand, result: Result) -> None:
         """After a failure its pages go first, since those behind them are of no use without them."""
         self._host.release(order.slots)
         self._stats.hicache_storage_written_pages_total += result.pages

@@ -11,7 +11,7 @@ from ..kv_cache.page_pool import PagePool
 from ..request import Request
 from ..scheduler.scheduler import Scheduler
 from .backpressure import PATIENCE_S, Traffic
-from .commands import READERS, Order, Result, Start
+from .commands import READERS, CopyCommand, Result, Start
 
 GRACE_S = 0.05  # that a request waits beyond what computing would have taken
 _NO_PAGE = bytes(32)
@@ -109,11 +109,14 @@ class Reads:
         """As many of them as there is room for."""
         while hashes and self.traffic.has_room and self._host.available:
             count = min(len(hashes), self._batch_pages, self._host.available)
-            order, hashes = Order("read", self._host.allocate(count), hashes=hashes[:count]), hashes[count:]
+            order, hashes = (
+                CopyCommand("read", self._host.allocate(count), hashes=hashes[:count]),
+                hashes[count:],
+            )
             self._coming.update(order.hashes)
             self.traffic.start(order, partial(self._take, order))
 
-    def _take(self, order: Order, result: Result) -> None:
+    def _take(self, order: CopyCommand, result: Result) -> None:
         self._coming.difference_update(order.hashes)
         self._has_failed = bool(result.error)
         for slot, page_hash in zip(order.slots[: result.pages], order.hashes, strict=False):

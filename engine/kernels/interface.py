@@ -21,7 +21,7 @@ class Sequences(NamedTuple):
     counts: Ints
 
 
-class AttentionWork(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """How attention is divided among a GPU's programs. A table may end in rows of zeros, which do nothing."""
 
     pieces: Ints  # token, row, first position, end position, whether it needs a merge
@@ -189,7 +189,7 @@ class Kernels(Protocol):
         `qkv` is left with the keys and values as the pages round them, for attention that reads no pages.
         """
 
-    def divide_attention(self, sequences: Sequences) -> AttentionWork: ...
+    def divide_attention(self, sequences: Sequences) -> AttentionMetadata: ...
 
     def attend(
         self,

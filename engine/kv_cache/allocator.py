@@ -11,8 +11,8 @@ from itertools import chain
 
 from ...common.page_hashes import extend_page_hashes, page_name
 from ..request import Request
-from ..scheduler.config import Limits
-from ..scheduler.output import PageUpdate, Plan
+from ..scheduler.config import SchedulerConfig
+from ..scheduler.output import PageUpdate, SchedulerOutput
 from .page_pool import PagePool
 
 Holds = Callable[[bytes], bool]
@@ -21,7 +21,7 @@ Holds = Callable[[bytes], bool]
 class Prefixes:
     """Lengths count positions. Names go by position and then by group, as a request's pages do."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self._limits = limits
         self._groups = limits.groups
 
@@ -75,8 +75,8 @@ class Prefixes:
         return all(holds(page_name(page_hash, group)) for group in groups)
 
 
-class Paging:
-    def __init__(self, limits: Limits, pool: PagePool) -> None:
+class KvAllocator:
+    def __init__(self, limits: SchedulerConfig, pool: PagePool) -> None:
         # Called before a request's `published_pages` grows, with the new number.
         self.on_publish: Callable[[Request, int], None] | None = None
         self.prefixes = Prefixes(limits)
@@ -150,7 +150,7 @@ class Paging:
             request.pages += self._allocate(positions, self._groups.count)
             request.paged += positions * self._size
 
-    def list_pages(self, request: Request, plan: Plan) -> None:
+    def list_pages(self, request: Request, plan: SchedulerOutput) -> None:
         """Tells the request's row of its new pages. A plan takes a borrowed page over, until its commit."""
         groups, end = self._groups, request.paged // self._size
         if request.borrows_page:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Batch, LatentRope, Rope
-from ..models.registry import Latent
-from .builder import Parts
+from ..models.registry import MlaConfig
+from .builder import LayerBuilder
 
 _LATENT_EPS = 1e-6  # whatever the configuration says, as in DeepSeek's own code
 
 
-class HeadAttention:
-    def __init__(self, parts: Parts, index: int) -> None:
+class Attention:
+    def __init__(self, parts: LayerBuilder, index: int) -> None:
         sharding, config, traits = parts.sharding, parts.sharding.config, parts.sharding.config.traits
         qkv, output = sharding.attention(index)
         query_norm, key_norm = (
@@ -39,10 +39,10 @@ class HeadAttention:
         return self._kernels.attend(qkv, kv, batch, self._kv_scales, self._window)
 
 
-class LatentAttention:
+class MlaAttention:
     """What would expand latents to keys is applied to the queries, and what makes values to the result."""
 
-    def __init__(self, parts: Parts, index: int, latent: Latent) -> None:
+    def __init__(self, parts: LayerBuilder, index: int, latent: MlaConfig) -> None:
         first, queries, keys_values, output = parts.sharding.latent_attention(index, latent)
         self._kernels, self._latent = parts.kernels, latent
         self._norm = parts.norm(index, "input_layernorm")

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Fp8Matrix, Kernels, Norm, Projection
-from ..loader.checkpoint import Cut
+from ..loader.checkpoint import ShardRange
 from ..loader.tensor_reader import TensorReader
 from ..lora.bank import AdapterBank
 from ..models.sharding import Matrix, Sharding
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerBuilder:
     sharding: Sharding
     reader: TensorReader
     kernels: Kernels
@@ -38,7 +38,7 @@ class Parts:
         return self.norm_named(f"model.layers.{index}.{name}", size)
 
     def norm_named(self, name: str, size: int | None = None) -> Norm:
-        config, rows = self.sharding.config, {name: Cut.whole(size) if size else self.sharding.hidden}
+        config, rows = self.sharding.config, {name: ShardRange.whole(size) if size else self.sharding.hidden}
         if not config.traits.offset_norms:
             return Norm(self.reader.stacked(rows, "weight"), config.eps)
         wide = replace(self.reader, dtype=torch.float32)  # 16 bits would round the sum

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from .builder import Parts
+from .builder import LayerBuilder
 
 
 class Mlp:
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, parts: LayerBuilder, index: int) -> None:
         config, matrices = parts.sharding.config, parts.sharding.mlp(index)
         assert matrices is not None
         name = "pre_feedforward_layernorm" if config.traits.output_norms else "post_attention_layernorm"

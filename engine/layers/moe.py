@@ -7,16 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels.interface import Experts
-from ..loader.checkpoint import Cut
-from ..models.registry import Mixture
+from ..loader.checkpoint import ShardRange
+from ..models.registry import MoeConfig
 from ..models.sharding import Matrix
-from .builder import Parts
+from .builder import LayerBuilder
 
 
-class ExpertMlp:
+class FusedMoe:
     """Every rank routes every token and computes its own experts, so the block's usual sum joins them."""
 
-    def __init__(self, parts: Parts, index: int, mixture: Mixture) -> None:
+    def __init__(self, parts: LayerBuilder, index: int, mixture: MoeConfig) -> None:
         reader, sharding, routing = parts.reader, parts.sharding, mixture.routing
         self._kernels = parts.kernels
         self._norm = parts.norm(index, "post_attention_layernorm")
@@ -30,7 +30,7 @@ class ExpertMlp:
 
         # Scores are float32, since a rounded one could choose another expert.
         router, wide = f"model.layers.{index}.{mixture.module}.gate", replace(reader, dtype=torch.float32)
-        rows, own = {router: Cut.whole(routing.experts)}, sharding.experts(index, mixture)
+        rows, own = {router: ShardRange.whole(routing.experts)}, sharding.experts(index, mixture)
         self._router = wide.unquantised(Matrix(rows, sharding.hidden))
         bias = wide.stacked(rows, "e_score_correction_bias") if routing.sigmoid else None
         gate_up, down = map(stack, zip(*own.values(), strict=True))

@@ -74,23 +74,23 @@ _OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(?:(gate_proj|w1)|(up_proj|w3
 _OF_THE_TEXT_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 
 
-class Cut(NamedTuple):
+class ShardRange(NamedTuple):
     """The part of one dimension that a rank keeps."""
 
     length: int
     kept: range
 
     @classmethod
-    def whole(cls, length: int) -> "Cut":
+    def whole(cls, length: int) -> "ShardRange":
         return cls(length, range(length))
 
 
-def _kept(tensor: Tensor, cuts: Sequence[Cut]) -> Tensor:
+def _kept(tensor: Tensor, cuts: Sequence[ShardRange]) -> Tensor:
     return tensor[tuple(slice(cut.kept.start, cut.kept.stop) for cut in cuts)]
 
 
 class Weights(Protocol):
-    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
+    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
         """Copies a part of the tensor with that Hugging Face name, given a cut for each dimension."""
 
     def is_fp8(self, module: str) -> bool:
@@ -130,7 +130,7 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
-    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
+    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
         tensor = self._read(name)
         if tensor.dtype not in (*_PLAIN_TYPES, target.dtype):
             stored = str(tensor.dtype).removeprefix("torch.")
@@ -201,7 +201,7 @@ class DummyWeights:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def fill(self, name: str, target: Tensor, cuts: Sequence[Cut]) -> None:
+    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
         shape = [cut.length for cut in cuts]
         whole = target if list(target.shape) == shape else target.new_empty(shape)
         self._generator.manual_seed(zlib.crc32(name.encode()))

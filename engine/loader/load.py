@@ -15,33 +15,33 @@ from ...common.distributed.ranks import Place, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import Fingerprint
 from ...common.protocol.engine import EngineStats
-from ..core import Engine, Lane
+from ..core import Engine, Executor
 from ..distributed.collectives import Collectives, connect_ranks
-from ..distributed.executor import LeadingLane
+from ..distributed.executor import BroadcastExecutor
 from ..distributed.pipeline import Pipeline
 from ..kernels.selection import choice_of_kernels
 from ..kv_cache import tensors
 from ..kv_cache.page_pool import PagePool
-from ..layers.builder import Parts
+from ..layers.builder import LayerBuilder
 from ..lora.adapters import digests_of
 from ..lora.bank import AdapterBank
 from ..models.config import ModelSource
 from ..models.decoder import Decoder
 from ..models.tensor_dump import TensorDump
-from ..pdmux.engine import Split, SplitEngine
+from ..pdmux.engine import PdmuxEngine, SmPartition
 from ..pdmux.executors import split_cores
-from ..runner.executor import CudaLane, ThreadLane
+from ..runner.executor import CudaExecutor, ThreadExecutor
 from ..runner.model_runner import ModelRunner
 from ..runner.torch_threads import AdaptiveThreads
 from ..runner.warmup import warm_up_gpu
-from ..scheduler.config import Limits
+from ..scheduler.config import SchedulerConfig
 from ..scheduler.scheduler import Scheduler
-from ..speculation.draft_config import blaming_the_draft, draw_up_draft
+from ..speculation.draft_config import blaming_the_draft, build_draft_config
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Drafter, Speculator
-from .memory_plan import Capacity, plan_capacity
-from .rank_config import Blueprint, draw_up
+from .memory_plan import MemoryPlan, plan_memory
+from .rank_config import RankConfig, build_rank_config
 from .tensor_reader import TensorReader
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ class LoadedRank:
     fingerprint: Fingerprint  # of the whole model
     place: Place
     kv: Tensor  # this rank's layers and heads of the pages that the scheduler hands out
-    limits: Limits
+    limits: SchedulerConfig
     threads: int
     has_two_lanes: bool
-    gpu_splits: list[Split]
+    gpu_splits: list[SmPartition]
     draft: "LoadedRank | None"  # the draft model, on rank 0
     adapters: dict[str, str]  # their digests, by name
 
@@ -87,10 +87,10 @@ def load_rank(
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        model = draw_up(settings, ranks, device, cache_folder)
-        draft = None if ranks.rank else draw_up_draft(model, cache_folder)
+        model = build_rank_config(settings, ranks, device, cache_folder)
+        draft = None if ranks.rank else build_draft_config(model, cache_folder)
         collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
-        capacity, draft_capacity = plan_capacity(model, draft, ranks)
+        capacity, draft_capacity = plan_memory(model, draft, ranks)
         loaded_draft = _load_draft(draft, draft_capacity, progress) if draft and draft_capacity else None
         return _load(str(device), model, capacity, ranks, collectives, progress, loaded_draft, pipeline)
     except torch.OutOfMemoryError:
@@ -99,7 +99,7 @@ def load_rank(
         ) from None
 
 
-def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | SplitEngine:
+def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | PdmuxEngine:
     """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
@@ -107,11 +107,13 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
         scheduler.speculator = Speculator(_drafter(loaded), count, scheduler.stats, time.monotonic)
     if loaded.has_two_lanes:
         splits = loaded.gpu_splits or split_cores(loaded.runner, loaded.threads, wake)
-        return SplitEngine(scheduler, splits, time.monotonic)
-    lane: Lane = (
-        CudaLane(loaded.runner) if loaded.kv.is_cuda else ThreadLane(loaded.runner, loaded.threads, wake)
+        return PdmuxEngine(scheduler, splits, time.monotonic)
+    lane: Executor = (
+        CudaExecutor(loaded.runner)
+        if loaded.kv.is_cuda
+        else ThreadExecutor(loaded.runner, loaded.threads, wake)
     )
-    return Engine(scheduler, lane if ranks.size == 1 else LeadingLane(lane, ranks), time.monotonic)
+    return Engine(scheduler, lane if ranks.size == 1 else BroadcastExecutor(lane, ranks), time.monotonic)
 
 
 def _drafter(loaded: LoadedRank) -> Drafter:
@@ -120,7 +122,7 @@ def _drafter(loaded: LoadedRank) -> Drafter:
     return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
 
 
-def _load_draft(draft: Blueprint, capacity: Capacity, progress: Callable[[str], None]) -> LoadedRank:
+def _load_draft(draft: RankConfig, capacity: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
     name = "the draft model"
     with blaming_the_draft(draft.settings.model_path):
         return _load(name, draft, capacity, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
@@ -128,8 +130,8 @@ def _load_draft(draft: Blueprint, capacity: Capacity, progress: Callable[[str], 
 
 def _load(
     name: str,
-    blueprint: Blueprint,
-    capacity: Capacity,
+    blueprint: RankConfig,
+    capacity: MemoryPlan,
     ranks: Ranks,
     collectives: Collectives,
     progress: Callable[[str], None],
@@ -180,13 +182,13 @@ def _load(
 
 
 def _load_weights(
-    blueprint: Blueprint, capacity: Capacity, ranks: Ranks, collectives: Collectives, threads: int
+    blueprint: RankConfig, capacity: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
 ) -> tuple[Decoder, str]:
     """With their digest, which only the first rank of each host computes."""
     weights, first_on_host = blueprint.open_weights(), ranks.rank % blueprint.settings.ranks_per_host == 0
     cos_sin = blueprint.source.cos_sin(capacity.limits.context_length).to(blueprint.device)
     reader = TensorReader(weights, blueprint.dtype, blueprint.device, blueprint.scheme)
-    parts = Parts(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
+    parts = LayerBuilder(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
     if adapters := blueprint.adapters.values():
         parts = replace(parts, adapters=AdapterBank(adapters, parts.kernels, reader, capacity.rows))
     if blueprint.device.type == "cpu":  # converting weights is thousands of parallel operations too

@@ -12,9 +12,9 @@ from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
 from ..pdmux.green_contexts import SPLITS
 from ..sampling import sampler
-from ..scheduler.config import Limits
+from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MOST_SPANS
-from .rank_config import Blueprint
+from .rank_config import RankConfig
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # graphs, library workspaces, staging
@@ -23,16 +23,16 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 @dataclass(frozen=True)
-class Capacity:
+class MemoryPlan:
     pages: int
     step_tokens: int  # the most prompt tokens in one step
     rows: int  # of the device's tables, and the most spans in one step
-    limits: Limits
+    limits: SchedulerConfig
 
 
-def plan_capacity(
-    model: Blueprint, draft: Blueprint | None, ranks: Ranks
-) -> tuple[Capacity, Capacity | None]:
+def plan_memory(
+    model: RankConfig, draft: RankConfig | None, ranks: Ranks
+) -> tuple[MemoryPlan, MemoryPlan | None]:
     """Of the model and its draft model. Every rank gets the pages that the poorest has room for."""
     room_bytes, of_draft = _room_for_pools(model, draft), None
     if draft:
@@ -45,9 +45,9 @@ def plan_capacity(
     return _capacity(model, min(ranks.gather(_count_pages(model, room_bytes), int))), of_draft
 
 
-def _capacity(model: Blueprint, pages: int) -> Capacity:
+def _capacity(model: RankConfig, pages: int) -> MemoryPlan:
     settings, layout, context_length = model.settings, model.layout, _context_length(model)
-    limits = Limits(
+    limits = SchedulerConfig(
         page_size=layout.page_size,
         context_length=context_length,
         max_running=settings.max_running_requests,
@@ -69,32 +69,34 @@ def _capacity(model: Blueprint, pages: int) -> Capacity:
             f"--context-length {settings.context_length} is more than the KV pool's {context_length} tokens; "
             "lower it, or raise --max-total-tokens or --mem-fraction-static"
         )
-    return Capacity(pages, _step_tokens(model), _rows(model), replace(limits, context_length=context_length))
+    return MemoryPlan(
+        pages, _step_tokens(model), _rows(model), replace(limits, context_length=context_length)
+    )
 
 
-def _groups(model: Blueprint) -> int:
+def _groups(model: RankConfig) -> int:
     return model.source.config.groups.count
 
 
-def _context_length(model: Blueprint) -> int:
+def _context_length(model: RankConfig) -> int:
     return model.source.config.context_length(model.settings.context_length)
 
 
-def _chunk_tokens(model: Blueprint) -> int:
+def _chunk_tokens(model: RankConfig) -> int:
     asked = model.settings.chunked_prefill_size
     return _DEFAULT_CHUNK_TOKENS[model.device.type] if asked is None or asked == -1 else asked
 
 
-def _step_tokens(model: Blueprint) -> int:
+def _step_tokens(model: RankConfig) -> int:
     unsplit = _context_length(model) if model.settings.chunked_prefill_size == -1 else 0
     return max(_chunk_tokens(model), unsplit)
 
 
-def _rows(model: Blueprint) -> int:
+def _rows(model: RankConfig) -> int:
     return max(model.settings.max_running_requests, MOST_SPANS if model.settings.draft_tokens else 0)
 
 
-def _scratch_bytes(model: Blueprint) -> int:
+def _scratch_bytes(model: RankConfig) -> int:
     """A CUDA stream keeps the memory that it has used. Each split has two, of which one takes long steps."""
     config, rows, kind = model.source.config, _rows(model), model.device.type
     splits, lanes = (SPLITS, 2 * SPLITS) if model.settings.enable_pdmux and kind == "cuda" else (1, 1)
@@ -103,7 +105,7 @@ def _scratch_bytes(model: Blueprint) -> int:
     return splits * of_steps + sampler.scratch_bytes(rows, config.vocab_size, lanes)
 
 
-def _room_for_pools(model: Blueprint, draft: Blueprint | None) -> int:
+def _room_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
     """The bytes that weights and steps leave of this rank's share: enough for a page of each model."""
     settings, device, models = model.settings, model.device, [model, draft] if draft else [model]
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
@@ -123,7 +125,7 @@ def _room_for_pools(model: Blueprint, draft: Blueprint | None) -> int:
     return room_bytes
 
 
-def _count_pages(model: Blueprint, room_bytes: int) -> int:
+def _count_pages(model: RankConfig, room_bytes: int) -> int:
     layout, asked_tokens = model.layout, model.settings.max_total_tokens
     fitting = max(_groups(model), room_bytes // layout.page_bytes)
     if asked_tokens is None:

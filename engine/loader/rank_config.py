@@ -16,7 +16,7 @@ from ..kernels.reference.backend import TorchKernels
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
 from ..models.config import ModelConfig, ModelSource, read_model
-from ..models.registry import Traits
+from ..models.registry import ArchConfig
 from ..models.sharding import Sharding
 from ..quantization.config import Fp8Scheme, choose_scheme
 from .checkpoint import Checkpoint, DummyWeights, Weights
@@ -25,7 +25,7 @@ from .tensor_reader import weight_bytes
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class RankConfig:
     settings: EngineSettings
     device: torch.device
     place: Place
@@ -41,7 +41,9 @@ class Blueprint:
     adapters: dict[str, Adapter]  # by name
 
 
-def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path) -> Blueprint:
+def build_rank_config(
+    settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path
+) -> RankConfig:
     """All ranks do this together, and must come to the same choices."""
     source = read_model(model_folder(settings.model_path, with_weights=False))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
@@ -72,7 +74,7 @@ def draw_up(settings: EngineSettings, ranks: Ranks, device: torch.device, cache_
     adapters = read_adapters(settings, sharding, dtype)
     ranks.agree({"--lora-paths": str(digests_of(adapters))})
     size_bytes += adapter_bytes(adapters.values(), sharding, dtype)
-    return Blueprint(
+    return RankConfig(
         settings,
         device,
         place,
@@ -114,7 +116,7 @@ def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: 
 
 
 def _choose_kernels(
-    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, traits: Traits
+    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, traits: ArchConfig
 ) -> Kernels:
     if device.type == "cpu":
         return TorchKernels()

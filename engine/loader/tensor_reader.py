@@ -12,7 +12,7 @@ from ..kernels.interface import FP8, Fp8Matrix
 from ..kernels.reference.fp8 import dequantised, to_fp8
 from ..models.sharding import Matrix, Sharding
 from ..quantization.config import Fp8Scheme
-from .checkpoint import HEAD, Cut, Weights
+from .checkpoint import HEAD, ShardRange, Weights
 
 _ROWS_AT_ONCE = 1024  # that are widened to be quantised
 
@@ -25,7 +25,7 @@ class TensorReader:
     scheme: Fp8Scheme | None
     on_tensor: Callable[[], None] = lambda: None  # called before each tensor is read
 
-    def stacked(self, rows: dict[str, Cut], suffix: str, *columns: Cut) -> Tensor:
+    def stacked(self, rows: dict[str, ShardRange], suffix: str, *columns: ShardRange) -> Tensor:
         """This rank's parts of the named tensors, one below the other."""
         whole, parts = self._empty(rows, columns, self.dtype)
         for (name, cut), part in zip(rows.items(), parts, strict=True):
@@ -48,7 +48,7 @@ class TensorReader:
         parts = (own.matrix(Matrix({name: cut}, matrix.columns), False) for name, cut in matrix.rows.items())
         return torch.cat([dequantised(p).to(self.dtype) if isinstance(p, Fp8Matrix) else p for p in parts])
 
-    def kv_scales(self, attention: str, heads: Cut) -> Tensor:
+    def kv_scales(self, attention: str, heads: ShardRange) -> Tensor:
         """[key or value, this rank's KV heads]. They are 1 unless the checkpoint was calibrated."""
         scales = torch.ones(2, heads.length)
         for row, n in zip(scales, "kv", strict=True):
@@ -58,7 +58,7 @@ class TensorReader:
         return scales[:, heads.kept.start : heads.kept.stop].contiguous().to(self.device)
 
     def _empty(
-        self, rows: dict[str, Cut], columns: tuple[Cut, ...], dtype: torch.dtype
+        self, rows: dict[str, ShardRange], columns: tuple[ShardRange, ...], dtype: torch.dtype
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         self.on_tensor()
         heights, widths = ([len(cut.kept) for cut in cuts] for cuts in (rows.values(), columns))
@@ -85,7 +85,7 @@ class TensorReader:
         """
         rows, columns = matrix
         values, _ = self._empty(rows, (columns,), torch.int8 if is_head else FP8)
-        wide, scales = self.stacked(rows, "weight", Cut.whole(columns.length)), []
+        wide, scales = self.stacked(rows, "weight", ShardRange.whole(columns.length)), []
         for some, part in zip(*(torch.split(each, _ROWS_AT_ONCE) for each in (wide, values)), strict=True):
             own = some[:, columns.kept.start : columns.kept.stop]
             if is_head:
@@ -98,7 +98,7 @@ class TensorReader:
         return Fp8Matrix(values, torch.cat(scales).view(1, -1), len(columns.kept), not is_head, None)
 
     def _weight_scales(
-        self, name: str, rows: Cut, columns: Cut, group: int, block: tuple[int, int] | None
+        self, name: str, rows: ShardRange, columns: ShardRange, group: int, block: tuple[int, int] | None
     ) -> Tensor:
         # Despite its name, the second is multiplied by too.
         found = self.weights.scales(f"{name}.weight_scale", f"{name}.weight_scale_inv")
@@ -116,7 +116,7 @@ class TensorReader:
             f"of a matrix of {[rows.length, columns.length]}"
         )
 
-    def _fixed_scale(self, rows: dict[str, Cut]) -> float | None:
+    def _fixed_scale(self, rows: dict[str, ShardRange]) -> float | None:
         """Stacked parts share their input, and the largest of their scales saturates the least."""
         found = [self._input_scales(f"{name}.input_scale", f"{name}.activation_scale") for name in rows]
         return max((float(scale) for scale in found if scale is not None), default=None)
@@ -153,7 +153,7 @@ def least_error_scales(rows: Tensor) -> Tensor:
     return ((top - 7).int() << 23 | best.int() << 16).view(torch.float32)  # values stay within 256
 
 
-def _group(columns: Cut, scheme: Fp8Scheme) -> int:
+def _group(columns: ShardRange, scheme: Fp8Scheme) -> int:
     """How many columns share a scale. A cut inside a block makes them fewer."""
     return math.gcd(scheme.block[1], columns.kept.start) if scheme.block else len(columns.kept)
 

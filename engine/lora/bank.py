@@ -12,7 +12,7 @@ from ..kernels.interface import AdapterStack, AdapterWork, Kernels, Projection
 from ..loader.tensor_reader import TensorReader
 from ..models.sharding import Matrix, Sharding
 from ..runner.input_batch import upload
-from ..scheduler.output import Plan
+from ..scheduler.output import SchedulerOutput
 from .adapters import Adapter
 
 _NONE = -1  # in place of an adapter's number
@@ -48,7 +48,7 @@ class AdapterBank:
 
         return Projection(self._kernels, product)
 
-    def note_rows(self, plan: Plan) -> None:
+    def note_rows(self, plan: SchedulerOutput) -> None:
         """Before a step, and outside its graph."""
         wanted = ((span.row, plan.adapters.get(span.row)) for span in plan.spans)
         if changed := {row: digest for row, digest in wanted if self._told.get(row) != digest}:

@@ -15,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ...common.errors import SetupError
 from ..kv_cache.groups import Groups
 from ..quantization.config import Fp8Scheme, read_scheme
-from .registry import FAMILIES, FULL, SLIDING, Mixture, Traits, check_common_fields
+from .registry import FAMILIES, FULL, SLIDING, ArchConfig, MoeConfig, check_common_fields
 
 # The other kinds change their frequencies with a sequence's length, so cached keys would go stale.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -32,14 +32,14 @@ class ModelConfig:
     vocab_size: int
     eps: float
     tied_embeddings: bool
-    traits: Traits
+    traits: ArchConfig
     rope: dict[str, Any]
     max_positions: int
 
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 
-    def mixture_at(self, layer: int) -> Mixture | None:
+    def mixture_at(self, layer: int) -> MoeConfig | None:
         mixture = self.traits.mixture
         return mixture if mixture and layer in mixture.layers else None
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..distributed.collectives import Collectives
 from ..kernels.interface import Batch
-from ..layers.attention import HeadAttention, LatentAttention
-from ..layers.builder import Parts
+from ..layers.attention import Attention, MlaAttention
+from ..layers.builder import LayerBuilder
 from ..layers.mlp import Mlp
-from ..layers.moe import ExpertMlp
-from ..loader.checkpoint import EMBEDDING, HEAD, Cut
+from ..layers.moe import FusedMoe
+from ..loader.checkpoint import EMBEDDING, HEAD, ShardRange
 from .sharding import Matrix, vocabulary_parts
 from .tensor_dump import TensorDump
 
@@ -20,7 +20,7 @@ from .tensor_dump import TensorDump
 class Decoder:
     """One rank's part of the model. All ranks of a stage make the same calls in the same order."""
 
-    def __init__(self, parts: Parts, collectives: Collectives) -> None:
+    def __init__(self, parts: LayerBuilder, collectives: Collectives) -> None:
         sharding, reader, hidden = parts.sharding, parts.reader, parts.sharding.hidden
         self.config = config = sharding.config
         self.collectives = collectives
@@ -30,11 +30,11 @@ class Decoder:
         self._sharding = sharding
         self._kernels = parts.kernels
 
-        def layer(index: int) -> tuple[HeadAttention | LatentAttention, Mlp | ExpertMlp]:
+        def layer(index: int) -> tuple[Attention | MlaAttention, Mlp | FusedMoe]:
             latent, mixture = config.traits.latent, config.mixture_at(index)
             return (
-                LatentAttention(parts, index, latent) if latent else HeadAttention(parts, index),
-                ExpertMlp(parts, index, mixture) if mixture else Mlp(parts, index),
+                MlaAttention(parts, index, latent) if latent else Attention(parts, index),
+                FusedMoe(parts, index, mixture) if mixture else Mlp(parts, index),
             )
 
         # A fine-tune may have trained its head apart and left the flag on. transformers then unties them too.
@@ -47,7 +47,7 @@ class Decoder:
                 Matrix({tied or HEAD: sharding.vocabulary}, hidden), is_head=True
             ).of
         if sharding.has_embedding:
-            rows = {tied or EMBEDDING: Cut.whole(config.vocab_size)}
+            rows = {tied or EMBEDDING: ShardRange.whole(config.vocab_size)}
             self._embedding = reader.stacked(rows, "weight", hidden)
         if shares:
             own = sharding.vocabulary.kept

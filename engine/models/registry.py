@@ -12,7 +12,7 @@ from ..kernels.interface import Routing
 FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' types of layers
 
 
-class Mixture(Struct, frozen=True):
+class MoeConfig(Struct, frozen=True):
     """Experts in place of the MLP."""
 
     layers: tuple[int, ...]
@@ -23,7 +23,7 @@ class Mixture(Struct, frozen=True):
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
-class Latent(Struct, frozen=True):
+class MlaConfig(Struct, frozen=True):
     """Keys and values are made from one short vector a token, and only that is cached."""
 
     rank: int
@@ -36,15 +36,15 @@ class Latent(Struct, frozen=True):
 
 
 # Defaults are left out of the fingerprint, so that a new trait does not change that of older families.
-class Traits(Struct, frozen=True, omit_defaults=True):
+class ArchConfig(Struct, frozen=True, omit_defaults=True):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False  # an RMS norm on each query and key head, before the rotation
     window: int | None = None  # how many tokens a layer sees, the token itself included
     full_layers: tuple[int, ...] = ()  # those that see all tokens in spite of the window
-    mixture: Mixture | None = None
-    latent: Latent | None = None
+    mixture: MoeConfig | None = None
+    latent: MlaConfig | None = None
     gelu: bool = False  # in place of SiLU
     offset_norms: bool = False  # a norm multiplies by one plus its weight
     output_norms: bool = False  # what a block adds to the residual passes a norm too
@@ -77,10 +77,10 @@ def _window(c: Any, layer_types: list[str] | None = None) -> dict[str, Any]:
     return {"window": c.sliding_window, "full_layers": full_layers}
 
 
-def _gemma3(c: Any) -> Traits:
+def _gemma3(c: Any) -> ArchConfig:
     _require(c, use_bidirectional_attention=(False,))
     _require(c, attn_logit_softcapping=(None,), final_logit_softcapping=(None,))
-    return Traits(
+    return ArchConfig(
         c.attention_bias,
         c.attention_bias,
         head_norm=True,
@@ -93,23 +93,23 @@ def _gemma3(c: Any) -> Traits:
     )
 
 
-def _qwen3_moe(c: Any) -> Traits:
+def _qwen3_moe(c: Any) -> ArchConfig:
     layers = range(
         c.decoder_sparse_step - 1, c.num_hidden_layers if c.num_experts else 0, c.decoder_sparse_step
     )
     routing = Routing(c.num_experts, c.num_experts_per_tok, normalised=c.norm_topk_prob)
     mixture = _mixture([n for n in layers if n not in c.mlp_only_layers], routing, c.moe_intermediate_size)
-    return Traits(c.attention_bias, c.attention_bias, head_norm=True, mixture=mixture, **_window(c))
+    return ArchConfig(c.attention_bias, c.attention_bias, head_norm=True, mixture=mixture, **_window(c))
 
 
-def _mixtral(c: Any) -> Traits:
+def _mixtral(c: Any) -> ArchConfig:
     routing = Routing(c.num_local_experts, c.num_experts_per_tok, normalised=True)
     names = {"module": "block_sparse_moe", "names": ("w1", "w3", "w2")}
     mixture = _mixture([*range(c.num_hidden_layers)], routing, c.intermediate_size, **names)
-    return Traits(mixture=mixture, **_window(c))
+    return ArchConfig(mixture=mixture, **_window(c))
 
 
-def _deepseek_v2(c: Any) -> Traits:
+def _deepseek_v2(c: Any) -> ArchConfig:
     # DeepSeek's own code honours these, and transformers does not. So no reference could check them.
     _require(c, norm_topk_prob=(False,), scoring_func=("softmax",))
     _require(c, topk_method=("greedy", "group_limited_greedy"))
@@ -120,14 +120,14 @@ def _deepseek_v2(c: Any) -> Traits:
     return _deepseek(c, routing, interleaved=True)
 
 
-def _deepseek_v3(c: Any) -> Traits:
+def _deepseek_v3(c: Any) -> ArchConfig:
     _require(c, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
     shares = bool(c.norm_topk_prob), c.routed_scaling_factor
     routing = Routing(c.n_routed_experts, c.num_experts_per_tok, True, *shares, c.n_group, c.topk_group)
     return _deepseek(c, routing, bool(c.rope_interleave))
 
 
-def _deepseek(c: Any, routing: Routing, interleaved: bool) -> Traits:
+def _deepseek(c: Any, routing: Routing, interleaved: bool) -> ArchConfig:
     _require(c, attention_bias=(False,), mlp_bias=(False,), moe_layer_freq=(1,))
     scale, rope = (c.qk_nope_head_dim + c.qk_rope_head_dim) ** -0.5, c.rope_parameters
     if rope["rope_type"] != "default" and rope["factor"] > 1:
@@ -135,10 +135,10 @@ def _deepseek(c: Any, routing: Routing, interleaved: bool) -> Traits:
     sizes = c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim
     layers, width = [*range(c.first_k_dense_replace, c.num_hidden_layers)], c.moe_intermediate_size
     mixture = _mixture(layers, routing, width, shared_width=width * (c.n_shared_experts or 0))
-    return Traits(mixture=mixture, latent=Latent(*sizes, scale, interleaved))
+    return ArchConfig(mixture=mixture, latent=MlaConfig(*sizes, scale, interleaved))
 
 
-def _mixture(layers: list[int], routing: Routing, width: int, **more: Any) -> Mixture | None:
+def _mixture(layers: list[int], routing: Routing, width: int, **more: Any) -> MoeConfig | None:
     if not layers:
         return None
     experts, groups, kept = routing.experts, routing.groups, routing.kept_groups
@@ -148,7 +148,7 @@ def _mixture(layers: list[int], routing: Routing, width: int, **more: Any) -> Mi
         raise SetupError(
             f"num_experts_per_tok is {routing.chosen}, of {experts // groups * kept} to choose from"
         )
-    return Mixture(tuple(layers), routing, width, **more)
+    return MoeConfig(tuple(layers), routing, width, **more)
 
 
 def _require(config: Any, **allowed: tuple[object, ...]) -> None:
@@ -158,11 +158,11 @@ def _require(config: Any, **allowed: tuple[object, ...]) -> None:
 
 
 # Each takes a transformers configuration: of the text model, where a checkpoint has others too.
-FAMILIES: dict[str, Callable[[Any], Traits]] = {
-    "LlamaForCausalLM": lambda c: Traits(c.attention_bias, c.attention_bias, c.mlp_bias),
-    "MistralForCausalLM": lambda c: Traits(**_window(c, getattr(c, "layer_types", None))),
-    "Qwen2ForCausalLM": lambda c: Traits(qkv_bias=True, **_window(c, c.layer_types)),
-    "Qwen3ForCausalLM": lambda c: Traits(
+FAMILIES: dict[str, Callable[[Any], ArchConfig]] = {
+    "LlamaForCausalLM": lambda c: ArchConfig(c.attention_bias, c.attention_bias, c.mlp_bias),
+    "MistralForCausalLM": lambda c: ArchConfig(**_window(c, getattr(c, "layer_types", None))),
+    "Qwen2ForCausalLM": lambda c: ArchConfig(qkv_bias=True, **_window(c, c.layer_types)),
+    "Qwen3ForCausalLM": lambda c: ArchConfig(
         c.attention_bias, c.attention_bias, head_norm=True, **_window(c, c.layer_types)
     ),
     "Qwen3MoeForCausalLM": _qwen3_moe,

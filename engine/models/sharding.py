@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
-from ..loader.checkpoint import Cut
+from ..loader.checkpoint import ShardRange
 from .config import ModelConfig
-from .registry import Latent, Mixture
+from .registry import MlaConfig, MoeConfig
 
 
 class Matrix(NamedTuple):
     """A rank's parts of some modules' matrices, one below the other."""
 
-    rows: dict[str, Cut]  # by the module's Hugging Face name
-    columns: Cut
+    rows: dict[str, ShardRange]  # by the module's Hugging Face name
+    columns: ShardRange
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -32,7 +32,7 @@ class Sharding:
 
     config: ModelConfig
     layers: range
-    kv_heads: Cut
+    kv_heads: ShardRange
     rank: int
     ranks: int
     expert_groups: int
@@ -48,7 +48,7 @@ class Sharding:
         experts = config.traits.mixture.routing.experts if config.traits.mixture else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
-        kv_heads = Cut(config.kv_heads, layout.heads_of(rank, ranks))
+        kv_heads = ShardRange(config.kv_heads, layout.heads_of(rank, ranks))
         return cls(config, config.layers_of(layout.held_layers), kv_heads, rank, ranks, ep_size)
 
     @property
@@ -60,36 +60,39 @@ class Sharding:
         return self.layers.stop == self.config.layers
 
     @property
-    def hidden(self) -> Cut:
-        return Cut.whole(self.config.hidden_size)
+    def hidden(self) -> ShardRange:
+        return ShardRange.whole(self.config.hidden_size)
 
     @property
-    def vocabulary(self) -> Cut:
-        return Cut(self.config.vocab_size, vocabulary_parts(self.config.vocab_size, self.ranks)[self.rank])
+    def vocabulary(self) -> ShardRange:
+        return ShardRange(
+            self.config.vocab_size, vocabulary_parts(self.config.vocab_size, self.ranks)[self.rank]
+        )
 
     def attention(self, index: int) -> tuple[Matrix, Matrix]:
         """Queries with keys and values, and the output."""
         at, size, own = f"model.layers.{index}.self_attn", self.config.head_size, self.kv_heads.kept
         queries = self._share(self.config.heads * size)
-        keys = Cut(self.kv_heads.length * size, range(own.start * size, own.stop * size))
+        keys = ShardRange(self.kv_heads.length * size, range(own.start * size, own.stop * size))
         qkv = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
         return Matrix(qkv, self.hidden), Matrix({f"{at}.o_proj": self.hidden}, queries)
 
-    def latent_attention(self, index: int, latent: Latent) -> tuple[Matrix, Matrix | None, Matrix, Matrix]:
+    def latent_attention(self, index: int, latent: MlaConfig) -> tuple[Matrix, Matrix | None, Matrix, Matrix]:
         """What makes queries with latents, what expands each if it is compressed, and the output."""
         at, heads = f"model.layers.{index}.self_attn", self.config.heads
         queries = self._share(heads * (latent.plain_size + latent.rotary_size))
         first, expansion = {f"{at}.q_proj": queries}, None
         if latent.query_rank:
-            first = {f"{at}.q_a_proj": Cut.whole(latent.query_rank)}
-            expansion = Matrix({f"{at}.q_b_proj": queries}, Cut.whole(latent.query_rank))
+            first = {f"{at}.q_a_proj": ShardRange.whole(latent.query_rank)}
+            expansion = Matrix({f"{at}.q_b_proj": queries}, ShardRange.whole(latent.query_rank))
         keys_values = self._share(heads * (latent.plain_size + latent.value_size))
         return (
             Matrix(
-                first | {f"{at}.kv_a_proj_with_mqa": Cut.whole(latent.rank + latent.rotary_size)}, self.hidden
+                first | {f"{at}.kv_a_proj_with_mqa": ShardRange.whole(latent.rank + latent.rotary_size)},
+                self.hidden,
             ),
             expansion,
-            Matrix({f"{at}.kv_b_proj": keys_values}, Cut.whole(latent.rank)),
+            Matrix({f"{at}.kv_b_proj": keys_values}, ShardRange.whole(latent.rank)),
             Matrix({f"{at}.o_proj": self.hidden}, self._share(heads * latent.value_size)),
         )
 
@@ -100,7 +103,7 @@ class Sharding:
             at, width = f"{at}.shared_experts", mixture.shared_width
         return self._gated(at, ("gate_proj", "up_proj", "down_proj"), self._share(width)) if width else None
 
-    def experts(self, index: int, mixture: Mixture) -> dict[int, tuple[Matrix, Matrix]]:
+    def experts(self, index: int, mixture: MoeConfig) -> dict[int, tuple[Matrix, Matrix]]:
         """The same of this rank's experts, by their numbers."""
         members, at = self.ranks // self.expert_groups, f"model.layers.{index}.{mixture.module}.experts"
         width = _part(mixture.width, self.rank % members, members)
@@ -121,16 +124,16 @@ class Sharding:
             if mixture := self.config.mixture_at(index):
                 yield from ((each, False) for pair in self.experts(index, mixture).values() for each in pair)
 
-    def _share(self, length: int) -> Cut:
+    def _share(self, length: int) -> ShardRange:
         return _part(length, self.rank, self.ranks)
 
-    def _gated(self, at: str, names: tuple[str, str, str], width: Cut) -> tuple[Matrix, Matrix]:
+    def _gated(self, at: str, names: tuple[str, str, str], width: ShardRange) -> tuple[Matrix, Matrix]:
         gate, up, down = (f"{at}.{name}" for name in names)
         return Matrix({gate: width, up: width}, self.hidden), Matrix({down: self.hidden}, width)
 
 
-def _part(length: int, index: int, parts: int) -> Cut:
-    return Cut(length, range(length * index // parts, length * (index + 1) // parts))
+def _part(length: int, index: int, parts: int) -> ShardRange:
+    return ShardRange(length, range(length * index // parts, length * (index + 1) // parts))
 
 
 def vocabulary_parts(size: int, ranks: int) -> list[range]:

@@ -8,24 +8,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..core import Engine, Lane
-from ..scheduler.batch import Work
-from ..scheduler.output import Choice, Outcome, Plan
+from ..core import Engine, Executor
+from ..scheduler.batch import BatchKind
+from ..scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from ..scheduler.scheduler import Scheduler
 
 _AIM = 0.85  # of the gap target: one more stream can lengthen a step by a tenth, and a split follows late
 _STEPS_REMEMBERED = 8
 
 
-class Split(NamedTuple):
+class SmPartition(NamedTuple):
     """One way to divide the device. In the last of a list each lane has all of it, and should be alone."""
 
     processors: int  # of the streams
-    streams: Lane
-    prompts: Lane
+    streams: Executor
+    prompts: Executor
 
 
-class Divider:
+class SmPartitioner:
     """Gives streams the fewest processors that keep the gap target, and either phase all when it is alone.
 
     Only a step of prompts changes the split, and the streams follow. Otherwise the two would overlap.
@@ -43,7 +43,7 @@ class Divider:
         self._latest_costs = deque([0.0, 0.0], _STEPS_REMEMBERED)
         self._own_costs = [deque([math.inf, math.inf], _STEPS_REMEMBERED) for _ in processors]
 
-    def for_prompts(self, plan: Plan) -> int:
+    def for_prompts(self, plan: SchedulerOutput) -> int:
         split = self._whole
         if self._has_streams_beside(plan):
             last = max(0, self._whole - 1)
@@ -51,7 +51,7 @@ class Divider:
         self._of_prompts.append(split)
         return split
 
-    def for_streams(self, plan: Plan) -> int:
+    def for_streams(self, plan: SchedulerOutput) -> int:
         return self._of_prompts[0] if self._of_prompts else self._whole
 
     def note_prompts(self, split: int, duration_s: float) -> None:
@@ -72,7 +72,7 @@ class Divider:
             request.planned for request in self._running if request.will_decode_next
         )
 
-    def _has_streams_beside(self, plan: Plan) -> bool:
+    def _has_streams_beside(self, plan: SchedulerOutput) -> bool:
         rows = {span.row for span in plan.spans}
         return any(request.will_decode_next and request.row not in rows for request in self._running)
 
@@ -82,8 +82,8 @@ class _MovingLane:
 
     def __init__(
         self,
-        lanes: Sequence[Lane],
-        choose: Callable[[Plan], int],
+        lanes: Sequence[Executor],
+        choose: Callable[[SchedulerOutput], int],
         note: Callable[[int, float], None],
         clock: Callable[[], float],
     ) -> None:
@@ -92,18 +92,18 @@ class _MovingLane:
         self._forwarded = self._sampled = 0
         self._sampled_at = 0.0
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self._forwarded = self._choose(plan)
         self._lanes[self._forwarded].forward(plan, watched)
 
     def forward_done(self) -> bool:
         return self._lanes[self._forwarded].forward_done()
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         self._sampled, self._sampled_at = self._forwarded, self._clock()
         self._lanes[self._sampled].sample(plan, choices)
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         if (outcome := self._lanes[self._sampled].result()) is not None:
             self._note(self._sampled, self._clock() - self._sampled_at)
         return outcome
@@ -112,17 +112,19 @@ class _MovingLane:
         return self._lanes[self._sampled].blocks_done()
 
 
-class SplitEngine:
+class PdmuxEngine:
     """To the loop it is an `Engine`."""
 
-    def __init__(self, scheduler: Scheduler, splits: Sequence[Split], clock: Callable[[], float]) -> None:
-        divider = Divider(scheduler, [split.processors for split in splits])
+    def __init__(
+        self, scheduler: Scheduler, splits: Sequence[SmPartition], clock: Callable[[], float]
+    ) -> None:
+        divider = SmPartitioner(scheduler, [split.processors for split in splits])
         streams = _MovingLane([s.streams for s in splits], divider.for_streams, divider.note_streams, clock)
         prompts = _MovingLane([s.prompts for s in splits], divider.for_prompts, divider.note_prompts, clock)
         self.scheduler = scheduler
         self.lane = streams
-        self._streams = Engine(scheduler, streams, clock, Work.STREAMS)
-        self._prompts = Engine(scheduler, prompts, clock, Work.PROMPTS)
+        self._streams = Engine(scheduler, streams, clock, BatchKind.STREAMS)
+        self._prompts = Engine(scheduler, prompts, clock, BatchKind.PROMPTS)
         self._prompts_waited = False
 
     @property

@@ -5,21 +5,21 @@ from collections.abc import Callable
 
 import torch
 
-from ..runner.executor import OwnStreamLane, ThreadLane
+from ..runner.executor import OwnStreamExecutor, ThreadExecutor
 from ..runner.input_batch import Shape
 from ..runner.model_runner import ModelRunner
-from .engine import Split
+from .engine import SmPartition
 from .green_contexts import stream_pairs
 
 log = logging.getLogger(__name__)
 
 
-def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> list[Split]:
+def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> list[SmPartition]:
     """Takes a runner that is warm. Each lane captures those of the graphs that its phase can use."""
 
     def lane(
         stream: torch.cuda.Stream, processors: int, last_step: torch.Event, for_prompts: bool
-    ) -> OwnStreamLane:
+    ) -> OwnStreamExecutor:
         own = runner.for_another_lane()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -29,7 +29,7 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
         if runner.draft and runner.draft.graph_shapes and not for_prompts:
             own.draft = runner.draft.for_another_lane()
             own.draft.capture_graphs(runner.draft.graph_shapes, stream, processors)
-        return OwnStreamLane(own, stream, last_step)
+        return OwnStreamExecutor(own, stream, last_step)
 
     torch.cuda.empty_cache()  # the stream that warmed the runner up will run no step
     pairs = stream_pairs(runner.device)
@@ -38,13 +38,15 @@ def split_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> 
     log.info("beside prompts, streams get one of %s of the GPU's %d processors", sizes[:-1], sizes[-1])
     rests = [*(sizes[-1] - size for size in sizes[:-1]), sizes[-1]]
     return [
-        Split(size, lane(first, size, of_streams, False), lane(second, rest, of_prompts, True))
+        SmPartition(size, lane(first, size, of_streams, False), lane(second, rest, of_prompts, True))
         for (size, first, second), rest in zip(pairs, rests, strict=True)
     ]
 
 
-def split_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[Split]:
+def split_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[SmPartition]:
     """On the CPU each phase keeps half of the threads."""
     half = max(1, threads // 2)
-    first, second = (ThreadLane(each, half, wake, lanes=2) for each in (runner, runner.for_another_lane()))
-    return [Split(half, first, second)]
+    first, second = (
+        ThreadExecutor(each, half, wake, lanes=2) for each in (runner, runner.for_another_lane())
+    )
+    return [SmPartition(half, first, second)]

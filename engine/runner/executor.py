@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from ..sampling.sampler import Findings
-from ..scheduler.output import Choice, Outcome, Plan
+from ..sampling.sampler import PendingOutputs
+from ..scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from .model_runner import ModelRunner
 from .torch_threads import AdaptiveThreads
 
 
-class CudaLane:
+class CudaExecutor:
     needs_polling = True
 
     def __init__(self, runner: ModelRunner) -> None:
@@ -20,12 +20,12 @@ class CudaLane:
         self._done = torch.Event(runner.device)
         self._tokens = torch.empty(runner.max_running, dtype=torch.int32, pin_memory=True)
         self._count = 0
-        self._findings = Findings()
+        self._findings = PendingOutputs()
         self._forwarded = torch.Event(runner.device)
         self._marks: list[torch.Event] = []
         self._next_marks: list[torch.Event] = []
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self._next_marks = []
         self._runner.forward(plan, self._mark)
         if watched:
@@ -34,17 +34,17 @@ class CudaLane:
     def forward_done(self) -> bool:
         return self._forwarded.query()
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         self._marks = self._next_marks
         tokens, self._findings = self._runner.sample(plan, choices)
         self._count = len(tokens)
         self._tokens[: self._count].copy_(tokens, non_blocking=True)
         self._done.record()
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         if not self._done.query():
             return None
-        return Outcome(self._tokens[: self._count].tolist(), self._findings.read())
+        return RunnerOutput(self._tokens[: self._count].tolist(), self._findings.read())
 
     def blocks_done(self) -> int:
         return sum(mark.query() for mark in self._marks)
@@ -54,7 +54,7 @@ class CudaLane:
         self._next_marks[-1].record()
 
 
-class OwnStreamLane(CudaLane):
+class OwnStreamExecutor(CudaExecutor):
     """One of several that take turns with the same requests. `last_step` keeps their steps in order."""
 
     def __init__(self, runner: ModelRunner, stream: torch.cuda.Stream, last_step: torch.Event) -> None:
@@ -62,18 +62,18 @@ class OwnStreamLane(CudaLane):
         self._stream = stream
         self._last_step = last_step
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         with torch.cuda.stream(self._stream):
             self._last_step.wait()
             super().forward(plan, watched)
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         with torch.cuda.stream(self._stream):
             super().sample(plan, choices)
             self._last_step.record()
 
 
-class ThreadLane:
+class ThreadExecutor:
     """A CPU step can take many seconds. Meanwhile the loop must answer pings and move pages."""
 
     needs_polling = False
@@ -85,11 +85,11 @@ class ThreadLane:
         self._compute_threads = AdaptiveThreads(threads, lanes)
         self._thread = ThreadPoolExecutor(1, "lane")
         self._forward: Future[None]
-        self._outcome: Future[Outcome]
-        self._sampled: Plan | None = None
-        self._marked: tuple[Plan | None, int] = None, 0
+        self._outcome: Future[RunnerOutput]
+        self._sampled: SchedulerOutput | None = None
+        self._marked: tuple[SchedulerOutput | None, int] = None, 0
 
-    def forward(self, plan: Plan, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self._forward = self._thread.submit(self._run_forward, plan)
         if watched:
             self._forward.add_done_callback(lambda _: self._wake())
@@ -97,27 +97,29 @@ class ThreadLane:
     def forward_done(self) -> bool:
         return self._forward.done()
 
-    def sample(self, plan: Plan, choices: list[Choice]) -> None:
+    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
         self._sampled = plan
         self._outcome = self._thread.submit(self._sample, plan, choices, self._forward)
         self._outcome.add_done_callback(lambda _: self._wake())
 
-    def result(self) -> Outcome | None:
+    def result(self) -> RunnerOutput | None:
         return self._outcome.result() if self._outcome.done() else None
 
     def blocks_done(self) -> int:
         plan, blocks = self._marked
         return blocks if plan is self._sampled else 0
 
-    def _run_forward(self, plan: Plan) -> None:
+    def _run_forward(self, plan: SchedulerOutput) -> None:
         self._compute_threads.adjust()
         self._runner.forward(plan, partial(self._mark, plan), on_layer=self._compute_threads.adjust)
 
-    def _mark(self, plan: Plan, blocks: int) -> None:
+    def _mark(self, plan: SchedulerOutput, blocks: int) -> None:
         self._marked = plan, blocks
         self._wake()
 
-    def _sample(self, plan: Plan, choices: list[Choice], forward: Future[None]) -> Outcome:
+    def _sample(
+        self, plan: SchedulerOutput, choices: list[SamplingRequest], forward: Future[None]
+    ) -> RunnerOutput:
         forward.result()  # raises what the forward pass raised
         tokens, findings = self._runner.sample(plan, choices)
-        return Outcome(tokens.tolist(), findings.read())
+        return RunnerOutput(tokens.tolist(), findings.read())

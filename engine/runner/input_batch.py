@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import AttentionWork, Batch, Ints, Kernels, Sequences
-from ..scheduler.output import Plan
+from ..kernels.interface import AttentionMetadata, Batch, Ints, Kernels, Sequences
+from ..scheduler.output import SchedulerOutput
 
 
 class Shape(NamedTuple):
@@ -35,10 +35,10 @@ class HostBatch:
     positions: Ints
     rows: Ints
     sequences: Sequences
-    work: AttentionWork
+    work: AttentionMetadata
 
     @classmethod
-    def of(cls, plan: Plan, kernels: Kernels) -> "HostBatch":
+    def of(cls, plan: SchedulerOutput, kernels: Kernels) -> "HostBatch":
         spans = plan.spans
         rows = np.array([span.row for span in spans], np.int32)
         starts = np.array([span.start for span in spans], np.int32)

@@ -14,8 +14,8 @@ from ..kernels.interface import Batch, Ints, Kernels
 from ..kv_cache.tensors import layers_of
 from ..models.decoder import Decoder
 from ..sampling.logprobs import ROWS_AT_ONCE, Scores
-from ..sampling.sampler import Draws, Findings, Sampler
-from ..scheduler.output import LAST_SAMPLED, Choice, PageUpdate, Plan, Scored, Span
+from ..sampling.sampler import Draws, PendingOutputs, Sampler
+from ..scheduler.output import LAST_SAMPLED, PageUpdate, SamplingRequest, SchedulerOutput, Scored, TokenSpan
 from ..speculation.draft_model import passes_of
 from .cuda_graphs import StepGraphs
 from .input_batch import HostBatch, Shape, download, unpack, upload
@@ -55,13 +55,13 @@ class ModelRunner:
         self._graphs: StepGraphs | None = None
         self._graph_states: Tensor | None = None  # where the graphs find those of the stage before
         self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
-        self._findings = Findings()  # of the last forward pass
+        self._findings = PendingOutputs()  # of the last forward pass
         self._draws: Draws | None = None  # for its logits
 
     @torch.inference_mode()
     def forward(
         self,
-        plan: Plan,
+        plan: SchedulerOutput,
         mark: Callable[[int], None] = lambda blocks: None,
         on_layer: Callable[[], None] = lambda: None,
     ) -> None:
@@ -82,9 +82,9 @@ class ModelRunner:
             if not self._model.collectives.rank:
                 findings.state_sums.append((plan.spans, download(states.sum(-1, dtype=torch.float32))))
 
-        findings = Findings()
+        findings = PendingOutputs()
         if plan.draft_tokens:
-            self._findings = self.draft._draft(plan) if self.draft else Findings()
+            self._findings = self.draft._draft(plan) if self.draft else PendingOutputs()
             return
         if self._has_logits and not self._model.collectives.rank:
             self._draws = self._sampler.prepare(plan)  # now, since a copy between two kernels idles the GPU
@@ -120,7 +120,9 @@ class ModelRunner:
         self.logits = self._model.head(hidden) if sampled else hidden
 
     @torch.inference_mode()
-    def sample(self, plan: Plan, choices: Sequence[Choice] = ()) -> tuple[Tensor, Findings]:
+    def sample(
+        self, plan: SchedulerOutput, choices: Sequence[SamplingRequest] = ()
+    ) -> tuple[Tensor, PendingOutputs]:
         """Follows `forward` of the same plan. The tokens also stay on the device, for the next step.
 
         Rank 0 alone samples. The sum that shares its tokens also ends the step on all ranks of its stage,
@@ -143,12 +145,17 @@ class ModelRunner:
         row = self.max_running
         for index, (start, length) in enumerate(prompts):
             sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
-            plan = Plan([Span(row, decode_position, [0], sampling), Span(row, start, [0] * length, sampling)])
+            plan = SchedulerOutput(
+                [
+                    TokenSpan(row, decode_position, [0], sampling),
+                    TokenSpan(row, start, [0] * length, sampling),
+                ]
+            )
             self.forward(plan)
             self.sample(plan)
         # One row has kernels of its own, and so have several updates at once.
         updates = [PageUpdate(row, 0, [len(self._kv) - 1])] * 2
-        self.forward(Plan([Span(row, decode_position, [0], Sampling(1))], updates))
+        self.forward(SchedulerOutput([TokenSpan(row, decode_position, [0], Sampling(1))], updates))
         self._warm_up_choices()
         if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
             for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 2, 1):
@@ -172,8 +179,8 @@ class ModelRunner:
         other._graphs = None
         return other
 
-    def _draft(self, plan: Plan) -> Findings:
-        rows, findings = [span.row for span in plan.spans if span.sampling is not None], Findings()
+    def _draft(self, plan: SchedulerOutput) -> PendingOutputs:
+        rows, findings = [span.row for span in plan.spans if span.sampling is not None], PendingOutputs()
         for each in passes_of(plan):
             self.forward(each)
             findings.tokens.append((rows, download(self.sample(each)[0])))
@@ -182,13 +189,13 @@ class ModelRunner:
     def _warm_up_choices(self) -> None:
         row, scoring = self.max_running, Scoring(top=2)
         mask = b"\xff" * (-(-self._model.config.vocab_size // 32) * 4)
-        plan = Plan([Span(row, 0, [0, 0], Sampling(1))], scored=[Scored(0, 0, [0], scoring)])
+        plan = SchedulerOutput([TokenSpan(row, 0, [0, 0], Sampling(1))], scored=[Scored(0, 0, [0], scoring)])
         for top_k in (0, 2):
             sampling = Sampling(
                 1, 1.0, top_k, samples=ROWS_AT_ONCE, presence_penalty=1, logit_bias=((0, 1),), scoring=scoring
             )
             self.forward(plan)
-            self.sample(plan, [Choice(row, sampling, 2, 0, [0, 0], [], mask)])
+            self.sample(plan, [SamplingRequest(row, sampling, 2, 0, [0, 0], [], mask)])
 
     def _await_stages(self, pipeline: Pipeline, host: HostBatch) -> Tensor | None:
         """The states that this stage starts from. Nothing passes between stages inside a graph."""
@@ -225,7 +232,7 @@ class ModelRunner:
         tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
         return self._model.forward(tokens, batch, self._layers_kv, keep, after_layer, arrived, before_keep)
 
-    def _read(self, plan: Plan, hidden: Tensor) -> None:
+    def _read(self, plan: SchedulerOutput, hidden: Tensor) -> None:
         """Takes the rows of `_other_wanted`. Every rank runs the head, since that is a collective."""
         is_first, embedded = self._model.collectives.rank == 0, len(plan.embedded)
         if embedded and is_first:
@@ -254,7 +261,7 @@ class ModelRunner:
         table[where] = what
 
 
-def _other_wanted(plan: Plan, first_tokens: Ints, counts: Ints) -> list[Ints]:
+def _other_wanted(plan: SchedulerOutput, first_tokens: Ints, counts: Ints) -> list[Ints]:
     """The step's tokens whose hidden states are embeddings, and then those that predict a scored token."""
     return [
         (first_tokens + counts - 1)[plan.embedded],

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from ..kernels.interface import Kernels
-from ..loader.memory_plan import Capacity
-from ..pdmux.engine import Split
+from ..loader.memory_plan import MemoryPlan
+from ..pdmux.engine import SmPartition
 from ..pdmux.executors import split_gpu
 from ..scheduler.config import TOKENS_BESIDE_STREAMS
 from .cuda_graphs import MOST_MIXED_TOKENS, graph_shapes
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, capacity: Capacity, graphs: bool, two_lanes: bool
-) -> list[Split]:
+    runner: ModelRunner, kernels: Kernels, capacity: MemoryPlan, graphs: bool, two_lanes: bool
+) -> list[SmPartition]:
     """With `two_lanes`, the graphs belong to the lanes that it returns, and the runner has none."""
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.interface import Ints
 from ..request import has_penalties
 from ..runner.input_batch import upload
-from ..scheduler.output import Choice
+from ..scheduler.output import SamplingRequest
 
 _IN_PROMPT, _IN_OUTPUT = 1, 2  # what a token adds to its count: the first once, the second each time
 _LEAST_REPETITION_PENALTY = 1e-20  # dividing by less could overflow
@@ -36,7 +36,7 @@ def _biases_of(logit_bias: tuple[tuple[int, float], ...], early_stop_tokens: fro
     return _Biases(*(_entries([*of], [*of.values()]) for of in (always, too_early)))
 
 
-class Shaping:
+class LogitsProcessors:
     """Keeps what it knows of a request in its row, and builds that anew when the row changes hands."""
 
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
@@ -45,7 +45,7 @@ class Shaping:
         self._biases: dict[int, _Biases] = {}
         self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
 
-    def learn(self, choices: Sequence[Choice]) -> None:
+    def learn(self, choices: Sequence[SamplingRequest]) -> None:
         """Takes in what the choices say that their rows do not know yet."""
         outputs: list[tuple[int, int, int]] = []  # a row, a token and what to add to its count
         prompt: list[int] | None = None
@@ -67,7 +67,7 @@ class Shaping:
         if outputs:
             _add_at(self._counts, *upload(np.array(outputs, np.int32).T, self._device))
 
-    def apply(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+    def apply(self, scores: Tensor, choices: Sequence[SamplingRequest]) -> None:
         """In place, on float32 [choices, vocabulary]."""
         self._add_biases(scores, choices)
         if any(has_penalties(choice.sampling) for choice in choices):
@@ -79,14 +79,14 @@ class Shaping:
             forbidden = (masks[:, None] & self._bits == 0).view(len(choices), -1)
             scores.masked_fill_(forbidden[:, : scores.shape[1]], -torch.inf)
 
-    def _start(self, choice: Choice) -> None:
+    def _start(self, choice: SamplingRequest) -> None:
         sampling = choice.sampling
         # A grammar's masks forbid early stop tokens themselves.
         forbids_stops = sampling.min_new_tokens and sampling.grammar is None
         early_stop_tokens = sampling.stop_token_ids if forbids_stops else frozenset()
         self._biases[choice.row] = _biases_of(sampling.logit_bias, early_stop_tokens)
 
-    def _add_biases(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+    def _add_biases(self, scores: Tensor, choices: Sequence[SamplingRequest]) -> None:
         entries = []
         for choice in choices:
             always, too_early = self._biases[choice.row]
@@ -96,7 +96,7 @@ class Shaping:
             rows, tokens, values = upload(np.vstack((owners, np.hstack(entries))), self._device)
             _add_at(scores, rows, tokens, values.view(torch.float32))
 
-    def _penalise(self, scores: Tensor, choices: Sequence[Choice]) -> None:
+    def _penalise(self, scores: Tensor, choices: Sequence[SamplingRequest]) -> None:
         """The row of a choice without penalties holds any numbers, which its neutral values cancel."""
         penalties = [
             (max(s.repetition_penalty, _LEAST_REPETITION_PENALTY), s.frequency_penalty, s.presence_penalty)

@@ -16,14 +16,14 @@ from ...common.protocol.engine import Sampling
 from ..kernels.interface import Kernels
 from ..request import sampling_of
 from ..runner.input_batch import download, upload
-from ..scheduler.output import Choice, Detail, Plan, Span
-from .logits_processors import Shaping
+from ..scheduler.output import RowOutput, SamplingRequest, SchedulerOutput, TokenSpan
+from .logits_processors import LogitsProcessors
 from .logprobs import ROWS_AT_ONCE, Scores
 from .seeding import DRAW_COLUMNS, is_filtered, pack_draw
 
 
 @dataclass
-class Findings:
+class PendingOutputs:
     """Each entry has the rows that it is for: one for each item, in the items' order."""
 
     tokens: list[tuple[list[int], Tensor]] = field(default_factory=list)
@@ -31,11 +31,11 @@ class Findings:
     prompt_scores: list[tuple[list[int], Scores]] = field(default_factory=list)
     embeddings: list[tuple[list[int], Tensor]] = field(default_factory=list)
     # A step's spans, and for each of their tokens the sum of its hidden state, in which any NaN shows.
-    state_sums: list[tuple[list[Span], Tensor]] = field(default_factory=list)
+    state_sums: list[tuple[list[TokenSpan], Tensor]] = field(default_factory=list)
 
-    def read(self) -> dict[int, Detail]:
+    def read(self) -> dict[int, RowOutput]:
         """Only once the step has ended."""
-        details: dict[int, Detail] = defaultdict(Detail)
+        details: dict[int, RowOutput] = defaultdict(RowOutput)
         for rows, tokens in self.tokens:
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 details[row].tokens.append(token)
@@ -54,7 +54,7 @@ class Findings:
         return details
 
 
-def _rows_with_nan_states(spans: list[Span], sums: Tensor) -> Iterator[int]:
+def _rows_with_nan_states(spans: list[TokenSpan], sums: Tensor) -> Iterator[int]:
     """Passes over a single token that samples: its logits show a NaN, and it may be a rejected draft."""
     is_finite, start = np.isfinite(sums.numpy()), 0
     if is_finite.all():
@@ -83,9 +83,9 @@ class Sampler:
         self._kernels = kernels
         self._last_sampled = last_sampled
         self._device = last_sampled.device
-        self._shaping = Shaping(len(last_sampled), vocab_size, self._device)
+        self._shaping = LogitsProcessors(len(last_sampled), vocab_size, self._device)
 
-    def prepare(self, plan: Plan) -> Draws | None:
+    def prepare(self, plan: SchedulerOutput) -> Draws | None:
         """One for each span that samples, if any does."""
         draws, filtered = [], False
         for span in plan.spans:
@@ -100,7 +100,13 @@ class Sampler:
             return self._last_sampled[:0]
         return self._kernels.sample(logits, draws.table, self._last_sampled, draws.filtered, raw=True)
 
-    def choose(self, logits: Tensor, plan: Plan, choices: Sequence[Choice], findings: Findings) -> None:
+    def choose(
+        self,
+        logits: Tensor,
+        plan: SchedulerOutput,
+        choices: Sequence[SamplingRequest],
+        findings: PendingOutputs,
+    ) -> None:
         """Follows `draw`, and leaves `logits` as they are."""
         self._shaping.learn(choices)
         sampling_spans = (span for span in plan.spans if span.sampling is not None)

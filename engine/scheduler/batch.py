@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from enum import Enum
 
-from ..kv_cache.allocator import Paging
+from ..kv_cache.allocator import KvAllocator
 from ..request import Request
-from .output import LAST_SAMPLED, Choice, Plan, Scored, Span
+from .output import LAST_SAMPLED, SamplingRequest, SchedulerOutput, Scored, TokenSpan
 
 
-class Work(Enum):
+class BatchKind(Enum):
     """What a lane takes."""
 
     ALL = "all"
@@ -16,9 +16,9 @@ class Work(Enum):
     PROMPTS = "prompts"
 
 
-class Step:
-    def __init__(self, paging: Paging, work: Work) -> None:
-        self.plan = Plan()
+class ScheduledBatch:
+    def __init__(self, paging: KvAllocator, work: BatchKind) -> None:
+        self.plan = SchedulerOutput()
         self.work = work
         self.requests: list[Request] = []  # one for each span, up to those of drafted tokens
         self.streams = 0  # leading requests that decode
@@ -39,7 +39,7 @@ class Step:
         if not request.plain:
             samples = self._add_wishes(request, start, end, is_last=samples)
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
-        plan.spans.append(Span(request.row, start, tokens, request.draw if samples else None))
+        plan.spans.append(TokenSpan(request.row, start, tokens, request.draw if samples else None))
         if request.adapter is not None:
             plan.adapters[request.row] = request.adapter
         if request.on_blocks is not None:
@@ -59,12 +59,12 @@ class Step:
         if (end := request.planned + len(draft)) > request.listed:
             self._page(request, end)
         for position, token in enumerate(draft, request.planned):
-            self.plan.spans.append(Span(request.row, position, [token], request.draw))
+            self.plan.spans.append(TokenSpan(request.row, position, [token], request.draw))
         if request.constraint is not None:
             request.constraint.foresee(draft)
         self.drafts[span] = draft
 
-    def spans(self) -> Iterator[tuple[Span, Request]]:
+    def spans(self) -> Iterator[tuple[TokenSpan, Request]]:
         """Without those of drafted tokens."""
         return zip(self.plan.spans, self.requests, strict=False)
 
@@ -75,7 +75,7 @@ class Step:
             or any(self.requests[span].awaits_masks_ahead for span in self.drafts)
         )
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[SamplingRequest]:
         """Called once, after the step before has been committed and before the next is planned.
 
         A request whose mask is late gets no token. Its last position is planned again when it has the mask.

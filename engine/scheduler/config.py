@@ -10,7 +10,7 @@ TOKENS_BESIDE_STREAMS = 1792
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     page_size: int
     context_length: int  # never more than the pool holds, so any one request can run alone
     max_running: int

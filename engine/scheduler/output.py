@@ -10,7 +10,7 @@ from ...common.protocol.engine import Logprobs, Sampling, Scoring
 LAST_SAMPLED = -1  # in place of a token that only the device knows yet
 
 
-class Span(Struct, array_like=True, gc=False):
+class TokenSpan(Struct, array_like=True, gc=False):
     """Consecutive tokens of one request."""
 
     row: int
@@ -37,10 +37,10 @@ class Scored(Struct, array_like=True, gc=False):
     scoring: Scoring
 
 
-class Plan(Struct, array_like=True):
+class SchedulerOutput(Struct, array_like=True):
     """All that every rank must know."""
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[TokenSpan] = field(default_factory=list)
     page_updates: list[PageUpdate] = field(default_factory=list)
     marks_blocks: bool = False  # somebody wants to know as each block of layers has written its KV
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # from and to, before the step
@@ -50,7 +50,7 @@ class Plan(Struct, array_like=True):
     adapters: dict[int, str] = field(default_factory=dict)  # by row, the digests of those that have one
 
 
-class Choice(Struct, gc=False):
+class SamplingRequest(Struct, gc=False):
     """Replaces a span's plain draw. It is made once the step before has ended, so it knows every token."""
 
     row: int
@@ -63,7 +63,7 @@ class Choice(Struct, gc=False):
     drafted: Sequence[int] = ()  # tokens before the position that the row must not remember
 
 
-class Detail(Struct, gc=False):
+class RowOutput(Struct, gc=False):
     """What a step found for one row, beyond a plain draw."""
 
     tokens: list[int] = field(default_factory=list)  # of its choices: one for each sample or position
@@ -73,6 +73,6 @@ class Detail(Struct, gc=False):
     has_nan_states: bool = False  # the hidden state of one of its prompt tokens is NaN or infinite
 
 
-class Outcome(NamedTuple):
+class RunnerOutput(NamedTuple):
     tokens: list[int]  # one for each span that samples
-    details: dict[int, Detail]  # by row
+    details: dict[int, RowOutput]  # by row

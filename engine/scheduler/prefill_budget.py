@@ -5,7 +5,7 @@ _AIM = 0.9  # of the target, since steps vary
 _NEWEST = 1 / 4  # a step's weight in the running mean
 
 
-class Pace:
+class PrefillBudget:
     """Scales the last step's tokens by the time that it had to spare.
 
     Part of a step's time does not grow with its prompt tokens, so this nears the target from below.

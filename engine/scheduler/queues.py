@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ...common.protocol.engine import EngineStats, Failure, TokenEvent
-from ..kv_cache.allocator import Paging
+from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from .batch import Step
-from .config import Limits
-from .request_queue import Line
+from .batch import ScheduledBatch
+from .config import SchedulerConfig
+from .request_queue import RequestQueue
 from .timing import Stages
 
 
@@ -30,15 +30,15 @@ class Queues:
     """The half of the scheduler that does not look inside a step."""
 
     def __init__(
-        self, limits: Limits, pool: PagePool, stats: EngineStats, clock: Callable[[], float]
+        self, limits: SchedulerConfig, pool: PagePool, stats: EngineStats, clock: Callable[[], float]
     ) -> None:
         self.limits = limits
         self.pool = pool
-        self.paging = Paging(limits, pool)
+        self.paging = KvAllocator(limits, pool)
         self.stats = stats
         self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
         self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
-        self.waiting: Line[Request] = Line()  # hold no pages
+        self.waiting: RequestQueue[Request] = RequestQueue()  # hold no pages
         self.aside: dict[Request, None] = {}  # have had their turn, and wait for pages from the tiers
         self.tiers: LowerTiers | None = None
         self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
@@ -46,7 +46,7 @@ class Queues:
         self.next_import: Request | None = None  # waits outside, for the same rows and pages
         self.outbox: list[tuple[Request, TokenEvent]] = []
         self._free_rows = list(reversed(range(limits.max_running)))
-        self._in_flight: deque[Step] = deque()
+        self._in_flight: deque[ScheduledBatch] = deque()
 
     @property
     def idle(self) -> bool:
@@ -55,7 +55,7 @@ class Queues:
         )
 
     @property
-    def steps_in_flight(self) -> tuple[Step, ...]:
+    def steps_in_flight(self) -> tuple[ScheduledBatch, ...]:
         return tuple(self._in_flight)
 
     def add(self, request: Request) -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 TURNS_IN_A_ROUND = 4
 
 
-class Line(Generic[T]):
+class RequestQueue(Generic[T]):
     """Higher priorities go first, but one turn a round goes to the oldest, so that none starves."""
 
     def __init__(self) -> None:

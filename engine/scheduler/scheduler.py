@@ -12,24 +12,28 @@ from ...common.protocol.engine import EngineStats, Logprobs, TokenEvent, pack_lo
 from ..kv_cache.page_pool import PagePool
 from ..nan_guard import NanGuard
 from ..request import Request
-from ..speculation.speculator import Gain, Speculator
-from .batch import Step, Work
-from .config import TOKENS_BESIDE_STREAMS, Limits
-from .output import Detail, Outcome
-from .prefill_budget import Pace
+from ..speculation.speculator import AcceptedToken, Speculator
+from .batch import BatchKind, ScheduledBatch
+from .config import TOKENS_BESIDE_STREAMS, SchedulerConfig
+from .output import RowOutput, RunnerOutput
+from .prefill_budget import PrefillBudget
 from .queues import Queues
 
 
 class Scheduler(Queues):
     def __init__(
-        self, limits: Limits, pool: PagePool, stats: EngineStats, clock: Callable[[], float] = time.monotonic
+        self,
+        limits: SchedulerConfig,
+        pool: PagePool,
+        stats: EngineStats,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(limits, pool, stats, clock)
-        self.pace = Pace(limits.gap_target_s)
+        self.pace = PrefillBudget(limits.gap_target_s)
         self.speculator: Speculator | None = None
         self.nan_guard = NanGuard(self, self._finish)
 
-    def add_computed(self, request: Request, first: Detail) -> None:
+    def add_computed(self, request: Request, first: RowOutput) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
         request.computed = request.planned = request.next_scored = request.prompt_length
         self.paging.publish(request)
@@ -37,7 +41,7 @@ class Scheduler(Queues):
         self.stages.enter(request, "queue")
         self._deliver(request, first)
 
-    def plan(self, work: Work = Work.ALL) -> Step | None:
+    def plan(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""
         for request in [request for request in self.compiling if not request.awaits_mask]:
             del self.compiling[request]
@@ -46,18 +50,18 @@ class Scheduler(Queues):
             self._start_arrived()
         if not self._make_room_to_decode():
             return None
-        step, reading, streams = Step(self.paging, work), [], []
-        takes_streams = work is not Work.PROMPTS
-        for request in self.running if work is Work.ALL else self._free_for(work):
+        step, reading, streams = ScheduledBatch(self.paging, work), [], []
+        takes_streams = work is not BatchKind.PROMPTS
+        for request in self.running if work is BatchKind.ALL else self._free_for(work):
             known = len(request.tokens) + request.unseen
             if known - request.planned > 1:
                 reading.append(request)
             elif takes_streams and known < request.max_length and (request.plain or not request.sits_out):
                 streams.append(request)
         if speculator := self.speculator if takes_streams else None:
-            in_flight = [other for other in self._in_flight if other.work is not Work.PROMPTS]
+            in_flight = [other for other in self._in_flight if other.work is not BatchKind.PROMPTS]
             # While a prompt is read here, steps are long, and must follow each other without a pause.
-            if speculator.must_wait([] if reading and work is Work.ALL else streams, in_flight):
+            if speculator.must_wait([] if reading and work is BatchKind.ALL else streams, in_flight):
                 return None
             if drafting := speculator.plan_drafting():
                 step.plan = drafting
@@ -66,7 +70,7 @@ class Scheduler(Queues):
         for request in streams:
             step.add(request, 1)
         step.streams = len(streams)
-        if work is not Work.STREAMS:
+        if work is not BatchKind.STREAMS:
             self._add_prompts(step, reading)
         if speculator:
             speculator.add_drafts(step)
@@ -75,16 +79,16 @@ class Scheduler(Queues):
         self._in_flight.append(step)
         return step
 
-    def note_blocks(self, step: Step, blocks: int) -> None:
+    def note_blocks(self, step: ScheduledBatch, blocks: int) -> None:
         """The step has written the KV of this many blocks of layers."""
         for span, request in step.spans():
             if request.on_blocks is not None and not request.finished:
                 request.on_blocks(span.start + len(span.tokens), blocks)
 
-    def commit(self, step: Step, outcome: Outcome, duration_s: float) -> None:
+    def commit(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         """Takes the result of the oldest step in flight on its lane."""
         self._in_flight.remove(step)
-        if self.speculator is None or step.work is Work.PROMPTS:
+        if self.speculator is None or step.work is BatchKind.PROMPTS:
             self._commit_spans(step, outcome, duration_s)
         elif step.plan.draft_tokens:
             self.speculator.drafter.commit(outcome)
@@ -95,11 +99,11 @@ class Scheduler(Queues):
         if self.tiers is not None:
             self.tiers.note_step(duration_s)
 
-    def _commit_spans(self, step: Step, outcome: Outcome, duration_s: float) -> None:
+    def _commit_spans(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         self.nan_guard.check(step, outcome)
         tokens, size = iter(outcome.tokens), self.limits.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
-        if step.work is not Work.PROMPTS:  # it ends in the middle of the streams' gap
+        if step.work is not BatchKind.PROMPTS:  # it ends in the middle of the streams' gap
             self.stages.note_step(len(outcome.tokens))
         self.pace.note_step(step.prompt_tokens, step.is_paced, duration_s)
         self.pool.release([source for source, _ in step.plan.page_copies])
@@ -115,20 +119,22 @@ class Scheduler(Queues):
             if request.finished:
                 self._release(request)
             elif not request.plain:
-                detail = outcome.details.get(span.row) or Detail()
+                detail = outcome.details.get(span.row) or RowOutput()
                 if token is not None:
                     self.stats.generation_tokens_total += len(detail.tokens) - 1
-                    request.computed -= not detail.tokens  # it missed its choice: see `Step.choices`
+                    request.computed -= (
+                        not detail.tokens
+                    )  # it missed its choice: see `ScheduledBatch.choices`
                 self._progress(request, detail)
             elif token is None or request.on_progress is not None:
-                self._progress(request, Detail([] if token is None else [token]))
+                self._progress(request, RowOutput([] if token is None else [token]))
             else:
                 if request.computed // size > request.published_pages:
                     self.paging.publish(request)
                 request.unseen -= 1
                 self._append(request, token, None)
 
-    def _commit_gains(self, gains: list[Gain]) -> None:
+    def _commit_gains(self, gains: list[AcceptedToken]) -> None:
         """Each is what one more step would have brought. They come at once, so they have no gap."""
         for request, token, logprobs in gains:
             if request.finished:  # another of its samples has turned NaN
@@ -140,16 +146,16 @@ class Scheduler(Queues):
             self.stats.generation_tokens_total += len(gains)
             self.stats.timings.token_gaps_s.add(0, len(gains))
 
-    def _free_for(self, work: Work) -> list[Request]:
+    def _free_for(self, work: BatchKind) -> list[Request]:
         """Nothing orders one lane's steps after another's, so a request changes lanes only after a commit."""
         elsewhere = {
             request for step in self._in_flight if step.work is not work for request in step.requests
         }
         return [request for request in self.running if request not in elsewhere]
 
-    def _add_prompts(self, step: Step, reading: list[Request]) -> None:
+    def _add_prompts(self, step: ScheduledBatch, reading: list[Request]) -> None:
         budget, spent, has_streams, is_paced = self.limits.chunk_tokens, 0, bool(step.requests), False
-        if step.work is Work.PROMPTS and any(request.will_decode_next for request in self.running):
+        if step.work is BatchKind.PROMPTS and any(request.will_decode_next for request in self.running):
             budget = min(budget, TOKENS_BESIDE_STREAMS)
         for request in chain(reading, self._admitted()):
             if request.is_paced and has_streams:
@@ -170,7 +176,7 @@ class Scheduler(Queues):
                 break
         step.prompt_tokens, step.is_paced = spent, is_paced
 
-    def _progress(self, request: Request, detail: Detail) -> None:
+    def _progress(self, request: Request, detail: RowOutput) -> None:
         self.paging.publish(request)
         self._gather_scores(request, detail)
         if request.on_progress is not None:
@@ -186,11 +192,11 @@ class Scheduler(Queues):
             request.unseen -= 1
             self._deliver(request, detail)
 
-    def _gather_scores(self, request: Request, detail: Detail) -> None:
+    def _gather_scores(self, request: Request, detail: RowOutput) -> None:
         if request.prompt_logprobs is not None:
             request.prompt_logprobs += map(pack_logprobs, detail.prompt_logprobs)
 
-    def _deliver(self, request: Request, detail: Detail) -> None:
+    def _deliver(self, request: Request, detail: RowOutput) -> None:
         logprobs: list[Logprobs | None] = [*detail.logprobs] or [None] * len(detail.tokens)
         if not request.will_fork:
             self._append(request, detail.tokens[0], logprobs[0])

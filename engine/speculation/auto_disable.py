@@ -16,7 +16,7 @@ _TIMED_STEPS = 3
 _TIMES_LAST_STEPS = 256  # contexts grow, and requests come and go
 
 
-class Payoff:
+class AutoDisable:
     def __init__(self) -> None:
         self._steps = 0
         self._plain_s: dict[int, deque[float]] = {}  # by the number of streams
@@ -59,7 +59,7 @@ _LONGEST_REST_TOKENS = 128
 
 
 @dataclass(slots=True)
-class Record:
+class RequestSpecState:
     text: str = ""  # its tokens as characters, in which Python searches quickly
     misses: int = 0  # drafts in a row of which nothing was kept
     rests_until: int = 0  # it gets no draft while it has fewer tokens

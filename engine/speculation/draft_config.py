@@ -10,20 +10,20 @@ from ...common.config.engine import EngineSettings
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
 from ..loader.hub import model_folder, plain_vocabulary
-from ..loader.rank_config import Blueprint, draw_up
+from ..loader.rank_config import RankConfig, build_rank_config
 from ..models.config import read_model
 from .speculator import MOST_STREAMS
 
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams
 
 
-def draw_up_draft(model: Blueprint, cache_folder: Path) -> Blueprint | None:
+def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | None:
     settings, device = model.settings, model.device
     if (path := settings.speculative_draft_model_path) is None:
         return None
     with blaming_the_draft(path):
         _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
-        return draw_up(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+        return build_rank_config(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
 
 
 @contextmanager

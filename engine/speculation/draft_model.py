@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ...common.protocol.engine import Sampling
-from ..kv_cache.allocator import Paging
+from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from ..scheduler.config import Limits
-from ..scheduler.output import LAST_SAMPLED, Outcome, Plan, Span
+from ..scheduler.config import SchedulerConfig
+from ..scheduler.output import LAST_SAMPLED, RunnerOutput, SchedulerOutput, TokenSpan
 
 _MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
 
@@ -29,10 +29,10 @@ class _Seat:
 class ModelDrafter:
     """The two vocabularies may differ in the tokens at their ends, so only the shared ones pass between."""
 
-    def __init__(self, limits: Limits, pages: int, shared_tokens: int) -> None:
+    def __init__(self, limits: SchedulerConfig, pages: int, shared_tokens: int) -> None:
         self.pool = PagePool(pages)
         self._limits = limits
-        self._paging = Paging(limits, self.pool)
+        self._paging = KvAllocator(limits, self.pool)
         self._shared_tokens = shared_tokens
         self._seats: dict[Request, _Seat] = {}
         self._free_rows = list(range(limits.max_running))
@@ -40,7 +40,7 @@ class ModelDrafter:
     def may_draft(self, request: Request, count: int) -> bool:
         return len(request.tokens) + request.unseen + count <= self._limits.context_length
 
-    def plan(self, requests: list[Request], count: int) -> Plan | None:
+    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
         """Those that it is not asked about again give their pages up, and may find them in the cache."""
         for request, seat in list(self._seats.items()):
             self._confirm(seat)
@@ -49,12 +49,12 @@ class ModelDrafter:
         for request in requests:
             if request not in self._seats:
                 self._enter(request, count)
-        plan, budget = Plan(draft_tokens=count), self._limits.chunk_tokens
+        plan, budget = SchedulerOutput(draft_tokens=count), self._limits.chunk_tokens
         for seat in self._seats.values():
             budget -= self._add(plan, seat.twin, budget)
         return plan if plan.spans else None
 
-    def commit(self, outcome: Outcome) -> None:
+    def commit(self, outcome: RunnerOutput) -> None:
         for seat in self._seats.values():
             if detail := outcome.details.get(seat.twin.row):
                 seat.draft = list(takewhile(lambda token: 0 <= token < self._shared_tokens, detail.tokens))
@@ -100,7 +100,7 @@ class ModelDrafter:
         self._paging.extend(twin, tokens)
         return True
 
-    def _add(self, plan: Plan, twin: Request, budget: int) -> int:
+    def _add(self, plan: SchedulerOutput, twin: Request, budget: int) -> int:
         """Returns how much of the budget it took. Single tokens keep a step on the decode graphs."""
         start, end = min(twin.computed, len(twin.tokens) - 1), len(twin.tokens)
         reads = end - start > _MOST_SINGLE_TOKENS
@@ -114,14 +114,16 @@ class ModelDrafter:
         for at in range(start, end, length):
             tokens = [min(token, self._shared_tokens - 1) for token in twin.tokens[at : at + length]]
             plan.spans.append(
-                Span(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
+                TokenSpan(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
             )
         twin.computed = end
         return end - start if reads else 0
 
 
-def passes_of(plan: Plan) -> Iterator[Plan]:
-    yield Plan(plan.spans, plan.page_updates)
+def passes_of(plan: SchedulerOutput) -> Iterator[SchedulerOutput]:
+    yield SchedulerOutput(plan.spans, plan.page_updates)
     drafting = [span for span in plan.spans if span.sampling is not None]
     for n in range(plan.draft_tokens - 1 if drafting else 0):
-        yield Plan([Span(s.row, s.start + len(s.tokens) + n, [LAST_SAMPLED], s.sampling) for s in drafting])
+        yield SchedulerOutput(
+            [TokenSpan(s.row, s.start + len(s.tokens) + n, [LAST_SAMPLED], s.sampling) for s in drafting]
+        )

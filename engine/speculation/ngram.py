@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 
 from ..request import Request
-from ..scheduler.output import Outcome, Plan
+from ..scheduler.output import RunnerOutput, SchedulerOutput
 
 _WINDOWS = (2, 3, 4, 6, 8)  # how many last tokens are looked for; the longest that is found counts
 
@@ -13,11 +13,11 @@ class NgramDrafter:
         text = _text_of(request)
         return text.rfind(text[-_WINDOWS[0] :], 0, -1) >= 0
 
-    def plan(self, requests: list[Request], count: int) -> Plan | None:
+    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
         """It needs no device."""
         return None
 
-    def commit(self, outcome: Outcome) -> None:
+    def commit(self, outcome: RunnerOutput) -> None:
         """As `plan`."""
 
     def draft(self, request: Request, count: int) -> list[int]:

@@ -11,9 +11,9 @@ from typing import NamedTuple, Protocol
 from ...common.protocol.engine import EngineStats, Logprobs
 from ..request import Request
 from ..sampling.seeding import NO_TOKEN
-from ..scheduler.batch import Step
-from ..scheduler.output import Detail, Outcome, Plan
-from .auto_disable import Payoff
+from ..scheduler.batch import ScheduledBatch
+from ..scheduler.output import RowOutput, RunnerOutput, SchedulerOutput
+from .auto_disable import AutoDisable
 
 MOST_STREAMS = 32
 MOST_SPANS = 128  # of a step with drafts; beyond that, arithmetic costs as much as reading the weights
@@ -25,15 +25,15 @@ class Drafter(Protocol):
     def may_draft(self, request: Request, count: int) -> bool:
         """Asked while the request's last token may still be on the device."""
 
-    def plan(self, requests: list[Request], count: int) -> Plan | None:
+    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
         """What the device must do before `draft`."""
 
-    def commit(self, outcome: Outcome) -> None: ...
+    def commit(self, outcome: RunnerOutput) -> None: ...
 
     def draft(self, request: Request, count: int) -> list[int]: ...
 
 
-class Gain(NamedTuple):
+class AcceptedToken(NamedTuple):
     """The sample that follows a drafted token which was right."""
 
     request: Request
@@ -48,7 +48,7 @@ class Speculator:
         self, drafter: Drafter, most_tokens: int, stats: EngineStats, clock: Callable[[], float]
     ) -> None:
         self.drafter = drafter
-        self.payoff = Payoff()
+        self.payoff = AutoDisable()
         self._most_tokens = most_tokens  # of one draft
         self._stats = stats
         self._clock = clock
@@ -57,7 +57,7 @@ class Speculator:
         self._has_drafted = self._has_waited = False
         self._timed_from = 0.0
 
-    def must_wait(self, streams: list[Request], in_flight: list[Step]) -> bool:
+    def must_wait(self, streams: list[Request], in_flight: list[ScheduledBatch]) -> bool:
         """Whether the next step needs the results of those in flight. Comes before each plan."""
         if any(step.drafts or step.plan.draft_tokens for step in in_flight):
             return True
@@ -71,7 +71,7 @@ class Speculator:
             return True
         return False
 
-    def plan_drafting(self) -> Plan | None:
+    def plan_drafting(self) -> SchedulerOutput | None:
         """The drafter's step, if it is due."""
         if self._has_drafted or not self._chosen:
             return None
@@ -79,7 +79,7 @@ class Speculator:
         self._has_drafted = plan is not None
         return plan
 
-    def add_drafts(self, step: Step) -> None:
+    def add_drafts(self, step: ScheduledBatch) -> None:
         """To a step that is otherwise complete."""
         step.is_round = self._has_waited or bool(self._chosen)
         chosen, self._chosen = set(self._chosen), []
@@ -90,25 +90,25 @@ class Speculator:
                 if count > 0 and (draft := self._draft(request, count)):
                     step.add_draft(span, draft)
 
-    def settle(self, step: Step, outcome: Outcome) -> tuple[Outcome, list[Gain]]:
+    def settle(self, step: ScheduledBatch, outcome: RunnerOutput) -> tuple[RunnerOutput, list[AcceptedToken]]:
         """The step's outcome as it would be without drafts, and the tokens that come on top."""
-        gains: list[Gain] = []
+        gains: list[AcceptedToken] = []
         drawn = iter(outcome.tokens)
         own = {n: next(drawn) for n, (span, _) in enumerate(step.spans()) if span.sampling is not None}
         for span, draft in step.drafts.items():
-            request, found = step.requests[span], Detail([own[span], *islice(drawn, len(draft))])
+            request, found = step.requests[span], RowOutput([own[span], *islice(drawn, len(draft))])
             if request.finished:
                 continue
             # Tokens from NaN logits are dropped. If the request gets that far, a later step fails it there.
             finite = found.tokens.index(NO_TOKEN) if NO_TOKEN in found.tokens else len(found.tokens)
             if not request.plain:
-                found = outcome.details.get(request.row) or Detail()
-                outcome.details[request.row] = Detail(found.tokens[:1], found.logprobs[:1])
-            gains += self._check(request, draft, Detail(found.tokens[:finite], found.logprobs))
+                found = outcome.details.get(request.row) or RowOutput()
+                outcome.details[request.row] = RowOutput(found.tokens[:1], found.logprobs[:1])
+            gains += self._check(request, draft, RowOutput(found.tokens[:finite], found.logprobs))
         now = self._clock()
         self._time(step, len(gains), now - self._timed_from)
         self._timed_from = now
-        return Outcome([*own.values()], outcome.details), gains
+        return RunnerOutput([*own.values()], outcome.details), gains
 
     def _choose(self, streams: list[Request]) -> None:
         self._chosen = []
@@ -120,7 +120,7 @@ class Speculator:
         stops = request.sampling.stop_token_ids  # nothing is sampled after one
         return list(takewhile(lambda token: token not in stops, self.drafter.draft(request, count)))
 
-    def _check(self, request: Request, draft: list[int], found: Detail) -> list[Gain]:
+    def _check(self, request: Request, draft: list[int], found: RowOutput) -> list[AcceptedToken]:
         """A grammar may have left fewer samples than one for each drafted token and one more."""
         kept = 0
         while kept + 1 < len(found.tokens) and draft[kept] == found.tokens[kept]:
@@ -130,11 +130,11 @@ class Speculator:
         self._stats.spec_drafted_tokens_total += len(draft)
         self._stats.spec_accepted_tokens_total += kept
         return [
-            Gain(request, found.tokens[n], found.logprobs[n] if found.logprobs else None)
+            AcceptedToken(request, found.tokens[n], found.logprobs[n] if found.logprobs else None)
             for n in range(1, kept + 1)
         ]
 
-    def _time(self, step: Step, gained: int, duration_s: float) -> None:
+    def _time(self, step: ScheduledBatch, gained: int, duration_s: float) -> None:
         if len(step.requests) == step.streams <= MOST_STREAMS:  # a prompt's time says nothing of either kind
             if step.is_round:
                 self.payoff.note_round(step.streams, step.streams + gained, duration_s)

@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ...common.api.http.request_log import Fields, Journal
+from ...common.api.http.request_log import Fields, RequestLog
 from ...common.observability.request_timing import TraceMark
 from ...common.protocol.engine import Cancel, Export, Failure, Import, Settle, Submit, ToEngine
 from ..workers.worker import Worker
-from .request_state import Attempt, Flight, Placement
+from .request_state import Attempt, Placement, RequestState
 
 if TYPE_CHECKING:
     from ...common.observability.tracing import Span
 
 
 class AttemptJournal:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: RequestLog) -> None:
         self._journal = journal
-        self._spans: dict[Flight, Span] = {}
+        self._spans: dict[RequestState, Span] = {}
 
-    def begin(self, flight: Flight) -> TraceMark | None:
+    def begin(self, flight: RequestState) -> TraceMark | None:
         """Returns what the attempt's workers are to hand back with their stages."""
         if not (self._journal.tracer and flight.request.trace):
             return None
         span = self._spans[flight] = self._journal.tracer.begin_now("attempt", flight.request.trace)
         return span.mark()
 
-    def end(self, flight: Flight, attempt: Attempt, failure: Failure | None) -> None:
+    def end(self, flight: RequestState, attempt: Attempt, failure: Failure | None) -> None:
         span = self._spans.pop(flight, None)
         if not (span or failure):
             return
@@ -57,7 +57,7 @@ class Attempts:
     def __init__(
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
     ) -> None:
-        self.by_name: dict[str, Flight] = {}  # as workers know them
+        self.by_name: dict[str, RequestState] = {}  # as workers know them
         self.unsplit = self.local_prefills = 0
         self.journal: AttemptJournal | None = None
         self._serials = itertools.count(1)
@@ -65,7 +65,7 @@ class Attempts:
         self._random = random
         self._clock = clock
 
-    def launch(self, flight: Flight, placement: Placement) -> None:
+    def launch(self, flight: RequestState, placement: Placement) -> None:
         answering, exporting, is_local = placement
         submits = list(flight.submits(answering))
         names = {sample: submit.request_id for samples, submit in submits for sample in samples}
@@ -98,7 +98,7 @@ class Attempts:
                 for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
                     self._send(answering, Cancel(submit.request_id, sample))
 
-    def recall(self, flight: Flight, failure: Failure | None = None) -> None:
+    def recall(self, flight: RequestState, failure: Failure | None = None) -> None:
         """A side that only seems dead is cancelled too, so that it keeps nothing if it comes back."""
         if attempt := flight.attempt:
             for name in dict.fromkeys(attempt.names.values()):
@@ -112,13 +112,13 @@ class Attempts:
             self._send(worker, Settle(serial))
         return serial
 
-    def recall_sample(self, flight: Flight, sample: int) -> None:
+    def recall_sample(self, flight: RequestState, sample: int) -> None:
         if (attempt := flight.attempt) and attempt.is_resumed:
             self._tell_both(attempt, Cancel(attempt.names[sample]))
         elif attempt:  # prefill's work is shared by all samples, so it goes on
             self._send(attempt.answering, Cancel(attempt.names[sample], sample))
 
-    def close(self, flight: Flight, failure: Failure | None = None) -> None:
+    def close(self, flight: RequestState, failure: Failure | None = None) -> None:
         attempt, flight.attempt = flight.attempt, None
         assert attempt
         if self.journal:
@@ -129,7 +129,7 @@ class Attempts:
             del self.by_name[name]
             attempt.note_exported(name)
 
-    def close_sample(self, flight: Flight, sample: int) -> None:
+    def close_sample(self, flight: RequestState, sample: int) -> None:
         if (attempt := flight.attempt) and attempt.is_resumed:
             del self.by_name[name := attempt.names.pop(sample)]
             attempt.unanswered.discard(name)

@@ -14,7 +14,7 @@ from ..routing.placement import Placer
 from ..workers.worker import Worker
 from .attempts import Attempts
 from .failover import Cause, Later, Recovery
-from .request_state import Attempt, Flight
+from .request_state import Attempt, RequestState
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Dispatcher:
         self.recovery = Recovery(self.placer, self.attempts, settings, clock, later, self._fail)
         self._clock = clock
         self._later = later
-        self._flights: dict[str, Flight] = {}  # by the API's request id
+        self._flights: dict[str, RequestState] = {}  # by the API's request id
 
     def models(self) -> list[ServedModel]:
         return self.placer.models()
@@ -54,7 +54,7 @@ class Dispatcher:
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         model = model or self.choose_model()
         outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
-        flight = Flight(request, listener, outputs, model, self.placer.look_up(request, model))
+        flight = RequestState(request, listener, outputs, model, self.placer.look_up(request, model))
         self._begin(flight)
         self._flights[request.request_id] = flight
 
@@ -144,21 +144,21 @@ class Dispatcher:
             worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
             self.placer.note_change(worker)
 
-    def _begin(self, flight: Flight) -> None:
+    def _begin(self, flight: RequestState) -> None:
         """A long prompt is hashed over several turns of the loop, between which streams are written."""
         if flight.lookup.advance():
             self.attempts.launch(flight, self.placer.place(flight))
         else:
             self._later(0, partial(self._begin_later, flight))
 
-    def _begin_later(self, flight: Flight) -> None:
+    def _begin_later(self, flight: RequestState) -> None:
         try:
             if flight.is_open:
                 self._begin(flight)
         except ApiError as error:
             self._fail(flight, Failure(error.status, str(error)))
 
-    def _note_progress(self, flight: Flight, attempt: Attempt, event: TokenEvent) -> None:
+    def _note_progress(self, flight: RequestState, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
             flight.has_begun, flight.model = True, replace(attempt.answering.model, scope=flight.model.scope)
         if event.request_id in attempt.unanswered:
@@ -186,7 +186,7 @@ class Dispatcher:
         if moved:
             log.warning("%s was serving %d requests", worker, moved)
 
-    def _end_sample(self, flight: Flight, sample: int) -> None:
+    def _end_sample(self, flight: RequestState, sample: int) -> None:
         del flight.outputs[sample]
         if flight.is_open:
             self.attempts.close_sample(flight, sample)
@@ -194,12 +194,12 @@ class Dispatcher:
             self.attempts.close(flight)
             self._end(flight)
 
-    def _end(self, flight: Flight) -> None:
+    def _end(self, flight: RequestState) -> None:
         del self._flights[flight.request.request_id]
         flight.outputs.clear()
         self.recovery.acquit(flight)
 
-    def _fail(self, flight: Flight, failure: Failure) -> None:
+    def _fail(self, flight: RequestState, failure: Failure) -> None:
         if flight.is_open:  # another request's listener may just have cancelled it
             self.attempts.recall(flight, failure)
             self._end(flight)

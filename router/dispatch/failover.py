@@ -13,7 +13,7 @@ from ...common.protocol.engine import Failure
 from ..routing.placement import Placer
 from ..workers.worker import Worker
 from .attempts import Attempts
-from .request_state import LOSSES_OF_A_SUSPECT, Attempt, Flight, Trail
+from .request_state import LOSSES_OF_A_SUSPECT, Attempt, FailedAttempt, RequestState
 
 FIRST_PAUSE_S = 0.05  # lets the router hear of whatever else has failed with it
 LONGEST_PAUSE_S = 2.0
@@ -35,11 +35,13 @@ class Recovery:
         settings: RouterSettings,
         clock: Callable[[], float],
         later: Later,
-        fail: Callable[[Flight, Failure], None],
+        fail: Callable[[RequestState, Failure], None],
     ) -> None:
         self.retries: Counter[Cause] = Counter()
-        self.suspect: Flight | None = None  # runs with no other suspect, so that a loss is plainly its own
-        self.moved: dict[Flight, None] = {}  # that have got no further since
+        self.suspect: RequestState | None = (
+            None  # runs with no other suspect, so that a loss is plainly its own
+        )
+        self.moved: dict[RequestState, None] = {}  # that have got no further since
         self._placer = placer
         self._attempts = attempts
         self._settings = settings
@@ -47,7 +49,7 @@ class Recovery:
         self._later = later
         self._fail = fail
 
-    def take_failure(self, flight: Flight, attempt: Attempt, teller: Worker, failure: Failure) -> None:
+    def take_failure(self, flight: RequestState, attempt: Attempt, teller: Worker, failure: Failure) -> None:
         """Either side may pass on the other's verdict, so the blame goes by its source."""
         sides = attempt.answering, attempt.exporting
         culprit = next((side for side in sides if side and side.info.boot_id == failure.source), None)
@@ -79,7 +81,7 @@ class Recovery:
             flight.failed_handoffs += (culprit or teller) is attempt.exporting
             self.retry(flight, failure, "handoff_failed" if is_broken_pair else "worker_error")
 
-    def retry(self, flight: Flight, failure: Failure, cause: Cause) -> None:
+    def retry(self, flight: RequestState, failure: Failure, cause: Cause) -> None:
         tries = self._settings.retry_max_retries
         flight.moves += 1
         if cause != "worker_drained":
@@ -99,14 +101,14 @@ class Recovery:
             pause_s = min(FIRST_PAUSE_S * 2 ** max(0, flight.failures - 1), LONGEST_PAUSE_S)
             self._later(pause_s, partial(self._place_again, flight, failure))
 
-    def acquit(self, flight: Flight) -> None:
+    def acquit(self, flight: RequestState) -> None:
         """It has got further, or has ended."""
         flight.forgive()
         self.moved.pop(flight, None)
         if self.suspect is flight:
             self.suspect = None
 
-    def _withdraw(self, flight: Flight, failure: Failure) -> None:
+    def _withdraw(self, flight: RequestState, failure: Failure) -> None:
         attempt = flight.attempt
         assert attempt
         self._attempts.recall(flight, failure)
@@ -114,9 +116,9 @@ class Recovery:
         for side in attempt.answering, attempt.exporting:
             if side and attempt.needs(side):
                 serial = self._attempts.settle(side)
-                flight.trails.append(Trail(side, side.info.boot_id, flight.placements, serial))
+                flight.trails.append(FailedAttempt(side, side.info.boot_id, flight.placements, serial))
 
-    def _place_again(self, flight: Flight, failure: Failure) -> None:
+    def _place_again(self, flight: RequestState, failure: Failure) -> None:
         if not flight.is_settled:  # a loss must be counted before it risks another
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
             return
@@ -147,11 +149,11 @@ class Recovery:
                 else:
                     self._fail(flight, failure)
 
-    def _wait(self, flight: Flight, failure: Failure, patience_s: float, cause: str) -> None:
+    def _wait(self, flight: RequestState, failure: Failure, patience_s: float, cause: str) -> None:
         if not self._waits(flight, failure, patience_s):
             self._fail(flight, Failure(503, f"{failure.message}; the request cannot be moved: {cause}"))
 
-    def _waits(self, flight: Flight, failure: Failure, patience_s: float) -> bool:
+    def _waits(self, flight: RequestState, failure: Failure, patience_s: float) -> bool:
         """Has it looked at again soon, unless it has been stranded for too long."""
         if flight.stranded_at is None:
             flight.stranded_at = self._clock()
@@ -159,7 +161,7 @@ class Recovery:
             self._later(_LOOK_AGAIN_S, partial(self._place_again, flight, failure))
         return is_patient
 
-    def _can_serve(self, flight: Flight) -> bool:
+    def _can_serve(self, flight: RequestState) -> bool:
         try:
             self._placer.model_of(flight.model.scope)
         except ApiError:

@@ -50,7 +50,7 @@ class Attempt:
 
 
 @dataclass(eq=False, slots=True)
-class Trail:
+class FailedAttempt:
     """A worker of a failed attempt, until it has said that it outlived every step of that attempt."""
 
     worker: Worker
@@ -61,7 +61,7 @@ class Trail:
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class RequestState:
     request: Submit
     listener: Listener
     outputs: dict[int, list[int]]  # of each sample that has not ended
@@ -77,7 +77,7 @@ class Flight:
     # The rest counts since the request last got further.
     failures: int = 0
     free_failures: int = 0  # those of them that cost it no try
-    trails: list[Trail] = field(default_factory=list)
+    trails: list[FailedAttempt] = field(default_factory=list)
     failed_handoffs: int = 0
     has_turned_nan: bool = False
     shunned: set[Worker] = field(default_factory=set)

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from ...common.api.errors import ApiError, headers_for
 from ...common.api.http.body_budget import BodyBudget
 from ...common.api.http.drain import Gate
-from ...common.api.http.request_log import Entry, Journal
+from ...common.api.http.request_log import Entry, RequestLog
 from ...common.auth.cluster_key import Trust
 from ...common.auth.route_access import Guard
 from ...common.config.router import RouterSettings
@@ -31,7 +31,7 @@ GATE = web.AppKey("gate", Gate)
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
-    pool, guard, journal = Pool(settings), Guard(settings, trust), Journal(settings.telemetry, "router")
+    pool, guard, journal = Pool(settings), Guard(settings, trust), RequestLog(settings.telemetry, "router")
     membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
     run_pool, body_budget = with_discovery(pool), BodyBudget()
 

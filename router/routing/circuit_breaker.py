@@ -19,7 +19,7 @@ class _Rest:
     is_on_trial: bool = False
 
 
-class Bench:
+class CircuitBreaker:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._rests: dict[tuple[Worker, Worker], _Rest] = {}

@@ -15,7 +15,7 @@ _MAX_CAUSES = 16
 PairingKey = tuple[str, str | None]
 
 
-class Crew(list[Worker]):
+class WorkerGroup(list[Worker]):
     """Workers of one role."""
 
     @cached_property
@@ -28,8 +28,8 @@ class Version:
     """The workers of one fingerprint and one `TextHandling` that take new requests."""
 
     model: ServedModel
-    prefills: Crew = field(default_factory=Crew)
-    decodes: Crew = field(default_factory=Crew)
+    prefills: WorkerGroup = field(default_factory=WorkerGroup)
+    decodes: WorkerGroup = field(default_factory=WorkerGroup)
     credit: float = 0.0  # requests that it is owed
 
     @cached_property
@@ -49,7 +49,7 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ServingSet:
     partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
     whole: list[Worker]  # would serve whole requests: those decode workers, or else the one role that is left
     listed: Sequence[Worker]  # usable or not
@@ -84,7 +84,7 @@ class Lineup:
             version.model = replace(version.model, adapters=known | version.own_adapters)
         return versions
 
-    def narrowed_to(self, version: VersionKey) -> "Lineup":
+    def narrowed_to(self, version: VersionKey) -> "ServingSet":
         """Keeps only the workers of that version, if it has any."""
         if (own := self.versions.get(version)) is None:
             return self
@@ -92,7 +92,7 @@ class Lineup:
             return replace(self, whole=own.prefills + own.decodes)
         return replace(self, partners={each: self.partners[each] for each in own.prefills}, whole=own.decodes)
 
-    def inherit_credit(self, earlier: "Lineup") -> None:
+    def inherit_credit(self, earlier: "ServingSet") -> None:
         """Or a small version would get no request while workers come and go, as they do in a rollout."""
         for name in self.versions.keys() & earlier.versions.keys():
             self.versions[name].credit = earlier.versions[name].credit
@@ -114,21 +114,21 @@ class Lineup:
 
 def line_up(
     workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container[PairingKey], unsplit: bool
-) -> Lineup:
+) -> ServingSet:
     """Raises a 503 that says what is missing if nothing can serve.
 
     Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
     """
     if partners := _find_partners(workers):
         distinct = {id(decodes): decodes for decodes in partners.values()}
-        return Lineup(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
+        return ServingSet(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
     usable = [worker for worker in workers if not worker.obstacle]
     cause = misfit(usable[0], workers) if usable else None
     if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
-        return Lineup({}, [worker for worker in left if worker.role == left[0].role], workers)
+        return ServingSet({}, [worker for worker in left if worker.role == left[0].role], workers)
     if cause or not (usable and may_fall_back):
         raise no_pair(workers, *([cause] if cause else []), unsplit=unsplit)
-    return Lineup({}, usable, workers)
+    return ServingSet({}, usable, workers)
 
 
 def _find_partners(workers: Sequence[Worker]) -> dict[Worker, list[Worker]]:

@@ -11,11 +11,11 @@ from ...common.api.errors import ApiError
 from ...common.config.router import RouterSettings
 from ...common.protocol.engine import Submit
 from ...common.protocol.registration import WorkerRole
-from ..dispatch.request_state import Flight, Placement
+from ..dispatch.request_state import Placement, RequestState
 from ..workers.worker import Worker
-from .circuit_breaker import Bench
+from .circuit_breaker import CircuitBreaker
 from .model_names import ModelNames, Scope
-from .pairing import Lineup, PairingKey, Version, line_up, misfit, pairing_key
+from .pairing import PairingKey, ServingSet, Version, line_up, misfit, pairing_key
 from .policies import CacheAware, Chooser, Policies
 from .prefix_index import CacheIndex
 from .prefix_match import Lookup
@@ -35,7 +35,7 @@ class _ScopeState:
     warm_at: float | None  # from when one role may serve whole requests
     had_both_roles: bool
     had_pairs: set[PairingKey] = field(default_factory=set)  # in the last line-up that had any
-    lineup: Lineup | None = None  # the last that could serve
+    lineup: ServingSet | None = None  # the last that could serve
     outage: str | None = None  # why that one cannot serve now
     made_from: object = None  # the state of the workers that `lineup` and `outage` stand for
 
@@ -44,7 +44,7 @@ class Placer:
     def __init__(
         self, workers: Sequence[Worker], settings: RouterSettings, random: Random, clock: Callable[[], float]
     ) -> None:
-        self.bench = Bench(clock)
+        self.bench = CircuitBreaker(clock)
         self.index = CacheIndex(self._needs_index)
         self.names = ModelNames(workers, self._servable_fingerprints)
         self._workers = workers
@@ -169,7 +169,7 @@ class Placer:
             return len(roles) > 1
         return min(roles.count("prefill"), roles.count("decode")) > 1
 
-    def place(self, flight: Flight) -> Placement:
+    def place(self, flight: RequestState) -> Placement:
         """Raises a 503 if no worker can take it, and a 429 if those that can are full."""
         now = self._clock()
 
@@ -196,7 +196,7 @@ class Placer:
         return Placement(_choose(policy, list(filter(has_room, candidates)), flight))
 
     def _place_quickly(
-        self, flight: Flight, version: Version, has_room: Callable[[Worker], bool]
+        self, flight: RequestState, version: Version, has_room: Callable[[Worker], bool]
     ) -> Placement | None:
         """A new request, among a few workers. None if those will not do, although others may."""
         lookup, policies = flight.lookup, self._policies
@@ -228,7 +228,9 @@ class Placer:
         self.bench.note_use(prefill, decode)
         return Placement(decode, prefill)
 
-    def _pair(self, flight: Flight, lineup: Lineup, has_room: Callable[[Worker], bool]) -> Placement | None:
+    def _pair(
+        self, flight: RequestState, lineup: ServingSet, has_room: Callable[[Worker], bool]
+    ) -> Placement | None:
         if self._may_fall_back and flight.failed_handoffs >= HANDOFFS_BEFORE_GIVING_UP:
             return None
 
@@ -275,7 +277,7 @@ class Placer:
             )
         return self._scopes[scope]
 
-    def _line_up(self, scope: Scope) -> Lineup:
+    def _line_up(self, scope: Scope) -> ServingSet:
         """Lines up all the workers of a scope, or raises a 503. The result is kept until a worker changes."""
         state, may_fall_back = self._state_of(scope), self._may_fall_back_now(scope)
         if state.made_from != (made_from := (Worker.changes, len(self._workers), may_fall_back)):
@@ -298,7 +300,7 @@ class Placer:
         assert state.lineup
         return state.lineup
 
-    def _line_up_for(self, flight: Flight) -> Lineup:
+    def _line_up_for(self, flight: RequestState) -> ServingSet:
         scope = self.names.current_scope(flight.model.scope)
         listed, had_pairs = self.names.workers_of(scope), self._state_of(scope).had_pairs
         workers = [worker for worker in listed if worker.obstacle or flight.suits(worker.model)]
@@ -322,16 +324,16 @@ class Placer:
         return self._may_fall_back and state.warm_at is not None and now >= state.warm_at
 
 
-def _oldest_model(lineup: Lineup) -> ServedModel:
+def _oldest_model(lineup: ServingSet) -> ServedModel:
     return next(iter(lineup.versions.values())).model
 
 
-def _has_worn_out(flight: Flight, decodes: list[Worker]) -> bool:
+def _has_worn_out(flight: RequestState, decodes: list[Worker]) -> bool:
     """Each has failed it, as one does whose pool is in quarantine. A single failure may be chance."""
     return flight.failures > 1 and flight.shunned.issuperset(decodes)
 
 
-def _choose(policy: Chooser, free: list[Worker], flight: Flight) -> Worker:
+def _choose(policy: Chooser, free: list[Worker], flight: RequestState) -> Worker:
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
     return policy.choose([worker for worker in free if worker not in flight.shunned] or free, flight.lookup)

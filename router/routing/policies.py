@@ -11,7 +11,7 @@ from typing import Self
 
 from ...common.config.router import Policy, RouterSettings
 from ..workers.worker import Worker
-from .pairing import Crew
+from .pairing import WorkerGroup
 from .prefix_match import Lookup
 
 SMALL_CREW = 8  # in a larger one only a few workers are compared
@@ -25,7 +25,7 @@ class Chooser(ABC):
     def __init__(self, random: Random) -> None:
         self._random = random
 
-    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+    def shortlist(self, crew: WorkerGroup, lookup: Lookup) -> Sequence[Worker]:
         """Those that are worth comparing, found without walking a large crew."""
         if (size := len(crew)) <= SMALL_CREW:
             return crew
@@ -48,7 +48,7 @@ class PowerOfTwo(Chooser):
 class RoundRobin(Chooser):
     """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
 
-    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+    def shortlist(self, crew: WorkerGroup, lookup: Lookup) -> Sequence[Worker]:
         return crew
 
     def choose(self, workers: Sequence[Worker], lookup: Lookup | None = None) -> Worker:
@@ -62,7 +62,7 @@ class CacheAware(Chooser):
         super().__init__(random)
         self._requests: dict[int, tuple[int, int]] = {}  # by their longest prefix: how many, and its holders
 
-    def shortlist(self, crew: Crew, lookup: Lookup) -> Sequence[Worker]:
+    def shortlist(self, crew: WorkerGroup, lookup: Lookup) -> Sequence[Worker]:
         if len(crew) <= SMALL_CREW:
             return crew
         return [*lookup.some_holders(crew, self._random), *super().shortlist(crew, lookup)]

@@ -10,7 +10,7 @@ from ...common.page_hashes import extend_page_hashes, page_keys
 from ...common.protocol.engine import Submit
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
-from .pairing import Crew
+from .pairing import WorkerGroup
 from .prefix_index import CacheIndex
 
 PAGES_A_TURN = 256  # of the event loop
@@ -76,7 +76,7 @@ class Lookup:
         count, bits = self._longest[role]
         return count and self._keys[count - 1], bits
 
-    def some_holders(self, crew: Crew, random: Random) -> list[Worker]:
+    def some_holders(self, crew: WorkerGroup, random: Random) -> list[Worker]:
         """Two that hold the most of the prompt, and one that holds its start, in case those are busy."""
         if not (most := self.longest_prefix(crew[0].role)[1] & crew.cache_bits):  # some may have left since
             return []

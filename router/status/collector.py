@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ... import __version__
 from ...common.api.errors import ApiError
-from ...common.api.http.request_log import Journal
+from ...common.api.http.request_log import RequestLog
 from ...common.observability.request_timing import STAGES
 from ...common.protocol.engine import EngineStats
 from ..workers.worker import Worker
@@ -39,7 +39,7 @@ class StatusBoard:
     def __init__(
         self,
         workers: Sequence[Worker],
-        journal: Journal,
+        journal: RequestLog,
         degradation: Callable[[], str | None],
         retries: Callable[[], int] | None = None,
         stats_of: Callable[[Worker], EngineStats | None] = lambda _: None,

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ...common.api.backend import EngineView, ServedModel
 from ...common.api.errors import ApiError
-from ...common.api.http.request_log import Journal
+from ...common.api.http.request_log import RequestLog
 from ...common.auth.cluster_key import Trust
 from ...common.config.router import RouterSettings
 from ...common.engine_client import EngineClient
@@ -50,7 +50,7 @@ class Cluster(Registry):
         super().__init__(settings, keep_connections=False)
         self._trust = trust
         self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
-        self.journal = Journal(settings.telemetry, "router")
+        self.journal = RequestLog(settings.telemetry, "router")
         self.dispatcher.attempts.journal = AttemptJournal(self.journal)
         self._clients: dict[Worker, EngineClient] = {}
         self._tokenizers = WorkerTokenizers(self.workers)

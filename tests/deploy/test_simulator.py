@@ -15,12 +15,12 @@ from twostroke.deploy.simulator.run import simulate
 from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
 from twostroke.engine import event_loop, intake
-from twostroke.engine.handoff import Holdings
+from twostroke.engine.handoff import PoolClaims
 from twostroke.engine.kv_cache.page_pool import PageAccountingError
 from twostroke.engine.sampling.grammar import _Constraint
 from twostroke.engine.scheduler.scheduler import Scheduler
 from twostroke.router.dispatch import attempts, failover
-from twostroke.router.dispatch.request_state import Attempt, Flight
+from twostroke.router.dispatch.request_state import Attempt, RequestState
 from twostroke.router.routing.prefix_index import Mirror
 from twostroke.transfer import receiver_states, sender_states
 
@@ -89,7 +89,7 @@ def change_resumes(patch, change):
     def submits(real, flight, answering):
         return [(samples, change(each) if each.resume else each) for samples, each in real(flight, answering)]
 
-    wrap(patch, Flight, "submits", submits)
+    wrap(patch, RequestState, "submits", submits)
 
 
 def decode_frees_pages_on_a_time_out(patch):
@@ -167,7 +167,7 @@ def a_lost_done_is_not_repeated(patch):
 
 
 def reservations_overlook_the_exports_of_their_worker(patch):
-    patch.setattr(Holdings, "oldest_export", lambda holdings: None)
+    patch.setattr(PoolClaims, "oldest_export", lambda holdings: None)
     patch.setattr(scenario, "_SHARE_THAT_SWAPS", 1)
 
 

@@ -13,7 +13,7 @@ from support.engines import LocalEngine
 from support.processes import wait_until
 from twostroke.engine.runner import torch_threads
 from twostroke.engine.runner.cpu_load import CpuTimes, count_free_cores, read_cpu_times
-from twostroke.engine.runner.executor import ThreadLane
+from twostroke.engine.runner.executor import ThreadExecutor
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def threads_of_next_step(lane_arguments):
     """Returns a function that runs one step on a CPU lane, and gives the thread count that the step had."""
     counts = []
     runner = SimpleNamespace(forward=lambda *_, **__: counts.append(torch.get_num_threads()))
-    lane = ThreadLane(runner, wake=lambda: None, **lane_arguments)
+    lane = ThreadExecutor(runner, wake=lambda: None, **lane_arguments)
 
     def step():
         lane.forward(None, False)
@@ -93,7 +93,7 @@ def test_load_that_arrives_during_a_step_takes_effect_at_the_next_layer(monkeypa
         on_layer()
         counts.append(torch.get_num_threads())
 
-    lane = ThreadLane(SimpleNamespace(forward=forward), 2, lambda: None)
+    lane = ThreadExecutor(SimpleNamespace(forward=forward), 2, lambda: None)
     lane.forward(None, False)
     wait_until(lane.forward_done)
     assert counts == [2, 1]

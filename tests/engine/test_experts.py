@@ -89,7 +89,7 @@ def test_a_file_is_opened_once_for_many_small_tensors_and_closed_after_enough(ti
     monkeypatch.setattr(weights, "safe_open", lambda *args: opened.append(args) or real(*args))
     monkeypatch.setattr(weights, "_BYTES_BEFORE_CLOSING", 9 * norm.nbytes)
     for _ in range(30):
-        checkpoint.fill("model.norm.weight", norm, [weights.Cut.whole(64)])
+        checkpoint.fill("model.norm.weight", norm, [weights.ShardRange.whole(64)])
     assert len(opened) == 3
 
 

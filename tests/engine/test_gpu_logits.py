@@ -9,7 +9,7 @@ from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.attention.backend import GpuAttention
 from twostroke.engine.kernels.launch import overlap
-from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 pytestmark = pytest.mark.gpu
 # A long first chunk, a chunk after it, graphs with prompt tokens, mixed steps and decode steps.
@@ -36,12 +36,14 @@ class Reference:
         updates, done = [PageUpdate(row, 0, pages[row]) for row in range(2)], [0, 0]
         for counts in STEPS:
             spans = [
-                Span(row, done[row], self.tokens[row, done[row] : done[row] + count].tolist(), Sampling(1))
+                TokenSpan(
+                    row, done[row], self.tokens[row, done[row] : done[row] + count].tolist(), Sampling(1)
+                )
                 for row, count in enumerate(counts)
                 if count
             ]
             lane = for_prompts if max(counts) > 1 else for_streams
-            lane.forward(plan := Plan(spans, updates), watched=False)
+            lane.forward(plan := SchedulerOutput(spans, updates), watched=False)
             lane.sample(plan, [])
             while (outcome := lane.result()) is None:
                 pass

@@ -1,6 +1,6 @@
 """The order in which waiting requests are served."""
 
-from twostroke.engine.scheduler.request_queue import TURNS_IN_A_ROUND, Line
+from twostroke.engine.scheduler.request_queue import TURNS_IN_A_ROUND, RequestQueue
 
 
 def served(line, is_ready=None):
@@ -12,7 +12,7 @@ def served(line, is_ready=None):
 
 
 def line_of(**priorities):
-    line = Line()
+    line = RequestQueue()
     for item, priority in priorities.items():
         line.add(item, priority)
     return line

@@ -17,7 +17,7 @@ from twostroke.common.protocol.engine import (
 )
 from twostroke.engine.intake import objection, request_of
 from twostroke.engine.sampling.logprobs import ROWS_AT_ONCE
-from twostroke.engine.scheduler.config import Limits
+from twostroke.engine.scheduler.config import SchedulerConfig
 
 
 @torch.inference_mode()
@@ -119,7 +119,9 @@ def test_an_embedding_takes_nothing_that_it_cannot_honour(tight):
 def test_too_many_prompt_logprobs_are_refused():
     def failure(prompt_from):
         submit = Submit("", [1] * 4098, Sampling(1, scoring=Scoring(128, (1,) * 127, prompt_from)))
-        return objection(submit, request_of(submit, b"", frozenset()), VOCAB_SIZE, Limits(16, 8192, 1, 1, 0))
+        return objection(
+            submit, request_of(submit, b"", frozenset()), VOCAB_SIZE, SchedulerConfig(16, 8192, 1, 1, 0)
+        )
 
     assert failure(2) is None
     assert failure(1).status == 400

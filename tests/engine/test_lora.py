@@ -19,7 +19,7 @@ from support.tiny_models import random_prompts, reference_model, write_draft_of
 from twostroke.common.page_hashes import chain_seed
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.engine.kernels.reference.backend import TorchKernels
-from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 TIGHT = {"max_total_tokens": 256, "num_reserved_decode_tokens": 0, "chunked_prefill_size": 24}
 PROMPT = random_prompts(20)[0]
@@ -33,10 +33,10 @@ def submit(client, name, prompt, sampling, **more):
 def logits_of(engine, names):
     """After `PROMPT`, with each of these adapters, all in one step."""
     loaded, rows = engine.loaded, range(len(names))
-    spans = [Span(row, 0, PROMPT, Sampling(1)) for row in rows]
+    spans = [TokenSpan(row, 0, PROMPT, Sampling(1)) for row in rows]
     digests = {row: loaded.adapters[name] for row, name in enumerate(names) if name}
     pages = [PageUpdate(row, 0, [2 * row, 2 * row + 1]) for row in rows]
-    loaded.runner.forward(Plan(spans, pages, adapters=digests))
+    loaded.runner.forward(SchedulerOutput(spans, pages, adapters=digests))
     return loaded.runner.logits
 
 

@@ -26,7 +26,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit
 from twostroke.engine.nan_guard import NAN_FAILURE
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.output import Detail, PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, RowOutput, SchedulerOutput, TokenSpan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SAMPLES_POISON = ((POISON, 100.0),)  # as a logit_bias, so that the first decode step turns NaN
@@ -213,14 +213,14 @@ def test_an_adapter_that_overflows_fails_its_own_requests_only(model, tiny_adapt
 
 
 def test_rank_0_sees_a_nan_in_a_chunk_without_logits_across_ranks_and_stages(poisoned):
-    spans = [Span(0, 0, [1, POISON, 2], None), Span(1, 0, [1, 2, 3], None)]
-    plan = Plan(spans, [PageUpdate(row, 0, [row]) for row in range(2)])
+    spans = [TokenSpan(0, 0, [1, POISON, 2], None), TokenSpan(1, 0, [1, 2, 3], None)]
+    plan = SchedulerOutput(spans, [PageUpdate(row, 0, [row]) for row in range(2)])
 
     def run_step(runner):
         runner.forward(plan)
         return runner.sample(plan)[1].read()
 
-    assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == {0: Detail(has_nan_states=True)}
+    assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == {0: RowOutput(has_nan_states=True)}
 
 
 class ScriptedDrafter:

@@ -6,7 +6,7 @@ from support.stand_ins import stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import expected_tokens
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.prefill_budget import LEAST_TOKENS, Pace
+from twostroke.engine.scheduler.prefill_budget import LEAST_TOKENS, PrefillBudget
 
 TARGET_S, TOKEN_S = 0.025, 0.0001
 PROMPT = [n % 50 for n in range(1500)]
@@ -45,7 +45,7 @@ def test_a_prompt_gets_on_where_the_streams_alone_miss_the_target():
 
 
 def test_a_worker_is_pressed_until_its_streams_are_seen_to_leave_half_the_target():
-    pace, found = Pace(TARGET_S), []
+    pace, found = PrefillBudget(TARGET_S), []
     for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (LEAST_TOKENS, 0.013):
         for _ in range(20):
             pace.note_step(tokens, False, duration_s)

@@ -11,7 +11,7 @@ from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.loader.tensor_reader import weight_bytes
 from twostroke.engine.runner.input_batch import Shape, unpack
-from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, SchedulerOutput, TokenSpan
 
 FIRST_PAGES = [PageUpdate(row, 0, [row]) for row in range(2)]
 
@@ -58,14 +58,14 @@ def test_a_stage_reads_and_plans_only_its_own_matrices(tiny_model, monkeypatch, 
 def test_a_step_of_prompts_does_not_wait_for_the_step_before_it(deep):
     """One thread takes each stage through both steps in turn, so any such wait would never end."""
     runners = runners_on_ranks(deep, 1, stages=3)
-    plans = [Plan([Span(row, 0, PROMPTS[row], Sampling(2))], FIRST_PAGES) for row in range(2)]
+    plans = [SchedulerOutput([TokenSpan(row, 0, PROMPTS[row], Sampling(2))], FIRST_PAGES) for row in range(2)]
 
     def run(runner, plan):
         runner.forward(plan)
         return runner.sample(plan)[0].tolist()
 
     first_tokens = [[run(runner, plan) for plan in plans] for runner in reversed(runners)][-1]
-    both = Plan([Span(row, 6, [LAST_SAMPLED], Sampling(2)) for row in range(2)])
+    both = SchedulerOutput([TokenSpan(row, 6, [LAST_SAMPLED], Sampling(2)) for row in range(2)])
     second_tokens = on_all(runners, lambda runner: run(runner, both))
     for prompt, first, second in zip(PROMPTS, first_tokens, second_tokens, strict=False):
         assert [*first, second] == reference_tokens(deep, prompt, 2)
@@ -74,7 +74,7 @@ def test_a_step_of_prompts_does_not_wait_for_the_step_before_it(deep):
 @pytest.mark.parametrize(("stages", "layers_written"), [(1, [2, 4, 6]), (2, [5, 5, 6]), (3, [7, 7, 7])])
 def test_a_block_is_marked_once_every_stage_has_written_its_layers(deep, stages, layers_written):
     runners, marks = runners_on_ranks(deep, 1, stages=stages), []
-    plan = Plan([Span(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, marks_blocks=True)
+    plan = SchedulerOutput([TokenSpan(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, marks_blocks=True)
 
     def mark(blocks):
         marks.append((blocks, sum(bool(kv.any()) for runner in runners for kv in runner._layers_kv)))

@@ -24,12 +24,12 @@ from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
 from twostroke.engine.kernels.triton_backend import TritonKernels
-from twostroke.engine.loader.memory_plan import plan_capacity
-from twostroke.engine.loader.rank_config import draw_up
+from twostroke.engine.loader.memory_plan import plan_memory
+from twostroke.engine.loader.rank_config import build_rank_config
 from twostroke.engine.runner.cuda_graphs import graph_shapes
 from twostroke.engine.runner.input_batch import HostBatch
-from twostroke.engine.scheduler.output import Plan, Span
-from twostroke.engine.speculation.draft_config import draw_up_draft
+from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
+from twostroke.engine.speculation.draft_config import build_draft_config
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -246,14 +246,14 @@ def test_a_draft_model_gets_a_tenth_of_what_both_weights_leave_of_a_ranks_share(
 ):
     """Also where the model's weights take nearly all of that share."""
     settings = EngineSettings(model_path=model, tp_size=ranks, mem_fraction_static=0.5, **standalone(draft))
-    large = replace(draw_up(settings, Ranks(), torch.device("cpu"), tmp_path), weight_bytes=2**32)
-    small = draw_up_draft(large, tmp_path)
+    large = replace(build_rank_config(settings, Ranks(), torch.device("cpu"), tmp_path), weight_bytes=2**32)
+    small = build_draft_config(large, tmp_path)
     weight_bytes = large.weight_bytes + small.weight_bytes
 
     def pages(room):
         total = 2 * ranks * (weight_bytes + room * large.layout.page_bytes)
         monkeypatch.setattr("twostroke.engine.loader.memory_plan.memory_of", lambda _: (total, total))
-        return [each.pages for each in plan_capacity(large, small, Ranks())]
+        return [each.pages for each in plan_memory(large, small, Ranks())]
 
     assert (pages(1000), pages(2)) == ([900, 100], [1, 1])
     with pytest.raises(SetupError, match=r"take 4\.00 GiB, the draft model's 0\.00 GiB, and its steps"):
@@ -268,8 +268,10 @@ def test_every_step_with_drafts_fits_a_decode_graph(context):
     graphs = [shape for shape in graph_shapes(MOST_SPANS, 8192, 33, kernels.tile_tokens) if not shape.tiles]
     for streams in range(1, MOST_STREAMS + 1):
         positions = range(context, context + min(5, MOST_SPANS // streams))
-        spans = [Span(row, position, [0], Sampling(1)) for row in range(streams) for position in positions]
-        needed = HostBatch.of(Plan(spans), kernels).shape
+        spans = [
+            TokenSpan(row, position, [0], Sampling(1)) for row in range(streams) for position in positions
+        ]
+        needed = HostBatch.of(SchedulerOutput(spans), kernels).shape
         graph = next(shape for shape in graphs if shape.tokens >= needed.tokens)
         assert all(n <= most for n, most in zip(needed, graph, strict=True))
 

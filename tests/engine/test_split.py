@@ -16,7 +16,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import expected_tokens
 from twostroke.deploy.up.settings import UpSettings
-from twostroke.engine.pdmux.engine import Split, SplitEngine
+from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.pdmux.green_contexts import stream_pairs
 from twostroke.engine.request import Request
 from twostroke.engine.scheduler.config import TOKENS_BESIDE_STREAMS
@@ -34,8 +34,10 @@ class Device:
         limits = {"chunk_tokens": chunk_tokens, "gap_target_s": 0.025, "weight_tokens": 3600}
         plain = stand_in_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.lane, plain.scheduler
-        splits = [Split(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS]
-        self.engine = SplitEngine(self.scheduler, splits, lambda: self.now)
+        splits = [
+            SmPartition(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS
+        ]
+        self.engine = PdmuxEngine(self.scheduler, splits, lambda: self.now)
 
     def add(self, prompt, count):
         self.scheduler.add(request := Request("r", list(prompt), Sampling(count)))
@@ -169,7 +171,7 @@ def test_tokens_equal_transformers_through_chunks_the_cache_and_retraction(tiny_
     path, prompts = tiny_model("qwen3"), random_prompts(1, 15, 16, 17, 51, 130, 333)
     limits = {"max_total_tokens": 400, "chunked_prefill_size": 50, "num_reserved_decode_tokens": 0}
     engine = LocalEngine(path, device=device, enable_pdmux=True, **limits)
-    assert isinstance(engine.engine, SplitEngine) and bool(engine.loaded.gpu_splits) == (device == "cuda")
+    assert isinstance(engine.engine, PdmuxEngine) and bool(engine.loaded.gpu_splits) == (device == "cuda")
     prompts += random_prompts(*[40] * 8, seed=1)
     expected = [reference_tokens(path, prompt, 40) for prompt in prompts]
     assert engine.generate(prompts, 40) == engine.generate(prompts[::-1], 40)[::-1] == expected

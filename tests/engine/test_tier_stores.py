@@ -24,7 +24,7 @@ from twostroke.common.config.hicache import RedisUrl
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import Fingerprint, KvLayout
 from twostroke.engine.hicache.commands import Result
-from twostroke.engine.hicache.storage.base import Shelf
+from twostroke.engine.hicache.storage.base import StorageIo
 from twostroke.engine.hicache.storage.file import FileStore, PlainIo, Space
 from twostroke.engine.hicache.storage.nixl import NixlIo
 from twostroke.engine.hicache.storage.redis import RedisServer, RedisStore
@@ -46,14 +46,14 @@ def part_of(pages, rank, ranks):
 
 
 def write(open_store, count=3, first=0):
-    return Shelf(pages_of(count), MODEL, 0, 1, open_store).write(HASHES[first:][:count], range(count))
+    return StorageIo(pages_of(count), MODEL, 0, 1, open_store).write(HASHES[first:][:count], range(count))
 
 
 def read(open_store, count=3, rank=0, ranks=1, model=MODEL):
     """Checks the pages that it says it has read."""
     expected = part_of(pages_of(count), rank, ranks)
     host = np.zeros_like(expected)
-    result = Shelf(host, model, rank, ranks, open_store).read(HASHES[:count], range(count))
+    result = StorageIo(host, model, rank, ranks, open_store).read(HASHES[:count], range(count))
     assert (host == expected)[: result.pages].all()
     return result
 
@@ -93,7 +93,9 @@ def test_pages_come_back_to_ranks_of_any_size_and_to_no_other_model(store):
     open_store, records, *_ = store
     for rank in range(2):
         assert (
-            Shelf(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_store).write(HASHES[:3], range(3)).pages
+            StorageIo(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_store)
+            .write(HASHES[:3], range(3))
+            .pages
             == 3
         )
     assert len(list(records())) == 3 * LAYOUT.kv_heads
@@ -134,7 +136,7 @@ def test_one_write_repairs_every_damaged_record_even_those_that_no_read_has_reac
         for name in list(good)[::stride]:
             put(name, damage(good[name]))
         for rank in range(ranks):
-            Shelf(part_of(pages_of(50), rank, ranks), MODEL, rank, ranks, open_store).write(
+            StorageIo(part_of(pages_of(50), rank, ranks), MODEL, rank, ranks, open_store).write(
                 HASHES[:50], range(50)
             )
         assert {name: get(name) for name in records()} == good

@@ -13,7 +13,7 @@ from twostroke.engine.hicache.commands import READERS
 from twostroke.engine.hicache.controller import MAX_SET_ASIDE, StoragePlan
 from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.output import Detail
+from twostroke.engine.scheduler.output import RowOutput
 
 
 @pytest.fixture
@@ -182,7 +182,7 @@ def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench = Bench({})
     request = Request("r", PROMPT[:17], Sampling(9))
     bench.scheduler.paging.claim(request, 0, 0)
-    bench.scheduler.add_computed(request, Detail([1]))
+    bench.scheduler.add_computed(request, RowOutput([1]))
     bench.run()
     assert list(bench.store) == request.page_hashes[4:6]
 

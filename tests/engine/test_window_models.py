@@ -11,7 +11,7 @@ from support.engines import LocalEngine
 from support.tiny_adapters import peft_logits, write_adapter
 from support.tiny_models import GEMMA, is_greedy_answer, random_prompts, reference_logits, write_model
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 QWEN = {"use_sliding_window": True, "sliding_window": 20}
 WINDOWS = {
@@ -87,7 +87,7 @@ def test_an_adapter_of_a_multimodal_gemma_changes_its_text_model(tmp_path, targe
     loaded = LocalEngine(model, lora_paths=(f"own={adapter}",)).loaded
     pages = [PageUpdate(0, 0, [group], group) for group in range(2)]
     loaded.runner.forward(
-        Plan([Span(0, 0, prompt, Sampling(1))], pages, adapters={0: loaded.adapters["own"]})
+        SchedulerOutput([TokenSpan(0, 0, prompt, Sampling(1))], pages, adapters={0: loaded.adapters["own"]})
     )
     expected, base = (peft_logits(model, each, prompt)[-1] for each in (adapter, None))
     torch.testing.assert_close(loaded.runner.logits[0], expected, atol=2e-4, rtol=0)

@@ -15,7 +15,7 @@ from twostroke.deploy.simulator.router import SimulatedRouter
 from twostroke.deploy.simulator.scenario import WorkerPlan
 from twostroke.deploy.simulator.worker import Fleet
 from twostroke.deploy.simulator.world import World
-from twostroke.engine.scheduler.config import Limits
+from twostroke.engine.scheduler.config import SchedulerConfig
 
 ROLES = ("prefill", "decode")
 ANSWER = Sampling(4)
@@ -25,7 +25,7 @@ class Cluster:
     """Four workers of each role, and no faults. Every token is checked."""
 
     def __init__(self, pages=2048, step_s=0.01, gap_target_s=0.025, local_prefill_tokens=0, **settings):
-        limits = Limits(
+        limits = SchedulerConfig(
             PAGE_SIZE,
             pages * PAGE_SIZE,
             max_running=64,

@@ -6,12 +6,12 @@ import pytest
 
 from support.fake_servers import next_submit
 from support.processes import wait_until
-from twostroke.common.api.request_handler import Exchange
+from twostroke.common.api.request_handler import RequestHandler
 from twostroke.common.protocol.engine import Failure
 
 
 def exchanges():
-    return sum(type(each) is Exchange for each in gc.get_objects())
+    return sum(type(each) is RequestHandler for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -8,7 +8,7 @@ import pytest
 from support.clusters import free_port
 from support.dispatching import pools, worker
 from support.processes import read_samples, wait_until
-from twostroke.common.api.http.request_log import Journal, Latencies
+from twostroke.common.api.http.request_log import Latencies, RequestLog
 from twostroke.common.config.router import WorkerUrl
 from twostroke.common.config.telemetry import TelemetrySettings
 from twostroke.common.errors import SetupError
@@ -35,7 +35,7 @@ def status(capsys, monkeypatch):
 
 
 def test_rates_cover_the_last_minute_and_a_restart_makes_no_jump():
-    now, journal, workers = [0.0], Journal(TelemetrySettings(), "router"), pools(1, 1)
+    now, journal, workers = [0.0], RequestLog(TelemetrySettings(), "router"), pools(1, 1)
     stats = {each: EngineStats(generation_tokens_total=10**6) for each in workers}
     prefill, decode = stats.values()
     board = StatusBoard(workers, journal, lambda: None, lambda: 0, stats.get, lambda: now[0])

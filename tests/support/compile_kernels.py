@@ -53,7 +53,7 @@ def main():
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch, unpack
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
-    from twostroke.engine.scheduler.output import Plan, Span
+    from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
     def floats(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16)
@@ -62,14 +62,16 @@ def main():
         return torch.zeros(shape, dtype=torch.int32)
 
     kernels = TritonKernels(GPU, torch.bfloat16, 32, 8, 128)
-    host = HostBatch.of(Plan([Span(0, 900, [0], None), Span(1, 0, [0] * 50, None)]), kernels)
+    host = HostBatch.of(
+        SchedulerOutput([TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]), kernels
+    )
     batch = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 64), host.sequences)
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
     kernels.attend(qkv, kv, batch)
     kernels.attend(qkv, kv, batch, None, 1024)
     cudnn._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
-    host = HostBatch.of(Plan([Span(0, 16_384, [0] * 2048, None)]), kernels)
+    host = HostBatch.of(SchedulerOutput([TokenSpan(0, 16_384, [0] * 2048, None)]), kernels)
     later = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 1152), host.sequences)
     kernels.attend(floats(2048, 48, 128), kv, later)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))

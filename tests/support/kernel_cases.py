@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from twostroke.engine.runner.input_batch import HostBatch, Shape, unpack
-from twostroke.engine.scheduler.output import Plan, Span
+from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
@@ -54,7 +54,9 @@ def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
         pool[table[row, at // page_size], :, 1, :, at % page_size] = random(
             start, kv_heads, 2, head, dtype=dtype
         )
-    host = HostBatch.of(Plan([Span(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels)
+    host = HostBatch.of(
+        SchedulerOutput([TokenSpan(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels
+    )
     shape = Shape(host.shape.tokens, *(n + padding for n in host.shape[1:]))
     buffer = torch.from_numpy(host.packed(shape, len(spans))).to(DEVICE)
     return unpack(buffer, shape, table, host.sequences), pool

@@ -9,8 +9,8 @@ from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after
 from twostroke.deploy.simulator.oracle import Oracle
 from twostroke.engine.core import Engine
 from twostroke.engine.kv_cache.page_pool import PagePool
-from twostroke.engine.pdmux.engine import Split, SplitEngine
-from twostroke.engine.scheduler.config import Limits
+from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
+from twostroke.engine.scheduler.config import SchedulerConfig
 from twostroke.engine.scheduler.scheduler import Scheduler
 
 
@@ -60,12 +60,12 @@ def split_engine(pages=64, clock=lambda: 0.0, **limits):
     engine = stand_in_engine(pages, clock, **limits)
     lanes = engine.lane, copy.copy(engine.lane)
     lanes[1].plans, lanes[1]._queued = [], deque()
-    return SplitEngine(engine.scheduler, [Split(1, *lanes)], clock), *lanes
+    return PdmuxEngine(engine.scheduler, [SmPartition(1, *lanes)], clock), *lanes
 
 
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0} | limits
-    limits = Limits(page_size=PAGE_SIZE, context_length=pages * PAGE_SIZE, **limits)
+    limits = SchedulerConfig(page_size=PAGE_SIZE, context_length=pages * PAGE_SIZE, **limits)
     pages = limits.pages_to_read(limits.context_length)  # more only where there are several groups
     lane = StandInLane(pages, limits.groups)
     return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), lane, clock)

@@ -16,14 +16,14 @@ from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.distributed.pipeline import Pipeline
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kv_cache import tensors as kv_pool
-from twostroke.engine.layers.builder import Parts
+from twostroke.engine.layers.builder import LayerBuilder
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.loader.tensor_reader import TensorReader
 from twostroke.engine.models.config import read_model
 from twostroke.engine.models.decoder import Decoder
 from twostroke.engine.models.sharding import Sharding
 from twostroke.engine.runner.model_runner import ModelRunner
-from twostroke.engine.scheduler.output import PageUpdate, Plan, Span
+from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 PROMPTS = random_prompts(*[6] * 12)
 _CPU = torch.device("cpu")
@@ -33,9 +33,11 @@ def last_logits(runner):
     """Of each prompt, read in two chunks and a decode step."""
     rows = range(len(PROMPTS))
     for start, end in ((0, 3), (3, 5), (5, 6)):
-        spans = [Span(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
+        spans = [TokenSpan(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
         groups = range(runner._model.config.groups.count)
-        runner.forward(Plan(spans, [PageUpdate(row, 0, [row + 16 * n], n) for row in rows for n in groups]))
+        runner.forward(
+            SchedulerOutput(spans, [PageUpdate(row, 0, [row + 16 * n], n) for row in rows for n in groups])
+        )
     return runner.logits.float().cpu()
 
 
@@ -90,7 +92,7 @@ def runners_on_ranks(folder, ranks, scheme=None, stages=1, **division):
         reader = TensorReader(
             Checkpoint(Path(folder), Path(folder)), torch.float32, _CPU, source.scheme or scheme
         )
-        parts = Parts(sharding, reader, TorchKernels(), source.cos_sin(16), layout.is_fp8)
+        parts = LayerBuilder(sharding, reader, TorchKernels(), source.cos_sin(16), layout.is_fp8)
         decoder = Decoder(parts, ThreadCollectives(place.rank, *meetings[place.stage]))
         pipeline = Pipeline(place, ThreadGroup(place.worker_rank, links)) if stages > 1 else None
         return ModelRunner(

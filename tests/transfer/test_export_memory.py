@@ -3,11 +3,11 @@
 import gc
 
 from support.pair import PROMPT, Pair, is_right
-from twostroke.prefill.kv_writes import Shipment
+from twostroke.prefill.kv_writes import KvWrites
 
 
 def count_shipments():
-    return sum(type(each) is Shipment for each in gc.get_objects())
+    return sum(type(each) is KvWrites for each in gc.get_objects())
 
 
 def test_an_ended_export_leaves_no_reference_cycle():

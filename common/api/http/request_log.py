@@ -13,8 +13,8 @@ from ...observability.metrics import ApiMetrics
 from ...observability.request_timing import StageSpan
 from ...protocol.engine import Submit
 from ..inputs.prompt import Prompt
-from ..inputs.request import Job
-from ..text.output_processor import Answer
+from ..inputs.request import ApiRequest
+from ..text.output_processor import SampleOutput
 
 if TYPE_CHECKING:
     from ...observability.tracing import Span, Tracer
@@ -35,7 +35,7 @@ class Latencies(NamedTuple):
     whole_s: float
 
 
-class Journal:
+class RequestLog:
     def __init__(self, settings: TelemetrySettings, role: str) -> None:
         self.metrics = ApiMetrics(settings.metrics_prefix)
         self.logs_requests = settings.log_requests
@@ -67,18 +67,18 @@ class Journal:
 class Entry:
     """One request, from its arrival. `end` is called once."""
 
-    def __init__(self, journal: Journal, method: str, route: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, journal: RequestLog, method: str, route: str, headers: Mapping[str, str]) -> None:
         self.arrived_at = time.monotonic()
         self.span: Span | None = None
         self._journal, self._method, self._route = journal, method, route
-        self._job: Job | None = None
+        self._job: ApiRequest | None = None
         self._metrics = [journal.metrics]  # and its model's, once that is known
         journal.open_requests += 1
         if journal.tracer:
             self.span = journal.tracer.begin_request(f"{method} {route}", headers)
         self._mark = self.span and self.span.mark()
 
-    def note_job(self, job: Job) -> None:
+    def note_job(self, job: ApiRequest) -> None:
         self._job = job
         self._metrics.append(self._journal.metrics.of_model(job.model.name))
         self._journal.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
@@ -90,7 +90,7 @@ class Entry:
         trace = self.span and self.span.mark()
         return replace(prompt.submit, rid=prompt.rid, trace=trace, batch_age_s=batch_age_s)
 
-    def end(self, status: int, cause: object = None, answers: Sequence[Answer] = ()) -> None:
+    def end(self, status: int, cause: object = None, answers: Sequence[SampleOutput] = ()) -> None:
         journal = self._journal
         journal.open_requests -= 1
         journal.statuses[status] += 1
@@ -117,7 +117,7 @@ class Entry:
             self.span.end(attributes | {"http.response.status_code": status}, error)
         journal.note("request ended", fields)
 
-    def _note_latencies(self, answers: Sequence[Answer], first_token_s: float | None) -> None:
+    def _note_latencies(self, answers: Sequence[SampleOutput], first_token_s: float | None) -> None:
         whole_s, gap_s = max(each.latency_s for each in answers), None
         for metrics in self._metrics:
             metrics.latency_s.observe(whole_s)
@@ -127,7 +127,7 @@ class Entry:
         if first_token_s:
             self._journal.recent.append(Latencies(time.monotonic(), first_token_s, gap_s, whole_s))
 
-    def _figures(self, answers: Sequence[Answer], first_token_s: float | None) -> Fields:
+    def _figures(self, answers: Sequence[SampleOutput], first_token_s: float | None) -> Fields:
         if (job := self._job) is None:
             return {}
         rids = list(dict.fromkeys(prompt.rid for prompt in job.prompts))

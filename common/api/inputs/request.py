@@ -16,7 +16,7 @@ from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.json_slices import Slices
-from ..text.output_processor import Answer, Finish
+from ..text.output_processor import Finish, SampleOutput
 from .prompt import Prompt
 
 LoraPath = str | list[str | None] | None  # one for all prompts, or one for each
@@ -71,7 +71,7 @@ MAX_GRAMMAR_CHARS_IN_ALL = 2**25
 Writer = Callable[[int, int, Finish | None], bytes | Slices]
 
 
-class Job(ABC):
+class ApiRequest(ABC):
     """Building one may take long, and may happen on any thread."""
 
     def __init__(self, body: Any, model: ServedModel, role: Role | None) -> None:
@@ -87,17 +87,17 @@ class Job(ABC):
         self._choices = self._logprob_values = self._grammar_chars = 0
 
     @abstractmethod
-    def whole(self, answers: Sequence[Answer]) -> Slices:
+    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
         """The body of a reply that is not streamed. The call may raise `ApiError`, but the slices do not."""
 
-    def writer(self, answer: Answer) -> Writer:
+    def writer(self, answer: SampleOutput) -> Writer:
         raise NotImplementedError("this route does not stream")
 
-    def id_of(self, answer: Answer) -> str:
+    def id_of(self, answer: SampleOutput) -> str:
         """The `id` that the client sees beside that answer."""
         return self.id
 
-    def closing(self, answers: Sequence[Answer]) -> bytes:
+    def closing(self, answers: Sequence[SampleOutput]) -> bytes:
         """The events that follow those of the last answer."""
         return b""
 

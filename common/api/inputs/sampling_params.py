@@ -77,7 +77,7 @@ class Named(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class SamplingInputs:
     """All but the prompt. It stands for the fields whose names and defaults differ between routes."""
 
     fields: SamplingFields
@@ -104,7 +104,7 @@ class SharedFields(NamedTuple):
     id: str | None  # see `common/protocol/shared_sampling.py`
 
 
-def shared_fields(model: ServedModel, recipe: Recipe, prompts: int) -> SharedFields:
+def shared_fields(model: ServedModel, recipe: SamplingInputs, prompts: int) -> SharedFields:
     fields = recipe.fields
     stops = Stops(
         _as_tuple(fields.stop),
@@ -120,7 +120,7 @@ def shared_fields(model: ServedModel, recipe: Recipe, prompts: int) -> SharedFie
 
 def make_prompt(
     model: ServedModel,
-    recipe: Recipe,
+    recipe: SamplingInputs,
     shared: SharedFields,
     rid: str,
     tokens: list[int],
@@ -156,7 +156,7 @@ def _width(scoring: Scoring) -> int:
     return 1 + scoring.top + len(scoring.token_ids)
 
 
-def _scoring(recipe: Recipe, prompt_size: int) -> Scoring | None:
+def _scoring(recipe: SamplingInputs, prompt_size: int) -> Scoring | None:
     """The first token that is shown has no logprob."""
     if recipe.scoring is None or recipe.shown_from is None or recipe.shown_from + 1 >= prompt_size:
         return recipe.scoring
@@ -170,7 +170,7 @@ def _scoring(recipe: Recipe, prompt_size: int) -> Scoring | None:
     return replace(recipe.scoring, prompt_from=recipe.shown_from + 1)
 
 
-def _limit(model: ServedModel, recipe: Recipe, prompt_size: int, exports: bool) -> int:
+def _limit(model: ServedModel, recipe: SamplingInputs, prompt_size: int, exports: bool) -> int:
     """An exporter makes one token, and only the decode worker knows whether the others fit."""
     room = _ANY_LENGTH if exports else model.context_length - prompt_size
     (param, asked), least = recipe.max_tokens, recipe.min_tokens.value or 0
@@ -193,7 +193,7 @@ def _limit(model: ServedModel, recipe: Recipe, prompt_size: int, exports: bool) 
     return limit
 
 
-def _sampling(model: ServedModel, recipe: Recipe) -> Sampling:
+def _sampling(model: ServedModel, recipe: SamplingInputs) -> Sampling:
     fields, defaults = recipe.fields, recipe.defaults
     check_vocabulary(model, fields.stop_token_ids, f"{recipe.path}stop_token_ids")
     stop_token_ids = frozenset(fields.stop_token_ids)

@@ -13,10 +13,17 @@ from ..http.events import HOLE, event, template, to_json
 from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid
-from ..inputs.request import Job, LoraPath, Writer
-from ..inputs.sampling_params import Named, Natural, Recipe, SamplingFields, make_prompt, shared_fields
+from ..inputs.request import ApiRequest, LoraPath, Writer
+from ..inputs.sampling_params import (
+    Named,
+    Natural,
+    SamplingFields,
+    SamplingInputs,
+    make_prompt,
+    shared_fields,
+)
 from ..structured_output.fields import ResponseFormat
-from ..text.output_processor import Answer, Finish
+from ..text.output_processor import Finish, SampleOutput
 from ..text.stop_checker import SearchBudget
 
 WITHOUT_EFFECT = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"})
@@ -71,7 +78,7 @@ class Choice(ABC):
     reasoning_tokens = 0
     plain_piece: dict[str, Any] | None = None  # of a later piece, if that is only its text in a hole
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: SampleOutput) -> None:
         self._answer = answer
 
     @abstractmethod
@@ -84,7 +91,7 @@ class Choice(ABC):
         return finish.reason
 
 
-class OpenAiJob(Job):
+class OpenAiRequest(ApiRequest):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -100,12 +107,12 @@ class OpenAiJob(Job):
         self._made: list[Choice] = []
 
     @abstractmethod
-    def _choice(self, answer: Answer) -> Choice: ...
+    def _choice(self, answer: SampleOutput) -> Choice: ...
 
     def _add_prompts(self, prompts: Sequence[list[int]], **more: Any) -> None:
-        """`more` completes the `Recipe`."""
+        """`more` completes the `SamplingInputs`."""
         body, options = self._body, self.model.options
-        recipe = Recipe(
+        recipe = SamplingInputs(
             fields=body,
             defaults=options.sampling_defaults,
             max_tokens=body.either("max_tokens", "max_completion_tokens"),
@@ -120,8 +127,8 @@ class OpenAiJob(Job):
         for tokens, side in zip(prompts, sides, strict=True):
             self._add(make_prompt(self.model, recipe, shared, self.id, tokens, side), count)
 
-    def whole(self, answers: Sequence[Answer]) -> Slices:
-        def entry(answer: Answer) -> list[dict[str, Any]]:
+    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
+        def entry(answer: SampleOutput) -> list[dict[str, Any]]:
             assert answer.finish
             self._made.append(choice := self._choice(answer))
             return [_entry(answer, choice, choice.whole(answer.finish), answer.finish)]
@@ -132,7 +139,7 @@ class OpenAiJob(Job):
         choices = json_array(map(entry, answers))
         return json_slices(self._envelope(self.whole_object, choices) | {"usage": usage()})
 
-    def writer(self, answer: Answer) -> Writer:
+    def writer(self, answer: SampleOutput) -> Writer:
         self._made.append(choice := self._choice(answer))
         options, pieces, prompt_size = self._stream_options, answer.pieces, len(answer.prompt.tokens)
         counts = options.continuous_usage_stats
@@ -159,7 +166,7 @@ class OpenAiJob(Job):
 
         return write
 
-    def closing(self, answers: Sequence[Answer]) -> bytes:
+    def closing(self, answers: Sequence[SampleOutput]) -> bytes:
         if not self._stream_options.include_usage:
             return b""
         return event(to_json(self._envelope(self.chunk_object, []) | {"usage": self._usage(answers)}))
@@ -168,7 +175,7 @@ class OpenAiJob(Job):
         name = self.model_name
         return {"id": self.id, "object": kind, "created": self._created, "model": name, "choices": choices}
 
-    def _usage(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def _usage(self, answers: Sequence[SampleOutput]) -> dict[str, Any]:
         """A prompt counts once, however many samples it has."""
         prompt_tokens = sum(len(prompt.tokens) for prompt in self.prompts)
         count = sum(len(answer.tokens) for answer in answers)
@@ -177,7 +184,9 @@ class OpenAiJob(Job):
         return _usage(prompt_tokens, count, prompt_tokens + count, cached, reasoning)
 
 
-def _entry(answer: Answer, choice: Choice, content: dict[str, Any], finish: Finish | None) -> dict[str, Any]:
+def _entry(
+    answer: SampleOutput, choice: Choice, content: dict[str, Any], finish: Finish | None
+) -> dict[str, Any]:
     entry = {"index": answer.index, "logprobs": None, **content, "finish_reason": None}
     if finish:
         entry |= {"finish_reason": choice.reason(finish), "matched_stop": finish.matched}

@@ -20,9 +20,9 @@ from ..parsers.tool_formats import HERMES, ToolFormat
 from ..structured_output.fields import structure_of
 from ..structured_output.grammar import Constraint, build_grammar
 from ..structured_output.tool_grammar import Named, Tool, tool_constraint
-from ..text.output_processor import Answer, Finish
+from ..text.output_processor import Finish, SampleOutput
 from ..text.tokenizer import Tokenizer
-from .base import Choice, OpenAiBody, OpenAiJob
+from .base import Choice, OpenAiBody, OpenAiRequest
 from .chat_messages import (
     FunctionTool,
     Message,
@@ -45,7 +45,7 @@ class Parsing(NamedTuple):
 class ChatChoice(Choice):
     """A whole message is read by the same parsers as a stream, so the two cannot differ."""
 
-    def __init__(self, answer: Answer, tokenizer: Tokenizer, parsing: Parsing) -> None:
+    def __init__(self, answer: SampleOutput, tokenizer: Tokenizer, parsing: Parsing) -> None:
         super().__init__(answer)
         self._label = tokenizer.token_label
         self._parsing = parsing
@@ -156,7 +156,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         return super().is_slow or bool(self.tools)
 
 
-class ChatJob(OpenAiJob):
+class ChatRequest(OpenAiRequest):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -200,7 +200,7 @@ class ChatJob(OpenAiJob):
         names = [tool["function"]["name"] for tool in tools]
         self._parsing = Parsing(reasoning, body.separate_reasoning, body.stream_reasoning, tool_format, names)
 
-    def _choice(self, answer: Answer) -> Choice:
+    def _choice(self, answer: SampleOutput) -> Choice:
         return ChatChoice(answer, self.model.tokenizer, self._parsing)
 
 

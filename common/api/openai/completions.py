@@ -14,9 +14,9 @@ from ..http.json_slices import json_list
 from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
 from ..structured_output.fields import structure_of
 from ..text.detokenizer import Detokenizer
-from ..text.output_processor import Answer, Finish
+from ..text.output_processor import Finish, SampleOutput
 from ..text.tokenizer import Tokenizer
-from .base import Choice, OpenAiBody, OpenAiJob
+from .base import Choice, OpenAiBody, OpenAiRequest
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -33,10 +33,10 @@ class CompletionBody(OpenAiBody, kw_only=True):
 class _Echo(NamedTuple):
     text: str
     offsets: Sequence[int]
-    lacks_tail: bool = False  # the text is completed by `Answer.prompt_tail`
+    lacks_tail: bool = False  # the text is completed by `SampleOutput.prompt_tail`
 
 
-class CompletionJob(OpenAiJob):
+class CompletionRequest(OpenAiRequest):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -56,7 +56,7 @@ class CompletionJob(OpenAiJob):
         )
         self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
 
-    def _choice(self, answer: Answer) -> Choice:
+    def _choice(self, answer: SampleOutput) -> Choice:
         return _CompletionChoice(answer, self.model.tokenizer, self._echoes[answer.index // self._body.n])
 
 
@@ -82,7 +82,7 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
 
 
 class _CompletionChoice(Choice):
-    def __init__(self, answer: Answer, tokenizer: Tokenizer, echo: _Echo) -> None:
+    def __init__(self, answer: SampleOutput, tokenizer: Tokenizer, echo: _Echo) -> None:
         super().__init__(answer)
         self._label = tokenizer.token_label
         self._echo = echo

@@ -15,8 +15,8 @@ from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_slices import Slices, json_array, json_slices
 from ..inputs.prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
-from ..inputs.request import Job, LoraPath
-from ..text.output_processor import Answer
+from ..inputs.request import ApiRequest, LoraPath
+from ..text.output_processor import SampleOutput
 from .base import WITHOUT_EFFECT
 
 
@@ -33,7 +33,7 @@ class EmbeddingBody(Fields, kw_only=True):
     without_effect: ClassVar[frozenset[str]] = WITHOUT_EFFECT
 
 
-class EmbeddingJob(Job):
+class EmbeddingRequest(ApiRequest):
     def __init__(self, body: EmbeddingBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
         if reason := model.options.unsupported_pooling:
@@ -46,7 +46,7 @@ class EmbeddingJob(Job):
                 Prompt(self.id, Submit(secrets.token_hex(16), tokens, Sampling(1), embed=True)), len(prompts)
             )
 
-    def whole(self, answers: Sequence[Answer]) -> Slices:
+    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
         states = [self._hidden_state(answer) for answer in answers]
         data = json_array(
             [{"object": "embedding", "index": index, "embedding": self._vector(state)}]
@@ -56,7 +56,7 @@ class EmbeddingJob(Job):
         usage = {"prompt_tokens": size, "total_tokens": size}
         return json_slices({"object": "list", "data": data, "model": self.model_name, "usage": usage})
 
-    def _hidden_state(self, answer: Answer) -> Sequence[float]:
+    def _hidden_state(self, answer: SampleOutput) -> Sequence[float]:
         state, dimensions = answer.reading.embedding, self._body.dimensions
         if state is None:
             raise ApiError(409, "the request was aborted")

@@ -19,19 +19,19 @@ from ..http.events import HOLE, template, to_json
 from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices, ranges
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
-from ..inputs.request import Job, LoraPath, Writer
+from ..inputs.request import ApiRequest, LoraPath, Writer
 from ..inputs.sampling_params import (
     Named,
     Natural,
-    Recipe,
     SamplingFields,
+    SamplingInputs,
     SharedFields,
     make_prompt,
     shared_fields,
 )
 from ..structured_output.fields import structure_of
 from ..structured_output.sandbox import trial_cpu_s
-from ..text.output_processor import Answer, Finish
+from ..text.output_processor import Finish, SampleOutput
 from ..text.stop_checker import SearchBudget
 from ..text.tokenizer import Tokenizer
 
@@ -50,7 +50,7 @@ class OutputStyle(NamedTuple):
 class Output:
     """Keeps what it repeats as JSON, without the brackets, so that each part is encoded once."""
 
-    def __init__(self, answer: Answer, style: OutputStyle) -> None:
+    def __init__(self, answer: SampleOutput, style: OutputStyle) -> None:
         self._answer = answer
         self._style = style
         self._scoring = answer.prompt.submit.sampling.scoring
@@ -155,7 +155,7 @@ class Output:
         return {"text": text, "output_ids": ids, "meta_info": meta_info}
 
 
-def output_id(answer: Answer) -> str:
+def output_id(answer: SampleOutput) -> str:
     prompt = answer.prompt
     return prompt.rid if prompt.samples == 1 else f"{prompt.rid}_{answer.sample}"
 
@@ -227,7 +227,7 @@ class GenerateBody(Fields, kw_only=True):
         return any(each.is_slow for each in params) if isinstance(params, list) else params.is_slow
 
 
-class GenerateJob(Job):
+class GenerateRequest(ApiRequest):
     def __init__(self, body: GenerateBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
         if (body.text is None) == (body.input_ids is None):
@@ -262,15 +262,15 @@ class GenerateJob(Job):
             has_token_text=body.return_text_in_logprobs,
         )
 
-    def whole(self, answers: Sequence[Answer]) -> Slices:
+    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
         if not self._style.is_list:
             return json_slices(Output(answers[0], self._style).whole())
         return json_array([Output(answer, self._style).whole()] for answer in answers)
 
-    def writer(self, answer: Answer) -> Writer:
+    def writer(self, answer: SampleOutput) -> Writer:
         return Output(answer, self._style).events
 
-    def id_of(self, answer: Answer) -> str:
+    def id_of(self, answer: SampleOutput) -> str:
         return output_id(answer)
 
 
@@ -282,13 +282,15 @@ def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
     return given
 
 
-def _recipes(body: GenerateBody, model: ServedModel, prompts: int) -> list[tuple[Recipe, SharedFields]]:
+def _recipes(
+    body: GenerateBody, model: ServedModel, prompts: int
+) -> list[tuple[SamplingInputs, SharedFields]]:
     budget = SearchBudget()
 
-    def recipe(fields: SamplingParams, path: str) -> Recipe:
+    def recipe(fields: SamplingParams, path: str) -> SamplingInputs:
         structure = structure_of(model.tokenizer, fields, path=path)
         asked = fields.max_new_tokens
-        return Recipe(
+        return SamplingInputs(
             fields=fields,
             path=path,
             defaults=SamplingDefaults(),

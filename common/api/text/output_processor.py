@@ -25,7 +25,7 @@ class Reading(Struct):
     embedding: "array[float] | None" = None
 
 
-class Answer:
+class SampleOutput:
     """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty. Lists only grow."""
 
     def __init__(

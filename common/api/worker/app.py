@@ -18,7 +18,7 @@ from ..backend import count_tokens, internal_states
 from ..errors import ApiError
 from ..http.auth import Guarded
 from ..http.drain import Gate
-from ..http.request_log import Journal
+from ..http.request_log import RequestLog
 from ..inputs.bootstrap_fields import MODEL_HEADER
 from ..status_routes import Probe, add_status_routes, flush_all
 from ..text.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ def create_worker_app(
         )
         for rank, info in enumerate(infos)
     ]
-    journal = Journal(settings.telemetry, "worker")
+    journal = RequestLog(settings.telemetry, "worker")
     backend = EngineBackend(infos, host, tokenizer, trust, journal)
     engines = backend.engines
     probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)

@@ -21,7 +21,7 @@ from ...protocol.engine import PING_INTERVAL_S, Cancel, Export, Failure, Refuse,
 from ...protocol.worker_info import WorkerInfo
 from ..backend import EngineView, Listener, ServedModel
 from ..errors import ApiError
-from ..http.request_log import Journal
+from ..http.request_log import RequestLog
 from ..text.tokenizer import Tokenizer
 
 
@@ -52,7 +52,7 @@ _CROSSING_S = 0.3  # for a request that a router sent before it heard of the dra
 
 
 class _Replica:
-    def __init__(self, info: WorkerInfo, host: str, trust: Trust, journal: Journal) -> None:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust, journal: RequestLog) -> None:
         self.info = info
         self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
         self.client.on_spans = self._take_spans
@@ -102,7 +102,7 @@ class EngineBackend:
     """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
 
     def __init__(
-        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, journal: Journal
+        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, journal: RequestLog
     ) -> None:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)

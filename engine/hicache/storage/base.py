@@ -40,7 +40,7 @@ def pages_in_a_batch(layout: KvLayout) -> int:
     return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // layout.kv_heads))
 
 
-class Shelf:
+class StorageIo:
     """For one thread at a time."""
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..interface import AttentionWork, Batch, Sequences
+from ..interface import AttentionMetadata, Batch, Sequences
 from ..launch import new_rows, power_of_two
 from ..selection import has_tuned_kernels
 from . import cudnn, mla
@@ -77,7 +77,7 @@ class GpuAttention:
         """In a step of so many."""
         return self._tile(tokens, sequences).rows // self._group
 
-    def divide_attention(self, sequences: Sequences) -> AttentionWork:
+    def divide_attention(self, sequences: Sequences) -> AttentionMetadata:
         """Prompts are few and an idle GPU may wait for this, so they do without numpy's slow first calls."""
         columns, spans = [column.tolist() for column in sequences], []
         for first, row, start, count in zip(*columns, strict=True):
@@ -86,10 +86,10 @@ class GpuAttention:
                 spans.append((first + opening, row, start + opening, count - opening, past))
         tiles = cut_tiles(spans, self.tile_tokens(sum(columns[3]), sequences))
         if len(spans) == len(sequences.rows):
-            return AttentionWork(*NO_PIECES, tiles)
+            return AttentionMetadata(*NO_PIECES, tiles)
         if spans:
             sequences = Sequences(*(column[sequences.counts == 1] for column in sequences))
-        return AttentionWork(*cut_pieces(sequences, self.tuning), tiles)
+        return AttentionMetadata(*cut_pieces(sequences, self.tuning), tiles)
 
     def attend(
         self,

@@ -19,7 +19,7 @@ from ..gemm.cpu import cpu_linear
 from ..interface import (
     AdapterStack,
     AdapterWork,
-    AttentionWork,
+    AttentionMetadata,
     Batch,
     Experts,
     Fp8Matrix,
@@ -192,9 +192,9 @@ class TorchKernels:
             kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
-    def divide_attention(self, sequences: Sequences) -> AttentionWork:
+    def divide_attention(self, sequences: Sequences) -> AttentionMetadata:
         """The twin reads the sequences themselves."""
-        return AttentionWork(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 5)))
+        return AttentionMetadata(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 5)))
 
     def attend(
         self,
