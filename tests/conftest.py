@@ -21,8 +21,8 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """Short files go last, so that no test process is left alone with a long one."""
-    places = {TESTS / name: place for place, name in enumerate(("engine", "router", "common"), 1)}
-    items.sort(key=lambda item: places.get(item.path.parent, 0))
+    places = {name: place for place, name in enumerate(("engine", "router", "common"), 1)}
+    items.sort(key=lambda item: places.get(item.path.relative_to(TESTS).parts[0], 0))
 
 
 def pytest_runtest_setup(item):

@@ -55,7 +55,7 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
 def check_common_fields(config: Any) -> None:
     """Refuses the fields with which transformers changes the result of any family.
 
-    tests/engine/test_config_fields.py fails when transformers reads a field that this package does not.
+    test_config_fields.py fails when transformers reads a field that this package does not.
     """
     if not (is_causal := getattr(config, "is_causal", True)):  # transformers takes null for false here
         raise SetupError(f"is_causal={is_causal!r} is not supported; only causal attention is")

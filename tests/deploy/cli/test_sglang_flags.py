@@ -15,7 +15,7 @@ from twostroke.deploy.cli.main import parse
 from twostroke.deploy.cli.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
 from twostroke.deploy.cli.sglang_translate import rule_for
 
-GUIDE = Path(__file__).parents[2] / "docs" / "from-sglang.md"
+GUIDE = Path(__file__).parents[3] / "docs" / "from-sglang.md"
 HAND_OFF = "SGLANG_DISAGGREGATION_"
 
 

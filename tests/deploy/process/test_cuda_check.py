@@ -19,7 +19,7 @@ from twostroke.deploy.process.cuda_check import TORCH_REQUIREMENT, missing_kerne
 from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.cuda_ipc import driver as cuda_driver
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 CUDA_13_ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CUDA_12_6_ARCHITECTURES = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 

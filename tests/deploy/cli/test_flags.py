@@ -11,7 +11,7 @@ from twostroke.common.net.address import Address, PortRange
 from twostroke.deploy.cli.docs_tables import HEADING, flag_tables
 from twostroke.deploy.cli.main import parse
 
-MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "cli.md"
 
 
 def settings_of(line):

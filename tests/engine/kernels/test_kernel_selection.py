@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from twostroke.engine.kernels.selection import TESTED_TRITON_RELEASES, choice_of_kernels
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 BOUNDS = {each.name: each.specifier for each in map(Requirement, DEPENDENCIES)}
 
