@@ -78,7 +78,7 @@ class _Worker:
         for request in requests:
             scheduler.add(request)
         while not scheduler.idle:
-            if not (moved := self._engine.turn(may_plan=moved)) and not self._engine.lane.needs_polling:
+            if not (moved := self._engine.turn(may_plan=moved)) and not self._engine.executor.needs_polling:
                 time.sleep(0.001)
             first_at = first_at or (time.perf_counter() if scheduler.outbox else None)
             scheduler.outbox.clear()

@@ -55,7 +55,7 @@ class Driven:
 
     def _turn(self, moved: bool) -> bool:
         engine, tiers = self._engine, self._tiers
-        hurry = moved or (engine.busy and engine.lane.needs_polling)
+        hurry = moved or (engine.busy and engine.executor.needs_polling)
         wait_s = min(0.5, tiers.due_at - time.monotonic()) if tiers else 0.5
         changed = self._reactor.poll(0 if hurry else wait_s) or moved
         if tiers and (changed := changed or wait_s <= 0):

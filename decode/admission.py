@@ -14,14 +14,14 @@ class Admission:
     def __init__(self, scheduler: Scheduler, reserved: Sequence[Request]) -> None:
         self._scheduler = scheduler
         self._reserved_pages = sum(map(self._pages_of, reserved))
-        promised = [*scheduler.running, *scheduler.arrived, *reserved]
-        self._free_rows = scheduler.limits.max_running - sum(map(_rows, promised))
-        self._spare_pages = sum(map(scheduler.paging.growth, promised))
+        promised = [*scheduler.running, *scheduler.prefilled, *reserved]
+        self._free_rows = scheduler.config.max_running - sum(map(_rows, promised))
+        self._spare_pages = sum(map(scheduler.allocator.growth, promised))
 
     def leaves_a_context(self, request: Request) -> bool:
         """Whether any one request would still fit beside the reservations, this one's included."""
         scheduler = self._scheduler
-        pages = self._pages_of(request) + scheduler.limits.pages_to_read(scheduler.limits.context_length)
+        pages = self._pages_of(request) + scheduler.config.pages_to_read(scheduler.config.context_length)
         return self._reserved_pages + pages + scheduler.stats.kv_pages_quarantined <= scheduler.pool.capacity
 
     def reserve(self, request: Request) -> int | None:
@@ -34,15 +34,15 @@ class Admission:
         over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
         if self._free_rows <= 0 or not scheduler.lets_pass(request) or (over_cap and self._reserved_pages):
             return None
-        cached_pages = scheduler.paging.claim_to_import(request, self._spare_pages)
+        cached_pages = scheduler.allocator.claim_to_import(request, self._spare_pages)
         if cached_pages is not None:
             self._free_rows -= _rows(request)
             self._reserved_pages += pages
-            self._spare_pages += scheduler.paging.growth(request)
+            self._spare_pages += scheduler.allocator.growth(request)
         return cached_pages
 
     def _pages_of(self, request: Request) -> int:
-        limits = self._scheduler.limits
+        limits = self._scheduler.config
         return limits.groups.held(request.prompt_length, limits.page_size)
 
 

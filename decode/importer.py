@@ -237,7 +237,7 @@ class Importer:
                 self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
-        request, paging, groups = entry.request, self._scheduler.paging, self._scheduler.limits.groups
+        request, paging, groups = entry.request, self._scheduler.allocator, self._scheduler.config.groups
         firsts = [cached_pages] * groups.full + [max(cached_pages, request.passed)] * groups.sliding
         end = paging.pages_for(request.prompt_length)
         slots = [Slots(n, first, paging.pages_of(request, n, first, end)) for n, first in enumerate(firsts)]

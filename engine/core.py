@@ -33,12 +33,12 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        lane: Executor,
+        executor: Executor,
         clock: Callable[[], float],
         work: BatchKind = BatchKind.ALL,
     ) -> None:
         self.scheduler = scheduler
-        self.lane = lane
+        self.executor = executor
         self._clock = clock
         self._work = work
         self._forwarded: ScheduledBatch | None = None
@@ -61,21 +61,21 @@ class Engine:
         """
         moved = False
         if self._forwarded is None and may_plan:
-            self._forwarded = self.scheduler.plan(self._work)
+            self._forwarded = self.scheduler.schedule(self._work)
             if self._forwarded is not None:
-                self.lane.forward(self._forwarded.plan, watched=self._forwarded.has_grammars)
+                self.executor.forward(self._forwarded.output, watched=self._forwarded.has_grammars)
                 moved = True
         if self._sampled is not None:
-            if (outcome := self.lane.result()) is not None:
-                self.scheduler.commit(self._sampled, outcome, self.step_age_s)
+            if (outcome := self.executor.result()) is not None:
+                self.scheduler.update_from_output(self._sampled, outcome, self.step_age_s)
                 self._sampled, self._blocks_noted = None, 0
                 moved = True
-            elif (blocks := self.lane.blocks_done()) > self._blocks_noted:
+            elif (blocks := self.executor.blocks_done()) > self._blocks_noted:
                 self._blocks_noted = blocks
                 self.scheduler.note_blocks(self._sampled, blocks)
         step = self._forwarded
         # Masks are computed while the forward pass runs, and the step waits for them no longer than that.
-        if step and self._sampled is None and (not step.awaits_masks or self.lane.forward_done()):
-            self.lane.sample(step.plan, step.choices())
+        if step and self._sampled is None and (not step.awaits_masks or self.executor.forward_done()):
+            self.executor.sample(step.output, step.choices())
             self._forwarded, self._sampled, self._sampled_at, moved = None, step, self._clock(), True
         return moved

@@ -116,7 +116,7 @@ class EngineLoop:
     def turn(self) -> None:
         """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
         engine, tiers = self._engine, self._tiers
-        hurry = self._moved or (engine.busy and engine.lane.needs_polling)
+        hurry = self._moved or (engine.busy and engine.executor.needs_polling)
         due_at = min(self._next_tick, tiers.due_at) if tiers else self._next_tick
         changed = self._reactor.poll(0 if hurry else due_at - self._clock()) or self._moved
         if self._clock() >= self._next_tick:

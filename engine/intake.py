@@ -142,7 +142,7 @@ class OpenRequests:
 
     def submit(self, client: bytes, submit: Submit) -> None:
         request = request_of(submit, client, self._grammars.eos_token_ids)
-        failure = objection(submit, request, self._vocab_size, self._scheduler.limits)
+        failure = objection(submit, request, self._vocab_size, self._scheduler.config)
         failure = failure or self._overflow(submit, request)
         if self.live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")

@@ -108,9 +108,9 @@ class Request:
     samples: dict[int, "Request"] = field(init=False)
     next_scored: int = field(init=False)  # the first prompt token that is still to be planned for scoring
     prompt_logprobs: list[PackedLogprobs] | None = None  # until the first event takes them
-    computed: int = 0  # tokens whose KV is in the pages
-    planned: int = 0  # the same, once the steps in flight have run
-    unseen: int = 0  # tokens that steps in flight will sample; they exist only on the device
+    num_computed_tokens: int = 0  # tokens whose KV is in the pages
+    num_scheduled_tokens: int = 0  # the same, once the steps in flight have run
+    num_pending_outputs: int = 0  # tokens that steps in flight will sample; they exist only on the device
     steps_in_flight: int = 0
     row: int = -1  # of the device's tables, while the request runs
     tokens_in_row: int = 0  # leading tokens that choices have told the row of
@@ -144,7 +144,7 @@ class Request:
     @property
     def will_decode_next(self) -> bool:
         """It is a stream, or becomes one with the steps that are planned."""
-        return self.planned >= len(self.tokens) - 1 and self.max_length > self.prompt_length + 1
+        return self.num_scheduled_tokens >= len(self.tokens) - 1 and self.max_length > self.prompt_length + 1
 
     @property
     def awaits_mask(self) -> bool:
@@ -155,11 +155,11 @@ class Request:
         return self.constraint is not None and self.constraint.masks_ahead is None
 
     @property
-    def sits_out(self) -> bool:
+    def skips_step(self) -> bool:
         """Whether its next token is not to be planned now."""
         if self.embed or self.will_fork:
-            return self.planned == self.prompt_length
-        return self.awaits_mask and not (self.unseen or self.had_mask)
+            return self.num_scheduled_tokens == self.prompt_length
+        return self.awaits_mask and not (self.num_pending_outputs or self.had_mask)
 
     @property
     def reusable_tokens(self) -> int:

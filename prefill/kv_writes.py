@@ -61,7 +61,7 @@ class KvWrites:
     @property
     def is_slow(self) -> bool:
         """Whether it pays to send the first layers of a step while its later ones compute."""
-        chunk = self._scheduler.paging.pages_for(self._scheduler.limits.chunk_tokens)
+        chunk = self._scheduler.allocator.pages_for(self._scheduler.config.chunk_tokens)
         pages = sum(min(len(slots.pages), chunk) for slots in self._slots)
         return self._peer.rate.seconds_for(pages * self._peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
 
@@ -81,7 +81,7 @@ class KvWrites:
 
     def _write_up_to(self, tokens: int, blocks: int) -> None:
         ready = [
-            max(sent, self._complete_pages(tokens if block < blocks else self._request.computed))
+            max(sent, self._complete_pages(tokens if block < blocks else self._request.num_computed_tokens))
             for block, sent in enumerate(self._sent)
         ]
         spans, self._sent = list(zip(self._sent, ready, strict=True)), ready
@@ -92,14 +92,16 @@ class KvWrites:
 
     def _write_group(self, slots: Slots, first: int, end: int, blocks: tuple[int, int]) -> None:
         if first < end:
-            sources = self._scheduler.paging.pages_of(self._request, slots.group, first, end)
+            sources = self._scheduler.allocator.pages_of(self._request, slots.group, first, end)
             targets = slots.pages[first - slots.position : end - slots.position]
             self._start(Pages(slots.place_of(first), sources, targets, blocks))
 
     def _complete_pages(self, tokens: int) -> int:
         whole = tokens >= self._request.prompt_length
         return (
-            self._scheduler.paging.pages_for(tokens) if whole else tokens // self._scheduler.limits.page_size
+            self._scheduler.allocator.pages_for(tokens)
+            if whole
+            else tokens // self._scheduler.config.page_size
         )
 
     def _start(self, pages: Pages) -> None:

@@ -202,7 +202,7 @@ class SimulatedWorker(Node):
 
     def requests(self) -> Iterator[Request]:
         scheduler = self.scheduler
-        queues = scheduler.compiling, scheduler.waiting, scheduler.arrived, scheduler.running
+        queues = scheduler.waiting_for_grammar, scheduler.waiting, scheduler.prefilled, scheduler.running
         return chain(self._loop._requests.live.values(), *queues)
 
     def tables(self) -> dict[str, Sized]:
@@ -214,7 +214,7 @@ class SimulatedWorker(Node):
             "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
             "cached pages that hold NaN": [*filter(scheduler.pool.has, spoilt)],
             "pages held": range(scheduler.pool.held),
-            "rows held": range(scheduler.limits.max_running - len(scheduler._free_rows)),
+            "rows held": range(scheduler.config.max_running - len(scheduler._free_rows)),
             "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),
             "commands to ranks": self._shards._tallies,
             "tickets": [ticket for transport in self._transports for ticket in transport.tickets],
@@ -260,7 +260,7 @@ class SimulatedWorker(Node):
             return
         step, sampled = self.scheduler._in_flight[0], 0
         rows = {span.row for span, each in step.spans() if api_id(each.request_id) == nan_request.request_id}
-        for span in step.plan.spans:
+        for span in step.output.spans:
             if span.row in rows and span.start + len(span.tokens) > nan_request.position:
                 if span.sampling is None:
                     outcome.details[span.row].has_nan_states = True

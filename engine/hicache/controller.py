@@ -57,12 +57,12 @@ class Tiers:
             self._reads = Reads(scheduler, host, start, batch_pages, storage.gives_way, clock)
         self._writes = Writes(pool, host, start, writing, batch_pages, stats, clock)
         self._loads: list[_Load] = []
-        self._prefixes = scheduler.paging.prefixes
-        self._questions = 3 if scheduler.limits.groups.full and scheduler.limits.groups.sliding else 1
+        self._prefixes = scheduler.allocator.prefixes
+        self._questions = 3 if scheduler.config.groups.full and scheduler.config.groups.sliding else 1
         self._asked: Counter[Request] = Counter()  # how many of those each request has put to storage
         self._flushes: list[Callable[[bool], None]] = []
         self._computed_tokens = stats.prompt_tokens_computed_total
-        scheduler.tiers, scheduler.paging.on_publish = self, self._note_published
+        scheduler.tiers, scheduler.allocator.on_publish = self, self._note_published
         stats.hicache_host_pages_capacity = slots
 
     @property
@@ -82,19 +82,19 @@ class Tiers:
 
     def detains(self, request: Request, spare_pages: int) -> bool:
         scheduler, prefixes = self._scheduler, self._prefixes
-        scheduler.paging.hash_ahead(request)
-        most = request.reusable_tokens // scheduler.limits.page_size
+        scheduler.allocator.hash_ahead(request)
+        most = request.reusable_tokens // scheduler.config.page_size
         cached, held = (prefixes.longest(request, most, holds) for holds in (self._pool.has, self._holds))
         asks_storage = self._reads and held < most and self._asked[request] < self._questions
-        if (asks_storage or held > cached) and len(scheduler.aside) >= MAX_SET_ASIDE:
+        if (asks_storage or held > cached) and len(scheduler.waiting_for_prefetch) >= MAX_SET_ASIDE:
             return True
         if asks_storage and self._look_up(request, most):
             return True
         if held > cached:
-            needed_pages = scheduler.limits.pages_to_read(len(request.tokens)) + spare_pages
+            needed_pages = scheduler.config.pages_to_read(len(request.tokens)) + spare_pages
             return self._load(request, prefixes.resuming(request, held), needed_pages)
         # A prefix that stays on the device must not age out of host memory.
-        self._keep(request, 0, held, scheduler.limits.groups.unseen_from(held, scheduler.limits.page_size))
+        self._keep(request, 0, held, scheduler.config.groups.unseen_from(held, scheduler.config.page_size))
         return False
 
     def note_step(self, duration_s: float) -> None:
@@ -142,7 +142,7 @@ class Tiers:
 
     def _question(self, request: Request, most: int, number: int) -> list[bytes]:
         """How far the full groups go; the windows that end there; those that end where one of them lacked."""
-        limits, prefixes = self._scheduler.limits, self._prefixes
+        limits, prefixes = self._scheduler.config, self._prefixes
         full, sliding = range(limits.groups.full), range(limits.groups.full, limits.groups.count)
         if number == 0:
             return prefixes.names(request, 0, most, most if full else 0)
@@ -198,7 +198,7 @@ class Tiers:
 
     def _keep(self, request: Request, first: int, end: int, passed: int) -> None:
         if not self._keeps_answers():
-            end = min(end, request.output_start // self._scheduler.limits.page_size)
+            end = min(end, request.output_start // self._scheduler.config.page_size)
         if first < end:
             self._writes.offer(self._prefixes.names(request, first, end, passed))
 

@@ -97,7 +97,7 @@ class Reads:
         if not (self._gives_way and self._tokens_squared):
             return deadline
         pages = fetch.pages + min(len(fetch.wanted), READERS * self._batch_pages)
-        page_s = self._scheduler.limits.page_size * self._token_seconds / self._tokens_squared
+        page_s = self._scheduler.config.page_size * self._token_seconds / self._tokens_squared
         return min(deadline, fetch.began_at + GRACE_S + pages * page_s)
 
     def _ask(self, fetch: _Fetch) -> None:

@@ -169,7 +169,7 @@ class KvAllocator:
         sample.pages, sample.page_hashes = prompt.pages.copy(), prompt.page_hashes.copy()
         sample.paged, sample.passed = prompt.paged, prompt.passed
         sample.published_pages = prompt.published_pages
-        sample.computed = sample.planned = prompt.prompt_length
+        sample.num_computed_tokens = sample.num_scheduled_tokens = prompt.prompt_length
         sample.borrows_page = not is_first and prompt.prompt_length % self._size > 0
 
     def hash_ahead(self, request: Request) -> None:
@@ -179,7 +179,7 @@ class KvAllocator:
 
     def publish(self, request: Request) -> None:
         """Offers its complete pages to the cache, and gives up those that its windows have passed."""
-        first, complete = request.published_pages, request.computed // self._size
+        first, complete = request.published_pages, request.num_computed_tokens // self._size
         if complete > first and self._limits.prefix_cache:
             self.prefixes.hash(request, complete)
             pages = request.pages[self._index(request, first) : self._index(request, complete)]
@@ -189,7 +189,7 @@ class KvAllocator:
             if self.on_publish is not None:
                 self.on_publish(request, complete)
             request.published_pages = complete
-        if (passed := self._groups.passed(request.computed, self._size)) > request.passed:
+        if (passed := self._groups.passed(request.num_computed_tokens, self._size)) > request.passed:
             self._give_up(request, passed)
 
     def _give_up(self, request: Request, passed: int) -> None:

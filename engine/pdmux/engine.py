@@ -33,11 +33,11 @@ class SmPartitioner:
 
     def __init__(self, scheduler: Scheduler, processors: Sequence[int]) -> None:
         self._running = scheduler.running
-        self._aim_s = _AIM * scheduler.limits.gap_target_s
+        self._aim_s = _AIM * scheduler.config.gap_target_s
         self._processors = processors
         self._whole = len(processors) - 1
         self._of_prompts: deque[int] = deque()  # in flight, oldest first
-        self._weight_tokens = scheduler.limits.weight_tokens
+        self._weight_tokens = scheduler.config.weight_tokens
         # A cost is seconds for each token's worth of bytes read, times processors. It is lower with fewer of
         # them, so the latest steps never promise too much of a smaller split, and its own may know better.
         self._latest_costs = deque([0.0, 0.0], _STEPS_REMEMBERED)
@@ -69,7 +69,7 @@ class SmPartitioner:
 
     def _tokens_read(self) -> int:
         return self._weight_tokens + sum(
-            request.planned for request in self._running if request.will_decode_next
+            request.num_scheduled_tokens for request in self._running if request.will_decode_next
         )
 
     def _has_streams_beside(self, plan: SchedulerOutput) -> bool:
@@ -122,9 +122,9 @@ class PdmuxEngine:
         streams = _MovingLane([s.streams for s in splits], divider.for_streams, divider.note_streams, clock)
         prompts = _MovingLane([s.prompts for s in splits], divider.for_prompts, divider.note_prompts, clock)
         self.scheduler = scheduler
-        self.lane = streams
-        self._streams = Engine(scheduler, streams, clock, BatchKind.STREAMS)
-        self._prompts = Engine(scheduler, prompts, clock, BatchKind.PROMPTS)
+        self.executor = streams
+        self._streams = Engine(scheduler, streams, clock, BatchKind.DECODE)
+        self._prompts = Engine(scheduler, prompts, clock, BatchKind.PREFILL)
         self._prompts_waited = False
 
     @property

@@ -12,13 +12,13 @@ class BatchKind(Enum):
     """What a lane takes."""
 
     ALL = "all"
-    STREAMS = "streams"
-    PROMPTS = "prompts"
+    DECODE = "decode"
+    PREFILL = "prefill"
 
 
 class ScheduledBatch:
     def __init__(self, paging: KvAllocator, work: BatchKind) -> None:
-        self.plan = SchedulerOutput()
+        self.output = SchedulerOutput()
         self.work = work
         self.requests: list[Request] = []  # one for each span, up to those of drafted tokens
         self.streams = 0  # leading requests that decode
@@ -32,10 +32,10 @@ class ScheduledBatch:
 
     def add(self, request: Request, count: int) -> None:
         """The request's next tokens. The caller has seen to it that their pages are available."""
-        plan, start, end = self.plan, request.planned, request.planned + count
+        plan, start, end = self.output, request.num_scheduled_tokens, request.num_scheduled_tokens + count
         if end > request.listed:
             self._page(request, end)
-        samples = end == len(request.tokens) + request.unseen
+        samples = end == len(request.tokens) + request.num_pending_outputs
         if not request.plain:
             samples = self._add_wishes(request, start, end, is_last=samples)
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
@@ -44,29 +44,32 @@ class ScheduledBatch:
             plan.adapters[request.row] = request.adapter
         if request.on_blocks is not None:
             plan.marks_blocks = True
-        request.planned = end
-        request.unseen += samples
+        request.num_scheduled_tokens = end
+        request.num_pending_outputs += samples
         request.steps_in_flight += 1
         self.requests.append(request)
 
     def room_for_draft(self, request: Request) -> int:
         """A draft ends before the request's last token, and leaves each stream its next page."""
-        return min(self._paging.reach(request, self.streams), request.max_length - 1) - request.planned
+        return (
+            min(self._paging.reach(request, self.streams), request.max_length - 1)
+            - request.num_scheduled_tokens
+        )
 
     def add_draft(self, span: int, draft: list[int]) -> None:
         """After every `add`. Drafted tokens count as neither planned nor computed until they are kept."""
         request = self.requests[span]
-        if (end := request.planned + len(draft)) > request.listed:
+        if (end := request.num_scheduled_tokens + len(draft)) > request.listed:
             self._page(request, end)
-        for position, token in enumerate(draft, request.planned):
-            self.plan.spans.append(TokenSpan(request.row, position, [token], request.draw))
+        for position, token in enumerate(draft, request.num_scheduled_tokens):
+            self.output.spans.append(TokenSpan(request.row, position, [token], request.draw))
         if request.constraint is not None:
             request.constraint.foresee(draft)
         self.drafts[span] = draft
 
     def spans(self) -> Iterator[tuple[TokenSpan, Request]]:
         """Without those of drafted tokens."""
-        return zip(self.plan.spans, self.requests, strict=False)
+        return zip(self.output.spans, self.requests, strict=False)
 
     @property
     def awaits_masks(self) -> bool:
@@ -84,8 +87,8 @@ class ScheduledBatch:
         for request in self._choosing:
             request.had_mask = not request.awaits_mask
             if not request.had_mask:
-                request.planned -= 1
-                request.unseen -= 1
+                request.num_scheduled_tokens -= 1
+                request.num_pending_outputs -= 1
             elif not request.finished:
                 choices.append(request.choice())
         for span, draft in self.drafts.items():
@@ -95,17 +98,17 @@ class ScheduledBatch:
 
     def _page(self, request: Request, tokens: int) -> None:
         self._paging.extend(request, tokens)
-        self._paging.list_pages(request, self.plan)
+        self._paging.list_pages(request, self.output)
 
     def _add_wishes(self, request: Request, start: int, end: int, is_last: bool) -> bool:
         """What a request wants of its span beyond a plain draw. Says whether the span samples."""
-        span, scoring = len(self.plan.spans), request.sampling.scoring
+        span, scoring = len(self.output.spans), request.sampling.scoring
         first, stop = request.next_scored, min(end + 1, request.prompt_length)
         if scoring is not None and first < stop:
-            self.plan.scored.append(Scored(span, first - 1 - start, request.tokens[first:stop], scoring))
+            self.output.scored.append(Scored(span, first - 1 - start, request.tokens[first:stop], scoring))
             request.next_scored = stop
         if is_last and request.embed:
-            self.plan.embedded.append(span)
+            self.output.embedded.append(span)
         elif is_last:
             self._choosing.append(request)
             self.has_grammars = self.has_grammars or request.constraint is not None

@@ -30,28 +30,37 @@ class Queues:
     """The half of the scheduler that does not look inside a step."""
 
     def __init__(
-        self, limits: SchedulerConfig, pool: PagePool, stats: EngineStats, clock: Callable[[], float]
+        self, config: SchedulerConfig, pool: PagePool, stats: EngineStats, clock: Callable[[], float]
     ) -> None:
-        self.limits = limits
+        self.config = config
         self.pool = pool
-        self.paging = KvAllocator(limits, pool)
+        self.allocator = KvAllocator(config, pool)
         self.stats = stats
         self.stages = Stages(stats, clock)  # it only measures, and no decision depends on it
-        self.compiling: dict[Request, None] = {}  # wait for their grammars, where they hold up nobody
+        self.waiting_for_grammar: dict[
+            Request, None
+        ] = {}  # wait for their grammars, where they hold up nobody
         self.waiting: RequestQueue[Request] = RequestQueue()  # hold no pages
-        self.aside: dict[Request, None] = {}  # have had their turn, and wait for pages from the tiers
+        self.waiting_for_prefetch: dict[
+            Request, None
+        ] = {}  # have had their turn, and wait for pages from the tiers
         self.tiers: LowerTiers | None = None
-        self.arrived: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
+        self.prefilled: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
         self.running: dict[Request, None] = {}  # oldest first
         self.next_import: Request | None = None  # waits outside, for the same rows and pages
         self.outbox: list[tuple[Request, TokenEvent]] = []
-        self._free_rows = list(reversed(range(limits.max_running)))
+        self._free_rows = list(reversed(range(config.max_running)))
         self._in_flight: deque[ScheduledBatch] = deque()
 
     @property
     def idle(self) -> bool:
         return not (
-            self.compiling or self.waiting or self.aside or self.arrived or self.running or self._in_flight
+            self.waiting_for_grammar
+            or self.waiting
+            or self.waiting_for_prefetch
+            or self.prefilled
+            or self.running
+            or self._in_flight
         )
 
     @property
@@ -61,18 +70,18 @@ class Queues:
     def add(self, request: Request) -> None:
         self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
         if request.awaits_mask:
-            self.compiling[request] = None
+            self.waiting_for_grammar[request] = None
         else:
             self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
 
     def set_aside(self, request: Request) -> None:
         self.waiting.serve(request)
-        self.aside[request] = None
+        self.waiting_for_prefetch[request] = None
 
     def take_back(self, request: Request, is_loaded: bool = False) -> None:
         """One whose pages are on the device goes before all, or another's load would evict them again."""
         if not request.finished:
-            del self.aside[request]
+            del self.waiting_for_prefetch[request]
             if is_loaded:
                 self.waiting.put_back(request)
             else:
@@ -93,15 +102,15 @@ class Queues:
 
     def evict_cached_pages(self, request: Request) -> None:
         """Removes every page of the request's tokens from the prefix cache and from the lower tiers."""
-        self.paging.hash_ahead(request)
-        page_hashes = self.paging.prefixes.names(request, 0, len(request.page_hashes), 0)
+        self.allocator.hash_ahead(request)
+        page_hashes = self.allocator.prefixes.names(request, 0, len(request.page_hashes), 0)
         self.pool.discard(page_hashes)
         if self.tiers is not None:
             self.tiers.discard(page_hashes)
 
     def could_never_fit(self, request: Request, lost_pages: int) -> bool:
         """It would then hold up every request behind it."""
-        return self.limits.pages_to_read(len(request.tokens)) > self.pool.capacity - lost_pages
+        return self.config.pages_to_read(len(request.tokens)) > self.pool.capacity - lost_pages
 
     def lets_pass(self, outsider: Request) -> bool:
         """Whether it goes before those that wait here. Retracted ones go first, and otherwise the older."""
@@ -117,19 +126,19 @@ class Queues:
 
     def _make_room_to_decode(self) -> bool:
         """Retracts the newest requests until the rest can take a step. False means wait for a commit."""
-        groups = self.limits.groups.count
+        groups = self.config.groups.count
         while (available := self.pool.available // groups) < len(self.running):
             if available >= sum(
-                r.paged <= r.planned < r.max_length - 1 or r.borrows_page for r in self.running
+                r.paged <= r.num_scheduled_tokens < r.max_length - 1 or r.borrows_page for r in self.running
             ):
                 break
             if self._in_flight:  # a commit may free pages, and a step's pages cannot be taken away
                 return False
             # Those that have not started must not keep the last one that runs from its pages.
             is_last = len(self.running) == 1
-            request = self.arrived.pop() if is_last and self.arrived else self.running.popitem()[0]
+            request = self.prefilled.pop() if is_last and self.prefilled else self.running.popitem()[0]
             self._release(request)
-            request.computed = request.planned = 0
+            request.num_computed_tokens = request.num_scheduled_tokens = 0
             self.waiting.put_back(request)
             self.stages.enter(request, "queue")
             self.stats.num_retractions_total += 1
@@ -138,45 +147,47 @@ class Queues:
     def _start_arrived(self) -> None:
         """Nobody has set pages aside for a request's later samples, so they wait as new requests do."""
         spare = None
-        while self.arrived and self._free_rows:
-            request = self.arrived[0]
+        while self.prefilled and self._free_rows:
+            request = self.prefilled[0]
             if request.sample and self.running:
-                spare = sum(map(self.paging.growth, self.running)) if spare is None else spare
+                spare = sum(map(self.allocator.growth, self.running)) if spare is None else spare
                 if spare >= self.pool.available:
                     return
-            self._start(self.arrived.popleft())
+            self._start(self.prefilled.popleft())
             if spare is not None:
-                spare += self.paging.growth(request)
+                spare += self.allocator.growth(request)
 
     def _admitted(self) -> Iterator[Request]:
         """Starts waiting requests, in order, for as long as the caller asks and they fit."""
         if not (self.waiting and self._free_rows):
             return
-        spare = sum(map(self.paging.growth, self.running))
+        spare = sum(map(self.allocator.growth, self.running))
         while self._free_rows and (request := self.waiting.first()):
             if self.next_import and self.lets_pass(self.next_import):
                 return
             if self.tiers is not None and self.tiers.detains(request, spare):
-                if request in self.aside:
+                if request in self.waiting_for_prefetch:
                     continue
                 return
-            cached_pages = self.paging.claim(request, request.reusable_tokens, spare)
+            cached_pages = self.allocator.claim(request, request.reusable_tokens, spare)
             if cached_pages is None:
                 return
-            request.computed = request.planned = cached_pages * self.limits.page_size
+            request.num_computed_tokens = request.num_scheduled_tokens = cached_pages * self.config.page_size
             if request.cached_tokens is None:
-                request.cached_tokens = request.computed
-                self.stats.prompt_tokens_cached_total += request.computed
+                request.cached_tokens = request.num_computed_tokens
+                self.stats.prompt_tokens_cached_total += request.num_computed_tokens
             self.waiting.serve(request)
             self._start(request)
-            spare += self.paging.growth(request)
+            spare += self.allocator.growth(request)
             yield request
 
     def _start(self, request: Request) -> None:
         request.row = self._free_rows.pop()
         request.listed = request.tokens_in_row = 0
         self.running[request] = None
-        self.stages.enter(request, "prefill" if request.planned < request.prompt_length else "decode")
+        self.stages.enter(
+            request, "prefill" if request.num_scheduled_tokens < request.prompt_length else "decode"
+        )
 
     def _finish(self, request: Request) -> None:
         request.finished, request.constraint = True, None
@@ -184,12 +195,12 @@ class Queues:
             self.stages.leave(request)
         if request in self.running:
             del self.running[request]
-        elif request in self.compiling:
-            del self.compiling[request]
-        elif request in self.aside:
-            del self.aside[request]
-        elif request in self.arrived:
-            self.arrived.remove(request)
+        elif request in self.waiting_for_grammar:
+            del self.waiting_for_grammar[request]
+        elif request in self.waiting_for_prefetch:
+            del self.waiting_for_prefetch[request]
+        elif request in self.prefilled:
+            self.prefilled.remove(request)
         else:
             self.waiting.remove(request)
         self._release(request)

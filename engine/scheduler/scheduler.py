@@ -23,54 +23,56 @@ from .queues import Queues
 class Scheduler(Queues):
     def __init__(
         self,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         pool: PagePool,
         stats: EngineStats,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(limits, pool, stats, clock)
-        self.pace = PrefillBudget(limits.gap_target_s)
+        super().__init__(config, pool, stats, clock)
+        self.pace = PrefillBudget(config.gap_target_s)
         self.speculator: Speculator | None = None
         self.nan_guard = NanGuard(self, self._finish)
 
     def add_computed(self, request: Request, first: RowOutput) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
-        request.computed = request.planned = request.next_scored = request.prompt_length
-        self.paging.publish(request)
-        self.arrived.append(request)
+        request.num_computed_tokens = request.num_scheduled_tokens = request.next_scored = (
+            request.prompt_length
+        )
+        self.allocator.publish(request)
+        self.prefilled.append(request)
         self.stages.enter(request, "queue")
         self._deliver(request, first)
 
-    def plan(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
+    def schedule(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""
-        for request in [request for request in self.compiling if not request.awaits_mask]:
-            del self.compiling[request]
+        for request in [request for request in self.waiting_for_grammar if not request.awaits_mask]:
+            del self.waiting_for_grammar[request]
             self.add(request)
-        if self.arrived and self._free_rows:
+        if self.prefilled and self._free_rows:
             self._start_arrived()
         if not self._make_room_to_decode():
             return None
-        step, reading, streams = ScheduledBatch(self.paging, work), [], []
-        takes_streams = work is not BatchKind.PROMPTS
+        step, reading, streams = ScheduledBatch(self.allocator, work), [], []
+        takes_streams = work is not BatchKind.PREFILL
         for request in self.running if work is BatchKind.ALL else self._free_for(work):
-            known = len(request.tokens) + request.unseen
-            if known - request.planned > 1:
+            known = len(request.tokens) + request.num_pending_outputs
+            if known - request.num_scheduled_tokens > 1:
                 reading.append(request)
-            elif takes_streams and known < request.max_length and (request.plain or not request.sits_out):
+            elif takes_streams and known < request.max_length and (request.plain or not request.skips_step):
                 streams.append(request)
         if speculator := self.speculator if takes_streams else None:
-            in_flight = [other for other in self._in_flight if other.work is not BatchKind.PROMPTS]
+            in_flight = [other for other in self._in_flight if other.work is not BatchKind.PREFILL]
             # While a prompt is read here, steps are long, and must follow each other without a pause.
             if speculator.must_wait([] if reading and work is BatchKind.ALL else streams, in_flight):
                 return None
             if drafting := speculator.plan_drafting():
-                step.plan = drafting
+                step.output = drafting
                 self._in_flight.append(step)
                 return step
         for request in streams:
             step.add(request, 1)
         step.streams = len(streams)
-        if work is not BatchKind.STREAMS:
+        if work is not BatchKind.DECODE:
             self._add_prompts(step, reading)
         if speculator:
             speculator.add_drafts(step)
@@ -85,12 +87,12 @@ class Scheduler(Queues):
             if request.on_blocks is not None and not request.finished:
                 request.on_blocks(span.start + len(span.tokens), blocks)
 
-    def commit(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
+    def update_from_output(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         """Takes the result of the oldest step in flight on its lane."""
         self._in_flight.remove(step)
-        if self.speculator is None or step.work is BatchKind.PROMPTS:
+        if self.speculator is None or step.work is BatchKind.PREFILL:
             self._commit_spans(step, outcome, duration_s)
-        elif step.plan.draft_tokens:
+        elif step.output.draft_tokens:
             self.speculator.drafter.commit(outcome)
         else:
             outcome, gains = self.speculator.settle(step, outcome)
@@ -101,18 +103,18 @@ class Scheduler(Queues):
 
     def _commit_spans(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         self.nan_guard.check(step, outcome)
-        tokens, size = iter(outcome.tokens), self.limits.page_size
+        tokens, size = iter(outcome.tokens), self.config.page_size
         self.stats.generation_tokens_total += len(outcome.tokens)
-        if step.work is not BatchKind.PROMPTS:  # it ends in the middle of the streams' gap
+        if step.work is not BatchKind.PREFILL:  # it ends in the middle of the streams' gap
             self.stages.note_step(len(outcome.tokens))
         self.pace.note_step(step.prompt_tokens, step.is_paced, duration_s)
-        self.pool.release([source for source, _ in step.plan.page_copies])
+        self.pool.release([source for source, _ in step.output.page_copies])
         for span, request in step.spans():
             token = None if span.sampling is None else next(tokens)
             request.steps_in_flight -= 1
-            request.computed = span.start + len(span.tokens)
+            request.num_computed_tokens = span.start + len(span.tokens)
             if span.start < request.prompt_length:
-                prompt_end = min(request.computed, request.prompt_length)
+                prompt_end = min(request.num_computed_tokens, request.prompt_length)
                 self.stats.prompt_tokens_computed_total += prompt_end - span.start
                 if prompt_end == request.prompt_length < request.max_length - 1 and not request.will_fork:
                     self.stages.enter(request, "decode")
@@ -122,16 +124,16 @@ class Scheduler(Queues):
                 detail = outcome.details.get(span.row) or RowOutput()
                 if token is not None:
                     self.stats.generation_tokens_total += len(detail.tokens) - 1
-                    request.computed -= (
+                    request.num_computed_tokens -= (
                         not detail.tokens
                     )  # it missed its choice: see `ScheduledBatch.choices`
                 self._progress(request, detail)
             elif token is None or request.on_progress is not None:
                 self._progress(request, RowOutput([] if token is None else [token]))
             else:
-                if request.computed // size > request.published_pages:
-                    self.paging.publish(request)
-                request.unseen -= 1
+                if request.num_computed_tokens // size > request.published_pages:
+                    self.allocator.publish(request)
+                request.num_pending_outputs -= 1
                 self._append(request, token, None)
 
     def _commit_gains(self, gains: list[AcceptedToken]) -> None:
@@ -139,8 +141,8 @@ class Scheduler(Queues):
         for request, token, logprobs in gains:
             if request.finished:  # another of its samples has turned NaN
                 continue
-            request.computed = request.planned = len(request.tokens)
-            self.paging.publish(request)
+            request.num_computed_tokens = request.num_scheduled_tokens = len(request.tokens)
+            self.allocator.publish(request)
             self._append(request, token, logprobs)
         if gains:
             self.stats.generation_tokens_total += len(gains)
@@ -154,19 +156,23 @@ class Scheduler(Queues):
         return [request for request in self.running if request not in elsewhere]
 
     def _add_prompts(self, step: ScheduledBatch, reading: list[Request]) -> None:
-        budget, spent, has_streams, is_paced = self.limits.chunk_tokens, 0, bool(step.requests), False
-        if step.work is BatchKind.PROMPTS and any(request.will_decode_next for request in self.running):
+        budget, spent, has_streams, is_paced = self.config.chunk_tokens, 0, bool(step.requests), False
+        if step.work is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
             budget = min(budget, TOKENS_BESIDE_STREAMS)
         for request in chain(reading, self._admitted()):
             if request.is_paced and has_streams:
                 budget, is_paced = min(budget, self.pace.tokens), True
-            count = len(request.tokens) - request.planned
-            if self.limits.split_prompts:
+            count = len(request.tokens) - request.num_scheduled_tokens
+            if self.config.split_prompts:
                 count = min(count, budget - spent)
-            if request.planned + count > request.paged:  # a window's pages come as the prompt is read
-                assured = self.paging.pages_for(request.planned + 1) * self.limits.page_size
+            if (
+                request.num_scheduled_tokens + count > request.paged
+            ):  # a window's pages come as the prompt is read
+                assured = self.allocator.pages_for(request.num_scheduled_tokens + 1) * self.config.page_size
                 count = min(
-                    count, max(assured, self.paging.reach(request, len(self.running))) - request.planned
+                    count,
+                    max(assured, self.allocator.reach(request, len(self.running)))
+                    - request.num_scheduled_tokens,
                 )
             if spent and not 0 < count <= budget - spent:
                 break
@@ -177,7 +183,7 @@ class Scheduler(Queues):
         step.prompt_tokens, step.is_paced = spent, is_paced
 
     def _progress(self, request: Request, detail: RowOutput) -> None:
-        self.paging.publish(request)
+        self.allocator.publish(request)
         self._gather_scores(request, detail)
         if request.on_progress is not None:
             request.on_progress(detail)
@@ -189,7 +195,7 @@ class Scheduler(Queues):
             self.outbox.append((request, event))
             self.end_sample(request, 0)
         elif detail.tokens and not request.finished:
-            request.unseen -= 1
+            request.num_pending_outputs -= 1
             self._deliver(request, detail)
 
     def _gather_scores(self, request: Request, detail: RowOutput) -> None:
@@ -206,8 +212,8 @@ class Scheduler(Queues):
             fork = request.fork(sample)
             self._append(fork, detail.tokens[sample], logprobs[sample])
             if not fork.finished:
-                self.paging.share(request, fork, is_first)
-                self.arrived.append(fork)
+                self.allocator.share(request, fork, is_first)
+                self.prefilled.append(fork)
                 self.stages.enter(fork, "queue")
                 is_first = False
         self._finish(request)

@@ -46,10 +46,10 @@ class Stages:
         for stage, requests in self.entered_at.items():
             self._stats.timings.stages[stage].requests = len(requests)
         self._stats.queued_prompt_tokens = sum(
-            request.prompt_length - request.computed
+            request.prompt_length - request.num_computed_tokens
             for stage in _BEFORE_A_TOKEN
             for request in self.entered_at[stage]
-            if request.computed < request.prompt_length
+            if request.num_computed_tokens < request.prompt_length
         )
 
     def take_spans(self, client: bytes) -> list[StageSpan]:

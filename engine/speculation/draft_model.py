@@ -23,7 +23,9 @@ _MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
 @dataclass
 class _Seat:
     twin: Request  # shares the request's tokens, and counts the draft model's row, pages and KV
-    draft: list[int] = field(default_factory=list)  # follows `twin.computed` tokens; all but the last have KV
+    draft: list[int] = field(
+        default_factory=list
+    )  # follows `twin.num_computed_tokens` tokens; all but the last have KV
 
 
 class ModelDrafter:
@@ -38,7 +40,7 @@ class ModelDrafter:
         self._free_rows = list(range(limits.max_running))
 
     def may_draft(self, request: Request, count: int) -> bool:
-        return len(request.tokens) + request.unseen + count <= self._limits.context_length
+        return len(request.tokens) + request.num_pending_outputs + count <= self._limits.context_length
 
     def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
         """Those that it is not asked about again give their pages up, and may find them in the cache."""
@@ -67,9 +69,9 @@ class ModelDrafter:
         """Keeps the KV of the drafted tokens that were right."""
         twin = seat.twin
         for token in seat.draft[:-1]:
-            if twin.tokens[twin.computed : twin.computed + 1] != [token]:
+            if twin.tokens[twin.num_computed_tokens : twin.num_computed_tokens + 1] != [token]:
                 break
-            twin.computed += 1
+            twin.num_computed_tokens += 1
         seat.draft = []
         self._paging.publish(twin)
 
@@ -82,7 +84,7 @@ class ModelDrafter:
         own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
         spare_pages = (own_growth + 2 * len(self._seats)) * self._limits.groups.count
         if (cached := self._paging.claim(twin, length - 1, spare_pages)) is not None:
-            twin.row, twin.computed = self._free_rows.pop(), cached * size
+            twin.row, twin.num_computed_tokens = self._free_rows.pop(), cached * size
             self._seats[request] = _Seat(twin)
             if not self._grow(twin, count):
                 self._leave(request)
@@ -94,7 +96,7 @@ class ModelDrafter:
 
     def _grow(self, twin: Request, count: int) -> bool:
         step_tokens = max(self._limits.chunk_tokens, _MOST_SINGLE_TOKENS)
-        tokens = min(len(twin.tokens), twin.computed + step_tokens) + count
+        tokens = min(len(twin.tokens), twin.num_computed_tokens + step_tokens) + count
         if tokens > self._paging.reach(twin, 0):
             return False
         self._paging.extend(twin, tokens)
@@ -102,7 +104,7 @@ class ModelDrafter:
 
     def _add(self, plan: SchedulerOutput, twin: Request, budget: int) -> int:
         """Returns how much of the budget it took. Single tokens keep a step on the decode graphs."""
-        start, end = min(twin.computed, len(twin.tokens) - 1), len(twin.tokens)
+        start, end = min(twin.num_computed_tokens, len(twin.tokens) - 1), len(twin.tokens)
         reads = end - start > _MOST_SINGLE_TOKENS
         if reads:
             end = min(end, start + budget)
@@ -116,7 +118,7 @@ class ModelDrafter:
             plan.spans.append(
                 TokenSpan(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
             )
-        twin.computed = end
+        twin.num_computed_tokens = end
         return end - start if reads else 0
 
 

@@ -59,7 +59,7 @@ class Speculator:
 
     def must_wait(self, streams: list[Request], in_flight: list[ScheduledBatch]) -> bool:
         """Whether the next step needs the results of those in flight. Comes before each plan."""
-        if any(step.drafts or step.plan.draft_tokens for step in in_flight):
+        if any(step.drafts or step.output.draft_tokens for step in in_flight):
             return True
         if self._has_drafted:
             return False
@@ -86,7 +86,7 @@ class Speculator:
         self._has_drafted = self._has_waited = False
         for span, request in enumerate(step.requests[: step.streams] if chosen else ()):
             if request in chosen:
-                count = min(self._count, step.room_for_draft(request), MOST_SPANS - len(step.plan.spans))
+                count = min(self._count, step.room_for_draft(request), MOST_SPANS - len(step.output.spans))
                 if count > 0 and (draft := self._draft(request, count)):
                     step.add_draft(span, draft)
 
@@ -144,6 +144,6 @@ class Speculator:
 
 def _takes_draft(request: Request) -> bool:
     """Its first token has been dealt with, which may fork or export it, and two or more are still to come."""
-    known = len(request.tokens) + request.unseen
+    known = len(request.tokens) + request.num_pending_outputs
     has_begun = len(request.tokens) > request.prompt_length
     return has_begun and request.speculation.rests_until <= known < request.max_length - 1

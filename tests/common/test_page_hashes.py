@@ -46,7 +46,7 @@ def test_halves_with_different_salts_move_no_byte():
     request.hash_seed = SEED
     pair.submit_prefill(PROMPT[:20], room=5)
     pair.run(1)
-    assert "salts" in pair.failure_of(request).message and not pair.prefill.lane.plans
+    assert "salts" in pair.failure_of(request).message and not pair.prefill.executor.plans
 
 
 def test_the_router_finds_only_pages_of_the_same_salt_and_resumes_with_it():

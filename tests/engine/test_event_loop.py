@@ -99,7 +99,7 @@ def on_a_virtual_clock():
     """A loop over a stand-in whose steps never end, and a connected client. Gives a way to pass time."""
     now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
     engine = stand_in_engine(clock=lambda: now[0])
-    engine.lane.paused = True
+    engine.executor.paused = True
     settings = WorkerSettings(engine=EngineSettings(model_path=""), watchdog_timeout=100)
     grammars = Grammars("", 50, [], reactor.post)
     loop = EngineLoop(engine, {}, grammars, TokenSocket(sock), reactor, lambda: now[0], settings, "boot", 50)

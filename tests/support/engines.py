@@ -53,7 +53,7 @@ class LocalEngine:
         engine = self.engine
         while not self.scheduler.idle:
             self._woken.clear()
-            if not engine.turn() and not engine.lane.needs_polling:
+            if not engine.turn() and not engine.executor.needs_polling:
                 assert self._woken.wait(60), "the engine is stuck"
         self.scheduler.outbox.clear()
         self.scheduler.pool.audit([])

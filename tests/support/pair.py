@@ -40,8 +40,8 @@ class Side:
     """One worker's engine and ranks. What ranks send each other waits in order until `relay`."""
 
     def __init__(self, name, engine, size, stages, transport_of):
-        self.engine, self.scheduler, self.lane = engine, engine.scheduler, engine.lane
-        self.pools = RankPools(self.lane, size, stages)
+        self.engine, self.scheduler, self.executor = engine, engine.scheduler, engine.executor
+        self.pools = RankPools(self.executor, size, stages)
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
         self._queued = deque()
         transports = list(map(transport_of, range(size)))

@@ -58,7 +58,7 @@ class StandInConstraint:
 def split_engine(pages=64, clock=lambda: 0.0, **limits):
     """Returns it with its two lanes, which share pages and rows."""
     engine = stand_in_engine(pages, clock, **limits)
-    lanes = engine.lane, copy.copy(engine.lane)
+    lanes = engine.executor, copy.copy(engine.executor)
     lanes[1].plans, lanes[1]._queued = [], deque()
     return PdmuxEngine(engine.scheduler, [SmPartition(1, *lanes)], clock), *lanes
 

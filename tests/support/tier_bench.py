@@ -39,7 +39,7 @@ class Bench:
 
     def end(self, index):
         order, done = self.orders.pop(index)
-        memory, moved = self.engine.lane.memory, 0
+        memory, moved = self.engine.executor.memory, 0
         if order.kind == "read":
             for slot in order.slots:
                 self.host[slot] = GARBAGE

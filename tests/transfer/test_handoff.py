@@ -32,7 +32,7 @@ def test_prefill_holds_nothing_until_decode_has_reserved():
     pair = Pair()
     pair.submit_prefill(PROMPT, room=5)
     pair.run(3)
-    assert pair.held == (0, 0) and not pair.prefill.lane.plans
+    assert pair.held == (0, 0) and not pair.prefill.executor.plans
     request = pair.submit_decode(PROMPT, room=5)
     pair.run(2)
     assert is_right(request) and pair.held == (0, 0)
@@ -107,10 +107,10 @@ def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
 def test_a_lost_message_is_made_up_for(kind):
     pair, drops = Pair(), iter([False] * 3)
     pair.passes = lambda body: not isinstance(body, kind) or next(drops, True)
-    pair.prefill.lane.paused = True  # long enough for `Reserve` to repeat and be acknowledged
+    pair.prefill.executor.paused = True  # long enough for `Reserve` to repeat and be acknowledged
     request, _ = pair.submit(PROMPT)
     pair.run(4)
-    pair.prefill.lane.paused = False
+    pair.prefill.executor.paused = False
     pair.run(5)
     assert next(drops, None) is None
     assert is_right(request) and pair.held == (0, 0)
@@ -129,11 +129,11 @@ def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
 @pytest.mark.parametrize("side", ["prefill", "decode"])
 def test_a_cancel_on_one_side_ends_the_other_at_once(side):
     pair = Pair()
-    pair.prefill.lane.paused = True
+    pair.prefill.executor.paused = True
     on_decode, on_prefill = pair.submit(PROMPT)
     pair.run(1)
     pair.cancel_on_prefill(on_prefill) if side == "prefill" else pair.cancel_on_decode(on_decode)
-    pair.prefill.lane.paused = False
+    pair.prefill.executor.paused = False
     pair.run(0.2)
     assert "cancelled" in pair.failure_of(on_decode if side == "prefill" else on_prefill).message
     assert pair.held == (0, 0)
@@ -199,7 +199,7 @@ def test_different_prompts_in_one_room_move_no_byte():
     pair.submit_prefill(PROMPT[::-1], room=5)
     pair.run(1)
     assert "the prompts differ" in pair.failure_of(request).message
-    assert not pair.prefill.lane.plans and pair.held == (0, 0)
+    assert not pair.prefill.executor.plans and pair.held == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_a_reservation_that_does_not_fit_the_prompt_or_its_pool_moves_no_byte(sl
     request, _ = pair.submit(PROMPT)
     pair.run(1)
     assert "the reservation does not" in pair.failure_of(request).message
-    assert not pair.prefill.lane.plans and pair.held == (0, 0)
+    assert not pair.prefill.executor.plans and pair.held == (0, 0)
 
 
 def test_a_room_in_use_is_refused_without_harm_to_its_owner():

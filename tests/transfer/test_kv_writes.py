@@ -56,10 +56,10 @@ def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_comp
     pair = Pair()
     pair.submit([9] * 16)
     pair.run(1)
-    assert not any(plan.marks_blocks for plan in pair.prefill.lane.plans)
+    assert not any(plan.marks_blocks for plan in pair.prefill.executor.plans)
     stats, (request, on_prefill) = pair.prefill.scheduler.stats, pair.submit(PROMPT[:15])
     before, early = stats.kv_transfer_bytes_total, set()
-    while not on_prefill.computed:
+    while not on_prefill.num_computed_tokens:
         early.add(stats.kv_transfer_bytes_total - before)
         pair.run(0.05)
     assert early == {0, 4 * LAYOUT.page_bytes // 3}
@@ -73,7 +73,7 @@ def test_a_block_s_write_waits_only_for_the_stages_that_hold_it():
     pair.run(1)
     request, _ = pair.submit(PROMPT)
     pair.run(2)
-    assert pair.prefill.lane.plans[-1].marks_blocks
+    assert pair.prefill.executor.plans[-1].marks_blocks
     assert is_right(request) and pair.held == (0, 0)
 
 
@@ -85,7 +85,7 @@ def test_on_a_slow_link_pages_from_prefill_s_cache_still_leave_whole():
     stats, (request, _) = pair.prefill.scheduler.stats, pair.submit(PROMPT)
     before = stats.kv_transfer_ranges_total
     pair.run(2)
-    assert is_right(request) and pair.prefill.lane.plans[-1].marks_blocks
+    assert is_right(request) and pair.prefill.executor.plans[-1].marks_blocks
     assert (
         stats.kv_transfer_ranges_total - before == 1 + 3
     )  # seven adjacent pages, and each block of the last

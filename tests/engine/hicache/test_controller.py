@@ -39,8 +39,8 @@ def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_
             prompt = rng.choice(stems)[: rng.randint(1, 40)] + rng.choices(range(50), k=rng.randrange(6))
             sampling = Sampling(rng.randint(1, 9), samples=rng.choice([1, 1, 2]))
             asked.append([bench.add(prompt, sampling, priority=rng.randrange(2)), prompt, sampling, ()])
-        if bench.scheduler.aside and rng.random() < 0.03:
-            bench.scheduler.abort(request := rng.choice(list(bench.scheduler.aside)))
+        if bench.scheduler.waiting_for_prefetch and rng.random() < 0.03:
+            bench.scheduler.abort(request := rng.choice(list(bench.scheduler.waiting_for_prefetch)))
             next(each for each in asked if each[0] is request)[3] = (0, 1)
         while bench.orders and rng.random() < 0.5:
             bench.error = "full" * (rng.random() < 0.02)
@@ -98,7 +98,7 @@ def test_others_run_while_one_waits_for_its_pages_and_the_queue_keeps_its_order(
     bench = Bench(store)
     bench.stuck = {"read"}
     waiting = bench.add(PROMPT)
-    assert bench.answer([1, 2]) == 0 and list(bench.scheduler.aside) == [waiting]
+    assert bench.answer([1, 2]) == 0 and list(bench.scheduler.waiting_for_prefetch) == [waiting]
     more = [bench.add([token] * 9) for token in range(MAX_SET_ASIDE + 3)]
     bench.turn()
     assert list(bench.scheduler.waiting) == more[-4:]
@@ -113,7 +113,7 @@ def test_a_store_is_left_when_computing_is_faster(store, batch_s, gives_way, is_
     bench.tiers.note_step(1.0)  # so the pages that are read at once are worth 0.32 s
     request = bench.add(PROMPT)
     bench.turn(0)
-    while request in bench.scheduler.aside:
+    while request in bench.scheduler.waiting_for_prefetch:
         landing_at = bench.now + batch_s
         if bench.tiers.due_at < landing_at:
             bench.turn(bench.tiers.due_at - bench.now)
@@ -181,7 +181,7 @@ def test_a_flush_waits_for_a_copy_and_empties_host_memory_too():
 def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench = Bench({})
     request = Request("r", PROMPT[:17], Sampling(9))
-    bench.scheduler.paging.claim(request, 0, 0)
+    bench.scheduler.allocator.claim(request, 0, 0)
     bench.scheduler.add_computed(request, RowOutput([1]))
     bench.run()
     assert list(bench.store) == request.page_hashes[4:6]

@@ -38,7 +38,7 @@ def test_a_context_fits_a_pool_that_could_not_hold_it_in_every_layer(prefix_cach
 
 def test_a_prefix_is_resumed_only_where_its_windows_are_cached():
     engine = stand_in_engine(64, groups=GROUPS, split_prompts=False)
-    pool, prefixes = engine.scheduler.pool, engine.scheduler.paging.prefixes
+    pool, prefixes = engine.scheduler.pool, engine.scheduler.allocator.prefixes
     answer(engine, PROMPT)
     assert answer(engine, PROMPT)[0] == 20 * PAGE_SIZE
     assert answer(engine, [*PROMPT[: 10 * PAGE_SIZE], 49, 49])[0] == 10 * PAGE_SIZE
@@ -69,7 +69,7 @@ def test_a_reservation_may_not_ask_for_pages_behind_a_window():
             Room(1, 0), "", 0, [Slots(n, first, [0] * (21 - first)) for n, first in enumerate(firsts)]
         )
 
-    limits = stand_in_engine(groups=GROUPS).scheduler.limits
+    limits = stand_in_engine(groups=GROUPS).scheduler.config
     assert fits(reserve(0, 18, 18, 20), len(PROMPT), limits)
     assert not fits(reserve(0, 18, 17, 18), len(PROMPT), limits)
     assert not fits(reserve(0, 18, 18), len(PROMPT), limits)

@@ -60,7 +60,7 @@ def reference(tmp_path_factory):
 
 
 def test_logits_are_within_twice_the_error_of_transformers_in_bf16(reference):
-    lane = reference.start().engine.lane
+    lane = reference.start().engine.executor
     reference.assert_within_twice_the_error(lane, lane)
 
 
@@ -80,4 +80,4 @@ def test_so_they_are_without_the_kernels_for_hopper(reference, monkeypatch):
     monkeypatch.delitem(launch_arguments, "launch_pdl", raising=False)
     engine = reference.start()
     assert not engine.loaded.runner._kernels._tuned
-    reference.assert_within_twice_the_error(engine.engine.lane, engine.engine.lane)
+    reference.assert_within_twice_the_error(engine.engine.executor, engine.engine.executor)

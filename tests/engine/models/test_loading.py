@@ -107,7 +107,7 @@ def test_rope_scaling_in_the_older_spelling_extends_the_context(edited):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     folder = edited("qwen3", rope_parameters=None, rope_theta=5000.0, rope_scaling=scaling)
     engine, (prompt,) = LocalEngine(folder), random_prompts(1100)
-    assert engine.scheduler.limits.context_length == 4096
+    assert engine.scheduler.config.context_length == 4096
     assert engine.generate([prompt], 8) == [reference_tokens(folder, prompt, 8)]
 
 

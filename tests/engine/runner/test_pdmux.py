@@ -33,7 +33,7 @@ class Device:
         self.cost, self.now, self.steps = cost, 0.0, []
         limits = {"chunk_tokens": chunk_tokens, "gap_target_s": 0.025, "weight_tokens": 3600}
         plain = stand_in_engine(4096, lambda: self.now, **limits)
-        self.model, self.scheduler = plain.lane, plain.scheduler
+        self.model, self.scheduler = plain.executor, plain.scheduler
         splits = [
             SmPartition(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS
         ]

@@ -16,15 +16,15 @@ def steps_of(base_s, is_paced=True, has_stream=True):
     """The prompt tokens and the duration of each step that has any, on a device whose time is linear."""
     now, steps = [0.0], []
     engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, gap_target_s=TARGET_S)
-    result = engine.lane.result
+    result = engine.executor.result
 
     def timed_result():
-        tokens = sum(len(span.tokens) for span in engine.lane._queued[0].spans if len(span.tokens) > 1)
+        tokens = sum(len(span.tokens) for span in engine.executor._queued[0].spans if len(span.tokens) > 1)
         now[0] += (duration_s := base_s + TOKEN_S * tokens)
         steps.extend([(tokens, duration_s)] if tokens else [])
         return result()
 
-    engine.lane.result = timed_result
+    engine.executor.result = timed_result
     if has_stream:
         engine.scheduler.add(Request("stream", [1], Sampling(200)))
         engine.turn()

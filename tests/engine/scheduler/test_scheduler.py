@@ -39,7 +39,7 @@ def drain(engine, jobs=()):
 
 
 def span_sizes(engine):
-    return [[len(span.tokens) for span in plan.spans] for plan in engine.lane.plans]
+    return [[len(span.tokens) for span in plan.spans] for plan in engine.executor.plans]
 
 
 def test_a_long_prompt_is_chunked_beside_the_running_streams():
@@ -60,7 +60,7 @@ def test_without_chunking_a_long_prompt_has_a_step_to_itself():
 
 def test_the_next_step_is_launched_before_the_last_one_ends():
     engine = stand_in_engine()
-    engine.lane.paused = True
+    engine.executor.paused = True
     request = add(engine, [1, 2, 3], 9)
     for _ in range(5):
         engine.turn()
@@ -70,12 +70,12 @@ def test_the_next_step_is_launched_before_the_last_one_ends():
 
 def test_a_cancelled_request_keeps_its_pages_until_its_steps_have_ended():
     engine = stand_in_engine()
-    engine.lane.paused = True
+    engine.executor.paused = True
     request = add(engine, range(9), 9)
     engine.turn()
     engine.scheduler.abort(request)
     assert engine.scheduler.pool.held == 3
-    engine.lane.paused = False
+    engine.executor.paused = False
     drain(engine)
     assert engine.scheduler.outbox == []
 
@@ -127,7 +127,7 @@ def test_samples_share_the_prompt_and_copy_only_a_partly_full_page(length, copie
     drain(engine)
     check_events(events_of(engine, request), list(range(length)), request.sampling)
     assert span_sizes(engine) == [[length]] + [[1] * 5] * 8
-    assert sum(len(plan.page_copies) for plan in engine.lane.plans) == copies
+    assert sum(len(plan.page_copies) for plan in engine.executor.plans) == copies
     assert engine.scheduler.stats.generation_tokens_total == 45
 
 
@@ -163,7 +163,7 @@ def test_the_cache_covers_only_what_no_scored_token_needs():
 def test_a_grammar_whose_masks_are_on_time_misses_no_step():
     engine, jobs = stand_in_engine(), []
     add(engine, [1, 2], 9), add(engine, [3, 4], 9, jobs, grammar="stand-in")
-    engine.lane.forward_done = lambda: False
+    engine.executor.forward_done = lambda: False
     drain(engine, jobs)
     assert span_sizes(engine) == [[2, 2]] + [[1, 1]] * 8
 
@@ -199,7 +199,7 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
         else Groups(),
     }
     if lanes == 1:
-        lanes = [(engine := stand_in_engine(pages, **limits)).lane]
+        lanes = [(engine := stand_in_engine(pages, **limits)).executor]
     else:
         engine, *lanes = split_engine(pages, **limits)
     prompts, aborted, cancelled, jobs = {}, set(), defaultdict(set), []

@@ -28,14 +28,14 @@ def seconds(side):
 
 def test_each_wait_of_a_hand_off_is_charged_to_its_stage():
     pair = Pair()
-    pair.decode_frozen, pair.prefill.lane.paused, pair.writes_land = True, True, False
+    pair.decode_frozen, pair.prefill.executor.paused, pair.writes_land = True, True, False
     request, _ = pair.submit(PROMPT, 20)
     pair.run(1)
     assert (gauges(pair.prefill), gauges(pair.decode)) == (({"reservation": 1}, 0), ({"admission": 1}, 0))
     pair.decode_frozen = False
     pair.run(2)
     assert (gauges(pair.prefill), gauges(pair.decode)) == (({"prefill": 1}, 30), ({"receive": 1}, 0))
-    pair.prefill.lane.paused = False
+    pair.prefill.executor.paused = False
     pair.run(3)
     assert gauges(pair.prefill) == ({"transfer": 1}, 0)
     pair.writes_land = True

@@ -80,7 +80,7 @@ def standalone(draft):
 def ignore_time(engine):
     """However busy the machine is, speculation always pays, and no mask is late."""
     engine.scheduler.speculator.payoff.allows = lambda streams: True
-    engine.lane.forward_done = lambda: False
+    engine.executor.forward_done = lambda: False
 
 
 @pytest.fixture(scope="module")

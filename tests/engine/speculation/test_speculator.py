@@ -42,18 +42,18 @@ class Rig:
         self.now, self.jobs, self.step_s = 0, [], step_s
         limits = {"draft_tokens": 4} | limits
         if lanes == 1:
-            self.lanes = [(engine := stand_in_engine(pages, **limits)).lane]
+            self.lanes = [(engine := stand_in_engine(pages, **limits)).executor]
         else:
             engine, *self.lanes = split_engine(pages, **limits)
-        self.engine, self.scheduler, self.lane = engine, engine.scheduler, self.lanes[0]
-        self.stats, count = self.scheduler.stats, self.scheduler.limits.draft_tokens
+        self.engine, self.scheduler, self.executor = engine, engine.scheduler, self.lanes[0]
+        self.stats, count = self.scheduler.stats, self.scheduler.config.draft_tokens
         if drafter is None:
-            add_draft_model(self.scheduler, self.lane, draft_pages, lambda: self.now)
+            add_draft_model(self.scheduler, self.executor, draft_pages, lambda: self.now)
         else:
             self.scheduler.speculator = Speculator(drafter, count, self.stats, lambda: self.now)
         self._grammars = StandInGrammars(SimpleNamespace(post=self.jobs.append))
         self._grammars.threads = SimpleNamespace(submit=lambda job, *a: self.jobs.append(lambda: job(*a)))
-        self._sample, self.lane.sample = self.lane.sample, self._take_time
+        self._sample, self.executor.sample = self.executor.sample, self._take_time
 
     def _take_time(self, plan, choices):
         self.now += self.step_s(plan)
@@ -80,7 +80,7 @@ class Rig:
             check_events(self.events_of(request), request.tokens[: request.prompt_length], request.sampling)
 
     def spans(self):
-        return [len(plan.spans) for plan in self.lane.plans if not plan.draft_tokens]
+        return [len(plan.spans) for plan in self.executor.plans if not plan.draft_tokens]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ class Rig:
 )
 def test_right_drafts_bring_five_tokens_a_step_as_single_token_spans(wishes):
     rig = Rig(Seer())
-    rig.lane.forward_done = lambda: False  # so every mask is on time
+    rig.executor.forward_done = lambda: False  # so every mask is on time
     rig.drain(rig.add([1, 2, 3], 53, **wishes))
     samples = wishes.get("samples", 1)
     assert rig.spans()[-10:] == [5 * samples] * 9 + [3 * samples] and len(rig.spans()) == 15
-    assert all(len(span.tokens) == 1 for plan in rig.lane.plans[1:] for span in plan.spans)
+    assert all(len(span.tokens) == 1 for plan in rig.executor.plans[1:] for span in plan.spans)
     assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 38 * samples
     assert rig.stats.generation_tokens_total == 53 * samples
 
@@ -121,7 +121,7 @@ def test_a_span_that_draws_nothing_does_not_shift_the_tokens_of_the_streams_behi
     samples = rig.add([1, 2, 3], 6, samples=2)
     rig.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
     rig.drain(samples)
-    assert [span.sampling is None for span in rig.lane.plans[2].spans] == [True] + [False] * 10
+    assert [span.sampling is None for span in rig.executor.plans[2].spans] == [True] + [False] * 10
     assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 8
 
 
@@ -129,7 +129,7 @@ def steps_ahead(rig):
     """How many steps are planned while none ends."""
     for _ in range(21):
         rig.engine.turn()
-    rig.lane.paused = True
+    rig.executor.paused = True
     for _ in range(4):
         rig.engine.turn()
     return len(rig.scheduler._in_flight)
@@ -189,19 +189,20 @@ def test_an_ngram_draft_is_what_followed_the_last_tokens_before(tokens, draft):
 
 
 def read_by_the_draft_model(rig):
-    plans = [plan for plan in rig.lane.plans if plan.draft_tokens]
+    plans = [plan for plan in rig.executor.plans if plan.draft_tokens]
     return [count for plan in plans if (count := sum(len(s.tokens) for s in plan.spans)) > 2]
 
 
 def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cache():
     rig = Rig(step_s=lambda plan: 0 if plan.draft_tokens else 1)
-    rig.lane.draft._draw = next_token
+    rig.executor.draft._draw = next_token
     rig.drain(first := rig.add(range(50), 40))
     assert read_by_the_draft_model(rig)[:3] == [16] * 3
     assert not any(
-        a.draft_tokens and b.draft_tokens for a, b in zip(rig.lane.plans, rig.lane.plans[1:], strict=False)
+        a.draft_tokens and b.draft_tokens
+        for a, b in zip(rig.executor.plans, rig.executor.plans[1:], strict=False)
     )
-    rig.lane.plans.clear()
+    rig.executor.plans.clear()
     rig.drain(rig.add(first.tokens, 40))
     assert sum(read_by_the_draft_model(rig)) < 16
     assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total > 50
@@ -212,7 +213,7 @@ def test_a_draft_model_leaves_a_tenants_pages_to_that_tenant():
     rig.scheduler.speculator.payoff.allows = lambda streams: True
     (first := rig.add([1], 43)).hash_seed = b"tenant"
     rig.drain(first)
-    rig.lane.plans.clear()
+    rig.executor.plans.clear()
     rig.drain(other := rig.add(first.tokens, 9))
     assert other.cached_tokens == 0 and read_by_the_draft_model(rig)[0] > 40
 
@@ -268,6 +269,6 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
     for request, prompt in prompts.items():
         assert any(event.failure for event in rig.events_of(request)) == (request in aborted)
         check_events(rig.events_of(request), prompt, request.sampling, cancelled[request])
-    if rig.lane.draft:
+    if rig.executor.draft:
         assert rig.scheduler.speculator.drafter.plan([], 1) is None
         rig.scheduler.speculator.drafter.pool.audit([])
