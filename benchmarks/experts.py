@@ -89,7 +89,7 @@ def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
         return mix(x, logits, experts, shared)
 
     with mock.patch.object(kernels, "mix_experts", watched):
-        decode_s(replace(loaded, runner=loaded.runner.for_another_lane()), prompts, STEPS)
+        decode_s(replace(loaded, runner=loaded.runner.for_another_executor()), prompts, STEPS)
     return sum(shares) / len(shares)
 
 

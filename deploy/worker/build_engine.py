@@ -21,7 +21,7 @@ from ...common.net.address import ANY_PORT, bare_host
 from ...common.net.reactor import Reactor
 from ...common.protocol.engine import new_boot_id
 from ...common.protocol.worker_info import WorkerInfo
-from ...engine.distributed.executor import follow_steps
+from ...engine.distributed.executor import run_follower
 from ...engine.event_loop import EngineLoop
 from ...engine.loader.hub import tokenizer_eos
 from ...engine.loader.load import LoadedRank, choose_device, load_rank, start_engine
@@ -85,7 +85,7 @@ def assemble(
             handoff.follow(loaded, reactor)
         if tiers is not None:
             tiers.follow(loaded, reactor)
-        return partial(follow_steps, loaded.runner, ranks, reactor, own_threads), None
+        return partial(run_follower, loaded.runner, ranks, reactor, own_threads), None
 
     engine = start_engine(loaded, ranks, reactor.wake)
     info, roster = _describe(settings, loaded, boot_id, port, threads), None

@@ -30,13 +30,13 @@ class Collectives:
         self.is_alone = group is None
         self._group = group
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
         if self._group:
             distributed.all_reduce(part, group=self._group)
         return part
 
-    def gather(self, part: Tensor) -> list[Tensor]:
+    def all_gather(self, part: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(part) for _ in range(self.size)]
         distributed.all_gather(parts, part, group=self._group)
         return parts
@@ -78,13 +78,13 @@ def _open_connections(collectives: Collectives, pipeline: Pipeline | None, devic
     """
     probe = torch.zeros(1, device=device)
     if not collectives.is_alone:
-        collectives.gather(collectives.sum(probe))
+        collectives.all_gather(collectives.all_reduce(probe))
     if pipeline:
         if not pipeline.is_first:
-            pipeline.take_states(probe)
+            pipeline.recv_hidden_states(probe)
         if not pipeline.is_last:
-            pipeline.pass_states(probe)
-        pipeline.share_tokens(probe)
+            pipeline.send_hidden_states(probe)
+        pipeline.broadcast_tokens(probe)
     if probe.is_cuda:
         torch.cuda.synchronize()
 

@@ -30,7 +30,7 @@ class BroadcastExecutor:
         self._lane.forward(plan, watched)
 
 
-def follow_steps(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
+def run_follower(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
     """Steps stay on the thread that warmed them up, as cuDNN's plans do. The reactor gets another."""
     plans: SimpleQueue[SchedulerOutput | Exception] = SimpleQueue()
 

@@ -20,7 +20,7 @@ class Pipeline:
         self._ranks = [place._replace(stage=stage).worker_rank for stage in range(place.stages)]
         self._group = group
 
-    def share_tokens(self, last_sampled: Tensor) -> None:
+    def broadcast_tokens(self, last_sampled: Tensor) -> None:
         """Those of the last stage replace every other's."""
         if self.is_last:
             for rank in self._ranks[:-1]:
@@ -28,11 +28,11 @@ class Pipeline:
         else:
             self._receive(last_sampled, self._ranks[-1])
 
-    def take_states(self, into: Tensor) -> Tensor:
+    def recv_hidden_states(self, into: Tensor) -> Tensor:
         self._receive(into, self._ranks[self._stage - 1])
         return into
 
-    def pass_states(self, states: Tensor) -> None:
+    def send_hidden_states(self, states: Tensor) -> None:
         self._send(states, self._ranks[self._stage + 1])
 
     def _send(self, tensor: Tensor, rank: int) -> None:

@@ -30,7 +30,7 @@ class AttentionMetadata(NamedTuple):
 
 
 @dataclass(eq=False)
-class Batch:
+class ForwardBatch:
     """A step's inputs, all int32. In a CUDA graph only these tensors change, and `sequences` is not read."""
 
     tokens: Tensor  # [tokens]
@@ -42,7 +42,7 @@ class Batch:
     page_table: Tensor  # [rows, pages]
     sequences: Sequences
 
-    def by_group(self, groups: int) -> list["Batch"]:
+    def by_group(self, groups: int) -> list["ForwardBatch"]:
         """A row of the table has the pages of each group in turn, and a kernel reads those of one."""
         return [replace(self, page_table=table) for table in self.page_table.chunk(groups, 1)]
 
@@ -161,7 +161,7 @@ class Kernels(Protocol):
     [key or value, kv heads], by which what it holds is multiplied.
     """
 
-    processors: int  # that the launches from now on will run on
+    num_sms: int  # that the launches from now on will run on
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
         """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""
@@ -182,7 +182,7 @@ class Kernels(Protocol):
         """With GELU's approximation by tanh."""
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
     ) -> None:
         """Normalises and rotates queries and keys in place, and writes keys and values to their pages.
 
@@ -195,18 +195,20 @@ class Kernels(Protocol):
         self,
         qkv: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
         """Causal attention over the pages: [tokens, heads * head]. A token is the last of its `window`."""
 
     def store_latent(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rope: LatentRope
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
     ) -> None:
         """Rotates [tokens, heads, rotary] in place, and finishes and stores [tokens, rank + rotary]."""
 
-    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+    def attend_latent(
+        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
+    ) -> Tensor:
         """Contiguous [tokens, heads, rank + rotary] to [tokens, heads, rank]. See `latent.py`."""
 
     def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:

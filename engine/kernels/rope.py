@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .fp8_quant import narrow, nearest, storage_type
-from .interface import Batch, Rope
+from .interface import ForwardBatch, Rope
 from .launch import await_earlier, kernel, let_next_start, overlap
 
 _HEADS_A_PROGRAM = 16
@@ -89,7 +89,9 @@ def _rope_store(
     tl.store(target + HEAD // 2, new_high, inside & ~is_query)
 
 
-def rope_store(qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None) -> None:
+def rope_store(
+    qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+) -> None:
     """`qkv` is contiguous [tokens, heads + 2 * kv heads, head]; `kv` is [pages, kv heads, 2, page, head]."""
     tokens, all_heads, head = qkv.shape
     _, kv_heads, _, page_size, _ = kv.shape

@@ -34,7 +34,7 @@ class TritonKernels(GpuAttention):
             lengths = [*(rows - 1 for rows in (*PADDED_ROWS[1:], FEW_ROWS + 32)), *cudnn.OPENINGS[1:]]
             for matrix in sorted(self._matrices):
                 blocks = range(2 * FEW_ROWS, longest + 2, FEW_ROWS)
-                lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.processors)][:1]
+                lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.num_sms)][:1]
         spans = [
             (0, length) for length in (2, *sorted({each for each in lengths if each < longest}), longest)
         ]

@@ -6,7 +6,7 @@ The decoder applies `output` to the result, and sums that over the ranks.
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Batch, LatentRope, Rope
+from ..kernels.interface import ForwardBatch, LatentRope, Rope
 from ..models.registry import MlaConfig
 from .builder import LayerBuilder
 
@@ -32,7 +32,7 @@ class Attention:
         self._kv_scales = parts.reader.kv_scales(at, sharding.kv_heads) if parts.fp8_kv else None
         self.output = parts.projection(output, traits.output_bias)
 
-    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self._qkv.of_norm(update, residual, self._norm)
         qkv = qkv.view(len(residual), -1, self._head_size)
         self._kernels.rope_store(qkv, kv, batch, self._rope, self._kv_scales)
@@ -58,7 +58,7 @@ class MlaAttention:
         self._to_keys, self._to_values = (part.contiguous() for part in torch.split(expansion, sizes, 1))
         self.output = parts.projection(output)
 
-    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         latent, width = self._latent, self._latent.rank + self._latent.rotary_size
         both = self._first.of_norm(update, residual, self._norm)
         queries = both[:, :-width]

@@ -29,7 +29,7 @@ from ..models.config import ModelSource
 from ..models.decoder import Decoder
 from ..models.tensor_dump import TensorDump
 from ..pdmux.engine import PdmuxEngine, SmPartition
-from ..pdmux.executors import split_cores
+from ..pdmux.executors import partition_cores
 from ..runner.executor import CudaExecutor, ThreadExecutor
 from ..runner.model_runner import ModelRunner
 from ..runner.torch_threads import AdaptiveThreads
@@ -56,8 +56,8 @@ class LoadedRank:
     kv: Tensor  # this rank's layers and heads of the pages that the scheduler hands out
     limits: SchedulerConfig
     threads: int
-    has_two_lanes: bool
-    gpu_splits: list[SmPartition]
+    uses_pdmux: bool
+    sm_partitions: list[SmPartition]
     draft: "LoadedRank | None"  # the draft model, on rank 0
     adapters: dict[str, str]  # their digests, by name
 
@@ -105,8 +105,8 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     if count := loaded.limits.draft_tokens:
         scheduler.speculator = Speculator(_drafter(loaded), count, scheduler.stats, time.monotonic)
-    if loaded.has_two_lanes:
-        splits = loaded.gpu_splits or split_cores(loaded.runner, loaded.threads, wake)
+    if loaded.uses_pdmux:
+        splits = loaded.sm_partitions or partition_cores(loaded.runner, loaded.threads, wake)
         return PdmuxEngine(scheduler, splits, time.monotonic)
     lane: Executor = (
         CudaExecutor(loaded.runner)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.collectives import Collectives
-from ..kernels.interface import Batch
+from ..kernels.interface import ForwardBatch
 from ..layers.attention import Attention, MlaAttention
 from ..layers.builder import LayerBuilder
 from ..layers.mlp import Mlp
@@ -68,7 +68,7 @@ class Decoder:
     def forward(
         self,
         tokens: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         kv: Sequence[Tensor],
         keep: Tensor | None,
         after_layer: Callable[[int], None],
@@ -84,7 +84,7 @@ class Decoder:
         `before_keep` gets states of all tokens, as [tokens, features], before those outside `keep` are
         dropped. A NaN in a token's KV shows in that token's row.
         """
-        total, dump, outputs = self.collectives.sum, self.dump, []
+        total, dump, outputs = self.collectives.all_reduce, self.dump, []
         residual, update = self._embed(tokens) if arrived is None else arrived, None
         groups, last = len(self.config.pattern), len(self._layers) - 1
         batches = batch.by_group(groups)
@@ -128,7 +128,7 @@ class Decoder:
         logits = self._head(hidden)
         if self.collectives.size == 1:
             return logits
-        parts = zip(self.collectives.gather(logits), self._repeated_logits, strict=True)
+        parts = zip(self.collectives.all_gather(logits), self._repeated_logits, strict=True)
         return torch.cat([part[:, repeated:] for part, repeated in parts], dim=1)
 
     def _embed(self, tokens: Tensor) -> Tensor:

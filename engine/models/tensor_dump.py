@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..kernels.interface import Batch
+from ..kernels.interface import ForwardBatch
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class TensorDump:
             raise SetupError(f"cannot write to --debug-tensor-dump-output-folder {parent}: {error}") from None
         log.warning("the first %d forward passes, with their prompts, go to %s", MOST_PASSES, self._folder)
 
-    def save(self, tokens: Tensor, batch: Batch, layers: dict[int, Tensor]) -> None:
+    def save(self, tokens: Tensor, batch: ForwardBatch, layers: dict[int, Tensor]) -> None:
         number = next(self._numbers)
         tensors = {"tokens": tokens, "positions": batch.positions, "rows": batch.rows}
         tensors |= {f"layers.{index}": output for index, output in layers.items()}

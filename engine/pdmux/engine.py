@@ -20,7 +20,7 @@ _STEPS_REMEMBERED = 8
 class SmPartition(NamedTuple):
     """One way to divide the device. In the last of a list each lane has all of it, and should be alone."""
 
-    processors: int  # of the streams
+    num_sms: int  # of the streams
     streams: Executor
     prompts: Executor
 
@@ -31,17 +31,17 @@ class SmPartitioner:
     Only a step of prompts changes the split, and the streams follow. Otherwise the two would overlap.
     """
 
-    def __init__(self, scheduler: Scheduler, processors: Sequence[int]) -> None:
+    def __init__(self, scheduler: Scheduler, num_sms: Sequence[int]) -> None:
         self._running = scheduler.running
         self._aim_s = _AIM * scheduler.config.gap_target_s
-        self._processors = processors
-        self._whole = len(processors) - 1
+        self._num_sms = num_sms
+        self._whole = len(num_sms) - 1
         self._of_prompts: deque[int] = deque()  # in flight, oldest first
         self._weight_tokens = scheduler.config.weight_tokens
         # A cost is seconds for each token's worth of bytes read, times processors. It is lower with fewer of
         # them, so the latest steps never promise too much of a smaller split, and its own may know better.
         self._latest_costs = deque([0.0, 0.0], _STEPS_REMEMBERED)
-        self._own_costs = [deque([math.inf, math.inf], _STEPS_REMEMBERED) for _ in processors]
+        self._own_costs = [deque([math.inf, math.inf], _STEPS_REMEMBERED) for _ in num_sms]
 
     def for_prompts(self, plan: SchedulerOutput) -> int:
         split = self._whole
@@ -58,14 +58,14 @@ class SmPartitioner:
         self._of_prompts.popleft()
 
     def note_streams(self, split: int, duration_s: float) -> None:
-        cost = duration_s * self._processors[split] / self._tokens_read()
+        cost = duration_s * self._num_sms[split] / self._tokens_read()
         self._latest_costs.append(cost)
         self._own_costs[split].append(cost)
 
     def _keeps_target(self, split: int) -> bool:
         """One slow step may be a change of split."""
         cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._own_costs[split]))
-        return cost * self._tokens_read() <= self._aim_s * self._processors[split]
+        return cost * self._tokens_read() <= self._aim_s * self._num_sms[split]
 
     def _tokens_read(self) -> int:
         return self._weight_tokens + sum(
@@ -118,7 +118,7 @@ class PdmuxEngine:
     def __init__(
         self, scheduler: Scheduler, splits: Sequence[SmPartition], clock: Callable[[], float]
     ) -> None:
-        divider = SmPartitioner(scheduler, [split.processors for split in splits])
+        divider = SmPartitioner(scheduler, [split.num_sms for split in splits])
         streams = _MovingLane([s.streams for s in splits], divider.for_streams, divider.note_streams, clock)
         prompts = _MovingLane([s.prompts for s in splits], divider.for_prompts, divider.note_prompts, clock)
         self.scheduler = scheduler

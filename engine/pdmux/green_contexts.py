@@ -12,7 +12,7 @@ SPLITS = len(_STREAM_SHARES) + 1  # at most, with the undivided GPU
 
 
 class StreamPair(NamedTuple):
-    processors: int  # of the first
+    num_sms: int  # of the first
     for_streams: torch.cuda.Stream
     for_prompts: torch.cuda.Stream
 
@@ -33,8 +33,8 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
             raise SetupError(f"--enable-pdmux cannot divide {device}: {name} failed with {status.name}")
         return values if len(values) > 1 else values[0]
 
-    def stream_on(processors: Any) -> torch.cuda.Stream:
-        description = call("cuDevResourceGenerateDesc", [processors], 1)
+    def stream_on(num_sms: Any) -> torch.cuda.Stream:
+        description = call("cuDevResourceGenerateDesc", [num_sms], 1)
         flag = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         context = call("cuGreenCtxCreate", description, gpu, flag)
         handle = call("cuGreenCtxStreamCreate", context, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)

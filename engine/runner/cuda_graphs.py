@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.metadata import MAX_PIECES
-from ..kernels.interface import Batch, Sequences
+from ..kernels.interface import ForwardBatch, Sequences
 from ..scheduler.config import TOKENS_BESIDE_STREAMS
 from .input_batch import HostBatch, Shape, unpack, upload
 
@@ -47,13 +47,13 @@ def graph_shapes(
     return shapes(_DECODE_TOKENS, max_running, False) + alone + mixed
 
 
-class StepGraphs:
+class CudaGraphs:
     """All graphs share one input buffer and one memory pool, so an output lasts until the next replay."""
 
     def __init__(
         self,
         shapes: list[Shape],
-        run: Callable[[Batch], Tensor],
+        run: Callable[[ForwardBatch], Tensor],
         page_table: Tensor,
         scratch_row: int,
         stream: torch.cuda.Stream | None = None,

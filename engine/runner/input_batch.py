@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import AttentionMetadata, Batch, Ints, Kernels, Sequences
+from ..kernels.interface import AttentionMetadata, ForwardBatch, Ints, Kernels, Sequences
 from ..scheduler.output import SchedulerOutput
 
 
@@ -64,10 +64,10 @@ class HostBatch:
         return buffer
 
 
-def unpack(buffer: Tensor, shape: Shape, page_table: Tensor, sequences: Sequences) -> Batch:
+def unpack(buffer: Tensor, shape: Shape, page_table: Tensor, sequences: Sequences) -> ForwardBatch:
     tokens, positions, rows, pieces, merges, tiles = (buffer[section] for section in shape.sections())
     work = pieces.view(-1, 5), merges.view(-1, 3), tiles.view(-1, 5)
-    return Batch(tokens, positions, rows, *work, page_table, sequences)
+    return ForwardBatch(tokens, positions, rows, *work, page_table, sequences)
 
 
 def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Tensor:

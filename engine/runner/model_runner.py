@@ -10,14 +10,14 @@ from torch import Tensor
 from ...common.kv_layout import KvLayout
 from ...common.protocol.engine import Sampling, Scoring
 from ..distributed.pipeline import Pipeline
-from ..kernels.interface import Batch, Ints, Kernels
+from ..kernels.interface import ForwardBatch, Ints, Kernels
 from ..kv_cache.tensors import layers_of
 from ..models.decoder import Decoder
 from ..sampling.logprobs import ROWS_AT_ONCE, Scores
 from ..sampling.sampler import Draws, PendingOutputs, Sampler
 from ..scheduler.output import LAST_SAMPLED, PageUpdate, SamplingRequest, SchedulerOutput, Scored, TokenSpan
 from ..speculation.draft_model import passes_of
-from .cuda_graphs import StepGraphs
+from .cuda_graphs import CudaGraphs
 from .input_batch import HostBatch, Shape, download, unpack, upload
 
 
@@ -52,7 +52,7 @@ class ModelRunner:
         table_shape = max_running + 1, config.groups.count * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
         self._last_sampled = self._page_table.new_zeros(max_running + 1)
-        self._graphs: StepGraphs | None = None
+        self._graphs: CudaGraphs | None = None
         self._graph_states: Tensor | None = None  # where the graphs find those of the stage before
         self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
         self._findings = PendingOutputs()  # of the last forward pass
@@ -111,7 +111,7 @@ class ModelRunner:
             check_states(hidden)
             hidden = hidden.index_select(0, keep)
         if self._pipeline and not self._has_logits:
-            self._pipeline.pass_states(hidden)
+            self._pipeline.send_hidden_states(hidden)
             return
         self._findings = findings
         if reads_more:
@@ -137,7 +137,7 @@ class ModelRunner:
             tokens = self._sampler.draw(self.logits, self._draws)
             if choices:
                 self._sampler.choose(self.logits, plan, choices, self._findings)
-        collectives.sum(self._last_sampled)
+        collectives.all_reduce(self._last_sampled)
         return tokens, self._findings
 
     def warm_up(self, prompts: list[tuple[int, int]], decode_position: int) -> None:
@@ -163,17 +163,17 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(
-        self, shapes: list[Shape], stream: torch.cuda.Stream | None = None, processors: int | None = None
+        self, shapes: list[Shape], stream: torch.cuda.Stream | None = None, num_sms: int | None = None
     ) -> None:
-        """For a stream that has only some `processors`. Steps outside the graphs keep their tilings."""
+        """For a stream that has only some `num_sms`. Steps outside the graphs keep their tilings."""
         if self._pipeline and not self._pipeline.is_first:
             self._graph_states = self._new_states(max(shape.tokens for shape in shapes)).zero_()
-        whole = self._kernels.processors
-        self._kernels.processors = processors or whole
-        self._graphs = StepGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
-        self.graph_shapes, self._kernels.processors = shapes, whole
+        whole = self._kernels.num_sms
+        self._kernels.num_sms = num_sms or whole
+        self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
+        self.graph_shapes, self._kernels.num_sms = shapes, whole
 
-    def for_another_lane(self) -> "ModelRunner":
+    def for_another_executor(self) -> "ModelRunner":
         """It shares the weights, the pool and the rows, and has its own step in flight and graphs."""
         other = copy.copy(self)
         other._graphs = None
@@ -200,27 +200,27 @@ class ModelRunner:
     def _await_stages(self, pipeline: Pipeline, host: HostBatch) -> Tensor | None:
         """The states that this stage starts from. Nothing passes between stages inside a graph."""
         if LAST_SAMPLED in host.tokens:
-            pipeline.share_tokens(self._last_sampled)
+            pipeline.broadcast_tokens(self._last_sampled)
         if pipeline.is_first:
             return None
         count, states = len(host.tokens), self._graph_states
         if states is None or len(states) < count:
             states = self._new_states(count)
-        return pipeline.take_states(states[:count])
+        return pipeline.recv_hidden_states(states[:count])
 
     def _new_states(self, tokens: int) -> Tensor:
         return torch.empty(
             tokens, self._model.config.hidden_size, dtype=self._model.dtype, device=self.device
         )
 
-    def _run_in_graph(self, batch: Batch) -> Tensor:
+    def _run_in_graph(self, batch: ForwardBatch) -> Tensor:
         """On a copy, or the rows of padding would grow with every replay."""
         states = self._graph_states
         return self._run(batch, arrived=None if states is None else states[: len(batch.tokens)].clone())
 
     def _run(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         keep: Tensor | None = None,
         after_layer: Callable[[int], None] = lambda _: None,
         arrived: Tensor | None = None,

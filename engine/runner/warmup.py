@@ -7,7 +7,7 @@ import torch
 from ..kernels.interface import Kernels
 from ..loader.memory_plan import MemoryPlan
 from ..pdmux.engine import SmPartition
-from ..pdmux.executors import split_gpu
+from ..pdmux.executors import partition_gpu
 from ..scheduler.config import TOKENS_BESIDE_STREAMS
 from .cuda_graphs import MOST_MIXED_TOKENS, graph_shapes
 from .model_runner import ModelRunner
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, capacity: MemoryPlan, graphs: bool, two_lanes: bool
+    runner: ModelRunner, kernels: Kernels, capacity: MemoryPlan, graphs: bool, pdmux: bool
 ) -> list[SmPartition]:
-    """With `two_lanes`, the graphs belong to the lanes that it returns, and the runner has none."""
+    """With `pdmux`, the graphs belong to the lanes that it returns, and the runner has none."""
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 
     assert isinstance(kernels, TritonKernels)
@@ -28,11 +28,11 @@ def warm_up_gpu(
     rows, context_length = capacity.rows, capacity.limits.context_length
     longest = min(capacity.step_tokens, context_length)
     runner.warm_up(kernels.spans_to_warm_up(longest, context_length), context_length - 1)
-    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if two_lanes else MOST_MIXED_TOKENS)
+    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MOST_MIXED_TOKENS)
     shapes = (
         graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
     )
-    splits = split_gpu(runner, shapes, longest) if two_lanes else []
+    splits = partition_gpu(runner, shapes, longest) if pdmux else []
     if shapes and not splits:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()

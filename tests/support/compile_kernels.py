@@ -97,9 +97,9 @@ def main():
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
     kernels.attend(qkv, kv, batch, scales)
-    kernels.processors = 32
+    kernels.num_sms = 32
     kernels.attend(qkv, kv, batch, scales)
-    kernels.processors = 132
+    kernels.num_sms = 132
 
     def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)

@@ -46,15 +46,15 @@ class ThreadCollectives:
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
         self.is_alone = self.size == 1
 
-    def gather(self, part):
+    def all_gather(self, part):
         self._parts[self.rank] = part.clone()
         self._barrier.wait(60)
         parts = list(self._parts)
         self._barrier.wait(60)
         return parts
 
-    def sum(self, part):
-        return part.copy_(sum(self.gather(part)))
+    def all_reduce(self, part):
+        return part.copy_(sum(self.all_gather(part)))
 
 
 class ThreadGroup:

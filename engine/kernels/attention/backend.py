@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..interface import AttentionMetadata, Batch, Sequences
+from ..interface import AttentionMetadata, ForwardBatch, Sequences
 from ..launch import new_rows, power_of_two
 from ..selection import has_tuned_kernels
 from . import cudnn, mla
@@ -35,11 +35,11 @@ class GpuAttention:
             raise SetupError(
                 f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
             )
-        self.processors = 4
+        self.num_sms = 4
         if device.type == "cuda":
-            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._tuned = has_tuned_kernels(device, dtype)
-        group, target = heads // kv_heads, max(1, 4 * self.processors // kv_heads)
+        group, target = heads // kv_heads, max(1, 4 * self.num_sms // kv_heads)
 
         def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
             return Tile(max(rows, power_of_two(group)), Blocks(keys, warps, stages))
@@ -50,7 +50,7 @@ class GpuAttention:
             self.tuning = Tuning(Blocks(64, 4, 2), target, tile(128, 128, 8, 3), tile(64, 64, 4, 2))
         else:
             self.tuning = Tuning(Blocks(32, 4, 2), target, tile(32, 32, 4, 2))
-        self._heads, self._group, self._window, self._all_processors = heads, group, window, self.processors
+        self._heads, self._group, self._window, self._total_sms = heads, group, window, self.num_sms
         self._is_measured = self._tuned and head <= 128  # then cuDNN and special blocks take part
 
     @classmethod
@@ -70,7 +70,7 @@ class GpuAttention:
         self = cls(device, dtype, groups * group, groups, rotary)
         piece = Blocks(32, 4, 3) if self._tuned else Blocks(16, 4, 2)
         tile = Tile(64, Blocks(32, 8, 2)) if self._tuned else Tile(16, piece)
-        self.tuning, self._is_measured = Tuning(piece, max(1, 2 * self.processors // groups), tile), False
+        self.tuning, self._is_measured = Tuning(piece, max(1, 2 * self.num_sms // groups), tile), False
         return self
 
     def tile_tokens(self, tokens: int, sequences: Sequences | None = None) -> int:
@@ -95,7 +95,7 @@ class GpuAttention:
         self,
         qkv: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
@@ -120,7 +120,9 @@ class GpuAttention:
             attend_tiles(qkv, kv, kv_scales, out, log_totals, batch, self._tile(tokens, sequences), window)
         return out
 
-    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+    def attend_latent(
+        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
+    ) -> Tensor:
         return mla.attend(queries, cache, batch, rank, scale, self.tuning)
 
     def _for_cudnn(self, start: int, count: int) -> tuple[int, int]:
@@ -133,7 +135,7 @@ class GpuAttention:
 
     def _piece(self, tokens: int) -> Blocks:
         """Its keys must divide those by which the host has cut."""
-        if self._is_measured and self.processors < self._all_processors:
+        if self._is_measured and self.num_sms < self._total_sms:
             return Blocks(32, 2, 3)  # bound by the processors, each of which holds more of these
         if self._is_measured and 32 < tokens <= 112:
             return self.tuning.piece._replace(stages=3)  # so that the last few pieces keep the bus busy

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import storage_type, widen
-from ..interface import FP8, Batch
+from ..interface import FP8, ForwardBatch
 from ..launch import (
     await_earlier,
     await_if_first,
@@ -225,7 +225,7 @@ def _merge_pieces(
     tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result, features < HEAD)
 
 
-def merge_pieces(out: Tensor, batch: Batch, partials: Tensor, log_totals: Tensor) -> None:
+def merge_pieces(out: Tensor, batch: ForwardBatch, partials: Tensor, log_totals: Tensor) -> None:
     if merges := len(batch.merges):
         _, heads, head = partials.shape
         shape, warps = (heads, head, MAX_PIECES, _FEW_PIECES), max(1, head // 128)
@@ -239,7 +239,7 @@ def attend_pieces(
     kv: Tensor,
     kv_scales: Tensor | None,
     out: Tensor,
-    batch: Batch,
+    batch: ForwardBatch,
     blocks: Blocks,
     window: int | None,
 ) -> None:

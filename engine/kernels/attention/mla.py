@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Batch, LatentRope
+from ..interface import ForwardBatch, LatentRope
 from ..launch import await_inputs, kernel, overlap, power_of_two
 from .decode import merge_pieces
 from .metadata import Tuning
@@ -134,7 +134,9 @@ def _attend_latent(
     tl.store(out_ptr + vectors[:, None] * RANK + features, result, real[:, None])
 
 
-def store_latent(latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rope: LatentRope) -> None:
+def store_latent(
+    latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
+) -> None:
     tokens, heads, rotary = queries.shape
     _store_latent[(tokens,)](
         *(latent, queries, cache, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)),
@@ -144,7 +146,9 @@ def store_latent(latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, r
     )
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float, tuning: Tuning) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float, tuning: Tuning
+) -> Tensor:
     tokens, heads, width = queries.shape
     out, group = queries.new_empty(tokens, heads, rank), min(heads, HEADS_A_PROGRAM)
     inputs = queries, cache, out, batch.page_table, batch.page_table.stride(0)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import storage_type, widen
-from ..interface import Batch
+from ..interface import ForwardBatch
 from ..launch import await_earlier, await_if_first, kernel, let_next_start, overlap
 from .metadata import Tile
 
@@ -166,7 +166,7 @@ def attend_tiles(
     kv_scales: Tensor | None,
     out: Tensor,
     log_totals: Tensor | None,
-    batch: Batch,
+    batch: ForwardBatch,
     tile: Tile,
     window: int | None,
 ) -> None:

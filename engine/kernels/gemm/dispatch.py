@@ -22,7 +22,7 @@ class HopperProjection(Projection):
         self._general, self._weights, self._dtype = general, weights, dtype
         (n, k), item_bytes = weights.values.shape, weights.values.itemsize
         self.matrix = Matrix(n, k, item_bytes, weights.has_blocks)
-        self._all_processors = kernels.processors
+        self._total_sms = kernels.num_sms
         self._one_row = gemv.tiling_for(n, k, item_bytes) if not weights.has_blocks else None
 
     def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
@@ -82,9 +82,9 @@ class HopperProjection(Projection):
 
     def _tiling(self, rows: int, in_parts: bool = False, gated: bool = False) -> Tiling | None:
         """With many rows cuBLAS is as fast, but it has no activation, and plans for the whole GPU."""
-        processors = self._kernels.processors
+        num_sms = self._kernels.num_sms
         if not HAS_RING:
             return None
-        if rows <= FEW_ROWS or processors < self._all_processors:
-            return tiling_for(rows, self.matrix, in_parts, processors)
-        return widest_tiling(rows, self.matrix, processors) if gated else None
+        if rows <= FEW_ROWS or num_sms < self._total_sms:
+            return tiling_for(rows, self.matrix, in_parts, num_sms)
+        return widest_tiling(rows, self.matrix, num_sms) if gated else None

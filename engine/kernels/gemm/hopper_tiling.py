@@ -45,20 +45,20 @@ class Tiling(NamedTuple):
     pause: int = 0  # between its first requests
 
 
-def tiling_for(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling | None:
+def tiling_for(rows: int, matrix: Matrix, in_parts: bool, num_sms: int) -> Tiling | None:
     """Few numbers of rows get a tiling of their own, so that a warm-up compiles all.
 
     A block's last product may be `in_parts`. The others are taken to follow a norm.
     """
     padded = next((each for each in PADDED_ROWS if each >= rows), -(-rows // 32) * 32)
-    return _best(padded, matrix, in_parts, processors) if rows else None
+    return _best(padded, matrix, in_parts, num_sms) if rows else None
 
 
-def widest_tiling(rows: int, matrix: Matrix, processors: int) -> Tiling | None:
+def widest_tiling(rows: int, matrix: Matrix, num_sms: int) -> Tiling | None:
     """The only one that matches cuBLAS on many rows, and only if little of the tensor cores' time is lost."""
-    if not (_is_regular(matrix) and (tiling := _fitted(rows, matrix, FEW_ROWS, 3, 1, processors))):
+    if not (_is_regular(matrix) and (tiling := _fitted(rows, matrix, FEW_ROWS, 3, 1, num_sms))):
         return None
-    padded = -(-tiling.jobs // processors) * processors * tiling.rows * tiling.tiles * OUTPUTS
+    padded = -(-tiling.jobs // num_sms) * num_sms * tiling.rows * tiling.tiles * OUTPUTS
     return tiling._replace(after_norm=True) if rows * matrix.n >= _LEAST_BUSY * padded else None
 
 
@@ -67,7 +67,7 @@ def _is_regular(matrix: Matrix) -> bool:
 
 
 @functools.cache
-def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling | None:
+def _best(rows: int, matrix: Matrix, in_parts: bool, num_sms: int) -> Tiling | None:
     n, k, item_bytes, _ = matrix
     lines, size_bytes, is_few = k * item_bytes // LINE_BYTES, n * k * item_bytes, rows <= FEW_ROWS
     if not _is_regular(matrix) or (item_bytes == 1 and not is_few):
@@ -77,7 +77,7 @@ def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling 
         """Of two things that overlap, the shorter still costs a little."""
         loading = _LINE_CYCLES * (tiling.tiles * OUTPUTS + tiling.rows)
         step = max(2 * tiling.rows * tiling.tiles, loading) + 0.3 * loading
-        own = -(-tiling.jobs // processors) * lines / tiling.parts * step
+        own = -(-tiling.jobs // num_sms) * lines / tiling.parts * step
         again = (-(-rows // tiling.rows) - 1) * max(0, size_bytes - _CACHED_BYTES) / _CACHE_BYTES
         summing = tiling.parts * rows * n / _SUMMED_A_CYCLE
         return max(own, size_bytes / _BUS_BYTES) + 0.2 * own + again * is_few + summing
@@ -89,15 +89,13 @@ def _best(rows: int, matrix: Matrix, in_parts: bool, processors: int) -> Tiling 
         blocks = (64, 128) if size_bytes <= _CACHED_BYTES else (64, min(rows, 96), 128, 160, 192, 256)
     parts = [each for each in (1, 2, 4) if each == 1 or (in_parts and lines >= each * _LEAST_LINES)]
     choices = product(blocks, (1, 2, 3) if is_few else (2, 3), parts)
-    best = min(
-        (each for choice in choices if (each := _fitted(rows, matrix, *choice, processors))), key=cycles
-    )
+    best = min((each for choice in choices if (each := _fitted(rows, matrix, *choice, num_sms))), key=cycles)
     stage_bytes = best.programs * best.tiles * OUTPUTS * best.inputs * item_bytes / -(-rows // best.rows)
     pause = int(_PAUSED_SHARE * stage_bytes / _BUS_BYTES) if rows <= 128 else 0
     return best if in_parts else best._replace(after_norm=True, pause=pause)
 
 
-def _fitted(rows: int, matrix: Matrix, block: int, tiles: int, parts: int, processors: int) -> Tiling | None:
+def _fitted(rows: int, matrix: Matrix, block: int, tiles: int, parts: int, num_sms: int) -> Tiling | None:
     """With the widest stages of which three fit. FP8 has a single piece of rows, and their scales."""
     n, k, item_bytes, has_blocks = matrix
     line, is_fp8 = LINE_BYTES // item_bytes, item_bytes == 1
@@ -116,4 +114,4 @@ def _fitted(rows: int, matrix: Matrix, block: int, tiles: int, parts: int, proce
             break
     jobs = -(-n // (OUTPUTS * tiles)) * -(-rows // block) * parts
     stages = min(stages, k // parts // inputs, 12)
-    return Tiling(block, tiles, parts, inputs, stages, jobs, min(jobs, processors), registers)
+    return Tiling(block, tiles, parts, inputs, stages, jobs, min(jobs, num_sms), registers)

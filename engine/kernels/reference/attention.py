@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..interface import Batch, Ints
+from ..interface import ForwardBatch, Ints
 
 _GATHER_BYTES = 32 * 2**20  # of one group of decoding sequences, so that scratch memory stays small
 _QUERIES_AT_ONCE = 512  # of one long span, whose mask would otherwise grow with its square
@@ -30,13 +30,13 @@ class GatherAttention(threading.local):
 
     def __init__(self) -> None:
         self._positions: Tensor | None = None  # of the step
-        self._groups: dict[tuple[Batch, int, int | None], list[_Group]] = {}
+        self._groups: dict[tuple[ForwardBatch, int, int | None], list[_Group]] = {}
 
     def attend(
         self,
         queries: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         kv_scales: Tensor | None,
         scale: float | None = None,
         window: int | None = None,
@@ -84,7 +84,7 @@ class GatherAttention(threading.local):
         return output
 
 
-def _divide(batch: Batch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
+def _divide(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
     """Each longer span by itself, and decoding sequences in groups of like length."""
     _, _, starts, counts = batch.sequences
     starts = np.minimum(starts, window - 1) if window else starts
@@ -101,7 +101,7 @@ def _divide(batch: Batch, kv: Tensor, item_bytes: int, window: int | None) -> li
     return groups
 
 
-def _group(batch: Batch, kv: Tensor, members: Ints, window: int | None) -> _Group:
+def _group(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | None) -> _Group:
     _, kv_heads, count, page_size, head = kv.shape
     first_tokens, rows, starts, counts = (
         torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences

@@ -20,8 +20,8 @@ from ..interface import (
     AdapterStack,
     AdapterWork,
     AttentionMetadata,
-    Batch,
     Experts,
+    ForwardBatch,
     Fp8Matrix,
     LatentRope,
     Linear,
@@ -149,7 +149,7 @@ class TorchKernels:
     add_adapters = staticmethod(add_adapters)
 
     def __init__(self) -> None:
-        self.processors = 1
+        self.num_sms = 1
         self._attention = GatherAttention()
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
@@ -175,7 +175,7 @@ class TorchKernels:
         return functional.gelu(gate, approximate="tanh").mul_(up)
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rope: Rope, kv_scales: Tensor | None = None
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
     ) -> None:
         _, kv_heads, _, page_size, _ = kv.shape
         queries_keys = qkv[:, :-kv_heads]
@@ -200,7 +200,7 @@ class TorchKernels:
         self,
         qkv: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
@@ -209,7 +209,7 @@ class TorchKernels:
         ).flatten(1)
 
     def store_latent(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rope: LatentRope
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
     ) -> None:
         rank, page_size = len(rope.norm), cache.shape[1]
         stored = torch.cat((_rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
@@ -219,7 +219,9 @@ class TorchKernels:
             stored
         )
 
-    def attend_latent(self, queries: Tensor, cache: Tensor, batch: Batch, rank: int, scale: float) -> Tensor:
+    def attend_latent(
+        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
+    ) -> Tensor:
         return self._attention.attend(queries, cache[:, None, None], batch, None, scale)[:, :, :rank]
 
     def sample(

@@ -178,9 +178,9 @@ def test_rope_saturates_the_pages_and_leaves_what_they_hold_for_unpaged_attentio
     assert torch.equal(qkv[:, -2 * kv_heads :], (written * scales[:, :, None]).flatten(1, 2).to(dtype))
 
 
-def check_attention(dtype, shape, spans, processors=None):
+def check_attention(dtype, shape, spans, num_sms=None):
     kernels, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, spans)
-    kernels.processors = processors or kernels.processors
+    kernels.num_sms = num_sms or kernels.num_sms
     TorchKernels().rope_store(qkv, pool[:, :, 1], batch, rope, scales)
     expected = TorchKernels().attend(qkv.float(), pool[:, :, 1], batch, scales)
     assert_close(kernels.attend(qkv, pool[:, :, 1], batch, scales), expected)
@@ -196,10 +196,10 @@ def test_attention_on_a_ragged_batch(dtype, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("streams", "processors"), [(40, 132), (3, 32)])
-def test_attention_for_streams_in_its_other_tunings(streams, processors):
+@pytest.mark.parametrize(("streams", "num_sms"), [(40, 132), (3, 32)])
+def test_attention_for_streams_in_its_other_tunings(streams, num_sms):
     spans = [(1500 // n, 1) for n in range(1, streams + 1)]
-    check_attention(torch.bfloat16, (32, 8, 128, 16), spans, processors)
+    check_attention(torch.bfloat16, (32, 8, 128, 16), spans, num_sms)
 
 
 @pytest.mark.gpu

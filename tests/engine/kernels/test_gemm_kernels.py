@@ -141,7 +141,7 @@ def test_programs_that_take_many_jobs_with_ragged_rows_and_tiles(kind, rows, blo
     weights, matrix, expected = pair.ours._weights, pair.ours.matrix, pair.expected(x)
     inputs = (x, None) if kind == "plain" else round_rows(x, None)
     for parts, gated in ((1, False), (2, False), (1, True)):
-        tiling = hopper_tiling._fitted(rows, matrix, block, tiles, parts, processors=2)
+        tiling = hopper_tiling._fitted(rows, matrix, block, tiles, parts, num_sms=2)
         ours = hopper.multiply(*inputs, weights, tiling, DTYPE, gated).float().sum(0)
         assert_near(ours, TorchKernels().silu_mul(expected) if gated else expected)
 
@@ -150,24 +150,24 @@ def test_programs_that_take_many_jobs_with_ragged_rows_and_tiles(kind, rows, blo
 @pytest.mark.parametrize("rows", [40, 1792])
 def test_on_a_part_of_the_processors(rows):
     pair, x = Pair("plain", 4096, 1024, False), random(rows, 1024, dtype=DTYPE)
-    pair.ours._kernels.processors = 28
+    pair.ours._kernels.num_sms = 28
     assert pair.ours._tiling(rows).programs <= 28
     assert_near(pair.ours.of(x), pair.expected(x))
 
 
 @pytest.mark.parametrize(("item_bytes", "has_blocks"), [(2, False), (1, False), (1, True)])
-@pytest.mark.parametrize("processors", [24, 132])
-def test_every_tiling_of_the_ring_covers_its_product_and_fits_a_processor(item_bytes, has_blocks, processors):
+@pytest.mark.parametrize("num_sms", [24, 132])
+def test_every_tiling_of_the_ring_covers_its_product_and_fits_a_processor(item_bytes, has_blocks, num_sms):
     sizes = (1, 9, 33, 65, 129, 200, 256, 257, 600, 8200), range(64, 65_536, 2624), (128, 384, 4864, 12_288)
     for rows, n, k, in_parts in itertools.product(*sizes, (False, True)):
         matrix = hopper_tiling.Matrix(n, k, item_bytes, has_blocks)
-        if not (tiling := hopper_tiling.tiling_for(rows, matrix, in_parts, processors)):
+        if not (tiling := hopper_tiling.tiling_for(rows, matrix, in_parts, num_sms)):
             assert rows > hopper_tiling.FEW_ROWS and item_bytes == 1
             continue
         block, tiles, parts, inputs, stages, jobs, programs, registers, *_ = tiling
         assert jobs == math.ceil(rows / block) * math.ceil(n / 64 / tiles) * parts
         assert k % (parts * inputs) == 0 and (in_parts or parts == 1)
-        assert 1 <= stages <= k // (parts * inputs) and programs <= min(jobs, processors)
+        assert 1 <= stages <= k // (parts * inputs) and programs <= min(jobs, num_sms)
         assert stages * (64 * tiles + block) * inputs * item_bytes <= 227 * 1024
         assert registers < 256 and registers * 128 * tiles <= 65_536
         assert not has_blocks or inputs == 128
@@ -175,7 +175,7 @@ def test_every_tiling_of_the_ring_covers_its_product_and_fits_a_processor(item_b
 
 def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gpu():
     kernels, weights = (
-        SimpleNamespace(processors=132),
+        SimpleNamespace(num_sms=132),
         torch.empty(24_576, 4096, dtype=torch.bfloat16, device="meta"),
     )
     projection = HopperProjection(kernels, None, Weights(weights, None), torch.bfloat16)
@@ -184,7 +184,7 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
         return [rows for rows in (256, 257, 512, 2048, 8200) if projection._tiling(rows, gated=gated)]
 
     assert taken(gated=True) == [256, 512, 2048, 8200] and taken(gated=False) == [256]
-    kernels.processors = 84
+    kernels.num_sms = 84
     assert taken(gated=False) == [256, 257, 512, 2048, 8200]
 
 
@@ -192,7 +192,7 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
 @pytest.mark.parametrize("longest", [2048, 8192])
 def test_the_warm_up_reaches_every_kernel_of_a_gated_product(n, k, longest):
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
-    kernels._tuned, kernels.processors = True, 132
+    kernels._tuned, kernels.num_sms = True, 132
     projection = kernels.projection(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None)
 
     def compiled_for(sizes):

@@ -62,9 +62,9 @@ def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
     assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
 
 
-def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, processors=None):
+def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None):
     kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head, window)
-    kernels.processors = processors or kernels.processors
+    kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
@@ -95,10 +95,10 @@ def test_attention_on_long_contexts(spans):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize(("streams", "processors"), [(40, 132), (3, 32)])
-def test_attention_for_streams_in_its_other_tunings(streams, processors, window):
+@pytest.mark.parametrize(("streams", "num_sms"), [(40, 132), (3, 32)])
+def test_attention_for_streams_in_its_other_tunings(streams, num_sms, window):
     spans = [(1500 // n, 1) for n in range(1, streams + 1)]
-    attention_case(torch.bfloat16, 32, 8, 128, 16, spans, window, processors)
+    attention_case(torch.bfloat16, 32, 8, 128, 16, spans, window, num_sms)
 
 
 @pytest.mark.gpu

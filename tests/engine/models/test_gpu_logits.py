@@ -65,7 +65,7 @@ def test_logits_are_within_twice_the_error_of_transformers_in_bf16(reference):
 
 
 def test_so_they_are_on_every_split_of_two_lanes(reference):
-    splits = reference.start(enable_pdmux=True, max_running_requests=8).loaded.gpu_splits
+    splits = reference.start(enable_pdmux=True, max_running_requests=8).loaded.sm_partitions
     assert len(splits) > 1
     for split in splits:
         reference.assert_within_twice_the_error(split.streams, split.prompts)

@@ -54,14 +54,14 @@ class Device:
 class TimedLane:
     needs_polling = True
 
-    def __init__(self, device, phase, processors):
-        self.device, self.phase, self.processors = device, phase, processors
+    def __init__(self, device, phase, num_sms):
+        self.device, self.phase, self.num_sms = device, phase, num_sms
 
     def forward(self, plan, watched):
-        self.device.steps.append((self.phase, self.processors))
+        self.device.steps.append((self.phase, self.num_sms))
 
     def sample(self, plan, choices):
-        duration_s = PROMPT_STEP_S if self.phase == "prompts" else self.device.cost / self.processors
+        duration_s = PROMPT_STEP_S if self.phase == "prompts" else self.device.cost / self.num_sms
         self.plan, self.ends_at = plan, self.device.now + duration_s
 
     def blocks_done(self):
@@ -171,7 +171,7 @@ def test_tokens_equal_transformers_through_chunks_the_cache_and_retraction(tiny_
     path, prompts = tiny_model("qwen3"), random_prompts(1, 15, 16, 17, 51, 130, 333)
     limits = {"max_total_tokens": 400, "chunked_prefill_size": 50, "num_reserved_decode_tokens": 0}
     engine = LocalEngine(path, device=device, enable_pdmux=True, **limits)
-    assert isinstance(engine.engine, PdmuxEngine) and bool(engine.loaded.gpu_splits) == (device == "cuda")
+    assert isinstance(engine.engine, PdmuxEngine) and bool(engine.loaded.sm_partitions) == (device == "cuda")
     prompts += random_prompts(*[40] * 8, seed=1)
     expected = [reference_tokens(path, prompt, 40) for prompt in prompts]
     assert engine.generate(prompts, 40) == engine.generate(prompts[::-1], 40)[::-1] == expected
@@ -221,4 +221,4 @@ def test_the_streams_of_a_pair_run_on_disjoint_processors_also_in_graphs():
     for count, first, second in pairs:
         for in_graph in (False, True):
             ours, theirs = (processors_used(each, in_graph) for each in (first, second))
-            assert len(ours) == count and len(theirs) == whole.processors - count and not ours & theirs
+            assert len(ours) == count and len(theirs) == whole.num_sms - count and not ours & theirs

@@ -100,7 +100,7 @@ def test_graphs_start_from_the_states_that_arrived(deep, monkeypatch):
 
         return SimpleNamespace(replay=replay)
 
-    monkeypatch.setattr("twostroke.engine.runner.model_runner.StepGraphs", stand_in)
+    monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", stand_in)
     runners = runners_on_ranks(deep, 1, stages=3)
     for runner in runners:
         runner.capture_graphs([Shape(32, 0, 0, 0)])
