@@ -14,17 +14,11 @@ from ..common.kv_layout import Fingerprint
 from ..common.net.address import Address
 from ..common.protocol.engine import Count, EngineStats, Failure, Id, Int63, Logprobs, PackedLogprobs
 
-# The versions of this protocol that we speak. Peers pair if they share one, so a release that adds a
-# version keeps the one before it.
-PROTOCOL_VERSIONS = (2, 3)
-_FIRST_WITH_STAGES = 3
+# The protocol versions that this release speaks. Two workers pair if they share one, so a release that adds a
+# version must also speak a version of the release before it. Release 0.1.0 speaks 2 and 3.
+PROTOCOL_VERSIONS = (3,)
 # A pair is suspended while more than this share of either pool waits for its failed transfers.
 MAX_QUARANTINED_SHARE = 0.25
-
-
-def protocol_versions(stages: int) -> tuple[int, ...]:
-    """A peer that knows nothing of pipeline stages would write their pages to the wrong places."""
-    return tuple(version for version in PROTOCOL_VERSIONS if stages == 1 or version >= _FIRST_WITH_STAGES)
 
 
 class Room(NamedTuple):
@@ -45,13 +39,14 @@ class Identity(Struct, frozen=True):
 def misfit(prefill: Identity, decode: Identity) -> str | None:
     """Why two workers cannot exchange pages, with both values."""
     if not set(prefill.protocol_versions) & set(decode.protocol_versions):
-        pairs: dict[str, tuple[object, object]] = {
-            "protocol": (prefill.protocol_versions, decode.protocol_versions)
-        }
-    else:
-        theirs = decode.fingerprint.parts()
-        pairs = {name: (value, theirs[name]) for name, value in prefill.fingerprint.parts().items()}
-        pairs["transfer backend"] = prefill.backend, decode.backend
+        return (
+            "the workers share no hand-off protocol version: the prefill worker speaks "
+            f"{list(prefill.protocol_versions)} and the decode worker {list(decode.protocol_versions)}; "
+            "upgrade the older worker"
+        )
+    on_decode = decode.fingerprint.parts()
+    pairs = {name: (value, on_decode[name]) for name, value in prefill.fingerprint.parts().items()}
+    pairs["transfer backend"] = prefill.backend, decode.backend
     found = [f"{name} is {a} on prefill and {b} on decode" for name, (a, b) in pairs.items() if a != b]
     return "the workers do not match: " + "; ".join(found) if found else None
 

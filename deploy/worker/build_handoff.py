@@ -26,7 +26,7 @@ from ...prefill.peers import Peers
 from ...transfer.bootstrap import Route, serve_bootstrap, serve_witness
 from ...transfer.checksum import Checksums
 from ...transfer.control import ControlServer, Dialer
-from ...transfer.protocol import Identity, Target, Witness, protocol_versions
+from ...transfer.protocol import PROTOCOL_VERSIONS, Identity, Target, Witness
 from ...transfer.rank_agent import TOPIC, Command, RankAgent
 from ...transfer.rank_coordinator import RankCoordinator
 from ...transfer.reshard import PoolShape
@@ -89,7 +89,7 @@ class Handoff:
     def lead(self, loaded: LoadedRank, scheduler: Scheduler, reactor: Reactor) -> None:
         self._scheduler, self._reactor, self._vocab_size = scheduler, reactor, loaded.source.config.vocab_size
         self._shards = RankCoordinator(self._start_shard(loaded, reactor), reactor)
-        self._identity = Identity(protocol_versions(self._shards.stages), self._backend, loaded.fingerprint)
+        self._identity = Identity(PROTOCOL_VERSIONS, self._backend, loaded.fingerprint)
         self._dialer = Dialer(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
         self._ranks.listen(reactor, _ACCEPT, _Accepting, self._take_answer)
         if self._options.receives:

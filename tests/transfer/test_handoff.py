@@ -16,7 +16,6 @@ from twostroke.deploy.simulator.model import LAYOUT, expected_tokens
 from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.protocol import (
-    PROTOCOL_VERSIONS,
     Accepted,
     Closed,
     Done,
@@ -228,7 +227,10 @@ def test_a_room_in_use_is_refused_without_harm_to_its_owner():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"protocol_versions": (0, 99)}, f"protocol is {PROTOCOL_VERSIONS} on prefill and (0, 99) on decode"),
+        (
+            {"protocol_versions": (1, 2)},
+            "share no hand-off protocol version: the prefill worker speaks [3] and the decode worker [1, 2]",
+        ),
         ({"backend": "tcp"}, "transfer backend is stand-in on prefill and tcp on decode"),
         (
             {"fingerprint": replace(IDENTITY.fingerprint, weights="new")},
@@ -248,8 +250,9 @@ def test_a_mismatch_names_both_values(changes, message):
     assert pair.held == (0, 0)
 
 
-def test_adjacent_releases_pair():
-    pair = Pair(decode_identity=replace(IDENTITY, protocol_versions=(1, 2)))
+@pytest.mark.parametrize("versions", [(2, 3), (3, 4)], ids=["release 0.1.0", "a later release"])
+def test_workers_that_share_one_protocol_version_pair(versions):
+    pair = Pair(decode_identity=replace(IDENTITY, protocol_versions=versions))
     request, _ = pair.submit(PROMPT)
     pair.run(2)
     assert is_right(request)
