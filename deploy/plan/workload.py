@@ -23,6 +23,7 @@ _COLUMNS = ("timestamp", "input_length", "output_length")
 _MAX_CELL_CHARS = 2**30  # an ignored column may hold whole prompts
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,'\u2019_\s]\d{2,3})*[.,'\u2019_\s]\d{3}([.,]\d+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1200 in much of Europe
+_NUMBER_CELL = re.compile(r'[\s"]*\d[\d.eE+]*[\s"]*')
 _LEAST_WINDOW_S = 120.0
 _LEAST_REQUESTS = 500
 
@@ -106,8 +107,14 @@ def _json_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 def _csv_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each row by column name, with the number of the line on which it begins."""
     header = next((line for line in text.split("\n") if line.strip(" \t,;")), "")
+    delimiter = max(",;\t", key=header.count)
     columns: list[str] = []
-    for number, cells in _csv_rows(path, text, delimiter=max(",;\t", key=header.count)):
+    for number, cells, lines in _csv_rows(text, delimiter):
+        if len(lines) > 1 and _has_unclosed_quote(lines, delimiter, columns):
+            raise SetupError(
+                f"{path}, line {number}, has a quoted cell that is not closed, so later rows would be lost; "
+                'close the quote, and write a quote inside a quoted cell as ""'
+            )
         if not columns:
             columns = [name.lower() for name in cells]
             if any(columns.count(name) != 1 for name in _COLUMNS):
@@ -125,21 +132,35 @@ def _csv_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, row | {"hash_ids": row.get("hash_ids", "").strip("[]").replace(",", " ").split()}
 
 
-def _csv_rows(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields the rows that are not blank. A quoted cell may span lines."""
+def _csv_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields the first line number, the cells and the non-blank source lines of each row that is not blank.
+
+    The reader is lenient, so it accepts text after a closing quote, as in `"Hi" she said` or `"0" , "1"`.
+    """
     csv.field_size_limit(_MAX_CELL_CHARS)
-    # Without `strict`, a quote that is never closed would silently swallow all later rows.
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = 1
+    lines, start = io.StringIO(text).readlines(), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        if any(cell.strip(" \t,;") for cell in row):
+            source = [line for line in lines[start : reader.line_num] if line.strip(" \t,;\n")]
+            yield start + 1, [cell.strip() for cell in row], source
+        start = reader.line_num
+
+
+def _has_unclosed_quote(lines: list[str], delimiter: str, columns: list[str]) -> bool:
+    """Returns whether a row spans these lines because of a stray quote, and not a cell with line breaks.
+
+    Such a row must be strictly valid CSV, apart from spaces after a closing quote. Two stray quotes can pair
+    up into valid CSV, so the row is also refused if two of its lines each look like a request. A line with an
+    escaped quote does not count, because only a program that quotes correctly writes one.
+    """
+    unpadded = [re.sub(rf'" +(?={delimiter}|$)', '"', line) for line in lines]
     try:
-        for row in reader:
-            if any(cell.strip(" \t,;") for cell in row):
-                yield number, [cell.strip() for cell in row]
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise SetupError(
-            f"{path}, line {number}, has a quoted cell that is not closed properly: {error}"
-        ) from None
+        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    rows = [dict(zip(columns, line.split(delimiter), strict=False)) for line in lines if '""' not in line]
+    return sum(all(_NUMBER_CELL.fullmatch(row.get(name, "")) for name in _COLUMNS) for row in rows) > 1
 
 
 def _check_separators(record: dict[str, Any]) -> None:

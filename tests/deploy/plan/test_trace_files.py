@@ -65,6 +65,32 @@ def test_an_ignored_column_may_hold_any_text(read, note):
     assert read(f"{HEADER}0;1;2;{note}\n9;3;4;\n") == [Arrival(0, 1, 2), Arrival(9, 3, 4)]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '0;1;2;"Hi" she said\n9;3;4;"Bye" he said\n',
+        '"0" ; "1" ; "2" ; "a;b" \n"9" ; "3" ; "4" ; ""\n',
+        '"0" ; "1" ; "2" ; "two\nlines" \n9;3;4;\n',
+        '0;1;2;a 5" disk\n9;3;4;a 3" disk\n',
+        '0;1;2;"she said "Hi" twice"\n9;3;4;\n',
+        '0;1;2;\n9;3;4;"cut off in the last row\n\n',
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_loose_quoting_that_loses_no_row_is_accepted(read, rows, delimiter):
+    assert read((HEADER + rows).replace(";", delimiter)) == [Arrival(0, 1, 2), Arrival(9, 3, 4)]
+
+
+@pytest.mark.parametrize("later_note", ["", '"Hi" she said', '"quoted"', '""', 'a disk of 5"', '"'])
+@pytest.mark.parametrize("note_column", range(4))
+def test_an_unclosed_quote_is_refused_whichever_later_quote_would_close_it(read, later_note, note_column):
+    rows = [["timestamp", "input_length", "output_length"], *([str(at), "5", "6"] for at in range(4))]
+    for row, note in zip(rows, ["note", "", '"open', later_note, ""], strict=True):
+        row.insert(note_column, note)
+    with pytest.raises(SetupError, match="line 3, has a quoted cell that is not closed"):
+        read("\n".join(map(",".join, rows)))
+
+
 DEBRIS = [*'",;\t\n\r\0 .-[]{}:e\ufeff\u2028٣²\udcff', "nan", "1e999", "9" * 5000, "[" * 2000, "null", "true"]
 
 
