@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..engine.handoff import SchedulerInterface
 from ..engine.request import Request
-from ..engine.scheduler.scheduler import Scheduler
 
 _MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed it
 
@@ -11,10 +11,10 @@ _MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed
 class Admission:
     """One round of decisions, given the reservations that are already open."""
 
-    def __init__(self, scheduler: Scheduler, reserved: Sequence[Request]) -> None:
+    def __init__(self, scheduler: SchedulerInterface, reserved: Sequence[Request]) -> None:
         self._scheduler = scheduler
         self._reserved_pages = sum(map(self._pages_of, reserved))
-        promised = [*scheduler.running, *scheduler.prefilled, *reserved]
+        promised = [*scheduler.admitted_requests(), *reserved]
         self._free_rows = scheduler.config.max_running - sum(map(_rows, promised))
         self._spare_pages = sum(map(scheduler.allocator.growth, promised))
 
@@ -32,7 +32,11 @@ class Admission:
         scheduler = self._scheduler
         pages = self._pages_of(request)
         over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
-        if self._free_rows <= 0 or not scheduler.lets_pass(request) or (over_cap and self._reserved_pages):
+        if (
+            self._free_rows <= 0
+            or not scheduler.precedes_waiting(request)
+            or (over_cap and self._reserved_pages)
+        ):
             return None
         cached_pages = scheduler.allocator.claim_to_import(request, self._spare_pages)
         if cached_pages is not None:

@@ -14,11 +14,9 @@ from itertools import chain
 from ..common.net.address import Address
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Failure, Import, Sampling
-from ..engine.handoff import PoolClaims
+from ..engine.handoff import PoolClaims, PrefillResult, SchedulerInterface, could_never_fit
 from ..engine.request import Request
-from ..engine.scheduler.output import RowOutput
-from ..engine.scheduler.request_queue import RequestQueue
-from ..engine.scheduler.scheduler import Scheduler
+from ..engine.request_queue import RequestQueue
 from ..transfer.protocol import (
     CANCELLED,
     MAX_QUARANTINED_SHARE,
@@ -93,7 +91,7 @@ class _Import:
 class Importer:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         shards: RankCoordinator,
         local: Local,
         vocab_size: int,
@@ -152,7 +150,7 @@ class Importer:
         the pages that it needs, and none keeps it from its turn. That ends with the time-out, since the
         export's own import may be held back in the same way.
         """
-        self._scheduler.next_import = None
+        self._scheduler.set_blocked_import(None)
         if not self._line:
             return
         suspended = self._suspended_links()
@@ -173,7 +171,7 @@ class Importer:
         while entry := self._line.first(is_ready):
             cached_pages = admission.reserve(entry.request)
             if cached_pages is None:
-                self._scheduler.next_import = None if export else entry.request
+                self._scheduler.set_blocked_import(None if export else entry.request)
                 return
             self._line.serve(entry)
             self._reserve(entry, cached_pages)
@@ -219,8 +217,8 @@ class Importer:
         if not (pages := self.holdings.overdue_pages + self.other_side.overdue_pages):
             return
         scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
-        for request in [*scheduler.waiting, *(entry.request for entry in self._line)]:
-            if scheduler.could_never_fit(request, pages) and request not in self.other_side.exports:
+        for request in [*scheduler.waiting_requests(), *(entry.request for entry in self._line)]:
+            if could_never_fit(scheduler, request, pages) and request not in self.other_side.exports:
                 scheduler.abort(request, failure)
                 self.cancel(request, failure)
 
@@ -241,7 +239,7 @@ class Importer:
         firsts = [cached_pages] * groups.full + [max(cached_pages, request.passed)] * groups.sliding
         end = paging.pages_for(request.prompt_length)
         slots = [Slots(n, first, paging.pages_of(request, n, first, end)) for n, first in enumerate(firsts)]
-        entry.pages, request.pages = request.pages, []
+        entry.pages = paging.detach_pages(request)
         ticket, name = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
         entry.reserve = Reserve(entry.room, name, ticket, slots, entry.checksum, request.adapter)
         self._scheduler.stages.enter(request, "receive")
@@ -357,9 +355,7 @@ class Importer:
         request, reserve, done = entry.request, entry.reserve, entry.done
         assert reserve is not None and done is not None
         del self._of_request[request]
-        request.pages, entry.pages = entry.pages, []
-        request.cached_tokens = done.cached_tokens
+        pages, entry.pages = entry.pages, []
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
-        if request.prompt_logprobs is not None:
-            request.prompt_logprobs = done.prompt_logprobs
-        self._scheduler.add_computed(request, RowOutput(done.first_tokens, done.logprobs))
+        result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)
+        self._scheduler.add_prefilled(request, pages, result)

@@ -32,8 +32,9 @@ from ..common.protocol.engine import (
 )
 from ..common.protocol.shared_sampling import SharedSamplingReceiver
 from .core import Engine
+from .handoff import KvConnector
 from .hicache.controller import Tiers
-from .intake import KvConnector, OpenRequests
+from .intake import OpenRequests
 from .kv_cache.events import CacheFeed
 from .pdmux.engine import PdmuxEngine
 from .sampling.grammar import Grammars

@@ -4,14 +4,14 @@ The requests that an engine's clients have submitted, from their arrival until t
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from ..common.config.server import WorkerSettings
 from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit, TokenEvent
+from .handoff import KvConnector
 from .request import Request, sampling_of
 from .sampling.grammar import Grammars
 from .scheduler.config import SchedulerConfig
@@ -94,30 +94,6 @@ def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
                 f"{MAX_PROMPT_LOGPROBS}; ask for fewer, or start later in the prompt"
             )
     return None
-
-
-class KvConnector(Protocol):
-    """One side of the hand-off. It stands between a request's arrival and the scheduler."""
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether no request, here or at a peer, would fail if this worker stopped now."""
-
-    def submit(self, request: Request, handoff: Any) -> None: ...
-
-    def refuse(self, handoff: Any, failure: Failure) -> None:
-        """Tells the other side that this half will not come. It leaves a room that is in use alone."""
-
-    def cancel(self, request: Request, failure: Failure | None) -> None:
-        """Ends the request's hand-off, if it still has one here."""
-
-    def admit(self) -> None:
-        """Called when pages or rows may have come free."""
-
-    def tick(self) -> None:
-        """Called every `TICK_S`."""
-
-    def owned_pages(self) -> Iterator[int]: ...
 
 
 class OpenRequests:

@@ -91,8 +91,8 @@ class NanGuard:
             )
         self._queue_probe(self._untried_prompts.pop())
 
-    def _take_probe_progress(self, detail: RowOutput) -> None:
-        if not detail.tokens:
+    def _take_probe_progress(self, tokens: list[int], _logprobs: object) -> None:
+        if not tokens:
             return
         assert self._probe is not None
         self._finish(self._probe)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
-from .scheduler.output import RowOutput, SamplingRequest
+from .scheduler.output import SamplingRequest
 from .speculation.auto_disable import RequestSpecState
 
 _GREEDY = Sampling(1)
@@ -92,8 +92,8 @@ class Request:
     hash_seed: bytes = b""  # of its `page_hashes`
     adapter: str | None = None  # the digest of its LoRA adapter
     constraint: Constraint | None = None
-    # Called after each of the request's steps, while it still holds its pages, with the tokens that it chose.
-    on_progress: Callable[[RowOutput], None] | None = None
+    # Called after each of its steps, while it still holds its pages, with the sampled tokens and logprobs.
+    on_progress: Callable[[list[int], list[Logprobs]], None] | None = None
     # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
     on_blocks: Callable[[int, int], None] | None = None
 

@@ -4,16 +4,14 @@ import logging
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
 from ..common.page_hashes import prompt_hash
-from ..common.protocol.engine import Export, Failure, PackedLogprobs
-from ..engine.handoff import PoolClaims
+from ..common.protocol.engine import Export, Failure, Logprobs
+from ..engine.handoff import PoolClaims, PrefillResult, SchedulerInterface, could_never_fit
 from ..engine.request import Request
-from ..engine.scheduler.output import RowOutput
-from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.protocol import (
     CANCELLED,
     MAX_QUARANTINED_SHARE,
@@ -52,8 +50,7 @@ class _Export:
     reserve: Reserve | None = None
     prompt_hash: str = ""
     shipment: KvWrites | None = None
-    first: RowOutput | None = None  # the first tokens and their logprobs
-    prompt_logprobs: list[PackedLogprobs] = field(default_factory=list)
+    result: PrefillResult | None = None
     next_done_at: float = 0.0
     failure: Failure | None = None
 
@@ -64,7 +61,7 @@ class _Export:
 class Exporter:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         shards: RankCoordinator,
         peers: Peers,
         clock: Callable[[], float],
@@ -174,8 +171,8 @@ class Exporter:
         The export that the others wait for need not be the first in line, so all that do not fit are moved.
         """
         scheduler, reserved = self._scheduler, self.other_side.reserved_pages
-        first = scheduler.waiting.first() if reserved and self.holdings.oldest_export() else None
-        if first is None or not scheduler.could_never_fit(first, reserved):
+        first = scheduler.next_waiting() if reserved and self.holdings.oldest_export() else None
+        if first is None or not could_never_fit(scheduler, first, reserved):
             self._unblocked_at = self._clock()
         elif self._clock() - self._unblocked_at > self._timeout_s:
             message = f"the request does not fit beside {reserved} pages that wait for hand-offs"
@@ -195,8 +192,8 @@ class Exporter:
         self._fail_what_cannot_fit(lost_pages, stuck("the request does not fit", lost_pages, "prefill"))
 
     def _fail_what_cannot_fit(self, lost_pages: int, failure: Failure) -> None:
-        for request in list(self._scheduler.waiting):
-            if self._scheduler.could_never_fit(request, lost_pages):
+        for request in self._scheduler.waiting_requests():
+            if could_never_fit(self._scheduler, request, lost_pages):
                 self._scheduler.abort(request, failure)
                 self.cancel(request, failure)
 
@@ -245,18 +242,19 @@ class Exporter:
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
-        if not fits(export.reserve, export.request.prompt_length, self._scheduler.config):
+        config = self._scheduler.config
+        if not fits(export.reserve, export.request.prompt_length, config.groups, config.page_size):
             return "the reservation does not end where the prompt does, or lists pages behind a window"
         if max(export.reserve.pages, default=0) >= self._peers.known[export.peer].pool_pages:
             return "the reservation does not lie within its pool"
         return None
 
-    def _progress(self, export: _Export, detail: RowOutput) -> None:
+    def _progress(self, export: _Export, tokens: list[int], logprobs: list[Logprobs]) -> None:
         assert export.request is not None
-        if detail.tokens:
-            export.first = RowOutput(detail.tokens, detail.logprobs)
-            export.prompt_logprobs = export.request.prompt_logprobs or []
-        self._fire(export, Event.PROMPT_COMPUTED if detail.tokens else Event.CHUNK_COMPUTED)
+        if tokens:
+            prompt_logprobs, cached_tokens = export.request.prompt_logprobs, export.request.cached_tokens
+            export.result = PrefillResult(tokens, logprobs, prompt_logprobs or [], cached_tokens or 0)
+        self._fire(export, Event.PROMPT_COMPUTED if tokens else Event.CHUNK_COMPUTED)
 
     def _blocks_done(self, export: _Export, tokens: int, blocks: int) -> None:
         assert export.shipment is not None
@@ -322,19 +320,19 @@ class Exporter:
             self._peers.send(export.peer, body)
 
     def _send_done(self, export: _Export) -> None:
-        request, reserve, shipment, first = export.request, export.reserve, export.shipment, export.first
-        assert request is not None and reserve is not None and shipment is not None and first is not None
+        request, reserve, shipment, result = export.request, export.reserve, export.shipment, export.result
+        assert request is not None and reserve is not None and shipment is not None and result is not None
         if request.sampling.scoring is not None:
-            values = len(export.prompt_logprobs) * request.sampling.scoring.values
+            values = len(result.prompt_logprobs) * request.sampling.scoring.values
             export.next_done_at = self._clock() + values / _REPEATED_LOGPROBS_PER_S
         done = Done(
             export.room,
             reserve.ticket,
-            first.tokens,
-            request.cached_tokens or 0,
+            result.first_tokens,
+            result.cached_tokens,
             shipment.checksums,
-            first.logprobs,
-            export.prompt_logprobs,
+            list(result.logprobs),
+            list(result.prompt_logprobs),
         )
         self._send(export, done)
 

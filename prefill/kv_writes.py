@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, groupby
 
+from ..engine.handoff import SchedulerInterface
+from ..engine.kv_cache.groups import Groups
 from ..engine.request import Request
-from ..engine.scheduler.config import SchedulerConfig
-from ..engine.scheduler.scheduler import Scheduler
 from ..transfer.protocol import Reserve, Slots
 from ..transfer.rank_agent import Pages
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
@@ -17,10 +17,10 @@ from .peers import Peer
 _MIN_SECONDS_FOR_BLOCKS = 0.005
 
 
-def fits(reserve: Reserve, prompt_length: int, limits: SchedulerConfig) -> bool:
+def fits(reserve: Reserve, prompt_length: int, groups: Groups, page_size: int) -> bool:
     """Whether it asks, of each group in turn, for pages that the prompt will have when it has been read."""
-    groups, end = limits.groups, -(-prompt_length // limits.page_size)
-    passed = groups.passed(prompt_length, limits.page_size)
+    end = -(-prompt_length // page_size)
+    passed = groups.passed(prompt_length, page_size)
     covered = [(slots.group, slots.position + len(slots.pages)) for slots in reserve.slots]
     return covered == [(group, end) for group in range(groups.count)] and all(
         slots.position >= passed for slots in reserve.slots[groups.full :]
@@ -34,7 +34,7 @@ class KvWrites:
         reserve: Reserve,
         peer: Peer,
         checksum: bool,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         shards: RankCoordinator,
         failed: Callable[[str], None],
         idle: Callable[[], None],

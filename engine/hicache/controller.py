@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
+from ..handoff import SchedulerInterface
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from ..scheduler.scheduler import Scheduler
 from .backpressure import Traffic
 from .commands import WRITERS, CopyCommand, Result, Start
 from .offload import Writes
@@ -39,7 +39,7 @@ class _Load:
 class Tiers:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         slots: int,
         start: Start,
         storage: StoragePlan | None,
@@ -62,7 +62,8 @@ class Tiers:
         self._asked: Counter[Request] = Counter()  # how many of those each request has put to storage
         self._flushes: list[Callable[[bool], None]] = []
         self._computed_tokens = stats.prompt_tokens_computed_total
-        scheduler.tiers, scheduler.allocator.on_publish = self, self._note_published
+        scheduler.attach_tiers(self)
+        scheduler.allocator.on_publish = self._note_published
         stats.hicache_host_pages_capacity = slots
 
     @property
@@ -86,7 +87,7 @@ class Tiers:
         most = request.reusable_tokens // scheduler.config.page_size
         cached, held = (prefixes.longest(request, most, holds) for holds in (self._pool.has, self._holds))
         asks_storage = self._reads and held < most and self._asked[request] < self._questions
-        if (asks_storage or held > cached) and len(scheduler.waiting_for_prefetch) >= MAX_SET_ASIDE:
+        if (asks_storage or held > cached) and scheduler.num_waiting_for_prefetch() >= MAX_SET_ASIDE:
             return True
         if asks_storage and self._look_up(request, most):
             return True
@@ -178,7 +179,7 @@ class Tiers:
             held = [next(fresh) if page is None else page for page in map(pool.find, prefix)]
             self._loads.append(load := _Load(order, lacking, held, [request]))
             self._start(order, partial(self._loaded, load))
-        self._scheduler.set_aside(request)
+        self._scheduler.wait_for_prefetch(request)
         return True
 
     def _loaded(self, load: _Load, _: Result) -> None:
@@ -189,7 +190,7 @@ class Tiers:
         self._host.release(load.order.slots)
         self._stats.hicache_loaded_pages_total += len(load.hashes)
         for request in reversed(load.requests):
-            self._scheduler.take_back(request, is_loaded=True)
+            self._scheduler.finish_prefetch(request, is_loaded=True)
 
     def _note_published(self, request: Request, pages: int) -> None:
         """A request without a row got its pages from another worker, whose part it is to keep them."""

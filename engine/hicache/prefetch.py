@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+from ..handoff import SchedulerInterface
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from ..scheduler.scheduler import Scheduler
 from .backpressure import PATIENCE_S, Traffic
 from .commands import READERS, CopyCommand, Result, Start
 
@@ -31,7 +31,7 @@ class Reads:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         host: PagePool,
         start: Start,
         batch_pages: int,
@@ -61,7 +61,7 @@ class Reads:
         if self._is_down:
             self._stats.hicache_storage_misses_total += 1
             return False
-        self._scheduler.set_aside(request)
+        self._scheduler.wait_for_prefetch(request)
         self._fetches[request] = fetch = _Fetch(deque(hashes), self._clock(), self._clock())
         self._ask(fetch)
         self.due_at = min(self.due_at, self._deadline(fetch))
@@ -79,7 +79,7 @@ class Reads:
                 del self._fetches[request]
                 self._stats.hicache_storage_misses_total += bool(fetch.wanted or fetch.is_cut)
                 self._stats.hicache_storage_timeouts_total += bool(fetch.wanted) and not self._is_down
-                self._scheduler.take_back(request)
+                self._scheduler.finish_prefetch(request)
         # Most prompts are new, and should learn so without waiting for another's long read.
         for fetch in sorted(self._fetches.values(), key=lambda fetch: fetch.pages > 0):
             self._ask(fetch)

@@ -140,6 +140,15 @@ class KvAllocator:
         self.extend(request, tokens)
         return cached
 
+    def detach_pages(self, request: Request) -> list[int]:
+        """Gives the caller the request's pages, so that aborting the request does not free them."""
+        pages, request.pages = request.pages, []
+        return pages
+
+    def attach_pages(self, request: Request, pages: list[int]) -> None:
+        """Gives the request back the pages that `detach_pages` took."""
+        request.pages = pages
+
     def reach(self, request: Request, others: int) -> int:
         """The tokens that it can be extended to, while so many requests can still get their next pages."""
         return request.paged + max(0, self._pool.available // self._groups.count - others) * self._size

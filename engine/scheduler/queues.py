@@ -2,28 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from ...common.protocol.engine import EngineStats, Failure, TokenEvent
+from ..handoff import CacheTiers
 from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
+from ..request_queue import RequestQueue
 from .batch import ScheduledBatch
 from .config import SchedulerConfig
-from .request_queue import RequestQueue
 from .timing import Stages
-
-
-class LowerTiers(Protocol):
-    """Whatever keeps pages beyond the pool, and can bring them back into its prefix cache."""
-
-    def detains(self, request: Request, spare_pages: int) -> bool:
-        """Whether the first in line is not to start yet. It may have been `set_aside`."""
-
-    def note_step(self, duration_s: float) -> None: ...
-
-    def discard(self, page_hashes: list[bytes]) -> None:
-        """Removes those pages from every tier."""
 
 
 class Queues:
@@ -44,10 +32,10 @@ class Queues:
         self.waiting_for_prefetch: dict[
             Request, None
         ] = {}  # have had their turn, and wait for pages from the tiers
-        self.tiers: LowerTiers | None = None
+        self._tiers: CacheTiers | None = None
         self.prefilled: deque[Request] = deque()  # hold their prompt's pages, and wait for a row
         self.running: dict[Request, None] = {}  # oldest first
-        self.next_import: Request | None = None  # waits outside, for the same rows and pages
+        self._blocked_import: Request | None = None  # waits outside, for the same rows and pages
         self.outbox: list[tuple[Request, TokenEvent]] = []
         self._free_rows = list(reversed(range(config.max_running)))
         self._in_flight: deque[ScheduledBatch] = deque()
@@ -74,11 +62,11 @@ class Queues:
         else:
             self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
 
-    def set_aside(self, request: Request) -> None:
+    def wait_for_prefetch(self, request: Request) -> None:
         self.waiting.serve(request)
         self.waiting_for_prefetch[request] = None
 
-    def take_back(self, request: Request, is_loaded: bool = False) -> None:
+    def finish_prefetch(self, request: Request, is_loaded: bool = False) -> None:
         """One whose pages are on the device goes before all, or another's load would evict them again."""
         if not request.finished:
             del self.waiting_for_prefetch[request]
@@ -105,14 +93,28 @@ class Queues:
         self.allocator.hash_ahead(request)
         page_hashes = self.allocator.prefixes.names(request, 0, len(request.page_hashes), 0)
         self.pool.discard(page_hashes)
-        if self.tiers is not None:
-            self.tiers.discard(page_hashes)
+        if self._tiers is not None:
+            self._tiers.discard(page_hashes)
 
-    def could_never_fit(self, request: Request, lost_pages: int) -> bool:
-        """It would then hold up every request behind it."""
-        return self.config.pages_to_read(len(request.tokens)) > self.pool.capacity - lost_pages
+    def waiting_requests(self) -> list[Request]:
+        return list(self.waiting)
 
-    def lets_pass(self, outsider: Request) -> bool:
+    def next_waiting(self) -> Request | None:
+        return self.waiting.first()
+
+    def admitted_requests(self) -> list[Request]:
+        return [*self.running, *self.prefilled]
+
+    def set_blocked_import(self, request: Request | None) -> None:
+        self._blocked_import = request
+
+    def attach_tiers(self, tiers: CacheTiers) -> None:
+        self._tiers = tiers
+
+    def num_waiting_for_prefetch(self) -> int:
+        return len(self.waiting_for_prefetch)
+
+    def precedes_waiting(self, outsider: Request) -> bool:
         """Whether it goes before those that wait here. Retracted ones go first, and otherwise the older."""
         if (first := self.waiting.first()) is None:
             return True
@@ -163,9 +165,9 @@ class Queues:
             return
         spare = sum(map(self.allocator.growth, self.running))
         while self._free_rows and (request := self.waiting.first()):
-            if self.next_import and self.lets_pass(self.next_import):
+            if self._blocked_import and self.precedes_waiting(self._blocked_import):
                 return
-            if self.tiers is not None and self.tiers.detains(request, spare):
+            if self._tiers is not None and self._tiers.detains(request, spare):
                 if request in self.waiting_for_prefetch:
                     continue
                 return

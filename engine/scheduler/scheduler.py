@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import chain
 
 from ...common.protocol.engine import EngineStats, Logprobs, TokenEvent, pack_logprobs
+from ..handoff import PrefillResult
 from ..kv_cache.page_pool import PagePool
 from ..nan_guard import NanGuard
 from ..request import Request
@@ -33,15 +34,19 @@ class Scheduler(Queues):
         self.speculator: Speculator | None = None
         self.nan_guard = NanGuard(self, self._finish)
 
-    def add_computed(self, request: Request, first: RowOutput) -> None:
+    def add_prefilled(self, request: Request, pages: list[int], result: PrefillResult) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
+        self.allocator.attach_pages(request, pages)
+        request.cached_tokens = result.cached_tokens
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs = list(result.prompt_logprobs)
         request.num_computed_tokens = request.num_scheduled_tokens = request.next_scored = (
             request.prompt_length
         )
         self.allocator.publish(request)
         self.prefilled.append(request)
         self.stages.enter(request, "queue")
-        self._deliver(request, first)
+        self._deliver(request, RowOutput(result.first_tokens, list(result.logprobs)))
 
     def schedule(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""
@@ -98,8 +103,8 @@ class Scheduler(Queues):
             outcome, gains = self.speculator.settle(step, outcome)
             self._commit_spans(step, outcome, duration_s)
             self._commit_gains(gains)
-        if self.tiers is not None:
-            self.tiers.note_step(duration_s)
+        if self._tiers is not None:
+            self._tiers.note_step(duration_s)
 
     def _commit_spans(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         self.nan_guard.check(step, outcome)
@@ -186,7 +191,7 @@ class Scheduler(Queues):
         self.allocator.publish(request)
         self._gather_scores(request, detail)
         if request.on_progress is not None:
-            request.on_progress(detail)
+            request.on_progress(detail.tokens, detail.logprobs)
         if detail.embedding is not None:
             event = TokenEvent(
                 request.request_id, request.attempt, 0, None, "stop", request.cached_tokens or 0

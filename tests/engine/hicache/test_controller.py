@@ -8,12 +8,12 @@ from support.stand_ins import check_events
 from support.tier_bench import PROMPT, Bench
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE
+from twostroke.engine.handoff import PrefillResult
 from twostroke.engine.hicache.backpressure import PATIENCE_S, PAUSE_S
 from twostroke.engine.hicache.commands import READERS
 from twostroke.engine.hicache.controller import MAX_SET_ASIDE, StoragePlan
 from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.output import RowOutput
 
 
 @pytest.fixture
@@ -182,7 +182,9 @@ def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench = Bench({})
     request = Request("r", PROMPT[:17], Sampling(9))
     bench.scheduler.allocator.claim(request, 0, 0)
-    bench.scheduler.add_computed(request, RowOutput([1]))
+    bench.scheduler.add_prefilled(
+        request, bench.scheduler.allocator.detach_pages(request), PrefillResult([1])
+    )
     bench.run()
     assert list(bench.store) == request.page_hashes[4:6]
 

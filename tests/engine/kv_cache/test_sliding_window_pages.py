@@ -70,9 +70,9 @@ def test_a_reservation_may_not_ask_for_pages_behind_a_window():
         )
 
     limits = stand_in_engine(groups=GROUPS).scheduler.config
-    assert fits(reserve(0, 18, 18, 20), len(PROMPT), limits)
-    assert not fits(reserve(0, 18, 17, 18), len(PROMPT), limits)
-    assert not fits(reserve(0, 18, 18), len(PROMPT), limits)
+    assert fits(reserve(0, 18, 18, 20), len(PROMPT), limits.groups, limits.page_size)
+    assert not fits(reserve(0, 18, 17, 18), len(PROMPT), limits.groups, limits.page_size)
+    assert not fits(reserve(0, 18, 18), len(PROMPT), limits.groups, limits.page_size)
 
 
 @pytest.mark.parametrize(("prompt", "positions"), [(PROMPT, 20), ([*PROMPT[:50], *[49] * 30], 12)])

@@ -1,6 +1,6 @@
 """The order in which waiting requests are served."""
 
-from twostroke.engine.scheduler.request_queue import TURNS_IN_A_ROUND, RequestQueue
+from twostroke.engine.request_queue import TURNS_IN_A_ROUND, RequestQueue
 
 
 def served(line, is_ready=None):
