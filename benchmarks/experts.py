@@ -19,7 +19,7 @@ from torch import Tensor
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.kernels.interface import Experts
+from twostroke.engine.kernels.interface import ExpertWeights
 from twostroke.engine.kernels.reference.backend import route
 from twostroke.engine.loader import load
 from twostroke.engine.models.sharding import Sharding
@@ -81,14 +81,16 @@ def decode_s(loaded: load.LoadedRank, prompts: list[list[int]], steps: int) -> f
 def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
     """Of a layer's experts in a step. The same requests run again, without graphs, and are watched."""
     kernels, shares = loaded.runner._kernels, []
-    mix = kernels.mix_experts
+    mix = kernels.fused_moe
 
-    def watched(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+    def watched(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         if len(x) == len(prompts):
-            shares.append(len(set(route(logits, experts)[0].flatten().tolist())) / experts.routing.experts)
+            shares.append(
+                len(set(route(logits, experts)[0].flatten().tolist())) / experts.routing.num_experts
+            )
         return mix(x, logits, experts, shared)
 
-    with mock.patch.object(kernels, "mix_experts", watched):
+    with mock.patch.object(kernels, "fused_moe", watched):
         decode_s(replace(loaded, runner=loaded.runner.for_another_executor()), prompts, STEPS)
     return sum(shares) / len(shares)
 
@@ -97,7 +99,7 @@ def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
     config, layout = loaded.source.config, loaded.fingerprint.layout
     sharding, mixture = Sharding.of(config, layout, 0, 1), config.traits.mixture
     assert mixture is not None
-    of_experts = len(mixture.layers) * mixture.routing.experts * 3 * mixture.width * config.hidden_size
+    of_experts = len(mixture.layers) * mixture.routing.num_experts * 3 * mixture.width * config.hidden_size
     every = sum(matrix.shape[0] * matrix.shape[1] for matrix, _ in sharding.matrices())
     read = every - (1 - touched) * of_experts + config.vocab_size * config.hidden_size
     return 2 * read + BATCH * (PROMPT_TOKENS + STEPS / 2) * layout.page_bytes / layout.page_size

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .interface import Experts
+from .interface import ExpertWeights
 from .launch import await_inputs, kernel, kernel_for_any_rows, overlap, power_of_two
 
 _SUM_BLOCK = 1024
@@ -170,16 +170,16 @@ def _sum_pairs(
     tl.store(out_ptr + token * WIDTH + columns, total, inside)
 
 
-def mix(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None, on_hopper: bool) -> Tensor:
+def mix(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None, on_hopper: bool) -> Tensor:
     """`x` and `shared` are contiguous [tokens, hidden], and `logits` float32 [tokens, all experts]."""
     (tokens, hidden), (own, _, width), routing = x.shape, experts.down.shape, experts.routing
-    pairs, launch = tokens * routing.chosen, overlap(x.device)
+    pairs, launch = tokens * routing.top_k, overlap(x.device)
     shares, counts = logits.new_empty(pairs), logits.new_zeros(own, dtype=torch.int32)
     lists = counts, counts.new_empty(own, tokens), tokens
-    shape = experts.first, own, *routing, max(32, power_of_two(routing.experts))
+    shape = experts.first, own, *routing, max(32, power_of_two(routing.num_experts))
     _route[(tokens,)](logits, experts.bias, shares, *lists, *shape, num_warps=1, **launch)
 
-    tiling = tiling_for(pairs / routing.experts, on_hopper)
+    tiling = tiling_for(pairs / routing.num_experts, on_hopper)
     most_tiles = min(own, pairs) + pairs // tiling.pairs
 
     def product(source: Tensor, weights: Tensor, n: int, gated: bool) -> Tensor:
@@ -194,7 +194,7 @@ def mix(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None, on_h
                 power_of_two(own),
                 n,
                 source.shape[1],
-                routing.chosen,
+                routing.top_k,
                 gated,
             ),
             *(tiling.pairs, outputs, tiling.inputs),
@@ -209,6 +209,6 @@ def mix(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None, on_h
         torch.empty_like(x),
     )
     _sum_pairs[(tokens, -(-hidden // _SUM_BLOCK))](
-        results, shares, shared, out, hidden, routing.chosen, _SUM_BLOCK, **launch
+        results, shares, shared, out, hidden, routing.top_k, _SUM_BLOCK, **launch
     )
     return out

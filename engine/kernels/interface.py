@@ -1,5 +1,6 @@
 """What a step needs from a device, and the inputs that the Triton kernels and their twins share."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 Ints = NDArray[np.int32]
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -62,27 +64,27 @@ class LatentRope(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """How a token chooses its experts."""
+    """How an MoE layer's router picks experts. The fingerprint hashes these values in this order."""
 
-    experts: int
-    chosen: int
-    sigmoid: bool = (
-        False  # or a softmax. With it, a bias joins the choice, and a group counts as its two best
-    )
-    normalised: bool = False  # the chosen scores sum to 1
+    num_experts: int
+    top_k: int
+    # The scores are a sigmoid of the logits, not a softmax. As in DeepSeek V3, a correction bias then takes
+    # part in the choice, and a group of experts is ranked by the sum of its two best scores.
+    sigmoid: bool = False
+    renormalize: bool = False  # whether the top-k scores are scaled to sum to 1
     scale: float = 1.0
-    groups: int = 1
-    kept_groups: int = 1
+    num_groups: int = 1
+    top_k_groups: int = 1  # a token picks its experts only from this many best groups
 
 
-class Experts(NamedTuple):
-    """Those of one layer on one rank."""
+class ExpertWeights(NamedTuple):
+    """The routed experts of one MoE layer that one rank holds."""
 
     routing: Routing
-    bias: Tensor | None  # [all experts], float32
-    first: int
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    bias: Tensor | None  # the router's correction bias: [all experts], float32
+    first: int  # the global index of this rank's first expert
+    gate_up: Tensor  # [local experts, 2 * intermediate, hidden]
+    down: Tensor  # [local experts, hidden, intermediate]
 
 
 class AdapterStack(NamedTuple):
@@ -100,20 +102,18 @@ class AdapterWork(NamedTuple):
     tokens: Tensor  # [tiles, tokens]
 
 
-class Linear(Protocol):
-    def __call__(self, x: Tensor, /) -> Tensor: ...
-
-
 class Fp8Matrix(NamedTuple):
-    values: Tensor  # [outputs, inputs]; int8 for a head that was quantised as it loaded
-    scales: Tensor  # [groups, outputs], float32; a weight is its value times its scale
-    group: int  # inputs that share a scale; the last group may be shorter
-    rounds_inputs: bool
-    input_scale: float | None  # None gives each token a scale of its own
+    """An 8-bit weight matrix with its scales. A weight is its value times its scale."""
+
+    values: Tensor  # [outputs, inputs]; int8 for an LM head that was quantised while it loaded
+    scales: Tensor  # [groups, outputs], float32
+    group: int  # the number of input columns that share a scale; the last group may be shorter
+    rounds_inputs: bool  # whether activations are quantised to FP8 too (W8A8, not W8A16)
+    input_scale: float | None  # the static activation scale; None gives each token a dynamic one
 
 
-class Weights(NamedTuple):
-    """A matrix as our products for Hopper take it. With `scales` it is FP8, and rounds its inputs."""
+class GemmWeights(NamedTuple):
+    """A weight matrix as the Hopper GEMM and GEMV kernels take it. With `scales`, the GEMM is FP8 W8A8."""
 
     values: Tensor
     bias: Tensor | None
@@ -126,32 +126,62 @@ class Weights(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """The arguments of an RMSNorm."""
+
     weight: Tensor
     eps: float
 
 
-class Projection:
-    """A product together with the kernel before it, which for an FP8 product can round its input too."""
+class LinearKernel(ABC):
+    """The GEMM of one linear layer, bound to that layer's weights.
 
-    def __init__(self, kernels: "Kernels", linear: Linear) -> None:
+    A subclass must implement `forward`. The other methods run the GEMM together with a neighbouring
+    operation. By default they launch each separately, and a subclass overrides those that it can fuse.
+    """
+
+    is_repacked = False  # whether the kernel reads its own copy of the weights, not the tensors it was given
+
+    def __init__(self, kernels: "Kernels") -> None:
         self._kernels = kernels
-        self.of = linear
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        return self.of(self._kernels.add_norm(x, residual, norm))
+    @abstractmethod
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps [tokens, inputs] to [tokens, outputs]."""
 
-    def of_gated(self, gate_up: Tensor) -> Tensor:
-        return self.of(self._kernels.silu_mul(gate_up))
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        """Adds `x` to `residual` in place, normalises the sum, and runs the GEMM on the result."""
+        return self.forward(self._kernels.add_norm(x, residual, norm))
 
-    def onto(self, x: Tensor, residual: Tensor) -> Tensor | None:
-        """What `add_norm` must still add to `residual` for the product: all of it, its parts, or nothing."""
-        return self.of(x)
+    def act_forward(self, gate_up: Tensor) -> Tensor:
+        """Runs the GEMM on SiLU(gate) * up."""
+        return self.forward(self._kernels.silu_mul(gate_up))
 
-    def through(
-        self, down: "Projection", x: Tensor | None, residual: Tensor, norm: Norm, is_whole: bool
+    def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor | None:
+        """Runs a GEMM whose output belongs in `residual`, and returns what the next `add_norm` must add.
+
+        That is the whole output, or its split-K partial sums, or None if the GEMM has added it already.
+        """
+        return self.forward(x)
+
+    def fused_mlp(
+        self, down: "LinearKernel", x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
     ) -> Tensor | None:
-        """An MLP, of which this is the first product. If it `is_whole`, the result is as of `onto`."""
-        return down.of_gated(self.of_norm(x, residual, norm))
+        """Runs the norm, this gate-up GEMM, the SiLU activation and the `down` GEMM.
+
+        With `add_residual`, the result has the same meaning as that of `forward_add_residual`.
+        """
+        return down.act_forward(self.norm_forward(x, residual, norm))
+
+
+class TorchLinear(LinearKernel):
+    """PyTorch's own GEMM, which on a GPU is cuBLAS."""
+
+    def __init__(self, kernels: "Kernels", weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(kernels)
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
 
 
 class Kernels(Protocol):
@@ -163,23 +193,23 @@ class Kernels(Protocol):
 
     num_sms: int  # that the launches from now on will run on
 
-    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        """Prepares a product. A `shared` weight has another use, so a copy of it takes extra memory."""
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
+        """Picks the GEMM for an unquantised matrix. A `shared` one stays alive, so a copy costs memory."""
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection: ...
-
-    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection: ...
+    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        """Picks the GEMM for an FP8 matrix. Its output has the type `dtype`."""
 
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the sum's RMS norm.
+        """Adds `x` to `residual` in place, and returns the RMSNorm of the sum.
 
-        `x` may come as [parts, tokens, width], and the norm's weight may be float32.
+        `x` may be split-K partial sums, [splits, tokens, hidden], and the norm's weight may be float32.
         """
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """Returns SiLU(gate) * up, where `gate_up` is [tokens, 2 * intermediate] with the gate first."""
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
-        """With GELU's approximation by tanh."""
+        """Like `silu_mul`, with the tanh approximation of GELU."""
 
     def rope_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
@@ -211,8 +241,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Contiguous [tokens, heads, rank + rotary] to [tokens, heads, rank]. See `latent.py`."""
 
-    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
-        """What this rank's experts make of the tokens that choose them, plus `shared`."""
+    def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
+        """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""
 
     def divide_adapters(self, chosen: Tensor, adapters: int) -> AdapterWork:
         """`chosen` has the number of each token's adapter, or -1."""

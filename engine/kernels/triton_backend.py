@@ -1,19 +1,16 @@
 """The GPU path: our Triton kernels, with cuBLAS and cuDNN where they measured faster."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from . import activation, lora, norm, rope, sampling
 from .attention import cudnn, mla
 from .attention.backend import GpuAttention
 from .fused_moe import mix
-from .gemm.dispatch import HopperProjection
-from .gemm.fp8 import Fp8Projection
+from .gemm.dispatch import HopperLinear
+from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, widest_tiling
-from .interface import Experts, Fp8Matrix, Linear, Projection, Weights
+from .interface import ExpertWeights, Fp8Matrix, GemmWeights, LinearKernel, TorchLinear
 
 
 class TritonKernels(GpuAttention):
@@ -43,23 +40,20 @@ class TritonKernels(GpuAttention):
                 return [*spans, (start, length)]
         return spans
 
-    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        return self.projection(weight, bias).of
-
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        general = Projection(self, partial(functional.linear, weight=weight, bias=bias))
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
+        general = TorchLinear(self, weight, bias)
         if not self._tuned:
             return general
-        projection = HopperProjection(self, general, Weights(weight, bias), weight.dtype)
-        self._matrices |= {projection.matrix}
-        return projection
+        linear = HopperLinear(self, general, GemmWeights(weight, bias), weight.dtype)
+        self._matrices |= {linear.matrix}
+        return linear
 
-    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
-        general = Fp8Projection(self, matrix, bias, dtype, self._tuned)
+    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        general = Fp8Linear(self, matrix, bias, dtype, self._tuned)
         if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
             return general
-        weights = Weights(matrix.values, bias, matrix.scales, matrix.input_scale)
-        return HopperProjection(self, general, weights, dtype)
+        weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
+        return HopperLinear(self, general, weights, dtype)
 
-    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+    def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         return mix(x, logits, experts, shared, self._tuned)

@@ -33,7 +33,7 @@ class Attention:
         self.output = parts.projection(output, traits.output_bias)
 
     def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self._qkv.of_norm(update, residual, self._norm)
+        qkv = self._qkv.norm_forward(update, residual, self._norm)
         qkv = qkv.view(len(residual), -1, self._head_size)
         self._kernels.rope_store(qkv, kv, batch, self._rope, self._kv_scales)
         return self._kernels.attend(qkv, kv, batch, self._kv_scales, self._window)
@@ -60,11 +60,11 @@ class MlaAttention:
 
     def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         latent, width = self._latent, self._latent.rank + self._latent.rotary_size
-        both = self._first.of_norm(update, residual, self._norm)
+        both = self._first.norm_forward(update, residual, self._norm)
         queries = both[:, :-width]
         if self._queries:
             expansion, norm = self._queries
-            queries = expansion.of_norm(None, queries.contiguous(), norm)
+            queries = expansion.norm_forward(None, queries.contiguous(), norm)
         heads = torch.unflatten(queries, 1, (len(self._to_keys), -1))
         plain, rotary = torch.split(heads, [latent.plain_size, latent.rotary_size], 2)
         queries = torch.cat((_by_head(plain, self._to_keys), rotary), 2)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Fp8Matrix, Kernels, Norm, Projection
+from ..kernels.interface import Fp8Matrix, Kernels, LinearKernel, Norm
 from ..loader.checkpoint import ShardRange
 from ..loader.tensor_reader import TensorReader
 from ..lora.bank import AdapterBank
@@ -22,15 +22,15 @@ class LayerBuilder:
     fp8_kv: bool
     adapters: AdapterBank | None = None
 
-    def projection(self, matrix: Matrix, has_bias: bool = False, is_head: bool = False) -> Projection:
+    def projection(self, matrix: Matrix, has_bias: bool = False, is_head: bool = False) -> LinearKernel:
         has_bias = (
             has_bias and not matrix.columns.kept.start
         )  # products that are summed over ranks add it once
         bias = self.reader.stacked(matrix.rows, "bias") if has_bias else None
         if isinstance(weight := self.reader.matrix(matrix, is_head), Fp8Matrix):
-            base = self.kernels.fp8_projection(weight, bias, self.reader.dtype)
+            base = self.kernels.fp8_linear(weight, bias, self.reader.dtype)
         else:
-            base = self.kernels.projection(weight, bias)
+            base = self.kernels.linear(weight, bias)
         return self.adapters.adapt(base, matrix) if self.adapters else base
 
     def norm(self, index: int, name: str, size: int | None = None) -> Norm:

@@ -16,5 +16,7 @@ class Mlp:
 
     def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor | None:
         if self._gelu_mul:
-            return self._down.of(self._gelu_mul(self._gate_up.of_norm(update, residual, self._norm)))
-        return self._gate_up.through(self._down, update, residual, self._norm, is_whole)
+            return self._down.forward(
+                self._gelu_mul(self._gate_up.norm_forward(update, residual, self._norm))
+            )
+        return self._gate_up.fused_mlp(self._down, update, residual, self._norm, is_whole)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.interface import Experts
+from ..kernels.interface import ExpertWeights
 from ..loader.checkpoint import ShardRange
 from ..models.registry import MoeConfig
 from ..models.sharding import Matrix
@@ -30,13 +30,13 @@ class FusedMoe:
 
         # Scores are float32, since a rounded one could choose another expert.
         router, wide = f"model.layers.{index}.{mixture.module}.gate", replace(reader, dtype=torch.float32)
-        rows, own = {router: ShardRange.whole(routing.experts)}, sharding.experts(index, mixture)
+        rows, own = {router: ShardRange.whole(routing.num_experts)}, sharding.experts(index, mixture)
         self._router = wide.unquantised(Matrix(rows, sharding.hidden))
         bias = wide.stacked(rows, "e_score_correction_bias") if routing.sigmoid else None
         gate_up, down = map(stack, zip(*own.values(), strict=True))
-        self._experts = Experts(routing, bias, min(own), gate_up, down)
+        self._experts = ExpertWeights(routing, bias, min(own), gate_up, down)
 
     def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor:
         x = self._kernels.add_norm(update, residual, self._norm)
-        shared = self._shared[1].of_gated(self._shared[0].of(x)) if self._shared else None
-        return self._kernels.mix_experts(x, functional.linear(x.float(), self._router), self._experts, shared)
+        shared = self._shared[1].act_forward(self._shared[0].forward(x)) if self._shared else None
+        return self._kernels.fused_moe(x, functional.linear(x.float(), self._router), self._experts, shared)

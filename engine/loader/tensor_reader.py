@@ -166,7 +166,7 @@ def weight_bytes(
     size_bytes = config.vocab_size * config.hidden_size * dtype.itemsize if sharding.has_embedding else 0
     if mixture := config.traits.mixture:  # every rank has the routers, in float32
         routers = sum(index in sharding.layers for index in mixture.layers)
-        size_bytes += routers * mixture.routing.experts * config.hidden_size * 4
+        size_bytes += routers * mixture.routing.num_experts * config.hidden_size * 4
     for matrix, may_be_fp8 in (*([(head, True)] if sharding.has_head else []), *sharding.matrices()):
         height, width = matrix.shape
         if scheme and may_be_fp8 and (scheme.at_load or all(map(weights().is_fp8, matrix.rows))):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import AdapterStack, AdapterWork, Kernels, Projection
+from ..kernels.interface import AdapterStack, AdapterWork, Kernels, LinearKernel
 from ..loader.tensor_reader import TensorReader
 from ..models.sharding import Matrix, Sharding
 from ..runner.input_batch import upload
@@ -25,6 +25,17 @@ class _Pass(threading.local):
     work: AdapterWork
 
 
+class LoraLinear(LinearKernel):
+    def __init__(self, kernels: Kernels, base: LinearKernel, stack: AdapterStack, state: _Pass) -> None:
+        super().__init__(kernels)
+        self._base, self._stack, self._state = base, stack, state
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.add_adapters(
+            self._base.forward(x).contiguous(), x, self._stack, self._state.work
+        )
+
+
 class AdapterBank:
     """Adapters are looked up by row on the device, so a CUDA graph serves any mixture of them."""
 
@@ -38,15 +49,11 @@ class AdapterBank:
         self._told: dict[int, str | None] = {}  # the digest that the device has for each row
         self._pass = _Pass()
 
-    def adapt(self, base: Projection, matrix: Matrix) -> Projection:
+    def adapt(self, base: LinearKernel, matrix: Matrix) -> LinearKernel:
         """A matrix that no adapter changes keeps its own kernels. Any other uses only its plain product."""
         if (stack := self._stack(matrix)) is None:
             return base
-
-        def product(x: Tensor) -> Tensor:
-            return self._kernels.add_adapters(base.of(x).contiguous(), x, stack, self._pass.work)
-
-        return Projection(self._kernels, product)
+        return LoraLinear(self._kernels, base, stack, self._pass)
 
     def note_rows(self, plan: SchedulerOutput) -> None:
         """Before a step, and outside its graph."""

@@ -74,7 +74,7 @@ class ModelConfig:
         count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * self.head_size
         if mixture := self.traits.mixture:
             routing = mixture.routing
-            count += routing.chosen * (mixture.width + self.hidden_size) + 4 * routing.experts
+            count += routing.top_k * (mixture.width + self.hidden_size) + 4 * routing.num_experts
             count += 3 * mixture.shared_width + 2 * self.hidden_size
         return count + (2 * self.heads * self.head_size if self.traits.latent else 0)
 

@@ -45,13 +45,15 @@ class Decoder:
         if sharding.has_head and not shares:
             self._head = parts.projection(
                 Matrix({tied or HEAD: sharding.vocabulary}, hidden), is_head=True
-            ).of
+            ).forward
         if sharding.has_embedding:
             rows = {tied or EMBEDDING: ShardRange.whole(config.vocab_size)}
             self._embedding = reader.stacked(rows, "weight", hidden)
         if shares:
             own = sharding.vocabulary.kept
-            self._head = parts.kernels.linear(self._embedding[own.start : own.stop], None, shared=True)
+            self._head = parts.kernels.linear(
+                self._embedding[own.start : own.stop], None, shared=True
+            ).forward
         self._layers = [layer(index) for index in sharding.layers]
         self._groups = [config.group_at(index) for index in sharding.layers]
         self._output_norms = [
@@ -104,9 +106,9 @@ class Decoder:
                     return residual
             attention_norm, mlp_norm = self._output_norms[index]
             if self._is_whole:
-                update = attention.output.onto(attended, residual)
+                update = attention.output.forward_add_residual(attended, residual)
             else:
-                update = attention_norm(total(attention.output.of(attended)))
+                update = attention_norm(total(attention.output.forward(attended)))
             after_layer(index)
             update = mlp.feed(update, residual, self._is_whole)
             if update is not None and not self._is_whole:

@@ -97,13 +97,13 @@ def _qwen3_moe(c: Any) -> ArchConfig:
     layers = range(
         c.decoder_sparse_step - 1, c.num_hidden_layers if c.num_experts else 0, c.decoder_sparse_step
     )
-    routing = Routing(c.num_experts, c.num_experts_per_tok, normalised=c.norm_topk_prob)
+    routing = Routing(c.num_experts, c.num_experts_per_tok, renormalize=c.norm_topk_prob)
     mixture = _mixture([n for n in layers if n not in c.mlp_only_layers], routing, c.moe_intermediate_size)
     return ArchConfig(c.attention_bias, c.attention_bias, head_norm=True, mixture=mixture, **_window(c))
 
 
 def _mixtral(c: Any) -> ArchConfig:
-    routing = Routing(c.num_local_experts, c.num_experts_per_tok, normalised=True)
+    routing = Routing(c.num_local_experts, c.num_experts_per_tok, renormalize=True)
     names = {"module": "block_sparse_moe", "names": ("w1", "w3", "w2")}
     mixture = _mixture([*range(c.num_hidden_layers)], routing, c.intermediate_size, **names)
     return ArchConfig(mixture=mixture, **_window(c))
@@ -141,12 +141,12 @@ def _deepseek(c: Any, routing: Routing, interleaved: bool) -> ArchConfig:
 def _mixture(layers: list[int], routing: Routing, width: int, **more: Any) -> MoeConfig | None:
     if not layers:
         return None
-    experts, groups, kept = routing.experts, routing.groups, routing.kept_groups
+    experts, groups, kept = routing.num_experts, routing.num_groups, routing.top_k_groups
     if not 0 < kept <= groups or experts % groups or (routing.sigmoid and 1 < groups == experts):
         raise SetupError(f"cannot keep {kept} of {groups} groups of {experts} experts (topk_group, n_group)")
-    if not 0 < routing.chosen <= experts // groups * kept:
+    if not 0 < routing.top_k <= experts // groups * kept:
         raise SetupError(
-            f"num_experts_per_tok is {routing.chosen}, of {experts // groups * kept} to choose from"
+            f"num_experts_per_tok is {routing.top_k}, of {experts // groups * kept} to choose from"
         )
     return MoeConfig(tuple(layers), routing, width, **more)
 

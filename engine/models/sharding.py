@@ -45,7 +45,7 @@ class Sharding:
                 f"--tp-size {ranks} cannot divide this model's {config.heads} heads and {config.kv_heads} KV "
                 f"heads evenly; these sizes can: {', '.join(map(str, fitting))}"
             )
-        experts = config.traits.mixture.routing.experts if config.traits.mixture else 0
+        experts = config.traits.mixture.routing.num_experts if config.traits.mixture else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
         kv_heads = ShardRange(config.kv_heads, layout.heads_of(rank, ranks))
@@ -107,7 +107,7 @@ class Sharding:
         """The same of this rank's experts, by their numbers."""
         members, at = self.ranks // self.expert_groups, f"model.layers.{index}.{mixture.module}.experts"
         width = _part(mixture.width, self.rank % members, members)
-        own = _part(mixture.routing.experts, self.rank // members, self.expert_groups).kept
+        own = _part(mixture.routing.num_experts, self.rank // members, self.expert_groups).kept
         return {number: self._gated(f"{at}.{number}", mixture.names, width) for number in own}
 
     def matrices(self) -> Iterator[tuple[Matrix, bool]]:

@@ -43,7 +43,7 @@ def main():
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
-        Experts,
+        ExpertWeights,
         Fp8Matrix,
         LatentRope,
         Norm,
@@ -82,16 +82,18 @@ def main():
 
     def mlp(gate_up, down, *rows):
         for count in rows:
-            gate_up.through(down, floats(2, count, 1024), floats(count, 1024), Norm(floats(1024), 1e-6), True)
+            gate_up.fused_mlp(
+                down, floats(2, count, 1024), floats(count, 1024), Norm(floats(1024), 1e-6), True
+            )
 
     mlp(
-        kernels.projection(floats(24_576, 1024), floats(24_576)),
-        kernels.projection(floats(1024, 12_288), None),
+        kernels.linear(floats(24_576, 1024), floats(24_576)),
+        kernels.linear(floats(1024, 12_288), None),
         1,
         160,
     )
-    kernels.projection(floats(24_576, 128), None).through(
-        SimpleNamespace(of=len, of_gated=len), None, floats(2048, 128), Norm(floats(128), 1e-6), False
+    kernels.linear(floats(24_576, 128), None).fused_mlp(
+        SimpleNamespace(forward=len, act_forward=len), None, floats(2048, 128), Norm(floats(128), 1e-6), False
     )
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
@@ -104,13 +106,13 @@ def main():
     def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)
         matrix = Fp8Matrix(values, scales, group, rounds_inputs, input_scale)
-        return kernels.fp8_projection(matrix, floats(n), torch.bfloat16)
+        return kernels.fp8_linear(matrix, floats(n), torch.bfloat16)
 
     mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
-    projection(1024).of_norm(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
-    projection(128, input_scale=0.5).of_gated(floats(1, 2048))
-    projection(128, rounds_inputs=False).of(floats(200, 1024))
-    projection(1024, rounds_inputs=False, stored=torch.int8).of(floats(1, 1024))
+    projection(1024).norm_forward(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
+    projection(128, input_scale=0.5).act_forward(floats(1, 2048))
+    projection(128, rounds_inputs=False).forward(floats(200, 1024))
+    projection(1024, rounds_inputs=False, stored=torch.int8).forward(floats(1, 1024))
 
     for rows, rank in ((3, 16), (600, 128)):
         stack = AdapterStack(floats(2, 3, rank, 1024), floats(2, 768, rank), (0, 512, 640, 768))
@@ -119,9 +121,9 @@ def main():
         )
 
     routing = Routing(16, 4, True, True, 2.5, 4, 2)
-    experts = Experts(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
+    experts = ExpertWeights(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
     for tokens in (8, 200):
-        kernels.mix_experts(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
+        kernels.fused_moe(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
     kernels, queries = TritonKernels.for_latents(GPU, torch.bfloat16, 16, 512, 64), floats(51, 16, 576)
     cache, rope = floats(4, 9, 16, 576)[:, 1], LatentRope(torch.zeros(9, 64), floats(512), 1e-6, True)
     kernels.store_latent(floats(51, 576), queries[:, :, 512:], cache, batch, rope)

@@ -1,12 +1,12 @@
-"""Matrix products on the CPU. A decode step is bound by reading the weights, so their storage matters."""
+"""GEMMs on the CPU. A decode step is bound by reading the weights, so their storage matters."""
 
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..interface import Linear
+from ..interface import Kernels, LinearKernel, TorchLinear
 
 _FLOAT32_ROUNDING = 2.0**-24
 _ROWS_AT_ONCE = 1024
@@ -16,22 +16,44 @@ _LEAST_FOR_ONEDNN = 2**17  # weights; with fewer, finding or compiling its kerne
 _KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "32"
 
 
-def cpu_linear(weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
+def cpu_linear(kernels: Kernels, weight: Tensor, bias: Tensor | None, shared: bool) -> LinearKernel:
+    """Picks the fastest GEMM for this matrix. A `shared` matrix stays alive, so oneDNN does not copy it."""
     if weight.dtype == torch.float32:
-        # FBGEMM stores float16, and computes in float32. That halves the reading and changes no result.
         if "fbgemm" in torch.backends.quantized.supported_engines and _fits_float16(weight):
-            halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-            halved_product = torch.ops.quantized.linear_dynamic_fp16.default
-            return lambda x: halved_product(x, halved)
-        # For a few rows oneDNN is about twice as fast as torch's default, and faster still when prepacked.
+            return FbgemmLinear(kernels, weight, bias)
         is_large = weight.numel() >= _LEAST_FOR_ONEDNN
         if is_large and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-            for name in _KERNEL_CACHES:  # read at the first product
-                os.environ.setdefault(name, _KERNELS_KEPT)
-            packed = weight if shared else torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-            product = torch.ops.mkldnn._linear_pointwise.default
-            return lambda x: product(x, packed, bias, "none", [], "")
-    return lambda x: functional.linear(x, weight, bias)
+            return OneDnnLinear(kernels, weight, bias, repack=not shared)
+    return TorchLinear(kernels, weight, bias)
+
+
+class FbgemmLinear(LinearKernel):
+    """Stores float16 and computes in float32, which halves the memory traffic and changes no result."""
+
+    is_repacked = True
+
+    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(kernels)
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        self._gemm: Callable[..., Tensor] = torch.ops.quantized.linear_dynamic_fp16.default
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._gemm(x, self.packed)
+
+
+class OneDnnLinear(LinearKernel):
+    """For a few tokens oneDNN is about twice as fast as torch's default, and faster still when repacked."""
+
+    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None, repack: bool) -> None:
+        super().__init__(kernels)
+        for name in _KERNEL_CACHES:  # the libraries read these at the first GEMM
+            os.environ.setdefault(name, _KERNELS_KEPT)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 8) if repack else weight
+        self.bias, self.is_repacked = bias, repack
+        self._gemm: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._gemm(x, self.weight, self.bias, "none", [], "")
 
 
 def _fits_float16(weight: Tensor) -> bool:

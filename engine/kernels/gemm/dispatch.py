@@ -1,71 +1,86 @@
-"""Gives each product on Hopper to the kernel that measured fastest for its number of rows."""
+"""Sends each GEMM on Hopper to the kernel that measured fastest for its number of tokens.
+
+One token goes to the GEMV in `gemv.py`, and up to 256 go to the Gluon GEMM in `hopper.py`. Larger batches
+go to a fallback (cuBLAS, or the FP8 GEMM), apart from the cases that `HopperLinear._tiling` names.
+"""
 
 import torch
 from torch import Tensor
 
 from ..fp8_quant import round_norm, round_rows
-from ..interface import Kernels, Norm, Projection, Weights
+from ..interface import GemmWeights, Kernels, LinearKernel, Norm
 from ..selection import triton_is_tested
 from . import gemv
 from .hopper_tiling import FEW_ROWS, Matrix, Tiling, tiling_for, widest_tiling
 
-HAS_RING = triton_is_tested()  # otherwise only a single row has a GEMM kernel of ours
-if HAS_RING:
+HAS_GLUON_GEMM = triton_is_tested()  # without it, all batches of more than one token use the fallback
+if HAS_GLUON_GEMM:
     from . import hopper
 
 
-class HopperProjection(Projection):
-    """Leaves to the `general` one what neither kernel takes."""
+class HopperLinear(LinearKernel):
+    """Runs a 16-bit or FP8 W8A8 GEMM, fused with the norm, activation or residual add where a kernel can."""
 
-    def __init__(self, kernels: Kernels, general: Projection, weights: Weights, dtype: torch.dtype) -> None:
-        super().__init__(kernels, self._of)
-        self._general, self._weights, self._dtype = general, weights, dtype
+    def __init__(
+        self, kernels: Kernels, fallback: LinearKernel, weights: GemmWeights, dtype: torch.dtype
+    ) -> None:
+        super().__init__(kernels)
+        self._fallback, self._weights, self._dtype = fallback, weights, dtype
         (n, k), item_bytes = weights.values.shape, weights.values.itemsize
         self.matrix = Matrix(n, k, item_bytes, weights.has_blocks)
         self._total_sms = kernels.num_sms
-        self._one_row = gemv.tiling_for(n, k, item_bytes) if not weights.has_blocks else None
+        self._gemv_tiling = gemv.tiling_for(n, k, item_bytes) if not weights.has_blocks else None
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        own = self._of_norm(x, residual, norm, gated=False)
-        return self._general.of_norm(x, residual, norm) if own is None else own
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) == 1 and self._gemv_tiling:
+            return gemv.multiply(x, self._weights, self._gemv_tiling)
+        tiling = self._tiling(len(x))
+        return self._gluon_gemm(x, tiling)[0] if tiling else self._fallback.forward(x)
 
-    def of_gated(self, gate_up: Tensor) -> Tensor:
-        return super().of_gated(gate_up) if self._tiling(len(gate_up)) else self._general.of_gated(gate_up)
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        out = self._try_norm_forward(x, residual, norm, gated=False)
+        return self._fallback.norm_forward(x, residual, norm) if out is None else out
 
-    def onto(self, x: Tensor, residual: Tensor) -> Tensor | None:
+    def act_forward(self, gate_up: Tensor) -> Tensor:
+        if self._tiling(len(gate_up)):
+            return super().act_forward(gate_up)
+        return self._fallback.act_forward(gate_up)
+
+    def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor | None:
         weights = self._weights
-        if len(x) == 1 and self._one_row:
-            gemv.multiply(x, weights, self._one_row, onto=residual)
-        elif tiling := self._tiling(len(x), in_parts=True):
-            return self._in_ring(x, tiling)
+        if len(x) == 1 and self._gemv_tiling:
+            gemv.multiply(x, weights, self._gemv_tiling, onto=residual)
+        elif tiling := self._tiling(len(x), split_k=True):
+            return self._gluon_gemm(x, tiling)
         elif weights.scales is None and weights.bias is None:
             residual.addmm_(x, weights.values.T)
         else:
-            return self._general.of(x)
+            return self._fallback.forward(x)
         return None
 
-    def through(
-        self, down: Projection, x: Tensor | None, residual: Tensor, norm: Norm, is_whole: bool
+    def fused_mlp(
+        self, down: LinearKernel, x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
     ) -> Tensor | None:
-        hidden = self._of_norm(x, residual, norm, gated=True)
-        if hidden is None and self._weights.scales is not None:  # its activation rounds for `down`
-            return self._general.through(down, x, residual, norm, is_whole)
+        hidden = self._try_norm_forward(x, residual, norm, gated=True)
+        # The FP8 fallback quantises the input of `down` inside its activation kernel.
+        if hidden is None and self._weights.scales is not None:
+            return self._fallback.fused_mlp(down, x, residual, norm, add_residual)
         if hidden is None:
-            hidden = self._kernels.silu_mul(self._general.of_norm(x, residual, norm))
-        return down.onto(hidden, residual) if is_whole else down.of(hidden)
+            hidden = self._kernels.silu_mul(self._fallback.norm_forward(x, residual, norm))
+        return down.forward_add_residual(hidden, residual) if add_residual else down.forward(hidden)
 
-    def _of(self, x: Tensor) -> Tensor:
-        if len(x) == 1 and self._one_row:
-            return gemv.multiply(x, self._weights, self._one_row)
-        return self._in_ring(x, tiling)[0] if (tiling := self._tiling(len(x))) else self._general.of(x)
+    def _try_norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm, gated: bool) -> Tensor | None:
+        """Runs the norm and the GEMM, with SiLU-and-multiply as its epilogue if `gated`.
 
-    def _of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm, gated: bool) -> Tensor | None:
-        """None if it has done nothing."""
+        Returns None, without launching anything, if this number of tokens belongs to the fallback.
+        """
         weights = self._weights
-        if len(residual) == 1 and self._one_row:
-            if x is not None:  # only for the sum, which no program may write while others read it
+        if len(residual) == 1 and self._gemv_tiling:
+            # The GEMV computes the norm itself. It cannot also add `x`, because one thread block would
+            # write the residual while the others read it.
+            if x is not None:
                 self._kernels.add_norm(x, residual, norm)
-            return gemv.multiply(residual, weights, self._one_row, norm, gated)
+            return gemv.multiply(residual, weights, self._gemv_tiling, norm, gated)
         if not (tiling := self._tiling(len(residual), gated=gated)):
             return None
         inputs, scales = (
@@ -75,16 +90,21 @@ class HopperProjection(Projection):
         )
         return hopper.multiply(inputs, scales, weights, tiling, self._dtype, gated)[0]
 
-    def _in_ring(self, x: Tensor, tiling: Tiling) -> Tensor:
+    def _gluon_gemm(self, x: Tensor, tiling: Tiling) -> Tensor:
+        """Returns split-K partial sums: [splits, tokens, outputs]."""
         weights = self._weights
         inputs, scales = (x, None) if weights.scales is None else round_rows(x, weights.input_scale)
         return hopper.multiply(inputs, scales, weights, tiling, self._dtype)
 
-    def _tiling(self, rows: int, in_parts: bool = False, gated: bool = False) -> Tiling | None:
-        """With many rows cuBLAS is as fast, but it has no activation, and plans for the whole GPU."""
+    def _tiling(self, rows: int, split_k: bool = False, gated: bool = False) -> Tiling | None:
+        """Returns the Gluon GEMM's tiling for this many tokens, or None if the fallback should run.
+
+        cuBLAS is as fast on large batches. But it cannot fuse the activation, and it tiles for the whole
+        GPU, which is wrong on an SM partition. The Gluon GEMM takes those two cases.
+        """
         num_sms = self._kernels.num_sms
-        if not HAS_RING:
+        if not HAS_GLUON_GEMM:
             return None
         if rows <= FEW_ROWS or num_sms < self._total_sms:
-            return tiling_for(rows, self.matrix, in_parts, num_sms)
+            return tiling_for(rows, self.matrix, split_k, num_sms)
         return widest_tiling(rows, self.matrix, num_sms) if gated else None

@@ -1,7 +1,7 @@
 """Products with FP8 weights.
 
 One Triton kernel serves every layout and card. On Hopper, cuBLAS takes many rows if the matrix has no blocks,
-and `hopper_projection.py` takes few if their inputs are rounded.
+and `dispatch.py` takes few if their inputs are rounded.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..fp8_quant import round_gated, round_norm, round_rows, storage_type, widen
-from ..interface import FP8, Fp8Matrix, Kernels, Norm, Projection
+from ..interface import FP8, Fp8Matrix, Kernels, LinearKernel, Norm
 from ..launch import await_inputs, kernel_for_any_rows, overlap, power_of_two
 
 _FEW_ROWS = 64
@@ -101,11 +101,11 @@ def _fp8_product(
     tl.store(out_ptr + tokens[None, :] * N + outputs[:, None], total, inside_out)
 
 
-class Fp8Projection(Projection):
+class Fp8Linear(LinearKernel):
     def __init__(
         self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
     ) -> None:
-        super().__init__(kernels, self._of)
+        super().__init__(kernels)
         n, k = matrix.values.shape
         has_blocks = matrix.group < k
         if has_blocks and matrix.group % _LEAST_INPUTS:
@@ -121,17 +121,17 @@ class Fp8Projection(Projection):
         )
         self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if not self._matrix.rounds_inputs:
-            return super().of_norm(x, residual, norm)
+            return super().norm_forward(x, residual, norm)
         return self._product(*round_norm(x, residual, norm, self._matrix.input_scale))
 
-    def of_gated(self, gate_up: Tensor) -> Tensor:
+    def act_forward(self, gate_up: Tensor) -> Tensor:
         if not self._matrix.rounds_inputs:
-            return super().of_gated(gate_up)
+            return super().act_forward(gate_up)
         return self._product(*round_gated(gate_up, self._matrix.input_scale))
 
-    def _of(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not self._matrix.rounds_inputs:
             return self._product(x, None)
         return self._product(*round_rows(x, self._matrix.input_scale))

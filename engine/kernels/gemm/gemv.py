@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import narrow, scale_for, widen
-from ..interface import Norm, Weights
+from ..interface import GemmWeights, Norm
 from ..launch import await_earlier, kernel, let_next_start, overlap, power_of_two
 
 _MOST_INPUTS = 16_384  # that fit the registers
@@ -159,7 +159,7 @@ def _one_row(
 
 def multiply(
     x: Tensor,
-    weights: Weights,
+    weights: GemmWeights,
     tiling: Tiling,
     norm: Norm | None = None,
     gated: bool = False,

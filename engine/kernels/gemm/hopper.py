@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..interface import Weights
+from ..interface import GemmWeights
 from ..launch import new_rows, with_spare_rows
 from .hopper_tiling import LINE_BYTES, OUTPUTS, STORED_AT_ONCE, Tiling
 
@@ -301,7 +301,7 @@ def _ring(
 def multiply(
     x: Tensor,
     x_scales: Tensor | None,
-    weights: Weights,
+    weights: GemmWeights,
     tiling: Tiling,
     dtype: torch.dtype,
     gated: bool = False,

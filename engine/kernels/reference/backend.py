@@ -20,18 +20,17 @@ from ..interface import (
     AdapterStack,
     AdapterWork,
     AttentionMetadata,
-    Experts,
+    ExpertWeights,
     ForwardBatch,
     Fp8Matrix,
     LatentRope,
-    Linear,
+    LinearKernel,
     Norm,
-    Projection,
     Rope,
     Sequences,
 )
 from .attention import GatherAttention
-from .fp8 import EmulatedProjection, to_fp8
+from .fp8 import EmulatedFp8Linear, to_fp8
 
 _ROWS_AT_ONCE = 16  # bounds the scratch memory, which is several times the logits'
 _LOW_32 = 0xFFFFFFFF
@@ -81,33 +80,33 @@ def _gumbel(draws: Tensor, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, experts: ExpertWeights) -> tuple[Tensor, Tensor]:
     """Each token's experts and their shares: two [tokens, chosen]."""
     routing = experts.routing
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     ranks = scores if experts.bias is None else scores + experts.bias
-    if routing.kept_groups < routing.groups:
-        grouped = ranks.view(len(ranks), routing.groups, -1)
+    if routing.top_k_groups < routing.num_groups:
+        grouped = ranks.view(len(ranks), routing.num_groups, -1)
         merits = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
         dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(
-            1, merits.topk(routing.kept_groups)[1], False
+            1, merits.topk(routing.top_k_groups)[1], False
         )
         ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
-    chosen = ranks.topk(routing.chosen).indices
+    chosen = ranks.topk(routing.top_k).indices
     shares = scores.gather(1, chosen)
-    if routing.normalised:
+    if routing.renormalize:
         shares /= shares.sum(-1, keepdim=True) + 1e-20
     return chosen, shares * routing.scale
 
 
-def mix(x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+def mix(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
     chosen, shares = route(logits, experts)
     total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
-    counts = chosen.flatten().bincount(minlength=experts.routing.experts).tolist()
+    counts = chosen.flatten().bincount(minlength=experts.routing.num_experts).tolist()
     lists = torch.split(chosen.flatten().argsort(), counts)[experts.first :]
     for own, pairs in enumerate(lists[: len(experts.down)]):
         if len(pairs):
-            tokens = pairs // experts.routing.chosen
+            tokens = pairs // experts.routing.top_k
             gate, up = functional.linear(x[tokens], experts.gate_up[own]).chunk(2, dim=-1)
             results = functional.linear(functional.silu(gate) * up, experts.down[own])
             total.index_add_(0, tokens, results * shares.flatten()[pairs, None])
@@ -144,7 +143,7 @@ def _rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = F
 
 
 class TorchKernels:
-    mix_experts = staticmethod(mix)
+    fused_moe = staticmethod(mix)
     divide_adapters = staticmethod(divide_adapters)
     add_adapters = staticmethod(add_adapters)
 
@@ -152,14 +151,11 @@ class TorchKernels:
         self.num_sms = 1
         self._attention = GatherAttention()
 
-    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> Linear:
-        return cpu_linear(weight, bias, shared)
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
+        return cpu_linear(self, weight, bias, shared)
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        return Projection(self, self.linear(weight, bias))
-
-    def fp8_projection(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Projection:
-        return EmulatedProjection(self, matrix, bias, dtype)
+    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        return EmulatedFp8Linear(self, matrix, bias, dtype)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if x is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..gemm.cpu import cpu_linear
-from ..interface import FP8, FP8_MAX, Fp8Matrix, Kernels, Norm, Projection
+from ..interface import FP8, FP8_MAX, Fp8Matrix, Kernels, LinearKernel, Norm
 
 
 def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
@@ -32,24 +32,25 @@ def dequantised(matrix: Fp8Matrix) -> Tensor:
     return matrix.values.float() * scales[:, : matrix.values.shape[1]]
 
 
-class EmulatedProjection(Projection):
+class EmulatedFp8Linear(LinearKernel):
     """The matrix is widened once. Without its scales it fits the CPU's float16 storage exactly."""
 
+    is_repacked = True
+
     def __init__(self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__(kernels, self._of)
+        super().__init__(kernels)
         unscaled = len(matrix.scales) == 1 and dtype == torch.float32
-        self._product = cpu_linear(
-            (matrix.values if unscaled else dequantised(matrix)).to(dtype), None, False
-        )
+        weight = (matrix.values if unscaled else dequantised(matrix)).to(dtype)
+        self._gemm = cpu_linear(kernels, weight, None, False)
         self._scales, self._bias = matrix.scales if unscaled else None, bias
         self._rounds_inputs, self._input_scale = matrix.rounds_inputs, matrix.input_scale
 
-    def of_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        return self._of(self._kernels.add_norm(x, residual, norm), normed=True)
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+        return self.forward(self._kernels.add_norm(x, residual, norm), normed=True)
 
-    def _of(self, x: Tensor, normed: bool = False) -> Tensor:
+    def forward(self, x: Tensor, normed: bool = False) -> Tensor:
         if self._rounds_inputs:
             values, scales = round_rows(x, self._input_scale, normed)
             x = (values.float() * scales).to(x.dtype)
-        out = self._product(x) if self._scales is None else self._product(x) * self._scales
+        out = self._gemm.forward(x) if self._scales is None else self._gemm.forward(x) * self._scales
         return out if self._bias is None else out + self._bias

@@ -66,7 +66,7 @@ def test_every_value_and_tie_rounds_as_in_torch_and_none_overflows():
 def test_every_value_is_widened_exactly():
     values = EVERY_VALUE.to(FP8)[:, None].expand(-1, 32).contiguous()
     matrix = Fp8Matrix(values, torch.ones(1, 256, device=DEVICE), 32, False, None)
-    out = fp8_product.Fp8Projection(None, matrix, None, torch.float32, False).of(
+    out = fp8_product.Fp8Linear(None, matrix, None, torch.float32, False).forward(
         torch.eye(1, 32, device=DEVICE)
     )
     torch.testing.assert_close(out[0], EVERY_VALUE, rtol=0, atol=0, equal_nan=True)
@@ -101,7 +101,7 @@ def product_error(dtype, rows, n, k, group, inputs, tuned):
     x, bias = random(rows, k, dtype=dtype), random(n, dtype=dtype) if n % 32 else None
     rounded = restored(*twin_fp8.round_rows(x, fixed_scale)) if matrix.rounds_inputs else x.float()
     expected = rounded @ twin_fp8.dequantised(matrix).T + (0 if bias is None else bias)
-    ours = fp8_product.Fp8Projection(None, matrix, bias, dtype, tuned).of(x)
+    ours = fp8_product.Fp8Linear(None, matrix, bias, dtype, tuned).forward(x)
     return row_errors(ours, expected).max()
 
 
@@ -138,16 +138,16 @@ def test_a_projection_with_its_norm_or_activation(rounds_inputs):
     results = []
     for kernels, to in ((TritonKernels(DEVICE, torch.float32, 4, 2, 64), DEVICE), (TorchKernels(), "cpu")):
         moved = matrix._replace(values=matrix.values.to(to), scales=matrix.scales.to(to))
-        projection = kernels.fp8_projection(moved, bias.to(to), torch.float32)
-        normed = projection.of_norm(x.to(to), residual.to(to, copy=True), Norm(weight.to(to), 1e-6))
-        results.append(torch.cat((normed, projection.of_gated(gate_up.to(to)))).cpu())
+        projection = kernels.fp8_linear(moved, bias.to(to), torch.float32)
+        normed = projection.norm_forward(x.to(to), residual.to(to, copy=True), Norm(weight.to(to), 1e-6))
+        results.append(torch.cat((normed, projection.act_forward(gate_up.to(to)))).cpu())
     assert torch.dist(*results) < (1e-6 if DEVICE.type == "cpu" else 2e-3) * results[1].norm()
 
 
 def test_blocks_too_narrow_for_the_tensor_cores_are_refused():
     matrix = Fp8Matrix(random(16, 48).to(FP8), random(3, 16), 16, True, None)
     with pytest.raises(SetupError, match="leave 16; use another --tp-size"):
-        fp8_product.Fp8Projection(None, matrix, None, torch.float32, False)
+        fp8_product.Fp8Linear(None, matrix, None, torch.float32, False)
 
 
 def paged_case(dtype, heads, kv_heads, head, page_size, spans):

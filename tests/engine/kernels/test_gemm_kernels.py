@@ -10,8 +10,8 @@ import torch
 from support.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
 from twostroke.engine.kernels.fp8_quant import storage_type
 from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
-from twostroke.engine.kernels.gemm.dispatch import HopperProjection
-from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Weights
+from twostroke.engine.kernels.gemm.dispatch import HopperLinear
+from twostroke.engine.kernels.interface import FP8, Fp8Matrix, GemmWeights, Norm
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.reference.fp8 import dequantised, round_rows
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -36,17 +36,17 @@ class Pair:
             values = (random(n, k) / k**0.5).to(dtype)
             self.wide, weights, self.ours = (
                 values.float(),
-                Weights(values, bias),
-                kernels.projection(values, bias),
+                GemmWeights(values, bias),
+                kernels.linear(values, bias),
             )
         else:
             group = 128 if kind == "blocks" else k
             scales = (torch.rand(k // group, n, device=DEVICE) + 0.5) / (48 * k**0.5)
             matrix = Fp8Matrix((random(n, k) * 48).to(FP8), scales, group, True, self.input_scale)
-            self.wide, self.ours = dequantised(matrix), kernels.fp8_projection(matrix, bias, dtype)
-            weights = Weights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
+            self.wide, self.ours = dequantised(matrix), kernels.fp8_linear(matrix, bias, dtype)
+            weights = GemmWeights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
         if DEVICE.type == "cpu":
-            self.ours = HopperProjection(kernels, None, weights, dtype)
+            self.ours = HopperLinear(kernels, None, weights, dtype)
 
     def expected(self, x, normed=False):
         if self.kind != "plain":
@@ -72,16 +72,18 @@ def check_every_use(kind, rows, hidden, width, has_bias, dtype=DTYPE):
         twin.add_norm(update, total := residual.float(), norm)
         return total
 
-    assert_near(down.ours.of(x), down.expected(x))
-    assert_near(settled(down.ours.onto(x, own := residual.clone()), own), residual + down.expected(x))
+    assert_near(down.ours.forward(x), down.expected(x))
+    assert_near(
+        settled(down.ours.forward_add_residual(x, own := residual.clone()), own), residual + down.expected(x)
+    )
     for added in (None, update):
         total = settled(added, residual.clone())
         gate_up = first.expected(twin.add_norm(None, total, norm), normed=True)
-        assert_near(first.ours.of_norm(added, own := residual.clone(), norm), gate_up, tipped)
+        assert_near(first.ours.norm_forward(added, own := residual.clone(), norm), gate_up, tipped)
         assert_near(own, total)
         expected = down.expected(twin.silu_mul(gate_up))
-        assert_near(first.ours.through(down.ours, added, residual.clone(), norm, False), expected, tipped)
-        left = first.ours.through(down.ours, added, own := residual.clone(), norm, True)
+        assert_near(first.ours.fused_mlp(down.ours, added, residual.clone(), norm, False), expected, tipped)
+        left = first.ours.fused_mlp(down.ours, added, own := residual.clone(), norm, True)
         assert_near(settled(left, own), total + expected, tipped)
 
 
@@ -97,9 +99,9 @@ def test_a_single_row_in_several_chunks_and_tiles(kind):
         random(1, 1040, dtype=DTYPE),
         Norm(random(1040, dtype=DTYPE), 1e-6),
     )
-    pair.ours._one_row = gemv.Tiling(4, 2, 1)
+    pair.ours._gemv_tiling = gemv.Tiling(4, 2, 1)
     expected = pair.expected(TorchKernels().add_norm(None, x.float(), norm), normed=True)
-    assert_near(pair.ours.of_norm(None, x, norm), expected, kind != "plain")
+    assert_near(pair.ours.norm_forward(None, x, norm), expected, kind != "plain")
 
 
 @pytest.mark.gpu
@@ -122,7 +124,7 @@ def test_other_sizes_in_float16(rows, hidden, width):
 @pytest.mark.gpu
 def test_a_long_fp8_sum_keeps_its_precision():
     pair, x = Pair("fp8", 256, 28_672, False), random(8, 28_672, dtype=DTYPE)
-    assert_near(pair.ours.of(x), pair.expected(x))
+    assert_near(pair.ours.forward(x), pair.expected(x))
 
 
 @pytest.mark.gpu
@@ -152,7 +154,7 @@ def test_on_a_part_of_the_processors(rows):
     pair, x = Pair("plain", 4096, 1024, False), random(rows, 1024, dtype=DTYPE)
     pair.ours._kernels.num_sms = 28
     assert pair.ours._tiling(rows).programs <= 28
-    assert_near(pair.ours.of(x), pair.expected(x))
+    assert_near(pair.ours.forward(x), pair.expected(x))
 
 
 @pytest.mark.parametrize(("item_bytes", "has_blocks"), [(2, False), (1, False), (1, True)])
@@ -178,7 +180,7 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
         SimpleNamespace(num_sms=132),
         torch.empty(24_576, 4096, dtype=torch.bfloat16, device="meta"),
     )
-    projection = HopperProjection(kernels, None, Weights(weights, None), torch.bfloat16)
+    projection = HopperLinear(kernels, None, GemmWeights(weights, None), torch.bfloat16)
 
     def taken(gated):
         return [rows for rows in (256, 257, 512, 2048, 8200) if projection._tiling(rows, gated=gated)]
@@ -193,7 +195,7 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
 def test_the_warm_up_reaches_every_kernel_of_a_gated_product(n, k, longest):
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
     kernels._tuned, kernels.num_sms = True, 132
-    projection = kernels.projection(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None)
+    projection = kernels.linear(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None)
 
     def compiled_for(sizes):
         tilings = filter(None, (projection._tiling(rows, gated=True) for rows in sizes))

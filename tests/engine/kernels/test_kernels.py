@@ -239,4 +239,4 @@ def test_the_cpu_product_keeps_float32_precision_however_it_stores_the_weights(s
     )
     x, weight, bias = torch.randn(5, 300), weight.to(stored_as).float(), torch.randn(100) * scale
     exact = x.double() @ weight.double().T + bias
-    assert torch.dist(TorchKernels().linear(weight, bias)(x).double(), exact) < 5e-7 * exact.norm()
+    assert torch.dist(TorchKernels().linear(weight, bias).forward(x).double(), exact) < 5e-7 * exact.norm()

@@ -6,13 +6,13 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fused_moe
-from twostroke.engine.kernels.interface import Experts, LatentRope, Routing
+from twostroke.engine.kernels.interface import ExpertWeights, LatentRope, Routing
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
 ROUTINGS = {
     "softmax": Routing(8, 2),
-    "normalised": Routing(40, 3, normalised=True),
+    "normalised": Routing(40, 3, renormalize=True),
     "groups by their best": Routing(12, 3, False, False, 16.0, 4, 2),
     "groups by two, with a bias": Routing(12, 4, True, True, 2.5, 3, 2),
 }
@@ -24,11 +24,11 @@ def seeded():
 
 
 def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
-    own = own or range(routing.experts)
-    bias = random(routing.experts) / 4 if routing.sigmoid else None
+    own = own or range(routing.num_experts)
+    bias = random(routing.num_experts) / 4 if routing.sigmoid else None
     gate_up, down = random(len(own), 2 * width, hidden) / hidden**0.5, random(len(own), hidden, width) / width
-    layer = Experts(routing, bias, own.start, gate_up.to(dtype), down.to(dtype))
-    return random(tokens, hidden, dtype=dtype), random(tokens, routing.experts), layer
+    layer = ExpertWeights(routing, bias, own.start, gate_up.to(dtype), down.to(dtype))
+    return random(tokens, hidden, dtype=dtype), random(tokens, routing.num_experts), layer
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -37,7 +37,7 @@ def test_routing_and_mixing(dtype, routing):
     x, logits, layer = expert_case(routing, 5, dtype)
     assert_close(
         fused_moe.mix(x, logits, layer, None, False),
-        TorchKernels.mix_experts(*widened(x, logits, layer, None)),
+        TorchKernels.fused_moe(*widened(x, logits, layer, None)),
     )
 
 
@@ -47,7 +47,7 @@ def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_h
     x, logits, layer = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     logits[:, 3] += 9
     shared = random(*x.shape, dtype=dtype)
-    expected = TorchKernels.mix_experts(*widened(x, logits, layer, shared))
+    expected = TorchKernels.fused_moe(*widened(x, logits, layer, shared))
     assert_close(fused_moe.mix(x, logits, layer, shared, on_hopper), expected)
 
 
@@ -55,7 +55,7 @@ def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_h
 @pytest.mark.parametrize("name", ["softmax", "groups by two, with a bias"])
 def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
     x, logits, layer = expert_case(ROUTINGS[name], 4, torch.float32)
-    expected = TorchKernels.mix_experts(x, logits, layer, None)
+    expected = TorchKernels.fused_moe(x, logits, layer, None)
     x[1:3], logits[1], logits[2] = torch.nan, torch.nan, torch.inf
     mixed = fused_moe.mix(x, logits, layer, None, False)
     assert mixed[1:3].isnan().all()
