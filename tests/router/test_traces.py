@@ -23,11 +23,24 @@ def collector(monkeypatch):
         yield collector
 
 
+class ScriptAfterPrefill:
+    """Makes a fake decode engine wait for the prefill engine to get each request, as a real one does."""
+
+    def __init__(self, prefill, decode):
+        self._prefill, self._decode = prefill, decode
+
+    def __iter__(self):
+        wait_until(lambda: len(self._prefill.submits) >= len(self._decode.submits), what="prefill's Submit")
+        yield 64
+
+
 def cluster(servers, endpoint, mini_lb=False):
     """Under the plain proxy, the workers export their own spans."""
     telemetry = TelemetrySettings(otlp_traces_endpoint=endpoint, log_requests=True)
     settings = {"telemetry": telemetry} if mini_lb else {}
     prefill, decode = (servers.worker(role, settings=settings) for role in ("prefill", "decode"))
+    if mini_lb:  # the proxy cancels a prefill call that lags behind decode's reply, and its spans never come
+        decode.engine.script = ScriptAfterPrefill(prefill.engine, decode.engine)
     return servers.router(
         [prefill], [decode], mini_lb=mini_lb, telemetry=telemetry
     ).wait_ready(), decode.engine
