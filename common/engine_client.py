@@ -80,6 +80,7 @@ class EngineClient:
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
         self._last_count: tuple[float, int] | None = None  # when, and the tokens sampled until then
         self.duty: Duty | None = None  # as of the last `Status`
+        self.holds_drain: Callable[[], bool] = lambda: False  # asked for each `Ping`
         self.on_spans: Callable[[list[StageSpan]], None] = lambda spans: None
         self.stats: EngineStats | None = None  # the latest
         self.status: Status | None = None
@@ -143,7 +144,7 @@ class EngineClient:
 
     def _ping(self, serial: int = 0) -> Ping:
         events_read, self._events_read = self._events_read, 0
-        return Ping(serial, events_read, self.watcher.watch() if self.watcher else 0)
+        return Ping(serial, events_read, self.watcher.watch() if self.watcher else 0, self.holds_drain())
 
     async def _ask(self, kind: Callable[[int], ToEngine]) -> Status | None:
         if self._sock is None:
@@ -232,8 +233,10 @@ class EngineClient:
         if status.spans:
             self.on_spans(status.spans)
         self._measure_rate(status.stats.generation_tokens_total)
-        self._is_draining, self.duty = status.draining, status.duty
+        was_draining, self._is_draining, self.duty = self._is_draining, status.draining, status.duty
         self._on_drain(status.draining)
+        if status.draining and not was_draining and self.holds_drain():
+            self.send(self._ping())  # an idle worker could stop before the next regular ping
         if status.stepping != self._stepping:
             self._stepping = status.stepping
             self._on_health(None if status.stepping else "the engine is stuck in a step")

@@ -103,6 +103,7 @@ class EngineLoop:
         self._requests = OpenRequests(self._scheduler, sides, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
         self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
+        self._holds_drain: dict[bytes, bool] = {}  # as each client's last ping said
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
         self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
         self._settling = Settling(self._scheduler)
@@ -158,7 +159,8 @@ class EngineLoop:
                     self._tiers.flush(partial(self._flushed, client, serial))
                 case Flush(serial):
                     self._flushed(client, serial, self._scheduler.pool.flush())
-                case Ping(serial, events_read, watch):
+                case Ping(serial, events_read, watch, holds_drain):
+                    self._holds_drain[client] = holds_drain
                     unread = self._unread.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread[client] = unread - events_read
@@ -205,6 +207,7 @@ class EngineLoop:
     def _drop_client(self, client: bytes) -> None:
         self._heard_at.pop(client, None)
         self._unread.pop(client, None)
+        self._holds_drain.pop(client, None)
         self._shared_sampling.pop(client, None)
         self._feed.forget(client)
         self._requests.drop(client)
@@ -218,7 +221,8 @@ class EngineLoop:
         stats.num_queue_reqs = self._requests.count_queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
         is_needed = self._requests.live or self._unread or self._scheduler.outbox
-        drained = self._draining and not is_needed and all(side.is_idle for side in self._sides.values())
+        may_stop = self._draining and not any(self._holds_drain.values())
+        drained = may_stop and not is_needed and all(side.is_idle for side in self._sides.values())
         if self._tiers:
             stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
         duty = self._roster.duty if self._roster else None

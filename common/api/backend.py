@@ -126,6 +126,12 @@ class Backend(Protocol):
         Another takes its place if only that one has the adapters of these names.
         """
 
+    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
+        """Says that these prompts are one batch, which must finish whole and on one version of the weights.
+
+        The caller then submits or cancels each of them.
+        """
+
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         """Raises as `model` does, or else calls the listener with each event. Without a model, any will do.
 

@@ -69,6 +69,9 @@ class RequestHandler(Response):
         try:
             async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
                 with scope["app"].state.gate.on_cut(self._fail):
+                    if self._window and not self._failure:
+                        submits = [prompt.submit for prompt in self._job.prompts]
+                        self._backend.announce_batch(submits, self._job.model)
                     self._submit(self._samples[0])
                     if self._window:
                         submitter = asyncio.create_task(self._submit_later_prompts(self._window))

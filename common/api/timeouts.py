@@ -1,7 +1,7 @@
 """A backend whose requests fail when they take longer than the settings allow."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..config.server import ServerSettings
 from ..protocol.engine import Failure, Refuse, Submit, TokenEvent
@@ -40,6 +40,9 @@ class _Deadlines:
         self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
     ) -> ServedModel:
         return self._backend.choose_model(name, chosen, adapters)
+
+    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
+        self._backend.announce_batch(requests, model)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self._backend.submit(request, self._take, model)

@@ -142,6 +142,7 @@ class Ping(Struct, frozen=True, tag=True):
     serial: Int63 = 0
     events_read: Int63 | None = None  # token events since the last ping; None vouches for all
     watch: Count = 0  # asks for `CacheNews` until the next ping, unless it is 0; a new number starts afresh
+    holds_drain: bool = False  # the client has more prompts of a batch to send, so a drain must not end yet
 
 
 class Drain(Struct, frozen=True, tag=True):

@@ -14,6 +14,7 @@ from ...common.api.http.request_log import Fields, RequestLog
 from ...common.observability.request_timing import TraceMark
 from ...common.protocol.engine import Cancel, Export, Failure, Import, Settle, Submit, ToEngine
 from ..workers.worker import Worker
+from .batches import OpenBatches
 from .request_state import Attempt, Placement, RequestState
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Attempts:
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
     ) -> None:
         self.by_name: dict[str, RequestState] = {}  # as workers know them
+        self.open_batches = OpenBatches()
         self.unsplit = self.local_prefills = 0
         self.journal: AttemptJournal | None = None
         self._serials = itertools.count(1)
@@ -80,6 +82,9 @@ class Attempts:
             proven_at=proven_at if flight.moves else {},
             backlog=flight.lookup.lacking(exporting or answering),
         )
+        if flight.batch:
+            flight.batch.on_attempt_start(answering)
+            self.open_batches.discard_prompt(flight.request.request_id)
         flight.placements += 1
         flight.placed_at, flight.stranded_at = self._clock(), None
         (exporting or answering).backlog += flight.attempt.backlog
@@ -123,6 +128,8 @@ class Attempts:
         assert attempt
         if self.journal:
             self.journal.end(flight, attempt, failure)
+        if flight.batch:
+            flight.batch.on_attempt_end()
         attempt.answering.load -= 1
         attempt.note_read()
         for name in set(attempt.names.values()):

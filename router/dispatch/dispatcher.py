@@ -13,6 +13,7 @@ from ...common.protocol.engine import Duty, Failure, Refuse, Role, Status, Submi
 from ..routing.placement import Placer
 from ..workers.worker import Worker
 from .attempts import Attempts
+from .batches import Batch
 from .failover import Cause, Later, Recovery
 from .request_state import Attempt, RequestState
 
@@ -51,10 +52,14 @@ class Dispatcher:
     ) -> ServedModel:
         return self.placer.choose_model(name, chosen, adapters)
 
+    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
+        self.attempts.open_batches.add(Batch(requests, model))
+
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         model = model or self.choose_model()
         outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
         flight = RequestState(request, listener, outputs, model, self.placer.look_up(request, model))
+        flight.batch = self.attempts.open_batches.by_request_id.get(request.request_id)
         self._begin(flight)
         self._flights[request.request_id] = flight
 
@@ -62,6 +67,8 @@ class Dispatcher:
         """A router's clients name no hand-off."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
+        if sample is None:
+            self.attempts.open_batches.discard_prompt(request_id)
         if (flight := self._flights.get(request_id)) is None:
             return
         if sample is None or flight.outputs.keys() == {sample}:
@@ -130,7 +137,16 @@ class Dispatcher:
 
     def is_needed(self, worker: Worker) -> bool:
         """Whether losing the worker now would disturb a request, or be held against one."""
-        return any(flight.needs(worker) for flight in self._flights.values())
+        return any(each.needs(worker) for each in self._flights.values()) or self.is_needed_by_batch(worker)
+
+    def is_needed_by_batch(self, worker: Worker) -> bool:
+        """Returns whether a batch's unplaced prompts depend on the worker, so that it must not stop yet."""
+        names = self.placer.names
+        for batch in self.attempts.open_batches.batches:
+            workers = names.workers_of(names.current_scope(batch.scope))
+            if batch.needs(worker, workers) and worker in workers:
+                return True
+        return False
 
     def count_unplaced(self) -> int:
         """Requests that wait for their next attempt."""
@@ -146,10 +162,12 @@ class Dispatcher:
 
     def _begin(self, flight: RequestState) -> None:
         """A long prompt is hashed over several turns of the loop, between which streams are written."""
-        if flight.lookup.advance():
-            self.attempts.launch(flight, self.placer.place(flight))
-        else:
+        if not flight.lookup.advance():
             self._later(0, partial(self._begin_later, flight))
+        elif flight.is_later_prompt:
+            self.recovery.place_later_prompt(flight)
+        else:
+            self.attempts.launch(flight, self.placer.place(flight))
 
     def _begin_later(self, flight: RequestState) -> None:
         try:
@@ -161,6 +179,8 @@ class Dispatcher:
     def _note_progress(self, flight: RequestState, attempt: Attempt, event: TokenEvent) -> None:
         if not flight.has_begun:
             flight.has_begun, flight.model = True, replace(attempt.answering.model, scope=flight.model.scope)
+            if flight.batch:
+                flight.batch.has_output = True
         if event.request_id in attempt.unanswered:
             attempt.unanswered.remove(event.request_id)
             attempt.note_read()

@@ -101,6 +101,10 @@ class Recovery:
             pause_s = min(FIRST_PAUSE_S * 2 ** max(0, flight.failures - 1), LONGEST_PAUSE_S)
             self._later(pause_s, partial(self._place_again, flight, failure))
 
+    def place_later_prompt(self, flight: RequestState) -> None:
+        """Places a later prompt of a batch. With no worker, it waits as long as a moved request would."""
+        self._place_again(flight, Failure(503, "the batch has lost its workers"))
+
     def acquit(self, flight: RequestState) -> None:
         """It has got further, or has ended."""
         flight.forgive()
@@ -142,7 +146,7 @@ class Recovery:
                 if flight.is_suspect:
                     self.suspect = flight
             except ApiError as error:
-                if flight.moves:
+                if flight.moves or (flight.is_later_prompt and error.status == 503):
                     restart_s = self._settings.frozen_after_s + RESTART_PATIENCE_S
                     patience_s = restart_s if self._settings.unsplit else PATIENCE_S
                     self._wait(flight, failure, patience_s, str(error))

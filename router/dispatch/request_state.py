@@ -10,6 +10,7 @@ from ...common.api.backend import Listener, ServedModel
 from ...common.protocol.engine import Resume, Submit
 from ..routing.prefix_match import Lookup
 from ..workers.worker import Worker
+from .batches import Batch
 
 LOSSES_OF_A_SUSPECT = 2
 QUIET_S = 1.0  # without a `Status`, after which a worker may have ended unseen
@@ -67,6 +68,7 @@ class RequestState:
     outputs: dict[int, list[int]]  # of each sample that has not ended
     model: ServedModel  # that its prompt was made for, and from its first token on the one that gave that
     lookup: Lookup
+    batch: Batch | None = None
     attempt: Attempt | None = None  # None while it waits to be tried again
     placements: int = 0
     placed_at: float = 0.0
@@ -87,6 +89,16 @@ class RequestState:
     @property
     def is_open(self) -> bool:
         return bool(self.outputs)
+
+    @property
+    def pinned_batch(self) -> Batch | None:
+        """The request's batch, if that decides which weights the request must use."""
+        return self.batch if self.batch and self.batch.fingerprint is not None else None
+
+    @property
+    def is_later_prompt(self) -> bool:
+        """Whether this is a prompt of a batch that was accepted with an earlier prompt."""
+        return self.request.batch_age_s is not None
 
     @property
     def losses(self) -> int:
@@ -147,8 +159,11 @@ class RequestState:
         self.shunned_for_quarantine.clear()
         self.first_quarantine_refusal_at = None
 
-    def suits(self, model: ServedModel) -> bool:
+    def suits(self, worker: Worker) -> bool:
         """One tokenizer and template made its prompt, and one set of weights is to give its answer."""
+        model = worker.model
+        if batch := self.pinned_batch:
+            return self.finds_adapter_in(model) and batch.can_run_on(worker)
         return self.finds_adapter_in(model) and (
             model.fingerprint == self.model.fingerprint or (not self.has_begun and model.reads_as(self.model))
         )
@@ -160,9 +175,8 @@ class RequestState:
     def describe_weights(self) -> str:
         adapter = self.request.adapter
         names = " or ".join(repr(name) for name, digest in self.model.adapters.items() if digest == adapter)
-        return f"the model {self.model.fingerprint}" + (
-            f" with the adapter {names} ({adapter})" if adapter else ""
-        )
+        fingerprint = (self.pinned_batch or self.model).fingerprint
+        return f"the model {fingerprint}" + (f" with the adapter {names} ({adapter})" if adapter else "")
 
     def fits_in(self, worker: Worker) -> bool:
         """With one more token. Until it is moved, a worker that it does not fit in refuses it itself."""

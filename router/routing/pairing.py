@@ -113,16 +113,21 @@ class ServingSet:
 
 
 def line_up(
-    workers: Sequence[Worker], may_fall_back: bool, had_pairs: Container[PairingKey], unsplit: bool
+    workers: Sequence[Worker],
+    may_fall_back: bool,
+    had_pairs: Container[PairingKey],
+    unsplit: bool,
+    held: Container[Worker] = (),
 ) -> ServingSet:
     """Raises a 503 that says what is missing if nothing can serve.
 
     Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
+    The `held` workers count as usable although they take no new requests.
     """
-    if partners := _find_partners(workers):
+    usable = [worker for worker in workers if not worker.obstacle or worker in held]
+    if partners := _find_partners(usable):
         distinct = {id(decodes): decodes for decodes in partners.values()}
         return ServingSet(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
-    usable = [worker for worker in workers if not worker.obstacle]
     cause = misfit(usable[0], workers) if usable else None
     if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
         return ServingSet({}, [worker for worker in left if worker.role == left[0].role], workers)
@@ -131,13 +136,12 @@ def line_up(
     return ServingSet({}, usable, workers)
 
 
-def _find_partners(workers: Sequence[Worker]) -> dict[Worker, list[Worker]]:
+def _find_partners(usable: Sequence[Worker]) -> dict[Worker, list[Worker]]:
     """Pairs the workers that can exchange KV pages and have the same text handling.
 
     Workers that differ in text handling pair only if their fingerprint has no other pair. That keeps a
     cluster serving when, for example, all its prefill workers are replaced before any decode worker.
     """
-    usable = [worker for worker in workers if not worker.obstacle]
     decodes: dict[PairingKey, list[Worker]] = {}
     alike: dict[tuple[PairingKey, TextHandling], list[Worker]] = {}
     for worker in usable:

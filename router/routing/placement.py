@@ -93,7 +93,7 @@ class Placer:
     def look_up(self, request: Submit, model: ServedModel) -> Lookup:
         """Only among workers whose caches could change where it goes."""
         among: dict[WorkerRole, int] = {}
-        if (version := self._version_of(model)) is None:
+        if (version := self._version_for(request, model)) is None:
             return Lookup(self.index, request, 1, among)
         if isinstance(self._policies.prefill, CacheAware) and len(version.prefills) > 1:
             among["prefill"] = version.prefills.cache_bits
@@ -175,10 +175,10 @@ class Placer:
 
         def has_room(worker: Worker) -> bool:
             is_full = now < worker.full_until and worker.load >= worker.full_at_load
-            is_full = is_full and flight.request.batch_age_s is None  # its batch has been admitted
+            is_full = is_full and not flight.is_later_prompt  # its batch has been admitted
             return bool(flight.moves) or not (is_full or worker in flight.refused_by)
 
-        version = None if flight.placements else self._version_of(flight.model)
+        version = None if flight.placements else self._version_for(flight.request, flight.model)
         if version and (placement := self._place_quickly(flight, version, has_room)):
             return placement
         lineup = self._line_up_for(flight)
@@ -202,7 +202,8 @@ class Placer:
         lookup, policies = flight.lookup, self._policies
 
         def will_do(worker: Worker) -> bool:
-            return has_room(worker) and flight.finds_adapter_in(worker.model)
+            can_run = flight.suits(worker) if flight.batch else flight.finds_adapter_in(worker.model)
+            return can_run and has_room(worker)
 
         prefills = list(filter(will_do, policies.prefill.shortlist(version.prefills, lookup)))
         if flight.request.embed:
@@ -261,8 +262,13 @@ class Placer:
         has_choice = len(self._workers) > 2 and any(isinstance(each, CacheAware) for each in policies)
         return has_choice or self._local_tokens > 0
 
-    def _version_of(self, model: ServedModel) -> Version | None:
-        return self._line_up(self.names.current_scope(model.scope)).versions.get(model.version)
+    def _version_for(self, request: Submit, model: ServedModel) -> Version | None:
+        try:
+            return self._line_up(self.names.current_scope(model.scope)).versions.get(model.version)
+        except ApiError:
+            if request.batch_age_s is None:
+                raise
+            return None  # a later prompt of a batch may still use draining workers
 
     def _servable_fingerprints(self, name: str) -> set[str]:
         try:
@@ -303,9 +309,11 @@ class Placer:
     def _line_up_for(self, flight: RequestState) -> ServingSet:
         scope = self.names.current_scope(flight.model.scope)
         listed, had_pairs = self.names.workers_of(scope), self._state_of(scope).had_pairs
-        workers = [worker for worker in listed if worker.obstacle or flight.suits(worker.model)]
+        workers = [worker for worker in listed if worker.obstacle or flight.suits(worker)]
+        batch = flight.pinned_batch
+        held = [w for w in workers if batch and w.obstacle and batch.needs(w, listed) and flight.suits(w)]
         try:
-            lineup = line_up(workers, self._may_fall_back_now(scope), had_pairs, self._is_unsplit)
+            lineup = line_up(workers, self._may_fall_back_now(scope), had_pairs, self._is_unsplit, held)
         except ApiError as error:
             kept = f"the request keeps to {flight.describe_weights()}, of which " * (workers != listed)
             raise ApiError(503, self.names.about(scope, f"{kept}{error}")) from None

@@ -173,6 +173,7 @@ class Cluster(Registry):
             self.settings.health_check_timeout_secs,
             functools.partial(self._take_status, worker),
         )
+        client.holds_drain = functools.partial(self.dispatcher.is_needed_by_batch, worker)
         client.on_spans = lambda spans: self.journal.take_spans(worker.role, worker.name, spans)
         while True:
             delay_s = _RETRY_S

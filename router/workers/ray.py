@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import socket
 import uuid
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from statistics import fmean
 
 import msgspec
@@ -53,6 +53,9 @@ class Metered:
         self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
     ) -> ServedModel:
         return self._backend.choose_model(name, chosen, adapters)
+
+    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
+        self._backend.announce_batch(requests, model)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         output_tokens = 0

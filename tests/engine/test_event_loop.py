@@ -134,6 +134,11 @@ def test_a_draining_engine_says_when_nothing_needs_it(on_a_virtual_clock):
     assert on_a_virtual_clock(0, Cancel("a"), Ping()).drained
 
 
+def test_a_client_with_more_prompts_to_send_holds_the_drain_open(on_a_virtual_clock):
+    assert not on_a_virtual_clock(0, Ping(holds_drain=True), Drain()).drained
+    assert on_a_virtual_clock(0, Ping()).drained
+
+
 def test_a_silent_client_loses_its_requests_and_is_told(on_a_virtual_clock):
     (event,) = on_a_virtual_clock(CLIENT_TIMEOUT_S + 1).events
     assert "lost touch" in event.failure.message

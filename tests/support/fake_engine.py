@@ -106,6 +106,7 @@ class FakeEngine:
         self.cancels = []
         self.sample_cancels = []  # request id and sample
         self.live = {}  # request id: its client
+        self.holds_drain = {}  # client: what its last ping said
         self._positions = collections.defaultdict(itertools.count)
         self._open_samples = {}
         self._outbox = queue.SimpleQueue()
@@ -183,10 +184,11 @@ class FakeEngine:
 
     def _take(self, client, message):
         match message:
-            case Ping(serial, _, watch):
+            case Ping(serial, _, watch, holds_drain):
+                self.holds_drain[client] = holds_drain
                 self._feed.take_ping(client, watch)
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
-                drained = self.draining and not self.live
+                drained = self.draining and not self.live and not any(self.holds_drain.values())
                 status = msgspec.structs.replace(status, draining=self.draining, drained=drained)
                 self._outbox.put((client, msgspec.structs.replace(status, duty=self.duty)))
             case Assign(serial):
@@ -198,6 +200,8 @@ class FakeEngine:
                 self._outbox.put((client, msgspec.structs.replace(status, duty=self.duty, settled=serial)))
             case Drain():
                 self.draining = True
+                for each in list(self.holds_drain):  # a real engine tells all its clients at once
+                    self._take(each, Ping(holds_drain=self.holds_drain[each]))
             case Refuse():
                 self.refusals.append(message)
             case Cancel(request_id, None):

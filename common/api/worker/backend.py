@@ -135,6 +135,9 @@ class EngineBackend:
                 name = f"replica {rank}: " if len(self._replicas) > 1 else ""
                 raise ApiError(503, name + replica.problem)
 
+    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
+        """Does nothing, since a worker has one version and its drain waits for the batch's HTTP request."""
+
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self.model()
         if isinstance(request.handoff, Export) and len(self._replicas) > 1:
