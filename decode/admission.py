@@ -16,7 +16,7 @@ class Admission:
         self._reserved_pages = sum(map(self._pages_of, reserved))
         promised = [*scheduler.admitted_requests(), *reserved]
         self._free_rows = scheduler.config.max_running - sum(map(_rows, promised))
-        self._spare_pages = sum(map(scheduler.allocator.growth, promised))
+        self._spare_pages = sum(map(scheduler.allocator.num_growth_pages, promised))
 
     def leaves_a_context(self, request: Request) -> bool:
         """Whether any one request would still fit beside the reservations, this one's included."""
@@ -38,16 +38,15 @@ class Admission:
             or (over_cap and self._reserved_pages)
         ):
             return None
-        cached_pages = scheduler.allocator.claim_to_import(request, self._spare_pages)
+        cached_pages = scheduler.allocator.allocate_import(request, self._spare_pages)
         if cached_pages is not None:
             self._free_rows -= _rows(request)
             self._reserved_pages += pages
-            self._spare_pages += scheduler.allocator.growth(request)
+            self._spare_pages += scheduler.allocator.num_growth_pages(request)
         return cached_pages
 
     def _pages_of(self, request: Request) -> int:
-        limits = self._scheduler.config
-        return limits.groups.held(request.prompt_length, limits.page_size)
+        return self._scheduler.config.kv_specs.num_held_pages(request.prompt_length)
 
 
 def _rows(request: Request) -> int:

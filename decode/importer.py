@@ -235,17 +235,17 @@ class Importer:
                 self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
-        request, paging, groups = entry.request, self._scheduler.allocator, self._scheduler.config.groups
-        firsts = [cached_pages] * groups.full + [max(cached_pages, request.passed)] * groups.sliding
-        end = paging.pages_for(request.prompt_length)
-        slots = [Slots(n, first, paging.pages_of(request, n, first, end)) for n, first in enumerate(firsts)]
-        entry.pages = paging.detach_pages(request)
+        request, allocator = entry.request, self._scheduler.allocator
+        slots = [
+            Slots(group, *each) for group, each in enumerate(allocator.missing_pages(request, cached_pages))
+        ]
+        entry.pages = allocator.detach_pages(request)
         ticket, name = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
         entry.reserve = Reserve(entry.room, name, ticket, slots, entry.checksum, request.adapter)
         self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)
         self._shards.allow(ticket, entry.reserve.pages, partial(self._allowed, entry))
-        paging.hash_ahead(request)  # while prefill computes, not when its answer is awaited
+        allocator.prefix_lookup.hash_pages(request)  # while prefill computes, not when its answer is awaited
 
     def _allowed(self, entry: _Import, _: CommandResult) -> None:
         entry.allowed = True
@@ -355,7 +355,7 @@ class Importer:
         request, reserve, done = entry.request, entry.reserve, entry.done
         assert reserve is not None and done is not None
         del self._of_request[request]
-        pages, entry.pages = entry.pages, []
+        entry.pages = []
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
         result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)
-        self._scheduler.add_prefilled(request, pages, result)
+        self._scheduler.add_prefilled(request, result)

@@ -90,11 +90,8 @@ class SchedulerInterface(Protocol):
     def add(self, request: Request) -> None:
         """Queues a request whose prompt this worker will prefill."""
 
-    def add_prefilled(self, request: Request, pages: list[int], result: PrefillResult) -> None:
-        """Queues a request that another worker prefilled, and gives it the pages that hold its prompt's KV.
-
-        `pages` is the list that `KvAllocator.detach_pages` took from the request.
-        """
+    def add_prefilled(self, request: Request, result: PrefillResult) -> None:
+        """Queues a request that another worker prefilled, and gives it back its detached pages."""
 
     def abort(self, request: Request, failure: Failure | None = None) -> None:
         """Ends all samples of a request, wherever they are. The client is told only if there is a failure."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
+from .kv_cache.request_pages import RequestPages
 from .scheduler.output import SamplingRequest
 from .speculation.auto_disable import RequestSpecState
 
@@ -89,7 +90,7 @@ class Request:
     rid: str = ""
     trace: TraceMark | None = None
     is_paced: bool = False  # its prompt keeps within the gap target
-    hash_seed: bytes = b""  # of its `page_hashes`
+    hash_seed: bytes = b""  # of its page hashes
     adapter: str | None = None  # the digest of its LoRA adapter
     constraint: Constraint | None = None
     # Called after each of its steps, while it still holds its pages, with the sampled tokens and logprobs.
@@ -114,13 +115,7 @@ class Request:
     steps_in_flight: int = 0
     row: int = -1  # of the device's tables, while the request runs
     tokens_in_row: int = 0  # leading tokens that choices have told the row of
-    pages: list[int] = field(default_factory=list)
-    paged: int = 0  # tokens that its pages have room for
-    listed: int = 0  # the same, for the pages that the row has been told of
-    passed: int = 0  # leading positions at which the sliding groups have no page
-    borrows_page: bool = False  # its last page is another sample's, and must be copied before a write
-    page_hashes: list[bytes] = field(default_factory=list)
-    published_pages: int = 0  # leading positions that the prefix cache has been offered
+    kv: RequestPages = field(default_factory=RequestPages)  # only the allocator writes it
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
     had_mask: bool = False  # in time for its last choice
     speculation: RequestSpecState = field(default_factory=RequestSpecState)

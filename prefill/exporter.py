@@ -98,7 +98,7 @@ class Exporter:
         export.prompt_hash = prompt_hash(request.tokens, request.hash_seed)
         self._meet(export, Event.REQUEST)
         if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
-            self._scheduler.allocator.hash_ahead(request)
+            self._scheduler.allocator.prefix_lookup.hash_pages(request)
 
     def refuse(self, handoff: Export, failure: Failure) -> None:
         if (export := self._find(Room(handoff.room, 0))).request is None:
@@ -243,7 +243,7 @@ class Exporter:
         if ours != theirs:
             return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
         config = self._scheduler.config
-        if not fits(export.reserve, export.request.prompt_length, config.groups, config.page_size):
+        if not fits(export.reserve, export.request.prompt_length, config.kv_specs):
             return "the reservation does not end where the prompt does, or lists pages behind a window"
         if max(export.reserve.pages, default=0) >= self._peers.known[export.peer].pool_pages:
             return "the reservation does not lie within its pool"

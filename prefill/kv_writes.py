@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, groupby
 
 from ..engine.handoff import SchedulerInterface
-from ..engine.kv_cache.groups import Groups
+from ..engine.kv_cache.specs import KvCacheSpecs
 from ..engine.request import Request
 from ..transfer.protocol import Reserve, Slots
 from ..transfer.rank_agent import Pages
@@ -17,13 +17,12 @@ from .peers import Peer
 _MIN_SECONDS_FOR_BLOCKS = 0.005
 
 
-def fits(reserve: Reserve, prompt_length: int, groups: Groups, page_size: int) -> bool:
-    """Whether it asks, of each group in turn, for pages that the prompt will have when it has been read."""
-    end = -(-prompt_length // page_size)
-    passed = groups.passed(prompt_length, page_size)
-    covered = [(slots.group, slots.position + len(slots.pages)) for slots in reserve.slots]
-    return covered == [(group, end) for group in range(groups.count)] and all(
-        slots.position >= passed for slots in reserve.slots[groups.full :]
+def fits(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
+    """Whether the reservation asks, of each layer group in turn, for the last pages that the prompt holds."""
+    held = [spec.held_positions(prompt_length) for spec in specs]
+    asked = [(slots.group, slots.position + len(slots.pages)) for slots in reserve.slots]
+    return asked == [(group, positions.stop) for group, positions in enumerate(held)] and all(
+        slots.position >= held[slots.group].start for slots in reserve.slots
     )
 
 
@@ -92,7 +91,7 @@ class KvWrites:
 
     def _write_group(self, slots: Slots, first: int, end: int, blocks: tuple[int, int]) -> None:
         if first < end:
-            sources = self._scheduler.allocator.pages_of(self._request, slots.group, first, end)
+            sources = self._scheduler.allocator.group_pages(self._request, slots.group, first, end)
             targets = slots.pages[first - slots.position : end - slots.position]
             self._start(Pages(slots.place_of(first), sources, targets, blocks))
 

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from ...engine.kv_cache.groups import Groups
 from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from ...transfer.transports import interface
 from ...transfer.transports.interface import Range, Report
 from ..simulator.lane import StandInLane
-from ..simulator.model import BLOCKS
+from ..simulator.model import BLOCKS, stand_in_specs
 from ..simulator.network import Node
 from ..simulator.timeline import Timeline
 from .profile import Profile
@@ -61,7 +60,7 @@ class PacedLane(StandInLane):
     def __init__(
         self, profile: Profile, device: Device, slowdowns: list[float], wait_s: float, node: Node
     ) -> None:
-        super().__init__(pages=0, groups=Groups())
+        super().__init__(pages=0, kv_specs=stand_in_specs())
         self.slowdown = 1.0  # of this step
         self._slowdowns = slowdowns
         self._wait_s = wait_s

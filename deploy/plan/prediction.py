@@ -18,7 +18,7 @@ from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import Channel
 from ..bench.arrivals import Arrival
 from ..bench.stream import Trace
-from ..simulator.model import LAYOUT, VOCAB_SIZE
+from ..simulator.model import LAYOUT, VOCAB_SIZE, stand_in_specs
 from ..simulator.ranks import RankPools
 from ..simulator.router import History, SimulatedRouter
 from ..simulator.run import logs_silenced
@@ -125,7 +125,7 @@ def _scenario(profile: Profile, layout: Layout) -> Scenario:
     pages = profile.max_total_tokens // profile.page_size
     chunk_tokens = layout.chunked_prefill_size or profile.chunked_prefill_size
     limits = SchedulerConfig(
-        page_size=profile.page_size,
+        kv_specs=stand_in_specs(page_size=profile.page_size),
         context_length=pages * profile.page_size,
         max_running=profile.max_running_requests,
         chunk_tokens=chunk_tokens if chunk_tokens > 0 else _UNSPLIT_PROMPT_TOKENS,

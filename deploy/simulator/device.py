@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from llguidance import LLMatcher
 
-from ...engine.kv_cache.groups import Groups
+from ...engine.kv_cache.specs import KvCacheSpecs
 from ...engine.request import Request
 from ...engine.sampling.grammar import Bits, Grammars
 from ...engine.sampling.matcher_pool import Done, Job, StreamMatcher
@@ -25,12 +25,12 @@ class TimedLane(StandInLane):
     def __init__(
         self,
         pages: int,
-        groups: Groups,
+        kv_specs: KvCacheSpecs,
         node: Node,
         before_end: Callable[[], None],
         spoil: Callable[[RunnerOutput], None],
     ) -> None:
-        super().__init__(pages, groups)
+        super().__init__(pages, kv_specs)
         self._node = node
         self._before_end = before_end
         self._spoil = spoil

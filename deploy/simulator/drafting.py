@@ -12,6 +12,6 @@ from .model import VOCAB_SIZE, drafted_token
 
 def add_draft_model(scheduler: Scheduler, lane: StandInLane, pages: int, clock: Callable[[], float]) -> None:
     limits = replace(scheduler.config, max_running=MOST_STREAMS)
-    lane.draft = StandInLane(pages, limits.groups, drafted_token)
+    lane.draft = StandInLane(pages, limits.kv_specs, drafted_token)
     drafter = ModelDrafter(limits, pages, VOCAB_SIZE)
     scheduler.speculator = Speculator(drafter, limits.draft_tokens, scheduler.stats, clock)

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from ...engine.kv_cache.groups import Groups
+from ...engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
 from ...engine.request import sampling_of
 from ...engine.scheduler.output import (
     LAST_SAMPLED,
@@ -29,10 +29,10 @@ class StandInLane:
     needs_polling = True
 
     def __init__(
-        self, pages: int, groups: Groups, draw: Callable[[Sequence[int], int], int] = next_token
+        self, pages: int, kv_specs: KvCacheSpecs, draw: Callable[[Sequence[int], int], int] = next_token
     ) -> None:
         """The first group must have no window."""
-        self._groups = groups
+        self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs]
         self.draft: StandInLane | None = None
         self._draw = draw
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
@@ -105,7 +105,7 @@ class StandInLane:
                 context += memory[page]
             del context[span.start + len(span.tokens) :]
             contexts.append(context)
-            for group in range(1, self._groups.count):
+            for group in range(1, len(self._windows)):
                 self._run_group(group, span, context, memory)
             if span.sampling is not None:
                 sampled.append(self._draw(context, span.sampling.seed))
@@ -126,8 +126,8 @@ class StandInLane:
 
     def _run_group(self, group: int, span: TokenSpan, context: list[int], memory: list[list[int]]) -> None:
         """Each group holds the tokens in a code of its own. All that the span sees of them must be there."""
-        table, is_full = self._tables[span.row, group], group < self._groups.full
-        for position in range(0 if is_full else max(0, span.start + 1 - self._groups.window), len(context)):
+        table, window = self._tables[span.row, group], self._windows[group]
+        for position in range(max(0, span.start + 1 - window) if window else 0, len(context)):
             page, code = memory[table[position // PAGE_SIZE]], context[position] + group * VOCAB_SIZE
             if position >= span.start:
                 page[position % PAGE_SIZE] = code

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ...common.kv_layout import KvLayout
 from ...common.protocol.engine import Logprobs, Sampling
+from ...engine.kv_cache.specs import KvCacheSpecs
 from ...engine.request import has_penalties, sampling_of
 
 PAGE_SIZE = 4
@@ -12,6 +15,13 @@ BLOCKS = 3  # of one layer each
 LAYOUT = KvLayout(BLOCKS, 2, PAGE_SIZE, 1, "float32")
 
 _THIRDS = [sum(1 << token for token in range(first, VOCAB_SIZE, 3)) for first in range(3)]
+
+
+def stand_in_specs(
+    full: int = 1, sliding: int = 0, window: int = 0, page_size: int = PAGE_SIZE
+) -> KvCacheSpecs:
+    """Returns the specs of a stand-in model with so many full-attention and sliding-window groups."""
+    return KvCacheSpecs.from_layout(replace(LAYOUT, page_size=page_size), [None] * full + [window] * sliding)
 
 
 def next_token(context: Sequence[int], seed: int = 0, banned: int = 0) -> int:

@@ -8,9 +8,8 @@ from ...common.config.engine import EngineSettings
 from ...common.config.router import Policy, RouterSettings
 from ...common.config.server import WorkerSettings
 from ...common.protocol.registration import WorkerRole
-from ...engine.kv_cache.groups import Groups
 from ...engine.scheduler.config import SchedulerConfig
-from .model import PAGE_SIZE
+from .model import PAGE_SIZE, stand_in_specs
 
 # `mild` loses two workers at most, and `poisoned` only those that one request kills. Neither excuses an error
 # in any other request, so both have the router's defaults and four workers or more. `poisoned` has one
@@ -19,7 +18,7 @@ Climate = Literal["mild", "poisoned", "harsh"]
 
 MOST_TOKENS = 48  # of a request's prompt and answer together
 _SHARE_THAT_SWAPS = 0.15
-_GROUPS = [Groups()] * 8 + [Groups(1, 1, 3), Groups(2, 2, 9)]
+_GROUPS = [stand_in_specs()] * 8 + [stand_in_specs(1, 1, 3), stand_in_specs(2, 2, 9)]
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Scenario:
             for index in range(pick([1, 2, 2, 2, 2, 3] if is_harsh else [2] * 7 + [3])):
                 pages, ranks = pick(pool_sizes), pick([1] * 14 + [2, 4])
                 limits = SchedulerConfig(
-                    page_size=PAGE_SIZE,
+                    kv_specs=groups,
                     context_length=pages * PAGE_SIZE,
                     max_running=pick([2, 4, 8, 8]),
                     chunk_tokens=pick([6, 16, 64]),
@@ -83,7 +82,6 @@ class Scenario:
                     prefix_cache=random.random() < 0.9,
                     split_prompts=random.random() < 0.9,
                     draft_tokens=pick([0, 0, 1, 4]),
-                    groups=groups,
                 )
                 pages = limits.pages_to_read(limits.context_length)
                 workers.append(WorkerPlan(f"{role}-{index}", role, pages, ranks, limits, settings))

@@ -222,7 +222,7 @@ class SimulatedWorker(Node):
         }
 
     def _new_lane(self) -> StandInLane:
-        return TimedLane(self.plan.pages, self.plan.limits.groups, self, self._taste, self._turn_nan)
+        return TimedLane(self.plan.pages, self.plan.limits.kv_specs, self, self._taste, self._turn_nan)
 
     def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
         return SimulatedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)

@@ -156,7 +156,7 @@ def _describe(
         adapters=loaded.adapters,
         page_size=layout.page_size,
         kv_page_bytes=layout.page_bytes,
-        kv_groups=loaded.limits.groups.count,
+        kv_groups=len(loaded.limits.kv_specs),
         max_total_num_tokens=loaded.limits.tokens_in(len(loaded.kv)),
         advertise_host=bare_host(settings.advertise_host or settings.host),
         token_port=token_port,

@@ -57,13 +57,13 @@ class Tiers:
             self._reads = Reads(scheduler, host, start, batch_pages, storage.gives_way, clock)
         self._writes = Writes(pool, host, start, writing, batch_pages, stats, clock)
         self._loads: list[_Load] = []
-        self._prefixes = scheduler.allocator.prefixes
-        self._questions = 3 if scheduler.config.groups.full and scheduler.config.groups.sliding else 1
+        self._prefixes = scheduler.allocator.prefix_lookup
+        self._questions = self._prefixes.num_storage_rounds
         self._asked: Counter[Request] = Counter()  # how many of those each request has put to storage
         self._flushes: list[Callable[[bool], None]] = []
         self._computed_tokens = stats.prompt_tokens_computed_total
         scheduler.attach_tiers(self)
-        scheduler.allocator.on_publish = self._note_published
+        scheduler.allocator.on_pages_cached = self._note_published
         stats.hicache_host_pages_capacity = slots
 
     @property
@@ -83,9 +83,11 @@ class Tiers:
 
     def detains(self, request: Request, spare_pages: int) -> bool:
         scheduler, prefixes = self._scheduler, self._prefixes
-        scheduler.allocator.hash_ahead(request)
+        scheduler.allocator.prefix_lookup.hash_pages(request)
         most = request.reusable_tokens // scheduler.config.page_size
-        cached, held = (prefixes.longest(request, most, holds) for holds in (self._pool.has, self._holds))
+        cached, held = (
+            prefixes.longest_prefix(request, most, holds) for holds in (self._pool.has, self._holds)
+        )
         asks_storage = self._reads and held < most and self._asked[request] < self._questions
         if (asks_storage or held > cached) and scheduler.num_waiting_for_prefetch() >= MAX_SET_ASIDE:
             return True
@@ -93,9 +95,9 @@ class Tiers:
             return True
         if held > cached:
             needed_pages = scheduler.config.pages_to_read(len(request.tokens)) + spare_pages
-            return self._load(request, prefixes.resuming(request, held), needed_pages)
+            return self._load(request, prefixes.names_to_resume(request, held), needed_pages)
         # A prefix that stays on the device must not age out of host memory.
-        self._keep(request, 0, held, scheduler.config.groups.unseen_from(held, scheduler.config.page_size))
+        self._keep(request, 0, held, scheduler.config.kv_specs.first_pages_to_resume(held))
         return False
 
     def note_step(self, duration_s: float) -> None:
@@ -137,21 +139,9 @@ class Tiers:
     def _look_up(self, request: Request, most: int) -> bool:
         while (asked := self._asked[request]) < self._questions:
             self._asked[request] += 1
-            if self._fetch(request, self._question(request, most, asked)):
+            if self._fetch(request, self._prefixes.names_for_storage(request, most, asked, self._holds)):
                 return True
         return False
-
-    def _question(self, request: Request, most: int, number: int) -> list[bytes]:
-        """How far the full groups go; the windows that end there; those that end where one of them lacked."""
-        limits, prefixes = self._scheduler.config, self._prefixes
-        full, sliding = range(limits.groups.full), range(limits.groups.full, limits.groups.count)
-        if number == 0:
-            return prefixes.names(request, 0, most, most if full else 0)
-        length = prefixes.run(request, full, 0, most, self._holds)
-        if number == 2:
-            unseen = limits.groups.unseen_from(length, limits.page_size)
-            length = prefixes.run(request, sliding, unseen, length, self._holds)
-        return prefixes.resuming(request, length)
 
     def _fetch(self, request: Request, names: list[bytes]) -> bool:
         assert self._reads
@@ -170,7 +160,7 @@ class Tiers:
             load.requests.append(request)
         else:
             present = [page for page in map(pool.find, prefix) if page is not None]
-            if needed_pages - len(present) + pool.count_evictable(present) > pool.available:
+            if not pool.has_room(needed_pages, present):
                 return False
             pool.retain(present)
             order = CopyCommand("load", self._host.match(lacking), pool.allocate(len(lacking)))
@@ -195,9 +185,9 @@ class Tiers:
     def _note_published(self, request: Request, pages: int) -> None:
         """A request without a row got its pages from another worker, whose part it is to keep them."""
         if request.row >= 0:
-            self._keep(request, request.published_pages, pages, request.passed)
+            self._keep(request, request.kv.num_cached_pages, pages, request.kv.num_pages_out_of_window)
 
-    def _keep(self, request: Request, first: int, end: int, passed: int) -> None:
+    def _keep(self, request: Request, first: int, end: int, passed: tuple[int, ...]) -> None:
         if not self._keeps_answers():
             end = min(end, request.output_start // self._scheduler.config.page_size)
         if first < end:

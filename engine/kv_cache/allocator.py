@@ -1,231 +1,209 @@
-"""Which pages a request has: cached ones for its prefix, shared ones for its prompt, and room to grow.
+"""Allocates KV pages to requests, in the role of vLLM's `KVCacheManager`.
 
-`Request.pages` goes by position and then by group, and lacks the sliding groups' pages at the positions that
-it has `passed`. So it lists exactly what the request owns.
-
-The names under which a request's pages are cached, and how much of it a cache can resume.
+The scheduler, the importer and the draft model call the allocator. It takes pages from a `PagePool`, reuses
+cached prefixes, shares a prompt among its samples, and frees the pages that have left a sliding window. It
+keeps each request's state in `Request.kv`, and asks the layer groups' specs which pages a request holds.
 """
 
 from collections.abc import Callable
-from itertools import chain
+from dataclasses import replace
+from functools import cache, partial
 
-from ...common.page_hashes import extend_page_hashes, page_name
 from ..request import Request
 from ..scheduler.config import SchedulerConfig
 from ..scheduler.output import PageUpdate, SchedulerOutput
 from .page_pool import PagePool
-
-Holds = Callable[[bytes], bool]
-
-
-class Prefixes:
-    """Lengths count positions. Names go by position and then by group, as a request's pages do."""
-
-    def __init__(self, limits: SchedulerConfig) -> None:
-        self._limits = limits
-        self._groups = limits.groups
-
-    def hash(self, request: Request, length: int) -> None:
-        size = self._limits.page_size
-        extend_page_hashes(request.page_hashes, request.tokens, size, length, request.hash_seed)
-
-    def names(self, request: Request, first: int, end: int, passed: int) -> list[bytes]:
-        """Without those of sliding groups before `passed`."""
-        groups, hashes = self._groups, request.page_hashes[first:end]
-        if groups.count == 1:
-            return hashes if groups.full else hashes[max(0, passed - first) :]
-        return [
-            page_name(page_hash, group)
-            for position, page_hash in enumerate(hashes, first)
-            for group in range(groups.full if position < passed else groups.count)
-        ]
-
-    def resuming(self, request: Request, length: int) -> list[bytes]:
-        """The pages that it takes to go on after a prefix."""
-        return self.names(request, 0, length, self._groups.unseen_from(length, self._limits.page_size))
-
-    def longest(self, request: Request, most: int, holds: Holds) -> int:
-        """The longest prefix for which `holds` has those pages."""
-        if not self._limits.prefix_cache:
-            return 0
-        length = position = self.run(request, range(self._groups.full), 0, most, holds)
-        sliding = range(self._groups.full, self._groups.count)
-        while sliding and position > self._groups.unseen_from(length, self._limits.page_size):
-            position -= 1
-            if not self._has(request, sliding, position, holds):
-                length = position
-        return length
-
-    def run(self, request: Request, groups: range, first: int, end: int, holds: Holds) -> int:
-        """Where some groups' pages first lack, from `first` on."""
-        if not self._limits.prefix_cache:
-            return first
-        for position in range(first, end):
-            if position >= len(request.page_hashes):  # a few at a time, since most look-ups stop soon
-                self.hash(request, min(end, 2 * position + 1))
-            if not self._has(request, groups, position, holds):
-                return position
-        return max(first, end)
-
-    @staticmethod
-    def _has(request: Request, groups: range, position: int, holds: Holds) -> bool:
-        page_hash = request.page_hashes[position]
-        if groups.stop == 1:
-            return holds(page_hash)
-        return all(holds(page_name(page_hash, group)) for group in groups)
+from .prefix_lookup import PrefixLookup
+from .request_pages import NO_PAGE, RequestPages
 
 
 class KvAllocator:
-    def __init__(self, limits: SchedulerConfig, pool: PagePool) -> None:
-        # Called before a request's `published_pages` grows, with the new number.
-        self.on_publish: Callable[[Request, int], None] | None = None
-        self.prefixes = Prefixes(limits)
-        self._limits = limits
-        self._groups = limits.groups
-        self._size = limits.page_size
+    """Allocates for all layer groups together, so every group has room for the same number of tokens."""
+
+    def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
+        # Called with the new value just before a request's `num_cached_pages` grows.
+        self.on_pages_cached: Callable[[Request, int], None] | None = None
+        self.specs = config.kv_specs
+        self.prefix_lookup = PrefixLookup(self.specs, config.prefix_cache)
+        self._config = config
         self._pool = pool
+        self._page_size = config.page_size
+        self._num_groups = len(self.specs)
+        # A step can ask these for every running request. Their results, one per position, are kept.
+        self._first_pages_to_resume = cache(self.specs.first_pages_to_resume)
+        self._num_held_pages = cache(self.specs.num_held_pages)
+        self._max_pages = cache(partial(self.specs.max_pages, tokens_in_flight=0))
 
-    def pages_for(self, tokens: int) -> int:
-        """In one group."""
-        return -(-tokens // self._size)
+    def pages_for(self, num_tokens: int) -> int:
+        """Returns the number of pages that `num_tokens` fill in one group."""
+        return -(-num_tokens // self._page_size)
 
-    def pages_of(self, request: Request, group: int, first: int, end: int) -> list[int]:
-        """At those positions, none of which the group has given up."""
-        groups, split = self._groups, min(max(first, request.passed), end)
-        later = request.pages[self._index(request, split) + group : self._index(request, end) : groups.count]
-        if first == split:
-            return later
-        return request.pages[first * groups.full + group : split * groups.full : groups.full] + later
+    def group_pages(self, request: Request, group: int, first: int, end: int) -> list[int]:
+        """Returns one group's pages from position `first` to `end`, which must be inside its window."""
+        step = self._num_groups
+        return request.kv.page_table[first * step + group : end * step : step]
 
-    def growth(self, request: Request) -> int:
-        """The pages that admission leaves free for a request that has claimed its own."""
-        groups, known, pages = self._groups, len(request.tokens), 0
-        length = min(request.max_length - 1, known + self._limits.growth_tokens)
-        if self.pages_for(length) > self.pages_for(known):
-            pages = groups.most(length, self._size, 0) - groups.held(known, self._size)
+    def num_growth_pages(self, request: Request) -> int:
+        """Returns how many pages admission keeps free for an admitted request to grow into."""
+        kv, known, pages = request.kv, len(request.tokens), 0
+        length = min(request.max_length - 1, known + self._config.growth_tokens)
+        if (end := self.pages_for(length)) > (start := self.pages_for(known)):
+            pages = self._max_pages(end * self._page_size) - self._num_held_pages(start * self._page_size)
         if request.will_fork and request.sampling.max_new_tokens > 1:
-            pages = min(len(request.samples), self._limits.max_running) * (pages + groups.count)
-        if groups.sliding and request.paged < known - 1:
-            pages += max(0, self._limits.pages_to_read(known) - len(request.pages))
-        return pages + groups.count * request.borrows_page
+            pages = min(len(request.samples), self._config.max_running) * (pages + self._num_groups)
+        if kv.num_allocated_tokens < known - 1:  # The rest of its prompt is allocated chunk by chunk.
+            num_held = len(kv.page_table) - sum(kv.num_pages_out_of_window)
+            pages += max(0, self._config.pages_to_read(known) - num_held)
+        return pages + self._num_groups * kv.borrows_last_page
 
-    def claim(self, request: Request, reusable_tokens: int, spare_pages: int) -> int | None:
-        """Gives a request pages to compute its known tokens in, if `spare_pages` then remain.
+    def allocate_prompt(self, request: Request, reusable_tokens: int, spare_pages: int) -> int | None:
+        """Allocates pages to prefill the request's known tokens, if `spare_pages` stay available afterwards.
 
-        Returns how many positions came from the cache, which may cover `reusable_tokens` at most. A prompt
-        that outruns its windows gets the rest of its pages chunk by chunk.
+        Returns how many positions came from the prefix cache, which covers at most `reusable_tokens`, or None
+        if the request does not fit. A prompt that is much longer than its sliding window gets only its next
+        page now, and the rest chunk by chunk, while the pages behind the window are freed.
         """
-        tokens, groups = len(request.tokens), self._groups
-        cached = self.prefixes.longest(request, reusable_tokens // self._size, self._pool.has)
-        needed, passed = self._limits.pages_to_read(tokens), groups.unseen_from(cached, self._size)
-        if not self._take_cached(request, cached, passed, needed + spare_pages):
+        num_tokens, max_length = len(request.tokens), reusable_tokens // self._page_size
+        cached = self.prefix_lookup.longest_prefix(request, max_length, self._pool.has)
+        needed = self._config.pages_to_read(num_tokens)
+        if not self._reuse_prefix(request, cached, self._first_pages_to_resume(cached), needed + spare_pages):
             return None
-        is_whole = needed == groups.count * self.pages_for(tokens)
-        self.extend(request, tokens if is_whole else cached * self._size + 1)
+        is_whole = needed == self._num_groups * self.pages_for(num_tokens)
+        self.extend(request, num_tokens if is_whole else cached * self._page_size + 1)
         return cached
 
-    def claim_to_import(self, request: Request, spare_pages: int) -> int | None:
-        """The same for a prompt that another worker computes, which needs only what lasts beyond it."""
-        tokens, groups, prefixes = len(request.tokens), self._groups, self.prefixes
-        passed, complete = groups.passed(tokens, self._size), tokens // self._size
-        cached = (
-            prefixes.run(request, range(groups.full), 0, passed, self._pool.has) if groups.full else passed
-        )
-        if cached == passed:
-            cached = prefixes.run(request, range(groups.count), passed, complete, self._pool.has)
-        if not self._take_cached(request, cached, passed, groups.held(tokens, self._size) + spare_pages):
+    def allocate_import(self, request: Request, spare_pages: int) -> int | None:
+        """Does what `allocate_prompt` does, for a prompt that a prefill worker computes.
+
+        Only the pages that the request holds after its prefill are looked up and allocated.
+        """
+        num_tokens = len(request.tokens)
+        cached, skipped = num_tokens // self._page_size, self._out_of_window(num_tokens)
+        for groups in self.specs.groups_by_spec.values():
+            held = range(skipped[groups[0]], cached)
+            cached = self.prefix_lookup.first_miss(request, groups, held, self._pool.has)
+        needed = self.specs.num_held_pages(num_tokens)
+        if not self._reuse_prefix(request, cached, skipped, needed + spare_pages):
             return None
-        request.pages += self._allocate(max(0, passed - cached), groups.full)
-        request.paged = max(cached, passed) * self._size
-        self.extend(request, tokens)
+        for window_start in sorted(skipped):
+            self.extend(request, window_start * self._page_size)
+        self.extend(request, num_tokens)
         return cached
+
+    def missing_pages(self, request: Request, cached: int) -> list[tuple[int, list[int]]]:
+        """Returns each group's first position and pages that a hand-off must fill after `allocate_import`."""
+        end = self.pages_for(request.prompt_length)
+        firsts = [max(cached, skipped) for skipped in request.kv.num_pages_out_of_window]
+        return [(first, self.group_pages(request, group, first, end)) for group, first in enumerate(firsts)]
 
     def detach_pages(self, request: Request) -> list[int]:
-        """Gives the caller the request's pages, so that aborting the request does not free them."""
-        pages, request.pages = request.pages, []
-        return pages
+        """Makes the caller the owner of the request's pages until `attach_pages`, and returns them.
 
-    def attach_pages(self, request: Request, pages: list[int]) -> None:
-        """Gives the request back the pages that `detach_pages` took."""
-        request.pages = pages
+        A remote write can still land after the request has been aborted, so `free` must leave these pages.
+        """
+        request.kv.is_detached = True
+        return request.kv.pages()
 
-    def reach(self, request: Request, others: int) -> int:
-        """The tokens that it can be extended to, while so many requests can still get their next pages."""
-        return request.paged + max(0, self._pool.available // self._groups.count - others) * self._size
+    def attach_pages(self, request: Request) -> None:
+        """Gives the pages back to the request, once every write to them has landed."""
+        request.kv.is_detached = False
 
-    def extend(self, request: Request, tokens: int) -> None:
-        if tokens > request.paged:
-            positions = self.pages_for(tokens - request.paged)
-            request.pages += self._allocate(positions, self._groups.count)
-            request.paged += positions * self._size
+    def max_tokens(self, request: Request, num_others: int) -> int:
+        """Returns how far the request can be extended while `num_others` can still get their next page."""
+        positions = max(0, self._pool.available // self._num_groups - num_others)
+        return request.kv.num_allocated_tokens + positions * self._page_size
 
-    def list_pages(self, request: Request, plan: SchedulerOutput) -> None:
-        """Tells the request's row of its new pages. A plan takes a borrowed page over, until its commit."""
-        groups, end = self._groups, request.paged // self._size
-        if request.borrows_page:
-            borrowed, own = request.pages[-groups.count :], self._pool.allocate(groups.count)
-            request.pages[-groups.count :], request.borrows_page = own, False
-            plan.page_copies += zip(borrowed, own, strict=True)
-        for group in range(groups.count):
-            first = max(request.listed // self._size, request.passed if group >= groups.full else 0)
-            pages = self.pages_of(request, group, first, end)
-            plan.page_updates.append(PageUpdate(request.row, first, pages, group))
-        request.listed = request.paged
+    def extend(self, request: Request, num_tokens: int) -> None:
+        """Allocates pages until the request has room for `num_tokens`. The caller has checked the pool."""
+        kv = request.kv
+        if num_tokens <= kv.num_allocated_tokens:
+            return
+        first = kv.num_allocated_tokens // self._page_size
+        count = self.pages_for(num_tokens) - first
+        groups = [group for group, skipped in enumerate(kv.num_pages_out_of_window) if skipped <= first]
+        pages, entries = self._pool.allocate(count * len(groups)), [NO_PAGE] * (count * self._num_groups)
+        # Each group gets a run of adjacent pages where possible, because a hand-off sends them together.
+        for index, group in enumerate(groups):
+            entries[group :: self._num_groups] = pages[index * count : (index + 1) * count]
+        kv.page_table += entries
+        kv.num_allocated_tokens += count * self._page_size
 
-    def share(self, prompt: Request, sample: Request, is_first: bool) -> None:
-        """The first sample writes on in a partly full page, whose start the others can still copy."""
-        self._pool.retain(prompt.pages)
-        sample.pages, sample.page_hashes = prompt.pages.copy(), prompt.page_hashes.copy()
-        sample.paged, sample.passed = prompt.paged, prompt.passed
-        sample.published_pages = prompt.published_pages
-        sample.num_computed_tokens = sample.num_scheduled_tokens = prompt.prompt_length
-        sample.borrows_page = not is_first and prompt.prompt_length % self._size > 0
+    def update_page_table(self, request: Request, output: SchedulerOutput) -> None:
+        """Adds the request's new pages to `output`, from which the runner updates the device's page table.
 
-    def hash_ahead(self, request: Request) -> None:
-        """Hashing is otherwise done when it is needed. A caller with time to spare can have it done now."""
-        if self._limits.prefix_cache:
-            self.prefixes.hash(request, len(request.tokens) // self._size)
+        A borrowed last page is replaced by a copy. The batch then owns the borrowed page until it has run.
+        """
+        kv, num_groups = request.kv, self._num_groups
+        if kv.borrows_last_page:
+            borrowed, own = kv.page_table[-num_groups:], self._pool.allocate(num_groups)
+            kv.page_table[-num_groups:], kv.borrows_last_page = own, False
+            output.page_copies += zip(borrowed, own, strict=True)
+        for group, skipped in enumerate(kv.num_pages_out_of_window):
+            first = max(kv.num_tokens_in_page_table // self._page_size, skipped)
+            pages = kv.page_table[first * num_groups + group :: num_groups]
+            output.page_updates.append(PageUpdate(request.row, first, pages, group))
+        kv.num_tokens_in_page_table = kv.num_allocated_tokens
 
-    def publish(self, request: Request) -> None:
-        """Offers its complete pages to the cache, and gives up those that its windows have passed."""
-        first, complete = request.published_pages, request.num_computed_tokens // self._size
-        if complete > first and self._limits.prefix_cache:
-            self.prefixes.hash(request, complete)
-            pages = request.pages[self._index(request, first) : self._index(request, complete)]
-            names = self.prefixes.names(request, first, complete, request.passed)
+    def fork(self, prompt: Request, sample: Request, is_first: bool) -> None:
+        """Lets one of `n` samples share the prompt's pages.
+
+        The first sample goes on writing in a partly full last page. The others borrow that page and copy it
+        before their first step, which is safe because the prompt's part of it never changes.
+        """
+        kv = prompt.kv
+        self._pool.retain(kv.pages())
+        sample.kv = replace(kv, page_table=kv.page_table.copy(), page_hashes=kv.page_hashes.copy())
+        sample.kv.num_tokens_in_page_table = 0
+        sample.kv.borrows_last_page = not is_first and prompt.prompt_length % self._page_size > 0
+
+    def cache_full_pages(self, request: Request) -> None:
+        """Adds the request's full, computed pages to the prefix cache, and frees those behind its windows."""
+        kv, computed = request.kv, request.num_computed_tokens
+        first, end = kv.num_cached_pages, computed // self._page_size
+        if end > first and self._config.prefix_cache:
+            self.prefix_lookup.hash_pages(request, end)
+            names = self.prefix_lookup.names(request, first, end, kv.num_pages_out_of_window)
+            pages = kv.pages(first * self._num_groups, end * self._num_groups)
             for page, name in zip(pages, names, strict=True):
                 self._pool.publish(page, name)
-            if self.on_publish is not None:
-                self.on_publish(request, complete)
-            request.published_pages = complete
-        if (passed := self._groups.passed(request.num_computed_tokens, self._size)) > request.passed:
-            self._give_up(request, passed)
+            if self.on_pages_cached is not None:
+                self.on_pages_cached(request, end)
+            kv.num_cached_pages = end
+        if (skipped := self._out_of_window(computed)) > kv.num_pages_out_of_window:
+            self._free_out_of_window(request, skipped)
 
-    def _give_up(self, request: Request, passed: int) -> None:
-        """No step in flight reads them: each starts where the committed ones end, or later."""
-        full, count = self._groups.full, self._groups.count
-        behind = slice(self._index(request, request.passed), self._index(request, passed))
-        pages = request.pages[behind]
-        self._pool.release([page for index, page in enumerate(pages) if index % count >= full])
-        request.pages[behind] = [page for index, page in enumerate(pages) if index % count < full]
-        request.passed = passed
+    def free(self, request: Request) -> None:
+        """Releases the request's pages. No batch in flight may still use them."""
+        if not request.kv.is_detached:
+            self._pool.release(request.kv.pages())
+        request.kv.page_table = []
 
-    def _take_cached(self, request: Request, cached: int, passed: int, room_pages: int) -> bool:
-        """Only if there is that much room, counting the cached pages as a part of it."""
-        pages = self._pool.match(self.prefixes.names(request, 0, cached, passed))
-        if room_pages - len(pages) + self._pool.count_evictable(pages) > self._pool.available:
+    def _out_of_window(self, num_tokens: int) -> tuple[int, ...]:
+        """Returns where each group's `held_positions` start."""
+        return self._first_pages_to_resume((num_tokens - 1) // self._page_size)
+
+    def _free_out_of_window(self, request: Request, skipped: tuple[int, ...]) -> None:
+        """No batch in flight reads these pages, because each starts at or after the computed tokens."""
+        kv, step = request.kv, self._num_groups
+        indices = sorted(
+            position * step + group
+            for group, end in enumerate(skipped)
+            for position in range(kv.num_pages_out_of_window[group], end)
+        )
+        self._pool.release([kv.page_table[index] for index in indices])
+        for index in indices:
+            kv.page_table[index] = NO_PAGE
+        kv.num_pages_out_of_window = skipped
+
+    def _reuse_prefix(
+        self, request: Request, cached: int, skipped: tuple[int, ...], needed_pages: int
+    ) -> bool:
+        """Starts the page table with the cached prefix, if `needed_pages` (prefix included) fit."""
+        pages = self._pool.match(self.prefix_lookup.names(request, 0, cached, skipped))
+        if not self._pool.has_room(needed_pages, pages):
             return False
         self._pool.retain(pages)
-        request.pages, request.borrows_page = pages, False
-        request.paged, request.passed, request.published_pages = cached * self._size, passed, cached
+        found = iter(pages)
+        table = [next(found) if n >= start else NO_PAGE for n in range(cached) for start in skipped]
+        request.kv = RequestPages(table, request.kv.page_hashes, cached * self._page_size, skipped, cached)
         return True
-
-    def _allocate(self, positions: int, groups: int) -> list[int]:
-        """A group's pages are adjacent where they can be, since they travel together."""
-        pages = self._pool.allocate(positions * groups)
-        if groups == 1:
-            return pages
-        return list(chain.from_iterable(pages[position::positions] for position in range(positions)))
-
-    def _index(self, request: Request, position: int) -> int:
-        return position * self._groups.count - min(position, request.passed) * self._groups.sliding

@@ -75,8 +75,9 @@ class PagePool:
         if (page := self._page_of.get(page_hash, -1)) in self._evictable:
             self._evictable.move_to_end(page)
 
-    def count_evictable(self, pages: Iterable[int]) -> int:
-        return sum(page in self._evictable for page in pages)
+    def has_room(self, num_pages: int, reused: Sequence[int]) -> bool:
+        """Whether a request can get `num_pages` in all, of which the `reused` ones come from the cache."""
+        return num_pages - sum(page not in self._evictable for page in reused) <= self.available
 
     def publish(self, page: int, page_hash: bytes) -> None:
         """Lets later requests find a complete page. Of two pages with one hash, the first stays."""

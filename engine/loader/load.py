@@ -165,7 +165,7 @@ def _load(
         splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
     model.dump = dump  # only now, so that it holds no warm-up
     digest = ranks.gather(digest, str)[0]
-    fingerprint = Fingerprint(source.config.digest(), digest, blueprint.whole_layout, quantization)
+    fingerprint = Fingerprint(source.config.digest(), digest, blueprint.kv_specs[0].layout, quantization)
     return LoadedRank(
         runner,
         source,

@@ -38,8 +38,8 @@ def plan_memory(
     if draft:
         pages = int(_DRAFT_POOL_SHARE * room_bytes) // draft.layout.page_bytes
         if asked_tokens := draft.settings.max_total_tokens:
-            pages = min(pages, asked_tokens // draft.layout.page_size * _groups(draft))
-        of_draft = _capacity(draft, max(_groups(draft), pages))
+            pages = min(pages, asked_tokens // draft.layout.page_size * len(draft.kv_specs))
+        of_draft = _capacity(draft, max(len(draft.kv_specs), pages))
         room_bytes -= of_draft.pages * draft.layout.page_bytes
     # No rank loads weights before all have looked at the memory.
     return _capacity(model, min(ranks.gather(_count_pages(model, room_bytes), int))), of_draft
@@ -48,7 +48,7 @@ def plan_memory(
 def _capacity(model: RankConfig, pages: int) -> MemoryPlan:
     settings, layout, context_length = model.settings, model.layout, _context_length(model)
     limits = SchedulerConfig(
-        page_size=layout.page_size,
+        kv_specs=model.kv_specs,
         context_length=context_length,
         max_running=settings.max_running_requests,
         chunk_tokens=_chunk_tokens(model),
@@ -57,9 +57,8 @@ def _capacity(model: RankConfig, pages: int) -> MemoryPlan:
         split_prompts=settings.chunked_prefill_size != -1,
         gap_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
-        weight_tokens=1 + model.weight_bytes * layout.page_size // (_groups(model) * layout.page_bytes),
+        weight_tokens=1 + model.weight_bytes * layout.page_size // (len(model.kv_specs) * layout.page_bytes),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
-        groups=model.source.config.groups,
     )
     if settings.max_total_tokens is None:  # enough for every row to be full, and as much again cached
         pages = min(pages, 2 * settings.max_running_requests * limits.pages_to_read(context_length))
@@ -72,10 +71,6 @@ def _capacity(model: RankConfig, pages: int) -> MemoryPlan:
     return MemoryPlan(
         pages, _step_tokens(model), _rows(model), replace(limits, context_length=context_length)
     )
-
-
-def _groups(model: RankConfig) -> int:
-    return model.source.config.groups.count
 
 
 def _context_length(model: RankConfig) -> int:
@@ -114,7 +109,7 @@ def _room_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
     default = 1 if settings.max_total_tokens else DEFAULT_MEM_FRACTION[device.type]
     share = int((settings.mem_fraction_static or default) * total)
     room_bytes = min(free - scratch_bytes, share) - sum(each.weight_bytes for each in models)
-    if room_bytes < sum(_groups(each) * each.layout.page_bytes for each in models):
+    if room_bytes < sum(len(each.kv_specs) * each.layout.page_bytes for each in models):
         of_draft = f", the draft model's {_gib(draft.weight_bytes)}," if draft else ""
         raise SetupError(
             f"the model does not fit on {device}: its {model.layout.dtype} weights take "
@@ -127,16 +122,16 @@ def _room_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
 
 def _count_pages(model: RankConfig, room_bytes: int) -> int:
     layout, asked_tokens = model.layout, model.settings.max_total_tokens
-    fitting = max(_groups(model), room_bytes // layout.page_bytes)
+    fitting = max(len(model.kv_specs), room_bytes // layout.page_bytes)
     if asked_tokens is None:
         return fitting
-    pages = asked_tokens // layout.page_size * _groups(model)
+    pages = asked_tokens // layout.page_size * len(model.kv_specs)
     if pages == 0:
         raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page")
     if pages > fitting:
         raise SetupError(
             f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {model.device}, "
-            f"and there is room for {fitting // _groups(model) * layout.page_size} tokens"
+            f"and there is room for {fitting // len(model.kv_specs) * layout.page_size} tokens"
         )
     return pages
 

@@ -13,6 +13,7 @@ from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
 from ..kernels.reference.backend import TorchKernels
+from ..kv_cache.specs import KvCacheSpecs
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
 from ..models.config import ModelConfig, ModelSource, read_model
@@ -32,7 +33,7 @@ class RankConfig:
     source: ModelSource
     dtype: torch.dtype
     scheme: Fp8Scheme | None
-    whole_layout: KvLayout  # of all ranks together
+    kv_specs: KvCacheSpecs
     layout: KvLayout
     sharding: Sharding
     kernels: Kernels
@@ -50,7 +51,8 @@ def build_rank_config(
     dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
     if settings.quantization and config.traits.mixture:
         raise SetupError("--quantization is not implemented for experts; leave it out")
-    scheme, whole = choose_scheme(settings, source.scheme), _choose_layout(settings, config, dtype_name)
+    scheme, kv_specs = choose_scheme(settings, source.scheme), _build_kv_specs(settings, config, dtype_name)
+    whole = kv_specs[0].layout
     ranks.agree(
         {
             # GPUs of two kinds would pad a step differently, and their collectives would not meet.
@@ -65,9 +67,10 @@ def build_rank_config(
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
     place = Place.of(ranks.rank, ranks.size, settings.pp_size)
-    of_stage = whole.of_stage(place.stage, place.stages)
-    sharding = Sharding.of(config, of_stage, place.rank, place.ranks, settings.ep_size)
-    layout = of_stage.per_rank(place.ranks)
+    layout = kv_specs[0].rank_layout(place)
+    sharding = Sharding.of(
+        config, whole.of_stage(place.stage, place.stages), place.rank, place.ranks, settings.ep_size
+    )
     kernels = _choose_kernels(device, dtype, config.heads // place.ranks, layout, config.traits)
     weights = cache(partial(_open_weights, settings, device, cache_folder))
     size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, weights)
@@ -81,7 +84,7 @@ def build_rank_config(
         source,
         dtype,
         scheme,
-        whole,
+        kv_specs,
         layout,
         sharding,
         kernels,
@@ -99,14 +102,14 @@ def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.d
     return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
 
 
-def _choose_layout(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvLayout:
+def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvCacheSpecs:
     asked = settings.kv_cache_dtype
     if asked not in ("auto", "fp8_e4m3", dtype):
         raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
-    if asked == "fp8_e4m3" and config.traits.latent:
-        raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
     shape = config.layers_in_a_page, config.kv_heads, settings.page_size, config.head_size
-    return KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
+    layout = KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
+    windows = map(config.window_at, range(len(config.pattern)))
+    return KvCacheSpecs.from_layout(layout, windows, is_mla=config.traits.latent is not None)
 
 
 def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:

@@ -13,7 +13,6 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
-from ..kv_cache.groups import Groups
 from ..quantization.config import Fp8Scheme, read_scheme
 from .registry import FAMILIES, FULL, SLIDING, ArchConfig, MoeConfig, check_common_fields
 
@@ -51,10 +50,6 @@ class ModelConfig:
         """Which layers have a window, for as many as it takes to repeat. Each of those begins a group."""
         kinds = [self.window_at(layer) is not None for layer in range(self.layers)]
         return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[n:] == kinds[: self.layers - n])
-
-    @property
-    def groups(self) -> Groups:
-        return Groups(self.pattern.count(False), self.pattern.count(True), self.traits.window or 0)
 
     @property
     def layers_in_a_page(self) -> int:

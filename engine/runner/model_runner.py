@@ -49,7 +49,7 @@ class ModelRunner:
         config, first = model.config, model.config.layers_of(layout.held_layers).start
         self._block_ends = [max(0, config.layers_of(block)[-1] - first) for block in layout.model_blocks[:-1]]
         self._group_pages = -(-row_pages // 4) * 4  # Triton compiles anew for a pointer that is not aligned
-        table_shape = max_running + 1, config.groups.count * self._group_pages
+        table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
         self._last_sampled = self._page_table.new_zeros(max_running + 1)
         self._graphs: CudaGraphs | None = None

@@ -33,7 +33,7 @@ class ScheduledBatch:
     def add(self, request: Request, count: int) -> None:
         """The request's next tokens. The caller has seen to it that their pages are available."""
         plan, start, end = self.output, request.num_scheduled_tokens, request.num_scheduled_tokens + count
-        if end > request.listed:
+        if end > request.kv.num_tokens_in_page_table:
             self._page(request, end)
         samples = end == len(request.tokens) + request.num_pending_outputs
         if not request.plain:
@@ -52,14 +52,14 @@ class ScheduledBatch:
     def room_for_draft(self, request: Request) -> int:
         """A draft ends before the request's last token, and leaves each stream its next page."""
         return (
-            min(self._paging.reach(request, self.streams), request.max_length - 1)
+            min(self._paging.max_tokens(request, self.streams), request.max_length - 1)
             - request.num_scheduled_tokens
         )
 
     def add_draft(self, span: int, draft: list[int]) -> None:
         """After every `add`. Drafted tokens count as neither planned nor computed until they are kept."""
         request = self.requests[span]
-        if (end := request.num_scheduled_tokens + len(draft)) > request.listed:
+        if (end := request.num_scheduled_tokens + len(draft)) > request.kv.num_tokens_in_page_table:
             self._page(request, end)
         for position, token in enumerate(draft, request.num_scheduled_tokens):
             self.output.spans.append(TokenSpan(request.row, position, [token], request.draw))
@@ -98,7 +98,7 @@ class ScheduledBatch:
 
     def _page(self, request: Request, tokens: int) -> None:
         self._paging.extend(request, tokens)
-        self._paging.list_pages(request, self.output)
+        self._paging.update_page_table(request, self.output)
 
     def _add_wishes(self, request: Request, start: int, end: int, is_last: bool) -> bool:
         """What a request wants of its span beyond a plain draw. Says whether the span samples."""

@@ -90,8 +90,7 @@ class Queues:
 
     def evict_cached_pages(self, request: Request) -> None:
         """Removes every page of the request's tokens from the prefix cache and from the lower tiers."""
-        self.allocator.hash_ahead(request)
-        page_hashes = self.allocator.prefixes.names(request, 0, len(request.page_hashes), 0)
+        page_hashes = self.allocator.prefix_lookup.all_names(request)
         self.pool.discard(page_hashes)
         if self._tiers is not None:
             self._tiers.discard(page_hashes)
@@ -128,10 +127,12 @@ class Queues:
 
     def _make_room_to_decode(self) -> bool:
         """Retracts the newest requests until the rest can take a step. False means wait for a commit."""
-        groups = self.config.groups.count
+        groups = len(self.config.kv_specs)
         while (available := self.pool.available // groups) < len(self.running):
             if available >= sum(
-                r.paged <= r.num_scheduled_tokens < r.max_length - 1 or r.borrows_page for r in self.running
+                r.kv.num_allocated_tokens <= r.num_scheduled_tokens < r.max_length - 1
+                or r.kv.borrows_last_page
+                for r in self.running
             ):
                 break
             if self._in_flight:  # a commit may free pages, and a step's pages cannot be taken away
@@ -152,18 +153,18 @@ class Queues:
         while self.prefilled and self._free_rows:
             request = self.prefilled[0]
             if request.sample and self.running:
-                spare = sum(map(self.allocator.growth, self.running)) if spare is None else spare
+                spare = sum(map(self.allocator.num_growth_pages, self.running)) if spare is None else spare
                 if spare >= self.pool.available:
                     return
             self._start(self.prefilled.popleft())
             if spare is not None:
-                spare += self.allocator.growth(request)
+                spare += self.allocator.num_growth_pages(request)
 
     def _admitted(self) -> Iterator[Request]:
         """Starts waiting requests, in order, for as long as the caller asks and they fit."""
         if not (self.waiting and self._free_rows):
             return
-        spare = sum(map(self.allocator.growth, self.running))
+        spare = sum(map(self.allocator.num_growth_pages, self.running))
         while self._free_rows and (request := self.waiting.first()):
             if self._blocked_import and self.precedes_waiting(self._blocked_import):
                 return
@@ -171,7 +172,7 @@ class Queues:
                 if request in self.waiting_for_prefetch:
                     continue
                 return
-            cached_pages = self.allocator.claim(request, request.reusable_tokens, spare)
+            cached_pages = self.allocator.allocate_prompt(request, request.reusable_tokens, spare)
             if cached_pages is None:
                 return
             request.num_computed_tokens = request.num_scheduled_tokens = cached_pages * self.config.page_size
@@ -180,12 +181,12 @@ class Queues:
                 self.stats.prompt_tokens_cached_total += request.num_computed_tokens
             self.waiting.serve(request)
             self._start(request)
-            spare += self.allocator.growth(request)
+            spare += self.allocator.num_growth_pages(request)
             yield request
 
     def _start(self, request: Request) -> None:
         request.row = self._free_rows.pop()
-        request.listed = request.tokens_in_row = 0
+        request.tokens_in_row = 0
         self.running[request] = None
         self.stages.enter(
             request, "prefill" if request.num_scheduled_tokens < request.prompt_length else "decode"
@@ -210,8 +211,7 @@ class Queues:
     def _release(self, request: Request) -> None:
         """A step in flight owns its requests' pages and rows, so the last commit calls this again."""
         if request.steps_in_flight == 0:
-            self.pool.release(request.pages)
-            request.pages = []
+            self.allocator.free(request)
             if request.row >= 0:
                 self._free_rows.append(request.row)
                 request.row = -1

@@ -34,16 +34,16 @@ class Scheduler(Queues):
         self.speculator: Speculator | None = None
         self.nan_guard = NanGuard(self, self._finish)
 
-    def add_prefilled(self, request: Request, pages: list[int], result: PrefillResult) -> None:
+    def add_prefilled(self, request: Request, result: PrefillResult) -> None:
         """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
-        self.allocator.attach_pages(request, pages)
+        self.allocator.attach_pages(request)
         request.cached_tokens = result.cached_tokens
         if request.prompt_logprobs is not None:
             request.prompt_logprobs = list(result.prompt_logprobs)
         request.num_computed_tokens = request.num_scheduled_tokens = request.next_scored = (
             request.prompt_length
         )
-        self.allocator.publish(request)
+        self.allocator.cache_full_pages(request)
         self.prefilled.append(request)
         self.stages.enter(request, "queue")
         self._deliver(request, RowOutput(result.first_tokens, list(result.logprobs)))
@@ -136,8 +136,8 @@ class Scheduler(Queues):
             elif token is None or request.on_progress is not None:
                 self._progress(request, RowOutput([] if token is None else [token]))
             else:
-                if request.num_computed_tokens // size > request.published_pages:
-                    self.allocator.publish(request)
+                if request.num_computed_tokens // size > request.kv.num_cached_pages:
+                    self.allocator.cache_full_pages(request)
                 request.num_pending_outputs -= 1
                 self._append(request, token, None)
 
@@ -147,7 +147,7 @@ class Scheduler(Queues):
             if request.finished:  # another of its samples has turned NaN
                 continue
             request.num_computed_tokens = request.num_scheduled_tokens = len(request.tokens)
-            self.allocator.publish(request)
+            self.allocator.cache_full_pages(request)
             self._append(request, token, logprobs)
         if gains:
             self.stats.generation_tokens_total += len(gains)
@@ -171,12 +171,12 @@ class Scheduler(Queues):
             if self.config.split_prompts:
                 count = min(count, budget - spent)
             if (
-                request.num_scheduled_tokens + count > request.paged
+                request.num_scheduled_tokens + count > request.kv.num_allocated_tokens
             ):  # a window's pages come as the prompt is read
                 assured = self.allocator.pages_for(request.num_scheduled_tokens + 1) * self.config.page_size
                 count = min(
                     count,
-                    max(assured, self.allocator.reach(request, len(self.running)))
+                    max(assured, self.allocator.max_tokens(request, len(self.running)))
                     - request.num_scheduled_tokens,
                 )
             if spent and not 0 < count <= budget - spent:
@@ -188,7 +188,7 @@ class Scheduler(Queues):
         step.prompt_tokens, step.is_paced = spent, is_paced
 
     def _progress(self, request: Request, detail: RowOutput) -> None:
-        self.allocator.publish(request)
+        self.allocator.cache_full_pages(request)
         self._gather_scores(request, detail)
         if request.on_progress is not None:
             request.on_progress(detail.tokens, detail.logprobs)
@@ -217,7 +217,8 @@ class Scheduler(Queues):
             fork = request.fork(sample)
             self._append(fork, detail.tokens[sample], logprobs[sample])
             if not fork.finished:
-                self.allocator.share(request, fork, is_first)
+                self.allocator.fork(request, fork, is_first)
+                fork.num_computed_tokens = fork.num_scheduled_tokens = request.prompt_length
                 self.prefilled.append(fork)
                 self.stages.enter(fork, "queue")
                 is_first = False

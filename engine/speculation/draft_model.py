@@ -13,6 +13,7 @@ from itertools import takewhile
 from ...common.protocol.engine import Sampling
 from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
+from ..kv_cache.request_pages import RequestPages
 from ..request import Request
 from ..scheduler.config import SchedulerConfig
 from ..scheduler.output import LAST_SAMPLED, RunnerOutput, SchedulerOutput, TokenSpan
@@ -73,17 +74,23 @@ class ModelDrafter:
                 break
             twin.num_computed_tokens += 1
         seat.draft = []
-        self._paging.publish(twin)
+        self._paging.cache_full_pages(twin)
 
     def _enter(self, request: Request, count: int) -> None:
         """With the request's seed and temperature, two like models mostly draw the same token."""
         asked = request.sampling
         draw = Sampling(1, asked.temperature, asked.top_k, asked.top_p, asked.min_p, asked.seed)
-        twin = Request("", request.tokens, draw, hash_seed=request.hash_seed, page_hashes=request.page_hashes)
+        twin = Request(
+            "",
+            request.tokens,
+            draw,
+            hash_seed=request.hash_seed,
+            kv=RequestPages(page_hashes=request.kv.page_hashes),
+        )
         size, length = self._limits.page_size, len(request.tokens)
         own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
-        spare_pages = (own_growth + 2 * len(self._seats)) * self._limits.groups.count
-        if (cached := self._paging.claim(twin, length - 1, spare_pages)) is not None:
+        spare_pages = (own_growth + 2 * len(self._seats)) * len(self._limits.kv_specs)
+        if (cached := self._paging.allocate_prompt(twin, length - 1, spare_pages)) is not None:
             twin.row, twin.num_computed_tokens = self._free_rows.pop(), cached * size
             self._seats[request] = _Seat(twin)
             if not self._grow(twin, count):
@@ -91,13 +98,13 @@ class ModelDrafter:
 
     def _leave(self, request: Request) -> None:
         twin = self._seats.pop(request).twin
-        self.pool.release(twin.pages)
+        self._paging.free(twin)
         self._free_rows.append(twin.row)
 
     def _grow(self, twin: Request, count: int) -> bool:
         step_tokens = max(self._limits.chunk_tokens, _MOST_SINGLE_TOKENS)
         tokens = min(len(twin.tokens), twin.num_computed_tokens + step_tokens) + count
-        if tokens > self._paging.reach(twin, 0):
+        if tokens > self._paging.max_tokens(twin, 0):
             return False
         self._paging.extend(twin, tokens)
         return True
@@ -110,8 +117,8 @@ class ModelDrafter:
             end = min(end, start + budget)
         if end == start:
             return 0
-        if twin.listed < twin.paged:
-            self._paging.list_pages(twin, plan)
+        if twin.kv.num_tokens_in_page_table < twin.kv.num_allocated_tokens:
+            self._paging.update_page_table(twin, plan)
         length = end - start if reads else 1
         for at in range(start, end, length):
             tokens = [min(token, self._shared_tokens - 1) for token in twin.tokens[at : at + length]]

@@ -194,7 +194,7 @@ def poison_is_retried_for_ever(patch):
 def a_step_that_turned_nan_has_its_pages_cached(patch):
     def publish(scheduler, request):
         request.num_computed_tokens = min(request.num_scheduled_tokens, len(request.tokens))
-        scheduler.allocator.publish(request)
+        scheduler.allocator.cache_full_pages(request)
 
     patch.setattr(Scheduler, "evict_cached_pages", publish)
 

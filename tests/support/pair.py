@@ -12,10 +12,9 @@ from twostroke.common.protocol.engine import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
 from twostroke.decode.peer import Local
 from twostroke.deploy.simulator.handoff import IDENTITY
-from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens
+from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens, stand_in_specs
 from twostroke.deploy.simulator.ranks import RankPools, shards_over
 from twostroke.engine.event_loop import TICK_S
-from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
@@ -81,8 +80,8 @@ class Pair:
         self._rooms, self._next_tick, self._lookups = itertools.count(1), 0.0, []
         self._to_decode = None
         clock = lambda: self.now  # noqa: E731
-        groups = decode_limits.get("groups", Groups())
-        engine = stand_in_engine(64, clock, groups=groups)
+        groups = decode_limits.get("kv_specs", stand_in_specs())
+        engine = stand_in_engine(64, clock, kv_specs=groups)
         self.prefill = Side("prefill", engine, sizes[0], stages[0], self._transport)
         engine = stand_in_engine(decode_pages, clock, **decode_limits)
         self.decode = Side("decode", engine, sizes[1], stages[1], self._transport)

@@ -5,7 +5,7 @@ from collections import deque
 
 from twostroke.common.protocol.engine import EngineStats, Scoring
 from twostroke.deploy.simulator.lane import StandInLane
-from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after
+from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after, stand_in_specs
 from twostroke.deploy.simulator.oracle import Oracle
 from twostroke.engine.core import Engine
 from twostroke.engine.kv_cache.page_pool import PagePool
@@ -64,8 +64,8 @@ def split_engine(pages=64, clock=lambda: 0.0, **limits):
 
 
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
-    limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0} | limits
-    limits = SchedulerConfig(page_size=PAGE_SIZE, context_length=pages * PAGE_SIZE, **limits)
+    limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0, "kv_specs": stand_in_specs()} | limits
+    limits = SchedulerConfig(context_length=pages * PAGE_SIZE, **limits)
     pages = limits.pages_to_read(limits.context_length)  # more only where there are several groups
-    lane = StandInLane(pages, limits.groups)
+    lane = StandInLane(pages, limits.kv_specs)
     return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), lane, clock)

@@ -34,7 +34,7 @@ def last_logits(runner):
     rows = range(len(PROMPTS))
     for start, end in ((0, 3), (3, 5), (5, 6)):
         spans = [TokenSpan(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
-        groups = range(runner._model.config.groups.count)
+        groups = range(len(runner._model.config.pattern))
         runner.forward(
             SchedulerOutput(spans, [PageUpdate(row, 0, [row + 16 * n], n) for row in rows for n in groups])
         )

@@ -7,12 +7,11 @@ import pytest
 from support.stand_ins import check_events
 from support.tier_bench import PROMPT, Bench
 from twostroke.common.protocol.engine import Sampling
-from twostroke.deploy.simulator.model import PAGE_SIZE
+from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.handoff import PrefillResult
 from twostroke.engine.hicache.backpressure import PATIENCE_S, PAUSE_S
 from twostroke.engine.hicache.commands import READERS
 from twostroke.engine.hicache.controller import MAX_SET_ASIDE, StoragePlan
-from twostroke.engine.kv_cache.groups import Groups
 from twostroke.engine.request import Request
 
 
@@ -30,9 +29,9 @@ def store():
 def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_back(seed):
     rng = Random(seed)
     plan = StoragePlan(rng.randint(1, 4), rng.random() < 0.5)
-    groups = Groups(rng.randint(1, 2), 2, rng.randint(1, 9)) if seed % 3 == 0 else Groups()
-    slots = rng.choice([3, 20, 90]) * groups.count
-    bench = Bench({} if seed % 4 else None, rng.randint(14, 30), slots, plan, groups=groups)
+    groups = stand_in_specs(rng.randint(1, 2), 2, rng.randint(1, 9)) if seed % 3 == 0 else stand_in_specs()
+    slots = rng.choice([3, 20, 90]) * len(groups)
+    bench = Bench({} if seed % 4 else None, rng.randint(14, 30), slots, plan, kv_specs=groups)
     stems, asked = [rng.choices(range(50), k=40) for _ in range(5)], []
     for _ in range(500):
         if rng.random() < 0.08:
@@ -55,7 +54,7 @@ def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_
     for request, prompt, sampling, cancelled in asked:
         check_events(bench.events[request.request_id], prompt, sampling, cancelled)
     assert bench.scheduler.pool.held == 0 and bench.stats.hicache_offloaded_pages_total
-    assert bench.stats.hicache_loaded_pages_total or slots < 90 * groups.count
+    assert bench.stats.hicache_loaded_pages_total or slots < 90 * len(groups)
 
 
 def test_two_prefixes_that_do_not_fit_together_do_not_evict_each_other_for_ever():
@@ -181,22 +180,20 @@ def test_a_flush_waits_for_a_copy_and_empties_host_memory_too():
 def test_of_an_imported_request_only_the_generated_pages_are_kept():
     bench = Bench({})
     request = Request("r", PROMPT[:17], Sampling(9))
-    bench.scheduler.allocator.claim(request, 0, 0)
-    bench.scheduler.add_prefilled(
-        request, bench.scheduler.allocator.detach_pages(request), PrefillResult([1])
-    )
+    bench.scheduler.allocator.allocate_prompt(request, 0, 0)
+    bench.scheduler.add_prefilled(request, PrefillResult([1]))
     bench.run()
-    assert list(bench.store) == request.page_hashes[4:6]
+    assert list(bench.store) == request.kv.page_hashes[4:6]
 
 
 def test_a_worker_that_keeps_no_answers_keeps_the_prompts_that_it_computes():
     bench = Bench({}, keeps_answers=False)
     request = bench.add(PROMPT[:17], Sampling(9))
     bench.run()
-    assert set(bench.store) == set(request.page_hashes[:4]) < set(request.page_hashes)
+    assert set(bench.store) == set(request.kv.page_hashes[:4]) < set(request.kv.page_hashes)
     next_turn = bench.add([*request.tokens, 1, 2, 3])
     bench.run()
-    assert set(bench.store) == set(next_turn.page_hashes[:7])
+    assert set(bench.store) == set(next_turn.kv.page_hashes[:7])
 
 
 def test_a_store_that_cannot_keep_up_gets_some_prompts_whole():
@@ -207,5 +204,5 @@ def test_a_store_that_cannot_keep_up_gets_some_prompts_whole():
         bench.run(lambda request=request: request.finished)
         for index in reversed(range(len(bench.orders))):  # four pages, for every twelve
             bench.end(index)
-    late = [[each in bench.store for each in request.page_hashes] for request in requests[15:]]
+    late = [[each in bench.store for each in request.kv.page_hashes] for request in requests[15:]]
     assert sum(map(all, late)) >= 5

@@ -21,7 +21,7 @@ def test_a_block_that_is_reported_is_complete(tmp_path, device):
     request, beside, seen = Request("r", list(prompt), Sampling(1)), SideStream(pool.device), []
 
     def look(tokens, blocks):
-        pages = request.pages[: tokens // 16]
+        pages = request.kv.pages()[: tokens // 16]
         with beside.running():
             seen.append((pages, layout.blocks[blocks - 1].stop, pool[pages].cpu()))
 

@@ -15,6 +15,7 @@ from twostroke.common.protocol.engine import (
     Submit,
     unpack_logprobs,
 )
+from twostroke.deploy.simulator.model import stand_in_specs
 from twostroke.engine.intake import objection, request_of
 from twostroke.engine.sampling.logprobs import ROWS_AT_ONCE
 from twostroke.engine.scheduler.config import SchedulerConfig
@@ -120,7 +121,10 @@ def test_too_many_prompt_logprobs_are_refused():
     def failure(prompt_from):
         submit = Submit("", [1] * 4098, Sampling(1, scoring=Scoring(128, (1,) * 127, prompt_from)))
         return objection(
-            submit, request_of(submit, b"", frozenset()), VOCAB_SIZE, SchedulerConfig(16, 8192, 1, 1, 0)
+            submit,
+            request_of(submit, b"", frozenset()),
+            VOCAB_SIZE,
+            SchedulerConfig(stand_in_specs(page_size=16), 8192, 1, 1, 0),
         )
 
     assert failure(2) is None

@@ -13,8 +13,7 @@ from support.stand_ins import (
     stand_in_engine,
 )
 from twostroke.common.protocol.engine import Failure, Sampling, Scoring
-from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens
-from twostroke.engine.kv_cache.groups import Groups
+from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens, stand_in_specs
 from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
 from twostroke.engine.request import Request
 
@@ -194,9 +193,9 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
         "growth_tokens": rng.choice([0, 6]),
         "prefix_cache": rng.random() < 0.8,
         "split_prompts": rng.random() < 0.8,
-        "groups": Groups(rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 12))
+        "kv_specs": stand_in_specs(rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 12))
         if seed % 3 == 0
-        else Groups(),
+        else stand_in_specs(),
     }
     if lanes == 1:
         lanes = [(engine := stand_in_engine(pages, **limits)).executor]

@@ -10,7 +10,7 @@ from twostroke.common.config.router import RouterSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.deploy.simulator.client import Client
-from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens, stand_in_specs
 from twostroke.deploy.simulator.router import SimulatedRouter
 from twostroke.deploy.simulator.scenario import WorkerPlan
 from twostroke.deploy.simulator.worker import Fleet
@@ -26,7 +26,7 @@ class Cluster:
 
     def __init__(self, pages=2048, step_s=0.01, gap_target_s=0.025, local_prefill_tokens=0, **settings):
         limits = SchedulerConfig(
-            PAGE_SIZE,
+            stand_in_specs(),
             pages * PAGE_SIZE,
             max_running=64,
             chunk_tokens=64,

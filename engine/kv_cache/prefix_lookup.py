@@ -1,0 +1,107 @@
+"""Finds how much of a request's prefix a cache holds, and which pages it takes to resume from there.
+
+The allocator looks prefixes up in the device pool, and HiCache also in host memory, so each search takes the
+cache as a function of a page's name. A name is the page's hash plus its group (`common/page_hashes.py`).
+Lengths count positions, not tokens, and lists of names go by position and then by group.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import filterfalse, islice
+
+from ...common.page_hashes import extend_page_hashes, page_name
+from ..request import Request
+from .specs import KvCacheSpecs
+
+IsCached = Callable[[bytes], bool]
+
+
+class PrefixLookup:
+    """Searches a cache with the spec of each layer group. If prefix caching is off, every search misses."""
+
+    def __init__(self, specs: KvCacheSpecs, is_enabled: bool) -> None:
+        self._specs = specs
+        self._groups_by_spec = specs.groups_by_spec
+        self._page_size = specs[0].layout.page_size
+        self._is_enabled = is_enabled
+        num_distinct = len(self._groups_by_spec)
+        self.num_storage_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_for_storage`
+
+    def hash_pages(self, request: Request, length: int | None = None) -> None:
+        """Hashes the request's first `length` pages, or all its full pages.
+
+        A search hashes on demand. A caller with time to spare can have the work done earlier.
+        """
+        if self._is_enabled:
+            length = len(request.tokens) // self._page_size if length is None else length
+            extend_page_hashes(
+                request.kv.page_hashes, request.tokens, self._page_size, length, request.hash_seed
+            )
+
+    def names(self, request: Request, first: int, end: int, skipped: Sequence[int]) -> list[bytes]:
+        """Names the hashed pages from `first` to `end`, without each group's `skipped` leading positions."""
+        if len(skipped) == 1:
+            return request.kv.page_hashes[max(first, skipped[0]) : end]
+        return [
+            page_name(page_hash, group)
+            for position, page_hash in enumerate(request.kv.page_hashes[first:end], first)
+            for group, start in enumerate(skipped)
+            if position >= start
+        ]
+
+    def all_names(self, request: Request) -> list[bytes]:
+        """Names every full page of the request's tokens, in every group."""
+        self.hash_pages(request)
+        return self.names(request, 0, len(request.kv.page_hashes), [0] * len(self._specs))
+
+    def names_to_resume(self, request: Request, length: int) -> list[bytes]:
+        """Names the pages that the request needs to resume after a prefix of `length`."""
+        return self.names(request, 0, length, self._specs.first_pages_to_resume(length))
+
+    def longest_prefix(self, request: Request, max_length: int, is_cached: IsCached) -> int:
+        """Returns the longest prefix up to `max_length` after which every group can resume."""
+        length, unchecked = max_length, list(self._groups_by_spec)
+        while unchecked:
+            spec = unchecked.pop(0)
+            has_position = self._has_position(request, self._groups_by_spec[spec], length, is_cached)
+            if (found := spec.longest_prefix(length, has_position)) < length:
+                length, unchecked = found, [other for other in self._groups_by_spec if other is not spec]
+        return length
+
+    def first_miss(self, request: Request, groups: list[int], positions: range, is_cached: IsCached) -> int:
+        """Returns the first of `positions` at which one of `groups` has no cached page, or else their end."""
+        has_position = self._has_position(request, groups, positions.stop, is_cached)
+        return next(filterfalse(has_position, positions), positions.stop)
+
+    def names_for_storage(
+        self, request: Request, max_length: int, round_number: int, is_cached: IsCached
+    ) -> list[bytes]:
+        """Names the pages to read from a storage back end in one of `num_storage_rounds`.
+
+        Storage is read in order up to the first miss, so it cannot be searched backwards. Round 0 reads the
+        groups of the first spec from the start. Each later round reads what it takes to resume at the first
+        miss of one more spec. With full attention and a sliding window, round 1 reads the window that ends
+        where the full-attention pages do, and round 2 the window that ends at the first miss of round 1.
+        """
+        if round_number == 0:
+            skipped = [0 if spec == self._specs[0] else max_length for spec in self._specs]
+            return self.names(request, 0, max_length, skipped)
+        length = max_length
+        for spec, groups in islice(self._groups_by_spec.items(), round_number):
+            needed = range(spec.first_page_to_resume(length), length)
+            length = self.first_miss(request, groups, needed, is_cached)
+        return self.names_to_resume(request, length)
+
+    def _has_position(
+        self, request: Request, groups: list[int], end: int, is_cached: IsCached
+    ) -> Callable[[int], bool]:
+        """Returns a test of whether all of `groups` have a cached page at a position before `end`."""
+        hashes, is_first_group = request.kv.page_hashes, groups == [0]
+
+        def has_position(position: int) -> bool:
+            if position >= len(hashes):  # Most searches miss early, so the hashed part only doubles.
+                self.hash_pages(request, min(end, 2 * position + 1))
+            if is_first_group:  # This is the common case, and the name is the hash itself.
+                return is_cached(hashes[position])
+            return all(is_cached(page_name(hashes[position], group)) for group in groups)
+
+        return has_position if self._is_enabled else lambda position: False

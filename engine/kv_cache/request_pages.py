@@ -1,0 +1,24 @@
+"""The KV pages of one request, which `Request.kv` holds. Only the code in this package writes them."""
+
+from dataclasses import dataclass, field
+
+NO_PAGE = -1  # in a page table, where a group has no page because it is outside the sliding window
+
+
+@dataclass(slots=True)
+class RequestPages:
+    """A request's page table, and how much of it has been allocated, sent to the device and cached."""
+
+    # The page of `group` at `position` is at index `position * num_groups + group`.
+    page_table: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)  # of the leading full pages, computed on demand
+    num_allocated_tokens: int = 0  # the tokens that the allocated pages have room for
+    num_pages_out_of_window: tuple[int, ...] = ()  # for each group, the leading positions without a page
+    num_cached_pages: int = 0  # the leading positions whose pages have been offered to the prefix cache
+    borrows_last_page: bool = False  # the last page belongs to another sample, and is copied before a write
+    num_tokens_in_page_table: int = 0  # as `num_allocated_tokens`, for the page table on the device
+    is_detached: bool = False  # a hand-off owns the pages, so ending the request does not free them
+
+    def pages(self, start: int = 0, stop: int | None = None) -> list[int]:
+        """Returns the pages in a slice of the page table."""
+        return [page for page in self.page_table[start:stop] if page != NO_PAGE]
