@@ -135,7 +135,8 @@ def test_a_draining_engine_says_when_nothing_needs_it(on_a_virtual_clock):
 
 
 def test_a_client_with_more_prompts_to_send_holds_the_drain_open(on_a_virtual_clock):
-    assert not on_a_virtual_clock(0, Ping(holds_drain=True), Drain()).drained
+    on_a_virtual_clock(0, Cancel("a"), Ping(holds_drain=True))
+    assert not on_a_virtual_clock(0, Drain()).drained
     assert on_a_virtual_clock(0, Ping()).drained
 
 
