@@ -1,6 +1,6 @@
 """When a decode worker may set pages aside for a prompt that is computed elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from ..engine.handoff import SchedulerInterface
 from ..engine.request import Request
@@ -11,10 +11,10 @@ _MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed
 class Admission:
     """One round of decisions, given the reservations that are already open."""
 
-    def __init__(self, scheduler: SchedulerInterface, reserved: Sequence[Request]) -> None:
+    def __init__(self, scheduler: SchedulerInterface, reservations: Mapping[Request, int]) -> None:
         self._scheduler = scheduler
-        self._reserved_pages = sum(map(self._pages_of, reserved))
-        promised = [*scheduler.admitted_requests(), *reserved]
+        self._reserved_pages = sum(reservations.values())
+        promised = [*scheduler.admitted_requests(), *reservations]
         self._free_rows = scheduler.config.max_running - sum(map(_rows, promised))
         self._spare_pages = sum(map(scheduler.allocator.num_growth_pages, promised))
 

@@ -5,7 +5,7 @@ Whether what prefill has sampled answers the request that decode was given.
 
 import logging
 import secrets
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,12 +14,12 @@ from itertools import chain
 from ..common.net.address import Address
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Failure, Import, Sampling
-from ..engine.handoff import PoolClaims, PrefillResult, SchedulerInterface, could_never_fit
+from ..engine.handoff import PrefillResult, SchedulerInterface
+from ..engine.handoff_accounting import HandoffAccounting, quarantine_failure
 from ..engine.request import Request
 from ..engine.request_queue import RequestQueue
 from ..transfer.protocol import (
     CANCELLED,
-    MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
     Body,
@@ -30,7 +30,6 @@ from ..transfer.protocol import (
     Room,
     Slots,
     record_failure,
-    stuck,
 )
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from ..transfer.receiver_states import Action, Event, State, step
@@ -64,6 +63,7 @@ def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
 log = logging.getLogger(__name__)
 
 MAX_LINKS = 512
+_RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
 
 
 @dataclass(eq=False)
@@ -87,11 +87,19 @@ class _Import:
         """The peer has been restarted, and either the link or the router does not know that yet."""
         return self.link.is_to_another_life(self.boot_id)
 
+    @property
+    def peer(self) -> Link:
+        return self.link
+
+    def is_overdue(self, cutoff: float) -> bool:
+        return (self.link.is_silent or self.changed_at < cutoff) and not self.link.all_ranks_ended
+
 
 class Importer:
     def __init__(
         self,
         scheduler: SchedulerInterface,
+        accounting: HandoffAccounting,
         shards: RankCoordinator,
         local: Local,
         vocab_size: int,
@@ -99,6 +107,7 @@ class Importer:
         checksum: bool,
     ) -> None:
         self._scheduler = scheduler
+        self._accounting = accounting
         self._shards = shards
         self._local = local
         self._page_bytes = shards.page_bytes
@@ -108,9 +117,7 @@ class Importer:
         self._links: dict[Address, Link] = {}
         self._imports: dict[Room, _Import] = {}
         self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
-        self._by_state: dict[State, dict[_Import, None]] = defaultdict(dict)  # each oldest first
         self._line: RequestQueue[_Import] = RequestQueue()  # the queued ones
-        self.holdings, self.other_side = PoolClaims(), PoolClaims()
 
     @property
     def is_idle(self) -> bool:
@@ -129,7 +136,6 @@ class Importer:
         if entry.has_wrong_link:
             entry.link.ask_if_ended()
         self._imports[room] = self._of_request[request] = entry
-        self._by_state[State.QUEUED][entry] = None
         self._scheduler.stages.enter(request, "admission")
         self._line.add(entry, request.priority, is_retried=request.attempt > 0)
 
@@ -153,12 +159,14 @@ class Importer:
         self._scheduler.set_blocked_import(None)
         if not self._line:
             return
-        suspended = self._suspended_links()
-        for link in suspended:
-            self._fail_if_stuck(link)
+        suspended = self._accounting.suspended_peers()
+        for entry in list(self._line) if any(suspended.values()) else ():
+            if pages := suspended.get(entry.link):
+                problem = f"the pair with the prefill worker at {entry.link.bootstrap} is suspended"
+                self._fire(entry, Event.FAIL, quarantine_failure(problem, pages, "decode"))
 
-        admission = Admission(self._scheduler, [entry.request for entry in self._reserved()])
-        export, long_ago = self.other_side.oldest_export(), self._local.clock() - self._timeout_s
+        admission = Admission(self._scheduler, self._accounting.reservations)
+        export, long_ago = self._accounting.oldest_export(), self._local.clock() - self._timeout_s
 
         def is_ready(entry: _Import) -> bool:
             request = entry.request
@@ -188,9 +196,7 @@ class Importer:
                 self._fire(entry, Event.TICK)
             if entry.request in self._of_request:
                 waiting[entry.link].append(entry.room)
-        self.holdings.reserved_pages = sum(len(entry.pages) for entry in self._reserved())
-        self.holdings.overdue_pages = sum(len(entry.pages) for entry in self._overdue())
-        self._fail_what_cannot_fit()
+        self._accounting.fail_oversized(self, "decode", (entry.request for entry in self._line))
         in_use = {entry.link for entry in self._imports.values()}
         for link in list(self._links.values()):
             if link in in_use or now - link.heard_at <= self._timeout_s:
@@ -200,39 +206,6 @@ class Importer:
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
-
-    def _reserved(self) -> Iterator[_Import]:
-        return chain(*(self._by_state[state] for state in (State.RESERVING, State.RECEIVING, State.CHECKING)))
-
-    def _overdue(self) -> list[_Import]:
-        """Those in quarantine whose fence is not on its way. Even a peer that answers may never send one."""
-        long_ago = self._local.clock() - self._timeout_s
-        return [
-            entry
-            for entry in self._by_state[State.QUARANTINED]
-            if (entry.link.is_silent or entry.changed_at < long_ago) and not entry.link.all_ranks_ended
-        ]
-
-    def _fail_what_cannot_fit(self) -> None:
-        if not (pages := self.holdings.overdue_pages + self.other_side.overdue_pages):
-            return
-        scheduler, failure = self._scheduler, stuck("the request does not fit", pages, "decode")
-        for request in [*scheduler.waiting_requests(), *(entry.request for entry in self._line)]:
-            if could_never_fit(scheduler, request, pages) and request not in self.other_side.exports:
-                scheduler.abort(request, failure)
-                self.cancel(request, failure)
-
-    def _suspended_links(self) -> list[Link]:
-        held: Counter[Link] = Counter()
-        for entry in self._by_state[State.QUARANTINED]:
-            held[entry.link] += len(entry.pages)
-        return [link for link in held if held[link] > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity]
-
-    def _fail_if_stuck(self, link: Link) -> None:
-        if pages := sum(len(entry.pages) for entry in self._overdue() if entry.link is link):
-            problem = f"the pair with the prefill worker at {link.bootstrap} is suspended"
-            for entry in [entry for entry in self._line if entry.link is link]:
-                self._fire(entry, Event.FAIL, stuck(problem, pages, "decode"))
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
         request, allocator = entry.request, self._scheduler.allocator
@@ -296,14 +269,16 @@ class Importer:
         if entry.state is not before:
             log.debug("room %d: %s", entry.room.number, entry.state.name)
             entry.changed_at = self._local.clock()
-            del self._by_state[before][entry]
             self._line.remove(entry)
             if entry.state is State.ENDED:
                 del self._imports[entry.room]
+            if entry.state in _RESERVED_STATES:
+                self._accounting.reservations[entry.request] = len(entry.pages)
             else:
-                self._by_state[entry.state][entry] = None
-            quarantined = sum(len(held.pages) for held in self._by_state[State.QUARANTINED])
-            self.holdings.note_quarantined(quarantined, stats)
+                self._accounting.reservations.pop(entry.request, None)
+            self._accounting.set_quarantined(
+                entry, len(entry.pages) if entry.state is State.QUARANTINED else 0
+            )
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
             record_failure(stats, entry.room, entry.request.rid, failure)

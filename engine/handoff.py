@@ -6,8 +6,7 @@ memory and in storage. The engine calls them through those two protocols. They c
 through `SchedulerInterface`, so they never touch its queues.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..common.protocol.engine import EngineStats, Failure, Logprobs, PackedLogprobs
@@ -121,26 +120,3 @@ class SchedulerInterface(Protocol):
         """Requeues the request. If its pages are loaded it goes first, before a prefetch can evict them."""
 
     def num_waiting_for_prefetch(self) -> int: ...
-
-
-def could_never_fit(scheduler: SchedulerInterface, request: Request, lost_pages: int) -> bool:
-    """Whether the request exceeds the pool without `lost_pages`, and would block every request behind it."""
-    return scheduler.config.pages_to_read(len(request.tokens)) > scheduler.pool.capacity - lost_pages
-
-
-@dataclass
-class PoolClaims:
-    """One side's claims on the pool. A side that does not exist has none."""
-
-    quarantined_pages: int = 0
-    overdue_pages: int = 0  # of those, the ones whose fence may never come; as of the last tick
-    reserved_pages: int = 0  # as of the last tick
-    exports: Collection[Request] = ()  # oldest first; only their own side may end them
-
-    def oldest_export(self) -> Request | None:
-        """Of those that still need pages here."""
-        return next((request for request in self.exports if not request.finished), None)
-
-    def note_quarantined(self, pages: int, stats: EngineStats) -> None:
-        stats.kv_pages_quarantined += pages - self.quarantined_pages
-        self.quarantined_pages = pages

@@ -1,8 +1,7 @@
 """Runs the sending state machines: waits for each reservation, then ships pages as steps finish them."""
 
 import logging
-import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +9,11 @@ from itertools import chain
 
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Export, Failure, Logprobs
-from ..engine.handoff import PoolClaims, PrefillResult, SchedulerInterface, could_never_fit
+from ..engine.handoff import PrefillResult, SchedulerInterface
+from ..engine.handoff_accounting import HandoffAccounting, quarantine_failure
 from ..engine.request import Request
 from ..transfer.protocol import (
     CANCELLED,
-    MAX_QUARANTINED_SHARE,
     Abort,
     Accepted,
     Body,
@@ -24,7 +23,6 @@ from ..transfer.protocol import (
     Reserve,
     Room,
     record_failure,
-    stuck,
 )
 from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.sender_states import Action, Event, State, step
@@ -57,11 +55,15 @@ class _Export:
     def owned_pages(self) -> Iterator[int]:
         return self.shipment.owned_pages() if self.shipment else iter(())
 
+    def is_overdue(self, cutoff: float) -> bool:
+        return self.changed_at < cutoff
+
 
 class Exporter:
     def __init__(
         self,
         scheduler: SchedulerInterface,
+        accounting: HandoffAccounting,
         shards: RankCoordinator,
         peers: Peers,
         clock: Callable[[], float],
@@ -69,6 +71,7 @@ class Exporter:
         checksum: bool,
     ) -> None:
         self._scheduler = scheduler
+        self._accounting = accounting
         self._shards = shards
         self._peers = peers
         self._clock = clock
@@ -77,10 +80,7 @@ class Exporter:
         self._exports: dict[Room, _Export] = {}
         self._of_request: dict[Request, _Export] = {}
         self._starting: list[_Export] = []
-        self._draining: dict[_Export, None] = {}
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
-        self._unblocked_at = 0.0  # when reservations last left room for the first request in line
-        self.holdings, self.other_side = PoolClaims(exports=self._of_request), PoolClaims()
 
     @property
     def is_idle(self) -> bool:
@@ -93,6 +93,7 @@ class Exporter:
             return
         export.request, export.heard_at = request, self._clock()
         self._of_request[request] = export
+        self._accounting.exports[request] = None
         self._scheduler.stages.enter(request, "reservation")
         request.on_progress = partial(self._progress, export)
         export.prompt_hash = prompt_hash(request.tokens, request.hash_seed)
@@ -133,12 +134,12 @@ class Exporter:
         """A peer with too many pages in quarantine gets no more until those writes have settled."""
         if not self._starting:
             return
-        quarantined = self._quarantined()
+        suspended = self._accounting.suspended_peers()
         starting, self._starting = self._starting, []
         for export in starting:
             if export.state is not State.COMPUTING or export.request is None:
                 continue
-            if self._is_over_cap(quarantined[export.peer]):
+            if export.peer in suspended:
                 self._starting.append(export)
             else:
                 self._scheduler.add(export.request)
@@ -158,55 +159,15 @@ class Exporter:
             elif export.state is State.AWAITING_RESERVE:
                 continue  # a full queue is thousands of these, and they repeat nothing
             self._fire(export, Event.TICK)
-        self.holdings.note_quarantined(self._quarantined().total(), self._scheduler.stats)
-        self._break_deadlock()
-        self._fail_what_waits_in_vain()
+        self._accounting.break_deadlock(self)
+        suspended = self._accounting.suspended_peers()
+        for export in self._starting:
+            if pages := suspended.get(export.peer):
+                self._fire(export, Event.FAIL, quarantine_failure("the pair is suspended", pages, "prefill"))
+        self._accounting.fail_oversized(self, "prefill")
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(export.owned_pages() for export in self._exports.values())
-
-    def _break_deadlock(self) -> None:
-        """Of workers that send each other pages, each may have reserved before it heard of its export.
-
-        The export that the others wait for need not be the first in line, so all that do not fit are moved.
-        """
-        scheduler, reserved = self._scheduler, self.other_side.reserved_pages
-        first = scheduler.next_waiting() if reserved and self.holdings.oldest_export() else None
-        if first is None or not could_never_fit(scheduler, first, reserved):
-            self._unblocked_at = self._clock()
-        elif self._clock() - self._unblocked_at > self._timeout_s:
-            message = f"the request does not fit beside {reserved} pages that wait for hand-offs"
-            self._fail_what_cannot_fit(reserved, Failure(503, message, is_quarantine=True))
-            self._unblocked_at = self._clock()
-
-    def _fail_what_waits_in_vain(self) -> None:
-        """A write that has not settled within the time-out may never do so."""
-        overdue = self._quarantined(before=self._clock() - self._timeout_s)
-        self.holdings.overdue_pages = overdue.total()
-        if not (lost_pages := overdue.total() + self.other_side.overdue_pages):
-            return
-        quarantined = self._quarantined()
-        for export in self._starting:
-            if (pages := overdue[export.peer]) and self._is_over_cap(quarantined[export.peer]):
-                self._fire(export, Event.FAIL, stuck("the pair is suspended", pages, "prefill"))
-        self._fail_what_cannot_fit(lost_pages, stuck("the request does not fit", lost_pages, "prefill"))
-
-    def _fail_what_cannot_fit(self, lost_pages: int, failure: Failure) -> None:
-        for request in self._scheduler.waiting_requests():
-            if could_never_fit(self._scheduler, request, lost_pages):
-                self._scheduler.abort(request, failure)
-                self.cancel(request, failure)
-
-    def _quarantined(self, before: float = math.inf) -> Counter[str | None]:
-        """Pages by peer, of the hand-offs that failed before that time."""
-        pages: Counter[str | None] = Counter()
-        for export in self._draining:
-            if export.changed_at < before:
-                pages[export.peer] += len(set(export.owned_pages()))
-        return pages
-
-    def _is_over_cap(self, quarantined_pages: int) -> bool:
-        return quarantined_pages > MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity
 
     def _find(self, room: Room) -> _Export:
         """A room is kept only once an event has moved it on from NEW, and until it has ended."""
@@ -271,9 +232,7 @@ class Exporter:
         if export.state is not before:
             log.debug("room %d: %s", export.room.number, export.state.name)
             export.changed_at = self._clock()
-            self._draining.pop(export, None)
-            if export.state is State.DRAINING:
-                self._draining[export] = None
+            self._update_quarantine(export)
             if export.request is not None and State.FLUSHING in (before, export.state):
                 self._time_transfer(export, export.request)
             if failure is not None:
@@ -288,6 +247,15 @@ class Exporter:
             self._exports[export.room] = export
             if not (export.shipment and export.shipment.writes) and event is not Event.NO_WRITES:
                 self._fire(export, Event.NO_WRITES)
+
+    def _write_settled(self, export: _Export) -> None:
+        self._update_quarantine(export)
+        if not (export.shipment and export.shipment.writes):
+            self._fire(export, Event.NO_WRITES)
+
+    def _update_quarantine(self, export: _Export) -> None:
+        pages = set(export.owned_pages()) if export.state is State.DRAINING else ()
+        self._accounting.set_quarantined(export, len(pages))
 
     def _time_transfer(self, export: _Export, request: Request) -> None:
         if export.state is State.FLUSHING:
@@ -346,7 +314,7 @@ class Exporter:
             self._scheduler,
             self._shards,
             failed=partial(self._write_failed, export),
-            idle=partial(self._fire, export, Event.NO_WRITES),
+            settled=partial(self._write_settled, export),
         )
         if export.shipment.is_slow:
             export.request.on_blocks = partial(self._blocks_done, export)
@@ -357,6 +325,7 @@ class Exporter:
         export.shipment = None  # its callbacks refer to the export, and that cycle would keep the prompt
         if export.request is not None:
             self._of_request.pop(export.request, None)
+            self._accounting.exports.pop(export.request, None)
             export.request.on_progress = export.request.on_blocks = None
         self._tombstones[export.room] = export.failure
         if len(self._tombstones) > MAX_TOMBSTONES:

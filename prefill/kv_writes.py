@@ -36,7 +36,7 @@ class KvWrites:
         scheduler: SchedulerInterface,
         shards: RankCoordinator,
         failed: Callable[[str], None],
-        idle: Callable[[], None],
+        settled: Callable[[], None],
     ) -> None:
         self.writes: list[list[int]] = []  # the pages that each write under way owns
         self.landed_bytes, self.busy_s = 0, 0.0
@@ -48,7 +48,7 @@ class KvWrites:
         self._scheduler = scheduler
         self._shards = shards
         self._failed = failed
-        self._idle = idle
+        self._on_settled = settled
         self._blocks = shards.layout.blocks
         self._sent = [0] * len(self._blocks)  # for each, the first position that has not left
         self._ahead = 0, 0
@@ -125,5 +125,4 @@ class KvWrites:
         self.busy_s += busy_s
         if self._checksums is not None:
             self._checksums.update(tally.checksums)
-        if not self.writes:
-            self._idle()
+        self._on_settled()

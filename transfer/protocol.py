@@ -17,8 +17,6 @@ from ..common.protocol.engine import Count, EngineStats, Failure, Id, Int63, Log
 # The protocol versions that this release speaks. Two workers pair if they share one, so a release that adds a
 # version must also speak a version of the release before it. Release 0.1.0 speaks 2 and 3.
 PROTOCOL_VERSIONS = (3,)
-# A pair is suspended while more than this share of either pool waits for its failed transfers.
-MAX_QUARANTINED_SHARE = 0.25
 
 
 class Room(NamedTuple):
@@ -177,16 +175,6 @@ decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 log = logging.getLogger(__name__)
 
 CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
-
-
-def stuck(problem: str, pages: int, side: str) -> Failure:
-    """For a request that would wait for pages whose fence is overdue."""
-    return Failure(
-        503,
-        f"{problem} while {pages} KV pages on the {side} worker wait for writes that may never end; "
-        "if that lasts, restart the worker at the other end of those writes",
-        is_quarantine=True,
-    )
 
 
 def record_failure(stats: EngineStats, room: Room, rid: str, failure: Failure) -> None:

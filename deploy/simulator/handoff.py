@@ -6,6 +6,7 @@ from ...common.kv_layout import Fingerprint
 from ...common.net.address import Address
 from ...common.protocol.engine import Export, Import, WorkerRole
 from ...decode.peer import Local
+from ...engine.handoff_accounting import HandoffAccounting
 from ...engine.scheduler.scheduler import Scheduler
 from ...prefill.peers import Peers
 from ...transfer.bootstrap import Route
@@ -37,6 +38,9 @@ class SimulatedHandoff:
         self.sides: dict[type, WatchedExporter | WatchedImporter] = {}
         self._node, self._plan, self._scheduler = node, plan, scheduler
         self._shards, self._endpoints, self._dialer = shards, endpoints, dialer
+        self._accounting = HandoffAccounting(
+            scheduler, node.world.clock, plan.settings.disaggregation_timeout
+        )
         self._add(plan.role, lambda error: None)
 
     def add_side(self, role: WorkerRole, done: Added) -> None:
@@ -53,8 +57,6 @@ class SimulatedHandoff:
         if _KINDS[role] not in self.sides:
             side = self._new_side(role)
             side.node = self._node
-            for other in self.sides.values():
-                side.other_side, other.other_side = other.holdings, side.holdings
             self.sides[_KINDS[role]] = side
         done(None)
 
@@ -65,9 +67,13 @@ class SimulatedHandoff:
         if role == "decode":
             targets = [Target(endpoint, witness) for endpoint in self._endpoints]
             local = Local(IDENTITY, targets, self._shards.stages, self._dialer, clock)
-            return WatchedImporter(self._scheduler, shards, local, VOCAB_SIZE, timeout_s, checksum)
+            return WatchedImporter(
+                self._scheduler, self._accounting, shards, local, VOCAB_SIZE, timeout_s, checksum
+            )
         peers = Peers(IDENTITY, shards, self._dialer, node.send, clock, timeout_s)
-        exporter = WatchedExporter(self._scheduler, shards, peers, clock, timeout_s, checksum)
+        exporter = WatchedExporter(
+            self._scheduler, self._accounting, shards, peers, clock, timeout_s, checksum
+        )
         witnesses = [witness] * (self._plan.ranks - 1)
         node.route = Route(node.boot_id, IDENTITY, node.host, PORT, witnesses=witnesses)
         node.receive = exporter.receive

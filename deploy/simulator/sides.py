@@ -32,7 +32,12 @@ class WatchedExporter(Exporter):
         ]
         return {
             "rooms of exports": self._exports,
-            "exports": [*self._of_request, *self._starting],
+            "exports": [
+                *self._of_request,
+                *self._starting,
+                *self._accounting.exports,
+                *self._accounting._quarantine,
+            ],
             "peers that have gone": [*gone, *self._peers._lost, *self._peers._reaching],
         }
 
@@ -51,11 +56,15 @@ class WatchedImporter(Importer):
         )
 
     def tables(self) -> dict[str, Sized]:
-        by_state = [entry for entries in self._by_state.values() for entry in entries]
         stale = [link for link in self._links.values() if not reaches_the_living(link._connection)]
         return {
             "rooms of imports": self._imports,
-            "imports": [*self._of_request, *self._line, *by_state],
+            "imports": [
+                *self._of_request,
+                *self._line,
+                *self._accounting.reservations,
+                *self._accounting._quarantine,
+            ],
             "links that lead nowhere": stale,
         }
 

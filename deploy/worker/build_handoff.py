@@ -19,6 +19,7 @@ from ...common.protocol.engine import Export, Import, WorkerRole
 from ...common.protocol.worker_info import WorkerInfo
 from ...decode.importer import Importer
 from ...decode.peer import Local
+from ...engine.handoff_accounting import HandoffAccounting
 from ...engine.loader.load import LoadedRank
 from ...engine.scheduler.scheduler import Scheduler
 from ...prefill.exporter import Exporter
@@ -90,6 +91,7 @@ class Handoff:
         self._scheduler, self._reactor, self._vocab_size = scheduler, reactor, loaded.source.config.vocab_size
         self._shards = RankCoordinator(self._start_shard(loaded, reactor), reactor)
         self._identity = Identity(PROTOCOL_VERSIONS, self._backend, loaded.fingerprint)
+        self._accounting = HandoffAccounting(scheduler, time.monotonic, self._settings.disaggregation_timeout)
         self._dialer = Dialer(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
         self._ranks.listen(reactor, _ACCEPT, _Accepting, self._take_answer)
         if self._options.receives:
@@ -159,12 +161,14 @@ class Handoff:
         checksum = self._settings.disaggregation_enable_kv_checksum
         control = ControlServer(self._control_socket, self._boot_id)
         peers = Peers(self._identity, self._shards, self._dialer, control.send, clock, timeout_s)
-        exporter = Exporter(self._scheduler, self._shards, peers, clock, timeout_s, checksum)
+        exporter = Exporter(
+            self._scheduler, self._accounting, self._shards, peers, clock, timeout_s, checksum
+        )
         control.listen(self._reactor, exporter.receive)
         host, witnesses = self._options.advertised_host, [target.witness for target in self._targets[1:]]
         route = Route(self._boot_id, self._identity, host, self._control_port, witnesses=witnesses)
         serve_bootstrap(self._listener, route, self._trust)
-        self._add(Export, exporter)
+        self.sides[Export] = exporter
 
     def _accept_writes(self) -> _Accepting:
         problem = None
@@ -190,14 +194,9 @@ class Handoff:
         settings = self._settings
         local = Local(self._identity, targets, self._shards.stages, self._dialer, time.monotonic)
         timeout_s, checksum = settings.disaggregation_timeout, settings.disaggregation_enable_kv_checksum
-        self._add(
-            Import, Importer(self._scheduler, self._shards, local, self._vocab_size, timeout_s, checksum)
+        self.sides[Import] = Importer(
+            self._scheduler, self._accounting, self._shards, local, self._vocab_size, timeout_s, checksum
         )
-
-    def _add(self, kind: type, side: Exporter | Importer) -> None:
-        for other in self.sides.values():
-            side.other_side, other.other_side = other.holdings, side.holdings
-        self.sides[kind] = side
 
 
 def _advertised_host(settings: WorkerSettings, ranks: Ranks) -> str:

@@ -15,7 +15,7 @@ from twostroke.deploy.simulator.run import simulate
 from twostroke.deploy.simulator.sides import TRANSITIONS
 from twostroke.deploy.simulator.world import Tally
 from twostroke.engine import event_loop, intake
-from twostroke.engine.handoff import PoolClaims
+from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.kv_cache.page_pool import PageAccountingError
 from twostroke.engine.sampling.grammar import _Constraint
 from twostroke.engine.scheduler.scheduler import Scheduler
@@ -94,8 +94,9 @@ def change_resumes(patch, change):
 
 def decode_frees_pages_on_a_time_out(patch):
     def tick(real, importer):
-        for entry in importer._overdue():
-            importer._fire(entry, receiver_states.Event.FENCED)
+        for entry in importer._accounting.overdue():
+            if entry in importer._imports.values():
+                importer._fire(entry, receiver_states.Event.FENCED)
         real(importer)
 
     wrap(patch, Importer, "tick", tick)
@@ -167,7 +168,7 @@ def a_lost_done_is_not_repeated(patch):
 
 
 def reservations_overlook_the_exports_of_their_worker(patch):
-    patch.setattr(PoolClaims, "oldest_export", lambda holdings: None)
+    patch.setattr(HandoffAccounting, "oldest_export", lambda accounting: None)
     patch.setattr(scenario, "_SHARE_THAT_SWAPS", 1)
 
 

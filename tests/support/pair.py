@@ -15,6 +15,7 @@ from twostroke.deploy.simulator.handoff import IDENTITY
 from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens, stand_in_specs
 from twostroke.deploy.simulator.ranks import RankPools, shards_over
 from twostroke.engine.event_loop import TICK_S
+from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
 from twostroke.prefill.peers import Peers
@@ -38,8 +39,9 @@ def over_the_wire(message, kind):
 class Side:
     """One worker's engine and ranks. What ranks send each other waits in order until `relay`."""
 
-    def __init__(self, name, engine, size, stages, transport_of):
+    def __init__(self, name, engine, size, stages, transport_of, clock):
         self.engine, self.scheduler, self.executor = engine, engine.scheduler, engine.executor
+        self.accounting = HandoffAccounting(self.scheduler, clock, TIMEOUT_S)
         self.pools = RankPools(self.executor, size, stages)
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
         self._queued = deque()
@@ -82,13 +84,19 @@ class Pair:
         clock = lambda: self.now  # noqa: E731
         groups = decode_limits.get("kv_specs", stand_in_specs())
         engine = stand_in_engine(64, clock, kv_specs=groups)
-        self.prefill = Side("prefill", engine, sizes[0], stages[0], self._transport)
+        self.prefill = Side("prefill", engine, sizes[0], stages[0], self._transport, clock)
         engine = stand_in_engine(decode_pages, clock, **decode_limits)
-        self.decode = Side("decode", engine, sizes[1], stages[1], self._transport)
+        self.decode = Side("decode", engine, sizes[1], stages[1], self._transport, clock)
         self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
         peers = Peers(IDENTITY, self.prefill.shards, self, self._send_to_decode, clock, TIMEOUT_S)
         self.exporter = Exporter(
-            self.prefill.scheduler, self.prefill.shards, peers, clock, TIMEOUT_S, checksums[0]
+            self.prefill.scheduler,
+            self.prefill.accounting,
+            self.prefill.shards,
+            peers,
+            clock,
+            TIMEOUT_S,
+            checksums[0],
         )
         page_bytes = self.decode.pools.page_bytes
         targets = [
@@ -99,7 +107,13 @@ class Pair:
         ]
         local = Local(decode_identity, targets, stages[1], self, clock)
         self.importer = Importer(
-            self.decode.scheduler, self.decode.shards, local, VOCAB_SIZE, TIMEOUT_S, checksums[1]
+            self.decode.scheduler,
+            self.decode.accounting,
+            self.decode.shards,
+            local,
+            VOCAB_SIZE,
+            TIMEOUT_S,
+            checksums[1],
         )
 
     def submit_decode(self, prompt, count=5, room=None, boot_id=None, **wishes):

@@ -34,7 +34,7 @@ class BothWays:
         self.old, self.new = OneWay(), OneWay()
         self._sides = (self.old.exporter, self.new.importer), (self.new.exporter, self.old.importer)
         for exporter, importer in self._sides:
-            exporter.other_side, importer.other_side = importer.holdings, exporter.holdings
+            importer._accounting = exporter._accounting
 
     def run(self, duration_s):
         for _ in range(round(duration_s / 0.05)):
