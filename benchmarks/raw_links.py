@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twostroke.transfer.transports.interface import Range
+from twostroke.transfer.transports.interface import ByteRange
 from twostroke.transfer.transports.rdma import imports
 
 HOST = "127.0.0.1"
@@ -24,7 +24,7 @@ def _cuda(pool: Tensor) -> int | None:
 class RawSocket:
     """It moves host memory, wherever the pool is."""
 
-    def __init__(self, pool: Tensor, path: str, ranges: list[Range]) -> None:
+    def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
         self._bytes, self._ranges = pool.cpu().numpy().data, ranges
         listener = socket.create_server((HOST, 0))
         self.card: list[Any] = [listener.getsockname()[1]]
@@ -52,7 +52,7 @@ class RawSocket:
 class RawMooncake:
     """The transport has started before it, and has put the choice of path in the environment."""
 
-    def __init__(self, pool: Tensor, path: str, ranges: list[Range]) -> None:
+    def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
         self._engine = imports.load("mooncake", _cuda(pool)).TransferEngine()
         self._base, self._ranges = pool.data_ptr(), ranges
         protocol = "nvlink_intra" if path == "nvlink" else path
@@ -73,7 +73,7 @@ class RawMooncake:
 class RawNixl:
     """Its progress thread sleeps, which is faster than the stock one where cores are few."""
 
-    def __init__(self, pool: Tensor, path: str, ranges: list[Range]) -> None:
+    def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
         self._nixl = nixl = imports.load("nixl", _cuda(pool))
         self._base, self._ranges, self._gpu = pool.data_ptr(), ranges, pool.device.index or 0
         self._kind = nixl.VRAM_SEG if pool.is_cuda else nixl.DRAM_SEG

@@ -18,7 +18,13 @@ from torch import Tensor
 
 from twostroke.common.config.server import Backend
 from twostroke.transfer.protocol import Endpoint
-from twostroke.transfer.transports.interface import Channel, Options, Outcome, Range, Transport
+from twostroke.transfer.transports.interface import (
+    ByteRange,
+    Channel,
+    Transport,
+    TransportOptions,
+    WriteResult,
+)
 from twostroke.transfer.transports.registry import start_transport
 
 from .raw_links import HOST, RAW_LINKS
@@ -28,12 +34,12 @@ TARGET = 0.8
 _TICKET = 1
 
 
-def fragmented(range_bytes: int) -> list[Range]:
+def fragmented(range_bytes: int) -> list[ByteRange]:
     """No two pages are adjacent on either side."""
     rng = random.Random(0)
     sources, targets = (rng.sample(range(0, POOL_PAGES, 2), PAGES) for _ in range(2))
     return [
-        Range(source * PAGE_BYTES + offset, target * PAGE_BYTES + offset, range_bytes)
+        ByteRange(source * PAGE_BYTES + offset, target * PAGE_BYTES + offset, range_bytes)
         for source, target in zip(sources, targets, strict=True)
         for offset in range(0, PAGE_BYTES, range_bytes)
     ]
@@ -43,7 +49,7 @@ def start(backend: str, device: str, receives: bool) -> tuple[Tensor, Transport]
     pool = torch.empty(POOL_PAGES * PAGE_BYTES, dtype=torch.uint8, device=device)
     pool.view(torch.int64).random_(generator=torch.Generator(device).manual_seed(int(receives)))
     pool[0].item()  # waits for the GPU
-    options = Options(receives=receives, name="benchmark", host=HOST, advertised_host=HOST)
+    options = TransportOptions(receives=receives, name="benchmark", host=HOST, advertised_host=HOST)
     return pool, start_transport(cast(Backend, backend), pool, options)
 
 
@@ -66,11 +72,11 @@ def receive(backend: str, device: str) -> None:
         print(digest(pool, 1), file=answers)
 
 
-def writing(channel: Channel, ranges: list[Range]) -> Callable[[], None]:
+def writing(channel: Channel, ranges: list[ByteRange]) -> Callable[[], None]:
     def move() -> None:
-        outcomes = queue.SimpleQueue[Outcome]()
+        outcomes = queue.SimpleQueue[WriteResult]()
         channel.write(_TICKET, ranges, outcomes.put)
-        assert (outcome := outcomes.get()) == Outcome(), outcome
+        assert (outcome := outcomes.get()) == WriteResult(), outcome
 
     return move
 

@@ -34,7 +34,7 @@ from ..transfer.protocol import (
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
-from .peer import Link, Local
+from .peer import LocalWorker, PrefillPeer
 
 
 def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
@@ -62,7 +62,7 @@ def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
 
 log = logging.getLogger(__name__)
 
-MAX_LINKS = 512
+MAX_PEERS = 512
 _RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
 
 
@@ -70,7 +70,7 @@ _RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
 class _Import:
     room: Room
     request: Request
-    link: Link
+    link: PrefillPeer
     heard_at: float
     checksum: bool
     boot_id: str | None  # of the peer, if the router has named it
@@ -88,7 +88,7 @@ class _Import:
         return self.link.is_to_another_life(self.boot_id)
 
     @property
-    def peer(self) -> Link:
+    def peer(self) -> PrefillPeer:
         return self.link
 
     def is_overdue(self, cutoff: float) -> bool:
@@ -101,7 +101,7 @@ class Importer:
         scheduler: SchedulerInterface,
         accounting: HandoffAccounting,
         shards: RankCoordinator,
-        local: Local,
+        local: LocalWorker,
         vocab_size: int,
         timeout_s: float,
         checksum: bool,
@@ -114,30 +114,30 @@ class Importer:
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._checksum = checksum
-        self._links: dict[Address, Link] = {}
+        self._peers: dict[Address, PrefillPeer] = {}
         self._imports: dict[Room, _Import] = {}
-        self._of_request: dict[Request, _Import] = {}  # until the request is delivered or ended
-        self._line: RequestQueue[_Import] = RequestQueue()  # the queued ones
+        self._by_request: dict[Request, _Import] = {}  # until the request is delivered or ended
+        self._queue: RequestQueue[_Import] = RequestQueue()  # the queued ones
 
     @property
     def is_idle(self) -> bool:
-        return not self._of_request
+        return not self._by_request
 
     def submit(self, request: Request, handoff: Import) -> None:
         room, address = Room(handoff.room, request.attempt), handoff.bootstrap
         if room in self._imports:
             self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
             return
-        if address not in self._links and len(self._links) >= MAX_LINKS:
-            self._scheduler.abort(request, Failure(503, f"this worker has its limit of {MAX_LINKS} peers"))
+        if address not in self._peers and len(self._peers) >= MAX_PEERS:
+            self._scheduler.abort(request, Failure(503, f"this worker has its limit of {MAX_PEERS} peers"))
             return
         now, checksum = self._local.clock(), self._checksum or handoff.checksum
         entry = _Import(room, request, self._link_to(address), now, checksum, handoff.boot_id, changed_at=now)
         if entry.has_wrong_link:
             entry.link.ask_if_ended()
-        self._imports[room] = self._of_request[request] = entry
+        self._imports[room] = self._by_request[request] = entry
         self._scheduler.stages.enter(request, "admission")
-        self._line.add(entry, request.priority, is_retried=request.attempt > 0)
+        self._queue.add(entry, request.priority, is_retried=request.attempt > 0)
 
     def refuse(self, handoff: Import, failure: Failure) -> None:
         stand_in = Request("", [0], Sampling(1))
@@ -146,7 +146,7 @@ class Importer:
         self.cancel(stand_in, failure)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
-        if entry := self._of_request.get(request):
+        if entry := self._by_request.get(request):
             self._fire(entry, Event.FAIL, failure)
 
     def admit(self) -> None:
@@ -157,10 +157,10 @@ class Importer:
         export's own import may be held back in the same way.
         """
         self._scheduler.set_blocked_import(None)
-        if not self._line:
+        if not self._queue:
             return
         suspended = self._accounting.suspended_peers()
-        for entry in list(self._line) if any(suspended.values()) else ():
+        for entry in list(self._queue) if any(suspended.values()) else ():
             if pages := suspended.get(entry.link):
                 problem = f"the pair with the prefill worker at {entry.link.bootstrap} is suspended"
                 self._fire(entry, Event.FAIL, quarantine_failure(problem, pages, "decode"))
@@ -176,12 +176,12 @@ class Importer:
             is_linked = entry.link.up and not entry.has_wrong_link
             return is_linked and entry.link not in suspended and not request.awaits_mask
 
-        while entry := self._line.first(is_ready):
+        while entry := self._queue.first(is_ready):
             cached_pages = admission.reserve(entry.request)
             if cached_pages is None:
                 self._scheduler.set_blocked_import(None if export else entry.request)
                 return
-            self._line.serve(entry)
+            self._queue.serve(entry)
             self._reserve(entry, cached_pages)
 
     def tick(self) -> None:
@@ -194,15 +194,15 @@ class Importer:
                 self._fire(entry, Event.FAIL, Failure(504, reason))
             if entry.state is not State.QUEUED:  # a full queue is thousands of those, which repeat nothing
                 self._fire(entry, Event.TICK)
-            if entry.request in self._of_request:
+            if entry.request in self._by_request:
                 waiting[entry.link].append(entry.room)
-        self._accounting.fail_oversized(self, "decode", (entry.request for entry in self._line))
+        self._accounting.fail_oversized(self, "decode", (entry.request for entry in self._queue))
         in_use = {entry.link for entry in self._imports.values()}
-        for link in list(self._links.values()):
+        for link in list(self._peers.values()):
             if link in in_use or now - link.heard_at <= self._timeout_s:
                 link.beat(waiting[link])
             else:
-                self._links.pop(link.bootstrap).close()
+                self._peers.pop(link.bootstrap).close()
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
@@ -224,7 +224,7 @@ class Importer:
         entry.allowed = True
         self._fire(entry, Event.TICK)
 
-    def _receive(self, link: Link, body: Body) -> None:
+    def _receive(self, link: PrefillPeer, body: Body) -> None:
         if isinstance(body, Heartbeat):
             for room in body.rooms:
                 if (entry := self._imports.get(room)) and entry.link is link:
@@ -250,14 +250,14 @@ class Importer:
                 entry.done = body
                 self._fire(entry, Event.DONE)
 
-    def _link_to(self, address: Address) -> Link:
-        if address not in self._links:
-            self._links[address] = Link(address, self._local, self._receive, self._link_ended)
-        return self._links[address]
+    def _link_to(self, address: Address) -> PrefillPeer:
+        if address not in self._peers:
+            self._peers[address] = PrefillPeer(address, self._local, self._receive, self._link_ended)
+        return self._peers[address]
 
-    def _link_ended(self, link: Link, reason: str) -> None:
-        del self._links[link.bootstrap]
-        for entry in [entry for entry in self._of_request.values() if entry.link is link]:
+    def _link_ended(self, link: PrefillPeer, reason: str) -> None:
+        del self._peers[link.bootstrap]
+        for entry in [entry for entry in self._by_request.values() if entry.link is link]:
             if entry.has_wrong_link:  # so it is still queued
                 entry.link, entry.boot_id = self._link_to(link.bootstrap), None
             else:
@@ -269,7 +269,7 @@ class Importer:
         if entry.state is not before:
             log.debug("room %d: %s", entry.room.number, entry.state.name)
             entry.changed_at = self._local.clock()
-            self._line.remove(entry)
+            self._queue.remove(entry)
             if entry.state is State.ENDED:
                 del self._imports[entry.room]
             if entry.state in _RESERVED_STATES:
@@ -292,7 +292,7 @@ class Importer:
             case Action.DELIVER:
                 self._deliver(entry)
             case Action.END_REQUEST:
-                del self._of_request[entry.request]
+                del self._by_request[entry.request]
                 self._scheduler.abort(entry.request, entry.failure or CANCELLED)
             case Action.REVOKE:
                 assert entry.reserve is not None
@@ -329,7 +329,7 @@ class Importer:
     def _deliver(self, entry: _Import) -> None:
         request, reserve, done = entry.request, entry.reserve, entry.done
         assert reserve is not None and done is not None
-        del self._of_request[request]
+        del self._by_request[request]
         entry.pages = []
         self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
         result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)

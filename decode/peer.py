@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ..common.net.address import Address, reachable_host
 from ..transfer.bootstrap import NoRoute, Route
-from ..transfer.control import Connection, Dialer
-from ..transfer.peer_exit import EndWatch
-from ..transfer.protocol import Body, Hello, Identity, Refused, Room, Target, misfit
+from ..transfer.control import ControlClient, ControlConnection
+from ..transfer.peer_exit import PeerExitWatch
+from ..transfer.protocol import Body, Hello, Identity, Refused, Room, Target, describe_mismatch
 
 log = logging.getLogger(__name__)
 
@@ -16,25 +16,25 @@ _SUSPICIOUS_SILENCE_S = 1.2  # two missed heartbeats
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalWorker:
     """What all links of a worker share."""
 
     identity: Identity
     targets: list[Target]
     stages: int
-    dialer: Dialer
+    dialer: ControlClient
     clock: Callable[[], float]
 
 
-class Link:
+class PrefillPeer:
     """`ended` is called once, when the peer cannot be paired with or its process is known to have ended."""
 
     def __init__(
         self,
         bootstrap: Address,
-        local: Local,
-        receive: Callable[["Link", Body], None],
-        ended: Callable[["Link", str], None],
+        local: LocalWorker,
+        receive: Callable[["PrefillPeer", Body], None],
+        ended: Callable[["PrefillPeer", str], None],
     ) -> None:
         self.bootstrap = bootstrap
         self.up = False  # the peer has answered, so it knows us and can take reservations
@@ -44,8 +44,8 @@ class Link:
         self._ended = ended
         self._targets = local.targets
         self._route: Route | None = None
-        self._connection: Connection | None = None
-        self._other_ranks: EndWatch | None = None  # once rank 0 has ended
+        self._connection: ControlConnection | None = None
+        self._other_ranks: PeerExitWatch | None = None  # once rank 0 has ended
         self._asking = self._closed = False
         local.dialer.look_up(bootstrap, self._found)
 
@@ -75,7 +75,7 @@ class Link:
     def ask_if_ended(self) -> None:
         if self._route is not None and not self._asking:
             self._asking = True
-            self._local.dialer.has_ended(self.bootstrap, self._route.boot_id, self._learn)
+            self._local.dialer.has_exited(self.bootstrap, self._route.boot_id, self._learn)
 
     def close(self) -> None:
         self.up, self._closed = False, True
@@ -88,7 +88,7 @@ class Link:
             return
         if isinstance(found, NoRoute):
             self._end(f"cannot reach the bootstrap server at {self.bootstrap}: {found.reason}")
-        elif reason := misfit(found.identity, self._local.identity):
+        elif reason := describe_mismatch(found.identity, self._local.identity):
             self._end(reason)
         else:
             self._connect(found)
@@ -105,7 +105,7 @@ class Link:
         self._asking = False
         if has_ended and not self._closed:
             assert self._route is not None
-            self._other_ranks = EndWatch(self._route.witnesses, self._local.dialer, self._local.clock)
+            self._other_ranks = PeerExitWatch(self._route.witnesses, self._local.dialer, self._local.clock)
             self._end(f"the prefill worker at {self.bootstrap} has ended")
 
     def _hear(self, body: Body) -> None:

@@ -102,25 +102,25 @@ class EngineLoop:
         self._tiers = tiers
         self._requests = OpenRequests(self._scheduler, sides, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
-        self._unread: dict[bytes, int] = {}  # events that the end of this process could still lose
+        self._unread_events: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._holds_drain: dict[bytes, bool] = {}  # as each client's last ping said
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
         self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
         self._settling = Settling(self._scheduler)
-        self._moved = self._draining = False
+        self._made_progress = self._draining = False
         self._next_tick = 0.0
         reactor.watch(socket.sock, self._read)
 
     def run(self) -> None:
         while True:
-            self.turn()
+            self.run_once()
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
         engine, tiers = self._engine, self._tiers
-        hurry = self._moved or (engine.busy and engine.executor.needs_polling)
+        hurry = self._made_progress or (engine.busy and engine.executor.needs_polling)
         due_at = min(self._next_tick, tiers.due_at) if tiers else self._next_tick
-        changed = self._reactor.poll(0 if hurry else due_at - self._clock()) or self._moved
+        changed = self._reactor.poll(0 if hurry else due_at - self._clock()) or self._made_progress
         if self._clock() >= self._next_tick:
             self._tick()
             changed, self._next_tick = True, self._clock() + TICK_S
@@ -131,10 +131,10 @@ class EngineLoop:
                 side.admit()
             if self._scheduler.outbox:  # an imported first token need not wait for a step's launch
                 self._send_events()
-        self._moved = engine.turn(may_plan=changed)
+        self._made_progress = engine.turn(may_plan=changed)
         if self._scheduler.outbox:
             self._send_events()
-        elif hurry and not (changed or self._moved):
+        elif hurry and not (changed or self._made_progress):
             time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
         if self._settling.asked:
             for client, serial in self._settling.take_answers().items():
@@ -161,9 +161,9 @@ class EngineLoop:
                     self._flushed(client, serial, self._scheduler.pool.flush())
                 case Ping(serial, events_read, watch, holds_drain):
                     self._holds_drain[client] = holds_drain
-                    unread = self._unread.pop(client, 0)
+                    unread = self._unread_events.pop(client, 0)
                     if events_read is not None and unread > events_read:
-                        self._unread[client] = unread - events_read
+                        self._unread_events[client] = unread - events_read
                     self._feed.take_ping(client, watch)
                     spans = self._scheduler.stages.take_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
@@ -197,7 +197,7 @@ class EngineLoop:
     def _send_events(self) -> None:
         for client, events in self._requests.take_events().items():
             if client in self._heard_at:
-                self._unread[client] = self._unread.get(client, 0) + len(events)
+                self._unread_events[client] = self._unread_events.get(client, 0) + len(events)
             self._send(client, Events(events))
 
     def _send(self, client: bytes, message: FromEngine) -> None:
@@ -206,7 +206,7 @@ class EngineLoop:
 
     def _drop_client(self, client: bytes) -> None:
         self._heard_at.pop(client, None)
-        self._unread.pop(client, None)
+        self._unread_events.pop(client, None)
         self._holds_drain.pop(client, None)
         self._shared_sampling.pop(client, None)
         self._feed.forget(client)
@@ -220,7 +220,7 @@ class EngineLoop:
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._requests.count_queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
-        is_needed = self._requests.live or self._unread or self._scheduler.outbox
+        is_needed = self._requests.live or self._unread_events or self._scheduler.outbox
         may_stop = self._draining and not any(self._holds_drain.values())
         drained = may_stop and not is_needed and all(side.is_idle for side in self._sides.values())
         if self._tiers:

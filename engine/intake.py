@@ -18,7 +18,7 @@ from .scheduler.config import SchedulerConfig
 from .scheduler.scheduler import Scheduler
 
 
-def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:
+def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:
     sampling, sample, resumed = submit.sampling, 0, 0
     if submit.resume:
         sample, resumed = submit.resume.sample, submit.resume.output_length
@@ -47,7 +47,9 @@ def request_of(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> 
     )
 
 
-def objection(submit: Submit, request: Request, vocab_size: int, limits: SchedulerConfig) -> Failure | None:
+def validate_request(
+    submit: Submit, request: Request, vocab_size: int, limits: SchedulerConfig
+) -> Failure | None:
     if submit.omits_shared_fields:
         return Failure(503, "the worker lost touch with the request's sender, and has forgotten its batch")
     reason = _unknown_token(submit, vocab_size) or _excess(request, vocab_size, limits.context_length)
@@ -117,8 +119,8 @@ class OpenRequests:
         scheduler.nan_guard.report_failure = self._report_nan_failure
 
     def submit(self, client: bytes, submit: Submit) -> None:
-        request = request_of(submit, client, self._grammars.eos_token_ids)
-        failure = objection(submit, request, self._vocab_size, self._scheduler.config)
+        request = build_request(submit, client, self._grammars.eos_token_ids)
+        failure = validate_request(submit, request, self._vocab_size, self._scheduler.config)
         failure = failure or self._overflow(submit, request)
         if self.live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")

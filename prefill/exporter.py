@@ -28,7 +28,7 @@ from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.sender_states import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED
 from .kv_writes import KvWrites, fits
-from .peers import Peers
+from .peers import DecodePeers
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Exporter:
         scheduler: SchedulerInterface,
         accounting: HandoffAccounting,
         shards: RankCoordinator,
-        peers: Peers,
+        peers: DecodePeers,
         clock: Callable[[], float],
         timeout_s: float,
         checksum: bool,
@@ -78,13 +78,13 @@ class Exporter:
         self._timeout_s = timeout_s
         self._checksum = checksum
         self._exports: dict[Room, _Export] = {}
-        self._of_request: dict[Request, _Export] = {}
+        self._by_request: dict[Request, _Export] = {}
         self._starting: list[_Export] = []
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
 
     @property
     def is_idle(self) -> bool:
-        return all(export.state is State.DRAINING for export in self._of_request.values())
+        return all(export.state is State.DRAINING for export in self._by_request.values())
 
     def submit(self, request: Request, handoff: Export) -> None:
         export = self._find(Room(handoff.room, request.attempt))
@@ -92,7 +92,7 @@ class Exporter:
             self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
             return
         export.request, export.heard_at = request, self._clock()
-        self._of_request[request] = export
+        self._by_request[request] = export
         self._accounting.exports[request] = None
         self._scheduler.stages.enter(request, "reservation")
         request.on_progress = partial(self._progress, export)
@@ -106,7 +106,7 @@ class Exporter:
             self._fire(export, Event.FAIL, failure)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
-        if export := self._of_request.get(request):
+        if export := self._by_request.get(request):
             self._fire(export, Event.FAIL, failure)
 
     def receive(self, peer: str, body: Body) -> None:
@@ -324,7 +324,7 @@ class Exporter:
         self._exports.pop(export.room, None)
         export.shipment = None  # its callbacks refer to the export, and that cycle would keep the prompt
         if export.request is not None:
-            self._of_request.pop(export.request, None)
+            self._by_request.pop(export.request, None)
             self._accounting.exports.pop(export.request, None)
             export.request.on_progress = export.request.on_blocks = None
         self._tombstones[export.room] = export.failure

@@ -11,7 +11,7 @@ from ..engine.request import Request
 from ..transfer.protocol import Reserve, Slots
 from ..transfer.rank_agent import Pages
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
-from .peers import Peer
+from .peers import DecodePeer
 
 # Sending a step's pages block by block takes more ranges, and keeps the step out of the CUDA graphs.
 _MIN_SECONDS_FOR_BLOCKS = 0.005
@@ -31,7 +31,7 @@ class KvWrites:
         self,
         request: Request,
         reserve: Reserve,
-        peer: Peer,
+        peer: DecodePeer,
         checksum: bool,
         scheduler: SchedulerInterface,
         shards: RankCoordinator,

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..transfer.bootstrap import NoRoute
-from ..transfer.control import Dialer
-from ..transfer.peer_exit import EndWatch
-from ..transfer.protocol import Body, Heartbeat, Hello, Identity, Refused, Room, Target, misfit
+from ..transfer.control import ControlClient
+from ..transfer.peer_exit import PeerExitWatch
+from ..transfer.protocol import Body, Heartbeat, Hello, Identity, Refused, Room, Target, describe_mismatch
 from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.reshard import pool_shapes
 
@@ -51,51 +51,51 @@ MAX_PEERS = 1024
 
 
 @dataclass(eq=False)
-class Peer:
+class DecodePeer:
     number: int  # as the shards know it
     ranks: int
     pool_pages: int
     page_bytes: int  # in all its ranks together
-    end: EndWatch
+    end: PeerExitWatch
     rate: LinkRate
     heard_at: float
     rooms: list[Room] = field(default_factory=list)  # as its last `Hello` listed them
 
 
-class Peers:
+class DecodePeers:
     """By boot id, so a restarted worker is a new peer and nothing of its last life is used."""
 
     def __init__(
         self,
         identity: Identity,
         shards: RankCoordinator,
-        dialer: Dialer,
+        dialer: ControlClient,
         send: Callable[[str, Body], bool],
         clock: Callable[[], float],
         timeout_s: float,
     ) -> None:
         self.send = send
-        self.known: dict[str, Peer] = {}
+        self.known: dict[str, DecodePeer] = {}
         self._identity = identity
         self._shards = shards
         self._dialer = dialer
         self._clock = clock
         self._timeout_s = timeout_s
-        self._reaching: set[str] = set()
-        self._lost: list[Peer] = []  # until their writes have settled
+        self._resolving: set[str] = set()
+        self._lost: list[DecodePeer] = []  # until their writes have settled
 
     def hear(self, boot_id: str, hello: Hello) -> bool:
         """False for a worker that is no peer, or not yet."""
         if peer := self.known.get(boot_id):
             peer.heard_at, peer.rooms = self._clock(), hello.rooms
             return True
-        if boot_id in self._reaching:
+        if boot_id in self._resolving:
             return False
-        if reason := misfit(self._identity, hello.identity) or self._objection(hello):
+        if reason := describe_mismatch(self._identity, hello.identity) or self._objection(hello):
             self._refuse(boot_id, reason)
             return False
-        self._reaching.add(boot_id)
-        self._dialer.reach(hello.targets, partial(self._pair, boot_id, hello.stages))
+        self._resolving.add(boot_id)
+        self._dialer.resolve_targets(hello.targets, partial(self._pair, boot_id, hello.stages))
         return False
 
     def beat(self, has_request: Callable[[Room], bool]) -> list[str]:
@@ -120,23 +120,23 @@ class Peers:
             return f"a decode worker's {ranks} ranks cannot form {stages} stages of {layout.layers} layers"
         if not layout.divides_among(ranks // stages):
             return f"a decode worker's {ranks // stages} ranks cannot divide {layout.kv_heads} KV heads"
-        if len(self.known) + len(self._reaching) + len(self._lost) >= MAX_PEERS:
+        if len(self.known) + len(self._resolving) + len(self._lost) >= MAX_PEERS:
             return f"the prefill worker has its limit of {MAX_PEERS} peers"
         return None
 
     def _pair(self, boot_id: str, stages: int, targets: list[Target] | NoRoute) -> None:
-        self._reaching.remove(boot_id)
+        self._resolving.remove(boot_id)
         if isinstance(targets, NoRoute):
             self._refuse(boot_id, f"the prefill worker cannot dial the decode worker: {targets.reason}")
             return
         endpoints = [target.endpoint for target in targets]
         sizes = [shape.layout.page_bytes for shape in pool_shapes(self._shards.layout, len(targets), stages)]
-        self.known[boot_id] = Peer(
+        self.known[boot_id] = DecodePeer(
             number=self._shards.open(endpoints, stages),
             ranks=len(targets),
             pool_pages=min(each.pool_bytes // size for each, size in zip(endpoints, sizes, strict=True)),
             page_bytes=sum(sizes),
-            end=EndWatch([target.witness for target in targets], self._dialer, self._clock),
+            end=PeerExitWatch([target.witness for target in targets], self._dialer, self._clock),
             rate=LinkRate(self._clock),
             heard_at=self._clock(),
         )

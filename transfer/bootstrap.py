@@ -125,11 +125,11 @@ class BootstrapClient:
         """The route's `rank_ip` and its witnesses' hosts are then IP addresses."""
         self._start(self._fetch_route(address), done)
 
-    def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
+    def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
         """The same targets, with IP addresses."""
         self._start(self._reach(targets), done)
 
-    def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
+    def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
         """True only on proof: the port refuses the connection, or answers with another boot id."""
 
         def judge(found: _BootId | NoRoute) -> None:

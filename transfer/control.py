@@ -50,7 +50,7 @@ class ControlServer:
         return zmq_sockets.try_send(self._sock, peer.encode(), encode(Envelope(self._boot_id, peer, body)))
 
 
-class Connection:
+class ControlConnection:
     """Decode's end, to one life of one prefill worker."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Connection:
                 self._receive(envelope.body)
 
 
-class Dialer:
+class ControlClient:
     """Finds and dials peers. Every callback runs on the reactor's thread."""
 
     def __init__(self, boot_id: str, reactor: Reactor, trust: Trust, allowed: AllowedPeers) -> None:
@@ -92,15 +92,15 @@ class Dialer:
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
         self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
 
-    def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
-        self._client.reach(targets, lambda found: self._reactor.post(lambda: done(found)))
+    def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
+        self._client.resolve_targets(targets, lambda found: self._reactor.post(lambda: done(found)))
 
-    def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
-        self._client.has_ended(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))
+    def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
+        self._client.has_exited(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))
 
-    def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
+    def connect(self, route: Route, receive: Callable[[Body], None]) -> ControlConnection:
         """Takes a route from `look_up`, which has checked its addresses and its keys."""
         # One worker may be known by two addresses, so each link has a name of its own under our boot id.
-        return Connection(
+        return ControlConnection(
             route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, self._trust, receive
         )

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from .control import Dialer
+from .control import ControlClient
 from .protocol import Witness
 
 # After a process has ended, what it queued on a device or a network card gets this long to land.
 GRACE_S = 2.0
 
 
-class EndWatch:
-    def __init__(self, witnesses: Iterable[Witness], dialer: Dialer, clock: Callable[[], float]) -> None:
+class PeerExitWatch:
+    def __init__(
+        self, witnesses: Iterable[Witness], dialer: ControlClient, clock: Callable[[], float]
+    ) -> None:
         self._dialer = dialer
         self._clock = clock
         self._asking = dict.fromkeys(witnesses, False)  # those not known to have ended
@@ -26,7 +28,7 @@ class EndWatch:
         for witness, asking in list(self._asking.items()):
             if not asking:
                 self._asking[witness] = True
-                self._dialer.has_ended(witness.address, witness.boot_id, partial(self._learn, witness))
+                self._dialer.has_exited(witness.address, witness.boot_id, partial(self._learn, witness))
         return self.all_ended and self._clock() - self._last_end_at >= GRACE_S
 
     def _learn(self, witness: Witness, ended: bool) -> None:

@@ -34,7 +34,7 @@ class Identity(Struct, frozen=True):
     fingerprint: Fingerprint
 
 
-def misfit(prefill: Identity, decode: Identity) -> str | None:
+def describe_mismatch(prefill: Identity, decode: Identity) -> str | None:
     """Why two workers cannot exchange pages, with both values."""
     if not set(prefill.protocol_versions) & set(decode.protocol_versions):
         return (

@@ -10,7 +10,7 @@ from ..common.kv_layout import KvLayout
 from ..common.net.reactor import Post
 from .protocol import Endpoint
 from .reshard import Flow, PoolShape, flows_between, page_ranges, part_ranges, pool_shapes
-from .transports.interface import Channel, Outcome, Transport
+from .transports.interface import Channel, Transport, WriteResult
 
 TOPIC = b"kv"
 
@@ -144,7 +144,7 @@ class RankAgent:
             return
         ranges = part_ranges(pages.sources, pages.targets, self._shape, theirs, parts, flow.heads)
 
-        def report(outcome: Outcome) -> None:
+        def report(outcome: WriteResult) -> None:
             self._post(lambda: self.answer(Result(write.serial, *outcome, len(ranges))))
 
         channel.write(write.ticket, ranges, report)

@@ -35,7 +35,7 @@ class RankCoordinator:
         self.page_bytes = sum(shape.layout.page_bytes for shape in own.shapes)  # in all ranks together
         self._own = own
         self._serials = itertools.count()
-        self._tallies: dict[int, CommandResult] = {}
+        self._pending: dict[int, CommandResult] = {}
         self._flows: dict[int, list[Flow]] = {}  # by peer
         own.answer = self._count
         own.ranks.listen(reactor, TOPIC, Result, self._count)
@@ -89,11 +89,11 @@ class RankCoordinator:
         self._own.execute(command)
 
     def _await(self, tally: CommandResult) -> int:
-        self._tallies[serial := next(self._serials)] = tally
+        self._pending[serial := next(self._serials)] = tally
         return serial
 
     def _count(self, result: Result) -> None:
-        tally = self._tallies[result.serial]
+        tally = self._pending[result.serial]
         if result.error is not None and tally.error is None:
             tally.error = result.error
             tally.failed(result.error)
@@ -104,5 +104,5 @@ class RankCoordinator:
             tally.ranges += result.ranges
             tally.awaited -= 1
             if tally.awaited == 0:
-                del self._tallies[result.serial]
+                del self._pending[result.serial]
                 tally.done(tally)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..common.distributed.ranks import Place
 from ..common.kv_layout import KvLayout, overlap
-from .transports.interface import Range
+from .transports.interface import ByteRange
 
 
 class PoolShape(NamedTuple):
@@ -73,12 +73,12 @@ def part_ranges(
     theirs: PoolShape,
     parts: Sequence[range],
     heads: range,
-) -> list[Range]:
+) -> list[ByteRange]:
     """Some heads of some parts of blocks of each page: one range a page where both ranks hold the same.
 
     A block that the two hold differently, since a stage ends within it, takes a range for each head.
     """
-    within: list[Range] = []
+    within: list[ByteRange] = []
     for layers in parts:
         alike = ours.block_around(layers) == theirs.block_around(layers) == layers
         for some in [heads] if alike else [range(head, head + 1) for head in heads]:
@@ -86,18 +86,18 @@ def part_ranges(
             if within and source - within[-1].source == target - within[-1].target == within[-1].size:
                 within[-1] = within[-1]._replace(size=within[-1].size + size)
             else:
-                within.append(Range(source, target, size))
+                within.append(ByteRange(source, target, size))
     our_bytes, their_bytes = ours.layout.page_bytes, theirs.layout.page_bytes
     if within[0].size == our_bytes == their_bytes:
         return page_ranges(sources, targets, our_bytes)
     return [
-        Range(source * our_bytes + part.source, target * their_bytes + part.target, part.size)
+        ByteRange(source * our_bytes + part.source, target * their_bytes + part.target, part.size)
         for source, target in zip(sources, targets, strict=True)
         for part in within
     ]
 
 
-def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int) -> list[Range]:
+def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int) -> list[ByteRange]:
     """Pages adjacent on both sides merge, as each range has a cost."""
     starts = [
         index
@@ -105,6 +105,6 @@ def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int)
         if index == 0 or sources[index] - sources[index - 1] != 1 or targets[index] - targets[index - 1] != 1
     ]
     return [
-        Range(sources[start] * page_bytes, targets[start] * page_bytes, (end - start) * page_bytes)
+        ByteRange(sources[start] * page_bytes, targets[start] * page_bytes, (end - start) * page_bytes)
         for start, end in pairwise([*starts, len(sources)])
     ]

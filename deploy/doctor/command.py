@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from ...common.errors import SetupError
-from ...transfer.transports.availability import default_backend, survey
+from ...transfer.transports.availability import default_backend, probe_backends
 from ..process.child import probe_gpus
 from ..process.environment import read_trust
 from ..process.parent import GpusFound
@@ -30,6 +30,6 @@ async def _this_host() -> AsyncIterator[Finding]:
         found, gpu_problem = await probe_gpus(), None
     except SetupError as error:
         found, gpu_problem = GpusFound([]), str(error)
-    backends = await asyncio.to_thread(survey, found.cuda)
+    backends = await asyncio.to_thread(probe_backends, found.cuda)
     for finding in check_host(Host(found.gpus, backends, default_backend(), gpu_problem=gpu_problem)):
         yield finding

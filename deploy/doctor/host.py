@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ...transfer.transports.availability import Usability
+from ...transfer.transports.availability import BackendStatus
 from ...transfer.transports.rdma import nics
 from ..process.parent import Gpu
 from .finding import Finding
@@ -18,7 +18,7 @@ _DMA_BUF_KERNEL = (5, 12)
 @dataclass(frozen=True)
 class Host:
     gpus: Sequence[Gpu]
-    backends: Sequence[Usability]
+    backends: Sequence[BackendStatus]
     default_backend: str
     root: Path = nics.ROOT
     gpu_problem: str | None = None  # why torch cannot use the GPUs that are present

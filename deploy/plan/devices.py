@@ -4,7 +4,7 @@ from functools import partial
 
 from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
 from ...transfer.transports import interface
-from ...transfer.transports.interface import Range, Report
+from ...transfer.transports.interface import ByteRange, WriteCallback
 from ..simulator.lane import StandInLane
 from ..simulator.model import BLOCKS, stand_in_specs
 from ..simulator.network import Node
@@ -105,10 +105,10 @@ class PacedLink:
         self._seconds_per_byte = seconds_per_byte
         self._free_at = 0.0
 
-    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+    def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         duration_s = self._seconds_per_byte * sum(each.size for each in ranges)
         self._free_at = max(self._free_at, self._node.world.now) + duration_s
-        self._node.at(self._free_at, partial(report, interface.Outcome()))
+        self._node.at(self._free_at, partial(report, interface.WriteResult()))
 
     def close(self) -> None:
         """Every write ends by itself."""

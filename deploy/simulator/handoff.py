@@ -5,12 +5,12 @@ from functools import partial
 from ...common.kv_layout import Fingerprint
 from ...common.net.address import Address
 from ...common.protocol.engine import Export, Import, WorkerRole
-from ...decode.peer import Local
+from ...decode.peer import LocalWorker
 from ...engine.handoff_accounting import HandoffAccounting
 from ...engine.scheduler.scheduler import Scheduler
-from ...prefill.peers import Peers
+from ...prefill.peers import DecodePeers
 from ...transfer.bootstrap import Route
-from ...transfer.control import Dialer
+from ...transfer.control import ControlClient
 from ...transfer.protocol import PROTOCOL_VERSIONS, Endpoint, Identity, Target, Witness
 from ...transfer.rank_coordinator import RankCoordinator
 from ..worker.role_switch import Added
@@ -33,7 +33,7 @@ class SimulatedHandoff:
         scheduler: Scheduler,
         shards: RankCoordinator,
         endpoints: list[Endpoint],
-        dialer: Dialer,
+        dialer: ControlClient,
     ) -> None:
         self.sides: dict[type, WatchedExporter | WatchedImporter] = {}
         self._node, self._plan, self._scheduler = node, plan, scheduler
@@ -66,11 +66,11 @@ class SimulatedHandoff:
         witness = Witness(Address(node.host, PORT), node.boot_id)  # its ranks end together
         if role == "decode":
             targets = [Target(endpoint, witness) for endpoint in self._endpoints]
-            local = Local(IDENTITY, targets, self._shards.stages, self._dialer, clock)
+            local = LocalWorker(IDENTITY, targets, self._shards.stages, self._dialer, clock)
             return WatchedImporter(
                 self._scheduler, self._accounting, shards, local, VOCAB_SIZE, timeout_s, checksum
             )
-        peers = Peers(IDENTITY, shards, self._dialer, node.send, clock, timeout_s)
+        peers = DecodePeers(IDENTITY, shards, self._dialer, node.send, clock, timeout_s)
         exporter = WatchedExporter(
             self._scheduler, self._accounting, shards, peers, clock, timeout_s, checksum
         )

@@ -9,7 +9,7 @@ from msgspec.msgpack import Decoder
 from ...common.net.address import Address
 from ...common.protocol.engine import encode
 from ...transfer.bootstrap import LOOKUP_TIMEOUT_S, NoRoute, Route
-from ...transfer.control import Connection, Dialer
+from ...transfer.control import ControlClient, ControlConnection
 from ...transfer.protocol import Body, Heartbeat, Hello, Target
 from .timeline import Process
 from .world import World
@@ -62,7 +62,7 @@ def _carry(source: Node, target: Node, body: Body, receive: Callable[[Body], Non
         target.later(delay_s, partial(receive, body))
 
 
-class _Connection(Connection):
+class _Connection(ControlConnection):
     def __init__(self, name: str, node: Node, server: Node, receive: Callable[[Body], None]) -> None:
         self.node = node
         self._name = name
@@ -81,11 +81,11 @@ class _Connection(Connection):
             self._receive(body)
 
 
-def reaches_the_living(connection: Connection | None) -> bool:
+def reaches_the_living(connection: ControlConnection | None) -> bool:
     return isinstance(connection, _Connection) and connection.server.is_alive
 
 
-class SimulatedDialer(Dialer):
+class SimulatedDialer(ControlClient):
     def __init__(self, node: Node, at_host: Callable[[str], Node], by_boot_id: Callable[[str], Node]) -> None:
         self._node = node
         self._at_host = at_host
@@ -97,7 +97,7 @@ class SimulatedDialer(Dialer):
             address, lambda found: done((found.route or _REFUSED) if isinstance(found, Node) else found)
         )
 
-    def reach(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
+    def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
         witness = targets[0].witness
 
         def judge(found: Node | NoRoute) -> None:
@@ -106,13 +106,13 @@ class SimulatedDialer(Dialer):
 
         self._ask(witness.address, judge, LOOKUP_TIMEOUT_S / 2)
 
-    def has_ended(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
+    def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
         self._ask(
             address,
             lambda found: done(found.boot_id != boot_id if isinstance(found, Node) else found.refused),
         )
 
-    def connect(self, route: Route, receive: Callable[[Body], None]) -> Connection:
+    def connect(self, route: Route, receive: Callable[[Body], None]) -> ControlConnection:
         name = f"{self._node.boot_id}.{next(self._numbers)}"
         return _Connection(name, self._node, self._by_boot_id(route.boot_id), receive)
 

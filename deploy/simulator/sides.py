@@ -5,7 +5,7 @@ from enum import Enum
 
 from ...common.protocol.engine import Failure
 from ...decode.importer import Importer, _Import
-from ...decode.peer import Link
+from ...decode.peer import PrefillPeer
 from ...prefill.exporter import Exporter, _Export
 from ...transfer import receiver_states, sender_states
 from ...transfer.protocol import Body, Done, Room
@@ -33,12 +33,12 @@ class WatchedExporter(Exporter):
         return {
             "rooms of exports": self._exports,
             "exports": [
-                *self._of_request,
+                *self._by_request,
                 *self._starting,
                 *self._accounting.exports,
                 *self._accounting._quarantine,
             ],
-            "peers that have gone": [*gone, *self._peers._lost, *self._peers._reaching],
+            "peers that have gone": [*gone, *self._peers._lost, *self._peers._resolving],
         }
 
     def _fire(self, export: _Export, event: sender_states.Event, failure: Failure | None = None) -> None:
@@ -56,19 +56,19 @@ class WatchedImporter(Importer):
         )
 
     def tables(self) -> dict[str, Sized]:
-        stale = [link for link in self._links.values() if not reaches_the_living(link._connection)]
+        stale = [link for link in self._peers.values() if not reaches_the_living(link._connection)]
         return {
             "rooms of imports": self._imports,
             "imports": [
-                *self._of_request,
-                *self._line,
+                *self._by_request,
+                *self._queue,
                 *self._accounting.reservations,
                 *self._accounting._quarantine,
             ],
             "links that lead nowhere": stale,
         }
 
-    def _receive(self, link: Link, body: Body) -> None:
+    def _receive(self, link: PrefillPeer, body: Body) -> None:
         if isinstance(body, Done) and body.room not in self._imports:  # an ended room is not kept
             _note(self.node, body.room, (receiver_states.State.ENDED, receiver_states.Event.DONE), None)
         super()._receive(link, body)

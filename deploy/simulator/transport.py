@@ -5,7 +5,7 @@ from functools import partial
 
 from ...transfer.peer_exit import GRACE_S
 from ...transfer.protocol import Endpoint
-from ...transfer.transports.interface import CLOSED, REVOKED, Channel, Outcome, Range, Report
+from ...transfer.transports.interface import CLOSED, REVOKED, ByteRange, Channel, WriteCallback, WriteResult
 from .network import Node
 from .oracle import Violation
 from .ranks import SPOILT, Cell, RankPools
@@ -62,9 +62,9 @@ class _Channel:
         self.unsettled: dict[_Write, None] = {}
         self._is_closed = False
 
-    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+    def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         if self._is_closed:
-            report(Outcome(CLOSED))
+            report(WriteResult(CLOSED))
         else:
             _Write(self, ticket, ranges, report).start()
 
@@ -81,7 +81,9 @@ class _Channel:
 
 
 class _Write:
-    def __init__(self, channel: _Channel, ticket: int, ranges: list[Range], report: Report) -> None:
+    def __init__(
+        self, channel: _Channel, ticket: int, ranges: list[ByteRange], report: WriteCallback
+    ) -> None:
         self._source, self._target, self._unsettled = channel.source, channel.target, channel.unsettled
         self._world = channel.source.node.world
         self._ticket = ticket
@@ -116,12 +118,12 @@ class _Write:
             self._read()  # the bytes are on their way, and land unless they are revoked
             self.settle(error)
         else:
-            self._report(Outcome(error, settled=False))
+            self._report(WriteResult(error, settled=False))
 
     def settle(self, error: str | None) -> None:
         if self in self._unsettled:
             del self._unsettled[self]
-            self._report(Outcome(self._error or error))
+            self._report(WriteResult(self._error or error))
 
     def _read(self) -> list[list[Cell]]:
         if self._cells is None:

@@ -167,8 +167,8 @@ class SimulatedWorker(Node):
         loop = self._loop
         try:
             for _ in range(_MOST_TURNS_AT_ONCE):
-                loop.turn()
-                if not loop._moved:
+                loop.run_once()
+                if not loop._made_progress:
                     break
             else:
                 raise Violation(f"{self} spins")
@@ -215,8 +215,8 @@ class SimulatedWorker(Node):
             "cached pages that hold NaN": [*filter(scheduler.pool.has, spoilt)],
             "pages held": range(scheduler.pool.held),
             "rows held": range(scheduler.config.max_running - len(scheduler._free_rows)),
-            "clients that have gone": {*loop._heard_at, *loop._unread} - self.socket.clients.keys(),
-            "commands to ranks": self._shards._tallies,
+            "clients that have gone": {*loop._heard_at, *loop._unread_events} - self.socket.clients.keys(),
+            "commands to ranks": self._shards._pending,
             "tickets": [ticket for transport in self._transports for ticket in transport.tickets],
             **dict(chain(*(side.tables().items() for side in self._handoff.sides.values()))),
         }

@@ -18,21 +18,21 @@ from ...common.net.reactor import Reactor
 from ...common.protocol.engine import Export, Import, WorkerRole
 from ...common.protocol.worker_info import WorkerInfo
 from ...decode.importer import Importer
-from ...decode.peer import Local
+from ...decode.peer import LocalWorker
 from ...engine.handoff_accounting import HandoffAccounting
 from ...engine.loader.load import LoadedRank
 from ...engine.scheduler.scheduler import Scheduler
 from ...prefill.exporter import Exporter
-from ...prefill.peers import Peers
+from ...prefill.peers import DecodePeers
 from ...transfer.bootstrap import Route, serve_bootstrap, serve_witness
 from ...transfer.checksum import Checksums
-from ...transfer.control import ControlServer, Dialer
+from ...transfer.control import ControlClient, ControlServer
 from ...transfer.protocol import PROTOCOL_VERSIONS, Identity, Target, Witness
 from ...transfer.rank_agent import TOPIC, Command, RankAgent
 from ...transfer.rank_coordinator import RankCoordinator
 from ...transfer.reshard import PoolShape
 from ...transfer.transports.availability import default_backend
-from ...transfer.transports.interface import Options
+from ...transfer.transports.interface import TransportOptions
 from ...transfer.transports.registry import check_backend, start_transport
 from .role_switch import Added
 
@@ -60,7 +60,7 @@ class Handoff:
         self._settings, self._ranks, self._trust, self._boot_id = settings, ranks, trust, boot_id
         self._backend = settings.disaggregation_transfer_backend or default_backend()
         ranks.agree({"the transfer backend": self._backend})
-        self._options = Options(
+        self._options = TransportOptions(
             receives=self.first_role == "decode",
             name=boot_id,
             host=bare_host(settings.host),
@@ -92,7 +92,7 @@ class Handoff:
         self._shards = RankCoordinator(self._start_shard(loaded, reactor), reactor)
         self._identity = Identity(PROTOCOL_VERSIONS, self._backend, loaded.fingerprint)
         self._accounting = HandoffAccounting(scheduler, time.monotonic, self._settings.disaggregation_timeout)
-        self._dialer = Dialer(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
+        self._dialer = ControlClient(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
         self._ranks.listen(reactor, _ACCEPT, _Accepting, self._take_answer)
         if self._options.receives:
             self._start_importer(self._targets)
@@ -160,7 +160,7 @@ class Handoff:
         timeout_s, clock = self._settings.disaggregation_timeout, time.monotonic
         checksum = self._settings.disaggregation_enable_kv_checksum
         control = ControlServer(self._control_socket, self._boot_id)
-        peers = Peers(self._identity, self._shards, self._dialer, control.send, clock, timeout_s)
+        peers = DecodePeers(self._identity, self._shards, self._dialer, control.send, clock, timeout_s)
         exporter = Exporter(
             self._scheduler, self._accounting, self._shards, peers, clock, timeout_s, checksum
         )
@@ -192,7 +192,7 @@ class Handoff:
 
     def _start_importer(self, targets: list[Target]) -> None:
         settings = self._settings
-        local = Local(self._identity, targets, self._shards.stages, self._dialer, time.monotonic)
+        local = LocalWorker(self._identity, targets, self._shards.stages, self._dialer, time.monotonic)
         timeout_s, checksum = settings.disaggregation_timeout, settings.disaggregation_enable_kv_checksum
         self.sides[Import] = Importer(
             self._scheduler, self._accounting, self._shards, local, self._vocab_size, timeout_s, checksum

@@ -4,7 +4,7 @@ from support.dispatching import Desk, pools
 from support.pair import Pair
 from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import CacheNews, Sampling, Submit
-from twostroke.engine.intake import request_of
+from twostroke.engine.intake import build_request
 from twostroke.router.routing.prefix_match import Lookup
 
 SEED = chain_seed(cache_salt="tenant")
@@ -36,7 +36,7 @@ def test_the_parts_of_a_seed_cannot_stand_for_each_other():
 
 
 def test_every_sample_has_the_seed():
-    request = request_of(Submit("0", [1], Sampling(40, samples=2), hash_seed=SEED), b"", frozenset())
+    request = build_request(Submit("0", [1], Sampling(40, samples=2), hash_seed=SEED), b"", frozenset())
     assert request.fork(1).hash_seed == SEED
 
 

@@ -18,7 +18,7 @@ from twostroke.common.protocol.registration import Registration
 from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.transfer.bootstrap import Route, _BootId
 from twostroke.transfer.protocol import Envelope
-from twostroke.transfer.transports.rdma.base import Card
+from twostroke.transfer.transports.rdma.base import EngineMetadata
 from twostroke.transfer.transports.rdma.mooncake import _Details
 
 # The type that each channel carries, and its encoding.
@@ -26,7 +26,7 @@ CHANNELS = {
     "to an engine": (ToEngine, msgspec.msgpack),
     "from an engine": (FromEngine, msgspec.msgpack),
     "hand-off control": (Envelope, msgspec.msgpack),
-    "transport contact": (Card, msgspec.msgpack),
+    "transport contact": (EngineMetadata, msgspec.msgpack),
     "mooncake details": (_Details, msgspec.msgpack),
     "GET /server_info": (WorkerInfo, msgspec.json),
     "GET /route": (Route, msgspec.json),

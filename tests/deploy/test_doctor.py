@@ -5,7 +5,7 @@ import pytest
 from support.processes import run
 from twostroke.deploy.doctor.host import Host, check_host
 from twostroke.deploy.process.parent import Gpu
-from twostroke.transfer.transports.availability import Usability
+from twostroke.transfer.transports.availability import BackendStatus
 
 GPU = Gpu("H100", 70 * 2**30, 80 * 2**30, "0000:1b:00.0", kernels="the tuned kernels")
 SOUND = {
@@ -29,7 +29,7 @@ def report(root, changes, mooncake=None):
         if text is not None:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text)
-    backends = [Usability("tcp", None, False), Usability("mooncake", mooncake, not mooncake)]
+    backends = [BackendStatus("tcp", None, False), BackendStatus("mooncake", mooncake, not mooncake)]
     return {each.subject: each for each in check_host(Host([GPU], backends, "mooncake", root))}
 
 

@@ -31,7 +31,7 @@ def test_it_waits_until_every_event_was_read():
     def reply_to(message, is_wanted):
         client.send(encode(message))
         while True:
-            wait_until(lambda: client.poll(0) or loop.turn())
+            wait_until(lambda: client.poll(0) or loop.run_once())
             if is_wanted(reply := decode_from_engine(client.recv())):
                 return reply
 

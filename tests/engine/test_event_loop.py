@@ -112,7 +112,7 @@ def on_a_virtual_clock():
         for message in messages:
             client.send(encode(message))
         while True:
-            wait_until(lambda: (loop.turn(), client.poll(0))[1])
+            wait_until(lambda: (loop.run_once(), client.poll(0))[1])
             if (reply := decode_from_engine(client.recv())) != Events([]):  # a knock on a quiet client's door
                 return reply
 
@@ -120,7 +120,7 @@ def on_a_virtual_clock():
         client.connect(address := f"tcp://127.0.0.1:{port}")
         client.send(encode(Submit("a", [1], Sampling(5))))
         assert answer(0, Ping()).stepping
-        wait_until(lambda: (loop.turn(), engine.busy)[1])
+        wait_until(lambda: (loop.run_once(), engine.busy)[1])
         yield answer
 
 

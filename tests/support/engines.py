@@ -129,7 +129,7 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
     def run():
         with sock:
             while not stop.is_set():
-                loop.turn()
+                loop.run_once()
 
     thread = threading.Thread(target=run)
     thread.start()

@@ -10,7 +10,7 @@ import msgspec
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
-from twostroke.decode.peer import Local
+from twostroke.decode.peer import LocalWorker
 from twostroke.deploy.simulator.handoff import IDENTITY
 from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens, stand_in_specs
 from twostroke.deploy.simulator.ranks import RankPools, shards_over
@@ -18,10 +18,10 @@ from twostroke.engine.event_loop import TICK_S
 from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.request import Request
 from twostroke.prefill.exporter import Exporter
-from twostroke.prefill.peers import Peers
+from twostroke.prefill.peers import DecodePeers
 from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.protocol import Body, Endpoint, Target, Witness
-from twostroke.transfer.transports.interface import REVOKED, Outcome
+from twostroke.transfer.transports.interface import REVOKED, WriteResult
 
 from .stand_ins import StandInConstraint, stand_in_engine
 
@@ -88,7 +88,7 @@ class Pair:
         engine = stand_in_engine(decode_pages, clock, **decode_limits)
         self.decode = Side("decode", engine, sizes[1], stages[1], self._transport, clock)
         self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
-        peers = Peers(IDENTITY, self.prefill.shards, self, self._send_to_decode, clock, TIMEOUT_S)
+        peers = DecodePeers(IDENTITY, self.prefill.shards, self, self._send_to_decode, clock, TIMEOUT_S)
         self.exporter = Exporter(
             self.prefill.scheduler,
             self.prefill.accounting,
@@ -105,7 +105,7 @@ class Pair:
             )
             for rank, witness in enumerate(self.decode.witnesses)
         ]
-        local = Local(decode_identity, targets, stages[1], self, clock)
+        local = LocalWorker(decode_identity, targets, stages[1], self, clock)
         self.importer = Importer(
             self.decode.scheduler,
             self.decode.accounting,
@@ -188,10 +188,10 @@ class Pair:
     def look_up(self, address, done):
         self._lookups.append(lambda: done(self.route))
 
-    def has_ended(self, address, boot_id, done):
+    def has_exited(self, address, boot_id, done):
         self._lookups.append(lambda: done(boot_id in self.ended))
 
-    def reach(self, targets, done):
+    def resolve_targets(self, targets, done):
         self._lookups.append(lambda: done(targets))
 
     def connect(self, route, receive):
@@ -213,12 +213,12 @@ class Pair:
 
         def land():
             if self._revocable and (target, ticket) not in self._tickets:
-                return report(Outcome(REVOKED))
+                return report(WriteResult(REVOKED))
             for each in ranges:
                 self.decode.pools.write(
                     target, each.target, self.prefill.pools.read(source, each.source, each.size)
                 )
-            return report(Outcome())
+            return report(WriteResult())
 
         land.report = report
         self.writes.append(land)
@@ -231,7 +231,7 @@ class Pair:
         def forget():
             self.forgotten += 1
             while self.writes:
-                self.writes.pop().report(Outcome("the peer has ended"))
+                self.writes.pop().report(WriteResult("the peer has ended"))
 
         return SimpleNamespace(
             open=lambda endpoint: SimpleNamespace(

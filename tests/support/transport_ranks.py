@@ -24,7 +24,7 @@ from support.processes import wait_until
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.transfer.protocol import Endpoint
-from twostroke.transfer.transports.interface import Options, Outcome, Range
+from twostroke.transfer.transports.interface import ByteRange, TransportOptions, WriteResult
 from twostroke.transfer.transports.registry import start_transport
 
 PAGE, PAGES, TICKET = 2 * 2**20, 32, 7
@@ -51,7 +51,7 @@ class _Inside:
     """Its methods are those that a test calls on `Rank`."""
 
     def start(self, backend, device, ports, options):
-        options = Options(name="rank", ports=PortRange.parse(ports), **options)
+        options = TransportOptions(name="rank", ports=PortRange.parse(ports), **options)
         self._pool = torch.zeros(POOL_BYTES, dtype=torch.uint8, device=device)
         if not options.receives:
             self._pool.copy_(torch.from_numpy(source_bytes()))
@@ -67,7 +67,9 @@ class _Inside:
 
     def write(self, channel, ranges):
         self._outcomes.append([])
-        self._channels[channel].write(TICKET, [Range(*each) for each in ranges], self._outcomes[-1].append)
+        self._channels[channel].write(
+            TICKET, [ByteRange(*each) for each in ranges], self._outcomes[-1].append
+        )
         return len(self._outcomes) - 1
 
     def reported(self, write):
@@ -144,7 +146,7 @@ class Rank:
         return call
 
     def outcomes(self, write):
-        return [Outcome(*each) for each in self.reported(write)]
+        return [WriteResult(*each) for each in self.reported(write)]
 
     def first_outcome(self, write):
         return wait_until(lambda: self.outcomes(write), what="an outcome")[0]

@@ -15,7 +15,7 @@ from twostroke.common.net.address import ANY_PORT, Address, listen
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.net.zmq_sockets import bind_router
 from twostroke.transfer.bootstrap import BootstrapClient, Route, serve_bootstrap, serve_witness
-from twostroke.transfer.control import ControlServer, Dialer
+from twostroke.transfer.control import ControlClient, ControlServer
 from twostroke.transfer.protocol import Endpoint, Heartbeat, Target, Witness
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
@@ -58,7 +58,7 @@ def test_a_peer_whose_witness_never_answered_is_not_paired_with(client):
     route = Route("boot", IDENTITY, "127.0.0.1", 9, witnesses=[unreachable])
     for found in (
         answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY)),
-        answer_of(client.reach, [Target(Endpoint(0), unreachable)]),
+        answer_of(client.resolve_targets, [Target(Endpoint(0), unreachable)]),
     ):
         assert f"does not answer at {unreachable.address}; open its --disaggregation-control" in found.reason
 
@@ -67,23 +67,25 @@ def test_a_decode_worker_s_kv_address_must_be_allowed():
     client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.1"))
     witness = Witness(serving(serve_witness, "rank"), "rank")
     named, outside = (Target(Endpoint(0, Address(host, 7)), witness) for host in ("localhost", "127.0.0.2"))
-    assert answer_of(client.reach, [named])[0].endpoint.address == Address("127.0.0.1", 7)
-    assert "--allowed-peers" in answer_of(client.reach, [named, outside]).reason
+    assert answer_of(client.resolve_targets, [named])[0].endpoint.address == Address("127.0.0.1", 7)
+    assert "--allowed-peers" in answer_of(client.resolve_targets, [named, outside]).reason
 
 
 def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):
     for address in (serving(serve_witness, "boot"), serving(serve_bootstrap, ROUTE, Trust.parse(OLD))):
-        assert answer_of(client.has_ended, address, "boot") is False
-        assert answer_of(client.has_ended, address, "an earlier one") is True
-    assert answer_of(client.has_ended, Address("127.0.0.1", free_port()), "boot") is True
+        assert answer_of(client.has_exited, address, "boot") is False
+        assert answer_of(client.has_exited, address, "an earlier one") is True
+    assert answer_of(client.has_exited, Address("127.0.0.1", free_port()), "boot") is True
     monkeypatch.setattr("twostroke.transfer.bootstrap.LOOKUP_TIMEOUT_S", 0.1)
     with listen("127.0.0.1", ANY_PORT, "") as silent:
-        assert answer_of(client.has_ended, Address(*silent.getsockname()), "boot") is False
+        assert answer_of(client.has_exited, Address(*silent.getsockname()), "boot") is False
 
 
 def test_the_dialer_answers_on_the_reactors_thread():
     reactor, answers = Reactor(), []
-    Dialer("me", reactor, NO_KEY, ANY_PEER).has_ended(serving(serve_witness, "new"), "old", answers.append)
+    ControlClient("me", reactor, NO_KEY, ANY_PEER).has_exited(
+        serving(serve_witness, "new"), "old", answers.append
+    )
     assert answers == []
     assert reactor.poll(30)
     assert answers == [True]
@@ -99,7 +101,7 @@ def test_workers_that_share_a_key_exchange_control_messages(prefills, decodes):
     with sock:
         server = ControlServer(sock, "boot")
         server.listen(reactor, server.send)
-        dialer = Dialer("me", reactor, Trust.parse(decodes), ANY_PEER)
+        dialer = ControlClient("me", reactor, Trust.parse(decodes), ANY_PEER)
         dialer.look_up(
             serving(serve_bootstrap, Route("boot", IDENTITY, "127.0.0.1", port), trust), routes.append
         )
@@ -131,7 +133,7 @@ def test_an_address_outside_the_list_is_not_dialled_under_any_name():
         for host in ("127.0.0.1", "localhost", "::ffff:127.0.0.1", "2130706433"):
             address = Address(host, bait.getsockname()[1])
             assert "127.0.0.1 is not among --allowed-peers" in answer_of(client.look_up, address).reason
-            assert answer_of(client.has_ended, address, "boot") is False
+            assert answer_of(client.has_exited, address, "boot") is False
         assert select.select([bait], [], [], 0)[0] == []
 
 

@@ -24,7 +24,7 @@ from twostroke.transfer.protocol import (
     Reserve,
     Slots,
 )
-from twostroke.transfer.transports.interface import Outcome
+from twostroke.transfer.transports.interface import WriteResult
 
 
 def test_prefill_holds_nothing_until_decode_has_reserved():
@@ -118,7 +118,7 @@ def test_a_lost_message_is_made_up_for(kind):
 
 def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     pair = Pair()
-    pair.reach = lambda targets, done: done(NoRoute("::1 is not allowed"))
+    pair.resolve_targets = lambda targets, done: done(NoRoute("::1 is not allowed"))
     request, _ = pair.submit(PROMPT)
     pair.run(0.3)
     assert "cannot dial the decode worker: ::1 is not allowed" in pair.failure_of(request).message
@@ -181,7 +181,9 @@ def test_a_refusal_leaves_a_room_in_use_alone():
 
 def test_a_failed_write_ends_in_a_counted_error():
     pair = Pair(revocable=True)
-    pair.write = lambda *arguments: pair.writes.append(lambda: arguments[-1](Outcome("the cable was cut")))
+    pair.write = lambda *arguments: pair.writes.append(
+        lambda: arguments[-1](WriteResult("the cable was cut"))
+    )
     request, _ = pair.submit(PROMPT)
     pair.run(1)
     assert "the cable was cut" in pair.failure_of(request).message

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from twostroke.deploy.doctor.handoff_check import with_advice
-from twostroke.transfer.transports.interface import Options, Range
+from twostroke.transfer.transports.interface import ByteRange, TransportOptions
 from twostroke.transfer.transports.rdma import mooncake, nics, nixl
 from twostroke.transfer.transports.registry import start_transport
 
@@ -41,7 +41,9 @@ def stub_nixl(failing_call):
 @pytest.fixture
 def failure_of_a_write(monkeypatch):
     """Prefill has the NIC mlx5_0 and decode has mlx5_4. Returns the failure as `doctor` shows it."""
-    found = [nics.Nic(name, 1, "Ethernet", 400, nics.Place((), -1), None) for name in ("mlx5_0", "mlx5_4")]
+    found = [
+        nics.Nic(name, 1, "Ethernet", 400, nics.PciLocation((), -1), None) for name in ("mlx5_0", "mlx5_4")
+    ]
     monkeypatch.setattr(nics, "list_nics", lambda root: found)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # the libraries are configured through it
 
@@ -54,12 +56,12 @@ def failure_of_a_write(monkeypatch):
             start_transport(
                 backend,
                 torch.zeros(64, dtype=torch.uint8),
-                Options(receives=receives, name=nic, ib_device=nic, **common),
+                TransportOptions(receives=receives, name=nic, ib_device=nic, **common),
             )
             for nic, receives in (("mlx5_0", False), ("mlx5_4", True))
         )
         channel, outcomes = prefill.open(decode.endpoint), queue.Queue()
-        channel.write(1, [Range(0, 0, 64)], outcomes.put)
+        channel.write(1, [ByteRange(0, 0, 64)], outcomes.put)
         error = outcomes.get(timeout=60).error
         channel.forget()
         return with_advice(f"the KV transfer failed: {error}")

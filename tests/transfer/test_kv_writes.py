@@ -6,7 +6,7 @@ import pytest
 
 from support.pair import PROMPT, SIZES, STAGED, Pair, is_right, stalled_transfer
 from twostroke.deploy.simulator.model import LAYOUT
-from twostroke.transfer.transports.interface import Outcome
+from twostroke.transfer.transports.interface import WriteResult
 
 
 @pytest.mark.parametrize(("sizes", "stages"), [(sizes, (1, 1)) for sizes in SIZES] + STAGED)
@@ -31,7 +31,7 @@ def test_stages_that_decode_s_ranks_cannot_form_are_refused(ranks, stages):
 
 def test_one_rank_s_failed_write_fails_the_hand_off_on_all():
     pair, request = stalled_transfer(revocable=True, sizes=(2, 2))
-    pair.writes.pop().report(Outcome("the cable was cut"))
+    pair.writes.pop().report(WriteResult("the cable was cut"))
     pair.writes_land = True
     pair.run(1)
     assert "the cable was cut" in pair.failure_of(request).message
@@ -41,7 +41,7 @@ def test_one_rank_s_failed_write_fails_the_hand_off_on_all():
 @pytest.mark.parametrize("checksums", [(True, False), (False, True)])
 def test_a_checksum_on_either_side_finds_a_write_that_did_not_land(checksums):
     pair, request = stalled_transfer(sizes=(2, 1), checksums=checksums)
-    pair.writes.pop().report(Outcome())
+    pair.writes.pop().report(WriteResult())
     pair.writes_land = True
     pair.run(1)
     assert "KV pages were damaged on the way" in pair.failure_of(request).message

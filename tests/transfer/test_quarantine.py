@@ -5,7 +5,7 @@ import pytest
 from support.pair import PROMPT, TIMEOUT_S, Pair, is_right, stalled_transfer
 from twostroke.transfer.peer_exit import GRACE_S
 from twostroke.transfer.protocol import Abort
-from twostroke.transfer.transports.interface import Outcome
+from twostroke.transfer.transports.interface import WriteResult
 
 
 def test_neither_a_cancel_nor_any_time_out_frees_pages_under_a_write():
@@ -74,7 +74,7 @@ def test_a_write_that_never_settles_hangs_no_request_of_a_healthy_pair(
     pair.submit([1] * stuck_tokens)
     pair.run(1)
     for write in pair.writes:
-        write.report(Outcome("the connection was reset", settled=False))
+        write.report(WriteResult("the connection was reset", settled=False))
     pair.writes, pair.writes_land = [], True
     pair.run(0.5)
     (first, _), (behind, _) = pair.submit([2] * next_tokens), pair.submit(PROMPT)
@@ -110,7 +110,7 @@ def test_a_silent_writer_is_fenced_only_by_the_end_of_every_rank_and_the_grace_p
 
 def test_a_failure_that_has_not_settled_fails_the_request_and_frees_no_page():
     pair, request = stalled_transfer(sizes=(2, 2))
-    pair.writes[-1].report(Outcome("no progress", settled=False))
+    pair.writes[-1].report(WriteResult("no progress", settled=False))
     pair.run(0.2)
     assert "no progress" in pair.failure_of(request).message
     while pair.writes:

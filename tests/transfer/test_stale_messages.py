@@ -12,7 +12,7 @@ from twostroke.common.net.zmq_sockets import bind_router
 from twostroke.common.protocol.engine import Failure, Import, Sampling, encode
 from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import Route
-from twostroke.transfer.control import Connection, ControlServer
+from twostroke.transfer.control import ControlConnection, ControlServer
 from twostroke.transfer.protocol import Abort, Accepted, Closed, Done, Envelope, Heartbeat, Reserve, Room
 
 FAILURE = Failure(503, "a stale failure")
@@ -137,7 +137,7 @@ def test_a_message_from_or_to_another_life_of_a_worker_is_dropped():
     sock, port = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
     ControlServer(sock, "prefill").listen(reactor, lambda _, body: on_prefill.append(body))
     route, stale, own = Route("prefill", IDENTITY, "127.0.0.1", port), Closed(Room(1, 0)), Closed(Room(2, 0))
-    connection = Connection(route, "decode", reactor, NO_KEY, on_decode.append)
+    connection = ControlConnection(route, "decode", reactor, NO_KEY, on_decode.append)
 
     def wait_for_own(heard):
         wait_until(lambda: (reactor.poll(0.01), own in heard)[1])

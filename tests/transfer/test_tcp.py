@@ -11,7 +11,7 @@ import torch
 from support.processes import wait_until
 from support.relay import Relay
 from twostroke.common.net.address import Address
-from twostroke.transfer.transports.interface import REVOKED, Options, Range
+from twostroke.transfer.transports.interface import REVOKED, ByteRange, TransportOptions
 from twostroke.transfer.transports.registry import start_transport
 from twostroke.transfer.transports.tcp import PIECE_BYTES, pieces
 
@@ -20,7 +20,9 @@ PAGE, PAGES, TICKET = 2**20, 24, 7
 
 def options(receives, timeout_s=10):
     host = "127.0.0.1"
-    return Options(receives=receives, name="us", host=host, advertised_host=host, stall_timeout_s=timeout_s)
+    return TransportOptions(
+        receives=receives, name="us", host=host, advertised_host=host, stall_timeout_s=timeout_s
+    )
 
 
 def random_pool():
@@ -60,7 +62,7 @@ def stack():
 def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
     pair = TcpPair(stack)
     pair.relay.stall_after(PAGE + PAGE // 2)
-    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
+    stalled = write(pair.channel, [ByteRange(0, 0, 8 * PAGE)])
     wait_until(lambda: pair.pool[1, 0] != 0)
     assert pair.target.revoke(TICKET)
     pair.pool.zero_()
@@ -69,7 +71,7 @@ def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
     assert not pair.pool.any()
 
     pair.target.allow(8, [(PAGE, PAGE)])
-    assert write(pair.channel, [Range(0, PAGE, PAGE)], ticket=8)() is None
+    assert write(pair.channel, [ByteRange(0, PAGE, PAGE)], ticket=8)() is None
     assert torch.equal(pair.pool[1], pair.source[0])
     assert pair.relay.connections == 1
 
@@ -80,32 +82,32 @@ def test_nothing_lands_after_a_revoke_and_the_connection_lives_on(stack):
 )
 def test_a_write_outside_its_grant_lands_nowhere(stack, ticket, target, reason):
     pair = TcpPair(stack)
-    assert reason in write(pair.channel, [Range(0, 0, PAGE), Range(0, target, PAGE)], ticket)()
+    assert reason in write(pair.channel, [ByteRange(0, 0, PAGE), ByteRange(0, target, PAGE)], ticket)()
     assert not pair.pool.any()
 
 
 def test_a_cut_connection_is_made_again(stack):
     pair = TcpPair(stack)
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+    assert write(pair.channel, [ByteRange(0, 0, PAGE)])() is None
     pair.relay.cut()
-    assert write(pair.channel, [Range(PAGE, PAGE, PAGE)])() is None
+    assert write(pair.channel, [ByteRange(PAGE, PAGE, PAGE)])() is None
     assert torch.equal(pair.pool[:2], pair.source[:2])
 
 
 def test_a_link_that_stops_moving_fails_all_its_writes_after_one_time_out(stack):
     pair = TcpPair(stack, timeout_s=0.5)
     pair.relay.stall_after(100)
-    writes = [write(pair.channel, [Range(0, 0, 8 * PAGE)]) for _ in range(5)]
+    writes = [write(pair.channel, [ByteRange(0, 0, 8 * PAGE)]) for _ in range(5)]
     assert all("timed out" in outcome() for outcome in writes)
     assert pair.relay.connections == 1
     pair.relay.resume()
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+    assert write(pair.channel, [ByteRange(0, 0, PAGE)])() is None
 
 
 def test_closing_settles_a_stalled_write(stack):
     pair = TcpPair(stack, timeout_s=600)
     pair.relay.stall_after(100)
-    stalled = write(pair.channel, [Range(0, 0, 8 * PAGE)])
+    stalled = write(pair.channel, [ByteRange(0, 0, 8 * PAGE)])
     wait_until(lambda: pair.relay.stalled)
     pair.channel.close()
     assert stalled() is not None
@@ -116,14 +118,14 @@ def test_junk_on_the_port_is_dropped(stack):
     with socket.create_connection(("127.0.0.1", pair.target.endpoint.address.port)) as junk:
         junk.sendall(b"x" * 16)
         assert junk.recv(1) == b""
-    assert write(pair.channel, [Range(0, 0, PAGE)])() is None
+    assert write(pair.channel, [ByteRange(0, 0, PAGE)])() is None
 
 
 def test_only_a_peer_with_the_endpoints_secret_gets_in(stack):
     pair = TcpPair(stack)
     guessed = msgspec.structs.replace(pair.target.endpoint, details=bytes(16))
     with contextlib.closing(start_transport("tcp", pair.source, options(False)).open(guessed)) as channel:
-        assert "did not let us in" in write(channel, [Range(0, 0, PAGE)])()
+        assert "did not let us in" in write(channel, [ByteRange(0, 0, PAGE)])()
     assert not pair.pool.any()
 
 
@@ -138,7 +140,7 @@ def test_the_receiver_checks_ranges_whatever_size_the_sender_takes_its_pool_for(
     pair = TcpPair(stack)
     endless = msgspec.structs.replace(pair.target.endpoint, pool_bytes=2**63 - 1)
     with contextlib.closing(start_transport("tcp", pair.source, options(False)).open(endless)) as channel:
-        assert "peer reserved" in write(channel, [Range(0, 0, PAGE), Range(0, 2**62, PAGE)])()
+        assert "peer reserved" in write(channel, [ByteRange(0, 0, PAGE), ByteRange(0, 2**62, PAGE)])()
     assert not pair.pool.any()
 
 

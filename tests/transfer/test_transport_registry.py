@@ -16,19 +16,19 @@ from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.transfer.transports import availability
 from twostroke.transfer.transports.availability import default_backend
-from twostroke.transfer.transports.interface import Options, Range
+from twostroke.transfer.transports.interface import ByteRange, TransportOptions
 from twostroke.transfer.transports.rdma import imports, nics
-from twostroke.transfer.transports.rdma.base import Pace
+from twostroke.transfer.transports.rdma.base import BatchLimits
+from twostroke.transfer.transports.rdma.data_path import choose_data_path
 from twostroke.transfer.transports.rdma.ports import PortNeeds, ease_restart
-from twostroke.transfer.transports.rdma.route import choose_route
 from twostroke.transfer.transports.registry import check_backend, start_transport
 
-NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.Place((), 0), None)
+NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.PciLocation((), 0), None)
 
 
 def options(host="127.0.0.1", ports="0", **others):
     given = {"receives": True, "advertised_host": host} | others
-    return Options(name="us", host=host, ports=PortRange.parse(ports), **given)
+    return TransportOptions(name="us", host=host, ports=PortRange.parse(ports), **given)
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_missing_library_names_its_extra(installed, library, cuda, extra):
 
 
 def test_the_survey_tries_the_real_libraries_and_imports_neither_them_nor_torch():
-    problems = {found.backend: found.problem for found in availability.survey(None)}
+    problems = {found.backend: found.problem for found in availability.probe_backends(None)}
     assert "needs a GPU" in problems.pop("cuda-ipc")
     assert problems == {"tcp": None, "mooncake": None, "nixl": None}
     script = (
@@ -129,15 +129,17 @@ def test_what_a_library_cannot_honour_is_refused(alone, backend, given, reason):
         check_backend(backend, False, options(**given))
 
 
-@pytest.mark.parametrize(("reuses", "for_library", "for_gate"), [(1, 1, 0), (0, 1, 0), (0, 0, 1)])
-def test_a_port_that_an_old_connection_holds_is_waited_for(alone, caplog, reuses, for_library, for_gate):
+@pytest.mark.parametrize(("reuses", "engine_ports", "listener_ports"), [(1, 1, 0), (0, 1, 0), (0, 0, 1)])
+def test_a_port_that_an_old_connection_holds_is_waited_for(
+    alone, caplog, reuses, engine_ports, listener_ports
+):
     with socket.create_server(("127.0.0.1", 9000)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses)
         client = socket.create_connection(("127.0.0.1", 9000))
         with listener.accept()[0] as served:
             served.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, 2)  # seconds in FIN_WAIT2
     with client, socket.socket() as next_life:
-        PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", for_library, for_gate).wait()
+        PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", engine_ports, listener_ports).wait()
         next_life.bind(("127.0.0.1", 9000))
     assert "waiting up to a minute" in caplog.text
 
@@ -161,7 +163,7 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
 def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
     with namespaces.linked_pair() as (near, _), near.entered():
         cases = [(near.host, True, [NIC]), ("::1", True, []), ("::1", False, []), ("::", True, [])]
-        paths = [choose_route(options(host), on_gpu, found).path for host, on_gpu, found in cases]
+        paths = [choose_data_path(options(host), on_gpu, found).path for host, on_gpu, found in cases]
     assert paths == ["rdma", "nvlink", "tcp", "tcp"]
 
 
@@ -173,9 +175,9 @@ def test_a_wildcard_among_several_addresses_takes_that_of_the_default_route(alon
     for name in ("one", "two"):
         alone.run("ip", "link", "show", name)
     with pytest.raises(SetupError, match=r"10\.0\.1\.1.*--advertise-host"):
-        choose_route(options("0.0.0.0"), False, [])
+        choose_data_path(options("0.0.0.0"), False, [])
     alone.run("ip", "route", "add", "default", "dev", "two")
-    assert choose_route(options("0.0.0.0"), False, []).ip == "10.0.2.1"
+    assert choose_data_path(options("0.0.0.0"), False, []).ip == "10.0.2.1"
 
 
 def test_mooncake_names_both_ip_versions_when_they_differ():
@@ -189,8 +191,12 @@ def test_mooncake_names_both_ip_versions_when_they_differ():
 
 
 def test_batches_keep_within_their_limits_and_lose_no_byte():
-    ranges = [Range(0, 100, 25), Range(40, 0, 0), *(Range(50 + n, 200 + 2 * n, 1) for n in range(4))]
-    assert list(Pace(batch_bytes=10, batch_ranges=3, batches_in_flight=1).batches(ranges)) == [
+    ranges = [
+        ByteRange(0, 100, 25),
+        ByteRange(40, 0, 0),
+        *(ByteRange(50 + n, 200 + 2 * n, 1) for n in range(4)),
+    ]
+    assert list(BatchLimits(batch_bytes=10, batch_ranges=3, batches_in_flight=1).batches(ranges)) == [
         [(0, 100, 10)],
         [(10, 110, 10)],
         [(20, 120, 5), (50, 200, 1), (51, 202, 1)],

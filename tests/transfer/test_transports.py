@@ -15,12 +15,12 @@ from support import namespaces
 from support.processes import wait_until
 from support.transport_ranks import PAGE, PAGES, POOL_BYTES, core_shares, digest_after, start_rank
 from twostroke.transfer.reshard import page_ranges
-from twostroke.transfer.transports.interface import Outcome, Range
+from twostroke.transfer.transports.interface import ByteRange, WriteResult
 from twostroke.transfer.transports.rdma.nics import usable_nics
 
 LIBRARIES = ("mooncake", "nixl")
-LANDED = Outcome()
-ONE_PAGE, WHOLE_POOL = [Range(PAGE, 0, PAGE)], [Range(0, 0, POOL_BYTES)]
+LANDED = WriteResult()
+ONE_PAGE, WHOLE_POOL = [ByteRange(PAGE, 0, PAGE)], [ByteRange(0, 0, POOL_BYTES)]
 SLOW_BYTES_PER_S = 16e6
 STALL_TIMEOUT_S = 2.0
 
@@ -81,9 +81,9 @@ def scattered():
     """Whole pages in a shuffled order, a range that spans pages, and 3,000 small ranges of odd sizes."""
     rng = random.Random(0)
     pages = page_ranges(rng.sample(range(PAGES), 8), rng.sample(range(8), 8), PAGE)
-    long = [Range(3, 8 * PAGE + 5, 5 * PAGE + 1), Range(0, 0, 0)]
+    long = [ByteRange(3, 8 * PAGE + 5, 5 * PAGE + 1), ByteRange(0, 0, 0)]
     slots = rng.sample(range(14 * PAGE, POOL_BYTES, 2**13), 3000)
-    small = [Range(rng.randrange(POOL_BYTES - 2**13), slot, rng.randint(1, 2**13)) for slot in slots]
+    small = [ByteRange(rng.randrange(POOL_BYTES - 2**13), slot, rng.randint(1, 2**13)) for slot in slots]
     return pages, long, small
 
 
@@ -130,7 +130,7 @@ def test_a_library_on_a_wildcard_names_its_address_on_the_link(connect, linked):
 @every_kind
 def test_a_write_outside_a_pool_or_after_closing_moves_nothing(connect, alone):
     sender, receiver, channel = connect(alone, alone)
-    for outside in (Range(0, POOL_BYTES - 1, 2), Range(POOL_BYTES - 1, 0, 2), Range(0, -1, 2)):
+    for outside in (ByteRange(0, POOL_BYTES - 1, 2), ByteRange(POOL_BYTES - 1, 0, 2), ByteRange(0, -1, 2)):
         assert "outside" in sender.settled(sender.write(channel, [*ONE_PAGE, outside])).error
     sender.close(channel)
     assert "closed" in sender.settled(sender.write(channel, ONE_PAGE)).error

@@ -8,22 +8,24 @@ from .rdma import imports
 from .rdma.nics import usable_nics
 
 
-class Usability(NamedTuple):
+class BackendStatus(NamedTuple):
     backend: Backend
     problem: str | None  # why it is not usable, and what to install
     rdma: bool  # it is usable, and would use a NIC
 
 
-def survey(cuda: int | None) -> list[Usability]:
+def probe_backends(cuda: int | None) -> list[BackendStatus]:
     """`cuda` is the major version of CUDA that torch was built for, or None without a GPU."""
     found = []
     for backend in get_args(Backend):
         try:
             require_usable(backend, cuda)
         except SetupError as error:
-            found.append(Usability(backend, str(error), False))
+            found.append(BackendStatus(backend, str(error), False))
         else:
-            found.append(Usability(backend, None, backend in ("mooncake", "nixl") and bool(usable_nics())))
+            found.append(
+                BackendStatus(backend, None, backend in ("mooncake", "nixl") and bool(usable_nics()))
+            )
     return found
 
 

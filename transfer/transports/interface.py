@@ -12,13 +12,13 @@ REVOKED = "the peer revoked the write"
 CLOSED = "the link to the peer is closed"
 
 
-class Range(NamedTuple):
+class ByteRange(NamedTuple):
     source: int
     target: int
     size: int
 
 
-def require_inside(ranges: list[Range], source_bytes: int, target_bytes: int) -> None:
+def require_inside(ranges: list[ByteRange], source_bytes: int, target_bytes: int) -> None:
     for source, target, size in ranges:
         if not (size >= 0 and 0 <= source <= source_bytes - size and 0 <= target <= target_bytes - size):
             raise OSError(
@@ -27,17 +27,17 @@ def require_inside(ranges: list[Range], source_bytes: int, target_bytes: int) ->
             )
 
 
-class Outcome(NamedTuple):
+class WriteResult(NamedTuple):
     error: str | None = None  # None if every byte landed
     # The source is not read any more, and nothing lands once the receiver has revoked the ticket.
     settled: bool = True
 
 
-Report = Callable[[Outcome], None]
+WriteCallback = Callable[[WriteResult], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class TransportOptions:
     receives: bool  # peers write into this pool from the start; otherwise it is only read
     name: str  # of one life of one rank
     host: str  # to listen on; may be a wildcard
@@ -51,7 +51,7 @@ class Options:
 class Channel(Protocol):
     """Writes from our pool into one peer's. No call blocks, and a slow peer delays no other."""
 
-    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+    def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         """Reports, on any thread, one settled outcome. A failure that has not settled may come before it.
 
         A write that cannot be cancelled settles only when it completes, or after `forget`.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from ...common.net.address import Address, listen
 from ..protocol import Endpoint
-from .interface import Options
+from .interface import TransportOptions
 from .rdma.ports import FLAG
 
 log = logging.getLogger(__name__)
@@ -57,10 +57,10 @@ def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
-class Gate:
+class KvListener:
     """Runs `serve` on a thread of its own for each peer."""
 
-    def __init__(self, options: Options, serve: Callable[[socket.socket], None]) -> None:
+    def __init__(self, options: TransportOptions, serve: Callable[[socket.socket], None]) -> None:
         self._serve = serve
         self._timeout_s = options.stall_timeout_s
         self._secret = secrets.token_bytes(_SECRET_BYTES)

@@ -12,10 +12,10 @@ from ...common.errors import SetupError
 from ...common.net.address import listen
 from .availability import default_backend, require_usable
 from .cuda_ipc import driver
-from .interface import Options, Transport
+from .interface import Transport, TransportOptions
 from .rdma import mooncake, nics, nixl, ports
-from .rdma.route import choose_route
-from .rdma.transport import LibraryTransport
+from .rdma.data_path import choose_data_path
+from .rdma.transport import RdmaTransport
 from .tcp import TcpTransport
 
 __all__ = ["check_backend", "default_backend", "start_transport"]
@@ -25,21 +25,21 @@ log = logging.getLogger(__name__)
 _PORT_NEEDS = {"mooncake": mooncake.port_needs, "nixl": nixl.port_needs}
 
 
-def check_backend(backend: Backend, on_gpu: bool, options: Options) -> None:
+def check_backend(backend: Backend, on_gpu: bool, options: TransportOptions) -> None:
     """Raises what can be known before the model loads."""
     require_usable(backend, _cuda_version(on_gpu))
     if backend in _PORT_NEEDS:
         found = (
             nics.usable_nics() if options.ib_device is None else nics.named_nics(options.ib_device, on_gpu)
         )
-        _PORT_NEEDS[backend](options, choose_route(options, on_gpu, found)).check()
+        _PORT_NEEDS[backend](options, choose_data_path(options, on_gpu, found)).check()
         return
     _refuse_rdma_flags(backend, options)
     if backend == "tcp" and options.receives:
         listen(options.host, options.ports, ports.FLAG).close()
 
 
-def start_transport(backend: Backend, pool: Tensor, options: Options) -> Transport:
+def start_transport(backend: Backend, pool: Tensor, options: TransportOptions) -> Transport:
     if backend in _PORT_NEEDS:
         return _start_library(backend, pool, options)
     _refuse_rdma_flags(backend, options)
@@ -53,13 +53,13 @@ def start_transport(backend: Backend, pool: Tensor, options: Options) -> Transpo
     return transport
 
 
-def _start_library(name: Backend, pool: Tensor, options: Options) -> Transport:
-    route = choose_route(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
+def _start_library(name: Backend, pool: Tensor, options: TransportOptions) -> Transport:
+    route = choose_data_path(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
     _PORT_NEEDS[name](options, route).wait()
     library = mooncake.Mooncake if name == "mooncake" else nixl.Nixl
     start = partial(library, pool, options, route, _cuda_version(pool.is_cuda))
     with torch.cuda.device(pool.device) if pool.is_cuda else nullcontext():
-        transport = LibraryTransport(start, pool, options, route)
+        transport = RdmaTransport(start, pool, options, route)
     where = ", ".join(nic.name for nic in route.nics) or route.ip
     log.info(
         "KV pages move over %s, with %s at %s (TCP ports %s)", route.path, name, where, list(transport.ports)
@@ -73,7 +73,7 @@ def _start_library(name: Backend, pool: Tensor, options: Options) -> Transport:
     return transport
 
 
-def _refuse_rdma_flags(backend: Backend, options: Options) -> None:
+def _refuse_rdma_flags(backend: Backend, options: TransportOptions) -> None:
     if options.require_rdma or options.ib_device is not None:
         flag = "--require-rdma" if options.require_rdma else nics.FLAG
         missing = "" if nics.usable_nics() else ", and this host has no usable RDMA NIC"

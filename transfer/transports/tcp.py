@@ -22,8 +22,8 @@ from torch import Tensor
 
 from ..protocol import Endpoint
 from ..side_stream import SideStream
-from .interface import CLOSED, Channel, Options, Range, require_inside
-from .listener import Gate, dial, receive
+from .interface import CLOSED, ByteRange, Channel, TransportOptions, require_inside
+from .listener import KvListener, dial, receive
 from .threaded import ThreadedChannel
 
 PIECE_BYTES = 4 * 2**20
@@ -56,7 +56,7 @@ def skip(buffers: list[memoryview], size: int) -> list[memoryview]:
     return []
 
 
-class Window:
+class StagingBuffer:
     """For one thread, and one piece at a time. Its copies run beside the engine's kernels."""
 
     def __init__(self, pool: Tensor) -> None:
@@ -114,7 +114,7 @@ def _send(sock: socket.socket, buffers: list[memoryview], timeout_s: float) -> N
 
 class _TcpWriter:
     def __init__(self, pool: Tensor, endpoint: Endpoint, stall_timeout_s: float) -> None:
-        self._window = Window(pool)
+        self._window = StagingBuffer(pool)
         self._pool_bytes = pool.nbytes
         self._endpoint = endpoint
         self._timeout_s = stall_timeout_s
@@ -128,7 +128,7 @@ class _TcpWriter:
         if self._interrupted:
             raise OSError(CLOSED)
 
-    def write(self, ticket: int, ranges: list[Range]) -> bool:
+    def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
         require_inside(ranges, self._pool_bytes, self._endpoint.pool_bytes)
         try:
             answer = self._exchange(ticket, ranges)
@@ -150,7 +150,7 @@ class _TcpWriter:
             self._sock = None
             sock.close()
 
-    def _exchange(self, ticket: int, ranges: list[Range]) -> bytes:
+    def _exchange(self, ticket: int, ranges: list[ByteRange]) -> bytes:
         assert self._sock is not None
         header = _PAIR.pack(ticket, len(ranges)) + b"".join(_PAIR.pack(r.target, r.size) for r in ranges)
         try:
@@ -179,7 +179,7 @@ class _Grant:
 class _TcpReader:
     def __init__(self, sock: socket.socket, pool: Tensor, grants: dict[int, _Grant]) -> None:
         self._sock = sock
-        self._window = Window(pool)
+        self._window = StagingBuffer(pool)
         self._grants = grants
         self._discard = memoryview(bytearray(PIECE_BYTES // 16))
         self._readable = select.poll()
@@ -221,7 +221,7 @@ class _TcpReader:
 class TcpTransport:
     path = "tcp"
 
-    def __init__(self, pool: Tensor, options: Options) -> None:
+    def __init__(self, pool: Tensor, options: TransportOptions) -> None:
         self.endpoint = Endpoint(pool.nbytes)
         self.ports: tuple[int, ...] = ()
         self._pool = pool
@@ -232,7 +232,7 @@ class TcpTransport:
 
     def accept_writes(self) -> None:
         if self.endpoint.address is None:
-            gate = Gate(self._options, lambda sock: _TcpReader(sock, self._pool, self._grants).run())
+            gate = KvListener(self._options, lambda sock: _TcpReader(sock, self._pool, self._grants).run())
             self.endpoint = gate.endpoint(self._pool.nbytes, self._options.advertised_host)
             self.ports = (gate.port,)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-from .interface import CLOSED, REVOKED, Outcome, Range, Report
+from .interface import CLOSED, REVOKED, ByteRange, WriteCallback, WriteResult
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ class Writer(Protocol):
     def connect(self) -> None:
         """Does nothing if it is connected."""
 
-    def write(self, ticket: int, ranges: list[Range]) -> bool:
+    def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
         """False if the peer has revoked the ticket."""
 
     def interrupt(self) -> None: ...
@@ -31,12 +31,12 @@ class ThreadedChannel:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._closed = False
-        self._queue: SimpleQueue[tuple[int, list[Range], Report] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[int, list[ByteRange], WriteCallback] | None] = SimpleQueue()
         threading.Thread(target=self._run, name="kv-writer", daemon=True).start()
 
-    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+    def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         if self._closed:
-            report(Outcome(CLOSED))
+            report(WriteResult(CLOSED))
         else:
             self._queue.put((ticket, ranges, report))
 
@@ -56,15 +56,15 @@ class ThreadedChannel:
             ticket, ranges, report = job
             if self._closed or doomed:
                 doomed = max(0, doomed - 1)
-                report(Outcome(failure or CLOSED))
+                report(WriteResult(failure or CLOSED))
                 continue
             failure = self._attempt(ticket, ranges)
             if failure not in (None, REVOKED):
                 doomed = self._queue.qsize()  # or each would wait out its own time-out on the same dead link
-            report(Outcome(failure))
+            report(WriteResult(failure))
         self._writer.disconnect()
 
-    def _attempt(self, ticket: int, ranges: list[Range]) -> str | None:
+    def _attempt(self, ticket: int, ranges: list[ByteRange]) -> str | None:
         try:
             self._writer.connect()
             return None if self._writer.write(ticket, ranges) else REVOKED

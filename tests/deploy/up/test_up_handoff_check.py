@@ -23,11 +23,12 @@ import quick_start
 
 broken = os.environ["BROKEN_BACKEND"]
 if "up" in sys.orig_argv:
-    from twostroke.deploy import cluster_plan
+    from twostroke.deploy.up import placement
 
-    cluster_plan._backend = lambda settings, *_: settings.disaggregation_transfer_backend or broken
+    placement._backend = lambda settings, *_: settings.disaggregation_transfer_backend or broken
 elif "twostroke.deploy.worker.main" in sys.orig_argv:
-    from twostroke.transfer.transports import library_writer, tcp
+    from twostroke.transfer.transports import tcp
+    from twostroke.transfer.transports.rdma import writer
 
     def refuse(*_):
         raise OSError("this path is broken")
@@ -35,7 +36,7 @@ elif "twostroke.deploy.worker.main" in sys.orig_argv:
     if broken == "tcp":
         tcp.dial = refuse
     else:
-        library_writer.LibraryWriter.write = lambda *_: True  # it reports success, and moves nothing
+        writer.RdmaWriter.write = lambda *_: True  # it reports success, and moves nothing
 """
 
 

@@ -16,7 +16,7 @@ from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.loader.tensor_reader import least_error_scales, weight_bytes
 from twostroke.engine.models.config import read_model
 from twostroke.engine.quantization.config import AT_LOAD
-from twostroke.transfer.protocol import Identity, misfit
+from twostroke.transfer.protocol import Identity, describe_mismatch
 
 QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
 USUAL_BLOCKS = LAYOUTS["fp8 blocks"]._replace(
@@ -125,7 +125,7 @@ def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(
         for more in ({"kv_cache_dtype": "bfloat16"}, {"quantization": "fp8"} | FP8_KV)
     )
     assert len(fp8.kv) // 2 == len(plain.kv)
-    assert misfit(*(Identity((1,), "tcp", each.fingerprint) for each in (plain, fp8))) == (
+    assert describe_mismatch(*(Identity((1,), "tcp", each.fingerprint) for each in (plain, fp8))) == (
         "the workers do not match: quantization is none on prefill and fp8 on decode; "
         "kv_cache_dtype is auto on prefill and fp8_e4m3 on decode"
     )

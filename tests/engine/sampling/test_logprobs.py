@@ -16,7 +16,7 @@ from twostroke.common.protocol.engine import (
     unpack_logprobs,
 )
 from twostroke.deploy.simulator.model import stand_in_specs
-from twostroke.engine.intake import objection, request_of
+from twostroke.engine.intake import build_request, validate_request
 from twostroke.engine.sampling.logprobs import ROWS_AT_ONCE
 from twostroke.engine.scheduler.config import SchedulerConfig
 
@@ -120,9 +120,9 @@ def test_an_embedding_takes_nothing_that_it_cannot_honour(tight):
 def test_too_many_prompt_logprobs_are_refused():
     def failure(prompt_from):
         submit = Submit("", [1] * 4098, Sampling(1, scoring=Scoring(128, (1,) * 127, prompt_from)))
-        return objection(
+        return validate_request(
             submit,
-            request_of(submit, b"", frozenset()),
+            build_request(submit, b"", frozenset()),
             VOCAB_SIZE,
             SchedulerConfig(stand_in_specs(page_size=16), 8192, 1, 1, 0),
         )

@@ -8,7 +8,7 @@ from twostroke.common.observability.request_timing import TraceMark
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
 from twostroke.engine.scheduler.timing import MAX_UNSENT_SPANS
-from twostroke.transfer.transports.interface import Outcome
+from twostroke.transfer.transports.interface import WriteResult
 
 MARK = TraceMark(bytes(16), bytes(8), 0)
 
@@ -54,7 +54,7 @@ def test_a_failed_hand_off_is_logged_with_the_requests_id_and_leaves_its_stages(
     for request in pair.submit(PROMPT):
         request.rid = "mine"
     pair.run(1)
-    pair.writes.pop().report(Outcome("the link broke"))
+    pair.writes.pop().report(WriteResult("the link broke"))
     pair.run(1)
     assert [record.fields for record in caplog.records if "failed" in record.message] == [
         {"request_id": "mine"}

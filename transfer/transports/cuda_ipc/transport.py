@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ...protocol import Endpoint
-from ..interface import Channel, Options, Range, require_inside
+from ..interface import ByteRange, Channel, TransportOptions, require_inside
 from ..threaded import ThreadedChannel
 from . import driver
 from .copy_kernel import ALIGNMENT_BYTES, copy_ranges
@@ -23,7 +23,7 @@ class CudaIpcTransport:
     path = "cuda-ipc"
     ports: tuple[int, ...] = ()
 
-    def __init__(self, pool: Tensor, options: Options) -> None:
+    def __init__(self, pool: Tensor, options: TransportOptions) -> None:
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
         copy_ranges(np.zeros((1, 3), np.int64), pool.device)  # or the first write would wait for the compiler
@@ -81,7 +81,7 @@ class _IpcWriter:
                     f"cuda-ipc needs both workers on one machine, with linked GPUs: {error}"
                 ) from None
 
-    def write(self, ticket: int, ranges: list[Range]) -> bool:
+    def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
         assert self._base is not None
         ours, theirs = self._pool.data_ptr(), self._base + self._offset
         require_inside(ranges, self._pool.nbytes, self._endpoint.pool_bytes)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from ....common.net.address import Port
 from ....common.protocol.engine import Count, Int63
-from ..interface import Range
+from ..interface import ByteRange
 
 SCRATCH_BYTES = 8
 RAIL_ADVICE = (
@@ -19,7 +19,7 @@ RAIL_ADVICE = (
 Poll = Callable[[], bool]
 
 
-class Card(Struct, frozen=True):
+class EngineMetadata(Struct, frozen=True):
     """What a receiver tells the peers that have passed its gate."""
 
     path: Annotated[str, Meta(max_length=16)]
@@ -32,52 +32,52 @@ class Card(Struct, frozen=True):
     nics: Annotated[tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=256)] = ()
 
 
-class Pace(NamedTuple):
+class BatchLimits(NamedTuple):
     """How a write is cut up. Each batch that lands is the sign that the link still moves."""
 
     batch_bytes: int
     batch_ranges: int
     batches_in_flight: int
 
-    def batches(self, ranges: list[Range]) -> Iterator[list[Range]]:
+    def batches(self, ranges: list[ByteRange]) -> Iterator[list[ByteRange]]:
         sizes = [each.size for each in ranges]
         if 0 < len(sizes) <= self.batch_ranges and all(sizes) and sum(sizes) <= self.batch_bytes:
             yield ranges  # between GPUs, the walk below would take a twentieth of the write's time
             return
-        batch: list[Range] = []
+        batch: list[ByteRange] = []
         room = self.batch_bytes
         for rest in ranges:
             while rest.size:
                 size = min(rest.size, room)
-                batch.append(rest if size == rest.size else Range(rest.source, rest.target, size))
+                batch.append(rest if size == rest.size else ByteRange(rest.source, rest.target, size))
                 room -= size
                 if not room or len(batch) == self.batch_ranges:
                     yield batch
                     batch, room = [], self.batch_bytes
                 if size == rest.size:
                     break
-                rest = Range(rest.source + size, rest.target + size, rest.size - size)
+                rest = ByteRange(rest.source + size, rest.target + size, rest.size - size)
         if batch:
             yield batch
 
 
-class Link(Protocol):
+class Session(Protocol):
     """To one life of one peer. It is used by one thread."""
 
-    pace: Pace  # known once the probe has ended
+    pace: BatchLimits  # known once the probe has ended
 
     def probe(self) -> Poll:
         """Makes first contact. It only reads, so it can do no harm however late it arrives."""
 
-    def start(self, batch: list[Range]) -> Poll: ...
+    def start(self, batch: list[ByteRange]) -> Poll: ...
 
     def release(self) -> None: ...
 
 
-class Library(Protocol):
+class TransferEngine(Protocol):
     """One rank's engine or agent, with its pool registered."""
 
-    card: Card
+    card: EngineMetadata
 
-    def link(self, peer: Card, host: str) -> Link:
+    def link(self, peer: EngineMetadata, host: str) -> Session:
         """Dials the TCP ports on which the peer's library listens, if it has any. It moves no pool bytes."""

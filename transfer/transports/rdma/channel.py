@@ -9,8 +9,8 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from ..interface import CLOSED, Outcome, Range, Report, require_inside
-from .writer import LibraryWriter
+from ..interface import CLOSED, ByteRange, WriteCallback, WriteResult, require_inside
+from .writer import RdmaWriter
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class _Write:
     """Reports at most one failure that has not settled, and then one outcome that has."""
 
-    def __init__(self, ranges: list[Range], report: Report) -> None:
+    def __init__(self, ranges: list[ByteRange], report: WriteCallback) -> None:
         self.ranges = ranges
         self.error: str | None = None
         self.moved_at = time.monotonic()
@@ -33,19 +33,19 @@ class _Write:
         with self._reporting:
             if self.error is None and not self._settled:
                 self.error = error
-                self._report(Outcome(error, settled=False))
+                self._report(WriteResult(error, settled=False))
 
     def settle(self, error: str | None = None) -> None:
         with self._reporting:
             if not self._settled:
                 self._settled, self.error = True, self.error or error
-                self._report(Outcome(self.error))
+                self._report(WriteResult(self.error))
 
 
-class LibraryChannel:
+class RdmaChannel:
     """Its lists are bounded by the pool: every write in them owns pages."""
 
-    def __init__(self, writer: LibraryWriter, pools_bytes: tuple[int, int], stall_timeout_s: float) -> None:
+    def __init__(self, writer: RdmaWriter, pools_bytes: tuple[int, int], stall_timeout_s: float) -> None:
         self._writer = writer
         self._pools_bytes = pools_bytes
         self._timeout_s = stall_timeout_s
@@ -59,13 +59,13 @@ class LibraryChannel:
         threading.Thread(target=self._run, name="kv-writer", daemon=True).start()
         threading.Thread(target=self._watch, name="kv-deadline", daemon=True).start()
 
-    def write(self, ticket: int, ranges: list[Range], report: Report) -> None:
+    def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         with self._changed:
             if not self._closed:
                 self._queued.append(_Write(ranges, report))
                 self._changed.notify()
                 return
-        report(Outcome(CLOSED))
+        report(WriteResult(CLOSED))
 
     def close(self) -> None:
         with self._changed:

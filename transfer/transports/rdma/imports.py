@@ -16,15 +16,15 @@ from ....common.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-LibraryName = Literal["mooncake", "nixl"]
+EngineName = Literal["mooncake", "nixl"]
 _PACKAGES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu13", "nixl_cu12")}
 
 
-def is_installed(library: LibraryName) -> bool:
+def is_installed(library: EngineName) -> bool:
     return any(map(importlib.util.find_spec, _PACKAGES[library]))
 
 
-def require_loadable(library: LibraryName, cuda: int | None) -> None:
+def require_loadable(library: EngineName, cuda: int | None) -> None:
     """Tries it in another process, so that this one can still configure the library."""
     command = [sys.executable, "-P", "-m", __name__, library, str(cuda or 0)]
     trial = subprocess.run(
@@ -35,7 +35,7 @@ def require_loadable(library: LibraryName, cuda: int | None) -> None:
         raise SetupError(reason or f"importing {library} ends the process with status {trial.returncode}")
 
 
-def load(library: LibraryName, cuda: int | None) -> ModuleType:
+def load(library: EngineName, cuda: int | None) -> ModuleType:
     """Comes after `configure`: Mooncake reads its settings when it is imported."""
     extra = f"{library}-{'cpu' if cuda is None else f'cu{cuda}'}"
     install = f'run pip install ".[{extra}]" in the Twostroke folder'
@@ -71,7 +71,7 @@ def configure(required: dict[str, str | None], defaults: dict[str, str]) -> None
         os.environ.setdefault(name, value)
 
 
-def _try_loading(library: LibraryName, cuda: int | None) -> None:
+def _try_loading(library: EngineName, cuda: int | None) -> None:
     try:
         load(library, cuda)
     except SetupError:
@@ -83,6 +83,6 @@ def _try_loading(library: LibraryName, cuda: int | None) -> None:
 
 if __name__ == "__main__":
     try:
-        _try_loading(cast(LibraryName, sys.argv[1]), int(sys.argv[2]) or None)
+        _try_loading(cast(EngineName, sys.argv[1]), int(sys.argv[2]) or None)
     except SetupError as refusal:
         sys.exit(str(refusal))

@@ -18,18 +18,18 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ....common.net.address import ANY_PORT, Address, Port
 from ..cuda_ipc import driver
-from ..interface import Options, Range
+from ..interface import ByteRange, TransportOptions
 from . import ports
-from .base import SCRATCH_BYTES, Card, Link, Pace, Poll
+from .base import SCRATCH_BYTES, BatchLimits, EngineMetadata, Poll, Session
+from .data_path import DataPath
 from .imports import configure, load
-from .route import Route
 
 LANES = 4  # TCP connections to a peer
 _WARM_UP_S = 0.5
 
 
 class _Link:
-    def __init__(self, engine: Any, session: str, ours: Card, theirs: Card) -> None:
+    def __init__(self, engine: Any, session: str, ours: EngineMetadata, theirs: EngineMetadata) -> None:
         self._engine = engine
         self._session = session
         self._ours = ours
@@ -62,12 +62,12 @@ class _Link:
 class DeviceLink(_Link):
     """A NIC or a GPU needs no help from the peer's process, so the call that spins on a batch ends soon."""
 
-    pace = Pace(batch_bytes=2**29, batch_ranges=512, batches_in_flight=1)
+    pace = BatchLimits(batch_bytes=2**29, batch_ranges=512, batches_in_flight=1)
 
     def probe(self) -> Poll:
         return (lambda: True) if self._ours.path == "nvlink" else self._read_scratch()  # it is host memory
 
-    def start(self, batch: list[Range]) -> Poll:
+    def start(self, batch: list[ByteRange]) -> Poll:
         sources = [self._ours.pool_address + source for source, _, _ in batch]
         targets = [self._theirs.pool_address + target for _, target, _ in batch]
         if self._engine.batch_transfer_sync_write(self._session, sources, targets, [r.size for r in batch]):
@@ -82,16 +82,18 @@ class TcpLink(_Link):
     could be sent to the peer's next life.
     """
 
-    def __init__(self, engine: Any, session: str, ours: Card, theirs: Card, data_address: Address) -> None:
+    def __init__(
+        self, engine: Any, session: str, ours: EngineMetadata, theirs: EngineMetadata, data_address: Address
+    ) -> None:
         super().__init__(engine, session, ours, theirs)
         self._data_address = data_address
-        self.pace = Pace(batch_bytes=2 * 2**20, batch_ranges=1, batches_in_flight=1)
+        self.pace = BatchLimits(batch_bytes=2 * 2**20, batch_ranges=1, batches_in_flight=1)
 
     def probe(self) -> Poll:
         waits = self._connect()
         return lambda: next(waits, True)
 
-    def start(self, batch: list[Range]) -> Poll:
+    def start(self, batch: list[ByteRange]) -> Poll:
         ((source, target, size),) = batch
         source, target = self._ours.pool_address + source, self._theirs.pool_address + target
         return self._poll(self._engine.transfer_submit_write(self._session, source, target, size))
@@ -128,7 +130,7 @@ class _Details(msgspec.Struct, frozen=True):
     life: Annotated[bytes, msgspec.Meta(max_length=16)]
 
 
-def port_needs(options: Options, route: Route) -> ports.PortNeeds:
+def port_needs(options: TransportOptions, route: DataPath) -> ports.PortNeeds:
     first, last = options.ports.first, options.ports.last
     if options.ports != ANY_PORT and (first < 1024 or first in _REFUSED_PORTS or last in _REFUSED_PORTS):
         raise SetupError(
@@ -141,7 +143,7 @@ def port_needs(options: Options, route: Route) -> ports.PortNeeds:
     )
 
 
-def _configure(options: Options, route: Route) -> None:
+def _configure(options: TransportOptions, route: DataPath) -> None:
     def switch(on: bool) -> str | None:
         return "1" if on else None
 
@@ -173,7 +175,7 @@ def _configure(options: Options, route: Route) -> None:
 
 
 class Mooncake:
-    def __init__(self, pool: Tensor, options: Options, route: Route, cuda: int | None) -> None:
+    def __init__(self, pool: Tensor, options: TransportOptions, route: DataPath, cuda: int | None) -> None:
         _configure(options, route)
         self._ip = route.ip
         self._context = driver.current_context() if pool.is_cuda else None
@@ -197,9 +199,9 @@ class Mooncake:
         data_port = min(ports.listening() - before - {port}, default=None)
         details = msgspec.msgpack.encode(_Details(port, data_port, secrets.token_bytes(16)))
         addresses = pool.data_ptr(), self._scratch.data_ptr()
-        self.card = Card(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
+        self.card = EngineMetadata(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
 
-    def link(self, peer: Card, host: str) -> Link:
+    def link(self, peer: EngineMetadata, host: str) -> Session:
         if (":" in host) != (":" in self._ip):
             raise OSError(
                 f"mooncake speaks one IP version at a time, but prefill is at {self._ip} and decode at {host}"

@@ -14,13 +14,13 @@ ROOT = Path("/")
 
 
 @dataclass(frozen=True)
-class Place:
+class PciLocation:
     """Where a device is on the PCI bus."""
 
     bridges: tuple[str, ...]  # from the root complex down to the device itself
     numa_node: int  # -1 if unknown
 
-    def nearness(self, other: "Place") -> tuple[int, bool]:
+    def nearness(self, other: "PciLocation") -> tuple[int, bool]:
         shared = takewhile(bool, map(str.__eq__, self.bridges, other.bridges))
         return len(list(shared)), self.numa_node == other.numa_node
 
@@ -31,7 +31,7 @@ class Nic:
     port: int  # the first active one
     link_layer: str  # InfiniBand, or Ethernet for RoCE
     gbit_per_s: float
-    place: Place
+    place: PciLocation
     problem: str | None  # why it cannot be used
 
 
@@ -137,10 +137,10 @@ def _describe(folder: Path, root: Path) -> Nic:
     return Nic(folder.name, port, link_layer, float(rate or 0), _place(folder / "device"), problem)
 
 
-def _place(device: Path) -> Place:
+def _place(device: Path) -> PciLocation:
     parts = device.resolve().parts
     bridges = parts[parts.index("devices") + 1 :] if device.exists() and "devices" in parts else ()
-    return Place(bridges, int(_read(device / "numa_node") or -1))
+    return PciLocation(bridges, int(_read(device / "numa_node") or -1))
 
 
 def _read(path: Path) -> str:

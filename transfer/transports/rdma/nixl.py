@@ -16,27 +16,27 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ....common.net.address import ANY_PORT, is_wildcard, resolve
 from ..cuda_ipc import driver
-from ..interface import Options, Range
+from ..interface import ByteRange, TransportOptions
 from . import ports
-from .base import SCRATCH_BYTES, Card, Link, Pace, Poll
+from .base import SCRATCH_BYTES, BatchLimits, EngineMetadata, Poll, Session
+from .data_path import DataPath, interfaces
 from .imports import configure, load
-from .route import Route, interfaces
 
-_TCP_PACE = Pace(batch_bytes=4 * 2**20, batch_ranges=512, batches_in_flight=3)
-_DEVICE_PACE = Pace(batch_bytes=2**29, batch_ranges=4096, batches_in_flight=2)
+_TCP_PACE = BatchLimits(batch_bytes=4 * 2**20, batch_ranges=512, batches_in_flight=3)
+_DEVICE_PACE = BatchLimits(batch_bytes=2**29, batch_ranges=4096, batches_in_flight=2)
 # UCX may use nothing else, or it would copy through shared memory on one host, whatever `path` says.
 _UCX_TRANSPORTS = {"rdma": "ib,self", "nvlink": "cuda_ipc,tcp,self", "tcp": "tcp,self"}
 _IDLE_WAKE_US = 100_000
 
 
-def port_needs(options: Options, route: Route) -> ports.PortNeeds:
+def port_needs(options: TransportOptions, route: DataPath) -> ports.PortNeeds:
     if route.path == "rdma":
         return ports.PortNeeds("nixl", options.ports, resolve(options.host), 0, options.receives)
     _interface(options, route)
     return ports.PortNeeds("nixl", options.ports, route.ip, 1, options.receives)
 
 
-def _interface(options: Options, route: Route) -> str:
+def _interface(options: TransportOptions, route: DataPath) -> str:
     """UCX listens on an interface's first address of one IP version, and tells peers to dial that."""
     known = interfaces()
     if route.ip not in known or not (is_wildcard(options.host) or resolve(options.host) == route.ip):
@@ -51,7 +51,7 @@ def _interface(options: Options, route: Route) -> str:
     return name
 
 
-def _configure(options: Options, route: Route, on_gpu: bool) -> None:
+def _configure(options: TransportOptions, route: DataPath, on_gpu: bool) -> None:
     required: dict[str, str | None] = {
         "UCX_TLS": _UCX_TRANSPORTS[route.path] + (",cuda_copy" if on_gpu else ""),
         "UCX_NET_DEVICES": ",".join(f"{nic.name}:{nic.port}" for nic in route.nics)
@@ -74,7 +74,7 @@ def _failures() -> Iterator[None]:
 
 
 class Nixl:
-    def __init__(self, pool: Tensor, options: Options, route: Route, cuda: int | None) -> None:
+    def __init__(self, pool: Tensor, options: TransportOptions, route: DataPath, cuda: int | None) -> None:
         _configure(options, route, pool.is_cuda)
         self.module = module = load("nixl", cuda)
         self._context = driver.current_context() if pool.is_cuda else None
@@ -99,12 +99,12 @@ class Nixl:
                 "says why, and twostroke doctor checks the locked-memory limit and GPUDirect"
             ) from None
         addresses = pool.data_ptr(), self._scratch.data_ptr()
-        self.card = Card(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
+        self.card = EngineMetadata(route.path, *addresses, pool.device.index, details, nics=route.nic_names)
 
     def kind(self, gpu: int | None) -> Any:
         return self.module.DRAM_SEG if gpu is None else self.module.VRAM_SEG
 
-    def link(self, peer: Card, host: str) -> Link:
+    def link(self, peer: EngineMetadata, host: str) -> Session:
         if self._context is not None:
             driver.use_context(self._context)
         with self._counting, _failures():
@@ -122,7 +122,7 @@ class Nixl:
 
 
 class _NixlLink:
-    def __init__(self, nixl: Nixl, name: str, theirs: Card) -> None:
+    def __init__(self, nixl: Nixl, name: str, theirs: EngineMetadata) -> None:
         self.pace = _TCP_PACE if theirs.path == "tcp" else _DEVICE_PACE
         self._nixl = nixl
         self._name = name
@@ -130,14 +130,14 @@ class _NixlLink:
         self._handles: set[int] = set()
 
     def probe(self) -> Poll:
-        ours, theirs, scratch = self._nixl.card, self._theirs, [Range(0, 0, SCRATCH_BYTES)]
+        ours, theirs, scratch = self._nixl.card, self._theirs, [ByteRange(0, 0, SCRATCH_BYTES)]
         return self._post(
             self._nixl.module.NIXL_READ,
             self._describe(ours.scratch_address, None, scratch, 0),
             self._describe(theirs.scratch_address, None, scratch, 1),
         )
 
-    def start(self, batch: list[Range]) -> Poll:
+    def start(self, batch: list[ByteRange]) -> Poll:
         ours, theirs = self._nixl.card, self._theirs
         return self._post(
             self._nixl.module.NIXL_WRITE,
@@ -151,7 +151,7 @@ class _NixlLink:
                 self._nixl.agent.releaseXferReq(handle)
         self._nixl.let_go(self._name)
 
-    def _describe(self, base: int, gpu: int | None, ranges: list[Range], side: int) -> Any:
+    def _describe(self, base: int, gpu: int | None, ranges: list[ByteRange], side: int) -> Any:
         """Side 0 is the source, and 1 the target."""
         device = gpu or 0
         rows = [(base + each[side], each[2], device) for each in ranges]

@@ -30,11 +30,11 @@ class PortNeeds:
     backend: str
     ports: PortRange
     ip: str
-    for_library: int
-    for_gate: int
+    engine_ports: int
+    listener_ports: int
 
     def check(self) -> None:
-        count, ports = self.for_library + self.for_gate, self.ports
+        count, ports = self.engine_ports + self.listener_ports, self.ports
         if ports == ANY_PORT or count == 0:
             return
         if ports.first == 0 or ports.last - ports.first + 1 < count:
@@ -55,7 +55,7 @@ class PortNeeds:
 
     def wait(self) -> None:
         def ready() -> bool:
-            needs = (self.for_library, False), (self.for_library + self.for_gate, True)
+            needs = (self.engine_ports, False), (self.engine_ports + self.listener_ports, True)
             return all(len(self._free(count, reuse)) == count for count, reuse in needs)
 
         self.check()

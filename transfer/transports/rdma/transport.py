@@ -8,19 +8,21 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ....common.net.address import ANY_PORT
 from ...protocol import Endpoint
-from ..interface import Channel, Options
-from ..listener import Gate
+from ..interface import Channel, TransportOptions
+from ..listener import KvListener
 from . import ports
-from .base import Library
-from .channel import LibraryChannel
-from .route import Route
-from .writer import LibraryWriter, serve_contact
+from .base import TransferEngine
+from .channel import RdmaChannel
+from .data_path import DataPath
+from .writer import RdmaWriter, serve_contact
 
 
-class LibraryTransport:
+class RdmaTransport:
     """The whole pool stays registered: NIXL crashes a receiver that is written after it has deregistered."""
 
-    def __init__(self, start: Callable[[], Library], pool: Tensor, options: Options, route: Route) -> None:
+    def __init__(
+        self, start: Callable[[], TransferEngine], pool: Tensor, options: TransportOptions, route: DataPath
+    ) -> None:
         self.path: str = route.path
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
@@ -40,14 +42,14 @@ class LibraryTransport:
         """The library is the same for both directions, so only the gate is new."""
         if self.endpoint.address is None:
             card = replace(self._library.card, ports=self.ports)
-            gate = Gate(self._options, lambda sock: serve_contact(sock, card))
+            gate = KvListener(self._options, lambda sock: serve_contact(sock, card))
             ports.ease_restart({gate.port})
             self.endpoint = gate.endpoint(self._pool.nbytes, self._ip)
             self.ports = tuple(sorted((*self.ports, gate.port)))
 
     def open(self, endpoint: Endpoint) -> Channel:
-        writer = LibraryWriter(self._library, endpoint, self._timeout_s)
-        return LibraryChannel(writer, (self._pool.nbytes, endpoint.pool_bytes), self._timeout_s)
+        writer = RdmaWriter(self._library, endpoint, self._timeout_s)
+        return RdmaChannel(writer, (self._pool.nbytes, endpoint.pool_bytes), self._timeout_s)
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
         """The whole pool is open already."""

@@ -19,17 +19,17 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from ...protocol import Endpoint
-from ..interface import Range
+from ..interface import ByteRange
 from ..listener import dial, receive
 from . import ports
-from .base import RAIL_ADVICE, Card, Library, Link, Poll
+from .base import RAIL_ADVICE, EngineMetadata, Poll, Session, TransferEngine
 
 _SIZE = struct.Struct("<I")
 _MAX_CARD_BYTES = 2**20
 _FRESH_S = 1.0  # no worker can end and be back within this time
 
 
-def serve_contact(sock: socket.socket, card: Card) -> None:
+def serve_contact(sock: socket.socket, card: EngineMetadata) -> None:
     encoded = msgspec.msgpack.encode(card)
     sock.sendall(_SIZE.pack(len(encoded)) + encoded)
     sock.settimeout(None)
@@ -48,7 +48,7 @@ class Contact:
             (size,) = _SIZE.unpack(receive(self._sock, _SIZE.size))
             if size > _MAX_CARD_BYTES:
                 raise OSError(f"{size} bytes are beyond the limit of {_MAX_CARD_BYTES}")
-            self.card = msgspec.msgpack.decode(receive(self._sock, size), type=Card)
+            self.card = msgspec.msgpack.decode(receive(self._sock, size), type=EngineMetadata)
         except (OSError, msgspec.DecodeError) as error:
             self.close()
             raise OSError(f"the KV port {self._address} did not describe its pool: {error}") from None
@@ -81,7 +81,7 @@ _turns: WeakValueDictionary[Endpoint, threading.Lock] = WeakValueDictionary()
 class Progress(Protocol):
     """A write as its writer sees it."""
 
-    ranges: list[Range]
+    ranges: list[ByteRange]
     error: str | None  # once it is set, nothing more is started
 
     def advance(self) -> None: ...
@@ -89,14 +89,14 @@ class Progress(Protocol):
     def fail(self, error: str) -> None: ...
 
 
-class LibraryWriter:
-    def __init__(self, library: Library, endpoint: Endpoint, timeout_s: float) -> None:
+class RdmaWriter:
+    def __init__(self, library: TransferEngine, endpoint: Endpoint, timeout_s: float) -> None:
         self._library = library
         self._endpoint = endpoint
         self._timeout_s = timeout_s
         self._turn = _turns.setdefault(endpoint, threading.Lock())
         self._contact: Contact | None = None
-        self._link: Link | None = None
+        self._link: Session | None = None
         self.abandoned = False  # set by another thread, to end every wait
         self.stall = ""  # what it means if the present wait does not end
 

@@ -11,12 +11,12 @@ import psutil
 
 from ....common.errors import SetupError
 from ....common.net.address import is_loopback, is_wildcard, resolve
-from ..interface import Options
+from ..interface import TransportOptions
 from .nics import Nic
 
 
 @dataclass(frozen=True)
-class Route:
+class DataPath:
     path: Literal["rdma", "nvlink", "tcp"]
     nics: tuple[Nic, ...]
     ip: str  # that peers dial
@@ -26,16 +26,16 @@ class Route:
         return tuple(nic.name for nic in self.nics)
 
 
-def choose_route(options: Options, on_gpu: bool, nics: Sequence[Nic]) -> Route:
+def choose_data_path(options: TransportOptions, on_gpu: bool, nics: Sequence[Nic]) -> DataPath:
     ip = _dialled_ip(options)
     if nics:
-        return Route("rdma", tuple(nics), ip)
+        return DataPath("rdma", tuple(nics), ip)
     if options.require_rdma:
         raise SetupError(
             "--require-rdma is set, but this host has no usable RDMA NIC; twostroke doctor tells why"
         )
     # NVLink reaches no other host, and only a worker on loopback is sure to have no peer there.
-    return Route("nvlink" if on_gpu and is_loopback(ip) else "tcp", (), ip)
+    return DataPath("nvlink" if on_gpu and is_loopback(ip) else "tcp", (), ip)
 
 
 def interfaces() -> dict[str, str]:
@@ -51,7 +51,7 @@ def interfaces() -> dict[str, str]:
     }
 
 
-def _dialled_ip(options: Options) -> str:
+def _dialled_ip(options: TransportOptions) -> str:
     """Both libraries tell their peers an address of their own, so a wildcard will not do."""
     for host in (options.advertised_host, options.host):
         if not is_wildcard(host):
