@@ -27,7 +27,7 @@ from twostroke.engine.kv_cache.events import PAGES_A_MESSAGE
 from twostroke.router.dispatch.dispatcher import Dispatcher
 from twostroke.router.dispatch.request_state import RequestState
 from twostroke.router.routing.prefix_index import MAX_PAGES
-from twostroke.router.workers.worker import Life, Worker
+from twostroke.router.workers.worker import Boot, Worker
 
 PAGE_SIZE = 16
 TARGET_US = 200
@@ -53,7 +53,7 @@ def _worker(role: WorkerRole, port: int) -> Worker:
     model = ServedModel(
         "m", cast(Any, None), info.vocab_size, info.context_length, frozenset(), fingerprint="m"
     )
-    return Worker(role, Origin(Address("127.0.0.1", port)), life=Life(info, model), problem=None)
+    return Worker(role, Origin(Address("127.0.0.1", port)), boot=Boot(info, model), problem=None)
 
 
 class Fleet:
@@ -79,12 +79,12 @@ class Fleet:
         return self.random.choices(range(100_000), k=count)
 
     def tell(self, worker: Worker, keys: bytes) -> None:
-        mirror = self.index.mirrors[worker]
+        cache = self.index.worker_caches[worker]
         for start in range(0, len(keys), 8 * PAGES_A_MESSAGE):
-            news = CacheNews(1, self._serials[mirror], keys[start : start + 8 * PAGES_A_MESSAGE], b"")
-            self._serials[mirror] += 1
+            news = CacheNews(1, self._serials[cache], keys[start : start + 8 * PAGES_A_MESSAGE], b"")
+            self._serials[cache] += 1
             start_s = time.thread_time()
-            mirror.take(news)
+            cache.take(news)
             self.longest_news_s = max(self.longest_news_s, time.thread_time() - start_s)
 
     def cache(self, prompt: list[int], workers: list[Worker]) -> None:
@@ -99,18 +99,18 @@ class Fleet:
         request = Submit(str(self.random.getrandbits(64)), prompt, Sampling(1))
         start = clock()
         model = placer.choose_model("m", placer.choose_model("m"))  # before and after tokenising
-        flight = RequestState(request, print, {0: []}, model, placer.look_up(request, model))
+        state = RequestState(request, print, {0: []}, model, placer.match_prefix(request, model))
         marks = [clock()]
-        while not flight.lookup.advance():
+        while not state.prefix_match.advance():
             marks.append(clock())
         marks.append(clock())
-        placement = placer.place(flight)
+        placement = placer.place(state)
         deciding_s = clock() - marks[-1] + marks[0] - start
-        attempts.launch(flight, placement)
-        self._open.append(flight)
+        attempts.launch(state, placement)
+        self._open.append(state)
         if len(self._open) > len(self.workers):
             attempts.close(self._open.popleft())
-        self.dispatcher.take_status(self.random.choice(self.workers), STATUS)
+        self.dispatcher.on_status(self.random.choice(self.workers), STATUS)
         return Cost(deciding_s, marks[-1] - marks[0], max(b - a for a, b in pairwise(marks)))
 
 

@@ -15,11 +15,11 @@ from .. import __version__
 from ..common.api.app import create_app, json_response
 from ..common.api.backend import internal_states
 from ..common.api.errors import ApiError
-from ..common.api.http.auth import Guarded
-from ..common.api.http.drain import Gate
-from ..common.api.routes import takes
+from ..common.api.http.auth import AuthMiddleware
+from ..common.api.http.drain import Drainer
+from ..common.api.routes import openapi_body
 from ..common.api.status_routes import add_status_routes, flush_all
-from ..common.api.timeouts import with_deadlines
+from ..common.api.timeouts import with_timeouts
 from ..common.auth.cluster_key import Trust
 from ..common.auth.route_access import Guard
 from ..common.config.base import public_values
@@ -28,13 +28,13 @@ from ..common.observability.metrics import model_metric
 from ..common.protocol.registration import Registration
 from .flush_reply import flush_reply
 from .model_probes import ModelProbes
-from .status.collector import StatusBoard
+from .status.collector import StatusCollector
 from .status.page import PAGE, PAGE_HEADERS
 from .workers.connections import Cluster
 from .workers.kubernetes import with_discovery
 from .workers.ray import PoolLink, add_pool_routes
 from .workers.registration import MAX_JOIN_BYTES, Membership, NewWorker
-from .workers.roles import Duties, NewRole
+from .workers.roles import NewRole, RoleAssigner
 
 _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
 _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
@@ -53,29 +53,29 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
             can_serve |= {model.name: True for model in placer.models()}
         return [*cluster.metrics(), *([model_metric(can_serve)] if can_serve else [])]
 
-    gate = Gate()
+    drainer = Drainer()
 
     def degradation(name: str | None = None) -> str | None:
-        gate.check()
+        drainer.check()
         return placer.degradation_of(placer.names.resolve(name)) if name else placer.degradation()
 
-    board = StatusBoard(
+    status_collector = StatusCollector(
         cluster.workers,
-        cluster.journal,
+        cluster.request_log,
         degradation,
-        dispatcher.recovery.retries.total,
+        dispatcher.failover.retries.total,
         cluster.stats_of,
         unsplit=settings.unsplit,
     )
 
     async def run() -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(board.run())
+            tasks.create_task(status_collector.run())
             await (pools.run() if pools else run_cluster())
 
-    backend = with_deadlines(pools.backend if pools else dispatcher, settings)
-    app = create_app(backend, gate, cluster.journal, run, metrics, degradation)
-    app.add_middleware(Guarded, guard=guard)
+    backend = with_timeouts(pools.backend if pools else dispatcher, settings)
+    app = create_app(backend, drainer, cluster.request_log, run, metrics, degradation)
+    app.add_middleware(AuthMiddleware, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, ModelProbes(cluster).check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))
     add_pool_routes(app, pools, _small_body)
@@ -83,7 +83,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     @app.get("/health")
     async def health() -> Response:
         """The router is alive, whatever its workers do."""
-        return json_response(gate.health())
+        return json_response(drainer.health())
 
     @app.get("/status", response_class=HTMLResponse)
     async def status_page() -> Response:
@@ -93,7 +93,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     @app.get("/status.json")
     async def status() -> Response:
         """What that page shows."""
-        return json_response(board.report())
+        return json_response(status_collector.report())
 
     @app.get("/server_info")
     @app.get("/get_server_info")
@@ -102,7 +102,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
         body = public_values(settings) | {"version": __version__, "workers_count": len(cluster.workers)}
         for role in ("prefill", "decode"):
             body[role] = [
-                msgspec.to_builtins(engine.present_info)
+                msgspec.to_builtins(engine.current_info)
                 | {"url": engine.name, "internal_states": internal_states([engine])}
                 for engine in cluster.engines(role)
             ]
@@ -119,14 +119,14 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
 
 
 def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -> None:
-    duties = Duties(cluster)
+    roles = RoleAssigner(cluster)
 
     @app.get("/workers")
     async def workers() -> Response:
         return json_response(cluster.listing())
 
-    @app.post("/workers", status_code=202, openapi_extra=takes(NewWorker, _NEW_WORKER))
-    @app.post("/register", openapi_extra=takes(Registration, _REGISTRATION))
+    @app.post("/workers", status_code=202, openapi_extra=openapi_body(NewWorker, _NEW_WORKER))
+    @app.post("/register", openapi_extra=openapi_body(Registration, _REGISTRATION))
     async def add_worker(request: Request) -> Response:
         body, caller = await _small_body(request), request.client.host if request.client else "nowhere"
         return _reply(*await membership.join(request.scope["path"], request.headers, body, caller))
@@ -140,20 +140,20 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
         """The worker gets no new requests, and is listed until its last has ended."""
         return _reply(202, membership.remove(worker_id))
 
-    @app.post("/workers/{worker_id:path}/role", openapi_extra=takes(NewRole, {"role": "decode"}))
+    @app.post("/workers/{worker_id:path}/role", openapi_extra=openapi_body(NewRole, {"role": "decode"}))
     async def switch_role(worker_id: str, request: Request) -> Response:
         """The worker gets new requests in this role, and finishes those that it has."""
         body = await _small_body(request)
-        return json_response(await duties.switch(membership.find(worker_id), body))
+        return json_response(await roles.switch(membership.find(worker_id), body))
 
     @app.post("/workers/{worker_id:path}/cordon")
     async def cordon(worker_id: str) -> Response:
         """The worker gets no new requests from any router, and finishes those that it has."""
-        return json_response(await duties.cordon(membership.find(worker_id), True))
+        return json_response(await roles.cordon(membership.find(worker_id), True))
 
     @app.post("/workers/{worker_id:path}/uncordon")
     async def uncordon(worker_id: str) -> Response:
-        return json_response(await duties.cordon(membership.find(worker_id), False))
+        return json_response(await roles.cordon(membership.find(worker_id), False))
 
 
 async def _small_body(request: Request) -> bytes:

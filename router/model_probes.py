@@ -5,7 +5,7 @@ from functools import partial
 
 from ..common.api.backend import count_tokens
 from ..common.api.errors import ApiError
-from ..common.api.status_routes import Probe
+from ..common.api.status_routes import GenerationProbe
 from .routing.model_names import Scope
 from .workers.connections import Cluster
 
@@ -14,7 +14,7 @@ class ModelProbes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._placer = cluster.dispatcher.placer
-        self._probes: dict[Scope, Probe] = {}
+        self._probes: dict[Scope, GenerationProbe] = {}
 
     async def check(self, name: str | None) -> None:
         """Raises a 503 unless the model of that name makes a token. Without a name, any model will do.
@@ -37,7 +37,7 @@ class ModelProbes:
 
     async def _problem_of(self, scope: Scope) -> str | None:
         if scope not in self._probes:
-            self._probes[scope] = Probe(
+            self._probes[scope] = GenerationProbe(
                 self._cluster.dispatcher,
                 partial(self._count_tokens, scope),
                 self._cluster.settings.health_generate_timeout,

@@ -17,12 +17,12 @@ from ... import __version__
 from ..observability.metrics import CONTENT_TYPE
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
-from .http.drain import Gate
-from .http.large_bodies import take_large_bodies_in_turn
+from .http.drain import Drainer
+from .http.large_bodies import add_body_budget
 from .http.request_log import RequestLog
-from .http.sse import SERVER_SEND, Turns
+from .http.sse import SERVER_SEND, StreamScheduler
 from .inputs.request import adapter_in
-from .routes import IS_IN_TIME, add_model_routes
+from .routes import ARRIVED_BEFORE_DRAIN, add_model_routes
 
 # Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,
 # which with thousands of streams pause them all.
@@ -32,8 +32,8 @@ _YOUNG_OBJECTS = 20_000
 class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[SERVER_SEND] = send
-        entry = self.state.gate.entry() if scope["type"] == "http" else contextlib.nullcontext()
-        with entry as scope[IS_IN_TIME]:
+        entry = self.state.drainer.track_request() if scope["type"] == "http" else contextlib.nullcontext()
+        with entry as scope[ARRIVED_BEFORE_DRAIN]:
             await super().__call__(scope, receive, send)
 
 
@@ -43,8 +43,8 @@ def json_response(body: object) -> Response:
 
 def create_app(
     backend: Backend,
-    gate: Gate,
-    journal: RequestLog,
+    drainer: Drainer,
+    request_log: RequestLog,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[str | None], str | None],
@@ -63,12 +63,12 @@ def create_app(
             task = tasks.create_task(background())
             yield
             task.cancel()
-        await journal.close()
+        await request_log.close()
 
     app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
-    app.state.turns, app.state.gate = Turns(), gate
-    take_large_bodies_in_turn(app)
-    add_model_routes(app, backend, journal)
+    app.state.turns, app.state.drainer = StreamScheduler(), drainer
+    add_body_budget(app)
+    add_model_routes(app, backend, request_log)
 
     def adapter_id(model: ServedModel, adapter: str) -> str:
         """The adapter's own name, unless a request with that name would not reach this model's adapter."""
@@ -105,13 +105,13 @@ def create_app(
     @app.get("/readiness")
     async def readiness(model: str | None = None) -> Response:
         """Some model can be served, or the one that `model` names."""
-        gate.check()
+        drainer.check()
         cause = degradation(model)
         return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
-        return Response(journal.metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
+        return Response(request_log.metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

@@ -99,7 +99,7 @@ class ServedModel:
     def version(self) -> VersionKey:
         return self.fingerprint, self.text_handling
 
-    def reads_as(self, other: Self) -> bool:
+    def has_same_text_handling(self, other: Self) -> bool:
         """Whether a request becomes the same tokens for both, and tokens become the same text."""
         return self.text_handling == other.text_handling
 
@@ -155,7 +155,7 @@ class EngineView:
     client: EngineClient
 
     @property
-    def present_info(self) -> WorkerInfo:
+    def current_info(self) -> WorkerInfo:
         """With what has changed since its start."""
         return replace(self.info, **asdict(self.client.duty)) if self.client.duty else self.info
 
@@ -177,9 +177,9 @@ class EngineView:
             "gen_throughput": self.client.tokens_per_s,
         }
 
-    async def flush(self, patience_s: float) -> str | None:
+    async def flush(self, timeout_s: float) -> str | None:
         """Returns why the cache was not emptied."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while (flushed := await self.client.flush()) is False and time.monotonic() < deadline:
             await asyncio.sleep(_FLUSH_RETRY_S)
         if flushed is None:

@@ -14,10 +14,10 @@ from .backend import Backend
 from .errors import ApiError, client_left, internal_error
 from .http.events import DONE, event
 from .http.json_slices import VALUES_PER_SLICE, Slices
-from .http.request_log import Entry
-from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, STALL_S, Delivery, Turns
+from .http.request_log import RequestRecord
+from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
 from .inputs.batch_window import BatchWindow
-from .inputs.request import ApiRequest, Writer
+from .inputs.request import ApiRequest, EventWriter
 from .text.output_processor import Finish, Reading, SampleOutput
 
 _PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
@@ -30,7 +30,7 @@ class RequestHandler(Response):
     """Sends no headers before the first token, so that a refusal has its status even when streaming."""
 
     def __init__(
-        self, backend: Backend, entry: Entry, running: set["RequestHandler"], job: ApiRequest
+        self, backend: Backend, entry: RequestRecord, running: set["RequestHandler"], job: ApiRequest
     ) -> None:
         super().__init__()
         self._backend = backend
@@ -56,19 +56,21 @@ class RequestHandler(Response):
         self._due: deque[tuple[SampleOutput, int, Finish | None]] = (
             deque()
         )  # each with the tokens it had by then
-        self._writers: dict[SampleOutput, Writer] = {}
+        self._writers: dict[SampleOutput, EventWriter] = {}
         self._written = [0] * len(self._answers)
         self._long_event: Slices | None = None  # to be written before those in `_due`
         self._news = asyncio.Event()
-        self._idle: Delivery | None = None  # while `_stream` waits for news
+        self._idle: ResponseWriter | None = None  # while `_stream` waits for news
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._turns: Turns = scope["app"].state.turns
+        self._turns: StreamScheduler = scope["app"].state.turns
         self._running.add(self)
         status, submitter = 499, None
         try:
-            async with Delivery(receive, scope[SERVER_SEND], lambda: self._fail(client_left())) as delivery:
-                with scope["app"].state.gate.on_cut(self._fail):
+            async with ResponseWriter(
+                receive, scope[SERVER_SEND], lambda: self._fail(client_left())
+            ) as delivery:
+                with scope["app"].state.drainer.on_abort(self._fail):
                     if self._window and not self._failure:
                         submits = [prompt.submit for prompt in self._job.prompts]
                         self._backend.announce_batch(submits, self._job.model)
@@ -79,7 +81,9 @@ class RequestHandler(Response):
                     await (self._stream(delivery) if self._due else self._reply(delivery))
             status = self._failure.status if self._failure else 499 if self._due else 200
         except TimeoutError:
-            log.warning("dropped a client that has read nothing for %g s", STALL_S, extra=self._named())
+            log.warning(
+                "dropped a client that has read nothing for %g s", WRITE_TIMEOUT_S, extra=self._named()
+            )
         finally:
             if submitter:
                 submitter.cancel()
@@ -97,15 +101,15 @@ class RequestHandler(Response):
                 continue  # decode needs every first token for as long as it has any sample
             if is_whole:
                 self._backend.cancel(submit.request_id)
-            for answer in samples:
-                if not answer.finish and (is_whole or rid == self._job.id_of(answer)):
-                    self._backend.cancel(submit.request_id, answer.sample)
-                    answer.finish = Finish("abort")
-                    self._finished(answer)
-            if self._window and all(answer.finish for answer in samples):
+            for output in samples:
+                if not output.finish and (is_whole or rid == self._job.output_id(output)):
+                    self._backend.cancel(submit.request_id, output.sample)
+                    output.finish = Finish("abort")
+                    self._finished(output)
+            if self._window and all(output.finish for output in samples):
                 self._window.remove(samples[0].prompt)
 
-    def take_turn(self) -> None:
+    def write_pending(self) -> None:
         """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
         if self._idle is None or self._news.is_set():
             return
@@ -139,7 +143,7 @@ class RequestHandler(Response):
         began_at = time.monotonic()
         try:
             for count, samples in enumerate(self._samples[1:], 1):
-                await window.wait_for_room(samples[0].prompt)
+                await window.wait_for_capacity(samples[0].prompt)
                 self._submit(samples, time.monotonic() - began_at)
                 if count % _PROMPTS_PER_TURN == 0:
                     await asyncio.sleep(0)
@@ -152,33 +156,33 @@ class RequestHandler(Response):
         if token_event.failure:
             self._fail(ApiError(token_event.failure.status, token_event.failure.message))
             return
-        answer = samples[token_event.sample]
-        before = len(answer.tokens)
+        output = samples[token_event.sample]
+        before = len(output.tokens)
         if not before:
-            answer.first_token_s = time.monotonic() - self._arrived_at
+            output.first_token_s = time.monotonic() - self._arrived_at
             if self._window:
-                self._window.remove(answer.prompt)
+                self._window.remove(output.prompt)
         try:
-            answer.add(token_event)
+            output.add(token_event)
         except ApiError as error:
             self._fail(error)
             return
-        if answer.finish:
+        if output.finish:
             if not token_event.finish:
-                self._backend.cancel(answer.prompt.submit.request_id, answer.sample)
-            self._finished(answer)
-        elif self._job.stream and before % answer.prompt.stream_interval == 0:
-            self._due.append((answer, before + 1, None))
+                self._backend.cancel(output.prompt.submit.request_id, output.sample)
+            self._finished(output)
+        elif self._job.stream and before % output.prompt.stream_interval == 0:
+            self._due.append((output, before + 1, None))
             if before:
-                self._turns.line_up(self)
+                self._turns.enqueue(self)
             else:
                 self._news.set()
 
-    def _finished(self, answer: SampleOutput) -> None:
-        answer.latency_s = time.monotonic() - self._arrived_at
+    def _finished(self, output: SampleOutput) -> None:
+        output.latency_s = time.monotonic() - self._arrived_at
         self._unfinished -= 1
         if self._job.stream:
-            self._due.append((answer, len(answer.tokens), answer.finish))
+            self._due.append((output, len(output.tokens), output.finish))
         if self._job.stream or not self._unfinished:
             self._news.set()
 
@@ -192,10 +196,10 @@ class RequestHandler(Response):
         for prompt in self._job.prompts:
             self._backend.cancel(prompt.submit.request_id)
 
-    async def _reply(self, delivery: Delivery) -> None:
+    async def _reply(self, delivery: ResponseWriter) -> None:
         if not self._failure:
             try:
-                slices = self._job.whole(self._answers)
+                slices = self._job.full_response(self._answers)
             except ApiError as error:
                 self._failure = error
         if self._failure:
@@ -208,12 +212,12 @@ class RequestHandler(Response):
     def _is_reply_small(self) -> bool:
         """Says whether the reply can be encoded on the event loop."""
         values = (
-            answer.count_values(0, len(answer.tokens)) + len(answer.reading.embedding or ())
-            for answer in self._answers
+            output.count_values(0, len(output.tokens)) + len(output.reading.embedding or ())
+            for output in self._answers
         )
         return len(self._answers) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE
 
-    async def _stream(self, delivery: Delivery) -> None:
+    async def _stream(self, delivery: ResponseWriter) -> None:
         """Events are made only as fast as the client reads them."""
         await delivery.start_stream()
         while not delivery.client_left:
@@ -222,7 +226,9 @@ class RequestHandler(Response):
                 self._long_event = None
             events = self._next_events()
             if not (self._due or self._long_event) and (self._failure or not self._unfinished):
-                ending = event(self._failure.body()) if self._failure else self._job.closing(self._answers)
+                ending = (
+                    event(self._failure.body()) if self._failure else self._job.final_events(self._answers)
+                )
                 await delivery.write(events + ending + DONE, more=False)
                 return
             self._news.clear()
@@ -239,11 +245,11 @@ class RequestHandler(Response):
         """Makes the events that are due, until they fill a write or a long one is next."""
         due, written, events = self._due, self._written, b""
         while due and len(events) < MAX_WRITE_BYTES:
-            answer, end, finish = due.popleft()
-            if not (start := written[answer.index]):
-                self._writers[answer] = self._job.writer(answer)
-            made = (self._writers.pop(answer) if finish else self._writers[answer])(start, end, finish)
-            written[answer.index] = end
+            output, end, finish = due.popleft()
+            if not (start := written[output.index]):
+                self._writers[output] = self._job.event_writer(output)
+            made = (self._writers.pop(output) if finish else self._writers[output])(start, end, finish)
+            written[output.index] = end
             if not isinstance(made, bytes):
                 self._long_event = made
                 break

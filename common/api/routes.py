@@ -16,11 +16,11 @@ from ..protocol.engine import Failure, Refuse
 from .backend import Backend, ServedModel
 from .errors import ApiError, client_left, internal_error
 from .http.body import Fields, Schema, parse
-from .http.drain import refusal
+from .http.drain import draining_error
 from .http.json_slices import json_slices
 from .http.large_bodies import read_body
-from .http.request_log import Entry, RequestLog
-from .inputs.bootstrap_fields import first_handoff, side_of
+from .http.request_log import RequestLog, RequestRecord
+from .inputs.bootstrap_fields import first_handoff, handoff_role
 from .inputs.request import ApiRequest
 from .openai.chat import ChatBody, ChatRequest
 from .openai.completions import CompletionBody, CompletionRequest
@@ -48,7 +48,7 @@ _ERROR = {
 }
 
 
-def takes(schema: type, example: object, *, streams: bool = False) -> dict[str, Any]:
+def openapi_body(schema: type, example: object, *, streams: bool = False) -> dict[str, Any]:
     """A route's `openapi_extra`."""
     (root,), definitions = msgspec.json.schema_components([schema], ref_template="{name}")
 
@@ -70,7 +70,7 @@ def takes(schema: type, example: object, *, streams: bool = False) -> dict[str, 
     return {"requestBody": body, "responses": responses}
 
 
-IS_IN_TIME = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
+ARRIVED_BEFORE_DRAIN = "twostroke.is_in_time"  # in a scope: whether the request came before a drain began
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread does it
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
@@ -87,23 +87,23 @@ class AbortBody(Fields):
     abort_all: bool = False
 
 
-def add_model_routes(app: FastAPI, backend: Backend, journal: RequestLog) -> None:
+def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) -> None:
     running: set[RequestHandler] = set()
 
     def add_job_route(
         method: str, path: str, schema: type[Fields], kind: type[ApiRequest], summary: str, example: object
     ) -> None:
-        async def answer(request: Request) -> Response:
-            entry, body, model = Entry(journal, method, path, request.headers), None, None
+        async def output(request: Request) -> Response:
+            entry, body, model = RequestRecord(request_log, method, path, request.headers), None, None
 
             def build(body: Fields) -> ApiRequest:
                 assert model
-                if not request.scope[IS_IN_TIME]:  # only now, since the body names whom to tell
-                    raise refusal()
+                if not request.scope[ARRIVED_BEFORE_DRAIN]:  # only now, since the body names whom to tell
+                    raise draining_error()
                 return kind(body, model, role)
 
             try:
-                role = side_of(backend.role, request.headers)
+                role = handoff_role(backend.role, request.headers)
                 body, is_large = await _read(request, schema)
                 name = _model_named_in(body)
                 model = backend.choose_model(name)
@@ -122,11 +122,11 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: RequestLog) -> Non
             except Exception as error:
                 entry.end(500, internal_error(error))
                 raise
-            entry.note_job(job)
+            entry.on_tokenized(job)
             return RequestHandler(backend, entry, running, job)
 
-        extra = takes(schema, example, streams="stream" in schema.__struct_fields__)
-        app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)
+        extra = openapi_body(schema, example, streams="stream" in schema.__struct_fields__)
+        app.add_api_route(path, output, methods=[method], summary=summary, openapi_extra=extra)
 
     def add_text_route(
         path: str,
@@ -135,14 +135,14 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: RequestLog) -> Non
         summary: str,
         example: object,
     ) -> None:
-        async def answer(request: Request) -> Response:
+        async def output(request: Request) -> Response:
             body, is_large = await _read(request, schema)
             model = backend.model(_model_named_in(body))
             reply = await _work_on(body, is_large, lambda body: b"".join(json_slices(work(body, model))))
             return Response(reply, media_type="application/json")
 
         app.add_api_route(
-            path, answer, methods=["POST"], summary=summary, openapi_extra=takes(schema, example)
+            path, output, methods=["POST"], summary=summary, openapi_extra=openapi_body(schema, example)
         )
 
     add_job_route("POST", "/v1/chat/completions", ChatBody, ChatRequest, "Answer a chat", _CHAT)
@@ -164,7 +164,9 @@ def add_model_routes(app: FastAPI, backend: Backend, journal: RequestLog) -> Non
             f"{prefix}/detokenize", DetokenizeBody, detokenize, "Ids to text", {"tokens": [64, 65]}
         )
 
-    @app.post("/abort_request", summary="End requests early", openapi_extra=takes(AbortBody, {"rid": "mine"}))
+    @app.post(
+        "/abort_request", summary="End requests early", openapi_extra=openapi_body(AbortBody, {"rid": "mine"})
+    )
     async def abort(request: Request) -> Response:
         body, _ = await _read(request, AbortBody)
         for exchange in running:

@@ -16,8 +16,8 @@ from .app import json_response
 from .backend import Backend, EngineView, ServedModel
 from .errors import ApiError
 
-MAX_FLUSH_PATIENCE_S = 600
-_DEFAULT_FLUSH_PATIENCE_S = 1  # a request's pages are held for a moment after its answer has ended
+MAX_FLUSH_TIMEOUT_S = 600
+_MIN_FLUSH_TIMEOUT_S = 1  # a request's pages are held for a moment after its answer has ended
 
 
 def add_status_routes(
@@ -87,21 +87,21 @@ async def flush_all(request: Request, engines: Sequence[EngineView]) -> dict[str
     """Each engine's name, with why it was not flushed."""
     text = request.query_params.get("timeout", "0")
     try:
-        if not 0 <= (patience_s := float(text)) <= MAX_FLUSH_PATIENCE_S:
+        if not 0 <= (timeout_s := float(text)) <= MAX_FLUSH_TIMEOUT_S:
             raise ValueError
     except ValueError:
-        message = f"timeout must be from 0 to {MAX_FLUSH_PATIENCE_S} seconds, not {text[:20]!r}"
+        message = f"timeout must be from 0 to {MAX_FLUSH_TIMEOUT_S} seconds, not {text[:20]!r}"
         raise ApiError(400, message, "timeout") from None
     problems = await asyncio.gather(
-        *(engine.flush(max(patience_s, _DEFAULT_FLUSH_PATIENCE_S)) for engine in engines)
+        *(engine.flush(max(timeout_s, _MIN_FLUSH_TIMEOUT_S)) for engine in engines)
     )
     return {engine.name: problem for engine, problem in zip(engines, problems, strict=True)}
 
 
-_LOOK_INTERVAL_S = 1.0
+_PROGRESS_INTERVAL_S = 1.0
 
 
-class Probe:
+class GenerationProbe:
     """Runs a request for one token. Where that has to queue, progress on other requests is as good.
 
     `progress` is a count of tokens that grows only if the whole way works. `model` gives the model to
@@ -141,7 +141,7 @@ class Probe:
                         raise
                 while True:
                     try:
-                        failure = (await asyncio.wait_for(events.get(), _LOOK_INTERVAL_S)).failure
+                        failure = (await asyncio.wait_for(events.get(), _PROGRESS_INTERVAL_S)).failure
                     except TimeoutError:
                         if await self._progress() > before:
                             return None

@@ -9,12 +9,12 @@ from .backend import Backend, Listener, ServedModel
 from .worker.backend import OpenRequest
 
 
-def with_deadlines(backend: Backend, settings: ServerSettings) -> Backend:
-    first_token_s, whole_s = settings.first_token_timeout_secs, settings.request_timeout_secs
-    return _Deadlines(backend, first_token_s, whole_s) if first_token_s or whole_s else backend
+def with_timeouts(backend: Backend, settings: ServerSettings) -> Backend:
+    first_token_s, latency_s = settings.first_token_timeout_secs, settings.request_timeout_secs
+    return _TimeoutBackend(backend, first_token_s, latency_s) if first_token_s or latency_s else backend
 
 
-class _Timed(OpenRequest):
+class _TimedRequest(OpenRequest):
     __slots__ = ("has_begun", "timers")
 
     def __init__(self, request: Submit, listener: Listener) -> None:
@@ -23,12 +23,12 @@ class _Timed(OpenRequest):
         self.timers: list[asyncio.TimerHandle] = []
 
 
-class _Deadlines:
-    def __init__(self, backend: Backend, first_token_s: float | None, whole_s: float | None) -> None:
+class _TimeoutBackend:
+    def __init__(self, backend: Backend, first_token_s: float | None, latency_s: float | None) -> None:
         self.role = backend.role
         self._backend = backend
-        self._first_token_s, self._whole_s = first_token_s, whole_s
-        self._requests: dict[str, _Timed] = {}
+        self._first_token_s, self._total_timeout_s = first_token_s, latency_s
+        self._requests: dict[str, _TimedRequest] = {}
 
     def models(self) -> list[ServedModel]:
         return self._backend.models()
@@ -46,15 +46,17 @@ class _Deadlines:
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self._backend.submit(request, self._take, model)
-        timed = self._requests[request.request_id] = _Timed(request, listener)
+        timed = self._requests[request.request_id] = _TimedRequest(request, listener)
         call_later = asyncio.get_running_loop().call_later
         spent_s = request.batch_age_s or 0.0  # the limits are for a batch as a whole
         if self._first_token_s:
             left_s = self._first_token_s - spent_s
             timed.timers.append(call_later(left_s, self._end_unless_begun, request.request_id))
-        if self._whole_s:
-            cause = f"the request took longer than --request-timeout-secs {self._whole_s:g}"
-            timed.timers.append(call_later(self._whole_s - spent_s, self._end, request.request_id, cause))
+        if self._total_timeout_s:
+            cause = f"the request took longer than --request-timeout-secs {self._total_timeout_s:g}"
+            timed.timers.append(
+                call_later(self._total_timeout_s - spent_s, self._end, request.request_id, cause)
+            )
 
     def refuse(self, refusal: Refuse) -> None:
         self._backend.refuse(refusal)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..process.signals import Signals
 
 if TYPE_CHECKING:
-    from ...common.api.http.drain import Gate
+    from ...common.api.http.drain import Drainer
 
 LAST_WRITES_S = 0.5
 _NOTICE_S = 0.1  # even with no grace period, a worker's routers hear that its end is no fault
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 async def serve_then_drain(
     work: Coroutine[None, None, None],
     signals: Signals,
-    gate: "Gate",
+    drainer: "Drainer",
     unsent_bytes: Callable[[], int],
     grace_s: float,
 ) -> None:
@@ -36,10 +36,10 @@ async def serve_then_drain(
         await signals.until_drain(work)
         log.info("draining, for at most %g s", grace_s)
         try:
-            await asyncio.wait_for(with_last_writes(gate.drain()), max(grace_s, _NOTICE_S))
+            await asyncio.wait_for(with_last_writes(drainer.drain()), max(grace_s, _NOTICE_S))
             log.info("drained")
         except TimeoutError:
             log.warning("not drained within --shutdown-grace-period-secs %g; stopping", grace_s)
     finally:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(with_last_writes(gate.cut()), LAST_WRITES_S)
+            await asyncio.wait_for(with_last_writes(drainer.abort_requests()), LAST_WRITES_S)

@@ -93,19 +93,19 @@ async def _run_router(
             await in_thread(lambda: start_socket.recv(1))
     async with serving(app, listener, settings) as unsent:
         work = _announce("listening", local_url(settings, listener), report)
-        await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
+        await serve_then_drain(work, signals, app.state.drainer, unsent, settings.shutdown_grace_period_secs)
 
 
 async def _run_proxy(
     settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
 ) -> None:
-    from ...router.mini_lb.app import GATE, create_proxy_app
+    from ...router.mini_lb.app import DRAINER, create_proxy_app
     from .mini_lb import serving_proxy
 
     app = create_proxy_app(settings, read_trust())
     async with serving_proxy(app, listener, settings) as unsent:
         work = _announce("listening", local_url(settings, listener), report)
-        await serve_then_drain(work, signals, app[GATE], unsent, settings.shutdown_grace_period_secs)
+        await serve_then_drain(work, signals, app[DRAINER], unsent, settings.shutdown_grace_period_secs)
 
 
 async def _run_worker(
@@ -131,7 +131,9 @@ async def _run_worker(
             app, infos = await _load(settings, engines)
         async with serving(app, listener, settings) as unsent:
             work = unless_one_ends(engines.endings, serve(infos[0]))
-            await serve_then_drain(work, signals, app.state.gate, unsent, settings.shutdown_grace_period_secs)
+            await serve_then_drain(
+                work, signals, app.state.drainer, unsent, settings.shutdown_grace_period_secs
+            )
         for ending in engines.endings:
             if ending.done():
                 logger.warning("during the drain, %s", ending.result())

@@ -106,7 +106,7 @@ class Client:
         if status < 500:
             return status == 429 and self.router.refusals > 0 and not self._oracle.has_begun
         settings, history = self._world.scenario.router_settings, self._history
-        roles = [worker.role for worker in self.router.workers if not worker.obstacle]
+        roles = [worker.role for worker in self.router.workers if not worker.unavailable_reason]
         usable = len(roles)
         if settings.disable_single_role_fallback:
             usable = min(roles.count("prefill"), roles.count("decode"))

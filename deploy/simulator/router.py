@@ -13,7 +13,7 @@ from ...common.page_hashes import of_first_group, page_keys
 from ...common.protocol.engine import Export, Submit, ToEngine, TokenEvent
 from ...common.protocol.worker_info import WorkerInfo
 from ...router.dispatch.dispatcher import Dispatcher
-from ...router.workers.worker import Life, Worker
+from ...router.workers.worker import Boot, Worker
 from .handoff import PORT
 from .model import LAYOUT, VOCAB_SIZE
 from .oracle import Violation
@@ -67,18 +67,24 @@ class SimulatedRouter(Process):
         """All are empty when it is idle."""
         dispatcher = self.dispatcher
         return {
-            "requests": [*dispatcher._flights, *dispatcher.attempts.by_name, *dispatcher.recovery.moved],
-            "suspects": [*filter(None, [dispatcher.recovery.suspect])],
-            "workers with a load": [worker for worker in self.workers if worker.load or worker.backlog],
-            "workers out of use": [worker for worker in self.workers if worker.obstacle],
+            "requests": [
+                *dispatcher._requests,
+                *dispatcher.attempts.by_engine_id,
+                *dispatcher.failover.retrying,
+            ],
+            "suspects": [*filter(None, [dispatcher.failover.isolated_request])],
+            "workers with a load": [
+                worker for worker in self.workers if worker.load or worker.pending_prompt_tokens
+            ],
+            "workers out of use": [worker for worker in self.workers if worker.unavailable_reason],
             "workers in the wrong role": [w for w, to in self.clients.items() if w.role != to.worker.role],
             "caches that it is wrong about": [*filter(self._is_wrong_about, self.clients)],
         }
 
     def _is_wrong_about(self, worker: Worker) -> bool:
         index, pool = self.dispatcher.placer.index, self.clients[worker].worker.scheduler.pool
-        cached = array("Q", page_keys(of_first_group(pool.cached_hashes())) if index.is_wanted() else b"")
-        return index.mirrors[worker].keys.keys() != set(cached)
+        cached = array("Q", page_keys(of_first_group(pool.cached_hashes())) if index.is_enabled() else b"")
+        return index.worker_caches[worker].keys.keys() != set(cached)
 
     def _follow(self, worker: Worker) -> None:
         again = partial(self.later, _RETRY_S, partial(self._follow, worker))
@@ -87,7 +93,7 @@ class SimulatedRouter(Process):
             self._take_health(worker, "it does not answer")
             again()
             return
-        worker.life = _life_of(engine)
+        worker.boot = _life_of(engine)
         client = self.clients[worker] = SimulatedClient(
             partial(self._take_events, worker),
             partial(self._take_health, worker),
@@ -126,11 +132,11 @@ class SimulatedRouter(Process):
         for event in events:
             if event.failure and event.failure.status == 429:
                 self.refusals += 1
-        self.dispatcher.take_events(worker, events)
+        self.dispatcher.on_events(worker, events)
 
     def _take_status(self, worker: Worker, is_draining: bool) -> None:
         if status := self.clients[worker].status:
-            self.dispatcher.take_status(worker, status)
+            self.dispatcher.on_status(worker, status)
 
     def _take_health(self, worker: Worker, problem: str | None) -> None:
         self._world.note(self, f"{worker}: {problem or 'ready'}")
@@ -138,7 +144,7 @@ class SimulatedRouter(Process):
             if problem and worker in history.visited:
                 history.visited.remove(worker)
                 history.losses += 1
-        self.dispatcher.take_health(worker, problem)
+        self.dispatcher.on_health(worker, problem)
         self.is_ready = self.is_ready or not any(worker.problem for worker in self.workers)
 
 
@@ -154,7 +160,7 @@ def _origin(host: str) -> Origin:
     return Origin.parse(f"http://{host}:{PORT}", "a worker")
 
 
-def _life_of(engine: SimulatedWorker) -> Life:
+def _life_of(engine: SimulatedWorker) -> Boot:
     plan, name = engine.plan, "stand-in"
     info = WorkerInfo(
         version="0",
@@ -178,6 +184,6 @@ def _life_of(engine: SimulatedWorker) -> Life:
         disaggregation_bootstrap_port=PORT if plan.role == "prefill" else None,
     )
     no_tokenizer = cast(Any, None)  # only the API handles text
-    return Life(
+    return Boot(
         info, ServedModel(name, no_tokenizer, VOCAB_SIZE, info.context_length, frozenset(), info.api, name)
     )

@@ -66,7 +66,7 @@ class _Run:
             tally.effects["drafted tokens kept"] += worker.scheduler.stats.spec_accepted_tokens_total
             tally.effects["hand-offs failed"] += worker.scheduler.stats.kv_transfers_failed_total
         for router in self._routers:
-            tally.effects["local prefills"] += router.dispatcher.attempts.local_prefills
+            tally.effects["local prefills"] += router.dispatcher.attempts.num_local_prefills
         tally.transitions.intersection_update(TRANSITIONS)  # the other events changed nothing
         return tally
 

@@ -21,26 +21,26 @@ if TYPE_CHECKING:
     from ...common.observability.tracing import Span
 
 
-class AttemptJournal:
-    def __init__(self, journal: RequestLog) -> None:
-        self._journal = journal
+class AttemptLog:
+    def __init__(self, request_log: RequestLog) -> None:
+        self._request_log = request_log
         self._spans: dict[RequestState, Span] = {}
 
-    def begin(self, flight: RequestState) -> TraceMark | None:
+    def begin(self, state: RequestState) -> TraceMark | None:
         """Returns what the attempt's workers are to hand back with their stages."""
-        if not (self._journal.tracer and flight.request.trace):
+        if not (self._request_log.tracer and state.request.trace):
             return None
-        span = self._spans[flight] = self._journal.tracer.begin_now("attempt", flight.request.trace)
+        span = self._spans[state] = self._request_log.tracer.begin_now("attempt", state.request.trace)
         return span.mark()
 
-    def end(self, flight: RequestState, attempt: Attempt, failure: Failure | None) -> None:
-        span = self._spans.pop(flight, None)
+    def end(self, state: RequestState, attempt: Attempt, failure: Failure | None) -> None:
+        span = self._spans.pop(state, None)
         if not (span or failure):
             return
-        fields: Fields = {"request_id": flight.request.rid, "attempt": flight.placements}
-        fields["answering_worker"] = attempt.answering.name
-        if attempt.exporting:
-            fields["exporting_worker"] = attempt.exporting.name
+        fields: Fields = {"request_id": state.request.rid, "attempt": state.num_attempts}
+        fields["answering_worker"] = attempt.decode_worker.name
+        if attempt.prefill_worker:
+            fields["exporting_worker"] = attempt.prefill_worker.name
         error = None
         if failure:  # the cause of a refusal may quote the request
             error = failure.message if failure.status >= 500 else f"status {failure.status}"
@@ -48,67 +48,69 @@ class AttemptJournal:
             span.end({f"twostroke.{name}": value for name, value in fields.items()}, error)
             fields["trace_id"] = span.trace_id
         if error:
-            self._journal.note("attempt failed", fields | {"error": error})
+            self._request_log.note("attempt failed", fields | {"error": error})
 
 
-TOKENS_TO_PROVE = 16
+TOKENS_TO_CLEAR_FAILURES = 16
 
 
 class Attempts:
     def __init__(
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
     ) -> None:
-        self.by_name: dict[str, RequestState] = {}  # as workers know them
+        self.by_engine_id: dict[str, RequestState] = {}  # as workers know them
         self.open_batches = OpenBatches()
-        self.unsplit = self.local_prefills = 0
-        self.journal: AttemptJournal | None = None
+        self.unsplit = self.num_local_prefills = 0
+        self.request_log: AttemptLog | None = None
         self._serials = itertools.count(1)
         self._send = send
         self._random = random
         self._clock = clock
 
-    def launch(self, flight: RequestState, placement: Placement) -> None:
-        answering, exporting, is_local = placement
-        submits = list(flight.submits(answering))
+    def launch(self, state: RequestState, placement: Placement) -> None:
+        decode_worker, prefill_worker, is_local = placement
+        submits = list(state.submits(decode_worker))
         names = {sample: submit.request_id for samples, submit in submits for sample in samples}
-        proven_at = {sample: len(output) + TOKENS_TO_PROVE for sample, output in flight.outputs.items()}
-        flight.attempt = Attempt(
-            answering,
-            exporting,
+        proven_at = {
+            sample: len(output) + TOKENS_TO_CLEAR_FAILURES for sample, output in state.outputs.items()
+        }
+        state.attempt = Attempt(
+            decode_worker,
+            prefill_worker,
             names,
-            is_resumed=flight.has_begun,
-            unanswered=set(names.values()),
-            unexported=set(names.values() if exporting else ()),
-            proven_at=proven_at if flight.moves else {},
-            backlog=flight.lookup.lacking(exporting or answering),
+            is_resumed=state.has_output,
+            awaiting_first_token=set(names.values()),
+            unexported=set(names.values() if prefill_worker else ()),
+            proven_at=proven_at if state.num_retries else {},
+            pending_prompt_tokens=state.prefix_match.num_uncached_tokens(prefill_worker or decode_worker),
         )
-        if flight.batch:
-            flight.batch.on_attempt_start(answering)
-            self.open_batches.discard_prompt(flight.request.request_id)
-        flight.placements += 1
-        flight.placed_at, flight.stranded_at = self._clock(), None
-        (exporting or answering).backlog += flight.attempt.backlog
-        answering.load += 1
-        if exporting:
-            exporting.load += 1
+        if state.batch:
+            state.batch.on_attempt_start(decode_worker)
+            self.open_batches.discard_prompt(state.request.request_id)
+        state.num_attempts += 1
+        state.placed_at, state.waiting_since = self._clock(), None
+        (prefill_worker or decode_worker).pending_prompt_tokens += state.attempt.pending_prompt_tokens
+        decode_worker.load += 1
+        if prefill_worker:
+            prefill_worker.load += 1
         elif is_local:
-            self.local_prefills += 1
-        elif not flight.request.embed:
+            self.num_local_prefills += 1
+        elif not state.request.embed:
             self.unsplit += 1
-        trace = self.journal and self.journal.begin(flight)
+        trace = self.request_log and self.request_log.begin(state)
         for samples, submit in submits:
-            self.by_name[submit.request_id] = flight
+            self.by_engine_id[submit.request_id] = state
             self._send_submit(replace(submit, trace=trace) if trace else submit, placement)
             if not submit.resume and len(samples) < submit.sampling.samples:
                 for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
-                    self._send(answering, Cancel(submit.request_id, sample))
+                    self._send(decode_worker, Cancel(submit.request_id, sample))
 
-    def recall(self, flight: RequestState, failure: Failure | None = None) -> None:
+    def recall(self, state: RequestState, failure: Failure | None = None) -> None:
         """A side that only seems dead is cancelled too, so that it keeps nothing if it comes back."""
-        if attempt := flight.attempt:
+        if attempt := state.attempt:
             for name in dict.fromkeys(attempt.names.values()):
-                self._tell_both(attempt, Cancel(name))
-            self.close(flight, failure)
+                self._cancel_on_both(attempt, Cancel(name))
+            self.close(state, failure)
 
     def settle(self, worker: Worker) -> int:
         """Gives the serial to wait for. A worker that is lost is asked when it is back."""
@@ -117,45 +119,46 @@ class Attempts:
             self._send(worker, Settle(serial))
         return serial
 
-    def recall_sample(self, flight: RequestState, sample: int) -> None:
-        if (attempt := flight.attempt) and attempt.is_resumed:
-            self._tell_both(attempt, Cancel(attempt.names[sample]))
+    def recall_sample(self, state: RequestState, sample: int) -> None:
+        if (attempt := state.attempt) and attempt.is_resumed:
+            self._cancel_on_both(attempt, Cancel(attempt.names[sample]))
         elif attempt:  # prefill's work is shared by all samples, so it goes on
-            self._send(attempt.answering, Cancel(attempt.names[sample], sample))
+            self._send(attempt.decode_worker, Cancel(attempt.names[sample], sample))
 
-    def close(self, flight: RequestState, failure: Failure | None = None) -> None:
-        attempt, flight.attempt = flight.attempt, None
+    def close(self, state: RequestState, failure: Failure | None = None) -> None:
+        attempt, state.attempt = state.attempt, None
         assert attempt
-        if self.journal:
-            self.journal.end(flight, attempt, failure)
-        if flight.batch:
-            flight.batch.on_attempt_end()
-        attempt.answering.load -= 1
-        attempt.note_read()
+        if self.request_log:
+            self.request_log.end(state, attempt, failure)
+        if state.batch:
+            state.batch.on_attempt_end()
+        attempt.decode_worker.load -= 1
+        attempt.on_prompt_computed()
         for name in set(attempt.names.values()):
-            del self.by_name[name]
-            attempt.note_exported(name)
+            del self.by_engine_id[name]
+            attempt.on_prefill_done(name)
 
-    def close_sample(self, flight: RequestState, sample: int) -> None:
-        if (attempt := flight.attempt) and attempt.is_resumed:
-            del self.by_name[name := attempt.names.pop(sample)]
-            attempt.unanswered.discard(name)
-            attempt.note_exported(name)
+    def close_sample(self, state: RequestState, sample: int) -> None:
+        if (attempt := state.attempt) and attempt.is_resumed:
+            del self.by_engine_id[name := attempt.names.pop(sample)]
+            attempt.awaiting_first_token.discard(name)
+            attempt.on_prefill_done(name)
 
     def _send_submit(self, submit: Submit, placement: Placement) -> None:
-        answering, exporting, is_local = placement
-        if exporting is None:
-            self._send(answering, replace(submit, paced=is_local))
+        decode_worker, prefill_worker, is_local = placement
+        if prefill_worker is None:
+            self._send(decode_worker, replace(submit, paced=is_local))
             return
-        assert exporting.bootstrap_port
-        room, bootstrap = self._random.getrandbits(63), exporting.address(exporting.bootstrap_port)
+        assert prefill_worker.bootstrap_port
+        room, bootstrap = self._random.getrandbits(63), prefill_worker.address(prefill_worker.bootstrap_port)
         # Decode goes first, because prefill waits for its reservation.
         self._send(
-            answering, replace(submit, handoff=Import(room, bootstrap, boot_id=exporting.info.boot_id))
+            decode_worker,
+            replace(submit, handoff=Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)),
         )
-        self._send(exporting, replace(submit, handoff=Export(room)))
+        self._send(prefill_worker, replace(submit, handoff=Export(room)))
 
-    def _tell_both(self, attempt: Attempt, cancel: Cancel) -> None:
-        self._send(attempt.answering, cancel)
-        if attempt.exporting:
-            self._send(attempt.exporting, cancel)
+    def _cancel_on_both(self, attempt: Attempt, cancel: Cancel) -> None:
+        self._send(attempt.decode_worker, cancel)
+        if attempt.prefill_worker:
+            self._send(attempt.prefill_worker, cancel)

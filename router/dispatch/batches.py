@@ -54,7 +54,7 @@ class Batch:
             and self.can_run_on(other)
             and adapters.issubset(other.model.adapters.values())
             for other in workers
-            if other is not worker and not other.obstacle
+            if other is not worker and not other.unavailable_reason
         )
 
 

@@ -14,7 +14,7 @@ from ..routing.placement import Placer
 from ..workers.worker import Worker
 from .attempts import Attempts
 from .batches import Batch
-from .failover import Cause, Later, Recovery
+from .failover import CallLater, Failover, RetryCause
 from .request_state import Attempt, RequestState
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ class Dispatcher:
         send: Callable[[Worker, ToEngine], None],
         random: Random,
         clock: Callable[[], float],
-        later: Later,
+        later: CallLater,
     ) -> None:
         self.placer = Placer(workers, settings, random, clock)
         self.attempts = Attempts(send, random, clock)
-        self.recovery = Recovery(self.placer, self.attempts, settings, clock, later, self._fail)
+        self.failover = Failover(self.placer, self.attempts, settings, clock, later, self._fail)
         self._clock = clock
         self._later = later
-        self._flights: dict[str, RequestState] = {}  # by the API's request id
+        self._requests: dict[str, RequestState] = {}  # by the API's request id
 
     def models(self) -> list[ServedModel]:
         return self.placer.models()
@@ -58,10 +58,10 @@ class Dispatcher:
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         model = model or self.choose_model()
         outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
-        flight = RequestState(request, listener, outputs, model, self.placer.look_up(request, model))
-        flight.batch = self.attempts.open_batches.by_request_id.get(request.request_id)
-        self._begin(flight)
-        self._flights[request.request_id] = flight
+        state = RequestState(request, listener, outputs, model, self.placer.match_prefix(request, model))
+        state.batch = self.attempts.open_batches.by_request_id.get(request.request_id)
+        self._begin(state)
+        self._requests[request.request_id] = state
 
     def refuse(self, refusal: Refuse) -> None:
         """A router's clients name no hand-off."""
@@ -69,75 +69,75 @@ class Dispatcher:
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         if sample is None:
             self.attempts.open_batches.discard_prompt(request_id)
-        if (flight := self._flights.get(request_id)) is None:
+        if (state := self._requests.get(request_id)) is None:
             return
-        if sample is None or flight.outputs.keys() == {sample}:
-            self.attempts.recall(flight)
-            self._end(flight)
-        elif sample in flight.outputs:
-            self.attempts.recall_sample(flight, sample)
-            self._end_sample(flight, sample)
+        if sample is None or state.outputs.keys() == {sample}:
+            self.attempts.recall(state)
+            self._end(state)
+        elif sample in state.outputs:
+            self.attempts.recall_sample(state, sample)
+            self._end_sample(state, sample)
 
-    def take_events(self, worker: Worker, events: list[TokenEvent]) -> None:
+    def on_events(self, worker: Worker, events: list[TokenEvent]) -> None:
         for event in events:
-            flight = self.attempts.by_name.get(event.request_id)
-            if flight is None or (attempt := flight.attempt) is None:
+            state = self.attempts.by_engine_id.get(event.request_id)
+            if state is None or (attempt := state.attempt) is None:
                 continue
             if event.failure:
-                if worker is attempt.answering or event.request_id in attempt.unanswered:
-                    self.recovery.take_failure(flight, attempt, worker, event.failure)
+                if worker is attempt.decode_worker or event.request_id in attempt.awaiting_first_token:
+                    self.failover.take_failure(state, attempt, worker, event.failure)
                 else:
-                    attempt.note_exported(event.request_id)
-            elif worker is not attempt.answering:
+                    attempt.on_prefill_done(event.request_id)
+            elif worker is not attempt.decode_worker:
                 if event.finish:
-                    attempt.note_exported(event.request_id)
-            elif (output := flight.outputs.get(event.sample)) is None or event.position < len(output):
+                    attempt.on_prefill_done(event.request_id)
+            elif (output := state.outputs.get(event.sample)) is None or event.position < len(output):
                 continue  # of a cancelled sample, or a repeat
             elif event.position > len(output):
                 gap = f"{worker} sent token {event.position} in place of token {len(output)}"
-                self.recovery.take_failure(flight, attempt, worker, Failure(502, gap, worker.info.boot_id))
+                self.failover.take_failure(state, attempt, worker, Failure(502, gap, worker.info.boot_id))
             else:
-                if attempt.proven_at or attempt.unanswered:
-                    self._note_progress(flight, attempt, event)
-                if is_cut_short := event.finish == "length" and flight.outgrows(worker, len(output) + 1):
+                if attempt.proven_at or attempt.awaiting_first_token:
+                    self._note_progress(state, attempt, event)
+                if is_cut_short := event.finish == "length" and state.outgrows(worker, len(output) + 1):
                     event.finish = None
                 if event.finish or event.token is None:
-                    self._end_sample(flight, event.sample)
+                    self._end_sample(state, event.sample)
                 else:
                     output.append(event.token)
-                event.request_id = flight.request.request_id
+                event.request_id = state.request.request_id
                 if attempt.is_resumed:
                     event.cached_tokens = 0  # the first attempt's count stands
-                flight.listener(event)
-                if is_cut_short and flight.attempt and event.sample in flight.outputs:
+                state.listener(event)
+                if is_cut_short and state.attempt and event.sample in state.outputs:
                     outgrown = Failure(503, f"the answer has outgrown {worker}")
-                    self.recovery.retry(flight, outgrown, "worker_error")
+                    self.failover.retry(state, outgrown, "worker_error")
 
-    def take_health(self, worker: Worker, problem: str | None) -> None:
+    def on_health(self, worker: Worker, problem: str | None) -> None:
         was_down, worker.problem = bool(worker.problem), problem
         if was_down == bool(problem):
             return
-        self.placer.note_change(worker)
+        self.placer.on_worker_change(worker)
         if problem:
             self._take_loss(worker, Failure(503, f"{worker} was lost: {problem}"))
-        elif self.recovery.moved:
+        elif self.failover.retrying:
             self.attempts.settle(worker)
 
-    def take_status(self, worker: Worker, status: Status) -> None:
+    def on_status(self, worker: Worker, status: Status) -> None:
         """A new life's first comes here before the worker is used, so nothing of the last life's stays."""
         worker.status, worker.status_at = status, self._clock()
         if status.draining != worker.is_draining:
             worker.is_draining = status.draining
-            self.placer.note_change(worker)
+            self.placer.on_worker_change(worker)
         if status.duty:
             self._take_duty(worker, status.duty)
         if status.settled:
-            for flight in self.recovery.moved:
-                flight.note_settled(worker, status.settled)
+            for state in self.failover.retrying:
+                state.on_worker_settled(worker, status.settled)
 
     def is_needed(self, worker: Worker) -> bool:
         """Whether losing the worker now would disturb a request, or be held against one."""
-        return any(each.needs(worker) for each in self._flights.values()) or self.is_needed_by_batch(worker)
+        return any(each.needs(worker) for each in self._requests.values()) or self.is_needed_by_batch(worker)
 
     def is_needed_by_batch(self, worker: Worker) -> bool:
         """Returns whether a batch's unplaced prompts depend on the worker, so that it must not stop yet."""
@@ -150,7 +150,7 @@ class Dispatcher:
 
     def count_unplaced(self) -> int:
         """Requests that wait for their next attempt."""
-        return sum(flight.attempt is None for flight in self.recovery.moved)
+        return sum(state.attempt is None for state in self.failover.retrying)
 
     def _take_duty(self, worker: Worker, duty: Duty) -> None:
         worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
@@ -158,69 +158,72 @@ class Dispatcher:
         if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
             log.info("%s is now a %s%s worker", worker, "cordoned " * duty.is_cordoned, duty.role)
             worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
-            self.placer.note_change(worker)
+            self.placer.on_worker_change(worker)
 
-    def _begin(self, flight: RequestState) -> None:
+    def _begin(self, state: RequestState) -> None:
         """A long prompt is hashed over several turns of the loop, between which streams are written."""
-        if not flight.lookup.advance():
-            self._later(0, partial(self._begin_later, flight))
-        elif flight.is_later_prompt:
-            self.recovery.place_later_prompt(flight)
+        if not state.prefix_match.advance():
+            self._later(0, partial(self._begin_later, state))
+        elif state.is_later_prompt:
+            self.failover.place_later_prompt(state)
         else:
-            self.attempts.launch(flight, self.placer.place(flight))
+            self.attempts.launch(state, self.placer.place(state))
 
-    def _begin_later(self, flight: RequestState) -> None:
+    def _begin_later(self, state: RequestState) -> None:
         try:
-            if flight.is_open:
-                self._begin(flight)
+            if state.is_open:
+                self._begin(state)
         except ApiError as error:
-            self._fail(flight, Failure(error.status, str(error)))
+            self._fail(state, Failure(error.status, str(error)))
 
-    def _note_progress(self, flight: RequestState, attempt: Attempt, event: TokenEvent) -> None:
-        if not flight.has_begun:
-            flight.has_begun, flight.model = True, replace(attempt.answering.model, scope=flight.model.scope)
-            if flight.batch:
-                flight.batch.has_output = True
-        if event.request_id in attempt.unanswered:
-            attempt.unanswered.remove(event.request_id)
-            attempt.note_read()
-            attempt.answering.is_failing = False
-            if attempt.exporting:
-                attempt.exporting.is_failing = False
-                self.placer.bench.note_success(attempt.exporting, attempt.answering)
+    def _note_progress(self, state: RequestState, attempt: Attempt, event: TokenEvent) -> None:
+        if not state.has_output:
+            state.has_output, state.model = (
+                True,
+                replace(attempt.decode_worker.model, scope=state.model.scope),
+            )
+            if state.batch:
+                state.batch.has_output = True
+        if event.request_id in attempt.awaiting_first_token:
+            attempt.awaiting_first_token.remove(event.request_id)
+            attempt.on_prompt_computed()
+            attempt.decode_worker.is_failing = False
+            if attempt.prefill_worker:
+                attempt.prefill_worker.is_failing = False
+                self.placer.breaker.record_success(attempt.prefill_worker, attempt.decode_worker)
         if event.position + 1 == attempt.proven_at.get(event.sample):
             attempt.proven_at.clear()
-            self.recovery.acquit(flight)
+            self.failover.clear_failures(state)
 
     def _take_loss(self, worker: Worker, failure: Failure) -> None:
         moved = 0
-        cause: Cause = "worker_drained" if worker.is_draining else "worker_lost"
-        for flight in list(self._flights.values()):
-            if (attempt := flight.attempt) and attempt.needs(worker):
+        cause: RetryCause = "worker_drained" if worker.is_draining else "worker_lost"
+        for state in list(self._requests.values()):
+            if (attempt := state.attempt) and attempt.needs(worker):
                 moved += 1
-                self.recovery.retry(flight, failure, cause)
-            elif attempt and worker is attempt.exporting:
+                self.failover.retry(state, failure, cause)
+            elif attempt and worker is attempt.prefill_worker:
                 for name in list(attempt.unexported):
-                    attempt.note_exported(name)
-            flight.note_loss(worker)
+                    attempt.on_prefill_done(name)
+            state.on_worker_lost(worker)
         if moved:
             log.warning("%s was serving %d requests", worker, moved)
 
-    def _end_sample(self, flight: RequestState, sample: int) -> None:
-        del flight.outputs[sample]
-        if flight.is_open:
-            self.attempts.close_sample(flight, sample)
+    def _end_sample(self, state: RequestState, sample: int) -> None:
+        del state.outputs[sample]
+        if state.is_open:
+            self.attempts.close_sample(state, sample)
         else:
-            self.attempts.close(flight)
-            self._end(flight)
+            self.attempts.close(state)
+            self._end(state)
 
-    def _end(self, flight: RequestState) -> None:
-        del self._flights[flight.request.request_id]
-        flight.outputs.clear()
-        self.recovery.acquit(flight)
+    def _end(self, state: RequestState) -> None:
+        del self._requests[state.request.request_id]
+        state.outputs.clear()
+        self.failover.clear_failures(state)
 
-    def _fail(self, flight: RequestState, failure: Failure) -> None:
-        if flight.is_open:  # another request's listener may just have cancelled it
-            self.attempts.recall(flight, failure)
-            self._end(flight)
-            flight.listener(TokenEvent(flight.request.request_id, 0, 0, None, failure=failure))
+    def _fail(self, state: RequestState, failure: Failure) -> None:
+        if state.is_open:  # another request's listener may just have cancelled it
+            self.attempts.recall(state, failure)
+            self._end(state)
+            state.listener(TokenEvent(state.request.request_id, 0, 0, None, failure=failure))

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from ...common.api.backend import Listener, ServedModel
 from ...common.protocol.engine import Resume, Submit
-from ..routing.prefix_match import Lookup
+from ..routing.prefix_match import PrefixMatch
 from ..workers.worker import Worker
 from .batches import Batch
 
-LOSSES_OF_A_SUSPECT = 2
+CRASHES_BEFORE_ISOLATION = 2
 QUIET_S = 1.0  # without a `Status`, after which a worker may have ended unseen
 
 
 class Placement(NamedTuple):
-    answering: Worker
-    exporting: Worker | None = None  # None if the answering worker reads the prompt itself
+    decode_worker: Worker
+    prefill_worker: Worker | None = None  # None if the answering worker reads the prompt itself
     is_local: bool = False  # it does so although there are pairs, because it lacks little of the prompt
 
 
@@ -26,28 +26,30 @@ class Placement(NamedTuple):
 class Attempt:
     """Workers know it by names that no other attempt has, so a late event of another finds nothing."""
 
-    answering: Worker
-    exporting: Worker | None
+    decode_worker: Worker
+    prefill_worker: Worker | None
     names: dict[int, str]  # by sample; samples share one, until they are resumed each by itself
     is_resumed: bool
-    unanswered: set[str]  # only decode's token proves that the pages have arrived
+    awaiting_first_token: set[str]  # only decode's token proves that the pages have arrived
     unexported: set[str]  # while there are any, it counts in the exporting worker's load
     proven_at: dict[int, int]  # by sample, the length at which earlier failures are forgiven
-    backlog: int  # its part of the backlog of the worker that reads the prompt
+    pending_prompt_tokens: int  # its part of the backlog of the worker that reads the prompt
 
     def needs(self, worker: Worker) -> bool:
-        return worker is self.answering or (worker is self.exporting and bool(self.unanswered))
+        return worker is self.decode_worker or (
+            worker is self.prefill_worker and bool(self.awaiting_first_token)
+        )
 
-    def note_exported(self, name: str) -> None:
+    def on_prefill_done(self, name: str) -> None:
         if name in self.unexported:
             self.unexported.remove(name)
-            if self.exporting and not self.unexported:
-                self.exporting.load -= 1
-                self.note_read()
+            if self.prefill_worker and not self.unexported:
+                self.prefill_worker.load -= 1
+                self.on_prompt_computed()
 
-    def note_read(self) -> None:
-        (self.exporting or self.answering).backlog -= self.backlog
-        self.backlog = 0
+    def on_prompt_computed(self) -> None:
+        (self.prefill_worker or self.decode_worker).pending_prompt_tokens -= self.pending_prompt_tokens
+        self.pending_prompt_tokens = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -67,23 +69,23 @@ class RequestState:
     listener: Listener
     outputs: dict[int, list[int]]  # of each sample that has not ended
     model: ServedModel  # that its prompt was made for, and from its first token on the one that gave that
-    lookup: Lookup
+    prefix_match: PrefixMatch
     batch: Batch | None = None
     attempt: Attempt | None = None  # None while it waits to be tried again
-    placements: int = 0
+    num_attempts: int = 0
     placed_at: float = 0.0
-    has_begun: bool = False
-    moves: int = 0  # attempts that failed; a refusal for a full queue is none
-    stranded_at: float | None = None  # since when no worker could take it
+    has_output: bool = False
+    num_retries: int = 0  # attempts that failed; a refusal for a full queue is none
+    waiting_since: float | None = None  # since when no worker could take it
     refused_by: set[Worker] = field(default_factory=set)
     # The rest counts since the request last got further.
-    failures: int = 0
+    num_failures: int = 0
     free_failures: int = 0  # those of them that cost it no try
-    trails: list[FailedAttempt] = field(default_factory=list)
-    failed_handoffs: int = 0
-    has_turned_nan: bool = False
-    shunned: set[Worker] = field(default_factory=set)
-    shunned_for_quarantine: set[Worker] = field(default_factory=set)
+    failed_attempts: list[FailedAttempt] = field(default_factory=list)
+    num_failed_handoffs: int = 0
+    had_nan: bool = False
+    excluded_workers: set[Worker] = field(default_factory=set)
+    excluded_for_quarantine: set[Worker] = field(default_factory=set)
     first_quarantine_refusal_at: float | None = None
 
     @property
@@ -101,44 +103,48 @@ class RequestState:
         return self.request.batch_age_s is not None
 
     @property
-    def losses(self) -> int:
+    def num_crashes(self) -> int:
         """One for an attempt at most, since a host may take both its workers."""
-        return len({trail.placement for trail in self.trails if trail.is_loss})
+        return len({failed.placement for failed in self.failed_attempts if failed.is_loss})
 
     @property
-    def is_suspect(self) -> bool:
+    def may_crash_workers(self) -> bool:
         """It may be what kills workers."""
-        return self.losses >= LOSSES_OF_A_SUSPECT
+        return self.num_crashes >= CRASHES_BEFORE_ISOLATION
 
     @property
     def is_settled(self) -> bool:
         """No worker can die of it any more without that having been counted."""
-        return all(trail.is_loss for trail in self.trails)
+        return all(failed.is_loss for failed in self.failed_attempts)
 
     def needs(self, worker: Worker) -> bool:
         if self.attempt:
             return self.attempt.needs(worker)
-        return any(trail.worker is worker and not trail.is_loss for trail in self.trails)
+        return any(failed.worker is worker and not failed.is_loss for failed in self.failed_attempts)
 
-    def note_loss(self, worker: Worker) -> None:
+    def on_worker_lost(self, worker: Worker) -> None:
         """Counts it if the request may be its cause. A replica that dies takes the others with it."""
-        trail = next((each for each in self.trails if each.worker is worker and not each.is_loss), None)
-        if trail is None:
+        failed = next(
+            (each for each in self.failed_attempts if each.worker is worker and not each.is_loss), None
+        )
+        if failed is None:
             return
-        last = next((each.worker for each in reversed(self.trails) if each.is_loss), None)
+        last = next((each.worker for each in reversed(self.failed_attempts) if each.is_loss), None)
         is_same_death = last and last is not worker and last.http == worker.http and last.problem
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
         if worker.is_draining or is_same_death or was_already_gone:
-            self.trails.remove(trail)
+            self.failed_attempts.remove(failed)
         else:
-            trail.is_loss = True
+            failed.is_loss = True
 
-    def note_settled(self, worker: Worker, serial: int) -> None:
+    def on_worker_settled(self, worker: Worker, serial: int) -> None:
         """That undoes a loss too: one that answers in the same life was only frozen or cut off."""
-        life = worker, worker.info.boot_id
-        self.trails = [t for t in self.trails if (t.worker, t.boot_id) != life or t.serial > serial]
+        boot = worker, worker.info.boot_id
+        self.failed_attempts = [
+            t for t in self.failed_attempts if (t.worker, t.boot_id) != boot or t.serial > serial
+        ]
 
-    def note_quarantine_refusal(self, worker: Worker, now: float) -> None:
+    def on_quarantine_refusal(self, worker: Worker, now: float) -> None:
         """Records that a worker refused the request because the KV pages that it needs are in quarantine.
 
         A second refusal by one worker means that the request has run out of others to ask. Any of their
@@ -146,29 +152,30 @@ class RequestState:
         """
         if self.first_quarantine_refusal_at is None:
             self.first_quarantine_refusal_at = now
-        if worker in self.shunned_for_quarantine:
-            self.shunned -= self.shunned_for_quarantine
-            self.shunned_for_quarantine.clear()
-        self.shunned_for_quarantine.add(worker)
+        if worker in self.excluded_for_quarantine:
+            self.excluded_workers -= self.excluded_for_quarantine
+            self.excluded_for_quarantine.clear()
+        self.excluded_for_quarantine.add(worker)
 
-    def forgive(self) -> None:
-        self.failures = self.free_failures = self.failed_handoffs = 0
-        self.has_turned_nan = False
-        self.trails.clear()
-        self.shunned.clear()
-        self.shunned_for_quarantine.clear()
+    def reset_retries(self) -> None:
+        self.num_failures = self.free_failures = self.num_failed_handoffs = 0
+        self.had_nan = False
+        self.failed_attempts.clear()
+        self.excluded_workers.clear()
+        self.excluded_for_quarantine.clear()
         self.first_quarantine_refusal_at = None
 
-    def suits(self, worker: Worker) -> bool:
+    def can_run_on(self, worker: Worker) -> bool:
         """One tokenizer and template made its prompt, and one set of weights is to give its answer."""
         model = worker.model
         if batch := self.pinned_batch:
-            return self.finds_adapter_in(model) and batch.can_run_on(worker)
-        return self.finds_adapter_in(model) and (
-            model.fingerprint == self.model.fingerprint or (not self.has_begun and model.reads_as(self.model))
+            return self.adapter_is_in(model) and batch.can_run_on(worker)
+        return self.adapter_is_in(model) and (
+            model.fingerprint == self.model.fingerprint
+            or (not self.has_output and model.has_same_text_handling(self.model))
         )
 
-    def finds_adapter_in(self, model: ServedModel) -> bool:
+    def adapter_is_in(self, model: ServedModel) -> bool:
         """Under any name, so long as its contents are the same."""
         return self.request.adapter is None or self.request.adapter in model.adapters.values()
 
@@ -180,7 +187,7 @@ class RequestState:
 
     def fits_in(self, worker: Worker) -> bool:
         """With one more token. Until it is moved, a worker that it does not fit in refuses it itself."""
-        if not self.moves:
+        if not self.num_retries:
             return True
         return len(self.request.prompt) + max(map(len, self.outputs.values())) < worker.info.context_length
 
@@ -189,20 +196,20 @@ class RequestState:
         room = worker.info.context_length - len(self.request.prompt)
         return output_length == room < self.request.sampling.max_new_tokens
 
-    def submits(self, answering: Worker) -> Iterator[tuple[list[int], Submit]]:
+    def submits(self, decode_worker: Worker) -> Iterator[tuple[list[int], Submit]]:
         """What the next attempt sends, each with the samples that it stands for."""
         request = self.request
-        if not self.placements:
+        if not self.num_attempts:
             yield list(self.outputs), request
             return
         # Most answers stop long before their limit, which by default is all of their first worker's context.
-        room = answering.info.context_length - len(request.prompt)
-        if self.moves and room < request.sampling.max_new_tokens:
+        room = decode_worker.info.context_length - len(request.prompt)
+        if self.num_retries and room < request.sampling.max_new_tokens:
             request = replace(request, sampling=replace(request.sampling, max_new_tokens=room))
-        name = f"{request.request_id}/{self.placements}"
-        if not self.has_begun:
-            yield list(self.outputs), replace(request, request_id=name, attempt=self.moves)
+        name = f"{request.request_id}/{self.num_attempts}"
+        if not self.has_output:
+            yield list(self.outputs), replace(request, request_id=name, attempt=self.num_retries)
             return
         for sample, output in self.outputs.items():
             rest = replace(request, prompt=request.prompt + output, resume=Resume(sample, len(output)))
-            yield [sample], replace(rest, request_id=f"{name}/{sample}", attempt=self.moves)
+            yield [sample], replace(rest, request_id=f"{name}/{sample}", attempt=self.num_retries)

@@ -9,43 +9,47 @@ from aiohttp.typedefs import Handler
 
 from ...common.api.errors import ApiError, headers_for
 from ...common.api.http.body_budget import BodyBudget
-from ...common.api.http.drain import Gate
-from ...common.api.http.request_log import Entry, RequestLog
+from ...common.api.http.drain import Drainer
+from ...common.api.http.request_log import RequestLog, RequestRecord
 from ...common.auth.cluster_key import Trust
 from ...common.auth.route_access import Guard
 from ...common.config.router import RouterSettings
 from ...common.observability.metrics import CONTENT_TYPE
-from ..status.collector import StatusBoard
+from ..status.collector import StatusCollector
 from ..status.page import PAGE, PAGE_HEADERS
 from ..workers.kubernetes import with_discovery
 from ..workers.registration import MAX_JOIN_BYTES, Membership
 from .bodies import parse_fields
-from .delivery import ClientLeftError, deliver, response_for
+from .delivery import ClientDisconnectedError, response_for, write_to_client
 from .pool import Pool
-from .relay import Relay, until_cut
+from .relay import Relay, until_shutdown
 from .request_body import body_lease, read_body
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
-GATE = web.AppKey("gate", Gate)
+DRAINER = web.AppKey("gate", Drainer)
 
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
-    pool, guard, journal = Pool(settings), Guard(settings, trust), RequestLog(settings.telemetry, "router")
-    membership, workers, gate = Membership(pool, guard), WorkerRoutes(pool), Gate()
+    pool, guard, request_log = (
+        Pool(settings),
+        Guard(settings, trust),
+        RequestLog(settings.telemetry, "router"),
+    )
+    membership, workers, drainer = Membership(pool, guard), WorkerRoutes(pool), Drainer()
     run_pool, body_budget = with_discovery(pool), BodyBudget()
 
     def degradation(name: str | None = None) -> str | None:
-        gate.check()
+        drainer.check()
         return pool.degradation(name)
 
-    board = StatusBoard(pool.workers, journal, degradation)
+    status_collector = StatusCollector(pool.workers, request_log, degradation)
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             guard.check(request.method, request.path, request.headers)
-            with gate.entry(), body_lease(request, body_budget):
+            with drainer.track_request(), body_lease(request, body_budget):
                 return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason
@@ -54,21 +58,21 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
             return _refusal(error)
 
     async def following(_: web.Application) -> AsyncIterator[None]:
-        tasks = asyncio.gather(run_pool(), board.run())
+        tasks = asyncio.gather(run_pool(), status_collector.run())
         yield
         tasks.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await tasks
-        await journal.close()
+        await request_log.close()
 
     async def generate(request: web.Request) -> web.StreamResponse:
-        entry, relay = Entry(journal, request.method, request.path, request.headers), None
+        entry, relay = RequestRecord(request_log, request.method, request.path, request.headers), None
         status, cause = 499, None
         try:
-            gate.check()
+            drainer.check()
             trace_headers = entry.span.headers() if entry.span else {}
             relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
-            return await relay.run(gate)
+            return await relay.run(drainer)
         except (ApiError, web.HTTPException) as error:
             status, cause = error.status, str(error)
             raise
@@ -77,19 +81,19 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
 
     async def from_prefill(request: web.Request) -> web.StreamResponse:
         if request.path == "/v1/embeddings":
-            gate.check()
+            drainer.check()
         try:
-            async with until_cut(gate):
+            async with until_shutdown(drainer):
                 whole = await workers.from_prefill(request)
         except ReplyRelayed as relayed:
             return relayed.response
         response = response_for(whole)
-        with contextlib.suppress(ClientLeftError):
-            await deliver(request, response, whole, is_last=True)
+        with contextlib.suppress(ClientDisconnectedError):
+            await write_to_client(request, response, whole, is_last=True)
         return response
 
     async def health(_: web.Request) -> web.Response:
-        return json_response(gate.health())
+        return json_response(drainer.health())
 
     async def readiness(request: web.Request) -> web.Response:
         cause = degradation(request.query.get("model"))
@@ -99,11 +103,11 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         return web.Response(body=PAGE, headers=PAGE_HEADERS)
 
     async def status(_: web.Request) -> web.Response:
-        return json_response(board.report())
+        return json_response(status_collector.report())
 
     async def report_metrics(_: web.Request) -> web.Response:
         return web.Response(
-            body=journal.metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE}
+            body=request_log.metrics.render(pool.metrics()), headers={"Content-Type": CONTENT_TYPE}
         )
 
     async def loads(_: web.Request) -> web.Response:
@@ -123,12 +127,12 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     async def remove_worker(request: web.Request) -> web.Response:
         return json_response(membership.remove(request.match_info["id"]), 202)
 
-    async def assign_duty(request: web.Request) -> web.Response:
+    async def refuse_role_change(request: web.Request) -> web.Response:
         action = request.match_info["action"]
         raise ApiError(501, f"--mini-lb has no link to engines, so `{action}` needs a router without it")
 
     app = web.Application(middlewares=[guarded], client_max_size=MAX_JOIN_BYTES)  # only joins use it
-    app[GATE] = gate
+    app[DRAINER] = drainer
     app.cleanup_ctx.append(following)
     routes: list[tuple[str, str, Handler]] = [
         ("POST PUT", "/generate", generate),
@@ -149,7 +153,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         ("POST", "/workers /register", add_worker),
         ("GET", "/workers/{id:.+}", one_worker),
         ("DELETE", "/workers/{id:.+}", remove_worker),
-        ("POST", "/workers/{id:.+}/{action:role|cordon|uncordon}", assign_duty),
+        ("POST", "/workers/{id:.+}/{action:role|cordon|uncordon}", refuse_role_change),
     ]
     for methods, paths, handler in routes:
         app.add_routes(

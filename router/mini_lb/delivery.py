@@ -5,12 +5,12 @@ import logging
 
 from aiohttp import StreamReader, web
 
-from ...common.api.http.sse import MAX_BUFFERED_BYTES, MAX_WRITE_BYTES, STALL_S
+from ...common.api.http.sse import MAX_BUFFERED_BYTES, MAX_WRITE_BYTES, WRITE_TIMEOUT_S
 
 log = logging.getLogger(__name__)
 
 
-class ClientLeftError(Exception):
+class ClientDisconnectedError(Exception):
     """Not an `OSError`, which would be blamed on the worker."""
 
 
@@ -34,22 +34,24 @@ def response_for_large() -> web.StreamResponse:
     return web.StreamResponse(headers={"Content-Type": "application/json"})
 
 
-async def deliver_large(
+async def relay_large_reply(
     request: web.Request, response: web.StreamResponse, start: bytes, rest: StreamReader
 ) -> None:
     """Passes a reply on as it arrives. If the worker fails midway, the client's connection is cut."""
     try:
-        await deliver(request, response, start, is_last=False)
+        await write_to_client(request, response, start, is_last=False)
         while chunk := await rest.readany():
-            await deliver(request, response, chunk, is_last=False)
-        await deliver(request, response, b"", is_last=True)
+            await write_to_client(request, response, chunk, is_last=False)
+        await write_to_client(request, response, b"", is_last=True)
     except BaseException:
         if request.transport:
             request.transport.abort()
         raise
 
 
-async def deliver(request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool) -> None:
+async def write_to_client(
+    request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool
+) -> None:
     """A write that stalls or is cancelled ends the connection, as nothing can follow half of one."""
     try:
         if not response.prepared:
@@ -57,7 +59,7 @@ async def deliver(request: web.Request, response: web.StreamResponse, data: byte
         for start in range(0, len(data) or 1, MAX_WRITE_BYTES):
             end = start + MAX_WRITE_BYTES
             write = response.write_eof if is_last and end >= len(data) else response.write
-            async with asyncio.timeout(STALL_S):
+            async with asyncio.timeout(WRITE_TIMEOUT_S):
                 await write(data[start:end])
     except (ConnectionError, TimeoutError, asyncio.CancelledError) as error:
         if request.transport:
@@ -65,5 +67,5 @@ async def deliver(request: web.Request, response: web.StreamResponse, data: byte
         if isinstance(error, asyncio.CancelledError):
             raise
         if isinstance(error, TimeoutError):
-            log.warning("dropped a client that has read nothing for %g s", STALL_S)
-        raise ClientLeftError from None
+            log.warning("dropped a client that has read nothing for %g s", WRITE_TIMEOUT_S)
+        raise ClientDisconnectedError from None

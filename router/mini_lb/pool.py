@@ -21,7 +21,7 @@ from ...common.errors import SetupError
 from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
 from ...common.protocol.engine import WorkerRole
 from ..routing.model_names import ModelNames, Scope
-from ..routing.pairing import no_pair
+from ..routing.pairing import no_pair_error
 from ..routing.policies import Policies
 from ..workers.registry import Registry
 from ..workers.server_info import MAX_INFO_BYTES
@@ -63,7 +63,7 @@ class Pool(Registry):
     def usable(self, role: WorkerRole, scope: Scope) -> list[Worker]:
         """Raises a 503 if there is none."""
         workers = self.names.workers_of(scope)
-        if found := [worker for worker in workers if worker.role == role and not worker.obstacle]:
+        if found := [worker for worker in workers if worker.role == role and not worker.unavailable_reason]:
             return found
         raise self._unavailable(scope)
 
@@ -128,47 +128,47 @@ class Pool(Registry):
         else:
             data = b"".join(body) or None
         try:
-            async with asyncio.timeout(None) as patience:
-                self._calls[worker].add(patience)
+            async with asyncio.timeout(None) as timeout:
+                self._calls[worker].add(timeout)
                 async with self.http.request(
                     method, url, data=data, headers=sent, allow_redirects=False, timeout=_NO_TIMEOUT
                 ) as response:
                     yield response
         except CALL_ERRORS as error:
             if isinstance(error, aiohttp.ClientConnectorError):
-                self._take_health(worker, explain(error))
+                self._on_health(worker, explain(error))
             raise WorkerLostError(worker, explain(error)) from None
         except SetupError as error:
             raise ApiError(502, f"{worker}: {error}") from None
         finally:
-            self._calls[worker].discard(patience)
+            self._calls[worker].discard(timeout)
             if not self._calls[worker]:
                 del self._calls[worker]
 
-    async def is_due_to_a_drain(self, error: ApiError, *workers: Worker) -> bool:
+    async def is_caused_by_drain(self, error: ApiError, *workers: Worker) -> bool:
         """If so, the draining worker is not chosen again. Its partner may be the one that has refused."""
 
         async def is_stopping(worker: Worker) -> bool:
             try:
-                self._note_drain(worker, (await self._get(worker, "/health")).body)
+                self._on_health_reply(worker, (await self._get(worker, "/health")).body)
             except (TimeoutError, SetupError):
                 pass
             except CALL_ERRORS as failure:  # it has ended since
-                self._take_health(worker, explain(failure))
+                self._on_health(worker, explain(failure))
                 return True
             return worker.is_draining
 
         return error.status == 503 and any(await asyncio.gather(*map(is_stopping, workers)))
 
     def _unavailable(self, scope: Scope) -> ApiError:
-        return ApiError(503, self.names.about(scope, str(no_pair(self.names.workers_of(scope)))))
+        return ApiError(503, self.names.about(scope, str(no_pair_error(self.names.workers_of(scope)))))
 
     def _partners(self, scope: Scope) -> dict[Worker, list[Worker]]:
         """Each usable prefill worker that has decode workers with the same weights, and those workers.
 
         Both workers tokenise the prompt, so pairs that also have the same text handling come first.
         """
-        usable = [worker for worker in self.names.workers_of(scope) if not worker.obstacle]
+        usable = [worker for worker in self.names.workers_of(scope) if not worker.unavailable_reason]
         weights = self._weights_of(usable)
         alike = {worker: (weights[worker], _served(worker).text_handling) for worker in usable}
         return _pair_by(alike) or _pair_by(weights)
@@ -189,21 +189,21 @@ class Pool(Registry):
     def _is_needed(self, worker: Worker) -> bool:
         return worker.load > 0
 
-    async def _follow(self, worker: Worker) -> None:
+    async def _monitor(self, worker: Worker) -> None:
         silences = 0
         while True:
             try:
                 await self._probe(worker)
                 silences = 0
-                self._take_health(worker, None)
+                self._on_health(worker, None)
             except TimeoutError as error:
                 silences += 1
                 if silences >= _SILENT_PROBES:
-                    self._take_health(worker, explain(error))
+                    self._on_health(worker, explain(error))
                     self._end_calls(worker)
                 continue
             except (*CALL_ERRORS, SetupError) as error:
-                self._take_health(worker, error if isinstance(error, SetupError) else explain(error))
+                self._on_health(worker, error if isinstance(error, SetupError) else explain(error))
             for _ in range(round(_PROBE_INTERVAL_S / _RETRY_S)):
                 await asyncio.sleep(_RETRY_S)
                 if worker.problem:  # which a call may have found meanwhile
@@ -211,7 +211,7 @@ class Pool(Registry):
 
     async def _probe(self, worker: Worker) -> None:
         status, body, headers = await self._get(worker, "/health")
-        self._note_drain(worker, body)
+        self._on_health_reply(worker, body)
         if status != 200:
             raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
         role = worker.role
@@ -253,14 +253,14 @@ class Pool(Registry):
                 response.status, await read_at_most(response.content, MAX_INFO_BYTES), response.headers
             )
 
-    def _take_health(self, worker: Worker, error: SetupError | None) -> None:
+    def _on_health(self, worker: Worker, error: SetupError | None) -> None:
         problem = str(error) if error else None
         self._log_change(worker, problem, is_mistake=bool(error) and not isinstance(error, NotUpError))
         worker.problem = problem
-        self.names.note_change()
+        self.names.on_worker_change()
 
     @staticmethod
-    def _note_drain(worker: Worker, health: bytes) -> None:
+    def _on_health_reply(worker: Worker, health: bytes) -> None:
         """SGLang's workers answer /health with no body."""
         said = fields if isinstance(fields := decoded(health), dict) else {}
         is_draining, worker.is_cordoned = said.get("status") == DRAINING, said.get("is_cordoned") is True
@@ -269,9 +269,9 @@ class Pool(Registry):
         worker.is_draining = is_draining
 
     def _end_calls(self, worker: Worker) -> None:
-        for patience in self._calls.get(worker, ()):
-            if not patience.expired():
-                patience.reschedule(0)
+        for timeout in self._calls.get(worker, ()):
+            if not timeout.expired():
+                timeout.reschedule(0)
 
 
 def _served(worker: Worker) -> ServedName:

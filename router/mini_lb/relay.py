@@ -9,14 +9,21 @@ import msgspec
 from aiohttp import web
 
 from ...common.api.errors import ApiError
-from ...common.api.http.drain import Gate
+from ...common.api.http.drain import Drainer
 from ...common.api.http.sse import MAX_BUFFERED_BYTES
 from ...common.errors import SetupError
 from ...common.net.http_client import read_at_most
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
 from . import bodies
-from .delivery import ClientLeftError, deliver, deliver_large, read_start, response_for, response_for_large
+from .delivery import (
+    ClientDisconnectedError,
+    read_start,
+    relay_large_reply,
+    response_for,
+    response_for_large,
+    write_to_client,
+)
 from .pool import Pool, WorkerLostError
 
 MAX_REPLY_BYTES = 2**28  # of a reply or an event that the proxy has to read whole
@@ -48,11 +55,11 @@ class Relay:
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
         self._is_within_event = False
 
-    async def run(self, gate: Gate) -> web.StreamResponse:
+    async def run(self, drainer: Drainer) -> web.StreamResponse:
         """Raises `ApiError` only while nothing has been sent."""
-        with contextlib.suppress(ClientLeftError):
+        with contextlib.suppress(ClientDisconnectedError):
             try:
-                async with until_cut(gate):
+                async with until_shutdown(drainer):
                     await self._run_in_time()
             except ApiError as error:
                 if self.status == 200:  # the client has its whole answer
@@ -75,17 +82,17 @@ class Relay:
                     try:
                         return await self._attempt(*pair)
                     except ApiError as error:
-                        if not (tries_left and await self._may_pass_on(error, pair)):
+                        if not (tries_left and await self._may_retry(error, pair)):
                             raise
         except TimeoutError:
             raise ApiError(
                 504, f"the request took longer than --request-timeout-secs {timeout_s:g}"
             ) from None
 
-    async def _may_pass_on(self, error: ApiError, pair: tuple[Worker, Worker]) -> bool:
+    async def _may_retry(self, error: ApiError, pair: tuple[Worker, Worker]) -> bool:
         if self._response.prepared:
             return False
-        return isinstance(error, WorkerLostError) or await self._pool.is_due_to_a_drain(error, *pair)
+        return isinstance(error, WorkerLostError) or await self._pool.is_caused_by_drain(error, *pair)
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> None:
         """Whichever side fails first ends the other's call, and so its work."""
@@ -134,7 +141,7 @@ class Relay:
             whole, is_all = await read_start(reply.content)
             if not (is_all or await self._logprobs_to_merge(prefill)):
                 self._response = response_for_large()
-                await deliver_large(self._request, self._response, whole, reply.content)
+                await relay_large_reply(self._request, self._response, whole, reply.content)
                 self.status = 200
                 return
             whole += await read_at_most(reply.content, MAX_REPLY_BYTES)
@@ -180,22 +187,22 @@ class Relay:
 
     async def _write(self, data: bytes, *, ending: int | None = None) -> None:
         """Waits for a slow client, and the worker's reply is not read meanwhile."""
-        await deliver(self._request, self._response, data, is_last=bool(ending))
+        await write_to_client(self._request, self._response, data, is_last=bool(ending))
         self.status = ending or self.status
 
 
 @contextlib.asynccontextmanager
-async def until_cut(gate: Gate) -> AsyncIterator[None]:
+async def until_shutdown(drainer: Drainer) -> AsyncIterator[None]:
     """Ends the block with an `ApiError` if the proxy stops first."""
     errors: list[ApiError] = []
 
     def end(error: ApiError) -> None:
         errors.append(error)
-        patience.reschedule(0)
+        timeout.reschedule(0)
 
     try:
-        async with asyncio.timeout(None) as patience:
-            with gate.on_cut(end):
+        async with asyncio.timeout(None) as timeout:
+            with drainer.on_abort(end):
                 yield
     except TimeoutError:
         raise errors[0] from None

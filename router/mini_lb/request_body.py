@@ -24,7 +24,7 @@ async def read_body(request: web.Request) -> bytes:
     lease = request[_LEASE]
     body = await lease.read(request.content.iter_any(), request.content_length)
     if len(body) > LARGE_BODY_BYTES:  # a smaller one cannot pass any limit on JSON
-        await lease.wait_for_parse_turn()
+        await lease.acquire_parse_lock()
         # Latin-1 leaves the brackets and quotes of UTF-8 as they are, at one byte for each character.
         await asyncio.to_thread(JsonBudget().count_structure, body.decode("latin-1"))
     lease.finish_parsing(_BUDGET_WEIGHT)

@@ -15,7 +15,7 @@ from ..flush_reply import flush_reply
 from ..routing.model_names import Scope
 from ..workers.worker import Worker
 from .bodies import decoded, model_in, parse_fields, with_default_model
-from .delivery import ClientLeftError, deliver_large, read_start, response_for_large
+from .delivery import ClientDisconnectedError, read_start, relay_large_reply, response_for_large
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
 from .request_body import cached_body
@@ -95,16 +95,16 @@ class WorkerRoutes:
             return False
 
     async def _ask_one(self, scope: Scope, request: web.Request) -> bytes:
-        turned_away: set[Worker] = set()
+        drained: set[Worker] = set()
         while True:
             worker = self._pool.choose_prefill(scope)
             worker.load += 1
             try:
                 return await self._ask(worker, request)
             except ApiError as error:
-                if worker in turned_away or not await self._pool.is_due_to_a_drain(error, worker):
+                if worker in drained or not await self._pool.is_caused_by_drain(error, worker):
                     raise
-                turned_away.add(worker)
+                drained.add(worker)
             finally:
                 worker.load -= 1
 
@@ -212,8 +212,8 @@ async def _read_or_relay(request: web.Request, content: StreamReader) -> bytes:
     if is_all or not request.path.endswith(_ROUTES_WITH_LARGE_REPLIES):
         return start + await read_at_most(content, MAX_REPLY_BYTES)
     response = response_for_large()
-    with contextlib.suppress(ClientLeftError):
-        await deliver_large(request, response, start, content)
+    with contextlib.suppress(ClientDisconnectedError):
+        await relay_large_reply(request, response, start, content)
     raise ReplyRelayed(response)
 
 

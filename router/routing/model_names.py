@@ -12,7 +12,7 @@ default names. A group is a scope that shares no worker with another group: an e
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ...common.api.errors import ApiError
-from ...common.api.inputs.request import STANDS_FOR_NO_NAME
+from ...common.api.inputs.request import PLACEHOLDER_MODEL_NAMES
 from ..workers.worker import Worker
 
 Scope = str | None
@@ -74,7 +74,7 @@ class ModelNames:
         self._refresh()
         if scope not in self._members:
             is_path = scope is not None and scope not in self._explicit
-            roles = {each.role for each in self._listed.get(scope or "", ()) if not each.obstacle}
+            roles = {each.role for each in self._listed.get(scope or "", ()) if not each.unavailable_reason}
 
             def belongs(worker: Worker) -> bool:
                 if (served := worker.served) is None or served.name == scope:
@@ -91,7 +91,7 @@ class ModelNames:
         self._refresh()
         if asked in self._adapters:
             return self.current_scope(asked)
-        if not asked or asked in STANDS_FOR_NO_NAME:
+        if not asked or asked in PLACEHOLDER_MODEL_NAMES:
             if len(self._groups) > 1:
                 message = f"this router serves several models, so `model` must name one of {self._shown()}"
                 raise ApiError(400, message, "model")
@@ -128,7 +128,7 @@ class ModelNames:
             )
         return self._has_several
 
-    def note_change(self) -> None:
+    def on_worker_change(self) -> None:
         """Records the names and which paths can be served, since workers may leave before a request comes."""
         for name in self.listed():
             if name not in self._once_served:

@@ -51,7 +51,9 @@ class Version:
 @dataclass(frozen=True)
 class ServingSet:
     partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
-    whole: list[Worker]  # would serve whole requests: those decode workers, or else the one role that is left
+    unsplit_workers: list[
+        Worker
+    ]  # would serve whole requests: those decode workers, or else the one role that is left
     listed: Sequence[Worker]  # usable or not
     scope: str | None = None  # see `model_names.py`
     aliases: frozenset[str] = frozenset()
@@ -60,9 +62,9 @@ class ServingSet:
     def versions(self) -> dict[VersionKey, Version]:
         """The oldest comes first. A pair has the text handling of its prefill worker."""
         # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
-        context_length = min(worker.model.context_length for worker in self.whole)
+        context_length = min(worker.model.context_length for worker in self.unsplit_workers)
         versions: dict[VersionKey, Version] = {}
-        for worker in self.partners or self.whole:
+        for worker in self.partners or self.unsplit_workers:
             if (key := worker.model.version) not in versions:
                 model = replace(
                     worker.model,
@@ -78,8 +80,8 @@ class ServingSet:
             for prefill in one_for_each_backend.values():
                 version.decodes += self.partners[prefill]
         # An adapter whose workers are all away keeps its name, which would otherwise mean the base model.
-        known = _adapters_of([each for each in self.listed if each.life])
-        known |= _adapters_of([*self.partners, *self.whole])
+        known = _adapters_of([each for each in self.listed if each.boot])
+        known |= _adapters_of([*self.partners, *self.unsplit_workers])
         for version in versions.values():
             version.model = replace(version.model, adapters=known | version.own_adapters)
         return versions
@@ -89,8 +91,10 @@ class ServingSet:
         if (own := self.versions.get(version)) is None:
             return self
         if not self.partners:
-            return replace(self, whole=own.prefills + own.decodes)
-        return replace(self, partners={each: self.partners[each] for each in own.prefills}, whole=own.decodes)
+            return replace(self, unsplit_workers=own.prefills + own.decodes)
+        return replace(
+            self, partners={each: self.partners[each] for each in own.prefills}, unsplit_workers=own.decodes
+        )
 
     def inherit_credit(self, earlier: "ServingSet") -> None:
         """Or a small version would get no request while workers come and go, as they do in a rollout."""
@@ -112,7 +116,7 @@ class ServingSet:
         return chosen
 
 
-def line_up(
+def build_serving_set(
     workers: Sequence[Worker],
     may_fall_back: bool,
     had_pairs: Container[PairingKey],
@@ -124,15 +128,15 @@ def line_up(
     Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
     The `held` workers count as usable although they take no new requests.
     """
-    usable = [worker for worker in workers if not worker.obstacle or worker in held]
+    usable = [worker for worker in workers if not worker.unavailable_reason or worker in held]
     if partners := _find_partners(usable):
         distinct = {id(decodes): decodes for decodes in partners.values()}
         return ServingSet(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
-    cause = misfit(usable[0], workers) if usable else None
+    cause = pairing_mismatch(usable[0], workers) if usable else None
     if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
         return ServingSet({}, [worker for worker in left if worker.role == left[0].role], workers)
     if cause or not (usable and may_fall_back):
-        raise no_pair(workers, *([cause] if cause else []), unsplit=unsplit)
+        raise no_pair_error(workers, *([cause] if cause else []), unsplit=unsplit)
     return ServingSet({}, usable, workers)
 
 
@@ -158,20 +162,22 @@ def _find_partners(usable: Sequence[Worker]) -> dict[Worker, list[Worker]]:
     }
 
 
-def misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
+def pairing_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
-    others = [other for other in workers if other.role != worker.role and not other.obstacle]
+    others = [other for other in workers if other.role != worker.role and not other.unavailable_reason]
     if not others or any(pairing_key(other) == pairing_key(worker) for other in others):
         return None
     return _mismatch(worker, others[0]) if worker.role == "prefill" else _mismatch(others[0], worker)
 
 
-def text_misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
+def text_handling_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """How a worker's text handling differs, if no usable worker that it could pair with has the same."""
     others = [
         other
         for other in workers
-        if other.role != worker.role and not other.obstacle and pairing_key(other) == pairing_key(worker)
+        if other.role != worker.role
+        and not other.unavailable_reason
+        and pairing_key(other) == pairing_key(worker)
     ]
     ours = worker.model.text_handling
     if not others or any(other.model.text_handling == ours for other in others):
@@ -183,8 +189,11 @@ def pairing_key(worker: Worker) -> PairingKey:
     return worker.info.fingerprint, worker.info.disaggregation_transfer_backend
 
 
-def no_pair(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False) -> ApiError:
-    causes = [*first_causes, *(f"{worker}: {worker.obstacle}" for worker in workers if worker.obstacle)]
+def no_pair_error(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False) -> ApiError:
+    causes = [
+        *first_causes,
+        *(f"{worker}: {worker.unavailable_reason}" for worker in workers if worker.unavailable_reason),
+    ]
     causes[_MAX_CAUSES:] = ["and more (see GET /workers)"] if len(causes) > _MAX_CAUSES else []
     if unsplit:
         listed = "; ".join(causes) or "the router has none (see POST /workers)"
@@ -195,10 +204,10 @@ def no_pair(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False
     return ApiError(503, "no pair of workers can serve: " + "; ".join(causes))
 
 
-def adapter_misfit(worker: Worker, workers: Sequence[Worker]) -> str | None:
+def adapter_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
     """How a worker's adapters differ from those of another usable one with the same weights."""
     for other in workers:
-        if not other.obstacle and other.info.fingerprint == worker.info.fingerprint:
+        if not other.unavailable_reason and other.info.fingerprint == worker.info.fingerprint:
             ours, theirs = worker.info.adapters, other.info.adapters
             if name := min((name for name, _ in ours.items() ^ theirs.items()), default=None):
                 own, others = (each.get(name, "missing") for each in (ours, theirs))

@@ -11,41 +11,41 @@ MAX_PAGES = 2**20  # over all workers
 _SHARD_BITS = 8  # a dict pauses everything while it is resized, so none is large
 
 
-class CacheIndex:
+class PrefixIndex:
     """Beyond its limit it keeps one key in `spacing`, so it finds the same prefixes, only less exactly."""
 
-    def __init__(self, is_wanted: Callable[[], bool], limit: int = MAX_PAGES) -> None:
-        self.is_wanted = is_wanted  # if not, workers are spared their news
-        self.mirrors: dict[Worker, Mirror] = {}
+    def __init__(self, is_enabled: Callable[[], bool], limit: int = MAX_PAGES) -> None:
+        self.is_enabled = is_enabled  # if not, workers are spared their news
+        self.worker_caches: dict[Worker, WorkerCache] = {}
         self.pages = 0
         self.spacing = 1
         self._limit = limit
         self._holders: list[dict[int, int]] = [{} for _ in range(2**_SHARD_BITS)]  # their `cache_bit`s
-        self._by_place: dict[int, Worker] = {}  # of that bit
-        self._too_dense: list[Mirror] = []
+        self._by_bit_index: dict[int, Worker] = {}  # of that bit
+        self._caches_to_thin: list[WorkerCache] = []
 
-    def watch(self, worker: Worker) -> "Mirror":
+    def watch(self, worker: Worker) -> "WorkerCache":
         """For one connection to the worker. What an earlier one said is dropped."""
         self.forget(worker)
-        place = next(place for place in itertools.count() if place not in self._by_place)
-        self._by_place[place], worker.cache_bit = worker, 1 << place
-        mirror = self.mirrors[worker] = Mirror(self, worker.cache_bit)
-        return mirror
+        place = next(place for place in itertools.count() if place not in self._by_bit_index)
+        self._by_bit_index[place], worker.cache_bit = worker, 1 << place
+        cache = self.worker_caches[worker] = WorkerCache(self, worker.cache_bit)
+        return cache
 
     def forget(self, worker: Worker) -> None:
-        if mirror := self.mirrors.pop(worker, None):
-            self.remove(mirror, list(mirror.keys))
-            del self._by_place[mirror.bit.bit_length() - 1]
-            mirror.bit = worker.cache_bit = 0
+        if cache := self.worker_caches.pop(worker, None):
+            self.remove(cache, list(cache.keys))
+            del self._by_bit_index[cache.bit.bit_length() - 1]
+            cache.bit = worker.cache_bit = 0
 
     def holders(self, key: int) -> int:
         return self._holders[key >> 64 - _SHARD_BITS].get(key, 0)
 
-    def worker_at(self, place: int) -> Worker:
-        return self._by_place[place]
+    def worker_of_bit(self, place: int) -> Worker:
+        return self._by_bit_index[place]
 
-    def add(self, mirror: "Mirror", keys: Iterable[int]) -> None:
-        held, bit, spacing, before = mirror.keys, mirror.bit, self.spacing, len(mirror.keys)
+    def add(self, cache: "WorkerCache", keys: Iterable[int]) -> None:
+        held, bit, spacing, before = cache.keys, cache.bit, self.spacing, len(cache.keys)
         for key in keys:
             if not key % spacing:
                 held[key], shard = None, self._holders[key >> 64 - _SHARD_BITS]
@@ -54,8 +54,8 @@ class CacheIndex:
         while self.pages > self._limit:
             self._thin_out()
 
-    def remove(self, mirror: "Mirror", keys: Iterable[int]) -> None:
-        held, bit, before = mirror.keys, mirror.bit, len(mirror.keys)
+    def remove(self, cache: "WorkerCache", keys: Iterable[int]) -> None:
+        held, bit, before = cache.keys, cache.bit, len(cache.keys)
         for key in keys:
             if key in held:
                 del held[key]
@@ -66,17 +66,17 @@ class CacheIndex:
 
     def _thin_out(self) -> None:
         """One worker at a time, as room is needed."""
-        if not self._too_dense:
-            self.spacing, self._too_dense = 2 * self.spacing, list(self.mirrors.values())
-        mirror = self._too_dense.pop()
-        self.remove(mirror, [key for key in mirror.keys if key % self.spacing])
-        mirror.keys = dict.fromkeys(mirror.keys)  # a dict does not shrink
+        if not self._caches_to_thin:
+            self.spacing, self._caches_to_thin = 2 * self.spacing, list(self.worker_caches.values())
+        cache = self._caches_to_thin.pop()
+        self.remove(cache, [key for key in cache.keys if key % self.spacing])
+        cache.keys = dict.fromkeys(cache.keys)  # a dict does not shrink
 
 
-class Mirror:
+class WorkerCache:
     """Of one engine's cache. After a missed message it begins a new watch, and is told everything again."""
 
-    def __init__(self, index: CacheIndex, bit: int) -> None:
+    def __init__(self, index: PrefixIndex, bit: int) -> None:
         self.bit = bit  # 0 once it is out of use
         self.keys: dict[int, None] = {}  # the garbage collector would walk a set
         self._index = index
@@ -84,7 +84,7 @@ class Mirror:
         self._serial = 0
 
     def watch(self) -> int:
-        if self._index.is_wanted():
+        if self._index.is_enabled():
             return self._watch
         self._index.remove(self, list(self.keys))
         return 0

@@ -11,17 +11,17 @@ from ...common.protocol.engine import Submit
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
 from .pairing import WorkerGroup
-from .prefix_index import CacheIndex
+from .prefix_index import PrefixIndex
 
-PAGES_A_TURN = 256  # of the event loop
+PAGES_PER_ITERATION = 256  # of the event loop
 _FIRST_PAGES = 4  # most prompts that no worker holds show it by then
 
 
-class Lookup:
+class PrefixMatch:
     """Hashes only as far as some worker `among` holds the prompt, so not at all among none."""
 
     def __init__(
-        self, index: CacheIndex, request: Submit, page_size: int, among: Mapping[WorkerRole, int]
+        self, index: PrefixIndex, request: Submit, page_size: int, among: Mapping[WorkerRole, int]
     ) -> None:
         """`among` has the workers' `cache_bit`s."""
         self.length = len(request.prompt)
@@ -43,7 +43,7 @@ class Lookup:
     def advance(self) -> bool:
         """Does one turn's work, and says whether that was the last."""
         hashes, index, among = self._hashes, self._index, sum(self._among.values())
-        pause_at = len(hashes) + PAGES_A_TURN
+        pause_at = len(hashes) + PAGES_PER_ITERATION
         while (start := len(hashes)) < self._pages:
             if start == pause_at:
                 return False
@@ -59,13 +59,13 @@ class Lookup:
         self._start_holders = index.holders(self._keys[0]) if self._keys else 0
         return True
 
-    def lacking(self, worker: Worker) -> int:
+    def num_uncached_tokens(self, worker: Worker) -> int:
         """The tokens that it would have to compute or receive."""
         if not self._start_holders & worker.cache_bit:
             return self.length
         count, holders = self._longest.get(worker.role, (0, 0))
         if not holders & worker.cache_bit:
-            held = self._index.mirrors[worker].keys  # a cache evicts a prefix after its continuations
+            held = self._index.worker_caches[worker].keys  # a cache evicts a prefix after its continuations
             count = bisect_left(self._keys, True, key=lambda key: key not in held)
         return self.length - (count and self._ends[count - 1] * self._page_size)
 
@@ -76,15 +76,15 @@ class Lookup:
         count, bits = self._longest[role]
         return count and self._keys[count - 1], bits
 
-    def some_holders(self, crew: WorkerGroup, random: Random) -> list[Worker]:
+    def some_holders(self, group: WorkerGroup, random: Random) -> list[Worker]:
         """Two that hold the most of the prompt, and one that holds its start, in case those are busy."""
-        if not (most := self.longest_prefix(crew[0].role)[1] & crew.cache_bits):  # some may have left since
+        if not (most := self.longest_prefix(group[0].role)[1] & group.cache_bits):  # some may have left since
             return []
-        places = [_any_place(most, random)]
-        for bits in most ^ 1 << places[0], self._start_holders & crew.cache_bits & ~most:
+        places = [_random_set_bit(most, random)]
+        for bits in most ^ 1 << places[0], self._start_holders & group.cache_bits & ~most:
             if bits:
-                places.append(_any_place(bits, random))
-        return list(map(self._index.worker_at, places))
+                places.append(_random_set_bit(bits, random))
+        return list(map(self._index.worker_of_bit, places))
 
     def _find_longest(self, among: int) -> tuple[int, int]:
         keys, holders = self._keys, self._index.holders
@@ -96,7 +96,7 @@ class Lookup:
         return count, count and holders(keys[count - 1]) & among
 
 
-def _any_place(bits: int, random: Random) -> int:
+def _random_set_bit(bits: int, random: Random) -> int:
     """Of a set bit, taken at random."""
     count, length = bits.bit_count(), bits.bit_length()
     while 8 * count > length:  # so a guess will soon be right

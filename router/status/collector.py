@@ -17,8 +17,8 @@ from .report import Latency, Percentiles, Point, PoolReport, Rates, StageRow, St
 
 _INTERVAL_S = 1.0
 _INTERVALS = 60
-_INTERVALS_A_POINT = 5  # engines report twice a second, so a single one would flicker
-_WORKERS_A_TURN = 64  # of the loop; about a millisecond, for which every stream waits
+_INTERVALS_PER_POINT = 5  # engines report twice a second, so a single one would flicker
+_WORKERS_PER_ITERATION = 64  # of the loop; about a millisecond, for which every stream waits
 _USUAL_STAGES = {
     "prefill": ("reservation", "queue", "prefill", "transfer"),
     "decode": ("admission", "receive", "queue", "decode"),
@@ -29,7 +29,7 @@ _UNSPLIT_STAGES = {"decode": ("queue", "prefill", "decode")}
 Counts = dict[str | tuple[str, ...], float]
 
 
-class StatusBoard:
+class StatusCollector:
     """It reads what the router has heard anyway, so a viewer costs the workers nothing.
 
     `degradation` raises an `ApiError` if no request can be served. The plain proxy has no `retries`, and
@@ -39,7 +39,7 @@ class StatusBoard:
     def __init__(
         self,
         workers: Sequence[Worker],
-        journal: RequestLog,
+        request_log: RequestLog,
         degradation: Callable[[], str | None],
         retries: Callable[[], int] | None = None,
         stats_of: Callable[[Worker], EngineStats | None] = lambda _: None,
@@ -48,7 +48,7 @@ class StatusBoard:
     ) -> None:
         self._usual_stages = _UNSPLIT_STAGES if unsplit else _USUAL_STAGES
         self._workers = workers
-        self._journal = journal
+        self._request_log = request_log
         self._degradation = degradation
         self._retries = retries
         self._stats_of = stats_of
@@ -68,7 +68,7 @@ class StatusBoard:
         latest: dict[object, Counts] = {self: self._own_counts()}
         grown = _total([_growth(self._last[self], latest[self])])
         for count, worker in enumerate(list(self._workers), 1):
-            if count % _WORKERS_A_TURN == 0:
+            if count % _WORKERS_PER_ITERATION == 0:
                 await asyncio.sleep(0)
             if stats := self._stats_of(worker):
                 key = worker.info.boot_id, worker.role
@@ -77,7 +77,7 @@ class StatusBoard:
                     grown[name] += value
         self._last = latest
         self._intervals.append(grown)
-        lately = _total(list(self._intervals)[-_INTERVALS_A_POINT:])
+        lately = _total(list(self._intervals)[-_INTERVALS_PER_POINT:])
         self._history.append(Point(self._rates(lately), self._latency(lately["seconds"])))
 
     def report(self) -> StatusReport:
@@ -93,7 +93,7 @@ class StatusBoard:
             model=", ".join(models) or None,
             state=state,
             cause=cause,
-            requests_in_flight=self._journal.open_requests,
+            requests_in_flight=self._request_log.open_requests,
             window_s=window["seconds"],
             rates=self._rates(window),
             latency=self._latency(window["seconds"]),
@@ -102,7 +102,7 @@ class StatusBoard:
         )
 
     def _own_counts(self) -> Counts:
-        statuses = self._journal.statuses
+        statuses = self._request_log.statuses
         return {
             "seconds": self._clock(),
             "requests": statuses.total(),
@@ -127,11 +127,11 @@ class StatusBoard:
 
     def _latency(self, window_s: float) -> Latency:
         since = self._clock() - max(window_s, _INTERVAL_S)
-        recent = list(takewhile(lambda each: each.ended_at >= since, reversed(self._journal.recent)))
+        recent = list(takewhile(lambda each: each.ended_at >= since, reversed(self._request_log.recent)))
         return Latency(
-            _percentiles([each.first_token_s for each in recent]),
-            _percentiles([each.token_gap_s for each in recent if each.token_gap_s is not None]),
-            _percentiles([each.whole_s for each in recent]),
+            _percentiles([each.ttft_s for each in recent]),
+            _percentiles([each.itl_s for each in recent if each.itl_s is not None]),
+            _percentiles([each.latency_s for each in recent]),
         )
 
     def _pool(self, role: str, window: Counts) -> PoolReport:
@@ -163,11 +163,11 @@ def _engine_counts(role: str, stats: EngineStats) -> Counts:
 
 def _row(worker: Worker, stats: EngineStats | None) -> WorkerRow:
     if stats is None:
-        return WorkerRow(worker.name, worker.obstacle, worker.load)
+        return WorkerRow(worker.name, worker.unavailable_reason, worker.load)
     cached = stats.prompt_tokens_cached_total
     return WorkerRow(
         worker.name,
-        worker.obstacle,
+        worker.unavailable_reason,
         worker.load,
         running=stats.num_running_reqs,
         queued=stats.num_queue_reqs,

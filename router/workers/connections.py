@@ -24,14 +24,14 @@ from ...common.net.http_client import NotUpError
 from ...common.protocol.engine import EngineStats, Status, ToEngine
 from ...common.protocol.registration import WorkerRole
 from ...common.protocol.worker_info import WorkerInfo
-from ..dispatch.attempts import AttemptJournal
+from ..dispatch.attempts import AttemptLog
 from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.failover import Cause
-from ..routing.pairing import adapter_misfit, misfit, text_misfit
+from ..dispatch.failover import RetryCause
+from ..routing.pairing import adapter_mismatch, pairing_mismatch, text_handling_mismatch
 from .registry import Registry
 from .server_info import fetch_info, fetch_tokenizer
 from .tokenizers import WorkerTokenizers
-from .worker import Life, ServedName, Worker
+from .worker import Boot, ServedName, Worker
 
 _RETRY_S = 0.2
 _TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
@@ -50,8 +50,8 @@ class Cluster(Registry):
         super().__init__(settings, keep_connections=False)
         self._trust = trust
         self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
-        self.journal = RequestLog(settings.telemetry, "router")
-        self.dispatcher.attempts.journal = AttemptJournal(self.journal)
+        self.request_log = RequestLog(settings.telemetry, "router")
+        self.dispatcher.attempts.request_log = AttemptLog(self.request_log)
         self._clients: dict[Worker, EngineClient] = {}
         self._tokenizers = WorkerTokenizers(self.workers)
 
@@ -71,8 +71,8 @@ class Cluster(Registry):
         yield from super().metrics()
         dispatcher = self.dispatcher
         retries = CounterMetricFamily("twostroke_retries_total", "Requests moved, by cause", labels=["cause"])
-        for cause in get_args(Cause):
-            retries.add_metric([cause], dispatcher.recovery.retries[cause])
+        for cause in get_args(RetryCause):
+            retries.add_metric([cause], dispatcher.failover.retries[cause])
         yield retries
         yield CounterMetricFamily(
             "twostroke_unsplit_requests_total",
@@ -82,7 +82,7 @@ class Cluster(Registry):
         yield CounterMetricFamily(
             "twostroke_local_prefills_total",
             "Prompts that decode computed under --local-prefill-tokens",
-            dispatcher.attempts.local_prefills,
+            dispatcher.attempts.num_local_prefills,
         )
         yield GaugeMetricFamily(
             "twostroke_cache_index_pages",
@@ -90,7 +90,7 @@ class Cluster(Registry):
             dispatcher.placer.index.pages,
         )
         yield GaugeMetricFamily(
-            "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.bench)
+            "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.breaker)
         )
         yield GaugeMetricFamily(
             "twostroke_retry_queue_reqs", "Requests that wait to be tried again", dispatcher.count_unplaced()
@@ -103,8 +103,8 @@ class Cluster(Registry):
             "twostroke_degraded", "1 if some model has no pair that takes new requests", int(is_degraded)
         )
 
-    async def vet(self, worker: Worker) -> None:
-        await super().vet(worker)
+    async def validate(self, worker: Worker) -> None:
+        await super().validate(worker)
         with contextlib.suppress(NotUpError):
             await self._fetch_info(worker)
 
@@ -121,9 +121,9 @@ class Cluster(Registry):
     async def _fetch_info(self, worker: Worker) -> WorkerInfo:
         return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
 
-    async def _load_life(self, worker: Worker, info: WorkerInfo) -> Life:
-        if worker.life and worker.info.boot_id == info.boot_id:  # only the connection was lost
-            return replace(worker.life, info=info)
+    async def _load_boot(self, worker: Worker, info: WorkerInfo) -> Boot:
+        if worker.boot and worker.info.boot_id == info.boot_id:  # only the connection was lost
+            return replace(worker.boot, info=info)
         tokenizers, names = self._tokenizers, self.dispatcher.placer.names
         path = None if names.has_several_models() else self.settings.tokenizer_path
         given = await tokenizers.read(path) if path else None
@@ -133,25 +133,25 @@ class Cluster(Registry):
         else:
             own = given or await tokenizers.read_reported_path(worker, info)
         if given is None or given is own:
-            return Life(info, ServedModel.of(info, own))
-        life = Life(info, ServedModel.of(info, given), ServedModel.of(info, own))
+            return Boot(info, ServedModel.of(info, own))
+        boot = Boot(info, ServedModel.of(info, given), ServedModel.of(info, own))
         log.warning("--tokenizer-path %r replaces the different tokenizer or template of %s", path, worker)
-        return life
+        return boot
 
     def _stop_overriding_tokenizers(self) -> None:
         """`--tokenizer-path` cannot be right for several models, so each then gets its workers' tokenizer."""
         if not (self.settings.tokenizer_path and self.dispatcher.placer.names.has_several_models()):
             return
         for worker in self.workers:
-            if worker.life and worker.life.own_model:
+            if worker.boot and worker.boot.own_model:
                 log.warning("the router has several models, so --tokenizer-path does not hold for %s", worker)
-                worker.life = Life(worker.info, worker.life.own_model)
+                worker.boot = Boot(worker.info, worker.boot.own_model)
 
     def _is_needed(self, worker: Worker) -> bool:
         return self.dispatcher.is_needed(worker)
 
     def _drop(self, worker: Worker, reason: str) -> None:
-        self.dispatcher.take_health(worker, reason)
+        self.dispatcher.on_health(worker, reason)
         self.dispatcher.placer.index.forget(worker)
         self._clients.pop(worker, None)
         super()._drop(worker, reason)
@@ -164,17 +164,17 @@ class Cluster(Registry):
         for rank in range(len(replicas), count):
             replica = Worker(first.role, first.http, dp_rank=rank, api_key=first.api_key)
             replica.has_switched = first.has_switched
-            self._enlist(replica, self.workers.index(first) + rank)
+            self._insert(replica, self.workers.index(first) + rank)
 
-    async def _follow(self, worker: Worker) -> None:
+    async def _monitor(self, worker: Worker) -> None:
         client = self._clients[worker] = EngineClient(
-            functools.partial(self.dispatcher.take_events, worker),
-            functools.partial(self._take_health, worker),
+            functools.partial(self.dispatcher.on_events, worker),
+            functools.partial(self._on_health, worker),
             self.settings.health_check_timeout_secs,
-            functools.partial(self._take_status, worker),
+            functools.partial(self._on_status, worker),
         )
         client.holds_drain = functools.partial(self.dispatcher.is_needed_by_batch, worker)
-        client.on_spans = lambda spans: self.journal.take_spans(worker.role, worker.name, spans)
+        client.on_spans = lambda spans: self.request_log.on_spans(worker.role, worker.name, spans)
         while True:
             delay_s = _RETRY_S
             try:
@@ -185,10 +185,10 @@ class Cluster(Registry):
                     self._match_replicas(worker, info.dp_size)
                 delay_s = _TOKENIZER_RETRY_S
                 worker.reported_name = ServedName.of(info)
-                self.dispatcher.placer.names.note_change()
-                worker.life = await self._load_life(worker, info)
+                self.dispatcher.placer.names.on_worker_change()
+                worker.boot = await self._load_boot(worker, info)
             except SetupError as error:
-                self._take_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
+                self._on_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
                 await asyncio.sleep(delay_s)
                 continue
             client.watcher = self.dispatcher.placer.index.watch(worker)
@@ -200,28 +200,28 @@ class Cluster(Registry):
         if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it
             client.send(message)
 
-    def _take_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
+    def _on_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
         if worker not in self._clients:  # it was dropped, and its connection is still closing
             return
         if self._log_change(worker, problem, is_mistake=is_mistake) and not problem:
-            self._warn_of_misfits(worker)
-        self.dispatcher.take_health(worker, problem)
+            self._warn_of_mismatches(worker)
+        self.dispatcher.on_health(worker, problem)
         self._stop_overriding_tokenizers()
 
-    def _take_status(self, worker: Worker, is_draining: bool) -> None:
+    def _on_status(self, worker: Worker, is_draining: bool) -> None:
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
         if (client := self._clients.get(worker)) and client.status:
-            self.dispatcher.take_status(worker, client.status)
+            self.dispatcher.on_status(worker, client.status)
 
-    def _warn_of_misfits(self, worker: Worker) -> None:
+    def _warn_of_mismatches(self, worker: Worker) -> None:
         placer = self.dispatcher.placer
         peers = placer.names.workers_of(placer.group_of(worker))
-        if cause := misfit(worker, peers):
+        if cause := pairing_mismatch(worker, peers):
             log.warning("%s has no partner: %s", worker, cause)
-        if cause := text_misfit(worker, peers):
+        if cause := text_handling_mismatch(worker, peers):
             log.warning("%s has no partner with the same text handling: %s", worker, cause)
-        if cause := adapter_misfit(worker, peers):
+        if cause := adapter_mismatch(worker, peers):
             log.warning("%s has other adapters, so not every request can use it: %s", worker, cause)
         given, advertised = worker.given_bootstrap_port, worker.info.disaggregation_bootstrap_port
         if given and advertised and given != advertised:

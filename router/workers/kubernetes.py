@@ -123,7 +123,7 @@ class PodWatch:
             yield
 
     async def follow(
-        self, selector: str, take_all: Callable[[list[Pod]], None], take: Callable[[Pod, bool], None]
+        self, selector: str, on_list: Callable[[list[Pod]], None], on_change: Callable[[Pod, bool], None]
     ) -> None:
         """`take_all` gets every pod at first and after a failure; `take` gets a changed or deleted one."""
         problem, delay_s = "", _FIRST_RETRY_S
@@ -131,11 +131,11 @@ class PodWatch:
             try:
                 async with self._ask(selector) as body:
                     pods = msgspec.json.decode(await body.read(), type=_Pods)
-                take_all(pods.items)
+                on_list(pods.items)
                 log.info("%d pods have the labels %s", len(pods.items), selector)
                 version = pods.metadata.resource_version
                 while True:
-                    version = await self._watch(selector, version, take)
+                    version = await self._watch(selector, version, on_change)
                     problem, delay_s = "", _FIRST_RETRY_S
                     await asyncio.sleep(delay_s)  # in case every watch ends at once
             except (_RefusedError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as error:
@@ -147,7 +147,7 @@ class PodWatch:
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
-    async def _watch(self, selector: str, version: str, take: Callable[[Pod, bool], None]) -> str:
+    async def _watch(self, selector: str, version: str, on_change: Callable[[Pod, bool], None]) -> str:
         """Returns the version from which the next watch goes on."""
         options = {"watch": True, "allow_watch_bookmarks": True, "timeout_seconds": WATCH_S}
         async with self._ask(selector, resource_version=version, **options) as body:
@@ -161,7 +161,7 @@ class PodWatch:
                     pod = msgspec.json.decode(event.object, type=Pod)
                     version = pod.metadata.resource_version
                     if event.type != "BOOKMARK":
-                        take(pod, event.type == "DELETED")
+                        on_change(pod, event.type == "DELETED")
         return version
 
     @contextlib.asynccontextmanager
@@ -208,18 +208,21 @@ class _Discovery:
             tasks.create_task(self._registry.run())
             for role in get_args(WorkerRole):
                 if labels := self._settings.labels_of(role):
-                    takers = (functools.partial(take, role) for take in (self._take_all, self._take))
-                    tasks.create_task(self._watch.follow(",".join(sorted(labels)), *takers))
+                    handlers = (
+                        functools.partial(on_change, role)
+                        for on_change in (self._on_pod_list, self._on_pod_change)
+                    )
+                    tasks.create_task(self._watch.follow(",".join(sorted(labels)), *handlers))
 
-    def _take_all(self, role: WorkerRole, pods: Iterable[Pod]) -> None:
+    def _on_pod_list(self, role: WorkerRole, pods: Iterable[Pod]) -> None:
         gone = {key for key in self._joined if key[0] == role}
         for pod in pods:
             gone.discard((role, pod.metadata.uid))
-            self._take(role, pod, False)
+            self._on_pod_change(role, pod, False)
         for key in gone:
             self._leave(key)
 
-    def _take(self, role: WorkerRole, pod: Pod, is_deleted: bool) -> None:
+    def _on_pod_change(self, role: WorkerRole, pod: Pod, is_deleted: bool) -> None:
         key, found = (role, pod.metadata.uid), None if is_deleted else self._find(role, pod)
         if key in self._joined and self._joined[key] != found:
             self._leave(key)

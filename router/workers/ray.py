@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request, Response
 from ...common.api.app import json_response
 from ...common.api.backend import Backend, Listener, ServedModel
 from ...common.api.errors import ApiError
-from ...common.api.routes import takes
+from ...common.api.routes import openapi_body
 from ...common.net.http_client import Origin
 from ...common.protocol.engine import EngineStats, Refuse, Submit, TokenEvent
 from ...common.protocol.scaling import (
@@ -34,12 +34,12 @@ from .connections import Cluster
 from .worker import Worker
 
 
-class Metered:
+class TrafficMeter:
     def __init__(self, backend: Backend) -> None:
         self.role = backend.role
         self._backend, self._traffic = backend, Traffic()
 
-    def take_traffic(self) -> Traffic:
+    def pop_traffic(self) -> Traffic:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
@@ -89,7 +89,7 @@ _SIZES = {"prefill": 1, "decode": 2}
 
 class PoolLink:
     def __init__(self, cluster: Cluster, sock: socket.socket) -> None:
-        self.backend = Metered(cluster.dispatcher)
+        self.backend = TrafficMeter(cluster.dispatcher)
         self._cluster, self._link = cluster, LinkEnd(sock)
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
         self._ours: dict[str, Worker] = {}  # by URL; others may have joined by themselves
@@ -104,7 +104,7 @@ class PoolLink:
                     answer = await self._link.receive(Answer)
                     # Any other is for a router before this one, or for a client that has left.
                     if (waiter := self._waiting.get(answer.id)) and not waiter.done():
-                        self._follow(answer.pools)
+                        self._monitor(answer.pools)
                         waiter.set_result(answer)
 
     async def ask(self, sizes: Sizes | None = None) -> Pools:
@@ -114,7 +114,7 @@ class PoolLink:
 
     async def _ask(self, sizes: Sizes | None) -> Pools:
         seen = {url: self._sighting(worker) for url, worker in self._ours.items()}
-        question = Question(uuid.uuid4().hex, seen, self.backend.take_traffic(), sizes)
+        question = Question(uuid.uuid4().hex, seen, self.backend.pop_traffic(), sizes)
         self._waiting[question.id] = waiter = asyncio.get_running_loop().create_future()
         try:
             await self._link.send(question)
@@ -133,7 +133,7 @@ class PoolLink:
                 await self._ask(None)  # never refused, or clients could hide a lost worker's successor
             await asyncio.sleep(ASK_EVERY_S)
 
-    def _follow(self, pools: Pools) -> None:
+    def _monitor(self, pools: Pools) -> None:
         roles = {member.url: role for role in ROLES for member in pools.of(role).workers if member.url}
         for url in self._ours.keys() - roles.keys():
             self._cluster.remove(self._ours.pop(url).http)
@@ -170,7 +170,9 @@ def add_pool_routes(
     async def pools() -> Response:
         return json_response(await linked().ask())
 
-    @app.post("/pools", status_code=202, include_in_schema=bool(link), openapi_extra=takes(Sizes, _SIZES))
+    @app.post(
+        "/pools", status_code=202, include_in_schema=bool(link), openapi_extra=openapi_body(Sizes, _SIZES)
+    )
     async def resize(request: Request) -> Response:
         """Answers once Ray has room for the new workers, which then start."""
         try:

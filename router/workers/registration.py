@@ -52,7 +52,7 @@ class Membership:
         """`POST /register` and `POST /workers`. Returns the status too."""
         try:
             self._guard.check_join(path, headers, body)
-            self._forget_the_silent()
+            self._remove_silent_workers()
             is_registration = path == "/register"
             worker = await (self._register(body) if is_registration else self._add(body))
         except (ApiError, SetupError) as error:
@@ -107,7 +107,7 @@ class Membership:
             raise ApiError(400, "only a prefill worker has a `bootstrap_port`", "bootstrap_port")
         if not self._listed(worker):
             try:
-                await self._registry.vet(worker)
+                await self._registry.validate(worker)
             except SetupError as error:
                 raise ApiError(400, f"{worker} is refused: {error}") from None
         if replicas := self._listed(worker):  # looked up again, because vetting takes time
@@ -128,7 +128,7 @@ class Membership:
         replicas = self._registry.replicas_at(worker.http)
         return [each for each in replicas if each.role == worker.role or each.has_switched]
 
-    def _forget_the_silent(self) -> None:
+    def _remove_silent_workers(self) -> None:
         """Workers that return at new addresses would otherwise fill the list with their old ones."""
         for origin, announcement in list(self._announcements.items()):
             is_silent = time.monotonic() - announcement.heard_at > FORGET_AFTER_S

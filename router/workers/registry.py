@@ -30,7 +30,7 @@ class Registry(ABC):
         self.settings = settings
         self.workers = workers_from(settings)
         self._keep_connections = keep_connections
-        self._followers: dict[Worker, asyncio.Task[None]] = {}
+        self._monitors: dict[Worker, asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
@@ -39,7 +39,7 @@ class Registry(ABC):
         )
         async with self.http, self._tasks:
             for worker in self.workers:
-                self._followers[worker] = self._tasks.create_task(self._follow(worker))
+                self._monitors[worker] = self._tasks.create_task(self._monitor(worker))
             await asyncio.Event().wait()
 
     def replicas_at(self, origin: Origin) -> list[Worker]:
@@ -51,7 +51,7 @@ class Registry(ABC):
             raise SetupError(reason)
         return ip
 
-    async def vet(self, worker: Worker) -> None:
+    async def validate(self, worker: Worker) -> None:
         """Raises `SetupError` if the worker may not be added. One that has yet to start may."""
         await self.allowed_ip(worker.http.host)
 
@@ -60,7 +60,7 @@ class Registry(ABC):
         for replica in self.replicas_at(worker.http):
             self._drop(replica, "another worker has taken its address")
         log.info("%s has joined", worker)
-        self._enlist(worker, len(self.workers))
+        self._insert(worker, len(self.workers))
 
     def remove(self, origin: Origin) -> None:
         """Its requests finish first."""
@@ -81,26 +81,26 @@ class Registry(ABC):
         healthy = GaugeMetricFamily("twostroke_worker_healthy", "1 if the worker is usable", labels=labels)
         load = GaugeMetricFamily("twostroke_worker_load", "Our requests on the worker", labels=labels)
         for worker in self.workers:
-            healthy.add_metric([worker.name, worker.role], int(not worker.obstacle))
+            healthy.add_metric([worker.name, worker.role], int(not worker.unavailable_reason))
             load.add_metric([worker.name, worker.role], worker.load)
         yield from (healthy, load)
 
     @abstractmethod
-    async def _follow(self, worker: Worker) -> None:
+    async def _monitor(self, worker: Worker) -> None:
         """Keeps the worker's `problem` true, until it is cancelled."""
 
     @abstractmethod
     def _is_needed(self, worker: Worker) -> bool:
         """Whether a request still depends on it."""
 
-    def _enlist(self, worker: Worker, place: int) -> None:
+    def _insert(self, worker: Worker, place: int) -> None:
         self.workers.insert(place, worker)
-        self._followers[worker] = self._tasks.create_task(self._follow(worker))
+        self._monitors[worker] = self._tasks.create_task(self._monitor(worker))
 
     def _drop(self, worker: Worker, reason: str) -> None:
         log.info("%s has left: %s", worker, reason)
         self.workers.remove(worker)
-        self._followers.pop(worker).cancel()
+        self._monitors.pop(worker).cancel()
 
     async def _drain(self, first: Worker) -> None:
         """Ends early if the worker is added again, or replaced."""

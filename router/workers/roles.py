@@ -18,7 +18,7 @@ class NewRole(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     role: WorkerRole
 
 
-class Duties:
+class RoleAssigner:
     """An order is for all the replicas at a worker's address."""
 
     def __init__(self, cluster: Cluster) -> None:

@@ -56,7 +56,7 @@ class WorkerTokenizers:
             tokenizer = await self.read(info.tokenizer_path)
         except SetupError:
             peers = [
-                each for each in self._workers if each.life and each.info.fingerprint == info.fingerprint
+                each for each in self._workers if each.boot and each.info.fingerprint == info.fingerprint
             ]
             if not peers:
                 raise

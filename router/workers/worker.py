@@ -15,8 +15,17 @@ from ...common.protocol.registration import WorkerRole
 from ...common.protocol.worker_info import WorkerInfo
 
 # The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
-_TRAFFIC = frozenset(
-    {"load", "backlog", "full_at_load", "full_until", "is_failing", "last_turn", "status", "status_at"}
+_LOAD_FIELDS = frozenset(
+    {
+        "load",
+        "pending_prompt_tokens",
+        "full_at_load",
+        "full_until",
+        "is_failing",
+        "last_chosen",
+        "status",
+        "status_at",
+    }
 )
 
 
@@ -36,7 +45,7 @@ class ServedName:
 
 
 @dataclass(frozen=True)
-class Life:
+class Boot:
     """One run of a worker, from its start to its end."""
 
     info: WorkerInfo
@@ -54,16 +63,16 @@ class Worker:
     http: Origin
     given_bootstrap_port: int | None = None
     dp_rank: int = 0
-    life: Life | None = None  # the latest that was found
+    boot: Boot | None = None  # the latest that was found
     reported_name: ServedName | None = None  # known before `life` is, and under --mini-lb too
     problem: str | None = "it has not answered yet"  # None only while `life` can take requests
     load: int = 0  # requests dispatched to it that it has not finished
-    backlog: int = 0  # prompt tokens that it has yet to compute for them, as was estimated
+    pending_prompt_tokens: int = 0  # prompt tokens that it has yet to compute for them, as was estimated
     cache_bit: int = 0  # stands for it in the cache index
     full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
     full_until: float = 0.0  # after which that says nothing
     is_failing: bool = False  # it has failed one of ours, and has served none since
-    last_turn: int = 0  # grows with each choice that falls on it
+    last_chosen: int = 0  # grows with each choice that falls on it
     api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
     found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`, or after a switch
     is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
@@ -74,7 +83,7 @@ class Worker:
     status_at: float = math.inf  # when that came
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in _TRAFFIC and getattr(self, name, None) != value:
+        if name not in _LOAD_FIELDS and getattr(self, name, None) != value:
             Worker.changes += 1
         object.__setattr__(self, name, value)
 
@@ -86,7 +95,7 @@ class Worker:
         return f"{self.http}@{self.dp_rank}" if self.dp_rank else str(self.http)
 
     @property
-    def obstacle(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why it gets no new requests."""
         if self.is_leaving:
             return "it is leaving"
@@ -95,7 +104,7 @@ class Worker:
         return "it is cordoned" if self.is_cordoned else None
 
     @property
-    def is_pressed(self) -> bool:
+    def is_at_itl_limit(self) -> bool:
         """It has streams, ours or another router's, beside which a prompt would be slow."""
         status = self.status
         return status is not None and status.pressed and bool(self.load or status.stats.num_running_reqs)
@@ -106,24 +115,24 @@ class Worker:
 
     @property
     def info(self) -> WorkerInfo:
-        assert self.life
-        return self.life.info
+        assert self.boot
+        return self.boot.info
 
     @property
     def model(self) -> ServedModel:
-        assert self.life
-        return self.life.model
+        assert self.boot
+        return self.boot.model
 
     @property
     def served(self) -> ServedName | None:
         """None until the worker has said what it serves."""
-        return self.reported_name or (ServedName.of(self.info) if self.life else None)
+        return self.reported_name or (ServedName.of(self.info) if self.boot else None)
 
     @property
     def bootstrap_port(self) -> int | None:
         if self.role != "prefill":
             return None
-        advertised = self.life.info.disaggregation_bootstrap_port if self.life else None
+        advertised = self.boot.info.disaggregation_bootstrap_port if self.boot else None
         return self.given_bootstrap_port or advertised or self.found_bootstrap_port
 
     def describe(self) -> dict[str, object]:
@@ -132,13 +141,13 @@ class Worker:
             "url": str(self.http),
             "dp_rank": self.dp_rank,
             "model_id": self.served.name if self.served else "unknown",
-            "adapters": self.info.adapters if self.life else {},
+            "adapters": self.info.adapters if self.boot else {},
             "worker_type": self.role,
-            "is_healthy": not self.obstacle,
+            "is_healthy": not self.unavailable_reason,
             "is_cordoned": self.is_cordoned,
             "load": self.load,
             "bootstrap_port": self.bootstrap_port,
-            "problem": self.obstacle,
+            "problem": self.unavailable_reason,
         }
 
     def address(self, port: int) -> Address:

@@ -5,7 +5,7 @@ from support.pair import Pair
 from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import CacheNews, Sampling, Submit
 from twostroke.engine.intake import build_request
-from twostroke.router.routing.prefix_match import Lookup
+from twostroke.router.routing.prefix_match import PrefixMatch
 
 SEED = chain_seed(cache_salt="tenant")
 PROMPT = list(range(65))
@@ -55,8 +55,8 @@ def test_the_router_finds_only_pages_of_the_same_salt_and_resumes_with_it():
     index.watch(holder).take(CacheNews(1, 0, page_keys(hashes_of(PROMPT, SEED)), b""))
     for seed, lacking in (b"", 65), (chain_seed(cache_salt="other"), 65), (SEED, 1):
         submit = Submit("0", PROMPT, Sampling(9), hash_seed=seed)
-        lookup = Lookup(index, submit, 16, {"prefill": holder.cache_bit})
-        assert lookup.advance() and lookup.lacking(holder) == lacking
+        lookup = PrefixMatch(index, submit, 16, {"prefill": holder.cache_bit})
+        assert lookup.advance() and lookup.num_uncached_tokens(holder) == lacking
     desk.dispatcher.submit(submit, desk.heard.append)
     desk.tell(decode := desk.latest()[1])
     desk.lose(decode)

@@ -21,7 +21,7 @@ from twostroke.engine.sampling.grammar import _Constraint
 from twostroke.engine.scheduler.scheduler import Scheduler
 from twostroke.router.dispatch import attempts, failover
 from twostroke.router.dispatch.request_state import Attempt, RequestState
-from twostroke.router.routing.prefix_index import Mirror
+from twostroke.router.routing.prefix_index import WorkerCache
 from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
@@ -108,10 +108,10 @@ def prefill_takes_an_error_for_a_fence(patch):
 
 def the_router_drops_a_cancel(patch):
     def tell_both(real, dispatcher, attempt, cancel):
-        if attempt.unanswered:
+        if attempt.awaiting_first_token:
             real(dispatcher, attempt, cancel)
 
-    wrap(patch, attempts.Attempts, "_tell_both", tell_both)
+    wrap(patch, attempts.Attempts, "_cancel_on_both", tell_both)
 
 
 def a_worker_drops_the_cancel_of_a_sample(patch):
@@ -173,15 +173,20 @@ def reservations_overlook_the_exports_of_their_worker(patch):
 
 
 def the_router_forgets_to_lower_a_load(patch):
-    patch.setattr(Attempt, "note_exported", lambda attempt, name: None)
+    patch.setattr(Attempt, "on_prefill_done", lambda attempt, name: None)
 
 
 def the_index_overlooks_missed_news(patch):
-    wrap(patch, Mirror, "take", lambda real, mirror, news: real(mirror, replace(news, serial=mirror._serial)))
+    wrap(
+        patch,
+        WorkerCache,
+        "take",
+        lambda real, mirror, news: real(mirror, replace(news, serial=mirror._serial)),
+    )
 
 
 def the_router_gives_up_early(patch):
-    patch.setattr(failover, "LOSSES_OF_A_SUSPECT", 0)
+    patch.setattr(failover, "CRASHES_BEFORE_ISOLATION", 0)
 
 
 def a_worker_settles_before_its_steps_have_ended(patch):
@@ -189,7 +194,7 @@ def a_worker_settles_before_its_steps_have_ended(patch):
 
 
 def poison_is_retried_for_ever(patch):
-    patch.setattr(failover, "LOSSES_OF_A_SUSPECT", 100)
+    patch.setattr(failover, "CRASHES_BEFORE_ISOLATION", 100)
 
 
 def a_step_that_turned_nan_has_its_pages_cached(patch):

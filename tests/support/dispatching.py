@@ -20,7 +20,7 @@ from twostroke.common.protocol.engine import (
     TokenEvent,
 )
 from twostroke.router.dispatch.dispatcher import Dispatcher
-from twostroke.router.workers.worker import Life, Worker
+from twostroke.router.workers.worker import Boot, Worker
 
 from .fake_engine import worker_info
 
@@ -31,7 +31,7 @@ _ports = itertools.cycle(range(1, 2**16))
 def worker(role, replica_of=None, **fields):
     info = worker_info(role, **fields)
     http = replica_of.http if replica_of else Origin(Address("127.0.0.1", next(_ports)))
-    return Worker(role, http, life=Life(info, ServedModel.of(info, NO_TOKENS)), problem=None)
+    return Worker(role, http, boot=Boot(info, ServedModel.of(info, NO_TOKENS)), problem=None)
 
 
 def pools(prefills, decodes):
@@ -65,7 +65,7 @@ class Desk:
             self.report(sender, draining=sender.is_draining, settled=serial)
 
     def report(self, sender, **fields):
-        self.dispatcher.take_status(sender, Status(0, sender.info.boot_id, True, EngineStats(), **fields))
+        self.dispatcher.on_status(sender, Status(0, sender.info.boot_id, True, EngineStats(), **fields))
 
     def submit(self, samples=1, count=40, prompt=(1,), model=None, **sampling):
         """Returns the workers that were chosen, as `latest` does."""
@@ -95,7 +95,7 @@ class Desk:
         )
         if position is None:
             position = sum((e.request_id, e.sample) == (request_id, sample) for e in self.heard)
-        self.dispatcher.take_events(sender, [TokenEvent(name, 0, position, token, sample=sample, **fields)])
+        self.dispatcher.on_events(sender, [TokenEvent(name, 0, position, token, sample=sample, **fields)])
 
     def fail(self, sender, status, request_id="0", source=None, **fields):
         """Without a source, it is the hand-off that broke."""
@@ -103,7 +103,7 @@ class Desk:
         self.tell(sender, None, request_id, failure=failure)
 
     def lose(self, lost):
-        self.dispatcher.take_health(lost, "gone")
+        self.dispatcher.on_health(lost, "gone")
         self.wait(1)
 
     def wait(self, duration_s):

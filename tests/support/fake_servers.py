@@ -62,8 +62,8 @@ class AppServer:
 
     def drain(self):
         """Begins a worker's drain, and returns a future for its end."""
-        ending = asyncio.run_coroutine_threadsafe(self._app.state.gate.drain(), self._loop)
-        wait_until(lambda: self._app.state.gate.is_closed)
+        ending = asyncio.run_coroutine_threadsafe(self._app.state.drainer.drain(), self._loop)
+        wait_until(lambda: self._app.state.drainer.is_draining)
         return ending
 
     def wait_ready(self):

@@ -7,7 +7,7 @@ from ...auth.route_access import Guard
 from ..errors import ApiError
 
 
-class Guarded:
+class AuthMiddleware:
     """Looks at a request once. The app writes straight to the server, so a token costs nothing here."""
 
     def __init__(self, app: ASGIApp, guard: Guard) -> None:

@@ -14,7 +14,7 @@ from .exact_json import restore_schema_numbers
 from .json_limits import JsonBudget
 
 # Where other servers have these, false turns off something that we would go on doing.
-_ASKS_WHEN_FALSE = frozenset(
+_ON_BY_DEFAULT_ELSEWHERE = frozenset(
     {
         *("add_special_tokens", "add_generation_prompt", "skip_special_tokens", "detokenize", "do_sample"),
         *("enable_thinking", "thinking", "think", "reasoning", "include_reasoning", "normalize"),
@@ -43,16 +43,18 @@ def parse(body: bytes, schema: type[Schema]) -> Schema:
     budget = JsonBudget()
     fields = budget.parse_body(body)
     restore_schema_numbers(fields, body)
-    return _convert(_tidy(fields, schema, "", budget), schema)
+    return _convert(_drop_unused_fields(fields, schema, "", budget), schema)
 
 
-def _tidy(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:
+def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:
     """Drops nulls and what asks for nothing. Free-form objects, such as JSON schemas, stay as they are."""
     if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if type(value) is list and not set(map(type, value)) <= {int, str}:
         return [
-            _tidy(each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path, budget)
+            _drop_unused_fields(
+                each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path, budget
+            )
             for index, each in enumerate(value)
         ]
     if type(value) is not dict or schema is None:
@@ -61,21 +63,21 @@ def _tidy(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget
     for name, each in value.items():
         if name in schema.without_effect or (each is None and name not in schema.keeps_null):
             continue
-        if name not in schema.__struct_encode_fields__ and _is_idle(name, each):
+        if name not in schema.__struct_encode_fields__ and _is_empty_default(name, each):
             continue
         param = f"{path}.{name}" if path else name
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
         if name not in schema.only_as:
-            kept[name] = _tidy(each, nested.get(name), param, budget)
+            kept[name] = _drop_unused_fields(each, nested.get(name), param, budget)
         elif each != (idle := schema.only_as[name]) or isinstance(each, bool) != isinstance(idle, bool):
             raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(idle)}", param)
     return kept
 
 
-def _is_idle(name: str, value: object) -> bool:
+def _is_empty_default(name: str, value: object) -> bool:
     """Of a field that we lack. A proxy may fill in such defaults for every request."""
-    return name not in _ASKS_WHEN_FALSE if value is False else value in ("", [], {})
+    return name not in _ON_BY_DEFAULT_ELSEWHERE if value is False else value in ("", [], {})
 
 
 @functools.cache

@@ -30,21 +30,21 @@ class BodyBudget:
     def __init__(self) -> None:
         # Parsing and tokenising can take 300 times a body's size, so large bodies do it one at a time.
         # The others wait on the event loop, and keep no thread from a small request.
-        self.parse_turn = asyncio.Lock()
+        self.parse_lock = asyncio.Lock()
         self.num_waiting = 0
         self._unparsed_bytes = self._held_bytes = 0
         self._was_freed = asyncio.Event()
 
-    def has_room(self, num_bytes: int) -> bool:
+    def has_capacity(self, num_bytes: int) -> bool:
         return (
             self._unparsed_bytes + num_bytes <= MAX_UNPARSED_BYTES
             and self._held_bytes + num_bytes <= MAX_HELD_BYTES
         )
 
-    async def wait_for_room(self, num_bytes: int) -> None:
+    async def wait_for_capacity(self, num_bytes: int) -> None:
         self.num_waiting += 1
         try:
-            while not self.has_room(num_bytes):
+            while not self.has_capacity(num_bytes):
                 self._was_freed.clear()
                 await self._was_freed.wait()
         finally:
@@ -63,7 +63,7 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
         self._unparsed_bytes = self._held_bytes = 0
-        self._has_turn = self._has_waited = self._is_waiting = self._has_waited_in_window = False
+        self._holds_parse_lock = self._has_waited = self._is_waiting = self._has_waited_in_window = False
         self._rate_check: asyncio.TimerHandle | None = None
 
     def __exit__(self, *_: object) -> None:
@@ -97,24 +97,24 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
             if self._rate_check:
                 self._rate_check.cancel()
 
-    async def wait_for_parse_turn(self) -> None:
+    async def acquire_parse_lock(self) -> None:
         """Returns at once for a small body. The turn lasts until `finish_parsing`."""
         if self._unparsed_bytes:
-            self._has_turn = await self._budget.parse_turn.acquire()
+            self._holds_parse_lock = await self._budget.parse_lock.acquire()
 
     def finish_parsing(self, weight: int = 1) -> None:
         """From here on, the request counts as `weight` times its body."""
-        if self._has_turn:
-            self._has_turn = False
-            self._budget.parse_turn.release()
+        if self._holds_parse_lock:
+            self._holds_parse_lock = False
+            self._budget.parse_lock.release()
         held_bytes = weight * self._held_bytes
         self._budget.add(unparsed_bytes=-self._unparsed_bytes, held_bytes=held_bytes - self._held_bytes)
         self._unparsed_bytes, self._held_bytes = 0, held_bytes
 
     async def _charge(self, arrived_bytes: int, final_bytes: int) -> None:
-        if not self._budget.has_room(bytes_due := final_bytes - self._unparsed_bytes):
+        if not self._budget.has_capacity(bytes_due := final_bytes - self._unparsed_bytes):
             self._has_waited = self._is_waiting = self._has_waited_in_window = True
-            await self._budget.wait_for_room(bytes_due)
+            await self._budget.wait_for_capacity(bytes_due)
             self._is_waiting = False
         new_bytes = arrived_bytes - self._unparsed_bytes
         self._budget.add(unparsed_bytes=new_bytes, held_bytes=new_bytes)

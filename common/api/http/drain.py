@@ -14,64 +14,64 @@ async def _nothing_to_drain() -> bool:
     return True
 
 
-class Gate:
+class Drainer:
     """`drain_backend` is called again and again during a drain, and says whether the backend is done."""
 
     def __init__(self, drain_backend: Callable[[], Awaitable[bool]] = _nothing_to_drain) -> None:
-        self.is_closed = False
+        self.is_draining = False
         self.open_requests = 0  # of those that came before it closed, so that probes cannot prolong a drain
         self._drain_backend = drain_backend
-        self._cuts: set[Callable[[ApiError], None]] = set()
-        self._is_cut = False
+        self._abort_callbacks: set[Callable[[ApiError], None]] = set()
+        self._is_aborted = False
 
     @contextlib.contextmanager
-    def entry(self) -> Iterator[bool]:
+    def track_request(self) -> Iterator[bool]:
         """Spans an HTTP request, and gives whether it came in time."""
-        is_in_time = not self.is_closed
-        self.open_requests += is_in_time
+        is_before_drain = not self.is_draining
+        self.open_requests += is_before_drain
         try:
-            yield is_in_time
+            yield is_before_drain
         finally:
-            self.open_requests -= is_in_time
+            self.open_requests -= is_before_drain
 
     @contextlib.contextmanager
-    def on_cut(self, end: Callable[[ApiError], None]) -> Iterator[None]:
+    def on_abort(self, end: Callable[[ApiError], None]) -> Iterator[None]:
         """If the server stops before the block is left, `end` is to answer the request with that error."""
-        if self._is_cut:
-            end(_unfinished())
-        self._cuts.add(end)
+        if self._is_aborted:
+            end(_shutdown_error())
+        self._abort_callbacks.add(end)
         try:
             yield
         finally:
-            self._cuts.remove(end)
+            self._abort_callbacks.remove(end)
 
     def check(self) -> None:
-        if self.is_closed:
-            raise refusal()
+        if self.is_draining:
+            raise draining_error()
 
     def health(self) -> dict[str, str]:
-        return {"status": DRAINING if self.is_closed else "ok"}
+        return {"status": DRAINING if self.is_draining else "ok"}
 
     async def drain(self) -> None:
-        self.is_closed = True
+        self.is_draining = True
         while True:
             had_open = self.open_requests  # which may reach the backend after it has answered
             if await self._drain_backend() and not had_open:
                 return
             await asyncio.sleep(_POLL_S)
 
-    async def cut(self) -> None:
+    async def abort_requests(self) -> None:
         """Returns when the errors are written, which a client that does not read can put off for long."""
-        self.is_closed = self._is_cut = True
-        for end in list(self._cuts):
-            end(_unfinished())
+        self.is_draining = self._is_aborted = True
+        for end in list(self._abort_callbacks):
+            end(_shutdown_error())
         while self.open_requests:
             await asyncio.sleep(_POLL_S)
 
 
-def refusal() -> ApiError:
+def draining_error() -> ApiError:
     return ApiError(503, "the server is draining, and takes no new requests")
 
 
-def _unfinished() -> ApiError:
+def _shutdown_error() -> ApiError:
     return ApiError(503, "the server has stopped before the answer was complete; send the request again")

@@ -99,7 +99,9 @@ class JsonBudget:
     def _charge_floats(self, count: int) -> None:
         self._floats += count
         if self._floats > MAX_FLOATS:
-            raise _beyond(MAX_FLOATS, f"floats (a longer number counts once per {_CHARS_PER_FLOAT} digits)")
+            raise _limit_error(
+                MAX_FLOATS, f"floats (a longer number counts once per {_CHARS_PER_FLOAT} digits)"
+            )
 
     def _check(self) -> None:
         values = "values apart from token ids" if self._max_values == MAX_VALUES else "values"
@@ -110,7 +112,7 @@ class JsonBudget:
             (self._values, self._max_values, values),
         ):
             if count > limit:
-                raise _beyond(limit, what)
+                raise _limit_error(limit, what)
 
 
 def is_too_deep(root: dict[str, Any]) -> bool:
@@ -135,5 +137,5 @@ def _count_token_ids(field: object) -> int:
     return sum(len(row) for row in rows if type(row) is list and row and type(row[0]) is int)
 
 
-def _beyond(limit: int, what: str) -> ApiError:
+def _limit_error(limit: int, what: str) -> ApiError:
     return ApiError(400, f"the body has more than the limit of {limit} {what}")

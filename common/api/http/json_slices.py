@@ -76,7 +76,7 @@ def ranges(start: int, end: int, values_per_position: int = 1) -> Iterator[tuple
     return ((first, min(first + step, end)) for first in range(start, end, step))
 
 
-async def take_on_a_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
+async def encode_on_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
     """Returns the next `size` bytes or a little more, and whether those were the last."""
 
     def take() -> tuple[bytes, bool]:

@@ -12,7 +12,7 @@ from .body_budget import BodyBudget, BodyLease
 _LEASE = "twostroke.body_lease"  # its key in a scope
 
 
-def take_large_bodies_in_turn(app: FastAPI) -> None:
+def add_body_budget(app: FastAPI) -> None:
     """Call it before any route is added."""
     app.state.body_budget = BodyBudget()
     app.router.route_class = _Route
@@ -23,7 +23,7 @@ async def read_body(request: Request) -> bytes:
     lease: BodyLease = request.scope[_LEASE]
     length = request.headers.get("content-length")
     body = await lease.read(request.stream(), int(length) if length else None)
-    await lease.wait_for_parse_turn()
+    await lease.acquire_parse_lock()
     return body
 
 

@@ -30,9 +30,9 @@ class Latencies(NamedTuple):
     """Of one request that was answered in full."""
 
     ended_at: float
-    first_token_s: float
-    token_gap_s: float | None
-    whole_s: float
+    ttft_s: float
+    itl_s: float | None
+    latency_s: float
 
 
 class RequestLog:
@@ -55,7 +55,7 @@ class RequestLog:
         if self.logs_requests:
             log.info(message, extra={"fields": fields})
 
-    def take_spans(self, role: str, worker: str, spans: list[StageSpan]) -> None:
+    def on_spans(self, role: str, worker: str, spans: list[StageSpan]) -> None:
         if self.tracer:
             self.tracer.add_stages(role, worker, spans)
 
@@ -64,48 +64,48 @@ class RequestLog:
             await self.tracer.close()
 
 
-class Entry:
+class RequestRecord:
     """One request, from its arrival. `end` is called once."""
 
-    def __init__(self, journal: RequestLog, method: str, route: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, request_log: RequestLog, method: str, route: str, headers: Mapping[str, str]) -> None:
         self.arrived_at = time.monotonic()
         self.span: Span | None = None
-        self._journal, self._method, self._route = journal, method, route
+        self._request_log, self._method, self._route = request_log, method, route
         self._job: ApiRequest | None = None
-        self._metrics = [journal.metrics]  # and its model's, once that is known
-        journal.open_requests += 1
-        if journal.tracer:
-            self.span = journal.tracer.begin_request(f"{method} {route}", headers)
+        self._metrics = [request_log.metrics]  # and its model's, once that is known
+        request_log.open_requests += 1
+        if request_log.tracer:
+            self.span = request_log.tracer.begin_request(f"{method} {route}", headers)
         self._mark = self.span and self.span.mark()
 
-    def note_job(self, job: ApiRequest) -> None:
+    def on_tokenized(self, job: ApiRequest) -> None:
         self._job = job
-        self._metrics.append(self._journal.metrics.of_model(job.model.name))
-        self._journal.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
-        if self._mark and self._journal.tracer:
-            self._journal.tracer.begin_at("tokenize", self._mark).end({})
+        self._metrics.append(self._request_log.metrics.of_model(job.model.name))
+        self._request_log.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
+        if self._mark and self._request_log.tracer:
+            self._request_log.tracer.begin_at("tokenize", self._mark).end({})
 
     def submit_for(self, prompt: Prompt, batch_age_s: float | None) -> Submit:
         """To be sent at once."""
         trace = self.span and self.span.mark()
         return replace(prompt.submit, rid=prompt.rid, trace=trace, batch_age_s=batch_age_s)
 
-    def end(self, status: int, cause: object = None, answers: Sequence[SampleOutput] = ()) -> None:
-        journal = self._journal
-        journal.open_requests -= 1
-        journal.statuses[status] += 1
-        first_token_s = min((each.first_token_s for each in answers if each.first_token_s), default=None)
+    def end(self, status: int, cause: object = None, outputs: Sequence[SampleOutput] = ()) -> None:
+        request_log = self._request_log
+        request_log.open_requests -= 1
+        request_log.statuses[status] += 1
+        first_token_s = min((each.first_token_s for each in outputs if each.first_token_s), default=None)
         for metrics in self._metrics:
             metrics.requests.labels(self._route, status).inc()
             if first_token_s:
                 metrics.first_token_s.observe(first_token_s)
-        if answers and all(answer.finish for answer in answers):
-            self._note_latencies(answers, first_token_s)
-        if not (self.span or journal.logs_requests):
+        if outputs and all(output.finish for output in outputs):
+            self._record_latencies(outputs, first_token_s)
+        if not (self.span or request_log.logs_requests):
             return
         # The cause of a refusal may quote the request.
         error = str(cause or f"status {status}") if status >= 500 else None
-        figures = self._figures(answers, first_token_s)
+        figures = self._figures(outputs, first_token_s)
         fields: Fields = {"route": self._route, "status": status}
         fields |= figures | {"duration_s": round(time.monotonic() - self.arrived_at, 6)}
         if error:
@@ -115,19 +115,19 @@ class Entry:
             attributes: Fields = {f"twostroke.{name}": value for name, value in figures.items()}
             attributes["http.request.method"], attributes["http.route"] = self._method, self._route
             self.span.end(attributes | {"http.response.status_code": status}, error)
-        journal.note("request ended", fields)
+        request_log.note("request ended", fields)
 
-    def _note_latencies(self, answers: Sequence[SampleOutput], first_token_s: float | None) -> None:
-        whole_s, gap_s = max(each.latency_s for each in answers), None
+    def _record_latencies(self, outputs: Sequence[SampleOutput], first_token_s: float | None) -> None:
+        latency_s, gap_s = max(each.latency_s for each in outputs), None
         for metrics in self._metrics:
-            metrics.latency_s.observe(whole_s)
-            for answer in answers:
-                if (gaps := len(answer.tokens) - 1) > 0:
-                    metrics.token_gap_s.observe(gap_s := (answer.latency_s - answer.first_token_s) / gaps)
+            metrics.latency_s.observe(latency_s)
+            for output in outputs:
+                if (gaps := len(output.tokens) - 1) > 0:
+                    metrics.token_gap_s.observe(gap_s := (output.latency_s - output.first_token_s) / gaps)
         if first_token_s:
-            self._journal.recent.append(Latencies(time.monotonic(), first_token_s, gap_s, whole_s))
+            self._request_log.recent.append(Latencies(time.monotonic(), first_token_s, gap_s, latency_s))
 
-    def _figures(self, answers: Sequence[SampleOutput], first_token_s: float | None) -> Fields:
+    def _figures(self, outputs: Sequence[SampleOutput], first_token_s: float | None) -> Fields:
         if (job := self._job) is None:
             return {}
         rids = list(dict.fromkeys(prompt.rid for prompt in job.prompts))
@@ -135,8 +135,8 @@ class Entry:
         if len(rids) > 1:
             figures["prompt_ids"] = rids
         figures["prompt_tokens"] = sum(len(prompt.tokens) for prompt in job.prompts)
-        figures["cached_tokens"] = sum(each.reading.cached_tokens for each in answers if each.sample == 0)
-        figures["output_tokens"] = sum(len(each.tokens) for each in answers)
+        figures["cached_tokens"] = sum(each.reading.cached_tokens for each in outputs if each.sample == 0)
+        figures["output_tokens"] = sum(len(each.tokens) for each in outputs)
         if first_token_s:
             figures["first_token_s"] = round(first_token_s, 6)
         return figures

@@ -13,11 +13,11 @@ from typing import Any, Protocol
 from starlette.types import Receive, Send
 
 from ..errors import headers_for
-from .json_slices import Slices, take_on_a_thread
+from .json_slices import Slices, encode_on_thread
 
 MAX_WRITE_BYTES = 64 * 2**10
 MAX_BUFFERED_BYTES = 4 * 2**20  # a larger reply has no Content-Length, and is encoded as the client reads it
-STALL_S = 60.0
+WRITE_TIMEOUT_S = 60.0
 # In a scope: `send` without the framework's layers, which each token would have to pass.
 SERVER_SEND = "twostroke.send"
 
@@ -29,7 +29,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Delivery:
+class ResponseWriter:
     """Its block ends in a `TimeoutError` once a write has waited for `STALL_S`."""
 
     def __init__(self, receive: Receive, send: Send, on_leaving: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ class Delivery:
         self._begun_write: Awaitable[None] | None = None
         self._deadline = asyncio.timeout(None)
 
-    async def __aenter__(self) -> "Delivery":
+    async def __aenter__(self) -> "ResponseWriter":
         await self._deadline.__aenter__()
         self._watcher = asyncio.create_task(self._watch_client())
         self._check_progress()
@@ -92,7 +92,7 @@ class Delivery:
 
     async def whole_in_slices(self, slices: Slices) -> None:
         """Writes a large JSON reply with the status 200."""
-        start, is_all = await take_on_a_thread(slices, MAX_BUFFERED_BYTES)
+        start, is_all = await encode_on_thread(slices, MAX_BUFFERED_BYTES)
         if is_all:
             await self.whole(200, start)
             return
@@ -105,7 +105,7 @@ class Delivery:
     async def write_slices(self, slices: Slices) -> None:
         is_done = False
         while not (is_done or self.client_left):
-            data, is_done = await take_on_a_thread(slices, MAX_BUFFERED_BYTES)
+            data, is_done = await encode_on_thread(slices, MAX_BUFFERED_BYTES)
             await self.write(data)
 
     async def _watch_client(self) -> None:
@@ -115,10 +115,12 @@ class Delivery:
         self._on_leaving()
 
     def _check_progress(self) -> None:
-        if self._sending_since is not None and time.monotonic() - self._sending_since > STALL_S:
+        if self._sending_since is not None and time.monotonic() - self._sending_since > WRITE_TIMEOUT_S:
             self._deadline.reschedule(0)
         else:
-            self._next_check = asyncio.get_running_loop().call_later(STALL_S / 4, self._check_progress)
+            self._next_check = asyncio.get_running_loop().call_later(
+                WRITE_TIMEOUT_S / 4, self._check_progress
+            )
 
 
 @types.coroutine
@@ -128,15 +130,15 @@ def _resumed(steps: Generator[Any, None, None], awaited: object) -> Generator[An
     yield from steps
 
 
-STREAMS_A_TURN = 32
+STREAMS_PER_ITERATION = 32
 
 
 class Stream(Protocol):
-    def take_turn(self) -> None:
+    def write_pending(self) -> None:
         """Neither blocks nor raises."""
 
 
-class Turns:
+class StreamScheduler:
     """A turn of the loop accepts one connection and reads one message from an engine, so turns must be short.
 
     A server that falls behind then reads on while streams wait, and catches up with several tokens a write.
@@ -145,14 +147,14 @@ class Turns:
     def __init__(self) -> None:
         self._waiting: OrderedDict[Stream, None] = OrderedDict()
 
-    def line_up(self, stream: Stream) -> None:
+    def enqueue(self, stream: Stream) -> None:
         """First come, first served. A stream that is waiting already keeps its place."""
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self._serve)
         self._waiting[stream] = None
 
     def _serve(self) -> None:
-        for _ in range(min(STREAMS_A_TURN, len(self._waiting))):
-            self._waiting.popitem(last=False)[0].take_turn()
+        for _ in range(min(STREAMS_PER_ITERATION, len(self._waiting))):
+            self._waiting.popitem(last=False)[0].write_pending()
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._serve)

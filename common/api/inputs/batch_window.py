@@ -26,7 +26,7 @@ class BatchWindow:
         self._waiting: set[str] = set()  # by request id
         self._has_news = asyncio.Event()
 
-    async def wait_for_room(self, prompt: Prompt) -> None:
+    async def wait_for_capacity(self, prompt: Prompt) -> None:
         """An empty window has room for any prompt."""
         while self._waiting and (prompt.samples > self._free_samples or _values(prompt) > self._free_values):
             self._has_news.clear()

@@ -26,7 +26,7 @@ class HandoffFields(Protocol):
     bootstrap_room: Rooms
 
 
-def side_of(role: Role | None, headers: Mapping[str, str]) -> Role | None:
+def handoff_role(role: Role | None, headers: Mapping[str, str]) -> Role | None:
     """A worker that has switched can take either side. A proxy that names none goes by its first role."""
     if (named := headers.get(ROLE_HEADER)) is None or role not in ("prefill", "decode"):
         return role

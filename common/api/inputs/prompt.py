@@ -14,7 +14,7 @@ from ..text.stop_checker import NO_STOPS, Stops
 
 MAX_BATCH = 2048
 MAX_TEXT_BYTES = 2**21
-TEXT_BYTES_A_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
+TEXT_BYTES_PER_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -86,7 +86,7 @@ def prompt_tokens(
         return ApiError(400, f"the prompt is too long: it has {size}, and {limit}", param)
 
     truncate = model.options.allow_auto_truncate
-    hopeless_tokens = 2 * model.context_length  # up to here, a refusal gives the prompt's exact length
+    max_counted_tokens = 2 * model.context_length  # up to here, a refusal gives the prompt's exact length
     if isinstance(prompt, str):
         # Tokenising takes far more memory than the text does, so a hopeless one is refused unread.
         most_chars = model.context_length * model.tokenizer.longest_token_chars
@@ -94,7 +94,7 @@ def prompt_tokens(
             raise too_long(f"{len(prompt)} characters")
         text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
         prompt = (
-            model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=hopeless_tokens)
+            model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=max_counted_tokens)
             if text
             else []
         )
@@ -102,7 +102,9 @@ def prompt_tokens(
         raise ApiError(400, "the prompt is empty", param)
     if len(prompt) >= model.context_length:
         if not truncate:
-            raise too_long(f"{len(prompt)} tokens" + (" or more" if len(prompt) >= hopeless_tokens else ""))
+            raise too_long(
+                f"{len(prompt)} tokens" + (" or more" if len(prompt) >= max_counted_tokens else "")
+            )
         prompt = prompt[: model.context_length - 1]
     check_vocabulary(model, prompt, param)
     return prompt
@@ -110,7 +112,7 @@ def prompt_tokens(
 
 def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = False) -> str:
     """Bounds the memory of tokenising, which follows the bytes and not the characters."""
-    limit, data = max(MAX_TEXT_BYTES, TEXT_BYTES_A_TOKEN * model.context_length), text.encode()
+    limit, data = max(MAX_TEXT_BYTES, TEXT_BYTES_PER_TOKEN * model.context_length), text.encode()
     if len(data) <= limit:
         return text
     if not cut:

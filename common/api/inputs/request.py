@@ -21,8 +21,8 @@ from .prompt import Prompt
 
 LoraPath = str | list[str | None] | None  # one for all prompts, or one for each
 
-STANDS_FOR_NO_NAME = ("", "default", "unknown")  # SGLang and its router put these in place of no name
-_MOST_NAMES_SHOWN = 32
+PLACEHOLDER_MODEL_NAMES = ("", "default", "unknown")  # SGLang and its router put these in place of no name
+_MAX_NAMES_SHOWN = 32
 
 
 def adapters_named(model: ServedModel, asked: str | None, lora_path: LoraPath) -> LoraPath:
@@ -42,7 +42,7 @@ def adapter_in(model: ServedModel, asked: str, is_strict: bool = True) -> str | 
     """Any name will do for a model without adapters. With them, a misspelt one must not get the base."""
     if asked in model.adapters:
         return asked
-    if asked == model.name or asked in model.aliases or asked in STANDS_FOR_NO_NAME:
+    if asked == model.name or asked in model.aliases or asked in PLACEHOLDER_MODEL_NAMES:
         return None
     is_of_the_base = asked.startswith(f"{model.name}:")
     name = asked[len(model.name) + 1 :] if is_of_the_base else asked.partition(":")[2]
@@ -57,18 +57,18 @@ def adapter_in(model: ServedModel, asked: str, is_strict: bool = True) -> str | 
 
 def _unknown(status: int, kind: str, name: str, model: ServedModel, param: str) -> ApiError:
     shown = [*map(repr, model.adapters)]
-    shown[_MOST_NAMES_SHOWN:] = ["and more (see GET /v1/models)"] if shown[_MOST_NAMES_SHOWN:] else []
+    shown[_MAX_NAMES_SHOWN:] = ["and more (see GET /v1/models)"] if shown[_MAX_NAMES_SHOWN:] else []
     known = f"the adapters {', '.join(shown)}" if shown else "no adapters (see --lora-paths)"
     return ApiError(status, f"there is no {kind} {name[:200]!r}; the model {model.name!r} has {known}", param)
 
 
 MAX_CHOICES = 4096
 MAX_LOGPROB_VALUES = 2**23
-MAX_GRAMMAR_CHARS_IN_ALL = 2**25
+MAX_TOTAL_GRAMMAR_CHARS = 2**25
 
 # Gives the event for an answer's tokens from `start` up to `end`. The ranges follow one another.
 # A large event is given as slices, which do their work only when they are read.
-Writer = Callable[[int, int, Finish | None], bytes | Slices]
+EventWriter = Callable[[int, int, Finish | None], bytes | Slices]
 
 
 class ApiRequest(ABC):
@@ -81,29 +81,29 @@ class ApiRequest(ABC):
         self.prompts: list[Prompt] = []
         self._priority: int = body.priority
         self._salt: str | None = body.cache_salt
-        self._asked = asked = adapters_named(model, body.model, body.lora_path)
+        self._adapter_names = asked = adapters_named(model, body.model, body.lora_path)
         self.adapters = set(filter(None, asked if isinstance(asked, list) else [asked]))  # their names
         self.model_name = asked if isinstance(asked, str) else model.name  # in its reply
         self._choices = self._logprob_values = self._grammar_chars = 0
 
     @abstractmethod
-    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
+    def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         """The body of a reply that is not streamed. The call may raise `ApiError`, but the slices do not."""
 
-    def writer(self, answer: SampleOutput) -> Writer:
+    def event_writer(self, output: SampleOutput) -> EventWriter:
         raise NotImplementedError("this route does not stream")
 
-    def id_of(self, answer: SampleOutput) -> str:
+    def output_id(self, output: SampleOutput) -> str:
         """The `id` that the client sees beside that answer."""
         return self.id
 
-    def closing(self, answers: Sequence[SampleOutput]) -> bytes:
+    def final_events(self, outputs: Sequence[SampleOutput]) -> bytes:
         """The events that follow those of the last answer."""
         return b""
 
     def _adapter_of_next(self, prompts: int) -> str | None:
         """Its digest."""
-        if isinstance(names := self._asked, list) and len(names) != prompts:
+        if isinstance(names := self._adapter_names, list) and len(names) != prompts:
             raise ApiError(400, f"`lora_path` has {len(names)} entries for {prompts} prompts", "lora_path")
         name = names[len(self.prompts)] if isinstance(names, list) else names
         return name and self.model.adapters[name]
@@ -117,7 +117,7 @@ class ApiRequest(ABC):
         for size, limit, what in (
             (self._choices, MAX_CHOICES, "answers (prompts times `n`)"),
             (self._logprob_values, MAX_LOGPROB_VALUES, "logprobs and echoed tokens"),
-            (self._grammar_chars, MAX_GRAMMAR_CHARS_IN_ALL, "characters of grammar over its prompts"),
+            (self._grammar_chars, MAX_TOTAL_GRAMMAR_CHARS, "characters of grammar over its prompts"),
         ):
             if size > limit:
                 raise ApiError(400, f"the request asks for {size} or more {what}, and the limit is {limit}")

@@ -69,7 +69,7 @@ class SamplingFields(Fields, kw_only=True):
         return bool(self.stop_regex) or any(each is not None for each in grammars)
 
 
-class Named(NamedTuple):
+class FieldValue(NamedTuple):
     """A number, with the field that the client gave it in."""
 
     param: str
@@ -83,10 +83,10 @@ class SamplingInputs:
     fields: SamplingFields
     path: str = ""  # to `fields`, for errors
     defaults: SamplingDefaults
-    max_tokens: Named
+    max_tokens: FieldValue
     default_max_tokens: int | None  # None for the rest of the context
-    min_tokens: Named
-    seed: Named
+    min_tokens: FieldValue
+    seed: FieldValue
     budget: SearchBudget
     grammar: str | None = None
     scoring: Scoring | None = None
@@ -104,36 +104,36 @@ class SharedFields(NamedTuple):
     id: str | None  # see `common/protocol/shared_sampling.py`
 
 
-def shared_fields(model: ServedModel, recipe: SamplingInputs, prompts: int) -> SharedFields:
-    fields = recipe.fields
+def shared_fields(model: ServedModel, inputs: SamplingInputs, prompts: int) -> SharedFields:
+    fields = inputs.fields
     stops = Stops(
         _as_tuple(fields.stop),
-        StopPatterns.of(_as_tuple(fields.stop_regex), recipe.budget, f"{recipe.path}stop_regex"),
+        StopPatterns.of(_as_tuple(fields.stop_regex), inputs.budget, f"{inputs.path}stop_regex"),
         keep=fields.no_stop_trim,
     )
     hidden = model.tokenizer.special_ids if fields.skip_special_tokens else frozenset()
-    hidden = hidden - recipe.kept_tokens if recipe.kept_tokens else hidden
-    may_be_large = recipe.grammar or fields.logit_bias or fields.stop_token_ids
+    hidden = hidden - inputs.kept_tokens if inputs.kept_tokens else hidden
+    may_be_large = inputs.grammar or fields.logit_bias or fields.stop_token_ids
     shared_id = secrets.token_hex(16) if may_be_large and prompts > 1 else None
-    return SharedFields(_sampling(model, recipe), stops, hidden, shared_id)
+    return SharedFields(_sampling(model, inputs), stops, hidden, shared_id)
 
 
 def make_prompt(
     model: ServedModel,
-    recipe: SamplingInputs,
+    inputs: SamplingInputs,
     shared: SharedFields,
     rid: str,
     tokens: list[int],
     handoff: Export | Import | None,
 ) -> Prompt:
-    scoring = _scoring(recipe, len(tokens))
+    scoring = _scoring(inputs, len(tokens))
     exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
-    limit = _limit(model, recipe, len(tokens), exports)
+    limit = _limit(model, inputs, len(tokens), exports)
     sampling = replace(
         shared.sampling,
         max_new_tokens=max(limit, 1),
-        min_new_tokens=min(recipe.min_tokens.value or 0, limit),
-        seed=_seed(recipe.seed),
+        min_new_tokens=min(inputs.min_tokens.value or 0, limit),
+        seed=_seed(inputs.seed),
         scoring=scoring,
     )
     return Prompt(
@@ -143,8 +143,8 @@ def make_prompt(
         stops=NO_STOPS if exports else shared.stops,
         hidden_tokens=shared.hidden_tokens,
         detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
-        stream_interval=recipe.stream_interval or model.options.stream_interval,
-        shown_from=None if exports else recipe.shown_from,
+        stream_interval=inputs.stream_interval or model.options.stream_interval,
+        shown_from=None if exports else inputs.shown_from,
     )
 
 
@@ -156,46 +156,46 @@ def _width(scoring: Scoring) -> int:
     return 1 + scoring.top + len(scoring.token_ids)
 
 
-def _scoring(recipe: SamplingInputs, prompt_size: int) -> Scoring | None:
+def _scoring(inputs: SamplingInputs, prompt_size: int) -> Scoring | None:
     """The first token that is shown has no logprob."""
-    if recipe.scoring is None or recipe.shown_from is None or recipe.shown_from + 1 >= prompt_size:
-        return recipe.scoring
-    scored = prompt_size - recipe.shown_from - 1
-    if scored * _width(recipe.scoring) > MAX_PROMPT_LOGPROBS:
+    if inputs.scoring is None or inputs.shown_from is None or inputs.shown_from + 1 >= prompt_size:
+        return inputs.scoring
+    scored = prompt_size - inputs.shown_from - 1
+    if scored * _width(inputs.scoring) > MAX_PROMPT_LOGPROBS:
         raise ApiError(
             400,
-            f"{_width(recipe.scoring)} logprobs for each of {scored} prompt tokens exceed the limit of "
+            f"{_width(inputs.scoring)} logprobs for each of {scored} prompt tokens exceed the limit of "
             f"{MAX_PROMPT_LOGPROBS} for a prompt",
         )
-    return replace(recipe.scoring, prompt_from=recipe.shown_from + 1)
+    return replace(inputs.scoring, prompt_from=inputs.shown_from + 1)
 
 
-def _limit(model: ServedModel, recipe: SamplingInputs, prompt_size: int, exports: bool) -> int:
+def _limit(model: ServedModel, inputs: SamplingInputs, prompt_size: int, exports: bool) -> int:
     """An exporter makes one token, and only the decode worker knows whether the others fit."""
-    room = _ANY_LENGTH if exports else model.context_length - prompt_size
-    (param, asked), least = recipe.max_tokens, recipe.min_tokens.value or 0
+    available = _ANY_LENGTH if exports else model.context_length - prompt_size
+    (param, asked), least = inputs.max_tokens, inputs.min_tokens.value or 0
     if asked is None:
-        limit = min(recipe.default_max_tokens or room, room)
-        if recipe.scoring:
-            limit = min(limit, MAX_LOGPROB_VALUES // (recipe.fields.n * _width(recipe.scoring)))
-    elif asked > room and not (exports or model.options.allow_auto_truncate):
+        limit = min(inputs.default_max_tokens or available, available)
+        if inputs.scoring:
+            limit = min(limit, MAX_LOGPROB_VALUES // (inputs.fields.n * _width(inputs.scoring)))
+    elif asked > available and not (exports or model.options.allow_auto_truncate):
         raise ApiError(
             400,
             f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "
-            f"{model.context_length} tokens; ask for at most {room}",
+            f"{model.context_length} tokens; ask for at most {available}",
             param,
         )
     else:
-        limit = min(asked, room)
+        limit = min(asked, available)
     if least > (most := limit if asked is None else asked):
-        name = recipe.min_tokens.param
+        name = inputs.min_tokens.param
         raise ApiError(400, f"`{name}` of {least} is more than the token limit of {most}", name)
     return limit
 
 
-def _sampling(model: ServedModel, recipe: SamplingInputs) -> Sampling:
-    fields, defaults = recipe.fields, recipe.defaults
-    check_vocabulary(model, fields.stop_token_ids, f"{recipe.path}stop_token_ids")
+def _sampling(model: ServedModel, inputs: SamplingInputs) -> Sampling:
+    fields, defaults = inputs.fields, inputs.defaults
+    check_vocabulary(model, fields.stop_token_ids, f"{inputs.path}stop_token_ids")
     stop_token_ids = frozenset(fields.stop_token_ids)
     top_k = defaults.top_k if fields.top_k is None else fields.top_k
     return Sampling(
@@ -209,12 +209,12 @@ def _sampling(model: ServedModel, recipe: SamplingInputs) -> Sampling:
         presence_penalty=fields.presence_penalty,
         frequency_penalty=fields.frequency_penalty,
         repetition_penalty=fields.repetition_penalty or defaults.repetition_penalty,
-        logit_bias=_biases(model, fields.logit_bias, f"{recipe.path}logit_bias") if fields.logit_bias else (),
-        grammar=recipe.grammar,
+        logit_bias=_biases(model, fields.logit_bias, f"{inputs.path}logit_bias") if fields.logit_bias else (),
+        grammar=inputs.grammar,
     )
 
 
-def _seed(seed: Named) -> int:
+def _seed(seed: FieldValue) -> int:
     if seed.value is None:
         return secrets.randbits(63)
     if not -(2**63) <= seed.value < 2**64:

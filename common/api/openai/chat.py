@@ -45,39 +45,39 @@ class Parsing(NamedTuple):
 class ChatChoice(Choice):
     """A whole message is read by the same parsers as a stream, so the two cannot differ."""
 
-    def __init__(self, answer: SampleOutput, tokenizer: Tokenizer, parsing: Parsing) -> None:
-        super().__init__(answer)
+    def __init__(self, output: SampleOutput, tokenizer: Tokenizer, parsing: Parsing) -> None:
+        super().__init__(output)
         self._label = tokenizer.token_label
         self._parsing = parsing
-        self._is_scored = answer.prompt.submit.sampling.scoring is not None
+        self._is_scored = output.prompt.submit.sampling.scoring is not None
         self._splitter = ReasoningSplitter(parsing.reasoning) if parsing.reasoning else None
         self._calls = parsing.tool_format and ToolCallParser(parsing.tool_format, parsing.tool_names)
-        self._unsent_thought = ""
+        self._unsent_reasoning = ""
         if not (self._is_scored or self._splitter or self._calls):
-            self.plain_piece = {"delta": {"content": HOLE}}
+            self.text_only_delta = {"delta": {"content": HOLE}}
 
-    def whole(self, finish: Finish) -> dict[str, Any]:
-        thought, content, calls = self._read(0, end := len(self._answer.tokens), is_last=True)
+    def full_response(self, finish: Finish) -> dict[str, Any]:
+        reasoning_text, content, calls = self._read(0, end := len(self._output.tokens), is_last=True)
         message = {
             "role": "assistant",
             "content": None if calls and not content else content,
-            "reasoning_content": thought or None,
+            "reasoning_content": reasoning_text or None,
             "tool_calls": list(map(_call, calls)) or None,
         }
         return {"message": message, "logprobs": self._logprobs(0, end)}
 
-    def piece(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
-        thought, content, calls = self._read(start, end, is_last=finish is not None)
+    def delta(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        reasoning_text, content, calls = self._read(start, end, is_last=finish is not None)
         if not self._parsing.streams_reasoning:
-            thought, self._unsent_thought = self._unsent_thought + thought, ""
+            reasoning_text, self._unsent_reasoning = self._unsent_reasoning + reasoning_text, ""
             if not (content or calls or finish):
-                thought, self._unsent_thought = "", thought
+                reasoning_text, self._unsent_reasoning = "", reasoning_text
         delta: dict[str, Any] = {} if start else {"role": "assistant"}
-        if thought:
-            delta["reasoning_content"] = thought
+        if reasoning_text:
+            delta["reasoning_content"] = reasoning_text
         if calls:
             delta["tool_calls"] = list(map(_call, calls))
-        if content or not (thought or calls):
+        if content or not (reasoning_text or calls):
             delta["content"] = content
         return {"delta": delta, "logprobs": self._logprobs(start, end)}
 
@@ -88,32 +88,32 @@ class ChatChoice(Choice):
 
     def _read(self, start: int, end: int, *, is_last: bool) -> tuple[str, str, list[CallDelta]]:
         """The reasoning, the content and the calls in these tokens."""
-        pieces = self._answer.pieces[start:end]
-        thought, content = "", "".join(pieces)
+        pieces = self._output.pieces[start:end]
+        reasoning_text, content = "", "".join(pieces)
         if self._splitter:
             splits = [*map(self._splitter.add, pieces), self._splitter.finish() if is_last else ("", "")]
             self.reasoning_tokens = self._splitter.reasoning_tokens
             if self._parsing.separates_reasoning:
-                thought, content = map("".join, zip(*splits, strict=True))
+                reasoning_text, content = map("".join, zip(*splits, strict=True))
         if not self._calls:
-            return thought, content, []
+            return reasoning_text, content, []
         parts = self._calls.add(content) + (self._calls.finish() if is_last else [])
         calls = joined(part for part in parts if isinstance(part, CallDelta))
         content = "".join(part for part in parts if isinstance(part, str))
-        return thought, content, [call for call in calls if isinstance(call, CallDelta)]
+        return reasoning_text, content, [call for call in calls if isinstance(call, CallDelta)]
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any] | None:
         if not self._is_scored:
             return None
-        content = json_list(self._entries, start, end, self._answer.prompt.values_per_token)
+        content = json_list(self._entries, start, end, self._output.prompt.values_per_token)
         return {"content": content, "refusal": None}
 
     def _entries(self, start: int, end: int) -> list[dict[str, Any]]:
-        answer = self._answer
+        output = self._output
         return [
             self._entry(token, score.logprob)
             | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top))}
-            for token, score in zip(answer.tokens[start:end], answer.logprobs.rows(start, end), strict=True)
+            for token, score in zip(output.tokens[start:end], output.logprobs.rows(start, end), strict=True)
         ]
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
@@ -158,7 +158,7 @@ class ChatBody(OpenAiBody, kw_only=True):
 
 class ChatRequest(OpenAiRequest):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: ServedModel, role: Role | None) -> None:
@@ -200,8 +200,8 @@ class ChatRequest(OpenAiRequest):
         names = [tool["function"]["name"] for tool in tools]
         self._parsing = Parsing(reasoning, body.separate_reasoning, body.stream_reasoning, tool_format, names)
 
-    def _choice(self, answer: SampleOutput) -> Choice:
-        return ChatChoice(answer, self.model.tokenizer, self._parsing)
+    def _choice(self, output: SampleOutput) -> Choice:
+        return ChatChoice(output, self.model.tokenizer, self._parsing)
 
 
 def _with_tools(

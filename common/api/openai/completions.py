@@ -38,7 +38,7 @@ class _Echo(NamedTuple):
 
 class CompletionRequest(OpenAiRequest):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
@@ -56,8 +56,8 @@ class CompletionRequest(OpenAiRequest):
         )
         self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
 
-    def _choice(self, answer: SampleOutput) -> Choice:
-        return _CompletionChoice(answer, self.model.tokenizer, self._echoes[answer.index // self._body.n])
+    def _choice(self, output: SampleOutput) -> Choice:
+        return _CompletionChoice(output, self.model.tokenizer, self._echoes[output.index // self._body.n])
 
 
 def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
@@ -82,29 +82,29 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
 
 
 class _CompletionChoice(Choice):
-    def __init__(self, answer: SampleOutput, tokenizer: Tokenizer, echo: _Echo) -> None:
-        super().__init__(answer)
+    def __init__(self, output: SampleOutput, tokenizer: Tokenizer, echo: _Echo) -> None:
+        super().__init__(output)
         self._label = tokenizer.token_label
         self._echo = echo
-        self._owes_prompt_tail = echo.lacks_tail
-        self._is_scored = answer.prompt.submit.sampling.scoring is not None
+        self._must_add_prompt_tail = echo.lacks_tail
+        self._is_scored = output.prompt.submit.sampling.scoring is not None
         if not (self._is_scored or echo.lacks_tail):
-            self.plain_piece = {"text": HOLE}
+            self.text_only_delta = {"text": HOLE}
 
-    def whole(self, finish: Finish) -> dict[str, Any]:
-        return self.piece(0, len(self._answer.tokens), finish)
+    def full_response(self, finish: Finish) -> dict[str, Any]:
+        return self.delta(0, len(self._output.tokens), finish)
 
-    def piece(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
-        text = "".join(self._answer.pieces[start:end])
-        if self._owes_prompt_tail and (text or finish):
-            text, self._owes_prompt_tail = self._answer.prompt_tail + text, False
+    def delta(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        text = "".join(self._output.pieces[start:end])
+        if self._must_add_prompt_tail and (text or finish):
+            text, self._must_add_prompt_tail = self._output.prompt_tail + text, False
         if not start:
             text = self._echo.text + text
         return {"text": text, "logprobs": self._logprobs(start, end)} if self._is_scored else {"text": text}
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any]:
         """The first piece begins with the echoed prompt, whose positions are negative."""
-        prompt = self._answer.prompt
+        prompt = self._output.prompt
         start = start or -prompt.num_shown_tokens
         columns: dict[str, Callable[[int, int], list[Any]]] = {
             "tokens": self._token_texts,
@@ -115,19 +115,19 @@ class _CompletionChoice(Choice):
         return {name: json_list(each, start, end, prompt.values_per_token) for name, each in columns.items()}
 
     def _token_texts(self, start: int, end: int) -> list[str]:
-        return [self._label(token).text for token in self._answer.tokens_in(start, end)]
+        return [self._label(token).text for token in self._output.tokens_in(start, end)]
 
     def _token_logprobs(self, start: int, end: int) -> list[float | None]:
-        return [score.logprob if score else None for score in self._answer.logprobs_in(start, end)]
+        return [score.logprob if score else None for score in self._output.logprobs_in(start, end)]
 
     def _top_logprobs(self, start: int, end: int) -> list[dict[str, float] | None]:
-        return [self._top(score) if score else None for score in self._answer.logprobs_in(start, end)]
+        return [self._top(score) if score else None for score in self._output.logprobs_in(start, end)]
 
     def _text_offsets(self, start: int, end: int) -> list[int]:
-        answer, echo = self._answer, self._echo
-        echoed_chars = len(echo.text) + (len(answer.prompt_tail) if echo.lacks_tail else 0)
+        output, echo = self._output, self._echo
+        echoed_chars = len(echo.text) + (len(output.prompt_tail) if echo.lacks_tail else 0)
         return [
-            echo.offsets[position] if position < 0 else echoed_chars + answer.offsets[position]
+            echo.offsets[position] if position < 0 else echoed_chars + output.offsets[position]
             for position in range(start, end)
         ]
 

@@ -46,8 +46,8 @@ class EmbeddingRequest(ApiRequest):
                 Prompt(self.id, Submit(secrets.token_hex(16), tokens, Sampling(1), embed=True)), len(prompts)
             )
 
-    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
-        states = [self._hidden_state(answer) for answer in answers]
+    def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
+        states = [self._hidden_state(output) for output in outputs]
         data = json_array(
             [{"object": "embedding", "index": index, "embedding": self._vector(state)}]
             for index, state in enumerate(states)
@@ -56,8 +56,8 @@ class EmbeddingRequest(ApiRequest):
         usage = {"prompt_tokens": size, "total_tokens": size}
         return json_slices({"object": "list", "data": data, "model": self.model_name, "usage": usage})
 
-    def _hidden_state(self, answer: SampleOutput) -> Sequence[float]:
-        state, dimensions = answer.reading.embedding, self._body.dimensions
+    def _hidden_state(self, output: SampleOutput) -> Sequence[float]:
+        state, dimensions = output.reading.embedding, self._body.dimensions
         if state is None:
             raise ApiError(409, "the request was aborted")
         if dimensions and dimensions > len(state):

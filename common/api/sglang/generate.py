@@ -19,9 +19,9 @@ from ..http.events import HOLE, template, to_json
 from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices, ranges
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
-from ..inputs.request import ApiRequest, LoraPath, Writer
+from ..inputs.request import ApiRequest, EventWriter, LoraPath
 from ..inputs.sampling_params import (
-    Named,
+    FieldValue,
     Natural,
     SamplingFields,
     SamplingInputs,
@@ -47,21 +47,21 @@ class OutputStyle(NamedTuple):
     has_token_text: bool
 
 
-class Output:
+class GenerateOutput:
     """Keeps what it repeats as JSON, without the brackets, so that each part is encoded once."""
 
-    def __init__(self, answer: SampleOutput, style: OutputStyle) -> None:
-        self._answer = answer
+    def __init__(self, output: SampleOutput, style: OutputStyle) -> None:
+        self._output = output
         self._style = style
-        self._scoring = answer.prompt.submit.sampling.scoring
+        self._scoring = output.prompt.submit.sampling.scoring
         self._text = self._ids = b""
         self._sent_logprobs: dict[str, list[bytes]] = defaultdict(list)  # by field, in slices
         self._sent_logprob_bytes = 0
         self._plain = b""
 
-    def whole(self) -> dict[str, Any]:
-        self._extend(0, end := len(self._answer.tokens))
-        return self._full_body(0, end, self._answer.finish)
+    def full_response(self) -> dict[str, Any]:
+        self._extend(0, end := len(self._output.tokens))
+        return self._full_body(0, end, self._output.finish)
 
     def events(self, start: int, end: int, finish: Finish | None) -> bytes | Slices:
         if self._style.is_incremental:
@@ -69,7 +69,7 @@ class Output:
         self._extend(start, end)
         if finish or self._scoring:
             slices = event_slices(self._indexed(self._full_body(start, end, finish)))
-            has_many_values = self._answer.count_values(start, end) > VALUES_PER_SLICE
+            has_many_values = self._output.count_values(start, end) > VALUES_PER_SLICE
             return (
                 slices
                 if has_many_values or self._sent_logprob_bytes > _MAX_COPIED_BYTES
@@ -80,8 +80,8 @@ class Output:
         return self._plain % (b'"%b"' % self._text, b"[%b]" % self._ids, b"%d" % end)
 
     def _extend(self, start: int, end: int) -> None:
-        self._text += to_json("".join(self._answer.pieces[start:end]))[1:-1]
-        self._ids = _joined(self._ids, self._answer.tokens[start:end].tolist())
+        self._text += to_json("".join(self._output.pieces[start:end]))[1:-1]
+        self._ids = _joined(self._ids, self._output.tokens[start:end].tolist())
 
     def _full_body(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
         logprobs: dict[str, Slices] = {}
@@ -92,7 +92,7 @@ class Output:
             if self._scoring.token_ids:
                 kinds["token_ids"] = self._token_id_entries
             is_repeated = not (finish or self._style.is_incremental)
-            prompt_start = 0 if start else -self._answer.prompt.num_shown_tokens
+            prompt_start = 0 if start else -self._output.prompt.num_shown_tokens
             for side, positions in (("input", (prompt_start, 0)), ("output", (start, end))):
                 for kind, entries_in in kinds.items():
                     name = f"{side}_{kind}_logprobs"
@@ -107,7 +107,7 @@ class Output:
         yield b"["
         yield from sent
         separator = b"," if sent else b""
-        for first, last in ranges(start, end, self._answer.prompt.values_per_token):
+        for first, last in ranges(start, end, self._output.prompt.values_per_token):
             text, separator = separator + to_json(entries_in(first, last))[1:-1], b","
             yield text
             if is_repeated:
@@ -116,16 +116,16 @@ class Output:
         yield b"]"
 
     def _token_entries(self, start: int, end: int) -> list[Any]:
-        own = [score and score.logprob for score in self._answer.logprobs_in(start, end)]
-        return list(map(self._triple, own, self._answer.tokens_in(start, end)))
+        own = [score and score.logprob for score in self._output.logprobs_in(start, end)]
+        return list(map(self._triple, own, self._output.tokens_in(start, end)))
 
     def _top_entries(self, start: int, end: int) -> list[Any]:
-        scores = self._answer.logprobs_in(start, end)
+        scores = self._output.logprobs_in(start, end)
         return [score and list(map(self._triple, score.top, score.top_tokens)) for score in scores]
 
     def _token_id_entries(self, start: int, end: int) -> list[Any]:
         assert self._scoring
-        scores, wanted = self._answer.logprobs_in(start, end), self._scoring.token_ids
+        scores, wanted = self._output.logprobs_in(start, end), self._scoring.token_ids
         return [score and list(map(self._triple, score.of_token_ids, wanted)) for score in scores]
 
     def _triple(self, logprob: Any, token: int) -> tuple[float | None, int, str | None]:
@@ -133,31 +133,31 @@ class Output:
         return logprob, token, style.tokenizer.token_label(token).text if style.has_token_text else None
 
     def _indexed(self, body: dict[str, Any]) -> dict[str, Any]:
-        return body | {"index": self._answer.index} if self._style.is_list else body
+        return body | {"index": self._output.index} if self._style.is_list else body
 
     def _body(
         self, text: Raw, ids: Raw, count: object, finish: Finish | None, logprobs: dict[str, Slices]
     ) -> dict[str, Any]:
-        answer, prompt = self._answer, self._answer.prompt
+        output, prompt = self._output, self._output.prompt
         meta_info = {
-            "id": output_id(answer),
+            "id": output_id(output),
             "finish_reason": finish and _finish_reason(finish, count),
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": count,
-            "cached_tokens": answer.reading.cached_tokens,
+            "cached_tokens": output.reading.cached_tokens,
             "cached_tokens_details": None,
             "reasoning_tokens": 0,  # this route does not split reasoning out
             "weight_version": "default",
             **logprobs,
         }
         if finish:
-            meta_info["e2e_latency"] = answer.latency_s
+            meta_info["e2e_latency"] = output.latency_s
         return {"text": text, "output_ids": ids, "meta_info": meta_info}
 
 
-def output_id(answer: SampleOutput) -> str:
-    prompt = answer.prompt
-    return prompt.rid if prompt.samples == 1 else f"{prompt.rid}_{answer.sample}"
+def output_id(output: SampleOutput) -> str:
+    prompt = output.prompt
+    return prompt.rid if prompt.samples == 1 else f"{prompt.rid}_{output.sample}"
 
 
 def _joined(earlier: bytes, entries: list[Any]) -> bytes:
@@ -241,11 +241,11 @@ class GenerateRequest(ApiRequest):
         rids = body.rid if isinstance(body.rid, list) else self.id
         if is_batch and isinstance(rids, str):
             rids = [f"{rids}_{index}" for index in range(count)]
-        recipes = _recipes(body, model, count)
-        choices = sum(recipe.fields.n for recipe, _ in recipes)
-        for tokens, (recipe, shared), scoring, start, rid, side in zip(
+        samplings = _sampling_inputs(body, model, count)
+        choices = sum(sampling.fields.n for sampling, _ in samplings)
+        for tokens, (sampling, shared), scoring, start, rid, side in zip(
             batch_tokens(model, inputs, is_batch, param),
-            recipes,
+            samplings,
             _scorings(body, model, count),
             _for_each(body.logprob_start_len, count, "logprob_start_len"),
             _for_each(rids, count, "rid"),
@@ -253,8 +253,8 @@ class GenerateRequest(ApiRequest):
             strict=True,
         ):
             if scoring:
-                recipe = replace(recipe, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
-            self._add(make_prompt(model, recipe, shared, rid, tokens, side), count)
+                sampling = replace(sampling, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
+            self._add(make_prompt(model, sampling, shared, rid, tokens, side), count)
         self._style = OutputStyle(
             model.tokenizer,
             is_list=is_batch or choices > 1,
@@ -262,16 +262,16 @@ class GenerateRequest(ApiRequest):
             has_token_text=body.return_text_in_logprobs,
         )
 
-    def whole(self, answers: Sequence[SampleOutput]) -> Slices:
+    def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         if not self._style.is_list:
-            return json_slices(Output(answers[0], self._style).whole())
-        return json_array([Output(answer, self._style).whole()] for answer in answers)
+            return json_slices(GenerateOutput(outputs[0], self._style).full_response())
+        return json_array([GenerateOutput(output, self._style).full_response()] for output in outputs)
 
-    def writer(self, answer: SampleOutput) -> Writer:
-        return Output(answer, self._style).events
+    def event_writer(self, output: SampleOutput) -> EventWriter:
+        return GenerateOutput(output, self._style).events
 
-    def id_of(self, answer: SampleOutput) -> str:
-        return output_id(answer)
+    def output_id(self, output: SampleOutput) -> str:
+        return output_id(output)
 
 
 def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
@@ -282,22 +282,22 @@ def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
     return given
 
 
-def _recipes(
+def _sampling_inputs(
     body: GenerateBody, model: ServedModel, prompts: int
 ) -> list[tuple[SamplingInputs, SharedFields]]:
     budget = SearchBudget()
 
-    def recipe(fields: SamplingParams, path: str) -> SamplingInputs:
+    def sampling(fields: SamplingParams, path: str) -> SamplingInputs:
         structure = structure_of(model.tokenizer, fields, path=path)
         asked = fields.max_new_tokens
         return SamplingInputs(
             fields=fields,
             path=path,
             defaults=SamplingDefaults(),
-            max_tokens=Named(f"{path}max_new_tokens", None if asked is UNSET else asked),
+            max_tokens=FieldValue(f"{path}max_new_tokens", None if asked is UNSET else asked),
             default_max_tokens=_DEFAULT_MAX_TOKENS if asked is UNSET else None,
-            min_tokens=Named(f"{path}min_new_tokens", fields.min_new_tokens),
-            seed=Named(f"{path}sampling_seed", fields.sampling_seed),
+            min_tokens=FieldValue(f"{path}min_new_tokens", fields.min_new_tokens),
+            seed=FieldValue(f"{path}sampling_seed", fields.sampling_seed),
             budget=budget,
             grammar=structure.grammar(model.tokenizer),
             kept_tokens=structure.kept_tokens,
@@ -305,18 +305,18 @@ def _recipes(
         )
 
     if not isinstance(body.sampling_params, list):
-        for_all = recipe(body.sampling_params or SamplingParams(), "sampling_params.")
+        for_all = sampling(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
     params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
     limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, trial_cpu_s()
-    recipes = []
+    samplings = []
     for index, fields in enumerate(params):
-        each = recipe(fields, f"sampling_params[{index}].")
-        recipes.append((each, shared_fields(model, each, 1)))
+        each = sampling(fields, f"sampling_params[{index}].")
+        samplings.append((each, shared_fields(model, each, 1)))
         if index and trial_cpu_s() - cpu_before_s > limit_s:
             cause = f"compiling the grammars of {prompts} prompts takes over {limit_s:.0f} s of CPU time"
             raise ApiError(400, f"{cause}; send them in smaller batches", "sampling_params")
-    return recipes
+    return samplings
 
 
 def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:

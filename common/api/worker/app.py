@@ -16,13 +16,13 @@ from ...protocol.worker_info import WorkerInfo
 from ..app import create_app, json_response
 from ..backend import count_tokens, internal_states
 from ..errors import ApiError
-from ..http.auth import Guarded
-from ..http.drain import Gate
+from ..http.auth import AuthMiddleware
+from ..http.drain import Drainer
 from ..http.request_log import RequestLog
 from ..inputs.bootstrap_fields import MODEL_HEADER
-from ..status_routes import Probe, add_status_routes, flush_all
+from ..status_routes import GenerationProbe, add_status_routes, flush_all
 from ..text.tokenizer import Tokenizer
-from ..timeouts import with_deadlines
+from ..timeouts import with_timeouts
 from .backend import EngineBackend
 
 _DEFAULTS = ServerSettings()
@@ -51,10 +51,12 @@ def create_worker_app(
         )
         for rank, info in enumerate(infos)
     ]
-    journal = RequestLog(settings.telemetry, "worker")
-    backend = EngineBackend(infos, host, tokenizer, trust, journal)
+    request_log = RequestLog(settings.telemetry, "worker")
+    backend = EngineBackend(infos, host, tokenizer, trust, request_log)
     engines = backend.engines
-    probe = Probe(backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout)
+    probe = GenerationProbe(
+        backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout
+    )
     ranks, flags = {str(rank): engine for rank, engine in enumerate(engines)}, public_values(settings)
 
     def check_readiness(model: str | None) -> None:
@@ -64,25 +66,25 @@ def create_worker_app(
         backend.check_health()
         await probe.check()
 
-    gate = Gate(backend.drain)
+    drainer = Drainer(backend.drain)
     app = create_app(
-        with_deadlines(backend, settings),
-        gate,
-        journal,
+        with_timeouts(backend, settings),
+        drainer,
+        request_log,
         backend.stay_connected,
         backend.metrics,
         check_readiness,
     )
-    app.add_middleware(Guarded, guard=Guard(settings, trust))
+    app.add_middleware(AuthMiddleware, guard=Guard(settings, trust))
     add_status_routes(app, backend, lambda: engines, check_generation)
 
     @app.get("/health")
     async def health() -> Response:
         """Every engine is alive and stepping."""
         backend.check_health()
-        now = [engine.present_info for engine in engines]
+        now = [engine.current_info for engine in engines]
         duty = {"role": now[0].role, "is_cordoned": any(info.is_cordoned for info in now)}
-        response = json_response(gate.health() | {name: value for name, value in duty.items() if value})
+        response = json_response(drainer.health() | {name: value for name, value in duty.items() if value})
         response.headers[MODEL_HEADER] = _model_header(infos[0])
         return response
 
@@ -93,7 +95,7 @@ def create_worker_app(
         rank = request.query_params.get("dp_rank", "0")
         if rank not in ranks:
             raise ApiError(400, f"dp_rank must be from 0 to {len(infos) - 1}, not {rank[:20]!r}")
-        info = ranks[rank].present_info
+        info = ranks[rank].current_info
         more = {"max_req_input_len": info.context_length - 1, "internal_states": internal_states(engines)}
         body = msgspec.json.encode(flags | msgspec.to_builtins(info) | more)
         headers = reply_headers(trust, "/server_info", request.headers, body)

@@ -48,15 +48,15 @@ class OpenRequest:
 
 
 _SILENCE_S = 5.0
-_CROSSING_S = 0.3  # for a request that a router sent before it heard of the drain
+_DRAIN_NOTICE_S = 0.3  # for a request that a router sent before it heard of the drain
 
 
 class _Replica:
-    def __init__(self, info: WorkerInfo, host: str, trust: Trust, journal: RequestLog) -> None:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust, request_log: RequestLog) -> None:
         self.info = info
-        self.client = EngineClient(self._take_events, self._take_health, _SILENCE_S)
-        self.client.on_spans = self._take_spans
-        self._journal = journal
+        self.client = EngineClient(self._on_events, self._on_health, _SILENCE_S)
+        self.client.on_spans = self._on_spans
+        self._request_log = request_log
         self.problem: str | None = "the engine has not answered yet"
         self.requests: dict[str, OpenRequest] = {}
         self._address = Address(host, info.token_port)
@@ -77,7 +77,7 @@ class _Replica:
             await self.client.run(self._address, self.info.boot_id, self._credentials)
             await asyncio.sleep(PING_INTERVAL_S)
 
-    def _take_events(self, events: list[TokenEvent]) -> None:
+    def _on_events(self, events: list[TokenEvent]) -> None:
         for event in events:
             request = self.requests.get(event.request_id)
             if request is not None and request.note(event):
@@ -85,11 +85,13 @@ class _Replica:
                     del self.requests[event.request_id]
                 request.listener(event)
 
-    def _take_spans(self, spans: list[StageSpan]) -> None:
+    def _on_spans(self, spans: list[StageSpan]) -> None:
         mode = self.info.disaggregation_mode
-        self._journal.take_spans("worker" if mode == "null" else mode, f"replica {self.info.dp_rank}", spans)
+        self._request_log.on_spans(
+            "worker" if mode == "null" else mode, f"replica {self.info.dp_rank}", spans
+        )
 
-    def _take_health(self, problem: str | None) -> None:
+    def _on_health(self, problem: str | None) -> None:
         self.problem = problem
         if problem:
             for request_id, request in list(self.requests.items()):
@@ -102,11 +104,16 @@ class EngineBackend:
     """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
 
     def __init__(
-        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, journal: RequestLog
+        self,
+        infos: Sequence[WorkerInfo],
+        host: str,
+        tokenizer: Tokenizer,
+        trust: Trust,
+        request_log: RequestLog,
     ) -> None:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
-        self._replicas = [_Replica(info, host, trust, journal) for info in infos]
+        self._replicas = [_Replica(info, host, trust, request_log) for info in infos]
         self.role: Role | None = infos[0].disaggregation_mode
         self.engines = [
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
@@ -166,7 +173,7 @@ class EngineBackend:
 
     async def drain(self) -> bool:
         """Whether the worker can stop now and disturb no request. An engine that has failed has none."""
-        has_waited = self._told_at is not None and time.monotonic() > self._told_at + _CROSSING_S
+        has_waited = self._told_at is not None and time.monotonic() > self._told_at + _DRAIN_NOTICE_S
         drained = await asyncio.gather(*(each.client.drain() for each in self._replicas if not each.problem))
         self._told_at = self._told_at or time.monotonic()
         return has_waited and all(drained)

@@ -102,7 +102,7 @@ def test_a_text_is_limited_in_bytes(front, route):
 def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
     arrived, begun, may_end, encode = [], [], threading.Event(), Tokenizer.encode
 
-    wait_for_turn = BodyLease.wait_for_parse_turn
+    wait_for_turn = BodyLease.acquire_parse_lock
 
     async def counted(lease):
         arrived.append(lease)
@@ -114,7 +114,7 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
             assert may_end.wait(60)
         return encode(tokenizer, text, **options)
 
-    monkeypatch.setattr(BodyLease, "wait_for_parse_turn", counted)
+    monkeypatch.setattr(BodyLease, "acquire_parse_lock", counted)
     monkeypatch.setattr(Tokenizer, "encode", held)
     body, count = {"prompt": "large", "model": " " * LARGE_BODY_BYTES}, 40  # more than a loop has threads
     with contextlib.ExitStack() as stack:
@@ -142,7 +142,7 @@ def test_a_body_that_never_ends_is_refused(front, monkeypatch):
 
 
 def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
-    monkeypatch.setattr(sse, "STALL_S", 0.2)
+    monkeypatch.setattr(sse, "WRITE_TIMEOUT_S", 0.2)
     front.engine.script = None
     body = json.dumps({"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}).encode()
     with socket.create_connection((front.router.address.host, front.router.address.port)) as client:
@@ -156,14 +156,14 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
 
 
 def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, monkeypatch):
-    waited, begin_write = threading.Event(), sse.Delivery.begin_write
+    waited, begin_write = threading.Event(), sse.ResponseWriter.begin_write
 
     def watched(self, data):
         if not (is_done := begin_write(self, data)):
             waited.set()
         return is_done
 
-    monkeypatch.setattr(sse.Delivery, "begin_write", watched)
+    monkeypatch.setattr(sse.ResponseWriter, "begin_write", watched)
     front.engine.script = None
     body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
     with front.router.begin(GENERATE, body) as request:

@@ -108,7 +108,7 @@ def test_a_retry_repairs_an_engine_that_has_forgotten_the_fields():
 
 
 def test_a_grammar_that_a_batch_shares_counts_once(worker, monkeypatch):
-    monkeypatch.setattr(job, "MAX_GRAMMAR_CHARS_IN_ALL", 2000)
+    monkeypatch.setattr(job, "MAX_TOTAL_GRAMMAR_CHARS", 2000)
     worker.engine.script, params = [64], {"regex": "a+", "max_new_tokens": 1}
     assert worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": params})[0] == 200
     result = worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": [params] * 40})

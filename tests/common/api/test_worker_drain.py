@@ -41,7 +41,7 @@ def test_a_request_whose_body_was_on_its_way_is_served(servers):
     worker = servers.worker().wait_ready()
     body = json.dumps(BODY).encode()
     with worker.begin("/generate", b"", {"Content-Length": len(body)}) as request:
-        wait_until(lambda: worker._app.state.gate.open_requests)
+        wait_until(lambda: worker._app.state.drainer.open_requests)
         drain = worker.drain()
         assert_goes_on(drain)
         request._connection.send(body)

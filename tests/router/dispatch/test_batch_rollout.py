@@ -8,7 +8,7 @@ from support.dispatching import Desk, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.protocol.engine import Sampling, Submit
-from twostroke.router.dispatch.failover import PATIENCE_S
+from twostroke.router.dispatch.failover import NO_WORKER_TIMEOUT_S
 
 ROLES = ("prefill", "decode")
 OLD_TOKEN, NEW_TOKEN = 64, 65
@@ -48,7 +48,7 @@ def start_batch(old, new):
     assert batch.submit_next() == tuple(old)
     desk.tell(old[1])
     for each in new:
-        desk.dispatcher.take_health(each, None)
+        desk.dispatcher.on_health(each, None)
     return desk, batch
 
 
@@ -89,9 +89,9 @@ def test_a_cancelled_batch_holds_no_worker():
 def test_a_batch_whose_version_is_gone_fails_as_a_single_request_does():
     desk, batch = start_batch(old := pair("old"), new := pair("new"))
     for each in old:
-        desk.dispatcher.take_health(each, "gone")
+        desk.dispatcher.on_health(each, "gone")
     assert batch.submit_next() is None
-    desk.wait(PATIENCE_S + 1)
+    desk.wait(NO_WORKER_TIMEOUT_S + 1)
     assert [(each.status, "keeps to the model old" in each.message) for each in desk.failures] == [
         (503, True)
     ] * 2
@@ -101,10 +101,10 @@ def test_a_batch_whose_version_is_gone_fails_as_a_single_request_does():
 def test_a_later_prompt_waits_for_workers_that_reconnect():
     desk, batch = start_batch(old := pair("old"), [])
     for each in old:
-        desk.dispatcher.take_health(each, "gone")
+        desk.dispatcher.on_health(each, "gone")
     assert batch.submit_next() is None
     for each in old:
-        desk.dispatcher.take_health(each, None)
+        desk.dispatcher.on_health(each, None)
     desk.wait(1)
     assert desk.latest("1") == tuple(old) and not desk.failures
 
@@ -114,11 +114,11 @@ def test_before_any_token_a_batch_moves_to_other_weights_as_a_whole():
     batch = RunningBatch(desk := Desk(old + new))
     assert batch.submit_next() == batch.submit_next() == tuple(old)
     for each in old:
-        desk.dispatcher.take_health(each, "gone")
+        desk.dispatcher.on_health(each, "gone")
     desk.wait(1)
     assert desk.latest("0") == desk.latest("1") == tuple(new)
     for each in old:
-        desk.dispatcher.take_health(each, None)
+        desk.dispatcher.on_health(each, None)
     assert batch.submit_next() == tuple(new)
 
 

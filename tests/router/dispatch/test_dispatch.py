@@ -12,11 +12,11 @@ from twostroke.common.protocol.engine import Cancel, Failure, Sampling, Submit
 STEPS = {
     "prefill finishes": lambda desk, prefill, _: desk.tell(prefill, 99, finish="length"),
     "prefill fails": lambda desk, prefill, _: desk.tell(prefill, None, failure=Failure(500, "no")),
-    "prefill dies": lambda desk, prefill, _: desk.dispatcher.take_health(prefill, "gone"),
+    "prefill dies": lambda desk, prefill, _: desk.dispatcher.on_health(prefill, "gone"),
     "token": lambda desk, _, decode: desk.tell(decode),
     "decode finishes": lambda desk, _, decode: desk.tell(decode, finish="length"),
     "decode fails": lambda desk, _, decode: desk.tell(decode, None, failure=Failure(500, "no")),
-    "decode dies": lambda desk, _, decode: desk.dispatcher.take_health(decode, "gone"),
+    "decode dies": lambda desk, _, decode: desk.dispatcher.on_health(decode, "gone"),
     "client leaves": lambda desk, *_: desk.dispatcher.cancel("0"),
 }
 
@@ -78,7 +78,7 @@ def test_decode_hears_first():
 def test_a_death_spares_the_requests_of_other_workers():
     desk = Desk([worker(role) for role in ("prefill", "prefill", "decode", "decode")], disable_retries=True)
     (_, doomed), (prefill, decode) = desk.submit(), desk.submit()
-    desk.dispatcher.take_health(doomed, "gone")
+    desk.dispatcher.on_health(doomed, "gone")
     assert [event.request_id for event in desk.heard] == ["0"]
     assert (prefill.load, decode.load) == (1, 1)
     assert {desk.submit()[1] for _ in range(4)} == {decode}

@@ -5,14 +5,14 @@ import pytest
 from support.dispatching import Desk, pools, worker
 from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Cancel, Resume, Sampling, Submit
-from twostroke.router.dispatch.attempts import TOKENS_TO_PROVE
+from twostroke.router.dispatch.attempts import TOKENS_TO_CLEAR_FAILURES
 from twostroke.router.dispatch.failover import (
-    PATIENCE_S,
-    QUARANTINE_PATIENCE_S,
-    RESTART_PATIENCE_S,
-    SUSPECTS_PATIENCE_S,
+    NO_WORKER_TIMEOUT_S,
+    QUARANTINE_TIMEOUT_S,
+    RESTART_TIMEOUT_S,
+    SPARE_WORKER_TIMEOUT_S,
 )
-from twostroke.router.routing.placement import COLD_START_S, FULL_S
+from twostroke.router.routing.placement import COLD_START_S, QUEUE_FULL_S
 
 
 def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
@@ -34,7 +34,7 @@ def test_a_stream_goes_on_from_the_tokens_that_were_delivered():
         ("0", 9, 0),
     ]
     assert [each.load for each in workers] == [0, 0, 0]
-    assert desk.dispatcher.recovery.retries == {"worker_lost": 1}
+    assert desk.dispatcher.failover.retries == {"worker_lost": 1}
 
 
 def test_each_open_sample_is_resumed_by_itself():
@@ -75,7 +75,7 @@ def test_a_gap_in_a_stream_is_filled_by_another_worker():
 
 def test_a_client_that_leaves_between_attempts_starts_no_other():
     desk = Desk(workers := pools(1, 2))
-    desk.dispatcher.take_health(desk.submit()[1], "gone")
+    desk.dispatcher.on_health(desk.submit()[1], "gone")
     desk.dispatcher.cancel("0")
     desk.wait(60)
     assert (len(desk.submits()), desk.heard, [each.load for each in workers]) == (2, [], [0, 0, 0])
@@ -88,7 +88,7 @@ def test_an_answer_that_has_begun_keeps_to_its_weights():
     desk.lose(old[1])
     assert desk.latest() == (None, old[0])
     desk.lose(old[0])
-    desk.wait(PATIENCE_S)
+    desk.wait(NO_WORKER_TIMEOUT_S)
     assert [failure.status for failure in desk.failures] == [503]
 
 
@@ -108,9 +108,9 @@ def test_a_worker_with_too_short_a_context_takes_a_stream_as_far_as_it_can(then)
     assert desk.latest() == (None, small) and desk.sent[-1][1].sampling.max_new_tokens == 3
     desk.tell(small)
     if then == "a larger one returns":
-        desk.dispatcher.take_health(large, None)
+        desk.dispatcher.on_health(large, None)
     desk.tell(small, finish="stop" if then == "it stops" else "length")
-    desk.wait(PATIENCE_S + 1)
+    desk.wait(NO_WORKER_TIMEOUT_S + 1)
     assert [event.finish for event in desk.heard[:3]] == [None, None, "stop" if then == "it stops" else None]
     assert [failure.status for failure in desk.failures] == [503] * (then == "none returns")
     if then == "a larger one returns":
@@ -132,7 +132,7 @@ def test_a_broken_hand_off_is_tried_with_another_prefill_and_then_left_to_decode
         desk.wait(0.5)
         tried.append(desk.latest())
     assert [prefill for prefill, _ in tried] == [workers[0], workers[1], None]
-    assert (desk.dispatcher.recovery.retries, desk.dispatcher.attempts.unsplit) == ({"handoff_failed": 2}, 1)
+    assert (desk.dispatcher.failover.retries, desk.dispatcher.attempts.unsplit) == ({"handoff_failed": 2}, 1)
 
 
 @pytest.mark.parametrize("is_own_verdict", [False, True])
@@ -172,7 +172,7 @@ def test_a_clients_error_is_final_and_blames_nobody(status):
     prefill, decode = desk.submit()
     desk.fail(decode, status, source=prefill)
     assert [failure.status for failure in desk.failures] == [status]
-    assert desk.submit() == (prefill, decode) and not desk.dispatcher.recovery.retries
+    assert desk.submit() == (prefill, decode) and not desk.dispatcher.failover.retries
 
 
 def test_the_side_that_failed_is_avoided_whichever_side_tells():
@@ -182,7 +182,7 @@ def test_the_side_that_failed_is_avoided_whichever_side_tells():
         desk.fail(prefill, 500, request_id, source=decode)
         desk.wait(1)
         assert desk.latest(request_id)[1] in set(workers[2:]) - {decode}
-    assert not desk.dispatcher.placer.bench
+    assert not desk.dispatcher.placer.breaker
 
 
 @pytest.mark.parametrize("tries", [1, 3])
@@ -219,8 +219,8 @@ def test_a_nan_on_the_last_try_is_still_reported_as_one():
 
 def refuse_for_quarantine(desk, until):
     """Every worker that gets the request refuses it, until `until` accepts the worker that has it."""
-    while not desk.failures and not until(answering := desk.latest()[1]):
-        desk.fail(answering, 503, is_quarantine=True)
+    while not desk.failures and not until(decode_worker := desk.latest()[1]):
+        desk.fail(decode_worker, 503, is_quarantine=True)
         desk.wait(2.5)
 
 
@@ -229,7 +229,7 @@ def test_a_request_waits_for_whichever_pool_leaves_quarantine_and_keeps_all_its_
     desk = Desk(workers := pools(2, 2), retry_max_retries=2)
     desk.submit()
     refuse_for_quarantine(desk, until=lambda each: desk.now > 35 and each is workers[recovers])
-    assert not desk.failures and desk.now < QUARANTINE_PATIENCE_S
+    assert not desk.failures and desk.now < QUARANTINE_TIMEOUT_S
     desk.fail(workers[recovers], 500, source=workers[recovers])
     desk.wait(2.5)
     desk.tell(desk.latest()[1], 7, finish="stop")
@@ -239,9 +239,9 @@ def test_a_request_waits_for_whichever_pool_leaves_quarantine_and_keeps_all_its_
 def test_a_quarantine_that_never_ends_fails_the_request():
     desk = Desk(pools(1, 2), retry_max_retries=2)
     desk.submit()
-    refuse_for_quarantine(desk, until=lambda _: desk.now > 2 * QUARANTINE_PATIENCE_S)
+    refuse_for_quarantine(desk, until=lambda _: desk.now > 2 * QUARANTINE_TIMEOUT_S)
     assert [failure.status for failure in desk.failures] == [503]
-    assert QUARANTINE_PATIENCE_S < desk.now < QUARANTINE_PATIENCE_S + 10
+    assert QUARANTINE_TIMEOUT_S < desk.now < QUARANTINE_TIMEOUT_S + 10
 
 
 def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_its_own_time():
@@ -251,7 +251,7 @@ def test_the_workers_of_a_vanished_host_are_one_loss_though_each_is_missed_at_it
         desk.report(doomed)  # its last `Status`
     desk.wait(5)
     for doomed in workers[1:4]:
-        desk.dispatcher.take_health(doomed, "silent")
+        desk.dispatcher.on_health(doomed, "silent")
         desk.wait(0.2)
     desk.wait(1)
     assert not desk.failures and desk.latest()[1] is workers[4]
@@ -262,10 +262,10 @@ def test_a_stream_that_gets_further_outlives_any_number_of_workers():
     desk.submit(count=200)
     for _ in range(10):
         _, decode = desk.latest()
-        for _ in range(TOKENS_TO_PROVE):
+        for _ in range(TOKENS_TO_CLEAR_FAILURES):
             desk.tell(decode)
         desk.lose(decode)
-        desk.dispatcher.take_health(decode, None)
+        desk.dispatcher.on_health(decode, None)
     assert not desk.failures and len(desk.submits()) == 22
 
 
@@ -278,8 +278,8 @@ def test_drained_workers_count_against_no_request():
         assert desk.dispatcher.is_needed(decode)
         desk.lose(decode)
         desk.report(decode)
-        desk.dispatcher.take_health(decode, None)
-    assert not desk.failures and desk.dispatcher.recovery.retries == {"worker_drained": 6}
+        desk.dispatcher.on_health(decode, None)
+    assert not desk.failures and desk.dispatcher.failover.retries == {"worker_drained": 6}
 
 
 def test_a_move_from_a_draining_worker_is_free_if_its_partner_tells_first():
@@ -288,15 +288,15 @@ def test_a_move_from_a_draining_worker_is_free_if_its_partner_tells_first():
     desk.report(prefill, draining=True)
     desk.fail(decode, 503)
     desk.lose(prefill)
-    assert desk.latest() == (workers[1], decode) and desk.dispatcher.recovery.retries == {"worker_drained": 1}
+    assert desk.latest() == (workers[1], decode) and desk.dispatcher.failover.retries == {"worker_drained": 1}
 
 
 def test_a_token_for_each_of_many_samples_does_not_clear_a_request_that_kills_its_workers():
     desk = Desk(workers := pools(1, 6))
-    desk.submit(samples=TOKENS_TO_PROVE)
+    desk.submit(samples=TOKENS_TO_CLEAR_FAILURES)
     while not desk.failures:
         _, decode = desk.latest()
-        for sample in range(TOKENS_TO_PROVE):
+        for sample in range(TOKENS_TO_CLEAR_FAILURES):
             desk.tell(decode, sample=sample)
         desk.lose(decode)
         assert sum(bool(each.problem) for each in workers) <= 3
@@ -346,7 +346,7 @@ def test_a_request_moves_only_when_it_is_known_whether_its_last_step_has_killed(
     assert len(desk.submits()) == sent and desk.dispatcher.count_unplaced() == 1
     assert desk.dispatcher.is_needed(left) and not desk.dispatcher.is_needed(decode)
     desk.lose(left) if is_lost else desk.wait(1)
-    assert desk.dispatcher._flights["0"].losses == earlier_losses + is_lost
+    assert desk.dispatcher._requests["0"].num_crashes == earlier_losses + is_lost
     while not desk.failures:
         prefill, decode = desk.latest()
         desk.lose(prefill or decode)
@@ -360,9 +360,9 @@ def test_both_workers_of_a_try_are_one_loss_even_if_one_of_them_was_only_frozen(
     desk.step_s[prefill] = 5
     desk.lose(decode), desk.lose(prefill)
     if decode_is_back:
-        desk.dispatcher.take_health(decode, None)
+        desk.dispatcher.on_health(decode, None)
         desk.wait(1)
-    assert len(desk.submits()) == 4 and desk.dispatcher._flights["0"].losses == 1
+    assert len(desk.submits()) == 4 and desk.dispatcher._requests["0"].num_crashes == 1
 
 
 def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
@@ -374,7 +374,7 @@ def test_suspects_run_one_at_a_time_so_that_the_innocent_are_cleared():
     workers += pools(0, 1)
     assert [len(desk.submits(request_id)) for request_id in "01"] == [6, 4]
     desk.lose(desk.latest()[1])
-    desk.wait(PATIENCE_S)
+    desk.wait(NO_WORKER_TIMEOUT_S)
     assert [event.request_id for event in desk.heard] == ["0"]
     assert desk.latest("1")[1] is workers[-1]
 
@@ -388,9 +388,9 @@ def test_a_lost_worker_that_is_back_in_the_same_life_was_not_killed(place, was_r
         lost.append(desk.latest()[1])
         desk.lose(lost[-1])
     if was_restarted:
-        lost[place].life = worker("decode", boot_id="another").life
-    desk.dispatcher.take_health(lost[place], None)
-    desk.wait(PATIENCE_S)
+        lost[place].boot = worker("decode", boot_id="another").boot
+    desk.dispatcher.on_health(lost[place], None)
+    desk.wait(NO_WORKER_TIMEOUT_S)
     assert (len(desk.submits()), len(desk.failures)) == ((6, 1) if was_restarted else (8, 0))
 
 
@@ -412,10 +412,10 @@ def test_a_suspect_is_not_risked_on_the_last_worker(one_returns):
     desk = Desk(workers := pools(1, 2))
     desk.submit()
     desk.lose(workers[1]), desk.lose(workers[2])
-    desk.wait(SUSPECTS_PATIENCE_S - 2)
+    desk.wait(SPARE_WORKER_TIMEOUT_S - 2)
     assert len(desk.submits()) == 4 and not desk.failures
     if one_returns:
-        desk.dispatcher.take_health(workers[1], None)
+        desk.dispatcher.on_health(workers[1], None)
     desk.wait(3)
     assert (len(desk.submits()), len(desk.failures)) == ((6, 0) if one_returns else (4, 1))
 
@@ -439,7 +439,7 @@ def test_without_the_fallback_a_lost_role_is_a_prompt_503():
     desk.lose(workers[0])
     with pytest.raises(ApiError, match=r"prefill worker .*: gone"):
         desk.submit()
-    desk.wait(PATIENCE_S)
+    desk.wait(NO_WORKER_TIMEOUT_S)
     assert [failure.status for failure in desk.failures] == [503]
 
 
@@ -461,7 +461,7 @@ def test_a_role_whose_workers_were_all_switched_is_not_taken_to_be_starting():
 def test_a_role_that_was_seen_only_while_it_drained_is_not_taken_to_be_starting():
     desk = Desk(workers := pools(1, 1))
     desk.report(workers[1], draining=True)
-    desk.dispatcher.take_health(workers[1], "gone")
+    desk.dispatcher.on_health(workers[1], "gone")
     assert desk.submit() == (None, workers[0])
 
 
@@ -473,7 +473,7 @@ def test_a_full_worker_passes_a_request_on_and_only_then_is_it_a_429():
     assert desk.sent[-1][1].attempt == 0  # so that it skips no queue
     desk.fail(workers[1], 429, source=workers[1])
     assert [failure.status for failure in desk.failures] == [429]
-    assert not desk.dispatcher.recovery.retries and [each.load for each in workers] == [0, 0, 0]
+    assert not desk.dispatcher.failover.retries and [each.load for each in workers] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("relief", ["time passes", "a request ends"])
@@ -485,7 +485,7 @@ def test_a_full_worker_is_not_asked_again_until_something_has_changed(relief):
     with pytest.raises(ApiError) as refusal:
         desk.submit()
     assert refusal.value.status == 429 and not desk.submits("2")
-    desk.wait(FULL_S) if relief == "time passes" else desk.tell(decode, finish="stop")
+    desk.wait(QUEUE_FULL_S) if relief == "time passes" else desk.tell(decode, finish="stop")
     assert desk.submit()[1] is decode
 
 
@@ -502,7 +502,7 @@ def test_a_worker_that_other_routers_have_filled_is_asked_by_one_request_at_a_ti
 def test_a_router_without_pools_asks_for_no_prefill_worker(count):
     workers = pools(0, count)
     for each in workers:
-        each.life, each.problem = None, "it has not answered yet"
+        each.boot, each.problem = None, "it has not answered yet"
     with pytest.raises(ApiError, match=r"^no worker can serve: \w") as refusal:
         Desk(workers, unsplit=True).submit()
     assert "prefill" not in str(refusal.value)
@@ -511,7 +511,7 @@ def test_a_router_without_pools_asks_for_no_prefill_worker(count):
 def test_a_stream_waits_for_the_restart_of_the_single_worker_but_not_for_ever():
     desk = Desk(pools(0, 1), unsplit=True, frozen_after_s=300)
     desk.lose(desk.submit()[1])
-    desk.wait(300 + RESTART_PATIENCE_S - 2)
+    desk.wait(300 + RESTART_TIMEOUT_S - 2)
     assert not desk.failures
     desk.wait(2)
     assert [failure.status for failure in desk.failures] == [503]

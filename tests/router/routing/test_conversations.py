@@ -130,7 +130,7 @@ def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
         cluster.ask(cluster.tokens(49), Sampling(10))
     cluster.world.run(1)
     cluster.converse(8, 2)
-    assert cluster.router.dispatcher.attempts.local_prefills >= 8 * 7
+    assert cluster.router.dispatcher.attempts.num_local_prefills >= 8 * 7
     assert cluster.total("decode", "prompt_tokens_computed_total") <= 48 * 8 * 8
     assert cluster.router.dispatcher.attempts.unsplit == 0
 
@@ -145,13 +145,13 @@ def test_by_default_a_short_prompt_beside_streams_begins_about_as_soon_as_if_it_
         world.run(0.6 + 10 * step_s)
         began, before, client = (
             world.now,
-            attempts.local_prefills,
+            attempts.num_local_prefills,
             cluster.ask(cluster.tokens(128), Sampling(1)),
         )
         while client.is_open:
             world.run(step_s / 10)
         waits_s.append(world.now - began)
-        local_prefills.append((before, attempts.local_prefills - before))
+        local_prefills.append((before, attempts.num_local_prefills - before))
     assert local_prefills == [(0, 0), (4, step_s < 0.025)]
     assert waits_s[1] < 2 * waits_s[0]
 

@@ -9,7 +9,7 @@ from support.processes import get_json, read_samples, wait_until
 from twostroke.common.api.errors import ApiError
 from twostroke.common.config.api import ApiOptions, SamplingDefaults
 from twostroke.common.protocol.engine import Duty, Submit
-from twostroke.router.dispatch.failover import PATIENCE_S
+from twostroke.router.dispatch.failover import NO_WORKER_TIMEOUT_S
 from twostroke.router.routing.placement import COLD_START_S
 
 ROLES = ("prefill", "decode")
@@ -220,7 +220,7 @@ def test_failover_and_fallback_keep_to_the_name(lost, has_begun):
         desk.tell(chat[1])
     for index in lost:
         desk.lose(chat[index])
-    desk.wait(PATIENCE_S + 1)
+    desk.wait(NO_WORKER_TIMEOUT_S + 1)
     if len(lost) == 1:
         assert desk.latest()[1] is chat[1 - lost[0]] and not desk.failures
         assert submit_to(desk, "chat") == (None, chat[1 - lost[0]])
@@ -262,7 +262,7 @@ def test_the_role_that_is_left_of_a_pair_at_two_paths_serves_at_once():
     prefill.problem = "it is still loading"
     desk = Desk([prefill, decode])
     for problem in (None, "gone"):
-        desk.dispatcher.take_health(prefill, problem)
+        desk.dispatcher.on_health(prefill, problem)
     assert [model.name for model in desk.dispatcher.models()] == ["/decode"]
     assert {submit_to(desk, name) for name in ("/prefill", "/decode")} == {(None, decode)}
 
@@ -285,6 +285,6 @@ def test_a_stream_moves_to_the_same_weights_at_another_path():
     assert submit_to(desk, "/a") == tuple(old)
     desk.tell(old[1])
     for each in old:
-        desk.dispatcher.take_health(each, "gone")
+        desk.dispatcher.on_health(each, "gone")
     desk.wait(1)
     assert desk.latest() == tuple(new)

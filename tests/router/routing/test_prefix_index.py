@@ -23,7 +23,7 @@ from twostroke.common.protocol.engine import (
 from twostroke.engine.kv_cache import events
 from twostroke.engine.kv_cache.page_pool import PagePool
 from twostroke.router.routing import placement, prefix_match
-from twostroke.router.routing.prefix_index import CacheIndex
+from twostroke.router.routing.prefix_index import PrefixIndex
 
 PAGE = 16
 PROMPT = list(range(10 * PAGE + 3))
@@ -39,18 +39,18 @@ class Link:
     """A pool with its feed, and one router's mirror of it."""
 
     def __init__(self):
-        self.now, self.is_wanted, self.is_cut, self.sent = 0.0, True, False, []
+        self.now, self.is_enabled, self.is_cut, self.sent = 0.0, True, False, []
         self.pool, self.random = PagePool(20), Random(0)
         self.feed = events.CacheFeed(self.pool, self.carry, lambda: self.now)
-        self.mirror = CacheIndex(lambda: self.is_wanted).watch(worker("decode"))
+        self.cache = PrefixIndex(lambda: self.is_enabled).watch(worker("decode"))
 
     def carry(self, client, news):
         self.sent.append(news)
         if not self.is_cut:
-            self.mirror.take(decode_from_engine(encode(news)))
+            self.cache.take(decode_from_engine(encode(news)))
 
     def ping(self):
-        self.feed.take_ping(b"router", self.mirror.watch())
+        self.feed.take_ping(b"router", self.cache.watch())
 
     def compute(self):
         """Pages come, go and come back, from a small stock of hashes."""
@@ -60,7 +60,7 @@ class Link:
 
     @property
     def agrees(self):
-        return set(self.mirror.keys) == set(array("Q", page_keys(self.pool.cached_hashes())))
+        return set(self.cache.keys) == set(array("Q", page_keys(self.pool.cached_hashes())))
 
 
 def test_two_pings_heal_whatever_was_missed(monkeypatch):
@@ -82,10 +82,10 @@ def test_two_pings_heal_whatever_was_missed(monkeypatch):
 
 def test_only_a_client_that_asks_costs_the_engine_anything():
     link = Link()
-    for link.is_wanted in (False, True, False):
+    for link.is_enabled in (False, True, False):
         link.sent.clear()
         link.ping(), link.compute(), link.feed.publish(is_busy=False)
-        assert bool(link.sent) == bool(link.mirror.keys) == (link.pool.changes is not None) == link.is_wanted
+        assert bool(link.sent) == bool(link.cache.keys) == (link.pool.changes is not None) == link.is_enabled
 
 
 def test_a_busy_engine_gathers_its_news():
@@ -108,34 +108,34 @@ def test_news_with_half_a_key_is_refused():
 def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
     limit, random = 4096, Random(0)
     desk = Desk(workers := pools(500, 500), "cache_aware")
-    index = desk.dispatcher.placer.index = CacheIndex(lambda: True, limit)
+    index = desk.dispatcher.placer.index = PrefixIndex(lambda: True, limit)
     mirrors = list(map(index.watch, workers))
     tracemalloc.start()
     for serial in range(2):
-        for mirror in mirrors:
-            mirror.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
+        for cache in mirrors:
+            cache.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
             assert index.pages <= limit
     size_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert size_bytes < 300 * limit and index.spacing == 16
-    assert index.pages == sum(len(mirror.keys) for mirror in mirrors)
+    assert index.pages == sum(len(cache.keys) for cache in mirrors)
     prompt = list(range(200 * PAGE))
     cache(desk, workers[123], prompt), cache(desk, workers[789], prompt)
     assert desk.submit(prompt=prompt) == (workers[123], workers[789])
     for each in workers:
         index.forget(each)
-    assert not (index.pages or index.mirrors or any(index._holders))
+    assert not (index.pages or index.worker_caches or any(index._holders))
 
 
 @pytest.mark.parametrize("size", [3, 50])
 def test_the_longest_prefix_wins_until_its_queue_outweighs_it(size):
     desk = Desk(workers := pools(size, 1), "cache_aware")
     cache(desk, workers[1], PROMPT[: 5 * PAGE]), cache(desk, workers[2], PROMPT)
-    assert desk.submit(prompt=PROMPT)[0] is workers[2] and workers[2].backlog == 3
-    workers[2].backlog += 100 * len(PROMPT)
-    assert desk.submit(prompt=PROMPT)[0] is workers[1] and workers[1].backlog == 5 * PAGE + 3
+    assert desk.submit(prompt=PROMPT)[0] is workers[2] and workers[2].pending_prompt_tokens == 3
+    workers[2].pending_prompt_tokens += 100 * len(PROMPT)
+    assert desk.submit(prompt=PROMPT)[0] is workers[1] and workers[1].pending_prompt_tokens == 5 * PAGE + 3
     desk.tell(workers[1], request_id="1", finish="length")
-    assert workers[1].backlog == 0
+    assert workers[1].pending_prompt_tokens == 0
 
 
 def test_each_holder_of_a_large_fleet_gets_its_share():
@@ -163,7 +163,7 @@ def test_a_worker_that_fails_at_once_does_not_draw_every_request(role):
 def test_requests_do_not_make_the_router_line_its_workers_up_again(monkeypatch):
     desk = Desk(workers := pools(20, 20), "cache_aware")
     desk.submit()
-    monkeypatch.setattr(placement, "line_up", None)
+    monkeypatch.setattr(placement, "build_serving_set", None)
     for request_id in map(str, range(1, 20)):
         desk.tell(desk.submit()[1], request_id=request_id, finish="stop")
         desk.report(workers[0])
@@ -196,22 +196,28 @@ def test_a_prompt_is_hashed_only_as_far_as_can_matter(hashed, size, is_cached, p
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "the client leaves", "the workers go"])
 def test_a_long_prompt_is_hashed_over_several_turns(hashed, meanwhile):
-    desk, prompt = Desk(workers := pools(2, 1), "cache_aware"), [5] * (3 * prefix_match.PAGES_A_TURN * PAGE)
+    desk, prompt = (
+        Desk(workers := pools(2, 1), "cache_aware"),
+        [5] * (3 * prefix_match.PAGES_PER_ITERATION * PAGE),
+    )
     cache(desk, workers[1], prompt)
     desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
-    assert sum(hashed) == prefix_match.PAGES_A_TURN and not desk.sent
+    assert sum(hashed) == prefix_match.PAGES_PER_ITERATION and not desk.sent
     if meanwhile == "the client leaves":
         desk.dispatcher.cancel("0")
     for each in workers if meanwhile == "the workers go" else ():
-        desk.dispatcher.take_health(each, "gone")
+        desk.dispatcher.on_health(each, "gone")
     desk.wait(0)
-    assert max(hashed) <= prefix_match.PAGES_A_TURN
+    assert max(hashed) <= prefix_match.PAGES_PER_ITERATION
     assert desk.receivers(Submit) == ([workers[2], workers[1]] if meanwhile == "nothing" else [])
     assert [failure.status for failure in desk.failures] == [503] * (meanwhile == "the workers go")
 
 
 def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
-    desk, prompt = Desk(workers := pools(20, 1), "cache_aware"), [5] * (2 * prefix_match.PAGES_A_TURN * PAGE)
+    desk, prompt = (
+        Desk(workers := pools(20, 1), "cache_aware"),
+        [5] * (2 * prefix_match.PAGES_PER_ITERATION * PAGE),
+    )
     cache(desk, workers[1], prompt)
     desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
     desk.report(workers[1], draining=True)
@@ -235,14 +241,14 @@ def test_decode_computes_a_prompt_of_which_it_lacks_little(policy, limit, prompt
     desk = Desk(workers := pools(1, 1), policy, local_prefill_tokens=limit)
     cache(desk, workers[1], PROMPT)
     assert desk.submit(prompt=prompt, scoring=scoring) == (None if is_local else workers[0], workers[1])
-    assert desk.sent[0][1].paced == desk.dispatcher.attempts.local_prefills == is_local
+    assert desk.sent[0][1].paced == desk.dispatcher.attempts.num_local_prefills == is_local
     assert desk.dispatcher.attempts.unsplit == 0
 
 
 def test_prompts_are_split_again_while_decode_is_behind_with_them():
     desk = Desk(workers := pools(1, 1), local_prefill_tokens=20)
-    chosen = [desk.submit(prompt=[9] * 20)[0] for _ in range(placement.LOCAL_BACKLOG + 1)]
-    assert chosen == [None] * placement.LOCAL_BACKLOG + [workers[0]]
+    chosen = [desk.submit(prompt=[9] * 20)[0] for _ in range(placement.LOCAL_PREFILL_QUEUE_FACTOR + 1)]
+    assert chosen == [None] * placement.LOCAL_PREFILL_QUEUE_FACTOR + [workers[0]]
     desk.tell(workers[1])
     assert desk.submit(prompt=[9] * 20)[0] is None
 

@@ -13,7 +13,7 @@ from support.processes import get_json, wait_until
 from twostroke.common.api.text.tokenizer import Tokenizer
 from twostroke.common.config.api import ApiOptions
 from twostroke.common.protocol.engine import Submit
-from twostroke.router.dispatch.failover import PATIENCE_S
+from twostroke.router.dispatch.failover import NO_WORKER_TIMEOUT_S
 
 ROLES = ("prefill", "decode")
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -34,7 +34,7 @@ def test_a_small_version_gets_its_share_while_a_worker_comes_and_goes():
     desk, served = Desk([*workers, unsteady := worker("prefill", fingerprint="old")]), Counter()
     for _ in range(20):
         for problem in (None, "gone"):
-            desk.dispatcher.take_health(unsteady, problem)
+            desk.dispatcher.on_health(unsteady, problem)
         served[desk.dispatcher.choose_model().fingerprint] += 1
     assert served == {"old": 15, "new": 5}
 
@@ -48,8 +48,8 @@ def test_before_its_first_token_a_request_moves_only_to_a_version_that_reads_it_
     desk = Desk(old + new)
     assert desk.submit() == tuple(old)
     for each in old:
-        desk.dispatcher.take_health(each, "gone")
-    desk.wait(PATIENCE_S + 1)
+        desk.dispatcher.on_health(each, "gone")
+    desk.wait(NO_WORKER_TIMEOUT_S + 1)
     assert (new[1] in desk.receivers(Submit)) == (not difference)
     assert ["keeps to the model old" in each.message for each in desk.failures] == [True] * bool(difference)
 
@@ -74,11 +74,11 @@ def test_a_version_that_a_rollout_leaves_without_partners_serves_whole_requests(
         each.problem = "it is still loading"
     desk = Desk(old + new)
     dispatcher = desk.dispatcher
-    dispatcher.take_health(new[faster], None)
+    dispatcher.on_health(new[faster], None)
     desk.report(old[faster], draining=True)
     assert desk.submit() == (None, old[1 - faster])
     assert "the fingerprints differ" in dispatcher.placer.degradation()
-    dispatcher.take_health(new[1 - faster], None)
+    dispatcher.on_health(new[1 - faster], None)
     assert desk.submit() == tuple(new) and not dispatcher.placer.degradation()
 
 

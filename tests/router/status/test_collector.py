@@ -15,7 +15,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import EngineStats
 from twostroke.deploy.status.command import run_status
 from twostroke.deploy.status.settings import StatusSettings
-from twostroke.router.status.collector import StatusBoard
+from twostroke.router.status.collector import StatusCollector
 from twostroke.router.status.report import Percentiles, StageRow
 
 
@@ -35,25 +35,27 @@ def status(capsys, monkeypatch):
 
 
 def test_rates_cover_the_last_minute_and_a_restart_makes_no_jump():
-    now, journal, workers = [0.0], RequestLog(TelemetrySettings(), "router"), pools(1, 1)
+    now, request_log, workers = [0.0], RequestLog(TelemetrySettings(), "router"), pools(1, 1)
     stats = {each: EngineStats(generation_tokens_total=10**6) for each in workers}
     prefill, decode = stats.values()
-    board = StatusBoard(workers, journal, lambda: None, lambda: 0, stats.get, lambda: now[0])
+    status_collector = StatusCollector(
+        workers, request_log, lambda: None, lambda: 0, stats.get, lambda: now[0]
+    )
 
     def wait(seconds):
         for _ in range(seconds):
             now[0] += 1
-            asyncio.run(board.sample())
-        return board.report()
+            asyncio.run(status_collector.sample())
+        return status_collector.report()
 
-    assert board.report().rates.requests_per_s == wait(1).rates.output_tokens_per_s == 0
+    assert status_collector.report().rates.requests_per_s == wait(1).rates.output_tokens_per_s == 0
     prefill.prompt_tokens_cached_total, prefill.prompt_tokens_computed_total = 300, 100
     prefill.kv_transfer_bytes_total = decode.kv_transfer_bytes_total = 1000
     prefill.timings.stages["transfer"].seconds.add(0.5, 4)
     decode.generation_tokens_total += 50
     decode.timings.stages["prefill"].requests = 2
-    journal.statuses.update({200: 16, 400: 1, 429: 2, 503: 1})
-    journal.recent += (Latencies(1.0, index / 100, None, 2.0) for index in range(1, 101))
+    request_log.statuses.update({200: 16, 400: 1, 429: 2, 503: 1})
+    request_log.recent += (Latencies(1.0, index / 100, None, 2.0) for index in range(1, 101))
     report = wait(9)
     rates = report.rates
     assert (rates.requests_per_s, rates.requests_failed, rates.requests_refused) == (2, 1, 2)
@@ -65,7 +67,7 @@ def test_rates_cover_the_last_minute_and_a_restart_makes_no_jump():
         StageRow("prefill", 2, None),
     ]
 
-    workers[1].life, stats[workers[1]] = worker("decode").life, EngineStats(generation_tokens_total=7)
+    workers[1].boot, stats[workers[1]] = worker("decode").boot, EngineStats(generation_tokens_total=7)
     assert wait(40).rates.output_tokens_per_s == 1
     report = wait(20)
     assert (report.window_s, len(report.history), report.rates.output_tokens_per_s) == (60, 60, 0)

@@ -7,7 +7,7 @@ import pytest
 from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Failure, TokenEvent
 from twostroke.common.protocol.scaling import Traffic
-from twostroke.router.workers.ray import Metered
+from twostroke.router.workers.ray import TrafficMeter
 
 
 def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_request():
@@ -21,13 +21,16 @@ def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_re
         for event in reply:
             listener(event)
 
-    metered, request = Metered(SimpleNamespace(role=None, submit=submit)), SimpleNamespace(prompt=[1] * 20)
+    metered, request = (
+        TrafficMeter(SimpleNamespace(role=None, submit=submit)),
+        SimpleNamespace(prompt=[1] * 20),
+    )
     metered.submit(request, heard.append)
     metered.submit(request, heard.append)
     with pytest.raises(ApiError):
         metered.submit(request, heard.append)
     assert heard == [*events, failure]
-    assert metered.take_traffic() == Traffic(
+    assert metered.pop_traffic() == Traffic(
         3, 60, begun=1, cached_tokens=16, output_tokens=6, longest_output=6
     )
-    assert metered.take_traffic() == Traffic()
+    assert metered.pop_traffic() == Traffic()
