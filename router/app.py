@@ -15,8 +15,8 @@ from .. import __version__
 from ..common.api.app import create_app, json_response
 from ..common.api.backend import internal_states
 from ..common.api.errors import ApiError
-from ..common.api.http.auth import AuthMiddleware
 from ..common.api.http.drain import Drainer
+from ..common.api.http.middleware import AuthMiddleware
 from ..common.api.routes import openapi_body
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.api.timeouts import with_timeouts
@@ -26,7 +26,6 @@ from ..common.config.base import public_values
 from ..common.config.router import RouterSettings
 from ..common.observability.metrics import model_metric
 from ..common.protocol.registration import Registration
-from .flush_reply import flush_reply
 from .model_probes import ModelProbes
 from .status.collector import StatusCollector
 from .status.page import PAGE, PAGE_HEADERS
@@ -34,6 +33,7 @@ from .workers.connections import Cluster
 from .workers.kubernetes import with_discovery
 from .workers.ray import PoolLink, add_pool_routes
 from .workers.registration import MAX_JOIN_BYTES, Membership, NewWorker
+from .workers.registry import flush_reply
 from .workers.roles import NewRole, RoleAssigner
 
 _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}

@@ -18,9 +18,9 @@ from ..observability.metrics import CONTENT_TYPE
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
 from .http.drain import Drainer
-from .http.large_bodies import add_body_budget
+from .http.middleware import add_body_budget
 from .http.request_log import RequestLog
-from .http.sse import SERVER_SEND, StreamScheduler
+from .http.response import SERVER_SEND, StreamScheduler
 from .inputs.request import adapter_in
 from .routes import ARRIVED_BEFORE_DRAIN, add_model_routes
 

@@ -12,10 +12,9 @@ from starlette.types import Receive, Scope, Send
 from ..protocol.engine import Export, TokenEvent
 from .backend import Backend
 from .errors import ApiError, client_left, internal_error
-from .http.events import DONE, event
-from .http.json_slices import VALUES_PER_SLICE, Slices
+from .http.json_encoding import DONE, VALUES_PER_SLICE, Slices, event
 from .http.request_log import RequestRecord
-from .http.sse import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
+from .http.response import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
 from .inputs.batch_window import BatchWindow
 from .inputs.request import ApiRequest, EventWriter
 from .text.output_processor import Finish, Reading, SampleOutput

@@ -17,8 +17,8 @@ from .backend import Backend, ServedModel
 from .errors import ApiError, client_left, internal_error
 from .http.body import Fields, Schema, parse
 from .http.drain import draining_error
-from .http.json_slices import json_slices
-from .http.large_bodies import read_body
+from .http.json_encoding import json_slices
+from .http.middleware import read_body
 from .http.request_log import RequestLog, RequestRecord
 from .inputs.bootstrap_fields import first_handoff, handoff_role
 from .inputs.request import ApiRequest

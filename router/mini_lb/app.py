@@ -20,10 +20,9 @@ from ..status.page import PAGE, PAGE_HEADERS
 from ..workers.kubernetes import with_discovery
 from ..workers.registration import MAX_JOIN_BYTES, Membership
 from .bodies import parse_fields
-from .delivery import ClientDisconnectedError, response_for, write_to_client
+from .client_io import ClientDisconnectedError, body_lease, read_body, response_for, write_to_client
 from .pool import Pool
 from .relay import Relay, until_shutdown
-from .request_body import body_lease, read_body
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
 DRAINER = web.AppKey("gate", Drainer)

@@ -10,13 +10,13 @@ from aiohttp import web
 
 from ...common.api.errors import ApiError
 from ...common.api.http.drain import Drainer
-from ...common.api.http.sse import MAX_BUFFERED_BYTES
+from ...common.api.http.response import MAX_BUFFERED_BYTES
 from ...common.errors import SetupError
 from ...common.net.http_client import read_at_most
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
 from . import bodies
-from .delivery import (
+from .client_io import (
     ClientDisconnectedError,
     read_start,
     relay_large_reply,

@@ -11,14 +11,13 @@ from aiohttp import StreamReader, web
 from ... import __version__
 from ...common.api.errors import ApiError
 from ...common.net.http_client import read_at_most
-from ..flush_reply import flush_reply
 from ..routing.model_names import Scope
+from ..workers.registry import flush_reply
 from ..workers.worker import Worker
 from .bodies import decoded, model_in, parse_fields, with_default_model
-from .delivery import ClientDisconnectedError, read_start, relay_large_reply, response_for_large
+from .client_io import ClientDisconnectedError, cached_body, read_start, relay_large_reply, response_for_large
 from .pool import Pool
 from .relay import MAX_REPLY_BYTES, refusal_of
-from .request_body import cached_body
 
 _ROUTES_WITH_LARGE_REPLIES = ("/embeddings", "/tokenize", "/detokenize")
 # Each release of SGLang has at least one of a pair.

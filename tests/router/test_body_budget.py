@@ -13,7 +13,7 @@ import pytest
 from support.processes import wait_until
 from twostroke.common.api.http import body_budget
 from twostroke.common.api.http.body_budget import LARGE_BODY_BYTES, BodyBudget
-from twostroke.common.api.http.json_limits import MAX_CONTAINERS
+from twostroke.common.api.http.json_decoding import MAX_CONTAINERS
 
 ROUTE, SMALL = "/v1/completions", {"prompt": "Hi", "max_tokens": 1}
 MIB = 2**20

@@ -10,8 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from ..errors import ApiError
-from .exact_json import restore_schema_numbers
-from .json_limits import JsonBudget
+from .json_decoding import JsonBudget, restore_schema_numbers
 
 # Where other servers have these, false turns off something that we would go on doing.
 _ON_BY_DEFAULT_ELSEWHERE = frozenset(

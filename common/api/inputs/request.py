@@ -15,7 +15,7 @@ from ...page_hashes import chain_seed
 from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..http.json_slices import Slices
+from ..http.json_encoding import Slices
 from ..text.output_processor import Finish, SampleOutput
 from .prompt import Prompt
 

@@ -9,8 +9,17 @@ from ...protocol.engine import Priority, Role
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.events import HOLE, event, template, to_json
-from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices
+from ..http.json_encoding import (
+    HOLE,
+    VALUES_PER_SLICE,
+    Slices,
+    event,
+    event_slices,
+    json_array,
+    json_slices,
+    template,
+    to_json,
+)
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid
 from ..inputs.request import ApiRequest, EventWriter, LoraPath

@@ -11,8 +11,7 @@ from msgspec import Meta
 from ...protocol.engine import MAX_TOP_LOGPROBS, Role, Scoring
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..http.events import HOLE
-from ..http.json_slices import json_list
+from ..http.json_encoding import HOLE, json_list
 from ..inputs.prompt import prompt_tokens
 from ..parsers.reasoning import Reasoning, ReasoningSplitter
 from ..parsers.tool_calls import CallDelta, ToolCallParser, joined

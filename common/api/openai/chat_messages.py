@@ -12,8 +12,7 @@ from msgspec import Meta
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.exact_json import encode_exactly
-from ..http.json_limits import MAX_NESTING, is_too_deep
+from ..http.json_decoding import MAX_NESTING, encode_exactly, is_too_deep
 from ..parsers.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
 from ..parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
 

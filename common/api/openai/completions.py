@@ -9,8 +9,7 @@ from msgspec import Meta
 from ...protocol.engine import MAX_TOP_LOGPROBS, Logprobs, Role, Scoring
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..http.events import HOLE
-from ..http.json_slices import json_list
+from ..http.json_encoding import HOLE, json_list
 from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
 from ..structured_output.fields import structure_of
 from ..text.detokenizer import Detokenizer

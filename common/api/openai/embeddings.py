@@ -13,7 +13,7 @@ from ...protocol.engine import Priority, Role, Sampling, Submit
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.json_slices import Slices, json_array, json_slices
+from ..http.json_encoding import Slices, json_array, json_slices
 from ..inputs.prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
 from ..inputs.request import ApiRequest, LoraPath
 from ..text.output_processor import SampleOutput

@@ -15,8 +15,17 @@ from ...protocol.engine import MAX_TOP_LOGPROBS, Priority, Role, Scoring
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.events import HOLE, template, to_json
-from ..http.json_slices import VALUES_PER_SLICE, Slices, event_slices, json_array, json_slices, ranges
+from ..http.json_encoding import (
+    HOLE,
+    VALUES_PER_SLICE,
+    Slices,
+    event_slices,
+    json_array,
+    json_slices,
+    ranges,
+    template,
+    to_json,
+)
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
 from ..inputs.request import ApiRequest, EventWriter, LoraPath

@@ -6,7 +6,7 @@ from typing import Any, cast
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.json_slices import Slices, json_array, json_list, json_string, ranges
+from ..http.json_encoding import Slices, json_array, json_list, json_string, ranges
 from ..inputs.prompt import as_batch, check_vocabulary, within_text_limit
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer

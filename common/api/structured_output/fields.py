@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..errors import ApiError
 from ..http.body import Fields
-from ..http.exact_json import decode_exactly
+from ..http.json_decoding import decode_exactly
 from ..inputs.sampling_params import SamplingFields
 from ..text.tokenizer import Tokenizer
 from . import grammar as grammars

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from ...protocol.engine import MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
-from ..http.exact_json import decode_exactly, encode_exactly
+from ..http.json_decoding import decode_exactly, encode_exactly
 from ..parsers.reasoning import Reasoning
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
 from .pattern_cost import regex_excess

@@ -20,7 +20,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ...protocol.engine import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import too_complex
-from ..http.exact_json import decode_exactly
+from ..http.json_decoding import decode_exactly
 from .gbnf import lark_of
 from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Trial, Verdict
 from .schema_to_lark import lark_of_schema

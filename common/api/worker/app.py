@@ -16,8 +16,8 @@ from ...protocol.worker_info import WorkerInfo
 from ..app import create_app, json_response
 from ..backend import count_tokens, internal_states
 from ..errors import ApiError
-from ..http.auth import AuthMiddleware
 from ..http.drain import Drainer
+from ..http.middleware import AuthMiddleware
 from ..http.request_log import RequestLog
 from ..inputs.bootstrap_fields import MODEL_HEADER
 from ..status_routes import GenerationProbe, add_status_routes, flush_all

@@ -12,7 +12,7 @@ from support.fake_servers import FakeServers, cached_tokenizer, next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
 from support.tiny_models import EOS, VOCAB_SIZE
 from twostroke.common.api.http.body_budget import MAX_BODY_BYTES
-from twostroke.common.api.http.json_limits import MAX_NESTING
+from twostroke.common.api.http.json_decoding import MAX_NESTING
 from twostroke.common.api.inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from twostroke.common.protocol.engine import Failure, Sampling
 

@@ -10,9 +10,10 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from support.fake_servers import next_submit
 from support.processes import get_json, open_request, read_metric, wait_until
-from twostroke.common.api.http import body_budget, sse
+from twostroke.common.api.http import body_budget
+from twostroke.common.api.http import response as http_response
 from twostroke.common.api.http.body_budget import LARGE_BODY_BYTES, BodyLease
-from twostroke.common.api.http.json_limits import MAX_CONTAINERS, MAX_KEYS
+from twostroke.common.api.http.json_decoding import MAX_CONTAINERS, MAX_KEYS
 from twostroke.common.api.inputs.prompt import MAX_BATCH, MAX_TEXT_BYTES
 from twostroke.common.api.inputs.request import MAX_CHOICES, MAX_LOGPROB_VALUES
 from twostroke.common.api.structured_output import grammar
@@ -142,7 +143,7 @@ def test_a_body_that_never_ends_is_refused(front, monkeypatch):
 
 
 def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
-    monkeypatch.setattr(sse, "WRITE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(http_response, "WRITE_TIMEOUT_S", 0.2)
     front.engine.script = None
     body = json.dumps({"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}).encode()
     with socket.create_connection((front.router.address.host, front.router.address.port)) as client:
@@ -156,14 +157,14 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
 
 
 def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, monkeypatch):
-    waited, begin_write = threading.Event(), sse.ResponseWriter.begin_write
+    waited, begin_write = threading.Event(), http_response.ResponseWriter.begin_write
 
     def watched(self, data):
         if not (is_done := begin_write(self, data)):
             waited.set()
         return is_done
 
-    monkeypatch.setattr(sse.ResponseWriter, "begin_write", watched)
+    monkeypatch.setattr(http_response.ResponseWriter, "begin_write", watched)
     front.engine.script = None
     body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
     with front.router.begin(GENERATE, body) as request:

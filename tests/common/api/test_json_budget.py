@@ -7,8 +7,8 @@ import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE, assert_error
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.http import json_limits
-from twostroke.common.api.http.json_limits import (
+from twostroke.common.api.http import json_decoding
+from twostroke.common.api.http.json_decoding import (
     MAX_CONTAINERS,
     MAX_FLOATS,
     MAX_NESTING,
@@ -75,10 +75,10 @@ def test_counts_are_exact_wherever_a_slice_ends(monkeypatch):
     for slice_chars in range(1, 12):
         strings = ["".join(random_source.choices('\\"[,:a', k=6)) for _ in range(20)]
         text = json.dumps([[each] for each in strings])
-        monkeypatch.setattr(json_limits, "_SLICE_CHARS", slice_chars)
+        monkeypatch.setattr(json_decoding, "_SLICE_CHARS", slice_chars)
         for name, count in (("MAX_CONTAINERS", 21), ("MAX_STRINGS", 20)):
-            monkeypatch.setattr(json_limits, name, count - 1)
+            monkeypatch.setattr(json_decoding, name, count - 1)
             with pytest.raises(ApiError, match=f"limit of {count - 1} "):
                 JsonBudget().count_structure(text)
-            monkeypatch.setattr(json_limits, name, count)
+            monkeypatch.setattr(json_decoding, name, count)
         JsonBudget().count_structure(text)

@@ -6,7 +6,7 @@ import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE
 from support.processes import open_request
-from twostroke.common.api.http.json_slices import json_array, json_slices, json_string
+from twostroke.common.api.http.json_encoding import json_array, json_slices, json_string
 
 SCRIPT = [64, 65, 66]  # `a`, `b` and `c`. The fake engine gives each token minus its id as its logprob.
 TOP = list(range(64, 64 + 26))

@@ -173,7 +173,7 @@ def test_a_client_that_stops_reading_is_dropped(start, monkeypatch, caplog, rout
     answer = stream(event(large), DONE) if streams else whole(large)
     (it.prefill if route == "/tokenize" else it.decode).answer = answer
     assert (it.proxy.stream(route, BODY)[0] if streams else it.proxy.post(route, BODY)[1]) == large
-    monkeypatch.setattr("twostroke.router.mini_lb.delivery.WRITE_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("twostroke.router.mini_lb.client_io.WRITE_TIMEOUT_S", 0.1)
     with it.proxy.begin(route, BODY) as request:
         wait_until(lambda: "dropped a client" in caplog.text)
         wait_until_idle(it.proxy)

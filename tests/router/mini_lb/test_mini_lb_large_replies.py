@@ -8,7 +8,7 @@ import threading
 import pytest
 from aiohttp import web
 
-from twostroke.common.api.http.sse import MAX_BUFFERED_BYTES
+from twostroke.common.api.http.response import MAX_BUFFERED_BYTES
 
 START = b'{"text": "' + b"a" * 2 * MAX_BUFFERED_BYTES
 END = b'z"}'

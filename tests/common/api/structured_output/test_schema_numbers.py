@@ -11,7 +11,7 @@ import pytest
 
 from support.grammar_checks import accepts, matcher_of, random_text
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.http.exact_json import decode_exactly
+from twostroke.common.api.http.json_decoding import decode_exactly
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
 from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
 from twostroke.common.api.structured_output.grammar import (

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from starlette.types import Receive, Send
 
 from ..errors import headers_for
-from .json_slices import Slices, encode_on_thread
+from .json_encoding import Slices, encode_on_thread
 
 MAX_WRITE_BYTES = 64 * 2**10
 MAX_BUFFERED_BYTES = 4 * 2**20  # a larger reply has no Content-Length, and is encoded as the client reads it

@@ -11,8 +11,6 @@ from typing import Any
 
 import msgspec
 
-from .events import HOLE, to_json
-
 VALUES_PER_SLICE = 2048  # tokens or logprobs; encoding that many takes about 2 ms
 
 Slices = Iterator[bytes]  # JSON text, or server-sent events, in pieces
@@ -88,3 +86,18 @@ async def encode_on_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
         return b"".join(parts), True
 
     return await asyncio.to_thread(take)
+
+
+DONE = b"data: [DONE]\n\n"
+HOLE = msgspec.Raw(b"\0")  # JSON has no bare NUL, so nothing else in an event looks like this
+
+to_json = msgspec.json.encode
+
+
+def event(body: bytes) -> bytes:
+    return b"data: %b\n\n" % body
+
+
+def template(body: dict[str, Any]) -> bytes:
+    """An event with a `%b` for each hole."""
+    return event(to_json(body)).replace(b"%", b"%%").replace(b"\0", b"%b")

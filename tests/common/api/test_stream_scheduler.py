@@ -2,7 +2,7 @@
 
 import asyncio
 
-from twostroke.common.api.http.sse import STREAMS_PER_ITERATION, StreamScheduler
+from twostroke.common.api.http.response import STREAMS_PER_ITERATION, StreamScheduler
 
 
 def test_streams_write_a_few_each_turn_and_more_news_does_not_move_them_back():

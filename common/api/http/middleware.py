@@ -5,8 +5,11 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...auth.route_access import Guard
+from ..errors import ApiError
 from .body_budget import BodyBudget, BodyLease
 
 _LEASE = "twostroke.body_lease"  # its key in a scope
@@ -43,3 +46,21 @@ class _Route(APIRoute):
                 request.scope[_LEASE].finish_parsing()
 
         return handle_and_release
+
+
+class AuthMiddleware:
+    """Looks at a request once. The app writes straight to the server, so a token costs nothing here."""
+
+    def __init__(self, app: ASGIApp, guard: Guard) -> None:
+        self._app, self._guard = app, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            try:
+                self._guard.check(scope["method"], scope["path"], Headers(scope=scope))
+            except ApiError as error:
+                app = refusal = error.response()
+                if error.status == 401:
+                    refusal.headers["WWW-Authenticate"] = "Bearer"
+        await app(scope, receive, send)
