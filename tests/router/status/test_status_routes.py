@@ -65,7 +65,7 @@ def test_a_full_server_that_makes_progress_is_healthy_and_callers_share_a_probe(
 
 
 def test_a_router_that_already_knows_its_workers_to_be_full_is_healthy(servers, monkeypatch):
-    monkeypatch.setattr("twostroke.router.routing.placement.FULL_S", 60)
+    monkeypatch.setattr("twostroke.router.routing.placement.QUEUE_FULL_S", 60)
     prefill, decode = servers.worker("prefill"), servers.worker("decode")
     decode.engine.failure = Failure(429, "the queue is full")
     router, counts = servers.router([prefill], [decode]).wait_ready(), itertools.count(1)
