@@ -3,6 +3,7 @@
 import os
 import queue
 import socket
+import threading
 from unittest.mock import MagicMock
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from twostroke.deploy.doctor.handoff_check import with_advice
 from twostroke.transfer.transports.interface import ByteRange, TransportOptions
-from twostroke.transfer.transports.rdma import mooncake, nics, nixl
+from twostroke.transfer.transports.rdma import mooncake, nics, nixl, writer
 from twostroke.transfer.transports.registry import start_transport
 
 
@@ -47,7 +48,7 @@ def failure_of_a_write(monkeypatch):
     monkeypatch.setattr(nics, "list_nics", lambda root: found)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # the libraries are configured through it
 
-    def write(backend, failing_call):
+    def write(backend, failing_call, before_write=lambda: None):
         module, stub = {"mooncake": (mooncake, stub_mooncake), "nixl": (nixl, stub_nixl)}[backend]
         monkeypatch.setattr(module, "load", lambda *_: stub(failing_call))
         common = {"host": "127.0.0.1", "advertised_host": "127.0.0.1"}
@@ -61,6 +62,7 @@ def failure_of_a_write(monkeypatch):
             for nic, receives in (("mlx5_0", False), ("mlx5_4", True))
         )
         channel, outcomes = prefill.open(decode.endpoint), queue.Queue()
+        before_write()
         channel.write(1, [ByteRange(0, 0, 64)], outcomes.put)
         error = outcomes.get(timeout=60).error
         channel.forget()
@@ -84,6 +86,22 @@ def test_the_failure_names_both_nics_and_blames_no_port(failure_of_a_write, back
     failure = failure_of_a_write(backend, failing_call)
     assert "from prefill's NIC mlx5_0 to decode's NIC mlx5_4" in failure and "rails" in failure
     assert "transfer ports" not in failure and "transfer-port" not in failure
+
+
+def test_a_time_out_during_a_reconnect_reports_why_the_last_probe_failed(failure_of_a_write, monkeypatch):
+    """The channel connects when it opens. Its probe times out, and the write's own attempt then hangs."""
+    connect, probed, test_ended = writer.dial, threading.Event(), threading.Event()
+
+    def connect_once(endpoint, _):
+        if probed.is_set():
+            test_ended.wait()
+        return connect(endpoint, 60)
+
+    monkeypatch.setattr(writer, "dial", connect_once)
+    monkeypatch.setattr(writer.RdmaWriter, "_mark_connections", lambda _: probed.set())
+    failure = failure_of_a_write("mooncake", "silence", before_write=lambda: probed.wait(60))
+    test_ended.set()
+    assert "from prefill's NIC mlx5_0 to decode's NIC mlx5_4" in failure
 
 
 def test_a_closed_handshake_port_is_not_blamed_on_the_rails(failure_of_a_write):

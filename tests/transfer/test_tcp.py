@@ -95,7 +95,8 @@ def test_a_cut_connection_is_made_again(stack):
 
 
 def test_a_link_that_stops_moving_fails_all_its_writes_after_one_time_out(stack):
-    pair = TcpPair(stack, timeout_s=0.5)
+    pair = TcpPair(stack, timeout_s=2)
+    wait_until(lambda: pair.relay.forwarded)  # the handshake
     pair.relay.stall_after(100)
     writes = [write(pair.channel, [ByteRange(0, 0, 8 * PAGE)]) for _ in range(5)]
     assert all("timed out" in outcome() for outcome in writes)

@@ -3,8 +3,10 @@
 import contextlib
 import importlib.util
 import socket
+import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -136,12 +138,18 @@ def test_a_port_that_an_old_connection_holds_is_waited_for(
     with socket.create_server(("127.0.0.1", 9000)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses)
         client = socket.create_connection(("127.0.0.1", 9000))
-        with listener.accept()[0] as served:
-            served.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, 2)  # seconds in FIN_WAIT2
-    with client, socket.socket() as next_life:
+        listener.accept()[0].close()  # which leaves this end in FIN_WAIT2 for a minute
+
+    def reset_once_it_waits():
+        with client:
+            wait_until(lambda: "waiting up to a minute" in caplog.text)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    with ThreadPoolExecutor(1) as thread, socket.socket() as restarted:
+        reset = thread.submit(reset_once_it_waits)
         PortNeeds("mooncake", PortRange(9000, 9000), "127.0.0.1", engine_ports, listener_ports).wait()
-        next_life.bind(("127.0.0.1", 9000))
-    assert "waiting up to a minute" in caplog.text
+        restarted.bind(("127.0.0.1", 9000))
+    reset.result()
 
 
 def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alone):

@@ -97,12 +97,16 @@ class RdmaWriter:
         self._turn = _turns.setdefault(endpoint, threading.Lock())
         self._contact: Contact | None = None
         self._link: Session | None = None
+        self._probe_failed = False  # in the last attempt to connect
         self.abandoned = False  # set by another thread, to end every wait
         self.stall = ""  # what it means if the present wait does not end
 
     def connect(self) -> None:
         """When this fails, neither pool has been touched."""
-        self.stall = f"the KV port {self._endpoint.address} does not answer"
+        # A write may time out just after a probe has, and must then still report why the probe failed.
+        if not self._probe_failed:
+            self.stall = f"the KV port {self._endpoint.address} does not answer"
+        self._probe_failed = False
         if self._contact is not None and self._contact.has_ended():
             self.disconnect()
         try:
@@ -187,6 +191,7 @@ class RdmaWriter:
             self.stall = blame_path
             self._wait(self._link.probe(), lambda: self.abandoned or time.monotonic() > deadline)
         except OSError as error:
+            self._probe_failed = True
             raise OSError(f"{self.stall} ({error})") from None
         self._mark_connections()
 
