@@ -1,66 +1,19 @@
-"""What a step needs from a device, and the inputs that the Triton kernels and their twins share."""
+"""The interface between the model's layers and a device's kernels, and the argument types that they share.
+
+`TritonKernels` implements it for GPUs, and `TorchKernels` in plain PyTorch for the CPU. Attention has an
+interface of its own, in `attention/interface.py`.
+"""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-Ints = NDArray[np.int32]
+from .attention.interface import AttentionBackends
+
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
-
-
-class Sequences(NamedTuple):
-    """A step's spans on the host, one entry each."""
-
-    first_tokens: Ints  # where each starts among the step's tokens
-    rows: Ints
-    starts: Ints  # the position of its first token
-    counts: Ints
-
-
-class AttentionMetadata(NamedTuple):
-    """How attention is divided among a GPU's programs. A table may end in rows of zeros, which do nothing."""
-
-    pieces: Ints  # token, row, first position, end position, whether it needs a merge
-    merges: Ints  # token, first piece, number of pieces
-    tiles: Ints  # first token, row, first position, number of tokens, keys that are done already
-
-
-@dataclass(eq=False)
-class ForwardBatch:
-    """A step's inputs, all int32. In a CUDA graph only these tensors change, and `sequences` is not read."""
-
-    tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    rows: Tensor  # [tokens]
-    pieces: Tensor
-    merges: Tensor
-    tiles: Tensor
-    page_table: Tensor  # [rows, pages]
-    sequences: Sequences
-
-    def by_group(self, groups: int) -> list["ForwardBatch"]:
-        """A row of the table has the pages of each group in turn, and a kernel reads those of one."""
-        return [replace(self, page_table=table) for table in self.page_table.chunk(groups, 1)]
-
-
-class Rope(NamedTuple):
-    cos_sin: Tensor  # [positions, head], float32: the cosines, then the sines
-    query_norm: Tensor | None  # [head]; both norms or neither
-    key_norm: Tensor | None
-    eps: float
-
-
-class LatentRope(NamedTuple):
-    cos_sin: Tensor
-    norm: Tensor  # [rank], of the latent
-    eps: float
-    interleaved: bool
 
 
 class Routing(NamedTuple):
@@ -185,13 +138,10 @@ class TorchLinear(LinearKernel):
 
 
 class Kernels(Protocol):
-    """`qkv` is [tokens, heads + 2 * kv heads, head]. `kv` is one layer: [pages, kv heads, 2, page, head].
+    """The kernels of one model on one device."""
 
-    Only the last three dimensions of `kv` are contiguous. An FP8 `kv` comes with `kv_scales`, float32
-    [key or value, kv heads], by which what it holds is multiplied.
-    """
-
-    num_sms: int  # that the launches from now on will run on
+    num_sms: int  # the SMs that later launches will run on; pdmux lowers it while it captures a graph
+    attention: AttentionBackends
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         """Picks the GEMM for an unquantised matrix. A `shared` one stays alive, so a copy costs memory."""
@@ -210,36 +160,6 @@ class Kernels(Protocol):
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         """Like `silu_mul`, with the tanh approximation of GELU."""
-
-    def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
-    ) -> None:
-        """Normalises and rotates queries and keys in place, and writes keys and values to their pages.
-
-        `qkv` is left with the keys and values as the pages round them, for attention that reads no pages.
-        """
-
-    def divide_attention(self, sequences: Sequences) -> AttentionMetadata: ...
-
-    def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None = None,
-        window: int | None = None,
-    ) -> Tensor:
-        """Causal attention over the pages: [tokens, heads * head]. A token is the last of its `window`."""
-
-    def store_latent(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
-    ) -> None:
-        """Rotates [tokens, heads, rotary] in place, and finishes and stores [tokens, rank + rotary]."""
-
-    def attend_latent(
-        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
-    ) -> Tensor:
-        """Contiguous [tokens, heads, rank + rotary] to [tokens, heads, rank]. See `latent.py`."""
 
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""

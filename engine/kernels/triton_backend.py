@@ -1,43 +1,51 @@
-"""The GPU path: our Triton kernels, with cuBLAS and cuDNN where they measured faster."""
+"""The `Kernels` of a GPU: our Triton kernels, with cuBLAS and cuDNN wherever those measured faster."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from . import activation, lora, norm, rope, sampling
-from .attention import cudnn, mla
-from .attention.backend import GpuAttention
+from . import activation, lora, norm, sampling
+from .attention import cudnn
+from .attention.backend import TritonMhaBackend, TritonMlaBackend
+from .attention.interface import AttentionBackends
 from .fused_moe import mix
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, widest_tiling
 from .interface import ExpertWeights, Fp8Matrix, GemmWeights, LinearKernel, TorchLinear
+from .selection import has_tuned_kernels
 
 
-class TritonKernels(GpuAttention):
+class TritonKernels:
     add_norm = staticmethod(norm.add_norm)
     silu_mul = staticmethod(activation.silu_mul)
     gelu_mul = staticmethod(activation.gelu_mul)
-    rope_store = staticmethod(rope.rope_store)
-    store_latent = staticmethod(mla.store_latent)
     sample = staticmethod(sampling.sample)
     divide_adapters = staticmethod(lora.divide_adapters)
     add_adapters = staticmethod(lora.add_adapters)
-    _matrices: frozenset[Matrix] = frozenset()  # in 16 bits on Hopper
 
-    def spans_to_warm_up(self, longest: int, context_length: int) -> list[tuple[int, int]]:
-        """The starts and lengths of prompts that between them reach every kernel and every cuDNN plan."""
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.num_sms = 4  # for Triton's interpreter, which runs on the CPU
+        if device.type == "cuda":
+            self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._tuned = has_tuned_kernels(device, dtype)
+        self._matrices: set[Matrix] = set()  # the shapes of the 16-bit GEMMs on Hopper
+        self.attention = AttentionBackends(
+            partial(TritonMhaBackend, self, self._tuned), partial(TritonMlaBackend, self, self._tuned)
+        )
+
+    def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
+        """Returns the start and length of prefill spans that together reach every kernel and cuDNN plan."""
         lengths = []
-        if self._tuned:  # a step of the warm-up has one stream too
-            lengths = [*(rows - 1 for rows in (*PADDED_ROWS[1:], FEW_ROWS + 32)), *cudnn.OPENINGS[1:]]
+        if self._tuned:  # a warm-up step also has one decode token, so a span is one shorter than the GEMM
+            lengths = [*(rows - 1 for rows in (*PADDED_ROWS[1:], FEW_ROWS + 32)), *cudnn.LEADING_LENGTHS[1:]]
             for matrix in sorted(self._matrices):
-                blocks = range(2 * FEW_ROWS, longest + 2, FEW_ROWS)
+                blocks = range(2 * FEW_ROWS, max_tokens + 2, FEW_ROWS)
                 lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.num_sms)][:1]
-        spans = [
-            (0, length) for length in (2, *sorted({each for each in lengths if each < longest}), longest)
-        ]
-        for start in (2 * cudnn.PAST_BLOCK, cudnn.PAST_BLOCK):
-            if self._for_cudnn(start, length := min(longest, context_length - start))[1]:
-                return [*spans, (start, length)]
+        spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
+        for backend in self.attention.in_use.values():
+            spans += backend.warmup_spans(max_tokens, context_length)
         return spans
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:

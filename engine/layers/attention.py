@@ -1,19 +1,46 @@
-"""A layer's first block. It adds `update` to `residual`, writes the tokens' KV, and attends.
+"""The attention block of a decoder layer: MHA or GQA, and DeepSeek's MLA.
 
-The decoder applies `output` to the result, and sums that over the ranks.
+A block adds the previous block's `update` to `residual`, normalises and projects the sum, and has its
+attention back end store the KV and attend. The decoder then applies the `output` projection, and all-reduces
+the result.
 """
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import ForwardBatch, LatentRope, Rope
+from ..kernels.attention.interface import (
+    ForwardBatch,
+    MhaBackend,
+    MhaSpec,
+    MlaBackend,
+    MlaRope,
+    MlaSpec,
+    Rope,
+)
+from ..kernels.interface import Kernels
 from ..models.registry import MlaConfig
+from ..models.sharding import Sharding
 from .builder import LayerBuilder
 
 _LATENT_EPS = 1e-6  # whatever the configuration says, as in DeepSeek's own code
 
 
+def mha_backend(kernels: Kernels, sharding: Sharding) -> MhaBackend:
+    """Returns the back end for this rank's heads. It raises `SetupError` if the device cannot run them."""
+    config, num_kv_heads = sharding.config, len(sharding.kv_heads.kept)
+    spec = MhaSpec(config.heads // sharding.ranks, num_kv_heads, config.head_size, config.traits.window)
+    return kernels.attention.for_mha(spec)
+
+
+def mla_backend(kernels: Kernels, sharding: Sharding, latent: MlaConfig) -> MlaBackend:
+    """Like `mha_backend`, for MLA."""
+    num_heads = sharding.config.heads // sharding.ranks
+    return kernels.attention.for_mla(MlaSpec(num_heads, latent.rank, latent.rotary_size, latent.scale))
+
+
 class Attention:
+    """Multi-head or grouped-query attention, with an optional sliding window and per-head norms."""
+
     def __init__(self, parts: LayerBuilder, index: int) -> None:
         sharding, config, traits = parts.sharding, parts.sharding.config, parts.sharding.config.traits
         qkv, output = sharding.attention(index)
@@ -21,7 +48,7 @@ class Attention:
             parts.norm(index, f"self_attn.{n}_norm", config.head_size).weight if traits.head_norm else None
             for n in "qk"
         )
-        self._kernels, self._head_size = parts.kernels, config.head_size
+        self._backend, self._head_size = mha_backend(parts.kernels, sharding), config.head_size
         self._norm = parts.norm(index, "input_layernorm")
         self._qkv = parts.projection(qkv, traits.qkv_bias)
         self._window = config.window_at(index)
@@ -35,16 +62,20 @@ class Attention:
     def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self._qkv.norm_forward(update, residual, self._norm)
         qkv = qkv.view(len(residual), -1, self._head_size)
-        self._kernels.rope_store(qkv, kv, batch, self._rope, self._kv_scales)
-        return self._kernels.attend(qkv, kv, batch, self._kv_scales, self._window)
+        self._backend.rope_and_store(qkv, kv, batch, self._rope, self._kv_scales)
+        return self._backend.attend(qkv, kv, batch, self._kv_scales, self._window)
 
 
 class MlaAttention:
-    """What would expand latents to keys is applied to the queries, and what makes values to the result."""
+    """Multi-head latent attention with absorbed projections.
+
+    The cached latents are never expanded. The key half of `kv_b_proj` is applied to the queries, and its
+    value half to the attention's result.
+    """
 
     def __init__(self, parts: LayerBuilder, index: int, latent: MlaConfig) -> None:
         first, queries, keys_values, output = parts.sharding.latent_attention(index, latent)
-        self._kernels, self._latent = parts.kernels, latent
+        self._backend, self._latent = mla_backend(parts.kernels, parts.sharding, latent), latent
         self._norm = parts.norm(index, "input_layernorm")
         self._first = parts.projection(first)
         self._queries = queries and (
@@ -52,7 +83,7 @@ class MlaAttention:
             parts.norm(index, "self_attn.q_a_layernorm", latent.query_rank)._replace(eps=_LATENT_EPS),
         )
         latent_norm = parts.norm(index, "self_attn.kv_a_layernorm", latent.rank).weight
-        self._rope = LatentRope(parts.cos_sin[0], latent_norm, _LATENT_EPS, latent.interleaved)
+        self._rope = MlaRope(parts.cos_sin[0], latent_norm, _LATENT_EPS, latent.interleaved)
         sizes = [latent.plain_size, latent.value_size]
         expansion = parts.reader.unquantised(keys_values).view(-1, sum(sizes), latent.rank)
         self._to_keys, self._to_values = (part.contiguous() for part in torch.split(expansion, sizes, 1))
@@ -69,11 +100,11 @@ class MlaAttention:
         plain, rotary = torch.split(heads, [latent.plain_size, latent.rotary_size], 2)
         queries = torch.cat((_by_head(plain, self._to_keys), rotary), 2)
         cache = kv.view(len(kv), -1, width)
-        self._kernels.store_latent(both[:, -width:], queries[:, :, latent.rank :], cache, batch, self._rope)
-        attended = self._kernels.attend_latent(queries, cache, batch, latent.rank, latent.scale)
+        self._backend.rope_and_store(both[:, -width:], queries[:, :, latent.rank :], cache, batch, self._rope)
+        attended = self._backend.attend(queries, cache, batch)
         return _by_head(attended, self._to_values.mT).flatten(1)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, m] by [heads, m, n] to [tokens, heads, n]."""
+    """Multiplies [tokens, heads, m] by [heads, m, n], which gives [tokens, heads, n]."""
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

@@ -14,10 +14,10 @@ from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
 from ..kernels.reference.backend import TorchKernels
 from ..kv_cache.specs import KvCacheSpecs
+from ..layers.attention import mha_backend, mla_backend
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
 from ..models.config import ModelConfig, ModelSource, read_model
-from ..models.registry import ArchConfig
 from ..models.sharding import Sharding
 from ..quantization.config import Fp8Scheme, choose_scheme
 from .checkpoint import Checkpoint, DummyWeights, Weights
@@ -71,7 +71,7 @@ def build_rank_config(
     sharding = Sharding.of(
         config, whole.of_stage(place.stage, place.stages), place.rank, place.ranks, settings.ep_size
     )
-    kernels = _choose_kernels(device, dtype, config.heads // place.ranks, layout, config.traits)
+    kernels = _choose_kernels(device, dtype, sharding)
     weights = cache(partial(_open_weights, settings, device, cache_folder))
     size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, weights)
     adapters = read_adapters(settings, sharding, dtype)
@@ -118,13 +118,15 @@ def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: 
     return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
 
 
-def _choose_kernels(
-    device: torch.device, dtype: torch.dtype, heads: int, layout: KvLayout, traits: ArchConfig
-) -> Kernels:
+def _choose_kernels(device: torch.device, dtype: torch.dtype, sharding: Sharding) -> Kernels:
+    """Also creates the attention back end, so that a head shape is refused before any weight is fetched."""
     if device.type == "cpu":
         return TorchKernels()
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 
-    if latent := traits.latent:
-        return TritonKernels.for_latents(device, dtype, heads, latent.rank, latent.rotary_size)
-    return TritonKernels(device, dtype, heads, layout.kv_heads, layout.head_size, traits.window)
+    kernels, latent = TritonKernels(device, dtype), sharding.config.traits.latent
+    if latent:
+        mla_backend(kernels, sharding, latent)
+    else:
+        mha_backend(kernels, sharding)
+    return kernels

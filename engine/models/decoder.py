@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.collectives import Collectives
-from ..kernels.interface import ForwardBatch
+from ..kernels.attention.interface import ForwardBatch
 from ..layers.attention import Attention, MlaAttention
 from ..layers.builder import LayerBuilder
 from ..layers.mlp import Mlp

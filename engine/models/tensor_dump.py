@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..kernels.interface import ForwardBatch
+from ..kernels.attention.interface import ForwardBatch
 
 log = logging.getLogger(__name__)
 

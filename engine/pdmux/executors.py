@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..runner.executor import OwnStreamExecutor, ThreadExecutor
-from ..runner.input_batch import Shape
+from ..runner.input_batch import BatchShape
 from ..runner.model_runner import ModelRunner
 from .engine import SmPartition
 from .green_contexts import stream_pairs
@@ -14,7 +14,7 @@ from .green_contexts import stream_pairs
 log = logging.getLogger(__name__)
 
 
-def partition_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int) -> list[SmPartition]:
+def partition_gpu(runner: ModelRunner, shapes: list[BatchShape], longest_prompt: int) -> list[SmPartition]:
     """Takes a runner that is warm. Each lane captures those of the graphs that its phase can use."""
 
     def lane(
@@ -24,7 +24,7 @@ def partition_gpu(runner: ModelRunner, shapes: list[Shape], longest_prompt: int)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             own.warm_up([(0, longest_prompt if for_prompts else 2)], 0)
-        if own_shapes := [shape for shape in shapes if bool(shape.tiles) == for_prompts]:
+        if own_shapes := [shape for shape in shapes if shape.has_prefill == for_prompts]:
             own.capture_graphs(own_shapes, stream, num_sms)
         if runner.draft and runner.draft.graph_shapes and not for_prompts:
             own.draft = runner.draft.for_another_executor()

@@ -1,92 +1,99 @@
-"""CUDA graphs for decode steps and for small steps with prompt tokens, where launches would cost the most."""
+"""Captures and replays CUDA graphs for the steps in which kernel launches would cost the most.
+
+Those are decode steps, and steps with few prefill tokens. A graph is captured for each bucket of token
+counts, and a step is padded to the smallest bucket that holds it. The attention back ends say how large their
+tables must be in each bucket. A step that fits no graph runs eagerly.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from operator import le
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.attention.metadata import MAX_PIECES
-from ..kernels.interface import ForwardBatch, Sequences
+from ..kernels.attention.interface import ForwardBatch, Sequences
+from ..kernels.interface import Kernels
 from ..scheduler.config import TOKENS_BESIDE_STREAMS
-from .input_batch import HostBatch, Shape, unpack, upload
+from .input_batch import BatchShape, HostBatch, upload
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, TOKENS_BESIDE_STREAMS + 1, 128))
-MOST_MIXED_TOKENS = 1024  # beyond that, launches keep ahead of the GPU
-_MOST_ALONE = 256  # up to here prompts without streams have their own graphs, which lack two kernels a layer
-_MIXED_SPANS = 16  # each prompt span may end in a tile that is not full
+MAX_MIXED_TOKENS = 1024  # in a larger step the host launches kernels faster than the GPU runs them
+_MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
+_PREFILL_SPANS = 16  # a graph has room for at least this many
 
 
 class _Graph(NamedTuple):
-    shape: Shape
+    shape: BatchShape
     graph: torch.cuda.CUDAGraph
     inputs: Tensor
     output: Tensor
 
 
-def graph_shapes(
-    max_running: int, max_tokens: int, piece_target: int, tile_tokens: Callable[[int], int]
-) -> list[Shape]:
-    def shapes(sizes: tuple[int, ...], most: int, mixed: bool) -> list[Shape]:
-        return [
-            Shape(
-                tokens=size,
-                pieces=min(min(size, max_running) + piece_target, size * MAX_PIECES),
-                merges=min(size, max_running, piece_target),
-                tiles=size // tile_tokens(size) + _MIXED_SPANS if mixed else 0,
-            )
-            for size in sizes[: bisect_left(sizes, most) + 1]
-        ]
+def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[BatchShape]:
+    """Returns the shapes to capture: decode only, then prefill only, then mixed."""
 
-    mixed = shapes(_MIXED_TOKENS, max_tokens, True)
-    alone = [shape._replace(pieces=0, merges=0) for shape in mixed if shape.tokens <= _MOST_ALONE]
-    return shapes(_DECODE_TOKENS, max_running, False) + alone + mixed
+    def shape(num_tokens: int, max_decodes: int, num_prefills: int) -> BatchShape:
+        counts = num_tokens, min(num_tokens, max_decodes), num_prefills
+        tables = {
+            backend: backend.graph_table_shapes(*counts) for backend in kernels.attention.in_use.values()
+        }
+        return BatchShape(num_tokens, num_prefills > 0, tables)
+
+    decode = _DECODE_TOKENS[: bisect_left(_DECODE_TOKENS, max_running) + 1]
+    mixed = _MIXED_TOKENS[: bisect_left(_MIXED_TOKENS, max_tokens) + 1]
+    return [
+        *(shape(size, max_running, 0) for size in decode),
+        *(shape(size, 0, _PREFILL_SPANS) for size in mixed if size <= _MAX_PREFILL_ONLY_TOKENS),
+        *(shape(size, max_running, _PREFILL_SPANS) for size in mixed),
+    ]
 
 
 class CudaGraphs:
-    """All graphs share one input buffer and one memory pool, so an output lasts until the next replay."""
+    """The graphs of one runner.
+
+    They share one input buffer and one memory pool, so an output is valid only until the next replay.
+    """
 
     def __init__(
         self,
-        shapes: list[Shape],
+        shapes: list[BatchShape],
         run: Callable[[ForwardBatch], Tensor],
         page_table: Tensor,
         scratch_row: int,
         stream: torch.cuda.Stream | None = None,
     ) -> None:
-        """A graph keeps the processors, and the cuBLAS workspace, of the stream that it was captured on."""
+        """Captures `run` for each shape. A graph keeps the SMs and the cuBLAS workspace of `stream`."""
         self._scratch_row = scratch_row
         self._decode: list[_Graph] = []
         self._mixed: list[_Graph] = []
-        buffer = page_table.new_zeros(max(shape.sections()[-1].stop for shape in shapes))
+        buffer = page_table.new_zeros(max(shape.buffer_size for shape in shapes))
         no_sequences = Sequences(*np.zeros((4, 0), np.int32))
         memory, stream = torch.cuda.graph_pool_handle(), stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for shape in sorted(shapes, reverse=True):  # the largest first, so that the rest reuse its memory
-                batch = unpack(buffer.zero_(), shape, page_table, no_sequences)
+            # The largest graph comes first, so that the others reuse its memory.
+            for shape in sorted(shapes, key=lambda shape: shape.sizes, reverse=True):
+                batch = shape.unpack(buffer.zero_(), page_table, no_sequences)
                 batch.rows.fill_(scratch_row)
-                run(batch)  # compiles kernels and sets cuBLAS up, which a capture must not see
+                run(batch)  # compiles kernels and initialises cuBLAS, which must not happen during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a polling thread
                 output = run(batch)
                 graph.capture_end()
-                captured = _Graph(shape, graph, buffer[: shape.sections()[-1].stop], output)
-                (self._mixed if shape.tiles else self._decode).insert(0, captured)
+                captured = _Graph(shape, graph, buffer[: shape.buffer_size], output)
+                (self._mixed if shape.has_prefill else self._decode).insert(0, captured)
         torch.cuda.synchronize()
 
     def replay(self, host: HostBatch) -> Tensor | None:
-        """The output for the batch's tokens, or None if no graph fits it."""
-        needed = host.shape
-        graphs = self._mixed if needed.tokens > len(host.sequences.rows) else self._decode
-        index = bisect_left(graphs, needed.tokens, key=lambda graph: graph.shape.tokens)
-        for shape, graph, inputs, output in graphs[index : index + 2]:  # a size may have two
-            if all(map(le, needed, shape)):
-                upload(host.packed(shape, self._scratch_row), inputs.device, into=inputs)
+        """Runs the batch in a graph and returns its tokens' outputs, or returns None if no graph fits it."""
+        graphs, num_tokens = self._mixed if host.has_prefill else self._decode, len(host.tokens)
+        index = bisect_left(graphs, num_tokens, key=lambda graph: graph.shape.num_tokens)
+        for shape, graph, inputs, output in graphs[index : index + 2]:  # a bucket may have two graphs
+            if host.fits(shape):
+                upload(host.pack(shape, self._scratch_row), inputs.device, into=inputs)
                 graph.replay()
-                return output[: needed.tokens]
+                return output[:num_tokens]
         return None

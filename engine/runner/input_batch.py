@@ -1,77 +1,96 @@
-"""Turns a plan into a step's input tensors, through one buffer and one copy."""
+"""Turns a `SchedulerOutput` into the `ForwardBatch` that the model reads.
 
+The tokens, positions, page-table rows and the attention back ends' tables are built on the host, packed into
+one int32 buffer, and sent to the device in one copy. This module knows only the shapes of those tables. It
+also has the helpers for copies that do not wait for the device.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from operator import le
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import AttentionMetadata, ForwardBatch, Ints, Kernels, Sequences
+from ..kernels.attention.interface import AttentionBackend, ForwardBatch, Ints, Sequences, TableShape
+from ..kernels.interface import Kernels
 from ..scheduler.output import SchedulerOutput
 
 
-class Shape(NamedTuple):
-    """The lengths of a batch's tables. A CUDA graph serves every batch that fits its shape."""
+class BatchShape:
+    """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it."""
 
-    tokens: int
-    pieces: int
-    merges: int
-    tiles: int
+    def __init__(
+        self, num_tokens: int, has_prefill: bool, tables: dict[AttentionBackend, list[TableShape]]
+    ) -> None:
+        self.num_tokens, self.has_prefill, self.tables = num_tokens, has_prefill, tables
+        # The buffer holds the tokens, their positions, their rows, and then each back end's tables.
+        self.sizes = [num_tokens] * 3 + [math.prod(shape) for shape in chain(*tables.values())]
+        self.sections, self.buffer_size = [], 0
+        for size in self.sizes:
+            self.sections.append(slice(self.buffer_size, self.buffer_size + size))
+            self.buffer_size += -(-size // 4) * 4  # Triton recompiles for a pointer not aligned to 16 bytes
 
-    def sections(self) -> list[slice]:
-        """Where each table lies in the buffer. Triton compiles anew for a pointer not aligned to 16 bytes."""
-        sections, offset = [], 0
-        for size in (*[self.tokens] * 3, self.pieces * 5, self.merges * 3, self.tiles * 5):
-            sections.append(slice(offset, offset + size))
-            offset += -(-size // 4) * 4
-        return sections
+    def unpack(self, buffer: Tensor, page_table: Tensor, sequences: Sequences) -> ForwardBatch:
+        """Returns a batch whose tensors are views of `buffer`."""
+        views = (buffer[section] for section in self.sections)
+        tokens, positions, rows = next(views), next(views), next(views)
+        metadata = {
+            backend: [next(views).view(shape) for shape in shapes] for backend, shapes in self.tables.items()
+        }
+        return ForwardBatch(tokens, positions, rows, metadata, page_table, sequences)
 
 
 @dataclass
 class HostBatch:
+    """A step's inputs as numpy arrays, before they are packed and copied to the device."""
+
     tokens: Ints
-    positions: Ints
-    rows: Ints
     sequences: Sequences
-    work: AttentionMetadata
+    tables: dict[AttentionBackend, Sequence[Ints]]
+    arrays: list[Ints]  # everything that is packed, in the order of `BatchShape.sections`
 
     @classmethod
-    def of(cls, plan: SchedulerOutput, kernels: Kernels) -> "HostBatch":
-        spans = plan.spans
+    def of(cls, output: SchedulerOutput, kernels: Kernels) -> "HostBatch":
+        spans = output.spans
         rows = np.array([span.row for span in spans], np.int32)
         starts = np.array([span.start for span in spans], np.int32)
         counts = np.array([len(span.tokens) for span in spans], np.int32)
         tokens = np.fromiter(chain.from_iterable([span.tokens for span in spans]), np.int32)
         sequences = Sequences(np.cumsum(counts, dtype=np.int32) - counts, rows, starts, counts)
-        positions = np.arange(len(tokens), dtype=np.int32) + (starts - sequences.first_tokens).repeat(counts)
-        return cls(tokens, positions, rows.repeat(counts), sequences, kernels.divide_attention(sequences))
+        positions = np.arange(len(tokens), dtype=np.int32) + (starts - sequences.query_starts).repeat(counts)
+        tables = {backend: backend.build_metadata(sequences) for backend in kernels.attention.in_use.values()}
+        return cls(
+            tokens, sequences, tables, [tokens, positions, rows.repeat(counts), *chain(*tables.values())]
+        )
 
     @property
-    def shape(self) -> Shape:
-        return Shape(len(self.tokens), *map(len, self.work))
+    def has_prefill(self) -> bool:
+        return len(self.tokens) > len(self.sequences.rows)
 
-    def packed(self, shape: Shape, scratch_row: int) -> Ints:
-        """Padded up to `shape`, with tokens that write to the scratch row's page and that nothing reads."""
-        sections = shape.sections()
-        buffer = np.zeros(sections[-1].stop, np.int32)
-        buffer[sections[2]] = scratch_row
-        for section, table in zip(
-            sections, (self.tokens, self.positions, self.rows, *self.work), strict=True
-        ):
-            buffer[section.start : section.start + table.size] = table.ravel()
+    def fits(self, shape: BatchShape) -> bool:
+        return all(map(le, [array.size for array in self.arrays], shape.sizes))
+
+    def pack(self, shape: BatchShape, scratch_row: int) -> Ints:
+        """Returns the buffer, padded to `shape`. Padding tokens write their KV to the scratch row's page."""
+        buffer = np.zeros(shape.buffer_size, np.int32)
+        buffer[shape.sections[2]] = scratch_row
+        for section, array in zip(shape.sections, self.arrays, strict=True):
+            buffer[section.start : section.start + array.size] = array.ravel()
         return buffer
 
-
-def unpack(buffer: Tensor, shape: Shape, page_table: Tensor, sequences: Sequences) -> ForwardBatch:
-    tokens, positions, rows, pieces, merges, tiles = (buffer[section] for section in shape.sections())
-    work = pieces.view(-1, 5), merges.view(-1, 3), tiles.view(-1, 5)
-    return ForwardBatch(tokens, positions, rows, *work, page_table, sequences)
+    def to_device(self, page_table: Tensor) -> ForwardBatch:
+        """Copies the batch to the page table's device without padding, for a step that runs eagerly."""
+        shapes = {backend: [table.shape for table in tables] for backend, tables in self.tables.items()}
+        shape = BatchShape(len(self.tokens), self.has_prefill, shapes)
+        return shape.unpack(upload(self.pack(shape, 0), page_table.device), page_table, self.sequences)
 
 
 def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Tensor:
-    """Copies to the device without waiting for the work that is queued there."""
+    """Copies an array to the device without waiting for the work that is queued there."""
     if device.type == "cpu":
         return torch.from_numpy(array) if into is None else into.copy_(torch.from_numpy(array))
     pinned = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
@@ -80,5 +99,5 @@ def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Ten
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Copies to the host without waiting. The copy may be read once the work queued so far has run."""
+    """Starts a copy to the host. The result may be read once the work that is queued so far has finished."""
     return tensor.to("cpu", non_blocking=True)

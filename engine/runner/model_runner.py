@@ -10,7 +10,8 @@ from torch import Tensor
 from ...common.kv_layout import KvLayout
 from ...common.protocol.engine import Sampling, Scoring
 from ..distributed.pipeline import Pipeline
-from ..kernels.interface import ForwardBatch, Ints, Kernels
+from ..kernels.attention.interface import ForwardBatch, Ints
+from ..kernels.interface import Kernels
 from ..kv_cache.tensors import layers_of
 from ..models.decoder import Decoder
 from ..sampling.logprobs import ROWS_AT_ONCE, Scores
@@ -18,7 +19,7 @@ from ..sampling.sampler import Draws, PendingOutputs, Sampler
 from ..scheduler.output import LAST_SAMPLED, PageUpdate, SamplingRequest, SchedulerOutput, Scored, TokenSpan
 from ..speculation.draft_model import passes_of
 from .cuda_graphs import CudaGraphs
-from .input_batch import HostBatch, Shape, download, unpack, upload
+from .input_batch import BatchShape, HostBatch, download, upload
 
 
 class ModelRunner:
@@ -38,7 +39,7 @@ class ModelRunner:
         self.max_running = max_running
         self.logits = torch.empty(0)  # of the last forward pass, one row for each span that samples
         self.draft: ModelRunner | None = None  # of the draft model, which only rank 0 has
-        self.graph_shapes: list[Shape] = []
+        self.graph_shapes: list[BatchShape] = []
         self._model = model
         self._kernels = kernels
         self._kv = kv
@@ -104,8 +105,7 @@ class ModelRunner:
             wanted = np.concatenate((wanted, *_other_wanted(plan, first_tokens, counts)))
         keep = upload(wanted, self.device) if sampled != len(host.tokens) and self._has_logits else None
         if hidden is None:
-            buffer = upload(host.packed(host.shape, self.max_running), self.device)
-            batch = unpack(buffer, host.shape, self._page_table, host.sequences)
+            batch = host.to_device(self._page_table)
             hidden = self._run(batch, keep, after_layer, arrived, check_states)
         elif keep is not None:
             check_states(hidden)
@@ -163,11 +163,11 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(
-        self, shapes: list[Shape], stream: torch.cuda.Stream | None = None, num_sms: int | None = None
+        self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None, num_sms: int | None = None
     ) -> None:
         """For a stream that has only some `num_sms`. Steps outside the graphs keep their tilings."""
         if self._pipeline and not self._pipeline.is_first:
-            self._graph_states = self._new_states(max(shape.tokens for shape in shapes)).zero_()
+            self._graph_states = self._new_states(max(shape.num_tokens for shape in shapes)).zero_()
         whole = self._kernels.num_sms
         self._kernels.num_sms = num_sms or whole
         self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)

@@ -9,7 +9,7 @@ from ..loader.memory_plan import MemoryPlan
 from ..pdmux.engine import SmPartition
 from ..pdmux.executors import partition_gpu
 from ..scheduler.config import TOKENS_BESIDE_STREAMS
-from .cuda_graphs import MOST_MIXED_TOKENS, graph_shapes
+from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes
 from .model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,9 @@ def warm_up_gpu(
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
     rows, context_length = capacity.rows, capacity.limits.context_length
     longest = min(capacity.step_tokens, context_length)
-    runner.warm_up(kernels.spans_to_warm_up(longest, context_length), context_length - 1)
-    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MOST_MIXED_TOKENS)
-    shapes = (
-        graph_shapes(rows, most_tokens, kernels.tuning.piece_target, kernels.tile_tokens) if graphs else []
-    )
+    runner.warm_up(kernels.warmup_spans(longest, context_length), context_length - 1)
+    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MAX_MIXED_TOKENS)
+    shapes = graph_shapes(kernels, rows, most_tokens) if graphs else []
     splits = partition_gpu(runner, shapes, longest) if pdmux else []
     if shapes and not splits:
         runner.capture_graphs(shapes)

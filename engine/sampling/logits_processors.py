@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Ints
+from ..kernels.attention.interface import Ints
 from ..request import has_penalties
 from ..runner.input_batch import upload
 from ..scheduler.output import SamplingRequest

@@ -40,18 +40,17 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.kernels.attention import cudnn
+    from twostroke.engine.kernels.attention.interface import MhaSpec, MlaRope, MlaSpec, Rope
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
         ExpertWeights,
         Fp8Matrix,
-        LatentRope,
         Norm,
-        Rope,
         Routing,
     )
     from twostroke.engine.kernels.triton_backend import TritonKernels
-    from twostroke.engine.runner.input_batch import HostBatch, unpack
+    from twostroke.engine.runner.input_batch import HostBatch
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
     from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
@@ -61,19 +60,19 @@ def main():
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
 
-    kernels = TritonKernels(GPU, torch.bfloat16, 32, 8, 128)
-    host = HostBatch.of(
-        SchedulerOutput([TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]), kernels
-    )
-    batch = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 64), host.sequences)
+    kernels = TritonKernels(GPU, torch.bfloat16)
+    mha = kernels.attention.for_mha(MhaSpec(32, 8, 128))
+    mla = kernels.attention.for_mla(MlaSpec(16, 512, 64, 0.1))
+    spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
+    batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
-    kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
-    kernels.attend(qkv, kv, batch)
-    kernels.attend(qkv, kv, batch, None, 1024)
+    mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
+    mha.attend(qkv, kv, batch)
+    mha.attend(qkv, kv, batch, None, 1024)
     cudnn._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
     host = HostBatch.of(SchedulerOutput([TokenSpan(0, 16_384, [0] * 2048, None)]), kernels)
-    later = unpack(torch.from_numpy(host.packed(host.shape, 2)), host.shape, ints(3, 1152), host.sequences)
-    kernels.attend(floats(2048, 48, 128), kv, later)
+    later = host.to_device(ints(3, 1152))
+    mha.attend(floats(2048, 48, 128), kv, later)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
@@ -97,10 +96,10 @@ def main():
     )
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
-    kernels.rope_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
-    kernels.attend(qkv, kv, batch, scales)
+    mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
+    mha.attend(qkv, kv, batch, scales)
     kernels.num_sms = 32
-    kernels.attend(qkv, kv, batch, scales)
+    mha.attend(qkv, kv, batch, scales)
     kernels.num_sms = 132
 
     def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
@@ -124,10 +123,10 @@ def main():
     experts = ExpertWeights(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
     for tokens in (8, 200):
         kernels.fused_moe(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
-    kernels, queries = TritonKernels.for_latents(GPU, torch.bfloat16, 16, 512, 64), floats(51, 16, 576)
-    cache, rope = floats(4, 9, 16, 576)[:, 1], LatentRope(torch.zeros(9, 64), floats(512), 1e-6, True)
-    kernels.store_latent(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
-    kernels.attend_latent(queries, cache, batch, 512, 0.1)
+    queries = floats(51, 16, 576)
+    cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
+    mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
+    mla.attend(queries, cache, batch)
 
 
 main()

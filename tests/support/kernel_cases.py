@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from twostroke.engine.runner.input_batch import HostBatch, Shape, unpack
+from twostroke.engine.kernels.attention.interface import MhaSpec
+from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
+from twostroke.engine.kernels.triton_backend import TritonKernels
+from twostroke.engine.runner.input_batch import BatchShape, HostBatch
 from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -11,6 +14,7 @@ DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
 DISTANT = [(5, 1), (16_400, 2500), (9000, 100), (8192, 2400)]
+REFERENCE_MHA = ReferenceMhaBackend()
 LIBRARIES = pytest.mark.libraries
 
 
@@ -54,9 +58,27 @@ def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
         pool[table[row, at // page_size], :, 1, :, at % page_size] = random(
             start, kv_heads, 2, head, dtype=dtype
         )
-    host = HostBatch.of(
-        SchedulerOutput([TokenSpan(row, s, [0] * n, None) for row, (s, n) in enumerate(spans)]), kernels
-    )
-    shape = Shape(host.shape.tokens, *(n + padding for n in host.shape[1:]))
-    buffer = torch.from_numpy(host.packed(shape, len(spans))).to(DEVICE)
-    return unpack(buffer, shape, table, host.sequences), pool
+    host = host_batch(kernels, spans)
+    tables = {
+        backend: [(len(table) + padding, table.shape[1]) for table in tables]
+        for backend, tables in host.tables.items()
+    }
+    return padded_batch(host, BatchShape(len(host.tokens), host.has_prefill, tables), table), pool
+
+
+def host_batch(kernels, spans):
+    """Builds a batch from (start, count) pairs, with one page-table row for each."""
+    spans = [TokenSpan(row, start, [0] * count, None) for row, (start, count) in enumerate(spans)]
+    return HostBatch.of(SchedulerOutput(spans), kernels)
+
+
+def padded_batch(host, shape, page_table):
+    """Pads a batch as a CUDA graph of this shape would. The page table's last row is scratch."""
+    buffer = torch.from_numpy(host.pack(shape, len(page_table) - 1)).to(page_table.device)
+    return shape.unpack(buffer, page_table, host.sequences)
+
+
+def triton_mha(dtype, *spec):
+    """Returns new Triton kernels, and their attention back end for the arguments of `MhaSpec`."""
+    kernels = TritonKernels(DEVICE, dtype)
+    return kernels, kernels.attention.for_mha(MhaSpec(*spec))

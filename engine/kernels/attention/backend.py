@@ -1,95 +1,102 @@
-"""Chooses the kernels and blocks for a step's attention on a GPU, and divides the step among them."""
+"""The Triton attention back ends: MHA and GQA, with cuDNN for long prompts, and MLA.
 
-from typing import Self
+A back end chooses the kernels' launch parameters, builds the tables of `metadata.py`, and launches the
+kernels of `decode.py`, `prefill.py`, `cudnn.py` and `mla.py`. The parameters are tuned for 16-bit models on
+Hopper. Every other GPU and dtype gets small blocks, which fit any shared memory.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..interface import AttentionMetadata, ForwardBatch, Sequences
+from ..interface import Kernels
 from ..launch import new_rows, power_of_two
-from ..selection import has_tuned_kernels
-from . import cudnn, mla
-from .decode import attend_pieces
-from .metadata import NO_PIECES, Blocks, Tile, Tuning, cut_pieces, cut_tiles
-from .prefill import attend_tiles
+from . import cudnn, decode, metadata, mla, prefill, rope
+from .interface import AttentionBackend, ForwardBatch, Ints, MhaSpec, MlaSpec, Sequences, TableShape
+from .metadata import KernelConfig
 
-_SHORT_STEP = 256  # tokens, whose usual tiles would not fill the GPU
+_SHORT_STEP_TOKENS = 256  # with no more tokens than this, tiles of the usual size would not fill the GPU
 
 
-class GpuAttention:
-    """Tuned on Hopper in 16 bits. Everything else gets small blocks, which fit any shared memory."""
+class _TritonBackend(AttentionBackend):
+    """Builds the metadata that both kinds share: KV splits for decode, and tiles for prefill."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        heads: int,
-        kv_heads: int,
-        head: int,
-        window: int | None = None,
-    ) -> None:
-        """`window` is the narrowest that `attend` will be given."""
-        if head != power_of_two(head) or not 16 <= head <= 256:
-            raise SetupError(
-                f"on a GPU a head's size must be 16, 32, 64, 128 or 256, not {head}; use --device cpu"
-            )
-        self.num_sms = 4
-        if device.type == "cuda":
-            self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self._tuned = has_tuned_kernels(device, dtype)
-        group, target = heads // kv_heads, max(1, 4 * self.num_sms // kv_heads)
+    target_splits: int  # the number of KV splits that fills the GPU
+    _group_size: int  # the number of query heads that share a program
+    _decode: KernelConfig
+    _prefill: KernelConfig
+    _short_prefill: KernelConfig | None = None  # smaller tiles, for steps that have little work
 
-        def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
-            return Tile(max(rows, power_of_two(group)), Blocks(keys, warps, stages))
-
-        if self._tuned and head == 256:  # the largest tile that fits the registers; not measured
-            self.tuning = Tuning(Blocks(32, 4, 3), target, tile(128, 32, 8, 3))
-        elif self._tuned:
-            self.tuning = Tuning(Blocks(64, 4, 2), target, tile(128, 128, 8, 3), tile(64, 64, 4, 2))
-        else:
-            self.tuning = Tuning(Blocks(32, 4, 2), target, tile(32, 32, 4, 2))
-        self._heads, self._group, self._window, self._total_sms = heads, group, window, self.num_sms
-        self._is_measured = self._tuned and head <= 128  # then cuDNN and special blocks take part
-
-    @classmethod
-    def for_latents(
-        cls, device: torch.device, dtype: torch.dtype, heads: int, rank: int, rotary: int
-    ) -> Self:
-        """A group of heads that shares a program divides the work as a KV head does."""
-        if any(
-            size != power_of_two(size) or not 16 <= size <= most for size, most in ((rank, 512), (rotary, 64))
-        ):
-            raise SetupError(
-                "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
-                f"not {rank} and {rotary}; use --device cpu"
-            )
-        group = min(heads, mla.HEADS_A_PROGRAM)
-        groups = -(-heads // group)
-        self = cls(device, dtype, groups * group, groups, rotary)
-        piece = Blocks(32, 4, 3) if self._tuned else Blocks(16, 4, 2)
-        tile = Tile(64, Blocks(32, 8, 2)) if self._tuned else Tile(16, piece)
-        self.tuning, self._is_measured = Tuning(piece, max(1, 2 * self.num_sms // groups), tile), False
-        return self
-
-    def tile_tokens(self, tokens: int, sequences: Sequences | None = None) -> int:
-        """In a step of so many."""
-        return self._tile(tokens, sequences).rows // self._group
-
-    def divide_attention(self, sequences: Sequences) -> AttentionMetadata:
-        """Prompts are few and an idle GPU may wait for this, so they do without numpy's slow first calls."""
-        columns, spans = [column.tolist() for column in sequences], []
+    def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
+        """Prefill spans use plain lists: they are few, and an idle GPU may be waiting for the result."""
+        columns, prefills = [column.tolist() for column in sequences], []
         for first, row, start, count in zip(*columns, strict=True):
             if count > 1:
-                opening, past = self._for_cudnn(start, count)
-                spans.append((first + opening, row, start + opening, count - opening, past))
-        tiles = cut_tiles(spans, self.tile_tokens(sum(columns[3]), sequences))
-        if len(spans) == len(sequences.rows):
-            return AttentionMetadata(*NO_PIECES, tiles)
-        if spans:
-            sequences = Sequences(*(column[sequences.counts == 1] for column in sequences))
-        return AttentionMetadata(*cut_pieces(sequences, self.tuning), tiles)
+                skipped, keys_done = self._cudnn_share(start, count)
+                prefills.append((first + skipped, row, start + skipped, count - skipped, keys_done))
+        tile_tokens = self._prefill_config(sum(columns[3]), sequences).block_rows // self._group_size
+        tiles = metadata.build_prefill_tiles(prefills, tile_tokens)
+        if len(prefills) == len(sequences.rows):
+            return *metadata.NO_DECODES, tiles
+        if prefills:
+            sequences = Sequences(*(column[sequences.query_lens == 1] for column in sequences))
+        return *metadata.build_kv_splits(sequences, self._decode.block_keys, self.target_splits), tiles
+
+    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+        """Each prefill span may end in a tile that is not full."""
+        num_splits = min(num_decodes + self.target_splits, num_tokens * metadata.MAX_KV_SPLITS)
+        num_tiles = num_tokens // (self._prefill_config(num_tokens).block_rows // self._group_size)
+        return [
+            (num_splits if num_decodes else 0, metadata.SPLIT_COLUMNS),
+            (min(num_decodes, self.target_splits), metadata.REDUCTION_COLUMNS),
+            (num_tiles + num_prefills if num_prefills else 0, metadata.TILE_COLUMNS),
+        ]
+
+    def _cudnn_share(self, start: int, count: int) -> tuple[int, int]:
+        """Returns how many of a prefill span's first tokens, and of its context's first keys, cuDNN takes."""
+        return 0, 0
+
+    def _prefill_config(self, num_tokens: int, sequences: Sequences | None = None) -> KernelConfig:
+        """Small tiles read the keys more often, so only short steps and short contexts get them.
+
+        Padding a step to a graph's size never selects a smaller tile than the metadata was built for.
+        """
+        is_short = num_tokens <= _SHORT_STEP_TOKENS
+        if sequences is not None and len(sequences.rows) and num_tokens >= cudnn.MIN_TOKENS:
+            is_short = (sequences.context_lens + sequences.query_lens).max() < cudnn.MIN_TOKENS
+        return self._short_prefill if is_short and self._short_prefill else self._prefill
+
+
+class TritonMhaBackend(_TritonBackend):
+    """The `MhaBackend` of a GPU."""
+
+    rope_and_store = staticmethod(rope.rope_and_store)
+
+    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MhaSpec) -> None:
+        if spec.head_size not in (16, 32, 64, 128, 256):
+            raise SetupError(
+                f"on a GPU head_dim must be 16, 32, 64, 128 or 256, not {spec.head_size}; use --device cpu"
+            )
+        self._kernels, self._spec, self._total_sms = kernels, spec, kernels.num_sms
+        self._group_size = spec.num_heads // spec.num_kv_heads
+        self.target_splits = max(1, 4 * kernels.num_sms // spec.num_kv_heads)
+        # cuDNN and the special decode configurations are used only for shapes that were benchmarked.
+        self._is_benchmarked = is_tuned and spec.head_size <= 128
+        min_rows = power_of_two(self._group_size)  # a tile holds at least one token
+        if self._is_benchmarked:
+            self._decode, self._prefill = KernelConfig(64, 4, 2), KernelConfig(128, 8, 3, max(128, min_rows))
+            self._short_prefill = KernelConfig(64, 4, 2, max(64, min_rows))
+        elif is_tuned:  # a head size of 256 gets the largest tile that fits the registers
+            self._decode, self._prefill = KernelConfig(32, 4, 3), KernelConfig(32, 8, 3, max(128, min_rows))
+        else:
+            self._decode, self._prefill = KernelConfig(32, 4, 2), KernelConfig(32, 4, 2, max(32, min_rows))
+
+    def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
+        """Returns one later chunk of a long prompt, if cuDNN would take part of its context."""
+        starts = 2 * cudnn.CONTEXT_BLOCK, cudnn.CONTEXT_BLOCK
+        spans = [(start, min(max_tokens, context_length - start)) for start in starts]
+        return [span for span in spans if self._cudnn_share(*span)[1]][:1]
 
     def attend(
         self,
@@ -99,51 +106,63 @@ class GpuAttention:
         kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
-        tokens, heads, log_totals = len(qkv), self._heads, None
-        out, sequences = new_rows(qkv, tokens, heads * qkv.shape[2]), batch.sequences
-        for span in np.flatnonzero(sequences.counts >= cudnn.LEAST_TOKENS):
+        num_tokens, heads, lse = len(qkv), self._spec.num_heads, None
+        out, sequences = new_rows(qkv, num_tokens, heads * qkv.shape[2]), batch.sequences
+        for span in np.flatnonzero(sequences.query_lens >= cudnn.MIN_TOKENS):
             first, row, start, count = (int(column[span]) for column in sequences)
-            opening, past = self._for_cudnn(start, count)
-            if opening == tokens:
-                return cudnn.attend_opening(qkv, heads)
-            if opening:
-                out[first : first + opening] = cudnn.attend_opening(qkv[first : first + opening], heads)
-            if past:
-                log_totals = (
-                    qkv.new_empty(tokens, heads, dtype=torch.float32) if log_totals is None else log_totals
-                )
-                own, pages = slice(first, first + count), batch.page_table[row, : past // kv.shape[3]]
-                cudnn.attend_past(qkv[own, :heads], kv, kv_scales, pages, out[own], log_totals[own])
-        if len(batch.pieces):
-            attend_pieces(qkv, kv, kv_scales, out, batch, self._piece(tokens), window)
-        if len(batch.tiles):
-            attend_tiles(qkv, kv, kv_scales, out, log_totals, batch, self._tile(tokens, sequences), window)
+            leading, context_keys = self._cudnn_share(start, count)
+            if leading == num_tokens:
+                return cudnn.attend_leading(qkv, heads)
+            if leading:
+                out[first : first + leading] = cudnn.attend_leading(qkv[first : first + leading], heads)
+            if context_keys:
+                lse = qkv.new_empty(num_tokens, heads, dtype=torch.float32) if lse is None else lse
+                own, pages = slice(first, first + count), batch.page_table[row, : context_keys // kv.shape[3]]
+                cudnn.attend_context(qkv[own, :heads], kv, kv_scales, pages, out[own], lse[own])
+        splits, reductions, tiles = batch.attention_metadata[self]
+        if len(splits):
+            config = self._decode_config(num_tokens)
+            decode.attend(qkv, kv, kv_scales, out, batch, splits, reductions, config, window)
+        if len(tiles):
+            config = self._prefill_config(num_tokens, sequences)
+            prefill.attend(qkv, kv, kv_scales, out, lse, batch.page_table, tiles, config, window)
         return out
 
-    def attend_latent(
-        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
-    ) -> Tensor:
-        return mla.attend(queries, cache, batch, rank, scale, self.tuning)
-
-    def _for_cudnn(self, start: int, count: int) -> tuple[int, int]:
-        """A span's opening and its past. cuDNN is given no window."""
-        if not self._is_measured:
+    def _cudnn_share(self, start: int, count: int) -> tuple[int, int]:
+        """cuDNN is called without a sliding window, so it gets only tokens that no window affects."""
+        if not self._is_benchmarked:
             return 0, 0
+        window = self._spec.min_window
         if start == 0:
-            return cudnn.opening_of(min(count, self._window or count)), 0
-        return 0, (0 if self._window else cudnn.past_of(start, count, self._heads))
+            return cudnn.num_leading_tokens(min(count, window or count)), 0
+        return 0, (0 if window else cudnn.num_context_keys(start, count, self._spec.num_heads))
 
-    def _piece(self, tokens: int) -> Blocks:
-        """Its keys must divide those by which the host has cut."""
-        if self._is_measured and self.num_sms < self._total_sms:
-            return Blocks(32, 2, 3)  # bound by the processors, each of which holds more of these
-        if self._is_measured and 32 < tokens <= 112:
-            return self.tuning.piece._replace(stages=3)  # so that the last few pieces keep the bus busy
-        return self.tuning.piece
+    def _decode_config(self, num_tokens: int) -> KernelConfig:
+        """The result's `block_keys` must divide that of `self._decode`, by which the splits were cut."""
+        if self._is_benchmarked and self._kernels.num_sms < self._total_sms:
+            return KernelConfig(32, 2, 3)  # on part of a GPU the SMs are the limit; each holds more of these
+        if self._is_benchmarked and 32 < num_tokens <= 112:
+            return self._decode._replace(num_stages=3)  # so that the last few splits keep the memory bus busy
+        return self._decode
 
-    def _tile(self, tokens: int, sequences: Sequences | None) -> Tile:
-        """Small tiles read the keys more often. A graph's padded tokens never give a smaller one."""
-        is_short = tokens <= _SHORT_STEP
-        if sequences is not None and len(sequences.rows) and tokens >= cudnn.LEAST_TOKENS:
-            is_short = (sequences.starts + sequences.counts).max() < cudnn.LEAST_TOKENS
-        return self.tuning.small_tile if is_short and self.tuning.small_tile else self.tuning.tile
+
+class TritonMlaBackend(_TritonBackend):
+    """The `MlaBackend` of a GPU. A group of heads that shares a program counts as a KV head does in GQA."""
+
+    rope_and_store = staticmethod(mla.rope_and_store)
+
+    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaSpec) -> None:
+        if spec.kv_lora_rank not in (16, 32, 64, 128, 256, 512) or spec.rope_size not in (16, 32, 64):
+            raise SetupError(
+                "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
+                f"not {spec.kv_lora_rank} and {spec.rope_size}; use --device cpu"
+            )
+        self._spec, self._group_size = spec, min(spec.num_heads, mla.HEADS_PER_PROGRAM)
+        self.target_splits = max(1, 2 * kernels.num_sms // -(-spec.num_heads // self._group_size))
+        rows = mla.HEADS_PER_PROGRAM
+        self._decode = KernelConfig(32, 4, 3, rows) if is_tuned else KernelConfig(16, 4, 2, rows)
+        self._prefill = KernelConfig(32, 8, 2, 64) if is_tuned else KernelConfig(16, 4, 2, 16)
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+        tables = batch.attention_metadata[self]
+        return mla.attend(queries, cache, batch.page_table, tables, self._spec, self._decode, self._prefill)

@@ -1,7 +1,11 @@
-"""Attention for decoding tokens: a program for each piece of a context and KV head, and then their merge.
+"""Split-KV attention for decode: one program for each split of a context and each KV head, then a reduction.
 
-The shapes are those of `attention.py`. Keys are the rows of each product and the few query heads its columns,
-which halves the tensor cores' padding. FP8 is read in pairs, since shared memory transposes nothing smaller.
+The tensors' shapes are those of `MhaBackend`, and the tables are described in `metadata.py`. Scores and
+log-sum-exps (`lse`) are in base 2.
+
+The keys are the rows of each GEMM and the few query heads are its columns, which halves the padding on the
+tensor cores. FP8 values are read in pairs, because shared memory cannot transpose anything smaller than 16
+bits.
 """
 
 import math
@@ -11,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import storage_type, widen
-from ..interface import FP8, ForwardBatch
+from ..interface import FP8
 from ..launch import (
     await_earlier,
     await_if_first,
@@ -21,16 +25,17 @@ from ..launch import (
     power_of_two,
     without_wgmma,
 )
-from .metadata import MAX_PIECES, Blocks
+from .interface import ForwardBatch
+from .metadata import MAX_KV_SPLITS, KernelConfig
 
-_FEW_PIECES = 4  # in a large batch few contexts have more
-_REGISTERS = 128  # of a thread, so that a processor holds 16 warps
+_FEW_SPLITS = 4  # in a large batch few contexts have more splits than this
+_MAX_REGISTERS = 128  # for each thread, so that an SM holds 16 warps
 _PREFETCHED_KEYS = tl.constexpr(64)
 
 
 @kernel
-def _of_pairs(pairs: tl.tensor, ODD: tl.constexpr, NATIVE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Widens the even or the odd FP8 values."""
+def _widen_half(pairs: tl.tensor, ODD: tl.constexpr, NATIVE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Converts the even or the odd FP8 value of each 16-bit pair to `TYPE`."""
     if NATIVE:
         pick: tl.constexpr = "prmt.b32 t, $1, 0, 0x4431;" if ODD else "prmt.b32 t, $1, 0, 0x4420;"
         code: tl.constexpr = (
@@ -52,7 +57,7 @@ def _prefetch(
     PAGE_STRIDE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
 ) -> None:
-    """A piece's first pages go to the L2 cache while the kernels before this one run, a thread for each."""
+    """Prefetches a split's first pages into L2 while earlier kernels run, with one thread for each page."""
     first, last = start // PAGE, (tl.minimum(end, start + _PREFETCHED_KEYS) - 1) // PAGE
     pages = tl.load(pages_ptr + tl.minimum(first + tl.arange(0, 32), last)).to(tl.int64)
     code: tl.constexpr = (
@@ -66,17 +71,17 @@ def _prefetch(
 
 
 @kernel
-def _attend_piece(
+def _decode_attention(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
-    pieces_ptr: tl.tensor,
+    splits_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -90,30 +95,36 @@ def _attend_piece(
     NATIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With FP8, `kv` is int16, and what is `even` or `odd` holds every second feature."""
+    """Attends one decode token's query heads, for one KV head, to one split of its context.
+
+    A context with one split is written to `out`, [tokens, heads * head size]. Otherwise the result goes to
+    `partial`, float32 [splits, heads, head size], and to `lse`, [splits, heads].
+
+    With FP8, `kv` is viewed as int16, and the variables named `even` and `odd` hold every second feature.
+    """
     fp8: tl.constexpr = kv_scales_ptr is not None
     stored: tl.constexpr = HEAD // 2 if fp8 else HEAD
-    read: tl.constexpr = max(stored, 16)  # no product is shorter, so a small head is read twice
-    piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    read: tl.constexpr = max(stored, 16)  # `tl.dot` needs 16 or more, so a small head is read twice
+    split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     let_next_start(OVERLAP)
-    entry = pieces_ptr + piece * 5
+    entry = splits_ptr + split * 5
     token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    end, needs_merge = tl.load(entry + 3), tl.load(entry + 4)
+    end, needs_reduction = tl.load(entry + 3), tl.load(entry + 4)
     if end == 0:
         await_if_first(OVERLAP)
         return
-    if WINDOW is not None:  # the piece takes the share of the window that it was given of the context
+    if WINDOW is not None:  # the split takes the same share of the window as it had of the context
         length = tl.load(positions_ptr + token) + 1
         oldest = tl.maximum(length - WINDOW, 0)
-        blocks, hidden = tl.cdiv(length, KEYS), oldest // KEYS
-        start = (hidden + start // KEYS * (blocks - hidden) // blocks) * KEYS
-        end = tl.minimum((hidden + tl.cdiv(end, KEYS) * (blocks - hidden) // blocks) * KEYS, length)
+        blocks, skipped = tl.cdiv(length, KEYS), oldest // KEYS
+        start = (skipped + start // KEYS * (blocks - skipped) // blocks) * KEYS
+        end = tl.minimum((skipped + tl.cdiv(end, KEYS) * (blocks - skipped) // blocks) * KEYS, length)
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     within, features, last_page = tl.arange(0, KEYS), tl.arange(0, read), tl.maximum(end - 1, 0) // PAGE
     if read > stored:
         features %= stored
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
-    upcoming = tl.load(pages_ptr + tl.minimum(start // PAGE + within // PAGE, last_page))
+    next_pages = tl.load(pages_ptr + tl.minimum(start // PAGE + within // PAGE, last_page))
     scale = SCALE * tl.load(kv_scales_ptr + kv_head) if fp8 else SCALE
     value_scale = tl.load(kv_scales_ptr + KV_HEADS + kv_head) if fp8 else 1.0
     if OVERLAP and PAGE <= KEYS:
@@ -122,143 +133,146 @@ def _attend_piece(
     await_earlier(OVERLAP)
 
     members, own = tl.arange(0, COLUMNS), tl.arange(0, 2 * read if fp8 else read)[None, :]
-    heads, real = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD)
-    even = tl.load(qkv_ptr + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + own, real, other=0.0)
+    heads, mask = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD)
+    even = tl.load(qkv_ptr + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + own, mask, other=0.0)
     if fp8:
         even, odd = tl.split(
             tl.reshape(even.to(tl.float16) if even.dtype == tl.bfloat16 else even, (COLUMNS, read, 2))
         )
         odd_queries = tl.trans(odd)
     queries = tl.trans(even)
-    best = tl.full((COLUMNS,), -1e30, tl.float32)  # finite, since a window may hide a whole piece
-    totals = tl.zeros((KEYS, COLUMNS), tl.float32)
-    weighted, odd_weighted = tl.zeros((read, COLUMNS), tl.float32), tl.zeros((read, COLUMNS), tl.float32)
+    row_max = tl.full((COLUMNS,), -1e30, tl.float32)  # finite, since a window may hide a whole split
+    sums = tl.zeros((KEYS, COLUMNS), tl.float32)
+    acc, odd_acc = tl.zeros((read, COLUMNS), tl.float32), tl.zeros((read, COLUMNS), tl.float32)
     for block in range(start // KEYS, tl.cdiv(end, KEYS)):
         inside = within < end - block * KEYS  # unwritten memory could hold NaN
         if WINDOW is not None:
             inside &= within >= oldest - block * KEYS
-        places = (within + block % (PAGE // KEYS) * KEYS if PAGE > KEYS else within % PAGE) * stored
-        pages = head_ptr + upcoming.to(tl.int64) * PAGE_STRIDE
+        offsets = (within + block % (PAGE // KEYS) * KEYS if PAGE > KEYS else within % PAGE) * stored
+        pages = head_ptr + next_pages.to(tl.int64) * PAGE_STRIDE
         next_page = (block + 1) // (PAGE // KEYS) if PAGE > KEYS else (block + 1) * (KEYS // PAGE)
-        upcoming = tl.load(pages_ptr + tl.minimum(next_page + within // PAGE, last_page))
-        keys = tl.load(pages[:, None] + (places[:, None] + features[None, :]), inside[:, None], other=0)
-        at = pages[None, :] + (places[None, :] + features[:, None])
+        next_pages = tl.load(pages_ptr + tl.minimum(next_page + within // PAGE, last_page))
+        keys = tl.load(pages[:, None] + (offsets[:, None] + features[None, :]), inside[:, None], other=0)
+        at = pages[None, :] + (offsets[None, :] + features[:, None])
         values = tl.load(at + PAGE * stored, inside[None, :], other=0)
         if fp8:
-            scores = tl.dot(_of_pairs(keys, False, NATIVE, queries.dtype), queries, input_precision="ieee")
-            scores = tl.dot(_of_pairs(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
+            scores = tl.dot(_widen_half(keys, False, NATIVE, queries.dtype), queries, input_precision="ieee")
+            scores = tl.dot(_widen_half(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
         else:
             scores = tl.dot(keys, queries, input_precision="ieee")
         scores = tl.where(inside[:, None], scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 0) * scale)
-        weights, fade = tl.exp2(scores * scale - new_best[None, :]), tl.exp2(best - new_best)[None, :]
-        totals, best, narrow = totals * fade + weights, new_best, weights.to(queries.dtype)
+        new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
+        weights, alpha = tl.exp2(scores * scale - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
+        sums, row_max, narrow = sums * alpha + weights, new_max, weights.to(queries.dtype)
         if fp8:
-            weighted = tl.dot(
-                _of_pairs(values, False, NATIVE, queries.dtype), narrow, weighted * fade, "ieee"
-            )
-            odd_weighted = tl.dot(
-                _of_pairs(values, True, NATIVE, queries.dtype), narrow, odd_weighted * fade, "ieee"
+            acc = tl.dot(_widen_half(values, False, NATIVE, queries.dtype), narrow, acc * alpha, "ieee")
+            odd_acc = tl.dot(
+                _widen_half(values, True, NATIVE, queries.dtype), narrow, odd_acc * alpha, "ieee"
             )
         else:
-            weighted = tl.dot(values, narrow, weighted * fade, "ieee")
+            acc = tl.dot(values, narrow, acc * alpha, "ieee")
 
-    total, result = tl.maximum(tl.sum(totals, 0), 1e-30), tl.trans(weighted)
+    total, result = tl.maximum(tl.sum(sums, 0), 1e-30), tl.trans(acc)
     if fp8:
-        result = tl.reshape(tl.join(result, tl.trans(odd_weighted)), (COLUMNS, 2 * read))
+        result = tl.reshape(tl.join(result, tl.trans(odd_acc)), (COLUMNS, 2 * read))
     result *= (value_scale / total)[:, None]
-    if needs_merge != 0:
-        slots = piece * GROUP * KV_HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * HEAD + own, result, real)
-        tl.store(log_total_ptr + slots, best + tl.log2(total), members < GROUP)
+    if needs_reduction != 0:
+        slots = split * GROUP * KV_HEADS + heads
+        tl.store(partial_ptr + slots[:, None] * HEAD + own, result, mask)
+        tl.store(lse_ptr + slots, row_max + tl.log2(total), members < GROUP)
     else:
-        tl.store(out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD + own, result, real)
+        tl.store(out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD + own, result, mask)
 
 
 @kernel
-def _merged(
+def _weighted_mean(
     partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     head: tl.tensor,
     features: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
-    PIECES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    pieces = tl.arange(0, PIECES)
-    slots, real = (first + pieces) * HEADS + head, pieces < count
-    log_totals = tl.load(log_total_ptr + slots, real, other=float("-inf"))
-    inside = real[:, None] & (features < HEAD)[None, :]
+    """Returns the mean of `count` partial results, each weighted by its share of the softmax."""
+    splits = tl.arange(0, SPLITS)
+    slots, mask = (first + splits) * HEADS + head, splits < count
+    lse = tl.load(lse_ptr + slots, mask, other=float("-inf"))
+    inside = mask[:, None] & (features < HEAD)[None, :]
     partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], inside, other=0.0)
-    shares = tl.exp2(log_totals - tl.max(log_totals))
-    return tl.sum(partials * shares[:, None], 0) / tl.sum(shares)
+    weights = tl.exp2(lse - tl.max(lse))
+    return tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
 
 
 @kernel
-def _merge_pieces(
+def _reduce_splits(
     out_ptr: tl.tensor,
-    merges_ptr: tl.tensor,
+    reductions_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
-    PIECES: tl.constexpr,
+    SPLITS: tl.constexpr,
     FEW: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One decoding token and query head: its pieces, weighed by their share of the softmax."""
-    entry, head = merges_ptr + tl.program_id(0) * 3, tl.program_id(1)
+    """Combines the splits of one decode token and one query head, and writes the result to `out`."""
+    entry, head = reductions_ptr + tl.program_id(0) * 3, tl.program_id(1)
     let_next_start(OVERLAP)
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if count == 0:
         await_if_first(OVERLAP)
         return
     await_earlier(OVERLAP)
-    # With fewer, lanes repeat a write to shared memory, which compute-sanitizer takes for a race.
+    # With fewer features, threads repeat a write to shared memory, which compute-sanitizer calls a race.
     features = tl.arange(0, max(HEAD, 64))
     if count <= FEW:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, features, HEADS, HEAD, FEW)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD, FEW)
     else:
-        result = _merged(partial_ptr, log_total_ptr, first, count, head, features, HEADS, HEAD, PIECES)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD, SPLITS)
     tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result, features < HEAD)
 
 
-def merge_pieces(out: Tensor, batch: ForwardBatch, partials: Tensor, log_totals: Tensor) -> None:
-    if merges := len(batch.merges):
+def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor) -> None:
+    """Combines `partials`, [splits, heads, head size], into `out` for contexts with several splits."""
+    if len(reductions):
         _, heads, head = partials.shape
-        shape, warps = (heads, head, MAX_PIECES, _FEW_PIECES), max(1, head // 128)
-        _merge_pieces[(merges, heads)](
-            out, batch.merges, partials, log_totals, *shape, num_warps=warps, **overlap(out.device)
+        shape, warps = (heads, head, MAX_KV_SPLITS, _FEW_SPLITS), max(1, head // 128)
+        _reduce_splits[(len(reductions), heads)](
+            out, reductions, partials, lse, *shape, num_warps=warps, **overlap(out.device)
         )
 
 
-def attend_pieces(
+def attend(
     qkv: Tensor,
     kv: Tensor,
     kv_scales: Tensor | None,
     out: Tensor,
     batch: ForwardBatch,
-    blocks: Blocks,
+    splits: Tensor,
+    reductions: Tensor,
+    config: KernelConfig,
     window: int | None,
 ) -> None:
+    """Writes the attention of the step's decode tokens to their rows of `out`."""
     _, kv_heads, _, page_size, head = kv.shape
-    heads, pieces = qkv.shape[1] - 2 * kv_heads, len(batch.pieces)
+    heads, num_splits = qkv.shape[1] - 2 * kv_heads, len(splits)
     pages, group = kv if kv_scales is None else kv.view(torch.int16), heads // kv_heads
-    partials = qkv.new_empty(pieces, heads, head, dtype=torch.float32)
-    log_totals = partials.new_empty(pieces, heads)
-    on_hopper = overlap(qkv.device)["OVERLAP"]  # or later
+    partials = qkv.new_empty(num_splits, heads, head, dtype=torch.float32)
+    lse = partials.new_empty(num_splits, heads)
+    on_hopper = overlap(qkv.device)["OVERLAP"]  # or on a later GPU
     # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for 3 programs on an SM instead of 4.
     with without_wgmma():
-        _attend_piece[(pieces * kv_heads,)](
-            *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), batch.pieces),
-            *(None if window is None else batch.positions, partials, log_totals),
+        _decode_attention[(num_splits * kv_heads,)](
+            *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), splits),
+            *(None if window is None else batch.positions, partials, lse),
             *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
-            *(max(8, power_of_two(group)), blocks.keys, window, storage_type(kv.device) == FP8),
-            num_warps=blocks.warps,
-            num_stages=blocks.stages,
-            maxnreg=_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
+            *(max(8, power_of_two(group)), config.block_keys, window, storage_type(kv.device) == FP8),
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            maxnreg=_MAX_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
             **overlap(qkv.device),
         )
-    merge_pieces(out, batch, partials, log_totals)
+    reduce_splits(out, reductions, partials, lse)

@@ -1,7 +1,8 @@
-"""Attention on DeepSeek's latents. They are never expanded: the queries are brought into their space.
+"""The Triton kernels for DeepSeek's multi-head latent attention (MLA).
 
-`cache` is one layer, [pages, page, rank + rotary]. A token's first `rank` features are its key and its
-value, and the rest are the rotated part of its key. All heads share them.
+The cached latent vectors are never expanded to keys and values: the layer projects the queries into the
+latent space instead. The tensors' shapes are those of `MlaBackend`. One kernel serves both the KV splits of
+decode and the tiles of prefill, which `metadata.py` describes.
 """
 
 import math
@@ -10,16 +11,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import ForwardBatch, LatentRope
 from ..launch import await_inputs, kernel, overlap, power_of_two
-from .decode import merge_pieces
-from .metadata import Tuning
+from .decode import reduce_splits
+from .interface import ForwardBatch, MlaRope, MlaSpec
+from .metadata import KernelConfig
 
-HEADS_A_PROGRAM = 16
+HEADS_PER_PROGRAM = 16
 
 
 @kernel
-def _store_latent(
+def _mla_rope_and_store(
     latent_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
@@ -42,6 +43,10 @@ def _store_latent(
     PAGE_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Normalises and rotates one token's `latent`, [RANK + ROTARY], and writes it to its page of `cache`.
+
+    It also rotates the token's `queries`, [HEADS, ROTARY], in place.
+    """
     token, features, half = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROTARY // 2)
     await_inputs(OVERLAP)
     position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
@@ -62,15 +67,15 @@ def _store_latent(
     tl.store(target + RANK + lows + apart, high * cos + low * sin)
 
     heads = tl.arange(0, HEADS_BLOCK)[:, None]
-    own, real = queries_ptr + token * TOKEN_STRIDE + heads * HEAD_STRIDE + lows[None, :], heads < HEADS
-    lower, upper = tl.load(own, real, other=0.0), tl.load(own + apart, real, other=0.0)
+    own, mask = queries_ptr + token * TOKEN_STRIDE + heads * HEAD_STRIDE + lows[None, :], heads < HEADS
+    lower, upper = tl.load(own, mask, other=0.0), tl.load(own + apart, mask, other=0.0)
     tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
-    tl.store(own, lower * cos[None, :] - upper * sin[None, :], real)
-    tl.store(own + apart, upper * cos[None, :] + lower * sin[None, :], real)
+    tl.store(own, lower * cos[None, :] - upper * sin[None, :], mask)
+    tl.store(own + apart, upper * cos[None, :] + lower * sin[None, :], mask)
 
 
 @kernel
-def _attend_latent(
+def _mla_attention(
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -78,7 +83,7 @@ def _attend_latent(
     table_stride: int,
     work_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    log_total_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -90,55 +95,60 @@ def _attend_latent(
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A group of heads, for one piece if there is a `partial_ptr`, and otherwise for one tile."""
+    """Attends a group of heads for one KV split if there is a `partial_ptr`, and otherwise for one tile.
+
+    `queries` is [tokens, HEADS, RANK + ROTARY] and `out` is [tokens, HEADS, RANK]. A split that needs a
+    reduction goes to `partial`, [splits, HEADS, RANK], and `lse`, [splits, HEADS], instead.
+    """
     groups = (HEADS + GROUP - 1) // GROUP
     item, members = tl.program_id(0) // groups, tl.arange(0, ROWS)
-    steps, heads = members // GROUP, tl.program_id(0) % groups * GROUP + members % GROUP
+    offsets, heads = members // GROUP, tl.program_id(0) % groups * GROUP + members % GROUP
     entry = work_ptr + item * 5
     await_inputs(OVERLAP)
     first, row, start, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     if length == 0:
         return
     if partial_ptr is None:
-        begin, end, lasts, real = 0, start + length, start + steps, steps < length
+        begin, end, lasts, mask = 0, start + length, start + offsets, offsets < length
     else:
-        begin, end, lasts, real = start, length, length - 1 + steps, steps == 0
-    real &= heads < HEADS
-    vectors = (first + steps).to(tl.int64) * HEADS + heads
-    features, turned = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROTARY)[None, :]
+        begin, end, lasts, mask = start, length, length - 1 + offsets, offsets == 0
+    mask &= heads < HEADS
+    vectors = (first + offsets).to(tl.int64) * HEADS + heads
+    features, rope_features = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROTARY)[None, :]
     own = queries_ptr + vectors[:, None] * (RANK + ROTARY)
-    queries, rotated = tl.load(own + features, real[:, None], 0.0), tl.load(own + turned, real[:, None], 0.0)
-    weighted, total = tl.zeros((ROWS, RANK), tl.float32), tl.zeros((ROWS,), tl.float32)
-    best = tl.full((ROWS,), float("-inf"), tl.float32)
+    queries, rotated = (
+        tl.load(own + features, mask[:, None], 0.0),
+        tl.load(own + rope_features, mask[:, None], 0.0),
+    )
+    acc, row_sum = tl.zeros((ROWS, RANK), tl.float32), tl.zeros((ROWS,), tl.float32)
+    row_max = tl.full((ROWS,), float("-inf"), tl.float32)
     for block in range(begin, end, KEYS):
         positions = block + tl.arange(0, KEYS)
         read = tl.minimum(positions, end - 1)  # unwritten memory could hold NaN
         pages = tl.load(table_ptr + row * table_stride + read // PAGE).to(tl.int64)
         tokens = cache_ptr + (pages * PAGE_STRIDE + read % PAGE * (RANK + ROTARY))[:, None]
         latents = tl.load(tokens + features)
-        scores = tl.dot(rotated, tl.trans(tl.load(tokens + turned)), input_precision="ieee")
+        scores = tl.dot(rotated, tl.trans(tl.load(tokens + rope_features)), input_precision="ieee")
         scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee") * SCALE
         scores = tl.where(positions[None, :] <= lasts[:, None], scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        weighted = tl.dot(
-            weights.to(latents.dtype), latents, weighted * fade[:, None], input_precision="ieee"
-        )
-        total, best = total * fade + tl.sum(weights, 1), new_best
-    result = weighted / total[:, None]
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, alpha = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        acc = tl.dot(weights.to(latents.dtype), latents, acc * alpha[:, None], input_precision="ieee")
+        row_sum, row_max = row_sum * alpha + tl.sum(weights, 1), new_max
+    result = acc / row_sum[:, None]
     if partial_ptr is not None:
-        merged, slots = real & (tl.load(entry + 4) != 0), item * HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * RANK + features, result, merged[:, None])
-        tl.store(log_total_ptr + slots, best + tl.log2(total), merged)
-        real &= ~merged
-    tl.store(out_ptr + vectors[:, None] * RANK + features, result, real[:, None])
+        reduced, slots = mask & (tl.load(entry + 4) != 0), item * HEADS + heads
+        tl.store(partial_ptr + slots[:, None] * RANK + features, result, reduced[:, None])
+        tl.store(lse_ptr + slots, row_max + tl.log2(row_sum), reduced)
+        mask &= ~reduced
+    tl.store(out_ptr + vectors[:, None] * RANK + features, result, mask[:, None])
 
 
-def store_latent(
-    latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
+def rope_and_store(
+    latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
 ) -> None:
     tokens, heads, rotary = queries.shape
-    _store_latent[(tokens,)](
+    _mla_rope_and_store[(tokens,)](
         *(latent, queries, cache, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)),
         *(*rope, len(rope.norm), rotary, heads, power_of_two(heads)),
         *(latent.stride(0), *queries.stride()[:2], cache.shape[1], cache.stride(0)),
@@ -147,29 +157,35 @@ def store_latent(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float, tuning: Tuning
+    queries: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    tables: list[Tensor],
+    spec: MlaSpec,
+    decode: KernelConfig,
+    prefill: KernelConfig,
 ) -> Tensor:
-    tokens, heads, width = queries.shape
-    out, group = queries.new_empty(tokens, heads, rank), min(heads, HEADS_A_PROGRAM)
-    inputs = queries, cache, out, batch.page_table, batch.page_table.stride(0)
-    shape = scale * math.log2(math.e), heads, group, rank, width - rank, cache.shape[1], cache.stride(0)
-    pieces = len(batch.pieces)
-    partials = [out.new_empty(pieces, heads, *size, dtype=torch.float32) for size in ((rank,), ())]
-    for work, sums, rows, (keys, warps, stages) in (
-        (batch.pieces, partials, HEADS_A_PROGRAM, tuning.piece),
-        (batch.tiles, [None, None], *tuning.tile),
-    ):
+    """Launches the kernel once for the KV splits and once for the prefill tiles, and reduces the splits."""
+    (splits, reductions, tiles), (tokens, heads, _), rank = tables, queries.shape, spec.kv_lora_rank
+    out, group = queries.new_empty(tokens, heads, rank), min(heads, HEADS_PER_PROGRAM)
+    inputs = queries, cache, out, page_table, page_table.stride(0)
+    shape = (
+        spec.scale * math.log2(math.e),
+        heads,
+        group,
+        rank,
+        spec.rope_size,
+        cache.shape[1],
+        cache.stride(0),
+    )
+    partials = [out.new_empty(len(splits), heads, *size, dtype=torch.float32) for size in ((rank,), ())]
+    for work, sums, config in ((splits, partials, decode), (tiles, [None, None], prefill)):
         if len(work):
-            _attend_latent[(len(work) * -(-heads // group),)](
-                *inputs,
-                work,
-                *sums,
-                *shape,
-                rows,
-                keys,
-                num_warps=warps,
-                num_stages=stages,
+            _mla_attention[(len(work) * -(-heads // group),)](
+                *(*inputs, work, *sums, *shape, config.block_rows, config.block_keys),
+                num_warps=config.num_warps,
+                num_stages=config.num_stages,
                 **overlap(out.device),
             )
-    merge_pieces(out, batch, *partials)
+    reduce_splits(out, reductions, *partials)
     return out

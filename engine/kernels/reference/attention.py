@@ -1,6 +1,10 @@
-"""Paged attention in plain torch: gather each context, then call torch's fused attention."""
+"""The reference attention back ends, in plain PyTorch.
 
-import threading
+They gather each context from its pages and call torch's `scaled_dot_product_attention`. They need no tables
+on the device: the first layer of each KV cache group works out the gather indices from `batch.sequences`, and
+the later layers reuse them.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,87 +12,138 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..interface import ForwardBatch, Ints
+from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaRope, MlaSpec, Rope
+from .fp8 import to_fp8
 
-_GATHER_BYTES = 32 * 2**20  # of one group of decoding sequences, so that scratch memory stays small
-_QUERIES_AT_ONCE = 512  # of one long span, whose mask would otherwise grow with its square
-_MAX_PADDING = 256  # tokens by which a group's shortest context may trail its longest
-
-
-@dataclass
-class _Group:
-    """Sequences that attend in one call: several of one token each, or one of several tokens."""
-
-    tokens: Tensor  # [sequences, queries]
-    vectors: Tensor  # where each key and value is, counted in head-sized vectors from the layer's start
-    positions: Tensor  # [sequences, queries], counted from the first key that was gathered
-    length: int  # of the longest context
+_GATHER_BYTES = 32 * 2**20  # bounds the KV that one bucket of decode spans gathers
+_QUERIES_PER_CALL = 512  # of one prefill span, whose mask would otherwise grow quadratically
+_MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may trail its longest
 
 
-class GatherAttention(threading.local):
-    """Works out where to gather from once a step on each lane, for all layers that are alike."""
+class ReferenceMhaBackend(MhaBackend):
+    """It takes the head shape from the tensors, so it needs no spec."""
 
-    def __init__(self) -> None:
-        self._positions: Tensor | None = None  # of the step
-        self._groups: dict[tuple[ForwardBatch, int, int | None], list[_Group]] = {}
+    def rope_and_store(
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+    ) -> None:
+        _, kv_heads, _, page_size, _ = kv.shape
+        queries_keys = qkv[:, :-kv_heads]
+        if rope.query_norm is not None and rope.key_norm is not None:
+            queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
+            queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
+            keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
+        _rotate(queries_keys, rope.cos_sin, batch.positions)
+        pages = batch.page_table[batch.rows, batch.positions // page_size]
+        keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
+        if kv_scales is not None:
+            rounded = to_fp8(keys_values, scales := kv_scales.T[:, :, None])
+            keys_values.copy_(rounded.float() * scales)
+            kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
+        kv[pages, :, :, batch.positions % page_size] = keys_values
 
     def attend(
         self,
-        queries: Tensor,
+        qkv: Tensor,
         kv: Tensor,
         batch: ForwardBatch,
-        kv_scales: Tensor | None,
-        scale: float | None = None,
+        kv_scales: Tensor | None = None,
         window: int | None = None,
     ) -> Tensor:
-        """[tokens, heads, head] to the same. Where `kv` has one plane for two, its keys are its values."""
-        pages, kv_heads, planes, page_size, head = kv.shape
-        if self._positions is not batch.positions:
-            self._positions, self._groups = batch.positions, {}
-        if (kind := (batch, kv.stride(1), window)) not in self._groups:
-            division = _divide(batch, kv, queries.element_size(), window)
-            self._groups[kind] = [_group(batch, kv, members, window) for members in division]
-        items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
-        vectors = kv.as_strided((items // head, head), (head, 1))
-        vectors = vectors if kv_scales is None else vectors.view(torch.uint8)
-        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for group in self._groups[kind]:
-            sequences, count = group.tokens.shape
-            gathered = vectors.index_select(0, group.vectors).view(planes, sequences, kv_heads, -1, head)
-            if kv_scales is not None:
-                gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(
-                    queries.dtype
-                )
-            keys, values = gathered[0], gathered[-1]
-            context = torch.arange(group.length, device=kv.device)
-            if count == 1:  # the heads that share a KV head become the rows of one product
-                own = queries[group.tokens].view(sequences, kv_heads, -1, head)
-                result = scaled_dot_product_attention(
-                    own, keys, values, context <= group.positions[:, None, None], scale=scale
-                )
-                output[group.tokens] = result.reshape(sequences, 1, -1, head)
-                continue
-            for first in range(0, count, _QUERIES_AT_ONCE):
-                tokens, positions = (
-                    t[0, first : first + _QUERIES_AT_ONCE] for t in (group.tokens, group.positions)
-                )
-                at = group.length - count + first
-                seen = slice(max(0, at + 1 - window) if window else 0, at + len(tokens))
-                own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= positions[:, None]
-                if window:
-                    visible &= context[seen] > positions[:, None] - window
-                result = scaled_dot_product_attention(
-                    own, keys[:, :, seen], values[:, :, seen], visible, scale=scale, enable_gqa=True
-                )
-                output[tokens] = result[0].transpose(0, 1)
-        return output
+        return _attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window).flatten(1)
 
 
-def _divide(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
-    """Each longer span by itself, and decoding sequences in groups of like length."""
+class ReferenceMlaBackend(MlaBackend):
+    """It treats the latent cache as one KV head whose keys are also its values."""
+
+    def __init__(self, spec: MlaSpec) -> None:
+        self._rank, self._scale = spec.kv_lora_rank, spec.scale
+
+    def rope_and_store(
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
+    ) -> None:
+        rank, page_size, positions = self._rank, cache.shape[1], batch.positions
+        stored = torch.cat((rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
+        for rotary in (queries, stored[:, None, rank:]):
+            _rotate(rotary, rope.cos_sin, positions, rope.interleaved)
+        cache[batch.page_table[batch.rows, positions // page_size], positions % page_size] = stored
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+        return _attend(queries, cache[:, None, None], batch, None, self._scale)[:, :, : self._rank]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Computes RMSNorm over the last dimension in float32, and returns it in the dtype of `x`."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def _rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
+    """Applies the rotary embedding to [tokens, heads, features] in place."""
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+
+@dataclass
+class _Bucket:
+    """The spans that attend in one call: several decode spans, or one prefill span."""
+
+    tokens: Tensor  # [spans, queries], indices into the step's tokens
+    vectors: Tensor  # the offset of each key and value from the layer's start, in head-sized vectors
+    positions: Tensor  # [spans, queries], counted from the first key that is gathered
+    length: int  # of the longest context
+
+
+def _attend(
+    queries: Tensor,
+    kv: Tensor,
+    batch: ForwardBatch,
+    kv_scales: Tensor | None,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too."""
+    pages, kv_heads, planes, page_size, head = kv.shape
+    if (key := (kv.shape, kv.stride(), window)) not in batch.memo:
+        members = _bucket_spans(batch, kv, queries.element_size(), window)
+        batch.memo[key] = [_build_bucket(batch, kv, spans, window) for spans in members]
+    items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
+    vectors = kv.as_strided((items // head, head), (head, 1))
+    vectors = vectors if kv_scales is None else vectors.view(torch.uint8)
+    output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for bucket in batch.memo[key]:
+        spans, count = bucket.tokens.shape
+        gathered = vectors.index_select(0, bucket.vectors).view(planes, spans, kv_heads, -1, head)
+        if kv_scales is not None:
+            gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(queries.dtype)
+        keys, values = gathered[0], gathered[-1]
+        context = torch.arange(bucket.length, device=kv.device)
+        if count == 1:  # the query heads that share a KV head become the rows of one GEMM
+            own = queries[bucket.tokens].view(spans, kv_heads, -1, head)
+            visible = context <= bucket.positions[:, None, None]
+            result = scaled_dot_product_attention(own, keys, values, visible, scale=scale)
+            output[bucket.tokens] = result.reshape(spans, 1, -1, head)
+            continue
+        for first in range(0, count, _QUERIES_PER_CALL):
+            chunk = slice(first, first + _QUERIES_PER_CALL)
+            tokens, positions = bucket.tokens[0, chunk], bucket.positions[0, chunk]
+            at = bucket.length - count + first
+            seen = slice(max(0, at + 1 - window) if window else 0, at + len(tokens))
+            own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= positions[:, None]
+            if window:
+                visible &= context[seen] > positions[:, None] - window
+            result = scaled_dot_product_attention(
+                own, keys[:, :, seen], values[:, :, seen], visible, scale=scale, enable_gqa=True
+            )
+            output[tokens] = result[0].transpose(0, 1)
+    return output
+
+
+def _bucket_spans(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
+    """Gives each prefill span a bucket of its own, and decode spans buckets of similar context lengths."""
     _, _, starts, counts = batch.sequences
     starts = np.minimum(starts, window - 1) if window else starts
-    groups = list(np.flatnonzero(counts > 1).astype(np.int32)[:, None])
+    buckets = list(np.flatnonzero(counts > 1).astype(np.int32)[:, None])
     token_bytes = kv[0, :, :, 0].numel() * item_bytes
     decoding = np.flatnonzero(counts == 1).astype(np.int32)
     decoding = decoding[np.argsort(-starts[decoding])]
@@ -96,24 +151,25 @@ def _divide(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None
         longest = int(starts[decoding[0]]) + 1
         alike = int(np.count_nonzero(starts[decoding] + 1 >= longest - _MAX_PADDING))
         size = max(1, min(alike, _GATHER_BYTES // (longest * token_bytes)))
-        groups.append(decoding[:size])
+        buckets.append(decoding[:size])
         decoding = decoding[size:]
-    return groups
+    return buckets
 
 
-def _group(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | None) -> _Group:
+def _build_bucket(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | None) -> _Bucket:
+    """Computes the gather indices for the spans in `members`, leaving out keys before their windows."""
     _, kv_heads, count, page_size, head = kv.shape
-    first_tokens, rows, starts, counts = (
+    query_starts, rows, starts, counts = (
         torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences
     )
-    hidden = (starts + 1 - window).clamp(min=0) if window else 0
-    starts, queries = starts - hidden, torch.arange(int(counts[0]), device=kv.device)
+    skipped = (starts + 1 - window).clamp(min=0) if window else 0
+    starts, queries = starts - skipped, torch.arange(int(counts[0]), device=kv.device)
     context = torch.arange(int((starts + counts).max()), device=kv.device)
     # Padding repeats a sequence's last token. Unwritten memory could hold NaN, which a mask does not stop.
-    positions = hidden + torch.minimum(context, starts + counts - 1)
+    positions = skipped + torch.minimum(context, starts + counts - 1)
     pages = batch.page_table[rows, positions // page_size].long()
     slots = pages * (kv.stride(0) // head) + positions % page_size
     heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // head)
     planes = torch.stack((heads, heads + page_size)[:count])
     vectors = slots[None, :, None, :] + planes[:, None, :, None]
-    return _Group(first_tokens + queries, vectors.flatten(), starts + queries, len(context))
+    return _Bucket(query_starts + queries, vectors.flatten(), starts + queries, len(context))

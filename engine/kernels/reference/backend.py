@@ -9,28 +9,16 @@ Each token's own LoRA adapter, in plain torch.
 
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ...sampling import seeding as columns
+from ..attention.interface import AttentionBackends
 from ..gemm.cpu import cpu_linear
-from ..interface import (
-    AdapterStack,
-    AdapterWork,
-    AttentionMetadata,
-    ExpertWeights,
-    ForwardBatch,
-    Fp8Matrix,
-    LatentRope,
-    LinearKernel,
-    Norm,
-    Rope,
-    Sequences,
-)
-from .attention import GatherAttention
-from .fp8 import EmulatedFp8Linear, to_fp8
+from ..interface import AdapterStack, AdapterWork, ExpertWeights, Fp8Matrix, LinearKernel, Norm
+from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
+from .fp8 import EmulatedFp8Linear
 
 _ROWS_AT_ONCE = 16  # bounds the scratch memory, which is several times the logits'
 _LOW_32 = 0xFFFFFFFF
@@ -130,18 +118,6 @@ def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork)
     return out
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
-
-
-def _rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
-    """[tokens, heads, features], in place."""
-    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-
-
 class TorchKernels:
     fused_moe = staticmethod(mix)
     divide_adapters = staticmethod(divide_adapters)
@@ -149,7 +125,7 @@ class TorchKernels:
 
     def __init__(self) -> None:
         self.num_sms = 1
-        self._attention = GatherAttention()
+        self.attention = AttentionBackends(lambda _: ReferenceMhaBackend(), ReferenceMlaBackend)
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         return cpu_linear(self, weight, bias, shared)
@@ -160,7 +136,7 @@ class TorchKernels:
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if x is not None:
             residual += x if x.dim() == 2 else x.sum(0)
-        return _rms_norm(residual, *norm)
+        return rms_norm(residual, *norm)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -169,56 +145,6 @@ class TorchKernels:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.gelu(gate, approximate="tanh").mul_(up)
-
-    def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
-    ) -> None:
-        _, kv_heads, _, page_size, _ = kv.shape
-        queries_keys = qkv[:, :-kv_heads]
-        if rope.query_norm is not None and rope.key_norm is not None:
-            queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
-            queries.copy_(_rms_norm(queries, rope.query_norm, rope.eps))
-            keys.copy_(_rms_norm(keys, rope.key_norm, rope.eps))
-        _rotate(queries_keys, rope.cos_sin, batch.positions)
-        pages = batch.page_table[batch.rows, batch.positions // page_size]
-        keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
-        if kv_scales is not None:
-            rounded = to_fp8(keys_values, scales := kv_scales.T[:, :, None])
-            keys_values.copy_(rounded.float() * scales)
-            kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
-        kv[pages, :, :, batch.positions % page_size] = keys_values
-
-    def divide_attention(self, sequences: Sequences) -> AttentionMetadata:
-        """The twin reads the sequences themselves."""
-        return AttentionMetadata(*(np.zeros((0, columns), np.int32) for columns in (5, 3, 5)))
-
-    def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None = None,
-        window: int | None = None,
-    ) -> Tensor:
-        return self._attention.attend(
-            qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window
-        ).flatten(1)
-
-    def store_latent(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: LatentRope
-    ) -> None:
-        rank, page_size = len(rope.norm), cache.shape[1]
-        stored = torch.cat((_rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
-        for rotary in (queries, stored[:, None, rank:]):
-            _rotate(rotary, rope.cos_sin, batch.positions, rope.interleaved)
-        cache[batch.page_table[batch.rows, batch.positions // page_size], batch.positions % page_size] = (
-            stored
-        )
-
-    def attend_latent(
-        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, rank: int, scale: float
-    ) -> Tensor:
-        return self._attention.attend(queries, cache[:, None, None], batch, None, scale)[:, :, :rank]
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

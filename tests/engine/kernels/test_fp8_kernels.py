@@ -8,16 +8,19 @@ from support.kernel_cases import (
     DISTANT,
     DTYPES,
     RAGGED,
+    REFERENCE_MHA,
     assert_close,
     paged_batch,
     random,
     row_errors,
+    triton_mha,
     with_libraries,
 )
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fp8_quant
+from twostroke.engine.kernels.attention.interface import Rope
 from twostroke.engine.kernels.gemm import fp8 as fp8_product
-from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm, Rope
+from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm
 from twostroke.engine.kernels.reference import fp8 as twin_fp8
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -136,7 +139,7 @@ def test_a_projection_with_its_norm_or_activation(rounds_inputs):
     matrix = Fp8Matrix(random(48, 96).to(FP8), torch.rand(1, 48, device=DEVICE), 96, rounds_inputs, None)
     bias, x, residual, weight, gate_up = random(48), random(3, 96), random(3, 96), random(96), random(3, 192)
     results = []
-    for kernels, to in ((TritonKernels(DEVICE, torch.float32, 4, 2, 64), DEVICE), (TorchKernels(), "cpu")):
+    for kernels, to in ((TritonKernels(DEVICE, torch.float32), DEVICE), (TorchKernels(), "cpu")):
         moved = matrix._replace(values=matrix.values.to(to), scales=matrix.scales.to(to))
         projection = kernels.fp8_linear(moved, bias.to(to), torch.float32)
         normed = projection.norm_forward(x.to(to), residual.to(to, copy=True), Norm(weight.to(to), 1e-6))
@@ -150,26 +153,27 @@ def test_blocks_too_narrow_for_the_tensor_cores_are_refused():
         fp8_product.Fp8Linear(None, matrix, None, torch.float32, False)
 
 
-def paged_case(dtype, heads, kv_heads, head, page_size, spans):
-    kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head)
+def paged_case(dtype, heads, kv_heads, head, page_size, spans, num_sms=None):
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head)
+    kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv, length = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype), max(map(sum, spans))
     rope, scales = (
         Rope(random(length, head).sin(), None, None, 0),
         (torch.rand(2, kv_heads, device=DEVICE) + 1) / 64,
     )
-    return kernels, qkv, (pool * 32).to(FP8), batch, rope, scales
+    return backend, qkv, (pool * 32).to(FP8), batch, rope, scales
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
 def test_rope_saturates_the_pages_and_leaves_what_they_hold_for_unpaged_attention(dtype, shape):
-    kernels, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, [(0, 1), (70, 1), (13, 9)])
+    backend, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, [(0, 1), (70, 1), (13, 9)])
     _, kv_heads, _, page_size = shape
     qkv[0, -1, 0], qkv[1, -1, 0] = 1e4, -1e4
     twin_qkv, twin_pool = qkv.clone(), pool.clone()
-    TorchKernels().rope_store(twin_qkv, twin_pool[:, :, 1], batch, rope, scales)
-    kernels.rope_store(qkv, pool[:, :, 1], batch, rope, scales)
+    REFERENCE_MHA.rope_and_store(twin_qkv, twin_pool[:, :, 1], batch, rope, scales)
+    backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, scales)
     assert_rounds_alike(qkv, twin_qkv)
     assert_rounds_alike(pool.float() / 32, twin_pool.float() / 32)
     pages = batch.page_table[batch.rows, batch.positions // page_size]
@@ -179,11 +183,10 @@ def test_rope_saturates_the_pages_and_leaves_what_they_hold_for_unpaged_attentio
 
 
 def check_attention(dtype, shape, spans, num_sms=None):
-    kernels, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, spans)
-    kernels.num_sms = num_sms or kernels.num_sms
-    TorchKernels().rope_store(qkv, pool[:, :, 1], batch, rope, scales)
-    expected = TorchKernels().attend(qkv.float(), pool[:, :, 1], batch, scales)
-    assert_close(kernels.attend(qkv, pool[:, :, 1], batch, scales), expected)
+    backend, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, spans, num_sms)
+    REFERENCE_MHA.rope_and_store(qkv, pool[:, :, 1], batch, rope, scales)
+    expected = REFERENCE_MHA.attend(qkv.float(), pool[:, :, 1], batch, scales)
+    assert_close(backend.attend(qkv, pool[:, :, 1], batch, scales), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -29,7 +29,7 @@ class Pair:
     """A projection of ours, and what it should give in float32."""
 
     def __init__(self, kind, n, k, has_bias, dtype=DTYPE):
-        kernels, bias = TritonKernels(DEVICE, dtype, 4, 2, 64), random(n, dtype=dtype) if has_bias else None
+        kernels, bias = TritonKernels(DEVICE, dtype), random(n, dtype=dtype) if has_bias else None
         self.kind, self.dtype, self.bias = kind, dtype, 0 if bias is None else bias.float()
         self.input_scale = 0.05 if kind == "static" else None
         if kind == "plain":
@@ -193,7 +193,7 @@ def test_many_rows_stay_with_cublas_unless_they_are_gated_or_on_a_part_of_the_gp
 @pytest.mark.parametrize(("n", "k"), [(12_288, 2048), (3072, 576), (34_816, 5120), (18_944, 3584)])
 @pytest.mark.parametrize("longest", [2048, 8192])
 def test_the_warm_up_reaches_every_kernel_of_a_gated_product(n, k, longest):
-    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     kernels._tuned, kernels.num_sms = True, 132
     projection = kernels.linear(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None)
 
@@ -201,5 +201,5 @@ def test_the_warm_up_reaches_every_kernel_of_a_gated_product(n, k, longest):
         tilings = filter(None, (projection._tiling(rows, gated=True) for rows in sizes))
         return {(tiling.rows, tiling.tiles, tiling.inputs, tiling.stages) for tiling in tilings}
 
-    warm = compiled_for(length + 1 for _, length in kernels.spans_to_warm_up(longest, 32_768))
+    warm = compiled_for(length + 1 for _, length in kernels.warmup_spans(longest, 32_768))
     assert compiled_for(range(2, longest + 1)) <= warm

@@ -4,11 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DISTANT, DTYPES, RAGGED, assert_close, paged_batch, random
+from support.kernel_cases import (
+    DEVICE,
+    DISTANT,
+    DTYPES,
+    RAGGED,
+    REFERENCE_MHA,
+    assert_close,
+    paged_batch,
+    random,
+    triton_mha,
+)
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.attention import cudnn
-from twostroke.engine.kernels.interface import FP8, Norm, Rope
+from twostroke.engine.kernels.attention.interface import Rope
+from twostroke.engine.kernels.interface import FP8, Norm
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
@@ -50,38 +61,38 @@ def test_activation(dtype, width, name):
 @pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 32, 1)])
 @pytest.mark.parametrize("head_norm", [False, True])
 def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
-    kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head)
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head)
     batch, pool = paged_batch(kernels, [(0, 1), (70, 1), (13, 9)], kv_heads, head, page_size, dtype)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
     rope = Rope(random(128, head).sin(), *norms, 1e-6)
     twin_qkv, twin_pool = qkv.clone(), pool.clone()
-    TorchKernels().rope_store(twin_qkv, twin_pool[:, :, 1], batch, rope)
-    kernels.rope_store(qkv, pool[:, :, 1], batch, rope)
+    REFERENCE_MHA.rope_and_store(twin_qkv, twin_pool[:, :, 1], batch, rope)
+    backend.rope_and_store(qkv, pool[:, :, 1], batch, rope)
     assert_close(qkv, twin_qkv)
     assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
 
 
 def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None):
-    kernels = TritonKernels(DEVICE, dtype, heads, kv_heads, head, window)
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window)
     kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
-    TorchKernels().rope_store(qkv, pool[:, :, 1], batch, Rope(random(length, head).sin(), None, None, 0))
+    REFERENCE_MHA.rope_and_store(qkv, pool[:, :, 1], batch, Rope(random(length, head).sin(), None, None, 0))
     for row, (start, _) in enumerate(spans if window else ()):
         hidden = torch.arange(max(0, start + 1 - window), device=DEVICE)
         pool[batch.page_table[row, hidden // page_size], :, 1, :, hidden % page_size] = torch.nan
-    expected = TorchKernels().attend(qkv.float(), pool.float()[:, :, 1], batch, None, window)
-    assert_close(kernels.attend(qkv, pool[:, :, 1], batch, None, window), expected)
-    return batch
+    expected = REFERENCE_MHA.attend(qkv.float(), pool.float()[:, :, 1], batch, None, window)
+    assert_close(backend.attend(qkv, pool[:, :, 1], batch, None, window), expected)
+    return batch.attention_metadata[backend]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), HEAD_SHAPES)
 def test_attention_on_a_ragged_batch(dtype, heads, kv_heads, head, page_size):
-    batch = attention_case(dtype, heads, kv_heads, head, page_size, RAGGED)
-    assert batch.merges[:, 2].max() > 1, "no context was split"
+    _, reductions, _ = attention_case(dtype, heads, kv_heads, head, page_size, RAGGED)
+    assert reductions[:, 2].max() > 1, "no context was split"
 
 
 @pytest.mark.gpu
@@ -107,8 +118,8 @@ def test_attention_for_streams_in_its_other_tunings(streams, num_sms, window):
     [(torch.bfloat16, 16, 4, 128), (torch.bfloat16, 14, 2, 64), (torch.float16, 16, 1, 16)],
 )
 def test_attention_on_chunks_with_a_distant_past(dtype, heads, kv_heads, head):
-    batch = attention_case(dtype, heads, kv_heads, head, 16, DISTANT)
-    assert set(batch.tiles[:, 4].tolist()) == {0, 8192, 16_384}
+    *_, tiles = attention_case(dtype, heads, kv_heads, head, 16, DISTANT)
+    assert set(tiles[:, 4].tolist()) == {0, 8192, 16_384}
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -119,27 +130,27 @@ def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypat
 
     for name, value in {
         "_cudnn": in_torch,
-        "LEAST_TOKENS": 8,
-        "PAST_BLOCK": 32,
-        "_QUERIES_AT_ONCE": 48,
+        "MIN_TOKENS": 8,
+        "CONTEXT_BLOCK": 32,
+        "_QUERIES_PER_CALL": 48,
     }.items():
         monkeypatch.setattr(cudnn, name, value)
-    kernels = TritonKernels(DEVICE, torch.float32, 6, 2, 16)
-    kernels._is_measured = True
+    kernels, backend = triton_mha(torch.float32, 6, 2, 16)
+    backend._is_benchmarked = True
     batch, pool = paged_batch(kernels, [(70, 11), (40, 1), (40, 7), (32, 8)], 2, 16, 4, torch.float32)
     qkv, kv = random(len(batch.tokens), 10, 16), (pool.to(FP8) if fp8 else pool)[:, :, 1]
     scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
-    TorchKernels().rope_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
-    assert set(batch.tiles[:, 4].tolist()) == {0, 32, 64}
-    assert_close(kernels.attend(qkv, kv, batch, scales), TorchKernels().attend(qkv, kv, batch, scales))
+    REFERENCE_MHA.rope_and_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
+    assert set(batch.attention_metadata[backend][2][:, 4].tolist()) == {0, 32, 64}
+    assert_close(backend.attend(qkv, kv, batch, scales), REFERENCE_MHA.attend(qkv, kv, batch, scales))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [1, 20, 64, 150])
 def test_attention_reads_nothing_before_a_window(dtype, window):
     spans = [(0, 1), (700, 1), (64, 1), (63, 1), (0, 35), (230, 40), (128, 2)]
-    batch = attention_case(dtype, 2, 1, 16, 4, spans, window)
-    assert batch.merges[:, 2].max() > 1, "no context was split"
+    _, reductions, _ = attention_case(dtype, 2, 1, 16, 4, spans, window)
+    assert reductions[:, 2].max() > 1, "no context was split"
 
 
 @pytest.mark.gpu
@@ -150,12 +161,12 @@ def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
 
 
 def test_no_graph_is_long_enough_for_cudnn_which_reads_the_hosts_sequences():
-    assert max(shape.tokens for shape in graph_shapes(512, 10**6, 66, lambda _: 32)) < cudnn.LEAST_TOKENS
+    assert max(shape.num_tokens for shape in graph_shapes(TorchKernels(), 512, 10**6)) < cudnn.MIN_TOKENS
 
 
 def test_an_odd_head_size_is_refused():
     with pytest.raises(SetupError, match="not 80"):
-        TritonKernels(DEVICE, torch.float32, 4, 4, 80)
+        triton_mha(torch.float32, 4, 4, 80)
 
 
 FILTERS = [

@@ -6,7 +6,8 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fused_moe
-from twostroke.engine.kernels.interface import ExpertWeights, LatentRope, Routing
+from twostroke.engine.kernels.attention.interface import MlaRope, MlaSpec
+from twostroke.engine.kernels.interface import ExpertWeights, Routing
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
@@ -72,9 +73,10 @@ def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
     ],
 )
 def test_latents_are_stored_and_attended_to(dtype, heads, rank, rotary, interleaved, spans):
-    kernels, twins = TritonKernels.for_latents(DEVICE, dtype, heads, rank, rotary), TorchKernels()
+    kernels, spec = TritonKernels(DEVICE, dtype), MlaSpec(heads, rank, rotary, rank**-0.5)
+    backend, reference = kernels.attention.for_mla(spec), TorchKernels().attention.for_mla(spec)
     batch, pool = paged_batch(kernels, spans, 1, (rank + rotary) // 2, 4, dtype, padding=2)
-    assert batch.merges[:, 2].max() > 1, "no context was split"
+    assert batch.attention_metadata[backend][1][:, 2].max() > 1, "no context was split"
     pool.fill_(torch.nan)
     cache = pool[:, :, 1].view(len(pool), 4, -1)
     for row, (start, _) in enumerate(spans):
@@ -82,17 +84,17 @@ def test_latents_are_stored_and_attended_to(dtype, heads, rank, rotary, interlea
         cache[batch.page_table[row, at // 4], at % 4] = random(start, rank + rotary, dtype=dtype)
     latent = random(len(batch.tokens), 24 + rank + rotary, dtype=dtype)[:, 24:]
     queries = random(len(batch.tokens), heads, rank + rotary, dtype=dtype)
-    rope = LatentRope(random(1024, rotary).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved)
+    rope = MlaRope(random(1024, rotary).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved)
 
     twin_queries, twin_cache = queries.clone(), cache.clone()
-    twins.store_latent(latent, twin_queries[:, :, rank:], twin_cache, batch, rope)
-    kernels.store_latent(latent, queries[:, :, rank:], cache, batch, rope)
+    reference.rope_and_store(latent, twin_queries[:, :, rank:], twin_cache, batch, rope)
+    backend.rope_and_store(latent, queries[:, :, rank:], cache, batch, rope)
     assert_close(queries, twin_queries)
     assert_close(cache.nan_to_num(99), twin_cache.nan_to_num(99))
-    expected = twins.attend_latent(queries.float(), cache.float(), batch, rank, rank**-0.5)
-    assert_close(kernels.attend_latent(queries, cache, batch, rank, rank**-0.5), expected)
+    expected = reference.attend(queries.float(), cache.float(), batch)
+    assert_close(backend.attend(queries, cache, batch), expected)
 
 
 def test_a_latent_that_the_kernels_cannot_take_is_refused():
     with pytest.raises(SetupError, match=r"kv_lora_rank .* not 384 and 64"):
-        TritonKernels.for_latents(DEVICE, torch.float32, 16, 384, 64)
+        TritonKernels(DEVICE, torch.float32).attention.for_mla(MlaSpec(16, 384, 64, 1.0))

@@ -7,7 +7,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.engines import LocalEngine
 from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.kernels.attention.backend import GpuAttention
 from twostroke.engine.kernels.launch import overlap
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
@@ -72,10 +71,7 @@ def test_so_they_are_on_every_split_of_two_lanes(reference):
 
 
 def test_so_they_are_without_the_kernels_for_hopper(reference, monkeypatch):
-    def as_for_any_card(self, device, dtype, *rest, real=GpuAttention.__init__):
-        real(self, device, torch.float32, *rest)  # the type only chooses between those and the general ones
-
-    monkeypatch.setattr(GpuAttention, "__init__", as_for_any_card)
+    monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: False)
     monkeypatch.setitem(launch_arguments := overlap(torch.device("cuda", 0)), "OVERLAP", False)
     monkeypatch.delitem(launch_arguments, "launch_pdl", raising=False)
     engine = reference.start()

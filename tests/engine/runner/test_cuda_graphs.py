@@ -13,7 +13,6 @@ from support.engines import tokens_of
 from support.processes import wait_until
 from support.tiny_models import random_prompts, reference_tokens
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit
-from twostroke.engine.runner.input_batch import unpack
 
 WISHES = {
     "penalties": {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
@@ -26,11 +25,7 @@ WISHES["all"] = {name: value for wish in WISHES.values() for name, value in wish
 
 
 def stand_in_for_graphs(runner):
-    def replay(host):
-        buffer = torch.from_numpy(host.packed(host.shape, runner.max_running))
-        return runner._run(unpack(buffer, host.shape, runner._page_table, host.sequences))
-
-    return SimpleNamespace(replay=replay)
+    return SimpleNamespace(replay=lambda host: runner._run(host.to_device(runner._page_table)))
 
 
 @pytest.fixture

@@ -30,8 +30,8 @@ def test_a_block_that_is_reported_is_complete(tmp_path, device):
         torch.cuda._sleep(50_000_000) if pool.is_cuda else time.sleep(0.01)
         store(*arguments)
 
-    kernels = local.loaded.runner._kernels
-    store, kernels.rope_store = kernels.rope_store, slow_store
+    (backend,) = local.loaded.runner._kernels.attention.in_use.values()
+    store, backend.rope_and_store = backend.rope_and_store, slow_store
     request.on_blocks = look
     local.scheduler.add(request)
     local.generate([], [])

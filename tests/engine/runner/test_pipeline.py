@@ -10,7 +10,7 @@ from support.tiny_models import FAMILIES, reference_model, reference_tokens, wri
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.loader.tensor_reader import weight_bytes
-from twostroke.engine.runner.input_batch import Shape, unpack
+from twostroke.engine.runner.input_batch import BatchShape
 from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, SchedulerOutput, TokenSpan
 
 FIRST_PAGES = [PageUpdate(row, 0, [row]) for row in range(2)]
@@ -91,18 +91,17 @@ def test_graphs_start_from_the_states_that_arrived(deep, monkeypatch):
 
     def stand_in(shapes, run, page_table, scratch_row, _stream):
         def replay(host):
-            if len(host.tokens) > shapes[0].tokens:
+            if len(host.tokens) > shapes[0].num_tokens:
                 return None
             replayed.append(len(host.tokens))
-            shape = host.shape._replace(tokens=shapes[0].tokens)
-            buffer = torch.from_numpy(host.packed(shape, scratch_row))
-            return run(unpack(buffer, shape, page_table, host.sequences))[: len(host.tokens)]
+            buffer = torch.from_numpy(host.pack(shapes[0], scratch_row))
+            return run(shapes[0].unpack(buffer, page_table, host.sequences))[: len(host.tokens)]
 
         return SimpleNamespace(replay=replay)
 
     monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", stand_in)
     runners = runners_on_ranks(deep, 1, stages=3)
     for runner in runners:
-        runner.capture_graphs([Shape(32, 0, 0, 0)])
+        runner.capture_graphs([BatchShape(32, True, {})])
     assert_transformers_logits(deep, on_all(runners, last_logits))
     assert sorted(replayed) == [12] * 3 + [24] * 3

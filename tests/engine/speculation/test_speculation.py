@@ -23,6 +23,7 @@ from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
+from twostroke.engine.kernels.attention.interface import MhaSpec
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.loader.memory_plan import plan_memory
 from twostroke.engine.loader.rank_config import build_rank_config
@@ -263,17 +264,16 @@ def test_a_draft_model_gets_a_tenth_of_what_both_weights_leave_of_a_ranks_share(
 @pytest.mark.parametrize("context", [1, 1024, 32_000])
 def test_every_step_with_drafts_fits_a_decode_graph(context):
     """With an H100's tuning, at the 8B shape."""
-    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
-    kernels.tuning = replace(kernels.tuning, piece_target=33)
-    graphs = [shape for shape in graph_shapes(MOST_SPANS, 8192, 33, kernels.tile_tokens) if not shape.tiles]
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    kernels.attention.for_mha(MhaSpec(32, 8, 128)).target_splits = 33
+    graphs = [shape for shape in graph_shapes(kernels, MOST_SPANS, 8192) if not shape.has_prefill]
     for streams in range(1, MOST_STREAMS + 1):
         positions = range(context, context + min(5, MOST_SPANS // streams))
         spans = [
             TokenSpan(row, position, [0], Sampling(1)) for row in range(streams) for position in positions
         ]
-        needed = HostBatch.of(SchedulerOutput(spans), kernels).shape
-        graph = next(shape for shape in graphs if shape.tokens >= needed.tokens)
-        assert all(n <= most for n, most in zip(needed, graph, strict=True))
+        host = HostBatch.of(SchedulerOutput(spans), kernels)
+        assert host.fits(next(shape for shape in graphs if shape.num_tokens >= len(host.tokens)))
 
 
 @pytest.mark.gpu

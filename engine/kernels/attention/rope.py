@@ -1,17 +1,17 @@
-"""Rotary embedding, with the heads' own norm before it and the KV write after it."""
+"""One fused kernel for MHA and GQA: the per-head RMSNorm, the rotary embedding and the KV cache write."""
 
 import triton.language as tl
 from torch import Tensor
 
-from .fp8_quant import narrow, nearest, storage_type
+from ..fp8_quant import narrow, nearest, storage_type
+from ..launch import await_earlier, kernel, let_next_start, overlap
 from .interface import ForwardBatch, Rope
-from .launch import await_earlier, kernel, let_next_start, overlap
 
-_HEADS_A_PROGRAM = 16
+_HEADS_PER_PROGRAM = 16
 
 
 @kernel
-def _round(
+def _quantise_kv(
     x: tl.tensor,
     scale: tl.tensor,
     source: tl.tensor,
@@ -19,14 +19,14 @@ def _round(
     inside: tl.tensor,
     STORED: tl.constexpr,
 ) -> tl.tensor:
-    """Returns `x` as the pages store it. Keys and values go back to `source` as the pages will give them."""
+    """Returns `x` in FP8. It writes queries back to `source` as they are, and keys and values as rounded."""
     rounded = nearest(x.to(source.dtype.element_ty).to(tl.float32) * tl.div_rn(1.0, scale))
     tl.store(source, tl.where(is_query, x, rounded * scale), inside)
     return narrow(rounded, STORED)
 
 
 @kernel
-def _rope_store(
+def _rope_and_store(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
@@ -47,6 +47,10 @@ def _rope_store(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Processes `BLOCK` of one token's query, key and value heads. Values are neither normalised nor rotated.
+
+    `qkv` is [tokens, HEADS + 2 * KV_HEADS, HEAD], and `kv` is [pages, KV_HEADS, key or value, PAGE, HEAD].
+    """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     half = tl.arange(0, HEAD // 2)[None, :]
@@ -81,21 +85,23 @@ def _rope_store(
         tl.store(source + HEAD // 2, new_high, ~is_value)
     else:
         kv_scale = tl.load(kv_scales_ptr + heads - HEADS, inside & ~is_query, other=1.0)
-        new_low = _round(new_low, kv_scale, source, is_query, inside, kv_ptr.dtype.element_ty)
-        new_high = _round(new_high, kv_scale, source + HEAD // 2, is_query, inside, kv_ptr.dtype.element_ty)
+        new_low = _quantise_kv(new_low, kv_scale, source, is_query, inside, kv_ptr.dtype.element_ty)
+        new_high = _quantise_kv(
+            new_high, kv_scale, source + HEAD // 2, is_query, inside, kv_ptr.dtype.element_ty
+        )
     plane = (heads - HEADS) * HEAD_STRIDE + tl.where(is_value, PAGE * HEAD - KV_HEADS * HEAD_STRIDE, 0)
     target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE * HEAD + half
     tl.store(target, new_low, inside & ~is_query)
     tl.store(target + HEAD // 2, new_high, inside & ~is_query)
 
 
-def rope_store(
+def rope_and_store(
     qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
 ) -> None:
-    """`qkv` is contiguous [tokens, heads + 2 * kv heads, head]; `kv` is [pages, kv heads, 2, page, head]."""
+    """Implements `MhaBackend.rope_and_store`."""
     tokens, all_heads, head = qkv.shape
     _, kv_heads, _, page_size, _ = kv.shape
-    _rope_store[(tokens, -(-all_heads // _HEADS_A_PROGRAM))](
+    _rope_and_store[(tokens, -(-all_heads // _HEADS_PER_PROGRAM))](
         qkv,
         kv if kv_scales is None else kv.view(storage_type(kv.device)),
         kv_scales,
@@ -110,6 +116,6 @@ def rope_store(
         PAGE=page_size,
         PAGE_STRIDE=kv.stride(0),
         HEAD_STRIDE=kv.stride(1),
-        BLOCK=_HEADS_A_PROGRAM,
+        BLOCK=_HEADS_PER_PROGRAM,
         **overlap(qkv.device),
     )

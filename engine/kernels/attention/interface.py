@@ -1,0 +1,185 @@
+"""The attention back-end interface, and the batch that a forward pass receives.
+
+An attention layer asks `Kernels.attention` for the back end that suits its head shape, and layers with the
+same shape share one. In every step the runner asks each back end for its metadata, which is a few int32
+tables. The runner copies the tables to the device with the tokens, in one buffer, and never looks inside
+them. The back end then finds them in `ForwardBatch.attention_metadata`. So one model can mix kinds of
+attention, and a new back end changes neither the runner nor the CUDA graphs.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int32]
+TableShape = tuple[int, ...]
+
+
+class Sequences(NamedTuple):
+    """The token spans of a step, on the host. Each array has one entry for each span."""
+
+    query_starts: Ints  # the index of the span's first token among the step's tokens
+    rows: Ints  # the span's row of the page table
+    context_lens: Ints  # the number of tokens that precede the span in its request
+    query_lens: Ints  # the number of tokens in the span: 1 for decode, more for prefill
+
+
+@dataclass(eq=False)
+class ForwardBatch:
+    """The inputs of one forward pass. All tensors are int32 and on the device.
+
+    A CUDA graph replays with new contents in the same tensors. It is captured with empty `sequences`, so a
+    kernel that can run in a graph must take everything that varies from the tensors.
+    """
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens], each token's row of the page table
+    attention_metadata: dict["AttentionBackend", list[Tensor]]  # what each back end's `build_metadata` made
+    page_table: Tensor  # [rows, pages]
+    sequences: Sequences
+    # A back end may keep here what it computes in one layer and reuses in the later layers of the same group.
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def by_group(self, groups: int) -> list["ForwardBatch"]:
+        """Returns a batch for each KV cache group, with only that group's columns of the page table."""
+        return [replace(self, page_table=table) for table in self.page_table.chunk(groups, 1)]
+
+
+@dataclass(frozen=True)
+class MhaSpec:
+    """The head shape of multi-head or grouped-query attention on one rank.
+
+    Layers with and without a sliding window share a spec, so that a step builds their metadata only once.
+    `min_window` is the narrowest window among them.
+    """
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    min_window: int | None = None
+
+
+@dataclass(frozen=True)
+class MlaSpec:
+    """The head shape of DeepSeek's multi-head latent attention (MLA) on one rank."""
+
+    num_heads: int
+    kv_lora_rank: int
+    rope_size: int  # `qk_rope_head_dim` in the model's configuration
+    scale: float  # multiplies the attention scores
+
+
+class Rope(NamedTuple):
+    """One layer's rotary embedding, and the optional RMSNorm of each query and key head that precedes it."""
+
+    cos_sin: Tensor  # [positions, head size], float32: the cosines, then the sines
+    query_norm: Tensor | None  # [head size]; a layer has both norms or neither
+    key_norm: Tensor | None
+    eps: float
+
+
+class MlaRope(NamedTuple):
+    """One MLA layer's rotary embedding, and the RMSNorm of its latent vector."""
+
+    cos_sin: Tensor  # [positions, rope size], float32
+    norm: Tensor  # [kv_lora_rank]
+    eps: float
+    interleaved: bool  # whether neighbouring features rotate as a pair, instead of the two halves
+
+
+class AttentionBackend(Protocol):
+    """What the runner needs from a back end of any kind. The defaults suit one that has no device tables.
+
+    Two executors may use a back end at once, so it must keep nothing about a step in itself.
+    """
+
+    def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
+        """Returns the tables that the kernels read in this step. It runs on the host, once for all layers."""
+        return ()
+
+    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+        """Returns table shapes that hold any step with at most these numbers of tokens and spans.
+
+        A CUDA graph is captured with tables of these shapes. The runner pads a step's tables with rows of
+        zeros, which the kernels must skip.
+        """
+        return []
+
+    def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
+        """Returns the start and length of prefill spans that reach kernels which a fresh prompt does not."""
+        return []
+
+
+class MhaBackend(AttentionBackend, Protocol):
+    """Multi-head and grouped-query attention over the paged KV cache.
+
+    `qkv` is contiguous [tokens, heads + 2 * KV heads, head size]. `kv` is one layer's cache,
+    [pages, KV heads, key or value, page size, head size], and only its last three dimensions are contiguous.
+    An FP8 `kv` comes with `kv_scales`, float32 [key or value, KV heads], which multiply the stored values.
+    """
+
+    def rope_and_store(
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+    ) -> None:
+        """Normalises and rotates the queries and keys in place, and writes the keys and values to `kv`.
+
+        With an FP8 cache it also rounds the keys and values in `qkv`, since cuDNN reads them from there.
+        """
+
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        kv_scales: Tensor | None = None,
+        window: int | None = None,
+    ) -> Tensor:
+        """Returns causal attention as [tokens, heads * head size]. A `window` counts the token itself."""
+
+
+class MlaBackend(AttentionBackend, Protocol):
+    """MLA over the paged latent cache, with the key and value up-projections absorbed by the layer.
+
+    `cache` is one layer's [pages, page size, kv_lora_rank + rope size]. All heads share a token's entry: its
+    first `kv_lora_rank` features serve as both key and value, and the rest are the rotary part of the key.
+    """
+
+    def rope_and_store(
+        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
+    ) -> None:
+        """Normalises and rotates `latent`, [tokens, kv_lora_rank + rope size], and writes it to `cache`.
+
+        It also rotates `queries`, [tokens, heads, rope size], in place.
+        """
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+        """Maps contiguous [tokens, heads, kv_lora_rank + rope size] to [tokens, heads, kv_lora_rank]."""
+
+
+_Spec = TypeVar("_Spec", MhaSpec, MlaSpec)
+_Backend = TypeVar("_Backend", bound=AttentionBackend)
+
+
+@dataclass
+class AttentionBackends:
+    """The back ends of one model on one device. The first layer that asks for a spec creates its back end."""
+
+    create_mha: Callable[[MhaSpec], MhaBackend]
+    create_mla: Callable[[MlaSpec], MlaBackend]
+    in_use: dict[MhaSpec | MlaSpec, AttentionBackend] = field(default_factory=dict)
+
+    def for_mha(self, spec: MhaSpec) -> MhaBackend:
+        return self._get(spec, self.create_mha)
+
+    def for_mla(self, spec: MlaSpec) -> MlaBackend:
+        return self._get(spec, self.create_mla)
+
+    def _get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:
+        if spec not in self.in_use:
+            self.in_use[spec] = create(spec)
+        return cast(_Backend, self.in_use[spec])
