@@ -23,7 +23,7 @@ from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import CacheNews, EngineStats, Sampling, Status, Submit
 from twostroke.common.protocol.registration import WorkerRole
 from twostroke.common.protocol.worker_info import WorkerInfo
-from twostroke.engine.kv_cache.events import PAGES_A_MESSAGE
+from twostroke.engine.kv_cache.events import PAGES_PER_MESSAGE
 from twostroke.router.dispatch.dispatcher import Dispatcher
 from twostroke.router.dispatch.request_state import RequestState
 from twostroke.router.routing.prefix_index import MAX_PAGES
@@ -80,8 +80,8 @@ class Fleet:
 
     def tell(self, worker: Worker, keys: bytes) -> None:
         cache = self.index.worker_caches[worker]
-        for start in range(0, len(keys), 8 * PAGES_A_MESSAGE):
-            news = CacheNews(1, self._serials[cache], keys[start : start + 8 * PAGES_A_MESSAGE], b"")
+        for start in range(0, len(keys), 8 * PAGES_PER_MESSAGE):
+            news = CacheNews(1, self._serials[cache], keys[start : start + 8 * PAGES_PER_MESSAGE], b"")
             self._serials[cache] += 1
             start_s = time.thread_time()
             cache.take(news)

@@ -16,7 +16,7 @@ from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.worker.build_hicache import TierWiring
-from twostroke.engine.hicache.controller import Tiers
+from twostroke.engine.hicache.controller import HiCacheController
 from twostroke.engine.loader import load
 from twostroke.engine.request import Request
 
@@ -33,7 +33,7 @@ class Driven:
         self._reactor = Reactor()
         self._engine = load.start_engine(loaded, Ranks(), self._reactor.wake)
         self.scheduler = self._engine.scheduler
-        self._tiers: Tiers | None = (
+        self._tiers: HiCacheController | None = (
             wiring.lead(loaded, self.scheduler, self._reactor, None) if wiring else None
         )
 
@@ -100,7 +100,7 @@ def measure(shape: ModelShape, folder: Path, arguments: argparse.Namespace) -> N
     print(
         f"{torch.cuda.get_device_name() if loaded.kv.is_cuda else 'CPU'}, the {shape.name} shape, "
         f"medians of {arguments.rounds}\n\n"
-        "| Work | Without tiers | With them | Result | Target |\n|---|---|---|---|---|\n"
+        "| Work | Without tiers | With them | CopyResult | Target |\n|---|---|---|---|---|\n"
         f"| First token after a prefix of {prefix} | {computed_s * 1e3:.1f} ms | {loaded_s * 1e3:.1f} ms "
         f"| {computed_s / loaded_s:.1f} times as fast | 5 |\n"
         f"| {tokens} tokens at batch {batch} | {off_s * 1e3:.1f} ms | {on_s * 1e3:.1f} ms "

@@ -1,4 +1,8 @@
-"""Names for token sequences. Equal names mean equal pages, so the hash must resist collisions."""
+"""Hashes of token prefixes, which name KV pages in the prefix cache, in storage and in the router's index.
+
+A page's hash covers the previous page's hash and its own tokens, like vLLM's block hash. Equal hashes are
+taken to mean equal KV, so the hash is SHA-256. It is part of the stored format, and must not change.
+"""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -10,16 +14,19 @@ _HASH_BYTES = 32
 
 
 def chain_seed(**identity: str | None) -> bytes:
-    """Starts a chain, from whatever besides its tokens says whose a page is. It is empty if nothing does."""
+    """Returns the value that precedes the first page's hash, from a cache salt and a LoRA adapter.
+
+    Requests with different seeds share no page. The seed is empty if every argument is None.
+    """
     given = sorted((name, value) for name, value in identity.items() if value is not None)
-    # Not the chain's own function, or a chosen salt could equal the hash of somebody's page.
+    # This is not SHA-256, or a client could choose a salt whose seed is the hash of another tenant's page.
     return blake2b(msgspec.msgpack.encode(given), digest_size=32).digest() if given else b""
 
 
 def extend_page_hashes(
     hashes: list[bytes], tokens: Sequence[int], page_size: int, pages: int, seed: bytes = b""
 ) -> None:
-    """Grows `hashes` to cover the first `pages` pages. A page's hash covers all the tokens up to its end."""
+    """Appends to `hashes` until it has one for each of the first `pages` pages of `tokens`."""
     data = array("I", tokens[len(hashes) * page_size : pages * page_size]).tobytes()
     previous, step = hashes[-1] if hashes else seed, 4 * page_size
     for offset in range(0, len(data), step):
@@ -28,23 +35,25 @@ def extend_page_hashes(
 
 
 def page_name(page_hash: bytes, group: int) -> bytes:
-    """Of the page that one group of layers has for those tokens."""
+    """Returns the name of one layer group's page. For group 0 the name is the hash itself."""
     return page_hash + group.to_bytes(2) if group else page_hash
 
 
 def hash_and_group(name: bytes) -> tuple[bytes, int]:
+    """Is the inverse of `page_name`."""
     return name[:_HASH_BYTES], int.from_bytes(name[_HASH_BYTES:])
 
 
 def of_first_group(names: Iterable[bytes]) -> list[bytes]:
-    """Those names are the hashes themselves, and routing knows no others."""
+    """Returns the names of layer group 0, which is the only group that the router's index tracks."""
     return [name for name in names if len(name) == _HASH_BYTES]
 
 
 def page_keys(hashes: Sequence[bytes]) -> bytes:
-    """The first 8 bytes of each. They only guide routing, where a collision is harmless."""
+    """Joins the first 8 bytes of each hash. These only guide routing, where a collision is harmless."""
     return memoryview(b"".join(hashes)).cast("Q")[::4].tobytes()
 
 
 def prompt_hash(tokens: Sequence[int], seed: bytes) -> str:
+    """Returns the hash by which prefill and decode check that they were given the same prompt."""
     return sha256(seed + array("I", tokens).tobytes()).hexdigest()[:32]

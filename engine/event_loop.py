@@ -33,9 +33,9 @@ from ..common.protocol.engine import (
 from ..common.protocol.shared_sampling import SharedSamplingReceiver
 from .core import Engine
 from .handoff import KvConnector
-from .hicache.controller import Tiers
+from .hicache.controller import HiCacheController
 from .intake import OpenRequests
-from .kv_cache.events import CacheFeed
+from .kv_cache.events import KvEventPublisher
 from .pdmux.engine import PdmuxEngine
 from .sampling.grammar import Grammars
 from .scheduler.batch import ScheduledBatch
@@ -88,7 +88,7 @@ class EngineLoop:
         boot_id: str,
         vocab_size: int,
         roster: RoleController | None = None,
-        tiers: Tiers | None = None,
+        tiers: HiCacheController | None = None,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
@@ -105,7 +105,7 @@ class EngineLoop:
         self._unread_events: dict[bytes, int] = {}  # events that the end of this process could still lose
         self._holds_drain: dict[bytes, bool] = {}  # as each client's last ping said
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
-        self._feed = CacheFeed(self._scheduler.pool, self._send, clock)
+        self._feed = KvEventPublisher(self._scheduler.pool, self._send, clock)
         self._settling = Settling(self._scheduler)
         self._made_progress = self._draining = False
         self._next_tick = 0.0
@@ -164,7 +164,7 @@ class EngineLoop:
                     unread = self._unread_events.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread_events[client] = unread - events_read
-                    self._feed.take_ping(client, watch)
+                    self._feed.on_ping(client, watch)
                     spans = self._scheduler.stages.take_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
                 case ResetStats():
@@ -209,7 +209,7 @@ class EngineLoop:
         self._unread_events.pop(client, None)
         self._holds_drain.pop(client, None)
         self._shared_sampling.pop(client, None)
-        self._feed.forget(client)
+        self._feed.unsubscribe(client)
         self._requests.drop(client)
 
     def _status(self, serial: int, flushed: bool = False) -> Status:
@@ -247,7 +247,7 @@ class EngineLoop:
         self._knock(_QUIET_S)
         self._socket.tick()
         self._scheduler.stages.keep_spans_of(self._heard_at)
-        owners: list[KvConnector | Tiers] = [*self._sides.values(), *filter(None, [self._tiers])]
+        owners: list[KvConnector | HiCacheController] = [*self._sides.values(), *filter(None, [self._tiers])]
         for owner in owners:
             owner.tick()
         if self._scheduler.idle:

@@ -1,16 +1,20 @@
-"""Which rank sends which layers and heads to which, and the byte ranges that this takes."""
+"""Maps KV pages between a prefill and a decode worker whose tensor or pipeline parallelism may differ.
+
+`flows_between` decides which prefill rank sends which layers and KV heads to which decode rank, and
+`part_ranges` turns a flow's pages into the byte ranges that a transport writes. No staging buffer is needed.
+"""
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 from ..common.distributed.ranks import Place
-from ..common.kv_layout import KvLayout, overlap
+from ..common.kv_layout import KvLayout, adjacent_runs, overlap
 from .transports.interface import ByteRange
 
 
 class PoolShape(NamedTuple):
-    """How one rank's pool holds its part of the model's pages. Heads are numbered as in the whole model."""
+    """The part of each page that one rank's pool holds. Heads keep their numbers in the whole model."""
 
     layout: KvLayout
     heads: range
@@ -22,10 +26,11 @@ class PoolShape(NamedTuple):
         return cls(layout, whole.heads_of(place.rank, place.ranks), layout.blocks)
 
     def block_around(self, layers: range) -> range:
+        """Returns the block, as this rank holds it, in which `layers` start."""
         return next(block for block in self.blocks if layers.start in block)
 
     def extent(self, layers: range, heads: range) -> tuple[int, int]:
-        """As `KvLayout.extent`. For one head, `layers` may be a part of a block."""
+        """Returns the byte offset and size within a page. For one head, `layers` may be part of a block."""
         block, first = self.block_around(layers), heads.start - self.heads.start
         offset, size = self.layout.extent(block, range(first, first + len(heads)))
         layer_bytes = size // len(block)
@@ -33,12 +38,12 @@ class PoolShape(NamedTuple):
 
 
 def pool_shapes(whole: KvLayout, ranks: int, stages: int) -> list[PoolShape]:
-    """Of a worker, by rank."""
+    """Returns the pool shape of each of a worker's ranks."""
     return [PoolShape.of(whole, Place.of(rank, ranks, stages)) for rank in range(ranks)]
 
 
 class Flow(NamedTuple):
-    """What one rank of prefill writes to one rank of decode."""
+    """The layers and KV heads that one prefill rank (`source`) writes to one decode rank (`target`)."""
 
     source: int
     target: int
@@ -46,12 +51,16 @@ class Flow(NamedTuple):
     heads: range
 
     def parts_of(self, blocks: Sequence[range]) -> list[range]:
+        """Returns the layers that this flow carries of each of `blocks`, leaving out the empty ones."""
         return [part for block in blocks if (part := overlap(block, self.layers))]
 
 
 def flows_between(sources: Sequence[PoolShape], targets: Sequence[PoolShape]) -> list[Flow]:
-    """Every target gets each head of each of its layers once. Sources that hold copies share the work."""
-    holders: dict[range, dict[int, list[int]]] = {}  # by stage and head
+    """Returns flows that give every target each head of each of its layers exactly once.
+
+    If several sources replicate a head, the targets are spread over them.
+    """
+    holders: dict[range, dict[int, list[int]]] = {}  # the source ranks, by a stage's layers and by head
     for rank, shape in enumerate(sources):
         for head in shape.heads:
             holders.setdefault(shape.layout.held_layers, {}).setdefault(head, []).append(rank)
@@ -74,37 +83,31 @@ def part_ranges(
     parts: Sequence[range],
     heads: range,
 ) -> list[ByteRange]:
-    """Some heads of some parts of blocks of each page: one range a page where both ranks hold the same.
+    """Returns the byte ranges that copy `heads` of the layers in `parts` from source pages to target pages.
 
-    A block that the two hold differently, since a stage ends within it, takes a range for each head.
+    Each of `parts` lies within one block. If both ranks hold the same layers and heads, a page takes one
+    range. A block in which a pipeline stage ends is laid out differently on the two, and takes one per head.
     """
-    within: list[ByteRange] = []
+    in_page: list[ByteRange] = []
     for layers in parts:
         alike = ours.block_around(layers) == theirs.block_around(layers) == layers
         for some in [heads] if alike else [range(head, head + 1) for head in heads]:
             (source, size), (target, _) = ours.extent(layers, some), theirs.extent(layers, some)
-            if within and source - within[-1].source == target - within[-1].target == within[-1].size:
-                within[-1] = within[-1]._replace(size=within[-1].size + size)
+            if in_page and source - in_page[-1].source == target - in_page[-1].target == in_page[-1].size:
+                in_page[-1] = in_page[-1]._replace(size=in_page[-1].size + size)
             else:
-                within.append(ByteRange(source, target, size))
+                in_page.append(ByteRange(source, target, size))
     our_bytes, their_bytes = ours.layout.page_bytes, theirs.layout.page_bytes
-    if within[0].size == our_bytes == their_bytes:
+    if in_page[0].size == our_bytes == their_bytes:
         return page_ranges(sources, targets, our_bytes)
     return [
         ByteRange(source * our_bytes + part.source, target * their_bytes + part.target, part.size)
         for source, target in zip(sources, targets, strict=True)
-        for part in within
+        for part in in_page
     ]
 
 
 def page_ranges(sources: Sequence[int], targets: Sequence[int], page_bytes: int) -> list[ByteRange]:
-    """Pages adjacent on both sides merge, as each range has a cost."""
-    starts = [
-        index
-        for index in range(len(sources))
-        if index == 0 or sources[index] - sources[index - 1] != 1 or targets[index] - targets[index - 1] != 1
-    ]
-    return [
-        ByteRange(sources[start] * page_bytes, targets[start] * page_bytes, (end - start) * page_bytes)
-        for start, end in pairwise([*starts, len(sources)])
-    ]
+    """Returns ranges that copy whole pages. Adjacent pages are merged, as each range has a fixed cost."""
+    runs = adjacent_runs(sources, targets)
+    return [ByteRange(source * page_bytes, target * page_bytes, n * page_bytes) for source, target, n in runs]

@@ -21,11 +21,12 @@ from ...common.net.reactor import Reactor
 from ...common.net.tls import client_context
 from ...engine.event_loop import RoleController
 from ...engine.hicache import host_pool
-from ...engine.hicache.commands import AllRanks, follow_orders
-from ...engine.hicache.controller import StoragePlan, Tiers
+from ...engine.hicache.backpressure import StorageConfig
+from ...engine.hicache.commands import CopyBroadcaster, follow_commands
+from ...engine.hicache.controller import HiCacheController
 from ...engine.hicache.copy_worker import CopyWorker
-from ...engine.hicache.storage.base import Rows, StorageIo, Store, pages_in_a_batch
-from ...engine.hicache.storage.file import FileIo, FileStore, PlainIo, Space
+from ...engine.hicache.storage.base import ByteRows, StorageBackend, StorageIo, pages_in_a_batch
+from ...engine.hicache.storage.file import DiskQuota, FileBackend, FileIo, PlainIo
 from ...engine.hicache.storage.nixl import NixlIo
 from ...engine.loader.load import LoadedRank
 from ...engine.scheduler.scheduler import Scheduler
@@ -34,7 +35,7 @@ from ...transfer.transports.rdma import imports
 
 log = logging.getLogger(__name__)
 
-OpenStore = Callable[[Rows], Store]
+OpenStore = Callable[[ByteRows], StorageBackend]
 
 
 class TierWiring:
@@ -51,22 +52,24 @@ class TierWiring:
             log.warning("--hicache-ratio has no effect beside --hicache-size")
 
     def follow(self, loaded: LoadedRank, reactor: Reactor) -> None:
-        follow_orders(self._mover(loaded, reactor).start, self._ranks, reactor)
+        follow_commands(self._mover(loaded, reactor).start, self._ranks, reactor)
 
     def lead(
         self, loaded: LoadedRank, scheduler: Scheduler, reactor: Reactor, roster: RoleController | None
-    ) -> Tiers:
+    ) -> HiCacheController:
         settings, storage = self._settings, None
         if settings.hicache_storage_backend:
             batch_pages = pages_in_a_batch(_largest_layout(loaded))
-            storage = StoragePlan(batch_pages, settings.hicache_storage_prefetch_policy != "wait_complete")
+            storage = StorageConfig(batch_pages, settings.hicache_storage_prefetch_policy != "wait_complete")
 
         def keeps_answers() -> bool:
             decodes = roster is not None and roster.duty.role == "decode"
             return settings.disaggregation_decode_enable_offload_kvcache or not decodes
 
-        start = AllRanks(self._mover(loaded, reactor).start, self._ranks, reactor).start
-        return Tiers(scheduler, _slots(settings, loaded), start, storage, time.monotonic, keeps_answers)
+        start = CopyBroadcaster(self._mover(loaded, reactor).start, self._ranks, reactor).start
+        return HiCacheController(
+            scheduler, _slots(settings, loaded), start, storage, time.monotonic, keeps_answers
+        )
 
     def _mover(self, loaded: LoadedRank, reactor: Reactor) -> CopyWorker:
         kv, place, new_shelf = loaded.kv, loaded.place, None
@@ -82,7 +85,7 @@ class TierWiring:
         return CopyWorker(kv, host, partial(SideStream, kv.device), new_shelf, reactor.post)
 
     def _files(self, device: torch.device) -> OpenStore:
-        open_io: Callable[[Rows], FileIo] = PlainIo
+        open_io: Callable[[ByteRows], FileIo] = PlainIo
         insists = self._settings.hicache_storage_backend == "nixl"
         if insists or imports.is_installed("nixl"):
             cuda = int(str(torch.version.cuda).partition(".")[0]) if device.type == "cuda" else None
@@ -100,7 +103,7 @@ class TierWiring:
             "as plain files" if open_io is PlainIo else "through NIXL",
         )
         limit_bytes = int(1e9 * (self._settings.hicache_storage_size or DEFAULT_STORAGE_GB))
-        return partial(FileStore, self._folder, limit_bytes, open_io)
+        return partial(FileBackend, self._folder, limit_bytes, open_io)
 
 
 def _largest_layout(loaded: LoadedRank) -> KvLayout:
@@ -118,7 +121,7 @@ def _slots(settings: TierSettings, loaded: LoadedRank) -> int:
 def _check_folder(folder: Path) -> None:
     """A disk that is full, or mounted read-only, can still be read."""
     try:
-        Space(folder, 0).open_ledger().close()
+        DiskQuota(folder, 0).open_ledger().close()
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             raise SetupError(f"--hicache-storage-path cannot be used: {error}") from None
@@ -130,7 +133,7 @@ def _open_redis(settings: WorkerSettings) -> OpenStore:
         raise SetupError(
             '--hicache-storage-backend redis needs pip install ".[redis]" in the Twostroke folder'
         )
-    from ...engine.hicache.storage.redis import RedisServer, RedisStore
+    from ...engine.hicache.storage.redis import RedisBackend, RedisServer
 
     url, password = (
         RedisUrl.parse(settings.tiers.hicache_storage_path or ""),
@@ -143,4 +146,4 @@ def _open_redis(settings: WorkerSettings) -> OpenStore:
         server.connect().close()
     except OSError as error:
         log.warning("the page store is out of reach, and pages are computed until it answers: %s", error)
-    return partial(RedisStore, server)
+    return partial(RedisBackend, server)

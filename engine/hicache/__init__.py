@@ -1,1 +1,1 @@
-"""The hierarchical cache, which keeps KV pages in host memory and in storage."""
+"""HiCache, the hierarchical KV cache, which keeps pages in host memory and in storage. See `controller`."""

@@ -1,63 +1,82 @@
-"""The reads or the writes that are under way in a store, and whether it is worth asking for more."""
+"""Limits the commands that are in flight to a storage back end, and notices when the back end is down.
+
+The prefetcher has one `StorageQueue` for its reads, and the offloader has one for its writes and removals.
+"""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from ...common.protocol.engine import EngineStats
-from .commands import CopyCommand, Result, Start
+from .commands import CopyCommand, CopyResult, OnCopied, StartCopy
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 5.0  # for one batch
-PAUSE_S = 2.0  # after an error
+STORAGE_TIMEOUT_S = 5.0  # a command that takes longer marks the back end as down, until that command ends
+RETRY_DELAY_S = 2.0  # an error marks the back end as down for this long
 
 
-class Traffic:
-    """A batch cannot be cancelled, so it keeps its slots until it has ended, however late that is."""
+@dataclass(frozen=True)
+class StorageConfig:
+    batch_pages: int  # the most pages in one command
+    stops_if_slower: bool  # a request stops waiting for its reads once recomputing the pages would be faster
 
-    def __init__(self, start: Start, most: int, stats: EngineStats, clock: Callable[[], float]) -> None:
-        self.open: dict[object, tuple[CopyCommand, float]] = {}  # and when each started; oldest first
-        self._start = start
-        self._most = most
-        self._stats = stats
-        self._clock = clock
-        self._overdue: set[object] = set()
-        self._paused_until = 0.0
-        self._problem = ""
+
+@dataclass(eq=False)
+class _Started:
+    command: CopyCommand
+    started_at: float
+    is_overdue: bool = False
+
+
+@dataclass
+class StorageQueue:
+    """Tracks storage commands. A command cannot be cancelled, so it keeps its slots however late it ends."""
+
+    start_copy: StartCopy
+    max_in_flight: int
+    stats: EngineStats
+    clock: Callable[[], float]
+    _in_flight: list[_Started] = field(default_factory=list)
+    _retry_at: float = 0.0
+    _has_warned: bool = False  # an outage is logged once
+
+    @property
+    def commands(self) -> list[CopyCommand]:
+        return [each.command for each in self._in_flight]
 
     @property
     def is_down(self) -> bool:
-        return bool(self._overdue) or self._clock() < self._paused_until
+        return any(each.is_overdue for each in self._in_flight) or self.clock() < self._retry_at
 
     @property
     def has_room(self) -> bool:
-        return len(self.open) < self._most and not self.is_down
+        return len(self._in_flight) < self.max_in_flight and not self.is_down
 
-    def start(self, order: CopyCommand, done: Callable[[Result], None]) -> None:
-        self.open[name := object()] = order, self._clock()
-        self._start(order, lambda result: done(self._end(name, result)))
+    def start(self, command: CopyCommand, on_copied: OnCopied) -> None:
+        self._in_flight.append(started := _Started(command, self.clock()))
+        self.start_copy(command, partial(self._on_ended, started, on_copied))
 
-    def watch(self) -> None:
-        for name, (order, started_at) in self.open.items():
-            if self._clock() - started_at >= PATIENCE_S and name not in self._overdue:
-                self._overdue.add(name)
-                self._note_fault(order, f"it has not answered for {PATIENCE_S:g} s")
+    def check_timeouts(self) -> None:
+        for each in self._in_flight:
+            if self.clock() - each.started_at >= STORAGE_TIMEOUT_S and not each.is_overdue:
+                each.is_overdue = True
+                self._record_fault(each.command, f"it has not answered for {STORAGE_TIMEOUT_S:g} s")
 
-    def _end(self, name: object, result: Result) -> Result:
-        order, _ = self.open.pop(name)
-        self._overdue.discard(name)
+    def _on_ended(self, started: _Started, on_copied: OnCopied, result: CopyResult) -> None:
+        self._in_flight.remove(started)
         if result.error:
-            self._paused_until = self._clock() + PAUSE_S
-            self._note_fault(order, result.error)
-        elif result.is_damaged:
-            self._note_fault(order, "a page was damaged, and has been removed")
-        elif self._problem and not self.is_down:
-            log.info("the page store can %s again", order.kind)
-            self._problem = ""
-        return result
+            self._retry_at = self.clock() + RETRY_DELAY_S
+        if result.error or result.is_damaged:
+            self._record_fault(started.command, result.error or "a page was damaged, and has been removed")
+        elif self._has_warned and not self.is_down:
+            log.info("the storage back end can %s pages again", started.command.kind)
+            self._has_warned = False
+        on_copied(result)
 
-    def _note_fault(self, order: CopyCommand, problem: str) -> None:
-        self._stats.hicache_storage_faults_total += 1
-        if not self._problem:
-            log.warning("the page store failed to %s: %s", order.kind, problem)
-        self._problem = problem
+    def _record_fault(self, command: CopyCommand, problem: str) -> None:
+        self.stats.hicache_storage_faults_total += 1
+        if not self._has_warned:
+            log.warning("the storage back end failed to %s pages: %s", command.kind, problem)
+        self._has_warned = True

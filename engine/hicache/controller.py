@@ -1,7 +1,10 @@
-"""The tiers as the engine sees them: one more counted owner of pages. It holds no tensors and does no I/O.
+"""The HiCache controller, which extends the prefix cache into host memory and storage.
 
-When a request's turn comes and a tier has more of its prefix than the device, it is set aside while those
-pages enter the prefix cache. It then goes first, and is admitted as any other.
+It runs on rank 0, holds no tensors and does no I/O: it sends commands to each rank's `CopyWorker`. The event
+loop drives it, and the scheduler consults it before admitting a request. If a lower tier has more of that
+request's prefix than the device, the request leaves the waiting queue while `Prefetcher` reads the pages from
+storage and the controller loads them into the device's prefix cache. The request then goes first in the
+queue, and is admitted like any other. `Offloader` copies new pages the other way.
 """
 
 import math
@@ -14,189 +17,192 @@ from itertools import chain
 from ..handoff import SchedulerInterface
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from .backpressure import Traffic
-from .commands import WRITERS, CopyCommand, Result, Start
-from .offload import Writes
-from .prefetch import Reads
+from .backpressure import StorageConfig, StorageQueue
+from .commands import NUM_READERS, NUM_WRITERS, CopyCommand, CopyResult, StartCopy
+from .offload import Offloader
+from .prefetch import Prefetcher
 
-MAX_SET_ASIDE = 16  # the rest keep their places in the queue
-
-
-@dataclass(frozen=True)
-class StoragePlan:
-    batch_pages: int
-    gives_way: bool  # to computing, when that is faster
+MAX_PREFETCHING_REQUESTS = 16  # further requests keep their places in the waiting queue
 
 
 @dataclass(eq=False)
 class _Load:
-    order: CopyCommand
-    hashes: list[bytes]
-    held: list[int]  # the whole prefix, in order: the pages that are filled, and those between them
+    """A copy from host memory to the device, and the requests that wait for it."""
+
+    command: CopyCommand
+    names: list[bytes]  # of the pages that are copied
+    pinned: list[int]  # the whole prefix in order: the pages that are copied, and those already on the device
     requests: list[Request]
 
 
-class Tiers:
+class HiCacheController:
+    """Implements `CacheTiers`. It holds references to the pool's pages while they are being copied.
+
+    Prompts that this worker computes are always offloaded. Generated tokens are offloaded only while
+    `offloads_outputs` returns True, which can change when the worker switches roles.
+    """
+
     def __init__(
         self,
         scheduler: SchedulerInterface,
-        slots: int,
-        start: Start,
-        storage: StoragePlan | None,
+        num_slots: int,
+        start_copy: StartCopy,
+        storage: StorageConfig | None,
         clock: Callable[[], float],
-        keeps_answers: Callable[[], bool] = lambda: True,  # a prompt that is computed here is always kept
+        offloads_outputs: Callable[[], bool] = lambda: True,
     ) -> None:
         self._scheduler = scheduler
         self._pool, self._stats = pool, stats = scheduler.pool, scheduler.stats
-        self._host = host = PagePool(slots)
-        self._start = start
-        self._keeps_answers = keeps_answers
-        self._reads, writing, batch_pages = None, None, 0
+        self._host = host = PagePool(num_slots)
+        self._lookup = scheduler.allocator.prefix_lookup
+        self._start_copy = start_copy
+        self._offloads_outputs = offloads_outputs
+        self._prefetcher, writes, batch_pages = None, None, 0
         if storage:
-            writing, batch_pages = Traffic(start, WRITERS, stats, clock), storage.batch_pages
-            self._reads = Reads(scheduler, host, start, batch_pages, storage.gives_way, clock)
-        self._writes = Writes(pool, host, start, writing, batch_pages, stats, clock)
+            reads, writes = (StorageQueue(start_copy, n, stats, clock) for n in (NUM_READERS, NUM_WRITERS))
+            self._prefetcher, batch_pages = (
+                Prefetcher(scheduler, host, reads, storage, clock),
+                storage.batch_pages,
+            )
+        self._offloader = Offloader(pool, host, start_copy, writes, batch_pages, stats, clock)
         self._loads: list[_Load] = []
-        self._prefixes = scheduler.allocator.prefix_lookup
-        self._questions = self._prefixes.num_storage_rounds
-        self._asked: Counter[Request] = Counter()  # how many of those each request has put to storage
-        self._flushes: list[Callable[[bool], None]] = []
+        self._storage_rounds: Counter[Request] = Counter()  # the rounds of storage lookup that each has had
+        self._on_flushed: list[Callable[[bool], None]] = []
         self._computed_tokens = stats.prompt_tokens_computed_total
         scheduler.attach_tiers(self)
-        scheduler.allocator.on_pages_cached = self._note_published
-        stats.hicache_host_pages_capacity = slots
+        scheduler.allocator.on_pages_cached = self._on_pages_cached
+        stats.hicache_host_pages_capacity = num_slots
 
     @property
     def due_at(self) -> float:
-        """When `turn` has work even if nothing happens."""
-        return min(self._writes.due_at, self._reads.due_at if self._reads else math.inf)
+        """When `turn` must run even if no event has arrived."""
+        return min(self._offloader.due_at, self._prefetcher.due_at if self._prefetcher else math.inf)
 
     @property
     def pending_pages(self) -> int:
-        return self._writes.pending_pages
+        """The pages that have yet to be offloaded, written to storage or removed from it."""
+        return self._offloader.pending_pages
 
     @property
     def is_idle(self) -> bool:
-        """Whether waiting would get no more pages into storage."""
-        storage = self._writes.storage
-        return storage is None or storage.is_down or not self.pending_pages
+        """Whether a draining worker may stop, because waiting would get no more pages into storage."""
+        queue = self._offloader.queue
+        return queue is None or queue.is_down or not self.pending_pages
 
     def detains(self, request: Request, spare_pages: int) -> bool:
-        scheduler, prefixes = self._scheduler, self._prefixes
-        scheduler.allocator.prefix_lookup.hash_pages(request)
-        most = request.reusable_tokens // scheduler.config.page_size
-        cached, held = (
-            prefixes.longest_prefix(request, most, holds) for holds in (self._pool.has, self._holds)
-        )
-        asks_storage = self._reads and held < most and self._asked[request] < self._questions
-        if (asks_storage or held > cached) and scheduler.num_waiting_for_prefetch() >= MAX_SET_ASIDE:
+        """Starts a prefetch or a load if the request can use one. Returns whether the request must wait."""
+        config, lookup = self._scheduler.config, self._lookup
+        lookup.hash_pages(request)
+        max_length = request.reusable_tokens // config.page_size
+        on_device = lookup.longest_prefix(request, max_length, self._pool.has)
+        in_memory = lookup.longest_prefix(request, max_length, self._is_in_memory)
+        has_rounds_left = self._storage_rounds[request] < lookup.num_storage_rounds
+        may_prefetch = self._prefetcher and in_memory < max_length and has_rounds_left
+        is_full = self._scheduler.num_waiting_for_prefetch() >= MAX_PREFETCHING_REQUESTS
+        if may_prefetch and (is_full or self._prefetch(request, max_length)):
             return True
-        if asks_storage and self._look_up(request, most):
-            return True
-        if held > cached:
-            needed_pages = scheduler.config.pages_to_read(len(request.tokens)) + spare_pages
-            return self._load(request, prefixes.names_to_resume(request, held), needed_pages)
+        if in_memory > on_device:
+            needed_pages = config.pages_to_read(len(request.tokens)) + spare_pages
+            return is_full or self._load(request, lookup.names_to_resume(request, in_memory), needed_pages)
         # A prefix that stays on the device must not age out of host memory.
-        self._keep(request, 0, held, scheduler.config.kv_specs.first_pages_to_resume(held))
+        self._offload(request, 0, in_memory, config.kv_specs.first_pages_to_resume(in_memory))
         return False
 
     def note_step(self, duration_s: float) -> None:
         before, self._computed_tokens = self._computed_tokens, self._stats.prompt_tokens_computed_total
-        if self._reads:
-            self._reads.note_step(self._computed_tokens - before, duration_s)
+        if self._prefetcher:
+            self._prefetcher.record_step(self._computed_tokens - before, duration_s)
 
     def discard(self, page_hashes: list[bytes]) -> None:
-        self._writes.discard(page_hashes)
+        self._offloader.discard(page_hashes)
 
     def turn(self) -> None:
-        if self._flushes and not self._writes.copy:
-            self._flush()
-        if self._reads:
-            self._reads.turn()
-        self._writes.turn()
+        """Starts whatever can start. The event loop calls it after any event, and at `due_at`."""
+        if self._on_flushed and not self._offloader.offload:
+            if is_flushed := self._pool.flush():
+                self._offloader.clear()
+            callbacks, self._on_flushed = self._on_flushed, []
+            for callback in callbacks:
+                callback(is_flushed)
+        if self._prefetcher:
+            self._prefetcher.turn()
+        self._offloader.turn()
 
     def tick(self) -> None:
-        self._asked = Counter({request: n for request, n in self._asked.items() if not request.finished})
-        traffics = filter(None, (self._writes.storage, self._reads.traffic if self._reads else None))
-        orders = chain(self._copies(), (order for each in traffics for order, _ in each.open.values()))
-        self._host.audit(chain.from_iterable(order.slots for order in orders))
+        """Forgets finished requests and audits the host slots. The event loop calls it periodically."""
+        self._storage_rounds = Counter({r: n for r, n in self._storage_rounds.items() if not r.finished})
+        reads = self._prefetcher.queue.commands if self._prefetcher else []
+        commands = chain(self._offloader.commands, reads, (load.command for load in self._loads))
+        self._host.audit(slot for command in commands for slot in command.slots)
 
-    def flush(self, done: Callable[[bool], None]) -> None:
-        """Empties the device's cache and host memory, once no page is held only to be copied out."""
-        self._flushes.append(done)
+    def flush(self, on_flushed: Callable[[bool], None]) -> None:
+        """Empties the device's prefix cache and host memory, once the offload in flight has ended.
+
+        `on_flushed` gets False, and nothing is emptied, if some page is still in use then.
+        """
+        self._on_flushed.append(on_flushed)
 
     def owned_pages(self) -> Iterator[int]:
-        return chain(
-            self._writes.copy.pages if self._writes.copy else (), *(load.held for load in self._loads)
-        )
+        """Yields a device page once for each reference that a copy holds, for the audit of the page pool."""
+        offload = self._offloader.offload
+        return chain(offload.pages if offload else (), *(load.pinned for load in self._loads))
 
-    def _copies(self) -> Iterator[CopyCommand]:
-        return filter(None, (self._writes.copy, *(load.order for load in self._loads)))
+    def _is_in_memory(self, name: bytes) -> bool:
+        return self._host.has(name) or self._pool.has(name)
 
-    def _holds(self, page_hash: bytes) -> bool:
-        return self._host.has(page_hash) or self._pool.has(page_hash)
-
-    def _look_up(self, request: Request, most: int) -> bool:
-        while (asked := self._asked[request]) < self._questions:
-            self._asked[request] += 1
-            if self._fetch(request, self._prefixes.names_for_storage(request, most, asked, self._holds)):
+    def _prefetch(self, request: Request, max_length: int) -> bool:
+        """Starts the next round of storage lookup that has pages to read, and returns whether it did."""
+        assert self._prefetcher
+        while (number := self._storage_rounds[request]) < self._lookup.num_storage_rounds:
+            self._storage_rounds[request] += 1
+            names = self._lookup.names_for_storage(request, max_length, number, self._is_in_memory)
+            # With more pages than host memory holds, the end of the prompt would evict its start.
+            names = [name for name in names if not self._pool.has(name)][: self._host.capacity]
+            self._host.touch(names)
+            missing = [name for name in names if not self._host.has(name)]
+            if missing and self._prefetcher.start(request, missing):
                 return True
         return False
 
-    def _fetch(self, request: Request, names: list[bytes]) -> bool:
-        assert self._reads
-        uncached = [name for name in names if not self._pool.has(name)]
-        del uncached[self._host.capacity :]  # or the end of the prompt would evict its start
-        for name in reversed(uncached):
-            self._host.touch(name)
-        wanted = [name for name in uncached if not self._host.has(name)]
-        return bool(wanted) and self._reads.fetch(request, wanted)
-
     def _load(self, request: Request, prefix: list[bytes], needed_pages: int) -> bool:
-        """Only for a request that fits as a whole. One that does not would not be admitted either."""
-        pool = self._pool
-        lacking = [page_hash for page_hash in prefix if pool.find(page_hash) is None]
-        if load := next((load for load in self._loads if lacking[0] in load.hashes), None):
+        """Makes the request wait for a load of its prefix, which it may share with other requests.
+
+        Returns False if the whole request does not fit now, in which case it would not be admitted either.
+        """
+        pool, found = self._pool, [self._pool.find(name) for name in prefix]
+        missing = [name for name, page in zip(prefix, found, strict=True) if page is None]
+        if load := next((load for load in self._loads if missing[0] in load.names), None):
             load.requests.append(request)
         else:
-            present = [page for page in map(pool.find, prefix) if page is not None]
+            present = [page for page in found if page is not None]
             if not pool.has_room(needed_pages, present):
                 return False
             pool.retain(present)
-            order = CopyCommand("load", self._host.match(lacking), pool.allocate(len(lacking)))
-            self._host.retain(order.slots)
-            fresh = iter(order.pages)
-            held = [next(fresh) if page is None else page for page in map(pool.find, prefix)]
-            self._loads.append(load := _Load(order, lacking, held, [request]))
-            self._start(order, partial(self._loaded, load))
+            command = CopyCommand("load", self._host.match(missing), pool.allocate(len(missing)))
+            self._host.retain(command.slots)
+            fresh = iter(command.pages)
+            pinned = [next(fresh) if page is None else page for page in found]
+            self._loads.append(load := _Load(command, missing, pinned, [request]))
+            self._start_copy(command, partial(self._on_loaded, load))
         self._scheduler.wait_for_prefetch(request)
         return True
 
-    def _loaded(self, load: _Load, _: Result) -> None:
+    def _on_loaded(self, load: _Load, _: CopyResult) -> None:
         self._loads.remove(load)
-        for page, page_hash in zip(load.order.pages, load.hashes, strict=True):
-            self._pool.publish(page, page_hash)
-        self._pool.release(load.held)
-        self._host.release(load.order.slots)
-        self._stats.hicache_loaded_pages_total += len(load.hashes)
+        self._pool.add_to_cache(load.command.pages, load.names)
+        self._pool.release(load.pinned)
+        self._host.release(load.command.slots)
+        self._stats.hicache_loaded_pages_total += len(load.names)
         for request in reversed(load.requests):
             self._scheduler.finish_prefetch(request, is_loaded=True)
 
-    def _note_published(self, request: Request, pages: int) -> None:
-        """A request without a row got its pages from another worker, whose part it is to keep them."""
+    def _on_pages_cached(self, request: Request, end: int) -> None:
+        """A request without a row has just been imported. The prefill worker offloads those pages."""
         if request.row >= 0:
-            self._keep(request, request.kv.num_cached_pages, pages, request.kv.num_pages_out_of_window)
+            self._offload(request, request.kv.num_cached_pages, end, request.kv.num_pages_out_of_window)
 
-    def _keep(self, request: Request, first: int, end: int, passed: tuple[int, ...]) -> None:
-        if not self._keeps_answers():
+    def _offload(self, request: Request, first: int, end: int, skipped: tuple[int, ...]) -> None:
+        if not self._offloads_outputs():
             end = min(end, request.output_start // self._scheduler.config.page_size)
         if first < end:
-            self._writes.offer(self._prefixes.names(request, first, end, passed))
-
-    def _flush(self) -> None:
-        if flushed := self._pool.flush():
-            self._host.forget()
-            self._writes.forget()
-        flushes, self._flushes = self._flushes, []
-        for done in flushes:
-            done(flushed)
+            self._offloader.add(self._lookup.names(request, first, end, skipped))

@@ -1,28 +1,36 @@
-"""The host tier's memory: slots that each hold one rank's part of a page, byte for byte."""
+"""Allocates HiCache's host memory, and copies pages between it and the device.
+
+The host pool is a tensor of slots. A slot holds one rank's part of one page, byte for byte.
+"""
 
 import fcntl
 import mmap
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ...common.errors import SetupError
+from ...common.kv_layout import adjacent_runs
 from ..loader.memory_plan import memory_of
 
-_CGROUP_FIGURES = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
-_SPARE_BYTES = 2**28
-_RUN_BYTES = 8 * 2**20  # a step's own small copies share the link, and wait for the copy that is under way
-_pinned: list[Tensor] = []  # never unmapped, or CUDA would take whatever is mapped there next for it
+_CGROUP_STATS = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
+_SPARE_BYTES = 2**28  # left free for everything else
+_MAX_COPY_BYTES = 8 * 2**20  # a step's own small copies share PCIe, and wait behind the copy in progress
+# Pinned pools are never unmapped, because CUDA would treat the next mapping at that address as pinned.
+_pinned: list[Tensor] = []
 
 
 def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
-    """[slots, bytes of a page]. It is all taken now, so that a lack of memory never ends a running worker."""
+    """Returns a [slots, page_bytes] tensor of bytes, which is pinned if the device is a GPU.
+
+    All of it is populated now, so that a lack of memory stops a worker at start-up and never while it serves.
+    """
     size_bytes = slots * page_bytes
-    with open("/proc/meminfo") as turn:  # workers that start together must see what the others have taken
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with open("/proc/meminfo") as lock:  # Workers that start together must see what the others have taken.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if size_bytes > (free := _free_bytes()):
             raise SetupError(
                 f"the host tier needs {size_bytes / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is "
@@ -30,7 +38,7 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
             )
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     host = torch.frombuffer(memory, dtype=torch.uint8).view(slots, page_bytes)
-    if device.type == "cuda":  # torch's own pinned memory would round the size up to a power of two
+    if device.type == "cuda":  # torch's own pinned memory would round the size up to a power of two.
         cudart = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         if code := int(cudart.cudaHostRegister(host.data_ptr(), size_bytes, 0)):
             raise SetupError(
@@ -42,27 +50,18 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
 
 
 def _free_bytes() -> int:
-    """In a container, what its other workers have taken counts against its limit too."""
+    """Returns the free host memory. In a container, other workers' memory counts against the limit too."""
     free, total = memory_of(torch.device("cpu"))
-    figures = "".join(path.read_text() for path in map(Path, _CGROUP_FIGURES) if path.exists())
-    taken = max(map(int, re.findall(r"^(?:anon|total_rss) (\d+)$", figures, re.MULTILINE)), default=0)
+    stats = "".join(path.read_text() for path in map(Path, _CGROUP_STATS) if path.exists())
+    taken = max(map(int, re.findall(r"^(?:anon|total_rss) (\d+)$", stats, re.MULTILINE)), default=0)
     return max(0, min(free, total - taken) - _SPARE_BYTES)
 
 
 def copy_rows(source: Tensor, sources: Sequence[int], target: Tensor, targets: Sequence[int]) -> None:
-    """On a GPU it only queues the copies, which take no processor from the steps."""
-    for first, to, count in _runs(sources, targets, max(1, _RUN_BYTES // source.shape[1])):
-        target[to : to + count].copy_(source[first : first + count], non_blocking=True)
-
-
-def _runs(sources: Sequence[int], targets: Sequence[int], most: int) -> Iterator[tuple[int, int, int]]:
-    """Rows that are adjacent on both sides."""
-    start = 0
-    for end in range(1, len(sources) + 1):
-        if (
-            end == len(sources)
-            or end - start == most
-            or (sources[end] - sources[start], targets[end] - targets[start]) != (end - start, end - start)
-        ):
-            yield sources[start], targets[start], end - start
-            start = end
+    """Copies rows of `source` to rows of `target`. On a GPU this only queues DMA copies, which use no SM."""
+    max_rows = max(1, _MAX_COPY_BYTES // source.shape[1])
+    for start, to, count in adjacent_runs(sources, targets):
+        # A run is split so that no single copy holds the link for long.
+        for at in range(0, count, max_rows):
+            end = min(count, at + max_rows)
+            target[to + at : to + end].copy_(source[start + at : start + end], non_blocking=True)

@@ -1,158 +1,162 @@
-"""Copies new pages to host memory and on to storage, long before they are evicted from either.
+"""Writes new pages through to host memory and on to storage, for the HiCache controller.
 
-A page that only waits for its turn has no owner here. So allocation waits for no backlog, and a page that
-is evicted first is simply not kept.
+Pages are copied soon after they are cached, not when they are evicted. A page that waits in a backlog is not
+pinned, so allocation never waits for a copy, and a page that is evicted before its turn is simply not kept.
 """
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from ...common.protocol.engine import EngineStats
 from ..kv_cache.page_pool import PagePool
-from .backpressure import Traffic
-from .commands import CopyCommand, Result, Start
+from .backpressure import StorageQueue
+from .commands import CopyCommand, CopyResult, StartCopy
 
-GATHER_S = 0.05  # streams fill a page or two in each step, and each copy has a cost of its own
-_MOST_PAGES = 64  # in one copy, which keeps them from being evicted
-_MOST_SHARE = 1 / 8  # of the pool, likewise
-_MOST_REMOVALS = 2**17  # pages that wait to be removed from a store that is down; the oldest are given up
+BATCHING_DELAY_S = 0.05  # a decode step fills only a page or two, and each copy has a fixed cost
+# An offload pins its pages on the device, so it takes at most this many, and this share of the pool.
+_MAX_OFFLOAD_PAGES = 64
+_MAX_OFFLOAD_SHARE = 1 / 8
+_MAX_PENDING_REMOVALS = 2**17  # while storage is down; beyond this the oldest are dropped
 
 
-class Writes:
-    def __init__(
-        self,
-        pool: PagePool,
-        host: PagePool,
-        start: Start,
-        storage: Traffic | None,
-        batch_pages: int,
-        stats: EngineStats,
-        clock: Callable[[], float],
-    ) -> None:
-        self.copy: CopyCommand | None = None  # to host memory; one at a time
-        self.storage = storage
-        self._pool = pool
-        self._host = host
-        self._start = start
-        self._batch_pages = batch_pages
-        self._copy_pages = max(1, min(_MOST_PAGES, int(_MOST_SHARE * pool.capacity)))
-        self._stats = stats
-        self._clock = clock
-        self._uncopied: OrderedDict[bytes, None] = OrderedDict()
-        self._unwritten: OrderedDict[bytes, None] = OrderedDict()
-        self._unremoved: OrderedDict[bytes, None] = OrderedDict()  # discarded, but perhaps still in storage
-        self._discarded_during_copy: set[bytes] = set()
-        self._gathered_at = 0.0
+class _Backlog(OrderedDict[bytes, None]):
+    """The names of the pages that wait for a copy, oldest first and without duplicates."""
+
+    def add(self, names: Iterable[bytes]) -> None:
+        self.update(dict.fromkeys(names))
+
+    def pop_oldest(self, count: int) -> list[bytes]:
+        return [self.popitem(last=False)[0] for _ in range(min(count, len(self)))]
+
+    def pop_cached(self, pool: PagePool, count: int) -> dict[bytes, int]:
+        """Pops names until `count` are found in `pool`, and returns those with their pages."""
+        pages: dict[bytes, int] = {}
+        while self and len(pages) < count:
+            name, _ = self.popitem(last=False)
+            if (page := pool.find(name)) is not None:
+                pages[name] = page
+        return pages
+
+
+@dataclass
+class Offloader:
+    """Copies pages from the device's `pool` to `host`, and from there to storage if there is a `queue`."""
+
+    pool: PagePool
+    host: PagePool
+    start_copy: StartCopy
+    queue: StorageQueue | None
+    batch_pages: int  # the most pages in one storage command
+    stats: EngineStats
+    clock: Callable[[], float]
+    offload: CopyCommand | None = None  # the one copy to host memory that is in flight
+    _to_offload: _Backlog = field(default_factory=_Backlog)
+    _to_write: _Backlog = field(default_factory=_Backlog)
+    _to_remove: _Backlog = field(default_factory=_Backlog)  # discarded, but perhaps still in storage
+    _discarded_during_offload: set[bytes] = field(default_factory=set)
+    _offload_at: float = 0.0
 
     @property
     def due_at(self) -> float:
-        return self._gathered_at if self._uncopied and not self.copy and self._host.available else math.inf
+        """When the batching delay ends, if an offload can start then."""
+        return self._offload_at if self._to_offload and not self.offload and self.host.available else math.inf
+
+    @property
+    def commands(self) -> list[CopyCommand]:
+        """The commands that are in flight."""
+        return ([self.offload] if self.offload else []) + (self.queue.commands if self.queue else [])
 
     @property
     def pending_pages(self) -> int:
-        orders = [order for order, _ in self.storage.open.values()] if self.storage else []
-        moving = sum(len(order.slots or order.hashes) for order in (self.copy, *orders) if order)
-        return len(self._uncopied) + len(self._unwritten) + len(self._unremoved) + moving
+        in_flight = sum(len(command.slots or command.hashes) for command in self.commands)
+        return len(self._to_offload) + len(self._to_write) + len(self._to_remove) + in_flight
 
-    def offer(self, hashes: Sequence[bytes]) -> None:
-        """Pages that the device has. Those that host memory has too only count as used."""
-        if not self._uncopied:
-            self._gathered_at = self._clock() + GATHER_S
-        for page_hash in reversed(hashes):
-            self._host.touch(page_hash)
-        self._uncopied.update((each, None) for each in hashes if self._host.find(each) is None)
-        while len(self._uncopied) > self._pool.capacity:
-            self._uncopied.popitem(last=False)
+    def add(self, names: Sequence[bytes]) -> None:
+        """Queues pages that the device has cached. Those that host memory has too are only marked as used."""
+        if not self._to_offload:
+            self._offload_at = self.clock() + BATCHING_DELAY_S
+        self.host.touch(names)
+        self._to_offload.add(name for name in names if not self.host.has(name))
+        self._to_offload.pop_oldest(len(self._to_offload) - self.pool.capacity)
 
-    def discard(self, hashes: Sequence[bytes]) -> None:
-        """Removes the pages from host memory at once, and from storage after the writes under way."""
-        self._drop_from_host(hashes)
-        if self.copy:
-            self._discarded_during_copy.update(hashes)
-        if self.storage:
-            self._unremoved.update(dict.fromkeys(hashes))
-            while len(self._unremoved) > _MOST_REMOVALS:
-                self._unremoved.popitem(last=False)
+    def discard(self, names: Sequence[bytes]) -> None:
+        """Removes the pages from host memory at once, and from storage after the writes in flight."""
+        self._drop_from_host(names)
+        if self.offload:
+            self._discarded_during_offload.update(names)
+        if self.queue:
+            self._to_remove.add(names)
+            self._to_remove.pop_oldest(len(self._to_remove) - _MAX_PENDING_REMOVALS)
 
-    def forget(self) -> None:
-        self._uncopied.clear()
-        self._unwritten.clear()
+    def clear(self) -> None:
+        """Empties host memory, and drops the copies that have not started. Storage is left as it is."""
+        self.host.clear_cache()
+        self._to_offload.clear()
+        self._to_write.clear()
 
     def turn(self) -> None:
-        if not self.copy and (len(self._uncopied) >= self._copy_pages or self._clock() >= self._gathered_at):
-            self._offload()
-        if storage := self.storage:
-            storage.watch()
-            self._start_removals(storage)
-            if self._unremoved:
-                return
-            while storage.has_room and (slots := _take(self._unwritten, self._host, self._batch_pages)):
-                order = CopyCommand("write", list(slots.values()), hashes=list(slots))
-                self._host.retain(order.slots)
-                storage.start(order, partial(self._written, order))
+        """Starts the copies that are due and have room."""
+        max_pages = max(1, min(_MAX_OFFLOAD_PAGES, int(_MAX_OFFLOAD_SHARE * self.pool.capacity)))
+        if not self.offload and (len(self._to_offload) >= max_pages or self.clock() >= self._offload_at):
+            self._start_offload(min(max_pages, self.host.available))
+        if queue := self.queue:
+            queue.check_timeouts()
+            self._start_removals(queue)
+            if not self._to_remove:
+                self._start_writes(queue)
 
-    def _start_removals(self, storage: Traffic) -> None:
-        """A write under way could put a page back after its removal, so the writes end first."""
-        if not self._unremoved or any(order.kind == "write" for order, _ in storage.open.values()):
-            return
-        while storage.has_room and (count := min(len(self._unremoved), self._batch_pages)):
-            order = CopyCommand(
-                "remove", [], hashes=[self._unremoved.popitem(last=False)[0] for _ in range(count)]
-            )
-            storage.start(order, partial(self._removed, order))
+    def _start_offload(self, max_pages: int) -> None:
+        if pages := self._to_offload.pop_cached(self.pool, max_pages):
+            self.offload = CopyCommand("offload", self.host.allocate(len(pages)), list(pages.values()))
+            self.pool.retain(pages.values())
+            self.start_copy(self.offload, partial(self._on_offloaded, self.offload, list(pages)))
 
-    def _removed(self, order: CopyCommand, result: Result) -> None:
-        self._unremoved.update(dict.fromkeys(order.hashes[result.pages :]))
+    def _on_offloaded(self, command: CopyCommand, names: list[bytes], _: CopyResult) -> None:
+        self.host.add_to_cache(command.slots, names)
+        for name in names:
+            self._to_offload.pop(name, None)  # It may have been queued again during the copy.
+        self.host.release(command.slots)
+        self.pool.release(command.pages)
+        self.stats.hicache_offloaded_pages_total += len(names)
+        self.offload = None
+        if self.queue:
+            backlog = self._to_write
+            backlog.add(names)
+            # When eviction catches up with slow storage, half of the backlog is dropped at once. Dropping
+            # page by page would leave holes in every stored prompt.
+            if len(backlog) > self.host.capacity or not self.host.has(next(iter(backlog))):
+                backlog.pop_oldest((len(backlog) + 1) // 2)
+        self._drop_from_host(self._discarded_during_offload)
+        self._discarded_during_offload.clear()
 
-    def _drop_from_host(self, hashes: Collection[bytes]) -> None:
-        self._host.discard(hashes)
-        for page_hash in hashes:
-            self._uncopied.pop(page_hash, None)
-            self._unwritten.pop(page_hash, None)
+    def _start_writes(self, queue: StorageQueue) -> None:
+        while queue.has_room and (slots := self._to_write.pop_cached(self.host, self.batch_pages)):
+            command = CopyCommand("write", list(slots.values()), hashes=list(slots))
+            self.host.retain(command.slots)
+            queue.start(command, partial(self._on_written, command))
 
-    def _offload(self) -> None:
-        if pages := _take(self._uncopied, self._pool, min(self._copy_pages, self._host.available)):
-            self.copy = order = CopyCommand("offload", self._host.allocate(len(pages)), list(pages.values()))
-            self._pool.retain(order.pages)
-            self._start(order, partial(self._offloaded, order, list(pages)))
+    def _on_written(self, command: CopyCommand, result: CopyResult) -> None:
+        """Pages that failed are retried first, because the later pages of a prompt are useless alone."""
+        self.host.release(command.slots)
+        self.stats.hicache_storage_written_pages_total += result.num_pages
+        for name in reversed(command.hashes[result.num_pages :]):
+            self._to_write[name] = None
+            self._to_write.move_to_end(name, last=False)
 
-    def _offloaded(self, order: CopyCommand, hashes: list[bytes], _: Result) -> None:
-        for slot, page_hash in zip(order.slots, hashes, strict=True):
-            self._host.publish(slot, page_hash)
-            self._uncopied.pop(page_hash, None)  # it may have been offered again meanwhile
-        self._host.release(order.slots)
-        self._pool.release(order.pages)
-        self._stats.hicache_offloaded_pages_total += len(hashes)
-        self.copy = None
-        if self.storage:
-            self._unwritten.update(dict.fromkeys(hashes))
-            self._shed()
-        self._drop_from_host(self._discarded_during_copy)
-        self._discarded_during_copy.clear()
+    def _start_removals(self, queue: StorageQueue) -> None:
+        """Removals wait for the writes in flight, which could otherwise put a removed page back."""
+        while self._to_remove and queue.has_room and all(each.kind != "write" for each in queue.commands):
+            command = CopyCommand("remove", [], hashes=self._to_remove.pop_oldest(self.batch_pages))
+            queue.start(command, partial(self._on_removed, command))
 
-    def _shed(self) -> None:
-        """A store that eviction has caught up with skips far ahead, or every prompt in it would have gaps."""
-        backlog = self._unwritten
-        if len(backlog) > self._host.capacity or self._host.find(next(iter(backlog))) is None:
-            for _ in range((len(backlog) + 1) // 2):
-                backlog.popitem(last=False)
+    def _on_removed(self, command: CopyCommand, result: CopyResult) -> None:
+        self._to_remove.add(command.hashes[result.num_pages :])
 
-    def _written(self, order: CopyCommand, result: Result) -> None:
-        """After a failure its pages go first, since those behind them are of no use without them."""
-        self._host.release(order.slots)
-        self._stats.hicache_storage_written_pages_total += result.pages
-        for page_hash in reversed(order.hashes[result.pages :]):
-            self._unwritten[page_hash] = None
-            self._unwritten.move_to_end(page_hash, last=False)
-
-
-def _take(backlog: OrderedDict[bytes, None], pool: PagePool, most: int) -> dict[bytes, int]:
-    """The oldest that the pool still has, with their places in it."""
-    places: dict[bytes, int] = {}
-    while backlog and len(places) < most:
-        page_hash, _ = backlog.popitem(last=False)
-        if (place := pool.find(page_hash)) is not None:
-            places[page_hash] = place
-    return places
+    def _drop_from_host(self, names: Collection[bytes]) -> None:
+        self.host.discard(names)
+        for name in names:
+            self._to_offload.pop(name, None)
+            self._to_write.pop(name, None)

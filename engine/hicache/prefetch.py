@@ -1,130 +1,130 @@
-"""Brings the pages of waiting requests from storage to host memory, while that beats computing them."""
+"""Reads the prefixes of waiting requests from storage into host memory, for the HiCache controller.
+
+A request waits outside the scheduler's queue while its pages are read. It goes back when they have all
+arrived, when storage lacks one or is down, or when recomputing the rest would be faster than reading it.
+"""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from ..handoff import SchedulerInterface
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from .backpressure import PATIENCE_S, Traffic
-from .commands import READERS, CopyCommand, Result, Start
+from .backpressure import STORAGE_TIMEOUT_S, StorageConfig, StorageQueue
+from .commands import NUM_READERS, CopyCommand, CopyResult
 
-GRACE_S = 0.05  # that a request waits beyond what computing would have taken
-_NO_PAGE = bytes(32)
+GRACE_S = 0.05  # how much longer a request waits for its pages than recomputing them would take
+_PROBE_NAME = bytes(32)  # names no page; reading it shows whether a back end that failed works again
 
 
 @dataclass
-class _Fetch:
-    wanted: deque[bytes]  # in the prompt's order
-    began_at: float
-    moved_at: float
-    pages: int = 0  # that have come
-    is_cut: bool = False  # it wanted more than the store has
+class _Prefetch:
+    missing: deque[bytes]  # the pages that have not reached host memory, in the prompt's order
+    started_at: float
+    progressed_at: float
+    num_arrived: int = 0
+    is_truncated: bool = False  # storage lacked one of its pages, so the rest were dropped from `missing`
 
 
-class Reads:
-    """Requests that want the same pages share the reads."""
+@dataclass
+class Prefetcher:
+    """Runs the prefetches. Requests that need the same pages share the reads."""
 
-    def __init__(
-        self,
-        scheduler: SchedulerInterface,
-        host: PagePool,
-        start: Start,
-        batch_pages: int,
-        gives_way: bool,
-        clock: Callable[[], float],
-    ) -> None:
-        self.traffic = Traffic(start, READERS, scheduler.stats, clock)
-        self.due_at = math.inf  # when a request is next to give up
-        self._scheduler = scheduler
-        self._stats = scheduler.stats
-        self._host = host
-        self._batch_pages = batch_pages
-        self._gives_way = gives_way
-        self._clock = clock
-        self._fetches: dict[Request, _Fetch] = {}
-        self._coming: set[bytes] = set()
-        self._has_failed = False  # until the store answers again, which no request waits to find out
-        self._tokens_squared = self._token_seconds = 0.0
+    scheduler: SchedulerInterface
+    host: PagePool
+    queue: StorageQueue
+    config: StorageConfig
+    clock: Callable[[], float]
+    due_at: float = math.inf  # the earliest time at which a request stops waiting
+    _prefetches: dict[Request, _Prefetch] = field(default_factory=dict)
+    _being_read: set[bytes] = field(default_factory=set)
+    _has_failed: bool = False  # stays set until a probe succeeds, so that no request waits to find out
+    _sum_tokens_squared: float = 0.0
+    _sum_token_seconds: float = 0.0
 
-    def note_step(self, prompt_tokens: int, duration_s: float) -> None:
-        """Least squares, in which the long steps count most, as they show what a token itself costs."""
-        self._tokens_squared += prompt_tokens**2
-        self._token_seconds += prompt_tokens * duration_s
+    def record_step(self, prompt_tokens: int, duration_s: float) -> None:
+        """Fits the prefill time per token by least squares, in which long steps, rightly, weigh the most."""
+        self._sum_tokens_squared += prompt_tokens**2
+        self._sum_token_seconds += prompt_tokens * duration_s
 
-    def fetch(self, request: Request, hashes: list[bytes]) -> bool:
-        """Whether the request has been set aside."""
+    def start(self, request: Request, names: list[bytes]) -> bool:
+        """Starts reading the named pages for the request. Returns False, and does not, if storage is down."""
         if self._is_down:
-            self._stats.hicache_storage_misses_total += 1
+            self.scheduler.stats.hicache_storage_misses_total += 1
             return False
-        self._scheduler.wait_for_prefetch(request)
-        self._fetches[request] = fetch = _Fetch(deque(hashes), self._clock(), self._clock())
-        self._ask(fetch)
-        self.due_at = min(self.due_at, self._deadline(fetch))
+        self.scheduler.wait_for_prefetch(request)
+        self._prefetches[request] = prefetch = _Prefetch(deque(names), self.clock(), self.clock())
+        self._read_ahead(prefetch)
+        self.due_at = min(self.due_at, self._deadline(prefetch))
         return True
 
     def turn(self) -> None:
-        self.traffic.watch()
-        for request, fetch in list(self._fetches.items()):
-            while fetch.wanted and self._host.find(fetch.wanted[0]) is not None:
-                fetch.wanted.popleft()
-                fetch.pages, fetch.moved_at = fetch.pages + 1, self._clock()
+        """Requeues the requests whose prefetch is over, and starts further reads for the others."""
+        stats = self.scheduler.stats
+        self.queue.check_timeouts()
+        for request, prefetch in list(self._prefetches.items()):
+            missing = prefetch.missing
+            while missing and self.host.has(missing[0]):
+                missing.popleft()
+                prefetch.num_arrived, prefetch.progressed_at = prefetch.num_arrived + 1, self.clock()
             if request.finished:
-                del self._fetches[request]
-            elif not fetch.wanted or self._is_down or self._clock() >= self._deadline(fetch):
-                del self._fetches[request]
-                self._stats.hicache_storage_misses_total += bool(fetch.wanted or fetch.is_cut)
-                self._stats.hicache_storage_timeouts_total += bool(fetch.wanted) and not self._is_down
-                self._scheduler.finish_prefetch(request)
-        # Most prompts are new, and should learn so without waiting for another's long read.
-        for fetch in sorted(self._fetches.values(), key=lambda fetch: fetch.pages > 0):
-            self._ask(fetch)
-        self.due_at = min(map(self._deadline, self._fetches.values()), default=math.inf)
-        if self._has_failed and not self.traffic.open:
-            self._read([_NO_PAGE])
+                del self._prefetches[request]
+            elif not missing or self._is_down or self.clock() >= self._deadline(prefetch):
+                del self._prefetches[request]
+                stats.hicache_storage_misses_total += bool(missing or prefetch.is_truncated)
+                stats.hicache_storage_timeouts_total += bool(missing) and not self._is_down
+                self.scheduler.finish_prefetch(request)
+        # Most prompts are not in storage, and should find that out without waiting behind a long read.
+        for prefetch in sorted(self._prefetches.values(), key=lambda each: each.num_arrived > 0):
+            self._read_ahead(prefetch)
+        self.due_at = min(map(self._deadline, self._prefetches.values()), default=math.inf)
+        if self._has_failed and not self.queue.commands:
+            self._read([_PROBE_NAME])
 
     @property
     def _is_down(self) -> bool:
-        return self._has_failed or self.traffic.is_down
+        return self._has_failed or self.queue.is_down
 
-    def _deadline(self, fetch: _Fetch) -> float:
-        """It moves on with each page, so a store that is slower than the model is soon left."""
-        deadline = fetch.moved_at + PATIENCE_S
-        if not (self._gives_way and self._tokens_squared):
+    def _deadline(self, prefetch: _Prefetch) -> float:
+        """Returns when the request stops waiting.
+
+        Each page that has arrived, or can be in flight, earns the time that computing it would take. So a
+        request soon gives up on storage that is slower than the model.
+        """
+        deadline = prefetch.progressed_at + STORAGE_TIMEOUT_S
+        if not (self.config.stops_if_slower and self._sum_tokens_squared):
             return deadline
-        pages = fetch.pages + min(len(fetch.wanted), READERS * self._batch_pages)
-        page_s = self._scheduler.config.page_size * self._token_seconds / self._tokens_squared
-        return min(deadline, fetch.began_at + GRACE_S + pages * page_s)
+        pages = prefetch.num_arrived + min(len(prefetch.missing), NUM_READERS * self.config.batch_pages)
+        page_s = self.scheduler.config.page_size * self._sum_token_seconds / self._sum_tokens_squared
+        return min(deadline, prefetch.started_at + GRACE_S + pages * page_s)
 
-    def _ask(self, fetch: _Fetch) -> None:
-        """One page at first, since each slot that a read takes evicts a page, found or not."""
-        ahead = islice(fetch.wanted, READERS * self._batch_pages if fetch.pages else 1)
-        self._read([each for each in ahead if each not in self._coming and self._host.find(each) is None])
+    def _read_ahead(self, prefetch: _Prefetch) -> None:
+        """Reads only one page at first, because taking a slot evicts a page even if the read misses."""
+        ahead = islice(prefetch.missing, NUM_READERS * self.config.batch_pages if prefetch.num_arrived else 1)
+        self._read([name for name in ahead if name not in self._being_read and not self.host.has(name)])
 
-    def _read(self, hashes: list[bytes]) -> None:
-        """As many of them as there is room for."""
-        while hashes and self.traffic.has_room and self._host.available:
-            count = min(len(hashes), self._batch_pages, self._host.available)
-            order, hashes = (
-                CopyCommand("read", self._host.allocate(count), hashes=hashes[:count]),
-                hashes[count:],
-            )
-            self._coming.update(order.hashes)
-            self.traffic.start(order, partial(self._take, order))
+    def _read(self, names: list[bytes]) -> None:
+        """Starts reading as many of the pages as the queue and host memory have room for."""
+        while names and self.queue.has_room and self.host.available:
+            count = min(len(names), self.config.batch_pages, self.host.available)
+            command = CopyCommand("read", self.host.allocate(count), hashes=names[:count])
+            self._being_read.update(command.hashes)
+            self.queue.start(command, partial(self._on_read, command))
+            names = names[count:]
 
-    def _take(self, order: CopyCommand, result: Result) -> None:
-        self._coming.difference_update(order.hashes)
+    def _on_read(self, command: CopyCommand, result: CopyResult) -> None:
+        self._being_read.difference_update(command.hashes)
         self._has_failed = bool(result.error)
-        for slot, page_hash in zip(order.slots[: result.pages], order.hashes, strict=False):
-            self._host.publish(slot, page_hash)
-        self._host.release(order.slots)
-        self._stats.hicache_storage_read_pages_total += result.pages
-        if result.pages < len(order.hashes):
-            absent = order.hashes[result.pages]
-            for fetch in self._fetches.values():
-                if absent in fetch.wanted:
-                    fetch.wanted, fetch.is_cut = deque(islice(fetch.wanted, fetch.wanted.index(absent))), True
+        self.host.add_to_cache(command.slots[: result.num_pages], command.hashes[: result.num_pages])
+        self.host.release(command.slots)
+        self.scheduler.stats.hicache_storage_read_pages_total += result.num_pages
+        if result.num_pages < len(command.hashes):
+            absent = command.hashes[result.num_pages]
+            for prefetch in self._prefetches.values():
+                if absent in prefetch.missing:
+                    prefetch.missing = deque(islice(prefetch.missing, prefetch.missing.index(absent)))
+                    prefetch.is_truncated = True

@@ -1,1 +1,1 @@
-"""The paged KV cache: its page pool, its prefix cache, and the pages that each request holds."""
+"""The paged KV cache: the layer groups' specs, the page pool with its prefix cache, and the allocator."""

@@ -163,9 +163,7 @@ class KvAllocator:
         if end > first and self._config.prefix_cache:
             self.prefix_lookup.hash_pages(request, end)
             names = self.prefix_lookup.names(request, first, end, kv.num_pages_out_of_window)
-            pages = kv.pages(first * self._num_groups, end * self._num_groups)
-            for page, name in zip(pages, names, strict=True):
-                self._pool.publish(page, name)
+            self._pool.add_to_cache(kv.pages(first * self._num_groups, end * self._num_groups), names)
             if self.on_pages_cached is not None:
                 self.on_pages_cached(request, end)
             kv.num_cached_pages = end

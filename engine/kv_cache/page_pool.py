@@ -1,50 +1,67 @@
-"""Page accounting: who owns each page, and which pages the prefix cache can find again."""
+"""The page pool: reference counts, the free list and the prefix cache, as in vLLM's `BlockPool`.
+
+It deals in page numbers and holds no tensors. The engine has one for the device's KV pool, the draft model
+has its own, and HiCache has one for the slots in host memory.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
+from itertools import takewhile
 
 
 class PageAccountingError(RuntimeError):
-    """A page was freed twice or lost. The pool cannot be trusted any more."""
+    """A page was freed twice or leaked. The pool cannot be trusted any more, so the engine stops."""
 
 
 class PagePool:
-    """Counts the owners of each page. A page without any is free, or else cached and evictable."""
+    """Counts the references to each page. A page without any is either free, or cached and evictable.
+
+    The prefix cache maps a page's name (see `common/page_hashes.py`) to the page, and evicts in LRU order.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.changes: dict[bytes, bool] | None = None  # whether each is cached now; None while nobody asks
-        self._owners = [0] * capacity
-        self._free = list(range(capacity))  # a heap: lowest first keeps a request's pages adjacent
+        # The names that have entered (True) or left (False) the cache. None while no router subscribes.
+        self.changes: dict[bytes, bool] | None = None
+        self._owners = [0] * capacity  # the reference count of each page
+        self._free = list(range(capacity))  # a heap: taking the lowest keeps a request's pages adjacent
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
+        """The number of pages that can be allocated, counting those that would have to be evicted."""
         return len(self._free) + len(self._evictable)
 
     @property
     def held(self) -> int:
+        """The number of pages that have a reference."""
         return self.capacity - self.available
 
+    def has_room(self, num_pages: int, reused: Iterable[int]) -> bool:
+        """Whether a request can get `num_pages` in all, of which the `reused` ones come from the cache."""
+        return num_pages - sum(page not in self._evictable for page in reused) <= self.available
+
     def allocate(self, count: int) -> list[int]:
-        """Pages in ascending order, each with one owner. The caller has checked `available`."""
+        """Returns pages in ascending order, each with one reference. The caller has checked `available`."""
         if count > self.available:
-            raise PageAccountingError(f"{count} pages were asked for, and {self.available} are available")
+            raise PageAccountingError(f"cannot allocate {count} pages, since {self.available} are available")
         pages = sorted(heappop(self._free) if self._free else self._evict() for _ in range(count))
         for page in pages:
             self._owners[page] = 1
         return pages
 
     def retain(self, pages: Iterable[int]) -> None:
+        """Adds a reference to each page."""
         for page in pages:
             self._owners[page] += 1
             self._evictable.pop(page, None)
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix outlives its continuations in the cache
+        """Drops a reference to each page, last first, so that a prefix is evicted after its continuation."""
+        for page in reversed(pages):
             if self._owners[page] == 0:
                 raise PageAccountingError(f"page {page} was freed twice")
             self._owners[page] -= 1
@@ -54,70 +71,52 @@ class PagePool:
                 else:
                     heappush(self._free, page)
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The longest cached prefix. Its pages gain no owner."""
-        pages = []
-        for page_hash in hashes:
-            page = self._page_of.get(page_hash)
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def has(self, name: bytes) -> bool:
+        return name in self._page_of
 
-    def has(self, page_hash: bytes) -> bool:
-        return page_hash in self._page_of
+    def find(self, name: bytes) -> int | None:
+        return self._page_of.get(name)
 
-    def find(self, page_hash: bytes) -> int | None:
-        return self._page_of.get(page_hash)
-
-    def touch(self, page_hash: bytes) -> None:
-        """Counts a page as just used, if it is cached."""
-        if (page := self._page_of.get(page_hash, -1)) in self._evictable:
-            self._evictable.move_to_end(page)
-
-    def has_room(self, num_pages: int, reused: Sequence[int]) -> bool:
-        """Whether a request can get `num_pages` in all, of which the `reused` ones come from the cache."""
-        return num_pages - sum(page not in self._evictable for page in reused) <= self.available
-
-    def publish(self, page: int, page_hash: bytes) -> None:
-        """Lets later requests find a complete page. Of two pages with one hash, the first stays."""
-        if page_hash not in self._page_of:
-            self._page_of[page_hash] = page
-            self._hash_of[page] = page_hash
-            if self.changes is not None:
-                self.changes[page_hash] = True
-
-    def discard(self, hashes: Iterable[bytes]) -> None:
-        """Removes those pages from the cache. A page that is held stays with its owners."""
-        for page_hash in hashes:
-            if (page := self._page_of.pop(page_hash, None)) is None:
-                continue
-            del self._hash_of[page]
-            if self.changes is not None:
-                self.changes[page_hash] = False
-            if page in self._evictable:
-                del self._evictable[page]
-                heappush(self._free, page)
+    def match(self, names: Iterable[bytes]) -> list[int]:
+        """Returns the cached pages up to the first name that is missing. They gain no reference."""
+        return [self._page_of[name] for name in takewhile(self.has, names)]
 
     def cached_hashes(self) -> list[bytes]:
         return list(self._page_of)
 
-    def flush(self) -> bool:
-        """Empties the cache, unless a page is held."""
-        if self.held:
-            return False
-        self.forget()
-        return True
+    def touch(self, names: Sequence[bytes]) -> None:
+        """Marks the cached pages among `names` as just used. As in `release`, the first is evicted last."""
+        for name in reversed(names):
+            if (page := self._page_of.get(name, -1)) in self._evictable:
+                self._evictable.move_to_end(page)
 
-    def forget(self) -> None:
-        """Empties the cache. A page that is held stays its owners'."""
-        if self.changes is not None:
-            self.changes |= dict.fromkeys(self._page_of, False)
-        self._free = sorted([*self._free, *self._evictable])
-        self._evictable, self._page_of, self._hash_of = OrderedDict(), {}, {}
+    def add_to_cache(self, pages: Iterable[int], names: Iterable[bytes]) -> None:
+        """Lets later requests find these full pages. If a name is cached already, its older page stays."""
+        for page, name in zip(pages, names, strict=True):
+            if name not in self._page_of:
+                self._page_of[name], self._hash_of[page] = page, name
+                if self.changes is not None:
+                    self.changes[name] = True
+
+    def discard(self, names: Iterable[bytes]) -> None:
+        """Removes these pages from the cache. A page that has references stays with its holders."""
+        for name in filter(self.has, names):
+            if (page := self._uncache(name)) in self._evictable:
+                del self._evictable[page]
+                heappush(self._free, page)
+
+    def clear_cache(self) -> None:
+        """Discards every cached page."""
+        self.discard(self.cached_hashes())
+
+    def flush(self) -> bool:
+        """Clears the cache unless some page has a reference, and returns whether it did."""
+        if not self.held:
+            self.clear_cache()
+        return not self.held
 
     def audit(self, owned: Iterable[int]) -> None:
-        """Checks the counts against `owned`, which names each page once for each of its owners."""
+        """Checks the reference counts against `owned`, which lists a page once for each reference."""
         expected = Counter(owned)
         if self.held != len(expected) or any(self._owners[page] != n for page, n in expected.items()):
             wrong = [page for page, n in enumerate(self._owners) if n != expected[page]]
@@ -127,7 +126,10 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
-        del self._page_of[page_hash := self._hash_of.pop(page)]
+        return self._uncache(self._hash_of[page])
+
+    def _uncache(self, name: bytes) -> int:
+        del self._hash_of[page := self._page_of.pop(name)]
         if self.changes is not None:
-            self.changes[page_hash] = False
+            self.changes[name] = False
         return page

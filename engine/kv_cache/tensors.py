@@ -1,4 +1,4 @@
-"""The memory of the KV pool."""
+"""Allocates the tensor of the KV pool, and gives the model runner a view of it for each layer."""
 
 import mmap
 
@@ -10,18 +10,18 @@ from ..kernels.interface import FP8
 
 
 def allocate(layout: KvLayout, pages: int, device: torch.device) -> Tensor:
-    """[pages, items of a page], zeroed, as one allocation of its own, which CUDA IPC can share."""
+    """Returns a zeroed [pages, elements of a page] tensor. It is its own allocation, as CUDA IPC needs."""
     dtype = FP8 if layout.is_fp8 else getattr(torch, layout.dtype)
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # or it could be cut from a block that something else also lives in
+        torch.cuda.empty_cache()  # Otherwise the pool could be cut from a block that holds other tensors too.
         return torch.zeros(pages, layout.page_bytes // dtype.itemsize, dtype=dtype, device=device)
-    # Fresh mapped memory reads as zeros, and costs nothing until it is first written.
+    # Anonymous mapped memory reads as zeros, and takes no RAM until it is first written.
     memory = mmap.mmap(-1, pages * layout.page_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(memory, dtype=dtype).view(pages, -1)
 
 
 def layers_of(pool: Tensor, layout: KvLayout) -> list[Tensor]:
-    """A view for each layer: [pages, kv heads, key or value, token, feature]."""
+    """Returns a view of the pool for each layer: [pages, KV heads, key or value, page size, head size]."""
     views: list[Tensor] = []
     for block in layout.blocks:
         start, size = (n // pool.element_size() for n in layout.extent(block, range(layout.kv_heads)))

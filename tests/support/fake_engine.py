@@ -33,7 +33,7 @@ from twostroke.common.protocol.engine import (
     new_boot_id,
 )
 from twostroke.common.protocol.worker_info import WorkerInfo
-from twostroke.engine.kv_cache.events import CacheFeed
+from twostroke.engine.kv_cache.events import KvEventPublisher
 from twostroke.engine.kv_cache.page_pool import PagePool
 
 from .tiny_models import EOS, VOCAB_SIZE
@@ -112,7 +112,7 @@ class FakeEngine:
         self._outbox = queue.SimpleQueue()
         self._to_cache = queue.SimpleQueue()  # only the engine's thread may touch the pool
         self._pool = PagePool(16)
-        self._feed = CacheFeed(self._pool, lambda *news: self._outbox.put(news), time.monotonic)
+        self._feed = KvEventPublisher(self._pool, lambda *news: self._outbox.put(news), time.monotonic)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -175,7 +175,7 @@ class FakeEngine:
                     self._take(client, decode_to_engine(frame))
             while not self._to_cache.empty():
                 for page_hash in self._to_cache.get():
-                    self._pool.publish(*self._pool.allocate(1), page_hash)
+                    self._pool.add_to_cache(self._pool.allocate(1), [page_hash])
                 self._feed.publish(is_busy=False)
             while not self._outbox.empty():
                 client, message = self._outbox.get()
@@ -186,7 +186,7 @@ class FakeEngine:
         match message:
             case Ping(serial, _, watch, holds_drain):
                 self.holds_drain[client] = holds_drain
-                self._feed.take_ping(client, watch)
+                self._feed.on_ping(client, watch)
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 drained = self.draining and not self.live and not any(self.holds_drain.values())
                 status = msgspec.structs.replace(status, draining=self.draining, drained=drained)

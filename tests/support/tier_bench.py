@@ -5,12 +5,13 @@ from collections import defaultdict
 from support.stand_ins import check_events, stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE
-from twostroke.engine.hicache.commands import Result
-from twostroke.engine.hicache.controller import StoragePlan, Tiers
+from twostroke.engine.hicache.backpressure import StorageConfig
+from twostroke.engine.hicache.commands import CopyResult
+from twostroke.engine.hicache.controller import HiCacheController
 from twostroke.engine.request import Request
 
 PROMPT = [token % 50 for token in range(20 * PAGE_SIZE + 1)]
-STORAGE = StoragePlan(batch_pages=2, gives_way=False)
+STORAGE = StorageConfig(batch_pages=2, stops_if_slower=False)
 GARBAGE = [-9] * PAGE_SIZE
 
 
@@ -23,7 +24,7 @@ class Bench:
         self.scheduler, self.stats = self.engine.scheduler, self.engine.scheduler.stats
         self.host, self.events = [GARBAGE] * slots, defaultdict(list)
         plan = None if store is None else plan
-        self.tiers = Tiers(
+        self.tiers = HiCacheController(
             self.scheduler,
             slots,
             lambda *order: self.orders.append(order),
@@ -44,11 +45,11 @@ class Bench:
             for slot in order.slots:
                 self.host[slot] = GARBAGE
         if self.error and order.hashes:
-            return done(Result(0, self.error))
+            return done(CopyResult(0, self.error))
         if order.kind == "remove":
             for page_hash in order.hashes:
                 self.store.pop(page_hash, None)
-            return done(Result(len(order.hashes)))
+            return done(CopyResult(len(order.hashes)))
         for slot, other in zip(order.slots, order.pages or order.hashes, strict=True):
             if order.kind == "offload":
                 self.host[slot] = memory[other].copy()
@@ -61,7 +62,7 @@ class Bench:
             else:
                 break
             moved += 1
-        return done(Result(moved))
+        return done(CopyResult(moved))
 
     def turn(self, duration_s=0.01):
         self.now += duration_s

@@ -1,1 +1,1 @@
-"""The storage tier's record format, and its back ends: files and Redis."""
+"""HiCache's storage tier: the record format, and the back ends for files and Redis."""

@@ -1,4 +1,8 @@
-"""Moves one rank's heads of some pages between host memory and a store, through one buffer of records."""
+"""Moves one rank's KV heads of a batch of pages between host memory and a storage back end.
+
+`CopyWorker` calls `StorageIo`, which packs and checks records (see `format`) in a buffer. A `StorageBackend`
+only moves whole records between that buffer and its files or its server.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import compress, product
@@ -8,45 +12,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.kv_layout import Fingerprint, KvLayout
-from ..commands import Result
+from ..commands import CopyResult
 from .format import RecordFormat, is_intact, key_of, pack, unpack
 
-Rows = NDArray[np.uint8]
+ByteRows = NDArray[np.uint8]  # two-dimensional: a row for each record, or for each slot of host memory
 
 _BATCH_BYTES = 8 * 2**20
-_BATCH_RECORDS = 128  # each is an open file
+_BATCH_RECORDS = 128  # the file back end has a file open for each
 
 
-class Store(Protocol):
-    """One thread's way to a store. The record of a call's n-th key is the n-th of its `Rows`.
+class StorageBackend(Protocol):
+    """One thread's connection to storage, which is opened with a buffer of records.
 
-    Any call may block for ever, or raise `OSError`.
+    The record of a call's n-th key is the n-th row of that buffer. Any call may hang, or raise `OSError`.
     """
 
     def read(self, keys: Sequence[str]) -> list[int]:
-        """The sizes of the records up to the first that is absent. One of the wrong size is not read."""
+        """Reads records up to the first miss, and returns their sizes. One of the wrong size is skipped."""
 
     def refresh(self, keys: Sequence[str]) -> list[bool]:
-        """Says which records exist, and counts those as used."""
+        """Returns which records exist, and marks those as recently used."""
 
     def write(self, keys: Sequence[str]) -> None:
-        """A reader finds all of a record, or nothing."""
+        """Writes each record atomically: a reader finds all of it or nothing."""
 
-    def remove(self, key: str) -> None: ...
+    def remove(self, key: str) -> None:
+        """Deletes the record if it exists."""
 
 
 def pages_in_a_batch(layout: KvLayout) -> int:
-    """Of one rank's layout."""
+    """Returns how many pages one storage command moves, given one rank's layout."""
     return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // layout.kv_heads))
 
 
 class StorageIo:
-    """For one thread at a time."""
+    """Reads, writes and removes pages through one back end. Only one thread may use it at a time."""
 
     def __init__(
-        self, host: Rows, fingerprint: Fingerprint, rank: int, ranks: int, open_store: Callable[[Rows], Store]
+        self,
+        host: ByteRows,
+        fingerprint: Fingerprint,
+        rank: int,
+        ranks: int,
+        open_backend: Callable[[ByteRows], StorageBackend],
     ) -> None:
-        """`rank` is within a stage, and the fingerprint has that stage's layout."""
+        """`rank` and `ranks` count within a pipeline stage, and `fingerprint` has that stage's layout."""
         layout = fingerprint.layout.per_rank(ranks)
         self._host = host
         self._format = RecordFormat(fingerprint)
@@ -56,44 +66,47 @@ class StorageIo:
             for head in range(layout.kv_heads)
         ]
         self._rows = np.empty((pages_in_a_batch(layout) * layout.kv_heads, self._format.size_bytes), np.uint8)
-        self._store = open_store(self._rows)
+        self._backend = open_backend(self._rows)
 
-    def read(self, hashes: Sequence[bytes], slots: Sequence[int]) -> Result:
+    def read(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
+        """Reads the named pages into the slots, up to the first page that is missing or damaged."""
         records = self._records(hashes, slots)
-        sizes = self._store.read([key_of(header) for header, _ in records])
+        sizes = self._backend.read([key_of(header) for header, _ in records])
         for index, (size, row, (header, pieces)) in enumerate(zip(sizes, self._rows, records, strict=False)):
             if size != len(row) or not unpack(row.data, header, pieces):
-                self._store.remove(key_of(header))  # or nobody would write it again
-                return Result(index // len(self._heads), is_damaged=True)
-        return Result(len(sizes) // len(self._heads))
+                self._backend.remove(
+                    key_of(header)
+                )  # so that the page is written again once it is recomputed
+                return CopyResult(index // len(self._heads), is_damaged=True)
+        return CopyResult(len(sizes) // len(self._heads))
 
-    def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> Result:
-        """Writes each record that the store lacks or has in damaged form.
+    def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
+        """Writes each record that storage lacks or has in damaged form.
 
         A read stops at a prompt's first bad page, and the rest of the prompt is computed. Checking the
         stored copies here repairs all of its later pages too.
         """
         records = self._records(hashes, slots)
         intact = self._find_intact([header for header, _ in records])
-        if lacking := [(header, pieces) for header, pieces in records if header not in intact]:
-            for row, (header, pieces) in zip(self._rows, lacking, strict=False):
+        if missing := [(header, pieces) for header, pieces in records if header not in intact]:
+            for row, (header, pieces) in zip(self._rows, missing, strict=False):
                 pack(row.data, header, pieces)
-            self._store.write([key_of(header) for header, _ in lacking])
-        return Result(len(hashes))
+            self._backend.write([key_of(header) for header, _ in missing])
+        return CopyResult(len(hashes))
 
-    def remove(self, hashes: Sequence[bytes]) -> Result:
+    def remove(self, hashes: Sequence[bytes]) -> CopyResult:
         for page_hash, head in product(hashes, self._heads):
-            self._store.remove(key_of(self._format.header(page_hash, head)))
-        return Result(len(hashes))
+            self._backend.remove(key_of(self._format.header(page_hash, head)))
+        return CopyResult(len(hashes))
 
     def _find_intact(self, headers: Sequence[bytes]) -> set[bytes]:
-        """Returns the headers of those records that the store has and that pass their checksums."""
-        exists = self._store.refresh(list(map(key_of, headers)))
+        """Returns the headers of those records that storage has and that pass their checksums."""
+        exists = self._backend.refresh(list(map(key_of, headers)))
         if not (stored := list(compress(headers, exists))):
             return set()
         try:
-            sizes = self._store.read(list(map(key_of, stored)))
-        except OSError:  # a record that cannot be read, as on a bad sector, is replaced too
+            sizes = self._backend.read(list(map(key_of, stored)))
+        except OSError:  # A record that cannot be read, as on a bad sector, is replaced too.
             return set()
         return {
             header
@@ -102,6 +115,7 @@ class StorageIo:
         }
 
     def _records(self, hashes: Sequence[bytes], slots: Sequence[int]) -> list[tuple[bytes, list[memoryview]]]:
+        """Returns the header of each head of each page, with the ranges of host memory that hold its KV."""
         pages = [self._host[slot].data for slot in slots]
         return [
             (self._format.header(page_hash, head), [page[start : start + size] for start, size in extents])

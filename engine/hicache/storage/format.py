@@ -1,6 +1,7 @@
-"""The stored format. A record is one KV head of one page, so workers of any `--tp-size` share it.
+"""The format of stored pages. A record is a header, a checksum and one KV head of one page.
 
-What this writes under a version must never change: later releases read it.
+Storing heads separately lets workers of any `--tp-size` share records. What is written under a version number
+must never change, because later releases read it.
 """
 
 import struct
@@ -15,11 +16,13 @@ from ....common.page_hashes import hash_and_group
 
 VERSION = 1
 _MAGIC = b"TWSTRKKV"
-_HEADER = struct.Struct("<8sIHHQ32s32s")  # magic, version, head, group, bytes of KV, model, page hash
+_HEADER = struct.Struct("<8sIHHQ32s32s")  # magic, version, head, group, bytes of KV, fingerprint, page hash
 _KV_START = _HEADER.size + 16  # after the checksum
 
 
 class RecordFormat:
+    """The size and the headers of one model's records."""
+
     def __init__(self, fingerprint: Fingerprint) -> None:
         self._model = sha256(msgspec.json.encode(fingerprint)).digest()
         self._kv_bytes = fingerprint.layout.page_bytes // fingerprint.layout.kv_heads
@@ -31,11 +34,12 @@ class RecordFormat:
 
 
 def key_of(header: bytes) -> str:
+    """Returns the key under which a back end stores the record."""
     return sha256(header).hexdigest()
 
 
 def pack(record: memoryview, header: bytes, pieces: Sequence[memoryview]) -> None:
-    """`pieces` are where the head lies in its page: one range for each block of layers."""
+    """Fills `record` from `pieces`, the head's ranges in its page, one for each block of layers."""
     record[:_KV_START], start = header + _checksum(header, pieces), _KV_START
     for piece in pieces:
         record[start : start + len(piece)] = piece
@@ -43,7 +47,7 @@ def pack(record: memoryview, header: bytes, pieces: Sequence[memoryview]) -> Non
 
 
 def unpack(record: memoryview, header: bytes, pieces: Sequence[memoryview]) -> bool:
-    """Whether the pieces now hold what the header names. They are checked where they have landed."""
+    """Copies the KV from `record` to `pieces`, and returns whether that copy has the right checksum."""
     start = _KV_START
     for piece in pieces:
         piece[:] = record[start : start + len(piece)]

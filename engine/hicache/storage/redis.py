@@ -1,6 +1,6 @@
-"""A store in a Redis or Valkey server, with a string for each record.
+"""The Redis back end, which stores each record as a string in a Redis or Valkey server.
 
-The server bounds the store, by evicting keys at its `maxmemory`. An `allkeys-*` policy evicts any key. A
+The server bounds the cache, by evicting keys at its `maxmemory`. An `allkeys-*` policy evicts any key. A
 `volatile-*` policy evicts only keys with a TTL, so there the records get one. `noeviction` is refused. The
 policy is read from INFO, since managed servers disable CONFIG, and it is never changed.
 """
@@ -8,6 +8,7 @@ policy is read from INFO, since managed servers disable CONFIG, and it is never 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -19,7 +20,7 @@ from ....common.auth.allowed_peers import AllowedPeers
 from ....common.config.hicache import PASSWORD_VARIABLE, RedisUrl
 from ....common.errors import SetupError
 from ....common.net.address import resolve
-from .base import Rows
+from .base import ByteRows
 
 _PREFIX = "twostroke:"
 _RECORD_KEYS = _PREFIX + "[0-9a-f]" * 64  # as a pattern for SCAN
@@ -28,36 +29,41 @@ _TTL_S = 365 * 24 * 3600  # only makes a record evictable; memory pressure is wh
 _SCAN_INTERVAL_S = 600.0  # between scans for records without a TTL, each of which walks all keys
 
 
+@dataclass
 class RedisServer:
-    def __init__(self, url: RedisUrl, password: str | None, allowed: AllowedPeers, ca_certs: str | None):
-        self._url = url
-        self._password = password
-        self._allowed = allowed
-        self._ca_certs = ca_certs
-        self.evicts_only_keys_with_ttl = False  # as of the last connection
-        self._next_scan_at = 0.0
+    """How to reach the server, and what is known about it. All storage threads of a rank share one."""
+
+    url: RedisUrl
+    password: str | None = field(repr=False)
+    allowed_peers: AllowedPeers
+    ca_certs: str | None
+    evicts_only_keys_with_ttl: bool = False  # as of the last connection
+    _next_scan_at: float = 0.0
 
     def connect(self) -> Any:
-        """Raises `SetupError` for what the operator must change, and `OSError` if it is out of reach."""
-        url = self._url
+        """Returns a client, after checking the server's address and its eviction policy.
+
+        Raises `SetupError` for what the operator must change, and `OSError` if the server is unreachable.
+        """
+        url = self.url
         try:
             ip = resolve(url.host)
         except SetupError as error:
             raise OSError(str(error)) from None
-        if reason := self._allowed.refusal(ip):
+        if reason := self.allowed_peers.refusal(ip):
             raise SetupError(f"--hicache-storage-path cannot be used: {reason}")
         client: Any = redis.Redis(
             url.host if url.has_tls else ip,  # a certificate is checked against the name
             url.port,
             url.database,
             username=url.user,
-            password=self._password,
+            password=self.password,
             ssl=url.has_tls,
-            ssl_ca_certs=self._ca_certs,
+            ssl_ca_certs=self.ca_certs,
             socket_timeout=_TIMEOUT_S,
             socket_connect_timeout=_TIMEOUT_S,
             retry=Retry(NoBackoff(), 0),
-            protocol=2,  # in which a server cannot send its clients elsewhere
+            protocol=2,  # RESP2, in which a server cannot redirect its clients
         )
         server = f"the Redis server at {url.host}, port {url.port},"
         try:
@@ -67,9 +73,9 @@ class RedisServer:
         except redis.exceptions.NoPermissionError:
             raise SetupError(f"{server} must let this user run INFO, which shows its maxmemory") from None
         except redis.RedisError as error:
-            raise _fault(error) from None
+            raise _as_os_error(error) from None
         if not memory.get("maxmemory"):
-            raise SetupError(f"{server} would grow without end; set its maxmemory, with allkeys-lru")
+            raise SetupError(f"{server} has no memory limit; set its maxmemory, with allkeys-lru")
         policy = str(memory.get("maxmemory_policy"))
         if policy == "noeviction":
             raise SetupError(
@@ -99,18 +105,20 @@ class RedisServer:
         self._next_scan_at = time.monotonic() + _SCAN_INTERVAL_S
 
 
-class RedisStore:
-    def __init__(self, server: RedisServer, rows: Rows) -> None:
-        self._server = server
-        self._rows = rows
-        self._client: Any = None
-        self._has_written = False
+@dataclass
+class RedisBackend:
+    """Implements `StorageBackend`. It connects on first use, and again after a failure."""
+
+    server: RedisServer
+    rows: ByteRows
+    _client: Any = None
+    _has_written: bool = False
 
     def read(self, keys: Sequence[str]) -> list[int]:
         with self._connected() as client:
             values = client.mget([_PREFIX + key for key in keys])
         found = list(takewhile(lambda value: value is not None, values))
-        for row, value in zip(self._rows, found, strict=False):
+        for row, value in zip(self.rows, found, strict=False):
             if len(value) == len(row):
                 row.data[:] = value
         return list(map(len, found))
@@ -123,12 +131,12 @@ class RedisStore:
 
     def write(self, keys: Sequence[str]) -> None:
         with self._connected() as client:
-            records = {_PREFIX + key: row.data for key, row in zip(keys, self._rows, strict=False)}
-            if not self._server.evicts_only_keys_with_ttl:
+            records = {_PREFIX + key: row.data for key, row in zip(keys, self.rows, strict=False)}
+            if not self.server.evicts_only_keys_with_ttl:
                 client.mset(records)
                 return
             if not self._has_written:  # the first write, or one after a failure such as a full server
-                self._server.add_missing_ttls(client)
+                self.server.add_missing_ttls(client)
             with client.pipeline(transaction=False) as batch:
                 for key, record in records.items():
                     batch.set(key, record, ex=_TTL_S)
@@ -141,15 +149,15 @@ class RedisStore:
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
-        """After a failure the name is looked up again, and whatever answers there is checked again."""
+        """Yields a client. After a failure, the host name is resolved and the server is checked again."""
         try:
-            self._client = self._client or self._server.connect()
+            self._client = self._client or self.server.connect()
             yield self._client
         except (redis.RedisError, SetupError) as error:
             self._client, self._has_written = None, False
-            raise _fault(error) from None
+            raise _as_os_error(error) from None
 
 
-def _fault(error: Exception) -> OSError:
-    """A server repeats the arguments of a command that it does not know, and AUTH's is the password."""
+def _as_os_error(error: Exception) -> OSError:
+    """Cuts off the arguments that a server echoes for an unknown command, since AUTH's is the password."""
     return OSError(str(error).partition(", with args beginning with")[0])

@@ -9,9 +9,9 @@ from support.tier_bench import PROMPT, Bench
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.handoff import PrefillResult
-from twostroke.engine.hicache.backpressure import PATIENCE_S, PAUSE_S
-from twostroke.engine.hicache.commands import READERS
-from twostroke.engine.hicache.controller import MAX_SET_ASIDE, StoragePlan
+from twostroke.engine.hicache.backpressure import RETRY_DELAY_S, STORAGE_TIMEOUT_S, StorageConfig
+from twostroke.engine.hicache.commands import NUM_READERS
+from twostroke.engine.hicache.controller import MAX_PREFETCHING_REQUESTS
 from twostroke.engine.request import Request
 
 
@@ -28,7 +28,7 @@ def store():
 @pytest.mark.parametrize("seed", range(24))
 def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_back(seed):
     rng = Random(seed)
-    plan = StoragePlan(rng.randint(1, 4), rng.random() < 0.5)
+    plan = StorageConfig(rng.randint(1, 4), rng.random() < 0.5)
     groups = stand_in_specs(rng.randint(1, 2), 2, rng.randint(1, 9)) if seed % 3 == 0 else stand_in_specs()
     slots = rng.choice([3, 20, 90]) * len(groups)
     bench = Bench({} if seed % 4 else None, rng.randint(14, 30), slots, plan, kv_specs=groups)
@@ -48,7 +48,7 @@ def test_whatever_lands_late_or_fails_every_token_is_right_and_every_page_comes_
             del bench.store[rng.choice(list(bench.store))]
         if rng.random() < 0.01:
             bench.tiers.flush(bool)
-        bench.turn(PATIENCE_S if rng.random() < 0.005 else 0.03)
+        bench.turn(STORAGE_TIMEOUT_S if rng.random() < 0.005 else 0.03)
     bench.error = ""
     bench.run()
     for request, prompt, sampling, cancelled in asked:
@@ -98,16 +98,16 @@ def test_others_run_while_one_waits_for_its_pages_and_the_queue_keeps_its_order(
     bench.stuck = {"read"}
     waiting = bench.add(PROMPT)
     assert bench.answer([1, 2]) == 0 and list(bench.scheduler.waiting_for_prefetch) == [waiting]
-    more = [bench.add([token] * 9) for token in range(MAX_SET_ASIDE + 3)]
+    more = [bench.add([token] * 9) for token in range(MAX_PREFETCHING_REQUESTS + 3)]
     bench.turn()
     assert list(bench.scheduler.waiting) == more[-4:]
 
 
 @pytest.mark.parametrize(
-    ("batch_s", "gives_way", "is_whole"), [(0.05, True, True), (1, True, False), (1, False, True)]
+    ("batch_s", "stops_if_slower", "is_whole"), [(0.05, True, True), (1, True, False), (1, False, True)]
 )
-def test_a_store_is_left_when_computing_is_faster(store, batch_s, gives_way, is_whole):
-    bench = Bench(store, plan=StoragePlan(2, gives_way))
+def test_a_store_is_left_when_computing_is_faster(store, batch_s, stops_if_slower, is_whole):
+    bench = Bench(store, plan=StorageConfig(2, stops_if_slower))
     bench.stats.prompt_tokens_computed_total += 100
     bench.tiers.note_step(1.0)  # so the pages that are read at once are worth 0.32 s
     request = bench.add(PROMPT)
@@ -120,7 +120,7 @@ def test_a_store_is_left_when_computing_is_faster(store, batch_s, gives_way, is_
         for _ in range(len(bench.orders)):
             bench.end(0)
         bench.turn(batch_s)
-    assert is_whole or bench.now == pytest.approx(0.05 + READERS * 2 * PAGE_SIZE / 100)
+    assert is_whole or bench.now == pytest.approx(0.05 + NUM_READERS * 2 * PAGE_SIZE / 100)
     bench.run()
     assert (request.cached_tokens, bench.stats.hicache_storage_timeouts_total) == (
         (80, 0) if is_whole else (0, 1)
@@ -130,8 +130,8 @@ def test_a_store_is_left_when_computing_is_faster(store, batch_s, gives_way, is_
 def test_a_hung_store_is_a_miss_and_then_nobody_waits_for_it_until_it_answers(store):
     bench = Bench(store)
     bench.stuck = {"read", "write"}
-    assert bench.answer(PROMPT[:9]) == 0 and PATIENCE_S < bench.now < PATIENCE_S + 0.1
-    assert bench.answer(PROMPT[:41]) == 8 and bench.now < PATIENCE_S + 0.2
+    assert bench.answer(PROMPT[:9]) == 0 and STORAGE_TIMEOUT_S < bench.now < STORAGE_TIMEOUT_S + 0.1
+    assert bench.answer(PROMPT[:41]) == 8 and bench.now < STORAGE_TIMEOUT_S + 0.2
     assert (bench.stats.hicache_storage_misses_total, bench.stats.hicache_storage_faults_total) == (2, 1)
     assert not bench.tiers.is_idle
     bench.run(lambda: bench.tiers.is_idle)  # so a drain ends
@@ -146,8 +146,8 @@ def test_no_request_waits_to_find_out_whether_a_store_that_failed_is_back(store)
     bench.error = "timed out"
     assert bench.answer(PROMPT[:9]) == 0
     bench.stuck = {"read"}
-    bench.run(lambda: bench.now > PAUSE_S + 0.1)
-    assert bench.answer(PROMPT[:41]) == 8 and bench.now < PAUSE_S + 0.3
+    bench.run(lambda: bench.now > RETRY_DELAY_S + 0.1)
+    assert bench.answer(PROMPT[:41]) == 8 and bench.now < RETRY_DELAY_S + 0.3
     bench.error, bench.stuck = "", set()
     bench.run()
     assert bench.answer() == 80
@@ -157,7 +157,7 @@ def test_what_a_full_store_refused_is_written_once_it_has_room():
     bench = Bench({})
     bench.error = "no space"
     bench.answer()
-    bench.run(lambda: bench.now > 2 * PAUSE_S)
+    bench.run(lambda: bench.now > 2 * RETRY_DELAY_S)
     assert not bench.store and bench.stats.hicache_storage_faults_total < 10
     bench.error = ""
     bench.run()

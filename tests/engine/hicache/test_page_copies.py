@@ -48,7 +48,7 @@ def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     with pytest.raises(SetupError, match="lower --hicache-size"):
         host_pool.allocate(2**30, 2**20, torch.device("cpu"))
     (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # of the container's other workers
-    monkeypatch.setattr(host_pool, "_CGROUP_FIGURES", [tmp_path / "memory.stat"])
+    monkeypatch.setattr(host_pool, "_CGROUP_STATS", [tmp_path / "memory.stat"])
     with pytest.raises(SetupError, match=r"0\.0 GB is free"):
         host_pool.allocate(1, 2**20, torch.device("cpu"))
 

@@ -23,11 +23,11 @@ from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.config.hicache import RedisUrl
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import Fingerprint, KvLayout
-from twostroke.engine.hicache.commands import Result
+from twostroke.engine.hicache.commands import CopyResult
 from twostroke.engine.hicache.storage.base import StorageIo
-from twostroke.engine.hicache.storage.file import FileStore, PlainIo, Space
+from twostroke.engine.hicache.storage.file import DiskQuota, FileBackend, PlainIo
 from twostroke.engine.hicache.storage.nixl import NixlIo
-from twostroke.engine.hicache.storage.redis import RedisServer, RedisStore
+from twostroke.engine.hicache.storage.redis import RedisBackend, RedisServer
 from twostroke.transfer.transports.rdma import imports
 
 LAYOUT = KvLayout(layers=5, kv_heads=2, page_size=2, head_size=4, dtype="float32")
@@ -54,13 +54,13 @@ def read(open_store, count=3, rank=0, ranks=1, model=MODEL):
     expected = part_of(pages_of(count), rank, ranks)
     host = np.zeros_like(expected)
     result = StorageIo(host, model, rank, ranks, open_store).read(HASHES[:count], range(count))
-    assert (host == expected)[: result.pages].all()
+    assert (host == expected)[: result.num_pages].all()
     return result
 
 
 def files_in(folder, kind="plain", limit_bytes=2**30):
     open_io = PlainIo if kind == "plain" else partial(NixlIo, imports.load("nixl", None))
-    return partial(FileStore, folder, limit_bytes, open_io)
+    return partial(FileBackend, folder, limit_bytes, open_io)
 
 
 def redis_at(url=f"redis://127.0.0.1:{PORT}/1", password=PASSWORD, allowed=ANY_PEER, ca_certs=None):
@@ -86,7 +86,12 @@ def store(request, tmp_path, namespace):
             )
         return
     with valkey(namespace) as (_, client):
-        yield partial(RedisStore, redis_at(f"redis://127.0.0.1:{PORT}")), client.keys, client.get, client.set
+        yield (
+            partial(RedisBackend, redis_at(f"redis://127.0.0.1:{PORT}")),
+            client.keys,
+            client.get,
+            client.set,
+        )
 
 
 def test_pages_come_back_to_ranks_of_any_size_and_to_no_other_model(store):
@@ -95,13 +100,13 @@ def test_pages_come_back_to_ranks_of_any_size_and_to_no_other_model(store):
         assert (
             StorageIo(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_store)
             .write(HASHES[:3], range(3))
-            .pages
+            .num_pages
             == 3
         )
     assert len(list(records())) == 3 * LAYOUT.kv_heads
     for rank, ranks in (0, 1), (1, 2), (1, 4), (2, 4):
-        assert read(open_store, 5, rank, ranks) == Result(3)
-    assert read(open_store, model=Fingerprint("config", "other weights", LAYOUT)) == Result(0)
+        assert read(open_store, 5, rank, ranks) == CopyResult(3)
+    assert read(open_store, model=Fingerprint("config", "other weights", LAYOUT)) == CopyResult(0)
 
 
 def test_a_damaged_record_is_a_miss_and_is_written_again(store):
@@ -115,9 +120,9 @@ def test_a_damaged_record_is_a_miss_and_is_written_again(store):
     flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in (0, 8, 30, 60, 90, len(good) - 1)]
     for bad in b"", good[:-1], good + b"x", bytes(len(good)), get(min(others)), *flipped:
         put(name, bad)
-        assert read(open_store) == Result(1, is_damaged=True)
-        assert read(open_store) == Result(1)
-        assert write(open_store) == read(open_store) == Result(3)
+        assert read(open_store) == CopyResult(1, is_damaged=True)
+        assert read(open_store) == CopyResult(1)
+        assert write(open_store) == read(open_store) == CopyResult(3)
 
 
 DAMAGES = {
@@ -151,7 +156,7 @@ def test_an_intact_record_is_not_written_again(tmp_path):
 
 def test_a_page_of_format_1_still_opens(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path / "pages")
-    assert read(files_in(tmp_path / "pages"), 1) == Result(1)
+    assert read(files_in(tmp_path / "pages"), 1) == CopyResult(1)
 
 
 def test_writers_keep_one_folder_within_its_limit_and_leave_other_files_alone(tmp_path):
@@ -162,7 +167,7 @@ def test_writers_keep_one_folder_within_its_limit_and_leave_other_files_alone(tm
     def keep_writing(writer):
         for first in range(writer * 60, writer * 60 + 60, 3):
             write(files_in(tmp_path, limit_bytes=limit_bytes), 3, first)
-            with Space(tmp_path, 0).locked():
+            with DiskQuota(tmp_path, 0).locked():
                 assert len(list(tmp_path.glob("*/*.pa*"))) <= 40
 
     for _ in range(2):
@@ -194,9 +199,9 @@ def test_room_is_made_from_what_was_read_least_recently(tmp_path):
 def test_a_writer_that_is_killed_leaves_no_record_no_lock_and_no_lost_space(tmp_path):
     script = f"""
 import os, pathlib, numpy
-from twostroke.engine.tiers.files import FileStore, PlainIo
+from twostroke.engine.hicache.storage.file import FileBackend, PlainIo
 os.replace = lambda *_: os.kill(os.getpid(), 9)
-FileStore(pathlib.Path({str(tmp_path)!r}), 2**20, PlainIo, numpy.ones((1, 99), "u1")).write(["0" * 64])
+FileBackend(pathlib.Path({str(tmp_path)!r}), 2**20, PlainIo, numpy.ones((1, 99), "u1")).write(["0" * 64])
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".part"]
@@ -213,15 +218,15 @@ def test_a_full_disk_refuses_a_write_whole_and_can_still_be_read(tmp_path, names
         write(open_store := files_in(tmp_path, kind))
         with pytest.raises(OSError, match="No space left"):
             write(open_store, 6)
-        assert read(open_store, 6) == Result(3) and not list(tmp_path.glob("*/*.part"))
+        assert read(open_store, 6) == CopyResult(3) and not list(tmp_path.glob("*/*.part"))
 
 
 def test_nixl_goes_on_after_a_failed_batch(tmp_path):
     io = NixlIo(imports.load("nixl", None), rows := pages_of(1))
     with open(tmp_path / "file", "w+b") as file:
         with pytest.raises(OSError, match="nixl failed"):
-            io.read({0: file.fileno()})
-        io.write({0: file.fileno()})
+            io.transfer({0: file.fileno()}, is_write=False)
+        io.transfer({0: file.fileno()}, is_write=True)
         assert file.read() == rows.tobytes()
 
 
@@ -234,10 +239,10 @@ def test_a_redis_server_that_cannot_be_used_says_why(namespace):
             redis_at(allowed=AllowedPeers.parse("127.0.0.2")).connect()
         client.config_set("maxmemory", 0)
         with pytest.raises(OSError, match="set its maxmemory"):
-            write(partial(RedisStore, redis_at()))
+            write(partial(RedisBackend, redis_at()))
         client.config_set("maxmemory", 1)
         with pytest.raises(OSError, match="maxmemory"):
-            write(partial(RedisStore, redis_at()))
+            write(partial(RedisBackend, redis_at()))
 
 
 WITHOUT_CONFIG = ("--rename-command", "CONFIG", "")
@@ -254,7 +259,7 @@ def test_a_full_redis_server_evicts_old_pages_for_new_ones(namespace, policy):
         with contextlib.suppress(redis.OutOfMemoryError):  # as a release that sets no TTL fills it
             for key in old_keys:
                 client.set(key, bytes(RECORD_BYTES))
-        store = RedisStore(redis_at(f"redis://127.0.0.1:{PORT}"), np.ones((1, RECORD_BYTES), np.uint8))
+        store = RedisBackend(redis_at(f"redis://127.0.0.1:{PORT}"), np.ones((1, RECORD_BYTES), np.uint8))
         for number in range(300):
             store.write([f"{number:064x}"])
         assert store.read([f"{299:064x}"]) == [RECORD_BYTES]
@@ -287,7 +292,7 @@ def test_redis_over_tls_needs_a_trusted_certificate(namespace, tmp_path):
     tls = ("--tls-port", PORT + 1, "--tls-cert-file", certificate, "--tls-key-file", key)
     with valkey(namespace, *tls, "--tls-auth-clients", "no"):
         url = f"rediss://default@127.0.0.1:{PORT + 1}/2"
-        open_store = partial(RedisStore, redis_at(url, ca_certs=str(certificate)))
-        assert write(open_store) == read(open_store) == Result(3)
+        open_store = partial(RedisBackend, redis_at(url, ca_certs=str(certificate)))
+        assert write(open_store) == read(open_store) == CopyResult(3)
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             redis_at(url).connect()

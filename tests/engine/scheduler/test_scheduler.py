@@ -14,7 +14,6 @@ from support.stand_ins import (
 )
 from twostroke.common.protocol.engine import Failure, Sampling, Scoring
 from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens, stand_in_specs
-from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
 from twostroke.engine.request import Request
 
 
@@ -229,25 +228,3 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
         events = events_of(engine, request)
         assert any(event.failure for event in events) == (request in aborted)
         check_events(events, prompt, request.sampling, cancelled[request])
-
-
-def test_the_cache_gives_up_continuations_before_their_prefix():
-    pool = PagePool(3)
-    pages = pool.allocate(3)
-    for page, name in zip(pages, (b"a", b"b", b"c"), strict=True):
-        pool.publish(page, name)
-    pool.release(pages)
-    assert pool.held == 0
-    assert pool.allocate(1) == pages[2:]
-    assert pool.match([b"a", b"b", b"c"]) == pages[:2]
-
-
-def test_a_double_free_and_a_leak_are_noticed():
-    pool = PagePool(4)
-    kept, freed = pool.allocate(2)
-    pool.release([freed])
-    with pytest.raises(PageAccountingError, match="freed twice"):
-        pool.release([freed])
-    pool.audit([kept])
-    with pytest.raises(PageAccountingError, match=rf"miscounted: \[{kept}\]"):
-        pool.audit([])

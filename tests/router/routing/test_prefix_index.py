@@ -41,7 +41,7 @@ class Link:
     def __init__(self):
         self.now, self.is_enabled, self.is_cut, self.sent = 0.0, True, False, []
         self.pool, self.random = PagePool(20), Random(0)
-        self.feed = events.CacheFeed(self.pool, self.carry, lambda: self.now)
+        self.feed = events.KvEventPublisher(self.pool, self.carry, lambda: self.now)
         self.cache = PrefixIndex(lambda: self.is_enabled).watch(worker("decode"))
 
     def carry(self, client, news):
@@ -50,12 +50,12 @@ class Link:
             self.cache.take(decode_from_engine(encode(news)))
 
     def ping(self):
-        self.feed.take_ping(b"router", self.cache.watch())
+        self.feed.on_ping(b"router", self.cache.watch())
 
     def compute(self):
         """Pages come, go and come back, from a small stock of hashes."""
         for page in (pages := self.pool.allocate(self.random.randint(1, 8))):
-            self.pool.publish(page, bytes([self.random.randrange(40)]) * 32)
+            self.pool.add_to_cache([page], [bytes([self.random.randrange(40)]) * 32])
         self.pool.release(pages)
 
     @property
@@ -64,12 +64,16 @@ class Link:
 
 
 def test_two_pings_heal_whatever_was_missed(monkeypatch):
-    monkeypatch.setattr(events, "PAGES_A_MESSAGE", 3)
+    monkeypatch.setattr(events, "PAGES_PER_MESSAGE", 3)
     link, healed = Link(), 0
     for _ in range(300):
         for _ in range(4):
             link.is_cut = link.random.random() < 0.2
-            actions = [link.compute] * 4 + [link.pool.flush, link.ping, lambda: link.feed.forget(b"router")]
+            actions = [link.compute] * 4 + [
+                link.pool.flush,
+                link.ping,
+                lambda: link.feed.unsubscribe(b"router"),
+            ]
             link.random.choice(actions)()
             link.feed.publish(is_busy=link.random.random() < 0.5)
         link.is_cut = False
