@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..common.config.server import WorkerSettings
 from ..common.protocol.engine import MAX_PROMPT_LOGPROBS, Export, Failure, Submit, TokenEvent
 from .handoff import KvConnector
-from .request import Request, sampling_of
+from .request import Request, RequestTiming, sampling_of
 from .sampling.grammar import Grammars
 from .scheduler.config import SchedulerConfig
 from .scheduler.scheduler import Scheduler
@@ -40,7 +40,7 @@ def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) 
         submit.priority,
         resumed,
         rid=submit.rid,
-        trace=submit.trace,
+        timing=RequestTiming(submit.trace),
         is_paced=submit.paced,
         hash_seed=submit.hash_seed,
         adapter=submit.adapter,

@@ -1,9 +1,10 @@
 """Decides whether a request or the worker is at fault when the model's output is NaN or infinite.
 
-One prompt can overflow float16 on a healthy worker, and a worker with damaged weights or memory spoils every
-prompt. The guard stops the affected request before its step is committed, so that no page of that step
-enters the prefix cache and no token of it is sent. It then runs known good prompts. If one of them passes,
-the request fails alone. If all fail, the engine stops, and the router moves the request to another worker.
+One prompt can overflow float16 on a healthy worker, while a worker with damaged weights or memory fails every
+prompt. The scheduler calls the guard before it applies a step's results. The guard aborts the affected
+request, so that no page of that step enters the prefix cache and no token of it is sent. It then runs known
+good prompts as probes. If a probe passes, the request fails alone. If all fail, the engine stops, and the
+router moves the request to another worker.
 
 The request's pages are freed without being zeroed. No attention kernel loads a position that its own
 sequence has not written, so NaN in a reused page cannot reach the page's next owner.
@@ -12,62 +13,75 @@ sequence has not written, so NaN in a reused page cannot reach the page's next o
 import logging
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from ..common.errors import SetupError
-from ..common.protocol.engine import Failure, Sampling
-from .request import Request
+from ..common.protocol.engine import EngineStats, Failure, Sampling
+from .request import PrefillCallbacks, Request
 from .sampling.seeding import NO_TOKEN
 from .scheduler.batch import ScheduledBatch
 from .scheduler.output import RowOutput, RunnerOutput
-from .scheduler.queues import Queues
 
 log = logging.getLogger(__name__)
 
-# Proxies and SDKs retry a 5xx and count it against the worker, and no retry can help here.
+# The status is 400 because proxies and SDKs retry a 5xx and count it against the worker. No retry can help.
 NAN_FAILURE = Failure(
     400,
     "the model's output for this request is NaN or infinite, although the worker computes other prompts; "
     "if the model runs in float16, which can overflow, serve it with --dtype bfloat16",
     is_nan=True,
 )
-_HEALTH_CHECK_PROMPT = [0]  # which /health_generate runs too
+_HEALTH_CHECK_PROMPT = [0]  # the prompt of /health_generate
 _SERVED_PROMPT_TOKENS = 8
 
 
+class _Scheduler(Protocol):
+    """What the guard needs of the `Scheduler` that owns it."""
+
+    stats: EngineStats
+
+    def put_first(self, request: Request) -> None: ...
+    def abort(self, request: Request) -> None: ...
+    def finish(self, request: Request) -> None: ...
+    def report_failure(self, request: Request, failure: Failure) -> None: ...
+    def evict_cached_pages(self, request: Request) -> None: ...
+
+
 class NanGuard:
-    def __init__(self, queues: Queues, finish: Callable[[Request], None]) -> None:
-        """`finish` takes a request out of the queues without telling any client."""
-        self.report_failure: Callable[[Request, Failure], None] = queues.report_failure
-        self._queues = queues
-        self._finish = finish
+    """Holds back the failures of aborted requests until a probe has shown that the worker is healthy."""
+
+    def __init__(self, scheduler: _Scheduler) -> None:
+        # The intake replaces this, so that a request's hand-off peer is told too.
+        self.report_failure: Callable[[Request, Failure], None] = scheduler.report_failure
+        self._scheduler = scheduler
         # The start of the first prompt that passed here, in case the model overflows on the health check's.
         self._served_prompt: list[int] | None = None
-        self._probe: Request | None = None  # runs a known good prompt
-        self._untried_prompts: list[list[int]] = []  # which follow if the probe fails
+        self._probe: Request | None = None
+        self._untried_prompts: list[list[int]] = []  # these are probed next if the probe fails
         self._awaiting_this_probe: list[Request] = []
-        self._awaiting_next_probe: list[Request] = []  # these were stopped after the probe was queued
+        self._awaiting_next_probe: list[Request] = []  # these were aborted after the probe was queued
 
-    def check(self, step: ScheduledBatch, outcome: RunnerOutput) -> None:
-        """Stops each request for which the step has a NaN or infinite result. Call it before the commit."""
-        if NO_TOKEN in outcome.tokens or not all(map(_is_finite, outcome.details.values())):
-            tokens = iter(outcome.tokens)
-            for span, request in step.spans():
+    def check(self, batch: ScheduledBatch, output: RunnerOutput) -> None:
+        """Aborts each request for which the step has a NaN or infinite result."""
+        if NO_TOKEN in output.tokens or not all(map(_is_finite, output.details.values())):
+            tokens = iter(output.tokens)
+            for span, request in batch.spans():
                 token = None if span.sampling is None else next(tokens)
-                has_nan = token == NO_TOKEN or not _is_finite(outcome.details.get(span.row) or RowOutput())
+                has_nan = token == NO_TOKEN or not _is_finite(output.details.get(span.row) or RowOutput())
                 if has_nan and request is self._probe:
-                    self._take_failed_probe(request)
+                    self._on_probe_failed(request)
                 elif has_nan and not request.finished:
-                    self._stop(request)
+                    self._abort(request)
         elif self._served_prompt is None:
-            span, request = next(step.spans())
+            span, request = next(batch.spans())
             if not (request.finished or request.adapter or request is self._probe):
                 length = min(span.start + len(span.tokens), _SERVED_PROMPT_TOKENS)
                 self._served_prompt = request.tokens[:length]
 
-    def _stop(self, request: Request) -> None:
-        """The cause may be a damaged page that the request found in a cache, so all of its pages go."""
-        self._queues.evict_cached_pages(request)
-        self._queues.abort(request)
+    def _abort(self, request: Request) -> None:
+        """The cause may be a damaged page from a cache, so all of the request's pages are evicted."""
+        self._scheduler.evict_cached_pages(request)
+        self._scheduler.abort(request)
         self._awaiting_next_probe.append(request)
         if self._probe is None:
             self._start_probing()
@@ -78,12 +92,13 @@ class NanGuard:
         self._queue_probe(_HEALTH_CHECK_PROMPT)
 
     def _queue_probe(self, prompt: list[int]) -> None:
-        self._probe = Request("NaN probe", prompt.copy(), Sampling(1), on_progress=self._take_probe_progress)
-        self._probe.samples.clear()  # so that `abort` cannot end it, as a hand-off short of pages would
-        self._queues.waiting.put_back(self._probe)
+        callbacks = PrefillCallbacks(self._on_probe_progress)
+        self._probe = Request("NaN probe", prompt.copy(), Sampling(1), callbacks=callbacks)
+        self._probe.samples.clear()  # A hand-off that is short of pages must not be able to abort the probe.
+        self._scheduler.put_first(self._probe)
 
-    def _take_failed_probe(self, probe: Request) -> None:
-        self._finish(probe)
+    def _on_probe_failed(self, probe: Request) -> None:
+        self._scheduler.finish(probe)
         if not self._untried_prompts:
             raise SetupError(
                 "the model's logits turned NaN or infinite, even for a known good prompt; check the weights "
@@ -91,16 +106,17 @@ class NanGuard:
             )
         self._queue_probe(self._untried_prompts.pop())
 
-    def _take_probe_progress(self, tokens: list[int], _logprobs: object) -> None:
+    def _on_probe_progress(self, tokens: list[int], _logprobs: object) -> None:
+        """A sampled token means that the probe has passed, so the aborted requests are at fault."""
         if not tokens:
             return
         assert self._probe is not None
-        self._finish(self._probe)
+        self._scheduler.finish(self._probe)
         self._probe, failed, self._awaiting_this_probe = None, self._awaiting_this_probe, []
         for request in failed:
             fields = {"fields": {"request_id": request.rid}} if request.rid else None
             log.warning("a request failed because the model's output for it is NaN or infinite", extra=fields)
-            self._queues.stats.nan_requests_total += 1
+            self._scheduler.stats.nan_requests_total += 1
             self.report_failure(request, NAN_FAILURE)
         if self._awaiting_next_probe:
             self._start_probing()

@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from hashlib import blake2b
 from typing import Protocol, cast
 
@@ -19,6 +20,38 @@ _GREEDY = Sampling(1)
 _serials = itertools.count()
 # The samples of a shorter prompt each copy it, because a plain list is faster in the scheduler's loop.
 MIN_SHARED_PROMPT_TOKENS = 8192
+
+
+class RequestStatus(IntEnum):
+    """Which of the scheduler's queues holds a request. Only the scheduler changes it."""
+
+    NEW = auto()  # in no queue yet; a KV connector may be holding it
+    WAITING_FOR_GRAMMAR = auto()  # its grammar is being compiled
+    WAITING = auto()  # it needs pages and a row; a retracted request returns here
+    WAITING_FOR_PREFETCH = auto()  # the cache tiers are loading its prefix
+    PREFILLED = auto()  # it has its prompt's KV from a hand-off or a fork, and needs a row
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class RequestTiming:
+    """The state that `scheduler/timing.py` keeps for a request's metrics and trace."""
+
+    trace: TraceMark | None = None  # set if the client wants the request's stages as trace spans
+    began_at: float | None = None  # when it entered its first stage
+    stage: Stage | None = None
+
+
+@dataclass(slots=True)
+class PrefillCallbacks:
+    """How the exporter and the NaN guard follow a request's prefill."""
+
+    # Called after each chunk, while the request still holds its pages. The last chunk's call has the first
+    # token of each sample, and their logprobs.
+    on_progress: Callable[[list[int], list[Logprobs]], None] | None = None
+    # Called during a chunk, with the number of tokens and of leading blocks of layers whose KV is written.
+    on_blocks: Callable[[int, int], None] | None = None
 
 
 class Constraint(Protocol):
@@ -88,15 +121,12 @@ class Request:
     priority: int = 0
     resumed: int = 0  # output tokens that were sampled elsewhere, and count as the end of its prompt here
     rid: str = ""
-    trace: TraceMark | None = None
+    timing: RequestTiming = field(default_factory=RequestTiming)
     is_paced: bool = False  # its prompt keeps within the gap target
     hash_seed: bytes = b""  # of its page hashes
     adapter: str | None = None  # the digest of its LoRA adapter
     constraint: Constraint | None = None
-    # Called after each of its steps, while it still holds its pages, with the sampled tokens and logprobs.
-    on_progress: Callable[[list[int], list[Logprobs]], None] | None = None
-    # Called during a step, with the tokens and the leading blocks of layers for which there is KV by now.
-    on_blocks: Callable[[int, int], None] | None = None
+    callbacks: PrefillCallbacks = field(default_factory=PrefillCallbacks)
 
     serial: int = field(init=False, default_factory=_serials.__next__)  # lower for one that came earlier
     prompt_length: int = field(init=False)
@@ -119,9 +149,7 @@ class Request:
     cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
     had_mask: bool = False  # in time for its last choice
     speculation: RequestSpecState = field(default_factory=RequestSpecState)
-    finished: bool = False
-    stage: Stage | None = None
-    began_at: float | None = None  # when it entered its first stage
+    status: RequestStatus = RequestStatus.NEW
 
     def __post_init__(self) -> None:
         asked = self.sampling
@@ -135,6 +163,10 @@ class Request:
         self.draw = replace(asked, stop_token_ids=frozenset()) if self.plain else _GREEDY
         if asked.scoring and asked.scoring.prompt_from:
             self.next_scored, self.prompt_logprobs = min(asked.scoring.prompt_from, len(self.tokens)), []
+
+    @property
+    def finished(self) -> bool:
+        return self.status is RequestStatus.FINISHED
 
     @property
     def will_decode_next(self) -> bool:
@@ -168,7 +200,7 @@ class Request:
         tokens = cast(list[int], SampleTokens(self.tokens)) if is_long else self.tokens.copy()
         fork = Request(self.request_id, tokens, sampling, self.client, self.attempt, sample=sample)
         fork.samples, self.samples[sample] = self.samples, fork
-        fork.rid, fork.trace, fork.began_at = self.rid, self.trace, self.began_at
+        fork.rid, fork.timing = self.rid, RequestTiming(self.timing.trace, self.timing.began_at)
         fork.hash_seed, fork.adapter = self.hash_seed, self.adapter
         fork.cached_tokens, fork.next_scored = self.cached_tokens, self.prompt_length
         fork.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None

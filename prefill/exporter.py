@@ -95,7 +95,7 @@ class Exporter:
         self._by_request[request] = export
         self._accounting.exports[request] = None
         self._scheduler.stages.enter(request, "reservation")
-        request.on_progress = partial(self._progress, export)
+        request.callbacks.on_progress = partial(self._progress, export)
         export.prompt_hash = prompt_hash(request.tokens, request.hash_seed)
         self._meet(export, Event.REQUEST)
         if export.state is State.AWAITING_RESERVE:  # there is time now, and none once it has come
@@ -317,7 +317,7 @@ class Exporter:
             settled=partial(self._write_settled, export),
         )
         if export.shipment.is_slow:
-            export.request.on_blocks = partial(self._blocks_done, export)
+            export.request.callbacks.on_blocks = partial(self._blocks_done, export)
         self._starting.append(export)
 
     def _bury(self, export: _Export) -> None:
@@ -326,7 +326,7 @@ class Exporter:
         if export.request is not None:
             self._by_request.pop(export.request, None)
             self._accounting.exports.pop(export.request, None)
-            export.request.on_progress = export.request.on_blocks = None
+            export.request.callbacks.on_progress = export.request.callbacks.on_blocks = None
         self._tombstones[export.room] = export.failure
         if len(self._tombstones) > MAX_TOMBSTONES:
             self._tombstones.popitem(last=False)

@@ -42,7 +42,7 @@ class ScheduledBatch:
         plan.spans.append(TokenSpan(request.row, start, tokens, request.draw if samples else None))
         if request.adapter is not None:
             plan.adapters[request.row] = request.adapter
-        if request.on_blocks is not None:
+        if request.callbacks.on_blocks is not None:
             plan.marks_blocks = True
         request.num_scheduled_tokens = end
         request.num_pending_outputs += samples

@@ -1,27 +1,39 @@
-"""Decides what each step computes. Holds no tensors and does no I/O.
+"""Decides what each step computes, and applies the step's results. It holds no tensors and does no I/O.
 
-There are no phases here. A request knows some tokens and has KV for fewer, and a step closes the gap:
-by one token when it decodes, by a chunk when it reads a prompt or recovers from a retraction.
+`Engine` calls `schedule` for the next batch while the previous batch still runs, and `update_from_output`
+when a batch has ended. As in vLLM's V1 scheduler, prefill and decode are not separate phases. A request knows
+some tokens and has KV for fewer, and each step computes some of the rest: one token for a decode, or a chunk
+for a prefill or for the recomputation after a retraction (vLLM's preemption).
+
+`RequestStatus` says which queue holds a request. A running request owns KV pages and a *row*, its index in
+the device's per-request tensors. Both are freed only when no batch in flight contains the request.
 """
 
 import time
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from itertools import chain
 
-from ...common.protocol.engine import EngineStats, Logprobs, TokenEvent, pack_logprobs
-from ..handoff import PrefillResult
+from ...common.protocol.engine import EngineStats, Failure, Logprobs, TokenEvent, pack_logprobs
+from ..handoff import CacheTiers, PrefillResult
+from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
 from ..nan_guard import NanGuard
-from ..request import Request
+from ..request import Request, RequestStatus
+from ..request_queue import RequestQueue
 from ..speculation.speculator import AcceptedToken, Speculator
 from .batch import BatchKind, ScheduledBatch
 from .config import TOKENS_BESIDE_STREAMS, SchedulerConfig
 from .output import RowOutput, RunnerOutput
 from .prefill_budget import PrefillBudget
-from .queues import Queues
+from .timing import Stages
+
+_FINISHED = RequestStatus.FINISHED  # the per-token loop reads a global faster than an enum member
 
 
-class Scheduler(Queues):
+class Scheduler:
+    """`SchedulerInterface` in engine/handoff.py describes the methods that the KV connectors call."""
+
     def __init__(
         self,
         config: SchedulerConfig,
@@ -29,32 +41,46 @@ class Scheduler(Queues):
         stats: EngineStats,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(config, pool, stats, clock)
+        self.config = config
+        self.pool = pool
+        self.allocator = KvAllocator(config, pool)
+        self.stats = stats
+        self.stages = Stages(stats, clock)
         self.pace = PrefillBudget(config.gap_target_s)
         self.speculator: Speculator | None = None
-        self.nan_guard = NanGuard(self, self._finish)
+        self.nan_guard = NanGuard(self)
+        self.outbox: list[tuple[Request, TokenEvent]] = []  # events that the event loop has yet to send
+        self.waiting: RequestQueue[Request] = RequestQueue()
+        # The other queues are dictionaries used as ordered sets, with the oldest request first.
+        self.waiting_for_grammar: dict[Request, None] = {}
+        self.waiting_for_prefetch: dict[Request, None] = {}
+        self.prefilled: dict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}
+        self._queues = {
+            RequestStatus.WAITING_FOR_GRAMMAR: self.waiting_for_grammar,
+            RequestStatus.WAITING_FOR_PREFETCH: self.waiting_for_prefetch,
+            RequestStatus.PREFILLED: self.prefilled,
+            RequestStatus.RUNNING: self.running,
+        }
+        self._tiers: CacheTiers | None = None
+        self._blocked_import: Request | None = None  # waits in the importer, for the same rows and pages
+        self._free_rows = list(reversed(range(config.max_running)))
+        self._in_flight: deque[ScheduledBatch] = deque()
 
-    def add_prefilled(self, request: Request, result: PrefillResult) -> None:
-        """Takes a request whose claimed pages were filled elsewhere, with the tokens chosen there."""
-        self.allocator.attach_pages(request)
-        request.cached_tokens = result.cached_tokens
-        if request.prompt_logprobs is not None:
-            request.prompt_logprobs = list(result.prompt_logprobs)
-        request.num_computed_tokens = request.num_scheduled_tokens = request.next_scored = (
-            request.prompt_length
-        )
-        self.allocator.cache_full_pages(request)
-        self.prefilled.append(request)
-        self.stages.enter(request, "queue")
-        self._deliver(request, RowOutput(result.first_tokens, list(result.logprobs)))
+    @property
+    def idle(self) -> bool:
+        return not (self._in_flight or self.waiting or any(self._queues.values()))
+
+    @property
+    def steps_in_flight(self) -> tuple[ScheduledBatch, ...]:
+        return tuple(self._in_flight)
 
     def schedule(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
         """The next step: every decoding request, then prompt chunks, oldest first."""
         for request in [request for request in self.waiting_for_grammar if not request.awaits_mask]:
-            del self.waiting_for_grammar[request]
             self.add(request)
         if self.prefilled and self._free_rows:
-            self._start_arrived()
+            self._start_prefilled()
         if not self._make_room_to_decode():
             return None
         step, reading, streams = ScheduledBatch(self.allocator, work), [], []
@@ -89,8 +115,8 @@ class Scheduler(Queues):
     def note_blocks(self, step: ScheduledBatch, blocks: int) -> None:
         """The step has written the KV of this many blocks of layers."""
         for span, request in step.spans():
-            if request.on_blocks is not None and not request.finished:
-                request.on_blocks(span.start + len(span.tokens), blocks)
+            if request.callbacks.on_blocks is not None and not request.finished:
+                request.callbacks.on_blocks(span.start + len(span.tokens), blocks)
 
     def update_from_output(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
         """Takes the result of the oldest step in flight on its lane."""
@@ -123,8 +149,8 @@ class Scheduler(Queues):
                 self.stats.prompt_tokens_computed_total += prompt_end - span.start
                 if prompt_end == request.prompt_length < request.max_length - 1 and not request.will_fork:
                     self.stages.enter(request, "decode")
-            if request.finished:
-                self._release(request)
+            if request.status is _FINISHED:
+                self._free(request)
             elif not request.plain:
                 detail = outcome.details.get(span.row) or RowOutput()
                 if token is not None:
@@ -133,7 +159,7 @@ class Scheduler(Queues):
                         not detail.tokens
                     )  # it missed its choice: see `ScheduledBatch.choices`
                 self._progress(request, detail)
-            elif token is None or request.on_progress is not None:
+            elif token is None or request.callbacks.on_progress is not None:
                 self._progress(request, RowOutput([] if token is None else [token]))
             else:
                 if request.num_computed_tokens // size > request.kv.num_cached_pages:
@@ -164,7 +190,7 @@ class Scheduler(Queues):
         budget, spent, has_streams, is_paced = self.config.chunk_tokens, 0, bool(step.requests), False
         if step.work is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
             budget = min(budget, TOKENS_BESIDE_STREAMS)
-        for request in chain(reading, self._admitted()):
+        for request in chain(reading, self._admit_waiting()):
             if request.is_paced and has_streams:
                 budget, is_paced = min(budget, self.pace.tokens), True
             count = len(request.tokens) - request.num_scheduled_tokens
@@ -190,8 +216,8 @@ class Scheduler(Queues):
     def _progress(self, request: Request, detail: RowOutput) -> None:
         self.allocator.cache_full_pages(request)
         self._gather_scores(request, detail)
-        if request.on_progress is not None:
-            request.on_progress(detail.tokens, detail.logprobs)
+        if request.callbacks.on_progress is not None:
+            request.callbacks.on_progress(detail.tokens, detail.logprobs)
         if detail.embedding is not None:
             event = TokenEvent(
                 request.request_id, request.attempt, 0, None, "stop", request.cached_tokens or 0
@@ -218,14 +244,204 @@ class Scheduler(Queues):
             self._append(fork, detail.tokens[sample], logprobs[sample])
             if not fork.finished:
                 self.allocator.fork(request, fork, is_first)
-                fork.num_computed_tokens = fork.num_scheduled_tokens = request.prompt_length
-                self.prefilled.append(fork)
-                self.stages.enter(fork, "queue")
+                self._queue_prefilled(fork)
                 is_first = False
-        self._finish(request)
+        self.finish(request)
 
     def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
         event = request.append(token, logprobs)
         self.outbox.append((request, event))
         if event.finish is not None:
             self.end_sample(request, request.sample)
+
+    def _admit_waiting(self) -> Iterator[Request]:
+        """Starts and yields waiting requests in order, for as long as they fit and the caller iterates."""
+        if not (self.waiting and self._free_rows):
+            return
+        spare_pages = sum(map(self.allocator.num_growth_pages, self.running))
+        while self._free_rows and (request := self.waiting.first()):
+            if self._blocked_import and self.precedes_waiting(self._blocked_import):
+                return
+            if self._tiers is not None and self._tiers.detains(request, spare_pages):
+                if request.status is RequestStatus.WAITING_FOR_PREFETCH:
+                    continue
+                return
+            cached_pages = self.allocator.allocate_prompt(request, request.reusable_tokens, spare_pages)
+            if cached_pages is None:
+                return
+            request.num_computed_tokens = request.num_scheduled_tokens = cached_pages * self.config.page_size
+            if request.cached_tokens is None:
+                request.cached_tokens = request.num_computed_tokens
+                self.stats.prompt_tokens_cached_total += request.cached_tokens
+            self.waiting.serve(request)
+            self._start(request)
+            spare_pages += self.allocator.num_growth_pages(request)
+            yield request
+
+    def _start_prefilled(self) -> None:
+        """Gives rows to prefilled requests.
+
+        No pages were reserved for the samples after sample 0, so those wait for room as new requests do.
+        """
+        growth_pages, spare_pages = self.allocator.num_growth_pages, None
+        while self.prefilled and self._free_rows:
+            request = next(iter(self.prefilled))
+            if request.sample and self.running:
+                spare_pages = sum(map(growth_pages, self.running)) if spare_pages is None else spare_pages
+                if spare_pages >= self.pool.available:
+                    return
+            self._start(request)
+            if spare_pages is not None:
+                spare_pages += growth_pages(request)
+
+    def _start(self, request: Request) -> None:
+        request.row = self._free_rows.pop()
+        request.tokens_in_row = 0
+        self._move(request, RequestStatus.RUNNING)
+        is_prefill = request.num_scheduled_tokens < request.prompt_length
+        self.stages.enter(request, "prefill" if is_prefill else "decode")
+
+    def _make_room_to_decode(self) -> bool:
+        """Retracts the newest requests until the rest have pages for a step.
+
+        Returns False if the caller must first wait for the batches in flight. Their results may free pages,
+        and their requests cannot be retracted.
+        """
+        while (available := self.pool.available // len(self.config.kv_specs)) < len(self.running):
+            if available >= sum(
+                r.kv.num_allocated_tokens <= r.num_scheduled_tokens < r.max_length - 1
+                or r.kv.borrows_last_page
+                for r in self.running
+            ):
+                break
+            if self._in_flight:
+                return False
+            # Prefilled requests that have not started must not starve the last running request of pages.
+            victims = self.prefilled if len(self.running) == 1 and self.prefilled else self.running
+            request = next(reversed(victims))
+            self._free(request)
+            request.num_computed_tokens = request.num_scheduled_tokens = 0
+            self.put_first(request)
+            self.stages.enter(request, "queue")
+            self.stats.num_retractions_total += 1
+        return True
+
+    # Adding and ending requests.
+
+    def add(self, request: Request) -> None:
+        """Queues a request for prefill. While its grammar compiles it waits apart, and blocks no other."""
+        self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
+        if request.awaits_mask:
+            self._move(request, RequestStatus.WAITING_FOR_GRAMMAR)
+        else:
+            self._move(request, RequestStatus.WAITING)
+            self.waiting.add(request, request.priority, is_retried=request.attempt > 0)
+
+    def add_prefilled(self, request: Request, result: PrefillResult) -> None:
+        self.allocator.attach_pages(request)
+        request.cached_tokens, request.next_scored = result.cached_tokens, request.prompt_length
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs = list(result.prompt_logprobs)
+        self._queue_prefilled(request)
+        self.allocator.cache_full_pages(request)
+        self._deliver(request, RowOutput(result.first_tokens, list(result.logprobs)))
+
+    def put_first(self, request: Request) -> None:
+        """Puts a request that holds no pages at the head of the waiting queue."""
+        self._move(request, RequestStatus.WAITING)
+        self.waiting.put_back(request)
+
+    def abort(self, request: Request, failure: Failure | None = None) -> None:
+        if failure is not None and request.samples:
+            self.report_failure(request, failure)
+        for sample in list(request.samples):
+            self.end_sample(request, sample)
+
+    def report_failure(self, request: Request, failure: Failure) -> None:
+        """Tells the request's client of the failure. The caller ends the request."""
+        position = len(request.tokens) - request.output_start
+        event = TokenEvent(request.request_id, request.attempt, position, None, failure=failure)
+        self.outbox.append((request, event))
+
+    def end_sample(self, request: Request, sample: int) -> None:
+        """Ends one sample. A prompt that has not forked yet keeps running while any sample needs it."""
+        owner = request.samples.pop(sample, None)
+        if owner is not None and not (owner.will_fork and owner.samples):
+            self.finish(owner)
+
+    def finish(self, request: Request) -> None:
+        """Takes one `Request` out of its queue for good, without telling its client."""
+        self._move(request, _FINISHED)
+        request.constraint = None
+        if request.timing.stage != "transfer":  # The exporter ends that stage, once the pages are sent.
+            self.stages.leave(request)
+        self._free(request)
+
+    def evict_cached_pages(self, request: Request) -> None:
+        """Removes every page of the request's tokens from the prefix cache and from the cache tiers."""
+        page_hashes = self.allocator.prefix_lookup.all_names(request)
+        self.pool.discard(page_hashes)
+        if self._tiers is not None:
+            self._tiers.discard(page_hashes)
+
+    def _queue_prefilled(self, request: Request) -> None:
+        request.num_computed_tokens = request.num_scheduled_tokens = request.prompt_length
+        self._move(request, RequestStatus.PREFILLED)
+        self.stages.enter(request, "queue")
+
+    def _move(self, request: Request, status: RequestStatus) -> None:
+        """Changes a request's status and queue. For `WAITING`, the caller chooses its place in `waiting`."""
+        if request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
+        elif request.status in self._queues:
+            del self._queues[request.status][request]
+        request.status = status
+        if status in self._queues:
+            self._queues[status][request] = None
+
+    def _free(self, request: Request) -> None:
+        """Frees the request's pages and row. If a batch in flight uses them, its update calls this again."""
+        if request.steps_in_flight == 0:
+            self.allocator.free(request)
+            if request.row >= 0:
+                self._free_rows.append(request.row)
+                request.row = -1
+
+    # For the KV connectors and the cache tiers.
+
+    def waiting_requests(self) -> list[Request]:
+        return list(self.waiting)
+
+    def next_waiting(self) -> Request | None:
+        return self.waiting.first()
+
+    def admitted_requests(self) -> list[Request]:
+        return [*self.running, *self.prefilled]
+
+    def precedes_waiting(self, request: Request) -> bool:
+        """Retracted and retried requests go first. Otherwise the request that arrived earlier does."""
+        if (first := self.waiting.first()) is None:
+            return True
+        return not self.waiting.has_retried and (request.attempt > 0 or request.serial < first.serial)
+
+    def set_blocked_import(self, request: Request | None) -> None:
+        self._blocked_import = request
+
+    def attach_tiers(self, tiers: CacheTiers) -> None:
+        self._tiers = tiers
+
+    def wait_for_prefetch(self, request: Request) -> None:
+        self.waiting.serve(request)
+        self._move(request, RequestStatus.WAITING_FOR_PREFETCH)
+
+    def finish_prefetch(self, request: Request, is_loaded: bool = False) -> None:
+        if request.finished:
+            return
+        if is_loaded:
+            self.put_first(request)
+        else:
+            self._move(request, RequestStatus.WAITING)
+            self.waiting.add(request, request.priority, is_retried=True)
+
+    def num_waiting_for_prefetch(self) -> int:
+        return len(self.waiting_for_prefetch)

@@ -32,7 +32,7 @@ def test_a_block_that_is_reported_is_complete(tmp_path, device):
 
     (backend,) = local.loaded.runner._kernels.attention.in_use.values()
     store, backend.rope_and_store = backend.rope_and_store, slow_store
-    request.on_blocks = look
+    request.callbacks.on_blocks = look
     local.scheduler.add(request)
     local.generate([], [])
     assert request.tokens[-1:] == reference_tokens(model, prompt, 1)

@@ -6,7 +6,7 @@ from support.pair import PROMPT, Pair, is_right
 from support.stand_ins import stand_in_engine
 from twostroke.common.observability.request_timing import TraceMark
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.request import Request
+from twostroke.engine.request import Request, RequestTiming
 from twostroke.engine.scheduler.timing import MAX_UNSENT_SPANS
 from twostroke.transfer.transports.interface import WriteResult
 
@@ -81,7 +81,7 @@ def test_a_traced_request_reports_every_stay_without_a_gap():
     now = [5.0]
     engine = stand_in_engine(pages=8, clock=lambda: now[0])
     engine.scheduler.add(Request("plain", [1] * 8, Sampling(20), b"router"))
-    engine.scheduler.add(Request("retracted", [2] * 8, Sampling(20), b"router", trace=MARK))
+    engine.scheduler.add(Request("retracted", [2] * 8, Sampling(20), b"router", timing=RequestTiming(MARK)))
     while not engine.scheduler.idle:
         now[0] += 1
         engine.turn()
@@ -94,7 +94,7 @@ def test_a_traced_request_reports_every_stay_without_a_gap():
 def test_spans_that_nobody_fetches_are_bounded_and_go_with_their_client():
     stages = stand_in_engine().scheduler.stages
     for client in (b"stays", b"goes"):
-        request = Request("a", [1], Sampling(1), client, trace=MARK)
+        request = Request("a", [1], Sampling(1), client, timing=RequestTiming(MARK))
         for _ in range(MAX_UNSENT_SPANS + 1):
             stages.enter(request, "queue")
             stages.leave(request)
