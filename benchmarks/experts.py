@@ -21,8 +21,8 @@ from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import ExpertWeights
 from twostroke.engine.kernels.reference.backend import route
+from twostroke.engine.layers.moe import FusedMoe
 from twostroke.engine.loader import load
-from twostroke.engine.models.sharding import Sharding
 from twostroke.engine.request import Request
 
 from .engine import measure_rates
@@ -97,12 +97,13 @@ def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
 
 def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
     config, layout = loaded.source.config, loaded.fingerprint.layout
-    sharding, mixture = Sharding.of(config, layout, 0, 1), config.traits.mixture
-    assert mixture is not None
-    of_experts = len(mixture.layers) * mixture.routing.num_experts * 3 * mixture.width * config.hidden_size
-    every = sum(matrix.shape[0] * matrix.shape[1] for matrix, _ in sharding.matrices())
-    read = every - (1 - touched) * of_experts + config.vocab_size * config.hidden_size
-    return 2 * read + BATCH * (PROMPT_TOKENS + STEPS / 2) * layout.page_bytes / layout.page_size
+    model, moe = loaded.runner._model, config.arch.moe
+    assert moe is not None and model.lm_head
+    experts_bytes = sum(layer.method.size_bytes() for layer in model.walk() if isinstance(layer, FusedMoe))
+    routers_bytes = 4 * len(moe.layers) * moe.routing.num_experts * config.hidden_size
+    layers_bytes = sum(layer.total_bytes() for layer in model.layers.values()) - routers_bytes
+    read_bytes = layers_bytes - (1 - touched) * experts_bytes + model.lm_head.method.size_bytes()
+    return read_bytes + BATCH * (PROMPT_TOKENS + STEPS / 2) * layout.page_bytes / layout.page_size
 
 
 def measure(config: dict[str, Any], device: str) -> tuple[float, float, float]:

@@ -1,110 +1,123 @@
 """The attention block of a decoder layer: MHA or GQA, and DeepSeek's MLA.
 
 A block adds the previous block's `update` to `residual`, normalises and projects the sum, and has its
-attention back end store the KV and attend. The decoder then applies the `output` projection, and all-reduces
-the result.
+attention back end store the KV and attend. `DecoderLayer` then applies `o_proj` and all-reduces the result.
+A block asks for its back end in its constructor, so a head shape that the device cannot run is refused before
+any weight is downloaded.
 """
 
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import (
-    ForwardBatch,
-    MhaBackend,
-    MhaSpec,
-    MlaBackend,
-    MlaRope,
-    MlaSpec,
-    Rope,
-)
-from ..kernels.interface import Kernels
-from ..models.registry import MlaConfig
-from ..models.sharding import Sharding
-from .builder import LayerBuilder
-
-_LATENT_EPS = 1e-6  # whatever the configuration says, as in DeepSeek's own code
+from ..kernels.attention.interface import ForwardBatch, MhaSpec, MlaSpec
+from ..models.config import MlaConfig
+from ..quantization.fp8 import kv_scale_parameters
+from .base import Layer, LayerContext
+from .linear import Linear
+from .norm import RmsNorm
+from .parameter import MatrixShard, Parameter, Parameters
+from .rope import MlaRotaryEmbedding, RotaryEmbedding
 
 
-def mha_backend(kernels: Kernels, sharding: Sharding) -> MhaBackend:
-    """Returns the back end for this rank's heads. It raises `SetupError` if the device cannot run them."""
-    config, num_kv_heads = sharding.config, len(sharding.kv_heads.kept)
-    spec = MhaSpec(config.heads // sharding.ranks, num_kv_heads, config.head_size, config.traits.window)
-    return kernels.attention.for_mha(spec)
+class Attention(Layer):
+    """Pre-norm multi-head or grouped-query attention, with an optional sliding window."""
+
+    def __init__(
+        self,
+        ctx: LayerContext,
+        module: str,
+        norm: RmsNorm,
+        qkv_proj: Linear,
+        rope: RotaryEmbedding,
+        o_proj: Linear,
+        window: int | None,
+    ) -> None:
+        """`module` is the prefix under which a checkpoint stores the scales of an FP8 KV cache."""
+        super().__init__(norm, qkv_proj, rope, o_proj)
+        self.norm, self.qkv_proj, self.rope, self.o_proj = norm, qkv_proj, rope, o_proj
+        self.kv_scales: Tensor | None = None  # [key or value, KV heads]
+        sharding, config = ctx.sharding, ctx.sharding.config
+        self._ctx, self._module, self._window, self._head_size = ctx, module, window, config.head_size
+        spec = MhaSpec(sharding.num_heads, len(sharding.kv_heads.kept), config.head_size, config.arch.window)
+        self._backend = ctx.kernels.attention.for_mha(spec)
+
+    def create(self) -> Parameters:
+        if not self._ctx.has_kv_scales:
+            return {}
+        kv_heads = self._ctx.sharding.kv_heads
+        self.kv_scales = self._ctx.empty(2, len(kv_heads.kept), dtype=torch.float32)
+        return kv_scale_parameters(self._module, self.kv_scales, kv_heads)
+
+    def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
+        self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
+        return self._backend.attend(qkv, kv, batch, self.kv_scales, self._window)
 
 
-def mla_backend(kernels: Kernels, sharding: Sharding, latent: MlaConfig) -> MlaBackend:
-    """Like `mha_backend`, for MLA."""
-    num_heads = sharding.config.heads // sharding.ranks
-    return kernels.attention.for_mla(MlaSpec(num_heads, latent.rank, latent.rotary_size, latent.scale))
-
-
-class Attention:
-    """Multi-head or grouped-query attention, with an optional sliding window and per-head norms."""
-
-    def __init__(self, parts: LayerBuilder, index: int) -> None:
-        sharding, config, traits = parts.sharding, parts.sharding.config, parts.sharding.config.traits
-        qkv, output = sharding.attention(index)
-        query_norm, key_norm = (
-            parts.norm(index, f"self_attn.{n}_norm", config.head_size).weight if traits.head_norm else None
-            for n in "qk"
-        )
-        self._backend, self._head_size = mha_backend(parts.kernels, sharding), config.head_size
-        self._norm = parts.norm(index, "input_layernorm")
-        self._qkv = parts.projection(qkv, traits.qkv_bias)
-        self._window = config.window_at(index)
-        if query_norm is not None:
-            query_norm *= traits.query_scale
-        self._rope = Rope(parts.cos_sin[-1 if self._window else 0], query_norm, key_norm, config.eps)
-        at = f"model.layers.{index}.self_attn"
-        self._kv_scales = parts.reader.kv_scales(at, sharding.kv_heads) if parts.fp8_kv else None
-        self.output = parts.projection(output, traits.output_bias)
-
-    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self._qkv.norm_forward(update, residual, self._norm)
-        qkv = qkv.view(len(residual), -1, self._head_size)
-        self._backend.rope_and_store(qkv, kv, batch, self._rope, self._kv_scales)
-        return self._backend.attend(qkv, kv, batch, self._kv_scales, self._window)
-
-
-class MlaAttention:
-    """Multi-head latent attention with absorbed projections.
+class MlaAttention(Layer):
+    """Pre-norm multi-head latent attention with absorbed projections.
 
     The cached latents are never expanded. The key half of `kv_b_proj` is applied to the queries, and its
-    value half to the attention's result.
+    value half to the attention output.
     """
 
-    def __init__(self, parts: LayerBuilder, index: int, latent: MlaConfig) -> None:
-        first, queries, keys_values, output = parts.sharding.latent_attention(index, latent)
-        self._backend, self._latent = mla_backend(parts.kernels, parts.sharding, latent), latent
-        self._norm = parts.norm(index, "input_layernorm")
-        self._first = parts.projection(first)
-        self._queries = queries and (
-            parts.projection(queries),
-            parts.norm(index, "self_attn.q_a_layernorm", latent.query_rank)._replace(eps=_LATENT_EPS),
-        )
-        latent_norm = parts.norm(index, "self_attn.kv_a_layernorm", latent.rank).weight
-        self._rope = MlaRope(parts.cos_sin[0], latent_norm, _LATENT_EPS, latent.interleaved)
-        sizes = [latent.plain_size, latent.value_size]
-        expansion = parts.reader.unquantised(keys_values).view(-1, sum(sizes), latent.rank)
-        self._to_keys, self._to_values = (part.contiguous() for part in torch.split(expansion, sizes, 1))
-        self.output = parts.projection(output)
+    def __init__(
+        self,
+        ctx: LayerContext,
+        mla: MlaConfig,
+        norm: RmsNorm,
+        qkv_a_proj: Linear,
+        q_up: tuple[RmsNorm, Linear] | None,
+        rope: MlaRotaryEmbedding,
+        kv_b_proj: MatrixShard,
+        o_proj: Linear,
+    ) -> None:
+        """`qkv_a_proj` gives the queries followed by the KV latent.
 
-    def attend(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        latent, width = self._latent, self._latent.rank + self._latent.rotary_size
-        both = self._first.norm_forward(update, residual, self._norm)
-        queries = both[:, :-width]
-        if self._queries:
-            expansion, norm = self._queries
-            queries = expansion.norm_forward(None, queries.contiguous(), norm)
-        heads = torch.unflatten(queries, 1, (len(self._to_keys), -1))
-        plain, rotary = torch.split(heads, [latent.plain_size, latent.rotary_size], 2)
-        queries = torch.cat((_by_head(plain, self._to_keys), rotary), 2)
-        cache = kv.view(len(kv), -1, width)
-        self._backend.rope_and_store(both[:, -width:], queries[:, :, latent.rank :], cache, batch, self._rope)
-        attended = self._backend.attend(queries, cache, batch)
-        return _by_head(attended, self._to_values.mT).flatten(1)
+        If the model compresses its queries too, `q_up` is the norm and the projection that expand them.
+        """
+        super().__init__(norm, qkv_a_proj, *q_up or (), rope, o_proj)
+        self.norm, self.qkv_a_proj, self.q_up, self.rope = norm, qkv_a_proj, q_up, rope
+        self.o_proj, self._ctx, self._mla, self._kv_b_proj = o_proj, ctx, mla, kv_b_proj
+        spec = MlaSpec(ctx.sharding.num_heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
+        self._backend = ctx.kernels.attention.for_mla(spec)
+
+    def create(self) -> Parameters:
+        """`key_up` and `value_up` are contiguous [heads, head dim, kv_lora_rank], in one allocation."""
+        mla, heads = self._mla, self._ctx.sharding.num_heads
+        weight = self._ctx.empty(*self._kv_b_proj.shape)
+        halves = torch.split(weight, [heads * mla.qk_nope_head_dim, heads * mla.v_head_dim])
+        self.key_up, self.value_up = (half.view(heads, -1, mla.kv_lora_rank) for half in halves)
+        ((module, rows),), columns = self._kv_b_proj.rows.items(), self._kv_b_proj.columns
+        loader = self._ctx.quant.load_dequantized
+        return {
+            f"{module}.weight": Parameter(weight, (rows, columns), loader, self._separate_keys_and_values)
+        }
+
+    def size_bytes(self) -> int:
+        return self._kv_b_proj.numel * self._ctx.dtype.itemsize
+
+    def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        mla, latent_size = self._mla, self._mla.kv_lora_rank + self._mla.qk_rope_head_dim
+        projected = self.qkv_a_proj.norm_forward(update, residual, self.norm)
+        queries, latent = projected[:, :-latent_size], projected[:, -latent_size:]
+        if self.q_up:
+            q_norm, q_b_proj = self.q_up
+            queries = q_b_proj.norm_forward(None, queries.contiguous(), q_norm)
+        heads = torch.unflatten(queries, 1, (len(self.key_up), -1))
+        q_nope, q_rope = torch.split(heads, [mla.qk_nope_head_dim, mla.qk_rope_head_dim], 2)
+        queries = torch.cat((_bmm_by_head(q_nope, self.key_up), q_rope), 2)
+        cache, q_rope = kv.view(len(kv), -1, latent_size), queries[:, :, mla.kv_lora_rank :]
+        self._backend.rope_and_store(latent, q_rope, cache, batch, self.rope.kernel_args)
+        return _bmm_by_head(self._backend.attend(queries, cache, batch), self.value_up.mT).flatten(1)
+
+    def _separate_keys_and_values(self, weight: Tensor) -> None:
+        """Moves all key rows of `kv_b_proj` before its value rows. The checkpoint alternates them."""
+        by_head = weight.view(len(self.key_up), -1, self._mla.kv_lora_rank).clone()
+        self.key_up.copy_(by_head[:, : self._mla.qk_nope_head_dim])
+        self.value_up.copy_(by_head[:, self._mla.qk_nope_head_dim :])
 
 
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+def _bmm_by_head(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiplies [tokens, heads, m] by [heads, m, n], which gives [tokens, heads, n]."""
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

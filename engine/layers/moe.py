@@ -1,42 +1,66 @@
-"""The mixture-of-experts layer."""
-
-from dataclasses import replace
+"""The mixture-of-experts (MoE) layer, which takes the place of the MLP in a decoder layer."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.interface import ExpertWeights
-from ..loader.checkpoint import ShardRange
-from ..models.registry import MoeConfig
-from ..models.sharding import Matrix
-from .builder import LayerBuilder
+from ..models.config import MoeConfig
+from .base import Layer, LayerContext
+from .linear import Linear
+from .norm import RmsNorm
+from .parameter import ExpertShard, MatrixShard, Parameter, Parameters, ShardRange
 
 
-class FusedMoe:
-    """Every rank routes every token and computes its own experts, so the block's usual sum joins them."""
+class FusedMoe(Layer):
+    """A pre-norm MoE layer: a router, routed experts, and optionally shared experts.
 
-    def __init__(self, parts: LayerBuilder, index: int, mixture: MoeConfig) -> None:
-        reader, sharding, routing = parts.reader, parts.sharding, mixture.routing
-        self._kernels = parts.kernels
-        self._norm = parts.norm(index, "post_attention_layernorm")
-        self._shared = [parts.projection(each) for each in sharding.mlp(index) or ()]
+    Every rank routes every token and runs its own experts, or its slice of them. The decoder layer's usual
+    all-reduce then combines the ranks' outputs, so expert parallelism needs no all-to-all.
+    """
 
-        def stack(matrices: tuple[Matrix, ...]) -> Tensor:
-            whole = torch.empty(len(matrices), *matrices[0].shape, dtype=reader.dtype, device=reader.device)
-            for part, matrix in zip(whole, matrices, strict=True):
-                part.copy_(reader.unquantised(matrix))
-            return whole
+    router_weight: Tensor  # float32, because a rounded logit could pick another expert
 
-        # Scores are float32, since a rounded one could choose another expert.
-        router, wide = f"model.layers.{index}.{mixture.module}.gate", replace(reader, dtype=torch.float32)
-        rows, own = {router: ShardRange.whole(routing.num_experts)}, sharding.experts(index, mixture)
-        self._router = wide.unquantised(Matrix(rows, sharding.hidden))
-        bias = wide.stacked(rows, "e_score_correction_bias") if routing.sigmoid else None
-        gate_up, down = map(stack, zip(*own.values(), strict=True))
-        self._experts = ExpertWeights(routing, bias, min(own), gate_up, down)
+    def __init__(
+        self,
+        ctx: LayerContext,
+        moe: MoeConfig,
+        norm: RmsNorm,
+        router: str,
+        experts: str,
+        router_bias: str | None = None,
+        shared_experts: tuple[Linear, Linear] | None = None,
+    ) -> None:
+        """`router` and `experts` name modules, and `router_bias` names a tensor.
 
-    def feed(self, update: Tensor | None, residual: Tensor, is_whole: bool) -> Tensor:
-        x = self._kernels.add_norm(update, residual, self._norm)
-        shared = self._shared[1].act_forward(self._shared[0].forward(x)) if self._shared else None
-        return self._kernels.fused_moe(x, functional.linear(x.float(), self._router), self._experts, shared)
+        `shared_experts` are the gate-up and down projections of an MLP that every token passes through.
+        """
+        super().__init__(norm, *shared_experts or ())
+        self._ctx, self._routing, self.norm, self.shared_experts = ctx, moe.routing, norm, shared_experts
+        local, intermediate = ctx.sharding.split_experts(moe.routing.num_experts, moe.intermediate_size)
+        shard = ExpertShard(experts, moe.names, local, intermediate, ctx.sharding.hidden)
+        self.method = ctx.quant.moe_method(ctx, shard)
+        self.router_bias: Tensor | None = None
+        self._all_experts, self._bias_name = ShardRange.whole(moe.routing.num_experts), router_bias
+        self._router = MatrixShard({router: self._all_experts}, ctx.sharding.hidden)
+
+    def create(self) -> Parameters:
+        self.router_weight = self._ctx.empty(*self._router.shape, dtype=torch.float32)
+        parameters = self._router.weight_parameters(self.router_weight, self._ctx.quant.load_dequantized)
+        if self._bias_name:
+            self.router_bias = self._ctx.empty(self._all_experts.length, dtype=torch.float32)
+            parameters[self._bias_name] = Parameter(self.router_bias, (self._all_experts,))
+        return parameters | self.method.create()
+
+    def finish(self) -> None:
+        self.method.finish(self._routing, self.router_bias)
+
+    def size_bytes(self) -> int:
+        return self._router.numel * torch.float32.itemsize + self.method.size_bytes()
+
+    def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor:
+        """Like `Mlp.forward`. No MoE kernel adds to the residual, so `add_residual` has no effect."""
+        x, shared = self.norm.forward(update, residual), None
+        if self.shared_experts:
+            gate_up_proj, down_proj = self.shared_experts
+            shared = down_proj.act_forward(gate_up_proj.forward(x))
+        return self.method.apply(x, functional.linear(x.float(), self.router_weight), shared)

@@ -1,149 +1,77 @@
-"""Where a model's tensors come from: safetensors files, or a seeded generator.
+"""The two kinds of `WeightSource`: safetensors files, and random weights for `--load-format dummy`."""
 
-A digest of a checkpoint's contents that does not depend on how its tensors are spread over files.
-"""
-
-import json
 import re
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..models.config import read_json
+from ..layers.parameter import ShardRange
+from .hub import read_json
+from .weight_digest import digest_files
 
-_CACHE_VERSION = 1
-_READ_BYTES = 4 * 2**20
-_THREADS = 8
-
-
-def digest_files(files: list[Path], cache_folder: Path) -> str:
-    with ThreadPoolExecutor(_THREADS) as threads:
-        total = sum(threads.map(lambda path: _cached_sum(path, cache_folder), files))
-    return sha256((total % 2**256).to_bytes(32)).hexdigest()[:16]
-
-
-def _cached_sum(path: Path, cache_folder: Path) -> int:
-    """An entry is only a saving: one that is missing, damaged or cannot be written costs a reading."""
-    stat = path.stat()
-    identity = f"{path.resolve()}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}"
-    entry = cache_folder / f"{sha256(identity.encode(errors='replace')).hexdigest()[:32]}.json"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(entry.read_bytes())
-        if stored["version"] == _CACHE_VERSION:
-            return int(stored["sum"], 16)
-    total = _sum_of_tensor_hashes(path)
-    with suppress(OSError):
-        cache_folder.mkdir(parents=True, exist_ok=True)
-        entry.write_text(json.dumps({"version": _CACHE_VERSION, "sum": f"{total:x}"}))
-    return total
-
-
-def _sum_of_tensor_hashes(path: Path) -> int:
-    """A safetensors file is a header's length, a JSON header, and then the tensors' bytes."""
-    total = 0
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        base = file.tell()
-        for name, tensor in header.items():
-            start, end = tensor["data_offsets"]
-            content = sha256(f"{name}|{tensor['dtype']}|{tensor['shape']}|".encode())
-            file.seek(base + start)
-            for offset in range(start, end, _READ_BYTES):
-                content.update(file.read(min(_READ_BYTES, end - offset)))
-            total += int.from_bytes(content.digest())
-    return total
-
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-_PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# What was read of a mapped file counts as our memory until it is closed. But each opening parses the
-# header, which with experts lists thousands of small tensors.
+UNQUANTIZED_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+# The pages read from a mapped file count as this process's memory until the file is closed. But every open
+# parses the header, which for an MoE model lists thousands of tensors. So files are closed now and then.
 _BYTES_BEFORE_CLOSING = 2**26
-_OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(?:(gate_proj|w1)|(up_proj|w3)|down_proj|w2)\.weight")
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
-_OF_THE_TEXT_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
+_TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 
 
-class ShardRange(NamedTuple):
-    """The part of one dimension that a rank keeps."""
-
-    length: int
-    kept: range
-
-    @classmethod
-    def whole(cls, length: int) -> "ShardRange":
-        return cls(length, range(length))
-
-
-def _kept(tensor: Tensor, cuts: Sequence[ShardRange]) -> Tensor:
-    return tensor[tuple(slice(cut.kept.start, cut.kept.stop) for cut in cuts)]
-
-
-class Weights(Protocol):
-    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
-        """Copies a part of the tensor with that Hugging Face name, given a cut for each dimension."""
-
-    def is_fp8(self, module: str) -> bool:
-        """Whether that module's matrix is stored in FP8 (E4M3)."""
-
-    def scales(self, *names: str) -> tuple[str, Tensor] | None:
-        """The first of these tensors that exists: its name, and all of it in float32 on the CPU."""
-
-    def tied_matrix(self) -> str | None:
-        """Which of `EMBEDDING` and `HEAD` serves as both, or None if two different ones are stored."""
-
-    def digest(self) -> str: ...
+class _StoredTensor(NamedTuple):
+    path: Path
+    name: str  # in the file, with any prefix of the text model
+    dtype: str
 
 
 class Checkpoint:
+    """Reads tensors from a folder's safetensors files, under the names that a text-only model gives them."""
+
     def __init__(self, folder: Path, cache_folder: Path) -> None:
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
-        sharded = index.exists() and not single.exists()
-        places = read_json(index).get("weight_map") if sharded else {"": single.name}
-        if not isinstance(places, dict):
+        is_sharded = index.exists() and not single.exists()
+        weight_map = read_json(index).get("weight_map") if is_sharded else {"": single.name}
+        if not isinstance(weight_map, dict):
             raise SetupError(f"cannot read {index}: it has no weight_map")
-        self._files = sorted({folder / str(name) for name in places.values()})
+        self._files = sorted({folder / str(name) for name in weight_map.values()})
         self._cache_folder = cache_folder
-        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        self._fp8: set[str] = set()
-        self._opened: dict[Path, safe_open] = {}
-        self._read_bytes = 0
+        self._tensors: dict[str, _StoredTensor] = {}
+        self._open_files: dict[Path, safe_open] = {}
+        self._read_bytes = 0  # since the files were last closed
         for path in self._files:
             try:
                 with safe_open(path, "pt") as file:
-                    for stored in file.keys():  # noqa: SIM118 (it is no mapping)
-                        name = _OF_THE_TEXT_MODEL.sub(lambda match: match[1] or "model.", stored)
-                        self._places[name] = path, stored
-                        if file.get_slice(stored).get_dtype() == "F8_E4M3":
-                            self._fp8.add(name)
+                    for stored in file.keys():  # noqa: SIM118 (it is not a mapping)
+                        name = _TEXT_MODEL_PREFIX.sub(lambda match: match[1] or "model.", stored)
+                        self._tensors[name] = _StoredTensor(path, stored, file.get_slice(stored).get_dtype())
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
-    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
+    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
         tensor = self._read(name)
-        if tensor.dtype not in (*_PLAIN_TYPES, target.dtype):
+        if tensor.dtype not in (*UNQUANTIZED_DTYPES.values(), target.dtype):
             stored = str(tensor.dtype).removeprefix("torch.")
             raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
-        if list(tensor.shape) != (implied := [cut.length for cut in cuts]):
-            raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {implied}")
-        target.copy_(_kept(tensor, cuts))
+        if list(tensor.shape) != (expected := [shard.length for shard in shards]):
+            raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {expected}")
+        target.copy_(tensor[tuple(shard.slice for shard in shards)])
 
-    def is_fp8(self, module: str) -> bool:
-        return f"{module}.weight" in self._fp8
+    def dtype_of(self, name: str) -> str | None:
+        return self._tensors[name].dtype if name in self._tensors else None
 
-    def scales(self, *names: str) -> tuple[str, Tensor] | None:
-        if (name := next((name for name in names if name in self._places), None)) is None:
+    def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
+        if (name := next((name for name in names if name in self._tensors), None)) is None:
             return None
         stored = self._read(name)
         scales = stored.to(torch.float32, copy=True)
@@ -151,72 +79,54 @@ class Checkpoint:
             raise SetupError(f"{name!r} must hold finite floating-point numbers")
         return name, scales
 
-    def tied_matrix(self) -> str | None:
-        if self.is_fp8(HEAD):
+    def tied_module(self, embedding: str, lm_head: str) -> str | None:
+        first, second = (self._tensors.get(f"{module}.weight") for module in (embedding, lm_head))
+        if second and second.dtype not in UNQUANTIZED_DTYPES:  # a quantised head cannot be the embedding
             return None
-        embedding, head = (self._places.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
-        if embedding is None or head is None:
-            return EMBEDDING if head is None else HEAD
-        with safe_open(embedding[0], "pt") as first, safe_open(head[0], "pt") as second:
-            same = torch.equal(first.get_tensor(embedding[1]), second.get_tensor(head[1]))
-        return EMBEDDING if same else None
+        if first is None or second is None:
+            return embedding if second is None else lm_head
+        with safe_open(first.path, "pt") as first_file, safe_open(second.path, "pt") as second_file:
+            are_equal = torch.equal(first_file.get_tensor(first.name), second_file.get_tensor(second.name))
+        return embedding if are_equal else None
 
     def digest(self) -> str:
         return digest_files(self._files, self._cache_folder)
 
     def _read(self, name: str) -> Tensor:
-        """A view of the mapped file."""
-        tensor = self._mapped(name)
-        if tensor is None and (tensor := self._as_in_memory(name)) is None:
+        """Returns a view of the mapped file."""
+        if (stored := self._tensors.get(name)) is None:
             raise SetupError(f"the checkpoint has no tensor {name!r}")
+        if stored.path not in self._open_files:
+            self._open_files[stored.path] = safe_open(stored.path, "pt")
+        tensor: Tensor = self._open_files[stored.path].get_tensor(stored.name)  # type: ignore[no-untyped-call]
         self._read_bytes += tensor.nbytes
         if self._read_bytes > _BYTES_BEFORE_CLOSING:
-            self._opened, self._read_bytes = {}, 0
+            self._open_files, self._read_bytes = {}, 0
         return tensor
-
-    def _mapped(self, name: str) -> Tensor | None:
-        if name not in self._places:
-            return None
-        path, stored = self._places[name]
-        if path not in self._opened:
-            self._opened[path] = safe_open(path, "pt")
-        tensor: Tensor = self._opened[path].get_tensor(stored)  # type: ignore[no-untyped-call]
-        return tensor
-
-    def _as_in_memory(self, name: str) -> Tensor | None:
-        """transformers holds a layer's experts in two tensors, and trainers may save them so."""
-        name = name.replace(".block_sparse_moe.", ".mlp.")
-        if not (match := _OF_AN_EXPERT.fullmatch(name)):
-            return self._mapped(name)
-        at, number, gate, up = match.groups()
-        fused = self._mapped(f"{at}.gate_up_proj" if gate or up else f"{at}.down_proj")
-        if fused is None or fused.dim() != 3 or int(number) >= len(fused):
-            return None
-        return fused[int(number)].tensor_split(2)[bool(up)] if gate or up else fused[int(number)]
 
 
 class DummyWeights:
-    """Seeded by each tensor's name, so that all workers on one kind of device agree."""
+    """Draws each tensor from a generator seeded by its name, so all workers on one kind of device agree."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def fill(self, name: str, target: Tensor, cuts: Sequence[ShardRange]) -> None:
-        shape = [cut.length for cut in cuts]
+    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
+        shape = [shard.length for shard in shards]
         whole = target if list(target.shape) == shape else target.new_empty(shape)
         self._generator.manual_seed(zlib.crc32(name.encode()))
         whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
-        target.copy_(_kept(whole, cuts))
+        target.copy_(whole[tuple(shard.slice for shard in shards)])
 
-    def is_fp8(self, module: str) -> bool:
-        return False
-
-    def scales(self, *names: str) -> tuple[str, Tensor] | None:
+    def dtype_of(self, name: str) -> str | None:
         return None
 
-    def tied_matrix(self) -> str | None:
-        return EMBEDDING
+    def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
+        return None
+
+    def tied_module(self, embedding: str, lm_head: str) -> str | None:
+        return embedding
 
     def digest(self) -> str:
-        device = self._generator.device  # a GPU's stream of numbers depends on how many processors it has
+        device = self._generator.device  # the random numbers of a GPU depend on how many SMs it has
         return f"dummy on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}"

@@ -3,6 +3,7 @@
 The tokenizer's own EOS token and vocabulary, read from its files, which is far quicker than loading it.
 """
 
+import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,17 @@ def adapter_folder(name: str, files: list[str]) -> Path:
     if path.exists() or _is_path(name):
         raise SetupError(f"{name!r} is not a folder; give the one that holds {' and '.join(files)}")
     return _download("adapter", name, files)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object."""
+    try:
+        content = json.loads(path.read_text("utf-8"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"cannot read {path}: it does not hold a JSON object")
+    return content
 
 
 def _is_path(name: str) -> bool:

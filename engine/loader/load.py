@@ -22,11 +22,10 @@ from ..distributed.pipeline import Pipeline
 from ..kernels.selection import choice_of_kernels
 from ..kv_cache import tensors
 from ..kv_cache.page_pool import PagePool
-from ..layers.builder import LayerBuilder
 from ..lora.adapters import digests_of
 from ..lora.bank import AdapterBank
-from ..models.config import ModelSource
 from ..models.decoder import Decoder
+from ..models.source import ModelSource
 from ..models.tensor_dump import TensorDump
 from ..pdmux.engine import PdmuxEngine, SmPartition
 from ..pdmux.executors import partition_cores
@@ -42,7 +41,6 @@ from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Drafter, Speculator
 from .memory_plan import MemoryPlan, plan_memory
 from .rank_config import RankConfig, build_rank_config
-from .tensor_reader import TensorReader
 
 log = logging.getLogger(__name__)
 
@@ -149,9 +147,9 @@ def _load(
         tensors.allocate(layout, pages + 1, blueprint.device),
         layout.pages_for(limits.context_length),
     )
-    runner = ModelRunner(model, blueprint.kernels, kv, layout, capacity.rows, row_pages, pipeline)
+    runner = ModelRunner(model, blueprint.ctx.kernels, kv, layout, capacity.rows, row_pages, pipeline)
     runner.draft = draft.runner if draft else None
-    quantization = str(blueprint.scheme) if blueprint.scheme else None
+    quantization = blueprint.ctx.quant.name
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", name, precision, sizes)
@@ -162,7 +160,7 @@ def _load(
     if kv.is_cuda:
         progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
         graphs = not (settings.disable_cuda_graph or dump)
-        splits = warm_up_gpu(runner, blueprint.kernels, capacity, graphs, settings.enable_pdmux)
+        splits = warm_up_gpu(runner, blueprint.ctx.kernels, capacity, graphs, settings.enable_pdmux)
     model.dump = dump  # only now, so that it holds no warm-up
     digest = ranks.gather(digest, str)[0]
     fingerprint = Fingerprint(source.config.digest(), digest, blueprint.kv_specs[0].layout, quantization)
@@ -185,16 +183,23 @@ def _load_weights(
     blueprint: RankConfig, capacity: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
 ) -> tuple[Decoder, str]:
     """With their digest, which only the first rank of each host computes."""
-    weights, first_on_host = blueprint.open_weights(), ranks.rank % blueprint.settings.ranks_per_host == 0
+    checkpoint, is_first_on_host = (
+        blueprint.open_weights(),
+        ranks.rank % blueprint.settings.ranks_per_host == 0,
+    )
     cos_sin = blueprint.source.cos_sin(capacity.limits.context_length).to(blueprint.device)
-    reader = TensorReader(weights, blueprint.dtype, blueprint.device, blueprint.scheme)
-    parts = LayerBuilder(blueprint.sharding, reader, blueprint.kernels, cos_sin, blueprint.layout.is_fp8)
-    if adapters := blueprint.adapters.values():
-        parts = replace(parts, adapters=AdapterBank(adapters, parts.kernels, reader, capacity.rows))
-    if blueprint.device.type == "cpu":  # converting weights is thousands of parallel operations too
-        parts = replace(parts, reader=replace(reader, on_tensor=AdaptiveThreads(threads).adjust))
+    ctx = replace(blueprint.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
+
+    def load_model() -> Decoder:
+        model = blueprint.source.family(ctx)
+        # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
+        model.load_weights(checkpoint, AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else None)
+        if adapters := blueprint.adapters.values():
+            model.adapters = AdapterBank(ctx, adapters, model.linears(), capacity.rows)
+        return model
+
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:
-        digest = loaders.submit(weights.digest if first_on_host else str)
-        model = loaders.submit(Decoder, parts, collectives).result()
-    ranks.agree({"weights": digest.result()} if first_on_host else {})
+        digest = loaders.submit(checkpoint.digest if is_first_on_host else str)
+        model = loaders.submit(load_model).result()
+    ranks.agree({"weights": digest.result()} if is_first_on_host else {})
     return model, digest.result()

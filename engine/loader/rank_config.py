@@ -1,7 +1,10 @@
-"""What one rank is to load of a model: its types, its share and its kernels. No weight is loaded for that."""
+"""Decides what one rank will load: the dtype, the quantisation, its slice of the model, and the kernels.
+
+This happens before any weight is loaded, so that the memory planner can refuse a model that does not fit.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -14,50 +17,53 @@ from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
 from ..kernels.reference.backend import TorchKernels
 from ..kv_cache.specs import KvCacheSpecs
-from ..layers.attention import mha_backend, mla_backend
+from ..layers.base import LayerContext
+from ..layers.parameter import WeightSource
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
-from ..models.config import ModelConfig, ModelSource, read_model
+from ..models.config import ModelConfig
+from ..models.decoder import Decoder
 from ..models.sharding import Sharding
-from ..quantization.config import Fp8Scheme, choose_scheme
-from .checkpoint import Checkpoint, DummyWeights, Weights
+from ..models.source import ModelSource, read_model
+from ..quantization.base import UNQUANTIZED
+from ..quantization.config import choose_quant_config
+from .checkpoint import Checkpoint, DummyWeights
 from .hub import model_folder
-from .tensor_reader import weight_bytes
 
 
 @dataclass(frozen=True)
 class RankConfig:
+    """The input of the memory planner and of the loader, for one rank of one model."""
+
     settings: EngineSettings
     device: torch.device
     place: Place
     source: ModelSource
     dtype: torch.dtype
-    scheme: Fp8Scheme | None
     kv_specs: KvCacheSpecs
-    layout: KvLayout
-    sharding: Sharding
-    kernels: Kernels
-    open_weights: Callable[[], Weights]  # fetches them, the first time
-    weight_bytes: int  # with the adapters
+    layout: KvLayout  # of this rank's part of a page
+    ctx: LayerContext  # the loader adds the real checkpoint, the collectives and the RoPE tables
+    open_weights: Callable[[], WeightSource]  # the first call downloads them
+    weight_bytes: int  # including the LoRA adapters
     adapters: dict[str, Adapter]  # by name
 
 
 def build_rank_config(
     settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path
 ) -> RankConfig:
-    """All ranks do this together, and must come to the same choices."""
+    """All ranks of a worker call this together, and it fails unless they make the same choices."""
     source = read_model(model_folder(settings.model_path, with_weights=False))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
-    dtype, on_gpu = getattr(torch, dtype_name), device.type == "cuda"
-    if settings.quantization and config.traits.mixture:
+    if settings.quantization and config.arch.moe:
         raise SetupError("--quantization is not implemented for experts; leave it out")
-    scheme, kv_specs = choose_scheme(settings, source.scheme), _build_kv_specs(settings, config, dtype_name)
+    dtype, quant = getattr(torch, dtype_name), choose_quant_config(settings, source.quant)
+    kv_specs = _build_kv_specs(settings, config, dtype_name)
     whole = kv_specs[0].layout
     ranks.agree(
         {
-            # GPUs of two kinds would pad a step differently, and their collectives would not meet.
-            "the device": torch.cuda.get_device_name(device) if on_gpu else "the CPU",
-            "quantization": str(scheme or "none"),
+            # GPUs of two kinds would pad a step differently, and their collectives would not match.
+            "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
+            "quantization": quant.name or "none",
             "kv_cache_dtype": whole.kv_cache_dtype,
             "dtype": dtype_name,
             "config": config.digest(),
@@ -67,31 +73,35 @@ def build_rank_config(
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
     place = Place.of(ranks.rank, ranks.size, settings.pp_size)
-    layout = kv_specs[0].rank_layout(place)
-    sharding = Sharding.of(
-        config, whole.of_stage(place.stage, place.stages), place.rank, place.ranks, settings.ep_size
-    )
-    kernels = _choose_kernels(device, dtype, sharding)
-    weights = cache(partial(_open_weights, settings, device, cache_folder))
-    size_bytes = weight_bytes(sharding, dtype, scheme if on_gpu else None, weights)
-    adapters = read_adapters(settings, sharding, dtype)
+    layout, stage_layout = kv_specs[0].rank_layout(place), whole.of_stage(place.stage, place.stages)
+    sharding = Sharding.of(config, stage_layout, place.rank, place.ranks, settings.ep_size)
+    no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(device, dtype)
+    ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
+    open_weights = cache(partial(_open_weights, settings, device, cache_folder))
+    model = _build_for_sizing(source, ctx, open_weights)
+    adapters = _read_adapters(settings, source, ctx)
     ranks.agree({"--lora-paths": str(digests_of(adapters))})
-    size_bytes += adapter_bytes(adapters.values(), sharding, dtype)
+    size = model.total_bytes() + adapter_bytes(adapters.values(), model.linears(), dtype)
     return RankConfig(
-        settings,
-        device,
-        place,
-        source,
-        dtype,
-        scheme,
-        kv_specs,
-        layout,
-        sharding,
-        kernels,
-        weights,
-        size_bytes,
-        adapters,
+        settings, device, place, source, dtype, kv_specs, layout, ctx, open_weights, size, adapters
     )
+
+
+def _build_for_sizing(
+    source: ModelSource, ctx: LayerContext, open_weights: Callable[[], WeightSource]
+) -> Decoder:
+    """Builds the model without allocating it. Only a quantised checkpoint on a GPU is downloaded for this."""
+    model = source.family(replace(ctx, quant=UNQUANTIZED))  # refuses a head shape that the kernels lack
+    if ctx.device.type == "cpu":  # whose kernels keep quantised weights dequantised
+        return model
+    return source.family(replace(ctx, checkpoint=open_weights()) if ctx.quant is source.quant else ctx)
+
+
+def _read_adapters(settings: EngineSettings, source: ModelSource, ctx: LayerContext) -> dict[str, Adapter]:
+    """Checks adapters against the layers of all pipeline stages, so that all ranks get the same digests."""
+    all_layers = replace(ctx.sharding, layers=range(source.config.layers))
+    model = source.family(replace(ctx, sharding=all_layers, kernels=TorchKernels()))
+    return read_adapters(settings, (linear.matrix for linear in model.linears()), ctx.dtype)
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:
@@ -109,24 +119,18 @@ def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -
     shape = config.layers_in_a_page, config.kv_heads, settings.page_size, config.head_size
     layout = KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
     windows = map(config.window_at, range(len(config.pattern)))
-    return KvCacheSpecs.from_layout(layout, windows, is_mla=config.traits.latent is not None)
+    return KvCacheSpecs.from_layout(layout, windows, is_mla=config.arch.mla is not None)
 
 
-def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> Weights:
+def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> WeightSource:
     if settings.load_format == "dummy":
         return DummyWeights(device)
     return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
 
 
-def _choose_kernels(device: torch.device, dtype: torch.dtype, sharding: Sharding) -> Kernels:
-    """Also creates the attention back end, so that a head shape is refused before any weight is fetched."""
+def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
         return TorchKernels()
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 
-    kernels, latent = TritonKernels(device, dtype), sharding.config.traits.latent
-    if latent:
-        mla_backend(kernels, sharding, latent)
-    else:
-        mha_backend(kernels, sharding)
-    return kernels
+    return TritonKernels(device, dtype)

@@ -1,8 +1,12 @@
-"""Reads a worker's adapters, checks them against the model, and names each by what it does."""
+"""Reads the PEFT adapters of `--lora-paths` into host memory, and checks them against the model.
+
+Each adapter gets a digest of its contents. Requests and page hashes use that digest rather than the name, so
+two workers share cached pages exactly when their adapters are equal.
+"""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -14,43 +18,50 @@ from torch import Tensor
 
 from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
+from ..layers.parameter import MatrixShard
+from ..loader.checkpoint import UNQUANTIZED_DTYPES
 from ..loader.hub import adapter_folder
-from ..models.sharding import Sharding
 from .peft_config import PeftConfig, read_config
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_TEXT_MODEL = re.compile(r"(?:base_model\.model\.)?((?:model\.)?language_model\.(?:model\.)?)layers\.")
-_FOR_IMAGES = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
-_PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_TEXT_MODEL_PREFIX = re.compile(r"(?:base_model\.model\.)?((?:model\.)?language_model\.(?:model\.)?)layers\.")
+_VISION_MODULE = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
 
-Shapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that an adapter may change
+Shapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that an adapter may target
 
 
-class Factors(NamedTuple):
-    """A module's matrix gains `scale * up @ down`. Both are whole, as they were stored."""
+class LoraWeights(NamedTuple):
+    """One module's update, `scale * lora_b @ lora_a`. Both matrices are whole, as they were stored."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.lora_a)
 
 
 @dataclass(frozen=True)
 class Adapter:
-    factors: dict[str, Factors]  # by module
+    modules: dict[str, LoraWeights]  # by the module's name in the base model
     digest: str
 
 
-def read_adapters(settings: EngineSettings, sharding: Sharding, dtype: torch.dtype) -> dict[str, Adapter]:
-    """By the names that requests use."""
-    adapters, shapes = {}, _shapes(sharding)
+def read_adapters(
+    settings: EngineSettings, matrices: Iterable[MatrixShard], dtype: torch.dtype
+) -> dict[str, Adapter]:
+    """Returns the adapters by the names that requests use. `matrices` are those of all pipeline stages."""
+    shapes = {name: (rows.length, m.columns.length) for m in matrices for name, rows in m.rows.items()}
+    adapters = {}
     for name, path in settings.adapter_paths.items():
         try:
-            factors = _read(adapter_folder(path, [_CONFIG, _WEIGHTS]), shapes)
-            _check_values(factors, settings.max_lora_rank, dtype)
+            modules = _read_adapter(adapter_folder(path, [_CONFIG, _WEIGHTS]), shapes)
+            _check_values(modules, settings.max_lora_rank, dtype)
         except SetupError as error:
             raise SetupError(f"cannot use the adapter {name!r}: {error}") from None
-        adapters[name] = Adapter(factors, _digest(factors))
+        adapters[name] = Adapter(modules, _digest(modules))
     return adapters
 
 
@@ -58,85 +69,76 @@ def digests_of(adapters: Mapping[str, Adapter]) -> dict[str, str]:
     return {name: adapter.digest for name, adapter in adapters.items()}
 
 
-def _shapes(sharding: Sharding) -> Shapes:
-    """Of all stages. The matrices that can stay in FP8 are those that are applied as a `Projection`."""
-    return {
-        module: (rows.length, matrix.columns.length)
-        for matrix, is_projection in replace(sharding, layers=range(sharding.config.layers)).matrices()
-        if is_projection
-        for module, rows in matrix.rows.items()
-    }
-
-
-def _read(folder: Path, shapes: Shapes) -> dict[str, Factors]:
-    """The configuration names modules as PEFT saw them, which may be inside a model with a vision tower."""
-    config, written = read_config(folder / _CONFIG), _read_file(folder)
-    prefix = next((match[1] for name in written if (match := _TEXT_MODEL.match(name))), "model.")
+def _read_adapter(folder: Path, shapes: Shapes) -> dict[str, LoraWeights]:
+    """An adapter names modules as PEFT saw them, which may be inside a model that has a vision tower."""
+    config, stored = read_config(folder / _CONFIG), _read_tensors(folder)
+    prefix = next((match[1] for name in stored if (match := _TEXT_MODEL_PREFIX.match(name))), "model.")
     shapes = {prefix + module.removeprefix("model."): shape for module, shape in shapes.items()}
-    tensors = _by_module(written, shapes)
-    stored = {module for module, _ in tensors}
+    tensors = _group_by_module(stored, shapes)
+    candidates = shapes if config.names_its_targets else {module for module, _ in tensors}
     try:
-        modules = filter(config.targets, shapes if config.names_its_targets else stored)
-        factors = {module: _factors(module, tensors, config, shapes) for module in sorted(modules)}
+        targets = sorted(filter(config.targets, candidates))
+        modules = {module: _module_weights(module, tensors, config, shapes) for module in targets}
     except re.error as error:
         raise SetupError(f"its {_CONFIG} has the invalid pattern {error.pattern!r}: {error}") from None
-    if not factors:
+    if not modules:
         raise SetupError("its target_modules and layers_to_transform leave nothing for it to change")
-    return {"model." + module.removeprefix(prefix): each for module, each in factors.items()}
+    return {"model." + module.removeprefix(prefix): weights for module, weights in modules.items()}
 
 
-def _read_file(folder: Path) -> dict[str, Tensor]:
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Returns the adapter's tensors, without those for a vision tower, which is not served."""
     if not (folder / _WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise SetupError(f"adapter_model.bin is a pickle, which is never read; save it again as {_WEIGHTS}")
     try:
         stored = load_file(folder / _WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read {folder / _WEIGHTS}: {error}") from None
-    return {name: tensor for name, tensor in stored.items() if not _FOR_IMAGES.search(name)}
+    return {name: tensor for name, tensor in stored.items() if not _VISION_MODULE.search(name)}
 
 
-def _by_module(stored: dict[str, Tensor], shapes: Shapes) -> dict[tuple[str, str], Tensor]:
-    """By module, and `A` or `B`."""
+def _group_by_module(stored: dict[str, Tensor], shapes: Shapes) -> dict[tuple[str, str], Tensor]:
+    """Keys each tensor by its module and by "A" or "B", and refuses any other kind of tensor."""
     tensors = {}
     for name, tensor in stored.items():
-        if not (match := _TENSOR.fullmatch(name)) or match[1] not in shapes:
-            ends = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in shapes))
+        if not (match := _LORA_TENSOR.fullmatch(name)) or match[1] not in shapes:
+            supported = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in shapes))
             raise SetupError(
-                f"its tensor {name!r} is not supported: only lora_A and lora_B of {ends} in this model's "
-                "layers are, and none of embeddings, the head or routed experts"
+                f"its tensor {name!r} is not supported: only lora_A and lora_B of {supported} in this "
+                "model's layers are, and none of embeddings, the head or routed experts"
             )
-        if tensor.dtype not in _PLAIN_TYPES:
+        if tensor.dtype not in UNQUANTIZED_DTYPES.values():
             raise SetupError(f"its tensor {name!r} is stored as {str(tensor.dtype).removeprefix('torch.')}")
         tensors[match[1], match[2]] = tensor
     return tensors
 
 
-def _factors(
+def _module_weights(
     module: str, tensors: Mapping[tuple[str, str], Tensor], config: PeftConfig, shapes: Shapes
-) -> Factors:
+) -> LoraWeights:
     rank, (outputs, inputs) = config.rank_of(module), shapes[module]
-    for side, implied in (("A", [rank, inputs]), ("B", [outputs, rank])):
-        if (tensor := tensors.get((module, side))) is None or list(tensor.shape) != implied:
+    for side, expected in (("A", [rank, inputs]), ("B", [outputs, rank])):
+        if (tensor := tensors.get((module, side))) is None or list(tensor.shape) != expected:
             raise SetupError(
                 f"its {module}.lora_{side} is {'missing' if tensor is None else list(tensor.shape)}, and the "
-                f"model with its {_CONFIG} implies {implied}; was it made for another model?"
+                f"model with its {_CONFIG} implies {expected}; was it made for another model?"
             )
-    return Factors(tensors[module, "A"], tensors[module, "B"], config.scale_of(module))
+    return LoraWeights(tensors[module, "A"], tensors[module, "B"], config.scale_of(module))
 
 
-def _check_values(factors: dict[str, Factors], most_rank: int | None, dtype: torch.dtype) -> None:
-    for module, (down, up, scale) in factors.items():
-        if most_rank and len(down) > most_rank:
-            raise SetupError(f"its rank in {module} is {len(down)}, above --max-lora-rank {most_rank}")
-        if not all(each.to(dtype).isfinite().all() for each in (down, up.float() * scale)):
+def _check_values(modules: dict[str, LoraWeights], max_rank: int | None, dtype: torch.dtype) -> None:
+    for module, (lora_a, lora_b, scale) in modules.items():
+        if max_rank and len(lora_a) > max_rank:
+            raise SetupError(f"its rank in {module} is {len(lora_a)}, above --max-lora-rank {max_rank}")
+        if not all(each.to(dtype).isfinite().all() for each in (lora_a, lora_b.float() * scale)):
             raise SetupError(f"its weights or its alpha for {module} are not finite in the model's type")
 
 
-def _digest(factors: dict[str, Factors]) -> str:
-    """Of the numbers alone, so that neither a name nor the way in which a file is written counts."""
+def _digest(modules: dict[str, LoraWeights]) -> str:
+    """Hashes only the values, so neither the adapter's name nor the way its files are written matters."""
     digest = sha256()
-    for module, (down, up, scale) in factors.items():
-        digest.update(f"{module}|{len(down)}|{scale!r}|".encode())
-        for tensor in (down, up):
+    for module, (lora_a, lora_b, scale) in modules.items():
+        digest.update(f"{module}|{len(lora_a)}|{scale!r}|".encode())
+        for tensor in (lora_a, lora_b):
             digest.update(tensor.float().numpy().data)
     return digest.hexdigest()[:32]

@@ -1,4 +1,8 @@
-"""A rank's part of every adapter on its device, and which of them each token of a step uses."""
+"""Holds a rank's slice of every LoRA adapter on its device, and applies each token's own adapter.
+
+The loader attaches the bank to a model's linear layers. Before each step the runner tells it which adapter
+each row of the page table uses, and inside the forward pass which row each token belongs to.
+"""
 
 import threading
 from collections.abc import Iterable
@@ -9,98 +13,94 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import AdapterStack, AdapterWork, Kernels, LinearKernel
-from ..loader.tensor_reader import TensorReader
-from ..models.sharding import Matrix, Sharding
+from ..layers.linear import Linear
+from ..layers.parameter import MatrixShard
+from ..quantization.base import LinearMethod, WeightContext
 from ..runner.input_batch import upload
 from ..scheduler.output import SchedulerOutput
 from .adapters import Adapter
 
-_NONE = -1  # in place of an adapter's number
-_RANK_STEP = 16  # the narrowest product of a GPU's tensor cores
+_NO_ADAPTER = -1
+_RANK_MULTIPLE = 16  # LoRA ranks are padded to the narrowest GEMM that tensor cores can run
 
 
-class _Pass(threading.local):
-    """Of the forward pass that this thread is in. Two lanes on the CPU run theirs at once."""
+class _ForwardState(threading.local):
+    """The adapters of this thread's forward pass. With PD multiplexing on the CPU, two run at once."""
 
     work: AdapterWork
 
 
 class LoraLinear(LinearKernel):
-    def __init__(self, kernels: Kernels, base: LinearKernel, stack: AdapterStack, state: _Pass) -> None:
+    """Runs a layer's base GEMM and adds each token's LoRA output. The base GEMM is then never fused."""
+
+    def __init__(
+        self, kernels: Kernels, base: LinearMethod, stack: AdapterStack, state: _ForwardState
+    ) -> None:
         super().__init__(kernels)
         self._base, self._stack, self._state = base, stack, state
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._kernels.add_adapters(
-            self._base.forward(x).contiguous(), x, self._stack, self._state.work
-        )
+        return self._kernels.add_adapters(self._base.apply(x).contiguous(), x, self._stack, self._state.work)
 
 
 class AdapterBank:
-    """Adapters are looked up by row on the device, so a CUDA graph serves any mixture of them."""
+    """A rank's adapters. Each token's adapter is looked up on the device, so one graph serves any mix."""
 
     def __init__(
-        self, adapters: Iterable[Adapter], kernels: Kernels, reader: TensorReader, rows: int
+        self, ctx: WeightContext, adapters: Iterable[Adapter], linears: Iterable[Linear], num_rows: int
     ) -> None:
-        self._adapters = _distinct(adapters)
-        self._numbers = {adapter.digest: number for number, adapter in enumerate(self._adapters)}
-        self._kernels, self._dtype = kernels, reader.dtype
-        self._of_rows = torch.full((rows + 1,), _NONE, dtype=torch.int32, device=reader.device)
-        self._told: dict[int, str | None] = {}  # the digest that the device has for each row
-        self._pass = _Pass()
+        """Attaches the adapters to `linears`. A layer that no adapter targets keeps its fused kernels."""
+        self._ctx, self._adapters, self._state = ctx, _distinct(adapters), _ForwardState()
+        self._indices = {adapter.digest: index for index, adapter in enumerate(self._adapters)}
+        self._row_adapters = ctx.empty(num_rows + 1, dtype=torch.int32).fill_(_NO_ADAPTER)
+        self._row_digests: dict[int, str | None] = {}  # the host's copy of `_row_adapters`
+        for linear in linears:
+            if rank := _padded_rank(self._adapters, linear.matrix):
+                stack = self._stack(linear.matrix, rank)
+                linear.lora = LoraLinear(ctx.kernels, linear.method, stack, self._state)
 
-    def adapt(self, base: LinearKernel, matrix: Matrix) -> LinearKernel:
-        """A matrix that no adapter changes keeps its own kernels. Any other uses only its plain product."""
-        if (stack := self._stack(matrix)) is None:
-            return base
-        return LoraLinear(self._kernels, base, stack, self._pass)
-
-    def note_rows(self, plan: SchedulerOutput) -> None:
-        """Before a step, and outside its graph."""
-        wanted = ((span.row, plan.adapters.get(span.row)) for span in plan.spans)
-        if changed := {row: digest for row, digest in wanted if self._told.get(row) != digest}:
-            self._told.update(changed)
-            numbers = [_NONE if digest is None else self._numbers[digest] for digest in changed.values()]
-            where, what = upload(np.array([list(changed), numbers], np.int32), self._of_rows.device)
-            self._of_rows[where] = what
+    def update_rows(self, step: SchedulerOutput) -> None:
+        """Uploads the adapters of the rows that have changed. Call it before a step, outside its graph."""
+        wanted = ((span.row, step.adapters.get(span.row)) for span in step.spans)
+        if changed := {row: digest for row, digest in wanted if self._row_digests.get(row) != digest}:
+            self._row_digests.update(changed)
+            indices = [_NO_ADAPTER if each is None else self._indices[each] for each in changed.values()]
+            rows, values = upload(np.array([list(changed), indices], np.int32), self._ctx.device)
+            self._row_adapters[rows] = values
 
     def select(self, rows: Tensor) -> None:
-        """The products that follow are of tokens in these rows."""
-        self._pass.work = self._kernels.divide_adapters(
-            self._of_rows.index_select(0, rows), len(self._numbers)
-        )
+        """Sets the row of each token for the GEMMs that follow."""
+        token_adapters = self._row_adapters.index_select(0, rows)
+        self._state.work = self._ctx.kernels.divide_adapters(token_adapters, len(self._indices))
 
-    def _stack(self, matrix: Matrix) -> AdapterStack | None:
-        """Where ranks divide the inputs, each adds its part of the sum, as it does with the matrix."""
-        if not (rank := _padded_rank(self._adapters, matrix)):
-            return None
-        count, (height, width), columns = len(self._adapters), matrix.shape, matrix.columns.kept
-        down = self._of_rows.new_zeros(count, len(matrix.rows), rank, width, dtype=self._dtype)
-        up = down.new_zeros(count, height, rank)
-        bounds = (0, *accumulate(len(cut.kept) for cut in matrix.rows.values()))
-        for number, adapter in enumerate(self._adapters):
-            for part, (module, (_, rows)) in enumerate(matrix.rows.items()):
-                if factors := adapter.factors.get(module):
-                    own = len(factors.down)
-                    scaled = factors.up[rows.start : rows.stop].float() * factors.scale
-                    down[number, part, :own] = factors.down[:, columns.start : columns.stop]
-                    up[number, bounds[part] : bounds[part + 1], :own] = scaled
-        return AdapterStack(down, up, bounds)
+    def _stack(self, matrix: MatrixShard, rank: int) -> AdapterStack:
+        """Slices all adapters as `matrix` is sliced, so a row-parallel layer's all-reduce sums them too."""
+        count, (height, width) = len(self._adapters), matrix.shape
+        lora_a = self._ctx.empty(count, len(matrix.rows), rank, width).zero_()
+        lora_b = self._ctx.empty(count, height, rank).zero_()
+        bounds = (0, *accumulate(len(shard.kept) for shard in matrix.rows.values()))
+        for index, adapter in enumerate(self._adapters):
+            for part, (module, rows) in enumerate(matrix.rows.items()):
+                if weights := adapter.modules.get(module):
+                    scaled = weights.lora_b[rows.slice].float() * weights.scale
+                    lora_a[index, part, : weights.rank] = weights.lora_a[:, matrix.columns.slice]
+                    lora_b[index, bounds[part] : bounds[part + 1], : weights.rank] = scaled
+        return AdapterStack(lora_a, lora_b, bounds)
 
 
-def adapter_bytes(adapters: Iterable[Adapter], sharding: Sharding, dtype: torch.dtype) -> int:
-    """What a bank takes on that rank."""
-    distinct, matrices = _distinct(adapters), (matrix for matrix, _ in sharding.matrices())
+def adapter_bytes(adapters: Iterable[Adapter], linears: Iterable[Linear], dtype: torch.dtype) -> int:
+    """Returns the device memory that an `AdapterBank` takes for these layers."""
+    distinct, matrices = _distinct(adapters), (linear.matrix for linear in linears)
     sizes = (_padded_rank(distinct, m) * (m.shape[0] + len(m.rows) * m.shape[1]) for m in matrices)
     return len(distinct) * sum(sizes) * dtype.itemsize
 
 
 def _distinct(adapters: Iterable[Adapter]) -> list[Adapter]:
+    """An adapter that is served under two names is stored once."""
     return list({adapter.digest: adapter for adapter in adapters}.values())
 
 
-def _padded_rank(adapters: list[Adapter], matrix: Matrix) -> int:
-    ranks = (
-        len(each.factors[name].down) for each in adapters for name in matrix.rows if name in each.factors
-    )
-    return -(-max(ranks, default=0) // _RANK_STEP) * _RANK_STEP
+def _padded_rank(adapters: list[Adapter], matrix: MatrixShard) -> int:
+    """Returns the highest LoRA rank that any adapter has in this matrix, rounded up; 0 if none targets it."""
+    ranks = (each.modules[name].rank for each in adapters for name in matrix.rows if name in each.modules)
+    return -(-max(ranks, default=0) // _RANK_MULTIPLE) * _RANK_MULTIPLE

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...common.errors import SetupError
-from ..models.config import read_json
+from ..loader.hub import read_json
 
 _Rank = Annotated[int, Meta(ge=1)]
 # They describe the training, or only tune something that another field would have to turn on.

@@ -1,138 +1,129 @@
-"""The one decoder that every supported family shares."""
+"""The base class of all model families: an embedding, a stack of decoder layers, a norm and an LM head.
 
+`ModelRunner` calls `embed`, `forward` and `compute_logits`. A family's file subclasses `Decoder`, usually
+through `LlamaForCausalLM`, to read its configuration, name its tensors and build its layers.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from ..distributed.collectives import Collectives
 from ..kernels.attention.interface import ForwardBatch
-from ..layers.attention import Attention, MlaAttention
-from ..layers.builder import LayerBuilder
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..loader.checkpoint import EMBEDDING, HEAD, ShardRange
-from .sharding import Matrix, vocabulary_parts
-from .tensor_dump import TensorDump
+from ..layers.base import Layer, LayerContext
+from ..layers.decoder_layer import DecoderLayer
+from ..layers.embedding import Embedding, LmHead
+from ..layers.linear import Linear
+from ..layers.norm import RmsNorm
+from ..lora.bank import AdapterBank
+from .config import ArchConfig
+from .tensor_dump import HiddenStates, TensorDump
 
 
-class Decoder:
-    """One rank's part of the model. All ranks of a stage make the same calls in the same order."""
+class Decoder(Layer, ABC):
+    """One rank's part of a causal LM. All ranks of a pipeline stage make the same calls in the same order."""
 
-    def __init__(self, parts: LayerBuilder, collectives: Collectives) -> None:
-        sharding, reader, hidden = parts.sharding, parts.reader, parts.sharding.hidden
-        self.config = config = sharding.config
-        self.collectives = collectives
+    model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that select the family
+    activation: ClassVar[tuple[str, str]]  # the field of config.json that names it, and the supported value
+    embedding_module: ClassVar[str]
+    layers_module: ClassVar[str]
+    final_norm_module: ClassVar[str]
+    lm_head_module: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def read_arch(cls, hf: Any) -> ArchConfig:
+        """Reads transformers' configuration of the text model, and refuses what the family cannot honour."""
+
+    @abstractmethod
+    def build_layer(self, index: int, prefix: str) -> DecoderLayer:
+        """Builds the layer whose tensor names start with `prefix`. Layers may differ in attention and MLP."""
+
+    def build_norm(self, module: str) -> RmsNorm:
+        """Builds a norm of the hidden state."""
+        return RmsNorm(self.ctx, module)
+
+    def __init__(self, ctx: LayerContext) -> None:
+        sharding, config = ctx.sharding, ctx.sharding.config
+        self.ctx, self.config, self.collectives, self.dtype = ctx, config, ctx.collectives, ctx.dtype
+        self.adapters: AdapterBank | None = None
         self.dump: TensorDump | None = None
-        self.adapters = parts.adapters
-        self.dtype = reader.dtype
-        self._sharding = sharding
-        self._kernels = parts.kernels
 
-        def layer(index: int) -> tuple[Attention | MlaAttention, Mlp | FusedMoe]:
-            latent, mixture = config.traits.latent, config.mixture_at(index)
-            return (
-                MlaAttention(parts, index, latent) if latent else Attention(parts, index),
-                FusedMoe(parts, index, mixture) if mixture else Mlp(parts, index),
-            )
+        # A fine-tune may have trained its own head and left the flag on. transformers then unties them too.
+        modules = self.embedding_module, self.lm_head_module
+        tied = ctx.checkpoint.tied_module(*modules) if config.tied_embeddings else None
+        self.embedding = self.lm_head = None
+        if sharding.is_first_stage:
+            self.embedding = Embedding(ctx, tied or self.embedding_module, config.arch.embedding_scale)
+        if sharding.is_last_stage:
+            self.lm_head = LmHead(ctx, tied or self.lm_head_module, self.embedding if tied else None)
+        self.layers = {n: self.build_layer(n, f"{self.layers_module}.{n}") for n in sharding.layers}
+        self.final_norm = self.build_norm(self.final_norm_module)
+        self._kv_groups = [config.group_at(index) for index in sharding.layers]
+        # Loading a tensor takes scratch memory of its own size, so the two largest go first. The head goes
+        # before the embedding, unless it is a view of it.
+        is_view = self.lm_head and self.lm_head.tied_to
+        ends = (self.embedding, self.lm_head) if is_view else (self.lm_head, self.embedding)
+        super().__init__(*ends, *self.layers.values(), self.final_norm)
 
-        # A fine-tune may have trained its head apart and left the flag on. transformers then unties them too.
-        tied = reader.weights.tied_matrix() if config.tied_embeddings else None
-        has_both = sharding.has_embedding and sharding.has_head
-        shares = has_both and tied is not None and not (reader.scheme and reader.scheme.at_load)
-        # The largest tensors come first: loading one takes scratch memory of its own size.
-        if sharding.has_head and not shares:
-            self._head = parts.projection(
-                Matrix({tied or HEAD: sharding.vocabulary}, hidden), is_head=True
-            ).forward
-        if sharding.has_embedding:
-            rows = {tied or EMBEDDING: ShardRange.whole(config.vocab_size)}
-            self._embedding = reader.stacked(rows, "weight", hidden)
-        if shares:
-            own = sharding.vocabulary.kept
-            self._head = parts.kernels.linear(
-                self._embedding[own.start : own.stop], None, shared=True
-            ).forward
-        self._layers = [layer(index) for index in sharding.layers]
-        self._groups = [config.group_at(index) for index in sharding.layers]
-        self._output_norms = [
-            [parts.output_norm(index, f"post_{block}_layernorm") for block in ("attention", "feedforward")]
-            for index in sharding.layers
-        ]
-        # Then a block's last product is all of its update, and may go straight to the residual.
-        self._is_whole = collectives.is_alone and not config.traits.output_norms
-        self._final_norm = parts.norm_named("model.norm")
-        self._embedding_scale = float(torch.tensor(config.traits.embedding_scale, dtype=reader.dtype))
-        shards = vocabulary_parts(config.vocab_size, collectives.size)
-        self._repeated_logits = [0, *(before.stop - shard.start for before, shard in pairwise(shards))]
+    def linears(self) -> list[Linear]:
+        """Returns the linear layers inside the decoder layers. LoRA adapters can target exactly these."""
+        return [layer for layer in self.walk() if isinstance(layer, Linear)]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        assert self.embedding, "only the first pipeline stage has the embedding"
+        return self.embedding.forward(tokens)
 
     def forward(
         self,
-        tokens: Tensor,
+        residual: Tensor,
         batch: ForwardBatch,
         kv: Sequence[Tensor],
         keep: Tensor | None,
         after_layer: Callable[[int], None],
-        arrived: Tensor | None = None,
-        before_keep: Callable[[Tensor], None] = lambda _: None,
+        before_keep: Callable[[Tensor], None],
+        capture: HiddenStates | None = None,
     ) -> Tensor:
-        """Writes every token's KV, and returns what `head` takes for the tokens in `keep` (None: all).
+        """Runs this pipeline stage's layers, which write every token's KV.
 
-        A stage after the first starts from the states that have `arrived`, and overwrites them. One before
-        the last returns those for the next. `after_layer` counts from the stage's first layer. It follows a
-        sum over ranks, so by then every rank has written that layer's KV.
+        `residual` holds the input embeddings, or the previous stage's output, and is overwritten. The last
+        stage returns the normalised hidden states of the tokens in `keep` (None keeps all). An earlier stage
+        returns the residual stream for the next one. `capture` receives the outputs of the layers it names.
 
-        `before_keep` gets states of all tokens, as [tokens, features], before those outside `keep` are
-        dropped. A NaN in a token's KV shows in that token's row.
+        `after_layer` is given the layer's position within the stage. It follows an all-reduce, so by then
+        every rank has written that layer's KV. `before_keep` is given [tokens, features] states of all
+        tokens before those outside `keep` are dropped; a NaN in a token's KV shows in that token's row.
         """
-        total, dump, outputs = self.collectives.all_reduce, self.dump, []
-        residual, update = self._embed(tokens) if arrived is None else arrived, None
-        groups, last = len(self.config.pattern), len(self._layers) - 1
-        batches = batch.by_group(groups)
-        for index, (attention, mlp) in enumerate(self._layers):
-            attended = attention.attend(update, residual, kv[index // groups], batches[self._groups[index]])
-            if keep is not None and index == last and not dump:  # no token affects another now
+        num_groups, last, update = len(self.config.pattern), len(self.layers) - 1, None
+        batches = batch.by_group(num_groups)
+        for position, (index, layer) in enumerate(self.layers.items()):
+            layer_batch = batches[self._kv_groups[position]]
+            attended = layer.attention.forward(update, residual, kv[position // num_groups], layer_batch)
+            # After the last attention no token affects another, so the rest of the layer can skip most.
+            if keep is not None and position == last and not capture:
                 before_keep(residual)
-                before_keep(attended)  # the last layer's own KV has not reached the residual yet
+                before_keep(attended)  # the last layer's own KV has not reached the residual stream yet
                 if self.adapters and len(keep):
                     self.adapters.select(batch.rows.index_select(0, keep))
-                attended, residual, keep = (
-                    attended.index_select(0, keep),
-                    residual.index_select(0, keep),
-                    None,
-                )
+                attended, residual = attended.index_select(0, keep), residual.index_select(0, keep)
+                keep = None
                 if not len(residual):
                     return residual
-            attention_norm, mlp_norm = self._output_norms[index]
-            if self._is_whole:
-                update = attention.output.forward_add_residual(attended, residual)
-            else:
-                update = attention_norm(total(attention.output.forward(attended)))
-            after_layer(index)
-            update = mlp.feed(update, residual, self._is_whole)
-            if update is not None and not self._is_whole:
-                update = mlp_norm(total(update))
-            if dump and dump.is_open:
-                self._kernels.add_norm(update, output := residual.clone(), self._final_norm)
-                outputs.append(output.cpu())  # the device has no room planned for them
-        if dump and dump.is_open:
-            dump.save(tokens, batch, dict(zip(self._sharding.layers, outputs, strict=True)))
-        hidden = self._kernels.add_norm(update, residual, self._final_norm)
-        if not self._sharding.has_head:  # as for the dump, the norm ran for its sum alone
+            update = layer.project_attention(attended, residual)
+            after_layer(position)
+            update = layer.forward_mlp(update, residual)
+            if capture and index in capture.layers:
+                self.final_norm.forward(update, output := residual.clone())  # run only for its residual add
+                capture.outputs[index] = output.to(capture.device)
+        hidden = self.final_norm.forward(update, residual)
+        if not self.lm_head:  # here too, the norm ran only for its residual add
             return residual
         if keep is None:
             return hidden
         before_keep(hidden)
         return hidden.index_select(0, keep)
 
-    def head(self, hidden: Tensor) -> Tensor:
-        logits = self._head(hidden)
-        if self.collectives.size == 1:
-            return logits
-        parts = zip(self.collectives.all_gather(logits), self._repeated_logits, strict=True)
-        return torch.cat([part[:, repeated:] for part, repeated in parts], dim=1)
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        states = self._embedding.index_select(0, tokens)
-        return states if self._embedding_scale == 1 else states.mul_(self._embedding_scale)
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        assert self.lm_head, "only the last pipeline stage has the LM head"
+        return self.lm_head.forward(hidden)

@@ -1,11 +1,17 @@
-"""Saves each layer's output, for finding where a model departs from another implementation."""
+"""Captures hidden states from a forward pass, and saves them for `--debug-tensor-dump-output-folder`.
+
+A dump shows the first layer in which a model departs from another implementation.
+"""
 
 import itertools
 import logging
 import os
 import tempfile
+from collections.abc import Container
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,14 +21,24 @@ from ..kernels.attention.interface import ForwardBatch
 
 log = logging.getLogger(__name__)
 
-MOST_PASSES = 1000
-_FORMAT = {"twostroke_tensor_dump": "1"}
+MAX_PASSES = 1000
+_METADATA = {"twostroke_tensor_dump": "1"}
+
+
+@dataclass
+class HiddenStates:
+    """Asks `Decoder.forward` for the residual stream after some layers, for all tokens, and receives it."""
+
+    layers: Container[int]
+    device: torch.device
+    outputs: dict[int, Tensor] = field(default_factory=dict)  # [tokens, hidden], by layer
 
 
 class TensorDump:
-    """Workers may be given one folder, so each makes its own inside. A failed write ends only the dump.
+    """Saves every layer's output in a worker's first forward passes. A failed write ends only the dump.
 
-    Every rank has one, since all must compute the same tokens, and only each stage's first is open.
+    Several workers may be given the same folder, so each makes a folder of its own inside it. Only the first
+    rank of a stage writes. The others still capture, because all ranks must compute the same tokens.
     """
 
     def __init__(self, parent: Path, rank: int) -> None:
@@ -35,17 +51,23 @@ class TensorDump:
             self._folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=parent))
         except OSError as error:
             raise SetupError(f"cannot write to --debug-tensor-dump-output-folder {parent}: {error}") from None
-        log.warning("the first %d forward passes, with their prompts, go to %s", MOST_PASSES, self._folder)
+        log.warning("the first %d forward passes, with their prompts, go to %s", MAX_PASSES, self._folder)
 
-    def save(self, tokens: Tensor, batch: ForwardBatch, layers: dict[int, Tensor]) -> None:
+    def new_capture(self, layers: Container[int]) -> HiddenStates:
+        """The states go to the CPU, since the memory plan leaves no room for them on the device."""
+        return HiddenStates(layers if self.is_open else (), torch.device("cpu"))
+
+    def save(self, tokens: Tensor, batch: ForwardBatch, capture: HiddenStates) -> None:
+        if not self.is_open:
+            return
         number = next(self._numbers)
         tensors = {"tokens": tokens, "positions": batch.positions, "rows": batch.rows}
-        tensors |= {f"layers.{index}": output for index, output in layers.items()}
+        tensors |= {f"layers.{index}": output for index, output in capture.outputs.items()}
         try:
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            save_file(copies, self._folder / f"pass-{number:04}.safetensors", _FORMAT)
+            save_file(copies, self._folder / f"pass-{number:04}.safetensors", _METADATA)
         except (OSError, SafetensorError) as error:
             log.error("the tensor dump has stopped: %s", error)
             self.is_open = False
-        if number >= MOST_PASSES:
+        if number >= MAX_PASSES:
             self.is_open = False

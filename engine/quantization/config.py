@@ -1,9 +1,10 @@
-"""What a checkpoint's configuration says of FP8, in each published layout.
+"""Chooses a model's `QuantConfig` from its checkpoint and the flags.
 
-Lists of targets and of ignored modules are not read: the type of a stored matrix says the same, exactly.
+It reads the three published formats of FP8 checkpoints (transformers' `fp8`, compressed-tensors and NVIDIA's
+ModelOpt), and refuses any other quantisation by name. Their lists of targeted and ignored modules are not
+read, because each stored matrix's dtype says exactly the same.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,43 +13,34 @@ from msgspec import Meta, Struct
 
 from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
+from ..loader.hub import read_json
+from .base import UNQUANTIZED, QuantConfig
+from .fp8 import ONLINE_FP8, Activations, Fp8Config
 
-Inputs = Literal["dynamic", "static", "unrounded"]
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
-
-
-@dataclass(frozen=True)
-class Fp8Scheme:
-    inputs: Inputs
-    block: tuple[int, int] | None = None  # rows and columns; without it, a scale for each tensor or row
-    at_load: bool = False
-
-    def __str__(self) -> str:
-        blocks = f", {self.block[0]}x{self.block[1]} blocks" if self.block else ""
-        return "fp8" if self.at_load else f"fp8 as stored ({self.inputs} activations{blocks})"
-
-
-AT_LOAD = Fp8Scheme("dynamic", at_load=True)
-
-_MODELOPT = {
-    "FP8": Fp8Scheme("static"),
-    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Scheme("dynamic"),
-    "FP8_PB_WO": Fp8Scheme("unrounded", (128, 128)),
+_MODELOPT_ALGORITHMS = {
+    "FP8": Fp8Config("static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Config("dynamic"),
+    "FP8_PB_WO": Fp8Config("unrounded", (128, 128)),
 }
 
 
 class _Unsupported(Exception):
-    pass
+    """Names the feature of a checkpoint's quantisation that the engine does not have."""
 
 
 class _Fp8(Struct):
+    """The `quantization_config` whose `quant_method` is "fp8"."""
+
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[_Size, _Size] | None = None
     fmt: str = "e4m3"
     expert_dtype: str | None = None
 
 
-class _Numbers(Struct):
+class _QuantArgs(Struct):
+    """How compressed-tensors describes the quantisation of weights, activations or the KV cache."""
+
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -57,44 +49,54 @@ class _Numbers(Struct):
     block_structure: tuple[_Size, _Size] | None = None
 
 
-class _Group(Struct):
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
-    output_activations: _Numbers | None = None
+class _ConfigGroup(Struct):
+    weights: _QuantArgs | None = None
+    input_activations: _QuantArgs | None = None
+    output_activations: _QuantArgs | None = None
 
 
 class _CompressedTensors(Struct):
     format: str = "float-quantized"
-    config_groups: dict[str, _Group] | None = None
+    config_groups: dict[str, _ConfigGroup] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
-    kv_cache_scheme: _Numbers | None = None
+    kv_cache_scheme: _QuantArgs | None = None
 
 
 class _ModelOpt(Struct):
+    """ModelOpt's description, which is either in config.json or in hf_quant_config.json."""
+
     quant_algo: str | None  # None if only the KV cache was calibrated
     kv_cache_quant_algo: str | None = None
-    kv_cache_scheme: _Numbers | str | None = None  # the same, in config.json
+    kv_cache_scheme: _QuantArgs | str | None = None  # how config.json spells `kv_cache_quant_algo`
 
 
-def choose_scheme(settings: EngineSettings, stored: Fp8Scheme | None) -> Fp8Scheme | None:
-    """An FP8 checkpoint is taken as it is. Random weights in its place have to be rounded."""
+def choose_quant_config(settings: EngineSettings, stored: QuantConfig | None) -> QuantConfig:
+    """A quantised checkpoint is served as it is. Dummy weights in its place are quantised while they load."""
     if stored and settings.load_format != "dummy":
         return stored
-    return AT_LOAD if stored or settings.quantization else None
+    return ONLINE_FP8 if stored or settings.quantization else UNQUANTIZED
 
 
-def read_scheme(stated: object, path: Path) -> Fp8Scheme | None:
-    """From a `quantization_config`, or from all of an `hf_quant_config.json`. None if no matrix is FP8."""
+def read_quant_config(config_json: dict[str, Any], folder: Path) -> QuantConfig | None:
+    """Returns the format of the checkpoint in `folder`, or None if none of its matrices is quantised."""
+    # Older releases of compressed-tensors used the second name.
+    if stated := config_json.get("quantization_config") or config_json.get("compression_config"):
+        return _parse(stated, folder / "config.json")
+    modelopt_file = folder / "hf_quant_config.json"
+    return _parse(read_json(modelopt_file), modelopt_file) if modelopt_file.exists() else None
+
+
+def _parse(stated: object, path: Path) -> QuantConfig | None:
     try:
         fields = msgspec.convert(stated, dict[str, Any])
         method = str(fields.get("quant_method") or "").lower()
         if method.startswith("modelopt") or (not method and fields.keys() & {"quantization", "quant_algo"}):
-            return _modelopt(msgspec.convert(fields.get("quantization", fields), _ModelOpt))
+            return _parse_modelopt(msgspec.convert(fields.get("quantization", fields), _ModelOpt))
         if method == "fp8":
-            return _fp8(msgspec.convert(fields, _Fp8))
+            return _parse_fp8(msgspec.convert(fields, _Fp8))
         if method.replace("_", "-") == "compressed-tensors":
-            return _compressed_tensors(msgspec.convert(fields, _CompressedTensors))
+            return _parse_compressed_tensors(msgspec.convert(fields, _CompressedTensors))
         raise _Unsupported(repr(method) if method else "no quant_method")
     except msgspec.ValidationError as error:
         raise SetupError(f"cannot use the quantisation in {path}: {error}") from None
@@ -105,25 +107,25 @@ def read_scheme(stated: object, path: Path) -> Fp8Scheme | None:
         ) from None
 
 
-def _fp8(stated: _Fp8) -> Fp8Scheme:
+def _parse_fp8(stated: _Fp8) -> Fp8Config:
     if stated.fmt != "e4m3":
         raise _Unsupported(f"the FP8 format {stated.fmt!r}")
     if stated.expert_dtype not in (None, "fp8"):
         raise _Unsupported(f"the expert_dtype {stated.expert_dtype!r}")
-    return Fp8Scheme(stated.activation_scheme, stated.weight_block_size)
+    return Fp8Config(stated.activation_scheme, stated.weight_block_size)
 
 
-def _modelopt(stated: _ModelOpt) -> Fp8Scheme | None:
-    if stated.quant_algo is not None and stated.quant_algo.upper() not in _MODELOPT:
+def _parse_modelopt(stated: _ModelOpt) -> Fp8Config | None:
+    if stated.quant_algo is not None and stated.quant_algo.upper() not in _MODELOPT_ALGORITHMS:
         raise _Unsupported(f"ModelOpt's {stated.quant_algo!r}")
     if not isinstance(kv := stated.kv_cache_quant_algo or stated.kv_cache_scheme, str):
         _require_fp8("keys and values", kv)
     elif kv.upper() not in ("FP8", "NONE"):
         raise _Unsupported(f"{kv!r} keys and values")
-    return _MODELOPT.get(str(stated.quant_algo).upper())
+    return _MODELOPT_ALGORITHMS.get(str(stated.quant_algo).upper())
 
 
-def _compressed_tensors(stated: _CompressedTensors) -> Fp8Scheme | None:
+def _parse_compressed_tensors(stated: _CompressedTensors) -> Fp8Config | None:
     if stated.transform_config:
         raise _Unsupported("a transform_config")
     if (sparse := (stated.sparsity_config or {}).get("format", "dense")) != "dense":
@@ -134,24 +136,24 @@ def _compressed_tensors(stated: _CompressedTensors) -> Fp8Scheme | None:
         raise _Unsupported("output_activations")
     if any(group.input_activations and not group.weights for group in groups):
         raise _Unsupported("input_activations without weights")
-    schemes = {_group(group.weights, group.input_activations) for group in groups if group.weights}
-    if schemes and stated.format not in ("float-quantized", "naive-quantized"):
+    configs = {_parse_group(group.weights, group.input_activations) for group in groups if group.weights}
+    if configs and stated.format not in ("float-quantized", "naive-quantized"):
         raise _Unsupported(f"compressed-tensors' format {stated.format!r}")
-    if len(schemes) > 1:
+    if len(configs) > 1:
         raise _Unsupported("config_groups that differ in their blocks or activations")
-    return schemes.pop() if schemes else None
+    return configs.pop() if configs else None
 
 
-def _require_fp8(what: str, numbers: _Numbers | None) -> None:
-    if numbers and (numbers.type.lower(), numbers.num_bits, numbers.symmetric) != ("float", 8, True):
-        shifted = "" if numbers.symmetric else "asymmetric "
-        raise _Unsupported(f"{shifted}{numbers.type}{numbers.num_bits} {what}")
+def _require_fp8(what: str, args: _QuantArgs | None) -> None:
+    if args and (args.type.lower(), args.num_bits, args.symmetric) != ("float", 8, True):
+        symmetry = "" if args.symmetric else "asymmetric "
+        raise _Unsupported(f"{symmetry}{args.type}{args.num_bits} {what}")
 
 
-def _group(weights: _Numbers, inputs: _Numbers | None) -> Fp8Scheme:
+def _parse_group(weights: _QuantArgs, inputs: _QuantArgs | None) -> Fp8Config:
     _require_fp8("weights", weights)
     _require_fp8("activations", inputs)
     if (strategy := (weights.strategy or "tensor").lower()) not in ("tensor", "channel", "block"):
         raise _Unsupported(f"the weight strategy {strategy!r}")
-    kind: Inputs = "unrounded" if inputs is None else "dynamic" if inputs.dynamic else "static"
-    return Fp8Scheme(kind, weights.block_structure if strategy == "block" else None)
+    kind: Activations = "unrounded" if inputs is None else "dynamic" if inputs.dynamic else "static"
+    return Fp8Config(kind, weights.block_structure if strategy == "block" else None)

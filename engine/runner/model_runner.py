@@ -94,7 +94,7 @@ class ModelRunner:
         for source, target in plan.page_copies:
             self._kv[target].copy_(self._kv[source])
         if self._model.adapters:
-            self._model.adapters.note_rows(plan)
+            self._model.adapters.update_rows(plan)
         host = HostBatch.of(plan, self._kernels)
         arrived = self._await_stages(self._pipeline, host) if self._pipeline else None
         hidden = self._graphs.replay(host) if self._graphs and not plan.marks_blocks else None
@@ -117,7 +117,7 @@ class ModelRunner:
         if reads_more:
             self._read(plan, hidden[sampled:])
             hidden = hidden[:sampled]
-        self.logits = self._model.head(hidden) if sampled else hidden
+        self.logits = self._model.compute_logits(hidden) if sampled else hidden
 
     @torch.inference_mode()
     def sample(
@@ -159,7 +159,7 @@ class ModelRunner:
         self._warm_up_choices()
         if self._has_logits:  # the head runs outside the graphs, and each kernel's first use is a stall
             for rows in (*range(max(self.max_running, ROWS_AT_ONCE), 0, -8), 2, 1):
-                self._model.head(self._new_states(rows).zero_())
+                self._model.compute_logits(self._new_states(rows).zero_())
 
     @torch.inference_mode()
     def capture_graphs(
@@ -230,7 +230,13 @@ class ModelRunner:
             self._model.adapters.select(batch.rows)
         sampled = self._last_sampled.index_select(0, batch.rows)
         tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
-        return self._model.forward(tokens, batch, self._layers_kv, keep, after_layer, arrived, before_keep)
+        model, dump = self._model, self._model.dump
+        hidden = model.embed(tokens) if arrived is None else arrived
+        capture = dump.new_capture(model.layers) if dump else None
+        hidden = model.forward(hidden, batch, self._layers_kv, keep, after_layer, before_keep, capture)
+        if dump and capture:
+            dump.save(tokens, batch, capture)
+        return hidden
 
     def _read(self, plan: SchedulerOutput, hidden: Tensor) -> None:
         """Takes the rows of `_other_wanted`. Every rank runs the head, since that is a collective."""
@@ -241,7 +247,7 @@ class ModelRunner:
         scored = [(each, token) for each in plan.scored for token in each.tokens]
         for first in range(0, len(scored), ROWS_AT_ONCE):
             some = scored[first : first + ROWS_AT_ONCE]
-            logits = self._model.head(hidden[embedded + first :][: len(some)])
+            logits = self._model.compute_logits(hidden[embedded + first :][: len(some)])
             if is_first:
                 tokens = upload(np.array([token for _, token in some], np.int32), self.device)
                 scores = Scores(logits, tokens, [each.scoring for each, _ in some])

@@ -11,7 +11,7 @@ from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
 from ..loader.hub import model_folder, plain_vocabulary
 from ..loader.rank_config import RankConfig, build_rank_config
-from ..models.config import read_model
+from ..models.source import read_model
 from .speculator import MOST_STREAMS
 
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams

@@ -18,12 +18,12 @@ SPOILER = """
 import contextlib, os, quick_start, sys
 
 if "twostroke.deploy.worker.main" in sys.orig_argv:
-    from twostroke.deploy.imports import importing
+    from twostroke.deploy.process.imports import importing
 
     with importing():
         from twostroke.engine.models.decoder import Decoder
 
-    def head(self, hidden, real=Decoder.head):
+    def head(self, hidden, real=Decoder.compute_logits):
         logits, is_spoilt = real(self, hidden), os.path.exists(os.environ["SPOIL"])
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.environ["SPOIL"] + ".once")
@@ -32,7 +32,7 @@ if "twostroke.deploy.worker.main" in sys.orig_argv:
             logits[:, 7] = float("nan")
         return logits
 
-    Decoder.head = head
+    Decoder.compute_logits = head
 """
 BODY = {
     "prompt": "Count: 1 2 3, and then go on",

@@ -17,7 +17,7 @@ from support.struct_samples import by_field_name, sample_of, without_additions
 from twostroke.deploy.bench.goodput import SweepResult
 from twostroke.deploy.bench.outputs import write_json
 from twostroke.deploy.plan.profile import Profile, Sharing, profile_text, read_profile
-from twostroke.engine.loader.checkpoint import digest_files
+from twostroke.engine.loader.weight_digest import digest_files
 
 RECORDED = Path(__file__).parent / "recorded"
 

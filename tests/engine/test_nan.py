@@ -72,7 +72,7 @@ def has_failed_for_nan(events):
 
 
 def test_no_token_comes_of_logits_that_are_not_finite_and_the_engine_goes_on(local, model):
-    (prompt,), head = random_prompts(20), local.loaded.runner._model.head
+    (prompt,), head = random_prompts(20), local.loaded.runner._model.compute_logits
     wishes = [{}, {"temperature": 1.0, "top_p": 0.5}, {"logit_bias": ((7, -100.0),)}, {"samples": 2}]
     for value, step, more in itertools.product([torch.nan, torch.inf, -torch.inf], [0, 3], wishes):
         spoil_logits(local, value, [step])
@@ -80,7 +80,7 @@ def test_no_token_comes_of_logits_that_are_not_finite_and_the_engine_goes_on(loc
         assert has_failed_for_nan(events)
         assert [event.position for event in tokens] == sorted([*range(step)] * more.get("samples", 1))
         assert not local.scheduler.pool.cached_hashes()
-        local.loaded.runner._model.head = head
+        local.loaded.runner._model.compute_logits = head
     assert local.generate([prompt], 9) == [reference_tokens(model, prompt, 9)]
 
 
@@ -96,7 +96,7 @@ def test_nan_logprobs_of_a_prompt_are_not_sent(local, value):
 def test_an_engine_whose_known_good_prompts_fail_too_stops_and_blames_no_request(local, embed, has_served):
     if has_served:
         local.generate(random_prompts(20), 2)
-    local.loaded.runner._model._final_norm.weight[5] = torch.nan
+    local.loaded.runner._model.final_norm.kernel_args.weight[5] = torch.nan
     with pytest.raises(SetupError, match="even for a known good prompt"):
         run_alone(local, Request("r", [1, 2, 3], Sampling(1), embed=embed))
     assert not local.scheduler.outbox

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -16,12 +17,11 @@ from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.distributed.pipeline import Pipeline
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kv_cache import tensors as kv_pool
-from twostroke.engine.layers.builder import LayerBuilder
+from twostroke.engine.layers.base import LayerContext
 from twostroke.engine.loader.checkpoint import Checkpoint
-from twostroke.engine.loader.tensor_reader import TensorReader
-from twostroke.engine.models.config import read_model
-from twostroke.engine.models.decoder import Decoder
 from twostroke.engine.models.sharding import Sharding
+from twostroke.engine.models.source import read_model
+from twostroke.engine.quantization.base import UNQUANTIZED
 from twostroke.engine.runner.model_runner import ModelRunner
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
@@ -80,8 +80,22 @@ def rank_of(folder, rank, ranks, ep_size=1, kv_cache_dtype="auto", stage=0, stag
     return source, Sharding.of(config, layout, rank, ranks, ep_size), layout.per_rank(ranks)
 
 
-def runners_on_ranks(folder, ranks, scheme=None, stages=1, **division):
-    """By the worker's ranks, of which each stage has that many. `scheme` is for a checkpoint without one."""
+def build_model(folder, source, sharding, quant=None, **context):
+    """Builds a rank's model in float32 without loading it. `quant` is for a checkpoint that states none."""
+    checkpoint, quant = Checkpoint(Path(folder), Path(folder)), source.quant or quant or UNQUANTIZED
+    return source.family(
+        LayerContext(checkpoint, quant, torch.float32, _CPU, TorchKernels(), sharding, **context)
+    )
+
+
+def planned_bytes(folder, quant=None, **stage):
+    """Returns the size that the memory planner expects of a model's weights, without tensor parallelism."""
+    source, sharding, _ = rank_of(folder, 0, 1, **stage)
+    return build_model(folder, replace(source, quant=quant or source.quant), sharding).total_bytes()
+
+
+def runners_on_ranks(folder, ranks, quant=None, stages=1, **division):
+    """Returns a runner for each rank of a worker that has `stages` pipeline stages of `ranks` ranks."""
     meetings = [([None] * ranks, threading.Barrier(ranks)) for _ in range(stages)]
     links = {pair: SimpleQueue() for pair in itertools.permutations(range(ranks * stages), 2)}
 
@@ -89,14 +103,13 @@ def runners_on_ranks(folder, ranks, scheme=None, stages=1, **division):
         source, sharding, layout = rank_of(
             folder, place.rank, ranks, stage=place.stage, stages=stages, **division
         )
-        reader = TensorReader(
-            Checkpoint(Path(folder), Path(folder)), torch.float32, _CPU, source.scheme or scheme
-        )
-        parts = LayerBuilder(sharding, reader, TorchKernels(), source.cos_sin(16), layout.is_fp8)
-        decoder = Decoder(parts, ThreadCollectives(place.rank, *meetings[place.stage]))
+        collectives = ThreadCollectives(place.rank, *meetings[place.stage])
+        context = {"collectives": collectives, "cos_sin": source.cos_sin(16), "has_kv_scales": layout.is_fp8}
+        decoder = build_model(folder, source, sharding, quant, **context)
+        decoder.load_weights(decoder.ctx.checkpoint)
         pipeline = Pipeline(place, ThreadGroup(place.worker_rank, links)) if stages > 1 else None
         return ModelRunner(
-            decoder, parts.kernels, kv_pool.allocate(layout, 32, _CPU), layout, 16, 1, pipeline
+            decoder, decoder.ctx.kernels, kv_pool.allocate(layout, 32, _CPU), layout, 16, 1, pipeline
         )
 
     return [load(Place.of(rank, ranks * stages, stages)) for rank in range(ranks * stages)]
@@ -109,5 +122,5 @@ def on_all(runners, run):
     return first
 
 
-def logits_on_ranks(folder, ranks, scheme=None, **division):
-    return on_all(runners_on_ranks(folder, ranks, scheme, **division), last_logits)
+def logits_on_ranks(folder, ranks, quant=None, **division):
+    return on_all(runners_on_ranks(folder, ranks, quant, **division), last_logits)

@@ -29,7 +29,7 @@ from support.engines import LocalEngine
 from support.tiny_models import FAMILIES, random_prompts, reference_tokens
 from twostroke.common.config.api import UNSUPPORTED_GENERATION_OPTIONS, SamplingDefaults
 from twostroke.common.errors import SetupError
-from twostroke.engine.models.config import read_model
+from twostroke.engine.models.source import read_model
 from twostroke.engine.quantization import config as quantization
 
 HARMLESS_FIELDS = {
@@ -88,7 +88,9 @@ def test_we_read_every_config_field_that_transformers_reads(tiny_model, monkeypa
         }
 
     def is_ours(file):  # we call transformers' own functions for scaled RoPE
-        return file.parent == Path(quantization.__file__).parent or file == Path(modeling_rope_utils.__file__)
+        return file.parent == Path(inspect.getfile(read_model)).parent or file == Path(
+            modeling_rope_utils.__file__
+        )
 
     with recording_reads(monkeypatch, is_ours) as ours:
         read_model(Path(folder))

@@ -9,13 +9,11 @@ import torch
 from support.engines import LocalEngine
 from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
 from support.kernel_cases import row_errors
-from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
+from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
 from support.tiny_models import write_model
 from twostroke.common.errors import SetupError
-from twostroke.engine.loader.checkpoint import Checkpoint
-from twostroke.engine.loader.tensor_reader import least_error_scales, weight_bytes
-from twostroke.engine.models.config import read_model
-from twostroke.engine.quantization.config import AT_LOAD
+from twostroke.engine.models.source import read_model
+from twostroke.engine.quantization.fp8 import ONLINE_FP8, least_error_scales
 from twostroke.transfer.protocol import Identity, describe_mismatch
 
 QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
@@ -101,21 +99,19 @@ def test_scales_depend_on_neither_the_device_nor_the_order_of_a_sum(device):
 def test_ranks_that_cut_through_blocks_and_rows_round_as_one_rank_does(model, tmp_path, name, ranks):
     reference = Reference(model, LAYOUTS.get(name, QUANTISED_AT_LOAD))
     folder = reference.write(tmp_path) if name in LAYOUTS else Path(model)
-    logits = logits_on_ranks(folder, ranks, AT_LOAD, **FP8_KV)
+    logits = logits_on_ranks(folder, ranks, ONLINE_FP8, **FP8_KV)
     assert_matches(logits, reference.last_logits(PROMPTS, fp8_kv=True))
 
 
 def test_stages_round_as_one_rank_does(model):
-    logits = logits_on_ranks(model, 1, AT_LOAD, stages=2, **FP8_KV)
+    logits = logits_on_ranks(model, 1, ONLINE_FP8, stages=2, **FP8_KV)
     assert_matches(logits, Reference(model, QUANTISED_AT_LOAD).last_logits(PROMPTS, fp8_kv=True))
 
 
 def test_the_planned_bytes_are_those_of_the_checkpoint(model, tmp_path):
     reference = Reference(model, LAYOUTS["compressed-tensors channels with the head"])
-    source, sharding, _ = rank_of(reference.write(tmp_path), 0, 1)
     stored = sum(tensor.nbytes for tensor in reference.tensors.values() if tensor.dim() == 2)
-    for scheme in (source.scheme, AT_LOAD):
-        assert stored == weight_bytes(sharding, torch.float32, scheme, lambda: Checkpoint(tmp_path, tmp_path))
+    assert stored == planned_bytes(reference.write(tmp_path)) == planned_bytes(tmp_path, ONLINE_FP8)
 
 
 def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(model):
@@ -186,7 +182,11 @@ def test_any_other_quantisation_is_refused_by_name(model, tmp_path, stated, mess
     ("name", "tensor", "message"),
     [
         ("mlp.up_proj.weight_scale", None, "no tensor '.*up_proj.weight_scale'"),
-        ("mlp.up_proj.weight_scale", torch.ones(3, 2), r"is \[3, 2\], which is no scale"),
+        (
+            "mlp.up_proj.weight_scale",
+            torch.ones(3, 2),
+            r"is \[3, 2\], which is not a per-tensor, per-channel or block scale",
+        ),
         ("mlp.up_proj.weight_scale", torch.tensor(torch.nan), "must hold finite"),
         ("mlp.up_proj.weight_scale", torch.tensor(127, dtype=torch.uint8), "floating-point"),
         ("mlp.up_proj.weight", torch.ones(96, 64).to(torch.float8_e5m2), "stored as float8_e5m2"),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from support.engines import LocalEngine
 from support.tiny_models import random_prompts, reference_tokens, write_model
 from twostroke.common.errors import SetupError
-from twostroke.engine.loader.checkpoint import digest_files
+from twostroke.engine.loader.weight_digest import digest_files
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def edited(tiny_model, tmp_path):
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "'GPT2LMHeadModel' is not supported"),
         ("llama", {"architectures": ["Novel"], "model_type": "novel"}, {}, "'Novel' is not supported"),
-        ("llama", {"architectures": None, "model_type": "gpt2"}, {}, "'Gpt2ForCausalLM' is not supported"),
+        ("llama", {"architectures": None, "model_type": "gpt2"}, {}, "model_type='gpt2' is not supported"),
         (
             "llama",
             {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},

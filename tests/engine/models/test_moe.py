@@ -10,11 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from support.engines import LocalEngine
-from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, rank_of
+from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
 from support.tiny_models import reference_model
 from twostroke.engine.loader import checkpoint as weights
-from twostroke.engine.loader.tensor_reader import weight_bytes
-from twostroke.engine.models.config import read_model
+from twostroke.engine.models.source import read_model
 
 
 def expected_logits(folder):
@@ -69,7 +68,7 @@ def test_qwen_may_have_experts_in_only_some_layers(tiny_model, tmp_path):
     config = json.loads(Path(tiny_model("qwen3_moe"), "config.json").read_text())
     config |= {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_model(tmp_path).config.traits.mixture.layers == (1, 5)
+    assert read_model(tmp_path).config.arch.moe.layers == (1, 5)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
@@ -97,7 +96,7 @@ def test_the_planned_bytes_are_those_of_the_checkpoint(tiny_model):
     folder = tiny_model("deepseek_v3")
     tensors = reference_model(folder).state_dict()
     stored = sum(t.nbytes for name, t in tensors.items() if t.dim() > 1)
-    assert weight_bytes(rank_of(folder, 0, 1)[1], torch.float32, None, None) == stored
+    assert planned_bytes(folder) == stored
 
 
 def test_experts_and_latent_expansions_stored_in_fp8_are_widened_as_they_load(tiny_model, tmp_path):

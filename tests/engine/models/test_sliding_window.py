@@ -36,7 +36,7 @@ def assert_like_transformers(path, reference=None):
 @pytest.mark.parametrize("family", WINDOWS)
 def test_a_window_is_honoured(tmp_path, family):
     engine = assert_like_transformers(write_model(tmp_path, family, **WINDOWS[family]))
-    assert engine.loaded.source.config.traits.window < 120
+    assert engine.loaded.source.config.arch.window < 120
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ def test_each_layers_output_is_saved_for_every_token(tiny_model, tmp_path, devic
 
 def test_a_dump_is_bounded_and_its_failure_fails_no_request(tiny_model, tmp_path, monkeypatch, caplog):
     path, (prompt,) = tiny_model("llama"), random_prompts(5)
-    monkeypatch.setattr(tensor_dump, "MOST_PASSES", 2)
+    monkeypatch.setattr(tensor_dump, "MAX_PASSES", 2)
     folders = tmp_path / "kept", tmp_path / "lost"
     engines = [LocalEngine(path, debug_tensor_dump_output_folder=str(folder)) for folder in folders]
     shutil.rmtree(folders[1])

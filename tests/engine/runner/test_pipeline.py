@@ -5,11 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, on_all, rank_of, runners_on_ranks
+from support.thread_ranks import (
+    PROMPTS,
+    last_logits,
+    logits_on_ranks,
+    on_all,
+    planned_bytes,
+    rank_of,
+    runners_on_ranks,
+)
 from support.tiny_models import FAMILIES, reference_model, reference_tokens, write_model
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader.checkpoint import Checkpoint
-from twostroke.engine.loader.tensor_reader import weight_bytes
 from twostroke.engine.runner.input_batch import BatchShape
 from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, SchedulerOutput, TokenSpan
 
@@ -50,8 +57,7 @@ def test_a_stage_reads_and_plans_only_its_own_matrices(tiny_model, monkeypatch, 
         [(of_first, "model.embed_tokens.weight"), (read[: -len(of_first)], head)]
     ):
         assert [name for name, size in own if size and f".layers.{stage}." not in name] == [end]
-        sharding = rank_of(folder, 0, 1, stage=stage, stages=2)[1]
-        assert weight_bytes(sharding, torch.float32, None, None) == sum(size for _, size in own)
+        assert planned_bytes(folder, stage=stage, stages=2) == sum(size for _, size in own)
     assert 2 * first._kv[0].nbytes == 2 * last._kv[0].nbytes == rank_of(folder, 0, 1)[2].page_bytes
 
 

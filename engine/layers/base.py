@@ -1,0 +1,70 @@
+"""The base class of all layers, and the context that their constructors receive.
+
+A layer is built in two steps. Its constructor only records names and shapes, so the memory planner can size
+a model before any weight is downloaded. `load_weights` then allocates and fills the tensors.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..distributed.collectives import Collectives
+from ..models.sharding import Sharding
+from ..quantization.base import WeightContext
+from .parameter import Parameters, WeightSource
+
+
+@dataclass(frozen=True)
+class LayerContext(WeightContext):
+    """What all layers of one rank share. A model that is built only to be sized can leave the defaults."""
+
+    sharding: Sharding
+    collectives: Collectives = field(default_factory=Collectives)
+    cos_sin: Tensor = field(default_factory=lambda: torch.empty(0))  # from `ModelSource.cos_sin`
+    has_kv_scales: bool = False  # whether the KV cache is quantised
+
+
+class Layer:
+    """A node in a model's tree of layers. A subclass with weights overrides `create` and `size_bytes`.
+
+    This is not a `torch.nn.Module`, whose hooks and attribute lookups would add to every eager step.
+    """
+
+    def __init__(self, *sublayers: "Layer | None") -> None:
+        self.sublayers = [layer for layer in sublayers if layer is not None]  # in the order of loading
+        self.parameters: Parameters = {}  # this layer's own, filled by `load_weights`
+
+    def create(self) -> Parameters:
+        """Allocates this layer's own tensors, and returns the table that says how to fill them."""
+        return {}
+
+    def finish(self) -> None:
+        """Prepares the kernels' arguments, once this layer and its sublayers have been loaded."""
+
+    def size_bytes(self) -> int:
+        """Returns the size of this layer's own matrices. Norm weights and biases are too small to count."""
+        return 0
+
+    def walk(self) -> Iterator["Layer"]:
+        """Yields every layer of this tree, with each layer after its sublayers."""
+        for sublayer in self.sublayers:
+            yield from sublayer.walk()
+        yield self
+
+    def total_bytes(self) -> int:
+        return sum(layer.size_bytes() for layer in self.walk())
+
+    def load_weights(self, checkpoint: WeightSource, before_read: Callable[[], None] | None = None) -> None:
+        """Loads this tree one layer at a time, so that only one layer's scratch memory is in use at once.
+
+        A tensor that exists already is overwritten in place, and so keeps its address.
+        """
+        for layer in self.walk():
+            layer.parameters = layer.parameters or layer.create()
+            for name in layer.parameters:
+                if before_read:
+                    before_read()
+                layer.parameters[name].load(checkpoint, name)
+            layer.finish()

@@ -1,0 +1,90 @@
+"""Linear layers, and the ways in which tensor parallelism splits them.
+
+A linear layer knows its modules' names and shapes. Its quantisation method owns the matrix and the GEMM.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..kernels.interface import LinearKernel
+from .base import Layer, LayerContext
+from .norm import RmsNorm
+from .parameter import MatrixShard, Parameter, Parameters, ShardRange
+
+
+class Linear(Layer):
+    """One GEMM on this rank's slice of a matrix. `LinearKernel` documents the fused variants of `forward`."""
+
+    def __init__(self, ctx: LayerContext, matrix: MatrixShard, has_bias: bool = False) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.method = ctx.quant.linear_method(ctx, matrix)
+        self.bias: Tensor | None = None
+        self.lora: LinearKernel | None = None  # set by `AdapterBank` if an adapter targets this layer
+        self._ctx = ctx
+        # Where ranks split the inputs, their outputs are summed, so only the first of them adds the bias.
+        self._has_bias = has_bias and matrix.columns.kept.start == 0
+
+    def create(self) -> Parameters:
+        parameters = self.method.create()
+        if self._has_bias:
+            self.bias = self._ctx.empty(self.matrix.shape[0])
+            for module, view in self.matrix.split(self.bias).items():
+                parameters[f"{module}.bias"] = Parameter(view, (self.matrix.rows[module],))
+        return parameters
+
+    def finish(self) -> None:
+        self.method.finish(self.bias)
+        if self.method.kernel.is_repacked:  # the table's views would keep the original matrix alive
+            self.parameters = {}
+
+    def size_bytes(self) -> int:
+        return self.method.size_bytes()
+
+    @property
+    def kernel(self) -> LinearKernel:
+        return self.lora or self.method.kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lora.forward(x) if self.lora else self.method.apply(x)
+
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: RmsNorm) -> Tensor:
+        return self.kernel.norm_forward(x, residual, norm.kernel_args)
+
+    def act_forward(self, gate_up: Tensor) -> Tensor:
+        return self.kernel.act_forward(gate_up)
+
+    def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor | None:
+        return self.kernel.forward_add_residual(x, residual)
+
+    def fused_mlp(
+        self, down: "Linear", x: Tensor | None, residual: Tensor, norm: RmsNorm, add_residual: bool
+    ) -> Tensor | None:
+        return self.kernel.fused_mlp(down.kernel, x, residual, norm.kernel_args, add_residual)
+
+
+class ColumnParallelLinear(Linear):
+    """Fuses modules that each map the hidden state to `size` outputs, and splits those among the ranks."""
+
+    def __init__(self, ctx: LayerContext, modules: Sequence[str], size: int, has_bias: bool = False) -> None:
+        rows = dict.fromkeys(modules, ctx.sharding.split(size))
+        super().__init__(ctx, MatrixShard(rows, ctx.sharding.hidden), has_bias)
+
+
+class RowParallelLinear(Linear):
+    """Maps `size` inputs, split among the ranks, to the hidden state. The caller all-reduces the output."""
+
+    def __init__(self, ctx: LayerContext, module: str, size: int, has_bias: bool = False) -> None:
+        super().__init__(ctx, MatrixShard({module: ctx.sharding.hidden}, ctx.sharding.split(size)), has_bias)
+
+
+class QkvParallelLinear(Linear):
+    """Fuses the query, key and value projections. With more ranks than KV heads, KV heads are replicated."""
+
+    def __init__(self, ctx: LayerContext, query: str, key: str, value: str, has_bias: bool = False) -> None:
+        sharding, size = ctx.sharding, ctx.sharding.config.head_size
+        kv_heads, local = sharding.kv_heads
+        kv_rows = ShardRange(kv_heads * size, range(local.start * size, local.stop * size))
+        rows = {query: sharding.split(sharding.config.heads * size), key: kv_rows, value: kv_rows}
+        super().__init__(ctx, MatrixShard(rows, sharding.hidden), has_bias)

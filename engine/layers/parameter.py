@@ -1,0 +1,112 @@
+"""Named parameters: which slice of a checkpoint tensor a rank keeps, where it goes, and how it is loaded.
+
+Every layer has a table of these, keyed by the tensor's name in the checkpoint. `Layer.load_weights` fills it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+
+class ShardRange(NamedTuple):
+    """The slice of one tensor dimension that a rank keeps."""
+
+    length: int  # of the whole dimension
+    kept: range
+
+    @classmethod
+    def whole(cls, length: int) -> Self:
+        return cls(length, range(length))
+
+    @classmethod
+    def part(cls, length: int, index: int, parts: int) -> Self:
+        """Returns slice `index` of a dimension that is split into `parts` nearly equal slices."""
+        return cls(length, range(length * index // parts, length * (index + 1) // parts))
+
+    @property
+    def slice(self) -> slice:
+        return slice(self.kept.start, self.kept.stop)
+
+
+class WeightSource(Protocol):
+    """Supplies tensors by their Hugging Face names. `loader/checkpoint.py` has the implementations."""
+
+    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
+        """Copies a slice of a tensor into `target`. `shards` has one entry for each dimension."""
+
+    def dtype_of(self, name: str) -> str | None:
+        """Returns a tensor's safetensors dtype, such as "BF16", or None if no such tensor is stored."""
+
+    def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
+        """Returns the name of the first of these tensors that exists, and its values as CPU float32."""
+
+    def tied_module(self, embedding: str, lm_head: str) -> str | None:
+        """Returns the one of two modules whose matrix serves as both, or None if their matrices differ."""
+
+    def digest(self) -> str:
+        """Returns the weights' part of the fingerprint."""
+
+
+def copy_shard(checkpoint: WeightSource, name: str, parameter: "Parameter") -> None:
+    """The default weight loader, which copies this rank's slice as it is."""
+    checkpoint.fill(name, parameter.data, parameter.shards)
+
+
+WeightLoader = Callable[[WeightSource, str, "Parameter"], None]
+
+
+class Parameter(NamedTuple):
+    """The destination of one checkpoint tensor on one rank. Loading writes `data` in place."""
+
+    data: Tensor  # often a view, such as the k_proj rows of the fused QKV matrix
+    shards: tuple[ShardRange, ...]  # this rank's slice of each dimension of the checkpoint tensor
+    loader: WeightLoader = copy_shard
+    transform: Callable[[Tensor], object] | None = None  # changes `data` in place after the loader has run
+
+    def load(self, checkpoint: WeightSource, name: str) -> None:
+        self.loader(checkpoint, name, self)
+        if self.transform:
+            self.transform(self.data)
+
+
+Parameters = dict[str, Parameter]  # by the tensor's name in the checkpoint
+
+
+class MatrixShard(NamedTuple):
+    """A rank's slice of a linear layer's matrix. A fused layer stacks the rows of several modules."""
+
+    rows: dict[str, ShardRange]  # by module name, such as `model.layers.0.self_attn.q_proj`
+    columns: ShardRange
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(len(shard.kept) for shard in self.rows.values()), len(self.columns.kept)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def split(self, fused: Tensor, dim: int = 0) -> dict[str, Tensor]:
+        """Returns each module's view of a tensor whose dimension `dim` runs over the stacked rows."""
+        views = torch.split(fused, [len(shard.kept) for shard in self.rows.values()], dim)
+        return dict(zip(self.rows, views, strict=True))
+
+    def weight_parameters(self, fused: Tensor, loader: WeightLoader) -> Parameters:
+        """Returns the parameters that load each module's weight into its rows of `fused`."""
+        return {
+            f"{module}.weight": Parameter(view, (self.rows[module], self.columns), loader)
+            for module, view in self.split(fused).items()
+        }
+
+
+class ExpertShard(NamedTuple):
+    """A rank's slice of the routed experts of one MoE layer."""
+
+    prefix: str  # the gate projection of expert 3 is the module `{prefix}.3.{names[0]}`
+    names: tuple[str, str, str]  # of the gate, up and down projections
+    experts: ShardRange
+    intermediate: ShardRange
+    hidden: ShardRange

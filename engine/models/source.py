@@ -1,0 +1,153 @@
+"""Reads a model's config.json through transformers, picks its family, and refuses what the engine cannot run.
+
+This module reads the fields that all families share, and a family's `read_arch` reads the rest. Every field
+that changes transformers' output must be honoured or refused by name, which `test_config_fields.py` audits.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ...common.errors import SetupError
+from ..loader.hub import read_json
+from ..quantization.base import QuantConfig
+from ..quantization.config import read_quant_config
+from .config import FULL, SLIDING, ModelConfig, require
+from .decoder import Decoder
+from .registry import check_architecture, find_family
+
+# The other types change their frequencies with a sequence's length, so cached keys would go stale.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Everything that a model's folder says, apart from its weights."""
+
+    family: type[Decoder]
+    config: ModelConfig
+    dtype: str  # of the checkpoint
+    quant: QuantConfig | None  # None if the checkpoint is not quantised
+    eos_token_ids: list[int]
+    # Each RoPE's inverse frequencies and scale. Full-attention layers use the first, sliding ones the last.
+    ropes: list[tuple[torch.Tensor, float]]
+
+    def cos_sin(self, positions: int) -> torch.Tensor:
+        """Returns [RoPEs, positions, head size]. It is computed on the CPU, so that all devices agree."""
+        tables = []
+        for frequencies, scale in self.ropes:
+            angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+            tables.append(torch.cat((angles.cos(), angles.sin()), dim=-1) * scale)
+        return torch.stack(tables)
+
+
+def read_model(folder: Path) -> ModelSource:
+    raw = read_json(folder / "config.json")
+    # Only `model_type` selects the family. But a listed architecture can show that this is a classifier.
+    if names := raw.get("architectures"):
+        check_architecture(str(names[0] if isinstance(names, list) else names))
+    else:
+        find_family(str(raw.get("model_type")))
+    quant = read_quant_config(raw, folder)
+    try:
+        return _read_source(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder, quant)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers has no single exception type for a bad value
+        raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+
+
+def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSource:
+    """`whole` is transformers' configuration of the checkpoint, which may contain that of a text model."""
+    hf = whole.get_text_config()
+    family = find_family(hf.model_type)
+    _check_common_fields(whole)
+    _check_common_fields(hf)
+    arch, heads, kv_heads = family.read_arch(hf), hf.num_attention_heads, hf.num_key_value_heads
+    field, supported = family.activation
+    if (activation := getattr(hf, field)) != supported:
+        raise SetupError(f"the activation {activation!r} is not supported; only {supported!r} is")
+    if heads % kv_heads:
+        raise SetupError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
+    head_size = getattr(hf, "head_dim", None) or hf.hidden_size // heads
+    rope, max_positions = dict(hf.rope_parameters), hf.max_position_embeddings
+    ropes = [_read_rope(hf, head_size, kind) for kind in ((FULL, SLIDING) if FULL in rope else (None,))]
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in place
+        max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    if mla := arch.mla:  # a page stores the latent as one KV head, with its halves in place of key and value
+        kv_heads, head_size = 1, (mla.kv_lora_rank + mla.qk_rope_head_dim) // 2
+    config = ModelConfig(
+        layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        mlp_size=hf.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocab_size=hf.vocab_size,
+        eps=hf.rms_norm_eps,
+        tied_embeddings=bool(whole.tie_word_embeddings),
+        arch=arch,
+        rope=rope,
+        max_positions=max_positions,
+    )
+    _check_windows(hf, config)
+    dtype = str(whole.dtype or "bfloat16").removeprefix("torch.")
+    return ModelSource(family, config, dtype, quant, _read_eos_token_ids(whole, folder), ropes)
+
+
+def _check_common_fields(hf: Any) -> None:
+    """Refuses the fields with which transformers changes the output of any family."""
+    if not (is_causal := getattr(hf, "is_causal", True)):  # transformers takes null for false here
+        raise SetupError(f"is_causal={is_causal!r} is not supported; only causal attention is")
+    if getattr(hf, "is_heterogeneous", False):
+        raise SetupError("per_layer_config is not supported; all layers must have the same configuration")
+    require(hf, is_encoder_decoder=(False,), attention_chunk_size=(None,), kv_sharing_modes=(None,))
+    require(hf, transformers_weights=("model.safetensors", "model.safetensors.index.json"))
+
+
+def _check_windows(hf: Any, config: ModelConfig) -> None:
+    """Refuses a sliding window that the family's attention does not have.
+
+    transformers ignores such a window in a forward pass, but its KV cache applies it while generating.
+    """
+    window = getattr(hf, "sliding_window", None) or 0
+    if stated := getattr(hf, "layer_types", None):
+        actual = [FULL if config.window_at(layer) is None else SLIDING for layer in range(config.layers)]
+        if list(stated) != actual:
+            raise SetupError(f"layer_types is not supported for model_type={hf.model_type!r}; remove it")
+    elif not config.arch.window and 0 < window < config.max_positions:
+        raise SetupError(
+            f"sliding_window={window} is not supported for model_type={hf.model_type!r}; "
+            "remove it to attend to the whole context"
+        )
+
+
+def _read_rope(hf: Any, head_size: int, layer_type: str | None) -> tuple[torch.Tensor, float]:
+    """Returns the inverse frequencies, and the factor by which the cosines and sines are scaled."""
+    rope = hf.rope_parameters[layer_type] if layer_type else hf.rope_parameters
+    if (kind := rope["rope_type"]) not in _ROPE_TYPES:
+        raise SetupError(f"rope scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+    if rope.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None) or 1.0) != 1.0:
+        raise SetupError("a partial_rotary_factor is not supported")
+    if kind == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+    return ROPE_INIT_FUNCTIONS[kind](hf, layer_type=layer_type)
+
+
+def _read_eos_token_ids(whole: Any, folder: Path) -> list[int]:
+    """Returns the EOS ids of config.json and generation_config.json together."""
+    hf, generation = whole.get_text_config(), folder / "generation_config.json"
+    stated = {folder / "config.json": getattr(whole, "eos_token_id", None) or hf.eos_token_id}
+    if generation.exists():
+        stated[generation] = read_json(generation).get("eos_token_id")
+    found: set[int] = set()
+    for path, value in stated.items():
+        ids = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(isinstance(token, int) for token in ids):
+            raise SetupError(f"eos_token_id in {path} must be a number or a list of numbers, not {value!r}")
+        found.update(ids)
+    return sorted(token for token in found if 0 <= token < hf.vocab_size)

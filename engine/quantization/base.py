@@ -1,0 +1,171 @@
+"""The interface of quantisation methods, and the methods for unquantised weights.
+
+A model has one `QuantConfig`, which gives each linear layer and each MoE layer a method of its own. The
+method owns that layer's matrices: `create` allocates them, `load` reads one checkpoint tensor, `finish` picks
+the kernel, `apply` runs it, and `size_bytes` says beforehand how much memory they will take.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import ExpertWeights, Kernels, LinearKernel, Routing
+from ..layers.parameter import (
+    ExpertShard,
+    MatrixShard,
+    Parameter,
+    Parameters,
+    ShardRange,
+    WeightSource,
+    copy_shard,
+)
+
+
+@dataclass(frozen=True)
+class WeightContext:
+    """Where a rank's weights come from, in which format they are kept, and which kernels run them."""
+
+    checkpoint: WeightSource
+    quant: "QuantConfig"
+    dtype: torch.dtype
+    device: torch.device
+    kernels: Kernels
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+
+class QuantConfig:
+    """Chooses each layer's quantisation method. This base class quantises nothing."""
+
+    @property
+    def name(self) -> str | None:
+        """The description that the fingerprint and the log carry."""
+        return None
+
+    def linear_method(
+        self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool = False
+    ) -> "LinearMethod":
+        return UnquantizedLinearMethod(ctx, matrix)
+
+    def moe_method(self, ctx: WeightContext, shard: ExpertShard) -> "MoeMethod":
+        return UnquantizedMoeMethod(ctx, shard)
+
+    def load_dequantized(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+        """The weight loader of a matrix that stays unquantised, even if the checkpoint has quantised it."""
+        copy_shard(checkpoint, name, parameter)
+
+
+UNQUANTIZED = QuantConfig()
+
+
+class QuantMethod(ABC):
+    """What the methods of linear layers and of MoE layers have in common."""
+
+    def __init__(self, ctx: WeightContext) -> None:
+        self._ctx = ctx
+
+    @abstractmethod
+    def create(self) -> Parameters:
+        """Allocates the matrices and their scales, and returns the table that says how to fill them."""
+
+    def load(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+        """Reads one weight tensor. `create` names this as the loader of the weights."""
+        self._ctx.quant.load_dequantized(checkpoint, name, parameter)
+
+    @abstractmethod
+    def size_bytes(self) -> int:
+        """Returns the size of what `create` allocates."""
+
+
+class LinearMethod(QuantMethod):
+    """The quantisation method of one linear layer."""
+
+    kernel: LinearKernel  # set by `finish`; it also has the variants of `apply` that fuse other operations
+
+    def __init__(self, ctx: WeightContext, matrix: MatrixShard) -> None:
+        super().__init__(ctx)
+        self._matrix = matrix
+
+    @abstractmethod
+    def finish(self, bias: Tensor | None) -> None:
+        """Sets `kernel`, and frees the loaded matrix if the kernel has repacked it."""
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self.kernel.forward(x)
+
+
+class MoeMethod(QuantMethod):
+    """The quantisation method of the routed experts of one MoE layer."""
+
+    def __init__(self, ctx: WeightContext, shard: ExpertShard) -> None:
+        super().__init__(ctx)
+        self._shard = shard
+
+    @abstractmethod
+    def finish(self, routing: Routing, router_bias: Tensor | None) -> None:
+        """Prepares the kernel's arguments."""
+
+    @abstractmethod
+    def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
+        """Returns the weighted sum of the outputs of this rank's experts, plus `shared`."""
+
+
+class UnquantizedLinearMethod(LinearMethod):
+    """Keeps a matrix in the model's dtype."""
+
+    def create(self) -> Parameters:
+        self.weight = self._ctx.empty(*self._matrix.shape)
+        return self._matrix.weight_parameters(self.weight, self.load)
+
+    def finish(self, bias: Tensor | None) -> None:
+        self.kernel = self._ctx.kernels.linear(self.weight, bias)
+        if self.kernel.is_repacked:
+            del self.weight
+
+    def size_bytes(self) -> int:
+        return self._matrix.numel * self._ctx.dtype.itemsize
+
+
+class UnquantizedMoeMethod(MoeMethod):
+    """Keeps the experts in the model's dtype, stacked into one gate-up tensor and one down tensor."""
+
+    def create(self) -> Parameters:
+        prefix, names, experts, intermediate, hidden = self._shard
+        self.gate_up = self._ctx.empty(len(experts.kept), 2 * len(intermediate.kept), hidden.length)
+        self.down = self._ctx.empty(len(experts.kept), hidden.length, len(intermediate.kept))
+        parameters: Parameters = {}
+        for local, expert in enumerate(experts.kept):
+            gate, up, down = (f"{prefix}.{expert}.{name}" for name in names)
+            gate_up = MatrixShard({gate: intermediate, up: intermediate}, hidden)
+            parameters |= gate_up.weight_parameters(self.gate_up[local], self.load)
+            parameters[f"{down}.weight"] = Parameter(self.down[local], (hidden, intermediate), self.load)
+        return parameters
+
+    def load(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+        """Also accepts the two stacked tensors in which transformers holds experts, which trainers save."""
+        prefix, expert, projection, _ = name.rsplit(".", 3)
+        _, up, down = self._shard.names
+        stacked = f"{prefix}.down_proj" if projection == down else f"{prefix}.gate_up_proj"
+        if checkpoint.dtype_of(name) or not checkpoint.dtype_of(stacked):
+            super().load(checkpoint, name, parameter)
+            return
+        rows, columns = parameter.shards
+        if projection != down:
+            offset = rows.length if projection == up else 0
+            rows = ShardRange(2 * rows.length, range(offset + rows.kept.start, offset + rows.kept.stop))
+        one_expert = ShardRange(self._shard.experts.length, range(int(expert), int(expert) + 1))
+        checkpoint.fill(stacked, parameter.data[None], (one_expert, rows, columns))
+
+    def finish(self, routing: Routing, router_bias: Tensor | None) -> None:
+        first = self._shard.experts.kept.start
+        self._experts = ExpertWeights(routing, router_bias, first, self.gate_up, self.down)
+
+    def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
+        return self._ctx.kernels.fused_moe(x, router_logits, self._experts, shared)
+
+    def size_bytes(self) -> int:
+        _, _, experts, intermediate, hidden = self._shard
+        return 3 * len(experts.kept) * len(intermediate.kept) * hidden.length * self._ctx.dtype.itemsize
