@@ -1,1 +1,1 @@
-"""The operations of a step: Triton kernels for GPUs, and their twins in plain torch."""
+"""The kernels of a forward pass: Triton kernels for GPUs, and reference kernels in plain PyTorch."""

@@ -1,35 +1,37 @@
-"""FP8 (E4M3) in Triton: the conversions, and the rounding of activations with the kernel that makes them.
+"""FP8 (E4M3) in Triton: the conversions, and per-token quantisation of activations.
 
-Before Ada, Triton has no such type. Given FP8 as bytes, a kernel converts them with integer operations.
+The quantisation kernel can include the RMSNorm or the activation that produces its input. Before Ada, Triton
+has no FP8 type, so there a kernel takes FP8 as bytes and converts them with integer operations.
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from .interface import FP8, Norm
-from .launch import await_earlier, kernel, let_next_start, new_rows, overlap, power_of_two
-from .norm import add_update, parts_of
+from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
+from .norm import add_to_residual, count_splits, warps_for
 
 
 @functools.cache
 def storage_type(device: torch.device) -> torch.dtype:
-    """The type in which kernels take FP8 there."""
-    return (
-        FP8 if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9) else torch.uint8
-    )
+    """Returns the dtype in which kernels on this device take FP8 tensors."""
+    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return FP8 if has_fp8 else torch.uint8
 
 
 @kernel
 def nearest(x: tl.tensor) -> tl.tensor:
-    """The FP8 value for a float32, as a float32. It saturates, and NaN stays NaN.
+    """Rounds float32 to the nearest FP8 value, and returns it as float32. It saturates, and NaN stays NaN.
 
-    If the FP8 is stored too, use this and not `widen(narrow(x))`, for which ptxas 12.8 takes wrong registers.
+    A kernel that also stores the FP8 value must use this instead of `widen(narrow(x))`, for which ptxas 12.8
+    assigns wrong registers.
     """
     size = tl.minimum(tl.abs(x), 448.0)
-    # A sum with 2**20 times the leading bit keeps three more bits. Below 2**-6 the steps stop shrinking.
+    # Adding 2**20 times the leading bit leaves three mantissa bits. Below 2**-6, FP8 is subnormal.
     leading = tl.maximum(size, 0.015625).to(tl.int32, bitcast=True) & 0x7F800000
     large = (leading + (20 << 23)).to(tl.float32, bitcast=True)
     sign = x.to(tl.int32, bitcast=True) >> 31 << 31
@@ -39,7 +41,7 @@ def nearest(x: tl.tensor) -> tl.tensor:
 
 @kernel
 def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """From float32, to the `nearest` value."""
+    """Converts float32 to the nearest FP8 value, in the type `STORED`."""
     if STORED.is_fp8() and tl.target_info.cuda_capability_geq(9):  # on Ada, Triton rounds to float16 first
         stored = x.to(STORED)
     else:
@@ -51,7 +53,7 @@ def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 @kernel
 def widen(stored: tl.tensor) -> tl.tensor:
-    """To float16, which holds every value exactly."""
+    """Converts FP8 to float16, which holds every value exactly."""
     if stored.dtype.is_fp8():
         wide = stored.to(tl.float16)
     else:
@@ -62,15 +64,15 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def scale_for(largest: tl.tensor, NORMED: tl.constexpr) -> tl.tensor:
-    """Of a row, as the twin of `round_rows` explains."""
+def dynamic_scale(largest: tl.tensor, NORMED: tl.constexpr) -> tl.tensor:
+    """Returns a row's scale from its largest magnitude. The reference `quantise_rows` explains the rule."""
     largest = tl.maximum(largest, 2.0**-100)
     leading = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return largest * (1 / 448) if NORMED else leading * (1 / 128)
 
 
 @kernel
-def _round_row(
+def _quantise_row(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -81,70 +83,66 @@ def _round_row(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A row is first rounded to the model's type, as it would be between two kernels."""
+    """Quantises one token to `out`, [tokens, WIDTH], and writes its scale to `scales`, [tokens].
+
+    With a `residual`, the input is the result of `add_norm`. If `GATED`, it is the result of `silu_mul`.
+    Either is first rounded to the model's dtype, as it would be between two kernels.
+    """
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, offsets = columns < WIDTH, token * WIDTH + columns
-    let_next_start(OVERLAP)
+    mask, offsets = columns < WIDTH, token * WIDTH + columns
+    pdl_launch_dependents(PDL)
     if weight_ptr is not None:
-        weight = tl.load(weight_ptr + columns, inside, other=0.0)
-    await_earlier(OVERLAP)
+        weight = tl.load(weight_ptr + columns, mask, other=0.0)
+    pdl_wait(PDL)
     if residual_ptr is not None:
-        total = add_update(x_ptr, residual_ptr, WIDTH, BLOCK, PARTS)
+        total = add_to_residual(x_ptr, residual_ptr, WIDTH, BLOCK, SPLITS)
         row = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight).to(
             residual_ptr.dtype.element_ty
         )
     elif GATED:
-        gate = tl.load(x_ptr + token * WIDTH + offsets, inside, other=0.0).to(tl.float32)
-        up = tl.load(x_ptr + (token + 1) * WIDTH + offsets, inside, other=0.0)
+        gate = tl.load(x_ptr + token * WIDTH + offsets, mask, other=0.0).to(tl.float32)
+        up = tl.load(x_ptr + (token + 1) * WIDTH + offsets, mask, other=0.0)
         row = (gate * tl.sigmoid(gate) * up).to(up.dtype)
     else:
-        row = tl.load(x_ptr + offsets, inside, other=0.0)
+        row = tl.load(x_ptr + offsets, mask, other=0.0)
     if fixed_scale is None:
-        scale = scale_for(tl.max(tl.abs(row.to(tl.float32))), residual_ptr is not None)
+        scale = dynamic_scale(tl.max(tl.abs(row.to(tl.float32))), residual_ptr is not None)
     else:
         scale = tl.full((), fixed_scale, tl.float32)
     tl.store(scales_ptr + token, scale)
     tl.store(
         out_ptr + offsets,
         narrow(row.to(tl.float32) * tl.div_rn(1.0, scale), out_ptr.dtype.element_ty),
-        inside,
+        mask,
     )
 
 
-def round_rows(x: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
-    """Contiguous [tokens, width] to FP8, and float32 scales of [tokens, 1]. The twin explains those."""
-    return _launch(x, x.shape[1], (x, None, None), fixed_scale)
+def quantise_rows(x: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
+    """Maps contiguous [tokens, width] to FP8 of that shape, and float32 scales, [tokens, 1]."""
+    return _launch(x, (x, None, None), fixed_scale)
 
 
-def round_norm(
+def norm_quantise(
     x: Tensor | None, residual: Tensor, norm: Norm, fixed_scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """`add_norm`, and then `round_rows`."""
-    return _launch(residual, residual.shape[1], (x, residual, norm.weight), fixed_scale, eps=norm.eps)
+    """Runs `add_norm` and `quantise_rows` in one kernel."""
+    return _launch(residual, (x, residual, norm.weight), fixed_scale, eps=norm.eps)
 
 
-def round_gated(gate_up: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
-    """`silu_mul`, and then `round_rows`."""
-    return _launch(gate_up, gate_up.shape[1] // 2, (gate_up, None, None), fixed_scale, gated=True)
+def act_quantise(gate_up: Tensor, fixed_scale: float | None) -> tuple[Tensor, Tensor]:
+    """Runs `silu_mul` and `quantise_rows` in one kernel."""
+    return _launch(gate_up, (gate_up, None, None), fixed_scale, gated=True)
 
 
 def _launch(
-    like: Tensor,
-    width: int,
-    inputs: tuple[Tensor | None, ...],
-    fixed_scale: float | None,
-    eps: float = 0.0,
-    gated: bool = False,
+    like: Tensor, inputs: Sequence[Tensor | None], scale: float | None, eps: float = 0.0, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
-    tokens, block = len(like), power_of_two(width)
-    out = new_rows(like, tokens, width, storage_type(like.device))
-    scales, warps = like.new_empty(tokens, 1, dtype=torch.float32), min(max(block // 512, 4), 16)
-    _round_row[(tokens,)](
-        *(*inputs, out, scales, fixed_scale, eps, gated, width, block, parts_of(inputs[0])),
-        num_warps=warps,
-        **overlap(like.device),
-    )
+    tokens, width = len(like), like.shape[1] // 2 if gated else like.shape[1]
+    out, block = new_rows(like, tokens, width, storage_type(like.device)), power_of_two(width)
+    scales = like.new_empty(tokens, 1, dtype=torch.float32)
+    arguments = *inputs, out, scales, scale, eps, gated, width, block, count_splits(inputs[0])
+    _quantise_row[(tokens,)](*arguments, num_warps=warps_for(block), **pdl_options(like.device))
     return out, scales

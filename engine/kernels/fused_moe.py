@@ -1,50 +1,45 @@
-"""A mixture of experts, in launches whose sizes depend only on the number of tokens, as graphs need.
+"""The Triton kernels of an MoE layer: top-k routing, two grouped GEMMs, and the weighted sum.
 
-A pair is a token with one of its chosen experts, numbered `token * chosen + choice`. Routing appends
-each pair to its expert's list, in any order, which changes no result. An idle expert is never read.
+Every launch's size depends only on the number of tokens, so a CUDA graph can hold them. A "pair" is a token
+with one of its top-k experts, and has the number `token * top_k + choice`. Routing appends each pair to its
+expert's list in any order, which changes no result. The weights of an expert without tokens are never read.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from .interface import ExpertWeights
-from .launch import await_inputs, kernel, kernel_for_any_rows, overlap, power_of_two
+from .launch import Tiling, kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
 _SUM_BLOCK = 1024
 
 
-class Tiling(NamedTuple):
-    pairs: int
-    outputs: int  # rows of weights, of gate and up together
-    inputs: int
-    warps: int
-    stages: int
-
-
-def tiling_for(pairs_an_expert: float, on_hopper: bool) -> Tiling:
-    if not on_hopper:
+def tiling_for(pairs_per_expert: float, tuned: bool) -> Tiling:
+    """Returns the grouped GEMM's tiling. In the first GEMM, `block_n` counts gate and up rows together."""
+    if not tuned:
         return Tiling(16, 64, 64, 4, 2)
-    return Tiling(16, 64, 128, 4, 4) if pairs_an_expert <= 16 else Tiling(64, 128, 64, 4, 4)
+    return Tiling(16, 64, 128, 4, 4) if pairs_per_expert <= 16 else Tiling(64, 128, 64, 4, 4)
 
 
 @kernel
-def _keep_best_groups(
-    ranks: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr, BY_TWO: tl.constexpr
+def _keep_top_groups(
+    ranks: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_TWO: tl.constexpr
 ) -> tl.tensor:
-    """A group counts as its best expert, or as its two best together."""
-    experts, merits = tl.arange(0, ranks.shape[0]), tl.full(ranks.shape, float("-inf"), tl.float32)
+    """Masks the experts outside the `TOP_GROUPS` best groups. `ranks` and `groups` have one entry an expert.
+
+    A group's score is that of its best expert, or with `BY_TWO` the sum of its two best.
+    """
+    experts, scores = tl.arange(0, ranks.shape[0]), tl.full(ranks.shape, float("-inf"), tl.float32)
     for group in range(GROUPS):
         own = tl.where(groups == group, ranks, float("-inf"))
-        merit, best = tl.max(own, 0, return_indices=True)
+        score, best = tl.max(own, 0, return_indices=True)
         if BY_TWO:
-            merit += tl.max(tl.where(experts == best, float("-inf"), own))
-        merits = tl.where(groups == group, merit, merits)
+            score += tl.max(tl.where(experts == best, float("-inf"), own))
+        scores = tl.where(groups == group, score, scores)
     kept = experts < 0
-    for _ in range(KEPT):
-        best = tl.argmax(tl.where(kept, float("-inf"), merits), 0)
+    for _ in range(TOP_GROUPS):
+        best = tl.argmax(tl.where(kept, float("-inf"), scores), 0)
         kept |= groups == tl.sum(tl.where(experts == best, groups, 0))
     return tl.where(kept, ranks, float("-inf"))
 
@@ -53,162 +48,153 @@ def _keep_best_groups(
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     rows: int,
     FIRST: tl.constexpr,
-    OWN: tl.constexpr,
+    LOCAL: tl.constexpr,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
-    NORMALISED: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """One token. A pair whose expert is on another rank gets a share of 0."""
+    """Picks one token's top-k experts from `logits`, [rows, EXPERTS], and lists its pairs by expert.
+
+    It writes the routing `weights`, [rows, TOP_K], in which an expert on another rank gets 0. It appends each
+    local pair to `lists`, [LOCAL, rows], whose lengths are in `counts`, [LOCAL].
+    """
     token, experts = tl.program_id(0), tl.arange(0, BLOCK)
-    real = experts < EXPERTS
-    await_inputs(OVERLAP)
-    logits = tl.load(logits_ptr + token * EXPERTS + experts, real, other=float("-inf"))
+    mask = experts < EXPERTS
+    pdl_launch_and_wait(PDL)
+    logits = tl.load(logits_ptr + token * EXPERTS + experts, mask, other=float("-inf"))
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
-    ranks = tl.where(scores == scores, scores, 0.0)  # padding may hold NaN, and must still choose properly
+    ranks = tl.where(scores == scores, scores, 0.0)  # a padding token may be NaN, and must still route
     if bias_ptr is not None:
-        ranks += tl.load(bias_ptr + experts, real, other=0.0)
-    ranks = tl.where(real, ranks, float("-inf"))
-    if KEPT < GROUPS:
-        ranks = _keep_best_groups(ranks, experts // (EXPERTS // GROUPS), GROUPS, KEPT, SIGMOID)
+        ranks += tl.load(bias_ptr + experts, mask, other=0.0)
+    ranks = tl.where(mask, ranks, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        ranks = _keep_top_groups(ranks, experts // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, SIGMOID)
     choices = tl.full((BLOCK,), -1, tl.int32)
-    for choice in range(CHOSEN):
+    for choice in range(TOP_K):
         is_best = experts == tl.argmax(ranks, 0)
         choices, ranks = tl.where(is_best, choice, choices), tl.where(is_best, float("-inf"), ranks)
-    chosen, pairs, own = choices >= 0, token * CHOSEN + choices, experts - FIRST
-    if NORMALISED:
+    chosen, pairs, own = choices >= 0, token * TOP_K + choices, experts - FIRST
+    if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    is_own = chosen & (own >= 0) & (own < OWN)
-    tl.store(shares_ptr + pairs, tl.where(is_own, scores * SCALE, 0.0), chosen)
-    places = tl.atomic_add(counts_ptr + own, 1, is_own, sem="relaxed")
-    tl.store(lists_ptr + own * rows + places, pairs, is_own)
+    is_local = chosen & (own >= 0) & (own < LOCAL)
+    tl.store(weights_ptr + pairs, tl.where(is_local, scores * SCALE, 0.0), chosen)
+    slots = tl.atomic_add(counts_ptr + own, 1, is_local, sem="relaxed")
+    tl.store(lists_ptr + own * rows + slots, pairs, is_local)
 
 
 @kernel_for_any_rows
-def _expert_product(
+def _grouped_gemm(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     rows: int,
-    OWN: tl.constexpr,
-    OWN_BLOCK: tl.constexpr,
+    LOCAL: tl.constexpr,
+    LOCAL_BLOCK: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     GATED: tl.constexpr,
-    PAIRS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Some outputs for one tile of an expert's pairs. Gated, it reads tokens and applies the activation."""
-    blocks = (N + OUTPUTS - 1) // OUTPUTS
-    tile, experts = tl.program_id(0) // blocks, tl.arange(0, OWN_BLOCK)
-    await_inputs(OVERLAP)
-    tiles = tl.cdiv(tl.load(counts_ptr + experts, experts < OWN, other=0), PAIRS)
+    """Computes `BLOCK_N` columns of `out`, [pairs, N], for one tile of one expert's pairs.
+
+    If `GATED`, `x` is [tokens, K], the weights are [LOCAL, 2 * N, K], and the epilogue is SiLU-and-multiply.
+    Otherwise `x` is [pairs, K] and the weights are [LOCAL, N, K].
+    """
+    blocks = (N + BLOCK_N - 1) // BLOCK_N
+    tile, experts = tl.program_id(0) // blocks, tl.arange(0, LOCAL_BLOCK)
+    pdl_launch_and_wait(PDL)
+    tiles = tl.cdiv(tl.load(counts_ptr + experts, experts < LOCAL, other=0), BLOCK_M)
     is_earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(is_earlier.to(tl.int32))
-    if expert >= OWN:
+    if expert >= LOCAL:
         return
-    places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-    real = places < tl.load(counts_ptr + expert)
-    pairs = tl.load(lists_ptr + expert * rows + places, real, other=0).to(tl.int64)
-    outputs, inputs = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
-    xs = x_ptr + (pairs // CHOSEN if GATED else pairs)[:, None] * K + inputs[None, :]
+    slots = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = slots < tl.load(counts_ptr + expert)
+    pairs = tl.load(lists_ptr + expert * rows + slots, mask, other=0).to(tl.int64)
+    outputs, inputs = tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    xs = x_ptr + (pairs // TOP_K if GATED else pairs)[:, None] * K + inputs[None, :]
     first_row = expert.to(tl.int64) * (2 * N if GATED else N)
     weights = weight_ptr + (first_row + outputs % N)[None, :] * K + inputs[:, None]
-    total, up = tl.zeros((PAIRS, OUTPUTS), tl.float32), tl.zeros((PAIRS, OUTPUTS), tl.float32)
-    for start in range(0, K, INPUTS):
+    acc, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
         inside = inputs < K - start
-        x = tl.load(xs + start, real[:, None] & inside[None, :], other=0.0)
-        total = tl.dot(x, tl.load(weights + start, inside[:, None], other=0.0), total, input_precision="ieee")
+        x = tl.load(xs + start, mask[:, None] & inside[None, :], other=0.0)
+        acc = tl.dot(x, tl.load(weights + start, inside[:, None], other=0.0), acc, input_precision="ieee")
         if GATED:
             ups = tl.load(weights + N * K + start, inside[:, None], other=0.0)
             up = tl.dot(x, ups, up, input_precision="ieee")
     if GATED:
-        total *= tl.sigmoid(total) * up
-    tl.store(out_ptr + pairs[:, None] * N + outputs[None, :], total, real[:, None] & (outputs < N)[None, :])
+        acc *= tl.sigmoid(acc) * up
+    tl.store(out_ptr + pairs[:, None] * N + outputs[None, :], acc, mask[:, None] & (outputs < N)[None, :])
 
 
 @kernel
-def _sum_pairs(
+def _moe_sum(
     pairs_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
     shared_ptr: tl.tensor,
     out_ptr: tl.tensor,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """Writes the weighted sum of a token's rows of [pairs, WIDTH], plus `shared`, to [tokens, WIDTH]."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
-    await_inputs(OVERLAP)
-    for choice in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + choice
-        share = tl.load(shares_ptr + pair)
-        is_written = columns < tl.where(share != 0, WIDTH, 0)
-        total += share * tl.load(pairs_ptr + pair * WIDTH + columns, is_written, other=0.0)
+    inside, acc = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    pdl_launch_and_wait(PDL)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        weight = tl.load(weights_ptr + pair)
+        is_written = columns < tl.where(weight != 0, WIDTH, 0)
+        acc += weight * tl.load(pairs_ptr + pair * WIDTH + columns, is_written, other=0.0)
     if shared_ptr is not None:
-        total += tl.load(shared_ptr + token * WIDTH + columns, inside, other=0.0)
-    tl.store(out_ptr + token * WIDTH + columns, total, inside)
+        acc += tl.load(shared_ptr + token * WIDTH + columns, inside, other=0.0)
+    tl.store(out_ptr + token * WIDTH + columns, acc, inside)
 
 
-def mix(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None, on_hopper: bool) -> Tensor:
-    """`x` and `shared` are contiguous [tokens, hidden], and `logits` float32 [tokens, all experts]."""
-    (tokens, hidden), (own, _, width), routing = x.shape, experts.down.shape, experts.routing
-    pairs, launch = tokens * routing.top_k, overlap(x.device)
-    shares, counts = logits.new_empty(pairs), logits.new_zeros(own, dtype=torch.int32)
-    lists = counts, counts.new_empty(own, tokens), tokens
-    shape = experts.first, own, *routing, max(32, power_of_two(routing.num_experts))
-    _route[(tokens,)](logits, experts.bias, shares, *lists, *shape, num_warps=1, **launch)
+def forward(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None, tuned: bool) -> Tensor:
+    """`x` and `shared` are contiguous [tokens, hidden], and `logits` is float32 [tokens, all experts]."""
+    (tokens, hidden), (local, _, width), routing = x.shape, experts.down.shape, experts.routing
+    top_k, pairs, pdl = routing.top_k, tokens * routing.top_k, pdl_options(x.device)
+    weights, counts = logits.new_empty(pairs), logits.new_zeros(local, dtype=torch.int32)
+    lists = counts, counts.new_empty(local, tokens), tokens
+    shape = experts.first, local, *routing, max(32, power_of_two(routing.num_experts))
+    _route[(tokens,)](logits, experts.bias, weights, *lists, *shape, num_warps=1, **pdl)
 
-    tiling = tiling_for(pairs / routing.num_experts, on_hopper)
-    most_tiles = min(own, pairs) + pairs // tiling.pairs
+    block_m, weight_rows, block_k, warps, stages = tiling_for(pairs / routing.num_experts, tuned)
+    max_tiles = min(local, pairs) + pairs // block_m
 
-    def product(source: Tensor, weights: Tensor, n: int, gated: bool) -> Tensor:
-        out, outputs = x.new_empty(pairs, n), tiling.outputs // (1 + gated)
-        _expert_product[(most_tiles * -(-n // outputs),)](
-            *(
-                source,
-                weights,
-                out,
-                *lists,
-                own,
-                power_of_two(own),
-                n,
-                source.shape[1],
-                routing.top_k,
-                gated,
-            ),
-            *(tiling.pairs, outputs, tiling.inputs),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **launch,
+    def gemm(source: Tensor, matrices: Tensor, n: int, gated: bool) -> Tensor:
+        out, block_n = x.new_empty(pairs, n), weight_rows // (1 + gated)
+        sizes = local, power_of_two(local), n, source.shape[1], top_k, gated, block_m, block_n, block_k
+        _grouped_gemm[(max_tiles * -(-n // block_n),)](
+            source, matrices, out, *lists, *sizes, num_warps=warps, num_stages=stages, **pdl
         )
         return out
 
-    results, out = (
-        product(product(x, experts.gate_up, width, True), experts.down, hidden, False),
-        torch.empty_like(x),
-    )
-    _sum_pairs[(tokens, -(-hidden // _SUM_BLOCK))](
-        results, shares, shared, out, hidden, routing.top_k, _SUM_BLOCK, **launch
-    )
+    results = gemm(gemm(x, experts.gate_up, width, True), experts.down, hidden, False)
+    out, grid = torch.empty_like(x), (tokens, -(-hidden // _SUM_BLOCK))
+    _moe_sum[grid](results, weights, shared, out, hidden, top_k, _SUM_BLOCK, **pdl)
     return out

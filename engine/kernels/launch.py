@@ -1,10 +1,18 @@
-"""What all Triton kernels here have in common."""
+"""What all the Triton kernels share: decorators, programmatic dependent launch (PDL) and output buffers.
+
+From Hopper on, PDL lets a kernel start while the kernels before it still run. Until it has called `pdl_wait`,
+it may read only weights and the step's input tables, which no kernel writes. On older GPUs the `PDL` argument
+is false, and the helpers do nothing.
+
+The name of every launched kernel starts with an underscore and a lower-case letter. `make sanitize` tells our
+kernels from the libraries' by that.
+"""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,51 +21,59 @@ from torch import Tensor
 
 # The kernels were tuned and tested with fused multiply-adds. Triton 3.9 warns unless that choice is explicit.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-# `without_wgmma` then only changes a value. Adding a variable is not safe while other threads read theirs.
+# Set now, so that `without_wgmma` only changes a value: adding a variable is unsafe while other threads run.
 os.environ["DISABLE_MMA_V3"] = "0"
 
 # Kernels are launched as `name[grid](...)` and take any tensor as a pointer, which no type can express.
 kernel: Callable[..., Any] = triton.jit
 # Triton would otherwise compile anew when the argument `rows` is 1, or a multiple of 16.
 kernel_for_any_rows: Callable[..., Any] = triton.jit(do_not_specialize=["rows"])
-MOST_SPARE_ROWS = 256
+MAX_SPARE_ROWS = 256
+
+
+class Tiling(NamedTuple):
+    """The launch parameters of a plain Triton GEMM, [M, K] by [N, K]."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
 
 
 @kernel
-def let_next_start(OVERLAP: tl.constexpr) -> None:
-    """From Hopper on, a kernel may start while those before it run.
-
-    Until it has waited, it may read only weights and a step's tables, which none of them writes.
-    """
-    if OVERLAP:
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
+    """Allows the next kernel in the stream to start."""
+    if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @kernel
-def await_earlier(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    """Waits until the previous kernel has finished and its writes are visible."""
+    if PDL:
         tl.extra.cuda.gdc_wait()
 
 
 @kernel
-def await_if_first(OVERLAP: tl.constexpr) -> None:
-    """For a program with nothing to do. One must wait, since the next kernel waits only for this one."""
+def pdl_wait_if_first(PDL: tl.constexpr) -> None:
+    """For programs with no work. One of them must still wait, as the next kernel waits only for this one."""
     if tl.program_id(0) == 0:
-        await_earlier(OVERLAP)
+        pdl_wait(PDL)
 
 
 @kernel
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    let_next_start(OVERLAP)
-    await_earlier(OVERLAP)
+def pdl_launch_and_wait(PDL: tl.constexpr) -> None:
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
 
 
 @functools.cache
-def overlap(device: torch.device) -> dict[str, bool]:
-    """The launch arguments that go with `await_inputs`."""
+def pdl_options(device: torch.device) -> dict[str, bool]:
+    """Returns the launch arguments that turn PDL on if the device supports it."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
-        return {"OVERLAP": True, "launch_pdl": True}
-    return {"OVERLAP": False}
+        return {"PDL": True, "launch_pdl": True}
+    return {"PDL": False}
 
 
 @contextlib.contextmanager
@@ -71,12 +87,12 @@ def without_wgmma() -> Iterator[None]:
 
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    """For a product's input. Hopper's tiled copies slow down past a tensor's end, so spare rows follow."""
-    return like.new_empty(rows + min(rows + 8, MOST_SPARE_ROWS), width, dtype=dtype)[:rows]
+    """Allocates a GEMM's input, [rows, width], followed by spare rows. TMA is slow past a tensor's end."""
+    return like.new_empty(rows + min(rows + 8, MAX_SPARE_ROWS), width, dtype=dtype)[:rows]
 
 
 def with_spare_rows(x: Tensor) -> Tensor:
-    """All of its memory from `x` on, whatever that holds."""
+    """Returns a view of `x` that extends to the end of its storage, whatever the extra rows hold."""
     items, width = x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset()), x.shape[1]
     return x.as_strided((items // width, width), (width, 1))
 

@@ -1,32 +1,40 @@
-"""RMS norm with the residual sum."""
+"""The Triton kernel for RMSNorm, fused with the residual add before it."""
 
 import triton.language as tl
 from torch import Tensor
 
 from .interface import Norm
-from .launch import await_earlier, kernel, let_next_start, new_rows, overlap, power_of_two
+from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
 
 
 @kernel
-def add_update(
+def add_to_residual(
     update_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the row of the residual that is this program's, in float32, after it has added to it."""
-    inside = tl.arange(0, BLOCK) < WIDTH
+    """Adds `update`, [SPLITS, tokens, WIDTH], to this program's row of `residual`, and returns the float32
+    sum.
+    """
+    mask = tl.arange(0, BLOCK) < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, BLOCK)
-    total = tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+    total = tl.load(residual_ptr + offsets, mask, other=0.0).to(tl.float32)
     if update_ptr is not None:
-        for part in tl.static_range(PARTS):
-            total += tl.load(update_ptr + part * tl.num_programs(0) * WIDTH + offsets, inside, other=0.0)
-        tl.store(residual_ptr + offsets, total, inside)
+        for split in tl.static_range(SPLITS):
+            total += tl.load(update_ptr + split * tl.num_programs(0) * WIDTH + offsets, mask, other=0.0)
+        tl.store(residual_ptr + offsets, total, mask)
     return total
 
 
-def parts_of(update: Tensor | None) -> int:
+def warps_for(block: int) -> int:
+    """Returns the number of warps for a program that holds a row of `block` features."""
+    return min(max(block // 512, 4), 16)
+
+
+def count_splits(update: Tensor | None) -> int:
+    """Returns the number of split-K partial sums that `update` consists of."""
     return len(update) if update is not None and update.dim() == 3 else 1
 
 
@@ -39,34 +47,24 @@ def _add_norm(
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """Adds one token's `x` to `residual`, and writes the sum's RMSNorm to `out`. Both are [tokens, WIDTH]."""
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    mask = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    let_next_start(OVERLAP)
-    weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
-    await_earlier(OVERLAP)
-    total = add_update(x_ptr, residual_ptr, WIDTH, BLOCK, PARTS)
-    tl.store(out_ptr + offsets, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight, inside)
+    pdl_launch_dependents(PDL)
+    weight = tl.load(weight_ptr + columns, mask).to(tl.float32)
+    pdl_wait(PDL)
+    total = add_to_residual(x_ptr, residual_ptr, WIDTH, BLOCK, SPLITS)
+    tl.store(out_ptr + offsets, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight, mask)
 
 
 def add_norm(x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-    """`residual`, the result and each part of `x` are contiguous [tokens, width]."""
+    """Implements `Kernels.add_norm`. `residual` and each split of `x` are contiguous [tokens, width]."""
     tokens, width = residual.shape
     out, block = new_rows(residual, tokens, width), power_of_two(width)
-    warps = min(max(block // 512, 4), 16)
-    _add_norm[(tokens,)](
-        x,
-        residual,
-        norm.weight,
-        out,
-        norm.eps,
-        width,
-        block,
-        parts_of(x),
-        num_warps=warps,
-        **overlap(out.device),
-    )
+    tensors, shape = (x, residual, norm.weight, out), (width, block, count_splits(x))
+    _add_norm[(tokens,)](*tensors, norm.eps, *shape, num_warps=warps_for(block), **pdl_options(out.device))
     return out

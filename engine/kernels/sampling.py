@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..sampling import seeding as columns
-from .launch import await_inputs, kernel, overlap, power_of_two
+from .launch import kernel, pdl_launch_and_wait, pdl_options, power_of_two
 
 _ROW, _TEMPERATURE = tl.constexpr(columns.ROW), tl.constexpr(columns.TEMPERATURE)
 _TOP_K, _TOP_P, _MIN_P = tl.constexpr(columns.TOP_K), tl.constexpr(columns.TOP_P), tl.constexpr(columns.MIN_P)
@@ -137,9 +137,9 @@ def _best_of_block(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     RAW: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    pdl_launch_and_wait(PDL)
     row, first = tl.program_id(1), tl.program_id(0) * BLOCK
     draw = draws_ptr + row * _COLUMNS
     scores = _load_logits(logits_ptr + row.to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
@@ -169,9 +169,9 @@ def _best_of_row(
     last_sampled_ptr: tl.tensor,
     BLOCKS: tl.constexpr,
     PADDED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    pdl_launch_and_wait(PDL)
     row = tl.program_id(0)
     block = tl.argmax(_load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
     token = tl.load(winners_ptr + row * BLOCKS + tl.minimum(block, BLOCKS - 1))
@@ -190,7 +190,7 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, 
         _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, num_warps=16)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
     winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
-    early = overlap(logits.device)
+    early = pdl_options(logits.device)
     _best_of_block[(blocks, rows)](logits, draws, least, scores, winners, vocab_size, _BLOCK, raw, **early)
     _best_of_row[(rows,)](scores, winners, draws, tokens, last_sampled, blocks, power_of_two(blocks), **early)
     return tokens

@@ -5,22 +5,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import activation, lora, norm, sampling
+from . import activation, fused_moe, lora, norm, sampling
 from .attention import cudnn
 from .attention.backend import TritonMhaBackend, TritonMlaBackend
 from .attention.interface import AttentionBackends
-from .fused_moe import mix
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
-from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, widest_tiling
+from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
 from .interface import ExpertWeights, Fp8Matrix, GemmWeights, LinearKernel, TorchLinear
 from .selection import has_tuned_kernels
 
 
 class TritonKernels:
+    """Implements `Kernels`. 16-bit models on Hopper get the tuned kernels; see `selection.py`."""
+
     add_norm = staticmethod(norm.add_norm)
-    silu_mul = staticmethod(activation.silu_mul)
-    gelu_mul = staticmethod(activation.gelu_mul)
+    silu_mul = staticmethod(activation.act_and_mul)
+    gelu_mul = staticmethod(partial(activation.act_and_mul, gelu=True))
     sample = staticmethod(sampling.sample)
     divide_adapters = staticmethod(lora.divide_adapters)
     add_adapters = staticmethod(lora.add_adapters)
@@ -42,26 +43,26 @@ class TritonKernels:
             lengths = [*(rows - 1 for rows in (*PADDED_ROWS[1:], FEW_ROWS + 32)), *cudnn.LEADING_LENGTHS[1:]]
             for matrix in sorted(self._matrices):
                 blocks = range(2 * FEW_ROWS, max_tokens + 2, FEW_ROWS)
-                lengths += [rows - 1 for rows in blocks if widest_tiling(rows, matrix, self.num_sms)][:1]
+                lengths += [rows - 1 for rows in blocks if large_m_tiling(rows, matrix, self.num_sms)][:1]
         spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
         for backend in self.attention.in_use.values():
             spans += backend.warmup_spans(max_tokens, context_length)
         return spans
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
-        general = TorchLinear(self, weight, bias)
+        fallback = TorchLinear(self, weight, bias)
         if not self._tuned:
-            return general
-        linear = HopperLinear(self, general, GemmWeights(weight, bias), weight.dtype)
+            return fallback
+        linear = HopperLinear(self, fallback, GemmWeights(weight, bias), weight.dtype)
         self._matrices |= {linear.matrix}
         return linear
 
     def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
-        general = Fp8Linear(self, matrix, bias, dtype, self._tuned)
+        fallback = Fp8Linear(self, matrix, bias, dtype, self._tuned)
         if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
-            return general
+            return fallback
         weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
-        return HopperLinear(self, general, weights, dtype)
+        return HopperLinear(self, fallback, weights, dtype)
 
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
-        return mix(x, logits, experts, shared, self._tuned)
+        return fused_moe.forward(x, logits, experts, shared, self._tuned)

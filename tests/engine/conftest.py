@@ -8,9 +8,9 @@ from support.engines import served
 
 @pytest.fixture(autouse=True)
 def exact_sizes_for_memcheck(monkeypatch):
-    """It cannot see an access that stays within the spare rows of a tensor."""
+    """memcheck cannot see an out-of-bounds access that lands in a tensor's spare rows."""
     if os.environ.get("SANITIZER") == "memcheck":
-        monkeypatch.setattr("twostroke.engine.kernels.launch.MOST_SPARE_ROWS", 0)
+        monkeypatch.setattr("twostroke.engine.kernels.launch.MAX_SPARE_ROWS", 0)
 
 
 @pytest.fixture(autouse=True)

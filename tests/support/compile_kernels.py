@@ -1,6 +1,6 @@
-"""`python compile_kernels.py CAPABILITY`: compiles a step's kernels for a GPU that is not there.
+"""`python compile_kernels.py CAPABILITY` compiles all of a step's kernels without a GPU.
 
-Prints each kernel's name and its bytes of shared memory.
+It prints each kernel's name and its bytes of shared memory.
 """
 
 import importlib
@@ -33,7 +33,7 @@ torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
 torch.cuda.get_device_properties = lambda _: SimpleNamespace(
     major=CAPABILITY // 10, multi_processor_count=132, name="H200"
 )
-launch.overlap = lambda _, on_gpu=launch.overlap: on_gpu(GPU)  # before any kernel's module imports it
+launch.pdl_options = lambda _, on_gpu=launch.pdl_options: on_gpu(GPU)  # before any kernel's module imports it
 fp8 = importlib.import_module("twostroke.engine.kernels.fp8_quant")
 fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
@@ -66,13 +66,13 @@ def main():
     spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
-    mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6))
-    mha.attend(qkv, kv, batch)
+    mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6), None)
+    mha.attend(qkv, kv, batch, None, None)
     mha.attend(qkv, kv, batch, None, 1024)
     cudnn._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
     host = HostBatch.of(SchedulerOutput([TokenSpan(0, 16_384, [0] * 2048, None)]), kernels)
     later = host.to_device(ints(3, 1152))
-    mha.attend(floats(2048, 48, 128), kv, later)
+    mha.attend(floats(2048, 48, 128), kv, later, None, None)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
@@ -97,9 +97,9 @@ def main():
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
-    mha.attend(qkv, kv, batch, scales)
+    mha.attend(qkv, kv, batch, scales, None)
     kernels.num_sms = 32
-    mha.attend(qkv, kv, batch, scales)
+    mha.attend(qkv, kv, batch, scales, None)
     kernels.num_sms = 132
 
     def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):

@@ -1,4 +1,4 @@
-"""Inputs for a kernel and its twin: on a GPU if there is one, otherwise for Triton's interpreter."""
+"""Inputs and comparisons for the kernel tests, on a GPU if there is one, or else for Triton's interpreter."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
-DISTANT = [(5, 1), (16_400, 2500), (9000, 100), (8192, 2400)]
+LONG_CONTEXTS = [(5, 1), (16_400, 2500), (9000, 100), (8192, 2400)]
 REFERENCE_MHA = ReferenceMhaBackend()
 LIBRARIES = pytest.mark.libraries
 
@@ -27,7 +27,7 @@ def random(*shape, dtype=torch.float32):
 
 
 def widened(*values):
-    """A twin's arguments, in float32."""
+    """Converts arguments to float32 for a reference kernel."""
     return [
         type(value)(*widened(*value))
         if hasattr(value, "_fields")
@@ -39,7 +39,7 @@ def widened(*values):
 
 
 def row_errors(actual, expected):
-    """Each row's distance from the expected one, as a share of that one's length."""
+    """Returns each row's relative error."""
     return (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
 
 
@@ -49,7 +49,7 @@ def assert_close(actual, expected):
 
 
 def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
-    """A batch on shuffled pages of the second of two layers. All that nobody wrote is NaN."""
+    """Returns a batch and a two-layer pool: contexts on shuffled pages of layer 1, and NaN elsewhere."""
     row_pages = -(-max(start + count for start, count in spans) // page_size)
     table = torch.randperm((len(spans) + 1) * row_pages).view(-1, row_pages).int().to(DEVICE)
     pool = torch.full((table.numel(), kv_heads, 2, 2, page_size, head), torch.nan, dtype=dtype, device=DEVICE)

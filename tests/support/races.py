@@ -1,30 +1,35 @@
-"""`python races.py LOG`: fails unless racecheck's log is whole, and clean but for one false report.
+"""`python races.py LOG` fails unless racecheck's log is complete, and clean apart from one false report.
 
-Triton starts groups of warps by writing to shared memory before a barrier that they wait at. racecheck takes
-that for a race once any barrier has come before it, even in a kernel that has no shared memory of its own.
-The reads are Triton's code, and so bear the line of a `def`. Ours have lines of their own.
+Triton starts specialised warpgroups by writing to shared memory before a barrier at which they wait.
+racecheck reports that as a race once any barrier has come before it, even in a kernel without shared memory
+of its own. Those reads are in code that Triton generates, so they carry the line number of a `def`. Ours
+never do.
 """
 
 import re
 import sys
 from pathlib import Path
 
-RING = Path(__file__).parents[2] / "engine" / "kernels" / "gemm" / "hopper.py"
+GEMM_SOURCE = Path(__file__).parents[2] / "engine" / "kernels" / "gemm" / "hopper.py"
 
 
 def is_of_starting_warps(report):
-    source, reads = RING.read_text().splitlines(), re.findall(r"Read access at \S+ in (\S+):(\d+)", report)
+    source, reads = (
+        GEMM_SOURCE.read_text().splitlines(),
+        re.findall(r"Read access at \S+ in (\S+):(\d+)", report),
+    )
     return len(reads) == report.count("Read access") > 0 and all(
-        name == RING.name and source[int(line) - 1].startswith(("def _ring(", "def _divide("))
+        name == GEMM_SOURCE.name
+        and source[int(line) - 1].startswith(("def _hopper_gemm(", "def _start_warpgroups("))
         for name, line in reads
     )
 
 
 def problems_in(log):
     *reports, last = re.split(r"^=+ *\n", log.replace("========= COMPUTE-SANITIZER\n", ""), flags=re.M)
-    is_whole = re.fullmatch(r"=+ RACECHECK SUMMARY: .*\n", last)
+    is_complete = re.fullmatch(r"=+ RACECHECK SUMMARY: .*\n", last)
     return [each for each in reports if not is_of_starting_warps(each)] + (
-        [] if is_whole else [last or "No summary"]
+        [] if is_complete else [last or "No summary"]
     )
 
 

@@ -1,1 +1,1 @@
-"""The attention back ends for GPUs, and their kernels."""
+"""The attention back-end interface, and the Triton back ends with their kernels."""

@@ -99,12 +99,7 @@ class TritonMhaBackend(_TritonBackend):
         return [span for span in spans if self._cudnn_share(*span)[1]][:1]
 
     def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
     ) -> Tensor:
         num_tokens, heads, lse = len(qkv), self._spec.num_heads, None
         out, sequences = new_rows(qkv, num_tokens, heads * qkv.shape[2]), batch.sequences

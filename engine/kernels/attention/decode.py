@@ -17,11 +17,11 @@ from torch import Tensor
 from ..fp8_quant import storage_type, widen
 from ..interface import FP8
 from ..launch import (
-    await_earlier,
-    await_if_first,
     kernel,
-    let_next_start,
-    overlap,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    pdl_wait_if_first,
     power_of_two,
     without_wgmma,
 )
@@ -93,7 +93,7 @@ def _decode_attention(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     NATIVE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Attends one decode token's query heads, for one KV head, to one split of its context.
 
@@ -106,12 +106,12 @@ def _decode_attention(
     stored: tl.constexpr = HEAD // 2 if fp8 else HEAD
     read: tl.constexpr = max(stored, 16)  # `tl.dot` needs 16 or more, so a small head is read twice
     split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    let_next_start(OVERLAP)
+    pdl_launch_dependents(PDL)
     entry = splits_ptr + split * 5
     token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     end, needs_reduction = tl.load(entry + 3), tl.load(entry + 4)
     if end == 0:
-        await_if_first(OVERLAP)
+        pdl_wait_if_first(PDL)
         return
     if WINDOW is not None:  # the split takes the same share of the window as it had of the context
         length = tl.load(positions_ptr + token) + 1
@@ -127,10 +127,10 @@ def _decode_attention(
     next_pages = tl.load(pages_ptr + tl.minimum(start // PAGE + within // PAGE, last_page))
     scale = SCALE * tl.load(kv_scales_ptr + kv_head) if fp8 else SCALE
     value_scale = tl.load(kv_scales_ptr + KV_HEADS + kv_head) if fp8 else 1.0
-    if OVERLAP and PAGE <= KEYS:
+    if PDL and PAGE <= KEYS:
         page_bytes: tl.constexpr = PAGE * stored * kv_ptr.dtype.element_ty.primitive_bitwidth // 4
         _prefetch(head_ptr, pages_ptr, start, tl.maximum(end, 1), PAGE, PAGE_STRIDE, page_bytes)
-    await_earlier(OVERLAP)
+    pdl_wait(PDL)
 
     members, own = tl.arange(0, COLUMNS), tl.arange(0, 2 * read if fp8 else read)[None, :]
     heads, mask = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD)
@@ -216,16 +216,16 @@ def _reduce_splits(
     HEAD: tl.constexpr,
     SPLITS: tl.constexpr,
     FEW: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Combines the splits of one decode token and one query head, and writes the result to `out`."""
     entry, head = reductions_ptr + tl.program_id(0) * 3, tl.program_id(1)
-    let_next_start(OVERLAP)
+    pdl_launch_dependents(PDL)
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if count == 0:
-        await_if_first(OVERLAP)
+        pdl_wait_if_first(PDL)
         return
-    await_earlier(OVERLAP)
+    pdl_wait(PDL)
     # With fewer features, threads repeat a write to shared memory, which compute-sanitizer calls a race.
     features = tl.arange(0, max(HEAD, 64))
     if count <= FEW:
@@ -241,7 +241,7 @@ def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor
         _, heads, head = partials.shape
         shape, warps = (heads, head, MAX_KV_SPLITS, _FEW_SPLITS), max(1, head // 128)
         _reduce_splits[(len(reductions), heads)](
-            out, reductions, partials, lse, *shape, num_warps=warps, **overlap(out.device)
+            out, reductions, partials, lse, *shape, num_warps=warps, **pdl_options(out.device)
         )
 
 
@@ -262,7 +262,7 @@ def attend(
     pages, group = kv if kv_scales is None else kv.view(torch.int16), heads // kv_heads
     partials = qkv.new_empty(num_splits, heads, head, dtype=torch.float32)
     lse = partials.new_empty(num_splits, heads)
-    on_hopper = overlap(qkv.device)["OVERLAP"]  # or on a later GPU
+    on_hopper = pdl_options(qkv.device)["PDL"]  # or on a later GPU
     # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for 3 programs on an SM instead of 4.
     with without_wgmma():
         _decode_attention[(num_splits * kv_heads,)](
@@ -273,6 +273,6 @@ def attend(
             num_warps=config.num_warps,
             num_stages=config.num_stages,
             maxnreg=_MAX_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
-            **overlap(qkv.device),
+            **pdl_options(qkv.device),
         )
     reduce_splits(out, reductions, partials, lse)

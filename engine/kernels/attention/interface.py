@@ -124,7 +124,7 @@ class MhaBackend(AttentionBackend, Protocol):
     """
 
     def rope_and_store(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
     ) -> None:
         """Normalises and rotates the queries and keys in place, and writes the keys and values to `kv`.
 
@@ -132,12 +132,7 @@ class MhaBackend(AttentionBackend, Protocol):
         """
 
     def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
     ) -> Tensor:
         """Returns causal attention as [tokens, heads * head size]. A `window` counts the token itself."""
 

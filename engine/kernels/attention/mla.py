@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import await_inputs, kernel, overlap, power_of_two
+from ..launch import kernel, pdl_launch_and_wait, pdl_options, power_of_two
 from .decode import reduce_splits
 from .interface import ForwardBatch, MlaRope, MlaSpec
 from .metadata import KernelConfig
@@ -41,14 +41,14 @@ def _mla_rope_and_store(
     HEAD_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Normalises and rotates one token's `latent`, [RANK + ROTARY], and writes it to its page of `cache`.
 
     It also rotates the token's `queries`, [HEADS, ROTARY], in place.
     """
     token, features, half = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROTARY // 2)
-    await_inputs(OVERLAP)
+    pdl_launch_and_wait(PDL)
     position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
     page = tl.load(table_ptr + row * table_stride + position // PAGE).to(tl.int64)
     source = latent_ptr + token * LATENT_STRIDE
@@ -93,7 +93,7 @@ def _mla_attention(
     PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Attends a group of heads for one KV split if there is a `partial_ptr`, and otherwise for one tile.
 
@@ -104,7 +104,7 @@ def _mla_attention(
     item, members = tl.program_id(0) // groups, tl.arange(0, ROWS)
     offsets, heads = members // GROUP, tl.program_id(0) % groups * GROUP + members % GROUP
     entry = work_ptr + item * 5
-    await_inputs(OVERLAP)
+    pdl_launch_and_wait(PDL)
     first, row, start, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     if length == 0:
         return
@@ -114,11 +114,11 @@ def _mla_attention(
         begin, end, lasts, mask = start, length, length - 1 + offsets, offsets == 0
     mask &= heads < HEADS
     vectors = (first + offsets).to(tl.int64) * HEADS + heads
-    features, rope_features = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROTARY)[None, :]
+    features, rotary = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROTARY)[None, :]
     own = queries_ptr + vectors[:, None] * (RANK + ROTARY)
     queries, rotated = (
         tl.load(own + features, mask[:, None], 0.0),
-        tl.load(own + rope_features, mask[:, None], 0.0),
+        tl.load(own + rotary, mask[:, None], 0.0),
     )
     acc, row_sum = tl.zeros((ROWS, RANK), tl.float32), tl.zeros((ROWS,), tl.float32)
     row_max = tl.full((ROWS,), float("-inf"), tl.float32)
@@ -128,7 +128,7 @@ def _mla_attention(
         pages = tl.load(table_ptr + row * table_stride + read // PAGE).to(tl.int64)
         tokens = cache_ptr + (pages * PAGE_STRIDE + read % PAGE * (RANK + ROTARY))[:, None]
         latents = tl.load(tokens + features)
-        scores = tl.dot(rotated, tl.trans(tl.load(tokens + rope_features)), input_precision="ieee")
+        scores = tl.dot(rotated, tl.trans(tl.load(tokens + rotary)), input_precision="ieee")
         scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee") * SCALE
         scores = tl.where(positions[None, :] <= lasts[:, None], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -152,7 +152,7 @@ def rope_and_store(
         *(latent, queries, cache, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)),
         *(*rope, len(rope.norm), rotary, heads, power_of_two(heads)),
         *(latent.stride(0), *queries.stride()[:2], cache.shape[1], cache.stride(0)),
-        **overlap(cache.device),
+        **pdl_options(cache.device),
     )
 
 
@@ -185,7 +185,7 @@ def attend(
                 *(*inputs, work, *sums, *shape, config.block_rows, config.block_keys),
                 num_warps=config.num_warps,
                 num_stages=config.num_stages,
-                **overlap(out.device),
+                **pdl_options(out.device),
             )
     reduce_splits(out, reductions, *partials)
     return out

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import storage_type, widen
-from ..launch import await_earlier, await_if_first, kernel, let_next_start, overlap
+from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait, pdl_wait_if_first
 from .metadata import KernelConfig
 
 
@@ -115,7 +115,7 @@ def _prefill_attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Attends a tile of consecutive prefill tokens, for one KV head, to all the keys that they see.
 
@@ -123,10 +123,10 @@ def _prefill_attention(
     cuDNN has already attended to resumes the softmax from `out` and `lse`.
     """
     entry, kv_head = tiles_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
-    let_next_start(OVERLAP)
+    pdl_launch_dependents(PDL)
     first, row, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     if count == 0:
-        await_if_first(OVERLAP)
+        pdl_wait_if_first(PDL)
         return
     members = tl.arange(0, ROWS)
     offsets, heads = members // GROUP, kv_head * GROUP + members % GROUP
@@ -136,7 +136,7 @@ def _prefill_attention(
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
     seen_by_all = start // KEYS * KEYS
-    await_earlier(OVERLAP)
+    pdl_wait(PDL)
     queries = tl.load(qkv_ptr + own, mask, other=0.0)
     slots = tokens * GROUP * KV_HEADS + heads
     value_scale = 1.0 if kv_scales_ptr is None else tl.load(kv_scales_ptr + KV_HEADS + kv_head)
@@ -187,5 +187,5 @@ def attend(
         *(config.block_rows, config.block_keys, window),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
-        **overlap(qkv.device),
+        **pdl_options(qkv.device),
     )

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import narrow, nearest, storage_type
-from ..launch import await_earlier, kernel, let_next_start, overlap
+from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait
 from .interface import ForwardBatch, Rope
 
 _HEADS_PER_PROGRAM = 16
@@ -16,12 +16,12 @@ def _quantise_kv(
     scale: tl.tensor,
     source: tl.tensor,
     is_query: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
     STORED: tl.constexpr,
 ) -> tl.tensor:
     """Returns `x` in FP8. It writes queries back to `source` as they are, and keys and values as rounded."""
     rounded = nearest(x.to(source.dtype.element_ty).to(tl.float32) * tl.div_rn(1.0, scale))
-    tl.store(source, tl.where(is_query, x, rounded * scale), inside)
+    tl.store(source, tl.where(is_query, x, rounded * scale), mask)
     return narrow(rounded, STORED)
 
 
@@ -45,7 +45,7 @@ def _rope_and_store(
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Processes `BLOCK` of one token's query, key and value heads. Values are neither normalised nor rotated.
 
@@ -54,12 +54,12 @@ def _rope_and_store(
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     half = tl.arange(0, HEAD // 2)[None, :]
-    inside = heads < HEADS + 2 * KV_HEADS
+    mask = heads < HEADS + 2 * KV_HEADS
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
     source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD + half
 
-    let_next_start(OVERLAP)
+    pdl_launch_dependents(PDL)
     position = tl.load(positions_ptr + token)
     row = tl.load(rows_ptr + token)
     page = tl.load(table_ptr + row * table_stride + position // PAGE).to(tl.int64)
@@ -69,10 +69,10 @@ def _rope_and_store(
         upper = HEAD // 2 + half
         low_norm = tl.where(is_query, tl.load(query_norm_ptr + half), tl.load(key_norm_ptr + half))
         high_norm = tl.where(is_query, tl.load(query_norm_ptr + upper), tl.load(key_norm_ptr + upper))
-    await_earlier(OVERLAP)
+    pdl_wait(PDL)
 
-    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + HEAD // 2, inside, other=0.0).to(tl.float32)
+    raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + HEAD // 2, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD + EPS)
@@ -84,38 +84,26 @@ def _rope_and_store(
         tl.store(source, new_low, ~is_value)
         tl.store(source + HEAD // 2, new_high, ~is_value)
     else:
-        kv_scale = tl.load(kv_scales_ptr + heads - HEADS, inside & ~is_query, other=1.0)
-        new_low = _quantise_kv(new_low, kv_scale, source, is_query, inside, kv_ptr.dtype.element_ty)
+        kv_scale = tl.load(kv_scales_ptr + heads - HEADS, mask & ~is_query, other=1.0)
+        new_low = _quantise_kv(new_low, kv_scale, source, is_query, mask, kv_ptr.dtype.element_ty)
         new_high = _quantise_kv(
-            new_high, kv_scale, source + HEAD // 2, is_query, inside, kv_ptr.dtype.element_ty
+            new_high, kv_scale, source + HEAD // 2, is_query, mask, kv_ptr.dtype.element_ty
         )
     plane = (heads - HEADS) * HEAD_STRIDE + tl.where(is_value, PAGE * HEAD - KV_HEADS * HEAD_STRIDE, 0)
     target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE * HEAD + half
-    tl.store(target, new_low, inside & ~is_query)
-    tl.store(target + HEAD // 2, new_high, inside & ~is_query)
+    tl.store(target, new_low, mask & ~is_query)
+    tl.store(target + HEAD // 2, new_high, mask & ~is_query)
 
 
 def rope_and_store(
-    qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+    qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
 ) -> None:
     """Implements `MhaBackend.rope_and_store`."""
     tokens, all_heads, head = qkv.shape
     _, kv_heads, _, page_size, _ = kv.shape
+    pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
+    tables = batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)
+    shape = all_heads - 2 * kv_heads, kv_heads, head, page_size, kv.stride(0), kv.stride(1)
     _rope_and_store[(tokens, -(-all_heads // _HEADS_PER_PROGRAM))](
-        qkv,
-        kv if kv_scales is None else kv.view(storage_type(kv.device)),
-        kv_scales,
-        batch.positions,
-        batch.rows,
-        batch.page_table,
-        batch.page_table.stride(0),
-        *rope,
-        HEADS=all_heads - 2 * kv_heads,
-        KV_HEADS=kv_heads,
-        HEAD=head,
-        PAGE=page_size,
-        PAGE_STRIDE=kv.stride(0),
-        HEAD_STRIDE=kv.stride(1),
-        BLOCK=_HEADS_PER_PROGRAM,
-        **overlap(qkv.device),
+        qkv, pages, kv_scales, *tables, *rope, *shape, _HEADS_PER_PROGRAM, **pdl_options(qkv.device)
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..interface import Kernels, LinearKernel, TorchLinear
 
 _FLOAT32_ROUNDING = 2.0**-24
-_ROWS_AT_ONCE = 1024
-_LEAST_FOR_ONEDNN = 2**17  # weights; with fewer, finding or compiling its kernel takes longer than it saves
+_ROWS_PER_CHECK = 1024
+_MIN_ONEDNN_WEIGHTS = 2**17  # with fewer, finding or compiling a kernel takes longer than it saves
 # oneDNN and torch each keep a kernel for every shape, and so for every number of rows. A step needs a few.
 # At their default of 1,024, a worker's memory creeps up by hundreds of MiB.
 _KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "32"
@@ -21,7 +21,7 @@ def cpu_linear(kernels: Kernels, weight: Tensor, bias: Tensor | None, shared: bo
     if weight.dtype == torch.float32:
         if "fbgemm" in torch.backends.quantized.supported_engines and _fits_float16(weight):
             return FbgemmLinear(kernels, weight, bias)
-        is_large = weight.numel() >= _LEAST_FOR_ONEDNN
+        is_large = weight.numel() >= _MIN_ONEDNN_WEIGHTS
         if is_large and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
             return OneDnnLinear(kernels, weight, bias, repack=not shared)
     return TorchLinear(kernels, weight, bias)
@@ -60,5 +60,5 @@ def _fits_float16(weight: Tensor) -> bool:
     """True for weights from a 16-bit checkpoint: float16 loses less of them than float32 arithmetic does."""
     return all(
         torch.dist(rows, rows.half().float()) <= _FLOAT32_ROUNDING * torch.linalg.vector_norm(rows)
-        for rows in torch.split(weight, _ROWS_AT_ONCE)
+        for rows in torch.split(weight, _ROWS_PER_CHECK)
     )

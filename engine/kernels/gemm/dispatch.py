@@ -7,11 +7,11 @@ go to a fallback (cuBLAS, or the FP8 GEMM), apart from the cases that `HopperLin
 import torch
 from torch import Tensor
 
-from ..fp8_quant import round_norm, round_rows
+from ..fp8_quant import norm_quantise, quantise_rows
 from ..interface import GemmWeights, Kernels, LinearKernel, Norm
 from ..selection import triton_is_tested
 from . import gemv
-from .hopper_tiling import FEW_ROWS, Matrix, Tiling, tiling_for, widest_tiling
+from .hopper_tiling import FEW_ROWS, Matrix, Tiling, large_m_tiling, tiling_for
 
 HAS_GLUON_GEMM = triton_is_tested()  # without it, all batches of more than one token use the fallback
 if HAS_GLUON_GEMM:
@@ -49,7 +49,7 @@ class HopperLinear(LinearKernel):
     def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor | None:
         weights = self._weights
         if len(x) == 1 and self._gemv_tiling:
-            gemv.multiply(x, weights, self._gemv_tiling, onto=residual)
+            gemv.multiply(x, weights, self._gemv_tiling, add_to=residual)
         elif tiling := self._tiling(len(x), split_k=True):
             return self._gluon_gemm(x, tiling)
         elif weights.scales is None and weights.bias is None:
@@ -86,14 +86,14 @@ class HopperLinear(LinearKernel):
         inputs, scales = (
             (self._kernels.add_norm(x, residual, norm), None)
             if weights.scales is None
-            else round_norm(x, residual, norm, weights.input_scale)
+            else norm_quantise(x, residual, norm, weights.input_scale)
         )
         return hopper.multiply(inputs, scales, weights, tiling, self._dtype, gated)[0]
 
     def _gluon_gemm(self, x: Tensor, tiling: Tiling) -> Tensor:
         """Returns split-K partial sums: [splits, tokens, outputs]."""
         weights = self._weights
-        inputs, scales = (x, None) if weights.scales is None else round_rows(x, weights.input_scale)
+        inputs, scales = (x, None) if weights.scales is None else quantise_rows(x, weights.input_scale)
         return hopper.multiply(inputs, scales, weights, tiling, self._dtype)
 
     def _tiling(self, rows: int, split_k: bool = False, gated: bool = False) -> Tiling | None:
@@ -107,4 +107,4 @@ class HopperLinear(LinearKernel):
             return None
         if rows <= FEW_ROWS or num_sms < self._total_sms:
             return tiling_for(rows, self.matrix, split_k, num_sms)
-        return widest_tiling(rows, self.matrix, num_sms) if gated else None
+        return large_m_tiling(rows, self.matrix, num_sms) if gated else None

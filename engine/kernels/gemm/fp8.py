@@ -1,48 +1,37 @@
-"""Products with FP8 weights.
+"""The general GEMM for FP8 weights, with FP8 activations (W8A8) or 16-bit ones (W8A16).
 
-One Triton kernel serves every layout and card. On Hopper, cuBLAS takes many rows if the matrix has no blocks,
-and `dispatch.py` takes few if their inputs are rounded.
+One Triton kernel serves every scale layout and every GPU. On Hopper, large W8A8 batches go to cuBLAS unless
+the weights have block scales, and `dispatch.py` sends small ones to the Gluon GEMM.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..fp8_quant import round_gated, round_norm, round_rows, storage_type, widen
+from ..fp8_quant import act_quantise, norm_quantise, quantise_rows, storage_type, widen
 from ..interface import FP8, Fp8Matrix, Kernels, LinearKernel, Norm
-from ..launch import await_inputs, kernel_for_any_rows, overlap, power_of_two
+from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
 _FEW_ROWS = 64
-_LEAST_INPUTS = 32  # of one FP8 product on the tensor cores
-_ROW_TILES_TOGETHER = tl.constexpr(8)  # take turns on each tile of weights, while it is in the L2 cache
-
-
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
+_MIN_BLOCK_K = 32  # the K of one FP8 tensor-core instruction
+_GROUP_M = tl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
 
 
 @functools.cache
-def _tiling_for(rows: int, tuned: bool, rounded: bool) -> Tiling:
-    """`rows` is a power of two. Hopper multiplies FP8 itself only in tiles of at least 64 outputs."""
+def _tiling_for(rows: int, tuned: bool, is_w8a8: bool) -> Tiling:
+    """`rows` is a power of two. Hopper multiplies FP8 natively only in tiles of at least 64 outputs."""
     if not tuned:
         return Tiling(16 if rows == 16 else 64, 64, 64, 4, 3)
     if rows > _FEW_ROWS:
         return Tiling(128, 128, 128, 8, 4)
-    if not rounded:
-        return Tiling(rows, 64, 128, 4, 6)
-    return Tiling(rows, 64, 256, 4, 6)
+    return Tiling(rows, 64, 256 if is_w8a8 else 128, 4, 6)
 
 
 @kernel_for_any_rows
-def _fp8_product(
+def _fp8_gemm(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -53,105 +42,105 @@ def _fp8_product(
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`x` is [rows, K], in FP8 if it has scales. The weights are [N, K], their scales [groups, N]."""
-    band = tl.program_id(1) * _ROW_TILES_TOGETHER
-    together = tl.minimum(tl.cdiv(rows, ROWS) - band, _ROW_TILES_TOGETHER)
-    first = (tl.program_id(0) // together).to(tl.int64) * OUTPUTS
-    await_inputs(OVERLAP)
-    if first >= N:  # the last band may need fewer programs
+    """Multiplies `x`, [rows, K], by the weights, [N, K], and writes one block of `out`, [rows, N].
+
+    `x` is FP8 if it has `x_scales`, [rows]. The weights' scales are [groups, N], for groups of `GROUP`
+    columns.
+    """
+    band = tl.program_id(1) * _GROUP_M
+    group_m = tl.minimum(tl.cdiv(rows, BLOCK_M) - band, _GROUP_M)
+    first = (tl.program_id(0) // group_m).to(tl.int64) * BLOCK_N
+    pdl_launch_and_wait(PDL)
+    if first >= N:  # the last group of row blocks may need fewer programs
         return
-    tokens = ((band + tl.program_id(0) % together) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    outputs, inputs = first + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
-    real = (tokens < rows)[None, :]
-    read = outputs if N % OUTPUTS == 0 else tl.minimum(outputs, N - 1)
+    tokens = ((band + tl.program_id(0) % group_m) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    outputs, inputs = first + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    mask = (tokens < rows)[None, :]
+    read = outputs if N % BLOCK_N == 0 else tl.minimum(outputs, N - 1)
     weights = weight_ptr + read[:, None] * K + inputs[None, :]
     xs = x_ptr + tokens[None, :] * K + inputs[:, None]
-    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for start in tl.range(0, K, INPUTS, num_stages=STAGES):
-        if K % INPUTS == 0:
-            weight, x = tl.load(weights + start), tl.load(xs + start, real, other=0.0)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        if K % BLOCK_K == 0:
+            weight, x = tl.load(weights + start), tl.load(xs + start, mask, other=0.0)
         else:
             inside = inputs < K - start
             weight = tl.load(weights + start, inside[None, :], other=0.0)
-            x = tl.load(xs + start, real & inside[:, None], other=0.0)
+            x = tl.load(xs + start, mask & inside[:, None], other=0.0)
         if x_scales_ptr is None:
             weight = (weight if weight.dtype == tl.int8 else widen(weight)).to(x.dtype)
         elif not x.dtype.is_fp8():
             weight, x = widen(weight), widen(x)
         if GROUP < K:
             scales = tl.load(scales_ptr + start // GROUP * N + read)
-            total += tl.dot(weight, x, input_precision="ieee") * scales[:, None]
-        elif x.dtype.is_fp8():  # Hopper's own sums of FP8 products keep only about 14 bits
-            total = tl.dot(weight, x, total, max_num_imprecise_acc=INPUTS)
+            acc += tl.dot(weight, x, input_precision="ieee") * scales[:, None]
+        elif x.dtype.is_fp8():  # Hopper's FP8 accumulator keeps only about 14 bits
+            acc = tl.dot(weight, x, acc, max_num_imprecise_acc=BLOCK_K)
         else:
-            total = tl.dot(weight, x, total, input_precision="ieee")
+            acc = tl.dot(weight, x, acc, input_precision="ieee")
     if GROUP >= K:
-        total *= tl.load(scales_ptr + read)[:, None]
+        acc *= tl.load(scales_ptr + read)[:, None]
     if x_scales_ptr is not None:
-        total *= tl.load(x_scales_ptr + tokens[None, :], real, other=0.0)
+        acc *= tl.load(x_scales_ptr + tokens[None, :], mask, other=0.0)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + read)[:, None]
-    inside_out = real if N % OUTPUTS == 0 else real & (outputs < N)[:, None]
-    tl.store(out_ptr + tokens[None, :] * N + outputs[:, None], total, inside_out)
+        acc += tl.load(bias_ptr + read)[:, None]
+    inside_out = mask if N % BLOCK_N == 0 else mask & (outputs < N)[:, None]
+    tl.store(out_ptr + tokens[None, :] * N + outputs[:, None], acc, inside_out)
 
 
 class Fp8Linear(LinearKernel):
+    """Runs the FP8 GEMM. For W8A8 it quantises the input inside the norm or activation that produces it."""
+
     def __init__(
         self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
     ) -> None:
         super().__init__(kernels)
         n, k = matrix.values.shape
         has_blocks = matrix.group < k
-        if has_blocks and matrix.group % _LEAST_INPUTS:
+        if has_blocks and matrix.group % _MIN_BLOCK_K:
             raise SetupError(
-                f"on a GPU, FP8 blocks must be a multiple of {_LEAST_INPUTS} columns wide, and the "
+                f"on a GPU, FP8 blocks must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
         self._matrix, self._bias, self._dtype, self._tuned = matrix, bias, dtype, tuned
         values = matrix.values
         self._values = values.view(storage_type(values.device)) if values.dtype == FP8 else values
-        self._most_inputs = (
-            matrix.group & -matrix.group if has_blocks else max(_LEAST_INPUTS, power_of_two(k))
-        )
+        largest_power = matrix.group & -matrix.group  # of two that divides a block's width
+        self._max_block_k = largest_power if has_blocks else max(_MIN_BLOCK_K, power_of_two(k))
         self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if not self._matrix.rounds_inputs:
             return super().norm_forward(x, residual, norm)
-        return self._product(*round_norm(x, residual, norm, self._matrix.input_scale))
+        return self._gemm(*norm_quantise(x, residual, norm, self._matrix.input_scale))
 
     def act_forward(self, gate_up: Tensor) -> Tensor:
         if not self._matrix.rounds_inputs:
             return super().act_forward(gate_up)
-        return self._product(*round_gated(gate_up, self._matrix.input_scale))
+        return self._gemm(*act_quantise(gate_up, self._matrix.input_scale))
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._matrix.rounds_inputs:
-            return self._product(x, None)
-        return self._product(*round_rows(x, self._matrix.input_scale))
+            return self._gemm(x, None)
+        return self._gemm(*quantise_rows(x, self._matrix.input_scale))
 
-    def _product(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
+    def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
         (rows, k), (_, scales, group, _, _), n = x.shape, self._matrix, len(self._values)
         if rows > _FEW_ROWS and x_scales is not None and self._fits_cublas:
             return torch._scaled_mm(
                 x, self._values.T, x_scales, scales, self._bias, out_dtype=self._dtype, use_fast_accum=True
             )
         tiling = _tiling_for(max(16, power_of_two(rows)), self._tuned, x_scales is not None)
-        tile_rows, outputs, inputs, warps, stages = tiling
-        row_tiles, out = -(-rows // tile_rows), x.new_empty(rows, n, dtype=self._dtype)
-        together = min(row_tiles, _ROW_TILES_TOGETHER.value)
-        _fp8_product[(-(-n // outputs) * together, -(-row_tiles // together))](
-            *(x, x_scales, self._values, scales, self._bias, out, rows, n, k, group, tile_rows, outputs),
-            min(inputs, self._most_inputs),
-            stages,
-            num_warps=warps,
-            num_stages=stages,
-            **overlap(x.device),
-        )
+        block_m, block_n, block_k, warps, stages = tiling
+        row_blocks, out = -(-rows // block_m), x.new_empty(rows, n, dtype=self._dtype)
+        group_m, blocks = min(row_blocks, _GROUP_M.value), (block_m, block_n, min(block_k, self._max_block_k))
+        arguments = x, x_scales, self._values, scales, self._bias, out, rows, n, k, group, *blocks, stages
+        grid = -(-n // block_n) * group_m, -(-row_blocks // group_m)
+        _fp8_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
         return out

@@ -1,85 +1,91 @@
-"""How `ring.py` divides a product among Hopper's processors.
+"""Chooses the tiling of the GEMM in `hopper.py`, by a cost model.
 
-Times are estimates in clock cycles. Their constants were fitted to whole layers on an H100.
+The model estimates clock cycles, and its constants were fitted to whole layers on an H100. "Rows" are the
+GEMM's M, which is the number of tokens.
 """
 
 import functools
 from itertools import product
 from typing import NamedTuple
 
-OUTPUTS = 64  # of a tile: one instruction of the tensor cores
-LINE_BYTES = 128  # of a row, the unit in which shared memory is laid out
-STORED_AT_ONCE = 4096  # results of a tile
-FEW_ROWS = 256  # up to here reading the weights takes as long as multiplying them, or longer
-PADDED_ROWS = (8, 16, 32, 64, 80, *range(96, FEW_ROWS + 1, 32))  # and then further multiples of 32
+BLOCK_N = 64  # the outputs of a tile, which is the height of one WGMMA instruction
+SWIZZLE_BYTES = 128  # a "line": the part of a row in units of which shared memory is laid out
+STORE_BLOCK = 4096  # the most results that a warpgroup transposes and stores at once
+FEW_ROWS = 256  # up to here the GEMM is bound by reading its weights
+PADDED_ROWS = (8, 16, 32, 64, 80, *range(96, FEW_ROWS + 1, 32))  # above these, rows are padded to 32
 
-_SHARED_BYTES, _REGISTERS = 232_000, 65_536  # of a processor
-_OTHER_REGISTERS, _LEAST_OTHER_REGISTERS = 56, 40  # of a thread, beside those for sums and scales
-_LEAST_LINES = 12  # of a part; shorter ones only take processors from the next product
-_LEAST_BUSY = 0.85
-_PAUSED_SHARE = 0.8  # of the time in which the bus brings a stage
-_BUS_BYTES = 1650  # a cycle
-_CACHE_BYTES = 16_000  # a cycle, for weights that each further block of rows reads again
-_CACHED_BYTES = 2**24  # of them, which have come by the time that they are needed
-_LINE_CYCLES = 2.5  # on its way into a processor
-_SUMMED_A_CYCLE = 125  # values of the parts, by the norm that follows
+_SHARED_BYTES, _REGISTERS = 232_000, 65_536  # of an SM
+_OTHER_REGISTERS, _MIN_OTHER_REGISTERS = 56, 40  # of a thread, apart from its accumulators and scales
+_MIN_SPLIT_LINES = 12  # shorter K splits would only take SMs from the next GEMM
+_MIN_UTILISATION = 0.85  # of the tensor cores, for a tiling to match cuBLAS on many rows
+_PAUSED_SHARE = 0.8  # the pause, as a share of the time that the memory bus takes to deliver a stage
+_BUS_BYTES = 1650  # HBM bandwidth, in bytes a cycle
+_L2_BYTES = 16_000  # bytes a cycle at which each further block of rows reads the weights again
+_CACHED_BYTES = 2**24  # this much of the weights has arrived by the time that it is needed again
+_LINE_CYCLES = 2.5  # to move one line into an SM
+_SUMS_PER_CYCLE = 125  # the split-K partial sums that the following norm adds up in a cycle
 
 
 class Matrix(NamedTuple):
+    """The shape and format of a weight matrix, [n, k]."""
+
     n: int
     k: int
     item_bytes: int
-    has_blocks: bool
+    has_blocks: bool  # whether it is FP8 with block scales
 
 
 class Tiling(NamedTuple):
-    rows: int  # of a block: a power of two, or the sum of two
-    tiles: int  # of a job, which share its inputs
-    parts: int  # of the inputs, each with jobs and a result of its own
-    inputs: int  # of a stage
+    """The launch parameters of the GEMM."""
+
+    block_m: int  # the rows of a job: a power of two, or the sum of two
+    tiles: int  # the tiles of a job, which share its inputs
+    splits: int  # the split-K factor; each split has its own jobs and its own result
+    block_k: int  # the columns of a stage
     stages: int
     jobs: int
     programs: int
-    registers: int  # of a thread; the fewer, the sooner the next kernel finds room
+    registers: int  # of a thread; with fewer, the next kernel can start on the SM sooner
     after_norm: bool = False
-    pause: int = 0  # between its first requests
+    pause: int = 0  # the cycles between the first loads of weights
 
 
-def tiling_for(rows: int, matrix: Matrix, in_parts: bool, num_sms: int) -> Tiling | None:
-    """Few numbers of rows get a tiling of their own, so that a warm-up compiles all.
+def tiling_for(rows: int, matrix: Matrix, split_k: bool, num_sms: int) -> Tiling | None:
+    """Returns the cheapest tiling, or None if the kernel cannot run this GEMM.
 
-    A block's last product may be `in_parts`. The others are taken to follow a norm.
+    Rows are padded to a few sizes, so that the warm-up can compile every tiling. Only the last GEMM of an
+    attention or MLP block may use `split_k`. Every other GEMM is assumed to follow a norm.
     """
     padded = next((each for each in PADDED_ROWS if each >= rows), -(-rows // 32) * 32)
-    return _best(padded, matrix, in_parts, num_sms) if rows else None
+    return _cheapest(padded, matrix, split_k, num_sms) if rows else None
 
 
-def widest_tiling(rows: int, matrix: Matrix, num_sms: int) -> Tiling | None:
-    """The only one that matches cuBLAS on many rows, and only if little of the tensor cores' time is lost."""
-    if not (_is_regular(matrix) and (tiling := _fitted(rows, matrix, FEW_ROWS, 3, 1, num_sms))):
+def large_m_tiling(rows: int, matrix: Matrix, num_sms: int) -> Tiling | None:
+    """Returns the one tiling that matches cuBLAS on many rows, or None if its padding wastes too much."""
+    if not (_is_regular(matrix) and (tiling := _fit(rows, matrix, FEW_ROWS, 3, 1, num_sms))):
         return None
-    padded = -(-tiling.jobs // num_sms) * num_sms * tiling.rows * tiling.tiles * OUTPUTS
-    return tiling._replace(after_norm=True) if rows * matrix.n >= _LEAST_BUSY * padded else None
+    padded = -(-tiling.jobs // num_sms) * num_sms * tiling.block_m * tiling.tiles * BLOCK_N
+    return tiling._replace(after_norm=True) if rows * matrix.n >= _MIN_UTILISATION * padded else None
 
 
 def _is_regular(matrix: Matrix) -> bool:
-    return matrix.n % OUTPUTS == matrix.k * matrix.item_bytes % LINE_BYTES == 0
+    return matrix.n % BLOCK_N == matrix.k * matrix.item_bytes % SWIZZLE_BYTES == 0
 
 
 @functools.cache
-def _best(rows: int, matrix: Matrix, in_parts: bool, num_sms: int) -> Tiling | None:
+def _cheapest(rows: int, matrix: Matrix, split_k: bool, num_sms: int) -> Tiling | None:
     n, k, item_bytes, _ = matrix
-    lines, size_bytes, is_few = k * item_bytes // LINE_BYTES, n * k * item_bytes, rows <= FEW_ROWS
+    lines, size_bytes, is_few = k * item_bytes // SWIZZLE_BYTES, n * k * item_bytes, rows <= FEW_ROWS
     if not _is_regular(matrix) or (item_bytes == 1 and not is_few):
         return None
 
     def cycles(tiling: Tiling) -> float:
-        """Of two things that overlap, the shorter still costs a little."""
-        loading = _LINE_CYCLES * (tiling.tiles * OUTPUTS + tiling.rows)
-        step = max(2 * tiling.rows * tiling.tiles, loading) + 0.3 * loading
-        own = -(-tiling.jobs // num_sms) * lines / tiling.parts * step
-        again = (-(-rows // tiling.rows) - 1) * max(0, size_bytes - _CACHED_BYTES) / _CACHE_BYTES
-        summing = tiling.parts * rows * n / _SUMMED_A_CYCLE
+        """Estimates the time. When loads and WGMMA overlap, the shorter one still costs a little."""
+        loading = _LINE_CYCLES * (tiling.tiles * BLOCK_N + tiling.block_m)
+        step = max(2 * tiling.block_m * tiling.tiles, loading) + 0.3 * loading
+        own = -(-tiling.jobs // num_sms) * lines / tiling.splits * step
+        again = (-(-rows // tiling.block_m) - 1) * max(0, size_bytes - _CACHED_BYTES) / _L2_BYTES
+        summing = tiling.splits * rows * n / _SUMS_PER_CYCLE
         return max(own, size_bytes / _BUS_BYTES) + 0.2 * own + again * is_few + summing
 
     blocks: tuple[int, ...] = (192, 256)
@@ -87,31 +93,35 @@ def _best(rows: int, matrix: Matrix, in_parts: bool, num_sms: int) -> Tiling | N
         blocks = rows, max(8, rows // 2)
     elif is_few:
         blocks = (64, 128) if size_bytes <= _CACHED_BYTES else (64, min(rows, 96), 128, 160, 192, 256)
-    parts = [each for each in (1, 2, 4) if each == 1 or (in_parts and lines >= each * _LEAST_LINES)]
-    choices = product(blocks, (1, 2, 3) if is_few else (2, 3), parts)
-    best = min((each for choice in choices if (each := _fitted(rows, matrix, *choice, num_sms))), key=cycles)
-    stage_bytes = best.programs * best.tiles * OUTPUTS * best.inputs * item_bytes / -(-rows // best.rows)
+    splits = [each for each in (1, 2, 4) if each == 1 or (split_k and lines >= each * _MIN_SPLIT_LINES)]
+    choices = product(blocks, (1, 2, 3) if is_few else (2, 3), splits)
+    best = min((each for choice in choices if (each := _fit(rows, matrix, *choice, num_sms))), key=cycles)
+    stage_bytes = best.programs * best.tiles * BLOCK_N * best.block_k * item_bytes / -(-rows // best.block_m)
     pause = int(_PAUSED_SHARE * stage_bytes / _BUS_BYTES) if rows <= 128 else 0
-    return best if in_parts else best._replace(after_norm=True, pause=pause)
+    return best if split_k else best._replace(after_norm=True, pause=pause)
 
 
-def _fitted(rows: int, matrix: Matrix, block: int, tiles: int, parts: int, num_sms: int) -> Tiling | None:
-    """With the widest stages of which three fit. FP8 has a single piece of rows, and their scales."""
+def _fit(rows: int, matrix: Matrix, block_m: int, tiles: int, splits: int, num_sms: int) -> Tiling | None:
+    """Completes a tiling with the widest `block_k` that leaves three stages, or returns None if it cannot
+    fit.
+
+    With FP8, a block's rows must be a single power of two, and their scales need registers too.
+    """
     n, k, item_bytes, has_blocks = matrix
-    line, is_fp8 = LINE_BYTES // item_bytes, item_bytes == 1
-    needed = block // 2 * (2 if has_blocks else 1) + (block // 4 if is_fp8 else 0)
+    line, is_fp8 = SWIZZLE_BYTES // item_bytes, item_bytes == 1
+    needed = block_m // 2 * (2 if has_blocks else 1) + (block_m // 4 if is_fp8 else 0)
     registers = min(-(-(needed + _OTHER_REGISTERS) // 8), _REGISTERS // (128 * tiles) // 8) * 8
     if (
-        k % (parts * line)
-        or needed + _LEAST_OTHER_REGISTERS > registers
-        or (is_fp8 and block not in (8, 16, 32, 64, 128))
+        k % (splits * line)
+        or needed + _MIN_OTHER_REGISTERS > registers
+        or (is_fp8 and block_m not in (8, 16, 32, 64, 128))
     ):
         return None
-    room_bytes = _SHARED_BYTES - tiles * min(OUTPUTS * block, STORED_AT_ONCE) * 2
-    for inputs in (line,) if has_blocks else (4 * line, 2 * line, line):
-        stages = room_bytes // ((tiles * OUTPUTS + block) * inputs * item_bytes)
-        if k % (parts * inputs) == 0 and stages >= 3:
+    free_bytes = _SHARED_BYTES - tiles * min(BLOCK_N * block_m, STORE_BLOCK) * 2
+    for block_k in (line,) if has_blocks else (4 * line, 2 * line, line):
+        stages = free_bytes // ((tiles * BLOCK_N + block_m) * block_k * item_bytes)
+        if k % (splits * block_k) == 0 and stages >= 3:
             break
-    jobs = -(-n // (OUTPUTS * tiles)) * -(-rows // block) * parts
-    stages = min(stages, k // parts // inputs, 12)
-    return Tiling(block, tiles, parts, inputs, stages, jobs, min(jobs, num_sms), registers)
+    jobs = -(-n // (BLOCK_N * tiles)) * -(-rows // block_m) * splits
+    stages = min(stages, k // splits // block_k, 12)
+    return Tiling(block_m, tiles, splits, block_k, stages, jobs, min(jobs, num_sms), registers)

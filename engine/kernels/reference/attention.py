@@ -24,7 +24,7 @@ class ReferenceMhaBackend(MhaBackend):
     """It takes the head shape from the tensors, so it needs no spec."""
 
     def rope_and_store(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None = None
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
     ) -> None:
         _, kv_heads, _, page_size, _ = kv.shape
         queries_keys = qkv[:, :-kv_heads]
@@ -42,12 +42,7 @@ class ReferenceMhaBackend(MhaBackend):
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
     def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
     ) -> Tensor:
         return _attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window).flatten(1)
 

@@ -1,4 +1,4 @@
-"""FP8 in plain torch: the rounding of the GPU's kernels, with the arithmetic in the model's own type."""
+"""The reference for FP8. It quantises as the GPU kernels do, and multiplies in the model's own dtype."""
 
 import torch
 from torch import Tensor
@@ -8,15 +8,16 @@ from ..interface import FP8, FP8_MAX, Fp8Matrix, Kernels, LinearKernel, Norm
 
 
 def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
-    """Rounds to the nearest, and saturates. NaN stays NaN."""
+    """Divides by `scales` and rounds to the nearest FP8 value. It saturates, and NaN stays NaN."""
     return (x.float() * scales.reciprocal()).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-def round_rows(x: Tensor, fixed_scale: float | None, normed: bool = False) -> tuple[Tensor, Tensor]:
-    """FP8 [rows, width] and its scales, [rows, 1].
+def quantise_rows(x: Tensor, fixed_scale: float | None, normed: bool = False) -> tuple[Tensor, Tensor]:
+    """Quantises each row of [rows, width] to FP8, and returns it with the scales, [rows, 1].
 
-    A norm's row is ruled by its largest value, so its own scale makes that one exact. Other rows may be cut
-    among ranks. Theirs is a power of two, which changes no mantissa, so the parts round as the whole would.
+    The output of a norm is dominated by its largest value, so a `normed` row gets the scale that makes that
+    value exact. Any other row may be sharded across ranks. Its scale is a power of two, which changes no
+    mantissa, so the shards round as the whole row would.
     """
     if fixed_scale is not None:
         scales = x.new_full((len(x), 1), fixed_scale, dtype=torch.float32)
@@ -28,12 +29,17 @@ def round_rows(x: Tensor, fixed_scale: float | None, normed: bool = False) -> tu
 
 
 def dequantised(matrix: Fp8Matrix) -> Tensor:
+    """Returns the weights in float32, [outputs, inputs]."""
     scales = matrix.scales.T.repeat_interleave(matrix.group, 1)
     return matrix.values.float() * scales[:, : matrix.values.shape[1]]
 
 
 class EmulatedFp8Linear(LinearKernel):
-    """The matrix is widened once. Without its scales it fits the CPU's float16 storage exactly."""
+    """An FP8 linear layer on the CPU, which dequantises its weights once.
+
+    Where it can, it applies the scales after the GEMM, because the unscaled values fit float16 storage
+    exactly.
+    """
 
     is_repacked = True
 
@@ -50,7 +56,7 @@ class EmulatedFp8Linear(LinearKernel):
 
     def forward(self, x: Tensor, normed: bool = False) -> Tensor:
         if self._rounds_inputs:
-            values, scales = round_rows(x, self._input_scale, normed)
+            values, scales = quantise_rows(x, self._input_scale, normed)
             x = (values.float() * scales).to(x.dtype)
         out = self._gemm.forward(x) if self._scales is None else self._gemm.forward(x) * self._scales
         return out if self._bias is None else out + self._bias

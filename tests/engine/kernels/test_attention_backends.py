@@ -32,7 +32,7 @@ def run_layers(kernels, specs, spans, make_batch):
     def mha_layer(backend, spec):
         qkv = inputs(spec.num_heads + 2 * spec.num_kv_heads, spec.head_size)
         kv = random(pages, spec.num_kv_heads, 2, PAGE_SIZE, spec.head_size)
-        backend.rope_and_store(qkv, kv, batch, Rope(cos_sin(spec.head_size), None, None, 0))
+        backend.rope_and_store(qkv, kv, batch, Rope(cos_sin(spec.head_size), None, None, 0), None)
         return backend.attend(qkv, kv, batch, None, spec.min_window)
 
     def mla_layer(backend, spec):

@@ -1,4 +1,4 @@
-"""Which kernels a machine gets, and that every install within our bounds gets the tuned ones."""
+"""Tests which kernels a GPU gets, and that every install within our version bounds gets the tuned ones."""
 
 import re
 import tomllib

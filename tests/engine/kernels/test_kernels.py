@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin: on a GPU if there is one, otherwise in Triton's interpreter."""
+"""Tests each Triton kernel against its reference kernel, on a GPU or else in Triton's interpreter."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import torch
 
 from support.kernel_cases import (
     DEVICE,
-    DISTANT,
     DTYPES,
+    LONG_CONTEXTS,
     RAGGED,
     REFERENCE_MHA,
     assert_close,
@@ -43,10 +43,10 @@ def seeded():
 @pytest.mark.parametrize("update", [None, (5,), (2, 5)], ids=str)
 def test_norm_with_residual(dtype, width, update):
     residual, weight = random(5, width, dtype=dtype), random(width, dtype=dtype)
-    x, twin_residual = update and random(*update, width, dtype=dtype), residual.float().clone()
-    expected = TorchKernels().add_norm(x, twin_residual, Norm(weight, 1e-6))
+    x, reference_residual = update and random(*update, width, dtype=dtype), residual.float().clone()
+    expected = TorchKernels().add_norm(x, reference_residual, Norm(weight, 1e-6))
     assert_close(TritonKernels.add_norm(x, residual, Norm(weight, 1e-6)), expected)
-    assert_close(residual, twin_residual)
+    assert_close(residual, reference_residual)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,11 +66,11 @@ def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
     rope = Rope(random(128, head).sin(), *norms, 1e-6)
-    twin_qkv, twin_pool = qkv.clone(), pool.clone()
-    REFERENCE_MHA.rope_and_store(twin_qkv, twin_pool[:, :, 1], batch, rope)
-    backend.rope_and_store(qkv, pool[:, :, 1], batch, rope)
-    assert_close(qkv, twin_qkv)
-    assert_close(pool.nan_to_num(99), twin_pool.nan_to_num(99))
+    reference_qkv, reference_pool = qkv.clone(), pool.clone()
+    REFERENCE_MHA.rope_and_store(reference_qkv, reference_pool[:, :, 1], batch, rope, None)
+    backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, None)
+    assert_close(qkv, reference_qkv)
+    assert_close(pool.nan_to_num(99), reference_pool.nan_to_num(99))
 
 
 def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None):
@@ -79,7 +79,9 @@ def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, 
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
-    REFERENCE_MHA.rope_and_store(qkv, pool[:, :, 1], batch, Rope(random(length, head).sin(), None, None, 0))
+    REFERENCE_MHA.rope_and_store(
+        qkv, pool[:, :, 1], batch, Rope(random(length, head).sin(), None, None, 0), None
+    )
     for row, (start, _) in enumerate(spans if window else ()):
         hidden = torch.arange(max(0, start + 1 - window), device=DEVICE)
         pool[batch.page_table[row, hidden // page_size], :, 1, :, hidden % page_size] = torch.nan
@@ -106,9 +108,9 @@ def test_attention_on_long_contexts(spans):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize(("streams", "num_sms"), [(40, 132), (3, 32)])
-def test_attention_for_streams_in_its_other_tunings(streams, num_sms, window):
-    spans = [(1500 // n, 1) for n in range(1, streams + 1)]
+@pytest.mark.parametrize(("num_decodes", "num_sms"), [(40, 132), (3, 32)])
+def test_decode_attention_with_its_special_launch_parameters(num_decodes, num_sms, window):
+    spans = [(1500 // n, 1) for n in range(1, num_decodes + 1)]
     attention_case(torch.bfloat16, 32, 8, 128, 16, spans, window, num_sms)
 
 
@@ -117,13 +119,13 @@ def test_attention_for_streams_in_its_other_tunings(streams, num_sms, window):
     ("dtype", "heads", "kv_heads", "head"),
     [(torch.bfloat16, 16, 4, 128), (torch.bfloat16, 14, 2, 64), (torch.float16, 16, 1, 16)],
 )
-def test_attention_on_chunks_with_a_distant_past(dtype, heads, kv_heads, head):
-    *_, tiles = attention_case(dtype, heads, kv_heads, head, 16, DISTANT)
+def test_attention_on_later_chunks_whose_context_goes_to_cudnn(dtype, heads, kv_heads, head):
+    *_, tiles = attention_case(dtype, heads, kv_heads, head, 16, LONG_CONTEXTS)
     assert set(tiles[:, 4].tolist()) == {0, 8192, 16_384}
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypatch, fp8):
+def test_prefill_tiles_resume_the_softmax_that_cudnn_began(monkeypatch, fp8):
     def in_torch(queries, keys, values):
         scores = queries @ keys.repeat_interleave(3, 1).mT / 4
         return scores.softmax(-1) @ values.repeat_interleave(3, 1), scores.logsumexp(-1)
@@ -142,7 +144,9 @@ def test_tiles_go_on_from_the_past_that_another_kernel_has_attended_to(monkeypat
     scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
     REFERENCE_MHA.rope_and_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
     assert set(batch.attention_metadata[backend][2][:, 4].tolist()) == {0, 32, 64}
-    assert_close(backend.attend(qkv, kv, batch, scales), REFERENCE_MHA.attend(qkv, kv, batch, scales))
+    assert_close(
+        backend.attend(qkv, kv, batch, scales, None), REFERENCE_MHA.attend(qkv, kv, batch, scales, None)
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -160,11 +164,11 @@ def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
     attention_case(torch.bfloat16, heads, kv_heads, head, 16, spans, window)
 
 
-def test_no_graph_is_long_enough_for_cudnn_which_reads_the_hosts_sequences():
+def test_no_graph_is_large_enough_for_cudnn_which_cannot_be_captured():
     assert max(shape.num_tokens for shape in graph_shapes(TorchKernels(), 512, 10**6)) < cudnn.MIN_TOKENS
 
 
-def test_an_odd_head_size_is_refused():
+def test_an_unsupported_head_size_is_refused():
     with pytest.raises(SetupError, match="not 80"):
         triton_mha(torch.float32, 4, 4, 80)
 
@@ -194,10 +198,10 @@ def test_sampling(dtype, vocab_size):
     draws = draws_of([Sampling(1, seed=seed, **chosen) for chosen in FILTERS for seed in (1, 2**63 - 1)])
     logits = 2 * random(len(draws), vocab_size, dtype=dtype)
     logits[:, ::7] = -torch.inf
-    last, twin_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
-    expected = TorchKernels().sample(logits, draws, twin_last, True, True)
+    last, reference_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
+    expected = TorchKernels().sample(logits, draws, reference_last, True, True)
     assert TritonKernels.sample(logits, draws, last, True, True).tolist() == expected.tolist()
-    assert last.tolist() == twin_last.tolist() == expected.tolist()
+    assert last.tolist() == reference_last.tolist() == expected.tolist()
     assert TritonKernels.sample(logits[:4], draws[:4], last, False, True).tolist() == expected[:4].tolist()
 
 
@@ -214,7 +218,7 @@ def test_sampling_among_the_few_tokens_that_a_mask_leaves():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "reference"])
 @pytest.mark.parametrize("where", [0, 2500, 4100, slice(None)], ids=str)
 def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, where):
     chosen = [FILTERS[0], FILTERS[1], FILTERS[-1]]
@@ -228,7 +232,7 @@ def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, whe
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "reference"])
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_only_nan_or_infinity_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):
@@ -244,7 +248,7 @@ def test_only_nan_or_infinity_among_raw_logits_leaves_the_vocabulary(kernels, ra
 
 @pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scale", [1e-7, 0.02, 1e6])
-def test_the_cpu_product_keeps_float32_precision_however_it_stores_the_weights(stored_as, scale):
+def test_the_cpu_gemm_keeps_float32_precision_however_it_stores_the_weights(stored_as, scale):
     weight = (torch.randn(100, 300) * scale).clamp(
         *((-6e4, 6e4) if stored_as is torch.float16 else (-1e9, 1e9))
     )

@@ -1,4 +1,4 @@
-"""Triton's interpreter accepts code that its compiler refuses, and skips what only Hopper runs."""
+"""Compiles every kernel, since the interpreter accepts code that the compiler refuses and skips Hopper's."""
 
 import os
 import subprocess

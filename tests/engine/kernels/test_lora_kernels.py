@@ -1,4 +1,4 @@
-"""The Triton kernels for adapters, against their twins."""
+"""Tests the LoRA kernels against their reference kernels."""
 
 import pytest
 import torch
@@ -9,8 +9,8 @@ from twostroke.engine.kernels.interface import AdapterStack
 from twostroke.engine.kernels.reference import backend
 
 
-def choices(*counts):
-    """That many tokens of no adapter, of adapter 0 and so on, shuffled."""
+def adapter_ids(*counts):
+    """Returns shuffled ids: `counts` gives the tokens without an adapter, with adapter 0, and so on."""
     chosen = torch.arange(-1, len(counts) - 1).repeat_interleave(torch.tensor(counts))
     return chosen[torch.randperm(len(chosen))].int().to(DEVICE)
 
@@ -19,7 +19,7 @@ def choices(*counts):
     "counts", [(3, 0, 0), (0, 0, 0, 0, 1), (0, 1, 1, 1, 1), (2, 15, 17, 0, 16, 1), (500, 700, 0, 65, 63)]
 )
 def test_every_token_is_in_one_tile_of_its_adapter(counts):
-    chosen = choices(*counts)
+    chosen = adapter_ids(*counts)
     adapters, tokens = lora.divide_adapters(chosen, len(counts) - 1)
     used = tokens >= 0
     assert sorted(tokens[used].tolist()) == (chosen >= 0).nonzero().flatten().tolist()
@@ -36,8 +36,8 @@ def test_every_token_is_in_one_tile_of_its_adapter(counts):
         ((450, 70, 1), (0, 40), 128, 72),
     ],
 )
-def test_each_token_gains_its_own_adapters_product(dtype, counts, bounds, rank, inputs):
-    chosen, adapters = choices(*counts), len(counts) - 1
+def test_each_token_gets_the_update_of_its_own_adapter(dtype, counts, bounds, rank, inputs):
+    chosen, adapters = adapter_ids(*counts), len(counts) - 1
     down = random(adapters, len(bounds) - 1, rank, inputs, dtype=dtype) / inputs**0.5
     stack = AdapterStack(down, random(adapters, bounds[-1], rank, dtype=dtype) / rank**0.5, bounds)
     x, before = (random(len(chosen), width, dtype=dtype) for width in (inputs, bounds[-1]))

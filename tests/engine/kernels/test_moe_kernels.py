@@ -1,4 +1,4 @@
-"""The kernels for experts and for latents against their twins."""
+"""Tests the MoE and MLA kernels against their reference kernels."""
 
 import pytest
 import torch
@@ -34,33 +34,33 @@ def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
-def test_routing_and_mixing(dtype, routing):
+def test_fused_moe_with_each_kind_of_routing(dtype, routing):
     x, logits, layer = expert_case(routing, 5, dtype)
     assert_close(
-        fused_moe.mix(x, logits, layer, None, False),
+        fused_moe.forward(x, logits, layer, None, False),
         TorchKernels.fused_moe(*widened(x, logits, layer, None)),
     )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "on_hopper"), [(1, True), (37, False), (70, True)])
-def test_a_ranks_experts_with_several_tiles_and_a_shared_one(dtype, tokens, on_hopper):
+@pytest.mark.parametrize(("tokens", "tuned"), [(1, True), (37, False), (70, True)])
+def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens, tuned):
     x, logits, layer = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     logits[:, 3] += 9
     shared = random(*x.shape, dtype=dtype)
     expected = TorchKernels.fused_moe(*widened(x, logits, layer, shared))
-    assert_close(fused_moe.mix(x, logits, layer, shared, on_hopper), expected)
+    assert_close(fused_moe.forward(x, logits, layer, shared, tuned), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["softmax", "groups by two, with a bias"])
-def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
+def test_a_nan_token_stays_nan_and_affects_no_other_token(name):
     x, logits, layer = expert_case(ROUTINGS[name], 4, torch.float32)
     expected = TorchKernels.fused_moe(x, logits, layer, None)
     x[1:3], logits[1], logits[2] = torch.nan, torch.nan, torch.inf
-    mixed = fused_moe.mix(x, logits, layer, None, False)
-    assert mixed[1:3].isnan().all()
-    assert_close(mixed[::3], expected[::3])
+    output = fused_moe.forward(x, logits, layer, None, False)
+    assert output[1:3].isnan().all()
+    assert_close(output[::3], expected[::3])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -72,7 +72,7 @@ def test_a_token_of_nan_stays_nan_and_spoils_no_other(name):
         pytest.param(16, 512, 64, True, RAGGED, marks=pytest.mark.gpu),
     ],
 )
-def test_latents_are_stored_and_attended_to(dtype, heads, rank, rotary, interleaved, spans):
+def test_mla_stores_latents_and_attends_to_them(dtype, heads, rank, rotary, interleaved, spans):
     kernels, spec = TritonKernels(DEVICE, dtype), MlaSpec(heads, rank, rotary, rank**-0.5)
     backend, reference = kernels.attention.for_mla(spec), TorchKernels().attention.for_mla(spec)
     batch, pool = paged_batch(kernels, spans, 1, (rank + rotary) // 2, 4, dtype, padding=2)
@@ -86,15 +86,15 @@ def test_latents_are_stored_and_attended_to(dtype, heads, rank, rotary, interlea
     queries = random(len(batch.tokens), heads, rank + rotary, dtype=dtype)
     rope = MlaRope(random(1024, rotary).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved)
 
-    twin_queries, twin_cache = queries.clone(), cache.clone()
-    reference.rope_and_store(latent, twin_queries[:, :, rank:], twin_cache, batch, rope)
+    reference_queries, reference_cache = queries.clone(), cache.clone()
+    reference.rope_and_store(latent, reference_queries[:, :, rank:], reference_cache, batch, rope)
     backend.rope_and_store(latent, queries[:, :, rank:], cache, batch, rope)
-    assert_close(queries, twin_queries)
-    assert_close(cache.nan_to_num(99), twin_cache.nan_to_num(99))
+    assert_close(queries, reference_queries)
+    assert_close(cache.nan_to_num(99), reference_cache.nan_to_num(99))
     expected = reference.attend(queries.float(), cache.float(), batch)
     assert_close(backend.attend(queries, cache, batch), expected)
 
 
-def test_a_latent_that_the_kernels_cannot_take_is_refused():
+def test_an_unsupported_mla_shape_is_refused():
     with pytest.raises(SetupError, match=r"kv_lora_rank .* not 384 and 64"):
         TritonKernels(DEVICE, torch.float32).attention.for_mla(MlaSpec(16, 384, 64, 1.0))

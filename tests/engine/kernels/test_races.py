@@ -1,8 +1,8 @@
-"""Which of racecheck's reports `make sanitize` lets pass."""
+"""Tests which of racecheck's reports `make sanitize` ignores."""
 
 import pytest
 
-from support.races import RING, problems_in
+from support.races import GEMM_SOURCE, problems_in
 
 START, SUMMARY = (
     "========= COMPUTE-SANITIZER\n",
@@ -11,18 +11,20 @@ START, SUMMARY = (
 
 
 def line_of(text):
-    return next(number for number, line in enumerate(RING.read_text().splitlines(), 1) if text in line)
+    return next(number for number, line in enumerate(GEMM_SOURCE.read_text().splitlines(), 1) if text in line)
 
 
 def report(*accesses):
-    lines = [f"{kind} access at _ring+0x140 in {place}" for kind, place in accesses]
+    lines = [f"{kind} access at _hopper_gemm+0x140 in {place}" for kind, place in accesses]
     return "========= Error: Race reported between " + "\n=========     and ".join(lines) + "\n========= \n"
 
 
-STARTING, OURS = (f"ring.py:{line_of(text)}" for text in ("def _divide(", "gl.convert_layout(total"))
+STARTING, OURS = (
+    f"hopper.py:{line_of(text)}" for text in ("def _start_warpgroups(", "gl.convert_layout(acc")
+)
 
 
-def test_triton_starting_its_warps_is_no_race():
+def test_the_false_report_about_warp_specialisation_is_ignored():
     assert problems_in(START + report(("Write", OURS), ("Read", STARTING)) + SUMMARY) == []
 
 
@@ -32,7 +34,7 @@ def test_triton_starting_its_warps_is_no_race():
         [("Write", STARTING), ("Read", OURS)],
         [("Write", STARTING), ("Read", STARTING), ("Read", OURS)],
         [("Write", STARTING), ("Write", STARTING)],
-        [("Write", STARTING), ("Read", STARTING.replace("ring", "norm"))],
+        [("Write", STARTING), ("Read", STARTING.replace("hopper", "norm"))],
     ],
 )
 def test_every_other_report_counts(accesses):
@@ -42,5 +44,5 @@ def test_every_other_report_counts(accesses):
 
 
 @pytest.mark.parametrize("rest", ["", "========= Error: process didn't terminate successfully\n" + SUMMARY])
-def test_a_run_that_did_not_end_well_is_not_clean(rest):
+def test_a_run_that_did_not_finish_is_not_clean(rest):
     assert len(problems_in(START + rest)) == 1

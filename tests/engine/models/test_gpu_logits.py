@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.engines import LocalEngine
 from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.kernels.launch import overlap
+from twostroke.engine.kernels.launch import pdl_options
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +72,7 @@ def test_so_they_are_on_every_split_of_two_lanes(reference):
 
 def test_so_they_are_without_the_kernels_for_hopper(reference, monkeypatch):
     monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: False)
-    monkeypatch.setitem(launch_arguments := overlap(torch.device("cuda", 0)), "OVERLAP", False)
+    monkeypatch.setitem(launch_arguments := pdl_options(torch.device("cuda", 0)), "PDL", False)
     monkeypatch.delitem(launch_arguments, "launch_pdl", raising=False)
     engine = reference.start()
     assert not engine.loaded.runner._kernels._tuned
