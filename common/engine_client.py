@@ -95,17 +95,9 @@ class EngineClient:
         except SetupError as error:
             self._on_health(str(error))
             return
-        self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
-        self._last_count, self._events_read, self._shared_sampling = None, 0, None
-        self._lost.clear()
+        self._reset_connection(boot_id)
         with self._connected(Address(ip, address.port), credentials):
-            while not self._lost.is_set():
-                # Pings are counted, not seconds, so that a pause of this process is not blamed on the engine.
-                if self._unanswered_pings * PING_INTERVAL_S >= self._silence_s:
-                    self._lose(f"the engine has been silent for {self._silence_s:g} s")
-                    break
-                self._unanswered_pings += 1
-                self.send(self._ping())
+            while not self._lost.is_set() and self._heartbeat():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(PING_INTERVAL_S):
                         await self._lost.wait()
@@ -141,6 +133,21 @@ class EngineClient:
             self.send(Drain())
         status = await self._ask(self._ping)
         return bool(status and status.drained)
+
+    def _reset_connection(self, boot_id: str) -> None:
+        self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
+        self._last_count, self._events_read, self._shared_sampling = None, 0, None
+        self._lost.clear()
+
+    def _heartbeat(self) -> bool:
+        """Pings the engine, or ends the connection and returns False if it has been silent for too long."""
+        # Pings are counted, not seconds, so that a pause of this process is not blamed on the engine.
+        if self._unanswered_pings * PING_INTERVAL_S >= self._silence_s:
+            self._lose(f"the engine has been silent for {self._silence_s:g} s")
+            return False
+        self._unanswered_pings += 1
+        self.send(self._ping())
+        return True
 
     def _ping(self, serial: int = 0) -> Ping:
         events_read, self._events_read = self._events_read, 0

@@ -1,117 +1,150 @@
-"""Stand-ins for a device and a link that compute and carry nothing, and take as long as real ones."""
+"""The executor and the KV transport that `prediction.py` gives to simulated workers.
+
+They compute and move nothing, and take as much virtual time as the profile says that real ones take.
+"""
 
 from functools import partial
 
 from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
-from ...transfer.transports import interface
-from ...transfer.transports.interface import ByteRange, WriteCallback
-from ..simulator.lane import StandInLane
-from ..simulator.model import BLOCKS, stand_in_specs
-from ..simulator.network import Node
+from ...transfer.protocol import Endpoint
+from ...transfer.transports.interface import ByteRange, Channel, WriteCallback, WriteResult
+from ..simulator.model import LAYOUT, NUM_BLOCKS
 from ..simulator.timeline import Timeline
+from ..simulator.worker import SimulatedWorker
 from .profile import Profile
 
 
 class Device:
-    """Time slices are much shorter than steps, so a step is slowed evenly for as long as another runs."""
+    """One GPU, which a prefill worker and a decode worker may share by time slicing.
+
+    Time slices are much shorter than steps, so a step is slowed evenly for as long as another one runs.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._work_left_s: dict[PacedLane, float] = {}
-        self._counted_at = 0.0
-        self._changes = 0
+        self._work_left_s: dict[ProfiledExecutor, float] = {}
+        self._updated_at = 0.0
+        self._generation = 0  # grows whenever work starts or ends, which invalidates the scheduled ends
 
     @property
     def is_busy(self) -> bool:
         return bool(self._work_left_s)
 
-    def start(self, lane: "PacedLane", work_s: float) -> None:
-        self._count_work()
-        self._work_left_s[lane] = work_s
-        self._await_next_end()
+    def start(self, executor: "ProfiledExecutor", work_s: float) -> None:
+        """Starts work that takes `work_s` on an idle device. Its end calls `executor.on_part_done`."""
+        self._update_work_left()
+        self._work_left_s[executor] = work_s
+        self._schedule_ends()
 
-    def _slowdown(self, lane: "PacedLane") -> float:
-        return lane.slowdown if len(self._work_left_s) > 1 else 1.0
+    def _slowdown(self, executor: "ProfiledExecutor") -> float:
+        return executor.slowdown if len(self._work_left_s) > 1 else 1.0
 
-    def _count_work(self) -> None:
-        elapsed_s, self._counted_at = self._timeline.now - self._counted_at, self._timeline.now
-        for lane in self._work_left_s:
-            self._work_left_s[lane] -= elapsed_s / self._slowdown(lane)
+    def _update_work_left(self) -> None:
+        elapsed_s, self._updated_at = self._timeline.now - self._updated_at, self._timeline.now
+        for executor in self._work_left_s:
+            self._work_left_s[executor] -= elapsed_s / self._slowdown(executor)
 
-    def _await_next_end(self) -> None:
-        self._changes += 1
-        for lane, work_s in self._work_left_s.items():
-            end = partial(self._end, lane, self._changes)
-            self._timeline.later(max(0.0, work_s) * self._slowdown(lane), end)
+    def _schedule_ends(self) -> None:
+        self._generation += 1
+        for executor, work_s in self._work_left_s.items():
+            end = partial(self._end, executor, self._generation)
+            self._timeline.later(max(0.0, work_s) * self._slowdown(executor), end)
 
-    def _end(self, lane: "PacedLane", changes: int) -> None:
-        if changes == self._changes:
-            self._count_work()
-            del self._work_left_s[lane]
-            self._await_next_end()
-            lane.end_part()
+    def _end(self, executor: "ProfiledExecutor", generation: int) -> None:
+        if generation == self._generation:
+            self._update_work_left()
+            del self._work_left_s[executor]
+            self._schedule_ends()
+            executor.on_part_done()
 
 
-class PacedLane(StandInLane):
-    """A step that marks its blocks runs in a part for each."""
+class ProfiledExecutor:
+    """An `Executor` whose steps take the profile's times, and always sample token 0.
+
+    A step whose KV is sent block by block runs as one part for each block of layers.
+    """
 
     needs_polling = False
 
-    def __init__(
-        self, profile: Profile, device: Device, slowdowns: list[float], wait_s: float, node: Node
-    ) -> None:
-        super().__init__(pages=0, kv_specs=stand_in_specs())
-        self.slowdown = 1.0  # of this step
-        self._slowdowns = slowdowns
-        self._wait_s = wait_s
-        self._profile = profile
-        self._device = device
-        self._node = node
-        self._parts_left = self._draws = 0
+    def __init__(self, worker: SimulatedWorker, profile: Profile, device: Device) -> None:
+        self.slowdown = 1.0  # of the current step, while the other role uses the device too
+        self._worker, self._profile, self._device = worker, profile, device
+        self._slowdowns, self._wait_s = [1.0], 0.0
+        if (sharing := profile.sharing) and worker.spec.role == "prefill":
+            self._slowdowns, self._wait_s = [sharing.prefill], sharing.prefill_wait_ms / 1000
+        elif sharing:
+            self._slowdowns = sharing.decode
+        self._parts_left = self._blocks_done = self._num_sampled = 0
         self._part_s = 0.0
 
     def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        """Its time starts with `sample`, which follows the end of the step before."""
+        """Does nothing. A step's time starts at `sample`, which follows the end of the previous step."""
+
+    def forward_done(self) -> bool:
+        return True
 
     def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
-        rows = context = tokens = pairs = draws = 0
+        batch_size = context_tokens = prefill_tokens = pairs = 0
         for span in plan.spans:
-            draws += span.sampling is not None
             if (count := len(span.tokens)) == 1:
-                rows, context = rows + 1, context + span.start
+                batch_size += 1
+                context_tokens += span.start
             else:
-                tokens, pairs = tokens + count, pairs + count * (span.start + count // 2)
-        self._draws, self._blocks, self._parts_left = draws, 0, BLOCKS if plan.marks_blocks else 1
-        self.slowdown = self._node.world.random.choice(self._slowdowns)
-        self._part_s = self._profile.step_s(rows, context, tokens, pairs) / self._parts_left
+                prefill_tokens += count
+                pairs += count * (span.start + count // 2)
+        self._num_sampled = sum(span.sampling is not None for span in plan.spans)
+        self._blocks_done, self._parts_left = 0, NUM_BLOCKS if plan.marks_blocks else 1
+        self.slowdown = self._worker.world.random.choice(self._slowdowns)
+        step_s = self._profile.step_s(batch_size, context_tokens, prefill_tokens, pairs)
+        self._part_s = step_s / self._parts_left
         self._device.start(self, self._part_s + self._device.is_busy * self._wait_s / self.slowdown)
 
-    def end_part(self) -> None:
+    def on_part_done(self) -> None:
         self._parts_left -= 1
         if self._parts_left:
-            self._blocks += 1
+            self._blocks_done += 1
             self._device.start(self, self._part_s)
-        self._node.wake()
+        self._worker.wake()
+
+    def blocks_done(self) -> int:
+        return self._blocks_done
 
     def result(self) -> RunnerOutput | None:
-        return None if self._parts_left else RunnerOutput([0] * self._draws, {})
+        return None if self._parts_left else RunnerOutput([0] * self._num_sampled, {})
 
 
-class PacedLink:
-    """All writes of one prefill worker, one after the other. It is the channel to each of its peers."""
+class ProfiledTransport:
+    """A `Transport` that sends all of one worker's KV writes over one link, one after another.
 
-    def __init__(self, node: Node, seconds_per_byte: float) -> None:
-        self._node = node
-        self._seconds_per_byte = seconds_per_byte
+    It is also its own `Channel` to every peer. No write fails, so its fencing methods are empty.
+    """
+
+    path = "simulated"
+    ports: tuple[int, ...] = ()
+
+    def __init__(self, worker: SimulatedWorker, profile: Profile, link_bytes_per_s: float) -> None:
+        self.endpoint = Endpoint(worker.spec.num_pages * LAYOUT.page_bytes)
+        self._worker = worker
+        # A simulated page has fewer bytes than the real model's, so each byte takes longer.
+        page_s = profile.kv_bytes_per_token * profile.page_size / link_bytes_per_s
+        self._seconds_per_byte = page_s / LAYOUT.page_bytes
         self._free_at = 0.0
+
+    def open(self, endpoint: Endpoint) -> Channel:
+        return self
 
     def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
         duration_s = self._seconds_per_byte * sum(each.size for each in ranges)
-        self._free_at = max(self._free_at, self._node.world.now) + duration_s
-        self._node.at(self._free_at, partial(report, interface.WriteResult()))
+        self._free_at = max(self._free_at, self._worker.world.now) + duration_s
+        self._worker.at(self._free_at, partial(report, WriteResult()))
 
-    def close(self) -> None:
-        """Every write ends by itself."""
+    def revoke(self, ticket: int) -> bool:
+        return True
 
-    def forget(self) -> None:
-        """As `close`."""
+    def accept_writes(self) -> None: ...
+
+    def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None: ...
+
+    def close(self) -> None: ...
+
+    def forget(self) -> None: ...

@@ -1,47 +1,54 @@
-"""Plays requests on a simulated cluster without faults, and notes when each token would reach its client."""
+"""Predicts when each token of a workload reaches its client, by replaying it on a simulated cluster.
+
+`search.py` calls `predict` for each layout that it tries. The cluster has no faults, and its steps and KV
+transfers take the times of a profile.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import cast
 
 from ...common.api.errors import ApiError
 from ...common.config.engine import EngineSettings
 from ...common.config.router import RouterSettings
 from ...common.config.server import WorkerSettings
-from ...common.protocol.engine import Sampling, Submit, TokenEvent
+from ...common.distributed.ranks import Ranks
+from ...common.protocol.engine import Sampling, Submit, ToEngine, TokenEvent
 from ...common.protocol.registration import WorkerRole
+from ...engine.sampling.grammar import Grammars
 from ...engine.scheduler.config import SchedulerConfig
 from ...router.routing.placement import COLD_START_S
-from ...transfer.protocol import Endpoint
-from ...transfer.transports.interface import Channel
+from ...router.workers.worker import Worker
+from ...transfer.rank_agent import RankAgent, Summer
 from ..bench.arrivals import Arrival
 from ..bench.stream import Trace
-from ..simulator.model import LAYOUT, VOCAB_SIZE, stand_in_specs
-from ..simulator.ranks import RankPools
-from ..simulator.router import History, SimulatedRouter
-from ..simulator.run import logs_silenced
-from ..simulator.scenario import Scenario, WorkerPlan
-from ..simulator.transport import SimulatedTransport
-from ..simulator.worker import Fleet, SimulatedWorker
-from ..simulator.world import World
-from .devices import Device, PacedLane, PacedLink
-from .profile import Profile, Sharing
+from ..simulator.model import IDENTITY, LAYOUT, MODEL_NAME, VOCAB_SIZE, stand_in_specs
+from ..simulator.router import SimulatedRouter
+from ..simulator.timeline import Process
+from ..simulator.worker import SimulatedWorker, WorkerSpec
+from ..simulator.world import World, logs_silenced
+from ..worker.build_handoff import Handoff
+from .devices import Device, ProfiledExecutor, ProfiledTransport
+from .profile import Profile
 from .workload import BLOCK_TOKENS
 
-_INSTANT_S = 1e-6  # what messages really take is in the profile's overhead
-_LONGEST_LULL_S = 2.0  # with no request open; the rest of it would only play heartbeats
-_UNSPLIT_PROMPT_TOKENS = 8192  # that short prompts may have together, under `--chunked-prefill-size -1`
+_MAX_IDLE_S = 2.0  # A longer time with no open request is skipped, since it would hold only heartbeats.
+_UNCHUNKED_PREFILL_TOKENS = 8192  # the token budget that short prompts share with `--chunked-prefill-size -1`
+_FIRST_TICK_S = 0.25
 _TOKEN_OF_BYTE = bytes(byte % VOCAB_SIZE for byte in range(256))
 
 
 @dataclass(frozen=True)
 class Layout:
-    prefill: int  # with none, the others serve whole requests
+    """The numbers of prefill and decode workers in a cluster."""
+
+    prefill: int  # With 0, the cluster is not disaggregated, and the `decode` workers run both phases.
     decode: int
-    chunked_prefill_size: int | None = None  # in place of the profile's
-    is_shared: bool = False  # one pair on one device
+    chunked_prefill_size: int | None = None  # overrides the profile's
+    is_shared: bool = False  # One prefill worker and one decode worker share a device.
 
     @property
     def devices(self) -> int:
@@ -57,141 +64,108 @@ class Layout:
 def predict(
     profile: Profile, layout: Layout, arrivals: Sequence[Arrival], link_bytes_per_s: float = math.inf
 ) -> list[Trace]:
-    """A trace for each arrival, as `bench` would record it."""
+    """Returns the token times of each request, as `twostroke bench` would record them."""
     with logs_silenced():
-        world, _, router = start_cluster(profile, layout, link_bytes_per_s)
-        traces, due_s = [], world.now
+        cluster = ProfiledCluster(profile, layout, link_bytes_per_s)
+        world, traces, due_s = cluster.world, [], cluster.world.now
         for number, arrival in enumerate(arrivals):
             due_s += (arrival.timestamp - arrivals[max(0, number - 1)].timestamp) / 1000
-            while world.open_requests and due_s > world.now + _LONGEST_LULL_S:
+            while cluster.num_finished < number and due_s > world.now + _MAX_IDLE_S:
                 world.run(1.0)
-            due_s = min(due_s, world.now + _LONGEST_LULL_S)
+            due_s = min(due_s, world.now + _MAX_IDLE_S)
             traces.append(trace := Trace(due_s))
-            world.at(due_s, partial(play, world, router, profile, number, arrival, trace))
-            world.open_requests += 1
-        while world.open_requests:
+            world.at(due_s, partial(cluster.submit, number, arrival, trace))
+        while cluster.num_finished < len(arrivals):
             world.run(1.0)
     return traces
 
 
-def start_cluster(
-    profile: Profile, layout: Layout, link_bytes_per_s: float = math.inf
-) -> tuple[World, Fleet, SimulatedRouter]:
-    world = _ExactWorld(0, None, _scenario(profile, layout))
-    fleet = _PacedFleet(world, profile, layout, link_bytes_per_s)
-    router = SimulatedRouter(fleet, "router")
-    world.run(1.0 + COLD_START_S * (not layout.prefill))  # a router first waits for the other role
-    return world, fleet, router
+class ProfiledCluster(SimulatedRouter):
+    """A simulated router with the workers of a layout. It is ready for requests once it is constructed."""
+
+    def __init__(self, profile: Profile, layout: Layout, link_bytes_per_s: float = math.inf) -> None:
+        world, specs = World(seed=0), _worker_specs(profile, layout)
+        shared_device = Device(world) if layout.is_shared else None
+        for spec in specs:
+            _start_worker(SimulatedWorker(world, spec), profile, shared_device, link_bytes_per_s)
+        settings = RouterSettings(local_prefill_tokens=profile.local_prefill_tokens)
+        super().__init__(world, Process(world), "router", settings, specs)
+        self.num_finished = 0
+        self._num_submits = 0  # A request that is handed off is submitted to two workers.
+        self._profile = profile
+        world.run(1.0 + COLD_START_S * (not layout.prefill))  # A new router waits for a missing role.
+
+    def submit(self, number: int, arrival: Arrival, trace: Trace) -> None:
+        """Submits one request now. Its `trace` fills in as the simulation runs."""
+        overhead_s, times = 0.0, trace.token_times_s
+
+        def finish(error: str | None) -> None:
+            trace.ended_s, trace.error = self.world.now + overhead_s, error
+            trace.prompt_tokens, trace.output_tokens = arrival.input_length, len(times)
+            self.num_finished += 1
+
+        def on_event(event: TokenEvent) -> None:
+            if event.failure:
+                finish(event.failure.message)
+                return
+            times.append(self.world.now + overhead_s)
+            if event.finish:
+                trace.cached_tokens = event.cached_tokens
+                finish(None)
+
+        request = Submit(str(number), _prompt(number, arrival), Sampling(arrival.output_length))
+        self._num_submits = 0
+        try:
+            self.dispatcher.submit(request, on_event)
+        except ApiError as error:
+            finish(str(error))
+        # The simulated network is instant, and the profile's overhead stands for HTTP and all messages.
+        overhead_s = self._profile.overhead_s(arrival.input_length, is_split=self._num_submits > 1)
+
+    def _send(self, worker: Worker, message: ToEngine) -> None:
+        self._num_submits += isinstance(message, Submit)
+        super()._send(worker, message)
 
 
-def play(
-    world: World, router: SimulatedRouter, profile: Profile, number: int, arrival: Arrival, trace: Trace
+class _NoGrammars(Grammars):
+    """Replaces the grammar compiler, since a planned request has neither a grammar nor a stop token."""
+
+    def __init__(self) -> None:
+        self.eos_token_ids = frozenset()
+
+
+def _start_worker(
+    worker: SimulatedWorker, profile: Profile, shared_device: Device | None, link_bytes_per_s: float
 ) -> None:
-    """Submits one request now. Its trace fills as the world runs."""
-    name, overhead_s, times = str(number), 0.0, trace.token_times_s
-
-    def end(error: str | None) -> None:
-        trace.ended_s, trace.error = world.now + overhead_s, error
-        trace.prompt_tokens, trace.output_tokens = arrival.input_length, len(times)
-        world.open_requests -= 1
-        del router.histories[name]
-
-    def take(event: TokenEvent) -> None:
-        if event.failure:
-            end(event.failure.message)
-            return
-        times.append(world.now + overhead_s)
-        if event.finish:
-            trace.cached_tokens = event.cached_tokens
-            end(None)
-
-    history = router.histories[name] = History()
-    try:
-        router.dispatcher.submit(
-            Submit(name, _prompt(number, arrival), Sampling(arrival.output_length)), take
-        )
-    except ApiError as error:
-        end(str(error))
-    overhead_s = profile.overhead_s(arrival.input_length, is_split=len(history.visited) > 1)
+    world, transport = worker.world, ProfiledTransport(worker, profile, link_bytes_per_s)
+    no_checksums = cast(Summer, None)  # The workers' settings leave checksums off.
+    agent = RankAgent(LAYOUT, Ranks(), 1, transport, no_checksums, worker.post)
+    handoff = Handoff(worker.spec.settings, IDENTITY, agent, transport, worker, worker, world.clock)
+    executor = ProfiledExecutor(worker, profile, shared_device or Device(world))
+    worker.start(executor, handoff, _NoGrammars(), _FIRST_TICK_S)
 
 
-def _prompt(number: int, arrival: Arrival) -> list[int]:
-    blocks = [Random(f"block {block}").randbytes(BLOCK_TOKENS) for block in arrival.hash_ids]
-    own = Random(number).randbytes(arrival.input_length)
-    return list(b"".join([*blocks, own])[: arrival.input_length].translate(_TOKEN_OF_BYTE))
-
-
-def _scenario(profile: Profile, layout: Layout) -> Scenario:
-    pages = profile.max_total_tokens // profile.page_size
+def _worker_specs(profile: Profile, layout: Layout) -> list[WorkerSpec]:
+    num_pages = profile.max_total_tokens // profile.page_size
     chunk_tokens = layout.chunked_prefill_size or profile.chunked_prefill_size
-    limits = SchedulerConfig(
+    config = SchedulerConfig(
         kv_specs=stand_in_specs(page_size=profile.page_size),
-        context_length=pages * profile.page_size,
+        context_length=num_pages * profile.page_size,
         max_running=profile.max_running_requests,
-        chunk_tokens=chunk_tokens if chunk_tokens > 0 else _UNSPLIT_PROMPT_TOKENS,
+        chunk_tokens=chunk_tokens if chunk_tokens > 0 else _UNCHUNKED_PREFILL_TOKENS,
         growth_tokens=profile.num_reserved_decode_tokens,
         split_prompts=chunk_tokens > 0,
     )
     counts: dict[WorkerRole, int] = {"prefill": layout.prefill, "decode": layout.decode}
-    workers = []
+    engine, specs = EngineSettings(model_path=MODEL_NAME), []
     for role, count in counts.items():
-        engine = EngineSettings(model_path="stand-in")
         settings = WorkerSettings(engine=engine, disaggregation_mode=role, watchdog_timeout=math.inf)
-        workers += [WorkerPlan(f"{role}-{index}", role, pages, 1, limits, settings) for index in range(count)]
-    local = profile.local_prefill_tokens
-    return Scenario(
-        "mild",
-        workers,
-        routers=1,
-        router_settings=RouterSettings() if local is None else RouterSettings(local_prefill_tokens=local),
-        is_revocable=True,
-        has_checksums=False,
-        timeout_s=WorkerSettings.disaggregation_timeout,
-        watchdog_s=math.inf,
-        step_s=_INSTANT_S,
-        message_s=_INSTANT_S,
-        write_s=_INSTANT_S,
-        job_s=_INSTANT_S,
-    )
+        specs += [WorkerSpec(f"{role}-{index}", role, num_pages, config, settings) for index in range(count)]
+    return specs
 
 
-class _ExactWorld(World):
-    moments_per_s = round(1 / _INSTANT_S)
-
-    def about(self, duration_s: float) -> float:
-        return duration_s
-
-
-class _PacedFleet(Fleet):
-    def __init__(self, world: World, profile: Profile, layout: Layout, link_bytes_per_s: float) -> None:
-        self.profile = profile
-        self.shared_device = Device(world) if layout.is_shared else None
-        # The simulator's pages are smaller than the model's, so its bytes take longer.
-        page_s = profile.kv_bytes_per_token * profile.page_size / link_bytes_per_s
-        self.seconds_per_byte = page_s / LAYOUT.page_bytes
-        super().__init__(world)
-
-    def new_worker(self, plan: WorkerPlan, boot_id: str) -> SimulatedWorker:
-        return _PacedWorker(self, plan, boot_id)
-
-
-class _PacedWorker(SimulatedWorker):
-    _fleet: _PacedFleet
-
-    def _new_lane(self) -> PacedLane:
-        fleet, sharing = self._fleet, self._fleet.profile.sharing or Sharing(1, [1])
-        of_prefill = [sharing.prefill], sharing.prefill_wait_ms / 1000
-        slowdowns, wait_s = of_prefill if self.plan.role == "prefill" else (sharing.decode, 0.0)
-        return PacedLane(fleet.profile, fleet.shared_device or Device(self.world), slowdowns, wait_s, self)
-
-    def _new_transport(self, pools: RankPools, rank: int) -> SimulatedTransport:
-        transport = _PacedTransport(self, pools, rank, self.plan.pages, self._keeps, self._fleet.transports)
-        transport.link = PacedLink(self, self._fleet.seconds_per_byte)
-        return transport
-
-
-class _PacedTransport(SimulatedTransport):
-    link: PacedLink
-
-    def open(self, endpoint: Endpoint) -> Channel:
-        return self.link
+def _prompt(number: int, arrival: Arrival) -> list[int]:
+    """Makes up a prompt. Equal `hash_ids` give equal tokens, so the prefix cache sees the trace's sharing."""
+    blocks = [Random(f"block {block}").randbytes(BLOCK_TOKENS) for block in arrival.hash_ids]
+    own = Random(number).randbytes(arrival.input_length)
+    return list(b"".join([*blocks, own])[: arrival.input_length].translate(_TOKEN_OF_BYTE))

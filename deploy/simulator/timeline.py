@@ -1,11 +1,13 @@
-"""Virtual time, and processes that live in it."""
+"""The simulator's discrete-event core: a virtual clock, and processes whose event loops run on it."""
 
 import itertools
-import math
+import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from functools import partial
 from heapq import heappop, heappush
+from typing import Any
 
 from ...common.net.reactor import Reactor
 
@@ -13,7 +15,10 @@ Call = Callable[[], None]
 
 
 class Timeline:
-    moments_per_s = 512  # what reaches a process within one of these, it takes in one turn
+    """A virtual clock and a queue of timed calls. Calls with equal times run in the order of scheduling."""
+
+    # A process handles all calls that fall into one time slot in a single turn of its loop.
+    slots_per_s = 1_000_000
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -27,9 +32,10 @@ class Timeline:
         heappush(self._due, (time, next(self._serials), call))
 
     def later(self, delay_s: float, call: Call) -> None:
-        heappush(self._due, (self.now + delay_s, next(self._serials), call))
+        self.at(self.now + delay_s, call)
 
     def run(self, duration_s: float) -> None:
+        """Advances the clock by `duration_s`, and runs every call that falls due on the way."""
         due, end = self._due, self.now + duration_s
         while due and due[0][0] <= end:
             self.now, _, call = heappop(due)
@@ -38,29 +44,22 @@ class Timeline:
 
 
 class Process(Reactor):
-    """Calls that are due wait while it is frozen, and are lost when it is killed."""
+    """The event loop of one simulated process. The timeline wakes it, so it never blocks."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self.is_alive = True
-        self.killed_at = math.inf
-        self.frozen_until = 0.0
         self._timeline = timeline
-        self._moments_per_s = timeline.moments_per_s
+        self._slots_per_s = timeline.slots_per_s
         self._calls = deque()
-        self._moments: dict[int, list[Call]] = {}
-
-    @property
-    def is_frozen(self) -> bool:
-        return self._timeline.now < self.frozen_until
+        self._calls_by_slot: dict[int, list[Call]] = {}
 
     def at(self, time: float, call: Call) -> None:
-        """Calls keep their order unless their times say otherwise."""
-        moment = int(time * self._moments_per_s) + 1
-        if moment in self._moments:
-            self._moments[moment].append(call)
+        """Schedules the call for the end of the time slot that holds `time`, after that slot's others."""
+        slot = int(time * self._slots_per_s) + 1
+        if slot in self._calls_by_slot:
+            self._calls_by_slot[slot].append(call)
         else:
-            self._moments[moment] = [call]
-            self._timeline.at(moment / self._moments_per_s, partial(self._wake, moment))
+            self._calls_by_slot[slot] = [call]
+            self._timeline.at(slot / self._slots_per_s, partial(self._on_slot, slot))
 
     def later(self, delay_s: float, call: Call) -> None:
         self.at(self._timeline.now + delay_s, call)
@@ -69,7 +68,11 @@ class Process(Reactor):
         self.at(self._timeline.now, call)
 
     def wake(self) -> None:
-        self.post(nothing)
+        self.post(do_nothing)
+
+    async def sleep(self, delay_s: float) -> None:
+        """Replaces `asyncio.sleep` in a coroutine that `drive` runs."""
+        await suspend(partial(self.later, delay_s))
 
     def poll(self, timeout_s: float) -> bool:
         calls = self._calls
@@ -79,25 +82,17 @@ class Process(Reactor):
             calls.popleft()()
         return True
 
-    def freeze(self, duration_s: float) -> None:
-        self.frozen_until = max(self.frozen_until, self._timeline.now + duration_s)
-        self.at(self.frozen_until, nothing)
-
-    def kill(self) -> None:
-        self.is_alive, self.killed_at, self.frozen_until = False, self._timeline.now, 0.0
-
-    def work(self) -> None:
-        """Does all that it can do now."""
+    def run_until_idle(self) -> None:
+        """Does all the work that needs no time to pass."""
         self.poll(0)
 
-    def _wake(self, moment: int) -> None:
-        self._calls += self._moments.pop(moment)
-        if self.is_alive and self._timeline.now >= self.frozen_until:
-            self.work()
+    def _on_slot(self, slot: int) -> None:
+        self._calls += self._calls_by_slot.pop(slot)
+        self.run_until_idle()
 
 
 class Pipe:
-    """Carries calls to a process in order, however long each is delayed."""
+    """Delivers calls to a process in order, as TCP does, however long each one is delayed."""
 
     def __init__(self, timeline: Timeline, process: Process) -> None:
         self._timeline = timeline
@@ -109,5 +104,18 @@ class Pipe:
         self._process.at(self._last_at, call)
 
 
-def nothing() -> None:
+def drive(coroutine: Coroutine[Any, None, None]) -> None:
+    """Runs a coroutine without asyncio. The coroutine may wait only through `suspend`."""
+    with suppress(StopIteration):
+        register = coroutine.send(None)
+        register(partial(drive, coroutine))
+
+
+@types.coroutine
+def suspend(register: Callable[[Call], None]) -> Generator[Any, None, None]:
+    """Suspends the calling coroutine, and gives `register` the call that resumes it."""
+    yield register
+
+
+def do_nothing() -> None:
     pass

@@ -1,103 +1,62 @@
-"""What all parts of one run share: time, chance, the faults that are in force, and the tally."""
+"""The state that all parts of one simulation share: the clock, the random generator and the workers."""
 
-import re
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import Enum
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from random import Random
-from typing import Literal
+from typing import TYPE_CHECKING
 
-from .scenario import Scenario
+from msgspec.msgpack import Decoder
+
+from ...common.protocol.engine import encode
+from ...transfer.protocol import Body
 from .timeline import Timeline
 
-# Faults that last a while, and strike what passes in that time.
-Trouble = Literal[
-    "messages delayed",
-    "messages repeated",
-    "messages dropped",
-    "hand-off link cut",
-    "token link stalled",
-    "writes late",
-    "writes fail",
-    "writes damaged",
-    "step slow",
-    "step hung",
-]
+if TYPE_CHECKING:
+    from .network import Node
+    from .worker import SimulatedWorker
 
-_SECRET = re.compile(r"ticket=\d+, ")  # the one thing that the seed does not fix; it is only ever compared
+PORT = 1  # Every listener uses this port, since each simulated host has one worker.
 
-
-@dataclass
-class Tally:
-    runs: Counter[str] = field(default_factory=Counter)  # by climate
-    requests: Counter[str] = field(default_factory=Counter)  # by how they ended
-    faults: Counter[str] = field(default_factory=Counter)  # that struck while a request was open
-    effects: Counter[str] = field(default_factory=Counter)
-    transitions: set[tuple[Enum, Enum]] = field(default_factory=set)
-
-    def add(self, other: "Tally") -> None:
-        for name, counts in vars(self).items():
-            counts.update(vars(other)[name])
-
-
-@dataclass(eq=False)
-class _Spell:
-    trouble: Trouble
-    host: str | None  # None is everywhere
-    share: float
-    until: float
-    has_struck: bool = False
+_decode_body = Decoder[Body](Body).decode
 
 
 class World(Timeline):
-    def __init__(
-        self, seed: int, trace: Callable[[str], None] | None, scenario: Scenario | None = None
-    ) -> None:
+    """A cluster whose network loses nothing, and delivers each message after one microsecond."""
+
+    def __init__(self, seed: int) -> None:
         super().__init__()
         self.random = Random(seed)
-        self.scenario = scenario or Scenario.draw(self.random)
-        self.tally = Tally(runs=Counter([self.scenario.climate]))
-        self.open_requests = 0
-        self.calm_at = 0.0  # when all that has struck so far will be over
-        self.spells: list[_Spell] = []
-        self.trace = trace
+        self.workers_by_host: dict[str, SimulatedWorker] = {}  # the latest worker that each host started
+        self.workers_by_boot_id: dict[str, SimulatedWorker] = {}  # includes workers that have been replaced
 
-    def note(self, who: object, *what: object) -> None:
-        if self.trace:
-            self.trace(_SECRET.sub("", f"{self.now:9.4f} {who}: {' '.join(map(str, what))}"))
+    def new_boot_id(self, host: str) -> str:
+        return f"{host}#{len(self.workers_by_boot_id)}"
 
-    def about(self, duration_s: float) -> float:
-        return duration_s * (0.5 + self.random.random())
+    def message_delay_s(self) -> float:
+        """Returns the one-way latency of the next message."""
+        return 1e-6
 
-    def outage_s(self) -> float:
-        """Most are short. Some outlast the router's time-out, and some the hand-off's too."""
-        scenario = self.scenario
-        silence_s = scenario.router_settings.health_check_timeout_secs
-        return self.random.uniform(0, self.random.choice([0.1, 0.6, 2 * silence_s, 2 * scenario.timeout_s]))
+    def send_control(
+        self, source: "Node", target: "Node", body: Body, receive: Callable[[Body], None]
+    ) -> None:
+        """Delivers a control message of the hand-off, after encoding and decoding it as a socket would."""
+        body = _decode_body(encode(body))
+        for delay_s in self.control_delays_s(source, target, body):
+            target.later(delay_s, partial(receive, body))
 
-    def count_fault(self, name: str, where: object) -> bool:
-        self.note(where, "FAULT:", name)
-        if self.open_requests:
-            self.tally.faults[name] += 1
-        return bool(self.open_requests)
+    def control_delays_s(self, source: "Node", target: "Node", body: Body) -> list[float]:
+        """Returns one delay for each copy of a control message that arrives."""
+        return [self.message_delay_s()]
 
-    def disturb(self, duration_s: float) -> None:
-        self.calm_at = max(self.calm_at, self.now + duration_s)
 
-    def cast(self, trouble: Trouble, host: str | None, share: float, duration_s: float) -> None:
-        self.note(host or "everywhere", f"{trouble} with a chance of {share} for {duration_s:.3f} s")
-        self.spells.append(spell := _Spell(trouble, host, share, self.now + duration_s))
-        self.later(duration_s, lambda: self.spells.remove(spell) if spell in self.spells else None)
-
-    def strikes(self, trouble: Trouble, *hosts: str) -> float:
-        """How long the trouble still lasts, if it strikes this time, and otherwise 0."""
-        for spell in self.spells:
-            if (
-                spell.trouble == trouble
-                and spell.host in (None, *hosts)
-                and self.random.random() < spell.share
-            ):
-                spell.has_struck = spell.has_struck or self.count_fault(trouble, " and ".join(hosts))
-                return spell.until - self.now
-        return 0.0
+@contextmanager
+def logs_silenced() -> Iterator[None]:
+    """Suppresses log records up to WARNING, which would describe simulated workers as if they were real."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

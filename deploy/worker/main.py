@@ -51,10 +51,10 @@ def main() -> None:
         trust = read_trust()
         ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
         with importing():
-            from .build_engine import assemble  # slow, and the parent may end meanwhile
+            from .start_rank import start_rank  # slow, and the parent may end meanwhile
 
             keep_model_code_out()
-        run, info = assemble(settings, ranks, trust, progress)
+        run, info = start_rank(settings, ranks, trust, progress)
         gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
         ranks.gather(None, None)  # ready means that all are
         if not given_rank:

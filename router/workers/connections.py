@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from random import Random
 from typing import get_args
@@ -46,10 +46,23 @@ def _later(delay_s: float, call: Callable[[], None]) -> None:
 class Cluster(Registry):
     reads_bootstrap_ports = True
 
-    def __init__(self, settings: RouterSettings, trust: Trust) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        trust: Trust,
+        *,
+        random: Random | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        call_later: Callable[[float, Callable[[], None]], None] = _later,
+        sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+        create_client: Callable[..., EngineClient] = EngineClient,
+    ) -> None:
+        """The simulator passes the keyword arguments, to run this class on its virtual clock and network."""
         super().__init__(settings, keep_connections=False)
-        self._trust = trust
-        self.dispatcher = Dispatcher(self.workers, settings, self._send, Random(), time.monotonic, _later)
+        self._trust, self._sleep, self._create_client = trust, sleep, create_client
+        self.dispatcher = Dispatcher(
+            self.workers, settings, self._send, random or Random(), clock, call_later
+        )
         self.request_log = RequestLog(settings.telemetry, "router")
         self.dispatcher.attempts.request_log = AttemptLog(self.request_log)
         self._clients: dict[Worker, EngineClient] = {}
@@ -167,7 +180,7 @@ class Cluster(Registry):
             self._insert(replica, self.workers.index(first) + rank)
 
     async def _monitor(self, worker: Worker) -> None:
-        client = self._clients[worker] = EngineClient(
+        client = self._clients[worker] = self._create_client(
             functools.partial(self.dispatcher.on_events, worker),
             functools.partial(self._on_health, worker),
             self.settings.health_check_timeout_secs,
@@ -189,12 +202,12 @@ class Cluster(Registry):
                 worker.boot = await self._load_boot(worker, info)
             except SetupError as error:
                 self._on_health(worker, str(error), is_mistake=not isinstance(error, NotUpError))
-                await asyncio.sleep(delay_s)
+                await self._sleep(delay_s)
                 continue
             client.watcher = self.dispatcher.placer.index.watch(worker)
             await client.run(Address(ip, info.token_port), info.boot_id, credentials)
             self.dispatcher.placer.index.forget(worker)
-            await asyncio.sleep(_RETRY_S)
+            await self._sleep(_RETRY_S)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
         if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it

@@ -3,17 +3,18 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from support.simulation import scenario
+from support.simulation.__main__ import COMMAND, main
+from support.simulation.connectors import TRANSITIONS
+from support.simulation.oracle import Violation
+from support.simulation.run import simulate
+from support.simulation.world import RunStats
 from twostroke.decode.importer import Importer
-from twostroke.deploy.simulator import scenario
-from twostroke.deploy.simulator.__main__ import main
-from twostroke.deploy.simulator.oracle import Violation
-from twostroke.deploy.simulator.run import simulate
-from twostroke.deploy.simulator.sides import TRANSITIONS
-from twostroke.deploy.simulator.world import Tally
 from twostroke.engine import event_loop, intake
 from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.kv_cache.page_pool import PageAccountingError
@@ -25,7 +26,7 @@ from twostroke.router.routing.prefix_index import WorkerCache
 from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
-COMMAND = "python -m twostroke.deploy.simulator"
+ROOT = Path(__file__).parents[2]
 
 
 def play(seed):
@@ -37,7 +38,7 @@ def play(seed):
 
 
 def test_runs_keep_every_promise_and_together_reach_every_transition():
-    total = Tally()
+    total = RunStats()
     for seed in range(8 * RUNS):
         if seed >= RUNS and total.transitions == set(TRANSITIONS):  # one run in a hundred reaches the rarest
             break
@@ -56,9 +57,9 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
         assert total.requests[outcome], outcome
     for effect in ("retractions", "samples cancelled", "writes revoked", "writes landed after their error"):
         assert total.effects[effect], effect
-    assert total.effects["tries that turned NaN"] > RUNS // 4
+    assert total.effects["attempts that met NaN"] > RUNS // 4
     assert total.faults["role switched"] and total.faults["worker cordoned"]
-    assert total.effects["local prefills"] > RUNS and total.effects["drafted tokens kept"] > RUNS
+    assert total.effects["local prefills"] > RUNS and total.effects["draft tokens accepted"] > RUNS
 
 
 def test_a_request_outlasts_a_quarantine_of_all_four_pools():
@@ -71,7 +72,7 @@ def test_a_seed_replays_alike_in_another_process():
     simulate(5, lines.append)
     command = [sys.executable, *COMMAND.split()[1:], "--runs", "1", "--first-seed", "5", "--trace"]
     environment = os.environ | {"PYTHONHASHSEED": "1"}
-    replay = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    replay = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
     assert len(lines) > 500 and replay.stdout.splitlines() == lines
 
 
@@ -169,7 +170,7 @@ def a_lost_done_is_not_repeated(patch):
 
 def reservations_overlook_the_exports_of_their_worker(patch):
     patch.setattr(HandoffAccounting, "oldest_export", lambda accounting: None)
-    patch.setattr(scenario, "_SHARE_THAT_SWAPS", 1)
+    patch.setattr(scenario, "_ROLE_SWAP_PROBABILITY", 1)
 
 
 def the_router_forgets_to_lower_a_load(patch):
@@ -208,8 +209,8 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
-        (decode_frees_pages_on_a_time_out, "landed on page .* let go before a fence"),
-        (prefill_takes_an_error_for_a_fence, "let go before a fence|pages are held"),
+        (decode_frees_pages_on_a_time_out, "landed on page .* released before a fence"),
+        (prefill_takes_an_error_for_a_fence, "released before a fence|pages are held"),
         (the_router_drops_a_cancel, "a cancel was lost"),
         (a_worker_drops_the_cancel_of_a_sample, "a cancel was lost"),
         (a_worker_keeps_a_dead_routers_requests, "that (has|have) gone"),
@@ -223,7 +224,7 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
         (a_lost_done_is_not_repeated, "stuck"),
         (reservations_overlook_the_exports_of_their_worker, "stuck"),
         (the_router_forgets_to_lower_a_load, "workers with a load"),
-        (the_index_overlooks_missed_news, "caches that it is wrong about"),
+        (the_index_overlooks_missed_news, "prefix caches indexed wrongly"),
         (the_router_gives_up_early, "an error without an excuse"),
         (a_worker_settles_before_its_steps_have_ended, "settled"),
         (poison_is_retried_for_ever, "took 4 workers"),

@@ -11,9 +11,7 @@ from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Import, Sampling, encode
 from twostroke.decode.importer import Importer
 from twostroke.decode.peer import LocalWorker
-from twostroke.deploy.simulator.handoff import IDENTITY
-from twostroke.deploy.simulator.model import VOCAB_SIZE, expected_tokens, stand_in_specs
-from twostroke.deploy.simulator.ranks import RankPools, shards_over
+from twostroke.deploy.simulator.model import IDENTITY, VOCAB_SIZE, stand_in_specs
 from twostroke.engine.event_loop import TICK_S
 from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.request import Request
@@ -23,6 +21,8 @@ from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.protocol import Body, Endpoint, Target, Witness
 from twostroke.transfer.transports.interface import REVOKED, WriteResult
 
+from .simulation.model import expected_tokens
+from .simulation.ranks import RankPools, create_coordinator
 from .stand_ins import StandInConstraint, stand_in_engine
 
 TIMEOUT_S = 10.0
@@ -46,9 +46,7 @@ class Side:
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
         self._queued = deque()
         transports = list(map(transport_of, range(size)))
-        self.shards = shards_over(
-            self.pools, transports, self._queued.append, self._queued.append, lambda call: call()
-        )
+        self.shards = create_coordinator(self.pools, transports, self._queued.append)
 
     def relay(self):
         while self._queued:

@@ -4,21 +4,23 @@ import copy
 from collections import deque
 
 from twostroke.common.protocol.engine import EngineStats, Scoring
-from twostroke.deploy.simulator.lane import StandInLane
-from twostroke.deploy.simulator.model import PAGE_SIZE, mask_after, stand_in_specs
-from twostroke.deploy.simulator.oracle import Oracle
+from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.core import Engine
 from twostroke.engine.kv_cache.page_pool import PagePool
 from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.scheduler.config import SchedulerConfig
 from twostroke.engine.scheduler.scheduler import Scheduler
 
+from .simulation.executor import StandInExecutor
+from .simulation.model import mask_after
+from .simulation.oracle import Oracle
+
 
 def check_events(events, prompt, sampling, cancelled=()):
     """All of one request's. A sample may stop early only if it was cancelled, or the request failed."""
     oracle = Oracle(prompt, sampling)
     for event in events:
-        oracle.take(event)
+        oracle.check(event)
     assert oracle.positions.keys() <= set(cancelled)
 
 
@@ -67,5 +69,5 @@ def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0, "kv_specs": stand_in_specs()} | limits
     limits = SchedulerConfig(context_length=pages * PAGE_SIZE, **limits)
     pages = limits.pages_to_read(limits.context_length)  # more only where there are several groups
-    lane = StandInLane(pages, limits.kv_specs)
+    lane = StandInExecutor(pages, limits.kv_specs)
     return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), lane, clock)

@@ -9,10 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from support.pair import IDENTITY, PROMPT, SIZES, STAGED, TIMEOUT_S, Pair, is_right
+from support.simulation.model import expected_tokens
 from support.stand_ins import check_events, random_wishes
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Failure, Import, Sampling, Scoring
-from twostroke.deploy.simulator.model import LAYOUT, expected_tokens
+from twostroke.deploy.simulator.model import LAYOUT
 from twostroke.engine.request import Request
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.protocol import (

@@ -12,12 +12,13 @@ import pytest
 from msgspec.structs import replace
 
 from support.fake_engine import worker_info
+from support.simulation.worker import open_requests
 from twostroke.common.errors import SetupError
 from twostroke.deploy.bench.arrivals import Arrival
 from twostroke.deploy.bench.stream import Trace
 from twostroke.deploy.plan import probe
 from twostroke.deploy.plan.fit import fit
-from twostroke.deploy.plan.prediction import Layout, play, start_cluster
+from twostroke.deploy.plan.prediction import Layout, ProfiledCluster
 from twostroke.deploy.plan.profile import Profile, Sharing
 
 TRUE = Profile(
@@ -36,8 +37,8 @@ TRUE = Profile(
 
 def measure(true, monkeypatch):
     """Runs the probe in the cluster's own time, with the router's dispatcher in place of HTTP."""
-    world, fleet, router = start_cluster(true, Layout(1, 1, is_shared=true.sharing is not None))
-    numbers = itertools.count()
+    cluster = ProfiledCluster(true, Layout(1, 1, is_shared=true.sharing is not None))
+    world, numbers = cluster.world, itertools.count()
 
     class Idling(selectors.DefaultSelector):
         def select(self, timeout=None):
@@ -47,12 +48,12 @@ def measure(true, monkeypatch):
 
     async def stream_request(session, url, body, started_s):
         asked, number, trace = json.loads(body), next(numbers), Trace(started_s)
-        play(world, router, true, number, Arrival(0, len(asked["prompt"]), asked["max_tokens"]), trace)
+        cluster.submit(number, Arrival(0, len(asked["prompt"]), asked["max_tokens"]), trace)
         try:
             while not 0 < trace.ended_s <= world.now:
                 await asyncio.sleep(0.0005 if asked["stream"] else 1)
         finally:
-            router.dispatcher.cancel(str(number))
+            cluster.dispatcher.cancel(str(number))
         return trace
 
     async def get(session, url):
@@ -63,8 +64,8 @@ def measure(true, monkeypatch):
                 pair | {"workers_count": 2, "local_prefill_tokens": true.local_prefill_tokens}
             )
         counts = [
-            (len(each.scheduler.running), len({r.request_id for r in each.requests()}))
-            for each in fleet.latest.values()
+            (len(each.scheduler.running), len({r.request_id for r in open_requests(each)}))
+            for each in world.workers_by_host.values()
         ]
         return json.dumps(
             [{"num_running_reqs": n, "num_waiting_reqs": max(0, every - n)} for n, every in counts]

@@ -9,10 +9,10 @@ from twostroke.deploy.worker.role_switch import RoleSwitch
 def test_a_slow_switch_does_not_undo_the_order_after_it():
     slow, answers = [], []
 
-    def add_side(role, done):
+    def add_connector(role, done):
         return done(None) if role == "prefill" else slow.append(done)
 
-    switch = RoleSwitch(SimpleNamespace(add_side=add_side, ports=dict), "prefill")
+    switch = RoleSwitch(SimpleNamespace(add_connector=add_connector, ports=dict), "prefill")
     switch.assign(Assign(1, "decode", is_cordoned=True), answers.append)
     switch.assign(Assign(2, "prefill", is_cordoned=False), answers.append)
     slow.pop()(None)

@@ -8,13 +8,13 @@ import torch
 from support.clusters import generate_together, greedy, stream, wait_until_empty
 from support.engines import LocalEngine
 from support.processes import start
+from support.simulation.model import expected_tokens
 from support.stand_ins import stand_in_engine
 from support.tiny_models import random_prompts, reference_tokens
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
-from twostroke.deploy.simulator.model import expected_tokens
 from twostroke.deploy.up.settings import UpSettings
 from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.pdmux.green_contexts import stream_pairs

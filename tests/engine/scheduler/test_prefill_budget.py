@@ -2,9 +2,9 @@
 
 import pytest
 
+from support.simulation.model import expected_tokens
 from support.stand_ins import stand_in_engine
 from twostroke.common.protocol.engine import Sampling
-from twostroke.deploy.simulator.model import expected_tokens
 from twostroke.engine.request import Request
 from twostroke.engine.scheduler.prefill_budget import LEAST_TOKENS, PrefillBudget
 

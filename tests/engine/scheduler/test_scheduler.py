@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+from support.simulation.model import expected_tokens
 from support.stand_ins import (
     StandInConstraint,
     check_events,
@@ -13,7 +14,7 @@ from support.stand_ins import (
     stand_in_engine,
 )
 from twostroke.common.protocol.engine import Failure, Sampling, Scoring
-from twostroke.deploy.simulator.model import PAGE_SIZE, expected_tokens, stand_in_specs
+from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.request import Request
 
 

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.simulation.executor import add_draft_model
+from support.simulation.grammar import StandInGrammars
+from support.simulation.model import expected_tokens, next_token
 from support.stand_ins import check_events, random_wishes, split_engine, stand_in_engine
 from twostroke.common.protocol.engine import Failure, Sampling
-from twostroke.deploy.simulator.device import StandInGrammars
-from twostroke.deploy.simulator.drafting import add_draft_model
-from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens, next_token
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.request import Request
 from twostroke.engine.speculation.auto_disable import LONGEST_REST_STEPS, SHORTEST_REST_STEPS
 from twostroke.engine.speculation.ngram import NgramDrafter

@@ -5,16 +5,17 @@ from random import Random
 
 import pytest
 
+from support.simulation.client import Client
+from support.simulation.model import expected_tokens
+from support.simulation.router import CheckedRouter
+from support.simulation.worker import Fleet
+from support.simulation.world import FaultyWorld
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.router import RouterSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.protocol.engine import Sampling, Submit
-from twostroke.deploy.simulator.client import Client
-from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, expected_tokens, stand_in_specs
-from twostroke.deploy.simulator.router import SimulatedRouter
-from twostroke.deploy.simulator.scenario import WorkerPlan
-from twostroke.deploy.simulator.worker import Fleet
-from twostroke.deploy.simulator.world import World
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, stand_in_specs
+from twostroke.deploy.simulator.worker import WorkerSpec
 from twostroke.engine.scheduler.config import SchedulerConfig
 
 ROLES = ("prefill", "decode")
@@ -35,13 +36,13 @@ class Cluster:
         )
         engine = EngineSettings(model_path="stand-in")
         plans = [
-            WorkerPlan(
-                f"{role}-{n}", role, pages, 1, limits, WorkerSettings(engine=engine, disaggregation_mode=role)
+            WorkerSpec(
+                f"{role}-{n}", role, pages, limits, WorkerSettings(engine=engine, disaggregation_mode=role)
             )
             for role in ROLES
             for n in range(4)
         ]
-        self.world = world = World(0, None)
+        self.world = world = FaultyWorld(0)
         world.scenario = replace(
             world.scenario,
             workers=plans,
@@ -52,8 +53,8 @@ class Cluster:
             message_s=0.0005,
             write_s=0.0003,
         )
-        self.fleet = Fleet(world)
-        self.router = SimulatedRouter(self.fleet, "router")
+        Fleet(world)
+        self.router = CheckedRouter(world, "router")
         self.random = Random(1)
         world.run(1)
 
@@ -62,7 +63,7 @@ class Cluster:
 
     def ask(self, prompt, sampling=ANSWER):
         request = Submit(f"r{self.random.getrandbits(64)}", prompt, sampling)
-        client = Client(self.world, self.router, request, may_fail=False)
+        client = Client(self.router, request, may_fail=False)
         client.submit()
         return client
 
@@ -81,8 +82,8 @@ class Cluster:
                     resting.append((prompt + expected_tokens(prompt, ANSWER), turns))
 
     def figures(self, role, name):
-        workers = self.fleet.latest.values()
-        return [getattr(each.scheduler.stats, name) for each in workers if each.plan.role == role]
+        workers = self.world.workers_by_host.values()
+        return [getattr(each.scheduler.stats, name) for each in workers if each.spec.role == role]
 
     def total(self, role, name):
         return sum(self.figures(role, name))
@@ -160,7 +161,7 @@ def test_the_index_follows_evictions_and_a_restart():
     cluster = Cluster(pages=96)
     for victim in ("prefill-0", "decode-0"):
         cluster.converse(4, 2)
-        cluster.fleet.latest[victim].kill()
-        cluster.world.run(cluster.world.calm_at + 1 - cluster.world.now)
-        assert not any(cluster.router.tables().values())
+        cluster.world.workers_by_host[victim].kill()
+        cluster.world.run(cluster.world.faults_end_at + 1 - cluster.world.now)
+        assert not any(cluster.router.leftovers().values())
         assert 0 < cluster.router.dispatcher.placer.index.pages <= 7 * 96

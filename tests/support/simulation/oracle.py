@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...common.protocol.engine import Sampling, TokenEvent, pack_logprobs
+from twostroke.common.protocol.engine import Sampling, TokenEvent, pack_logprobs
+
 from .model import expected_tokens, logprobs_of
 
 
@@ -19,7 +20,7 @@ class Oracle:
         self._embed = embed
         self._expected = [expected_tokens(prompt, sampling, each) for each in self.positions if not embed]
 
-    def take(self, event: TokenEvent) -> None:
+    def check(self, event: TokenEvent) -> None:
         if event.failure and self.positions:
             self.positions.clear()
             return

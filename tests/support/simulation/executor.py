@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from ...engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
-from ...engine.request import sampling_of
-from ...engine.scheduler.output import (
+from twostroke.deploy.simulator.model import NUM_BLOCKS, PAGE_SIZE, VOCAB_SIZE
+from twostroke.engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
+from twostroke.engine.request import sampling_of
+from twostroke.engine.scheduler.output import (
     LAST_SAMPLED,
     RowOutput,
     RunnerOutput,
@@ -13,14 +15,16 @@ from ...engine.scheduler.output import (
     SchedulerOutput,
     TokenSpan,
 )
-from ...engine.speculation.draft_model import passes_of
-from .model import BLOCKS, PAGE_SIZE, VOCAB_SIZE, logprobs_of, next_token, shaped_token
+from twostroke.engine.speculation.draft_model import ModelDrafter, passes_of
+from twostroke.engine.speculation.speculator import MOST_STREAMS, Speculator
+
+from .model import drafted_token, logprobs_of, next_token, shaped_token
 from .oracle import Violation
 
 _UNWRITTEN = -7
 
 
-class StandInLane:
+class StandInExecutor:
     """Runs a step only when its result is asked for, as late as a real device could.
 
     A step that marks its blocks takes a turn for each.
@@ -33,7 +37,7 @@ class StandInLane:
     ) -> None:
         """The first group must have no window."""
         self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs]
-        self.draft: StandInLane | None = None
+        self.draft: StandInExecutor | None = None
         self._draw = draw
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
         self.plans: list[SchedulerOutput] = []
@@ -71,7 +75,7 @@ class StandInLane:
             return None
         if self.draft and self._queued[0].draft_tokens:
             return self.draft._run_draft(self._queued.popleft())
-        if self._queued[0].marks_blocks and self._blocks < BLOCKS - 1:
+        if self._queued[0].marks_blocks and self._blocks < NUM_BLOCKS - 1:
             if not self._blocks:
                 self._ahead = list(map(list.copy, self.memory))
                 self._run(self._queued[0], self._ahead, dict(self._last_sampled))
@@ -144,3 +148,60 @@ class StandInLane:
         )
         tokens = [shaped_token(context, sampling, len(output), choice.mask) for sampling in samples]
         return RowOutput(tokens, [logprobs_of(context, token) for token in tokens if asked.scoring])
+
+
+class TimedExecutor(StandInExecutor):
+    """The executor of a `FaultyWorker`. Each step takes virtual time, and may be slow or hang."""
+
+    needs_polling = False
+
+    def __init__(self, worker, before_end: Callable[[], None], alter: Callable[[RunnerOutput], None]) -> None:
+        """`before_end` is called when a step is about to end, and `alter` may then change its output."""
+        super().__init__(worker.spec.num_pages, worker.spec.config.kv_specs)
+        self._worker = worker
+        self._world = worker.world
+        self._before_end = before_end
+        self._alter = alter
+        self._ends_before_masks = False
+
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+        super().forward(plan, watched)
+        self._ends_before_masks = watched and self._world.random.random() < 0.3
+
+    def forward_done(self) -> bool:
+        return self._ends_before_masks
+
+    def sample(self, *arguments) -> None:
+        super().sample(*arguments)
+        world, host = self._world, self._worker.host
+        delay_s = world.jitter(world.scenario.step_s)
+        if world.hits("step hung", host):
+            delay_s += world.scenario.watchdog_s + world.jitter(1)
+        else:
+            delay_s += world.hits("step slow", host)
+        self._pause(delay_s)
+
+    def result(self) -> RunnerOutput | None:
+        if self.paused:
+            return None
+        self._before_end()
+        if (output := super().result()) is None:  # Only one block of layers has ended.
+            self._pause(self._world.jitter(self._world.scenario.step_s))
+        else:
+            self._alter(output)
+        return output
+
+    def _pause(self, delay_s: float) -> None:
+        self.paused = True
+        self._worker.later(delay_s, self._resume)
+
+    def _resume(self) -> None:
+        self.paused = False
+
+
+def add_draft_model(scheduler, executor: StandInExecutor, pages: int, clock: Callable[[], float]) -> None:
+    """Turns on speculative decoding with the stand-in draft model, whose KV pool has `pages` pages."""
+    config = replace(scheduler.config, max_running=MOST_STREAMS)
+    executor.draft = StandInExecutor(pages, config.kv_specs, drafted_token)
+    drafter = ModelDrafter(config, pages, VOCAB_SIZE)
+    scheduler.speculator = Speculator(drafter, config.draft_tokens, scheduler.stats, clock)

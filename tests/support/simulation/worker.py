@@ -1,0 +1,247 @@
+"""A simulated worker that can crash, freeze, drain and restart, and that runs the stand-in model."""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from twostroke.common.page_hashes import extend_page_hashes
+from twostroke.common.protocol.engine import Drain, FromEngine, Ping, Status, Submit, ToEngine, WorkerRole
+from twostroke.deploy.simulator.model import IDENTITY, PAGE_SIZE
+from twostroke.deploy.simulator.timeline import Pipe
+from twostroke.deploy.simulator.worker import SimulatedTokenSocket, SimulatedWorker, WorkerSpec
+from twostroke.engine.request import Request
+from twostroke.engine.sampling.seeding import NO_TOKEN
+from twostroke.engine.scheduler.output import RunnerOutput
+from twostroke.transfer.protocol import Body
+from twostroke.transfer.rank_agent import TOPIC
+
+from .connectors import WatchedHandoff
+from .executor import TimedExecutor, add_draft_model
+from .grammar import StandInGrammars
+from .links import FaultyControlClient
+from .model import expected_tokens
+from .oracle import Violation
+from .ranks import RankPools, create_rank_agents
+from .transport import FaultyTransport
+from .world import FaultyProcess, FaultyWorld
+
+_MAX_POISONED_WORKERS = 3
+_API_CLIENT = b"api"
+_DRAIN_POLL_S = 0.1
+_MAX_TURNS_AT_ONCE = 1000
+
+
+@dataclass
+class PoisonRequest:
+    """A request that crashes every worker that computes its token at `position`."""
+
+    request_id: str
+    position: int
+    num_victims: int = 0
+
+
+class NanRequest:
+    """A request for which the model gives NaN from `position` on, on every worker."""
+
+    def __init__(self, request: Submit, position: int) -> None:
+        """The request needs its own `hash_seed`, so that no other request shares its pages."""
+        self.request_id = request.request_id
+        self.position = position
+        tokens, hashes = request.prompt + expected_tokens(request.prompt, request.sampling), []
+        extend_page_hashes(hashes, tokens, PAGE_SIZE, len(tokens) // PAGE_SIZE, request.hash_seed)
+        self.nan_page_hashes = hashes[position // PAGE_SIZE :]
+
+
+class Fleet:
+    """Starts the scenario's workers, and holds the requests that make any of them misbehave."""
+
+    def __init__(self, world: FaultyWorld) -> None:
+        self.world = world
+        self.poison_request: PoisonRequest | None = None
+        self.nan_request: NanRequest | None = None
+        for spec in world.scenario.workers:
+            FaultyWorker(self, spec)
+
+
+def api_request_id(worker_request_id: str) -> str:
+    """Returns the id that the client gave, without the suffix that the router adds for workers."""
+    return worker_request_id.partition("/")[0]
+
+
+def open_requests(worker: SimulatedWorker) -> Iterator[Request]:
+    """Yields every request that the worker still holds anywhere. A request may come more than once."""
+    scheduler = worker.scheduler
+    queues = scheduler.waiting_for_grammar, scheduler.waiting, scheduler.prefilled, scheduler.running
+    return chain(worker.loop._requests.live.values(), *queues)
+
+
+class _Crash(Exception):
+    """Ends the worker from inside its loop."""
+
+
+class _WatchedTokenSocket(SimulatedTokenSocket):
+    def __init__(self) -> None:
+        super().__init__()
+        self.failed_clients: set[bytes] = set()  # those to which a send has failed since the last check
+
+    def send(self, client: bytes, message: FromEngine) -> bool:
+        if not (is_sent := super().send(client, message)):
+            self.failed_clients.add(client)
+        return is_sent
+
+
+class FaultyWorker(FaultyProcess, SimulatedWorker):
+    """It starts when it is constructed. After it is killed, a new one starts on the same host."""
+
+    def __init__(self, fleet: Fleet, spec: WorkerSpec) -> None:
+        super().__init__(world := fleet.world, spec)
+        self.is_draining = False
+        self.on_kill: list[Callable[[], None]] = []
+        self.socket = _WatchedTokenSocket()
+        self.socket.clients[_API_CLIENT] = self._on_message_to_api
+        self._fleet = fleet
+        self._num_turns = 0
+        executor = TimedExecutor(self, self._crash_if_poisoned, self._inject_nan)
+        if spec.config.draft_tokens:
+            add_draft_model(self.scheduler, executor, spec.num_pages, world.clock)
+        pools = RankPools(executor, spec.settings.engine.tp_size)
+        self.transports = [FaultyTransport(self, pools, rank) for rank in range(pools.size)]
+        self._handoff = self._build_handoff(pools)
+        # The first tick is jittered, or all workers would tick together.
+        self.start(executor, self._handoff, StandInGrammars(self), world.jitter(0.25))
+        world.log(self, "starts")
+
+    @property
+    def role(self) -> WorkerRole:
+        return self.loop._roster.duty.role
+
+    def create_control_client(self, reactor) -> FaultyControlClient:
+        return FaultyControlClient(self)
+
+    def send(self, peer: str, body: Body) -> bool:
+        connection = self.connections.get(peer)
+        return connection is not None and connection.client.is_alive and super().send(peer, body)
+
+    def send_from_api(self, message: ToEngine) -> None:
+        """Sends the engine a message as the worker's own API process."""
+        self.post(partial(self.on_client_message, _API_CLIENT, message))
+
+    def run_until_idle(self) -> None:
+        self._num_turns = 0
+        try:
+            super().run_until_idle()
+        except _Crash:
+            self.kill()
+            return
+        if failed := self.socket.failed_clients:
+            if any(request.client in failed for request in open_requests(self)):
+                raise Violation(f"{self} still works for a router that has gone")
+            failed.clear()
+
+    def kill(self) -> None:
+        if not self.is_alive:
+            return
+        super().kill()
+        self.world.log(self, "ends")
+        for call in self.on_kill:
+            call()
+        self.world.expect_effects_for(delay_s := self.world.draw_outage_s())
+        self.world.later(delay_s, partial(FaultyWorker, self._fleet, self.spec))
+
+    def drain(self, deadline_s: float) -> None:
+        """Drains the worker, which ends when it has drained or at the deadline."""
+        self.is_draining = True
+        self.send_from_api(Drain())
+        self.later(deadline_s, self._crash)
+        self.world.expect_effects_for(deadline_s)
+
+    def holds_page(self, ticket: int, page: int) -> bool:
+        """Returns whether the worker still holds the page for the KV writes under this ticket."""
+        is_held = any(each.holds_page(ticket, page) for each in self._handoff.watchers)
+        return is_held and self.scheduler.pool._owners[page] > 0
+
+    def leftovers(self) -> dict[str, Sized]:
+        """Returns the collections that must be empty when the worker is idle, by description."""
+        scheduler, loop, nan_request = self.scheduler, self.loop, self._fleet.nan_request
+        nan_page_hashes = nan_request.nan_page_hashes if nan_request else []
+        return {
+            "requests": [*open_requests(self), *scheduler._in_flight],
+            "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
+            "cached pages that hold NaN": [*filter(scheduler.pool.has, nan_page_hashes)],
+            "pages held": range(scheduler.pool.held),
+            "rows held": range(scheduler.config.max_running - len(scheduler._free_rows)),
+            "clients that have gone": {*loop._heard_at, *loop._unread_events} - self.socket.clients.keys(),
+            "hand-offs in quarantine": self._handoff._accounting._quarantine,
+            "commands to ranks": self._handoff._coordinator._pending,
+            "tickets": [ticket for transport in self.transports for ticket in transport.tickets],
+            **dict(chain(*(each.leftovers().items() for each in self._handoff.watchers))),
+        }
+
+    def _build_handoff(self, pools: RankPools) -> WatchedHandoff:
+        """Builds the real hand-off of every rank, and returns rank 0's."""
+        world, to_leader = self.world, Pipe(self.world, self)
+
+        def after_a_job(call):
+            to_leader.send(world.jitter(world.scenario.job_s), call)
+
+        def carry(sender_rank, topic, deliver):
+            if topic == TOPIC and sender_rank:
+                after_a_job(deliver)
+            else:
+                deliver()  # A rank reads its commands before any step that was sent after them.
+
+        agents = create_rank_agents(pools, self.transports, carry, after_a_job, self.post)
+        # Rank 0 comes last, so that its `gather` finds the values of the other ranks.
+        *followers, leader = (
+            WatchedHandoff(self.spec.settings, IDENTITY, agent, transport, self, self, world.clock)
+            for agent, transport in zip(agents[::-1], self.transports[::-1], strict=True)
+        )
+        for follower in followers:
+            follower.start_follower()
+        return leader
+
+    def _turn(self) -> bool:
+        self._num_turns += 1
+        if self._num_turns > _MAX_TURNS_AT_ONCE:
+            raise Violation(f"the loop of {self} spins")
+        return super()._turn()
+
+    def _on_message_to_api(self, message: FromEngine) -> None:
+        if isinstance(message, Status) and message.drained:
+            self.world.later(0, self.kill)
+        elif isinstance(message, Status) and message.draining:
+            self.later(_DRAIN_POLL_S, partial(self.on_client_message, _API_CLIENT, Ping()))
+
+    def _crash(self) -> None:
+        raise _Crash
+
+    def _inject_nan(self, output: RunnerOutput) -> None:
+        """Marks the NaN request's spans in the oldest batch's output, as a real model runner would."""
+        if (nan_request := self._fleet.nan_request) is None:
+            return
+        batch, num_sampled = self.scheduler._in_flight[0], 0
+        rows = {
+            s.row for s, each in batch.spans() if api_request_id(each.request_id) == nan_request.request_id
+        }
+        for span in batch.output.spans:
+            if span.row in rows and span.start + len(span.tokens) > nan_request.position:
+                if span.sampling is None:
+                    output.details[span.row].has_nan_states = True
+                else:
+                    output.tokens[num_sampled] = NO_TOKEN
+            num_sampled += span.sampling is not None
+
+    def _crash_if_poisoned(self) -> None:
+        if (poison := self._fleet.poison_request) is None:
+            return
+        for span, request in self.scheduler._in_flight[0].spans():
+            is_poison = api_request_id(request.request_id) == poison.request_id
+            if is_poison and span.start + len(span.tokens) > poison.position:
+                self.world.record_fault("worker poisoned", self)
+                poison.num_victims += not self.is_draining  # A draining worker was leaving anyway.
+                if poison.num_victims > _MAX_POISONED_WORKERS:
+                    raise Violation(
+                        f"the poison request {poison.request_id} took {poison.num_victims} workers"
+                    )
+                raise _Crash
