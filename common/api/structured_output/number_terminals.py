@@ -1,5 +1,6 @@
 """Lark terminals that match exactly the JSON numbers which a schema allows, with no floating point."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -13,8 +14,8 @@ Number = int | float | Decimal
 Define = Callable[[str], str]
 
 MAX_LISTED_MULTIPLES = 1000
-MAX_REMAINDER_STATES = 1500
-MAX_EXTRA_DIGITS = 40  # that a multiple may have beyond the smallest one in its range
+MAX_AUTOMATON_STATES = 3000
+_MAX_AUTOMATON_DIGITS = 500  # the automaton is built by recursion, with one level for each digit
 
 _INTEGER = "(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
@@ -68,6 +69,11 @@ class NumberSet:
         is_open = self.low.is_exclusive or self.high.is_exclusive
         return self.low.value > self.high.value or (is_open and self.low.value == self.high.value)
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether the set has arbitrarily large numbers of each sign that it has at all."""
+        return all(part.high is None or not part.high.value for _, part in self.magnitudes())
+
     def magnitudes(self) -> list[tuple[str, "NumberSet"]]:
         """Splits the set by sign. Each part is a Lark prefix for the sign, and the absolute values."""
         mirrored = replace(self, low=self.high and _negated(self.high), high=self.low and _negated(self.low))
@@ -91,24 +97,36 @@ def constant_expression(number: Number, as_integer: bool) -> str:
     return f"/{scientific}/" if power >= 16 else f"/{plain}|{scientific}/" if power < -3 else f"/{plain}/"
 
 
-def set_expression(numbers: NumberSet, define: Define) -> str | None:
-    """Matches a set that is not empty. Returns None if its `step` needs too large an automaton."""
+def set_expression(numbers: NumberSet, define: Define, extra_digits: int) -> str | None:
+    """Returns a terminal for a set that is not empty, or None if its `step` needs too large an automaton.
+
+    The automaton leaves out multiples that have over `extra_digits` more digits than the smallest one.
+    """
     if numbers == NumberSet():
         return f"/-?{_INTEGER}{_FRACTION}([eE][+-]?[0-9]+)?/"
     choices = []
     for sign, part in numbers.magnitudes():
-        assert part.low is not None
-        terms = [f"/{_INTEGER}{'' if part.is_integer else _FRACTION}/"]
-        if part.low != Bound(Fraction(0)):
-            terms.append(f"~/{_less_than(part.low.value, or_equal=part.low.is_exclusive)}/")
-        if part.high is not None:
-            terms.append(f"/{_less_than(part.high.value, or_equal=not part.high.is_exclusive)}/")
-        if part.step is not None and not (part.is_integer and part.step == 1):
-            if (multiples := _multiples(part, define)) is None:
-                return None
-            terms.append(multiples)
-        choices.append(f"{sign}({' & '.join(terms)})")
+        is_regular = part.step is None or _decimal(part.step).strip("0.") == "1"
+        body = _range_expression(part) if is_regular else _multiples_automaton(part, define, extra_digits)
+        if body is None:
+            return None
+        choices.append(f"{sign}({body})")
     return " | ".join(choices)
+
+
+def _range_expression(part: NumberSet) -> str:
+    """Matches an unsigned set whose step is absent or a power of ten, as an intersection of regexes."""
+    assert part.low is not None
+    terms = [f"/{_INTEGER}{'' if part.is_integer else _FRACTION}/"]
+    if part.low != Bound(Fraction(0)):
+        terms.append(f"~/{_less_than(part.low.value, or_equal=part.low.is_exclusive)}/")
+    if part.high is not None:
+        terms.append(f"/{_less_than(part.high.value, or_equal=not part.high.is_exclusive)}/")
+    if part.step is not None and not (part.is_integer and part.step == 1):
+        whole, _, decimals = _decimal(part.step).partition(".")
+        few_decimals = rf"/[0-9]+(\.[0-9]{{1,{len(decimals)}}}0*)?/"
+        terms.append(few_decimals if decimals else rf"/(0|[0-9]+0{{{len(whole) - 1}}})(\.0+)?/")
+    return " & ".join(terms)
 
 
 def nearest_multiples_expression(numbers: NumberSet) -> str:
@@ -161,46 +179,51 @@ def _less_than(bound: Fraction, or_equal: bool) -> str:
     return "|".join(choices)
 
 
-def _multiples(part: NumberSet, define: Define) -> str | None:
-    """Matches the unsigned multiples of the step, by an automaton over the remainder that is still needed."""
+def _multiples_automaton(part: NumberSet, define: Define, extra_digits: int) -> str | None:
+    """Matches the multiples in an unsigned set digit by digit, with one terminal for each state.
+
+    The states enforce the bounds too, because llguidance runs out of fuel when it intersects a large
+    automaton with a regex. All values here are scaled to integers: 0.25 counts as 25 if the step is 0.05.
+    """
     assert part.low is not None and part.step is not None
-    whole, _, decimals = _decimal(part.step).partition(".")
-    places, divisor = len(decimals), int(Decimal(whole + decimals))
-    if places and divisor == 1:
-        return rf"/[0-9]+(\.[0-9]{{1,{places}}}0*)?/"
-    if not places and whole.rstrip("0") == "1":
-        return rf"/(0|[0-9]+0{{{len(whole) - 1}}})(\.0+)?/"
-    smallest = _first_index(part.low, part.step) * part.step
-    shortest = len(_decimal(smallest).partition(".")[0])
-    longest = max(shortest, len(whole)) + MAX_EXTRA_DIGITS
-    if part.high is not None:
-        longest = min(longest, len(_decimal(part.high.value).partition(".")[0]))
+    places = len(_decimal(part.step).partition(".")[2])
+    divisor = int(part.step * 10**places)
+    first = _first_index(part.low, part.step) * divisor
+    most_digits = max(Decimal(max(first, divisor)).adjusted(), places) + 1 + extra_digits
+    if most_digits > _MAX_AUTOMATON_DIGITS:
+        return None
+    last = (
+        10**most_digits - 1 if part.high is None else -_first_index(_negated(part.high), part.step) * divisor
+    )
+    bodies: list[str] = []
 
-    # A state is the number of digits to come, decimals included, and the remainder that they must have.
-    levels: list[dict[int, list[tuple[int, int]]]] = []
-    remainders: set[int] = set()
-    for digits in range(longest + places, 0, -1):
-        if digits >= shortest + places:
-            remainders.add(0)
-        unit = 10 ** (digits - 1)
-        moves = {
-            needed: [
-                (digit, rest) for digit in range(10) if (rest := (needed - digit * unit) % divisor) < unit
-            ]
-            for needed in remainders
-        }
-        levels.append(moves)
-        if sum(map(len, levels)) > MAX_REMAINDER_STATES:
-            return None
-        remainders = {rest for each in moves.values() for _, rest in each}
+    def multiples_within(low: int, high: int, values: range) -> range:
+        start = max(values.start, low + (values.start - low) % divisor)
+        end = min(values.stop - 1, high)
+        return range(start, end - (end - start) % divisor + 1, divisor)
 
-    names, starts = {0: "/0*/" if places else r"/(\.0+)?/"}, []
-    for digits, moves in enumerate(reversed(levels), 1):
-        later, names = names, {}
-        for needed, each in sorted(moves.items()):
-            body = " | ".join(f'"{digit}" {later[rest]}' for digit, rest in each)
-            body = f'"." ({body})' if digits == places else body
-            names[needed] = define(f"({body})?" if digits <= places and not needed else body)
-        if digits >= shortest + places:
-            starts.append(names[0])
-    return f"({' | '.join(starts)})"
+    @functools.cache
+    def state(digits: int, values: range) -> str:
+        """Matches the values, each written with this many digits."""
+        if not digits:
+            return "/0*/" if places else "" if part.is_integer else r"/(\.0+)?/"
+        if state.cache_info().misses > MAX_AUTOMATON_STATES:
+            raise OverflowError
+        unit, choices = 10 ** (digits - 1), []
+        for digit in range(10):
+            low = digit * unit
+            if rest := multiples_within(low, low + unit - 1, values):
+                choices.append(
+                    f'"{digit}" {state(digits - 1, range(rest.start - low, rest.stop - low, divisor))}'
+                )
+        body = f'"." ({" | ".join(choices)})' if digits == places else " | ".join(choices)
+        return define(f"({body})?" if digits <= places and 0 in values else body)
+
+    try:
+        for digits in range(places + 1, most_digits + 1):
+            low = 10 ** (digits - 1) if digits > places + 1 else 0
+            if values := multiples_within(low, 10**digits - 1, range(first, last + 1, divisor)):
+                bodies.append(state(digits, values))
+    except OverflowError:
+        return None
+    return " | ".join(bodies)

@@ -13,6 +13,7 @@ import json
 import math
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _MAX_COUNT = 2**31 - 2  # the most that Lark can repeat, and more than any context holds
-_MAX_DIVISOR = 2**17  # llguidance visits every remainder as it compiles
+_MAX_DIVISOR = 2**17  # up to here, llguidance can afford to visit every remainder
+_EXTRA_DIGITS = (40, 10)  # how many more digits than the smallest multiple an automaton allows, best first
 _LARGEST_BOUND = Decimal("1e5000")
 _SEARCH_FUEL = 100_000
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
@@ -184,11 +186,27 @@ class _Compiler:
             return self._terminal(body) if body else None
         if numbers.is_empty:
             return None
-        if expression := set_expression(numbers, self._terminal):
-            return self._terminal(expression)
-        nearest = self._terminal(nearest_multiples_expression(numbers))
-        plain = _plain_multiples(numbers)
-        return f"{nearest} | {self._rule(plain)}" if plain else nearest
+        # llguidance can search for the multiples of a large divisor only if they all have one sign.
+        is_split = numbers.step is not None and numbers.step > _MAX_DIVISOR
+        zero = Bound(Fraction(0))
+        parts = [numbers.above(zero), numbers.below(zero)] if is_split else [numbers]
+        return " | ".join(self._numbers_in(part) for part in parts if not part.is_empty)
+
+    def _numbers_in(self, numbers: NumberSet) -> str:
+        """Uses the first construction that can express the set. The later ones omit the larger multiples."""
+        if (
+            numbers.is_integer
+            and numbers.step != 1
+            and numbers.is_unbounded
+            and (native := _native_multiples(numbers))
+        ):
+            return self._rule(native)
+        # A dry run defines no terminals, so an automaton that proves too large leaves nothing in the grammar.
+        digits = next((each for each in _EXTRA_DIGITS if set_expression(numbers, lambda _: "T", each)), None)
+        automaton = digits and set_expression(numbers, self._terminal, digits)
+        terminal = automaton or nearest_multiples_expression(numbers)
+        native = None if digits == _EXTRA_DIGITS[0] else _native_multiples(numbers)
+        return self._terminal(terminal) + (f" | {self._rule(native)}" if native else "")
 
     def _string(self, schemas: list[Any], constants: list[Any] | None) -> str | None:
         parts: list[dict[str, Any]] = []
@@ -364,11 +382,19 @@ def _number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
     return numbers
 
 
-def _plain_multiples(numbers: NumberSet) -> str | None:
-    """Leaves to llguidance those multiples for which its 32-bit remainders and float64 bounds are exact."""
+@functools.cache
+def _native_multiples(numbers: NumberSet) -> str | None:
+    """Returns llguidance's own `multipleOf` for the set, or None if that would be wrong or too slow.
+
+    llguidance's bounds are float64, so the expression omits any multiples beyond `MAX_PLAIN_INTEGER`.
+    """
     assert numbers.step is not None
     step = Decimal(numbers.step.numerator) / numbers.step.denominator
-    if step != numbers.step or len(f"{step:f}") > 8 or int(f"{step:f}".replace(".", "")) > _MAX_DIVISOR:
+    if step != numbers.step or len(f"{step:f}") > (10 if numbers.step.denominator == 1 else 8):
+        return None
+    divisor = int(f"{step:f}".replace(".", ""))
+    # A remainder times ten must fit in 32 bits. Only for a power of two is the overflow harmless.
+    if divisor > 2**32 // 10 and 2**31 % divisor:
         return None
     schema = {"type": "integer" if numbers.step.denominator == 1 else "number", "multipleOf": float(step)}
     bounds = {}
@@ -380,15 +406,28 @@ def _plain_multiples(numbers: NumberSet) -> str | None:
         bounds["maximum"] = min(most, MAX_PLAIN_INTEGER)
     if any(abs(bound) > MAX_PLAIN_INTEGER for bound in bounds.values()):
         return None
-    # With bounds, llguidance searches the remainders at every digit, and a large divisor exhausts its fuel.
+    if divisor > _MAX_DIVISOR:
+        # llguidance's fuel limits its search for a multiple only if zero is none, so test without zero first.
+        nonzero = {key: bound or (1 if key == "minimum" else -1) for key, bound in bounds.items()}
+        if (
+            len(bounds) != 1
+            or not numbers.is_unbounded
+            or not _is_affordable(_leaf(schema | nonzero, strict=True))
+        ):
+            return None
     expression = _leaf(schema | bounds, strict=True)
+    return expression if _is_affordable(expression) else None
+
+
+def _is_affordable(expression: str) -> bool:
+    """Writes a long number, since llguidance may search the remainders at every digit until its fuel ends."""
     limits = LLParserLimits(initial_lexer_fuel=_SEARCH_FUEL, step_lexer_fuel=_SEARCH_FUEL)
     matcher = LLMatcher(_byte_tokenizer(), f"start: {expression}", log_level=0, limits=limits)
     for _ in str(MAX_PLAIN_INTEGER):
         mask = matcher.compute_logit_bias()
-        if digits := [digit for digit in b"1234567890" if mask[digit]]:
+        if digits := [digit for digit in b"-1234567890" if mask[digit]]:
             matcher.consume_token(digits[0])
-    return None if matcher.is_error() else expression
+    return not matcher.is_error()
 
 
 @functools.cache

@@ -73,6 +73,34 @@ def test_a_schema_allows_exactly_its_numbers(schema, allowed, refused):
     assert [text for text in refused.split() if accepts(matcher, text)] == []
 
 
+@pytest.mark.parametrize(
+    ("divisors", "bounds"),
+    [
+        (
+            [7, 1024, 1440, 2048, 4096, 10007, 65536, 86400, 2**20, 86400000, 604800000, 10**9, 2**30],
+            {"minimum": 0},
+        ),
+        ([1024, 3600, 86400, 2**20, 2**24, 86400000], {}),
+        ([1024, 2**20, 86400000], {"minimum": 1}),
+        ([1024, 2**20], {"maximum": -1}),
+        ([1024, 1440, 4096, 86400, 86400000, 604800000], {"minimum": -5000, "maximum": 10**17}),
+        ([1024, 86400, 2**20], {"minimum": 0, "type": "number"}),
+    ],
+    ids=str,
+)
+def test_every_multiple_of_a_divisor_is_allowed_and_no_other_number(divisors, bounds):
+    rng = random.Random(0)
+    for divisor in divisors:
+        matcher = matcher_for({"type": "integer", "multipleOf": divisor} | bounds)
+        factors = [0, 1, 8192, *(rng.randrange(10**digits) for digits in range(1, 10))]
+        multiples = [sign * factor * divisor for factor in factors for sign in (1, -1)]
+        for value in (each + offset for each in multiples for offset in (0, 1, divisor // 2)):
+            fits = value % divisor == 0 and bounds.get("minimum", value) <= value <= bounds.get(
+                "maximum", value
+            )
+            assert accepts(matcher, str(value)) == fits, (divisor, value)
+
+
 def test_the_rest_of_such_a_schema_still_binds():
     node = {
         "type": "object",
