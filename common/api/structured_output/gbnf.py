@@ -45,14 +45,16 @@ class _Parser(ast.GrammarParser):
                 last, end = _code_point(end.advance())
             if first > last:
                 raise ast.GbnfToLarkError(pos, "the range ends before it begins")
-            # Text holds no surrogates, so a range means the characters on either side of them.
-            for low, high in (
-                (first, min(last, _SURROGATES[0] - 1)),
-                (max(first, _SURROGATES[-1] + 1), last),
-            ):
-                if low <= high:
-                    ranges += _in_class(low) + (f"-{_in_class(high)}" if high > low else "")
+            # A regex cannot name a surrogate, so an end that is one moves inwards. A range that spans them
+            # stays whole: if it is split, llguidance's negation of it includes U+D7FF and U+E000.
+            low = _SURROGATES.stop if first in _SURROGATES else first
+            high = _SURROGATES.start - 1 if last in _SURROGATES else last
+            if low <= high:
+                ranges += _in_class(low) + (f"-{_in_class(high)}" if high > low else "")
             pos = end
+        # The same holds for two ranges that meet at the surrogates, so a third one joins them.
+        if all(_in_class(code) in ranges for code in (_SURROGATES.start - 1, _SURROGATES.stop)):
+            ranges += f"{_in_class(_SURROGATES.start - 1)}-{_in_class(_SURROGATES.stop)}"
         if not ranges:
             ranges, is_negated = r"\s\S", not is_negated
         return ast.RegexNode(f"[{'^' * is_negated}{ranges}]"), pos.advance()

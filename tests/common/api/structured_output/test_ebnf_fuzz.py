@@ -40,6 +40,15 @@ def test_escapes_and_classes_mean_their_characters(ebnf, allowed, refused):
 
 
 @pytest.mark.parametrize(
+    "ranges", [r"\x80-\U0010ffff", r"\ud7ff-\ue000", r"\x80-\ud900\udc00-\uffff", r"\ud7ff\ue000"]
+)
+def test_a_negated_class_excludes_the_characters_on_both_sides_of_the_surrogates(ranges):
+    plain, negated = matcher_for(f"root ::= [{ranges}]"), matcher_for(f"root ::= [^{ranges}]")
+    for text, is_in_class in [("\ud7ff", True), ("\ue000", True), ("a", False)]:
+        assert (accepts(plain, text), accepts(negated, text)) == (is_in_class, not is_in_class)
+
+
+@pytest.mark.parametrize(
     ("make", "text", "reason"),
     [
         (ebnf_constraint, r'root ::= "\ud83d"', "surrogate"),
