@@ -41,6 +41,7 @@ _MAX_COUNT = 2**31 - 2  # the most that Lark can repeat, and more than any conte
 _MAX_DIVISOR = 2**17  # up to here, llguidance can afford to visit every remainder
 _EXTRA_DIGITS = (40, 10)  # how many more digits than the smallest multiple an automaton allows, best first
 _LARGEST_BOUND = Decimal("1e5000")
+_MEMBERS_PER_RULE = 12
 _SEARCH_FUEL = 100_000
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 _UNESCAPED_STRING = r'/"[^"\\\x00-\x1F\x7F]*"/'
@@ -257,7 +258,7 @@ class _Compiler:
         members: list[tuple[str, bool]] = []
         for name in names:
             if value := self._value([each for node in branch for each in _property_nodes(node, name)]):
-                members.append((f"{_string_literal(name)} colon {value}", name in required))
+                members.append((f"{self._terminal(_string_literal(name))} colon {value}", name in required))
             elif name in required:
                 return None
         other = self._other_member(branch, list(names))
@@ -269,25 +270,34 @@ class _Compiler:
         for is_required, run in itertools.groupby(members, lambda member: member[1]):
             texts = [text for text, _ in run]
             steps += [(texts, True)] if is_required else [([text], False) for text in texts]
-        # `rests[count]` matches what may follow `count` members. All counts from `cap` up are alike.
+        # `rests[count]` lists the alternatives that may follow `count` members. All counts from `cap` up are alike.
         cap = min(len(members), max(least, 1) if most == _MAX_COUNT else most + 1)
         rests = [self._other_members(other, count, least, most) for count in range(cap + 1)]
         for texts, is_required in reversed(steps):
             later, rests = rests, []
             for count in range(cap + 1):
-                after = later[min(count + len(texts), cap)]
+                after = self._any_of(later[min(count + len(texts), cap)])
                 choices = [f"{'comma ' if count else ''}{' comma '.join(texts)} {after}"] if after else []
-                choices += [skipped] if not is_required and (skipped := later[count]) else []
-                rests.append(self._rule(" | ".join(choices)) if choices else None)
-        return rests[0] and self._rule(f'"{{" WS? {rests[0]}')
+                skipped = [] if is_required else later[count]
+                # llguidance's parser holds 2,000 items at once. An alternative takes one and a rule another,
+                # so one rule holds the alternatives for several optional members.
+                rests.append(
+                    choices
+                    + (skipped if len(skipped) < _MEMBERS_PER_RULE else [self._rule(" | ".join(skipped))])
+                )
+        body = self._any_of(rests[0])
+        return body and self._rule(f'"{{" WS? {body}')
 
-    def _other_members(self, other: str | None, count: int, least: int, most: int) -> str | None:
+    def _any_of(self, choices: list[str]) -> str | None:
+        return self._rule(" | ".join(choices)) if choices else None
+
+    def _other_members(self, other: str | None, count: int, least: int, most: int) -> list[str]:
         """Matches the unlisted members and the closing brace, after `count` listed members."""
         choices = ['WS? "}"' if count else '"}"'] if least <= count <= most else []
         if other and count < most and least <= most:
             more = _more(other, least - count - 1, most - count - 1)
             choices.append(f'{"comma " if count else ""}{other} {more} WS? "}}"')
-        return self._rule(" | ".join(choices)) if choices else None
+        return choices
 
     def _other_member(self, branch: list[_Node], names: list[str]) -> str | None:
         """Matches one member that no schema lists. llguidance has checked that no key fits two patterns."""
@@ -307,7 +317,7 @@ class _Compiler:
             if value := self._value([node.child(each) for node, each in zip(branch, schemas, strict=True)]):
                 terms = [f"~{each}" for each in keys.values()] if pattern is None else [keys[pattern]]
                 choices.append(f"{self._terminal(' & '.join([unlisted, *terms]))} colon {value}")
-        return self._rule(" | ".join(choices)) if choices else None
+        return self._any_of(choices)
 
 
 def _conjunction(factors: list[list[list[_Node]]]) -> list[list[_Node]]:

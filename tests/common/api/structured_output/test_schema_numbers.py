@@ -101,6 +101,15 @@ def test_every_multiple_of_a_divisor_is_allowed_and_no_other_number(divisors, bo
             assert accepts(matcher, str(value)) == fits, (divisor, value)
 
 
+@pytest.mark.parametrize(("count", "required"), [(1000, []), (1700, ["x"])])
+def test_an_object_with_an_exact_number_may_have_many_optional_properties(count, required):
+    properties = {"x": {"maximum": 1.5}} | {f"p{index}": {"type": "null"} for index in range(count)}
+    matcher = matcher_for({"type": "object", "properties": properties, "required": required})
+    for names in ([], ["p0"], ["p1", "p500", f"p{count - 1}", "other"]):
+        assert accepts(matcher, json.dumps({"x": 1.5} | dict.fromkeys(names)))
+    assert not accepts(matcher, '{"x": 1.6}') and not accepts(matcher, '{"x": 1, "p900": 1}')
+
+
 def test_the_rest_of_such_a_schema_still_binds():
     node = {
         "type": "object",
