@@ -33,7 +33,7 @@ def hasty(monkeypatch):
 
 def helpers(parent=None):
     children = psutil.Process(parent).children()
-    return {each for each in children if is_alive(each) and "trial_process" in " ".join(each.cmdline())}
+    return {each for each in children if is_alive(each) and "sandbox_process" in " ".join(each.cmdline())}
 
 
 def build(pattern):
