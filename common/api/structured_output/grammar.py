@@ -19,7 +19,7 @@ from ..parsers.reasoning import Reasoning
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
-from .sandbox import MAX_CPU_S, TRIALS
+from .sandbox import MAX_CPU_S, TRIALS, trial_cpu_s
 from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Follow, Verdict
 from .schema_numbers import needs_exact_numbers
 
@@ -31,6 +31,9 @@ MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
 MAX_EBNF_RULES = 500
 MAX_EBNF_GROUPS = 1000
 MAX_STRUCTURES = 512
+# The schemas of one request's tools or structures share this much CPU time for their conversion to Lark.
+BASE_CONVERSION_S = 4.0
+CONVERSION_S_PER_SCHEMA = 0.03
 _STANDARD_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
@@ -136,12 +139,17 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
 
 
 def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, ...]:
-    """Stops converting schemas as soon as they are too large for one grammar together."""
-    collected, num_chars = [], 0
+    """Stops converting schemas as soon as they are too large or too slow for one grammar together."""
+    collected, num_chars, cpu_before_s = [], 0, trial_cpu_s()
     for part in parts:
         num_chars += len(part.expression)
         _check_limit(num_chars, MAX_GRAMMAR_CHARS, "or more characters as a grammar", field)
         collected.append(part)
+        limit_s = BASE_CONVERSION_S + CONVERSION_S_PER_SCHEMA * len(collected)
+        if trial_cpu_s() - cpu_before_s > limit_s:
+            raise invalid(
+                field, f"compiling its first {len(collected)} schemas takes over {limit_s:.1f} s of CPU time"
+            )
     return tuple(collected)
 
 

@@ -27,6 +27,7 @@ from .schema_to_lark import lark_of_schema
 
 _MASKS = 64  # shared among a task's grammars
 _SLOW_COMPILE_S = 0.05
+_GRAMMARS_PER_TIME_LIMIT = 200  # a check gets its time limit once more for this many further grammars
 # Random bytes seldom form words, and a pattern that counts words may become too complex only on those.
 _PROSE = b"the committee published its extraordinarily long report on a day in spring " * 5
 _PROSE_CPU_S = 0.3
@@ -78,13 +79,15 @@ def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, wanted: bytes
     return None
 
 
-def _follow(grammars: list[str], tokenizer: LLTokenizer) -> Verdict:
+def _follow(grammars: list[str], tokenizer: LLTokenizer, max_compile_s: float) -> Verdict:
     """The last grammar is the one that engines get."""
     bytes_before, slow_compiled_bytes = _address_space_bytes(), None
     for index, grammar in enumerate(grammars):
         started_s = time.process_time()
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if index == len(grammars) - 1 and time.process_time() - started_s > _SLOW_COMPILE_S:
+        if (compile_s := time.process_time() - started_s) > max_compile_s:
+            return Verdict("out of time")
+        if index == len(grammars) - 1 and compile_s > _SLOW_COMPILE_S:
             slow_compiled_bytes = max(0, _address_space_bytes() - bytes_before)
         fault = _fault(matcher.deep_copy(), tokenizer, max(2, _MASKS // len(grammars)))
         if fault := fault or _fault(matcher, tokenizer, len(_PROSE) // len(grammars), _PROSE):
@@ -176,7 +179,8 @@ def main() -> None:
         elif isinstance(task, ConvertSchema):
             work = functools.partial(_convert_schema, task)
         else:
-            work = functools.partial(_follow, task.grammars, _tokenizer(task.added_token_ids))
+            work = functools.partial(_follow, task.grammars, _tokenizer(task.added_token_ids), trial.cpu_s)
+            trial.cpu_s *= 1 + (len(task.grammars) - 1) / _GRAMMARS_PER_TIME_LIMIT
         sys.stdout.buffer.write(_in_a_fork(work, trial.cpu_s) + b"\n")
         sys.stdout.buffer.flush()
 

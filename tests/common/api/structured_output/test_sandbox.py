@@ -12,8 +12,10 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, ask, assert_error
 from support.processes import is_alive, wait_until
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
 from twostroke.common.api.structured_output import grammar, sandbox
 from twostroke.common.api.structured_output.sandbox_messages import Convert
+from twostroke.common.api.structured_output.tool_grammar import MAX_TOOLS, Tool, tool_constraint
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
 MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
@@ -56,6 +58,23 @@ def test_costly_grammars_reach_no_engine(front, hasty):
     assert not front.engine.submits
     ask(front.router, COMPLETIONS, {"prompt": "a", "regex": "yes|no"})
     assert len(front.engine.submits) == 1
+
+
+def test_the_schemas_of_all_tools_share_one_cpu_budget(monkeypatch):
+    monkeypatch.setattr(grammar, "BASE_CONVERSION_S", 0.1)
+    slow = [{"type": "integer", "minimum": 0, "multipleOf": 20011 + 10 * index} for index in range(512)]
+    tools = [Tool(f"f{index}", {"properties": {"a": each}}) for index, each in enumerate(slow)]
+    with pytest.raises(ApiError, match=r"its first \d schemas") as caught:
+        tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {})
+    assert (caught.value.status, caught.value.param) == (400, "tools")
+
+
+def test_the_most_tools_may_each_have_a_fractional_bound():
+    schemas = [
+        {"properties": {"a": {"type": "number", "maximum": index + 0.5}}} for index in range(MAX_TOOLS)
+    ]
+    tools = [Tool(f"f{index}", schema) for index, schema in enumerate(schemas)]
+    assert grammar.build_grammar(tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {}), None, {})
 
 
 def test_memory_is_limited_even_with_time_to_spare(monkeypatch, hasty):
