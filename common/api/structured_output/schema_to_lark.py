@@ -270,7 +270,7 @@ class _Compiler:
         for is_required, run in itertools.groupby(members, lambda member: member[1]):
             texts = [text for text, _ in run]
             steps += [(texts, True)] if is_required else [([text], False) for text in texts]
-        # `rests[count]` lists the alternatives that may follow `count` members. All counts from `cap` up are alike.
+        # `rests[count]` lists what may follow `count` members. All counts from `cap` up are alike.
         cap = min(len(members), max(least, 1) if most == _MAX_COUNT else most + 1)
         rests = [self._other_members(other, count, least, most) for count in range(cap + 1)]
         for texts, is_required in reversed(steps):

@@ -1,138 +1,95 @@
-"""Compiles and searches for a request's `stop_regex` patterns, within one budget of memory and CPU time.
+"""Finds a request's stop strings (`stop`) and stop patterns (`stop_regex`) in an answer as it is generated.
 
-The search runs on the event loop. It uses RE2, whose time is linear in the text and whose memory is capped.
-
-Finds stop strings and stop patterns in text that arrives in pieces.
+`output_processor.py` passes the text of each token through a checker, on the API server's event loop. The
+checker holds text back for as long as it could be the start of a match, so a client never sees part of one.
 """
 
 import copy
-import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
-
-import re2
+from typing import NamedTuple, Self
 
 from ..errors import ApiError
-from .re2_translation import Translation, count_characters, tag_text, translate
+from .regex_automaton import (
+    MAX_SIZE,
+    STEP_OVERHEAD,
+    Automaton,
+    AutomatonBuilder,
+    StepCache,
+    Threads,
+    TooLarge,
+    parse,
+)
 
 MAX_STOP_PATTERNS = 16
 MAX_MATCH_CHARS = 1024
-MAX_MEMORY_BYTES = 2**25
 
-# An RE2 program is granted this much memory, most of which is the limit of its cache of DFA states.
-_BYTES_PER_PROGRAM = 2**17
-_BYTES_PER_INSTRUCTION = 1536
-_MAX_BURST_S = 0.1
-_EARNED_PER_SEARCH_S = 300e-6
-
-
-class SearchResult(NamedTuple):
-    match: tuple[int, int] | None  # the start and end of the first match
-    partial_start: int  # no match can begin before this position, whatever text follows
+# Each token earns enough work for 8 characters in the largest automaton with no cache hit. So only a costly
+# pattern on a long run of much longer tokens can exhaust a request's budget.
+_WORK_PER_TOKEN = 8 * (MAX_SIZE + STEP_OVERHEAD)
+_MAX_SAVED_WORK = 128 * _WORK_PER_TOKEN
 
 
 class SearchBudget:
-    """The memory and CPU time that the stop patterns of one request may use, over all of its answers."""
+    """Bounds the memory and CPU time of one request's stop patterns, over all of its prompts and samples."""
 
     def __init__(self) -> None:
-        self.left_s = _MAX_BURST_S
-        self.compiled: dict[tuple[str, ...], tuple[Any, Any]] = {}  # RE2's programs for each list of patterns
-        self._left_bytes = MAX_MEMORY_BYTES
-        self._translations: dict[str, Translation] = {}
+        self._cache = StepCache()
+        self._patterns: set[str] = set()
+        self._automata: dict[tuple[str, ...], Automaton] = {}
+        self._size_left = MAX_SIZE
+        self._work_left = _MAX_SAVED_WORK
 
-    def translate(self, pattern: str, param: str) -> Translation:
-        if pattern not in self._translations:
-            if len(self._translations) == MAX_STOP_PATTERNS:
+    def compile(self, patterns: tuple[str, ...], param: str) -> Automaton:
+        """Returns one automaton for all the patterns. Prompts with the same patterns share it."""
+        if patterns not in self._automata:
+            self._patterns.update(patterns)
+            if len(self._patterns) > MAX_STOP_PATTERNS:
                 raise ApiError(400, f"a request may have {MAX_STOP_PATTERNS} different stop patterns", param)
-            self._translations[pattern] = _translate(pattern, param)
-        return self._translations[pattern]
+            builder = AutomatonBuilder(self._size_left)
+            for pattern in patterns:
+                _add_pattern(builder, pattern, param)
+            self._size_left -= builder.size
+            self._automata[patterns] = Automaton(builder, self._cache)
+        return self._automata[patterns]
 
-    def compile(self, pattern: str, param: str) -> Any:
-        """Compiles an RE2 pattern, and grants it memory in proportion to its size."""
-        try:
-            # A first compilation measures the program. RE2 gives up once it outgrows the memory given.
-            instructions = _compile(pattern, MAX_MEMORY_BYTES // 32).programsize
-            granted_bytes = _BYTES_PER_PROGRAM + _BYTES_PER_INSTRUCTION * instructions
-            if granted_bytes <= self._left_bytes:
-                self._left_bytes -= granted_bytes
-                return _compile(pattern, granted_bytes)
-        except re2.error as error:
-            if "too large" not in str(error):
-                raise
-        message = f"the request's stop patterns need more than {MAX_MEMORY_BYTES // 2**20} MiB"
-        raise ApiError(400, f"`{param}` is too large: {message}; use fewer patterns or lower counts", param)
+    def charge_token(self, param: str) -> None:
+        """Charges the work since the last call. Raises a 400 if the request has used up its budget."""
+        self._work_left = min(_MAX_SAVED_WORK, self._work_left + _WORK_PER_TOKEN - self._cache.work)
+        self._cache.work = 0
+        if self._work_left < 0:
+            raise ApiError(400, f"`{param}` takes too long to search for; simplify it", param)
 
 
-class StopPatterns:
-    """The stop patterns of one prompt, joined into one alternation."""
-
-    def __init__(self, patterns: tuple[str, ...], budget: SearchBudget, param: str) -> None:
-        translations = [budget.translate(pattern, param) for pattern in patterns]
-        if patterns not in budget.compiled:
-            budget.compiled[patterns] = (
-                budget.compile("|".join(each.whole for each in translations), param),
-                budget.compile("|".join(each.prefix for each in translations), param),
-            )
-        self._whole, self._prefix = budget.compiled[patterns]
-        self._min_chars = min(each.min_chars for each in translations)
-        self._budget = budget
-        self._param = param
-
-    @classmethod
-    def of(cls, patterns: Sequence[str], budget: SearchBudget, param: str) -> Self | None:
-        return cls(tuple(patterns), budget, param) if patterns else None
-
-    def search(self, text: str, previous: str) -> SearchResult:
-        r"""Searches the text. `previous` is the character before it, if any, which `\b` and `^` depend on.
-
-        Raises a 400 once the request has used up its CPU time.
-        """
-        budget, began_s = self._budget, time.thread_time()
-        if budget.left_s < 0:
-            raise ApiError(400, f"`{self._param}` takes too long to search for; simplify it", self._param)
-        result = self._search(text, previous)
-        spent_s = time.thread_time() - began_s
-        budget.left_s = min(_MAX_BURST_S, budget.left_s + _EARNED_PER_SEARCH_S - spent_s)
-        return result
-
-    def _search(self, text: str, previous: str) -> SearchResult:
-        tagged, origin = tag_text(previous + text), len(tag_text(previous))
-
-        def position(offset: int) -> int:
-            return count_characters(tagged[origin:offset])
-
-        # Held text usually still begins a possible match, and an anchored search confirms that most cheaply.
-        # The unanchored search always succeeds, since the prefix form matches at the end of any text.
-        start = (self._prefix.match(tagged, origin) or self._prefix.search(tagged, origin)).start()
-        partial_start = position(start)
-        if len(text) - partial_start < self._min_chars:
-            return SearchResult(None, partial_start)
-        if not (match := self._whole.match(tagged, start) or self._whole.search(tagged, start)):
-            return SearchResult(None, partial_start)
-        end = match.end() - (1 if match.lastindex else 0)  # a group holds the newline that follows a `$`
-        return SearchResult((position(match.start()), position(end)), partial_start)
-
-
-def _translate(pattern: str, param: str) -> Translation:
+def _add_pattern(builder: AutomatonBuilder, pattern: str, param: str) -> None:
     try:
-        translation = translate(pattern)
-        if not translation.min_chars:
+        tree = parse(pattern)
+        if not (min_chars := tree.getwidth()[0]):
             raise ValueError("it matches the empty text")
-        if translation.min_chars > MAX_MATCH_CHARS:
+        if min_chars > MAX_MATCH_CHARS:
             raise ValueError(f"its shortest match is longer than the limit of {MAX_MATCH_CHARS} characters")
+        builder.add(tree)
     except ValueError as error:
         message = f"`{param}` has the pattern {pattern!r}, which cannot be used: {error}"
         raise ApiError(400, message, param) from None
-    return translation
+    except TooLarge:
+        cause = (
+            f"with their repeats written out, the request's stop patterns have over {MAX_SIZE} transitions"
+        )
+        raise ApiError(
+            400, f"`{param}` is too large: {cause}; use fewer patterns or lower counts", param
+        ) from None
 
 
-def _compile(pattern: str, max_bytes: int) -> Any:
-    options = re2.Options()
-    options.max_mem = max_bytes
-    options.log_errors = False
-    compiled = re2.compile(pattern.encode(), options)
-    re2.purge()  # the module's cache would keep the program and its memory after the request has ended
-    return compiled
+class StopPatterns(NamedTuple):
+    """The compiled `stop_regex` of one prompt."""
+
+    automaton: Automaton
+    budget: SearchBudget
+    param: str  # the request field that an error names
+
+    @classmethod
+    def of(cls, patterns: Sequence[str], budget: SearchBudget, param: str) -> Self | None:
+        return cls(budget.compile(tuple(patterns), param), budget, param) if patterns else None
 
 
 _VISIBLE, _SKIPPED = "v", "s"
@@ -214,7 +171,9 @@ class _Scanner:
     def __init__(self, stops: Stops) -> None:
         self._strings, self._patterns = stops.strings, stops.patterns
         self._initials = {stop[0] for stop in self._strings}
-        self._previous = ""  # the character before the tail
+        self._threads = Threads.at(0)  # they stand before the last character of the text
+        self._num_chars = 0  # the length of the text so far, skipped tokens included
+        self._before_tail = ""  # the two characters before the tail, which `\b` and `^` depend on
         self._tail = ""
         self._visibility = ""  # `_VISIBLE` or `_SKIPPED` for each character of the tail
         self.start = 0  # the number of visible characters before the tail
@@ -233,16 +192,33 @@ class _Scanner:
             spans = [(at, at + len(stop)) for stop in self._strings if (at := text.find(stop)) >= 0]
             tail_start = self._start_of_a_string(text)
         if self._patterns:
-            span, partial_start = self._patterns.search(text, self._previous)
+            span, partial_start = self._search_patterns(self._patterns, text, len(piece))
             spans += [span] if span else []
             tail_start = min(tail_start, max(partial_start, len(text) - MAX_MATCH_CHARS))
         if spans:
             start, end = min(spans)
             return _Match(self._visible_position(start), self._visible_position(end), text[start:end])
         if tail_start:
-            self._previous, self.start = text[tail_start - 1], self._visible_position(tail_start)
+            self._before_tail = (self._before_tail + text[:tail_start])[-2:]
+            self.start = self._visible_position(tail_start)
         self._tail, self._visibility = text[tail_start:], self._visibility[tail_start:]
         return None
+
+    def _search_patterns(
+        self, patterns: StopPatterns, text: str, num_new: int
+    ) -> tuple[tuple[int, int] | None, int]:
+        """Returns the span of the first match in `text`, and the start of the earliest possible match."""
+        patterns.budget.charge_token(patterns.param)
+        self._num_chars += num_new
+        context = self._before_tail + text
+        offset, text_start = self._num_chars - len(context), self._num_chars - len(text)
+        begin = max(len(context) - num_new - 1, 0)
+        self._threads, span, start = patterns.automaton.advance(self._threads, context, begin, offset)
+        if span and start < text_start:  # the match is too long, but a shorter one may lie within the tail
+            self._threads, span, start = patterns.automaton.advance(
+                Threads.at(text_start), context, len(self._before_tail), offset
+            )
+        return span and (span[0] - text_start, span[1] - text_start), max(start - text_start, 0)
 
     def _visible_position(self, position: int) -> int:
         return self.start + self._visibility.count(_VISIBLE, 0, position)

@@ -41,7 +41,7 @@ from twostroke.common.protocol.engine import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, M
         (COMPLETIONS, {"json_schema": " " * (MAX_SCHEMA_CHARS + 1)}, MAX_SCHEMA_CHARS, "json_schema"),
         (COMPLETIONS, {"stop_regex": "("}, "cannot be used", "stop_regex"),
         (COMPLETIONS, {"stop_regex": "a*"}, "empty text", "stop_regex"),
-        (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, "is over 1000", "stop_regex"),
+        (COMPLETIONS, {"stop_regex": "((a{999}){999}){999}"}, "limit of 1024", "stop_regex"),
         (GENERATE, {"sampling_params": [{}, {}]}, "2 entries for 1 prompts", "sampling_params"),
         (
             GENERATE,

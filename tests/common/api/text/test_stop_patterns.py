@@ -17,7 +17,7 @@ from twostroke.common.api.text.stop_checker import (
 )
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1000))
-# The alphabet has the tags that the translation to RE2 uses, and a character of each kind beyond ASCII.
+# The alphabet has a letter, a digit and a space beyond ASCII, and letters with unusual case folding.
 ALPHABET = "aab \n\n1_Z[^`é日٣\u2003🦩İs\u017f\u212a"
 ATOMS = [
     *map(re.escape, ALPHABET),
@@ -25,7 +25,7 @@ ATOMS = [
 ]
 ASSERTIONS = [r"\b", r"\B", "^", "$", r"\A", r"\Z"]
 REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,3}?", "{2,}"]
-GROUPS = ["(", "(?:", "(?i:", "(?s:", "(?m:", "(?-i:"]
+GROUPS = ["(", "(?:", "(?i:", "(?s:", "(?m:", "(?-i:", "(?a:"]
 DEBRIS = [*"()[]{}|\\*+?-,\0", "(?=", "(?<!", r"\1", "(?P<n>", "(?>", "(?x)", "(?a)", "(?L)", "(?#", "{999}"]
 DEBRIS += [
     r"\p{L}",
@@ -62,11 +62,11 @@ def test_the_answer_stops_where_python_first_finds_a_match():
     matched = 0
     for seed in range(SEEDS):
         rng = random.Random(seed)
-        pattern, keep = rng.choice(["", "", "(?i)", "(?m)", "(?s)"]) + random_pattern(rng), seed % 2
+        pattern, keep = rng.choice(["", "", "(?i)", "(?m)", "(?s)", "(?a)"]) + random_pattern(rng), seed % 2
         try:
             finder, seen, shown = finder_of(pattern, keep=keep), "", ""
         except ApiError as error:
-            assert re.search("empty text|only at the end", str(error)), pattern
+            assert "matches the empty text" in str(error), pattern
             continue
         while len(seen) < 10:  # on longer texts, `re` takes exponential time for some of these patterns
             piece = "".join(rng.choices(ALPHABET, k=rng.randint(1, 3)))
@@ -131,15 +131,13 @@ def test_a_pattern_that_is_exponential_in_other_engines_is_served(front, pattern
         ("a(?!b)", "look-ahead"),
         (r"(a)\1", "back-references are not supported"),
         ("a++", "possessive"),
-        ("b(|a)+", "prefers the empty text"),
-        ("a$\n", "only at the end"),
-        (r"(?a)\w", "(?a) is not supported"),
         ("[[:digit:]]", "POSIX"),
         (r"\p{L}", r"bad escape \p"),
-        ("(?:" + "(a|bc)" * 40 + "){20000}", "is over 1000"),
+        ("(?:" + "(a|bc)" * 40 + "){20000}", "longer than the limit of 1024"),
         ("(?:" + "(a|bc)" * 40 + "){1000}", "longer than the limit of 1024"),
-        ("(?:" + "(a|bc)?" * 30 + "){1000}d", "more than 32 MiB"),
-        ([f".{{0,500}}{digit}" for digit in range(16)], "more than 32 MiB"),
+        ("(?:" + "(a|bc)?" * 30 + "){1000}d", "over 8192 transitions"),
+        ("a(){999999999}", "over 8192 transitions"),
+        ([f".{{0,500}}{digit}" for digit in range(16)], "over 8192 transitions"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -149,20 +147,54 @@ def test_a_pattern_that_cannot_be_run_is_refused_with_the_reason(front, pattern,
     )
 
 
-def test_the_prompts_of_a_request_share_one_memory_budget(front):
+def test_the_prompts_of_a_request_share_one_size_limit(front):
     def post(patterns):
         params = [{"stop_regex": pattern, "max_new_tokens": 1} for pattern in patterns]
         return front.router.post(GENERATE, {"text": ["a"] * len(patterns), "sampling_params": params})
 
-    assert post(["x.{800}"] * 3)[0] == 200
-    assert_error(post(["x.{800}", "y.{800}"]), 400, "more than 32 MiB", "sampling_params[1].stop_regex")
+    assert post(["x.{0,2500}z"] * 3)[0] == 200
+    assert_error(
+        post(["x.{0,2500}z", "y.{0,2500}z"]), 400, "over 8192 transitions", "sampling_params[1].stop_regex"
+    )
 
 
-def test_a_search_that_overflows_the_dfa_cache_at_every_token_is_stopped():
-    finder, rng = finder_of("[ab]*a[ab]{1000}c"), random.Random(0)
+def test_a_costly_pattern_on_very_long_tokens_exhausts_the_budget():
+    finder, rng = finder_of("[ab]*a[ab]{0,4000}c"), random.Random(0)
     with pytest.raises(ApiError, match="takes too long"):
-        for _ in range(5000):
-            finder.add("".join(rng.choices("ab", k=16)))
+        for _ in range(500):
+            finder.add("".join(rng.choices("ab", k=128)))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(?s).{0,300}THE END",
+        r"(?s).{1000}",
+        r"[\s\S]{1000}",
+        r"\w{1,20}( \w{1,20}){49}",
+        r"(?s)e.{0,500}t.{0,500}THE END",
+        r"(?s)a.{200}THE END|END",
+        r"(?a)\bTHE\sEND\b",
+        "END$\n",
+        r"THE(|\s)+END",
+    ],
+)
+def test_an_accepted_pattern_finds_its_match_in_a_long_answer(pattern):
+    words = ["the", "committee", "published", "a", "long", "report", "on", "one", "day", "in", "spring"]
+    pieces = [f" {word}" for word in random.Random(0).choices(words, k=500)] + [" THE", " END", "\n"]
+    finder, text = finder_of(pattern), "".join(pieces)
+    stop = next(filter(None, (finder.add(piece)[1] for piece in pieces)))
+    assert re.search(pattern, text)[0].startswith(stop) and re.fullmatch(pattern, stop)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "length"), [("(?s).*END", MAX_MATCH_CHARS + 3), ("(?s)ten.*END", 1023), ("(?s)^ten.*END", 0)]
+)
+def test_a_match_begins_within_the_held_text(pattern, length):
+    finder = finder_of(pattern)
+    for _ in range(300):
+        finder.add("ten chars ")
+    assert len(finder.add("END")[1] or "") == length
 
 
 @pytest.mark.parametrize("stream", [False, True])
