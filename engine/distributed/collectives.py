@@ -1,4 +1,7 @@
-"""All-reduce and all-gather over the ranks of a pipeline stage: NCCL on GPUs, and gloo on the CPU."""
+"""Creates a worker's process groups, and the all-reduce and all-gather of tensor parallelism.
+
+The groups use NCCL on GPUs and gloo on the CPU. The loader calls `connect_ranks` before it reads any weights.
+"""
 
 import ctypes
 import ipaddress
@@ -17,12 +20,12 @@ from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, listen
 from .pipeline import Pipeline
 
-# A rank that has gone is noticed on the ranks' own link, much sooner.
+# This can be long, because the ranks' control connection notices a dead rank much sooner.
 _TIMEOUT = timedelta(hours=1)
 
 
 class Collectives:
-    """Without a group, those of a stage of one rank."""
+    """The collectives among the tensor-parallel ranks of one pipeline stage. A lone rank has no `group`."""
 
     def __init__(self, group: Any = None) -> None:
         self.rank: int = group.rank() if group else 0
@@ -31,12 +34,13 @@ class Collectives:
         self._group = group
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        """In place. Every rank gets the same bits."""
+        """Sums over the ranks in place, and returns the tensor. Every rank gets the same bits."""
         if self._group:
             distributed.all_reduce(part, group=self._group)
         return part
 
     def all_gather(self, part: Tensor) -> list[Tensor]:
+        """Returns every rank's tensor, in the order of the ranks."""
         parts = [torch.empty_like(part) for _ in range(self.size)]
         distributed.all_gather(parts, part, group=self._group)
         return parts
@@ -113,7 +117,7 @@ def _last_nccl_error() -> str:
 
 
 def _open_store(ranks: Ranks) -> Store:
-    """Given a socket, the store does not listen on every interface."""
+    """Opens the ranks' TCPStore. It is given a bound socket, or it would listen on every interface."""
     listener = listen(ranks.host, ANY_PORT, "--dist-init-addr") if ranks.rank == 0 else None
     port = ranks.gather(listener.getsockname()[1] if listener else 0, int)[0]
     return TCPStore(
@@ -127,7 +131,7 @@ def _open_store(ranks: Ranks) -> Store:
 
 
 def _gloo_group(ranks: Ranks, store: Store, size: int) -> Any:
-    """Of so many consecutive ranks. Left to itself, gloo listens where the machine's name resolves to."""
+    """Creates a group of `size` consecutive ranks. It sets the address, or gloo would use the host name."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=ranks.host)], _TIMEOUT

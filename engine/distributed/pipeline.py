@@ -1,4 +1,4 @@
-"""What passes between the pipeline stages of a worker. Each rank deals with the same rank of other stages."""
+"""The point-to-point transfers of pipeline parallelism, which `ModelRunner` makes around a forward pass."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from ...common.distributed.ranks import Place
 
 
 class Pipeline:
-    """Hidden states go forward, and sampled tokens come back only for a step that reads one.
+    """Connects one rank to the ranks that have the same tensor-parallel rank in the other stages.
 
-    So a step of prompts enters the first stage while the step before it is still in a later one.
+    Hidden states go to the next stage. Sampled tokens come back from the last stage only for a step that
+    reads one, so a prefill step can enter the first stage while the previous step is still in a later one.
     """
 
     def __init__(self, place: Place, group: Any) -> None:
@@ -21,22 +22,16 @@ class Pipeline:
         self._group = group
 
     def broadcast_tokens(self, last_sampled: Tensor) -> None:
-        """Those of the last stage replace every other's."""
+        """Overwrites `last_sampled` in every stage with that of the last stage."""
         if self.is_last:
             for rank in self._ranks[:-1]:
-                self._send(last_sampled, rank)
+                self._group.send([last_sampled], rank, 0).wait()
         else:
-            self._receive(last_sampled, self._ranks[-1])
+            self._group.recv([last_sampled], self._ranks[-1], 0).wait()
 
     def recv_hidden_states(self, into: Tensor) -> Tensor:
-        self._receive(into, self._ranks[self._stage - 1])
+        self._group.recv([into], self._ranks[self._stage - 1], 0).wait()
         return into
 
     def send_hidden_states(self, states: Tensor) -> None:
-        self._send(states, self._ranks[self._stage + 1])
-
-    def _send(self, tensor: Tensor, rank: int) -> None:
-        self._group.send([tensor], rank, 0).wait()
-
-    def _receive(self, into: Tensor, rank: int) -> None:
-        self._group.recv([into], rank, 0).wait()
+        self._group.send([states], self._ranks[self._stage + 1], 0).wait()

@@ -1,4 +1,7 @@
-"""CUDA streams on disjoint sets of a GPU's processors. torch's own green contexts may overlap."""
+"""Creates pairs of CUDA streams that run on disjoint sets of a GPU's SMs, with CUDA green contexts.
+
+It calls the driver directly, because the green contexts that torch creates may share SMs.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +9,21 @@ import torch
 
 from ...common.errors import SetupError
 
-_STREAM_SHARES = (1 / 4, 5 / 16, 3 / 8, 1 / 2)  # 32, 40, 48 and 64 of Hopper's 132 processors
-_GROUP = 8  # Hopper hands processors out by eights
-SPLITS = len(_STREAM_SHARES) + 1  # at most, with the undivided GPU
+_DECODE_SHARES = (1 / 4, 5 / 16, 3 / 8, 1 / 2)  # 32, 40, 48 and 64 of Hopper's 132 SMs
+_SM_STEP = 8  # Hopper assigns SMs in groups of eight
+SPLITS = len(_DECODE_SHARES) + 1  # the most SM partitions, counting the undivided GPU
 
 
 class StreamPair(NamedTuple):
-    num_sms: int  # of the first
-    for_streams: torch.cuda.Stream
-    for_prompts: torch.cuda.Stream
+    """A stream for decode, and one for prefill on the remaining SMs."""
+
+    decode_sms: int
+    decode: torch.cuda.Stream
+    prefill: torch.cuda.Stream
 
 
 def stream_pairs(device: torch.device) -> list[StreamPair]:
-    """From the fewest processors for streams upwards. In the last pair, each has the whole GPU."""
+    """Returns a pair for each partition, by rising `decode_sms`. In the last, both streams have all SMs."""
     try:
         from cuda.bindings import driver
     except ImportError:
@@ -33,8 +38,8 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
             raise SetupError(f"--enable-pdmux cannot divide {device}: {name} failed with {status.name}")
         return values if len(values) > 1 else values[0]
 
-    def stream_on(num_sms: Any) -> torch.cuda.Stream:
-        description = call("cuDevResourceGenerateDesc", [num_sms], 1)
+    def stream_on(sms: Any) -> torch.cuda.Stream:
+        description = call("cuDevResourceGenerateDesc", [sms], 1)
         flag = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         context = call("cuGreenCtxCreate", description, gpu, flag)
         handle = call("cuGreenCtxStreamCreate", context, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
@@ -43,9 +48,9 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
     gpu = call("cuDeviceGet", device.index)
     whole = call("cuDeviceGetDevResource", gpu, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     total, pairs = whole.sm.smCount, []
-    if total < 2 * _GROUP:
-        raise SetupError(f"--enable-pdmux needs {2 * _GROUP} processors or more, and {device} has {total}")
-    for count in sorted({max(1, round(total * share / _GROUP)) * _GROUP for share in _STREAM_SHARES}):
+    if total < 2 * _SM_STEP:
+        raise SetupError(f"--enable-pdmux needs {2 * _SM_STEP} SMs or more, and {device} has {total}")
+    for count in sorted({max(1, round(total * share / _SM_STEP)) * _SM_STEP for share in _DECODE_SHARES}):
         (part,), _, rest = call("cuDevSmResourceSplitByCount", 1, whole, 0, count)
         pairs.append(StreamPair(part.sm.smCount, stream_on(part), stream_on(rest)))
     return [*pairs, StreamPair(total, torch.cuda.Stream(device), torch.cuda.Stream(device))]  # type: ignore[no-untyped-call]

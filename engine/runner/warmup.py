@@ -1,4 +1,4 @@
-"""Makes a runner on a GPU ready for its first request: its stream, its kernels and its graphs."""
+"""Prepares a GPU runner for its first request: it sets the stream, compiles kernels and captures graphs."""
 
 import logging
 
@@ -16,23 +16,23 @@ log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, capacity: MemoryPlan, graphs: bool, pdmux: bool
+    runner: ModelRunner, kernels: Kernels, memory: MemoryPlan, graphs: bool, pdmux: bool
 ) -> list[SmPartition]:
-    """With `pdmux`, the graphs belong to the lanes that it returns, and the runner has none."""
+    """With `pdmux` it returns the SM partitions, whose executors own the graphs instead of `runner`."""
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 
     assert isinstance(kernels, TritonKernels)
-    # Mooncake's copies wait for the default stream, and so would wait for every step that is queued.
+    # Steps get a stream of their own. Mooncake's copies wait for the default stream, and would wait for them.
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
-    rows, context_length = capacity.rows, capacity.limits.context_length
-    longest = min(capacity.step_tokens, context_length)
-    runner.warm_up(kernels.warmup_spans(longest, context_length), context_length - 1)
-    most_tokens = min(capacity.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MAX_MIXED_TOKENS)
-    shapes = graph_shapes(kernels, rows, most_tokens) if graphs else []
-    splits = partition_gpu(runner, shapes, longest) if pdmux else []
-    if shapes and not splits:
+    rows, context_length = memory.rows, memory.limits.context_length
+    max_prefill = min(memory.step_tokens, context_length)
+    runner.warm_up(kernels.warmup_spans(max_prefill, context_length), context_length - 1)
+    max_tokens = min(memory.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MAX_MIXED_TOKENS)
+    shapes = graph_shapes(kernels, rows, max_tokens) if graphs else []
+    partitions = partition_gpu(runner, shapes, max_prefill) if pdmux else []
+    if shapes and not partitions:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()
     log.info("the warm-up has captured CUDA graphs for %d batch shapes", len(shapes))
-    return splits
+    return partitions

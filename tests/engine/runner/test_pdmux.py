@@ -215,10 +215,10 @@ def test_what_cannot_share_a_device_is_refused(kind, own, engine, reason):
 
 @pytest.mark.gpu
 def test_the_streams_of_a_pair_run_on_disjoint_processors_also_in_graphs():
-    from support.processor_ids import processors_used
+    from support.sm_ids import sms_used
 
     *pairs, whole = stream_pairs(torch.device("cuda", 0))
     for count, first, second in pairs:
         for in_graph in (False, True):
-            ours, theirs = (processors_used(each, in_graph) for each in (first, second))
-            assert len(ours) == count and len(theirs) == whole.num_sms - count and not ours & theirs
+            ours, theirs = (sms_used(each, in_graph) for each in (first, second))
+            assert len(ours) == count and len(theirs) == whole.decode_sms - count and not ours & theirs

@@ -1,4 +1,4 @@
-"""Which of a GPU's processors a stream's kernels run on."""
+"""Finds the SMs on which a CUDA stream's kernels run."""
 
 import torch
 import triton
@@ -6,20 +6,20 @@ import triton.language as tl
 
 
 @triton.jit
-def _note_processor(ids_ptr):
+def _record_sm_id(ids_ptr):
     program = tl.program_id(0)
     own = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [program], tl.int32, is_pure=False, pack=1)
     tl.store(ids_ptr + program, own)
 
 
-def processors_used(stream, in_graph):
+def sms_used(stream, in_graph):
     with torch.cuda.stream(stream):
         ids = torch.empty(2**16, dtype=torch.int32, device="cuda")
-        _note_processor[(len(ids),)](ids)
+        _record_sm_id[(len(ids),)](ids)
         if in_graph:
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin()
-            _note_processor[(len(ids),)](ids)
+            _record_sm_id[(len(ids),)](ids)
             graph.capture_end()
             ids.fill_(-1)
             graph.replay()

@@ -12,8 +12,8 @@ import torch
 from support.engines import LocalEngine
 from support.processes import wait_until
 from twostroke.engine.runner import torch_threads
-from twostroke.engine.runner.cpu_load import CpuTimes, count_free_cores, read_cpu_times
 from twostroke.engine.runner.executor import ThreadExecutor
+from twostroke.engine.runner.torch_threads import CpuTimes, count_free_cores, read_cpu_times
 
 
 @pytest.fixture(autouse=True)
