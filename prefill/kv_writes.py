@@ -1,7 +1,12 @@
-"""The writes of one hand-off: what has left, what is under way, and the pages that this keeps."""
+"""Writes one request's KV pages to the decode worker, as the prefill produces them.
+
+The exporter makes a `KvWrites` for each hand-off and calls `write` after each of the request's steps. On a
+slow link it also calls during a step, so that the first blocks of layers are sent while the later ones run.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
 
@@ -13,7 +18,8 @@ from ..transfer.rank_agent import Pages
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from .peers import DecodePeer
 
-# Sending a step's pages block by block takes more ranges, and keeps the step out of the CUDA graphs.
+# Sending block by block takes more byte ranges, and keeps the step out of the CUDA graphs. It is worth that
+# only if sending one prefill chunk takes at least this long.
 _MIN_SECONDS_FOR_BLOCKS = 0.005
 
 
@@ -26,103 +32,94 @@ def fits(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
     )
 
 
+@dataclass(eq=False)
 class KvWrites:
-    def __init__(
-        self,
-        request: Request,
-        reserve: Reserve,
-        peer: DecodePeer,
-        checksum: bool,
-        scheduler: SchedulerInterface,
-        shards: RankCoordinator,
-        failed: Callable[[str], None],
-        settled: Callable[[], None],
-    ) -> None:
-        self.writes: list[list[int]] = []  # the pages that each write under way owns
+    """The writes of one hand-off. Each write holds a reference to its source pages until it has settled."""
+
+    request: Request
+    reserve: Reserve
+    peer: DecodePeer
+    has_checksums: bool
+    scheduler: SchedulerInterface
+    ranks: RankCoordinator
+    on_failed: Callable[[str], None]
+    on_settled: Callable[[], None]  # is called after each write, whether or not it succeeded
+
+    def __post_init__(self) -> None:
+        self.writes: list[list[int]] = []  # the source pages of each write in flight
         self.landed_bytes, self.busy_s = 0, 0.0
-        self._request = request
-        self._ticket = reserve.ticket
-        self._slots = reserve.slots
-        self._peer = peer
-        self._checksums: Counter[int] | None = Counter() if checksum else None
-        self._scheduler = scheduler
-        self._shards = shards
-        self._failed = failed
-        self._on_settled = settled
-        self._blocks = shards.layout.blocks
-        self._sent = [0] * len(self._blocks)  # for each, the first position that has not left
-        self._ahead = 0, 0
+        self._checksums: Counter[int] = Counter()  # by decode rank
+        self._blocks = self.ranks.layout.blocks
+        self._num_sent = [0] * len(self._blocks)  # for each block, the first position that is still unsent
+        self._step_progress = 0, 0
 
     @property
     def checksums(self) -> list[int] | None:
-        return None if self._checksums is None else in_rank_order(self._checksums, self._peer.ranks)
+        """The checksum of what each decode rank has been sent, if the hand-off uses checksums."""
+        return in_rank_order(self._checksums, self.peer.ranks) if self.has_checksums else None
 
     @property
     def is_slow(self) -> bool:
-        """Whether it pays to send the first layers of a step while its later ones compute."""
-        chunk = self._scheduler.allocator.pages_for(self._scheduler.config.chunk_tokens)
-        pages = sum(min(len(slots.pages), chunk) for slots in self._slots)
-        return self._peer.rate.seconds_for(pages * self._peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
+        """Whether the link is slow enough to send a step's first layers while its later ones run."""
+        chunk = self.scheduler.allocator.pages_for(self.scheduler.config.chunk_tokens)
+        pages = sum(min(len(slots.pages), chunk) for slots in self.reserve.slots)
+        return self.peer.rate.seconds_for(pages * self.peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(self.writes)
 
     def note_blocks(self, tokens: int, blocks: int) -> None:
-        """The step in flight has given this many leading blocks the KV of this many tokens."""
-        self._ahead = tokens, blocks
+        """Records that the running step has written the KV of `tokens` in the first `blocks` blocks."""
+        self._step_progress = tokens, blocks
 
     def write(self) -> None:
-        """All that is complete and has not left yet."""
-        (tokens, blocks), self._ahead = self._ahead, (0, 0)
-        self._write_up_to(0, 0)  # first, so that pages from the cache leave whole
+        """Starts writing all the KV that is complete and has not been sent yet."""
+        (tokens, blocks), self._step_progress = self._step_progress, (0, 0)
+        self._write_up_to(0, 0)  # This goes first, so that pages from the prefix cache are sent whole.
         if blocks:
             self._write_up_to(tokens, blocks)
 
     def _write_up_to(self, tokens: int, blocks: int) -> None:
+        """Sends the first `blocks` blocks up to `tokens`, and the others up to the computed tokens."""
         ready = [
-            max(sent, self._complete_pages(tokens if block < blocks else self._request.num_computed_tokens))
-            for block, sent in enumerate(self._sent)
+            max(sent, self._complete_pages(tokens if block < blocks else self.request.num_computed_tokens))
+            for block, sent in enumerate(self._num_sent)
         ]
-        spans, self._sent = list(zip(self._sent, ready, strict=True)), ready
+        spans, self._num_sent = list(zip(self._num_sent, ready, strict=True)), ready
+        # Neighbouring blocks that need the same positions share one write.
         for (first, end), members in groupby(range(len(spans)), spans.__getitem__):
             alike = list(members)
-            for slots in self._slots:
-                self._write_group(slots, max(first, slots.position), end, (alike[0], alike[-1] + 1))
-
-    def _write_group(self, slots: Slots, first: int, end: int, blocks: tuple[int, int]) -> None:
-        if first < end:
-            sources = self._scheduler.allocator.group_pages(self._request, slots.group, first, end)
-            targets = slots.pages[first - slots.position : end - slots.position]
-            self._start(Pages(slots.place_of(first), sources, targets, blocks))
+            for slots in self.reserve.slots:
+                if (start := max(first, slots.position)) < end:
+                    self._start_write(slots, start, end, (alike[0], alike[-1] + 1))
 
     def _complete_pages(self, tokens: int) -> int:
-        whole = tokens >= self._request.prompt_length
-        return (
-            self._scheduler.allocator.pages_for(tokens)
-            if whole
-            else tokens // self._scheduler.config.page_size
-        )
+        """A partly full page is complete only at the end of the prompt."""
+        size = self.scheduler.config.page_size
+        return -(-tokens // size) if tokens >= self.request.prompt_length else tokens // size
 
-    def _start(self, pages: Pages) -> None:
-        self._scheduler.pool.retain(pages.sources)
-        self.writes.append(pages.sources)
-        self._peer.rate.begin()
-        checksum, settled = self._checksums is not None, partial(self._settled, pages)
-        self._shards.write(self._peer.number, self._ticket, pages, checksum, settled, self._failed)
+    def _start_write(self, slots: Slots, first: int, end: int, blocks: tuple[int, int]) -> None:
+        sources = self.scheduler.allocator.group_pages(self.request, slots.group, first, end)
+        targets = slots.pages[first - slots.position : end - slots.position]
+        pages = Pages(slots.place_of(first), sources, targets, blocks)
+        self.scheduler.pool.retain(sources)
+        self.writes.append(sources)
+        self.peer.rate.begin()
+        ticket, on_settled = self.reserve.ticket, partial(self._on_write_settled, pages)
+        self.ranks.write(self.peer.number, ticket, pages, self.has_checksums, on_settled, self.on_failed)
 
-    def _settled(self, pages: Pages, tally: CommandResult) -> None:
+    def _on_write_settled(self, pages: Pages, result: CommandResult) -> None:
         self.writes.remove(pages.sources)
-        self._scheduler.pool.release(pages.sources)
+        self.scheduler.pool.release(pages.sources)
         layers = sum(map(len, self._blocks[slice(*pages.blocks)]))
-        size = len(pages.sources) * self._peer.page_bytes * layers // self._shards.layout.layers
-        stats, landed_bytes = self._scheduler.stats, 0 if tally.error else size
+        size = len(pages.sources) * self.peer.page_bytes * layers // self.ranks.layout.layers
+        stats, landed_bytes = self.scheduler.stats, 0 if result.error else size
         stats.kv_transfer_bytes_total += landed_bytes
-        stats.kv_transfer_ranges_total += tally.ranges
+        stats.kv_transfer_ranges_total += result.ranges
         # A prompt of one token is a health check, whose time shows the link's latency and not its bandwidth.
-        measured_bytes = landed_bytes if self._request.prompt_length > 1 else 0
-        stats.kv_transfer_seconds_total += (busy_s := self._peer.rate.end(measured_bytes))
+        measured_bytes = landed_bytes if self.request.prompt_length > 1 else 0
+        stats.kv_transfer_seconds_total += (busy_s := self.peer.rate.end(measured_bytes))
         self.landed_bytes += landed_bytes
         self.busy_s += busy_s
-        if self._checksums is not None:
-            self._checksums.update(tally.checksums)
-        self._on_settled()
+        self._checksums.update(result.checksums)
+        self.on_settled()
