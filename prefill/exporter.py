@@ -27,7 +27,7 @@ from ..transfer.protocol import (
 from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.sender_states import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED
-from .kv_writes import KvWrites, fits
+from .kv_writes import KvWrites, is_valid_reservation
 from .peers import DecodePeers
 
 log = logging.getLogger(__name__)
@@ -204,7 +204,7 @@ class Exporter:
         if ours != theirs:
             return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
         config = self._scheduler.config
-        if not fits(export.reserve, export.request.prompt_length, config.kv_specs):
+        if not is_valid_reservation(export.reserve, export.request.prompt_length, config.kv_specs):
             return "the reservation does not end where the prompt does, or lists pages behind a window"
         if max(export.reserve.pages, default=0) >= self._peers.known[export.peer].pool_pages:
             return "the reservation does not lie within its pool"
@@ -219,7 +219,7 @@ class Exporter:
 
     def _blocks_done(self, export: _Export, tokens: int, blocks: int) -> None:
         assert export.shipment is not None
-        export.shipment.note_blocks(tokens, blocks)
+        export.shipment.on_blocks(tokens, blocks)
         self._fire(export, Event.CHUNK_COMPUTED)
 
     def _write_failed(self, export: _Export, error: str) -> None:
@@ -313,8 +313,8 @@ class Exporter:
             self._checksum or export.reserve.checksum,
             self._scheduler,
             self._shards,
-            failed=partial(self._write_failed, export),
-            settled=partial(self._write_settled, export),
+            on_failed=partial(self._write_failed, export),
+            on_settled=partial(self._write_settled, export),
         )
         if export.shipment.is_slow:
             export.request.callbacks.on_blocks = partial(self._blocks_done, export)

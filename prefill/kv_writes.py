@@ -23,7 +23,7 @@ from .peers import DecodePeer
 _MIN_SECONDS_FOR_BLOCKS = 0.005
 
 
-def fits(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
+def is_valid_reservation(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
     """Whether the reservation asks, of each layer group in turn, for the last pages that the prompt holds."""
     held = [spec.held_positions(prompt_length) for spec in specs]
     asked = [(slots.group, slots.position + len(slots.pages)) for slots in reserve.slots]
@@ -68,7 +68,7 @@ class KvWrites:
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(self.writes)
 
-    def note_blocks(self, tokens: int, blocks: int) -> None:
+    def on_blocks(self, tokens: int, blocks: int) -> None:
         """Records that the running step has written the KV of `tokens` in the first `blocks` blocks."""
         self._step_progress = tokens, blocks
 

@@ -36,6 +36,7 @@ class StorageQueue:
 
     start_copy: StartCopy
     max_in_flight: int
+    config: StorageConfig
     stats: EngineStats
     clock: Callable[[], float]
     _in_flight: list[_Started] = field(default_factory=list)
@@ -45,6 +46,11 @@ class StorageQueue:
     @property
     def commands(self) -> list[CopyCommand]:
         return [each.command for each in self._in_flight]
+
+    @property
+    def max_pages(self) -> int:
+        """The most pages that can be in flight at once."""
+        return self.max_in_flight * self.config.batch_pages
 
     @property
     def is_down(self) -> bool:

@@ -57,14 +57,10 @@ class HiCacheController:
         self._lookup = scheduler.allocator.prefix_lookup
         self._start_copy = start_copy
         self._offloads_outputs = offloads_outputs
-        self._prefetcher, writes, batch_pages = None, None, 0
-        if storage:
-            reads, writes = (StorageQueue(start_copy, n, stats, clock) for n in (NUM_READERS, NUM_WRITERS))
-            self._prefetcher, batch_pages = (
-                Prefetcher(scheduler, host, reads, storage, clock),
-                storage.batch_pages,
-            )
-        self._offloader = Offloader(pool, host, start_copy, writes, batch_pages, stats, clock)
+        reads = storage and StorageQueue(start_copy, NUM_READERS, storage, stats, clock)
+        writes = storage and StorageQueue(start_copy, NUM_WRITERS, storage, stats, clock)
+        self._prefetcher = reads and Prefetcher(scheduler, host, reads, clock)
+        self._offloader = Offloader(pool, host, start_copy, writes, stats, clock)
         self._loads: list[_Load] = []
         self._storage_rounds: Counter[Request] = Counter()  # the rounds of storage lookup that each has had
         self._on_flushed: list[Callable[[bool], None]] = []

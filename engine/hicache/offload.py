@@ -49,7 +49,6 @@ class Offloader:
     host: PagePool
     start_copy: StartCopy
     queue: StorageQueue | None
-    batch_pages: int  # the most pages in one storage command
     stats: EngineStats
     clock: Callable[[], float]
     offload: CopyCommand | None = None  # the one copy to host memory that is in flight
@@ -133,7 +132,7 @@ class Offloader:
         self._discarded_during_offload.clear()
 
     def _start_writes(self, queue: StorageQueue) -> None:
-        while queue.has_room and (slots := self._to_write.pop_cached(self.host, self.batch_pages)):
+        while queue.has_room and (slots := self._to_write.pop_cached(self.host, queue.config.batch_pages)):
             command = CopyCommand("write", list(slots.values()), hashes=list(slots))
             self.host.retain(command.slots)
             queue.start(command, partial(self._on_written, command))
@@ -149,7 +148,7 @@ class Offloader:
     def _start_removals(self, queue: StorageQueue) -> None:
         """Removals wait for the writes in flight, which could otherwise put a removed page back."""
         while self._to_remove and queue.has_room and all(each.kind != "write" for each in queue.commands):
-            command = CopyCommand("remove", [], hashes=self._to_remove.pop_oldest(self.batch_pages))
+            command = CopyCommand("remove", [], hashes=self._to_remove.pop_oldest(queue.config.batch_pages))
             queue.start(command, partial(self._on_removed, command))
 
     def _on_removed(self, command: CopyCommand, result: CopyResult) -> None:

@@ -14,8 +14,8 @@ from itertools import islice
 from ..handoff import SchedulerInterface
 from ..kv_cache.page_pool import PagePool
 from ..request import Request
-from .backpressure import STORAGE_TIMEOUT_S, StorageConfig, StorageQueue
-from .commands import NUM_READERS, CopyCommand, CopyResult
+from .backpressure import STORAGE_TIMEOUT_S, StorageQueue
+from .commands import CopyCommand, CopyResult
 
 GRACE_S = 0.05  # how much longer a request waits for its pages than recomputing them would take
 _PROBE_NAME = bytes(32)  # names no page; reading it shows whether a back end that failed works again
@@ -37,7 +37,6 @@ class Prefetcher:
     scheduler: SchedulerInterface
     host: PagePool
     queue: StorageQueue
-    config: StorageConfig
     clock: Callable[[], float]
     due_at: float = math.inf  # the earliest time at which a request stops waiting
     _prefetches: dict[Request, _Prefetch] = field(default_factory=dict)
@@ -47,7 +46,10 @@ class Prefetcher:
     _sum_token_seconds: float = 0.0
 
     def record_step(self, prompt_tokens: int, duration_s: float) -> None:
-        """Fits the prefill time per token by least squares, in which long steps, rightly, weigh the most."""
+        """Fits the prefill time per token by least squares.
+
+        Long steps weigh the most in that fit, as they should, since they show the cost of a token best.
+        """
         self._sum_tokens_squared += prompt_tokens**2
         self._sum_token_seconds += prompt_tokens * duration_s
 
@@ -96,21 +98,21 @@ class Prefetcher:
         request soon gives up on storage that is slower than the model.
         """
         deadline = prefetch.progressed_at + STORAGE_TIMEOUT_S
-        if not (self.config.stops_if_slower and self._sum_tokens_squared):
+        if not (self.queue.config.stops_if_slower and self._sum_tokens_squared):
             return deadline
-        pages = prefetch.num_arrived + min(len(prefetch.missing), NUM_READERS * self.config.batch_pages)
+        pages = prefetch.num_arrived + min(len(prefetch.missing), self.queue.max_pages)
         page_s = self.scheduler.config.page_size * self._sum_token_seconds / self._sum_tokens_squared
         return min(deadline, prefetch.started_at + GRACE_S + pages * page_s)
 
     def _read_ahead(self, prefetch: _Prefetch) -> None:
         """Reads only one page at first, because taking a slot evicts a page even if the read misses."""
-        ahead = islice(prefetch.missing, NUM_READERS * self.config.batch_pages if prefetch.num_arrived else 1)
+        ahead = islice(prefetch.missing, self.queue.max_pages if prefetch.num_arrived else 1)
         self._read([name for name in ahead if name not in self._being_read and not self.host.has(name)])
 
     def _read(self, names: list[bytes]) -> None:
         """Starts reading as many of the pages as the queue and host memory have room for."""
         while names and self.queue.has_room and self.host.available:
-            count = min(len(names), self.config.batch_pages, self.host.available)
+            count = min(len(names), self.queue.config.batch_pages, self.host.available)
             command = CopyCommand("read", self.host.allocate(count), hashes=names[:count])
             self._being_read.update(command.hashes)
             self.queue.start(command, partial(self._on_read, command))

@@ -8,7 +8,7 @@ from support.tier_bench import PROMPT, Bench
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE, stand_in_specs
 from twostroke.engine.request import Request
-from twostroke.prefill.kv_writes import fits
+from twostroke.prefill.kv_writes import is_valid_reservation
 from twostroke.transfer.protocol import Reserve, Room, Slots
 
 GROUPS = stand_in_specs(full=1, sliding=3, window=2 * PAGE_SIZE)
@@ -68,9 +68,9 @@ def test_a_reservation_may_not_ask_for_pages_behind_a_window():
             Room(1, 0), "", 0, [Slots(n, first, [0] * (21 - first)) for n, first in enumerate(firsts)]
         )
 
-    assert fits(reserve(0, 18, 18, 20), len(PROMPT), GROUPS)
-    assert not fits(reserve(0, 18, 17, 18), len(PROMPT), GROUPS)
-    assert not fits(reserve(0, 18, 18), len(PROMPT), GROUPS)
+    assert is_valid_reservation(reserve(0, 18, 18, 20), len(PROMPT), GROUPS)
+    assert not is_valid_reservation(reserve(0, 18, 17, 18), len(PROMPT), GROUPS)
+    assert not is_valid_reservation(reserve(0, 18, 18), len(PROMPT), GROUPS)
 
 
 @pytest.mark.parametrize(("prompt", "positions"), [(PROMPT, 20), ([*PROMPT[:50], *[49] * 30], 12)])
