@@ -57,9 +57,9 @@ class HiCacheController:
         self._lookup = scheduler.allocator.prefix_lookup
         self._start_copy = start_copy
         self._offloads_outputs = offloads_outputs
-        reads = storage and StorageQueue(start_copy, NUM_READERS, storage, stats, clock)
-        writes = storage and StorageQueue(start_copy, NUM_WRITERS, storage, stats, clock)
-        self._prefetcher = reads and Prefetcher(scheduler, host, reads, clock)
+        reads = StorageQueue(start_copy, NUM_READERS, storage, stats, clock) if storage else None
+        writes = StorageQueue(start_copy, NUM_WRITERS, storage, stats, clock) if storage else None
+        self._prefetcher = Prefetcher(scheduler, host, reads, clock) if reads else None
         self._offloader = Offloader(pool, host, start_copy, writes, stats, clock)
         self._loads: list[_Load] = []
         self._storage_rounds: Counter[Request] = Counter()  # the rounds of storage lookup that each has had
@@ -117,9 +117,8 @@ class HiCacheController:
         if self._on_flushed and not self._offloader.offload:
             if is_flushed := self._pool.flush():
                 self._offloader.clear()
-            callbacks, self._on_flushed = self._on_flushed, []
-            for callback in callbacks:
-                callback(is_flushed)
+            while self._on_flushed:
+                self._on_flushed.pop(0)(is_flushed)
         if self._prefetcher:
             self._prefetcher.turn()
         self._offloader.turn()
@@ -128,7 +127,7 @@ class HiCacheController:
         """Forgets finished requests and audits the host slots. The event loop calls it periodically."""
         self._storage_rounds = Counter({r: n for r, n in self._storage_rounds.items() if not r.finished})
         reads = self._prefetcher.queue.commands if self._prefetcher else []
-        commands = chain(self._offloader.commands, reads, (load.command for load in self._loads))
+        commands = [*self._offloader.commands, *reads, *(load.command for load in self._loads)]
         self._host.audit(slot for command in commands for slot in command.slots)
 
     def flush(self, on_flushed: Callable[[bool], None]) -> None:
@@ -151,7 +150,7 @@ class HiCacheController:
         assert self._prefetcher
         while (number := self._storage_rounds[request]) < self._lookup.num_storage_rounds:
             self._storage_rounds[request] += 1
-            names = self._lookup.names_for_storage(request, max_length, number, self._is_in_memory)
+            names = self._lookup.names_to_read(request, max_length, number, self._is_in_memory)
             # With more pages than host memory holds, the end of the prompt would evict its start.
             names = [name for name in names if not self._pool.has(name)][: self._host.capacity]
             self._host.touch(names)

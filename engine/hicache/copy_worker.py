@@ -38,10 +38,8 @@ class CopyWorker:
         self._host = host
         self._post = post
         self._streams = {"offload": new_stream(), "load": new_stream()}  # PCIe carries both ways at once
-        self._threads = {
-            kind: ThreadPoolExecutor(count, f"hicache {kind}", use_threads, (1,))
-            for kind, count in {"offload": 1, "load": 1, "read": NUM_READERS, "write": NUM_WRITERS}.items()
-        }
+        sizes = {"offload": 1, "load": 1, "read": NUM_READERS, "write": NUM_WRITERS}
+        self._threads = {kind: ThreadPoolExecutor(n, kind, use_threads, (1,)) for kind, n in sizes.items()}
         self._threads["remove"] = self._threads["write"]
         self._idle_ios: SimpleQueue[StorageIo] = SimpleQueue()  # one for each storage thread
         if new_storage_io:

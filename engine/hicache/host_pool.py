@@ -17,6 +17,7 @@ from ...common.kv_layout import adjacent_runs
 from ..loader.memory_plan import memory_of
 
 _CGROUP_STATS = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
+_ADVICE = "lower --hicache-size or --hicache-ratio"
 _SPARE_BYTES = 2**28  # left free for everything else
 _MAX_COPY_BYTES = 8 * 2**20  # a step's own small copies share PCIe, and wait behind the copy in progress
 # Pinned pools are never unmapped, because CUDA would treat the next mapping at that address as pinned.
@@ -32,19 +33,15 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
     with open("/proc/meminfo") as lock:  # Workers that start together must see what the others have taken.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if size_bytes > (free := _free_bytes()):
-            raise SetupError(
-                f"the host tier needs {size_bytes / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is "
-                "free; lower --hicache-size or --hicache-ratio"
-            )
+            needs = f"the host tier needs {size_bytes / 1e9:.1f} GB for each rank"
+            raise SetupError(f"{needs}, and {free / 1e9:.1f} GB is free; {_ADVICE}")
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     host = torch.frombuffer(memory, dtype=torch.uint8).view(slots, page_bytes)
     if device.type == "cuda":  # torch's own pinned memory would round the size up to a power of two.
         cudart = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         if code := int(cudart.cudaHostRegister(host.data_ptr(), size_bytes, 0)):
-            raise SetupError(
-                f"CUDA cannot pin {size_bytes / 1e9:.1f} GB for the host tier (error {code}); "
-                "lower --hicache-size or --hicache-ratio"
-            )
+            problem = f"CUDA cannot pin {size_bytes / 1e9:.1f} GB for the host tier (error {code})"
+            raise SetupError(f"{problem}; {_ADVICE}")
         _pinned.append(host)
     return host
 
@@ -61,7 +58,6 @@ def copy_rows(source: Tensor, sources: Sequence[int], target: Tensor, targets: S
     """Copies rows of `source` to rows of `target`. On a GPU this only queues DMA copies, which use no SM."""
     max_rows = max(1, _MAX_COPY_BYTES // source.shape[1])
     for start, to, count in adjacent_runs(sources, targets):
-        # A run is split so that no single copy holds the link for long.
         for at in range(0, count, max_rows):
             end = min(count, at + max_rows)
             target[to + at : to + end].copy_(source[start + at : start + end], non_blocking=True)

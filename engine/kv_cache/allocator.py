@@ -23,16 +23,15 @@ class KvAllocator:
     def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
         # Called with the new value just before a request's `num_cached_pages` grows.
         self.on_pages_cached: Callable[[Request, int], None] | None = None
-        self.specs = config.kv_specs
-        self.prefix_lookup = PrefixLookup(self.specs, config.prefix_cache)
+        self.prefix_lookup = PrefixLookup(config.kv_specs, config.prefix_cache)
         self._config = config
         self._pool = pool
         self._page_size = config.page_size
-        self._num_groups = len(self.specs)
+        self._num_groups = len(config.kv_specs)
         # A step can ask these for every running request. Their results, one per position, are kept.
-        self._first_pages_to_resume = cache(self.specs.first_pages_to_resume)
-        self._num_held_pages = cache(self.specs.num_held_pages)
-        self._max_pages = cache(partial(self.specs.max_pages, tokens_in_flight=0))
+        self._first_pages_to_resume = cache(config.kv_specs.first_pages_to_resume)
+        self._num_held_pages = cache(config.kv_specs.num_held_pages)
+        self._max_pages = cache(partial(config.kv_specs.max_pages, tokens_in_flight=0))
 
     def pages_for(self, num_tokens: int) -> int:
         """Returns the number of pages that `num_tokens` fill in one group."""
@@ -79,15 +78,14 @@ class KvAllocator:
         """
         num_tokens = len(request.tokens)
         cached, skipped = num_tokens // self._page_size, self._out_of_window(num_tokens)
-        for groups in self.specs.groups_by_spec.values():
+        for groups in self._config.kv_specs.groups_by_spec.values():
             held = range(skipped[groups[0]], cached)
             cached = self.prefix_lookup.first_miss(request, groups, held, self._pool.has)
-        needed = self.specs.num_held_pages(num_tokens)
+        needed = self._config.kv_specs.num_held_pages(num_tokens)
         if not self._reuse_prefix(request, cached, skipped, needed + spare_pages):
             return None
-        for window_start in sorted(skipped):
-            self.extend(request, window_start * self._page_size)
-        self.extend(request, num_tokens)
+        for end in sorted({*skipped, self.pages_for(num_tokens)}):  # A group joins where its window starts.
+            self.extend(request, end * self._page_size)
         return cached
 
     def missing_pages(self, request: Request, cached: int) -> list[tuple[int, list[int]]]:
@@ -115,11 +113,9 @@ class KvAllocator:
 
     def extend(self, request: Request, num_tokens: int) -> None:
         """Allocates pages until the request has room for `num_tokens`. The caller has checked the pool."""
-        kv = request.kv
-        if num_tokens <= kv.num_allocated_tokens:
+        kv, first = request.kv, request.kv.num_allocated_tokens // self._page_size
+        if (count := self.pages_for(num_tokens) - first) <= 0:
             return
-        first = kv.num_allocated_tokens // self._page_size
-        count = self.pages_for(num_tokens) - first
         groups = [group for group, skipped in enumerate(kv.num_pages_out_of_window) if skipped <= first]
         pages, entries = self._pool.allocate(count * len(groups)), [NO_PAGE] * (count * self._num_groups)
         # Each group gets a run of adjacent pages where possible, because a hand-off sends them together.
@@ -193,12 +189,10 @@ class KvAllocator:
             kv.page_table[index] = NO_PAGE
         kv.num_pages_out_of_window = skipped
 
-    def _reuse_prefix(
-        self, request: Request, cached: int, skipped: tuple[int, ...], needed_pages: int
-    ) -> bool:
-        """Starts the page table with the cached prefix, if `needed_pages` (prefix included) fit."""
+    def _reuse_prefix(self, request: Request, cached: int, skipped: tuple[int, ...], needed: int) -> bool:
+        """Starts the page table with the cached prefix, if `needed` pages (prefix included) fit."""
         pages = self._pool.match(self.prefix_lookup.names(request, 0, cached, skipped))
-        if not self._pool.has_room(needed_pages, pages):
+        if not self._pool.has_room(needed, pages):
             return False
         self._pool.retain(pages)
         found = iter(pages)

@@ -20,22 +20,19 @@ class PrefixLookup:
 
     def __init__(self, specs: KvCacheSpecs, is_enabled: bool) -> None:
         self._specs = specs
-        self._groups_by_spec = specs.groups_by_spec
         self._page_size = specs[0].layout.page_size
         self._is_enabled = is_enabled
-        num_distinct = len(self._groups_by_spec)
-        self.num_storage_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_for_storage`
+        num_distinct = len(specs.groups_by_spec)
+        self.num_storage_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_to_read`
 
-    def hash_pages(self, request: Request, length: int | None = None) -> None:
-        """Hashes the request's first `length` pages, or all its full pages.
+    def hash_pages(self, request: Request, length: int = 0) -> None:
+        """Hashes the request's first `length` pages, or by default all its full pages.
 
         A search hashes on demand. A caller with time to spare can have the work done earlier.
         """
         if self._is_enabled:
-            length = len(request.tokens) // self._page_size if length is None else length
-            extend_page_hashes(
-                request.kv.page_hashes, request.tokens, self._page_size, length, request.hash_seed
-            )
+            hashes, tokens, size = request.kv.page_hashes, request.tokens, self._page_size
+            extend_page_hashes(hashes, tokens, size, length or len(tokens) // size, request.hash_seed)
 
     def names(self, request: Request, first: int, end: int, skipped: Sequence[int]) -> list[bytes]:
         """Names the hashed pages from `first` to `end`, without each group's `skipped` leading positions."""
@@ -59,12 +56,13 @@ class PrefixLookup:
 
     def longest_prefix(self, request: Request, max_length: int, is_cached: IsCached) -> int:
         """Returns the longest prefix up to `max_length` after which every group can resume."""
-        length, unchecked = max_length, list(self._groups_by_spec)
-        while unchecked:
+        length, groups_by_spec = max_length, self._specs.groups_by_spec
+        unchecked = list(groups_by_spec)
+        while unchecked:  # When one spec shortens the prefix, the others must check the new length.
             spec = unchecked.pop(0)
-            has_position = self._has_position(request, self._groups_by_spec[spec], length, is_cached)
+            has_position = self._has_position(request, groups_by_spec[spec], length, is_cached)
             if (found := spec.longest_prefix(length, has_position)) < length:
-                length, unchecked = found, [other for other in self._groups_by_spec if other is not spec]
+                length, unchecked = found, [other for other in groups_by_spec if other is not spec]
         return length
 
     def first_miss(self, request: Request, groups: list[int], positions: range, is_cached: IsCached) -> int:
@@ -72,24 +70,20 @@ class PrefixLookup:
         has_position = self._has_position(request, groups, positions.stop, is_cached)
         return next(filterfalse(has_position, positions), positions.stop)
 
-    def names_for_storage(
-        self, request: Request, max_length: int, round_number: int, is_cached: IsCached
-    ) -> list[bytes]:
-        """Names the pages to read from a storage back end in one of `num_storage_rounds`.
+    def names_to_read(self, request: Request, end: int, number: int, is_cached: IsCached) -> list[bytes]:
+        """Names the pages before `end` to read from storage in round `number` of `num_storage_rounds`.
 
         Storage is read in order up to the first miss, so it cannot be searched backwards. Round 0 reads the
         groups of the first spec from the start. Each later round reads what it takes to resume at the first
         miss of one more spec. With full attention and a sliding window, round 1 reads the window that ends
         where the full-attention pages do, and round 2 the window that ends at the first miss of round 1.
         """
-        if round_number == 0:
-            skipped = [0 if spec == self._specs[0] else max_length for spec in self._specs]
-            return self.names(request, 0, max_length, skipped)
-        length = max_length
-        for spec, groups in islice(self._groups_by_spec.items(), round_number):
-            needed = range(spec.first_page_to_resume(length), length)
-            length = self.first_miss(request, groups, needed, is_cached)
-        return self.names_to_resume(request, length)
+        if number == 0:
+            skipped = [0 if spec == self._specs[0] else end for spec in self._specs]
+            return self.names(request, 0, end, skipped)
+        for spec, groups in islice(self._specs.groups_by_spec.items(), number):
+            end = self.first_miss(request, groups, range(spec.first_page_to_resume(end), end), is_cached)
+        return self.names_to_resume(request, end)
 
     def _has_position(
         self, request: Request, groups: list[int], end: int, is_cached: IsCached

@@ -114,9 +114,7 @@ class KvCacheSpecs(tuple[KvCacheSpec, ...]):
     """The specs of a model, indexed by group number. All of them have the same layout."""
 
     @classmethod
-    def from_layout(
-        cls, layout: KvLayout, windows: Iterable[int | None] = (None,), is_mla: bool = False
-    ) -> Self:
+    def from_layout(cls, layout: KvLayout, windows: Iterable[int | None], is_mla: bool = False) -> Self:
         """Makes a group for each of `windows`, which is the model's pattern. None means full attention.
 
         The full-attention groups are numbered first. Group numbers are on the wire and in the names of stored

@@ -40,6 +40,9 @@ class StorageBackend(Protocol):
         """Deletes the record if it exists."""
 
 
+OpenBackend = Callable[[ByteRows], StorageBackend]
+
+
 def pages_in_a_batch(layout: KvLayout) -> int:
     """Returns how many pages one storage command moves, given one rank's layout."""
     return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // layout.kv_heads))
@@ -49,12 +52,7 @@ class StorageIo:
     """Reads, writes and removes pages through one back end. Only one thread may use it at a time."""
 
     def __init__(
-        self,
-        host: ByteRows,
-        fingerprint: Fingerprint,
-        rank: int,
-        ranks: int,
-        open_backend: Callable[[ByteRows], StorageBackend],
+        self, host: ByteRows, fingerprint: Fingerprint, rank: int, ranks: int, open_backend: OpenBackend
     ) -> None:
         """`rank` and `ranks` count within a pipeline stage, and `fingerprint` has that stage's layout."""
         layout = fingerprint.layout.per_rank(ranks)
@@ -74,9 +72,7 @@ class StorageIo:
         sizes = self._backend.read([key_of(header) for header, _ in records])
         for index, (size, row, (header, pieces)) in enumerate(zip(sizes, self._rows, records, strict=False)):
             if size != len(row) or not unpack(row.data, header, pieces):
-                self._backend.remove(
-                    key_of(header)
-                )  # so that the page is written again once it is recomputed
+                self._backend.remove(key_of(header))  # The page is written again once recomputed.
                 return CopyResult(index // len(self._heads), is_damaged=True)
         return CopyResult(len(sizes) // len(self._heads))
 
@@ -108,11 +104,8 @@ class StorageIo:
             sizes = self._backend.read(list(map(key_of, stored)))
         except OSError:  # A record that cannot be read, as on a bad sector, is replaced too.
             return set()
-        return {
-            header
-            for header, size, row in zip(stored, sizes, self._rows, strict=False)
-            if size == len(row) and is_intact(row.data, header)
-        }
+        found = zip(stored, sizes, self._rows, strict=False)
+        return {header for header, size, row in found if size == len(row) and is_intact(row.data, header)}
 
     def _records(self, hashes: Sequence[bytes], slots: Sequence[int]) -> list[tuple[bytes, list[memoryview]]]:
         """Returns the header of each head of each page, with the ranges of host memory that hold its KV."""

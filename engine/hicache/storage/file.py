@@ -81,7 +81,7 @@ class DiskQuota:
         with suppress(FileNotFoundError), os.scandir(self.folder / f"{subfolder:02x}") as entries:
             for entry in entries:
                 if _OUR_FILES.fullmatch(entry.name):
-                    with suppress(FileNotFoundError):
+                    with suppress(FileNotFoundError):  # Another worker may have removed it.
                         status = entry.stat()
                         yield status.st_mtime_ns, _on_disk(status.st_size), entry.path
 
@@ -95,6 +95,9 @@ class FileIo(Protocol):
 
     def transfer(self, files: Mapping[int, int], is_write: bool) -> None:
         """`files` maps a row to a file descriptor. Moves each whole row, or raises `OSError`."""
+
+
+OpenFileIo = Callable[[ByteRows], FileIo]
 
 
 @dataclass
@@ -116,9 +119,7 @@ class FileBackend:
     Nothing is synced to the disk, since a record that a power cut damages fails its checksum.
     """
 
-    def __init__(
-        self, folder: Path, limit_bytes: int, open_io: Callable[[ByteRows], FileIo], rows: ByteRows
-    ) -> None:
+    def __init__(self, folder: Path, limit_bytes: int, open_io: OpenFileIo, rows: ByteRows) -> None:
         self._quota = DiskQuota(folder, limit_bytes)
         self._io = open_io(rows)
         self._record_bytes: int = rows.shape[1]
