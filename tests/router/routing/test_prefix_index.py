@@ -113,16 +113,16 @@ def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
     limit, random = 4096, Random(0)
     desk = Desk(workers := pools(500, 500), "cache_aware")
     index = desk.dispatcher.placer.index = PrefixIndex(lambda: True, limit)
-    mirrors = list(map(index.watch, workers))
+    worker_caches = list(map(index.watch, workers))
     tracemalloc.start()
     for serial in range(2):
-        for cache in mirrors:
-            cache.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
+        for worker_cache in worker_caches:
+            worker_cache.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
             assert index.pages <= limit
     size_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert size_bytes < 300 * limit and index.spacing == 16
-    assert index.pages == sum(len(cache.keys) for cache in mirrors)
+    assert index.pages == sum(len(worker_cache.keys) for worker_cache in worker_caches)
     prompt = list(range(200 * PAGE))
     cache(desk, workers[123], prompt), cache(desk, workers[789], prompt)
     assert desk.submit(prompt=prompt) == (workers[123], workers[789])
