@@ -26,8 +26,8 @@ from ...common.net.reactor import Reactor
 from ...common.protocol.engine import new_boot_id
 from ...common.protocol.worker_info import WorkerInfo
 from ...engine.distributed.executor import run_follower
-from ...engine.loader.hub import tokenizer_eos
 from ...engine.loader.load import LoadedRank, choose_device, load_rank, start_engine
+from ...engine.loader.tokenizer_ids import tokenizer_eos
 from ...engine.sampling.grammar import Grammars
 from ...engine.token_socket import TokenSocket
 from ..process.cuda_check import missing_kernels, require_working_cuda

@@ -9,8 +9,9 @@ import torch
 from ...common.config.engine import EngineSettings
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
-from ..loader.hub import model_folder, plain_vocabulary
+from ..loader.hub import model_folder
 from ..loader.rank_config import RankConfig, build_rank_config
+from ..loader.tokenizer_ids import plain_vocabulary
 from ..models.source import read_model
 from .speculator import MOST_STREAMS
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
-from twostroke.engine.loader.hub import tokenizer_eos
+from twostroke.engine.loader.tokenizer_ids import tokenizer_eos
 
 START = {"content": "<|start|>", "special": True}
 
