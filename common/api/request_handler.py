@@ -17,7 +17,7 @@ from .http.request_log import RequestRecord
 from .http.response import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
 from .inputs.batch_window import BatchWindow
 from .inputs.request import ApiRequest, EventWriter
-from .text.output_processor import Finish, Reading, SampleOutput
+from .text.output_processor import Finish, PromptOutput, SampleOutput
 
 _PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
 _MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
@@ -40,9 +40,9 @@ class RequestHandler(Response):
         self._answers: list[SampleOutput] = []
         self._samples: list[list[SampleOutput]] = []  # of each prompt
         for prompt in job.prompts:
-            reading, first = Reading(), len(self._answers)
+            prompt_output, first = PromptOutput(), len(self._answers)
             self._answers += (
-                SampleOutput(job.model.tokenizer, prompt, reading, first + sample, sample)
+                SampleOutput(job.model.tokenizer, prompt, prompt_output, first + sample, sample)
                 for sample in range(prompt.samples)
             )
             self._samples.append(self._answers[first:])
@@ -211,7 +211,7 @@ class RequestHandler(Response):
     def _is_reply_small(self) -> bool:
         """Says whether the reply can be encoded on the event loop."""
         values = (
-            output.count_values(0, len(output.tokens)) + len(output.reading.embedding or ())
+            output.count_values(0, len(output.tokens)) + len(output.prompt_output.embedding or ())
             for output in self._answers
         )
         return len(self._answers) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE

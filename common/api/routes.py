@@ -28,7 +28,7 @@ from .openai.embeddings import EmbeddingBody, EmbeddingRequest
 from .request_handler import RequestHandler
 from .sglang.generate import GenerateBody, GenerateRequest
 from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from .structured_output.sandbox import MAX_LONG_TRIALS
+from .structured_output.sandbox import MAX_SLOW_CHECKS
 
 _ERROR = {
     "type": "object",
@@ -77,7 +77,7 @@ _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
 _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
 
 # Their own, so that slow grammars never keep a long prompt waiting. Slow ones can hold only half of them.
-_grammar_threads = ThreadPoolExecutor(2 * MAX_LONG_TRIALS, "grammar")
+_grammar_threads = ThreadPoolExecutor(2 * MAX_SLOW_CHECKS, "grammar")
 
 T = TypeVar("T")
 

@@ -135,7 +135,9 @@ class RequestRecord:
         if len(rids) > 1:
             figures["prompt_ids"] = rids
         figures["prompt_tokens"] = sum(len(prompt.tokens) for prompt in job.prompts)
-        figures["cached_tokens"] = sum(each.reading.cached_tokens for each in outputs if each.sample == 0)
+        figures["cached_tokens"] = sum(
+            each.prompt_output.cached_tokens for each in outputs if each.sample == 0
+        )
         figures["output_tokens"] = sum(len(each.tokens) for each in outputs)
         if first_token_s:
             figures["first_token_s"] = round(first_token_s, 6)

@@ -156,7 +156,7 @@ class OpenAiRequest(ApiRequest):
         def chunk(content: dict[str, Any], finish: Finish | None, count: Any, total: Any) -> dict[str, Any]:
             body = self._response_body(self.chunk_object, [_entry(output, choice, content, finish)])
             if counts:
-                cached = output.reading.cached_tokens
+                cached = output.prompt_output.cached_tokens
                 return body | {"usage": _usage(prompt_size, count, total, cached, choice.reasoning_tokens)}
             return body | {"usage": None} if options.include_usage else body
 
@@ -188,7 +188,7 @@ class OpenAiRequest(ApiRequest):
         """A prompt counts once, however many samples it has."""
         prompt_tokens = sum(len(prompt.tokens) for prompt in self.prompts)
         count = sum(len(output.tokens) for output in outputs)
-        cached = sum(output.reading.cached_tokens for output in outputs if output.sample == 0)
+        cached = sum(output.prompt_output.cached_tokens for output in outputs if output.sample == 0)
         reasoning = sum(choice.reasoning_tokens for choice in self._choices_made)
         return _usage(prompt_tokens, count, prompt_tokens + count, cached, reasoning)
 

@@ -13,14 +13,15 @@ from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.json_encoding import HOLE, json_list
 from ..inputs.prompt import prompt_tokens
-from ..parsers.reasoning import Reasoning, ReasoningSplitter
-from ..parsers.tool_calls import CallDelta, ToolCallParser, joined
-from ..parsers.tool_formats import HERMES, ToolFormat
-from ..structured_output.fields import structure_of
+from ..parsers.reasoning import ReasoningSection, ReasoningSplitter
+from ..parsers.tool_calls import CallDelta, merge_deltas
+from ..structured_output.fields import parse_structured_output
 from ..structured_output.grammar import Constraint, build_grammar
-from ..structured_output.tool_grammar import Named, Tool, tool_constraint
 from ..text.output_processor import Finish, SampleOutput
 from ..text.tokenizer import Tokenizer
+from ..tool_formats.base import ToolFormat
+from ..tool_formats.constraint import NamedTool, Tool, tool_constraint
+from ..tool_formats.registry import DEFAULT_TOOL_FORMAT
 from .base import Choice, OpenAiBody, OpenAiRequest
 from .chat_messages import (
     FunctionTool,
@@ -34,7 +35,7 @@ from .chat_messages import (
 
 
 class Parsing(NamedTuple):
-    reasoning: Reasoning | None
+    reasoning: ReasoningSection | None
     separates_reasoning: bool
     streams_reasoning: bool
     tool_format: ToolFormat | None
@@ -50,7 +51,7 @@ class ChatChoice(Choice):
         self._parsing = parsing
         self._is_scored = output.prompt.submit.sampling.scoring is not None
         self._splitter = ReasoningSplitter(parsing.reasoning) if parsing.reasoning else None
-        self._calls = parsing.tool_format and ToolCallParser(parsing.tool_format, parsing.tool_names)
+        self._calls = parsing.tool_format and parsing.tool_format.parser(parsing.tool_names)
         self._unsent_reasoning = ""
         if not (self._is_scored or self._splitter or self._calls):
             self.text_only_delta = {"delta": {"content": HOLE}}
@@ -82,7 +83,9 @@ class ChatChoice(Choice):
 
     def reason(self, finish: Finish) -> str:
         return (
-            "tool_calls" if finish.reason == "stop" and self._calls and self._calls.calls else finish.reason
+            "tool_calls"
+            if finish.reason == "stop" and self._calls and self._calls.num_calls
+            else finish.reason
         )
 
     def _read(self, start: int, end: int, *, is_last: bool) -> tuple[str, str, list[CallDelta]]:
@@ -97,7 +100,7 @@ class ChatChoice(Choice):
         if not self._calls:
             return reasoning_text, content, []
         parts = self._calls.add(content) + (self._calls.finish() if is_last else [])
-        calls = joined(part for part in parts if isinstance(part, CallDelta))
+        calls = merge_deltas(part for part in parts if isinstance(part, CallDelta))
         content = "".join(part for part in parts if isinstance(part, str))
         return reasoning_text, content, [call for call in calls if isinstance(call, CallDelta)]
 
@@ -168,10 +171,10 @@ class ChatRequest(OpenAiRequest):
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         added_tokens = model.tokenizer.added_tokens
-        structure = structure_of(model.tokenizer, body, body.response_format)
+        structure = parse_structured_output(model.tokenizer, body, body.response_format)
         tools = offered_tools(body.tools or [], body.tool_choice)
         tool_format = tool_format_of(model, body.tool_choice) if tools else None
-        constraint = _with_tools(body, tool_format or HERMES, structure.constraint, added_tokens)
+        constraint = _with_tools(body, tool_format or DEFAULT_TOOL_FORMAT, structure.constraint, added_tokens)
 
         messages = [template_message(each, f"messages[{index}]") for index, each in enumerate(body.messages)]
         # As in SGLang, there is nothing to continue unless the assistant has the last word.
@@ -185,7 +188,7 @@ class ChatRequest(OpenAiRequest):
         )
         reasoning_format, reasoning = reasoning_format_of(model), None
         if reasoning_format:
-            reasoning = reasoning_format.after(text, messages[-1]["content"] if continues else "")
+            reasoning = reasoning_format.section_after(text, messages[-1]["content"] if continues else "")
         markers = [marker for each in (tool_format, reasoning_format) if each for marker in each.markers]
         self._add_prompts(
             [prompt_tokens(model, text, "messages", add_special_tokens=False)],
@@ -211,7 +214,7 @@ def _with_tools(
     return tool_constraint(
         tool_format,
         [Tool(each.name, each.parameters, bool(each.strict)) for each in functions],
-        choice if isinstance(choice, str) else Named(choice.function.name),
+        choice if isinstance(choice, str) else NamedTool(choice.function.name),
         added_tokens,
         parallel=body.parallel_tool_calls,
         otherwise=otherwise,

@@ -14,7 +14,8 @@ from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_decoding import MAX_NESTING, encode_exactly, is_too_deep
 from ..parsers.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
-from ..parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
+from ..tool_formats.base import ToolFormat
+from ..tool_formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS, detect_tool_format
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -136,7 +137,7 @@ def tool_format_of(model: ServedModel, choice: ToolChoice) -> ToolFormat:
             "writes calls; start the workers with --tool-call-parser",
             "tools",
         )
-    return HERMES  # a grammar forces the call, so any format does
+    return DEFAULT_TOOL_FORMAT  # a grammar forces the call, so any format does
 
 
 def reasoning_format_of(model: ServedModel) -> ReasoningFormat | None:

@@ -11,7 +11,7 @@ from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.json_encoding import HOLE, json_list
 from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
-from ..structured_output.fields import structure_of
+from ..structured_output.fields import parse_structured_output
 from ..text.detokenizer import Detokenizer
 from ..text.output_processor import Finish, SampleOutput
 from ..text.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class CompletionRequest(OpenAiRequest):
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "`best_of` is not supported, except as 1 or `n`", "best_of")
         inputs, is_batch = as_batch(body.prompt, "prompt")
-        structure = structure_of(model.tokenizer, body, body.response_format)
+        structure = parse_structured_output(model.tokenizer, body, body.response_format)
         self._add_prompts(
             batch_tokens(model, inputs, is_batch, "prompt"),
             default_max_tokens=_DEFAULT_MAX_TOKENS,

@@ -57,7 +57,7 @@ class EmbeddingRequest(ApiRequest):
         return json_slices({"object": "list", "data": data, "model": self.model_name, "usage": usage})
 
     def _hidden_state(self, output: SampleOutput) -> Sequence[float]:
-        state, dimensions = output.reading.embedding, self._body.dimensions
+        state, dimensions = output.prompt_output.embedding, self._body.dimensions
         if state is None:
             raise ApiError(409, "the request was aborted")
         if dimensions and dimensions > len(state):

@@ -1,17 +1,25 @@
-"""Splits a model's reasoning from its answer."""
+"""The reasoning parser: splits a model's output into `reasoning_content` and `content` as it streams.
+
+The chat route picks a `ReasoningFormat` by `--reasoning-parser` or from the chat template, asks it what the
+rendered prompt leaves open, and runs one `ReasoningSplitter` for each answer.
+"""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from .tool_calls import SPACE, Reader, Reading
+from .text_reader import SPACE, Parse, TextReader
 
 _NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(frozen=True)
-class Reasoning:
-    """The section that one answer may begin with."""
+class ReasoningSection:
+    """The reasoning section that an answer may begin with.
+
+    `state` is "optional" if the model may open the section, "opened" if the answer begins inside it, and
+    "continued" if the answer resumes reasoning that the final message began.
+    """
 
     opener: str
     closer: str
@@ -20,93 +28,98 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers that a family of models puts around its reasoning."""
+
     opener: str
     closer: str
-    implied: bool = False  # the model reasons even when neither it nor the prompt writes the opener
+    always_reasons: bool = False  # even if neither the model nor the prompt writes the opener
 
     @property
     def markers(self) -> tuple[str, ...]:
         return self.opener, self.closer
 
-    def after(self, prompt: str, continued: str = "") -> Reasoning | None:
-        """What follows a rendered prompt; None if it is all answer, as when thinking was turned off.
+    def section_after(self, prompt: str, continued: str = "") -> ReasoningSection | None:
+        """Returns the section that follows a rendered prompt, or None if, say, thinking is turned off.
 
-        `continued` is the final message's text under `continue_final_message`. Otherwise only the prompt's
-        end counts, because a marker further up may be a user's.
+        `continued` is the final message's text under `continue_final_message`. Otherwise only the end of the
+        prompt counts, because a user may have written a marker further up.
         """
         if continued.strip():
             inside = continued.rfind(self.opener) > continued.rfind(self.closer)
-            return Reasoning(self.opener, self.closer, "continued") if inside else None
+            return ReasoningSection(self.opener, self.closer, "continued") if inside else None
         prompt = prompt.rstrip()
         if prompt.endswith(self.closer):
             return None
-        opened = self.implied or prompt.endswith(self.opener)
-        return Reasoning(self.opener, self.closer, "opened" if opened else "optional")
+        opened = self.always_reasons or prompt.endswith(self.opener)
+        return ReasoningSection(self.opener, self.closer, "opened" if opened else "optional")
 
 
 REASONING_FORMATS = {
     "qwen3": ReasoningFormat("<think>", "</think>"),
-    "qwen3-thinking": ReasoningFormat("<think>", "</think>", implied=True),
-    "deepseek-r1": ReasoningFormat("<think>", "</think>", implied=True),
+    "qwen3-thinking": ReasoningFormat("<think>", "</think>", always_reasons=True),
+    "deepseek-r1": ReasoningFormat("<think>", "</think>", always_reasons=True),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
 }
 
 
 def detect_reasoning_format(template: str) -> str | None:
-    """A key of `REASONING_FORMATS`. A template that opens the section shows that in each prompt."""
+    """Returns the name of the format that a chat template uses, for `--reasoning-parser auto`.
+
+    It never needs a format that always reasons: a template that opens the section does so in every prompt.
+    """
     if "[THINK]" in template:
         return "mistral"
     return "qwen3" if "<think>" in template or "</think>" in template else None
 
 
 class ReasoningSplitter:
-    """Splits one sample's text. Newlines that follow a marker are dropped, and later markers are text."""
+    """Splits one answer. Newlines after a marker are dropped, and markers after the section are content."""
 
-    def __init__(self, reasoning: Reasoning) -> None:
-        self._reader = Reader()
+    def __init__(self, reasoning: ReasoningSection) -> None:
+        self._reader = TextReader()
         self._parser = self._read(reasoning)
-        self._thought: list[str] = []
+        self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._inside = reasoning.state != "optional"
-        self._tokens = 0
-        self._tokens_at_close = 0
+        self._is_inside = reasoning.state != "optional"
+        self._num_tokens = 0
+        self._num_tokens_at_close = 0
 
     @property
     def reasoning_tokens(self) -> int:
-        """From the answer's first token to the one that closed the section; 0 if there was no section."""
-        return self._tokens if self._inside else self._tokens_at_close
+        """The number of tokens up to and including the one that closed the section, or 0 if it had none."""
+        return self._num_tokens if self._is_inside else self._num_tokens_at_close
 
-    def add(self, piece: str, tokens: int = 1) -> tuple[str, str]:
-        """New reasoning and new content. Call it for every token, even one that gave no text."""
-        self._tokens += tokens
+    def add(self, piece: str, num_tokens: int = 1) -> tuple[str, str]:
+        """Returns the new reasoning and the new content. Call it for every token, even one with no text."""
+        self._num_tokens += num_tokens
         self._reader.feed(self._parser, piece)
-        return self._drain()
+        return self._pop_output()
 
     def finish(self) -> tuple[str, str]:
-        """What was held back as the possible start of a marker."""
-        self._reader.feed(self._parser, "", last=True)
-        return self._drain()
+        """Ends the answer, and returns the text that was held back as the possible start of a marker."""
+        self._reader.feed(self._parser, "", is_last=True)
+        return self._pop_output()
 
-    def _drain(self) -> tuple[str, str]:
-        texts = "".join(self._thought), "".join(self._content)
-        self._thought.clear()
+    def _pop_output(self) -> tuple[str, str]:
+        texts = "".join(self._reasoning), "".join(self._content)
+        self._reasoning.clear()
         self._content.clear()
         return texts
 
-    def _read(self, reasoning: Reasoning) -> Reading[None]:
+    def _read(self, reasoning: ReasoningSection) -> Parse[None]:
         reader = self._reader
         if reasoning.state != "continued":
             space: list[str] = []
-            yield from reader.take_run(SPACE, space.append)
-            if (yield from reader.take(reasoning.opener)):
-                self._inside = True
-                yield from reader.take_run(_NEWLINES)
-            elif self._inside:
-                self._thought.append("".join(space).lstrip("\n"))
+            yield from reader.read_run(SPACE, space.append)
+            if (yield from reader.read(reasoning.opener)):
+                self._is_inside = True
+                yield from reader.read_run(_NEWLINES)
+            elif self._is_inside:
+                self._reasoning.append("".join(space).lstrip("\n"))
             else:
                 self._content += space
-        if self._inside and (yield from reader.take_until(reasoning.closer, self._thought.append)):
-            yield from reader.take(reasoning.closer)
-            self._inside, self._tokens_at_close = False, self._tokens
-            yield from reader.take_run(_NEWLINES)
-        yield from reader.take_rest(self._content.append)
+        if self._is_inside and (yield from reader.read_until(reasoning.closer, self._reasoning.append)):
+            yield from reader.read(reasoning.closer)
+            self._is_inside, self._num_tokens_at_close = False, self._num_tokens
+            yield from reader.read_run(_NEWLINES)
+        yield from reader.read_rest(self._content.append)

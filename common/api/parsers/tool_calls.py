@@ -1,108 +1,26 @@
-"""Finds tool calls in text that arrives in pieces.
+"""The base class of the streaming tool call parsers, which turn an answer's text into content and deltas.
 
-Lets a parser read text that arrives in pieces as if it had all of it.
+Each format in `tool_formats/` subclasses `ToolCallParser` with its own syntax. The chat route feeds a parser
+the text that follows the reasoning, and sends its output as OpenAI's `content` and `tool_calls`.
 """
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import TypeVar
 
 import msgspec
 
-from .tool_formats import (
-    HERMES,
-    HERMES_CLOSER,
-    LLAMA3,
-    MISTRAL_ARGUMENTS,
-    MISTRAL_CALL_ID,
-    NAME_CHARACTER,
-    ToolFormat,
-)
+from .text_reader import SPACE, Parse, Sink, TextReader
 
-_Result = TypeVar("_Result")
-Reading = Generator[None, None, _Result]
-Sink = Callable[[str], object]
-
-SPACE = re.compile(r"[ \t\r\n]*")
-
-
-class Reader:
-    """A parser is a generator that calls these methods with `yield from`.
-
-    Each waits until more text cannot change its result, so no parser depends on where the text was cut.
-    Nothing is read twice but the start of a marker, so the time is linear.
-    """
-
-    def __init__(self) -> None:
-        self._text = ""
-        self._at = 0
-        self._ended = False
-
-    def feed(self, parser: Reading[None], piece: str, *, last: bool = False) -> None:
-        """Runs the parser as far as the text now goes."""
-        self._text, self._at, self._ended = self._text[self._at :] + piece, 0, last
-        next(parser, None)
-
-    def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
-
-    def sees(self, literal: str) -> Reading[bool]:
-        while not self._text.startswith(literal, self._at):
-            if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
-                return False
-            yield
-        return True
-
-    def take(self, literal: str, sink: Sink | None = None) -> Reading[bool]:
-        """Consumes the literal if it comes next."""
-        found = yield from self.sees(literal)
-        if found:
-            self._advance(self._at + len(literal), sink)
-        return found
-
-    def take_run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
-        """Consumes what a pattern of the form `[...]*` matches."""
-        while True:
-            if run := characters.match(self._text, self._at):
-                self._advance(run.end(), sink)
-            if self._at < len(self._text) or self._ended:
-                return
-            yield
-
-    def take_until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Consumes all that precedes the marker. False if the text ends without one."""
-        while True:
-            start = self._text.find(marker[0], self._at)
-            self._advance(len(self._text) if start < 0 else start, sink)
-            if not (yield from self.peek()):
-                return False
-            if (yield from self.sees(marker)):
-                return True
-            yield from self.take(marker[0], sink)
-
-    def take_rest(self, sink: Sink) -> Reading[None]:
-        while (yield from self.peek()):
-            self._advance(len(self._text), sink)
-
-    def _advance(self, end: int, sink: Sink | None) -> None:
-        if sink and end > self._at:
-            sink(self._text[self._at : end])
-        self._at = end
-
-
-_NAME = re.compile(f"{NAME_CHARACTER}*")
 _PLAIN_IN_STRING = re.compile(r'[^"\\]*')
-_PLAIN_IN_OBJECT = re.compile(r'[^"{}<\[]*')
+_PLAIN_IN_OBJECT = re.compile(r'[^"{}<\[]*')  # `<` and `[` could begin a marker
 
 
 @dataclass(frozen=True)
 class CallDelta:
-    """More of one call. A call's first delta has its id and name, and no other has."""
+    """A part of one tool call, as OpenAI streams it. Only a call's first delta has its id and name."""
 
     index: int
     arguments: str = ""
@@ -110,201 +28,183 @@ class CallDelta:
     name: str | None = None
 
 
-def joined(parts: Iterable[str | CallDelta]) -> list[str | CallDelta]:
-    """Joins neighbouring pieces of content, and of one call. Given all of an answer, it gives whole calls."""
-    whole: list[str | CallDelta] = []
+def merge_deltas(parts: Iterable[str | CallDelta]) -> list[str | CallDelta]:
+    """Joins adjacent pieces of content, and adjacent deltas of one call. A whole answer gives whole calls."""
+    merged: list[str | CallDelta] = []
     for _, group in groupby(parts, lambda part: None if isinstance(part, str) else part.index):
         first, *rest = group
         text = "".join(part if isinstance(part, str) else part.arguments for part in (first, *rest))
-        whole.append(text if isinstance(first, str) else replace(first, arguments=text))
-    return whole
+        merged.append(text if isinstance(first, str) else replace(first, arguments=text))
+    return merged
 
 
-class ToolCallParser:
-    """Turns one sample's text into content (strings) and deltas, in order.
+class ToolCallParser(ABC):
+    """Parses one answer into content (strings) and call deltas, in the order of the text.
 
-    A call begins once a name in `names` and the start of its arguments have been read. What fails before
-    that is content, exactly as written. After that the arguments are passed on as written, so those of a
-    call that was cut off are incomplete. White space around calls is dropped.
+    Text that may be a call is held back until the name of an offered tool and the start of its arguments have
+    been read. If parsing fails before that, the held text becomes content, exactly as it was written. After
+    that the arguments are passed on as they arrive, so those of a call that was cut off are incomplete JSON.
+    White space around calls is dropped.
+
+    A subclass implements `_read_calls`. The `_read_json_*` methods serve the formats that use JSON.
     """
 
-    def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
-        self.calls = 0  # begun so far
-        self._format = tool_format
-        self._names = frozenset(names)
-        self._reader = Reader()
-        self._parser = self._read()
-        self._ready: list[str | CallDelta] = []
-        self._held: list[str] = []  # syntax if a call comes of it, and otherwise content
-        self._space: list[str] = []  # follows the content so far
+    def __init__(
+        self, markers: tuple[str, ...], tool_names: Collection[str], new_id: Callable[[], str]
+    ) -> None:
+        self.num_calls = 0  # the calls that have begun so far
+        self._markers = markers
+        self._tool_names = frozenset(tool_names)
+        self._new_id = new_id
+        self._reader = TextReader()
+        self._parser = self._read_answer()
+        self._output: list[str | CallDelta] = []
+        self._held: list[str] = []  # this text is dropped if it proves to be a call's syntax
+        self._trailing_space: list[str] = []  # follows the content so far, and is dropped if no more follows
 
     def add(self, piece: str) -> list[str | CallDelta]:
-        return self._feed(piece, last=False)
+        """Reads more text, and returns the output that it completes."""
+        return self._feed(piece, is_last=False)
 
     def finish(self) -> list[str | CallDelta]:
-        """What was held back."""
-        return self._feed("", last=True)
+        """Ends the answer, and returns whatever was still held back."""
+        return self._feed("", is_last=True)
 
-    def _feed(self, piece: str, *, last: bool) -> list[str | CallDelta]:
-        self._reader.feed(self._parser, piece, last=last)
-        ready, self._ready = self._ready, []
-        return joined(ready) if len(ready) > 1 else ready
+    def _feed(self, piece: str, *, is_last: bool) -> list[str | CallDelta]:
+        self._reader.feed(self._parser, piece, is_last=is_last)
+        output, self._output = self._output, []
+        return merge_deltas(output) if len(output) > 1 else output
 
-    def _read(self) -> Reading[None]:
-        if self._format is LLAMA3:
-            yield from self._read_objects(";")
-            self._release()
-        while (yield from self._reader.take_until(self._format.opener, self._content)):
-            yield from self._take(self._format.opener)
-            if self._format is HERMES:
-                yield from self._read_hermes()
-            elif self._format is LLAMA3:
-                yield from self._read_objects(";")
-            else:
-                yield from self._read_mistral()
-            self._release()
-        if not self.calls and (space := "".join(self._space)):
-            self._ready.append(space)
+    def _read_answer(self) -> Parse[None]:
+        opener = self._markers[0]
+        while (yield from self._reader.read_until(opener, self._emit_content)):
+            yield from self._hold(opener)
+            yield from self._read_calls()
+            self._release_held()
+        if not self.num_calls and (space := "".join(self._trailing_space)):
+            self._output.append(space)
 
-    def _read_hermes(self) -> Reading[None]:
-        if (yield from self._read_object()):
-            yield from self._drop(HERMES_CLOSER)
+    @abstractmethod
+    def _read_calls(self) -> Parse[None]:
+        """Reads the calls that follow one opener. Any text that is still held afterwards becomes content."""
 
-    def _read_mistral(self) -> Reading[None]:
-        yield from self._reader.take_run(SPACE, self._held.append)
-        if (yield from self._reader.sees(self._format.opener)):
-            return
-        if (yield from self._take("[")):
-            if (yield from self._read_objects(",")):
-                yield from self._drop("]")
-            return
-        name = yield from self._read_name()
-        if (yield from self._take(MISTRAL_CALL_ID)):
-            yield from self._read_name()
-        if name in self._names and (yield from self._take(MISTRAL_ARGUMENTS)):
-            yield from self._reader.take_run(SPACE, self._held.append)
-            if (yield from self._reader.sees("{")):
-                self._begin(name)
-                yield from self._read_braces(self._arguments)
-                yield from self._reader.take_run(SPACE)
-
-    def _read_objects(self, separator: str) -> Reading[bool]:
-        """True if the last one was a call."""
-        while (yield from self._read_object()):
-            if not (yield from self._drop(separator)):
+    def _read_json_calls(self, separator: str) -> Parse[bool]:
+        """Reads a list of JSON calls. Returns whether its last item was a call."""
+        while (yield from self._read_json_call()):
+            if not (yield from self._skip(separator)):
                 return True
         return False
 
-    def _read_object(self) -> Reading[bool]:
-        """Reads `{"name": ..., "arguments": ...}`, in either order. True if that began a call."""
-        if not (yield from self._take("{")):
+    def _read_json_call(self) -> Parse[bool]:
+        """Reads `{"name": ..., "arguments": ...}`, in either order. Returns whether it emitted a call."""
+        if not (yield from self._hold("{")):
             return False
         name = arguments = None
-        while (key := (yield from self._read_string())) and (yield from self._take(":")):
-            yield from self._reader.take_run(SPACE, self._held.append)
+        while (key := (yield from self._read_json_string())) and (yield from self._hold(":")):
+            yield from self._hold_space()
             if key in ("arguments", "parameters") and (yield from self._reader.sees("{")):
                 if name:
-                    self._begin(name)
-                    yield from self._read_braces(self._arguments)
-                    return (yield from self._end_object())
+                    self._emit_call(name)
+                    yield from self._read_json_object(self._emit_arguments)
+                    return (yield from self._finish_json_call())
                 start = len(self._held)
-                yield from self._read_braces(self._held.append)
+                yield from self._read_json_object(self._held.append)
                 arguments = "".join(self._held[start:])
-            elif (value := (yield from self._read_string())) is None:
+            elif (value := (yield from self._read_json_string())) is None:
                 return False
-            elif key in ("arguments", "parameters"):  # encoded twice, as in OpenAI's own replies
+            elif key in ("arguments", "parameters"):  # a string of JSON, as in OpenAI's own replies
                 arguments = value
-            elif key == "name" and value in self._names:
+            elif key == "name" and value in self._tool_names:
                 name = value
             elif key not in ("id", "type"):
                 return False
-            yield from self._reader.take_run(SPACE, self._held.append)
+            yield from self._hold_space()
             if name and (arguments is not None or (yield from self._reader.sees("}"))):
-                self._begin(name)
-                self._arguments(arguments or "{}")
-                return (yield from self._end_object())
-            if not (yield from self._take(",")):
+                self._emit_call(name)
+                self._emit_arguments(arguments or "{}")
+                return (yield from self._finish_json_call())
+            if not (yield from self._hold(",")):
                 break
         return False
 
-    def _end_object(self) -> Reading[bool]:
-        while (yield from self._take(",")):
-            key = yield from self._read_string()
-            known = key in ("id", "type") and (yield from self._take(":"))
-            if not known or (yield from self._read_string()) is None:
-                self._release()
+    def _finish_json_call(self) -> Parse[bool]:
+        """Skips an `id`, a `type` and the closing brace after the arguments. Any other key is content."""
+        while (yield from self._hold(",")):
+            key = yield from self._read_json_string()
+            is_known = key in ("id", "type") and (yield from self._hold(":"))
+            if not is_known or (yield from self._read_json_string()) is None:
+                self._release_held()
                 return True
             self._held.clear()
-        yield from self._drop("}")
+        yield from self._skip("}")
         return True
 
-    def _read_braces(self, sink: Sink) -> Reading[None]:
-        """Reads to the brace that closes the next one, or to a marker if the model left that out."""
+    def _read_json_object(self, sink: Sink) -> Parse[None]:
+        """Reads from an opening brace to the one that closes it, or to a marker if the model omitted that."""
         depth = 0
         while (character := (yield from self._reader.peek())) and not (yield from self._sees_marker()):
-            yield from self._reader.take(character, sink)
+            yield from self._reader.read(character, sink)
             if character == '"':
-                yield from self._read_to_quote(sink)
+                yield from self._read_to_closing_quote(sink)
             depth += (character == "{") - (character == "}")
             if not depth:
                 return
-            yield from self._reader.take_run(_PLAIN_IN_OBJECT, sink)
+            yield from self._reader.read_run(_PLAIN_IN_OBJECT, sink)
 
-    def _read_to_quote(self, sink: Sink) -> Reading[None]:
-        while True:
-            yield from self._reader.take_run(_PLAIN_IN_STRING, sink)
-            if not (yield from self._reader.take("\\", sink)):
-                yield from self._reader.take('"', sink)
-                return
-            yield from self._reader.take((yield from self._reader.peek()), sink)
-
-    def _read_string(self) -> Reading[str | None]:
-        if not (yield from self._take('"')):
+    def _read_json_string(self) -> Parse[str | None]:
+        """Holds a JSON string and returns its value, or None if no valid string comes next."""
+        if not (yield from self._hold('"')):
             return None
         start = len(self._held) - 1
-        yield from self._read_to_quote(self._held.append)
+        yield from self._read_to_closing_quote(self._held.append)
         try:
             return msgspec.json.decode("".join(self._held[start:]), type=str)
         except msgspec.DecodeError:
             return None
 
-    def _read_name(self) -> Reading[str]:
-        start = len(self._held)
-        yield from self._reader.take_run(_NAME, self._held.append)
-        return "".join(self._held[start:])
+    def _read_to_closing_quote(self, sink: Sink) -> Parse[None]:
+        while True:
+            yield from self._reader.read_run(_PLAIN_IN_STRING, sink)
+            if not (yield from self._reader.read("\\", sink)):
+                yield from self._reader.read('"', sink)
+                return
+            yield from self._reader.read((yield from self._reader.peek()), sink)
 
-    def _sees_marker(self) -> Reading[bool]:
-        for marker in self._format.markers:
+    def _sees_marker(self) -> Parse[bool]:
+        for marker in self._markers:
             if (yield from self._reader.sees(marker)):
                 return True
         return False
 
-    def _take(self, literal: str) -> Reading[bool]:
-        """Holds white space, and the literal if it follows."""
-        yield from self._reader.take_run(SPACE, self._held.append)
-        return (yield from self._reader.take(literal, self._held.append))
+    def _hold_space(self) -> Parse[None]:
+        return self._reader.read_run(SPACE, self._held.append)
 
-    def _drop(self, literal: str) -> Reading[bool]:
-        """Skips syntax that follows a call."""
-        found = yield from self._take(literal)
+    def _hold(self, literal: str) -> Parse[bool]:
+        """Holds any white space, and the literal if it follows. Returns whether it did follow."""
+        yield from self._hold_space()
+        return (yield from self._reader.read(literal, self._held.append))
+
+    def _skip(self, literal: str) -> Parse[bool]:
+        """Drops a literal after a call, and the white space around it. Returns whether it was there."""
+        found = yield from self._hold(literal)
         self._held.clear()
-        yield from self._reader.take_run(SPACE)
+        yield from self._reader.read_run(SPACE)
         return found
 
-    def _begin(self, name: str) -> None:
+    def _emit_call(self, name: str) -> None:
         self._held.clear()
-        self._ready.append(CallDelta(self.calls, id=self._format.new_call_id(), name=name))
-        self.calls += 1
+        self._output.append(CallDelta(self.num_calls, id=self._new_id(), name=name))
+        self.num_calls += 1
 
-    def _arguments(self, text: str) -> None:
-        self._ready.append(CallDelta(self.calls - 1, text))
+    def _emit_arguments(self, text: str) -> None:
+        self._output.append(CallDelta(self.num_calls - 1, text))
 
-    def _release(self) -> None:
-        self._content("".join(self._held))
+    def _release_held(self) -> None:
+        self._emit_content("".join(self._held))
         self._held.clear()
 
-    def _content(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         if visible := text.rstrip():
-            self._ready.append("".join(self._space) + visible)
-            self._space.clear()
-        self._space.append(text[len(visible) :])
+            self._output.append("".join(self._trailing_space) + visible)
+            self._trailing_space.clear()
+        self._trailing_space.append(text[len(visible) :])

@@ -38,8 +38,8 @@ from ..inputs.sampling_params import (
     make_prompt,
     shared_fields,
 )
-from ..structured_output.fields import structure_of
-from ..structured_output.sandbox import trial_cpu_s
+from ..structured_output.fields import parse_structured_output
+from ..structured_output.sandbox import sandbox_cpu_s
 from ..text.output_processor import Finish, SampleOutput
 from ..text.stop_checker import SearchBudget
 from ..text.tokenizer import Tokenizer
@@ -153,7 +153,7 @@ class GenerateOutput:
             "finish_reason": finish and _finish_reason(finish, count),
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": count,
-            "cached_tokens": output.reading.cached_tokens,
+            "cached_tokens": output.prompt_output.cached_tokens,
             "cached_tokens_details": None,
             "reasoning_tokens": 0,  # this route does not split reasoning out
             "weight_version": "default",
@@ -297,7 +297,7 @@ def _sampling_inputs(
     budget = SearchBudget()
 
     def sampling(fields: SamplingParams, path: str) -> SamplingInputs:
-        structure = structure_of(model.tokenizer, fields, path=path)
+        structure = parse_structured_output(model.tokenizer, fields, path=path)
         asked = fields.max_new_tokens
         return SamplingInputs(
             fields=fields,
@@ -317,12 +317,12 @@ def _sampling_inputs(
         for_all = sampling(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
     params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
-    limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, trial_cpu_s()
+    limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, sandbox_cpu_s()
     samplings = []
     for index, fields in enumerate(params):
         each = sampling(fields, f"sampling_params[{index}].")
         samplings.append((each, shared_fields(model, each, 1)))
-        if index and trial_cpu_s() - cpu_before_s > limit_s:
+        if index and sandbox_cpu_s() - cpu_before_s > limit_s:
             cause = f"compiling the grammars of {prompts} prompts takes over {limit_s:.0f} s of CPU time"
             raise ApiError(400, f"{cause}; send them in smaller batches", "sampling_params")
     return samplings

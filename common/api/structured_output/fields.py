@@ -35,7 +35,7 @@ class Structure(NamedTuple):
         return grammars.build_grammar(self.constraint, None, tokenizer.added_tokens)
 
 
-def structure_of(
+def parse_structured_output(
     tokenizer: Tokenizer,
     fields: SamplingFields,
     response_format: ResponseFormat | None = None,

@@ -15,11 +15,11 @@ from ...protocol.engine import MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
 from ..http.json_decoding import decode_exactly, encode_exactly
-from ..parsers.reasoning import Reasoning
+from ..parsers.reasoning import ReasoningSection
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
-from .sandbox import MAX_CPU_S, TRIALS, trial_cpu_s
+from .sandbox import MAX_CPU_S, TRIALS, sandbox_cpu_s
 from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Follow, Verdict
 from .schema_numbers import needs_exact_numbers
 
@@ -52,7 +52,9 @@ class Constraint:
     parts: tuple["Constraint", ...] = ()  # those within it that an answer reaches only later
 
 
-def build_grammar(constraint: Constraint, reasoning: Reasoning | None, added_tokens: AddedTokens) -> str:
+def build_grammar(
+    constraint: Constraint, reasoning: ReasoningSection | None, added_tokens: AddedTokens
+) -> str:
     """The checked grammar. With `reasoning`, the constraint begins where that section ends."""
     grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
     _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
@@ -140,13 +142,13 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
 
 def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, ...]:
     """Stops converting schemas as soon as they are too large or too slow for one grammar together."""
-    collected, num_chars, cpu_before_s = [], 0, trial_cpu_s()
+    collected, num_chars, cpu_before_s = [], 0, sandbox_cpu_s()
     for part in parts:
         num_chars += len(part.expression)
         _check_limit(num_chars, MAX_GRAMMAR_CHARS, "or more characters as a grammar", field)
         collected.append(part)
         limit_s = BASE_CONVERSION_S + CONVERSION_S_PER_SCHEMA * len(collected)
-        if trial_cpu_s() - cpu_before_s > limit_s:
+        if sandbox_cpu_s() - cpu_before_s > limit_s:
             raise invalid(
                 field, f"compiling its first {len(collected)} schemas takes over {limit_s:.1f} s of CPU time"
             )
@@ -157,7 +159,7 @@ def invalid(field: str, reason: str) -> ApiError:
     return ApiError(400, f"`{field}` is invalid: {reason[:MAX_REASON_CHARS]}", field)
 
 
-def _reasoning_rules(reasoning: Reasoning, added_tokens: AddedTokens) -> str:
+def _reasoning_rules(reasoning: ReasoningSection, added_tokens: AddedTokens) -> str:
     token = f"<[{added_tokens[reasoning.opener]}]>" if reasoning.opener in added_tokens else ""
     rules = text_through("thought", reasoning.closer, added_tokens)
     if reasoning.state == "optional":  # lazy, so that it wins over an answer of free text

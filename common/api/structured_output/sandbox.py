@@ -21,7 +21,7 @@ from .sandbox_messages import Task, Trial, Verdict
 
 SHORT_CPU_S = 0.2
 MAX_CPU_S = 2.0
-MAX_LONG_TRIALS = 16  # under way or waiting
+MAX_SLOW_CHECKS = 16  # under way or waiting
 _SHORT_PROCESSES = 4
 _LONG_PROCESSES = 2
 _MAX_SILENCE_S = 60
@@ -36,7 +36,7 @@ class _TrialCpuTime(threading.local):
 _trial_cpu_time = _TrialCpuTime()
 
 
-def trial_cpu_s() -> float:
+def sandbox_cpu_s() -> float:
     """Returns the CPU time of all the trials that this thread has asked for."""
     return _trial_cpu_time.seconds
 
@@ -110,7 +110,7 @@ class Trials:
     def __init__(self) -> None:
         self._short = _Lane(_SHORT_PROCESSES, SHORT_CPU_S)
         self._long = _Lane(_LONG_PROCESSES, MAX_CPU_S)
-        self._long_places = threading.Semaphore(MAX_LONG_TRIALS)
+        self._long_places = threading.Semaphore(MAX_SLOW_CHECKS)
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._cached_chars = 0
@@ -121,7 +121,7 @@ class Trials:
         if verdict := self._recall(key) or self._try(self._short, task, key):
             return verdict
         if not self._long_places.acquire(blocking=False):
-            message = f"`{field}` is slow to compile, and {MAX_LONG_TRIALS} such grammars wait; try later"
+            message = f"`{field}` is slow to compile, and {MAX_SLOW_CHECKS} such grammars wait; try later"
             raise ApiError(429, message, field)
         try:
             verdict = self._try(self._long, task, key)

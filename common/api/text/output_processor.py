@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...protocol.engine import Logprobs, PackedLogprobs, TokenEvent, unpack_logprobs
 from ..inputs.prompt import Prompt
 from .logprob_table import LogprobTable
-from .stop_checker import StopStrings
+from .stop_checker import StopChecker
 from .tokenizer import Tokenizer
 
 
@@ -17,7 +17,7 @@ class Finish(Struct, frozen=True):
     matched: int | str | None = None  # the stop token or the stop string
 
 
-class Reading(Struct):
+class PromptOutput(Struct):
     """What the engine says of a prompt, which all its samples share."""
 
     cached_tokens: int = 0
@@ -29,10 +29,10 @@ class SampleOutput:
     """`pieces[i]` is the text that became safe to show with `tokens[i]`; it may be empty. Lists only grow."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, reading: Reading, index: int, sample: int
+        self, tokenizer: Tokenizer, prompt: Prompt, prompt_output: PromptOutput, index: int, sample: int
     ) -> None:
         self.prompt = prompt
-        self.reading = reading
+        self.prompt_output = prompt_output
         self.index = index  # among the request's answers
         self.sample = sample  # among the prompt's
         self.tokens = array("i")
@@ -45,7 +45,7 @@ class SampleOutput:
         self._chars = 0
         self._tokenizer = tokenizer
         self._detokenizer = prompt.detokenizer and prompt.detokenizer.copy()
-        self._stops = StopStrings(prompt.stops)
+        self._stops = StopChecker(prompt.stops)
 
     @property
     def prompt_tail(self) -> str:
@@ -66,7 +66,7 @@ class SampleOutput:
         """Positions are those of `tokens_in`. The first token that is shown of a prompt has no logprob."""
         rows: list[Logprobs | None] = []
         if start < 0:
-            known = self.reading.logprobs or []  # empty for a lone token, or after an early abort
+            known = self.prompt_output.logprobs or []  # empty for a lone token, or after an early abort
             first, last = len(known) + start, len(known) + min(end, 0)
             rows = [
                 *[None] * (min(last, 0) - first),
@@ -77,11 +77,13 @@ class SampleOutput:
     def add(self, event: TokenEvent) -> None:
         """Raises a 400 for a stop pattern that takes too long."""
         if event.cached_tokens:
-            self.reading.cached_tokens = event.cached_tokens
+            self.prompt_output.cached_tokens = event.cached_tokens
         if event.prompt_logprobs is not None:
-            self.reading.logprobs = [each.copy() for each in event.prompt_logprobs]  # frees their message
+            self.prompt_output.logprobs = [
+                each.copy() for each in event.prompt_logprobs
+            ]  # frees their message
         if event.token is None or self._detokenizer is None or not self.prompt.limit:
-            self.reading.embedding = None if event.embedding is None else array("f", event.embedding)
+            self.prompt_output.embedding = None if event.embedding is None else array("f", event.embedding)
             self.finish = Finish("length")
             return
         if event.logprobs is not None:

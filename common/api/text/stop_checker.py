@@ -113,7 +113,7 @@ class _Match(NamedTuple):
     text: str
 
 
-class StopStrings:
+class StopChecker:
     """Holds back the text of one answer for as long as it could be the start of a match.
 
     A stop can match the text that the client sees, or the same text with its skipped special tokens left in.

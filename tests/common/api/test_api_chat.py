@@ -7,7 +7,7 @@ import pytest
 
 from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
-from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
+from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 from twostroke.common.config.api import ReasoningParser, ToolCallParser
 
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -12,8 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from support.tiny_models import EOS
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
-from twostroke.common.api.parsers.tool_calls import CallDelta, ToolCallParser, joined
-from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
+from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     ebnf_constraint,
@@ -22,7 +21,8 @@ from twostroke.common.api.structured_output.grammar import (
     regex_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.structured_output.tool_grammar import Named, Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import NamedTool, Tool, tool_constraint
+from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
 FORMATS = ["hermes", "llama3", "mistral"]
@@ -99,28 +99,28 @@ def content_of(text, reasoning):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("choice", ["auto", "required", Named("get_more")], ids=str)
+@pytest.mark.parametrize("choice", ["auto", "required", NamedTool("get_more")], ids=str)
 def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
     tool_format = TOOL_FORMATS[name]
     thinking = REASONING_FORMATS["mistral" if name == "mistral" else "qwen3"]
     for parallel, reasoning in [
         (True, None),
-        (False, thinking.after("")),
-        (True, thinking.after(thinking.opener)),
+        (False, thinking.section_after("")),
+        (True, thinking.section_after(thinking.opener)),
     ]:
         constraint = tool_constraint(tool_format, TOOLS, choice, vocabulary.added, parallel=parallel)
         markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
         counts = []
         for text in vocabulary.walks(constraint, reasoning, markers):
-            parser = ToolCallParser(tool_format, ARGUMENTS)
-            parts = joined(parser.add(content_of(text, reasoning)) + parser.finish())
+            parser = tool_format.parser(ARGUMENTS)
+            parts = merge_deltas(parser.add(content_of(text, reasoning)) + parser.finish())
             for part in parts:
                 if isinstance(part, CallDelta):
                     assert json.loads(part.arguments) in ARGUMENTS[part.name], text
                     assert isinstance(choice, str) or part.name == choice.name
                 else:
                     assert choice == "auto" and tool_format.opener not in part, text
-            counts.append(parser.calls)
+            counts.append(parser.num_calls)
         assert min(counts) >= (choice != "auto") and max(counts) >= 1
         assert max(counts) == 1 or (parallel and isinstance(choice, str))
 
@@ -139,7 +139,7 @@ def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
 )
 def test_the_templates_own_layout_is_allowed(vocabulary, name, one, more):
     constrain = functools.partial(tool_constraint, TOOL_FORMATS[name], TOOLS, added_tokens=vocabulary.added)
-    reasoning = REASONING_FORMATS["qwen3"].after("")
+    reasoning = REASONING_FORMATS["qwen3"].section_after("")
     for choice in ("auto", "required"):
         assert vocabulary.accepts(constrain(choice), f"<think>\nHm\n</think>\n\n{one}{more}", reasoning)
         assert not vocabulary.accepts(constrain(choice, parallel=False), one + more)
@@ -178,7 +178,7 @@ def test_only_strict_tools_must_be_enforceable():
 )
 def test_an_answer_fits_with_or_without_reasoning(vocabulary, constraint, pattern):
     thinking = REASONING_FORMATS["qwen3"]
-    for reasoning in (None, thinking.after(""), thinking.after("<think>")):
+    for reasoning in (None, thinking.section_after(""), thinking.section_after("<think>")):
         for text in vocabulary.walks(constraint, reasoning, thinking.markers):
             assert re.fullmatch(pattern, content_of(text, reasoning)), text
 
@@ -193,7 +193,7 @@ def test_an_ebnf_rule_may_have_any_name(vocabularies, tail):
     assert accepts("012345678910" * 2) == bool(tail)
 
 
-@pytest.mark.parametrize("choice", ["required", Named("get")], ids=str)
+@pytest.mark.parametrize("choice", ["required", NamedTool("get")], ids=str)
 def test_a_forced_call_leaves_no_room_for_another_constraint(choice):
     pattern = regex_constraint("a", "regex")
     error = refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], TOOLS, choice, {}, otherwise=pattern))
@@ -285,7 +285,7 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
     ("tools", "choice", "field"),
     [
         ([], "required", "tool_choice"),
-        (TOOLS, Named("gone"), "tool_choice"),
+        (TOOLS, NamedTool("gone"), "tool_choice"),
         ([Tool("f"), Tool("f")], "auto", "tools[1].function.name"),
         ([Tool('f"')], "auto", "tools[0].function.name"),
         ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),

@@ -12,10 +12,10 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, ask, assert_error
 from support.processes import is_alive, wait_until
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
 from twostroke.common.api.structured_output import grammar, sandbox
 from twostroke.common.api.structured_output.sandbox_messages import Convert
-from twostroke.common.api.structured_output.tool_grammar import MAX_TOOLS, Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, Tool, tool_constraint
+from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
 MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
@@ -26,7 +26,7 @@ def hasty(monkeypatch):
     """Trials of their own, with a tenth of the time."""
     monkeypatch.setattr(sandbox, "SHORT_CPU_S", 0.05)
     monkeypatch.setattr(sandbox, "MAX_CPU_S", 0.2)
-    monkeypatch.setattr(sandbox, "MAX_LONG_TRIALS", 2)
+    monkeypatch.setattr(sandbox, "MAX_SLOW_CHECKS", 2)
     own = sandbox.Trials()
     monkeypatch.setattr(grammar, "TRIALS", own)
     yield own

@@ -13,14 +13,14 @@ from support.grammar_checks import accepts, matcher_of, random_text
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.http.json_decoding import decode_exactly
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
-from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     json_schema_constraint,
     structural_tag_constraint,
 )
 from twostroke.common.api.structured_output.schema_to_lark import lark_of_schema
-from twostroke.common.api.structured_output.tool_grammar import Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import Tool, tool_constraint
+from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "40"))
 BIG = 1234567890123456789
@@ -152,7 +152,7 @@ def test_tools_and_structures_keep_their_numbers_beside_other_schemas_and_after_
     exact = {"properties": {"v": {"enum": [BIG, "a"]}}, "required": ["v"], "additionalProperties": False}
     tools = [Tool("exact", exact), Tool("plain", {"properties": {"v": {"type": "integer"}}})]
     constraint = tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {})
-    calls = matcher_of(build_grammar(constraint, REASONING_FORMATS["qwen3"].after("<think>"), {}))
+    calls = matcher_of(build_grammar(constraint, REASONING_FORMATS["qwen3"].section_after("<think>"), {}))
     tag = {"triggers": ["@"], "structures": [{"begin": "@f", "schema": exact, "end": ";"}]}
     tagged = matcher_of(build_grammar(structural_tag_constraint(tag, "field", {}), None, {}))
     for value in (BIG, "a", BIG + 1):

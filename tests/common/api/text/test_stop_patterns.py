@@ -11,9 +11,9 @@ from twostroke.common.api.errors import ApiError
 from twostroke.common.api.text.stop_checker import (
     MAX_MATCH_CHARS,
     SearchBudget,
+    StopChecker,
     StopPatterns,
     Stops,
-    StopStrings,
 )
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 1000))
@@ -55,7 +55,7 @@ def random_pattern(rng, depth=2):
 
 
 def finder_of(*patterns, keep=False):
-    return StopStrings(Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex"), keep=keep))
+    return StopChecker(Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex"), keep=keep))
 
 
 def test_the_answer_stops_where_python_first_finds_a_match():

@@ -14,7 +14,7 @@ from support.fake_servers import cached_tokenizer
 from support.sentencepiece_tokenizers import sentencepiece_like
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.text.detokenizer import Detokenizer
-from twostroke.common.api.text.stop_checker import Stops, StopStrings
+from twostroke.common.api.text.stop_checker import StopChecker, Stops
 from twostroke.common.api.text.tokenizer import load_tokenizer
 from twostroke.common.errors import SetupError
 
@@ -58,7 +58,7 @@ def test_the_labels_of_tokens_spell_the_text():
 
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_no_part_of_a_stop_string_is_shown(pieces, stops):
-    finder, seen, shown = StopStrings(Stops(stops)), "", ""
+    finder, seen, shown = StopChecker(Stops(stops)), "", ""
     for piece in pieces:
         text, stop = finder.add(piece)
         seen, shown = seen + piece, shown + text
@@ -134,7 +134,7 @@ def test_torch_stays_out_of_the_api(tiny_tokenizer):
     program = f"""
 import sys
 import twostroke.common.api.worker.app, twostroke.router.app
-from twostroke.common.api.tokenizer import keep_torch_out, load_tokenizer
+from twostroke.common.api.text.tokenizer import keep_torch_out, load_tokenizer
 
 assert "torch" not in sys.modules and "transformers" not in sys.modules
 keep_torch_out()

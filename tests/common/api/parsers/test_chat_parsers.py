@@ -12,8 +12,8 @@ from twostroke.common.api.parsers.reasoning import (
     ReasoningSplitter,
     detect_reasoning_format,
 )
-from twostroke.common.api.parsers.tool_calls import CallDelta, ToolCallParser, joined
-from twostroke.common.api.parsers.tool_formats import TOOL_FORMATS, detect_tool_format
+from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas
+from twostroke.common.api.tool_formats.registry import TOOL_FORMATS, detect_tool_format
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -50,9 +50,9 @@ TOOL_CASES = [
 
 
 def parse(name, pieces):
-    parser = ToolCallParser(TOOL_FORMATS[name], ["f", "g"])
-    parts = joined([part for piece in pieces for part in parser.add(piece)] + parser.finish())
-    assert [part.index for part in parts if isinstance(part, CallDelta)] == list(range(parser.calls))
+    parser = TOOL_FORMATS[name].parser(["f", "g"])
+    parts = merge_deltas([part for piece in pieces for part in parser.add(piece)] + parser.finish())
+    assert [part.index for part in parts if isinstance(part, CallDelta)] == list(range(parser.num_calls))
     return [part if isinstance(part, str) else (part.name, part.arguments) for part in parts]
 
 
@@ -89,7 +89,7 @@ def test_damaged_calls_are_read_alike_however_they_are_cut(name, data, rng):
 
 
 def test_content_and_arguments_are_passed_on_as_they_come():
-    parser = ToolCallParser(TOOL_FORMATS["hermes"], ["f"])
+    parser = TOOL_FORMATS["hermes"].parser(["f"])
     assert parser.add("Hi <tool") == ["Hi"]
     (first,) = parser.add('_call>{"name": "f", "arguments": {"a": "x')
     assert (first.name, first.arguments) == ("f", '{"a": "x')
@@ -115,11 +115,11 @@ def test_mistral_ids_are_nine_letters_and_digits():
     ],
 )
 def test_reasoning_is_split_and_counted(name, prompt, pieces, expected):
-    assert split(REASONING_FORMATS[name].after(prompt), pieces) == expected
+    assert split(REASONING_FORMATS[name].section_after(prompt), pieces) == expected
 
 
 def test_a_prompt_can_close_the_section_or_leave_it_half_written():
-    after = REASONING_FORMATS["deepseek-r1"].after
+    after = REASONING_FORMATS["deepseek-r1"].section_after
     assert after("bot\n<think>\n\n</think>\n\n") is None
     assert after("bot\nThe answer", "The answer") is None
     assert after("bot\n<think>a</think>b", "<think>a</think>b") is None
@@ -133,7 +133,7 @@ def test_a_prompt_can_close_the_section_or_leave_it_half_written():
     st.randoms(use_true_random=True),
 )
 def test_reasoning_is_split_alike_however_it_is_cut(name, text, rng):
-    reasoning = REASONING_FORMATS[name].after("")
+    reasoning = REASONING_FORMATS[name].section_after("")
     whole = split(reasoning, [text])[:2]
     assert all(split(reasoning, pieces)[:2] == whole for pieces in cuttings(text, rng))
     assert "".join(whole).count("a") == text.count("a")

@@ -1,0 +1,1 @@
+"""The formats in which model families write tool calls, each with its parser, grammar and detection."""

@@ -1,0 +1,99 @@
+"""Turns `tools`, `tool_choice` and `parallel_tool_calls` into a structured output constraint.
+
+The chat route calls `tool_constraint`. This module checks the tools and compiles their parameter schemas, and
+the model's `ToolFormat` supplies the syntax around the arguments.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..errors import ApiError
+from ..structured_output.grammar import Constraint, collect_parts, invalid, json_schema_constraint
+from ..structured_output.lark import AddedTokens
+from .base import TOOL_NAME_CHARACTER, ToolFormat
+
+MAX_TOOLS = 512
+MAX_NAME_CHARS = 128
+_NO_PARAMETERS = {"additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the request offers. With `strict`, an unenforceable keyword in its schema is a 400."""
+
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """The `tool_choice` that asks for one call of this function."""
+
+    name: str
+
+
+def tool_constraint(
+    tool_format: ToolFormat,
+    tools: Sequence[Tool],
+    choice: Literal["none", "auto", "required"] | NamedTool,
+    added_tokens: AddedTokens,
+    *,
+    parallel: bool = True,
+    otherwise: Constraint | None = None,
+) -> Constraint | None:
+    """Returns the constraint on the answer, or None if there is none. Raises a 400 for invalid tools.
+
+    `otherwise` is the request's constraint, such as `response_format`, on an answer that calls no tool.
+    With `tool_choice: "auto"`, calls are constrained only if the request needs that: it has a strict tool,
+    forbids parallel calls, or has `otherwise`.
+    """
+    _check_tools(tools, choice)
+    if choice == "none" or not tools:
+        return otherwise
+    if otherwise and choice != "auto":
+        message = f"`{otherwise.field}` cannot apply, because `tool_choice` forces a call; give one of them"
+        raise ApiError(400, message, otherwise.field)
+    if choice == "auto" and parallel and not otherwise and not any(tool.strict for tool in tools):
+        return None
+    offered = {i: tool for i, tool in enumerate(tools) if isinstance(choice, str) or tool.name == choice.name}
+    parts = collect_parts((_arguments_constraint(tool, i) for i, tool in offered.items()), "tools")
+    rules = "".join(f"arguments_{i}: {part.expression}\n" for i, part in zip(offered, parts, strict=True))
+    argument_rules = {tool.name: f"arguments_{i}" for i, tool in offered.items()}
+    rules += tool_format.call_rules(argument_rules, added_tokens, parallel and isinstance(choice, str))
+    if choice != "auto":
+        return Constraint("tools", tool_format.forced_calls(added_tokens), rules, parts=parts)
+    if otherwise:
+        expression = f"{tool_format.opened_calls(added_tokens)} | {otherwise.expression}"
+        parts += (*otherwise.parts, otherwise)
+        return Constraint(otherwise.field, expression, rules + otherwise.rules, otherwise.nested, parts)
+    expression, text_rules = tool_format.optional_calls(added_tokens)
+    return Constraint("tools", expression, rules + text_rules, parts=parts)
+
+
+def _check_tools(tools: Sequence[Tool], choice: str | NamedTool) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise invalid("tools", f"it has {len(tools)} tools, and the limit is {MAX_TOOLS}")
+    names = set()
+    for index, tool in enumerate(tools):
+        field = f"tools[{index}].function.name"
+        if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,{MAX_NAME_CHARS}}}", tool.name):
+            raise invalid(field, f"a name has 1 to {MAX_NAME_CHARS} letters, digits or `_-.:/`")
+        if tool.name in names:
+            raise invalid(field, f"an earlier tool is also named {tool.name!r}")
+        names.add(tool.name)
+    if isinstance(choice, NamedTool) and choice.name not in names:
+        raise invalid("tool_choice", f"no tool is named {choice.name!r}")
+    if choice == "required" and not tools:
+        raise invalid("tool_choice", '"required" needs at least one tool')
+
+
+def _arguments_constraint(tool: Tool, index: int) -> Constraint:
+    """Compiles a tool's parameters as a schema document of their own, so that `$ref`s keep their meaning."""
+    field = f"tools[{index}].function.parameters"
+    schema = {"type": "object"} | (_NO_PARAMETERS if tool.parameters is None else tool.parameters)
+    if schema["type"] != "object":
+        raise invalid(field, 'its `type` must be "object"')
+    return json_schema_constraint(schema, field, strict=tool.strict)

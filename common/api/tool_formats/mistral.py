@@ -1,0 +1,62 @@
+"""Mistral's two tool call formats.
+
+Older models write one JSON array: `[TOOL_CALLS][{"name": "f", "arguments": {}}, {...}]`. Newer ones write
+`[TOOL_CALLS]f[ARGS]{}` for each call, and some of them put `[CALL_ID]` and an id after the name.
+"""
+
+import re
+
+from ..parsers.text_reader import SPACE, Parse
+from ..parsers.tool_calls import ToolCallParser
+from ..structured_output.lark import AddedTokens, literal, quoted
+from .base import TOOL_NAME_CHARACTER, ArgumentRules, ToolFormat, call_list, json_call_rule, random_id
+
+_OPENER, _ARGUMENTS, _CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+_NAME = re.compile(f"{TOOL_NAME_CHARACTER}*")
+
+
+class _MistralParser(ToolCallParser):
+    def _read_calls(self) -> Parse[None]:
+        yield from self._hold_space()
+        if (yield from self._reader.sees(_OPENER)):  # its `[` does not begin an array
+            return
+        if not (yield from self._hold("[")):
+            yield from self._read_named_call()
+        elif (yield from self._read_json_calls(",")):
+            yield from self._skip("]")
+
+    def _read_named_call(self) -> Parse[None]:
+        name = yield from self._read_name()
+        if (yield from self._hold(_CALL_ID)):
+            yield from self._read_name()  # the reply gets a new id, so the model's is not kept
+        if name in self._tool_names and (yield from self._hold(_ARGUMENTS)):
+            yield from self._hold_space()
+            if (yield from self._reader.sees("{")):
+                self._emit_call(name)
+                yield from self._read_json_object(self._emit_arguments)
+                yield from self._reader.read_run(SPACE)
+
+    def _read_name(self) -> Parse[str]:
+        start = len(self._held)
+        yield from self._reader.read_run(_NAME, self._held.append)
+        return "".join(self._held[start:])
+
+
+class MistralFormat(ToolFormat):
+    markers = (_OPENER, _ARGUMENTS, _CALL_ID)
+    parser_class = _MistralParser
+
+    def matches_template(self, template: str) -> bool:
+        return _OPENER in template
+
+    def new_call_id(self) -> str:
+        return random_id(9)  # Mistral's chat templates refuse any id but nine letters and digits
+
+    def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
+        opener, arguments, call_id = (literal(marker, added_tokens) for marker in self.markers)
+        call_id = f"({call_id} /[A-Za-z0-9]{{9}}/)?" if _CALL_ID in added_tokens else ""
+        named = " | ".join(f"{quoted(name)} {call_id} {arguments} {rule}" for name, rule in tools.items())
+        calls = call_list("named", opener, parallel)
+        if _ARGUMENTS not in added_tokens:  # only the newer models have this token
+            calls += ' | " "? "[" ' + call_list("call", '"," " "?', parallel) + ' "]"'
+        return f"{json_call_rule(tools)}named: {named}\ncalls: {calls}\n"
