@@ -22,7 +22,7 @@ from twostroke.deploy.bench.stream import Trace
 from twostroke.deploy.bench.workload import plan_requests
 from twostroke.deploy.plan.fit import Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
-from twostroke.deploy.plan.probe import take_timings
+from twostroke.deploy.plan.probe import measure_timings
 from twostroke.deploy.plan.profile import profile_text
 
 from .servers import STRICT, TWOSTROKE, serving
@@ -58,7 +58,7 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
         ) as server:
             gc.disable()  # or a collection here would be measured as a gap
             timings = uvloop.run(
-                take_timings(server.url, lambda what: print("Calibrating:", what, flush=True))
+                measure_timings(server.url, lambda what: print("Calibrating:", what, flush=True))
             )
             (options.out / "timings.json").write_bytes(msgspec.json.encode(timings))
             runs = []

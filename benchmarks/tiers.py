@@ -15,7 +15,7 @@ from twostroke.common.config.server import WorkerSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.protocol.engine import Sampling
-from twostroke.deploy.worker.build_hicache import TierWiring
+from twostroke.deploy.worker.build_hicache import HiCacheBuilder
 from twostroke.engine.hicache.controller import HiCacheController
 from twostroke.engine.loader import load
 from twostroke.engine.request import Request
@@ -29,12 +29,12 @@ _CONTEXT_TOKENS = 128  # of each stream, before it decodes
 class Driven:
     """An engine that turns as a worker's loop does. Two take turns with one model and one pool."""
 
-    def __init__(self, loaded: load.LoadedRank, wiring: TierWiring | None) -> None:
+    def __init__(self, loaded: load.LoadedRank, wiring: HiCacheBuilder | None) -> None:
         self._reactor = Reactor()
         self._engine = load.start_engine(loaded, Ranks(), self._reactor.wake)
         self.scheduler = self._engine.scheduler
         self._tiers: HiCacheController | None = (
-            wiring.lead(loaded, self.scheduler, self._reactor, None) if wiring else None
+            wiring.start_leader(loaded, self.scheduler, self._reactor, None) if wiring else None
         )
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
@@ -78,7 +78,7 @@ def measure(shape: ModelShape, folder: Path, arguments: argparse.Namespace) -> N
     )
     settings = WorkerSettings(engine=engine, tiers=TierSettings(enable_hierarchical_cache=True))
     loaded = load.load_rank(engine, Ranks(), folder, lambda _: None)
-    plain, tiered = Driven(loaded, None), Driven(loaded, TierWiring(settings, Ranks(), folder))
+    plain, tiered = Driven(loaded, None), Driven(loaded, HiCacheBuilder(settings, Ranks(), folder))
     rng, stats = random.Random(0), tiered.scheduler.stats
 
     def prompts(count: int, length: int) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Runs `twostroke plan`, and prints its result."""
+"""Runs `twostroke plan`: measures a profile if asked to, searches for a layout, and prints the result."""
 
 import gc
 import math
@@ -20,18 +20,19 @@ from ..process.signals import allow_many_connections
 from ..ray.settings import MAX_POOL
 from .fit import fit
 from .prediction import Layout
-from .probe import take_timings
+from .probe import measure_timings
 from .profile import Profile, profile_text, read_profile
-from .search import Search, Trial, Workload, best, drawn_workload
+from .search import Candidate, Search, recommend
 from .settings import PlanSettings
-from .sizing import Load, Targets
-from .workload import busiest, load_of, read_trace
+from .sizing import Load, Slo
+from .trace_file import read_trace
+from .workload import Workload, busiest_window, mean_load, synthetic_workload
 
 
 def run_command(settings: PlanSettings) -> None:
-    """Exits with status 1, after printing the result, if nothing that was tried meets the limits."""
+    """Runs the command. If no layout meets the SLO, it prints the result and then exits with status 1."""
     _check_files(settings)
-    traced = busiest(read_trace(settings.trace)) if settings.trace else None
+    traced = busiest_window(read_trace(settings.trace)) if settings.trace else None
     console = Console(stderr=True, quiet=not sys.stderr.isatty())
     if settings.measure:
         with console.status("Measuring") as status:
@@ -40,27 +41,28 @@ def run_command(settings: PlanSettings) -> None:
     if not settings.has_workload:
         return
     profile = read_profile(settings.profile)
-    targets = Targets(settings.first_token_limit_ms / 1000, settings.gap_limit_ms / 1000)
+    slo = Slo(settings.first_token_limit_ms / 1000, settings.gap_limit_ms / 1000)
     workload = (
-        Workload(load_of(traced), traced, slice(None)) if traced else _drawn(settings, profile, targets)
+        Workload(mean_load(traced), traced, slice(None)) if traced else _synthetic(settings, profile, slo)
     )
     link_bytes_per_s = (settings.link_gbps or math.inf) * 1e9 / 8
     with console.status("Simulating") as status:
-        trials = Search(
-            profile, workload, targets, link_bytes_per_s, lambda what: status.update(f"Simulating {what}")
+        candidates = Search(
+            profile, workload, slo, link_bytes_per_s, lambda what: status.update(f"Simulating {what}")
         ).run()
     if settings.json != "-":
-        _print_table(workload.load, trials, settings)
-    write_json(settings.json, _as_json(workload.load, trials))
+        _print_table(workload.load, candidates, settings)
+    write_json(settings.json, _as_json(workload.load, candidates))
     if settings.plot:
         from .plot import write_plot
 
-        write_plot(settings.plot, _describe(workload.load), trials, targets)
-    if best(trials) is None:
+        write_plot(settings.plot, _describe(workload.load), candidates, slo)
+    if recommend(candidates) is None:
         sys.exit(1)
 
 
 def _check_files(settings: PlanSettings) -> None:
+    """Raises `SetupError` before any slow work if an output cannot be written or would replace an input."""
     outputs = [name for name in (settings.plot, settings.json) if name and name != "-"]
     paths = [Path(name).resolve() for name in (settings.profile, settings.trace, *outputs) if name]
     if len(set(paths)) < len(paths):
@@ -71,15 +73,16 @@ def _check_files(settings: PlanSettings) -> None:
 
 
 def _measure(url: str, settings: PlanSettings, progress: Callable[[str], None]) -> None:
+    """Measures the server at `url`, and writes its profile."""
     allow_many_connections()
-    gc.freeze()  # or a full collection here would be measured as a step
-    timings = uvloop.run(take_timings(url, progress, settings.api_key, settings.ssl_ca_certs))
+    gc.freeze()  # A full garbage collection in this client would be measured as a slow step.
+    timings = uvloop.run(measure_timings(url, progress, settings.api_key, settings.ssl_ca_certs))
     Path(settings.profile).write_text(profile_text(fit(timings)))
 
 
-def _drawn(settings: PlanSettings, profile: Profile, targets: Targets) -> Workload:
+def _synthetic(settings: PlanSettings, profile: Profile, slo: Slo) -> Workload:
     assert settings.rate and settings.input_len and settings.output_len
-    return drawn_workload(profile, targets, settings.rate, settings.input_len, settings.output_len)
+    return synthetic_workload(profile, slo, settings.rate, settings.input_len, settings.output_len)
 
 
 def _describe(load: Load) -> str:
@@ -87,33 +90,34 @@ def _describe(load: Load) -> str:
     return f"{load.requests_per_s:,.4g} requests/s, {means}"
 
 
-def _print_table(load: Load, trials: Sequence[Trial], settings: PlanSettings) -> None:
+def _print_table(load: Load, candidates: Sequence[Candidate], settings: PlanSettings) -> None:
     print(_describe(load))
-    table = Table("Devices", "Layout", "Good", "First token, ms", "Gap, ms", box=box.SIMPLE_HEAD)
+    table = Table("Devices", "Layout", "Good", "TTFT, ms", "ITL, ms", box=box.SIMPLE_HEAD)
     for column in (table.columns[0], *table.columns[2:]):
         column.justify = "right"
-    for trial in trials:
-        first, gap = trial.result.first_token_ms, trial.result.gap_ms
+    for candidate in candidates:
+        ttft, itl = candidate.result.first_token_ms, candidate.result.gap_ms
         table.add_row(
-            str(trial.layout.devices),
-            str(trial.layout),
-            f"{math.floor(100 * trial.result.good_share)}%",
-            f"{first.p50:,.0f} / {first.p90:,.0f}" if first else "",
-            f"{gap.p50:,.1f} / {gap.p99:,.1f}" if gap else "",
+            str(candidate.layout.devices),
+            str(candidate.layout),
+            f"{math.floor(100 * candidate.result.good_share)}%",
+            f"{ttft.p50:,.0f} / {ttft.p90:,.0f}" if ttft else "",
+            f"{itl.p50:,.1f} / {itl.p99:,.1f}" if itl else "",
         )
     Console().print(table)
-    print("First tokens are the median and the 90th percentile, and gaps the median and the 99th.")
+    print("TTFT is shown as p50 / p90, and ITL as p50 / p99. An unsplit worker runs both prefill and decode.")
     print(
-        f"{GOOD_SHARE:.0%} of the requests must be good: first token within "
-        f"{settings.first_token_limit_ms:g} ms, gaps within {settings.gap_limit_ms:g} ms."
+        f"{GOOD_SHARE:.0%} of the requests must be good: TTFT within "
+        f"{settings.first_token_limit_ms:g} ms, p99 ITL within {settings.gap_limit_ms:g} ms."
     )
-    if (chosen := best(trials)) is None:
-        print("None of these is enough, and more workers are unlikely to help. Loosen a limit.")
+    if (chosen := recommend(candidates)) is None:
+        print("None of these layouts meets the limits, and more workers are unlikely to help. Raise a limit.")
     else:
         print(f"Recommended: {_advice(chosen.layout)}")
 
 
 def _advice(layout: Layout) -> str:
+    """Describes the layout, with the command that starts it."""
     if layout.prefill and max(layout.prefill, layout.decode) > MAX_POOL:
         return (
             f"{layout}. `twostroke up` starts at most {MAX_POOL} workers of a role, "
@@ -127,13 +131,17 @@ def _advice(layout: Layout) -> str:
     command += f" --chunked-prefill-size {layout.chunked_prefill_size}" * bool(layout.chunked_prefill_size)
     if servers > 1:
         command = f"--dp-size is at most {MAX_REPLICAS}, so balance the load over {servers} of: {command}"
-    return f"no split ({command})"
+    return f"no disaggregation ({command})"
 
 
-def _as_json(load: Load, trials: Sequence[Trial]) -> dict[str, object]:
-    def describe(trial: Trial) -> dict[str, object]:
-        figures = {name: getattr(trial.result, name) for name in ("good_share", "first_token_ms", "gap_ms")}
-        layout = trial.layout
+def _as_json(load: Load, candidates: Sequence[Candidate]) -> dict[str, object]:
+    """Returns the `--json` output, whose field names are public."""
+
+    def describe(candidate: Candidate) -> dict[str, object]:
+        figures = {
+            name: getattr(candidate.result, name) for name in ("good_share", "first_token_ms", "gap_ms")
+        }
+        layout = candidate.layout
         pools = {"prefill": layout.prefill, "decode": layout.decode} if layout.prefill else {}
         sizes = {
             "devices": layout.devices,
@@ -143,9 +151,9 @@ def _as_json(load: Load, trials: Sequence[Trial]) -> dict[str, object]:
         }
         return sizes | pools | {"chunked_prefill_size": layout.chunked_prefill_size} | figures
 
-    chosen = best(trials)
+    chosen = recommend(candidates)
     return {
         "workload": asdict(load),
         "recommended": chosen and describe(chosen),
-        "tried": [*map(describe, trials)],
+        "tried": [*map(describe, candidates)],
     }

@@ -120,7 +120,7 @@ class ProfiledCluster(SimulatedRouter):
         except ApiError as error:
             finish(str(error))
         # The simulated network is instant, and the profile's overhead stands for HTTP and all messages.
-        overhead_s = self._profile.overhead_s(arrival.input_length, is_split=self._num_submits > 1)
+        overhead_s = self._profile.overhead_s(arrival.input_length, has_handoff=self._num_submits > 1)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
         self._num_submits += isinstance(message, Submit)

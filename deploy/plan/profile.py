@@ -1,4 +1,8 @@
-"""What one worker's steps take, and the file that holds it."""
+"""The cost model of one worker, and the JSON file that holds it.
+
+`plan` and the Ray autoscaler read a profile, and `plan --measure` writes one. The field names are the file
+format, version 1.
+"""
 
 import json
 from bisect import bisect_left
@@ -16,31 +20,33 @@ VERSION = 1
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Cost = Annotated[float, Meta(ge=0, le=1e9)]
 Slowdown = Annotated[float, Meta(ge=1, le=100)]
-# A step's tokens and its milliseconds, without attention.
+# Each point is a step's number of tokens and its time in milliseconds, without attention.
 Curve = Annotated[list[tuple[Size, Annotated[float, Meta(ge=0.01, le=1e9)]]], Meta(min_length=2)]
 
 
 class Sharing(Struct, frozen=True, forbid_unknown_fields=True):
-    """How many times as long each role's steps take while the other role works on the same device."""
+    """The factors by which each role's steps slow down while the other role uses the same device."""
 
     prefill: Slowdown
-    # Each is as likely. A short step waits for a whole number of time slices, so its gaps have a tail.
+    # Each step draws one of these. A short step waits for a whole number of time slices, so ITL has a tail.
     decode: Annotated[list[Slowdown], Meta(min_length=1)]
-    prefill_wait_ms: Cost = 0.0  # that a step of any length waits for its turns besides
+    prefill_wait_ms: Cost = 0.0  # A prefill step of any length also waits this long for its time slices.
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A worker's step times, its per-request overhead and its scheduler's limits."""
+
     version: int = VERSION
     model: str = ""
     prompt_steps: Curve
     decode_steps: Curve
-    prompt_attention_ns: Cost  # for each pair of a prompt token and one before it
-    decode_attention_ns: Cost  # for each token of each context
-    # What a first token takes beyond its steps: HTTP, hashing and, if a cluster was measured, the hand-off.
+    prompt_attention_ns: Cost  # per query-key pair
+    decode_attention_ns: Cost  # per context token of each request
+    # The TTFT beyond the engine's steps: HTTP, hashing and, if a cluster was measured, the hand-off.
     overhead_ms: Cost = 0.0
     overhead_ns_per_token: Cost = 0.0
-    handoff_ms: Cost = 0.0  # the part of `overhead_ms` that a prompt is spared where it also decodes
-    sharing: Sharing | None = None  # if a pair on one device was measured
+    handoff_ms: Cost = 0.0  # the part of `overhead_ms` that a request without a hand-off saves
+    sharing: Sharing | None = None  # set if the measured pair shared one device
     kv_bytes_per_token: Size
     page_size: Annotated[int, Meta(ge=1, le=256)] = 16
     max_total_tokens: Size
@@ -58,25 +64,30 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.handoff_ms > self.overhead_ms:
             raise ValueError("`handoff_ms` is a part of `overhead_ms`, and cannot be more")
 
-    def step_s(self, rows: float = 0, context: float = 0, tokens: float = 0, pairs: float = 0) -> float:
-        """Of a step that decodes `rows` with that `context` between them, and reads `tokens` of prompts."""
+    def step_s(self, batch_size: float = 0, context: float = 0, tokens: float = 0, pairs: float = 0) -> float:
+        """Returns the time of a step that decodes `batch_size` requests and prefills `tokens` prompt tokens.
+
+        `context` is the sum of the decode requests' context lengths. `pairs` is the number of query-key pairs
+        in the prefill's attention.
+        """
         base_ms = max(
-            along(self.decode_steps, rows) if rows else 0.0,
-            along(self.prompt_steps, tokens + rows) if tokens else 0.0,
+            interpolate(self.decode_steps, batch_size) if batch_size else 0.0,
+            interpolate(self.prompt_steps, tokens + batch_size) if tokens else 0.0,
         )
         return base_ms / 1e3 + (context * self.decode_attention_ns + pairs * self.prompt_attention_ns) / 1e9
 
-    def prompt_s(self, tokens: float) -> float:
-        """Of a prompt that has the device to itself."""
+    def prefill_s(self, tokens: float) -> float:
+        """Returns the time to prefill one prompt on an otherwise idle device."""
         return self.step_s(tokens=tokens, pairs=tokens * tokens / 2)
 
-    def overhead_s(self, prompt_tokens: float, is_split: bool = True) -> float:
-        fixed_ms = self.overhead_ms if is_split else self.overhead_ms - self.handoff_ms
+    def overhead_s(self, prompt_tokens: float, has_handoff: bool = True) -> float:
+        """Returns the part of a request's TTFT that is spent outside the engine's steps."""
+        fixed_ms = self.overhead_ms if has_handoff else self.overhead_ms - self.handoff_ms
         return fixed_ms / 1e3 + prompt_tokens * self.overhead_ns_per_token / 1e9
 
 
-def along(curve: list[tuple[int, float]], size: float) -> float:
-    """Straight between the points. It is level before the first, and never falls after the last."""
+def interpolate(curve: list[tuple[int, float]], size: float) -> float:
+    """Interpolates linearly. The curve is flat before its first point, and never falls after its last."""
     if size <= curve[0][0]:
         return curve[0][1]
     index = min(bisect_left(curve, (size,)), len(curve) - 1)
@@ -86,6 +97,7 @@ def along(curve: list[tuple[int, float]], size: float) -> float:
 
 
 def read_profile(path: str | Path) -> Profile:
+    """Reads and validates a profile. Raises `SetupError` with the cause if it cannot."""
     try:
         found = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -108,6 +120,6 @@ def read_profile(path: str | Path) -> Profile:
 
 
 def profile_text(profile: Profile) -> str:
-    """A line for each field."""
+    """Formats a profile as JSON, with one line for each field."""
     fields = (f'  "{name}": {json.dumps(value)}' for name, value in msgspec.to_builtins(profile).items())
     return "{\n" + ",\n".join(fields) + "\n}\n"

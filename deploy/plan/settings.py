@@ -1,4 +1,4 @@
-"""The settings of `twostroke plan`."""
+"""The flags of `twostroke plan`."""
 
 from dataclasses import dataclass
 
@@ -10,26 +10,26 @@ from ..bench.settings import BenchSettings, Lengths, check_plot_name, is_http_ur
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
-    profile: str = setting("The JSON file with a worker's step times")
+    profile: str = setting("The JSON profile that holds a worker's step times; --measure writes it")
     measure: str | None = setting(
-        "First write the profile, from the URL of an idle `serve` worker or a router with one pair", None
+        "Write the profile by measuring this URL: an idle `serve` worker, or a router with one pair", None
     )
-    api_key: str | None = setting("Sent there as a bearer token", None, secret_in=API_KEY_VARIABLE)
+    api_key: str | None = setting("The API key of the server at --measure", None, secret_in=API_KEY_VARIABLE)
     ssl_ca_certs: str | None = setting(
-        "PEM certificates to trust there, at an https URL (default: the system's)", None
+        "PEM certificates to trust if --measure is an https URL (default: the system's)", None
     )
-    rate: float | None = setting("Requests a second, arriving at random", None, low=0.001, high=1e6)
-    input_len: Lengths | None = setting("With --rate: prompt tokens, or a range", None)
-    output_len: Lengths | None = setting("With --rate: answer tokens, or a range", None)
-    trace: str | None = setting("In place of those: a file of requests, as JSON lines or CSV", None)
+    rate: float | None = setting("Requests per second, with Poisson arrivals", None, low=0.001, high=1e6)
+    input_len: Lengths | None = setting("With --rate: the prompt length in tokens, or a range", None)
+    output_len: Lengths | None = setting("With --rate: the output length in tokens, or a range", None)
+    trace: str | None = setting("A JSON lines or CSV file of requests to plan for, instead of --rate", None)
     first_token_limit_ms: float = setting(
-        "A good request's first token takes at most this", BenchSettings.first_token_limit_ms, low=0.001
+        "The SLO for TTFT, in milliseconds", BenchSettings.first_token_limit_ms, low=0.001
     )
     gap_limit_ms: float = setting(
-        "The 99th percentile of a good request's gaps is at most this", BenchSettings.gap_limit_ms, low=0.001
+        "The SLO for each request's p99 ITL, in milliseconds", BenchSettings.gap_limit_ms, low=0.001
     )
     link_gbps: float | None = setting(
-        "Gigabits a second at which a prefill worker sends pages (default: no time beyond the profile's)",
+        "A prefill worker's KV transfer bandwidth in Gbit/s (default: only the profile's overhead counts)",
         None,
         low=0.1,
     )
@@ -50,7 +50,7 @@ class PlanSettings(Settings):
                 "--trace has its own times and lengths; leave out --rate, --input-len and --output-len"
             )
         if any(drawn) and not all(drawn):
-            raise SetupError("--rate, --input-len and --output-len go together")
+            raise SetupError("--rate, --input-len and --output-len must be given together")
         limits = self.first_token_limit_ms, self.gap_limit_ms
         has_limits = limits != (PlanSettings.first_token_limit_ms, PlanSettings.gap_limit_ms)
         if not self.has_workload and (

@@ -1,94 +1,123 @@
-"""Pool sizes from a workload's averages, without simulating. `plan` and Ray start there."""
+"""Estimates the pool sizes from a workload's averages, with queueing formulas and no simulation.
+
+Both `search.py` and the Ray autoscaler start from this estimate.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...common.errors import SetupError
 from ..bench.results import GOOD_SHARE
 from .profile import Profile
 
-_MOST_BUSY = 0.9  # a queue that is fuller takes long to recover from a burst
-_LENGTH_VARIANCE = 1 / 3  # over the squared mean, of prompts that are spread evenly from 0
-_MOST_WORKERS = 2**16
+MAX_DEVICES = 256  # in a simulated cluster
+
+_MAX_UTILISATION = 0.9  # A busier prefill pool takes too long to recover from a burst.
+_LENGTH_VARIANCE = 1 / 3  # the variance over the squared mean, for lengths that are uniform from 0
+_MAX_WORKERS = 2**16
 
 
 @dataclass(frozen=True)
 class Load:
+    """A request rate with the mean lengths of a request. `plan --json` prints these field names."""
+
     requests_per_s: float
-    prompt_tokens: float  # these are means, for one request
+    prompt_tokens: float
     output_tokens: float
-    cached_tokens: float = 0.0  # of the prompt, which prefill does not compute
+    cached_tokens: float = 0.0  # the prompt tokens that hit the prefix cache
 
 
 @dataclass(frozen=True)
-class Targets:
-    first_token_s: float = 1.0
-    gap_s: float = 0.025  # at a request's 99th percentile
+class Slo:
+    """The limits on TTFT and ITL that `GOOD_SHARE` of the requests must meet."""
+
+    ttft_s: float = 1.0
+    itl_s: float = 0.025  # for the 99th percentile of each request's ITLs
 
 
 class Sizes(NamedTuple):
+    """The number of workers of each role."""
+
     prefill: int
     decode: int
 
 
-def pool_sizes(profile: Profile, load: Load, targets: Targets) -> Sizes:
-    """At least one of each, with a device of its own.
+def pool_sizes(profile: Profile, load: Load, slo: Slo) -> Sizes:
+    """Estimates the workers of each role, at least one, assuming that each has its own device.
 
-    No number of workers meets a target that an idle one misses, so that pool is then sized only to keep up.
+    If even an idle worker misses a limit, no pool size can meet it. That pool is then sized only to keep up
+    with the load.
     """
     if load.requests_per_s <= 0 or load.prompt_tokens <= 0:
         return Sizes(1, 1)
-    return Sizes(_prefill_workers(profile, load, targets), _decode_workers(profile, load, targets))
+    return Sizes(_prefill_workers(profile, load, slo), _decode_workers(profile, load, slo))
 
 
-def mean_batch(profile: Profile, load: Load, workers: int) -> float:
-    """Of each decode worker. By Little's law, it is the tokens that are asked for in the time of its step."""
+def mean_batch_size(profile: Profile, load: Load, workers: int) -> float:
+    """Returns a decode worker's mean batch size, or infinity if the workers cannot keep up.
+
+    By Little's law, it is the number of tokens that are requested of the worker during one of its steps.
+    """
     tokens_per_s = load.requests_per_s * max(0.0, load.output_tokens - 1) / workers
-    for rows in range(1, profile.max_running_requests + 1):
-        if (batch := tokens_per_s * _decode_step_s(profile, load, rows)) <= rows:
+    for batch_size in range(1, profile.max_running_requests + 1):
+        if (batch := tokens_per_s * _decode_step_s(profile, load, batch_size)) <= batch_size:
             return batch
     return math.inf
 
 
-def _prefill_workers(profile: Profile, load: Load, targets: Targets) -> int:
+def check_device_count(devices: int) -> None:
+    """Raises `SetupError` if a cluster of this size is too large to simulate."""
+    if devices > MAX_DEVICES:
+        raise SetupError(
+            f"this workload needs about {devices} workers, and at most {MAX_DEVICES} are simulated; "
+            "plan for a part of it, and multiply"
+        )
+
+
+def _prefill_workers(profile: Profile, load: Load, slo: Slo) -> int:
     computed = max(1.0, load.prompt_tokens - load.cached_tokens)
     pairs = computed * (load.prompt_tokens - computed / 2)
-    together = max(1, int(profile.chunked_prefill_size // computed))  # a queue is read in shared steps
-    work_s = profile.step_s(tokens=together * computed, pairs=together * pairs) / together
+    prompts_per_step = max(1, int(profile.chunked_prefill_size // computed))
+    work_s = (
+        profile.step_s(tokens=prompts_per_step * computed, pairs=prompts_per_step * pairs) / prompts_per_step
+    )
     alone_s = profile.step_s(tokens=computed, pairs=pairs) + profile.overhead_s(load.prompt_tokens)
-    slack_s = targets.first_token_s - alone_s
+    slack_s = slo.ttft_s - alone_s
 
     def suffices(workers: int) -> bool:
-        busy = load.requests_per_s * work_s / workers
-        # The tail of a queue with random arrivals. The router takes the better of two, which act as one.
-        decay = 2 / (1 + _LENGTH_VARIANCE) * min(workers, 2) * max(0.0, 1 - busy) / work_s
-        late_share = busy * math.exp(-decay * slack_s) if slack_s > 0 else 0.0
-        return busy <= _MOST_BUSY and late_share <= 1 - GOOD_SHARE
+        utilisation = load.requests_per_s * work_s / workers
+        # This is the waiting-time tail of an M/G/1 queue. The router picks the less loaded of two workers,
+        # so two of them act as one queue.
+        decay = 2 / (1 + _LENGTH_VARIANCE) * min(workers, 2) * max(0.0, 1 - utilisation) / work_s
+        late_share = utilisation * math.exp(-decay * slack_s) if slack_s > 0 else 0.0
+        return utilisation <= _MAX_UTILISATION and late_share <= 1 - GOOD_SHARE
 
     return _fewest(suffices)
 
 
-def _decode_workers(profile: Profile, load: Load, targets: Targets) -> int:
-    gap_s = targets.gap_s if _decode_step_s(profile, load, 1) <= targets.gap_s else math.inf
-    held = load.prompt_tokens + load.output_tokens
-    most_rows = min(profile.max_running_requests, max(1.0, profile.max_total_tokens / held))
+def _decode_workers(profile: Profile, load: Load, slo: Slo) -> int:
+    itl_s = slo.itl_s if _decode_step_s(profile, load, 1) <= slo.itl_s else math.inf
+    kv_tokens = load.prompt_tokens + load.output_tokens
+    max_batch_size = min(profile.max_running_requests, max(1.0, profile.max_total_tokens / kv_tokens))
 
     def suffices(workers: int) -> bool:
-        batch = mean_batch(profile, load, workers)
+        batch = mean_batch_size(profile, load, workers)
         peak = max(1.0, batch + 2 * math.sqrt(batch))
-        return peak <= most_rows and _decode_step_s(profile, load, peak) <= gap_s
+        return peak <= max_batch_size and _decode_step_s(profile, load, peak) <= itl_s
 
     return _fewest(suffices)
 
 
-def _decode_step_s(profile: Profile, load: Load, rows: float) -> float:
-    return profile.step_s(rows, rows * (load.prompt_tokens + load.output_tokens / 2))
+def _decode_step_s(profile: Profile, load: Load, batch_size: float) -> float:
+    return profile.step_s(batch_size, batch_size * (load.prompt_tokens + load.output_tokens / 2))
 
 
 def _fewest(suffices: Callable[[int], bool]) -> int:
+    """Returns the smallest number of workers that suffices, by doubling and then bisecting."""
     too_few, enough = 0, 1
-    while enough < _MOST_WORKERS and not suffices(enough):
+    while enough < _MAX_WORKERS and not suffices(enough):
         too_few, enough = enough, 2 * enough
     while enough - too_few > 1:
         middle = (too_few + enough) // 2

@@ -1,176 +1,75 @@
-"""The requests to plan for: drawn at a rate, or read from a trace file."""
+"""Builds the requests that `plan` simulates, either at random or from the busiest part of a trace."""
 
-import csv
-import io
-import json
-import re
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
-from typing import Any
 
-import msgspec
+from ..bench.arrivals import Arrival, draw
+from ..bench.settings import Lengths
+from .profile import Profile
+from .sizing import Load, Slo, check_device_count, mean_batch_size, pool_sizes
 
-from ...common.errors import SetupError
-from ..bench.arrivals import Arrival
-from .sizing import Load
+BLOCK_TOKENS = 512  # Each of a trace's `hash_ids` stands for this many tokens.
 
-BLOCK_TOKENS = 512  # that each of a trace's `hash_ids` stands for
-
-_COLUMNS = ("timestamp", "input_length", "output_length")
-_MAX_CELL_CHARS = 2**30  # an ignored column may hold whole prompts
-_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,'\u2019_\s]\d{2,3})*[.,'\u2019_\s]\d{3}([.,]\d+)?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1200 in much of Europe
-_NUMBER_CELL = re.compile(r'[\s"]*\d[\d.eE+]*[\s"]*')
-_LEAST_WINDOW_S = 120.0
-_LEAST_REQUESTS = 500
+_MIN_WINDOW_S = 120.0
+_MIN_WINDOW_REQUESTS = 500
 
 
-def read_trace(path: str) -> list[Arrival]:
-    """Reads JSON lines, or CSV with a header, and returns the requests in the order of their arrival."""
-    try:
-        text = Path(path).read_text("utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read the trace {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"the trace {path} is not UTF-8 text") from None
-    read_records = _json_records if text.lstrip().startswith(("{", "[")) else _csv_records
-    arrivals = []
-    dotted: list[tuple[int, str]] = []  # the timestamps that have a point, and their lines
-    for number, record in read_records(path, text):
-        try:
-            _check_separators(record)
-            arrivals.append(msgspec.convert(record, Arrival, strict=False))
-        except (ValueError, msgspec.ValidationError) as error:
-            shown = {name: record[name] for name in _COLUMNS if name in record}
-            raise SetupError(f"{path}, line {number}: {error}, in {str(shown)[:120]}") from None
-        if isinstance(timestamp := record["timestamp"], str) and "." in timestamp:
-            dotted.append((number, timestamp))
-    # A single timestamp such as 0.5 or 1200.25 shows that the file's points are decimal points.
-    if dotted and all(_THOUSANDS_OR_DECIMAL.fullmatch(timestamp) for _, timestamp in dotted):
-        number, timestamp = dotted[0]
-        raise SetupError(
-            f"{path}, line {number}: the point in the timestamp {timestamp} may be a thousands separator; "
-            f"write {timestamp.replace('.', '')} if it is, or {timestamp}0 if it is a decimal point"
-        )
-    if len({arrival.timestamp for arrival in arrivals}) < 2:
-        raise SetupError(f"the trace {path} shows no rate: it needs requests at two times or more")
-    return sorted(arrivals, key=lambda arrival: arrival.timestamp)
+@dataclass(frozen=True)
+class Workload:
+    """The requests to simulate, with their averages."""
+
+    load: Load
+    arrivals: Sequence[Arrival]
+    measured: slice  # The other requests only bring the cluster to its steady state and keep it there.
 
 
-def busiest(arrivals: Sequence[Arrival]) -> Sequence[Arrival]:
-    """The stretch with the most tokens. Pools that serve it serve the rest, which would take long to play."""
+def synthetic_workload(
+    profile: Profile, slo: Slo, rate: float, input_len: Lengths, output_len: Lengths
+) -> Workload:
+    """Returns Poisson arrivals with uniformly distributed lengths.
+
+    There are enough for the decode batches to turn over several times, and for a growing queue to show.
+    """
+    load = Load(rate, *((each.shortest + each.longest) / 2 for each in (input_len, output_len)))
+    sizes = pool_sizes(profile, load, slo)
+    check_device_count(sum(sizes))
+    count = round(
+        max(500, 150 * sizes.prefill, 6 * sizes.decode * mean_batch_size(profile, load, sizes.decode))
+    )
+    return Workload(load, draw(rate, input_len, output_len, count), slice(count // 6, -count // 6))
+
+
+def busiest_window(arrivals: Sequence[Arrival]) -> Sequence[Arrival]:
+    """Returns the requests of the time window with the most tokens.
+
+    Pools that can serve this window can serve the rest of the trace, which would take long to simulate.
+    """
     times = [arrival.timestamp for arrival in arrivals]
-    window_ms = max(1000 * _LEAST_WINDOW_S, (times[-1] - times[0]) * _LEAST_REQUESTS / len(times))
+    window_ms = max(1000 * _MIN_WINDOW_S, (times[-1] - times[0]) * _MIN_WINDOW_REQUESTS / len(times))
     tokens = [0, *accumulate(arrival.input_length + arrival.output_length for arrival in arrivals)]
     spans = ((first, bisect_right(times, time + window_ms)) for first, time in enumerate(times))
     first, end = max(spans, key=lambda span: tokens[span[1]] - tokens[span[0]])
     return arrivals[first:end]
 
 
-def load_of(arrivals: Sequence[Arrival]) -> Load:
+def mean_load(arrivals: Sequence[Arrival]) -> Load:
+    """Returns the request rate and the mean lengths of a trace."""
     duration_s = max(1.0, (arrivals[-1].timestamp - arrivals[0].timestamp) / 1000)
     return Load(
         len(arrivals) / duration_s,
         statistics.fmean(arrival.input_length for arrival in arrivals),
         statistics.fmean(arrival.output_length for arrival in arrivals),
-        statistics.fmean(_seen_before(arrivals)),
+        statistics.fmean(_cached_prefix_lengths(arrivals)),
     )
 
 
-def _seen_before(arrivals: Sequence[Arrival]) -> Iterator[int]:
-    """The leading tokens of each prompt that an earlier one had."""
+def _cached_prefix_lengths(arrivals: Sequence[Arrival]) -> Iterator[int]:
+    """Yields, for each prompt, the number of leading tokens that an earlier prompt also had."""
     seen: set[int] = set()
     for arrival in arrivals:
         prefixes = list(accumulate(arrival.hash_ids, lambda prefix, block: hash((prefix, block))))
         yield min(arrival.input_length, BLOCK_TOKENS * len(seen.intersection(prefixes)))
         seen.update(prefixes)
-
-
-def _json_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each object with the number of its line."""
-    for number, line in enumerate(text.split("\n"), 1):  # a JSON string may hold other line breaks
-        if not line.strip(" \t,;"):
-            continue
-        try:
-            record = json.loads(line, parse_float=str)  # as written, since 1.200 is ambiguous here too
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise SetupError(f"{path}, line {number}, is not one JSON object: {cause}") from None
-        if not isinstance(record, dict):
-            raise SetupError(f"{path}, line {number}, is not one JSON object: {line[:80]!r}")
-        yield number, record
-
-
-def _csv_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each row by column name, with the number of the line on which it begins."""
-    header = next((line for line in text.split("\n") if line.strip(" \t,;")), "")
-    delimiter = max(",;\t", key=header.count)
-    columns: list[str] = []
-    for number, cells, lines in _csv_rows(text, delimiter):
-        if len(lines) > 1 and _has_unclosed_quote(lines, delimiter, columns):
-            raise SetupError(
-                f"{path}, line {number}, has a quoted cell that is not closed, so later rows would be lost; "
-                'close the quote, and write a quote inside a quoted cell as ""'
-            )
-        if not columns:
-            columns = [name.lower() for name in cells]
-            if any(columns.count(name) != 1 for name in _COLUMNS):
-                raise SetupError(
-                    f"{path}, line {number}, is neither a JSON object nor a CSV header that has each of "
-                    f"{', '.join(_COLUMNS)} once: {header[:80]!r}"
-                )
-        elif len(cells) != len(columns):
-            advice = "; remove thousands separators, and quote text" if len(cells) > len(columns) else ""
-            raise SetupError(
-                f"{path}, line {number}: there are {len(cells)} cells under {len(columns)} columns{advice}"
-            )
-        else:
-            row = dict(zip(columns, cells, strict=True))
-            yield number, row | {"hash_ids": row.get("hash_ids", "").strip("[]").replace(",", " ").split()}
-
-
-def _csv_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Yields the first line number, the cells and the non-blank source lines of each row that is not blank.
-
-    The reader is lenient, so it accepts text after a closing quote, as in `"Hi" she said` or `"0" , "1"`.
-    """
-    csv.field_size_limit(_MAX_CELL_CHARS)
-    lines, start = io.StringIO(text).readlines(), 0
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if any(cell.strip(" \t,;") for cell in row):
-            source = [line for line in lines[start : reader.line_num] if line.strip(" \t,;\n")]
-            yield start + 1, [cell.strip() for cell in row], source
-        start = reader.line_num
-
-
-def _has_unclosed_quote(lines: list[str], delimiter: str, columns: list[str]) -> bool:
-    """Returns whether a row spans these lines because of a stray quote, and not a cell with line breaks.
-
-    Such a row must be strictly valid CSV, apart from spaces after a closing quote. Two stray quotes can pair
-    up into valid CSV, so the row is also refused if two of its lines each look like a request. A line with an
-    escaped quote does not count, because only a program that quotes correctly writes one.
-    """
-    unpadded = [re.sub(rf'" +(?={delimiter}|$)', '"', line) for line in lines]
-    try:
-        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return True
-    rows = [dict(zip(columns, line.split(delimiter), strict=False)) for line in lines if '""' not in line]
-    return sum(all(_NUMBER_CELL.fullmatch(row.get(name, "")) for name in _COLUMNS) for row in rows) > 1
-
-
-def _check_separators(record: dict[str, Any]) -> None:
-    """Raises `ValueError` for a number that is written with thousands separators or a decimal comma."""
-    for name in _COLUMNS:
-        if not isinstance(value := record.get(name), str):
-            continue
-        if name == "timestamp" and re.fullmatch(r"\d+\.\d+", value):
-            continue  # `read_trace` decides from the whole column what the point means
-        if _GROUPED_DIGITS.fullmatch(value):
-            raise ValueError(f"`{name}` seems to have a thousands separator; write it with digits alone")
-        if re.fullmatch(r"\d+,\d+", value):
-            raise ValueError(f"`{name}` has a decimal comma; write a decimal point")

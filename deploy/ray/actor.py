@@ -1,4 +1,7 @@
-"""The actor that runs one host of a worker, as a `Child`, which therefore cannot outlive it."""
+"""The Ray actor that runs one host of a worker. `worker_run.py` creates and calls it.
+
+The worker's server is a child process of the actor, so it cannot outlive the actor.
+"""
 
 import asyncio
 import contextlib
@@ -15,37 +18,39 @@ from ...common.net.address import ANY_PORT, listen
 from ..process.child import STOP_TIMEOUT_S, Child
 from ..process.parent import Fatal, Progress, Serving
 from ..server.listener import bind_http, local_url
-from .resources import Place
+from .resources import Placement
 
-_UNREAD_LINES = 10_000
+_MAX_UNREAD_LINES = 10_000
 
 
-class Host:
-    """Its methods return their failures, since Ray would wrap an exception in a traceback."""
+class HostActor:
+    """Starts and watches the server. It returns failures, since Ray would wrap exceptions in tracebacks."""
 
     def __init__(self) -> None:
         self._child: Child | None = None
-        self._unread: deque[str | Progress] = deque(maxlen=_UNREAD_LINES)
-        self._news = asyncio.Event()
+        self._unread: deque[str | Progress] = deque(maxlen=_MAX_UNREAD_LINES)
+        self._has_output = asyncio.Event()
 
-    async def locate(self) -> Place:
+    async def locate(self) -> Placement:
+        """Reports the node and the GPUs that Ray has given this actor, and a free port there."""
         ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         (node,) = (each for each in ray.nodes() if each["NodeID"] == node_id)
         with listen(ip, ANY_PORT, "--dist-init-addr") as sock:
             port = sock.getsockname()[1]
-        return Place(ip, list(map(str, ray.get_gpu_ids())), node["Resources"]["CPU"], port, __version__)
+        return Placement(ip, list(map(str, ray.get_gpu_ids())), node["Resources"]["CPU"], port, __version__)
 
     async def start(self, name: str, settings: WorkerSettings, key: str) -> tuple[str, int] | Fatal:
-        """Returns the URL and the pid.
+        """Starts the server, and returns its URL and its pid.
 
-        Keys come by this call: Ray stores and shows an actor's own arguments and its environment.
+        The keys are passed to this call because Ray stores and displays an actor's constructor arguments and
+        environment.
         """
         os.environ[KEY_VARIABLE] = key
         loop = asyncio.get_running_loop()
 
-        def tell(item: str | Progress) -> None:
+        def relay(item: str | Progress) -> None:
             self._unread.append(item)
-            loop.call_soon_threadsafe(self._news.set)
+            loop.call_soon_threadsafe(self._has_output.set)
 
         try:
             listener = bind_http(settings)
@@ -56,20 +61,20 @@ class Host:
                 name,
                 "server.main",
                 settings,
-                on_progress=lambda text: tell(Progress(text)),
-                on_output=tell,
+                on_progress=lambda text: relay(Progress(text)),
+                on_output=relay,
                 sockets=[listener],
             )
             return local_url(settings, listener), child.pid
 
     async def output(self) -> list[str | Progress]:
-        """Waits for some."""
-        await self._news.wait()
-        self._news.clear()
+        """Waits until the server has new log lines or progress reports, and returns them."""
+        await self._has_output.wait()
+        self._has_output.clear()
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
     async def is_ready(self) -> bool:
-        """Waits for the start-up to end, one way or the other."""
+        """Waits until the server's start-up has succeeded or failed, and returns whether it succeeded."""
         assert self._child
         with contextlib.suppress(SetupError):
             await self._child.ready(Serving)
@@ -77,7 +82,7 @@ class Host:
         return False
 
     async def ended(self) -> tuple[str, bool]:
-        """Waits for the end. Returns why, and whether somebody had asked for it."""
+        """Waits until the server exits. Returns the cause, and whether the exit was requested."""
         assert self._child
         cause = await self._child.ended()
         return cause, self._child.status == 0

@@ -1,4 +1,4 @@
-"""The two pools on Ray: which seats there are, and how their numbers change."""
+"""Keeps the prefill pool and the decode pool on Ray, and resizes them for `scale` and the autoscaler."""
 
 import asyncio
 import itertools
@@ -9,34 +9,37 @@ from ...common.errors import SetupError
 from ...common.protocol.registration import WorkerRole
 from ...common.protocol.scaling import ROLES, Pool, Pools, Sighting, Sizes
 from .settings import RaySettings
-from .worker_slot import Seat
+from .worker_slot import WorkerSlot
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup
 
-    from .session import Groups
-    from .worker_run import Life
+    from .session import PlacementGroups
+    from .worker_run import WorkerRun
 
 
 class RayPools:
+    """Holds one `WorkerSlot` for each worker, and reserves and releases their placement groups."""
+
     def __init__(
         self,
         settings: RaySettings,
-        groups: "Groups",
-        new_life: Callable[[str, "PlacementGroup"], "Life"],
+        groups: "PlacementGroups",
+        new_run: Callable[[str, "PlacementGroup"], "WorkerRun"],
         spawn: Callable[[Coroutine[None, None, None]], object],
         log: Callable[[str], None],
     ) -> None:
-        """Whoever gives `spawn` cancels its tasks in the end, which stops the workers at once."""
-        self.seats: list[Seat] = []  # oldest first
-        self._settings, self._groups, self._new_life = settings, groups, new_life
+        """The owner of `spawn` must cancel the spawned tasks at shutdown, which stops the workers at once."""
+        self.slots: list[WorkerSlot] = []  # oldest first
+        self._settings, self._groups, self._new_run = settings, groups, new_run
         self._spawn, self._log = spawn, log
         self._numbers = {role: itertools.count() for role in ROLES}
         self._changing = asyncio.Lock()
         self._is_draining = False
 
-    def staying(self, role: WorkerRole) -> list[Seat]:
-        return [seat for seat in self.seats if seat.role == role and not seat.is_leaving]
+    def staying(self, role: WorkerRole) -> list[WorkerSlot]:
+        """Returns the slots of this role that are not draining."""
+        return [slot for slot in self.slots if slot.role == role and not slot.is_leaving]
 
     @property
     def is_changing(self) -> bool:
@@ -46,23 +49,25 @@ class RayPools:
         return {role: len(self.staying(role)) for role in ROLES}
 
     def sightings(self) -> dict[WorkerRole, list[Sighting | None]]:
-        return {role: [seat.sighting for seat in self.staying(role)] for role in ROLES}
+        return {role: [slot.sighting for slot in self.staying(role)] for role in ROLES}
 
     def describe(self) -> Pools:
         def pool(role: WorkerRole) -> Pool:
-            members = [seat.describe() for seat in self.seats if seat.role == role]
+            members = [slot.describe() for slot in self.slots if slot.role == role]
             return Pool(len(self.staying(role)), *self._settings.bounds(role), members)
 
         return Pools(*map(pool, ROLES))
 
-    def take_sightings(self, seen: Mapping[str, Sighting]) -> None:
-        for seat in self.seats:
-            seat.take_sighting(seen.get(seat.url or ""))
+    def on_sightings(self, seen: Mapping[str, Sighting]) -> None:
+        """Gives each slot the router's latest view of its worker. `seen` is keyed by URL."""
+        for slot in self.slots:
+            slot.on_sighting(seen.get(slot.url or ""))
 
     async def resize(self, sizes: Sizes) -> None:
-        """Returns once the new workers have room. After a `SetupError`, nothing has changed.
+        """Changes the pool sizes, and returns once Ray has reserved resources for the new workers.
 
-        A new worker takes over the group of one that leaves, so a full cluster can change its split.
+        If it raises `SetupError`, nothing has changed. A new worker takes over the placement group of one
+        that leaves, so even a full cluster can change its ratio of prefill to decode workers.
         """
         wanted = {role: size for role in ROLES if (size := getattr(sizes, role)) is not None}
         for role, size in wanted.items():
@@ -70,45 +75,51 @@ class RayPools:
         async with self._changing:
             if self._is_draining:
                 raise SetupError("`up` is stopping")
-            coming: list[WorkerRole] = []
-            going: list[Seat] = []
+            new_roles: list[WorkerRole] = []
+            leaving: list[WorkerSlot] = []
             for role, size in wanted.items():
-                seats = sorted(self.staying(role), key=_worth, reverse=True)
-                coming += [role] * (size - len(seats))
-                going += seats[size:]
-            spare = [*(seat for seat in self._last_in_each_group() if seat.is_leaving), *going]
-            groups = await self._groups.reserve(max(0, len(coming) - len(spare)))
-            for seat in going:
-                self._log(f"draining {seat.name}")
-                seat.leave()
-            for role in coming:
-                after = spare.pop(0) if spare else None
+                slots = sorted(self.staying(role), key=_keep_priority, reverse=True)
+                new_roles += [role] * (size - len(slots))
+                leaving += slots[size:]
+            spare = [*(slot for slot in self._last_in_each_group() if slot.is_leaving), *leaving]
+            groups = await self._groups.reserve(max(0, len(new_roles) - len(spare)))
+            for slot in leaving:
+                self._log(f"draining {slot.name}")
+                slot.leave()
+            for role in new_roles:
+                predecessor = spare.pop(0) if spare else None
                 name = f"{role}-{next(self._numbers[role])}"
-                self.seats.append(seat := Seat(name, role, after.group if after else groups.pop(), self._log))
-                self._spawn(self._run(seat, after))
+                self.slots.append(
+                    slot := WorkerSlot(
+                        name, role, predecessor.group if predecessor else groups.pop(), self._log
+                    )
+                )
+                self._spawn(self._run(slot, predecessor))
 
     async def drain(self) -> None:
+        """Drains all workers, and refuses any later resize."""
         async with self._changing:
             self._is_draining = True
-            for seat in self.seats:
-                seat.leave()
-        await asyncio.gather(*(seat.is_empty.wait() for seat in self.seats))
+            for slot in self.slots:
+                slot.leave()
+        await asyncio.gather(*(slot.has_stopped.wait() for slot in self.slots))
 
     async def release(self) -> None:
-        """For when the tasks have been cancelled."""
-        await self._groups.release([seat.group for seat in self._last_in_each_group()])
+        """Releases all placement groups. It is called after the slots' tasks have been cancelled."""
+        await self._groups.release([slot.group for slot in self._last_in_each_group()])
 
-    def _last_in_each_group(self) -> list[Seat]:
-        return list({id(seat.group): seat for seat in self.seats}.values())
+    def _last_in_each_group(self) -> list[WorkerSlot]:
+        """Returns the newest slot of each placement group. Only that slot may release the group."""
+        return list({id(slot.group): slot for slot in self.slots}.values())
 
-    async def _run(self, seat: Seat, after: Seat | None) -> None:
-        await seat.run(lambda: self._new_life(seat.name, seat.group), after)
-        async with self._changing:  # a change that is under way may count on this group
-            if seat in self._last_in_each_group():
-                await self._groups.release([seat.group])
-            self.seats.remove(seat)
+    async def _run(self, slot: WorkerSlot, predecessor: WorkerSlot | None) -> None:
+        await slot.run(lambda: self._new_run(slot.name, slot.group), predecessor)
+        async with self._changing:  # A resize in progress may be about to reuse this group.
+            if slot in self._last_in_each_group():
+                await self._groups.release([slot.group])
+            self.slots.remove(slot)
 
 
-def _worth(seat: Seat) -> tuple[bool, bool, int]:
-    """The least goes first, and among equals the newest, whose cache is the coldest."""
-    return seat.is_usable, not seat.failure, seat.sighting.load if seat.sighting else 0
+def _keep_priority(slot: WorkerSlot) -> tuple[bool, bool, int]:
+    """The slot with the lowest value is removed first. A tie removes the newest, whose cache is coldest."""
+    return slot.is_usable, not slot.failure, slot.sighting.load if slot.sighting else 0

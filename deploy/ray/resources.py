@@ -1,4 +1,4 @@
-"""What a worker takes of a Ray cluster, and the settings that it runs with there."""
+"""Works out the Ray resources of one worker, and the settings of each of its hosts."""
 
 import os
 from collections.abc import Sequence
@@ -18,14 +18,16 @@ _NODES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Node:
+    """A Ray node, with its total and its free resources by name."""
+
     ip: str
     total: dict[str, float]
     free: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where Ray has put one host of a worker."""
+class Placement:
+    """The node and the GPUs that Ray has given to one host of a worker."""
 
     ip: str
     gpu_ids: list[str]
@@ -35,21 +37,21 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """The same for both roles, so that a place can pass from one to the other."""
+class WorkerResources:
+    """The placement group of one worker. Both roles need the same, so a group can pass between roles."""
 
     bundle: dict[str, float]
-    hosts: int  # each is one bundle, on a node of its own
+    hosts: int  # Each host is one bundle, on a separate node.
 
     def __str__(self) -> str:
         where = "one node" if self.hosts == 1 else f"each of {self.hosts} nodes"
         return f"{' and '.join(f'{amount:g} {name}' for name, amount in self.bundle.items())} on {where}"
 
-    def room(self, supplies: Sequence[dict[str, float]]) -> int:
-        """How many workers fit on nodes that have those supplies."""
+    def num_fitting(self, per_node: Sequence[dict[str, float]]) -> int:
+        """Returns how many workers fit on nodes that have these resources."""
         bundles = [
-            min(int(supply.get(name, 0) // amount) for name, amount in self.bundle.items())
-            for supply in supplies
+            min(int(available.get(name, 0) // amount) for name, amount in self.bundle.items())
+            for available in per_node
         ]
         count = sum(bundles) // self.hosts
         while sum(min(each, count) for each in bundles) < count * self.hosts:
@@ -57,12 +59,14 @@ class Footprint:
         return count
 
     def shortage(self, count: int, nodes: Sequence[Node]) -> str | None:
-        """What keeps that many more workers from being placed, if anything does."""
+        """Explains why `count` more workers do not fit on these nodes, or returns None if they do."""
         free = [node.free for node in nodes]
-        if self.room(free) >= count:
+        if self.num_fitting(free) >= count:
             return None
         short = [
-            name for name, n in self.bundle.items() if Footprint({name: n}, self.hosts).room(free) < count
+            name
+            for name, n in self.bundle.items()
+            if WorkerResources({name: n}, self.hosts).num_fitting(free) < count
         ]
         lack = " and ".join(f"{name}s" for name in short) or "nodes with both free"
         shown = [
@@ -77,59 +81,64 @@ class Footprint:
         )
 
 
-def plan_footprint(settings: UpSettings, nodes: Sequence[Node]) -> Footprint:
-    """Raises if a node that Ray might choose could not be used."""
+def worker_resources(settings: UpSettings, nodes: Sequence[Node]) -> WorkerResources:
+    """Returns the resources that the flags ask for: by default one CPU and one GPU for each rank.
+
+    It raises `SetupError` if Ray could choose a node that `--allowed-peers` excludes.
+    """
     engine = settings.engine
     ranks = engine.ranks_per_host * settings.dp_size
     bundle: dict[str, float] = {"CPU": engine.cpu_threads or ranks}
     if engine.device == "cuda" or (engine.device == "auto" and any(node.total.get("GPU") for node in nodes)):
         bundle = {"GPU": ranks if engine.gpu_id_step else 1} | bundle
     for node in nodes:
-        if Footprint(bundle, 1).room([node.total]):
+        if WorkerResources(bundle, 1).num_fitting([node.total]):
             _check_allowed(settings, node.ip)
-    return Footprint(bundle, engine.nnodes)
+    return WorkerResources(bundle, engine.nnodes)
 
 
-def plan_hosts(
-    settings: UpSettings, footprint: Footprint, role: WorkerRole, places: Sequence[Place]
+def settings_for_hosts(
+    settings: UpSettings, resources: WorkerResources, role: WorkerRole, placements: Sequence[Placement]
 ) -> list[WorkerSettings]:
-    """The settings for each host of one worker."""
-    cpus, meeting = footprint.bundle["CPU"], Address(places[0].ip, places[0].free_port)
+    """Returns the settings for each host of one worker, once Ray has placed them."""
+    cpus, rendezvous = resources.bundle["CPU"], Address(placements[0].ip, placements[0].free_port)
     draft, store = settings.engine.speculative_draft_model_path, settings.tiers.hicache_storage_path
     if store and settings.tiers.hicache_storage_backend != "redis":
-        store = os.path.abspath(os.path.expanduser(store))  # which need not exist yet
-    # A file of this machine, which a node needs only for Redis: a worker of `up` dials no https URL.
+        store = os.path.abspath(os.path.expanduser(store))  # The folder need not exist yet.
+    # The nodes may lack this file. They need it only for Redis, since a worker of `up` dials no https URL.
     ca_certs = settings.ssl_ca_certs if store and store.lower().startswith("rediss://") else None
-    adapters = tuple(as_word(name, _from_anywhere(at)) for name, at in settings.engine.adapter_paths.items())
+    adapters = tuple(
+        as_word(name, _absolute_if_local(at)) for name, at in settings.engine.adapter_paths.items()
+    )
     hosts = []
-    for rank, place in enumerate(places):
-        _check_allowed(settings, place.ip)
+    for rank, placement in enumerate(placements):
+        _check_allowed(settings, placement.ip)
         engine = replace(
             settings.engine,
             device="cuda",
-            model_path=_from_anywhere(settings.engine.model_path),
-            speculative_draft_model_path=draft and _from_anywhere(draft),
+            model_path=_absolute_if_local(settings.engine.model_path),
+            speculative_draft_model_path=draft and _absolute_if_local(draft),
             lora_paths=adapters,
             node_rank=rank,
-            dist_init_addr=meeting if footprint.hosts > 1 else None,
+            dist_init_addr=rendezvous if resources.hosts > 1 else None,
         )
-        if "GPU" not in footprint.bundle:  # it has a node's memory in proportion to its CPUs
-            share = (engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cpu"]) * cpus / place.node_cpus
+        if "GPU" not in resources.bundle:  # A CPU worker's share of memory equals its share of CPUs.
+            share = (engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cpu"]) * cpus / placement.node_cpus
             engine = replace(
                 engine, device="cpu", cpu_threads=int(cpus), mem_fraction_static=max(share, 0.001)
             )
-        path = settings.engine.model_path  # clients know a relative path as it was given
+        path = settings.engine.model_path  # Clients use the path as it was given, as the model's name.
         template, tokenizer = settings.api.chat_template, settings.tokenizer_path
         hosts.append(
             replace(
-                worker_settings(settings, role, place.ip, engine),
+                worker_settings(settings, role, placement.ip, engine),
                 served_model_name=settings.served_model_name or (path if path != engine.model_path else None),
-                tokenizer_path=tokenizer and _from_anywhere(tokenizer),
-                api=replace(settings.api, chat_template=template and _from_anywhere(template)),
-                # The router exports the traces, so a node needs no extra for them.
+                tokenizer_path=tokenizer and _absolute_if_local(tokenizer),
+                api=replace(settings.api, chat_template=template and _absolute_if_local(template)),
+                # The router exports the traces, so the nodes do not need the tracing packages.
                 telemetry=replace(settings.telemetry, enable_trace=False, otlp_traces_endpoint=None),
                 tiers=replace(settings.tiers, hicache_storage_path=store),
-                ssl_ca_certs=ca_certs and _from_anywhere(ca_certs),
+                ssl_ca_certs=ca_certs and _absolute_if_local(ca_certs),
             )
         )
     return hosts
@@ -140,6 +149,6 @@ def _check_allowed(settings: UpSettings, ip: str) -> None:
         raise SetupError(f"workers on Ray are dialled at their node's address, but {reason}; add it there")
 
 
-def _from_anywhere(name: str) -> str:
-    """A node has a working folder of its own."""
+def _absolute_if_local(name: str) -> str:
+    """Makes a local path absolute, because each node has its own working directory. A hub id is unchanged."""
     return os.path.abspath(name) if os.path.exists(name) else name

@@ -1,4 +1,4 @@
-"""`twostroke scale`: sets the pools' sizes through the router, and follows the workers until they settle."""
+"""`twostroke scale` sets the pool sizes through the router's `/pools` route, and waits for the workers."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ class _Refusal(msgspec.Struct):
 
 
 async def run_scale(settings: ScaleSettings) -> None:
-    """Without a size, it only shows the pools."""
+    """Applies the sizes if any are given, and then prints the pools."""
     router, sizes = Origin.parse(settings.url, "--url"), Sizes(settings.prefill, settings.decode)
     async with open_session(ServerSettings(ssl_ca_certs=settings.ssl_ca_certs), _TIMEOUT_S) as http:
         http.headers.update(bearer(settings.admin_api_key or settings.api_key))
@@ -57,7 +57,7 @@ def _members(pools: Pools) -> list[Member]:
 
 
 def _unsettled(pools: Pools, sizes: Sizes) -> list[Member]:
-    """Of the pools that were given a size. Raises for a worker that has failed to start."""
+    """Returns the resized pools' workers that are not ready. Raises `SetupError` if one failed to start."""
     members = [member for role in ROLES if getattr(sizes, role) for member in pools.of(role).workers]
     for member in members:
         if member.state == "failing":
@@ -71,7 +71,8 @@ def _line(member: Member) -> str:
 
 
 async def _call(http: aiohttp.ClientSession, router: Origin, sizes: Sizes | None = None) -> Pools:
-    # How long a placement may take is for `up` to say.
+    """Reads the pools from the router, after setting `sizes` if they are given."""
+    # A resize has no total time-out here, because `up --placement-timeout-secs` bounds it.
     timeout = aiohttp.ClientTimeout(connect=_TIMEOUT_S) if sizes else http.timeout
     method, body = ("POST", msgspec.to_builtins(sizes)) if sizes else ("GET", None)
     try:
@@ -81,7 +82,7 @@ async def _call(http: aiohttp.ClientSession, router: Origin, sizes: Sizes | None
             reply = await read_at_most(response.content, _MAX_REPLY_BYTES)
     except CALL_ERRORS as error:
         raise SetupError(f"the router at {router}: {explain(error)}") from None
-    if response.status in (404, 405):  # a plain proxy, or a worker
+    if response.status in (404, 405):  # The URL is a `--mini-lb` router or a worker.
         raise SetupError(NOT_ON_RAY)
     try:
         if response.ok:

@@ -1,7 +1,7 @@
-"""Our job on a Ray cluster: its nodes, and our placement groups.
+"""Connects `up` to a Ray cluster, lists its nodes, and reserves placement groups.
 
-No actor or group is detached, so Ray removes them all when this process ends, however it does.
-Calls that wait for Ray's head run on threads, so that a head that hangs keeps no signal from being heard.
+No actor or group is detached, so Ray removes them all when this process ends, even if it is killed. Calls
+that wait for Ray's head node run on threads, so that `up` still handles signals if the head hangs.
 """
 
 import asyncio
@@ -19,18 +19,19 @@ from ray.util.placement_group import PlacementGroup
 from ...common.errors import SetupError
 from ...common.net.address import Address
 from ..process.signals import in_thread
-from .resources import Footprint, Node
+from .resources import Node, WorkerResources
 
 POLL_S = 0.1
 _DIAL_TIMEOUT_S = 5.0
 _JOIN_TIMEOUT_S = 120.0
-_SLOW_RAY_S = 60.0  # beyond the user's timeout, while there is room
+_SLOW_RAY_S = 60.0  # extra time after --placement-timeout-secs, as long as the resources are free
 _RELEASE_TIMEOUT_S = 5.0
 
-_Verdict = Literal["placed", "no room", "open"]
+_GroupState = Literal["placed", "unplaceable", "pending"]
 
 
 async def connect(address: str) -> None:
+    """Joins the Ray cluster as a driver. Raises `SetupError` if it cannot."""
     try:
         await asyncio.wait_for(in_thread(lambda: _join(address)), _JOIN_TIMEOUT_S)
     except TimeoutError:
@@ -38,7 +39,7 @@ async def connect(address: str) -> None:
 
 
 def _join(address: str) -> None:
-    if address != "auto":  # Ray itself would try for many minutes
+    if address != "auto":  # Ray itself would retry an unreachable head for many minutes.
         head = Address.parse(address)
         try:
             socket.create_connection((head.host, head.port), _DIAL_TIMEOUT_S).close()
@@ -46,13 +47,15 @@ def _join(address: str) -> None:
             raise SetupError(f"no Ray head answers at {address}: {error.strerror or error}") from None
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:  # of many kinds
+    except Exception as error:  # Ray raises many unrelated types here.
         raise SetupError(
             f"cannot join Ray at {address}; run `up` on one of its nodes, with its version of Ray: {error}"
         ) from None
 
 
 async def find_nodes() -> list[Node]:
+    """Returns the live nodes, ordered by IP address."""
+
     def find() -> list[Node]:
         free = available_resources_per_node()
         return [
@@ -64,26 +67,26 @@ async def find_nodes() -> list[Node]:
     return sorted(await in_thread(find), key=lambda node: node.ip)
 
 
-class Groups:
-    """One placement group a worker. Ray moves a group whose node is lost, once there is room."""
+class PlacementGroups:
+    """Reserves one placement group per worker. Ray moves a lost node's group once another node is free."""
 
-    def __init__(self, footprint: Footprint, timeout_s: float) -> None:
-        self.footprint, self._timeout_s = footprint, timeout_s
+    def __init__(self, resources: WorkerResources, timeout_s: float) -> None:
+        self.resources, self._timeout_s = resources, timeout_s
 
     async def reserve(self, count: int) -> list[PlacementGroup]:
-        """All of them or none."""
-        bundles = [self.footprint.bundle] * self.footprint.hosts
+        """Reserves `count` groups, or reserves none and raises `SetupError`."""
+        bundles = [self.resources.bundle] * self.resources.hosts
         groups: list[PlacementGroup] = []
         try:
             for _ in range(count):
                 groups.append(await in_thread(lambda: ray.util.placement_group(bundles, "STRICT_SPREAD")))
             deadline = time.monotonic() + self._timeout_s
-            while set(await _verdicts(groups)) - {"placed"}:
+            while set(await _group_states(groups)) - {"placed"}:
                 if (late_s := time.monotonic() - deadline) > 0:
                     if shortage := await self.shortage(groups):
                         raise SetupError(shortage)
                     if late_s > _SLOW_RAY_S:
-                        raise SetupError(f"Ray has room for {count} more worker(s), but does not place them")
+                        raise SetupError(f"Ray can fit {count} more worker(s), but has not placed them")
                 await asyncio.sleep(POLL_S)
         except BaseException:
             await self.release(groups)
@@ -91,29 +94,29 @@ class Groups:
         return groups
 
     async def shortage(self, groups: list[PlacementGroup]) -> str | None:
-        """Why some of the groups have no place, once Ray has placed those that it can."""
-        if "open" in (verdicts := await _verdicts(groups)):
+        """Explains why some groups cannot be placed. Returns None while Ray is still placing them."""
+        if "pending" in (states := await _group_states(groups)):
             return None
         nodes = await find_nodes()
-        is_steady = verdicts == await _verdicts(groups)
-        return self.footprint.shortage(verdicts.count("no room"), nodes) if is_steady else None
+        is_steady = states == await _group_states(groups)
+        return self.resources.shortage(states.count("unplaceable"), nodes) if is_steady else None
 
     async def release(self, groups: list[PlacementGroup]) -> None:
-        """Those that wait go first, or Ray would begin to put them where the others were."""
+        """Removes the groups. Unplaced ones go first, or Ray would start placing them on the freed nodes."""
         with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
             async with asyncio.timeout(_RELEASE_TIMEOUT_S):
-                verdicts = dict(zip(groups, await _verdicts(groups), strict=True))
-                for group in sorted(groups, key=lambda each: verdicts[each] == "placed"):
+                states = dict(zip(groups, await _group_states(groups), strict=True))
+                for group in sorted(groups, key=lambda each: states[each] == "placed"):
                     await in_thread(functools.partial(ray.util.remove_placement_group, group))
 
 
-async def _verdicts(groups: list[PlacementGroup]) -> list[_Verdict]:
-    return await in_thread(lambda: [_verdict(ray.util.placement_group_table(group)) for group in groups])
+async def _group_states(groups: list[PlacementGroup]) -> list[_GroupState]:
+    return await in_thread(lambda: [_group_state(ray.util.placement_group_table(group)) for group in groups])
 
 
-def _verdict(table: dict[str, Any]) -> _Verdict:
-    """Ray keeps no `scheduling_state` up to date for a group that has lost its node."""
+def _group_state(table: dict[str, Any]) -> _GroupState:
+    """Reads a group's state. Ray does not update `scheduling_state` for a group that has lost its node."""
     if table["state"] == "CREATED":
         return "placed"
     has_failed = table["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
-    return "no room" if has_failed or table["state"] == "RESCHEDULING" else "open"
+    return "unplaceable" if has_failed or table["state"] == "RESCHEDULING" else "pending"

@@ -1,4 +1,4 @@
-"""The flags of `up` that concern Ray, and those of `scale`."""
+"""The Ray flags of `twostroke up`, and the flags of `twostroke scale`."""
 
 from dataclasses import dataclass, fields
 
@@ -16,28 +16,32 @@ _FOR_THE_AUTOSCALER = ("first_token_limit_ms", "gap_limit_ms", "scale_window_sec
 @dataclass(frozen=True, kw_only=True)
 class RaySettings(Settings):
     ray: str | None = setting(
-        "Run the workers on the Ray cluster whose head is at `HOST:PORT`; `auto` asks this machine's node",
+        "Run the workers on the Ray cluster whose head is at `HOST:PORT`; `auto` uses this machine's cluster",
         None,
     )
-    min_prefill: int = setting("On Ray: the fewest prefill workers to scale to", 1, low=1, high=MAX_POOL)
-    max_prefill: int = setting("On Ray: the most prefill workers to scale to", MAX_POOL, low=1, high=MAX_POOL)
-    min_decode: int = setting("On Ray: the fewest decode workers to scale to", 1, low=1, high=MAX_POOL)
-    max_decode: int = setting("On Ray: the most decode workers to scale to", MAX_POOL, low=1, high=MAX_POOL)
+    min_prefill: int = setting("On Ray: the minimum number of prefill workers", 1, low=1, high=MAX_POOL)
+    max_prefill: int = setting(
+        "On Ray: the maximum number of prefill workers", MAX_POOL, low=1, high=MAX_POOL
+    )
+    min_decode: int = setting("On Ray: the minimum number of decode workers", 1, low=1, high=MAX_POOL)
+    max_decode: int = setting("On Ray: the maximum number of decode workers", MAX_POOL, low=1, high=MAX_POOL)
     placement_timeout_secs: float = setting(
-        "On Ray: seconds to wait for room for new workers; raise it if Ray adds nodes on demand", 5.0, low=0
+        "On Ray: seconds to wait for a new worker's resources; raise it if Ray adds nodes on demand",
+        5.0,
+        low=0,
     )
 
     profile: str | None = setting(
-        "On Ray: size the pools by their load, with this file of step times from `twostroke plan`", None
+        "On Ray: autoscale the pools, using this profile from `twostroke plan --measure`", None
     )
     first_token_limit_ms: float = setting(
-        "With --profile: the time to a first token to aim at", BenchSettings.first_token_limit_ms, low=0.001
+        "With --profile: the SLO for TTFT, in milliseconds", BenchSettings.first_token_limit_ms, low=0.001
     )
     gap_limit_ms: float = setting(
-        "With --profile: the gap between tokens to aim at", BenchSettings.gap_limit_ms, low=0.001
+        "With --profile: the SLO for p99 ITL, in milliseconds", BenchSettings.gap_limit_ms, low=0.001
     )
     scale_window_secs: float = setting(
-        "With --profile: seconds over which the load is averaged; a pool shrinks after ten such times",
+        "With --profile: seconds over which the load is averaged; a pool shrinks after ten such windows",
         30.0,
         low=1,
         high=3600,
@@ -57,9 +61,11 @@ class RaySettings(Settings):
                 raise SetupError(f"--ray takes `auto` or the head's HOST:PORT, and {error}") from None
 
     def bounds(self, role: Role) -> tuple[int, int]:
+        """Returns the minimum and the maximum size of this role's pool."""
         return getattr(self, f"min_{role}"), getattr(self, f"max_{role}")
 
     def check_size(self, role: Role, size: int) -> None:
+        """Raises `SetupError` if the size is outside this role's bounds."""
         low, high = self.bounds(role)
         if size < low:
             raise SetupError(f"--{role} {size} is below `up`'s --min-{role} {low}")
@@ -69,12 +75,12 @@ class RaySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleSettings(Settings):
-    url: str = setting("The router of `up --ray`", "http://127.0.0.1:8000")
+    url: str = setting("The URL of the router that `up --ray` started", "http://127.0.0.1:8000")
     prefill: int | None = setting(
-        "How many prefill workers to have (default: as now)", None, low=1, high=MAX_POOL
+        "The new number of prefill workers (default: unchanged)", None, low=1, high=MAX_POOL
     )
     decode: int | None = setting(
-        "How many decode workers to have (default: as now)", None, low=1, high=MAX_POOL
+        "The new number of decode workers (default: unchanged)", None, low=1, high=MAX_POOL
     )
     timeout_s: float = setting(
         "Seconds to wait for the workers to start or drain; 0 does not wait", 900.0, low=0

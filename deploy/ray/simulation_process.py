@@ -1,6 +1,7 @@
-"""`python -m twostroke.deploy.ray.simulation_process REPORT_FD`: runs `plan`'s search for one load.
+"""`python -m twostroke.deploy.ray.simulation_process REPORT_FD` runs `plan`'s search for one load.
 
-It is a process so that `up`'s loop never waits for it, and so that it can be ended at any moment.
+`sizing.py` starts it for the autoscaler. It is a separate process so that it never blocks the event loop of
+`up`, and can be killed at any time.
 """
 
 import math
@@ -15,19 +16,23 @@ from ...common.errors import SetupError
 from ..bench.arrivals import Arrival
 from ..bench.settings import Lengths
 from ..plan.profile import Profile
-from ..plan.search import Search, drawn_workload
-from ..plan.sizing import Load, Targets
-from ..plan.workload import BLOCK_TOKENS
+from ..plan.search import Search
+from ..plan.sizing import Load, Slo
+from ..plan.workload import BLOCK_TOKENS, synthetic_workload
 from ..process.parent import Fatal, Parent, Simulated
 
 _LOWEST_PRIORITY = 19
 
 
-def simulate(profile: Profile, load: Load, targets: Targets) -> Simulated:
-    """Only the means are known. Prompts are taken to spread by half of theirs, and to share one prefix."""
+def simulate(profile: Profile, load: Load, slo: Slo) -> Simulated:
+    """Returns the smallest disaggregated layout that meets the SLO under this load.
+
+    Only the load's means are known. Prompt lengths are assumed to vary by 50% either way, and all cache hits
+    to come from one shared prefix.
+    """
     prompt, output = max(1, round(load.prompt_tokens)), max(1, round(load.output_tokens))
     lengths = Lengths(prompt - prompt // 2, prompt + prompt // 2), Lengths(output, output)
-    workload, random = drawn_workload(profile, targets, load.requests_per_s, *lengths), Random(0)
+    workload, random = synthetic_workload(profile, slo, load.requests_per_s, *lengths), Random(0)
 
     def with_prefix(arrival: Arrival) -> Arrival:
         blocks = arrival.input_length * load.cached_tokens / prompt / BLOCK_TOKENS
@@ -38,19 +43,17 @@ def simulate(profile: Profile, load: Load, targets: Targets) -> Simulated:
         load=replace(workload.load, cached_tokens=load.cached_tokens),
         arrivals=[*map(with_prefix, workload.arrivals)],
     )
-    split = Search(profile, workload, targets, math.inf, lambda _: None).find_split()
-    if not split.is_good:
-        raise SetupError("no split that was tried meets the limits")
-    return Simulated(split.layout.prefill, split.layout.decode)
+    found = Search(profile, workload, slo, math.inf, lambda _: None).find_disaggregated()
+    if not found.meets_slo:
+        raise SetupError("none of the simulated layouts meets the TTFT and ITL limits")
+    return Simulated(found.layout.prefill, found.layout.decode)
 
 
 def main() -> None:
     os.nice(_LOWEST_PRIORITY)
     parent = Parent(int(sys.argv[1]))
     try:
-        parent.report(
-            simulate(*msgspec.json.decode(parent.settings_json, type=tuple[Profile, Load, Targets]))
-        )
+        parent.report(simulate(*msgspec.json.decode(parent.settings_json, type=tuple[Profile, Load, Slo])))
     except SetupError as error:
         parent.report(Fatal(str(error)))
         sys.exit(1)

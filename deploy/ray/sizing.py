@@ -1,4 +1,4 @@
-"""The sizes that `plan` would give a load: its estimate at once, which its simulation then corrects."""
+"""Gives the autoscaler the pool sizes for a load: `plan`'s estimate, corrected by a background simulation."""
 
 import asyncio
 import contextlib
@@ -9,71 +9,81 @@ from dataclasses import replace
 
 from ...common.errors import SetupError
 from ..plan.profile import Profile
-from ..plan.sizing import Load, Sizes, Targets, pool_sizes
+from ..plan.sizing import Load, Sizes, Slo, pool_sizes
 from ..process.child import Child
 from ..process.parent import Simulated
 
-LONGEST_SIMULATION_S = 300.0
-_TOLERANCE = 0.1  # a load that has moved by less is not simulated again, and fewer cache hits do not count
+SIMULATION_TIMEOUT_S = 300.0
+# A load that has changed by less than this share is not simulated again. A lower cache hit rate counts as 0.
+_TOLERANCE = 0.1
 _NO_CORRECTION = Sizes(0, 0)
 
 
-class Model:
-    def __init__(self, profile: Profile, targets: Targets) -> None:
-        self.profile, self.targets = profile, targets
+class PoolSizer:
+    """Answers from the queueing formulas at once, plus the difference that the latest simulation found."""
+
+    def __init__(self, profile: Profile, slo: Slo) -> None:
+        self.profile, self.slo = profile, slo
         self._simulated: Load | None = None
-        # In workers and not as a ratio, which a surge would multiply.
+        # The correction is a number of workers. A ratio would be multiplied by a surge.
         self._correction = _NO_CORRECTION
 
     def sizes(self, load: Load) -> Sizes:
-        estimate = pool_sizes(self.profile, load, self.targets)
+        estimate = pool_sizes(self.profile, load, self.slo)
         return Sizes(*(max(1, size + more) for size, more in zip(estimate, self._correction, strict=True)))
 
     async def keep_corrected(
         self, latest: Callable[[], Load], window_s: float, log: Callable[[str], None]
     ) -> None:
-        """It rests for as long as it has worked, so that it takes half a core at most."""
-        rest_s, told = window_s, None
+        """Simulates the latest load again and again, until it is cancelled.
+
+        It pauses for at least as long as each simulation took, so it uses at most half a core.
+        """
+        pause_s, last_error = window_s, None
         while True:
-            await asyncio.sleep(rest_s)
+            await asyncio.sleep(pause_s)
             begun = time.monotonic()
             try:
                 await self.correct(latest())
             except SetupError as error:
-                if told != (told := str(error)):
+                if last_error != (last_error := str(error)):
                     log(f"scaling by the estimate alone: {error}")
-            rest_s = max(window_s, time.monotonic() - begun)
+            pause_s = max(window_s, time.monotonic() - begun)
 
     async def correct(self, load: Load) -> None:
-        """After a `SetupError`, the estimate stands alone until the load has moved."""
+        """Updates the correction by simulating this load, unless the load is close to the last one.
+
+        After a `SetupError`, the estimate is used uncorrected until the load changes.
+        """
         if load.cached_tokens < _TOLERANCE * load.prompt_tokens:
             load = replace(load, cached_tokens=0.0)
-        if self._simulated and _are_alike(load, self._simulated):
+        if self._simulated and _are_close(load, self._simulated):
             return
         self._simulated, correction = load, _NO_CORRECTION
         try:
             if load.requests_per_s and load.prompt_tokens:
-                found, estimate = await self._simulate(load), pool_sizes(self.profile, load, self.targets)
-                # One prefix for all is the best that cache hits can be, so they may spare no worker.
-                least = 0 if load.cached_tokens else -sum(estimate)
+                found, estimate = await self._simulate(load), pool_sizes(self.profile, load, self.slo)
+                # One shared prefix is the best case for the cache, so with hits the result only adds workers.
+                min_correction = 0 if load.cached_tokens else -sum(estimate)
                 correction = Sizes(
-                    max(least, found.prefill - estimate.prefill), max(least, found.decode - estimate.decode)
+                    max(min_correction, found.prefill - estimate.prefill),
+                    max(min_correction, found.decode - estimate.decode),
                 )
         finally:
             self._correction = correction
 
     async def _simulate(self, load: Load) -> Simulated:
-        question = self.profile, load, self.targets
-        child = Child("the simulation", "ray.simulation_process", question, on_progress=lambda _: None)
+        arguments = self.profile, load, self.slo
+        child = Child("the simulation", "ray.simulation_process", arguments, on_progress=lambda _: None)
         try:
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(child.ready(Simulated), LONGEST_SIMULATION_S)
-            raise SetupError(f"the simulation takes over {LONGEST_SIMULATION_S:g} s")
+                return await asyncio.wait_for(child.ready(Simulated), SIMULATION_TIMEOUT_S)
+            raise SetupError(f"the simulation takes over {SIMULATION_TIMEOUT_S:g} s")
         finally:
             await child.stop()
 
 
-def _are_alike(one: Load, other: Load) -> bool:
+def _are_close(one: Load, other: Load) -> bool:
     def figures(load: Load) -> tuple[float, ...]:
         computed = load.prompt_tokens - load.cached_tokens
         return load.requests_per_s, load.prompt_tokens, computed, load.output_tokens

@@ -1,4 +1,4 @@
-"""The workers of `up --ray`: joins Ray, fills the pools, and answers the router."""
+"""Runs the workers of `up --ray`: joins Ray, fills the pools, and handles the router's messages."""
 
 import asyncio
 import functools
@@ -21,15 +21,21 @@ from ..up.display import UpDisplay
 from ..up.settings import UpSettings
 from .autoscaler import Autoscaler
 from .pools import RayPools
-from .resources import plan_footprint
-from .session import POLL_S, Groups, connect, find_nodes
-from .worker_run import Life
-from .worker_slot import Seat
+from .resources import worker_resources
+from .session import POLL_S, PlacementGroups, connect, find_nodes
+from .worker_run import WorkerRun
+from .worker_slot import WorkerSlot
 
 _DECIDE_EVERY_S = 1.0
 
 
 class RayWorkers:
+    """The Ray counterpart of `deploy/up/local_workers.py`, which `up`'s launcher drives the same way.
+
+    The router reaches it through the socket `link`. Over that it reports the workers' state and its traffic,
+    and forwards the requests of `twostroke scale`.
+    """
+
     def __init__(self, settings: UpSettings, display: UpDisplay) -> None:
         self.urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
         self.link: socket.socket | None
@@ -45,29 +51,32 @@ class RayWorkers:
             self._autoscaler = Autoscaler(read_profile(path), settings.on_ray, settings.dp_size)
 
     async def launch(self) -> None:
+        """Joins Ray, and reserves resources for the initial workers, which then start in the background."""
         settings, display = _with_keys(self._settings), self._display
         assert settings.on_ray.ray
         display.step("ray", f"joining {settings.on_ray.ray}")
         await connect(settings.on_ray.ray)
         nodes = await find_nodes()
-        groups = Groups(plan_footprint(settings, nodes), settings.on_ray.placement_timeout_secs)
-        display.step("ray", f"{len(nodes)} node(s); a worker takes {groups.footprint}", done=True)
-        new_life = functools.partial(Life, settings, groups, display)
-        self._pools = RayPools(settings.on_ray, groups, new_life, self._spawn, self._log)
+        groups = PlacementGroups(worker_resources(settings, nodes), settings.on_ray.placement_timeout_secs)
+        display.step("ray", f"{len(nodes)} node(s); a worker takes {groups.resources}", done=True)
+        new_run = functools.partial(WorkerRun, settings, groups, display)
+        self._pools = RayPools(settings.on_ray, groups, new_run, self._spawn, self._log)
         await self._pools.resize(Sizes(*settings.pools))
         self._spawn(self._listen(self._pools))
 
     async def started(self) -> None:
+        """Waits until all workers serve, and then checks that they can hand off KV to each other."""
         assert self._pools
-        await unless_one_ends(self.endings, self._wait_for_all(lambda seat: seat.url))
+        await unless_one_ends(self.endings, self._wait_for_all(lambda slot: slot.url))
         urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
-        for seat in self._pools.seats:
-            if seat.url:
-                urls[seat.role].append(WorkerUrl(url=seat.url))
+        for slot in self._pools.slots:
+            if slot.url:
+                urls[slot.role].append(WorkerUrl(url=slot.url))
         await check_handoffs(urls, self._settings)
 
     async def joined(self) -> None:
-        await self._wait_for_all(lambda seat: seat.sighting)
+        """Waits until the router has reported every worker."""
+        await self._wait_for_all(lambda slot: slot.sighting)
         self._is_up = True
 
     @property
@@ -75,6 +84,7 @@ class RayWorkers:
         return [self._crash]
 
     async def keep_alive(self) -> None:
+        """Runs the autoscaler, if there is one, until a background task fails."""
         assert self._pools
         if self._autoscaler:
             self._spawn(self._autoscale(self._pools, self._autoscaler))
@@ -92,17 +102,17 @@ class RayWorkers:
         if self._pools:
             await self._pools.release()
 
-    async def _wait_for_all(self, condition: Callable[[Seat], object]) -> None:
+    async def _wait_for_all(self, condition: Callable[[WorkerSlot], object]) -> None:
         assert self._pools
-        while not all(map(condition, self._pools.seats)):
-            if failed := next((seat for seat in self._pools.seats if seat.failure), None):
+        while not all(map(condition, self._pools.slots)):
+            if failed := next((slot for slot in self._pools.slots if slot.failure), None):
                 raise SetupError(f"{failed.name} did not start: {failed.failure}")
             await asyncio.sleep(POLL_S)
 
     async def _listen(self, pools: RayPools) -> None:
         while True:
             question = await self._router.receive(Question)
-            pools.take_sightings(question.seen)
+            pools.on_sightings(question.seen)
             if self._autoscaler:
                 self._autoscaler.observe(time.monotonic(), question.traffic, pools.sightings())
             self._spawn(self._answer(pools, question))
@@ -115,12 +125,12 @@ class RayWorkers:
                 try:
                     await pools.resize(Sizes(**decision.sizes))
                 except SetupError as error:
-                    self._log(f"not scaled: {error}")
-                    autoscaler.note_no_room(time.monotonic())
+                    self._log(f"the pools were not scaled: {error}")
+                    autoscaler.on_placement_failed(time.monotonic())
 
     async def _simulate(self, autoscaler: Autoscaler) -> None:
         window_s = self._settings.on_ray.scale_window_secs
-        await autoscaler.model.keep_corrected(lambda: autoscaler.load(time.monotonic()), window_s, self._log)
+        await autoscaler.sizer.keep_corrected(lambda: autoscaler.load(time.monotonic()), window_s, self._log)
 
     async def _answer(self, pools: RayPools, question: Question) -> None:
         refusal = None
@@ -132,6 +142,8 @@ class RayWorkers:
         await self._router.send(Answer(question.id, pools.describe(), refusal))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        """Starts a background task. If it raises, `up` ends with its exception."""
+
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
             if not task.cancelled() and (error := task.exception()) and not self._crash.done():
@@ -141,14 +153,15 @@ class RayWorkers:
         task.add_done_callback(on_done)
 
     def _log(self, line: str) -> None:
-        if self._is_up:  # before that, a failure ends `up` with its own line
+        if self._is_up:  # During start-up, a failure ends `up` with an error message instead.
             self._display.log("up", line)
 
 
 def _with_keys(settings: UpSettings) -> UpSettings:
-    """Workers listen beyond loopback, so they get keys that the user has not given.
+    """Generates the cluster key and the API key if the user gave none, since workers listen beyond loopback.
 
-    The router inherits the cluster key, whose signature opens to it what it needs of a worker.
+    The router inherits the cluster key. Its signature gives the router access to the worker routes that it
+    needs.
     """
     if not read_trust().keys:
         if settings.allow_unauthenticated:

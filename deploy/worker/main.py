@@ -1,4 +1,8 @@
-"""The process that launches kernels: `python -m twostroke.deploy.worker.main REPORT_FD [RANK]`."""
+"""The entry point of an engine process: `python -m twostroke.deploy.worker.main REPORT_FD [RANK]`.
+
+The worker's API process starts it for the first rank of a host, and that rank starts the others with `RANK`.
+It reads its settings from stdin, and reports progress and errors to the API process on `REPORT_FD`.
+"""
 
 import gc
 import logging
@@ -27,7 +31,7 @@ def main() -> None:
     # A service manager signals every process, but only the parent knows when the worker has drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    signal_when_orphaned(signal.SIGKILL)  # which ends a frozen orphan too
+    signal_when_orphaned(signal.SIGKILL)  # SIGKILL also ends an orphan that is stopped or stuck.
     report_fd, *given_rank = map(int, sys.argv[1:])
     parent = Parent(report_fd)
     settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
@@ -45,18 +49,18 @@ def main() -> None:
 
     def fail(message: str) -> NoReturn:
         parent.report(Fatal(message))
-        os._exit(1)  # a normal exit would wait for the step that is running
+        os._exit(1)  # A normal exit would wait for the running step.
 
     try:
         trust = read_trust()
         ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
         with importing():
-            from .start_rank import start_rank  # slow, and the parent may end meanwhile
+            from .start_rank import start_rank  # This slow import must follow the orphan watch.
 
             keep_model_code_out()
         run, info = start_rank(settings, ranks, trust, progress)
-        gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
-        ranks.gather(None, None)  # ready means that all are
+        gc.freeze()  # A full collection over all imported objects would be an ITL spike for every request.
+        ranks.gather(None, None)  # This barrier makes `EngineReady` mean that all ranks are ready.
         if not given_rank:
             parent.report(EngineReady(info) if info else Following())
         run()

@@ -1,4 +1,7 @@
-"""One process a rank. The first on each host starts the others there, and they cannot outlive it."""
+"""Starts the rank processes of one host, and connects all ranks of a worker to rank 0.
+
+Each rank is a process. The first rank on each host starts the others there, and they cannot outlive it.
+"""
 
 import subprocess
 import sys
@@ -18,7 +21,7 @@ from ...common.net.address import Address, PortRange, is_loopback, is_wildcard, 
 
 
 def first_rank(settings: WorkerSettings) -> int:
-    """Of this host."""
+    """Returns the lowest rank on this host."""
     return settings.engine.node_rank * settings.engine.ranks_per_host
 
 
@@ -30,17 +33,18 @@ def meet_ranks(
     lost: Lost,
     progress: Callable[[str], None],
 ) -> Ranks:
+    """Waits until all ranks have connected, and returns their link. `lost` is called if a rank ends."""
     size = settings.engine.ranks
     if size == 1:
         return Ranks()
-    address = _meeting_place(settings, trust)
+    address = _rendezvous_address(settings, trust)
     if rank == 0:
         ports = PortRange(address.port, address.port)
         sock, port = zmq_sockets.bind_router(address.host, ports, "--dist-init-addr", trust)
         address = Address(address.host, port)
     if rank == first_rank(settings):
         for sibling in range(rank + 1, rank + settings.engine.ranks_per_host):
-            _start(
+            _start_sibling(
                 replace(settings, engine=replace(settings.engine, dist_init_addr=address)),
                 sibling,
                 report_fd,
@@ -52,7 +56,8 @@ def meet_ranks(
     )
 
 
-def _meeting_place(settings: WorkerSettings, trust: Trust) -> Address:
+def _rendezvous_address(settings: WorkerSettings, trust: Trust) -> Address:
+    """Returns where rank 0 listens. It refuses an address at which any machine could join as a rank."""
     given = settings.engine.dist_init_addr or Address("127.0.0.1", 0)
     if is_wildcard(given.host):
         raise SetupError(f"--dist-init-addr must be one address of host 0, not the wildcard {given.host}")
@@ -64,8 +69,8 @@ def _meeting_place(settings: WorkerSettings, trust: Trust) -> Address:
     return Address(resolve(given.host), given.port)
 
 
-def _start(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> None:
-    """It reports to our own parent, so that the first failure is the one that the user sees."""
+def _start_sibling(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> None:
+    """Starts another rank on this host. It reports to our parent, so the user sees the first failure."""
     own_command = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     process = subprocess.Popen(
         [sys.executable, *own_command, str(report_fd), str(rank)], stdin=subprocess.PIPE, pass_fds=[report_fd]
@@ -74,7 +79,7 @@ def _start(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> N
     process.stdin.write(msgspec.json.encode(settings) + b"\n")
     process.stdin.flush()
 
-    def watch() -> None:  # the ranks' link does not show the end of one that has yet to join
+    def watch() -> None:  # The ranks' link cannot show the exit of a rank that has not joined yet.
         process.wait()
         give_up(rank, lost)
 

@@ -33,7 +33,7 @@ from ...engine.token_socket import TokenSocket
 from ..process.cuda_check import missing_kernels, require_working_cuda
 from ..process.environment import usable_cores
 from .build_engine import build_event_loop, describe_worker
-from .build_hicache import TierWiring
+from .build_hicache import HiCacheBuilder
 from .handoff_io import HandoffIo
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def start_rank(
         )
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke"
-    hicache = TierWiring(settings, ranks, cache) if settings.tiers.is_on else None
+    hicache = HiCacheBuilder(settings, ranks, cache) if settings.tiers.is_on else None
     threads = engine_settings.cpu_threads or min(torch.get_num_threads(), usable_cores())
     own_threads = max(1, threads // engine_settings.ranks_per_host)
     loaded = load_rank(
@@ -78,7 +78,7 @@ def start_rank(
         if handoff_io:
             handoff_io.build_handoff(loaded, reactor).start_follower()
         if hicache:
-            hicache.follow(loaded, reactor)
+            hicache.start_follower(loaded, reactor)
         return partial(run_follower, loaded.runner, ranks, reactor, own_threads), None
 
     engine, vocab_size = start_engine(loaded, ranks, reactor.wake), loaded.source.config.vocab_size

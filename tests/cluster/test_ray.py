@@ -104,7 +104,7 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
             processes.read_metric(members(cluster, "ready")[0]["url"], "twostroke_kv_transfer_bytes_total")
             > 0
         )
-        cluster.wait_for_log(f"scaling to 2 prefill worker.* a second of {len(PROMPT)} prompt")
+        cluster.wait_for_log(f"scaling to 2 prefill worker.* requests/s of {len(PROMPT)} prompt")
 
         assert post_json(f"{cluster.url}/pools", {"decode": 2})[0] == 401
         grown = scale("--decode", 2)

@@ -21,7 +21,7 @@ from twostroke.common.net.address import ANY_PORT, Address
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.protocol import engine as messages
 from twostroke.common.protocol.engine import Events, Ping, Sampling
-from twostroke.deploy.worker.build_hicache import TierWiring
+from twostroke.deploy.worker.build_hicache import HiCacheBuilder
 from twostroke.engine.event_loop import EngineLoop
 from twostroke.engine.loader.load import load_rank, start_engine
 from twostroke.engine.request import Request
@@ -120,8 +120,8 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
     engine, socket = start_engine(loaded, Ranks(), reactor.wake), TokenSocket(sock, max_unread_bytes)
     worker = WorkerSettings(engine=EngineSettings(model_path=str(path), **settings))
     if tiers:
-        wiring = TierWiring(dataclasses.replace(worker, tiers=tiers), Ranks(), Path())
-        tiers = wiring.lead(loaded, engine.scheduler, reactor, None)
+        wiring = HiCacheBuilder(dataclasses.replace(worker, tiers=tiers), Ranks(), Path())
+        tiers = wiring.start_leader(loaded, engine.scheduler, reactor, None)
     loop = EngineLoop(
         engine, {}, grammars, socket, reactor, time.monotonic, worker, "boot", vocab_size, tiers=tiers
     )

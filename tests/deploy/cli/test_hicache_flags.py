@@ -4,7 +4,7 @@ from twostroke.common.config.base import public_values
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.worker.build_hicache import TierWiring
+from twostroke.deploy.worker.build_hicache import HiCacheBuilder
 
 ON = "--enable-hierarchical-cache"
 FILES = f"{ON} --hicache-storage-backend file"
@@ -51,15 +51,15 @@ def test_sglangs_variable_names_the_folder_and_one_that_cannot_be_made_fails_at_
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path / "file" / "pages"))
     assert settings_of(ON).tiers.hicache_storage_path is None
     with pytest.raises(SetupError, match=r"--hicache-storage-path cannot be used: .*Not a directory"):
-        TierWiring(settings_of(FILES), Ranks(), tmp_path)
+        HiCacheBuilder(settings_of(FILES), Ranks(), tmp_path)
 
 
 def test_certificates_that_cannot_be_read_fail_at_once(tmp_path):
     flags = f"{REDIS} rediss://127.0.0.1 --ssl-ca-certs {tmp_path}/none --allowed-peers 127.0.0.2"
     with pytest.raises(SetupError, match="cannot load --ssl-ca-certs"):
-        TierWiring(settings_of(flags), Ranks(), tmp_path)
+        HiCacheBuilder(settings_of(flags), Ranks(), tmp_path)
 
 
 def test_a_ratio_beside_a_size_is_not_ignored_in_silence(tmp_path, caplog):
-    TierWiring(settings_of(f"{ON} --hicache-ratio 3 --hicache-size 1"), Ranks(), tmp_path)
+    HiCacheBuilder(settings_of(f"{ON} --hicache-ratio 3 --hicache-size 1"), Ranks(), tmp_path)
     assert "--hicache-ratio has no effect" in caplog.text

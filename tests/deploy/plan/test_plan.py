@@ -1,4 +1,4 @@
-"""`twostroke plan`: its files, its fit, what it predicts and recommends, and a measurement of a real pair."""
+"""Tests `twostroke plan`: its files, its fit, its predictions and advice, and measuring a real pair."""
 
 import json
 import math
@@ -24,10 +24,11 @@ from twostroke.deploy.plan.command import _advice, run_command
 from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.profile import Profile, Sharing, profile_text, read_profile
-from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
-from twostroke.deploy.plan.workload import busiest, load_of, read_trace
+from twostroke.deploy.plan.sizing import Load, Slo, pool_sizes
+from twostroke.deploy.plan.trace_file import read_trace
+from twostroke.deploy.plan.workload import busiest_window, mean_load
 
-# A decode step of 10 ms, and a millisecond for every 10 tokens of a longer step.
+# A decode step takes 10 ms, and a prefill of 100 tokens or more takes 1 ms for every 10 tokens.
 PROFILE = Profile(
     prompt_steps=[(100, 10.0), (1000, 100.0)],
     decode_steps=[(1, 10.0), (100, 10.0)],
@@ -48,7 +49,7 @@ def saved(folder, profile=PROFILE):
     return folder / "profile.json"
 
 
-def firsts_ms(traces):
+def ttfts_ms(traces):
     return [1000 * (trace.token_times_s[0] - trace.started_s) for trace in traces]
 
 
@@ -60,10 +61,10 @@ def about(value):
 def test_a_lone_request_takes_its_steps_and_the_overhead(layout):
     profile = replace(PROFILE, prompt_attention_ns=10, decode_attention_ns=1000, overhead_ms=3)
     (trace,) = predict(profile, layout, [Arrival(0, 2000, 4)])
-    assert firsts_ms([trace]) == about([200 + 20 + 3]) and trace.gaps_ms == about([12] * 3)
+    assert ttfts_ms([trace]) == about([200 + 20 + 3]) and trace.gaps_ms == about([12] * 3)
 
 
-def test_a_prompt_stalls_a_stream_unsplit_slows_it_on_one_device_and_leaves_it_alone_on_two():
+def test_a_prefill_stalls_decode_when_unsplit_slows_it_on_a_shared_device_and_spares_it_on_two():
     profile, arrivals = (
         replace(PROFILE, sharing=Sharing(3, [2, 2.5])),
         [Arrival(0, 1000, 100), Arrival(205, 2000, 1)],
@@ -73,20 +74,20 @@ def test_a_prompt_stalls_a_stream_unsplit_slows_it_on_one_device_and_leaves_it_a
         for layout in (Layout(0, 1), Layout(1, 1, is_shared=True), Layout(1, 1))
     )
     assert [max(each[0].gaps_ms) for each in (unsplit, shared, apart)] == about([200.1, 25, 10])
-    assert [firsts_ms(each)[1] for each in (shared, apart)] == about([600, 200])
+    assert [ttfts_ms(each)[1] for each in (shared, apart)] == about([600, 200])
 
 
 def test_prompts_queue_for_a_worker_and_for_a_slow_link():
     arrivals = [Arrival(0, 1600, 2), Arrival(1, 1600, 2)]
-    assert firsts_ms(predict(PROFILE, Layout(1, 1), arrivals)) == about([160, 319])
-    assert firsts_ms(predict(PROFILE, Layout(1, 1), arrivals, 0.8e9)) == about([360, 559])
+    assert ttfts_ms(predict(PROFILE, Layout(1, 1), arrivals)) == about([160, 319])
+    assert ttfts_ms(predict(PROFILE, Layout(1, 1), arrivals, 0.8e9)) == about([360, 559])
 
 
-def test_a_lull_is_skipped_but_not_while_a_request_runs():
+def test_idle_time_is_skipped_but_not_while_a_request_runs():
     arrivals = [Arrival(0, 1000, 600), Arrival(5000, 2000, 1), Arrival(1.8e12, 1000, 1)]
     first, second, third = predict(PROFILE, Layout(0, 1), arrivals)
     assert second.started_s - first.started_s == pytest.approx(5) and max(first.gaps_ms) == about(200.1)
-    assert firsts_ms([third]) == about([100]) and third.started_s - first.ended_s < 5
+    assert ttfts_ms([third]) == about([100]) and third.started_s - first.ended_s < 5
 
 
 def test_a_trace_may_hold_any_text_in_its_other_fields(tmp_path):
@@ -99,8 +100,8 @@ def test_a_trace_may_hold_any_text_in_its_other_fields(tmp_path):
 
 def test_a_shared_prefix_is_computed_once():
     arrivals = [Arrival(0, 3024, 1, (7, 8)), Arrival(1000, 3024, 1, (7, 8)), Arrival(2000, 3024, 1, (9, 8))]
-    assert firsts_ms(predict(PROFILE, Layout(0, 1), arrivals)) == about([302.4, 200, 302.4])
-    assert load_of(arrivals).cached_tokens == 1024 / 3
+    assert ttfts_ms(predict(PROFILE, Layout(0, 1), arrivals)) == about([302.4, 200, 302.4])
+    assert mean_load(arrivals).cached_tokens == 1024 / 3
 
 
 @pytest.mark.parametrize(("slowdown", "slowdowns"), [(1.0, [1.0, 1.1]), (2.2, [2.0, 2.6])])
@@ -114,8 +115,8 @@ def test_the_fit_finds_the_times_that_made_the_measurements(slowdown, slowdowns)
         overhead_ns_per_token=3000,
     )
 
-    def first_s(length, slowdown=1.0):
-        return true.overhead_s(length) + slowdown * true.prompt_s(length)
+    def ttft_s(length, slowdown=1.0):
+        return true.overhead_s(length) + slowdown * true.prefill_s(length)
 
     def batch(rows, context):
         return Batch(rows, context, [true.step_s(rows, rows * context)])
@@ -123,13 +124,13 @@ def test_the_fit_finds_the_times_that_made_the_measurements(slowdown, slowdowns)
     found = fit(
         Timings(
             worker_info("decode", kv_page_bytes=1600, page_size=16),
-            {2: [first_s(2) + 0.002]}  # the first series meets a cold server
-            | {length: [first_s(length), first_s(length), 9.0] for length in (16, 100, 1000, 2000, 4000)},
-            Burst(2000, [first_s(2000) + ahead * true.prompt_s(2000) for ahead in range(8)]),
+            {2: [ttft_s(2) + 0.002]}  # the first series meets a cold server
+            | {length: [ttft_s(length), ttft_s(length), 9.0] for length in (16, 100, 1000, 2000, 4000)},
+            Burst(2000, [ttft_s(2000) + ahead * true.prefill_s(2000) for ahead in range(8)]),
             [batch(1, 50), batch(16, 50)],
             batch(16, 2000),
             Contention(
-                [first_s(2000, slowdown)],
+                [ttft_s(2000, slowdown)],
                 [Batch(8, 900, [each * true.step_s(8, 7200) for each in [*slowdowns, 1.5]])],
             ),
         )
@@ -141,23 +142,23 @@ def test_the_fit_finds_the_times_that_made_the_measurements(slowdown, slowdowns)
 
 
 @pytest.mark.parametrize(
-    ("load", "targets", "sizes"),
+    ("load", "slo", "sizes"),
     [
-        (Load(0, 0, 0), Targets(), (1, 1)),
-        (Load(40, 1000, 2), Targets(10, 1), (5, 1)),  # four would never be idle
-        (Load(40, 1000, 2, cached_tokens=800), Targets(10, 1), (1, 1)),
-        (Load(40, 1000, 2), Targets(0.3, 1), (6, 1)),
-        (Load(40, 1000, 2), Targets(0.01, 0.001), (5, 1)),  # out of any number's reach
-        (Load(4, 100, 1500), Targets(), (1, 12)),  # a pool holds ten
+        (Load(0, 0, 0), Slo(), (1, 1)),
+        (Load(40, 1000, 2), Slo(10, 1), (5, 1)),  # Four workers would be 100% utilised.
+        (Load(40, 1000, 2, cached_tokens=800), Slo(10, 1), (1, 1)),
+        (Load(40, 1000, 2), Slo(0.3, 1), (6, 1)),
+        (Load(40, 1000, 2), Slo(0.01, 0.001), (5, 1)),  # No pool size meets this SLO.
+        (Load(4, 100, 1500), Slo(), (1, 12)),  # A KV cache holds ten requests.
     ],
 )
-def test_pools_grow_with_what_limits_them(load, targets, sizes):
-    assert pool_sizes(PROFILE, load, targets) == sizes
+def test_each_pool_grows_with_its_own_bottleneck(load, slo, sizes):
+    assert pool_sizes(PROFILE, load, slo) == sizes
 
 
-def test_decode_grows_until_its_steps_are_within_the_gap():
+def test_the_decode_pool_grows_until_its_steps_meet_the_itl_limit():
     profile, load = replace(PROFILE, decode_steps=[(1, 10.0), (11, 20.0)]), Load(10, 10, 100)
-    assert [pool_sizes(profile, load, Targets(gap_s=gap_s)).decode for gap_s in (0.05, 0.015)] == [2, 5]
+    assert [pool_sizes(profile, load, Slo(itl_s=itl_s)).decode for itl_s in (0.05, 0.015)] == [2, 5]
 
 
 def write_trace(folder, arrivals):
@@ -165,7 +166,7 @@ def write_trace(folder, arrivals):
     return folder / "trace.jsonl"
 
 
-def test_a_tight_gap_is_met_by_the_smallest_split_and_the_estimate_is_close(tmp_path, capsys):
+def test_a_tight_itl_limit_gets_the_smallest_disaggregated_layout_and_the_estimate_is_close(tmp_path, capsys):
     profile = replace(PROFILE, prompt_steps=[(10, 40.0), (1000, 200.0)])
     arrivals = draw(7, Lengths(1000, 1000), Lengths(30, 30), 60)
     files = "--json", tmp_path / "out.json", "--plot", tmp_path / "plot.svg"
@@ -184,42 +185,42 @@ def test_a_tight_gap_is_met_by_the_smallest_split_and_the_estimate_is_close(tmp_
     assert {(1, 0), (0, 3)} <= {
         (e["prefill"], e["unsplit"]) for e in result["tried"] if e["good_share"] < 0.9
     }
-    assert pool_sizes(profile, load_of(arrivals), Targets(gap_s=0.031)) in [(2, 1), (3, 1)]
+    assert pool_sizes(profile, mean_load(arrivals), Slo(itl_s=0.031)) in [(2, 1), (3, 1)]
     assert "Recommended: 2 prefill + 1 decode" in (tmp_path / "plot.svg").read_text()
 
 
-def test_a_light_load_needs_no_split(tmp_path, capsys):
+def test_a_light_load_needs_no_disaggregation(tmp_path, capsys):
     plan("--profile", saved(tmp_path), "--rate", 20, "--input-len", "20-60", "--output-len", 3, "--json", "-")
     chosen = json.loads(capsys.readouterr().out)["recommended"]
     assert (chosen["devices"], chosen["unsplit"], chosen["good_share"]) == (1, 1, 1)
 
 
-def test_sizes_that_one_command_does_not_start_are_said_to_be_so():
+def test_the_advice_says_when_one_command_cannot_start_the_layout():
     assert _advice(Layout(64, 64)).endswith("(twostroke up --prefill 64 --decode 64)")
-    assert _advice(Layout(0, 64)) == "no split (twostroke serve --dp-size 64)"
+    assert _advice(Layout(0, 64)) == "no disaggregation (twostroke serve --dp-size 64)"
     assert _advice(Layout(3, 65)).startswith("3 prefill + 65 decode. `twostroke up` starts at most 64")
     assert _advice(Layout(0, 65)).endswith("over 2 of: twostroke serve --dp-size 33)")
 
 
-def test_only_a_prompt_that_is_split_pays_for_the_hand_off():
+def test_only_a_request_that_is_handed_off_pays_the_handoff_overhead():
     profile = replace(PROFILE, overhead_ms=7, handoff_ms=4, local_prefill_tokens=100)
     arrivals = [Arrival(0, 100, 1), Arrival(1000, 200, 1)]
-    assert firsts_ms(predict(profile, Layout(1, 1), arrivals)) == about([13, 27])
-    assert firsts_ms(predict(profile, Layout(0, 1), arrivals)) == about([13, 23])
+    assert ttfts_ms(predict(profile, Layout(1, 1), arrivals)) == about([13, 27])
+    assert ttfts_ms(predict(profile, Layout(0, 1), arrivals)) == about([13, 23])
 
 
 def test_limits_that_no_layout_meets_end_with_status_1(tmp_path, capsys):
     trace = write_trace(tmp_path, draw(1, Lengths(1000, 1000), Lengths(2, 2), 3))
     with pytest.raises(SystemExit, match="1"):
         plan("--profile", saved(tmp_path), "--trace", trace, "--first-token-limit-ms", 100.001)
-    assert "None of these is enough" in capsys.readouterr().out
+    assert "None of these layouts meets the limits" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--input-len 100 --gap-limit-ms 9", "meets --gap-limit-ms 9: an idle one needs 10.0 ms"),
-        ("--input-len 12000", "meets --first-token-limit-ms 1000: an idle one needs 1200.0 ms"),
+        ("--input-len 100 --gap-limit-ms 9", "meets --gap-limit-ms 9: an idle worker needs 10.0 ms"),
+        ("--input-len 12000", "meets --first-token-limit-ms 1000: an idle worker needs 1200.0 ms"),
         ("--input-len 15999", "16001 tokens does not fit"),
         ("--input-len 1000 --rate 1e6", "at most 256 are simulated"),
         ("--input-len 100 --json no/such/folder", "cannot write no/such/folder"),
@@ -239,7 +240,7 @@ def test_what_cannot_be_planned_is_refused_with_its_cause(tmp_path, monkeypatch,
         ("--measure http://127.0.0.1:1 --gap-limit-ms 9", "give a workload"),
         ("--measure localhost", "needs an address"),
         ("--trace t --ssl-ca-certs c", "needs --measure"),
-        ("--rate 1 --input-len 5", "go together"),
+        ("--rate 1 --input-len 5", "must be given together"),
         ("--trace t --rate 1", "its own times"),
         ("--trace t --plot p.txt", "ends in .png"),
     ],
@@ -309,9 +310,9 @@ def test_a_bad_trace_is_refused_with_its_line(tmp_path, text, cause):
         read_trace(tmp_path / "trace")
 
 
-def test_a_long_trace_is_planned_for_its_busiest_stretch():
+def test_a_long_trace_is_planned_for_its_busiest_window():
     arrivals = [Arrival(100 * index, 900 if 5000 <= index <= 6200 else 10, 1) for index in range(9000)]
-    assert busiest(arrivals) == arrivals[5000:6201]
+    assert busiest_window(arrivals) == arrivals[5000:6201]
 
 
 def test_a_server_that_is_not_there_leaves_no_profile(tmp_path):
@@ -343,7 +344,7 @@ def test_a_real_pair_is_measured_and_planned_for(long_model, tmp_path):
         with pytest.raises(SetupError, match=r"one of each role, but .* has decode"):
             plan("--profile", path, "--measure", cluster.decode.url)
         done = run("plan", "--profile", path, "--measure", cluster.router.url, "--trace", trace, *limits)
-        assert done.returncode == 0 and "Recommended: no split" in done.stdout, done.stderr
+        assert done.returncode == 0 and "Recommended: no disaggregation" in done.stdout, done.stderr
         wait_until_empty(cluster.prefill, cluster.decode)
     profile = read_profile(path)
     assert [rows for rows, _ in profile.decode_steps] == [1, 4]

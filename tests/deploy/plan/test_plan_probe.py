@@ -80,7 +80,7 @@ def measure(true, monkeypatch):
     monkeypatch.setattr(probe, "stream_request", stream_request)
     monkeypatch.setattr(probe, "_get", get)
     with asyncio.Runner(loop_factory=virtual_loop) as runner:
-        return fit(runner.run(probe.take_timings("", lambda _: None)))
+        return fit(runner.run(probe.measure_timings("", lambda _: None)))
 
 
 @pytest.mark.parametrize(("local_tokens", "sharing"), [(128, TRUE.sharing), (0, None)])
@@ -104,6 +104,6 @@ def test_the_probe_finds_the_true_profile(monkeypatch, local_tokens, sharing):
         assert found.sharing is None
 
 
-def test_a_router_that_would_split_none_of_the_prompts_is_refused(monkeypatch):
+def test_a_router_that_would_hand_off_none_of_the_prompts_is_refused(monkeypatch):
     with pytest.raises(SetupError, match="--local-prefill-tokens is 2048"):
         measure(replace(TRUE, local_prefill_tokens=2048), monkeypatch)

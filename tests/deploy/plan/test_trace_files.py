@@ -10,7 +10,8 @@ import pytest
 
 from twostroke.common.errors import SetupError
 from twostroke.deploy.bench.arrivals import Arrival
-from twostroke.deploy.plan.workload import busiest, load_of, read_trace
+from twostroke.deploy.plan.trace_file import read_trace
+from twostroke.deploy.plan.workload import busiest_window, mean_load
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 500))
 HEADER = "timestamp;input_length;output_length;note\n"
@@ -124,7 +125,7 @@ def test_a_written_trace_is_read_back_and_a_damaged_one_never_crashes(read):
             at = rng.randint(0, len(text))
             text = text[:at] + rng.choice(["", *DEBRIS]) + text[at + rng.choice([0, 0, 1, 5]) :]
         try:
-            assert load_of(busiest(read(text))).requests_per_s > 0, seed
+            assert mean_load(busiest_window(read(text))).requests_per_s > 0, seed
         except SetupError as error:
             assert "\n" not in str(error) and len(str(error)) < 500, seed
             refusals += 1

@@ -1,10 +1,10 @@
-"""The autoscaler's decisions, on a clock of the test's own."""
+"""Tests the autoscaler's decisions on a virtual clock."""
 
 import pytest
 
 from twostroke.common.protocol.scaling import Sighting, Traffic
 from twostroke.deploy.plan.profile import Profile
-from twostroke.deploy.plan.sizing import Load, Targets, pool_sizes
+from twostroke.deploy.plan.sizing import Load, Slo, pool_sizes
 from twostroke.deploy.ray.autoscaler import SHRINK_AFTER_WINDOWS, Autoscaler
 from twostroke.deploy.ray.settings import RaySettings
 
@@ -21,11 +21,11 @@ PROFILE = Profile(
 
 
 def planned(rate, cached=0):
-    return pool_sizes(PROFILE, Load(rate, 1000, 200, cached), Targets())._asdict()
+    return pool_sizes(PROFILE, Load(rate, 1000, 200, cached), Slo())._asdict()
 
 
 class Fleet:
-    """Does at once what the autoscaler decides, if there is room."""
+    """Applies each of the autoscaler's decisions at once, if the workers fit in `room`."""
 
     def __init__(self, replicas=1, room=128, **flags):
         settings = RaySettings(ray="auto", profile="p", scale_window_secs=WINDOW_S, **flags)
@@ -33,7 +33,7 @@ class Fleet:
         self.now, self.sizes, self.refusals = 0, {"prefill": 1, "decode": 1}, 0
 
     def run(self, seconds, rate=0, cached=0, others=(), **figures):
-        """`others` are the first workers of each pool."""
+        """Reports steady traffic once a second. `others` replace the first workers of each pool."""
         for _ in range(seconds):
             self.now += 1
             seen = {
@@ -48,7 +48,7 @@ class Fleet:
                     self.sizes = self.sizes | decision.sizes
                 else:
                     self.refusals += 1
-                    self.autoscaler.note_no_room(self.now)
+                    self.autoscaler.on_placement_failed(self.now)
         return self.sizes
 
 
@@ -59,7 +59,7 @@ def test_steady_traffic_gets_the_sizes_that_plan_starts_from():
     assert Fleet(replicas=2).run(WINDOW_S, 100) == {role: -(-n // 2) for role, n in planned(100).items()}
 
 
-def test_one_busy_second_is_no_surge():
+def test_one_busy_second_is_averaged_over_the_window():
     assert Fleet().run(1, 100) == planned(100 / WINDOW_S)
 
 
@@ -98,7 +98,7 @@ def test_a_size_that_was_set_by_hand_stands_for_as_long_as_one_that_was_needed()
         ({"kv_usage": 0.85, "queued_prompt_tokens": 15_000}, {"prefill": 1, "decode": 1}),
     ],
 )
-def test_a_pool_that_falls_behind_for_a_whole_window_gets_one_more_whatever_the_model_says(figures, grown):
+def test_a_pool_that_is_overloaded_for_a_whole_window_gets_one_more_worker_than_estimated(figures, grown):
     fleet = Fleet()
     fleet.run(WINDOW_S, **figures)
     fleet.run(1)
@@ -107,7 +107,7 @@ def test_a_pool_that_falls_behind_for_a_whole_window_gets_one_more_whatever_the_
     assert fleet.run(3 * WINDOW_S, others=[None], **figures) == grown
 
 
-def test_a_cluster_that_is_too_small_is_filled_and_then_asked_seldom():
+def test_a_cluster_that_is_too_small_is_filled_and_further_growth_backs_off():
     fleet = Fleet(room=5)
     assert sorted(fleet.run(WINDOW_S, 1000).values()) == [2, 3]
     fleet.refusals = 0
@@ -117,7 +117,7 @@ def test_a_cluster_that_is_too_small_is_filled_and_then_asked_seldom():
     assert fleet.run(2 * WINDOW_S, 1000) == {role: min(64, size) for role, size in planned(1000).items()}
 
 
-def test_a_cordoned_worker_is_no_capacity():
+def test_a_cordoned_worker_does_not_count_as_capacity():
     fleet, cordoned = Fleet(), [Sighting("decode", 0, None, is_cordoned=True)]
     assert fleet.run(1, others=cordoned) == {"prefill": 2, "decode": 2}
     assert fleet.run(2 * HOLD_S, 100, others=cordoned) == {role: n + 1 for role, n in planned(100).items()}
@@ -133,14 +133,14 @@ def test_a_worker_that_takes_no_requests_does_not_hide_that_the_others_are_full(
     assert fleet.run(WINDOW_S + 1, others=[idle], kv_usage=0.95) == {"prefill": 2, "decode": 3}
 
 
-def test_decode_does_not_shrink_to_a_size_that_its_pages_would_fill():
+def test_the_decode_pool_does_not_shrink_to_a_size_whose_kv_caches_would_be_full():
     fleet = Fleet()
     assert fleet.run(WINDOW_S + 1, kv_usage=1.0)["decode"] == 2
     assert fleet.run(2 * HOLD_S, kv_usage=0.5)["decode"] == 2
     assert fleet.run(HOLD_S, kv_usage=0.4)["decode"] == 1
 
 
-def test_the_tokens_of_earlier_requests_do_not_make_one_late_request_a_giant():
+def test_the_output_of_earlier_requests_does_not_inflate_the_mean_output_length():
     autoscaler = Fleet().autoscaler
     autoscaler.observe(1, Traffic(1, 1000, 1, 0, 600_000, longest_output=2000), {"prefill": [], "decode": []})
     assert autoscaler.decide(1, {"prefill": 1, "decode": 1}) is None

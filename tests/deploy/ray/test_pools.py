@@ -1,4 +1,4 @@
-"""The pools' seats over a stand-in for Ray, and `scale` against a router that is not on it."""
+"""Tests the worker pools over a fake Ray, and `scale` against a router that is not on Ray."""
 
 import asyncio
 import functools
@@ -13,16 +13,16 @@ from twostroke.deploy.ray.settings import RaySettings
 from twostroke.deploy.up import supervisor
 
 
-class Site:
-    """A group is an object, and holds one life at a time."""
+class FakeRay:
+    """Replaces `PlacementGroups`. A group is a plain object, and holds one worker run at a time."""
 
     def __init__(self, room):
-        self.room, self.held, self.lives, self.tasks = room, {}, {}, []
+        self.room, self.held, self.runs, self.tasks = room, {}, {}, []
         self.broken = None
         self.pools = RayPools(
             RaySettings(ray="auto", max_decode=3),
             self,
-            functools.partial(Life, self),
+            functools.partial(FakeWorkerRun, self),
             lambda work: self.tasks.append(asyncio.create_task(work)),
             lambda line: None,
         )
@@ -39,11 +39,11 @@ class Site:
         assert not any(map(self.held.pop, groups))
 
     def states(self, **seen):
-        """After the router has seen every worker that serves, and those named in that way."""
-        self.pools.take_sightings(
+        """Reports every serving worker as healthy, unless `seen` says otherwise, and returns their states."""
+        self.pools.on_sightings(
             {
                 each.url: seen.get(each.url) or Sighting(each.role, 0, None)
-                for each in self.pools.seats
+                for each in self.pools.slots
                 if each.url
             }
         )
@@ -60,19 +60,19 @@ class Site:
         await self.until(lambda: self.states() == dict.fromkeys(names, "ready"))
 
 
-class Life:
-    def __init__(self, site, name, group):
-        assert site.held[group] is None
-        self.site, self.name, self.group, self.is_draining = site, name, group, False
+class FakeWorkerRun:
+    def __init__(self, ray, name, group):
+        assert ray.held[group] is None
+        self.ray, self.name, self.group, self.is_draining = ray, name, group, False
         self.end = asyncio.get_running_loop().create_future()
         self.freeze = asyncio.Event()
-        site.held[group] = self
-        site.lives.setdefault(name, []).append(self)
+        ray.held[group] = self
+        ray.runs.setdefault(name, []).append(self)
 
     async def start(self, role, on_shortage):
         self.role = role
-        if self.site.broken:
-            raise SetupError(self.site.broken)
+        if self.ray.broken:
+            raise SetupError(self.ray.broken)
         return self.name
 
     async def ended(self):
@@ -87,17 +87,17 @@ class Life:
         await self.ended()
 
     async def stop(self):
-        self.site.held[self.group] = None
+        self.ray.held[self.group] = None
 
 
-def on_a_site(test):
-    """With room for four, one prefill worker and two decode workers."""
+def on_fake_ray(test):
+    """Runs the test with one prefill worker and two decode workers, on a cluster that fits four."""
 
     async def run():
-        site = Site(4)
-        await site.pools.resize(Sizes(1, 2))
-        await site.settled("prefill-0", "decode-0", "decode-1")
-        await test(site)
+        ray = FakeRay(4)
+        await ray.pools.resize(Sizes(1, 2))
+        await ray.settled("prefill-0", "decode-0", "decode-1")
+        await test(ray)
 
     return lambda: asyncio.run(run())
 
@@ -107,93 +107,93 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(supervisor, "LONGEST_PAUSE_S", 0.001)
 
 
-@on_a_site
-async def test_a_refused_change_changes_nothing(site):
+@on_fake_ray
+async def test_a_refused_resize_changes_nothing(ray):
     for sizes, cause in ((Sizes(4, 1), "no room"), (Sizes(2, 4), "above"), (Sizes(0), "below")):
         with pytest.raises(SetupError, match=cause):
-            await site.pools.resize(sizes)
-        assert site.states() == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], "ready")
-        assert len(site.held) == 3
+            await ray.pools.resize(sizes)
+        assert ray.states() == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], "ready")
+        assert len(ray.held) == 3
 
 
-@on_a_site
-async def test_the_least_loaded_worker_leaves_and_keeps_its_group_until_it_has_drained(site):
-    site.states(**{"decode-1": Sighting("decode", 5, None)})
-    await site.pools.resize(Sizes(decode=1))
-    (life,) = site.lives["decode-0"]
-    await site.until(lambda: life.is_draining)
-    assert (site.states()["decode-0"], site.pools.describe().decode.size, len(site.held)) == (
+@on_fake_ray
+async def test_the_least_loaded_worker_leaves_and_keeps_its_group_until_it_has_drained(ray):
+    ray.states(**{"decode-1": Sighting("decode", 5, None)})
+    await ray.pools.resize(Sizes(decode=1))
+    (worker_run,) = ray.runs["decode-0"]
+    await ray.until(lambda: worker_run.is_draining)
+    assert (ray.states()["decode-0"], ray.pools.describe().decode.size, len(ray.held)) == (
         "draining",
         1,
         3,
     )
-    life.end.set_result(("drained", True))
-    await site.settled("prefill-0", "decode-1")
-    assert len(site.held) == 2
+    worker_run.end.set_result(("drained", True))
+    await ray.settled("prefill-0", "decode-1")
+    assert len(ray.held) == 2
 
 
-@on_a_site
-async def test_a_frozen_worker_is_replaced_in_its_group_without_a_drain(site):
-    (life,) = lives = site.lives["decode-0"]
-    life.freeze.set()
-    await site.until(lambda: len(lives) == 2)
-    await site.settled("prefill-0", "decode-0", "decode-1")
-    assert site.held[life.group] is lives[1] and not life.is_draining
+@on_fake_ray
+async def test_a_frozen_worker_is_replaced_in_its_group_without_a_drain(ray):
+    (worker_run,) = runs = ray.runs["decode-0"]
+    worker_run.freeze.set()
+    await ray.until(lambda: len(runs) == 2)
+    await ray.settled("prefill-0", "decode-0", "decode-1")
+    assert ray.held[worker_run.group] is runs[1] and not worker_run.is_draining
 
 
-@on_a_site
-async def test_a_cordoned_worker_says_so_and_leaves_before_one_that_takes_requests(site):
-    site.states(**{"decode-0": Sighting("decode", 5, None, is_cordoned=True)})
-    assert [member.problem for member in site.pools.describe().decode.workers] == ["it is cordoned", None]
-    await site.pools.resize(Sizes(decode=1))
-    assert [seat.name for seat in site.pools.staying("decode")] == ["decode-1"]
+@on_fake_ray
+async def test_a_cordoned_worker_says_so_and_leaves_before_one_that_takes_requests(ray):
+    ray.states(**{"decode-0": Sighting("decode", 5, None, is_cordoned=True)})
+    assert [member.problem for member in ray.pools.describe().decode.workers] == ["it is cordoned", None]
+    await ray.pools.resize(Sizes(decode=1))
+    assert [slot.name for slot in ray.pools.staying("decode")] == ["decode-1"]
 
 
-@on_a_site
-async def test_a_full_cluster_changes_its_split_and_changes_it_back_while_a_worker_drains(site):
-    site.room = 3
-    await site.pools.resize(Sizes(2, 1))
-    await site.pools.resize(Sizes(1, 2))
-    (life,) = site.lives["decode-1"]
-    await site.until(lambda: life.is_draining)
-    life.end.set_result(("drained", True))
-    await site.settled("prefill-0", "decode-0", "decode-2")
-    assert site.lives["decode-2"][0].group is life.group and "prefill-1" not in site.lives
+@on_fake_ray
+async def test_a_full_cluster_changes_its_ratio_of_roles_and_changes_it_back_while_a_worker_drains(ray):
+    ray.room = 3
+    await ray.pools.resize(Sizes(2, 1))
+    await ray.pools.resize(Sizes(1, 2))
+    (worker_run,) = ray.runs["decode-1"]
+    await ray.until(lambda: worker_run.is_draining)
+    worker_run.end.set_result(("drained", True))
+    await ray.settled("prefill-0", "decode-0", "decode-2")
+    assert ray.runs["decode-2"][0].group is worker_run.group and "prefill-1" not in ray.runs
 
 
-@on_a_site
-async def test_a_worker_that_keeps_failing_is_never_given_up_on_and_is_the_first_to_go(site):
-    site.broken = "no GPU"
-    site.lives["decode-0"][0].end.set_result(("killed", False))
-    await site.until(lambda: len(site.lives["decode-0"]) > 2 * supervisor.MAX_QUICK_DEATHS)
-    member = site.pools.describe().decode.workers[0]
+@on_fake_ray
+async def test_a_worker_that_keeps_failing_is_never_given_up_on_and_is_the_first_to_go(ray):
+    ray.broken = "no GPU"
+    ray.runs["decode-0"][0].end.set_result(("killed", False))
+    await ray.until(lambda: len(ray.runs["decode-0"]) > 2 * supervisor.MAX_QUICK_DEATHS)
+    member = ray.pools.describe().decode.workers[0]
     assert (member.state, member.url, member.problem) == ("failing", None, "no GPU")
-    await site.pools.resize(Sizes(decode=1))
-    await site.settled("prefill-0", "decode-1")
+    await ray.pools.resize(Sizes(decode=1))
+    await ray.settled("prefill-0", "decode-1")
 
 
-@on_a_site
-async def test_a_switched_worker_counts_and_comes_back_in_its_new_role_and_a_removed_one_is_replaced(site):
-    site.states(**{"decode-1": Sighting("prefill", 0, None)})
-    assert site.pools.sizes() == {"prefill": 2, "decode": 1}
-    site.states(**{"decode-1": Sighting("decode", 0, "it was removed", was_removed=True)})
-    (life,) = site.lives["decode-1"]
-    await site.until(lambda: life.is_draining)
-    life.end.set_result(("drained", True))
-    await site.until(lambda: len(site.lives["decode-1"]) == 2)
-    await site.settled("prefill-0", "decode-0", "decode-1")
-    assert site.lives["decode-1"][1].role == "prefill"
+@on_fake_ray
+async def test_a_switched_worker_counts_and_comes_back_in_its_new_role_and_a_removed_one_is_replaced(ray):
+    ray.states(**{"decode-1": Sighting("prefill", 0, None)})
+    assert ray.pools.sizes() == {"prefill": 2, "decode": 1}
+    ray.states(**{"decode-1": Sighting("decode", 0, "it was removed", was_removed=True)})
+    (worker_run,) = ray.runs["decode-1"]
+    await ray.until(lambda: worker_run.is_draining)
+    worker_run.end.set_result(("drained", True))
+    await ray.until(lambda: len(ray.runs["decode-1"]) == 2)
+    await ray.settled("prefill-0", "decode-0", "decode-1")
+    assert ray.runs["decode-1"][1].role == "prefill"
 
 
-@on_a_site
-async def test_a_stop_in_the_middle_of_a_change_leaves_no_group(site):
-    await site.pools.resize(Sizes(3, 1))
-    await site.until(lambda: site.lives["decode-1"][0].is_draining)
-    for task in site.tasks:
+@on_fake_ray
+async def test_a_stop_during_a_resize_leaves_no_placement_group(ray):
+    await ray.pools.resize(Sizes(3, 1))
+    await ray.until(lambda: ray.runs["decode-1"][0].is_draining)
+    for task in ray.tasks:
         task.cancel()
-    await asyncio.wait(site.tasks)
-    await site.pools.release()
-    assert not site.held
+    await asyncio.wait(ray.tasks)
+    await ray.pools.release()
+    assert not ray.held
 
 
 @pytest.mark.parametrize("flags", [(), ("--mini-lb",)])

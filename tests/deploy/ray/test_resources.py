@@ -1,4 +1,4 @@
-"""What a worker asks of Ray, and what it is told there."""
+"""Tests the Ray resources that a worker reserves, and the settings that its hosts get."""
 
 import sys
 
@@ -8,7 +8,13 @@ from support import processes
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import ANY_PORT, Address
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.ray.resources import Footprint, Node, Place, plan_footprint, plan_hosts
+from twostroke.deploy.ray.resources import (
+    Node,
+    Placement,
+    WorkerResources,
+    settings_for_hosts,
+    worker_resources,
+)
 
 
 def settings_of(flags):
@@ -16,7 +22,7 @@ def settings_of(flags):
 
 
 def nodes_with(*free):
-    """Each has that many GPUs and CPUs free, of 8."""
+    """Returns nodes with 8 GPUs and 8 CPUs, of which each given pair is free."""
     return [
         Node(f"10.0.0.{number}", {"GPU": 8, "CPU": 8}, {"GPU": gpus, "CPU": cpus})
         for number, (gpus, cpus) in enumerate(free, 1)
@@ -28,13 +34,15 @@ GPUS, CPUS = nodes_with((8, 8)), [Node("10.0.0.9", {"CPU": 8}, {"CPU": 8})]
 
 def hosts_of(flags, nodes, role="decode"):
     settings = settings_of(flags)
-    footprint = plan_footprint(settings, nodes)
-    places = [Place(f"10.0.0.{number + 1}", [], 16, 7000 + number, "") for number in range(footprint.hosts)]
-    return plan_hosts(settings, footprint, role, places)
+    resources = worker_resources(settings, nodes)
+    placements = [
+        Placement(f"10.0.0.{number + 1}", [], 16, 7000 + number, "") for number in range(resources.hosts)
+    ]
+    return settings_for_hosts(settings, resources, role, placements)
 
 
 @pytest.mark.parametrize(
-    ("flags", "nodes", "footprint"),
+    ("flags", "nodes", "resources"),
     [
         ("", CPUS, "1 CPU on one node"),
         ("--tp 2 --cpu-threads 6", CPUS, "6 CPU on one node"),
@@ -46,8 +54,8 @@ def hosts_of(flags, nodes, role="decode"):
         ("--tp 2 --pp 4 --nnodes 2", GPUS, "4 GPU and 4 CPU on each of 2 nodes"),
     ],
 )
-def test_a_worker_takes_a_gpu_and_a_cpu_for_each_rank(flags, nodes, footprint):
-    assert str(plan_footprint(settings_of(flags), nodes)) == footprint
+def test_a_worker_takes_a_gpu_and_a_cpu_for_each_rank(flags, nodes, resources):
+    assert str(worker_resources(settings_of(flags), nodes)) == resources
 
 
 @pytest.mark.parametrize(
@@ -64,9 +72,9 @@ def test_a_worker_takes_a_gpu_and_a_cpu_for_each_rank(flags, nodes, footprint):
     ],
 )
 def test_a_shortage_names_what_is_lacking(hosts, free, room, lack):
-    footprint, nodes = Footprint({"GPU": 2, "CPU": 2}, hosts), nodes_with(*free)
-    assert footprint.shortage(room, nodes) is None
-    shortage = footprint.shortage(room + 1, nodes)
+    resources, nodes = WorkerResources({"GPU": 2, "CPU": 2}, hosts), nodes_with(*free)
+    assert resources.shortage(room, nodes) is None
+    shortage = resources.shortage(room + 1, nodes)
     assert shortage.startswith(f"Ray lacks {lack} for {room + 1} more worker(s)")
     assert f"10.0.0.1 has {free[0][0]} of 8 GPU and {free[0][1]} of 8 CPU" in shortage
 
@@ -108,12 +116,12 @@ def test_a_node_finds_the_store_the_draft_model_and_the_certificates_for_redis(t
 def test_every_node_that_may_get_a_worker_must_be_an_allowed_peer():
     assert hosts_of("--allowed-peers 10.0.0.1", GPUS + CPUS)[0].allowed_peers.networks == ("10.0.0.1/32",)
     with pytest.raises(SetupError, match=r"10\.0\.0\.9 is not among --allowed-peers"):
-        plan_footprint(settings_of("--device cpu --allowed-peers 10.0.0.1"), GPUS + CPUS)
+        worker_resources(settings_of("--device cpu --allowed-peers 10.0.0.1"), GPUS + CPUS)
     with pytest.raises(SetupError, match=r"10\.0\.0\.1 is not among --allowed-peers"):
         hosts_of("--device cuda --allowed-peers 10.0.0.9", CPUS)  # a node that has joined since
 
 
-def test_without_the_extra_only_the_flag_fails(tiny_model):
+def test_without_the_ray_package_the_ray_flag_fails_with_one_line(tiny_model):
     hidden = "import sys; sys.modules['ray'] = None; from twostroke.deploy.cli.main import main; main()"
     flags = ("--ray", "auto", "--model", tiny_model("qwen3"), "--port", 0)
     result = processes.run("up", *flags, command=(sys.executable, "-c", hidden))
@@ -121,6 +129,6 @@ def test_without_the_extra_only_the_flag_fails(tiny_model):
     assert "--ray needs the package ray" in result.stderr
 
 
-def test_a_node_needs_nothing_for_traces():
+def test_tracing_is_turned_off_on_the_nodes():
     (host,) = hosts_of("--enable-trace --otlp-traces-endpoint collector:4317 --log-format json", CPUS)
     assert (host.telemetry.traces, host.telemetry.log_format) == (False, "json")
