@@ -89,7 +89,7 @@ def start_rank(
     grammars = Grammars(
         info.tokenizer_path, vocab_size, info.eos_token_ids, reactor.post, cache_mb, usable_cores()
     )
-    build_hicache = partial(hicache.lead, loaded, engine.scheduler, reactor) if hicache else None
+    build_hicache = partial(hicache.start_leader, loaded, engine.scheduler, reactor) if hicache else None
     loop, info = build_event_loop(
         settings, info, engine, handoff, grammars, TokenSocket(sock), reactor, time.monotonic, build_hicache
     )
