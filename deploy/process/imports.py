@@ -2,10 +2,7 @@
 
 import contextlib
 import gc
-import importlib
-import sys
 from collections.abc import Iterator
-from types import SimpleNamespace
 
 
 @contextlib.contextmanager
@@ -20,20 +17,3 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def keep_model_code_out() -> None:
-    """Lets transformers read a Llama's config without importing sympy and most of `torch.distributed`.
-
-    Its validators take those in with its table of activations, and accept an empty one. The engine checks the
-    activation itself.
-    """
-    name = "transformers.activations"
-    if name in sys.modules:
-        return
-    sys.modules[name] = SimpleNamespace(ACT2FN={})  # type: ignore[assignment]
-    try:
-        with contextlib.suppress(ImportError):  # another release may be laid out otherwise
-            importlib.import_module("transformers.utils.type_validators")
-    finally:
-        del sys.modules[name]

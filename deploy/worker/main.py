@@ -18,7 +18,7 @@ from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.protocol.engine import GRAMMAR_STACK_BYTES
 from ..process.environment import read_trust
-from ..process.imports import importing, keep_model_code_out
+from ..process.imports import importing
 from ..process.logs import configure_logging
 from ..process.parent import EngineReady, Fatal, Following, Parent, Progress, signal_when_orphaned
 from ..process.signals import allow_many_connections
@@ -57,7 +57,6 @@ def main() -> None:
         with importing():
             from .start_rank import start_rank  # This slow import must follow the orphan watch.
 
-            keep_model_code_out()
         run, info = start_rank(settings, ranks, trust, progress)
         gc.freeze()  # A full collection over all imported objects would be an ITL spike for every request.
         ranks.gather(None, None)  # This barrier makes `EngineReady` mean that all ranks are ready.

@@ -106,8 +106,8 @@ def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_mo
         assert "Traceback" not in worker.log
 
 
-def test_an_engine_reads_a_llama_s_config_without_transformers_model_code(tiny_model):
+def test_a_cpu_engine_imports_neither_triton_nor_a_model_of_transformers(tiny_model):
     flags = ("--model", tiny_model("llama"), "--device", "cpu", "--max-total-tokens", 64)
     with processes.start("serve", *flags, env={"PYTHONPROFILEIMPORTTIME": "1"}) as worker:
         imported = {line.rpartition("|")[2].strip() for line in worker.wait_ready().log.splitlines()}
-    assert "torch" in imported and not imported & {"sympy", "triton"}
+    assert "torch" in imported and not imported & {"transformers.modeling_utils", "triton"}
