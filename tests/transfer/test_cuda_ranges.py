@@ -10,7 +10,7 @@ from twostroke.transfer.transports.cuda_ipc import copy_kernel
 
 @pytest.mark.parametrize("parts", [2, pytest.param(1024, marks=pytest.mark.gpu)])
 def test_each_range_lands_and_nothing_else_is_written(parts, monkeypatch):
-    monkeypatch.setattr(copy_kernel, "_MOST_PARTS", parts)
+    monkeypatch.setattr(copy_kernel, "_MAX_PROGRAMS_PER_RANGE", parts)
     ranges = [(16, 2**18, 5 * 2**15 + 48), (0, 32, 16), (2**17, 64, 2**15), (48, 0, 0)]
     source = torch.randint(1, 256, (2**19,), dtype=torch.uint8, device=DEVICE)
     target, expected = torch.zeros_like(source), torch.zeros_like(source)

@@ -90,15 +90,15 @@ def test_the_failure_names_both_nics_and_blames_no_port(failure_of_a_write, back
 
 def test_a_time_out_during_a_reconnect_reports_why_the_last_probe_failed(failure_of_a_write, monkeypatch):
     """The channel connects when it opens. Its probe times out, and the write's own attempt then hangs."""
-    connect, probed, test_ended = writer.dial, threading.Event(), threading.Event()
+    connect, probed, test_ended = writer.connect_to_listener, threading.Event(), threading.Event()
 
     def connect_once(endpoint, _):
         if probed.is_set():
             test_ended.wait()
         return connect(endpoint, 60)
 
-    monkeypatch.setattr(writer, "dial", connect_once)
-    monkeypatch.setattr(writer.RdmaWriter, "_mark_connections", lambda _: probed.set())
+    monkeypatch.setattr(writer, "connect_to_listener", connect_once)
+    monkeypatch.setattr(writer.RdmaWriter, "_drop_unsent_on_exit", lambda _: probed.set())
     failure = failure_of_a_write("mooncake", "silence", before_write=lambda: probed.wait(60))
     test_ended.set()
     assert "from prefill's NIC mlx5_0 to decode's NIC mlx5_4" in failure

@@ -13,7 +13,7 @@ from support.relay import Relay
 from twostroke.common.net.address import Address
 from twostroke.transfer.transports.interface import REVOKED, ByteRange, TransportOptions
 from twostroke.transfer.transports.registry import start_transport
-from twostroke.transfer.transports.tcp import PIECE_BYTES, pieces
+from twostroke.transfer.transports.tcp import CHUNK_BYTES, split_into_chunks
 
 PAGE, PAGES, TICKET = 2**20, 24, 7
 
@@ -126,7 +126,7 @@ def test_only_a_peer_with_the_endpoints_secret_gets_in(stack):
     pair = TcpPair(stack)
     guessed = msgspec.structs.replace(pair.target.endpoint, details=bytes(16))
     with contextlib.closing(start_transport("tcp", pair.source, options(False)).open(guessed)) as channel:
-        assert "did not let us in" in write(channel, [ByteRange(0, 0, PAGE)])()
+        assert "rejected the connection" in write(channel, [ByteRange(0, 0, PAGE)])()
     assert not pair.pool.any()
 
 
@@ -146,8 +146,12 @@ def test_the_receiver_checks_ranges_whatever_size_the_sender_takes_its_pool_for(
 
 
 def test_small_ranges_share_a_piece_and_large_ones_are_cut():
-    assert [len(piece) for piece in pieces((index * 2**15, 2**14) for index in range(600))] == [256, 256, 88]
-    assert list(pieces([(5, 1), (9, 0), (10, PIECE_BYTES)])) == [
-        [(5, 1), (10, PIECE_BYTES - 1)],
-        [(9 + PIECE_BYTES, 1)],
+    assert [len(chunk) for chunk in split_into_chunks((index * 2**15, 2**14) for index in range(600))] == [
+        256,
+        256,
+        88,
+    ]
+    assert list(split_into_chunks([(5, 1), (9, 0), (10, CHUNK_BYTES)])) == [
+        [(5, 1), (10, CHUNK_BYTES - 1)],
+        [(9 + CHUNK_BYTES, 1)],
     ]

@@ -22,7 +22,7 @@ from twostroke.transfer.transports.interface import ByteRange, TransportOptions
 from twostroke.transfer.transports.rdma import imports, nics
 from twostroke.transfer.transports.rdma.base import BatchLimits
 from twostroke.transfer.transports.rdma.data_path import choose_data_path
-from twostroke.transfer.transports.rdma.ports import PortNeeds, ease_restart
+from twostroke.transfer.transports.rdma.ports import PortNeeds, reset_on_close
 from twostroke.transfer.transports.registry import check_backend, start_transport
 
 NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.PciLocation((), 0), None)
@@ -123,7 +123,7 @@ def test_a_taken_port_is_named(alone, backend, ports):
         ("mooncake", {"ports": "9000", "receives": False}, "2 port"),
         ("mooncake", {"ports": "40000-40010"}, "from 1024 to 32767"),
         ("nixl", {"ports": "9000"}, "2 port"),
-        ("nixl", {"advertised_host": "127.0.0.2"}, "dialled where it listens"),
+        ("nixl", {"advertised_host": "127.0.0.2"}, "the address that it listens on"),
     ],
 )
 def test_what_a_library_cannot_honour_is_refused(alone, backend, given, reason):
@@ -157,7 +157,7 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
         listener.bind(("127.0.0.1", 9000))
         listener.listen()
         with socket.create_connection(("127.0.0.1", 9000)):
-            ease_restart({9000})
+            reset_on_close({9000})
             listener.accept()[0].close()
 
     def is_free():

@@ -1,4 +1,8 @@
-"""Which backends this host can run. It does not import torch."""
+"""Finds out which transfer backends this host can run, for start-up and for `twostroke doctor`.
+
+This module does not import torch. Its `cuda` arguments are the major CUDA version that torch was built for,
+or None for a worker on the CPU.
+"""
 
 from typing import NamedTuple, get_args
 
@@ -9,13 +13,15 @@ from .rdma.nics import usable_nics
 
 
 class BackendStatus(NamedTuple):
+    """Whether one transfer backend can run on this host."""
+
     backend: Backend
-    problem: str | None  # why it is not usable, and what to install
-    rdma: bool  # it is usable, and would use a NIC
+    problem: str | None  # why the backend is not usable, and what to install
+    rdma: bool  # whether the backend is usable and would use an RDMA NIC
 
 
 def probe_backends(cuda: int | None) -> list[BackendStatus]:
-    """`cuda` is the major version of CUDA that torch was built for, or None without a GPU."""
+    """Returns the status of every backend. It imports Mooncake and NIXL in child processes."""
     found = []
     for backend in get_args(Backend):
         try:
@@ -30,6 +36,7 @@ def probe_backends(cuda: int | None) -> list[BackendStatus]:
 
 
 def require_usable(backend: Backend, cuda: int | None) -> None:
+    """Raises a `SetupError` that says what is missing, unless the backend can run here."""
     if backend == "cuda-ipc" and cuda is None:
         raise SetupError("the cuda-ipc backend needs a GPU, and this worker runs on the CPU; use tcp")
     if backend == "mooncake" or backend == "nixl":
@@ -37,8 +44,9 @@ def require_usable(backend: Backend, cuda: int | None) -> None:
 
 
 def default_backend() -> Backend:
+    """Returns Mooncake or NIXL if one is installed and the host has an RDMA NIC, and otherwise tcp."""
     if usable_nics():
-        for library in ("mooncake", "nixl"):
-            if imports.is_installed(library):
-                return library
+        for backend in ("mooncake", "nixl"):
+            if imports.is_installed(backend):
+                return backend
     return "tcp"

@@ -1,4 +1,9 @@
-"""What the hand-off needs from a transport. Transports see byte ranges, never pages."""
+"""The interface that every transport implements, and that `transfer/rank_agent.py` calls.
+
+A transport sees byte ranges and never pages. The sender pushes: a prefill rank opens a `Channel` to a decode
+rank's `Endpoint`, and writes into that rank's KV pool. Each write carries a ticket, which is the random
+number that the decode worker chose for one reservation.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,18 +12,21 @@ from typing import NamedTuple, Protocol
 from ...common.net.address import ANY_PORT, PortRange
 from ..protocol import Endpoint
 
-# The reason for a write that the peer had revoked. That is no fault of the transfer's own.
+# The error of a write whose ticket the receiver had revoked. It does not count as a failed transfer.
 REVOKED = "the peer revoked the write"
-CLOSED = "the link to the peer is closed"
+CLOSED = "the channel to the peer is closed"
 
 
 class ByteRange(NamedTuple):
+    """One contiguous copy: an offset in the sender's pool, an offset in the receiver's, and a size."""
+
     source: int
     target: int
     size: int
 
 
-def require_inside(ranges: list[ByteRange], source_bytes: int, target_bytes: int) -> None:
+def require_in_bounds(ranges: list[ByteRange], source_bytes: int, target_bytes: int) -> None:
+    """Raises `OSError` if a range reaches outside either pool."""
     for source, target, size in ranges:
         if not (size >= 0 and 0 <= source <= source_bytes - size and 0 <= target <= target_bytes - size):
             raise OSError(
@@ -28,8 +36,10 @@ def require_inside(ranges: list[ByteRange], source_bytes: int, target_bytes: int
 
 
 class WriteResult(NamedTuple):
+    """The outcome of a write. A write can fail before it has settled, while its bytes are in flight."""
+
     error: str | None = None  # None if every byte landed
-    # The source is not read any more, and nothing lands once the receiver has revoked the ticket.
+    # True if the source is no longer read, and nothing can land once the receiver has revoked the ticket.
     settled: bool = True
 
 
@@ -38,46 +48,56 @@ WriteCallback = Callable[[WriteResult], None]
 
 @dataclass(frozen=True, kw_only=True)
 class TransportOptions:
-    receives: bool  # peers write into this pool from the start; otherwise it is only read
-    name: str  # of one life of one rank
-    host: str  # to listen on; may be a wildcard
-    advertised_host: str  # that peers dial; may be a wildcard too
+    """The settings of one rank's transport."""
+
+    receives: bool  # whether to call `accept_writes` at start-up
+    name: str  # the rank's boot id
+    host: str  # the address to listen on, which may be a wildcard
+    advertised_host: str  # the address that peers connect to, which may be a wildcard too
     ports: PortRange = ANY_PORT
     stall_timeout_s: float = 10.0
-    ib_device: str | None = None  # as the user gave it
+    ib_device: str | None = None  # the value of --disaggregation-ib-device
     require_rdma: bool = False
 
 
 class Channel(Protocol):
-    """Writes from our pool into one peer's. No call blocks, and a slow peer delays no other."""
+    """Writes from this rank's pool into one peer rank's pool.
+
+    No call blocks, and a slow peer does not delay another peer's channel.
+    """
 
     def write(self, ticket: int, ranges: list[ByteRange], report: WriteCallback) -> None:
-        """Reports, on any thread, one settled outcome. A failure that has not settled may come before it.
+        """Starts a write, and calls `report` on any thread with exactly one settled result.
 
-        A write that cannot be cancelled settles only when it completes, or after `forget`.
+        One failure that has not settled may come before that result. A write that cannot be cancelled settles
+        only when it completes, or after `forget`.
         """
 
     def close(self) -> None:
-        """Starts nothing more, settles what it safely can, and then lets go of the peer's resources."""
+        """Starts no more writes, settles those that are safe to settle, and releases the peer."""
 
     def forget(self) -> None:
-        """Follows `close`, once the peer's process is known to have ended. Settles every write."""
+        """Settles every write. Call it after `close`, once the peer's process is known to have exited."""
 
 
 class Transport(Protocol):
-    """One rank's pool, as a source, a target or both. It lasts as long as the process."""
+    """Gives one rank's KV pool the ability to send, to receive, or both. It lives as long as the process."""
 
     path: str  # what the bytes travel over: "rdma", "nvlink", "cuda-ipc" or "tcp"
     endpoint: Endpoint
-    ports: tuple[int, ...]  # all that it listens on; a library listens on the sending side too
+    ports: tuple[int, ...]  # the TCP ports that it listens on; Mooncake and NIXL listen on a sender too
 
     def accept_writes(self) -> None:
-        """Makes it a target, unless it is one, and completes `endpoint`. Raises `SetupError` if it cannot."""
+        """Lets peers write into the pool, and completes `endpoint`.
 
-    def open(self, endpoint: Endpoint) -> Channel: ...
+        It raises `SetupError` on failure, and a second call does nothing.
+        """
+
+    def open(self, endpoint: Endpoint) -> Channel:
+        """Opens a channel to the peer rank that published `endpoint`. It connects in the background."""
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
-        """Takes (offset, size) pairs in rising order."""
+        """Lets writes with this ticket land in `extents`, which are (offset, size) in ascending order."""
 
     def revoke(self, ticket: int) -> bool:
-        """True if nothing under this ticket can land once the call has returned."""
+        """Withdraws a ticket. Returns True if no write with it can land after the call, which is a fence."""

@@ -1,4 +1,4 @@
-"""Which transport a worker uses, and how it starts."""
+"""Checks and starts the transport of a transfer backend. `deploy/worker/` calls it on every rank."""
 
 import logging
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor
 from ...common.config.server import Backend
 from ...common.errors import SetupError
 from ...common.net.address import listen
-from .availability import default_backend, require_usable
+from .availability import require_usable
 from .cuda_ipc import driver
 from .interface import Transport, TransportOptions
 from .rdma import mooncake, nics, nixl, ports
@@ -18,15 +18,13 @@ from .rdma.data_path import choose_data_path
 from .rdma.transport import RdmaTransport
 from .tcp import TcpTransport
 
-__all__ = ["check_backend", "default_backend", "start_transport"]
-
 log = logging.getLogger(__name__)
 
 _PORT_NEEDS = {"mooncake": mooncake.port_needs, "nixl": nixl.port_needs}
 
 
 def check_backend(backend: Backend, on_gpu: bool, options: TransportOptions) -> None:
-    """Raises what can be known before the model loads."""
+    """Raises `SetupError` for a missing package, a bad NIC or a busy port, before the model loads."""
     require_usable(backend, _cuda_version(on_gpu))
     if backend in _PORT_NEEDS:
         found = (
@@ -40,8 +38,9 @@ def check_backend(backend: Backend, on_gpu: bool, options: TransportOptions) -> 
 
 
 def start_transport(backend: Backend, pool: Tensor, options: TransportOptions) -> Transport:
+    """Starts the backend's transport over `pool`, which is this rank's KV cache tensor."""
     if backend in _PORT_NEEDS:
-        return _start_library(backend, pool, options)
+        return _start_rdma_transport(backend, pool, options)
     _refuse_rdma_flags(backend, options)
     if backend == "cuda-ipc":
         from .cuda_ipc.transport import CudaIpcTransport  # a CPU build of torch comes without Triton
@@ -53,16 +52,21 @@ def start_transport(backend: Backend, pool: Tensor, options: TransportOptions) -
     return transport
 
 
-def _start_library(name: Backend, pool: Tensor, options: TransportOptions) -> Transport:
-    route = choose_data_path(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
-    _PORT_NEEDS[name](options, route).wait()
-    library = mooncake.Mooncake if name == "mooncake" else nixl.Nixl
-    start = partial(library, pool, options, route, _cuda_version(pool.is_cuda))
+def _start_rdma_transport(name: Backend, pool: Tensor, options: TransportOptions) -> Transport:
+    """Starts Mooncake or NIXL, over RDMA if the host has a NIC and otherwise over NVLink or TCP."""
+    data_path = choose_data_path(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
+    _PORT_NEEDS[name](options, data_path).wait()
+    engine_class = mooncake.Mooncake if name == "mooncake" else nixl.Nixl
+    start = partial(engine_class, pool, options, data_path, _cuda_version(pool.is_cuda))
     with torch.cuda.device(pool.device) if pool.is_cuda else nullcontext():
-        transport = RdmaTransport(start, pool, options, route)
-    where = ", ".join(nic.name for nic in route.nics) or route.ip
+        transport = RdmaTransport(start, pool, options, data_path)
+    where = ", ".join(nic.name for nic in data_path.nics) or data_path.ip
     log.info(
-        "KV pages move over %s, with %s at %s (TCP ports %s)", route.path, name, where, list(transport.ports)
+        "KV pages move over %s, with %s at %s (TCP ports %s)",
+        data_path.path,
+        name,
+        where,
+        list(transport.ports),
     )
     log.warning(
         "%s takes no credentials%s: whoever reaches its ports or its RDMA fabric can read and write the KV "

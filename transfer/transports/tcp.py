@@ -1,10 +1,11 @@
-"""KV bytes over one lasting TCP connection a pair.
+"""The tcp transport, which sends KV bytes over one persistent TCP connection for each pair of ranks.
 
-Past the gate, a write is a header (ticket, number of ranges), the ranges (offset, size), and their
-bytes. The receiver answers with one byte: they all landed, the ticket is revoked, or a range is outside
-the ticket's pages.
+After the handshake in `listener.py`, a write consists of a header (ticket, number of ranges), the ranges
+(offset, size), and their bytes. The receiver answers with one byte, which says that the write landed, that
+the ticket is revoked, or that a range is outside the ticket's pages.
 
-A pool's bytes as a socket can take them: CPU pages themselves, GPU pages through pinned memory.
+This is the only transport whose receiver copies the bytes itself, and so the only one that can revoke a
+ticket.
 """
 
 import select
@@ -22,33 +23,34 @@ from torch import Tensor
 
 from ..protocol import Endpoint
 from ..side_stream import SideStream
-from .interface import CLOSED, ByteRange, Channel, TransportOptions, require_inside
-from .listener import KvListener, dial, receive
+from .interface import CLOSED, ByteRange, Channel, TransportOptions, require_in_bounds
+from .listener import KvListener, connect_to_listener, receive_exactly
 from .threaded import ThreadedChannel
 
-PIECE_BYTES = 4 * 2**20
-_PIECE_EXTENTS = 256  # a system call that moves part of a piece still pays for all its extents
+CHUNK_BYTES = 4 * 2**20
+_MAX_CHUNK_EXTENTS = 256  # a system call that moves only part of a chunk still walks all its extents
 
-Piece = list[tuple[int, int]]  # offsets and sizes, which one system call or one staging copy can take
+Chunk = list[tuple[int, int]]  # (offset, size) extents, for one system call or one staging copy
 
 
-def pieces(extents: Iterable[tuple[int, int]]) -> Iterator[Piece]:
-    piece: Piece = []
-    room = PIECE_BYTES
+def split_into_chunks(extents: Iterable[tuple[int, int]]) -> Iterator[Chunk]:
+    """Groups small extents and splits large ones, into chunks of at most `CHUNK_BYTES`."""
+    chunk: Chunk = []
+    free_bytes = CHUNK_BYTES
     for offset, size in extents:
         while size:
-            part = min(size, room)
-            piece.append((offset, part))
-            offset, size, room = offset + part, size - part, room - part
-            if not room or len(piece) == _PIECE_EXTENTS:
-                yield piece
-                piece, room = [], PIECE_BYTES
-    if piece:
-        yield piece
+            part = min(size, free_bytes)
+            chunk.append((offset, part))
+            offset, size, free_bytes = offset + part, size - part, free_bytes - part
+            if not free_bytes or len(chunk) == _MAX_CHUNK_EXTENTS:
+                yield chunk
+                chunk, free_bytes = [], CHUNK_BYTES
+    if chunk:
+        yield chunk
 
 
-def skip(buffers: list[memoryview], size: int) -> list[memoryview]:
-    """What is left after a system call has moved `size` bytes."""
+def _advance(buffers: list[memoryview], size: int) -> list[memoryview]:
+    """Returns what remains of `buffers` after a system call has moved `size` bytes."""
     for index, buffer in enumerate(buffers):
         if size < len(buffer):
             return [buffer[size:], *buffers[index + 1 :]]
@@ -57,37 +59,43 @@ def skip(buffers: list[memoryview], size: int) -> list[memoryview]:
 
 
 class StagingBuffer:
-    """For one thread, and one piece at a time. Its copies run beside the engine's kernels."""
+    """Exposes one chunk of the pool at a time as host memory that a socket can use.
+
+    A CPU pool is used in place. A GPU pool is copied through pinned memory on a side stream, so the copies
+    overlap the engine's kernels. Only one thread may use an instance.
+    """
 
     def __init__(self, pool: Tensor) -> None:
         self._pool = pool.view(-1).view(torch.uint8)
         self._stream = SideStream(pool.device)
         self._host = (
-            torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True) if pool.is_cuda else self._pool
+            torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True) if pool.is_cuda else self._pool
         )
         self._bytes = self._host.numpy().data
 
-    def read(self, piece: Piece) -> list[memoryview]:
-        self._stage(piece, inwards=False)
-        return self.landing(piece)
+    def read(self, chunk: Chunk) -> list[memoryview]:
+        """Returns buffers that hold the chunk's bytes."""
+        self._copy(chunk, to_device=False)
+        return self.receive_buffers(chunk)
 
-    def landing(self, piece: Piece) -> list[memoryview]:
-        """Where to receive a piece. `landed` then puts it in the pool, if it is not there already."""
+    def receive_buffers(self, chunk: Chunk) -> list[memoryview]:
+        """Returns the buffers to receive a chunk into. Call `commit` once they are full."""
         if not self._pool.is_cuda:
-            return [self._bytes[offset : offset + size] for offset, size in piece]
-        return [self._bytes[: sum(size for _, size in piece)]]
+            return [self._bytes[offset : offset + size] for offset, size in chunk]
+        return [self._bytes[: sum(size for _, size in chunk)]]
 
-    def landed(self, piece: Piece) -> None:
-        self._stage(piece, inwards=True)
+    def commit(self, chunk: Chunk) -> None:
+        """Copies a received chunk into a GPU pool. For a CPU pool it is already in place."""
+        self._copy(chunk, to_device=True)
 
-    def _stage(self, piece: Piece, inwards: bool) -> None:
+    def _copy(self, chunk: Chunk, to_device: bool) -> None:
         if not self._pool.is_cuda:
             return
         start = 0
         with self._stream.running():
-            for offset, size in piece:
+            for offset, size in chunk:
                 device, host = self._pool[offset : offset + size], self._host[start : start + size]
-                target, source = (device, host) if inwards else (host, device)
+                target, source = (device, host) if to_device else (host, device)
                 target.copy_(source, non_blocking=True)
                 start += size
 
@@ -95,26 +103,29 @@ class StagingBuffer:
 _PAIR = struct.Struct("<QQ")
 _LANDED, _REVOKED, _OUTSIDE = b"Y", b"R", b"O"
 _MAX_RANGES = 2**20
-_SEND_SLICE = struct.pack("ll", 0, 100_000)  # a timeval: how long one call may wait
+_SEND_CALL_TIMEOUT = struct.pack("ll", 0, 100_000)  # a timeval of 0.1 s: how long one `sendmsg` may block
 
 
 def _send(sock: socket.socket, buffers: list[memoryview], timeout_s: float) -> None:
-    """Times out only when nothing moves.
+    """Sends all the buffers, and raises `TimeoutError` if no byte moves for `timeout_s`.
 
-    The kernel does the waiting, so a piece takes one call: each call has to win the GIL back from the engine.
+    The socket blocks in the kernel, so a chunk usually takes one call. That matters because each call has to
+    take the GIL back from the engine.
     """
-    moved_at = time.monotonic()
+    progress_at = time.monotonic()
     while buffers:
         try:
-            buffers, moved_at = skip(buffers, sock.sendmsg(buffers)), time.monotonic()
+            buffers, progress_at = _advance(buffers, sock.sendmsg(buffers)), time.monotonic()
         except BlockingIOError:
-            if time.monotonic() - moved_at > timeout_s:
+            if time.monotonic() - progress_at > timeout_s:
                 raise TimeoutError("timed out") from None
 
 
 class _TcpWriter:
+    """The sender's end of one connection. It implements `BlockingWriter`."""
+
     def __init__(self, pool: Tensor, endpoint: Endpoint, stall_timeout_s: float) -> None:
-        self._window = StagingBuffer(pool)
+        self._staging = StagingBuffer(pool)
         self._pool_bytes = pool.nbytes
         self._endpoint = endpoint
         self._timeout_s = stall_timeout_s
@@ -123,18 +134,18 @@ class _TcpWriter:
 
     def connect(self) -> None:
         if self._sock is None and not self._interrupted:
-            self._sock = dial(self._endpoint, self._timeout_s)
-            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_SLICE)
+            self._sock = connect_to_listener(self._endpoint, self._timeout_s)
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_CALL_TIMEOUT)
         if self._interrupted:
             raise OSError(CLOSED)
 
     def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
-        require_inside(ranges, self._pool_bytes, self._endpoint.pool_bytes)
+        require_in_bounds(ranges, self._pool_bytes, self._endpoint.pool_bytes)
         try:
-            answer = self._exchange(ticket, ranges)
-        except ConnectionError:  # it may have been cut while it was idle; the same bytes twice do no harm
+            answer = self._send_write(ticket, ranges)
+        except ConnectionError:  # an idle connection may have been cut, and resending the bytes is safe
             self.connect()
-            answer = self._exchange(ticket, ranges)
+            answer = self._send_write(ticket, ranges)
         if answer not in (_LANDED, _REVOKED):
             raise OSError("the write is outside the pages that the peer reserved")
         return answer == _LANDED
@@ -150,25 +161,27 @@ class _TcpWriter:
             self._sock = None
             sock.close()
 
-    def _exchange(self, ticket: int, ranges: list[ByteRange]) -> bytes:
+    def _send_write(self, ticket: int, ranges: list[ByteRange]) -> bytes:
         assert self._sock is not None
         header = _PAIR.pack(ticket, len(ranges)) + b"".join(_PAIR.pack(r.target, r.size) for r in ranges)
         try:
             self._sock.settimeout(None)
             _send(self._sock, [memoryview(header)], self._timeout_s)
-            for piece in pieces((source, size) for source, _, size in ranges):
-                _send(self._sock, self._window.read(piece), self._timeout_s)
+            for chunk in split_into_chunks((source, size) for source, _, size in ranges):
+                _send(self._sock, self._staging.read(chunk), self._timeout_s)
             self._sock.settimeout(self._timeout_s)
-            return receive(self._sock, 1)
+            return receive_exactly(self._sock, 1)
         except BaseException:
-            self.disconnect()  # the stream has lost its place
+            self.disconnect()  # the receiver no longer knows where the next write starts
             raise
 
 
 @dataclass
-class _Grant:
+class _Permission:
+    """The extents of the pool that writes with one ticket may fill."""
+
     extents: list[tuple[int, int]]
-    open: bool = True
+    is_valid: bool = True
     writing: threading.Lock = field(default_factory=threading.Lock)  # never held while waiting for the peer
 
     def covers(self, offset: int, size: int) -> bool:
@@ -177,48 +190,57 @@ class _Grant:
 
 
 class _TcpReader:
-    def __init__(self, sock: socket.socket, pool: Tensor, grants: dict[int, _Grant]) -> None:
+    """The receiver's end of one connection, which copies each permitted write into the pool."""
+
+    def __init__(self, sock: socket.socket, pool: Tensor, permissions: dict[int, _Permission]) -> None:
         self._sock = sock
-        self._window = StagingBuffer(pool)
-        self._grants = grants
-        self._discard = memoryview(bytearray(PIECE_BYTES // 16))
+        self._staging = StagingBuffer(pool)
+        self._permissions = permissions
+        self._discard = memoryview(bytearray(CHUNK_BYTES // 16))
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
 
     def run(self) -> None:
         while self._readable.poll() and self._sock.recv(1, socket.MSG_PEEK):
-            self._sock.sendall(self._take_write())
+            self._sock.sendall(self._receive_write())
 
-    def _take_write(self) -> bytes:
-        """A refused write is still read to its end, so that the writes behind it go on."""
-        ticket, count = _PAIR.unpack(receive(self._sock, _PAIR.size))
+    def _receive_write(self) -> bytes:
+        """Receives one write and returns the answer to it.
+
+        A refused write is read to its end and discarded, so the connection stays usable.
+        """
+        ticket, count = _PAIR.unpack(receive_exactly(self._sock, _PAIR.size))
         if count > _MAX_RANGES:
             raise OSError(f"a write of {count} ranges is beyond the limit of {_MAX_RANGES}")
-        extents = list(_PAIR.iter_unpack(receive(self._sock, count * _PAIR.size)))
-        grant = self._grants.get(ticket)
-        outside = grant is not None and not all(grant.covers(*extent) for extent in extents)
-        if grant is None or outside:
-            grant = _Grant([], open=False)
-        for piece in pieces(extents):
-            self._take_piece(piece, grant)
-        return _OUTSIDE if outside else _LANDED if grant.open else _REVOKED
+        extents = list(_PAIR.iter_unpack(receive_exactly(self._sock, count * _PAIR.size)))
+        permission = self._permissions.get(ticket)
+        outside = permission is not None and not all(permission.covers(*extent) for extent in extents)
+        if permission is None or outside:
+            permission = _Permission([], is_valid=False)
+        for chunk in split_into_chunks(extents):
+            self._receive_chunk(chunk, permission)
+        return _OUTSIDE if outside else _LANDED if permission.is_valid else _REVOKED
 
-    def _take_piece(self, piece: Piece, grant: _Grant) -> None:
-        buffers, missing = self._window.landing(piece), sum(size for _, size in piece)
+    def _receive_chunk(self, chunk: Chunk, permission: _Permission) -> None:
+        buffers, missing = self._staging.receive_buffers(chunk), sum(size for _, size in chunk)
         timeout_ms = (self._sock.gettimeout() or 0) * 1e3
         while missing:
-            if not self._readable.poll(timeout_ms):  # waits, so that the read below never does
+            if not self._readable.poll(timeout_ms):  # waits without the lock, so the read below never blocks
                 raise TimeoutError("the peer stalled in the middle of a write")
-            with grant.writing:
-                size = self._sock.recvmsg_into(buffers if grant.open else [self._discard[:missing]])[0]
-                if size == missing and grant.open:
-                    self._window.landed(piece)
+            with permission.writing:
+                size = self._sock.recvmsg_into(buffers if permission.is_valid else [self._discard[:missing]])[
+                    0
+                ]
+                if size == missing and permission.is_valid:
+                    self._staging.commit(chunk)
             if not size:
-                raise ConnectionError("the peer closed it in the middle of a write")
-            buffers, missing = skip(buffers, size), missing - size
+                raise ConnectionError("the peer closed the KV connection in the middle of a write")
+            buffers, missing = _advance(buffers, size), missing - size
 
 
 class TcpTransport:
+    """Implements `Transport` over TCP. It listens only once it accepts writes."""
+
     path = "tcp"
 
     def __init__(self, pool: Tensor, options: TransportOptions) -> None:
@@ -226,25 +248,27 @@ class TcpTransport:
         self.ports: tuple[int, ...] = ()
         self._pool = pool
         self._options = options
-        self._grants: dict[int, _Grant] = {}
+        self._permissions: dict[int, _Permission] = {}
         if options.receives:
             self.accept_writes()
 
     def accept_writes(self) -> None:
         if self.endpoint.address is None:
-            gate = KvListener(self._options, lambda sock: _TcpReader(sock, self._pool, self._grants).run())
-            self.endpoint = gate.endpoint(self._pool.nbytes, self._options.advertised_host)
-            self.ports = (gate.port,)
+            listener = KvListener(
+                self._options, lambda sock: _TcpReader(sock, self._pool, self._permissions).run()
+            )
+            self.endpoint = listener.endpoint(self._pool.nbytes, self._options.advertised_host)
+            self.ports = (listener.port,)
 
     def open(self, endpoint: Endpoint) -> Channel:
         return ThreadedChannel(_TcpWriter(self._pool, endpoint, self._options.stall_timeout_s))
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
-        self._grants[ticket] = _Grant(extents)
+        self._permissions[ticket] = _Permission(extents)
 
     def revoke(self, ticket: int) -> bool:
-        if grant := self._grants.pop(ticket, None):
-            grant.open = False
-            with grant.writing:  # at most one piece's copy
+        if permission := self._permissions.pop(ticket, None):
+            permission.is_valid = False
+            with permission.writing:  # waits for the copy of at most one chunk
                 pass
         return True

@@ -1,4 +1,4 @@
-"""A channel that gives one peer's blocking writes a thread of their own."""
+"""A `Channel` that runs one peer's blocking writes on a thread. The tcp and cuda-ipc transports use it."""
 
 import logging
 import threading
@@ -11,24 +11,32 @@ from .interface import CLOSED, REVOKED, ByteRange, WriteCallback, WriteResult
 log = logging.getLogger(__name__)
 
 
-class Writer(Protocol):
-    """Failures are `OSError`s. Only `interrupt` is called from another thread."""
+class BlockingWriter(Protocol):
+    """Writes to one peer with blocking calls, and raises `OSError` on failure.
+
+    Only `interrupt` is called from another thread.
+    """
 
     def connect(self) -> None:
-        """Does nothing if it is connected."""
+        """Connects to the peer, unless it is already connected."""
 
     def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
-        """False if the peer has revoked the ticket."""
+        """Returns True once every byte has landed, or False if the peer has revoked the ticket."""
 
-    def interrupt(self) -> None: ...
+    def interrupt(self) -> None:
+        """Makes a blocked `connect` or `write` return soon."""
 
-    def disconnect(self) -> None: ...
+    def disconnect(self) -> None:
+        """Releases the connection or the mapping of the peer's pool."""
 
 
 class ThreadedChannel:
-    """The queue is bounded by the pool: every write in it owns pages."""
+    """Runs writes in order. When one fails, the writes queued behind it fail with the same error.
 
-    def __init__(self, writer: Writer) -> None:
+    The queue needs no limit of its own, because every write in it owns pages of the pool.
+    """
+
+    def __init__(self, writer: BlockingWriter) -> None:
         self._writer = writer
         self._closed = False
         self._queue: SimpleQueue[tuple[int, list[ByteRange], WriteCallback] | None] = SimpleQueue()
@@ -46,29 +54,29 @@ class ThreadedChannel:
         self._writer.interrupt()
 
     def forget(self) -> None:
-        """Closing has settled every write."""
+        """Does nothing, because `close` already settles every write."""
 
     def _run(self) -> None:
-        with suppress(Exception):  # the first write tries again, and has somebody to tell
+        with suppress(Exception):  # the first write connects again, and reports any error
             self._writer.connect()
-        failure, doomed = None, 0
+        failure, num_to_fail = None, 0
         while job := self._queue.get():
             ticket, ranges, report = job
-            if self._closed or doomed:
-                doomed = max(0, doomed - 1)
+            if self._closed or num_to_fail:
+                num_to_fail = max(0, num_to_fail - 1)
                 report(WriteResult(failure or CLOSED))
                 continue
-            failure = self._attempt(ticket, ranges)
+            failure = self._try_write(ticket, ranges)
             if failure not in (None, REVOKED):
-                doomed = self._queue.qsize()  # or each would wait out its own time-out on the same dead link
+                num_to_fail = self._queue.qsize()  # otherwise each queued write would time out in turn
             report(WriteResult(failure))
         self._writer.disconnect()
 
-    def _attempt(self, ticket: int, ranges: list[ByteRange]) -> str | None:
+    def _try_write(self, ticket: int, ranges: list[ByteRange]) -> str | None:
         try:
             self._writer.connect()
             return None if self._writer.write(ticket, ranges) else REVOKED
-        except Exception as error:  # a write that never settles would hold its pages for ever
+        except Exception as error:  # a write that is never reported would hold its pages for ever
             if not isinstance(error, OSError):
                 log.exception("a KV write failed")
             return str(error) or type(error).__name__

@@ -34,7 +34,7 @@ elif "twostroke.deploy.worker.main" in sys.orig_argv:
         raise OSError("this path is broken")
 
     if broken == "tcp":
-        tcp.dial = refuse
+        tcp.connect_to_listener = refuse
     else:
         writer.RdmaWriter.write = lambda *_: True  # it reports success, and moves nothing
 """

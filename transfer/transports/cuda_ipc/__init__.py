@@ -1,1 +1,1 @@
-"""The transport between two processes on one host, which maps the peer's KV cache through CUDA IPC."""
+"""The cuda-ipc transport, for two workers on one host. The sender maps the receiver's KV pool."""

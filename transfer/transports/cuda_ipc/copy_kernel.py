@@ -1,7 +1,8 @@
-"""Copies many ranges within one GPU in a single launch.
+"""A Triton kernel that copies many byte ranges within one GPU in a single launch.
 
-There the driver's copy waits for whichever product has the processors, once for each range. Beside a prompt's
-steps on an H200, 128 scattered pages took 25 to 30 ms that way, and as long with the driver's batched copy.
+The cuda-ipc transport uses it when both workers share a GPU. There, the driver's copy of each range waits for
+the GEMM that occupies the SMs. During prefill on an H200, 128 scattered pages took 25 to 30 ms that way, and
+as long with the driver's batched copy.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 ALIGNMENT_BYTES = 16
 _BLOCK_WORDS = 8192
-_MOST_PARTS = 1024  # of one range
+_MAX_PROGRAMS_PER_RANGE = 1024  # of one range
 
 _kernel: Callable[..., Any] = triton.jit
 
@@ -32,6 +33,10 @@ def _copy(ranges_ptr: tl.tensor, BLOCK: tl.constexpr) -> None:
 
 
 def copy_ranges(ranges: NDArray[np.int64], device: torch.device) -> None:
-    """Queues them on the current stream. A row is a source's address, a target's and a size, all aligned."""
-    parts = min(_MOST_PARTS, int(ranges[:, 2].max()) // (4 * _BLOCK_WORDS) + 1)
-    _copy[len(ranges), parts](torch.from_numpy(ranges).to(device), _BLOCK_WORDS, num_warps=8)
+    """Launches the copy on the current stream.
+
+    `ranges` is [num_ranges, 3]. Each row holds a source address, a target address and a size in bytes, all
+    multiples of `ALIGNMENT_BYTES`.
+    """
+    num_programs = min(_MAX_PROGRAMS_PER_RANGE, int(ranges[:, 2].max()) // (4 * _BLOCK_WORDS) + 1)
+    _copy[len(ranges), num_programs](torch.from_numpy(ranges).to(device), _BLOCK_WORDS, num_warps=8)

@@ -1,4 +1,8 @@
-"""The CUDA driver calls that torch does not offer without pickling, or that must work when torch cannot."""
+"""ctypes bindings for the few CUDA driver calls that Twostroke makes directly.
+
+The transports use them for IPC handles, which torch shares only by pickling, and to set a thread's CUDA
+context. The start-up checks use them to describe the GPUs when torch cannot initialise CUDA.
+"""
 
 import ctypes
 import functools
@@ -68,11 +72,12 @@ def current_context() -> int:
 
 
 def use_context(context: int) -> None:
+    """Makes `context` the CUDA context of the calling thread."""
     _call("cuCtxSetCurrent", c_void_p(context))
 
 
 def pci_address(number: int) -> str:
-    """Of one of the visible GPUs, as sysfs spells it."""
+    """Returns the PCI address of a visible GPU as sysfs spells it, such as 0000:1b:00.0."""
     device, text = c_int(), ctypes.create_string_buffer(32)
     _call("cuDeviceGet", byref(device), number)
     _call("cuDeviceGetPCIBusId", text, len(text), device)
@@ -81,7 +86,7 @@ def pci_address(number: int) -> str:
 
 
 def share(pointer: int) -> tuple[bytes, int]:
-    """The handle of the allocation that holds `pointer`, and the pointer's offset in it."""
+    """Returns the IPC handle of the allocation that holds `pointer`, and the pointer's offset in it."""
     base, size, handle = c_uint64(), c_size_t(), _Handle()
     _call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(pointer))
     _call("cuIpcGetMemHandle", byref(handle), base)
@@ -89,6 +94,7 @@ def share(pointer: int) -> tuple[bytes, int]:
 
 
 def map_shared(handle: bytes) -> int:
+    """Maps another process's allocation, and returns its base address in this process."""
     base = c_uint64()
     _call("cuIpcOpenMemHandle_v2", byref(base), _Handle.from_buffer_copy(handle), _ENABLE_PEER_ACCESS)
     return base.value
@@ -99,4 +105,5 @@ def unmap_shared(base: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Queues a device-to-device copy of `size` bytes on `stream`."""
     _call("cuMemcpyDtoDAsync_v2", c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream))

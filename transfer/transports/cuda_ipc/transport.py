@@ -1,4 +1,4 @@
-"""KV bytes from GPU to GPU on one machine: prefill maps decode's pool and copies into it."""
+"""The cuda-ipc transport: the prefill rank maps the decode rank's KV pool, and copies GPU to GPU into it."""
 
 import struct
 
@@ -8,17 +8,21 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ...protocol import Endpoint
-from ..interface import ByteRange, Channel, TransportOptions, require_inside
+from ..interface import ByteRange, Channel, TransportOptions, require_in_bounds
 from ..threaded import ThreadedChannel
 from . import driver
 from .copy_kernel import ALIGNMENT_BYTES, copy_ranges
 
-# The allocation's handle, the pool's offset in it, and the GPU's address.
+# `Endpoint.details`: the allocation's IPC handle, the pool's offset in it, and the GPU's PCI address.
 _DETAILS = struct.Struct(f"<{driver.HANDLE_BYTES}sQ32p")
 
 
 class CudaIpcTransport:
-    """A mapping cannot be taken back, so only the writer's word or its end fences a write."""
+    """Implements `Transport` for two workers on one host.
+
+    The receiver cannot take a mapping back, so it cannot revoke a ticket. The only fences are a message from
+    the sender and the exit of the sender's process.
+    """
 
     path = "cuda-ipc"
     ports: tuple[int, ...] = ()
@@ -26,7 +30,7 @@ class CudaIpcTransport:
     def __init__(self, pool: Tensor, options: TransportOptions) -> None:
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        copy_ranges(np.zeros((1, 3), np.int64), pool.device)  # or the first write would wait for the compiler
+        copy_ranges(np.zeros((1, 3), np.int64), pool.device)  # compiles the kernel before the first write
         if options.receives:
             self.accept_writes()
 
@@ -47,7 +51,7 @@ class CudaIpcTransport:
         return ThreadedChannel(_IpcWriter(self._pool, endpoint))
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
-        """The whole pool is mapped already."""
+        """Does nothing, because the sender has mapped the whole pool."""
 
     def revoke(self, ticket: int) -> bool:
         return False
@@ -58,6 +62,8 @@ def _gpu_of(pool: Tensor) -> bytes:
 
 
 class _IpcWriter:
+    """Copies into one peer's mapped pool on a stream of its own. It implements `BlockingWriter`."""
+
     def __init__(self, pool: Tensor, endpoint: Endpoint) -> None:
         self._pool = pool
         self._endpoint = endpoint
@@ -72,7 +78,7 @@ class _IpcWriter:
                 raise OSError("the peer gave no CUDA IPC handle")
             handle, self._offset, gpu = _DETAILS.unpack(self._endpoint.details)
             driver.use_context(self._context)
-            torch.cuda.set_stream(self._stream)  # of this thread
+            torch.cuda.set_stream(self._stream)  # for this thread only
             self._shares_gpu = gpu == _gpu_of(self._pool)
             try:
                 self._base = driver.map_shared(handle)
@@ -83,13 +89,13 @@ class _IpcWriter:
 
     def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
         assert self._base is not None
-        ours, theirs = self._pool.data_ptr(), self._base + self._offset
-        require_inside(ranges, self._pool.nbytes, self._endpoint.pool_bytes)
-        table = np.array(ranges, np.int64).reshape(-1, 3) + np.array([ours, theirs, 0])
+        source_base, target_base = self._pool.data_ptr(), self._base + self._offset
+        require_in_bounds(ranges, self._pool.nbytes, self._endpoint.pool_bytes)
+        table = np.array(ranges, np.int64).reshape(-1, 3) + np.array([source_base, target_base, 0])
         try:
             if ranges and self._shares_gpu and not (table % ALIGNMENT_BYTES).any():
                 copy_ranges(table, self._pool.device)
-            else:  # between two GPUs the copy engines do it, and need no processor
+            else:  # between two GPUs the copy engines do the work, and need no SM
                 for source, target, size in table.tolist():
                     driver.copy(target, source, size, self._stream.cuda_stream)
         finally:
@@ -97,10 +103,10 @@ class _IpcWriter:
         return True
 
     def interrupt(self) -> None:
-        """A copy on the device ends by itself, within milliseconds."""
+        """Does nothing, because a copy on the device finishes within milliseconds."""
 
     def disconnect(self) -> None:
-        """A dead peer's pool stays in the GPU's memory for as long as we map it."""
+        """Unmaps the peer's pool. While it is mapped, it occupies GPU memory even after the peer exits."""
         if self._base is not None:
             driver.unmap_shared(self._base)
             self._base = None

@@ -1,4 +1,7 @@
-"""What Mooncake and NIXL each provide. Failures are `OSError`s, and any call may block."""
+"""The protocols that hide the differences between the Mooncake and NIXL transfer engines.
+
+Any call may block, and every failure is an `OSError`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Annotated, NamedTuple, Protocol
@@ -15,45 +18,47 @@ RAIL_ADVICE = (
     'all rails in --disaggregation-ib-device on both workers, as "Isolated rails" in docs/transports.md shows'
 )
 
-# True once every byte has landed. It is not called again after that, nor after a failure.
+# Polls one transfer, and returns True once every byte has landed. It is not called again after it has
+# returned True or raised.
 Poll = Callable[[], bool]
 
 
 class EngineMetadata(Struct, frozen=True):
-    """What a receiver tells the peers that have passed its gate."""
+    """What a sender needs to write into a receiver's pool. The receiver's `KvListener` sends it."""
 
     path: Annotated[str, Meta(max_length=16)]
     pool_address: Int63
-    scratch_address: Int63  # host memory that peers read, to try the way
+    scratch_address: Int63  # a few bytes of host memory, which senders read as a probe
     gpu: Count | None
-    details: bytes  # the library's own
-    ports: Annotated[tuple[Port, ...], Meta(max_length=256)] = ()  # on which the library listens
-    # The names of the RDMA NICs that it uses, for error messages. An older peer sends none.
+    details: bytes  # Mooncake's or NIXL's own connection data
+    ports: Annotated[tuple[Port, ...], Meta(max_length=256)] = ()  # where the engine listens
+    # The names of the RDMA NICs that it uses, for error messages. Release 0.1.0 sends none.
     nics: Annotated[tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=256)] = ()
 
 
 class BatchLimits(NamedTuple):
-    """How a write is cut up. Each batch that lands is the sign that the link still moves."""
+    """How a write is split into batches. Each batch that lands resets the stall time-out."""
 
     batch_bytes: int
     batch_ranges: int
     batches_in_flight: int
 
     def batches(self, ranges: list[ByteRange]) -> Iterator[list[ByteRange]]:
+        """Splits the ranges into batches of at most `batch_bytes` and `batch_ranges`."""
         sizes = [each.size for each in ranges]
         if 0 < len(sizes) <= self.batch_ranges and all(sizes) and sum(sizes) <= self.batch_bytes:
-            yield ranges  # between GPUs, the walk below would take a twentieth of the write's time
+            yield ranges  # the loop below would add 5% to a write between GPUs
             return
         batch: list[ByteRange] = []
-        room = self.batch_bytes
+        free_bytes = self.batch_bytes
         for rest in ranges:
             while rest.size:
-                size = min(rest.size, room)
+                size = min(rest.size, free_bytes)
                 batch.append(rest if size == rest.size else ByteRange(rest.source, rest.target, size))
-                room -= size
-                if not room or len(batch) == self.batch_ranges:
+                free_bytes -= size
+                if not free_bytes or len(batch) == self.batch_ranges:
                     yield batch
-                    batch, room = [], self.batch_bytes
+                    batch, free_bytes = [], self.batch_bytes
                 if size == rest.size:
                     break
                 rest = ByteRange(rest.source + size, rest.target + size, rest.size - size)
@@ -62,22 +67,24 @@ class BatchLimits(NamedTuple):
 
 
 class Session(Protocol):
-    """To one life of one peer. It is used by one thread."""
+    """A transfer engine's connection to one process of one peer. Only one thread uses it."""
 
-    pace: BatchLimits  # known once the probe has ended
+    batch_limits: BatchLimits  # valid once the probe has finished
 
     def probe(self) -> Poll:
-        """Makes first contact. It only reads, so it can do no harm however late it arrives."""
+        """Starts a small test transfer. It only reads, so it does no harm however late it arrives."""
 
-    def start(self, batch: list[ByteRange]) -> Poll: ...
+    def start(self, batch: list[ByteRange]) -> Poll:
+        """Starts to write one batch into the peer's pool."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees what the engine holds for the peer."""
 
 
 class TransferEngine(Protocol):
-    """One rank's engine or agent, with its pool registered."""
+    """One rank's Mooncake engine or NIXL agent, with the rank's KV pool registered."""
 
-    card: EngineMetadata
+    metadata: EngineMetadata
 
-    def link(self, peer: EngineMetadata, host: str) -> Session:
-        """Dials the TCP ports on which the peer's library listens, if it has any. It moves no pool bytes."""
+    def open_session(self, peer: EngineMetadata, host: str) -> Session:
+        """Connects to the TCP ports of the peer's engine, if it has any. It moves no KV bytes."""

@@ -1,6 +1,7 @@
-"""Importing and configuring Mooncake and NIXL, which are optional and come in one build for each CUDA.
+"""Imports and configures Mooncake and NIXL, which are optional packages with one build for each CUDA version.
 
-`cuda` is the major version of CUDA that torch was built for, or None for a pool on the CPU.
+The `cuda` arguments are the major CUDA version that torch was built for, or None for a pool on the CPU. Run
+as a script, this module tries one import for `require_loadable`.
 """
 
 import importlib
@@ -20,39 +21,45 @@ EngineName = Literal["mooncake", "nixl"]
 _PACKAGES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu13", "nixl_cu12")}
 
 
-def is_installed(library: EngineName) -> bool:
-    return any(map(importlib.util.find_spec, _PACKAGES[library]))
+def is_installed(engine: EngineName) -> bool:
+    return any(map(importlib.util.find_spec, _PACKAGES[engine]))
 
 
-def require_loadable(library: EngineName, cuda: int | None) -> None:
-    """Tries it in another process, so that this one can still configure the library."""
-    command = [sys.executable, "-P", "-m", __name__, library, str(cuda or 0)]
-    trial = subprocess.run(
+def require_loadable(engine: EngineName, cuda: int | None) -> None:
+    """Raises `SetupError` if the engine cannot be imported.
+
+    It imports the engine in a child process, so that this process can still `configure` it.
+    """
+    command = [sys.executable, "-P", "-m", __name__, engine, str(cuda or 0)]
+    child = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    if trial.returncode:
-        reason = trial.stderr.strip().rpartition("\n")[2]
-        raise SetupError(reason or f"importing {library} ends the process with status {trial.returncode}")
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2]
+        raise SetupError(reason or f"importing {engine} ends the process with status {child.returncode}")
 
 
-def load(library: EngineName, cuda: int | None) -> ModuleType:
-    """Comes after `configure`: Mooncake reads its settings when it is imported."""
-    extra = f"{library}-{'cpu' if cuda is None else f'cu{cuda}'}"
+def load(engine: EngineName, cuda: int | None) -> ModuleType:
+    """Imports the engine's extension module, or raises a `SetupError` that says what to install.
+
+    Call `configure` first, because Mooncake reads its settings when it is imported.
+    """
+    extra = f"{engine}-{'cpu' if cuda is None else f'cu{cuda}'}"
     install = f'run pip install ".[{extra}]" in the Twostroke folder'
-    packages = (f"nixl_cu{cuda}",) if library == "nixl" and cuda is not None else _PACKAGES[library]
+    packages = (f"nixl_cu{cuda}",) if engine == "nixl" and cuda is not None else _PACKAGES[engine]
     package = next(filter(importlib.util.find_spec, packages), None)
     if package is None:
-        raise SetupError(f"the {library} backend needs the extra {extra}; {install}")
+        raise SetupError(f"the {engine} backend needs the extra {extra}; {install}")
     try:
-        module = importlib.import_module(f"{package}.{'engine' if library == 'mooncake' else '_bindings'}")
+        module = importlib.import_module(f"{package}.{'engine' if engine == 'mooncake' else '_bindings'}")
     except ImportError as error:
         system = "libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
-        needs = f"install the system packages {system}, and " if library == "mooncake" else ""
+        needs = f"install the system packages {system}, and " if engine == "mooncake" else ""
         raise SetupError(
-            f"{library} is installed but cannot be loaded ({error}); {needs}check that its build is that of "
+            f"{engine} is installed but cannot be loaded ({error}); {needs}check that its build is that of "
             f"the extra {extra}"
         ) from None
-    if library == "mooncake" and cuda is not None and not module.SUPPORT_CUDA:
+    if engine == "mooncake" and cuda is not None and not module.SUPPORT_CUDA:
         raise SetupError(
             "this build of mooncake cannot use GPUs; uninstall mooncake-transfer-engine-non-cuda, "
             f"then {install}"
@@ -61,24 +68,30 @@ def load(library: EngineName, cuda: int | None) -> ModuleType:
 
 
 def configure(required: dict[str, str | None], defaults: dict[str, str]) -> None:
-    """Both libraries read the environment, once. None unsets a variable; the user's value beats a default."""
+    """Sets the environment variables that an engine reads once at start-up.
+
+    A `required` value overrides the user's, and None unsets the variable. A value in `defaults` applies only
+    if the user has set none.
+    """
     for name, value in required.items():
         if (given := os.environ.pop(name, None)) not in (None, value):
-            log.warning("%s=%s is overridden, as the worker's flags decide it", name, given)
+            log.warning("%s=%s is ignored, because the worker's flags determine that setting", name, given)
         if value is not None:
             os.environ[name] = value
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
 
-def _try_loading(library: EngineName, cuda: int | None) -> None:
+def _try_loading(engine: EngineName, cuda: int | None) -> None:
     try:
-        load(library, cuda)
+        load(engine, cuda)
     except SetupError:
-        if not is_installed(library):
+        if not is_installed(engine):
             raise
-        importlib.import_module("torch")  # slow, but Mooncake may need the CUDA runtime that it loads
-        load(library, cuda)
+        importlib.import_module(
+            "torch"
+        )  # this is slow, but Mooncake may need the CUDA runtime that torch loads
+        load(engine, cuda)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""This host's RDMA NICs, as sysfs shows them, and which of them a rank uses."""
+"""Reads this host's RDMA NICs from sysfs, and chooses those that a rank uses.
+
+`--disaggregation-ib-device` is a comma-separated list of NICs, or a JSON map from GPU numbers to such lists,
+inline or in a file. Without the flag, a rank uses the NICs that are closest to its GPU. The `root` arguments
+let tests supply their own sysfs tree.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,34 +20,37 @@ ROOT = Path("/")
 
 @dataclass(frozen=True)
 class PciLocation:
-    """Where a device is on the PCI bus."""
+    """A device's position in the PCI tree."""
 
     bridges: tuple[str, ...]  # from the root complex down to the device itself
     numa_node: int  # -1 if unknown
 
     def nearness(self, other: "PciLocation") -> tuple[int, bool]:
+        """Returns a key that grows with closeness: the shared bridges, then a shared NUMA node."""
         shared = takewhile(bool, map(str.__eq__, self.bridges, other.bridges))
         return len(list(shared)), self.numa_node == other.numa_node
 
 
 @dataclass(frozen=True)
 class Nic:
+    """One RDMA NIC, whether or not it is usable."""
+
     name: str
-    port: int  # the first active one
+    port: int  # the first active port
     link_layer: str  # InfiniBand, or Ethernet for RoCE
     gbit_per_s: float
-    place: PciLocation
-    problem: str | None  # why it cannot be used
+    location: PciLocation
+    problem: str | None  # why the NIC cannot be used
 
 
 @dataclass(frozen=True)
 class Gpu:
-    number: int  # among the visible ones
+    number: int  # its index among the visible GPUs
     pci_address: str  # such as 0000:1b:00.0
 
 
 def list_nics(root: Path = ROOT) -> list[Nic]:
-    return [_describe(folder, root) for folder in sorted((root / "sys/class/infiniband").glob("*"))]
+    return [_read_nic(folder, root) for folder in sorted((root / "sys/class/infiniband").glob("*"))]
 
 
 def usable_nics(root: Path = ROOT) -> list[Nic]:
@@ -50,19 +58,22 @@ def usable_nics(root: Path = ROOT) -> list[Nic]:
 
 
 def choose_nics(ib_device: str | None, gpu: Gpu | None, root: Path = ROOT) -> list[Nic]:
-    """Those that the user named, or else the fastest of those nearest the GPU. Empty without RDMA."""
+    """Returns the NICs that the flag names, or else the fastest of the NICs closest to the GPU.
+
+    A rank on the CPU gets all usable NICs. The list is empty on a host without RDMA.
+    """
     if ib_device is not None:
         return _find(_names_for(_parse(ib_device), gpu), root)
     nics = usable_nics(root)
     if gpu is None or not nics:
         return nics
-    place = _place(root / "sys/bus/pci/devices" / gpu.pci_address)
-    merits = [(nic.place.nearness(place), nic.gbit_per_s) for nic in nics]
-    return [nic for nic, merit in zip(nics, merits, strict=True) if merit == max(merits)]
+    location = _locate(root / "sys/bus/pci/devices" / gpu.pci_address)
+    scores = [(nic.location.nearness(location), nic.gbit_per_s) for nic in nics]
+    return [nic for nic, score in zip(nics, scores, strict=True) if score == max(scores)]
 
 
 def named_nics(ib_device: str, on_gpu: bool, root: Path = ROOT) -> list[Nic]:
-    """Every NIC that the flag names, for whichever GPU."""
+    """Returns every NIC that the flag names for any GPU, or raises `SetupError` if one is unusable."""
     choice = _parse(ib_device)
     if isinstance(choice, dict) and on_gpu:
         return _find([name for names in choice.values() for name in names], root)
@@ -116,7 +127,7 @@ def _find(names: Sequence[str], root: Path) -> list[Nic]:
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def _describe(folder: Path, root: Path) -> Nic:
+def _read_nic(folder: Path, root: Path) -> Nic:
     numbers = sorted(int(port.name) for port in (folder / "ports").glob("[0-9]*"))
     active = [number for number in numbers if _read(folder / f"ports/{number}/state").endswith(": ACTIVE")]
     port = (active or numbers or [1])[0]
@@ -134,10 +145,10 @@ def _describe(folder: Path, root: Path) -> Nic:
     elif not any(node.exists() for node in nodes):
         problem = "it has no device in /dev/infiniband; load ib_uverbs, or give the container that folder"
     rate = _read(folder / f"ports/{port}/rate").partition(" ")[0]
-    return Nic(folder.name, port, link_layer, float(rate or 0), _place(folder / "device"), problem)
+    return Nic(folder.name, port, link_layer, float(rate or 0), _locate(folder / "device"), problem)
 
 
-def _place(device: Path) -> PciLocation:
+def _locate(device: Path) -> PciLocation:
     parts = device.resolve().parts
     bridges = parts[parts.index("devices") + 1 :] if device.exists() and "devices" in parts else ()
     return PciLocation(bridges, int(_read(device / "numa_node") or -1))

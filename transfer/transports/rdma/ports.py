@@ -1,4 +1,9 @@
-"""The ports of a library: enough of them free before it starts, and free again once it has ended."""
+"""Manages the TCP ports and sockets that Mooncake and NIXL open by themselves.
+
+Neither engine says why it cannot listen, can bind a port in TIME_WAIT, or reports which ports it has opened.
+So this module checks the ports before an engine starts, finds the engine's sockets in `/proc`, and sets their
+options so that a restarted worker can reuse the ports.
+"""
 
 import errno
 import logging
@@ -19,13 +24,13 @@ log = logging.getLogger(__name__)
 
 FLAG = "--disaggregation-transfer-port"
 _TIME_WAIT_S = 65.0
-_RESET = struct.pack("ii", 1, 0)  # as SO_LINGER: closing drops what is unsent
-_TRIES, _PAUSE_S = 3, 0.1  # another rank that looks at a port holds it for a moment
+_RESET = struct.pack("ii", 1, 0)  # with this SO_LINGER value, closing a socket drops its unsent bytes
+_TRIES, _PAUSE_S = 3, 0.1  # another rank that tests a port holds it for a moment
 
 
 @dataclass(frozen=True)
 class PortNeeds:
-    """A library gives no reason when it cannot listen, and cannot take a port that is in TIME_WAIT."""
+    """The number of free ports that one rank needs, for its transfer engine and for its `KvListener`."""
 
     backend: str
     ports: PortRange
@@ -34,6 +39,7 @@ class PortNeeds:
     listener_ports: int
 
     def check(self) -> None:
+        """Raises `SetupError` if the range is too small, or live processes hold too much of it."""
         count, ports = self.engine_ports + self.listener_ports, self.ports
         if ports == ANY_PORT or count == 0:
             return
@@ -43,7 +49,7 @@ class PortNeeds:
                 "give a wider range that does not start at 0"
             )
         for _ in range(_TRIES):
-            free = {*self._free(count, reuse=True), *_left_behind(ports)}
+            free = {*self._free(count, reuse=True), *_orphaned_ports(ports)}
             if len(free) >= count:
                 return
             time.sleep(_PAUSE_S)
@@ -54,6 +60,8 @@ class PortNeeds:
         )
 
     def wait(self) -> None:
+        """Runs `check`, and then waits up to a minute for old connections to leave the ports."""
+
         def ready() -> bool:
             needs = (self.engine_ports, False), (self.engine_ports + self.listener_ports, True)
             return all(len(self._free(count, reuse)) == count for count, reuse in needs)
@@ -68,9 +76,9 @@ class PortNeeds:
                 raise SetupError(f"old connections still hold the ports {self.ports}; widen {FLAG}")
             time.sleep(_PAUSE_S)
 
-    def _free(self, most: int, reuse: bool) -> list[int]:
+    def _free(self, limit: int, reuse: bool) -> list[int]:
         numbers = range(self.ports.first, self.ports.last + 1)
-        return list(islice((port for port in numbers if self._can_bind(port, reuse)), most))
+        return list(islice((port for port in numbers if self._can_bind(port, reuse)), limit))
 
     def _can_bind(self, port: int, reuse: bool) -> bool:
         with socket.socket(socket.AF_INET6 if ":" in self.ip else socket.AF_INET) as sock:
@@ -84,8 +92,8 @@ class PortNeeds:
         return True
 
 
-def _left_behind(ports: PortRange) -> set[int]:
-    """Those that only connections of ended processes hold. The kernel lists these with no inode."""
+def _orphaned_ports(ports: PortRange) -> set[int]:
+    """Returns the ports that only connections of exited processes hold, which have no inode."""
     owned: dict[int, bool] = {}
     for table in Path("/proc/thread-self/net").glob("tcp*"):
         for columns in map(str.split, table.read_text().splitlines()[1:]):
@@ -94,12 +102,13 @@ def _left_behind(ports: PortRange) -> set[int]:
     return {port for port, is_owned in owned.items() if not is_owned and ports.first <= port <= ports.last}
 
 
-def listening() -> set[int]:
-    """The TCP ports of this process. No library tells which it has opened."""
+def listening_ports() -> set[int]:
+    """Returns the TCP ports on which this process listens."""
     return {port for sock, port in _own_sockets() if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)}
 
 
 def connections_to(address: Address) -> int:
+    """Counts this process's TCP connections to `address`."""
     count = 0
     for sock, _ in _own_sockets():
         with suppress(OSError):  # it is not connected
@@ -107,31 +116,33 @@ def connections_to(address: Address) -> int:
     return count
 
 
-def ease_restart(ports: set[int]) -> None:
-    """Connections to these ports end with a reset. A TIME_WAIT that is still left does not stop the gate.
+def reset_on_close(ports: set[int]) -> None:
+    """Makes connections to these local ports close with a reset, which leaves no TIME_WAIT.
 
-    UCX dials its own port, and may not have accepted that connection yet. So the dialling end is set too.
+    It also sets SO_REUSEADDR, so a TIME_WAIT that remains does not block the next `KvListener`. UCX connects
+    to its own port and may not have accepted that connection yet, so the connecting end is set too.
     """
     for sock, port in _own_sockets():
-        if port in ports or _dialled_here(sock) in ports:
+        if port in ports or _local_peer_port(sock) in ports:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
-def end_with_process(host: str, ports: Collection[int]) -> None:
-    """For the connections to these ports. Otherwise the kernel goes on sending for a process that has ended.
+def drop_unsent_on_exit(host: str, ports: Collection[int]) -> None:
+    """Makes the kernel drop the unsent bytes of connections to these ports when the process exits.
 
-    Over a link that was down, those bytes would land after the peer has taken that end for a fence.
+    By default the kernel keeps sending them. After a network outage they could then land when the peer has
+    already treated this process's exit as a fence.
     """
     for sock, _ in _own_sockets():
         with suppress(OSError):  # it is not connected
-            its_host, its_port = sock.getpeername()[:2]
-            if its_host == host and its_port in ports:
+            peer_host, peer_port = sock.getpeername()[:2]
+            if peer_host == host and peer_port in ports:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
 
 
-def _dialled_here(sock: socket.socket) -> int | None:
-    """The port of this host that the socket is connected to."""
+def _local_peer_port(sock: socket.socket) -> int | None:
+    """Returns the port that the socket is connected to, if that port is on this host."""
     with suppress(OSError):  # it is not connected
         host, port = sock.getpeername()[:2]
         if host == sock.getsockname()[0]:
@@ -140,8 +151,9 @@ def _dialled_here(sock: socket.socket) -> int | None:
 
 
 def _own_sockets() -> Iterator[tuple[socket.socket, int]]:
+    """Yields a duplicate of each TCP socket of this process, with its local port."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):  # closed meanwhile
+        with suppress(OSError):  # the descriptor was closed meanwhile
             if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
                 with socket.socket(fileno=os.dup(descriptor)) as sock:
                     if sock.family in (socket.AF_INET, socket.AF_INET6) and sock.type == socket.SOCK_STREAM:

@@ -1,4 +1,4 @@
-"""What the mooncake and nixl transports share: a gate, channels, and the ports that the library opened."""
+"""The `Transport` of both Mooncake and NIXL. `registry.py` starts it with one of the two engines."""
 
 from collections.abc import Callable
 
@@ -14,45 +14,55 @@ from . import ports
 from .base import TransferEngine
 from .channel import RdmaChannel
 from .data_path import DataPath
-from .writer import RdmaWriter, serve_contact
+from .writer import RdmaWriter, serve_liveness
 
 
 class RdmaTransport:
-    """The whole pool stays registered: NIXL crashes a receiver that is written after it has deregistered."""
+    """Starts a transfer engine, checks the ports that it opens, and creates a channel for each peer.
+
+    The whole pool stays registered for the life of the process, because NIXL crashes a receiver that is
+    written to after it has deregistered memory. So this transport cannot revoke a ticket.
+    """
 
     def __init__(
-        self, start: Callable[[], TransferEngine], pool: Tensor, options: TransportOptions, route: DataPath
+        self,
+        start_engine: Callable[[], TransferEngine],
+        pool: Tensor,
+        options: TransportOptions,
+        data_path: DataPath,
     ) -> None:
-        self.path: str = route.path
+        self.path: str = data_path.path
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        self._options, self._ip, self._timeout_s = options, route.ip, options.stall_timeout_s
-        before = ports.listening()
-        self._library = start()
-        opened = ports.listening() - before
-        ports.ease_restart(opened)
+        self._options, self._ip, self._timeout_s = options, data_path.ip, options.stall_timeout_s
+        before = ports.listening_ports()
+        self._engine = start_engine()
+        opened = ports.listening_ports() - before
+        ports.reset_on_close(opened)
         self.ports = tuple(sorted(opened))
         allowed = options.ports
         if allowed != ANY_PORT and not all(allowed.first <= port <= allowed.last for port in self.ports):
-            raise SetupError(f"the library took the ports {self.ports}, although {ports.FLAG} is {allowed}")
+            raise SetupError(
+                f"the transfer engine opened the ports {self.ports}, although {ports.FLAG} is {allowed}"
+            )
         if options.receives:
             self.accept_writes()
 
     def accept_writes(self) -> None:
-        """The library is the same for both directions, so only the gate is new."""
+        """Starts the `KvListener`. The engine itself already works in both directions."""
         if self.endpoint.address is None:
-            card = replace(self._library.card, ports=self.ports)
-            gate = KvListener(self._options, lambda sock: serve_contact(sock, card))
-            ports.ease_restart({gate.port})
-            self.endpoint = gate.endpoint(self._pool.nbytes, self._ip)
-            self.ports = tuple(sorted((*self.ports, gate.port)))
+            metadata = replace(self._engine.metadata, ports=self.ports)
+            listener = KvListener(self._options, lambda sock: serve_liveness(sock, metadata))
+            ports.reset_on_close({listener.port})
+            self.endpoint = listener.endpoint(self._pool.nbytes, self._ip)
+            self.ports = tuple(sorted((*self.ports, listener.port)))
 
     def open(self, endpoint: Endpoint) -> Channel:
-        writer = RdmaWriter(self._library, endpoint, self._timeout_s)
+        writer = RdmaWriter(self._engine, endpoint, self._timeout_s)
         return RdmaChannel(writer, (self._pool.nbytes, endpoint.pool_bytes), self._timeout_s)
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
-        """The whole pool is open already."""
+        """Does nothing, because the whole pool is registered."""
 
     def revoke(self, ticket: int) -> bool:
         return False
