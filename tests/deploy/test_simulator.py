@@ -1,4 +1,7 @@
-"""Simulated clusters keep every promise, and the simulator notices when the code is made to break one."""
+"""Runs seeded simulations of clusters under faults, and checks that the simulation catches planted bugs.
+
+Each function that takes `patch` plants one bug in the real code. `tests/support/simulation` has the checks.
+"""
 
 import os
 import subprocess
@@ -15,6 +18,7 @@ from support.simulation.oracle import Violation
 from support.simulation.run import simulate
 from support.simulation.world import RunStats
 from twostroke.decode.importer import Importer
+from twostroke.deploy.worker.build_handoff import Handoff
 from twostroke.engine import event_loop, intake
 from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.kv_cache.page_pool import PageAccountingError
@@ -23,13 +27,14 @@ from twostroke.engine.scheduler.scheduler import Scheduler
 from twostroke.router.dispatch import attempts, failover
 from twostroke.router.dispatch.request_state import Attempt, RequestState
 from twostroke.router.routing.prefix_index import WorkerCache
+from twostroke.router.workers import connections
 from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
 ROOT = Path(__file__).parents[2]
 
 
-def play(seed):
+def run_seed(seed):
     try:
         return simulate(seed)
     except Exception as error:
@@ -37,14 +42,14 @@ def play(seed):
         raise
 
 
-def test_runs_keep_every_promise_and_together_reach_every_transition():
+def test_runs_pass_every_check_and_together_reach_every_transition():
     total = RunStats()
     for seed in range(8 * RUNS):
-        if seed >= RUNS and total.transitions == set(TRANSITIONS):  # one run in a hundred reaches the rarest
+        if seed >= RUNS and total.transitions == set(TRANSITIONS):  # The rarest takes about 100 runs.
             break
-        tally = play(seed)
-        assert tally.requests.total() >= 20 and tally.faults.total() >= 3
-        total.add(tally)
+        stats = run_seed(seed)
+        assert stats.requests.total() >= 20 and stats.faults.total() >= 3
+        total.add(stats)
     assert total.transitions == set(TRANSITIONS)
     assert total.runs["mild"] + total.runs["poisoned"] >= RUNS * 0.4
     for outcome in (
@@ -63,11 +68,13 @@ def test_runs_keep_every_promise_and_together_reach_every_transition():
 
 
 def test_a_request_outlasts_a_quarantine_of_all_four_pools():
-    """The only error of this seed is that of its request which kills workers."""
-    assert {how: count for how, count in play(85866).requests.items() if "error" in how} == {"error 500": 1}
+    """In this seed, only the poison request may fail."""
+    assert {how: count for how, count in run_seed(85866).requests.items() if "error" in how} == {
+        "error 500": 1
+    }
 
 
-def test_a_seed_replays_alike_in_another_process():
+def test_a_seed_gives_the_same_trace_in_another_process():
     lines = []
     simulate(5, lines.append)
     command = [sys.executable, *COMMAND.split()[1:], "--runs", "1", "--first-seed", "5", "--trace"]
@@ -77,18 +84,24 @@ def test_a_seed_replays_alike_in_another_process():
 
 
 def change_row(patch, machine, state, event, after, *actions):
+    """Replaces one transition of a hand-off state machine."""
     row = machine.State[after], tuple(machine.Action[action] for action in actions)
     patch.setitem(machine.TRANSITIONS, (machine.State[state], machine.Event[event]), row)
 
 
 def wrap(patch, owner, name, wrapper):
+    """Replaces a method by `wrapper`, which gets the real method as its first argument."""
     real = getattr(owner, name)
     patch.setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
 
 
 def change_resumes(patch, change):
-    def submits(real, flight, answering):
-        return [(samples, change(each) if each.resume else each) for samples, each in real(flight, answering)]
+    """Applies `change` to each `Submit` with which the router resumes a request on another worker."""
+
+    def submits(real, request, decode_worker):
+        return [
+            (samples, change(each) if each.resume else each) for samples, each in real(request, decode_worker)
+        ]
 
     wrap(patch, RequestState, "submits", submits)
 
@@ -108,11 +121,11 @@ def prefill_takes_an_error_for_a_fence(patch):
 
 
 def the_router_drops_a_cancel(patch):
-    def tell_both(real, dispatcher, attempt, cancel):
+    def cancel_on_both(real, dispatcher, attempt, cancel):
         if attempt.awaiting_first_token:
             real(dispatcher, attempt, cancel)
 
-    wrap(patch, attempts.Attempts, "_cancel_on_both", tell_both)
+    wrap(patch, attempts.Attempts, "_cancel_on_both", cancel_on_both)
 
 
 def a_worker_drops_the_cancel_of_a_sample(patch):
@@ -177,13 +190,21 @@ def the_router_forgets_to_lower_a_load(patch):
     patch.setattr(Attempt, "on_prefill_done", lambda attempt, name: None)
 
 
-def the_index_overlooks_missed_news(patch):
+def the_prefix_index_ignores_a_missed_cache_update(patch):
     wrap(
         patch,
         WorkerCache,
         "take",
-        lambda real, mirror, news: real(mirror, replace(news, serial=mirror._serial)),
+        lambda real, cache, news: real(cache, replace(news, serial=cache._serial)),
     )
+
+
+def the_importer_is_wired_to_one_rank_only(patch):
+    wrap(patch, Handoff, "_start_importer", lambda real, handoff, targets: real(handoff, targets[:1]))
+
+
+def the_router_does_not_reconnect(patch):
+    patch.setattr(connections, "_RETRY_S", 1e6)
 
 
 def the_router_gives_up_early(patch):
@@ -207,7 +228,7 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
 
 
 @pytest.mark.parametrize(
-    ("plant", "verdict"),
+    ("plant", "expected_error"),
     [
         (decode_frees_pages_on_a_time_out, "landed on page .* released before a fence"),
         (prefill_takes_an_error_for_a_fence, "released before a fence|pages are held"),
@@ -224,16 +245,18 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
         (a_lost_done_is_not_repeated, "stuck"),
         (reservations_overlook_the_exports_of_their_worker, "stuck"),
         (the_router_forgets_to_lower_a_load, "workers with a load"),
-        (the_index_overlooks_missed_news, "prefix caches indexed wrongly"),
+        (the_prefix_index_ignores_a_missed_cache_update, "prefix caches indexed wrongly"),
+        (the_importer_is_wired_to_one_rank_only, "wrong (token|pages)|before a fence"),
+        (the_router_does_not_reconnect, "stuck.*workers out of use"),
         (the_router_gives_up_early, "an error without an excuse"),
         (a_worker_settles_before_its_steps_have_ended, "settled"),
         (poison_is_retried_for_ever, "took 4 workers"),
         (a_step_that_turned_nan_has_its_pages_cached, "cached pages that hold NaN"),
     ],
 )
-def test_a_planted_bug_is_caught(monkeypatch, plant, verdict):
+def test_a_planted_bug_is_caught(monkeypatch, plant, expected_error):
     plant(monkeypatch)
-    with pytest.raises((Violation, PageAccountingError), match=verdict):
+    with pytest.raises((Violation, PageAccountingError), match=expected_error):
         for seed in range(RUNS):
             simulate(seed)
 
@@ -241,8 +264,8 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, verdict):
 def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):
     a_write_goes_missing(monkeypatch)
     assert main(["--runs", "2", "--first-seed", "40"]) == 1
-    verdict, command, *_ = capsys.readouterr().out.splitlines()
-    assert verdict.startswith("seed 40 failed: Violation: wrong")
+    expected_error, command, *_ = capsys.readouterr().out.splitlines()
+    assert expected_error.startswith("seed 40 failed: Violation: wrong")
     assert main(command.removeprefix(f"  {COMMAND}").split()) == 1
     trace = capsys.readouterr().out
-    assert "Submit(" in trace and trace.endswith(verdict.partition("Violation: ")[2] + "\n")
+    assert "Submit(" in trace and trace.endswith(expected_error.partition("Violation: ")[2] + "\n")

@@ -1,4 +1,7 @@
-"""A model without tensors. Each token depends on all that its pages hold, so a wrong page shows."""
+"""A stand-in model without tensors, whose correct output a test can compute.
+
+Each token is a hash of the whole context as the KV pages hold it, so one wrong page gives a wrong token.
+"""
 
 from collections.abc import Sequence
 
@@ -10,6 +13,7 @@ _THIRDS = [sum(1 << token for token in range(first, VOCAB_SIZE, 3)) for first in
 
 
 def next_token(context: Sequence[int], seed: int = 0, banned: int = 0) -> int:
+    """Samples the token that follows `context`. `banned` is a bit mask of token ids."""
     token = hash((*context, seed)) % VOCAB_SIZE
     while banned >> token & 1:
         token = (token + 1) % VOCAB_SIZE
@@ -17,12 +21,15 @@ def next_token(context: Sequence[int], seed: int = 0, banned: int = 0) -> int:
 
 
 def drafted_token(context: Sequence[int], seed: int) -> int:
-    """The stand-in draft model is wrong at one position in five."""
+    """Returns the stand-in draft model's token, which is wrong at one position in five."""
     return next_token(context, seed + (hash(tuple(context)) % 5 == 0))
 
 
 def shaped_token(context: Sequence[int], sampling: Sampling, output_length: int, mask: bytes | None) -> int:
-    """Of one sample. Penalties and `min_new_tokens` depend on where the output starts, as real ones do."""
+    """Samples one token after the logits processors: the grammar mask, penalties and `min_new_tokens`.
+
+    The last two depend on where the output starts, as the real ones do.
+    """
     banned = ~int.from_bytes(mask, "little") if mask else _early_stops(sampling, output_length)
     return next_token(context, sampling.seed + output_length * has_penalties(sampling), banned)
 
@@ -32,12 +39,12 @@ def logprobs_of(context: Sequence[int], token: int) -> Logprobs:
 
 
 def mask_after(output: Sequence[int]) -> bytes:
-    """The stand-in grammar allows a third of the tokens, by the sum and the number of those before."""
+    """Returns the stand-in grammar's mask: a third of the vocabulary, chosen by the output so far."""
     return _THIRDS[(sum(output) + len(output)) % 3].to_bytes(8, "little")
 
 
 def expected_tokens(prompt: Sequence[int], sampling: Sampling, sample: int = 0) -> list[int]:
-    """The answer of a worker that nothing disturbs."""
+    """Returns the output that one worker gives without any fault."""
     output: list[int] = []
     sampling, mask = sampling_of(sampling, sample), None
     for length in range(sampling.max_new_tokens):
@@ -51,6 +58,7 @@ def expected_tokens(prompt: Sequence[int], sampling: Sampling, sample: int = 0) 
 
 
 def _early_stops(sampling: Sampling, output_length: int) -> int:
+    """Returns the bit mask of the stop tokens that `min_new_tokens` still forbids."""
     if output_length >= sampling.min_new_tokens:
         return 0
     return sum(1 << token for token in sampling.stop_token_ids)

@@ -1,4 +1,4 @@
-"""Judges the events of one request, one by one, against the answer that the stand-in model should give."""
+"""Checks the events of one request against the output that the stand-in model must give."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,14 @@ from .model import expected_tokens, logprobs_of
 
 
 class Violation(AssertionError):
-    """A promise was broken."""
+    """The code under test has broken one of its guarantees."""
 
 
 class Oracle:
+    """Expects each sample's tokens, logprobs and finish reason in order, and nothing after its end."""
+
     def __init__(self, prompt: Sequence[int], sampling: Sampling, embed: bool = False) -> None:
-        self.positions = dict.fromkeys(range(sampling.samples), 0)  # the next of each sample that is open
+        self.positions = dict.fromkeys(range(sampling.samples), 0)  # the next position of each open sample
         self.has_begun = False
         self._prompt = prompt
         self._sampling = sampling
@@ -21,6 +23,7 @@ class Oracle:
         self._expected = [expected_tokens(prompt, sampling, each) for each in self.positions if not embed]
 
     def check(self, event: TokenEvent) -> None:
+        """Raises `Violation` unless the event is a failure, or is the next one of its sample."""
         if event.failure and self.positions:
             self.positions.clear()
             return
@@ -50,7 +53,7 @@ class Oracle:
                 logprobs_of([*prompt, *expected[:position]], token),
                 sampling.scoring.prompt_from,
             )
-            # They go with sample 0's first token, so a cancel of that sample may have taken them along.
+            # Prompt logprobs come with sample 0's first token, so they may be lost if it was cancelled.
             if first and not self.has_begun and (0 in self.positions or event.prompt_logprobs is not None):
                 scores = [
                     logprobs_of(prompt[:length], prompt[length]) for length in range(first, len(prompt))
@@ -61,4 +64,4 @@ class Oracle:
 
 def _compare(event: TokenEvent, name: str, found: object, expected: object) -> None:
     if found != expected:
-        raise Violation(f"wrong {name}: {found} in place of {expected}, in {event}")
+        raise Violation(f"wrong {name}: {found} instead of {expected}, in {event}")

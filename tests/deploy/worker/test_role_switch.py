@@ -1,4 +1,4 @@
-"""Orders to a worker take effect in the order in which they were given."""
+"""Role and cordon orders to a worker take effect in the order in which they were given."""
 
 from types import SimpleNamespace
 
