@@ -6,6 +6,8 @@ A block asks for its back end in its constructor, so a head shape that the devic
 any weight is downloaded.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -15,45 +17,42 @@ from ..quantization.fp8 import kv_scale_parameters
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
-from .parameter import MatrixShard, Parameter, Parameters
+from .parameter import MatrixShard, Parameters
 from .rope import MlaRotaryEmbedding, RotaryEmbedding
 
 
+@dataclass(eq=False)
 class Attention(Layer):
     """Pre-norm multi-head or grouped-query attention, with an optional sliding window."""
 
-    def __init__(
-        self,
-        ctx: LayerContext,
-        module: str,
-        norm: RmsNorm,
-        qkv_proj: Linear,
-        rope: RotaryEmbedding,
-        o_proj: Linear,
-        window: int | None,
-    ) -> None:
-        """`module` is the prefix under which a checkpoint stores the scales of an FP8 KV cache."""
-        super().__init__(norm, qkv_proj, rope, o_proj)
-        self.norm, self.qkv_proj, self.rope, self.o_proj = norm, qkv_proj, rope, o_proj
-        self.kv_scales: Tensor | None = None  # [key or value, KV heads]
-        sharding, config = ctx.sharding, ctx.sharding.config
-        self._ctx, self._module, self._window, self._head_size = ctx, module, window, config.head_size
+    ctx: LayerContext
+    module: str  # the prefix under which a checkpoint stores the scales of an FP8 KV cache
+    norm: RmsNorm
+    qkv_proj: Linear
+    rope: RotaryEmbedding
+    o_proj: Linear
+    window: int | None
+
+    def __post_init__(self) -> None:
+        sharding, config = self.ctx.sharding, self.ctx.sharding.config
         spec = MhaSpec(sharding.num_heads, len(sharding.kv_heads.kept), config.head_size, config.arch.window)
-        self._backend = ctx.kernels.attention.for_mha(spec)
+        self._backend, self._head_size = self.ctx.kernels.attention.for_mha(spec), config.head_size
+        self.kv_scales: Tensor | None = None  # [key or value, KV heads]
 
     def create(self) -> Parameters:
-        if not self._ctx.has_kv_scales:
+        if not self.ctx.has_kv_scales:
             return {}
-        kv_heads = self._ctx.sharding.kv_heads
-        self.kv_scales = self._ctx.empty(2, len(kv_heads.kept), dtype=torch.float32)
-        return kv_scale_parameters(self._module, self.kv_scales, kv_heads)
+        kv_heads = self.ctx.sharding.kv_heads
+        self.kv_scales = self.ctx.empty(2, len(kv_heads.kept), dtype=torch.float32)
+        return kv_scale_parameters(self.module, self.kv_scales, kv_heads)
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
         self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
-        return self._backend.attend(qkv, kv, batch, self.kv_scales, self._window)
+        return self._backend.attend(qkv, kv, batch, self.kv_scales, self.window)
 
 
+@dataclass(eq=False)
 class MlaAttention(Layer):
     """Pre-norm multi-head latent attention with absorbed projections.
 
@@ -61,44 +60,34 @@ class MlaAttention(Layer):
     value half to the attention output.
     """
 
-    def __init__(
-        self,
-        ctx: LayerContext,
-        mla: MlaConfig,
-        norm: RmsNorm,
-        qkv_a_proj: Linear,
-        q_up: tuple[RmsNorm, Linear] | None,
-        rope: MlaRotaryEmbedding,
-        kv_b_proj: MatrixShard,
-        o_proj: Linear,
-    ) -> None:
-        """`qkv_a_proj` gives the queries followed by the KV latent.
+    ctx: LayerContext
+    mla: MlaConfig
+    norm: RmsNorm
+    qkv_a_proj: Linear  # its outputs are the queries, followed by the KV latent
+    q_up: tuple[RmsNorm, Linear] | None  # expands the queries, if the model compresses them too
+    rope: MlaRotaryEmbedding
+    kv_b_proj: MatrixShard
+    o_proj: Linear
 
-        If the model compresses its queries too, `q_up` is the norm and the projection that expand them.
-        """
-        super().__init__(norm, qkv_a_proj, *q_up or (), rope, o_proj)
-        self.norm, self.qkv_a_proj, self.q_up, self.rope = norm, qkv_a_proj, q_up, rope
-        self.o_proj, self._ctx, self._mla, self._kv_b_proj = o_proj, ctx, mla, kv_b_proj
-        spec = MlaSpec(ctx.sharding.num_heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
-        self._backend = ctx.kernels.attention.for_mla(spec)
+    def __post_init__(self) -> None:
+        mla, heads = self.mla, self.ctx.sharding.num_heads
+        spec = MlaSpec(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
+        self._backend = self.ctx.kernels.attention.for_mla(spec)
 
     def create(self) -> Parameters:
         """`key_up` and `value_up` are contiguous [heads, head dim, kv_lora_rank], in one allocation."""
-        mla, heads = self._mla, self._ctx.sharding.num_heads
-        weight = self._ctx.empty(*self._kv_b_proj.shape)
+        mla, heads, weight = self.mla, self.ctx.sharding.num_heads, self.ctx.empty(*self.kv_b_proj.shape)
         halves = torch.split(weight, [heads * mla.qk_nope_head_dim, heads * mla.v_head_dim])
         self.key_up, self.value_up = (half.view(heads, -1, mla.kv_lora_rank) for half in halves)
-        ((module, rows),), columns = self._kv_b_proj.rows.items(), self._kv_b_proj.columns
-        loader = self._ctx.quant.load_dequantized
-        return {
-            f"{module}.weight": Parameter(weight, (rows, columns), loader, self._separate_keys_and_values)
-        }
+        return self.kv_b_proj.weight_parameters(
+            weight, self.ctx.quant.load_dequantized, self._split_kv_b_proj
+        )
 
     def size_bytes(self) -> int:
-        return self._kv_b_proj.numel * self._ctx.dtype.itemsize
+        return self.kv_b_proj.numel * self.ctx.dtype.itemsize
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        mla, latent_size = self._mla, self._mla.kv_lora_rank + self._mla.qk_rope_head_dim
+        mla, latent_size = self.mla, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim
         projected = self.qkv_a_proj.norm_forward(update, residual, self.norm)
         queries, latent = projected[:, :-latent_size], projected[:, -latent_size:]
         if self.q_up:
@@ -111,11 +100,11 @@ class MlaAttention(Layer):
         self._backend.rope_and_store(latent, q_rope, cache, batch, self.rope.kernel_args)
         return _bmm_by_head(self._backend.attend(queries, cache, batch), self.value_up.mT).flatten(1)
 
-    def _separate_keys_and_values(self, weight: Tensor) -> None:
+    def _split_kv_b_proj(self, weight: Tensor) -> None:
         """Moves all key rows of `kv_b_proj` before its value rows. The checkpoint alternates them."""
-        by_head = weight.view(len(self.key_up), -1, self._mla.kv_lora_rank).clone()
-        self.key_up.copy_(by_head[:, : self._mla.qk_nope_head_dim])
-        self.value_up.copy_(by_head[:, self._mla.qk_nope_head_dim :])
+        by_head = weight.view(len(self.key_up), -1, self.mla.kv_lora_rank).clone()
+        self.key_up.copy_(by_head[:, : self.mla.qk_nope_head_dim])
+        self.value_up.copy_(by_head[:, self.mla.qk_nope_head_dim :])
 
 
 def _bmm_by_head(x: Tensor, matrices: Tensor) -> Tensor:

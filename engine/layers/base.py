@@ -4,8 +4,9 @@ A layer is built in two steps. Its constructor only records names and shapes, so
 a model before any weight is downloaded. `load_weights` then allocates and fills the tensors.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -29,12 +30,11 @@ class LayerContext(WeightContext):
 class Layer:
     """A node in a model's tree of layers. A subclass with weights overrides `create` and `size_bytes`.
 
-    This is not a `torch.nn.Module`, whose hooks and attribute lookups would add to every eager step.
+    As in `torch.nn.Module`, the layers among its attributes are its sublayers. It is not such a module
+    itself, because their hooks and attribute lookups would add to every eager step.
     """
 
-    def __init__(self, *sublayers: "Layer | None") -> None:
-        self.sublayers = [layer for layer in sublayers if layer is not None]  # in the order of loading
-        self.parameters: Parameters = {}  # this layer's own, filled by `load_weights`
+    parameters: Parameters | None = None  # this layer's own table, which `load_weights` creates
 
     def create(self) -> Parameters:
         """Allocates this layer's own tensors, and returns the table that says how to fill them."""
@@ -47,16 +47,22 @@ class Layer:
         """Returns the size of this layer's own matrices. Norm weights and biases are too small to count."""
         return 0
 
+    def sublayers(self) -> Iterable[object]:
+        """Returns the attributes that may be layers, in the order of loading. A tuple may hold several."""
+        values = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return chain.from_iterable(values)
+
     def walk(self) -> Iterator["Layer"]:
         """Yields every layer of this tree, with each layer after its sublayers."""
-        for sublayer in self.sublayers:
-            yield from sublayer.walk()
+        for sublayer in self.sublayers():
+            if isinstance(sublayer, Layer):
+                yield from sublayer.walk()
         yield self
 
     def total_bytes(self) -> int:
         return sum(layer.size_bytes() for layer in self.walk())
 
-    def load_weights(self, checkpoint: WeightSource, before_read: Callable[[], None] | None = None) -> None:
+    def load_weights(self, checkpoint: WeightSource, before_read: Callable[[], None] = lambda: None) -> None:
         """Loads this tree one layer at a time, so that only one layer's scratch memory is in use at once.
 
         A tensor that exists already is overwritten in place, and so keeps its address.
@@ -64,7 +70,6 @@ class Layer:
         for layer in self.walk():
             layer.parameters = layer.parameters or layer.create()
             for name in layer.parameters:
-                if before_read:
-                    before_read()
+                before_read()
                 layer.parameters[name].load(checkpoint, name)
             layer.finish()

@@ -5,6 +5,8 @@ output, which has not been added to it yet. The next block's norm kernel does th
 launch. `update` is None when a GEMM has already added its output to `residual`.
 """
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from .attention import Attention, MlaAttention
@@ -14,39 +16,36 @@ from .moe import FusedMoe
 from .norm import RmsNorm
 
 
+@dataclass(eq=False)
 class DecoderLayer(Layer):
     """A layer runs in three phases: `attention.forward`, `project_attention` and `forward_mlp`.
 
     `Decoder.forward` calls them in turn. Between them it drops unneeded tokens and reports written KV.
     """
 
-    def __init__(
-        self,
-        ctx: LayerContext,
-        attention: Attention | MlaAttention,
-        mlp: Mlp | FusedMoe,
-        post_attention_norm: RmsNorm | None = None,
-        post_mlp_norm: RmsNorm | None = None,
-    ) -> None:
-        """The optional norms apply to a block's output before it joins the residual stream, as in Gemma."""
-        super().__init__(attention, post_attention_norm, mlp, post_mlp_norm)
-        self.attention, self.mlp = attention, mlp
-        self._post_attention_norm, self._post_mlp_norm = post_attention_norm, post_mlp_norm
-        self._collectives = ctx.collectives
+    ctx: LayerContext
+    attention: Attention | MlaAttention
+    mlp: Mlp | FusedMoe
+    # These apply to a block's output before it joins the residual stream, as in Gemma.
+    post_attention_norm: RmsNorm | None = None
+    post_mlp_norm: RmsNorm | None = None
+
+    def __post_init__(self) -> None:
         # With neither an all-reduce nor a norm after it, a block's last GEMM may add to the residual itself.
-        self._add_residual = ctx.collectives.is_alone and not (post_attention_norm or post_mlp_norm)
+        has_post_norm = self.post_attention_norm or self.post_mlp_norm
+        self._add_residual = self.ctx.collectives.is_alone and not has_post_norm
 
     def project_attention(self, attended: Tensor, residual: Tensor) -> Tensor | None:
         """Applies the output projection to the attention output, and returns the next `update`."""
         if self._add_residual:
             return self.attention.o_proj.forward_add_residual(attended, residual)
-        return self._reduce(self.attention.o_proj.forward(attended), self._post_attention_norm)
+        return self._reduce(self.attention.o_proj.forward(attended), self.post_attention_norm)
 
     def forward_mlp(self, update: Tensor | None, residual: Tensor) -> Tensor | None:
         """Runs the MLP or MoE block, and returns the next `update`."""
         output = self.mlp.forward(update, residual, self._add_residual)
-        return output if output is None or self._add_residual else self._reduce(output, self._post_mlp_norm)
+        return output if output is None or self._add_residual else self._reduce(output, self.post_mlp_norm)
 
     def _reduce(self, output: Tensor, norm: RmsNorm | None) -> Tensor:
-        output = self._collectives.all_reduce(output)
+        output = self.ctx.collectives.all_reduce(output)
         return norm.forward(None, output) if norm else output

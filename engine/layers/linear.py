@@ -16,20 +16,20 @@ from .parameter import MatrixShard, Parameter, Parameters, ShardRange
 class Linear(Layer):
     """One GEMM on this rank's slice of a matrix. `LinearKernel` documents the fused variants of `forward`."""
 
+    is_lm_head = False
+
     def __init__(self, ctx: LayerContext, matrix: MatrixShard, has_bias: bool = False) -> None:
-        super().__init__()
-        self.matrix = matrix
-        self.method = ctx.quant.linear_method(ctx, matrix)
+        self.ctx, self.matrix = ctx, matrix
+        self.method = ctx.quant.linear_method(ctx, matrix, self.is_lm_head)
         self.bias: Tensor | None = None
         self.lora: LinearKernel | None = None  # set by `AdapterBank` if an adapter targets this layer
-        self._ctx = ctx
         # Where ranks split the inputs, their outputs are summed, so only the first of them adds the bias.
         self._has_bias = has_bias and matrix.columns.kept.start == 0
 
     def create(self) -> Parameters:
         parameters = self.method.create()
         if self._has_bias:
-            self.bias = self._ctx.empty(self.matrix.shape[0])
+            self.bias = self.ctx.empty(self.matrix.shape[0])
             for module, view in self.matrix.split(self.bias).items():
                 parameters[f"{module}.bias"] = Parameter(view, (self.matrix.rows[module],))
         return parameters
@@ -37,7 +37,7 @@ class Linear(Layer):
     def finish(self) -> None:
         self.method.finish(self.bias)
         if self.method.kernel.is_repacked:  # the table's views would keep the original matrix alive
-            self.parameters = {}
+            self.parameters = None
 
     def size_bytes(self) -> int:
         return self.method.size_bytes()

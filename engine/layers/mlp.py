@@ -1,5 +1,7 @@
 """The gated MLP of a dense decoder layer."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from .base import Layer, LayerContext
@@ -7,22 +9,22 @@ from .linear import Linear
 from .norm import RmsNorm
 
 
+@dataclass(eq=False)
 class Mlp(Layer):
-    """A pre-norm gated MLP. Its activation is SiLU, or GELU with the tanh approximation if `gelu` is set."""
+    """A pre-norm gated MLP."""
 
-    def __init__(
-        self, ctx: LayerContext, norm: RmsNorm, gate_up_proj: Linear, down_proj: Linear, gelu: bool = False
-    ) -> None:
-        super().__init__(norm, gate_up_proj, down_proj)
-        self._kernels, self._gelu = ctx.kernels, gelu
-        self.norm, self.gate_up_proj, self.down_proj = norm, gate_up_proj, down_proj
+    ctx: LayerContext
+    norm: RmsNorm
+    gate_up_proj: Linear
+    down_proj: Linear
+    gelu: bool = False  # whether the activation is GELU with the tanh approximation, instead of SiLU
 
     def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor | None:
         """Adds `update` to `residual`, and returns this rank's part of the MLP's output.
 
         With `add_residual`, the down GEMM may add its output to `residual` itself, and the result is None.
         """
-        if self._gelu:  # no GEMM has a fused GELU
+        if self.gelu:  # no GEMM has a fused GELU
             gate_up = self.gate_up_proj.norm_forward(update, residual, self.norm)
-            return self.down_proj.forward(self._kernels.gelu_mul(gate_up))
+            return self.down_proj.forward(self.ctx.kernels.gelu_mul(gate_up))
         return self.gate_up_proj.fused_mlp(self.down_proj, update, residual, self.norm, add_residual)

@@ -1,5 +1,7 @@
 """The mixture-of-experts (MoE) layer, which takes the place of the MLP in a decoder layer."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,6 +13,7 @@ from .norm import RmsNorm
 from .parameter import ExpertShard, MatrixShard, Parameter, Parameters, ShardRange
 
 
+@dataclass(eq=False)
 class FusedMoe(Layer):
     """A pre-norm MoE layer: a router, routed experts, and optionally shared experts.
 
@@ -18,41 +21,33 @@ class FusedMoe(Layer):
     all-reduce then combines the ranks' outputs, so expert parallelism needs no all-to-all.
     """
 
-    router_weight: Tensor  # float32, because a rounded logit could pick another expert
+    ctx: LayerContext
+    moe: MoeConfig
+    norm: RmsNorm
+    router_module: str
+    experts_module: str
+    router_bias_name: str | None = None  # the name of the correction bias tensor, if the router has one
+    shared_experts: tuple[Linear, Linear] | None = None  # the gate-up and down of an MLP for every token
 
-    def __init__(
-        self,
-        ctx: LayerContext,
-        moe: MoeConfig,
-        norm: RmsNorm,
-        router: str,
-        experts: str,
-        router_bias: str | None = None,
-        shared_experts: tuple[Linear, Linear] | None = None,
-    ) -> None:
-        """`router` and `experts` name modules, and `router_bias` names a tensor.
-
-        `shared_experts` are the gate-up and down projections of an MLP that every token passes through.
-        """
-        super().__init__(norm, *shared_experts or ())
-        self._ctx, self._routing, self.norm, self.shared_experts = ctx, moe.routing, norm, shared_experts
-        local, intermediate = ctx.sharding.split_experts(moe.routing.num_experts, moe.intermediate_size)
-        shard = ExpertShard(experts, moe.names, local, intermediate, ctx.sharding.hidden)
-        self.method = ctx.quant.moe_method(ctx, shard)
+    def __post_init__(self) -> None:
+        sharding, num_experts = self.ctx.sharding, self.moe.routing.num_experts
+        local, intermediate = sharding.split_experts(num_experts, self.moe.intermediate_size)
+        shard = ExpertShard(self.experts_module, self.moe.names, local, intermediate, sharding.hidden)
+        self.method = self.ctx.quant.moe_method(self.ctx, shard)
         self.router_bias: Tensor | None = None
-        self._all_experts, self._bias_name = ShardRange.whole(moe.routing.num_experts), router_bias
-        self._router = MatrixShard({router: self._all_experts}, ctx.sharding.hidden)
+        self._router = MatrixShard({self.router_module: ShardRange.whole(num_experts)}, sharding.hidden)
 
     def create(self) -> Parameters:
-        self.router_weight = self._ctx.empty(*self._router.shape, dtype=torch.float32)
-        parameters = self._router.weight_parameters(self.router_weight, self._ctx.quant.load_dequantized)
-        if self._bias_name:
-            self.router_bias = self._ctx.empty(self._all_experts.length, dtype=torch.float32)
-            parameters[self._bias_name] = Parameter(self.router_bias, (self._all_experts,))
+        """The router is float32, because a rounded logit could pick another expert."""
+        self.router_weight = self.ctx.empty(*self._router.shape, dtype=torch.float32)
+        parameters = self._router.weight_parameters(self.router_weight, self.ctx.quant.load_dequantized)
+        if self.router_bias_name:
+            self.router_bias = bias = self.ctx.empty(len(self.router_weight), dtype=torch.float32)
+            parameters[self.router_bias_name] = Parameter(bias, (ShardRange.whole(len(bias)),))
         return parameters | self.method.create()
 
     def finish(self) -> None:
-        self.method.finish(self._routing, self.router_bias)
+        self.method.finish(self.moe.routing, self.router_bias)
 
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()

@@ -11,13 +11,10 @@ from .parameter import Parameter, Parameters, ShardRange
 class RmsNorm(Layer):
     """An RMSNorm, replicated on every rank. `size` and `eps` default to the model's hidden size and eps."""
 
-    kernel_args: Norm
-
     def __init__(
         self, ctx: LayerContext, module: str, size: int | None = None, eps: float | None = None
     ) -> None:
-        super().__init__()
-        self._ctx, self._name = ctx, f"{module}.weight"
+        self.ctx, self._name = ctx, f"{module}.weight"
         self._shard = ShardRange.whole(size) if size else ctx.sharding.hidden
         self._eps = eps or ctx.sharding.config.eps
 
@@ -28,10 +25,10 @@ class RmsNorm(Layer):
 
     def forward(self, x: Tensor | None, residual: Tensor) -> Tensor:
         """Adds `x` to `residual` in place, and returns the normalised sum."""
-        return self._ctx.kernels.add_norm(x, residual, self.kernel_args)
+        return self.ctx.kernels.add_norm(x, residual, self.kernel_args)
 
     def _create_weight(self) -> Parameter:
-        return Parameter(self._ctx.empty(self._shard.length), (self._shard,))
+        return Parameter(self.ctx.empty(self._shard.length), (self._shard,))
 
 
 class OffsetRmsNorm(RmsNorm):
@@ -45,5 +42,5 @@ class OffsetRmsNorm(RmsNorm):
         self._scale = scale
 
     def _create_weight(self) -> Parameter:
-        weight = self._ctx.empty(self._shard.length, dtype=torch.float32)
+        weight = self.ctx.empty(self._shard.length, dtype=torch.float32)
         return Parameter(weight, (self._shard,), transform=lambda data: data.add_(1).mul_(self._scale))

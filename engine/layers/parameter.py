@@ -56,6 +56,7 @@ def copy_shard(checkpoint: WeightSource, name: str, parameter: "Parameter") -> N
 
 
 WeightLoader = Callable[[WeightSource, str, "Parameter"], None]
+Transform = Callable[[Tensor], object]
 
 
 class Parameter(NamedTuple):
@@ -64,7 +65,7 @@ class Parameter(NamedTuple):
     data: Tensor  # often a view, such as the k_proj rows of the fused QKV matrix
     shards: tuple[ShardRange, ...]  # this rank's slice of each dimension of the checkpoint tensor
     loader: WeightLoader = copy_shard
-    transform: Callable[[Tensor], object] | None = None  # changes `data` in place after the loader has run
+    transform: Transform | None = None  # changes `data` in place after the loader has run
 
     def load(self, checkpoint: WeightSource, name: str) -> None:
         self.loader(checkpoint, name, self)
@@ -94,10 +95,12 @@ class MatrixShard(NamedTuple):
         views = torch.split(fused, [len(shard.kept) for shard in self.rows.values()], dim)
         return dict(zip(self.rows, views, strict=True))
 
-    def weight_parameters(self, fused: Tensor, loader: WeightLoader) -> Parameters:
+    def weight_parameters(
+        self, fused: Tensor, loader: WeightLoader, transform: Transform | None = None
+    ) -> Parameters:
         """Returns the parameters that load each module's weight into its rows of `fused`."""
         return {
-            f"{module}.weight": Parameter(view, (self.rows[module], self.columns), loader)
+            f"{module}.weight": Parameter(view, (self.rows[module], self.columns), loader, transform)
             for module, view in self.split(fused).items()
         }
 

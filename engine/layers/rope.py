@@ -12,15 +12,12 @@ from .norm import RmsNorm
 class RotaryEmbedding(Layer):
     """RoPE for the queries and keys of decoder layer `index`, after an optional RMSNorm on each head."""
 
-    kernel_args: Rope
-
     def __init__(self, ctx: LayerContext, index: int, *qk_norms: RmsNorm) -> None:
-        super().__init__(*qk_norms)
-        self._ctx, self._index, self._qk_norms = ctx, index, qk_norms
+        self.ctx, self._index, self._qk_norms = ctx, index, qk_norms
 
     def finish(self) -> None:
-        config = self._ctx.sharding.config
-        cos_sin = self._ctx.cos_sin[-1 if config.window_at(self._index) else 0]
+        config = self.ctx.sharding.config
+        cos_sin = self.ctx.cos_sin[-1 if config.window_at(self._index) else 0]
         query_norm, key_norm = [norm.kernel_args.weight for norm in self._qk_norms] or (None, None)
         self.kernel_args = Rope(cos_sin, query_norm, key_norm, config.eps)
 
@@ -28,11 +25,8 @@ class RotaryEmbedding(Layer):
 class MlaRotaryEmbedding(Layer):
     """RoPE for the rotary part of MLA's queries and keys, together with the RMSNorm of the KV latent."""
 
-    kernel_args: MlaRope
-
     def __init__(self, ctx: LayerContext, latent_norm: RmsNorm, interleaved: bool) -> None:
-        super().__init__(latent_norm)
-        self._ctx, self._latent_norm, self._interleaved = ctx, latent_norm, interleaved
+        self.ctx, self._latent_norm, self._interleaved = ctx, latent_norm, interleaved
 
     def finish(self) -> None:
-        self.kernel_args = MlaRope(self._ctx.cos_sin[0], *self._latent_norm.kernel_args, self._interleaved)
+        self.kernel_args = MlaRope(self.ctx.cos_sin[0], *self._latent_norm.kernel_args, self._interleaved)

@@ -1,4 +1,7 @@
-"""From settings to a rank that is ready to step, and on rank 0 to an engine."""
+"""Starts a rank: loads its weights, allocates its KV pool and warms it up. On rank 0, also builds the engine.
+
+A worker's start-up code calls `load_rank` in every rank's process, and then `start_engine` in rank 0's.
+"""
 
 import logging
 import time
@@ -47,9 +50,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedRank:
+    """A rank that is ready to run steps."""
+
     runner: ModelRunner
     source: ModelSource
-    fingerprint: Fingerprint  # of the whole model
+    fingerprint: Fingerprint  # of the whole model, not of this rank's slice
     place: Place
     kv: Tensor  # this rank's layers and heads of the pages that the scheduler hands out
     limits: SchedulerConfig
@@ -57,7 +62,7 @@ class LoadedRank:
     uses_pdmux: bool
     sm_partitions: list[SmPartition]
     draft: "LoadedRank | None"  # the draft model, on rank 0
-    adapters: dict[str, str]  # their digests, by name
+    adapters: dict[str, str]  # each LoRA adapter's digest, by name
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
@@ -76,7 +81,7 @@ def choose_device(settings: EngineSettings, rank: int) -> torch.device:
 def load_rank(
     settings: EngineSettings, ranks: Ranks, cache_folder: Path, progress: Callable[[str], None]
 ) -> LoadedRank:
-    """All ranks of a worker do this together."""
+    """Loads this rank's slice of the model, and on rank 0 any draft model. All ranks call it together."""
     device = choose_device(settings, ranks.rank)
     settings = replace(settings, cpu_threads=settings.cpu_threads or torch.get_num_threads())
     # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
@@ -88,9 +93,9 @@ def load_rank(
         model = build_rank_config(settings, ranks, device, cache_folder)
         draft = None if ranks.rank else build_draft_config(model, cache_folder)
         collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
-        capacity, draft_capacity = plan_memory(model, draft, ranks)
-        loaded_draft = _load_draft(draft, draft_capacity, progress) if draft and draft_capacity else None
-        return _load(str(device), model, capacity, ranks, collectives, progress, loaded_draft, pipeline)
+        plan, draft_plan = plan_memory(model, draft, ranks)
+        loaded_draft = _load_draft(draft, draft_plan, progress) if draft and draft_plan else None
+        return _load(str(device), model, plan, ranks, collectives, progress, loaded_draft, pipeline)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
@@ -98,104 +103,103 @@ def load_rank(
 
 
 def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | PdmuxEngine:
-    """On rank 0. `wake` is called, from any thread, when a lane that needs no polling has news."""
+    """Builds rank 0's scheduler and engine. A CPU executor calls `wake`, from its thread, after a step."""
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     if count := loaded.limits.draft_tokens:
-        scheduler.speculator = Speculator(_drafter(loaded), count, scheduler.stats, time.monotonic)
+        scheduler.speculator = Speculator(_build_drafter(loaded), count, scheduler.stats, time.monotonic)
     if loaded.uses_pdmux:
-        splits = loaded.sm_partitions or partition_cores(loaded.runner, loaded.threads, wake)
-        return PdmuxEngine(scheduler, splits, time.monotonic)
-    lane: Executor = (
+        partitions = loaded.sm_partitions or partition_cores(loaded.runner, loaded.threads, wake)
+        return PdmuxEngine(scheduler, partitions, time.monotonic)
+    executor: Executor = (
         CudaExecutor(loaded.runner)
         if loaded.kv.is_cuda
         else ThreadExecutor(loaded.runner, loaded.threads, wake)
     )
-    return Engine(scheduler, lane if ranks.size == 1 else BroadcastExecutor(lane, ranks), time.monotonic)
+    return Engine(
+        scheduler, executor if ranks.size == 1 else BroadcastExecutor(executor, ranks), time.monotonic
+    )
 
 
-def _drafter(loaded: LoadedRank) -> Drafter:
+def _build_drafter(loaded: LoadedRank) -> Drafter:
     if (draft := loaded.draft) is None:
         return NgramDrafter()
     return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
 
 
-def _load_draft(draft: RankConfig, capacity: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
+def _load_draft(draft: RankConfig, plan: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
     name = "the draft model"
     with blaming_the_draft(draft.settings.model_path):
-        return _load(name, draft, capacity, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
+        return _load(name, draft, plan, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
 
 
 def _load(
     name: str,
-    blueprint: RankConfig,
-    capacity: MemoryPlan,
+    config: RankConfig,
+    plan: MemoryPlan,
     ranks: Ranks,
     collectives: Collectives,
     progress: Callable[[str], None],
     draft: LoadedRank | None = None,
     pipeline: Pipeline | None = None,
 ) -> LoadedRank:
-    settings, source, layout = blueprint.settings, blueprint.source, blueprint.layout
-    pages, limits, threads = capacity.pages, capacity.limits, settings.cpu_threads or 1
+    settings, source, layout = config.settings, config.source, config.layout
+    pages, limits, threads = plan.pages, plan.limits, settings.cpu_threads or 1
     dump_folder = settings.debug_tensor_dump_output_folder
-    dump = TensorDump(Path(dump_folder), blueprint.place.rank) if dump_folder else None
+    dump = TensorDump(Path(dump_folder), config.place.rank) if dump_folder else None
 
     progress("loading the weights")
-    model, digest = _load_weights(blueprint, capacity, ranks, collectives, threads)
-    kv, row_pages = (
-        tensors.allocate(layout, pages + 1, blueprint.device),
-        layout.pages_for(limits.context_length),
-    )
-    runner = ModelRunner(model, blueprint.ctx.kernels, kv, layout, capacity.rows, row_pages, pipeline)
+    model, digest = _load_weights(config, plan, ranks, collectives, threads)
+    kv = tensors.allocate(layout, pages + 1, config.device)  # the extra page is the runner's scratch page
+    row_pages = layout.pages_for(limits.context_length)
+    runner = ModelRunner(model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline)
     runner.draft = draft.runner if draft else None
-    quantization = blueprint.ctx.quant.name
+    quantization = config.ctx.quant.name
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", name, precision, sizes)
-    is_tuned, kernels = choice_of_kernels(blueprint.device, blueprint.dtype)
+    is_tuned, kernels = choice_of_kernels(config.device, config.dtype)
     log.log(logging.WARNING if kv.is_cuda and not is_tuned else logging.INFO, "%s runs %s", name, kernels)
 
-    splits = []
+    partitions = []
     if kv.is_cuda:
         progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
         graphs = not (settings.disable_cuda_graph or dump)
-        splits = warm_up_gpu(runner, blueprint.ctx.kernels, capacity, graphs, settings.enable_pdmux)
-    model.dump = dump  # only now, so that it holds no warm-up
+        partitions = warm_up_gpu(runner, config.ctx.kernels, plan, graphs, settings.enable_pdmux)
+    model.dump = dump  # set only now, so that the warm-up steps are not saved
     digest = ranks.gather(digest, str)[0]
-    fingerprint = Fingerprint(source.config.digest(), digest, blueprint.kv_specs[0].layout, quantization)
+    fingerprint = Fingerprint(source.config.digest(), digest, config.kv_specs[0].layout, quantization)
     return LoadedRank(
         runner,
         source,
         fingerprint,
-        blueprint.place,
+        config.place,
         kv[:pages],
         limits,
         threads,
         settings.enable_pdmux,
-        splits,
+        partitions,
         draft,
-        digests_of(blueprint.adapters),
+        digests_of(config.adapters),
     )
 
 
 def _load_weights(
-    blueprint: RankConfig, capacity: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
+    config: RankConfig, plan: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
 ) -> tuple[Decoder, str]:
-    """With their digest, which only the first rank of each host computes."""
-    checkpoint, is_first_on_host = (
-        blueprint.open_weights(),
-        ranks.rank % blueprint.settings.ranks_per_host == 0,
-    )
-    cos_sin = blueprint.source.cos_sin(capacity.limits.context_length).to(blueprint.device)
-    ctx = replace(blueprint.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
+    """Returns the model and its weights' digest, which the first rank of each host computes meanwhile."""
+    checkpoint = config.open_weights()
+    cos_sin = config.source.cos_sin(plan.limits.context_length).to(config.device)
+    ctx = replace(config.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
+    is_first_on_host = ranks.rank % config.settings.ranks_per_host == 0
+    # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
+    before_read = AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else lambda: None
 
     def load_model() -> Decoder:
-        model = blueprint.source.family(ctx)
-        # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
-        model.load_weights(checkpoint, AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else None)
-        if adapters := blueprint.adapters.values():
-            model.adapters = AdapterBank(ctx, adapters, model.linears(), capacity.rows)
+        model = config.source.family(ctx)
+        model.load_weights(checkpoint, before_read)
+        if config.adapters:
+            model.adapters = AdapterBank(ctx, config.adapters.values(), model.linears(), plan.rows)
         return model
 
     with ThreadPoolExecutor(2, "loader", torch.set_num_threads, (threads,)) as loaders:

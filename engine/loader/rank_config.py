@@ -92,7 +92,7 @@ def _build_for_sizing(
 ) -> Decoder:
     """Builds the model without allocating it. Only a quantised checkpoint on a GPU is downloaded for this."""
     model = source.family(replace(ctx, quant=UNQUANTIZED))  # refuses a head shape that the kernels lack
-    if ctx.device.type == "cpu":  # whose kernels keep quantised weights dequantised
+    if ctx.device.type == "cpu":  # the CPU kernels dequantise the weights, so quantisation saves nothing
         return model
     return source.family(replace(ctx, checkpoint=open_weights()) if ctx.quant is source.quant else ctx)
 

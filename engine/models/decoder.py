@@ -5,7 +5,7 @@ through `LlamaForCausalLM`, to read its configuration, name its tensors and buil
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -54,22 +54,22 @@ class Decoder(Layer, ABC):
         modules = self.embedding_module, self.lm_head_module
         tied = ctx.checkpoint.tied_module(*modules) if config.tied_embeddings else None
         self.embedding = self.lm_head = None
-        if sharding.is_first_stage:
+        if sharding.layers.start == 0:
             self.embedding = Embedding(ctx, tied or self.embedding_module, config.arch.embedding_scale)
-        if sharding.is_last_stage:
+        if sharding.layers.stop == config.layers:
             self.lm_head = LmHead(ctx, tied or self.lm_head_module, self.embedding if tied else None)
         self.layers = {n: self.build_layer(n, f"{self.layers_module}.{n}") for n in sharding.layers}
         self.final_norm = self.build_norm(self.final_norm_module)
         self._kv_groups = [config.group_at(index) for index in sharding.layers]
-        # Loading a tensor takes scratch memory of its own size, so the two largest go first. The head goes
-        # before the embedding, unless it is a view of it.
-        is_view = self.lm_head and self.lm_head.tied_to
-        ends = (self.embedding, self.lm_head) if is_view else (self.lm_head, self.embedding)
-        super().__init__(*ends, *self.layers.values(), self.final_norm)
+
+    def sublayers(self) -> Iterable[object]:
+        """The two largest matrices load first, because loading one takes scratch memory of its own size."""
+        is_tied = self.lm_head and self.lm_head.tied_to  # the embedding is then a sublayer of the head
+        return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
 
     def linears(self) -> list[Linear]:
         """Returns the linear layers inside the decoder layers. LoRA adapters can target exactly these."""
-        return [layer for layer in self.walk() if isinstance(layer, Linear)]
+        return [layer for layer in self.walk() if isinstance(layer, Linear) and not layer.is_lm_head]
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding, "only the first pipeline stage has the embedding"

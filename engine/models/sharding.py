@@ -41,14 +41,6 @@ class Sharding:
         return cls(config, config.layers_of(layout.held_layers), kv_heads, tp_rank, tp_size, ep_size)
 
     @property
-    def is_first_stage(self) -> bool:
-        return self.layers.start == 0
-
-    @property
-    def is_last_stage(self) -> bool:
-        return self.layers.stop == self.config.layers
-
-    @property
     def num_heads(self) -> int:
         """The number of query heads on this rank."""
         return self.config.heads // self.tp_size

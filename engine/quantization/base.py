@@ -7,6 +7,7 @@ the kernel, `apply` runs it, and `size_bytes` says beforehand how much memory th
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,9 +46,7 @@ class QuantConfig:
         """The description that the fingerprint and the log carry."""
         return None
 
-    def linear_method(
-        self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool = False
-    ) -> "LinearMethod":
+    def linear_method(self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool) -> "LinearMethod":
         return UnquantizedLinearMethod(ctx, matrix)
 
     def moe_method(self, ctx: WeightContext, shard: ExpertShard) -> "MoeMethod":
@@ -61,11 +60,15 @@ class QuantConfig:
 UNQUANTIZED = QuantConfig()
 
 
-class QuantMethod(ABC):
+_Shard = TypeVar("_Shard", MatrixShard, ExpertShard)
+
+
+class QuantMethod(ABC, Generic[_Shard]):
     """What the methods of linear layers and of MoE layers have in common."""
 
-    def __init__(self, ctx: WeightContext) -> None:
+    def __init__(self, ctx: WeightContext, shard: _Shard) -> None:
         self._ctx = ctx
+        self._shard: _Shard = shard
 
     @abstractmethod
     def create(self) -> Parameters:
@@ -80,14 +83,10 @@ class QuantMethod(ABC):
         """Returns the size of what `create` allocates."""
 
 
-class LinearMethod(QuantMethod):
+class LinearMethod(QuantMethod[MatrixShard]):
     """The quantisation method of one linear layer."""
 
     kernel: LinearKernel  # set by `finish`; it also has the variants of `apply` that fuse other operations
-
-    def __init__(self, ctx: WeightContext, matrix: MatrixShard) -> None:
-        super().__init__(ctx)
-        self._matrix = matrix
 
     @abstractmethod
     def finish(self, bias: Tensor | None) -> None:
@@ -97,12 +96,8 @@ class LinearMethod(QuantMethod):
         return self.kernel.forward(x)
 
 
-class MoeMethod(QuantMethod):
+class MoeMethod(QuantMethod[ExpertShard]):
     """The quantisation method of the routed experts of one MoE layer."""
-
-    def __init__(self, ctx: WeightContext, shard: ExpertShard) -> None:
-        super().__init__(ctx)
-        self._shard = shard
 
     @abstractmethod
     def finish(self, routing: Routing, router_bias: Tensor | None) -> None:
@@ -117,8 +112,8 @@ class UnquantizedLinearMethod(LinearMethod):
     """Keeps a matrix in the model's dtype."""
 
     def create(self) -> Parameters:
-        self.weight = self._ctx.empty(*self._matrix.shape)
-        return self._matrix.weight_parameters(self.weight, self.load)
+        self.weight = self._ctx.empty(*self._shard.shape)
+        return self._shard.weight_parameters(self.weight, self.load)
 
     def finish(self, bias: Tensor | None) -> None:
         self.kernel = self._ctx.kernels.linear(self.weight, bias)
@@ -126,7 +121,7 @@ class UnquantizedLinearMethod(LinearMethod):
             del self.weight
 
     def size_bytes(self) -> int:
-        return self._matrix.numel * self._ctx.dtype.itemsize
+        return self._shard.numel * self._ctx.dtype.itemsize
 
 
 class UnquantizedMoeMethod(MoeMethod):

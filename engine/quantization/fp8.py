@@ -37,13 +37,11 @@ class Fp8Config(QuantConfig):
         blocks = f", {self.block[0]}x{self.block[1]} blocks" if self.block else ""
         return f"fp8 as stored ({self.activations} activations{blocks})"
 
-    def linear_method(
-        self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool = False
-    ) -> LinearMethod:
+    def linear_method(self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool) -> LinearMethod:
         """A fused layer stays in FP8 only if all of its modules are stored in FP8."""
         if all(ctx.checkpoint.dtype_of(f"{module}.weight") == _SAFETENSORS_FP8 for module in matrix.rows):
             return Fp8LinearMethod(ctx, matrix, self)
-        return super().linear_method(ctx, matrix)
+        return super().linear_method(ctx, matrix, is_lm_head)
 
     def load_dequantized(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
         if checkpoint.dtype_of(name) != _SAFETENSORS_FP8:
@@ -89,9 +87,7 @@ class OnlineFp8Config(QuantConfig):
     def name(self) -> str:
         return "fp8"
 
-    def linear_method(
-        self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool = False
-    ) -> LinearMethod:
+    def linear_method(self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool) -> LinearMethod:
         if is_lm_head:
             return OnlineInt8LinearMethod(ctx, matrix, Fp8Config("unrounded"))
         return OnlineFp8LinearMethod(ctx, matrix, Fp8Config("dynamic"))
@@ -111,7 +107,7 @@ class Fp8LinearMethod(LinearMethod):
         self._num_groups = -(-matrix.shape[1] // self._group_size)
 
     def create(self) -> Parameters:
-        matrix = self._matrix
+        matrix = self._shard
         self.values = self._ctx.empty(*matrix.shape, dtype=self._value_dtype)
         self.scales = self._ctx.empty(self._num_groups, matrix.shape[0], dtype=torch.float32)
         self.input_scales = torch.zeros(len(matrix.rows))  # one for each module; 0 if it has none
@@ -130,13 +126,13 @@ class Fp8LinearMethod(LinearMethod):
             del self.values, self.scales
 
     def size_bytes(self) -> int:
-        rows, columns = self._matrix.shape
+        rows, columns = self._shard.shape
         return rows * (columns + self._num_groups * torch.float32.itemsize)
 
     def _scale_parameters(self) -> Parameters:
         parameters = {}
-        for position, (module, scales) in enumerate(self._matrix.split(self.scales, dim=1).items()):
-            shards = self._matrix.rows[module], self._matrix.columns
+        for position, (module, scales) in enumerate(self._shard.split(self.scales, dim=1).items()):
+            shards = self._shard.rows[module], self._shard.columns
             parameters[f"{module}.weight_scale"] = Parameter(scales, shards, self._load_weight_scales)
             if self._config.activations == "static":
                 input_scale = self.input_scales[position : position + 1]
@@ -155,7 +151,7 @@ class OnlineFp8LinearMethod(Fp8LinearMethod):
         rows, columns = parameter.shards
         whole_rows = self._ctx.empty(len(rows.kept), columns.length)
         checkpoint.fill(name, whole_rows, (rows, ShardRange.whole(columns.length)))
-        scales = self._matrix.split(self.scales[0, :, None])[name.removesuffix(".weight")]
+        scales = self._shard.split(self.scales[0, :, None])[name.removesuffix(".weight")]
         for start in range(0, len(whole_rows), _QUANTIZE_CHUNK_ROWS):
             chunk = slice(start, start + _QUANTIZE_CHUNK_ROWS)
             parameter.data[chunk], scales[chunk] = self._quantize(whole_rows[chunk], columns.slice)
