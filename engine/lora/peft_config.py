@@ -56,10 +56,8 @@ class PeftConfig(Struct, frozen=True):
             return False
         if isinstance(self.target_modules, str):
             return not self.names_its_targets or _matches(module, self.target_modules)
-        is_named_in_full = module in self.target_modules
-        return is_named_in_full or (
-            _matches(module, self.target_modules) and self._is_in_target_layers(module)
-        )
+        matches_suffix = _matches(module, self.target_modules) and self._is_in_target_layers(module)
+        return module in self.target_modules or matches_suffix
 
     def rank_of(self, module: str) -> int:
         return int(_lookup_pattern(self.rank_pattern, module, self.r))

@@ -1,1 +1,1 @@
-"""One decoder, and what each model family does differently."""
+"""One file for each model family, their base class in `decoder.py`, and the reading of config.json."""

@@ -104,7 +104,7 @@ class ModelConfig(Struct, frozen=True, dict=True):
 
     @property
     def layers_in_a_page(self) -> int:
-        """A page has one layer from each repeat. If the last repeat is cut short, some pages have a gap."""
+        """A page has room for one layer from each repeat of the pattern, even if the last one is partial."""
         return -(-self.layers // len(self.pattern))
 
     def group_at(self, layer: int) -> int:

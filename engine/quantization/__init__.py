@@ -1,1 +1,1 @@
-"""The quantisation methods, and how one is chosen from a checkpoint and the flags."""
+"""The quantisation methods of linear and MoE layers, and how a checkpoint and the flags select them."""

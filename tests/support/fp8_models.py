@@ -1,4 +1,4 @@
-"""A tiny model in each published FP8 layout, and transformers with the same rounding as its reference."""
+"""Writes a tiny model in each published FP8 format, and runs transformers with the same quantisation."""
 
 import copy
 import json
@@ -15,14 +15,14 @@ from twostroke.engine.quantization.fp8 import least_error_scales
 from .tiny_models import reference_model
 
 FP8 = torch.float8_e4m3fn
-ALL = 10**6  # as a block's height or width
+ALL = 10**6  # a block height or width that covers the whole matrix
 
 
 class Layout(NamedTuple):
     config: dict
     block: tuple[int, int]
     inputs: str | None  # "dynamic", or the name of the static scale
-    shape: tuple[int, ...] | None = None  # of a weight's scales, if it is not their grid's
+    shape: tuple[int, ...] | None = None  # of a stored weight scale, if that is not the grid of blocks
     scale_name: str = "weight_scale"
     ignored: tuple[str, ...] = ("lm_head",)
     kv_names: tuple[str, ...] = ()
@@ -168,7 +168,7 @@ class Reference:
                 module.register_forward_pre_hook(
                     _round_input(None, not name.endswith(("o_proj", "down_proj", "head")))
                 )
-        elif layout.inputs:  # of parts that share an input, the largest scale counts
+        elif layout.inputs:  # fused modules share their input, and use the largest of their scales
             module.register_forward_pre_hook(_round_input(scale := 0.017 if "down" in name else 0.011))
             is_smaller = name.endswith(("q_proj", "v_proj", "gate_proj"))
             self.tensors[f"{name}.{layout.inputs}"] = torch.tensor(scale * (0.7 if is_smaller else 1))
@@ -182,7 +182,7 @@ class Reference:
         return folder
 
     def last_logits(self, prompts, fp8_kv):
-        """For prompts of one length."""
+        """Returns the logits after each prompt. All prompts must have the same length."""
         for layer, scales in zip(self._model.model.layers, self._kv_scales, strict=True):
             layer.self_attn.kv_scales = scales
         self._model.set_attn_implementation("fp8_kv" if fp8_kv else "sdpa")

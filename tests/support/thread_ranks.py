@@ -1,4 +1,4 @@
-"""A model's logits on one rank, or on several that are threads of this process."""
+"""Computes a model's logits on one rank, or on several ranks that run as threads of this process."""
 
 import itertools
 import threading
@@ -30,7 +30,7 @@ _CPU = torch.device("cpu")
 
 
 def last_logits(runner):
-    """Of each prompt, read in two chunks and a decode step."""
+    """Returns each prompt's last logits, after two prefill chunks and one decode step."""
     rows = range(len(PROMPTS))
     for start, end in ((0, 3), (3, 5), (5, 6)):
         spans = [TokenSpan(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
@@ -58,7 +58,7 @@ class ThreadCollectives:
 
 
 class ThreadGroup:
-    """What a pipeline asks of a process group."""
+    """Implements the part of a process group that `Pipeline` uses."""
 
     def __init__(self, rank, links):
         self._rank, self._links = rank, links
@@ -94,14 +94,14 @@ def planned_bytes(folder, quant=None, **stage):
     return build_model(folder, replace(source, quant=quant or source.quant), sharding).total_bytes()
 
 
-def runners_on_ranks(folder, ranks, quant=None, stages=1, **division):
+def runners_on_ranks(folder, ranks, quant=None, stages=1, **options):
     """Returns a runner for each rank of a worker that has `stages` pipeline stages of `ranks` ranks."""
     meetings = [([None] * ranks, threading.Barrier(ranks)) for _ in range(stages)]
     links = {pair: SimpleQueue() for pair in itertools.permutations(range(ranks * stages), 2)}
 
     def load(place):
         source, sharding, layout = rank_of(
-            folder, place.rank, ranks, stage=place.stage, stages=stages, **division
+            folder, place.rank, ranks, stage=place.stage, stages=stages, **options
         )
         collectives = ThreadCollectives(place.rank, *meetings[place.stage])
         context = {"collectives": collectives, "cos_sin": source.cos_sin(16), "has_kv_scales": layout.is_fp8}
@@ -116,11 +116,11 @@ def runners_on_ranks(folder, ranks, quant=None, stages=1, **division):
 
 
 def on_all(runners, run):
-    """Returns what rank 0 does."""
+    """Calls `run` on every rank at once, and returns rank 0's result."""
     with ThreadPoolExecutor(len(runners)) as threads:
         first, *_ = threads.map(run, runners)
     return first
 
 
-def logits_on_ranks(folder, ranks, quant=None, **division):
-    return on_all(runners_on_ranks(folder, ranks, quant, **division), last_logits)
+def logits_on_ranks(folder, ranks, quant=None, **options):
+    return on_all(runners_on_ranks(folder, ranks, quant, **options), last_logits)

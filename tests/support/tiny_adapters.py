@@ -1,4 +1,4 @@
-"""Random LoRA adapters that peft itself writes, and its answers as the reference."""
+"""Writes random LoRA adapters with PEFT, and computes PEFT's logits as the reference."""
 
 import functools
 

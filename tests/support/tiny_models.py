@@ -1,4 +1,4 @@
-"""Tiny random models of each family, and transformers' answers as the reference."""
+"""Writes a tiny random model of each family, and computes transformers' answers as the reference."""
 
 import functools
 import random
@@ -61,7 +61,7 @@ FAMILIES = {
 
 
 def write_tokenizer(folder):
-    """One token a byte, two special tokens, and two-letter tokens up to the vocabulary's size."""
+    """Saves a BPE tokenizer with a token for each byte, two special tokens and some two-letter tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -108,7 +108,7 @@ def write_model(folder, family, seed=0, spread=0.2, **overrides):
 
 
 def write_draft_of(model, folder, noise=0.01):
-    """A model that mostly agrees with the other."""
+    """Saves a copy of `model` with noisy weights, which mostly predicts the same tokens."""
     import torch
     from safetensors.torch import load_file, save_file
 
@@ -130,7 +130,7 @@ def reference_model(path):
 
 
 def reference_tokens(path, prompt, count):
-    """transformers' greedy continuation in float32, going on past any EOS."""
+    """Returns transformers' greedy continuation in float32, ignoring EOS."""
     import torch
 
     model, ids = reference_model(path), torch.tensor([prompt])
@@ -140,7 +140,7 @@ def reference_tokens(path, prompt, count):
 
 
 def reference_logits(path, prompt, answer):
-    """transformers' logits before each token of the answer. One pass, however long the answer."""
+    """Returns transformers' logits before each token of the answer, from a single forward pass."""
     import torch
 
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Each FP8 layout against transformers with the same rounding, on one rank and on several."""
+"""Compares each FP8 checkpoint format with transformers under the same quantisation, with and without TP."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ from twostroke.engine.models.source import read_model
 from twostroke.engine.quantization.fp8 import ONLINE_FP8, least_error_scales
 from twostroke.transfer.protocol import Identity, describe_mismatch
 
-QUANTISED_AT_LOAD = Layout({}, (1, ALL), "dynamic")
+QUANTISED_ONLINE = Layout({}, (1, ALL), "dynamic")
 USUAL_BLOCKS = LAYOUTS["fp8 blocks"]._replace(
     config=LAYOUTS["fp8 blocks"].config | {"weight_block_size": [128, 128]}, block=(128, 128)
 )
@@ -24,7 +24,7 @@ FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
 
 
 def assert_matches(logits, expected):
-    """Float32's own error now and then tips a value to the next FP8 number, which moves that prompt alone."""
+    """Allows a few outliers: float32 error can round one activation of a prompt to the next FP8 value."""
     errors = row_errors(logits, expected).sort().values
     assert errors[-4] < 1e-5 and errors[-1] < 0.25, errors
 
@@ -38,7 +38,7 @@ def test_each_layout_matches_its_dequantised_reference(model, tmp_path, name, de
     expected = reference.last_logits(PROMPTS, fp8_kv=True)
     if device == "cpu":
         assert_matches(logits, expected)
-    else:  # the tensor cores' sums tip far more values
+    else:  # the tensor cores' accumulation changes the rounding of far more activations
         assert row_errors(logits, expected).median() < 0.15
 
 
@@ -48,22 +48,22 @@ def test_each_layout_matches_its_dequantised_reference(model, tmp_path, name, de
     [LAYOUTS["modelopt"], LAYOUTS["compressed-tensors channels with the head"], USUAL_BLOCKS],
     ids=["tensors", "channels", "blocks"],
 )
-def test_each_kind_of_scale_in_bf16_and_in_sizes_that_hoppers_kernels_take(tmp_path, layout, device):
+def test_each_scale_granularity_works_in_bf16_at_sizes_for_the_hopper_gemm(tmp_path, layout, device):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4, "head_dim": 32}
     reference = Reference(write_model(tmp_path / "source", "llama", spread=0.05, **sizes), layout)
     settings = {"device": device, "dtype": "bfloat16", "max_running_requests": len(PROMPTS)}
     logits = last_logits(LocalEngine(reference.write(tmp_path), **settings).loaded.runner)
     expected = reference.last_logits(PROMPTS, fp8_kv=False)
     errors = row_errors(logits, expected)
-    assert errors.max() < 0.12  # in bf16 many inputs tip to the next FP8 number, which makes about 6%
+    assert errors.max() < 0.12  # in bf16 many activations round to the next FP8 value, an error of about 6%
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_weights_are_quantised_as_they_load(tiny_model, family):
+def test_online_quantisation_matches_its_reference(tiny_model, family):
     runner = LocalEngine(tiny_model(family), quantization="fp8").loaded.runner
     assert_matches(
         last_logits(runner),
-        Reference(tiny_model(family), QUANTISED_AT_LOAD).last_logits(PROMPTS, fp8_kv=False),
+        Reference(tiny_model(family), QUANTISED_ONLINE).last_logits(PROMPTS, fp8_kv=False),
     )
 
 
@@ -73,7 +73,7 @@ def varied_rows():
     return (rows * torch.logspace(-12, 12, 64)[:, None]).bfloat16()
 
 
-def test_no_other_scale_rounds_a_row_with_less_error():
+def test_online_quantisation_picks_the_scale_with_the_least_error():
     rows = varied_rows().float()
 
     def errors(scales):
@@ -94,27 +94,27 @@ def test_scales_depend_on_neither_the_device_nor_the_order_of_a_sum(device):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
-    "name", ["at load", "fp8 blocks", "compressed-tensors channels with the head", "modelopt"]
+    "name", ["online", "fp8 blocks", "compressed-tensors channels with the head", "modelopt"]
 )
-def test_ranks_that_cut_through_blocks_and_rows_round_as_one_rank_does(model, tmp_path, name, ranks):
-    reference = Reference(model, LAYOUTS.get(name, QUANTISED_AT_LOAD))
+def test_tp_shards_that_split_blocks_and_rows_quantise_like_one_rank(model, tmp_path, name, ranks):
+    reference = Reference(model, LAYOUTS.get(name, QUANTISED_ONLINE))
     folder = reference.write(tmp_path) if name in LAYOUTS else Path(model)
     logits = logits_on_ranks(folder, ranks, ONLINE_FP8, **FP8_KV)
     assert_matches(logits, reference.last_logits(PROMPTS, fp8_kv=True))
 
 
-def test_stages_round_as_one_rank_does(model):
+def test_pipeline_stages_quantise_like_one_rank(model):
     logits = logits_on_ranks(model, 1, ONLINE_FP8, stages=2, **FP8_KV)
-    assert_matches(logits, Reference(model, QUANTISED_AT_LOAD).last_logits(PROMPTS, fp8_kv=True))
+    assert_matches(logits, Reference(model, QUANTISED_ONLINE).last_logits(PROMPTS, fp8_kv=True))
 
 
-def test_the_planned_bytes_are_those_of_the_checkpoint(model, tmp_path):
+def test_the_planned_size_equals_that_of_the_checkpoint(model, tmp_path):
     reference = Reference(model, LAYOUTS["compressed-tensors channels with the head"])
     stored = sum(tensor.nbytes for tensor in reference.tensors.values() if tensor.dim() == 2)
     assert stored == planned_bytes(reference.write(tmp_path)) == planned_bytes(tmp_path, ONLINE_FP8)
 
 
-def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(model):
+def test_an_fp8_kv_cache_holds_twice_the_tokens_and_does_not_pair_with_bf16(model):
     settings = {"dtype": "bfloat16", "max_total_tokens": None, "mem_fraction_static": 0.001}
     plain, fp8 = (
         LocalEngine(model, **settings, **more).loaded
@@ -129,7 +129,7 @@ def test_the_same_memory_holds_twice_the_tokens_and_a_mismatch_names_both_sides(
         LocalEngine(model, kv_cache_dtype="bfloat16")
 
 
-def test_random_weights_for_an_fp8_configuration_are_fp8(model, tmp_path):
+def test_dummy_weights_for_an_fp8_checkpoint_are_quantised_online(model, tmp_path):
     Reference(model, LAYOUTS["fp8 blocks"]).write(tmp_path).joinpath("model.safetensors").unlink()
     first, second = (
         last_logits(LocalEngine(folder, load_format="dummy", quantization=flag).loaded.runner)

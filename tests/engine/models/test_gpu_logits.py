@@ -1,4 +1,4 @@
-"""The bf16 paths against transformers, at the 0.6B shape."""
+"""Compares the GPU's bf16 logits with transformers, at the shape of Qwen3-0.6B."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ class Reference:
     def start(self, **settings):
         return LocalEngine(self.folder, device="cuda", max_total_tokens=8192, **settings)
 
-    def assert_within_twice_the_error(self, for_streams, for_prompts):
+    def assert_within_twice_the_error(self, decode_executor, prefill_executor):
         pages = torch.randperm(400).view(2, 200).tolist()
         updates, done = [PageUpdate(row, 0, pages[row]) for row in range(2)], [0, 0]
         for counts in STEPS:
@@ -41,12 +41,12 @@ class Reference:
                 for row, count in enumerate(counts)
                 if count
             ]
-            lane = for_prompts if max(counts) > 1 else for_streams
-            lane.forward(plan := SchedulerOutput(spans, updates), watched=False)
-            lane.sample(plan, [])
-            while (outcome := lane.result()) is None:
+            executor = prefill_executor if max(counts) > 1 else decode_executor
+            executor.forward(plan := SchedulerOutput(spans, updates), watched=False)
+            executor.sample(plan, [])
+            while (outcome := executor.result()) is None:
                 pass
-            for span, ours, token in zip(spans, lane._runner.logits, outcome.tokens, strict=True):
+            for span, ours, token in zip(spans, executor._runner.logits, outcome.tokens, strict=True):
                 done[span.row] += len(span.tokens)
                 at = span.row, done[span.row] - 1
                 assert (ours - self.exact[at]).norm() <= 2 * (self.rounded[at] - self.exact[at]).norm(), at
@@ -59,18 +59,18 @@ def reference(tmp_path_factory):
 
 
 def test_logits_are_within_twice_the_error_of_transformers_in_bf16(reference):
-    lane = reference.start().engine.executor
-    reference.assert_within_twice_the_error(lane, lane)
+    executor = reference.start().engine.executor
+    reference.assert_within_twice_the_error(executor, executor)
 
 
-def test_so_they_are_on_every_split_of_two_lanes(reference):
+def test_logits_are_as_accurate_on_every_sm_partition(reference):
     splits = reference.start(enable_pdmux=True, max_running_requests=8).loaded.sm_partitions
     assert len(splits) > 1
     for split in splits:
         reference.assert_within_twice_the_error(split.streams, split.prompts)
 
 
-def test_so_they_are_without_the_kernels_for_hopper(reference, monkeypatch):
+def test_logits_are_as_accurate_without_the_hopper_kernels(reference, monkeypatch):
     monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: False)
     monkeypatch.setitem(launch_arguments := pdl_options(torch.device("cuda", 0)), "PDL", False)
     monkeypatch.delitem(launch_arguments, "launch_pdl", raising=False)

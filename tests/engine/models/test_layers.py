@@ -19,7 +19,9 @@ from twostroke.engine.quantization.fp8 import ONLINE_FP8
 @pytest.fixture
 def unpacked_gemms(monkeypatch):
     """Makes the CPU's GEMMs read the loaded matrices themselves, as a GPU's do."""
-    monkeypatch.setattr(TorchKernels, "linear", lambda self, w, bias, shared=False: TorchLinear(self, w, bias))
+    monkeypatch.setattr(
+        TorchKernels, "linear", lambda self, w, bias, shared=False: TorchLinear(self, w, bias)
+    )
 
 
 def addresses(model):

@@ -1,4 +1,4 @@
-"""What is refused at start-up, how the pool is sized, and what the fingerprint sees."""
+"""Tests which models start-up refuses, how it sizes the KV pool, and what the fingerprint depends on."""
 
 import json
 import shutil
@@ -118,7 +118,7 @@ def test_the_family_may_be_named_by_its_type_alone(edited, tiny_model):
 
 
 @pytest.mark.parametrize("stored", ["a head of its own", "a copy as the head", "only the head"])
-def test_a_tied_checkpoint_in_one_file_beside_stale_shards(edited, stored):
+def test_a_tied_checkpoint_loads_from_its_single_file_and_not_from_stale_shards(edited, stored):
     folder, (prompt,) = edited("qwen3"), random_prompts(20)
     tensors = {name: t * 1.1 for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
     embedding = tensors["model.embed_tokens.weight"]
@@ -129,7 +129,7 @@ def test_a_tied_checkpoint_in_one_file_beside_stale_shards(edited, stored):
     assert LocalEngine(folder).generate([prompt], 12) == [reference_tokens(folder, prompt, 12)]
 
 
-def test_the_pool_takes_its_share_of_memory(tiny_model):
+def test_the_kv_pool_follows_mem_fraction_static(tiny_model):
     engine = LocalEngine(tiny_model("llama"), max_total_tokens=None, mem_fraction_static=0.001)
     assert 0 < engine.loaded.kv.nbytes <= 0.001 * psutil.virtual_memory().total
     larger = LocalEngine(tiny_model("llama"), max_total_tokens=None, mem_fraction_static=0.002)

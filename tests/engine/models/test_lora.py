@@ -1,4 +1,4 @@
-"""Adapters in one engine, against peft."""
+"""Compares one engine's LoRA adapters with PEFT."""
 
 import copy
 
@@ -31,7 +31,7 @@ def submit(client, name, prompt, sampling, **more):
 
 
 def logits_of(engine, names):
-    """After `PROMPT`, with each of these adapters, all in one step."""
+    """Returns the logits after `PROMPT` for each of these adapters, computed in one batch."""
     loaded, rows = engine.loaded, range(len(names))
     spans = [TokenSpan(row, 0, PROMPT, Sampling(1)) for row in rows]
     digests = {row: loaded.adapters[name] for row, name in enumerate(names) if name}
@@ -47,7 +47,7 @@ def client(request, model, tiny_adapters):
         yield client
 
 
-def test_one_step_mixes_adapters_and_rows_change_theirs(model, tiny_adapters):
+def test_a_batch_mixes_adapters_and_a_row_can_change_its_adapter(model, tiny_adapters):
     engine = LocalEngine(model, lora_paths=lora_paths(tiny_adapters))
     expected = {
         name: peft_logits(model, tiny_adapters.get(name), PROMPT)[-1] for name in (None, *tiny_adapters)
@@ -77,13 +77,13 @@ def test_bf16_logits_are_within_twice_the_error_of_peft(model, tiny_adapters):
         ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
 )
-def test_other_families(tiny_model, tmp_path, family, targets):
+def test_adapters_of_other_families_give_pefts_logits(tiny_model, tmp_path, family, targets):
     adapter = write_adapter(model := tiny_model(family), tmp_path, target_modules=targets)
     (ours,) = logits_of(LocalEngine(model, lora_paths=(adapter,)), [adapter])
     torch.testing.assert_close(ours, peft_logits(model, adapter, PROMPT)[-1], atol=1e-4, rtol=0)
 
 
-def test_fp8_weights_err_no_more_with_an_adapter_than_without(model, tiny_adapters):
+def test_an_adapter_does_not_add_to_the_error_of_fp8_weights(model, tiny_adapters):
     names = [None, *tiny_adapters]
     ours = logits_of(LocalEngine(model, lora_paths=lora_paths(tiny_adapters), quantization="fp8"), names)
     exact = torch.stack([peft_logits(model, tiny_adapters.get(name), PROMPT)[-1] for name in names])
@@ -106,7 +106,7 @@ def test_chunks_retractions_and_samples_keep_their_adapters(model, tiny_adapters
     assert client.status().stats.num_retractions_total
 
 
-def test_prompt_logprobs_and_embeddings_are_the_adapters(model, tiny_adapters, client):
+def test_prompt_logprobs_and_embeddings_use_the_adapter(model, tiny_adapters, client):
     scored, (embedded,), (of_the_base,), _ = client.run(
         submit(client, "uneven", PROMPT, Sampling(1, scoring=Scoring(prompt_from=1))),
         submit(client, "plain", PROMPT, Sampling(1), embed=True),
@@ -127,8 +127,8 @@ def test_an_unknown_digest_fails_only_its_request(client):
     assert event.failure.status == 400 and "no adapter with the digest 'abc'" in event.failure.message
 
 
-@pytest.mark.parametrize("feature", ["draft", "two lanes"])
-def test_beside_speculation_and_two_lanes(model, tiny_adapters, tmp_path, feature):
+@pytest.mark.parametrize("feature", ["draft", "pdmux"])
+def test_adapters_work_with_speculation_and_with_pd_multiplexing(model, tiny_adapters, tmp_path, feature):
     settings = {"enable_pdmux": True, "cpu_threads": 2}
     if feature == "draft":
         draft = write_draft_of(model, tmp_path)

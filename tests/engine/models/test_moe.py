@@ -1,4 +1,4 @@
-"""Models with experts: divided among ranks, stored in FP8, and in bf16 on a GPU."""
+"""Compares MoE models with transformers: under TP and EP, from FP8 checkpoints, and in bf16 on a GPU."""
 
 import json
 import shutil
@@ -23,12 +23,12 @@ def expected_logits(folder):
 
 @pytest.mark.parametrize(("ranks", "ep_size"), [(2, 1), (4, 2), (4, 4)])
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v2", "deepseek_v3"])
-def test_any_division_gives_transformers_logits(tiny_model, family, ranks, ep_size):
+def test_any_tp_and_ep_size_gives_transformers_logits(tiny_model, family, ranks, ep_size):
     logits = logits_on_ranks(tiny_model(family), ranks, ep_size=ep_size)
     torch.testing.assert_close(logits, expected_logits(tiny_model(family)), atol=1e-4, rtol=1e-4)
 
 
-# As DeepSeek spells them. The two scales differ here, so that neither can stand in for the other.
+# These are DeepSeek's own field names. The two mscales differ, so that confusing them fails the test.
 OLD_YARN = {
     "type": "yarn",
     "factor": 40,
@@ -72,7 +72,7 @@ def test_qwen_may_have_experts_in_only_some_layers(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-def test_experts_may_be_saved_fused_as_transformers_holds_them(tiny_model, tmp_path, family):
+def test_experts_may_be_saved_stacked_as_transformers_holds_them(tiny_model, tmp_path, family):
     folder = tiny_model(family)
     tensors = reference_model(folder).state_dict()
     assert "model.layers.1.mlp.experts.gate_up_proj" in tensors
@@ -92,37 +92,35 @@ def test_a_file_is_opened_once_for_many_small_tensors_and_closed_after_enough(ti
     assert len(opened) == 3
 
 
-def test_the_planned_bytes_are_those_of_the_checkpoint(tiny_model):
+def test_the_planned_size_equals_that_of_the_checkpoint(tiny_model):
     folder = tiny_model("deepseek_v3")
     tensors = reference_model(folder).state_dict()
     stored = sum(t.nbytes for name, t in tensors.items() if t.dim() > 1)
     assert planned_bytes(folder) == stored
 
 
-def test_experts_and_latent_expansions_stored_in_fp8_are_widened_as_they_load(tiny_model, tmp_path):
-    narrow, wide = (
-        shutil.copytree(tiny_model("deepseek_v3"), tmp_path / name) for name in ("narrow", "wide")
-    )
-    for path in wide.glob("*.safetensors"):
-        widened, stored = load_file(path), load_file(narrow / path.name)
+def test_fp8_experts_and_kv_b_proj_are_dequantised_while_they_load(tiny_model, tmp_path):
+    fp8, plain = (shutil.copytree(tiny_model("deepseek_v3"), tmp_path / name) for name in ("fp8", "plain"))
+    for path in plain.glob("*.safetensors"):
+        dequantised, stored = load_file(path), load_file(fp8 / path.name)
         for name in [name for name in stored if ".experts." in name or "kv_b_proj" in name]:
             scales = torch.rand([size // 8 for size in stored[name].shape]) / 100 + 0.01
             each = scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
             stored[name], stored[f"{name}_scale_inv"] = (stored[name] / each).to(torch.float8_e4m3fn), scales
-            widened[name] = stored[name].float() * each
-        for folder, tensors in ((narrow, stored), (wide, widened)):
+            dequantised[name] = stored[name].float() * each
+        for folder, tensors in ((fp8, stored), (plain, dequantised)):
             save_file({n: t.clone() for n, t in tensors.items()}, folder / "new", {"format": "pt"})
             (folder / "new").replace(folder / path.name)
-    config = json.loads((narrow / "config.json").read_text())
+    config = json.loads((fp8 / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
-    (narrow / "config.json").write_text(json.dumps(config))
-    torch.testing.assert_close(logits_on_ranks(narrow, 2), expected_logits(wide), atol=1e-4, rtol=1e-4)
+    (fp8 / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(logits_on_ranks(fp8, 2), expected_logits(plain), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v2", "deepseek_v3"])
 def test_bf16_logits_are_within_twice_the_error_of_transformers(tiny_model, family):
-    """Of the median prompt, since rounding now and then chooses another expert, on either side."""
+    """Compares the median prompt, because rounding sometimes makes either side pick another expert."""
     folder = tiny_model(family)
     ours = last_logits(LocalEngine(folder, device="cuda", dtype="bfloat16").loaded.runner)
     with torch.no_grad():

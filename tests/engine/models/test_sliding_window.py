@@ -1,4 +1,4 @@
-"""Each family's way to ask for a sliding window, and Gemma's checkpoints, against transformers."""
+"""Compares each family's sliding window, and multimodal Gemma checkpoints, with transformers."""
 
 import json
 
@@ -58,7 +58,7 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers(tmp_path, family
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
-def test_a_model_and_its_draft_model_outrun_their_pools(tmp_path, family, device):
+def test_a_window_lets_a_model_and_its_draft_serve_contexts_longer_than_their_pools(tmp_path, family, device):
     path, prompts = write_model(tmp_path / "model", family, **WINDOWS[family]), random_prompts(300, 70, 70)
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
     engine = LocalEngine(path, device=device, max_total_tokens=192, chunked_prefill_size=24, **draft)

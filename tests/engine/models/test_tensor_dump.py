@@ -1,4 +1,4 @@
-"""`--debug-tensor-dump-output-folder` against transformers' hidden states."""
+"""Compares the files of `--debug-tensor-dump-output-folder` with transformers' hidden states."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""The EOS token that a tokenizer's files name is the one that transformers finds."""
+"""Checks that the engine finds the same EOS token in a tokenizer's files as transformers does."""
 
 import json
 
@@ -12,7 +12,7 @@ START = {"content": "<|start|>", "special": True}
 
 
 @pytest.mark.parametrize(
-    ("config", "older", "expected"),
+    ("config", "legacy", "expected"),
     [
         ({}, None, EOS),
         ({"eos_token": START | {"__type": "AddedToken"}}, None, 256),
@@ -23,13 +23,13 @@ START = {"content": "<|start|>", "special": True}
         ({"eos_token": "<|beyond the model|>"}, None, None),
     ],
 )
-def test_each_way_to_name_it(tmp_path, config, older, expected):
-    folder, path = write_tokenizer(tmp_path), tmp_path / "tokenizer_config.json"
+def test_each_way_to_name_the_eos_token_gives_transformers_id(tmp_path, config, legacy, expected):
+    flegacy, path = write_tokenizer(tmp_path), tmp_path / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    if older:
-        (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": older}))
-    theirs = AutoTokenizer.from_pretrained(folder).eos_token_id
-    assert tokenizer_eos(folder, VOCAB_SIZE) == {expected} - {None} == {theirs} - {None, VOCAB_SIZE}
+    if legacy:
+        (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": legacy}))
+    theirs = AutoTokenizer.from_pretrained(flegacy).eos_token_id
+    assert tokenizer_eos(flegacy, VOCAB_SIZE) == {expected} - {None} == {theirs} - {None, VOCAB_SIZE}
 
 
 def test_missing_and_damaged_files_are_left_for_the_api_to_report(tmp_path):
