@@ -1,50 +1,58 @@
-"""The engine: a scheduler that keeps a lane full."""
+"""The engine's core loop, which overlaps scheduling on the host with computation on the device.
+
+The event loop calls `Engine.turn`. Each batch goes through three phases: its forward pass is launched, its
+sampling is launched, and its results are applied. Batch N + 1's forward pass is launched while batch N still
+runs, and reads N's tokens on the device. Its sampling is launched only after N's results have been applied,
+because penalties and grammar masks need those tokens on the host. So at most two batches are in flight.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from .scheduler.batch import BatchKind, ScheduledBatch
-from .scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
+from .scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from .scheduler.scheduler import Scheduler
 
 
 class Executor(Protocol):
-    """Runs what it is given in order, somewhere else. No call waits for that."""
+    """Runs a model runner's work in order, on a CUDA stream or a thread. No method blocks."""
 
-    needs_polling: bool  # if not, the lane wakes the loop when a result is ready
+    needs_polling: bool  # if False, the executor wakes the event loop when a result is ready
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None: ...
+    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+        """Launches the batch's forward pass. `forward_done` may be called only for a `watched` one."""
 
     def forward_done(self) -> bool:
-        """Whether the last forward pass has ended, if it is watched."""
+        """Whether the latest forward pass has ended."""
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None: ...
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+        """Launches the sampling for the latest forward pass."""
 
     def result(self) -> RunnerOutput | None:
-        """Of the last `sample`, once it exists."""
+        """Returns the results of the latest `sample`, or None if they are not on the host yet."""
 
     def blocks_done(self) -> int:
-        """How many blocks of layers have written their KV in that step, if its plan asked."""
+        """Returns how many blocks of layers have written their KV in that batch, if it `marks_blocks`."""
 
 
 class Engine:
-    """Plans and launches a step's forward pass while the step before it still runs."""
+    """Drives one executor with batches of one kind."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         executor: Executor,
         clock: Callable[[], float],
-        work: BatchKind = BatchKind.ALL,
+        kind: BatchKind = BatchKind.ALL,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
         self._clock = clock
-        self._work = work
-        self._forwarded: ScheduledBatch | None = None
-        self._sampled: ScheduledBatch | None = None
+        self._kind = kind
+        self._forwarded: ScheduledBatch | None = None  # its forward pass is launched, but not its sampling
+        self._sampled: ScheduledBatch | None = None  # its sampling is launched, and its results are awaited
         self._sampled_at = 0.0
-        self._blocks_noted = 0
+        self._blocks_reported = 0
 
     @property
     def busy(self) -> bool:
@@ -52,30 +60,31 @@ class Engine:
 
     @property
     def step_age_s(self) -> float:
+        """How long the engine has waited for the oldest batch's results. The watchdog reads it."""
         return 0.0 if self._sampled is None else self._clock() - self._sampled_at
 
     def turn(self, may_plan: bool = True) -> bool:
-        """Does what can be done without waiting, and says whether that was anything.
+        """Advances each batch as far as it can without waiting, and returns whether any advanced.
 
-        `may_plan=False` skips planning when the caller knows that nothing has changed.
+        `may_plan=False` skips scheduling, for a caller that knows that nothing has changed.
         """
-        moved = False
+        advanced = False
         if self._forwarded is None and may_plan:
-            self._forwarded = self.scheduler.schedule(self._work)
+            self._forwarded = self.scheduler.schedule(self._kind)
             if self._forwarded is not None:
                 self.executor.forward(self._forwarded.output, watched=self._forwarded.has_grammars)
-                moved = True
+                advanced = True
         if self._sampled is not None:
-            if (outcome := self.executor.result()) is not None:
-                self.scheduler.update_from_output(self._sampled, outcome, self.step_age_s)
-                self._sampled, self._blocks_noted = None, 0
-                moved = True
-            elif (blocks := self.executor.blocks_done()) > self._blocks_noted:
-                self._blocks_noted = blocks
-                self.scheduler.note_blocks(self._sampled, blocks)
-        step = self._forwarded
-        # Masks are computed while the forward pass runs, and the step waits for them no longer than that.
-        if step and self._sampled is None and (not step.awaits_masks or self.executor.forward_done()):
-            self.executor.sample(step.output, step.choices())
-            self._forwarded, self._sampled, self._sampled_at, moved = None, step, self._clock(), True
-        return moved
+            if (output := self.executor.result()) is not None:
+                self.scheduler.update_from_output(self._sampled, output, self.step_age_s)
+                self._sampled, self._blocks_reported = None, 0
+                advanced = True
+            elif (blocks := self.executor.blocks_done()) > self._blocks_reported:
+                self._blocks_reported = blocks
+                self.scheduler.on_blocks_done(self._sampled, blocks)
+        batch = self._forwarded
+        # Grammar masks are computed during the forward pass. Sampling waits for them no longer than that.
+        if batch and self._sampled is None and (not batch.awaits_masks or self.executor.forward_done()):
+            self.executor.sample(batch.output, batch.processor_inputs())
+            self._forwarded, self._sampled, self._sampled_at, advanced = None, batch, self._clock(), True
+        return advanced

@@ -11,7 +11,6 @@ sequence has not written, so NaN in a reused page cannot reach the page's next o
 """
 
 import logging
-import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -20,7 +19,7 @@ from ..common.protocol.engine import EngineStats, Failure, Sampling
 from .request import PrefillCallbacks, Request
 from .sampling.seeding import NO_TOKEN
 from .scheduler.batch import ScheduledBatch
-from .scheduler.output import RowOutput, RunnerOutput
+from .scheduler.output import RunnerOutput
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +62,11 @@ class NanGuard:
 
     def check(self, batch: ScheduledBatch, output: RunnerOutput) -> None:
         """Aborts each request for which the step has a NaN or infinite result."""
-        if NO_TOKEN in output.tokens or not all(map(_is_finite, output.details.values())):
+        if NO_TOKEN in output.tokens or output.nan_rows:
             tokens = iter(output.tokens)
             for span, request in batch.spans():
                 token = None if span.sampling is None else next(tokens)
-                has_nan = token == NO_TOKEN or not _is_finite(output.details.get(span.row) or RowOutput())
+                has_nan = token == NO_TOKEN or span.row in output.nan_rows
                 if has_nan and request is self._probe:
                     self._on_probe_failed(request)
                 elif has_nan and not request.finished:
@@ -120,11 +119,3 @@ class NanGuard:
             self.report_failure(request, NAN_FAILURE)
         if self._awaiting_next_probe:
             self._start_probing()
-
-
-def _is_finite(detail: RowOutput) -> bool:
-    return (
-        not detail.has_nan_states
-        and all(math.isfinite(scored.logprob) for scored in detail.prompt_logprobs)
-        and math.isfinite(sum(detail.embedding or ()))
-    )

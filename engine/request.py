@@ -1,4 +1,7 @@
-"""One stream inside an engine. A request for several samples reads the prompt, and then forks into them."""
+"""The state of one sequence in an engine. `intake.py` creates it, and the scheduler advances it.
+
+A request for `n` samples prefills its prompt once, and then forks into one `Request` for each sample.
+"""
 
 import itertools
 import struct
@@ -13,10 +16,9 @@ from msgspec.structs import replace
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
 from .kv_cache.request_pages import RequestPages
-from .scheduler.output import SamplingRequest
+from .scheduler.output import ProcessorInput
 from .speculation.auto_disable import RequestSpecState
 
-_GREEDY = Sampling(1)
 _serials = itertools.count()
 # The samples of a shorter prompt each copy it, because a plain list is faster in the scheduler's loop.
 MIN_SHARED_PROMPT_TOKENS = 8192
@@ -32,6 +34,30 @@ class RequestStatus(IntEnum):
     PREFILLED = auto()  # it has its prompt's KV from a hand-off or a fork, and needs a row
     RUNNING = auto()
     FINISHED = auto()
+
+
+class Constraint(Protocol):
+    """A request's position in its grammar. Masks are computed on other threads, so no method blocks."""
+
+    mask: bytes | None  # the tokens that may come next; None while that is being computed
+    draft_masks: list[bytes] | None  # the same after each draft token, up to the first that is not allowed
+
+    def advance(self, token: int) -> None:
+        """Consumes a sampled token, and starts computing the next `mask`."""
+
+    def start_draft_masks(self, draft: list[int]) -> None:
+        """Starts computing `draft_masks`, without consuming the draft."""
+
+    def fork(self, sample: "Request") -> "Constraint":
+        """Returns a constraint for one of the request's samples. No token may have been consumed yet."""
+
+
+@dataclass(slots=True)
+class ProcessorState:
+    """The host's state for a request that samples through the logits processors."""
+
+    num_sent_tokens: int = 0  # the leading tokens that the processors have been given for its current row
+    had_mask: bool = False  # its grammar mask was ready in time when it last sampled
 
 
 @dataclass(slots=True)
@@ -52,21 +78,6 @@ class PrefillCallbacks:
     on_progress: Callable[[list[int], list[Logprobs]], None] | None = None
     # Called during a chunk, with the number of tokens and of leading blocks of layers whose KV is written.
     on_blocks: Callable[[int, int], None] | None = None
-
-
-class Constraint(Protocol):
-    """A grammar's hold on one stream. No call waits."""
-
-    mask: bytes | None  # of the tokens that may come next; None until that is known
-    masks_ahead: list[bytes] | None  # the same after each drafted token, for as long as those are allowed
-
-    def advance(self, token: int) -> None: ...
-
-    def foresee(self, draft: list[int]) -> None:
-        """Has `masks_ahead` made, and stays where it is."""
-
-    def fork(self, sample: "Request") -> "Constraint":
-        """Only before the first token."""
 
 
 class SampleTokens:
@@ -98,7 +109,7 @@ class SampleTokens:
 
 
 def sampling_of(sampling: Sampling, sample: int) -> Sampling:
-    """One sample by itself. Sample 0 keeps the seed, so asking for more samples does not change it."""
+    """Returns the parameters of one of `n` samples. Sample 0 keeps the seed, so `n` does not change it."""
     digest = blake2b(struct.pack("<QQ", sampling.seed, sample), digest_size=8, person=b"sample").digest()
     return replace(sampling, samples=1, seed=int.from_bytes(digest) >> 1 if sample else sampling.seed)
 
@@ -109,60 +120,72 @@ def has_penalties(sampling: Sampling) -> bool:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """Always `computed <= planned <= len(tokens) + unseen`. The scheduler works on the last difference."""
+    """One sequence, with a small object for each other part of the engine that keeps state for it.
 
+    Always `num_computed_tokens <= num_scheduled_tokens <= len(tokens) + num_pending_outputs`. The last
+    difference is the number of tokens that the scheduler still has to schedule.
+    """
+
+    # What was submitted.
     request_id: str
     tokens: list[int]  # the prompt, then the output
     sampling: Sampling
     client: bytes = b""
     attempt: int = 0
     embed: bool = False
-    sample: int = 0
+    sample: int = 0  # which of the `n` samples this is
     priority: int = 0
-    resumed: int = 0  # output tokens that were sampled elsewhere, and count as the end of its prompt here
-    rid: str = ""
-    timing: RequestTiming = field(default_factory=RequestTiming)
-    is_paced: bool = False  # its prompt keeps within the gap target
-    hash_seed: bytes = b""  # of its page hashes
+    resumed: int = 0  # output tokens that another worker sampled before a failover; here they end the prompt
+    rid: str = ""  # the id that the API's client sees, for logs
+    is_paced: bool = False  # its prefill is limited to what a step has to spare within the ITL target
+    hash_seed: bytes = b""  # only requests with the same seed share cached pages
     adapter: str | None = None  # the digest of its LoRA adapter
+
+    # The state of other parts of the engine.
+    kv: RequestPages = field(default_factory=RequestPages)
     constraint: Constraint | None = None
+    processor_state: ProcessorState | None = None  # None if it needs no logits processor
+    speculation: RequestSpecState = field(default_factory=RequestSpecState)
+    timing: RequestTiming = field(default_factory=RequestTiming)
     callbacks: PrefillCallbacks = field(default_factory=PrefillCallbacks)
 
-    serial: int = field(init=False, default_factory=_serials.__next__)  # lower for one that came earlier
+    # Derived from what was submitted.
+    serial: int = field(init=False, default_factory=_serials.__next__)  # counts requests in order of arrival
     prompt_length: int = field(init=False)
-    output_start: int = field(init=False)
+    output_start: int = field(init=False)  # `prompt_length` without the resumed tokens
     max_length: int = field(init=False)
     will_fork: bool = field(init=False)
-    plain: bool = field(init=False)  # the draws of its spans are all that it needs
-    draw: Sampling = field(init=False)  # for its spans; small, because every rank gets it in every step
-    # The samples that have not ended, and the request that stands for each. All of them share this table.
-    samples: dict[int, "Request"] = field(init=False)
-    next_scored: int = field(init=False)  # the first prompt token that is still to be planned for scoring
-    prompt_logprobs: list[PackedLogprobs] | None = None  # until the first event takes them
-    num_computed_tokens: int = 0  # tokens whose KV is in the pages
-    num_scheduled_tokens: int = 0  # the same, once the steps in flight have run
-    num_pending_outputs: int = 0  # tokens that steps in flight will sample; they exist only on the device
-    steps_in_flight: int = 0
-    row: int = -1  # of the device's tables, while the request runs
-    tokens_in_row: int = 0  # leading tokens that choices have told the row of
-    kv: RequestPages = field(default_factory=RequestPages)  # only the allocator writes it
-    cached_tokens: int | None = None  # of the prompt; None until the request is first admitted
-    had_mask: bool = False  # in time for its last choice
-    speculation: RequestSpecState = field(default_factory=RequestSpecState)
+    # `sampling` without its large fields, because every rank gets it in every step. None for an embedding.
+    span_sampling: Sampling | None = field(init=False)
+
+    # The scheduler's state.
     status: RequestStatus = RequestStatus.NEW
+    # The unfinished samples, each with the `Request` that computes it. All forks share this dictionary.
+    samples: dict[int, "Request"] = field(init=False)
+    num_computed_tokens: int = 0  # tokens whose KV has been written
+    num_scheduled_tokens: int = 0  # the same, once the steps in flight have run
+    num_pending_outputs: int = 0  # tokens, or the embedding, that the steps in flight will produce
+    steps_in_flight: int = 0
+    row: int = -1  # its index in the device's per-request tensors, while it runs
+    cached_tokens: int | None = None  # prompt tokens found in the prefix cache; None until first admitted
+    next_scored: int = field(init=False)  # the first prompt token whose logprob is still to be scheduled
+    prompt_logprobs: list[PackedLogprobs] | None = None  # collected here until the first event sends them
 
     def __post_init__(self) -> None:
-        asked = self.sampling
+        params = self.sampling
         self.prompt_length = self.next_scored = len(self.tokens)
         self.output_start = self.prompt_length - self.resumed
-        self.max_length = self.output_start + asked.max_new_tokens
-        self.will_fork = asked.samples > 1
-        self.samples = dict.fromkeys(range(asked.samples) if self.will_fork else [self.sample], self)
-        shaped = has_penalties(asked) or asked.logit_bias or asked.min_new_tokens or asked.grammar is not None
-        self.plain = not (shaped or asked.scoring or self.will_fork or self.embed)
-        self.draw = replace(asked, stop_token_ids=frozenset()) if self.plain else _GREEDY
-        if asked.scoring and asked.scoring.prompt_from:
-            self.next_scored, self.prompt_logprobs = min(asked.scoring.prompt_from, len(self.tokens)), []
+        self.max_length = self.output_start + (1 if self.embed else params.max_new_tokens)
+        self.will_fork = params.samples > 1
+        self.samples = dict.fromkeys(range(params.samples) if self.will_fork else [self.sample], self)
+        small = replace(params, stop_token_ids=frozenset(), logit_bias=(), grammar=None)
+        self.span_sampling = None if self.embed else small
+        changes_logits = has_penalties(params) or params.logit_bias or params.min_new_tokens
+        # A fork needs no processor, but the processed rows' chunks also bound the draws of a kernel call.
+        if (changes_logits or params.grammar is not None or self.will_fork) and not self.embed:
+            self.processor_state = ProcessorState()
+        if params.scoring and params.scoring.prompt_from:
+            self.next_scored, self.prompt_logprobs = min(params.scoring.prompt_from, len(self.tokens)), []
 
     @property
     def finished(self) -> bool:
@@ -170,7 +193,7 @@ class Request:
 
     @property
     def will_decode_next(self) -> bool:
-        """It is a stream, or becomes one with the steps that are planned."""
+        """Whether it is decoding, or will be once the steps in flight have run."""
         return self.num_scheduled_tokens >= len(self.tokens) - 1 and self.max_length > self.prompt_length + 1
 
     @property
@@ -178,23 +201,23 @@ class Request:
         return self.constraint is not None and self.constraint.mask is None
 
     @property
-    def awaits_masks_ahead(self) -> bool:
-        return self.constraint is not None and self.constraint.masks_ahead is None
-
-    @property
     def skips_step(self) -> bool:
-        """Whether its next token is not to be planned now."""
-        if self.embed or self.will_fork:
+        """Whether a request with a `processor_state` must stay out of the next batch.
+
+        A prompt does not decode before it forks. A request whose last mask was late waits for that mask.
+        """
+        if self.will_fork:
             return self.num_scheduled_tokens == self.prompt_length
-        return self.awaits_mask and not (self.num_pending_outputs or self.had_mask)
+        assert self.processor_state is not None
+        return self.awaits_mask and not (self.num_pending_outputs or self.processor_state.had_mask)
 
     @property
     def reusable_tokens(self) -> int:
-        """A token is computed anew if its logits are needed: to score the next one, or to choose it."""
+        """How many tokens may come from the prefix cache. A token whose logits are needed may not."""
         return (self.next_scored if self.next_scored < self.prompt_length else len(self.tokens)) - 1
 
     def fork(self, sample: int) -> "Request":
-        """Takes one sample over. The first to do so reports the prompt's logprobs."""
+        """Returns a new request that takes over one sample. The first fork reports the prompt logprobs."""
         sampling = sampling_of(self.sampling, sample)
         is_long = self.prompt_length >= MIN_SHARED_PROMPT_TOKENS
         tokens = cast(list[int], SampleTokens(self.tokens)) if is_long else self.tokens.copy()
@@ -207,29 +230,37 @@ class Request:
         fork.constraint = self.constraint and self.constraint.fork(fork)
         return fork
 
-    def choice(self) -> SamplingRequest:
-        told, self.tokens_in_row, length = self.tokens_in_row, len(self.tokens), self.output_start
-        return SamplingRequest(
-            row=self.row,
-            sampling=self.sampling,
-            position=len(self.tokens),
-            output_length=len(self.tokens) - length,
-            prompt=None if told else self.tokens[:length],
-            new_output=self.tokens[max(told, length) :],
-            mask=self.constraint.mask if self.constraint else None,
-        )
+    def processor_inputs(self, draft: list[int]) -> list[ProcessorInput]:
+        """Returns an input for the next position, and one for the position after each draft token.
 
-    def choices_ahead(self, draft: list[int]) -> list[SamplingRequest]:
-        """One after each drafted token, as if that had been sampled. They follow `choice`."""
-        masks = (self.constraint.masks_ahead or []) if self.constraint else [None] * len(draft)
-        length, output_length = len(self.tokens), len(self.tokens) - self.output_start
-        return [
-            SamplingRequest(self.row, self.sampling, length + n, output_length + n, None, [], mask, draft[:n])
-            for n, mask in enumerate(masks, 1)
-        ]
+        The list ends at the first position whose grammar mask is missing, so it may be empty.
+        """
+        state, constraint, length, start = (
+            self.processor_state,
+            self.constraint,
+            len(self.tokens),
+            self.output_start,
+        )
+        assert state is not None
+        state.had_mask = not self.awaits_mask
+        if not state.had_mask:
+            return []
+        sent, state.num_sent_tokens = state.num_sent_tokens, length
+        prompt, new_output = None if sent else self.tokens[:start], self.tokens[max(sent, start) :]
+        mask = constraint.mask if constraint else None
+        inputs = [ProcessorInput(self.row, length, self.sampling, length - start, prompt, new_output, mask)]
+        if draft:
+            masks = (constraint.draft_masks or []) if constraint else [None] * len(draft)
+            inputs += [
+                ProcessorInput(
+                    self.row, length + n, self.sampling, length - start + n, None, [], mask, draft[:n]
+                )
+                for n, mask in enumerate(masks, 1)
+            ]
+        return inputs
 
     def append(self, token: int, logprobs: Logprobs | None) -> TokenEvent:
-        """Every output token passes here, wherever it was sampled."""
+        """Appends an output token, whichever worker sampled it, and returns the event for the client."""
         position = len(self.tokens) - self.output_start
         self.tokens.append(token)
         event = TokenEvent(

@@ -5,7 +5,7 @@ They compute and move nothing, and take as much virtual time as the profile says
 
 from functools import partial
 
-from ...engine.scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
+from ...engine.scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import ByteRange, Channel, WriteCallback, WriteResult
 from ..simulator.model import LAYOUT, NUM_BLOCKS
@@ -83,7 +83,7 @@ class ProfiledExecutor:
     def forward_done(self) -> bool:
         return True
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         batch_size = context_tokens = prefill_tokens = pairs = 0
         for span in plan.spans:
             if (count := len(span.tokens)) == 1:

@@ -173,7 +173,8 @@ class Kernels(Protocol):
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
     ) -> Tensor:
-        """One token for each row of `logits`, also stored in `last_sampled`. See `draws.py`.
+        """Returns a token for each row of `draws`, and stores it in `last_sampled`. See sampling/seeding.py.
 
-        Only the result holds `NO_TOKEN`, and only if the logits are `raw`: the next step embeds the other.
+        If the logits are the model's own (`raw`), NaN or infinity in them gives `NO_TOKEN` in the result.
+        `last_sampled` always gets a valid token, because the next step embeds it.
         """

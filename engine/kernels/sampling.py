@@ -1,4 +1,8 @@
-"""Sampling without a sort, as `draws.py` defines it."""
+"""Triton kernels that sample tokens without sorting, as engine/sampling/seeding.py defines sampling.
+
+If any draw uses top-k, top-p or min-p, a first kernel finds each draw's threshold logit by bisection. The
+Gumbel argmax then takes two kernels: one over blocks of the vocabulary, and one over the blocks' winners.
+"""
 
 import torch
 import triton.language as tl
@@ -11,7 +15,7 @@ _ROW, _TEMPERATURE = tl.constexpr(columns.ROW), tl.constexpr(columns.TEMPERATURE
 _TOP_K, _TOP_P, _MIN_P = tl.constexpr(columns.TOP_K), tl.constexpr(columns.TOP_P), tl.constexpr(columns.MIN_P)
 _KEY_LOW, _KEY_HIGH = tl.constexpr(columns.KEY_LOW), tl.constexpr(columns.KEY_HIGH)
 _COLUMNS, _MIX_A, _MIX_B = (tl.constexpr(n) for n in (columns.DRAW_COLUMNS, columns.MIX_A, columns.MIX_B))
-_NO_TOKEN = tl.constexpr(columns.NO_TOKEN)
+_LOGITS_ROW, _NO_TOKEN = tl.constexpr(columns.LOGITS_ROW), tl.constexpr(columns.NO_TOKEN)
 _BLOCK = 2048
 _SEARCH_BLOCK = 8192
 
@@ -32,13 +36,14 @@ def _weigh(
     row_ptr: tl.tensor,
     pivot: tl.tensor,
     best: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits from `pivot` up, the least of those, and the greatest of the others.
+    """Returns the total weight of the logits >= `pivot`, the lowest of them, and the highest of the rest.
 
-    A logit weighs its unnormalised probability. With a sharpness of 0 that is 1, so the weight is a count.
+    A logit's weight is its unnormalised probability. With an `inverse_temperature` of 0 every weight is 1, so
+    the total is a count, as top-k needs.
     """
     weight = tl.zeros((BLOCK,), tl.float32)
     above = tl.full((BLOCK,), float("inf"), tl.float32)
@@ -46,31 +51,31 @@ def _weigh(
     for first in range(0, VOCAB, BLOCK):
         logits = _load_logits(row_ptr, first, VOCAB, BLOCK)
         kept = logits >= pivot
-        weight += tl.where(kept, tl.exp((tl.maximum(logits, pivot) - best) * sharpness), 0.0)
+        weight += tl.where(kept, tl.exp((tl.maximum(logits, pivot) - best) * inverse_temperature), 0.0)
         above = tl.where(kept, tl.minimum(above, logits), above)
         below = tl.where(kept, below, tl.maximum(below, logits))
     return tl.sum(weight), tl.min(above), tl.max(below)
 
 
 @kernel
-def _find_edge(
+def _find_threshold(
     row_ptr: tl.tensor,
     low: tl.tensor,
     best: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     wanted: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest logit, from `low` up, at and above which the weight reaches `wanted`.
+    """Returns the highest logit >= `low` such that the logits from it upwards weigh at least `wanted`.
 
-    Both ends of the bisection move to logits that exist, so it ends, and exactly.
+    Both ends of the bisection move to values that occur in the row, so it terminates with an exact result.
     """
     high = best
     while low < high:
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where(pivot > low, pivot, high)
-        weight, above, below = _weigh(row_ptr, pivot, best, sharpness, VOCAB, BLOCK)
+        weight, above, below = _weigh(row_ptr, pivot, best, inverse_temperature, VOCAB, BLOCK)
         low = tl.where(weight >= wanted, above, low)
         high = tl.where(weight >= wanted, high, below)
     return low
@@ -84,11 +89,9 @@ def _least_kept(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The lowest logit of a row that passes its filters."""
-    row_ptr, draw = (
-        logits_ptr + tl.program_id(0).to(tl.int64) * VOCAB,
-        draws_ptr + tl.program_id(0) * _COLUMNS,
-    )
+    """Stores, for one draw per program, the lowest logit that passes its top-k, top-p and min-p."""
+    draw = draws_ptr + tl.program_id(0) * _COLUMNS
+    row_ptr = logits_ptr + tl.load(draw + _LOGITS_ROW).to(tl.int64) * VOCAB
     top_k, top_p, min_p = tl.load(draw + _TOP_K), _load_float(draw + _TOP_P), _load_float(draw + _MIN_P)
     least = tl.full((), float("-inf"), tl.float32)
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
@@ -101,10 +104,10 @@ def _least_kept(
             lowest = tl.where(logits > float("-inf"), tl.minimum(lowest, logits), lowest)
         best, least = tl.max(highest), tl.min(lowest)
         if top_k > 0:
-            least = _find_edge(row_ptr, least, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+            least = _find_threshold(row_ptr, least, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
         if top_p < 1:
             mass, _, _ = _weigh(row_ptr, least, best, 1 / temperature, VOCAB, BLOCK)
-            least = _find_edge(row_ptr, least, best, 1 / temperature, top_p * mass, VOCAB, BLOCK)
+            least = _find_threshold(row_ptr, least, best, 1 / temperature, top_p * mass, VOCAB, BLOCK)
         if min_p > 0:
             least = tl.maximum(least, best + temperature * tl.log(min_p))
     tl.store(least_ptr + tl.program_id(0), least)
@@ -139,11 +142,12 @@ def _best_of_block(
     RAW: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Stores the best noisy score and its token for one block of one draw. Both are [draws, blocks]."""
     pdl_launch_and_wait(PDL)
     row, first = tl.program_id(1), tl.program_id(0) * BLOCK
     draw = draws_ptr + row * _COLUMNS
-    scores = _load_logits(logits_ptr + row.to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
-    is_nan = scores != scores  # a GPU's maximum would pass over it
+    scores = _load_logits(logits_ptr + tl.load(draw + _LOGITS_ROW).to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
+    is_nan = scores != scores  # a GPU's maximum ignores NaN
     is_infinite = (tl.abs(scores) == float("inf")) & (first + tl.arange(0, BLOCK) < VOCAB)
     scores = tl.where(is_nan, float("-inf"), scores)
     temperature = _load_float(draw + _TEMPERATURE)
@@ -171,6 +175,7 @@ def _best_of_row(
     PADDED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Picks one draw's token. `last_sampled` never gets `NO_TOKEN`, because the next step embeds it."""
     pdl_launch_and_wait(PDL)
     row = tl.program_id(0)
     block = tl.argmax(_load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
@@ -182,8 +187,8 @@ def _best_of_row(
 
 
 def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
-    """`logits` is contiguous [rows, vocabulary], `draws` [rows, columns], and the result int32 [rows]."""
-    rows, vocab_size = logits.shape
+    """`logits` is contiguous [any, vocabulary], `draws` [rows, DRAW_COLUMNS], and the result int32 [rows]."""
+    rows, vocab_size = len(draws), logits.shape[1]
     blocks, least = -(-vocab_size // _BLOCK), None
     if filtered:
         least = logits.new_empty(rows, dtype=torch.float32)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..core import Engine, Executor
 from ..scheduler.batch import BatchKind
-from ..scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
+from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ..scheduler.scheduler import Scheduler
 
 _AIM = 0.85  # of the gap target: one more stream can lengthen a step by a tenth, and a split follows late
@@ -99,9 +99,9 @@ class _MovingLane:
     def forward_done(self) -> bool:
         return self._lanes[self._forwarded].forward_done()
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._sampled, self._sampled_at = self._forwarded, self._clock()
-        self._lanes[self._sampled].sample(plan, choices)
+        self._lanes[self._sampled].sample(plan, inputs)
 
     def result(self) -> RunnerOutput | None:
         if (outcome := self._lanes[self._sampled].result()) is not None:

@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from ..sampling.sampler import PendingOutputs
-from ..scheduler.output import RunnerOutput, SamplingRequest, SchedulerOutput
+from ...common.protocol.engine import MAX_SAMPLES
+from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
+from .async_output import AsyncRunnerOutput
 from .model_runner import ModelRunner
 from .torch_threads import AdaptiveThreads
 
@@ -18,9 +19,9 @@ class CudaExecutor:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._done = torch.Event(runner.device)
-        self._tokens = torch.empty(runner.max_running, dtype=torch.int32, pin_memory=True)
+        self._tokens = torch.empty(runner.max_running * MAX_SAMPLES, dtype=torch.int32, pin_memory=True)
         self._count = 0
-        self._findings = PendingOutputs()
+        self._output = AsyncRunnerOutput()
         self._forwarded = torch.Event(runner.device)
         self._marks: list[torch.Event] = []
         self._next_marks: list[torch.Event] = []
@@ -34,9 +35,9 @@ class CudaExecutor:
     def forward_done(self) -> bool:
         return self._forwarded.query()
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._marks = self._next_marks
-        tokens, self._findings = self._runner.sample(plan, choices)
+        tokens, self._output = self._runner.sample(plan, inputs)
         self._count = len(tokens)
         self._tokens[: self._count].copy_(tokens, non_blocking=True)
         self._done.record()
@@ -44,7 +45,7 @@ class CudaExecutor:
     def result(self) -> RunnerOutput | None:
         if not self._done.query():
             return None
-        return RunnerOutput(self._tokens[: self._count].tolist(), self._findings.read())
+        return self._output.read(self._tokens[: self._count].tolist())
 
     def blocks_done(self) -> int:
         return sum(mark.query() for mark in self._marks)
@@ -67,9 +68,9 @@ class OwnStreamExecutor(CudaExecutor):
             self._last_step.wait()
             super().forward(plan, watched)
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         with torch.cuda.stream(self._stream):
-            super().sample(plan, choices)
+            super().sample(plan, inputs)
             self._last_step.record()
 
 
@@ -97,9 +98,9 @@ class ThreadExecutor:
     def forward_done(self) -> bool:
         return self._forward.done()
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._sampled = plan
-        self._outcome = self._thread.submit(self._sample, plan, choices, self._forward)
+        self._outcome = self._thread.submit(self._sample, plan, inputs, self._forward)
         self._outcome.add_done_callback(lambda _: self._wake())
 
     def result(self) -> RunnerOutput | None:
@@ -118,8 +119,8 @@ class ThreadExecutor:
         self._wake()
 
     def _sample(
-        self, plan: SchedulerOutput, choices: list[SamplingRequest], forward: Future[None]
+        self, plan: SchedulerOutput, inputs: list[ProcessorInput], forward: Future[None]
     ) -> RunnerOutput:
         forward.result()  # raises what the forward pass raised
-        tokens, findings = self._runner.sample(plan, choices)
-        return RunnerOutput(tokens.tolist(), findings.read())
+        tokens, output = self._runner.sample(plan, inputs)
+        return output.read(tokens.tolist())

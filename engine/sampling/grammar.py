@@ -113,7 +113,7 @@ class _Constraint:
 
     def __init__(self, grammars: Grammars, request: Request, fail: Callable[[Failure], None]) -> None:
         self.mask: bytes | None = None
-        self.masks_ahead: list[bytes] | None = None
+        self.draft_masks: list[bytes] | None = None
         self._grammars = grammars
         self._request = request
         self._fail = fail
@@ -133,8 +133,8 @@ class _Constraint:
         self._unconsumed.append(token)
         self._go_on()
 
-    def foresee(self, draft: list[int]) -> None:
-        self.masks_ahead, self._draft = None, draft
+    def start_draft_masks(self, draft: list[int]) -> None:
+        self.draft_masks, self._draft = None, draft
         self._go_on()
 
     def fork(self, sample: Request) -> "_Constraint":
@@ -148,7 +148,7 @@ class _Constraint:
         if self._unconsumed:
             tokens, self._unconsumed = self._unconsumed, []
             self._request_mask(tokens)
-        elif self._draft and self.masks_ahead is None and self.mask is not None:
+        elif self._draft and self.draft_masks is None and self.mask is not None:
             self._request_masks_ahead(self.mask, self._draft)
 
     def _request_mask(self, tokens: list[int]) -> None:
@@ -203,5 +203,5 @@ class _Constraint:
     def _take_ahead(self, draft: list[int], masks: list[bytes]) -> None:
         self._is_working = False
         if draft is self._draft:
-            self.masks_ahead = masks
+            self.draft_masks = masks
         self._go_on()

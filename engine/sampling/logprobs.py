@@ -1,6 +1,6 @@
-"""Logprobs of a few rows of logits. Nothing here waits for the device."""
+"""Computes logprobs, for sampled tokens (from the sampler) and for prompt tokens (from the model runner)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,29 +9,42 @@ from torch import Tensor
 from ...common.protocol.engine import Logprobs, Scoring
 from ..runner.input_batch import download, upload
 
-ROWS_AT_ONCE = 64  # of anything as wide as the vocabulary that a step makes beyond its plain logits
+# The most rows in any vocabulary-wide temporary tensor, apart from the batch's own logits.
+MAX_CHUNK_ROWS = 64
 
 
-class Scores:
-    """Of one token for each row of `logits`, as that row's scoring asks."""
+class AsyncLogprobs:
+    """The logprobs of one chunk of logits. They are copied to the host without waiting for the device.
 
-    def __init__(self, logits: Tensor, tokens: Tensor, scorings: Sequence[Scoring]) -> None:
-        self._scorings = scorings
+    `tokens`, `rows` and `scorings` have an entry for each row of `logits`: the token to score, the request's
+    row, and the top logprobs and token ids that the request also wants.
+    """
+
+    def __init__(self, logits: Tensor, tokens: Tensor, rows: list[int], scorings: Sequence[Scoring]) -> None:
+        self._rows, self._scorings = rows, scorings
         logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
         wanted = tokens[:, None]
-        if widest := max(len(scoring.token_ids) for scoring in scorings):
-            named = np.zeros((len(scorings), widest), np.int32)
-            for row, scoring in zip(named, scorings, strict=True):
+        if max_token_ids := max(len(scoring.token_ids) for scoring in scorings):
+            token_ids = np.zeros((len(scorings), max_token_ids), np.int32)
+            for row, scoring in zip(token_ids, scorings, strict=True):
                 row[: len(scoring.token_ids)] = scoring.token_ids
-            wanted = torch.cat((wanted, upload(named, logits.device)), dim=1)
-        most = min(max(scoring.top for scoring in scorings), logits.shape[1])
-        found = logprobs.gather(1, wanted.long()), *logprobs.topk(most)
-        self._found = [download(tensor) for tensor in found]
+            wanted = torch.cat((wanted, upload(token_ids, logits.device)), dim=1)
+        max_top = min(max(scoring.top for scoring in scorings), logits.shape[1])
+        results = logprobs.gather(1, wanted.long()), *logprobs.topk(max_top)
+        self._results = [download(tensor) for tensor in results]
 
-    def read(self) -> list[Logprobs]:
-        """Only once the step has ended."""
-        wanted, tops, top_tokens = (tensor.tolist() for tensor in self._found)
-        return [
-            Logprobs(own[0], tokens[: scoring.top], top[: scoring.top], own[1 : 1 + len(scoring.token_ids)])
-            for scoring, own, top, tokens in zip(self._scorings, wanted, tops, top_tokens, strict=True)
-        ]
+    def read(self) -> Iterator[tuple[int, Logprobs]]:
+        """Yields each request row with its logprobs. Call it only after the step has ended on the device."""
+        results = (tensor.tolist() for tensor in self._results)
+        for row, scoring, wanted, top, top_tokens in zip(self._rows, self._scorings, *results, strict=True):
+            by_id = wanted[1 : 1 + len(scoring.token_ids)]
+            yield row, Logprobs(wanted[0], top_tokens[: scoring.top], top[: scoring.top], by_id)
+
+
+def read_by_row(chunks: Iterable[AsyncLogprobs]) -> dict[int, list[Logprobs]]:
+    """Reads the chunks, and groups their logprobs by request row in the order in which they were computed."""
+    by_row: dict[int, list[Logprobs]] = {}
+    for chunk in chunks:
+        for row, logprobs in chunk.read():
+            by_row.setdefault(row, []).append(logprobs)
+    return by_row

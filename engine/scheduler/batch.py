@@ -1,15 +1,15 @@
-"""One step as the scheduler keeps it: a plan, and the requests that are in it."""
+"""The scheduler's record of one step: the `SchedulerOutput` for the runner, and the requests behind it."""
 
 from collections.abc import Iterator
 from enum import Enum
 
 from ..kv_cache.allocator import KvAllocator
 from ..request import Request
-from .output import LAST_SAMPLED, SamplingRequest, SchedulerOutput, Scored, TokenSpan
+from .output import LAST_SAMPLED, ProcessorInput, PromptLogprobsSpan, SchedulerOutput, TokenSpan
 
 
 class BatchKind(Enum):
-    """What a lane takes."""
+    """What a batch may contain. With `--enable-pdmux`, decode and prefill each have their own executor."""
 
     ALL = "all"
     DECODE = "decode"
@@ -17,99 +17,107 @@ class BatchKind(Enum):
 
 
 class ScheduledBatch:
-    def __init__(self, paging: KvAllocator, work: BatchKind) -> None:
+    """The spans are in this order: decode tokens, prefill chunks, draft tokens."""
+
+    def __init__(self, allocator: KvAllocator, kind: BatchKind) -> None:
         self.output = SchedulerOutput()
-        self.work = work
-        self.requests: list[Request] = []  # one for each span, up to those of drafted tokens
-        self.streams = 0  # leading requests that decode
-        self.drafts: dict[int, list[int]] = {}  # by the span that each follows
-        self.is_round = False  # speculation has spent time on it
+        self.kind = kind
+        self.requests: list[Request] = []  # one for each span, apart from the draft tokens' spans
+        self.num_decodes = 0
+        self.num_prefill_tokens = 0
+        self.is_paced = False  # the ITL target limited the prefill tokens
+        self.drafts: dict[Request, list[int]] = {}
+        self.is_speculative = False  # speculation has spent time on this step, even if it found no draft
         self.has_grammars = False
-        self.prompt_tokens = 0
-        self.is_paced = False  # the gap target has limited them
-        self._choosing: list[Request] = []
-        self._paging = paging
+        # For each request that lacked a grammar mask at sampling time, how many of its positions had one.
+        self.num_valid_positions: dict[Request, int] = {}
+        self._processed: list[Request] = []  # the requests that sample through the logits processors
+        self._allocator = allocator
 
     def add(self, request: Request, count: int) -> None:
-        """The request's next tokens. The caller has seen to it that their pages are available."""
-        plan, start, end = self.output, request.num_scheduled_tokens, request.num_scheduled_tokens + count
+        """Schedules the request's next `count` tokens. The caller has checked that pages are available."""
+        output, start = self.output, request.num_scheduled_tokens
+        end = request.num_scheduled_tokens = start + count
         if end > request.kv.num_tokens_in_page_table:
-            self._page(request, end)
-        samples = end == len(request.tokens) + request.num_pending_outputs
-        if not request.plain:
-            samples = self._add_wishes(request, start, end, is_last=samples)
+            self._allocate(request, end)
+        sampling = None
+        if end == len(request.tokens) + request.num_pending_outputs:
+            sampling = request.span_sampling
+            request.num_pending_outputs += 1
+            if request.processor_state is not None:
+                self._processed.append(request)
+                output.processed_rows.add(request.row)
+                self.has_grammars |= request.constraint is not None
+        if start < request.prompt_length:
+            self._add_prompt_outputs(request, start, end)
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
-        plan.spans.append(TokenSpan(request.row, start, tokens, request.draw if samples else None))
+        output.spans.append(TokenSpan(request.row, start, tokens, sampling))
         if request.adapter is not None:
-            plan.adapters[request.row] = request.adapter
-        if request.callbacks.on_blocks is not None:
-            plan.marks_blocks = True
-        request.num_scheduled_tokens = end
-        request.num_pending_outputs += samples
+            output.adapters[request.row] = request.adapter
         request.steps_in_flight += 1
         self.requests.append(request)
 
-    def room_for_draft(self, request: Request) -> int:
-        """A draft ends before the request's last token, and leaves each stream its next page."""
-        return (
-            min(self._paging.max_tokens(request, self.streams), request.max_length - 1)
-            - request.num_scheduled_tokens
-        )
+    def max_draft_length(self, request: Request) -> int:
+        """A draft ends before the request's last token, and leaves each decode request its next page."""
+        end = min(self._allocator.max_tokens(request, self.num_decodes), request.max_length - 1)
+        return end - request.num_scheduled_tokens
 
-    def add_draft(self, span: int, draft: list[int]) -> None:
-        """After every `add`. Drafted tokens count as neither planned nor computed until they are kept."""
-        request = self.requests[span]
+    def add_draft(self, request: Request, draft: list[int]) -> None:
+        """Adds a span for each draft token. Call it after the last `add`.
+
+        Draft tokens count as neither scheduled nor computed until they have been accepted.
+        """
         if (end := request.num_scheduled_tokens + len(draft)) > request.kv.num_tokens_in_page_table:
-            self._page(request, end)
+            self._allocate(request, end)
         for position, token in enumerate(draft, request.num_scheduled_tokens):
-            self.output.spans.append(TokenSpan(request.row, position, [token], request.draw))
+            self.output.spans.append(TokenSpan(request.row, position, [token], request.span_sampling))
         if request.constraint is not None:
-            request.constraint.foresee(draft)
-        self.drafts[span] = draft
+            request.constraint.start_draft_masks(draft)
+        self.drafts[request] = draft
 
     def spans(self) -> Iterator[tuple[TokenSpan, Request]]:
-        """Without those of drafted tokens."""
+        """Yields each span with its request, apart from the draft tokens' spans."""
         return zip(self.output.spans, self.requests, strict=False)
 
     @property
     def awaits_masks(self) -> bool:
+        """Whether a grammar mask that this batch needs for sampling is still being computed."""
         return self.has_grammars and (
-            any(request.awaits_mask for request in self._choosing)
-            or any(self.requests[span].awaits_masks_ahead for span in self.drafts)
+            any(request.awaits_mask for request in self._processed)
+            or any(request.constraint and request.constraint.draft_masks is None for request in self.drafts)
         )
 
-    def choices(self) -> list[SamplingRequest]:
-        """Called once, after the step before has been committed and before the next is planned.
+    def processor_inputs(self) -> list[ProcessorInput]:
+        """Call this once, after the previous batch's update and before the next batch is scheduled.
 
-        A request whose mask is late gets no token. Its last position is planned again when it has the mask.
+        A request whose grammar mask is late gets no input, and its token will be discarded. Its last position
+        is scheduled again when the mask is ready.
         """
-        choices = []
-        for request in self._choosing:
-            request.had_mask = not request.awaits_mask
-            if not request.had_mask:
+        inputs: list[ProcessorInput] = []
+        for request in self._processed:
+            if request.finished:
+                continue
+            draft = self.drafts.get(request, [])
+            inputs += (own := request.processor_inputs(draft))
+            if len(own) <= len(draft):
+                self.num_valid_positions[request] = len(own)
+            if not own:
                 request.num_scheduled_tokens -= 1
                 request.num_pending_outputs -= 1
-            elif not request.finished:
-                choices.append(request.choice())
-        for span, draft in self.drafts.items():
-            if (request := self.requests[span]).had_mask and not request.finished:
-                choices += request.choices_ahead(draft)
-        return choices
+        return inputs
 
-    def _page(self, request: Request, tokens: int) -> None:
-        self._paging.extend(request, tokens)
-        self._paging.update_page_table(request, self.output)
+    def _allocate(self, request: Request, num_tokens: int) -> None:
+        self._allocator.extend(request, num_tokens)
+        self._allocator.update_page_table(request, self.output)
 
-    def _add_wishes(self, request: Request, start: int, end: int, is_last: bool) -> bool:
-        """What a request wants of its span beyond a plain draw. Says whether the span samples."""
-        span, scoring = len(self.output.spans), request.sampling.scoring
+    def _add_prompt_outputs(self, request: Request, start: int, end: int) -> None:
+        """Asks for what only prompt tokens produce: prompt logprobs, an embedding and layer progress."""
+        output, span, scoring = self.output, len(self.output.spans), request.sampling.scoring
         first, stop = request.next_scored, min(end + 1, request.prompt_length)
         if scoring is not None and first < stop:
-            self.output.scored.append(Scored(span, first - 1 - start, request.tokens[first:stop], scoring))
+            tokens = request.tokens[first:stop]
+            output.prompt_logprobs.append(PromptLogprobsSpan(span, first - 1 - start, tokens, scoring))
             request.next_scored = stop
-        if is_last and request.embed:
-            self.output.embedded.append(span)
-        elif is_last:
-            self._choosing.append(request)
-            self.has_grammars = self.has_grammars or request.constraint is not None
-        return is_last and not request.embed
+        if request.embed and end == request.prompt_length:
+            output.embedded.append(span)
+        output.marks_blocks |= request.callbacks.on_blocks is not None

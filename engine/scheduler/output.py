@@ -1,26 +1,31 @@
-"""What the scheduler asks of one step, and gets back. A runner reads these and never the live requests."""
+"""The messages between the scheduler and the model runner.
+
+Each step, the runner gets a `SchedulerOutput` for the forward pass and a list of `ProcessorInput` for
+sampling, and returns a `RunnerOutput`. The runner never sees a `Request`. It knows a request by its *row*,
+the request's index in the page table and in the sampler's per-request tensors.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from ...common.protocol.engine import Logprobs, Sampling, Scoring
 
-LAST_SAMPLED = -1  # in place of a token that only the device knows yet
+# Stands for a row's last sampled token while the step that samples it is in flight.
+LAST_SAMPLED = -1
 
 
 class TokenSpan(Struct, array_like=True, gc=False):
-    """Consecutive tokens of one request."""
+    """Consecutive tokens of one request: a prefill chunk, a decode token or a draft token."""
 
     row: int
-    start: int
+    start: int  # the position of the first token
     tokens: list[int]
-    sampling: Sampling | None  # of a plain draw; None while more of the known tokens remain to be computed
+    sampling: Sampling | None  # how to sample the next token; None if this span samples none
 
 
 class PageUpdate(Struct, array_like=True, gc=False):
-    """Entries of a row's page table, from index `first` on."""
+    """New entries of a row's page table for one KV cache group, from index `first` on."""
 
     row: int
     first: int
@@ -28,51 +33,55 @@ class PageUpdate(Struct, array_like=True, gc=False):
     group: int = 0
 
 
-class Scored(Struct, array_like=True, gc=False):
-    """Prompt tokens whose logprobs are wanted. The span's token at `offset` predicts the first of them."""
+class PromptLogprobsSpan(Struct, array_like=True, gc=False):
+    """Prompt tokens whose logprobs are wanted. The logits at `offset` in the span score the first of them."""
 
-    span: int
+    span: int  # an index into `SchedulerOutput.spans`
     offset: int
     tokens: list[int]
     scoring: Scoring
 
 
 class SchedulerOutput(Struct, array_like=True):
-    """All that every rank must know."""
+    """What one step computes. Rank 0 broadcasts it to all other ranks."""
 
     spans: list[TokenSpan] = field(default_factory=list)
     page_updates: list[PageUpdate] = field(default_factory=list)
-    marks_blocks: bool = False  # somebody wants to know as each block of layers has written its KV
-    page_copies: list[tuple[int, int]] = field(default_factory=list)  # from and to, before the step
-    scored: list[Scored] = field(default_factory=list)
-    embedded: list[int] = field(default_factory=list)  # spans whose last hidden state is wanted
-    draft_tokens: int = 0  # if any, the plan is the draft model's, and each span that samples draws so many
-    adapters: dict[int, str] = field(default_factory=dict)  # by row, the digests of those that have one
+    marks_blocks: bool = False  # report each block of layers that has written its KV, for a hand-off
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the pass
+    prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
+    embedded: list[int] = field(default_factory=list)  # the spans whose last hidden state is an embedding
+    draft_tokens: int = 0  # if positive, the draft model runs the step and proposes this many tokens a row
+    adapters: dict[int, str] = field(default_factory=dict)  # the digest of each row's LoRA adapter, if any
+    processed_rows: set[int] = field(default_factory=set)  # these sample through the logits processors
 
 
-class SamplingRequest(Struct, gc=False):
-    """Replaces a span's plain draw. It is made once the step before has ended, so it knows every token."""
+class ProcessorInput(Struct, gc=False):
+    """What the logits processors need to know to sample one position of a request.
+
+    It is not part of `SchedulerOutput`, because penalties and grammar masks depend on the previous step's
+    token, which the host learns only after this step's forward pass has been launched.
+    """
 
     row: int
+    position: int  # of the token to sample
     sampling: Sampling
-    position: int  # of the token to draw
-    output_length: int
-    prompt: list[int] | None  # only if the row has a new owner
-    new_output: list[int]  # since the row's last choice
-    mask: bytes | None  # a bit for each token, lowest first
-    drafted: Sequence[int] = ()  # tokens before the position that the row must not remember
+    num_output_tokens: int  # before that position
+    prompt: list[int] | None  # only in the first input after the request got this row
+    new_output: list[int]  # the output tokens since the row's previous input
+    mask: bytes | None  # the tokens that the grammar allows, one bit each, lowest first
+    draft: Sequence[int] = ()  # draft tokens before the position, which count for this position only
 
 
-class RowOutput(Struct, gc=False):
-    """What a step found for one row, beyond a plain draw."""
+class RunnerOutput(Struct):
+    """The results of one step, on the host. All dictionaries are keyed by row."""
 
-    tokens: list[int] = field(default_factory=list)  # of its choices: one for each sample or position
-    logprobs: list[Logprobs] = field(default_factory=list)  # of those, if asked for
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    embedding: list[float] | None = None
-    has_nan_states: bool = False  # the hidden state of one of its prompt tokens is NaN or infinite
-
-
-class RunnerOutput(NamedTuple):
-    tokens: list[int]  # one for each span that samples
-    details: dict[int, RowOutput]  # by row
+    # One token for each span that samples. A draft model's step has that for each of its passes in turn.
+    tokens: list[int]
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by sample, or by draft position
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    extra_samples: dict[int, list[int]] = field(default_factory=dict)  # first tokens of samples 1 to n - 1
+    embeddings: dict[int, list[float]] = field(default_factory=dict)
+    # Rows with NaN or infinity in a prompt's hidden states, its logprobs or its embedding. NaN in the logits
+    # of a sampled token shows as `NO_TOKEN` in `tokens` instead.
+    nan_rows: set[int] = field(default_factory=set)

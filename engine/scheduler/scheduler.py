@@ -11,7 +11,7 @@ the device's per-request tensors. Both are freed only when no batch in flight co
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from ...common.protocol.engine import EngineStats, Failure, Logprobs, TokenEvent, pack_logprobs
@@ -24,7 +24,7 @@ from ..request_queue import RequestQueue
 from ..speculation.speculator import AcceptedToken, Speculator
 from .batch import BatchKind, ScheduledBatch
 from .config import TOKENS_BESIDE_STREAMS, SchedulerConfig
-from .output import RowOutput, RunnerOutput
+from .output import RunnerOutput
 from .prefill_budget import PrefillBudget
 from .timing import Stages
 
@@ -75,184 +75,78 @@ class Scheduler:
     def steps_in_flight(self) -> tuple[ScheduledBatch, ...]:
         return tuple(self._in_flight)
 
-    def schedule(self, work: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
-        """The next step: every decoding request, then prompt chunks, oldest first."""
+    # Scheduling a step.
+
+    def schedule(self, kind: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
+        """Forms the next batch: all decode requests, then prefill chunks, oldest first, then draft tokens.
+
+        Returns None if there is nothing to run, or if the next batch depends on one that is in flight.
+        """
         for request in [request for request in self.waiting_for_grammar if not request.awaits_mask]:
             self.add(request)
         if self.prefilled and self._free_rows:
             self._start_prefilled()
         if not self._make_room_to_decode():
             return None
-        step, reading, streams = ScheduledBatch(self.allocator, work), [], []
-        takes_streams = work is not BatchKind.PREFILL
-        for request in self.running if work is BatchKind.ALL else self._free_for(work):
+        batch, prefills, decodes = ScheduledBatch(self.allocator, kind), [], []
+        may_decode = kind is not BatchKind.PREFILL
+        for request in self.running if kind is BatchKind.ALL else self._running_available_to(kind):
             known = len(request.tokens) + request.num_pending_outputs
             if known - request.num_scheduled_tokens > 1:
-                reading.append(request)
-            elif takes_streams and known < request.max_length and (request.plain or not request.skips_step):
-                streams.append(request)
-        if speculator := self.speculator if takes_streams else None:
-            in_flight = [other for other in self._in_flight if other.work is not BatchKind.PREFILL]
-            # While a prompt is read here, steps are long, and must follow each other without a pause.
-            if speculator.must_wait([] if reading and work is BatchKind.ALL else streams, in_flight):
+                prefills.append(request)
+            elif (
+                may_decode
+                and known < request.max_length
+                and not (request.processor_state and request.skips_step)
+            ):
+                decodes.append(request)
+        if speculator := self.speculator if may_decode else None:
+            in_flight = [other for other in self._in_flight if other.kind is not BatchKind.PREFILL]
+            # Steps with prefill chunks are long and must follow each other without a pause, so no drafts.
+            if speculator.must_wait([] if prefills and kind is BatchKind.ALL else decodes, in_flight):
                 return None
-            if drafting := speculator.plan_drafting():
-                step.output = drafting
-                self._in_flight.append(step)
-                return step
-        for request in streams:
-            step.add(request, 1)
-        step.streams = len(streams)
-        if work is not BatchKind.DECODE:
-            self._add_prompts(step, reading)
+            if draft_step := speculator.schedule_draft_step():
+                batch.output = draft_step
+                self._in_flight.append(batch)
+                return batch
+        for request in decodes:
+            batch.add(request, 1)
+        batch.num_decodes = len(decodes)
+        if kind is not BatchKind.DECODE:
+            self._add_prefills(batch, prefills)
         if speculator:
-            speculator.add_drafts(step)
-        if not step.requests:
+            speculator.add_drafts(batch)
+        if not batch.requests:
             return None
-        self._in_flight.append(step)
-        return step
+        self._in_flight.append(batch)
+        return batch
 
-    def note_blocks(self, step: ScheduledBatch, blocks: int) -> None:
-        """The step has written the KV of this many blocks of layers."""
-        for span, request in step.spans():
-            if request.callbacks.on_blocks is not None and not request.finished:
-                request.callbacks.on_blocks(span.start + len(span.tokens), blocks)
+    def _running_available_to(self, kind: BatchKind) -> list[Request]:
+        """The two pdmux executors are not ordered, so a request in flight on one cannot go to the other."""
+        busy = {request for batch in self._in_flight if batch.kind is not kind for request in batch.requests}
+        return [request for request in self.running if request not in busy]
 
-    def update_from_output(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
-        """Takes the result of the oldest step in flight on its lane."""
-        self._in_flight.remove(step)
-        if self.speculator is None or step.work is BatchKind.PREFILL:
-            self._commit_spans(step, outcome, duration_s)
-        elif step.output.draft_tokens:
-            self.speculator.drafter.commit(outcome)
-        else:
-            outcome, gains = self.speculator.settle(step, outcome)
-            self._commit_spans(step, outcome, duration_s)
-            self._commit_gains(gains)
-        if self._tiers is not None:
-            self._tiers.note_step(duration_s)
-
-    def _commit_spans(self, step: ScheduledBatch, outcome: RunnerOutput, duration_s: float) -> None:
-        self.nan_guard.check(step, outcome)
-        tokens, size = iter(outcome.tokens), self.config.page_size
-        self.stats.generation_tokens_total += len(outcome.tokens)
-        if step.work is not BatchKind.PREFILL:  # it ends in the middle of the streams' gap
-            self.stages.note_step(len(outcome.tokens))
-        self.pace.note_step(step.prompt_tokens, step.is_paced, duration_s)
-        self.pool.release([source for source, _ in step.output.page_copies])
-        for span, request in step.spans():
-            token = None if span.sampling is None else next(tokens)
-            request.steps_in_flight -= 1
-            request.num_computed_tokens = span.start + len(span.tokens)
-            if span.start < request.prompt_length:
-                prompt_end = min(request.num_computed_tokens, request.prompt_length)
-                self.stats.prompt_tokens_computed_total += prompt_end - span.start
-                if prompt_end == request.prompt_length < request.max_length - 1 and not request.will_fork:
-                    self.stages.enter(request, "decode")
-            if request.status is _FINISHED:
-                self._free(request)
-            elif not request.plain:
-                detail = outcome.details.get(span.row) or RowOutput()
-                if token is not None:
-                    self.stats.generation_tokens_total += len(detail.tokens) - 1
-                    request.num_computed_tokens -= (
-                        not detail.tokens
-                    )  # it missed its choice: see `ScheduledBatch.choices`
-                self._progress(request, detail)
-            elif token is None or request.callbacks.on_progress is not None:
-                self._progress(request, RowOutput([] if token is None else [token]))
-            else:
-                if request.num_computed_tokens // size > request.kv.num_cached_pages:
-                    self.allocator.cache_full_pages(request)
-                request.num_pending_outputs -= 1
-                self._append(request, token, None)
-
-    def _commit_gains(self, gains: list[AcceptedToken]) -> None:
-        """Each is what one more step would have brought. They come at once, so they have no gap."""
-        for request, token, logprobs in gains:
-            if request.finished:  # another of its samples has turned NaN
-                continue
-            request.num_computed_tokens = request.num_scheduled_tokens = len(request.tokens)
-            self.allocator.cache_full_pages(request)
-            self._append(request, token, logprobs)
-        if gains:
-            self.stats.generation_tokens_total += len(gains)
-            self.stats.timings.token_gaps_s.add(0, len(gains))
-
-    def _free_for(self, work: BatchKind) -> list[Request]:
-        """Nothing orders one lane's steps after another's, so a request changes lanes only after a commit."""
-        elsewhere = {
-            request for step in self._in_flight if step.work is not work for request in step.requests
-        }
-        return [request for request in self.running if request not in elsewhere]
-
-    def _add_prompts(self, step: ScheduledBatch, reading: list[Request]) -> None:
-        budget, spent, has_streams, is_paced = self.config.chunk_tokens, 0, bool(step.requests), False
-        if step.work is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
+    def _add_prefills(self, batch: ScheduledBatch, prefills: list[Request]) -> None:
+        """Spends the token budget on the prefills that have started, and then on waiting requests."""
+        budget, spent, has_decodes = self.config.chunk_tokens, 0, bool(batch.requests)
+        if batch.kind is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
             budget = min(budget, TOKENS_BESIDE_STREAMS)
-        for request in chain(reading, self._admit_waiting()):
-            if request.is_paced and has_streams:
-                budget, is_paced = min(budget, self.pace.tokens), True
-            count = len(request.tokens) - request.num_scheduled_tokens
+        for request in chain(prefills, self._admit_waiting()):
+            if request.is_paced and has_decodes:
+                budget, batch.is_paced = min(budget, self.pace.tokens), True
+            start, end = request.num_scheduled_tokens, len(request.tokens)
             if self.config.split_prompts:
-                count = min(count, budget - spent)
-            if (
-                request.num_scheduled_tokens + count > request.kv.num_allocated_tokens
-            ):  # a window's pages come as the prompt is read
-                assured = self.allocator.pages_for(request.num_scheduled_tokens + 1) * self.config.page_size
-                count = min(
-                    count,
-                    max(assured, self.allocator.max_tokens(request, len(self.running)))
-                    - request.num_scheduled_tokens,
-                )
-            if spent and not 0 < count <= budget - spent:
+                end = min(end, start + budget - spent)
+            if end > request.kv.num_allocated_tokens:  # Sliding-window pages are allocated chunk by chunk.
+                page_end = self.allocator.pages_for(start + 1) * self.config.page_size
+                end = min(end, max(page_end, self.allocator.max_tokens(request, len(self.running))))
+            if spent and not 0 < end - start <= budget - spent:
                 break
-            step.add(request, count)
-            spent += count
+            batch.add(request, end - start)
+            spent += end - start
             if spent >= budget:
                 break
-        step.prompt_tokens, step.is_paced = spent, is_paced
-
-    def _progress(self, request: Request, detail: RowOutput) -> None:
-        self.allocator.cache_full_pages(request)
-        self._gather_scores(request, detail)
-        if request.callbacks.on_progress is not None:
-            request.callbacks.on_progress(detail.tokens, detail.logprobs)
-        if detail.embedding is not None:
-            event = TokenEvent(
-                request.request_id, request.attempt, 0, None, "stop", request.cached_tokens or 0
-            )
-            event.embedding = detail.embedding
-            self.outbox.append((request, event))
-            self.end_sample(request, 0)
-        elif detail.tokens and not request.finished:
-            request.num_pending_outputs -= 1
-            self._deliver(request, detail)
-
-    def _gather_scores(self, request: Request, detail: RowOutput) -> None:
-        if request.prompt_logprobs is not None:
-            request.prompt_logprobs += map(pack_logprobs, detail.prompt_logprobs)
-
-    def _deliver(self, request: Request, detail: RowOutput) -> None:
-        logprobs: list[Logprobs | None] = [*detail.logprobs] or [None] * len(detail.tokens)
-        if not request.will_fork:
-            self._append(request, detail.tokens[0], logprobs[0])
-            return
-        is_first = True
-        for sample in list(request.samples):
-            fork = request.fork(sample)
-            self._append(fork, detail.tokens[sample], logprobs[sample])
-            if not fork.finished:
-                self.allocator.fork(request, fork, is_first)
-                self._queue_prefilled(fork)
-                is_first = False
-        self.finish(request)
-
-    def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
-        event = request.append(token, logprobs)
-        self.outbox.append((request, event))
-        if event.finish is not None:
-            self.end_sample(request, request.sample)
+        batch.num_prefill_tokens = spent
 
     def _admit_waiting(self) -> Iterator[Request]:
         """Starts and yields waiting requests in order, for as long as they fit and the caller iterates."""
@@ -296,7 +190,8 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         request.row = self._free_rows.pop()
-        request.tokens_in_row = 0
+        if request.processor_state is not None:
+            request.processor_state.num_sent_tokens = 0
         self._move(request, RequestStatus.RUNNING)
         is_prefill = request.num_scheduled_tokens < request.prompt_length
         self.stages.enter(request, "prefill" if is_prefill else "decode")
@@ -326,6 +221,118 @@ class Scheduler:
             self.stats.num_retractions_total += 1
         return True
 
+    # Applying a step's results.
+
+    def update_from_output(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
+        """Applies the results of the oldest batch in flight on its executor."""
+        self._in_flight.remove(batch)
+        if self.speculator is None or batch.kind is BatchKind.PREFILL:
+            self._update_requests(batch, output, duration_s)
+        elif batch.output.draft_tokens:
+            self.speculator.drafter.update_from_output(output)
+        else:
+            accepted = self.speculator.verify(batch, output)
+            self._update_requests(batch, output, duration_s)
+            self._append_accepted(accepted)
+        if self._tiers is not None:
+            self._tiers.note_step(duration_s)
+
+    def on_blocks_done(self, batch: ScheduledBatch, num_blocks: int) -> None:
+        """Tells the exporter that a running batch has written the KV of its first blocks of layers."""
+        for span, request in batch.spans():
+            if request.callbacks.on_blocks is not None and not request.finished:
+                request.callbacks.on_blocks(span.start + len(span.tokens), num_blocks)
+
+    def _update_requests(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
+        self.nan_guard.check(batch, output)
+        self.stats.generation_tokens_total += len(output.tokens)
+        if batch.kind is not BatchKind.PREFILL:  # A pdmux prefill step ends between two decode tokens.
+            self.stages.note_step(len(output.tokens))
+        self.pace.note_step(batch.num_prefill_tokens, batch.is_paced, duration_s)
+        self.pool.release([source for source, _ in batch.output.page_copies])
+        tokens, logprobs, page_size = iter(output.tokens), output.logprobs, self.config.page_size
+        num_valid = batch.num_valid_positions
+        for span, request in batch.spans():
+            token = None if span.sampling is None else next(tokens)
+            request.steps_in_flight -= 1
+            request.num_computed_tokens = span.start + len(span.tokens)
+            if is_prefill := span.start < request.prompt_length:
+                self._record_prefill(request, span.start)
+            if request.status is _FINISHED:
+                self._free(request)
+                continue
+            if num_valid and num_valid.get(request) == 0:  # Its mask was late, so this position runs again.
+                token = None
+                request.num_computed_tokens -= 1
+                self.stats.generation_tokens_total -= 1
+            if is_prefill:
+                self._update_prefill(request, token, output)
+                continue
+            if request.num_computed_tokens // page_size > request.kv.num_cached_pages:
+                self.allocator.cache_full_pages(request)
+            if token is not None:
+                request.num_pending_outputs -= 1
+                self._append(request, token, logprobs[span.row][0] if span.row in logprobs else None)
+
+    def _record_prefill(self, request: Request, start: int) -> None:
+        end = min(request.num_computed_tokens, request.prompt_length)
+        self.stats.prompt_tokens_computed_total += end - start
+        if end == request.prompt_length < request.max_length - 1 and not request.will_fork:
+            self.stages.enter(request, "decode")
+
+    def _update_prefill(self, request: Request, token: int | None, output: RunnerOutput) -> None:
+        """Applies the results of a span with prompt tokens. Only the prompt's last chunk has a `token`."""
+        row = request.row
+        self.allocator.cache_full_pages(request)
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs += map(pack_logprobs, output.prompt_logprobs.get(row, ()))
+        tokens = [] if token is None else [token, *output.extra_samples.get(row, ())]
+        logprobs = output.logprobs.get(row, [])[: len(tokens)]
+        self.stats.generation_tokens_total += len(tokens[1:])
+        if request.callbacks.on_progress is not None:
+            request.callbacks.on_progress(tokens, logprobs)
+        if row in output.embeddings:
+            cached = request.cached_tokens or 0
+            event = TokenEvent(request.request_id, request.attempt, 0, None, "stop", cached)
+            event.embedding = output.embeddings[row]
+            self.outbox.append((request, event))
+            self.end_sample(request, 0)
+        elif tokens and not request.finished:
+            request.num_pending_outputs -= 1
+            self._append_first_tokens(request, tokens, logprobs)
+
+    def _append_first_tokens(self, request: Request, tokens: list[int], logprobs: Sequence[Logprobs]) -> None:
+        """Takes one token for each sample. A request with several samples forks into them and finishes."""
+        if not request.will_fork:
+            self._append(request, tokens[0], logprobs[0] if logprobs else None)
+            return
+        is_first = True
+        for sample in list(request.samples):
+            fork = request.fork(sample)
+            self._append(fork, tokens[sample], logprobs[sample] if logprobs else None)
+            if not fork.finished:
+                self.allocator.fork(request, fork, is_first)
+                self._queue_prefilled(fork)
+                is_first = False
+        self.finish(request)
+
+    def _append_accepted(self, accepted: list[AcceptedToken]) -> None:
+        """Appends the tokens that speculation gained. They arrive with the step's own, so their ITL is 0."""
+        for request, token, logprobs in accepted:
+            if not request.finished:  # The NaN guard may have aborted it because of another sample.
+                request.num_computed_tokens = request.num_scheduled_tokens = len(request.tokens)
+                self.allocator.cache_full_pages(request)
+                self._append(request, token, logprobs)
+        if accepted:
+            self.stats.generation_tokens_total += len(accepted)
+            self.stats.timings.token_gaps_s.add(0, len(accepted))
+
+    def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
+        event = request.append(token, logprobs)
+        self.outbox.append((request, event))
+        if event.finish is not None:
+            self.end_sample(request, request.sample)
+
     # Adding and ending requests.
 
     def add(self, request: Request) -> None:
@@ -344,7 +351,7 @@ class Scheduler:
             request.prompt_logprobs = list(result.prompt_logprobs)
         self._queue_prefilled(request)
         self.allocator.cache_full_pages(request)
-        self._deliver(request, RowOutput(result.first_tokens, list(result.logprobs)))
+        self._append_first_tokens(request, result.first_tokens, result.logprobs)
 
     def put_first(self, request: Request) -> None:
         """Puts a request that holds no pages at the head of the waiting queue."""

@@ -1,70 +1,75 @@
-"""Whether speculation pays, from the time that it takes on this device and the tokens that it brings.
+"""Pauses speculation while it does not pay: for the whole batch, and for one request whose drafts fail.
 
-Its gain or loss is counted in plain steps. It starts with a stake, and rests when it has lost that.
-
-What speculation remembers of one request.
+`AutoDisable` keeps a balance in units of plain decode steps, which are steps without speculation. A round of
+speculation earns the tokens that it produced per request, and pays its duration divided by that of a plain
+step. For example, a round that gives each request 3 tokens in the time of 2 plain steps adds 1. When the
+balance falls below zero, speculation pauses, for twice as long each time.
 """
 
 from collections import deque
 from dataclasses import dataclass
 from statistics import median
 
-STAKE_STEPS = 8
-SHORTEST_REST_STEPS, LONGEST_REST_STEPS = 32, 1024
-_MOST_SAVED_STEPS = 32  # so that old gains do not pay for long losses
-_TIMED_STEPS = 3
-_TIMES_LAST_STEPS = 256  # contexts grow, and requests come and go
+_INITIAL_BALANCE = 8
+_MAX_BALANCE = 32  # so that old gains do not pay for a long run of losses
+MIN_PAUSE_STEPS, MAX_PAUSE_STEPS = 32, 1024
+_NUM_TIMED_STEPS = 3  # a plain step's duration is the median of this many
+_TIMING_LIFETIME_STEPS = 256  # timings go stale, because contexts grow and requests come and go
+
+_ALLOWED_MISSES = 3
+_MAX_PAUSE_TOKENS = 128
 
 
 class AutoDisable:
+    """Decides from measured step times whether batches get drafts. A batch size counts decode requests."""
+
     def __init__(self) -> None:
-        self._steps = 0
-        self._plain_s: dict[int, deque[float]] = {}  # by the number of streams
-        self._timed_at: dict[int, int] = {}
-        self._balance: float = STAKE_STEPS
-        self._rest_steps = SHORTEST_REST_STEPS
-        self._rests_until = 0
-        self._lost_with_streams = 0
+        self._num_steps = 0
+        self._plain_step_s: dict[int, deque[float]] = {}  # by batch size
+        self._timed_at: dict[int, int] = {}  # by batch size, the step of the latest timing
+        self._balance: float = _INITIAL_BALANCE
+        self._pause_steps = MIN_PAUSE_STEPS
+        self._paused_until = 0
+        self._paused_batch_size = 0
 
-    def allows(self, streams: int) -> bool:
-        """Not before plain steps of that size have been timed. A rest ends early if the load has halved."""
-        rests = self._steps < self._rests_until and 2 * streams > self._lost_with_streams
-        return not rests and len(self._times(streams)) == _TIMED_STEPS
+    def allows(self, batch_size: int) -> bool:
+        """Plain steps of this size must have been timed first. A pause ends early if the batch has halved."""
+        is_paused = self._num_steps < self._paused_until and 2 * batch_size > self._paused_batch_size
+        return not is_paused and len(self._timings(batch_size)) == _NUM_TIMED_STEPS
 
-    def note_plain(self, streams: int, duration_s: float) -> None:
-        self._steps += 1
-        self._times(streams).append(duration_s)
-        self._timed_at[streams] = self._steps
+    def record_plain_step(self, batch_size: int, duration_s: float) -> None:
+        self._num_steps += 1
+        self._timings(batch_size).append(duration_s)
+        self._timed_at[batch_size] = self._num_steps
 
-    def note_round(self, streams: int, tokens: int, duration_s: float) -> None:
-        """A round is a step with all the waiting and drafting that went before it."""
-        plain_s = median(self._times(streams) or [0])
-        self._steps += 1
+    def record_round(self, batch_size: int, num_tokens: int, duration_s: float) -> None:
+        """`duration_s` covers the verification step, and all the waiting and drafting before it."""
+        plain_s = median(self._timings(batch_size) or [0])
+        self._num_steps += 1
         cost = duration_s / plain_s if plain_s else 1
-        self._balance = min(self._balance + tokens / streams - cost, _MOST_SAVED_STEPS)
-        if self._balance == _MOST_SAVED_STEPS:
-            self._rest_steps = SHORTEST_REST_STEPS
+        self._balance = min(self._balance + num_tokens / batch_size - cost, _MAX_BALANCE)
+        if self._balance == _MAX_BALANCE:
+            self._pause_steps = MIN_PAUSE_STEPS
         elif self._balance < 0:
-            self._rests_until, self._lost_with_streams = self._steps + self._rest_steps, streams
-            self._balance, self._rest_steps = STAKE_STEPS, min(2 * self._rest_steps, LONGEST_REST_STEPS)
+            self._paused_until, self._paused_batch_size = self._num_steps + self._pause_steps, batch_size
+            self._balance, self._pause_steps = _INITIAL_BALANCE, min(2 * self._pause_steps, MAX_PAUSE_STEPS)
 
-    def _times(self, streams: int) -> deque[float]:
-        if streams not in self._plain_s or self._steps > self._timed_at[streams] + _TIMES_LAST_STEPS:
-            self._plain_s[streams], self._timed_at[streams] = deque(maxlen=_TIMED_STEPS), self._steps
-        return self._plain_s[streams]
-
-
-_MISSES_ALLOWED = 3
-_LONGEST_REST_TOKENS = 128
+    def _timings(self, size: int) -> deque[float]:
+        if size not in self._plain_step_s or self._num_steps > self._timed_at[size] + _TIMING_LIFETIME_STEPS:
+            self._plain_step_s[size], self._timed_at[size] = deque(maxlen=_NUM_TIMED_STEPS), self._num_steps
+        return self._plain_step_s[size]
 
 
 @dataclass(slots=True)
 class RequestSpecState:
-    text: str = ""  # its tokens as characters, in which Python searches quickly
-    misses: int = 0  # drafts in a row of which nothing was kept
-    rests_until: int = 0  # it gets no draft while it has fewer tokens
+    """The state that speculation keeps for one request, in `Request.speculation`."""
 
-    def note_check(self, kept: int, length: int) -> None:
-        self.misses = 0 if kept else self.misses + 1
-        if self.misses > _MISSES_ALLOWED:
-            self.rests_until = length + min(2**self.misses // 2, _LONGEST_REST_TOKENS)
+    text: str = ""  # for the n-gram drafter, the tokens as characters, because `str.rfind` is fast
+    misses: int = 0  # consecutive drafts of which no token was accepted
+    paused_until: int = 0  # the request gets no draft while it has fewer tokens than this
+
+    def record_draft(self, num_accepted: int, num_tokens: int) -> None:
+        """After four misses the request goes 8 tokens without a draft. Each further miss doubles that."""
+        self.misses = 0 if num_accepted else self.misses + 1
+        if self.misses > _ALLOWED_MISSES:
+            self.paused_until = num_tokens + min(2**self.misses // 2, _MAX_PAUSE_TOKENS)

@@ -1,138 +1,132 @@
-"""Plans the steps of a draft model, whose KV has a pool and a prefix cache of its own.
+"""Schedules the steps of a draft model, which has its own page pool and prefix cache.
 
-No peer sends that KV. The draft model reads a request's tokens itself, a chunk before each step, while the
-request decodes as usual. Its steps run in order on one lane, so its pages need no fence.
-
-The passes of one step of the draft model. Each takes its tokens from the one before, on the device.
+A hand-off does not send the draft model's KV. The draft model prefills a request itself, one chunk before
+each step of the target model, while the request decodes as usual. Its steps run in order on one executor, so
+its pages can be reused at once, without a fence.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ...common.protocol.engine import Sampling
 from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.page_pool import PagePool
-from ..kv_cache.request_pages import RequestPages
 from ..request import Request
 from ..scheduler.config import SchedulerConfig
 from ..scheduler.output import LAST_SAMPLED, RunnerOutput, SchedulerOutput, TokenSpan
 
-_MOST_SINGLE_TOKENS = 2  # which it lacks after a draft that was kept whole
-
-
-@dataclass
-class _Seat:
-    twin: Request  # shares the request's tokens, and counts the draft model's row, pages and KV
-    draft: list[int] = field(
-        default_factory=list
-    )  # follows `twin.num_computed_tokens` tokens; all but the last have KV
+# After a fully accepted draft, the draft model lacks KV for two tokens. Up to this many are scheduled as
+# single-token spans, which keeps the step on the decode CUDA graphs.
+_MAX_DECODE_TOKENS = 2
 
 
 class ModelDrafter:
-    """The two vocabularies may differ in the tokens at their ends, so only the shared ones pass between."""
+    """A `Drafter` that runs a smaller model.
 
-    def __init__(self, limits: SchedulerConfig, pages: int, shared_tokens: int) -> None:
-        self.pool = PagePool(pages)
-        self._limits = limits
-        self._paging = KvAllocator(limits, self.pool)
-        self._shared_tokens = shared_tokens
-        self._seats: dict[Request, _Seat] = {}
-        self._free_rows = list(range(limits.max_running))
+    For each request it keeps a *draft request*, which shares the request's token list and holds the draft
+    model's row, pages and token counts. The two vocabularies may differ at their ends, so only token ids
+    below `shared_vocab_size` pass between the models.
+    """
+
+    def __init__(self, config: SchedulerConfig, num_pages: int, shared_vocab_size: int) -> None:
+        self.pool = PagePool(num_pages)
+        self._config = config
+        self._allocator = KvAllocator(config, self.pool)
+        self._shared_vocab_size = shared_vocab_size
+        self._draft_requests: dict[Request, Request] = {}
+        # By row, the latest draft. It follows the computed tokens, and all but its last token have KV.
+        self._drafts: dict[int, list[int]] = {}
+        self._sampling_rows: list[int] = []  # of the step in flight
+        self._free_rows = list(range(config.max_running))
 
     def may_draft(self, request: Request, count: int) -> bool:
-        return len(request.tokens) + request.num_pending_outputs + count <= self._limits.context_length
+        return len(request.tokens) + request.num_pending_outputs + count <= self._config.context_length
 
-    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
-        """Those that it is not asked about again give their pages up, and may find them in the cache."""
-        for request, seat in list(self._seats.items()):
-            self._confirm(seat)
-            if request not in requests or not self._grow(seat.twin, count):
-                self._leave(request)
+    def schedule(self, requests: list[Request], count: int) -> SchedulerOutput | None:
+        """A request that is no longer listed frees its pages. It may find them in the prefix cache later."""
+        for request, draft_request in list(self._draft_requests.items()):
+            self._keep_accepted(draft_request)
+            if request not in requests or not self._extend(draft_request, count):
+                self._remove(request)
         for request in requests:
-            if request not in self._seats:
-                self._enter(request, count)
-        plan, budget = SchedulerOutput(draft_tokens=count), self._limits.chunk_tokens
-        for seat in self._seats.values():
-            budget -= self._add(plan, seat.twin, budget)
-        return plan if plan.spans else None
+            if request not in self._draft_requests:
+                self._admit(request, count)
+        step, budget = SchedulerOutput(draft_tokens=count), self._config.chunk_tokens
+        for draft_request in self._draft_requests.values():
+            budget -= self._add_spans(step, draft_request, budget)
+        self._sampling_rows = [span.row for span in step.spans if span.sampling is not None]
+        return step if step.spans else None
 
-    def commit(self, outcome: RunnerOutput) -> None:
-        for seat in self._seats.values():
-            if detail := outcome.details.get(seat.twin.row):
-                seat.draft = list(takewhile(lambda token: 0 <= token < self._shared_tokens, detail.tokens))
+    def update_from_output(self, output: RunnerOutput) -> None:
+        for index, row in enumerate(self._sampling_rows):
+            tokens = output.tokens[index :: len(self._sampling_rows)]
+            self._drafts[row] = list(takewhile(lambda token: 0 <= token < self._shared_vocab_size, tokens))
 
     def draft(self, request: Request, count: int) -> list[int]:
-        seat = self._seats.get(request)
-        return seat.draft[:count] if seat else []
+        draft_request = self._draft_requests.get(request)
+        return self._drafts.get(draft_request.row, [])[:count] if draft_request else []
 
-    def _confirm(self, seat: _Seat) -> None:
-        """Keeps the KV of the drafted tokens that were right."""
-        twin = seat.twin
-        for token in seat.draft[:-1]:
-            if twin.tokens[twin.num_computed_tokens : twin.num_computed_tokens + 1] != [token]:
+    def _keep_accepted(self, draft_request: Request) -> None:
+        """Counts the accepted tokens of the latest draft as computed, so that their KV is reused."""
+        draft, start = self._drafts.pop(draft_request.row, [])[:-1], draft_request.num_computed_tokens
+        for drafted, actual in zip(draft, draft_request.tokens[start : start + len(draft)], strict=False):
+            if drafted != actual:
                 break
-            twin.num_computed_tokens += 1
-        seat.draft = []
-        self._paging.cache_full_pages(twin)
+            draft_request.num_computed_tokens += 1
+        self._allocator.cache_full_pages(draft_request)
 
-    def _enter(self, request: Request, count: int) -> None:
-        """With the request's seed and temperature, two like models mostly draw the same token."""
-        asked = request.sampling
-        draw = Sampling(1, asked.temperature, asked.top_k, asked.top_p, asked.min_p, asked.seed)
-        twin = Request(
-            "",
-            request.tokens,
-            draw,
-            hash_seed=request.hash_seed,
-            kv=RequestPages(page_hashes=request.kv.page_hashes),
-        )
-        size, length = self._limits.page_size, len(request.tokens)
-        own_growth = self._paging.pages_for(length + count) - self._paging.pages_for(length)
-        spare_pages = (own_growth + 2 * len(self._seats)) * len(self._limits.kv_specs)
-        if (cached := self._paging.allocate_prompt(twin, length - 1, spare_pages)) is not None:
-            twin.row, twin.num_computed_tokens = self._free_rows.pop(), cached * size
-            self._seats[request] = _Seat(twin)
-            if not self._grow(twin, count):
-                self._leave(request)
+    def _admit(self, request: Request, count: int) -> None:
+        """The draft uses the request's seed and temperature, so similar models mostly sample alike."""
+        params, length, allocator = request.sampling, len(request.tokens), self._allocator
+        sampling = Sampling(1, params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
+        draft_request = Request("", request.tokens, sampling, hash_seed=request.hash_seed)
+        draft_request.kv.page_hashes = request.kv.page_hashes
+        own_growth = allocator.pages_for(length + count) - allocator.pages_for(length)
+        spare_pages = (own_growth + 2 * len(self._draft_requests)) * len(self._config.kv_specs)
+        if (cached := allocator.allocate_prompt(draft_request, length - 1, spare_pages)) is not None:
+            draft_request.row = self._free_rows.pop()
+            draft_request.num_computed_tokens = cached * self._config.page_size
+            self._draft_requests[request] = draft_request
+            if not self._extend(draft_request, count):
+                self._remove(request)
 
-    def _leave(self, request: Request) -> None:
-        twin = self._seats.pop(request).twin
-        self._paging.free(twin)
-        self._free_rows.append(twin.row)
+    def _remove(self, request: Request) -> None:
+        draft_request = self._draft_requests.pop(request)
+        self._allocator.free(draft_request)
+        self._free_rows.append(draft_request.row)
 
-    def _grow(self, twin: Request, count: int) -> bool:
-        step_tokens = max(self._limits.chunk_tokens, _MOST_SINGLE_TOKENS)
-        tokens = min(len(twin.tokens), twin.num_computed_tokens + step_tokens) + count
-        if tokens > self._paging.max_tokens(twin, 0):
-            return False
-        self._paging.extend(twin, tokens)
-        return True
+    def _extend(self, draft_request: Request, count: int) -> bool:
+        """Allocates pages for the next chunk and a draft. Returns False if the pool has too few."""
+        step_tokens = max(self._config.chunk_tokens, _MAX_DECODE_TOKENS)
+        num_tokens = min(len(draft_request.tokens), draft_request.num_computed_tokens + step_tokens) + count
+        if fits := num_tokens <= self._allocator.max_tokens(draft_request, 0):
+            self._allocator.extend(draft_request, num_tokens)
+        return fits
 
-    def _add(self, plan: SchedulerOutput, twin: Request, budget: int) -> int:
-        """Returns how much of the budget it took. Single tokens keep a step on the decode graphs."""
-        start, end = min(twin.num_computed_tokens, len(twin.tokens) - 1), len(twin.tokens)
-        reads = end - start > _MOST_SINGLE_TOKENS
-        if reads:
+    def _add_spans(self, step: SchedulerOutput, draft_request: Request, budget: int) -> int:
+        """Schedules the tokens that the draft model lacks, and returns how much prefill budget they use."""
+        known, kv = draft_request.tokens, draft_request.kv
+        start, end = min(draft_request.num_computed_tokens, len(known) - 1), len(known)
+        if is_prefill := end - start > _MAX_DECODE_TOKENS:
             end = min(end, start + budget)
         if end == start:
             return 0
-        if twin.kv.num_tokens_in_page_table < twin.kv.num_allocated_tokens:
-            self._paging.update_page_table(twin, plan)
-        length = end - start if reads else 1
-        for at in range(start, end, length):
-            tokens = [min(token, self._shared_tokens - 1) for token in twin.tokens[at : at + length]]
-            plan.spans.append(
-                TokenSpan(twin.row, at, tokens, twin.draw if at + length == len(twin.tokens) else None)
-            )
-        twin.num_computed_tokens = end
-        return end - start if reads else 0
+        if kv.num_tokens_in_page_table < kv.num_allocated_tokens:
+            self._allocator.update_page_table(draft_request, step)
+        length = end - start if is_prefill else 1
+        for first in range(start, end, length):
+            tokens = [min(token, self._shared_vocab_size - 1) for token in known[first : first + length]]
+            sampling = draft_request.span_sampling if first + length == len(known) else None
+            step.spans.append(TokenSpan(draft_request.row, first, tokens, sampling))
+        draft_request.num_computed_tokens = end
+        return end - start if is_prefill else 0
 
 
-def passes_of(plan: SchedulerOutput) -> Iterator[SchedulerOutput]:
-    yield SchedulerOutput(plan.spans, plan.page_updates)
-    drafting = [span for span in plan.spans if span.sampling is not None]
-    for n in range(plan.draft_tokens - 1 if drafting else 0):
+def passes_of(step: SchedulerOutput) -> Iterator[SchedulerOutput]:
+    """Yields the forward passes of a draft step. Each reads the previous pass's tokens on the device."""
+    yield SchedulerOutput(step.spans, step.page_updates)
+    drafting = [span for span in step.spans if span.sampling is not None]
+    for n in range(step.draft_tokens - 1 if drafting else 0):
         yield SchedulerOutput(
             [TokenSpan(s.row, s.start + len(s.tokens) + n, [LAST_SAMPLED], s.sampling) for s in drafting]
         )

@@ -1,37 +1,42 @@
-"""Drafts what followed when a request's last tokens came up before, in its prompt or its answer."""
+"""N-gram drafting, also called prompt lookup. It needs no draft model and no device."""
 
 from itertools import cycle, islice
 
 from ..request import Request
 from ..scheduler.output import RunnerOutput, SchedulerOutput
 
-_WINDOWS = (2, 3, 4, 6, 8)  # how many last tokens are looked for; the longest that is found counts
+_NGRAM_SIZES = (2, 3, 4, 6, 8)
 
 
 class NgramDrafter:
+    """A `Drafter` that finds an earlier occurrence of a request's last tokens, and drafts what followed.
+
+    It uses the longest n-gram that it finds, and of that the latest occurrence.
+    """
+
     def may_draft(self, request: Request, count: int) -> bool:
         text = _text_of(request)
-        return text.rfind(text[-_WINDOWS[0] :], 0, -1) >= 0
+        return text.rfind(text[-_NGRAM_SIZES[0] :], 0, -1) >= 0
 
-    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
-        """It needs no device."""
+    def schedule(self, requests: list[Request], count: int) -> SchedulerOutput | None:
         return None
 
-    def commit(self, outcome: RunnerOutput) -> None:
-        """As `plan`."""
+    def update_from_output(self, output: RunnerOutput) -> None:
+        """The scheduler never calls this, because `schedule` returns no step."""
 
     def draft(self, request: Request, count: int) -> list[int]:
         text = _text_of(request)
-        follows = len(text)
-        for window in _WINDOWS:  # a longer match ends where a shorter one does, so all take one pass
-            if (at := text.rfind(text[-window:], 0, min(follows, len(text) - 1))) < 0:
+        match_end = len(text)
+        for size in _NGRAM_SIZES:  # A longer match ends where a shorter one does, so one pass finds all.
+            if (start := text.rfind(text[-size:], 0, min(match_end, len(text) - 1))) < 0:
                 break
-            follows = at + window
-        # A match close to the end means that the tokens go round in a loop.
-        return list(islice(cycle(request.tokens[follows : follows + count]), count))
+            match_end = start + size
+        # A match close to the end means that the output is looping, so the draft repeats the loop.
+        return list(islice(cycle(request.tokens[match_end : match_end + count]), count))
 
 
 def _text_of(request: Request) -> str:
-    record = request.speculation
-    record.text += "".join(map(chr, request.tokens[len(record.text) :]))
-    return record.text
+    """Returns the request's tokens as a string, and converts only those that are new."""
+    state = request.speculation
+    state.text += "".join(map(chr, request.tokens[len(state.text) :]))
+    return state.text

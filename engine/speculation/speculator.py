@@ -1,7 +1,9 @@
-"""Decides which streams get drafts, and which drafted tokens are kept. Holds no tensors and does no I/O.
+"""Decides which decode requests get draft tokens, and verifies the drafts. The scheduler calls it.
 
-Each drafted token is a span of its own, so a device sees it as one more stream: it runs in the decode
-graphs, its attention is cut into pieces, and it gets the seeded draw of its position.
+Each draft token is a span of its own, so the runner treats it as one more decode request: it runs in the
+decode CUDA graphs with split-KV attention, and is sampled with the seed of its position. A draft token is
+accepted only if it equals the token that the target model sampled there, so speculation never changes the
+output. This module holds no tensors and does no I/O.
 """
 
 from collections.abc import Callable
@@ -12,29 +14,31 @@ from ...common.protocol.engine import EngineStats, Logprobs
 from ..request import Request
 from ..sampling.seeding import NO_TOKEN
 from ..scheduler.batch import ScheduledBatch
-from ..scheduler.output import RowOutput, RunnerOutput, SchedulerOutput
+from ..scheduler.output import RunnerOutput, SchedulerOutput
 from .auto_disable import AutoDisable
 
-MOST_STREAMS = 32
-MOST_SPANS = 128  # of a step with drafts; beyond that, arithmetic costs as much as reading the weights
+MOST_STREAMS = 32  # a batch with more decode requests gets no drafts
+MOST_SPANS = 128  # in a batch with drafts; beyond that, the GEMMs are no longer bound by memory bandwidth
 
 
 class Drafter(Protocol):
-    """Guesses. A wrong guess costs time, and never changes an answer."""
+    """Proposes draft tokens. A wrong draft costs time, but never changes the output."""
 
     def may_draft(self, request: Request, count: int) -> bool:
-        """Asked while the request's last token may still be on the device."""
+        """Whether a draft is likely. The request's last token may still be on the device."""
 
-    def plan(self, requests: list[Request], count: int) -> SchedulerOutput | None:
-        """What the device must do before `draft`."""
+    def schedule(self, requests: list[Request], count: int) -> SchedulerOutput | None:
+        """Returns the step that must run before `draft` is called, or None if the drafter needs none."""
 
-    def commit(self, outcome: RunnerOutput) -> None: ...
+    def update_from_output(self, output: RunnerOutput) -> None:
+        """Takes the results of the step that `schedule` returned."""
 
-    def draft(self, request: Request, count: int) -> list[int]: ...
+    def draft(self, request: Request, count: int) -> list[int]:
+        """Returns up to `count` tokens that may follow the request's tokens."""
 
 
 class AcceptedToken(NamedTuple):
-    """The sample that follows a drafted token which was right."""
+    """The token that the target model sampled after an accepted draft token."""
 
     request: Request
     token: int
@@ -42,108 +46,112 @@ class AcceptedToken(NamedTuple):
 
 
 class Speculator:
-    """A round starts on an empty lane: the drafter's step, if it needs one, and then the step that checks."""
+    """Runs rounds of speculation: the drafter's step, if it needs one, and then the verification step.
+
+    A draft depends on the request's latest token, so a round starts only when no batch is in flight.
+    """
 
     def __init__(
-        self, drafter: Drafter, most_tokens: int, stats: EngineStats, clock: Callable[[], float]
+        self, drafter: Drafter, max_draft_length: int, stats: EngineStats, clock: Callable[[], float]
     ) -> None:
         self.drafter = drafter
         self.payoff = AutoDisable()
-        self._most_tokens = most_tokens  # of one draft
+        self._max_draft_length = max_draft_length
         self._stats = stats
         self._clock = clock
-        self._chosen: list[Request] = []
-        self._count = 0
+        self._selected: list[Request] = []  # the requests that get a draft in this round
+        self._draft_length = 0  # in this round
         self._has_drafted = self._has_waited = False
-        self._timed_from = 0.0
+        self._step_started_at = 0.0
 
-    def must_wait(self, streams: list[Request], in_flight: list[ScheduledBatch]) -> bool:
-        """Whether the next step needs the results of those in flight. Comes before each plan."""
-        if any(step.drafts or step.output.draft_tokens for step in in_flight):
+    def must_wait(self, decodes: list[Request], in_flight: list[ScheduledBatch]) -> bool:
+        """Selects the requests to draft for, and returns whether the batches in flight must end first."""
+        if any(batch.drafts or batch.output.draft_tokens for batch in in_flight):
             return True
         if self._has_drafted:
             return False
-        self._choose(streams)
+        self._select(decodes)
         if not in_flight:
-            self._timed_from = self._clock()
-        elif self._chosen:
+            self._step_started_at = self._clock()
+        elif self._selected:
             self._has_waited = True
             return True
         return False
 
-    def plan_drafting(self) -> SchedulerOutput | None:
-        """The drafter's step, if it is due."""
-        if self._has_drafted or not self._chosen:
+    def schedule_draft_step(self) -> SchedulerOutput | None:
+        """Returns the drafter's step, if this round needs one and has not run it yet."""
+        if self._has_drafted or not self._selected:
             return None
-        plan = self.drafter.plan(self._chosen, self._count)
-        self._has_drafted = plan is not None
-        return plan
+        step = self.drafter.schedule(self._selected, self._draft_length)
+        self._has_drafted = step is not None
+        return step
 
-    def add_drafts(self, step: ScheduledBatch) -> None:
-        """To a step that is otherwise complete."""
-        step.is_round = self._has_waited or bool(self._chosen)
-        chosen, self._chosen = set(self._chosen), []
+    def add_drafts(self, batch: ScheduledBatch) -> None:
+        """Adds the selected requests' drafts to a batch that is otherwise complete."""
+        batch.is_speculative = self._has_waited or bool(self._selected)
+        selected, self._selected = set(self._selected), []
         self._has_drafted = self._has_waited = False
-        for span, request in enumerate(step.requests[: step.streams] if chosen else ()):
-            if request in chosen:
-                count = min(self._count, step.room_for_draft(request), MOST_SPANS - len(step.output.spans))
+        for request in batch.requests[: batch.num_decodes] if selected else ():
+            if request in selected:
+                free_spans = MOST_SPANS - len(batch.output.spans)
+                count = min(self._draft_length, batch.max_draft_length(request), free_spans)
                 if count > 0 and (draft := self._draft(request, count)):
-                    step.add_draft(span, draft)
+                    batch.add_draft(request, draft)
 
-    def settle(self, step: ScheduledBatch, outcome: RunnerOutput) -> tuple[RunnerOutput, list[AcceptedToken]]:
-        """The step's outcome as it would be without drafts, and the tokens that come on top."""
-        gains: list[AcceptedToken] = []
-        drawn = iter(outcome.tokens)
-        own = {n: next(drawn) for n, (span, _) in enumerate(step.spans()) if span.sampling is not None}
-        for span, draft in step.drafts.items():
-            request, found = step.requests[span], RowOutput([own[span], *islice(drawn, len(draft))])
-            if request.finished:
-                continue
-            # Tokens from NaN logits are dropped. If the request gets that far, a later step fails it there.
-            finite = found.tokens.index(NO_TOKEN) if NO_TOKEN in found.tokens else len(found.tokens)
-            if not request.plain:
-                found = outcome.details.get(request.row) or RowOutput()
-                outcome.details[request.row] = RowOutput(found.tokens[:1], found.logprobs[:1])
-            gains += self._check(request, draft, RowOutput(found.tokens[:finite], found.logprobs))
+    def verify(self, batch: ScheduledBatch, output: RunnerOutput) -> list[AcceptedToken]:
+        """Returns the tokens that the drafts gained, and removes the drafts' samples from `output.tokens`."""
+        accepted: list[AcceptedToken] = []
+        if batch.drafts:
+            tokens = iter(output.tokens)
+            own = {request: next(tokens) for span, request in batch.spans() if span.sampling is not None}
+            for request, draft in batch.drafts.items():
+                sampled = [own[request], *islice(tokens, len(draft))][
+                    : batch.num_valid_positions.get(request)
+                ]
+                if not request.finished:
+                    accepted += self._accept(request, draft, sampled, output.logprobs.get(request.row))
+            del output.tokens[len(own) :]
         now = self._clock()
-        self._time(step, len(gains), now - self._timed_from)
-        self._timed_from = now
-        return RunnerOutput([*own.values()], outcome.details), gains
+        # The duration of a step with a prefill chunk says nothing about the cost of speculation.
+        if len(batch.requests) == (size := batch.num_decodes) <= MOST_STREAMS:
+            if batch.is_speculative:
+                self.payoff.record_round(size, size + len(accepted), now - self._step_started_at)
+            else:
+                self.payoff.record_plain_step(size, now - self._step_started_at)
+        self._step_started_at = now
+        return accepted
 
-    def _choose(self, streams: list[Request]) -> None:
-        self._chosen = []
-        if 0 < len(streams) <= MOST_STREAMS and self.payoff.allows(len(streams)):
-            self._count = min(self._most_tokens, MOST_SPANS // len(streams) - 1)
-            self._chosen = [r for r in streams if _takes_draft(r) and self.drafter.may_draft(r, self._count)]
+    def _select(self, decodes: list[Request]) -> None:
+        self._selected = []
+        if 0 < len(decodes) <= MOST_STREAMS and self.payoff.allows(len(decodes)):
+            count = self._draft_length = min(self._max_draft_length, MOST_SPANS // len(decodes) - 1)
+            self._selected = [r for r in decodes if _is_eligible(r) and self.drafter.may_draft(r, count)]
 
     def _draft(self, request: Request, count: int) -> list[int]:
-        stops = request.sampling.stop_token_ids  # nothing is sampled after one
+        stops = request.sampling.stop_token_ids  # nothing is sampled after a stop token
         return list(takewhile(lambda token: token not in stops, self.drafter.draft(request, count)))
 
-    def _check(self, request: Request, draft: list[int], found: RowOutput) -> list[AcceptedToken]:
-        """A grammar may have left fewer samples than one for each drafted token and one more."""
-        kept = 0
-        while kept + 1 < len(found.tokens) and draft[kept] == found.tokens[kept]:
-            kept += 1
-        request.speculation.note_check(kept, len(request.tokens))
+    def _accept(
+        self, request: Request, draft: list[int], sampled: list[int], logprobs: list[Logprobs] | None
+    ) -> list[AcceptedToken]:
+        """`sampled[n]` is the target model's token after `draft[:n]`. Missing grammar masks shorten the list.
+
+        A token from NaN logits is not accepted. If the request gets that far, a later step fails it there.
+        """
+        count = 0
+        while count + 1 < len(sampled) and draft[count] == sampled[count] and sampled[count + 1] != NO_TOKEN:
+            count += 1
+        request.speculation.record_draft(count, len(request.tokens))
         self._stats.spec_drafts_total += 1
         self._stats.spec_drafted_tokens_total += len(draft)
-        self._stats.spec_accepted_tokens_total += kept
+        self._stats.spec_accepted_tokens_total += count
         return [
-            AcceptedToken(request, found.tokens[n], found.logprobs[n] if found.logprobs else None)
-            for n in range(1, kept + 1)
+            AcceptedToken(request, sampled[n], logprobs[n] if logprobs else None) for n in range(1, count + 1)
         ]
 
-    def _time(self, step: ScheduledBatch, gained: int, duration_s: float) -> None:
-        if len(step.requests) == step.streams <= MOST_STREAMS:  # a prompt's time says nothing of either kind
-            if step.is_round:
-                self.payoff.note_round(step.streams, step.streams + gained, duration_s)
-            else:
-                self.payoff.note_plain(step.streams, duration_s)
 
-
-def _takes_draft(request: Request) -> bool:
-    """Its first token has been dealt with, which may fork or export it, and two or more are still to come."""
+def _is_eligible(request: Request) -> bool:
+    """A request gets drafts after its first token, which may fork or export it, and while two more remain."""
     known = len(request.tokens) + request.num_pending_outputs
     has_begun = len(request.tokens) > request.prompt_length
-    return has_begun and request.speculation.rests_until <= known < request.max_length - 1
+    return has_begun and request.speculation.paused_until <= known < request.max_length - 1

@@ -26,7 +26,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit
 from twostroke.engine.nan_guard import NAN_FAILURE
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.output import PageUpdate, RowOutput, SchedulerOutput, TokenSpan
+from twostroke.engine.scheduler.output import PageUpdate, RunnerOutput, SchedulerOutput, TokenSpan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SAMPLES_POISON = ((POISON, 100.0),)  # as a logit_bias, so that the first decode step turns NaN
@@ -46,13 +46,13 @@ def spoil_logits(local, value, calls):
     """One logit of each row, in those calls of the head."""
     model, counted = local.loaded.runner._model, itertools.count()
 
-    def head(hidden, real=model.head):
+    def head(hidden, real=model.compute_logits):
         logits = real(hidden)
         if next(counted) in calls:
             logits[:, 7] = value
         return logits
 
-    model.head = head
+    model.compute_logits = head
 
 
 def run_alone(local, request):
@@ -218,9 +218,9 @@ def test_rank_0_sees_a_nan_in_a_chunk_without_logits_across_ranks_and_stages(poi
 
     def run_step(runner):
         runner.forward(plan)
-        return runner.sample(plan)[1].read()
+        return runner.sample(plan)[1].read([])
 
-    assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == {0: RowOutput(has_nan_states=True)}
+    assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == RunnerOutput([], nan_rows={0})
 
 
 class ScriptedDrafter:
@@ -230,7 +230,7 @@ class ScriptedDrafter:
     def may_draft(self, request, count):
         return True
 
-    def plan(self, requests, count):
+    def schedule(self, requests, count):
         return None
 
     def draft(self, request, count):

@@ -29,11 +29,12 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, 
     is_finite = highest.isfinite() & logits.amin(-1).isfinite()
     if highest.isnan().any():
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
-    tokens = logits.argmax(-1)
+    logits_rows = draws[:, columns.LOGITS_ROW]
+    tokens, is_finite = logits.argmax(-1)[logits_rows], is_finite[logits_rows]
     temperatures = draws.view(torch.float32)[:, columns.TEMPERATURE]
     if temperatures.any():
         for rows in torch.split(temperatures.nonzero()[:, 0], _ROWS_AT_ONCE):
-            scores = logits[rows].float()
+            scores = logits[logits_rows[rows]].float()
             scores = (scores - scores.amax(-1, keepdim=True)) / temperatures[rows, None]
             if filtered:
                 scores.masked_fill_(scores < _least_kept(scores, draws[rows]), -torch.inf)

@@ -188,7 +188,7 @@ FILTERS = [
 
 
 def draws_of(samplings):
-    packed = bytearray().join(pack_draw(row, sampling, 7) for row, sampling in enumerate(samplings))
+    packed = bytearray().join(pack_draw(row, sampling, 7, row) for row, sampling in enumerate(samplings))
     return torch.from_numpy(np.frombuffer(packed, np.int32).reshape(-1, DRAW_COLUMNS)).to(DEVICE)
 
 

@@ -30,7 +30,7 @@ def stand_in_for_graphs(runner):
 
 @pytest.fixture
 def steps(tight, monkeypatch):
-    """Of each step from now on: whether a graph ran it, and whether plain draws and choices shared it."""
+    """Of each step from now on: whether a graph ran it, and whether it sampled with and without options."""
     runner, steps, outputs = tight.runner, [], []
     graphs = runner._graphs if runner.device.type == "cuda" else stand_in_for_graphs(runner)
 
@@ -38,10 +38,12 @@ def steps(tight, monkeypatch):
         outputs.append(graphs.replay(host))
         return outputs[-1]
 
-    def sample(plan, choices, real=runner.sample):
-        drawn, replayed = sum(span.sampling is not None for span in plan.spans), outputs and outputs.pop()
-        steps.append(SimpleNamespace(replayed=torch.is_tensor(replayed), shared=0 < len(choices) < drawn))
-        return real(plan, choices)
+    def sample(step, inputs, real=runner.sample):
+        spans, replayed = [span for span in step.spans if span.sampling], outputs and outputs.pop()
+        processed = {each.row for each in inputs}
+        has_options = {span.row in processed or span.sampling.scoring is not None for span in spans}
+        steps.append(SimpleNamespace(replayed=torch.is_tensor(replayed), shared=len(has_options) == 2))
+        return real(step, inputs)
 
     monkeypatch.setattr(runner, "_graphs", SimpleNamespace(replay=replay))
     monkeypatch.setattr(runner, "sample", sample)

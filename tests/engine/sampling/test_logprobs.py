@@ -17,7 +17,7 @@ from twostroke.common.protocol.engine import (
 )
 from twostroke.deploy.simulator.model import stand_in_specs
 from twostroke.engine.intake import build_request, validate_request
-from twostroke.engine.sampling.logprobs import ROWS_AT_ONCE
+from twostroke.engine.sampling.logprobs import MAX_CHUNK_ROWS
 from twostroke.engine.scheduler.config import SchedulerConfig
 
 
@@ -67,9 +67,12 @@ def test_logprobs_are_the_model_s_own_in_chunks_from_the_cache_and_after_retract
 def test_a_prompt_is_scored_a_few_rows_at_a_time(model):
     engine, heights = LocalEngine(model), []
     decoder = engine.loaded.runner._model
-    decoder.head = lambda hidden, head=decoder.head: (heights.append(len(hidden)), head(hidden))[1]
+    decoder.compute_logits = lambda hidden, head=decoder.compute_logits: (
+        heights.append(len(hidden)),
+        head(hidden),
+    )[1]
     engine.generate(random_prompts(500), Sampling(1, scoring=Scoring(prompt_from=1)))
-    assert sum(heights) == 500 and max(heights) == ROWS_AT_ONCE
+    assert sum(heights) == 500 and max(heights) == MAX_CHUNK_ROWS
 
 
 @torch.inference_mode()

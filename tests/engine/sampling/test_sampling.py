@@ -1,13 +1,12 @@
-"""What is sampled follows the distribution that transformers' filters leave."""
+"""Sampled tokens follow the distribution that transformers' filters leave."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.reference.backend import TorchKernels
-from twostroke.engine.sampling.seeding import DRAW_COLUMNS, is_filtered, pack_draw
+from twostroke.engine.sampling.seeding import draw_table, has_filters, pack_draw
 
 DRAWS = 20_000
 
@@ -25,7 +24,7 @@ DRAWS = 20_000
     ],
     ids=str,
 )
-def test_the_distribution(chosen, varying):
+def test_sampled_tokens_follow_the_filtered_softmax(chosen, varying):
     logits = torch.randn(1, 40, generator=torch.Generator().manual_seed(0))
     sampling = Sampling(1, **chosen)
     scores = logits / sampling.temperature
@@ -38,13 +37,10 @@ def test_the_distribution(chosen, varying):
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0] * DRAWS
 
-    packed = bytearray().join(
-        pack_draw(0, Sampling(1, seed=n, **chosen), 0) if varying == "seed" else pack_draw(0, sampling, n)
-        for n in range(DRAWS)
-    )
-    draws = torch.from_numpy(np.frombuffer(packed, np.int32).reshape(-1, DRAW_COLUMNS))
+    keys = [(Sampling(1, seed=n, **chosen), 0) if varying == "seed" else (sampling, n) for n in range(DRAWS)]
+    table = draw_table([pack_draw(0, each, position, 0) for each, position in keys])
     last = torch.zeros(1, dtype=torch.int32)
-    tokens = TorchKernels().sample(logits.expand(DRAWS, -1), draws, last, is_filtered(sampling), True)
+    tokens = TorchKernels().sample(logits, torch.from_numpy(table), last, has_filters(table), True)
     counts = tokens.bincount(minlength=40)
 
     kept = expected > 0

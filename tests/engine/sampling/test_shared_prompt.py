@@ -23,7 +23,7 @@ def test_the_samples_of_a_long_prompt_do_not_copy_it():
     request = Request("r", prompt, Sampling(4, samples=2, presence_penalty=1))
     first, second = request.fork(0), request.fork(1)
     first.append(9, None)
-    assert first.choice().prompt is prompt and second.choice().prompt is prompt
+    assert all(sample.processor_inputs([])[0].prompt is prompt for sample in (first, second))
     assert (first.tokens[-2:], second.tokens[-2:], len(prompt)) == ([7, 9], [7, 7], MIN_SHARED_PROMPT_TOKENS)
 
 

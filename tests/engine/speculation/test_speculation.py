@@ -60,7 +60,7 @@ class Seer:
     def may_draft(self, request, count):
         return True
 
-    def plan(self, requests, count):
+    def schedule(self, requests, count):
         return None
 
     def draft(self, request, count):

@@ -14,7 +14,7 @@ from support.stand_ins import check_events, random_wishes, split_engine, stand_i
 from twostroke.common.protocol.engine import Failure, Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.request import Request
-from twostroke.engine.speculation.auto_disable import LONGEST_REST_STEPS, SHORTEST_REST_STEPS
+from twostroke.engine.speculation.auto_disable import MAX_PAUSE_STEPS, MIN_PAUSE_STEPS
 from twostroke.engine.speculation.ngram import NgramDrafter
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS, Speculator
 
@@ -156,9 +156,7 @@ def test_it_rests_ever_longer_while_checks_cost_more_than_they_bring_and_comes_b
     rig.drain(rig.add([1, 2, 3], 600))
     runs = [(spans > 1, len(list(run))) for spans, run in groupby(rig.spans())]
     rests = [length for drafts, length in runs if not drafts][1:]
-    assert [rest // SHORTEST_REST_STEPS for rest in rests[:4]] == [1, 2, 4, 8] and max(
-        rests
-    ) < LONGEST_REST_STEPS
+    assert [rest // MIN_PAUSE_STEPS for rest in rests[:4]] == [1, 2, 4, 8] and max(rests) < MAX_PAUSE_STEPS
     assert rig.spans()[-10:-1] == [5] * 9
 
 
@@ -271,5 +269,5 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
         assert any(event.failure for event in rig.events_of(request)) == (request in aborted)
         check_events(rig.events_of(request), prompt, request.sampling, cancelled[request])
     if rig.executor.draft:
-        assert rig.scheduler.speculator.drafter.plan([], 1) is None
+        assert rig.scheduler.speculator.drafter.schedule([], 1) is None
         rig.scheduler.speculator.drafter.pool.audit([])

@@ -9,9 +9,8 @@ from twostroke.engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
 from twostroke.engine.request import sampling_of
 from twostroke.engine.scheduler.output import (
     LAST_SAMPLED,
-    RowOutput,
+    ProcessorInput,
     RunnerOutput,
-    SamplingRequest,
     SchedulerOutput,
     TokenSpan,
 )
@@ -47,7 +46,7 @@ class StandInExecutor:
         self._ahead = self.memory  # the pages as the blocks that are done have them
         self._tables: dict[tuple[int, int], list[int]] = defaultdict(list)  # by row and group
         self._last_sampled: dict[int, int] = {}
-        self._choices: dict[tuple[int, int], SamplingRequest] = {}  # by row and position
+        self._inputs: dict[tuple[int, int], ProcessorInput] = {}  # by row and position
         self._told: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
     def forward(self, plan: SchedulerOutput, watched: bool) -> None:
@@ -57,12 +56,12 @@ class StandInExecutor:
     def forward_done(self) -> bool:
         return not self.paused
 
-    def sample(self, plan: SchedulerOutput, choices: list[SamplingRequest]) -> None:
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         assert plan is self._queued[0]
-        self._choices = {(choice.row, choice.position): choice for choice in choices}
-        for choice in choices:
-            prompt, output = (choice.prompt, []) if choice.prompt else self._told[choice.row]
-            self._told[choice.row] = prompt, output + choice.new_output
+        self._inputs = {(given.row, given.position): given for given in inputs}
+        for given in inputs:
+            prompt, output = (given.prompt, []) if given.prompt else self._told[given.row]
+            self._told[given.row] = prompt, output + given.new_output
 
     def blocks_done(self) -> int:
         return self._blocks
@@ -86,14 +85,12 @@ class StandInExecutor:
 
     def _run_draft(self, plan: SchedulerOutput) -> RunnerOutput:
         passes = [self._run(each, self.memory, self._last_sampled).tokens for each in passes_of(plan)]
-        rows = [span.row for span in plan.spans if span.sampling is not None]
-        return RunnerOutput([], {row: RowOutput(tokens) for row, *tokens in zip(rows, *passes, strict=True)})
+        return RunnerOutput([token for tokens in passes for token in tokens])
 
     def _run(
         self, plan: SchedulerOutput, memory: list[list[int]], last_sampled: dict[int, int]
     ) -> RunnerOutput:
-        sampled, contexts = [], []
-        details: dict[int, RowOutput] = defaultdict(RowOutput)
+        output, contexts = RunnerOutput([]), []
         for update in plan.page_updates:
             table = self._tables[update.row, update.group]
             table += [0] * (update.first - len(table))
@@ -112,21 +109,22 @@ class StandInExecutor:
             for group in range(1, len(self._windows)):
                 self._run_group(group, span, context, memory)
             if span.sampling is not None:
-                sampled.append(self._draw(context, span.sampling.seed))
-                last_sampled[span.row] = sampled[-1]
-            if choice := self._choices.get((span.row, len(context))):
-                chosen = self._choose(choice, context)
-                details[span.row].tokens += chosen.tokens
-                details[span.row].logprobs += chosen.logprobs
-                last_sampled[span.row] = details[span.row].tokens[-1]
-        for scored in plan.scored:
+                tokens = self._sample_span(plan, span, context)
+                output.tokens.append(tokens[0])
+                last_sampled[span.row] = tokens[-1]
+                if len(tokens) > 1:
+                    output.extra_samples[span.row] = tokens[1:]
+                if span.sampling.scoring:
+                    output.logprobs.setdefault(span.row, []).extend(logprobs_of(context, t) for t in tokens)
+        for scored in plan.prompt_logprobs:
             span = plan.spans[scored.span]
             for length, token in enumerate(scored.tokens, span.start + scored.offset + 1):
                 assert span.start < length <= span.start + len(span.tokens)
-                details[span.row].prompt_logprobs.append(logprobs_of(contexts[scored.span][:length], token))
+                logprobs = logprobs_of(contexts[scored.span][:length], token)
+                output.prompt_logprobs.setdefault(span.row, []).append(logprobs)
         for index in plan.embedded:
-            details[plan.spans[index].row].embedding = list(map(float, contexts[index]))
-        return RunnerOutput(sampled, details)
+            output.embeddings[plan.spans[index].row] = list(map(float, contexts[index]))
+        return output
 
     def _run_group(self, group: int, span: TokenSpan, context: list[int], memory: list[list[int]]) -> None:
         """Each group holds the tokens in a code of its own. All that the span sees of them must be there."""
@@ -138,16 +136,19 @@ class StandInExecutor:
             elif page[position % PAGE_SIZE] != code:
                 raise Violation(f"wrong pages: group {group} holds {page} at token {position} of {context}")
 
-    def _choose(self, choice: SamplingRequest, context: list[int]) -> RowOutput:
-        (prompt, output), asked = self._told[choice.row], choice.sampling
-        output = [*output, *choice.drafted]
-        if (prompt + output, len(context), len(output)) != (context, choice.position, choice.output_length):
+    def _sample_span(self, plan: SchedulerOutput, span: TokenSpan, context: list[int]) -> list[int]:
+        """Returns a token for each sample. A position without a processor input is sampled unprocessed."""
+        given = self._inputs.get((span.row, len(context))) if span.row in plan.processed_rows else None
+        if given is None:
+            return [self._draw(context, span.sampling.seed)] * span.sampling.samples
+        (prompt, output), asked = self._told[given.row], given.sampling
+        output = [*output, *given.draft]
+        if (prompt + output, len(context), len(output)) != (context, given.position, given.num_output_tokens):
             raise Violation(f"wrong pages: they hold {context}, and the row was told {prompt} and {output}")
         samples = (
             [sampling_of(asked, each) for each in range(asked.samples)] if asked.samples > 1 else [asked]
         )
-        tokens = [shaped_token(context, sampling, len(output), choice.mask) for sampling in samples]
-        return RowOutput(tokens, [logprobs_of(context, token) for token in tokens if asked.scoring])
+        return [shaped_token(context, sampling, len(output), given.mask) for sampling in samples]
 
 
 class TimedExecutor(StandInExecutor):

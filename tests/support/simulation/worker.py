@@ -227,7 +227,7 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         for span in batch.output.spans:
             if span.row in rows and span.start + len(span.tokens) > nan_request.position:
                 if span.sampling is None:
-                    output.details[span.row].has_nan_states = True
+                    output.nan_rows.add(span.row)
                 else:
                     output.tokens[num_sampled] = NO_TOKEN
             num_sampled += span.sampling is not None

@@ -1,0 +1,50 @@
+"""Holds a step's results while they are copied to the host, and then turns them into a `RunnerOutput`."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from ..sampling.logprobs import AsyncLogprobs, read_by_row
+from ..scheduler.output import RunnerOutput, TokenSpan
+
+
+@dataclass(slots=True)
+class AsyncRunnerOutput:
+    """The model runner fills this in during a step. The executor calls `read` once the step has ended."""
+
+    extra_sample_rows: list[int] = field(default_factory=list)  # the row of each token after the spans' own
+    logprobs: list[AsyncLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[AsyncLogprobs] = field(default_factory=list)
+    embeddings: tuple[list[int], Tensor] | None = None  # request rows, and a vector for each
+    # The step's spans, and for each of their tokens the sum of its hidden state, in which any NaN shows.
+    hidden_sums: tuple[list[TokenSpan], Tensor] | None = None
+
+    def read(self, tokens: list[int]) -> RunnerOutput:
+        """`tokens` is the host's copy of the tokens that `ModelRunner.sample` returned."""
+        count = len(tokens) - len(self.extra_sample_rows)
+        output = RunnerOutput(tokens[:count], read_by_row(self.logprobs), read_by_row(self.prompt_logprobs))
+        for row, token in zip(self.extra_sample_rows, tokens[count:], strict=True):
+            output.extra_samples.setdefault(row, []).append(token)
+        for row, logprobs in output.prompt_logprobs.items():
+            if not all(math.isfinite(each.logprob) for each in logprobs):
+                output.nan_rows.add(row)
+        if self.embeddings is not None:
+            rows, vectors = self.embeddings
+            output.embeddings = dict(zip(rows, vectors.tolist(), strict=True))
+            output.nan_rows.update(row for row in rows if not math.isfinite(sum(output.embeddings[row])))
+        if self.hidden_sums is not None:
+            output.nan_rows.update(_rows_with_nan_hidden_states(*self.hidden_sums))
+        return output
+
+
+def _rows_with_nan_hidden_states(spans: list[TokenSpan], sums: Tensor) -> list[int]:
+    """A single token that samples is skipped: its logits show a NaN, and it may be a rejected draft token."""
+    is_finite, start, rows = np.isfinite(sums.numpy()), 0, []
+    for span in () if is_finite.all() else spans:
+        end = start + len(span.tokens)
+        if (span.sampling is None or len(span.tokens) > 1) and not is_finite[start:end].all():
+            rows.append(span.row)
+        start = end
+    return rows
