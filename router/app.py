@@ -15,9 +15,9 @@ from .. import __version__
 from ..common.api.app import create_app, json_response
 from ..common.api.backend import internal_states
 from ..common.api.errors import ApiError
+from ..common.api.http.body import openapi_body
 from ..common.api.http.drain import Drainer
 from ..common.api.http.middleware import AuthMiddleware
-from ..common.api.routes import openapi_body
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.api.timeouts import with_timeouts
 from ..common.auth.cluster_key import Trust
@@ -113,7 +113,7 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     async def flush_cache(request: Request) -> Response:
         """Empties every worker's prefix cache."""
         unreached = {worker.name: worker.problem for worker in cluster.workers}
-        return _reply(*flush_reply(unreached | await flush_all(request, cluster.engines())))
+        return json_response(*flush_reply(unreached | await flush_all(request, cluster.engines())))
 
     return app
 
@@ -129,7 +129,7 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     @app.post("/register", openapi_extra=openapi_body(Registration, _REGISTRATION))
     async def add_worker(request: Request) -> Response:
         body, caller = await _small_body(request), request.client.host if request.client else "nowhere"
-        return _reply(*await membership.join(request.scope["path"], request.headers, body, caller))
+        return json_response(*await membership.join(request.scope["path"], request.headers, body, caller))
 
     @app.get("/workers/{worker_id:path}")
     async def one_worker(worker_id: str) -> Response:
@@ -138,7 +138,7 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     @app.delete("/workers/{worker_id:path}", status_code=202)
     async def remove_worker(worker_id: str) -> Response:
         """The worker gets no new requests, and is listed until its last has ended."""
-        return _reply(202, membership.remove(worker_id))
+        return json_response(membership.remove(worker_id), 202)
 
     @app.post("/workers/{worker_id:path}/role", openapi_extra=openapi_body(NewRole, {"role": "decode"}))
     async def switch_role(worker_id: str, request: Request) -> Response:
@@ -163,7 +163,3 @@ async def _small_body(request: Request) -> bytes:
             if len(body := body + chunk) > MAX_JOIN_BYTES:
                 raise ApiError(413, f"the body is larger than the limit of {MAX_JOIN_BYTES} bytes")
     return body
-
-
-def _reply(status: int, body: object) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")

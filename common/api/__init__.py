@@ -1,1 +1,1 @@
-"""The HTTP API and text handling, written once for routers and workers."""
+"""The HTTP API that routers and workers share. Start with `routes.py`, where a request enters."""

@@ -1,4 +1,7 @@
-"""The routes that routers and workers share."""
+"""Builds the FastAPI app that routers and workers share, with its model list, readiness, metrics and errors.
+
+`router/app.py` and `worker/app.py` call `create_app` with their own `Backend`, and then add their own routes.
+"""
 
 import asyncio
 import contextlib
@@ -11,34 +14,26 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from ... import __version__
 from ..observability.metrics import CONTENT_TYPE
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
+from .http.body_budget import BodyBudget
 from .http.drain import Drainer
-from .http.middleware import add_body_budget
+from .http.middleware import BudgetedRoute, DrainableApp
 from .http.request_log import RequestLog
-from .http.response import SERVER_SEND, StreamScheduler
+from .http.response import StreamScheduler
 from .inputs.request import adapter_in
-from .routes import ARRIVED_BEFORE_DRAIN, add_model_routes
+from .routes import add_model_routes
 
-# Above what one step's tokens allocate. Otherwise those count as survivors, and bring on full collections,
-# which with thousands of streams pause them all.
-_YOUNG_OBJECTS = 20_000
-
-
-class _App(FastAPI):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[SERVER_SEND] = send
-        entry = self.state.drainer.track_request() if scope["type"] == "http" else contextlib.nullcontext()
-        with entry as scope[ARRIVED_BEFORE_DRAIN]:
-            await super().__call__(scope, receive, send)
+# The garbage collector's first threshold must exceed the objects that one step's tokens allocate. Otherwise
+# those objects are promoted and trigger full collections, which pause thousands of streams at once.
+_GC_THRESHOLD = 20_000
 
 
-def json_response(body: object) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
 def create_app(
@@ -49,12 +44,12 @@ def create_app(
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[str | None], str | None],
 ) -> FastAPI:
-    """`background` runs for as long as the app does. The caller adds `/health`.
+    """Creates the app. The caller adds `/health`.
 
-    `degradation` says why the model of a name, or with None any model, is served less well than it should be.
-    It raises a 503 if nothing can be served.
+    `background` runs for as long as the app does. `degradation` takes a model name, or None for all models.
+    It returns why service is degraded, returns None if it is not, and raises a 503 if nothing can be served.
     """
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_GC_THRESHOLD)
     created = int(time.time())
 
     @contextlib.asynccontextmanager
@@ -65,13 +60,13 @@ def create_app(
             task.cancel()
         await request_log.close()
 
-    app = _App(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
-    app.state.turns, app.state.drainer = StreamScheduler(), drainer
-    add_body_budget(app)
+    app = DrainableApp(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
+    app.state.stream_scheduler, app.state.drainer = StreamScheduler(), drainer
+    app.state.body_budget, app.router.route_class = BodyBudget(), BudgetedRoute
     add_model_routes(app, backend, request_log)
 
     def adapter_id(model: ServedModel, adapter: str) -> str:
-        """The adapter's own name, unless a request with that name would not reach this model's adapter."""
+        """Returns the adapter's name, or `MODEL:ADAPTER` if the name alone would select another model."""
         with contextlib.suppress(ApiError):
             if backend.model(adapter).name == model.name:
                 return adapter
@@ -95,7 +90,7 @@ def create_app(
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        """A name finds what it would on the generation routes."""
+        """Describes the model or adapter that this name selects on the generation routes."""
         if not name:
             return await models()
         model = backend.model(name)
@@ -104,7 +99,7 @@ def create_app(
     @app.get("/ready")
     @app.get("/readiness")
     async def readiness(model: str | None = None) -> Response:
-        """Some model can be served, or the one that `model` names."""
+        """Returns 200 if some model can be served, or the one that `model` names."""
         drainer.check()
         cause = degradation(model)
         return json_response({"status": "degraded", "cause": cause} if cause else {"status": "ready"})

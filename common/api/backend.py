@@ -1,6 +1,8 @@
-"""What the API needs from whatever makes the tokens: a worker's engine, or a router's cluster.
+"""The interfaces between the HTTP API and the engines behind it.
 
-What a server asks of the engines behind it, apart from tokens: their load, and to flush their caches.
+`Backend` generates tokens. A worker implements it over its own engines (`worker/backend.py`), and a router
+over a cluster (`router/dispatch/dispatcher.py`). `ServedModel` has what the API needs to turn a request into
+tokens. `EngineView` gives the status routes the load of one engine, and flushes its prefix cache.
 """
 
 import asyncio
@@ -23,9 +25,9 @@ Listener = Callable[[TokenEvent], None]
 
 
 class TextHandling(NamedTuple):
-    """Everything besides the weights that decides how a request becomes tokens, and tokens become a reply."""
+    """Everything besides the weights that decides how a request is tokenised and its output is shown."""
 
-    tokenizer: int  # the object's id, since a router keeps equal tokenizers as one; it covers their templates
+    tokenizer: int  # the object's `id`; a router shares one object among equal tokenizers and templates
     vocab_size: int
     eos_token_ids: frozenset[int]
     chat_template: str | None
@@ -37,15 +39,17 @@ class TextHandling(NamedTuple):
     incremental_streaming_output: bool
 
     def differences(self, other: Self) -> list[str]:
-        """The names of the fields that differ."""
+        """Returns the names of the fields that differ."""
         return [name for name, ours, theirs in zip(self._fields, self, other, strict=True) if ours != theirs]
 
 
-VersionKey = tuple[str, TextHandling]  # with the fingerprint of the weights
+VersionKey = tuple[str, TextHandling]  # a model version: the weights' fingerprint and the text handling
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """One version of a model as the API sees it: its tokenizer, limits, defaults and LoRA adapters."""
+
     name: str
     tokenizer: Tokenizer
     vocab_size: int
@@ -53,10 +57,10 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     options: ApiOptions = field(default_factory=ApiOptions)
     fingerprint: str = ""
-    adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
+    adapters: Mapping[str, str] = field(default_factory=dict)  # maps each adapter's name to its digest
     scope: str | None = None  # which of a router's workers may serve it; see `router/routing/model_names.py`
     aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
-    max_queued_requests: int = 4096  # of one of its workers
+    max_queued_requests: int = 4096  # the queue limit of one of its workers
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -100,30 +104,31 @@ class ServedModel:
         return self.fingerprint, self.text_handling
 
     def has_same_text_handling(self, other: Self) -> bool:
-        """Whether a request becomes the same tokens for both, and tokens become the same text."""
+        """Returns whether both models tokenise a request alike, and turn tokens into the same text."""
         return self.text_handling == other.text_handling
 
 
 class Backend(Protocol):
-    """No method blocks, and all are called on the event loop."""
+    """Generates tokens for the API. Every method is called on the event loop, and none may block."""
 
-    role: Role | None  # a worker's, whose clients may name a hand-off; None on a router
+    role: Role | None  # a worker's role, which lets its clients name a hand-off; None on a router
 
     def models(self) -> list[ServedModel]:
-        """Every model that can be served now. Raises a 503 `ApiError` that says why, if there is none."""
+        """Returns every model that can be served now. Raises a 503 with the reason if there is none."""
 
     def model(self, name: str | None = None) -> ServedModel:
-        """The model that answers a request whose `model` field is `name`.
+        """Returns the model that serves a request whose `model` field is `name`.
 
-        Raises a 503 if that model cannot be served now, and a 400 or a 404 if the name settles no model.
+        Raises a 503 if that model cannot be served now, and a 400 or a 404 if the name selects no model.
         """
 
     def choose_model(
         self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
     ) -> ServedModel:
-        """The version of `model(name)` that a request is made for: the one `chosen` before, if it is there.
+        """Chooses the version of `model(name)` that a request is tokenised for.
 
-        Another takes its place if only that one has the adapters of these names.
+        The API calls this again after tokenising, with its earlier result as `chosen`. That version is
+        returned again unless it has left, or only another version has the named `adapters`.
         """
 
     def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
@@ -133,16 +138,56 @@ class Backend(Protocol):
         """
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
-        """Raises as `model` does, or else calls the listener with each event. Without a model, any will do.
+        """Starts a request, and calls the listener with each of its events. Raises as `model` does.
 
-        The last is a failure, an embedding, or the finish of the last sample that was not cancelled.
+        The last event is a failure, an embedding, or the finish of the last sample that was not cancelled.
+        Without a `model`, the backend chooses one.
         """
 
     def refuse(self, refusal: Refuse) -> None:
-        """Only a backend with a role is told of one."""
+        """Tells the other worker of a hand-off that this worker has refused its half of the request."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
-        """One sample or all. No event of it follows. Harmless once it has ended; a listener may call it."""
+        """Cancels one sample, or all samples if `sample` is None. No further event of them follows.
+
+        The call is harmless after the request has ended, and a listener may make it.
+        """
+
+
+class BackendWrapper:
+    """A `Backend` that passes every call on to another. A subclass defines `submit`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.role = backend, backend.role
+        self.models, self.model, self.choose_model = backend.models, backend.model, backend.choose_model
+        self.announce_batch, self.refuse = backend.announce_batch, backend.refuse
+
+    def cancel(self, request_id: str, sample: int | None = None) -> None:
+        self._backend.cancel(request_id, sample)
+
+
+class OpenRequest:
+    """A backend's record of one request: its listener, and the samples that have not finished."""
+
+    __slots__ = ("listener", "samples")
+
+    def __init__(self, request: Submit, listener: Listener) -> None:
+        self.listener = listener
+        self.samples = set(range(1 if request.embed else request.sampling.samples))
+
+    def on_event(self, event: TokenEvent) -> bool:
+        """Updates `samples`. Returns False for a late token of a cancelled sample, which must be dropped."""
+        if event.failure:
+            self.samples.clear()
+        elif event.sample not in self.samples:
+            return False
+        elif event.finish or event.embedding is not None:
+            self.samples.remove(event.sample)
+        return True
+
+    def ends_with(self, sample: int | None) -> bool:
+        """Returns whether cancelling that sample ends the request. None stands for all samples."""
+        return sample is None or self.samples == {sample}
 
 
 _FLUSH_RETRY_S = 0.05
@@ -150,17 +195,19 @@ _FLUSH_RETRY_S = 0.05
 
 @dataclass(frozen=True)
 class EngineView:
+    """One engine as the status routes see it, on a worker or on a router."""
+
     name: str
     info: WorkerInfo
     client: EngineClient
 
     @property
     def current_info(self) -> WorkerInfo:
-        """With what has changed since its start."""
+        """The engine's `WorkerInfo`, updated with any role switch or cordon since it started."""
         return replace(self.info, **asdict(self.client.duty)) if self.client.duty else self.info
 
     async def load(self) -> dict[str, int | float | str] | None:
-        """Under SGLang's names, or None if the engine is out of reach."""
+        """Returns the engine's load under SGLang's field names, or None if the engine is unreachable."""
         if (stats := await self.client.fresh_stats()) is None:
             return None
         used_tokens = stats.kv_pages_held * self.info.page_size // self.info.kv_groups
@@ -178,7 +225,7 @@ class EngineView:
         }
 
     async def flush(self, timeout_s: float) -> str | None:
-        """Returns why the cache was not emptied."""
+        """Empties the prefix cache, retrying for `timeout_s`. Returns the reason if that fails."""
         deadline = time.monotonic() + timeout_s
         while (flushed := await self.client.flush()) is False and time.monotonic() < deadline:
             await asyncio.sleep(_FLUSH_RETRY_S)
@@ -188,6 +235,7 @@ class EngineView:
 
 
 async def count_tokens(engines: Sequence[EngineView], *, with_prompts: bool) -> int:
+    """Returns how many tokens the engines have generated, plus their prefilled tokens if `with_prompts`."""
     stats = await asyncio.gather(*(engine.client.fresh_stats() for engine in engines))
     return sum(
         each.generation_tokens_total + with_prompts * each.prompt_tokens_computed_total
@@ -197,5 +245,5 @@ async def count_tokens(engines: Sequence[EngineView], *, with_prompts: bool) -> 
 
 
 def internal_states(engines: Sequence[EngineView]) -> list[dict[str, float]]:
-    """What SGLang's benchmarks read from `/server_info`."""
+    """Returns the `internal_states` field, which SGLang's benchmarks read from `/server_info`."""
     return [{"last_gen_throughput": engine.client.last_busy_tokens_per_s} for engine in engines]

@@ -1,4 +1,4 @@
-"""The errors that clients see, in one object that has both OpenAI's shape and SGLang's."""
+"""The errors that the API returns to clients. Their JSON has both OpenAI's shape and SGLang's."""
 
 import msgspec
 from starlette.responses import Response
@@ -7,7 +7,7 @@ RETRY_AFTER_S = 1
 
 
 class ApiError(Exception):
-    """`param` names the field at fault, if one is."""
+    """An error with an HTTP status. `param` names the request field at fault, if there is one."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -27,12 +27,15 @@ class ApiError(Exception):
 
 
 def headers_for(status: int) -> dict[str, str]:
-    """After a 503 the client connects anew, so that a load balancer can give it another server."""
+    """Returns the headers of an error response.
+
+    A 503 closes the connection, so that a load balancer can send the client's retry to another server.
+    """
     headers = {"retry-after": str(RETRY_AFTER_S)} if status in (429, 503) else {}
     return headers | ({"connection": "close"} if status == 503 else {})
 
 
-def client_left() -> ApiError:
+def client_disconnected() -> ApiError:
     return ApiError(499, "the client disconnected")
 
 

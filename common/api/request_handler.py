@@ -1,4 +1,10 @@
-"""Carries one job to the backend and its answers to the client, for as long as the client stays."""
+"""Runs one validated request: submits its prompts to the backend, and writes its outputs to the client.
+
+`routes.py` returns a `RequestHandler` as the response, and the HTTP server then calls it. The backend calls
+`_on_event` for every token. That method detokenises and checks stop strings at once, so a finished request
+frees the engine even if its client reads slowly. SSE events are encoded only as fast as the client reads.
+The handler cancels all prompts when the client disconnects, when one prompt fails, or when the server stops.
+"""
 
 import asyncio
 import functools
@@ -11,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..protocol.engine import Export, TokenEvent
 from .backend import Backend
-from .errors import ApiError, client_left, internal_error
+from .errors import ApiError, client_disconnected, internal_error
 from .http.json_encoding import DONE, VALUES_PER_SLICE, Slices, event
 from .http.request_log import RequestRecord
 from .http.response import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
@@ -19,146 +25,153 @@ from .inputs.batch_window import BatchWindow
 from .inputs.request import ApiRequest, EventWriter
 from .text.output_processor import Finish, PromptOutput, SampleOutput
 
-_PROMPTS_PER_TURN = 16  # a larger batch is submitted over several turns of the event loop
-_MAX_INLINE_CHOICES = 64  # a reply with more is encoded on a thread
+_PROMPTS_PER_ITERATION = 16  # a larger batch is submitted over several iterations of the event loop
+_MAX_INLINE_CHOICES = 64  # a response with more choices is encoded on a thread
 
 log = logging.getLogger(__name__)
 
 
 class RequestHandler(Response):
-    """Sends no headers before the first token, so that a refusal has its status even when streaming."""
+    """The ASGI response to one generation or embedding request.
+
+    The handler sends no headers before the first token, so an early failure has its own HTTP status even if
+    the request streams. While it runs, it is in the `running` set, where `/abort_request` finds it.
+    """
 
     def __init__(
-        self, backend: Backend, entry: RequestRecord, running: set["RequestHandler"], job: ApiRequest
+        self, backend: Backend, record: RequestRecord, running: set["RequestHandler"], request: ApiRequest
     ) -> None:
         super().__init__()
         self._backend = backend
-        self._entry = entry
+        self._record = record
         self._running = running
-        self._job = job
-        self._arrived_at = entry.arrived_at
-        self._answers: list[SampleOutput] = []
-        self._samples: list[list[SampleOutput]] = []  # of each prompt
-        for prompt in job.prompts:
-            prompt_output, first = PromptOutput(), len(self._answers)
-            self._answers += (
-                SampleOutput(job.model.tokenizer, prompt, prompt_output, first + sample, sample)
+        self._request = request
+        self._log_extra = {"fields": {"request_id": request.id}}
+        self._outputs: list[SampleOutput] = []  # one for each sample of each prompt
+        self._outputs_by_prompt: list[list[SampleOutput]] = []
+        for prompt in request.prompts:
+            prompt_output, first = PromptOutput(), len(self._outputs)
+            self._outputs += (
+                SampleOutput(request.model.tokenizer, prompt, prompt_output, first + sample, sample)
                 for sample in range(prompt.samples)
             )
-            self._samples.append(self._answers[first:])
-        self._unfinished = len(self._answers)
-        self._window: BatchWindow | None = None
-        if len(job.prompts) > 1:
-            has_handoffs = any(prompt.submit.handoff for prompt in job.prompts)
-            self._window = BatchWindow(job.model.max_queued_requests, has_handoffs)
+            self._outputs_by_prompt.append(self._outputs[first:])
+        self._num_unfinished = len(self._outputs)
+        self._window = BatchWindow(request) if len(request.prompts) > 1 else None
         self._failure: ApiError | None = None
-        self._due: deque[tuple[SampleOutput, int, Finish | None]] = (
-            deque()
-        )  # each with the tokens it had by then
-        self._writers: dict[SampleOutput, EventWriter] = {}
-        self._written = [0] * len(self._answers)
-        self._long_event: Slices | None = None  # to be written before those in `_due`
-        self._news = asyncio.Event()
-        self._idle: ResponseWriter | None = None  # while `_stream` waits for news
+        self._wake = asyncio.Event()  # tells `__call__` that there is something to write
+
+        # The remaining attributes serve streaming. A pending event is an output, the number of its tokens
+        # at the event's end, and its finish reason if this is its last event.
+        self._pending_events: deque[tuple[SampleOutput, int, Finish | None]] = deque()
+        self._large_event: Slices | None = None  # is written before the pending events
+        self._event_writers: dict[SampleOutput, EventWriter] = {}
+        self._num_written_tokens = [0] * len(self._outputs)
+        self._idle_writer: ResponseWriter | None = None  # is set while `_stream` waits for tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._turns: StreamScheduler = scope["app"].state.turns
+        self._stream_scheduler: StreamScheduler = scope["app"].state.stream_scheduler
         self._running.add(self)
         status, submitter = 499, None
+        writer = ResponseWriter(receive, scope[SERVER_SEND], lambda: self._fail(client_disconnected()))
         try:
-            async with ResponseWriter(
-                receive, scope[SERVER_SEND], lambda: self._fail(client_left())
-            ) as delivery:
+            async with writer:
                 with scope["app"].state.drainer.on_abort(self._fail):
                     if self._window and not self._failure:
-                        submits = [prompt.submit for prompt in self._job.prompts]
-                        self._backend.announce_batch(submits, self._job.model)
-                    self._submit(self._samples[0])
+                        submits = [prompt.submit for prompt in self._request.prompts]
+                        self._backend.announce_batch(submits, self._request.model)
+                    self._submit(self._outputs_by_prompt[0])
                     if self._window:
                         submitter = asyncio.create_task(self._submit_later_prompts(self._window))
-                    await self._news.wait()
-                    await (self._stream(delivery) if self._due else self._reply(delivery))
-            status = self._failure.status if self._failure else 499 if self._due else 200
+                    await self._wake.wait()
+                    await (self._stream(writer) if self._pending_events else self._respond(writer))
+            status = self._failure.status if self._failure else 499 if self._pending_events else 200
         except TimeoutError:
-            log.warning(
-                "dropped a client that has read nothing for %g s", WRITE_TIMEOUT_S, extra=self._named()
-            )
+            message = "dropped a client that has read nothing for %g s"
+            log.warning(message, WRITE_TIMEOUT_S, extra=self._log_extra)
         finally:
             if submitter:
                 submitter.cancel()
-            self._idle = None
+            self._idle_writer = None
             self._running.remove(self)
-            self._cancel()
-            self._entry.end(status, self._failure, self._answers)
+            self._cancel_prompts()
+            self._record.end(status, self._failure, self._outputs)
 
     def abort(self, rid: str | None) -> None:
-        """Ends the answers of that name, or all for None, with the text that they have."""
-        for samples in self._samples:
-            submit = samples[0].prompt.submit
-            is_whole = rid in (None, self._job.id, samples[0].prompt.rid)
-            if self._failure or (isinstance(submit.handoff, Export) and not is_whole):
-                continue  # decode needs every first token for as long as it has any sample
-            if is_whole:
-                self._backend.cancel(submit.request_id)
-            for output in samples:
-                if not output.finish and (is_whole or rid == self._job.output_id(output)):
-                    self._backend.cancel(submit.request_id, output.sample)
+        """Finishes outputs early, with the text that they have so far.
+
+        `rid` may name the request, one of its prompts or one sample. None aborts every output.
+        """
+        for outputs in self._outputs_by_prompt:
+            prompt = outputs[0].prompt
+            aborts_prompt = rid in (None, self._request.id, prompt.rid)
+            if self._failure or (isinstance(prompt.submit.handoff, Export) and not aborts_prompt):
+                continue  # the decode worker needs every first token for as long as it runs any sample
+            if aborts_prompt:
+                self._backend.cancel(prompt.submit.request_id)
+            for output in outputs:
+                if not output.finish and (aborts_prompt or rid == self._request.output_id(output)):
+                    self._backend.cancel(prompt.submit.request_id, output.sample)
                     output.finish = Finish("abort")
-                    self._finished(output)
-            if self._window and all(output.finish for output in samples):
-                self._window.remove(samples[0].prompt)
+                    self._on_finish(output)
+            if self._window and all(output.finish for output in outputs):
+                self._window.remove(prompt)
 
     def write_pending(self) -> None:
-        """Writes in place of an idle `_stream`, since waking a task costs more than making an event."""
-        if self._idle is None or self._news.is_set():
+        """Writes the pending events without waking `_stream`. The `StreamScheduler` calls this method.
+
+        `_stream` takes over if the client is behind, or if one write does not hold all the events.
+        """
+        if self._idle_writer is None or self._wake.is_set():
             return
         try:
-            if not self._idle.begin_write(self._next_events()) or self._due or self._long_event:
-                self._news.set()
+            is_sent = self._idle_writer.begin_write(self._encode_events())
+            if not is_sent or self._pending_events or self._large_event:
+                self._wake.set()
         except Exception as error:
-            log.exception("cannot write a stream", extra=self._named())
+            log.exception("cannot write a stream", extra=self._log_extra)
             self._fail(internal_error(error))
 
-    def _named(self) -> dict[str, object]:
-        return {"fields": {"request_id": self._job.id}}
-
-    def _submit(self, samples: list[SampleOutput], batch_age_s: float | None = None) -> None:
-        prompt = samples[0].prompt
-        aborted = [each.sample for each in samples if each.finish]
-        # The other side of a hand-off waits for this one, and learns from the cancel that it will not come.
-        if self._failure or (len(aborted) == len(samples) and not prompt.submit.handoff):
+    def _submit(self, outputs: list[SampleOutput], batch_age_s: float | None = None) -> None:
+        """Submits the prompt whose samples are `outputs`."""
+        prompt = outputs[0].prompt
+        aborted = [output.sample for output in outputs if output.finish]
+        # An aborted prompt with a hand-off is still submitted. The other worker is waiting for it, and learns
+        # from the cancellation that it will not come.
+        if self._failure or (len(aborted) == len(outputs) and not prompt.submit.handoff):
             return
-        submit = self._entry.submit_for(prompt, batch_age_s)
+        submit = self._record.submit_for(prompt, batch_age_s)
         try:
-            self._backend.submit(submit, functools.partial(self._take, samples), self._job.model)
+            self._backend.submit(submit, functools.partial(self._on_event, outputs), self._request.model)
         except ApiError as error:
             self._fail(error)
-        if self._window and len(aborted) < len(samples):
+        if self._window and len(aborted) < len(outputs):
             self._window.add(prompt)
         for sample in aborted:
             self._backend.cancel(submit.request_id, sample)
 
     async def _submit_later_prompts(self, window: BatchWindow) -> None:
-        began_at = time.monotonic()
+        """Submits a batch's prompts after the first, each when the window has space for it."""
+        started_at = time.monotonic()
         try:
-            for count, samples in enumerate(self._samples[1:], 1):
-                await window.wait_for_capacity(samples[0].prompt)
-                self._submit(samples, time.monotonic() - began_at)
-                if count % _PROMPTS_PER_TURN == 0:
+            for count, outputs in enumerate(self._outputs_by_prompt[1:], 1):
+                await window.wait_for_capacity(outputs[0].prompt)
+                self._submit(outputs, time.monotonic() - started_at)
+                if count % _PROMPTS_PER_ITERATION == 0:
                     await asyncio.sleep(0)
         except Exception as error:
-            log.exception("cannot submit a prompt", extra=self._named())
+            log.exception("cannot submit a prompt", extra=self._log_extra)
             self._fail(internal_error(error))
 
-    def _take(self, samples: list[SampleOutput], token_event: TokenEvent) -> None:
-        """Runs as events arrive, so that a stop string frees the engine however slowly the client reads."""
+    def _on_event(self, outputs: list[SampleOutput], token_event: TokenEvent) -> None:
+        """Handles one token, embedding or failure of the prompt whose samples are `outputs`."""
         if token_event.failure:
             self._fail(ApiError(token_event.failure.status, token_event.failure.message))
             return
-        output = samples[token_event.sample]
-        before = len(output.tokens)
-        if not before:
-            output.first_token_s = time.monotonic() - self._arrived_at
+        output = outputs[token_event.sample]
+        position = len(output.tokens)
+        if position == 0:
+            output.first_token_s = time.monotonic() - self._record.arrived_at
             if self._window:
                 self._window.remove(output.prompt)
         try:
@@ -167,90 +180,93 @@ class RequestHandler(Response):
             self._fail(error)
             return
         if output.finish:
-            if not token_event.finish:
+            if not token_event.finish:  # a stop string has matched, which the engine cannot know
                 self._backend.cancel(output.prompt.submit.request_id, output.sample)
-            self._finished(output)
-        elif self._job.stream and before % output.prompt.stream_interval == 0:
-            self._due.append((output, before + 1, None))
-            if before:
-                self._turns.enqueue(self)
+            self._on_finish(output)
+        elif self._request.stream and position % output.prompt.stream_interval == 0:
+            self._pending_events.append((output, position + 1, None))
+            if position == 0:
+                self._wake.set()
             else:
-                self._news.set()
+                self._stream_scheduler.enqueue(self)
 
-    def _finished(self, output: SampleOutput) -> None:
-        output.latency_s = time.monotonic() - self._arrived_at
-        self._unfinished -= 1
-        if self._job.stream:
-            self._due.append((output, len(output.tokens), output.finish))
-        if self._job.stream or not self._unfinished:
-            self._news.set()
+    def _on_finish(self, output: SampleOutput) -> None:
+        output.latency_s = time.monotonic() - self._record.arrived_at
+        self._num_unfinished -= 1
+        if self._request.stream:
+            self._pending_events.append((output, len(output.tokens), output.finish))
+        if self._request.stream or not self._num_unfinished:
+            self._wake.set()
 
     def _fail(self, error: ApiError) -> None:
-        if self._unfinished and not self._failure:
-            self._failure = error.with_traceback(None)  # whose frames would make a cycle
-            self._cancel()
-            self._news.set()
+        """Fails the whole request, unless it has already finished or failed."""
+        if self._num_unfinished and not self._failure:
+            self._failure = error.with_traceback(None)  # the traceback's frames would make a reference cycle
+            self._cancel_prompts()
+            self._wake.set()
 
-    def _cancel(self) -> None:
-        for prompt in self._job.prompts:
+    def _cancel_prompts(self) -> None:
+        for prompt in self._request.prompts:
             self._backend.cancel(prompt.submit.request_id)
 
-    async def _reply(self, delivery: ResponseWriter) -> None:
+    async def _respond(self, writer: ResponseWriter) -> None:
+        """Writes a response that is not streamed, or the error of a request that failed before any token."""
         if not self._failure:
             try:
-                slices = self._job.full_response(self._answers)
+                slices = self._request.full_response(self._outputs)
             except ApiError as error:
                 self._failure = error
         if self._failure:
-            await delivery.whole(self._failure.status, self._failure.body())
-        elif self._is_reply_small():
-            await delivery.whole(200, b"".join(slices))
+            await writer.write_json(self._failure.status, self._failure.body())
+        elif self._is_response_small():
+            await writer.write_json(200, b"".join(slices))
         else:
-            await delivery.whole_in_slices(slices)
+            await writer.write_large_json(slices)
 
-    def _is_reply_small(self) -> bool:
-        """Says whether the reply can be encoded on the event loop."""
+    def _is_response_small(self) -> bool:
+        """Returns whether the response is small enough to encode on the event loop."""
         values = (
             output.count_values(0, len(output.tokens)) + len(output.prompt_output.embedding or ())
-            for output in self._answers
+            for output in self._outputs
         )
-        return len(self._answers) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE
+        return len(self._outputs) <= _MAX_INLINE_CHOICES and sum(values) <= VALUES_PER_SLICE
 
-    async def _stream(self, delivery: ResponseWriter) -> None:
-        """Events are made only as fast as the client reads them."""
-        await delivery.start_stream()
-        while not delivery.client_left:
-            if self._long_event:
-                await delivery.write_slices(self._long_event)
-                self._long_event = None
-            events = self._next_events()
-            if not (self._due or self._long_event) and (self._failure or not self._unfinished):
-                ending = (
-                    event(self._failure.body()) if self._failure else self._job.final_events(self._answers)
-                )
-                await delivery.write(events + ending + DONE, more=False)
+    async def _stream(self, writer: ResponseWriter) -> None:
+        """Writes SSE events until the request has ended or the client has disconnected."""
+        await writer.start_stream()
+        while not writer.is_disconnected:
+            if self._large_event:
+                await writer.write_slices(self._large_event)
+                self._large_event = None
+            events = self._encode_events()
+            if not self._has_unwritten_events() and (self._failure or not self._num_unfinished):
+                failure = self._failure
+                events += event(failure.body()) if failure else self._request.final_events(self._outputs)
+                await writer.write(events + DONE, more=False)
                 return
-            self._news.clear()
-            await delivery.write(events)
-            # A send that finds room does not yield, and a backlog must not keep others waiting.
-            if self._due or self._long_event:
-                await asyncio.sleep(0)
+            self._wake.clear()
+            await writer.write(events)
+            if self._has_unwritten_events():
+                await asyncio.sleep(0)  # a write that need not wait does not yield to other streams
             else:
-                self._idle = delivery
-                await self._news.wait()
-                self._idle = None
+                self._idle_writer = writer
+                await self._wake.wait()
+                self._idle_writer = None
 
-    def _next_events(self) -> bytes:
-        """Makes the events that are due, until they fill a write or a long one is next."""
-        due, written, events = self._due, self._written, b""
-        while due and len(events) < MAX_WRITE_BYTES:
-            output, end, finish = due.popleft()
-            if not (start := written[output.index]):
-                self._writers[output] = self._job.event_writer(output)
-            made = (self._writers.pop(output) if finish else self._writers[output])(start, end, finish)
-            written[output.index] = end
-            if not isinstance(made, bytes):
-                self._long_event = made
+    def _has_unwritten_events(self) -> bool:
+        return bool(self._pending_events or self._large_event)
+
+    def _encode_events(self) -> bytes:
+        """Encodes pending events until they fill one write, or until one is too large to encode here."""
+        pending, writers, events = self._pending_events, self._event_writers, b""
+        while pending and len(events) < MAX_WRITE_BYTES:
+            output, end, finish = pending.popleft()
+            if not (start := self._num_written_tokens[output.index]):
+                writers[output] = self._request.event_writer(output)
+            encoded = (writers.pop(output) if finish else writers[output])(start, end, finish)
+            self._num_written_tokens[output.index] = end
+            if not isinstance(encoded, bytes):
+                self._large_event = encoded
                 break
-            events += made
+            events += encoded
         return events

@@ -1,6 +1,6 @@
-"""SGLang's routes for health, model and load, which routers and workers share.
+"""SGLang's routes for health, model information and load, which routers and workers share.
 
-Finds out whether a backend really makes tokens.
+`GenerationProbe` is the check behind `/health_generate`.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from .backend import Backend, EngineView, ServedModel
 from .errors import ApiError
 
 MAX_FLUSH_TIMEOUT_S = 600
-_MIN_FLUSH_TIMEOUT_S = 1  # a request's pages are held for a moment after its answer has ended
+_MIN_FLUSH_TIMEOUT_S = 1  # a request's pages stay held for a moment after its response has ended
 
 
 def add_status_routes(
@@ -26,23 +26,23 @@ def add_status_routes(
     engines: Callable[[], Sequence[EngineView]],
     check_generation: Callable[[str | None], Awaitable[None]],
 ) -> None:
-    """`engines` has at least one while the backend has a model."""
+    """Adds the routes. `engines()` must return at least one engine while the backend can serve a model."""
 
     async def loads() -> list[dict[str, int | float | str]]:
         found = await asyncio.gather(*(engine.load() for engine in engines()))
-        if not any(found):  # an empty list would read as no load, and draw requests here
+        if not any(found):  # an empty list would look like an idle server, and attract requests
             raise ApiError(503, "no engine is in reach")
         return [load for load in found if load]
 
     @app.get("/liveness")
     async def liveness() -> Response:
-        """The process answers."""
+        """Returns 200 as long as the process responds."""
         return json_response({"status": "ok"})
 
     @app.get("/health_generate")
     @app.post("/health_generate")
     async def health_generate(model: str | None = None) -> Response:
-        """Some model, or the one that `model` names, has really made a token."""
+        """Returns 200 if some model, or the one that `model` names, can generate a token."""
         await check_generation(model)
         return json_response({"status": "ok"})
 
@@ -68,7 +68,7 @@ def add_status_routes(
 
     @app.get("/get_load")
     async def get_load() -> Response:
-        """One entry for each engine."""
+        """Returns the load of each engine."""
         return json_response(await loads())
 
     @app.get("/v1/loads")
@@ -78,13 +78,13 @@ def add_status_routes(
 
     @app.get("/get_loads")
     async def get_loads() -> Response:
-        """The tokens that each engine holds."""
+        """Returns the number of tokens in each engine's KV cache."""
         workers = [{"worker": load["worker"], "load": load["num_tokens"]} for load in await loads()]
         return json_response({"workers": workers})
 
 
 async def flush_all(request: Request, engines: Sequence[EngineView]) -> dict[str, str | None]:
-    """Each engine's name, with why it was not flushed."""
+    """Flushes the engines' prefix caches. Returns each engine's name, with the reason if its flush failed."""
     text = request.query_params.get("timeout", "0")
     try:
         if not 0 <= (timeout_s := float(text)) <= MAX_FLUSH_TIMEOUT_S:
@@ -102,10 +102,11 @@ _PROGRESS_INTERVAL_S = 1.0
 
 
 class GenerationProbe:
-    """Runs a request for one token. Where that has to queue, progress on other requests is as good.
+    """Checks that a backend generates tokens, by submitting a request for one token.
 
-    `progress` is a count of tokens that grows only if the whole way works. `model` gives the model to
-    try, where the backend has several.
+    On a busy server that request has to queue, so progress on other requests passes the check too. `progress`
+    returns a token count that grows only if the whole path works. `model` returns the model to probe, where
+    the backend has several.
     """
 
     def __init__(
@@ -122,13 +123,17 @@ class GenerationProbe:
         self._run: asyncio.Task[str | None] | None = None
 
     async def check(self) -> None:
-        """Raises a 503. Callers need no key, so all that ask at the same time share one request."""
+        """Raises a 503 if the check fails.
+
+        Concurrent callers share one request, since the route needs no key.
+        """
         if self._run is None or self._run.done():
             self._run = asyncio.create_task(self._problem())
         if problem := await asyncio.shield(self._run):
             raise ApiError(503, problem)
 
     async def _problem(self) -> str | None:
+        """Returns why no token was generated, or None if one was."""
         request = Submit(f"probe-{secrets.token_hex(8)}", [0], Sampling(max_new_tokens=1), is_probe=True)
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()
         try:

@@ -1,1 +1,1 @@
-"""Follows each request to its end, and moves it to other workers when one fails."""
+"""Sends each request to its workers, relays its tokens, and retries it elsewhere when a worker fails."""

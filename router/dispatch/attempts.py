@@ -1,6 +1,7 @@
-"""Starts and ends the attempts of requests on workers, and keeps the workers' loads true.
+"""Starts, cancels and closes attempts: the messages that put one request on its workers and take it off.
 
-Each attempt of a request as a span, and each one that fails as a line in the log.
+The dispatcher and `Failover` call `Attempts`, which also keeps each worker's load counters up to date.
+`AttemptLog` records every attempt as a trace span, and every failed one as a log line.
 """
 
 import itertools
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
 
 
 class AttemptLog:
+    """Records attempts in the router's traces and request log."""
+
     def __init__(self, request_log: RequestLog) -> None:
         self._request_log = request_log
         self._spans: dict[RequestState, Span] = {}
 
     def begin(self, state: RequestState) -> TraceMark | None:
-        """Returns what the attempt's workers are to hand back with their stages."""
+        """Opens the attempt's span, and returns the trace context for its workers' own spans."""
         if not (self._request_log.tracer and state.request.trace):
             return None
         span = self._spans[state] = self._request_log.tracer.begin_now("attempt", state.request.trace)
@@ -42,25 +45,27 @@ class AttemptLog:
         if attempt.prefill_worker:
             fields["exporting_worker"] = attempt.prefill_worker.name
         error = None
-        if failure:  # the cause of a refusal may quote the request
+        if failure:  # a 4xx message may quote the request, whose text is never logged
             error = failure.message if failure.status >= 500 else f"status {failure.status}"
         if span:
             span.end({f"twostroke.{name}": value for name, value in fields.items()}, error)
             fields["trace_id"] = span.trace_id
         if error:
-            self._request_log.note("attempt failed", fields | {"error": error})
+            self._request_log.info("attempt failed", fields | {"error": error})
 
 
-TOKENS_TO_CLEAR_FAILURES = 16
+TOKENS_TO_CLEAR_FAILURES = 16  # a retry that yields this many tokens counts as progress
 
 
 class Attempts:
+    """The attempts that are running on workers."""
+
     def __init__(
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]
     ) -> None:
-        self.by_engine_id: dict[str, RequestState] = {}  # as workers know them
+        self.by_engine_id: dict[str, RequestState] = {}  # by the request ids that the engines know
         self.open_batches = OpenBatches()
-        self.unsplit = self.num_local_prefills = 0
+        self.num_unsplit = self.num_local_prefills = 0
         self.request_log: AttemptLog | None = None
         self._serials = itertools.count(1)
         self._send = send
@@ -68,20 +73,21 @@ class Attempts:
         self._clock = clock
 
     def launch(self, state: RequestState, placement: Placement) -> None:
+        """Submits the request to the placement's workers, and adds it to their loads."""
         decode_worker, prefill_worker, is_local = placement
         submits = list(state.submits(decode_worker))
-        names = {sample: submit.request_id for samples, submit in submits for sample in samples}
-        proven_at = {
+        engine_ids = {sample: submit.request_id for samples, submit in submits for sample in samples}
+        clears_failures_at = {
             sample: len(output) + TOKENS_TO_CLEAR_FAILURES for sample, output in state.outputs.items()
         }
         state.attempt = Attempt(
             decode_worker,
             prefill_worker,
-            names,
+            engine_ids,
             is_resumed=state.has_output,
-            awaiting_first_token=set(names.values()),
-            unexported=set(names.values() if prefill_worker else ()),
-            proven_at=proven_at if state.num_retries else {},
+            awaiting_first_token=set(engine_ids.values()),
+            prefilling=set(engine_ids.values() if prefill_worker else ()),
+            clears_failures_at=clears_failures_at if state.num_retries else {},
             pending_prompt_tokens=state.prefix_match.num_uncached_tokens(prefill_worker or decode_worker),
         )
         if state.batch:
@@ -96,36 +102,43 @@ class Attempts:
         elif is_local:
             self.num_local_prefills += 1
         elif not state.request.embed:
-            self.unsplit += 1
+            self.num_unsplit += 1
         trace = self.request_log and self.request_log.begin(state)
         for samples, submit in submits:
             self.by_engine_id[submit.request_id] = state
             self._send_submit(replace(submit, trace=trace) if trace else submit, placement)
-            if not submit.resume and len(samples) < submit.sampling.samples:
+            if not submit.resume and len(samples) < submit.sampling.samples:  # some were cancelled earlier
                 for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
                     self._send(decode_worker, Cancel(submit.request_id, sample))
 
-    def recall(self, state: RequestState, failure: Failure | None = None) -> None:
-        """A side that only seems dead is cancelled too, so that it keeps nothing if it comes back."""
+    def cancel(self, state: RequestState, failure: Failure | None = None) -> None:
+        """Cancels the current attempt on both workers, if there is one.
+
+        A worker that seems to be lost is told too, so that it keeps nothing if it comes back.
+        """
         if attempt := state.attempt:
-            for name in dict.fromkeys(attempt.names.values()):
-                self._cancel_on_both(attempt, Cancel(name))
+            for engine_id in dict.fromkeys(attempt.engine_ids.values()):
+                self._cancel_on_both(attempt, Cancel(engine_id))
             self.close(state, failure)
 
-    def settle(self, worker: Worker) -> int:
-        """Gives the serial to wait for. A worker that is lost is asked when it is back."""
+    def send_settle(self, worker: Worker) -> int:
+        """Asks a worker to report when its launched steps have ended, and returns the serial to wait for.
+
+        A lost worker is not asked now. The dispatcher asks it when it reconnects.
+        """
         serial = next(self._serials)
         if not worker.problem:
             self._send(worker, Settle(serial))
         return serial
 
-    def recall_sample(self, state: RequestState, sample: int) -> None:
+    def cancel_sample(self, state: RequestState, sample: int) -> None:
         if (attempt := state.attempt) and attempt.is_resumed:
-            self._cancel_on_both(attempt, Cancel(attempt.names[sample]))
-        elif attempt:  # prefill's work is shared by all samples, so it goes on
-            self._send(attempt.decode_worker, Cancel(attempt.names[sample], sample))
+            self._cancel_on_both(attempt, Cancel(attempt.engine_ids[sample]))
+        elif attempt:  # all samples share the prefill, so only the decode worker is told
+            self._send(attempt.decode_worker, Cancel(attempt.engine_ids[sample], sample))
 
     def close(self, state: RequestState, failure: Failure | None = None) -> None:
+        """Forgets the current attempt and takes it off its workers' loads. It sends no message."""
         attempt, state.attempt = state.attempt, None
         assert attempt
         if self.request_log:
@@ -134,15 +147,15 @@ class Attempts:
             state.batch.on_attempt_end()
         attempt.decode_worker.load -= 1
         attempt.on_prompt_computed()
-        for name in set(attempt.names.values()):
-            del self.by_engine_id[name]
-            attempt.on_prefill_done(name)
+        for engine_id in set(attempt.engine_ids.values()):
+            del self.by_engine_id[engine_id]
+            attempt.on_prefill_done(engine_id)
 
     def close_sample(self, state: RequestState, sample: int) -> None:
         if (attempt := state.attempt) and attempt.is_resumed:
-            del self.by_engine_id[name := attempt.names.pop(sample)]
-            attempt.awaiting_first_token.discard(name)
-            attempt.on_prefill_done(name)
+            del self.by_engine_id[engine_id := attempt.engine_ids.pop(sample)]
+            attempt.awaiting_first_token.discard(engine_id)
+            attempt.on_prefill_done(engine_id)
 
     def _send_submit(self, submit: Submit, placement: Placement) -> None:
         decode_worker, prefill_worker, is_local = placement
@@ -151,7 +164,7 @@ class Attempts:
             return
         assert prefill_worker.bootstrap_port
         room, bootstrap = self._random.getrandbits(63), prefill_worker.address(prefill_worker.bootstrap_port)
-        # Decode goes first, because prefill waits for its reservation.
+        # The decode worker is told first, because the prefill worker waits for its page reservation.
         self._send(
             decode_worker,
             replace(submit, handoff=Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)),

@@ -1,4 +1,12 @@
-"""Follows each request to its end, over as many attempts as that takes. Does no I/O."""
+"""The router's `Backend`: sends each request to workers, and passes their tokens to the API.
+
+`submit` asks the `Placer` for a prefill and a decode worker, and `Attempts` sends the prompt to both.
+`on_events` records each token from the decode worker and calls the request's listener. When a worker fails,
+`Failover` starts another attempt from the recorded tokens, so the client sees one unbroken stream.
+
+The dispatcher does no I/O and reads no real clock. `workers/connections.py` feeds it the workers' messages,
+and the simulator and the tests run it in virtual time.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """The API's backend over a cluster. `send` must not call back."""
+    """Implements the API's `Backend` over a cluster of workers. `send` must not call back into it."""
 
     role: Role | None = None
 
@@ -32,14 +40,16 @@ class Dispatcher:
         send: Callable[[Worker, ToEngine], None],
         random: Random,
         clock: Callable[[], float],
-        later: CallLater,
+        call_later: CallLater,
     ) -> None:
         self.placer = Placer(workers, settings, random, clock)
         self.attempts = Attempts(send, random, clock)
-        self.failover = Failover(self.placer, self.attempts, settings, clock, later, self._fail)
+        self.failover = Failover(self.placer, self.attempts, settings, clock, call_later, self._fail)
         self._clock = clock
-        self._later = later
+        self._call_later = call_later
         self._requests: dict[str, RequestState] = {}  # by the API's request id
+
+    # The API calls the following methods, which `Backend` documents.
 
     def models(self) -> list[ServedModel]:
         return self.placer.models()
@@ -60,11 +70,11 @@ class Dispatcher:
         outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
         state = RequestState(request, listener, outputs, model, self.placer.match_prefix(request, model))
         state.batch = self.attempts.open_batches.by_request_id.get(request.request_id)
-        self._begin(state)
+        self._start(state)
         self._requests[request.request_id] = state
 
     def refuse(self, refusal: Refuse) -> None:
-        """A router's clients name no hand-off."""
+        """Does nothing, because a router's clients cannot name a hand-off."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         if sample is None:
@@ -72,71 +82,79 @@ class Dispatcher:
         if (state := self._requests.get(request_id)) is None:
             return
         if sample is None or state.outputs.keys() == {sample}:
-            self.attempts.recall(state)
-            self._end(state)
+            self.attempts.cancel(state)
+            self._finish(state)
         elif sample in state.outputs:
-            self.attempts.recall_sample(state, sample)
-            self._end_sample(state, sample)
+            self.attempts.cancel_sample(state, sample)
+            self._finish_sample(state, sample)
+
+    # The connections to the workers call the following methods.
 
     def on_events(self, worker: Worker, events: list[TokenEvent]) -> None:
+        """Handles the tokens and failures of one engine step. Its loop runs once for every token."""
         for event in events:
             state = self.attempts.by_engine_id.get(event.request_id)
             if state is None or (attempt := state.attempt) is None:
-                continue
+                continue  # the event belongs to an attempt that has ended
             if event.failure:
                 if worker is attempt.decode_worker or event.request_id in attempt.awaiting_first_token:
-                    self.failover.take_failure(state, attempt, worker, event.failure)
-                else:
+                    self.failover.on_failure(state, attempt, worker, event.failure)
+                else:  # the decode worker already has the KV, so the prefill worker's failure is harmless
                     attempt.on_prefill_done(event.request_id)
-            elif worker is not attempt.decode_worker:
+            elif worker is not attempt.decode_worker:  # the client gets the first token from decode too
                 if event.finish:
                     attempt.on_prefill_done(event.request_id)
             elif (output := state.outputs.get(event.sample)) is None or event.position < len(output):
-                continue  # of a cancelled sample, or a repeat
+                continue  # the sample was cancelled, or the token is a duplicate
             elif event.position > len(output):
-                gap = f"{worker} sent token {event.position} in place of token {len(output)}"
-                self.failover.take_failure(state, attempt, worker, Failure(502, gap, worker.info.boot_id))
-            else:
-                if attempt.proven_at or attempt.awaiting_first_token:
-                    self._note_progress(state, attempt, event)
-                if is_cut_short := event.finish == "length" and state.outgrows(worker, len(output) + 1):
+                message = f"{worker} sent token {event.position} in place of token {len(output)}"
+                self.failover.on_failure(state, attempt, worker, Failure(502, message, worker.info.boot_id))
+            else:  # this is the sample's next token
+                if attempt.clears_failures_at or attempt.awaiting_first_token:
+                    self._on_progress(state, attempt, event)
+                # If the output has only filled this worker's context, it continues on another worker.
+                if is_context_full := event.finish == "length" and state.outgrows(worker, len(output) + 1):
                     event.finish = None
                 if event.finish or event.token is None:
-                    self._end_sample(state, event.sample)
+                    self._finish_sample(state, event.sample)
                 else:
                     output.append(event.token)
                 event.request_id = state.request.request_id
                 if attempt.is_resumed:
-                    event.cached_tokens = 0  # the first attempt's count stands
+                    event.cached_tokens = 0  # the client is told the first attempt's count
                 state.listener(event)
-                if is_cut_short and state.attempt and event.sample in state.outputs:
+                if is_context_full and state.attempt and event.sample in state.outputs:
                     outgrown = Failure(503, f"the answer has outgrown {worker}")
                     self.failover.retry(state, outgrown, "worker_error")
 
     def on_health(self, worker: Worker, problem: str | None) -> None:
-        was_down, worker.problem = bool(worker.problem), problem
-        if was_down == bool(problem):
+        """Records that a worker was lost, or with no `problem` that it is reachable again."""
+        was_lost, worker.problem = bool(worker.problem), problem
+        if was_lost == bool(problem):
             return
         self.placer.on_worker_change(worker)
         if problem:
-            self._take_loss(worker, Failure(503, f"{worker} was lost: {problem}"))
+            self._on_worker_lost(worker, Failure(503, f"{worker} was lost: {problem}"))
         elif self.failover.retrying:
-            self.attempts.settle(worker)
+            self.attempts.send_settle(worker)  # its answer may show that no request crashed it
 
     def on_status(self, worker: Worker, status: Status) -> None:
-        """A new life's first comes here before the worker is used, so nothing of the last life's stays."""
+        """Handles a worker's periodic `Status`.
+
+        A restarted worker's first status arrives before the worker is used, so no old state survives.
+        """
         worker.status, worker.status_at = status, self._clock()
         if status.draining != worker.is_draining:
             worker.is_draining = status.draining
             self.placer.on_worker_change(worker)
         if status.duty:
-            self._take_duty(worker, status.duty)
+            self._on_role_report(worker, status.duty)
         if status.settled:
             for state in self.failover.retrying:
                 state.on_worker_settled(worker, status.settled)
 
     def is_needed(self, worker: Worker) -> bool:
-        """Whether losing the worker now would disturb a request, or be held against one."""
+        """Returns whether losing the worker now would interrupt a request, or count as a request's crash."""
         return any(each.needs(worker) for each in self._requests.values()) or self.is_needed_by_batch(worker)
 
     def is_needed_by_batch(self, worker: Worker) -> bool:
@@ -149,10 +167,48 @@ class Dispatcher:
         return False
 
     def count_unplaced(self) -> int:
-        """Requests that wait for their next attempt."""
+        """Counts the requests that are waiting for a retry."""
         return sum(state.attempt is None for state in self.failover.retrying)
 
-    def _take_duty(self, worker: Worker, duty: Duty) -> None:
+    def _start(self, state: RequestState) -> None:
+        """Starts a request's first attempt, once its prompt has been matched against the prefix index.
+
+        A long prompt is hashed over several iterations of the event loop, so that streams are not delayed.
+        """
+        if not state.prefix_match.advance():
+            self._call_later(0, partial(self._continue_start, state))
+        elif state.is_later_prompt:
+            self.failover.place_later_prompt(state)
+        else:
+            self.attempts.launch(state, self.placer.place(state))
+
+    def _continue_start(self, state: RequestState) -> None:
+        try:
+            if state.is_open:
+                self._start(state)
+        except ApiError as error:
+            self._fail(state, Failure(error.status, str(error)))
+
+    def _on_progress(self, state: RequestState, attempt: Attempt, event: TokenEvent) -> None:
+        """Handles an attempt's first token, and the token that shows a retry to have succeeded."""
+        decode_worker, prefill_worker = attempt.decode_worker, attempt.prefill_worker
+        if not state.has_output:
+            state.has_output, state.model = True, replace(decode_worker.model, scope=state.model.scope)
+            if state.batch:
+                state.batch.has_output = True
+        if event.request_id in attempt.awaiting_first_token:
+            attempt.awaiting_first_token.remove(event.request_id)
+            attempt.on_prompt_computed()
+            decode_worker.is_failing = False
+            if prefill_worker:
+                prefill_worker.is_failing = False
+                self.placer.breaker.record_success(prefill_worker, decode_worker)
+        if event.position + 1 == attempt.clears_failures_at.get(event.sample):
+            attempt.clears_failures_at.clear()
+            self.failover.clear_failures(state)
+
+    def _on_role_report(self, worker: Worker, duty: Duty) -> None:
+        """Follows a role switch or a cordon, whichever router ordered it."""
         worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
         worker.has_switched |= duty.role != worker.info.disaggregation_mode
         if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):
@@ -160,70 +216,37 @@ class Dispatcher:
             worker.role, worker.is_cordoned = duty.role, duty.is_cordoned
             self.placer.on_worker_change(worker)
 
-    def _begin(self, state: RequestState) -> None:
-        """A long prompt is hashed over several turns of the loop, between which streams are written."""
-        if not state.prefix_match.advance():
-            self._later(0, partial(self._begin_later, state))
-        elif state.is_later_prompt:
-            self.failover.place_later_prompt(state)
-        else:
-            self.attempts.launch(state, self.placer.place(state))
-
-    def _begin_later(self, state: RequestState) -> None:
-        try:
-            if state.is_open:
-                self._begin(state)
-        except ApiError as error:
-            self._fail(state, Failure(error.status, str(error)))
-
-    def _note_progress(self, state: RequestState, attempt: Attempt, event: TokenEvent) -> None:
-        if not state.has_output:
-            state.has_output, state.model = (
-                True,
-                replace(attempt.decode_worker.model, scope=state.model.scope),
-            )
-            if state.batch:
-                state.batch.has_output = True
-        if event.request_id in attempt.awaiting_first_token:
-            attempt.awaiting_first_token.remove(event.request_id)
-            attempt.on_prompt_computed()
-            attempt.decode_worker.is_failing = False
-            if attempt.prefill_worker:
-                attempt.prefill_worker.is_failing = False
-                self.placer.breaker.record_success(attempt.prefill_worker, attempt.decode_worker)
-        if event.position + 1 == attempt.proven_at.get(event.sample):
-            attempt.proven_at.clear()
-            self.failover.clear_failures(state)
-
-    def _take_loss(self, worker: Worker, failure: Failure) -> None:
-        moved = 0
+    def _on_worker_lost(self, worker: Worker, failure: Failure) -> None:
+        """Retries every request that still needed the worker."""
+        num_retried = 0
         cause: RetryCause = "worker_drained" if worker.is_draining else "worker_lost"
         for state in list(self._requests.values()):
             if (attempt := state.attempt) and attempt.needs(worker):
-                moved += 1
+                num_retried += 1
                 self.failover.retry(state, failure, cause)
             elif attempt and worker is attempt.prefill_worker:
-                for name in list(attempt.unexported):
-                    attempt.on_prefill_done(name)
+                for engine_id in list(attempt.prefilling):
+                    attempt.on_prefill_done(engine_id)
             state.on_worker_lost(worker)
-        if moved:
-            log.warning("%s was serving %d requests", worker, moved)
+        if num_retried:
+            log.warning("%s was serving %d requests", worker, num_retried)
 
-    def _end_sample(self, state: RequestState, sample: int) -> None:
+    def _finish_sample(self, state: RequestState, sample: int) -> None:
         del state.outputs[sample]
         if state.is_open:
             self.attempts.close_sample(state, sample)
         else:
             self.attempts.close(state)
-            self._end(state)
+            self._finish(state)
 
-    def _end(self, state: RequestState) -> None:
+    def _finish(self, state: RequestState) -> None:
         del self._requests[state.request.request_id]
         state.outputs.clear()
         self.failover.clear_failures(state)
 
     def _fail(self, state: RequestState, failure: Failure) -> None:
-        if state.is_open:  # another request's listener may just have cancelled it
-            self.attempts.recall(state, failure)
-            self._end(state)
+        """Ends the request for good, and reports the failure to its listener."""
+        if state.is_open:  # the listener of another prompt of its batch may just have cancelled it
+            self.attempts.cancel(state, failure)
+            self._finish(state)
             state.listener(TokenEvent(state.request.request_id, 0, 0, None, failure=failure))

@@ -1,4 +1,8 @@
-"""One client request on the router: what it has been given so far, and the attempt that carries it now."""
+"""The router's state for one request: its tokens so far, its current attempt, and its failed attempts.
+
+An attempt is one submission of the request to a prefill and a decode worker, or to one worker that runs both
+phases. The router keeps every output token, so that a later attempt can resume where an earlier one stopped.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,38 +16,46 @@ from ..routing.prefix_match import PrefixMatch
 from ..workers.worker import Worker
 from .batches import Batch
 
-CRASHES_BEFORE_ISOLATION = 2
-QUIET_S = 1.0  # without a `Status`, after which a worker may have ended unseen
+CRASHES_BEFORE_ISOLATION = 2  # a request that was on this many lost workers may be what crashes them
+QUIET_S = 1.0  # a worker that has sent no `Status` for this long may have died unnoticed
 
 
 class Placement(NamedTuple):
-    decode_worker: Worker
-    prefill_worker: Worker | None = None  # None if the answering worker reads the prompt itself
-    is_local: bool = False  # it does so although there are pairs, because it lacks little of the prompt
+    """The workers that were chosen for one attempt."""
+
+    decode_worker: Worker  # generates the output; in a single-role fallback its role may be prefill
+    prefill_worker: Worker | None = None  # is None if the decode worker prefills the prompt itself
+    is_local: bool = False  # the decode worker prefills by choice, because few tokens are uncached there
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """Workers know it by names that no other attempt has, so a late event of another finds nothing."""
+    """One submission of a request to workers.
+
+    The engines know an attempt by request ids that no other attempt has, so a late event of an earlier
+    attempt matches nothing.
+    """
 
     decode_worker: Worker
     prefill_worker: Worker | None
-    names: dict[int, str]  # by sample; samples share one, until they are resumed each by itself
+    engine_ids: dict[int, str]  # by sample; all samples share one id, unless each is resumed by itself
     is_resumed: bool
-    awaiting_first_token: set[str]  # only decode's token proves that the pages have arrived
-    unexported: set[str]  # while there are any, it counts in the exporting worker's load
-    proven_at: dict[int, int]  # by sample, the length at which earlier failures are forgiven
-    pending_prompt_tokens: int  # its part of the backlog of the worker that reads the prompt
+    # These ids have no token from the decode worker yet. Only such a token proves that the KV has arrived.
+    awaiting_first_token: set[str]
+    prefilling: set[str]  # while any id is here, the attempt counts towards the prefill worker's load
+    clears_failures_at: dict[int, int]  # by sample, the output length at which earlier failures are cleared
+    pending_prompt_tokens: int  # the attempt's part of that count on the worker that prefills it
 
     def needs(self, worker: Worker) -> bool:
-        return worker is self.decode_worker or (
-            worker is self.prefill_worker and bool(self.awaiting_first_token)
-        )
+        """Returns whether the attempt would fail if the worker were lost now."""
+        is_prefill = worker is self.prefill_worker
+        return worker is self.decode_worker or (is_prefill and bool(self.awaiting_first_token))
 
-    def on_prefill_done(self, name: str) -> None:
-        if name in self.unexported:
-            self.unexported.remove(name)
-            if self.prefill_worker and not self.unexported:
+    def on_prefill_done(self, engine_id: str) -> None:
+        """Records that the prefill worker has no more work for this id. Repeated calls are harmless."""
+        if engine_id in self.prefilling:
+            self.prefilling.remove(engine_id)
+            if self.prefill_worker and not self.prefilling:
                 self.prefill_worker.load -= 1
                 self.on_prompt_computed()
 
@@ -54,37 +66,45 @@ class Attempt:
 
 @dataclass(eq=False, slots=True)
 class FailedAttempt:
-    """A worker of a failed attempt, until it has said that it outlived every step of that attempt."""
+    """One worker of a failed attempt, which may still crash in a step that it had launched for the request.
+
+    The router sends the worker a `Settle`. The record is dropped when the worker confirms that those steps
+    have ended, and is marked as a crash if the worker is lost first.
+    """
 
     worker: Worker
     boot_id: str
-    placement: int  # which attempt
-    serial: int  # of the `Settle` that asks it
-    is_loss: bool = False
+    attempt_number: int
+    settle_serial: int
+    is_crash: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class RequestState:
+    """One prompt of a client's request, from its submission to its last token."""
+
     request: Submit
     listener: Listener
-    outputs: dict[int, list[int]]  # of each sample that has not ended
-    model: ServedModel  # that its prompt was made for, and from its first token on the one that gave that
+    outputs: dict[int, list[int]]  # the tokens of each unfinished sample
+    # This is the model that the prompt was tokenised for, and after the first token the one that produced it.
+    model: ServedModel
     prefix_match: PrefixMatch
     batch: Batch | None = None
-    attempt: Attempt | None = None  # None while it waits to be tried again
+    attempt: Attempt | None = None  # is None while the request waits for a retry
     num_attempts: int = 0
+    num_retries: int = 0  # counts failed attempts, but not refusals by a full queue
     placed_at: float = 0.0
     has_output: bool = False
-    num_retries: int = 0  # attempts that failed; a refusal for a full queue is none
-    waiting_since: float | None = None  # since when no worker could take it
-    refused_by: set[Worker] = field(default_factory=set)
-    # The rest counts since the request last got further.
+    waiting_since: float | None = None  # is set while no worker can take the request
+    refused_by: set[Worker] = field(default_factory=set)  # workers whose queue was full
+
+    # `reset_retries` clears the remaining fields whenever the request has made progress.
     num_failures: int = 0
-    free_failures: int = 0  # those of them that cost it no try
-    failed_attempts: list[FailedAttempt] = field(default_factory=list)
+    num_free_failures: int = 0  # failures that do not count towards --retry-max-retries
     num_failed_handoffs: int = 0
+    failed_attempts: list[FailedAttempt] = field(default_factory=list)
     had_nan: bool = False
-    excluded_workers: set[Worker] = field(default_factory=set)
+    excluded_workers: set[Worker] = field(default_factory=set)  # are used only if no other worker is left
     excluded_for_quarantine: set[Worker] = field(default_factory=set)
     first_quarantine_refusal_at: float | None = None
 
@@ -104,51 +124,51 @@ class RequestState:
 
     @property
     def num_crashes(self) -> int:
-        """One for an attempt at most, since a host may take both its workers."""
-        return len({failed.placement for failed in self.failed_attempts if failed.is_loss})
+        """The attempts during which a worker was lost. One host can take both workers, which counts once."""
+        return len({failed.attempt_number for failed in self.failed_attempts if failed.is_crash})
 
     @property
     def may_crash_workers(self) -> bool:
-        """It may be what kills workers."""
         return self.num_crashes >= CRASHES_BEFORE_ISOLATION
 
     @property
     def is_settled(self) -> bool:
-        """No worker can die of it any more without that having been counted."""
-        return all(failed.is_loss for failed in self.failed_attempts)
+        """Whether every worker of the failed attempts has either confirmed that it survived, or been lost."""
+        return all(failed.is_crash for failed in self.failed_attempts)
 
     def needs(self, worker: Worker) -> bool:
-        if self.attempt:
-            return self.attempt.needs(worker)
-        return any(failed.worker is worker and not failed.is_loss for failed in self.failed_attempts)
+        """Returns whether losing the worker would fail this request's attempt, or count as its crash."""
+        return self.attempt.needs(worker) if self.attempt else self._unsettled_on(worker) is not None
 
     def on_worker_lost(self, worker: Worker) -> None:
-        """Counts it if the request may be its cause. A replica that dies takes the others with it."""
-        failed = next(
-            (each for each in self.failed_attempts if each.worker is worker and not each.is_loss), None
-        )
-        if failed is None:
+        """Counts the loss as a crash, if this request may have caused it."""
+        if (failed := self._unsettled_on(worker)) is None:
             return
-        last = next((each.worker for each in reversed(self.failed_attempts) if each.is_loss), None)
-        is_same_death = last and last is not worker and last.http == worker.http and last.problem
+        # A replica that dies takes the other replicas of its worker with it, which is one crash.
+        last = next((each.worker for each in reversed(self.failed_attempts) if each.is_crash), None)
+        is_same_crash = last and last is not worker and last.http == worker.http and last.problem
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
-        if worker.is_draining or is_same_death or was_already_gone:
+        if worker.is_draining or is_same_crash or was_already_gone:
             self.failed_attempts.remove(failed)
         else:
-            failed.is_loss = True
+            failed.is_crash = True
 
     def on_worker_settled(self, worker: Worker, serial: int) -> None:
-        """That undoes a loss too: one that answers in the same life was only frozen or cut off."""
-        boot = worker, worker.info.boot_id
+        """Drops the failed attempts that the worker has survived.
+
+        This also undoes a crash: a worker that answers with the same boot id was only frozen or unreachable.
+        """
         self.failed_attempts = [
-            t for t in self.failed_attempts if (t.worker, t.boot_id) != boot or t.serial > serial
+            each
+            for each in self.failed_attempts
+            if each.worker is not worker or each.boot_id != worker.info.boot_id or each.settle_serial > serial
         ]
 
     def on_quarantine_refusal(self, worker: Worker, now: float) -> None:
         """Records that a worker refused the request because the KV pages that it needs are in quarantine.
 
-        A second refusal by one worker means that the request has run out of others to ask. Any of their
-        pools may have recovered since, so the request asks each of them again.
+        A second refusal by one worker means that the request has run out of other workers to try. Any of
+        their pools may have recovered since, so the request tries each of them again.
         """
         if self.first_quarantine_refusal_at is None:
             self.first_quarantine_refusal_at = now
@@ -158,7 +178,7 @@ class RequestState:
         self.excluded_for_quarantine.add(worker)
 
     def reset_retries(self) -> None:
-        self.num_failures = self.free_failures = self.num_failed_handoffs = 0
+        self.num_failures = self.num_free_failures = self.num_failed_handoffs = 0
         self.had_nan = False
         self.failed_attempts.clear()
         self.excluded_workers.clear()
@@ -166,50 +186,64 @@ class RequestState:
         self.first_quarantine_refusal_at = None
 
     def can_run_on(self, worker: Worker) -> bool:
-        """One tokenizer and template made its prompt, and one set of weights is to give its answer."""
+        """Returns whether the worker's model version may serve this request.
+
+        One set of weights must produce the whole output. Before the first token, other weights will do if
+        they have the tokenizer and chat template that made the prompt.
+        """
         model = worker.model
+        if not self.adapter_is_in(model):
+            return False
         if batch := self.pinned_batch:
-            return self.adapter_is_in(model) and batch.can_run_on(worker)
-        return self.adapter_is_in(model) and (
-            model.fingerprint == self.model.fingerprint
-            or (not self.has_output and model.has_same_text_handling(self.model))
-        )
+            return batch.can_run_on(worker)
+        may_switch = not self.has_output and model.has_same_text_handling(self.model)
+        return may_switch or model.fingerprint == self.model.fingerprint
 
     def adapter_is_in(self, model: ServedModel) -> bool:
-        """Under any name, so long as its contents are the same."""
+        """Returns whether the model has the request's LoRA adapter. The digest counts, not the name."""
         return self.request.adapter is None or self.request.adapter in model.adapters.values()
 
     def describe_weights(self) -> str:
-        adapter = self.request.adapter
+        """Names the weights and the adapter that the request must use, for an error message."""
+        weights, adapter = f"the model {(self.pinned_batch or self.model).fingerprint}", self.request.adapter
         names = " or ".join(repr(name) for name, digest in self.model.adapters.items() if digest == adapter)
-        fingerprint = (self.pinned_batch or self.model).fingerprint
-        return f"the model {fingerprint}" + (f" with the adapter {names} ({adapter})" if adapter else "")
+        return f"{weights} with the adapter {names} ({adapter})" if adapter else weights
 
     def fits_in(self, worker: Worker) -> bool:
-        """With one more token. Until it is moved, a worker that it does not fit in refuses it itself."""
+        """Returns whether the worker's context holds the prompt, the output so far and one more token.
+
+        A first attempt always fits, because the worker then refuses a request that is too long by itself.
+        """
         if not self.num_retries:
             return True
         return len(self.request.prompt) + max(map(len, self.outputs.values())) < worker.info.context_length
 
     def outgrows(self, worker: Worker, output_length: int) -> bool:
-        """Whether that fills the worker's context before the answer has reached its own limit."""
-        room = worker.info.context_length - len(self.request.prompt)
-        return output_length == room < self.request.sampling.max_new_tokens
+        """Returns whether this output length fills the worker's context before `max_new_tokens` does."""
+        available = worker.info.context_length - len(self.request.prompt)
+        return output_length == available < self.request.sampling.max_new_tokens
 
     def submits(self, decode_worker: Worker) -> Iterator[tuple[list[int], Submit]]:
-        """What the next attempt sends, each with the samples that it stands for."""
+        """Yields the `Submit` messages of the next attempt, each with the samples that it carries.
+
+        After the first token, each sample is resumed by itself, with its output appended to the prompt.
+        """
         request = self.request
         if not self.num_attempts:
             yield list(self.outputs), request
             return
-        # Most answers stop long before their limit, which by default is all of their first worker's context.
-        room = decode_worker.info.context_length - len(request.prompt)
-        if self.num_retries and room < request.sampling.max_new_tokens:
-            request = replace(request, sampling=replace(request.sampling, max_new_tokens=room))
-        name = f"{request.request_id}/{self.num_attempts}"
+        # By default the token limit is the first worker's whole context, and most outputs stop long before
+        # it. So a worker with a shorter context is still tried, with a lower limit.
+        available = decode_worker.info.context_length - len(request.prompt)
+        if self.num_retries and available < request.sampling.max_new_tokens:
+            request = replace(request, sampling=replace(request.sampling, max_new_tokens=available))
+        engine_id = f"{request.request_id}/{self.num_attempts}"
         if not self.has_output:
-            yield list(self.outputs), replace(request, request_id=name, attempt=self.num_retries)
+            yield list(self.outputs), replace(request, request_id=engine_id, attempt=self.num_retries)
             return
         for sample, output in self.outputs.items():
-            rest = replace(request, prompt=request.prompt + output, resume=Resume(sample, len(output)))
-            yield [sample], replace(rest, request_id=f"{name}/{sample}", attempt=self.num_retries)
+            resumed = replace(request, prompt=request.prompt + output, resume=Resume(sample, len(output)))
+            yield [sample], replace(resumed, request_id=f"{engine_id}/{sample}", attempt=self.num_retries)
+
+    def _unsettled_on(self, worker: Worker) -> FailedAttempt | None:
+        return next((one for one in self.failed_attempts if one.worker is worker and not one.is_crash), None)

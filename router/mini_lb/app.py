@@ -120,8 +120,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
 
     async def add_worker(request: web.Request) -> web.Response:
         body = await request.read()
-        status, reply = await membership.join(request.path, request.headers, body, str(request.remote))
-        return json_response(reply, status)
+        return json_response(*await membership.join(request.path, request.headers, body, str(request.remote)))
 
     async def remove_worker(request: web.Request) -> web.Response:
         return json_response(membership.remove(request.match_info["id"]), 202)

@@ -151,8 +151,7 @@ class WorkerRoutes:
         problems = {
             each.name: None if isinstance(said, bytes) else str(said) for each, said in answers.items()
         }
-        status, body = flush_reply(problems)
-        return json_response(body, status)
+        return json_response(*flush_reply(problems))
 
     async def abort_request(self, request: web.Request) -> web.Response:
         for worker, answer in (await self._ask_all(request)).items():

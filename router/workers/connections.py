@@ -90,7 +90,7 @@ class Cluster(Registry):
         yield CounterMetricFamily(
             "twostroke_unsplit_requests_total",
             "Requests given whole to one worker",
-            dispatcher.attempts.unsplit,
+            dispatcher.attempts.num_unsplit,
         )
         yield CounterMetricFamily(
             "twostroke_local_prefills_total",

@@ -7,18 +7,18 @@ import asyncio
 import contextlib
 import socket
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 
 from ...common.api.app import json_response
-from ...common.api.backend import Backend, Listener, ServedModel
+from ...common.api.backend import Backend, BackendWrapper, Listener, ServedModel
 from ...common.api.errors import ApiError
-from ...common.api.routes import openapi_body
+from ...common.api.http.body import openapi_body
 from ...common.net.http_client import Origin
-from ...common.protocol.engine import EngineStats, Refuse, Submit, TokenEvent
+from ...common.protocol.engine import EngineStats, Submit, TokenEvent
 from ...common.protocol.scaling import (
     NOT_ON_RAY,
     ROLES,
@@ -34,28 +34,14 @@ from .connections import Cluster
 from .worker import Worker
 
 
-class TrafficMeter:
+class TrafficMeter(BackendWrapper):
     def __init__(self, backend: Backend) -> None:
-        self.role = backend.role
-        self._backend, self._traffic = backend, Traffic()
+        super().__init__(backend)
+        self._traffic = Traffic()
 
     def pop_traffic(self) -> Traffic:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
-
-    def models(self) -> list[ServedModel]:
-        return self._backend.models()
-
-    def model(self, name: str | None = None) -> ServedModel:
-        return self._backend.model(name)
-
-    def choose_model(
-        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
-    ) -> ServedModel:
-        return self._backend.choose_model(name, chosen, adapters)
-
-    def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
-        self._backend.announce_batch(requests, model)
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         output_tokens = 0
@@ -74,12 +60,6 @@ class TrafficMeter:
         self._traffic.requests += 1
         self._traffic.prompt_tokens += len(request.prompt)
         self._backend.submit(request, count, model)
-
-    def refuse(self, refusal: Refuse) -> None:
-        self._backend.refuse(refusal)
-
-    def cancel(self, request_id: str, sample: int | None = None) -> None:
-        self._backend.cancel(request_id, sample)
 
 
 ASK_EVERY_S = 0.25
@@ -181,4 +161,4 @@ def add_pool_routes(
             raise ApiError(
                 400, f"the body does not give the sizes of `prefill` or `decode`: {error}"
             ) from None
-        return Response(msgspec.json.encode(await linked().ask(sizes)), 202, media_type="application/json")
+        return json_response(await linked().ask(sizes), 202)

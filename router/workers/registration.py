@@ -48,7 +48,7 @@ class Membership:
         self._guard = guard
         self._announcements: dict[Origin, _Announcement] = {}
 
-    async def join(self, path: str, headers: Headers, body: bytes, caller: str) -> tuple[int, Reply]:
+    async def join(self, path: str, headers: Headers, body: bytes, caller: str) -> tuple[Reply, int]:
         """`POST /register` and `POST /workers`. Returns the status too."""
         try:
             self._guard.check_join(path, headers, body)
@@ -59,7 +59,7 @@ class Membership:
             log.warning("refused POST %s from %s: %s", path, caller, error)
             raise error if isinstance(error, ApiError) else ApiError(400, str(error)) from None
         reply = {"status": "accepted", "worker_id": worker.id, "url": str(worker.http)}
-        return 200 if is_registration else 202, reply | {"location": f"/workers/{worker.id}"}
+        return reply | {"location": f"/workers/{worker.id}"}, 200 if is_registration else 202
 
     def find(self, worker_id: str) -> Worker:
         for worker in self._registry.workers:

@@ -1,1 +1,1 @@
-"""Request bodies, streamed replies, authentication, draining and the request log."""
+"""The HTTP plumbing under the routes: request bodies, responses, draining and the request log."""

@@ -1,4 +1,8 @@
-"""A request's body: parsed within limits, and checked against a schema."""
+"""Parses a request body into the typed schema of its route, and turns schema violations into 400 errors.
+
+The routes parse their bodies here, with msgspec, instead of leaving that to FastAPI. `openapi_body` therefore
+supplies the OpenAPI description that FastAPI would have derived.
+"""
 
 import functools
 import json
@@ -12,7 +16,8 @@ from msgspec import inspect
 from ..errors import ApiError
 from .json_decoding import JsonBudget, restore_schema_numbers
 
-# Where other servers have these, false turns off something that we would go on doing.
+# An unknown field is normally ignored if it is false. These fields default to true on other servers, so false
+# asks for a change of behaviour that this server would not make, and is refused.
 _ON_BY_DEFAULT_ELSEWHERE = frozenset(
     {
         *("add_special_tokens", "add_generation_prompt", "skip_special_tokens", "detokenize", "do_sample"),
@@ -22,16 +27,20 @@ _ON_BY_DEFAULT_ELSEWHERE = frozenset(
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """An object in a body. A field is honoured or refused; none that matters is ignored."""
+    """The base class of every JSON object in a request body.
 
-    without_effect: ClassVar[frozenset[str]] = frozenset()
-    only_as: ClassVar[Mapping[str, object]] = {}  # fields that we lack, at the value that asks for nothing
-    keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields whose null is not their default
+    A field that would change the result is either honoured or refused, and never silently ignored. Subclasses
+    list their special cases in the class variables.
+    """
+
+    without_effect: ClassVar[frozenset[str]] = frozenset()  # fields that are accepted and ignored
+    only_as: ClassVar[Mapping[str, object]] = {}  # unsupported fields, each with its one accepted value
+    keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields where null differs from leaving them out
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
 
     @property
     def is_slow(self) -> bool:
-        """Whether checking it may take long however small it is, as a grammar may."""
+        """Whether validating this body may be slow even though it is small, as compiling a grammar is."""
         return False
 
 
@@ -39,6 +48,7 @@ Schema = TypeVar("Schema", bound=Fields)
 
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
+    """Parses and validates a body. Raises a 400 that names the field at fault."""
     budget = JsonBudget()
     fields = budget.parse_body(body)
     restore_schema_numbers(fields, body)
@@ -46,7 +56,10 @@ def parse(body: bytes, schema: type[Schema]) -> Schema:
 
 
 def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:
-    """Drops nulls and what asks for nothing. Free-form objects, such as JSON schemas, stay as they are."""
+    """Returns the value without nulls, ignored fields and empty unknown fields.
+
+    Free-form objects, such as JSON schemas, have no `schema` and are left unchanged.
+    """
     if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if type(value) is list and not set(map(type, value)) <= {int, str}:
@@ -75,12 +88,13 @@ def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budg
 
 
 def _is_empty_default(name: str, value: object) -> bool:
-    """Of a field that we lack. A proxy may fill in such defaults for every request."""
+    """Returns whether an unknown field asks for nothing. Some proxies add such fields to every request."""
     return name not in _ON_BY_DEFAULT_ELSEWHERE if value is False else value in ("", [], {})
 
 
 @functools.cache
 def _nested(schema: type[Fields]) -> dict[str, type[Fields]]:
+    """Returns the schema of each field that holds another object."""
     return {
         field.encode_name: kind.cls
         for field in _fields([inspect.type_info(schema)])
@@ -90,6 +104,7 @@ def _nested(schema: type[Fields]) -> dict[str, type[Fields]]:
 
 
 def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
+    """Builds the schema's struct, and rewrites msgspec's errors so that they name the field."""
     try:
         return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
@@ -108,7 +123,7 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
 
 @functools.lru_cache(maxsize=256)
 def _alternatives(schema: type[msgspec.Struct], path: str) -> str:
-    """The end of a sentence that lists the fields, or the values, that the schema takes at a path."""
+    """Lists the fields or values that the schema accepts at a path, as the end of an error message."""
     kinds = _members(inspect.type_info(schema))
     for name in re.findall(r"[A-Za-z_]\w*", path):
         kinds = [member for field in _fields(kinds) if field.name == name for member in _members(field.type)]
@@ -118,7 +133,7 @@ def _alternatives(schema: type[msgspec.Struct], path: str) -> str:
 
 
 def _members(kind: inspect.Type) -> list[inspect.Type]:
-    """Looks through unions and lists."""
+    """Returns the types that a value can have, looking inside unions and lists."""
     if isinstance(kind, inspect.UnionType):
         return [member for each in kind.types for member in _members(each)]
     return _members(kind.item_type) if isinstance(kind, inspect.ListType) else [kind]
@@ -126,3 +141,43 @@ def _members(kind: inspect.Type) -> list[inspect.Type]:
 
 def _fields(kinds: list[inspect.Type]) -> list[inspect.Field]:
     return [field for kind in kinds if isinstance(kind, inspect.StructType) for field in kind.fields]
+
+
+_ERROR_SCHEMA = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "param", "code"],
+            "properties": {
+                "message": {"type": "string"},
+                "type": {"type": "string"},
+                "param": {"type": ["string", "null"]},
+                "code": {"type": "integer"},
+            },
+        }
+    },
+}
+
+
+def openapi_body(schema: type, example: object, *, streams: bool = False) -> dict[str, Any]:
+    """Returns the `openapi_extra` of a route: its body's schema, an example, and its responses."""
+    (root,), definitions = msgspec.json.schema_components([schema], ref_template="{name}")
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inlined, node))
+        if not isinstance(node, dict):
+            return node
+        node = definitions[node["$ref"]] if "$ref" in node else node
+        return {name: inlined(value) for name, value in node.items()}
+
+    def error(description: str) -> dict[str, Any]:
+        return {"description": description, "content": {"application/json": {"schema": _ERROR_SCHEMA}}}
+
+    body = {"required": True, "content": {"application/json": {"schema": inlined(root), "example": example}}}
+    responses = {"4XX": error("The request is refused"), "5XX": error("It cannot be served now")}
+    if streams:
+        responses["200"] = {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    return {"requestBody": body, "responses": responses}

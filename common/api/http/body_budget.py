@@ -1,9 +1,10 @@
-"""Bounds the memory that large request bodies hold together, for any HTTP library.
+"""Limits the memory that all large request bodies hold together. The API and `--mini-lb` both use it.
 
-A body's first `LARGE_BODY_BYTES` are free, so a small request never waits. Beyond that, a body is charged for
-the bytes that have arrived, and is read further only while the budget has room for all that it has yet to
-send. So the body that was read last can always finish, a shorter body passes longer ones, and a client that
-announces 16 MiB and sends nothing holds nothing. TCP holds back the clients that wait.
+The first `LARGE_BODY_BYTES` of a body are free, so a small request never waits. Beyond that, a body is
+charged for the bytes that have arrived, and is read further only while the budget could hold all its
+remaining bytes. So the body that was read last can always finish, a short body can overtake longer ones, and
+a client that announces 16 MiB but sends nothing holds nothing. TCP flow control holds back the clients that
+wait.
 """
 
 import asyncio
@@ -17,19 +18,19 @@ from ..errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 LARGE_BODY_BYTES = 2**17
 BODY_TIMEOUT_S = 120.0
-MAX_UNPARSED_BYTES = 32 * 2**20  # of bodies that arrive, or wait to be parsed and tokenised
-MAX_HELD_BYTES = 256 * 2**20  # of those, and of the bodies of requests that are queued or running
-# While another body waits for room, one that holds some must arrive at this rate.
+MAX_UNPARSED_BYTES = 32 * 2**20  # covers bodies that are arriving, or waiting to be parsed and tokenised
+MAX_HELD_BYTES = 256 * 2**20  # also covers the bodies of queued and running requests
+# While another body waits for the budget, a body that holds part of it must arrive at this rate.
 MIN_BYTES_PER_S = 2**16
 RATE_WINDOW_S = 4.0
 
 
 class BodyBudget:
-    """One server's budget."""
+    """The byte counts of one server's large bodies."""
 
     def __init__(self) -> None:
-        # Parsing and tokenising can take 300 times a body's size, so large bodies do it one at a time.
-        # The others wait on the event loop, and keep no thread from a small request.
+        # Parsing and tokenising can take 300 times a body's size in memory, so large bodies do it one at a
+        # time. The others wait on the event loop, and so take no thread away from small requests.
         self.parse_lock = asyncio.Lock()
         self.num_waiting = 0
         self._unparsed_bytes = self._held_bytes = 0
@@ -58,7 +59,7 @@ class BodyBudget:
 
 
 class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
-    """One request's part of the budget, from its first byte until the block ends with its response."""
+    """One request's part of the budget. Its `with` block lasts from the first byte to the response's end."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
@@ -70,22 +71,26 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         self.finish_parsing(weight=0)
 
     async def read(self, chunks: AsyncIterable[bytes], content_length: int | None) -> bytes:
-        """Raises a 413, a 408 for a slow client, or a 429 if the budget has had no room in time."""
-        most_bytes, size = content_length or MAX_BODY_BYTES, 0
+        """Reads the whole body, waiting for the budget where necessary.
+
+        Raises a 413 if it is too large, a 408 if it is too slow, or a 429 if the budget stays full.
+        """
+        max_bytes, size = content_length or MAX_BODY_BYTES, 0
         body: io.BytesIO | mmap.mmap = io.BytesIO()
-        _check_size(most_bytes)
+        _check_size(max_bytes)
         deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
         try:
             async with asyncio.timeout_at(deadline) as timeout:
                 async for chunk in chunks:
                     _check_size(size := size + len(chunk))
                     if chunk and size > LARGE_BODY_BYTES:
-                        await self._charge(size - LARGE_BODY_BYTES, most_bytes - LARGE_BODY_BYTES)
+                        await self._charge(size - LARGE_BODY_BYTES, max_bytes - LARGE_BODY_BYTES)
                         if isinstance(body, io.BytesIO):
                             self._begin_rate_window(timeout)
-                            # Many buffers that grow side by side would fragment the heap. A mapping takes
-                            # memory only as it is written, and returns all of it when it is closed.
-                            start, body = body.getvalue(), mmap.mmap(-1, most_bytes, mmap.MAP_PRIVATE)
+                            # Many buffers that grow side by side would fragment the heap. An anonymous
+                            # mapping takes memory only as it is written, and returns all of it when it is
+                            # closed.
+                            start, body = body.getvalue(), mmap.mmap(-1, max_bytes, mmap.MAP_PRIVATE)
                             body.write(start)
                     body.write(chunk)
             body.seek(0)
@@ -98,12 +103,12 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
                 self._rate_check.cancel()
 
     async def acquire_parse_lock(self) -> None:
-        """Returns at once for a small body. The turn lasts until `finish_parsing`."""
+        """Waits until no other large body is being parsed. A small body does not wait."""
         if self._unparsed_bytes:
             self._holds_parse_lock = await self._budget.parse_lock.acquire()
 
     def finish_parsing(self, weight: int = 1) -> None:
-        """From here on, the request counts as `weight` times its body."""
+        """Releases the parse lock. From now on the request is charged `weight` times its body's size."""
         if self._holds_parse_lock:
             self._holds_parse_lock = False
             self._budget.parse_lock.release()
@@ -127,6 +132,7 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         )
 
     def _check_rate(self, timeout: asyncio.Timeout, earlier_bytes: int) -> None:
+        """Ends the read if the client was too slow in the last window while other bodies were waiting."""
         is_slow = self._unparsed_bytes - earlier_bytes < MIN_BYTES_PER_S * RATE_WINDOW_S
         if not (is_slow and self._budget.num_waiting) or self._has_waited_in_window:
             self._begin_rate_window(timeout)

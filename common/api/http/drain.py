@@ -1,4 +1,7 @@
-"""Lets a server refuse new requests, wait for the open ones, and end those that are left."""
+"""Shuts an HTTP server down gracefully: refuses new requests, waits for open ones, and aborts the rest.
+
+`deploy/server/drain.py` calls `drain` on SIGTERM, and `abort_requests` when the grace period is over.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from ..errors import ApiError
 
-DRAINING = "draining"  # the `status` of /health from then on
+DRAINING = "draining"  # the `status` that /health reports during a drain
 _POLL_S = 0.02
 
 
@@ -15,18 +18,18 @@ async def _nothing_to_drain() -> bool:
 
 
 class Drainer:
-    """`drain_backend` is called again and again during a drain, and says whether the backend is done."""
+    """Tracks a server's open requests. `drain_backend` is polled during a drain, until it returns True."""
 
     def __init__(self, drain_backend: Callable[[], Awaitable[bool]] = _nothing_to_drain) -> None:
         self.is_draining = False
-        self.open_requests = 0  # of those that came before it closed, so that probes cannot prolong a drain
+        self.open_requests = 0  # only those from before the drain, so that health probes cannot prolong it
         self._drain_backend = drain_backend
         self._abort_callbacks: set[Callable[[ApiError], None]] = set()
         self._is_aborted = False
 
     @contextlib.contextmanager
     def track_request(self) -> Iterator[bool]:
-        """Spans an HTTP request, and gives whether it came in time."""
+        """Counts an HTTP request as open for the block. Yields whether it arrived before the drain began."""
         is_before_drain = not self.is_draining
         self.open_requests += is_before_drain
         try:
@@ -35,17 +38,18 @@ class Drainer:
             self.open_requests -= is_before_drain
 
     @contextlib.contextmanager
-    def on_abort(self, end: Callable[[ApiError], None]) -> Iterator[None]:
-        """If the server stops before the block is left, `end` is to answer the request with that error."""
+    def on_abort(self, abort: Callable[[ApiError], None]) -> Iterator[None]:
+        """Calls `abort` with a 503 if the server has to stop during the block."""
         if self._is_aborted:
-            end(_shutdown_error())
-        self._abort_callbacks.add(end)
+            abort(_shutdown_error())
+        self._abort_callbacks.add(abort)
         try:
             yield
         finally:
-            self._abort_callbacks.remove(end)
+            self._abort_callbacks.remove(abort)
 
     def check(self) -> None:
+        """Raises a 503 if the server is draining."""
         if self.is_draining:
             raise draining_error()
 
@@ -53,18 +57,20 @@ class Drainer:
         return {"status": DRAINING if self.is_draining else "ok"}
 
     async def drain(self) -> None:
+        """Refuses new requests from now on, and returns when the open ones and the backend are done."""
         self.is_draining = True
         while True:
-            had_open = self.open_requests  # which may reach the backend after it has answered
-            if await self._drain_backend() and not had_open:
+            # These may reach the backend after it reports that it is done.
+            had_open_requests = self.open_requests
+            if await self._drain_backend() and not had_open_requests:
                 return
             await asyncio.sleep(_POLL_S)
 
     async def abort_requests(self) -> None:
-        """Returns when the errors are written, which a client that does not read can put off for long."""
+        """Fails every open request, and waits until the errors are written. A slow client can delay that."""
         self.is_draining = self._is_aborted = True
-        for end in list(self._abort_callbacks):
-            end(_shutdown_error())
+        for abort in list(self._abort_callbacks):
+            abort(_shutdown_error())
         while self.open_requests:
             await asyncio.sleep(_POLL_S)
 

@@ -1,4 +1,9 @@
-"""Parses JSON whose shape is within limits. The parser holds the GIL, so its work is bounded beforehand."""
+"""Decodes the JSON of request bodies, within limits on its structure.
+
+The JSON parser holds the GIL, so `JsonBudget` counts a text's containers, keys and values before parsing it.
+The JSON schemas in a request are then decoded a second time by `decode_exactly`, because rounding a bound
+such as `maximum` to float64 would change which outputs the schema allows.
+"""
 
 import contextlib
 import json
@@ -23,9 +28,9 @@ _SLICE_CHARS = 2**16
 
 
 class JsonBudget:
-    """The limits of one request, shared by its body and by all JSON that its strings hold.
+    """The limits of one request, which its body shares with any JSON inside the body's strings.
 
-    Each method raises a 400 that names the limit that was passed.
+    Each method raises a 400 that names the limit that was exceeded.
     """
 
     def __init__(self) -> None:
@@ -34,6 +39,7 @@ class JsonBudget:
         self._is_large = False
 
     def parse_body(self, body: bytes) -> dict[str, Any]:
+        """Parses a body that must be a JSON object."""
         too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
         self._is_large = len(body) > _LARGE_TEXT_CHARS
         try:
@@ -56,7 +62,10 @@ class JsonBudget:
         return value
 
     def charge_string(self, text: str, param: str) -> None:
-        """Counts a field that will be parsed as JSON later. Whether it is valid is for that code to say."""
+        """Counts a string field that will be parsed as JSON later.
+
+        Invalid JSON is left for that later parse.
+        """
         try:
             with contextlib.suppress(ValueError, RecursionError):
                 self._parse(text)
@@ -67,7 +76,7 @@ class JsonBudget:
         """Counts the brackets, colons, commas and strings of a JSON text without parsing it."""
         quotes, backslash = 0, ""
         for start in range(0, len(text), _SLICE_CHARS):
-            # Each quote that is left opens or closes a string. An escape may span two slices.
+            # Every remaining quote opens or closes a string. An escape sequence may span two slices.
             piece = (backslash + text[start : start + _SLICE_CHARS]).replace("\\\\", "").replace('\\"', "")
             backslash = "\\" if piece.endswith("\\") else ""
             parts = piece.split('"')
@@ -81,8 +90,8 @@ class JsonBudget:
 
     def _parse(self, text: str) -> Any:
         self.count_structure(text)
-        # The standard parser lets NaN through, so that the schema can name the field that holds it.
-        # A call into Python for each integer is slower, but lets the event loop's thread take the GIL.
+        # The standard library's parser accepts NaN, so schema validation can name the field that holds it. A
+        # Python call for each integer is slower, but it lets the event loop's thread take the GIL.
         return json.loads(
             text, parse_float=self._parse_float, parse_int=self._parse_int if self._is_large else None
         )
@@ -117,6 +126,7 @@ class JsonBudget:
 
 
 def is_too_deep(root: dict[str, Any]) -> bool:
+    """Returns whether the object is nested deeper than `MAX_NESTING`."""
     level: list[Any] = [root]
     for _ in range(MAX_NESTING):
         level = [
@@ -131,7 +141,7 @@ def is_too_deep(root: dict[str, Any]) -> bool:
 
 
 def _count_token_ids(field: object) -> int:
-    """Token ids come in a top-level field, as an array of integers or as an array of such arrays."""
+    """Counts the token ids in a top-level field: an array of integers, or an array of such arrays."""
     if type(field) is not list or not field:
         return 0
     rows = field if type(field[0]) is list else [field]
@@ -147,6 +157,7 @@ _MAX_SHORT_CHARS = 15  # float64 keeps this many digits
 
 
 def _number(text: str) -> float | Decimal:
+    """Returns a float if its shortest decimal form has the text's exact value, and otherwise a `Decimal`."""
     rounded = float(text)
     if len(text) <= _MAX_SHORT_CHARS and "e" not in text.lower():
         return rounded
@@ -162,14 +173,14 @@ encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
-    """Reads the schemas in a parsed body a second time, exactly. Numbers in other fields stay floats."""
+    """Decodes the schemas in a parsed body again, without rounding. Numbers in other fields stay floats."""
     holders = (*_SCHEMA_PARAMS, "response_format", "tools", "sampling_params")
     if not (names := [name for name in holders if _may_hold_schema(name, fields.get(name))]):
         return
     try:
         texts = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return  # the body holds NaN or Infinity, and the check of that field names it
+        return  # the body holds NaN or Infinity, which the validation of that field will report
     for name in names:
         try:
             exact = decode_exactly(texts[name])

@@ -1,7 +1,8 @@
-"""Encodes a large reply as JSON a slice at a time.
+"""Encodes responses as JSON and as server-sent events (SSE), without blocking the event loop for long.
 
-The encoder holds the GIL for a whole call, and the Python objects of a reply take ten times its size. So the
-large parts of a reply are generators of JSON text, which build and encode a few thousand values at each step.
+The encoder holds the GIL for a whole call, and a response's Python objects take ten times its encoded size.
+So each large part of a response is a `Slices`: a generator that builds and encodes a few thousand values at a
+time. The small events in the middle of a stream are most of the API's work, and are filled into templates.
 """
 
 import asyncio
@@ -13,11 +14,11 @@ import msgspec
 
 VALUES_PER_SLICE = 2048  # tokens or logprobs; encoding that many takes about 2 ms
 
-Slices = Iterator[bytes]  # JSON text, or server-sent events, in pieces
+Slices = Iterator[bytes]  # pieces of JSON text or of SSE events, encoded on demand
 
 
 def json_slices(body: object) -> Slices:
-    """Encodes `body`. Wherever it holds `Slices`, they are taken as that value's JSON text."""
+    """Encodes `body`. A `Slices` inside it is inserted as the JSON text of that value."""
     nested: list[Slices] = []
 
     def defer(value: Slices) -> msgspec.Raw:
@@ -46,6 +47,7 @@ def json_array(batches: Iterable[list[Any]]) -> Slices:
 
 
 def json_string(parts: Iterable[str]) -> Slices:
+    """Encodes the concatenation of the parts as one JSON string."""
     yield b'"'
     for part in parts:
         yield to_json(part)[1:-1]
@@ -55,7 +57,7 @@ def json_string(parts: Iterable[str]) -> Slices:
 def json_list(
     items_in: Callable[[int, int], list[Any]], start: int, end: int, values_per_position: int = 1
 ) -> list[Any] | Slices:
-    """Returns the items of a range of positions: as a list if they fit in one slice, and otherwise lazily."""
+    """Returns the items for a range of token positions. They are lazy unless they fit in one slice."""
     if (end - start) * values_per_position <= VALUES_PER_SLICE:
         return items_in(start, end)
     return json_array(itertools.starmap(items_in, ranges(start, end, values_per_position)))
@@ -69,13 +71,13 @@ def event_slices(body: object) -> Slices:
 
 
 def ranges(start: int, end: int, values_per_position: int = 1) -> Iterator[tuple[int, int]]:
-    """Divides a range of positions into those that each fit in one slice."""
+    """Divides a range of token positions into sub-ranges that each fit in one slice."""
     step = max(1, VALUES_PER_SLICE // values_per_position)
     return ((first, min(first + step, end)) for first in range(start, end, step))
 
 
 async def encode_on_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
-    """Returns the next `size` bytes or a little more, and whether those were the last."""
+    """Encodes the next `size` bytes or slightly more. Returns them, and whether they were the last."""
 
     def take() -> tuple[bytes, bool]:
         parts, taken = [], 0
@@ -89,7 +91,7 @@ async def encode_on_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
 
 
 DONE = b"data: [DONE]\n\n"
-HOLE = msgspec.Raw(b"\0")  # JSON has no bare NUL, so nothing else in an event looks like this
+HOLE = msgspec.Raw(b"\0")  # marks a placeholder in a template; valid JSON never holds a raw NUL
 
 to_json = msgspec.json.encode
 
@@ -99,5 +101,5 @@ def event(body: bytes) -> bytes:
 
 
 def template(body: dict[str, Any]) -> bytes:
-    """An event with a `%b` for each hole."""
+    """Encodes an SSE event as a format string, with a `%b` in place of each `HOLE`."""
     return event(to_json(body)).replace(b"%", b"%%").replace(b"\0", b"%b")

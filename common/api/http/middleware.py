@@ -1,55 +1,40 @@
-"""Gives each request of a FastAPI app its lease on the budget for large bodies."""
+"""Connects FastAPI to the checks that every request passes: authentication, draining and the body budget.
 
+The checks themselves use no HTTP library, because `--mini-lb` applies them too, under aiohttp.
+"""
+
+import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...auth.route_access import Guard
-from ..errors import ApiError
-from .body_budget import BodyBudget, BodyLease
+from ..errors import ApiError, client_disconnected
+from .body_budget import BodyLease
+from .response import SERVER_SEND
 
-_LEASE = "twostroke.body_lease"  # its key in a scope
-
-
-def add_body_budget(app: FastAPI) -> None:
-    """Call it before any route is added."""
-    app.state.body_budget = BodyBudget()
-    app.router.route_class = _Route
+# These are keys in a request's ASGI scope.
+ARRIVED_BEFORE_DRAIN = "twostroke.arrived_before_drain"
+_BODY_LEASE = "twostroke.body_lease"
 
 
-async def read_body(request: Request) -> bytes:
-    """A large body then has the turn to be parsed, until its route returns a response or raises."""
-    lease: BodyLease = request.scope[_LEASE]
-    length = request.headers.get("content-length")
-    body = await lease.read(request.stream(), int(length) if length else None)
-    await lease.acquire_parse_lock()
-    return body
+class DrainableApp(FastAPI):
+    """A FastAPI app that reports each request to `state.drainer`, and records the server's own `send`."""
 
-
-class _Route(APIRoute):
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with BodyLease(scope["app"].state.body_budget) as scope[_LEASE]:
-            await super().handle(scope, receive, send)
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_and_release(request: Request) -> Response:
-            """A route returns its response before any token is generated."""
-            try:
-                return await handle(request)
-            finally:
-                request.scope[_LEASE].finish_parsing()
-
-        return handle_and_release
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        tracking = self.state.drainer.track_request() if scope["type"] == "http" else contextlib.nullcontext()
+        with tracking as scope[ARRIVED_BEFORE_DRAIN]:
+            await super().__call__(scope, receive, send)
 
 
 class AuthMiddleware:
-    """Looks at a request once. The app writes straight to the server, so a token costs nothing here."""
+    """Refuses a request that the `Guard` does not allow. It wraps no `send`, so it adds no cost per token."""
 
     def __init__(self, app: ASGIApp, guard: Guard) -> None:
         self._app, self._guard = app, guard
@@ -64,3 +49,34 @@ class AuthMiddleware:
                 if error.status == 401:
                     refusal.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
+
+
+class BudgetedRoute(APIRoute):
+    """A route that gives each request a lease on the app's `state.body_budget`."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with BodyLease(scope["app"].state.body_budget) as scope[_BODY_LEASE]:
+            await super().handle(scope, receive, send)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_and_release(request: Request) -> Response:
+            try:
+                return await handle(request)
+            finally:  # a route returns after tokenising, before any token is generated
+                request.scope[_BODY_LEASE].finish_parsing()
+
+        return handle_and_release
+
+
+async def read_body(request: Request) -> bytes:
+    """Reads a body within the budget. A large body then holds the parse lock until its route returns."""
+    lease: BodyLease = request.scope[_BODY_LEASE]
+    length = request.headers.get("content-length")
+    try:
+        body = await lease.read(request.stream(), int(length) if length else None)
+    except ClientDisconnect:
+        raise client_disconnected() from None
+    await lease.acquire_parse_lock()
+    return body

@@ -1,4 +1,7 @@
-"""What a server records of each request: its metrics, a line in the log, and a trace. Never its text."""
+"""Records each HTTP request in the metrics, the log and the traces. A request's text is never recorded.
+
+A server has one `RequestLog`, and creates one `RequestRecord` for each generation or embedding request.
+"""
 
 import logging
 import time
@@ -27,7 +30,7 @@ Fields = dict[str, str | int | float | list[str]]
 
 
 class Latencies(NamedTuple):
-    """Of one request that was answered in full."""
+    """The latencies of one completed request, for the status page. `itl_s` is its last output's mean ITL."""
 
     ended_at: float
     ttft_s: float
@@ -36,6 +39,8 @@ class Latencies(NamedTuple):
 
 
 class RequestLog:
+    """A server's request metrics, its tracer, and the latencies of its most recent requests."""
+
     def __init__(self, settings: TelemetrySettings, role: str) -> None:
         self.metrics = ApiMetrics(settings.metrics_prefix)
         self.logs_requests = settings.log_requests
@@ -51,11 +56,13 @@ class RequestLog:
 
             self.tracer = tracing.Tracer(settings.collector, role)
 
-    def note(self, message: str, fields: Fields) -> None:
+    def info(self, message: str, fields: Fields) -> None:
+        """Logs a line with structured fields, if `--log-requests` is set."""
         if self.logs_requests:
             log.info(message, extra={"fields": fields})
 
     def on_spans(self, role: str, worker: str, spans: list[StageSpan]) -> None:
+        """Adds the spans that an engine has reported to their requests' traces."""
         if self.tracer:
             self.tracer.add_stages(role, worker, spans)
 
@@ -65,28 +72,28 @@ class RequestLog:
 
 
 class RequestRecord:
-    """One request, from its arrival. `end` is called once."""
+    """Measures one request from its arrival. The caller must call `end` exactly once."""
 
     def __init__(self, request_log: RequestLog, method: str, route: str, headers: Mapping[str, str]) -> None:
         self.arrived_at = time.monotonic()
         self.span: Span | None = None
         self._request_log, self._method, self._route = request_log, method, route
-        self._job: ApiRequest | None = None
-        self._metrics = [request_log.metrics]  # and its model's, once that is known
+        self._request: ApiRequest | None = None
+        self._metrics = [request_log.metrics]  # the model's own metrics join these once it is known
         request_log.open_requests += 1
         if request_log.tracer:
             self.span = request_log.tracer.begin_request(f"{method} {route}", headers)
         self._mark = self.span and self.span.mark()
 
-    def on_tokenized(self, job: ApiRequest) -> None:
-        self._job = job
-        self._metrics.append(self._request_log.metrics.of_model(job.model.name))
+    def on_tokenized(self, request: ApiRequest) -> None:
+        self._request = request
+        self._metrics.append(self._request_log.metrics.of_model(request.model.name))
         self._request_log.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
         if self._mark and self._request_log.tracer:
             self._request_log.tracer.begin_at("tokenize", self._mark).end({})
 
     def submit_for(self, prompt: Prompt, batch_age_s: float | None) -> Submit:
-        """To be sent at once."""
+        """Returns the prompt's `Submit`. Its trace context has the current time, so send it at once."""
         trace = self.span and self.span.mark()
         return replace(prompt.submit, rid=prompt.rid, trace=trace, batch_age_s=batch_age_s)
 
@@ -103,42 +110,44 @@ class RequestRecord:
             self._record_latencies(outputs, first_token_s)
         if not (self.span or request_log.logs_requests):
             return
-        # The cause of a refusal may quote the request.
+        # The message of a 4xx error may quote the request, so only a 5xx error is recorded.
         error = str(cause or f"status {status}") if status >= 500 else None
-        figures = self._figures(outputs, first_token_s)
+        summary = self._summary(outputs, first_token_s)
         fields: Fields = {"route": self._route, "status": status}
-        fields |= figures | {"duration_s": round(time.monotonic() - self.arrived_at, 6)}
+        fields |= summary | {"duration_s": round(time.monotonic() - self.arrived_at, 6)}
         if error:
             fields["error"] = error
         if self.span:
             fields["trace_id"] = self.span.trace_id
-            attributes: Fields = {f"twostroke.{name}": value for name, value in figures.items()}
+            attributes: Fields = {f"twostroke.{name}": value for name, value in summary.items()}
             attributes["http.request.method"], attributes["http.route"] = self._method, self._route
             self.span.end(attributes | {"http.response.status_code": status}, error)
-        request_log.note("request ended", fields)
+        request_log.info("request ended", fields)
 
     def _record_latencies(self, outputs: Sequence[SampleOutput], first_token_s: float | None) -> None:
-        latency_s, gap_s = max(each.latency_s for each in outputs), None
+        latency_s, itl_s = max(each.latency_s for each in outputs), None
         for metrics in self._metrics:
             metrics.latency_s.observe(latency_s)
             for output in outputs:
-                if (gaps := len(output.tokens) - 1) > 0:
-                    metrics.token_gap_s.observe(gap_s := (output.latency_s - output.first_token_s) / gaps)
+                if (num_intervals := len(output.tokens) - 1) > 0:
+                    itl_s = (output.latency_s - output.first_token_s) / num_intervals
+                    metrics.token_gap_s.observe(itl_s)
         if first_token_s:
-            self._request_log.recent.append(Latencies(time.monotonic(), first_token_s, gap_s, latency_s))
+            self._request_log.recent.append(Latencies(time.monotonic(), first_token_s, itl_s, latency_s))
 
-    def _figures(self, outputs: Sequence[SampleOutput], first_token_s: float | None) -> Fields:
-        if (job := self._job) is None:
+    def _summary(self, outputs: Sequence[SampleOutput], first_token_s: float | None) -> Fields:
+        """Returns the ids, token counts and TTFT that the log line and the trace span share."""
+        if (request := self._request) is None:
             return {}
-        rids = list(dict.fromkeys(prompt.rid for prompt in job.prompts))
-        figures: Fields = {"request_id": rids[0] if len(rids) == 1 else job.id}
+        rids = list(dict.fromkeys(prompt.rid for prompt in request.prompts))
+        summary: Fields = {"request_id": rids[0] if len(rids) == 1 else request.id}
         if len(rids) > 1:
-            figures["prompt_ids"] = rids
-        figures["prompt_tokens"] = sum(len(prompt.tokens) for prompt in job.prompts)
-        figures["cached_tokens"] = sum(
+            summary["prompt_ids"] = rids
+        summary["prompt_tokens"] = sum(len(prompt.tokens) for prompt in request.prompts)
+        summary["cached_tokens"] = sum(
             each.prompt_output.cached_tokens for each in outputs if each.sample == 0
         )
-        figures["output_tokens"] = sum(len(each.tokens) for each in outputs)
+        summary["output_tokens"] = sum(len(each.tokens) for each in outputs)
         if first_token_s:
-            figures["first_token_s"] = round(first_token_s, 6)
-        return figures
+            summary["first_token_s"] = round(first_token_s, 6)
+        return summary

@@ -1,6 +1,7 @@
-"""Writes a reply no faster than its client reads, and gives up on a client that has stopped reading.
+"""Writes responses to clients, with backpressure. `RequestHandler` uses both classes here.
 
-Lets the streams that have news write, a few in each turn of the event loop.
+`ResponseWriter` writes one response no faster than its client reads, and drops a client that stops reading.
+`StreamScheduler` shares the event loop fairly among the SSE streams that have new tokens.
 """
 
 import asyncio
@@ -16,9 +17,10 @@ from ..errors import headers_for
 from .json_encoding import Slices, encode_on_thread
 
 MAX_WRITE_BYTES = 64 * 2**10
-MAX_BUFFERED_BYTES = 4 * 2**20  # a larger reply has no Content-Length, and is encoded as the client reads it
+MAX_BUFFERED_BYTES = 4 * 2**20  # a larger response has no Content-Length, and is encoded as it is read
 WRITE_TIMEOUT_S = 60.0
-# In a scope: `send` without the framework's layers, which each token would have to pass.
+# This key in an ASGI scope holds the HTTP server's own `send`. FastAPI wraps `send` in several layers, and
+# bypassing them saves about 3 of 33 µs of CPU time per streamed token (measured as for `begin_write`).
 SERVER_SEND = "twostroke.send"
 
 _FINISHED = object()
@@ -30,13 +32,13 @@ _STREAM_HEADERS = [
 
 
 class ResponseWriter:
-    """Its block ends in a `TimeoutError` once a write has waited for `STALL_S`."""
+    """Writes one response. Its `async with` block raises `TimeoutError` if a write stalls for too long."""
 
-    def __init__(self, receive: Receive, send: Send, on_leaving: Callable[[], None]) -> None:
-        self.client_left = False
+    def __init__(self, receive: Receive, send: Send, on_disconnect: Callable[[], None]) -> None:
+        self.is_disconnected = False
         self._receive = receive
         self._send = send
-        self._on_leaving = on_leaving
+        self._on_disconnect = on_disconnect
         self._sending_since: float | None = None
         self._begun_write: Awaitable[None] | None = None
         self._deadline = asyncio.timeout(None)
@@ -49,7 +51,7 @@ class ResponseWriter:
 
     async def __aexit__(self, *error: object) -> None:
         self._watcher.cancel()
-        del self._watcher  # its error's traceback leads back here, and a cycle waits for a full collection
+        del self._watcher  # its traceback refers back to `self`, and a cycle would wait for a full collection
         self._next_check.cancel()
         await self._deadline.__aexit__(*error)  # type: ignore[arg-type]
 
@@ -57,7 +59,17 @@ class ResponseWriter:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     def begin_write(self, data: bytes) -> bool:
-        """Needs no task. False means that the client is behind, and a `write` must follow to finish it."""
+        """Writes stream data from a plain callback, without waking the request's task.
+
+        The ASGI `send` is a coroutine, but it suspends only when the client is behind. So this method runs it
+        by hand up to its first suspension. It returns True if the write has completed. Otherwise the caller's
+        task must call `write`, which finishes this write first.
+
+        Waking a task for each token costs more than encoding the token. With 256 chat streams on a worker's
+        API, under uvicorn and uvloop, this method lowered the CPU time per streamed token from 42 to 30 µs.
+        Both are medians of 200 alternating steps in one process, and include detokenising and the socket
+        write.
+        """
         message = {"type": "http.response.body", "body": data, "more_body": True}
         steps = (self._send(message) if len(data) <= MAX_WRITE_BYTES else self._write(data, True)).__await__()
         if (awaited := next(steps, _FINISHED)) is _FINISHED:
@@ -67,13 +79,14 @@ class ResponseWriter:
         return False
 
     async def write(self, data: bytes, *, more: bool = True) -> None:
+        """Writes part of the body, and waits while the client is behind. `more=False` ends the response."""
         if begun := self._begun_write:
             self._begun_write = None
             await begun
         await self._write(data, more)
 
     async def _write(self, data: bytes, more: bool) -> None:
-        """In slices, because the server buffers whatever one send gives it."""
+        """Sends the data in parts, because the server buffers whatever a single `send` gives it."""
         start = 0
         while True:
             part = data[start : (start := start + MAX_WRITE_BYTES)]
@@ -81,20 +94,21 @@ class ResponseWriter:
             self._sending_since = time.monotonic()
             await self._send({"type": "http.response.body", "body": part, "more_body": more or not is_last})
             self._sending_since = None
-            if is_last or self.client_left:
+            if is_last or self.is_disconnected:
                 return
 
-    async def whole(self, status: int, body: bytes) -> None:
+    async def write_json(self, status: int, body: bytes) -> None:
+        """Writes a complete JSON response."""
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         headers += ((name.encode(), value.encode()) for name, value in headers_for(status).items())
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(body, more=False)
 
-    async def whole_in_slices(self, slices: Slices) -> None:
-        """Writes a large JSON reply with the status 200."""
+    async def write_large_json(self, slices: Slices) -> None:
+        """Encodes a large JSON response on a thread, and writes it with the status 200."""
         start, is_all = await encode_on_thread(slices, MAX_BUFFERED_BYTES)
         if is_all:
-            await self.whole(200, start)
+            await self.write_json(200, start)
             return
         headers = [(b"content-type", b"application/json")]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -104,15 +118,15 @@ class ResponseWriter:
 
     async def write_slices(self, slices: Slices) -> None:
         is_done = False
-        while not (is_done or self.client_left):
+        while not (is_done or self.is_disconnected):
             data, is_done = await encode_on_thread(slices, MAX_BUFFERED_BYTES)
             await self.write(data)
 
     async def _watch_client(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self.client_left = True
-        self._on_leaving()
+        self.is_disconnected = True
+        self._on_disconnect()
 
     def _check_progress(self) -> None:
         if self._sending_since is not None and time.monotonic() - self._sending_since > WRITE_TIMEOUT_S:
@@ -125,7 +139,7 @@ class ResponseWriter:
 
 @types.coroutine
 def _resumed(steps: Generator[Any, None, None], awaited: object) -> Generator[Any, None, None]:
-    """Lets a task take over a coroutine that was run by hand up to its first wait."""
+    """Lets a task take over a coroutine that was run by hand up to its first suspension."""
     yield awaited
     yield from steps
 
@@ -135,26 +149,28 @@ STREAMS_PER_ITERATION = 32
 
 class Stream(Protocol):
     def write_pending(self) -> None:
-        """Neither blocks nor raises."""
+        """Writes the stream's pending events. It must neither block nor raise."""
 
 
 class StreamScheduler:
-    """A turn of the loop accepts one connection and reads one message from an engine, so turns must be short.
+    """Lets at most `STREAMS_PER_ITERATION` streams write in each iteration of the event loop.
 
-    A server that falls behind then reads on while streams wait, and catches up with several tokens a write.
+    One iteration accepts only one connection and reads only one message from each engine, so iterations must
+    be short. A server that falls behind then keeps reading tokens while streams wait, and catches up by
+    writing several tokens at once.
     """
 
     def __init__(self) -> None:
         self._waiting: OrderedDict[Stream, None] = OrderedDict()
 
     def enqueue(self, stream: Stream) -> None:
-        """First come, first served. A stream that is waiting already keeps its place."""
+        """Queues a stream in arrival order. A stream that is already queued keeps its place."""
         if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._serve)
+            asyncio.get_running_loop().call_soon(self._run_streams)
         self._waiting[stream] = None
 
-    def _serve(self) -> None:
+    def _run_streams(self) -> None:
         for _ in range(min(STREAMS_PER_ITERATION, len(self._waiting))):
             self._waiting.popitem(last=False)[0].write_pending()
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._serve)
+            asyncio.get_running_loop().call_soon(self._run_streams)

@@ -1,4 +1,8 @@
-"""The three fields with which a proxy tells a prefill and a decode worker to share a request."""
+"""Reads SGLang's `bootstrap_host`, `bootstrap_port` and `bootstrap_room` fields into hand-offs.
+
+A proxy such as `--mini-lb` or SGLang's router posts the same body to a prefill and a decode worker. These
+fields tell the prefill worker to export the prompt's KV, and the decode worker where to import it from.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Protocol, cast
@@ -10,8 +14,9 @@ from ...protocol.engine import Export, Import, Int63, Role
 from ..errors import ApiError
 
 ROLE_HEADER = "X-Twostroke-Role"
-MODEL_HEADER = "X-Twostroke-Model"  # on `/health`, so that a proxy without the API key can route by name
-_NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's mark on warm-up and health requests
+# Is sent with `/health`, so that a proxy without the API key can route by name.
+MODEL_HEADER = "X-Twostroke-Model"
+_NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's placeholder in warm-up and health requests, which have no hand-off
 
 _Host = Annotated[str, Meta(min_length=1, max_length=255)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -27,7 +32,11 @@ class HandoffFields(Protocol):
 
 
 def handoff_role(role: Role | None, headers: Mapping[str, str]) -> Role | None:
-    """A worker that has switched can take either side. A proxy that names none goes by its first role."""
+    """Returns the role that this worker plays for a request.
+
+    A worker that has switched roles can play either, so our proxy names one in a header. Without the header,
+    the worker plays the role that it started with.
+    """
     if (named := headers.get(ROLE_HEADER)) is None or role not in ("prefill", "decode"):
         return role
     if named not in ("prefill", "decode"):
@@ -38,7 +47,10 @@ def handoff_role(role: Role | None, headers: Mapping[str, str]) -> Role | None:
 def handoffs(
     body: HandoffFields, role: Role | None, default_port: int, prompts: int, choices: int
 ) -> list[Export | Import | None]:
-    """One for each prompt, which carries all its samples. Both workers derive the same rooms."""
+    """Returns one hand-off for each prompt, which all its samples share.
+
+    Both workers derive the same rooms.
+    """
     hosts, ports, rooms = body.bootstrap_host, body.bootstrap_port, body.bootstrap_room
     if hosts is None and ports is None and rooms is None:
         return [None] * prompts
@@ -48,8 +60,8 @@ def handoffs(
         raise ApiError(400, f"`{param}` is not supported by {server}", param)
     if isinstance(rooms, int):
         rooms = [(rooms + index) % 2**63 for index in range(prompts)]
-    sides = [
-        _side(role, host, port or default_port, room)
+    result = [
+        _handoff(role, host, port or default_port, room)
         for host, port, room in zip(
             _for_each(hosts, prompts, choices, "bootstrap_host"),
             _for_each(ports, prompts, choices, "bootstrap_port"),
@@ -57,14 +69,17 @@ def handoffs(
             strict=True,
         )
     ]
-    named = [side.room for side in sides if side]
-    if len(set(named)) < len(named):
+    used_rooms = [handoff.room for handoff in result if handoff]
+    if len(set(used_rooms)) < len(used_rooms):
         raise ApiError(400, "`bootstrap_room` gives two prompts the same room", "bootstrap_room")
-    return sides
+    return result
 
 
 def first_handoff(body: object, role: Role | None, default_port: int) -> Export | Import | None:
-    """Of a body that was refused. The other side's failure there ends its whole request."""
+    """Returns the first hand-off of a body that this worker has refused, if the body names a valid one.
+
+    Failing that one hand-off is enough, because one failed prompt ends the other worker's whole request.
+    """
     rooms = getattr(body, "bootstrap_room", None)
     if rooms is None or rooms == []:
         return None
@@ -72,19 +87,20 @@ def first_handoff(body: object, role: Role | None, default_port: int) -> Export 
         return handoffs(
             cast(HandoffFields, body), role, default_port, 1, len(rooms) if isinstance(rooms, list) else 1
         )[0]
-    except ApiError:  # the other side refuses these fields too
+    except ApiError:  # the other worker refuses these fields too
         return None
 
 
 def _for_each(given: object, prompts: int, choices: int, param: str) -> list[Any]:
+    """Expands a field that is either one value or a list into one value for each prompt."""
     if not isinstance(given, list):
         return [given] * prompts
-    if len(given) not in (prompts, choices):  # SGLang's Rust router sends a chat one for each sample
+    if len(given) not in (prompts, choices):  # for a chat, SGLang's Rust router sends one for each sample
         raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
     return given[:prompts]
 
 
-def _side(role: Role, host: str | None, port: int, room: int | None) -> Export | Import | None:
+def _handoff(role: Role, host: str | None, port: int, room: int | None) -> Export | Import | None:
     if host == _NO_TRANSFER_HOST:
         return None
     if room is None:
@@ -93,7 +109,7 @@ def _side(role: Role, host: str | None, port: int, room: int | None) -> Export |
         if role == "prefill":
             return Export(room)
         raise ApiError(400, "`bootstrap_host` is required with `bootstrap_room`", "bootstrap_host")
-    try:  # on both sides, so that neither waits for one that has refused
+    try:  # both workers check the host, so that neither waits for a peer that has refused
         address = Address.parse(str(Address(bare_host(host), port)))
     except ValueError:
         message = f"`bootstrap_host` must be a host name or an IP address, not {host!r}"

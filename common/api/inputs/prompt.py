@@ -1,4 +1,4 @@
-"""One prompt of a request: its tokens, and what the API does with the tokens that come back."""
+"""Tokenises and validates the prompts of a request, and defines `Prompt`, the API's record of one of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,24 +14,26 @@ from ..text.stop_checker import NO_STOPS, Stops
 
 MAX_BATCH = 2048
 MAX_TEXT_BYTES = 2**21
-TEXT_BYTES_PER_TOKEN = 8  # raises that limit for a very long context; prose and code have about 4
+TEXT_BYTES_PER_TOKEN = 8  # raises the limit above for a very long context; prose and code have about 4
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
 Input = str | list[int]
-Inputs = str | list[int | str | list[int]]  # one or several
+Inputs = str | list[int | str | list[int]]  # one prompt, or a batch of them
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    rid: str  # the client's name for it, which a retry may repeat
+    """One prompt: the `Submit` for the engine, and the settings for turning its output tokens into text."""
+
+    rid: str  # the id that the client sees, which need not be unique
     submit: Submit
-    limit: int = 1  # may be 0, which the engine does not know
+    limit: int = 1  # the most output tokens to return; it may be 0, although the engine always generates one
     stops: Stops = NO_STOPS
-    hidden_tokens: frozenset[int] = frozenset()
-    detokenizer: Detokenizer | None = None  # stands at the prompt's end; None if the answer has no text
+    hidden_tokens: frozenset[int] = frozenset()  # special tokens that are left out of the text
+    detokenizer: Detokenizer | None = None  # is positioned at the prompt's end; None for an embedding
     stream_interval: int = 1
-    shown_from: int | None = None  # the first prompt token that the reply repeats or scores
+    shown_from: int | None = None  # the first prompt position that the response echoes or has logprobs for
 
     @property
     def tokens(self) -> list[int]:
@@ -52,13 +54,13 @@ class Prompt:
 
     @property
     def logprob_values(self) -> int:
-        """The most that the reply can hold. An echoed token counts as one."""
+        """The most logprobs that the response can hold for this prompt. An echoed token counts as one."""
         positions = self.num_shown_tokens + (self.limit if self.submit.sampling.scoring else 0)
         return self.samples * positions * self.values_per_token
 
 
 def as_batch(inputs: str | list[Any], param: str) -> tuple[list[Input], bool]:
-    """The prompts, and whether they came as a list of prompts."""
+    """Returns the prompts of a field that holds one or several, and whether they came as a batch."""
     if isinstance(inputs, str):
         return [inputs], False
     kinds = set(map(type, inputs))
@@ -81,14 +83,17 @@ def batch_tokens(model: ServedModel, inputs: Sequence[Input], is_batch: bool, pa
 def prompt_tokens(
     model: ServedModel, prompt: Input, param: str, *, add_special_tokens: bool = True
 ) -> list[int]:
+    """Tokenises a prompt if it is text, and checks it against the context length and the vocabulary."""
+
     def too_long(size: str) -> ApiError:
         limit = f"the context length is {model.context_length} tokens, answer included"
         return ApiError(400, f"the prompt is too long: it has {size}, and {limit}", param)
 
     truncate = model.options.allow_auto_truncate
-    max_counted_tokens = 2 * model.context_length  # up to here, a refusal gives the prompt's exact length
+    # Up to this count, an error gives the prompt's exact length.
+    max_counted_tokens = 2 * model.context_length
     if isinstance(prompt, str):
-        # Tokenising takes far more memory than the text does, so a hopeless one is refused unread.
+        # Tokenising takes far more memory than the text, so text that cannot fit is refused without it.
         most_chars = model.context_length * model.tokenizer.longest_token_chars
         if len(prompt) > most_chars and not truncate:
             raise too_long(f"{len(prompt)} characters")
@@ -111,7 +116,10 @@ def prompt_tokens(
 
 
 def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = False) -> str:
-    """Bounds the memory of tokenising, which follows the bytes and not the characters."""
+    """Refuses or, with `cut`, truncates a text that is too large.
+
+    A tokenizer's memory grows with its bytes.
+    """
     limit, data = max(MAX_TEXT_BYTES, TEXT_BYTES_PER_TOKEN * model.context_length), text.encode()
     if len(data) <= limit:
         return text

@@ -1,4 +1,8 @@
-"""The sampling fields that all generation routes share, and what they make of a prompt."""
+"""Validates the sampling fields that all generation routes share, and builds each `Prompt` from them.
+
+A route collects its fields in a `SamplingInputs`, calls `shared_fields` once, and then calls `make_prompt`
+for each prompt.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -29,7 +33,7 @@ from .request import MAX_LOGPROB_VALUES
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKENS = 1024
-_ANY_LENGTH = 2**31 - 1  # the most that a `Sampling` holds
+_ANY_LENGTH = 2**31 - 1  # the largest `max_new_tokens` that a `Sampling` can hold
 
 Natural = Annotated[int, Meta(ge=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
@@ -38,6 +42,8 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class SamplingFields(Fields, kw_only=True):
+    """The sampling fields that have the same name on every generation route."""
+
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -59,7 +65,7 @@ class SamplingFields(Fields, kw_only=True):
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
 
-    # transformers' fast tokenizers, which are the only ones we load, take no notice of it either.
+    # Only transformers' fast tokenizers are loaded, and those ignore this field too.
     without_effect: ClassVar[frozenset[str]] = frozenset({"spaces_between_special_tokens"})
     holds_json: ClassVar[frozenset[str]] = frozenset({"json_schema", "structural_tag"})
 
@@ -70,7 +76,7 @@ class SamplingFields(Fields, kw_only=True):
 
 
 class FieldValue(NamedTuple):
-    """A number, with the field that the client gave it in."""
+    """A number, with the name of the request field that held it, for error messages."""
 
     param: str
     value: int | None
@@ -78,25 +84,25 @@ class FieldValue(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingInputs:
-    """All but the prompt. It stands for the fields whose names and defaults differ between routes."""
+    """Everything besides the prompt that decides its sampling, with the routes' differences evened out."""
 
     fields: SamplingFields
-    path: str = ""  # to `fields`, for errors
+    path: str = ""  # the JSON path to `fields`, for error messages
     defaults: SamplingDefaults
     max_tokens: FieldValue
-    default_max_tokens: int | None  # None for the rest of the context
+    default_max_tokens: int | None  # None means the rest of the context
     min_tokens: FieldValue
     seed: FieldValue
     budget: SearchBudget
     grammar: str | None = None
     scoring: Scoring | None = None
     shown_from: int | None = None
-    kept_tokens: frozenset[int] = frozenset()  # special, but needed in the text
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see in the text
     stream_interval: int | None = None
 
 
 class SharedFields(NamedTuple):
-    """What is built once for all the prompts that have the same sampling fields."""
+    """The parts that are built once for all prompts with the same sampling fields."""
 
     sampling: Sampling  # each prompt fills in its own limits, seed and scoring
     stops: Stops
@@ -105,6 +111,7 @@ class SharedFields(NamedTuple):
 
 
 def shared_fields(model: ServedModel, inputs: SamplingInputs, prompts: int) -> SharedFields:
+    """Validates the sampling fields, and builds what `prompts` prompts can share."""
     fields = inputs.fields
     stops = Stops(
         _as_tuple(fields.stop),
@@ -126,9 +133,10 @@ def make_prompt(
     tokens: list[int],
     handoff: Export | Import | None,
 ) -> Prompt:
+    """Builds one `Prompt`. Raises a 400 if its token limit or its logprobs do not fit."""
     scoring = _scoring(inputs, len(tokens))
-    exports = isinstance(handoff, Export)  # then the answer is the decode worker's to end and to show
-    limit = _limit(model, inputs, len(tokens), exports)
+    is_prefill_half = isinstance(handoff, Export)  # the decode worker then applies the stops and limits
+    limit = _max_tokens(model, inputs, len(tokens), is_prefill_half)
     sampling = replace(
         shared.sampling,
         max_new_tokens=max(limit, 1),
@@ -139,12 +147,12 @@ def make_prompt(
     return Prompt(
         rid=rid,
         submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id),
-        limit=min(limit, 1) if exports else limit,
-        stops=NO_STOPS if exports else shared.stops,
+        limit=min(limit, 1) if is_prefill_half else limit,
+        stops=NO_STOPS if is_prefill_half else shared.stops,
         hidden_tokens=shared.hidden_tokens,
         detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
         stream_interval=inputs.stream_interval or model.options.stream_interval,
-        shown_from=None if exports else inputs.shown_from,
+        shown_from=None if is_prefill_half else inputs.shown_from,
     )
 
 
@@ -152,33 +160,32 @@ def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
     return (one_or_more,) if isinstance(one_or_more, str) else one_or_more
 
 
-def _width(scoring: Scoring) -> int:
-    return 1 + scoring.top + len(scoring.token_ids)
-
-
 def _scoring(inputs: SamplingInputs, prompt_size: int) -> Scoring | None:
-    """The first token that is shown has no logprob."""
+    """Returns which logprobs the engine must compute. The first prompt token that is shown gets none."""
     if inputs.scoring is None or inputs.shown_from is None or inputs.shown_from + 1 >= prompt_size:
         return inputs.scoring
     scored = prompt_size - inputs.shown_from - 1
-    if scored * _width(inputs.scoring) > MAX_PROMPT_LOGPROBS:
+    if scored * inputs.scoring.values > MAX_PROMPT_LOGPROBS:
         raise ApiError(
             400,
-            f"{_width(inputs.scoring)} logprobs for each of {scored} prompt tokens exceed the limit of "
+            f"{inputs.scoring.values} logprobs for each of {scored} prompt tokens exceed the limit of "
             f"{MAX_PROMPT_LOGPROBS} for a prompt",
         )
     return replace(inputs.scoring, prompt_from=inputs.shown_from + 1)
 
 
-def _limit(model: ServedModel, inputs: SamplingInputs, prompt_size: int, exports: bool) -> int:
-    """An exporter makes one token, and only the decode worker knows whether the others fit."""
-    available = _ANY_LENGTH if exports else model.context_length - prompt_size
-    (param, asked), least = inputs.max_tokens, inputs.min_tokens.value or 0
+def _max_tokens(model: ServedModel, inputs: SamplingInputs, prompt_size: int, is_prefill_half: bool) -> int:
+    """Returns the output token limit.
+
+    A prefill worker does not check it, since only decode's context counts.
+    """
+    available = _ANY_LENGTH if is_prefill_half else model.context_length - prompt_size
+    (param, asked), min_tokens = inputs.max_tokens, inputs.min_tokens.value or 0
     if asked is None:
         limit = min(inputs.default_max_tokens or available, available)
         if inputs.scoring:
-            limit = min(limit, MAX_LOGPROB_VALUES // (inputs.fields.n * _width(inputs.scoring)))
-    elif asked > available and not (exports or model.options.allow_auto_truncate):
+            limit = min(limit, MAX_LOGPROB_VALUES // (inputs.fields.n * inputs.scoring.values))
+    elif asked > available and not (is_prefill_half or model.options.allow_auto_truncate):
         raise ApiError(
             400,
             f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "
@@ -187,9 +194,9 @@ def _limit(model: ServedModel, inputs: SamplingInputs, prompt_size: int, exports
         )
     else:
         limit = min(asked, available)
-    if least > (most := limit if asked is None else asked):
+    if min_tokens > (max_tokens := limit if asked is None else asked):
         name = inputs.min_tokens.param
-        raise ApiError(400, f"`{name}` of {least} is more than the token limit of {most}", name)
+        raise ApiError(400, f"`{name}` of {min_tokens} is more than the token limit of {max_tokens}", name)
     return limit
 
 

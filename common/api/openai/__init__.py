@@ -1,1 +1,1 @@
-"""OpenAI's routes: chat, completions and embeddings."""
+"""The OpenAI-compatible routes: chat completions, completions and embeddings."""

@@ -1,4 +1,8 @@
-"""What OpenAI's chat and completion formats have in common."""
+"""The request fields and the response format that `/v1/chat/completions` and `/v1/completions` share.
+
+`OpenAiRequest` writes the outer object of a response or a stream chunk, including `usage`. Each route
+supplies a `Choice`, which writes the fields of one entry in `choices`.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -46,6 +50,8 @@ class StreamOptions(Fields):
 
 
 class OpenAiBody(SamplingFields, kw_only=True):
+    """The fields that both routes accept, including SGLang's extensions."""
+
     max_tokens: Natural | None = None
     max_completion_tokens: Natural | None = None
     min_tokens: Natural = 0
@@ -74,7 +80,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
         return super().is_slow or (self.response_format is not None and self.response_format.type != "text")
 
     def either(self, first: str, second: str) -> FieldValue:
-        """The value of a field that has two names."""
+        """Returns the value of a field that has two names. Raises a 400 if both are given and differ."""
         one, other = getattr(self, first), getattr(self, second)
         if one is not None and other is not None and one != other:
             raise ApiError(400, f"`{first}` and `{second}` differ; give one", first)
@@ -82,25 +88,30 @@ class OpenAiBody(SamplingFields, kw_only=True):
 
 
 class Choice(ABC):
-    """Turns one answer into the fields of its choice. It is asked once: for the whole, or for each piece."""
+    """Formats one output as an entry of `choices`. It is used for one whole response, or for one stream."""
 
     reasoning_tokens = 0
-    text_only_delta: dict[str, Any] | None = None  # of a later piece, if that is only its text in a hole
+    # If chunks in mid-stream hold only text, this is their content, with a `HOLE` for the text.
+    text_only_delta: dict[str, Any] | None = None
 
     def __init__(self, output: SampleOutput) -> None:
         self._output = output
 
     @abstractmethod
-    def full_response(self, finish: Finish) -> dict[str, Any]: ...
+    def full_response(self, finish: Finish) -> dict[str, Any]:
+        """Returns the choice's fields in a response that is not streamed."""
 
     @abstractmethod
-    def delta(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]: ...
+    def delta(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
+        """Returns the choice's fields in the stream chunk for the tokens from `start` to `end`."""
 
-    def reason(self, finish: Finish) -> str:
+    def finish_reason(self, finish: Finish) -> str:
         return finish.reason
 
 
 class OpenAiRequest(ApiRequest):
+    """A request on one of the two routes. A subclass adds its prompts and creates its choices."""
+
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -116,10 +127,10 @@ class OpenAiRequest(ApiRequest):
         self._choices_made: list[Choice] = []
 
     @abstractmethod
-    def _choice(self, output: SampleOutput) -> Choice: ...
+    def _create_choice(self, output: SampleOutput) -> Choice: ...
 
     def _add_prompts(self, prompts: Sequence[list[int]], **more: Any) -> None:
-        """`more` completes the `SamplingInputs`."""
+        """Adds the tokenised prompts. `more` holds the route's own fields of `SamplingInputs`."""
         body, options = self._body, self.model.options
         inputs = SamplingInputs(
             fields=body,
@@ -139,38 +150,42 @@ class OpenAiRequest(ApiRequest):
     def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         def entry(output: SampleOutput) -> list[dict[str, Any]]:
             assert output.finish
-            self._choices_made.append(choice := self._choice(output))
-            return [_entry(output, choice, choice.full_response(output.finish), output.finish)]
+            self._choices_made.append(choice := self._create_choice(output))
+            return [_choice_entry(output, choice, choice.full_response(output.finish), output.finish)]
 
-        def usage() -> Slices:  # its reasoning tokens are known only once the choices have been encoded
+        def usage() -> Slices:  # is lazy, because encoding the choices counts the reasoning tokens
             yield to_json(self._usage(outputs))
 
         choices = json_array(map(entry, outputs))
         return json_slices(self._response_body(self.response_object, choices) | {"usage": usage()})
 
     def event_writer(self, output: SampleOutput) -> EventWriter:
-        self._choices_made.append(choice := self._choice(output))
+        self._choices_made.append(choice := self._create_choice(output))
         options, pieces, prompt_size = self._stream_options, output.pieces, len(output.prompt.tokens)
-        counts = options.continuous_usage_stats
+        has_usage = options.continuous_usage_stats
 
         def chunk(content: dict[str, Any], finish: Finish | None, count: Any, total: Any) -> dict[str, Any]:
-            body = self._response_body(self.chunk_object, [_entry(output, choice, content, finish)])
-            if counts:
+            body = self._response_body(self.chunk_object, [_choice_entry(output, choice, content, finish)])
+            if has_usage:
                 cached = output.prompt_output.cached_tokens
                 return body | {"usage": _usage(prompt_size, count, total, cached, choice.reasoning_tokens)}
             return body | {"usage": None} if options.include_usage else body
 
-        plain = choice.text_only_delta and template(chunk(choice.text_only_delta, None, HOLE, HOLE))
+        text_template = choice.text_only_delta and template(chunk(choice.text_only_delta, None, HOLE, HOLE))
 
-        def long_event(start: int, end: int, finish: Finish | None) -> Slices:
+        def large_event(start: int, end: int, finish: Finish | None) -> Slices:
             yield from event_slices(chunk(choice.delta(start, end, finish), finish, end, prompt_size + end))
 
         def write(start: int, end: int, finish: Finish | None) -> bytes | Slices:
-            if plain and start and not finish:
+            if text_template and start and not finish:
                 text = to_json(pieces[start] if end == start + 1 else "".join(pieces[start:end]))
-                return plain % (text, b"%d" % end, b"%d" % (prompt_size + end)) if counts else plain % text
+                return (
+                    text_template % (text, b"%d" % end, b"%d" % (prompt_size + end))
+                    if has_usage
+                    else text_template % text
+                )
             if (not start or end > start + 1) and output.count_values(start, end) > VALUES_PER_SLICE:
-                return long_event(start, end, finish)
+                return large_event(start, end, finish)
             return event(to_json(chunk(choice.delta(start, end, finish), finish, end, prompt_size + end)))
 
         return write
@@ -185,7 +200,7 @@ class OpenAiRequest(ApiRequest):
         return {"id": self.id, "object": kind, "created": self._created, "model": name, "choices": choices}
 
     def _usage(self, outputs: Sequence[SampleOutput]) -> dict[str, Any]:
-        """A prompt counts once, however many samples it has."""
+        """Returns the `usage` object. A prompt's tokens count once, however many samples it has."""
         prompt_tokens = sum(len(prompt.tokens) for prompt in self.prompts)
         count = sum(len(output.tokens) for output in outputs)
         cached = sum(output.prompt_output.cached_tokens for output in outputs if output.sample == 0)
@@ -193,12 +208,12 @@ class OpenAiRequest(ApiRequest):
         return _usage(prompt_tokens, count, prompt_tokens + count, cached, reasoning)
 
 
-def _entry(
+def _choice_entry(
     output: SampleOutput, choice: Choice, content: dict[str, Any], finish: Finish | None
 ) -> dict[str, Any]:
     entry = {"index": output.index, "logprobs": None, **content, "finish_reason": None}
     if finish:
-        entry |= {"finish_reason": choice.reason(finish), "matched_stop": finish.matched}
+        entry |= {"finish_reason": choice.finish_reason(finish), "matched_stop": finish.matched}
     return entry
 
 
@@ -209,5 +224,5 @@ def _usage(prompt: int, completion: object, total: object, cached: int, reasonin
         "total_tokens": total,
         "prompt_tokens_details": {"cached_tokens": cached},
         "completion_tokens_details": {"reasoning_tokens": reasoning},
-        "reasoning_tokens": reasoning,  # where SGLang has it
+        "reasoning_tokens": reasoning,  # SGLang reports it here
     }

@@ -1,6 +1,6 @@
-"""A chat's messages, from OpenAI's shapes to those that chat templates expect.
+"""The schemas of a chat's messages and tools, and their conversion to the form that chat templates expect.
 
-A chat's tools, and the ways in which this model marks calls and reasoning.
+It also finds the formats in which a model writes tool calls and reasoning. `chat.py` is its only caller.
 """
 
 import json
@@ -31,7 +31,7 @@ class CalledFunction(Fields):
     name: Name
     arguments: str | dict[str, Any] = "{}"
 
-    without_effect: ClassVar[frozenset[str]] = frozenset({"parsed_arguments"})  # the `openai` client's
+    without_effect: ClassVar[frozenset[str]] = frozenset({"parsed_arguments"})  # the `openai` client adds it
     holds_json: ClassVar[frozenset[str]] = frozenset({"arguments"})
 
 
@@ -56,11 +56,12 @@ class Message(Fields):
 
 
 def template_message(message: Message, path: str) -> dict[str, Any]:
+    """Converts a message to the dict that a chat template takes. `path` locates it, for errors."""
     content = message.content
     if content is None and message.role != "assistant":
         raise ApiError(400, f"`{path}.content` is required", f"{path}.content")
     fields = {
-        "role": "system" if message.role == "developer" else message.role,  # templates know only the old name
+        "role": "system" if message.role == "developer" else message.role,  # templates know only `system`
         "content": content if isinstance(content, str) else "\n".join(part.text for part in content or ()),
         "name": message.name,
         "reasoning_content": message.reasoning_content,
@@ -82,12 +83,12 @@ def _template_call(call: ToolCall, path: str) -> dict[str, Any]:
 
 
 def _arguments(given: str | dict[str, Any]) -> object:
-    """Templates write an object out as JSON. Other text, as from a call that was cut off, stays text."""
+    """Parses a call's arguments, since templates expect an object. Text that is no JSON object stays text."""
     if isinstance(given, dict):
         return given
     try:
         value = json.loads(given or "{}")
-        json.dumps(value, ensure_ascii=False).encode()  # an escape may stand for a lone surrogate
+        json.dumps(value, ensure_ascii=False).encode()  # fails if an escape was a lone surrogate
     except (ValueError, RecursionError):
         return given
     return value if isinstance(value, dict) else given
@@ -118,13 +119,14 @@ ToolChoice = Literal["none", "auto", "required"] | NamedChoice
 
 
 def offered_tools(tools: list[FunctionTool], choice: ToolChoice) -> list[dict[str, Any]]:
-    """Those that the model may call, as templates take them."""
+    """Returns the tools that the model may call, in the form that chat templates take."""
     if isinstance(choice, NamedChoice):
         tools = [tool for tool in tools if tool.function.name == choice.function.name]
     return [] if choice == "none" else json.loads(encode_exactly(tools))
 
 
 def tool_format_of(model: ServedModel, choice: ToolChoice) -> ToolFormat:
+    """Returns the format of the model's tool calls, from `--tool-call-parser` or from its chat template."""
     name: str | None = model.options.tool_call_parser
     if name == "auto":
         name = detect_tool_format(_template(model))
@@ -137,10 +139,11 @@ def tool_format_of(model: ServedModel, choice: ToolChoice) -> ToolFormat:
             "writes calls; start the workers with --tool-call-parser",
             "tools",
         )
-    return DEFAULT_TOOL_FORMAT  # a grammar forces the call, so any format does
+    return DEFAULT_TOOL_FORMAT  # a grammar forces the call, so any format works
 
 
 def reasoning_format_of(model: ServedModel) -> ReasoningFormat | None:
+    """Returns the model's reasoning format, from `--reasoning-parser` or from its chat template."""
     name = model.options.reasoning_parser
     return REASONING_FORMATS.get(detect_reasoning_format(_template(model)) or "" if name == "auto" else name)
 

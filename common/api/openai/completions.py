@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""`/v1/completions`: continues one prompt or a batch of prompts, with optional `echo` and logprobs."""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -30,12 +30,16 @@ class CompletionBody(OpenAiBody, kw_only=True):
 
 
 class _Echo(NamedTuple):
+    """The text of an echoed prompt, and the character offset of each of its tokens."""
+
     text: str
     offsets: Sequence[int]
-    lacks_tail: bool = False  # the text is completed by `SampleOutput.prompt_tail`
+    lacks_tail: bool = False  # the prompt ends within a character, which `SampleOutput.prompt_tail` completes
 
 
 class CompletionRequest(OpenAiRequest):
+    """A completion request, with the echo of each prompt prepared."""
+
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
 
@@ -55,14 +59,14 @@ class CompletionRequest(OpenAiRequest):
         )
         self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
 
-    def _choice(self, output: SampleOutput) -> Choice:
+    def _create_choice(self, output: SampleOutput) -> Choice:
         return _CompletionChoice(output, self.model.tokenizer, self._echoes[output.index // self._body.n])
 
 
 def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
     if prompt.shown_from is None:
         return _Echo("", [])
-    # Special tokens that the client spelt out are part of its text, unlike those that the tokenizer added.
+    # Special tokens that the client wrote are part of its text. Those that the tokenizer added are not.
     hidden = prompt.hidden_tokens
     if isinstance(given, str):
         special = model.tokenizer.special_ids.intersection(prompt.tokens)
@@ -81,6 +85,8 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
 
 
 class _CompletionChoice(Choice):
+    """Formats one output as a choice with `text`, and with OpenAI's legacy `logprobs` object."""
+
     def __init__(self, output: SampleOutput, tokenizer: Tokenizer, echo: _Echo) -> None:
         super().__init__(output)
         self._label = tokenizer.token_label
@@ -102,7 +108,10 @@ class _CompletionChoice(Choice):
         return {"text": text, "logprobs": self._logprobs(start, end)} if self._is_scored else {"text": text}
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any]:
-        """The first piece begins with the echoed prompt, whose positions are negative."""
+        """Returns the `logprobs` object.
+
+        The first chunk includes the echoed prompt, at negative positions.
+        """
         prompt = self._output.prompt
         start = start or -prompt.num_shown_tokens
         columns: dict[str, Callable[[int, int], list[Any]]] = {
@@ -134,5 +143,5 @@ class _CompletionChoice(Choice):
         top: dict[str, float] = {}
         for token, logprob in zip(score.top_tokens, score.top, strict=True):
             text = self._label(token).text
-            top[f"token_id:{token}" if text in top else text] = logprob  # two tokens may read alike
+            top[f"token_id:{token}" if text in top else text] = logprob  # two tokens may have the same text
         return top

@@ -1,4 +1,4 @@
-"""`/v1/embeddings`: the last token's final hidden state, cut to the size asked for and then normalised."""
+"""`/v1/embeddings`: returns the last token's final hidden state, cut to `dimensions` and L2-normalised."""
 
 import base64
 import math
@@ -34,6 +34,8 @@ class EmbeddingBody(Fields, kw_only=True):
 
 
 class EmbeddingRequest(ApiRequest):
+    """An embedding request. Each input is a prompt that is only prefilled, and has no hand-off."""
+
     def __init__(self, body: EmbeddingBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
         if reason := model.options.unsupported_pooling:

@@ -1,6 +1,7 @@
-"""SGLang's `/generate`.
+"""SGLang's native `/generate` route: its request fields, and its response format with `meta_info`.
 
-An answer in the shape of `/generate`, where each event repeats all that came before unless told not to.
+As in SGLang, each streamed event repeats the whole output so far, unless `--incremental-streaming-output` is
+set.
 """
 
 from collections import defaultdict
@@ -46,10 +47,12 @@ from ..text.tokenizer import Tokenizer
 
 _MAX_COPIED_BYTES = 2**18  # an event that repeats more logprobs than this is written in slices
 
-_Entries = Callable[[int, int], list[Any]]  # gives a field's entries for a range of positions
+_Entries = Callable[[int, int], list[Any]]  # returns a logprob field's entries for a range of positions
 
 
 class OutputStyle(NamedTuple):
+    """The formatting options that all outputs of one request share."""
+
     tokenizer: Tokenizer
     is_list: bool
     is_incremental: bool
@@ -57,7 +60,11 @@ class OutputStyle(NamedTuple):
 
 
 class GenerateOutput:
-    """Keeps what it repeats as JSON, without the brackets, so that each part is encoded once."""
+    """Formats one output as a response object or as SSE events.
+
+    The text, token ids and logprobs that later events repeat are kept as encoded JSON, without their
+    brackets, so that each part is encoded only once.
+    """
 
     def __init__(self, output: SampleOutput, style: OutputStyle) -> None:
         self._output = output
@@ -66,13 +73,14 @@ class GenerateOutput:
         self._text = self._ids = b""
         self._sent_logprobs: dict[str, list[bytes]] = defaultdict(list)  # by field, in slices
         self._sent_logprob_bytes = 0
-        self._plain = b""
+        self._text_template = b""
 
     def full_response(self) -> dict[str, Any]:
         self._extend(0, end := len(self._output.tokens))
         return self._full_body(0, end, self._output.finish)
 
     def events(self, start: int, end: int, finish: Finish | None) -> bytes | Slices:
+        """Encodes the SSE event for the tokens from `start` to `end`. This is the request's `EventWriter`."""
         if self._style.is_incremental:
             self._text = self._ids = b""
         self._extend(start, end)
@@ -84,9 +92,9 @@ class GenerateOutput:
                 if has_many_values or self._sent_logprob_bytes > _MAX_COPIED_BYTES
                 else b"".join(slices)
             )
-        if not self._plain:
-            self._plain = template(self._indexed(self._body(HOLE, HOLE, HOLE, None, {})))
-        return self._plain % (b'"%b"' % self._text, b"[%b]" % self._ids, b"%d" % end)
+        if not self._text_template:
+            self._text_template = template(self._indexed(self._body(HOLE, HOLE, HOLE, None, {})))
+        return self._text_template % (b'"%b"' % self._text, b"[%b]" % self._ids, b"%d" % end)
 
     def _extend(self, start: int, end: int) -> None:
         self._text += to_json("".join(self._output.pieces[start:end]))[1:-1]
@@ -102,16 +110,16 @@ class GenerateOutput:
                 kinds["token_ids"] = self._token_id_entries
             is_repeated = not (finish or self._style.is_incremental)
             prompt_start = 0 if start else -self._output.prompt.num_shown_tokens
-            for side, positions in (("input", (prompt_start, 0)), ("output", (start, end))):
+            for handoff, positions in (("input", (prompt_start, 0)), ("output", (start, end))):
                 for kind, entries_in in kinds.items():
-                    name = f"{side}_{kind}_logprobs"
+                    name = f"{handoff}_{kind}_logprobs"
                     logprobs[name] = self._logprob_array(name, entries_in, *positions, is_repeated)
         return self._body(Raw(b'"%b"' % self._text), Raw(b"[%b]" % self._ids), end, finish, logprobs)
 
     def _logprob_array(
         self, name: str, entries_in: _Entries, start: int, end: int, is_repeated: bool
     ) -> Slices:
-        """Gives the entries of earlier events and then the new ones, which it keeps if `is_repeated`."""
+        """Yields the entries of earlier events and then the new ones, which it keeps if `is_repeated`."""
         sent = self._sent_logprobs[name]
         yield b"["
         yield from sent
@@ -155,7 +163,7 @@ class GenerateOutput:
             "completion_tokens": count,
             "cached_tokens": output.prompt_output.cached_tokens,
             "cached_tokens_details": None,
-            "reasoning_tokens": 0,  # this route does not split reasoning out
+            "reasoning_tokens": 0,  # this route does not separate reasoning from the content
             "weight_version": "default",
             **logprobs,
         }
@@ -181,7 +189,8 @@ def _finish_reason(finish: Finish, count: object) -> dict[str, Any]:
     return {"type": finish.reason, **detail}
 
 
-# Each prompt may bring its own grammar, and other large requests wait while those are compiled.
+# Each prompt of a batch may have its own grammar, and other large requests wait while those are compiled. So
+# a batch may spend a base time on compiling, plus a little for each prompt.
 BASE_GRAMMAR_S = 10.0
 GRAMMAR_S_PER_PROMPT = 0.05
 _DEFAULT_MAX_TOKENS = 128
@@ -197,7 +206,7 @@ class SamplingParams(SamplingFields, kw_only=True):
     min_new_tokens: Natural = 0
     stream_interval: Annotated[int, Meta(ge=1)] | None = None
 
-    keeps_null: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})  # as in SGLang, for no limit
+    keeps_null: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})  # as in SGLang, null means no limit
 
 
 class GenerateBody(Fields, kw_only=True):
@@ -237,6 +246,8 @@ class GenerateBody(Fields, kw_only=True):
 
 
 class GenerateRequest(ApiRequest):
+    """A `/generate` request. Most of its fields hold either one value, or one value for each prompt."""
+
     def __init__(self, body: GenerateBody, model: ServedModel, role: Role | None) -> None:
         super().__init__(body, model, role)
         if (body.text is None) == (body.input_ids is None):
@@ -252,18 +263,18 @@ class GenerateRequest(ApiRequest):
             rids = [f"{rids}_{index}" for index in range(count)]
         samplings = _sampling_inputs(body, model, count)
         choices = sum(sampling.fields.n for sampling, _ in samplings)
-        for tokens, (sampling, shared), scoring, start, rid, side in zip(
+        for tokens, (sampling, shared), scoring, start, rid, handoff in zip(
             batch_tokens(model, inputs, is_batch, param),
             samplings,
             _scorings(body, model, count),
-            _for_each(body.logprob_start_len, count, "logprob_start_len"),
-            _for_each(rids, count, "rid"),
+            _per_prompt(body.logprob_start_len, count, "logprob_start_len"),
+            _per_prompt(rids, count, "rid"),
             handoffs(body, role, model.options.default_bootstrap_port, count, choices),
             strict=True,
         ):
             if scoring:
                 sampling = replace(sampling, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
-            self._add(make_prompt(model, sampling, shared, rid, tokens, side), count)
+            self._add(make_prompt(model, sampling, shared, rid, tokens, handoff), count)
         self._style = OutputStyle(
             model.tokenizer,
             is_list=is_batch or choices > 1,
@@ -283,7 +294,8 @@ class GenerateRequest(ApiRequest):
         return output_id(output)
 
 
-def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
+def _per_prompt(given: T | list[T], prompts: int, param: str) -> list[T]:
+    """Expands a field that is either one value or a list into one value for each prompt."""
     if not isinstance(given, list):
         return [given] * prompts
     if len(given) != prompts:
@@ -294,6 +306,7 @@ def _for_each(given: T | list[T], prompts: int, param: str) -> list[T]:
 def _sampling_inputs(
     body: GenerateBody, model: ServedModel, prompts: int
 ) -> list[tuple[SamplingInputs, SharedFields]]:
+    """Validates `sampling_params`, and returns the result for each prompt."""
     budget = SearchBudget()
 
     def sampling(fields: SamplingParams, path: str) -> SamplingInputs:
@@ -316,7 +329,7 @@ def _sampling_inputs(
     if not isinstance(body.sampling_params, list):
         for_all = sampling(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
-    params: list[SamplingParams] = _for_each(body.sampling_params, prompts, "sampling_params")
+    params: list[SamplingParams] = _per_prompt(body.sampling_params, prompts, "sampling_params")
     limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, sandbox_cpu_s()
     samplings = []
     for index, fields in enumerate(params):
@@ -329,20 +342,23 @@ def _sampling_inputs(
 
 
 def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scoring | None]:
+    """Returns the logprobs that each prompt asks for, or None for a prompt that asks for none."""
     param = "token_ids_logprob"
     given: list[Any] = body.token_ids_logprob or []
     kinds = set(map(type, given))
     if int in kinds and len(kinds) > 1:
         raise ApiError(400, f"`{param}` must be a list of token ids, or one such list for each prompt", param)
-    lists = [each or [] for each in _for_each([given] * prompts if kinds <= {int} else given, prompts, param)]
+    lists = [
+        each or [] for each in _per_prompt([given] * prompts if kinds <= {int} else given, prompts, param)
+    ]
     for token_ids in lists:
         if len(token_ids) > MAX_TOP_LOGPROBS:
             raise ApiError(
                 400, f"`{param}` has {len(token_ids)} ids, and the limit is {MAX_TOP_LOGPROBS}", param
             )
         check_vocabulary(model, token_ids, param)
-    wanted = _for_each(body.return_logprob, prompts, "return_logprob")
-    tops = _for_each(body.top_logprobs_num, prompts, "top_logprobs_num")
+    wanted = _per_prompt(body.return_logprob, prompts, "return_logprob")
+    tops = _per_prompt(body.top_logprobs_num, prompts, "top_logprobs_num")
     return [
         Scoring(top, tuple(token_ids)) if is_wanted else None
         for is_wanted, top, token_ids in zip(wanted, tops, lists, strict=True)
@@ -350,6 +366,7 @@ def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scor
 
 
 def _shown_from(start: int, prompt_size: int) -> int | None:
+    """Returns the first prompt position whose logprobs are listed, or None if none are."""
     if start > prompt_size:
         message = f"`logprob_start_len` of {start} is beyond the prompt's {prompt_size} tokens"
         raise ApiError(400, message, "logprob_start_len")

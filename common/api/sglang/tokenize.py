@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, which need no engine."""
+"""SGLang's `/tokenize` and `/detokenize` routes. They use only the tokenizer, and never reach an engine."""
 
 from collections.abc import Iterator
 from typing import Any, cast
@@ -58,7 +58,10 @@ def _id_array(tokens: list[int]) -> list[int] | Slices:
 
 
 def _text_parts(tokenizer: Tokenizer, tokens: list[int], hidden: frozenset[int]) -> Iterator[str]:
-    """The tokenizer holds the GIL while it decodes, so a long sequence is decoded as a stream is."""
+    """Decodes tokens.
+
+    The tokenizer holds the GIL while it decodes, so a long sequence is decoded in parts.
+    """
     if len(tokens) <= MAX_TOKENS_DECODED_AT_ONCE:
         yield tokenizer.decode([token for token in tokens if token not in hidden])
         return

@@ -1,1 +1,1 @@
-"""The HTTP API of one worker, over that worker's own engines."""
+"""The HTTP API on a worker's own port, served by that worker's engines."""

@@ -1,4 +1,4 @@
-"""A worker's own HTTP port: the API over that worker's engines, and what the worker says about itself."""
+"""Builds a worker's HTTP app: the shared API over its engines, and the routes that describe it to routers."""
 
 from collections.abc import Sequence
 from urllib.parse import urlencode
@@ -40,7 +40,7 @@ def create_worker_app(
     trust: Trust,
     settings: ServerSettings = _DEFAULTS,
 ) -> FastAPI:
-    """Takes what each replica's engine says of itself, and the host at which to dial their token sockets."""
+    """Creates the app. `infos` describes each replica's engine, whose token socket is dialled at `host`."""
     infos = [
         msgspec.structs.replace(
             info,
@@ -80,18 +80,20 @@ def create_worker_app(
 
     @app.get("/health")
     async def health() -> Response:
-        """Every engine is alive and stepping."""
+        """Returns 200 if every engine is alive and stepping."""
         backend.check_health()
-        now = [engine.current_info for engine in engines]
-        duty = {"role": now[0].role, "is_cordoned": any(info.is_cordoned for info in now)}
-        response = json_response(drainer.health() | {name: value for name, value in duty.items() if value})
+        current = [engine.current_info for engine in engines]
+        role_fields = {"role": current[0].role, "is_cordoned": any(info.is_cordoned for info in current)}
+        response = json_response(
+            drainer.health() | {name: value for name, value in role_fields.items() if value}
+        )
         response.headers[MODEL_HEADER] = _model_header(infos[0])
         return response
 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info(request: Request) -> Response:
-        """Every setting but the keys, and what one replica says of itself."""
+        """Returns every setting except the keys, and the `WorkerInfo` of the replica that `dp_rank` names."""
         rank = request.query_params.get("dp_rank", "0")
         if rank not in ranks:
             raise ApiError(400, f"dp_rank must be from 0 to {len(infos) - 1}, not {rank[:20]!r}")
@@ -103,7 +105,10 @@ def create_worker_app(
 
     @app.get("/tokenizer")
     async def tokenizer_snapshot() -> Response:
-        """The tokenizer and chat template that this worker loaded at its start, for its routers."""
+        """Returns the tokenizer and chat template that this worker loaded at start-up.
+
+        Routers download it.
+        """
         return Response(tokenizer.snapshot, media_type="application/json")
 
     @app.get("/flush_cache")

@@ -1,6 +1,7 @@
-"""The API's backend on a worker: its engines, each of which runs a request whole or one side of it.
+"""A worker's `Backend`: sends requests from the worker's own HTTP port to its engines.
 
-A backend's record of one request: who listens, and which samples are still to finish.
+A worker has one engine for each `--dp-size` replica. An engine runs a whole request, or one half of it if a
+proxy has named a hand-off. Nothing is retried here; a request fails if its engine does.
 """
 
 import asyncio
@@ -19,39 +20,18 @@ from ...observability.request_timing import StageSpan
 from ...observability.sglang_metrics import engine_twins
 from ...protocol.engine import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent
 from ...protocol.worker_info import WorkerInfo
-from ..backend import EngineView, Listener, ServedModel
+from ..backend import EngineView, Listener, OpenRequest, ServedModel
 from ..errors import ApiError
 from ..http.request_log import RequestLog
 from ..text.tokenizer import Tokenizer
 
-
-class OpenRequest:
-    __slots__ = ("listener", "samples")
-
-    def __init__(self, request: Submit, listener: Listener) -> None:
-        self.listener = listener
-        self.samples = set(range(1 if request.embed else request.sampling.samples))  # none once it has ended
-
-    def note(self, event: TokenEvent) -> bool:
-        """Whether the listener is to hear it. A cancelled sample's tokens may still be on their way."""
-        if event.failure:
-            self.samples.clear()
-        elif event.sample not in self.samples:
-            return False
-        elif event.finish or event.embedding is not None:
-            self.samples.remove(event.sample)
-        return True
-
-    def ends_with(self, sample: int | None) -> bool:
-        """Whether cancelling that sample, or all for None, leaves nothing."""
-        return sample is None or self.samples == {sample}
-
-
-_SILENCE_S = 5.0
-_DRAIN_NOTICE_S = 0.3  # for a request that a router sent before it heard of the drain
+_SILENCE_S = 5.0  # an engine that answers no ping for this long counts as failed
+_DRAIN_NOTICE_S = 0.3  # lets a request arrive that a router sent before it heard of the drain
 
 
 class _Replica:
+    """The connection to one engine, and the requests that are open on it."""
+
     def __init__(self, info: WorkerInfo, host: str, trust: Trust, request_log: RequestLog) -> None:
         self.info = info
         self.client = EngineClient(self._on_events, self._on_health, _SILENCE_S)
@@ -80,7 +60,7 @@ class _Replica:
     def _on_events(self, events: list[TokenEvent]) -> None:
         for event in events:
             request = self.requests.get(event.request_id)
-            if request is not None and request.note(event):
+            if request is not None and request.on_event(event):
                 if not request.samples:
                     del self.requests[event.request_id]
                 request.listener(event)
@@ -95,13 +75,13 @@ class _Replica:
         self.problem = problem
         if problem:
             for request_id, request in list(self.requests.items()):
-                if request_id in self.requests:  # an earlier one's listener may have cancelled it
+                if request_id in self.requests:  # the listener of an earlier request may have cancelled it
                     self.cancel(request_id)
                     request.listener(TokenEvent(request_id, 0, 0, None, failure=Failure(503, problem)))
 
 
 class EngineBackend:
-    """Gives each request to the usable replica that has the fewest of ours. Equals take turns."""
+    """Sends each request to the healthy replica with the fewest open requests. Ties go round-robin."""
 
     def __init__(
         self,
@@ -118,14 +98,14 @@ class EngineBackend:
         self.engines = [
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
         ]
-        self._turns = deque(self._replicas)
-        self._told_at: float | None = None  # when the engines had told their routers of the drain
+        self._least_recent_first = deque(self._replicas)
+        self._drain_announced_at: float | None = None
 
     def models(self) -> list[ServedModel]:
         return [self.model()]
 
     def model(self, name: str | None = None) -> ServedModel:
-        """A worker has one model, which answers for any name."""
+        """Returns the worker's one model, whatever the name. Raises a 503 if every replica has failed."""
         if all(replica.problem for replica in self._replicas):
             self.check_health()
         return self._model
@@ -136,7 +116,7 @@ class EngineBackend:
         return self.model()
 
     def check_health(self) -> None:
-        """Raises a 503 unless every replica is usable."""
+        """Raises a 503 unless every replica is healthy."""
         for rank, replica in enumerate(self._replicas):
             if replica.problem:
                 name = f"replica {rank}: " if len(self._replicas) > 1 else ""
@@ -155,9 +135,12 @@ class EngineBackend:
                 "or start each replica as a worker of its own",
                 "bootstrap_room",
             )
-        replica = min((each for each in self._turns if not each.problem), key=lambda each: len(each.requests))
-        self._turns.remove(replica)
-        self._turns.append(replica)
+        replica = min(
+            (each for each in self._least_recent_first if not each.problem),
+            key=lambda each: len(each.requests),
+        )
+        self._least_recent_first.remove(replica)
+        self._least_recent_first.append(replica)
         replica.requests[request.request_id] = OpenRequest(request, listener)
         replica.client.send(request)
 
@@ -172,18 +155,21 @@ class EngineBackend:
         await asyncio.gather(*(replica.stay_connected() for replica in self._replicas))
 
     async def drain(self) -> bool:
-        """Whether the worker can stop now and disturb no request. An engine that has failed has none."""
-        has_waited = self._told_at is not None and time.monotonic() > self._told_at + _DRAIN_NOTICE_S
+        """Tells the engines to drain, and returns whether the worker can stop without failing a request."""
+        has_waited = (
+            self._drain_announced_at is not None
+            and time.monotonic() > self._drain_announced_at + _DRAIN_NOTICE_S
+        )
         drained = await asyncio.gather(*(each.client.drain() for each in self._replicas if not each.problem))
-        self._told_at = self._told_at or time.monotonic()
+        self._drain_announced_at = self._drain_announced_at or time.monotonic()
         return has_waited and all(drained)
 
     async def metrics(self) -> Iterable[Metric]:
         stats = await asyncio.gather(*(replica.client.fresh_stats() for replica in self._replicas))
         answered = [
-            (replica.info, figures, replica.client.tokens_per_s)
-            for replica, figures in zip(self._replicas, stats, strict=True)
-            if figures is not None
+            (replica.info, replica_stats, replica.client.tokens_per_s)
+            for replica, replica_stats in zip(self._replicas, stats, strict=True)
+            if replica_stats is not None
         ]
         ours = engine_metrics([replica.info for replica in self._replicas], stats)
         return [model_metric({self._model.name: True}), *ours, *engine_twins(answered)]

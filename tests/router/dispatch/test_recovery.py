@@ -132,7 +132,10 @@ def test_a_broken_hand_off_is_tried_with_another_prefill_and_then_left_to_decode
         desk.wait(0.5)
         tried.append(desk.latest())
     assert [prefill for prefill, _ in tried] == [workers[0], workers[1], None]
-    assert (desk.dispatcher.failover.retries, desk.dispatcher.attempts.unsplit) == ({"handoff_failed": 2}, 1)
+    assert (desk.dispatcher.failover.retries, desk.dispatcher.attempts.num_unsplit) == (
+        {"handoff_failed": 2},
+        1,
+    )
 
 
 @pytest.mark.parametrize("is_own_verdict", [False, True])
@@ -430,7 +433,7 @@ def test_with_one_role_gone_the_other_serves_whole_requests(gone):
     assert desk.sent[-1][1].handoff is None
     assert f"only {left.role} workers" in desk.dispatcher.placer.degradation()
     desk.dispatcher.submit(Submit("e", [1], Sampling(1), embed=True), desk.heard.append)
-    assert desk.sent[-1][0] is left and desk.dispatcher.attempts.unsplit == 2
+    assert desk.sent[-1][0] is left and desk.dispatcher.attempts.num_unsplit == 2
 
 
 def test_without_the_fallback_a_lost_role_is_a_prompt_503():

@@ -133,7 +133,7 @@ def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
     cluster.converse(8, 2)
     assert cluster.router.dispatcher.attempts.num_local_prefills >= 8 * 7
     assert cluster.total("decode", "prompt_tokens_computed_total") <= 48 * 8 * 8
-    assert cluster.router.dispatcher.attempts.unsplit == 0
+    assert cluster.router.dispatcher.attempts.num_unsplit == 0
 
 
 @pytest.mark.parametrize("step_s", [0.003, 0.1])

@@ -246,7 +246,7 @@ def test_decode_computes_a_prompt_of_which_it_lacks_little(policy, limit, prompt
     cache(desk, workers[1], PROMPT)
     assert desk.submit(prompt=prompt, scoring=scoring) == (None if is_local else workers[0], workers[1])
     assert desk.sent[0][1].paced == desk.dispatcher.attempts.num_local_prefills == is_local
-    assert desk.dispatcher.attempts.unsplit == 0
+    assert desk.dispatcher.attempts.num_unsplit == 0
 
 
 def test_prompts_are_split_again_while_decode_is_behind_with_them():
