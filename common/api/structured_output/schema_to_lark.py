@@ -435,7 +435,7 @@ def _is_affordable(expression: str) -> bool:
     matcher = LLMatcher(_byte_tokenizer(), f"start: {expression}", log_level=0, limits=limits)
     for _ in str(MAX_PLAIN_INTEGER):
         mask = matcher.compute_logit_bias()
-        if digits := [digit for digit in b"-1234567890" if mask[digit]]:
+        if digits := [digit for digit in b"123456789-0" if mask[digit]]:
             matcher.consume_token(digits[0])
     return not matcher.is_error()
 
