@@ -1,4 +1,7 @@
-"""The fields that ask for structured output."""
+"""Reads the request fields that ask for structured output, for the chat, completions and generate routes.
+
+These are OpenAI's `response_format`, and SGLang's `json_schema`, `regex`, `ebnf` and `structural_tag`.
+"""
 
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -8,7 +11,7 @@ from ..http.json_decoding import decode_exactly
 from ..inputs.sampling_params import SamplingFields
 from ..text.tokenizer import Tokenizer
 from . import grammar as grammars
-from .grammar import Constraint
+from .grammar import Constraint, json_schema_constraint
 
 
 class JsonSchemaFormat(Fields):
@@ -25,11 +28,14 @@ class ResponseFormat(Fields):
     triggers: list[str] | None = None
 
 
-class Structure(NamedTuple):
+class StructuredOutput(NamedTuple):
+    """What a request's answer must match. `constraint` is None if the answer is free text."""
+
     constraint: Constraint | None = None
-    kept_tokens: frozenset[int] = frozenset()  # special, but part of the structure
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, as part of a tag
 
     def grammar(self, tokenizer: Tokenizer) -> str | None:
+        """Builds and checks the grammar for an answer that has no reasoning section and no tools. Blocks."""
         if self.constraint is None:
             return None
         return grammars.build_grammar(self.constraint, None, tokenizer.added_tokens)
@@ -40,44 +46,42 @@ def parse_structured_output(
     fields: SamplingFields,
     response_format: ResponseFormat | None = None,
     path: str = "",
-) -> Structure:
-    asked = [] if response_format is None else _of_response_format(tokenizer, response_format)
+) -> StructuredOutput:
+    """Returns the request's constraint, or raises a 400 for two. `path` prefixes field names in errors."""
+    given = [] if response_format is None else _parse_response_format(tokenizer, response_format)
     if fields.json_schema is not None:
-        asked.append(Structure(grammars.json_schema_constraint(fields.json_schema, f"{path}json_schema")))
+        given.append(StructuredOutput(json_schema_constraint(fields.json_schema, f"{path}json_schema")))
     if fields.regex is not None:
-        asked.append(Structure(grammars.regex_constraint(fields.regex, f"{path}regex")))
+        given.append(StructuredOutput(grammars.regex_constraint(fields.regex, f"{path}regex")))
     if fields.ebnf is not None:
-        asked.append(Structure(grammars.ebnf_constraint(fields.ebnf, f"{path}ebnf")))
+        given.append(StructuredOutput(grammars.ebnf_constraint(fields.ebnf, f"{path}ebnf")))
     if fields.structural_tag is not None:
-        asked.append(_tagged(tokenizer, fields.structural_tag, f"{path}structural_tag"))
-    if len(asked) > 1:
-        first, second, *_ = (each.constraint.field for each in asked if each.constraint)
+        given.append(_parse_structural_tag(tokenizer, fields.structural_tag, f"{path}structural_tag"))
+    if len(given) > 1:
+        first, second, *_ = (each.constraint.field for each in given if each.constraint)
         raise ApiError(400, f"`{first}` and `{second}` both constrain the answer; give one", second)
-    return asked[0] if asked else Structure()
+    return given[0] if given else StructuredOutput()
 
 
-def _of_response_format(tokenizer: Tokenizer, wanted: ResponseFormat) -> list[Structure]:
-    for name, kind in (
-        ("json_schema", "json_schema"),
-        ("structures", "structural_tag"),
-        ("triggers", "structural_tag"),
-    ):
-        if (getattr(wanted, name) is None) == (wanted.type == kind):
-            param, verdict = f"response_format.{name}", "required" if wanted.type == kind else "not supported"
-            raise ApiError(400, f"`{param}` is {verdict} with the type {wanted.type!r}", param)
-    if given := wanted.json_schema:
+def _parse_response_format(tokenizer: Tokenizer, given: ResponseFormat) -> list[StructuredOutput]:
+    field_types = {"json_schema": "json_schema", "structures": "structural_tag", "triggers": "structural_tag"}
+    for name, kind in field_types.items():
+        if (getattr(given, name) is None) == (given.type == kind):
+            param, problem = f"response_format.{name}", "required" if given.type == kind else "not supported"
+            raise ApiError(400, f"`{param}` is {problem} with the type {given.type!r}", param)
+    if spec := given.json_schema:
         param = "response_format.json_schema.schema"
-        return [Structure(grammars.json_schema_constraint(given.schema, param, strict=given.strict))]
-    if wanted.type == "structural_tag":
-        tag = {"structures": wanted.structures, "triggers": wanted.triggers}
-        return [_tagged(tokenizer, tag, "response_format")]
-    return [] if wanted.type == "text" else [Structure(grammars.json_object_constraint("response_format"))]
+        return [StructuredOutput(json_schema_constraint(spec.schema, param, strict=spec.strict))]
+    if given.type == "structural_tag":
+        tag = {"structures": given.structures, "triggers": given.triggers}
+        return [_parse_structural_tag(tokenizer, tag, "response_format")]
+    is_json = given.type == "json_object"
+    return [StructuredOutput(grammars.json_object_constraint("response_format"))] if is_json else []
 
 
-def _tagged(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> Structure:
+def _parse_structural_tag(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> StructuredOutput:
     constraint = grammars.structural_tag_constraint(tag, param, tokenizer.added_tokens)
     parsed: Any = decode_exactly(tag) if isinstance(tag, str) else tag
-    marks = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))
-    return Structure(
-        constraint, frozenset(token for text, token in tokenizer.added_tokens.items() if text in marks)
-    )
+    delimiters = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))
+    kept_tokens = frozenset(token for text, token in tokenizer.added_tokens.items() if text in delimiters)
+    return StructuredOutput(constraint, kept_tokens)

@@ -1,4 +1,8 @@
-"""From GBNF to llguidance's Lark dialect. Only a trial may run this: its cost has no bound."""
+"""Converts the `ebnf` field, which is in llama.cpp's GBNF syntax, to llguidance's Lark syntax.
+
+It builds on llguidance's own GBNF parser, and corrects its handling of escapes, rule names and repeats. Only
+the sandbox process may call `gbnf_to_lark`, because the conversion's time and memory have no bound.
+"""
 
 import re
 from collections.abc import Iterator
@@ -20,9 +24,9 @@ _SURROGATE_PAIR = re.compile(r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0
 
 
 class _Parser(ast.GrammarParser):
-    """Reads literals and character classes as code points.
+    """A GBNF parser that decodes literals and character classes to code points, and checks repeat counts.
 
-    llguidance's parser copies their text into Lark and into a regex, where escapes and operators differ.
+    llguidance's parser copies their text unchanged into Lark or a regex, whose escapes and operators differ.
     """
 
     def _parse_literal(self, pos: ast.Position) -> tuple[ast.ASTNode, ast.Position]:
@@ -70,6 +74,7 @@ class _Parser(ast.GrammarParser):
 
 
 def _code_point(pos: ast.Position) -> tuple[int, ast.Position]:
+    """Decodes one character or escape, and returns it with the position after it."""
     if not pos.current():
         raise ast.GbnfToLarkError(pos, "the text ends inside a literal or a character class")
     if pos.current() != "\\":
@@ -88,9 +93,10 @@ def _in_class(code: int) -> str:
     return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
 
 
-def lark_of(text: str) -> str:
+def gbnf_to_lark(text: str) -> str:
+    """Returns the Lark grammar. Raises an exception that gives the reason if the GBNF is invalid."""
     rules = _Parser().parse(text)
-    # Lark's names are fewer than GBNF's: `start` is taken, case has a meaning, and `-` is not allowed.
+    # The rules are renamed, because Lark reserves `start`, gives case a meaning, and does not allow `-`.
     names = {name: name if name == "root" else f"rule_{index}" for index, name in enumerate(rules)}
     for rule in rules.values():
         rule.name, rule.comment = names[rule.name], ""
@@ -100,7 +106,8 @@ def lark_of(text: str) -> str:
             reference.name = names[reference.name]
     ast.resolve({rule.name: rule for rule in rules.values()})
     _check_cost({rule.name: rule for rule in rules.values()})
-    # The lexer is greedy, so `[a-z]+ "x"` never ends as two lexemes. Without recursion it can be one.
+    # llguidance's lexer is greedy, so `[a-z]+ "x"` never matches if it is two lexemes. A grammar without
+    # recursion is therefore written as a single lexeme, which llguidance compiles as one regex.
     single = re.sub(r"(?m)^start:", "start: WHOLE\nWHOLE:", _write_rules(rules, as_one_lexeme=True), count=1)
     failed, _ = LLMatcher.validate_grammar_with_warnings(single)
     return _write_rules(rules, as_one_lexeme=False) if failed else single
@@ -117,14 +124,11 @@ def _write(node: ast.ASTNode, in_lexeme: bool) -> str:
     if isinstance(node, ast.AlternativeNode):
         return " | ".join(_write(each, in_lexeme) for each in node.alternatives)
     if isinstance(node, ast.SequenceNode):
-        parts = ((each, _write(each, in_lexeme)) for each in node.nodes)
-        return (
-            " ".join(f"({text})" if isinstance(each, ast.AlternativeNode) else text for each, text in parts)
-            or '""'
-        )
+        parts = ((_write(each, in_lexeme), isinstance(each, ast.AlternativeNode)) for each in node.nodes)
+        return " ".join(f"({text})" if is_choice else text for text, is_choice in parts) or '""'
     if not isinstance(node, ast.RepetitionNode):
         return str(node)
-    if node.max_times == 0:  # which Lark refuses
+    if node.max_times == 0:  # Lark refuses a count of zero
         return '""'
     if in_lexeme and node.max_times is not None and node.max_times > 1:
         body = _items(node.node)
@@ -135,7 +139,7 @@ def _write(node: ast.ASTNode, in_lexeme: bool) -> str:
 
 
 def _items(node: ast.ASTNode) -> list[Item]:
-    """Returns a lexeme's sequence of items, looking into the rules that it names."""
+    """Returns a repeat's body as items for `unambiguous_repeat`, with short rules written out in place."""
     if isinstance(node, ast.RuleRefNode) and node.target is not None and node.is_terminal():
         items = _items(node.target.alternatives)
         return items if len(items) <= 4 else [Item(str(node))]
@@ -154,15 +158,15 @@ def _references(node: ast.ASTNode) -> Iterator[ast.RuleRefNode]:
 
 
 def _check_cost(rules: dict[str, ast.RuleNode]) -> None:
-    """The lexer writes out every rule without recursion wherever it is used."""
+    """Applies the limit of `pattern_cost.py` to each rule, with the lexemes that it uses written out."""
     sizes: dict[str, tuple[int, int]] = {}
 
     def size(node: ast.ASTNode) -> tuple[int, int]:
-        """The optional parts and the length."""
+        """Returns the number of optional parts and the length."""
         if isinstance(node, ast.RuleRefNode) and node.is_terminal():
             return sizes[str(node)]
         if not node.children():
-            return 0, 1 + len(str(node)) // 16  # literals are stored in pieces
+            return 0, 1 + len(str(node)) // 16  # llguidance stores a literal in chunks
         optional, lengths = zip(*map(size, node.children()), strict=True)
         if isinstance(node, ast.AlternativeNode):
             return max(optional) + 1, max(lengths)

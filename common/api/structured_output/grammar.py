@@ -1,6 +1,11 @@
-"""From what a request asks of its answer to the grammar that `Sampling.grammar` takes.
+"""Builds the llguidance grammar that a request sends to the engine in `Sampling.grammar`.
 
-`field` is always the request's name for the value, which a 400 then blames.
+This takes two steps. A `*_constraint` function checks one field of the request, such as a JSON schema, and
+turns it into a `Constraint`. `build_grammar` then puts the reasoning section in front of the constraint, and
+checks the result in the sandbox (`sandbox.py`), so that an invalid or costly grammar never reaches an engine.
+Both steps can block, so the API server calls them on a thread.
+
+Throughout this module, `field` is the name of the request field that a 400 reports.
 """
 
 import json
@@ -19,14 +24,14 @@ from ..parsers.reasoning import ReasoningSection
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
-from .sandbox import MAX_CPU_S, TRIALS, sandbox_cpu_s
-from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Follow, Verdict
+from .sandbox import SANDBOX, sandbox_cpu_s
+from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckResult, ConvertGbnf, ConvertSchema, Task
 from .schema_numbers import needs_exact_numbers
 
 MAX_SCHEMA_CHARS = 2**18
 MAX_SCHEMA_NESTING = 64
 MAX_SCHEMA_KEYS = 2000  # of one object
-MAX_REFERENCE_LEVELS = 1000  # about 1,900 overflow a stack of 8 MiB
+MAX_REFERENCE_LEVELS = 1000  # about 1,900 levels overflow a stack of 8 MiB
 MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
 MAX_EBNF_RULES = 500
 MAX_EBNF_GROUPS = 1000
@@ -37,34 +42,34 @@ CONVERSION_S_PER_SCHEMA = 0.03
 _STANDARD_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
-# Otherwise text that must spell an added token is forced as that token, which the grammar then refuses.
+# With forcing on, llguidance would emit required text as an added token, which the grammar then refuses.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What an answer must match: a Lark expression, and what that refers to."""
+    """What an answer must match, as an expression in Lark (llguidance's grammar syntax)."""
 
     field: str
     expression: str
-    rules: str = ""
+    rules: str = ""  # defines the rules that the expression uses
     nested: str | None = None  # the whole Lark grammar that `@nested` stands for
-    parts: tuple["Constraint", ...] = ()  # those within it that an answer reaches only later
+    parts: tuple["Constraint", ...] = ()  # inner constraints, such as each tool's schema
 
 
 def build_grammar(
     constraint: Constraint, reasoning: ReasoningSection | None, added_tokens: AddedTokens
 ) -> str:
-    """The checked grammar. With `reasoning`, the constraint begins where that section ends."""
+    """Returns the checked grammar. With `reasoning`, the constraint applies after that section ends."""
     grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
     _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
-    # A trial sees only how a grammar begins, so each part is also tried alone, and is blamed by its own name.
+    # A check follows only the start of a grammar, so it also gets each part alone, and can name the bad one.
     fields = {_assemble(each, ""): each.field for each in (*constraint.parts, constraint)}
     fields.setdefault(grammar, constraint.field)
-    verdict = TRIALS.verdict(Follow(list(fields), tuple(sorted(added_tokens.values()))), constraint.field)
-    _check_verdict(verdict, constraint.field if verdict.index is None else [*fields.values()][verdict.index])
-    if verdict.slow_compiled_bytes is not None:
-        grammar = mark_as_slow(grammar, verdict.slow_compiled_bytes)
+    task = CheckGrammars(list(fields), tuple(sorted(added_tokens.values())))
+    result = _run_check(task, constraint.field, *fields.values())
+    if result.slow_compiled_bytes is not None:
+        grammar = mark_as_slow(grammar, result.slow_compiled_bytes)
         _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
     return grammar
 
@@ -74,13 +79,11 @@ def json_object_constraint(field: str) -> Constraint:
 
 
 def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
-    """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are passed over."""
+    """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are ignored."""
     parsed = _with_rewritten_patterns(_json_object(schema, field))
     if not needs_exact_numbers(parsed):
         return Constraint(field, json_expression(parsed, strict))
-    verdict = TRIALS.verdict(ConvertSchema(encode_exactly(parsed).decode(), strict), field)
-    _check_verdict(verdict, field)
-    return Constraint(field, verdict.text)
+    return Constraint(field, _run_check(ConvertSchema(encode_exactly(parsed).decode(), strict), field).text)
 
 
 def regex_constraint(pattern: str, field: str) -> Constraint:
@@ -94,13 +97,11 @@ def regex_constraint(pattern: str, field: str) -> Constraint:
 
 
 def ebnf_constraint(text: str, field: str) -> Constraint:
-    """Takes GBNF, which begins at the rule `root`."""
+    """Takes a grammar in llama.cpp's GBNF syntax, which starts at the rule `root`."""
     _check_limit(len(text), MAX_PATTERN_CHARS, "characters", field)
     _check_limit(text.count("::="), MAX_EBNF_RULES, "rules", field)
     _check_limit(text.count("("), MAX_EBNF_GROUPS, "opening parentheses", field)
-    verdict = TRIALS.verdict(Convert(text), field)
-    _check_verdict(verdict, field)
-    return Constraint(field, "@nested", nested=verdict.text)
+    return Constraint(field, "@nested", nested=_run_check(ConvertGbnf(text), field).text)
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -116,7 +117,7 @@ class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_tokens: AddedTokens) -> Constraint:
-    """Free text in which each of `triggers` must go on as one of `structures`: `begin`, `schema`, `end`."""
+    """Allows free text in which each trigger must continue as a structure: `begin`, the JSON, then `end`."""
     try:
         parsed = msgspec.convert(_json_object(tag, field), _StructuralTag)
     except msgspec.ValidationError as error:
@@ -131,7 +132,7 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
         if trigger is None:
             raise invalid(field, f"{structure.begin!r} begins with none of the triggers")
-        # Free text can only be followed by a whole token.
+        # A trigger cannot end in the middle of an added token, so it is extended to the whole token.
         trigger = max(filter(structure.begin.startswith, added_tokens), key=len, default=trigger)
         rules += text_through(f"trigger_{index}", trigger, added_tokens)
         begin = literal(structure.begin.removeprefix(trigger), added_tokens)
@@ -141,7 +142,7 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
 
 
 def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, ...]:
-    """Stops converting schemas as soon as they are too large or too slow for one grammar together."""
+    """Consumes a generator of constraints, and raises a 400 once together they are too large or too slow."""
     collected, num_chars, cpu_before_s = [], 0, sandbox_cpu_s()
     for part in parts:
         num_chars += len(part.expression)
@@ -149,9 +150,7 @@ def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, 
         collected.append(part)
         limit_s = BASE_CONVERSION_S + CONVERSION_S_PER_SCHEMA * len(collected)
         if sandbox_cpu_s() - cpu_before_s > limit_s:
-            raise invalid(
-                field, f"compiling its first {len(collected)} schemas takes over {limit_s:.1f} s of CPU time"
-            )
+            raise invalid(field, f"its first {len(collected)} schemas take over {limit_s:.1f} s to compile")
     return tuple(collected)
 
 
@@ -160,15 +159,17 @@ def invalid(field: str, reason: str) -> ApiError:
 
 
 def _reasoning_rules(reasoning: ReasoningSection, added_tokens: AddedTokens) -> str:
+    """Defines the rule `reasoning`, which matches the reasoning section and the newlines after it."""
     token = f"<[{added_tokens[reasoning.opener]}]>" if reasoning.opener in added_tokens else ""
-    rules = text_through("thought", reasoning.closer, added_tokens)
-    if reasoning.state == "optional":  # lazy, so that it wins over an answer of free text
+    rules = text_through("reasoning_text", reasoning.closer, added_tokens)
+    if reasoning.state == "optional":  # the opener is lazy, so that it wins over an answer of free text
         rules += f"opener[lazy]: {quoted(reasoning.opener)}\n"
-        return rules + f"reasoning: ((opener{token and ' | '}{token}) thought /\\n{{1,2}}/?)?\n"
-    return rules + f"reasoning: {token and token + '?'} thought /\\n{{1,2}}/?\n"
+        return rules + f"reasoning: ((opener{token and ' | '}{token}) reasoning_text /\\n{{1,2}}/?)?\n"
+    return rules + f"reasoning: {token and token + '?'} reasoning_text /\\n{{1,2}}/?\n"
 
 
 def _assemble(constraint: Constraint, reasoning_rules: str) -> str:
+    """Returns the complete grammar in llguidance's JSON form."""
     start = f"start: {'reasoning ' if reasoning_rules else ''}answer\nanswer: {constraint.expression}\n"
     grammars = [{"name": "main", "lark_grammar": _OPTIONS + start + constraint.rules + reasoning_rules}]
     if constraint.nested:
@@ -176,17 +177,16 @@ def _assemble(constraint: Constraint, reasoning_rules: str) -> str:
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
 
 
-def _check_verdict(verdict: Verdict, field: str) -> None:
-    reasons = {
-        "invalid": verdict.text,
-        "out of time": f"compiling it takes more than the limit of {MAX_CPU_S:g} s of processor time",
-        "out of memory": f"compiling it takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory",
-    }
-    if verdict.outcome != "passed":
-        raise invalid(field, reasons[verdict.outcome])
+def _run_check(task: Task, field: str, *grammar_fields: str) -> CheckResult:
+    """Runs a task in the sandbox, and raises a 400 if it fails. `grammar_fields` name the task's grammars."""
+    result = SANDBOX.run(task, field)
+    if result.error is not None:
+        raise invalid(field if result.index is None else grammar_fields[result.index], result.error)
+    return result
 
 
 def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
+    """Parses the value if it is text, and checks that it is a JSON object within the limits."""
     try:
         text = value if isinstance(value, str) else _STANDARD_JSON.encode(value)
         _check_limit(len(text), MAX_SCHEMA_CHARS, "characters", field)
@@ -202,7 +202,7 @@ def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
 
 
 def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
-    """Copies a schema, or a map from names to schemas. Constants stay as they are, since they are data."""
+    """Copies a schema, or a map of schemas, with its word limits rewritten. Constants stay as they are."""
     if isinstance(value, list):
         return [_with_rewritten_patterns(each) for each in value]
     if not isinstance(value, dict):
@@ -219,9 +219,10 @@ def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
 
 
 def _check_shape(schema: dict[str, Any], field: str) -> None:
-    """llguidance follows `$ref`s by recursion, and a long enough chain would overflow the process's stack.
+    """Checks a schema's nesting, the size of its objects, its patterns and its chains of `$ref`s.
 
-    A chain takes each `$ref` once, so the sum of their depths bounds its length.
+    llguidance follows `$ref`s by recursion, and a long enough chain would overflow the engine's stack. A
+    chain passes each `$ref` once, so the sum of their depths bounds its length.
     """
     depths: dict[str, int] = {}
     scoped = False

@@ -1,7 +1,7 @@
-"""Pieces of llguidance's Lark dialect for text that may hold added tokens.
+"""Helpers that write expressions and rules in Lark, llguidance's grammar syntax.
 
-To llguidance a special token is not its text, and an added token in angle brackets is always special. So
-added tokens are named by id.
+llguidance does not let a special token match its own text, and it treats every added token in angle brackets
+as special. So a marker such as `<tool_call>` is written by its token id, as `<[151657]>`, if it has one.
 """
 
 import json
@@ -9,25 +9,32 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-AddedTokens = Mapping[str, int]
+AddedTokens = Mapping[str, int]  # the id of each added token, by its text
 
 ANY_TEXT = "/(?s:.*)/"
-JSON_SPACE = r"[ \t\r\n]{1,40}"  # room for indentation, but not for padding without end
+JSON_SPACE = r"[ \t\r\n]{1,40}"  # enough for indentation, but a model cannot pad for ever
 
 
 def json_expression(schema: dict[str, Any], strict: bool) -> str:
-    """Leaves a schema to llguidance's compiler, which resolves no `$ref` outside the schema."""
-    # These replace any options of the schema's own.
+    """Embeds a schema for llguidance's own JSON schema compiler, which follows no `$ref` outside it."""
+    # These options replace any `x-guidance` that the client's schema has.
     options = {"whitespace_pattern": JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
     return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
 
 
+def scalar_expression(schema: dict[str, Any], strict: bool) -> str:
+    """Embeds the schema of one string or number, which unlike `json_expression` allows no white space."""
+    options = {"whitespace_flexible": False, "lenient": not strict}
+    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
+
+
 def quoted(text: str) -> str:
+    """Returns the Lark string literal for the text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def literal(text: str, added_tokens: AddedTokens) -> str:
-    """Matches the text as the tokenizer would write it."""
+    """Returns an expression for the text in which each added token must be generated as that token."""
     present = sorted((token for token in added_tokens if token in text), key=len, reverse=True)
     parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
     return " ".join(
@@ -36,9 +43,9 @@ def literal(text: str, added_tokens: AddedTokens) -> str:
 
 
 def text_through(rule: str, marker: str, added_tokens: AddedTokens, text: str = ANY_TEXT) -> str:
-    """Defines a rule for free text and the first marker in it.
+    """Defines a rule that matches free text up to and including the first marker.
 
-    A marker that is spelled out counts even where it has a token, because the parsers see only text.
+    A marker that the model spells out of ordinary tokens counts too, because the parsers see only text.
     """
     token = f" | {text} <[{added_tokens[marker]}]>" if marker in added_tokens else ""
     return f"{rule}: {rule}_spelled{token}\n{rule}_spelled[lazy]: {text} {quoted(marker)}\n"

@@ -1,4 +1,8 @@
-"""Lark terminals that match exactly the JSON numbers which a schema allows, with no floating point."""
+"""Writes terminals in Lark (llguidance's grammar syntax) that match a set of JSON numbers exactly.
+
+`schema_numbers.py` turns a schema's keywords into a `NumberSet`, and chooses among the constructions here.
+All arithmetic is on fractions, so no number is rounded.
+"""
 
 import functools
 import math
@@ -10,7 +14,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 Number = int | float | Decimal
-# Gives a terminal's expression a name, and returns the name.
+# Adds an expression to the grammar under a name, and returns the name.
 Define = Callable[[str], str]
 
 MAX_LISTED_MULTIPLES = 1000
@@ -41,6 +45,7 @@ class NumberSet:
     is_integer: bool = False
 
     def above(self, low: Bound) -> "NumberSet":
+        """Returns the subset that satisfies this lower bound. `below` and `multiples_of` narrow likewise."""
         return replace(self, low=max(low, self.low or low))
 
     def below(self, high: Bound) -> "NumberSet":
@@ -49,10 +54,8 @@ class NumberSet:
 
     def multiples_of(self, step: Fraction) -> "NumberSet":
         own = self.step or step
-        common = Fraction(
-            math.lcm(own.numerator, step.numerator), math.gcd(own.denominator, step.denominator)
-        )
-        return replace(self, step=common)
+        numerator = math.lcm(own.numerator, step.numerator)
+        return replace(self, step=Fraction(numerator, math.gcd(own.denominator, step.denominator)))
 
     def integers(self) -> "NumberSet":
         return replace(self.multiples_of(Fraction(1)), is_integer=True)
@@ -158,6 +161,7 @@ def _decimal(value: Fraction) -> str:
 
 
 def _escaped(decimal: str) -> str:
+    """Returns a regex for the decimal text, with long runs of zeros written as a repeat."""
     return re.sub("0{8,}", lambda zeros: f"0{{{len(zeros[0])}}}", decimal).replace(".", r"\.")
 
 
@@ -192,9 +196,7 @@ def _multiples_automaton(part: NumberSet, define: Define, extra_digits: int) -> 
     most_digits = max(Decimal(max(first, divisor)).adjusted(), places) + 1 + extra_digits
     if most_digits > _MAX_AUTOMATON_DIGITS:
         return None
-    last = (
-        10**most_digits - 1 if part.high is None else -_first_index(_negated(part.high), part.step) * divisor
-    )
+    last = -_first_index(_negated(part.high), part.step) * divisor if part.high else 10**most_digits - 1
     bodies: list[str] = []
 
     def multiples_within(low: int, high: int, values: range) -> range:
@@ -213,9 +215,8 @@ def _multiples_automaton(part: NumberSet, define: Define, extra_digits: int) -> 
         for digit in range(10):
             low = digit * unit
             if rest := multiples_within(low, low + unit - 1, values):
-                choices.append(
-                    f'"{digit}" {state(digits - 1, range(rest.start - low, rest.stop - low, divisor))}'
-                )
+                next_state = state(digits - 1, range(rest.start - low, rest.stop - low, divisor))
+                choices.append(f'"{digit}" {next_state}')
         body = f'"." ({" | ".join(choices)})' if digits == places else " | ".join(choices)
         return define(f"({body})?" if digits <= places and 0 in values else body)
 

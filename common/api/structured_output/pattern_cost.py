@@ -1,22 +1,22 @@
-"""A bound on one step of llguidance's lexer, which it cannot interrupt and which a trial may never reach.
+"""Refuses patterns on which a single step of llguidance's lexer could stall the engine.
 
-In one step, each optional item of a sequence can cause a copy of all that follows it.
+llguidance cannot interrupt a lexer step, and the sandbox check follows only the start of a grammar, so it may
+never reach the costly step. In one step, each optional item of a sequence can cause a copy of everything that
+follows it. The cost is therefore estimated as the number of optional parts times the pattern's length.
 """
 
 import re
 
-MAX_COST = 2**24  # some tenths of a second
+MAX_COST = 2**24  # a few tenths of a second
 
 
 def excess(optional: int, length: int) -> str | None:
-    if optional * length <= MAX_COST:
-        return None
-    return (
-        f"{optional} optional parts times a length of {length} is over the limit of {MAX_COST} for a pattern"
-    )
+    """Returns the reason to refuse a pattern of this size, or None if it is within the limit."""
+    cost = f"{optional} optional parts times a length of {length}"
+    return f"{cost} is over the limit of {MAX_COST} for a pattern" if optional * length > MAX_COST else None
 
 
 def regex_excess(pattern: str) -> str | None:
-    """Counts whatever might make a part optional. An alternative can do so only once for each group."""
+    """Applies the limit to a regex. Each repeat counts as optional, and so does each group with a `|`."""
     bare = re.sub(r"(?s)\\.", "_", pattern).replace("(?", "(")
     return excess(sum(map(bare.count, "?*{")) + min(map(bare.count, "|(")), len(bare))

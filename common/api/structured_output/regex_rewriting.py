@@ -1,6 +1,7 @@
-"""Rewrites a client's regex, in Rust's syntax, into one that matches the same texts and suits llguidance.
+"""Rewrites a client's regex into one that matches the same texts and that llguidance handles better.
 
-A pattern that this module does not understand is left as it is, for llguidance to accept or refuse.
+The regexes are in the syntax of Rust's `regex` crate, which llguidance uses. `grammar.py` calls this module
+to rewrite word limits (see `repeats.py`), and `schema_to_lark.py` to anchor the keys of `patternProperties`.
 """
 
 import re
@@ -19,8 +20,8 @@ _LEADING_FLAGS = re.compile(r"(\(\?[isu]+\))?")
 _REPEAT = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(?:(,)([0-9]{0,9}))?\})\??")
 
 
-class _NotUnderstood(Exception):
-    pass
+class _UnknownSyntax(Exception):
+    """The pattern is malformed, or uses syntax that this module's small parser does not know."""
 
 
 @dataclass
@@ -37,15 +38,18 @@ class _Term:
 
 
 def with_unambiguous_repeats(pattern: str, is_search: bool) -> str:
-    """Rewrites the word limits in a pattern. A search, as in a JSON schema, may match anywhere in a text."""
+    """Rewrites the word limits in a pattern. One that cannot be parsed is left for llguidance to judge.
+
+    With `is_search`, the pattern may match anywhere in a text, as the `pattern` of a JSON schema does.
+    """
     if not re.search(r"\)\{", pattern):
         return pattern
     try:
         flags, root = _parse(pattern)
-    except _NotUnderstood:
+    except _UnknownSyntax:
         return pattern
     for branch in root.branches if is_search else ():
-        # At an end with no anchor, the text around the match takes in any further repeats.
+        # At an end with no anchor, further repeats count as text around the match, so the fewest suffice.
         for term in (*branch[:1], *branch[-1:]):
             if isinstance(term.atom, _Group) and term.most is not None and term.most > term.least:
                 term.most = term.least
@@ -57,16 +61,15 @@ def search_as_full_match(pattern: str) -> str:
     """Returns a pattern that matches the whole of any text in which the given one finds a match."""
     try:
         flags, root = _parse(pattern)
-    except _NotUnderstood:
-        raise ValueError(
-            f"the pattern {pattern!r} may use only the flags i, s and u in this schema"
-        ) from None
+    except _UnknownSyntax:
+        raise ValueError(f"in this schema, the pattern {pattern!r} may use only the flags i, s, u") from None
     _pad(root, 0, _STARTS)
     _pad(root, -1, _ENDS)
     return flags + _write(root)
 
 
 def _pad(group: _Group, end: int, anchors: tuple[str, ...]) -> None:
+    """Allows any text at the start (`end` is 0) or the end (-1) of each branch that has no anchor there."""
     for branch in group.branches:
         term = branch[end] if branch else _Term("")
         if isinstance(term.atom, _Group) and term.least == term.most == 1:
@@ -76,6 +79,7 @@ def _pad(group: _Group, end: int, anchors: tuple[str, ...]) -> None:
 
 
 def _parse(pattern: str) -> tuple[str, _Group]:
+    """Returns the leading flags, such as `(?i)`, and the syntax tree of the rest."""
     flags = _expect(_LEADING_FLAGS, pattern, 0)[0]
     open_groups, position = [_Group("")], len(flags)
     while position < len(pattern):
@@ -87,19 +91,17 @@ def _parse(pattern: str) -> tuple[str, _Group]:
             continue
         if character == "(":
             opener = _expect(_GROUP_OPENER, pattern, position)[0]
-            open_groups.append(_Group("(" if "<" in opener else opener))  # a name may not occur twice
+            open_groups.append(_Group("(" if "<" in opener else opener))  # a copied group may not be named
             position += len(opener)
             if len(open_groups) > _MAX_DEPTH:
-                raise _NotUnderstood
+                raise _UnknownSyntax
             continue
         if character == ")":
             atom, position = open_groups.pop(), position + 1
             if not open_groups:
-                raise _NotUnderstood
+                raise _UnknownSyntax
         else:
-            position = (
-                _class_end(pattern, start) if character == "[" else _expect(_ATOM, pattern, start).end()
-            )
+            position = _atom_end(pattern, start)
             atom = pattern[start:position]
         term = _Term(atom)
         if repeat := _REPEAT.match(pattern, position):
@@ -107,18 +109,20 @@ def _parse(pattern: str) -> tuple[str, _Group]:
             position = repeat.end()
         open_groups[-1].branches[-1].append(term)
     if len(open_groups) > 1:
-        raise _NotUnderstood
+        raise _UnknownSyntax
     return flags, open_groups[0]
 
 
 def _expect(syntax: re.Pattern[str], pattern: str, position: int) -> re.Match[str]:
     if (found := syntax.match(pattern, position)) is None:
-        raise _NotUnderstood
+        raise _UnknownSyntax
     return found
 
 
-def _class_end(pattern: str, position: int) -> int:
-    """Rust's character classes nest, as in `[a-z&&[^aeiou]]`."""
+def _atom_end(pattern: str, position: int) -> int:
+    """Finds the end of a character, an escape or a class. Rust's classes nest, as in `[a-z&&[^aeiou]]`."""
+    if pattern[position] != "[":
+        return _expect(_ATOM, pattern, position).end()
     depth = 0
     while True:
         part = _expect(_CLASS_PART, pattern, position)[0]
@@ -140,6 +144,7 @@ def _write(group: _Group) -> str:
 
 
 def _items(branch: list[_Term]) -> list[Item]:
+    """Flattens a branch into items, and rewrites the word limits in it."""
     items = []
     for term in branch:
         if isinstance(group := term.atom, str):

@@ -1,23 +1,24 @@
-"""Rewrites a word limit such as `(\\w{1,20} ?){1,200}` so that it matches each text in only one way.
+r"""Rewrites a word limit such as `(\w{1,20} ?){1,200}` so that it matches each text in only one way.
 
-With an optional separator, `abc` can be one word, two or three. llguidance's lexer follows every reading at
-once, and soon runs out of fuel. The reading with the fewest words is the only one that an upper limit needs:
-in it, a word ends at a separator or at its greatest length. The rewritten pattern matches the same texts.
+With an optional separator, `abc` can be one word, two or three. llguidance's lexer tracks all of these parses
+at once, and soon runs out of fuel, which is its limit on the work for one token mask. An upper limit on words
+needs only the parse with the fewest words, in which a word ends at a separator or at its greatest length. The
+rewritten pattern allows only that parse, and matches the same texts.
 
-Regexes and Lark terminals write groups and repeats alike, so this serves both.
+Regexes and Lark terminals write groups and repeats alike, so `regex_rewriting.py` and `gbnf.py` share this.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MIN_REWRITTEN_COUNT = 4  # fewer words have too few readings to matter
+_MIN_REWRITTEN_COUNT = 4  # fewer words have too few parses to matter
 # The body is written once for each of its items, and nested limits would multiply that.
 _MAX_BODY_ITEMS = 8
 _MAX_BODY_CHARS = 400
 
 
 class Item(NamedTuple):
-    """An atom, which is text that a repeat can follow, and how often it occurs. None is no limit."""
+    """An atom (a character, class or group) and its repeat counts. A `most` of None means no upper limit."""
 
     atom: str
     least: int = 1

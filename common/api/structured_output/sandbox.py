@@ -1,6 +1,10 @@
-"""Verdicts on clients' grammars, from processes that can afford to meet a bad one.
+"""Checks and converts clients' grammars in subprocesses that have limits on CPU time and memory.
 
-Every grammar first gets a short trial. The few that need longer queue apart, so they delay only each other.
+A small grammar can take llguidance minutes or gigabytes to compile, and a thread cannot be stopped. So
+`grammar.py` sends every new grammar to a sandbox process (`sandbox_process.py`) before an engine sees it.
+
+A task first runs in the fast pool, with a short time limit. The few tasks that exceed it run again in the
+slow pool, so they delay only each other. Results are cached.
 """
 
 import atexit
@@ -17,46 +21,42 @@ import msgspec
 import psutil
 
 from ..errors import ApiError
-from .sandbox_messages import Task, Trial, Verdict
+from .sandbox_messages import CheckRequest, CheckResult, Task
 
-SHORT_CPU_S = 0.2
+FAST_CPU_S = 0.2
 MAX_CPU_S = 2.0
-MAX_SLOW_CHECKS = 16  # under way or waiting
-_SHORT_PROCESSES = 4
-_LONG_PROCESSES = 2
-_MAX_SILENCE_S = 60
+MAX_SLOW_CHECKS = 16  # running or waiting; a further one gets a 429
+_FAST_PROCESSES = 4
+_SLOW_PROCESSES = 2
+_MAX_SILENCE_S = 60  # a process that has not replied by then is killed
 _CACHE_CHARS = 2**23
-_ENTRY_CHARS = 256  # what a verdict costs besides its text
+_ENTRY_CHARS = 256  # the typical size of a cache entry besides its converted text
 
-
-class _TrialCpuTime(threading.local):
-    seconds = 0.0
-
-
-_trial_cpu_time = _TrialCpuTime()
+_thread_state = threading.local()
 
 
 def sandbox_cpu_s() -> float:
-    """Returns the CPU time of all the trials that this thread has asked for."""
-    return _trial_cpu_time.seconds
+    """Returns the CPU time of all the tasks that this thread has run. Callers budget a request with it."""
+    return getattr(_thread_state, "cpu_s", 0.0)
 
 
 def _forks_cpu_s(pid: int) -> float:
+    """Returns the CPU time of a sandbox process's finished forks, in which its tasks ran."""
     times = psutil.Process(pid).cpu_times()
     return times.children_user + times.children_system
 
 
 class _Process:
-    """Starts when it is first needed, and again if it has died."""
+    """One sandbox process. It starts when it is first needed, and again if it has died."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
-    def run(self, trial: Trial) -> Verdict:
+    def run(self, request: CheckRequest) -> CheckResult:
         if self._child and self._child.poll() is not None:
             self.close()
         try:
-            return self._ask(msgspec.json.encode(trial) + b"\n")
+            return self._exchange(msgspec.json.encode(request) + b"\n")
         except (OSError, psutil.Error, msgspec.DecodeError) as error:
             self.close()
             raise ApiError(503, f"the process that checks grammars failed ({error}); try again") from None
@@ -67,7 +67,7 @@ class _Process:
             with contextlib.suppress(BrokenPipeError), child:
                 child.kill()
 
-    def _ask(self, line: bytes) -> Verdict:
+    def _exchange(self, line: bytes) -> CheckResult:
         child = self._child = self._child or subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.sandbox_process"],
             stdin=subprocess.PIPE,
@@ -85,11 +85,13 @@ class _Process:
             watchdog.cancel()
         if not reply:
             raise OSError("it gave no answer")
-        _trial_cpu_time.seconds += _forks_cpu_s(child.pid) - cpu_before_s
-        return msgspec.json.decode(reply, type=Verdict)
+        _thread_state.cpu_s = sandbox_cpu_s() + _forks_cpu_s(child.pid) - cpu_before_s
+        return msgspec.json.decode(reply, type=CheckResult)
 
 
-class _Lane:
+class _Pool:
+    """Sandbox processes that give each task the same limit on CPU time."""
+
     def __init__(self, size: int, cpu_s: float) -> None:
         self.cpu_s = cpu_s
         self.processes = [_Process() for _ in range(size)]
@@ -98,7 +100,7 @@ class _Lane:
             self._idle.put(process)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[_Process]:
+    def acquire(self) -> Iterator[_Process]:
         process = self._idle.get()
         try:
             yield process
@@ -106,58 +108,58 @@ class _Lane:
             self._idle.put(process)
 
 
-class Trials:
+class GrammarSandbox:
+    """The two pools and an LRU cache of their results. It is safe to use from several threads."""
+
     def __init__(self) -> None:
-        self._short = _Lane(_SHORT_PROCESSES, SHORT_CPU_S)
-        self._long = _Lane(_LONG_PROCESSES, MAX_CPU_S)
-        self._long_places = threading.Semaphore(MAX_SLOW_CHECKS)
+        self._fast = _Pool(_FAST_PROCESSES, FAST_CPU_S)
+        self._slow = _Pool(_SLOW_PROCESSES, MAX_CPU_S)
+        self._slow_slots = threading.Semaphore(MAX_SLOW_CHECKS)
         self._lock = threading.Lock()
-        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._cache: OrderedDict[bytes, CheckResult] = OrderedDict()
         self._cached_chars = 0
 
-    def verdict(self, task: Task, field: str) -> Verdict:
-        """Blocks."""
+    def run(self, task: Task, field: str) -> CheckResult:
+        """Blocks until the task has a result. Raises a 429 if the slow pool's queue is full."""
         key = hashlib.sha256(msgspec.json.encode(task)).digest()
-        if verdict := self._recall(key) or self._try(self._short, task, key):
-            return verdict
-        if not self._long_places.acquire(blocking=False):
+        if cached := self._lookup(key):
+            return cached
+        if not (result := self._run_in(self._fast, task, key)).timed_out:
+            return result
+        if not self._slow_slots.acquire(blocking=False):
             message = f"`{field}` is slow to compile, and {MAX_SLOW_CHECKS} such grammars wait; try later"
             raise ApiError(429, message, field)
         try:
-            verdict = self._try(self._long, task, key)
+            return self._run_in(self._slow, task, key)
         finally:
-            self._long_places.release()
-        assert verdict
-        return verdict
+            self._slow_slots.release()
 
     def close(self) -> None:
-        for process in self._short.processes + self._long.processes:
+        for process in self._fast.processes + self._slow.processes:
             process.close()
 
-    def _try(self, lane: _Lane, task: Task, key: bytes) -> Verdict | None:
-        with lane.turn() as process:
-            if verdict := self._recall(key):  # another request brought it while this one waited
-                return verdict
-            verdict = process.run(Trial(task, lane.cpu_s))
-            if verdict.outcome == "out of time" and lane is self._short:
-                return None
-            self._remember(key, verdict)
-            return verdict
+    def _run_in(self, pool: _Pool, task: Task, key: bytes) -> CheckResult:
+        with pool.acquire() as process:
+            # Another request may have run the same task while this one waited.
+            result = self._lookup(key) or process.run(CheckRequest(task, pool.cpu_s))
+            if pool is self._slow or not result.timed_out:
+                self._store(key, result)
+            return result
 
-    def _recall(self, key: bytes) -> Verdict | None:
+    def _lookup(self, key: bytes) -> CheckResult | None:
         with self._lock:
-            if key in self._verdicts:
-                self._verdicts.move_to_end(key)
-            return self._verdicts.get(key)
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)
 
-    def _remember(self, key: bytes, verdict: Verdict) -> None:
+    def _store(self, key: bytes, result: CheckResult) -> None:
         with self._lock:
-            if key not in self._verdicts:
-                self._verdicts[key] = verdict
-                self._cached_chars += _ENTRY_CHARS + len(verdict.text)
+            if key not in self._cache:
+                self._cache[key] = result
+                self._cached_chars += _ENTRY_CHARS + len(result.text)
             while self._cached_chars > _CACHE_CHARS:
-                self._cached_chars -= _ENTRY_CHARS + len(self._verdicts.popitem(last=False)[1].text)
+                self._cached_chars -= _ENTRY_CHARS + len(self._cache.popitem(last=False)[1].text)
 
 
-TRIALS = Trials()
-atexit.register(TRIALS.close)
+SANDBOX = GrammarSandbox()
+atexit.register(SANDBOX.close)

@@ -1,41 +1,44 @@
-"""What the API and its trial processes say to each other, as one line of JSON each way."""
+"""The messages between the API server (`sandbox.py`) and a sandbox process (`sandbox_process.py`).
 
-from typing import Literal
+Each message is one line of JSON: a `CheckRequest` on the process's stdin, and a `CheckResult` on its stdout.
+"""
 
 import msgspec
 
-MAX_MEMORY_BYTES = 128 * 2**20  # beyond what the trial's process starts with
 MAX_REASON_CHARS = 400
 
 
-class Convert(msgspec.Struct, tag=True):
+class ConvertGbnf(msgspec.Struct, tag=True):
+    """Asks for a GBNF grammar to be converted to Lark, llguidance's grammar syntax."""
+
     gbnf: str
 
 
 class ConvertSchema(msgspec.Struct, tag=True):
-    """Compile a JSON schema to a Lark expression that keeps its numbers exact."""
+    """Asks for a JSON schema to be converted to a Lark expression that keeps its numbers exact."""
 
     schema_json: str
     strict: bool
 
 
-class Follow(msgspec.Struct, tag=True):
-    """Compile each grammar, and compute its first masks."""
+class CheckGrammars(msgspec.Struct, tag=True):
+    """Asks for each grammar to be compiled and to compute its first token masks. Engines get the last one."""
 
     grammars: list[str]
     added_token_ids: tuple[int, ...]
 
 
-Task = Convert | ConvertSchema | Follow
+Task = ConvertGbnf | ConvertSchema | CheckGrammars
 
 
-class Trial(msgspec.Struct):
+class CheckRequest(msgspec.Struct):
     task: Task
-    cpu_s: float
+    cpu_s: float  # the task's limit on CPU time
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    outcome: Literal["passed", "invalid", "out of time", "out of memory"]
-    text: str = ""  # why it is invalid, or what a conversion made
-    index: int | None = None  # of the invalid grammar
+class CheckResult(msgspec.Struct, frozen=True):
+    text: str = ""  # the result of a conversion
+    error: str | None = None  # the reason for the client, if the task failed
+    index: int | None = None  # the grammar that failed, if the error belongs to one
+    timed_out: bool = False
     slow_compiled_bytes: int | None = None  # the memory of the last grammar, if it was slow to compile

@@ -1,7 +1,8 @@
-"""Tries clients' grammars, each in a fork that the kernel ends when it takes too much time or memory.
+"""The main program of a sandbox process, which runs the tasks that `sandbox.py` sends on its stdin.
 
-llguidance's own limits do not bound the building of a matcher, and a thread cannot be stopped.
-This process ends when its input does, and so with the API's.
+Each task runs in a fork with limits on CPU time, address space and stack, so the kernel ends a fork whose
+grammar is too costly. llguidance's own limits do not cover compilation. The process exits when its stdin
+closes, so it never outlives the API server.
 """
 
 import functools
@@ -12,7 +13,6 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable
 
 import msgspec
 import psutil
@@ -21,22 +21,25 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from ...protocol.engine import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import too_complex
 from ..http.json_decoding import decode_exactly
-from .gbnf import lark_of
-from .sandbox_messages import MAX_MEMORY_BYTES, MAX_REASON_CHARS, Convert, ConvertSchema, Trial, Verdict
-from .schema_to_lark import lark_of_schema
+from .gbnf import gbnf_to_lark
+from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckRequest, CheckResult, ConvertGbnf
+from .schema_to_lark import schema_to_lark
 
-_MASKS = 64  # shared among a task's grammars
+MAX_MEMORY_BYTES = 128 * 2**20  # what a task may allocate, beyond the memory that its fork starts with
+_NUM_MASKS = 64  # the token masks that a check computes, shared among its grammars
 _SLOW_COMPILE_S = 0.05
 _GRAMMARS_PER_TIME_LIMIT = 200  # a check gets its time limit once more for this many further grammars
 # Random bytes seldom form words, and a pattern that counts words may become too complex only on those.
 _PROSE = b"the committee published its extraordinarily long report on a day in spring " * 5
 _PROSE_CPU_S = 0.3
+_OUT_OF_MEMORY = f"compiling it takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
 
 
-class _Bytes:
-    """The added tokens at their own ids, then a token for each byte, EOS, and two long words.
+class _ByteVocabulary:
+    """A small stand-in for the model's vocabulary, which would be too slow to load in every process.
 
-    The words are never chosen. They make a mask look as far ahead as it does with a real vocabulary.
+    It has the added tokens at their real ids, then a token for each byte, EOS, and two long words. The words
+    are never chosen. They make llguidance look as far ahead for a mask as it does with a real vocabulary.
     """
 
     bos_token_id = None
@@ -55,23 +58,27 @@ class _Bytes:
 
 @functools.lru_cache(4)
 def _tokenizer(added_token_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Bytes(added_token_ids)))
+    return LLTokenizer(TokenizerWrapper(_ByteVocabulary(added_token_ids)))
 
 
-def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, wanted: bytes = b"") -> str | None:
-    """Writes the next byte of `wanted` wherever the grammar allows it, and a random byte elsewhere."""
+def _walk(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, preferred: bytes = b"") -> str | None:
+    """Generates text under the grammar, and returns llguidance's error if computing a mask fails.
+
+    It takes the next byte of `preferred` wherever the grammar allows that, and a random byte elsewhere.
+    """
     rng, byte_tokens = random.Random(0), range(tokenizer.eos_token - 256, tokenizer.eos_token)
-    wishes, deadline_s = [byte_tokens[byte] for byte in reversed(wanted)], time.process_time() + _PROSE_CPU_S
+    upcoming = [byte_tokens[byte] for byte in reversed(preferred)]
+    deadline_s = time.process_time() + _PROSE_CPU_S
     for step in range(masks):
         mask = int.from_bytes(matcher.compute_bitmask(), "little") >> byte_tokens.start
         if matcher.is_error():
             if not matcher.get_error().startswith("NoExtension"):
                 return matcher.get_error()
-            return None if step else "no text matches it"  # a model may well avoid a later dead end
-        if wanted and time.process_time() > deadline_s:
+            return None if step else "no text matches it"  # a model may avoid a later dead end
+        if preferred and time.process_time() > deadline_s:
             break
-        if wishes and mask >> wishes[-1] - byte_tokens.start & 1:
-            matcher.consume_token(wishes.pop())
+        if upcoming and mask >> upcoming[-1] - byte_tokens.start & 1:
+            matcher.consume_token(upcoming.pop())
         elif allowed := [token for byte, token in enumerate(byte_tokens) if mask >> byte & 1]:
             matcher.consume_token(rng.choice(allowed))
         else:
@@ -79,51 +86,56 @@ def _fault(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, wanted: bytes
     return None
 
 
-def _follow(grammars: list[str], tokenizer: LLTokenizer, max_compile_s: float) -> Verdict:
-    """The last grammar is the one that engines get."""
+def _check_grammars(task: CheckGrammars, max_compile_s: float) -> CheckResult:
+    """Compiles each grammar, and generates random bytes and then English prose under it."""
+    grammars, tokenizer = task.grammars, _tokenizer(task.added_token_ids)
     bytes_before, slow_compiled_bytes = _address_space_bytes(), None
     for index, grammar in enumerate(grammars):
         started_s = time.process_time()
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if (compile_s := time.process_time() - started_s) > max_compile_s:
-            return Verdict("out of time")
+            return _timed_out(max_compile_s)
         if index == len(grammars) - 1 and compile_s > _SLOW_COMPILE_S:
             slow_compiled_bytes = max(0, _address_space_bytes() - bytes_before)
-        fault = _fault(matcher.deep_copy(), tokenizer, max(2, _MASKS // len(grammars)))
-        if fault := fault or _fault(matcher, tokenizer, len(_PROSE) // len(grammars), _PROSE):
-            return Verdict("invalid", _reason(fault), index)
-    return Verdict("passed", slow_compiled_bytes=slow_compiled_bytes)
+        error = _walk(matcher.deep_copy(), tokenizer, max(2, _NUM_MASKS // len(grammars)))
+        if error := error or _walk(matcher, tokenizer, len(_PROSE) // len(grammars), _PROSE):
+            return CheckResult(error=_reason(error), index=index)
+    return CheckResult(slow_compiled_bytes=slow_compiled_bytes)
+
+
+def _timed_out(cpu_s: float) -> CheckResult:
+    return CheckResult(error=f"compiling it takes over the limit of {cpu_s:g} s of CPU time", timed_out=True)
 
 
 def _address_space_bytes() -> int:
     return psutil.Process().memory_info().vms
 
 
-def _reason(fault: str) -> str:
-    """llguidance's complaint, less its listing of a grammar that the client never wrote."""
-    reason = re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", re.split(r"\n *\d+ \| ", fault)[0])
+def _reason(error: str) -> str:
+    """Shortens llguidance's error for the client, who never wrote the Lark source that it quotes."""
+    reason = re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", re.split(r"\n *\d+ \| ", error)[0])
     if "regex parse error" in reason:  # it repeats the whole pattern before it gives the cause
         reason = "regex: " + reason.rpartition("error: ")[2]
     reason = " ".join(reason.split())
     return (too_complex(reason) or reason)[:MAX_REASON_CHARS]
 
 
-def _convert(gbnf: str) -> Verdict:
-    return Verdict("passed", lark_of(gbnf))
-
-
-def _convert_schema(task: ConvertSchema) -> Verdict:
-    lark = lark_of_schema(decode_exactly(task.schema_json), task.strict)
+def _run_task(request: CheckRequest) -> CheckResult:
+    if isinstance(task := request.task, CheckGrammars):
+        return _check_grammars(task, request.cpu_s)
+    if isinstance(task, ConvertGbnf):
+        return CheckResult(gbnf_to_lark(task.gbnf))
+    lark = schema_to_lark(decode_exactly(task.schema_json), task.strict)
     if len(lark) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"it has {len(lark)} characters as a grammar, and the limit is {MAX_GRAMMAR_CHARS}")
-    return Verdict("passed", lark)
+    return CheckResult(lark)
 
 
-def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> bytes:
-    """Returns the encoded verdict. Whatever the work or the encoding raises is a verdict on the grammar."""
+def _run_within_limits(request: CheckRequest, cpu_s: float) -> bytes:
+    """Sets this fork's limits and returns the encoded result. Any exception counts as the grammar's fault."""
     for kind, limit in (
         (resource.RLIMIT_AS, _address_space_bytes() + MAX_MEMORY_BYTES),
-        (resource.RLIMIT_STACK, GRAMMAR_STACK_BYTES // 2),  # so what passes here has room in an engine
+        (resource.RLIMIT_STACK, GRAMMAR_STACK_BYTES // 2),  # so a grammar that passes fits an engine's stack
         (resource.RLIMIT_CORE, 0),
     ):
         hard = resource.getrlimit(kind)[1]
@@ -131,57 +143,54 @@ def _within_limits(work: Callable[[], Verdict], cpu_s: float) -> bytes:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
     try:
-        return msgspec.json.encode(work())
+        return msgspec.json.encode(_run_task(request))
     except MemoryError:
-        verdict = Verdict("out of memory")
+        reason = _OUT_OF_MEMORY
     except RecursionError:
-        verdict = Verdict("invalid", "it is nested too deeply")
-    except BaseException as error:  # the converter raises plain exceptions, and a panic in Rust is not one
-        verdict = Verdict("invalid", _reason(str(error)).encode(errors="backslashreplace").decode())
-    return msgspec.json.encode(verdict)
+        reason = "it is nested too deeply"
+    except BaseException as error:  # a panic in llguidance's Rust code is not an `Exception`
+        reason = _reason(str(error)).encode(errors="backslashreplace").decode()
+    return msgspec.json.encode(CheckResult(error=reason))
 
 
-def _in_a_fork(work: Callable[[], Verdict], cpu_s: float) -> bytes:
-    reading, writing = os.pipe()
+def _run_in_fork(request: CheckRequest) -> bytes:
+    """Returns the encoded result of the task, also if the kernel ends its fork."""
+    cpu_s = request.cpu_s
+    if isinstance(task := request.task, CheckGrammars):
+        _tokenizer(task.added_token_ids)  # built before the fork, so that later tasks find it in the cache
+        cpu_s *= 1 + (len(task.grammars) - 1) / _GRAMMARS_PER_TIME_LIMIT
+    read_fd, write_fd = os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            silence = os.open(os.devnull, os.O_WRONLY)
+            devnull = os.open(os.devnull, os.O_WRONLY)
             for stream in (sys.stdout, sys.stderr):
-                os.dup2(silence, stream.fileno())
-            os.close(reading)
-            with open(writing, "wb") as pipe:
-                pipe.write(_within_limits(work, cpu_s))
+                os.dup2(devnull, stream.fileno())
+            os.close(read_fd)
+            with open(write_fd, "wb") as pipe:
+                pipe.write(_run_within_limits(request, cpu_s))
             os._exit(0)
         finally:
             os._exit(1)
-    os.close(writing)
-    with open(reading, "rb") as pipe:
-        verdict = pipe.read()
+    os.close(write_fd)
+    with open(read_fd, "rb") as pipe:
+        result = pipe.read()
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == -signal.SIGPROF:
-        return msgspec.json.encode(Verdict("out of time"))
-    # These are how Rust meets the end of the heap or of the stack, and how Python fails to report a failure.
+        return msgspec.json.encode(_timed_out(round(cpu_s, 1)))
+    # Rust dies of these signals when it runs out of heap or stack, and Python exits if it cannot report that.
     if code > 0 or -code in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP):
-        return msgspec.json.encode(Verdict("out of memory"))
+        return msgspec.json.encode(CheckResult(error=_OUT_OF_MEMORY))
     if code:  # a signal from outside says nothing about the grammar
-        sys.exit(f"the trial of a grammar ended with status {code}")
-    return verdict
+        sys.exit(f"the check of a grammar ended with status {code}")
+    return result
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # it ends with its input, and a draining server needs it
+    for number in (signal.SIGINT, signal.SIGTERM):  # a draining server still needs this process
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for line in sys.stdin.buffer:
-        trial = msgspec.json.decode(line, type=Trial)
-        if isinstance(task := trial.task, Convert):
-            work = functools.partial(_convert, task.gbnf)
-        elif isinstance(task, ConvertSchema):
-            work = functools.partial(_convert_schema, task)
-        else:
-            work = functools.partial(_follow, task.grammars, _tokenizer(task.added_token_ids), trial.cpu_s)
-            trial.cpu_s *= 1 + (len(task.grammars) - 1) / _GRAMMARS_PER_TIME_LIMIT
-        sys.stdout.buffer.write(_in_a_fork(work, trial.cpu_s) + b"\n")
+        sys.stdout.buffer.write(_run_in_fork(msgspec.json.decode(line, type=CheckRequest)) + b"\n")
         sys.stdout.buffer.flush()
 
 

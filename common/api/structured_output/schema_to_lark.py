@@ -1,36 +1,25 @@
-"""Compiles a JSON schema to llguidance's Lark dialect, for schemas whose numbers llguidance would get wrong.
+"""Compiles a JSON schema to Lark (llguidance's grammar syntax) if llguidance would round its numbers.
 
-llguidance's own compiler holds bounds and constants as float64, and `multipleOf` in 32 bits. It offers no way
-to replace one number's pattern, so this module compiles the whole structure around the numbers. Only strings
-are left to llguidance, which also judges whether the schema is well formed and can be enforced.
+llguidance's own schema compiler offers no way to replace the pattern for one number, so this module compiles
+the whole structure around the numbers, and `schema_numbers.py` the numbers themselves. Only strings are left
+to llguidance, which also decides whether the schema is well formed and can be enforced.
 
-Only a trial may run `lark_of_schema`: its cost has no bound.
+Only the sandbox process may call `schema_to_lark`, because its time and memory have no bound.
 """
 
-import functools
 import itertools
 import json
-import math
 from collections.abc import Iterator
-from decimal import Decimal
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from .lark import JSON_SPACE, json_expression, quoted
-from .number_terminals import (
-    Bound,
-    NumberSet,
-    constant_expression,
-    exact,
-    nearest_multiples_expression,
-    set_expression,
-)
+from .lark import JSON_SPACE, json_expression, quoted, scalar_expression
+from .number_terminals import exact
 from .regex_rewriting import search_as_full_match
-from .schema_numbers import BOUNDS, COUNTS, MAX_PLAIN_INTEGER, is_number
+from .schema_numbers import BOUNDS, COUNTS, byte_tokenizer, is_number, number_choices
 
 if TYPE_CHECKING:
     from referencing._core import Resolver
@@ -38,11 +27,7 @@ if TYPE_CHECKING:
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _MAX_COUNT = 2**31 - 2  # the most that Lark can repeat, and more than any context holds
-_MAX_DIVISOR = 2**17  # up to here, llguidance can afford to visit every remainder
-_EXTRA_DIGITS = (40, 10)  # how many more digits than the smallest multiple an automaton allows, best first
-_LARGEST_BOUND = Decimal("1e5000")
 _MEMBERS_PER_RULE = 12
-_SEARCH_FUEL = 100_000
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 _UNESCAPED_STRING = r'/"[^"\\\x00-\x1F\x7F]*"/'
 
@@ -57,7 +42,7 @@ class _Node(NamedTuple):
         return _Node(schema, self.resolver)
 
 
-def lark_of_schema(schema: dict[str, Any], strict: bool) -> str:
+def schema_to_lark(schema: dict[str, Any], strict: bool) -> str:
     """Returns a Lark expression for the JSON that fits the schema. Raises ValueError if it is invalid."""
     if error := _compile_error(json_expression(_without_numbers(schema), strict)):
         raise ValueError(error)
@@ -79,14 +64,17 @@ def _without_numbers(value: Any) -> Any:
     for key, each in value.items():
         if key in COUNTS and is_number(each):
             if each < 0 or (each < _MAX_COUNT and each != int(each)):
-                kept[key] = -1  # which llguidance refuses, if this is a keyword and not data
+                kept[key] = -1  # llguidance refuses this, if the key is a keyword and not data
         elif not (is_number(each) and (key in BOUNDS or key == "multipleOf")):
             kept[key] = _without_numbers(each)
     return kept
 
 
 class _Compiler:
-    """Makes one rule for each set of subschemas that a value must fit at once. None stands for no value."""
+    """Writes one Lark rule for each set of subschemas that a value must fit at the same time.
+
+    Most methods return the name of a rule or a terminal, or None if no JSON value can fit.
+    """
 
     def __init__(self, schema: dict[str, Any], strict: bool) -> None:
         self._strict = strict
@@ -94,7 +82,7 @@ class _Compiler:
         self._root = _Node(schema, Registry[Any]().resolver_with_root(self._draft.create_resource(schema)))
         self._lines = [f"WS: /{JSON_SPACE}/", 'comma: WS? "," WS?', 'colon: WS? ":" WS?']
         self._names: dict[tuple[str, str], str] = {}
-        # By the identities of the subschemas, which the entry therefore keeps alive.
+        # The key is the `id` of each subschema. The entry holds the nodes, so that no `id` is reused.
         self._values: dict[tuple[int, ...], tuple[str | None, list[_Node]]] = {}
         self._strings: dict[str, str | None] = {}
 
@@ -104,6 +92,7 @@ class _Compiler:
         return "%lark {\n" + "\n".join([f"start: {start}", *self._lines]) + "\n}"
 
     def _define(self, prefix: str, body: str) -> str:
+        """Adds a definition to the grammar, unless it has an equal one, and returns its name."""
         if (prefix, body) not in self._names:
             self._names[prefix, body] = name = f"{prefix}{len(self._names)}"
             self._lines.append(f"{name}: {body}")
@@ -116,21 +105,20 @@ class _Compiler:
         return self._define("T", body)
 
     def _value(self, nodes: list[_Node]) -> str | None:
+        """Returns the rule for a value that fits all the nodes."""
         nodes = list({id(node.schema): node for node in nodes if node.schema not in (True, {})}.values())
         key = tuple(id(node.schema) for node in nodes)
         if key not in self._values:
             name = f"value{len(self._values)}"
             self._values[key] = name, nodes  # a recursive schema refers to the rule before it is complete
             branches = _conjunction([self._branches(node, ()) for node in nodes])
-            choices = dict.fromkeys(
-                choice for branch in branches for choice in self._choices(branch) if choice
-            )
-            self._lines.append(f"{name}: {' | '.join(choices) or '/[a&&b]/'}")
+            choices = dict.fromkeys(each for branch in branches for each in self._choices(branch) if each)
+            self._lines.append(f"{name}: {' | '.join(choices) or '/[a&&b]/'}")  # that class is empty
             self._values[key] = name if choices else None, nodes
         return self._values[key][0]
 
     def _branches(self, node: _Node, enclosing: tuple[int, ...]) -> list[list[_Node]]:
-        """Multiplies out `$ref`, `allOf`, `anyOf`, `oneOf`, `const` and `enum`.
+        """Expands `$ref`, `allOf`, `anyOf`, `oneOf`, `const` and `enum` into disjunctive normal form.
 
         A value fits the node if it fits the remaining keywords of every node in one branch.
         """
@@ -156,6 +144,7 @@ class _Compiler:
         return _conjunction(factors)
 
     def _choices(self, branch: list[_Node]) -> Iterator[str | None]:
+        """Yields an alternative for each JSON type that the branch allows."""
         schemas = [node.schema for node in branch]
         types, is_integer = set(_TYPES), False
         for given in (schema["type"] for schema in schemas if "type" in schema):
@@ -163,51 +152,17 @@ class _Compiler:
             is_integer |= "integer" in names and "number" not in names
             types &= names | ({"number"} if "integer" in names else set())
         constants = _common_constants(schemas)
-        for kind, literal, value in (
-            ("null", "null", None),
-            ("boolean", "true", True),
-            ("boolean", "false", False),
-        ):
+        for kind, value in (("null", None), ("boolean", True), ("boolean", False)):
             if kind in types and (constants is None or any(each is value for each in constants)):
-                yield f'"{literal}"'
+                yield quoted(json.dumps(value))
         if "number" in types:
-            yield self._number(schemas, is_integer, constants)
+            yield from number_choices(schemas, is_integer, constants, self._terminal, self._rule)
         if "string" in types:
             yield self._string(schemas, constants)
         if "array" in types and constants is None:
             yield self._array(branch)
         if "object" in types and constants is None:
             yield self._object(branch)
-
-    def _number(self, schemas: list[Any], is_integer: bool, constants: list[Any] | None) -> str | None:
-        numbers = _number_set(schemas, is_integer)
-        if constants is not None:
-            fitting = (each for each in constants if is_number(each) and exact(each) in numbers)
-            body = " | ".join(constant_expression(each, is_integer) for each in fitting)
-            return self._terminal(body) if body else None
-        if numbers.is_empty:
-            return None
-        # llguidance can search for the multiples of a large divisor only if they all have one sign.
-        is_split = numbers.step is not None and numbers.step > _MAX_DIVISOR
-        zero = Bound(Fraction(0))
-        parts = [numbers.above(zero), numbers.below(zero)] if is_split else [numbers]
-        return " | ".join(self._numbers_in(part) for part in parts if not part.is_empty)
-
-    def _numbers_in(self, numbers: NumberSet) -> str:
-        """Uses the first construction that can express the set. The later ones omit the larger multiples."""
-        if (
-            numbers.is_integer
-            and numbers.step != 1
-            and numbers.is_unbounded
-            and (native := _native_multiples(numbers))
-        ):
-            return self._rule(native)
-        # A dry run defines no terminals, so an automaton that proves too large leaves nothing in the grammar.
-        digits = next((each for each in _EXTRA_DIGITS if set_expression(numbers, lambda _: "T", each)), None)
-        automaton = digits and set_expression(numbers, self._terminal, digits)
-        terminal = automaton or nearest_multiples_expression(numbers)
-        native = None if digits == _EXTRA_DIGITS[0] else _native_multiples(numbers)
-        return self._terminal(terminal) + (f" | {self._rule(native)}" if native else "")
 
     def _string(self, schemas: list[Any], constants: list[Any] | None) -> str | None:
         parts: list[dict[str, Any]] = []
@@ -222,7 +177,9 @@ class _Compiler:
             if not (strings := [each for each in constants if isinstance(each, str)]):
                 return None
             parts.append({"enum": strings})
-        expression = _leaf({"type": "string", "allOf": parts} if parts else {"type": "string"}, self._strict)
+        expression = scalar_expression(
+            {"type": "string", "allOf": parts} if parts else {"type": "string"}, self._strict
+        )
         if expression not in self._strings:
             is_empty = "Unsatisfiable" in (_compile_error(expression) or "")
             self._strings[expression] = None if is_empty else self._rule(expression)
@@ -249,12 +206,11 @@ class _Compiler:
         return self._rule(f'"[" WS? {body} "]"')
 
     def _object(self, branch: list[_Node]) -> str | None:
-        """Listed properties come in the schema's order, and any others after them, as in llguidance."""
+        """Matches an object. As in llguidance, listed properties come in the schema's order, then others."""
         least, most = _count_range(branch, "minProperties", "maxProperties")
         required = dict.fromkeys(name for node in branch for name in node.schema.get("required", ()))
-        names = (
-            dict.fromkeys(name for node in branch for name in node.schema.get("properties", ())) | required
-        )
+        listed = dict.fromkeys(name for node in branch for name in node.schema.get("properties", ()))
+        names = listed | required
         members: list[tuple[str, bool]] = []
         for name in names:
             if value := self._value([each for node in branch for each in _property_nodes(node, name)]):
@@ -281,10 +237,8 @@ class _Compiler:
                 skipped = [] if is_required else later[count]
                 # llguidance's parser holds 2,000 items at once. An alternative takes one and a rule another,
                 # so one rule holds the alternatives for several optional members.
-                rests.append(
-                    choices
-                    + (skipped if len(skipped) < _MEMBERS_PER_RULE else [self._rule(" | ".join(skipped))])
-                )
+                is_full = len(skipped) >= _MEMBERS_PER_RULE
+                rests.append(choices + ([self._rule(" | ".join(skipped))] if is_full else skipped))
         body = self._any_of(rests[0])
         return body and self._rule(f'"{{" WS? {body}')
 
@@ -308,19 +262,14 @@ class _Compiler:
             unlisted += f" & ~({' | '.join(map(_string_literal, names))})"
         choices = []
         for pattern in (*keys, None):
-            schemas = (
-                node.schema.get("patternProperties", {}).get(
-                    pattern, node.schema.get("additionalProperties", True)
-                )
-                for node in branch
-            )
-            if value := self._value([node.child(each) for node, each in zip(branch, schemas, strict=True)]):
+            if value := self._value([_unlisted_node(node, pattern) for node in branch]):
                 terms = [f"~{each}" for each in keys.values()] if pattern is None else [keys[pattern]]
                 choices.append(f"{self._terminal(' & '.join([unlisted, *terms]))} colon {value}")
         return self._any_of(choices)
 
 
 def _conjunction(factors: list[list[list[_Node]]]) -> list[list[_Node]]:
+    """Returns every way to pick one branch from each factor, as one combined branch."""
     return [list(itertools.chain(*branches)) for branches in itertools.product(*factors)]
 
 
@@ -332,6 +281,7 @@ class _Scalars(dict[str, Any]):
 
 
 def _schemas_of_constants(values: list[Any]) -> Iterator[dict[str, Any]]:
+    """Yields one schema for the scalars of an `enum`, and one for each of its arrays and objects."""
     if scalars := [value for value in values if not isinstance(value, dict | list)]:
         yield _Scalars(scalars)
     for value in values:
@@ -339,13 +289,8 @@ def _schemas_of_constants(values: list[Any]) -> Iterator[dict[str, Any]]:
             items = [{"const": each} for each in value]
             yield {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
         elif isinstance(value, dict):
-            properties = {name: {"const": each} for name, each in value.items()}
-            yield {
-                "type": "object",
-                "properties": properties,
-                "required": [*value],
-                "additionalProperties": False,
-            }
+            keys = {name: {"const": each} for name, each in value.items()}
+            yield {"type": "object", "properties": keys, "required": [*keys], "additionalProperties": False}
 
 
 def _common_constants(schemas: list[Any]) -> list[Any] | None:
@@ -361,95 +306,6 @@ def _common_constants(schemas: list[Any]) -> list[Any] | None:
     return [value for value in lists[0] if all(identity(value) in each for each in allowed)]
 
 
-def _with_writable_bounds(schema: dict[str, Any]) -> dict[str, Any]:
-    """Tightens a bound such as a maximum of 1e999999, whose digits would take too long to write out."""
-    return schema | {
-        key: tighter(schema[key], limit)
-        for keys, tighter, limit in (
-            (("minimum", "exclusiveMinimum"), max, -_LARGEST_BOUND),
-            (("maximum", "exclusiveMaximum"), min, _LARGEST_BOUND),
-        )
-        for key in keys
-        if is_number(schema.get(key))
-    }
-
-
-def _number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
-    numbers = NumberSet().integers() if is_integer else NumberSet()
-    for schema in map(_with_writable_bounds, schemas):
-        for inclusive, exclusive, narrow in (
-            ("minimum", "exclusiveMinimum", NumberSet.above),
-            ("maximum", "exclusiveMaximum", NumberSet.below),
-        ):
-            if inclusive in schema:  # in draft 4, the exclusive keyword is a flag on this one
-                numbers = narrow(numbers, Bound(exact(schema[inclusive]), schema.get(exclusive) is True))
-            if is_number(schema.get(exclusive)):
-                numbers = narrow(numbers, Bound(exact(schema[exclusive]), True))
-        if "multipleOf" in schema:
-            if not schema["multipleOf"]:
-                raise ValueError("`multipleOf` must be greater than 0")
-            numbers = numbers.multiples_of(abs(exact(schema["multipleOf"])))
-    return numbers
-
-
-@functools.cache
-def _native_multiples(numbers: NumberSet) -> str | None:
-    """Returns llguidance's own `multipleOf` for the set, or None if that would be wrong or too slow.
-
-    llguidance's bounds are float64, so the expression omits any multiples beyond `MAX_PLAIN_INTEGER`.
-    """
-    assert numbers.step is not None
-    step = Decimal(numbers.step.numerator) / numbers.step.denominator
-    if step != numbers.step or len(f"{step:f}") > (10 if numbers.step.denominator == 1 else 8):
-        return None
-    divisor = int(f"{step:f}".replace(".", ""))
-    # A remainder times ten must fit in 32 bits. Only for a power of two is the overflow harmless.
-    if divisor > 2**32 // 10 and 2**31 % divisor:
-        return None
-    schema = {"type": "integer" if numbers.step.denominator == 1 else "number", "multipleOf": float(step)}
-    bounds = {}
-    if low := numbers.low:
-        least = math.floor(low.value) + 1 if low.is_exclusive else math.ceil(low.value)
-        bounds["minimum"] = max(least, -MAX_PLAIN_INTEGER)
-    if high := numbers.high:
-        most = math.ceil(high.value) - 1 if high.is_exclusive else math.floor(high.value)
-        bounds["maximum"] = min(most, MAX_PLAIN_INTEGER)
-    if any(abs(bound) > MAX_PLAIN_INTEGER for bound in bounds.values()):
-        return None
-    if divisor > _MAX_DIVISOR:
-        # llguidance's fuel limits its search for a multiple only if zero is none, so test without zero first.
-        nonzero = {key: bound or (1 if key == "minimum" else -1) for key, bound in bounds.items()}
-        if (
-            len(bounds) != 1
-            or not numbers.is_unbounded
-            or not _is_affordable(_leaf(schema | nonzero, strict=True))
-        ):
-            return None
-    expression = _leaf(schema | bounds, strict=True)
-    return expression if _is_affordable(expression) else None
-
-
-def _is_affordable(expression: str) -> bool:
-    """Writes a long number, since llguidance may search the remainders at every digit until its fuel ends."""
-    limits = LLParserLimits(initial_lexer_fuel=_SEARCH_FUEL, step_lexer_fuel=_SEARCH_FUEL)
-    matcher = LLMatcher(_byte_tokenizer(), f"start: {expression}", log_level=0, limits=limits)
-    for _ in str(MAX_PLAIN_INTEGER):
-        mask = matcher.compute_logit_bias()
-        if digits := [digit for digit in b"123456789-0" if mask[digit]]:
-            matcher.consume_token(digits[0])
-    return not matcher.is_error()
-
-
-@functools.cache
-def _byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
-
-
-def _leaf(schema: dict[str, Any], strict: bool) -> str:
-    options = {"whitespace_flexible": False, "lenient": not strict}
-    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
-
-
 def _count_range(branch: list[_Node], least: str, most: str) -> tuple[int, int]:
     """Returns the tightest bounds on a count. `_MAX_COUNT` stands for no upper bound."""
     low = max((node.schema.get(least, 0) for node in branch), default=0)
@@ -459,9 +315,8 @@ def _count_range(branch: list[_Node], least: str, most: str) -> tuple[int, int]:
 
 def _more(rule: str, least: int, most: int) -> str:
     """Matches further items, each after a comma. A `most` near `_MAX_COUNT` stands for no upper bound."""
-    return (
-        f"(comma {rule}){{{max(least, 0)},{'' if most > _MAX_COUNT // 2 >= least else most}}}" if most else ""
-    )
+    upper = "" if most > _MAX_COUNT // 2 >= least else most
+    return f"(comma {rule}){{{max(least, 0)},{upper}}}" if most else ""
 
 
 def _item_schemas(schema: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -472,16 +327,24 @@ def _item_schemas(schema: dict[str, Any]) -> tuple[list[Any], Any]:
 
 
 def _property_nodes(node: _Node, name: str) -> list[_Node]:
+    """Returns the subschemas that apply to the property of this name."""
     schema = node.schema
     found = [schema["properties"][name]] if name in schema.get("properties", ()) else []
     for pattern, subschema in schema.get("patternProperties", {}).items():
-        matcher = LLMatcher(_byte_tokenizer(), f"start: KEY\nKEY: {_key_expression(pattern)}", log_level=0)
+        matcher = LLMatcher(byte_tokenizer(), f"start: KEY\nKEY: {_key_expression(pattern)}", log_level=0)
         if matcher.consume_tokens(list(f'"{name}"'.encode())) and matcher.is_accepting():
             found.append(subschema)
-    return [node.child(each) for each in found or [schema.get("additionalProperties", True)]]
+    return list(map(node.child, found)) or [_unlisted_node(node, None)]
+
+
+def _unlisted_node(node: _Node, pattern: str | None) -> _Node:
+    """Returns the subschema for an unlisted key that matches this pattern or, for None, no pattern."""
+    additional = node.schema.get("additionalProperties", True)
+    return node.child(node.schema.get("patternProperties", {}).get(pattern, additional))
 
 
 def _key_expression(pattern: str) -> str:
+    """Matches a quoted key in which the pattern finds a match."""
     return f'("\\"" /{regex_to_lark(search_as_full_match(pattern), "dw")}/ "\\"")'
 
 

@@ -1,1 +1,1 @@
-"""Tokenisation, detokenisation and stop conditions."""
+"""Everything between text and tokens: the tokenizer, chat templates, detokenisation and stop conditions."""

@@ -1,4 +1,9 @@
-"""Turns tokens into text one at a time, so that the pieces join to what the tokenizer decodes in one call."""
+"""Incremental detokenisation: turns an answer's tokens into text one token at a time.
+
+`output_processor.py` has one detokenizer for each sample. The pieces that it returns always join to the text
+that the tokenizer decodes from the whole sequence in one call, wherever the prompt ends. `hidden_tokens` are
+the tokens that give no text, such as special tokens under `skip_special_tokens`.
+"""
 
 import codecs
 import copy
@@ -28,7 +33,7 @@ class Detokenizer(ABC):
 
     @staticmethod
     def create(tokenizer: Tokenizer, hidden_tokens: frozenset[int]) -> "Detokenizer":
-        """Returns a detokenizer that stands at the start of a sequence."""
+        """Returns a detokenizer for a sequence's first token, of the kind that the tokenizer needs."""
         return (_ByteLevel if tokenizer.is_byte_level else _SentencePiece)(tokenizer, hidden_tokens)
 
     @staticmethod
@@ -39,7 +44,7 @@ class Detokenizer(ABC):
         detokenizer = Detokenizer.create(tokenizer, hidden_tokens)
         context: list[int] = []  # the visible tokens at the prompt's end, last first
         for token in reversed(prompt):
-            if token not in hidden_tokens and tokenizer.knows(token):
+            if token not in hidden_tokens and tokenizer.has_token(token):
                 context.append(token)
                 if detokenizer._is_enough_context(context):
                     break
@@ -66,7 +71,7 @@ class Detokenizer(ABC):
 
     @abstractmethod
     def _is_enough_context(self, last_tokens: list[int]) -> bool:
-        """Says whether the tokens before these, which are given last first, cannot affect later text."""
+        """Returns whether these tokens, given last first, are all of the prompt that affects later text."""
 
     @abstractmethod
     def _end_prompt(self) -> None:
@@ -74,7 +79,7 @@ class Detokenizer(ABC):
 
 
 class _ByteLevel(Detokenizer):
-    """For GPT-2's scheme (Llama 3, Qwen, DeepSeek): the text is the tokens' bytes, decoded as UTF-8."""
+    """Decodes byte-level BPE (Llama 3, Qwen, DeepSeek), whose text is the tokens' bytes read as UTF-8."""
 
     _continues_prompt = False  # whether the prompt began the incomplete character
 
@@ -105,9 +110,9 @@ class _ByteLevel(Detokenizer):
 
 
 class _SentencePiece(Detokenizer):
-    """For Llama 2, Mistral and Gemma, and any other tokenizer that is not byte-level.
+    """Decodes SentencePiece (Llama 2, Mistral, Gemma), and any other tokenizer that is not byte-level.
 
-    These may drop the space at the start of a sequence, so a token is decoded after the one before it.
+    These may drop the space at the start of a sequence, so each token is decoded along with the previous one.
     They spell rare characters with byte tokens such as `<0xF0>`. If a run of byte tokens is not valid UTF-8,
     the tokenizers library replaces every byte of it, so the characters of a run are tentative until it ends.
     """
@@ -132,7 +137,7 @@ class _SentencePiece(Detokenizer):
 
     def add(self, token: int) -> str:
         self.tentative = ""
-        if token in self._hidden_tokens or not self._tokenizer.knows(token):
+        if token in self._hidden_tokens or not self._tokenizer.has_token(token):
             return ""
         previous, self._previous = self._previous, [token]
         decode = self._tokenizer.decode
@@ -161,6 +166,7 @@ class _SentencePiece(Detokenizer):
         return self._release_run(is_valid=not self._incomplete)
 
     def _release_run(self, *, is_valid: bool) -> str:
+        """Ends a run of byte tokens, and returns its characters or one replacement for each byte."""
         text = "".join(self._run_characters) if is_valid else _REPLACEMENT * self._run_bytes
         if self._prompt_run_bytes and not is_valid:
             self.prompt_tail = _REPLACEMENT * self._prompt_run_bytes

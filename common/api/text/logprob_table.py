@@ -1,4 +1,7 @@
-"""Holds the logprobs of an answer in arrays, at 8 bytes for each alternative token instead of about 80."""
+"""Stores the logprobs of an answer in flat arrays, for `output_processor.py`.
+
+A top logprob takes 8 bytes here, against about 80 as Python objects, and a reply may have millions of them.
+"""
 
 from array import array
 
@@ -6,7 +9,10 @@ from ...protocol.engine import Logprobs
 
 
 class LogprobTable:
-    """Every position has the same number of alternatives. Engines compute logprobs in float32."""
+    """The logprobs of each generated token. Every token must have the same number of top logprobs.
+
+    The arrays are float32, which loses nothing, because engines compute logprobs in float32.
+    """
 
     def __init__(self) -> None:
         self._logprobs = array("f")
@@ -23,6 +29,7 @@ class LogprobTable:
         self._logprobs.append(position.logprob)
 
     def rows(self, start: int, end: int) -> list[Logprobs]:
+        """Returns the logprobs of the tokens from `start` up to `end`."""
         top, named = self._top_count, self._token_id_count
         return [
             Logprobs(

@@ -1,9 +1,9 @@
-"""Tokenises a long text in overlapping windows, with the same result as one call.
+"""Tokenises a long text in overlapping windows, with the same result as one call on the whole text.
 
 The tokenizers library needs up to 400 bytes of memory for each byte of its input, so 2 MiB of text would take
-800 MB. Two windows are joined only at a seam: a stretch of text, well inside both, for which both give the
-same tokens and the same word boundaries. Under BPE, a sequence is the encoding of its text if each pair of
-neighbours is, so the joined tokens are those of the whole text.
+800 MB. `Tokenizer.encode` therefore sends long texts here. Two windows are joined only at a seam: a stretch
+of text, well inside both, for which both give the same tokens and the same word boundaries. Under BPE, a
+token sequence is the encoding of its text if each pair of adjacent tokens is, so the joined result is exact.
 """
 
 from bisect import bisect_left
@@ -21,6 +21,8 @@ _RESTART_SHIFTS = 16
 
 
 class _Window:
+    """The tokens of one stretch of the text, and the position in the whole text at which each starts."""
+
     def __init__(self, tokenizer: Any, text: str, start: int, length: int) -> None:
         self.start, self.end = start, min(start + length, len(text))
         (encoding,) = tokenizer.encode_batch([text[start : self.end]], add_special_tokens=False)
@@ -43,19 +45,21 @@ class _Window:
 def encode_in_windows(
     tokenizer: Any, text: str, *, add_special_tokens: bool, enough: int | None = None
 ) -> list[int]:
-    """`tokenizer` is a `tokenizers.Tokenizer` with a BPE model. It stops once it has `enough` tokens."""
+    """Encodes the text with a `tokenizers.Tokenizer` that has a BPE model, or stops at `enough` tokens."""
+    # A one-letter example shows which special tokens the post-processor puts before and after a text.
     example = tokenizer.encode("a", add_special_tokens=add_special_tokens)
-    own = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
-    ids: list[int] = example.ids[: own[0]] if own else example.ids
+    text_indices = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
+    ids: list[int] = example.ids[: text_indices[0]] if text_indices else example.ids
     for part in _joined_windows(tokenizer, text):
         ids += map(shared_token_id, part)
         if enough and len(ids) >= enough:
             return ids
-    ids += example.ids[own[-1] + 1 :] if own else []
+    ids += example.ids[text_indices[-1] + 1 :] if text_indices else []
     return ids
 
 
 def _joined_windows(tokenizer: Any, text: str) -> Iterator[list[int]]:
+    """Yields the tokens from each seam to the next. Raises a 400 if the largest window has no seam."""
     window, done = _Window(tokenizer, text, 0, WINDOW_CHARS), 0  # the tokens before `done` have been yielded
     while window.end < len(text):
         length = window.end - window.start
@@ -66,11 +70,9 @@ def _joined_windows(tokenizer: Any, text: str) -> Iterator[list[int]]:
         elif length < MAX_WINDOW_CHARS:
             window = _Window(tokenizer, text, window.start, 2 * length)
         else:
-            raise ApiError(
-                400,
-                f"the text cannot be tokenised: the {length} characters from position {window.start} on are "
-                "mostly one run of white space, or have no other place at which to split them",
-            )
+            where = f"the {length} characters from position {window.start} on"
+            cause = "are mostly one run of white space, or have no other place at which to split them"
+            raise ApiError(400, f"the text cannot be tokenised: {where} {cause}")
     yield window.ids[window.index_at(done) :]
 
 

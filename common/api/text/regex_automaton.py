@@ -42,6 +42,7 @@ _UNSUPPORTED = {
 # Edges in order of priority. Each is a target state and a bit mask of the assertions that must hold.
 _Edges = list[tuple[int, int]]
 _Indices = NDArray[np.intp]
+Span = tuple[int, int]  # the start and the end of a match
 
 # Python warns about sets such as `[[a]`. A client's pattern must not write to the server's log.
 warnings.filterwarnings("ignore", "Possible (nested )?set", FutureWarning)
@@ -198,7 +199,7 @@ class Automaton:
 
     def advance(
         self, threads: Threads, text: str, begin: int, offset: int
-    ) -> tuple[Threads, tuple[int, int] | None, int]:
+    ) -> tuple[Threads, Span | None, int]:
         """Reads `text[begin:]`. Positions count from `offset` at `text[0]`.
 
         Returns the threads before the last character, the span of the first match if there is one, and the
@@ -240,9 +241,7 @@ class Automaton:
         accepted = None
         if len(accepting := np.flatnonzero(is_open & (targets == _ACCEPT))):
             accepted = int(parents[accepting[0]])
-            is_open[accepting[0] :] = (
-                False  # only a thread with a higher priority can still replace this match
-            )
+            is_open[accepting[0] :] = False  # only a thread with a higher priority can replace this match
         taken = np.flatnonzero(is_open & np.frombuffer(key[1], np.bool_)[self._set_of_edge[edges]])
         # Of several threads that reach one state, only the first can win.
         first = np.full(len(self._num_edges), len(edges))

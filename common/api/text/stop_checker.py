@@ -9,23 +9,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from ..errors import ApiError
-from .regex_automaton import (
-    MAX_SIZE,
-    STEP_OVERHEAD,
-    Automaton,
-    AutomatonBuilder,
-    StepCache,
-    Threads,
-    TooLarge,
-    parse,
-)
+from . import regex_automaton
+from .regex_automaton import MAX_SIZE, Automaton, AutomatonBuilder, Span, StepCache, Threads, TooLarge
 
 MAX_STOP_PATTERNS = 16
 MAX_MATCH_CHARS = 1024
 
 # Each token earns enough work for 8 characters in the largest automaton with no cache hit. So only a costly
 # pattern on a long run of much longer tokens can exhaust a request's budget.
-_WORK_PER_TOKEN = 8 * (MAX_SIZE + STEP_OVERHEAD)
+_WORK_PER_TOKEN = 8 * (MAX_SIZE + regex_automaton.STEP_OVERHEAD)
 _MAX_SAVED_WORK = 128 * _WORK_PER_TOKEN
 
 
@@ -62,7 +54,7 @@ class SearchBudget:
 
 def _add_pattern(builder: AutomatonBuilder, pattern: str, param: str) -> None:
     try:
-        tree = parse(pattern)
+        tree = regex_automaton.parse(pattern)
         if not (min_chars := tree.getwidth()[0]):
             raise ValueError("it matches the empty text")
         if min_chars > MAX_MATCH_CHARS:
@@ -72,12 +64,9 @@ def _add_pattern(builder: AutomatonBuilder, pattern: str, param: str) -> None:
         message = f"`{param}` has the pattern {pattern!r}, which cannot be used: {error}"
         raise ApiError(400, message, param) from None
     except TooLarge:
-        cause = (
-            f"with their repeats written out, the request's stop patterns have over {MAX_SIZE} transitions"
-        )
-        raise ApiError(
-            400, f"`{param}` is too large: {cause}; use fewer patterns or lower counts", param
-        ) from None
+        cause = f"with their repeats written out, the request's patterns have over {MAX_SIZE} transitions"
+        message = f"`{param}` is too large: {cause}; use fewer patterns or lower counts"
+        raise ApiError(400, message, param) from None
 
 
 class StopPatterns(NamedTuple):
@@ -97,16 +86,18 @@ _MAX_PIECE_CHARS = 128  # a longer piece is searched in parts, so that no single
 
 
 class Stops(NamedTuple):
+    """The stop strings and stop patterns of one prompt. The engine handles stop tokens itself."""
+
     strings: Sequence[str] = ()
     patterns: StopPatterns | None = None
-    keep: bool = False  # the text ends after what stopped it, not before
+    keep: bool = False  # `no_stop_trim`: the answer includes the match
 
 
 NO_STOPS = Stops()
 
 
 class _Match(NamedTuple):
-    """Its positions count the visible characters of the answer."""
+    """A match of a stop string or pattern. Its positions count the visible characters of the answer."""
 
     start: int
     end: int
@@ -114,7 +105,7 @@ class _Match(NamedTuple):
 
 
 class StopChecker:
-    """Holds back the text of one answer for as long as it could be the start of a match.
+    """Checks one answer for stops, and holds text back for as long as it could be the start of a match.
 
     A stop can match the text that the client sees, or the same text with its skipped special tokens left in.
     The two are equal until a token is skipped, so the second scanner is created only then.
@@ -190,7 +181,7 @@ class _Scanner:
         spans, tail_start = [], len(text)
         if not self._initials.isdisjoint(text):
             spans = [(at, at + len(stop)) for stop in self._strings if (at := text.find(stop)) >= 0]
-            tail_start = self._start_of_a_string(text)
+            tail_start = self._partial_string_start(text)
         if self._patterns:
             span, partial_start = self._search_patterns(self._patterns, text, len(piece))
             spans += [span] if span else []
@@ -204,26 +195,23 @@ class _Scanner:
         self._tail, self._visibility = text[tail_start:], self._visibility[tail_start:]
         return None
 
-    def _search_patterns(
-        self, patterns: StopPatterns, text: str, num_new: int
-    ) -> tuple[tuple[int, int] | None, int]:
+    def _search_patterns(self, patterns: StopPatterns, text: str, num_new: int) -> tuple[Span | None, int]:
         """Returns the span of the first match in `text`, and the start of the earliest possible match."""
         patterns.budget.charge_token(patterns.param)
         self._num_chars += num_new
-        context = self._before_tail + text
+        advance, context = patterns.automaton.advance, self._before_tail + text
         offset, text_start = self._num_chars - len(context), self._num_chars - len(text)
-        begin = max(len(context) - num_new - 1, 0)
-        self._threads, span, start = patterns.automaton.advance(self._threads, context, begin, offset)
+        last_read = max(len(context) - num_new - 1, 0)
+        self._threads, span, start = advance(self._threads, context, last_read, offset)
         if span and start < text_start:  # the match is too long, but a shorter one may lie within the tail
-            self._threads, span, start = patterns.automaton.advance(
-                Threads.at(text_start), context, len(self._before_tail), offset
-            )
+            self._threads, span, start = advance(Threads.at(text_start), context, text_start - offset, offset)
         return span and (span[0] - text_start, span[1] - text_start), max(start - text_start, 0)
 
     def _visible_position(self, position: int) -> int:
         return self.start + self._visibility.count(_VISIBLE, 0, position)
 
-    def _start_of_a_string(self, text: str) -> int:
+    def _partial_string_start(self, text: str) -> int:
+        """Returns where the longest suffix of the text that begins a stop string starts."""
         for start, character in enumerate(text):
             if character in self._initials and any(stop.startswith(text[start:]) for stop in self._strings):
                 return start

@@ -1,7 +1,8 @@
 """Bounds the CPU time that a chat template may spend on a long chat.
 
-Some templates loop over all messages for each message, which for 16,384 messages takes minutes. Jinja has no
-time limit, but its sandbox calls a Python function for every attribute, so a trace function can stop it.
+`Tokenizer.render_chat` renders under this budget. Some templates loop over all messages for each message,
+which takes minutes for 16,384 messages. Jinja has no time limit, but its sandbox calls a Python function for
+every attribute access, so a trace function can interrupt it.
 """
 
 import contextlib
@@ -19,17 +20,17 @@ _CALLS_PER_CHECK = 1024
 
 
 @contextlib.contextmanager
-def template_cpu_budget(messages: int) -> Iterator[None]:
+def template_cpu_budget(num_messages: int) -> Iterator[None]:
     """Raises a 400 inside the block once this thread has used the CPU time for that many messages."""
-    if messages <= MAX_UNCHECKED_MESSAGES:
+    if num_messages <= MAX_UNCHECKED_MESSAGES:
         yield
         return
-    budget_s, calls = BASE_CPU_S + CPU_S_PER_MESSAGE * messages, itertools.count()
+    budget_s, calls = BASE_CPU_S + CPU_S_PER_MESSAGE * num_messages, itertools.count()
     deadline = time.thread_time() + budget_s
 
     def on_call(frame: object, event: str, argument: object) -> None:
         if next(calls) % _CALLS_PER_CHECK == 0 and time.thread_time() > deadline:
-            cause = f"the chat template takes over {budget_s:.1f} s of CPU time for {messages} messages"
+            cause = f"the chat template takes over {budget_s:.1f} s of CPU time for {num_messages} messages"
             raise ApiError(400, f"{cause}; send fewer messages", "messages")
 
     previous = sys.gettrace()

@@ -1,4 +1,8 @@
-"""A model's tokenizer and chat template, loaded through transformers without torch."""
+"""Loads a model's tokenizer and chat template through transformers, without importing torch.
+
+A worker's API process loads the tokenizer from the model's files. A router rebuilds it from the `snapshot`
+that a worker serves at `/tokenizer`, so it needs no model files and always agrees with its workers.
+"""
 
 import functools
 import hashlib
@@ -20,15 +24,9 @@ from ..errors import ApiError
 from .long_text import MAX_WHOLE_BYTES, encode_in_windows
 from .template_budget import template_cpu_budget
 from .token_ids import shared_token_id
-from .tokenizer_path import refuse_absent_folder, unloadable
+from .tokenizer_path import refuse_absent_folder, tokenizer_load_error
 
-_JSON_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "config.json",
-)
+_JSON_FILES = ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens", "config")
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as letters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -38,7 +36,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class TokenLabel(NamedTuple):
-    """How logprobs name a token. One that holds part of a character is spelt as OpenAI spells it."""
+    """A token's text and bytes in a logprobs entry. A partial character is written as OpenAI writes it."""
 
     text: str
     data: bytes
@@ -52,7 +50,7 @@ class TokenLabel(NamedTuple):
 
 
 class _Snapshot(msgspec.Struct):
-    """A loaded tokenizer, after transformers has applied the other files of its folder to it."""
+    """A serialised tokenizer, as it is after transformers has applied the model's other files to it."""
 
     tokenizer_json: str
     split_special_tokens: bool
@@ -70,65 +68,67 @@ def keep_torch_out() -> None:
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Encodes and decodes text, and renders chat templates. It is safe to use from several threads."""
 
     def __init__(self, pretrained: Any, backend: Any = None) -> None:
-        """With a `backend` of the tokenizers library, `pretrained` only renders chat templates."""
+        """Wraps the transformers tokenizer `pretrained`.
+
+        If `backend`, a `tokenizers.Tokenizer`, is given, then `pretrained` only renders chat templates.
+        """
         self._pretrained = pretrained
-        self._fast = backend or pretrained.backend_tokenizer
-        self._fast.no_truncation()
-        self._fast.no_padding()
-        self._added = self._fast.get_added_tokens_decoder()
+        self._backend = backend or pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
         self.added_tokens: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.token_label = functools.cache(self._token_label)
         self.token_bytes = functools.cache(self._token_bytes)
         self.fallback_byte = functools.cache(self._fallback_byte)
-        decoder = json.loads(self._fast.decoder.__getstate__()) if self._fast.decoder else {}
-        self.is_byte_level = any(
-            step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])
-        )
-        self.longest_token_chars = max(map(len, self._fast.get_vocab()))
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
+        self.is_byte_level = "ByteLevel" in (step.get("type") for step in decoder.get("decoders", [decoder]))
+        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
         # Added tokens are left out: some checkpoints add a padding token that has no embedding.
-        self.vocab_size: int = self._fast.get_vocab_size(with_added_tokens=False)
+        self.vocab_size: int = self._backend.get_vocab_size(with_added_tokens=False)
         if isinstance(pretrained.chat_template, str):  # an editor's byte order mark would begin every prompt
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
     def encode(self, text: str, *, add_special_tokens: bool = True, enough: int | None = None) -> list[int]:
-        """The result may be only the first tokens of the text, if those are at least `enough`."""
+        """Returns the text's tokens. It may stop early once it has `enough`, to reject a prompt cheaply."""
         # A Unigram model's choice of tokens can depend on the whole text, so only BPE is cut into windows.
-        if len(text.encode()) > MAX_WHOLE_BYTES and isinstance(self._fast.model, models.BPE):
-            return encode_in_windows(self._fast, text, add_special_tokens=add_special_tokens, enough=enough)
+        if len(text.encode()) > MAX_WHOLE_BYTES and isinstance(self._backend.model, models.BPE):
+            return encode_in_windows(
+                self._backend, text, add_special_tokens=add_special_tokens, enough=enough
+            )
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
-        ids: list[int] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return list(map(shared_token_id, ids))
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(map(shared_token_id, encoding.ids))
 
     def decode(self, tokens: list[int]) -> str:
-        """With the text of special tokens."""
-        text: str = self._fast.decode(tokens, skip_special_tokens=False)
-        return text
+        """Returns the text of the tokens, special tokens included."""
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
 
-    def knows(self, token: int) -> bool:
-        """False for the ids with which a model pads its vocabulary."""
-        return self._fast.id_to_token(token) is not None
+    def has_token(self, token: int) -> bool:
+        """Returns False for an id with no token, such as those that pad a model's embedding matrix."""
+        return self._backend.id_to_token(token) is not None
 
     def _token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token of a byte-level vocabulary stands for."""
-        piece: str = self._fast.id_to_token(token) or ""
+        piece: str = self._backend.id_to_token(token) or ""
         if _BYTE_OF_LETTER.keys() >= set(piece):
             return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
         return piece.encode()
 
     def _fallback_byte(self, token: int) -> bytes | None:
         """Returns the byte that a token such as `<0xF0>` stands for, or None for any other token."""
-        piece: str = self._fast.id_to_token(token) or ""
+        piece: str = self._backend.id_to_token(token) or ""
         match = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece)
         return bytes.fromhex(match[1]) if match and self.decode([token]) != piece else None
 
     def _token_label(self, token: int) -> TokenLabel:
         if token in self._added:
             return TokenLabel.of(self._added[token].content.encode())
-        piece = self._fast.id_to_token(token)
+        piece = self._backend.id_to_token(token)
         if piece is None:
             return TokenLabel(f"token_id:{token}", b"")
         if data := self.token_bytes(token) if self.is_byte_level else self.fallback_byte(token):
@@ -139,10 +139,10 @@ class Tokenizer:
 
     @functools.cached_property
     def snapshot(self) -> bytes:
-        """Everything that `restore_tokenizer` needs to make an equal tokenizer, as JSON. Blocks."""
+        """The JSON from which `restore_tokenizer` rebuilds this tokenizer. The first access is slow."""
         parts = _Snapshot(
-            self._fast.to_str(),
-            self._fast.encode_special_tokens,
+            self._backend.to_str(),
+            self._backend.encode_special_tokens,
             self._pretrained.special_tokens_map,
             self._pretrained.chat_template,
         )
@@ -150,20 +150,20 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for copies, wherever they were loaded from. Blocks."""
+        """A hash of the snapshot, which is equal for equal tokenizers wherever they were loaded from."""
         return hashlib.sha256(self.snapshot).hexdigest()
 
     @functools.cached_property
     def template_text(self) -> str:
-        """Of all its chat templates, if it has several."""
+        """The source of the chat template, or of all of them if there are several, for format detection."""
         templates = self._pretrained.chat_template or ""
         return templates if isinstance(templates, str) else "\n".join(templates.values())
 
     @functools.cached_property
     def reserved_variables(self) -> frozenset[str]:
-        """Names that would steer transformers instead of reaching the template."""
-        steering = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
-        return frozenset(steering - {"documents"}) | {"self", "messages", "conversations"}
+        """The names that `chat_template_kwargs` may not use, since transformers takes them as options."""
+        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
+        return frozenset(parameters - {"documents"}) | {"self", "messages", "conversations"}
 
     def render_chat(
         self,
@@ -174,7 +174,7 @@ class Tokenizer:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt that asks for the assistant's next words, with its special tokens already in it."""
+        """Applies the chat template. The prompt has its special tokens, so encoding must add none."""
         if not (template or self._pretrained.chat_template):
             advice = "use /v1/completions, or start the workers with --chat-template"
             raise ApiError(400, f"this model has no chat template; {advice}", "messages")
@@ -200,13 +200,13 @@ class Tokenizer:
 
 
 def load_tokenizer(path: str) -> Tokenizer:
-    """Loads from a folder or a Hugging Face model name. Blocks, for seconds."""
+    """Loads a tokenizer from a folder or a Hugging Face model name. It blocks for seconds."""
     from transformers import AutoTokenizer, __version__
 
     if tuple(map(int, __version__.split(".")[:2])) < (5, 22):  # they drop the spaces of some tokenizers
         raise SetupError(f"transformers {__version__} misreads some tokenizers; install 5.22 or later")
     refuse_absent_folder(path)
-    failure = functools.partial(unloadable, path)
+    failure = functools.partial(tokenizer_load_error, path)
     try:
         pretrained: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
@@ -245,15 +245,15 @@ def restore_tokenizer(snapshot: bytes, digest: str) -> Tokenizer:
 
 
 def _unreadable_file(folder: Path) -> str | None:
-    """Says which file is at fault, which transformers' errors do not."""
-    for name in (*_JSON_FILES, "chat_template.jinja"):
+    """Returns which tokenizer file is damaged and how, which transformers' errors do not say."""
+    for name in (*(f"{stem}.json" for stem in _JSON_FILES), "chat_template.jinja"):
         if not os.path.isfile(folder / name):
             continue
         try:
             text = (folder / name).read_text(encoding="utf-8")
             if text.startswith("version https://git-lfs"):
                 return f"{name} is a Git LFS pointer; run `git lfs pull` in that folder"
-            if name in _JSON_FILES:
+            if name.endswith(".json"):
                 if text.startswith("\ufeff"):
                     return f"{name} begins with a byte order mark; save it as plain UTF-8"
                 json.loads(text)

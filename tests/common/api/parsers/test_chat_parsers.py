@@ -1,4 +1,4 @@
-"""Reasoning and tool calls are read alike however their text is cut."""
+"""The reasoning and tool call parsers give the same result however the text is divided into tokens."""
 
 import json
 import re
@@ -62,13 +62,13 @@ def split(reasoning, pieces):
     return *map("".join, zip(*results, strict=True)), splitter.reasoning_tokens
 
 
-def cuttings(text, rng):
+def divisions(text, rng):
     cuts = sorted(rng.randint(0, len(text)) for _ in range(4))
     return [list(text), [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]]
 
 
 @pytest.mark.parametrize(("name", "text", "expected"), TOOL_CASES)
-def test_calls_are_read_and_all_else_is_content(name, text, expected):
+def test_calls_are_parsed_and_other_text_is_content(name, text, expected):
     for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
         assert parse(name, pieces) == (expected or [text])
 
@@ -76,19 +76,19 @@ def test_calls_are_read_and_all_else_is_content(name, text, expected):
 @pytest.mark.parametrize("name", ["hermes", "llama3", "mistral"])
 @seeded
 @given(data=st.data(), rng=st.randoms(use_true_random=True))
-def test_damaged_calls_are_read_alike_however_they_are_cut(name, data, rng):
+def test_damaged_calls_parse_the_same_streamed_and_whole(name, data, rng):
     texts = [text for key, text, _ in TOOL_CASES if TOOL_FORMATS[key] is TOOL_FORMATS[name]]
     text = "".join(data.draw(st.lists(st.sampled_from(texts), min_size=1, max_size=3)))
     for _ in range(rng.randrange(4)):
         at = rng.randint(0, len(text))
         text = text[:at] + rng.choice(["", *' \n"\\{}[]<,;']) + text[at + rng.randrange(4) :]
     whole = parse(name, [text])
-    assert all(parse(name, pieces) == whole for pieces in cuttings(text, rng))
+    assert all(parse(name, pieces) == whole for pieces in divisions(text, rng))
     if all(isinstance(part, str) for part in whole):
         assert "".join(whole) == text
 
 
-def test_content_and_arguments_are_passed_on_as_they_come():
+def test_content_and_arguments_are_streamed_as_they_arrive():
     parser = TOOL_FORMATS["hermes"].parser(["f"])
     assert parser.add("Hi <tool") == ["Hi"]
     (first,) = parser.add('_call>{"name": "f", "arguments": {"a": "x')
@@ -118,7 +118,7 @@ def test_reasoning_is_split_and_counted(name, prompt, pieces, expected):
     assert split(REASONING_FORMATS[name].section_after(prompt), pieces) == expected
 
 
-def test_a_prompt_can_close_the_section_or_leave_it_half_written():
+def test_a_prompt_can_close_the_reasoning_section_or_continue_it():
     after = REASONING_FORMATS["deepseek-r1"].section_after
     assert after("bot\n<think>\n\n</think>\n\n") is None
     assert after("bot\nThe answer", "The answer") is None
@@ -132,10 +132,10 @@ def test_a_prompt_can_close_the_section_or_leave_it_half_written():
     st.lists(st.sampled_from(["<think>", "</think>", "</th", "<", "\n", " ", "a"])).map("".join),
     st.randoms(use_true_random=True),
 )
-def test_reasoning_is_split_alike_however_it_is_cut(name, text, rng):
+def test_reasoning_splits_the_same_streamed_and_whole(name, text, rng):
     reasoning = REASONING_FORMATS[name].section_after("")
     whole = split(reasoning, [text])[:2]
-    assert all(split(reasoning, pieces)[:2] == whole for pieces in cuttings(text, rng))
+    assert all(split(reasoning, pieces)[:2] == whole for pieces in divisions(text, rng))
     assert "".join(whole).count("a") == text.count("a")
 
 

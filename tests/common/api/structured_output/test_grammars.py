@@ -1,4 +1,4 @@
-"""Whatever a grammar lets a model write, the parsers read back as what was asked for."""
+"""Grammars allow what the request asks for, the parsers read it back, and invalid input gets a 400."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.valu
 FORMATS = ["hermes", "llama3", "mistral"]
 
 
-def holding(definition):
+def object_schema(definition):
     return {
         "properties": {"v": {"$ref": "#/$defs/V"}},
         "required": ["v"],
@@ -38,8 +38,8 @@ def holding(definition):
 
 
 TOOLS = [
-    Tool("get", holding({"enum": [1, 2]}), strict=True),
-    Tool("get_more", holding({"enum": ['}"</tool_call>', "é"]})),
+    Tool("get", object_schema({"enum": [1, 2]}), strict=True),
+    Tool("get_more", object_schema({"enum": ['}"</tool_call>', "é"]})),
     Tool("now"),
 ]
 ARGUMENTS = {"get": [{"v": 1}, {"v": 2}], "get_more": [{"v": '}"</tool_call>'}, {"v": "é"}], "now": [{}]}
@@ -53,10 +53,10 @@ class Vocabulary:
         if kind != "text":
             self.tokenizer.add_tokens([tokenizers.AddedToken(m, special=kind == "special") for m in MARKERS])
         self.added = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
-        self.guide = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
+        self.ll_tokenizer = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
 
     def matcher(self, constraint, reasoning):
-        return LLMatcher(self.guide, build_grammar(constraint, reasoning, self.added), log_level=0)
+        return LLMatcher(self.ll_tokenizer, build_grammar(constraint, reasoning, self.added), log_level=0)
 
     def accepts(self, constraint, text, reasoning=None):
         matcher = self.matcher(constraint, reasoning)
@@ -64,19 +64,19 @@ class Vocabulary:
         tokens = [*self.tokenizer.encode(text).ids, EOS]
         return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
 
-    def walks(self, constraint, reasoning, markers, count=8):
-        """Texts of a model that picks allowed tokens at random, and is fond of markers and of ending."""
+    def random_answers(self, constraint, reasoning, markers, count=8):
+        """Yields the answers of a model that picks allowed tokens at random, and favours markers and EOS."""
         start = self.matcher(constraint, reasoning)
-        wishes = [[EOS], *(self.tokenizer.encode(marker).ids for marker in markers)]
-        wishes += [[self.tokenizer.token_to_id(character) for character in marker] for marker in markers]
+        preferred = [[EOS], *(self.tokenizer.encode(marker).ids for marker in markers)]
+        preferred += [[self.tokenizer.token_to_id(character) for character in marker] for marker in markers]
         for seed in range(count):
-            rng, matcher, tokens, wish = random.Random(seed), start.deep_copy(), [], []
+            rng, matcher, tokens, pending = random.Random(seed), start.deep_copy(), [], []
             while EOS not in tokens[-1:]:
-                wish = wish or (list(rng.choice(wishes)) if rng.random() < 0.4 else [])
+                pending = pending or (list(rng.choice(preferred)) if rng.random() < 0.4 else [])
                 mask = matcher.compute_logit_bias()
-                if not wish or not mask[wish[0]]:
-                    wish = [rng.choice([token for token, allowed in enumerate(mask) if allowed])]
-                tokens.append(wish.pop(0))
+                if not pending or not mask[pending[0]]:
+                    pending = [rng.choice([token for token, allowed in enumerate(mask) if allowed])]
+                tokens.append(pending.pop(0))
                 assert matcher.consume_token(tokens[-1]), matcher.get_error()
             yield self.tokenizer.decode(tokens[:-1], skip_special_tokens=False)
 
@@ -100,7 +100,7 @@ def content_of(text, reasoning):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("choice", ["auto", "required", NamedTool("get_more")], ids=str)
-def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
+def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, choice):
     tool_format = TOOL_FORMATS[name]
     thinking = REASONING_FORMATS["mistral" if name == "mistral" else "qwen3"]
     for parallel, reasoning in [
@@ -111,7 +111,7 @@ def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
         constraint = tool_constraint(tool_format, TOOLS, choice, vocabulary.added, parallel=parallel)
         markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
         counts = []
-        for text in vocabulary.walks(constraint, reasoning, markers):
+        for text in vocabulary.random_answers(constraint, reasoning, markers):
             parser = tool_format.parser(ARGUMENTS)
             parts = merge_deltas(parser.add(content_of(text, reasoning)) + parser.finish())
             for part in parts:
@@ -137,7 +137,7 @@ def test_walks_are_read_back_as_calls_that_fit(vocabulary, name, choice):
         ("mistral", '[TOOL_CALLS]get[ARGS]{"v": 1}', "[TOOL_CALLS]now[ARGS]{}"),
     ],
 )
-def test_the_templates_own_layout_is_allowed(vocabulary, name, one, more):
+def test_the_layout_that_the_chat_template_uses_is_allowed(vocabulary, name, one, more):
     constrain = functools.partial(tool_constraint, TOOL_FORMATS[name], TOOLS, added_tokens=vocabulary.added)
     reasoning = REASONING_FORMATS["qwen3"].section_after("")
     for choice in ("auto", "required"):
@@ -158,7 +158,7 @@ def test_bare_and_listed_calls_are_allowed(vocabularies):
 
 
 def test_only_strict_tools_must_be_enforceable():
-    loose = [Tool("f", holding({"type": "array", "uniqueItems": True}))]
+    loose = [Tool("f", object_schema({"type": "array", "uniqueItems": True}))]
     assert tool_constraint(TOOL_FORMATS["hermes"], loose, "auto", {}) is None
     assert build_grammar(tool_constraint(TOOL_FORMATS["hermes"], loose, "required", {}), None, {})
 
@@ -166,7 +166,10 @@ def test_only_strict_tools_must_be_enforceable():
 @pytest.mark.parametrize(
     ("constraint", "pattern"),
     [
-        (json_schema_constraint(holding({"const": 7}) | {"type": "object"}, "x"), r'\{\s*"v"\s*:\s*7\s*\}'),
+        (
+            json_schema_constraint(object_schema({"const": 7}) | {"type": "object"}, "x"),
+            r'\{\s*"v"\s*:\s*7\s*\}',
+        ),
         (regex_constraint(r'^(a/b|"\d")é?$', "x"), r'(a/b|"\d")é?'),
         (regex_constraint("a?", "x"), "a?"),
         (regex_constraint("a<tool_call>", "x"), "a<tool_call>"),
@@ -179,7 +182,7 @@ def test_only_strict_tools_must_be_enforceable():
 def test_an_answer_fits_with_or_without_reasoning(vocabulary, constraint, pattern):
     thinking = REASONING_FORMATS["qwen3"]
     for reasoning in (None, thinking.section_after(""), thinking.section_after("<think>")):
-        for text in vocabulary.walks(constraint, reasoning, thinking.markers):
+        for text in vocabulary.random_answers(constraint, reasoning, thinking.markers):
             assert re.fullmatch(pattern, content_of(text, reasoning)), text
 
 
@@ -194,7 +197,7 @@ def test_an_ebnf_rule_may_have_any_name(vocabularies, tail):
 
 
 @pytest.mark.parametrize("choice", ["required", NamedTool("get")], ids=str)
-def test_a_forced_call_leaves_no_room_for_another_constraint(choice):
+def test_a_forced_call_with_another_constraint_is_refused(choice):
     pattern = regex_constraint("a", "regex")
     error = refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], TOOLS, choice, {}, otherwise=pattern))
     assert error.param == "regex" and "tool_choice" in str(error)
@@ -208,7 +211,7 @@ def test_json_cannot_be_padded_for_ever(vocabularies):
         assert not any(map(accepts, ["{" + " " * 41 + "}", "{} ", " {}", "[]"]))
 
 
-def test_a_structural_tag_binds_what_follows_a_trigger(vocabulary):
+def test_a_structural_tag_constrains_what_follows_a_trigger(vocabulary):
     structures = [
         {"begin": "<function=f>", "schema": {"type": "integer"}, "end": "</function>"},
         {"begin": "<function=g>", "schema": {"type": "null"}, "end": ""},
@@ -220,8 +223,8 @@ def test_a_structural_tag_binds_what_follows_a_trigger(vocabulary):
     assert not any(map(accepts, ["<function=f>true</function>", "<function=h>", "<tool_call>a"]))
 
 
-def chain(length):
-    """Definitions that are each 60 levels deep, and end in a reference to the next."""
+def reference_chain(length):
+    """Returns a schema whose definitions are each 60 levels deep, and end in a `$ref` to the next."""
     definitions = {str(length): {}}
     for i in range(length):
         link = {"$ref": f"#/$defs/{i + 1}"}
@@ -230,10 +233,11 @@ def chain(length):
 
 
 def test_the_longest_chain_of_references_compiles(vocabularies):
-    assert vocabularies("text").accepts(json_schema_constraint(chain(16), "x"), "[[1]]")
+    assert vocabularies("text").accepts(json_schema_constraint(reference_chain(16), "x"), "[[1]]")
 
 
 def refusal(make):
+    """Returns the 400 that building the constraint's grammar raises."""
     with pytest.raises(ApiError) as caught:
         build_grammar(make(), None, {})
     assert caught.value.status == 400 and len(str(caught.value)) < 500
@@ -265,7 +269,7 @@ def refusal(make):
         (ebnf_constraint, "root ::= " + "(" * 1000, "nested"),
         (ebnf_constraint, "root ::= " + '("a")' * 1001, "limit is 1000"),
         (json_schema_constraint, {"properties": dict.fromkeys(map(str, range(2001)), True)}, "2001 keys"),
-        (json_schema_constraint, chain(17), "summed"),
+        (json_schema_constraint, reference_chain(17), "summed"),
         (functools.partial(structural_tag_constraint, added_tokens={}), {"format": {}}, "format"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -289,7 +293,11 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
         ([Tool("f"), Tool("f")], "auto", "tools[1].function.name"),
         ([Tool('f"')], "auto", "tools[0].function.name"),
         ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),
-        ([Tool("f"), Tool("g", holding({"type": "word"}), True)], "auto", "tools[1].function.parameters"),
+        (
+            [Tool("f"), Tool("g", object_schema({"type": "word"}), True)],
+            "auto",
+            "tools[1].function.parameters",
+        ),
         ([Tool("f"), Tool("g", {"$ref": "#"})], "required", "tools[1].function.parameters"),
         ([Tool(f"f{i}") for i in range(513)], "auto", "tools"),
     ],

@@ -1,4 +1,4 @@
-"""A grammar that is costly to compile costs only a process of its own, and reaches no engine."""
+"""The grammar sandbox refuses costly grammars within its limits, so that they never reach an engine."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from support.answers import CHAT, COMPLETIONS, ask, assert_error
 from support.processes import is_alive, wait_until
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.structured_output import grammar, sandbox
-from twostroke.common.api.structured_output.sandbox_messages import Convert
+from twostroke.common.api.structured_output.sandbox_messages import ConvertGbnf
 from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, Tool, tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
@@ -22,36 +22,36 @@ MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
 
 
 @pytest.fixture
-def hasty(monkeypatch):
-    """Trials of their own, with a tenth of the time."""
-    monkeypatch.setattr(sandbox, "SHORT_CPU_S", 0.05)
+def quick_sandbox(monkeypatch):
+    """Gives the test a sandbox of its own, with much shorter time limits."""
+    monkeypatch.setattr(sandbox, "FAST_CPU_S", 0.05)
     monkeypatch.setattr(sandbox, "MAX_CPU_S", 0.2)
     monkeypatch.setattr(sandbox, "MAX_SLOW_CHECKS", 2)
-    own = sandbox.Trials()
-    monkeypatch.setattr(grammar, "TRIALS", own)
+    own = sandbox.GrammarSandbox()
+    monkeypatch.setattr(grammar, "SANDBOX", own)
     yield own
     own.close()
 
 
-def helpers(parent=None):
+def sandbox_processes(parent=None):
     children = psutil.Process(parent).children()
     return {each for each in children if is_alive(each) and "sandbox_process" in " ".join(each.cmdline())}
 
 
 def build(pattern):
-    """Goes round the limit on optional parts, so that only the trial stands in the way."""
+    """Builds a regex without the limit on optional parts, so that only the sandbox can refuse it."""
     return grammar.build_grammar(grammar.Constraint("regex", f"/{pattern}/"), None, {})
 
 
-def test_costly_grammars_reach_no_engine(front, hasty):
+def test_costly_grammars_reach_no_engine(front, quick_sandbox):
     tool = {"function": {"name": "f", "parameters": MANY_REQUIRED}}
     for fields, cause, param in [
         ({"ebnf": DOUBLING}, "optional parts", "ebnf"),
         ({"ebnf": DOUBLING.replace("r0", f'"{"b" * 99}" r0* "z"', 1)}, "optional parts", "ebnf"),
         ({"regex": "a?" * 32_000}, "optional parts", "regex"),
         ({"regex": "a?" * 1000}, "", "regex"),  # fails only at its second mask
-        ({"json_schema": MANY_REQUIRED}, "processor time", "json_schema"),
-        ({"tools": [tool], "tool_choice": "required"}, "processor time", "tools"),
+        ({"json_schema": MANY_REQUIRED}, "CPU time", "json_schema"),
+        ({"tools": [tool], "tool_choice": "required"}, "CPU time", "tools"),
     ]:
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
         assert_error(front.router.post(CHAT, body), 400, cause, param)
@@ -69,7 +69,7 @@ def test_the_schemas_of_all_tools_share_one_cpu_budget(monkeypatch):
     assert (caught.value.status, caught.value.param) == (400, "tools")
 
 
-def test_the_most_tools_may_each_have_a_fractional_bound():
+def test_the_maximum_number_of_tools_may_each_have_a_fractional_bound():
     schemas = [
         {"properties": {"a": {"type": "number", "maximum": index + 0.5}}} for index in range(MAX_TOOLS)
     ]
@@ -77,14 +77,14 @@ def test_the_most_tools_may_each_have_a_fractional_bound():
     assert grammar.build_grammar(tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {}), None, {})
 
 
-def test_memory_is_limited_even_with_time_to_spare(monkeypatch, hasty):
-    monkeypatch.setattr(hasty._long, "cpu_s", 20)
+def test_memory_is_limited_even_with_time_to_spare(monkeypatch, quick_sandbox):
+    monkeypatch.setattr(quick_sandbox._slow, "cpu_s", 20)
     with pytest.raises(ApiError, match="128 MiB"):
         build("a?" * 9000)
 
 
-def test_slow_grammars_wait_apart_and_only_so_many(hasty):
-    with ThreadPoolExecutor(3) as threads, hasty._long.turn(), hasty._long.turn():
+def test_slow_grammars_have_their_own_bounded_queue(quick_sandbox):
+    with ThreadPoolExecutor(3) as threads, quick_sandbox._slow.acquire(), quick_sandbox._slow.acquire():
         slow = [threads.submit(build, "a?" * (32_000 + i)) for i in range(3)]
         assert next(as_completed(slow, 60)).exception().status == 429
         assert "yes|no" in build("yes|no")
@@ -92,23 +92,23 @@ def test_slow_grammars_wait_apart_and_only_so_many(hasty):
     assert sorted(each.exception().status for each in slow) == [400, 400, 429]
 
 
-def test_only_the_latest_verdicts_are_kept(monkeypatch, hasty):
+def test_the_result_cache_evicts_the_least_recently_used(monkeypatch, quick_sandbox):
     monkeypatch.setattr(sandbox, "_CACHE_CHARS", 700)
-    a, b, c = (Convert(f'root ::= "{text}"') for text in "abc")
-    first = {task.gbnf: hasty.verdict(task, "x") for task in (a, b, a, c)}
-    assert hasty.verdict(a, "x") is first[a.gbnf]
-    assert hasty.verdict(b, "x") is not first[b.gbnf]
+    a, b, c = (ConvertGbnf(f'root ::= "{text}"') for text in "abc")
+    first = {task.gbnf: quick_sandbox.run(task, "x") for task in (a, b, a, c)}
+    assert quick_sandbox.run(a, "x") is first[a.gbnf]
+    assert quick_sandbox.run(b, "x") is not first[b.gbnf]
 
 
-def test_a_frozen_process_is_replaced_and_blames_no_grammar(monkeypatch, hasty):
-    others = helpers()
+def test_a_frozen_process_gives_a_503_and_is_replaced(monkeypatch, quick_sandbox):
+    others = sandbox_processes()
     build("a")
-    [helper] = helpers() - others
-    helper.suspend()
+    [process] = sandbox_processes() - others
+    process.suspend()
     with monkeypatch.context() as patch, pytest.raises(ApiError) as caught:
         patch.setattr(sandbox, "_MAX_SILENCE_S", 0.05)
         build("b")
-    assert caught.value.status == 503 and not is_alive(helper)
+    assert caught.value.status == 503 and not is_alive(process)
     assert build("b")
 
 
@@ -118,6 +118,6 @@ def test_the_process_dies_with_its_parent():
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as parent:
         parent.stdout.readline()
-        [helper] = helpers(parent.pid)
+        [process] = sandbox_processes(parent.pid)
         os.kill(parent.pid, signal.SIGKILL)
-    wait_until(lambda: not is_alive(helper))
+    wait_until(lambda: not is_alive(process))

@@ -18,7 +18,7 @@ from twostroke.common.api.structured_output.grammar import (
     json_schema_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.structured_output.schema_to_lark import lark_of_schema
+from twostroke.common.api.structured_output.schema_to_lark import schema_to_lark
 from twostroke.common.api.tool_formats.constraint import Tool, tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
@@ -110,7 +110,7 @@ def test_an_object_with_an_exact_number_may_have_many_optional_properties(count,
     assert not accepts(matcher, '{"x": 1.6}') and not accepts(matcher, '{"x": 1, "p900": 1}')
 
 
-def test_the_rest_of_such_a_schema_still_binds():
+def test_the_rest_of_a_schema_with_exact_numbers_is_still_enforced():
     node = {
         "type": "object",
         "properties": {
@@ -219,7 +219,7 @@ def as_fractions(text):
 def compiled(schema):
     """Returns None for a schema that allows no value."""
     try:
-        return matcher_of(f"start: {lark_of_schema(decode_exactly(schema), strict=True)}")
+        return matcher_of(f"start: {schema_to_lark(decode_exactly(schema), strict=True)}")
     except ValueError as error:
         assert "no JSON value" in str(error) or "nsatisfiable" in str(error), schema
         return None

@@ -1,4 +1,4 @@
-"""A word limit is rewritten so that llguidance can follow it, and it still matches the same texts."""
+"""A word limit is rewritten so that llguidance can enforce it, and it still matches the same texts."""
 
 import itertools
 import json
@@ -30,8 +30,8 @@ def words(count):
     return " ".join(itertools.islice(itertools.cycle(["extraordinarily", "long", "words"]), count))
 
 
-def follows(constraint, text):
-    """Computes a mask before every byte, since that is what uses up the lexer's fuel."""
+def allows(constraint, text):
+    """Returns whether the text is allowed. It computes a mask at every byte, which uses lexer fuel."""
     matcher = LLMatcher(BYTES, build_grammar(constraint, None, {}), log_level=0)
     for byte in text.encode():
         is_allowed = matcher.compute_logit_bias()[byte]
@@ -46,23 +46,23 @@ def follows(constraint, text):
     "pattern",
     [r"(\w{1,20} ?){1,200}", r"(\S+\s*){1,200}", r"(?:\s*\w+[,.]?){3,200}", r"((\w{2,30})\s*){0,200}"],
 )
-def test_a_word_limit_is_followed_to_its_last_word(pattern):
-    assert follows(regex_constraint(pattern, "regex"), words(200))
-    assert not follows(regex_constraint(pattern, "regex"), words(201))
+def test_a_word_limit_is_enforced_exactly(pattern):
+    assert allows(regex_constraint(pattern, "regex"), words(200))
+    assert not allows(regex_constraint(pattern, "regex"), words(201))
     anchored = json_schema_constraint({"type": "string", "pattern": f"^{pattern}$"}, "schema")
-    assert follows(anchored, json.dumps(words(200))) and not follows(anchored, json.dumps(words(201)))
-    assert follows(
+    assert allows(anchored, json.dumps(words(200))) and not allows(anchored, json.dumps(words(201)))
+    assert allows(
         json_schema_constraint({"type": "string", "pattern": pattern}, "schema"), json.dumps(words(201))
     )
 
 
-def test_a_word_limit_in_ebnf_is_followed_to_its_last_word():
+def test_a_word_limit_in_ebnf_is_enforced_exactly():
     constraint = ebnf_constraint('root ::= (word " "?){1,200}\nword ::= [a-z\u00c0-\u024f]{1,20}', "ebnf")
-    assert follows(constraint, words(200)) and not follows(constraint, words(201))
+    assert allows(constraint, words(200)) and not allows(constraint, words(201))
 
 
 @pytest.mark.parametrize("pattern", [r"(\w{1,20} ?){100}", r"(\w{1,20} |\w{1,20}){1,200}"])
-def test_a_word_limit_that_cannot_be_followed_is_refused_at_the_start(pattern):
+def test_a_word_limit_that_llguidance_cannot_enforce_is_refused_before_generation(pattern):
     with pytest.raises(ApiError, match="a repeat inside a repeat") as caught:
         build_grammar(regex_constraint(pattern, "regex"), None, {})
     assert caught.value.status == 400

@@ -60,8 +60,8 @@ def small_windows(monkeypatch):
 
 def test_windows_give_the_tokens_of_the_whole_text(tokenizer):
     rng = random.Random(1)
-    for trial in range(30):
-        text, specials = random_text(rng, 900), trial % 2 == 0
+    for index in range(30):
+        text, specials = random_text(rng, 900), index % 2 == 0
         expected = tokenizer.encode(text, add_special_tokens=specials).ids
         assert long_text.encode_in_windows(tokenizer, text, add_special_tokens=specials) == expected, text
 

@@ -14,7 +14,7 @@ from twostroke.common.errors import SetupError
 
 @pytest.mark.parametrize("label", ["LlamaTokenizerFast", "LlamaTokenizer"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "deepseek_v2", "deepseek_v3"])
-def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(
+def test_a_byte_level_tokenizer_labelled_as_llama_keeps_its_spaces(
     tiny_tokenizer, tmp_path, label, model_type
 ):
     """DeepSeek's checkpoints are labelled so, and transformers before 5.22 rebuilt them as SentencePiece."""
@@ -82,7 +82,7 @@ LAST_TOKEN = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True,
         (pooling_files(None), "its 1_Pooling/config.json cannot be read"),
     ],
 )
-def test_pooling_other_than_the_last_tokens_is_noticed(tmp_path, files, reason):
+def test_pooling_other_than_the_last_token_is_detected(tmp_path, files, reason):
     assert options_with(tmp_path, files).unsupported_pooling == reason
 
 

@@ -26,8 +26,20 @@ ATOMS = [
 ASSERTIONS = [r"\b", r"\B", "^", "$", r"\A", r"\Z"]
 REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,3}?", "{2,}"]
 GROUPS = ["(", "(?:", "(?i:", "(?s:", "(?m:", "(?-i:", "(?a:"]
-DEBRIS = [*"()[]{}|\\*+?-,\0", "(?=", "(?<!", r"\1", "(?P<n>", "(?>", "(?x)", "(?a)", "(?L)", "(?#", "{999}"]
-DEBRIS += [
+MUTATIONS = [
+    *"()[]{}|\\*+?-,\0",
+    "(?=",
+    "(?<!",
+    r"\1",
+    "(?P<n>",
+    "(?>",
+    "(?x)",
+    "(?a)",
+    "(?L)",
+    "(?#",
+    "{999}",
+]
+MUTATIONS += [
     r"\p{L}",
     r"\N{",
     r"\ud800",
@@ -54,7 +66,7 @@ def random_pattern(rng, depth=2):
     return "".join(parts)
 
 
-def finder_of(*patterns, keep=False):
+def checker_for(*patterns, keep=False):
     return StopChecker(Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex"), keep=keep))
 
 
@@ -64,19 +76,19 @@ def test_the_answer_stops_where_python_first_finds_a_match():
         rng = random.Random(seed)
         pattern, keep = rng.choice(["", "", "(?i)", "(?m)", "(?s)", "(?a)"]) + random_pattern(rng), seed % 2
         try:
-            finder, seen, shown = finder_of(pattern, keep=keep), "", ""
+            checker, seen, shown = checker_for(pattern, keep=keep), "", ""
         except ApiError as error:
             assert "matches the empty text" in str(error), pattern
             continue
         while len(seen) < 10:  # on longer texts, `re` takes exponential time for some of these patterns
             piece = "".join(rng.choices(ALPHABET, k=rng.randint(1, 3)))
-            text, stop = finder.add(piece)
+            text, stop = checker.add(piece)
             seen, shown = seen + piece, shown + text
             if match := re.search(pattern, seen):
                 assert (shown, stop) == (seen[: match.span()[keep]], match[0]), (seed, pattern, seen)
                 matched += 1
                 break
-            assert (shown + finder.held, stop) == (seen, None), (seed, pattern)
+            assert (shown + checker.held, stop) == (seen, None), (seed, pattern)
     assert matched > SEEDS / 5
 
 
@@ -89,7 +101,7 @@ def test_no_pattern_gets_a_server_error(front):
         pattern = random_pattern(rng)
         for _ in range(rng.randint(0, 3)):
             at = rng.randint(0, len(pattern))
-            pattern = pattern[:at] + rng.choice(DEBRIS) + pattern[at:]
+            pattern = pattern[:at] + rng.choice(MUTATIONS) + pattern[at:]
         status, reply = front.router.post(COMPLETIONS, {"prompt": "a", "stop_regex": pattern})
         assert status == 200 or (status, reply["param"]) == (400, "stop_regex"), (seed, pattern, reply)
         statuses.add(status)
@@ -104,15 +116,15 @@ def test_no_pattern_gets_a_server_error(front):
     ],
 )
 def test_text_is_held_only_while_it_could_begin_a_match(pattern, pieces, released):
-    finder = finder_of(pattern)
-    assert [finder.add(piece)[0] for piece in pieces] == released
+    checker = checker_for(pattern)
+    assert [checker.add(piece)[0] for piece in pieces] == released
 
 
-def test_the_text_that_is_searched_again_has_a_bounded_size():
-    finder = finder_of("(?s).*END")
+def test_the_held_text_has_a_bounded_size():
+    checker = checker_for("(?s).*END")
     for _ in range(300):
-        finder.add("ten chars ")
-    assert len(finder.held) == MAX_MATCH_CHARS
+        checker.add("ten chars ")
+    assert len(checker.held) == MAX_MATCH_CHARS
 
 
 @pytest.mark.parametrize("pattern", ["(?:" * 24 + "ab" + ")+" * 24 + "c", "(ab|a|b)+c", "((ab)*)*c"])
@@ -159,10 +171,10 @@ def test_the_prompts_of_a_request_share_one_size_limit(front):
 
 
 def test_a_costly_pattern_on_very_long_tokens_exhausts_the_budget():
-    finder, rng = finder_of("[ab]*a[ab]{0,4000}c"), random.Random(0)
+    checker, rng = checker_for("[ab]*a[ab]{0,4000}c"), random.Random(0)
     with pytest.raises(ApiError, match="takes too long"):
         for _ in range(500):
-            finder.add("".join(rng.choices("ab", k=128)))
+            checker.add("".join(rng.choices("ab", k=128)))
 
 
 @pytest.mark.parametrize(
@@ -182,8 +194,8 @@ def test_a_costly_pattern_on_very_long_tokens_exhausts_the_budget():
 def test_an_accepted_pattern_finds_its_match_in_a_long_answer(pattern):
     words = ["the", "committee", "published", "a", "long", "report", "on", "one", "day", "in", "spring"]
     pieces = [f" {word}" for word in random.Random(0).choices(words, k=500)] + [" THE", " END", "\n"]
-    finder, text = finder_of(pattern), "".join(pieces)
-    stop = next(filter(None, (finder.add(piece)[1] for piece in pieces)))
+    checker, text = checker_for(pattern), "".join(pieces)
+    stop = next(filter(None, (checker.add(piece)[1] for piece in pieces)))
     assert re.search(pattern, text)[0].startswith(stop) and re.fullmatch(pattern, stop)
 
 
@@ -191,10 +203,10 @@ def test_an_accepted_pattern_finds_its_match_in_a_long_answer(pattern):
     ("pattern", "length"), [("(?s).*END", MAX_MATCH_CHARS + 3), ("(?s)ten.*END", 1023), ("(?s)^ten.*END", 0)]
 )
 def test_a_match_begins_within_the_held_text(pattern, length):
-    finder = finder_of(pattern)
+    checker = checker_for(pattern)
     for _ in range(300):
-        finder.add("ten chars ")
-    assert len(finder.add("END")[1] or "") == length
+        checker.add("ten chars ")
+    assert len(checker.add("END")[1] or "") == length
 
 
 @pytest.mark.parametrize("stream", [False, True])

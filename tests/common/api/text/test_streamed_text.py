@@ -16,11 +16,11 @@ from twostroke.common.api.text.detokenizer import Detokenizer
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 600))
 UNUSED_EOS = VOCAB_SIZE - 1
-both_ways = pytest.mark.parametrize("stream", [False, True])
+streamed_and_not = pytest.mark.parametrize("stream", [False, True])
 
 
 def ids(*pieces):
-    """Takes pieces of the SentencePiece vocabulary, and bytes that byte tokens should spell."""
+    """Returns the ids of SentencePiece pieces. A `bytes` argument is spelt with byte tokens."""
     return [token for each in pieces for token in (each if isinstance(each, bytes) else [PIECES.index(each)])]
 
 
@@ -78,7 +78,7 @@ def served(folder):
         yield SimpleNamespace(complete=complete, tokenizer=cached_tokenizer(folder))
 
 
-@both_ways
+@streamed_and_not
 @pytest.mark.parametrize("prompt", ["a 🦩", "a</s>", "a\n", "a 🦩</s></s>"])
 def test_the_first_token_keeps_its_space(served, prompt, stream):
     assert served.complete(prompt, ids("▁a"), stream)["text"] == " a"
@@ -103,7 +103,7 @@ def test_offsets_count_the_characters_that_byte_tokens_spell(served):
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a\né\nb", [0, 1, 2, 2, 3, 4])
 
 
-@both_ways
+@streamed_and_not
 @pytest.mark.parametrize(
     ("answer", "stop", "text", "tokens"),
     [

@@ -1,4 +1,4 @@
-"""Loading tokenizers, detokenising and stop strings."""
+"""Tokenizers load or fail with a clear message, and detokenisation and stop strings give the right text."""
 
 import json
 import shutil
@@ -23,22 +23,22 @@ HELLO = [{"role": "user", "content": "Héllo 日本語"}]
 TEXT = "Plain words, naïve café, 日本語のテキスト and 👩‍👩‍👧 emoji."
 
 
-def pieces_of(tokenizer, last_prompt_token, tokens):
+def detokenize(tokenizer, last_prompt_token, tokens):
     detokenizer = Detokenizer.after_prompt(tokenizer, tokenizer.special_ids, [last_prompt_token])
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 
 def test_invalid_bytes_do_not_stall_a_stream(tiny_tokenizer):
     tokenizer = cached_tokenizer(tiny_tokenizer)
-    *streamed, flushed = pieces_of(tokenizer, 0, tokenizer.encode("é")[:1] * 100)
+    *streamed, flushed = detokenize(tokenizer, 0, tokenizer.encode("é")[:1] * 100)
     assert len(flushed) < 8
     assert "".join(streamed) + flushed == "\ufffd" * 100
 
 
-def test_spaces_and_byte_tokens_of_a_sentencepiece_tokenizer():
+def test_sentencepiece_spaces_and_byte_tokens_are_detokenised():
     tokenizer = sentencepiece_like()
     prompt, tokens = tokenizer.encode("hello"), tokenizer.encode(TEXT)
-    assert "".join(pieces_of(tokenizer, prompt[-1], tokens)) == " " + TEXT
+    assert "".join(detokenize(tokenizer, prompt[-1], tokens)) == " " + TEXT
 
 
 def test_a_real_tokenizer_agrees_with_transformers():
@@ -46,7 +46,7 @@ def test_a_real_tokenizer_agrees_with_transformers():
     chat = tokenizer.encode(tokenizer.render_chat(HELLO), add_special_tokens=False)
     assert chat == reference.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert tokenizer.encode(TEXT) == reference.encode(TEXT)
-    assert "".join(pieces_of(tokenizer, chat[-1], tokenizer.encode(TEXT))) == TEXT
+    assert "".join(detokenize(tokenizer, chat[-1], tokenizer.encode(TEXT))) == TEXT
 
 
 def test_the_labels_of_tokens_spell_the_text():
@@ -58,9 +58,9 @@ def test_the_labels_of_tokens_spell_the_text():
 
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_no_part_of_a_stop_string_is_shown(pieces, stops):
-    finder, seen, shown = StopChecker(Stops(stops)), "", ""
+    checker, seen, shown = StopChecker(Stops(stops)), "", ""
     for piece in pieces:
-        text, stop = finder.add(piece)
+        text, stop = checker.add(piece)
         seen, shown = seen + piece, shown + text
         starts = [seen.index(each) for each in stops if each in seen]
         if starts:
@@ -68,8 +68,8 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
             assert seen.startswith(shown + stop)
             return
         assert stop is None
-        assert shown + finder.held == seen
-        assert not finder.held or any(each.startswith(finder.held) for each in stops)
+        assert shown + checker.held == seen
+        assert not checker.held or any(each.startswith(checker.held) for each in stops)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
         ("a\n{% for", "broken at its line 2"),
     ],
 )
-def test_a_template_that_cannot_be_used_is_the_clients_error(template, cause):
+def test_a_template_that_cannot_be_used_gets_a_400(template, cause):
     with pytest.raises(ApiError, match=cause) as error:
         sentencepiece_like(chat_template=template).render_chat(HELLO)
     assert error.value.status == 400
@@ -99,7 +99,7 @@ def test_a_template_that_cannot_be_used_is_the_clients_error(template, cause):
     ],
     ids=str,
 )
-def test_a_folder_without_a_tokenizer_is_one_clear_line(tmp_path, files):
+def test_a_folder_without_a_tokenizer_gives_a_one_line_error(tmp_path, files):
     folder = tmp_path / "missing" if files is None else tmp_path
     for name, text in (files or {}).items():
         (folder / name).write_text(text)
