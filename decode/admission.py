@@ -1,53 +1,54 @@
-"""When a decode worker may set pages aside for a prompt that is computed elsewhere."""
+"""Decides when a decode worker may reserve pages for a prompt that a prefill worker will compute."""
 
 from collections.abc import Mapping
 
 from ..engine.handoff import SchedulerInterface
 from ..engine.request import Request
 
-_MAX_RESERVED_SHARE = 0.5  # of the pool; a reservation that is alone may exceed it
+_MAX_RESERVED_SHARE = 0.5  # of the pool, for all reservations together; a single one may exceed it
 
 
 class Admission:
-    """One round of decisions, given the reservations that are already open."""
+    """The budget of rows and pages for one call of `Importer.admit`.
+
+    A reservation needs a free row, must leave every admitted request its room to grow, and must keep all
+    reservations within half of the pool.
+    """
 
     def __init__(self, scheduler: SchedulerInterface, reservations: Mapping[Request, int]) -> None:
         self._scheduler = scheduler
         self._reserved_pages = sum(reservations.values())
-        promised = [*scheduler.admitted_requests(), *reservations]
-        self._free_rows = scheduler.config.max_running - sum(map(_rows, promised))
-        self._spare_pages = sum(map(scheduler.allocator.num_growth_pages, promised))
+        admitted = [*scheduler.admitted_requests(), *reservations]
+        self._free_rows = scheduler.config.max_running - sum(map(_num_rows, admitted))
+        self._spare_pages = sum(map(scheduler.allocator.num_growth_pages, admitted))
 
-    def leaves_a_context(self, request: Request) -> bool:
-        """Whether any one request would still fit beside the reservations, this one's included."""
+    def leaves_room_for_any_request(self, request: Request) -> bool:
+        """Whether a request of the full context length would fit if this one were reserved too."""
         scheduler = self._scheduler
-        pages = self._pages_of(request) + scheduler.config.pages_to_read(scheduler.config.context_length)
+        pages = self._num_pages(request) + scheduler.config.pages_to_read(scheduler.config.context_length)
         return self._reserved_pages + pages + scheduler.stats.kv_pages_quarantined <= scheduler.pool.capacity
 
     def reserve(self, request: Request) -> int | None:
-        """Gives the request its prompt's pages if it may have them. Returns how many positions were cached.
+        """Allocates the prompt's pages, and returns the number of cached page positions, or None.
 
-        One free row is enough for a request of many samples, which then take turns.
+        One free row is enough for a request with several samples, which then take turns.
         """
         scheduler = self._scheduler
-        pages = self._pages_of(request)
-        over_cap = self._reserved_pages + pages > _MAX_RESERVED_SHARE * scheduler.pool.capacity
-        if (
-            self._free_rows <= 0
-            or not scheduler.precedes_waiting(request)
-            or (over_cap and self._reserved_pages)
-        ):
+        pages = self._num_pages(request)
+        limit = _MAX_RESERVED_SHARE * scheduler.pool.capacity
+        over_cap = self._reserved_pages > 0 and self._reserved_pages + pages > limit
+        if self._free_rows <= 0 or over_cap or not scheduler.precedes_waiting(request):
             return None
         cached_pages = scheduler.allocator.allocate_import(request, self._spare_pages)
         if cached_pages is not None:
-            self._free_rows -= _rows(request)
+            self._free_rows -= _num_rows(request)
             self._reserved_pages += pages
             self._spare_pages += scheduler.allocator.num_growth_pages(request)
         return cached_pages
 
-    def _pages_of(self, request: Request) -> int:
+    def _num_pages(self, request: Request) -> int:
         return self._scheduler.config.kv_specs.num_held_pages(request.prompt_length)
 
 
-def _rows(request: Request) -> int:
+def _num_rows(request: Request) -> int:
     return len(request.samples) if request.will_fork else 1

@@ -1,12 +1,16 @@
-"""Runs the receiving state machines: reserves pages for each prompt, and guards them until a fence.
+"""The decode worker's `KvConnector`, which runs the state machine in `transfer/receiver_states.py`.
 
-Whether what prefill has sampled answers the request that decode was given.
+A request waits in the importer's own queue until `Admission` gives it pages for its prompt. The importer then
+sends `Reserve` to the prefill worker, which writes into those pages. When `Done` arrives, the importer gives
+the request, its pages and its first tokens to the scheduler.
+
+If a hand-off fails, a write may still be in flight. So its pages stay in quarantine until a fence.
 """
 
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -36,9 +40,18 @@ from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
 from .peer import LocalWorker, PrefillPeer
 
+log = logging.getLogger(__name__)
 
-def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
-    """The two sides get their requests separately, so nothing else shows that they differ."""
+MAX_PEERS = 512
+_RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
+
+
+def _validate_done(done: Done, request: Request, vocab_size: int) -> str | None:
+    """Returns why the first tokens in `done` do not answer this request, or None if they do.
+
+    The two workers receive the request separately, so nothing else would show that its sampling parameters
+    differ.
+    """
     samples, scoring = request.sampling.samples, request.sampling.scoring
     counts = {
         "first tokens": (len(done.first_tokens), samples),
@@ -60,47 +73,42 @@ def misfit(done: Done, request: Request, vocab_size: int) -> str | None:
     return None
 
 
-log = logging.getLogger(__name__)
-
-MAX_PEERS = 512
-_RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
-
-
 @dataclass(eq=False)
 class _Import:
+    """The state of one hand-off on the decode worker."""
+
     room: Room
     request: Request
-    link: PrefillPeer
-    heard_at: float
+    peer: PrefillPeer
+    heard_at: float  # when the request arrived, or the peer last listed the room
     checksum: bool
-    boot_id: str | None  # of the peer, if the router has named it
+    boot_id: str | None  # the prefill worker's boot id, if the router has given it
     state: State = State.QUEUED
     changed_at: float = 0.0  # when it entered the state
-    pages: list[int] = field(default_factory=list)  # owned here, not by the request, until they are delivered
+    pages: list[int] = field(default_factory=list)  # the import owns them until `_deliver`
     reserve: Reserve | None = None
-    allowed: bool = False  # every rank takes the reservation's writes
+    writes_allowed: bool = False  # whether every rank accepts writes with the reservation's ticket
     done: Done | None = None
     failure: Failure | None = None
 
     @property
-    def has_wrong_link(self) -> bool:
-        """The peer has been restarted, and either the link or the router does not know that yet."""
-        return self.link.is_to_another_life(self.boot_id)
-
-    @property
-    def peer(self) -> PrefillPeer:
-        return self.link
+    def has_boot_id_mismatch(self) -> bool:
+        """Whether the prefill worker has restarted, and either the router or this worker is behind."""
+        return self.peer.has_other_boot_id(self.boot_id)
 
     def is_overdue(self, cutoff: float) -> bool:
-        return (self.link.is_silent or self.changed_at < cutoff) and not self.link.all_ranks_ended
+        """Whether the fence may never come. A peer that still sends heartbeats may fail to send one too."""
+        return (self.peer.is_silent or self.changed_at < cutoff) and not self.peer.all_ranks_exited
 
 
 class Importer:
+    """Reserves pages for requests that are prefilled elsewhere. It implements `KvConnector`."""
+
     def __init__(
         self,
         scheduler: SchedulerInterface,
         accounting: HandoffAccounting,
-        shards: RankCoordinator,
+        coordinator: RankCoordinator,
         local: LocalWorker,
         vocab_size: int,
         timeout_s: float,
@@ -108,16 +116,15 @@ class Importer:
     ) -> None:
         self._scheduler = scheduler
         self._accounting = accounting
-        self._shards = shards
+        self._coordinator = coordinator
         self._local = local
-        self._page_bytes = shards.page_bytes
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._checksum = checksum
         self._peers: dict[Address, PrefillPeer] = {}
         self._imports: dict[Room, _Import] = {}
         self._by_request: dict[Request, _Import] = {}  # until the request is delivered or ended
-        self._queue: RequestQueue[_Import] = RequestQueue()  # the queued ones
+        self._queue: RequestQueue[_Import] = RequestQueue()  # the imports in QUEUED
 
     @property
     def is_idle(self) -> bool:
@@ -129,52 +136,52 @@ class Importer:
             self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
             return
         if address not in self._peers and len(self._peers) >= MAX_PEERS:
-            self._scheduler.abort(request, Failure(503, f"this worker has its limit of {MAX_PEERS} peers"))
+            self._scheduler.abort(
+                request, Failure(503, f"this worker has reached its limit of {MAX_PEERS} peers")
+            )
             return
         now, checksum = self._local.clock(), self._checksum or handoff.checksum
-        entry = _Import(room, request, self._link_to(address), now, checksum, handoff.boot_id, changed_at=now)
-        if entry.has_wrong_link:
-            entry.link.ask_if_ended()
+        entry = _Import(room, request, self._peer_at(address), now, checksum, handoff.boot_id, changed_at=now)
+        if entry.has_boot_id_mismatch:
+            entry.peer.check_if_exited()
         self._imports[room] = self._by_request[request] = entry
         self._scheduler.stages.enter(request, "admission")
         self._queue.add(entry, request.priority, is_retried=request.attempt > 0)
 
     def refuse(self, handoff: Import, failure: Failure) -> None:
-        stand_in = Request("", [0], Sampling(1))
-        self._scheduler.abort(stand_in)  # so that it has no client to tell
-        self.submit(stand_in, handoff)
-        self.cancel(stand_in, failure)
+        placeholder = Request("", [0], Sampling(1))
+        self._scheduler.abort(placeholder)  # so that it produces no event for a client
+        self.submit(placeholder, handoff)
+        self.cancel(placeholder, failure)
 
     def cancel(self, request: Request, failure: Failure | None) -> None:
         if entry := self._by_request.get(request):
             self._fire(entry, Event.FAIL, failure)
 
     def admit(self) -> None:
-        """One that waits for its peer or its grammar holds up no other.
+        """Reserves pages for queued imports in order. It skips those that wait for their peer or grammar.
 
-        An export here may be what a reservation elsewhere waits for. So no import that came after it takes
-        the pages that it needs, and none keeps it from its turn. That ends with the time-out, since the
-        export's own import may be held back in the same way.
+        On a worker that also exports, a reservation on a peer may be waiting for an export here. So a younger
+        import must leave that export enough pages, and no import blocks the scheduler's queue. The first rule
+        lapses after the time-out, since the peer may be holding that export's import back in the same way.
         """
         self._scheduler.set_blocked_import(None)
         if not self._queue:
             return
         suspended = self._accounting.suspended_peers()
-        for entry in list(self._queue) if any(suspended.values()) else ():
-            if pages := suspended.get(entry.link):
-                problem = f"the pair with the prefill worker at {entry.link.bootstrap} is suspended"
-                self._fire(entry, Event.FAIL, quarantine_failure(problem, pages, "decode"))
+        if any(suspended.values()):
+            self._fail_suspended(suspended)
 
         admission = Admission(self._scheduler, self._accounting.reservations)
-        export, long_ago = self._accounting.oldest_export(), self._local.clock() - self._timeout_s
+        export, cutoff = self._accounting.oldest_export(), self._local.clock() - self._timeout_s
 
         def is_ready(entry: _Import) -> bool:
             request = entry.request
-            gives_way = export and export.serial < request.serial and entry.changed_at > long_ago
-            if gives_way and not admission.leaves_a_context(request):
+            yields_to_export = export and export.serial < request.serial and entry.changed_at > cutoff
+            if yields_to_export and not admission.leaves_room_for_any_request(request):
                 return False
-            is_linked = entry.link.up and not entry.has_wrong_link
-            return is_linked and entry.link not in suspended and not request.awaits_mask
+            is_paired = entry.peer.is_paired and not entry.has_boot_id_mismatch
+            return is_paired and entry.peer not in suspended and not request.awaits_mask
 
         while entry := self._queue.first(is_ready):
             cached_pages = admission.reserve(entry.request)
@@ -185,58 +192,70 @@ class Importer:
             self._reserve(entry, cached_pages)
 
     def tick(self) -> None:
-        now, waiting = self._local.clock(), defaultdict(list)
+        now, rooms_by_peer = self._local.clock(), defaultdict(list)
         for entry in list(self._imports.values()):
-            if entry.pages and entry.link.is_fenced():
+            if entry.pages and entry.peer.is_fenced():
                 self._fire(entry, Event.FENCED)
             if now - entry.heard_at > self._timeout_s:
                 reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
                 self._fire(entry, Event.FAIL, Failure(504, reason))
-            if entry.state is not State.QUEUED:  # a full queue is thousands of those, which repeat nothing
+            if entry.state is not State.QUEUED:  # these repeat no message, and may be thousands
                 self._fire(entry, Event.TICK)
             if entry.request in self._by_request:
-                waiting[entry.link].append(entry.room)
+                rooms_by_peer[entry.peer].append(entry.room)
         self._accounting.fail_oversized(self, "decode", (entry.request for entry in self._queue))
-        in_use = {entry.link for entry in self._imports.values()}
-        for link in list(self._peers.values()):
-            if link in in_use or now - link.heard_at <= self._timeout_s:
-                link.beat(waiting[link])
+        in_use = {entry.peer for entry in self._imports.values()}
+        for peer in list(self._peers.values()):
+            if peer in in_use or now - peer.heard_at <= self._timeout_s:
+                peer.send_hello(rooms_by_peer[peer])
             else:
-                self._peers.pop(link.bootstrap).close()
+                self._peers.pop(peer.bootstrap).close()
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(entry.pages for entry in self._imports.values())
 
+    def _fail_suspended(self, overdue_pages: dict[Hashable, int]) -> None:
+        for entry in list(self._queue):
+            if pages := overdue_pages.get(entry.peer):
+                problem = f"the pair with the prefill worker at {entry.peer.bootstrap} is suspended"
+                self._fire(entry, Event.FAIL, quarantine_failure(problem, pages, "decode"))
+
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
+        """Takes over the request's new pages, and opens them to the prefill worker's writes.
+
+        `Reserve` is sent once every rank has allowed the writes. It lists only the pages that are not cached
+        here.
+        """
         request, allocator = entry.request, self._scheduler.allocator
         slots = [
             Slots(group, *each) for group, each in enumerate(allocator.missing_pages(request, cached_pages))
         ]
         entry.pages = allocator.detach_pages(request)
-        ticket, name = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
-        entry.reserve = Reserve(entry.room, name, ticket, slots, entry.checksum, request.adapter)
+        ticket, digest = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
+        entry.reserve = Reserve(entry.room, digest, ticket, slots, entry.checksum, request.adapter)
         self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)
-        self._shards.allow(ticket, entry.reserve.pages, partial(self._allowed, entry))
-        allocator.prefix_lookup.hash_pages(request)  # while prefill computes, not when its answer is awaited
+        self._coordinator.allow(ticket, entry.reserve.pages, partial(self._on_writes_allowed, entry))
+        allocator.prefix_lookup.hash_pages(request)  # now, which keeps that work out of the TTFT
 
-    def _allowed(self, entry: _Import, _: CommandResult) -> None:
-        entry.allowed = True
+    def _on_writes_allowed(self, entry: _Import, _: CommandResult) -> None:
+        entry.writes_allowed = True
         self._fire(entry, Event.TICK)
 
-    def _receive(self, link: PrefillPeer, body: Body) -> None:
+    def _receive(self, peer: PrefillPeer, body: Body) -> None:
+        """Handles a control message from a prefill worker."""
         if isinstance(body, Heartbeat):
             for room in body.rooms:
-                if (entry := self._imports.get(room)) and entry.link is link:
+                if (entry := self._imports.get(room)) and entry.peer is peer:
                     entry.heard_at = self._local.clock()
         elif isinstance(body, Accepted | Done | Abort | Closed):
             entry = self._imports.get(body.room)
-            if entry is not None and entry.link is link:
-                self._answer(entry, body)
-            elif isinstance(body, Done):  # it has ended here, and our acknowledgement was lost
-                link.send(Closed(body.room))
+            if entry is not None and entry.peer is peer:
+                self._on_room_message(entry, body)
+            elif isinstance(body, Done):  # the import has ended, but the peer missed the `Closed`
+                peer.send(Closed(body.room))
 
-    def _answer(self, entry: _Import, body: Accepted | Done | Abort | Closed) -> None:
+    def _on_room_message(self, entry: _Import, body: Accepted | Done | Abort | Closed) -> None:
         match body:
             case Accepted():
                 self._fire(entry, Event.ACCEPTED)
@@ -245,25 +264,26 @@ class Importer:
             case Closed():
                 self._fire(entry, Event.CLOSED, body.failure)
             case Done() if entry.reserve is not None and body.ticket == entry.reserve.ticket:
-                if reason := misfit(body, entry.request, self._vocab_size):
+                if reason := _validate_done(body, entry.request, self._vocab_size):
                     self._fire(entry, Event.FAIL, Failure(502, reason))
                 entry.done = body
                 self._fire(entry, Event.DONE)
 
-    def _link_to(self, address: Address) -> PrefillPeer:
+    def _peer_at(self, address: Address) -> PrefillPeer:
         if address not in self._peers:
-            self._peers[address] = PrefillPeer(address, self._local, self._receive, self._link_ended)
+            self._peers[address] = PrefillPeer(address, self._local, self._receive, self._on_peer_lost)
         return self._peers[address]
 
-    def _link_ended(self, link: PrefillPeer, reason: str) -> None:
-        del self._peers[link.bootstrap]
-        for entry in [entry for entry in self._by_request.values() if entry.link is link]:
-            if entry.has_wrong_link:  # so it is still queued
-                entry.link, entry.boot_id = self._link_to(link.bootstrap), None
+    def _on_peer_lost(self, peer: PrefillPeer, reason: str) -> None:
+        del self._peers[peer.bootstrap]
+        for entry in [entry for entry in self._by_request.values() if entry.peer is peer]:
+            if entry.has_boot_id_mismatch:  # it is still queued, and can move to the new process
+                entry.peer, entry.boot_id = self._peer_at(peer.bootstrap), None
             else:
                 self._fire(entry, Event.FAIL, Failure(503, reason))
 
     def _fire(self, entry: _Import, event: Event, failure: Failure | None = None) -> None:
+        """Applies an event to the state machine, and runs the actions of the transition."""
         before, stats = entry.state, self._scheduler.stats
         entry.state, actions = step(before, event)
         if entry.state is not before:
@@ -276,19 +296,18 @@ class Importer:
                 self._accounting.reservations[entry.request] = len(entry.pages)
             else:
                 self._accounting.reservations.pop(entry.request, None)
-            self._accounting.set_quarantined(
-                entry, len(entry.pages) if entry.state is State.QUARANTINED else 0
-            )
+            quarantined = entry.pages if entry.state is State.QUARANTINED else ()
+            self._accounting.set_quarantined(entry, len(quarantined))
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
             record_failure(stats, entry.room, entry.request.rid, failure)
         for action in actions:
-            self._act(entry, action)
+            self._run_action(entry, action)
 
-    def _act(self, entry: _Import, action: Action) -> None:
+    def _run_action(self, entry: _Import, action: Action) -> None:
         match action:
             case Action.CHECK:
-                self._check(entry)
+                self._verify_checksums(entry)
             case Action.DELIVER:
                 self._deliver(entry)
             case Action.END_REQUEST:
@@ -296,25 +315,26 @@ class Importer:
                 self._scheduler.abort(entry.request, entry.failure or CANCELLED)
             case Action.REVOKE:
                 assert entry.reserve is not None
-                if self._shards.revoke(entry.reserve.ticket):
+                if self._coordinator.revoke(entry.reserve.ticket):
                     self._fire(entry, Event.FENCED)
             case Action.FREE:
                 self._scheduler.pool.release(entry.pages)
                 entry.pages = []
-            case Action.SEND_RESERVE if entry.allowed:
+            case Action.SEND_RESERVE if entry.writes_allowed:
                 assert entry.reserve is not None
-                entry.link.send(entry.reserve)
+                entry.peer.send(entry.reserve)
             case Action.SEND_ABORT:
-                entry.link.send(Abort(entry.room, entry.failure))
+                entry.peer.send(Abort(entry.room, entry.failure))
             case Action.SEND_CLOSED:
-                entry.link.send(Closed(entry.room))
+                entry.peer.send(Closed(entry.room))
 
-    def _check(self, entry: _Import) -> None:
+    def _verify_checksums(self, entry: _Import) -> None:
+        """Fires CHECKED, after comparing checksums if either worker asked for them."""
         assert entry.reserve is not None and entry.done is not None
         slots, sent = entry.reserve.slots, entry.done.checksums
 
-        def compare(tally: CommandResult) -> None:
-            landed = in_rank_order(tally.checksums, self._shards.size)
+        def compare(result: CommandResult) -> None:
+            landed = in_rank_order(result.checksums, self._coordinator.size)
             if landed == sent:
                 self._fire(entry, Event.CHECKED)
             else:
@@ -324,13 +344,13 @@ class Importer:
         if sent is None and not entry.checksum:
             self._fire(entry, Event.CHECKED)
         else:
-            self._shards.checksum(slots, compare)
+            self._coordinator.checksum(slots, compare)
 
     def _deliver(self, entry: _Import) -> None:
         request, reserve, done = entry.request, entry.reserve, entry.done
         assert reserve is not None and done is not None
         del self._by_request[request]
         entry.pages = []
-        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._page_bytes
+        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._coordinator.page_bytes
         result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)
         self._scheduler.add_prefilled(request, result)

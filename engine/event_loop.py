@@ -1,6 +1,8 @@
-"""The one loop of an engine process: take events, step the engine, send what came out.
+"""The main loop of an engine process, which runs on rank 0.
 
-Tells a client when the steps have ended that were launched before its `Settle`.
+Each iteration reads the sockets, lets the KV connectors admit requests, advances the engine, and sends the
+new token events to their clients. A client is an API server or a router. The loop also answers the clients'
+commands, such as `Ping`, `Flush` and `Drain`. `deploy/worker/` builds it.
 """
 
 import time
@@ -39,47 +41,28 @@ from .kv_cache.events import KvEventPublisher
 from .pdmux.engine import PdmuxEngine
 from .sampling.grammar import Grammars
 from .scheduler.batch import ScheduledBatch
-from .scheduler.scheduler import Scheduler
 from .token_socket import TokenSocket
 
-
-class Settling:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.asked: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = (
-            deque()
-        )  # client, serial, awaited steps
-        self._scheduler = scheduler
-
-    def ask(self, client: bytes, serial: int) -> None:
-        self.asked.append((client, serial, self._scheduler.steps_in_flight))
-
-    def take_answers(self) -> dict[bytes, int]:
-        """Each client's last serial that is due, which stands for those before it."""
-        answers, in_flight = {}, set(self._scheduler.steps_in_flight)
-        while self.asked and in_flight.isdisjoint(self.asked[0][2]):
-            client, serial, _ = self.asked.popleft()
-            answers[client] = serial
-        return answers
-
-
-TICK_S = 0.5
-_QUIET_S = 1.0  # without a ping, after which a client may have gone
+TICK_S = 0.5  # the interval of heartbeats, time-outs and page audits
+_QUIET_S = 1.0  # a client that has sent nothing for this long is probed
 
 
 class RoleController(Protocol):
-    """Keeps the engine's duty, which the loop only passes on."""
+    """Holds the worker's role and whether it is cordoned. The loop passes `Assign` commands to it."""
 
     duty: Duty
 
-    def assign(self, order: Assign, done: Callable[[str | None], None]) -> None:
-        """Calls `done`, now or later, with why nothing has changed if the order is refused."""
+    def assign(self, command: Assign, done: Callable[[str | None], None]) -> None:
+        """Applies the command, and calls `done` now or later, with None or the reason for a refusal."""
 
 
 class EngineLoop:
+    """Connects the token socket, the KV connectors and the cache tiers to the engine, on one thread."""
+
     def __init__(
         self,
         engine: Engine | PdmuxEngine,
-        sides: Mapping[type, KvConnector],  # by the kind of hand-off that each takes; a roster may add one
+        connectors: Mapping[type, KvConnector],  # by `Export` or `Import`; a role switch may add one
         grammars: Grammars,
         socket: TokenSocket,
         reactor: Reactor,
@@ -87,115 +70,129 @@ class EngineLoop:
         settings: WorkerSettings,
         boot_id: str,
         vocab_size: int,
-        roster: RoleController | None = None,
+        role_controller: RoleController | None = None,
         tiers: HiCacheController | None = None,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._sides = sides
+        self._connectors = connectors
         self._socket = socket
         self._reactor = reactor
         self._clock = clock
         self._settings = settings
         self._boot_id = boot_id
-        self._roster = roster
+        self._role_controller = role_controller
         self._tiers = tiers
-        self._requests = OpenRequests(self._scheduler, sides, grammars, settings, boot_id, vocab_size)
+        self._requests = OpenRequests(self._scheduler, connectors, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
-        self._unread_events: dict[bytes, int] = {}  # events that the end of this process could still lose
+        self._unread_events: dict[bytes, int] = {}  # by client; an exit could still lose these
         self._holds_drain: dict[bytes, bool] = {}  # as each client's last ping said
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
-        self._feed = KvEventPublisher(self._scheduler.pool, self._send, clock)
-        self._settling = Settling(self._scheduler)
+        self._kv_events = KvEventPublisher(self._scheduler.pool, self._send, clock)
+        # Each unanswered `Settle`: its client, its serial, and the steps that were in flight when it came.
+        self._settles: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = deque()
         self._made_progress = self._draining = False
         self._next_tick = 0.0
-        reactor.watch(socket.sock, self._read)
+        reactor.watch(socket.sock, self._on_messages)
 
     def run(self) -> None:
         while True:
             self.run_once()
 
     def run_once(self) -> None:
-        """Waits only when nothing has changed since the last turn, and the lane will say when it has."""
+        """Runs one iteration.
+
+        It sleeps until the next event or deadline, unless the last iteration made progress or a step in
+        flight has to be polled.
+        """
         engine, tiers = self._engine, self._tiers
-        hurry = self._made_progress or (engine.busy and engine.executor.needs_polling)
+        must_poll = self._made_progress or (engine.busy and engine.executor.needs_polling)
         due_at = min(self._next_tick, tiers.due_at) if tiers else self._next_tick
-        changed = self._reactor.poll(0 if hurry else due_at - self._clock()) or self._made_progress
+        changed = self._reactor.poll(0 if must_poll else due_at - self._clock()) or self._made_progress
         if self._clock() >= self._next_tick:
             self._tick()
             changed, self._next_tick = True, self._clock() + TICK_S
         if tiers and (changed := changed or self._clock() >= due_at):
             tiers.turn()
         if changed:
-            for side in self._sides.values():
-                side.admit()
-            if self._scheduler.outbox:  # an imported first token need not wait for a step's launch
+            for connector in self._connectors.values():
+                connector.admit()
+            if self._scheduler.outbox:  # an imported first token need not wait for the next launch
                 self._send_events()
         self._made_progress = engine.turn(may_plan=changed)
         if self._scheduler.outbox:
             self._send_events()
-        elif hurry and not (changed or self._made_progress):
-            time.sleep(0)  # a bare spin takes the GIL back before a transport's thread has woken to take it
-        if self._settling.asked:
-            for client, serial in self._settling.take_answers().items():
-                self._send(client, replace(self._status(0), settled=serial))
-        self._feed.publish(engine.busy)  # last, so that it delays neither a step nor a token
+        elif must_poll and not (changed or self._made_progress):
+            time.sleep(0)  # yields the GIL, which a bare spin would keep from the transports' threads
+        if self._settles:
+            self._answer_settles()
+        self._kv_events.publish(engine.busy)  # last, so that it delays no step or token
 
-    def _read(self) -> None:
+    def _on_messages(self) -> None:
         for client, message in self._socket.receive():
             if client not in self._heard_at:
-                self._knock()  # it may replace a broken one, whose requests must not outlive a `Settle`
+                # It may be a client that has reconnected, whose old requests must not outlive a `Settle`.
+                self._probe_clients()
             self._heard_at[client] = self._clock()
             match message:
                 case Submit():
                     self._requests.submit(client, self._shared_sampling[client].restore(message))
-                case Refuse(handoff, failure) if type(handoff) in self._sides:
-                    self._sides[type(handoff)].refuse(handoff, failure)
+                case Refuse(handoff, failure) if type(handoff) in self._connectors:
+                    self._connectors[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
                     self._requests.cancel((client, request_id), sample)
                 case Settle(serial):
-                    self._settling.ask(client, serial)
+                    self._settles.append((client, serial, self._scheduler.steps_in_flight))
                 case Flush(serial) if self._tiers:
-                    self._tiers.flush(partial(self._flushed, client, serial))
+                    self._tiers.flush(partial(self._on_flushed, client, serial))
                 case Flush(serial):
-                    self._flushed(client, serial, self._scheduler.pool.flush())
+                    self._on_flushed(client, serial, self._scheduler.pool.flush())
                 case Ping(serial, events_read, watch, holds_drain):
                     self._holds_drain[client] = holds_drain
                     unread = self._unread_events.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread_events[client] = unread - events_read
-                    self._feed.on_ping(client, watch)
+                    self._kv_events.on_ping(client, watch)
                     spans = self._scheduler.stages.take_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
                 case ResetStats():
                     self._scheduler.stats.reset()
                 case Drain():
                     self._draining = True
-                    self._tell_all()
-                case Assign(serial) if self._roster:
-                    self._roster.assign(message, partial(self._assigned, client, serial))
+                    self._broadcast_status()
+                case Assign(serial) if self._role_controller:
+                    self._role_controller.assign(message, partial(self._on_assigned, client, serial))
                 case Assign(serial):
-                    self._assigned(client, serial, "it has no role")
+                    self._on_assigned(client, serial, "it has no role")
 
-    def _flushed(self, client: bytes, serial: int, flushed: bool) -> None:
+    def _answer_settles(self) -> None:
+        """Answers each `Settle` whose steps have ended. A client's last serial covers its earlier ones."""
+        answers, in_flight = {}, set(self._scheduler.steps_in_flight)
+        while self._settles and in_flight.isdisjoint(self._settles[0][2]):
+            client, serial, _ = self._settles.popleft()
+            answers[client] = serial
+        for client, serial in answers.items():
+            self._send(client, replace(self._status(0), settled=serial))
+
+    def _on_flushed(self, client: bytes, serial: int, flushed: bool) -> None:
         self._send(client, self._status(serial, flushed))
 
-    def _assigned(self, client: bytes, serial: int, refusal: str | None) -> None:
-        self._tell_all()
+    def _on_assigned(self, client: bytes, serial: int, refusal: str | None) -> None:
+        self._broadcast_status()
         self._send(client, replace(self._status(serial), refusal=refusal))
 
-    def _tell_all(self) -> None:
+    def _broadcast_status(self) -> None:
         for client in list(self._heard_at):
             self._send(client, self._status(0))
 
-    def _knock(self, quiet_s: float = 0.0) -> None:
-        """A send finds out whether a client has gone."""
+    def _probe_clients(self, quiet_s: float = 0.0) -> None:
+        """Sends an empty message to each client that has been quiet, to find out whether it has gone."""
         for client, heard_at in list(self._heard_at.items()):
             if self._clock() - heard_at >= quiet_s:
                 self._send(client, Events([]))
 
     def _send_events(self) -> None:
-        for client, events in self._requests.take_events().items():
+        for client, events in self._requests.pop_events().items():
             if client in self._heard_at:
                 self._unread_events[client] = self._unread_events.get(client, 0) + len(events)
             self._send(client, Events(events))
@@ -209,8 +206,8 @@ class EngineLoop:
         self._unread_events.pop(client, None)
         self._holds_drain.pop(client, None)
         self._shared_sampling.pop(client, None)
-        self._feed.unsubscribe(client)
-        self._requests.drop(client)
+        self._kv_events.unsubscribe(client)
+        self._requests.drop_client(client)
 
     def _status(self, serial: int, flushed: bool = False) -> Status:
         stats = self._scheduler.stats
@@ -220,12 +217,12 @@ class EngineLoop:
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._requests.count_queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
-        is_needed = self._requests.live or self._unread_events or self._scheduler.outbox
+        has_work = self._requests.live or self._unread_events or self._scheduler.outbox
         may_stop = self._draining and not any(self._holds_drain.values())
-        drained = may_stop and not is_needed and all(side.is_idle for side in self._sides.values())
+        drained = may_stop and not has_work and all(each.is_idle for each in self._connectors.values())
         if self._tiers:
             stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
-        duty = self._roster.duty if self._roster else None
+        duty = self._role_controller.duty if self._role_controller else None
         pressed = self._scheduler.pace.is_pressed
         return Status(
             serial,
@@ -241,13 +238,15 @@ class EngineLoop:
         )
 
     def _tick(self) -> None:
+        """Drops silent clients, ticks the owners of pages, and audits the page pool if the engine is idle."""
         for client, heard_at in list(self._heard_at.items()):
             if self._clock() - heard_at > CLIENT_TIMEOUT_S:
                 self._drop_client(client)
-        self._knock(_QUIET_S)
+        self._probe_clients(_QUIET_S)
         self._socket.tick()
         self._scheduler.stages.keep_spans_of(self._heard_at)
-        owners: list[KvConnector | HiCacheController] = [*self._sides.values(), *filter(None, [self._tiers])]
+        owners: list[KvConnector | HiCacheController] = list(self._connectors.values())
+        owners += filter(None, [self._tiers])
         for owner in owners:
             owner.tick()
         if self._scheduler.idle:

@@ -1,6 +1,7 @@
-"""From a client's message to a request, and the reasons for which an engine cannot take one.
+"""Turns `Submit` messages into requests, validates them, and tracks them until their last event.
 
-The requests that an engine's clients have submitted, from their arrival until their last event.
+`EngineLoop` calls `OpenRequests`, which gives each request to the scheduler, or to a `KvConnector` if it has
+a hand-off.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from .scheduler.scheduler import Scheduler
 
 
 def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) -> Request:
+    """Builds the engine's request. An export or an embedding stops after one token."""
     sampling, sample, resumed = submit.sampling, 0, 0
     if submit.resume:
         sample, resumed = submit.resume.sample, submit.resume.output_length
@@ -26,7 +28,7 @@ def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) 
         sampling = replace(sampling_of(sampling, sample), scoring=scoring)
     if isinstance(submit.handoff, Export) or submit.embed:
         sampling = replace(sampling, max_new_tokens=resumed + 1)
-    # Nothing can follow the end of a match.
+    # A complete match of the grammar allows only EOS, so EOS must stop the request.
     if sampling.grammar is not None and not eos_token_ids <= sampling.stop_token_ids:
         sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | eos_token_ids)
     return Request(
@@ -48,12 +50,13 @@ def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) 
 
 
 def validate_request(
-    submit: Submit, request: Request, vocab_size: int, limits: SchedulerConfig
+    submit: Submit, request: Request, vocab_size: int, config: SchedulerConfig
 ) -> Failure | None:
+    """Returns the failure to report if this worker cannot serve the request, and otherwise None."""
     if submit.omits_shared_fields:
         return Failure(503, "the worker lost touch with the request's sender, and has forgotten its batch")
-    reason = _unknown_token(submit, vocab_size) or _excess(request, vocab_size, limits.context_length)
-    if submit.adapter is not None and submit.adapter not in limits.adapters:
+    reason = _check_token_ids(submit, vocab_size) or _check_limits(request, vocab_size, config.context_length)
+    if submit.adapter is not None and submit.adapter not in config.adapters:
         reason = f"this worker has no adapter with the digest {submit.adapter!r}"
     sampling, has_grammar = submit.sampling, submit.sampling.grammar is not None
     if submit.embed and (submit.handoff or sampling.samples > 1 or sampling.scoring or has_grammar):
@@ -67,7 +70,7 @@ def validate_request(
     return Failure(400, reason) if reason else None
 
 
-def _unknown_token(submit: Submit, vocab_size: int) -> str | None:
+def _check_token_ids(submit: Submit, vocab_size: int) -> str | None:
     sampling = submit.sampling
     named = {
         "the prompt": submit.prompt,
@@ -81,7 +84,7 @@ def _unknown_token(submit: Submit, vocab_size: int) -> str | None:
     return None
 
 
-def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
+def _check_limits(request: Request, vocab_size: int, limit: int) -> str | None:
     sampling, prompt = request.sampling, request.output_start
     wanted = 0 if request.embed else sampling.max_new_tokens
     if prompt + wanted > limit:
@@ -89,49 +92,51 @@ def _excess(request: Request, vocab_size: int, limit: int) -> str | None:
     if sampling.min_new_tokens and len(sampling.stop_token_ids) == vocab_size:
         return f"all {vocab_size} tokens are stop tokens, so min_new_tokens leaves none to sample"
     if sampling.scoring is not None:
-        scored, each = request.prompt_length - request.next_scored, sampling.scoring.values
-        if scored * each > MAX_PROMPT_LOGPROBS:
+        scored, per_token = request.prompt_length - request.next_scored, sampling.scoring.values
+        if scored * per_token > MAX_PROMPT_LOGPROBS:
             return (
-                f"{each} logprobs for each of {scored} prompt tokens exceed the limit of "
+                f"{per_token} logprobs for per_token of {scored} prompt tokens exceed the limit of "
                 f"{MAX_PROMPT_LOGPROBS}; ask for fewer, or start later in the prompt"
             )
     return None
 
 
 class OpenRequests:
+    """The requests that clients have submitted to this engine, and that have not finished."""
+
     def __init__(
         self,
         scheduler: Scheduler,
-        sides: Mapping[type, KvConnector],
+        connectors: Mapping[type, KvConnector],
         grammars: Grammars,
         settings: WorkerSettings,
         boot_id: str,
         vocab_size: int,
     ) -> None:
-        self.live: dict[tuple[bytes, str], Request] = {}  # by client and id
+        self.live: dict[tuple[bytes, str], Request] = {}  # by client and request id
         self._scheduler = scheduler
-        self._sides = sides
+        self._connectors = connectors
         self._grammars = grammars
         self._settings = settings
         self._boot_id = boot_id
         self._vocab_size = vocab_size
-        self._sampled: list[Request] = []  # those with several samples, and some that had
-        scheduler.nan_guard.report_failure = self._report_nan_failure
+        self._multi_sample: list[Request] = []  # those with several samples; pruned by `count_queued`
+        scheduler.nan_guard.report_failure = self._on_nan_failure
 
     def submit(self, client: bytes, submit: Submit) -> None:
         request = build_request(submit, client, self._grammars.eos_token_ids)
         failure = validate_request(submit, request, self._vocab_size, self._scheduler.config)
-        failure = failure or self._overflow(submit, request)
+        failure = failure or self._check_queue_limit(submit, request)
         if self.live.setdefault((client, submit.request_id), request) is not request:
             failure = Failure(409, f"the request id {submit.request_id!r} is in use")
         elif len(request.samples) > 1:
-            self._sampled.append(request)
+            self._multi_sample.append(request)
         if failure is None and request.sampling.grammar is not None:
             self._grammars.constrain(request, partial(self._end, request))
         if submit.handoff is None:
             self._scheduler.add(request)
-        elif side := self._sides.get(type(submit.handoff)):
-            side.submit(request, submit.handoff)  # even if it must fail, so that the peer is told why
+        elif connector := self._connectors.get(type(submit.handoff)):
+            connector.submit(request, submit.handoff)  # even if it is invalid, so the peer learns why
         else:
             mode, kind = self._settings.disaggregation_mode, type(submit.handoff).__name__.lower()
             failure = Failure(503, f"a worker with --disaggregation-mode {mode} cannot {kind} KV pages")
@@ -139,19 +144,20 @@ class OpenRequests:
             self._end(request, failure)
 
     def cancel(self, key: tuple[bytes, str], sample: int | None) -> None:
+        """Cancels one sample of a request, or the whole request if `sample` is None."""
         if request := self.live.get(key):
             if sample is not None:
                 self._scheduler.end_sample(request, sample)
             if sample is None or not request.samples:
                 self._end(self.live.pop(key), None)
 
-    def drop(self, client: bytes) -> None:
-        """The failure reaches a client that was only frozen, which would otherwise wait for ever."""
+    def drop_client(self, client: bytes) -> None:
+        """Fails all of a client's requests. A client that was only paused then does not wait for ever."""
         for key in [key for key in self.live if key[0] == client]:
             self._end(self.live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
 
-    def take_events(self) -> dict[bytes, list[TokenEvent]]:
-        """Empties the scheduler's outbox, by client."""
+    def pop_events(self) -> dict[bytes, list[TokenEvent]]:
+        """Empties the scheduler's outbox, and returns its events by client."""
         batches: dict[bytes, list[TokenEvent]] = defaultdict(list)
         for request, event in self._scheduler.outbox:
             batches[request.client].append(event)
@@ -163,29 +169,29 @@ class OpenRequests:
         return batches
 
     def count_queued(self) -> int:
-        """Each sample counts. It runs for every arrival, so it does not walk the queue."""
-        self._sampled = [request for request in self._sampled if len(request.samples) > 1]
-        told = {(request.client, request.request_id) for request, _ in self._scheduler.outbox}
-        ended = sum(key in self.live and not self.live[key].samples for key in told)
-        samples = len(self.live) - ended + sum(len(request.samples) - 1 for request in self._sampled)
+        """Counts the samples that are not running. It runs for every arrival, so it walks no queue."""
+        self._multi_sample = [request for request in self._multi_sample if len(request.samples) > 1]
+        in_outbox = {(request.client, request.request_id) for request, _ in self._scheduler.outbox}
+        ended = sum(key in self.live and not self.live[key].samples for key in in_outbox)
+        samples = len(self.live) - ended + sum(len(request.samples) - 1 for request in self._multi_sample)
         return max(0, samples - len(self._scheduler.running))
 
-    def _overflow(self, submit: Submit, request: Request) -> Failure | None:
-        """An empty queue takes any one request, however many samples it has."""
-        if submit.attempt or submit.batch_age_s is not None:  # it was admitted before
+    def _check_queue_limit(self, submit: Submit, request: Request) -> Failure | None:
+        """Applies `--max-queued-requests`. An empty queue accepts a request with any number of samples."""
+        if submit.attempt or submit.batch_age_s is not None:  # the request or its batch was admitted earlier
             return None
         queued, limit = self.count_queued(), self._settings.engine.max_queued_requests
         if queued and queued + len(request.samples) > limit:
             return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
         return None
 
-    def _report_nan_failure(self, request: Request, failure: Failure) -> None:
-        """The scheduler has already stopped the request. Its client and its hand-off peer now hear why."""
+    def _on_nan_failure(self, request: Request, failure: Failure) -> None:
+        """Tells the client and the hand-off peer why the scheduler has stopped the request."""
         self._scheduler.report_failure(request, replace(failure, source=self._boot_id))
         self._end(request, failure)
 
     def _end(self, request: Request, failure: Failure | None) -> None:
         failure = failure and replace(failure, source=self._boot_id)
         self._scheduler.abort(request, failure)
-        for side in self._sides.values():
-            side.cancel(request, failure)
+        for connector in self._connectors.values():
+            connector.cancel(request, failure)

@@ -1,12 +1,14 @@
 """The bootstrap server, where a decode worker learns how to reach a prefill worker, and its client.
 
-The server lives in the engine's process. So when its port refuses a connection, or answers with another
-boot id, the process that could write to decode's pages has ended.
+Rank 0 of a prefill worker serves `GET /route`. Every rank of every worker serves `GET /boot_id`, on a port
+that is called its witness. These servers run inside the rank's own process. So when a port that has answered
+refuses a connection, or shows another boot id, the process that could write KV pages has exited.
 """
 
 import asyncio
 import errno
 import logging
+import operator
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -23,6 +25,7 @@ from ..common.auth.signed_http import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
 from ..common.net.address import Address, Port, reachable_host, resolve
 from ..common.net.http_connections import HttpListener, aiohttp_protocol_factory
+from ..common.net.reactor import Post
 from ..common.protocol.engine import Id
 from .protocol import Identity, Target, Witness
 
@@ -43,21 +46,23 @@ class _BootId(msgspec.Struct, frozen=True):
 
 
 class Route(msgspec.Struct, frozen=True):
-    """The body of `GET /route`."""
+    """The body of `GET /route`: how to reach a prefill worker, and the witnesses of its other ranks."""
 
     boot_id: Id
     identity: Identity
-    rank_ip: str  # of the control socket
+    rank_ip: str  # the host and port of the control socket
     rank_port: Port
-    seen_host: str = ""  # where the asker came from, for one that listens on every interface
+    seen_host: str = ""  # the client's own address, which it needs if it listens on a wildcard
     witnesses: Annotated[list[Witness], msgspec.Meta(max_length=64)] = msgspec.field(default_factory=list)
-    public_keys: PublicKeys | None = None  # with a cluster key; the server fills it in
+    public_keys: PublicKeys | None = None  # the server sets it if there is a cluster key
 
 
 @dataclass(frozen=True)
 class NoRoute:
+    """Why a request to a bootstrap server or a witness failed."""
+
     reason: str
-    refused: bool = False
+    refused: bool = False  # the port refused the connection
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:
@@ -67,16 +72,16 @@ def _background_loop() -> asyncio.AbstractEventLoop:
 
 
 def serve_bootstrap(listener: socket.socket, route: Route, trust: Trust) -> None:
-    """Answers on a thread of its own until the process ends."""
+    """Serves `/route`, `/boot_id` and `/health` on a background thread until the process exits."""
     route = msgspec.structs.replace(route, public_keys=trust.public_keys)
 
     async def get_route(request: web.Request) -> web.Response:
-        asker = _unmapped(request.remote or "")
+        client_host = _unmapped(request.remote or "")
         if reason := refusal(trust, "/route", request.headers):
-            log.warning("refused the route to %s: %s", asker, reason)
+            log.warning("refused the route to %s: %s", client_host, reason)
             status, body = 403, msgspec.json.encode({"error": "the cluster keys do not match"})
         else:
-            status, body = 200, msgspec.json.encode(msgspec.structs.replace(route, seen_host=asker))
+            status, body = 200, msgspec.json.encode(msgspec.structs.replace(route, seen_host=client_host))
         headers = reply_headers(trust, "/route", request.headers, body)
         return web.Response(status=status, body=body, headers=headers, content_type="application/json")
 
@@ -84,7 +89,7 @@ def serve_bootstrap(listener: socket.socket, route: Route, trust: Trust) -> None
 
 
 def serve_witness(listener: socket.socket, boot_id: str) -> None:
-    """A bootstrap server without a route: it shows only that this process has not ended."""
+    """Serves only `/boot_id` and `/health`, which show a peer that this process has not exited."""
     _serve(listener, boot_id)
 
 
@@ -109,61 +114,72 @@ def _serve(listener: socket.socket, boot_id: str, *routes: web.RouteDef) -> None
 
 
 def _unmapped(host: str) -> str:
-    """A listener on both families sees an IPv4 peer as `::ffff:a.b.c.d`."""
+    """Turns `::ffff:a.b.c.d`, which is how a dual-stack listener sees an IPv4 peer, into `a.b.c.d`."""
     return host.removeprefix("::ffff:") if "." in host else host
 
 
 class BootstrapClient:
-    """Each method calls `done` once, on another thread. Only allowed addresses are dialled or returned."""
+    """Queries bootstrap servers and witnesses on a background thread.
 
-    def __init__(self, trust: Trust, allowed: AllowedPeers) -> None:
+    Each method calls `done` once, through `post`. The client connects to, and returns, only addresses that
+    `--allowed-peers` permits.
+    """
+
+    def __init__(self, trust: Trust, allowed: AllowedPeers, post: Post = operator.call) -> None:
         self._trust = trust
         self._allowed = allowed
+        self._post = post
         self._loop = _background_loop()
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
-        """The route's `rank_ip` and its witnesses' hosts are then IP addresses."""
+        """Fetches a prefill worker's route, resolves its hosts to IP addresses, and checks its witnesses."""
         self._start(self._fetch_route(address), done)
 
     def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
-        """The same targets, with IP addresses."""
-        self._start(self._reach(targets), done)
+        """Resolves the hosts of a decode worker's ranks to IP addresses, and checks their witnesses."""
+        self._start(self._resolve_targets(targets), done)
 
     def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
-        """True only on proof: the port refuses the connection, or answers with another boot id."""
+        """Reports True only on proof: the port refuses the connection, or shows another boot id."""
 
-        def judge(found: _BootId | NoRoute) -> None:
+        def on_reply(found: _BootId | NoRoute) -> None:
             done(found.refused if isinstance(found, NoRoute) else found.boot_id != boot_id)
 
-        self._start(self._fetch_boot_id(address), judge)
+        self._start(self._fetch_boot_id(address), on_reply)
 
     def _start(self, fetch: Coroutine[None, None, T], done: Callable[[T | NoRoute], None]) -> None:
         future = asyncio.run_coroutine_threadsafe(_or_no_route(fetch), self._loop)
-        future.add_done_callback(lambda finished: done(finished.result()))
+        future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
 
     async def _fetch_route(self, address: Address) -> Route:
-        server = await self._resolved(address)
+        server = await self._resolve_allowed(address)
         route = await _get(server, "/route", Route, Challenge(self._trust, "/route"))
-        self._trust.credentials_for(route.public_keys)  # raises here, so that dialling cannot
+        self._trust.credentials_for(route.public_keys)  # raises now, so that `connect` cannot
 
-        async def seen_from_here(advertised: Address) -> Address:
-            return await self._resolved(
+        async def resolve_advertised(advertised: Address) -> Address:
+            return await self._resolve_allowed(
                 Address(reachable_host(advertised.host, server.host), advertised.port)
             )
 
-        control = await seen_from_here(Address(route.rank_ip, route.rank_port))
-        witnesses = [Witness(await seen_from_here(each.address), each.boot_id) for each in route.witnesses]
-        await asyncio.gather(*map(self._hear_from, witnesses))
+        control = await resolve_advertised(Address(route.rank_ip, route.rank_port))
+        witnesses = [
+            Witness(await resolve_advertised(each.address), each.boot_id) for each in route.witnesses
+        ]
+        await asyncio.gather(*map(self._require_answer, witnesses))
         return msgspec.structs.replace(route, rank_ip=control.host, witnesses=witnesses)
 
-    async def _reach(self, targets: list[Target]) -> list[Target]:
-        ips = {address: await self._resolved(address) for target in targets for address in target.addresses}
+    async def _resolve_targets(self, targets: list[Target]) -> list[Target]:
+        ips = {
+            address: await self._resolve_allowed(address)
+            for target in targets
+            for address in target.addresses
+        }
         targets = [target.with_addresses(ips.__getitem__) for target in targets]
-        await asyncio.gather(*(self._hear_from(target.witness) for target in targets))
+        await asyncio.gather(*(self._require_answer(target.witness) for target in targets))
         return targets
 
-    async def _hear_from(self, witness: Witness) -> None:
-        """A port that a firewall refuses from the start would later pass for a process that has ended."""
+    async def _require_answer(self, witness: Witness) -> None:
+        """Raises unless the witness answers. A port that a firewall refuses would later look like an exit."""
         found = await _or_no_route(self._fetch_boot_id(witness.address), LOOKUP_TIMEOUT_S / 2)
         if found != _BootId(witness.boot_id):
             raise SetupError(
@@ -172,10 +188,10 @@ class BootstrapClient:
             )
 
     async def _fetch_boot_id(self, address: Address) -> _BootId:
-        """Needs no key: the next process on a port may have another, and a refusal is unsigned too."""
-        return await _get(await self._resolved(address), "/boot_id", _BootId, None)
+        """Fetches the boot id without the cluster key, which the next process on the port may lack."""
+        return await _get(await self._resolve_allowed(address), "/boot_id", _BootId, None)
 
-    async def _resolved(self, address: Address) -> Address:
+    async def _resolve_allowed(self, address: Address) -> Address:
         ip = await asyncio.to_thread(resolve, address.host)
         if reason := self._allowed.refusal(ip):
             raise SetupError(reason)
@@ -192,7 +208,7 @@ async def _get(server: Address, path: str, kind: type[T], challenge: Challenge |
         if reply.status in (200, 403) and 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
             body = await reply.read()
             if challenge is not None:
-                challenge.check(reply.headers, body)  # which explains a 403 too
+                challenge.check(reply.headers, body)  # this also explains a 403
             if reply.status == 200:
                 return msgspec.json.decode(body, type=kind)
         raise SetupError(f"it answered with status {reply.status} and no route")

@@ -1,8 +1,9 @@
-"""A checksum of KV pages that is computed where they lie, and in any division into ranks and writes.
+"""Computes checksums of KV pages on the device, for `--disaggregation-enable-kv-checksum`.
 
-Each 32-bit word is multiplied by an odd number that depends on its place in the prompt, and the products
-are added modulo 2**64. So the sums of parts add up to the sum of the whole, one wrong word always shows, and
-so, almost surely, do pages in the wrong order. It finds faults; it does not stop a forger.
+Each 32-bit word is multiplied by an odd number that depends on its position in the prompt, and the results
+are added modulo 2**64. So the checksums of parts add up to that of the whole, however it is divided into
+ranks and writes. One wrong word always changes the sum, and pages in the wrong order almost surely do. The
+checksum detects faults, and does not protect against tampering.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,17 +16,18 @@ from ..common.net.reactor import Post
 from .reshard import PoolShape
 from .side_stream import SideStream
 
-_BYTES_AT_ONCE = 8 * 2**20
+_BATCH_BYTES = 8 * 2**20
 
 
 def _odd_numbers(places: Tensor) -> Tensor:
+    """Hashes each integer to an odd 64-bit multiplier."""
     mixed = (places + 1) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 31)) * 0x5851F42D4C957F2D
     return (mixed ^ (mixed >> 29)) | 1
 
 
 class Checksums:
-    """Works on a thread and a stream of its own, beside the engine's steps."""
+    """Computes checksums on its own thread and CUDA stream, so they overlap the engine's steps."""
 
     def __init__(self, pool: Tensor, shape: PoolShape, post: Post) -> None:
         self._words = pool.view(torch.int32)
@@ -42,27 +44,30 @@ class Checksums:
         heads: range,
         done: Callable[[int], None],
     ) -> None:
-        """`parts` are of blocks, and `place` is the first page's. `done` is posted."""
+        """Sums these layers and heads of the pages, and posts `done` with the result.
+
+        Each range in `parts` lies within one block of layers. `place` is `Slots.place_of` for the first page.
+        """
         future = self._thread.submit(self._sum, pages, place, parts, heads)
         future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
 
     def _sum(self, pages: Sequence[int], place: int, parts: Sequence[range], heads: range) -> int:
         device, total = self._words.device, 0
         with self._stream.running():
-            numbers = torch.tensor(pages, dtype=torch.int64, device=device)
+            page_ids = torch.tensor(pages, dtype=torch.int64, device=device)
             positions = torch.arange(place, place + len(pages), device=device)[:, None]
             places = ((positions + 1) << 32) + torch.arange(heads.start, heads.stop, device=device)
             for layers in parts:
-                words, within, first_layer = self._words_of(layers, heads)
-                between = _odd_numbers(places + (first_layer << 16))
-                step = max(1, _BYTES_AT_ONCE // words[0].nbytes)
+                words, word_factors, first_layer = self._words_of(layers, heads)
+                head_factors = _odd_numbers(places + (first_layer << 16))
+                step = max(1, _BATCH_BYTES // words[0].nbytes)
                 for first in range(0, len(pages), step):
-                    some = words[numbers[first : first + step]]
-                    total += int(((some * within).sum(-1) * between[first : first + step]).sum())
+                    batch = words[page_ids[first : first + step]]
+                    total += int(((batch * word_factors).sum(-1) * head_factors[first : first + step]).sum())
         return total % 2**64
 
     def _words_of(self, layers: range, heads: range) -> tuple[Tensor, Tensor, int]:
-        """[pages, heads, words], each word's factor, and the first layer of the model's block around them."""
+        """Returns a [pages, heads, words] view, each word's multiplier, and the block's first layer."""
         held = self._shape.block_around(layers)
         start = next(block.start for block in self._shape.layout.model_blocks if layers.start in block)
         offset, size = self._shape.extent(held, heads)

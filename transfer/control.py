@@ -1,4 +1,7 @@
-"""The hand-off's control link over ZMQ. Both sides see only these small classes, which a test can replace."""
+"""Carries the hand-off's control messages over ZMQ. The decode worker connects to the prefill worker.
+
+The exporter and the importer use only these small classes, so tests and the simulator can replace them.
+"""
 
 import itertools
 import logging
@@ -14,13 +17,14 @@ from ..common.net import zmq_sockets
 from ..common.net.address import Address
 from ..common.net.reactor import Reactor
 from ..common.protocol.engine import encode
-from .bootstrap import BootstrapClient, NoRoute, Route
-from .protocol import Body, Envelope, Target, decode_envelope
+from .bootstrap import BootstrapClient, Route
+from .protocol import Body, Envelope, decode_envelope
 
 log = logging.getLogger(__name__)
 
 
-def _addressed_to(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
+def _read_envelopes(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
+    """Yields the valid messages that have arrived for this boot id, and drops the others."""
     for frames in zmq_sockets.waiting_frames(sock):
         try:
             envelope = decode_envelope(frames[-1])
@@ -32,7 +36,7 @@ def _addressed_to(boot_id: str, sock: zmq.Socket[bytes]) -> Iterator[Envelope]:
 
 
 class ControlServer:
-    """Prefill's end. A peer's routing id is the name that it sends under."""
+    """The prefill worker's control socket. A peer's ZMQ routing id is the name in its envelopes."""
 
     def __init__(self, sock: zmq.Socket[bytes], boot_id: str) -> None:
         self._sock = sock
@@ -40,18 +44,18 @@ class ControlServer:
 
     def listen(self, reactor: Reactor, receive: Callable[[str, Body], None]) -> None:
         def read() -> None:
-            for envelope in _addressed_to(self._boot_id, self._sock):
+            for envelope in _read_envelopes(self._boot_id, self._sock):
                 receive(envelope.sender, envelope.body)
 
         reactor.watch(self._sock, read)
 
     def send(self, peer: str, body: Body) -> bool:
-        """False if the peer's connection has closed."""
+        """Sends a message without blocking. Returns False if the peer's connection has closed."""
         return zmq_sockets.try_send(self._sock, peer.encode(), encode(Envelope(self._boot_id, peer, body)))
 
 
 class ControlConnection:
-    """Decode's end, to one life of one prefill worker."""
+    """A decode worker's control connection to one process of one prefill worker."""
 
     def __init__(
         self, route: Route, boot_id: str, reactor: Reactor, trust: Trust, receive: Callable[[Body], None]
@@ -62,7 +66,7 @@ class ControlConnection:
         self._sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
         credentials = trust.credentials_for(route.public_keys)
-        with suppress(zmq.ZMQError):  # an address that cannot be dialled is a peer that stays silent
+        with suppress(zmq.ZMQError):  # an unusable address behaves like a silent peer
             zmq_sockets.dial(self._sock, Address(route.rank_ip, route.rank_port), credentials)
         reactor.watch(self._sock, self._read)
 
@@ -74,33 +78,22 @@ class ControlConnection:
         self._sock.close()
 
     def _read(self) -> None:
-        for envelope in list(_addressed_to(self._boot_id, self._sock)):  # the receiver may close the socket
+        for envelope in list(_read_envelopes(self._boot_id, self._sock)):  # `receive` may close the socket
             if envelope.sender == self._peer:
                 self._receive(envelope.body)
 
 
-class ControlClient:
-    """Finds and dials peers. Every callback runs on the reactor's thread."""
+class ControlClient(BootstrapClient):
+    """Looks peers up and connects to them. Every callback runs on the reactor's thread."""
 
     def __init__(self, boot_id: str, reactor: Reactor, trust: Trust, allowed: AllowedPeers) -> None:
+        super().__init__(trust, allowed, reactor.post)
         self._boot_id = boot_id
         self._reactor = reactor
-        self._trust = trust
-        self._client = BootstrapClient(trust, allowed)
         self._numbers = itertools.count(1)
 
-    def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
-        self._client.look_up(address, lambda found: self._reactor.post(lambda: done(found)))
-
-    def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
-        self._client.resolve_targets(targets, lambda found: self._reactor.post(lambda: done(found)))
-
-    def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
-        self._client.has_exited(address, boot_id, lambda ended: self._reactor.post(lambda: done(ended)))
-
     def connect(self, route: Route, receive: Callable[[Body], None]) -> ControlConnection:
-        """Takes a route from `look_up`, which has checked its addresses and its keys."""
-        # One worker may be known by two addresses, so each link has a name of its own under our boot id.
-        return ControlConnection(
-            route, f"{self._boot_id}.{next(self._numbers)}", self._reactor, self._trust, receive
-        )
+        """Connects to a route from `look_up`, which has checked its addresses and its keys."""
+        # A prefill worker may be known by two addresses, so each connection gets a name of its own.
+        name = f"{self._boot_id}.{next(self._numbers)}"
+        return ControlConnection(route, name, self._reactor, self._trust, receive)

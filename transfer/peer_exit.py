@@ -1,4 +1,4 @@
-"""Learns when all of a peer's processes have ended, which is the last way to fence its writes."""
+"""Detects that all of a peer's processes have exited, which fences its writes when no message can."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -6,33 +6,35 @@ from functools import partial
 from .control import ControlClient
 from .protocol import Witness
 
-# After a process has ended, what it queued on a device or a network card gets this long to land.
+# After a process has exited, the writes that it queued on a GPU or a NIC get this long to land.
 GRACE_S = 2.0
 
 
 class PeerExitWatch:
+    """Polls the witness of each of a peer's ranks until all have exited."""
+
     def __init__(
-        self, witnesses: Iterable[Witness], dialer: ControlClient, clock: Callable[[], float]
+        self, witnesses: Iterable[Witness], client: ControlClient, clock: Callable[[], float]
     ) -> None:
-        self._dialer = dialer
+        self._client = client
         self._clock = clock
-        self._asking = dict.fromkeys(witnesses, False)  # those not known to have ended
-        self._last_end_at = clock()
+        self._is_checking = dict.fromkeys(witnesses, False)  # the ranks that are not known to have exited
+        self._last_exit_at = clock()
 
     @property
-    def all_ended(self) -> bool:
-        return not self._asking
+    def all_exited(self) -> bool:
+        return not self._is_checking
 
-    def is_fence(self) -> bool:
-        """Until it is, each call asks again."""
-        for witness, asking in list(self._asking.items()):
-            if not asking:
-                self._asking[witness] = True
-                self._dialer.has_exited(witness.address, witness.boot_id, partial(self._learn, witness))
-        return self.all_ended and self._clock() - self._last_end_at >= GRACE_S
+    def is_fenced(self) -> bool:
+        """Whether every rank exited at least `GRACE_S` ago. Each call checks the remaining ranks again."""
+        for witness, is_checking in list(self._is_checking.items()):
+            if not is_checking:
+                self._is_checking[witness] = True
+                self._client.has_exited(witness.address, witness.boot_id, partial(self._on_checked, witness))
+        return self.all_exited and self._clock() - self._last_exit_at >= GRACE_S
 
-    def _learn(self, witness: Witness, ended: bool) -> None:
-        self._asking[witness] = False
-        if ended:
-            del self._asking[witness]
-            self._last_end_at = self._clock()
+    def _on_checked(self, witness: Witness, has_exited: bool) -> None:
+        self._is_checking[witness] = False
+        if has_exited:
+            del self._is_checking[witness]
+            self._last_exit_at = self._clock()

@@ -1,6 +1,10 @@
-"""The hand-off's control messages. Decode dials prefill, and both directions use that one link.
+"""The control messages of the hand-off, which the exporter and the importer exchange over `control.py`.
 
-How both sides account for a hand-off that did not complete.
+The decode worker connects to the prefill worker, and both directions use that connection. A successful
+hand-off is `Reserve`, the KV writes, `Done` and `Closed`. A failed one ends with `Abort` and `Closed`. A
+message may be lost or repeated, so each is resent until it is acknowledged.
+
+The class names and field names are on the wire, and must not change.
 """
 
 import logging
@@ -14,20 +18,22 @@ from ..common.kv_layout import Fingerprint
 from ..common.net.address import Address
 from ..common.protocol.engine import Count, EngineStats, Failure, Id, Int63, Logprobs, PackedLogprobs
 
+log = logging.getLogger(__name__)
+
 # The protocol versions that this release speaks. Two workers pair if they share one, so a release that adds a
 # version must also speak a version of the release before it. Release 0.1.0 speaks 2 and 3.
 PROTOCOL_VERSIONS = (3,)
 
 
 class Room(NamedTuple):
-    """Names one try at one hand-off."""
+    """Identifies one attempt at one hand-off. The router gives both workers the same room."""
 
     number: Int63
     attempt: Count
 
 
 class Identity(Struct, frozen=True):
-    """What must fit before a byte moves."""
+    """The properties on which two workers must agree before they exchange KV pages."""
 
     protocol_versions: tuple[int, ...]
     backend: str
@@ -35,7 +41,7 @@ class Identity(Struct, frozen=True):
 
 
 def describe_mismatch(prefill: Identity, decode: Identity) -> str | None:
-    """Why two workers cannot exchange pages, with both values."""
+    """Returns why two workers cannot exchange pages, with the values of both, or None if they can."""
     if not set(prefill.protocol_versions) & set(decode.protocol_versions):
         return (
             "the workers share no hand-off protocol version: the prefill worker speaks "
@@ -50,7 +56,7 @@ def describe_mismatch(prefill: Identity, decode: Identity) -> str | None:
 
 
 class Endpoint(Struct, frozen=True):
-    """How to write into a pool. Only the transport that made it reads `details`."""
+    """How to write into one rank's KV pool. Only the transport that created it reads `details`."""
 
     pool_bytes: Int63
     address: Address | None = None
@@ -58,14 +64,14 @@ class Endpoint(Struct, frozen=True):
 
 
 class Witness(Struct, frozen=True):
-    """Where to ask whether one rank's process has ended."""
+    """The address at which one rank serves `GET /boot_id`, where a peer can learn that it has exited."""
 
     address: Address
     boot_id: Id
 
 
 class Target(Struct, frozen=True):
-    """One rank of a decode worker."""
+    """One rank of a decode worker, as a prefill worker needs to know it."""
 
     endpoint: Endpoint
     witness: Witness
@@ -74,52 +80,58 @@ class Target(Struct, frozen=True):
     def addresses(self) -> list[Address]:
         return [address for address in (self.endpoint.address, self.witness.address) if address]
 
-    def with_addresses(self, change: Callable[[Address], Address]) -> "Target":
-        address = self.endpoint.address and change(self.endpoint.address)
-        witness = Witness(change(self.witness.address), self.witness.boot_id)
+    def with_addresses(self, convert: Callable[[Address], Address]) -> "Target":
+        """Returns a copy with `convert` applied to each address."""
+        address = self.endpoint.address and convert(self.endpoint.address)
+        witness = Witness(convert(self.witness.address), self.witness.boot_id)
         return Target(msgspec.structs.replace(self.endpoint, address=address), witness)
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """Decode's heartbeat. It says everything each time, so a peer that forgot us needs no handshake."""
+    """The decode worker's heartbeat. Each one is complete, so a peer that has dropped it can pair again."""
 
     identity: Identity
     targets: Annotated[list[Target], Meta(min_length=1, max_length=64)]  # by rank
-    rooms: list[Room]  # all that wait for this prefill worker, queued ones too
-    stages: Annotated[int, Meta(ge=1)] = 1  # that its ranks form
+    rooms: list[Room]  # every room that waits for this prefill worker, including queued ones
+    stages: Annotated[int, Meta(ge=1)] = 1  # the number of pipeline stages
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    """Prefill's heartbeat: those rooms of the last `Hello` for which it has a request."""
+    """The prefill worker's heartbeat. It lists the rooms of the last `Hello` whose request has arrived."""
 
     rooms: list[Room]
 
 
 class Refused(Struct, frozen=True, tag=True):
-    """Prefill's answer to a `Hello` from a worker that cannot be its peer."""
+    """The prefill worker's answer to a `Hello` from a worker that it cannot pair with."""
 
     reason: str
 
 
 class Slots(Struct, frozen=True):
-    """Pages that decode lacks, from one position to the prompt's end."""
+    """The pages of one layer group that the decode worker lacks, from one position to the prompt's end."""
 
-    group: Count  # of layers whose KV shares pages
-    position: Count  # the first one's index within the prompt
-    pages: list[Count]  # in decode's pool
+    group: Count  # the layer group
+    position: Count  # the index of the first page within the prompt
+    pages: list[Count]  # page numbers in the decode worker's pool
 
     def place_of(self, position: int) -> int:
-        """A number that no other page of the prompt has, for checksums. The next position has the next."""
+        """Returns a number that is unique to this page within the prompt, for checksums.
+
+        Consecutive positions get consecutive numbers.
+        """
         return self.group * 2**24 + position
 
 
 class Reserve(Struct, frozen=True, tag=True):
+    """The decode worker has reserved these pages for the prompt, so the prefill may start."""
+
     room: Room
     prompt_hash: Id
-    ticket: Int63  # a secret that lets writes into these slots
-    slots: list[Slots]  # one for each group
+    ticket: Int63  # a random number that permits writes into these pages
+    slots: list[Slots]  # one for each layer group
     checksum: bool = False
-    adapter: Id | None = None  # its digest, which the prompt's hash covers too
+    adapter: Id | None = None  # the LoRA adapter's digest, which `prompt_hash` covers too
 
     @property
     def pages(self) -> list[int]:
@@ -127,32 +139,32 @@ class Reserve(Struct, frozen=True, tag=True):
 
 
 class Accepted(Struct, frozen=True, tag=True):
-    """Acknowledges a repeated `Reserve`. Most are answered by `Done` before they repeat."""
+    """Acknowledges a repeated `Reserve`. Usually `Done` arrives before `Reserve` has to be repeated."""
 
     room: Room
 
 
 class Done(Struct, frozen=True, tag=True):
-    """Every write has landed."""
+    """Every write has landed. It is a fence, and carries the result of the prefill."""
 
     room: Room
     ticket: Int63
     first_tokens: list[Count]  # one for each sample
     cached_tokens: Count
-    checksums: list[int] | None = None  # of what was sent to each rank of decode, if either side wants them
+    checksums: list[int] | None = None  # one for each decode rank, if either worker asked for them
     logprobs: list[Logprobs] = []  # of the first tokens, if the request asks for them
     prompt_logprobs: list[PackedLogprobs] = []
 
 
 class Abort(Struct, frozen=True, tag=True):
-    """The hand-off is off. It is no fence: writes may still land."""
+    """Either worker has given the hand-off up. It is not a fence, because writes may still land."""
 
     room: Room
-    failure: Failure | None  # None is a cancel
+    failure: Failure | None  # None if the request was cancelled
 
 
 class Closed(Struct, frozen=True, tag=True):
-    """Acknowledges `Done` or `Abort`. From prefill it is also a fence: no write can land any more."""
+    """Acknowledges `Done` or `Abort`. From the prefill worker it is also a fence: no write can still land."""
 
     room: Room
     failure: Failure | None = None
@@ -162,7 +174,7 @@ Body = Hello | Heartbeat | Refused | Reserve | Accepted | Done | Abort | Closed
 
 
 class Envelope(Struct, frozen=True):
-    """Both boot ids, so that a process restarted on the same port neither hears nor speaks for the last."""
+    """Wraps a message with both boot ids, so that messages to or from an earlier process are dropped."""
 
     sender: Id
     receiver: Id
@@ -171,14 +183,12 @@ class Envelope(Struct, frozen=True):
 
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 
-
-log = logging.getLogger(__name__)
-
-CANCELLED = Failure(503, "the hand-off was cancelled by the other side")
+# The failure that one worker reports to its client when the other has cancelled the request.
+CANCELLED = Failure(503, "the hand-off was cancelled by the other worker")
 
 
 def record_failure(stats: EngineStats, room: Room, rid: str, failure: Failure) -> None:
-    """A request that was refused, for its size or for a full queue, is no fault of the hand-off."""
+    """Counts and logs a failed hand-off. A status below 500, such as a full queue, does not count."""
     if failure.status >= 500:
         stats.kv_transfers_failed_total += 1
         fields = {"fields": {"request_id": rid}} if rid else None

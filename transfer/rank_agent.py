@@ -1,4 +1,10 @@
-"""One rank's part in hand-offs. It decides nothing: it carries out what rank 0 commands, in order."""
+"""One rank's part in hand-offs.
+
+It runs the commands of rank 0's `RankCoordinator` in order, and decides nothing.
+
+A prefill rank turns pages into byte ranges, and writes them to the decode ranks that hold the same layers and
+KV heads. A decode rank tells its transport which writes to allow.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -16,22 +22,24 @@ TOPIC = b"kv"
 
 
 class Pages(Struct, frozen=True):
-    """Some blocks of layers of consecutive pages of a prompt."""
+    """Consecutive pages of a prompt to write, with their numbers in both pools, and the layers to include."""
 
-    place: int  # of the first one, as `Slots.place_of` gives it
+    place: int  # of the first page, from `Slots.place_of`
     sources: list[int]
     targets: list[int]
-    blocks: tuple[int, int]  # the first, and the one after the last
+    blocks: tuple[int, int]  # the first block of layers, and the one after the last
 
 
 class Open(Struct, frozen=True, tag=True):
+    """Opens the transport channels to a decode worker."""
+
     peer: int
-    endpoints: list[Endpoint]  # of its ranks
+    endpoints: list[Endpoint]  # one for each of the peer's ranks
     stages: int
 
 
 class Write(Struct, frozen=True, tag=True):
-    """Each of the rank's flows in those blocks gives a settled result, and with `checksum` a second."""
+    """Writes pages. Each flow that has layers in them answers once, and once more if `checksum` is set."""
 
     serial: int
     peer: int
@@ -41,45 +49,55 @@ class Write(Struct, frozen=True, tag=True):
 
 
 class Close(Struct, frozen=True, tag=True):
+    """Stops the writes to a decode worker."""
+
     peer: int
 
 
 class Drop(Struct, frozen=True, tag=True):
-    """Follows `Close`, when no write is left or the peer's processes have ended."""
+    """Forgets a closed peer, once no write to it is in flight or its processes have exited."""
 
     peer: int
-    ended: bool
+    exited: bool
 
 
 class Allow(Struct, frozen=True, tag=True):
+    """Lets writes with this ticket land in these pages."""
+
     serial: int
     ticket: int
     pages: list[int]
 
 
 class Revoke(Struct, frozen=True, tag=True):
+    """Withdraws a ticket. It has no answer."""
+
     ticket: int
 
 
-class Sum(Struct, frozen=True, tag=True):
+class Checksum(Struct, frozen=True, tag=True):
+    """Computes the checksum of pages that have been received."""
+
     serial: int
     place: int
     pages: list[int]
 
 
 class Result(Struct, frozen=True):
+    """One rank's answer to the command with this serial number."""
+
     serial: int
     error: str | None = None
     settled: bool = True
     ranges: int = 0
-    checksum: tuple[int, int] | None = None  # a rank of decode, and a part of its sum
+    checksum: tuple[int, int] | None = None  # a decode rank, and one term of its checksum
 
 
-Command = Open | Write | Close | Drop | Allow | Revoke | Sum
+Command = Open | Write | Close | Drop | Allow | Revoke | Checksum
 
 
-class Summer(Protocol):
-    """`checksum.py` has the one for tensors."""
+class Checksummer(Protocol):
+    """Computes checksums of KV pages in the background. `checksum.py` implements it for tensors."""
 
     def compute(
         self,
@@ -92,8 +110,16 @@ class Summer(Protocol):
 
 
 class RankAgent:
+    """Runs commands on this rank's transport and KV pool, and sends each `Result` to `answer`."""
+
     def __init__(
-        self, layout: KvLayout, ranks: Ranks, stages: int, transport: Transport, checksums: Summer, post: Post
+        self,
+        layout: KvLayout,
+        ranks: Ranks,
+        stages: int,
+        transport: Transport,
+        checksums: Checksummer,
+        post: Post,
     ) -> None:
         self.layout = layout
         self.ranks = ranks
@@ -116,14 +142,14 @@ class RankAgent:
                     if flow.source == self.ranks.rank
                 ]
             case Write():
-                for flow, theirs, channel in self._peers[command.peer]:
-                    self._write(command, flow, theirs, channel)
+                for flow, target_shape, channel in self._peers[command.peer]:
+                    self._write(command, flow, target_shape, channel)
             case Close(peer):
                 for _, _, channel in self._peers[peer]:
                     channel.close()
-            case Drop(peer, ended):
+            case Drop(peer, exited):
                 for _, _, channel in self._peers.pop(peer):
-                    if ended:
+                    if exited:
                         channel.forget()
             case Allow(serial, ticket, pages):
                 ranges = page_ranges(pages, pages, self._shape.layout.page_bytes)
@@ -131,26 +157,26 @@ class RankAgent:
                 self.answer(Result(serial))
             case Revoke(ticket):
                 self.revoke(ticket)
-            case Sum(serial, place, pages):
-                done = self._answer_sum(serial, self.ranks.rank)
+            case Checksum(serial, place, pages):
+                done = self._checksum_callback(serial, self.ranks.rank)
                 self._checksums.compute(pages, place, self._shape.blocks, self._shape.heads, done)
 
     def revoke(self, ticket: int) -> bool:
         return self._transport.revoke(ticket)
 
-    def _write(self, write: Write, flow: Flow, theirs: PoolShape, channel: Channel) -> None:
+    def _write(self, write: Write, flow: Flow, target_shape: PoolShape, channel: Channel) -> None:
         pages, parts = write.pages, flow.parts_of(self.layout.blocks[slice(*write.pages.blocks)])
         if not parts:
             return
-        ranges = part_ranges(pages.sources, pages.targets, self._shape, theirs, parts, flow.heads)
+        ranges = part_ranges(pages.sources, pages.targets, self._shape, target_shape, parts, flow.heads)
 
         def report(outcome: WriteResult) -> None:
             self._post(lambda: self.answer(Result(write.serial, *outcome, len(ranges))))
 
         channel.write(write.ticket, ranges, report)
         if write.checksum:
-            done = self._answer_sum(write.serial, flow.target)
+            done = self._checksum_callback(write.serial, flow.target)
             self._checksums.compute(pages.sources, pages.place, parts, flow.heads, done)
 
-    def _answer_sum(self, serial: int, rank: int) -> Callable[[int], None]:
+    def _checksum_callback(self, serial: int, rank: int) -> Callable[[int], None]:
         return lambda total: self.answer(Result(serial, checksum=(rank, total)))

@@ -1,4 +1,8 @@
-"""The pools of all of a worker's ranks, as rank 0 commands them. A command has one outcome for all."""
+"""Sends the exporter's and the importer's commands to every rank's `RankAgent`, and merges the answers.
+
+It runs on rank 0. Each command has one outcome for the whole worker, so the state machines know nothing of
+ranks.
+"""
 
 import itertools
 from collections import Counter
@@ -7,44 +11,62 @@ from dataclasses import dataclass, field
 
 from ..common.net.reactor import Reactor
 from .protocol import Endpoint, Slots
-from .rank_agent import TOPIC, Allow, Close, Command, Drop, Open, Pages, RankAgent, Result, Revoke, Sum, Write
+from .rank_agent import (
+    TOPIC,
+    Allow,
+    Checksum,
+    Close,
+    Command,
+    Drop,
+    Open,
+    Pages,
+    RankAgent,
+    Result,
+    Revoke,
+    Write,
+)
 from .reshard import Flow, flows_between, pool_shapes
 
 
 @dataclass(eq=False)
 class CommandResult:
-    """What the ranks have answered to one command."""
+    """The merged answers of all ranks to one command. `done` is called when the last has settled."""
 
-    awaited: int
+    num_awaited: int
     done: Callable[["CommandResult"], None]
-    failed: Callable[[str], None] = lambda _: None  # at the first error, which may be long before `done`
+    failed: Callable[[str], None] = lambda _: None  # called at the first error, maybe long before `done`
     error: str | None = None
     ranges: int = 0
-    checksums: Counter[int] = field(default_factory=Counter)  # by the rank of decode
+    checksums: Counter[int] = field(default_factory=Counter)  # by decode rank
 
 
 def in_rank_order(checksums: Counter[int], ranks: int) -> list[int]:
+    """Returns the checksums as `Done` carries them: one 64-bit number for each decode rank."""
     return [checksums[rank] % 2**64 for rank in range(ranks)]
 
 
 class RankCoordinator:
-    def __init__(self, own: RankAgent, reactor: Reactor) -> None:
-        self.layout = own.layout
-        self.size = own.ranks.size
-        self.stages = own.stages
-        self.page_bytes = sum(shape.layout.page_bytes for shape in own.shapes)  # in all ranks together
-        self._own = own
+    """Presents the KV pools and transports of all of a worker's ranks as one."""
+
+    def __init__(self, agent: RankAgent, reactor: Reactor) -> None:
+        self.layout = agent.layout
+        self.size = agent.ranks.size
+        self.stages = agent.stages
+        self.page_bytes = sum(shape.layout.page_bytes for shape in agent.shapes)  # summed over the ranks
+        self._agent = agent
         self._serials = itertools.count()
         self._pending: dict[int, CommandResult] = {}
         self._flows: dict[int, list[Flow]] = {}  # by peer
-        own.answer = self._count
-        own.ranks.listen(reactor, TOPIC, Result, self._count)
+        agent.answer = self._on_result
+        agent.ranks.listen(reactor, TOPIC, Result, self._on_result)
 
     def open(self, endpoints: list[Endpoint], stages: int) -> int:
-        """Returns the peer's number."""
+        """Opens channels to a decode worker on every rank, and returns the number that names that peer."""
         peer = next(self._serials)
-        self._flows[peer] = flows_between(self._own.shapes, pool_shapes(self.layout, len(endpoints), stages))
-        self._command(Open(peer, endpoints, stages))
+        self._flows[peer] = flows_between(
+            self._agent.shapes, pool_shapes(self.layout, len(endpoints), stages)
+        )
+        self._broadcast(Open(peer, endpoints, stages))
         return peer
 
     def write(
@@ -56,53 +78,55 @@ class RankCoordinator:
         settled: Callable[[CommandResult], None],
         failed: Callable[[str], None],
     ) -> None:
+        """Starts a write. It calls `failed` at the first error, and `settled` when no byte can move."""
         blocks = self.layout.blocks[slice(*pages.blocks)]
         flows = sum(bool(flow.parts_of(blocks)) for flow in self._flows[peer])
-        tally = CommandResult(flows * (1 + checksum), settled, failed)
-        self._command(Write(self._await(tally), peer, ticket, pages, checksum))
+        pending = CommandResult(flows * (1 + checksum), settled, failed)
+        self._broadcast(Write(self._register(pending), peer, ticket, pages, checksum))
 
     def close(self, peer: int) -> None:
-        self._command(Close(peer))
+        self._broadcast(Close(peer))
 
-    def drop(self, peer: int, ended: bool) -> None:
+    def drop(self, peer: int, exited: bool) -> None:
         del self._flows[peer]
-        self._command(Drop(peer, ended))
+        self._broadcast(Drop(peer, exited))
 
     def allow(self, ticket: int, pages: list[int], done: Callable[[CommandResult], None]) -> None:
-        self._command(Allow(self._await(CommandResult(self.size, done)), ticket, pages))
+        self._broadcast(Allow(self._register(CommandResult(self.size, done)), ticket, pages))
 
     def revoke(self, ticket: int) -> bool:
-        """True if the pages may be used again.
+        """Revokes a ticket on every rank. Returns True if its pages may be reused at once.
 
-        That needs no answer: a rank revokes before it reads any later step or `Allow` that uses them.
+        It need not wait for the other ranks, because each reads the command before any later step or `Allow`
+        that uses those pages.
         """
-        self._own.ranks.send(TOPIC, Revoke(ticket))
-        return self._own.revoke(ticket)
+        self._agent.ranks.send(TOPIC, Revoke(ticket))
+        return self._agent.revoke(ticket)
 
     def checksum(self, reserved: list[Slots], done: Callable[[CommandResult], None]) -> None:
-        serial = self._await(CommandResult(self.size * len(reserved), done))
+        serial = self._register(CommandResult(self.size * len(reserved), done))
         for slots in reserved:
-            self._command(Sum(serial, slots.place_of(slots.position), slots.pages))
+            self._broadcast(Checksum(serial, slots.place_of(slots.position), slots.pages))
 
-    def _command(self, command: Command) -> None:
-        self._own.ranks.send(TOPIC, command)
-        self._own.execute(command)
+    def _broadcast(self, command: Command) -> None:
+        self._agent.ranks.send(TOPIC, command)
+        self._agent.execute(command)
 
-    def _await(self, tally: CommandResult) -> int:
-        self._pending[serial := next(self._serials)] = tally
+    def _register(self, pending: CommandResult) -> int:
+        self._pending[serial := next(self._serials)] = pending
         return serial
 
-    def _count(self, result: Result) -> None:
-        tally = self._pending[result.serial]
-        if result.error is not None and tally.error is None:
-            tally.error = result.error
-            tally.failed(result.error)
+    def _on_result(self, result: Result) -> None:
+        pending = self._pending[result.serial]
+        if result.error is not None and pending.error is None:
+            pending.error = result.error
+            pending.failed(result.error)
         if result.checksum is not None:
             rank, part = result.checksum
-            tally.checksums[rank] += part
+            pending.checksums[rank] += part
         if result.settled:
-            tally.ranges += result.ranges
-            tally.awaited -= 1
-            if tally.awaited == 0:
+            pending.ranges += result.ranges
+            pending.num_awaited -= 1
+            if pending.num_awaited == 0:
                 del self._pending[result.serial]
-                tally.done(tally)
+                pending.done(pending)

@@ -1,40 +1,40 @@
-"""The receiving side of one hand-off, as a table. `decode/importer.py` carries its actions out.
+"""The decode worker's state machine for one hand-off, as a table. `decode/importer.py` runs its actions.
 
-Reserved pages leave this machine only after a fence: `Done`, `Closed`, or `FENCED`. Neither a time-out
-nor an error is one.
+The successful path is QUEUED, RESERVING, RECEIVING, CHECKING, ENDED. Reserved pages are freed or delivered
+only after a fence, which is DONE, CLOSED or FENCED. A time-out is not a fence, and neither is an error.
 """
 
 from enum import Enum, auto
 
 
 class State(Enum):
-    QUEUED = auto()  # holds no pages
+    QUEUED = auto()  # waits for admission, and holds no pages
     RESERVING = auto()  # `Reserve` repeats until it is acknowledged
-    RECEIVING = auto()
-    CHECKING = auto()  # all has landed
-    QUARANTINED = auto()  # failed; a write may still land
+    RECEIVING = auto()  # waits for `Done`
+    CHECKING = auto()  # every write has landed; checksums may be running
+    QUARANTINED = auto()  # failed, but a write may still land
     CLOSING = auto()  # failed and holds no pages; `Abort` repeats until it is acknowledged
     ENDED = auto()
 
 
 class Event(Enum):
-    ADMITTED = auto()  # has its pages
+    ADMITTED = auto()  # the request has its pages
     ACCEPTED = auto()
     DONE = auto()
     CHECKED = auto()  # the checksums agree, or nobody asked for any
-    FAIL = auto()  # here: a cancel, a deadline, a lost peer
+    FAIL = auto()  # on this worker: a cancellation, a time-out or a lost peer
     ABORT = auto()  # from the peer
     CLOSED = auto()
-    FENCED = auto()  # the transport revoked the write, or the peer's process ended a grace period ago
+    FENCED = auto()  # the transport revoked the ticket, or the peer exited a grace period ago
     TICK = auto()
 
 
 class Action(Enum):
-    CHECK = auto()
+    CHECK = auto()  # verify the checksums
     DELIVER = auto()  # give the request and its pages to the scheduler
-    END_REQUEST = auto()
-    REVOKE = auto()
-    FREE = auto()
+    END_REQUEST = auto()  # abort the request, and tell its client
+    REVOKE = auto()  # withdraw the ticket from the transport
+    FREE = auto()  # release the reserved pages
     SEND_RESERVE = auto()
     SEND_ABORT = auto()
     SEND_CLOSED = auto()
@@ -76,5 +76,5 @@ TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
 
 
 def step(state: State, event: Event) -> tuple[State, tuple[Action, ...]]:
-    """An event that the table does not list is a repeat or came late, and changes nothing."""
+    """Returns the next state and the actions. An unlisted event is late or repeated, and does nothing."""
     return TRANSITIONS.get((state, event), (state, ()))

@@ -1,4 +1,8 @@
-"""The sending side of one hand-off, as a table. `prefill/exporter.py` carries its actions out."""
+"""The prefill worker's state machine for one hand-off, as a table. `prefill/exporter.py` runs its actions.
+
+The successful path is NEW, one of the two AWAITING states, COMPUTING, FLUSHING, CONFIRMING, ENDED. `Done` and
+`Closed` are fences for the decode worker, so they are sent only when no write is in flight.
+"""
 
 from enum import Enum, auto
 
@@ -6,21 +10,21 @@ from enum import Enum, auto
 class State(Enum):
     NEW = auto()
     AWAITING_RESERVE = auto()  # has the request, and holds no pages
-    AWAITING_REQUEST = auto()
-    COMPUTING = auto()
-    FLUSHING = auto()  # has the first token; writes are under way
+    AWAITING_REQUEST = auto()  # has the `Reserve`
+    COMPUTING = auto()  # prefills, and writes pages as they complete
+    FLUSHING = auto()  # has the first token, and waits for the writes in flight
     CONFIRMING = auto()  # `Done` repeats until it is acknowledged
-    DRAINING = auto()  # failed; the writes under way still own their pages
-    ENDED = auto()  # a tombstone
+    DRAINING = auto()  # failed, but the writes in flight still own their pages
+    ENDED = auto()  # only a tombstone remains
 
 
 class Event(Enum):
     REQUEST = auto()
     RESERVE = auto()
-    CHUNK_COMPUTED = auto()  # or some of its layers
+    CHUNK_COMPUTED = auto()  # a prefill chunk, or its first layers
     PROMPT_COMPUTED = auto()
-    NO_WRITES = auto()  # none is under way
-    FAIL = auto()  # here: a cancel, a failed write, a deadline, a lost peer
+    NO_WRITES = auto()  # no write is in flight
+    FAIL = auto()  # on this worker: a cancellation, a failed write, a time-out or a lost peer
     ABORT = auto()  # from the peer
     CLOSED = auto()
     TICK = auto()
@@ -28,8 +32,8 @@ class Event(Enum):
 
 class Action(Enum):
     START = auto()  # give the request to the scheduler
-    WRITE = auto()  # the complete pages that have not left yet
-    END_REQUEST = auto()
+    WRITE = auto()  # send the complete pages that have not been sent
+    END_REQUEST = auto()  # abort the request, and tell its client
     SEND_ACCEPTED = auto()
     SEND_DONE = auto()
     SEND_ABORT = auto()
@@ -72,5 +76,5 @@ TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
 
 
 def step(state: State, event: Event) -> tuple[State, tuple[Action, ...]]:
-    """An event that the table does not list is a repeat or came late, and changes nothing."""
+    """Returns the next state and the actions. An unlisted event is late or repeated, and does nothing."""
     return TRANSITIONS.get((state, event), (state, ()))

@@ -22,7 +22,7 @@ from ...engine.sampling.grammar import Grammars
 from ...engine.scheduler.config import SchedulerConfig
 from ...router.routing.placement import COLD_START_S
 from ...router.workers.worker import Worker
-from ...transfer.rank_agent import RankAgent, Summer
+from ...transfer.rank_agent import Checksummer, RankAgent
 from ..bench.arrivals import Arrival
 from ..bench.stream import Trace
 from ..simulator.model import IDENTITY, LAYOUT, MODEL_NAME, VOCAB_SIZE, stand_in_specs
@@ -138,7 +138,7 @@ def _start_worker(
     worker: SimulatedWorker, profile: Profile, shared_device: Device | None, link_bytes_per_s: float
 ) -> None:
     world, transport = worker.world, ProfiledTransport(worker, profile, link_bytes_per_s)
-    no_checksums = cast(Summer, None)  # The workers' settings leave checksums off.
+    no_checksums = cast(Checksummer, None)  # The workers' settings leave checksums off.
     agent = RankAgent(LAYOUT, Ranks(), 1, transport, no_checksums, worker.post)
     handoff = Handoff(worker.spec.settings, IDENTITY, agent, transport, worker, worker, world.clock)
     executor = ProfiledExecutor(worker, profile, shared_device or Device(world))

@@ -174,7 +174,7 @@ def pages_are_freed_twice(patch):
             importer._scheduler.pool.release(entry.pages)
         real(importer, entry, action)
 
-    wrap(patch, Importer, "_act", act)
+    wrap(patch, Importer, "_run_action", act)
 
 
 def a_lost_done_is_not_repeated(patch):

@@ -122,7 +122,7 @@ def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     pair.resolve_targets = lambda targets, done: done(NoRoute("::1 is not allowed"))
     request, _ = pair.submit(PROMPT)
     pair.run(0.3)
-    assert "cannot dial the decode worker: ::1 is not allowed" in pair.failure_of(request).message
+    assert "cannot connect to the decode worker: ::1 is not allowed" in pair.failure_of(request).message
     assert pair.held == (0, 0)
 
 
