@@ -1,7 +1,7 @@
 """Checks that no request harms the others: its memory, its CPU time, and how long it pauses another stream.
 
 Each case of `request_cost_cases.py` is sent at a tenth of its size and then at full size, to a cluster with a
-tiny model on the CPU. The exit status is 1 if any case misses a target. docs/performance.md has the method.
+tiny model on the CPU. The exit status is 1 if any case misses a target. docs/benchmarks.md has the method.
 """
 
 import argparse

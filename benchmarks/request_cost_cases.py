@@ -1,4 +1,4 @@
-"""The costliest requests that the limits in docs/api.md allow, for `request_cost.py` to send.
+"""The costliest requests that the API's limits allow, for `request_cost.py` to send.
 
 A case builds its request from a function `size`, which returns its argument at full size, and a tenth of it
 for the small request. Each case scales one dimension, so that the small request is a tenth of the work.

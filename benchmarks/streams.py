@@ -35,7 +35,7 @@ _WINDOW_S = 2.0  # in which the longest gap is taken
 def prose(folder: Path, tokens: int) -> str:
     """That many tokens of our own manual, repeated as needed."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    ids = tokenizer.encode(Path(__file__).parents[1].joinpath("docs", "architecture.md").read_text()).ids
+    ids = tokenizer.encode(Path(__file__).parents[1].joinpath("docs", "concepts.md").read_text()).ids
     return str(tokenizer.decode((ids * (tokens // len(ids) + 1))[:tokens]))
 
 

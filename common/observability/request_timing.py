@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
-# docs/operations.md says what each one means.
+# docs/operate/monitoring.md says what each one means.
 Stage = Literal["grammar", "admission", "reservation", "queue", "prefill", "transfer", "receive", "decode"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 

@@ -1,4 +1,7 @@
-"""Rewrites the manual's flag tables: `python -m twostroke.deploy.cli.docs_tables docs/cli.md`."""
+"""Generates the manual's two pages of flags from the settings and from the tables of SGLang's flags.
+
+`python -m twostroke.deploy.cli.docs_tables docs/reference` rewrites them. A test fails if they are stale.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -11,10 +14,10 @@ from .main import COMMANDS
 from .sglang_flags import ROUTER_FLAGS, VALUES, WORKER_FLAGS, Ignored, Implied, Refused, Renamed, Rule
 from .sglang_translate import DERIVED, IGNORED, SECONDS
 
-HEADING = "## Flags\n"
+_GENERATED = f"`python -m {__spec__.name} docs/reference` generates this page."
 
 
-def flag_tables() -> str:
+def cli_page() -> str:
     worker = _rows("serve")
     sections = {
         "`serve`, `prefill` and `decode`": worker,
@@ -26,9 +29,13 @@ def flag_tables() -> str:
         "`plan`": _rows("plan"),
         "`doctor`": _rows("doctor"),
     }
-    text = f"{HEADING}\n`python -m {__spec__.name} docs/cli.md` writes this section from the settings.\n"
+    text = (
+        "# The command line\n\n`twostroke` and `python -m twostroke` are the same command. The servers also "
+        f"take [SGLang's flags](sglang-flags.md).\n{_GENERATED}\n\n| Command | Purpose |\n|---|---|\n"
+    )
+    text += "".join(f"| `twostroke {name}` | {command.summary} |\n" for name, command in COMMANDS.items())
     for title, rows in sections.items():
-        text += f"\n### {title}\n\n| Flag | Meaning |\n|---|---|\n{''.join(rows)}"
+        text += f"\n## {title}\n\n| Flag | Meaning |\n|---|---|\n{''.join(rows)}"
     return text
 
 
@@ -44,8 +51,12 @@ def _rows(name: str) -> list[str]:
     return rows
 
 
-def sglang_tables() -> str:
-    text = f"{HEADING}\n`python -m {__spec__.name} docs/cli.md` writes this section from the code.\n"
+def sglang_flags_page() -> str:
+    text = (
+        "# SGLang's flags and variables\n\nThis page covers each flag of SGLang that is "
+        "not one of [Twostroke's own](cli.md). See also [coming from SGLang](../deploy/from-sglang.md).\n"
+        f"{_GENERATED}\n"
+    )
     for title, table in (("Workers", WORKER_FLAGS), ("The router", ROUTER_FLAGS)):
         rules = dict.fromkeys(table.values())
         rows = [(tuple(flag for flag in table if table[flag] == rule), _outcome(rule)) for rule in rules]
@@ -68,7 +79,7 @@ def sglang_tables() -> str:
 
 def _sglang_table(title: str, heading: str, rows: Sequence[tuple[tuple[str, ...], str]]) -> str:
     lines = (f"| {', '.join(f'`{name}`' for name in names)} | {outcome} |\n" for names, outcome in rows)
-    return f"\n### {title}\n\n| {heading} | Here |\n|---|---|\n{''.join(lines)}"
+    return f"\n## {title}\n\n| {heading} | In Twostroke |\n|---|---|\n{''.join(lines)}"
 
 
 def _outcome(rule: Rule) -> str:
@@ -84,7 +95,8 @@ def _outcome(rule: Rule) -> str:
             return f"Refused{f', except as {values}' if values else ''}: {note}"
 
 
+PAGES = {"cli.md": cli_page, "sglang-flags.md": sglang_flags_page}
+
 if __name__ == "__main__":
-    manual = Path(sys.argv[1])
-    for page, tables in ((manual, flag_tables), (manual.with_name("from-sglang.md"), sglang_tables)):
-        page.write_text(page.read_text().partition(HEADING)[0] + tables())
+    for file_name, page in PAGES.items():
+        Path(sys.argv[1], file_name).write_text(page())

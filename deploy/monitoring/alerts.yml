@@ -1,4 +1,4 @@
-# Prometheus rules. docs/operations.md says what to do for each alert.
+# Prometheus rules. docs/operate/monitoring.md says what to do for each alert.
 # They assume no job names, and keep the labels of the server that each is about.
 groups:
   - name: twostroke

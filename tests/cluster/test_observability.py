@@ -16,7 +16,7 @@ from support.browser import chromium
 from support.clusters import CPU, SPLIT, greedy
 from support.collector import over_http
 from support.fake_servers import PendingRequest
-from support.monitoring import ALERTS, DASHBOARD, MANUAL, prometheus, promtool
+from support.monitoring import ALERTS, DASHBOARD, METRICS_PAGE, prometheus, promtool
 from support.processes import open_request, read_samples, run, start, wait_until
 from support.trace_viewer import trace_viewer
 
@@ -235,7 +235,7 @@ def test_a_scrape_is_well_formed_and_all_in_the_manual(it):
             text = response.read().decode()
         for family in text_string_to_metric_families(text):
             name = re.sub("^(twostroke_|sglang:)", "", family.name) + "_total" * (family.type == "counter")
-            assert re.search(f"`{name}[`{{]", MANUAL), name
+            assert re.search(f"`{name}[`{{]", METRICS_PAGE), name
         ours = [line for line in text.splitlines(True) if "sglang:" not in line]
         assert promtool("check", "metrics", text="".join(ours)) == ""
     prefill = it.workers["prefill"].url

@@ -17,7 +17,8 @@ DASHBOARD = json.loads(RULES.with_name("dashboard.json").read_text())
 ALERTS = {
     rule["alert"]: rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]
 }
-MANUAL = (ROOT / "docs" / "operations.md").read_text()
+ALERTS_PAGE = (ROOT / "docs" / "operate" / "monitoring.md").read_text()
+METRICS_PAGE = (ROOT / "docs" / "reference" / "metrics.md").read_text()
 
 
 def promtool(*arguments, text=None):

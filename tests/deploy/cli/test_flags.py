@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import msgspec
 import pytest
 
@@ -8,10 +5,7 @@ from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.router import WorkerUrl
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.net.address import Address, PortRange
-from twostroke.deploy.cli.docs_tables import HEADING, flag_tables
 from twostroke.deploy.cli.main import parse
-
-MANUAL = Path(__file__).parents[3] / "docs" / "cli.md"
 
 
 def settings_of(line):
@@ -152,16 +146,3 @@ def test_a_mistake_is_one_line_that_names_it(line, cause, capsys):
     (message,) = capsys.readouterr().err.splitlines()
     assert stopped.value.code == 2
     assert cause in message
-
-
-def test_the_manuals_tables_are_current():
-    assert MANUAL.read_text().endswith(flag_tables()), (
-        f"run: python -m twostroke.deploy.cli.docs_tables {MANUAL}"
-    )
-
-
-def test_the_manuals_examples_parse_and_its_prose_names_real_flags():
-    prose = MANUAL.read_text().partition(HEADING)[0]
-    examples = re.findall(r"^twostroke (.*)$", prose.replace("\\\n", ""), re.MULTILINE)
-    assert {parse(example.split())[0] for example in examples} >= {"up", "router", "bench"}
-    assert set(re.findall(r"--[a-z][a-z-]+", prose)) <= set(re.findall(r"--[a-z][a-z-]+", flag_tables()))

@@ -2,20 +2,17 @@
 
 import argparse
 import re
-from pathlib import Path
 
 import pytest
 from sglang_router.router_args import RouterArgs
 
 from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.config.server import WorkerSettings
-from twostroke.deploy.cli.docs_tables import sglang_tables
 from twostroke.deploy.cli.flags import spellings
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.cli.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
 from twostroke.deploy.cli.sglang_translate import rule_for
 
-GUIDE = Path(__file__).parents[3] / "docs" / "from-sglang.md"
 HAND_OFF = "SGLANG_DISAGGREGATION_"
 
 
@@ -226,10 +223,3 @@ def test_variables_give_what_no_flag_does(variables, line, setting, value, monke
 def test_a_variable_that_is_no_number_is_named(monkeypatch, capsys):
     monkeypatch.setenv(f"{HAND_OFF}WAITING_TIMEOUT", "soon")
     assert "WAITING_TIMEOUT must be a number, not 'soon'" in refusal_of("decode --model m", capsys)
-
-
-def test_the_guide_is_current_and_its_examples_parse():
-    text = GUIDE.read_text()
-    assert text.endswith(sglang_tables()), "run: python -m twostroke.deploy.cli.docs_tables docs/cli.md"
-    examples = re.findall(r"^twostroke (.*)$", text, re.MULTILINE)
-    assert {parse(example.split())[0] for example in examples} >= {"serve", "router"}

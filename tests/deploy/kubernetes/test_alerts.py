@@ -2,7 +2,7 @@
 
 import json
 
-from support.monitoring import ALERTS, DASHBOARD, MANUAL, RULES, promtool
+from support.monitoring import ALERTS, ALERTS_PAGE, DASHBOARD, RULES, promtool
 
 STEADY, GROWING, NEVER = "1x30", "0+60x30", "0x30"
 
@@ -74,7 +74,7 @@ def test_each_alert_fires_for_its_fault_and_none_for_a_passing_one(tmp_path):
 
 
 def test_the_manual_says_what_to_do_for_each_alert():
-    assert [name for name in ALERTS if f"| `{name}` |" not in MANUAL] == []
+    assert [name for name in ALERTS if f"| `{name}` |" not in ALERTS_PAGE] == []
 
 
 def test_the_dashboards_panels_have_ids_and_places_of_their_own():
