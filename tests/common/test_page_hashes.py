@@ -1,3 +1,5 @@
+"""Page hashes are stable, and a cache salt separates tenants in the engine, the hand-off and the router."""
+
 from array import array
 
 from support.dispatching import Desk, pools
@@ -25,22 +27,22 @@ def test_the_hashes_that_name_stored_pages_never_change():
     ]
 
 
-def test_a_salt_that_spells_a_page_does_not_continue_its_chain():
+def test_a_salt_equal_to_the_bytes_of_a_page_does_not_continue_its_hash_chain():
     seed = chain_seed(cache_salt=array("I", PROMPT[:16]).tobytes().decode())
     assert not set(hashes_of(PROMPT[16:], seed)) & set(hashes_of(PROMPT, b""))
 
 
-def test_the_parts_of_a_seed_cannot_stand_for_each_other():
+def test_different_seed_fields_give_different_seeds():
     seeds = [chain_seed(a="x"), chain_seed(b="x"), chain_seed(a="x", b="y"), chain_seed(a="xby")]
     assert len(set(seeds)) == 4 and chain_seed(b="y", a="x") == seeds[2]
 
 
-def test_every_sample_has_the_seed():
+def test_a_forked_sample_inherits_the_hash_seed():
     request = build_request(Submit("0", [1], Sampling(40, samples=2), hash_seed=SEED), b"", frozenset())
     assert request.fork(1).hash_seed == SEED
 
 
-def test_halves_with_different_salts_move_no_byte():
+def test_a_hand_off_fails_before_prefill_if_the_two_workers_got_different_salts():
     pair = Pair()
     request = pair.submit_decode(PROMPT[:20], room=5)
     request.hash_seed = SEED

@@ -1,4 +1,4 @@
-"""What a hand-off writes: between any ranks, with checksums, and block by block on a slow link."""
+"""A hand-off's KV writes: with unequal parallelism, with checksums, and block by block on a slow link."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from twostroke.transfer.transports.interface import WriteResult
 
 
 @pytest.mark.parametrize(("sizes", "stages"), [(sizes, (1, 1)) for sizes in SIZES] + STAGED)
-def test_the_sides_may_differ_in_ranks_and_stages(sizes, stages):
+def test_prefill_and_decode_may_differ_in_tp_and_pp_size(sizes, stages):
     pair = Pair(revocable=True, sizes=sizes, stages=stages, checksums=(True, False))
     request, _ = pair.submit(PROMPT)
     pair.run(2)
@@ -21,7 +21,7 @@ def test_the_sides_may_differ_in_ranks_and_stages(sizes, stages):
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [(3, 2), (4, 4)])
-def test_stages_that_decode_s_ranks_cannot_form_are_refused(ranks, stages):
+def test_a_pp_size_that_does_not_fit_the_decode_ranks_or_the_layers_is_refused(ranks, stages):
     pair = Pair(sizes=(1, ranks))
     pair.importer._local = replace(pair.importer._local, stages=stages)
     request, _ = pair.submit(PROMPT)
@@ -29,7 +29,7 @@ def test_stages_that_decode_s_ranks_cannot_form_are_refused(ranks, stages):
     assert f"{ranks} ranks cannot form {stages} stages of 3 layers" in pair.failure_of(request).message
 
 
-def test_one_rank_s_failed_write_fails_the_hand_off_on_all():
+def test_a_failed_write_on_one_rank_fails_the_hand_off_on_all():
     pair, request = stalled_transfer(revocable=True, sizes=(2, 2))
     pair.writes.pop().report(WriteResult("the cable was cut"))
     pair.writes_land = True
@@ -47,12 +47,12 @@ def test_a_checksum_on_either_side_finds_a_write_that_did_not_land(checksums):
     assert "KV pages were damaged on the way" in pair.failure_of(request).message
     assert request.tokens == PROMPT and pair.held == (0, 0)
     assert pair.decode.scheduler.stats.kv_transfers_failed_total == 1
-    request, _ = pair.submit(PROMPT)  # nothing of it was cached
+    request, _ = pair.submit(PROMPT)  # None of the damaged pages was cached.
     pair.run(2)
     assert is_right(request)
 
 
-def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_compute():
+def test_on_a_slow_link_early_layers_are_sent_while_later_ones_compute():
     pair = Pair()
     pair.submit([9] * 16)
     pair.run(1)
@@ -67,7 +67,7 @@ def test_on_a_link_that_has_proved_slow_early_layers_leave_while_later_ones_comp
     assert is_right(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
 
 
-def test_a_block_s_write_waits_only_for_the_stages_that_hold_it():
+def test_the_write_of_a_block_waits_only_for_the_pipeline_stages_that_hold_it():
     pair = Pair(sizes=(2, 3), stages=(2, 3), checksums=(True, False))
     pair.submit([9] * 16)
     pair.run(1)
@@ -77,7 +77,7 @@ def test_a_block_s_write_waits_only_for_the_stages_that_hold_it():
     assert is_right(request) and pair.held == (0, 0)
 
 
-def test_on_a_slow_link_pages_from_prefill_s_cache_still_leave_whole():
+def test_on_a_slow_link_pages_from_the_prefix_cache_are_still_sent_whole():
     pair = Pair()
     pair.submit(PROMPT)
     pair.run(2)
@@ -86,6 +86,5 @@ def test_on_a_slow_link_pages_from_prefill_s_cache_still_leave_whole():
     before = stats.kv_transfer_ranges_total
     pair.run(2)
     assert is_right(request) and pair.prefill.executor.plans[-1].marks_blocks
-    assert (
-        stats.kv_transfer_ranges_total - before == 1 + 3
-    )  # seven adjacent pages, and each block of the last
+    # Seven adjacent cached pages take one range, and the last page takes one for each block.
+    assert stats.kv_transfer_ranges_total - before == 1 + 3

@@ -1,4 +1,4 @@
-"""Pages arrive whole, in few ranges, between any two sizes, and their checksums say whether they did."""
+"""Resharding between any two TP and PP sizes: the bytes that arrive, the ranges, and the checksums."""
 
 import itertools
 import queue
@@ -17,13 +17,13 @@ LAYOUT = KvLayout(6, 4, 2, 8, "bfloat16")
 PAGES = 12
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WHOLE = PoolShape.of(LAYOUT, Place())
-# The ranks and the stages of each side. Three stages end within blocks, and four are uneven.
+# The ranks and pipeline stages of each side. Three stages end within blocks, and four are uneven.
 UNSTAGED = list(itertools.product([(1, 1), (2, 1), (4, 1), (8, 1)], repeat=2))
 STAGED = [*itertools.permutations([(2, 1), (2, 2), (3, 3), (16, 2), (8, 4)], 2), ((6, 6), (1, 1))]
 
 
 def pools(shapes, device, whole=None):
-    """One for each rank. With `whole`, [layers, pages, heads, ...], they hold their parts of it."""
+    """Returns a pool for each rank, filled with its part of `whole` ([layers, pages, heads, ...])."""
     made = [allocate(shape.layout, PAGES, torch.device(device)) for shape in shapes]
     for shape, pool in zip(shapes, made, strict=True) if whole is not None else []:
         for layer, view in zip(shape.layout.held_layers, layers_of(pool, shape.layout), strict=True):
@@ -41,7 +41,7 @@ def checksum(pool, shape, pages, position, parts, heads):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("ours", "theirs"), UNSTAGED + STAGED)
-def test_every_rank_gets_its_layers_and_heads_and_the_sum_of_what_was_sent(ours, theirs, device):
+def test_every_rank_gets_its_layers_and_heads_with_a_matching_checksum(ours, theirs, device):
     rng, whole = random.Random(str(ours + theirs)), torch.randn(6, PAGES, 4, 2, 2, 8, dtype=torch.bfloat16)
     senders, receivers = pool_shapes(LAYOUT, *ours), pool_shapes(LAYOUT, *theirs)
     sources, targets, sent = pools(senders, device, whole), pools(receivers, device), [0] * len(receivers)
@@ -69,24 +69,24 @@ def test_every_rank_gets_its_layers_and_heads_and_the_sum_of_what_was_sent(ours,
         assert checksum(pool, shape, to_pages, 5, shape.blocks, shape.heads) == total % 2**64
 
 
-def test_ranks_that_hold_copies_of_a_head_share_the_sending():
+def test_ranks_that_replicate_a_head_share_the_sending():
     shapes = pool_shapes(LAYOUT, 8, 1)
     assert [flow.source for flow in flows_between(shapes, shapes)] == list(range(8))
 
 
 @pytest.mark.parametrize("stages", [2, 4])
-def test_a_stage_that_ends_where_a_block_does_sends_one_range_a_page(stages):
+def test_a_stage_that_ends_on_a_block_boundary_sends_one_range_per_page(stages):
     for shape in pool_shapes(LAYOUT, stages, stages):
         assert len(part_ranges([3, 7], [5, 1], shape, WHOLE, shape.blocks, shape.heads)) == 2
 
 
-def test_whole_pages_are_one_range_each_and_neighbours_merge():
+def test_whole_pages_take_one_range_each_and_adjacent_pages_merge():
     shape, page = WHOLE, LAYOUT.page_bytes
     ranges = part_ranges([3, 4, 5, 9, 10], [0, 1, 2, 3, 7], shape, shape, LAYOUT.blocks, range(4))
     assert [[n // page for n in each] for each in ranges] == [[3, 0, 3], [9, 3, 1], [10, 7, 1]]
 
 
-def test_a_checksum_shows_one_wrong_bit_and_anything_out_of_place():
+def test_a_checksum_detects_one_flipped_bit_and_any_misplaced_data():
     whole = torch.randn(6, PAGES, 4, 2, 2, 8, dtype=torch.bfloat16)
 
     def of(contents, pages=(0, 1, 2), position=0, flip=None):

@@ -1,4 +1,4 @@
-"""Real pages between the device, host memory and files, under a real engine's loop."""
+"""Copies of real KV pages between the device, host memory and files, alone and under a real engine."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +19,7 @@ GPU = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-def test_scattered_pages_make_the_round_trip(device):
+def test_scattered_pages_survive_a_round_trip_through_host_memory(device):
     device = torch.device(device, 0)
     pool = torch.randint(256, (12, 3 * 2**20), dtype=torch.uint8, device=device)
     host, before = host_pool.allocate(9, pool.shape[1], device), pool.cpu().clone()
@@ -34,12 +34,12 @@ def test_scattered_pages_make_the_round_trip(device):
     assert torch.equal(pool.cpu(), before)
 
 
-def test_a_copier_that_starts_just_after_the_lane_leaves_it_its_threads():
+def test_starting_a_copy_thread_does_not_change_the_thread_count_of_the_executor():
     before = torch.get_num_threads()
-    with ThreadPoolExecutor(1) as lane, ThreadPoolExecutor(1) as copier:
-        lane.submit(use_threads, 2).result()
+    with ThreadPoolExecutor(1) as executor, ThreadPoolExecutor(1) as copier:
+        executor.submit(use_threads, 2).result()
         copier.submit(use_threads, 1).result()
-        counts = [each.submit(torch.get_num_threads).result() for each in (lane, copier)]
+        counts = [each.submit(torch.get_num_threads).result() for each in (executor, copier)]
     torch.set_num_threads(before)
     assert counts == [2, 1]
 
@@ -47,7 +47,7 @@ def test_a_copier_that_starts_just_after_the_lane_leaves_it_its_threads():
 def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     with pytest.raises(SetupError, match="lower --hicache-size"):
         host_pool.allocate(2**30, 2**20, torch.device("cpu"))
-    (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # of the container's other workers
+    (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # used by other workers
     monkeypatch.setattr(host_pool, "_CGROUP_STATS", [tmp_path / "memory.stat"])
     with pytest.raises(SetupError, match=r"0\.0 GB is free"):
         host_pool.allocate(1, 2**20, torch.device("cpu"))
@@ -62,7 +62,7 @@ def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     ],
     ids=str,
 )
-def test_evicted_pages_come_back_from_each_tier(model, tmp_path, engine):
+def test_evicted_pages_are_loaded_from_host_memory_and_then_from_storage(model, tmp_path, engine):
     tiers = TierSettings(
         enable_hierarchical_cache=True,
         hicache_ratio=4,

@@ -1,4 +1,4 @@
-"""Real files, with and without NIXL, and a real Valkey server."""
+"""The storage back ends, against real files (with and without NIXL) and a real Valkey server."""
 
 import contextlib
 import itertools
@@ -45,15 +45,15 @@ def part_of(pages, rank, ranks):
     return np.hstack([pages[:, start : start + size] for start, size in extents])
 
 
-def write(open_store, count=3, first=0):
-    return StorageIo(pages_of(count), MODEL, 0, 1, open_store).write(HASHES[first:][:count], range(count))
+def write(open_backend, count=3, first=0):
+    return StorageIo(pages_of(count), MODEL, 0, 1, open_backend).write(HASHES[first:][:count], range(count))
 
 
-def read(open_store, count=3, rank=0, ranks=1, model=MODEL):
-    """Checks the pages that it says it has read."""
+def read(open_backend, count=3, rank=0, ranks=1, model=MODEL):
+    """Reads pages, and checks the contents of those that the result counts as read."""
     expected = part_of(pages_of(count), rank, ranks)
     host = np.zeros_like(expected)
-    result = StorageIo(host, model, rank, ranks, open_store).read(HASHES[:count], range(count))
+    result = StorageIo(host, model, rank, ranks, open_backend).read(HASHES[:count], range(count))
     assert (host == expected)[: result.num_pages].all()
     return result
 
@@ -75,7 +75,7 @@ def namespace():
 
 @pytest.fixture(params=["plain", "nixl", "redis"])
 def store(request, tmp_path, namespace):
-    """With ways to list its records, and to get and set one."""
+    """Yields a function that opens the back end, and functions that list, get and set its raw records."""
     if request.param != "redis":
         with namespace.entered():
             yield (
@@ -94,35 +94,35 @@ def store(request, tmp_path, namespace):
         )
 
 
-def test_pages_come_back_to_ranks_of_any_size_and_to_no_other_model(store):
-    open_store, records, *_ = store
+def test_pages_are_shared_between_tp_sizes_but_not_between_models(store):
+    open_backend, records, *_ = store
     for rank in range(2):
         assert (
-            StorageIo(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_store)
+            StorageIo(part_of(pages_of(3), rank, 2), MODEL, rank, 2, open_backend)
             .write(HASHES[:3], range(3))
             .num_pages
             == 3
         )
     assert len(list(records())) == 3 * LAYOUT.kv_heads
     for rank, ranks in (0, 1), (1, 2), (1, 4), (2, 4):
-        assert read(open_store, 5, rank, ranks) == CopyResult(3)
-    assert read(open_store, model=Fingerprint("config", "other weights", LAYOUT)) == CopyResult(0)
+        assert read(open_backend, 5, rank, ranks) == CopyResult(3)
+    assert read(open_backend, model=Fingerprint("config", "other weights", LAYOUT)) == CopyResult(0)
 
 
 def test_a_damaged_record_is_a_miss_and_is_written_again(store):
-    open_store, records, get, put = store
-    write(open_store, 1)
+    open_backend, records, get, put = store
+    write(open_backend, 1)
     others = set(records())
-    write(open_store, 2)
+    write(open_backend, 2)
     name = min(set(records()) - others)
-    write(open_store)
+    write(open_backend)
     good = get(name)
     flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in (0, 8, 30, 60, 90, len(good) - 1)]
     for bad in b"", good[:-1], good + b"x", bytes(len(good)), get(min(others)), *flipped:
         put(name, bad)
-        assert read(open_store) == CopyResult(1, is_damaged=True)
-        assert read(open_store) == CopyResult(1)
-        assert write(open_store) == read(open_store) == CopyResult(3)
+        assert read(open_backend) == CopyResult(1, is_damaged=True)
+        assert read(open_backend) == CopyResult(1)
+        assert write(open_backend) == read(open_backend) == CopyResult(3)
 
 
 DAMAGES = {
@@ -134,14 +134,14 @@ DAMAGES = {
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_one_write_repairs_every_damaged_record_even_those_that_no_read_has_reached(store, ranks):
-    open_store, records, get, put = store
-    write(open_store, 50)
+    open_backend, records, get, put = store
+    write(open_backend, 50)
     good = {name: get(name) for name in records()}
     for damage, stride in itertools.product(DAMAGES.values(), (1, 3)):
         for name in list(good)[::stride]:
             put(name, damage(good[name]))
         for rank in range(ranks):
-            StorageIo(part_of(pages_of(50), rank, ranks), MODEL, rank, ranks, open_store).write(
+            StorageIo(part_of(pages_of(50), rank, ranks), MODEL, rank, ranks, open_backend).write(
                 HASHES[:50], range(50)
             )
         assert {name: get(name) for name in records()} == good
@@ -154,7 +154,7 @@ def test_an_intact_record_is_not_written_again(tmp_path):
     assert {path: path.stat().st_ino for path in tmp_path.glob("*/*")} == inodes
 
 
-def test_a_page_of_format_1_still_opens(tmp_path):
+def test_a_page_stored_in_format_1_can_still_be_read(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path / "pages")
     assert read(files_in(tmp_path / "pages"), 1) == CopyResult(1)
 
@@ -185,8 +185,8 @@ def test_a_ledger_that_is_a_link_is_refused(tmp_path):
     assert foreign.read_text() == "mine"
 
 
-def test_room_is_made_from_what_was_read_least_recently(tmp_path):
-    keys = [f"{number:064x}" for number in range(9)]  # of one subfolder
+def test_the_least_recently_used_file_is_evicted_first(tmp_path):
+    keys = [f"{number:064x}" for number in range(9)]  # all in one subfolder
     store = files_in(tmp_path, limit_bytes=8 * 4096)(pages_of(8))
     store.write(keys[:8])
     for age, path in enumerate(sorted(tmp_path.glob("*/*"))):
@@ -196,7 +196,7 @@ def test_room_is_made_from_what_was_read_least_recently(tmp_path):
     assert store.refresh(keys) == [True, False, *[True] * 7]
 
 
-def test_a_writer_that_is_killed_leaves_no_record_no_lock_and_no_lost_space(tmp_path):
+def test_a_killed_writer_leaves_no_record_holds_no_lock_and_leaks_no_space(tmp_path):
     script = f"""
 import os, pathlib, numpy
 from twostroke.engine.hicache.storage.file import FileBackend, PlainIo
@@ -212,16 +212,16 @@ FileBackend(pathlib.Path({str(tmp_path)!r}), 2**20, PlainIo, numpy.ones((1, 99),
 
 
 @pytest.mark.parametrize("kind", ["plain", "nixl"])
-def test_a_full_disk_refuses_a_write_whole_and_can_still_be_read(tmp_path, namespace, kind):
+def test_a_full_disk_fails_the_whole_write_and_can_still_be_read(tmp_path, namespace, kind):
     namespace.run("mount", "-t", "tmpfs", "-o", "size=40k", "tmpfs", tmp_path)
     with namespace.entered():
-        write(open_store := files_in(tmp_path, kind))
+        write(open_backend := files_in(tmp_path, kind))
         with pytest.raises(OSError, match="No space left"):
-            write(open_store, 6)
-        assert read(open_store, 6) == CopyResult(3) and not list(tmp_path.glob("*/*.part"))
+            write(open_backend, 6)
+        assert read(open_backend, 6) == CopyResult(3) and not list(tmp_path.glob("*/*.part"))
 
 
-def test_nixl_goes_on_after_a_failed_batch(tmp_path):
+def test_nixl_recovers_after_a_failed_batch(tmp_path):
     io = NixlIo(imports.load("nixl", None), rows := pages_of(1))
     with open(tmp_path / "file", "w+b") as file:
         with pytest.raises(OSError, match="nixl failed"):
@@ -230,7 +230,7 @@ def test_nixl_goes_on_after_a_failed_batch(tmp_path):
         assert file.read() == rows.tobytes()
 
 
-def test_a_redis_server_that_cannot_be_used_says_why(namespace):
+def test_an_unusable_redis_server_gives_an_error_that_says_why(namespace):
     with valkey(namespace) as (_, client):
         for password in ("wrong", None):
             with pytest.raises(SetupError, match="TWOSTROKE_REDIS_PASSWORD"):
@@ -279,7 +279,7 @@ def test_a_redis_server_that_never_evicts_or_hides_its_limit_is_refused(namespac
             redis_at(f"redis://blind@127.0.0.1:{PORT}").connect()
 
 
-def test_a_server_that_repeats_the_password_does_not_get_it_logged(namespace):
+def test_a_password_that_the_server_echoes_is_kept_out_of_the_error(namespace):
     with valkey(namespace, "--rename-command", "AUTH", "") as (_, client):
         client.config_set("requirepass", "")
         with pytest.raises(OSError, match="AUTH") as raised:
@@ -292,7 +292,7 @@ def test_redis_over_tls_needs_a_trusted_certificate(namespace, tmp_path):
     tls = ("--tls-port", PORT + 1, "--tls-cert-file", certificate, "--tls-key-file", key)
     with valkey(namespace, *tls, "--tls-auth-clients", "no"):
         url = f"rediss://default@127.0.0.1:{PORT + 1}/2"
-        open_store = partial(RedisBackend, redis_at(url, ca_certs=str(certificate)))
-        assert write(open_store) == read(open_store) == CopyResult(3)
+        open_backend = partial(RedisBackend, redis_at(url, ca_certs=str(certificate)))
+        assert write(open_backend) == read(open_backend) == CopyResult(3)
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             redis_at(url).connect()

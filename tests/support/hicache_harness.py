@@ -1,4 +1,4 @@
-"""The real scheduler and tiers, over a model whose tokens depend on its pages, with copies that land late."""
+"""The real scheduler and HiCache controller over the simulator's model, with copies that the test ends."""
 
 from collections import defaultdict
 
@@ -15,22 +15,26 @@ STORAGE = StorageConfig(batch_pages=2, stops_if_slower=False)
 GARBAGE = [-9] * PAGE_SIZE
 
 
-class Bench:
-    """An order does all its work at the moment that it ends, so a page that is reused too early shows."""
+class HiCacheHarness:
+    """An engine with HiCache, in virtual time. `store` is a dict that stands for storage, or None.
 
-    def __init__(self, store=None, pages=32, slots=64, plan=STORAGE, keeps_answers=True, **limits):
-        self.now, self.store, self.orders, self.stuck, self.error = 0.0, store, [], set(), ""
+    A copy command does all its work at the moment that it ends, so reusing a page too early gives wrong
+    tokens. Commands of the kinds in `stuck` do not end, and storage commands fail while `error` is set.
+    """
+
+    def __init__(self, store=None, pages=32, slots=64, storage=STORAGE, offloads_outputs=True, **limits):
+        self.now, self.store, self.commands, self.stuck, self.error = 0.0, store, [], set(), ""
         self.engine = stand_in_engine(pages, lambda: self.now, **limits)
         self.scheduler, self.stats = self.engine.scheduler, self.engine.scheduler.stats
         self.host, self.events = [GARBAGE] * slots, defaultdict(list)
-        plan = None if store is None else plan
+        storage = None if store is None else storage
         self.tiers = HiCacheController(
             self.scheduler,
             slots,
-            lambda *order: self.orders.append(order),
-            plan,
+            lambda *command: self.commands.append(command),
+            storage,
             lambda: self.now,
-            lambda: keeps_answers,
+            lambda: offloads_outputs,
         )
 
     def add(self, prompt, sampling=None, **fields):
@@ -39,23 +43,24 @@ class Bench:
         return request
 
     def end(self, index):
-        order, done = self.orders.pop(index)
+        """Carries out one of the commands in flight, and reports its result."""
+        command, done = self.commands.pop(index)
         memory, moved = self.engine.executor.memory, 0
-        if order.kind == "read":
-            for slot in order.slots:
+        if command.kind == "read":
+            for slot in command.slots:
                 self.host[slot] = GARBAGE
-        if self.error and order.hashes:
+        if self.error and command.hashes:
             return done(CopyResult(0, self.error))
-        if order.kind == "remove":
-            for page_hash in order.hashes:
+        if command.kind == "remove":
+            for page_hash in command.hashes:
                 self.store.pop(page_hash, None)
-            return done(CopyResult(len(order.hashes)))
-        for slot, other in zip(order.slots, order.pages or order.hashes, strict=True):
-            if order.kind == "offload":
+            return done(CopyResult(len(command.hashes)))
+        for slot, other in zip(command.slots, command.pages or command.hashes, strict=True):
+            if command.kind == "offload":
                 self.host[slot] = memory[other].copy()
-            elif order.kind == "load":
+            elif command.kind == "load":
                 memory[other][:] = self.host[slot]
-            elif order.kind == "write":
+            elif command.kind == "write":
                 self.store[other] = self.host[slot]
             elif other in self.store:
                 self.host[slot] = self.store[other]
@@ -76,22 +81,24 @@ class Bench:
             self.scheduler.pool.audit(self.tiers.owned_pages())
 
     def run(self, until=None):
+        """Ends commands and runs the engine until the condition holds, or else until all is idle."""
         for _ in range(5000):
-            if until() if until else self.scheduler.idle and not (self.orders or self.tiers.pending_pages):
+            if until() if until else self.scheduler.idle and not (self.commands or self.tiers.pending_pages):
                 return
-            for index in reversed(range(len(self.orders))):
-                if self.orders[index][0].kind not in self.stuck:
+            for index in reversed(range(len(self.commands))):
+                if self.commands[index][0].kind not in self.stuck:
                     self.end(index)
             self.turn()
-        raise AssertionError("it is stuck")
+        raise AssertionError("the engine made no progress")
 
     def answer(self, prompt=PROMPT, **fields):
-        """Returns the cached tokens."""
+        """Runs one request, checks its tokens, and returns how many came from a cache."""
         request = self.add(prompt, **fields)
         self.run(lambda: request.finished)
         check_events(self.events[request.request_id], prompt, Sampling(1))
         return request.cached_tokens
 
     def evict(self):
+        """Lets all copies end, and then empties the prefix cache of the device only."""
         self.run()
         assert self.scheduler.pool.flush()
