@@ -58,10 +58,10 @@ class KvConnector(Protocol):
 class CacheTiers(Protocol):
     """Keeps KV pages outside the page pool, and can load them back into the prefix cache."""
 
-    def detains(self, request: Request, spare_pages: int) -> bool:
+    def delays_admission(self, request: Request, spare_pages: int) -> bool:
         """Whether the next waiting request must not start yet. The call may `wait_for_prefetch` it."""
 
-    def note_step(self, duration_s: float) -> None:
+    def record_step(self, duration_s: float) -> None:
         """Records how long a step took, to compare the cost of a prefetch with that of recomputing."""
 
     def discard(self, page_hashes: list[bytes]) -> None:

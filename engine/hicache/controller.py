@@ -85,7 +85,7 @@ class HiCacheController:
         queue = self._offloader.queue
         return queue is None or queue.is_down or not self.pending_pages
 
-    def detains(self, request: Request, spare_pages: int) -> bool:
+    def delays_admission(self, request: Request, spare_pages: int) -> bool:
         """Starts a prefetch or a load if the request can use one. Returns whether the request must wait."""
         config, lookup = self._scheduler.config, self._lookup
         lookup.hash_pages(request)
@@ -104,7 +104,7 @@ class HiCacheController:
         self._offload(request, 0, in_memory, config.kv_specs.first_pages_to_resume(in_memory))
         return False
 
-    def note_step(self, duration_s: float) -> None:
+    def record_step(self, duration_s: float) -> None:
         before, self._computed_tokens = self._computed_tokens, self._stats.prompt_tokens_computed_total
         if self._prefetcher:
             self._prefetcher.record_step(self._computed_tokens - before, duration_s)

@@ -156,7 +156,7 @@ class Scheduler:
         while self._free_rows and (request := self.waiting.first()):
             if self._blocked_import and self.precedes_waiting(self._blocked_import):
                 return
-            if self._tiers is not None and self._tiers.detains(request, spare_pages):
+            if self._tiers is not None and self._tiers.delays_admission(request, spare_pages):
                 if request.status is RequestStatus.WAITING_FOR_PREFETCH:
                     continue
                 return
@@ -235,7 +235,7 @@ class Scheduler:
             self._update_requests(batch, output, duration_s)
             self._append_accepted(accepted)
         if self._tiers is not None:
-            self._tiers.note_step(duration_s)
+            self._tiers.record_step(duration_s)
 
     def on_blocks_done(self, batch: ScheduledBatch, num_blocks: int) -> None:
         """Tells the exporter that a running batch has written the KV of its first blocks of layers."""

@@ -9,10 +9,10 @@ from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 
 from support.engines import LocalEngine, served, tokens_of
+from support.hicache_harness import PROMPT, HiCacheHarness
 from support.nan_models import POISON, write_poisoned
 from support.processes import wait_until
 from support.thread_ranks import on_all, runners_on_ranks
-from support.tier_bench import PROMPT, Bench
 from support.tiny_models import (
     EOS,
     VOCAB_SIZE,
@@ -283,15 +283,15 @@ def test_no_page_of_a_nan_prompt_stays_in_any_tier(model, poisoned, tmp_path, de
 
 @pytest.mark.parametrize("under_way", ["offload", "write"])
 def test_a_copy_that_is_under_way_does_not_bring_a_discarded_page_back(under_way):
-    bench = Bench({})
-    bench.stuck = {under_way}
-    request = bench.add(PROMPT)
-    bench.run(lambda: request.finished and any(order.kind == under_way for order, _ in bench.orders))
-    bench.scheduler.evict_cached_pages(request)
-    bench.run(lambda end=bench.now + 1: bench.now > end)
-    bench.stuck = set()
-    bench.run()
-    assert not bench.store and bench.answer() == 0
+    harness = HiCacheHarness({})
+    harness.stuck = {under_way}
+    request = harness.add(PROMPT)
+    harness.run(lambda: request.finished and any(each.kind == under_way for each, _ in harness.commands))
+    harness.scheduler.evict_cached_pages(request)
+    harness.run(lambda end=harness.now + 1: harness.now > end)
+    harness.stuck = set()
+    harness.run()
+    assert not harness.store and harness.answer() == 0
 
 
 def test_nan_that_nobody_reads_is_harmless(local, model):

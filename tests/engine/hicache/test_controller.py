@@ -114,7 +114,7 @@ def test_other_requests_run_during_a_prefetch_and_the_waiting_queue_keeps_its_or
 def test_a_prefetch_is_abandoned_when_recomputing_is_faster(store, batch_s, stops_if_slower, is_full_hit):
     harness = HiCacheHarness(store, storage=StorageConfig(2, stops_if_slower))
     harness.stats.prompt_tokens_computed_total += 100
-    harness.tiers.note_step(1.0)  # The pages in flight would then take 0.32 s to recompute.
+    harness.tiers.record_step(1.0)  # The pages in flight would then take 0.32 s to recompute.
     request = harness.add(PROMPT)
     harness.turn(0)
     while request in harness.scheduler.waiting_for_prefetch:
