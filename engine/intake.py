@@ -95,7 +95,7 @@ def _check_limits(request: Request, vocab_size: int, limit: int) -> str | None:
         scored, per_token = request.prompt_length - request.next_scored, sampling.scoring.values
         if scored * per_token > MAX_PROMPT_LOGPROBS:
             return (
-                f"{per_token} logprobs for per_token of {scored} prompt tokens exceed the limit of "
+                f"{per_token} logprobs for each of {scored} prompt tokens exceed the limit of "
                 f"{MAX_PROMPT_LOGPROBS}; ask for fewer, or start later in the prompt"
             )
     return None

@@ -129,7 +129,7 @@ class DecodePeers:
         if not layout.divides_among(ranks // stages):
             return f"a decode worker's {ranks // stages} ranks cannot divide {layout.kv_heads} KV heads"
         if len(self.known) + len(self._resolving) + len(self._lost) >= MAX_PEERS:
-            return f"the prefill worker has is_connected its limit of {MAX_PEERS} peers"
+            return f"the prefill worker has reached its limit of {MAX_PEERS} peers"
         return None
 
     def _on_resolved(self, boot_id: str, stages: int, targets: list[Target] | NoRoute) -> None:

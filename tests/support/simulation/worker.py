@@ -114,7 +114,7 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
 
     @property
     def role(self) -> WorkerRole:
-        return self.loop._roster.duty.role
+        return self.loop._role_controller.duty.role
 
     def create_control_client(self, reactor) -> FaultyControlClient:
         return FaultyControlClient(self)
