@@ -1,4 +1,4 @@
-"""The order in which waiting requests are served."""
+"""The priority queue of waiting requests, for the scheduler and the KV connectors."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -11,10 +11,13 @@ TURNS_IN_A_ROUND = 4
 
 
 class RequestQueue(Generic[T]):
-    """Higher priorities go first, but one turn a round goes to the oldest, so that none starves."""
+    """Retried and retracted requests go first, and then the others by priority and arrival.
+
+    So that a low priority cannot starve, every fourth request that is served is the oldest one instead.
+    """
 
     def __init__(self) -> None:
-        self._front: OrderedDict[T, None] = OrderedDict()  # have had their turn once, and go before all
+        self._front: OrderedDict[T, None] = OrderedDict()  # admitted before, so they go before all others
         self._by_age: OrderedDict[T, int] = OrderedDict()
         self._by_priority: dict[int, OrderedDict[T, None]] = {}
         self._turns = 0
@@ -40,11 +43,12 @@ class RequestQueue(Generic[T]):
             self._by_priority.setdefault(priority, OrderedDict())[item] = None
 
     def put_back(self, item: T) -> None:
+        """Puts an item before all others."""
         self._front[item] = None
         self._front.move_to_end(item, last=False)
 
     def first(self, is_ready: Callable[[T], bool] | None = None) -> T | None:
-        """Whose turn it is, of those that are ready. It stays in line."""
+        """Returns the next ready item to serve, without removing it."""
         if (self._turns + 1) % TURNS_IN_A_ROUND == 0:
             order = iter(self)
         else:
@@ -53,11 +57,12 @@ class RequestQueue(Generic[T]):
         return next(filter(is_ready, order) if is_ready else order, None)
 
     def serve(self, item: T) -> None:
+        """Removes an item that is being admitted, and counts its turn."""
         self._turns += item in self._by_age
         self.remove(item)
 
     def remove(self, item: T) -> None:
-        """Harmless if it is not in line."""
+        """Removes the item if it is queued, without counting a turn."""
         if (priority := self._by_age.pop(item, None)) is None:
             self._front.pop(item, None)
             return

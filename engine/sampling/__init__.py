@@ -1,1 +1,1 @@
-"""From logits to tokens: logits processors, grammars, the draw and logprobs."""
+"""Turns logits into tokens: logits processors, grammar masks, seeded sampling and logprobs."""

@@ -1,4 +1,9 @@
-"""Grammars, with llguidance. All its work runs on other threads, which post their results to the loop."""
+"""Computes the token masks of structured output, with llguidance.
+
+The intake calls `Grammars.constrain`, which gives a request a `Constraint`. The scheduler advances that with
+each sampled token, and passes its masks to the logits processors. All of llguidance's work runs on the
+threads of a `MatcherPool`, which post their results to the event loop, so a slow grammar blocks no batch.
+"""
 
 import tempfile
 import threading
@@ -17,8 +22,8 @@ from ...common.protocol.engine import Failure
 from ..request import Request
 from .matcher_pool import GrammarError, MatcherPool, StreamMatcher, dead_end, raise_if_failed
 
-# A trial has llguidance's default of 200,000, and a mask over a real vocabulary takes up to ten times the
-# fuel of a trial's. This much takes about 0.1 s.
+# llguidance's limit on the lexer's work for one mask. The API's sandbox checks grammars with the default of
+# 200,000, and a real vocabulary needs up to ten times as much as the sandbox's. This much takes about 0.1 s.
 _MASK_FUEL = 2_000_000
 _TOKENIZER_FILES = (
     "config.json",
@@ -34,6 +39,8 @@ Bits = NDArray[np.uint8]
 
 
 class Grammars:
+    """An engine's grammar back end: the tokenizer, the matcher pool and the vocabulary's bitmask."""
+
     def __init__(
         self,
         tokenizer_path: str,
@@ -54,22 +61,22 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
 
     def constrain(self, request: Request, fail: Callable[[Failure], None]) -> None:
-        """`fail` is called on the loop, if the grammar is bad or turns out to be."""
+        """Starts compiling the request's grammar. If it fails, now or later, the event loop calls `fail`."""
         request.constraint = constraint = _Constraint(self, request, fail)
         constraint.start(request.tokens[request.output_start : request.prompt_length])
 
     def open_stream(self, request: Request) -> StreamMatcher:
-        """Compiling has no bound on time or memory: the sender must have tried the grammar first."""
+        """Compiling has no bound on time or memory, so the API's sandbox must have checked the grammar."""
         return self.pool.open(request.sampling.grammar or "", lambda: request.finished)
 
     def bits(self, tokens: Collection[int] | slice) -> Bits:
-        """A mask is a whole number of 32-bit words."""
+        """Returns the bitmask of these tokens, padded to whole 32-bit words."""
         chosen = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         chosen[tokens if isinstance(tokens, slice) else list(tokens)] = True
         return np.packbits(chosen, bitorder="little")
 
     def allowed_by(self, matcher: LLMatcher) -> Bits:
-        """Blocks."""
+        """Computes the bitmask of the tokens that may come next. It blocks, so only the pool calls it."""
         found = matcher.compute_bitmask()
         raise_if_failed(matcher)
         allowed = np.frombuffer(found, np.uint8, len(self._vocabulary)) & self._vocabulary
@@ -88,7 +95,9 @@ class Grammars:
         from transformers import AutoTokenizer
 
         if not self.eos_token_ids:
-            raise GrammarError("the model's config names no EOS token, with which a match would end")
+            raise GrammarError(
+                "the model's config names no EOS token, which is needed to end a complete match"
+            )
         with tempfile.TemporaryDirectory() as copy:
             for name, content in self._files_at_start.items():
                 Path(copy, name).write_bytes(content)
@@ -99,7 +108,7 @@ class Grammars:
 
 
 def _read_tokenizer_files(path: str) -> dict[str, bytes]:
-    """The tokenizer's files in a local folder, by name. A hub name has none.
+    """Returns the tokenizer's files in a local folder, by name. A hub name has none.
 
     The engine loads its tokenizer only for the first grammar, because that takes seconds. By then the folder
     may hold the files of a newer model, whose token ids would give wrong masks.
@@ -109,7 +118,7 @@ def _read_tokenizer_files(path: str) -> dict[str, bytes]:
 
 
 class _Constraint:
-    """At most one job of it is under way."""
+    """Implements `Constraint`. It has at most one job in the pool, and submits the next when that ends."""
 
     def __init__(self, grammars: Grammars, request: Request, fail: Callable[[Failure], None]) -> None:
         self.mask: bytes | None = None
@@ -117,59 +126,59 @@ class _Constraint:
         self._grammars = grammars
         self._request = request
         self._fail = fail
-        self._stream = grammars.open_stream(request)
+        self._matcher = grammars.open_stream(request)
         self._not_stops: Bits | None = None
         self._consumed = 0
-        self._is_working = False
+        self._has_job = False
         self._unconsumed: list[int] = []
         self._draft: list[int] = []
 
     def start(self, resumed_tokens: list[int]) -> None:
-        """Has the first mask made. `resumed_tokens` are those of the answer that another worker sampled."""
-        self._request_mask(resumed_tokens)
+        """Starts computing the first mask. `resumed_tokens` are the output that another worker sampled."""
+        self._submit_mask(resumed_tokens)
 
     def advance(self, token: int) -> None:
         self.mask, self._draft = None, []
         self._unconsumed.append(token)
-        self._go_on()
+        self._submit_next()
 
     def start_draft_masks(self, draft: list[int]) -> None:
         self.draft_masks, self._draft = None, draft
-        self._go_on()
+        self._submit_next()
 
     def fork(self, sample: Request) -> "_Constraint":
         fork = _Constraint(self._grammars, sample, self._fail)
         fork._not_stops = self._not_stops
         return fork
 
-    def _go_on(self) -> None:
-        if self._is_working:
+    def _submit_next(self) -> None:
+        if self._has_job:
             return
         if self._unconsumed:
             tokens, self._unconsumed = self._unconsumed, []
-            self._request_mask(tokens)
+            self._submit_mask(tokens)
         elif self._draft and self.draft_masks is None and self.mask is not None:
-            self._request_masks_ahead(self.mask, self._draft)
+            self._submit_draft_masks(self.mask, self._draft)
 
-    def _request_mask(self, tokens: list[int]) -> None:
-        self._is_working = True
+    def _submit_mask(self, tokens: list[int]) -> None:
+        self._has_job = True
         self._consumed += len(tokens)
         masks: list[bytes] = []
-        self._stream.run(
+        self._matcher.run(
             tokens,
             lambda matcher: masks.append(self._mask_of(matcher, self._consumed)),
-            lambda failure: self._grammars.post(partial(self._take, masks, failure)),
+            lambda failure: self._grammars.post(partial(self._on_mask, masks, failure)),
         )
 
-    def _request_masks_ahead(self, first_mask: bytes, draft: list[int]) -> None:
-        """Works on a copy, since not every grammar can be rolled back.
+    def _submit_draft_masks(self, first_mask: bytes, draft: list[int]) -> None:
+        """Walks the draft on a copy of the matcher, because not every grammar can be rolled back.
 
-        A failure only ends the masks early, because the stream may never reach the token that caused it.
+        A failure only ends the masks early, because the request may never reach the token that caused it.
         """
-        self._is_working = True
+        self._has_job = True
         masks: list[bytes] = []
 
-        def look_ahead(matcher: LLMatcher) -> None:
+        def walk_draft(matcher: LLMatcher) -> None:
             masks.clear()
             mask, copy = first_mask, matcher.deep_copy()
             for consumed, token in enumerate(draft, self._consumed + 1):
@@ -178,8 +187,8 @@ class _Constraint:
                 copy.consume_token(token)
                 masks.append(mask := self._mask_of(copy, consumed))
 
-        self._stream.run(
-            [], look_ahead, lambda _: self._grammars.post(partial(self._take_ahead, draft, masks))
+        self._matcher.run(
+            [], walk_draft, lambda _: self._grammars.post(partial(self._on_draft_masks, draft, masks))
         )
 
     def _mask_of(self, matcher: LLMatcher, consumed: int) -> bytes:
@@ -187,21 +196,21 @@ class _Constraint:
         if consumed < sampling.min_new_tokens:
             if self._not_stops is None:
                 self._not_stops = ~self._grammars.bits(sampling.stop_token_ids)
-            going_on = allowed & self._not_stops
-            allowed = going_on if going_on.any() else allowed  # a grammar that must stop may
+            non_stops = allowed & self._not_stops
+            allowed = non_stops if non_stops.any() else allowed  # A grammar that can only stop may do so.
         return allowed.tobytes()
 
-    def _take(self, masks: list[bytes], failure: Failure | None) -> None:
+    def _on_mask(self, masks: list[bytes], failure: Failure | None) -> None:
         if self._request.finished:
             return
         if failure is not None:
             self._fail(failure)
         else:
-            self.mask, self._is_working = None if self._unconsumed else masks[-1], False
-            self._go_on()
+            self.mask, self._has_job = None if self._unconsumed else masks[-1], False
+            self._submit_next()
 
-    def _take_ahead(self, draft: list[int], masks: list[bytes]) -> None:
-        self._is_working = False
+    def _on_draft_masks(self, draft: list[int], masks: list[bytes]) -> None:
+        self._has_job = False
         if draft is self._draft:
             self.draft_masks = masks
-        self._go_on()
+        self._submit_next()

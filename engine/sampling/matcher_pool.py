@@ -1,9 +1,9 @@
-"""Runs all of an engine's llguidance matchers on a few threads, within one memory budget.
+"""Runs all of an engine's llguidance matchers on a few threads, within one memory budget, for grammar.py.
 
 Most of a matcher's memory is its lexer, a DFA that llguidance builds lazily and never shrinks. Copies of a
-matcher share that lexer. The pool therefore treats each compiled grammar as a cache entry: streams with the
+matcher share that lexer. The pool therefore treats each compiled grammar as a cache entry: sequences with the
 same grammar share it, and when the entries outgrow the budget, the pool evicts those that have grown most. A
-stream whose entry was evicted compiles the grammar again and replays its tokens, which gives the same masks.
+sequence whose entry was evicted recompiles the grammar and replays its tokens, which gives the same masks.
 
 The threads serve the entries by start-time fair queueing on CPU time. A cheap grammar thus waits for one
 job of a costly grammar, and not for its whole backlog.
@@ -42,7 +42,7 @@ _USUAL_CONSUME_S = 50e-6
 _PARSER_BYTES_PER_CPU_S = 32 * 2**20
 
 _REPLAY_SLICE_S = 0.001
-_STREAMS_PER_LEXER = 16  # a lexer computes one mask at a time, so more streams get a second lexer
+_SEQUENCES_PER_LEXER = 16  # a lexer computes one mask at a time, so more sequences get a second lexer
 _NO_SUCH_TOKEN = 2**31
 # glibc keeps freed memory in each thread's arena, which would let the process grow to twice the budget.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -57,7 +57,7 @@ Done = Callable[[Failure | None], None]
 
 
 class StreamMatcher(Protocol):
-    """The position of one stream in its grammar."""
+    """The position of one sequence in its grammar."""
 
     def run(self, new_tokens: list[int], job: Job, done: Done) -> None:
         """Advances by `new_tokens`, and calls `job` and then `done` on another thread.
@@ -78,6 +78,7 @@ def raise_if_failed(matcher: LLMatcher) -> None:
 
 
 def dead_end() -> GrammarError:
+    """Returns the error for a grammar that allows no next token."""
     return GrammarError(
         "it allows none of the model's tokens here. Check that every rule can end, "
         "and that the tokenizer can spell the text that the grammar requires"
@@ -86,6 +87,8 @@ def dead_end() -> GrammarError:
 
 @dataclass
 class _Position:
+    """A sequence's own matcher, and how many of the sequence's tokens it has consumed."""
+
     matcher: LLMatcher
     num_consumed: int = 0
 
@@ -100,12 +103,12 @@ class _Compiled:
     charged_fuel: int = 0
     uncharged_cpu_s: float = 0.0
     has_served: bool = False
-    positions: "WeakKeyDictionary[_Stream, _Position]" = field(default_factory=WeakKeyDictionary)
+    positions: "WeakKeyDictionary[_Sequence, _Position]" = field(default_factory=WeakKeyDictionary)
 
 
 @dataclass(eq=False)
 class _Task:
-    stream: "_Stream"
+    sequence: "_Sequence"
     job: Job
     done: Done
     was_retried: bool = False
@@ -113,12 +116,12 @@ class _Task:
 
 @dataclass(eq=False)
 class _Entry:
-    """Streams that share a lexer. Their tasks run one at a time, and the entry lives as long as they do."""
+    """Sequences that share a lexer. Their tasks run one at a time, and the entry lives while they do."""
 
     grammar: str
     slow_compiled_bytes: int | None
     compiled: _Compiled | None = None
-    streams: "WeakSet[_Stream]" = field(default_factory=WeakSet)
+    sequences: "WeakSet[_Sequence]" = field(default_factory=WeakSet)
     tasks: deque[_Task] = field(default_factory=deque)  # the first one is running or scheduled
     virtual_time_s: float = 0.0
     last_used_at: float = 0.0
@@ -126,7 +129,9 @@ class _Entry:
 
 
 @dataclass(eq=False)
-class _Stream:
+class _Sequence:
+    """Implements `StreamMatcher`. It keeps its tokens, to replay them after an eviction."""
+
     pool: "MatcherPool"
     entry: _Entry
     is_finished: Callable[[], bool]
@@ -138,6 +143,8 @@ class _Stream:
 
 
 class MatcherPool:
+    """Owns the compiled grammars and the threads. Any thread may call its public methods."""
+
     def __init__(
         self, compile_grammar: Callable[[str], LLMatcher], budget_bytes: int, num_cores: int
     ) -> None:
@@ -158,30 +165,30 @@ class MatcherPool:
         self._is_trim_due = False
 
     def open(self, grammar: str, is_finished: Callable[[], bool]) -> StreamMatcher:
-        """Starts a stream at the beginning of the grammar. Its memory is freed when it is dropped."""
+        """Starts a sequence at the beginning of the grammar. Its memory is freed when it is dropped."""
         slow_compiled_bytes = compiled_bytes_if_slow(grammar)
         with self._lock:
             same = [entry for entry in self._entries if entry.grammar == grammar]
-            entry = min(same, key=lambda each: len(each.streams), default=None)
+            entry = min(same, key=lambda each: len(each.sequences), default=None)
             may_add = slow_compiled_bytes is None and len(same) < self._num_threads
-            if entry is None or (may_add and len(entry.streams) >= _STREAMS_PER_LEXER):
+            if entry is None or (may_add and len(entry.sequences) >= _SEQUENCES_PER_LEXER):
                 self._entries.add(entry := _Entry(grammar, slow_compiled_bytes))
-            entry.streams.add(stream := _Stream(self, entry, is_finished))
-        return stream
+            entry.sequences.add(sequence := _Sequence(self, entry, is_finished))
+        return sequence
 
     def used_bytes(self) -> int:
         with self._lock:
             return sum(map(_size, self._entries))
 
     def _submit(self, task: _Task) -> None:
-        entry = task.stream.entry
+        entry = task.sequence.entry
         with self._lock:
             entry.tasks.append(task)
             if len(entry.tasks) == 1:
                 self._schedule(entry)
 
     def _schedule(self, entry: _Entry) -> None:
-        """The caller holds the lock."""
+        """Queues the entry for a thread. The caller holds the lock."""
         entry.virtual_time_s = max(entry.virtual_time_s, self._virtual_time_s)
         heapq.heappush(self._ready, (entry.virtual_time_s, next(self._arrivals), entry))
         self._threads.submit(self._serve_next)
@@ -194,7 +201,7 @@ class MatcherPool:
             self._slow_compile_thread.submit(self._serve, entry, None)
         else:
             self._serve(entry, compiled)
-        del compiled  # which may be the last reference to an evicted lexer
+        del compiled  # This may be the last reference to an evicted lexer
         if self._is_trim_due and _malloc_trim:
             self._is_trim_due, self._peak_bytes = False, 0
             _malloc_trim(0)
@@ -205,14 +212,14 @@ class MatcherPool:
         failure, is_done = None, True
         entry.last_used_at = time.monotonic()
         try:
-            if not task.stream.is_finished():
+            if not task.sequence.is_finished():
                 is_done = self._advance(entry, compiled or self._compile(entry), task)
         except GrammarError as error:
-            # A lexer that has met a limit is broken for all of its streams, and a new one may have room.
+            # A lexer that has met a limit is broken for all its sequences, but a new one may have room.
             entry.compiled = None
             failure = Failure(400, f"the grammar cannot be used: {error}")
             is_done, task.was_retried = task.was_retried, True
-        except BaseException as error:  # a panic in Rust is no `Exception`, and a stream must not hang on it
+        except BaseException as error:  # a panic in Rust is no `Exception`, but must be reported too
             log.exception("cannot follow a grammar")
             entry.compiled = None
             failure = Failure(500, f"this worker cannot follow grammars: {str(error)[:MAX_REASON_CHARS]}")
@@ -237,11 +244,11 @@ class MatcherPool:
         return compiled
 
     def _advance(self, entry: _Entry, compiled: _Compiled, task: _Task) -> bool:
-        """Returns whether the stream has caught up with its tokens, and the job has run."""
-        started_s, tokens = time.thread_time(), task.stream.tokens
-        position = compiled.positions.get(task.stream)
+        """Returns whether the sequence has caught up with its tokens, and the job has run."""
+        started_s, tokens = time.thread_time(), task.sequence.tokens
+        position = compiled.positions.get(task.sequence)
         if position is None:
-            position = compiled.positions[task.stream] = _Position(compiled.start.deep_copy())
+            position = compiled.positions[task.sequence] = _Position(compiled.start.deep_copy())
         self._consume_slice(compiled, position, tokens)
         if has_caught_up := position.num_consumed == len(tokens):
             latest = position.matcher
@@ -277,10 +284,11 @@ class MatcherPool:
                 time.sleep(2 * spent_s)
 
     def _evict_over_budget(self) -> None:
+        """Drops compiled grammars until the rest fit the budget."""
         now = time.monotonic()
 
         def gain(entry: _Entry) -> float:
-            """Prefers what has grown, which a rebuild gives back for good, and what has been idle."""
+            """Ranks entries for eviction by their idle time and their growth, which a rebuild frees."""
             compiled = entry.compiled
             size = compiled.grown_bytes + compiled.compiled_bytes / 16 if compiled else 0
             return size * (1 + now - entry.last_used_at)
@@ -292,7 +300,7 @@ class MatcherPool:
             self._is_trim_due = self._peak_bytes - used_bytes > self.budget_bytes // 8
             if (excess := used_bytes - self.budget_bytes) <= 0:
                 return
-            # The oldest replay is spared, so that streams cannot evict each other for ever.
+            # The oldest replay is spared, so that sequences cannot evict each other for ever.
             replaying = (entry for entry in entries if entry.replaying_since)
             spared = min(replaying, key=lambda entry: entry.replaying_since or 0.0, default=None)
             for entry in sorted(entries, key=gain, reverse=True):

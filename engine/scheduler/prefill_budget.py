@@ -1,32 +1,36 @@
-"""How many prompt tokens a step can take on beside its streams, and still end within the gap target."""
+"""Limits the prefill tokens in a batch with decode requests, so that their ITL stays within the target.
 
-LEAST_TOKENS = 16  # so that a prompt gets on even where the streams alone miss the target
-_AIM = 0.9  # of the target, since steps vary
-_NEWEST = 1 / 4  # a step's weight in the running mean
+The limit applies only to requests marked `is_paced`. The target is `--gap-target-ms`.
+"""
+
+LEAST_TOKENS = 16  # so that a prefill advances even if decoding alone misses the target
+_AIM = 0.9  # the fraction of the target to aim for, because step times vary
+_SMOOTHING = 1 / 4  # the latest step's weight in the moving average
 
 
 class PrefillBudget:
-    """Scales the last step's tokens by the time that it had to spare.
+    """Sets `tokens` to the latest step's prefill tokens, scaled by the target over that step's duration.
 
-    Part of a step's time does not grow with its prompt tokens, so this nears the target from below.
+    Part of a step's duration does not grow with its prefill tokens, so this nears the target from below.
     """
 
     def __init__(self, target_s: float) -> None:
         self.tokens = LEAST_TOKENS
         self._aim_s = _AIM * target_s
-        self._least_step_s = target_s  # with the least prompt tokens or none; slow until it is seen not to be
+        # The mean duration of steps with minimal prefill. It counts as slow until it has been measured.
+        self._decode_step_s = target_s
 
     @property
     def is_pressed(self) -> bool:
-        """A paced prompt would get under half of each step, and so take over twice as long as by itself."""
-        return self._least_step_s > self._aim_s / 2
+        """Whether decoding takes over half of each step, so a paced prefill would take twice as long."""
+        return self._decode_step_s > self._aim_s / 2
 
-    def note_step(self, prompt_tokens: int, is_paced: bool, duration_s: float) -> None:
-        if prompt_tokens <= LEAST_TOKENS:
-            self._least_step_s += _NEWEST * (duration_s - self._least_step_s)
+    def note_step(self, num_prefill_tokens: int, is_paced: bool, duration_s: float) -> None:
+        if num_prefill_tokens <= LEAST_TOKENS:
+            self._decode_step_s += _SMOOTHING * (duration_s - self._decode_step_s)
         if not is_paced:
             return
-        fitting = int(prompt_tokens * self._aim_s / max(duration_s, 1e-6))
+        fitting = int(num_prefill_tokens * self._aim_s / max(duration_s, 1e-6))
         if duration_s > self._aim_s:
             self.tokens = max(LEAST_TOKENS, min(self.tokens, fitting))
         else:

@@ -1,1 +1,1 @@
-"""Speculative decoding: a step also computes guessed tokens, and keeps those that it would have sampled."""
+"""Speculative decoding: a step also computes draft tokens, and accepts those that the model samples too."""

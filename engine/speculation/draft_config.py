@@ -1,4 +1,4 @@
-"""What a worker's settings make of its draft model, and whether that fits the model that it drafts for."""
+"""Derives the draft model's configuration for the loader, and checks that it suits the target model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +15,11 @@ from ..loader.tokenizer_ids import plain_vocabulary
 from ..models.source import read_model
 from .speculator import MOST_STREAMS
 
-_CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # that it reads between two steps of the streams
+_CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between two decode steps
 
 
 def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | None:
+    """Returns None if the worker has no draft model."""
     settings, device = model.settings, model.device
     if (path := settings.speculative_draft_model_path) is None:
         return None
@@ -29,6 +30,7 @@ def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | No
 
 @contextmanager
 def blaming_the_draft(path: str) -> Iterator[None]:
+    """Adds the draft model's path to a `SetupError`, which would seem to be about the target model."""
     try:
         yield
     except SetupError as error:
@@ -36,7 +38,7 @@ def blaming_the_draft(path: str) -> Iterator[None]:
 
 
 def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
-    """It is whole on rank 0, so its heads need not divide among the ranks."""
+    """The draft model runs unsharded on rank 0, so its head count need not be divisible by the TP size."""
     return EngineSettings(
         model_path=path,
         load_format=settings.load_format,
