@@ -43,7 +43,7 @@ def poisoned(model, tmp_path_factory):
 
 
 def spoil_logits(local, value, calls):
-    """One logit of each row, in those calls of the head."""
+    """Sets one logit of each row to `value`, in the listed calls of the LM head."""
     model, counted = local.loaded.runner._model, itertools.count()
 
     def head(hidden, real=model.compute_logits):
@@ -73,8 +73,8 @@ def has_failed_for_nan(events):
 
 def test_no_token_comes_of_logits_that_are_not_finite_and_the_engine_goes_on(local, model):
     (prompt,), head = random_prompts(20), local.loaded.runner._model.compute_logits
-    wishes = [{}, {"temperature": 1.0, "top_p": 0.5}, {"logit_bias": ((7, -100.0),)}, {"samples": 2}]
-    for value, step, more in itertools.product([torch.nan, torch.inf, -torch.inf], [0, 3], wishes):
+    options = [{}, {"temperature": 1.0, "top_p": 0.5}, {"logit_bias": ((7, -100.0),)}, {"samples": 2}]
+    for value, step, more in itertools.product([torch.nan, torch.inf, -torch.inf], [0, 3], options):
         spoil_logits(local, value, [step])
         *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(9, **more)))
         assert has_failed_for_nan(events)
@@ -117,7 +117,7 @@ def test_a_damaged_cached_page_fails_one_request_and_is_then_computed_again(loca
 
 
 def check_that_only_the_poisoned_fail(client, model):
-    """They run in one batch with requests that share their prefix, and then those run again."""
+    """The poisoned requests share a batch and a prefix with healthy ones, which then run again."""
     prefix, rest, other = random_prompts(40, 70, 30)
     early, late = [*prefix, POISON, *rest], [*prefix, *rest, POISON]  # in the first chunk, and in the last
     doomed = [
@@ -239,13 +239,15 @@ class ScriptedDrafter:
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("more", [{}, {"scoring": Scoring(1)}], ids=["plain", "with logprobs"])
-def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_kept(model, tmp_path, device, more):
+def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_accepted(
+    model, tmp_path, device, more
+):
     (prompt,) = random_prompts(20)
     answer = reference_tokens(model, prompt, 12)
     poison = next(token for token in answer[3:] if token not in prompt + answer[:3])
     local = LocalEngine(write_poisoned(model, tmp_path, poison), device=device, speculative_algorithm="NGRAM")
     speculator, until_poison = local.scheduler.speculator, answer[: answer.index(poison) + 1]
-    speculator.payoff.allows = lambda streams: True
+    speculator.payoff.allows = lambda batch_size: True
 
     speculator.drafter = ScriptedDrafter(lambda request: answer[len(request.tokens) - len(prompt) :])
     *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(12, **more)))
@@ -303,7 +305,7 @@ def test_nan_that_nobody_reads_is_harmless(local, model):
     assert local.stats.generation_tokens_total == 7 * 20
 
 
-def test_the_most_extreme_wishes_harm_nobody(model, tight):
+def test_extreme_sampling_options_cause_no_nan_failure(model, tight):
     everything = range(VOCAB_SIZE)
     penalties = [
         {"repetition_penalty": repetition, "presence_penalty": other, "frequency_penalty": other}

@@ -43,8 +43,8 @@ def test_every_sample_fits_the_schema_and_ends_with_eos_although_that_is_no_stop
 
 
 def test_an_answer_is_the_same_alone_and_through_retractions(tight, text_of):
-    regex, shaped = "([a-f][0-9]){20}", {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.5}
-    submits = [matching(regex, prompt=prompt, **shaped) for prompt in random_prompts(*[31] * 8)]
+    regex, options = "([a-f][0-9]){20}", {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.5}
+    submits = [matching(regex, prompt=prompt, **options) for prompt in random_prompts(*[31] * 8)]
     alone = [text_of(tight.run(submit)[0]) for submit in submits]
     before = tight.status().stats.num_retractions_total
     assert [text_of(events) for events in tight.run(*submits)] == alone
@@ -52,7 +52,7 @@ def test_an_answer_is_the_same_alone_and_through_retractions(tight, text_of):
     assert all(re.fullmatch(regex, text) for text in alone)
 
 
-def test_a_least_length_holds_eos_back_only_while_the_grammar_can_go_on(tight, text_of):
+def test_min_new_tokens_bans_eos_only_while_the_grammar_can_continue(tight, text_of):
     eager = {"logit_bias": ((EOS, 100.0),), "min_new_tokens": 7}
     endless, short = tight.run(matching("[0-9]+", **eager), matching("[0-9]{1,3}", **eager))
     assert [(len(text_of(events)), events[-1].finish) for events in (endless, short)] == [
@@ -83,7 +83,7 @@ def test_a_dead_end_is_a_failure_and_not_an_eos(tight):
 
 
 @pytest.mark.parametrize("slow_call", [1, 3], ids=["first mask", "later mask"])
-def test_a_slow_grammar_holds_up_no_other(tight, text_of, monkeypatch, slow_call):
+def test_a_slow_grammar_blocks_no_other_request(tight, text_of, monkeypatch, slow_call):
     stuck, released, calls = threading.Event(), threading.Event(), []
 
     def allowed_by(matcher, real=tight.grammars.allowed_by):

@@ -33,7 +33,7 @@ def generated(model, prompt, sampling):
     return output[0, len(prompt) :].tolist()
 
 
-def test_penalties_bias_and_a_least_length_equal_transformers_through_retractions(model, tight):
+def test_penalties_bias_and_min_new_tokens_equal_transformers_through_retractions(model, tight):
     prompts = random_prompts(*[31] * 8, seed=2)
     everything = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": -0.3}
     samplings = [
@@ -62,7 +62,7 @@ def test_filters_apply_after_penalties(model, tight, only_the_best):
     assert tokens_of(events) == generated(model, prompt, greedy)
 
 
-def test_the_least_repetition_penalty_repeats_the_prompt(tight):
+def test_the_smallest_repetition_penalty_repeats_the_prompt(tight):
     (prompt,) = random_prompts(30)
     (events,) = tight.run(Submit("", prompt, Sampling(5, temperature=1e-4, repetition_penalty=5e-324)))
     assert set(tokens_of(events)) <= set(prompt)

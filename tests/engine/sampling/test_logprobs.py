@@ -47,9 +47,9 @@ def test_logprobs_are_the_model_s_own_in_chunks_from_the_cache_and_after_retract
         Scoring(0, (7,), 1),
         Scoring(3, (), 20),
     ]
-    shaped = {"temperature": 0.7, "top_k": 9, "frequency_penalty": 1.0, "logit_bias": ((5, 3.0),)}
+    with_options = {"temperature": 0.7, "top_k": 9, "frequency_penalty": 1.0, "logit_bias": ((5, 3.0),)}
     submits = [
-        Submit("", prompt, Sampling(40, scoring=scoring, samples=1 + n % 2, **shaped if n > 1 else {}))
+        Submit("", prompt, Sampling(40, scoring=scoring, samples=1 + n % 2, **with_options if n > 1 else {}))
         for n, (prompt, scoring) in enumerate(zip(random_prompts(30, 150, 50, 1, 20), scorings, strict=True))
     ]
     plain, before = Submit("", submits[0].prompt, Sampling(40)), tight.status().stats.num_retractions_total
@@ -64,7 +64,7 @@ def test_logprobs_are_the_model_s_own_in_chunks_from_the_cache_and_after_retract
     check_logprobs(model, submits[2], again)
 
 
-def test_a_prompt_is_scored_a_few_rows_at_a_time(model):
+def test_prompt_logprobs_are_computed_in_bounded_chunks(model):
     engine, heights = LocalEngine(model), []
     decoder = engine.loaded.runner._model
     decoder.compute_logits = lambda hidden, head=decoder.compute_logits: (
@@ -114,7 +114,7 @@ def test_tokens_that_cannot_be_used_are_refused(tight, wishes, message):
     assert event.failure.status == 400 and message in event.failure.message
 
 
-def test_an_embedding_takes_nothing_that_it_cannot_honour(tight):
+def test_an_embedding_refuses_sampling_options(tight):
     for sampling in (Sampling(1, samples=2), Sampling(1, scoring=Scoring()), Sampling(1, grammar="")):
         ((event,),) = tight.run(Submit("", [1], sampling, embed=True))
         assert event.failure.status == 400 and "an embedding takes no" in event.failure.message
@@ -135,7 +135,7 @@ def test_too_many_prompt_logprobs_are_refused():
     assert f"4097 prompt tokens exceed the limit of {MAX_PROMPT_LOGPROBS}" in failure(1).message
 
 
-def test_the_warm_up_of_a_gpu_leaves_no_trace(model):
+def test_the_gpu_warm_up_does_not_change_later_outputs(model):
     engine, (prompt,) = LocalEngine(model), random_prompts(20)
     engine.loaded.runner.warm_up([(0, 2), (0, 40)], 100)
     assert engine.generate([prompt], Sampling(5, scoring=Scoring())) == [reference_tokens(model, prompt, 5)]
@@ -147,12 +147,12 @@ def test_every_feature_replays_graphs_and_never_waits_for_the_device(model):
     runner, replays = engine.loaded.runner, []
     replay = runner._graphs.replay
     runner._graphs.replay = lambda host: (replays.append(replay(host)), replays[-1])[1]
-    shaped = Sampling(
+    with_options = Sampling(
         9, 1.0, 5, samples=3, repetition_penalty=1.2, logit_bias=((1, 2.0),), scoring=Scoring(2, (3,), 1)
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        engine.generate(random_prompts(20, 100), [Sampling(9), shaped])
+        engine.generate(random_prompts(20, 100), [Sampling(9), with_options])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert replays and all(hidden is not None for hidden in replays)

@@ -1,4 +1,4 @@
-"""The pool of matchers keeps to its budget, and one stream's grammar does not fail or hold up another's."""
+"""The matcher pool keeps to its budget, and one sequence's grammar does not fail or block another's."""
 
 import json
 import queue
@@ -20,27 +20,27 @@ def compiler(**limits):
     return lambda grammar: LLMatcher(BYTES, grammar, log_level=0, limits=LLParserLimits(**limits))
 
 
-def open_stream(pool, grammar):
+def open_sequence(pool, grammar):
     return pool.open(grammar, lambda: False)
 
 
-def step(streams, tokens):
-    """Advances each stream by its tokens. Returns the mask of each, or its failure."""
+def step(sequences, tokens):
+    """Advances each sequence by its tokens. Returns the mask of each, or its failure."""
     masks, finished = {}, queue.SimpleQueue()
-    for index, (stream, new_tokens) in enumerate(zip(streams, tokens, strict=True)):
+    for index, (sequence, new_tokens) in enumerate(zip(sequences, tokens, strict=True)):
 
         def job(matcher, index=index):
             masks[index] = matcher.compute_bitmask()
             raise_if_failed(matcher)
 
-        stream.run(list(new_tokens), job, lambda failure, index=index: finished.put((index, failure)))
-    failures = dict(finished.get(timeout=120) for _ in streams)
-    return [failures[index] or masks[index] for index in range(len(streams))]
+        sequence.run(list(new_tokens), job, lambda failure, index=index: finished.put((index, failure)))
+    failures = dict(finished.get(timeout=120) for _ in sequences)
+    return [failures[index] or masks[index] for index in range(len(sequences))]
 
 
-def random_steps(num_streams, num_steps, num_bytes=1):
+def random_steps(num_sequences, num_steps, num_bytes=1):
     rng = random.Random(0)
-    return [[rng.choices(b"a ", k=num_bytes) for _ in range(num_streams)] for _ in range(num_steps)]
+    return [[rng.choices(b"a ", k=num_bytes) for _ in range(num_sequences)] for _ in range(num_steps)]
 
 
 def test_llguidance_reports_the_fuel_that_the_pool_charges_by():
@@ -53,10 +53,10 @@ def test_llguidance_reports_the_fuel_that_the_pool_charges_by():
 
 
 @pytest.mark.parametrize("num_grammars", [1, 12])
-def test_streams_keep_their_masks_within_a_small_budget(num_grammars):
+def test_sequences_keep_their_masks_within_a_small_budget(num_grammars):
     grammars = [f"start: /.* .{{{60 + index % num_grammars}}}/" for index in range(12)]
     small, large = (MatcherPool(compiler(), megabytes * 2**20, num_cores=1) for megabytes in (4, 1000))
-    evicted, kept = ([open_stream(pool, grammar) for grammar in grammars] for pool in (small, large))
+    evicted, kept = ([open_sequence(pool, grammar) for grammar in grammars] for pool in (small, large))
     for tokens in random_steps(12, 60, num_bytes=2):
         masks = step(evicted, tokens)
         assert masks == step(kept, tokens) and all(isinstance(mask, bytes) for mask in masks)
@@ -64,34 +64,34 @@ def test_streams_keep_their_masks_within_a_small_budget(num_grammars):
     assert small.num_evictions and not large.num_evictions
 
 
-def test_streams_that_share_a_lexer_do_not_share_its_limit_on_states():
+def test_sequences_that_share_a_lexer_do_not_share_its_limit_on_states():
     pool = MatcherPool(compiler(max_lexer_states=2000), 2**30, num_cores=1)
-    streams = [open_stream(pool, GROWING) for _ in range(16)]
+    sequences = [open_sequence(pool, GROWING) for _ in range(16)]
     for tokens in random_steps(16, 60):
-        assert all(isinstance(mask, bytes) for mask in step(streams, tokens))
+        assert all(isinstance(mask, bytes) for mask in step(sequences, tokens))
 
 
-def test_a_stream_that_is_too_complex_fails_with_advice_and_its_neighbour_goes_on():
+def test_a_sequence_that_is_too_complex_fails_with_advice_and_its_neighbour_goes_on():
     pool = MatcherPool(compiler(), 2**30, num_cores=1)
-    streams = [open_stream(pool, r"start: /b+|(\w{1,20} ?){1,200}!/") for _ in range(2)]
+    sequences = [open_sequence(pool, r"start: /b+|(\w{1,20} ?){1,200}!/") for _ in range(2)]
     failure = None
     for _ in range(200):
-        failure, neighbour = step(streams, [b"a", b""])
+        failure, neighbour = step(sequences, [b"a", b""])
         assert isinstance(neighbour, bytes)
         if not isinstance(failure, bytes):
             break
     assert failure.status == 400 and "lower its repeat counts" in failure.message
 
 
-def test_a_stream_that_alone_outgrows_the_budget_fails_and_names_the_flag():
+def test_a_sequence_that_alone_outgrows_the_budget_fails_and_names_the_flag():
     pool = MatcherPool(compiler(), 2**20, num_cores=1)
-    [failure] = step([open_stream(pool, GROWING)], random_steps(1, 1, num_bytes=20_000)[0])
+    [failure] = step([open_sequence(pool, GROWING)], random_steps(1, 1, num_bytes=20_000)[0])
     assert failure.status == 400 and "--grammar-cache-size-mb" in failure.message
 
 
 def test_a_cheap_grammar_goes_ahead_of_those_that_have_had_more_time():
     pool, served = MatcherPool(compiler(), 2**30, num_cores=1), queue.SimpleQueue()
-    cheap, *costly = (open_stream(pool, f'start: "{index}"') for index in range(9))
+    cheap, *costly = (open_sequence(pool, f'start: "{index}"') for index in range(9))
     running, released = threading.Semaphore(0), threading.Semaphore(0)
 
     def spend_cpu_time(_):
@@ -103,14 +103,14 @@ def test_a_cheap_grammar_goes_ahead_of_those_that_have_had_more_time():
         running.release()
         assert released.acquire(timeout=120)
 
-    for stream in costly[2:]:
-        stream.run([], spend_cpu_time, served.put)
+    for sequence in costly[2:]:
+        sequence.run([], spend_cpu_time, served.put)
     assert [served.get(timeout=120) for _ in costly[2:]] == [None] * 6
-    for stream in costly[:2]:
-        stream.run([], block, lambda _: None)
+    for sequence in costly[:2]:
+        sequence.run([], block, lambda _: None)
         assert running.acquire(timeout=120)
-    for stream in (*costly[2:], cheap):
-        stream.run([], lambda _: None, lambda _, stream=stream: served.put(stream))
+    for sequence in (*costly[2:], cheap):
+        sequence.run([], lambda _: None, lambda _, sequence=sequence: served.put(sequence))
     released.release()
     assert served.get(timeout=120) is cheap
     released.release()
@@ -125,10 +125,10 @@ def test_grammars_that_are_slow_to_compile_leave_the_threads_to_others():
 
     pool, finished = MatcherPool(compile_grammar, 2**30, num_cores=1), queue.SimpleQueue()
     texts = (json.dumps({"grammars": [{"name": "main", "lark_grammar": f'start: "{n}"'}]}) for n in range(4))
-    slow = [open_stream(pool, mark_as_slow(text, 2**20)) for text in texts]
-    for stream in slow:
-        stream.run([], lambda _: None, finished.put)
-    assert isinstance(step([open_stream(pool, 'start: "a"')], [b""])[0], bytes)
+    slow = [open_sequence(pool, mark_as_slow(text, 2**20)) for text in texts]
+    for sequence in slow:
+        sequence.run([], lambda _: None, finished.put)
+    assert isinstance(step([open_sequence(pool, 'start: "a"')], [b""])[0], bytes)
     released.set()
     assert [finished.get(timeout=120) for _ in slow] == [None] * 4
     assert pool.used_bytes() >= 4 * 2**20

@@ -1,4 +1,4 @@
-"""A resumed sample goes on exactly as the undisturbed one, wherever it was cut."""
+"""A sample that is resumed after a failover continues exactly as the original, from any position."""
 
 import pytest
 from llguidance import LLMatcher
@@ -27,7 +27,7 @@ FEATURES = {
 
 @pytest.fixture(scope="module")
 def first(model):
-    """Another engine than the one that resumes, which so has none of the answer cached at first."""
+    """The original engine. It differs from the one that resumes, so that one starts with a cold cache."""
     with served(model) as client:
         yield client
 
@@ -42,7 +42,7 @@ def numbers(events):
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-def test_every_cut(first, tight, feature):
+def test_a_sample_resumes_identically_from_every_position(first, tight, feature):
     prompt = [*random_prompts(20, seed=5)[0], 64, 65, 66]  # repetition counts these; the other two do not
     submit = Submit("", prompt, Sampling(LENGTH, 1.0, seed=9, **FEATURES[feature]))
     sample = submit.sampling.samples - 1
@@ -62,6 +62,6 @@ def test_every_cut(first, tight, feature):
 
 
 @pytest.mark.parametrize("resume", [Resume(2, 1), Resume(0, 4), Resume(0, 5)], ids=str)
-def test_a_cut_that_cannot_have_been_is_refused(tight, resume):
+def test_an_impossible_resume_position_is_refused(tight, resume):
     ((event,),) = tight.run(Submit("", [1, 2, 3, 4, 5], Sampling(4, samples=2), resume=resume))
     assert event.failure.status == 400 and "to resume after" in event.failure.message

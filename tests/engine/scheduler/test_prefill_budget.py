@@ -1,4 +1,4 @@
-"""A prompt that a decode worker computes itself keeps the streams beside it within their gap target."""
+"""A paced prefill on a decode worker keeps the ITL of the decode requests within the target."""
 
 import pytest
 
@@ -13,7 +13,7 @@ PROMPT = [n % 50 for n in range(1500)]
 
 
 def steps_of(base_s, is_paced=True, has_stream=True):
-    """The prompt tokens and the duration of each step that has any, on a device whose time is linear."""
+    """Returns the prefill tokens and duration of each step with a prefill. Durations are linear in tokens."""
     now, steps = [0.0], []
     engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, gap_target_s=TARGET_S)
     result = engine.executor.result
@@ -40,11 +40,11 @@ def test_steps_come_near_the_target_and_never_exceed_it(base_s):
     assert 0.8 * TARGET_S < max(duration_s for _, duration_s in steps_of(base_s)) <= TARGET_S
 
 
-def test_a_prompt_gets_on_where_the_streams_alone_miss_the_target():
+def test_a_prefill_advances_even_if_decoding_alone_misses_the_target():
     assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == LEAST_TOKENS
 
 
-def test_a_worker_is_pressed_until_its_streams_are_seen_to_leave_half_the_target():
+def test_a_worker_is_pressed_until_its_decode_steps_take_under_half_the_target():
     pace, found = PrefillBudget(TARGET_S), []
     for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (LEAST_TOKENS, 0.013):
         for _ in range(20):
@@ -54,5 +54,5 @@ def test_a_worker_is_pressed_until_its_streams_are_seen_to_leave_half_the_target
 
 
 @pytest.mark.parametrize("case", [{"is_paced": False}, {"has_stream": False}])
-def test_nothing_else_is_slowed(case):
+def test_a_prefill_is_not_limited_unless_it_is_paced_and_others_decode(case):
     assert [tokens for tokens, _ in steps_of(0.01, **case)] == [1000, 500]

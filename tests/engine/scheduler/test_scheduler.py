@@ -41,7 +41,7 @@ def span_sizes(engine):
     return [[len(span.tokens) for span in plan.spans] for plan in engine.executor.plans]
 
 
-def test_a_long_prompt_is_chunked_beside_the_running_streams():
+def test_a_long_prompt_is_chunked_beside_the_decode_requests():
     engine = stand_in_engine()
     add(engine, [1, 2], 5)
     add(engine, range(40), 1)
@@ -112,7 +112,7 @@ def test_a_retracted_request_resumes_before_all_that_were_waiting(later):
     assert [request for request, event in engine.scheduler.outbox if event.finish][1:] == [retracted, waiting]
 
 
-def test_room_to_grow_prevents_that_retraction():
+def test_reserved_decode_tokens_prevent_the_retraction():
     engine = stand_in_engine(pages=6, growth_tokens=512)
     add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
     drain(engine)
@@ -149,7 +149,7 @@ def test_a_prompt_goes_on_for_its_other_samples_when_sample_0_is_cancelled():
     assert {event.sample for event in events} == {1, 2}
 
 
-def test_the_cache_covers_only_what_no_scored_token_needs():
+def test_the_prefix_cache_stops_where_prompt_logprobs_start():
     engine, cached = stand_in_engine(), []
     for prompt_from in (None, 1, 8, 9, 14, 99):
         request = add(engine, range(14), 1, scoring=Scoring(prompt_from=prompt_from))
@@ -168,7 +168,7 @@ def test_a_grammar_whose_masks_are_on_time_misses_no_step():
 
 
 @pytest.mark.parametrize("masks", [0, 1, 3])
-def test_a_grammar_that_is_stuck_holds_up_nobody(masks):
+def test_a_grammar_that_is_stuck_blocks_no_other_request(masks):
     engine, jobs = stand_in_engine(), []
     slow, other = add(engine, [3, 4], 9, jobs, grammar="stand-in"), add(engine, [1, 2], 30)
     for turn in range(32):
@@ -182,9 +182,9 @@ def test_a_grammar_that_is_stuck_holds_up_nobody(masks):
     assert engine.scheduler.stats.generation_tokens_total == 39
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("num_executors", [1, 2])
 @pytest.mark.parametrize("seed", range(150))
-def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lanes):
+def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_executors):
     rng = random.Random(seed)
     pages = rng.choice([8, 12, 40])
     limits = {
@@ -197,10 +197,10 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
         if seed % 3 == 0
         else stand_in_specs(),
     }
-    if lanes == 1:
-        lanes = [(engine := stand_in_engine(pages, **limits)).executor]
+    if num_executors == 1:
+        executors = [(engine := stand_in_engine(pages, **limits)).executor]
     else:
-        engine, *lanes = split_engine(pages, **limits)
+        engine, *executors = split_engine(pages, **limits)
     prompts, aborted, cancelled, jobs = {}, set(), defaultdict(set), []
     for _ in range(150):
         if rng.random() < 0.2:
@@ -208,8 +208,8 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
                 rng.randrange(3) for _ in range(rng.randint(1, 8))
             ]
             count = rng.randint(1, min(40, pages * PAGE_SIZE - len(prompt)))
-            stops, wishes = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 2 else {}
-            prompts[add(engine, prompt, count, jobs, stop_token_ids=stops, **wishes)] = prompt
+            stops, options = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 2 else {}
+            prompts[add(engine, prompt, count, jobs, stop_token_ids=stops, **options)] = prompt
         if prompts and rng.random() < 0.1 and (request := rng.choice(list(prompts))).samples:
             engine.scheduler.abort(request, Failure(503, "no"))
             aborted.add(request)
@@ -219,11 +219,11 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, lane
             cancelled[request].add(sample)
         while jobs and rng.random() < 0.6:
             jobs.pop(rng.randrange(len(jobs)))()
-        for lane in lanes:
-            lane.paused = rng.random() < 0.3 * len(lanes)
+        for executor in executors:
+            executor.paused = rng.random() < 0.3 * len(executors)
         engine.turn()
-    for lane in lanes:
-        lane.paused = False
+    for executor in executors:
+        executor.paused = False
     drain(engine, jobs)
     for request, prompt in prompts.items():
         events = events_of(engine, request)

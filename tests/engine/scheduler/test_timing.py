@@ -1,4 +1,4 @@
-"""Where a request's time goes, on a virtual clock."""
+"""The stage timings and trace spans of requests, on a virtual clock."""
 
 import pytest
 
@@ -14,7 +14,7 @@ MARK = TraceMark(bytes(16), bytes(8), 0)
 
 
 def gauges(side):
-    """The stages that have requests, and the queued prompt tokens."""
+    """Returns the stages that have requests, and the queued prompt tokens."""
     side.scheduler.stages.count()
     stats = side.scheduler.stats
     held = {stage: each.requests for stage, each in stats.timings.stages.items() if each.requests}
@@ -62,7 +62,7 @@ def test_a_failed_hand_off_is_logged_with_the_requests_id_and_leaves_its_stages(
     assert gauges(pair.prefill) == gauges(pair.decode) == ({}, 0)
 
 
-def test_queued_tokens_fall_chunk_by_chunk_and_gaps_leave_idle_time_out():
+def test_queued_tokens_fall_chunk_by_chunk_and_itl_excludes_idle_time():
     now = [0.0]
     engine, queued = stand_in_engine(clock=lambda: now[0]), []
     for name in "ab":
@@ -77,7 +77,7 @@ def test_queued_tokens_fall_chunk_by_chunk_and_gaps_leave_idle_time_out():
     assert (sum(gaps.counts), gaps.total) == (6, 1.5)
 
 
-def test_a_traced_request_reports_every_stay_without_a_gap():
+def test_a_traced_request_reports_contiguous_spans_for_all_its_stages():
     now = [5.0]
     engine = stand_in_engine(pages=8, clock=lambda: now[0])
     engine.scheduler.add(Request("plain", [1] * 8, Sampling(20), b"router"))

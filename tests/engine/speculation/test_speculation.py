@@ -34,12 +34,12 @@ from twostroke.engine.speculation.draft_config import build_draft_config
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-# Among so few tokens, a look-up is often right and penalties have work.
+# Among so few tokens, an n-gram draft is often right, and penalties matter.
 FEW = {"logit_bias": ((64, 30.0), (65, 30.0), (66, 30.0))}
 PENALTIES = {"repetition_penalty": 1.02, "presence_penalty": 0.3, "frequency_penalty": 0.3}
 GRAMMAR = {"grammar": LLMatcher.grammar_from_regex(r"(abc[ab]é){5,}")}
 STOP = {"stop_token_ids": frozenset([66]), "min_new_tokens": 21}
-WISHES = {
+OPTIONS = {
     "greedy": {"temperature": 0.0},
     "seeded": {"top_k": 50, "top_p": 0.9},
     "penalties": FEW | PENALTIES,
@@ -51,7 +51,7 @@ WISHES = {
 }
 
 
-class Seer:
+class OracleDrafter:
     """Drafts the answers that it has been shown, with one token in four spoilt."""
 
     def __init__(self):
@@ -80,7 +80,7 @@ def standalone(draft):
 
 def ignore_time(engine):
     """However busy the machine is, speculation always pays, and no mask is late."""
-    engine.scheduler.speculator.payoff.allows = lambda streams: True
+    engine.scheduler.speculator.payoff.allows = lambda batch_size: True
     engine.executor.forward_done = lambda: False
 
 
@@ -92,7 +92,7 @@ def plain(model):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def drafting(request, model, draft):
-    """It retracts once a few requests run together."""
+    """An engine with a draft model, and a pool so small that it retracts once a few requests run together."""
     pool = {"max_total_tokens": 192, "num_reserved_decode_tokens": 0, "max_running_requests": 5}
     with served(model, device=request.param, **pool, **standalone(draft)) as client:
         ignore_time(client.engine)
@@ -109,29 +109,31 @@ def numbers(events):
 
 
 def assert_same_answers(client, submits, expected):
-    """Returns how many drafted tokens were kept, and how many were not."""
+    """Returns how many drafted tokens were accepted, and how many were not."""
     before = client.status().stats
     for events, wanted in zip(client.run(*submits), expected, strict=True):
         assert summary(events) == summary(wanted)
         assert numbers(events) == pytest.approx(numbers(wanted), abs=1e-3)
     after = client.status().stats
-    kept = after.spec_accepted_tokens_total - before.spec_accepted_tokens_total
-    return kept, after.spec_drafted_tokens_total - before.spec_drafted_tokens_total - kept
+    accepted = after.spec_accepted_tokens_total - before.spec_accepted_tokens_total
+    return accepted, after.spec_drafted_tokens_total - before.spec_drafted_tokens_total - accepted
 
 
-@pytest.mark.parametrize("wish", WISHES)
-def test_the_same_answer_with_drafts_that_are_right_and_wrong(plain, drafting, monkeypatch, wish):
-    sampling = Sampling(40, **{"temperature": 1.0, "seed": 3} | WISHES[wish])
-    submits = [Submit("", prompt, sampling) for prompt in random_prompts(7, 30, seed=wish)]
+@pytest.mark.parametrize("option", OPTIONS)
+def test_the_same_answer_with_drafts_that_are_right_and_wrong(plain, drafting, monkeypatch, option):
+    sampling = Sampling(40, **{"temperature": 1.0, "seed": 3} | OPTIONS[option])
+    submits = [Submit("", prompt, sampling) for prompt in random_prompts(7, 30, seed=option)]
     expected = plain.run(*submits)
-    kept, _ = assert_same_answers(drafting, submits, expected)
-    assert kept or "logit_bias" in WISHES[wish] or wish == "grammar"  # which the draft model knows nothing of
+    accepted, _ = assert_same_answers(drafting, submits, expected)
+    assert (
+        accepted or "logit_bias" in OPTIONS[option] or option == "grammar"
+    )  # which the draft model knows nothing of
 
-    monkeypatch.setattr(drafting.engine.scheduler.speculator, "drafter", seer := Seer())
+    monkeypatch.setattr(drafting.engine.scheduler.speculator, "drafter", oracle := OracleDrafter())
     for submit, events in zip(submits, expected, strict=True):
-        seer.answers += [submit.prompt + tokens_of(events, n) for n in range(sampling.samples)]
-    kept, rejected = assert_same_answers(drafting, submits, expected)
-    assert kept > 8 and rejected
+        oracle.answers += [submit.prompt + tokens_of(events, n) for n in range(sampling.samples)]
+    accepted, rejected = assert_same_answers(drafting, submits, expected)
+    assert accepted > 8 and rejected
 
 
 def test_the_same_answer_through_retractions_and_after_a_resume(plain, drafting):
@@ -156,7 +158,7 @@ def test_ngram_drafts_leave_the_answer_as_it_is(model, plain, device):
 
 @pytest.mark.parametrize("more", [{"enable_pdmux": True}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_same_answer_on_two_lanes_and_with_an_fp8_cache(model, draft, device, more):
+def test_the_same_answer_with_pdmux_and_with_an_fp8_cache(model, draft, device, more):
     engine = LocalEngine(model, device=device, **more, **standalone(draft))
     ignore_time(engine.engine)
     answers = engine.generate(prompts := random_prompts(5, 12), 16)
@@ -173,18 +175,18 @@ def test_the_same_answer_on_two_lanes_and_with_an_fp8_cache(model, draft, device
     ],
 )
 @pytest.mark.parametrize("device", DEVICES)
-def test_experts_and_latents_draft_and_are_drafted_for(tiny_model, device, family, drafts, lanes):
+def test_moe_and_mla_models_work_as_draft_and_as_target(tiny_model, device, family, drafts, lanes):
     model, prompts = tiny_model(family), random_prompts(5, 70)
     alone = LocalEngine(model, device=device)
     engine = LocalEngine(model, device=device, enable_pdmux=lanes, **standalone(tiny_model(drafts)))
     ignore_time(engine.engine)
     assert engine.generate(prompts, 12) == alone.generate(prompts, 12)
     assert engine.loaded.fingerprint == alone.loaded.fingerprint
-    drafted, kept = engine.stats.spec_drafted_tokens_total, engine.stats.spec_accepted_tokens_total
-    assert drafted and (kept == drafted) == (family == drafts)
+    drafted, accepted = engine.stats.spec_drafted_tokens_total, engine.stats.spec_accepted_tokens_total
+    assert drafted and (accepted == drafted) == (family == drafts)
 
 
-def test_a_draft_model_that_is_never_right_is_soon_left_alone(model, tmp_path):
+def test_a_draft_model_that_is_never_right_is_soon_paused(model, tmp_path):
     engine = LocalEngine(model, **standalone(write_model(tmp_path, "llama", seed=1)))
     (prompt,) = random_prompts(20)
     assert engine.generate([prompt], 300) == [reference_tokens(model, prompt, 300)]
@@ -242,10 +244,8 @@ def test_a_draft_model_that_does_not_fit_is_refused(model, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_draft_model_gets_a_tenth_of_what_both_weights_leave_of_a_ranks_share(
-    model, draft, tmp_path, monkeypatch, ranks
-):
-    """Also where the model's weights take nearly all of that share."""
+def test_a_draft_model_gets_a_tenth_of_the_kv_memory(model, draft, tmp_path, monkeypatch, ranks):
+    """This holds even if the target model's weights take nearly all of the rank's memory."""
     settings = EngineSettings(model_path=model, tp_size=ranks, mem_fraction_static=0.5, **standalone(draft))
     large = replace(build_rank_config(settings, Ranks(), torch.device("cpu"), tmp_path), weight_bytes=2**32)
     small = build_draft_config(large, tmp_path)
@@ -267,10 +267,10 @@ def test_every_step_with_drafts_fits_a_decode_graph(context):
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     kernels.attention.for_mha(MhaSpec(32, 8, 128)).target_splits = 33
     graphs = [shape for shape in graph_shapes(kernels, MOST_SPANS, 8192) if not shape.has_prefill]
-    for streams in range(1, MOST_STREAMS + 1):
-        positions = range(context, context + min(5, MOST_SPANS // streams))
+    for batch_size in range(1, MOST_STREAMS + 1):
+        positions = range(context, context + min(5, MOST_SPANS // batch_size))
         spans = [
-            TokenSpan(row, position, [0], Sampling(1)) for row in range(streams) for position in positions
+            TokenSpan(row, position, [0], Sampling(1)) for row in range(batch_size) for position in positions
         ]
         host = HostBatch.of(SchedulerOutput(spans), kernels)
         assert host.fits(next(shape for shape in graphs if shape.num_tokens >= len(host.tokens)))

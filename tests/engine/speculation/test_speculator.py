@@ -19,8 +19,8 @@ from twostroke.engine.speculation.ngram import NgramDrafter
 from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS, Speculator
 
 
-class Seer(NgramDrafter):
-    """Knows each answer, whatever shapes it, and spoils a share of the tokens."""
+class OracleDrafter(NgramDrafter):
+    """Drafts the correct output under any sampling options, with a share of the tokens made wrong."""
 
     def __init__(self, wrong=0.0):
         self.wrong, self._rng, self._answers = wrong, random.Random(0), {}
@@ -36,17 +36,19 @@ class Seer(NgramDrafter):
         return [(token + (self._rng.random() < self.wrong)) % VOCAB_SIZE for token in right]
 
 
-class Rig:
+class Harness:
     """An engine with real constraints, whose jobs wait in `jobs`. A step takes `step_s(plan)`."""
 
-    def __init__(self, drafter=None, pages=256, draft_pages=256, step_s=lambda plan: 1, lanes=1, **limits):
+    def __init__(
+        self, drafter=None, pages=256, draft_pages=256, step_s=lambda plan: 1, num_executors=1, **limits
+    ):
         self.now, self.jobs, self.step_s = 0, [], step_s
         limits = {"draft_tokens": 4} | limits
-        if lanes == 1:
-            self.lanes = [(engine := stand_in_engine(pages, **limits)).executor]
+        if num_executors == 1:
+            self.executors = [(engine := stand_in_engine(pages, **limits)).executor]
         else:
-            engine, *self.lanes = split_engine(pages, **limits)
-        self.engine, self.scheduler, self.executor = engine, engine.scheduler, self.lanes[0]
+            engine, *self.executors = split_engine(pages, **limits)
+        self.engine, self.scheduler, self.executor = engine, engine.scheduler, self.executors[0]
         self.stats, count = self.scheduler.stats, self.scheduler.config.draft_tokens
         if drafter is None:
             add_draft_model(self.scheduler, self.executor, draft_pages, lambda: self.now)
@@ -85,87 +87,94 @@ class Rig:
 
 
 @pytest.mark.parametrize(
-    "wishes", [{}, {"presence_penalty": 1.0}, {"grammar": "stand-in"}, {"samples": 2}], ids=str
+    "options", [{}, {"presence_penalty": 1.0}, {"grammar": "stand-in"}, {"samples": 2}], ids=str
 )
-def test_right_drafts_bring_five_tokens_a_step_as_single_token_spans(wishes):
-    rig = Rig(Seer())
-    rig.executor.forward_done = lambda: False  # so every mask is on time
-    rig.drain(rig.add([1, 2, 3], 53, **wishes))
-    samples = wishes.get("samples", 1)
-    assert rig.spans()[-10:] == [5 * samples] * 9 + [3 * samples] and len(rig.spans()) == 15
-    assert all(len(span.tokens) == 1 for plan in rig.executor.plans[1:] for span in plan.spans)
-    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 38 * samples
-    assert rig.stats.generation_tokens_total == 53 * samples
+def test_right_drafts_bring_five_tokens_a_step_as_single_token_spans(options):
+    harness = Harness(OracleDrafter())
+    harness.executor.forward_done = lambda: False  # so every mask is on time
+    harness.drain(harness.add([1, 2, 3], 53, **options))
+    samples = options.get("samples", 1)
+    assert harness.spans()[-10:] == [5 * samples] * 9 + [3 * samples] and len(harness.spans()) == 15
+    assert all(len(span.tokens) == 1 for plan in harness.executor.plans[1:] for span in plan.spans)
+    assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total == 38 * samples
+    assert harness.stats.generation_tokens_total == 53 * samples
 
 
 def test_an_answer_ends_wherever_in_a_draft_its_stop_token_or_its_limit_falls():
     whole = expected_tokens([1, 2, 3], Sampling(24))
     for length in range(8, 24):
-        for wishes in ({}, {"stop_token_ids": frozenset(whole[length - 1 : length])}):
-            rig = Rig(Seer())
-            rig.drain(rig.add([1, 2, 3], 24 if wishes else length, **wishes))
-            assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total
+        for options in ({}, {"stop_token_ids": frozenset(whole[length - 1 : length])}):
+            harness = Harness(OracleDrafter())
+            harness.drain(harness.add([1, 2, 3], 24 if options else length, **options))
+            assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total
 
 
-def test_the_cache_gets_the_pages_of_kept_tokens_and_none_with_a_rejected_one():
-    rig = Rig(Seer(wrong=0.4))
-    rig.drain(first := rig.add([1, 2, 3], 60))
-    assert 0 < rig.stats.spec_accepted_tokens_total < rig.stats.spec_drafted_tokens_total
-    rig.drain(again := rig.add(first.tokens, 3))
+def test_the_cache_gets_the_pages_of_accepted_tokens_and_none_with_a_rejected_one():
+    harness = Harness(OracleDrafter(wrong=0.4))
+    harness.drain(first := harness.add([1, 2, 3], 60))
+    assert 0 < harness.stats.spec_accepted_tokens_total < harness.stats.spec_drafted_tokens_total
+    harness.drain(again := harness.add(first.tokens, 3))
     assert again.cached_tokens == 60
 
 
-def test_a_span_that_draws_nothing_does_not_shift_the_tokens_of_the_streams_behind_it():
-    """An embedding's last token is planned as a stream. Samples fork after it has started."""
-    rig = Rig(Seer())
-    rig.scheduler.speculator.payoff.allows = lambda streams: True
-    samples = rig.add([1, 2, 3], 6, samples=2)
-    rig.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
-    rig.drain(samples)
-    assert [span.sampling is None for span in rig.executor.plans[2].spans] == [True] + [False] * 10
-    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total == 8
+def test_a_span_that_samples_nothing_does_not_shift_the_tokens_of_later_spans():
+    """An embedding's last token is scheduled as a decode. Samples fork after it has started."""
+    harness = Harness(OracleDrafter())
+    harness.scheduler.speculator.payoff.allows = lambda batch_size: True
+    samples = harness.add([1, 2, 3], 6, samples=2)
+    harness.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
+    harness.drain(samples)
+    assert [span.sampling is None for span in harness.executor.plans[2].spans] == [True] + [False] * 10
+    assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total == 8
 
 
-def steps_ahead(rig):
-    """How many steps are planned while none ends."""
+def steps_ahead(harness):
+    """Returns how many steps the engine schedules while none ends."""
     for _ in range(21):
-        rig.engine.turn()
-    rig.executor.paused = True
+        harness.engine.turn()
+    harness.executor.paused = True
     for _ in range(4):
-        rig.engine.turn()
-    return len(rig.scheduler._in_flight)
+        harness.engine.turn()
+    return len(harness.scheduler._in_flight)
 
 
-@pytest.mark.parametrize(("streams", "ahead"), [(1, 1), (MOST_STREAMS, 1), (MOST_STREAMS + 1, 2)])
-def test_a_large_batch_gets_no_drafts_and_is_planned_ahead(streams, ahead):
-    rig = Rig(Seer(), pages=1024, max_running=64, chunk_tokens=64)
-    for stream in range(streams):
-        rig.add([stream], 100)
-    assert steps_ahead(rig) == ahead
-    assert bool(rig.stats.spec_drafts_total) == (ahead == 1) and max(rig.spans()) <= MOST_SPANS
+@pytest.mark.parametrize(("batch_size", "ahead"), [(1, 1), (MOST_STREAMS, 1), (MOST_STREAMS + 1, 2)])
+def test_a_large_batch_gets_no_drafts_and_is_scheduled_ahead(batch_size, ahead):
+    harness = Harness(OracleDrafter(), pages=1024, max_running=64, chunk_tokens=64)
+    for index in range(batch_size):
+        harness.add([index], 100)
+    assert steps_ahead(harness) == ahead
+    assert bool(harness.stats.spec_drafts_total) == (ahead == 1) and max(harness.spans()) <= MOST_SPANS
 
 
-def test_without_a_match_and_while_it_rests_steps_are_planned_ahead():
-    for rig in (Rig(NgramDrafter()), Rig(Seer(), step_s=lambda plan: len(plan.spans) ** 3)):
-        rig.add([1, 2, 3], 100)
-        assert steps_ahead(rig) == 2
+def test_without_a_match_and_during_a_pause_steps_are_scheduled_ahead():
+    for harness in (
+        Harness(NgramDrafter()),
+        Harness(OracleDrafter(), step_s=lambda plan: len(plan.spans) ** 3),
+    ):
+        harness.add([1, 2, 3], 100)
+        assert steps_ahead(harness) == 2
 
 
-def test_it_rests_ever_longer_while_checks_cost_more_than_they_bring_and_comes_back():
-    rig = Rig(Seer(), pages=512, step_s=lambda plan: len(plan.spans) ** 2 if rig.now < 400 else 1)
-    rig.drain(rig.add([1, 2, 3], 600))
-    runs = [(spans > 1, len(list(run))) for spans, run in groupby(rig.spans())]
-    rests = [length for drafts, length in runs if not drafts][1:]
-    assert [rest // MIN_PAUSE_STEPS for rest in rests[:4]] == [1, 2, 4, 8] and max(rests) < MAX_PAUSE_STEPS
-    assert rig.spans()[-10:-1] == [5] * 9
+def test_speculation_pauses_ever_longer_while_it_does_not_pay_and_then_resumes():
+    harness = Harness(
+        OracleDrafter(), pages=512, step_s=lambda plan: len(plan.spans) ** 2 if harness.now < 400 else 1
+    )
+    harness.drain(harness.add([1, 2, 3], 600))
+    runs = [(spans > 1, len(list(run))) for spans, run in groupby(harness.spans())]
+    pauses = [length for drafts, length in runs if not drafts][1:]
+    assert [pause // MIN_PAUSE_STEPS for pause in pauses[:4]] == [1, 2, 4, 8] and max(
+        pauses
+    ) < MAX_PAUSE_STEPS
+    assert harness.spans()[-10:-1] == [5] * 9
 
 
 def test_a_request_whose_drafts_are_wrong_gets_few_and_its_neighbour_gets_all():
-    rig = Rig(seer := Seer())
-    good, bad, draft = rig.add([1], 500), rig.add([2], 100), seer.draft
-    seer.draft = lambda request, count: [(t + (request is bad)) % VOCAB_SIZE for t in draft(request, count)]
-    rig.drain(good, bad)
-    assert 5 <= bad.speculation.misses <= 8 and rig.stats.spec_accepted_tokens_total > 390
+    harness = Harness(oracle := OracleDrafter())
+    good, bad, draft = harness.add([1], 500), harness.add([2], 100), oracle.draft
+    oracle.draft = lambda request, count: [(t + (request is bad)) % VOCAB_SIZE for t in draft(request, count)]
+    harness.drain(good, bad)
+    assert 5 <= bad.speculation.misses <= 8 and harness.stats.spec_accepted_tokens_total > 390
 
 
 @pytest.mark.parametrize(
@@ -187,50 +196,50 @@ def test_an_ngram_draft_is_what_followed_the_last_tokens_before(tokens, draft):
     assert (drafter.may_draft(request, 4), drafter.draft(request, 4)) == (bool(draft), draft)
 
 
-def read_by_the_draft_model(rig):
-    plans = [plan for plan in rig.executor.plans if plan.draft_tokens]
+def draft_prefill_sizes(harness):
+    plans = [plan for plan in harness.executor.plans if plan.draft_tokens]
     return [count for plan in plans if (count := sum(len(s.tokens) for s in plan.spans)) > 2]
 
 
 def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cache():
-    rig = Rig(step_s=lambda plan: 0 if plan.draft_tokens else 1)
-    rig.executor.draft._draw = next_token
-    rig.drain(first := rig.add(range(50), 40))
-    assert read_by_the_draft_model(rig)[:3] == [16] * 3
+    harness = Harness(step_s=lambda plan: 0 if plan.draft_tokens else 1)
+    harness.executor.draft._draw = next_token
+    harness.drain(first := harness.add(range(50), 40))
+    assert draft_prefill_sizes(harness)[:3] == [16] * 3
     assert not any(
         a.draft_tokens and b.draft_tokens
-        for a, b in zip(rig.executor.plans, rig.executor.plans[1:], strict=False)
+        for a, b in zip(harness.executor.plans, harness.executor.plans[1:], strict=False)
     )
-    rig.executor.plans.clear()
-    rig.drain(rig.add(first.tokens, 40))
-    assert sum(read_by_the_draft_model(rig)) < 16
-    assert rig.stats.spec_accepted_tokens_total == rig.stats.spec_drafted_tokens_total > 50
+    harness.executor.plans.clear()
+    harness.drain(harness.add(first.tokens, 40))
+    assert sum(draft_prefill_sizes(harness)) < 16
+    assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total > 50
 
 
 def test_a_draft_model_leaves_a_tenants_pages_to_that_tenant():
-    rig = Rig(chunk_tokens=64)
-    rig.scheduler.speculator.payoff.allows = lambda streams: True
-    (first := rig.add([1], 43)).hash_seed = b"tenant"
-    rig.drain(first)
-    rig.executor.plans.clear()
-    rig.drain(other := rig.add(first.tokens, 9))
-    assert other.cached_tokens == 0 and read_by_the_draft_model(rig)[0] > 40
+    harness = Harness(chunk_tokens=64)
+    harness.scheduler.speculator.payoff.allows = lambda batch_size: True
+    (first := harness.add([1], 43)).hash_seed = b"tenant"
+    harness.drain(first)
+    harness.executor.plans.clear()
+    harness.drain(other := harness.add(first.tokens, 9))
+    assert other.cached_tokens == 0 and draft_prefill_sizes(harness)[0] > 40
 
 
 def test_requests_that_the_draft_pool_cannot_hold_decode_without_drafts():
-    rig = Rig(draft_pages=10, step_s=lambda plan: 0)
-    rig.drain(rig.add(range(45), 30), *(rig.add([n] * 9, 30) for n in range(3)))
-    assert rig.stats.spec_accepted_tokens_total
+    harness = Harness(draft_pages=10, step_s=lambda plan: 0)
+    harness.drain(harness.add(range(45), 30), *(harness.add([n] * 9, 30) for n in range(3)))
+    assert harness.stats.spec_accepted_tokens_total
 
 
 @pytest.mark.parametrize("seed", range(120))
 def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page(seed):
     rng = random.Random(seed)
     pages = rng.choice([8, 12, 40])
-    rig = Rig(
-        [None, Seer(rng.choice([0, 0.3])), NgramDrafter()][seed % 5 // 2],
+    harness = Harness(
+        [None, OracleDrafter(rng.choice([0, 0.3])), NgramDrafter()][seed % 5 // 2],
         pages,
-        lanes=1 + seed % 2,
+        num_executors=1 + seed % 2,
         draft_pages=rng.choice([4, 12, 40]),
         step_s=lambda plan: rng.choice([0, 0, 1, 9]),
         draft_tokens=rng.choice([1, 4, 9]),
@@ -247,27 +256,27 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
                 "stop_token_ids": frozenset(rng.sample(range(50), 2)),
                 "min_new_tokens": rng.choice([0, 9]),
             }
-            prompts[rig.add(prompt, count, **stops, **random_wishes(rng, prompt))] = prompt
+            prompts[harness.add(prompt, count, **stops, **random_wishes(rng, prompt))] = prompt
         if rng.random() < 0.03:
-            rig.scheduler.add(Request("e", rng.choices(range(3), k=11), Sampling(1), embed=True))
+            harness.scheduler.add(Request("e", rng.choices(range(3), k=11), Sampling(1), embed=True))
         if prompts and rng.random() < 0.05 and (request := rng.choice(list(prompts))).samples:
-            rig.scheduler.abort(request, Failure(503, "no"))
+            harness.scheduler.abort(request, Failure(503, "no"))
             aborted.add(request)
         if prompts and rng.random() < 0.05:
             request, sample = rng.choice(list(prompts)), rng.randrange(3)
-            rig.scheduler.end_sample(request, sample)
+            harness.scheduler.end_sample(request, sample)
             cancelled[request].add(sample)
-        while rig.jobs and rng.random() < 0.8:
-            rig.jobs.pop(rng.randrange(len(rig.jobs)))()
-        for lane in rig.lanes:
-            lane.paused = rng.random() < 0.3
-        rig.engine.turn()
-    for lane in rig.lanes:
-        lane.paused = False
-    rig.drain()
+        while harness.jobs and rng.random() < 0.8:
+            harness.jobs.pop(rng.randrange(len(harness.jobs)))()
+        for executor in harness.executors:
+            executor.paused = rng.random() < 0.3
+        harness.engine.turn()
+    for executor in harness.executors:
+        executor.paused = False
+    harness.drain()
     for request, prompt in prompts.items():
-        assert any(event.failure for event in rig.events_of(request)) == (request in aborted)
-        check_events(rig.events_of(request), prompt, request.sampling, cancelled[request])
-    if rig.executor.draft:
-        assert rig.scheduler.speculator.drafter.schedule([], 1) is None
-        rig.scheduler.speculator.drafter.pool.audit([])
+        assert any(event.failure for event in harness.events_of(request)) == (request in aborted)
+        check_events(harness.events_of(request), prompt, request.sampling, cancelled[request])
+    if harness.executor.draft:
+        assert harness.scheduler.speculator.drafter.schedule([], 1) is None
+        harness.scheduler.speculator.drafter.pool.audit([])
