@@ -11,7 +11,9 @@ class RequestPages:
 
     # The page of `group` at `position` is at index `position * num_groups + group`.
     page_table: list[int] = field(default_factory=list)
-    page_hashes: list[bytes] = field(default_factory=list)  # of the leading full pages, computed on demand
+    # The hashes of the leading full pages, computed on demand. The draft model's copy of a request is created
+    # with this same list, so that each page is hashed once.
+    page_hashes: list[bytes] = field(default_factory=list)
     num_allocated_tokens: int = 0  # the tokens that the allocated pages have room for
     num_pages_out_of_window: tuple[int, ...] = ()  # for each group, the leading positions without a page
     num_cached_pages: int = 0  # the leading positions whose pages have been offered to the prefix cache
