@@ -1,4 +1,8 @@
-"""The router's HTTP port: the API over a cluster, and the routes that show and change its workers."""
+"""Builds the router's HTTP app: the shared API over a cluster, and the routes that list and manage workers.
+
+`deploy/server/main.py` calls `create_router_app`. The `Cluster` holds the connections to the workers, and its
+`Dispatcher` is the API's backend.
+"""
 
 import asyncio
 import contextlib
@@ -41,7 +45,7 @@ _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
 
 
 def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socket | None = None) -> FastAPI:
-    """Raises `SetupError` for a worker's URL that cannot be right. `link` leads to `up --ray`."""
+    """Creates the app. Raises `SetupError` for an invalid worker URL. `link` is the socket to `up --ray`."""
     cluster, guard = Cluster(settings, trust), Guard(settings, trust)
     dispatcher, run_cluster = cluster.dispatcher, with_discovery(cluster)
     placer = dispatcher.placer
@@ -78,27 +82,27 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     app.add_middleware(AuthMiddleware, guard=guard)
     add_status_routes(app, dispatcher, cluster.engines, ModelProbes(cluster).check)
     _add_worker_routes(app, cluster, Membership(cluster, guard))
-    add_pool_routes(app, pools, _small_body)
+    add_pool_routes(app, pools, _read_small_body)
 
     @app.get("/health")
     async def health() -> Response:
-        """The router is alive, whatever its workers do."""
+        """Returns 200 as long as the router runs, whatever the state of its workers."""
         return json_response(drainer.health())
 
     @app.get("/status", response_class=HTMLResponse)
     async def status_page() -> Response:
-        """A live page of pools, queues, cache hits, transfers and latency."""
+        """Shows a live page of pools, queues, prefix cache hits, KV transfers and latency."""
         return Response(PAGE, headers=PAGE_HEADERS)
 
     @app.get("/status.json")
     async def status() -> Response:
-        """What that page shows."""
+        """Returns the data of the status page."""
         return json_response(status_collector.report())
 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info() -> Response:
-        """The router's settings, and what each worker in reach says of itself."""
+        """Returns the router's settings, and the `WorkerInfo` of each reachable worker."""
         body = public_values(settings) | {"version": __version__, "workers_count": len(cluster.workers)}
         for role in ("prefill", "decode"):
             body[role] = [
@@ -112,8 +116,8 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
     @app.post("/flush_cache")
     async def flush_cache(request: Request) -> Response:
         """Empties every worker's prefix cache."""
-        unreached = {worker.name: worker.problem for worker in cluster.workers}
-        return json_response(*flush_reply(unreached | await flush_all(request, cluster.engines())))
+        unreachable = {worker.name: worker.problem for worker in cluster.workers}
+        return json_response(*flush_reply(unreachable | await flush_all(request, cluster.engines())))
 
     return app
 
@@ -128,7 +132,7 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
     @app.post("/workers", status_code=202, openapi_extra=openapi_body(NewWorker, _NEW_WORKER))
     @app.post("/register", openapi_extra=openapi_body(Registration, _REGISTRATION))
     async def add_worker(request: Request) -> Response:
-        body, caller = await _small_body(request), request.client.host if request.client else "nowhere"
+        body, caller = await _read_small_body(request), request.client.host if request.client else "nowhere"
         return json_response(*await membership.join(request.scope["path"], request.headers, body, caller))
 
     @app.get("/workers/{worker_id:path}")
@@ -137,18 +141,18 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
 
     @app.delete("/workers/{worker_id:path}", status_code=202)
     async def remove_worker(worker_id: str) -> Response:
-        """The worker gets no new requests, and is listed until its last has ended."""
+        """Removes a worker. It gets no new requests, and stays listed until its last request has ended."""
         return json_response(membership.remove(worker_id), 202)
 
     @app.post("/workers/{worker_id:path}/role", openapi_extra=openapi_body(NewRole, {"role": "decode"}))
     async def switch_role(worker_id: str, request: Request) -> Response:
-        """The worker gets new requests in this role, and finishes those that it has."""
-        body = await _small_body(request)
+        """Switches a worker's role. It gets new requests in the new role, and finishes its running ones."""
+        body = await _read_small_body(request)
         return json_response(await roles.switch(membership.find(worker_id), body))
 
     @app.post("/workers/{worker_id:path}/cordon")
     async def cordon(worker_id: str) -> Response:
-        """The worker gets no new requests from any router, and finishes those that it has."""
+        """Cordons a worker. It gets no new requests from any router, and finishes its running ones."""
         return json_response(await roles.cordon(membership.find(worker_id), True))
 
     @app.post("/workers/{worker_id:path}/uncordon")
@@ -156,9 +160,9 @@ def _add_worker_routes(app: FastAPI, cluster: Cluster, membership: Membership) -
         return json_response(await roles.cordon(membership.find(worker_id), False))
 
 
-async def _small_body(request: Request) -> bytes:
+async def _read_small_body(request: Request) -> bytes:
     body = b""
-    with contextlib.suppress(ClientDisconnect):  # half a body is refused as any other that is wrong
+    with contextlib.suppress(ClientDisconnect):  # half a body is refused like any other invalid one
         async for chunk in request.stream():
             if len(body := body + chunk) > MAX_JOIN_BYTES:
                 raise ApiError(413, f"the body is larger than the limit of {MAX_JOIN_BYTES} bytes")

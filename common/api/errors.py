@@ -1,9 +1,15 @@
 """The errors that the API returns to clients. Their JSON has both OpenAI's shape and SGLang's."""
 
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import TypeVar
+
 import msgspec
 from starlette.responses import Response
 
 RETRY_AFTER_S = 1
+
+T = TypeVar("T")
 
 
 class ApiError(Exception):
@@ -41,3 +47,19 @@ def client_disconnected() -> ApiError:
 
 def internal_error(error: Exception) -> ApiError:
     return ApiError(500, f"internal error ({type(error).__name__}); see the server's log")
+
+
+async def first_success(checks: Iterable[Coroutine[None, None, T]]) -> T:
+    """Runs the checks concurrently, and returns the first result. If all fail, it raises a 503."""
+    tasks, causes = [asyncio.create_task(check) for check in checks], []
+    try:
+        for task in asyncio.as_completed(tasks):
+            try:
+                return await task
+            except ApiError as error:
+                causes.append(str(error))
+    finally:
+        for each in tasks:
+            each.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    raise ApiError(503, "; ".join(causes))

@@ -66,7 +66,7 @@ class Attempts:
         self.by_engine_id: dict[str, RequestState] = {}  # by the request ids that the engines know
         self.open_batches = OpenBatches()
         self.num_unsplit = self.num_local_prefills = 0
-        self.request_log: AttemptLog | None = None
+        self.attempt_log: AttemptLog | None = None
         self._serials = itertools.count(1)
         self._send = send
         self._random = random
@@ -103,7 +103,7 @@ class Attempts:
             self.num_local_prefills += 1
         elif not state.request.embed:
             self.num_unsplit += 1
-        trace = self.request_log and self.request_log.begin(state)
+        trace = self.attempt_log and self.attempt_log.begin(state)
         for samples, submit in submits:
             self.by_engine_id[submit.request_id] = state
             self._send_submit(replace(submit, trace=trace) if trace else submit, placement)
@@ -141,8 +141,8 @@ class Attempts:
         """Forgets the current attempt and takes it off its workers' loads. It sends no message."""
         attempt, state.attempt = state.attempt, None
         assert attempt
-        if self.request_log:
-            self.request_log.end(state, attempt, failure)
+        if self.attempt_log:
+            self.attempt_log.end(state, attempt, failure)
         if state.batch:
             state.batch.on_attempt_end()
         attempt.decode_worker.load -= 1

@@ -1,1 +1,5 @@
-"""`router --mini-lb`: a plain HTTP proxy in front of prefill and decode workers."""
+"""`router --mini-lb`: a plain HTTP proxy in front of prefill and decode workers, which may be SGLang's.
+
+The proxy adds bootstrap fields to a request, posts it to both workers, and relays the decode worker's bytes.
+It never tokenises, so it has no cache-aware routing and cannot resume a stream. `relay.py` has the main path.
+"""

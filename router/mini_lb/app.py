@@ -1,4 +1,4 @@
-"""The proxy's HTTP port."""
+"""Builds the proxy's aiohttp app: its route table, and the middleware for authentication and draining."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from ..status.page import PAGE, PAGE_HEADERS
 from ..workers.kubernetes import with_discovery
 from ..workers.registration import MAX_JOIN_BYTES, Membership
 from .bodies import parse_fields
-from .client_io import ClientDisconnectedError, body_lease, read_body, response_for, write_to_client
+from .client_io import ClientDisconnectedError, body_lease, json_stream_response, read_body, write_to_client
 from .pool import Pool
 from .relay import Relay, until_shutdown
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
@@ -29,7 +29,10 @@ DRAINER = web.AppKey("gate", Drainer)
 
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
-    """Run it with `handler_cancellation`, which is how a client's disconnect reaches the workers."""
+    """Creates the app.
+
+    Run it with `handler_cancellation`, so that a client's disconnect reaches the workers.
+    """
     pool, guard, request_log = (
         Pool(settings),
         Guard(settings, trust),
@@ -45,18 +48,18 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     status_collector = StatusCollector(pool.workers, request_log, degradation)
 
     @web.middleware
-    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             guard.check(request.method, request.path, request.headers)
             with drainer.track_request(), body_lease(request, body_budget):
                 return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason
-            return _refusal(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
+            return _error_response(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
         except ApiError as error:
-            return _refusal(error)
+            return _error_response(error)
 
-    async def following(_: web.Application) -> AsyncIterator[None]:
+    async def run_background_tasks(_: web.Application) -> AsyncIterator[None]:
         tasks = asyncio.gather(run_pool(), status_collector.run())
         yield
         tasks.cancel()
@@ -65,30 +68,30 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         await request_log.close()
 
     async def generate(request: web.Request) -> web.StreamResponse:
-        entry, relay = RequestRecord(request_log, request.method, request.path, request.headers), None
+        record, relay = RequestRecord(request_log, request.method, request.path, request.headers), None
         status, cause = 499, None
         try:
             drainer.check()
-            trace_headers = entry.span.headers() if entry.span else {}
+            trace_headers = record.span.headers() if record.span else {}
             relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
             return await relay.run(drainer)
         except (ApiError, web.HTTPException) as error:
             status, cause = error.status, str(error)
             raise
         finally:
-            entry.end(relay.status if relay else status, cause)
+            record.end(relay.status if relay else status, cause)
 
     async def from_prefill(request: web.Request) -> web.StreamResponse:
         if request.path == "/v1/embeddings":
             drainer.check()
         try:
             async with until_shutdown(drainer):
-                whole = await workers.from_prefill(request)
+                body = await workers.from_prefill(request)
         except ReplyRelayed as relayed:
             return relayed.response
-        response = response_for(whole)
+        response = json_stream_response(len(body))
         with contextlib.suppress(ClientDisconnectedError):
-            await write_to_client(request, response, whole, is_last=True)
+            await write_to_client(request, response, body, is_last=True)
         return response
 
     async def health(_: web.Request) -> web.Response:
@@ -129,9 +132,10 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
         action = request.match_info["action"]
         raise ApiError(501, f"--mini-lb has no link to engines, so `{action}` needs a router without it")
 
-    app = web.Application(middlewares=[guarded], client_max_size=MAX_JOIN_BYTES)  # only joins use it
+    # Only `/workers` and `/register` use this limit.
+    app = web.Application(middlewares=[admit], client_max_size=MAX_JOIN_BYTES)
     app[DRAINER] = drainer
-    app.cleanup_ctx.append(following)
+    app.cleanup_ctx.append(run_background_tasks)
     routes: list[tuple[str, str, Handler]] = [
         ("POST PUT", "/generate", generate),
         ("POST", "/v1/completions /v1/chat/completions", generate),
@@ -160,7 +164,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     return app
 
 
-def _refusal(error: ApiError) -> web.Response:
+def _error_response(error: ApiError) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else headers_for(error.status)
     return web.Response(
         body=error.body(), status=error.status, headers=headers, content_type="application/json"

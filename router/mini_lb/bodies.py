@@ -1,4 +1,8 @@
-"""The little that the proxy reads and writes in bodies. All else passes through as it was written."""
+"""The few parts of request and response bodies that the proxy reads or changes. All else passes unchanged.
+
+The proxy adds the bootstrap fields to a request, and finds errors in the workers' responses. With SGLang's
+workers it also merges the prefill worker's prompt logprobs into the decode worker's response.
+"""
 
 import re
 import secrets
@@ -13,11 +17,11 @@ from ..workers.worker import Worker
 
 MAX_BATCH = 2**14
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+INVALID_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-BodyParts = Sequence[memoryview]  # to be sent one after another
-Fields = dict[str, msgspec.Raw]
-PromptLogprobs = dict[int, dict[str, list[Any]]]  # by a prompt's place in its batch
+BodyParts = Sequence[memoryview]  # the parts of one body, in order
+Fields = dict[str, msgspec.Raw]  # a body's top-level fields, whose values stay unparsed
+PromptLogprobs = dict[int, dict[str, list[Any]]]  # by the prompt's index in its batch
 
 
 class _SkippedArray(msgspec.Struct, array_like=True):
@@ -32,7 +36,7 @@ class _PrefillMetaInfo(TypedDict, total=False):
 
 
 class _PrefillAnswer(TypedDict, total=False):
-    """The fields that `failure_in` and `prompt_logprobs_in` read."""
+    """The fields of a prefill worker's response that `failure_in` and `prompt_logprobs_in` read."""
 
     meta_info: _PrefillMetaInfo
     index: Any
@@ -46,14 +50,14 @@ class _PrefillAnswer(TypedDict, total=False):
 def parse_fields(body: bytes) -> Fields:
     try:
         return msgspec.json.decode(body, type=Fields)
-    except _UNREADABLE as error:
+    except INVALID_JSON as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
 
 
 def model_in(fields: Fields) -> str | None:
     try:
         name: str | None = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
-    except _UNREADABLE as error:
+    except INVALID_JSON as error:
         raise ApiError(400, f"`model` is invalid: {error}", "model") from None
     return name
 
@@ -67,9 +71,9 @@ def wants_logprobs(path: str, fields: Fields) -> bool:
 
 
 def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> BodyParts:
-    """The one body for both workers, with a new room. A client's own bootstrap fields are replaced."""
+    """Returns the body for both workers, with new rooms. A client's own bootstrap fields are replaced."""
     host = f"[{prefill.http.host}]" if ":" in prefill.http.host else prefill.http.host
-    room = secrets.randbits(62)  # a batch counts on from it, and must stay under 2**63
+    room = secrets.randbits(62)  # a batch counts up from it, and must stay below 2**63
     values: tuple[object, ...] = host, prefill.bootstrap_port, room
     if path == "/generate" and (size := _batch_size(fields)):
         values = [host] * size, [prefill.bootstrap_port] * size, list(range(room, room + size))
@@ -83,13 +87,13 @@ def with_bootstrap(path: str, fields: Fields, prefill: Worker) -> BodyParts:
 
 
 def _batch_size(fields: Fields) -> int:
-    """0 for a single prompt. The element types keep millions of bare numbers from being built."""
+    """Returns the number of prompts in a batch, or 0 for a single prompt. No token id is parsed."""
     for name, opening, kind in (("text", rb"\[", list[str]), ("input_ids", rb"\[\s*\[", list[_SkippedArray])):
         if name in fields and re.match(opening, fields[name]):
             try:
                 prompts: Any = msgspec.json.decode(fields[name], type=kind)
                 size = len(prompts)
-            except _UNREADABLE as error:
+            except INVALID_JSON as error:
                 raise ApiError(400, f"`{name}` is invalid: {error}", name) from None
             if size > MAX_BATCH:
                 raise ApiError(400, f"`{name}` has {size} prompts, over the limit of {MAX_BATCH}", name)
@@ -98,18 +102,18 @@ def _batch_size(fields: Fields) -> int:
 
 
 def decoded(text: bytes) -> Any:
-    """None for what is not JSON."""
+    """Decodes JSON, and returns None for anything else."""
     try:
         return msgspec.json.decode(text)
-    except _UNREADABLE:
+    except INVALID_JSON:
         return None
 
 
 def decoded_prefill_reply(text: bytes) -> Any:
-    """Skips the first tokens' logprobs, which for a large batch are a million values that nobody reads."""
+    """Decodes a prefill response without its output logprobs, which may be a million unused values."""
     try:
         return msgspec.json.decode(text, type=_PrefillAnswer | list[_PrefillAnswer])
-    except _UNREADABLE:
+    except INVALID_JSON:
         return decoded(text)
 
 
@@ -118,7 +122,7 @@ def decoded_event(event: bytes) -> Any:
 
 
 def failure_in(reply: Any, status: int = 200) -> ApiError | None:
-    """The error in a reply or an event, in any of the shapes that SGLang gives one."""
+    """Returns the error in a response or an event, in any of the shapes that SGLang uses."""
     if isinstance(reply, list):
         return next(filter(None, (failure_in(each, status) for each in reply)), None)
     if not isinstance(reply, dict):
@@ -137,7 +141,7 @@ def failure_in(reply: Any, status: int = 200) -> ApiError | None:
 
 
 def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:
-    """Takes prefill's events, or its answers. Our workers give none here, as decode has them all."""
+    """Extracts the prompt logprobs from prefill's responses or events. Only SGLang's workers send them."""
     found: PromptLogprobs = {}
     for index, meta in _indexed(answers):
         if meta.get(_PROMPT_LOGPROBS[0]):
@@ -148,14 +152,14 @@ def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:
 
 
 def merge(answers: list[Any], prompts: PromptLogprobs) -> None:
-    """Puts prefill's prompt logprobs in front of decode's."""
+    """Puts the prefill worker's prompt logprobs in front of the decode worker's, in place."""
     for index, meta in _indexed(answers):
         for key, values in prompts.get(index, {}).items():
             meta[key] = values + (meta.get(key) or [])
 
 
 def _indexed(answers: list[Any]) -> list[tuple[int, dict[str, Any]]]:
-    """An event of a batch names its prompt. The answers of a whole reply stand in their prompts' order."""
+    """Pairs each `meta_info` with its prompt's index. An event has an `index`; a response is in order."""
     return [
         (each.get("index", place), meta) for place, each in enumerate(answers) if (meta := _meta_info(each))
     ]

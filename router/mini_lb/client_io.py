@@ -1,4 +1,8 @@
-"""Writes a reply no faster than its client reads, and gives up on a client that has stopped reading."""
+"""The proxy's I/O with its clients: reads request bodies, and writes responses with backpressure.
+
+These are the aiohttp counterparts of `middleware.py` and `response.py` in `common/api/http`, with the same
+limits.
+"""
 
 import asyncio
 import contextlib
@@ -15,17 +19,18 @@ log = logging.getLogger(__name__)
 
 
 class ClientDisconnectedError(Exception):
-    """Not an `OSError`, which would be blamed on the worker."""
+    """The client has gone. This is no `OSError`, because those are blamed on the worker."""
 
 
-def response_for(whole: bytes) -> web.StreamResponse:
+def json_stream_response(length: int | None = None) -> web.StreamResponse:
+    """Returns an unsent JSON response. Without a length, it is sent with chunked encoding."""
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    response.content_length = len(whole)
+    response.content_length = length
     return response
 
 
 async def read_start(content: StreamReader) -> tuple[bytes, bool]:
-    """Reads a worker's reply, or about `MAX_BUFFERED_BYTES` of it. Also returns whether that is all of it."""
+    """Reads about `MAX_BUFFERED_BYTES` of a worker's response. Returns them, and whether that was all."""
     start = bytearray()
     while len(start) <= MAX_BUFFERED_BYTES:
         if not (chunk := await content.readany()):
@@ -34,14 +39,10 @@ async def read_start(content: StreamReader) -> tuple[bytes, bool]:
     return bytes(start), False
 
 
-def response_for_large() -> web.StreamResponse:
-    return web.StreamResponse(headers={"Content-Type": "application/json"})
-
-
 async def relay_large_reply(
     request: web.Request, response: web.StreamResponse, start: bytes, rest: StreamReader
 ) -> None:
-    """Passes a reply on as it arrives. If the worker fails midway, the client's connection is cut."""
+    """Relays a response as it arrives. If the worker fails midway, the client's connection is aborted."""
     try:
         await write_to_client(request, response, start, is_last=False)
         while chunk := await rest.readany():
@@ -56,7 +57,7 @@ async def relay_large_reply(
 async def write_to_client(
     request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool
 ) -> None:
-    """A write that stalls or is cancelled ends the connection, as nothing can follow half of one."""
+    """Writes data as fast as the client reads. A stalled or cancelled write aborts the connection."""
     try:
         if not response.prepared:
             await response.prepare(request)
@@ -77,19 +78,19 @@ async def write_to_client(
 
 _LEASE = web.RequestKey("lease", BodyLease)
 _BODY = web.RequestKey("body", bytes)
-# The proxy holds a third of what a worker does. Otherwise a prefill and a decode worker could both be full of
-# requests whose other halves wait for room.
+# The proxy holds a third of the bytes that a worker may. Otherwise a prefill and a decode worker could both
+# fill their budgets with requests whose other halves are still waiting for budget.
 _BUDGET_WEIGHT = 3
 
 
 async def read_body(request: web.Request) -> bytes:
-    """Raises `ApiError` for a body that is beyond a limit.
+    """Reads a request's body within the budget. Raises `ApiError` if the body exceeds a limit.
 
-    The proxy parses only a body's top level, so JSON inside its strings is for the workers to limit.
+    The proxy parses only a body's top level, so it leaves limiting the JSON inside strings to the workers.
     """
     lease = request[_LEASE]
     body = await lease.read(request.content.iter_any(), request.content_length)
-    if len(body) > LARGE_BODY_BYTES:  # a smaller one cannot pass any limit on JSON
+    if len(body) > LARGE_BODY_BYTES:  # a smaller body cannot exceed any limit on JSON
         await lease.acquire_parse_lock()
         # Latin-1 leaves the brackets and quotes of UTF-8 as they are, at one byte for each character.
         await asyncio.to_thread(JsonBudget().count_structure, body.decode("latin-1"))
@@ -106,7 +107,7 @@ async def cached_body(request: web.Request) -> bytes:
 
 @contextlib.contextmanager
 def body_lease(request: web.Request, budget: BodyBudget) -> Iterator[None]:
-    """Spans a request's handler."""
+    """Gives the request a lease on the body budget for the block, which must span its handler."""
     with BodyLease(budget) as request[_LEASE]:
         try:
             yield

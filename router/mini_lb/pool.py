@@ -1,4 +1,8 @@
-"""The proxy's workers: which are healthy, which get a request, and the calls that are under way."""
+"""The proxy's workers: monitors their health over HTTP, chooses a pair for a request, and calls them.
+
+The workers may be SGLang's, which report less about themselves than ours. So everything that the pool reads
+from `/health` and `/server_info` is optional.
+"""
 
 import asyncio
 import contextlib
@@ -22,17 +26,17 @@ from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
 from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
 from ...common.protocol.engine import WorkerRole
-from ..routing.model_names import ModelNames, Scope
+from ..routing.model_names import ModelNames, Scope, combined_degradation
 from ..routing.pairing import no_pair_error
 from ..routing.policies import Policies
 from ..workers.registry import Registry
 from ..workers.server_info import MAX_INFO_BYTES
 from ..workers.worker import ServedName, Worker
-from .bodies import BodyParts, decoded
+from .bodies import INVALID_JSON, BodyParts, decoded
 
 _PROBE_INTERVAL_S = 2.0
 _RETRY_S = 0.2
-_SILENT_PROBES = 3  # an SGLang worker answers /health only between steps, and a long prompt's are long
+_SILENT_PROBES = 3  # SGLang answers /health only between steps, which are long for a long prompt
 _FORWARDED = ("Authorization", "X-Request-ID", "traceparent", "tracestate")
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
@@ -40,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 class WorkerLostError(ApiError):
-    """A call ended without the worker's own word, so another worker may do better."""
+    """A call ended without a response from the worker, so the request may be retried on another."""
 
     def __init__(self, worker: Worker, cause: object) -> None:
         super().__init__(503, f"{worker} was lost: {cause}")
@@ -53,57 +57,57 @@ class _Reply(NamedTuple):
 
 
 class Pool(Registry):
+    """The `Registry` of `--mini-lb`. It polls each worker's `/health`."""
+
     def __init__(self, settings: RouterSettings) -> None:
         super().__init__(settings, keep_connections=True)
         self.names = ModelNames(self.workers, self._servable_weights)
         self._policies = Policies.of(settings, Random())
-        # What each worker's /health said of its model when its /server_info was last read.
+        # This has each worker's model header from /health, as it was when its /server_info was last read.
         self._model_headers: WeakKeyDictionary[Worker, str | None] = WeakKeyDictionary()
         self._calls: defaultdict[Worker, set[asyncio.Timeout]] = defaultdict(set)
 
     def usable(self, role: WorkerRole, scope: Scope) -> list[Worker]:
-        """Raises a 503 if there is none."""
+        """Returns the scope's usable workers of one role. Raises a 503 if there is none."""
         workers = self.names.workers_of(scope)
         if found := [worker for worker in workers if worker.role == role and not worker.unavailable_reason]:
             return found
         raise self._unavailable(scope)
 
     def choose_pair(self, scope: Scope) -> tuple[Worker, Worker]:
-        """Raises a 503 if the model has no pair."""
+        """Chooses a prefill and a decode worker. Raises a 503 if the model lacks a role."""
         scope = self.names.current_scope(scope)
         prefills, decodes = self.usable("prefill", scope), self.usable("decode", scope)
         partners = self._partners(scope)
-        # Workers that do not fit are tried all the same, since their own error says what differs.
+        # Workers that do not match are still tried, because their own error says how they differ.
         prefill = self._policies.prefill.choose(list(partners) or prefills)
         return prefill, self._policies.decode.choose(partners.get(prefill, decodes))
 
     def choose_prefill(self, scope: Scope) -> Worker:
         """Chooses the worker for a request that needs no hand-off. Raises a 503 if the model has none."""
         scope = self.names.current_scope(scope)
-        own = [each for each in self.usable("prefill", scope) if scope in (None, _served(each).name)]
+        own = [each for each in self.usable("prefill", scope) if scope in (None, _served_name_of(each).name)]
         if candidates := own or list(self._partners(scope)):
             return self._policies.prefill.choose(candidates)
         raise self._unavailable(scope)
 
     def would_refuse_path(self, asked: str | None, *workers: Worker) -> bool:
-        """Whether a request names another path of these workers' model, which they would take for a typo.
+        """Returns whether these workers would refuse `asked`, although it is another path of their model.
 
-        Only a worker with adapters checks names. It takes the name `default` for its own model.
+        Only a worker with adapters checks model names. The caller then sends `default`, which any worker
+        accepts.
         """
-        is_checked = any(served.adapters and served.name != asked for served in map(_served, workers))
+        is_checked = any(served.adapters and served.name != asked for served in map(_served_name_of, workers))
         return is_checked and asked in self.names.default_names()
 
     def degradation(self, name: str | None = None) -> str | None:
-        """Which models lack a role, if some do. Raises a 503 if all do, or if the one of that name does."""
-        scopes, causes = [self.names.resolve(name)] if name else self.names.groups(), []
-        for scope in scopes:
-            try:
-                self.usable("prefill", scope), self.usable("decode", scope)
-            except ApiError as error:
-                causes.append(str(error))
-        if len(causes) == len(scopes):
-            raise ApiError(503, "; ".join(causes))
-        return "; ".join(causes) or None
+        """Returns which models lack a role, or None. Raises a 503 if all do, or if the named model does."""
+
+        def check_both_roles(scope: Scope) -> None:
+            self.usable("prefill", scope), self.usable("decode", scope)
+
+        scopes = [self.names.resolve(name)] if name else self.names.groups()
+        return combined_degradation(scopes, check_both_roles)
 
     @contextlib.asynccontextmanager
     async def call(
@@ -115,9 +119,10 @@ class Pool(Registry):
         body: BodyParts = (),
         role: WorkerRole | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Takes the client's headers. Leaving the block before the reply has ended disconnects.
+        """Sends a request to a worker, with some of the client's `headers`, and yields the response.
 
-        Raises `WorkerLostError` if the connection fails or the worker falls silent, also within the block.
+        Leaving the block early disconnects, which cancels the request on the worker. If the connection fails
+        or the worker falls silent, also during the block, `WorkerLostError` is raised.
         """
         sent = {name: headers[name] for name in _FORWARDED if name in headers}
         sent |= bearer(worker.api_key) | {"Content-Type": "application/json"}
@@ -147,14 +152,17 @@ class Pool(Registry):
                 del self._calls[worker]
 
     async def is_caused_by_drain(self, error: ApiError, *workers: Worker) -> bool:
-        """If so, the draining worker is not chosen again. Its partner may be the one that has refused."""
+        """Returns whether the error is a 503 and one of the workers is draining or has stopped.
+
+        Either worker may have sent the error, so both are probed. A draining worker is not chosen again.
+        """
 
         async def is_stopping(worker: Worker) -> bool:
             try:
                 self._on_health_reply(worker, (await self._get(worker, "/health")).body)
             except (TimeoutError, SetupError):
                 pass
-            except CALL_ERRORS as failure:  # it has ended since
+            except CALL_ERRORS as failure:  # the worker has stopped since
                 self._on_health(worker, explain(failure))
                 return True
             return worker.is_draining
@@ -162,27 +170,32 @@ class Pool(Registry):
         return error.status == 503 and any(await asyncio.gather(*map(is_stopping, workers)))
 
     def _unavailable(self, scope: Scope) -> ApiError:
-        return ApiError(503, self.names.about(scope, str(no_pair_error(self.names.workers_of(scope)))))
+        return ApiError(
+            503, self.names.with_model_name(scope, str(no_pair_error(self.names.workers_of(scope))))
+        )
 
     def _partners(self, scope: Scope) -> dict[Worker, list[Worker]]:
-        """Each usable prefill worker that has decode workers with the same weights, and those workers.
+        """Maps each usable prefill worker to the decode workers with the same weights, if it has any.
 
-        Both workers tokenise the prompt, so pairs that also have the same text handling come first.
+        Both workers tokenise the prompt, so pairs that also have the same text handling are preferred.
         """
         usable = [worker for worker in self.names.workers_of(scope) if not worker.unavailable_reason]
         weights = self._weights_of(usable)
-        alike = {worker: (weights[worker], _served(worker).text_handling) for worker in usable}
+        alike = {worker: (weights[worker], _served_name_of(worker).text_handling) for worker in usable}
         return _pair_by(alike) or _pair_by(weights)
 
     def _weights_of(self, workers: list[Worker]) -> dict[Worker, str]:
-        """Their fingerprints. SGLang's workers have none, so a name that has both roles stands in for it."""
+        """Returns the workers' fingerprints.
+
+        For SGLang's, which have none, a name with both roles stands in.
+        """
         roles = {(worker.served.name, worker.role) for worker in self.workers if worker.served}
 
         def weights(served: ServedName) -> str:
             has_both_roles = {(served.name, "prefill"), (served.name, "decode")} <= roles
             return served.fingerprint or (served.name if has_both_roles else UNKNOWN)
 
-        return {worker: weights(_served(worker)) for worker in workers}
+        return {worker: weights(_served_name_of(worker)) for worker in workers}
 
     def _servable_weights(self, name: str) -> set[str]:
         return set(self._weights_of(list(self._partners(name))).values())
@@ -201,13 +214,13 @@ class Pool(Registry):
                 silences += 1
                 if silences >= _SILENT_PROBES:
                     self._on_health(worker, explain(error))
-                    self._end_calls(worker)
+                    self._abort_calls(worker)
                 continue
             except (*CALL_ERRORS, SetupError) as error:
                 self._on_health(worker, error if isinstance(error, SetupError) else explain(error))
             for _ in range(round(_PROBE_INTERVAL_S / _RETRY_S)):
                 await asyncio.sleep(_RETRY_S)
-                if worker.problem:  # which a call may have found meanwhile
+                if worker.problem:  # a call may have found the problem meanwhile
                     break
 
     async def _probe(self, worker: Worker) -> None:
@@ -217,8 +230,8 @@ class Pool(Registry):
             raise (NotUpError if status == 503 else SetupError)(f"its /health answers with status {status}")
         role = worker.role
         match decoded(body):
-            case {"role": "prefill" | "decode" as said}:
-                role = said
+            case {"role": "prefill" | "decode" as reported}:
+                role = reported
         is_known = worker in self._model_headers and self._model_headers[worker] == headers.get(MODEL_HEADER)
         if worker.problem or role != worker.role or not is_known:
             await self._read_server_info(worker, headers)
@@ -227,9 +240,9 @@ class Pool(Registry):
             worker.role, worker.has_switched = role, True
 
     async def _read_server_info(self, worker: Worker, health_headers: Mapping[str, str]) -> None:
-        """Learns the worker's served name and its bootstrap port, neither of which it has to give.
+        """Learns the worker's served name and bootstrap port, if it reports them.
 
-        Without the port, decode uses its own --disaggregation-bootstrap-port.
+        Without the port, the decode worker uses its own `--disaggregation-bootstrap-port`.
         """
         reply = await self._get(worker, "/server_info")
         if reply.status == 404:  # each release of SGLang has at least one of the two routes
@@ -240,7 +253,7 @@ class Pool(Registry):
             case _:
                 worker.found_bootstrap_port = None
         worker.reported_name = served_name(reply.body if reply.status == 200 else None, health_headers)
-        if reply.status >= 500:  # so the next probe asks again
+        if reply.status >= 500:  # the next probe then asks again
             self._model_headers.pop(worker, None)
             return
         self._model_headers[worker] = health_headers.get(MODEL_HEADER)
@@ -262,26 +275,29 @@ class Pool(Registry):
 
     @staticmethod
     def _on_health_reply(worker: Worker, health: bytes) -> None:
-        """SGLang's workers answer /health with no body."""
-        said = fields if isinstance(fields := decoded(health), dict) else {}
-        is_draining, worker.is_cordoned = said.get("status") == DRAINING, said.get("is_cordoned") is True
+        """Reads whether the worker is draining or cordoned. SGLang's `/health` has no body."""
+        reported = fields if isinstance(fields := decoded(health), dict) else {}
+        is_draining, worker.is_cordoned = (
+            reported.get("status") == DRAINING,
+            reported.get("is_cordoned") is True,
+        )
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
         worker.is_draining = is_draining
 
-    def _end_calls(self, worker: Worker) -> None:
+    def _abort_calls(self, worker: Worker) -> None:
         for timeout in self._calls.get(worker, ()):
             if not timeout.expired():
                 timeout.reschedule(0)
 
 
-def _served(worker: Worker) -> ServedName:
+def _served_name_of(worker: Worker) -> ServedName:
     assert worker.served  # a worker is usable only once it has been asked
     return worker.served
 
 
 def _pair_by(keys: Mapping[Worker, Hashable]) -> dict[Worker, list[Worker]]:
-    """Each prefill worker that has decode workers with an equal key, and those workers."""
+    """Maps each prefill worker to the decode workers with an equal key, if it has any."""
     decodes: dict[Hashable, list[Worker]] = {}
     for worker, key in keys.items():
         if worker.role == "decode":
@@ -290,13 +306,16 @@ def _pair_by(keys: Mapping[Worker, Hashable]) -> dict[Worker, list[Worker]]:
 
 
 async def _in_slices(body: BodyParts) -> AsyncIterator[bytes]:
-    """aiohttp copies a body that it is given whole, and holds the copy until the worker has read it."""
+    """Yields a large body in slices.
+
+    Given it whole, aiohttp would hold a copy until the worker has read it.
+    """
     for part in body:
         for start in range(0, len(part), LARGE_BODY_BYTES):
             yield bytes(part[start : start + LARGE_BODY_BYTES])
 
 
-UNKNOWN = "unknown"  # the name of the workers that do not say theirs
+UNKNOWN = "unknown"  # the served name of workers that report none
 
 
 class _ServerInfo(msgspec.Struct):
@@ -311,14 +330,14 @@ class _ServerInfo(msgspec.Struct):
 
 
 def served_name(server_info: bytes | None, health_headers: Mapping[str, str]) -> ServedName:
-    """`server_info` is None if the worker withheld it, as it does from a proxy without its API key."""
+    """Parses what a worker serves. `server_info` is None if the worker withheld it for lack of an API key."""
     try:
         if server_info is None:
             fields = dict(parse_qsl(health_headers.get(MODEL_HEADER, "")))
             info = msgspec.convert(fields, _ServerInfo, strict=False)
         else:
             info = msgspec.json.decode(server_info, type=_ServerInfo)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except INVALID_JSON:
         info = _ServerInfo()
     name = info.served_model_name or info.model_path
     is_explicit = info.has_explicit_name or info.model_path not in (name, UNKNOWN)

@@ -1,4 +1,8 @@
-"""Posts one request to a prefill and a decode worker, and relays decode's reply."""
+"""The proxy's main path: posts one request to a prefill and a decode worker, and relays the decode response.
+
+The prefill worker's response is read only for errors and prompt logprobs. A request whose worker is lost or
+draining is retried on another pair, but only while nothing has been sent to the client.
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +14,7 @@ from aiohttp import web
 
 from ...common.api.errors import ApiError
 from ...common.api.http.drain import Drainer
+from ...common.api.http.json_encoding import DONE
 from ...common.api.http.response import MAX_BUFFERED_BYTES
 from ...common.errors import SetupError
 from ...common.net.http_client import read_at_most
@@ -18,17 +23,15 @@ from ..workers.worker import Worker
 from . import bodies
 from .client_io import (
     ClientDisconnectedError,
+    json_stream_response,
     read_start,
     relay_large_reply,
-    response_for,
-    response_for_large,
     write_to_client,
 )
 from .pool import Pool, WorkerLostError
 
-MAX_REPLY_BYTES = 2**28  # of a reply or an event that the proxy has to read whole
-_PREFILL_GRACE_S = 1.0  # after decode's end; a reply that is read to its end leaves its connection usable
-_DONE = b"data: [DONE]\n\n"
+MAX_REPLY_BYTES = 2**28  # limits a response or an event that the proxy has to read whole
+_PREFILL_GRACE_S = 1.0  # time for prefill's response to end after decode's, so its connection can be reused
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -40,12 +43,15 @@ _PrefillCall = asyncio.Task[bodies.PromptLogprobs]
 
 
 class Relay:
-    """Sends no headers before decode's first event, so that a refusal has its status even when streaming."""
+    """One generation request.
+
+    It sends no headers before the first event, so an early error has its status.
+    """
 
     def __init__(
         self, pool: Pool, request: web.Request, fields: bodies.Fields, trace_headers: dict[str, str]
     ) -> None:
-        self.status = 499  # how it ended, which a stream's own status does not say
+        self.status = 499  # the outcome for the request log; a stream's HTTP status is 200 even if it fails
         self._pool, self._request, self._fields = pool, request, fields
         self._headers = request.headers.copy()
         self._headers.update(trace_headers)
@@ -56,24 +62,28 @@ class Relay:
         self._is_within_event = False
 
     async def run(self, drainer: Drainer) -> web.StreamResponse:
-        """Raises `ApiError` only while nothing has been sent."""
+        """Relays the request.
+
+        An error is raised if nothing was sent yet, and is otherwise sent as an event.
+        """
         with contextlib.suppress(ClientDisconnectedError):
             try:
                 async with until_shutdown(drainer):
-                    await self._run_in_time()
+                    await self._run_with_retries()
             except ApiError as error:
-                if self.status == 200:  # the client has its whole answer
+                if self.status == 200:  # the client already has the whole response
                     return self._response
                 self.status = error.status
                 if not self._response.prepared:
                     raise
                 start = b"\n\ndata: " if self._is_within_event else b"data: "
-                await self._write(start + error.body() + b"\n\n" + _DONE, ending=error.status)
+                await self._write(start + error.body() + b"\n\n" + DONE, ending=error.status)
             finally:
-                self._fields.clear()  # they are views of the body, and an error's traceback leads to them
+                # The fields are views of the body, which an error's traceback would keep alive.
+                self._fields.clear()
         return self._response
 
-    async def _run_in_time(self) -> None:
+    async def _run_with_retries(self) -> None:
         timeout_s = self._pool.settings.request_timeout_secs
         try:
             async with asyncio.timeout(timeout_s):
@@ -95,24 +105,27 @@ class Relay:
         return isinstance(error, WorkerLostError) or await self._pool.is_caused_by_drain(error, *pair)
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> None:
-        """Whichever side fails first ends the other's call, and so its work."""
+        """Calls both workers.
+
+        If either call fails, the other is cancelled, which ends that worker's request.
+        """
         body = self._body_for(prefill, decode)
-        prompts = asyncio.create_task(self._read_prefill(prefill, body))
-        answer = asyncio.create_task(self._relay_decode(decode, body, prompts))
-        for worker, task in ((prefill, prompts), (decode, answer)):
+        prefill_call = asyncio.create_task(self._read_prefill(prefill, body))
+        decode_call = asyncio.create_task(self._relay_decode(decode, body, prefill_call))
+        for worker, task in ((prefill, prefill_call), (decode, decode_call)):
             _count_load(worker, task)
         try:
-            await asyncio.wait([prompts, answer], return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done():
-                prompts.result()
-            await answer
-            await asyncio.wait([prompts], timeout=_PREFILL_GRACE_S)
+            await asyncio.wait([prefill_call, decode_call], return_when=asyncio.FIRST_COMPLETED)
+            if not decode_call.done():
+                prefill_call.result()
+            await decode_call
+            await asyncio.wait([prefill_call], timeout=_PREFILL_GRACE_S)
         finally:
-            prompts.cancel()
-            answer.cancel()
-            await asyncio.gather(prompts, answer, return_exceptions=True)
+            prefill_call.cancel()
+            decode_call.cancel()
+            await asyncio.gather(prefill_call, decode_call, return_exceptions=True)
             for part in body:
-                part.release()  # a failed call's traceback would keep it until a garbage collection
+                part.release()  # a failed call's traceback would keep the body until a garbage collection
 
     def _body_for(self, prefill: Worker, decode: Worker) -> bodies.BodyParts:
         fields = self._fields
@@ -123,34 +136,34 @@ class Relay:
     async def _read_prefill(self, prefill: Worker, body: bodies.BodyParts) -> bodies.PromptLogprobs:
         async with self._post(prefill, "prefill", body) as reply:
             if reply.content_type != "text/event-stream":
-                whole = bodies.decoded_prefill_reply(await read_at_most(reply.content, MAX_REPLY_BYTES))
-                _raise_failure_in(whole)
-                return bodies.prompt_logprobs_in(whole if isinstance(whole, list) else [whole])
-            prompts: bodies.PromptLogprobs = {}
-            async for events in _whole_events(reply):
+                data = bodies.decoded_prefill_reply(await read_at_most(reply.content, MAX_REPLY_BYTES))
+                _raise_failure_in(data)
+                return bodies.prompt_logprobs_in(data if isinstance(data, list) else [data])
+            prompt_logprobs: bodies.PromptLogprobs = {}
+            async for events in _complete_events(reply):
                 for event in map(bodies.decoded_event, events.split(b"\n\n")):
                     _raise_failure_in(event)
-                    prompts = bodies.prompt_logprobs_in([event]) | prompts
-            return prompts
+                    prompt_logprobs = bodies.prompt_logprobs_in([event]) | prompt_logprobs
+            return prompt_logprobs
 
     async def _relay_decode(self, decode: Worker, body: bodies.BodyParts, prefill: _PrefillCall) -> None:
         async with self._post(decode, "decode", body) as reply:
             if reply.content_type == "text/event-stream":
                 await self._relay_events(decode, reply, prefill)
                 return
-            whole, is_all = await read_start(reply.content)
+            data, is_all = await read_start(reply.content)
             if not (is_all or await self._logprobs_to_merge(prefill)):
-                self._response = response_for_large()
-                await relay_large_reply(self._request, self._response, whole, reply.content)
+                self._response = json_stream_response()
+                await relay_large_reply(self._request, self._response, data, reply.content)
                 self.status = 200
                 return
-            whole += await read_at_most(reply.content, MAX_REPLY_BYTES)
-        if prompts := await self._logprobs_to_merge(prefill):
-            answers = bodies.decoded(whole)
-            bodies.merge(answers if isinstance(answers, list) else [answers], prompts)
-            whole = msgspec.json.encode(answers)
-        self._response = response_for(whole)
-        await self._write(whole, ending=200)
+            data += await read_at_most(reply.content, MAX_REPLY_BYTES)
+        if prompt_logprobs := await self._logprobs_to_merge(prefill):
+            answers = bodies.decoded(data)
+            bodies.merge(answers if isinstance(answers, list) else [answers], prompt_logprobs)
+            data = msgspec.json.encode(answers)
+        self._response = json_stream_response(len(data))
+        await self._write(data, ending=200)
 
     async def _relay_events(
         self, decode: Worker, reply: aiohttp.ClientResponse, prefill: _PrefillCall
@@ -158,42 +171,48 @@ class Relay:
         async def may_split() -> bool:
             return not await self._logprobs_to_merge(prefill)
 
-        async for events in _whole_events(reply, may_split):
+        async for events in _complete_events(reply, may_split):
             if not self._response.prepared:
                 _raise_failure_in(bodies.decoded_event(events.partition(b"\n\n")[0]))
-            if self._wants_logprobs and (prompts := await self._logprobs_to_merge(prefill)):
-                events = b"\n\n".join(_merged(event, prompts) for event in events.split(b"\n\n"))
-            if events.endswith(_DONE):
+            if self._wants_logprobs and (prompt_logprobs := await self._logprobs_to_merge(prefill)):
+                events = b"\n\n".join(_merged(event, prompt_logprobs) for event in events.split(b"\n\n"))
+            if events.endswith(DONE):
                 await self._write(events, ending=200)
-                await read_at_most(reply.content, MAX_REPLY_BYTES)  # so that the connection is kept
+                await read_at_most(reply.content, MAX_REPLY_BYTES)  # lets the connection be reused
                 return
             self._is_within_event = not events.endswith(b"\n\n")
             await self._write(events)
         raise WorkerLostError(decode, "its stream ended early")
 
     async def _logprobs_to_merge(self, prefill: _PrefillCall) -> bodies.PromptLogprobs:
-        """SGLang's prefill workers send the prompts' logprobs themselves. Ours leave that to decode."""
+        """Returns the prompt logprobs of an SGLang prefill worker.
+
+        Our decode workers already include them.
+        """
         return await asyncio.shield(prefill) if self._wants_logprobs else {}
 
     @contextlib.asynccontextmanager
     async def _post(
         self, worker: Worker, role: WorkerRole, body: bodies.BodyParts
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """`role` is the one that it was chosen for, which it can still play if it has switched since."""
+        """Posts the body.
+
+        `role` tells a worker that has switched roles since it was chosen which one to play.
+        """
         async with self._pool.call(worker, "POST", self._request.path, self._headers, body, role) as reply:
             if reply.status != 200:
-                raise await refusal_of(worker, reply)
+                raise await error_from_reply(worker, reply)
             yield reply
 
     async def _write(self, data: bytes, *, ending: int | None = None) -> None:
-        """Waits for a slow client, and the worker's reply is not read meanwhile."""
+        """Writes to the client, and meanwhile reads nothing from the worker. A status in `ending` ends it."""
         await write_to_client(self._request, self._response, data, is_last=bool(ending))
         self.status = ending or self.status
 
 
 @contextlib.asynccontextmanager
 async def until_shutdown(drainer: Drainer) -> AsyncIterator[None]:
-    """Ends the block with an `ApiError` if the proxy stops first."""
+    """Interrupts the block with an `ApiError` if the proxy has to stop first."""
     errors: list[ApiError] = []
 
     def end(error: ApiError) -> None:
@@ -208,8 +227,8 @@ async def until_shutdown(drainer: Drainer) -> AsyncIterator[None]:
         raise errors[0] from None
 
 
-async def refusal_of(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:
-    """The worker's own status and words, in the shape of our errors."""
+async def error_from_reply(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:
+    """Converts a worker's error response into an `ApiError` with the same status and message."""
     body = await read_at_most(reply.content, MAX_REPLY_BYTES)
     status = reply.status if 400 <= reply.status <= 599 else 502
     words = f"{worker} answers with status {reply.status}: {body[:500].decode(errors='replace')}"
@@ -217,7 +236,7 @@ async def refusal_of(worker: Worker, reply: aiohttp.ClientResponse) -> ApiError:
 
 
 def _count_load(worker: Worker, call: asyncio.Task[object]) -> None:
-    """From now, and not from when the task first runs, or a burst would all see the same loads."""
+    """Adds a call to the worker's load at once. Waiting for the task to start would hide a burst's load."""
 
     def release(_: object) -> None:
         worker.load -= 1
@@ -231,19 +250,19 @@ def _raise_failure_in(reply: object) -> None:
         raise failure
 
 
-def _merged(event: bytes, prompts: bodies.PromptLogprobs) -> bytes:
-    if (answer := bodies.decoded_event(event)) is None:
+def _merged(event: bytes, prompt_logprobs: bodies.PromptLogprobs) -> bytes:
+    if (fields := bodies.decoded_event(event)) is None:
         return event
-    bodies.merge([answer], prompts)
-    return b"data: " + msgspec.json.encode(answer)
+    bodies.merge([fields], prompt_logprobs)
+    return b"data: " + msgspec.json.encode(fields)
 
 
-async def _whole_events(
+async def _complete_events(
     reply: aiohttp.ClientResponse, may_split: Callable[[], Awaitable[bool]] | None = None
 ) -> AsyncIterator[bytes]:
-    """All the whole events that have arrived, so that an error of ours never follows half of one.
+    """Yields runs of complete SSE events, so that an error from the proxy never follows half an event.
 
-    Only an event of more than `MAX_BUFFERED_BYTES` comes in parts, and only if `may_split` agrees.
+    Only an event larger than `MAX_BUFFERED_BYTES` is yielded in parts, and only if `may_split` returns True.
     """
     pending = bytearray()
     while chunk := await reply.content.readany():

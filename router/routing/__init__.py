@@ -1,1 +1,1 @@
-"""Chooses the workers for a request."""
+"""Chooses the workers for a request: by model name and version, by health, and by the routing policy."""

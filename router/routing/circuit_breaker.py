@@ -1,4 +1,9 @@
-"""Pairs whose hand-off has failed although both workers live. Each sits out, and is then tried again."""
+"""A circuit breaker for each pair of a prefill and a decode worker whose hand-off has failed.
+
+Both workers may be healthy while the link between them is broken. After a failed hand-off the pair's circuit
+is open, and the `Placer` avoids the pair. After 1 s one new request may try it, and the circuit is half-open.
+Success closes the circuit. Another failure opens it for twice as long, up to 30 s.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,12 +19,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Circuit:
-    length_s: float
-    until: float
+    open_s: float
+    open_until: float
     is_half_open: bool = False
 
 
 class CircuitBreaker:
+    """Holds the circuits that are open or half-open. Its length is their number."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._circuits: dict[tuple[Worker, Worker], _Circuit] = {}
@@ -28,25 +35,35 @@ class CircuitBreaker:
         return len(self._circuits)
 
     def is_open(self, prefill: Worker, decode: Worker, allow_trial: bool) -> bool:
-        """With `may_try`, a pair whose rest is over is free for one trial."""
-        rest = self._circuits.get((prefill, decode))
-        return rest is not None and not (allow_trial and self._clock() >= rest.until)
+        """Returns whether the pair must be avoided.
+
+        With `allow_trial`, a pair whose open time is over may be used.
+        """
+        circuit = self._circuits.get((prefill, decode))
+        return circuit is not None and not (allow_trial and self._clock() >= circuit.open_until)
 
     def record_use(self, prefill: Worker, decode: Worker) -> None:
-        if rest := self._circuits.get((prefill, decode)):
-            rest.until, rest.is_half_open = self._clock() + rest.length_s, True
+        """Records that a request was placed on the pair.
+
+        An open circuit becomes half-open until its result.
+        """
+        if circuit := self._circuits.get((prefill, decode)):
+            circuit.open_until, circuit.is_half_open = self._clock() + circuit.open_s, True
 
     def record_failure(self, prefill: Worker, decode: Worker, cause: str) -> None:
-        """One fault fails many requests, so only a failed trial makes the rest longer."""
-        rest = self._circuits.get((prefill, decode))
-        if rest is None or rest.is_half_open:
-            length_s = min(2 * rest.length_s, MAX_OPEN_S) if rest else FIRST_OPEN_S
-            self._circuits[prefill, decode] = _Circuit(length_s, self._clock() + length_s)
-            log.warning("%s and %s are not paired for %g s: %r", prefill, decode, length_s, cause)
+        """Opens the circuit.
+
+        One fault fails many requests, so only a failure while half-open doubles the time.
+        """
+        circuit = self._circuits.get((prefill, decode))
+        if circuit is None or circuit.is_half_open:
+            open_s = min(2 * circuit.open_s, MAX_OPEN_S) if circuit else FIRST_OPEN_S
+            self._circuits[prefill, decode] = _Circuit(open_s, self._clock() + open_s)
+            log.warning("%s and %s are not paired for %g s: %r", prefill, decode, open_s, cause)
 
     def record_success(self, prefill: Worker, decode: Worker) -> None:
         if self._circuits.pop((prefill, decode), None):
             log.info("%s and %s are paired again", prefill, decode)
 
     def forget(self, worker: Worker) -> None:
-        self._circuits = {pair: rest for pair, rest in self._circuits.items() if worker not in pair}
+        self._circuits = {pair: circuit for pair, circuit in self._circuits.items() if worker not in pair}

@@ -1,23 +1,21 @@
-"""Resolves a request's `model` to the workers that may serve it. The router and `--mini-lb` share this.
+"""Resolves a request's `model` field to the workers that may serve it. The router and `--mini-lb` share this.
 
-A served name is of one of two kinds. An explicit name was set with `--served-model-name`. Only workers of
+A served name is explicit or default. An explicit name was set with `--served-model-name`. Only workers with
 that name ever answer for it, and the router remembers it after they have left. A default name is a worker's
-model path. Workers with default names are taken to be versions of one model in a rollout, so they may pair
-across paths, and they answer for a path whose own workers have left.
+model path. Workers with default names are treated as versions of one model in a rollout: they may pair across
+paths, and they answer for a path whose own workers have left.
 
-A `Scope` says which workers may serve a request. It is a served name, or None for all the workers with
-default names. A group is a scope that shares no worker with another group: an explicit name, or None.
+A `Scope` says which workers may serve a request. It is a served name, or None for all workers with default
+names. A group is a scope that shares no worker with another group, so it is an explicit name or None.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ...common.api.errors import ApiError
-from ...common.api.inputs.request import PLACEHOLDER_MODEL_NAMES
+from ...common.api.inputs.request import PLACEHOLDER_MODEL_NAMES, quoted_names
 from ..workers.worker import Worker
 
 Scope = str | None
-
-_MAX_NAMES_SHOWN = 32
 
 
 class ModelNames:
@@ -26,28 +24,30 @@ class ModelNames:
     def __init__(
         self, workers: Sequence[Worker], servable_fingerprints: Callable[[str], Collection[str]]
     ) -> None:
-        """`servable_fingerprints` gives the weights that can answer for a name now, which may be none."""
+        """`servable_fingerprints` returns the fingerprints of the weights that can serve a name right now."""
         self._workers = workers
         self._servable_fingerprints = servable_fingerprints
-        self._read_at: object = None  # the state of the workers that the tables below were built from
-        self._adapters: dict[
-            str, frozenset[str]
-        ] = {}  # of every name ever seen, as its last workers had them
+        self._built_from: object = None  # the state of the workers that the tables below were built from
+        # This has every name ever seen, with the adapters that its last workers had.
+        self._adapters: dict[str, frozenset[str]] = {}
         self._explicit: set[str] = set()
-        self._once_served: set[str] = set()  # default names
-        self._served_now: set[str] = set()  # those of them that need no check until a worker changes
+        self._once_served: set[str] = set()  # default names that could be served at some time
+        self._served_now: set[str] = set()  # those that are known to be servable until a worker changes
         self._listed: dict[str, list[Worker]] = {}
         self._groups: list[Scope] = []
         self._members: dict[Scope, list[Worker]] = {}
         self._has_several: bool | None = None
 
     def listed(self) -> list[str]:
-        """The names that have workers, usable or not, in the order of the router's list of workers."""
+        """Returns the names that have workers, usable or not, in the order of the router's worker list."""
         self._refresh()
         return list(self._listed)
 
     def groups(self) -> list[Scope]:
-        """The groups that have workers, usable or not. A router that knows no worker has the group None."""
+        """Returns the groups that have workers, usable or not.
+
+        With no worker at all, the only group is None.
+        """
         self._refresh()
         return self._groups
 
@@ -56,20 +56,21 @@ class ModelNames:
         return name if name in self._explicit else None
 
     def explicit_names(self) -> list[str]:
-        """Every explicit name that was seen, whether or not it still has workers."""
+        """Returns every explicit name that was ever seen, whether or not it still has workers."""
         self._refresh()
         return sorted(self._explicit)
 
     def default_names(self) -> frozenset[str]:
-        """Every default name that was seen, whether or not it still has workers."""
+        """Returns every default name that was ever seen, whether or not it still has workers."""
         self._refresh()
         return frozenset(self._adapters.keys() - self._explicit)
 
     def workers_of(self, scope: Scope) -> list[Worker]:
-        """Includes the workers that have never answered, so that an error can say what is wrong with them.
+        """Returns the workers that may serve a scope, usable or not.
 
-        A path that has usable workers of only one role also gets the other role's workers with default
-        names, because two hosts may keep the same weights at different paths.
+        Workers that have never answered are included, so that an error can say what is wrong with them. A
+        path with usable workers of only one role also gets the other role's workers with default names,
+        because two hosts may keep the same weights at different paths.
         """
         self._refresh()
         if scope not in self._members:
@@ -87,13 +88,18 @@ class ModelNames:
         return self._members[scope]
 
     def resolve(self, asked: str | None) -> Scope:
-        """The scope of a request with that `model`. Raises a 400 or a 404 if the name settles none."""
+        """Returns the scope for a request's `model` field.
+
+        Raises a 400 or a 404 if it selects no single model.
+        """
         self._refresh()
         if asked in self._adapters:
             return self.current_scope(asked)
         if not asked or asked in PLACEHOLDER_MODEL_NAMES:
             if len(self._groups) > 1:
-                message = f"this router serves several models, so `model` must name one of {self._shown()}"
+                message = (
+                    f"this router serves several models, so `model` must name one of {self._listed_names()}"
+                )
                 raise ApiError(400, message, "model")
             return self._groups[0]
         if owners := [name for name, adapters in self._adapters.items() if asked in adapters]:
@@ -101,12 +107,14 @@ class ModelNames:
         if bases := [name for name in self._adapters if asked.startswith(f"{name}:")]:
             return self.current_scope(max(bases, key=len))
         if self.has_several_models():
-            message = f"there is no model or adapter {asked[:200]!r}; this router serves {self._shown()}"
+            message = (
+                f"there is no model or adapter {asked[:200]!r}; this router serves {self._listed_names()}"
+            )
             raise ApiError(404, message, "model")
         return self._groups[0]
 
     def current_scope(self, scope: Scope) -> Scope:
-        """Hands a default name whose workers have left over to the other workers with default names."""
+        """Returns the scope itself, or None for a default name whose own workers have left."""
         self._refresh()
         if scope is None or scope in self._explicit or scope in self._served_now:
             return scope
@@ -118,7 +126,11 @@ class ModelNames:
         return None if scope in self._once_served or scope not in self._listed else scope
 
     def has_several_models(self) -> bool:
-        """Each explicit name counts for ever. Two default names count while they serve different weights."""
+        """Returns whether the router serves more than one model.
+
+        Each explicit name counts for ever. Two default names count as two models while they serve different
+        weights.
+        """
         self._refresh()
         if self._has_several is None:
             paths = self.default_names()
@@ -129,13 +141,13 @@ class ModelNames:
         return self._has_several
 
     def on_worker_change(self) -> None:
-        """Records the names and which paths can be served, since workers may leave before a request comes."""
+        """Records which names can be served now, since their workers may leave before any request arrives."""
         for name in self.listed():
             if name not in self._once_served:
                 self.current_scope(name)
 
-    def about(self, scope: Scope, message: str) -> str:
-        """Adds the model's name to a message about its workers, if the router has seen other names too."""
+    def with_model_name(self, scope: Scope, message: str) -> str:
+        """Prefixes an error message with the model's name, if the router has seen other names too."""
         self._refresh()
         if len(self._adapters) <= 1 or not (scope or self._explicit):
             return message
@@ -145,18 +157,19 @@ class ModelNames:
     def _scope_of_adapter(self, adapter: str, owners: list[str]) -> Scope:
         groups = set(map(self.group_of, owners))
         if len(groups) > 1:
-            spellings = _quoted(f"{owner}:{adapter}" for owner in owners)
+            spellings = quoted_names(f"{owner}:{adapter}" for owner in owners)
             message = f"several models have an adapter {adapter!r}, so `model` must be one of {spellings}"
             raise ApiError(400, message, "model")
         return self.current_scope(owners[0]) if len(owners) == 1 else None
 
-    def _shown(self) -> str:
-        return _quoted(self._listed) or "no model at present"
+    def _listed_names(self) -> str:
+        return quoted_names(self._listed) or "no model at present"
 
     def _refresh(self) -> None:
-        if self._read_at == (state := (Worker.changes, len(self._workers))):
+        """Rebuilds the tables if any worker has changed since the last call."""
+        if self._built_from == (state := (Worker.changes, len(self._workers))):
             return
-        self._read_at, self._listed, self._members, self._has_several = state, {}, {}, None
+        self._built_from, self._listed, self._members, self._has_several = state, {}, {}, None
         self._served_now.clear()
         adapters: dict[str, set[str]] = {}
         for worker in self._workers:
@@ -170,7 +183,18 @@ class ModelNames:
         self._groups = list(groups) or [None]
 
 
-def _quoted(names: Iterable[str]) -> str:
-    shown = list(map(repr, names))
-    shown[_MAX_NAMES_SHOWN:] = ["and more (see GET /v1/models)"] if shown[_MAX_NAMES_SHOWN:] else []
-    return ", ".join(shown)
+def combined_degradation(
+    scopes: Sequence[Scope], degradation_of: Callable[[Scope], str | None]
+) -> str | None:
+    """Joins the reasons why models are degraded or unavailable. Raises a 503 if all are unavailable."""
+    causes, num_outages = [], 0
+    for scope in scopes:
+        try:
+            if cause := degradation_of(scope):
+                causes.append(cause)
+        except ApiError as error:
+            causes.append(str(error))
+            num_outages += 1
+    if num_outages == len(scopes):
+        raise ApiError(503, "; ".join(causes))
+    return "; ".join(causes) or None

@@ -1,4 +1,9 @@
-"""Which workers can serve together now, and why none can."""
+"""Works out which prefill and decode workers can serve together, and explains why if none can.
+
+Two workers can pair if they have the same fingerprint and the same transfer backend. `build_serving_set`
+groups the usable workers into pairs and model versions, and the `Placer` chooses among them. The `*_mismatch`
+functions describe, for errors and the log, why a worker has no partner.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Container, Sequence
@@ -12,11 +17,11 @@ from ..workers.worker import Worker
 
 _MAX_CAUSES = 16
 
-PairingKey = tuple[str, str | None]
+PairingKey = tuple[str, str | None]  # the fingerprint and the transfer backend
 
 
 class WorkerGroup(list[Worker]):
-    """Workers of one role."""
+    """The workers of one role in one model version."""
 
     @cached_property
     def cache_bits(self) -> int:
@@ -24,13 +29,13 @@ class WorkerGroup(list[Worker]):
 
 
 @dataclass(eq=False)
-class Version:
-    """The workers of one fingerprint and one `TextHandling` that take new requests."""
+class ModelVersion:
+    """The usable workers that have the same weights and the same `TextHandling`."""
 
     model: ServedModel
     prefills: WorkerGroup = field(default_factory=WorkerGroup)
     decodes: WorkerGroup = field(default_factory=WorkerGroup)
-    credit: float = 0.0  # requests that it is owed
+    credit: float = 0.0  # how many requests it is behind its share of the traffic
 
     @cached_property
     def has_mixed_backends(self) -> bool:
@@ -50,20 +55,23 @@ class Version:
 
 @dataclass(frozen=True)
 class ServingSet:
-    partners: dict[Worker, list[Worker]]  # each usable prefill worker, with the decode workers that it fits
-    unsplit_workers: list[
-        Worker
-    ]  # would serve whole requests: those decode workers, or else the one role that is left
-    listed: Sequence[Worker]  # usable or not
+    """The workers that can serve one scope right now."""
+
+    partners: dict[Worker, list[Worker]]  # each prefill worker, with the decode workers that it can pair with
+    # These workers run both phases of a request if no pair can be used. They are the decode workers of the
+    # pairs, or the workers of the only role that is left.
+    unsplit_workers: list[Worker]
+    listed: Sequence[Worker]  # all of the scope's workers, usable or not
     scope: str | None = None  # see `model_names.py`
     aliases: frozenset[str] = frozenset()
 
     @cached_property
-    def versions(self) -> dict[VersionKey, Version]:
-        """The oldest comes first. A pair has the text handling of its prefill worker."""
-        # Only these hold the answer. A prefill worker refuses a prompt beyond its own limit itself.
+    def versions(self) -> dict[VersionKey, ModelVersion]:
+        """The model versions, oldest first. A pair belongs to the version of its prefill worker."""
+        # Only these workers hold the whole sequence. A prefill worker refuses a prompt over its own limit
+        # itself.
         context_length = min(worker.model.context_length for worker in self.unsplit_workers)
-        versions: dict[VersionKey, Version] = {}
+        versions: dict[VersionKey, ModelVersion] = {}
         for worker in self.partners or self.unsplit_workers:
             if (key := worker.model.version) not in versions:
                 model = replace(
@@ -73,13 +81,13 @@ class ServingSet:
                     scope=self.scope,
                     aliases=self.aliases,
                 )
-                versions[key] = Version(model)
+                versions[key] = ModelVersion(model)
             (versions[key].prefills if worker.role == "prefill" else versions[key].decodes).append(worker)
         for version in versions.values() if self.partners else ():
             one_for_each_backend = {pairing_key(each): each for each in version.prefills}
             for prefill in one_for_each_backend.values():
                 version.decodes += self.partners[prefill]
-        # An adapter whose workers are all away keeps its name, which would otherwise mean the base model.
+        # An adapter keeps its name while all its workers are down, or the name would select the base model.
         known = _adapters_of([each for each in self.listed if each.boot])
         known |= _adapters_of([*self.partners, *self.unsplit_workers])
         for version in versions.values():
@@ -87,7 +95,7 @@ class ServingSet:
         return versions
 
     def narrowed_to(self, version: VersionKey) -> "ServingSet":
-        """Keeps only the workers of that version, if it has any."""
+        """Returns a copy with only that version's workers, or this set if the version has none."""
         if (own := self.versions.get(version)) is None:
             return self
         if not self.partners:
@@ -97,12 +105,16 @@ class ServingSet:
         )
 
     def inherit_credit(self, earlier: "ServingSet") -> None:
-        """Or a small version would get no request while workers come and go, as they do in a rollout."""
+        """Keeps each version's credit, or a small version would get no request while workers come and go."""
         for name in self.versions.keys() & earlier.versions.keys():
             self.versions[name].credit = earlier.versions[name].credit
 
-    def next_version(self) -> Version:
-        """Each gets requests by its share of the role of which it has less."""
+    def next_version(self) -> ModelVersion:
+        """Returns the version for the next request. During a rollout, traffic follows capacity.
+
+        A version's capacity is the smaller of its two shares. With 1 of 4 prefill workers and 3 of 4 decode
+        workers, its capacity is 1/4. Requests are divided in proportion to the versions' capacities.
+        """
         versions = list(self.versions.values())
         if len(versions) == 1:
             return versions[0]
@@ -119,22 +131,27 @@ class ServingSet:
 def build_serving_set(
     workers: Sequence[Worker],
     may_fall_back: bool,
-    had_pairs: Container[PairingKey],
+    paired_before: Container[PairingKey],
     unsplit: bool,
     held: Container[Worker] = (),
 ) -> ServingSet:
-    """Raises a 503 that says what is missing if nothing can serve.
+    """Pairs up the usable workers. Raises a 503 that says what is missing if nothing can serve.
 
-    Roles that do not fit are a mistake, unless one of them had a partner until a rollout replaced that.
-    The `held` workers count as usable although they take no new requests.
+    With `may_fall_back`, workers of a single role serve whole requests. If both roles are there but do not
+    match, that is a configuration error, unless a rollout has replaced a worker's partners; `paired_before`
+    tells the two cases apart. The `held` workers count as usable although they take no new requests.
     """
     usable = [worker for worker in workers if not worker.unavailable_reason or worker in held]
     if partners := _find_partners(usable):
         distinct = {id(decodes): decodes for decodes in partners.values()}
         return ServingSet(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
     cause = pairing_mismatch(usable[0], workers) if usable else None
-    if cause and may_fall_back and (left := [each for each in usable if pairing_key(each) in had_pairs]):
-        return ServingSet({}, [worker for worker in left if worker.role == left[0].role], workers)
+    if (
+        cause
+        and may_fall_back
+        and (orphans := [each for each in usable if pairing_key(each) in paired_before])
+    ):
+        return ServingSet({}, [worker for worker in orphans if worker.role == orphans[0].role], workers)
     if cause or not (usable and may_fall_back):
         raise no_pair_error(workers, *([cause] if cause else []), unsplit=unsplit)
     return ServingSet({}, usable, workers)
@@ -147,13 +164,15 @@ def _find_partners(usable: Sequence[Worker]) -> dict[Worker, list[Worker]]:
     cluster serving when, for example, all its prefill workers are replaced before any decode worker.
     """
     decodes: dict[PairingKey, list[Worker]] = {}
-    alike: dict[tuple[PairingKey, TextHandling], list[Worker]] = {}
+    same_text: dict[tuple[PairingKey, TextHandling], list[Worker]] = {}
     for worker in usable:
         if worker.role == "decode":
             decodes.setdefault(pairing_key(worker), []).append(worker)
-            alike.setdefault((pairing_key(worker), worker.model.text_handling), []).append(worker)
+            same_text.setdefault((pairing_key(worker), worker.model.text_handling), []).append(worker)
     prefills = [worker for worker in usable if worker.role == "prefill" and pairing_key(worker) in decodes]
-    matches = {worker: alike.get((pairing_key(worker), worker.model.text_handling)) for worker in prefills}
+    matches = {
+        worker: same_text.get((pairing_key(worker), worker.model.text_handling)) for worker in prefills
+    }
     matched = {pairing_key(worker) for worker, match in matches.items() if match}
     return {
         worker: match or decodes[pairing_key(worker)]
@@ -163,7 +182,7 @@ def _find_partners(usable: Sequence[Worker]) -> dict[Worker, list[Worker]]:
 
 
 def pairing_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
-    """Why a usable worker pairs with none of the other role's usable workers, if there are any."""
+    """Returns why a worker can pair with none of the other role's usable workers, if that is the case."""
     others = [other for other in workers if other.role != worker.role and not other.unavailable_reason]
     if not others or any(pairing_key(other) == pairing_key(worker) for other in others):
         return None
@@ -171,7 +190,7 @@ def pairing_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
 
 
 def text_handling_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
-    """How a worker's text handling differs, if no usable worker that it could pair with has the same."""
+    """Returns how a worker's text handling differs, if none of its possible partners has the same."""
     others = [
         other
         for other in workers
@@ -190,6 +209,7 @@ def pairing_key(worker: Worker) -> PairingKey:
 
 
 def no_pair_error(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False) -> ApiError:
+    """Returns a 503 that lists why each worker is unavailable, and which role is missing."""
     causes = [
         *first_causes,
         *(f"{worker}: {worker.unavailable_reason}" for worker in workers if worker.unavailable_reason),
@@ -205,7 +225,7 @@ def no_pair_error(workers: Sequence[Worker], *first_causes: str, unsplit: bool =
 
 
 def adapter_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
-    """How a worker's adapters differ from those of another usable one with the same weights."""
+    """Returns how a worker's LoRA adapters differ from those of a usable worker with the same weights."""
     for other in workers:
         if not other.unavailable_reason and other.info.fingerprint == worker.info.fingerprint:
             ours, theirs = worker.info.adapters, other.info.adapters
@@ -216,7 +236,7 @@ def adapter_mismatch(worker: Worker, workers: Sequence[Worker]) -> str | None:
 
 
 def _adapters_of(workers: Sequence[Worker]) -> dict[str, str]:
-    """Where workers give one name to different contents, it means those that the most pairs can serve."""
+    """Maps adapter names to digests. If workers disagree on a name, the digest with the most pairs wins."""
     prefills, decodes = (
         Counter(each for worker in workers if worker.role == role for each in worker.info.adapters.items())
         for role in ("prefill", "decode")

@@ -1,4 +1,10 @@
-"""Where a request is tried next: on a pair, or whole on one worker where no pair will do."""
+"""Chooses the workers for each attempt of a request. The dispatcher and `Failover` call `Placer.place`.
+
+A request normally goes to a pair of a prefill and a decode worker, which the policies in `policies.py`
+choose. It runs whole on one worker in three cases: the decode worker already caches nearly all of its prompt
+(`--local-prefill-tokens`), only one role is usable, or its hand-offs keep failing. An embedding always runs
+on one worker. The placer also tells the API which models can be served, and why one cannot.
+"""
 
 import contextlib
 import logging
@@ -14,17 +20,19 @@ from ...common.protocol.registration import WorkerRole
 from ..dispatch.request_state import Placement, RequestState
 from ..workers.worker import Worker
 from .circuit_breaker import CircuitBreaker
-from .model_names import ModelNames, Scope
-from .pairing import PairingKey, ServingSet, Version, build_serving_set, pairing_key, pairing_mismatch
+from .model_names import ModelNames, Scope, combined_degradation
+from .pairing import ModelVersion, PairingKey, ServingSet, build_serving_set, pairing_key, pairing_mismatch
 from .policies import CacheAware, Policies, RoutingPolicy
 from .prefix_index import PrefixIndex
 from .prefix_match import PrefixMatch
 
-COLD_START_S = 30.0  # a role that has never been seen is taken to be starting, for this long
-QUEUE_FULL_S = 0.25  # other routers' requests end unseen, so a refusal is soon out of date
-MAX_FAILED_HANDOFFS = 2
+COLD_START_S = 30.0  # for this long, a role that was never seen is assumed to be starting up
+QUEUE_FULL_S = 0.25  # how long a 429 counts; other routers' requests end unseen, so it is soon outdated
+MAX_FAILED_HANDOFFS = 2  # after this many, a request runs whole on one worker
 LOCAL_PREFILL_QUEUE_FACTOR = (
-    8  # times --local-prefill-tokens; a worker that lags further would hold its imports up
+    # A decode worker prefills locally only while its pending prompt tokens are below this many times
+    # --local-prefill-tokens. More would delay its KV imports.
+    8
 )
 
 log = logging.getLogger(__name__)
@@ -32,17 +40,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _ScopeState:
-    """What the placer remembers of the workers that may serve one name."""
+    """What the placer remembers about the workers of one scope."""
 
-    fallback_from: float | None  # from when one role may serve whole requests
+    fallback_from: float | None  # the time from which a single role may serve whole requests
     had_both_roles: bool
-    had_pairs: set[PairingKey] = field(default_factory=set)  # in the last line-up that had any
-    serving: ServingSet | None = None  # the last that could serve
-    outage: str | None = None  # why that one cannot serve now
-    built_from: object = None  # the state of the workers that `lineup` and `outage` stand for
+    paired_before: set[PairingKey] = field(default_factory=set)  # the pairing keys when there last were pairs
+    serving: ServingSet | None = None  # the last serving set that could be built
+    outage: str | None = None  # why none can be built now
+    built_from: object = None  # the state of the workers that `serving` and `outage` were built from
 
 
 class Placer:
+    """Chooses model versions and workers. It keeps the prefix index and the circuit breaker for that."""
+
     def __init__(
         self, workers: Sequence[Worker], settings: RouterSettings, random: Random, clock: Callable[[], float]
     ) -> None:
@@ -58,7 +68,7 @@ class Placer:
         self._scopes: dict[Scope, _ScopeState] = {}
 
     def models(self) -> list[ServedModel]:
-        """One for each name that can be served. Raises a 503 if there is none."""
+        """Returns one model for each served name that is available. Raises a 503 if there is none."""
         found = []
         for name in self.names.listed():
             with contextlib.suppress(ApiError):
@@ -68,32 +78,33 @@ class Placer:
                     found.append(_oldest_model(serving))
         if found:
             return found
-        self.degradation()  # raises the 503 that has the causes of every model
+        self.degradation()  # raises a 503 with the causes for every model
         return [self.model_of(None)]
 
     def model(self, name: str | None = None) -> ServedModel:
         return self.model_of(self.names.resolve(name))
 
     def model_of(self, scope: Scope) -> ServedModel:
-        """The oldest version that can serve. Raises a 503 if there is none."""
+        """Returns the oldest version that can serve the scope. Raises a 503 if there is none."""
         return _oldest_model(self._serving_set(self.names.current_scope(scope)))
 
     def choose_model(
         self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
     ) -> ServedModel:
+        """Implements `Backend.choose_model`."""
         serving = self._serving_set(self.names.resolve(name))
         if chosen and chosen.scope != serving.scope:
             chosen = None
         if chosen and adapters:
-            able = {key: each for key, each in serving.versions.items() if each.has_adapters(adapters)}
-            if able and chosen.version not in able:
-                return max(able.values(), key=lambda each: len(each.decodes)).model
+            capable = {key: each for key, each in serving.versions.items() if each.has_adapters(adapters)}
+            if capable and chosen.version not in capable:
+                return max(capable.values(), key=lambda each: len(each.decodes)).model
         if chosen and any(each.model.has_same_text_handling(chosen) for each in serving.versions.values()):
             return chosen
         return serving.next_version().model
 
     def match_prefix(self, request: Submit, model: ServedModel) -> PrefixMatch:
-        """Only among workers whose caches could change where it goes."""
+        """Prepares the prompt's match against the prefix index, for the roles whose choice it can affect."""
         among: dict[WorkerRole, int] = {}
         if (version := self._version_for(request, model)) is None:
             return PrefixMatch(self.index, request, 1, among)
@@ -104,22 +115,11 @@ class Placer:
         return PrefixMatch(self.index, request, version.page_size, among)
 
     def degradation(self) -> str | None:
-        """Why some model is not served by pairs, if one is not. Raises a 503 if no model can be served."""
-        groups = self.names.groups()
-        causes, outages = [], 0
-        for group in groups:
-            try:
-                if cause := self.degradation_of(group):
-                    causes.append(cause)
-            except ApiError as error:
-                causes.append(str(error))
-                outages += 1
-        if outages == len(groups):
-            raise ApiError(503, "; ".join(causes))
-        return "; ".join(causes) or None
+        """Returns why some model is not served by pairs, or None. Raises a 503 if no model can be served."""
+        return combined_degradation(self.names.groups(), self.degradation_of)
 
     def degradation_of(self, scope: Scope) -> str | None:
-        """Why the new requests of one model are served unsplit, if they are. Raises as `model_of` does."""
+        """Returns why one model is not served by pairs, or None. Raises a 503 if it cannot be served."""
         serving, cause = self._serving_set(scope), None
         if self._is_unsplit:
             return None
@@ -131,21 +131,23 @@ class Placer:
                 cause = f"the {role} workers that had partners serve whole requests, since {mismatch}"
         elif self._may_fall_back and all(self.breaker.is_open(*pair, allow_trial=True) for pair in pairs):
             cause = "the hand-off has failed for every pair, so decode workers serve whole requests"
-        return cause and self.names.about(scope, cause)
+        return cause and self.names.with_model_name(scope, cause)
 
     def group_of(self, worker: Worker) -> Scope:
         return self.names.group_of(worker.served.name if worker.served else None)
 
     def outage(self, group: Scope, workers: Sequence[Worker]) -> str | None:
-        """Why the group could not be served if these were its workers."""
+        """Returns why the group could not be served if these were its workers, or None if it could."""
         try:
-            build_serving_set(workers, self._may_fall_back, self._state_of(group).had_pairs, self._is_unsplit)
+            build_serving_set(
+                workers, self._may_fall_back, self._state_of(group).paired_before, self._is_unsplit
+            )
         except ApiError as error:
-            return self.names.about(group, str(error))
+            return self.names.with_model_name(group, str(error))
         return None
 
     def on_worker_change(self, worker: Worker) -> None:
-        """The worker has become usable, or has ceased to be."""
+        """Resets what is known of a worker that has become usable or unusable, and logs a change of mode."""
         self.breaker.forget(worker)
         worker.full_until, worker.is_failing = 0.0, False
         self.names.on_worker_change()
@@ -156,15 +158,20 @@ class Placer:
             return
         if has_both_roles != (state := self._state_of(group)).had_both_roles:
             state.had_both_roles = has_both_roles
-            recovered = self.names.about(group, "both roles are back")
+            recovered = self.names.with_model_name(group, "both roles are back")
             log.warning("%s", recovered if has_both_roles else self.degradation_of(group))
 
     def on_queue_full(self, worker: Worker) -> None:
-        """With none of our requests on it, none can end to show that it has room, so one may always ask."""
+        """Avoids a worker that has answered 429, for a moment or until one of this router's requests ends
+        there.
+
+        A worker with none of this router's requests is never avoided, because no request could end to clear
+        that.
+        """
         worker.full_at_load, worker.full_until = max(1, worker.load), self._clock() + QUEUE_FULL_S
 
     def can_spare_a_worker(self, scope: Scope) -> bool:
-        """Whether the model could still be served after the loss of any one worker, with all its replicas."""
+        """Returns whether the model could still be served without any one worker and its replicas."""
         workers = self.names.workers_of(self.names.current_scope(scope))
         roles = list(
             {worker.http: worker.role for worker in workers if not worker.unavailable_reason}.values()
@@ -174,40 +181,46 @@ class Placer:
         return min(roles.count("prefill"), roles.count("decode")) > 1
 
     def place(self, state: RequestState) -> Placement:
-        """Raises a 503 if no worker can take it, and a 429 if those that can are full."""
+        """Chooses the workers for the request's next attempt.
+
+        Raises a 503 if no worker can take the request, and a 429 if all that could have full queues.
+        """
         now = self._clock()
 
-        def has_room(worker: Worker) -> bool:
+        def has_queue_space(worker: Worker) -> bool:
             is_full = now < worker.full_until and worker.load >= worker.full_at_load
-            is_full = is_full and not state.is_later_prompt  # its batch has been admitted
+            is_full = is_full and not state.is_later_prompt  # its batch was already accepted
             return bool(state.num_retries) or not (is_full or worker in state.refused_by)
 
         version = None if state.num_attempts else self._version_for(state.request, state.model)
-        if version and (placement := self._place_from_shortlist(state, version, has_room)):
+        if version and (placement := self._place_from_shortlist(state, version, has_queue_space)):
             return placement
         serving = self._serving_set_for(state)
         if state.request.embed:
             candidates = list(serving.partners) or serving.unsplit_workers
         elif self._may_fall_back and serving.partners and _has_failed_on_all(state, serving.unsplit_workers):
             candidates = list(filter(state.fits_in, serving.partners)) or serving.unsplit_workers
-        elif placement := self._place_on_pair(state, serving, has_room):
+        elif placement := self._place_on_pair(state, serving, has_queue_space):
             return placement
         else:
             candidates = serving.unsplit_workers if self._may_fall_back else []
         if not (candidates := list(filter(state.fits_in, candidates))):
             raise ApiError(503, "no usable worker has a context that is long enough for the request")
         policy = self._policies.prefill if candidates[0].role == "prefill" else self._policies.decode
-        return Placement(_choose(policy, list(filter(has_room, candidates)), state))
+        return Placement(_choose_worker(policy, list(filter(has_queue_space, candidates)), state))
 
     def _place_from_shortlist(
-        self, state: RequestState, version: Version, has_room: Callable[[Worker], bool]
+        self, state: RequestState, version: ModelVersion, has_queue_space: Callable[[Worker], bool]
     ) -> Placement | None:
-        """A new request, among a few workers. None if those will not do, although others may."""
+        """Places a first attempt by comparing only a few workers, which stays cheap in a large cluster.
+
+        Returns None if none of those is suitable, and `place` then considers all workers.
+        """
         match, policies = state.prefix_match, self._policies
 
         def is_eligible(worker: Worker) -> bool:
             can_run = state.can_run_on(worker) if state.batch else state.adapter_is_in(worker.model)
-            return can_run and has_room(worker)
+            return can_run and has_queue_space(worker)
 
         prefills = list(filter(is_eligible, policies.prefill.shortlist(version.prefills, match)))
         if state.request.embed:
@@ -234,8 +247,9 @@ class Placer:
         return Placement(decode, prefill)
 
     def _place_on_pair(
-        self, state: RequestState, serving: ServingSet, has_room: Callable[[Worker], bool]
+        self, state: RequestState, serving: ServingSet, has_queue_space: Callable[[Worker], bool]
     ) -> Placement | None:
+        """Chooses among all pairs. Returns None if the request should run whole on one worker instead."""
         if self._may_fall_back and state.num_failed_handoffs >= MAX_FAILED_HANDOFFS:
             return None
 
@@ -243,32 +257,37 @@ class Placer:
             return state.fits_in(prefill) and state.fits_in(decode)
 
         def is_healthy_pair(prefill: Worker, decode: Worker) -> bool:
-            """Only a request that has not failed yet is risked on a trial."""
+            """Only a request that has not failed yet may try a pair whose circuit is open."""
             return fits(prefill, decode) and not self.breaker.is_open(
                 prefill, decode, allow_trial=not state.num_retries
             )
 
         for test in (is_healthy_pair,) if self._may_fall_back else (is_healthy_pair, fits):
             partners = serving.partners.items()
-            if able := [each for each, decodes in partners if any(test(each, other) for other in decodes)]:
+            if capable := [each for each, decodes in partners if any(test(each, other) for other in decodes)]:
                 free = [
                     each
-                    for each in filter(has_room, able)
-                    if any(has_room(other) and test(each, other) for other in serving.partners[each])
+                    for each in filter(has_queue_space, capable)
+                    if any(has_queue_space(other) and test(each, other) for other in serving.partners[each])
                 ]
-                prefill = _choose(self._policies.prefill, free, state)
-                free = [each for each in serving.partners[prefill] if has_room(each) and test(prefill, each)]
-                decode = _choose(self._policies.decode, free, state)
+                prefill = _choose_worker(self._policies.prefill, free, state)
+                free = [
+                    each
+                    for each in serving.partners[prefill]
+                    if has_queue_space(each) and test(prefill, each)
+                ]
+                decode = _choose_worker(self._policies.decode, free, state)
                 self.breaker.record_use(prefill, decode)
                 return Placement(decode, prefill)
         return None
 
     def _needs_index(self) -> bool:
+        """Returns whether prefix matches can affect any choice. If not, the workers send no cache events."""
         policies = self._policies.prefill, self._policies.decode
         has_choice = len(self._workers) > 2 and any(isinstance(each, CacheAware) for each in policies)
         return has_choice or self._local_tokens > 0
 
-    def _version_for(self, request: Submit, model: ServedModel) -> Version | None:
+    def _version_for(self, request: Submit, model: ServedModel) -> ModelVersion | None:
         try:
             return self._serving_set(self.names.current_scope(model.scope)).versions.get(model.version)
         except ApiError:
@@ -290,31 +309,32 @@ class Placer:
         return self._scopes[scope]
 
     def _serving_set(self, scope: Scope) -> ServingSet:
-        """Lines up all the workers of a scope, or raises a 503. The result is kept until a worker changes."""
+        """Returns the scope's serving set, or raises a 503. The result is cached until a worker changes."""
         state, may_fall_back = self._state_of(scope), self._may_fall_back_now(scope)
         if state.built_from != (built_from := (Worker.changes, len(self._workers), may_fall_back)):
             state.built_from, state.outage = built_from, None
             try:
                 serving = build_serving_set(
-                    self.names.workers_of(scope), may_fall_back, state.had_pairs, self._is_unsplit
+                    self.names.workers_of(scope), may_fall_back, state.paired_before, self._is_unsplit
                 )
             except ApiError as error:
-                state.outage = self.names.about(scope, str(error))
+                state.outage = self.names.with_model_name(scope, str(error))
             else:
                 aliases = self.names.default_names() if self.names.group_of(scope) is None else frozenset()
                 serving = replace(serving, scope=scope, aliases=aliases)
                 if state.serving:
                     serving.inherit_credit(state.serving)
                 state.serving = serving
-                state.had_pairs = set(map(pairing_key, serving.partners)) or state.had_pairs
+                state.paired_before = set(map(pairing_key, serving.partners)) or state.paired_before
         if state.outage:
             raise ApiError(503, state.outage)
         assert state.serving
         return state.serving
 
     def _serving_set_for(self, state: RequestState) -> ServingSet:
+        """Builds the serving set of only those workers that may run this request."""
         scope = self.names.current_scope(state.model.scope)
-        listed, had_pairs = self.names.workers_of(scope), self._state_of(scope).had_pairs
+        listed, paired_before = self.names.workers_of(scope), self._state_of(scope).paired_before
         workers = [worker for worker in listed if worker.unavailable_reason or state.can_run_on(worker)]
         batch = state.pinned_batch
         held = [
@@ -324,19 +344,24 @@ class Placer:
         ]
         try:
             serving = build_serving_set(
-                workers, self._may_fall_back_now(scope), had_pairs, self._is_unsplit, held
+                workers, self._may_fall_back_now(scope), paired_before, self._is_unsplit, held
             )
         except ApiError as error:
             kept = f"the request keeps to {state.describe_weights()}, of which " * (workers != listed)
-            raise ApiError(503, self.names.about(scope, f"{kept}{error}")) from None
+            raise ApiError(503, self.names.with_model_name(scope, f"{kept}{error}")) from None
         return serving if state.has_output else serving.narrowed_to(state.model.version)
 
     def _may_fall_back_now(self, scope: Scope) -> bool:
+        """Returns whether a single role may serve whole requests.
+
+        At start-up, the other role gets time to load.
+        """
         group = self.names.group_of(scope)
         state, now = self._state_of(group), self._clock()
         if state.fallback_from is None or now < state.fallback_from:
-            decode_worker = [each for each in self.names.workers_of(group) if not each.problem]  # or draining
-            seen = {role for each in decode_worker for role in (each.role, each.info.disaggregation_mode)}
+            # Draining workers count too.
+            reachable = [each for each in self.names.workers_of(group) if not each.problem]
+            seen = {role for each in reachable for role in (each.role, each.info.disaggregation_mode)}
             if len(seen) == 2:
                 state.fallback_from = now
             elif seen and state.fallback_from is None:
@@ -349,11 +374,18 @@ def _oldest_model(serving: ServingSet) -> ServedModel:
 
 
 def _has_failed_on_all(state: RequestState, decodes: list[Worker]) -> bool:
-    """Each has failed it, as one does whose pool is in quarantine. A single failure may be chance."""
+    """Returns whether every decode worker has failed the request, as those with quarantined pools do.
+
+    A single failure may be chance, so it is not enough.
+    """
     return state.num_failures > 1 and state.excluded_workers.issuperset(decodes)
 
 
-def _choose(policy: RoutingPolicy, free: list[Worker], state: RequestState) -> Worker:
+def _choose_worker(policy: RoutingPolicy, free: list[Worker], state: RequestState) -> Worker:
+    """Applies the policy to the workers with queue space.
+
+    It prefers those that have not failed the request.
+    """
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
     return policy.choose(

@@ -1,4 +1,7 @@
-"""How one worker is chosen from those of a role that could take a request."""
+"""The load-balancing policies of `--policy`. Each chooses one worker from the candidates of one role.
+
+The `Placer` and `--mini-lb` call them. `cache_aware` is the only one that looks at the prompt.
+"""
 
 import itertools
 import math
@@ -14,19 +17,21 @@ from ..workers.worker import Worker
 from .pairing import WorkerGroup
 from .prefix_match import PrefixMatch
 
-SMALL_GROUP = 8  # in a larger one only a few workers are compared
-QUEUE_WEIGHT = 1 / 16  # of a token that is waited for, against one that must be computed or received
-REQUESTS_PER_COPY = 8  # of a hot prefix, beyond which it spreads even without a queue
+SMALL_GROUP = 8  # in a larger group, only a shortlist is compared
+QUEUE_WEIGHT = 1 / 16  # the cost of a queued token, relative to one that must be computed or received
+REQUESTS_PER_COPY = 8  # a hot prefix spreads to another worker after this many requests for each copy
 _MAX_PREFIXES = 4096
 _choice_counter = itertools.count(1)
 
 
 class RoutingPolicy(ABC):
+    """The interface of a policy."""
+
     def __init__(self, random: Random) -> None:
         self._random = random
 
     def shortlist(self, group: WorkerGroup, match: PrefixMatch) -> Sequence[Worker]:
-        """Those that are worth comparing, found without walking a large crew."""
+        """Returns the workers worth comparing: all of a small group, or two random ones of a large group."""
         if (size := len(group)) <= SMALL_GROUP:
             return group
         return group[int(self._random.random() * size)], group[int(self._random.random() * size)]
@@ -41,12 +46,14 @@ class RandomChoice(RoutingPolicy):
 
 
 class PowerOfTwo(RoutingPolicy):
+    """Chooses the less loaded of two random workers."""
+
     def choose(self, workers: Sequence[Worker], match: PrefixMatch | None = None) -> Worker:
         return min(self._random.sample(workers, min(2, len(workers))), key=lambda worker: worker.load)
 
 
 class RoundRobin(RoutingPolicy):
-    """Takes whoever has waited longest, which stays fair when the candidates differ from call to call."""
+    """Chooses the least recently chosen worker, which stays fair when the candidates differ between calls."""
 
     def shortlist(self, group: WorkerGroup, match: PrefixMatch) -> Sequence[Worker]:
         return group
@@ -56,11 +63,15 @@ class RoundRobin(RoutingPolicy):
 
 
 class CacheAware(RoutingPolicy):
-    """Weighs the tokens that a worker lacks against its queue. Equals take turns."""
+    """Chooses the worker with the lowest cost: its uncached prompt tokens plus a weighted queue length.
+
+    Workers with equal costs are chosen round-robin.
+    """
 
     def __init__(self, random: Random) -> None:
         super().__init__(random)
-        self._requests: dict[int, tuple[int, int]] = {}  # by their longest prefix: how many, and its holders
+        # For each longest cached prefix: the number of its requests, and the bits of its holders.
+        self._requests: dict[int, tuple[int, int]] = {}
 
     def shortlist(self, group: WorkerGroup, match: PrefixMatch) -> Sequence[Worker]:
         if len(group) <= SMALL_GROUP:
@@ -71,13 +82,14 @@ class CacheAware(RoutingPolicy):
         assert match
         if len(workers) == 1:
             return workers[0]
-        weight, length = self._weigh_cache(*match.longest_prefix(workers[0].role)), match.length
+        weight, length = self._cache_weight(*match.longest_prefix(workers[0].role)), match.length
         least, cheapest, failing = math.inf, [], []
         for worker in workers:
-            if worker.is_failing:  # it has no queue, so it would get every request; it only takes turns
+            if worker.is_failing:  # its queue is empty, so by cost it would get every request
                 failing.append(worker)
                 continue
-            # A request also counts as one of this length, or those that are cached would make no queue.
+            # Each running request also counts as one prompt of this length, or cached requests would add no
+            # cost.
             cost = weight * match.num_uncached_tokens(worker) + QUEUE_WEIGHT * (
                 worker.pending_prompt_tokens + worker.load * length
             )
@@ -87,17 +99,18 @@ class CacheAware(RoutingPolicy):
                 cheapest.append(worker)
         return _least_recently_chosen(cheapest + failing)
 
-    def _weigh_cache(self, prefix: int, holders: int) -> float:
-        """From 1 down to 0 as requests share a prefix, since all of them gain by another copy of it.
+    def _cache_weight(self, prefix: int, holders: int) -> float:
+        """Returns the weight of uncached tokens, which falls from 1 to 0 as more requests share the prefix.
 
-        A conversation's longest prefix grows with each turn, so it keeps the full weight.
+        All those requests gain from another copy of the prefix, so it should spread. A conversation's longest
+        prefix is new at each turn, so it keeps the full weight.
         """
         if not holders:
             return 1.0
         if len(self._requests) >= _MAX_PREFIXES:
             self._requests.clear()
         earlier, former_holders = self._requests.get(prefix, (0, 0))
-        if former_holders & ~holders:  # a copy did not last, and more would only evict other prefixes
+        if former_holders & ~holders:  # a copy was evicted, and more would only evict other prefixes
             earlier = 0
         self._requests[prefix] = earlier + 1, holders
         return max(0.0, 1 - earlier / (REQUESTS_PER_COPY * holders.bit_count()))
@@ -111,13 +124,15 @@ def _least_recently_chosen(workers: Sequence[Worker]) -> Worker:
 
 @dataclass(frozen=True)
 class Policies:
+    """The policy for each role."""
+
     prefill: RoutingPolicy
     decode: RoutingPolicy
 
     @classmethod
     def of(cls, settings: RouterSettings, random: Random) -> Self:
         kinds: dict[Policy, type[RoutingPolicy]] = {
-            "cache_aware": PowerOfTwo if settings.mini_lb else CacheAware,  # a proxy sees no tokens
+            "cache_aware": PowerOfTwo if settings.mini_lb else CacheAware,  # the proxy sees no tokens
             "power_of_two": PowerOfTwo,
             "round_robin": RoundRobin,
             "random": RandomChoice,

@@ -1,4 +1,8 @@
-"""Which workers hold which pages, by their own word. It only guides choices, so a mistake costs only time."""
+"""The router's index of which workers have which pages in their prefix caches, for cache-aware routing.
+
+Each engine reports the page keys that its cache gains and loses in `CacheNews` messages. The index only
+guides the choice of worker, so a wrong entry costs time and never a wrong answer.
+"""
 
 import itertools
 from array import array
@@ -8,27 +12,31 @@ from ...common.protocol.engine import CacheNews
 from ..workers.worker import Worker
 
 MAX_PAGES = 2**20  # over all workers
-_SHARD_BITS = 8  # a dict pauses everything while it is resized, so none is large
+_SHARD_BITS = 8  # resizing a dict blocks the event loop, so the index is split into small ones
 
 
 class PrefixIndex:
-    """Beyond its limit it keeps one key in `spacing`, so it finds the same prefixes, only less exactly."""
+    """Maps each page key to a bit mask of the workers that cache it.
+
+    Above its size limit the index keeps only the keys that are divisible by `spacing`. It then finds the same
+    prefixes, but their lengths are less exact.
+    """
 
     def __init__(self, is_enabled: Callable[[], bool], limit: int = MAX_PAGES) -> None:
-        self.is_enabled = is_enabled  # if not, workers are spared their news
+        self.is_enabled = is_enabled  # while this returns False, the workers send no `CacheNews`
         self.worker_caches: dict[Worker, WorkerCache] = {}
         self.pages = 0
         self.spacing = 1
         self._limit = limit
-        self._holders: list[dict[int, int]] = [{} for _ in range(2**_SHARD_BITS)]  # their `cache_bit`s
-        self._by_bit_index: dict[int, Worker] = {}  # of that bit
+        self._holders: list[dict[int, int]] = [{} for _ in range(2**_SHARD_BITS)]  # key to `cache_bit`s
+        self._by_bit_index: dict[int, Worker] = {}
         self._caches_to_thin: list[WorkerCache] = []
 
     def watch(self, worker: Worker) -> "WorkerCache":
-        """For one connection to the worker. What an earlier one said is dropped."""
+        """Starts following a worker's cache for a new connection, and drops what the last one reported."""
         self.forget(worker)
-        place = next(place for place in itertools.count() if place not in self._by_bit_index)
-        self._by_bit_index[place], worker.cache_bit = worker, 1 << place
+        bit_index = next(bit_index for bit_index in itertools.count() if bit_index not in self._by_bit_index)
+        self._by_bit_index[bit_index], worker.cache_bit = worker, 1 << bit_index
         cache = self.worker_caches[worker] = WorkerCache(self, worker.cache_bit)
         return cache
 
@@ -39,17 +47,18 @@ class PrefixIndex:
             cache.bit = worker.cache_bit = 0
 
     def holders(self, key: int) -> int:
+        """Returns the bit mask of the workers that cache the page."""
         return self._holders[key >> 64 - _SHARD_BITS].get(key, 0)
 
-    def worker_of_bit(self, place: int) -> Worker:
-        return self._by_bit_index[place]
+    def worker_of_bit(self, bit_index: int) -> Worker:
+        return self._by_bit_index[bit_index]
 
     def add(self, cache: "WorkerCache", keys: Iterable[int]) -> None:
         held, bit, spacing, before = cache.keys, cache.bit, self.spacing, len(cache.keys)
         for key in keys:
             if not key % spacing:
                 held[key], shard = None, self._holders[key >> 64 - _SHARD_BITS]
-                shard[key] = shard[key] | bit if key in shard else bit  # so most share one large integer
+                shard[key] = shard[key] | bit if key in shard else bit  # most keys then share one int object
         self.pages += len(held) - before
         while self.pages > self._limit:
             self._thin_out()
@@ -65,7 +74,7 @@ class PrefixIndex:
         self.pages -= before - len(held)
 
     def _thin_out(self) -> None:
-        """One worker at a time, as room is needed."""
+        """Drops one worker's surplus keys. When every worker is thinned out, the spacing doubles."""
         if not self._caches_to_thin:
             self.spacing, self._caches_to_thin = 2 * self.spacing, list(self.worker_caches.values())
         cache = self._caches_to_thin.pop()
@@ -74,22 +83,27 @@ class PrefixIndex:
 
 
 class WorkerCache:
-    """Of one engine's cache. After a missed message it begins a new watch, and is told everything again."""
+    """The router's copy of one engine's cached page keys. It implements `CacheWatcher`.
+
+    If a message is missed, it starts a new watch, and the engine then reports its whole cache again.
+    """
 
     def __init__(self, index: PrefixIndex, bit: int) -> None:
-        self.bit = bit  # 0 once it is out of use
-        self.keys: dict[int, None] = {}  # the garbage collector would walk a set
+        self.bit = bit  # is 0 after the connection has ended
+        self.keys: dict[int, None] = {}  # not a set, which the garbage collector would walk
         self._index = index
         self._watch = 1
         self._serial = 0
 
     def watch(self) -> int:
+        """Returns the watch number for the next `Ping`. The number 0 asks for no news."""
         if self._index.is_enabled():
             return self._watch
         self._index.remove(self, list(self.keys))
         return 0
 
     def take(self, news: CacheNews) -> None:
+        """Applies one `CacheNews` message."""
         if news.watch != self._watch or not self.bit:
             return
         if news.serial == 0:

@@ -1,4 +1,7 @@
-"""One prompt in the cache index: who holds its pages, and how many of its tokens a worker lacks."""
+"""Matches one prompt against the prefix index, to find how many of its tokens each worker has cached.
+
+The dispatcher calls `advance` until the match is complete. The cache-aware policy then reads the result.
+"""
 
 from array import array
 from bisect import bisect_left
@@ -13,35 +16,35 @@ from ..workers.worker import Worker
 from .pairing import WorkerGroup
 from .prefix_index import PrefixIndex
 
-PAGES_PER_ITERATION = 256  # of the event loop
-_FIRST_PAGES = 4  # most prompts that no worker holds show it by then
+PAGES_PER_ITERATION = 256  # the most pages that are hashed in one iteration of the event loop
+_FIRST_PAGES = 4  # for most uncached prompts, this many pages show that nobody has them
 
 
 class PrefixMatch:
-    """Hashes only as far as some worker `among` holds the prompt, so not at all among none."""
+    """One prompt's match. It hashes the prompt only as far as some candidate worker has it cached."""
 
     def __init__(
         self, index: PrefixIndex, request: Submit, page_size: int, among: Mapping[WorkerRole, int]
     ) -> None:
-        """`among` has the workers' `cache_bit`s."""
+        """`among` has the bit mask of each role's candidates. If it is empty, nothing is hashed."""
         self.length = len(request.prompt)
         self._index = index
         self._prompt = request.prompt
         self._seed = request.hash_seed
         self._page_size = page_size
         self._among = among
-        # A token is computed anew if its logits are needed.
+        # A token whose logits are needed is always recomputed, so its page cannot be reused.
         scoring = request.sampling.scoring
         reusable_tokens = min((scoring and scoring.prompt_from) or self.length, self.length) - 1
         self._pages = reusable_tokens // page_size if among else 0
         self._hashes: list[bytes] = []
-        self._keys: list[int] = []  # those that the index would keep
-        self._ends: list[int] = []  # the pages that each stands for
-        self._start_holders = 0  # of the first key; most workers are not, and then cost no more look-ups
-        self._longest: dict[WorkerRole, tuple[int, int]] = {}  # how many keys, and their holders
+        self._keys: list[int] = []  # the prompt's page keys that the index would keep
+        self._ends: list[int] = []  # for each key, the prefix length in pages
+        self._start_holders = 0  # the first key's holders; any other worker needs no further look-up
+        self._longest: dict[WorkerRole, tuple[int, int]] = {}  # the number of keys, and their holders
 
     def advance(self) -> bool:
-        """Does one turn's work, and says whether that was the last."""
+        """Hashes up to `PAGES_PER_ITERATION` more pages. Returns whether the match is complete."""
         hashes, index, among = self._hashes, self._index, sum(self._among.values())
         pause_at = len(hashes) + PAGES_PER_ITERATION
         while (start := len(hashes)) < self._pages:
@@ -60,31 +63,36 @@ class PrefixMatch:
         return True
 
     def num_uncached_tokens(self, worker: Worker) -> int:
-        """The tokens that it would have to compute or receive."""
+        """Returns how many prompt tokens the worker would have to compute or receive."""
         if not self._start_holders & worker.cache_bit:
             return self.length
         count, holders = self._longest.get(worker.role, (0, 0))
         if not holders & worker.cache_bit:
-            held = self._index.worker_caches[worker].keys  # a cache evicts a prefix after its continuations
+            held = self._index.worker_caches[worker].keys  # a cache evicts later pages first
             count = bisect_left(self._keys, True, key=lambda key: key not in held)
         return self.length - (count and self._ends[count - 1] * self._page_size)
 
     def longest_prefix(self, role: WorkerRole) -> tuple[int, int]:
-        """The key of the last page that a worker of that role holds, and the bits of those that do, or 0."""
+        """Returns the last key of the longest prefix that the role has cached, and its holders' mask, or
+        zeros.
+        """
         if role not in self._longest:
             self._longest[role] = self._find_longest(self._among.get(role, 0) & self._start_holders)
         count, bits = self._longest[role]
         return count and self._keys[count - 1], bits
 
     def some_holders(self, group: WorkerGroup, random: Random) -> list[Worker]:
-        """Two that hold the most of the prompt, and one that holds its start, in case those are busy."""
-        if not (most := self.longest_prefix(group[0].role)[1] & group.cache_bits):  # some may have left since
+        """Returns up to two workers with the longest prefix, and one with a shorter prefix in case they are
+        busy.
+        """
+        # Its holders may have left since the match.
+        if not (most := self.longest_prefix(group[0].role)[1] & group.cache_bits):
             return []
-        places = [_random_set_bit(most, random)]
-        for bits in most ^ 1 << places[0], self._start_holders & group.cache_bits & ~most:
+        bit_indices = [_random_set_bit(most, random)]
+        for bits in most ^ 1 << bit_indices[0], self._start_holders & group.cache_bits & ~most:
             if bits:
-                places.append(_random_set_bit(bits, random))
-        return list(map(self._index.worker_of_bit, places))
+                bit_indices.append(_random_set_bit(bits, random))
+        return list(map(self._index.worker_of_bit, bit_indices))
 
     def _find_longest(self, among: int) -> tuple[int, int]:
         keys, holders = self._keys, self._index.holders
@@ -97,11 +105,11 @@ class PrefixMatch:
 
 
 def _random_set_bit(bits: int, random: Random) -> int:
-    """Of a set bit, taken at random."""
+    """Returns the index of a set bit, chosen at random."""
     count, length = bits.bit_count(), bits.bit_length()
-    while 8 * count > length:  # so a guess will soon be right
-        if bits >> (place := int(random.random() * length)) & 1:
-            return place
+    while 8 * count > length:  # the bits are dense, so a guess will soon hit one
+        if bits >> (bit_index := int(random.random() * length)) & 1:
+            return bit_index
     if not (higher := int(random.random() * count)):
         return length - 1
     return bisect_left(range(length), True, key=lambda at: (bits >> at).bit_count() <= higher) - 1

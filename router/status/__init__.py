@@ -1,1 +1,1 @@
-"""Collects the figures of the live status page."""
+"""The live status page at `/status`, and the data that it and `twostroke status` show."""

@@ -1,4 +1,4 @@
-"""Keeps the last minute of a cluster's figures, for the status page and `twostroke status`."""
+"""Samples the cluster once a second, and builds the `StatusReport` of the last minute from those samples."""
 
 import asyncio
 import math
@@ -17,23 +17,23 @@ from .report import Latency, Percentiles, Point, PoolReport, Rates, StageRow, St
 
 _INTERVAL_S = 1.0
 _INTERVALS = 60
-_INTERVALS_PER_POINT = 5  # engines report twice a second, so a single one would flicker
-_WORKERS_PER_ITERATION = 64  # of the loop; about a millisecond, for which every stream waits
+_INTERVALS_PER_POINT = 5  # engines report twice a second, so a single interval would flicker
+_WORKERS_PER_ITERATION = 64  # sampling this many takes about a millisecond, during which every stream waits
 _USUAL_STAGES = {
     "prefill": ("reservation", "queue", "prefill", "transfer"),
     "decode": ("admission", "receive", "queue", "decode"),
 }
 _UNSPLIT_STAGES = {"decode": ("queue", "prefill", "decode")}
 
-# A name, or a role with a name, or a role with a stage and a name.
+# A counter's key is a name, a role and a name, or a role, a request stage and a name.
 Counts = dict[str | tuple[str, ...], float]
 
 
 class StatusCollector:
-    """It reads what the router has heard anyway, so a viewer costs the workers nothing.
+    """Computes rates and latencies from what the router hears anyway, so a viewer costs the workers nothing.
 
-    `degradation` raises an `ApiError` if no request can be served. The plain proxy has no `retries`, and
-    hears of no engine.
+    `degradation` raises an `ApiError` if no request can be served. `--mini-lb` passes neither `retries` nor
+    `stats_of`, because it has no connection to the engines.
     """
 
     def __init__(
@@ -53,32 +53,35 @@ class StatusCollector:
         self._retries = retries
         self._stats_of = stats_of
         self._clock = clock
-        self._last: dict[object, Counts] = {self: self._own_counts()}
+        self._last: dict[object, Counts] = {self: self._router_counts()}
         self._intervals: deque[Counts] = deque(maxlen=_INTERVALS)
         self._history: deque[Point] = deque(maxlen=_INTERVALS)
 
     async def run(self) -> None:
-        self._last[self] = self._own_counts()  # the server may have been loading until now
+        self._last[self] = self._router_counts()  # the server may have been loading until now
         while True:
             await asyncio.sleep(_INTERVAL_S)
             await self.sample()
 
     async def sample(self) -> None:
-        """Engines are told apart by their boot ids, so that one that joins or restarts makes no jump."""
-        latest: dict[object, Counts] = {self: self._own_counts()}
-        grown = _total([_growth(self._last[self], latest[self])])
+        """Records how much each counter has grown since the last sample.
+
+        Engines are keyed by boot id, so one that joins or restarts causes no jump.
+        """
+        latest: dict[object, Counts] = {self: self._router_counts()}
+        deltas = _total([_deltas(self._last[self], latest[self])])
         for count, worker in enumerate(list(self._workers), 1):
             if count % _WORKERS_PER_ITERATION == 0:
                 await asyncio.sleep(0)
             if stats := self._stats_of(worker):
                 key = worker.info.boot_id, worker.role
                 latest[key] = counts = _engine_counts(worker.role, stats)
-                for name, value in _growth(self._last.get(key, counts), counts).items():
-                    grown[name] += value
+                for name, value in _deltas(self._last.get(key, counts), counts).items():
+                    deltas[name] += value
         self._last = latest
-        self._intervals.append(grown)
-        lately = _total(list(self._intervals)[-_INTERVALS_PER_POINT:])
-        self._history.append(Point(self._rates(lately), self._latency(lately["seconds"])))
+        self._intervals.append(deltas)
+        recent = _total(list(self._intervals)[-_INTERVALS_PER_POINT:])
+        self._history.append(Point(self._rates(recent), self._latency(recent["seconds"])))
 
     def report(self) -> StatusReport:
         state: State
@@ -101,7 +104,7 @@ class StatusCollector:
             history=list(self._history),
         )
 
-    def _own_counts(self) -> Counts:
+    def _router_counts(self) -> Counts:
         statuses = self._request_log.statuses
         return {
             "seconds": self._clock(),
@@ -119,8 +122,8 @@ class StatusCollector:
             rates.output_tokens_per_s = counts["sampled"] / seconds
             rates.prompt_tokens_per_s = (counts["cached"] + counts["computed"]) / seconds
             rates.cache_hit_rate = _ratio(counts["cached"], counts["cached"] + counts["computed"])
-            # Both sides count a hand-off, so each figure is taken from one.
-            rates.transfers_per_s = counts["prefill", "transfer", "stays"] / seconds
+            # Both workers count a hand-off, so each figure is taken from only one role.
+            rates.transfers_per_s = counts["prefill", "transfer", "count"] / seconds
             rates.transfer_bytes_per_s = counts["prefill", "bytes"] / seconds
             rates.transfers_failed = round(counts["decode", "failed"])
         return rates
@@ -140,7 +143,7 @@ class StatusCollector:
         stages = []
         for stage in dict.fromkeys((*self._usual_stages[role], *STAGES) if timings else ()):
             requests = sum(each[stage].requests for each in timings if stage in each)
-            mean_s = _ratio(window[role, stage, "seconds"], window[role, stage, "stays"])
+            mean_s = _ratio(window[role, stage, "seconds"], window[role, stage, "count"])
             if stage in self._usual_stages[role] or requests or mean_s is not None:
                 stages.append(StageRow(stage, requests, mean_s))
         rows = [_row(worker, stats) for worker, stats in members]
@@ -156,7 +159,7 @@ def _engine_counts(role: str, stats: EngineStats) -> Counts:
         (role, "failed"): stats.kv_transfers_failed_total,
     }
     for stage, each in stats.timings.stages.items():
-        counts[role, stage, "stays"] = sum(each.seconds.counts)
+        counts[role, stage, "count"] = sum(each.seconds.counts)
         counts[role, stage, "seconds"] = each.seconds.total
     return counts
 
@@ -177,12 +180,12 @@ def _row(worker: Worker, stats: EngineStats | None) -> WorkerRow:
     )
 
 
-def _growth(before: Counts, after: Counts) -> Counts:
+def _deltas(before: Counts, after: Counts) -> Counts:
     return {name: value - before.get(name, 0) for name, value in after.items()}
 
 
 def _total(intervals: Iterable[Mapping[str | tuple[str, ...], float]]) -> Counts:
-    """What is missing reads as 0."""
+    """Sums the intervals. A missing counter reads as 0."""
     total: Counts = defaultdict(float)
     for interval in intervals:
         for name, value in interval.items():
@@ -195,9 +198,7 @@ def _ratio(part: float, whole: float) -> float | None:
 
 
 def _percentiles(values: list[float]) -> Percentiles | None:
+    """Returns the median and the 99th percentile, or None for no values."""
     values.sort()
-    return (
-        Percentiles(*(values[math.ceil(share * len(values)) - 1] for share in (0.5, 0.99)))
-        if values
-        else None
-    )
+    indices = (math.ceil(share * len(values)) - 1 for share in (0.5, 0.99))
+    return Percentiles(*(values[index] for index in indices)) if values else None

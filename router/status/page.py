@@ -1,4 +1,7 @@
-"""The status page. It holds no figures, so it needs no key; its script asks for `/status.json` with one."""
+"""Assembles the status page from the files in `static/`.
+
+The page holds no data, so it is served without a key. Its script fetches `/status.json` with the user's key.
+"""
 
 import base64
 import hashlib
@@ -18,7 +21,7 @@ _STYLE, _SCRIPT = _source("status.css"), _source("status.js")
 PAGE = _source("status.html").replace("/*style*/", _STYLE).replace("/*script*/", _SCRIPT).encode()
 PAGE_HEADERS = {
     "Content-Type": "text/html; charset=utf-8",
-    # Even if a worker's words were ever taken for markup, they could run and fetch nothing.
+    # Even if text from a worker were ever treated as markup, it could neither run nor fetch anything.
     "Content-Security-Policy": (
         f"default-src 'none'; style-src {_digest(_STYLE)}; script-src {_digest(_SCRIPT)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

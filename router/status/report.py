@@ -1,4 +1,4 @@
-"""The body of a router's `GET /status.json`. A figure is null where nothing was measured."""
+"""The schema of a router's `GET /status.json`. A value is null if nothing was measured."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ State = Literal["ready", "degraded", "unavailable"]
 
 
 class Rates(Struct):
-    """Over some seconds."""
+    """Request, token and KV transfer rates over some seconds."""
 
     requests_per_s: float
     requests_failed: int  # with a 5xx
@@ -28,17 +28,23 @@ class Percentiles(Struct):
 
 
 class Latency(Struct):
+    """Percentiles of TTFT, of each output's mean ITL, and of the end-to-end latency."""
+
     first_token_s: Percentiles | None
-    token_gap_s: Percentiles | None  # of each answer's mean
+    token_gap_s: Percentiles | None
     whole_s: Percentiles | None
 
 
 class Point(Struct):
+    """One point of the page's charts."""
+
     rates: Rates
     latency: Latency
 
 
 class StageRow(Struct):
+    """One stage of a request's life, such as `queue`: how many requests are in it, and their mean time."""
+
     stage: str
     requests: int
     mean_s: float | None
@@ -52,12 +58,12 @@ class WorkerRow(Struct):
     queued: int | None = None
     queued_prompt_tokens: int | None = None
     kv_usage: float | None = None
-    cache_hit_rate: float | None = None  # since it started
+    cache_hit_rate: float | None = None  # since the worker started
 
 
 class PoolReport(Struct):
     role: str
-    workers: list[WorkerRow]  # those with a problem first
+    workers: list[WorkerRow]  # workers with a problem come first
     stages: list[StageRow]
 
 
@@ -67,8 +73,8 @@ class StatusReport(Struct):
     state: State
     cause: str | None
     requests_in_flight: int
-    window_s: float  # what `rates`, `latency` and the stages' means cover
+    window_s: float  # the period that `rates`, `latency` and the stages' means cover
     rates: Rates
     latency: Latency
     pools: list[PoolReport]
-    history: list[Point]  # one a second, oldest first
+    history: list[Point]  # one point for each second, oldest first

@@ -1,1 +1,1 @@
-"""Discovers workers, connects to them, and tracks their state."""
+"""Tracks the cluster's workers: how they join and leave, the connections to them, and their roles."""

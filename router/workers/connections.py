@@ -1,4 +1,9 @@
-"""The router's links to its workers: finds each one, stays connected, and finds it again when it is lost."""
+"""Connects the router to its workers' engines, and feeds their messages to the dispatcher.
+
+For each worker, a task fetches `/server_info`, loads the worker's tokenizer, and keeps a connection to the
+engine's token socket. If any of that fails, the task reports the worker as lost and starts again. `Cluster`
+also exports the router's metrics.
+"""
 
 import asyncio
 import contextlib
@@ -34,7 +39,7 @@ from .tokenizers import WorkerTokenizers
 from .worker import Boot, ServedName, Worker
 
 _RETRY_S = 0.2
-_TOKENIZER_RETRY_S = 3.0  # a load may ask the model hub
+_TOKENIZER_RETRY_S = 3.0  # is longer, because loading a tokenizer may call the model hub
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,8 @@ def _later(delay_s: float, call: Callable[[], None]) -> None:
 
 
 class Cluster(Registry):
+    """The router's workers, with an `EngineClient` for each, and the `Dispatcher` that uses them."""
+
     reads_bootstrap_ports = True
 
     def __init__(
@@ -64,12 +71,12 @@ class Cluster(Registry):
             self.workers, settings, self._send, random or Random(), clock, call_later
         )
         self.request_log = RequestLog(settings.telemetry, "router")
-        self.dispatcher.attempts.request_log = AttemptLog(self.request_log)
+        self.dispatcher.attempts.attempt_log = AttemptLog(self.request_log)
         self._clients: dict[Worker, EngineClient] = {}
         self._tokenizers = WorkerTokenizers(self.workers)
 
     def engines(self, role: WorkerRole | None = None, among: list[Worker] | None = None) -> list[EngineView]:
-        """Those that are in reach, of all the workers or of some."""
+        """Returns the reachable engines, optionally only those of one role or among some workers."""
         return [
             EngineView(worker.name, worker.info, self._clients[worker])
             for worker in (self.workers if among is None else among)
@@ -77,7 +84,7 @@ class Cluster(Registry):
         ]
 
     def stats_of(self, worker: Worker) -> EngineStats | None:
-        """The latest, if it is in reach."""
+        """Returns the engine's latest statistics, or None if it is unreachable."""
         return None if worker.problem else self._clients[worker].stats
 
     def metrics(self) -> Iterator[Metric]:
@@ -124,7 +131,10 @@ class Cluster(Registry):
     async def assign(
         self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
     ) -> Status | None:
-        """None if the engine is out of reach, or does not answer in time."""
+        """Orders a role switch or a cordon.
+
+        Returns None if the engine is unreachable or does not answer in time.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.health_check_timeout_secs):
                 if client := self._clients.get(worker):
@@ -135,6 +145,7 @@ class Cluster(Registry):
         return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
 
     async def _load_boot(self, worker: Worker, info: WorkerInfo) -> Boot:
+        """Returns the worker's `Boot`, and loads its tokenizer if the worker has restarted."""
         if worker.boot and worker.info.boot_id == info.boot_id:  # only the connection was lost
             return replace(worker.boot, info=info)
         tokenizers, names = self._tokenizers, self.dispatcher.placer.names
@@ -152,7 +163,9 @@ class Cluster(Registry):
         return boot
 
     def _stop_overriding_tokenizers(self) -> None:
-        """`--tokenizer-path` cannot be right for several models, so each then gets its workers' tokenizer."""
+        """Gives each worker its own tokenizer back, since `--tokenizer-path` cannot be right for several
+        models.
+        """
         if not (self.settings.tokenizer_path and self.dispatcher.placer.names.has_several_models()):
             return
         for worker in self.workers:
@@ -169,8 +182,8 @@ class Cluster(Registry):
         self._clients.pop(worker, None)
         super()._drop(worker, reason)
 
-    def _match_replicas(self, first: Worker, count: int) -> None:
-        """A worker may come back with more replicas than it had, or fewer."""
+    def _sync_replicas(self, first: Worker, count: int) -> None:
+        """Adds or drops replicas, because a worker may restart with another `--dp-size`."""
         replicas = self.replicas_at(first.http)
         for gone in replicas[count:]:
             self._drop(gone, f"its worker has come back with --dp-size {count}")
@@ -195,7 +208,7 @@ class Cluster(Registry):
                 credentials = self._trust.credentials_for(info.public_keys)
                 ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
                 if worker.dp_rank == 0 and not worker.is_leaving:
-                    self._match_replicas(worker, info.dp_size)
+                    self._sync_replicas(worker, info.dp_size)
                 delay_s = _TOKENIZER_RETRY_S
                 worker.reported_name = ServedName.of(info)
                 self.dispatcher.placer.names.on_worker_change()
@@ -210,7 +223,7 @@ class Cluster(Registry):
             await self._sleep(_RETRY_S)
 
     def _send(self, worker: Worker, message: ToEngine) -> None:
-        if client := self._clients.get(worker):  # a stream may outlive the prefill replica that began it
+        if client := self._clients.get(worker):  # a request may outlive the replica that prefilled it
             client.send(message)
 
     def _on_health(self, worker: Worker, problem: str | None, *, is_mistake: bool = False) -> None:
@@ -228,6 +241,7 @@ class Cluster(Registry):
             self.dispatcher.on_status(worker, client.status)
 
     def _warn_of_mismatches(self, worker: Worker) -> None:
+        """Logs the configuration differences that keep a worker from pairing with the others."""
         placer = self.dispatcher.placer
         peers = placer.names.workers_of(placer.group_of(worker))
         if cause := pairing_mismatch(worker, peers):

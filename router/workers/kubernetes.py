@@ -1,6 +1,7 @@
-"""Lists and watches pods on the Kubernetes API server, for as long as it takes.
+"""Discovers workers as Kubernetes pods, for `--service-discovery`.
 
-Makes workers of Kubernetes pods.
+`PodWatch` lists and watches pods on the API server, and retries for ever. `_Discovery` turns the pods that
+match `--prefill-selector` and `--decode-selector` into workers of the `Registry`.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ from .registration import MAX_WORKERS
 from .registry import Registry
 from .worker import Worker
 
-WATCH_S = 30  # the server ends each watch by then, so a longer silence is a dead connection
+WATCH_S = 30  # the API server ends each watch by then, so a longer silence means a dead connection
 LATE_S = 10.0
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 class _Metadata(msgspec.Struct, rename="camel"):
     resource_version: str
-    uid: str = ""  # a list and a bookmark have only a version
+    uid: str = ""  # a list and a bookmark have only a resource version
     name: str = ""
     namespace: str = ""
     annotations: dict[str, str] = {}
@@ -50,7 +51,7 @@ class _PodStatus(msgspec.Struct, rename={"ip": "podIP"}):
 
 
 class Pod(msgspec.Struct):
-    """The few fields that count. The client's own classes would hold up every stream while a list is read."""
+    """The few fields of a pod that matter. Parsing into the client library's classes would block the loop."""
 
     metadata: _Metadata
     status: _PodStatus = msgspec.field(default_factory=_PodStatus)
@@ -82,19 +83,21 @@ class _Failure(msgspec.Struct):
     message: str = ""
 
 
-class _RefusedError(Exception):
+class _ApiServerError(Exception):
     def __init__(self, body: bytes | msgspec.Raw, status: int = 200) -> None:
         try:
             failure = msgspec.json.decode(body, type=_Failure)
-        except (msgspec.DecodeError, UnicodeError):  # a proxy has answered
+        except (msgspec.DecodeError, UnicodeError):  # the answer came from a proxy
             failure = _Failure(status, repr(bytes(body)[:200]))
         super().__init__(f"status {failure.code}: {failure.message}")
         self.is_expiry = failure.code == 410
 
 
 class PodWatch:
+    """Follows pods through the Kubernetes API, with the credentials of the router's own pod."""
+
     def __init__(self, namespace: str | None) -> None:
-        """Raises `SetupError` without the Kubernetes client, or outside a pod that has a service account."""
+        """Raises `SetupError` if the Kubernetes client is missing, or the router has no service account."""
         try:
             from kubernetes_asyncio import client, config
         except ImportError:
@@ -125,11 +128,15 @@ class PodWatch:
     async def follow(
         self, selector: str, on_list: Callable[[list[Pod]], None], on_change: Callable[[Pod, bool], None]
     ) -> None:
-        """`take_all` gets every pod at first and after a failure; `take` gets a changed or deleted one."""
+        """Follows the pods that match a label selector, until it is cancelled.
+
+        `on_list` gets all of them, at the start and after each failure. `on_change` gets one pod that has
+        changed, and whether it was deleted.
+        """
         problem, delay_s = "", _FIRST_RETRY_S
         while True:
             try:
-                async with self._ask(selector) as body:
+                async with self._request_pods(selector) as body:
                     pods = msgspec.json.decode(await body.read(), type=_Pods)
                 on_list(pods.items)
                 log.info("%d pods have the labels %s", len(pods.items), selector)
@@ -137,27 +144,35 @@ class PodWatch:
                 while True:
                     version = await self._watch(selector, version, on_change)
                     problem, delay_s = "", _FIRST_RETRY_S
-                    await asyncio.sleep(delay_s)  # in case every watch ends at once
-            except (_RefusedError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as error:
-                news = str(error) or type(error).__name__
-                if news != problem:
-                    is_routine = isinstance(error, _RefusedError) and error.is_expiry
+                    await asyncio.sleep(delay_s)  # avoids a busy loop if every watch ends at once
+            except (
+                _ApiServerError,
+                aiohttp.ClientError,
+                OSError,
+                msgspec.DecodeError,
+                UnicodeError,
+            ) as error:
+                message = str(error) or type(error).__name__
+                if message != problem:
+                    is_routine = isinstance(error, _ApiServerError) and error.is_expiry
                     text = "the watch of pods with %s has failed, and the workers stay as they are: %s"
-                    log.log(logging.INFO if is_routine else logging.WARNING, text, selector, problem := news)
+                    log.log(
+                        logging.INFO if is_routine else logging.WARNING, text, selector, problem := message
+                    )
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
     async def _watch(self, selector: str, version: str, on_change: Callable[[Pod, bool], None]) -> str:
-        """Returns the version from which the next watch goes on."""
+        """Runs one watch request, and returns the resource version from which the next must continue."""
         options = {"watch": True, "allow_watch_bookmarks": True, "timeout_seconds": WATCH_S}
-        async with self._ask(selector, resource_version=version, **options) as body:
+        async with self._request_pods(selector, resource_version=version, **options) as body:
             rest = b""
-            async for chunk in body.iter_any():  # a pod may be longer than aiohttp lets a line be
+            async for chunk in body.iter_any():  # a pod's JSON may exceed aiohttp's limit on a line
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     event = msgspec.json.decode(line, type=_Event)
                     if event.type == "ERROR":
-                        raise _RefusedError(event.object)
+                        raise _ApiServerError(event.object)
                     pod = msgspec.json.decode(event.object, type=Pod)
                     version = pod.metadata.resource_version
                     if event.type != "BOOKMARK":
@@ -165,14 +180,14 @@ class PodWatch:
         return version
 
     @contextlib.asynccontextmanager
-    async def _ask(self, selector: str, **options: object) -> AsyncIterator[aiohttp.StreamReader]:
+    async def _request_pods(self, selector: str, **options: object) -> AsyncIterator[aiohttp.StreamReader]:
         timeout = aiohttp.ClientTimeout(total=WATCH_S + LATE_S, connect=LATE_S)
         response = await self._list_pods(
             label_selector=selector, _preload_content=False, _request_timeout=timeout, **options
         )
         async with response:
             if response.status != 200:
-                raise _RefusedError(await response.read(), response.status)
+                raise _ApiServerError(await response.read(), response.status)
             yield response.content
 
 
@@ -180,28 +195,29 @@ BOOTSTRAP_PORT_ANNOTATION = "sglang.ai/bootstrap-port"
 
 
 def with_discovery(registry: Registry) -> Callable[[], Coroutine[None, None, None]]:
-    """What runs the registry. Raises `SetupError` if the settings ask for pods that cannot be watched."""
+    """Returns the coroutine function that runs the registry, with pod discovery if that is enabled."""
     return _Discovery(registry).run if registry.settings.discovery.service_discovery else registry.run
 
 
 @dataclass(frozen=True)
-class _Found:
+class _PodAddress:
     http: Origin
-    bootstrap_port: str | None  # as the annotation has it
+    bootstrap_port: str | None  # the annotation's text, not yet validated
 
 
 class _Discovery:
-    """A pod joins when it is first ready, and leaves when it begins to terminate.
+    """Adds a pod when it first becomes ready, and removes it when it begins to terminate.
 
-    In between, the registry judges its health: Kubernetes also calls a pod unready whose node has only lost
-    the control plane. Only a change of a pod changes the list, so what an admin did to a worker stays.
+    In between, the registry judges the worker's health, because Kubernetes also marks a pod unready if its
+    node has merely lost the control plane. Only a change of the pod changes the worker list, so an admin's
+    changes last.
     """
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._settings = registry.settings.discovery
         self._watch = PodWatch(self._settings.service_discovery_namespace)
-        self._joined: dict[tuple[WorkerRole, str], _Found] = {}  # by the pod's uid
+        self._joined: dict[tuple[WorkerRole, str], _PodAddress] = {}  # by the pod's uid
 
     async def run(self) -> None:
         async with self._watch.connected(), asyncio.TaskGroup() as tasks:
@@ -237,16 +253,16 @@ class _Discovery:
         log.info("%s is at %s", pod, found.http)
         self._registry.add(Worker(role, found.http, _parse_port(found.bootstrap_port, pod)))
 
-    def _find(self, role: WorkerRole, pod: Pod) -> _Found | None:
+    def _find(self, role: WorkerRole, pod: Pod) -> _PodAddress | None:
         if pod.is_ending or not pod.status.ip:
             return None
         address = Address(pod.status.ip, self._settings.service_discovery_port)
         port = pod.metadata.annotations.get(BOOTSTRAP_PORT_ANNOTATION) if role == "prefill" else None
-        return _Found(Origin.parse(address.url, str(pod)), port)
+        return _PodAddress(Origin.parse(address.url, str(pod)), port)
 
     def _leave(self, key: tuple[WorkerRole, str]) -> None:
         http = self._joined.pop(key).http
-        # A pod's end may be reported after another has come to have its address.
+        # A pod's deletion may be reported after another pod has taken over its address.
         if all(found.http != http for found in self._joined.values()):
             self._registry.remove(http)
 

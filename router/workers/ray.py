@@ -1,6 +1,7 @@
-"""The router's end of its link to `up --ray`, which says who the workers are and takes orders for more.
+"""The router's end of its socket to `twostroke up --ray`, which starts and stops workers on Ray.
 
-A backend that counts what passes through it, for the autoscaler.
+The router polls `up` four times a second. Each question carries the traffic and the workers' loads for the
+autoscaler, and each answer lists the current workers. `POST /pools` adds new pool sizes to a question.
 """
 
 import asyncio
@@ -35,11 +36,14 @@ from .worker import Worker
 
 
 class TrafficMeter(BackendWrapper):
+    """A backend that counts requests and tokens for the autoscaler."""
+
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._traffic = Traffic()
 
     def pop_traffic(self) -> Traffic:
+        """Returns the counts since the last call."""
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
@@ -68,32 +72,36 @@ _SIZES = {"prefill": 1, "decode": 2}
 
 
 class PoolLink:
+    """Keeps the cluster's workers equal to those that `up` runs on Ray."""
+
     def __init__(self, cluster: Cluster, sock: socket.socket) -> None:
         self.backend = TrafficMeter(cluster.dispatcher)
         self._cluster, self._link = cluster, LinkEnd(sock)
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
-        self._ours: dict[str, Worker] = {}  # by URL; others may have joined by themselves
+        self._ray_workers: dict[str, Worker] = {}  # by URL; other workers may have registered by themselves
 
     async def run(self) -> None:
-        """Runs the cluster too, which must be running before it is given a worker."""
+        """Runs the link and the cluster, which must be running before a worker is added to it."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._cluster.run())
             tasks.create_task(self._keep_asking())
-            with contextlib.suppress(ConnectionError):  # `up` has ended, and this process is about to
+            with contextlib.suppress(ConnectionError):  # `up` has exited, and this process is about to
                 while True:
                     answer = await self._link.receive(Answer)
-                    # Any other is for a router before this one, or for a client that has left.
+                    # An answer without a waiter is for an earlier router process, or for a client that has
+                    # left.
                     if (waiter := self._waiting.get(answer.id)) and not waiter.done():
-                        self._monitor(answer.pools)
+                        self._sync_workers(answer.pools)
                         waiter.set_result(answer)
 
     async def ask(self, sizes: Sizes | None = None) -> Pools:
+        """Returns the state of the pools, after requesting new `sizes` if those are given."""
         if len(self._waiting) >= MAX_OPEN_QUESTIONS:
             raise ApiError(429, f"{MAX_OPEN_QUESTIONS} requests already wait for `up`")
         return await self._ask(sizes)
 
     async def _ask(self, sizes: Sizes | None) -> Pools:
-        seen = {url: self._sighting(worker) for url, worker in self._ours.items()}
+        seen = {url: self._sighting(worker) for url, worker in self._ray_workers.items()}
         question = Question(uuid.uuid4().hex, seen, self.backend.pop_traffic(), sizes)
         self._waiting[question.id] = waiter = asyncio.get_running_loop().create_future()
         try:
@@ -110,16 +118,17 @@ class PoolLink:
     async def _keep_asking(self) -> None:
         while True:
             with contextlib.suppress(ApiError):
-                await self._ask(None)  # never refused, or clients could hide a lost worker's successor
+                # Bypasses the limit, or clients could delay a lost worker's replacement.
+                await self._ask(None)
             await asyncio.sleep(ASK_EVERY_S)
 
-    def _monitor(self, pools: Pools) -> None:
+    def _sync_workers(self, pools: Pools) -> None:
         roles = {member.url: role for role in ROLES for member in pools.of(role).workers if member.url}
-        for url in self._ours.keys() - roles.keys():
-            self._cluster.remove(self._ours.pop(url).http)
+        for url in self._ray_workers.keys() - roles.keys():
+            self._cluster.remove(self._ray_workers.pop(url).http)
         for url, role in roles.items():
-            if url not in self._ours:
-                self._ours[url] = worker = Worker(role, Origin.parse(url, "`up`"))
+            if url not in self._ray_workers:
+                self._ray_workers[url] = worker = Worker(role, Origin.parse(url, "`up`"))
                 self._cluster.add(worker)
 
     def _sighting(self, worker: Worker) -> Sighting:
@@ -141,24 +150,29 @@ class PoolLink:
 def add_pool_routes(
     app: FastAPI, link: PoolLink | None, read_body: Callable[[Request], Awaitable[bytes]]
 ) -> None:
-    def linked() -> PoolLink:
+    """Adds `/pools`, which answers 409 unless the router was started by `up --ray`."""
+
+    def require_link() -> PoolLink:
         if link is None:
             raise ApiError(409, NOT_ON_RAY)
         return link
 
     @app.get("/pools", include_in_schema=bool(link))
     async def pools() -> Response:
-        return json_response(await linked().ask())
+        return json_response(await require_link().ask())
 
     @app.post(
         "/pools", status_code=202, include_in_schema=bool(link), openapi_extra=openapi_body(Sizes, _SIZES)
     )
     async def resize(request: Request) -> Response:
-        """Answers once Ray has room for the new workers, which then start."""
+        """Resizes the pools.
+
+        It answers once Ray has reserved resources for the new workers, which then start.
+        """
         try:
             sizes = msgspec.json.decode(await read_body(request), type=Sizes)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ApiError(
                 400, f"the body does not give the sizes of `prefill` or `decode`: {error}"
             ) from None
-        return json_response(await linked().ask(sizes), 202)
+        return json_response(await require_link().ask(sizes), 202)

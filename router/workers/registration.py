@@ -1,4 +1,8 @@
-"""The routes by which workers join and leave, apart from any HTTP library. Each raises `ApiError`."""
+"""Implements the routes by which workers join and leave a router: `/register` and `/workers`.
+
+It uses no HTTP library, so the router and `--mini-lb` share it. A worker with `--pdlb-url` repeats its
+registration periodically, so that a restarted router learns of it again.
+"""
 
 import logging
 import time
@@ -16,7 +20,7 @@ from ...common.protocol.registration import REPEAT_S, BootstrapPort, Registratio
 from .registry import Registry
 from .worker import Worker
 
-MAX_WORKERS = 1024  # addresses; each may have replicas
+MAX_WORKERS = 1024  # counts addresses, each of which may have several replicas
 MAX_JOIN_BYTES = 2**14
 FORGET_AFTER_S = 20 * REPEAT_S
 
@@ -27,6 +31,8 @@ Reply = dict[str, str]
 
 
 class NewWorker(msgspec.Struct, frozen=True):
+    """The body of `POST /workers`."""
+
     url: str
     worker_type: WorkerRole
     bootstrap_port: BootstrapPort | None = None
@@ -35,21 +41,23 @@ class NewWorker(msgspec.Struct, frozen=True):
 
 @dataclass
 class _Announcement:
-    """The latest from a worker that repeats its registration."""
+    """The latest registration from a worker that repeats it."""
 
     boot_id: str
     heard_at: float
-    was_removed: bool = False  # so that its next repeat does not undo the removal
+    was_removed: bool = False  # an admin removed the worker, and its next repeat must not undo that
 
 
 class Membership:
+    """Adds and removes workers on request. Its methods raise `ApiError`."""
+
     def __init__(self, registry: Registry, guard: Guard) -> None:
         self._registry = registry
         self._guard = guard
         self._announcements: dict[Origin, _Announcement] = {}
 
     async def join(self, path: str, headers: Headers, body: bytes, caller: str) -> tuple[Reply, int]:
-        """`POST /register` and `POST /workers`. Returns the status too."""
+        """Handles `POST /register` and `POST /workers`. Returns the response's body and status."""
         try:
             self._guard.check_join(path, headers, body)
             self._remove_silent_workers()
@@ -62,13 +70,14 @@ class Membership:
         return reply | {"location": f"/workers/{worker.id}"}, 200 if is_registration else 202
 
     def find(self, worker_id: str) -> Worker:
+        """Returns the worker with this id or URL, or raises a 404."""
         for worker in self._registry.workers:
             if worker_id in (worker.id, worker.name):
                 return worker
         raise ApiError(404, f"no worker has the id {worker_id[:100]!r}; GET /workers lists them")
 
     def remove(self, worker_id: str) -> Reply:
-        """`DELETE /workers/{id}`, with all the replicas at that worker's address."""
+        """Handles `DELETE /workers/{id}`, which removes all replicas at that worker's address."""
         worker = self.find(worker_id)
         if announcement := self._announcements.get(worker.http):
             announcement.was_removed = True
@@ -102,7 +111,7 @@ class Membership:
         return worker
 
     async def _admit(self, worker: Worker) -> Worker:
-        """Returns the worker that is listed, which is an earlier one if this is a repeat."""
+        """Adds the worker unless it is already listed, and returns the listed one."""
         if worker.role == "decode" and worker.given_bootstrap_port:
             raise ApiError(400, "only a prefill worker has a `bootstrap_port`", "bootstrap_port")
         if not self._listed(worker):
@@ -110,7 +119,7 @@ class Membership:
                 await self._registry.validate(worker)
             except SetupError as error:
                 raise ApiError(400, f"{worker} is refused: {error}") from None
-        if replicas := self._listed(worker):  # looked up again, because vetting takes time
+        if replicas := self._listed(worker):  # the list may have changed during the validation
             for replica in replicas:
                 replica.is_leaving = False
                 replica.api_key = worker.api_key or replica.api_key
@@ -129,7 +138,10 @@ class Membership:
         return [each for each in replicas if each.role == worker.role or each.has_switched]
 
     def _remove_silent_workers(self) -> None:
-        """Workers that return at new addresses would otherwise fill the list with their old ones."""
+        """Removes dead workers that have stopped registering.
+
+        Workers that restart at new addresses leave those.
+        """
         for origin, announcement in list(self._announcements.items()):
             is_silent = time.monotonic() - announcement.heard_at > FORGET_AFTER_S
             if is_silent and all(each.problem for each in self._registry.replicas_at(origin)):

@@ -1,4 +1,8 @@
-"""The list of workers, each followed by a task for as long as it is listed."""
+"""The list of a router's workers, with one background task that monitors each worker.
+
+`Registry` is the base of both `Cluster` and the `Pool` of `--mini-lb`. Registration, Kubernetes discovery and
+Ray all add and remove workers through it.
+"""
 
 import asyncio
 import logging
@@ -20,13 +24,13 @@ log = logging.getLogger(__name__)
 
 
 class Registry(ABC):
-    """A subclass says how a worker is followed: over its token socket, or over HTTP."""
+    """Adds, monitors and removes workers. A subclass monitors them over their token sockets or over HTTP."""
 
-    http: aiohttp.ClientSession  # while `run` runs
-    reads_bootstrap_ports = False  # from every replica, so that a worker's own registration need not say
+    http: aiohttp.ClientSession  # exists while `run` runs
+    reads_bootstrap_ports = False  # if True, it asks each replica for its port and ignores a registered one
 
     def __init__(self, settings: RouterSettings, *, keep_connections: bool) -> None:
-        """Raises `SetupError` for a worker's URL that cannot be right."""
+        """Raises `SetupError` for an invalid worker URL."""
         self.settings = settings
         self.workers = workers_from(settings)
         self._keep_connections = keep_connections
@@ -34,6 +38,7 @@ class Registry(ABC):
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
+        """Monitors the workers until it is cancelled."""
         self.http = open_session(
             self.settings, self.settings.health_check_timeout_secs, keep_connections=self._keep_connections
         )
@@ -46,24 +51,30 @@ class Registry(ABC):
         return [worker for worker in self.workers if worker.http == origin]
 
     async def allowed_ip(self, host: str) -> str:
+        """Resolves a host. Raises `SetupError` if `--allowed-peers` forbids its address."""
         ip = await asyncio.to_thread(resolve, host)
         if reason := self.settings.allowed_peers.refusal(ip):
             raise SetupError(reason)
         return ip
 
     async def validate(self, worker: Worker) -> None:
-        """Raises `SetupError` if the worker may not be added. One that has yet to start may."""
+        """Raises `SetupError` if the worker must not be added.
+
+        A worker that is still starting is accepted.
+        """
         await self.allowed_ip(worker.http.host)
 
     def add(self, worker: Worker) -> None:
-        """It takes the place of any at its address."""
+        """Adds a worker, which replaces any worker at the same address."""
         for replica in self.replicas_at(worker.http):
             self._drop(replica, "another worker has taken its address")
         log.info("%s has joined", worker)
         self._insert(worker, len(self.workers))
 
     def remove(self, origin: Origin) -> None:
-        """Its requests finish first."""
+        """Stops sending new requests to the worker at this address, and drops it when its requests have
+        ended.
+        """
         replicas = self.replicas_at(origin)
         if replicas and not replicas[0].is_leaving:
             for replica in replicas:
@@ -72,6 +83,7 @@ class Registry(ABC):
                 self._tasks.create_task(self._drain(replicas[0]))
 
     def listing(self) -> dict[str, object]:
+        """Returns the body of `GET /workers`."""
         roles = [worker.role for worker in self.workers]
         stats = {f"{role}_count": roles.count(role) for role in ("prefill", "decode")} | {"regular_count": 0}
         return {"workers": [each.describe() for each in self.workers], "total": len(roles), "stats": stats}
@@ -87,14 +99,14 @@ class Registry(ABC):
 
     @abstractmethod
     async def _monitor(self, worker: Worker) -> None:
-        """Keeps the worker's `problem` true, until it is cancelled."""
+        """Keeps `worker.problem` up to date, until the task is cancelled."""
 
     @abstractmethod
     def _is_needed(self, worker: Worker) -> bool:
-        """Whether a request still depends on it."""
+        """Returns whether a request still depends on the worker."""
 
-    def _insert(self, worker: Worker, place: int) -> None:
-        self.workers.insert(place, worker)
+    def _insert(self, worker: Worker, index: int) -> None:
+        self.workers.insert(index, worker)
         self._monitors[worker] = self._tasks.create_task(self._monitor(worker))
 
     def _drop(self, worker: Worker, reason: str) -> None:
@@ -103,7 +115,7 @@ class Registry(ABC):
         self._monitors.pop(worker).cancel()
 
     async def _drain(self, first: Worker) -> None:
-        """Ends early if the worker is added again, or replaced."""
+        """Drops a leaving worker when it is idle. Returns early if the worker is added again or replaced."""
         while first.is_leaving and first in self.workers:
             if not self._drop_if_idle(self.replicas_at(first.http)):
                 await asyncio.sleep(_DRAIN_POLL_S)
@@ -117,7 +129,7 @@ class Registry(ABC):
 
     @staticmethod
     def _log_change(worker: Worker, problem: str | None, *, is_mistake: bool) -> bool:
-        """Returns whether the problem is news."""
+        """Logs a change of the worker's health, and returns whether there was one."""
         if problem == worker.problem:
             return False
         is_loss = not worker.problem
@@ -128,7 +140,7 @@ class Registry(ABC):
 
 
 def flush_reply(problems: dict[str, str | None]) -> tuple[dict[str, object], int]:
-    """Takes each worker's name, with why it was not flushed. Returns the status too."""
+    """Returns the body and status for `/flush_cache`, given each worker's name and its error, if any."""
     failed = [{"worker": name, "error": problem} for name, problem in problems.items() if problem]
     flushed = len(problems) - len(failed)
     status, word = (

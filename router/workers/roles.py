@@ -1,6 +1,7 @@
-"""The routes that switch a worker's role and cordon it. Each raises `ApiError`.
+"""Implements the routes that switch a worker between prefill and decode, and that cordon it.
 
-The engine keeps both, and tells all its routers. This one hears of its own orders as the others do.
+The engine itself stores its role and its cordon, and reports them to all its routers. So this router learns
+the result of its own order as the other routers do, from the engine's `Status`.
 """
 
 import asyncio
@@ -15,15 +16,17 @@ from .worker import Worker
 
 
 class NewRole(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The body of `POST /workers/{id}/role`."""
+
     role: WorkerRole
 
 
 class RoleAssigner:
-    """An order is for all the replicas at a worker's address."""
+    """Sends an order to all replicas of a worker, and undoes it if any refuses. It raises `ApiError`."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._turn = asyncio.Lock()  # or two orders could each count on the worker that the other takes away
+        self._lock = asyncio.Lock()  # or two orders could each rely on the worker that the other takes away
 
     async def switch(self, worker: Worker, body: bytes) -> dict[str, object]:
         try:
@@ -46,30 +49,30 @@ class RoleAssigner:
                 f"{worker.name} does both phases, so it has no role and takes no cordon; "
                 "for those, start `up` with --prefill and --decode",
             )
-        async with self._turn:
-            replicas = cluster.replicas_at(worker.http) or [worker]  # one that has left has a problem
+        async with self._lock:
+            replicas = cluster.replicas_at(worker.http) or [worker]  # a worker that has left has a problem
             if lost := next((each for each in replicas if each.problem), None):
                 raise ApiError(503, f"{lost} cannot be told: {lost.problem}")
-            self._check_service(replicas, role, is_cordoned)
+            self._check_model_stays_served(replicas, role, is_cordoned)
             before = {each: (each.role, None) if role else (None, each.is_cordoned) for each in replicas}
-            errors = await asyncio.gather(*(self._tell(each, role, is_cordoned) for each in replicas))
+            errors = await asyncio.gather(*(self._send_order(each, role, is_cordoned) for each in replicas))
             if error := next(filter(None, errors), None):
-                # Going back cannot be refused, since a replica keeps the side that it had.
-                await asyncio.gather(*(self._tell(each, *before[each]) for each in replicas))
+                # Undoing an order cannot be refused, because a replica stays able to play its former role.
+                await asyncio.gather(*(self._send_order(each, *before[each]) for each in replicas))
                 raise error
         return {"workers": [each.describe() for each in replicas], "degraded": self._degradation()}
 
-    async def _tell(
+    async def _send_order(
         self, worker: Worker, role: WorkerRole | None, is_cordoned: bool | None
     ) -> ApiError | None:
         if (status := await self._cluster.assign(worker, role, is_cordoned)) is None:
             return ApiError(503, f"{worker} has not answered; GET /workers shows what it has done")
         return ApiError(409, f"{worker} refuses: {status.refusal}") if status.refusal else None
 
-    def _check_service(
+    def _check_model_stays_served(
         self, replicas: list[Worker], role: WorkerRole | None, is_cordoned: bool | None
     ) -> None:
-        """An order must not leave the worker's model with nothing that can serve it."""
+        """Raises a 409 if the order would leave the worker's model with nothing that can serve it."""
         changed = {each: copy.copy(each) for each in replicas}
         for each in changed.values():
             each.role = role or each.role

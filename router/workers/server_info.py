@@ -1,4 +1,4 @@
-"""Asks a worker what it is, and checks the answer before the router admits it."""
+"""Fetches a worker's `/server_info` and `/tokenizer` over HTTP, and validates them before they are used."""
 
 import aiohttp
 import msgspec
@@ -23,12 +23,11 @@ async def fetch_info(
     api_key: str | None = None,
     unsplit: bool = False,
 ) -> WorkerInfo:
+    """Returns the worker's description. Raises `NotUpError` if it is not up yet, or else `SetupError`."""
     challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
     headers = _credentials(worker, challenge, trust, api_key)
     try:
-        async with (
-            http.get(url, headers=headers, allow_redirects=False) as response,
-        ):
+        async with http.get(url, headers=headers, allow_redirects=False) as response:
             status = f"its /server_info answers with status {response.status}"
             if response.status == 503:
                 raise NotUpError(f"it is still loading ({status})")
@@ -37,7 +36,8 @@ async def fetch_info(
             if response.status != 200:
                 raise SetupError(f"{status}; is this a worker's HTTP port?")
             body = await read_at_most(response.content, MAX_INFO_BYTES)
-        info = msgspec.json.decode(body, type=WorkerInfo)  # first: what is no worker has no key to blame
+        # Comes first: a server that is no worker must not get an error about keys.
+        info = msgspec.json.decode(body, type=WorkerInfo)
         challenge.check(response.headers, body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SetupError(
@@ -52,7 +52,7 @@ async def fetch_info(
 async def fetch_tokenizer(
     worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None
 ) -> bytes:
-    """Downloads a `Tokenizer.snapshot`. The digest in the worker's signed `/server_info` vouches for it."""
+    """Downloads a `Tokenizer.snapshot`. The caller checks it against the digest in `/server_info`."""
     headers = _credentials(worker, Challenge(trust, "/tokenizer"), trust, api_key)
     try:
         async with http.get(
@@ -66,11 +66,13 @@ async def fetch_tokenizer(
 
 
 def _credentials(worker: Worker, challenge: Challenge, trust: Trust, api_key: str | None) -> dict[str, str]:
-    # A signature does instead of the API key, which a stranger at this address then never sees.
+    # With a cluster key, a signature replaces the API key, so an impostor at this address never sees that
+    # key.
     return challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
 
 
 def _check(worker: Worker, info: WorkerInfo, unsplit: bool) -> None:
+    """Raises `SetupError` if the worker is not what the router was told it is."""
     role = info.role or info.disaggregation_mode
     if unsplit:
         if (role, worker.role) != ("null", "decode"):

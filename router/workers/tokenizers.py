@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class WorkerTokenizers:
-    """Its methods raise `SetupError` if a tokenizer cannot be loaded."""
+    """A cache of tokenizers by digest. Its methods raise `SetupError` if one cannot be loaded."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
@@ -28,7 +28,7 @@ class WorkerTokenizers:
         self._loading = asyncio.Lock()
 
     async def download(self, digest: str, fetch_snapshot: Callable[[], Awaitable[bytes]]) -> Tokenizer:
-        """The tokenizer of that digest, which is fetched only if the router does not have it."""
+        """Returns the tokenizer with this digest, and fetches it only if the router does not have it."""
         if known := self._by_digest.get(digest):
             return known
         async with self._loading:
@@ -38,7 +38,7 @@ class WorkerTokenizers:
             return self._by_digest.setdefault(digest, restored)
 
     async def read(self, path: str) -> Tokenizer:
-        """The tokenizer that is at a path now. A folder is read again whenever a file in it has changed."""
+        """Returns the tokenizer at a path. A folder is read again whenever a file in it has changed."""
         async with self._loading:
             state = path, await asyncio.to_thread(_state_of_files, path)
             if (tokenizer := self._by_folder_state.get(state)) is None:
@@ -71,7 +71,7 @@ class WorkerTokenizers:
 
 
 def _state_of_files(path: str) -> frozenset[tuple[str, int, int]]:
-    """The name, size and time of change of each file in a folder. A model on the hub has no folder."""
+    """Returns the name, size and change time of each file in a folder. A hub model has no folder."""
     try:
         with os.scandir(path) as files:
             return frozenset((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)

@@ -1,4 +1,4 @@
-"""What the router knows of each worker."""
+"""Defines `Worker`, the router's record of one engine: its address, role, model, health and load."""
 
 import math
 import uuid
@@ -14,7 +14,8 @@ from ...common.protocol.engine import Status
 from ...common.protocol.registration import WorkerRole
 from ...common.protocol.worker_info import WorkerInfo
 
-# The fields of a worker that change all the time, and say nothing of whether it can serve or with whom.
+# These fields change with every request. They do not affect whether or with whom a worker can serve, so they
+# do not advance `Worker.changes`.
 _LOAD_FIELDS = frozenset(
     {
         "load",
@@ -31,13 +32,13 @@ _LOAD_FIELDS = frozenset(
 
 @dataclass(frozen=True)
 class ServedName:
-    """What a worker says that it serves, as far as routing by name needs it."""
+    """The part of a worker's description that routing by model name needs."""
 
     name: str
-    is_explicit: bool  # it was set with --served-model-name, and is not just the model's path
+    is_explicit: bool  # the name was set with --served-model-name, and is not the model's path
     fingerprint: str = ""  # SGLang's workers have none
     adapters: frozenset[str] = frozenset()
-    text_handling: bytes = b""  # under --mini-lb, where it is equal on workers that tokenise and sample alike
+    text_handling: bytes = b""  # under --mini-lb, this is equal on workers that tokenise and sample alike
 
     @classmethod
     def of(cls, info: WorkerInfo) -> Self:
@@ -46,41 +47,41 @@ class ServedName:
 
 @dataclass(frozen=True)
 class Boot:
-    """One run of a worker, from its start to its end."""
+    """What a worker serves between one start and its next restart, that is, under one boot id."""
 
     info: WorkerInfo
     model: ServedModel
-    own_model: ServedModel | None = None  # with the worker's tokenizer, if --tokenizer-path replaces that
+    own_model: ServedModel | None = None  # has the worker's tokenizer, if --tokenizer-path overrides it
 
 
 @dataclass(eq=False)
 class Worker:
-    """One engine. A worker with `--dp-size` is one of these for each replica, all at one HTTP address."""
+    """One engine. A worker process with `--dp-size` has one `Worker` for each replica, all at one URL."""
 
-    changes: ClassVar[int] = 0  # grows when any worker's standing does, which outdates every line-up
+    changes: ClassVar[int] = 0  # grows when any worker changes, which invalidates the cached serving sets
 
     role: WorkerRole
     http: Origin
     given_bootstrap_port: int | None = None
     dp_rank: int = 0
-    boot: Boot | None = None  # the latest that was found
-    reported_name: ServedName | None = None  # known before `life` is, and under --mini-lb too
-    problem: str | None = "it has not answered yet"  # None only while `life` can take requests
-    load: int = 0  # requests dispatched to it that it has not finished
-    pending_prompt_tokens: int = 0  # prompt tokens that it has yet to compute for them, as was estimated
-    cache_bit: int = 0  # stands for it in the cache index
-    full_at_load: int = 0  # with this many of ours, it last refused one for its full queue
-    full_until: float = 0.0  # after which that says nothing
-    is_failing: bool = False  # it has failed one of ours, and has served none since
-    last_chosen: int = 0  # grows with each choice that falls on it
-    api_key: str | None = field(default=None, repr=False)  # if it differs from the router's
-    found_bootstrap_port: int | None = None  # under --mini-lb, which has no `life`, or after a switch
-    is_leaving: bool = False  # it gets no new requests, and is dropped when its last has ended
-    is_draining: bool = False  # it has said that it is about to stop
+    boot: Boot | None = None  # the most recent one
+    reported_name: ServedName | None = None  # is known before `boot`, and under --mini-lb too
+    problem: str | None = "it has not answered yet"  # is None only while the engine is reachable and stepping
+    load: int = 0  # this router's unfinished requests on it
+    pending_prompt_tokens: int = 0  # an estimate of the tokens that it still has to prefill for them
+    cache_bit: int = 0  # its bit in the prefix index's masks
+    full_at_load: int = 0  # its load when it last answered 429
+    full_until: float = 0.0  # the time until which that 429 counts
+    is_failing: bool = False  # it has failed a request, and has served none since
+    last_chosen: int = 0  # orders the workers for round-robin
+    api_key: str | None = field(default=None, repr=False)  # is set if it differs from the router's
+    found_bootstrap_port: int | None = None  # is learnt under --mini-lb, or after a role switch
+    is_leaving: bool = False  # it was removed, and is dropped when its last request has ended
+    is_draining: bool = False  # it has announced that it is about to stop
     is_cordoned: bool = False
-    has_switched: bool = False  # so it may be listed under either role, and come back with either
-    status: Status | None = field(default=None, repr=False)  # the latest
-    status_at: float = math.inf  # when that came
+    has_switched: bool = False  # it has switched roles, so it may be listed or restart under either
+    status: Status | None = field(default=None, repr=False)  # the most recent one
+    status_at: float = math.inf  # when `status` arrived
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in _LOAD_FIELDS and getattr(self, name, None) != value:
@@ -96,7 +97,7 @@ class Worker:
 
     @property
     def unavailable_reason(self) -> str | None:
-        """Why it gets no new requests."""
+        """Why the worker gets no new requests, or None if it does."""
         if self.is_leaving:
             return "it is leaving"
         if self.problem or self.is_draining:
@@ -105,7 +106,7 @@ class Worker:
 
     @property
     def is_at_itl_limit(self) -> bool:
-        """It has streams, ours or another router's, beside which a prompt would be slow."""
+        """Whether its decode requests, from any router, leave too little of the ITL target for a prefill."""
         status = self.status
         return status is not None and status.pressed and bool(self.load or status.stats.num_running_reqs)
 
@@ -125,7 +126,7 @@ class Worker:
 
     @property
     def served(self) -> ServedName | None:
-        """None until the worker has said what it serves."""
+        """The worker's served name, or None until it has reported one."""
         return self.reported_name or (ServedName.of(self.info) if self.boot else None)
 
     @property
@@ -136,6 +137,7 @@ class Worker:
         return self.given_bootstrap_port or advertised or self.found_bootstrap_port
 
     def describe(self) -> dict[str, object]:
+        """Returns the worker's entry in `GET /workers`."""
         return {
             "id": self.id,
             "url": str(self.http),
@@ -151,11 +153,12 @@ class Worker:
         }
 
     def address(self, port: int) -> Address:
-        """Where one of the worker's other listeners is reached."""
+        """Returns the address of another of the worker's ports."""
         return Address(reachable_host(self.info.advertise_host, self.http.host), port)
 
 
 def workers_from(settings: RouterSettings) -> list[Worker]:
+    """Returns the workers that `--prefill` and `--decode` list."""
     workers = [_worker("prefill", given) for given in settings.prefill]
     workers += [_worker("decode", given) for given in settings.decode]
     origins = [worker.http for worker in workers]
