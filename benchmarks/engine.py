@@ -67,7 +67,7 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
             engine.scheduler.add(Request("", prompt, Sampling(length)))
         tokens, moved = 0, True
         while not engine.scheduler.idle:
-            moved = engine.turn(may_plan=moved)
+            moved = engine.turn(may_schedule=moved)
             tokens += len(engine.scheduler.outbox)
             engine.scheduler.outbox.clear()
         assert tokens == sum(output_lengths)

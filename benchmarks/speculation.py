@@ -68,7 +68,7 @@ class _Worker:
         self.scheduler = self._engine.scheduler
         assert self.scheduler.speculator is not None
         self.speculator = self.scheduler.speculator
-        self.speculator.payoff = _AlwaysPays()
+        self.speculator.auto_disable = _AlwaysPays()
 
     def run(self, requests: list[Request], drafter: Drafter | None) -> float:
         """Returns the seconds from the first token to the last."""
@@ -78,7 +78,10 @@ class _Worker:
         for request in requests:
             scheduler.add(request)
         while not scheduler.idle:
-            if not (moved := self._engine.turn(may_plan=moved)) and not self._engine.executor.needs_polling:
+            if (
+                not (moved := self._engine.turn(may_schedule=moved))
+                and not self._engine.executor.needs_polling
+            ):
                 time.sleep(0.001)
             first_at = first_at or (time.perf_counter() if scheduler.outbox else None)
             scheduler.outbox.clear()

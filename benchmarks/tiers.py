@@ -60,7 +60,7 @@ class Driven:
         changed = self._reactor.poll(0 if hurry else wait_s) or moved
         if tiers and (changed := changed or wait_s <= 0):
             tiers.turn()
-        moved = engine.turn(may_plan=changed)
+        moved = engine.turn(may_schedule=changed)
         self.scheduler.outbox.clear()
         if hurry and not (changed or moved):
             time.sleep(0)

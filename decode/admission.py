@@ -25,7 +25,7 @@ class Admission:
     def leaves_room_for_any_request(self, request: Request) -> bool:
         """Whether a request of the full context length would fit if this one were reserved too."""
         scheduler = self._scheduler
-        pages = self._num_pages(request) + scheduler.config.pages_to_read(scheduler.config.context_length)
+        pages = self._num_pages(request) + scheduler.config.max_prefill_pages(scheduler.config.context_length)
         return self._reserved_pages + pages + scheduler.stats.kv_pages_quarantined <= scheduler.pool.capacity
 
     def reserve(self, request: Request) -> int | None:

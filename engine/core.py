@@ -63,13 +63,13 @@ class Engine:
         """How long the engine has waited for the oldest batch's results. The watchdog reads it."""
         return 0.0 if self._sampled is None else self._clock() - self._sampled_at
 
-    def turn(self, may_plan: bool = True) -> bool:
+    def turn(self, may_schedule: bool = True) -> bool:
         """Advances each batch as far as it can without waiting, and returns whether any advanced.
 
-        `may_plan=False` skips scheduling, for a caller that knows that nothing has changed.
+        `may_schedule=False` skips scheduling, for a caller that knows that nothing has changed.
         """
         advanced = False
-        if self._forwarded is None and may_plan:
+        if self._forwarded is None and may_schedule:
             self._forwarded = self.scheduler.schedule(self._kind)
             if self._forwarded is not None:
                 self.executor.forward(self._forwarded.output, watched=self._forwarded.has_grammars)

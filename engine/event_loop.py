@@ -119,7 +119,7 @@ class EngineLoop:
                 connector.admit()
             if self._scheduler.outbox:  # an imported first token need not wait for the next launch
                 self._send_events()
-        self._made_progress = engine.turn(may_plan=changed)
+        self._made_progress = engine.turn(may_schedule=changed)
         if self._scheduler.outbox:
             self._send_events()
         elif must_poll and not (changed or self._made_progress):
@@ -153,7 +153,7 @@ class EngineLoop:
                     if events_read is not None and unread > events_read:
                         self._unread_events[client] = unread - events_read
                     self._kv_events.on_ping(client, watch)
-                    spans = self._scheduler.stages.take_spans(client)
+                    spans = self._scheduler.stages.pop_spans(client)
                     self._send(client, replace(self._status(serial), spans=spans))
                 case ResetStats():
                     self._scheduler.stats.reset()
@@ -213,7 +213,7 @@ class EngineLoop:
         stats = self._scheduler.stats
         stats.kv_pages_held = self._scheduler.pool.held
         stats.kv_usage = stats.kv_pages_held / self._scheduler.pool.capacity
-        self._scheduler.stages.count()
+        self._scheduler.stages.update_gauges()
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._requests.count_queued()
         stepping = self._engine.step_age_s < self._settings.watchdog_timeout
@@ -223,7 +223,7 @@ class EngineLoop:
         if self._tiers:
             stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
         duty = self._role_controller.duty if self._role_controller else None
-        pressed = self._scheduler.pace.is_pressed
+        pressed = self._scheduler.prefill_budget.is_pressed
         return Status(
             serial,
             self._boot_id,

@@ -14,7 +14,7 @@ from .kv_cache.allocator import KvAllocator
 from .kv_cache.page_pool import PagePool
 from .request import Request
 from .scheduler.config import SchedulerConfig
-from .scheduler.timing import Stages
+from .scheduler.timing import StageTimer
 
 
 class PrefillResult(NamedTuple):
@@ -84,7 +84,7 @@ class SchedulerInterface(Protocol):
     def stats(self) -> EngineStats: ...
 
     @property
-    def stages(self) -> Stages: ...
+    def stages(self) -> StageTimer: ...
 
     def add(self, request: Request) -> None:
         """Queues a request whose prompt this worker will prefill."""

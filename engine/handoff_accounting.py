@@ -109,7 +109,7 @@ class HandoffAccounting:
             self._unblocked_at = self._clock()
 
     def _fits_beside(self, request: Request, num_pages: int) -> bool:
-        needed = self._scheduler.config.pages_to_read(len(request.tokens))
+        needed = self._scheduler.config.max_prefill_pages(len(request.tokens))
         return needed + num_pages <= self._scheduler.pool.capacity
 
     def _fail_unless_fits(

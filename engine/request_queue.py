@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-TURNS_IN_A_ROUND = 4
+OLDEST_FIRST_EVERY = 4
 
 
 class RequestQueue(Generic[T]):
@@ -49,7 +49,7 @@ class RequestQueue(Generic[T]):
 
     def first(self, is_ready: Callable[[T], bool] | None = None) -> T | None:
         """Returns the next ready item to serve, without removing it."""
-        if (self._turns + 1) % TURNS_IN_A_ROUND == 0:
+        if (self._turns + 1) % OLDEST_FIRST_EVERY == 0:
             order = iter(self)
         else:
             priorities = sorted(self._by_priority, reverse=True)

@@ -154,7 +154,7 @@ def _worker_specs(profile: Profile, layout: Layout) -> list[WorkerSpec]:
         max_running=profile.max_running_requests,
         chunk_tokens=chunk_tokens if chunk_tokens > 0 else _UNCHUNKED_PREFILL_TOKENS,
         growth_tokens=profile.num_reserved_decode_tokens,
-        split_prompts=chunk_tokens > 0,
+        chunked_prefill=chunk_tokens > 0,
     )
     counts: dict[WorkerRole, int] = {"prefill": layout.prefill, "decode": layout.decode}
     engine, specs = EngineSettings(model_path=MODEL_NAME), []

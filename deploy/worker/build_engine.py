@@ -87,6 +87,6 @@ def describe_worker(
         pp_size=settings.engine.pp_size,
         max_running_requests=config.max_running,
         max_queued_requests=settings.engine.max_queued_requests,
-        chunked_prefill_size=config.chunk_tokens if config.split_prompts else -1,
+        chunked_prefill_size=config.chunk_tokens if config.chunked_prefill else -1,
         num_reserved_decode_tokens=config.growth_tokens,
     )

@@ -98,7 +98,7 @@ class HiCacheController:
         if may_prefetch and (is_full or self._prefetch(request, max_length)):
             return True
         if in_memory > on_device:
-            needed_pages = config.pages_to_read(len(request.tokens)) + spare_pages
+            needed_pages = config.max_prefill_pages(len(request.tokens)) + spare_pages
             return is_full or self._load(request, lookup.names_to_resume(request, in_memory), needed_pages)
         # A prefix that stays on the device must not age out of host memory.
         self._offload(request, 0, in_memory, config.kv_specs.first_pages_to_resume(in_memory))

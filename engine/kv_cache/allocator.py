@@ -52,7 +52,7 @@ class KvAllocator:
             pages = min(len(request.samples), self._config.max_running) * (pages + self._num_groups)
         if kv.num_allocated_tokens < known - 1:  # The rest of its prompt is allocated chunk by chunk.
             num_held = len(kv.page_table) - sum(kv.num_pages_out_of_window)
-            pages += max(0, self._config.pages_to_read(known) - num_held)
+            pages += max(0, self._config.max_prefill_pages(known) - num_held)
         return pages + self._num_groups * kv.borrows_last_page
 
     def allocate_prompt(self, request: Request, reusable_tokens: int, spare_pages: int) -> int | None:
@@ -64,7 +64,7 @@ class KvAllocator:
         """
         num_tokens, max_length = len(request.tokens), reusable_tokens // self._page_size
         cached = self.prefix_lookup.longest_prefix(request, max_length, self._pool.has)
-        needed = self._config.pages_to_read(num_tokens)
+        needed = self._config.max_prefill_pages(num_tokens)
         if not self._reuse_prefix(request, cached, self._first_pages_to_resume(cached), needed + spare_pages):
             return None
         is_whole = needed == self._num_groups * self.pages_for(num_tokens)

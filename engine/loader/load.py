@@ -38,7 +38,7 @@ from ..runner.torch_threads import AdaptiveThreads
 from ..runner.warmup import warm_up_gpu
 from ..scheduler.config import SchedulerConfig
 from ..scheduler.scheduler import Scheduler
-from ..speculation.draft_config import blaming_the_draft, build_draft_config
+from ..speculation.draft_config import build_draft_config, draft_model_errors
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Drafter, Speculator
@@ -129,7 +129,7 @@ def _build_drafter(loaded: LoadedRank) -> Drafter:
 
 def _load_draft(draft: RankConfig, plan: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
     name = "the draft model"
-    with blaming_the_draft(draft.settings.model_path):
+    with draft_model_errors(draft.settings.model_path):
         return _load(name, draft, plan, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
 
 

@@ -17,7 +17,7 @@ from ...common.errors import SetupError
 from ..pdmux.green_contexts import SPLITS
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
-from ..speculation.speculator import MOST_SPANS
+from ..speculation.speculator import MAX_SPEC_SPANS
 from .rank_config import RankConfig
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -64,14 +64,14 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         chunk_tokens=_DEFAULT_CHUNK_TOKENS[model.device.type] if chunk is None or chunk == -1 else chunk,
         growth_tokens=settings.num_reserved_decode_tokens,
         prefix_cache=not settings.disable_radix_cache,
-        split_prompts=chunk != -1,
-        gap_target_s=settings.gap_target_ms / 1000,
+        chunked_prefill=chunk != -1,
+        itl_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
         weight_tokens=1 + model.weight_bytes * model.layout.page_size // _position_bytes(model),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
     )
     step_tokens = max(limits.chunk_tokens, limits.context_length if chunk == -1 else 0)
-    rows = max(settings.max_running_requests, MOST_SPANS if settings.draft_tokens else 0)
+    rows = max(settings.max_running_requests, MAX_SPEC_SPANS if settings.draft_tokens else 0)
     return MemoryPlan(0, step_tokens, rows, limits)
 
 
@@ -79,8 +79,10 @@ def _plan_with_pool(model: RankConfig, pages: int) -> MemoryPlan:
     """Shortens the context to what a pool of at most `pages` holds, so that any one request can run alone."""
     settings, limits = model.settings, (plan := _plan_without_pool(model)).limits
     if settings.max_total_tokens is None:  # enough for a full context in each row, and as much cached
-        pages = min(pages, 2 * settings.max_running_requests * limits.pages_to_read(limits.context_length))
-    context_length = bisect_right(range(1, limits.context_length + 1), pages, key=limits.pages_to_read)
+        pages = min(
+            pages, 2 * settings.max_running_requests * limits.max_prefill_pages(limits.context_length)
+        )
+    context_length = bisect_right(range(1, limits.context_length + 1), pages, key=limits.max_prefill_pages)
     if settings.context_length is not None and context_length < settings.context_length:
         raise SetupError(
             f"--context-length {settings.context_length} is more than the KV pool's {context_length} tokens; "

@@ -33,7 +33,7 @@ class SmPartitioner:
 
     def __init__(self, scheduler: Scheduler, num_sms: Sequence[int]) -> None:
         self._running = scheduler.running
-        self._aim_s = _AIM * scheduler.config.gap_target_s
+        self._aim_s = _AIM * scheduler.config.itl_target_s
         self._num_sms = num_sms
         self._whole = len(num_sms) - 1
         self._of_prompts: deque[int] = deque()  # in flight, oldest first
@@ -135,8 +135,8 @@ class PdmuxEngine:
     def step_age_s(self) -> float:
         return max(self._streams.step_age_s, self._prompts.step_age_s)
 
-    def turn(self, may_plan: bool = True) -> bool:
+    def turn(self, may_schedule: bool = True) -> bool:
         """Launching prompts takes the host milliseconds. So tokens get one turn in which to leave first."""
-        moved = self._streams.turn(may_plan)
+        moved = self._streams.turn(may_schedule)
         self._prompts_waited = moved and not self._prompts_waited
-        return self._prompts_waited or self._prompts.turn(may_plan) or moved
+        return self._prompts_waited or self._prompts.turn(may_schedule) or moved

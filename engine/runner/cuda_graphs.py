@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch, Sequences
 from ..kernels.interface import Kernels
-from ..scheduler.config import TOKENS_BESIDE_STREAMS
+from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from .input_batch import BatchShape, HostBatch, upload
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
-_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, TOKENS_BESIDE_STREAMS + 1, 128))
+_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, PDMUX_PREFILL_TOKENS + 1, 128))
 MAX_MIXED_TOKENS = 1024  # in a larger step the host launches kernels faster than the GPU runs them
 _MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
 _PREFILL_SPANS = 16  # a graph has room for at least this many

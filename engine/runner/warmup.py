@@ -8,7 +8,7 @@ from ..kernels.interface import Kernels
 from ..loader.memory_plan import MemoryPlan
 from ..pdmux.engine import SmPartition
 from ..pdmux.executors import partition_gpu
-from ..scheduler.config import TOKENS_BESIDE_STREAMS
+from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes
 from .model_runner import ModelRunner
 
@@ -28,7 +28,7 @@ def warm_up_gpu(
     rows, context_length = memory.rows, memory.limits.context_length
     max_prefill = min(memory.step_tokens, context_length)
     runner.warm_up(kernels.warmup_spans(max_prefill, context_length), context_length - 1)
-    max_tokens = min(memory.step_tokens + rows, TOKENS_BESIDE_STREAMS if pdmux else MAX_MIXED_TOKENS)
+    max_tokens = min(memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pdmux else MAX_MIXED_TOKENS)
     shapes = graph_shapes(kernels, rows, max_tokens) if graphs else []
     partitions = partition_gpu(runner, shapes, max_prefill) if pdmux else []
     if shapes and not partitions:

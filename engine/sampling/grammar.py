@@ -20,7 +20,7 @@ from ...common.config.engine import EngineSettings
 from ...common.net.reactor import Post
 from ...common.protocol.engine import Failure
 from ..request import Request
-from .matcher_pool import GrammarError, MatcherPool, StreamMatcher, dead_end, raise_if_failed
+from .matcher_pool import GrammarError, MatcherPool, SequenceMatcher, dead_end, raise_if_failed
 
 # llguidance's limit on the lexer's work for one mask. The API's sandbox checks grammars with the default of
 # 200,000, and a real vocabulary needs up to ten times as much as the sandbox's. This much takes about 0.1 s.
@@ -65,7 +65,7 @@ class Grammars:
         request.constraint = constraint = _Constraint(self, request, fail)
         constraint.start(request.tokens[request.output_start : request.prompt_length])
 
-    def open_stream(self, request: Request) -> StreamMatcher:
+    def open_matcher(self, request: Request) -> SequenceMatcher:
         """Compiling has no bound on time or memory, so the API's sandbox must have checked the grammar."""
         return self.pool.open(request.sampling.grammar or "", lambda: request.finished)
 
@@ -126,7 +126,7 @@ class _Constraint:
         self._grammars = grammars
         self._request = request
         self._fail = fail
-        self._matcher = grammars.open_stream(request)
+        self._matcher = grammars.open_matcher(request)
         self._not_stops: Bits | None = None
         self._consumed = 0
         self._has_job = False

@@ -56,7 +56,7 @@ Job = Callable[[LLMatcher], None]
 Done = Callable[[Failure | None], None]
 
 
-class StreamMatcher(Protocol):
+class SequenceMatcher(Protocol):
     """The position of one sequence in its grammar."""
 
     def run(self, new_tokens: list[int], job: Job, done: Done) -> None:
@@ -130,7 +130,7 @@ class _Entry:
 
 @dataclass(eq=False)
 class _Sequence:
-    """Implements `StreamMatcher`. It keeps its tokens, to replay them after an eviction."""
+    """Implements `SequenceMatcher`. It keeps its tokens, to replay them after an eviction."""
 
     pool: "MatcherPool"
     entry: _Entry
@@ -164,7 +164,7 @@ class MatcherPool:
         self._peak_bytes = 0  # since freed memory was last given back to the system
         self._is_trim_due = False
 
-    def open(self, grammar: str, is_finished: Callable[[], bool]) -> StreamMatcher:
+    def open(self, grammar: str, is_finished: Callable[[], bool]) -> SequenceMatcher:
         """Starts a sequence at the beginning of the grammar. Its memory is freed when it is dropped."""
         slow_compiled_bytes = compiled_bytes_if_slow(grammar)
         with self._lock:

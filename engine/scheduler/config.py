@@ -8,7 +8,7 @@ from ..kv_cache.specs import KvCacheSpecs
 # With pdmux, the most tokens of a prefill batch while other requests decode. Such a batch is one CUDA graph,
 # so launching it does not keep the host from the decode batches. Longer chunks use cuDNN attention, which no
 # graph contains, and this is the last multiple of 256 below that length.
-TOKENS_BESIDE_STREAMS = 1792
+PDMUX_PREFILL_TOKENS = 1792
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class SchedulerConfig:
     chunk_tokens: int  # the budget of prefill tokens in one step
     growth_tokens: int  # per running request, the output tokens that admission keeps pages free for
     prefix_cache: bool = True
-    split_prompts: bool = True  # chunked prefill; without it, a longer prompt gets a step to itself
-    gap_target_s: float = 0.025  # see prefill_budget.py
+    chunked_prefill: bool = True  # if False, a longer prompt gets a step to itself
+    itl_target_s: float = 0.025  # see prefill_budget.py
     weight_tokens: int = 1  # the number of tokens whose KV takes as many bytes as the weights
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
@@ -33,7 +33,7 @@ class SchedulerConfig:
         """Returns how many tokens fit in `pages`, if every layer group keeps every token."""
         return pages // len(self.kv_specs) * self.page_size
 
-    def pages_to_read(self, tokens: int) -> int:
+    def max_prefill_pages(self, tokens: int) -> int:
         """Returns the most pages that a request holds while prefilling `tokens`, two steps at a time."""
-        in_flight = 2 * self.chunk_tokens + self.draft_tokens if self.split_prompts else tokens
+        in_flight = 2 * self.chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens
         return self.kv_specs.max_pages(tokens, in_flight)

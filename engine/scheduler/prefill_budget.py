@@ -3,7 +3,7 @@
 The limit applies only to requests marked `is_paced`. The target is `--gap-target-ms`.
 """
 
-LEAST_TOKENS = 16  # so that a prefill advances even if decoding alone misses the target
+MIN_PREFILL_TOKENS = 16  # so that a prefill advances even if decoding alone misses the target
 _AIM = 0.9  # the fraction of the target to aim for, because step times vary
 _SMOOTHING = 1 / 4  # the latest step's weight in the moving average
 
@@ -15,7 +15,7 @@ class PrefillBudget:
     """
 
     def __init__(self, target_s: float) -> None:
-        self.tokens = LEAST_TOKENS
+        self.tokens = MIN_PREFILL_TOKENS
         self._aim_s = _AIM * target_s
         # The mean duration of steps with minimal prefill. It counts as slow until it has been measured.
         self._decode_step_s = target_s
@@ -25,13 +25,13 @@ class PrefillBudget:
         """Whether decoding takes over half of each step, so a paced prefill would take twice as long."""
         return self._decode_step_s > self._aim_s / 2
 
-    def note_step(self, num_prefill_tokens: int, is_paced: bool, duration_s: float) -> None:
-        if num_prefill_tokens <= LEAST_TOKENS:
+    def record_step(self, num_prefill_tokens: int, is_paced: bool, duration_s: float) -> None:
+        if num_prefill_tokens <= MIN_PREFILL_TOKENS:
             self._decode_step_s += _SMOOTHING * (duration_s - self._decode_step_s)
         if not is_paced:
             return
         fitting = int(num_prefill_tokens * self._aim_s / max(duration_s, 1e-6))
         if duration_s > self._aim_s:
-            self.tokens = max(LEAST_TOKENS, min(self.tokens, fitting))
+            self.tokens = max(MIN_PREFILL_TOKENS, min(self.tokens, fitting))
         else:
             self.tokens = max(self.tokens, fitting)

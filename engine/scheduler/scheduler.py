@@ -23,10 +23,10 @@ from ..request import Request, RequestStatus
 from ..request_queue import RequestQueue
 from ..speculation.speculator import AcceptedToken, Speculator
 from .batch import BatchKind, ScheduledBatch
-from .config import TOKENS_BESIDE_STREAMS, SchedulerConfig
+from .config import PDMUX_PREFILL_TOKENS, SchedulerConfig
 from .output import RunnerOutput
 from .prefill_budget import PrefillBudget
-from .timing import Stages
+from .timing import StageTimer
 
 _FINISHED = RequestStatus.FINISHED  # the per-token loop reads a global faster than an enum member
 
@@ -45,8 +45,8 @@ class Scheduler:
         self.pool = pool
         self.allocator = KvAllocator(config, pool)
         self.stats = stats
-        self.stages = Stages(stats, clock)
-        self.pace = PrefillBudget(config.gap_target_s)
+        self.stages = StageTimer(stats, clock)
+        self.prefill_budget = PrefillBudget(config.itl_target_s)
         self.speculator: Speculator | None = None
         self.nan_guard = NanGuard(self)
         self.outbox: list[tuple[Request, TokenEvent]] = []  # events that the event loop has yet to send
@@ -130,12 +130,12 @@ class Scheduler:
         """Spends the token budget on the prefills that have started, and then on waiting requests."""
         budget, spent, has_decodes = self.config.chunk_tokens, 0, bool(batch.requests)
         if batch.kind is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
-            budget = min(budget, TOKENS_BESIDE_STREAMS)
+            budget = min(budget, PDMUX_PREFILL_TOKENS)
         for request in chain(prefills, self._admit_waiting()):
             if request.is_paced and has_decodes:
-                budget, batch.is_paced = min(budget, self.pace.tokens), True
+                budget, batch.is_paced = min(budget, self.prefill_budget.tokens), True
             start, end = request.num_scheduled_tokens, len(request.tokens)
-            if self.config.split_prompts:
+            if self.config.chunked_prefill:
                 end = min(end, start + budget - spent)
             if end > request.kv.num_allocated_tokens:  # Sliding-window pages are allocated chunk by chunk.
                 page_end = self.allocator.pages_for(start + 1) * self.config.page_size
@@ -247,8 +247,8 @@ class Scheduler:
         self.nan_guard.check(batch, output)
         self.stats.generation_tokens_total += len(output.tokens)
         if batch.kind is not BatchKind.PREFILL:  # A pdmux prefill step ends between two decode tokens.
-            self.stages.note_step(len(output.tokens))
-        self.pace.note_step(batch.num_prefill_tokens, batch.is_paced, duration_s)
+            self.stages.record_step(len(output.tokens))
+        self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_paced, duration_s)
         self.pool.release([source for source, _ in batch.output.page_copies])
         tokens, logprobs, page_size = iter(output.tokens), output.logprobs, self.config.page_size
         num_valid = batch.num_valid_positions

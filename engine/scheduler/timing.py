@@ -17,7 +17,7 @@ MAX_UNSENT_SPANS = 2**14  # for one client; beyond that, the oldest are dropped
 _QUEUED_STAGES: tuple[Stage, ...] = ("grammar", "queue", "prefill")
 
 
-class Stages:
+class StageTimer:
     """Keeps each request in at most one stage, and records the stage's duration when the request leaves."""
 
     def __init__(self, stats: EngineStats, clock: Callable[[], float]) -> None:
@@ -43,14 +43,14 @@ class Stages:
     def leave(self, request: Request) -> None:
         self._leave(request, self._clock())
 
-    def note_step(self, num_tokens: int) -> None:
+    def record_step(self, num_tokens: int) -> None:
         """Records ITL. A step contains every decode request, so the time since the last is the ITL of all."""
         if num_decoding := len(self.entered_at["decode"]):
             now = self._clock()
             self._stats.timings.token_gaps_s.add(now - self._last_step_at, min(num_decoding, num_tokens))
             self._last_step_at = now
 
-    def count(self) -> None:
+    def update_gauges(self) -> None:
         """Updates the gauges. A prompt that another worker prefills adds no queued tokens."""
         for stage, requests in self.entered_at.items():
             self._stats.timings.stages[stage].requests = len(requests)
@@ -61,7 +61,7 @@ class Stages:
             if request.num_computed_tokens < request.prompt_length
         )
 
-    def take_spans(self, client: bytes) -> list[StageSpan]:
+    def pop_spans(self, client: bytes) -> list[StageSpan]:
         return list(self._spans.pop(client, ()))
 
     def keep_spans_of(self, clients: Container[bytes]) -> None:

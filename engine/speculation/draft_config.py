@@ -13,7 +13,7 @@ from ..loader.hub import model_folder
 from ..loader.rank_config import RankConfig, build_rank_config
 from ..loader.tokenizer_ids import plain_vocabulary
 from ..models.source import read_model
-from .speculator import MOST_STREAMS
+from .speculator import MAX_SPEC_REQUESTS
 
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between two decode steps
 
@@ -23,13 +23,13 @@ def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | No
     settings, device = model.settings, model.device
     if (path := settings.speculative_draft_model_path) is None:
         return None
-    with blaming_the_draft(path):
+    with draft_model_errors(path):
         _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
         return build_rank_config(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
 
 
 @contextmanager
-def blaming_the_draft(path: str) -> Iterator[None]:
+def draft_model_errors(path: str) -> Iterator[None]:
     """Adds the draft model's path to a `SetupError`, which would seem to be about the target model."""
     try:
         yield
@@ -46,7 +46,7 @@ def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -
         dtype=settings.dtype,
         page_size=settings.page_size,
         max_total_tokens=settings.max_total_tokens,
-        max_running_requests=2 * MOST_STREAMS,
+        max_running_requests=2 * MAX_SPEC_REQUESTS,
         chunked_prefill_size=_CHUNK_TOKENS[device.type],
         disable_radix_cache=settings.disable_radix_cache,
         disable_cuda_graph=settings.disable_cuda_graph,

@@ -17,8 +17,8 @@ from ..scheduler.batch import ScheduledBatch
 from ..scheduler.output import RunnerOutput, SchedulerOutput
 from .auto_disable import AutoDisable
 
-MOST_STREAMS = 32  # a batch with more decode requests gets no drafts
-MOST_SPANS = 128  # in a batch with drafts; beyond that, the GEMMs are no longer bound by memory bandwidth
+MAX_SPEC_REQUESTS = 32  # a batch with more decode requests gets no drafts
+MAX_SPEC_SPANS = 128  # in a batch with drafts; beyond that, the GEMMs are no longer bound by memory bandwidth
 
 
 class Drafter(Protocol):
@@ -55,7 +55,7 @@ class Speculator:
         self, drafter: Drafter, max_draft_length: int, stats: EngineStats, clock: Callable[[], float]
     ) -> None:
         self.drafter = drafter
-        self.payoff = AutoDisable()
+        self.auto_disable = AutoDisable()
         self._max_draft_length = max_draft_length
         self._stats = stats
         self._clock = clock
@@ -93,7 +93,7 @@ class Speculator:
         self._has_drafted = self._has_waited = False
         for request in batch.requests[: batch.num_decodes] if selected else ():
             if request in selected:
-                free_spans = MOST_SPANS - len(batch.output.spans)
+                free_spans = MAX_SPEC_SPANS - len(batch.output.spans)
                 count = min(self._draft_length, batch.max_draft_length(request), free_spans)
                 if count > 0 and (draft := self._draft(request, count)):
                     batch.add_draft(request, draft)
@@ -113,18 +113,18 @@ class Speculator:
             del output.tokens[len(own) :]
         now = self._clock()
         # The duration of a step with a prefill chunk says nothing about the cost of speculation.
-        if len(batch.requests) == (size := batch.num_decodes) <= MOST_STREAMS:
+        if len(batch.requests) == (size := batch.num_decodes) <= MAX_SPEC_REQUESTS:
             if batch.is_speculative:
-                self.payoff.record_round(size, size + len(accepted), now - self._step_started_at)
+                self.auto_disable.record_round(size, size + len(accepted), now - self._step_started_at)
             else:
-                self.payoff.record_plain_step(size, now - self._step_started_at)
+                self.auto_disable.record_plain_step(size, now - self._step_started_at)
         self._step_started_at = now
         return accepted
 
     def _select(self, decodes: list[Request]) -> None:
         self._selected = []
-        if 0 < len(decodes) <= MOST_STREAMS and self.payoff.allows(len(decodes)):
-            count = self._draft_length = min(self._max_draft_length, MOST_SPANS // len(decodes) - 1)
+        if 0 < len(decodes) <= MAX_SPEC_REQUESTS and self.auto_disable.allows(len(decodes)):
+            count = self._draft_length = min(self._max_draft_length, MAX_SPEC_SPANS // len(decodes) - 1)
             self._selected = [r for r in decodes if _is_eligible(r) and self.drafter.may_draft(r, count)]
 
     def _draft(self, request: Request, count: int) -> list[int]:

@@ -247,7 +247,7 @@ def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_accepted
     poison = next(token for token in answer[3:] if token not in prompt + answer[:3])
     local = LocalEngine(write_poisoned(model, tmp_path, poison), device=device, speculative_algorithm="NGRAM")
     speculator, until_poison = local.scheduler.speculator, answer[: answer.index(poison) + 1]
-    speculator.payoff.allows = lambda batch_size: True
+    speculator.auto_disable.allows = lambda batch_size: True
 
     speculator.drafter = ScriptedDrafter(lambda request: answer[len(request.tokens) - len(prompt) :])
     *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(12, **more)))

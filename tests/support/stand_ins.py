@@ -68,6 +68,6 @@ def split_engine(pages=64, clock=lambda: 0.0, **limits):
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0, "kv_specs": stand_in_specs()} | limits
     limits = SchedulerConfig(context_length=pages * PAGE_SIZE, **limits)
-    pages = limits.pages_to_read(limits.context_length)  # more only where there are several groups
+    pages = limits.max_prefill_pages(limits.context_length)  # more only where there are several groups
     lane = StandInExecutor(pages, limits.kv_specs)
     return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), lane, clock)

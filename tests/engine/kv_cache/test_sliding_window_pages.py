@@ -39,7 +39,7 @@ def test_freeing_pages_behind_the_window_lets_a_long_context_fit_a_small_pool(pr
 
 
 def test_a_prefix_is_resumed_only_where_its_windows_are_cached():
-    engine = stand_in_engine(64, kv_specs=SPECS, split_prompts=False)
+    engine = stand_in_engine(64, kv_specs=SPECS, chunked_prefill=False)
     pool, lookup = engine.scheduler.pool, engine.scheduler.allocator.prefix_lookup
     answer(engine, PROMPT)
     assert answer(engine, PROMPT)[0] == 20 * PAGE_SIZE

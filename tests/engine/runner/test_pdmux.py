@@ -19,7 +19,7 @@ from twostroke.deploy.up.settings import UpSettings
 from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.pdmux.green_contexts import stream_pairs
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.config import TOKENS_BESIDE_STREAMS
+from twostroke.engine.scheduler.config import PDMUX_PREFILL_TOKENS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROCESSORS = (24, 32, 48, 64, 132)
@@ -31,7 +31,7 @@ class Device:
 
     def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
-        limits = {"chunk_tokens": chunk_tokens, "gap_target_s": 0.025, "weight_tokens": 3600}
+        limits = {"chunk_tokens": chunk_tokens, "itl_target_s": 0.025, "weight_tokens": 3600}
         plain = stand_in_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.executor, plain.scheduler
         splits = [
@@ -151,7 +151,7 @@ def test_beside_a_stream_a_step_of_prompts_is_no_longer_than_a_graph(has_stream,
     if has_stream:
         device.add([1], 90)
         device.run(0.05)
-    device.add(range(2 * TOKENS_BESIDE_STREAMS + 2), 1)
+    device.add(range(2 * PDMUX_PREFILL_TOKENS + 2), 1)
     assert len(device.run(1)[1]) == steps
 
 

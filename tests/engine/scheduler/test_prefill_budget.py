@@ -6,7 +6,7 @@ from support.simulation.model import expected_tokens
 from support.stand_ins import stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
-from twostroke.engine.scheduler.prefill_budget import LEAST_TOKENS, PrefillBudget
+from twostroke.engine.scheduler.prefill_budget import MIN_PREFILL_TOKENS, PrefillBudget
 
 TARGET_S, TOKEN_S = 0.025, 0.0001
 PROMPT = [n % 50 for n in range(1500)]
@@ -15,7 +15,7 @@ PROMPT = [n % 50 for n in range(1500)]
 def steps_of(base_s, is_paced=True, has_stream=True):
     """Returns the prefill tokens and duration of each step with a prefill. Durations are linear in tokens."""
     now, steps = [0.0], []
-    engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, gap_target_s=TARGET_S)
+    engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, itl_target_s=TARGET_S)
     result = engine.executor.result
 
     def timed_result():
@@ -41,15 +41,15 @@ def test_steps_come_near_the_target_and_never_exceed_it(base_s):
 
 
 def test_a_prefill_advances_even_if_decoding_alone_misses_the_target():
-    assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == LEAST_TOKENS
+    assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == MIN_PREFILL_TOKENS
 
 
 def test_a_worker_is_pressed_until_its_decode_steps_take_under_half_the_target():
-    pace, found = PrefillBudget(TARGET_S), []
-    for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (LEAST_TOKENS, 0.013):
+    budget, found = PrefillBudget(TARGET_S), []
+    for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (MIN_PREFILL_TOKENS, 0.013):
         for _ in range(20):
-            pace.note_step(tokens, False, duration_s)
-        found.append(pace.is_pressed)
+            budget.record_step(tokens, False, duration_s)
+        found.append(budget.is_pressed)
     assert found == [True, False, False, True]
 
 

@@ -1,6 +1,6 @@
 """The order in which waiting requests are served."""
 
-from twostroke.engine.request_queue import TURNS_IN_A_ROUND, RequestQueue
+from twostroke.engine.request_queue import OLDEST_FIRST_EVERY, RequestQueue
 
 
 def served(queue, is_ready=None):
@@ -28,7 +28,7 @@ def test_higher_priorities_go_first_except_once_a_round():
 
 def test_high_priorities_cannot_starve_a_low_one():
     queue = queue_of(a=0)
-    for turn in range(TURNS_IN_A_ROUND):
+    for turn in range(OLDEST_FIRST_EVERY):
         queue.add(turn, 9)
         queue.serve(queue.first())
     assert "a" not in queue

@@ -50,7 +50,7 @@ def test_a_long_prompt_is_chunked_beside_the_decode_requests():
 
 
 def test_without_chunking_a_long_prompt_has_a_step_to_itself():
-    engine = stand_in_engine(split_prompts=False)
+    engine = stand_in_engine(chunked_prefill=False)
     for length in (3, 40, 5, 6):
         add(engine, [length] * length, 1)
     drain(engine)
@@ -192,7 +192,7 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_
         "chunk_tokens": rng.choice([1, 5, 64]),
         "growth_tokens": rng.choice([0, 6]),
         "prefix_cache": rng.random() < 0.8,
-        "split_prompts": rng.random() < 0.8,
+        "chunked_prefill": rng.random() < 0.8,
         "kv_specs": stand_in_specs(rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 12))
         if seed % 3 == 0
         else stand_in_specs(),

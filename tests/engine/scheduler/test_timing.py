@@ -15,7 +15,7 @@ MARK = TraceMark(bytes(16), bytes(8), 0)
 
 def gauges(side):
     """Returns the stages that have requests, and the queued prompt tokens."""
-    side.scheduler.stages.count()
+    side.scheduler.stages.update_gauges()
     stats = side.scheduler.stats
     held = {stage: each.requests for stage, each in stats.timings.stages.items() if each.requests}
     return held, stats.queued_prompt_tokens
@@ -85,10 +85,10 @@ def test_a_traced_request_reports_contiguous_spans_for_all_its_stages():
     while not engine.scheduler.idle:
         now[0] += 1
         engine.turn()
-    spans = engine.scheduler.stages.take_spans(b"router")
+    spans = engine.scheduler.stages.pop_spans(b"router")
     assert [span.stage for span in spans] == ["queue", "prefill", "decode"] * 2
     assert [span.start_s for span in spans] == [0, *(span.start_s + span.length_s for span in spans[:-1])]
-    assert not engine.scheduler.stages.take_spans(b"router")
+    assert not engine.scheduler.stages.pop_spans(b"router")
 
 
 def test_spans_that_nobody_fetches_are_bounded_and_go_with_their_client():
@@ -99,4 +99,4 @@ def test_spans_that_nobody_fetches_are_bounded_and_go_with_their_client():
             stages.enter(request, "queue")
             stages.leave(request)
     stages.keep_spans_of({b"stays"})
-    assert [len(stages.take_spans(client)) for client in (b"stays", b"goes")] == [MAX_UNSENT_SPANS, 0]
+    assert [len(stages.pop_spans(client)) for client in (b"stays", b"goes")] == [MAX_UNSENT_SPANS, 0]

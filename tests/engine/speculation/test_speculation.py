@@ -31,7 +31,7 @@ from twostroke.engine.runner.cuda_graphs import graph_shapes
 from twostroke.engine.runner.input_batch import HostBatch
 from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 from twostroke.engine.speculation.draft_config import build_draft_config
-from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS
+from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, MAX_SPEC_SPANS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Among so few tokens, an n-gram draft is often right, and penalties matter.
@@ -80,7 +80,7 @@ def standalone(draft):
 
 def ignore_time(engine):
     """However busy the machine is, speculation always pays, and no mask is late."""
-    engine.scheduler.speculator.payoff.allows = lambda batch_size: True
+    engine.scheduler.speculator.auto_disable.allows = lambda batch_size: True
     engine.executor.forward_done = lambda: False
 
 
@@ -266,9 +266,9 @@ def test_every_step_with_drafts_fits_a_decode_graph(context):
     """With an H100's tuning, at the 8B shape."""
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     kernels.attention.for_mha(MhaSpec(32, 8, 128)).target_splits = 33
-    graphs = [shape for shape in graph_shapes(kernels, MOST_SPANS, 8192) if not shape.has_prefill]
-    for batch_size in range(1, MOST_STREAMS + 1):
-        positions = range(context, context + min(5, MOST_SPANS // batch_size))
+    graphs = [shape for shape in graph_shapes(kernels, MAX_SPEC_SPANS, 8192) if not shape.has_prefill]
+    for batch_size in range(1, MAX_SPEC_REQUESTS + 1):
+        positions = range(context, context + min(5, MAX_SPEC_SPANS // batch_size))
         spans = [
             TokenSpan(row, position, [0], Sampling(1)) for row in range(batch_size) for position in positions
         ]

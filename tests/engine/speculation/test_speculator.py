@@ -16,7 +16,7 @@ from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.request import Request
 from twostroke.engine.speculation.auto_disable import MAX_PAUSE_STEPS, MIN_PAUSE_STEPS
 from twostroke.engine.speculation.ngram import NgramDrafter
-from twostroke.engine.speculation.speculator import MOST_SPANS, MOST_STREAMS, Speculator
+from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, MAX_SPEC_SPANS, Speculator
 
 
 class OracleDrafter(NgramDrafter):
@@ -120,7 +120,7 @@ def test_the_cache_gets_the_pages_of_accepted_tokens_and_none_with_a_rejected_on
 def test_a_span_that_samples_nothing_does_not_shift_the_tokens_of_later_spans():
     """An embedding's last token is scheduled as a decode. Samples fork after it has started."""
     harness = Harness(OracleDrafter())
-    harness.scheduler.speculator.payoff.allows = lambda batch_size: True
+    harness.scheduler.speculator.auto_disable.allows = lambda batch_size: True
     samples = harness.add([1, 2, 3], 6, samples=2)
     harness.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
     harness.drain(samples)
@@ -138,13 +138,15 @@ def steps_ahead(harness):
     return len(harness.scheduler._in_flight)
 
 
-@pytest.mark.parametrize(("batch_size", "ahead"), [(1, 1), (MOST_STREAMS, 1), (MOST_STREAMS + 1, 2)])
+@pytest.mark.parametrize(
+    ("batch_size", "ahead"), [(1, 1), (MAX_SPEC_REQUESTS, 1), (MAX_SPEC_REQUESTS + 1, 2)]
+)
 def test_a_large_batch_gets_no_drafts_and_is_scheduled_ahead(batch_size, ahead):
     harness = Harness(OracleDrafter(), pages=1024, max_running=64, chunk_tokens=64)
     for index in range(batch_size):
         harness.add([index], 100)
     assert steps_ahead(harness) == ahead
-    assert bool(harness.stats.spec_drafts_total) == (ahead == 1) and max(harness.spans()) <= MOST_SPANS
+    assert bool(harness.stats.spec_drafts_total) == (ahead == 1) and max(harness.spans()) <= MAX_SPEC_SPANS
 
 
 def test_without_a_match_and_during_a_pause_steps_are_scheduled_ahead():
@@ -218,7 +220,7 @@ def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cac
 
 def test_a_draft_model_leaves_a_tenants_pages_to_that_tenant():
     harness = Harness(chunk_tokens=64)
-    harness.scheduler.speculator.payoff.allows = lambda batch_size: True
+    harness.scheduler.speculator.auto_disable.allows = lambda batch_size: True
     (first := harness.add([1], 43)).hash_seed = b"tenant"
     harness.drain(first)
     harness.executor.plans.clear()

@@ -25,14 +25,14 @@ ANSWER = Sampling(4)
 class Cluster:
     """Four workers of each role, and no faults. Every token is checked."""
 
-    def __init__(self, pages=2048, step_s=0.01, gap_target_s=0.025, local_prefill_tokens=0, **settings):
+    def __init__(self, pages=2048, step_s=0.01, itl_target_s=0.025, local_prefill_tokens=0, **settings):
         limits = SchedulerConfig(
             stand_in_specs(),
             pages * PAGE_SIZE,
             max_running=64,
             chunk_tokens=64,
             growth_tokens=0,
-            gap_target_s=gap_target_s,
+            itl_target_s=itl_target_s,
         )
         engine = EngineSettings(model_path="stand-in")
         plans = [
@@ -126,7 +126,7 @@ def test_popular_prefixes_stay_apart_where_no_cache_could_hold_them_all():
 
 
 def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
-    cluster = Cluster(gap_target_s=0.1, local_prefill_tokens=48)
+    cluster = Cluster(itl_target_s=0.1, local_prefill_tokens=48)
     for _ in range(4):  # each decode worker learns that it has time to spare
         cluster.ask(cluster.tokens(49), Sampling(10))
     cluster.world.run(1)

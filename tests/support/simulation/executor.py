@@ -15,7 +15,7 @@ from twostroke.engine.scheduler.output import (
     TokenSpan,
 )
 from twostroke.engine.speculation.draft_model import ModelDrafter, passes_of
-from twostroke.engine.speculation.speculator import MOST_STREAMS, Speculator
+from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, Speculator
 
 from .model import drafted_token, logprobs_of, next_token, shaped_token
 from .oracle import Violation
@@ -202,7 +202,7 @@ class TimedExecutor(StandInExecutor):
 
 def add_draft_model(scheduler, executor: StandInExecutor, pages: int, clock: Callable[[], float]) -> None:
     """Turns on speculative decoding with the stand-in draft model, whose KV pool has `pages` pages."""
-    config = replace(scheduler.config, max_running=MOST_STREAMS)
+    config = replace(scheduler.config, max_running=MAX_SPEC_REQUESTS)
     executor.draft = StandInExecutor(pages, config.kv_specs, drafted_token)
     drafter = ModelDrafter(config, pages, VOCAB_SIZE)
     scheduler.speculator = Speculator(drafter, config.draft_tokens, scheduler.stats, clock)

@@ -19,7 +19,7 @@ class StandInGrammars(Grammars):
         self.threads = _Threads(worker)
         self._vocab_size = VOCAB_SIZE
 
-    def open_stream(self, request):
+    def open_matcher(self, request):
         return _StreamMatcher(self.threads)
 
     def allowed_by(self, matcher):

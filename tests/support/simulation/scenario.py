@@ -62,7 +62,7 @@ class Scenario:
                     chunk_tokens=pick([6, 16, 64]),
                     growth_tokens=pick([0, 0, 8]),
                     prefix_cache=random.random() < 0.9,
-                    split_prompts=random.random() < 0.9,
+                    chunked_prefill=random.random() < 0.9,
                     draft_tokens=pick([0, 0, 1, 4]),
                 )
                 settings = WorkerSettings(
@@ -74,7 +74,7 @@ class Scenario:
                     disaggregation_enable_kv_checksum=has_checksums,
                     disaggregation_timeout=timeout_s,
                 )
-                num_pages = config.pages_to_read(config.context_length)
+                num_pages = config.max_prefill_pages(config.context_length)
                 workers.append(WorkerSpec(f"{role}-{index}", role, num_pages, config, settings))
         retries = RouterSettings.retry_max_retries
         router_settings = RouterSettings(
