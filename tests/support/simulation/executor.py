@@ -1,4 +1,7 @@
-"""Runs the stand-in model's steps over pages that hold tokens in place of keys and values."""
+"""Executors that run the stand-in model of `model.py`. Their KV pages hold token ids, not keys and values.
+
+Unit tests step a `StandInExecutor` by hand, and the simulated workers use a `TimedExecutor`.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -17,16 +20,16 @@ from twostroke.engine.scheduler.output import (
 from twostroke.engine.speculation.draft_model import ModelDrafter, passes_of
 from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, Speculator
 
-from .model import drafted_token, logprobs_of, next_token, shaped_token
+from .model import drafted_token, logprobs_of, next_token, processed_token
 from .oracle import Violation
 
 _UNWRITTEN = -7
 
 
 class StandInExecutor:
-    """Runs a step only when its result is asked for, as late as a real device could.
+    """Runs a step only when its result is asked for, which is as late as a real device could run it.
 
-    A step that marks its blocks takes a turn for each.
+    A step whose KV is sent block by block needs one call of `result` for each block of layers.
     """
 
     needs_polling = True
@@ -34,7 +37,7 @@ class StandInExecutor:
     def __init__(
         self, pages: int, kv_specs: KvCacheSpecs, draw: Callable[[Sequence[int], int], int] = next_token
     ) -> None:
-        """The first group must have no window."""
+        """The first layer group must have full attention, because the context is read from its pages."""
         self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs]
         self.draft: StandInExecutor | None = None
         self._draw = draw
@@ -42,12 +45,12 @@ class StandInExecutor:
         self.plans: list[SchedulerOutput] = []
         self.paused = False
         self._queued: deque[SchedulerOutput] = deque()
-        self._blocks = 0
-        self._ahead = self.memory  # the pages as the blocks that are done have them
+        self._blocks_done = 0
+        self._memory_after_step = self.memory  # what the finished blocks of layers have written
         self._tables: dict[tuple[int, int], list[int]] = defaultdict(list)  # by row and group
         self._last_sampled: dict[int, int] = {}
         self._inputs: dict[tuple[int, int], ProcessorInput] = {}  # by row and position
-        self._told: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
+        self._histories: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
     def forward(self, plan: SchedulerOutput, watched: bool) -> None:
         self.plans.append(plan)
@@ -60,27 +63,28 @@ class StandInExecutor:
         assert plan is self._queued[0]
         self._inputs = {(given.row, given.position): given for given in inputs}
         for given in inputs:
-            prompt, output = (given.prompt, []) if given.prompt else self._told[given.row]
-            self._told[given.row] = prompt, output + given.new_output
+            prompt, output = (given.prompt, []) if given.prompt else self._histories[given.row]
+            self._histories[given.row] = prompt, output + given.new_output
 
     def blocks_done(self) -> int:
-        return self._blocks
+        return self._blocks_done
 
     def page_at_block(self, page: int, block: int) -> list[int]:
-        return (self._ahead if block < self._blocks else self.memory)[page]
+        """Returns the page as a transport would now read it in this block of layers."""
+        return (self._memory_after_step if block < self._blocks_done else self.memory)[page]
 
     def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
         if self.draft and self._queued[0].draft_tokens:
             return self.draft._run_draft(self._queued.popleft())
-        if self._queued[0].marks_blocks and self._blocks < NUM_BLOCKS - 1:
-            if not self._blocks:
-                self._ahead = list(map(list.copy, self.memory))
-                self._run(self._queued[0], self._ahead, dict(self._last_sampled))
-            self._blocks += 1
+        if self._queued[0].marks_blocks and self._blocks_done < NUM_BLOCKS - 1:
+            if not self._blocks_done:
+                self._memory_after_step = list(map(list.copy, self.memory))
+                self._run(self._queued[0], self._memory_after_step, dict(self._last_sampled))
+            self._blocks_done += 1
             return None
-        self._blocks = 0
+        self._blocks_done = 0
         return self._run(self._queued.popleft(), self.memory, self._last_sampled)
 
     def _run_draft(self, plan: SchedulerOutput) -> RunnerOutput:
@@ -90,6 +94,7 @@ class StandInExecutor:
     def _run(
         self, plan: SchedulerOutput, memory: list[list[int]], last_sampled: dict[int, int]
     ) -> RunnerOutput:
+        """Writes each span's tokens into its pages, and samples from the context that the pages hold."""
         output, contexts = RunnerOutput([]), []
         for update in plan.page_updates:
             table = self._tables[update.row, update.group]
@@ -127,7 +132,10 @@ class StandInExecutor:
         return output
 
     def _run_group(self, group: int, span: TokenSpan, context: list[int], memory: list[list[int]]) -> None:
-        """Each group holds the tokens in a code of its own. All that the span sees of them must be there."""
+        """Writes the span into one more layer group, and checks every earlier position that it attends to.
+
+        Each group adds its own offset to the token ids, so that a page of the wrong group is noticed.
+        """
         table, window = self._tables[span.row, group], self._windows[group]
         for position in range(max(0, span.start + 1 - window) if window else 0, len(context)):
             page, code = memory[table[position // PAGE_SIZE]], context[position] + group * VOCAB_SIZE
@@ -141,14 +149,16 @@ class StandInExecutor:
         given = self._inputs.get((span.row, len(context))) if span.row in plan.processed_rows else None
         if given is None:
             return [self._draw(context, span.sampling.seed)] * span.sampling.samples
-        (prompt, output), asked = self._told[given.row], given.sampling
+        (prompt, output), params = self._histories[given.row], given.sampling
         output = [*output, *given.draft]
         if (prompt + output, len(context), len(output)) != (context, given.position, given.num_output_tokens):
-            raise Violation(f"wrong pages: they hold {context}, and the row was told {prompt} and {output}")
+            raise Violation(
+                f"wrong pages: they hold {context}, but the sampler was given {prompt} and {output}"
+            )
         samples = (
-            [sampling_of(asked, each) for each in range(asked.samples)] if asked.samples > 1 else [asked]
+            [sampling_of(params, each) for each in range(params.samples)] if params.samples > 1 else [params]
         )
-        return [shaped_token(context, sampling, len(output), given.mask) for sampling in samples]
+        return [processed_token(context, sampling, len(output), given.mask) for sampling in samples]
 
 
 class TimedExecutor(StandInExecutor):

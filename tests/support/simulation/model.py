@@ -25,7 +25,9 @@ def drafted_token(context: Sequence[int], seed: int) -> int:
     return next_token(context, seed + (hash(tuple(context)) % 5 == 0))
 
 
-def shaped_token(context: Sequence[int], sampling: Sampling, output_length: int, mask: bytes | None) -> int:
+def processed_token(
+    context: Sequence[int], sampling: Sampling, output_length: int, mask: bytes | None
+) -> int:
     """Samples one token after the logits processors: the grammar mask, penalties and `min_new_tokens`.
 
     The last two depend on where the output starts, as the real ones do.
@@ -51,7 +53,7 @@ def expected_tokens(prompt: Sequence[int], sampling: Sampling, sample: int = 0) 
         if sampling.grammar:
             allowed = int.from_bytes(mask_after(output), "little")
             mask = (allowed & ~_early_stops(sampling, length) or allowed).to_bytes(8, "little")
-        output.append(shaped_token([*prompt, *output], sampling, length, mask))
+        output.append(processed_token([*prompt, *output], sampling, length, mask))
         if output[-1] in sampling.stop_token_ids:
             break
     return output
