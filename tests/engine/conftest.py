@@ -15,7 +15,7 @@ def exact_sizes_for_memcheck(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def gpu_memory_is_given_back(request):
-    """A projection refers to itself, so its weights last until a collection."""
+    """Some layers are in reference cycles, so their weights stay allocated until a garbage collection."""
     yield
     if request.node.get_closest_marker("gpu"):
         gc.collect()
