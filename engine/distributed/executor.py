@@ -1,4 +1,7 @@
-"""Rank 0 alone schedules. The other ranks run each of its plans, and have nothing to answer."""
+"""Keeps a worker's ranks in step. Only rank 0 schedules, and it sends each batch to the other ranks.
+
+The other ranks run the same forward pass and send no reply.
+"""
 
 import threading
 from queue import SimpleQueue
@@ -16,23 +19,31 @@ _TOPIC = b"step"
 
 
 class BroadcastExecutor:
-    """Rank 0's lane. A step ends in a collective of the last stage, so by then it has ended everywhere."""
+    """Rank 0's executor, which broadcasts each batch before it runs it on the `local` executor.
 
-    def __init__(self, lane: Executor, ranks: Ranks) -> None:
-        self.needs_polling = lane.needs_polling
-        self.sample, self.result, self.blocks_done = lane.sample, lane.result, lane.blocks_done
-        self.forward_done = lane.forward_done
-        self._lane = lane
+    A step ends with a collective of the last pipeline stage, so once it has ended here it has ended on every
+    rank.
+    """
+
+    def __init__(self, local: Executor, ranks: Ranks) -> None:
+        self.needs_polling = local.needs_polling
+        self.sample, self.result, self.blocks_done = local.sample, local.result, local.blocks_done
+        self.forward_done = local.forward_done
+        self._local = local
         self._ranks = ranks
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        self._ranks.send(_TOPIC, plan)
-        self._lane.forward(plan, watched)
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+        self._ranks.send(_TOPIC, batch)
+        self._local.forward(batch, watched)
 
 
 def run_follower(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
-    """Steps stay on the thread that warmed them up, as cuDNN's plans do. The reactor gets another."""
-    plans: SimpleQueue[SchedulerOutput | Exception] = SimpleQueue()
+    """The main loop of every rank but rank 0. It runs the batches that arrive, and ends only with an error.
+
+    The steps stay on the calling thread, which warmed them up and so holds cuDNN's plans. The reactor gets a
+    new thread.
+    """
+    batches: SimpleQueue[SchedulerOutput | Exception] = SimpleQueue()
 
     def react() -> None:
         try:
@@ -41,13 +52,13 @@ def run_follower(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: i
                 torch.cuda.synchronize()
             reactor.run()
         except Exception as error:
-            plans.put(error)
+            batches.put(error)
 
-    ranks.listen(reactor, _TOPIC, SchedulerOutput, plans.put)
+    ranks.listen(reactor, _TOPIC, SchedulerOutput, batches.put)
     compute_threads = AdaptiveThreads(threads if runner.device.type == "cpu" else 1)
     threading.Thread(target=react, name="reactor", daemon=True).start()
-    while isinstance(plan := plans.get(), SchedulerOutput):
+    while isinstance(batch := batches.get(), SchedulerOutput):
         compute_threads.adjust()
-        runner.forward(plan, on_layer=compute_threads.adjust)
-        runner.sample(plan)
-    raise plan
+        runner.forward(batch, on_layer=compute_threads.adjust)
+        runner.sample(batch)
+    raise batch

@@ -41,15 +41,19 @@ class ExpertWeights(NamedTuple):
 
 
 class AdapterStack(NamedTuple):
-    """Every LoRA adapter's factors for a matrix of up to three stacked parts, padded with zeros."""
+    """The LoRA matrices of all adapters for one layer, whose output has up to three parts, such as Q, K and
+    V.
 
-    down: Tensor  # [adapters, parts, rank, inputs]; the rank is a multiple of 16
-    up: Tensor  # [adapters, outputs, rank], scaled
-    bounds: tuple[int, ...]  # of the parts among the outputs, from 0 on
+    An adapter with a lower rank is padded with zeros.
+    """
+
+    down: Tensor  # LoRA A: [adapters, parts, rank, inputs]; the rank is a multiple of 16
+    up: Tensor  # LoRA B, times the adapter's scale: [adapters, outputs, rank]
+    bounds: tuple[int, ...]  # the output column at which each part starts, and then the end
 
 
 class AdapterWork(NamedTuple):
-    """A step's tokens, in tiles that have one adapter each. A place that is not used holds -1."""
+    """A step's tokens, grouped into tiles that have one adapter each. Unused entries hold -1."""
 
     adapters: Tensor  # [tiles]
     tokens: Tensor  # [tiles, tokens]
@@ -164,11 +168,11 @@ class Kernels(Protocol):
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""
 
-    def divide_adapters(self, chosen: Tensor, adapters: int) -> AdapterWork:
-        """`chosen` has the number of each token's adapter, or -1."""
+    def divide_adapters(self, ids: Tensor, adapters: int) -> AdapterWork:
+        """Groups the tokens into tiles by adapter. `ids` has each token's adapter, or -1 for none."""
 
     def add_adapters(self, out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
-        """Adds to contiguous `out` what each token's adapter makes of `x`, and returns it."""
+        """Adds each token's LoRA update for `x` to contiguous `out` in place, and returns `out`."""
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

@@ -1,6 +1,8 @@
-"""Two phases on one device: streams and prompts step at once, on processors of their own.
+"""Prefill-decode multiplexing (`--enable-pdmux`): both phases run at once, on disjoint SMs of one GPU.
 
-Both lanes serve one scheduler and one pool, so a request passes from one to the other without moving a byte.
+Each phase has an `Engine` of its own. They share one scheduler and one KV cache, so a request passes from
+prefill to decode without a copy. `SmPartitioner` chooses how the SMs are divided, and `executors.py` builds a
+pair of executors for each choice.
 """
 
 import math
@@ -13,130 +15,137 @@ from ..scheduler.batch import BatchKind
 from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ..scheduler.scheduler import Scheduler
 
-_AIM = 0.85  # of the gap target: one more stream can lengthen a step by a tenth, and a split follows late
-_STEPS_REMEMBERED = 8
+# The partitioner aims at this share of the ITL target. One more request can lengthen a decode step by a
+# tenth,
+# and the partition changes only with the next prefill step.
+_TARGET_SHARE = 0.85
+_HISTORY_STEPS = 8
 
 
 class SmPartition(NamedTuple):
-    """One way to divide the device. In the last of a list each lane has all of it, and should be alone."""
+    """One way to divide the SMs. In the last of a list each phase has all of them, for when it runs alone."""
 
-    num_sms: int  # of the streams
-    streams: Executor
-    prompts: Executor
+    decode_sms: int
+    decode: Executor
+    prefill: Executor
 
 
 class SmPartitioner:
-    """Gives streams the fewest processors that keep the gap target, and either phase all when it is alone.
+    """Gives decode the fewest SMs that meet the ITL target, and gives a phase that runs alone all of them.
 
-    Only a step of prompts changes the split, and the streams follow. Otherwise the two would overlap.
+    Only a prefill step changes the partition, and decode follows it. Otherwise the two could use the same
+    SMs.
     """
 
     def __init__(self, scheduler: Scheduler, num_sms: Sequence[int]) -> None:
         self._running = scheduler.running
-        self._aim_s = _AIM * scheduler.config.itl_target_s
+        self._target_s = _TARGET_SHARE * scheduler.config.itl_target_s
         self._num_sms = num_sms
         self._whole = len(num_sms) - 1
-        self._of_prompts: deque[int] = deque()  # in flight, oldest first
+        self._prefill_partitions: deque[int] = deque()  # of the prefill steps in flight, oldest first
         self._weight_tokens = scheduler.config.weight_tokens
-        # A cost is seconds for each token's worth of bytes read, times processors. It is lower with fewer of
-        # them, so the latest steps never promise too much of a smaller split, and its own may know better.
-        self._latest_costs = deque([0.0, 0.0], _STEPS_REMEMBERED)
-        self._own_costs = [deque([math.inf, math.inf], _STEPS_REMEMBERED) for _ in num_sms]
+        # A decode step's cost is its SM-seconds for each token's worth of bytes that it reads. The cost is
+        # lower on fewer SMs, so the latest steps are a safe estimate for a smaller partition. That
+        # partition's own history may give a lower one.
+        self._latest_costs = deque([0.0, 0.0], _HISTORY_STEPS)
+        self._costs = [deque([math.inf, math.inf], _HISTORY_STEPS) for _ in num_sms]
 
-    def for_prompts(self, plan: SchedulerOutput) -> int:
-        split = self._whole
-        if self._has_streams_beside(plan):
+    def for_prefill(self, batch: SchedulerOutput) -> int:
+        partition = self._whole
+        if self._has_other_decodes(batch):
             last = max(0, self._whole - 1)
-            split = next((each for each in range(last) if self._keeps_target(each)), last)
-        self._of_prompts.append(split)
-        return split
+            partition = next((each for each in range(last) if self._meets_target(each)), last)
+        self._prefill_partitions.append(partition)
+        return partition
 
-    def for_streams(self, plan: SchedulerOutput) -> int:
-        return self._of_prompts[0] if self._of_prompts else self._whole
+    def for_decode(self, batch: SchedulerOutput) -> int:
+        return self._prefill_partitions[0] if self._prefill_partitions else self._whole
 
-    def note_prompts(self, split: int, duration_s: float) -> None:
-        self._of_prompts.popleft()
+    def record_prefill(self, partition: int, duration_s: float) -> None:
+        self._prefill_partitions.popleft()
 
-    def note_streams(self, split: int, duration_s: float) -> None:
-        cost = duration_s * self._num_sms[split] / self._tokens_read()
+    def record_decode(self, partition: int, duration_s: float) -> None:
+        cost = duration_s * self._num_sms[partition] / self._tokens_read()
         self._latest_costs.append(cost)
-        self._own_costs[split].append(cost)
+        self._costs[partition].append(cost)
 
-    def _keeps_target(self, split: int) -> bool:
-        """One slow step may be a change of split."""
-        cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._own_costs[split]))
-        return cost * self._tokens_read() <= self._aim_s * self._num_sms[split]
+    def _meets_target(self, partition: int) -> bool:
+        """Uses the second-highest cost, because a change of partition may cause one slow step."""
+        cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._costs[partition]))
+        return cost * self._tokens_read() <= self._target_s * self._num_sms[partition]
 
     def _tokens_read(self) -> int:
+        """Returns the bytes of weights and KV that a decode step reads, in units of the KV of one token."""
         return self._weight_tokens + sum(
             request.num_scheduled_tokens for request in self._running if request.will_decode_next
         )
 
-    def _has_streams_beside(self, plan: SchedulerOutput) -> bool:
-        rows = {span.row for span in plan.spans}
+    def _has_other_decodes(self, batch: SchedulerOutput) -> bool:
+        rows = {span.row for span in batch.spans}
         return any(request.will_decode_next and request.row not in rows for request in self._running)
 
 
-class _MovingLane:
-    """Runs each step on one of a phase's lanes. Those keep their steps in order among themselves."""
+class _PhaseExecutor:
+    """Runs each step of one phase on the partition that `choose` picks, and reports its duration."""
 
     def __init__(
         self,
-        lanes: Sequence[Executor],
+        executors: Sequence[Executor],
         choose: Callable[[SchedulerOutput], int],
-        note: Callable[[int, float], None],
+        record: Callable[[int, float], None],
         clock: Callable[[], float],
     ) -> None:
-        self.needs_polling = lanes[0].needs_polling
-        self._lanes, self._choose, self._note, self._clock = lanes, choose, note, clock
+        self.needs_polling = executors[0].needs_polling
+        self._executors, self._choose, self._record, self._clock = executors, choose, record, clock
         self._forwarded = self._sampled = 0
         self._sampled_at = 0.0
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        self._forwarded = self._choose(plan)
-        self._lanes[self._forwarded].forward(plan, watched)
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+        self._forwarded = self._choose(batch)
+        self._executors[self._forwarded].forward(batch, watched)
 
     def forward_done(self) -> bool:
-        return self._lanes[self._forwarded].forward_done()
+        return self._executors[self._forwarded].forward_done()
 
-    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+    def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._sampled, self._sampled_at = self._forwarded, self._clock()
-        self._lanes[self._sampled].sample(plan, inputs)
+        self._executors[self._sampled].sample(batch, inputs)
 
     def result(self) -> RunnerOutput | None:
-        if (outcome := self._lanes[self._sampled].result()) is not None:
-            self._note(self._sampled, self._clock() - self._sampled_at)
-        return outcome
+        if (output := self._executors[self._sampled].result()) is not None:
+            self._record(self._sampled, self._clock() - self._sampled_at)
+        return output
 
     def blocks_done(self) -> int:
-        return self._lanes[self._sampled].blocks_done()
+        return self._executors[self._sampled].blocks_done()
 
 
 class PdmuxEngine:
-    """To the loop it is an `Engine`."""
+    """Drives a decode engine and a prefill engine. The event loop uses it as it would an `Engine`."""
 
     def __init__(
-        self, scheduler: Scheduler, splits: Sequence[SmPartition], clock: Callable[[], float]
+        self, scheduler: Scheduler, partitions: Sequence[SmPartition], clock: Callable[[], float]
     ) -> None:
-        divider = SmPartitioner(scheduler, [split.num_sms for split in splits])
-        streams = _MovingLane([s.streams for s in splits], divider.for_streams, divider.note_streams, clock)
-        prompts = _MovingLane([s.prompts for s in splits], divider.for_prompts, divider.note_prompts, clock)
+        sizes, decodes, prefills = zip(*partitions, strict=True)
+        partitioner = SmPartitioner(scheduler, sizes)
+        decode = _PhaseExecutor(decodes, partitioner.for_decode, partitioner.record_decode, clock)
+        prefill = _PhaseExecutor(prefills, partitioner.for_prefill, partitioner.record_prefill, clock)
         self.scheduler = scheduler
-        self.executor = streams
-        self._streams = Engine(scheduler, streams, clock, BatchKind.DECODE)
-        self._prompts = Engine(scheduler, prompts, clock, BatchKind.PREFILL)
-        self._prompts_waited = False
+        self.executor = decode
+        self._decode = Engine(scheduler, decode, clock, BatchKind.DECODE)
+        self._prefill = Engine(scheduler, prefill, clock, BatchKind.PREFILL)
+        self._prefill_waited = False
 
     @property
     def busy(self) -> bool:
-        return self._streams.busy or self._prompts.busy
+        return self._decode.busy or self._prefill.busy
 
     @property
     def step_age_s(self) -> float:
-        return max(self._streams.step_age_s, self._prompts.step_age_s)
+        return max(self._decode.step_age_s, self._prefill.step_age_s)
 
     def turn(self, may_schedule: bool = True) -> bool:
-        """Launching prompts takes the host milliseconds. So tokens get one turn in which to leave first."""
-        moved = self._streams.turn(may_schedule)
-        self._prompts_waited = moved and not self._prompts_waited
-        return self._prompts_waited or self._prompts.turn(may_schedule) or moved
+        """Launching a prefill takes the host milliseconds, so new tokens first get one turn to be sent."""
+        advanced = self._decode.turn(may_schedule)
+        self._prefill_waited = advanced and not self._prefill_waited
+        return self._prefill_waited or self._prefill.turn(may_schedule) or advanced

@@ -44,4 +44,4 @@ def partition_cores(runner: ModelRunner, threads: int, wake: Callable[[], None])
     """On the CPU there is one partition, in which each phase gets half of the threads."""
     half = max(1, threads // 2)
     runners = runner, runner.for_another_executor()
-    return [SmPartition(half, *(ThreadExecutor(each, half, wake, lanes=2) for each in runners))]
+    return [SmPartition(half, *(ThreadExecutor(each, half, wake, sharers=2) for each in runners))]

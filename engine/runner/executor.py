@@ -1,4 +1,8 @@
-"""Where steps run: on a CUDA stream, or on a thread that stands in for one."""
+"""The executors, which run a `ModelRunner`'s steps without blocking the engine's event loop.
+
+`Engine` drives them through the `Executor` protocol of `core.py`. On a GPU the work is queued on a CUDA
+stream. On the CPU a thread takes the stream's place.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,113 +18,126 @@ from .torch_threads import AdaptiveThreads
 
 
 class CudaExecutor:
+    """Launches steps on the current CUDA stream, and polls CUDA events to learn when they have ended."""
+
     needs_polling = True
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._done = torch.Event(runner.device)
         self._tokens = torch.empty(runner.max_running * MAX_SAMPLES, dtype=torch.int32, pin_memory=True)
-        self._count = 0
+        self._num_tokens = 0
         self._output = AsyncRunnerOutput()
         self._forwarded = torch.Event(runner.device)
-        self._marks: list[torch.Event] = []
-        self._next_marks: list[torch.Event] = []
+        # An event for each block of layers: in the step that was last sampled, and in the one after it.
+        self._block_events: list[torch.Event] = []
+        self._next_block_events: list[torch.Event] = []
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        self._next_marks = []
-        self._runner.forward(plan, self._mark)
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+        self._next_block_events = []
+        self._runner.forward(batch, self._on_blocks_done)
         if watched:
             self._forwarded.record()
 
     def forward_done(self) -> bool:
         return self._forwarded.query()
 
-    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
-        self._marks = self._next_marks
-        tokens, self._output = self._runner.sample(plan, inputs)
-        self._count = len(tokens)
-        self._tokens[: self._count].copy_(tokens, non_blocking=True)
+    def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+        self._block_events = self._next_block_events
+        tokens, self._output = self._runner.sample(batch, inputs)
+        self._num_tokens = len(tokens)
+        self._tokens[: self._num_tokens].copy_(tokens, non_blocking=True)
         self._done.record()
 
     def result(self) -> RunnerOutput | None:
         if not self._done.query():
             return None
-        return self._output.read(self._tokens[: self._count].tolist())
+        return self._output.read(self._tokens[: self._num_tokens].tolist())
 
     def blocks_done(self) -> int:
-        return sum(mark.query() for mark in self._marks)
+        return sum(event.query() for event in self._block_events)
 
-    def _mark(self, blocks: int) -> None:
-        self._next_marks.append(torch.Event(self._runner.device))
-        self._next_marks[-1].record()
+    def _on_blocks_done(self, blocks: int) -> None:
+        self._next_block_events.append(torch.Event(self._runner.device))
+        self._next_block_events[-1].record()
 
 
 class OwnStreamExecutor(CudaExecutor):
-    """One of several that take turns with the same requests. `last_step` keeps their steps in order."""
+    """A `CudaExecutor` with a stream of its own, for one phase of pdmux on one SM partition.
+
+    The executors of a phase serve the same requests in turn. They share the event `last_step`, which keeps
+    their steps in order across the streams.
+    """
 
     def __init__(self, runner: ModelRunner, stream: torch.cuda.Stream, last_step: torch.Event) -> None:
         super().__init__(runner)
         self._stream = stream
         self._last_step = last_step
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
         with torch.cuda.stream(self._stream):
             self._last_step.wait()
-            super().forward(plan, watched)
+            super().forward(batch, watched)
 
-    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+    def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         with torch.cuda.stream(self._stream):
-            super().sample(plan, inputs)
+            super().sample(batch, inputs)
             self._last_step.record()
 
 
 class ThreadExecutor:
-    """A CPU step can take many seconds. Meanwhile the loop must answer pings and move pages."""
+    """Runs steps on a thread of its own, and calls `wake` when there is progress.
+
+    A step on the CPU can take many seconds, during which the event loop must still answer pings and send
+    pages.
+    """
 
     needs_polling = False
 
-    def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None], lanes: int = 1) -> None:
-        """`threads` is this lane's limit, and `lanes` is the number of lanes that share the cores."""
+    def __init__(self, runner: ModelRunner, threads: int, wake: Callable[[], None], sharers: int = 1) -> None:
+        """`threads` limits this executor's OpenMP threads, and `sharers` executors divide the free cores."""
         self._runner = runner
         self._wake = wake
-        self._compute_threads = AdaptiveThreads(threads, lanes)
-        self._thread = ThreadPoolExecutor(1, "lane")
+        self._compute_threads = AdaptiveThreads(threads, sharers)
+        self._thread = ThreadPoolExecutor(1, "executor")
         self._forward: Future[None]
-        self._outcome: Future[RunnerOutput]
+        self._result: Future[RunnerOutput]
         self._sampled: SchedulerOutput | None = None
-        self._marked: tuple[SchedulerOutput | None, int] = None, 0
+        self._progress: tuple[SchedulerOutput | None, int] = None, 0
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        self._forward = self._thread.submit(self._run_forward, plan)
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+        self._forward = self._thread.submit(self._run_forward, batch)
         if watched:
             self._forward.add_done_callback(lambda _: self._wake())
 
     def forward_done(self) -> bool:
         return self._forward.done()
 
-    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
-        self._sampled = plan
-        self._outcome = self._thread.submit(self._sample, plan, inputs, self._forward)
-        self._outcome.add_done_callback(lambda _: self._wake())
+    def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+        self._sampled = batch
+        self._result = self._thread.submit(self._sample, batch, inputs, self._forward)
+        self._result.add_done_callback(lambda _: self._wake())
 
     def result(self) -> RunnerOutput | None:
-        return self._outcome.result() if self._outcome.done() else None
+        return self._result.result() if self._result.done() else None
 
     def blocks_done(self) -> int:
-        plan, blocks = self._marked
-        return blocks if plan is self._sampled else 0
+        batch, blocks = self._progress
+        return blocks if batch is self._sampled else 0
 
-    def _run_forward(self, plan: SchedulerOutput) -> None:
+    def _run_forward(self, batch: SchedulerOutput) -> None:
         self._compute_threads.adjust()
-        self._runner.forward(plan, partial(self._mark, plan), on_layer=self._compute_threads.adjust)
+        self._runner.forward(
+            batch, partial(self._on_blocks_done, batch), on_layer=self._compute_threads.adjust
+        )
 
-    def _mark(self, plan: SchedulerOutput, blocks: int) -> None:
-        self._marked = plan, blocks
+    def _on_blocks_done(self, batch: SchedulerOutput, blocks: int) -> None:
+        self._progress = batch, blocks
         self._wake()
 
     def _sample(
-        self, plan: SchedulerOutput, inputs: list[ProcessorInput], forward: Future[None]
+        self, batch: SchedulerOutput, inputs: list[ProcessorInput], forward: Future[None]
     ) -> RunnerOutput:
         forward.result()  # raises what the forward pass raised
-        tokens, output = self._runner.sample(plan, inputs)
+        tokens, output = self._runner.sample(batch, inputs)
         return output.read(tokens.tolist())

@@ -1,10 +1,6 @@
-"""Every kernel in plain torch. This is the CPU path, and what the Triton kernels are tested against.
+"""The `Kernels` of the CPU, in plain PyTorch. The Triton kernels are tested against them.
 
-Sampling in plain torch, as `draws.py` defines it.
-
-A mixture of experts in plain torch, with one product for each expert that has tokens.
-
-Each token's own LoRA adapter, in plain torch.
+Sampling follows the definition in `sampling/seeding.py`. Attention and FP8 have modules of their own.
 """
 
 from itertools import pairwise
@@ -20,11 +16,12 @@ from ..interface import AdapterStack, AdapterWork, ExpertWeights, Fp8Matrix, Lin
 from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
 from .fp8 import EmulatedFp8Linear
 
-_ROWS_AT_ONCE = 16  # bounds the scratch memory, which is several times the logits'
+_ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
 _LOW_32 = 0xFFFFFFFF
 
 
 def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
+    """Implements `Kernels.sample` with the Gumbel-max trick."""
     highest = logits.amax(-1)  # torch's maximum is NaN if any value is, and is quicker to find
     is_finite = highest.isfinite() & logits.amin(-1).isfinite()
     if highest.isnan().any():
@@ -33,94 +30,97 @@ def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, 
     tokens, is_finite = logits.argmax(-1)[logits_rows], is_finite[logits_rows]
     temperatures = draws.view(torch.float32)[:, columns.TEMPERATURE]
     if temperatures.any():
-        for rows in torch.split(temperatures.nonzero()[:, 0], _ROWS_AT_ONCE):
+        for rows in torch.split(temperatures.nonzero()[:, 0], _ROWS_PER_CHUNK):
             scores = logits[logits_rows[rows]].float()
             scores = (scores - scores.amax(-1, keepdim=True)) / temperatures[rows, None]
             if filtered:
-                scores.masked_fill_(scores < _least_kept(scores, draws[rows]), -torch.inf)
+                scores.masked_fill_(scores < _filter_threshold(scores, draws[rows]), -torch.inf)
             tokens[rows] = (scores + _gumbel(draws[rows], scores.shape[1])).argmax(-1)
     last_sampled[draws[:, columns.ROW]] = tokens.int()
     return (tokens.masked_fill(~is_finite, columns.NO_TOKEN) if raw else tokens).int()
 
 
-def _least_kept(scores: Tensor, draws: Tensor) -> Tensor:
-    """The lowest score of each row that passes the filters. A row's best score is 0."""
+def _filter_threshold(scores: Tensor, draws: Tensor) -> Tensor:
+    """Returns each row's lowest score that passes top-k, top-p and min-p. A row's best score must be 0."""
     vocab_size = scores.shape[1]
     top_k = draws[:, columns.TOP_K, None].long()
     top_p, min_p = (draws.view(torch.float32)[:, column, None] for column in (columns.TOP_P, columns.MIN_P))
     ranked = scores.sort(descending=True).values
-    least = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size) - 1)
-    mass = (ranked.exp() * (ranked >= least)).double().cumsum(-1)
+    threshold = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size) - 1)
+    mass = (ranked.exp() * (ranked >= threshold)).double().cumsum(-1)
     edge = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab_size - 1)
-    least = torch.where(top_p < 1, ranked.gather(1, edge), least)
-    return torch.maximum(least, min_p.log())
+    threshold = torch.where(top_p < 1, ranked.gather(1, edge), threshold)
+    return torch.maximum(threshold, min_p.log())
 
 
-def _mix(x: Tensor) -> Tensor:
+def _hash(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * columns.MIX_A) & _LOW_32
     x = ((x ^ (x >> 15)) * columns.MIX_B) & _LOW_32
     return x ^ (x >> 15)
 
 
 def _gumbel(draws: Tensor, vocab_size: int) -> Tensor:
+    """Returns Gumbel noise, [rows, vocabulary], from a hash of each row's key and each token's id."""
     low, high = (draws[:, column, None].long() & _LOW_32 for column in (columns.KEY_LOW, columns.KEY_HIGH))
-    bits = _mix(_mix(torch.arange(vocab_size, device=draws.device) ^ low) ^ high)
+    bits = _hash(_hash(torch.arange(vocab_size, device=draws.device) ^ low) ^ high)
     uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 
 
 def route(logits: Tensor, experts: ExpertWeights) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their shares: two [tokens, chosen]."""
+    """Returns each token's top-k experts and their routing weights, both [tokens, top_k]."""
     routing = experts.routing
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     ranks = scores if experts.bias is None else scores + experts.bias
     if routing.top_k_groups < routing.num_groups:
         grouped = ranks.view(len(ranks), routing.num_groups, -1)
-        merits = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
-        dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(
-            1, merits.topk(routing.top_k_groups)[1], False
+        group_scores = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(
+            1, group_scores.topk(routing.top_k_groups)[1], False
         )
         ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
     chosen = ranks.topk(routing.top_k).indices
-    shares = scores.gather(1, chosen)
+    weights = scores.gather(1, chosen)
     if routing.renormalize:
-        shares /= shares.sum(-1, keepdim=True) + 1e-20
-    return chosen, shares * routing.scale
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    return chosen, weights * routing.scale
 
 
-def mix(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
-    chosen, shares = route(logits, experts)
+def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
+    """Implements `Kernels.fused_moe`, with two GEMMs for each expert that has tokens."""
+    chosen, weights = route(logits, experts)
     total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
     counts = chosen.flatten().bincount(minlength=experts.routing.num_experts).tolist()
     lists = torch.split(chosen.flatten().argsort(), counts)[experts.first :]
-    for own, pairs in enumerate(lists[: len(experts.down)]):
+    for local, pairs in enumerate(lists[: len(experts.down)]):
         if len(pairs):
             tokens = pairs // experts.routing.top_k
-            gate, up = functional.linear(x[tokens], experts.gate_up[own]).chunk(2, dim=-1)
-            results = functional.linear(functional.silu(gate) * up, experts.down[own])
-            total.index_add_(0, tokens, results * shares.flatten()[pairs, None])
+            gate, up = functional.linear(x[tokens], experts.gate_up[local]).chunk(2, dim=-1)
+            results = functional.linear(functional.silu(gate) * up, experts.down[local])
+            total.index_add_(0, tokens, results * weights.flatten()[pairs, None])
     return total.to(x.dtype)
 
 
-def divide_adapters(chosen: Tensor, adapters: int) -> AdapterWork:
-    """A tile for each adapter that is in use, as wide as the step."""
-    numbers = torch.unique(chosen[chosen >= 0])
-    return AdapterWork(
-        numbers, torch.where(chosen == numbers[:, None], torch.arange(len(chosen)).to(chosen), -1)
-    )
+def divide_adapters(ids: Tensor, adapters: int) -> AdapterWork:
+    """Makes one tile, as wide as the step, for each adapter that is in use."""
+    used = torch.unique(ids[ids >= 0])
+    return AdapterWork(used, torch.where(ids == used[:, None], torch.arange(len(ids)).to(ids), -1))
 
 
 def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
-    for number, tile in zip(work.adapters.tolist(), work.tokens, strict=True):
+    for adapter, tile in zip(work.adapters.tolist(), work.tokens, strict=True):
         tokens = tile[tile >= 0]
-        narrow = x.index_select(0, tokens) @ stack.down[number].mT
-        parts = zip(narrow, pairwise(stack.bounds), strict=True)
-        out.index_add_(0, tokens, torch.cat([h @ stack.up[number, a:b].T for h, (a, b) in parts], 1))
+        shrunk = x.index_select(0, tokens) @ stack.down[adapter].mT
+        parts = zip(shrunk, pairwise(stack.bounds), strict=True)
+        out.index_add_(0, tokens, torch.cat([h @ stack.up[adapter, a:b].T for h, (a, b) in parts], 1))
     return out
 
 
 class TorchKernels:
-    fused_moe = staticmethod(mix)
+    """Implements `Kernels` in plain PyTorch."""
+
+    sample = staticmethod(sample)
+    fused_moe = staticmethod(fused_moe)
     divide_adapters = staticmethod(divide_adapters)
     add_adapters = staticmethod(add_adapters)
 
@@ -146,8 +146,3 @@ class TorchKernels:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.gelu(gate, approximate="tanh").mul_(up)
-
-    def sample(
-        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
-    ) -> Tensor:
-        return sample(logits, draws, last_sampled, filtered, raw)

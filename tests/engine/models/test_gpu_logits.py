@@ -67,7 +67,7 @@ def test_logits_are_as_accurate_on_every_sm_partition(reference):
     splits = reference.start(enable_pdmux=True, max_running_requests=8).loaded.sm_partitions
     assert len(splits) > 1
     for split in splits:
-        reference.assert_within_twice_the_error(split.streams, split.prompts)
+        reference.assert_within_twice_the_error(split.decode, split.prefill)
 
 
 def test_logits_are_as_accurate_without_the_hopper_kernels(reference, monkeypatch):

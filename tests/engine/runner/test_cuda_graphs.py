@@ -1,6 +1,6 @@
-"""What one request asks for never takes its batch off the CUDA graphs.
+"""Tests that no request's sampling options keep its batch from running in a CUDA graph.
 
-The CPU has none, so there a stand-in shows that the runner offers them every step.
+The CPU has no graphs, so there a fake shows that the runner offers them every step.
 """
 
 from types import SimpleNamespace
@@ -14,25 +14,25 @@ from support.processes import wait_until
 from support.tiny_models import random_prompts, reference_tokens
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit
 
-WISHES = {
+OPTIONS = {
     "penalties": {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
     "bias": {"logit_bias": ((9, 3.0),), "stop_token_ids": frozenset([9]), "min_new_tokens": 12},
     "logprobs": {"scoring": Scoring(5, (3,), prompt_from=1)},
     "grammar": {"grammar": LLMatcher.grammar_from_regex("[a-z]{30}")},
     "samples": {"samples": 3},
 }
-WISHES["all"] = {name: value for wish in WISHES.values() for name, value in wish.items()}
+OPTIONS["all"] = {name: value for options in OPTIONS.values() for name, value in options.items()}
 
 
-def stand_in_for_graphs(runner):
+def fake_graphs(runner):
     return SimpleNamespace(replay=lambda host: runner._run(host.to_device(runner._page_table)))
 
 
 @pytest.fixture
 def steps(tight, monkeypatch):
-    """Of each step from now on: whether a graph ran it, and whether it sampled with and without options."""
+    """Records whether each step ran in a graph, and whether it mixed requests with and without options."""
     runner, steps, outputs = tight.runner, [], []
-    graphs = runner._graphs if runner.device.type == "cuda" else stand_in_for_graphs(runner)
+    graphs = runner._graphs if runner.device.type == "cuda" else fake_graphs(runner)
 
     def replay(host):
         outputs.append(graphs.replay(host))
@@ -51,17 +51,18 @@ def steps(tight, monkeypatch):
     wait_until(lambda: not tight.status().stats.kv_pages_held, what="the last step to end")
 
 
-@pytest.mark.parametrize("wish", WISHES)
-def test_every_step_is_a_replay(model, tight, steps, wish):
+@pytest.mark.parametrize("options", OPTIONS)
+def test_every_step_is_a_replay(model, tight, steps, options):
     plain, other = random_prompts(9, 21)
     expected = reference_tokens(model, plain, 30)
 
     def have_shared_a_step():
         """A grammar may still be compiling when the other request ends."""
-        bystander, wishful = tight.run(
-            Submit("", plain, Sampling(30)), Submit("", other, Sampling(12, 1.0, top_k=20, **WISHES[wish]))
+        bystander, with_options = tight.run(
+            Submit("", plain, Sampling(30)),
+            Submit("", other, Sampling(12, 1.0, top_k=20, **OPTIONS[options])),
         )
-        assert tokens_of(bystander) == expected and len(tokens_of(wishful)) == 12
+        assert tokens_of(bystander) == expected and len(tokens_of(with_options)) == 12
         return any(step.shared for step in steps)
 
     wait_until(have_shared_a_step)

@@ -1,4 +1,4 @@
-"""A step says which blocks of layers have their KV, and never says so early."""
+"""Tests that a step reports which blocks of layers have written their KV, and never reports one early."""
 
 import time
 
@@ -26,7 +26,7 @@ def test_a_block_that_is_reported_is_complete(tmp_path, device):
             seen.append((pages, layout.blocks[blocks - 1].stop, pool[pages].cpu()))
 
     def slow_store(*arguments):
-        """Or a tiny model's step would be over before anybody looked."""
+        """Slows each layer down, or a tiny model's step would end before the engine polls it."""
         torch.cuda._sleep(50_000_000) if pool.is_cuda else time.sleep(0.01)
         store(*arguments)
 

@@ -1,4 +1,4 @@
-"""Two phases on one device: which lane and which processors each step gets, and that no answer changes."""
+"""Tests pdmux: which executor and how many SMs each step gets, and that no output changes."""
 
 import json
 
@@ -22,47 +22,50 @@ from twostroke.engine.request import Request
 from twostroke.engine.scheduler.config import PDMUX_PREFILL_TOKENS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PROCESSORS = (24, 32, 48, 64, 132)
-PROMPT_STEP_S = 0.1
+DECODE_SMS = (24, 32, 48, 64, 132)
+PREFILL_STEP_S = 0.1
 
 
 class Device:
-    """A stand-in model on a virtual clock. A step of streams takes `cost` over its processors."""
+    """A fake model on a virtual clock. A decode step takes `cost` divided by its number of SMs."""
 
     def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
         limits = {"chunk_tokens": chunk_tokens, "itl_target_s": 0.025, "weight_tokens": 3600}
         plain = stand_in_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.executor, plain.scheduler
-        splits = [
-            SmPartition(n, TimedLane(self, "streams", n), TimedLane(self, "prompts", n)) for n in PROCESSORS
+        partitions = [
+            SmPartition(n, TimedExecutor(self, "decode", n), TimedExecutor(self, "prefill", n))
+            for n in DECODE_SMS
         ]
-        self.engine = PdmuxEngine(self.scheduler, splits, lambda: self.now)
+        self.engine = PdmuxEngine(self.scheduler, partitions, lambda: self.now)
 
     def add(self, prompt, count):
         self.scheduler.add(request := Request("r", list(prompt), Sampling(count)))
         return request
 
     def run(self, duration_s):
-        """Returns the splits in which each phase has run meanwhile."""
+        """Runs for this long, and returns the partition (by decode's SMs) of each decode and each prefill
+        step.
+        """
         self.steps, end = [], self.now + duration_s
         while self.now < end:
             self.now += 0 if self.engine.turn() else 0.0005
-        return [[n for phase, n in self.steps if phase == wanted] for wanted in ("streams", "prompts")]
+        return [[n for phase, n in self.steps if phase == wanted] for wanted in ("decode", "prefill")]
 
 
-class TimedLane:
+class TimedExecutor:
     needs_polling = True
 
     def __init__(self, device, phase, num_sms):
         self.device, self.phase, self.num_sms = device, phase, num_sms
 
-    def forward(self, plan, watched):
+    def forward(self, batch, watched):
         self.device.steps.append((self.phase, self.num_sms))
 
-    def sample(self, plan, choices):
-        duration_s = PROMPT_STEP_S if self.phase == "prompts" else self.device.cost / self.num_sms
-        self.plan, self.ends_at = plan, self.device.now + duration_s
+    def sample(self, batch, inputs):
+        duration_s = PREFILL_STEP_S if self.phase == "prefill" else self.device.cost / self.num_sms
+        self.batch, self.ends_at = batch, self.device.now + duration_s
 
     def blocks_done(self):
         return 0
@@ -70,15 +73,15 @@ class TimedLane:
     def result(self):
         if self.device.now < self.ends_at:
             return None
-        self.device.model.forward(self.plan, watched=False)
+        self.device.model.forward(self.batch, watched=False)
         return self.device.model.result()
 
 
 def test_a_phase_that_is_alone_has_the_whole_device():
     device = Device(cost=0.5)
     request = device.add(range(40), 30)
-    streams, prompts = device.run(2)
-    assert (streams, prompts) == ([132] * 29, [132] * 5)
+    decode_sms, prefill_sms = device.run(2)
+    assert (decode_sms, prefill_sms) == ([132] * 29, [132] * 5)
     assert request.tokens[40:] == expected_tokens(list(range(40)), request.sampling)
 
 
@@ -89,15 +92,15 @@ def test_prompts_that_will_not_decode_keep_the_whole_device():
     assert device.run(1) == [[], [132] * 4]
 
 
-def test_the_step_after_a_prompts_last_leaves_room_for_its_stream():
+def test_the_step_after_a_prompts_last_chunk_leaves_sms_for_its_decode():
     device = Device(cost=0.5)
     device.add([1] * 8, 30)
     device.add([2] * 16, 30)
-    streams, prompts = device.run(0.15)
-    assert prompts == [132, 24, 24] and set(streams) == {24}
+    decode_sms, prefill_sms = device.run(0.15)
+    assert prefill_sms == [132, 24, 24] and set(decode_sms) == {24}
 
 
-def test_streams_get_the_fewest_processors_that_keep_the_gap_target():
+def test_decode_gets_the_fewest_sms_that_meet_the_itl_target():
     device = Device(cost=0.5)
     request = device.add([1], 2000)
     device.add(range(4000), 1)
@@ -105,13 +108,13 @@ def test_streams_get_the_fewest_processors_that_keep_the_gap_target():
         device.cost = cost
         device.run(1.5)
         known = len(request.tokens)
-        streams, prompts = device.run(1)
-        assert set(streams) == set(prompts) == {expected}
+        decode_sms, prefill_sms = device.run(1)
+        assert set(decode_sms) == set(prefill_sms) == {expected}
         assert len(request.tokens) - known >= min(1 / 0.025, 0.9 * expected / cost)
-        assert len(prompts) >= 0.9 / PROMPT_STEP_S
+        assert len(prefill_sms) >= 0.9 / PREFILL_STEP_S
 
 
-def test_a_split_that_has_kept_the_target_is_taken_again_after_a_pause():
+def test_a_partition_that_met_the_target_is_used_again_after_a_pause():
     """On the whole device a step is bound by memory, and so says little about a part of it."""
     device = Device(cost=0.4)
     device.add([1], 2000)
@@ -124,7 +127,7 @@ def test_a_split_that_has_kept_the_target_is_taken_again_after_a_pause():
     assert set(device.run(1)[1]) == {24}
 
 
-def test_what_a_split_has_shown_is_scaled_to_the_contexts_of_the_moment():
+def test_a_partitions_measured_cost_is_scaled_to_the_current_context_lengths():
     device = Device(cost=0.4, chunk_tokens=8192)
     device.add([1], 2000)
     device.run(0.05)
@@ -134,7 +137,7 @@ def test_what_a_split_has_shown_is_scaled_to_the_contexts_of_the_moment():
     assert device.run(0.05)[1] == [32]
 
 
-def test_one_slow_step_does_not_take_processors_from_prompts():
+def test_one_slow_decode_step_does_not_take_sms_from_prefill():
     device = Device(cost=0.4)
     device.add([1], 2000)
     device.add(range(4000), 1)
@@ -145,17 +148,17 @@ def test_one_slow_step_does_not_take_processors_from_prompts():
     assert set(device.run(1)[1]) == {24}
 
 
-@pytest.mark.parametrize(("has_stream", "steps"), [(False, 1), (True, 3)])
-def test_beside_a_stream_a_step_of_prompts_is_no_longer_than_a_graph(has_stream, steps):
+@pytest.mark.parametrize(("has_decode", "steps"), [(False, 1), (True, 3)])
+def test_while_a_request_decodes_a_prefill_step_fits_a_graph(has_decode, steps):
     device = Device(cost=0.4, chunk_tokens=8192)
-    if has_stream:
+    if has_decode:
         device.add([1], 90)
         device.run(0.05)
     device.add(range(2 * PDMUX_PREFILL_TOKENS + 2), 1)
     assert len(device.run(1)[1]) == steps
 
 
-def test_the_end_of_a_step_of_prompts_does_not_shorten_the_gap_that_is_reported():
+def test_the_end_of_a_prefill_step_does_not_shorten_the_reported_itl():
     device = Device(cost=5.0)
     device.add([1], 2000)
     device.add(range(4000), 1)
@@ -177,12 +180,14 @@ def test_tokens_equal_transformers_through_chunks_the_cache_and_retraction(tiny_
     assert engine.generate(prompts, 40) == engine.generate(prompts[::-1], 40)[::-1] == expected
     assert engine.stats.prompt_tokens_cached_total and engine.stats.num_retractions_total
 
-    shaped = [Sampling(30, 1.0, top_k=20, seed=n, frequency_penalty=0.5) for n in range(len(prompts))]
-    assert engine.generate(prompts, shaped) == LocalEngine(path, device=device).generate(prompts, shaped)
+    penalised = [Sampling(30, 1.0, top_k=20, seed=n, frequency_penalty=0.5) for n in range(len(prompts))]
+    assert engine.generate(prompts, penalised) == LocalEngine(path, device=device).generate(
+        prompts, penalised
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_serve_answers_prompts_beside_a_stream(tiny_model, device):
+def test_serve_prefills_new_requests_while_another_decodes(tiny_model, device):
     path, prompts = tiny_model("qwen3"), random_prompts(17, 100, 333)
     flags = ("--device", device, "--chunked-prefill-size", 50, "--max-total-tokens", 4096)
     with start("serve", "--model", path, "--enable-pdmux", *flags) as server:
@@ -208,13 +213,13 @@ def test_serve_answers_prompts_beside_a_stream(tiny_model, device):
         (UpSettings, {"decode": 1}, {}, "cannot go with --decode"),
     ],
 )
-def test_what_cannot_share_a_device_is_refused(kind, own, engine, reason):
+def test_settings_that_conflict_with_pdmux_are_refused(kind, own, engine, reason):
     with pytest.raises(SetupError, match=reason):
         kind(engine=EngineSettings(model_path="m", enable_pdmux=True, **engine), **own)
 
 
 @pytest.mark.gpu
-def test_the_streams_of_a_pair_run_on_disjoint_processors_also_in_graphs():
+def test_the_streams_of_a_pair_run_on_disjoint_sms_also_in_graphs():
     from support.sm_ids import sms_used
 
     *pairs, whole = stream_pairs(torch.device("cuda", 0))

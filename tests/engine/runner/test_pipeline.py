@@ -1,4 +1,4 @@
-"""Pipeline stages that are threads of this process."""
+"""Tests pipeline parallelism, with stages that are threads of this process."""
 
 from types import SimpleNamespace
 
@@ -25,7 +25,7 @@ FIRST_PAGES = [PageUpdate(row, 0, [row]) for row in range(2)]
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    """Its blocks of layers end after 2, 4, 6 and 8, and three stages after 3, 6 and 8."""
+    """A model whose blocks of layers end after layers 2, 4, 6 and 8. Three stages end after 3, 6 and 8."""
     return write_model(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=8)
 
 
@@ -44,11 +44,11 @@ def test_two_stages_of_two_ranks_give_transformers_logits(tiny_model, family):
 def test_a_stage_reads_and_plans_only_its_own_matrices(tiny_model, monkeypatch, family):
     folder, read, fill = tiny_model(family), [], Checkpoint.fill
 
-    def note(checkpoint, name, target, cuts):
+    def record(checkpoint, name, target, cuts):
         read.append((name, target.nbytes if target.dim() > 1 else 0))
         fill(checkpoint, name, target, cuts)
 
-    monkeypatch.setattr(Checkpoint, "fill", note)
+    monkeypatch.setattr(Checkpoint, "fill", record)
     last, first = runners_on_ranks(folder, 1, stages=2)
     head = "model.embed_tokens.weight" if family == "qwen3" else "lm_head.weight"
     names = [name for name, _ in read]
@@ -61,16 +61,18 @@ def test_a_stage_reads_and_plans_only_its_own_matrices(tiny_model, monkeypatch, 
     assert 2 * first._kv[0].nbytes == 2 * last._kv[0].nbytes == rank_of(folder, 0, 1)[2].page_bytes
 
 
-def test_a_step_of_prompts_does_not_wait_for_the_step_before_it(deep):
+def test_a_prefill_step_does_not_wait_for_the_step_before_it(deep):
     """One thread takes each stage through both steps in turn, so any such wait would never end."""
     runners = runners_on_ranks(deep, 1, stages=3)
-    plans = [SchedulerOutput([TokenSpan(row, 0, PROMPTS[row], Sampling(2))], FIRST_PAGES) for row in range(2)]
+    batches = [
+        SchedulerOutput([TokenSpan(row, 0, PROMPTS[row], Sampling(2))], FIRST_PAGES) for row in range(2)
+    ]
 
-    def run(runner, plan):
-        runner.forward(plan)
-        return runner.sample(plan)[0].tolist()
+    def run(runner, batch):
+        runner.forward(batch)
+        return runner.sample(batch)[0].tolist()
 
-    first_tokens = [[run(runner, plan) for plan in plans] for runner in reversed(runners)][-1]
+    first_tokens = [[run(runner, batch) for batch in batches] for runner in reversed(runners)][-1]
     both = SchedulerOutput([TokenSpan(row, 6, [LAST_SAMPLED], Sampling(2)) for row in range(2)])
     second_tokens = on_all(runners, lambda runner: run(runner, both))
     for prompt, first, second in zip(PROMPTS, first_tokens, second_tokens, strict=False):
@@ -80,22 +82,22 @@ def test_a_step_of_prompts_does_not_wait_for_the_step_before_it(deep):
 @pytest.mark.parametrize(("stages", "layers_written"), [(1, [2, 4, 6]), (2, [5, 5, 6]), (3, [7, 7, 7])])
 def test_a_block_is_marked_once_every_stage_has_written_its_layers(deep, stages, layers_written):
     runners, marks = runners_on_ranks(deep, 1, stages=stages), []
-    plan = SchedulerOutput([TokenSpan(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, marks_blocks=True)
+    batch = SchedulerOutput([TokenSpan(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, marks_blocks=True)
 
     def mark(blocks):
         marks.append((blocks, sum(bool(kv.any()) for runner in runners for kv in runner._layers_kv)))
 
     for runner in reversed(runners[1:]):
-        runner.forward(plan)
-    runners[0].forward(plan, mark)
+        runner.forward(batch)
+    runners[0].forward(batch, mark)
     assert marks == [*enumerate(layers_written, 1)]
 
 
-def test_graphs_start_from_the_states_that_arrived(deep, monkeypatch):
-    """The CPU has none. Like one, the stand-in is given no states, and pads its batch."""
+def test_graphs_start_from_the_previous_stages_hidden_states(deep, monkeypatch):
+    """The CPU has no graphs. Like a real one, the fake is passed no hidden states and pads its batch."""
     replayed = []
 
-    def stand_in(shapes, run, page_table, scratch_row, _stream):
+    def fake_graphs(shapes, run, page_table, scratch_row, _stream):
         def replay(host):
             if len(host.tokens) > shapes[0].num_tokens:
                 return None
@@ -105,7 +107,7 @@ def test_graphs_start_from_the_states_that_arrived(deep, monkeypatch):
 
         return SimpleNamespace(replay=replay)
 
-    monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", stand_in)
+    monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", fake_graphs)
     runners = runners_on_ranks(deep, 1, stages=3)
     for runner in runners:
         runner.capture_graphs([BatchShape(32, True, {})])

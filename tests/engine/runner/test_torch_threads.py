@@ -46,32 +46,32 @@ def test_only_busy_time_on_our_own_cores_counts(tmp_path):
     assert read_cpu_times({1}, tmp_path / "stat").busy_s == 132 / os.sysconf("SC_CLK_TCK")
 
 
-def threads_of_next_step(lane_arguments):
-    """Returns a function that runs one step on a CPU lane, and gives the thread count that the step had."""
+def threads_of_next_step(arguments):
+    """Returns a function that runs one step on a CPU executor and returns its thread count."""
     counts = []
     runner = SimpleNamespace(forward=lambda *_, **__: counts.append(torch.get_num_threads()))
-    lane = ThreadExecutor(runner, wake=lambda: None, **lane_arguments)
+    executor = ThreadExecutor(runner, wake=lambda: None, **arguments)
 
     def step():
-        lane.forward(None, False)
-        wait_until(lane.forward_done)
+        executor.forward(None, False)
+        wait_until(executor.forward_done)
         return counts.pop()
 
     return step
 
 
-@pytest.mark.parametrize(("lanes", "expected"), [(1, [4, 3, 1, 4]), (2, [4, 1, 1, 3])])
-def test_a_lane_gives_threads_up_and_takes_them_back(monkeypatch, lanes, expected):
+@pytest.mark.parametrize(("sharers", "expected"), [(1, [4, 3, 1, 4]), (2, [4, 1, 1, 3])])
+def test_an_executor_gives_threads_up_and_takes_them_back(monkeypatch, sharers, expected):
     monitor = SimpleNamespace(free_cores=0)
     monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
-    step, counts = threads_of_next_step({"threads": 4, "lanes": lanes}), []
+    step, counts = threads_of_next_step({"threads": 4, "sharers": sharers}), []
     for monitor.free_cores in (16, 3, 0, 6):
         counts.append(step())
     assert counts == expected
 
 
 def test_real_load_that_arrives_later_takes_threads_away():
-    """One busy program runs on each of two cores, or on the only one, and the lane may use every core."""
+    """One busy program runs on each of two cores, or on the only one, and the executor may use every core."""
     cores = sorted(os.sched_getaffinity(0))
     step = threads_of_next_step({"threads": len(cores) + 1})
     step()
@@ -87,15 +87,15 @@ def test_load_that_arrives_during_a_step_takes_effect_at_the_next_layer(monkeypa
     monitor, counts = SimpleNamespace(free_cores=2), []
     monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
 
-    def forward(plan, mark, on_layer):
+    def forward(batch, mark, on_layer):
         counts.append(torch.get_num_threads())
         monitor.free_cores = 0
         on_layer()
         counts.append(torch.get_num_threads())
 
-    lane = ThreadExecutor(SimpleNamespace(forward=forward), 2, lambda: None)
-    lane.forward(None, False)
-    wait_until(lane.forward_done)
+    executor = ThreadExecutor(SimpleNamespace(forward=forward), 2, lambda: None)
+    executor.forward(None, False)
+    wait_until(executor.forward_done)
     assert counts == [2, 1]
 
 
