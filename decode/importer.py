@@ -19,22 +19,10 @@ from ..common.net.address import Address
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Failure, Import, Sampling
 from ..engine.handoff import PrefillResult, SchedulerInterface
-from ..engine.handoff_accounting import HandoffAccounting, quarantine_failure
+from ..engine.handoff_accounting import CANCELLED, HandoffAccounting, quarantine_failure
 from ..engine.request import Request
 from ..engine.request_queue import RequestQueue
-from ..transfer.protocol import (
-    CANCELLED,
-    Abort,
-    Accepted,
-    Body,
-    Closed,
-    Done,
-    Heartbeat,
-    Reserve,
-    Room,
-    Slots,
-    record_failure,
-)
+from ..transfer.protocol import Abort, Accepted, Body, Closed, Done, Heartbeat, Reserve, Room, Slots
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from ..transfer.receiver_states import Action, Event, State, step
 from .admission import Admission
@@ -136,9 +124,7 @@ class Importer:
             self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
             return
         if address not in self._peers and len(self._peers) >= MAX_PEERS:
-            self._scheduler.abort(
-                request, Failure(503, f"this worker has reached its limit of {MAX_PEERS} peers")
-            )
+            self._scheduler.abort(request, Failure(503, f"this worker already has {MAX_PEERS} peers"))
             return
         now, checksum = self._local.clock(), self._checksum or handoff.checksum
         entry = _Import(room, request, self._peer_at(address), now, checksum, handoff.boot_id, changed_at=now)
@@ -199,7 +185,7 @@ class Importer:
             if now - entry.heard_at > self._timeout_s:
                 reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
                 self._fire(entry, Event.FAIL, Failure(504, reason))
-            if entry.state is not State.QUEUED:  # these repeat no message, and may be thousands
+            if entry.state is not State.QUEUED:  # queued imports repeat nothing, and may be many
                 self._fire(entry, Event.TICK)
             if entry.request in self._by_request:
                 rooms_by_peer[entry.peer].append(entry.room)
@@ -227,9 +213,8 @@ class Importer:
         here.
         """
         request, allocator = entry.request, self._scheduler.allocator
-        slots = [
-            Slots(group, *each) for group, each in enumerate(allocator.missing_pages(request, cached_pages))
-        ]
+        missing = allocator.missing_pages(request, cached_pages)
+        slots = [Slots(group, *pages) for group, pages in enumerate(missing)]
         entry.pages = allocator.detach_pages(request)
         ticket, digest = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
         entry.reserve = Reserve(entry.room, digest, ticket, slots, entry.checksum, request.adapter)
@@ -284,7 +269,7 @@ class Importer:
 
     def _fire(self, entry: _Import, event: Event, failure: Failure | None = None) -> None:
         """Applies an event to the state machine, and runs the actions of the transition."""
-        before, stats = entry.state, self._scheduler.stats
+        before = entry.state
         entry.state, actions = step(before, event)
         if entry.state is not before:
             log.debug("room %d: %s", entry.room.number, entry.state.name)
@@ -300,7 +285,7 @@ class Importer:
             self._accounting.set_quarantined(entry, len(quarantined))
         if failure is not None and Action.END_REQUEST in actions:
             entry.failure = failure
-            record_failure(stats, entry.room, entry.request.rid, failure)
+            self._accounting.record_failure(entry.room.number, entry.request.rid, failure)
         for action in actions:
             self._run_action(entry, action)
 

@@ -216,24 +216,21 @@ class EngineLoop:
         self._scheduler.stages.update_gauges()
         stats.num_running_reqs = len(self._scheduler.running)
         stats.num_queue_reqs = self._requests.count_queued()
-        stepping = self._engine.step_age_s < self._settings.watchdog_timeout
         has_work = self._requests.live or self._unread_events or self._scheduler.outbox
         may_stop = self._draining and not any(self._holds_drain.values())
         drained = may_stop and not has_work and all(each.is_idle for each in self._connectors.values())
         if self._tiers:
             stats.hicache_pending_pages, drained = self._tiers.pending_pages, drained and self._tiers.is_idle
-        duty = self._role_controller.duty if self._role_controller else None
-        pressed = self._scheduler.prefill_budget.is_pressed
         return Status(
             serial,
             self._boot_id,
-            stepping,
-            stats,
-            flushed,
-            self._draining,
-            drained,
-            duty=duty,
-            pressed=pressed,
+            stepping=self._engine.step_age_s < self._settings.watchdog_timeout,
+            stats=stats,
+            flushed=flushed,
+            draining=self._draining,
+            drained=drained,
+            duty=self._role_controller.duty if self._role_controller else None,
+            pressed=self._scheduler.prefill_budget.is_pressed,
             keeps_shared_sampling=True,
         )
 

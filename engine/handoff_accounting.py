@@ -9,6 +9,7 @@ A worker has one `HandoffAccounting`. After a role switch its exporter and its i
 share one page pool.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import Protocol
@@ -17,6 +18,10 @@ from ..common.protocol.engine import Failure, WorkerRole
 from .handoff import KvConnector, SchedulerInterface
 from .request import Request
 
+log = logging.getLogger(__name__)
+
+# The failure that one worker reports to its client when the other worker has cancelled the request.
+CANCELLED = Failure(503, "the hand-off was cancelled by the other worker")
 # No hand-off with a peer starts while more than this share of the pool is in quarantine for that peer.
 MAX_QUARANTINED_SHARE = 0.25
 
@@ -58,6 +63,13 @@ class HandoffAccounting:
         """Returns the oldest request that this worker still has to prefill for a peer."""
         return next((request for request in self.exports if not request.finished), None)
 
+    def record_failure(self, room_number: int, rid: str, failure: Failure) -> None:
+        """Counts and logs a failed hand-off. A status below 500, such as a full queue, does not count."""
+        if failure.status >= 500:
+            self._scheduler.stats.kv_transfers_failed_total += 1
+            fields = {"fields": {"request_id": rid}} if rid else None
+            log.warning("the hand-off in room %d failed: %r", room_number, failure.message, extra=fields)
+
     def set_quarantined(self, handoff: FailedHandoff, num_pages: int) -> None:
         """Records how many pages a hand-off has in quarantine now. 0 ends its quarantine."""
         self._scheduler.stats.kv_pages_quarantined += num_pages - self._quarantine.pop(handoff, 0)
@@ -77,9 +89,7 @@ class HandoffAccounting:
         limit, overdue = MAX_QUARANTINED_SHARE * self._scheduler.pool.capacity, _pages_by_peer(self.overdue())
         return {peer: overdue[peer] for peer, n in _pages_by_peer(self._quarantine).items() if n > limit}
 
-    def fail_oversized(
-        self, connector: KvConnector, role: WorkerRole, queued: Iterable[Request] = ()
-    ) -> None:
+    def fail_oversized(self, connector: KvConnector, role: WorkerRole, queued: Iterable[Request]) -> None:
         """Fails the requests that do not fit beside the overdue pages, since each would block its queue.
 
         It checks the scheduler's waiting requests, and those that the connector has `queued` itself. It fails

@@ -18,20 +18,9 @@ from itertools import chain
 from ..common.page_hashes import prompt_hash
 from ..common.protocol.engine import Export, Failure, Logprobs
 from ..engine.handoff import PrefillResult, SchedulerInterface
-from ..engine.handoff_accounting import HandoffAccounting, quarantine_failure
+from ..engine.handoff_accounting import CANCELLED, HandoffAccounting, quarantine_failure
 from ..engine.request import Request
-from ..transfer.protocol import (
-    CANCELLED,
-    Abort,
-    Accepted,
-    Body,
-    Closed,
-    Done,
-    Hello,
-    Reserve,
-    Room,
-    record_failure,
-)
+from ..transfer.protocol import Abort, Accepted, Body, Closed, Done, Hello, Reserve, Room
 from ..transfer.rank_coordinator import RankCoordinator
 from ..transfer.sender_states import Action, Event, State, step
 from ..transfer.transports.interface import REVOKED
@@ -129,9 +118,8 @@ class Exporter:
                 self._on_rooms_listed(peer, body.rooms)
             return
         # An `Abort` is answered even if the peer has been dropped, because that peer still needs its fence.
-        if not isinstance(body, Abort) and not (
-            isinstance(body, Reserve | Closed) and peer in self._peers.known
-        ):
+        is_known = peer in self._peers.known
+        if not (isinstance(body, Abort) or (isinstance(body, Reserve | Closed) and is_known)):
             return
         export = self._find_export(body.room)
         if export.peer not in (None, peer):
@@ -178,7 +166,7 @@ class Exporter:
         for export in self._starting:
             if pages := suspended.get(export.peer):
                 self._fire(export, Event.FAIL, quarantine_failure("the pair is suspended", pages, "prefill"))
-        self._accounting.fail_oversized(self, "prefill")
+        self._accounting.fail_oversized(self, "prefill", queued=())
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(export.owned_pages() for export in self._exports.values())
@@ -221,8 +209,8 @@ class Exporter:
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
             return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
-        config = self._scheduler.config
-        if not is_valid_reservation(export.reserve, export.request.prompt_length, config.kv_specs):
+        specs = self._scheduler.config.kv_specs
+        if not is_valid_reservation(export.reserve, export.request.prompt_length, specs):
             return "the reservation does not end with the prompt, or lists pages outside a sliding window"
         if max(export.reserve.pages, default=0) >= self._peers.known[export.peer].pool_pages:
             return "the reservation does not lie within the decode worker's pool"
@@ -259,7 +247,7 @@ class Exporter:
             if failure is not None:
                 export.failure = failure
                 rid = export.request.rid if export.request else ""
-                record_failure(self._scheduler.stats, export.room, rid, failure)
+                self._accounting.record_failure(export.room.number, rid, failure)
         for action in actions:
             self._run_action(export, action)
         if export.state is State.ENDED:

@@ -138,9 +138,8 @@ class DecodePeers:
             self._refuse(boot_id, f"the prefill worker cannot connect to the decode worker: {targets.reason}")
             return
         endpoints = [target.endpoint for target in targets]
-        sizes = [
-            shape.layout.page_bytes for shape in pool_shapes(self._coordinator.layout, len(targets), stages)
-        ]
+        shapes = pool_shapes(self._coordinator.layout, len(targets), stages)
+        sizes = [shape.layout.page_bytes for shape in shapes]
         self.known[boot_id] = DecodePeer(
             number=self._coordinator.open(endpoints, stages),
             ranks=len(targets),

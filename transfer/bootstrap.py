@@ -152,28 +152,20 @@ class BootstrapClient:
         future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
 
     async def _fetch_route(self, address: Address) -> Route:
-        server = await self._resolve_allowed(address)
+        server = await self._resolve(address)
         route = await _get(server, "/route", Route, Challenge(self._trust, "/route"))
         self._trust.credentials_for(route.public_keys)  # raises now, so that `connect` cannot
 
-        async def resolve_advertised(advertised: Address) -> Address:
-            return await self._resolve_allowed(
-                Address(reachable_host(advertised.host, server.host), advertised.port)
-            )
+        async def as_seen(given: Address) -> Address:
+            return await self._resolve(Address(reachable_host(given.host, server.host), given.port))
 
-        control = await resolve_advertised(Address(route.rank_ip, route.rank_port))
-        witnesses = [
-            Witness(await resolve_advertised(each.address), each.boot_id) for each in route.witnesses
-        ]
+        control = await as_seen(Address(route.rank_ip, route.rank_port))
+        witnesses = [Witness(await as_seen(each.address), each.boot_id) for each in route.witnesses]
         await asyncio.gather(*map(self._require_answer, witnesses))
         return msgspec.structs.replace(route, rank_ip=control.host, witnesses=witnesses)
 
     async def _resolve_targets(self, targets: list[Target]) -> list[Target]:
-        ips = {
-            address: await self._resolve_allowed(address)
-            for target in targets
-            for address in target.addresses
-        }
+        ips = {address: await self._resolve(address) for target in targets for address in target.addresses}
         targets = [target.with_addresses(ips.__getitem__) for target in targets]
         await asyncio.gather(*(self._require_answer(target.witness) for target in targets))
         return targets
@@ -189,9 +181,10 @@ class BootstrapClient:
 
     async def _fetch_boot_id(self, address: Address) -> _BootId:
         """Fetches the boot id without the cluster key, which the next process on the port may lack."""
-        return await _get(await self._resolve_allowed(address), "/boot_id", _BootId, None)
+        return await _get(await self._resolve(address), "/boot_id", _BootId, None)
 
-    async def _resolve_allowed(self, address: Address) -> Address:
+    async def _resolve(self, address: Address) -> Address:
+        """Resolves the host to an IP address, and raises unless `--allowed-peers` permits that address."""
         ip = await asyncio.to_thread(resolve, address.host)
         if reason := self._allowed.refusal(ip):
             raise SetupError(reason)
@@ -199,12 +192,9 @@ class BootstrapClient:
 
 
 async def _get(server: Address, path: str, kind: type[T], challenge: Challenge | None) -> T:
-    async with (
-        aiohttp.ClientSession(
-            headers=challenge.headers if challenge else None, auto_decompress=False
-        ) as session,
-        session.get(server.url + path, allow_redirects=False) as reply,
-    ):
+    headers = challenge.headers if challenge else None
+    session = aiohttp.ClientSession(headers=headers, auto_decompress=False)
+    async with session, session.get(server.url + path, allow_redirects=False) as reply:
         if reply.status in (200, 403) and 0 < (reply.content_length or 0) <= _MAX_ROUTE_BYTES:
             body = await reply.read()
             if challenge is not None:

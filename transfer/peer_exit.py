@@ -1,6 +1,6 @@
 """Detects that all of a peer's processes have exited, which fences its writes when no message can."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from .control import ControlClient
@@ -13,9 +13,7 @@ GRACE_S = 2.0
 class PeerExitWatch:
     """Polls the witness of each of a peer's ranks until all have exited."""
 
-    def __init__(
-        self, witnesses: Iterable[Witness], client: ControlClient, clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, witnesses: list[Witness], client: ControlClient, clock: Callable[[], float]) -> None:
         self._client = client
         self._clock = clock
         self._is_checking = dict.fromkeys(witnesses, False)  # the ranks that are not known to have exited

@@ -7,7 +7,6 @@ message may be lost or repeated, so each is resent until it is acknowledged.
 The class names and field names are on the wire, and must not change.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
@@ -16,9 +15,7 @@ from msgspec import Meta, Struct
 
 from ..common.kv_layout import Fingerprint
 from ..common.net.address import Address
-from ..common.protocol.engine import Count, EngineStats, Failure, Id, Int63, Logprobs, PackedLogprobs
-
-log = logging.getLogger(__name__)
+from ..common.protocol.engine import Count, Failure, Id, Int63, Logprobs, PackedLogprobs
 
 # The protocol versions that this release speaks. Two workers pair if they share one, so a release that adds a
 # version must also speak a version of the release before it. Release 0.1.0 speaks 2 and 3.
@@ -182,14 +179,3 @@ class Envelope(Struct, frozen=True):
 
 
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
-
-# The failure that one worker reports to its client when the other has cancelled the request.
-CANCELLED = Failure(503, "the hand-off was cancelled by the other worker")
-
-
-def record_failure(stats: EngineStats, room: Room, rid: str, failure: Failure) -> None:
-    """Counts and logs a failed hand-off. A status below 500, such as a full queue, does not count."""
-    if failure.status >= 500:
-        stats.kv_transfers_failed_total += 1
-        fields = {"fields": {"request_id": rid}} if rid else None
-        log.warning("the hand-off in room %d failed: %r", room.number, failure.message, extra=fields)

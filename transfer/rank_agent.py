@@ -75,7 +75,7 @@ class Revoke(Struct, frozen=True, tag=True):
     ticket: int
 
 
-class Checksum(Struct, frozen=True, tag=True):
+class Sum(Struct, frozen=True, tag=True):
     """Computes the checksum of pages that have been received."""
 
     serial: int
@@ -93,7 +93,7 @@ class Result(Struct, frozen=True):
     checksum: tuple[int, int] | None = None  # a decode rank, and one term of its checksum
 
 
-Command = Open | Write | Close | Drop | Allow | Revoke | Checksum
+Command = Open | Write | Close | Drop | Allow | Revoke | Sum
 
 
 class Checksummer(Protocol):
@@ -127,7 +127,7 @@ class RankAgent:
         self.shapes = pool_shapes(layout, ranks.size, stages)
         self.answer: Callable[[Result], None] = lambda result: ranks.send(TOPIC, result)
         self._shape = self.shapes[ranks.rank]
-        self._transport = transport
+        self.transport = transport
         self._checksums = checksums
         self._post = post
         self._peers: dict[int, list[tuple[Flow, PoolShape, Channel]]] = {}
@@ -137,7 +137,7 @@ class RankAgent:
             case Open(peer, endpoints, stages):
                 shapes = pool_shapes(self.layout, len(endpoints), stages)
                 self._peers[peer] = [
-                    (flow, shapes[flow.target], self._transport.open(endpoints[flow.target]))
+                    (flow, shapes[flow.target], self.transport.open(endpoints[flow.target]))
                     for flow in flows_between(self.shapes, shapes)
                     if flow.source == self.ranks.rank
                 ]
@@ -153,16 +153,13 @@ class RankAgent:
                         channel.forget()
             case Allow(serial, ticket, pages):
                 ranges = page_ranges(pages, pages, self._shape.layout.page_bytes)
-                self._transport.allow(ticket, [(offset, size) for _, offset, size in ranges])
+                self.transport.allow(ticket, [(offset, size) for _, offset, size in ranges])
                 self.answer(Result(serial))
             case Revoke(ticket):
-                self.revoke(ticket)
-            case Checksum(serial, place, pages):
+                self.transport.revoke(ticket)
+            case Sum(serial, place, pages):
                 done = self._checksum_callback(serial, self.ranks.rank)
                 self._checksums.compute(pages, place, self._shape.blocks, self._shape.heads, done)
-
-    def revoke(self, ticket: int) -> bool:
-        return self._transport.revoke(ticket)
 
     def _write(self, write: Write, flow: Flow, target_shape: PoolShape, channel: Channel) -> None:
         pages, parts = write.pages, flow.parts_of(self.layout.blocks[slice(*write.pages.blocks)])

@@ -14,7 +14,6 @@ from .protocol import Endpoint, Slots
 from .rank_agent import (
     TOPIC,
     Allow,
-    Checksum,
     Close,
     Command,
     Drop,
@@ -23,6 +22,7 @@ from .rank_agent import (
     RankAgent,
     Result,
     Revoke,
+    Sum,
     Write,
 )
 from .reshard import Flow, flows_between, pool_shapes
@@ -63,9 +63,8 @@ class RankCoordinator:
     def open(self, endpoints: list[Endpoint], stages: int) -> int:
         """Opens channels to a decode worker on every rank, and returns the number that names that peer."""
         peer = next(self._serials)
-        self._flows[peer] = flows_between(
-            self._agent.shapes, pool_shapes(self.layout, len(endpoints), stages)
-        )
+        peer_shapes = pool_shapes(self.layout, len(endpoints), stages)
+        self._flows[peer] = flows_between(self._agent.shapes, peer_shapes)
         self._broadcast(Open(peer, endpoints, stages))
         return peer
 
@@ -101,12 +100,12 @@ class RankCoordinator:
         that uses those pages.
         """
         self._agent.ranks.send(TOPIC, Revoke(ticket))
-        return self._agent.revoke(ticket)
+        return self._agent.transport.revoke(ticket)
 
     def checksum(self, reserved: list[Slots], done: Callable[[CommandResult], None]) -> None:
         serial = self._register(CommandResult(self.size * len(reserved), done))
         for slots in reserved:
-            self._broadcast(Checksum(serial, slots.place_of(slots.position), slots.pages))
+            self._broadcast(Sum(serial, slots.place_of(slots.position), slots.pages))
 
     def _broadcast(self, command: Command) -> None:
         self._agent.ranks.send(TOPIC, command)

@@ -171,7 +171,7 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
 def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
     with namespaces.linked_pair() as (near, _), near.entered():
         cases = [(near.host, True, [NIC]), ("::1", True, []), ("::1", False, []), ("::", True, [])]
-        paths = [choose_data_path(options(host), on_gpu, found).path for host, on_gpu, found in cases]
+        paths = [choose_data_path(options(host), on_gpu, found).kind for host, on_gpu, found in cases]
     assert paths == ["rdma", "nvlink", "tcp", "tcp"]
 
 

@@ -22,17 +22,15 @@ class BackendStatus(NamedTuple):
 
 def probe_backends(cuda: int | None) -> list[BackendStatus]:
     """Returns the status of every backend. It imports Mooncake and NIXL in child processes."""
-    found = []
-    for backend in get_args(Backend):
-        try:
-            require_usable(backend, cuda)
-        except SetupError as error:
-            found.append(BackendStatus(backend, str(error), False))
-        else:
-            found.append(
-                BackendStatus(backend, None, backend in ("mooncake", "nixl") and bool(usable_nics()))
-            )
-    return found
+    return [_probe(backend, cuda) for backend in get_args(Backend)]
+
+
+def _probe(backend: Backend, cuda: int | None) -> BackendStatus:
+    try:
+        require_usable(backend, cuda)
+    except SetupError as error:
+        return BackendStatus(backend, str(error), False)
+    return BackendStatus(backend, None, backend in ("mooncake", "nixl") and bool(usable_nics()))
 
 
 def require_usable(backend: Backend, cuda: int | None) -> None:

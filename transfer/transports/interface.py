@@ -5,12 +5,15 @@ rank's `Endpoint`, and writes into that rank's KV pool. Each write carries a tic
 number that the decode worker chose for one reservation.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ...common.net.address import ANY_PORT, PortRange
 from ..protocol import Endpoint
+
+log = logging.getLogger(__name__)
 
 # The error of a write whose ticket the receiver had revoked. It does not count as a failed transfer.
 REVOKED = "the peer revoked the write"
@@ -41,6 +44,13 @@ class WriteResult(NamedTuple):
     error: str | None = None  # None if every byte landed
     # True if the source is no longer read, and nothing can land once the receiver has revoked the ticket.
     settled: bool = True
+
+
+def describe_error(error: Exception) -> str:
+    """Returns the error of a write that raised. Anything but an `OSError` is a bug, and is logged too."""
+    if not isinstance(error, OSError):
+        log.error("a KV write failed", exc_info=error)
+    return str(error) or type(error).__name__
 
 
 WriteCallback = Callable[[WriteResult], None]

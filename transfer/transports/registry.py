@@ -27,9 +27,8 @@ def check_backend(backend: Backend, on_gpu: bool, options: TransportOptions) -> 
     """Raises `SetupError` for a missing package, a bad NIC or a busy port, before the model loads."""
     require_usable(backend, _cuda_version(on_gpu))
     if backend in _PORT_NEEDS:
-        found = (
-            nics.usable_nics() if options.ib_device is None else nics.named_nics(options.ib_device, on_gpu)
-        )
+        flag = options.ib_device
+        found = nics.usable_nics() if flag is None else nics.named_nics(flag, on_gpu)
         _PORT_NEEDS[backend](options, choose_data_path(options, on_gpu, found)).check()
         return
     _refuse_rdma_flags(backend, options)
@@ -54,20 +53,15 @@ def start_transport(backend: Backend, pool: Tensor, options: TransportOptions) -
 
 def _start_rdma_transport(name: Backend, pool: Tensor, options: TransportOptions) -> Transport:
     """Starts Mooncake or NIXL, over RDMA if the host has a NIC and otherwise over NVLink or TCP."""
-    data_path = choose_data_path(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
-    _PORT_NEEDS[name](options, data_path).wait()
+    path = choose_data_path(options, pool.is_cuda, nics.choose_nics(options.ib_device, _gpu_of(pool)))
+    _PORT_NEEDS[name](options, path).wait()
     engine_class = mooncake.Mooncake if name == "mooncake" else nixl.Nixl
-    start = partial(engine_class, pool, options, data_path, _cuda_version(pool.is_cuda))
+    start = partial(engine_class, pool, options, path, _cuda_version(pool.is_cuda))
     with torch.cuda.device(pool.device) if pool.is_cuda else nullcontext():
-        transport = RdmaTransport(start, pool, options, data_path)
-    where = ", ".join(nic.name for nic in data_path.nics) or data_path.ip
-    log.info(
-        "KV pages move over %s, with %s at %s (TCP ports %s)",
-        data_path.path,
-        name,
-        where,
-        list(transport.ports),
-    )
+        transport = RdmaTransport(start, pool, options, path)
+    where = ", ".join(path.nic_names) or path.ip
+    tcp_ports = list(transport.ports)
+    log.info("KV pages move over %s, with %s at %s (TCP ports %s)", path.kind, name, where, tcp_ports)
     log.warning(
         "%s takes no credentials%s: whoever reaches its ports or its RDMA fabric can read and write the KV "
         "pool, so isolate that network",

@@ -68,9 +68,9 @@ class StagingBuffer:
     def __init__(self, pool: Tensor) -> None:
         self._pool = pool.view(-1).view(torch.uint8)
         self._stream = SideStream(pool.device)
-        self._host = (
-            torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True) if pool.is_cuda else self._pool
-        )
+        self._host = self._pool
+        if pool.is_cuda:
+            self._host = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
         self._bytes = self._host.numpy().data
 
     def read(self, chunk: Chunk) -> list[memoryview]:
@@ -211,7 +211,7 @@ class _TcpReader:
         """
         ticket, count = _PAIR.unpack(receive_exactly(self._sock, _PAIR.size))
         if count > _MAX_RANGES:
-            raise OSError(f"a write of {count} ranges is beyond the limit of {_MAX_RANGES}")
+            raise OSError(f"a write of {count} ranges exceeds the limit of {_MAX_RANGES}")
         extents = list(_PAIR.iter_unpack(receive_exactly(self._sock, count * _PAIR.size)))
         permission = self._permissions.get(ticket)
         outside = permission is not None and not all(permission.covers(*extent) for extent in extents)
@@ -228,9 +228,8 @@ class _TcpReader:
             if not self._readable.poll(timeout_ms):  # waits without the lock, so the read below never blocks
                 raise TimeoutError("the peer stalled in the middle of a write")
             with permission.writing:
-                size = self._sock.recvmsg_into(buffers if permission.is_valid else [self._discard[:missing]])[
-                    0
-                ]
+                destination = buffers if permission.is_valid else [self._discard[:missing]]
+                size = self._sock.recvmsg_into(destination)[0]
                 if size == missing and permission.is_valid:
                     self._staging.commit(chunk)
             if not size:

@@ -1,14 +1,11 @@
 """A `Channel` that runs one peer's blocking writes on a thread. The tcp and cuda-ipc transports use it."""
 
-import logging
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-from .interface import CLOSED, REVOKED, ByteRange, WriteCallback, WriteResult
-
-log = logging.getLogger(__name__)
+from .interface import CLOSED, REVOKED, ByteRange, WriteCallback, WriteResult, describe_error
 
 
 class BlockingWriter(Protocol):
@@ -77,6 +74,4 @@ class ThreadedChannel:
             self._writer.connect()
             return None if self._writer.write(ticket, ranges) else REVOKED
         except Exception as error:  # a write that is never reported would hold its pages for ever
-            if not isinstance(error, OSError):
-                log.exception("a KV write failed")
-            return str(error) or type(error).__name__
+            return describe_error(error)

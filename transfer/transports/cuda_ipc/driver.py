@@ -78,8 +78,7 @@ def use_context(context: int) -> None:
 
 def pci_address(number: int) -> str:
     """Returns the PCI address of a visible GPU as sysfs spells it, such as 0000:1b:00.0."""
-    device, text = c_int(), ctypes.create_string_buffer(32)
-    _call("cuDeviceGet", byref(device), number)
+    device, text = _read_int("cuDeviceGet", number), ctypes.create_string_buffer(32)
     _call("cuDeviceGetPCIBusId", text, len(text), device)
     domain, _, rest = text.value.decode().lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"

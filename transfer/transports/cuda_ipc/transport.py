@@ -83,9 +83,7 @@ class _IpcWriter:
             try:
                 self._base = driver.map_shared(handle)
             except OSError as error:
-                raise OSError(
-                    f"cuda-ipc needs both workers on one machine, with linked GPUs: {error}"
-                ) from None
+                raise OSError(f"cuda-ipc needs both workers on one host, with linked GPUs: {error}") from None
 
     def write(self, ticket: int, ranges: list[ByteRange]) -> bool:
         assert self._base is not None

@@ -5,16 +5,13 @@ events: the failure at once, and a settled result when the bytes can no longer m
 writes, and may block inside the engine. A second thread enforces the stall time-out.
 """
 
-import logging
 import threading
 import time
 from collections import deque
 from contextlib import suppress
 
-from ..interface import CLOSED, ByteRange, WriteCallback, WriteResult, require_in_bounds
+from ..interface import CLOSED, ByteRange, WriteCallback, WriteResult, describe_error, require_in_bounds
 from .writer import PendingWrite, RdmaWriter
-
-log = logging.getLogger(__name__)
 
 
 class RdmaChannel:
@@ -75,7 +72,7 @@ class RdmaChannel:
             try:
                 self._writer.connect()
             except Exception as error:
-                self._fail_queued(_describe_error(error))
+                self._fail_queued(describe_error(error))
                 continue
             with self._changed:
                 write = self._running = self._queued.popleft() if self._queued and not self._closed else None
@@ -98,7 +95,7 @@ class RdmaChannel:
             can_settle = False
             can_settle = self._writer.write(write)
         except Exception as error:
-            (write.settle if can_settle else write.fail)(_describe_error(error))
+            (write.settle if can_settle else write.fail)(describe_error(error))
         with self._changed:
             self._running, self._progress_at = None, time.monotonic()
             if not can_settle:
@@ -120,9 +117,3 @@ class RdmaChannel:
                     running.fail(error)
                 self._fail_queued(error)
                 left_s = self._timeout_s
-
-
-def _describe_error(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        log.error("a KV write failed", exc_info=error)
-    return str(error) or type(error).__name__

@@ -19,7 +19,7 @@ from .nics import Nic
 class DataPath:
     """How one rank's transfer engine reaches its peers. `nics` is empty unless the path is RDMA."""
 
-    path: Literal["rdma", "nvlink", "tcp"]
+    kind: Literal["rdma", "nvlink", "tcp"]
     nics: tuple[Nic, ...]
     ip: str  # the address that peers connect to
 
@@ -70,9 +70,7 @@ def _advertised_ip(options: TransportOptions) -> str:
         if routed or len(found) == 1:
             return (routed or found)[0]
         if found:
-            raise SetupError(
-                f"peers could reach this host at {' or '.join(found)}; choose one with --advertise-host"
-            )
+            raise SetupError(f"this host is at {' or '.join(found)}; choose one with --advertise-host")
     return "::1" if dual_stack else "127.0.0.1"
 
 

@@ -31,12 +31,10 @@ def require_loadable(engine: EngineName, cuda: int | None) -> None:
     It imports the engine in a child process, so that this process can still `configure` it.
     """
     command = [sys.executable, "-P", "-m", __name__, engine, str(cuda or 0)]
-    child = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
-    if child.returncode:
-        reason = child.stderr.strip().rpartition("\n")[2]
-        raise SetupError(reason or f"importing {engine} ends the process with status {child.returncode}")
+    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        reason = run.stderr.strip().rpartition("\n")[2]
+        raise SetupError(reason or f"importing {engine} ends the process with status {run.returncode}")
 
 
 def load(engine: EngineName, cuda: int | None) -> ModuleType:
@@ -88,9 +86,7 @@ def _try_loading(engine: EngineName, cuda: int | None) -> None:
     except SetupError:
         if not is_installed(engine):
             raise
-        importlib.import_module(
-            "torch"
-        )  # this is slow, but Mooncake may need the CUDA runtime that torch loads
+        importlib.import_module("torch")  # Mooncake may need the CUDA runtime that torch loads
         load(engine, cuda)
 
 

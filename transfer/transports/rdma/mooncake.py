@@ -24,7 +24,7 @@ from .base import SCRATCH_BYTES, BatchLimits, EngineMetadata, Poll, Session
 from .data_path import DataPath
 from .imports import configure, load
 
-TCP_CONNECTIONS = 4  # to each peer
+CONNECTIONS = 4  # to each peer, over TCP
 _WARM_UP_S = 0.5
 
 
@@ -92,7 +92,7 @@ class _TcpSession(_Session):
         self, engine: Any, name: str, local: EngineMetadata, remote: EngineMetadata, data_address: Address
     ) -> None:
         super().__init__(engine, name, local, remote)
-        self._data_address = data_address
+        self._address = data_address
         self.batch_limits = BatchLimits(batch_bytes=2 * 2**20, batch_ranges=1, batches_in_flight=1)
 
     def probe(self) -> Poll:
@@ -106,7 +106,7 @@ class _TcpSession(_Session):
 
     def _connect(self) -> Iterator[bool]:
         # Each pooled connection to an earlier process on this port fails once, before Mooncake replaces it.
-        for retries_left in range(TCP_CONNECTIONS + 1, -1, -1):
+        for retries_left in range(CONNECTIONS + 1, -1, -1):
             try:
                 yield from self._read_concurrently(1)
                 break
@@ -115,13 +115,9 @@ class _TcpSession(_Session):
                     raise
         # Mooncake adds a connection only while work is queued, so queue reads until all of them exist.
         deadline = time.monotonic() + _WARM_UP_S
-        while (
-            num_connections := ports.connections_to(self._data_address)
-        ) < TCP_CONNECTIONS and time.monotonic() < deadline:
-            yield from self._read_concurrently(4 * TCP_CONNECTIONS)
-        self.batch_limits = self.batch_limits._replace(
-            batches_in_flight=max(1, min(num_connections, TCP_CONNECTIONS))
-        )
+        while (count := ports.connections_to(self._address)) < CONNECTIONS and time.monotonic() < deadline:
+            yield from self._read_concurrently(4 * CONNECTIONS)
+        self.batch_limits = self.batch_limits._replace(batches_in_flight=max(1, min(count, CONNECTIONS)))
 
     def _read_concurrently(self, count: int) -> Iterator[bool]:
         for poll in [self._read_scratch() for _ in range(count)]:
@@ -142,7 +138,7 @@ class _Details(msgspec.Struct, frozen=True):
     life: Annotated[bytes, msgspec.Meta(max_length=16)]  # a random id of the process
 
 
-def port_needs(options: TransportOptions, data_path: DataPath) -> ports.PortNeeds:
+def port_needs(options: TransportOptions, path: DataPath) -> ports.PortNeeds:
     """Returns the ports that Mooncake will open, or raises `SetupError` for a range that it refuses."""
     first, last = options.ports.first, options.ports.last
     if options.ports != ANY_PORT and (first < 1024 or first in _REFUSED_PORTS or last in _REFUSED_PORTS):
@@ -150,23 +146,22 @@ def port_needs(options: TransportOptions, data_path: DataPath) -> ports.PortNeed
             "mooncake takes only ports from 1024 to 32767 and from 61000 up; "
             f"change {ports.FLAG} {options.ports}"
         )
-    wildcard = "::" if ":" in data_path.ip else "0.0.0.0"
-    return ports.PortNeeds(
-        "mooncake", options.ports, wildcard, 2 if data_path.path == "tcp" else 1, options.receives
-    )
+    wildcard = "::" if ":" in path.ip else "0.0.0.0"
+    count = 2 if path.kind == "tcp" else 1  # the handshake port, and over TCP a data port
+    return ports.PortNeeds("mooncake", options.ports, wildcard, count, options.receives)
 
 
-def _configure(options: TransportOptions, data_path: DataPath) -> None:
+def _configure(options: TransportOptions, path: DataPath) -> None:
     def switch(on: bool) -> str | None:
         return "1" if on else None
 
     required = {
         # These variables choose Mooncake's transport. The protocol argument of `initialize` does not.
-        "MC_FORCE_TCP": switch(data_path.path == "tcp"),
-        "MC_FORCE_HCA": switch(data_path.path == "rdma"),
-        "MC_INTRANODE_NVLINK": switch(data_path.path == "nvlink"),
-        "MC_USE_IPV6": switch(":" in data_path.ip),
-        "MC_TCP_LANES_PER_PEER": str(TCP_CONNECTIONS),
+        "MC_FORCE_TCP": switch(path.kind == "tcp"),
+        "MC_FORCE_HCA": switch(path.kind == "rdma"),
+        "MC_INTRANODE_NVLINK": switch(path.kind == "nvlink"),
+        "MC_USE_IPV6": switch(":" in path.ip),
+        "MC_TCP_LANES_PER_PEER": str(CONNECTIONS),
         "MC_TCP_ENABLE_CONNECTION_POOL": "1",
         "MC_TCP_PROTO": None,  # the older framing reports success before the bytes have landed
         # Either variable would redirect writes for an exited process to its successor.
@@ -182,41 +177,37 @@ def _configure(options: TransportOptions, data_path: DataPath) -> None:
         "MC_TCP_PROGRESS_TIMEOUT_SEC": _DAY_S,
         "WITH_NVIDIA_PEERMEM": str(int(Path("/sys/module/nvidia_peermem").exists())),  # 0 means DMA-BUF
     }
-    if data_path.nics:
-        defaults["MC_IB_PORT"] = str(data_path.nics[0].port)
+    if path.nics:
+        defaults["MC_IB_PORT"] = str(path.nics[0].port)
     configure(required, defaults)
 
 
 class Mooncake:
     """One rank's Mooncake engine, with the KV pool and a scratch buffer registered."""
 
-    def __init__(
-        self, pool: Tensor, options: TransportOptions, data_path: DataPath, cuda: int | None
-    ) -> None:
-        _configure(options, data_path)
-        self._ip = data_path.ip
+    def __init__(self, pool: Tensor, options: TransportOptions, path: DataPath, cuda: int | None) -> None:
+        _configure(options, path)
+        self._ip = path.ip
         self._context = driver.current_context() if pool.is_cuda else None
         self._scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self._zeros_by_process = defaultdict[Address, dict[bytes, int]](dict)
         self._naming_lock = threading.Lock()
         before = ports.listening_ports()
         self._engine = load("mooncake", cuda).TransferEngine()
-        path, nics = data_path.path, ",".join(data_path.nic_names)
-        if self._engine.initialize(data_path.ip, "P2PHANDSHAKE", _PROTOCOLS[path], nics):
-            raise SetupError(
-                f"mooncake cannot start over {path} at {nics or data_path.ip}; its log above says why"
-            )
-        for memory in (pool,) if path == "nvlink" else (pool, self._scratch):
+        nics = ",".join(path.nic_names)
+        if self._engine.initialize(path.ip, "P2PHANDSHAKE", _PROTOCOLS[path.kind], nics):
+            raise SetupError(f"mooncake cannot start over {path.kind} at {nics or path.ip}; its log says why")
+        for memory in (pool,) if path.kind == "nvlink" else (pool, self._scratch):
             if self._engine.register_memory(memory.data_ptr(), memory.nbytes):
                 raise SetupError(
-                    f"mooncake cannot register {memory.nbytes} bytes on {memory.device} for {path}; "
+                    f"mooncake cannot register {memory.nbytes} bytes on {memory.device} for {path.kind}; "
                     "twostroke doctor checks the locked-memory limit and GPUDirect"
                 )
         port = self._engine.get_rpc_port()
         data_port = min(ports.listening_ports() - before - {port}, default=None)
         details = msgspec.msgpack.encode(_Details(port, data_port, secrets.token_bytes(16)))
         addresses = pool.data_ptr(), self._scratch.data_ptr()
-        self.metadata = EngineMetadata(path, *addresses, pool.device.index, details, nics=data_path.nic_names)
+        self.metadata = EngineMetadata(path.kind, *addresses, pool.device.index, details, nics=path.nic_names)
 
     def open_session(self, peer: EngineMetadata, host: str) -> Session:
         if (":" in host) != (":" in self._ip):

@@ -29,40 +29,38 @@ _UCX_TRANSPORTS = {"rdma": "ib,self", "nvlink": "cuda_ipc,tcp,self", "tcp": "tcp
 _IDLE_WAKE_US = 100_000
 
 
-def port_needs(options: TransportOptions, data_path: DataPath) -> ports.PortNeeds:
+def port_needs(options: TransportOptions, path: DataPath) -> ports.PortNeeds:
     """Returns the ports that NIXL will open, or raises `SetupError` for a host that it cannot use."""
-    if data_path.path == "rdma":
+    if path.kind == "rdma":
         return ports.PortNeeds("nixl", options.ports, resolve(options.host), 0, options.receives)
-    _interface(options, data_path)
-    return ports.PortNeeds("nixl", options.ports, data_path.ip, 1, options.receives)
+    _interface(options, path)
+    return ports.PortNeeds("nixl", options.ports, path.ip, 1, options.receives)
 
 
-def _interface(options: TransportOptions, data_path: DataPath) -> str:
+def _interface(options: TransportOptions, path: DataPath) -> str:
     """Returns the network interface for UCX, or raises `SetupError` if the flags name another address.
 
     UCX listens on an interface's first address of one IP version, and tells peers to connect to that address.
     """
     known = interfaces()
-    if data_path.ip not in known or not (is_wildcard(options.host) or resolve(options.host) == data_path.ip):
+    if path.ip not in known or not (is_wildcard(options.host) or resolve(options.host) == path.ip):
         raise SetupError(
             f"nixl advertises the address that it listens on, so --host ({options.host}) and "
-            f"--advertise-host ({data_path.ip}) must be one of {', '.join(known)}; or use the tcp backend"
+            f"--advertise-host ({path.ip}) must be one of {', '.join(known)}; or use the tcp backend"
         )
-    name = known[data_path.ip]
-    first = next(ip for ip in known if known[ip] == name and (":" in ip) == (":" in data_path.ip))
-    if first != data_path.ip:
-        raise SetupError(
-            f"nixl can listen on {name} only at {first}, not {data_path.ip}; use that as the host"
-        )
+    name = known[path.ip]
+    first = next(ip for ip in known if known[ip] == name and (":" in ip) == (":" in path.ip))
+    if first != path.ip:
+        raise SetupError(f"nixl can listen on {name} only at {first}, not {path.ip}; use that as the host")
     return name
 
 
-def _configure(options: TransportOptions, data_path: DataPath, on_gpu: bool) -> None:
+def _configure(options: TransportOptions, path: DataPath, on_gpu: bool) -> None:
     required: dict[str, str | None] = {
-        "UCX_TLS": _UCX_TRANSPORTS[data_path.path] + (",cuda_copy" if on_gpu else ""),
-        "UCX_NET_DEVICES": ",".join(f"{nic.name}:{nic.port}" for nic in data_path.nics)
-        or _interface(options, data_path),
-        "UCX_TCP_AF_PRIO": "inet6" if ":" in data_path.ip else "inet",
+        "UCX_TLS": _UCX_TRANSPORTS[path.kind] + (",cuda_copy" if on_gpu else ""),
+        "UCX_NET_DEVICES": ",".join(f"{nic.name}:{nic.port}" for nic in path.nics)
+        or _interface(options, path),
+        "UCX_TCP_AF_PRIO": "inet6" if ":" in path.ip else "inet",
         "UCX_TCP_CONN_NB": "y",  # otherwise an unreachable peer holds a lock that all peers share
     }
     if options.ports != ANY_PORT:
@@ -82,10 +80,8 @@ def _as_os_errors() -> Iterator[None]:
 class Nixl:
     """One rank's NIXL agent, with the KV pool and a scratch buffer registered."""
 
-    def __init__(
-        self, pool: Tensor, options: TransportOptions, data_path: DataPath, cuda: int | None
-    ) -> None:
-        _configure(options, data_path, pool.is_cuda)
+    def __init__(self, pool: Tensor, options: TransportOptions, path: DataPath, cuda: int | None) -> None:
+        _configure(options, path, pool.is_cuda)
         self.module = module = load("nixl", cuda)
         self._context = driver.current_context() if pool.is_cuda else None
         self._scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
@@ -105,13 +101,11 @@ class Nixl:
                 details = self.agent.getLocalMD()
         except OSError as error:
             raise SetupError(
-                f"nixl cannot register {pool.nbytes} bytes on {pool.device} for {data_path.path}: {error}; "
+                f"nixl cannot register {pool.nbytes} bytes on {pool.device} for {path.kind}: {error}; "
                 "its log above says why, and twostroke doctor checks the locked-memory limit and GPUDirect"
             ) from None
         addresses = pool.data_ptr(), self._scratch.data_ptr()
-        self.metadata = EngineMetadata(
-            data_path.path, *addresses, pool.device.index, details, nics=data_path.nic_names
-        )
+        self.metadata = EngineMetadata(path.kind, *addresses, pool.device.index, details, nics=path.nic_names)
 
     def memory_type(self, gpu: int | None) -> Any:
         return self.module.DRAM_SEG if gpu is None else self.module.VRAM_SEG
@@ -146,19 +140,15 @@ class _NixlSession:
 
     def probe(self) -> Poll:
         local, remote, scratch = self._nixl.metadata, self._remote, [ByteRange(0, 0, SCRATCH_BYTES)]
-        return self._post(
-            self._nixl.module.NIXL_READ,
-            self._descriptors(local.scratch_address, None, scratch, 0),
-            self._descriptors(remote.scratch_address, None, scratch, 1),
-        )
+        ours = self._descriptors(local.scratch_address, None, scratch, 0)
+        theirs = self._descriptors(remote.scratch_address, None, scratch, 1)
+        return self._post(self._nixl.module.NIXL_READ, ours, theirs)
 
     def start(self, batch: list[ByteRange]) -> Poll:
         local, remote = self._nixl.metadata, self._remote
-        return self._post(
-            self._nixl.module.NIXL_WRITE,
-            self._descriptors(local.pool_address, local.gpu, batch, 0),
-            self._descriptors(remote.pool_address, remote.gpu, batch, 1),
-        )
+        sources = self._descriptors(local.pool_address, local.gpu, batch, 0)
+        targets = self._descriptors(remote.pool_address, remote.gpu, batch, 1)
+        return self._post(self._nixl.module.NIXL_WRITE, sources, targets)
 
     def release(self) -> None:
         for handle in self._handles:

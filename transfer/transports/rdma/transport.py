@@ -25,26 +25,20 @@ class RdmaTransport:
     """
 
     def __init__(
-        self,
-        start_engine: Callable[[], TransferEngine],
-        pool: Tensor,
-        options: TransportOptions,
-        data_path: DataPath,
+        self, start: Callable[[], TransferEngine], pool: Tensor, options: TransportOptions, path: DataPath
     ) -> None:
-        self.path: str = data_path.path
+        self.path: str = path.kind
         self.endpoint = Endpoint(pool.nbytes)
         self._pool = pool
-        self._options, self._ip, self._timeout_s = options, data_path.ip, options.stall_timeout_s
+        self._options, self._ip, self._timeout_s = options, path.ip, options.stall_timeout_s
         before = ports.listening_ports()
-        self._engine = start_engine()
+        self._engine = start()
         opened = ports.listening_ports() - before
         ports.reset_on_close(opened)
         self.ports = tuple(sorted(opened))
         allowed = options.ports
         if allowed != ANY_PORT and not all(allowed.first <= port <= allowed.last for port in self.ports):
-            raise SetupError(
-                f"the transfer engine opened the ports {self.ports}, although {ports.FLAG} is {allowed}"
-            )
+            raise SetupError(f"the transfer engine opened ports {self.ports}, but {ports.FLAG} is {allowed}")
         if options.receives:
             self.accept_writes()
 
