@@ -35,11 +35,11 @@ class _Graph(NamedTuple):
 def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[BatchShape]:
     """Returns the shapes to capture: decode only, then prefill only, then mixed."""
 
+    backends = kernels.attention.in_use.values()
+
     def shape(num_tokens: int, max_decodes: int, num_prefills: int) -> BatchShape:
         counts = num_tokens, min(num_tokens, max_decodes), num_prefills
-        tables = {
-            backend: backend.graph_table_shapes(*counts) for backend in kernels.attention.in_use.values()
-        }
+        tables = {backend: backend.graph_table_shapes(*counts) for backend in backends}
         return BatchShape(num_tokens, num_prefills > 0, tables)
 
     decode = _DECODE_TOKENS[: bisect_left(_DECODE_TOKENS, max_running) + 1]

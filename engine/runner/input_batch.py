@@ -63,9 +63,8 @@ class HostBatch:
         sequences = Sequences(np.cumsum(counts, dtype=np.int32) - counts, rows, starts, counts)
         positions = np.arange(len(tokens), dtype=np.int32) + (starts - sequences.query_starts).repeat(counts)
         tables = {backend: backend.build_metadata(sequences) for backend in kernels.attention.in_use.values()}
-        return cls(
-            tokens, sequences, tables, [tokens, positions, rows.repeat(counts), *chain(*tables.values())]
-        )
+        arrays = [tokens, positions, rows.repeat(counts), *chain(*tables.values())]
+        return cls(tokens, sequences, tables, arrays)
 
     @property
     def has_prefill(self) -> bool:

@@ -270,9 +270,7 @@ def attend(
             *(None if window is None else batch.positions, partials, lse),
             *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
             *(max(8, power_of_two(group)), config.block_keys, window, storage_type(kv.device) == FP8),
-            num_warps=config.num_warps,
-            num_stages=config.num_stages,
             maxnreg=_MAX_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
-            **pdl_options(qkv.device),
+            **config.launch_options(qkv.device),
         )
     reduce_splits(out, reductions, partials, lse)

@@ -15,7 +15,9 @@ The three tables are int32, and a row of zeros is padding. Their columns are:
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from ..launch import pdl_options
 from .interface import Ints, Sequences
 
 MAX_KV_SPLITS = 32  # of one context
@@ -30,6 +32,9 @@ class KernelConfig(NamedTuple):
     num_warps: int
     num_stages: int
     block_rows: int = 0  # a program's query tokens times its query heads; the MHA decode kernel ignores it
+
+    def launch_options(self, device: torch.device) -> dict[str, int]:
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages, **pdl_options(device)}
 
 
 def build_kv_splits(decodes: Sequences, block_keys: int, target_splits: int) -> tuple[Ints, Ints]:

@@ -169,23 +169,12 @@ def attend(
     (splits, reductions, tiles), (tokens, heads, _), rank = tables, queries.shape, spec.kv_lora_rank
     out, group = queries.new_empty(tokens, heads, rank), min(heads, HEADS_PER_PROGRAM)
     inputs = queries, cache, out, page_table, page_table.stride(0)
-    shape = (
-        spec.scale * math.log2(math.e),
-        heads,
-        group,
-        rank,
-        spec.rope_size,
-        cache.shape[1],
-        cache.stride(0),
-    )
+    shape = heads, group, rank, spec.rope_size, cache.shape[1], cache.stride(0)
+    scale = spec.scale * math.log2(math.e)
     partials = [out.new_empty(len(splits), heads, *size, dtype=torch.float32) for size in ((rank,), ())]
     for work, sums, config in ((splits, partials, decode), (tiles, [None, None], prefill)):
         if len(work):
-            _mla_attention[(len(work) * -(-heads // group),)](
-                *(*inputs, work, *sums, *shape, config.block_rows, config.block_keys),
-                num_warps=config.num_warps,
-                num_stages=config.num_stages,
-                **pdl_options(out.device),
-            )
+            arguments = *inputs, work, *sums, scale, *shape, config.block_rows, config.block_keys
+            _mla_attention[(len(work) * -(-heads // group),)](*arguments, **config.launch_options(out.device))
     reduce_splits(out, reductions, *partials)
     return out

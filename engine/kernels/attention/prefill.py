@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..fp8_quant import storage_type, widen
-from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait, pdl_wait_if_first
+from ..launch import kernel, pdl_launch_dependents, pdl_wait, pdl_wait_if_first
 from .metadata import KernelConfig
 
 
@@ -185,7 +185,5 @@ def attend(
         *(qkv, pages, kv_scales, out, lse, page_table, page_table.stride(0), tiles),
         *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]),
         *(config.block_rows, config.block_keys, window),
-        num_warps=config.num_warps,
-        num_stages=config.num_stages,
-        **pdl_options(qkv.device),
+        **config.launch_options(qkv.device),
     )

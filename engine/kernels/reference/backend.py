@@ -75,9 +75,8 @@ def route(logits: Tensor, experts: ExpertWeights) -> tuple[Tensor, Tensor]:
     if routing.top_k_groups < routing.num_groups:
         grouped = ranks.view(len(ranks), routing.num_groups, -1)
         group_scores = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
-        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(
-            1, group_scores.topk(routing.top_k_groups)[1], False
-        )
+        top_groups = group_scores.topk(routing.top_k_groups).indices
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, top_groups, False)
         ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
     chosen = ranks.topk(routing.top_k).indices
     weights = scores.gather(1, chosen)
@@ -103,8 +102,8 @@ def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor 
 
 def divide_adapters(ids: Tensor, adapters: int) -> AdapterWork:
     """Makes one tile, as wide as the step, for each adapter that is in use."""
-    used = torch.unique(ids[ids >= 0])
-    return AdapterWork(used, torch.where(ids == used[:, None], torch.arange(len(ids)).to(ids), -1))
+    used, tokens = torch.unique(ids[ids >= 0]), torch.arange(len(ids)).to(ids)
+    return AdapterWork(used, torch.where(ids == used[:, None], tokens, -1))
 
 
 def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
