@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from safetensors import safe_open
 
-from twostroke.deploy.bench.load import run_bench
+from twostroke.deploy.bench.client import run_bench
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from twostroke.engine.loader.hub import model_folder
 

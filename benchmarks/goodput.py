@@ -18,12 +18,12 @@ import msgspec
 import uvloop
 
 from twostroke.common.errors import SetupError
+from twostroke.deploy.bench.command import describe_run, print_sweep
 from twostroke.deploy.bench.goodput import Goodput, ServerResult, SweepResult
 from twostroke.deploy.bench.outputs import write_json
 from twostroke.deploy.bench.plot import write_plot
 from twostroke.deploy.bench.settings import BenchSettings, Lengths, SweepSettings
 from twostroke.deploy.bench.sweep import Sweep, empty_result
-from twostroke.deploy.bench.sweep_command import describe_run, print_sweep
 from twostroke.deploy.process.signals import allow_many_connections
 
 from .card import Card, in_own_process, measure_card
@@ -184,7 +184,7 @@ def main() -> None:
         warmup_requests=2,
         timeout_s=60,
         rate=None if options.rates else options.rate,
-        sweeping=SweepSettings(
+        sweep_options=SweepSettings(
             sweep=True,
             rates=tuple(options.rates),
             gap_limits_ms=tuple(options.gap_limits_ms),

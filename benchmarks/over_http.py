@@ -17,7 +17,7 @@ from random import Random
 import msgspec
 import uvloop
 
-from twostroke.deploy.bench.load import model_of, play
+from twostroke.deploy.bench.client import resolve_model, send_requests
 from twostroke.deploy.bench.results import summarise
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from twostroke.deploy.bench.workload import PlannedRequest, plan_requests
@@ -51,10 +51,10 @@ def engine_tokens_per_s(shape: ModelShape, folder: Path, load: BenchSettings, ru
 
 
 async def http_tokens_per_s(load: BenchSettings, runs: int) -> float:
-    model, speeds = await model_of(load), []
+    model, speeds = await resolve_model(load), []
     for number, requests in enumerate(rounds(load, model, runs)):
         before_s = time.process_time()
-        result = summarise(load, model, await play(load, [], requests))
+        result = summarise(load, model, await send_requests(load, [], requests))
         busy = (time.process_time() - before_s) / result.duration_s
         assert not result.failed and not result.cached_prompt_tokens, result.errors
         if number:

@@ -15,11 +15,10 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
-from twostroke.deploy.bench.arrivals import Arrival, draw
-from twostroke.deploy.bench.load import play
+from twostroke.deploy.bench.client import send_requests
+from twostroke.deploy.bench.results import Trace
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
-from twostroke.deploy.bench.stream import Trace
-from twostroke.deploy.bench.workload import plan_requests
+from twostroke.deploy.bench.workload import Arrival, draw_arrivals, plan_requests
 from twostroke.deploy.plan.fit import Timings, fit
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.probe import measure_timings
@@ -79,8 +78,8 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
                     output_len=answers,
                     seed=seed,
                 )
-                traces = uvloop.run(play(load, *plan_requests(load, timings.info.served_model_name)))
-                runs.append(Run(name, draw(rate, prompts, answers, count, seed), traces))
+                traces = uvloop.run(send_requests(load, *plan_requests(load, timings.info.served_model_name)))
+                runs.append(Run(name, draw_arrivals(rate, prompts, answers, count, seed), traces))
                 (options.out / "runs.json").write_bytes(msgspec.json.encode(runs))
             gc.enable()
 
@@ -88,7 +87,7 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
 def figures(traces: Sequence[Trace], samples: NDArray[np.int64]) -> Times:
     """A row of `FIGURES` for each row of `samples`, which picks among the traces."""
     firsts = np.array([1000 * (trace.token_times_s[0] - trace.started_s) for trace in traces])
-    gaps = [np.array(trace.gaps_ms) for trace in traces]
+    gaps = [np.array(trace.itls_ms) for trace in traces]
     picked = ((firsts[sample], np.concatenate([gaps[index] for index in sample])) for sample in samples)
     return np.array([[figure(*times) for figure in FIGURES.values()] for times in picked])
 

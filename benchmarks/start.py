@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from twostroke.deploy.bench.load import run_bench
+from twostroke.deploy.bench.client import run_bench
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
 
 from .servers import TWOSTROKE, serving

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from twostroke.common.config.engine import EngineSettings
-from twostroke.common.config.hicache import TierSettings
+from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.net.reactor import Reactor
@@ -76,7 +76,7 @@ def measure(shape: ModelShape, folder: Path, arguments: argparse.Namespace) -> N
         max_total_tokens=pool_tokens,
         num_reserved_decode_tokens=tokens,
     )
-    settings = WorkerSettings(engine=engine, tiers=TierSettings(enable_hierarchical_cache=True))
+    settings = WorkerSettings(engine=engine, hicache=HiCacheSettings(enable_hierarchical_cache=True))
     loaded = load.load_rank(engine, Ranks(), folder, lambda _: None)
     plain, tiered = Driven(loaded, None), Driven(loaded, HiCacheBuilder(settings, Ranks(), folder))
     rng, stats = random.Random(0), tiered.scheduler.stats

@@ -40,7 +40,7 @@ class RedisUrl(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TierSettings(Settings):
+class HiCacheSettings(Settings):
     enable_hierarchical_cache: bool = setting(
         "Keep pages in host memory too, and in storage if there is a --hicache-storage-backend", False
     )
@@ -79,7 +79,7 @@ class TierSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         backend, path = self.hicache_storage_backend, self.hicache_storage_path or ""
-        if not self.is_on:
+        if not self.is_enabled:
             self._refuse(
                 "--enable-hierarchical-cache", "hicache_ratio", "hicache_size", "hicache_storage_backend"
             )
@@ -95,7 +95,7 @@ class TierSettings(Settings):
             raise SetupError(f"--hicache-storage-backend {backend} needs a folder, not a URL")
 
     @property
-    def is_on(self) -> bool:
+    def is_enabled(self) -> bool:
         return self.enable_hierarchical_cache or self.disaggregation_decode_enable_offload_kvcache
 
     def _refuse(self, lacking: str, *names: str) -> None:

@@ -36,7 +36,7 @@ def parse_adapter_paths(words: Iterable[str]) -> dict[str, str]:
     return paths
 
 
-def as_word(name: str, path: str) -> str:
+def format_lora_entry(name: str, path: str) -> str:
     return msgspec.json.encode(_Entry(name, path)).decode()
 
 

@@ -10,7 +10,7 @@ from ..protocol.engine import MAX_REPLICAS, Role
 from .api import DEFAULT_BOOTSTRAP_PORT, ApiSettings
 from .base import Settings, flag_of, setting
 from .engine import EngineSettings
-from .hicache import TierSettings
+from .hicache import HiCacheSettings
 from .telemetry import TelemetrySettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
@@ -87,7 +87,7 @@ class ServerSettings(Settings):
 class WorkerSettings(ServerSettings):
     engine: EngineSettings
     api: ApiSettings = field(default_factory=ApiSettings)
-    tiers: TierSettings = field(default_factory=TierSettings)
+    hicache: HiCacheSettings = field(default_factory=HiCacheSettings)
     dp_size: int = setting(
         "Replicas of the engine behind this worker's one address, which divide its threads and memory",
         1,
@@ -147,7 +147,7 @@ class WorkerSettings(ServerSettings):
             raise SetupError(
                 f"--enable-pdmux needs a worker with both phases, not a {mode} worker; use serve"
             )
-        if self.tiers.is_on and self.engine.disable_radix_cache:
+        if self.hicache.is_enabled and self.engine.disable_radix_cache:
             raise SetupError("the cache tiers extend the prefix cache, which --disable-radix-cache turns off")
         if (name := self.served_model_name or self.engine.model_path) in self.engine.adapter_paths:
             raise SetupError(f"--lora-paths gives an adapter the model's own name, {name!r}; choose another")

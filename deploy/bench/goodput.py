@@ -11,7 +11,7 @@ VERSION = 1
 PRECISION = 1.05  # a search ends when a rate that holds and one that does not are this close
 
 
-class Verdict(Struct, frozen=True):
+class SloAttainment(Struct, frozen=True):
     gap_limit_ms: float
     good_share: float
     good_share_without_stalls: float  # if the load generator's own delays and errors are excused
@@ -27,7 +27,7 @@ class Verdict(Struct, frozen=True):
 
 class Run(Struct, frozen=True):
     rate: float
-    verdicts: list[Verdict]  # in the order of the sweep's gap limits
+    verdicts: list[SloAttainment]  # in the order of the sweep's gap limits
     stalled_s: float  # for which the load generator was behind
     result: BenchResult
 

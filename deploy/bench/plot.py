@@ -15,7 +15,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555", "#
 _MARKERS = "os^Dv"
 
 
-def label_plainly(axis: Axis, steps: tuple[float, ...] = (1,)) -> None:
+def use_decimal_ticks(axis: Axis, steps: tuple[float, ...] = (1,)) -> None:
     """Gives a logarithmic axis numbers in place of powers, at those multiples of each power."""
     axis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
     axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
@@ -58,7 +58,7 @@ def _draw_latency(
     if min(limits_ms) > 0:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
-        label_plainly(axes.yaxis, (1, 2, 5) if high < 2000 * low else (1,))
+        use_decimal_ticks(axes.yaxis, (1, 2, 5) if high < 2000 * low else (1,))
 
 
 def _draw_goodput(axes: Axes, result: SweepResult) -> None:

@@ -4,16 +4,34 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from msgspec import Struct
 
 from .settings import BenchSettings
-from .stream import Trace
 
 GOOD_SHARE = 0.9  # of the requests must be good, for a server to keep up with a load
 
 
-class Spread(Struct, frozen=True):
+@dataclass
+class Trace:
+    """What the client saw of one request. Times are `time.perf_counter` readings."""
+
+    started_s: float
+    ended_s: float = 0.0
+    token_times_s: list[float] = field(default_factory=list)
+    prompt_tokens: int = 0  # as the server counts them; 0 if it does not say
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+    @property
+    def itls_ms(self) -> list[float]:
+        return [(later - earlier) * 1000 for earlier, later in pairwise(self.token_times_s)]
+
+
+class LatencyStats(Struct, frozen=True):
     mean: float
     p50: float
     p90: float
@@ -56,9 +74,9 @@ class BenchResult(Struct, frozen=True):
     requests_per_s: float
     prompt_tokens_per_s: float
     output_tokens_per_s: float
-    first_token_ms: Spread | None
-    gap_ms: Spread | None
-    latency_ms: Spread | None
+    first_token_ms: LatencyStats | None
+    gap_ms: LatencyStats | None
+    latency_ms: LatencyStats | None
     first_token_limit_ms: float
     gap_limit_ms: float
     good_share: float
@@ -100,7 +118,7 @@ def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> B
         prompt_tokens_per_s=prompt_tokens / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         first_token_ms=_spread([(trace.token_times_s[0] - trace.started_s) * 1000 for trace in completed]),
-        gap_ms=_spread([gap_ms for trace in completed for gap_ms in trace.gaps_ms]),
+        gap_ms=_spread([gap_ms for trace in completed for gap_ms in trace.itls_ms]),
         latency_ms=_spread([(trace.ended_s - trace.started_s) * 1000 for trace in completed]),
         first_token_limit_ms=settings.first_token_limit_ms,
         gap_limit_ms=settings.gap_limit_ms,
@@ -111,7 +129,7 @@ def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> B
 
 
 def _request_result(trace: Trace, began_s: float) -> RequestResult:
-    gaps_ms = sorted(trace.gaps_ms)
+    gaps_ms = sorted(trace.itls_ms)
     return RequestResult(
         start_s=trace.started_s - began_s,
         first_token_ms=(trace.token_times_s[0] - trace.started_s) * 1000 if trace.token_times_s else None,
@@ -123,9 +141,9 @@ def _request_result(trace: Trace, began_s: float) -> RequestResult:
     )
 
 
-def _spread(values: list[float]) -> Spread | None:
+def _spread(values: list[float]) -> LatencyStats | None:
     if not values:
         return None
     ordered = sorted(values)
     p50, p90, p99 = (percentile(ordered, percent) for percent in (50, 90, 99))
-    return Spread(statistics.fmean(ordered), p50, p90, p99, ordered[-1])
+    return LatencyStats(statistics.fmean(ordered), p50, p90, p99, ordered[-1])

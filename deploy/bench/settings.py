@@ -9,7 +9,7 @@ from ...common.errors import SetupError
 
 MAX_TOKENS = 2**24
 MAX_RUN_REQUESTS = 10**6  # of a sweep, which holds a run's prompts in memory
-LEAST_RATE = 0.001
+MIN_RATE = 0.001
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -57,7 +57,7 @@ class SweepSettings(Settings):
             if not self.sweep and getattr(self, declared.name) != declared.default:
                 raise SetupError(f"{flag_of(declared.name)} needs --sweep")
         for flag, values, low in (
-            ("--rates", self.rates, LEAST_RATE),
+            ("--rates", self.rates, MIN_RATE),
             ("--gap-limits-ms", self.gap_limits_ms, 0),
         ):
             if values and min(values) < low:
@@ -88,7 +88,7 @@ class BenchSettings(Settings):
     num_requests: int = setting("How many requests to measure", 32, aliases=("--num-prompts",), low=1)
     warmup_requests: int = setting("Requests sent first, one at a time, and not measured", 1, low=0)
     rate: float | None = setting(
-        "Requests a second, arriving at random whatever the server does", None, low=LEAST_RATE
+        "Requests a second, arriving at random whatever the server does", None, low=MIN_RATE
     )
     concurrency: int | None = setting("Requests kept in flight (default: 1, without --rate)", None, low=1)
     input_len: Lengths = setting("Prompt tokens, or a range", Lengths(128, 128))
@@ -101,7 +101,7 @@ class BenchSettings(Settings):
     gap_limit_ms: float = setting("The 99th percentile of a good request's gaps is at most this", 25.0, low=0)
     timeout_s: float = setting("Seconds of silence after which a request has failed", 300.0, low=0.001)
     json: str | None = setting("A file for the result as JSON; `-` prints it instead of the table", None)
-    sweeping: SweepSettings = field(default_factory=SweepSettings)
+    sweep_options: SweepSettings = field(default_factory=SweepSettings)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,11 +110,11 @@ class BenchSettings(Settings):
             raise SetupError("give --rate or --concurrency, not both")
         if self.endpoint == "chat" and self.prompt_format == "ids":
             raise SetupError("--endpoint chat takes no token ids; use --prompt-format text")
-        if self.sweeping.sweep:
+        if self.sweep_options.sweep:
             self._check_for_sweep()
 
     def _check_for_sweep(self) -> None:
-        sweep = self.sweeping
+        sweep = self.sweep_options
         rivals = {
             "--sweep or --concurrency": self.concurrency,
             "--servers or --url": sweep.servers and self.url != BenchSettings.url,

@@ -1,19 +1,26 @@
 """Runs one server at one rate after another."""
 
 import asyncio
+import contextlib
+import errno
+import os
 import time
-from collections.abc import AsyncIterator
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from random import Random
 
 from ...common.errors import SetupError
-from .goodput import Run, ServerResult, SweepResult, Verdict, good_share, next_rate
-from .load import model_of, play
-from .results import summarise
-from .settings import LEAST_RATE, MAX_RUN_REQUESTS, BenchSettings, Lengths, SweepSettings
-from .stalls import Stalls
+from .client import resolve_model, send_requests
+from .goodput import Run, ServerResult, SloAttainment, SweepResult, good_share, next_rate
+from .results import Trace, summarise
+from .settings import MAX_RUN_REQUESTS, MIN_RATE, BenchSettings, Lengths, SweepSettings
 from .workload import PlannedRequest, plan_requests
 
+_TICK_S = 0.004
+_LEAST_STALL_S = 0.002  # timers are only as fine as a millisecond
+# How aiohttp ends its message when this host has no descriptor or port left for a connection.
+_OWN_ERRORS = tuple(f"[{os.strerror(code)}]" for code in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL))
 _HALVINGS = 3  # below the first rate of a search; each makes a run of as many requests twice as long
 _LONE_TOKENS = 8
 _IDLE_FACTOR, _IDLE_SLACK_S = 1.5, 0.05  # how much slower than at first a server that is idle may seem
@@ -21,19 +28,62 @@ _LEAST_PATIENCE_S = 5.0
 _POLL_S = 0.1
 
 
+class EventLoopStalls:
+    """The times at which the event loop was too busy, or was kept from running, to see a token arrive."""
+
+    def __init__(self) -> None:
+        self._starts_s: list[float] = []
+        self._totals_s = [0.0]  # before each stall, and after the last
+
+    @property
+    def total_s(self) -> float:
+        return self._totals_s[-1]
+
+    def add(self, start_s: float, end_s: float) -> None:
+        self._starts_s.append(start_s)
+        self._totals_s.append(self.total_s + end_s - start_s)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        async def watch() -> None:
+            while True:
+                due_s = time.perf_counter() + _TICK_S
+                await asyncio.sleep(_TICK_S)
+                if (now_s := time.perf_counter()) > due_s + _LEAST_STALL_S:
+                    self.add(due_s, now_s)
+
+        task = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def excused(self, trace: Trace) -> Trace:
+        """The best that the server may have done: the trace by a clock that stands still in each stall."""
+        if (trace.error or "").endswith(_OWN_ERRORS):
+            return Trace(trace.started_s, trace.ended_s, [trace.started_s])  # it was never sent
+        times_s = [*map(self._without_stalls, trace.token_times_s)]
+        return replace(trace, started_s=self._without_stalls(trace.started_s), token_times_s=times_s)
+
+    def _without_stalls(self, at_s: float) -> float:
+        if not (begun := bisect_right(self._starts_s, at_s)):
+            return at_s
+        return max(at_s - self._totals_s[begun], self._starts_s[begun - 1] - self._totals_s[begun - 1])
+
+
 def empty_result(settings: BenchSettings) -> SweepResult:
     return SweepResult(
         input_len=str(settings.input_len),
         output_len=str(settings.output_len),
         seed=settings.seed,
-        duration_s=settings.sweeping.duration_s,
+        duration_s=settings.sweep_options.duration_s,
         first_token_limit_ms=settings.first_token_limit_ms,
         gap_limits_ms=_gap_limits_ms(settings),
     )
 
 
 def _gap_limits_ms(settings: BenchSettings) -> list[float]:
-    return sorted(set(settings.sweeping.gap_limits_ms)) or [settings.gap_limit_ms]
+    return sorted(set(settings.sweep_options.gap_limits_ms)) or [settings.gap_limit_ms]
 
 
 class Sweep:
@@ -41,20 +91,20 @@ class Sweep:
 
     def __init__(self, settings: BenchSettings, name: str, url: str, halvings: int = _HALVINGS) -> None:
         self.result = ServerResult(name, url, "")
-        self._sweep = settings.sweeping
+        self._sweep = settings.sweep_options
         self._first_rate = settings.rate or 1.0
-        self._lowest_rate = max(LEAST_RATE, self._first_rate / 2**halvings)
+        self._lowest_rate = max(MIN_RATE, self._first_rate / 2**halvings)
         self._gap_limits_ms = _gap_limits_ms(settings)
         self._settings = replace(
-            settings, sweeping=SweepSettings(), url=url, rate=None, gap_limit_ms=self._gap_limits_ms[0]
+            settings, sweep_options=SweepSettings(), url=url, rate=None, gap_limit_ms=self._gap_limits_ms[0]
         )
         self._content = Random()  # unseeded, so that no cache knows a prompt from an earlier sweep either
         self._idle_s = 0.0
 
     async def prepare(self) -> None:
         """Raises `SetupError` if the server cannot be measured."""
-        self.result.model = await model_of(self._settings)
-        await play(self._settings, self._plan(replace(self._settings, num_requests=1))[0], [])
+        self.result.model = await resolve_model(self._settings)
+        await send_requests(self._settings, self._plan(replace(self._settings, num_requests=1))[0], [])
         self._idle_s, error = await self._lone_request()
         if error:
             raise SetupError(f"a request to {self.result.url} failed: {error}")
@@ -82,14 +132,16 @@ class Sweep:
     async def _run(self, rate: float) -> Run:
         count = max(self._settings.num_requests, round(rate * self._sweep.duration_s))
         settings = replace(self._settings, num_requests=count, rate=rate, warmup_requests=0)
-        requests, stalls = self._plan(settings)[1], Stalls()
+        requests, stalls = self._plan(settings)[1], EventLoopStalls()
         with stalls.watching():
-            traces = await play(settings, [], requests)
+            traces = await send_requests(settings, [], requests)
         result = summarise(settings, self.result.model, traces)
         excused = summarise(settings, self.result.model, [*map(stalls.excused, traces)])
         first_ms = settings.first_token_limit_ms
         verdicts = [
-            Verdict(gap_ms, *(good_share(each.requests, first_ms, gap_ms) for each in (result, excused)))
+            SloAttainment(
+                gap_ms, *(good_share(each.requests, first_ms, gap_ms) for each in (result, excused))
+            )
             for gap_ms in self._gap_limits_ms
         ]
         return Run(rate, verdicts, stalls.total_s, result)
@@ -113,7 +165,7 @@ class Sweep:
         settings = replace(
             self._settings, num_requests=1, warmup_requests=0, output_len=Lengths(tokens, tokens)
         )
-        (trace,) = await play(settings, *self._plan(settings))
+        (trace,) = await send_requests(settings, *self._plan(settings))
         return trace.ended_s - trace.started_s, trace.error
 
     def _plan(self, settings: BenchSettings) -> tuple[list[PlannedRequest], list[PlannedRequest]]:

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, Struct
 
 from ...common.errors import SetupError
-from .arrivals import draw
-from .settings import BenchSettings
+from .settings import MAX_TOKENS, BenchSettings, Lengths
 
+Length = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 # Short and common, so that most tokenizers make one token of each.
 _PROSE = """the of and to in is it you that he was for on are with as his they be at one have this from or had
 by hot word but what some we can out other were all there when up use your how said an each she which do their
@@ -20,6 +21,32 @@ time if will way about many then them write would like so these her long make th
 day could go come did number sound no most people my over know water than call first who may down side been
 now find any new work part take get place made live where after back little only round man year came show"""
 WORDS = tuple(_PROSE.split())
+
+
+class Arrival(Struct, frozen=True):
+    """Also a line of a trace file."""
+
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # in milliseconds
+    input_length: Length
+    output_length: Length
+    hash_ids: tuple[int, ...] = ()  # prompts that start with the same ids start with the same tokens
+
+
+def draw_arrivals(
+    rate: float, input_len: Lengths, output_len: Lengths, count: int, seed: int = 0
+) -> list[Arrival]:
+    random = Random(seed)
+    times_ms = accumulate([1000 * random.expovariate(1) for _ in range(count)])
+    # Stretched, or chance would make the sample's rate a little lower or higher than the one asked for.
+    *times, end = 0.0, *times_ms
+    return [
+        Arrival(
+            time * 1000 * count / (end * rate),
+            random.randint(input_len.shortest, input_len.longest),
+            random.randint(output_len.shortest, output_len.longest),
+        )
+        for time in times
+    ]
 
 
 @dataclass(frozen=True)
@@ -39,7 +66,7 @@ def plan_requests(
     count, lengths = settings.num_requests + settings.warmup_requests, settings.input_len
     if len(alphabet) ** min(lengths.longest, 64) < 2 * count:
         raise SetupError(f"--input-len {lengths} is too short for {count} different prompts")
-    arrivals = draw(
+    arrivals = draw_arrivals(
         settings.rate or math.inf, lengths, settings.output_len, settings.num_requests, settings.seed
     )
     content = content or Random(f"content {settings.seed}")

@@ -8,9 +8,7 @@ from ...transfer.transports.availability import default_backend, probe_backends
 from ..process.child import probe_gpus
 from ..process.environment import read_trust
 from ..process.parent import GpusFound
-from .finding import Finding
-from .host import Host, check_host
-from .pair import PairCheck
+from .checks import Finding, Host, PairCheck, check_host
 from .settings import DoctorSettings
 
 

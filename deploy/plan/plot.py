@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from ..bench.plot import LIMIT_COLOUR, label_plainly
+from ..bench.plot import LIMIT_COLOUR, use_decimal_ticks
 from ..bench.results import GOOD_SHARE
 from .search import Candidate, recommend
 from .sizing import Slo
@@ -38,6 +38,6 @@ def write_plot(path: str, title: str, candidates: Sequence[Candidate], slo: Slo)
         axes.set_xlabel(label)
         if max(values) > 10 * limit:  # On a linear axis, an overloaded layout would hide the others.
             axes.set_xscale("log")
-            label_plainly(axes.xaxis)
+            use_decimal_ticks(axes.xaxis)
     all_axes[0].invert_yaxis()
     figure.savefig(path)

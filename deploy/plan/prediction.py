@@ -23,8 +23,8 @@ from ...engine.scheduler.config import SchedulerConfig
 from ...router.routing.placement import COLD_START_S
 from ...router.workers.worker import Worker
 from ...transfer.rank_agent import Checksummer, RankAgent
-from ..bench.arrivals import Arrival
-from ..bench.stream import Trace
+from ..bench.results import Trace
+from ..bench.workload import Arrival
 from ..simulator.model import IDENTITY, LAYOUT, MODEL_NAME, VOCAB_SIZE, stand_in_specs
 from ..simulator.router import SimulatedRouter
 from ..simulator.timeline import Process

@@ -15,7 +15,8 @@ import msgspec
 
 from ...common.errors import SetupError
 from ...common.protocol.worker_info import WorkerInfo
-from ..bench.stream import Trace, describe_error, describe_refusal, open_session, stream_request
+from ..bench.client import describe_error, describe_http_error, open_session, stream_request
+from ..bench.results import Trace
 from .fit import Batch, Burst, Contention, Timings
 
 _PROMPT_LENGTHS = (2, 16, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
@@ -60,7 +61,7 @@ async def _get(session: aiohttp.ClientSession, url: str) -> bytes:
     try:
         async with session.get(url, allow_redirects=False) as response:
             if response.status != 200:
-                raise SetupError(f"{url} gave {await describe_refusal(response)}")
+                raise SetupError(f"{url} gave {await describe_http_error(response)}")
             return await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         raise SetupError(f"cannot reach {url}: {describe_error(error)}") from None
@@ -175,7 +176,7 @@ class _Probe:
         """Times one streaming request in a decode batch of `rows` prompts of `length` tokens."""
         async with self._background_requests(rows - 1, length):
             timed = await self._request(length, _TIMED_TOKENS)
-        gaps_s = [gap_ms / 1000 for gap_ms in timed.gaps_ms[_WARMUP_TOKENS:]]
+        gaps_s = [gap_ms / 1000 for gap_ms in timed.itls_ms[_WARMUP_TOKENS:]]
         return Batch(rows, length + _TIMED_TOKENS, gaps_s)
 
     async def _measure_contention(self, alone: Burst, max_batch_size: int, step_s: float) -> Contention:
@@ -204,7 +205,7 @@ class _Probe:
 
         async with self._background_requests(rows - 1, length):
             stream, (start_s, end_s) = await asyncio.gather(self._request(_SHORT_PROMPT, count), burst())
-        gaps = zip(stream.token_times_s[1:], stream.gaps_ms, strict=True)
+        gaps = zip(stream.token_times_s[1:], stream.itls_ms, strict=True)
         gaps_s = [gap_ms / 1000 for at_s, gap_ms in gaps if start_s < at_s <= end_s]
         return Batch(rows, length * (rows - 1) // rows + count // 2, gaps_s)
 

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from ...common.errors import SetupError
-from ..bench.arrivals import Arrival
+from ..bench.workload import Arrival
 
 _COLUMNS = ("timestamp", "input_length", "output_length")
 _MAX_CELL_CHARS = 2**30  # an ignored column may hold whole prompts

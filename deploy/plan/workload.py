@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..bench.arrivals import Arrival, draw
 from ..bench.settings import Lengths
+from ..bench.workload import Arrival, draw_arrivals
 from .profile import Profile
 from .sizing import Load, Slo, check_device_count, mean_batch_size, pool_sizes
 
@@ -39,7 +39,7 @@ def synthetic_workload(
     count = round(
         max(500, 150 * sizes.prefill, 6 * sizes.decode * mean_batch_size(profile, load, sizes.decode))
     )
-    return Workload(load, draw(rate, input_len, output_len, count), slice(count // 6, -count // 6))
+    return Workload(load, draw_arrivals(rate, input_len, output_len, count), slice(count // 6, -count // 6))
 
 
 def busiest_window(arrivals: Sequence[Arrival]) -> Sequence[Arrival]:

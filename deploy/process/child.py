@@ -139,14 +139,14 @@ async def probe_gpus(on_output: Callable[[str], None] | None = None, divide: int
         await probe.stop()
 
 
-async def unless_one_ends(endings: Collection[asyncio.Future[str]], work: Coroutine[None, None, T]) -> T:
+async def unless_one_exits(exits: Collection[asyncio.Future[str]], work: Coroutine[None, None, T]) -> T:
     """Awaits `work`, but raises if one of the children that it depends on has `ended` first."""
     task = asyncio.create_task(work)
     try:
-        awaited: list[asyncio.Future[Any]] = [task, *endings]
+        awaited: list[asyncio.Future[Any]] = [task, *exits]
         await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
-            raise SetupError(next(ending.result() for ending in endings if ending.done()))
+            raise SetupError(next(ending.result() for ending in exits if ending.done()))
         return task.result()
     finally:
         task.cancel()

@@ -29,7 +29,7 @@ def find_gpus(divide: int | None) -> GpusFound:
             torch.cuda.get_device_name(index),
             *torch.cuda.mem_get_info(index),
             pci_address(index),
-            index == divide == torch.cuda.device_count() - 1 and _divides_well(index),
+            index == divide == torch.cuda.device_count() - 1 and _supports_pdmux(index),
             problem=missing_kernels(index),
             unreachable_by_ipc=tuple(
                 owner for owner in range(torch.cuda.device_count()) if not _can_map(index, owner)
@@ -65,7 +65,7 @@ def _allocations_have_ipc_handles(index: int) -> bool:
     return True
 
 
-def _divides_well(index: int) -> bool:
+def _supports_pdmux(index: int) -> bool:
     """Two lanes were measured on Hopper, and need a library and a driver that not every machine has."""
     import torch
 

@@ -36,7 +36,7 @@ class Gpu(msgspec.Struct, frozen=True):
     free_bytes: int
     total_bytes: int
     pci_address: str = ""
-    divides_well: bool = False  # between two lanes; False too where nobody has asked
+    supports_pdmux: bool = False  # between two lanes; False too where nobody has asked
     problem: str | None = None  # why torch cannot run kernels on this GPU, and what to install
     # The GPUs whose memory a process on this GPU cannot map through CUDA IPC. This GPU may be among them.
     unreachable_by_ipc: tuple[int, ...] = ()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...common.config.engine import DEFAULT_MEM_FRACTION
-from ...common.config.lora import as_word
+from ...common.config.lora import format_lora_entry
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import Address
@@ -102,13 +102,13 @@ def settings_for_hosts(
 ) -> list[WorkerSettings]:
     """Returns the settings for each host of one worker, once Ray has placed them."""
     cpus, rendezvous = resources.bundle["CPU"], Address(placements[0].ip, placements[0].free_port)
-    draft, store = settings.engine.speculative_draft_model_path, settings.tiers.hicache_storage_path
-    if store and settings.tiers.hicache_storage_backend != "redis":
+    draft, store = settings.engine.speculative_draft_model_path, settings.hicache.hicache_storage_path
+    if store and settings.hicache.hicache_storage_backend != "redis":
         store = os.path.abspath(os.path.expanduser(store))  # The folder need not exist yet.
     # The nodes may lack this file. They need it only for Redis, since a worker of `up` dials no https URL.
     ca_certs = settings.ssl_ca_certs if store and store.lower().startswith("rediss://") else None
     adapters = tuple(
-        as_word(name, _absolute_if_local(at)) for name, at in settings.engine.adapter_paths.items()
+        format_lora_entry(name, _absolute_if_local(at)) for name, at in settings.engine.adapter_paths.items()
     )
     hosts = []
     for rank, placement in enumerate(placements):
@@ -137,7 +137,7 @@ def settings_for_hosts(
                 api=replace(settings.api, chat_template=template and _absolute_if_local(template)),
                 # The router exports the traces, so the nodes do not need the tracing packages.
                 telemetry=replace(settings.telemetry, enable_trace=False, otlp_traces_endpoint=None),
-                tiers=replace(settings.tiers, hicache_storage_path=store),
+                hicache=replace(settings.hicache, hicache_storage_path=store),
                 ssl_ca_certs=ca_certs and _absolute_if_local(ca_certs),
             )
         )

@@ -13,8 +13,8 @@ from random import Random
 import msgspec
 
 from ...common.errors import SetupError
-from ..bench.arrivals import Arrival
 from ..bench.settings import Lengths
+from ..bench.workload import Arrival
 from ..plan.profile import Profile
 from ..plan.search import Search
 from ..plan.sizing import Load, Slo

@@ -150,10 +150,10 @@ class WorkerRun:
 
     async def _ending(self, actor: Any, placement: Placement) -> tuple[str, bool]:
         try:
-            cause, was_asked = await actor.ended.remote()
+            cause, was_requested = await actor.ended.remote()
         except RayError as error:
-            cause, was_asked = self._describe_loss(error), False
-        return f"on {placement.ip}: {cause}", was_asked
+            cause, was_requested = self._describe_loss(error), False
+        return f"on {placement.ip}: {cause}", was_requested
 
     async def _relay(self, actor: Any) -> None:
         """Shows the host's log lines and progress in the output of `up`."""

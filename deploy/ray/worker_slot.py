@@ -8,7 +8,7 @@ from ...common.errors import SetupError
 from ...common.protocol.registration import WorkerRole
 from ...common.protocol.scaling import Member, Sighting
 from ..process.signals import first_of
-from ..up.supervisor import Deaths
+from ..up.supervisor import RestartBackoff
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup
@@ -83,21 +83,21 @@ class WorkerSlot:
             self.has_stopped.set()
 
     async def _keep_running(self, new_run: Callable[[], "WorkerRun"]) -> None:
-        deaths = Deaths()
+        backoff = RestartBackoff()
         while not self.is_leaving:
             self._worker_run = worker_run = new_run()
             self._removed.clear()
             try:
                 self.url = await worker_run.start(self.role, self._on_shortage)
                 self.failure = None
-                deaths.note_ready()
-                cause, was_asked = await first_of(
+                backoff.on_ready()
+                cause, was_requested = await first_of(
                     worker_run.ended(), worker_run.frozen(self.url), self._drain_once_removed(worker_run)
                 )
             except SetupError as error:
-                cause, was_asked = str(error), False
+                cause, was_requested = str(error), False
                 self.failure = cause
-            pause_s = deaths.note_end(was_asked=was_asked)
+            pause_s = backoff.on_exit(was_requested=was_requested)
             self._log(f"{cause}; replacing it in {pause_s:g} s")
             await self._stop_worker()
             await asyncio.sleep(pause_s)

@@ -15,7 +15,7 @@ from ...common.errors import SetupError
 from ...common.protocol.scaling import Answer, LinkEnd, Question, Sizes, open_link
 from ..doctor.handoff_check import check_handoffs
 from ..plan.profile import read_profile
-from ..process.child import unless_one_ends
+from ..process.child import unless_one_exits
 from ..process.environment import read_trust
 from ..up.display import UpDisplay
 from ..up.settings import UpSettings
@@ -67,7 +67,7 @@ class RayWorkers:
     async def started(self) -> None:
         """Waits until all workers serve, and then checks that they can hand off KV to each other."""
         assert self._pools
-        await unless_one_ends(self.endings, self._wait_for_all(lambda slot: slot.url))
+        await unless_one_exits(self.exits, self._wait_for_all(lambda slot: slot.url))
         urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
         for slot in self._pools.slots:
             if slot.url:
@@ -80,7 +80,7 @@ class RayWorkers:
         self._is_up = True
 
     @property
-    def endings(self) -> list[asyncio.Future[str]]:
+    def exits(self) -> list[asyncio.Future[str]]:
         return [self._crash]
 
     async def keep_alive(self) -> None:

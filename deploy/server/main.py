@@ -28,7 +28,7 @@ from ...common.net.address import PortRange
 from ...common.net.http_client import Origin
 from ...common.protocol.registration import stay_registered
 from ...common.protocol.worker_info import WorkerInfo
-from ..process.child import unless_one_ends
+from ..process.child import unless_one_exits
 from ..process.environment import read_trust
 from ..process.imports import importing
 from ..process.logs import configure_logging
@@ -130,11 +130,11 @@ async def _run_worker(
         async with serving(still_loading, listener, settings, drain=True):
             app, infos = await _load(settings, engines)
         async with serving(app, listener, settings) as unsent:
-            work = unless_one_ends(engines.endings, serve(infos[0]))
+            work = unless_one_exits(engines.exits, serve(infos[0]))
             await serve_then_drain(
                 work, signals, app.state.drainer, unsent, settings.shutdown_grace_period_secs
             )
-        for ending in engines.endings:
+        for ending in engines.exits:
             if ending.done():
                 logger.warning("during the drain, %s", ending.result())
     finally:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...common.config.engine import DEFAULT_MEM_FRACTION, EngineSettings
 from ...common.config.server import WorkerSettings
 from ...common.protocol.worker_info import WorkerInfo
-from ..process.child import Child, probe_gpus, unless_one_ends
+from ..process.child import Child, probe_gpus, unless_one_exits
 from ..process.environment import usable_cores
 from ..process.parent import EngineReady
 
@@ -50,7 +50,7 @@ def _memory_share(engine: EngineSettings, count: int, on_gpus: bool) -> float | 
 
 class Engines:
     def __init__(self, on_progress: Callable[[str], None]) -> None:
-        self.endings: list[asyncio.Task[str]] = []  # each says why its engine ended
+        self.exits: list[asyncio.Task[str]] = []  # each says why its engine ended
         self._on_progress = on_progress
         self._children: list[Child] = []
 
@@ -60,7 +60,7 @@ class Engines:
         else:
             for rank, replica in enumerate(plan_replicas(settings, await _on_gpus(settings), usable_cores())):
                 self._children.append(self._start_replica(f"replica {rank}", replica))
-        self.endings = [asyncio.create_task(child.ended()) for child in self._children]
+        self.exits = [asyncio.create_task(child.ended()) for child in self._children]
 
     async def ready(self) -> list[WorkerInfo]:
         """Raises as soon as one fails, even if it was ready and another still loads."""
@@ -68,7 +68,7 @@ class Engines:
         async def each_ready() -> list[WorkerInfo]:
             return [(await child.ready(EngineReady)).info for child in self._children]
 
-        return await unless_one_ends(self.endings, each_ready())
+        return await unless_one_exits(self.exits, each_ready())
 
     async def stop(self) -> None:
         await asyncio.gather(*(child.stop() for child in self._children))

@@ -1,22 +1,26 @@
-"""Asks a router for its report, and prints it."""
+"""A status report for a terminal."""
 
 import asyncio
 import signal
+from collections.abc import Iterator
 
 import msgspec
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
 
 from ...common.auth.route_access import bearer
 from ...common.config.server import API_KEY_VARIABLE, ServerSettings
 from ...common.errors import SetupError
 from ...common.net.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
-from ...router.status.report import StatusReport
+from ...router.status.report import Percentiles, PoolReport, StatusReport
 from .settings import StatusSettings
-from .tables import tables_of
 
 _TIMEOUT_S = 10.0
 _MAX_REPORT_BYTES = 2**25
 _WIDTH_IN_A_PIPE = 200
+_NONE = "-"
+_COLOURS = {"ready": "green", "degraded": "yellow", "unavailable": "red"}
 
 
 def run_status(settings: StatusSettings) -> None:
@@ -56,3 +60,77 @@ async def _fetch(router: Origin, settings: StatusSettings) -> StatusReport:
             f"it is not a Twostroke router (/status.json gave status {status} and no report); "
             "a worker has /metrics instead"
         ) from None
+
+
+def tables_of(report: StatusReport) -> Group:
+    state = Text.assemble((report.state, f"bold {_COLOURS[report.state]}"), _plain(f"  {report.model or ''}"))
+    parts: list[RenderableType] = [state, *([_plain(report.cause)] if report.cause else [])]
+    parts += "", _summary(report)
+    for pool in report.pools:
+        parts += "", *_pool(pool)
+    return Group(*parts)
+
+
+def _summary(report: StatusReport) -> Table:
+    rates, latency, grid = report.rates, report.latency, Table.grid(Column(style="bold"), padding=(0, 2))
+    megabytes_per_s = rates.transfer_bytes_per_s and rates.transfer_bytes_per_s / 1e6
+    rows = {
+        "Window": f"the last {report.window_s:.0f} s",
+        "Requests": f"{_number(rates.requests_per_s)}/s, {report.requests_in_flight} in flight, "
+        f"{rates.requests_failed} failed, {rates.requests_refused} refused, {_number(rates.retries)} retries",
+        "Output": f"{_number(rates.output_tokens_per_s)} tokens/s",
+        "Prompts": f"{_number(rates.prompt_tokens_per_s)} tokens/s, {_percent(rates.cache_hit_rate)} cached",
+        "Transfers": f"{_number(rates.transfers_per_s)}/s, {_number(megabytes_per_s)} MB/s, "
+        f"{_number(rates.transfers_failed)} failed",
+        "First token": _spread(latency.first_token_s),
+        "Token gap": _spread(latency.token_gap_s),
+        "Whole answer": _spread(latency.whole_s),
+    }
+    for name, text in rows.items():
+        grid.add_row(name, text)
+    return grid
+
+
+def _pool(pool: PoolReport) -> Iterator[RenderableType]:
+    usable = sum(not worker.problem for worker in pool.workers)
+    yield _plain(f"{pool.role}: {usable} of {len(pool.workers)} usable", "bold")
+    workers = _table("worker", "running", "queued", "tokens due", "hits", "KV use")
+    for each in pool.workers:
+        counts = each.load if each.running is None else each.running, each.queued, each.queued_prompt_tokens
+        shares = each.cache_hit_rate, each.kv_usage
+        workers.add_row(_plain(each.name), *map(_number, counts), *map(_percent, shares))
+    stages = _table("stage", "requests now", "mean time")
+    for stage in pool.stages:
+        stages.add_row(_plain(stage.stage), _number(stage.requests), _time(stage.mean_s))
+    yield from (table for table in (workers, stages) if table.rows)
+    yield from (_plain(f" {each.name}: {each.problem}", "red") for each in pool.workers if each.problem)
+
+
+def _table(first: str, *figures: str) -> Table:
+    columns = Column(first, overflow="fold"), *(Column(name, justify="right") for name in figures)
+    return Table(*columns, box=None, header_style="dim")
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """A worker's words are neither markup nor commands to the terminal."""
+    return Text("".join(char if char.isprintable() else "?" for char in text), style)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return _NONE
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 2 if value < 1 else 1):g}"
+
+
+def _percent(share: float | None) -> str:
+    return _NONE if share is None else f"{share:.0%}"
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return _NONE
+    return f"{_number(seconds * 1000)} ms" if seconds < 1 else f"{_number(seconds)} s"
+
+
+def _spread(times: Percentiles | None) -> str:
+    return f"median {_time(times.p50)}, p99 {_time(times.p99)}" if times else _NONE

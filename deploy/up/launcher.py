@@ -14,7 +14,7 @@ from ...common.config.router import RouterSettings, WorkerUrl
 from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ...engine.loader.hub import model_folder
-from ..process.child import unless_one_ends
+from ..process.child import unless_one_exits
 from ..process.parent import Serving
 from ..process.signals import Signals, in_thread, until_one_fails
 from ..server.http import serving, still_loading
@@ -23,7 +23,7 @@ from .display import UpDisplay, invitation
 from .local_workers import LocalWorkers
 from .probes import wait_until_ready
 from .settings import FOR_THE_ROUTER, UpSettings
-from .supervisor import Supervised
+from .supervisor import SupervisedServer
 
 
 class Workers(Protocol):
@@ -41,7 +41,7 @@ class Workers(Protocol):
         """Returns once the router, which starts serving after `started`, has heard of all."""
 
     @property
-    def endings(self) -> list[asyncio.Future[str]]:
+    def exits(self) -> list[asyncio.Future[str]]:
         """What ends the start-up after `started`, and why."""
 
     async def keep_alive(self) -> None:
@@ -75,7 +75,7 @@ async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Si
 class _Cluster:
     def __init__(self, workers: Workers, display: UpDisplay) -> None:
         self._workers, self._display = workers, display
-        self._router: Supervised | None = None
+        self._router: SupervisedServer | None = None
         self._router_hold: socket.socket  # kept here, so that it stays open while a failed start is undone
 
     async def start(self, settings: UpSettings, listener: socket.socket) -> None:
@@ -86,14 +86,14 @@ class _Cluster:
         self._router_hold, start_socket = socket.socketpair()
         sockets = [start_socket, workers.link] if workers.link else [start_socket]
         router_settings = _router_settings(settings, workers.urls)
-        self._router = router = Supervised("router", router_settings, listener, "", display, sockets)
+        self._router = router = SupervisedServer("router", router_settings, listener, "", display, sockets)
         display.step(router.name, "waiting for the workers")
-        await unless_one_ends([router.first_ending], workers.started())
+        await unless_one_exits([router.first_exit], workers.started())
         self._router_hold.close()
-        endings = [*workers.endings, router.first_ending]
-        await unless_one_ends(endings, router.child.ready(Serving))
-        await unless_one_ends(endings, workers.joined())
-        await unless_one_ends(endings, wait_until_ready(router.url, settings, is_router=True))
+        exits = [*workers.exits, router.first_exit]
+        await unless_one_exits(exits, router.child.ready(Serving))
+        await unless_one_exits(exits, workers.joined())
+        await unless_one_exits(exits, wait_until_ready(router.url, settings, is_router=True))
         display.step(router.name, router.whereabouts, done=True)
 
     async def keep_alive(self, frozen_after_s: float) -> None:

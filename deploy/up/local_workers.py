@@ -9,15 +9,15 @@ from ...common.config.router import WorkerUrl
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ..doctor.handoff_check import check_handoffs
-from ..process.child import probe_gpus, unless_one_ends
+from ..process.child import probe_gpus, unless_one_exits
 from ..process.environment import usable_cores
 from ..process.parent import Gpu, Serving
 from ..process.signals import until_one_fails
 from ..server.listener import bind_http, loopback_of
 from .display import UpDisplay
-from .placement import gpu_for_lanes, gpus_of, plan_workers
+from .placement import gpus_of, pdmux_candidate_gpu, plan_workers
 from .settings import UpSettings
-from .supervisor import Supervised
+from .supervisor import SupervisedServer
 
 
 class LocalWorkers:
@@ -25,7 +25,7 @@ class LocalWorkers:
         self.urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
         self.link: socket.socket | None = None
         self._settings, self._display = settings, display
-        self._servers: list[Supervised] = []
+        self._servers: list[SupervisedServer] = []
         self._gpus: list[Gpu] = []
         self._plan: dict[str, WorkerSettings] = {}
         self._listeners: dict[str, socket.socket] = {}
@@ -61,8 +61,8 @@ class LocalWorkers:
         """The router was given every worker's URL when it started."""
 
     @property
-    def endings(self) -> list[asyncio.Future[str]]:
-        return [server.first_ending for server in self._servers]
+    def exits(self) -> list[asyncio.Future[str]]:
+        return [server.first_exit for server in self._servers]
 
     async def keep_alive(self) -> None:
         await until_one_fails(*(server.keep_alive(self._settings.frozen_after_s) for server in self._servers))
@@ -73,22 +73,24 @@ class LocalWorkers:
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self._servers))
 
-    def _start(self, name: str, worker: WorkerSettings) -> Supervised:
+    def _start(self, name: str, worker: WorkerSettings) -> SupervisedServer:
         note = f"{_describe_share(worker, self._gpus)}, "
-        self._servers.append(server := Supervised(name, worker, self._listeners[name], note, self._display))
+        self._servers.append(
+            server := SupervisedServer(name, worker, self._listeners[name], note, self._display)
+        )
         return server
 
     async def _wait_until_serving(self) -> None:
-        async def serving(server: Supervised) -> None:
+        async def serving(server: SupervisedServer) -> None:
             await server.child.ready(Serving)
             self._display.step(server.name, server.whereabouts, done=True)
 
-        await unless_one_ends(self.endings, until_one_fails(*map(serving, self._servers)))
+        await unless_one_exits(self.exits, until_one_fails(*map(serving, self._servers)))
 
     async def _probe_gpus(self) -> list[Gpu]:
         self._display.step("devices", "looking for GPUs")
         log = functools.partial(self._display.log, "devices")
-        gpus = (await probe_gpus(log, gpu_for_lanes(self._settings))).gpus
+        gpus = (await probe_gpus(log, pdmux_candidate_gpu(self._settings))).gpus
         self._display.step("devices", ", ".join(gpu.name for gpu in gpus) or "no GPU found", done=True)
         return gpus
 

@@ -59,7 +59,7 @@ def gpus_of(worker: WorkerSettings, first: int) -> range:
     return range(first, first + ranks * step, step) if step else range(first, first + 1)
 
 
-def gpu_for_lanes(settings: UpSettings) -> int | None:
+def pdmux_candidate_gpu(settings: UpSettings) -> int | None:
     """The GPU that gets two lanes if it is the last and divides well. None if the flags alone decide.
 
     Steps outside graphs would stall streams, and a long prompt that is never split is such a step.
@@ -73,7 +73,7 @@ def gpu_for_lanes(settings: UpSettings) -> int | None:
 
 def _divides_one_gpu(settings: UpSettings, gpus: Sequence[Gpu]) -> bool:
     """There, two lanes have more goodput than two processes."""
-    return gpu_for_lanes(settings) == len(gpus) - 1 and gpus[-1].divides_well
+    return pdmux_candidate_gpu(settings) == len(gpus) - 1 and gpus[-1].supports_pdmux
 
 
 def _backend(settings: UpSettings, gpus: Sequence[Gpu], engines: Sequence[EngineSettings]) -> Backend:

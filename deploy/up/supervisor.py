@@ -17,32 +17,32 @@ from ..server.listener import local_url
 from .display import UpDisplay
 from .probes import until_frozen
 
-FIRST_PAUSE_S = 0.25
-LONGEST_PAUSE_S = 30.0
-QUICK_DEATH_S = 60.0  # a server that has served for longer starts with a clean record
-MAX_QUICK_DEATHS = 5
+INITIAL_BACKOFF_S = 0.25
+MAX_BACKOFF_S = 30.0
+STABLE_AFTER_S = 60.0  # a server that has served for longer starts with a clean record
+MAX_CONSECUTIVE_CRASHES = 5
 
 
-class Deaths:
+class RestartBackoff:
     """How often in a row a server has died before it was ready, or soon after."""
 
     def __init__(self) -> None:
         self.count = 0
         self._ready_at: float | None = None
 
-    def note_ready(self) -> None:
+    def on_ready(self) -> None:
         self._ready_at = time.monotonic()
 
-    def note_end(self, *, was_asked: bool) -> float:
+    def on_exit(self, *, was_requested: bool) -> float:
         """Returns the seconds to pause before the next start."""
-        if self._ready_at is not None and time.monotonic() - self._ready_at > QUICK_DEATH_S:
+        if self._ready_at is not None and time.monotonic() - self._ready_at > STABLE_AFTER_S:
             self.count = 0
-        self.count += not was_asked
+        self.count += not was_requested
         self._ready_at = None
-        return min(FIRST_PAUSE_S * 2.0 ** min(max(0, self.count - 1), 16), LONGEST_PAUSE_S)
+        return min(INITIAL_BACKOFF_S * 2.0 ** min(max(0, self.count - 1), 16), MAX_BACKOFF_S)
 
 
-class Supervised:
+class SupervisedServer:
     """It keeps a copy of the listener, so that nobody can take the port between two lives."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Supervised:
         self._sockets = [listener, *more_sockets]
         display.step(name, "starting")
         self.child = self._spawn()
-        self.first_ending = asyncio.create_task(self.child.ended())
+        self.first_exit = asyncio.create_task(self.child.ended())
 
     @property
     def whereabouts(self) -> str:
@@ -67,8 +67,8 @@ class Supervised:
 
     async def keep_alive(self, frozen_after_s: float) -> None:
         """For a server that is ready. Returns only by raising, when it gives up."""
-        deaths, ending = Deaths(), self.first_ending
-        deaths.note_ready()
+        backoff, ending = RestartBackoff(), self.first_exit
+        backoff.on_ready()
 
         async def ended() -> tuple[str, bool]:
             return await asyncio.shield(ending), False
@@ -79,11 +79,11 @@ class Supervised:
         while True:
             cause, is_frozen = await first_of(ended(), frozen())
             await self.stop()
-            pause_s = deaths.note_end(was_asked=not (is_frozen or self.child.status))
-            if deaths.count == MAX_QUICK_DEATHS:
+            pause_s = backoff.on_exit(was_requested=not (is_frozen or self.child.status))
+            if backoff.count == MAX_CONSECUTIVE_CRASHES:
                 raise SetupError(
-                    f"giving up on {self.name}, which has died {deaths.count} times in a row, each within "
-                    f"{QUICK_DEATH_S:g} s of being ready or before; the last time, {cause}"
+                    f"giving up on {self.name}, which has died {backoff.count} times in a row, each within "
+                    f"{STABLE_AFTER_S:g} s of being ready or before; the last time, {cause}"
                 )
             self._display.log("up", f"{cause}; restarting it in {pause_s:g} s")
             async with serving(still_loading, self._listener, self._settings, drain=True):
@@ -92,7 +92,7 @@ class Supervised:
             self._display.log("up", f"{self.name}: starting again (pid {self.child.pid})")
             with contextlib.suppress(SetupError):
                 await self.child.ready(Serving)
-                deaths.note_ready()
+                backoff.on_ready()
                 self._display.log("up", f"{self.name}: {self.whereabouts}")
             ending = asyncio.create_task(self.child.ended())
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ...common.config.hicache import DEFAULT_RATIO, DEFAULT_STORAGE_GB, RedisUrl, TierSettings
+from ...common.config.hicache import DEFAULT_RATIO, DEFAULT_STORAGE_GB, HiCacheSettings, RedisUrl
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
@@ -45,7 +45,7 @@ class HiCacheBuilder:
     """Checks the storage backend before the model loads, and builds the tiers once it has loaded."""
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks, cache_folder: Path) -> None:
-        self._settings = tiers = settings.tiers
+        self._settings = tiers = settings.hicache
         self._ranks = ranks
         self._folder = Path(tiers.hicache_storage_path or cache_folder / "pages").expanduser()
         self._redis = _redis_backend(settings) if tiers.hicache_storage_backend == "redis" else None
@@ -118,7 +118,7 @@ def _largest_layout(loaded: LoadedRank) -> KvLayout:
     return loaded.fingerprint.layout.of_stage(0, loaded.place.stages).per_rank(loaded.place.ranks)
 
 
-def _num_host_pages(settings: TierSettings, loaded: LoadedRank) -> int:
+def _num_host_pages(settings: HiCacheSettings, loaded: LoadedRank) -> int:
     """Returns the size of the host pool, from `--hicache-size` or else `--hicache-ratio`."""
     ratio, page_bytes = settings.hicache_ratio or DEFAULT_RATIO, _largest_layout(loaded).page_bytes
     if not (slots := int(settings.hicache_size * 1e9 / page_bytes or ratio * len(loaded.kv))):
@@ -145,8 +145,8 @@ def _redis_backend(settings: WorkerSettings) -> OpenBackend:
     from ...engine.hicache.storage.redis import RedisBackend, RedisServer
 
     url, password = (
-        RedisUrl.parse(settings.tiers.hicache_storage_path or ""),
-        settings.tiers.hicache_storage_password,
+        RedisUrl.parse(settings.hicache.hicache_storage_path or ""),
+        settings.hicache.hicache_storage_password,
     )
     if url.has_tls:
         client_context(settings.ssl_ca_certs)  # An unreadable file must not look like an outage.

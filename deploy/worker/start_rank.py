@@ -68,7 +68,7 @@ def start_rank(
         )
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke"
-    hicache = HiCacheBuilder(settings, ranks, cache) if settings.tiers.is_on else None
+    hicache = HiCacheBuilder(settings, ranks, cache) if settings.hicache.is_enabled else None
     threads = engine_settings.cpu_threads or min(torch.get_num_threads(), usable_cores())
     own_threads = max(1, threads // engine_settings.ranks_per_host)
     loaded = load_rank(
@@ -101,7 +101,7 @@ def _require_equal_settings(settings: WorkerSettings, ranks: Ranks) -> None:
     """Raises `SetupError` on every rank if the ranks differ in their release or in a shared flag."""
     ranks.agree({"the version": __version__})
     shared = {field.name: getattr(settings.engine, field.name) for field in fields(settings.engine)}
-    shared |= public_values(settings.tiers)
+    shared |= public_values(settings.hicache)
     shared["disaggregation_mode"] = settings.disaggregation_mode
     ranks.agree({flag_of(name): value for name, value in shared.items() if name not in _PER_HOST_SETTINGS})
 

@@ -3,7 +3,7 @@
 import pytest
 
 from support.processes import run
-from twostroke.deploy.doctor.host import Host, check_host
+from twostroke.deploy.doctor.checks import Host, check_host
 from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.availability import BackendStatus
 

@@ -21,7 +21,7 @@ from support.tiny_models import (
     reference_tokens,
     write_model,
 )
-from twostroke.common.config.hicache import TierSettings
+from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit
 from twostroke.engine.nan_guard import NAN_FAILURE
@@ -262,7 +262,7 @@ def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_accepted
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_page_of_a_nan_prompt_stays_in_any_tier(model, poisoned, tmp_path, device):
-    tiers = TierSettings(
+    tiers = HiCacheSettings(
         enable_hierarchical_cache=True, hicache_storage_backend="file", hicache_storage_path=str(tmp_path)
     )
     prefix, rest = random_prompts(100, 100)

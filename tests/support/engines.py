@@ -120,7 +120,7 @@ def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
     engine, socket = start_engine(loaded, Ranks(), reactor.wake), TokenSocket(sock, max_unread_bytes)
     worker = WorkerSettings(engine=EngineSettings(model_path=str(path), **settings))
     if tiers:
-        wiring = HiCacheBuilder(dataclasses.replace(worker, tiers=tiers), Ranks(), Path())
+        wiring = HiCacheBuilder(dataclasses.replace(worker, hicache=tiers), Ranks(), Path())
         tiers = wiring.start_leader(loaded, engine.scheduler, reactor, None)
     loop = EngineLoop(
         engine, {}, grammars, socket, reactor, time.monotonic, worker, "boot", vocab_size, tiers=tiers

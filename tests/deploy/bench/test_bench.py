@@ -11,10 +11,9 @@ from aiohttp import web
 from support import processes
 from support.mock_openai import MockOpenAi
 from twostroke.common.errors import SetupError
-from twostroke.deploy.bench.load import run_bench
-from twostroke.deploy.bench.results import summarise
+from twostroke.deploy.bench.client import run_bench
+from twostroke.deploy.bench.results import Trace, summarise
 from twostroke.deploy.bench.settings import BenchSettings, Lengths
-from twostroke.deploy.bench.stream import Trace
 from twostroke.deploy.bench.workload import plan_requests
 
 

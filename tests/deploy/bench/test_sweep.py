@@ -15,11 +15,10 @@ from support.mock_openai import MockOpenAi
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.tls import server_context
-from twostroke.deploy.bench.goodput import Run, ServerResult, SweepResult, Verdict, next_rate
-from twostroke.deploy.bench.stalls import Stalls
-from twostroke.deploy.bench.stream import Trace
-from twostroke.deploy.bench.sweep import Sweep, empty_result
-from twostroke.deploy.bench.sweep_command import print_sweep
+from twostroke.deploy.bench.command import print_sweep
+from twostroke.deploy.bench.goodput import Run, ServerResult, SloAttainment, SweepResult, next_rate
+from twostroke.deploy.bench.results import Trace
+from twostroke.deploy.bench.sweep import EventLoopStalls, Sweep, empty_result
 from twostroke.deploy.cli.main import parse
 
 SMALL = "--input-len 16-32 --output-len 9 --num-requests 1 --warmup-requests 0"
@@ -118,7 +117,7 @@ def test_the_command_finds_the_goodput_of_each_server_at_each_limit(tmp_path):
 def test_a_search_brackets_every_limit_within_its_range(truth):
     server, rate = ServerResult("", "", ""), 1.0
     while rate:
-        server.add(Run(rate, [Verdict(0, rate <= most, 0) for most in truth], 0, None))
+        server.add(Run(rate, [SloAttainment(0, rate <= most, 0) for most in truth], 0, None))
         rate = next_rate(server.goodput, 1 / 8, 1000)
     for found, most in zip(server.goodput, truth, strict=True):
         if 1 / 8 < most < 1000:
@@ -167,7 +166,7 @@ def test_a_load_generator_that_falls_behind_is_named_as_the_limit(capsys):
 
 
 def test_only_the_load_generators_own_delays_and_errors_are_excused():
-    stalls = Stalls()
+    stalls = EventLoopStalls()
     stalls.add(1.0, 2.0)
     stalls.add(5.0, 5.5)
     excused = stalls.excused(Trace(1.5, 9.0, [3.0, 5.25, 8.0]))

@@ -42,14 +42,14 @@ def test_flags_that_would_have_no_effect_or_show_a_password_are_refused(flags, c
 def test_the_password_comes_from_the_environment_alone_and_is_never_shown(monkeypatch):
     monkeypatch.setenv("TWOSTROKE_REDIS_PASSWORD", "hush")
     settings = settings_of(f"{REDIS} redis://127.0.0.1")
-    assert settings.tiers.hicache_storage_password == "hush"
+    assert settings.hicache.hicache_storage_password == "hush"
     assert "hush" not in f"{settings} {public_values(settings)}"
 
 
 def test_sglangs_variable_names_the_folder_and_one_that_cannot_be_made_fails_at_once(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path / "file" / "pages"))
-    assert settings_of(ON).tiers.hicache_storage_path is None
+    assert settings_of(ON).hicache.hicache_storage_path is None
     with pytest.raises(SetupError, match=r"--hicache-storage-path cannot be used: .*Not a directory"):
         HiCacheBuilder(settings_of(FILES), Ranks(), tmp_path)
 

@@ -17,8 +17,8 @@ from support.processes import run
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.tls import server_context
-from twostroke.deploy.bench.arrivals import Arrival, draw
 from twostroke.deploy.bench.settings import Lengths
+from twostroke.deploy.bench.workload import Arrival, draw_arrivals
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.plan.command import _advice, run_command
 from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
@@ -61,7 +61,7 @@ def about(value):
 def test_a_lone_request_takes_its_steps_and_the_overhead(layout):
     profile = replace(PROFILE, prompt_attention_ns=10, decode_attention_ns=1000, overhead_ms=3)
     (trace,) = predict(profile, layout, [Arrival(0, 2000, 4)])
-    assert ttfts_ms([trace]) == about([200 + 20 + 3]) and trace.gaps_ms == about([12] * 3)
+    assert ttfts_ms([trace]) == about([200 + 20 + 3]) and trace.itls_ms == about([12] * 3)
 
 
 def test_a_prefill_stalls_decode_when_unsplit_slows_it_on_a_shared_device_and_spares_it_on_two():
@@ -73,7 +73,7 @@ def test_a_prefill_stalls_decode_when_unsplit_slows_it_on_a_shared_device_and_sp
         predict(profile, layout, arrivals)
         for layout in (Layout(0, 1), Layout(1, 1, is_shared=True), Layout(1, 1))
     )
-    assert [max(each[0].gaps_ms) for each in (unsplit, shared, apart)] == about([200.1, 25, 10])
+    assert [max(each[0].itls_ms) for each in (unsplit, shared, apart)] == about([200.1, 25, 10])
     assert [ttfts_ms(each)[1] for each in (shared, apart)] == about([600, 200])
 
 
@@ -86,7 +86,7 @@ def test_prompts_queue_for_a_worker_and_for_a_slow_link():
 def test_idle_time_is_skipped_but_not_while_a_request_runs():
     arrivals = [Arrival(0, 1000, 600), Arrival(5000, 2000, 1), Arrival(1.8e12, 1000, 1)]
     first, second, third = predict(PROFILE, Layout(0, 1), arrivals)
-    assert second.started_s - first.started_s == pytest.approx(5) and max(first.gaps_ms) == about(200.1)
+    assert second.started_s - first.started_s == pytest.approx(5) and max(first.itls_ms) == about(200.1)
     assert ttfts_ms([third]) == about([100]) and third.started_s - first.ended_s < 5
 
 
@@ -168,7 +168,7 @@ def write_trace(folder, arrivals):
 
 def test_a_tight_itl_limit_gets_the_smallest_disaggregated_layout_and_the_estimate_is_close(tmp_path, capsys):
     profile = replace(PROFILE, prompt_steps=[(10, 40.0), (1000, 200.0)])
-    arrivals = draw(7, Lengths(1000, 1000), Lengths(30, 30), 60)
+    arrivals = draw_arrivals(7, Lengths(1000, 1000), Lengths(30, 30), 60)
     files = "--json", tmp_path / "out.json", "--plot", tmp_path / "plot.svg"
     plan(
         "--profile",
@@ -210,7 +210,7 @@ def test_only_a_request_that_is_handed_off_pays_the_handoff_overhead():
 
 
 def test_limits_that_no_layout_meets_end_with_status_1(tmp_path, capsys):
-    trace = write_trace(tmp_path, draw(1, Lengths(1000, 1000), Lengths(2, 2), 3))
+    trace = write_trace(tmp_path, draw_arrivals(1, Lengths(1000, 1000), Lengths(2, 2), 3))
     with pytest.raises(SystemExit, match="1"):
         plan("--profile", saved(tmp_path), "--trace", trace, "--first-token-limit-ms", 100.001)
     assert "None of these layouts meets the limits" in capsys.readouterr().out

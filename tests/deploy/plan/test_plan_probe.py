@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from support.fake_engine import worker_info
 from support.simulation.worker import open_requests
 from twostroke.common.errors import SetupError
-from twostroke.deploy.bench.arrivals import Arrival
-from twostroke.deploy.bench.stream import Trace
+from twostroke.deploy.bench.results import Trace
+from twostroke.deploy.bench.workload import Arrival
 from twostroke.deploy.plan import probe
 from twostroke.deploy.plan.fit import fit
 from twostroke.deploy.plan.prediction import Layout, ProfiledCluster

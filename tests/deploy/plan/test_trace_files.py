@@ -9,7 +9,7 @@ import random
 import pytest
 
 from twostroke.common.errors import SetupError
-from twostroke.deploy.bench.arrivals import Arrival
+from twostroke.deploy.bench.workload import Arrival
 from twostroke.deploy.plan.trace_file import read_trace
 from twostroke.deploy.plan.workload import busiest_window, mean_load
 

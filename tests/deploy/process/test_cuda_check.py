@@ -13,7 +13,7 @@ import torch
 
 from support.processes import run, start
 from twostroke.common.errors import SetupError
-from twostroke.deploy.doctor.host import Host, check_host
+from twostroke.deploy.doctor.checks import Host, check_host
 from twostroke.deploy.process.child import probe_gpus
 from twostroke.deploy.process.cuda_check import TORCH_REQUIREMENT, missing_kernels, require_working_cuda
 from twostroke.deploy.process.parent import Gpu

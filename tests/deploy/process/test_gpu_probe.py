@@ -6,7 +6,7 @@ import torch
 
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.process import gpu_probe
-from twostroke.deploy.up.placement import GIB, gpu_for_lanes, plan_workers
+from twostroke.deploy.up.placement import GIB, pdmux_candidate_gpu, plan_workers
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from twostroke.deploy.up.placement import GIB, gpu_for_lanes, plan_workers
 )
 def test_lanes_are_tried_only_where_the_answer_decides(flags, count, tried, workers, monkeypatch):
     settings, asked, reports = parse(f"up --model m {flags}".split())[1], [], []
-    parent = SimpleNamespace(settings_json=json.dumps(gpu_for_lanes(settings)), report=reports.append)
+    parent = SimpleNamespace(settings_json=json.dumps(pdmux_candidate_gpu(settings)), report=reports.append)
     for target, name, value in [
         (gpu_probe.sys, "argv", ["gpu_probe", "3"]),
         (gpu_probe, "Parent", lambda _: parent),
@@ -29,7 +29,7 @@ def test_lanes_are_tried_only_where_the_answer_decides(flags, count, tried, work
         (gpu_probe, "missing_kernels", lambda _: None),
         (gpu_probe, "_can_map", lambda *_: True),
         (gpu_probe, "pci_address", str),
-        (gpu_probe, "_divides_well", lambda index: asked.append(index) or True),
+        (gpu_probe, "_supports_pdmux", lambda index: asked.append(index) or True),
         (torch.version, "cuda", "12.8"),
         (torch.cuda, "device_count", lambda: count),
         (torch.cuda, "get_device_name", str),

@@ -104,7 +104,7 @@ def on_fake_ray(test):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(supervisor, "LONGEST_PAUSE_S", 0.001)
+    monkeypatch.setattr(supervisor, "MAX_BACKOFF_S", 0.001)
 
 
 @on_fake_ray
@@ -165,7 +165,7 @@ async def test_a_full_cluster_changes_its_ratio_of_roles_and_changes_it_back_whi
 async def test_a_worker_that_keeps_failing_is_never_given_up_on_and_is_the_first_to_go(ray):
     ray.broken = "no GPU"
     ray.runs["decode-0"][0].end.set_result(("killed", False))
-    await ray.until(lambda: len(ray.runs["decode-0"]) > 2 * supervisor.MAX_QUICK_DEATHS)
+    await ray.until(lambda: len(ray.runs["decode-0"]) > 2 * supervisor.MAX_CONSECUTIVE_CRASHES)
     member = ray.pools.describe().decode.workers[0]
     assert (member.state, member.url, member.problem) == ("failing", None, "no GPU")
     await ray.pools.resize(Sizes(decode=1))

@@ -107,10 +107,10 @@ def test_a_node_finds_the_store_the_draft_model_and_the_certificates_for_redis(t
     store = "--enable-hierarchical-cache --ssl-ca-certs /ca.pem --hicache-storage-backend"
     draft = "--speculative-algorithm STANDALONE --speculative-draft-model-path draft"
     (host,) = hosts_of(f"{store} file --hicache-storage-path pages {draft}", CPUS)
-    assert (host.tiers.hicache_storage_path, host.ssl_ca_certs) == (str(tmp_path / "pages"), None)
+    assert (host.hicache.hicache_storage_path, host.ssl_ca_certs) == (str(tmp_path / "pages"), None)
     assert host.engine.speculative_draft_model_path == str(tmp_path / "draft")
     (host,) = hosts_of(f"{store} redis --hicache-storage-path rediss://store", CPUS)
-    assert (host.tiers.hicache_storage_path, host.ssl_ca_certs) == ("rediss://store", "/ca.pem")
+    assert (host.hicache.hicache_storage_path, host.ssl_ca_certs) == ("rediss://store", "/ca.pem")
 
 
 def test_every_node_that_may_get_a_worker_must_be_an_allowed_peer():

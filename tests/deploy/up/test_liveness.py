@@ -18,7 +18,7 @@ from twostroke.deploy.process.parent import Serving
 from twostroke.deploy.up.launcher import _router_settings
 from twostroke.deploy.up.probes import until_frozen
 from twostroke.deploy.up.settings import UpSettings
-from twostroke.deploy.up.supervisor import Supervised
+from twostroke.deploy.up.supervisor import SupervisedServer
 
 LIMIT_S = 0.5
 
@@ -75,7 +75,7 @@ def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(mo
 
     async def freeze():
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            server = Supervised("router", RouterSettings(mini_lb=True), listener, "", display)
+            server = SupervisedServer("router", RouterSettings(mini_lb=True), listener, "", display)
             await (first := server.child).ready(Serving)
             os.kill(first.pid, signal.SIGSTOP)
             keeping = asyncio.create_task(server.keep_alive(0.05))  # far less than a start takes

@@ -37,7 +37,7 @@ def test_workers_get_their_role_a_free_loopback_port_and_the_users_flags():
         assert (worker.engine.page_size, worker.token_port) == (8, PortRange(70, 79))
 
 
-HOPPER = Gpu("card", 80 * GIB, 80 * GIB, divides_well=True)
+HOPPER = Gpu("card", 80 * GIB, 80 * GIB, supports_pdmux=True)
 
 
 @pytest.mark.parametrize(

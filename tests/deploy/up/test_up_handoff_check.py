@@ -10,7 +10,7 @@ from support.clusters import STRICT, free_port
 from support.processes import get_json, read_metric, start, status_of, wait_until
 from twostroke.common.errors import SetupError
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.doctor.host import Host, check_host
+from twostroke.deploy.doctor.checks import Host, check_host
 from twostroke.deploy.process import gpu_probe
 from twostroke.deploy.process.parent import Gpu
 from twostroke.deploy.up.placement import GIB, plan_workers

@@ -8,7 +8,7 @@ import torch
 from support.engines import served, tokens_of
 from support.processes import wait_until
 from support.tiny_models import is_greedy_answer, random_prompts
-from twostroke.common.config.hicache import TierSettings
+from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Submit
 from twostroke.engine.hicache import host_pool
@@ -63,7 +63,7 @@ def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
     ids=str,
 )
 def test_evicted_pages_are_loaded_from_host_memory_and_then_from_storage(model, tmp_path, engine):
-    tiers = TierSettings(
+    tiers = HiCacheSettings(
         enable_hierarchical_cache=True,
         hicache_ratio=4,
         hicache_storage_backend="file",
@@ -90,7 +90,7 @@ def test_evicted_pages_are_loaded_from_host_memory_and_then_from_storage(model, 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # the second has groups with sliding windows
 def test_one_request_repairs_every_stored_page_of_its_prompt(tiny_model, tmp_path, family):
     model, (prompt,) = tiny_model(family), random_prompts(800)
-    tiers = TierSettings(
+    tiers = HiCacheSettings(
         enable_hierarchical_cache=True,
         hicache_storage_backend="file",
         hicache_storage_path=str(tmp_path),

@@ -1,17 +1,22 @@
-"""Sends one request and times the events of its answer."""
+"""Drives a server at a rate or at a concurrency."""
 
+import asyncio
 import time
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Callable, Coroutine
 
 import aiohttp
 import msgspec
 from msgspec import Struct
 
+from ...common.errors import SetupError
 from ...common.net.http_client import explain
 from ...common.net.tls import client_context
+from .results import BenchResult, Trace, summarise
+from .settings import BenchSettings
+from .workload import PlannedRequest, plan_requests
 
 _MAX_ERROR_CHARS = 200
+Send = Callable[[PlannedRequest, float], Coroutine[None, None, Trace]]
 
 
 class _Delta(Struct):
@@ -52,23 +57,6 @@ class _Event(Struct):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-@dataclass
-class Trace:
-    """What the client saw of one request. Times are `time.perf_counter` readings."""
-
-    started_s: float
-    ended_s: float = 0.0
-    token_times_s: list[float] = field(default_factory=list)
-    prompt_tokens: int = 0  # as the server counts them; 0 if it does not say
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    error: str | None = None
-
-    @property
-    def gaps_ms(self) -> list[float]:
-        return [(later - earlier) * 1000 for earlier, later in pairwise(self.token_times_s)]
-
-
 def open_session(api_key: str | None, ssl_ca_certs: str | None, timeout_s: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # A limit would queue requests here, not in the server.
@@ -87,7 +75,7 @@ async def stream_request(session: aiohttp.ClientSession, url: str, body: bytes, 
             if response.status == 200:
                 trace.error = await _read_events(response, trace)
             else:
-                trace.error = await describe_refusal(response)
+                trace.error = await describe_http_error(response)
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError) as error:
         trace.error = describe_error(error)
     trace.ended_s = time.perf_counter()
@@ -119,7 +107,7 @@ async def _read_events(response: aiohttp.ClientResponse, trace: Trace) -> str | 
     return None if finished else "the stream ended without a finish reason"
 
 
-async def describe_refusal(response: aiohttp.ClientResponse) -> str:
+async def describe_http_error(response: aiohttp.ClientResponse) -> str:
     text = await response.text(errors="replace")
     try:
         message = _message(msgspec.json.decode(text))
@@ -141,3 +129,75 @@ def _message(error: object) -> str:
     ):
         error = inner
     return " ".join(str(error).split())[:_MAX_ERROR_CHARS]
+
+
+async def run_bench(settings: BenchSettings, on_done: Callable[[], None] = lambda: None) -> BenchResult:
+    """Calls `on_done` as each measured request ends. Raises `SetupError` if the run cannot begin."""
+    model = await resolve_model(settings)
+    warmup, measured = plan_requests(settings, model)
+    return summarise(settings, model, await send_requests(settings, warmup, measured, on_done))
+
+
+async def send_requests(
+    settings: BenchSettings,
+    warmup: list[PlannedRequest],
+    measured: list[PlannedRequest],
+    on_done: Callable[[], None] = lambda: None,
+) -> list[Trace]:
+    """Returns when every request has ended, with the traces in the order of their starts."""
+    url = settings.api_url + ("/chat/completions" if settings.endpoint == "chat" else "/completions")
+    async with open_session(settings.api_key, settings.ssl_ca_certs, settings.timeout_s) as session:
+        for request in warmup:
+            if error := (await stream_request(session, url, request.body, time.perf_counter())).error:
+                raise SetupError(f"the warm-up request to {url} failed: {error}")
+
+        async def send(request: PlannedRequest, started_s: float) -> Trace:
+            trace = await stream_request(session, url, request.body, started_s)
+            on_done()
+            return trace
+
+        if settings.rate:
+            traces = await _at_rate(send, measured)
+        else:
+            traces = await _at_concurrency(send, measured, settings.concurrency or 1)
+    return sorted(traces, key=lambda trace: trace.started_s)
+
+
+async def _at_rate(send: Send, requests: list[PlannedRequest]) -> list[Trace]:
+    began_s = time.perf_counter()
+    tasks = []
+    async with asyncio.TaskGroup() as group:
+        for request in requests:
+            due_s = began_s + request.arrival_s
+            await asyncio.sleep(due_s - time.perf_counter())
+            # A request that we send late is timed from when it was due, so that no delay goes uncounted.
+            tasks.append(group.create_task(send(request, min(due_s, time.perf_counter()))))
+    return [task.result() for task in tasks]
+
+
+async def _at_concurrency(send: Send, requests: list[PlannedRequest], concurrency: int) -> list[Trace]:
+    waiting = iter(requests)
+
+    async def client() -> list[Trace]:
+        return [await send(request, time.perf_counter()) for request in waiting]
+
+    by_client = await asyncio.gather(*(client() for _ in range(min(concurrency, len(requests)))))
+    return [trace for traces in by_client for trace in traces]
+
+
+async def resolve_model(settings: BenchSettings) -> str:
+    if settings.model:
+        return settings.model
+    url = f"{settings.api_url}/models"
+    try:
+        async with (
+            open_session(settings.api_key, settings.ssl_ca_certs, settings.timeout_s) as session,
+            session.get(url, allow_redirects=False) as response,
+        ):
+            if response.status != 200:
+                raise SetupError(f"{url} gave {await describe_http_error(response)}; name one with --model")
+            return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise SetupError(f"cannot reach {url}: {describe_error(error)}") from None
+    except (msgspec.DecodeError, LookupError, TypeError):
+        raise SetupError(f"{url} lists no model; name one with --model") from None
