@@ -11,18 +11,25 @@ VALKEY := .venv/tools/valkey/installed
 SOURCES := __init__.py __main__.py common engine transfer prefill decode router deploy $(wildcard benchmarks)
 # mypy takes a package's name from its folder, which a clone may have named anything.
 LINKS := .venv/links
-# A file's tests share its servers. Many wait out a time-out, so three processes keep two cores busy.
-# Those on a GPU measure its memory, and so run alone.
+# The tests of one file share its servers. Many tests wait for a time-out, so three processes keep two cores busy.
+# GPU tests measure the GPU's memory, so with a GPU the tests run in one process.
 PARALLEL := $(if $(wildcard /dev/nvidiactl),,--numprocesses 3 --dist loadfile --no-loadscope-reorder)
 
-.PHONY: serve test sanitize lint manifests clients install tools system-packages check-constraints
+.PHONY: serve test test-system sanitize lint manifests clients install tools system-packages check-constraints
 
 serve: $(INSTALLED)
 	"$(BIN)/twostroke" up --model "$(MODEL)" $(ARGS)
 
 # The tests start hundreds of processes, which without cached bytecode would each compile the source.
-test: $(TRANSPORTS) tools
-	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL) $(ARGS)
+RUN_TESTS := env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL)
+
+# Runs the tests that need only Python.
+test: $(INSTALLED)
+	$(RUN_TESTS) -m "not system" $(ARGS)
+
+# Runs the other tests, which need root, micromamba's tools, system packages, or Mooncake and NIXL.
+test-system: $(TRANSPORTS) tools
+	$(RUN_TESTS) -m system $(ARGS)
 
 # With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
 # so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.
@@ -63,7 +70,7 @@ clients: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# What the tests need that pip does not bring, so that it can be installed beside other work.
+# Installs what the system tests need besides pip's packages. CI does this in parallel with the linters.
 tools: system-packages
 
 # With an NVIDIA GPU, pip takes the newest torch that pyproject.toml allows. Without one, the release is CPU_TORCH.
@@ -76,13 +83,13 @@ endif
 	"$(BIN)/pip" install --editable ".[dev]"
 	touch $@
 
-# Mooncake and NIXL, in the build for this machine's torch.
+# Installs Mooncake and NIXL, in the build for this machine's torch.
 $(TRANSPORTS): $(INSTALLED) $(wildcard constraints/*.txt)
 	variant=$$("$(BIN)/python" -c 'import torch; print("cu" + torch.version.cuda[:2] if torch.cuda.is_available() else "cpu")') && \
 	"$(BIN)/pip" install --constraint "constraints/$$variant.txt" --editable ".[mooncake-$$variant,nixl-$$variant]"
 	touch $@
 
-# A real control plane, kubectl, Helm and Prometheus.
+# Installs a Kubernetes control plane, kubectl, Helm and Prometheus.
 tools manifests: $(KUBERNETES)
 $(KUBERNETES): | $(INSTALLED)
 	@command -v micromamba >/dev/null || { echo "The Kubernetes tests need micromamba on the PATH" >&2; exit 1; }
@@ -90,17 +97,17 @@ $(KUBERNETES): | $(INSTALLED)
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd kubernetes-helm=4 prometheus
 	touch $@
 
-# An OTLP receiver that is not ours.
+# Installs otel-tui, an independent OTLP receiver for the tracing tests.
 tools: $(OTEL_TUI)
 $(OTEL_TUI): | $(KUBERNETES)
 	@command -v micromamba >/dev/null || { echo "The trace tests need micromamba on the PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge otel-tui=0.7.1
 	touch $@
 
-# A real server for the cache tiers.
+# Installs Valkey, for the tests of HiCache's Redis back end.
 tools: $(VALKEY)
 $(VALKEY): | $(KUBERNETES)
-	@command -v micromamba >/dev/null || { echo "The tests of the cache tiers need micromamba on the PATH" >&2; exit 1; }
+	@command -v micromamba >/dev/null || { echo "The HiCache tests need micromamba on the PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge valkey-server
 	touch $@
 
@@ -108,22 +115,22 @@ manifests:
 	cd deploy/kubernetes && "$(CURDIR)/$(dir $(KUBERNETES))bin/helm" template twostroke chart \
 		--values manifests-values.yaml > manifests.yaml
 
-# Every variant resolves, and would leave torch as it is.
+# Checks that pip can resolve each file in constraints/ without replacing torch.
 check-constraints: $(INSTALLED)
 	@for variant in $(basename $(notdir $(wildcard constraints/*.txt))); do \
 		plan=$$("$(BIN)/pip" install --dry-run --no-build-isolation --constraint "constraints/$$variant.txt" ".[mooncake-$$variant,nixl-$$variant]") || exit 1; \
 		echo "$$plan" | grep '^Would install' | grep -v ' torch-' || { echo "$$variant would replace torch" >&2; exit 1; }; \
 	done
 
-# Mooncake links these libraries, and the tests run these commands. They are not in .venv, so
-# they are looked for every time.
+# Mooncake links these libraries, and the system tests run these commands. They are outside .venv, so
+# make looks for them every time.
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
 	for pair in libibverbs.so.1=libibverbs1 libmlx5.so.1=ibverbs-providers libnuma.so.1=libnuma1 libcurl.so.4=libcurl4; do \
 		ldconfig -p | grep -qF "$${pair%=*} " || missing="$$missing $${pair#*=}"; \
 	done; \
-	for pair in cc=gcc ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium tmux=tmux; do \
+	for pair in cc=gcc git=git openssl=openssl ip=iproute2 nsenter=util-linux mount=mount promtool=prometheus chromium=chromium tmux=tmux; do \
 		command -v "$${pair%=*}" >/dev/null || missing="$$missing $${pair#*=}"; \
 	done; \
 	test -z "$$missing" || { apt-get update && apt-get install --yes --no-install-recommends $$missing; } || \
-		{ echo "The tests need these system packages:$$missing" >&2; exit 1; }
+		{ echo "The system tests need these packages:$$missing" >&2; exit 1; }

@@ -20,7 +20,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """Short files go last, so that no test process is left alone with a long one."""
+    """Runs the folders of short test files last, so that all test processes finish at about the same time."""
     places = {name: place for place, name in enumerate(("engine", "router", "common"), 1)}
     items.sort(key=lambda item: places.get(item.path.relative_to(TESTS).parts[0], 0))
 
@@ -31,7 +31,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_starts(tmp_path_factory):
+def cached_transformers_scan(tmp_path_factory):
+    """Makes child processes import `support/startup/transformers_scan_cache.py` first."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(TESTS / "support" / "startup"), prepend=os.pathsep)
         patch.setenv("TEST_SCAN_CACHE", str(tmp_path_factory.mktemp("scans")))
@@ -40,13 +41,13 @@ def quick_starts(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """Gives the folder of a family's tiny model."""
+    """Returns a function that takes a model family and returns the folder of its tiny checkpoint."""
     return functools.cache(lambda family: tiny_models.write_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")
 def tiny_adapters(tiny_model, tmp_path_factory):
-    """The folders of some adapters for the tiny Llama, by name."""
+    """Returns the folders of three LoRA adapters for the tiny Llama, by name."""
     from support.tiny_adapters import write_kinds  # which imports torch
 
     return write_kinds(tiny_model("llama"), tmp_path_factory.mktemp("adapters"))

@@ -11,6 +11,8 @@ from support.clusters import CPU, SPLIT, generate, info_of
 from support.processes import read_samples, wait_until
 from support.tiny_models import random_prompts
 
+pytestmark = pytest.mark.system  # network namespaces
+
 RECEIVED = "twostroke_kv_transfer_bytes_total"
 
 

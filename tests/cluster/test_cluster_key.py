@@ -89,6 +89,7 @@ def dealer(cluster):
         yield sock
 
 
+@pytest.mark.system
 def test_only_the_named_ports_are_open_and_peers_meet_on_the_advertised_interface(cluster):
     near, far = cluster.near, cluster.far
     generate_together(cluster.router, random_prompts(40), 2)
@@ -101,6 +102,7 @@ def test_only_the_named_ports_are_open_and_peers_meet_on_the_advertised_interfac
     assert f"[{far.host}]:{TRANSFER}" in sockets_in(far, "established")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("port", [TOKEN, CONTROL])
 def test_a_socket_drops_junk_and_strangers(cluster, dealer, port):
     address = Address(cluster.near.host, port)
@@ -112,6 +114,7 @@ def test_a_socket_drops_junk_and_strangers(cluster, dealer, port):
     zmq_sockets.connect(dealer, address, Trust.parse(OLD), 10)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("host", "keys", "cause"),
     [
@@ -132,6 +135,7 @@ def test_decode_refuses_a_prefill_worker_at_once_and_says_why(cluster, dealer, h
     assert cause in cluster.decode.log
 
 
+@pytest.mark.system
 def test_the_key_is_in_no_command_line_log_or_reply(cluster):
     servers = cluster.prefill, cluster.decode, cluster.router
     processes = [each for server in servers for each in (psutil.Process(server.pid), *server.descendants())]

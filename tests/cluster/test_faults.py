@@ -13,6 +13,7 @@ import zmq
 
 from support.clusters import (
     CPU,
+    NO_HANDOFF_TIMEOUT,
     STRICT,
     Cluster,
     free_port,
@@ -56,15 +57,8 @@ def cluster(model):
             stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
             for port in (token_port, control_port, transfer_port)
         )
-        flags = (
-            *CPU,
-            "--max-total-tokens",
-            16_384,
-            "--chunked-prefill-size",
-            128,
-            "--max-running-requests",
-            8,
-        )
+        flags = (*CPU, *NO_HANDOFF_TIMEOUT, "--max-total-tokens", 16_384)
+        flags += ("--chunked-prefill-size", 128, "--max-running-requests", 8)
         cluster = stack.enter_context(Cluster(model, *flags, decode=decode))
         cluster.kv_relay = kv_relay
         generate(cluster.router, [1], 1)
@@ -207,7 +201,7 @@ def test_one_prefill_worker_may_be_known_by_two_bootstrap_addresses(cluster):
 def test_a_frozen_prefill_worker_fails_its_requests_and_comes_back(cluster):
     os.kill(engine := cluster.prefill.engine_pid, signal.SIGSTOP)
     try:
-        status, answer = cluster.router.post("/generate", greedy([1, 2, 3], 5), timeout_s=20)
+        status, answer = cluster.router.post("/generate", greedy([1, 2, 3], 5))
         assert status >= 500, answer
         wait_until_empty(cluster.decode)
         wait_until(lambda: status_of(f"{cluster.prefill.url}/health") == 503)
@@ -223,7 +217,7 @@ def test_a_killed_prefill_worker_fails_only_the_requests_that_need_it(cluster):
         waiting = thread.submit(cluster.router.post, "/generate", body)
         wait_until(lambda: cluster.kv_relay.stalled)
         cluster.prefill.kill()
-        status, answer = waiting.result(timeout=10)
+        status, answer = waiting.result()
         assert status >= 500 and "prefill" in answer["error"]["message"]
         assert cluster.decode.metric("twostroke_num_running_reqs") == 1
     cluster.kv_relay.cut()
@@ -236,6 +230,6 @@ def test_a_killed_decode_worker_ends_its_streams_with_an_error(cluster):
         next(events)
         rest = thread.submit(list, events)
         cluster.decode.kill()
-        assert "decode" in rest.result(timeout=10)[-1]["error"]["message"]
+        assert "decode" in rest.result()[-1]["error"]["message"]
     wait_until_empty(cluster.prefill)
     cluster.restart("decode")

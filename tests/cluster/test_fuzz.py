@@ -17,6 +17,8 @@ from support import namespaces
 from support.clusters import CPU, Cluster, generate, wait_until_empty
 from support.processes import get_json
 
+pytestmark = pytest.mark.system  # a network namespace
+
 SEED, EXAMPLES = int(os.environ.get("FUZZ_SEED", 1)), int(os.environ.get("FUZZ_EXAMPLES", 6))
 HANG_S = 60
 

@@ -39,6 +39,7 @@ def test_float32_tokens_equal_transformers(tiny_model, backend):
         wait_until_empty(cluster.prefill, cluster.decode)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
 def test_the_libraries_move_pages_beside_running_steps(tiny_model, backend):
     model, prompts = tiny_model("qwen3"), random_prompts(1, 17, 333)

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from support import namespaces
 from support.clusters import CPU, STRICT, greedy, info_of, wait_until_empty
 from support.engines import TokenClient, tokens_of
@@ -17,7 +19,7 @@ PAGE = 16
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--hicache-storage-prefetch-policy", "wait_complete")
 MISSES, FAULTS = (f"twostroke_hicache_storage_{name}_total" for name in ("misses", "faults"))
 KILL_BEFORE_A_RENAME = """
-import os, quick_start
+import os, transformers_scan_cache
 def replace(old, new, real=os.replace):
     os.kill(os.getpid(), 9) if str(new).endswith(".page") else real(old, new)
 os.replace = replace
@@ -51,6 +53,7 @@ def test_a_restarted_cluster_reuses_what_both_roles_stored(tiny_model, tmp_path)
         assert counts == [2, 1]
 
 
+@pytest.mark.system
 def test_a_kill_during_a_write_and_a_full_disk_are_counted_misses(tiny_model, tmp_path, tmp_path_factory):
     (site := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(KILL_BEFORE_A_RENAME)
     doomed = {"PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"}
@@ -82,6 +85,7 @@ def test_a_kill_during_a_write_and_a_full_disk_are_counted_misses(tiny_model, tm
                 wait_until_empty(worker)
 
 
+@pytest.mark.system
 def test_one_prefill_worker_reuses_anothers_pages_and_outlives_the_store(tiny_model):
     model, prompts = tiny_model("llama"), random_prompts(*[4 * PAGE + 1] * 4)
     flags = ("--model", model, *FLAGS, "--enable-hierarchical-cache", "--hicache-storage-backend", "redis")

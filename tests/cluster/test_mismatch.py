@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from support.clusters import CPU, STRICT, generate, greedy, info_of, wait_until_empty
+from support.clusters import CPU, NO_HANDOFF_TIMEOUT, STRICT, generate, greedy, info_of, wait_until_empty
 from support.processes import get_json, run, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
 
@@ -43,7 +43,7 @@ def workers(revisions):
         "bfloat16 prefill": (old, "--dtype", "bfloat16"),
         "float16 decode": (old, "--dtype", "float16", "--page-size", 32),
     }
-    flags = (*CPU, "--max-total-tokens", 1024, "--served-model-name", "one-name")
+    flags = (*CPU, *NO_HANDOFF_TIMEOUT, "--max-total-tokens", 1024, "--served-model-name", "one-name")
     with contextlib.ExitStack() as stack:
         started = {
             name: stack.enter_context(start(name.split()[1], *flags, "--model", *own))
@@ -76,7 +76,7 @@ def test_the_workers_refuse_each_other_whatever_router_pairs_them(workers, prefi
     port, sent = info_of(prefill)["disaggregation_bootstrap_port"], "twostroke_kv_transfer_bytes_total"
     before = prefill.metric(sent)
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 7}
-    status, answer = decode.post("/generate", greedy([1, 2, 3], 2) | room, timeout_s=8)
+    status, answer = decode.post("/generate", greedy([1, 2, 3], 2) | room)
     assert status == 503 and all(reason in str(answer) for reason in reasons)
     doctor = run("doctor", "--prefill", prefill.url, "--decode", decode.url)
     assert doctor.returncode == 1 and "FAIL  Fingerprints" in doctor.stdout

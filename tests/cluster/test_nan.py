@@ -15,7 +15,7 @@ from support.tiny_models import is_greedy_answer, random_prompts
 
 # While the file $SPOIL exists, all of the engine's logits hold a NaN. The file $SPOIL.once spoils one step.
 SPOILER = """
-import contextlib, os, quick_start, sys
+import contextlib, os, transformers_scan_cache, sys
 
 if "twostroke.deploy.worker.main" in sys.orig_argv:
     from twostroke.deploy.process.imports import importing

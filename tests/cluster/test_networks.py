@@ -29,13 +29,15 @@ from support.tiny_models import random_prompts, reference_tokens, write_model
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Assign, decode_from_engine, encode
 
+pytestmark = pytest.mark.system  # network namespaces, Mooncake and NIXL
+
 BACKENDS = ["tcp", "mooncake", "nixl"]
 TIMEOUT_S = 3
 POOL_PAGES = 64
 SENT, RANGES = "twostroke_kv_transfer_bytes_total", "twostroke_kv_transfer_ranges_total"
 QUARANTINED = "twostroke_kv_pages_quarantined"
 AN_HOUR_AHEAD = """
-import quick_start, time
+import transformers_scan_cache, time
 for name in ("time", "monotonic", "perf_counter"):
     setattr(time, name, lambda real=getattr(time, name): real() + 3600)
 """

@@ -20,6 +20,8 @@ from support.monitoring import ALERTS, DASHBOARD, METRICS_PAGE, prometheus, prom
 from support.processes import open_request, read_samples, run, start, wait_until
 from support.trace_viewer import trace_viewer
 
+pytestmark = pytest.mark.system  # a network namespace, Prometheus, otel-tui, tmux and Chromium
+
 KEY = "the-api-key"
 MODEL = "<img src=x onerror=alert(1)> [bold]m"
 TEXT = "Rhubarb grows in the dark. " * 4

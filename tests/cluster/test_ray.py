@@ -16,7 +16,7 @@ from support.processes import START_TIMEOUT_S, get_json, post_json, wait_until
 from support.ray_nodes import HEAD, OTHER, ray_cluster
 from support.tiny_models import is_greedy_answer
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # a network namespace
 
 ADMIN = {"TWOSTROKE_ADMIN_API_KEY": "admin-secret"}
 PROMPT = list(range(3, 40))

@@ -4,10 +4,14 @@ import os
 import re
 import signal
 
+import pytest
+
 from support import namespaces
 from support.clusters import CPU, STRICT, generate, generate_together, sockets_in, wait_until_empty
 from support.processes import get_json, read_samples, start, wait_until
 from support.tiny_models import random_prompts, reference_tokens
+
+pytestmark = pytest.mark.system  # a network namespace
 
 SIDE_PORTS = ["token_port", *(f"disaggregation_{kind}_port" for kind in ("bootstrap", "control", "transfer"))]
 

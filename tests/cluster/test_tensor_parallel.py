@@ -11,6 +11,7 @@ from support import namespaces
 from support.clusters import (
     CPU,
     STRICT,
+    free_port,
     generate,
     generate_together,
     info_of,
@@ -105,6 +106,7 @@ def test_a_frozen_rank_ends_its_worker(workers):
     assert "rank 2 has ended, or has been silent" in worker.log
 
 
+@pytest.mark.system
 def test_workers_that_span_two_hosts(tiny_model):
     """Both listen on every interface, so each rank has to find the address that its peers can dial."""
     model = tiny_model("qwen3")
@@ -162,20 +164,9 @@ def test_workers_that_span_two_hosts(tiny_model):
 
 
 def test_hosts_that_differ_both_name_the_two_values(tiny_model):
-    flags = (
-        "--model",
-        tiny_model("qwen3"),
-        *CPU,
-        "--tp-size",
-        2,
-        "--nnodes",
-        2,
-        "--dist-init-addr",
-        "[::1]:5000",
-    )
+    flags = ("--model", tiny_model("qwen3"), *CPU, "--tp-size", 2, "--nnodes", 2)
+    flags += ("--dist-init-addr", f"[::1]:{free_port()}")
     with (
-        namespaces.private() as alone,
-        alone.entered(),
         start("serve", *flags) as first,
         start("serve", *flags, "--node-rank", 1, "--page-size", 32) as second,
     ):

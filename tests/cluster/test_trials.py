@@ -116,8 +116,9 @@ def test_waiting_for_a_healthy_decode_worker_is_no_time_out(route, workers, mode
         with send_and_hold(workers["narrow"], greedy([1], POOL_TOKENS - 1, n=64)):
             wait_until(lambda: workers["narrow"].metric("twostroke_num_running_reqs"))
             answers = thread.submit(assert_served, router, model, prompts, 8)
-            time.sleep(HANDOFF_TIMEOUT_S + 1)
-            assert not answers.done()
+            wait_until(lambda: listed(router)[1]["load"] == len(prompts))
+            with pytest.raises(TimeoutError):
+                answers.result(HANDOFF_TIMEOUT_S + 1)
         answers.result()
     assert total(workers, FAILED) == before
 

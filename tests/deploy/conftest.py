@@ -1,5 +1,3 @@
-import socket
-
 import pytest
 
 from support import tiny_models
@@ -15,11 +13,3 @@ def long_model(tmp_path_factory):
 @pytest.fixture
 def endless_request():
     return {"prompt": [1, 2, 3], "max_tokens": 60000, "ignore_eos": True, "stream": True}
-
-
-@pytest.fixture
-def ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("this machine has no IPv6 loopback")

@@ -72,6 +72,7 @@ def test_a_nic_without_a_library(tmp_path):
     assert (found["mooncake"].text, found["RDMA"].verdict) == ("it needs the extra", "FAIL")
 
 
+@pytest.mark.system
 def test_the_command_lists_this_host():
     lines = [line.split(None, 2) for line in run("doctor").stdout.splitlines()]
     verdicts = {subject: verdict for verdict, subject, _ in lines}

@@ -65,12 +65,14 @@ def wheel(repository):
     return built
 
 
+@pytest.mark.system
 def test_the_wheel_holds_every_source_and_data_file_under_one_name(wheel, shipped):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not re.match(r"twostroke-[^/]+\.dist-info/", name)}
     assert names == {f"twostroke/{path}" for path in shipped}
 
 
+@pytest.mark.system
 def test_every_import_is_a_declared_dependency(shipped):
     def normal(requirement):
         return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
@@ -113,6 +115,7 @@ def test_a_constraints_file_pins_both_extras_of_its_variant(variant):
     assert all(pins[each.name] in each.specifier for each in wanted)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves_the_openai_client(source, request, tiny_model, tmp_path):
     from openai import OpenAI

@@ -239,7 +239,8 @@ def test_new_clients_and_links_to_workers_get_through_more_idle_connections_than
 
     command = sys.executable, "-m", "twostroke", "router", "--port", str(number), *flags
     with contextlib.ExitStack() as stack:
-        router = stack.enter_context(subprocess.Popen(["prlimit", "--nofile=1024:1024", *command]))
+        limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *command]
+        router = stack.enter_context(subprocess.Popen(limited))
         stack.callback(router.kill)
         wait_until(lambda: status_of(b"/workers", {}) == 400, 120)
         for index in range(1100):

@@ -1,14 +1,13 @@
-"""A certificate for loopback that is its own authority."""
+"""A self-signed TLS certificate for 127.0.0.1 and ::1, valid until 2120.
 
-import subprocess
+It is checked in, so that the tests do not need the openssl command. Its key is public and protects nothing.
+"""
+
+import shutil
+from pathlib import Path
 
 
 def write_certificate(folder):
-    """Returns the settings of a server that uses it."""
-    certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
-    names = ("-addext", "subjectAltName=IP:127.0.0.1,IP:::1")
-    subprocess.run(
-        [*command.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
-    return {"ssl_certfile": certificate, "ssl_keyfile": key}
+    """Copies the certificate and its key into `folder`, and returns the server settings that name them."""
+    files = {"ssl_certfile": "test_certificate.pem", "ssl_keyfile": "test_key.pem"}
+    return {setting: shutil.copy(Path(__file__).with_name(name), folder) for setting, name in files.items()}

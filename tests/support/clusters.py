@@ -13,6 +13,8 @@ from twostroke.benchmarks.servers import STRICT
 from .processes import get_json, open_request, start, stream_events, wait_until
 
 CPU = ("--device", "cpu", "--cpu-threads", 1)
+# The hand-off time-out is longer than any test, so a request can only fail because its fault was detected.
+NO_HANDOFF_TIMEOUT = ("--disaggregation-timeout", 600)
 # Below those that the system hands out, and apart for each test process, so that none is taken meanwhile.
 _FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _own_ports = iter(range(_FIRST_PORT, _FIRST_PORT + 500))

@@ -56,7 +56,7 @@ class Viewer:
 
 @contextlib.contextmanager
 def trace_viewer():
-    assert PROGRAM.exists(), f"`make test` installs {PROGRAM}"
+    assert PROGRAM.exists(), f"`make tools` installs {PROGRAM}"
     with tempfile.TemporaryDirectory() as folder:  # pytest's folders are too long for a socket
         command = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.monitoring import ALERTS, ALERTS_PAGE, DASHBOARD, RULES, promtool
 
 STEADY, GROWING, NEVER = "1x30", "0+60x30", "0x30"
@@ -65,6 +67,7 @@ def case(series, alerts):
     }
 
 
+@pytest.mark.system
 def test_each_alert_fires_for_its_fault_and_none_for_a_passing_one(tmp_path):
     assert promtool("check", "rules", "--lint-fatal", RULES) == ""
     assert {f"Twostroke{name}" for name in FAULTS} == ALERTS.keys()

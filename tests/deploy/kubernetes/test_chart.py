@@ -45,6 +45,7 @@ def settings_of(pod):
     return parse([re.sub(r"\$\((\w+)\)", lambda found: VARIABLES[found[1]], word) for word in words])[1]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsys):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=VARIANTS[variant]).stdout
@@ -57,6 +58,7 @@ def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsy
     assert not capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
     pods = pods_in(objects := objects_of(helm, VARIANTS["rdma"]))
     assert [objects["Deployment", role]["spec"].get("replicas") for role in ("prefill", "decode")] == [
@@ -77,17 +79,20 @@ def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
     assert "nodeSelector" in pods["decode"]["spec"] and "nodeSelector" not in pods["prefill"]["spec"]
 
 
+@pytest.mark.system
 def test_stages_divide_the_gpus_of_a_worker(helm):
     pods = pods_in(objects_of(helm, {"prefill": {"hosts": 2, "gpus": 4, "stages": 2}}))
     engine = settings_of(pods["prefill"]).engine
     assert (engine.tp_size, engine.pp_size, engine.ranks_per_host) == (4, 2, 4)
 
 
+@pytest.mark.system
 def test_the_routers_rollout_waits_for_the_slowest_pool(helm):
     objects = objects_of(helm, {"decode": {"startupSeconds": 7200}})
     assert objects["Deployment", "router"]["spec"]["progressDeadlineSeconds"] > 7200
 
 
+@pytest.mark.system
 def test_an_autoscaler_alone_sets_the_size_of_its_pool(helm):
     objects = objects_of(helm, VARIANTS["keda"])
     assert settings_of(pods_in(objects)["prefill"]).engine.device == "cpu"
@@ -97,18 +102,21 @@ def test_an_autoscaler_alone_sets_the_size_of_its_pool(helm):
         assert spec["triggers"][0]["metadata"]["threshold"] == threshold
 
 
+@pytest.mark.system
 def test_only_workers_take_the_hosts_network_and_without_ipc_lock_none_is_root(helm):
     specs = {name: pod["spec"] for name, pod in pods_in(objects_of(helm, VARIANTS["host network"])).items()}
     assert {name for name, spec in specs.items() if spec.get("hostNetwork")} == {"prefill", "decode"}
     assert all(spec["containers"][0]["securityContext"]["runAsNonRoot"] for spec in specs.values())
 
 
+@pytest.mark.system
 def test_no_peers_means_nobody_and_not_everybody(helm):
     objects = objects_of(helm, VARIANTS["ipv6"])
     assert "ingress" not in objects["NetworkPolicy", "router"]["spec"]
     assert [len(rule["from"]) for rule in objects["NetworkPolicy", "workers"]["spec"]["ingress"]] == [1, 1]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
@@ -132,6 +140,7 @@ def test_a_wrong_value_is_named(values, cause, helm):
     assert result.returncode and cause in result.stderr
 
 
+@pytest.mark.system
 def test_the_manifests_and_the_version_are_current(tmp_path):
     values = CHART.with_name("manifests-values.yaml")
     rendered = run_tool(tmp_path, "helm", "template", "twostroke", CHART, "--values", values).stdout

@@ -20,7 +20,7 @@ from support.kube.variants import VARIANTS
 from support.processes import get_json, open_request, read_metric
 from support.relay import Relay
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # network namespaces and Kubernetes
 (PROMPT,) = tiny_models.random_prompts(70)
 TOKENS = 48
 ROLES = "prefill", "decode"

@@ -55,6 +55,7 @@ def pip_command(index):
     return shlex.join([sys.executable, *words])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("description", "words", "index"),
     [
@@ -74,12 +75,14 @@ def test_the_error_ends_with_the_install_that_fits(machine, description, words, 
     assert str(error.value).endswith(pip_command(index)) and "--device cpu" in str(error.value)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("torch_cuda", "driver"), [("12.8", 12020), ("12.6", 13000), ("13.2", 13000)])
 def test_a_driver_of_the_same_or_a_later_major_version_is_accepted(machine, torch_cuda, driver):
     machine(torch_cuda=torch_cuda, driver=driver, torch_works=True)
     assert require_working_cuda()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("status", "has_device_file", "words"),
     [
@@ -104,6 +107,7 @@ def test_a_driver_error_matters_only_where_there_is_a_gpu(machine, tmp_path, sta
             require_working_cuda(tmp_path)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("visible", ["", "-1"])
 def test_hidden_gpus_are_not_checked(machine, monkeypatch, visible):
     machine(init_status=803)
@@ -111,6 +115,7 @@ def test_hidden_gpus_are_not_checked(machine, monkeypatch, visible):
     assert not require_working_cuda()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("architectures", "capability", "ending"),
     [
@@ -143,6 +148,7 @@ def old_driver(stub_folder):
     return {"LD_LIBRARY_PATH": str(stub_folder), "CUDA_VISIBLE_DEVICES": "0"}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("command", ["up", "decode"])
 def test_start_up_stops_with_the_advice(old_driver, tiny_model, command):
     result = run(command, "--model", tiny_model("llama"), "--port", 0, env=old_driver, timeout_s=120)
@@ -150,12 +156,14 @@ def test_start_up_stops_with_the_advice(old_driver, tiny_model, command):
     assert result.stderr.splitlines()[-1].endswith(pip_command("cu126"))
 
 
+@pytest.mark.system
 def test_doctor_fails_with_the_same_advice(old_driver):
     result = run("doctor", env=old_driver)
     (line,) = (line for line in result.stdout.splitlines() if line.split()[1] == "GPUs")
     assert result.returncode == 1 and line.startswith("FAIL") and line.endswith(pip_command("cu126"))
 
 
+@pytest.mark.system
 def test_the_cpu_can_still_be_chosen(old_driver, tiny_model):
     with start("serve", "--model", tiny_model("llama"), "--device", "cpu", env=old_driver) as server:
         assert server.post("/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 2})[0] == 200

@@ -27,7 +27,7 @@ def pid_of(cluster, name):
     return int(cluster.wait_for_log(rf"{name}: ready at .*pid (\d+)")[1])
 
 
-def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(long_model, ipv6):
+def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(long_model):
     name = 'it\'s "mine" $HOME'
     flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8, *SPLIT)
     with processes.start("up", *long_model, *flags, "--served-model-name", name) as cluster:

@@ -19,7 +19,7 @@ from twostroke.deploy.up.placement import GIB, plan_workers
 # BROKEN_BACKEND. `up` prefers that backend, as it prefers cuda-ipc on GPUs that claim to have peer access.
 BROKEN_TRANSPORT = """
 import os, sys
-import quick_start
+import transformers_scan_cache
 
 broken = os.environ["BROKEN_BACKEND"]
 if "up" in sys.orig_argv:
@@ -107,6 +107,7 @@ def test_up_is_never_ready_with_a_named_transport_that_fails(long_model, break_b
         assert "this path is broken" in last_line
 
 
+@pytest.mark.system
 def test_up_falls_back_to_tcp_and_its_test_leaves_no_trace(long_model, break_backend):
     with start("up", *long_model, *STRICT, env=break_backend("mooncake")) as up:
         urls = [worker["url"] for worker in get_json(f"{up.url}/workers")["workers"]]

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -73,11 +74,14 @@ def namespace():
         yield namespace
 
 
-@pytest.fixture(params=["plain", "nixl", "redis"])
-def store(request, tmp_path, namespace):
+SYSTEM_STORES = [pytest.param(kind, marks=pytest.mark.system) for kind in ("nixl", "redis")]
+
+
+@pytest.fixture(params=["plain", *SYSTEM_STORES])
+def store(request, tmp_path):
     """Yields a function that opens the back end, and functions that list, get and set its raw records."""
     if request.param != "redis":
-        with namespace.entered():
+        with request.getfixturevalue("namespace").entered() if request.param == "nixl" else nullcontext():
             yield (
                 files_in(tmp_path, request.param),
                 lambda: tmp_path.glob("*/*"),
@@ -85,7 +89,7 @@ def store(request, tmp_path, namespace):
                 Path.write_bytes,
             )
         return
-    with valkey(namespace) as (_, client):
+    with valkey(request.getfixturevalue("namespace")) as (_, client):
         yield (
             partial(RedisBackend, redis_at(f"redis://127.0.0.1:{PORT}")),
             client.keys,
@@ -211,6 +215,7 @@ FileBackend(pathlib.Path({str(tmp_path)!r}), 2**20, PlainIo, numpy.ones((1, 99),
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".page"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kind", ["plain", "nixl"])
 def test_a_full_disk_fails_the_whole_write_and_can_still_be_read(tmp_path, namespace, kind):
     namespace.run("mount", "-t", "tmpfs", "-o", "size=40k", "tmpfs", tmp_path)
@@ -221,6 +226,7 @@ def test_a_full_disk_fails_the_whole_write_and_can_still_be_read(tmp_path, names
         assert read(open_backend, 6) == CopyResult(3) and not list(tmp_path.glob("*/*.part"))
 
 
+@pytest.mark.system
 def test_nixl_recovers_after_a_failed_batch(tmp_path):
     io = NixlIo(imports.load("nixl", None), rows := pages_of(1))
     with open(tmp_path / "file", "w+b") as file:
@@ -230,6 +236,7 @@ def test_nixl_recovers_after_a_failed_batch(tmp_path):
         assert file.read() == rows.tobytes()
 
 
+@pytest.mark.system
 def test_an_unusable_redis_server_gives_an_error_that_says_why(namespace):
     with valkey(namespace) as (_, client):
         for password in ("wrong", None):
@@ -249,6 +256,7 @@ WITHOUT_CONFIG = ("--rename-command", "CONFIG", "")
 RECORD_BYTES = 2**16
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru", "volatile-lfu", "volatile-ttl"])
 def test_a_full_redis_server_evicts_old_pages_for_new_ones(namespace, policy):
     limits = ("--maxmemory", "4mb", "--maxmemory-policy", policy)
@@ -270,6 +278,7 @@ def test_a_full_redis_server_evicts_old_pages_for_new_ones(namespace, policy):
             assert -1 not in map(client.ttl, old_keys)
 
 
+@pytest.mark.system
 def test_a_redis_server_that_never_evicts_or_hides_its_limit_is_refused(namespace):
     blind_user = ("--user", "blind", "on", f">{PASSWORD}", "~*", "+@all", "-info")
     with valkey(namespace, "--maxmemory-policy", "noeviction", *WITHOUT_CONFIG, *blind_user):
@@ -279,6 +288,7 @@ def test_a_redis_server_that_never_evicts_or_hides_its_limit_is_refused(namespac
             redis_at(f"redis://blind@127.0.0.1:{PORT}").connect()
 
 
+@pytest.mark.system
 def test_a_password_that_the_server_echoes_is_kept_out_of_the_error(namespace):
     with valkey(namespace, "--rename-command", "AUTH", "") as (_, client):
         client.config_set("requirepass", "")
@@ -287,6 +297,7 @@ def test_a_password_that_the_server_echoes_is_kept_out_of_the_error(namespace):
     assert PASSWORD in str(raised.value.__context__) and PASSWORD not in str(raised.value)
 
 
+@pytest.mark.system
 def test_redis_over_tls_needs_a_trusted_certificate(namespace, tmp_path):
     certificate, key = write_certificate(tmp_path).values()
     tls = ("--tls-port", PORT + 1, "--tls-cert-file", certificate, "--tls-key-file", key)

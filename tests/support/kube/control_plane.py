@@ -22,7 +22,7 @@ _CONTROLLERS = (
 
 def environment(home):
     """Nothing of the user's own, so that no tool finds a real cluster."""
-    assert TOOLS.is_dir(), f"`make test` installs {TOOLS}"
+    assert TOOLS.is_dir(), f"`make tools` installs {TOOLS}"
     return {"PATH": str(TOOLS), "HOME": str(home), "KUBECONFIG": str(home / "kubeconfig"), "GOGC": "400"}
 
 

@@ -1,3 +1,3 @@
-"""A test that brings a file of this name hides this one, and imports `quick_start` itself."""
+"""Python imports this at start-up. A test that has its own sitecustomize.py must repeat this import."""
 
-import quick_start  # noqa: F401
+import transformers_scan_cache  # noqa: F401
