@@ -1,4 +1,4 @@
-"""An engine says that it has drained only when its process could end and lose no token."""
+"""Tests that an engine reports `drained` only when its process could exit without losing a token."""
 
 import time
 
@@ -18,7 +18,7 @@ from twostroke.engine.sampling.grammar import Grammars
 from twostroke.engine.token_socket import TokenSocket
 
 
-def test_it_waits_until_every_event_was_read():
+def test_an_engine_is_drained_only_after_every_event_was_read():
     (sock, port), reactor = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
     settings, grammars = (
         WorkerSettings(engine=EngineSettings(model_path="")),

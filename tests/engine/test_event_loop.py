@@ -1,4 +1,4 @@
-"""The engine's loop checks for itself what its clients send, whatever an API has let through."""
+"""Tests the engine's loop through its token socket: validation, the watchdog, draining and lost clients."""
 
 import pytest
 import zmq
@@ -44,7 +44,7 @@ def client(worker):
         sock.setsockopt(zmq.RCVTIMEO, 60_000)
         sock.connect(f"tcp://127.0.0.1:{info_of(worker)['token_port']}")
         yield sock
-    wait_until_empty(worker)  # a client's requests go with it
+    wait_until_empty(worker)  # a client's requests end when it disconnects
 
 
 def first_failure(client):
@@ -96,7 +96,10 @@ def test_a_request_that_was_accepted_elsewhere_skips_a_full_queue(client):
 
 @pytest.fixture
 def on_a_virtual_clock():
-    """A loop over a stand-in whose steps never end, and a connected client. Gives a way to pass time."""
+    """Runs a loop whose steps never end, with one running request.
+
+    Yields a function that advances the clock, sends messages, and returns the next reply.
+    """
     now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
     engine = stand_in_engine(clock=lambda: now[0])
     engine.executor.paused = True
@@ -113,7 +116,9 @@ def on_a_virtual_clock():
             client.send(encode(message))
         while True:
             wait_until(lambda: (loop.run_once(), client.poll(0))[1])
-            if (reply := decode_from_engine(client.recv())) != Events([]):  # a knock on a quiet client's door
+            if (reply := decode_from_engine(client.recv())) != Events(
+                []
+            ):  # the loop probes quiet clients with these
                 return reply
 
     with sock, zmq.Context.instance().socket(zmq.DEALER) as client:
@@ -124,11 +129,11 @@ def on_a_virtual_clock():
         yield answer
 
 
-def test_a_busy_engine_answers_and_a_stuck_one_says_so(on_a_virtual_clock):
+def test_the_status_reports_a_step_that_outlasts_the_watchdog(on_a_virtual_clock):
     assert [on_a_virtual_clock(24, Ping()).stepping for _ in range(5)] == [True] * 4 + [False]
 
 
-def test_a_draining_engine_says_when_nothing_needs_it(on_a_virtual_clock):
+def test_a_draining_engine_is_drained_once_its_last_request_ends(on_a_virtual_clock):
     status = on_a_virtual_clock(0, Drain())
     assert status.draining and not status.drained
     assert on_a_virtual_clock(0, Cancel("a"), Ping()).drained

@@ -1,4 +1,4 @@
-"""What the engine sends stays within the sockets' limit, and what a client leaves unread within its own."""
+"""Tests that the token socket limits the size of a message, and the bytes that a client may leave unread."""
 
 import pytest
 
@@ -24,20 +24,20 @@ MIB = 2**20
 
 
 @pytest.fixture
-def link():
-    """An engine's socket, a client that buffers little, and that client's name."""
+def connection():
+    """Yields an engine's socket, a client with a small receive queue, and that client's routing id."""
     sock, port = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
     with sock, TokenClient(port, queue=1) as client:
         client.send(Ping())
         yield sock, client, sock.recv_multipart()[0]
 
 
-def of_size(size_bytes):
+def events_of_size(size_bytes):
     return Events([TokenEvent("x" * size_bytes, 0, 0, 1)])
 
 
-def test_a_step_s_events_are_split_where_one_message_cannot_hold_them(link):
-    sock, client, name = link
+def test_events_that_exceed_one_message_are_split(connection):
+    sock, client, name = connection
     widest = Logprobs(-0.1, [2**31 - 1] * 127, [-0.1] * 127, [])
     scores = [pack_logprobs(widest)] * (MAX_PROMPT_LOGPROBS // 128)
     events = [TokenEvent("a", 0, n, 1, prompt_logprobs=scores) for n in range(3)]
@@ -46,13 +46,13 @@ def test_a_step_s_events_are_split_where_one_message_cannot_hold_them(link):
 
 
 @pytest.mark.parametrize("size_bytes", [10_000, 3 * MIB])
-def test_a_client_that_never_reads_is_refused_by_bytes_until_it_does(link, size_bytes):
-    sock, client, name = link
-    socket, message, taken = TokenSocket(sock, 8 * MIB), of_size(size_bytes), []
+def test_sending_fails_while_a_client_has_too_many_unread_bytes(connection, size_bytes):
+    sock, client, name = connection
+    socket, message, sent = TokenSocket(sock, 8 * MIB), events_of_size(size_bytes), []
     for _ in range(100 * MIB // size_bytes):
-        taken.append(socket.send(name, message))
+        sent.append(socket.send(name, message))
         socket.tick()
-    assert taken[0] and not taken[-1]
+    assert sent[0] and not sent[-1]
 
     def has_caught_up():
         while client.sock.poll(0):
@@ -67,11 +67,11 @@ def test_a_client_that_never_reads_is_refused_by_bytes_until_it_does(link, size_
     )  # the kernel holds some too
 
 
-def test_a_client_that_reads_is_never_refused(link):
-    sock, client, name = link
+def test_a_client_that_reads_is_never_refused(connection):
+    sock, client, name = connection
     socket = TokenSocket(sock, 8 * MIB)
     for _ in range(400):
-        assert socket.send(name, of_size(100_000))
+        assert socket.send(name, events_of_size(100_000))
         client.receive()
 
 

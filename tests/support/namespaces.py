@@ -1,6 +1,6 @@
-"""Test hosts on one machine: private network namespaces, alone, on an IPv6-only link, or on a switch.
+"""Network namespaces that act as test hosts: one alone, two on an IPv6 link, or many on a switch.
 
-They need root. Only open descriptors hold them, so nothing outlives the test's processes, however those end.
+They need root. Only open file descriptors keep them alive, so none outlives the test's processes.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def _open_current():
 
 
 def _create():
-    """Moves the calling thread for good."""
+    """Moves the calling thread into new namespaces permanently, and returns their descriptors."""
     _call("unshare", _CLONE_NEWNET | _CLONE_NEWNS)
     _call("mount", None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None)
     # UCX finds interfaces in sysfs, which shows those of the namespace that mounted it.
@@ -51,24 +51,26 @@ def _switch(descriptors):
 
 
 def join(paths):
-    """Moves the calling thread for good."""
+    """Moves the calling thread permanently into the namespaces at `Namespace.paths`."""
     _switch([os.open(path, os.O_RDONLY) for path in paths])
 
 
 class Namespace:
+    """One test host: a network namespace, and a mount namespace for its sysfs."""
+
     def __init__(self, descriptors):
         self._descriptors = descriptors
-        self.host = "127.0.0.1"  # on a link, this end's address
+        self.host = "127.0.0.1"  # on a link, the address of this end
 
     @property
     def prefix(self):
-        """Put before a command. Each step replaces the last, so the pid is the command's own."""
+        """The arguments to put before a command to run it here. The command keeps the pid of the child."""
         mount = 'mount -t sysfs sysfs /sys && exec "$@"'
         return ("nsenter", f"--net={self.paths[0]}", "unshare", "--mount", "sh", "-c", mount, "sh")
 
     @contextlib.contextmanager
     def entered(self):
-        """The calling thread is inside for the block. Sockets, threads and processes made there stay."""
+        """Moves the calling thread inside for the block. Sockets and processes created there stay inside."""
         outside = _open_current()
         try:
             _switch(self._descriptors)
@@ -80,17 +82,18 @@ class Namespace:
 
     @property
     def paths(self):
-        """For `join`, in a process that was not started from inside."""
+        """The paths that `join` needs, in a process that was started outside."""
         return [f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in self._descriptors]
 
     def run(self, *command):
+        """Runs a command inside, and returns its output."""
         with self.entered():
             result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert result.returncode == 0, f"{command}: {result.stderr}"
         return result.stdout
 
     def shape(self, bytes_per_s):
-        """Limits what this end sends over the link. None lifts the limit."""
+        """Limits the rate at which this host sends over its link. None removes the limit."""
         if bytes_per_s is None:
             self.run("tc", "qdisc", "replace", "dev", LINK, "root", "pfifo")
             return
@@ -101,7 +104,7 @@ class Namespace:
 
 @contextlib.contextmanager
 def private():
-    """A namespace with only loopback, for IPv4 and IPv6."""
+    """Creates a namespace that has only loopback, for IPv4 and IPv6."""
     with ThreadPoolExecutor(1) as thread:
         descriptors = thread.submit(_create).result()
     try:
@@ -113,7 +116,7 @@ def private():
 
 @contextlib.contextmanager
 def linked_pair():
-    """Two namespaces that reach each other at their `host`, and have no IPv4 but loopback."""
+    """Creates two namespaces that reach each other at their `host`, over IPv6 only."""
     with private() as near, private() as far:
         near.run("ip", "link", "add", LINK, "type", "veth", "peer", "name", LINK, "netns", far.paths[0])
         for number, end in enumerate((near, far), 1):
@@ -122,12 +125,12 @@ def linked_pair():
             end.run("ip", "address", "add", f"{end.host}/64", "dev", LINK, "nodad")
             end.run("ip", "link", "set", LINK, "up")
         for end in (near, far):
-            end.run("ip", "link", "show", LINK)  # asking makes the kernel notice the carrier at once
+            end.run("ip", "link", "show", LINK)  # the query makes the kernel notice the carrier
         yield near, far
 
 
 class Switch:
-    """An IPv4 network. `centre` is the switch's own host. A frame that may not pass is dropped in silence."""
+    """An IPv4 network of namespaces on a bridge in `centre`. It drops blocked frames silently."""
 
     def __init__(self, centre, hosts):
         self.centre, self.hosts = centre, hosts
@@ -144,18 +147,20 @@ class Switch:
             host.run("ip", "link", "set", LINK, "up")
 
     def part(self, hosts, apart=True):
-        """Hosts that are apart reach every host but each other."""
+        """Stops these hosts from reaching each other, or undoes that. They still reach all others."""
         for host in hosts:
             setting = ("type", "bridge_slave", "isolated", "on" if apart else "off")
             self.centre.run("ip", "link", "set", self._ports[host], *setting)
 
     def plug(self, hosts, plugged):
+        """Connects these hosts to the switch, or disconnects them."""
         for host in hosts:
             self.centre.run("ip", "link", "set", self._ports[host], "up" if plugged else "down")
 
 
 @contextlib.contextmanager
 def switched(count):
+    """Creates a `Switch` with `count` hosts."""
     with contextlib.ExitStack() as stack:
         centre, *hosts = (stack.enter_context(private()) for _ in range(count + 1))
         yield Switch(centre, hosts)

@@ -1,4 +1,8 @@
-"""The real exporter, importer, shards and schedulers, on a virtual clock and a network that a test steers."""
+"""A prefill worker and a decode worker in one process, with a virtual clock and a scripted network.
+
+The exporter, the importer, the rank agents and the schedulers are real. The model is a stand-in whose tokens
+depend on the contents of its KV pages, so a wrong page gives a wrong token.
+"""
 
 import itertools
 from collections import deque
@@ -27,34 +31,45 @@ from .stand_ins import StandInConstraint, stand_in_engine
 
 TIMEOUT_S = 10.0
 PROMPT = list(range(30))  # eight pages, the last one partly full
-SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]  # ranks of each side, for two KV heads
-# Those, and each side's stages, for three layers.
-STAGED = [((2, 2), (2, 1)), ((1, 3), (1, 3)), ((4, 3), (2, 3)), ((3, 8), (3, 2)), ((8, 4), (2, 2))]
+SIZES = [
+    (1, 2),
+    (2, 1),
+    (2, 2),
+    (4, 2),
+    (1, 4),
+    (4, 1),
+    (4, 4),
+]  # (prefill ranks, decode ranks), for 2 KV heads
+# ((prefill ranks, decode ranks), (prefill stages, decode stages)), for a model of three layers.
+PIPELINED = [((2, 2), (2, 1)), ((1, 3), (1, 3)), ((4, 3), (2, 3)), ((3, 8), (3, 2)), ((8, 4), (2, 2))]
 
 
-def over_the_wire(message, kind):
-    return msgspec.msgpack.decode(encode(message), type=kind)
+class Worker:
+    """One worker's engine and ranks. Messages between its ranks wait until `deliver_rank_messages`."""
 
-
-class Side:
-    """One worker's engine and ranks. What ranks send each other waits in order until `relay`."""
-
-    def __init__(self, name, engine, size, stages, transport_of, clock):
+    def __init__(self, name, engine, size, stages, create_transport, clock):
         self.engine, self.scheduler, self.executor = engine, engine.scheduler, engine.executor
-        self.accounting = HandoffAccounting(self.scheduler, clock, TIMEOUT_S)
         self.pools = RankPools(self.executor, size, stages)
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
+        self.other_connectors = []  # those of other pairs that share this engine
         self._queued = deque()
-        transports = list(map(transport_of, range(size)))
-        self.shards = create_coordinator(self.pools, transports, self._queued.append)
+        transports = list(map(create_transport, range(size)))
+        self.coordinator = create_coordinator(self.pools, transports, self._queued.append)
+        accounting = HandoffAccounting(self.scheduler, clock, TIMEOUT_S)
+        self.connector_args = self.scheduler, accounting, self.coordinator
 
-    def relay(self):
+    def deliver_rank_messages(self):
         while self._queued:
             self._queued.popleft()()
 
 
 class Pair:
-    """Stands in for the dialer, the connection and the transports all at once."""
+    """The two workers. It also acts as their control client, their control connection and their transports.
+
+    `sizes`, `stages` and `checksums` are (prefill, decode) pairs of rank counts, pipeline stages and checksum
+    flags. `revocable` makes the transport able to revoke a ticket, as tcp can. A test injects faults through
+    the public attributes, and then calls `run`.
+    """
 
     def __init__(
         self,
@@ -64,70 +79,50 @@ class Pair:
         sizes=(1, 1),
         stages=(1, 1),
         checksums=(False, False),
-        **decode_limits,
+        **decode_config,
     ):
         self.now = 0.0
         self.messages = []  # (body, delivery) in flight, in both directions
         self.writes = []  # calls that make a write land and settle
         self.mask_jobs = []  # calls that make a grammar's next mask ready
-        self.masks_come = True
-        self.passes = lambda body: True  # False drops a message
+        self.masks_ready = True
+        self.delivers = lambda body: True  # a message for which it returns False is lost
         self.writes_land = True
         self.prefill_frozen = self.decode_frozen = False
-        self.ended = set()  # the boot ids of processes that are known to have ended
-        self.forgotten = 0  # channels
+        self.exited = set()  # the boot ids of the processes that have exited
+        self.forgotten = 0  # the number of calls of `Channel.forget`
         self._revocable, self._tickets = revocable, set()
         self._rooms, self._next_tick, self._lookups = itertools.count(1), 0.0, []
         self._to_decode = None
         clock = lambda: self.now  # noqa: E731
-        groups = decode_limits.get("kv_specs", stand_in_specs())
-        engine = stand_in_engine(64, clock, kv_specs=groups)
-        self.prefill = Side("prefill", engine, sizes[0], stages[0], self._transport, clock)
-        engine = stand_in_engine(decode_pages, clock, **decode_limits)
-        self.decode = Side("decode", engine, sizes[1], stages[1], self._transport, clock)
+        specs = decode_config.get("kv_specs", stand_in_specs())
+        engine = stand_in_engine(64, clock, kv_specs=specs)
+        self.prefill = Worker("prefill", engine, sizes[0], stages[0], self._transport, clock)
+        engine = stand_in_engine(decode_pages, clock, **decode_config)
+        self.decode = Worker("decode", engine, sizes[1], stages[1], self._transport, clock)
         self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
-        peers = DecodePeers(IDENTITY, self.prefill.shards, self, self._send_to_decode, clock, TIMEOUT_S)
-        self.exporter = Exporter(
-            self.prefill.scheduler,
-            self.prefill.accounting,
-            self.prefill.shards,
-            peers,
-            clock,
-            TIMEOUT_S,
-            checksums[0],
-        )
-        page_bytes = self.decode.pools.page_bytes
-        targets = [
-            Target(
-                Endpoint(engine.scheduler.pool.capacity * page_bytes[rank], details=bytes([rank])), witness
-            )
-            for rank, witness in enumerate(self.decode.witnesses)
-        ]
+        peers = DecodePeers(IDENTITY, self.prefill.coordinator, self, self._send_to_decode, clock, TIMEOUT_S)
+        self.exporter = Exporter(*self.prefill.connector_args, peers, clock, TIMEOUT_S, checksums[0])
+        pool_bytes = [decode_pages * page_bytes for page_bytes in self.decode.pools.page_bytes]
+        endpoints = [Endpoint(size, details=bytes([rank])) for rank, size in enumerate(pool_bytes)]
+        targets = list(map(Target, endpoints, self.decode.witnesses))
         local = LocalWorker(decode_identity, targets, stages[1], self, clock)
-        self.importer = Importer(
-            self.decode.scheduler,
-            self.decode.accounting,
-            self.decode.shards,
-            local,
-            VOCAB_SIZE,
-            TIMEOUT_S,
-            checksums[1],
-        )
+        self.importer = Importer(*self.decode.connector_args, local, VOCAB_SIZE, TIMEOUT_S, checksums[1])
 
-    def submit_decode(self, prompt, count=5, room=None, boot_id=None, **wishes):
-        request = self._request(room or next(self._rooms), prompt, Sampling(count, **wishes))
+    def submit_decode(self, prompt, count=5, room=None, boot_id=None, **params):
+        request = self._request(room or next(self._rooms), prompt, Sampling(count, **params))
         self.importer.submit(request, Import(int(request.request_id), Address("::1", 1), boot_id=boot_id))
         return request
 
-    def submit_prefill(self, prompt, room, **wishes):
-        request = self._request(room, prompt, Sampling(1, **wishes))
+    def submit_prefill(self, prompt, room, **params):
+        request = self._request(room, prompt, Sampling(1, **params))
         self.exporter.submit(request, Export(int(room)))
         return request
 
-    def submit(self, prompt, count=5, **wishes):
-        """Returns the request as decode has it, and as prefill has it."""
-        request = self.submit_decode(prompt, count, **wishes)
-        return request, self.submit_prefill(prompt, request.request_id, **wishes)
+    def submit(self, prompt, count=5, **params):
+        """Submits a request to both workers. Returns the decode worker's request and the prefill worker's."""
+        request = self.submit_decode(prompt, count, **params)
+        return request, self.submit_prefill(prompt, request.request_id, **params)
 
     def _request(self, room, prompt, sampling):
         constraint = StandInConstraint(self.mask_jobs) if sampling.grammar else None
@@ -149,6 +144,10 @@ class Pair:
         return next((event.failure for event in self.events_of(request) if event.failure), None)
 
     def run(self, duration_s):
+        """Advances the clock in steps of 50 ms.
+
+        Each step delivers messages and writes, and runs both workers.
+        """
         for _ in range(round(duration_s / 0.05)):
             self.now += 0.05
             lookups, self._lookups = self._lookups, []
@@ -156,38 +155,40 @@ class Pair:
                 finish()
             messages, self.messages = self.messages, []
             for body, deliver in messages:
-                if self.passes(body) and not self.prefill_frozen and not self.decode_frozen:
-                    deliver(over_the_wire(body, Body))
+                if self.delivers(body) and not self.prefill_frozen and not self.decode_frozen:
+                    deliver(msgspec.msgpack.decode(encode(body), type=Body))
             while self.writes and self.writes_land:
                 self.writes.pop(0)()
-            while self.mask_jobs and self.masks_come:
+            while self.mask_jobs and self.masks_ready:
                 self.mask_jobs.pop()()
             if ticks := self.now >= self._next_tick:
                 self._next_tick = self.now + TICK_S
             if not self.decode_frozen:
-                self._turn(self.decode, self.importer, ticks)
+                self._run_worker(self.decode, self.importer, ticks)
             if not self.prefill_frozen:
-                self._turn(self.prefill, self.exporter, ticks)
+                self._run_worker(self.prefill, self.exporter, ticks)
 
     @staticmethod
-    def _turn(side, handoffs, ticks):
+    def _run_worker(worker, connector, ticks):
         if ticks:
-            handoffs.tick()
-        handoffs.admit()
-        side.relay()  # a rank reads its commands before the step that was sent after them
-        side.engine.turn()
-        if side.scheduler.idle:
-            side.scheduler.pool.audit(handoffs.owned_pages())
+            connector.tick()
+        connector.admit()
+        worker.deliver_rank_messages()  # a rank reads commands before any later step
+        worker.engine.turn()
+        if worker.scheduler.idle:
+            connectors = connector, *worker.other_connectors
+            worker.scheduler.pool.audit(page for each in connectors for page in each.owned_pages())
 
     @property
     def held(self):
+        """The number of pages in use on the prefill worker and on the decode worker."""
         return self.prefill.scheduler.pool.held, self.decode.scheduler.pool.held
 
     def look_up(self, address, done):
         self._lookups.append(lambda: done(self.route))
 
     def has_exited(self, address, boot_id, done):
-        self._lookups.append(lambda: done(boot_id in self.ended))
+        self._lookups.append(lambda: done(boot_id in self.exited))
 
     def resolve_targets(self, targets, done):
         self._lookups.append(lambda: done(targets))
@@ -207,15 +208,14 @@ class Pair:
         return True
 
     def write(self, source, target, ticket, ranges, report):
-        """From one rank to another."""
+        """Queues a write from one prefill rank to one decode rank."""
 
         def land():
             if self._revocable and (target, ticket) not in self._tickets:
                 return report(WriteResult(REVOKED))
             for each in ranges:
-                self.decode.pools.write(
-                    target, each.target, self.prefill.pools.read(source, each.source, each.size)
-                )
+                cells = self.prefill.pools.read(source, each.source, each.size)
+                self.decode.pools.write(target, each.target, cells)
             return report(WriteResult())
 
         land.report = report
@@ -229,7 +229,7 @@ class Pair:
         def forget():
             self.forgotten += 1
             while self.writes:
-                self.writes.pop().report(WriteResult("the peer has ended"))
+                self.writes.pop().report(WriteResult("the peer has exited"))
 
         return SimpleNamespace(
             open=lambda endpoint: SimpleNamespace(
@@ -242,12 +242,14 @@ class Pair:
         )
 
 
-def is_right(request):
+def is_correct(request):
+    """Whether the request has finished with the tokens that a single worker would give."""
     prompt = request.tokens[: request.prompt_length]
     return request.finished and request.tokens[len(prompt) :] == expected_tokens(prompt, request.sampling)
 
 
 def stalled_transfer(**options):
+    """Returns a pair whose writes for `PROMPT` have started but do not land, and the decode request."""
     pair = Pair(**options)
     pair.writes_land = False
     request, _ = pair.submit(PROMPT)

@@ -1,4 +1,4 @@
-"""A TCP relay between two of a test's own processes, which can stall, cut or alter the stream."""
+"""A TCP proxy between two of a test's own processes, which can stall, cut or corrupt the forwarded bytes."""
 
 import contextlib
 import socket
@@ -6,6 +6,8 @@ import threading
 
 
 class Relay:
+    """Forwards each connection on `port` to `target`. Faults apply only in the direction of the target."""
+
     def __init__(self, target, listen_on=("127.0.0.1", 0)):
         self.forwarded = 0  # bytes towards the target, over all connections
         self.connections = 0
@@ -23,6 +25,7 @@ class Relay:
         return self.forwarded == self.stall_at
 
     def stall_after(self, size):
+        """Stops forwarding after `size` more bytes, until `resume`."""
         self._resumed.clear()
         self.stall_at = self.forwarded + size
 
@@ -31,6 +34,7 @@ class Relay:
         self._resumed.set()
 
     def cut(self):
+        """Closes every open connection. New connections are still accepted."""
         sockets, self._sockets = self._sockets, []
         for sock in sockets:
             with contextlib.suppress(OSError):

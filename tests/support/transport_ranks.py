@@ -1,7 +1,7 @@
-"""A pool and its transport in a process of their own, inside a namespace, driven by a test.
+"""Runs a KV pool and its transport in a child process, inside a network namespace, under a test's control.
 
-The processes are forked from one that has imported torch. So they start at once, and a rank that is started
-again has its pool at the old address, where a stale write would do most harm.
+The children are forked from a process that has imported torch, so they start at once. A restarted rank also
+gets its pool at the old address, where a stale write would do the most harm.
 """
 
 import contextlib
@@ -34,29 +34,35 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["pytest", "twostroke.transfer.transports.registry"])
 
 
+def transport_options(receives=True, host="127.0.0.1", ports="0", **others):
+    given = {"receives": receives, "advertised_host": host} | others
+    return TransportOptions(name="rank", host=host, ports=PortRange.parse(ports), **given)
+
+
 @functools.cache
 def source_bytes():
-    """What every sender's pool holds. No byte is zero, as a receiver's are at first."""
+    """The contents of every sender's pool. No byte is zero, while a receiver's pool starts as zeros."""
     return np.frombuffer(np.random.default_rng(0).bytes(POOL_BYTES), np.uint8) | 1
 
 
 def digest_after(ranges):
+    """Returns the CRC that a receiver's pool has once these ranges have landed."""
     pool = np.zeros(POOL_BYTES, np.uint8)
     for source, target, size in ranges:
         pool[target : target + size] = source_bytes()[source : source + size]
     return zlib.crc32(pool)
 
 
-class _Inside:
-    """Its methods are those that a test calls on `Rank`."""
+class _RankServer:
+    """Runs in the child. A test calls its methods through `Rank`."""
 
-    def start(self, backend, device, ports, options):
-        options = TransportOptions(name="rank", ports=PortRange.parse(ports), **options)
+    def start(self, backend, device, options):
+        options = transport_options(**options)
         self._pool = torch.zeros(POOL_BYTES, dtype=torch.uint8, device=device)
         if not options.receives:
             self._pool.copy_(torch.from_numpy(source_bytes()))
         self._channels, self._outcomes = [], []
-        self.written()  # the pool is filled before anybody can touch it
+        self.written()  # waits for the copy, before a peer can touch the pool
         self._transport = start_transport(backend, self._pool, options)
         self._transport.allow(TICKET, [(0, POOL_BYTES)])
         return self._transport.endpoint, self._transport.path, self._transport.ports
@@ -67,9 +73,7 @@ class _Inside:
 
     def write(self, channel, ranges):
         self._outcomes.append([])
-        self._channels[channel].write(
-            TICKET, [ByteRange(*each) for each in ranges], self._outcomes[-1].append
-        )
+        self._channels[channel].write(TICKET, list(map(ByteRange._make, ranges)), self._outcomes[-1].append)
         return len(self._outcomes) - 1
 
     def reported(self, write):
@@ -88,6 +92,7 @@ class _Inside:
         return zlib.crc32(self._pool.cpu().numpy())
 
     def written(self):
+        """Counts the bytes of the pool that are not zero."""
         return int(np.count_nonzero(self._pool.cpu().numpy()))
 
     def wipe(self):
@@ -95,7 +100,7 @@ class _Inside:
         self.written()
 
     def stop_once_written(self):
-        """Stops the process in the middle of a write over a slow link."""
+        """Makes the process stop itself when the first bytes land, in the middle of a slow write."""
 
         def watch():
             while not self._pool[::PAGE].any():
@@ -114,33 +119,35 @@ def _serve(pipe, paths, hide_nics):
     if hide_nics and os.path.isdir("/sys/class/infiniband"):
         subprocess.run(["mount", "-t", "tmpfs", "none", "/sys/class/infiniband"], check=True)
     torch.set_num_threads(1)
-    inside = _Inside()
+    server = _RankServer()
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = msgspec.msgpack.decode(pipe.recv_bytes())
             try:
-                answer = None, getattr(inside, method)(*arguments)
+                answer = None, getattr(server, method)(*arguments)
             except SetupError as error:
                 answer = str(error), None
             pipe.send_bytes(msgspec.msgpack.encode(answer))
 
 
 class Rank:
+    """The test's handle on a child. It forwards unknown methods to the child's `_RankServer`."""
+
     def __init__(self, namespace):
-        self._pipe, theirs = _processes.Pipe()
-        over_the_link = namespace.host != "127.0.0.1"  # which RDMA would bypass
-        self._process = _processes.Process(target=_serve, args=(theirs, namespace.paths, over_the_link))
+        self._pipe, child_pipe = _processes.Pipe()
+        hide_nics = namespace.host != "127.0.0.1"  # RDMA would bypass the virtual link
+        self._process = _processes.Process(target=_serve, args=(child_pipe, namespace.paths, hide_nics))
         self._process.start()
-        theirs.close()
+        child_pipe.close()
         self.process = psutil.Process(self._process.pid)
 
     def __getattr__(self, method):
         def call(*arguments):
             self._pipe.send_bytes(msgspec.msgpack.encode((method, arguments)))
             assert self._pipe.poll(120), f"{method} blocks"
-            refusal, value = msgspec.msgpack.decode(self._pipe.recv_bytes())
-            if refusal is not None:
-                raise SetupError(refusal)
+            error, value = msgspec.msgpack.decode(self._pipe.recv_bytes())
+            if error is not None:
+                raise SetupError(error)
             return value
 
         return call
@@ -152,7 +159,7 @@ class Rank:
         return wait_until(lambda: self.outcomes(write), what="an outcome")[0]
 
     def settled(self, write):
-        """Waits for the settled outcome, and checks that at most one failure came before it."""
+        """Waits for a write's settled result, and checks that at most one failure came before it."""
         wait_until(lambda: any(each.settled for each in self.outcomes(write)), what="a settled outcome")
         *before, last = self.outcomes(write)
         assert last.settled and [(bool(each.error), each.settled) for each in before] in ([], [(True, False)])
@@ -172,24 +179,24 @@ class Rank:
 
 
 @contextlib.contextmanager
-def start_rank(namespace, backend, device, receives, *, host=None, ports="0", **options):
-    host = host or namespace.host
+def start_rank(namespace, backend, device, receives, **options):
+    """Starts a `Rank` with a transport of this backend, and kills it when the block ends."""
     rank = Rank(namespace)
     try:
-        options = {"receives": receives, "host": host, "advertised_host": host} | options
-        endpoint, rank.path, rank.ports = rank.start(backend, device, ports, options)
+        options = {"receives": receives, "host": namespace.host} | options
+        endpoint, rank.path, rank.ports = rank.start(backend, device, options)
         rank.endpoint = msgspec.convert(endpoint, Endpoint)
         yield rank
     finally:
         rank.kill()
 
 
-def core_shares(*ranks, window_s=1.5):
-    """How much of a core each uses, from its CPU time."""
+def cpu_usage(*ranks, duration_s=1.5):
+    """Returns the share of a core that each rank uses over `duration_s`."""
 
     def used_s():
         return np.array([sum(rank.process.cpu_times()[:2]) for rank in ranks])
 
     before, start = used_s(), time.monotonic()
-    time.sleep(window_s)
+    time.sleep(duration_s)
     return ((used_s() - before) / (time.monotonic() - start)).tolist()

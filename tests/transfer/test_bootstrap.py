@@ -1,4 +1,4 @@
-"""The bootstrap server, the witnesses and the control link: who may ask, and what may be dialled."""
+"""Tests the bootstrap server, the witnesses and the control connection, and who may use them."""
 
 import queue
 import select
@@ -22,15 +22,17 @@ OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
 ROUTE = Route("boot", IDENTITY, "127.0.0.1", 9)
 
 
-def serving(serve, *arguments, host="127.0.0.1"):
+def start(serve, *arguments, host="127.0.0.1"):
+    """Runs `serve` on a free port, and returns its address."""
     listener = listen(host, ANY_PORT, "")
     serve(listener, *arguments)
     return Address(host, listener.getsockname()[1])
 
 
-def answer_of(ask, *arguments):
+def call(method, *arguments):
+    """Calls a method of `BootstrapClient`, and waits for the argument of its callback."""
     answers = queue.SimpleQueue()
-    ask(*arguments, answers.put)
+    method(*arguments, answers.put)
     return answers.get(timeout=30)
 
 
@@ -42,99 +44,100 @@ def client():
 def test_a_look_up_resolves_the_hosts_of_the_witnesses(client):
     hosts = {"0.0.0.0": "127.0.0.2", "localhost": "127.0.0.1", "127.0.0.3": "127.0.0.3"}
     witnesses = [
-        Witness(Address(name, serving(serve_witness, "rank", host=ip).port), "rank")
+        Witness(Address(name, start(serve_witness, "rank", host=ip).port), "rank")
         for name, ip in hosts.items()
     ]
     route = Route("boot", IDENTITY, "::", 9, witnesses=witnesses)
-    found = answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY, host="127.0.0.2"))
+    found = call(client.look_up, start(serve_bootstrap, route, NO_KEY, host="127.0.0.2"))
     assert found.rank_ip == "127.0.0.2"
     assert [witness.address.host for witness in found.witnesses] == ["127.0.0.2", "127.0.0.1", "127.0.0.3"]
 
 
-def test_a_peer_whose_witness_never_answered_is_not_paired_with(client):
-    """Its port's refusal would later pass for a fence."""
+def test_pairing_fails_if_a_witness_never_answers(client):
+    """Otherwise the refused connection would later count as a fence."""
     with listen("127.0.0.1", ANY_PORT, "") as closed:
         unreachable = Witness(Address(*closed.getsockname()), "rank")
     route = Route("boot", IDENTITY, "127.0.0.1", 9, witnesses=[unreachable])
     for found in (
-        answer_of(client.look_up, serving(serve_bootstrap, route, NO_KEY)),
-        answer_of(client.resolve_targets, [Target(Endpoint(0), unreachable)]),
+        call(client.look_up, start(serve_bootstrap, route, NO_KEY)),
+        call(client.resolve_targets, [Target(Endpoint(0), unreachable)]),
     ):
         assert f"does not answer at {unreachable.address}; open its --disaggregation-control" in found.reason
 
 
-def test_a_decode_worker_s_kv_address_must_be_allowed():
+def test_the_kv_address_of_a_decode_worker_must_be_an_allowed_peer():
     client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.1"))
-    witness = Witness(serving(serve_witness, "rank"), "rank")
+    witness = Witness(start(serve_witness, "rank"), "rank")
     named, outside = (Target(Endpoint(0, Address(host, 7)), witness) for host in ("localhost", "127.0.0.2"))
-    assert answer_of(client.resolve_targets, [named])[0].endpoint.address == Address("127.0.0.1", 7)
-    assert "--allowed-peers" in answer_of(client.resolve_targets, [named, outside]).reason
+    assert call(client.resolve_targets, [named])[0].endpoint.address == Address("127.0.0.1", 7)
+    assert "--allowed-peers" in call(client.resolve_targets, [named, outside]).reason
 
 
-def test_only_a_refusal_or_another_boot_id_proves_an_end(client, monkeypatch):
-    for address in (serving(serve_witness, "boot"), serving(serve_bootstrap, ROUTE, Trust.parse(OLD))):
-        assert answer_of(client.has_exited, address, "boot") is False
-        assert answer_of(client.has_exited, address, "an earlier one") is True
-    assert answer_of(client.has_exited, Address("127.0.0.1", free_port()), "boot") is True
+def test_only_a_refused_connection_or_another_boot_id_proves_an_exit(client, monkeypatch):
+    for address in (
+        start(serve_witness, "boot"),
+        start(serve_bootstrap, ROUTE, Trust.parse(OLD)),
+    ):
+        assert call(client.has_exited, address, "boot") is False
+        assert call(client.has_exited, address, "an earlier one") is True
+    assert call(client.has_exited, Address("127.0.0.1", free_port()), "boot") is True
     monkeypatch.setattr("twostroke.transfer.bootstrap.LOOKUP_TIMEOUT_S", 0.1)
     with listen("127.0.0.1", ANY_PORT, "") as silent:
-        assert answer_of(client.has_exited, Address(*silent.getsockname()), "boot") is False
+        assert call(client.has_exited, Address(*silent.getsockname()), "boot") is False
 
 
-def test_the_dialer_answers_on_the_reactors_thread():
+def test_the_control_client_runs_callbacks_on_the_reactor_thread():
     reactor, answers = Reactor(), []
-    ControlClient("me", reactor, NO_KEY, ANY_PEER).has_exited(
-        serving(serve_witness, "new"), "old", answers.append
-    )
+    control = ControlClient("me", reactor, NO_KEY, ANY_PEER)
+    control.has_exited(start(serve_witness, "new"), "old", answers.append)
     assert answers == []
     assert reactor.poll(30)
     assert answers == [True]
 
 
 @pytest.mark.parametrize(
-    ("prefills", "decodes"),
+    ("prefill_keys", "decode_keys"),
     [(OLD, OLD), (f"{OLD},{NEW}", NEW), (NEW, f"{OLD},{NEW}"), (f"{NEW},{OLD}", f"{OLD},{NEW}")],
 )
-def test_workers_that_share_a_key_exchange_control_messages(prefills, decodes):
-    reactor, trust, routes, heard = Reactor(), Trust.parse(prefills), [], []
+def test_workers_that_share_a_key_exchange_control_messages(prefill_keys, decode_keys):
+    reactor, trust, routes, received = Reactor(), Trust.parse(prefill_keys), [], []
     sock, port = bind_router("127.0.0.1", ANY_PORT, "", trust)
     with sock:
         server = ControlServer(sock, "boot")
         server.listen(reactor, server.send)
-        dialer = ControlClient("me", reactor, Trust.parse(decodes), ANY_PEER)
-        dialer.look_up(
-            serving(serve_bootstrap, Route("boot", IDENTITY, "127.0.0.1", port), trust), routes.append
-        )
+        control = ControlClient("me", reactor, Trust.parse(decode_keys), ANY_PEER)
+        route = Route("boot", IDENTITY, "127.0.0.1", port)
+        control.look_up(start(serve_bootstrap, route, trust), routes.append)
         wait_until(lambda: reactor.poll(0) and routes)
-        connection = dialer.connect(routes[0], heard.append)
+        connection = control.connect(routes[0], received.append)
         connection.send(Heartbeat([]))
-        assert wait_until(lambda: reactor.poll(0) and heard) == [Heartbeat([])]
+        assert wait_until(lambda: reactor.poll(0) and received) == [Heartbeat([])]
         connection.close()
 
 
 @pytest.mark.parametrize(
-    ("prefills", "decodes", "told", "logged"),
+    ("prefill_keys", "decode_keys", "error", "logged"),
     [
         (OLD, NEW, "its cluster key differs", "its cluster key differs"),
         (OLD, "", "it has a cluster key", "it has no cluster key"),
         ("", OLD, "it has no cluster key", "it has a cluster key"),
     ],
 )
-def test_both_sides_learn_that_their_keys_differ(prefills, decodes, told, logged, caplog):
-    server = serving(serve_bootstrap, ROUTE, Trust.parse(prefills))
-    found = answer_of(BootstrapClient(Trust.parse(decodes), ANY_PEER).look_up, server)
-    assert told in found.reason and not found.refused
+def test_both_workers_report_that_their_cluster_keys_differ(prefill_keys, decode_keys, error, logged, caplog):
+    server = start(serve_bootstrap, ROUTE, Trust.parse(prefill_keys))
+    found = call(BootstrapClient(Trust.parse(decode_keys), ANY_PEER).look_up, server)
+    assert error in found.reason and not found.refused
     assert f"refused the route to 127.0.0.1: {logged}" in caplog.text
 
 
-def test_an_address_outside_the_list_is_not_dialled_under_any_name():
+def test_an_address_outside_allowed_peers_is_refused_under_any_name():
     client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.2"))
-    with listen("127.0.0.1", ANY_PORT, "") as bait:
+    with listen("127.0.0.1", ANY_PORT, "") as listener:
         for host in ("127.0.0.1", "localhost", "::ffff:127.0.0.1", "2130706433"):
-            address = Address(host, bait.getsockname()[1])
-            assert "127.0.0.1 is not among --allowed-peers" in answer_of(client.look_up, address).reason
-            assert answer_of(client.has_exited, address, "boot") is False
-        assert select.select([bait], [], [], 0)[0] == []
+            address = Address(host, listener.getsockname()[1])
+            assert "127.0.0.1 is not among --allowed-peers" in call(client.look_up, address).reason
+            assert call(client.has_exited, address, "boot") is False
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 @pytest.mark.parametrize(
@@ -144,16 +147,16 @@ def test_an_address_outside_the_list_is_not_dialled_under_any_name():
         Route("boot", IDENTITY, "0.0.0.0", 9, witnesses=[Witness(Address("localhost", 7), "rank")]),
     ],
 )
-def test_an_allowed_peer_cannot_lead_elsewhere(route):
-    server = serving(serve_bootstrap, route, NO_KEY, host="127.0.0.2")
-    found = answer_of(BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.2")).look_up, server)
+def test_the_route_of_an_allowed_peer_cannot_name_another_address(route):
+    server = start(serve_bootstrap, route, NO_KEY, host="127.0.0.2")
+    found = call(BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.2")).look_up, server)
     assert "127.0.0.1 is not among --allowed-peers" in found.reason
 
 
-def test_a_link_local_peer_is_dialled_only_when_it_is_listed():
+def test_a_link_local_peer_is_contacted_only_if_it_is_listed():
     host = "169.254.7.7"
     with namespaces.private() as private, private.entered():
         private.run("ip", "address", "add", f"{host}/32", "dev", "lo")
-        server = serving(serve_bootstrap, Route("boot", IDENTITY, host, 9), NO_KEY, host=host)
-        assert "link-local" in answer_of(BootstrapClient(NO_KEY, ANY_PEER).look_up, server).reason
-        assert answer_of(BootstrapClient(NO_KEY, AllowedPeers.parse(host)).look_up, server).rank_ip == host
+        server = start(serve_bootstrap, Route("boot", IDENTITY, host, 9), NO_KEY, host=host)
+        assert "link-local" in call(BootstrapClient(NO_KEY, ANY_PEER).look_up, server).reason
+        assert call(BootstrapClient(NO_KEY, AllowedPeers.parse(host)).look_up, server).rank_ip == host

@@ -1,4 +1,4 @@
-"""The kernel that copies ranges within a GPU. Without one it runs in Triton's interpreter."""
+"""Tests the kernel that copies byte ranges within a GPU. Without a GPU it runs in Triton's interpreter."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,6 @@
-"""The hand-off's invariants, on the real exporter, importer and schedulers."""
+"""Tests the invariants of the hand-off on the real exporter, importer and schedulers, in virtual time."""
 
+import gc
 import itertools
 import random
 from collections import defaultdict
@@ -8,13 +9,14 @@ from itertools import chain
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, PROMPT, SIZES, STAGED, TIMEOUT_S, Pair, is_right
+from support.pair import IDENTITY, PIPELINED, PROMPT, SIZES, TIMEOUT_S, Pair, is_correct
 from support.simulation.model import expected_tokens
 from support.stand_ins import check_events, random_wishes
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Failure, Import, Sampling, Scoring
 from twostroke.deploy.simulator.model import LAYOUT
 from twostroke.engine.request import Request
+from twostroke.prefill.kv_writes import KvWrites
 from twostroke.transfer.bootstrap import NoRoute
 from twostroke.transfer.protocol import (
     Accepted,
@@ -28,27 +30,27 @@ from twostroke.transfer.protocol import (
 from twostroke.transfer.transports.interface import WriteResult
 
 
-def test_prefill_holds_nothing_until_decode_has_reserved():
+def test_prefill_holds_no_pages_until_decode_has_reserved():
     pair = Pair()
     pair.submit_prefill(PROMPT, room=5)
     pair.run(3)
     assert pair.held == (0, 0) and not pair.prefill.executor.plans
     request = pair.submit_decode(PROMPT, room=5)
     pair.run(2)
-    assert is_right(request) and pair.held == (0, 0)
+    assert is_correct(request) and pair.held == (0, 0)
 
 
-def test_decode_may_hear_of_a_room_first():
+def test_the_request_may_reach_decode_before_prefill():
     pair = Pair()
     request = pair.submit_decode(PROMPT, room=5)
     pair.run(3)
     pair.submit_prefill(PROMPT, room=5)
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
 @pytest.mark.parametrize("alone", ["prefill", "decode"])
-def test_a_room_that_the_peer_never_hears_of_fails_and_frees_its_pages(alone):
+def test_a_request_that_reaches_only_one_worker_times_out_and_frees_its_pages(alone):
     pair = Pair()
     request = pair.submit_prefill(PROMPT, 5) if alone == "prefill" else pair.submit_decode(PROMPT)
     pair.run(TIMEOUT_S + 2)
@@ -56,38 +58,38 @@ def test_a_room_that_the_peer_never_hears_of_fails_and_frees_its_pages(alone):
     assert pair.held == (0, 0)
 
 
-def test_waiting_in_a_healthy_queue_is_no_fault():
+def test_a_request_in_the_queue_of_a_healthy_peer_does_not_time_out():
     pair = Pair(max_running=1)
     requests = [pair.submit([n] * 9, count=150)[0] for n in range(5)]
     pair.run(6 * TIMEOUT_S)
-    assert all(map(is_right, requests))
+    assert all(map(is_correct, requests))
 
 
 @pytest.mark.parametrize("limits", [{"max_running": 1}, {"decode_pages": 12}])
-@pytest.mark.parametrize("flood", ["whole", "split"])
-def test_whole_requests_and_hand_offs_do_not_starve_each_other(flood, limits):
+@pytest.mark.parametrize("flood", ["local", "handoff"])
+def test_local_requests_and_handoffs_do_not_starve_each_other(flood, limits):
     pair, numbers = Pair(**limits), itertools.count()
 
     def submit(kind):
         prompt = [next(numbers)] * 30
-        if kind == "split":
+        if kind == "handoff":
             return pair.submit(prompt)[0]
-        pair.decode.scheduler.add(request := Request("whole", prompt, Sampling(5)))
+        pair.decode.scheduler.add(request := Request("local", prompt, Sampling(5)))
         return request
 
     others = [submit(flood) for _ in range(3)]
     pair.run(0.2)
-    lone = submit("split" if flood == "whole" else "whole")
+    lone = submit("handoff" if flood == "local" else "local")
     while not lone.finished and len(others) < 10:
         if sum(not each.finished for each in others) < 3:
             others.append(submit(flood))
         pair.run(0.05)
-    assert is_right(lone)
+    assert is_correct(lone)
     pair.run(5)
-    assert all(map(is_right, others)) and pair.held == (0, 0)
+    assert all(map(is_correct, others)) and pair.held == (0, 0)
 
 
-def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
+def test_reservations_take_at_most_half_the_pool_unless_there_is_only_one():
     pair = Pair(decode_pages=20)
     pair.writes_land = False
     requests = [pair.submit([n] * length)[0] for n, length in enumerate([60, 16, 16, 16])]
@@ -100,24 +102,24 @@ def test_reservations_take_half_the_pool_at_most_unless_one_is_alone():
     assert pair.held[1] == 8
     pair.writes_land = True
     pair.run(3)
-    assert all(map(is_right, requests))
+    assert all(map(is_correct, requests))
 
 
 @pytest.mark.parametrize("kind", [Hello, Heartbeat, Reserve, Accepted, Done, Closed])
-def test_a_lost_message_is_made_up_for(kind):
+def test_a_lost_message_is_sent_again(kind):
     pair, drops = Pair(), iter([False] * 3)
-    pair.passes = lambda body: not isinstance(body, kind) or next(drops, True)
+    pair.delivers = lambda body: not isinstance(body, kind) or next(drops, True)
     pair.prefill.executor.paused = True  # long enough for `Reserve` to repeat and be acknowledged
     request, _ = pair.submit(PROMPT)
     pair.run(4)
     pair.prefill.executor.paused = False
     pair.run(5)
     assert next(drops, None) is None
-    assert is_right(request) and pair.held == (0, 0)
+    assert is_correct(request) and pair.held == (0, 0)
     assert pair.prefill.scheduler.stats.kv_transfers_failed_total == 0
 
 
-def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
+def test_a_decode_worker_that_prefill_cannot_connect_to_is_told_why():
     pair = Pair()
     pair.resolve_targets = lambda targets, done: done(NoRoute("::1 is not allowed"))
     request, _ = pair.submit(PROMPT)
@@ -126,20 +128,20 @@ def test_a_decode_worker_that_prefill_may_not_dial_is_told_why():
     assert pair.held == (0, 0)
 
 
-@pytest.mark.parametrize("side", ["prefill", "decode"])
-def test_a_cancel_on_one_side_ends_the_other_at_once(side):
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_cancelling_on_one_worker_ends_the_request_on_the_other_at_once(role):
     pair = Pair()
     pair.prefill.executor.paused = True
     on_decode, on_prefill = pair.submit(PROMPT)
     pair.run(1)
-    pair.cancel_on_prefill(on_prefill) if side == "prefill" else pair.cancel_on_decode(on_decode)
+    pair.cancel_on_prefill(on_prefill) if role == "prefill" else pair.cancel_on_decode(on_decode)
     pair.prefill.executor.paused = False
     pair.run(0.2)
-    assert "cancelled" in pair.failure_of(on_decode if side == "prefill" else on_prefill).message
+    assert "cancelled" in pair.failure_of(on_decode if role == "prefill" else on_prefill).message
     assert pair.held == (0, 0)
 
 
-def test_a_cancel_leaves_a_tombstone_for_the_half_that_comes_late():
+def test_a_tombstone_fails_the_decode_request_that_arrives_after_a_cancellation():
     pair = Pair()
     pair.cancel_on_prefill(pair.submit_prefill(PROMPT, room=5))
     late = pair.submit_decode(PROMPT, room=5)
@@ -147,7 +149,7 @@ def test_a_cancel_leaves_a_tombstone_for_the_half_that_comes_late():
     assert pair.failure_of(late) and pair.held == (0, 0)
 
 
-def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
+def test_a_429_reaches_the_peer_and_does_not_count_as_a_failed_transfer():
     pair = Pair()
     request, on_prefill = pair.submit(PROMPT)
     pair.exporter.cancel(on_prefill, Failure(429, "the queue is full"))
@@ -156,13 +158,13 @@ def test_a_refusal_reaches_the_other_side_and_is_no_failed_transfer():
     assert [e.scheduler.stats.kv_transfers_failed_total for e in (pair.prefill, pair.decode)] == [0, 0]
 
 
-@pytest.mark.parametrize("refuser", ["prefill", "decode"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize("delay_s", [0, 1])
-def test_what_one_side_s_api_refuses_fails_on_the_other_with_the_same_reason(refuser, delay_s):
+def test_a_request_that_one_api_refuses_fails_on_the_peer_with_the_same_reason(role, delay_s):
     pair, failure = Pair(), Failure(400, "the prompt is too long")
-    request = pair.submit_decode(PROMPT, room=5) if refuser == "prefill" else pair.submit_prefill(PROMPT, 5)
+    request = pair.submit_decode(PROMPT, room=5) if role == "prefill" else pair.submit_prefill(PROMPT, 5)
     pair.run(delay_s)
-    if refuser == "prefill":
+    if role == "prefill":
         pair.exporter.refuse(Export(5), failure)
     else:
         pair.importer.refuse(Import(5, Address("::1", 1)), failure)
@@ -171,13 +173,13 @@ def test_what_one_side_s_api_refuses_fails_on_the_other_with_the_same_reason(ref
     assert len(pair.prefill.scheduler.outbox + pair.decode.scheduler.outbox) == 1
 
 
-def test_a_refusal_leaves_a_room_in_use_alone():
+def test_a_refusal_does_not_affect_a_room_that_is_in_use():
     pair = Pair()
     request, _ = pair.submit(PROMPT)
     pair.exporter.refuse(Export(1), Failure(400, "no"))
     pair.importer.refuse(Import(1, Address("::1", 1)), Failure(400, "no"))
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
 def test_a_failed_write_ends_in_a_counted_error():
@@ -189,13 +191,10 @@ def test_a_failed_write_ends_in_a_counted_error():
     pair.run(1)
     assert "the cable was cut" in pair.failure_of(request).message
     assert request.tokens == PROMPT and pair.held == (0, 0)
-    assert [engine.scheduler.stats.kv_transfers_failed_total for engine in (pair.prefill, pair.decode)] == [
-        1,
-        1,
-    ]
+    assert [e.scheduler.stats.kv_transfers_failed_total for e in (pair.prefill, pair.decode)] == [1, 1]
 
 
-def test_different_prompts_in_one_room_move_no_byte():
+def test_different_prompts_in_one_room_fail_before_the_prefill():
     pair = Pair()
     request = pair.submit_decode(PROMPT, room=5)
     pair.submit_prefill(PROMPT[::-1], room=5)
@@ -208,7 +207,7 @@ def test_different_prompts_in_one_room_move_no_byte():
     "slots",
     [[], [Slots(1, 0, [*range(8)])], [Slots(0, 0, [*range(7)])], [Slots(0, 7, [64])], [Slots(0, 8, [])] * 2],
 )
-def test_a_reservation_that_does_not_fit_the_prompt_or_its_pool_moves_no_byte(slots):
+def test_a_reservation_that_does_not_match_the_prompt_or_the_pool_fails_before_the_prefill(slots):
     pair = Pair()
     send = pair.send
     pair.send = lambda body: send(replace(body, slots=slots) if isinstance(body, Reserve) else body)
@@ -218,13 +217,13 @@ def test_a_reservation_that_does_not_fit_the_prompt_or_its_pool_moves_no_byte(sl
     assert not pair.prefill.executor.plans and pair.held == (0, 0)
 
 
-def test_a_room_in_use_is_refused_without_harm_to_its_owner():
+def test_a_second_request_for_a_room_is_refused_and_the_first_finishes():
     pair = Pair()
     request, _ = pair.submit(PROMPT)
-    intruders = pair.submit_decode([1], room=1), pair.submit_prefill([1], room=1)
+    duplicates = pair.submit_decode([1], room=1), pair.submit_prefill([1], room=1)
     pair.run(2)
-    assert [pair.failure_of(intruder).status for intruder in intruders] == [409, 409]
-    assert is_right(request)
+    assert [pair.failure_of(each).status for each in duplicates] == [409, 409]
+    assert is_correct(request)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +244,7 @@ def test_a_room_in_use_is_refused_without_harm_to_its_owner():
         ),
     ],
 )
-def test_a_mismatch_names_both_values(changes, message):
+def test_the_error_for_incompatible_workers_names_both_values(changes, message):
     pair = Pair(decode_identity=replace(IDENTITY, **changes))
     request, _ = pair.submit(PROMPT)
     pair.run(0.1)
@@ -258,14 +257,14 @@ def test_workers_that_share_one_protocol_version_pair(versions):
     pair = Pair(decode_identity=replace(IDENTITY, protocol_versions=versions))
     request, _ = pair.submit(PROMPT)
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
 @pytest.mark.parametrize("rows", [2, 8])
-def test_many_samples_cross_as_one_prompt_and_decode_computes_none_of_it(rows):
-    pair, wishes = Pair(max_running=rows), {"scoring": Scoring(prompt_from=3), "grammar": "stand-in"}
-    first_tokens = frozenset([expected_tokens(PROMPT, Sampling(1, **wishes))[0]])  # sample 0 ends at once
-    request, on_prefill = pair.submit(PROMPT, samples=6, stop_token_ids=first_tokens, **wishes)
+def test_the_prompt_of_many_samples_is_prefilled_and_transferred_once(rows):
+    pair, params = Pair(max_running=rows), {"scoring": Scoring(prompt_from=3), "grammar": "stand-in"}
+    first_tokens = frozenset([expected_tokens(PROMPT, Sampling(1, **params))[0]])  # sample 0 ends at once
+    request, on_prefill = pair.submit(PROMPT, samples=6, stop_token_ids=first_tokens, **params)
     pair.run(4)
     for half in (request, on_prefill):
         check_events(pair.events_of(half), PROMPT, half.sampling)
@@ -284,29 +283,29 @@ def test_each_sample_of_a_reservation_counts_as_a_row():
     assert pair.held[1] == 8
 
 
-def test_a_grammar_that_compiles_for_long_holds_no_page_and_holds_up_nobody():
+def test_a_request_whose_grammar_is_compiling_holds_no_page_and_blocks_no_request():
     pair = Pair()
-    pair.masks_come = False
+    pair.masks_ready = False
     (slow, _), (other, _) = pair.submit(PROMPT, grammar="stand-in"), pair.submit([1, 2])
     pair.run(3 * TIMEOUT_S)
-    assert is_right(other) and pair.held == (0, 0)
-    pair.masks_come = True
+    assert is_correct(other) and pair.held == (0, 0)
+    pair.masks_ready = True
     pair.run(2)
-    assert is_right(slow)
+    assert is_correct(slow)
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("params", "message"),
     [
         ({"samples": 3}, "sent 1 first tokens, and decode was asked for 3"),
         ({"scoring": Scoring()}, "sent 0 logprobs of first tokens"),
         ({"grammar": "stand-in"}, "grammar does not allow prefill's first token"),
     ],
 )
-def test_first_tokens_for_another_request_are_refused(wishes, message):
+def test_first_tokens_that_do_not_match_the_sampling_parameters_are_refused(params, message):
     pair = Pair()
     prompt = next([n] for n in range(50) if expected_tokens([n], Sampling(1))[0] % 3)
-    request = pair.submit_decode(prompt, room=5, **wishes)
+    request = pair.submit_decode(prompt, room=5, **params)
     pair.submit_prefill(prompt, room=5)
     pair.run(1)
     (event,) = pair.events_of(request)
@@ -316,7 +315,7 @@ def test_first_tokens_for_another_request_are_refused(wishes, message):
 @pytest.mark.parametrize("seed", range(120))
 def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
     rng = random.Random(seed)
-    sizes, stages = rng.choice([(each, (1, 1)) for each in [(1, 1), *SIZES]] + STAGED)
+    sizes, stages = rng.choice([(each, (1, 1)) for each in [(1, 1), *SIZES]] + PIPELINED)
     pair = Pair(
         revocable=seed % 2,
         decode_pages=rng.choice([12, 40]),
@@ -325,15 +324,14 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
         checksums=(rng.random() < 0.2, rng.random() < 0.2),
         max_running=rng.choice([2, 8]),
     )
-    pair.passes = lambda _: rng.random() < 0.85
+    pair.delivers = lambda _: rng.random() < 0.85
     requests, cancelled = [], defaultdict(set)
     for _ in range(300):
         if rng.random() < 0.1:
-            prompt = [rng.randrange(2)] * rng.randint(0, 20) + [
-                rng.randrange(9) for _ in range(rng.randint(1, 9))
-            ]
-            wishes = random_wishes(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
-            requests.append(pair.submit(prompt, rng.randint(1, 18), **wishes if seed % 4 > 1 else {}))
+            prompt = [rng.randrange(2)] * rng.randint(0, 20)
+            prompt += [rng.randrange(9) for _ in range(rng.randint(1, 9))]
+            params = random_wishes(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
+            requests.append(pair.submit(prompt, rng.randint(1, 18), **params if seed % 4 > 1 else {}))
         if requests and rng.random() < 0.05:
             on_decode, on_prefill = rng.choice(requests[-4:])
             half = on_decode if rng.random() < 0.6 else on_prefill
@@ -342,15 +340,15 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
         if requests and rng.random() < 0.1 and len((on_decode := rng.choice(requests[-4:])[0]).samples) > 1:
             cancelled[on_decode].add(sample := rng.choice(list(on_decode.samples)))
             pair.decode.scheduler.end_sample(on_decode, sample)
-        pair.masks_come = rng.random() < 0.7
+        pair.masks_ready = rng.random() < 0.7
         pair.messages += [message for message in pair.messages if rng.random() < 0.2]
         rng.shuffle(pair.messages)
         rng.shuffle(pair.writes)
         pair.writes_land ^= rng.random() < 0.1
         pair.prefill_frozen = rng.random() < (0.9 if pair.prefill_frozen else 0.01)
         pair.run(rng.choice([0.05] * 40 + [TIMEOUT_S + 1]))
-    pair.passes, pair.writes_land, pair.prefill_frozen = lambda _: True, True, False
-    pair.masks_come = True
+    pair.delivers, pair.writes_land, pair.prefill_frozen = lambda _: True, True, False
+    pair.masks_ready = True
     pair.run(4 * TIMEOUT_S)
     while not pair.decode.scheduler.idle and pair.now < 10_000:  # many samples on two rows take long
         pair.run(TIMEOUT_S)
@@ -364,16 +362,34 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
 
 
 @pytest.mark.parametrize("boot_id", ["restarted", "prefill 0", None])
-def test_only_a_request_for_a_restarted_peer_outlives_the_link_to_its_last_life(boot_id):
+def test_only_a_request_that_names_the_new_boot_id_survives_a_prefill_restart(boot_id):
     pair = Pair()
     pair.submit([5] * 9)
     pair.run(1)
-    pair.route, pair.passes = replace(pair.route, boot_id="restarted"), lambda body: False
-    pair.ended.add("prefill 0")
+    pair.route, pair.delivers = replace(pair.route, boot_id="restarted"), lambda body: False
+    pair.exited.add("prefill 0")
     request = pair.submit_decode(PROMPT, boot_id=boot_id)
     pair.submit_prefill(PROMPT, request.request_id)
     pair.run(3)
-    pair.passes = lambda body: True
+    pair.delivers = lambda body: True
     pair.run(2)
-    assert is_right(request) if boot_id == "restarted" else "has ended" in pair.failure_of(request).message
+    assert is_correct(request) if boot_id == "restarted" else "has ended" in pair.failure_of(request).message
     assert pair.held == (0, 0)
+
+
+def count_kv_writes():
+    return sum(type(each) is KvWrites for each in gc.get_objects())
+
+
+def test_an_ended_export_leaves_no_reference_cycle():
+    """A cycle would keep the prompt in memory until a full garbage collection."""
+    gc.collect()
+    gc.disable()
+    try:
+        before, pair = count_kv_writes(), Pair()
+        pair.submit_prefill(PROMPT, room=5)
+        request = pair.submit_decode(PROMPT, room=5)
+        pair.run(3)
+        assert is_correct(request) and count_kv_writes() == before
+    finally:
+        gc.enable()

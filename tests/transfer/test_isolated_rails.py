@@ -1,4 +1,7 @@
-"""What a failed RDMA write says. The libraries are stubs on a fabric where no NIC reaches another."""
+"""Tests the error of a failed RDMA write.
+
+Mooncake and NIXL are stubs, on a fabric where no NIC reaches another.
+"""
 
 import os
 import queue
@@ -9,8 +12,9 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+from support.transport_ranks import transport_options
 from twostroke.deploy.doctor.handoff_check import with_advice
-from twostroke.transfer.transports.interface import ByteRange, TransportOptions
+from twostroke.transfer.transports.interface import ByteRange
 from twostroke.transfer.transports.rdma import mooncake, nics, nixl, writer
 from twostroke.transfer.transports.registry import start_transport
 
@@ -39,6 +43,11 @@ def stub_nixl(failing_call):
     return module
 
 
+def start(backend, nic, receives, timeout_s):
+    options = transport_options(receives, ib_device=nic, stall_timeout_s=timeout_s)
+    return start_transport(backend, torch.zeros(64, dtype=torch.uint8), options)
+
+
 @pytest.fixture
 def failure_of_a_write(monkeypatch):
     """Prefill has the NIC mlx5_0 and decode has mlx5_4. Returns the failure as `doctor` shows it."""
@@ -46,21 +55,14 @@ def failure_of_a_write(monkeypatch):
         nics.Nic(name, 1, "Ethernet", 400, nics.PciLocation((), -1), None) for name in ("mlx5_0", "mlx5_4")
     ]
     monkeypatch.setattr(nics, "list_nics", lambda root: found)
-    monkeypatch.setattr(os, "environ", dict(os.environ))  # the libraries are configured through it
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # both engines are configured through it
 
     def write(backend, failing_call, before_write=lambda: None):
         module, stub = {"mooncake": (mooncake, stub_mooncake), "nixl": (nixl, stub_nixl)}[backend]
         monkeypatch.setattr(module, "load", lambda *_: stub(failing_call))
-        common = {"host": "127.0.0.1", "advertised_host": "127.0.0.1"}
-        common["stall_timeout_s"] = 1 if failing_call == "silence" else 30
-        prefill, decode = (
-            start_transport(
-                backend,
-                torch.zeros(64, dtype=torch.uint8),
-                TransportOptions(receives=receives, name=nic, ib_device=nic, **common),
-            )
-            for nic, receives in (("mlx5_0", False), ("mlx5_4", True))
-        )
+        timeout_s = 1 if failing_call == "silence" else 30
+        prefill = start(backend, "mlx5_0", False, timeout_s)
+        decode = start(backend, "mlx5_4", True, timeout_s)
         channel, outcomes = prefill.open(decode.endpoint), queue.Queue()
         before_write()
         channel.write(1, [ByteRange(0, 0, 64)], outcomes.put)

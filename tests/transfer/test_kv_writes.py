@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from support.pair import PROMPT, SIZES, STAGED, Pair, is_right, stalled_transfer
+from support.pair import PIPELINED, PROMPT, SIZES, Pair, is_correct, stalled_transfer
 from twostroke.deploy.simulator.model import LAYOUT
 from twostroke.transfer.transports.interface import WriteResult
 
 
-@pytest.mark.parametrize(("sizes", "stages"), [(sizes, (1, 1)) for sizes in SIZES] + STAGED)
+@pytest.mark.parametrize(("sizes", "stages"), [(sizes, (1, 1)) for sizes in SIZES] + PIPELINED)
 def test_prefill_and_decode_may_differ_in_tp_and_pp_size(sizes, stages):
     pair = Pair(revocable=True, sizes=sizes, stages=stages, checksums=(True, False))
     request, _ = pair.submit(PROMPT)
     pair.run(2)
-    assert is_right(request) and pair.held == (0, 0)
+    assert is_correct(request) and pair.held == (0, 0)
     copies = max(1, sizes[1] // stages[1] // LAYOUT.kv_heads)
     for side in (pair.prefill, pair.decode):
         assert side.scheduler.stats.kv_transfer_bytes_total == 8 * LAYOUT.page_bytes * copies
@@ -49,7 +49,7 @@ def test_a_checksum_on_either_side_finds_a_write_that_did_not_land(checksums):
     assert pair.decode.scheduler.stats.kv_transfers_failed_total == 1
     request, _ = pair.submit(PROMPT)  # None of the damaged pages was cached.
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
 def test_on_a_slow_link_early_layers_are_sent_while_later_ones_compute():
@@ -64,7 +64,7 @@ def test_on_a_slow_link_early_layers_are_sent_while_later_ones_compute():
         pair.run(0.05)
     assert early == {0, 4 * LAYOUT.page_bytes // 3}
     pair.run(1)
-    assert is_right(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
+    assert is_correct(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
 
 
 def test_the_write_of_a_block_waits_only_for_the_pipeline_stages_that_hold_it():
@@ -74,7 +74,7 @@ def test_the_write_of_a_block_waits_only_for_the_pipeline_stages_that_hold_it():
     request, _ = pair.submit(PROMPT)
     pair.run(2)
     assert pair.prefill.executor.plans[-1].marks_blocks
-    assert is_right(request) and pair.held == (0, 0)
+    assert is_correct(request) and pair.held == (0, 0)
 
 
 def test_on_a_slow_link_pages_from_the_prefix_cache_are_still_sent_whole():
@@ -85,6 +85,6 @@ def test_on_a_slow_link_pages_from_the_prefix_cache_are_still_sent_whole():
     stats, (request, _) = pair.prefill.scheduler.stats, pair.submit(PROMPT)
     before = stats.kv_transfer_ranges_total
     pair.run(2)
-    assert is_right(request) and pair.prefill.executor.plans[-1].marks_blocks
+    assert is_correct(request) and pair.prefill.executor.plans[-1].marks_blocks
     # Seven adjacent cached pages take one range, and the last page takes one for each block.
     assert stats.kv_transfer_ranges_total - before == 1 + 3

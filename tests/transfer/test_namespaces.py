@@ -1,4 +1,4 @@
-"""The test hosts are what the tests of real networks take them for."""
+"""Tests the network namespaces in `support/namespaces.py`, on which the tests of real networks rely."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ def interfaces():
     return sorted(name for _, name in socket.if_nameindex())
 
 
-def test_a_thread_and_its_children_are_inside_only_for_the_block():
+def test_a_thread_and_its_children_are_in_the_namespace_only_during_the_block():
     before = interfaces(), os.listdir("/sys/class/net"), os.getcwd()
     with pytest.raises(KeyError), namespaces.linked_pair() as (near, _), near.entered():
         assert interfaces() == [namespaces.LINK, "lo"]
@@ -22,14 +22,14 @@ def test_a_thread_and_its_children_are_inside_only_for_the_block():
     assert (interfaces(), os.listdir("/sys/class/net"), os.getcwd()) == before
 
 
-def test_the_prefix_keeps_the_pid_and_the_folder(tmp_path):
+def test_a_prefixed_command_keeps_its_pid_and_working_directory(tmp_path):
     with namespaces.private() as alone:
         command = [*alone.prefix, "sh", "-c", "echo $$; pwd; ls /sys/class/net"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as process:
             assert process.stdout.read().split() == [str(process.pid), str(tmp_path), "lo"]
 
 
-def test_the_link_carries_ipv6_only_and_can_be_shaped():
+def test_the_link_carries_only_ipv6_and_can_be_rate_limited():
     with namespaces.linked_pair() as (near, far):
         near.shape(10**6)
         assert "rate 8Mbit" in near.run("tc", "qdisc", "show", "dev", namespaces.LINK)

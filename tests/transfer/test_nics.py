@@ -1,4 +1,4 @@
-"""Choosing NICs, on a made-up host with two sockets."""
+"""Tests the choice of RDMA NICs, on the made-up sysfs tree of a host with two CPU sockets."""
 
 import json
 

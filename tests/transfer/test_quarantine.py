@@ -1,29 +1,25 @@
-"""A failed transfer's pages wait for their fence, and no request waits for them for ever."""
+"""Tests that the pages of a failed hand-off are freed only after a fence, and block no request for ever."""
 
 import pytest
 
-from support.pair import PROMPT, TIMEOUT_S, Pair, is_right, stalled_transfer
+from support.pair import PROMPT, TIMEOUT_S, Pair, is_correct, stalled_transfer
 from twostroke.transfer.peer_exit import GRACE_S
 from twostroke.transfer.protocol import Abort
 from twostroke.transfer.transports.interface import WriteResult
 
 
-def test_neither_a_cancel_nor_any_time_out_frees_pages_under_a_write():
+def test_neither_a_cancellation_nor_a_time_out_frees_pages_with_a_write_in_flight():
     pair, request = stalled_transfer()
     pair.cancel_on_decode(request)
     pair.run(30 * TIMEOUT_S)
     assert pair.held == (8, 8)
-    assert (
-        pair.decode.scheduler.stats.kv_pages_quarantined
-        == pair.prefill.scheduler.stats.kv_pages_quarantined
-        == 8
-    )
+    assert [e.scheduler.stats.kv_pages_quarantined for e in (pair.prefill, pair.decode)] == [8, 8]
     pair.writes_land = True
     pair.run(0.2)
     assert pair.held == (0, 0)
 
 
-def test_a_transport_that_can_revoke_frees_them_at_once():
+def test_revoking_the_ticket_frees_the_decode_pages_at_once():
     pair, request = stalled_transfer(revocable=True)
     pair.cancel_on_decode(request)
     assert pair.held == (8, 0)
@@ -46,10 +42,10 @@ def test_prefill_starts_nothing_for_a_peer_with_too_much_in_quarantine():
     assert pair.held == (20, 8)
     pair.writes_land = True
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
-def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_other():
+def test_a_decode_request_that_outgrows_the_pages_outside_quarantine_fails():
     pair = Pair()
     growing, _ = pair.submit([1] * 8, count=240)
     pair.run(1)
@@ -62,12 +58,12 @@ def test_a_stream_that_outgrows_what_quarantine_leaves_fails_and_holds_up_no_oth
     assert pair.decode.scheduler.idle
 
 
-@pytest.mark.parametrize(("side", "revocable"), [("decode", False), ("prefill", True)])
+@pytest.mark.parametrize(("role", "revocable"), [("decode", False), ("prefill", True)])
 @pytest.mark.parametrize(
     ("stuck_tokens", "next_tokens", "problem"), [(80, 8, "is suspended"), (40, 230, "does not fit")]
 )
-def test_a_write_that_never_settles_hangs_no_request_of_a_healthy_pair(
-    side, revocable, stuck_tokens, next_tokens, problem
+def test_a_write_that_never_settles_leaves_no_later_request_waiting(
+    role, revocable, stuck_tokens, next_tokens, problem
 ):
     pair = Pair(revocable=revocable)
     pair.writes_land = False
@@ -79,29 +75,28 @@ def test_a_write_that_never_settles_hangs_no_request_of_a_healthy_pair(
     pair.run(0.5)
     (first, _), (behind, _) = pair.submit([2] * next_tokens), pair.submit(PROMPT)
     pair.run(TIMEOUT_S + 3)
-    assert (
-        f"{problem} while {stuck_tokens // 4} KV pages on the {side} worker" in pair.failure_of(first).message
-    )
-    assert is_right(behind) if problem == "does not fit" else pair.failure_of(behind)
+    expected = f"{problem} while {stuck_tokens // 4} KV pages on the {role} worker"
+    assert expected in pair.failure_of(first).message
+    assert is_correct(behind) if problem == "does not fit" else pair.failure_of(behind)
 
 
 def test_a_lost_abort_is_repeated():
     pair, request = stalled_transfer()
     drops = iter([False] * 2)
-    pair.passes = lambda body: not isinstance(body, Abort) or next(drops, True)
+    pair.delivers = lambda body: not isinstance(body, Abort) or next(drops, True)
     pair.cancel_on_decode(request)
     pair.run(2)
     assert pair.prefill.scheduler.stats.kv_pages_quarantined == 8
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_silent_writer_is_fenced_only_by_the_end_of_every_rank_and_the_grace_period(ranks):
+def test_a_silent_prefill_worker_is_fenced_only_a_grace_period_after_all_its_ranks_exit(ranks):
     pair, request = stalled_transfer(sizes=(ranks, 1))
     pair.prefill_frozen = True
     for rank in range(ranks):
         pair.run(10 * TIMEOUT_S)
         assert pair.failure_of(request).status == 504 and pair.held[1] == 8
-        pair.ended.add(f"prefill {rank}")
+        pair.exited.add(f"prefill {rank}")
     pair.run(GRACE_S - 0.1)
     assert pair.held[1] == 8
     pair.run(1.5)
@@ -121,13 +116,13 @@ def test_a_failure_that_has_not_settled_fails_the_request_and_frees_no_page():
     assert pair.held == (0, 0) and request.tokens == PROMPT
 
 
-def test_source_pages_come_back_once_every_rank_of_a_silent_reader_has_ended():
+def test_source_pages_are_freed_once_every_rank_of_a_silent_decode_worker_has_exited():
     pair, _ = stalled_transfer(sizes=(1, 2))
     pair.decode_frozen = True
     for rank in range(2):
         pair.run(10 * TIMEOUT_S)
         assert pair.held[0] == 8 and not pair.forgotten
-        pair.ended.add(f"decode {rank}")
+        pair.exited.add(f"decode {rank}")
     pair.run(GRACE_S - 0.1)
     assert pair.held[0] == 8
     pair.run(1.5)
@@ -146,4 +141,4 @@ def test_a_pair_with_too_much_in_quarantine_is_suspended_until_its_fence():
     pair.run(2)
     request, _ = pair.submit([1, 2])
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)

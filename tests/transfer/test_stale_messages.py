@@ -1,9 +1,9 @@
-"""A hand-off message acts only on the reservation, the attempt and the process that it names."""
+"""Tests that a control message affects only the reservation, the attempt and the process that it names."""
 
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, PROMPT, TIMEOUT_S, Pair, is_right
+from support.pair import IDENTITY, PROMPT, TIMEOUT_S, Pair, is_correct
 from support.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.net.address import ANY_PORT, Address
@@ -19,9 +19,9 @@ FAILURE = Failure(503, "a stale failure")
 
 
 def record_messages(pair):
-    """Returns a list that gets every message which the pair delivers from now on."""
+    """Returns a list that collects every message that the pair delivers from now on."""
     messages = []
-    pair.passes = lambda body: messages.append(body) or True
+    pair.delivers = lambda body: messages.append(body) or True
     return messages
 
 
@@ -41,7 +41,7 @@ def assert_undisturbed(pair, request):
     assert pair.prefill.scheduler.stats.kv_pages_quarantined == 0
     pair.writes_land = True
     pair.run(2)
-    assert is_right(request) and pair.held == (0, 0)
+    assert is_correct(request) and pair.held == (0, 0)
 
 
 def test_decode_ignores_a_done_with_another_ticket():
@@ -67,7 +67,7 @@ def test_every_reservation_has_its_own_ticket():
     assert len({body.ticket for body in messages if isinstance(body, Reserve)}) == 3
 
 
-def test_prefill_keeps_to_the_ticket_and_the_pages_of_the_first_reservation():
+def test_prefill_uses_the_ticket_and_the_pages_of_the_first_reservation():
     pair = Pair(revocable=True)
     messages, request = record_messages(pair), pair.submit_decode(PROMPT, room=5)
     pair.run(1)
@@ -75,22 +75,22 @@ def test_prefill_keeps_to_the_ticket_and_the_pages_of_the_first_reservation():
     pair.exporter.receive("decode", replace(reserve, ticket=reserve.ticket ^ 1))
     pair.submit_prefill(PROMPT, room=5)
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
 @pytest.mark.parametrize("kind", [Done, Abort, Closed])
 @pytest.mark.parametrize("differs", ["attempt", "prefill worker"])
 def test_decode_ignores_a_message_of_another_attempt_or_from_another_peer(kind, differs):
     pair, request, reserve = unfinished_handoff()
-    room, send, own_link = reserve.room, pair._to_decode, pair._to_decode
+    room, send, own_connection = reserve.room, pair._to_decode, pair._to_decode
     if differs == "attempt":
         room = room._replace(attempt=1)
     else:
         pair.importer.submit(other := Request("other", [1], Sampling(1)), Import(99, Address("::1", 7)))
-        pair.passes = lambda body: False
+        pair.delivers = lambda body: False
         pair.run(0.05)  # in which decode connects to the second address
-        send, pair._to_decode, pair.passes = pair._to_decode, own_link, lambda body: True
-        assert send != own_link
+        send, pair._to_decode, pair.delivers = pair._to_decode, own_connection, lambda body: True
+        assert send != own_connection
         pair.cancel_on_decode(other)
     send(Done(room, reserve.ticket, [3], 0) if kind is Done else kind(room, FAILURE))
     assert_undisturbed(pair, request)
@@ -107,24 +107,24 @@ def test_prefill_ignores_an_abort_of_another_attempt_or_from_another_peer(differ
     assert_undisturbed(pair, request)
 
 
-def test_an_acknowledgement_of_another_attempt_stops_no_repeats():
+def test_an_acknowledgement_of_another_attempt_does_not_stop_the_repeats():
     pair = Pair()
-    pair.passes = lambda body: not isinstance(body, Reserve)
+    pair.delivers = lambda body: not isinstance(body, Reserve)
     request, _ = pair.submit(PROMPT)
     pair.run(1)
     room = Room(int(request.request_id), attempt=1)
     pair._to_decode(Accepted(room))
-    pair.passes = lambda body: not isinstance(body, Done)
+    pair.delivers = lambda body: not isinstance(body, Done)
     pair.run(1)
     pair.exporter.receive("decode", Closed(room))
-    pair.passes = lambda body: True
+    pair.delivers = lambda body: True
     pair.run(2)
-    assert is_right(request)
+    assert is_correct(request)
 
 
-def test_a_heartbeat_of_another_attempt_keeps_no_request_waiting():
+def test_a_heartbeat_of_another_attempt_does_not_prevent_the_time_out():
     pair = Pair()
-    pair.passes = lambda body: not isinstance(body, Reserve)
+    pair.delivers = lambda body: not isinstance(body, Reserve)
     request = pair.submit_decode(PROMPT, room=5)
     for _ in range(int(TIMEOUT_S) + 2):
         pair.run(1)
@@ -132,15 +132,15 @@ def test_a_heartbeat_of_another_attempt_keeps_no_request_waiting():
     assert pair.failure_of(request).status == 504
 
 
-def test_a_message_from_or_to_another_life_of_a_worker_is_dropped():
+def test_a_message_with_another_boot_id_is_dropped():
     reactor, on_prefill, on_decode = Reactor(), [], []
     sock, port = bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
     ControlServer(sock, "prefill").listen(reactor, lambda _, body: on_prefill.append(body))
     route, stale, own = Route("prefill", IDENTITY, "127.0.0.1", port), Closed(Room(1, 0)), Closed(Room(2, 0))
     connection = ControlConnection(route, "decode", reactor, NO_KEY, on_decode.append)
 
-    def wait_for_own(heard):
-        wait_until(lambda: (reactor.poll(0.01), own in heard)[1])
+    def wait_for_own(received):
+        wait_until(lambda: (reactor.poll(0.01), own in received)[1])
 
     with sock:
         connection._sock.send(encode(Envelope("decode", "an earlier prefill", stale)))

@@ -1,4 +1,4 @@
-"""Every state against every event, and every way in which the two machines can meet."""
+"""Tests every state against every event, and every interleaving of the two state machines."""
 
 import itertools
 from typing import NamedTuple
@@ -13,7 +13,7 @@ HOLDING = WRITABLE | {R.CHECKING}
 
 
 @pytest.mark.parametrize(("state", "event"), list(itertools.product(R, receiver_states.Event)))
-def test_reserved_pages_leave_once_and_only_after_a_fence(state, event):
+def test_reserved_pages_are_freed_or_delivered_once_and_only_after_a_fence(state, event):
     after, actions = receiver_states.step(state, event)
     leaving = [action for action in actions if action.name in ("FREE", "DELIVER")]
     assert len(leaving) == (state in HOLDING and after not in HOLDING)
@@ -37,8 +37,8 @@ def test_the_sender_writes_only_while_computing_and_closes_only_when_no_write_is
     assert state is not S.ENDED or after is S.ENDED
 
 
-class World(NamedTuple):
-    """A message that was ever sent may arrive at any time, any number of times, or never."""
+class JointState(NamedTuple):
+    """The state of both machines. A sent message may arrive at any time, any number of times, or never."""
 
     sending: S = S.NEW
     receiving: R = R.QUEUED
@@ -53,40 +53,40 @@ def messages(actions):
     return {action.name.removeprefix("SEND_") for action in actions if action.name.startswith("SEND_")}
 
 
-def successors(world):
-    def send_side(name, **changes):
-        state, actions = sender_states.step(world.sending, sender_states.Event[name])
-        writing = changes.pop("writing", world.writing) or sender_states.Action.WRITE in actions
-        return world._replace(
-            sending=state, writing=writing, to_receiver=world.to_receiver | messages(actions), **changes
+def successors(joint):
+    def sender_step(name, **changes):
+        state, actions = sender_states.step(joint.sending, sender_states.Event[name])
+        writing = changes.pop("writing", joint.writing) or sender_states.Action.WRITE in actions
+        return joint._replace(
+            sending=state, writing=writing, to_receiver=joint.to_receiver | messages(actions), **changes
         )
 
-    for name in {"REQUEST", "CHUNK_COMPUTED", "PROMPT_COMPUTED", "FAIL", "TICK"} | world.to_sender:
-        yield send_side(name)
-    yield send_side("NO_WRITES", writing=False, all_landed=world.all_landed or world.sending is S.FLUSHING)
-    for name in {"ADMITTED", "CHECKED", "FAIL", "TICK"} | world.to_receiver:
-        state, actions = receiver_states.step(world.receiving, receiver_states.Event[name])
-        delivered = world.delivered or receiver_states.Action.DELIVER in actions
-        yield world._replace(
-            receiving=state, to_sender=world.to_sender | messages(actions), delivered=delivered
+    for name in {"REQUEST", "CHUNK_COMPUTED", "PROMPT_COMPUTED", "FAIL", "TICK"} | joint.to_sender:
+        yield sender_step(name)
+    yield sender_step("NO_WRITES", writing=False, all_landed=joint.all_landed or joint.sending is S.FLUSHING)
+    for name in {"ADMITTED", "CHECKED", "FAIL", "TICK"} | joint.to_receiver:
+        state, actions = receiver_states.step(joint.receiving, receiver_states.Event[name])
+        delivered = joint.delivered or receiver_states.Action.DELIVER in actions
+        yield joint._replace(
+            receiving=state, to_sender=joint.to_sender | messages(actions), delivered=delivered
         )
 
 
-def test_in_no_order_of_events_is_a_page_reused_under_a_write_or_delivered_unwritten():
-    """On a transport that cannot revoke. Every world can also still reach its end."""
-    graph, unvisited = {}, [World()]
+def test_no_order_of_events_reuses_a_page_with_a_write_in_flight_or_delivers_it_unwritten():
+    """Assumes a transport that cannot revoke. It also checks that every joint state can reach the end."""
+    graph, unvisited = {}, [JointState()]
     while unvisited:
-        world = unvisited.pop()
-        if world not in graph:
-            graph[world] = set(successors(world))
-            unvisited += graph[world]
-    assert {world.sending for world in graph} == set(S)
-    assert {world.receiving for world in graph} == set(R)
-    for world in graph:
-        assert not world.writing or world.receiving in WRITABLE, world
-        assert not world.delivered or world.all_landed, world
+        joint = unvisited.pop()
+        if joint not in graph:
+            graph[joint] = set(successors(joint))
+            unvisited += graph[joint]
+    assert {joint.sending for joint in graph} == set(S)
+    assert {joint.receiving for joint in graph} == set(R)
+    for joint in graph:
+        assert not joint.writing or joint.receiving in WRITABLE, joint
+        assert not joint.delivered or joint.all_landed, joint
 
-    can_end = {world for world in graph if (world.sending, world.receiving) == (S.ENDED, R.ENDED)}
-    while more := {world for world, after in graph.items() if after & can_end} - can_end:
+    can_end = {joint for joint in graph if (joint.sending, joint.receiving) == (S.ENDED, R.ENDED)}
+    while more := {joint for joint, after in graph.items() if after & can_end} - can_end:
         can_end |= more
     assert can_end == set(graph)

@@ -1,4 +1,4 @@
-"""What a worker learns about its transport before it loads a model."""
+"""Tests how a worker chooses and checks its backend, ports and data path, before it loads a model."""
 
 import contextlib
 import importlib.util
@@ -14,11 +14,12 @@ import torch
 from support import namespaces
 from support.processes import wait_until
 from support.transport_ranks import PAGE, start_rank
+from support.transport_ranks import transport_options as options
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.transfer.transports import availability
 from twostroke.transfer.transports.availability import default_backend
-from twostroke.transfer.transports.interface import ByteRange, TransportOptions
+from twostroke.transfer.transports.interface import ByteRange
 from twostroke.transfer.transports.rdma import imports, nics
 from twostroke.transfer.transports.rdma.base import BatchLimits
 from twostroke.transfer.transports.rdma.data_path import choose_data_path
@@ -26,11 +27,6 @@ from twostroke.transfer.transports.rdma.ports import PortNeeds, reset_on_close
 from twostroke.transfer.transports.registry import check_backend, start_transport
 
 NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.PciLocation((), 0), None)
-
-
-def options(host="127.0.0.1", ports="0", **others):
-    given = {"receives": True, "advertised_host": host} | others
-    return TransportOptions(name="us", host=host, ports=PortRange.parse(ports), **given)
 
 
 @pytest.fixture
@@ -42,7 +38,7 @@ def alone(monkeypatch):
 
 @pytest.fixture
 def installed(monkeypatch):
-    """The packages that can be found."""
+    """The set of packages that `find_spec` reports as installed."""
     names = set()
     monkeypatch.setattr(importlib.util, "find_spec", names.__contains__)
     return names
@@ -57,23 +53,25 @@ def installed(monkeypatch):
         ([], {"mooncake", "nixl_cu13"}, "tcp"),
     ],
 )
-def test_the_default_is_a_library_only_beside_a_nic(monkeypatch, installed, present, packages, backend):
+def test_the_default_is_mooncake_or_nixl_only_with_an_rdma_nic(
+    monkeypatch, installed, present, packages, backend
+):
     monkeypatch.setattr(nics, "list_nics", lambda root: present)
     installed |= packages
     assert default_backend() == backend
 
 
 @pytest.mark.parametrize(
-    ("library", "cuda", "extra"),
+    ("backend", "cuda", "extra"),
     [("mooncake", None, "mooncake-cpu"), ("mooncake", 13, "mooncake-cu13"), ("nixl", 12, "nixl-cu12")],
 )
-def test_a_missing_library_names_its_extra(installed, library, cuda, extra):
+def test_the_error_for_a_missing_package_names_its_extra(installed, backend, cuda, extra):
     installed.add("nixl_cu13")
     with pytest.raises(SetupError, match=rf'pip install "\.\[{extra}\]"'):
-        imports.load(library, cuda)
+        imports.load(backend, cuda)
 
 
-def test_the_survey_tries_the_real_libraries_and_imports_neither_them_nor_torch():
+def test_probing_loads_mooncake_and_nixl_only_in_child_processes():
     problems = {found.backend: found.problem for found in availability.probe_backends(None)}
     assert "needs a GPU" in problems.pop("cuda-ipc")
     assert problems == {"tcp": None, "mooncake": None, "nixl": None}
@@ -84,7 +82,7 @@ def test_the_survey_tries_the_real_libraries_and_imports_neither_them_nor_torch(
     assert not {"torch", "mooncake"} & set(imported)
 
 
-def test_a_library_that_cannot_be_loaded_says_why(tmp_path, monkeypatch):
+def test_a_package_that_cannot_be_imported_says_why(tmp_path, monkeypatch):
     (tmp_path / "mooncake").mkdir()
     (tmp_path / "mooncake/__init__.py").write_text("raise ImportError('libibverbs.so.1: no such file')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
@@ -97,7 +95,7 @@ def test_a_library_that_cannot_be_loaded_says_why(tmp_path, monkeypatch):
     ("given", "flag"),
     [({"require_rdma": True}, "--require-rdma"), ({"ib_device": "mlx5_0"}, "--disaggregation-ib-device")],
 )
-def test_rdma_that_is_asked_for_is_never_replaced(alone, backend, given, flag):
+def test_a_worker_that_asks_for_rdma_never_falls_back(alone, backend, given, flag):
     with pytest.raises(SetupError, match=flag):
         check_backend(backend, backend == "cuda-ipc", options(**given))
     with pytest.raises(SetupError, match=flag):
@@ -107,7 +105,7 @@ def test_rdma_that_is_asked_for_is_never_replaced(alone, backend, given, flag):
 @pytest.mark.parametrize(
     ("backend", "ports"), [("tcp", "9001"), ("mooncake", "9000-9002"), ("nixl", "9000-9001")]
 )
-def test_a_taken_port_is_named(alone, backend, ports):
+def test_the_error_for_a_busy_port_names_it(alone, backend, ports):
     check_backend(backend, False, options(ports=ports))
     with (
         socket.create_server(("127.0.0.1", 9001)),
@@ -126,13 +124,13 @@ def test_a_taken_port_is_named(alone, backend, ports):
         ("nixl", {"advertised_host": "127.0.0.2"}, "the address that it listens on"),
     ],
 )
-def test_what_a_library_cannot_honour_is_refused(alone, backend, given, reason):
+def test_settings_that_mooncake_or_nixl_cannot_honour_are_refused(alone, backend, given, reason):
     with pytest.raises(SetupError, match=reason):
         check_backend(backend, False, options(**given))
 
 
 @pytest.mark.parametrize(("reuses", "engine_ports", "listener_ports"), [(1, 1, 0), (0, 1, 0), (0, 0, 1)])
-def test_a_port_that_an_old_connection_holds_is_waited_for(
+def test_start_up_waits_for_a_port_that_an_old_connection_holds(
     alone, caplog, reuses, engine_ports, listener_ports
 ):
     with socket.create_server(("127.0.0.1", 9000)) as listener:
@@ -161,8 +159,8 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
             listener.accept()[0].close()
 
     def is_free():
-        with socket.socket() as next_life, contextlib.suppress(OSError):
-            next_life.bind(("127.0.0.1", 9000))
+        with socket.socket() as restarted, contextlib.suppress(OSError):
+            restarted.bind(("127.0.0.1", 9000))
             return True
 
     wait_until(is_free, timeout_s=20, what="the port, sooner than a TIME_WAIT ends")
@@ -171,11 +169,11 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
 def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
     with namespaces.linked_pair() as (near, _), near.entered():
         cases = [(near.host, True, [NIC]), ("::1", True, []), ("::1", False, []), ("::", True, [])]
-        paths = [choose_data_path(options(host), on_gpu, found).kind for host, on_gpu, found in cases]
+        paths = [choose_data_path(options(host=host), on_gpu, found).kind for host, on_gpu, found in cases]
     assert paths == ["rdma", "nvlink", "tcp", "tcp"]
 
 
-def test_a_wildcard_among_several_addresses_takes_that_of_the_default_route(alone):
+def test_a_wildcard_host_advertises_the_address_of_the_default_route(alone):
     alone.run("ip", "link", "add", "one", "type", "veth", "peer", "name", "two")
     for number, name in enumerate(("one", "two"), 1):
         alone.run("ip", "address", "add", f"10.0.{number}.1/24", "dev", name)
@@ -183,9 +181,9 @@ def test_a_wildcard_among_several_addresses_takes_that_of_the_default_route(alon
     for name in ("one", "two"):
         alone.run("ip", "link", "show", name)
     with pytest.raises(SetupError, match=r"10\.0\.1\.1.*--advertise-host"):
-        choose_data_path(options("0.0.0.0"), False, [])
+        choose_data_path(options(host="0.0.0.0"), False, [])
     alone.run("ip", "route", "add", "default", "dev", "two")
-    assert choose_data_path(options("0.0.0.0"), False, []).ip == "10.0.2.1"
+    assert choose_data_path(options(host="0.0.0.0"), False, []).ip == "10.0.2.1"
 
 
 def test_mooncake_names_both_ip_versions_when_they_differ():
@@ -199,11 +197,8 @@ def test_mooncake_names_both_ip_versions_when_they_differ():
 
 
 def test_batches_keep_within_their_limits_and_lose_no_byte():
-    ranges = [
-        ByteRange(0, 100, 25),
-        ByteRange(40, 0, 0),
-        *(ByteRange(50 + n, 200 + 2 * n, 1) for n in range(4)),
-    ]
+    ranges = [ByteRange(0, 100, 25), ByteRange(40, 0, 0)]
+    ranges += [ByteRange(50 + n, 200 + 2 * n, 1) for n in range(4)]
     assert list(BatchLimits(batch_bytes=10, batch_ranges=3, batches_in_flight=1).batches(ranges)) == [
         [(0, 100, 10)],
         [(10, 110, 10)],

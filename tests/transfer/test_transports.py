@@ -1,6 +1,7 @@
-"""The contract that every transport keeps, between processes, with the real libraries.
+"""Tests the contract that every transport must meet, between processes and with the real Mooncake and NIXL.
 
-`-k "nixl and cuda"` selects one transport on one kind of memory. `-k "not link"` needs none of ip, tc and ss.
+`-k "nixl and cuda"` selects one backend on one device. Tests with "link" in their name run over a virtual
+Ethernet link between two namespaces, and need ip, tc and ss.
 """
 
 import contextlib
@@ -13,12 +14,12 @@ import pytest
 
 from support import namespaces
 from support.processes import wait_until
-from support.transport_ranks import PAGE, PAGES, POOL_BYTES, core_shares, digest_after, start_rank
+from support.transport_ranks import PAGE, PAGES, POOL_BYTES, cpu_usage, digest_after, start_rank
 from twostroke.transfer.reshard import page_ranges
 from twostroke.transfer.transports.interface import ByteRange, WriteResult
 from twostroke.transfer.transports.rdma.nics import usable_nics
 
-LIBRARIES = ("mooncake", "nixl")
+RDMA_BACKENDS = ("mooncake", "nixl")
 LANDED = WriteResult()
 ONE_PAGE, WHOLE_POOL = [ByteRange(PAGE, 0, PAGE)], [ByteRange(0, 0, POOL_BYTES)]
 SLOW_BYTES_PER_S = 16e6
@@ -26,6 +27,8 @@ STALL_TIMEOUT_S = 2.0
 
 
 class Kind(NamedTuple):
+    """A transfer backend, and the device of the pool."""
+
     backend: str
     device: str
 
@@ -39,8 +42,8 @@ def kinds(name, backends, on_gpu_only=()):
     return pytest.mark.parametrize(name, cases)
 
 
-every_kind = kinds("kind", ("tcp", *LIBRARIES), on_gpu_only=["cuda-ipc"])
-network_kinds = kinds("kind", ("tcp", *LIBRARIES))
+every_kind = kinds("kind", ("tcp", *RDMA_BACKENDS), on_gpu_only=["cuda-ipc"])
+network_kinds = kinds("kind", ("tcp", *RDMA_BACKENDS))
 
 
 @pytest.fixture
@@ -66,7 +69,7 @@ def start(stack, kind):
 
 @pytest.fixture
 def connect(start):
-    """Gives a sender, a receiver and the channel between them."""
+    """Returns a function that starts a sender and a receiver, and opens a channel between them."""
 
     def connect(near, far, **options):
         with ThreadPoolExecutor(1) as meanwhile:
@@ -78,7 +81,7 @@ def connect(start):
 
 
 def scattered():
-    """Whole pages in a shuffled order, a range that spans pages, and 3,000 small ranges of odd sizes."""
+    """Returns shuffled whole pages, a range that spans pages, and 3,000 small ranges of odd sizes."""
     rng = random.Random(0)
     pages = page_ranges(rng.sample(range(PAGES), 8), rng.sample(range(8), 8), PAGE)
     long = [ByteRange(3, 8 * PAGE + 5, 5 * PAGE + 1), ByteRange(0, 0, 0)]
@@ -94,6 +97,7 @@ def check_scattered_writes(sender, receiver, channel):
 
 
 def stall_a_write(near, sender, receiver, channel):
+    """Starts a write, and stops the receiver's process in the middle of it."""
     near.shape(SLOW_BYTES_PER_S)
     receiver.stop_once_written()
     write = sender.write(channel, WHOLE_POOL)
@@ -108,7 +112,7 @@ def test_scattered_ranges_land_over_loopback(kind, connect, alone, host):
     sender, receiver, channel = connect(alone, alone, host=host)
     check_scattered_writes(sender, receiver, channel)
     direct = "rdma" if usable_nics() else "nvlink" if kind.device == "cuda" else "tcp"
-    assert sender.path == receiver.path == (direct if kind.backend in LIBRARIES else kind.backend)
+    assert sender.path == receiver.path == (direct if kind.backend in RDMA_BACKENDS else kind.backend)
 
 
 @network_kinds
@@ -120,8 +124,8 @@ def test_scattered_ranges_really_cross_an_ipv6_only_link(connect, linked):
     assert sent > sum(size for ranges in scattered() for _, _, size in ranges)
 
 
-@kinds("kind", LIBRARIES)
-def test_a_library_on_a_wildcard_names_its_address_on_the_link(connect, linked):
+@kinds("kind", RDMA_BACKENDS)
+def test_a_wildcard_host_advertises_its_address_on_the_link(connect, linked):
     sender, receiver, channel = connect(*linked, host="::")
     assert receiver.endpoint.address.host == linked[1].host
     assert sender.settled(sender.write(channel, ONE_PAGE)) == LANDED
@@ -142,7 +146,7 @@ def test_a_write_outside_a_pool_or_after_closing_moves_nothing(connect, alone):
 def test_idle_ranks_use_under_a_twentieth_of_a_core(connect, alone):
     sender, receiver, channel = connect(alone, alone)
     assert sender.settled(sender.write(channel, WHOLE_POOL)) == LANDED
-    assert max(core_shares(sender, receiver)) < 0.05
+    assert max(cpu_usage(sender, receiver)) < 0.05
 
 
 @every_kind
@@ -152,14 +156,14 @@ def test_a_write_to_a_killed_peer_settles(kind, connect, alone):
     receiver.kill()
     outcome = sender.first_outcome(sender.write(channel, ONE_PAGE))
     assert outcome.settled
-    assert outcome.error or kind.backend == "cuda-ipc"  # whose mapping keeps the memory alive
+    assert outcome.error or kind.backend == "cuda-ipc"  # its mapping keeps the memory alive
     outcome = sender.first_outcome(sender.write(sender.open(receiver.endpoint), ONE_PAGE))
     assert outcome.settled
     assert outcome.error or kind.backend == "cuda-ipc"
 
 
 @network_kinds
-def test_a_peer_killed_in_a_write_on_the_link_is_fenced_by_forget(kind, connect, linked):
+def test_forget_settles_a_write_whose_peer_was_killed_on_the_link(kind, connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=600)
     write = stall_a_write(linked[0], sender, receiver, channel)
     queued = sender.write(channel, ONE_PAGE)
@@ -172,12 +176,12 @@ def test_a_peer_killed_in_a_write_on_the_link_is_fenced_by_forget(kind, connect,
     assert sender.settled(write).error
 
 
-@kinds("kind", LIBRARIES)
-def test_what_a_killed_sender_had_queued_for_the_link_never_lands(connect, linked):
-    """Its end is a fence, although a kernel by default goes on sending for a process that has ended."""
+@kinds("kind", RDMA_BACKENDS)
+def test_bytes_that_a_killed_sender_had_queued_for_the_link_never_land(connect, linked):
+    """The sender's exit is a fence, although by default the kernel keeps sending its queued bytes."""
     near, _ = linked
     sender, receiver, channel = connect(*linked)
-    assert sender.settled(sender.write(channel, WHOLE_POOL)) == LANDED  # which lets the send buffers grow
+    assert sender.settled(sender.write(channel, WHOLE_POOL)) == LANDED  # this lets the send buffers grow
     receiver.wipe()
 
     def queued_bytes():
@@ -193,7 +197,7 @@ def test_what_a_killed_sender_had_queued_for_the_link_never_lands(connect, linke
 
 
 @every_kind
-def test_a_peer_stopped_before_first_contact_gets_nothing_late(kind, start, alone):
+def test_a_write_that_timed_out_while_connecting_never_lands(kind, start, alone):
     sender = start(alone, receives=False, stall_timeout_s=STALL_TIMEOUT_S)
     receiver = start(alone, receives=True)
     receiver.stop()
@@ -202,7 +206,7 @@ def test_a_peer_stopped_before_first_contact_gets_nothing_late(kind, start, alon
     receiver.process.resume()
     assert outcome.settled
     assert sender.settled(sender.write(channel, ONE_PAGE)) == LANDED
-    if kind.backend == "cuda-ipc":  # which needs no help from the peer's process
+    if kind.backend == "cuda-ipc":  # it needs no help from the peer's process
         assert (outcome, receiver.digest()) == (LANDED, digest_after(WHOLE_POOL + ONE_PAGE))
     else:
         assert "timed out" in outcome.error
@@ -218,13 +222,13 @@ def test_a_write_that_lands_late_over_the_link_settles_only_then(kind, connect, 
     assert "timed out" in failure.error
     assert failure.settled == (kind.backend == "tcp")
     assert sender.first_outcome(queued).settled
-    assert max(core_shares(sender)) < 0.05
+    assert max(cpu_usage(sender)) < 0.05
     assert sender.outcomes(write) == [failure]
 
     receiver.process.resume()
     assert sender.settled(write).error
     assert receiver.revoke() == (kind.backend == "tcp")
-    if kind.backend in LIBRARIES:
+    if kind.backend in RDMA_BACKENDS:
         assert receiver.written() > receiver.written_at_stop()
     receiver.wipe()
     after = sender.settled(sender.write(channel, ONE_PAGE))
@@ -245,7 +249,7 @@ def test_closing_waits_for_a_stalled_write_on_the_link_unless_it_is_forgotten(ki
 
 
 @network_kinds
-def test_a_link_that_is_slow_but_moves_is_no_stall(connect, linked):
+def test_a_slow_link_that_makes_progress_does_not_time_out(connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=STALL_TIMEOUT_S)
     linked[0].shape(POOL_BYTES / (1.5 * STALL_TIMEOUT_S))
     writes = [sender.write(channel, ranges) for ranges in (WHOLE_POOL, ONE_PAGE)]
@@ -257,26 +261,26 @@ def test_a_link_that_is_slow_but_moves_is_no_stall(connect, linked):
 def test_stalled_peers_on_the_link_do_not_delay_a_quick_one(connect, start, linked):
     near, far = linked
     sender, stalled, channel = connect(near, far, stall_timeout_s=600)
-    unmet, quick = start(far, receives=True), start(far, receives=True)
-    unmet.stop()
+    unconnected, quick = start(far, receives=True), start(far, receives=True)
+    unconnected.stop()
     waiting = [stall_a_write(near, sender, stalled, channel)]
-    waiting.append(sender.write(sender.open(unmet.endpoint), ONE_PAGE))
+    waiting.append(sender.write(sender.open(unconnected.endpoint), ONE_PAGE))
     check_scattered_writes(sender, quick, sender.open(quick.endpoint))
     assert [sender.outcomes(write) for write in waiting] == [[], []]
 
-    for rank in (stalled, unmet):
+    for rank in (stalled, unconnected):
         rank.process.resume()
     assert [sender.settled(write) for write in waiting] == [LANDED] * 2
-    assert (stalled.digest(), unmet.digest()) == (digest_after(WHOLE_POOL), digest_after(ONE_PAGE))
+    assert (stalled.digest(), unconnected.digest()) == (digest_after(WHOLE_POOL), digest_after(ONE_PAGE))
 
 
 @every_kind
 def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, start, alone):
     sender, stale = start(alone, receives=False), []
     ports = {"mooncake": "9000-9002", "nixl": "9000-9001"}.get(kind.backend, "9000")
-    if kind.backend == "mooncake":  # whose handshake leaves a TIME_WAIT, which would shift or delay each life
+    if kind.backend == "mooncake":  # its handshake leaves a TIME_WAIT, which would delay each restart
         alone.run("sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
-    # Mooncake draws its two ports at random, so a life may have those of the last in either order.
+    # Mooncake picks its two ports at random, so a restart may reuse them in either order.
     for _ in range(6 if kind.backend == "mooncake" else 2):
         receiver = start(alone, receives=True, ports=ports)
         for channel in stale:
@@ -289,7 +293,7 @@ def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, sta
 
 
 @network_kinds
-def test_a_write_in_flight_when_its_peer_vanishes_from_the_link_misses_the_next_life(start, linked):
+def test_a_write_in_flight_on_the_link_does_not_land_in_a_restarted_peer(start, linked):
     near, far = linked
     ports, silence = "9000-9002", ("to", near.host, "blackhole")
     far.run("sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
@@ -308,8 +312,8 @@ def test_a_write_in_flight_when_its_peer_vanishes_from_the_link_misses_the_next_
     assert new.digest() == digest_after(ONE_PAGE)
 
 
-@kinds("kind", LIBRARIES)
-def test_a_library_port_that_is_closed_on_the_link_holds_no_pages(start, linked):
+@kinds("kind", RDMA_BACKENDS)
+def test_a_write_to_a_blocked_engine_port_on_the_link_fails_and_settles(start, linked):
     near, far = linked
     sender, receiver = start(near, receives=False, stall_timeout_s=STALL_TIMEOUT_S), start(far, receives=True)
     for port in set(receiver.ports) - {receiver.endpoint.address.port}:
@@ -319,7 +323,7 @@ def test_a_library_port_that_is_closed_on_the_link_holds_no_pages(start, linked)
 
 
 @kinds("kind", ["mooncake"])
-def test_mooncake_restarts_beside_the_time_wait_of_its_last_life(start, alone):
+def test_mooncake_restarts_while_its_old_ports_are_in_time_wait(start, alone):
     sender = start(alone, receives=False)
     for _ in range(2):
         receiver = start(alone, receives=True, ports="9000-9002")
@@ -340,7 +344,7 @@ def test_ranks_share_a_range_of_ports_and_listen_nowhere_else(kind, start, alone
 
 
 def listeners_of(rank):
-    """As the kernel lists them in the rank's namespace: the address in hexadecimal, and the port."""
+    """Returns the rank's listening sockets from /proc, each as a hexadecimal address and a port."""
     folder = Path(f"/proc/{rank.process.pid}")
     owned = {str(descriptor.readlink()) for descriptor in (folder / "fd").iterdir()}
     rows = [line.split() for table in ("tcp", "tcp6") for line in (folder / "net" / table).open()]

@@ -6,7 +6,7 @@ The simulator's model checks at every step that each window's pages hold the rig
 import pytest
 
 from support.hicache_harness import PROMPT, HiCacheHarness
-from support.pair import Pair, is_right
+from support.pair import Pair, is_correct
 from support.stand_ins import stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE, stand_in_specs
@@ -24,7 +24,7 @@ def answer(engine, prompt, count=1):
     while not engine.scheduler.idle:
         assert engine.turn() or engine.busy, "stuck"
         held.append(engine.scheduler.pool.held)
-    assert is_right(request)
+    assert is_correct(request)
     engine.scheduler.pool.audit([])
     return request.cached_tokens, held
 
@@ -58,7 +58,7 @@ def test_a_hand_off_sends_only_the_last_window_and_only_what_decode_lacks(sizes)
     for _ in range(2):
         for request, _ in (pair.submit(turn, 4) for _ in range(2)):
             pair.run(2)
-            assert is_right(request)
+            assert is_correct(request)
             sent.append(stats.kv_transfer_bytes_total // page_bytes - sum(sent))
         turn = [*request.tokens, *range(40)]
     assert sent == [21 + 3 * 3, 4, 11 + 3 * 3, 4]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.pair import PROMPT, Pair, is_right
+from support.pair import PROMPT, Pair, is_correct
 from support.stand_ins import stand_in_engine
 from twostroke.common.observability.request_timing import TraceMark
 from twostroke.common.protocol.engine import Sampling
@@ -40,7 +40,7 @@ def test_each_wait_of_a_hand_off_is_charged_to_its_stage():
     assert gauges(pair.prefill) == ({"transfer": 1}, 0)
     pair.writes_land = True
     pair.run(3)
-    assert is_right(request) and gauges(pair.prefill) == gauges(pair.decode) == ({}, 0)
+    assert is_correct(request) and gauges(pair.prefill) == gauges(pair.decode) == ({}, 0)
     on_prefill = {"reservation": 1, "queue": 0, "prefill": 2, "transfer": 3}
     assert seconds(pair.prefill) == pytest.approx(on_prefill, abs=0.35)
     on_decode = {"admission": 1, "receive": 5, "queue": 0, "decode": 1}
