@@ -137,7 +137,8 @@ def _mla_attention(
         row_sum, row_max = row_sum * alpha + tl.sum(weights, 1), new_max
     result = acc / row_sum[:, None]
     if partial_ptr is not None:
-        reduced, slots = mask & (tl.load(entry + 4) != 0), item * HEADS + heads
+        # Triton 3.9's interpreter cannot broadcast a scalar comparison, so the comparison is of vectors.
+        reduced, slots = mask & (tl.load(entry + 4) + 0 * heads != 0), item * HEADS + heads
         tl.store(partial_ptr + slots[:, None] * RANK + features, result, reduced[:, None])
         tl.store(lse_ptr + slots, row_max + tl.log2(row_sum), reduced)
         mask &= ~reduced

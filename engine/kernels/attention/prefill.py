@@ -142,7 +142,7 @@ def _prefill_attention(
     value_scale = 1.0 if kv_scales_ptr is None else tl.load(kv_scales_ptr + KV_HEADS + kv_head)
     if lse_ptr is not None:
         oldest, first_key = 0, tl.load(entry + 4)
-        resumes = (offsets < count) & (first_key > 0)
+        resumes = offsets < tl.where(first_key > 0, count, 0)
         so_far = tl.load(out_ptr + slots[:, None] * HEAD + features, resumes[:, None], other=0.0)
         row_max = tl.load(lse_ptr + slots, resumes, other=float("-inf"))
         state = so_far.to(tl.float32) / value_scale, row_max, resumes.to(tl.float32)

@@ -56,7 +56,7 @@ def eager_batch(host, page_table):
     [
         pytest.param([GQA, WINDOWED], MIXED, id="two head shapes"),
         pytest.param([MLA, GQA], PREFILL, id="MLA and GQA"),
-        pytest.param([GQA, MLA, WINDOWED], MIXED, id="all three", marks=pytest.mark.gpu),
+        pytest.param([GQA, MLA, WINDOWED], MIXED, id="all three"),
     ],
 )
 def test_layers_of_several_kinds_in_one_step_match_the_reference(specs, spans, padded):

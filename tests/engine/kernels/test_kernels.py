@@ -199,10 +199,10 @@ def test_sampling(dtype, vocab_size):
     logits = 2 * random(len(draws), vocab_size, dtype=dtype)
     logits[:, ::7] = -torch.inf
     last, reference_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
-    expected = TorchKernels().sample(logits, draws, reference_last, True, True)
-    assert TritonKernels.sample(logits, draws, last, True, True).tolist() == expected.tolist()
+    expected = TorchKernels().sample(logits, draws, reference_last, True, False)
+    assert TritonKernels.sample(logits, draws, last, True, False).tolist() == expected.tolist()
     assert last.tolist() == reference_last.tolist() == expected.tolist()
-    assert TritonKernels.sample(logits[:4], draws[:4], last, False, True).tolist() == expected[:4].tolist()
+    assert TritonKernels.sample(logits[:4], draws[:4], last, False, False).tolist() == expected[:4].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
