@@ -235,28 +235,19 @@ class Request:
 
         The list ends at the first position whose grammar mask is missing, so it may be empty.
         """
-        state, constraint, length, start = (
-            self.processor_state,
-            self.constraint,
-            len(self.tokens),
-            self.output_start,
-        )
+        state, constraint = self.processor_state, self.constraint
         assert state is not None
         state.had_mask = not self.awaits_mask
         if not state.had_mask:
             return []
-        sent, state.num_sent_tokens = state.num_sent_tokens, length
+        row, length, start, sent = self.row, len(self.tokens), self.output_start, state.num_sent_tokens
         prompt, new_output = None if sent else self.tokens[:start], self.tokens[max(sent, start) :]
-        mask = constraint.mask if constraint else None
-        inputs = [ProcessorInput(self.row, length, self.sampling, length - start, prompt, new_output, mask)]
-        if draft:
-            masks = (constraint.draft_masks or []) if constraint else [None] * len(draft)
-            inputs += [
-                ProcessorInput(
-                    self.row, length + n, self.sampling, length - start + n, None, [], mask, draft[:n]
-                )
-                for n, mask in enumerate(masks, 1)
-            ]
+        state.num_sent_tokens, mask = length, constraint.mask if constraint else None
+        inputs = [ProcessorInput(row, length, self.sampling, length - start, prompt, new_output, mask)]
+        draft_masks = (constraint.draft_masks or []) if constraint and draft else [None] * len(draft)
+        for n, mask in enumerate(draft_masks, 1):
+            end = length + n
+            inputs.append(ProcessorInput(row, end, self.sampling, end - start, None, [], mask, draft[:n]))
         return inputs
 
     def append(self, token: int, logprobs: Logprobs | None) -> TokenEvent:

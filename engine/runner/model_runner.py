@@ -168,12 +168,8 @@ class ModelRunner:
         row = self.max_running
         for index, (start, length) in enumerate(prompts):
             sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
-            step = SchedulerOutput(
-                [
-                    TokenSpan(row, decode_position, [0], sampling),
-                    TokenSpan(row, start, [0] * length, sampling),
-                ]
-            )
+            decode = TokenSpan(row, decode_position, [0], sampling)
+            step = SchedulerOutput([decode, TokenSpan(row, start, [0] * length, sampling)])
             self.forward(step)
             self.sample(step)
         # A batch of one token uses its own kernels, and so does a step with several page updates.
@@ -239,9 +235,7 @@ class ModelRunner:
         return pipeline.recv_hidden_states(states[:count])
 
     def _empty_hidden(self, tokens: int) -> Tensor:
-        return torch.empty(
-            tokens, self._model.config.hidden_size, dtype=self._model.dtype, device=self.device
-        )
+        return self._kv.new_empty(tokens, self._model.config.hidden_size, dtype=self._model.dtype)
 
     def _run_in_graph(self, batch: ForwardBatch) -> Tensor:
         """The input is cloned, or the padding rows' residuals would accumulate with every replay."""

@@ -63,7 +63,7 @@ class Grammars:
     def constrain(self, request: Request, fail: Callable[[Failure], None]) -> None:
         """Starts compiling the request's grammar. If it fails, now or later, the event loop calls `fail`."""
         request.constraint = constraint = _Constraint(self, request, fail)
-        constraint.start(request.tokens[request.output_start : request.prompt_length])
+        constraint.submit_mask(request.tokens[request.output_start : request.prompt_length])
 
     def open_matcher(self, request: Request) -> SequenceMatcher:
         """Compiling has no bound on time or memory, so the API's sandbox must have checked the grammar."""
@@ -95,9 +95,7 @@ class Grammars:
         from transformers import AutoTokenizer
 
         if not self.eos_token_ids:
-            raise GrammarError(
-                "the model's config names no EOS token, which is needed to end a complete match"
-            )
+            raise GrammarError("the model's config names no EOS token, with which the output would end")
         with tempfile.TemporaryDirectory() as copy:
             for name, content in self._files_at_start.items():
                 Path(copy, name).write_bytes(content)
@@ -133,10 +131,6 @@ class _Constraint:
         self._unconsumed: list[int] = []
         self._draft: list[int] = []
 
-    def start(self, resumed_tokens: list[int]) -> None:
-        """Starts computing the first mask. `resumed_tokens` are the output that another worker sampled."""
-        self._submit_mask(resumed_tokens)
-
     def advance(self, token: int) -> None:
         self.mask, self._draft = None, []
         self._unconsumed.append(token)
@@ -156,11 +150,12 @@ class _Constraint:
             return
         if self._unconsumed:
             tokens, self._unconsumed = self._unconsumed, []
-            self._submit_mask(tokens)
+            self.submit_mask(tokens)
         elif self._draft and self.draft_masks is None and self.mask is not None:
             self._submit_draft_masks(self.mask, self._draft)
 
-    def _submit_mask(self, tokens: list[int]) -> None:
+    def submit_mask(self, tokens: list[int]) -> None:
+        """Starts computing the mask that follows `tokens`. At the start, those are any resumed tokens."""
         self._has_job = True
         self._consumed += len(tokens)
         masks: list[bytes] = []

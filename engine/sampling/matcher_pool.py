@@ -20,7 +20,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 from llguidance import LLMatcher
@@ -54,17 +53,6 @@ class GrammarError(Exception):
 
 Job = Callable[[LLMatcher], None]
 Done = Callable[[Failure | None], None]
-
-
-class SequenceMatcher(Protocol):
-    """The position of one sequence in its grammar."""
-
-    def run(self, new_tokens: list[int], job: Job, done: Done) -> None:
-        """Advances by `new_tokens`, and calls `job` and then `done` on another thread.
-
-        The job must not advance the matcher that it is given, and is called a second time if it raises
-        `GrammarError`. The caller waits for `done` before it calls `run` again.
-        """
 
 
 def raise_if_failed(matcher: LLMatcher) -> None:
@@ -103,12 +91,12 @@ class _Compiled:
     charged_fuel: int = 0
     uncharged_cpu_s: float = 0.0
     has_served: bool = False
-    positions: "WeakKeyDictionary[_Sequence, _Position]" = field(default_factory=WeakKeyDictionary)
+    positions: "WeakKeyDictionary[SequenceMatcher, _Position]" = field(default_factory=WeakKeyDictionary)
 
 
 @dataclass(eq=False)
 class _Task:
-    sequence: "_Sequence"
+    sequence: "SequenceMatcher"
     job: Job
     done: Done
     was_retried: bool = False
@@ -121,7 +109,7 @@ class _Entry:
     grammar: str
     slow_compiled_bytes: int | None
     compiled: _Compiled | None = None
-    sequences: "WeakSet[_Sequence]" = field(default_factory=WeakSet)
+    sequences: "WeakSet[SequenceMatcher]" = field(default_factory=WeakSet)
     tasks: deque[_Task] = field(default_factory=deque)  # the first one is running or scheduled
     virtual_time_s: float = 0.0
     last_used_at: float = 0.0
@@ -129,8 +117,8 @@ class _Entry:
 
 
 @dataclass(eq=False)
-class _Sequence:
-    """Implements `SequenceMatcher`. It keeps its tokens, to replay them after an eviction."""
+class SequenceMatcher:
+    """The position of one sequence in its grammar. It keeps its tokens, to replay them after an eviction."""
 
     pool: "MatcherPool"
     entry: _Entry
@@ -138,6 +126,11 @@ class _Sequence:
     tokens: list[int] = field(default_factory=list)
 
     def run(self, new_tokens: list[int], job: Job, done: Done) -> None:
+        """Advances by `new_tokens`, and calls `job` and then `done` on another thread.
+
+        The job must not advance the matcher that it is given, and is called a second time if it raises
+        `GrammarError`. The caller waits for `done` before it calls `run` again.
+        """
         self.tokens += new_tokens
         self.pool._submit(_Task(self, job, done))
 
@@ -173,7 +166,7 @@ class MatcherPool:
             may_add = slow_compiled_bytes is None and len(same) < self._num_threads
             if entry is None or (may_add and len(entry.sequences) >= _SEQUENCES_PER_LEXER):
                 self._entries.add(entry := _Entry(grammar, slow_compiled_bytes))
-            entry.sequences.add(sequence := _Sequence(self, entry, is_finished))
+            entry.sequences.add(sequence := SequenceMatcher(self, entry, is_finished))
         return sequence
 
     def used_bytes(self) -> int:

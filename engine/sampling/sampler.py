@@ -45,8 +45,8 @@ class _DrawGroup(NamedTuple):
     table: Tensor  # [draws, DRAW_COLUMNS], see seeding.py
     has_filters: bool
     # For a chunk that is processed first: its rows of logits, and the (request row, position) of each.
-    logits_rows: Tensor | None
-    positions: Sequence[tuple[int, int]]
+    logits_rows: Tensor | None = None
+    positions: Sequence[tuple[int, int]] = ()
 
 
 class SamplingMetadata(NamedTuple):
@@ -82,7 +82,8 @@ class Sampler:
         if batch.processed_rows:
             return self._prepare_with_processors(batch, packed, scorings)
         table = draw_table(packed)
-        return SamplingMetadata([self._upload_group(table)], None, [], table, scorings)
+        group = _DrawGroup(upload(table, self._device), has_filters(table))
+        return SamplingMetadata([group], None, [], table, scorings)
 
     def sample(
         self, logits: Tensor, metadata: SamplingMetadata, inputs: Sequence[ProcessorInput]
@@ -128,14 +129,15 @@ class Sampler:
                         scorings[len(packed)] = sampling.scoring
                     packed.append(pack_draw(row, sampling_of(sampling, sample), position, logits_row))
         table, processed = draw_table(packed), list(positions)
-        members = [np.flatnonzero(~np.isin(table[:, LOGITS_ROW], processed))]
-        groups = [self._upload_group(table[members[0]])] if len(members[0]) else []
+        members = [np.flatnonzero(~np.isin(table[:, LOGITS_ROW], processed))]  # each group's draws
+        draws = table[members[0]]
+        groups = [_DrawGroup(self._upload(draws), has_filters(draws))] if len(draws) else []
         for first in range(0, len(processed), MAX_CHUNK_ROWS):
             chunk = processed[first : first + MAX_CHUNK_ROWS]
             members.append(np.flatnonzero(np.isin(table[:, LOGITS_ROW], chunk)))
-            draws = table[members[-1]]
+            draws, keys = table[members[-1]], [positions[logits_row] for logits_row in chunk]
             draws[:, LOGITS_ROW] = np.searchsorted(chunk, draws[:, LOGITS_ROW])  # the row within the chunk
-            groups.append(self._upload_group(draws, self._upload(chunk), [positions[each] for each in chunk]))
+            groups.append(_DrawGroup(self._upload(draws), has_filters(draws), self._upload(chunk), keys))
         order = self._upload(np.concatenate(members).argsort())
         return SamplingMetadata(groups, order, table[num_spans:, ROW].tolist(), table, scorings)
 
@@ -151,11 +153,6 @@ class Sampler:
         self._processors.apply(chunk, [inputs.get(position, _NO_PROCESSING) for position in group.positions])
         tokens = self._kernels.sample(chunk, group.table, self._last_sampled, group.has_filters, raw=False)
         return tokens.masked_fill_(~is_finite[group.table[:, LOGITS_ROW]], NO_TOKEN)
-
-    def _upload_group(
-        self, table: Ints, logits_rows: Tensor | None = None, positions: Sequence[tuple[int, int]] = ()
-    ) -> _DrawGroup:
-        return _DrawGroup(upload(table, self._device), has_filters(table), logits_rows, positions)
 
     def _upload(self, indices: ArrayLike) -> Tensor:
         return upload(np.array(indices, np.int32), self._device)

@@ -89,18 +89,16 @@ class Scheduler:
         if not self._make_room_to_decode():
             return None
         batch, prefills, decodes = ScheduledBatch(self.allocator, kind), [], []
-        may_decode = kind is not BatchKind.PREFILL
         for request in self.running if kind is BatchKind.ALL else self._running_available_to(kind):
             known = len(request.tokens) + request.num_pending_outputs
             if known - request.num_scheduled_tokens > 1:
                 prefills.append(request)
-            elif (
-                may_decode
-                and known < request.max_length
-                and not (request.processor_state and request.skips_step)
-            ):
+            elif known < request.max_length and (request.processor_state is None or not request.skips_step):
                 decodes.append(request)
-        if speculator := self.speculator if may_decode else None:
+        speculator = self.speculator
+        if kind is BatchKind.PREFILL:
+            decodes, speculator = [], None
+        if speculator:
             in_flight = [other for other in self._in_flight if other.kind is not BatchKind.PREFILL]
             # Steps with prefill chunks are long and must follow each other without a pause, so no drafts.
             if speculator.must_wait([] if prefills and kind is BatchKind.ALL else decodes, in_flight):

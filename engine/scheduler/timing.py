@@ -41,6 +41,7 @@ class StageTimer:
         timing.stage, self.entered_at[stage][request] = stage, now
 
     def leave(self, request: Request) -> None:
+        """Ends the request's current stage, if it has one."""
         self._leave(request, self._clock())
 
     def record_step(self, num_tokens: int) -> None:

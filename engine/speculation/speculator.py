@@ -105,11 +105,10 @@ class Speculator:
             tokens = iter(output.tokens)
             own = {request: next(tokens) for span, request in batch.spans() if span.sampling is not None}
             for request, draft in batch.drafts.items():
-                sampled = [own[request], *islice(tokens, len(draft))][
-                    : batch.num_valid_positions.get(request)
-                ]
+                sampled = [own[request], *islice(tokens, len(draft))]
+                valid = sampled[: batch.num_valid_positions.get(request)]
                 if not request.finished:
-                    accepted += self._accept(request, draft, sampled, output.logprobs.get(request.row))
+                    accepted += self._accept(request, draft, valid, output.logprobs.get(request.row))
             del output.tokens[len(own) :]
         now = self._clock()
         # The duration of a step with a prefill chunk says nothing about the cost of speculation.
@@ -145,9 +144,8 @@ class Speculator:
         self._stats.spec_drafts_total += 1
         self._stats.spec_drafted_tokens_total += len(draft)
         self._stats.spec_accepted_tokens_total += count
-        return [
-            AcceptedToken(request, sampled[n], logprobs[n] if logprobs else None) for n in range(1, count + 1)
-        ]
+        gained = range(1, count + 1)
+        return [AcceptedToken(request, sampled[n], logprobs[n] if logprobs else None) for n in gained]
 
 
 def _is_eligible(request: Request) -> bool:
