@@ -19,13 +19,13 @@ class Executor(Protocol):
 
     needs_polling: bool  # if False, the executor wakes the event loop when a result is ready
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
         """Launches the batch's forward pass. `forward_done` may be called only for a `watched` one."""
 
     def forward_done(self) -> bool:
         """Whether the latest forward pass has ended."""
 
-    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+    def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         """Launches the sampling for the latest forward pass."""
 
     def result(self) -> RunnerOutput | None:
