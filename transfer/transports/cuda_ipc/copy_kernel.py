@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 ALIGNMENT_BYTES = 16
 _BLOCK_WORDS = 8192
-_MAX_PROGRAMS_PER_RANGE = 1024  # of one range
+_MAX_PROGRAMS_PER_RANGE = 1024
 
 _kernel: Callable[..., Any] = triton.jit
 
