@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import ForwardBatch, MhaSpec, MlaSpec
+from ..kernels.attention.interface import ForwardBatch, MhaHeadShape, MlaHeadShape
 from ..models.config import MlaConfig
 from ..quantization.fp8 import kv_scale_parameters
 from .base import Layer, LayerContext
@@ -35,7 +35,9 @@ class Attention(Layer):
 
     def __post_init__(self) -> None:
         sharding, config = self.ctx.sharding, self.ctx.sharding.config
-        spec = MhaSpec(sharding.num_heads, len(sharding.kv_heads.kept), config.head_size, config.arch.window)
+        spec = MhaHeadShape(
+            sharding.num_heads, len(sharding.kv_heads.kept), config.head_size, config.arch.window
+        )
         self._backend, self._head_size = self.ctx.kernels.attention.for_mha(spec), config.head_size
         self.kv_scales: Tensor | None = None  # [key or value, KV heads]
 
@@ -71,7 +73,7 @@ class MlaAttention(Layer):
 
     def __post_init__(self) -> None:
         mla, heads = self.mla, self.ctx.sharding.num_heads
-        spec = MlaSpec(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
+        spec = MlaHeadShape(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
         self._backend = self.ctx.kernels.attention.for_mla(spec)
 
     def create(self) -> Parameters:

@@ -40,7 +40,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.kernels.attention import cudnn
-    from twostroke.engine.kernels.attention.interface import MhaSpec, MlaRope, MlaSpec, Rope
+    from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
@@ -61,8 +61,8 @@ def main():
         return torch.zeros(shape, dtype=torch.int32)
 
     kernels = TritonKernels(GPU, torch.bfloat16)
-    mha = kernels.attention.for_mha(MhaSpec(32, 8, 128))
-    mla = kernels.attention.for_mla(MlaSpec(16, 512, 64, 0.1))
+    mha = kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
+    mla = kernels.attention.for_mla(MlaHeadShape(16, 512, 64, 0.1))
     spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from twostroke.engine.kernels.attention.interface import MhaSpec
+from twostroke.engine.kernels.attention.interface import MhaHeadShape
 from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.input_batch import BatchShape, HostBatch
@@ -79,6 +79,6 @@ def padded_batch(host, shape, page_table):
 
 
 def triton_mha(dtype, *spec):
-    """Returns new Triton kernels, and their attention back end for the arguments of `MhaSpec`."""
+    """Returns new Triton kernels, and their attention back end for the arguments of `MhaHeadShape`."""
     kernels = TritonKernels(DEVICE, dtype)
-    return kernels, kernels.attention.for_mha(MhaSpec(*spec))
+    return kernels, kernels.attention.for_mha(MhaHeadShape(*spec))

@@ -13,7 +13,7 @@ from ....common.errors import SetupError
 from ..interface import Kernels
 from ..launch import new_rows, power_of_two
 from . import cudnn, decode, metadata, mla, prefill, rope
-from .interface import AttentionBackend, ForwardBatch, Ints, MhaSpec, MlaSpec, Sequences, TableShape
+from .interface import AttentionBackend, ForwardBatch, Ints, MhaHeadShape, MlaHeadShape, Sequences, TableShape
 from .metadata import KernelConfig
 
 _SHORT_STEP_TOKENS = 256  # with no more tokens than this, tiles of the usual size would not fill the GPU
@@ -73,7 +73,7 @@ class TritonMhaBackend(_TritonBackend):
 
     rope_and_store = staticmethod(rope.rope_and_store)
 
-    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MhaSpec) -> None:
+    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MhaHeadShape) -> None:
         if spec.head_size not in (16, 32, 64, 128, 256):
             raise SetupError(
                 f"on a GPU head_dim must be 16, 32, 64, 128 or 256, not {spec.head_size}; use --device cpu"
@@ -146,7 +146,7 @@ class TritonMlaBackend(_TritonBackend):
 
     rope_and_store = staticmethod(mla.rope_and_store)
 
-    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaSpec) -> None:
+    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaHeadShape) -> None:
         if spec.kv_lora_rank not in (16, 32, 64, 128, 256, 512) or spec.rope_size not in (16, 32, 64):
             raise SetupError(
                 "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "

@@ -51,7 +51,7 @@ class ForwardBatch:
 
 
 @dataclass(frozen=True)
-class MhaSpec:
+class MhaHeadShape:
     """The head shape of multi-head or grouped-query attention on one rank.
 
     Layers with and without a sliding window share a spec, so that a step builds their metadata only once.
@@ -65,7 +65,7 @@ class MhaSpec:
 
 
 @dataclass(frozen=True)
-class MlaSpec:
+class MlaHeadShape:
     """The head shape of DeepSeek's multi-head latent attention (MLA) on one rank."""
 
     num_heads: int
@@ -156,7 +156,7 @@ class MlaBackend(AttentionBackend, Protocol):
         """Maps contiguous [tokens, heads, kv_lora_rank + rope size] to [tokens, heads, kv_lora_rank]."""
 
 
-_Spec = TypeVar("_Spec", MhaSpec, MlaSpec)
+_Spec = TypeVar("_Spec", MhaHeadShape, MlaHeadShape)
 _Backend = TypeVar("_Backend", bound=AttentionBackend)
 
 
@@ -164,14 +164,14 @@ _Backend = TypeVar("_Backend", bound=AttentionBackend)
 class AttentionBackends:
     """The back ends of one model on one device. The first layer that asks for a spec creates its back end."""
 
-    create_mha: Callable[[MhaSpec], MhaBackend]
-    create_mla: Callable[[MlaSpec], MlaBackend]
-    in_use: dict[MhaSpec | MlaSpec, AttentionBackend] = field(default_factory=dict)
+    create_mha: Callable[[MhaHeadShape], MhaBackend]
+    create_mla: Callable[[MlaHeadShape], MlaBackend]
+    in_use: dict[MhaHeadShape | MlaHeadShape, AttentionBackend] = field(default_factory=dict)
 
-    def for_mha(self, spec: MhaSpec) -> MhaBackend:
+    def for_mha(self, spec: MhaHeadShape) -> MhaBackend:
         return self._get(spec, self.create_mha)
 
-    def for_mla(self, spec: MlaSpec) -> MlaBackend:
+    def for_mla(self, spec: MlaHeadShape) -> MlaBackend:
         return self._get(spec, self.create_mla)
 
     def _get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:

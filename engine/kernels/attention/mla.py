@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..launch import kernel, pdl_launch_and_wait, pdl_options, power_of_two
 from .decode import reduce_splits
-from .interface import ForwardBatch, MlaRope, MlaSpec
+from .interface import ForwardBatch, MlaHeadShape, MlaRope
 from .metadata import KernelConfig
 
 HEADS_PER_PROGRAM = 16
@@ -162,7 +162,7 @@ def attend(
     cache: Tensor,
     page_table: Tensor,
     tables: list[Tensor],
-    spec: MlaSpec,
+    spec: MlaHeadShape,
     decode: KernelConfig,
     prefill: KernelConfig,
 ) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaRope, MlaSpec, Rope
+from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaHeadShape, MlaRope, Rope
 from .fp8 import to_fp8
 
 _GATHER_BYTES = 32 * 2**20  # bounds the KV that one bucket of decode spans gathers
@@ -50,7 +50,7 @@ class ReferenceMhaBackend(MhaBackend):
 class ReferenceMlaBackend(MlaBackend):
     """It treats the latent cache as one KV head whose keys are also its values."""
 
-    def __init__(self, spec: MlaSpec) -> None:
+    def __init__(self, spec: MlaHeadShape) -> None:
         self._rank, self._scale = spec.kv_lora_rank, spec.scale
 
     def rope_and_store(

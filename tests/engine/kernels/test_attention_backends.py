@@ -4,14 +4,18 @@ import pytest
 import torch
 
 from support.kernel_cases import DEVICE, assert_close, host_batch, padded_batch, random
-from twostroke.engine.kernels.attention.interface import MhaSpec, MlaRope, MlaSpec, Rope
+from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
 
 PAGE_SIZE, ROW_PAGES, ROWS = 16, 10, 4
 MIXED, PREFILL = [(150, 1), (30, 11), (7, 1)], [(30, 11), (0, 3)]  # start, count
-GQA, WINDOWED, MLA = MhaSpec(4, 2, 16), MhaSpec(8, 1, 32, min_window=40), MlaSpec(3, 32, 16, 0.2)
+GQA, WINDOWED, MLA = (
+    MhaHeadShape(4, 2, 16),
+    MhaHeadShape(8, 1, 32, min_window=40),
+    MlaHeadShape(3, 32, 16, 0.2),
+)
 
 
 def run_layers(kernels, specs, spans, make_batch):
@@ -78,5 +82,5 @@ def test_layers_of_several_kinds_in_one_step_match_the_reference(specs, spans, p
 
 def test_layers_with_the_same_head_shape_share_a_back_end_and_its_metadata():
     kernels = TritonKernels(DEVICE, torch.float32)
-    assert kernels.attention.for_mha(GQA) is kernels.attention.for_mha(MhaSpec(4, 2, 16))
+    assert kernels.attention.for_mha(GQA) is kernels.attention.for_mha(MhaHeadShape(4, 2, 16))
     assert len(host_batch(kernels, MIXED).tables) == 1

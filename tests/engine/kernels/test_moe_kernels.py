@@ -6,7 +6,7 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fused_moe
-from twostroke.engine.kernels.attention.interface import MlaRope, MlaSpec
+from twostroke.engine.kernels.attention.interface import MlaHeadShape, MlaRope
 from twostroke.engine.kernels.interface import ExpertWeights, Routing
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -73,7 +73,7 @@ def test_a_nan_token_stays_nan_and_affects_no_other_token(name):
     ],
 )
 def test_mla_stores_latents_and_attends_to_them(dtype, heads, rank, rotary, interleaved, spans):
-    kernels, spec = TritonKernels(DEVICE, dtype), MlaSpec(heads, rank, rotary, rank**-0.5)
+    kernels, spec = TritonKernels(DEVICE, dtype), MlaHeadShape(heads, rank, rotary, rank**-0.5)
     backend, reference = kernels.attention.for_mla(spec), TorchKernels().attention.for_mla(spec)
     batch, pool = paged_batch(kernels, spans, 1, (rank + rotary) // 2, 4, dtype, padding=2)
     assert batch.attention_metadata[backend][1][:, 2].max() > 1, "no context was split"
@@ -97,4 +97,4 @@ def test_mla_stores_latents_and_attends_to_them(dtype, heads, rank, rotary, inte
 
 def test_an_unsupported_mla_shape_is_refused():
     with pytest.raises(SetupError, match=r"kv_lora_rank .* not 384 and 64"):
-        TritonKernels(DEVICE, torch.float32).attention.for_mla(MlaSpec(16, 384, 64, 1.0))
+        TritonKernels(DEVICE, torch.float32).attention.for_mla(MlaHeadShape(16, 384, 64, 1.0))

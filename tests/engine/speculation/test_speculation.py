@@ -23,7 +23,7 @@ from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
-from twostroke.engine.kernels.attention.interface import MhaSpec
+from twostroke.engine.kernels.attention.interface import MhaHeadShape
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.loader.memory_plan import plan_memory
 from twostroke.engine.loader.rank_config import build_rank_config
@@ -265,7 +265,7 @@ def test_a_draft_model_gets_a_tenth_of_the_kv_memory(model, draft, tmp_path, mon
 def test_every_step_with_drafts_fits_a_decode_graph(context):
     """With an H100's tuning, at the 8B shape."""
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
-    kernels.attention.for_mha(MhaSpec(32, 8, 128)).target_splits = 33
+    kernels.attention.for_mha(MhaHeadShape(32, 8, 128)).target_splits = 33
     graphs = [shape for shape in graph_shapes(kernels, MAX_SPEC_SPANS, 8192) if not shape.has_prefill]
     for batch_size in range(1, MAX_SPEC_REQUESTS + 1):
         positions = range(context, context + min(5, MAX_SPEC_SPANS // batch_size))
