@@ -236,12 +236,9 @@ class EngineView:
 
 async def count_tokens(engines: Sequence[EngineView], *, with_prompts: bool) -> int:
     """Returns how many tokens the engines have generated, plus their prefilled tokens if `with_prompts`."""
-    stats = await asyncio.gather(*(engine.client.fresh_stats() for engine in engines))
-    return sum(
-        each.generation_tokens_total + with_prompts * each.prompt_tokens_computed_total
-        for each in stats
-        if each is not None
-    )
+    replies = await asyncio.gather(*(engine.client.fresh_stats() for engine in engines))
+    stats = [each for each in replies if each is not None]
+    return sum(one.generation_tokens_total + with_prompts * one.prompt_tokens_computed_total for one in stats)
 
 
 def internal_states(engines: Sequence[EngineView]) -> list[dict[str, float]]:

@@ -165,10 +165,8 @@ class Attempts:
         assert prefill_worker.bootstrap_port
         room, bootstrap = self._random.getrandbits(63), prefill_worker.address(prefill_worker.bootstrap_port)
         # The decode worker is told first, because the prefill worker waits for its page reservation.
-        self._send(
-            decode_worker,
-            replace(submit, handoff=Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)),
-        )
+        handoff = Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)
+        self._send(decode_worker, replace(submit, handoff=handoff))
         self._send(prefill_worker, replace(submit, handoff=Export(room)))
 
     def _cancel_on_both(self, attempt: Attempt, cancel: Cancel) -> None:

@@ -33,11 +33,8 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
 
     Run it with `handler_cancellation`, so that a client's disconnect reaches the workers.
     """
-    pool, guard, request_log = (
-        Pool(settings),
-        Guard(settings, trust),
-        RequestLog(settings.telemetry, "router"),
-    )
+    pool, guard = Pool(settings), Guard(settings, trust)
+    request_log = RequestLog(settings.telemetry, "router")
     membership, workers, drainer = Membership(pool, guard), WorkerRoutes(pool), Drainer()
     run_pool, body_budget = with_discovery(pool), BodyBudget()
 

@@ -13,11 +13,12 @@ import msgspec
 
 from ...common.api.errors import ApiError
 from ...common.api.http.body_budget import LARGE_BODY_BYTES
+from ...common.api.http.json_decoding import INVALID_JSON, decode_as
 from ..workers.worker import Worker
 
 MAX_BATCH = 2**14
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
-INVALID_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 BodyParts = Sequence[memoryview]  # the parts of one body, in order
 Fields = dict[str, msgspec.Raw]  # a body's top-level fields, whose values stay unparsed
@@ -48,10 +49,7 @@ class _PrefillAnswer(TypedDict, total=False):
 
 
 def parse_fields(body: bytes) -> Fields:
-    try:
-        return msgspec.json.decode(body, type=Fields)
-    except INVALID_JSON as error:
-        raise ApiError(400, f"the body is not a JSON object: {error}") from None
+    return decode_as(Fields, body, "the body is not a JSON object")
 
 
 def model_in(fields: Fields) -> str | None:
@@ -90,12 +88,8 @@ def _batch_size(fields: Fields) -> int:
     """Returns the number of prompts in a batch, or 0 for a single prompt. No token id is parsed."""
     for name, opening, kind in (("text", rb"\[", list[str]), ("input_ids", rb"\[\s*\[", list[_SkippedArray])):
         if name in fields and re.match(opening, fields[name]):
-            try:
-                prompts: Any = msgspec.json.decode(fields[name], type=kind)
-                size = len(prompts)
-            except INVALID_JSON as error:
-                raise ApiError(400, f"`{name}` is invalid: {error}", name) from None
-            if size > MAX_BATCH:
+            prompts: Any = decode_as(kind, fields[name], f"`{name}` is invalid", name)
+            if (size := len(prompts)) > MAX_BATCH:
                 raise ApiError(400, f"`{name}` has {size} prompts, over the limit of {MAX_BATCH}", name)
             return size
     return 0

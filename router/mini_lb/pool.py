@@ -20,6 +20,7 @@ import msgspec
 from ...common.api.errors import ApiError
 from ...common.api.http.body_budget import LARGE_BODY_BYTES
 from ...common.api.http.drain import DRAINING
+from ...common.api.http.json_decoding import INVALID_JSON
 from ...common.api.inputs.bootstrap_fields import MODEL_HEADER, ROLE_HEADER
 from ...common.auth.route_access import bearer
 from ...common.config.router import RouterSettings
@@ -32,7 +33,7 @@ from ..routing.policies import Policies
 from ..workers.registry import Registry
 from ..workers.server_info import MAX_INFO_BYTES
 from ..workers.worker import ServedName, Worker
-from .bodies import INVALID_JSON, BodyParts, decoded
+from .bodies import BodyParts, decoded
 
 _PROBE_INTERVAL_S = 2.0
 _RETRY_S = 0.2
@@ -277,10 +278,8 @@ class Pool(Registry):
     def _on_health_reply(worker: Worker, health: bytes) -> None:
         """Reads whether the worker is draining or cordoned. SGLang's `/health` has no body."""
         reported = fields if isinstance(fields := decoded(health), dict) else {}
-        is_draining, worker.is_cordoned = (
-            reported.get("status") == DRAINING,
-            reported.get("is_cordoned") is True,
-        )
+        is_draining = reported.get("status") == DRAINING
+        worker.is_cordoned = reported.get("is_cordoned") is True
         if is_draining and not worker.is_draining:
             log.info("%s is draining", worker)
         worker.is_draining = is_draining

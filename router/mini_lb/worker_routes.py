@@ -11,11 +11,12 @@ from aiohttp import StreamReader, web
 
 from ... import __version__
 from ...common.api.errors import ApiError, first_success
+from ...common.api.http.json_decoding import INVALID_JSON
 from ...common.net.http_client import read_at_most
 from ..routing.model_names import Scope
 from ..workers.registry import flush_reply
 from ..workers.worker import Worker
-from .bodies import INVALID_JSON, decoded, model_in, parse_fields, with_default_model
+from .bodies import decoded, model_in, parse_fields, with_default_model
 from .client_io import (
     ClientDisconnectedError,
     cached_body,

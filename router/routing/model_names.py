@@ -98,7 +98,7 @@ class ModelNames:
         if not asked or asked in PLACEHOLDER_MODEL_NAMES:
             if len(self._groups) > 1:
                 message = (
-                    f"this router serves several models, so `model` must name one of {self._listed_names()}"
+                    f"this router serves several models, so `model` must name one of {self._names_text()}"
                 )
                 raise ApiError(400, message, "model")
             return self._groups[0]
@@ -107,9 +107,7 @@ class ModelNames:
         if bases := [name for name in self._adapters if asked.startswith(f"{name}:")]:
             return self.current_scope(max(bases, key=len))
         if self.has_several_models():
-            message = (
-                f"there is no model or adapter {asked[:200]!r}; this router serves {self._listed_names()}"
-            )
+            message = f"there is no model or adapter {asked[:200]!r}; this router serves {self._names_text()}"
             raise ApiError(404, message, "model")
         return self._groups[0]
 
@@ -162,7 +160,7 @@ class ModelNames:
             raise ApiError(400, message, "model")
         return self.current_scope(owners[0]) if len(owners) == 1 else None
 
-    def _listed_names(self) -> str:
+    def _names_text(self) -> str:
         return quoted_names(self._listed) or "no model at present"
 
     def _refresh(self) -> None:

@@ -146,11 +146,8 @@ def build_serving_set(
         distinct = {id(decodes): decodes for decodes in partners.values()}
         return ServingSet(partners, [worker for decodes in distinct.values() for worker in decodes], workers)
     cause = pairing_mismatch(usable[0], workers) if usable else None
-    if (
-        cause
-        and may_fall_back
-        and (orphans := [each for each in usable if pairing_key(each) in paired_before])
-    ):
+    orphans = [worker for worker in usable if pairing_key(worker) in paired_before]
+    if cause and may_fall_back and orphans:
         return ServingSet({}, [worker for worker in orphans if worker.role == orphans[0].role], workers)
     if cause or not (usable and may_fall_back):
         raise no_pair_error(workers, *([cause] if cause else []), unsplit=unsplit)
@@ -210,10 +207,8 @@ def pairing_key(worker: Worker) -> PairingKey:
 
 def no_pair_error(workers: Sequence[Worker], *first_causes: str, unsplit: bool = False) -> ApiError:
     """Returns a 503 that lists why each worker is unavailable, and which role is missing."""
-    causes = [
-        *first_causes,
-        *(f"{worker}: {worker.unavailable_reason}" for worker in workers if worker.unavailable_reason),
-    ]
+    causes = list(first_causes)
+    causes += (f"{worker}: {worker.unavailable_reason}" for worker in workers if worker.unavailable_reason)
     causes[_MAX_CAUSES:] = ["and more (see GET /workers)"] if len(causes) > _MAX_CAUSES else []
     if unsplit:
         listed = "; ".join(causes) or "the router has none (see POST /workers)"

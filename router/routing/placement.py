@@ -8,7 +8,7 @@ on one worker. The placer also tells the API which models can be served, and why
 
 import contextlib
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -139,9 +139,7 @@ class Placer:
     def outage(self, group: Scope, workers: Sequence[Worker]) -> str | None:
         """Returns why the group could not be served if these were its workers, or None if it could."""
         try:
-            build_serving_set(
-                workers, self._may_fall_back, self._state_of(group).paired_before, self._is_unsplit
-            )
+            self._build(group, workers, self._may_fall_back)
         except ApiError as error:
             return self.names.with_model_name(group, str(error))
         return None
@@ -173,9 +171,8 @@ class Placer:
     def can_spare_a_worker(self, scope: Scope) -> bool:
         """Returns whether the model could still be served without any one worker and its replicas."""
         workers = self.names.workers_of(self.names.current_scope(scope))
-        roles = list(
-            {worker.http: worker.role for worker in workers if not worker.unavailable_reason}.values()
-        )
+        usable = {worker.http: worker.role for worker in workers if not worker.unavailable_reason}
+        roles = list(usable.values())
         if self._may_fall_back:
             return len(roles) > 1
         return min(roles.count("prefill"), roles.count("decode")) > 1
@@ -253,30 +250,22 @@ class Placer:
         if self._may_fall_back and state.num_failed_handoffs >= MAX_FAILED_HANDOFFS:
             return None
 
-        def fits(prefill: Worker, decode: Worker) -> bool:
-            return state.fits_in(prefill) and state.fits_in(decode)
+        allow_trial = not state.num_retries  # only a request that has not failed yet may try an open circuit
 
-        def is_healthy_pair(prefill: Worker, decode: Worker) -> bool:
-            """Only a request that has not failed yet may try a pair whose circuit is open."""
-            return fits(prefill, decode) and not self.breaker.is_open(
-                prefill, decode, allow_trial=not state.num_retries
-            )
+        def partners(prefill: Worker, avoid_open: bool) -> Iterator[Worker]:
+            """Is lazy, so that a large cluster's pairs are not all visited."""
+            for decode in filter(state.fits_in, serving.partners[prefill]):
+                if not (avoid_open and self.breaker.is_open(prefill, decode, allow_trial)):
+                    yield decode
 
-        for test in (is_healthy_pair,) if self._may_fall_back else (is_healthy_pair, fits):
-            partners = serving.partners.items()
-            if capable := [each for each, decodes in partners if any(test(each, other) for other in decodes)]:
-                free = [
-                    each
-                    for each in filter(has_queue_space, capable)
-                    if any(has_queue_space(other) and test(each, other) for other in serving.partners[each])
-                ]
-                prefill = _choose_worker(self._policies.prefill, free, state)
-                free = [
-                    each
-                    for each in serving.partners[prefill]
-                    if has_queue_space(each) and test(prefill, each)
-                ]
-                decode = _choose_worker(self._policies.decode, free, state)
+        # If the request may not run on one worker, a pair with an open circuit is better than none.
+        for avoid_open in (True,) if self._may_fall_back else (True, False):
+            if prefills := [p for p in serving.partners if state.fits_in(p) and any(partners(p, avoid_open))]:
+                prefills = list(filter(has_queue_space, prefills))
+                prefills = [p for p in prefills if any(map(has_queue_space, partners(p, avoid_open)))]
+                prefill = _choose_worker(self._policies.prefill, prefills, state)
+                decodes = list(filter(has_queue_space, partners(prefill, avoid_open)))
+                decode = _choose_worker(self._policies.decode, decodes, state)
                 self.breaker.record_use(prefill, decode)
                 return Placement(decode, prefill)
         return None
@@ -303,9 +292,8 @@ class Placer:
 
     def _state_of(self, scope: Scope) -> _ScopeState:
         if scope not in self._scopes:
-            self._scopes[scope] = _ScopeState(
-                self._clock() if self._is_unsplit else None, not self._is_unsplit
-            )
+            fallback_from = self._clock() if self._is_unsplit else None
+            self._scopes[scope] = _ScopeState(fallback_from, had_both_roles=not self._is_unsplit)
         return self._scopes[scope]
 
     def _serving_set(self, scope: Scope) -> ServingSet:
@@ -314,9 +302,7 @@ class Placer:
         if state.built_from != (built_from := (Worker.changes, len(self._workers), may_fall_back)):
             state.built_from, state.outage = built_from, None
             try:
-                serving = build_serving_set(
-                    self.names.workers_of(scope), may_fall_back, state.paired_before, self._is_unsplit
-                )
+                serving = self._build(scope, self.names.workers_of(scope), may_fall_back)
             except ApiError as error:
                 state.outage = self.names.with_model_name(scope, str(error))
             else:
@@ -334,22 +320,24 @@ class Placer:
     def _serving_set_for(self, state: RequestState) -> ServingSet:
         """Builds the serving set of only those workers that may run this request."""
         scope = self.names.current_scope(state.model.scope)
-        listed, paired_before = self.names.workers_of(scope), self._state_of(scope).paired_before
+        listed, batch = self.names.workers_of(scope), state.pinned_batch
         workers = [worker for worker in listed if worker.unavailable_reason or state.can_run_on(worker)]
-        batch = state.pinned_batch
+        unavailable = (worker for worker in workers if worker.unavailable_reason)
         held = [
-            w
-            for w in workers
-            if batch and w.unavailable_reason and batch.needs(w, listed) and state.can_run_on(w)
+            each for each in unavailable if batch and batch.needs(each, listed) and state.can_run_on(each)
         ]
         try:
-            serving = build_serving_set(
-                workers, self._may_fall_back_now(scope), paired_before, self._is_unsplit, held
-            )
+            serving = self._build(scope, workers, self._may_fall_back_now(scope), held)
         except ApiError as error:
             kept = f"the request keeps to {state.describe_weights()}, of which " * (workers != listed)
             raise ApiError(503, self.names.with_model_name(scope, f"{kept}{error}")) from None
         return serving if state.has_output else serving.narrowed_to(state.model.version)
+
+    def _build(
+        self, scope: Scope, workers: Sequence[Worker], fall_back: bool, held: Sequence[Worker] = ()
+    ) -> ServingSet:
+        paired_before = self._state_of(scope).paired_before
+        return build_serving_set(workers, fall_back, paired_before, self._is_unsplit, held)
 
     def _may_fall_back_now(self, scope: Scope) -> bool:
         """Returns whether a single role may serve whole requests.
@@ -388,6 +376,5 @@ def _choose_worker(policy: RoutingPolicy, free: list[Worker], state: RequestStat
     """
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
-    return policy.choose(
-        [worker for worker in free if worker not in state.excluded_workers] or free, state.prefix_match
-    )
+    preferred = [worker for worker in free if worker not in state.excluded_workers]
+    return policy.choose(preferred or free, state.prefix_match)

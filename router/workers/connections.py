@@ -40,6 +40,14 @@ from .worker import Boot, ServedName, Worker
 
 _RETRY_S = 0.2
 _TOKENIZER_RETRY_S = 3.0  # is longer, because loading a tokenizer may call the model hub
+_METRIC_HELP = {
+    "twostroke_unsplit_requests_total": "Requests that ran both phases on one worker, for lack of a pair",
+    "twostroke_local_prefills_total": "Prompts that a decode worker prefilled, under --local-prefill-tokens",
+    "twostroke_cache_index_pages": "Cached pages in the router's prefix index",
+    "twostroke_pairs_benched": "Pairs whose circuit breaker is open or half-open after a failed hand-off",
+    "twostroke_retry_queue_reqs": "Requests that are waiting for a retry",
+    "twostroke_degraded": "1 if some model has no pair that takes new requests",
+}
 
 log = logging.getLogger(__name__)
 
@@ -89,39 +97,25 @@ class Cluster(Registry):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        dispatcher = self.dispatcher
+        dispatcher, placer, attempts = self.dispatcher, self.dispatcher.placer, self.dispatcher.attempts
         retries = CounterMetricFamily("twostroke_retries_total", "Requests moved, by cause", labels=["cause"])
         for cause in get_args(RetryCause):
             retries.add_metric([cause], dispatcher.failover.retries[cause])
         yield retries
-        yield CounterMetricFamily(
-            "twostroke_unsplit_requests_total",
-            "Requests given whole to one worker",
-            dispatcher.attempts.num_unsplit,
-        )
-        yield CounterMetricFamily(
-            "twostroke_local_prefills_total",
-            "Prompts that decode computed under --local-prefill-tokens",
-            dispatcher.attempts.num_local_prefills,
-        )
-        yield GaugeMetricFamily(
-            "twostroke_cache_index_pages",
-            "Cached pages that the router knows of",
-            dispatcher.placer.index.pages,
-        )
-        yield GaugeMetricFamily(
-            "twostroke_pairs_benched", "Pairs whose last hand-off failed", len(dispatcher.placer.breaker)
-        )
-        yield GaugeMetricFamily(
-            "twostroke_retry_queue_reqs", "Requests that wait to be tried again", dispatcher.count_unplaced()
-        )
         try:
-            is_degraded = bool(dispatcher.placer.degradation())
+            is_degraded = bool(placer.degradation())
         except ApiError:
             is_degraded = True
-        yield GaugeMetricFamily(
-            "twostroke_degraded", "1 if some model has no pair that takes new requests", int(is_degraded)
-        )
+        for name, value in {
+            "twostroke_unsplit_requests_total": attempts.num_unsplit,
+            "twostroke_local_prefills_total": attempts.num_local_prefills,
+            "twostroke_cache_index_pages": placer.index.pages,
+            "twostroke_pairs_benched": len(placer.breaker),
+            "twostroke_retry_queue_reqs": dispatcher.count_unplaced(),
+            "twostroke_degraded": int(is_degraded),
+        }.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(name, _METRIC_HELP[name], value)
 
     async def validate(self, worker: Worker) -> None:
         await super().validate(worker)

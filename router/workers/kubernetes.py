@@ -6,10 +6,10 @@ match `--prefill-selector` and `--decode-selector` into workers of the `Registry
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import aiohttp
@@ -93,6 +93,9 @@ class _ApiServerError(Exception):
         self.is_expiry = failure.code == 410
 
 
+_WATCH_ERRORS = (_ApiServerError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError)
+
+
 class PodWatch:
     """Follows pods through the Kubernetes API, with the credentials of the router's own pod."""
 
@@ -122,7 +125,7 @@ class PodWatch:
             api = client.CoreV1Api(connections)
             self._list_pods = api.list_pod_for_all_namespaces
             if self._namespace:
-                self._list_pods = functools.partial(api.list_namespaced_pod, self._namespace)
+                self._list_pods = partial(api.list_namespaced_pod, self._namespace)
             yield
 
     async def follow(
@@ -145,13 +148,7 @@ class PodWatch:
                     version = await self._watch(selector, version, on_change)
                     problem, delay_s = "", _FIRST_RETRY_S
                     await asyncio.sleep(delay_s)  # avoids a busy loop if every watch ends at once
-            except (
-                _ApiServerError,
-                aiohttp.ClientError,
-                OSError,
-                msgspec.DecodeError,
-                UnicodeError,
-            ) as error:
+            except _WATCH_ERRORS as error:
                 message = str(error) or type(error).__name__
                 if message != problem:
                     is_routine = isinstance(error, _ApiServerError) and error.is_expiry
@@ -224,10 +221,7 @@ class _Discovery:
             tasks.create_task(self._registry.run())
             for role in get_args(WorkerRole):
                 if labels := self._settings.labels_of(role):
-                    handlers = (
-                        functools.partial(on_change, role)
-                        for on_change in (self._on_pod_list, self._on_pod_change)
-                    )
+                    handlers = partial(self._on_pod_list, role), partial(self._on_pod_change, role)
                     tasks.create_task(self._watch.follow(",".join(sorted(labels)), *handlers))
 
     def _on_pod_list(self, role: WorkerRole, pods: Iterable[Pod]) -> None:
@@ -272,10 +266,6 @@ def _parse_port(text: str | None, pod: Pod) -> int | None:
         return None
     if text.isascii() and text.isdigit() and len(text) <= 5 and 1 <= int(text) <= 65535:
         return int(text)
-    log.warning(
-        "%s has %s: %r, which is no port; the worker is asked for its own",
-        pod,
-        BOOTSTRAP_PORT_ANNOTATION,
-        text[:20],
-    )
+    message = "%s has %s: %r, which is no port; the worker is asked for its own"
+    log.warning(message, pod, BOOTSTRAP_PORT_ANNOTATION, text[:20])
     return None

@@ -11,13 +11,13 @@ import uuid
 from collections.abc import Awaitable, Callable
 from statistics import fmean
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 
 from ...common.api.app import json_response
 from ...common.api.backend import Backend, BackendWrapper, Listener, ServedModel
 from ...common.api.errors import ApiError
 from ...common.api.http.body import openapi_body
+from ...common.api.http.json_decoding import decode_as
 from ...common.net.http_client import Origin
 from ...common.protocol.engine import EngineStats, Submit, TokenEvent
 from ...common.protocol.scaling import (
@@ -169,10 +169,6 @@ def add_pool_routes(
 
         It answers once Ray has reserved resources for the new workers, which then start.
         """
-        try:
-            sizes = msgspec.json.decode(await read_body(request), type=Sizes)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ApiError(
-                400, f"the body does not give the sizes of `prefill` or `decode`: {error}"
-            ) from None
+        problem = "the body does not give the sizes of `prefill` or `decode`"
+        sizes = decode_as(Sizes, await read_body(request), problem)
         return json_response(await require_link().ask(sizes), 202)

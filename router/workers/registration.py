@@ -7,11 +7,12 @@ registration periodically, so that a restarted router learns of it again.
 import logging
 import time
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
 from ...common.api.errors import ApiError
+from ...common.api.http.json_decoding import decode_as
 from ...common.auth.route_access import Guard
 from ...common.auth.signed_http import Headers
 from ...common.errors import SetupError
@@ -23,10 +24,10 @@ from .worker import Worker
 MAX_WORKERS = 1024  # counts addresses, each of which may have several replicas
 MAX_JOIN_BYTES = 2**14
 FORGET_AFTER_S = 20 * REPEAT_S
+_INVALID_BODY = "the body does not describe a prefill or a decode worker"
 
 log = logging.getLogger(__name__)
 
-Body = TypeVar("Body")
 Reply = dict[str, str]
 
 
@@ -85,7 +86,7 @@ class Membership:
         return {"status": "accepted", "worker_id": worker.id}
 
     async def _add(self, body: bytes) -> Worker:
-        given = _decode(body, NewWorker)
+        given = decode_as(NewWorker, body, _INVALID_BODY)
         origin = Origin.parse(given.url, "`url`")
         worker = await self._admit(
             Worker(given.worker_type, origin, given.bootstrap_port, api_key=given.api_key)
@@ -95,7 +96,7 @@ class Membership:
         return worker
 
     async def _register(self, body: bytes) -> Worker:
-        given = _decode(body, Registration)
+        given = decode_as(Registration, body, _INVALID_BODY)
         origin = Origin.parse(given.registry_url, "`registry_url`")
         worker = Worker(given.mode, origin, given.bootstrap_port)
         if given.boot_id is None:
@@ -147,10 +148,3 @@ class Membership:
             if is_silent and all(each.problem for each in self._registry.replicas_at(origin)):
                 del self._announcements[origin]
                 self._registry.remove(origin)
-
-
-def _decode(body: bytes, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(400, f"the body does not describe a prefill or a decode worker: {error}") from None

@@ -10,6 +10,7 @@ import copy
 import msgspec
 
 from ...common.api.errors import ApiError
+from ...common.api.http.json_decoding import decode_as
 from ...common.protocol.engine import WorkerRole
 from .connections import Cluster
 from .worker import Worker
@@ -29,12 +30,8 @@ class RoleAssigner:
         self._lock = asyncio.Lock()  # or two orders could each rely on the worker that the other takes away
 
     async def switch(self, worker: Worker, body: bytes) -> dict[str, object]:
-        try:
-            role = msgspec.json.decode(body, type=NewRole).role
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            message = f'the body must be {{"role": "prefill"}} or {{"role": "decode"}}: {error}'
-            raise ApiError(400, message, "role") from None
-        return await self._assign(worker, role, None)
+        order = decode_as(NewRole, body, 'the body must be {"role": "prefill"} or {"role": "decode"}', "role")
+        return await self._assign(worker, order.role, None)
 
     async def cordon(self, worker: Worker, is_cordoned: bool) -> dict[str, object]:
         return await self._assign(worker, None, is_cordoned)

@@ -16,18 +16,8 @@ from ...common.protocol.worker_info import WorkerInfo
 
 # These fields change with every request. They do not affect whether or with whom a worker can serve, so they
 # do not advance `Worker.changes`.
-_LOAD_FIELDS = frozenset(
-    {
-        "load",
-        "pending_prompt_tokens",
-        "full_at_load",
-        "full_until",
-        "is_failing",
-        "last_chosen",
-        "status",
-        "status_at",
-    }
-)
+_LOAD_FIELDS = {"load", "pending_prompt_tokens", "full_at_load", "full_until", "is_failing", "last_chosen"}
+_VOLATILE_FIELDS = frozenset({*_LOAD_FIELDS, "status", "status_at"})
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,7 @@ class Worker:
     status_at: float = math.inf  # when `status` arrived
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in _LOAD_FIELDS and getattr(self, name, None) != value:
+        if name not in _VOLATILE_FIELDS and getattr(self, name, None) != value:
             Worker.changes += 1
         object.__setattr__(self, name, value)
 

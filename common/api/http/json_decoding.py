@@ -8,7 +8,7 @@ such as `maximum` to float64 would change which outputs the schema allows.
 import contextlib
 import json
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -25,6 +25,10 @@ MAX_FLOATS = 2**17  # these take ten times as long as integers to parse and to p
 _CHARS_PER_FLOAT = 32  # a longer number of any kind counts as several floats
 _LARGE_TEXT_CHARS = 2**20
 _SLICE_CHARS = 2**16
+
+INVALID_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what msgspec's decoder can raise
+
+T = TypeVar("T")
 
 
 class JsonBudget:
@@ -201,3 +205,11 @@ def _may_hold_schema(name: str, value: object) -> bool:
 
 def _objects(value: object) -> list[dict[str, Any]]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+
+
+def decode_as(kind: type[T], data: bytes | msgspec.Raw, problem: str, param: str | None = None) -> T:
+    """Decodes small JSON into a type. Raises a 400 whose message is `problem` and the decoder's error."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except INVALID_JSON as error:
+        raise ApiError(400, f"{problem}: {error}", param) from None

@@ -12,6 +12,7 @@ from msgspec import Meta
 from ...net.address import Address, bare_host
 from ...protocol.engine import Export, Import, Int63, Role
 from ..errors import ApiError
+from .prompt import per_prompt
 
 ROLE_HEADER = "X-Twostroke-Role"
 # Is sent with `/health`, so that a proxy without the API key can route by name.
@@ -60,15 +61,14 @@ def handoffs(
         raise ApiError(400, f"`{param}` is not supported by {server}", param)
     if isinstance(rooms, int):
         rooms = [(rooms + index) % 2**63 for index in range(prompts)]
-    result = [
-        _handoff(role, host, port or default_port, room)
-        for host, port, room in zip(
-            _for_each(hosts, prompts, choices, "bootstrap_host"),
-            _for_each(ports, prompts, choices, "bootstrap_port"),
-            _for_each(rooms, prompts, choices, "bootstrap_room"),
-            strict=True,
-        )
-    ]
+
+    def expand(given: Any, param: str) -> list[Any]:
+        if isinstance(given, list) and len(given) == choices:  # SGLang's router sends one for each sample
+            return given[:prompts]
+        return per_prompt(given, prompts, f"bootstrap_{param}")
+
+    fields = zip(expand(hosts, "host"), expand(ports, "port"), expand(rooms, "room"), strict=True)
+    result = [_handoff(role, host, port or default_port, room) for host, port, room in fields]
     used_rooms = [handoff.room for handoff in result if handoff]
     if len(set(used_rooms)) < len(used_rooms):
         raise ApiError(400, "`bootstrap_room` gives two prompts the same room", "bootstrap_room")
@@ -89,15 +89,6 @@ def first_handoff(body: object, role: Role | None, default_port: int) -> Export 
         )[0]
     except ApiError:  # the other worker refuses these fields too
         return None
-
-
-def _for_each(given: object, prompts: int, choices: int, param: str) -> list[Any]:
-    """Expands a field that is either one value or a list into one value for each prompt."""
-    if not isinstance(given, list):
-        return [given] * prompts
-    if len(given) not in (prompts, choices):  # for a chat, SGLang's Rust router sends one for each sample
-        raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
-    return given[:prompts]
 
 
 def _handoff(role: Role, host: str | None, port: int, room: int | None) -> Export | Import | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
 
@@ -18,6 +18,7 @@ TEXT_BYTES_PER_TOKEN = 8  # raises the limit above for a very long context; pros
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
+T = TypeVar("T")
 Input = str | list[int]
 Inputs = str | list[int | str | list[int]]  # one prompt, or a batch of them
 
@@ -73,6 +74,13 @@ def as_batch(inputs: str | list[Any], param: str) -> tuple[list[Input], bool]:
     return inputs, True
 
 
+def per_prompt(given: T | list[T], prompts: int, param: str) -> list[T]:
+    """Expands a field that holds either one value or a list into one value for each prompt."""
+    if isinstance(given, list) and len(given) != prompts:
+        raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
+    return given if isinstance(given, list) else [given] * prompts
+
+
 def batch_tokens(model: ServedModel, inputs: Sequence[Input], is_batch: bool, param: str) -> list[list[int]]:
     return [
         prompt_tokens(model, each, f"{param}[{index}]" if is_batch else param)
@@ -91,25 +99,21 @@ def prompt_tokens(
 
     truncate = model.options.allow_auto_truncate
     # Up to this count, an error gives the prompt's exact length.
-    max_counted_tokens = 2 * model.context_length
+    max_counted = 2 * model.context_length
     if isinstance(prompt, str):
         # Tokenising takes far more memory than the text, so text that cannot fit is refused without it.
         most_chars = model.context_length * model.tokenizer.longest_token_chars
         if len(prompt) > most_chars and not truncate:
             raise too_long(f"{len(prompt)} characters")
         text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
-        prompt = (
-            model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=max_counted_tokens)
-            if text
-            else []
-        )
+        if not text:
+            raise ApiError(400, "the prompt is empty", param)
+        prompt = model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=max_counted)
     if not prompt:
         raise ApiError(400, "the prompt is empty", param)
     if len(prompt) >= model.context_length:
         if not truncate:
-            raise too_long(
-                f"{len(prompt)} tokens" + (" or more" if len(prompt) >= max_counted_tokens else "")
-            )
+            raise too_long(f"{len(prompt)} tokens" + (" or more" if len(prompt) >= max_counted else ""))
         prompt = prompt[: model.context_length - 1]
     check_vocabulary(model, prompt, param)
     return prompt

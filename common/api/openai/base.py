@@ -179,10 +179,8 @@ class OpenAiRequest(ApiRequest):
         def write(start: int, end: int, finish: Finish | None) -> bytes | Slices:
             if text_template and start and not finish:
                 text = to_json(pieces[start] if end == start + 1 else "".join(pieces[start:end]))
-                return (
-                    text_template % (text, b"%d" % end, b"%d" % (prompt_size + end))
-                    if has_usage
-                    else text_template % text
+                return text_template % (
+                    (text, b"%d" % end, b"%d" % (prompt_size + end)) if has_usage else text
                 )
             if (not start or end > start + 1) and output.count_values(start, end) > VALUES_PER_SLICE:
                 return large_event(start, end, finish)

@@ -185,12 +185,9 @@ class ChatChoice(Choice):
         """Returns the reasoning, the content and the tool calls in the tokens from `start` to `end`."""
         pieces = self._output.pieces[start:end]
         reasoning_text, content = "", "".join(pieces)
-        if self._reasoning_parser:
-            splits = [
-                *map(self._reasoning_parser.add, pieces),
-                self._reasoning_parser.finish() if is_last else ("", ""),
-            ]
-            self.reasoning_tokens = self._reasoning_parser.reasoning_tokens
+        if parser := self._reasoning_parser:
+            splits = [*map(parser.add, pieces), parser.finish() if is_last else ("", "")]
+            self.reasoning_tokens = parser.reasoning_tokens
             if self._settings.separates_reasoning:
                 reasoning_text, content = map("".join, zip(*splits, strict=True))
         if not self._tool_parser:

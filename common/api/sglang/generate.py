@@ -7,7 +7,7 @@ set.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import UNSET, Meta, Raw, UnsetType
 
@@ -28,7 +28,7 @@ from ..http.json_encoding import (
     to_json,
 )
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
-from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary
+from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary, per_prompt
 from ..inputs.request import ApiRequest, EventWriter, LoraPath
 from ..inputs.sampling_params import (
     FieldValue,
@@ -86,12 +86,8 @@ class GenerateOutput:
         self._extend(start, end)
         if finish or self._scoring:
             slices = event_slices(self._indexed(self._full_body(start, end, finish)))
-            has_many_values = self._output.count_values(start, end) > VALUES_PER_SLICE
-            return (
-                slices
-                if has_many_values or self._sent_logprob_bytes > _MAX_COPIED_BYTES
-                else b"".join(slices)
-            )
+            is_large = self._output.count_values(start, end) > VALUES_PER_SLICE
+            return slices if is_large or self._sent_logprob_bytes > _MAX_COPIED_BYTES else b"".join(slices)
         if not self._text_template:
             self._text_template = template(self._indexed(self._body(HOLE, HOLE, HOLE, None, {})))
         return self._text_template % (b'"%b"' % self._text, b"[%b]" % self._ids, b"%d" % end)
@@ -198,8 +194,6 @@ _DEFAULT_MAX_TOKENS = 128
 _Start = Annotated[int, Meta(ge=-1)]
 _Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
-T = TypeVar("T")
-
 
 class SamplingParams(SamplingFields, kw_only=True):
     max_new_tokens: Natural | UnsetType | None = UNSET
@@ -267,8 +261,8 @@ class GenerateRequest(ApiRequest):
             batch_tokens(model, inputs, is_batch, param),
             samplings,
             _scorings(body, model, count),
-            _per_prompt(body.logprob_start_len, count, "logprob_start_len"),
-            _per_prompt(rids, count, "rid"),
+            per_prompt(body.logprob_start_len, count, "logprob_start_len"),
+            per_prompt(rids, count, "rid"),
             handoffs(body, role, model.options.default_bootstrap_port, count, choices),
             strict=True,
         ):
@@ -292,15 +286,6 @@ class GenerateRequest(ApiRequest):
 
     def output_id(self, output: SampleOutput) -> str:
         return output_id(output)
-
-
-def _per_prompt(given: T | list[T], prompts: int, param: str) -> list[T]:
-    """Expands a field that is either one value or a list into one value for each prompt."""
-    if not isinstance(given, list):
-        return [given] * prompts
-    if len(given) != prompts:
-        raise ApiError(400, f"`{param}` has {len(given)} entries for {prompts} prompts", param)
-    return given
 
 
 def _sampling_inputs(
@@ -329,7 +314,7 @@ def _sampling_inputs(
     if not isinstance(body.sampling_params, list):
         for_all = sampling(body.sampling_params or SamplingParams(), "sampling_params.")
         return [(for_all, shared_fields(model, for_all, prompts))] * prompts
-    params: list[SamplingParams] = _per_prompt(body.sampling_params, prompts, "sampling_params")
+    params: list[SamplingParams] = per_prompt(body.sampling_params, prompts, "sampling_params")
     limit_s, cpu_before_s = BASE_GRAMMAR_S + GRAMMAR_S_PER_PROMPT * prompts, sandbox_cpu_s()
     samplings = []
     for index, fields in enumerate(params):
@@ -349,7 +334,7 @@ def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scor
     if int in kinds and len(kinds) > 1:
         raise ApiError(400, f"`{param}` must be a list of token ids, or one such list for each prompt", param)
     lists = [
-        each or [] for each in _per_prompt([given] * prompts if kinds <= {int} else given, prompts, param)
+        each or [] for each in per_prompt([given] * prompts if kinds <= {int} else given, prompts, param)
     ]
     for token_ids in lists:
         if len(token_ids) > MAX_TOP_LOGPROBS:
@@ -357,8 +342,8 @@ def _scorings(body: GenerateBody, model: ServedModel, prompts: int) -> list[Scor
                 400, f"`{param}` has {len(token_ids)} ids, and the limit is {MAX_TOP_LOGPROBS}", param
             )
         check_vocabulary(model, token_ids, param)
-    wanted = _per_prompt(body.return_logprob, prompts, "return_logprob")
-    tops = _per_prompt(body.top_logprobs_num, prompts, "top_logprobs_num")
+    wanted = per_prompt(body.return_logprob, prompts, "return_logprob")
+    tops = per_prompt(body.top_logprobs_num, prompts, "top_logprobs_num")
     return [
         Scoring(top, tuple(token_ids)) if is_wanted else None
         for is_wanted, top, token_ids in zip(wanted, tops, lists, strict=True)

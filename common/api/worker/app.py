@@ -41,16 +41,8 @@ def create_worker_app(
     settings: ServerSettings = _DEFAULTS,
 ) -> FastAPI:
     """Creates the app. `infos` describes each replica's engine, whose token socket is dialled at `host`."""
-    infos = [
-        msgspec.structs.replace(
-            info,
-            dp_size=len(infos),
-            dp_rank=rank,
-            public_keys=trust.public_keys,
-            tokenizer_digest=tokenizer.digest,
-        )
-        for rank, info in enumerate(infos)
-    ]
+    common = {"dp_size": len(infos), "public_keys": trust.public_keys, "tokenizer_digest": tokenizer.digest}
+    infos = [msgspec.structs.replace(info, dp_rank=rank, **common) for rank, info in enumerate(infos)]
     request_log = RequestLog(settings.telemetry, "worker")
     backend = EngineBackend(infos, host, tokenizer, trust, request_log)
     engines = backend.engines
@@ -67,14 +59,8 @@ def create_worker_app(
         await probe.check()
 
     drainer = Drainer(backend.drain)
-    app = create_app(
-        with_timeouts(backend, settings),
-        drainer,
-        request_log,
-        backend.stay_connected,
-        backend.metrics,
-        check_readiness,
-    )
+    timed = with_timeouts(backend, settings)
+    app = create_app(timed, drainer, request_log, backend.stay_connected, backend.metrics, check_readiness)
     app.add_middleware(AuthMiddleware, guard=Guard(settings, trust))
     add_status_routes(app, backend, lambda: engines, check_generation)
 

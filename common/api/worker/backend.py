@@ -5,6 +5,7 @@ proxy has named a hand-off. Nothing is retried here; a request fails if its engi
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
@@ -32,11 +33,11 @@ _DRAIN_NOTICE_S = 0.3  # lets a request arrive that a router sent before it hear
 class _Replica:
     """The connection to one engine, and the requests that are open on it."""
 
-    def __init__(self, info: WorkerInfo, host: str, trust: Trust, request_log: RequestLog) -> None:
+    def __init__(self, info: WorkerInfo, host: str, trust: Trust, log: RequestLog) -> None:
         self.info = info
         self.client = EngineClient(self._on_events, self._on_health, _SILENCE_S)
         self.client.on_spans = self._on_spans
-        self._request_log = request_log
+        self._request_log = log
         self.problem: str | None = "the engine has not answered yet"
         self.requests: dict[str, OpenRequest] = {}
         self._address = Address(host, info.token_port)
@@ -84,22 +85,17 @@ class EngineBackend:
     """Sends each request to the healthy replica with the fewest open requests. Ties go round-robin."""
 
     def __init__(
-        self,
-        infos: Sequence[WorkerInfo],
-        host: str,
-        tokenizer: Tokenizer,
-        trust: Trust,
-        request_log: RequestLog,
+        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, log: RequestLog
     ) -> None:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
-        self._replicas = [_Replica(info, host, trust, request_log) for info in infos]
+        self._replicas = [_Replica(info, host, trust, log) for info in infos]
         self.role: Role | None = infos[0].disaggregation_mode
         self.engines = [
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
         ]
-        self._least_recent_first = deque(self._replicas)
-        self._drain_announced_at: float | None = None
+        self._order = deque(self._replicas)  # the least recently used comes first
+        self._may_stop_at = math.inf  # is set once the engines have told their routers of the drain
 
     def models(self) -> list[ServedModel]:
         return [self.model()]
@@ -135,12 +131,9 @@ class EngineBackend:
                 "or start each replica as a worker of its own",
                 "bootstrap_room",
             )
-        replica = min(
-            (each for each in self._least_recent_first if not each.problem),
-            key=lambda each: len(each.requests),
-        )
-        self._least_recent_first.remove(replica)
-        self._least_recent_first.append(replica)
+        replica = min((each for each in self._order if not each.problem), key=lambda each: len(each.requests))
+        self._order.remove(replica)
+        self._order.append(replica)
         replica.requests[request.request_id] = OpenRequest(request, listener)
         replica.client.send(request)
 
@@ -156,12 +149,9 @@ class EngineBackend:
 
     async def drain(self) -> bool:
         """Tells the engines to drain, and returns whether the worker can stop without failing a request."""
-        has_waited = (
-            self._drain_announced_at is not None
-            and time.monotonic() > self._drain_announced_at + _DRAIN_NOTICE_S
-        )
+        has_waited = time.monotonic() > self._may_stop_at
         drained = await asyncio.gather(*(each.client.drain() for each in self._replicas if not each.problem))
-        self._drain_announced_at = self._drain_announced_at or time.monotonic()
+        self._may_stop_at = min(self._may_stop_at, time.monotonic() + _DRAIN_NOTICE_S)
         return has_waited and all(drained)
 
     async def metrics(self) -> Iterable[Metric]:
