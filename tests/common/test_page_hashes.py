@@ -2,7 +2,7 @@
 
 from array import array
 
-from support.dispatching import Desk, pools
+from support.dispatching import DispatchHarness, pools
 from support.pair import Pair
 from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import CacheNews, Sampling, Submit
@@ -52,14 +52,14 @@ def test_a_hand_off_fails_before_prefill_if_the_two_workers_got_different_salts(
 
 
 def test_the_router_finds_only_pages_of_the_same_salt_and_resumes_with_it():
-    desk = Desk(workers := pools(2, 2), "cache_aware")
-    index, holder = desk.dispatcher.placer.index, workers[0]
+    harness = DispatchHarness(workers := pools(2, 2), "cache_aware")
+    index, holder = harness.dispatcher.placer.index, workers[0]
     index.watch(holder).take(CacheNews(1, 0, page_keys(hashes_of(PROMPT, SEED)), b""))
     for seed, lacking in (b"", 65), (chain_seed(cache_salt="other"), 65), (SEED, 1):
         submit = Submit("0", PROMPT, Sampling(9), hash_seed=seed)
         lookup = PrefixMatch(index, submit, 16, {"prefill": holder.cache_bit})
         assert lookup.advance() and lookup.num_uncached_tokens(holder) == lacking
-    desk.dispatcher.submit(submit, desk.heard.append)
-    desk.tell(decode := desk.latest()[1])
-    desk.lose(decode)
-    assert [(bool(sent.resume), sent.hash_seed) for _, sent in desk.submits()[2:]] == [(True, SEED)] * 2
+    harness.dispatcher.submit(submit, harness.events.append)
+    harness.emit(decode := harness.latest()[1])
+    harness.lose(decode)
+    assert [(bool(sent.resume), sent.hash_seed) for _, sent in harness.submits()[2:]] == [(True, SEED)] * 2

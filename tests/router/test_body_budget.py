@@ -1,4 +1,4 @@
-"""Large bodies share a budget of bytes, on both kinds of router."""
+"""Large bodies share a budget of bytes, on the router and on `--mini-lb`."""
 
 import contextlib
 import gc
@@ -63,7 +63,7 @@ def post(cluster, body):
 
 @contextlib.contextmanager
 def stalled_bodies(cluster):
-    """Two bodies that lack only their last byte, and leave room for a quarter of a MiB."""
+    """Starts two bodies that lack only their last byte, and leave a quarter of a MiB of the budget."""
     before = cluster.usage[-1]
     with contextlib.ExitStack() as stack:
         headers = {"Content-Length": str(MIB + 1)}
@@ -79,7 +79,7 @@ def test_many_large_bodies_are_all_served_within_the_budget(cluster):
     assert MIB - LARGE_BODY_BYTES <= max(cluster.usage) <= 2 * MIB and cluster.usage[-1] == 0
 
 
-def test_smaller_bodies_pass_large_ones_that_wait_for_room(cluster, monkeypatch):
+def test_smaller_bodies_overtake_large_ones_that_wait_for_the_budget(cluster, monkeypatch):
     monkeypatch.setattr(body_budget, "RATE_WINDOW_S", 600)
     with stalled_bodies(cluster):
         waiting = [post(cluster, body) for body in (body_of(MIB), [body_of(MIB)])]
@@ -90,7 +90,7 @@ def test_smaller_bodies_pass_large_ones_that_wait_for_room(cluster, monkeypatch)
     assert [each.result() for each in waiting] == [200, 200]
 
 
-def test_a_slow_sender_loses_its_room_to_a_body_that_waits(cluster, monkeypatch):
+def test_a_slow_sender_loses_its_budget_to_a_body_that_waits(cluster, monkeypatch):
     monkeypatch.setattr(body_budget, "RATE_WINDOW_S", 0.5)
     with stalled_bodies(cluster) as (first, _):
         assert post(cluster, body_of(2 * MIB)).result() == 200
@@ -98,7 +98,7 @@ def test_a_slow_sender_loses_its_room_to_a_body_that_waits(cluster, monkeypatch)
         assert status == 408 and "other large bodies wait" in body["message"]
 
 
-def test_announcing_a_large_body_holds_nothing(cluster):
+def test_a_large_content_length_alone_uses_no_budget(cluster):
     with contextlib.ExitStack() as stack:
         for _ in range(5):
             stack.enter_context(cluster.router.begin(ROUTE, b"{", {"Content-Length": str(2 * MIB)}))

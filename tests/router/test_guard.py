@@ -1,4 +1,4 @@
-"""API keys, the admin key and HTTPS."""
+"""Tests API keys, the admin key and HTTPS."""
 
 import pytest
 
@@ -27,7 +27,7 @@ ADMIN_ROUTES = [
 
 
 def admitted(guard, method, path):
-    """Which of no key, a wrong one, the API key and the admin key get through."""
+    """Returns which credentials a route accepts: no key, a wrong key, the API key or the admin key."""
 
     def passes(headers):
         try:
@@ -59,7 +59,7 @@ ANYBODY = [None, "wröng", "user", "admin"]
         ({"host": "0.0.0.0", "api_key": "user", "allow_unauthenticated_admin": True}, ["user"], ["user"]),
     ],
 )
-def test_who_may_call_what(settings, users, admins):
+def test_each_route_accepts_only_the_right_keys(settings, users, admins):
     guard = Guard(ServerSettings(**settings), NO_KEY)
     for path in ("/health", "/health_generate", "/readiness", "/ready", "/liveness", "/metrics"):
         assert admitted(guard, "GET", path) == ANYBODY
@@ -106,14 +106,14 @@ def test_a_workers_api_key_yields_to_the_cluster_key_or_to_its_own(servers, capl
     assert "its-own" not in str(router.wait_ready().call("GET", "/workers")) + caplog.text
 
 
-def test_a_router_beyond_loopback_keeps_its_workers(servers, mini_lb):
+def test_a_router_beyond_loopback_refuses_changes_to_its_workers_without_a_key(servers, mini_lb):
     router = servers.router([], [], listed_host="0.0.0.0", allow_unauthenticated=True, mini_lb=mini_lb)
     for method, path in ADMIN_ROUTES:
         status, body = router.call(method, path, {})
         assert status == 403 and "--admin-api-key" in body["error"]["message"]
 
 
-def test_files_that_are_no_certificates_are_named(tmp_path):
+def test_invalid_certificate_files_are_named_in_the_error(tmp_path):
     tls, missing = write_certificate(tmp_path), str(tmp_path / "missing")
     for settings in (
         {"ssl_certfile": missing},

@@ -72,7 +72,7 @@ def has_ipv6():
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
-def test_a_request_is_split_and_decode_alone_answers(servers, host):
+def test_a_request_goes_to_both_workers_and_only_decodes_tokens_are_returned(servers, host):
     if host == "::1" and not has_ipv6():
         pytest.skip("this machine has no IPv6 loopback")
     prefill, decode = (servers.worker(role, host) for role in ROLES)
@@ -150,7 +150,7 @@ def test_a_worker_may_come_late_and_restart(servers, pair, role):
         ({"disaggregation_transfer_backend": "cuda-ipc"}, ["backends differ", "tcp", "cuda-ipc"]),
     ],
 )
-def test_workers_that_do_not_fit_are_refused_by_name(servers, decode, causes, caplog):
+def test_workers_that_cannot_pair_are_named_in_the_error(servers, decode, causes, caplog):
     pair = {"prefill": servers.worker("prefill"), "decode": servers.worker(**{"role": "decode"} | decode)}
     wait_for_refusal(router_for(servers, pair), *causes)
     assert not any(worker.engine.submits for worker in pair.values())
@@ -272,7 +272,7 @@ def test_a_router_without_workers_says_so(servers):
     wait_for_refusal(servers.router([], []), "no prefill worker", "no decode worker")
 
 
-def test_a_server_that_is_no_worker_is_named(servers):
+def test_a_server_that_is_no_worker_is_named_in_the_error(servers):
     wait_for_refusal(servers.router([servers.router([], [])], []), "not that of a Twostroke worker")
 
 
@@ -290,7 +290,7 @@ def test_bad_urls_stop_the_start(urls):
 
 
 @pytest.mark.parametrize(("role", "other"), [ROLES, ROLES[::-1]])
-def test_a_failure_on_one_side_cancels_the_other(servers, pair, role, other):
+def test_a_failure_on_one_worker_cancels_the_request_on_the_other(servers, pair, role, other):
     silence(pair)
     pair[role].engine.failure = Failure(429, "the queue is full")
     router = router_for(servers, pair).wait_ready()
@@ -302,7 +302,7 @@ def test_a_failure_on_one_side_cancels_the_other(servers, pair, role, other):
 
 
 @pytest.mark.parametrize("body", [REQUEST, STREAM])
-def test_a_client_that_leaves_frees_both_sides(servers, pair, body):
+def test_a_client_disconnect_frees_both_workers(servers, pair, body):
     silence(pair)
     router = router_for(servers, pair).wait_ready()
     with router.begin(ROUTE, body):
@@ -326,7 +326,7 @@ def test_a_killed_worker_is_noticed_without_a_time_out(servers, pair, role, othe
     assert loads(router) == [0, 0]
 
 
-def test_a_stream_that_has_begun_outlives_its_prefill(servers, pair):
+def test_a_request_with_a_first_token_survives_the_loss_of_its_prefill_worker(servers, pair):
     silence(pair)
     router, decode = router_for(servers, pair).wait_ready(), pair["decode"].engine
     with router.begin(ROUTE, STREAM) as request:
@@ -342,7 +342,9 @@ def test_a_stream_that_has_begun_outlives_its_prefill(servers, pair):
     ("field", "value", "cause"),
     [("frozen", True, "silent for 2 s"), ("stepping", False, "stuck"), ("boot_id", "new", "restarted")],
 )
-def test_a_sick_worker_loses_its_streams_and_returns_without_them(servers, pair, field, value, cause):
+def test_a_stuck_or_frozen_worker_loses_its_requests_and_returns_without_them(
+    servers, pair, field, value, cause
+):
     silence(pair)
     router = router_for(servers, pair, health_check_timeout_secs=2).wait_ready()
     decode = pair["decode"].engine

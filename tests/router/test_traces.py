@@ -71,7 +71,7 @@ def test_a_callers_choice_not_to_sample_holds_and_a_wrong_header_starts_a_trace(
 
 
 @pytest.mark.parametrize(("status", "error"), [(400, None), (500, "Rhubarb")])
-def test_only_the_cause_of_our_own_failure_is_recorded(collector, servers, caplog, status, error):
+def test_only_the_message_of_a_5xx_error_is_recorded(collector, servers, caplog, status, error):
     (router, engine), trace_id = cluster(servers, collector.endpoint), secrets.token_hex(16)
     engine.script = None
     headers = {"traceparent": f"00-{trace_id}-{'2' * 16}-01"}
@@ -87,7 +87,7 @@ def test_only_the_cause_of_our_own_failure_is_recorded(collector, servers, caplo
     assert ("Rhubarb" in str([getattr(record, "fields", "") for record in caplog.records])) == bool(error)
 
 
-def test_a_client_that_leaves_ends_its_trace(collector, servers):
+def test_a_client_disconnect_ends_the_trace(collector, servers):
     router, engine = cluster(servers, collector.endpoint)
     engine.script = None
     with router.begin("/v1/completions", REQUEST):
@@ -136,7 +136,7 @@ def test_the_standard_variables_choose_the_protocol_and_the_name(collector, serv
 @pytest.mark.parametrize(
     "endpoint", ["4317", "ftp://a:1", "a:port", "http://me:secret@a:1", "http://", "[::1:1"]
 )
-def test_an_endpoint_that_cannot_be_right_is_refused(endpoint):
+def test_an_invalid_endpoint_is_refused(endpoint):
     with pytest.raises(SetupError, match="--otlp-traces-endpoint needs HOST:PORT") as refusal:
         TelemetrySettings(otlp_traces_endpoint=endpoint)
     assert "secret" not in str(refusal.value)

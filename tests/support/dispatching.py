@@ -1,4 +1,4 @@
-"""The router's dispatcher, stepped by hand on a virtual clock."""
+"""Runs the router's dispatcher on a virtual clock, with the test playing the part of the workers."""
 
 import heapq
 import itertools
@@ -38,9 +38,11 @@ def pools(prefills, decodes):
     return [worker("prefill") for _ in range(prefills)] + [worker("decode") for _ in range(decodes)]
 
 
-class Desk:
+class DispatchHarness:
+    """Owns a dispatcher. `sent` has its messages to workers, and `events` has what its listeners received."""
+
     def __init__(self, workers, policy="round_robin", local_prefill_tokens=0, **settings):
-        self.now, self.sent, self.heard = 0.0, [], []
+        self.now, self.sent, self.events = 0.0, [], []
         self.step_s = {}  # of workers that take time to settle
         self._timers, self._serials, self._ids = [], itertools.count(), map(str, itertools.count())
         self.dispatcher = Dispatcher(
@@ -70,11 +72,11 @@ class Desk:
     def submit(self, samples=1, count=40, prompt=(1,), model=None, **sampling):
         """Returns the workers that were chosen, as `latest` does."""
         request = Submit(next(self._ids), list(prompt), Sampling(count, samples=samples, **sampling))
-        self.dispatcher.submit(request, self.heard.append, model)
+        self.dispatcher.submit(request, self.events.append, model)
         return self.latest(request.request_id)
 
     def submits(self, request_id="0"):
-        """Those of every attempt, each with its receiver."""
+        """Returns the `Submit` messages of all the request's attempts, each with its receiver."""
         return [
             (receiver, message)
             for receiver, message in self.sent
@@ -82,25 +84,25 @@ class Desk:
         ]
 
     def latest(self, request_id="0"):
-        """The exporting worker of the last attempt, or None, and the answering one."""
+        """Returns the prefill worker of the last attempt, or None, and its decode worker."""
         *earlier, (receiver, submit) = self.submits(request_id)
         return (receiver, earlier[-1][0]) if isinstance(submit.handoff, Export) else (None, receiver)
 
-    def tell(self, sender, token=7, request_id="0", position=None, sample=0, **fields):
-        """An event for the last attempt that the sender was given, by default at the next position."""
+    def emit(self, sender, token=7, request_id="0", position=None, sample=0, **fields):
+        """Sends a token for the sender's latest attempt, by default at the next position."""
         name = next(
             submit.request_id
             for receiver, submit in reversed(self.submits(request_id))
             if receiver is sender and (submit.resume is None or submit.resume.sample == sample)
         )
         if position is None:
-            position = sum((e.request_id, e.sample) == (request_id, sample) for e in self.heard)
+            position = sum((e.request_id, e.sample) == (request_id, sample) for e in self.events)
         self.dispatcher.on_events(sender, [TokenEvent(name, 0, position, token, sample=sample, **fields)])
 
     def fail(self, sender, status, request_id="0", source=None, **fields):
-        """Without a source, it is the hand-off that broke."""
+        """Sends a failure. One without a `source` means that the hand-off broke."""
         failure = Failure(status, "no", source.info.boot_id if source else "", **fields)
-        self.tell(sender, None, request_id, failure=failure)
+        self.emit(sender, None, request_id, failure=failure)
 
     def lose(self, lost):
         self.dispatcher.on_health(lost, "gone")
@@ -118,4 +120,4 @@ class Desk:
 
     @property
     def failures(self):
-        return [event.failure for event in self.heard if event.failure]
+        return [event.failure for event in self.events if event.failure]

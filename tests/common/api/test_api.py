@@ -1,4 +1,4 @@
-"""The API over real HTTP. Every test runs against a worker's own port and against a router."""
+"""Tests the API over real HTTP. Every test runs against a worker's own port and against a router."""
 
 import json
 import math
@@ -21,7 +21,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module", params=["worker", "router"])
 def deployment(request, tiny_tokenizer):
-    """The server that clients talk to, and the engine that makes their tokens."""
+    """Yields the server that clients talk to, and the fake engine that generates their tokens."""
     with FakeServers(tiny_tokenizer) as servers:
         worker = servers.worker("null" if request.param == "worker" else "decode")
         front = worker
@@ -56,7 +56,7 @@ def body_for(route, limit=None, **sampling):
 
 
 def outcome(server, route, body, stream):
-    """The text, the reason to finish, what matched and the number of tokens."""
+    """Returns a response's text, finish reason, matched stop and number of tokens."""
     if not stream:
         status, last = server.post(route, body)
         assert status == 200, last
@@ -96,7 +96,9 @@ def outcome(server, route, body, stream):
         ("abc", 3, {"stop": ["no", "bc"]}, ("a", "stop", "bc", 3)),
     ],
 )
-def test_answers(server, engine, encode, route, stream, script, limit, sampling, expected):
+def test_each_route_returns_the_generated_text(
+    server, engine, encode, route, stream, script, limit, sampling, expected
+):
     engine.script = encode(script)
     assert outcome(server, route, body_for(route, limit, **sampling), stream) == expected
 
@@ -152,7 +154,7 @@ def test_chat_renders_the_template_and_may_fill_the_context(server, engine, enco
         (CHAT, {"messages": HELLO, "max_completion_tokens": 3}, 3),
     ],
 )
-def test_token_limits(server, engine, route, body, limit):
+def test_token_limits_follow_each_routes_defaults(server, engine, route, body, limit):
     assert server.post(route, body)[0] == 200
     assert engine.submits[0].sampling.max_new_tokens == limit
 
@@ -170,7 +172,7 @@ def test_sampling_reaches_the_engine(server, engine, route):
     assert unseeded.seed != unseeded_again.seed
 
 
-def test_fields_that_ask_for_nothing_pass(server):
+def test_fields_without_effect_are_accepted(server):
     idle = {"n": 1, "presence_penalty": 0.0, "logprobs": False, "user": "u", "tools": [], "novel": None}
     assert server.post(CHAT, body_for(CHAT, 1, **idle, temperature=None, stop=None))[0] == 200
     assert server.post(GENERATE, body_for(GENERATE, 1, n=1) | {"return_logprob": False})[0] == 200
@@ -187,7 +189,7 @@ def test_other_spellings_of_a_request_mean_the_same(server, engine, encode):
     assert len({tuple(submit.prompt) for submit in engine.submits[2:]}) == 1
 
 
-def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine):
+def test_a_body_that_is_parsed_on_a_thread_gives_the_same_result(server, engine):
     padding = {"user": "u" * 10_000}
     assert outcome(server, COMPLETIONS, body_for(COMPLETIONS, 2) | padding, False)[0] == "aa"
     assert_error(server.post(COMPLETIONS, {"prompt": ""} | padding), 400, "empty", "prompt")
@@ -255,7 +257,7 @@ def test_a_body_large_enough_for_a_thread_gets_the_same_treatment(server, engine
         (GENERATE, {"text": None}, "exactly one", "text"),
     ],
 )
-def test_refusals(server, engine, route, fields, cause, param, stream):
+def test_invalid_requests_are_refused(server, engine, route, fields, cause, param, stream):
     assert_error(server.post(route, body_for(route) | fields | {"stream": stream}), 400, cause, param)
     assert not engine.submits
 
@@ -273,7 +275,7 @@ def test_refusals(server, engine, route, fields, cause, param, stream):
         pytest.param(b" " * (MAX_BODY_BYTES + 1), 413, str(MAX_BODY_BYTES), id="large"),
     ],
 )
-def test_unreadable_bodies(server, body, status, cause):
+def test_malformed_bodies_are_refused(server, body, status, cause):
     with server.begin(COMPLETIONS, body) as request:
         assert_error(request.result(), status, cause)
 
@@ -290,7 +292,8 @@ def test_a_failure_before_the_first_token_keeps_its_status(server, engine, strea
     engine.failure = Failure(429, "the queue is full")
     assert_error(server.post(CHAT, body_for(CHAT) | {"stream": stream}), 429, "the queue is full")
     engine.failure = None
-    wait_until(lambda: server.post(CHAT, body_for(CHAT, 1))[0] == 200)  # a router remembers for a moment
+    # A router remembers a 429 for a moment.
+    wait_until(lambda: server.post(CHAT, body_for(CHAT, 1))[0] == 200)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -323,7 +326,7 @@ def test_a_stop_string_cancels_the_request(server, engine, encode):
 
 
 @pytest.mark.parametrize(("stream", "tokens"), [(False, 0), (False, 1), (True, 0), (True, 1)])
-def test_a_client_that_leaves_cancels_the_request(server, engine, stream, tokens):
+def test_a_client_disconnect_cancels_the_request(server, engine, stream, tokens):
     engine.script = None
     with server.begin(CHAT, body_for(CHAT) | {"stream": stream}) as request:
         submit = next_submit(engine)

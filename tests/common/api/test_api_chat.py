@@ -48,7 +48,7 @@ def chat(front, script, stream=False, thinking="off", **fields):
         (CALL, {"tools": TOOLS, "tool_choice": "none"}, ("", CALL[11:-12], [], "stop", 0)),
     ],
 )
-def test_reasoning_and_calls_are_split_out(front, stream, script, fields, expected):
+def test_reasoning_and_tool_calls_are_separated_from_the_content(front, stream, script, fields, expected):
     choice = chat(front, script, stream, **fields)
     assert (
         tuple(map(choice.get, ("reasoning", "text", "calls", "finish_reason", "reasoning_tokens")))
@@ -57,7 +57,7 @@ def test_reasoning_and_calls_are_split_out(front, stream, script, fields, expect
 
 
 @pytest.mark.parametrize(("streams", "pieces"), [(True, ["h", "m"]), (False, ["hm"])])
-def test_reasoning_may_be_held_until_it_is_whole(front, streams, pieces):
+def test_reasoning_can_be_held_back_until_it_is_complete(front, streams, pieces):
     front.engine.script = front.encode("hm</think>ok<|end|>")
     body = {"messages": HELLO, "chat_template_kwargs": {"thinking": "on"}, "stream_reasoning": streams}
     deltas = [chunk["choices"][0]["delta"] for chunk in front.router.stream(CHAT, body)]
@@ -149,5 +149,5 @@ def test_a_structural_tag_keeps_its_special_tokens_in_the_text(front):
         ({"top_logprobs": 1}, "needs `logprobs`", "top_logprobs"),
     ],
 )
-def test_refusals(front, fields, cause, param):
+def test_invalid_requests_are_refused(front, fields, cause, param):
     assert_error(front.router.post(CHAT, {"messages": HELLO, "stream": True} | fields), 400, cause, param)

@@ -33,7 +33,7 @@ def texts(reply):
 
 @both_ways
 @pytest.mark.parametrize("route", ROUTES)
-def test_samples_share_one_prompt_and_stop_alone(front, route, stream):
+def test_samples_share_one_prompt_and_stop_independently(front, route, stream):
     front.engine.script, front.engine.cached_tokens = front.encode("abcdef"), 1
     reply = ask(front.router, route, body_for(route, 3, n=3, stop="d"), stream)
     assert texts(reply) == ["abc", "bc", "c"]
@@ -89,7 +89,7 @@ def test_penalties_and_biases_reach_the_engine(front, route):
         ("a<|end|>", {"skip_special_tokens": False, "no_stop_trim": True}, "a<|end|>", EOS),
     ],
 )
-def test_how_text_ends(front, stream, script, fields, text, matched):
+def test_stop_options_decide_how_the_text_ends(front, stream, script, fields, text, matched):
     front.engine.script = front.encode(script)
     [choice] = ask(front.router, COMPLETIONS, body_for(COMPLETIONS, 9, **fields), stream)["choices"]
     assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == (text, "stop", matched)
@@ -138,7 +138,7 @@ def test_chat_logprobs(front, stream):
 
 
 @both_ways
-def test_generate_takes_everything_for_each_prompt(front, stream):
+def test_generate_accepts_each_field_as_a_list_with_one_value_per_prompt(front, stream):
     body = {
         "input_ids": [[A, B, C], [B], [C]],
         "sampling_params": [{"max_new_tokens": 2}, {"max_new_tokens": 0}, {"max_new_tokens": 1}],
@@ -163,7 +163,7 @@ def test_generate_takes_everything_for_each_prompt(front, stream):
     assert plain["text"] == "a" and "output_token_logprobs" not in plain
 
 
-def test_generate_names_its_answers(front):
+def test_generate_derives_each_outputs_id_from_rid(front):
     def ids(**fields):
         reply = front.router.post(GENERATE, {"sampling_params": {"max_new_tokens": 1}} | fields)[1]
         return (
@@ -185,7 +185,7 @@ def test_usage_in_every_chunk(front, route):
     assert [usage["total_tokens"] - usage["prompt_tokens"] for usage in usages] == [1, 2, 3, 3]
 
 
-def test_a_router_takes_its_workers_options(start_front):
+def test_a_router_uses_its_workers_api_options(start_front):
     options = {"stream_interval": 3, "incremental_streaming_output": True, "allow_auto_truncate": True}
     defaults = SamplingDefaults(temperature=0.6, top_k=20, repetition_penalty=1.1)
     with start_front(
@@ -233,7 +233,7 @@ def test_options_are_read_from_files(tmp_path):
 
 @pytest.mark.parametrize("side", ["router", "decode"])
 @both_ways
-def test_abort(front, side, stream):
+def test_abort_finishes_a_request_with_the_text_so_far(front, side, stream):
     server, engine = getattr(front, side), front.engine
     engine.script = None
 

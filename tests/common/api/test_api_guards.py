@@ -1,4 +1,4 @@
-"""Limits, clients that do not read, work that must stay off the event loop, and the OpenAPI document."""
+"""Tests body limits, clients that do not read, work that must stay off the event loop, and OpenAPI."""
 
 import contextlib
 import json
@@ -60,7 +60,7 @@ from twostroke.common.protocol.engine import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, M
         *((GENERATE, {name: "x"}, "not supported", name) for name in ("image_data", "session_params")),
     ],
 )
-def test_refusals(front, route, fields, cause, param):
+def test_invalid_requests_are_refused(front, route, fields, cause, param):
     body = {"text" if route == GENERATE else "prompt": "a", "stream": True} | fields
     assert_error(front.router.post(route, body), 400, str(cause), param)
     assert not front.engine.submits
@@ -78,7 +78,7 @@ def test_brackets_in_a_string_are_text(front):
 
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS, GENERATE])
-def test_fields_that_we_lack_may_be_idle(front, route):
+def test_unknown_fields_with_empty_values_are_accepted(front, route):
     idle = {"require_reasoning": False, "image_data": [], "lora_path": "", "novel": {}, "modalities": []}
     body = {
         CHAT: {"messages": [{"role": "user", "content": "a"} | idle], "max_tokens": 2},
@@ -100,7 +100,7 @@ def test_a_text_is_limited_in_bytes(front, route):
     assert_error(result, 400, f"bytes, and the limit is {MAX_TEXT_BYTES}", "prompt")
 
 
-def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
+def test_large_bodies_are_parsed_one_at_a_time_and_small_ones_do_not_wait(front, monkeypatch):
     arrived, begun, may_end, encode = [], [], threading.Event(), Tokenizer.encode
 
     wait_for_turn = BodyLease.acquire_parse_lock
@@ -117,7 +117,8 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
 
     monkeypatch.setattr(BodyLease, "acquire_parse_lock", counted)
     monkeypatch.setattr(Tokenizer, "encode", held)
-    body, count = {"prompt": "large", "model": " " * LARGE_BODY_BYTES}, 40  # more than a loop has threads
+    # More than the loop's default executor has threads.
+    body, count = {"prompt": "large", "model": " " * LARGE_BODY_BYTES}, 40
     with contextlib.ExitStack() as stack:
         stack.callback(may_end.set)
         large = [stack.enter_context(front.router.begin("/tokenize", body)) for _ in range(count)]
@@ -128,7 +129,7 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(front, monkeypatch):
         assert [each.result()[0] for each in large] == [200] * count
 
 
-def test_a_large_body_gives_up_its_turn_before_it_is_answered(front):
+def test_a_large_body_releases_the_parse_lock_before_generation(front):
     front.engine.script, body = None, {"prompt": "a", "model": " " * LARGE_BODY_BYTES}
     assert front.router.post(COMPLETIONS, body | {"n": 0})[0] == 400
     with front.router.begin(COMPLETIONS, body):
@@ -151,7 +152,7 @@ def test_a_client_that_never_reads_is_dropped(front, monkeypatch):
             b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
         )
         submit = next_submit(front.engine)
-        front.engine.emit(submit, *[64] * 20_000)  # 800 MB of cumulative events, were they all made
+        front.engine.emit(submit, *[64] * 20_000)  # all their cumulative events would be 800 MB
         wait_until(lambda: submit.request_id in front.engine.cancels)
         wait_until(lambda: read_metric(front.router.url, "twostroke_requests_in_flight") == 0)
 
@@ -184,7 +185,9 @@ def test_a_client_that_falls_behind_token_by_token_gets_every_event_once(front, 
         (grammar, "build_grammar", {"prompt": [1], "regex": "a"}),
     ],
 )
-def test_slow_preparation_pauses_nobody_else(front, monkeypatch, owner, name, fields):
+def test_slow_tokenising_or_grammar_building_does_not_delay_other_requests(
+    front, monkeypatch, owner, name, fields
+):
     begun, may_end, work = threading.Event(), threading.Event(), getattr(owner, name)
 
     def held(*args, **kwargs):

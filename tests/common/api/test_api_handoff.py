@@ -27,7 +27,7 @@ def fields(host="127.0.0.1", port=None, room=5):
         (CHAT, HELLO | {"n": 2} | fields(["127.0.0.1"] * 2, [None] * 2, [8, 4]), [(8, HERE)]),
     ],
 )
-def test_both_sides_derive_the_same_rooms(front, route, body, expected):
+def test_prefill_and_decode_derive_the_same_rooms(front, route, body, expected):
     assert {choice["text"] for choice in ask(front.prefill, route, body)["choices"]} == {"a"}
     assert {choice["text"] for choice in ask(front.decode, route, body)["choices"]} == {"aaa"}
     assert [each.handoff for each in front.prefill.engine.submits] == [Export(room) for room, _ in expected]
@@ -58,14 +58,14 @@ def test_a_stop_string_in_the_first_token_does_not_cancel_the_export(front):
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": 2**18}, {"max_tokens": 10**30}])
-def test_only_decode_needs_room_for_the_answer(front, limit):
+def test_only_the_decode_worker_needs_context_for_the_output(front, limit):
     body = {"messages": HELLO["messages"], "min_tokens": 2**18} | limit | fields()
     assert ask(front.prefill, CHAT, body)["choices"][0]["text"] == "a"
     assert front.prefill.engine.submits[0].sampling.min_new_tokens == 2**18
     assert front.decode.post(CHAT, body)[0] == 400
 
 
-def test_what_the_rust_router_adds_is_tolerated(front):
+def test_the_fields_that_sglangs_rust_router_adds_are_accepted(front):
     flags = ("background", "no_logs", "return_bytes", "return_entropy", "return_hidden_states")
     body = ONE | fields() | dict.fromkeys(flags, False) | {"model": None, "log_metrics": True}
     assert ask(front.decode, GENERATE, body)["choices"][0]["text"] == "aaa"
@@ -83,7 +83,7 @@ def test_what_the_rust_router_adds_is_tolerated(front):
         (fields("localhost/path"), "host name or an IP address", "bootstrap_host"),
     ],
 )
-def test_both_sides_refuse_alike(front, given, cause, param):
+def test_prefill_and_decode_refuse_the_same_invalid_bootstrap_fields(front, given, cause, param):
     for worker in (front.prefill, front.decode):
         assert_error(worker.post(GENERATE, TWO | given), 400, cause, param)
         assert not worker.engine.submits

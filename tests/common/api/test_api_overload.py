@@ -1,4 +1,4 @@
-"""What clients say and hear when workers are busy: `priority` and `Retry-After`."""
+"""Tests `priority` and `Retry-After`, which matter when workers are busy."""
 
 import itertools
 from types import SimpleNamespace
@@ -56,13 +56,13 @@ def assert_replies(server, status, retry_after):
 
 
 @pytest.mark.parametrize(("status", "retry_after"), [(400, None), (429, "1"), (500, None), (503, "1")])
-def test_an_engines_refusal_says_when_to_retry_if_that_can_help(it, status, retry_after):
+def test_an_engines_error_has_retry_after_if_a_retry_can_help(it, status, retry_after):
     for engine in it.engines:
         engine.failure = Failure(status, "not now")
     assert_replies(it.server, status, retry_after)
 
 
-def test_so_does_a_server_with_nobody_to_ask(tiny_tokenizer):
+def test_a_server_without_usable_engines_sends_retry_after(tiny_tokenizer):
     with FakeServers(tiny_tokenizer) as servers:
         worker = servers.worker().wait_ready()
         worker.engine.close()

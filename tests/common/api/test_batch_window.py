@@ -1,4 +1,4 @@
-"""The prompts of a batch go to the workers through a window, and what they share is sent once."""
+"""A batch's prompts are submitted a window at a time, and their shared sampling fields are sent once."""
 
 import random
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from support.answers import COMPLETIONS, GENERATE, assert_error
 from support.fake_servers import FakeServers, next_submit
 from support.processes import wait_until
-from twostroke.common.api.inputs import request as job
+from twostroke.common.api.inputs import request as api_request
 from twostroke.common.api.sglang import generate
 from twostroke.common.engine_client import EngineClient
 from twostroke.common.protocol.engine import Sampling, Status, Submit, encode
@@ -31,14 +31,17 @@ def worker(tiny_tokenizer):
 
 
 def submitted_prompts(worker):
-    """Sends another request, which the engine gets after whatever the server had submitted by then."""
+    """Returns the prompts submitted so far.
+
+    A marker request ensures that the engine has received them all.
+    """
     seen = len(worker.engine.submits)
     with worker.begin(GENERATE, {"input_ids": [99]}):
         wait_until(lambda: [99] in [submit.prompt for submit in worker.engine.submits[seen:]])
     return [submit.prompt[0] for submit in worker.engine.submits if submit.prompt != [99]]
 
 
-def test_a_batch_takes_half_of_the_queue_and_goes_on_as_its_prompts_begin(worker):
+def test_a_batch_takes_half_of_the_queue_and_submits_more_as_first_tokens_arrive(worker):
     with worker.begin(GENERATE, BATCH):
         fourth = next_submit(worker.engine, 3)
         assert submitted_prompts(worker) == [0, 1, 2, 3]
@@ -108,7 +111,7 @@ def test_a_retry_repairs_an_engine_that_has_forgotten_the_fields():
 
 
 def test_a_grammar_that_a_batch_shares_counts_once(worker, monkeypatch):
-    monkeypatch.setattr(job, "MAX_TOTAL_GRAMMAR_CHARS", 2000)
+    monkeypatch.setattr(api_request, "MAX_TOTAL_GRAMMAR_CHARS", 2000)
     worker.engine.script, params = [64], {"regex": "a+", "max_new_tokens": 1}
     assert worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": params})[0] == 200
     result = worker.post(GENERATE, {"text": ["a"] * 40, "sampling_params": [params] * 40})

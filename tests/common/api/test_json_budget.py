@@ -70,7 +70,7 @@ def test_token_ids_have_a_higher_limit_than_other_values():
             JsonBudget().parse_body(text.encode())
 
 
-def test_counts_are_exact_wherever_a_slice_ends(monkeypatch):
+def test_structure_counts_are_exact_wherever_a_slice_ends(monkeypatch):
     random_source = random.Random(0)
     for slice_chars in range(1, 12):
         strings = ["".join(random_source.choices('\\"[,:a', k=6)) for _ in range(20)]

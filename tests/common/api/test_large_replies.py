@@ -50,7 +50,7 @@ def test_a_large_chat_reply_is_sent_while_it_is_encoded(front):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_echoed_logprobs_keep_their_places_across_slices(front, stream):
+def test_echoed_logprobs_keep_their_positions_across_slices(front, stream):
     body = {"prompt": PROMPT, "echo": True, "logprobs": 26, "max_tokens": 200, "n": 2}
     replies = front.router.stream(COMPLETIONS, body) if stream else [front.router.post(COMPLETIONS, body)[1]]
     for sample in range(2):

@@ -1,4 +1,4 @@
-"""The cost benchmark must keep up with the API: a new field needs a case, or a place among the fixed-size."""
+"""Every request field must have a case in the cost benchmark, or be listed as having a fixed size."""
 
 import pytest
 

@@ -1,11 +1,11 @@
-"""Many streams with news must leave the event loop its turns."""
+"""Many streams with new tokens must not make one iteration of the event loop long."""
 
 import asyncio
 
 from twostroke.common.api.http.response import STREAMS_PER_ITERATION, StreamScheduler
 
 
-def test_streams_write_a_few_each_turn_and_more_news_does_not_move_them_back():
+def test_a_few_streams_write_in_each_iteration_and_a_queued_stream_keeps_its_place():
     served = []
 
     class Stream(int):

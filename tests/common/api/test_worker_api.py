@@ -1,4 +1,4 @@
-"""What only a worker's own port does, and how it follows its engine."""
+"""Tests the routes that only a worker has, and how its API reacts to the health of its engines."""
 
 import socket
 
@@ -20,7 +20,7 @@ def servers(tiny_tokenizer):
 
 
 @pytest.mark.parametrize("role", ["null", "prefill", "decode"])
-def test_requests_run_whole_whatever_the_role(servers, role):
+def test_a_request_without_bootstrap_fields_runs_both_phases_in_any_role(servers, role):
     worker = servers.worker(role).wait_ready()
     assert worker.post("/v1/completions", REQUEST)[1]["choices"][0]["text"] == "aa"
     assert worker.engine.submits[0].handoff is None
@@ -70,7 +70,7 @@ def test_each_replica_is_described_and_measured(servers):
     assert read_samples(worker.url, "twostroke_generation_tokens_total") == {'dp_rank="1"': 11}
 
 
-def test_replicas_take_turns_unless_one_is_busy_or_stuck(servers):
+def test_replicas_are_used_round_robin_unless_one_is_busy_or_stuck(servers):
     worker = servers.worker(dp_size=2)
     first, second = worker.engines
     wait_until(lambda: status_of(f"{worker.url}/health") == 200)
@@ -106,7 +106,7 @@ def test_a_stuck_engine_fails_health_until_it_steps_again(servers):
     wait_until(lambda: status_of(f"{worker.url}/health") == 200)
 
 
-def test_a_frozen_engine_fails_health_and_has_no_figures(servers):
+def test_a_frozen_engine_fails_health_and_reports_no_metrics(servers):
     worker = servers.worker().wait_ready()
     worker.engine.frozen = True
     wait_until(lambda: read_metric(worker.url, "twostroke_engine_up") == 0)
@@ -127,8 +127,8 @@ def test_a_dead_engine_ends_its_streams(servers):
     assert worker.post("/v1/completions", REQUEST)[0] == 503
 
 
-def test_a_client_that_does_not_read_holds_up_nobody(servers):
-    """Its events would come to 600 MB, but are made only as it reads them."""
+def test_a_client_that_does_not_read_delays_no_other_client(servers):
+    """Its events would total 600 MB, but they are encoded only as it reads them."""
     worker = servers.worker(context_length=30_000).wait_ready()
     worker.engine.script = None
     body = {"text": "Hi", "stream": True, "sampling_params": {"max_new_tokens": 20_000, "stop": "b"}}
@@ -143,7 +143,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(servers):
     wait_until(lambda: read_metric(worker.url, "twostroke_requests_in_flight") == 0)
 
 
-def test_a_client_that_leaves_halfway_through_its_body_is_counted(servers):
+def test_a_client_that_disconnects_halfway_through_its_body_is_counted(servers):
     worker = servers.worker().wait_ready()
     with socket.create_connection((worker.address.host, worker.address.port)) as sock:
         sock.sendall(b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: 100\r\n\r\n{")

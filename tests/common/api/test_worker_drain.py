@@ -1,4 +1,4 @@
-"""A worker's API while it drains, in front of fake engines, and behind the plain proxy."""
+"""Tests a draining worker's API over fake engines, both directly and behind `--mini-lb`."""
 
 import concurrent.futures
 import json
@@ -24,7 +24,7 @@ def assert_goes_on(drain):
     assert not concurrent.futures.wait([drain], timeout=0.6).done
 
 
-def test_every_replica_is_told_and_waited_for_but_not_a_dead_one(servers):
+def test_a_drain_waits_for_every_live_replica_but_not_for_a_dead_one(servers):
     worker = servers.worker(dp_size=3)
     wait_until(lambda: worker.call("GET", "/health")[0] == 200)
     _, busy, dying = worker.engines
@@ -37,7 +37,7 @@ def test_every_replica_is_told_and_waited_for_but_not_a_dead_one(servers):
     drain.result(30)
 
 
-def test_a_request_whose_body_was_on_its_way_is_served(servers):
+def test_a_request_whose_body_was_still_arriving_is_served(servers):
     worker = servers.worker().wait_ready()
     body = json.dumps(BODY).encode()
     with worker.begin("/generate", b"", {"Content-Length": len(body)}) as request:
@@ -49,7 +49,7 @@ def test_a_request_whose_body_was_on_its_way_is_served(servers):
     drain.result(30)
 
 
-def test_the_other_half_of_a_refused_hand_off_is_told(servers):
+def test_the_peer_is_told_of_a_hand_off_that_a_draining_worker_refuses(servers):
     worker = servers.worker("prefill").wait_ready()
     worker.drain().result(30)
     assert worker.post("/generate", BODY | {"bootstrap_room": 7})[0] == 503
@@ -66,7 +66,7 @@ def test_the_other_half_of_a_refused_hand_off_is_told(servers):
         ("prefill", "/v1/embeddings", {"input": "A"}),
     ],
 )
-def test_the_proxy_takes_a_request_that_was_turned_away_elsewhere(servers, monkeypatch, role, path, body):
+def test_the_proxy_retries_a_request_that_a_draining_worker_refused(servers, monkeypatch, role, path, body):
     monkeypatch.setattr(pool, "_PROBE_INTERVAL_S", 3600)
     workers = {each: [servers.worker(each).wait_ready() for _ in range(2)] for each in ("prefill", "decode")}
     proxy = servers.router(*workers.values(), mini_lb=True, policy="round_robin")
@@ -76,7 +76,8 @@ def test_the_proxy_takes_a_request_that_was_turned_away_elsewhere(servers, monke
         wait_until(lambda: workers["prefill"][1].engine.submits)
         yield 64
 
-    if role == "prefill":  # as a real one, a decode worker has nothing to say without its partner
+    # Like a real one, the decode worker emits nothing until its prefill worker has the prompt.
+    if role == "prefill":
         workers["decode"][0].engine.script = None
         workers["decode"][1].engine.script = script_after_the_prompt()
     workers[role][0].drain().result(30)
@@ -85,7 +86,7 @@ def test_the_proxy_takes_a_request_that_was_turned_away_elsewhere(servers, monke
     assert [problem for problem in problems(proxy) if problem] == ["it is draining"]
 
 
-def test_the_proxy_s_probe_finds_a_draining_worker(servers):
+def test_the_proxys_health_probe_finds_a_draining_worker(servers):
     prefill, decode = (servers.worker(role).wait_ready() for role in ("prefill", "decode"))
     decode.drain().result(30)
     proxy = servers.router([prefill], [decode], mini_lb=True)

@@ -4,7 +4,7 @@ import concurrent.futures
 
 import pytest
 
-from support.dispatching import Desk, worker
+from support.dispatching import DispatchHarness, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.protocol.engine import Sampling, Submit
@@ -24,32 +24,32 @@ def pair(fingerprint, **fields):
 class RunningBatch:
     """Submits the prompts "0", "1" and so on to a dispatcher, as the API's window does."""
 
-    def __init__(self, desk, num_prompts=3):
-        self._desk, self._model = desk, desk.dispatcher.choose_model()
+    def __init__(self, harness, num_prompts=3):
+        self._harness, self._model = harness, harness.dispatcher.choose_model()
         requests = [
             Submit(str(number), [1], Sampling(40), batch_age_s=1.0 if number else None)
             for number in range(num_prompts)
         ]
-        desk.dispatcher.announce_batch(requests, self._model)
+        harness.dispatcher.announce_batch(requests, self._model)
         self._unsubmitted = iter(requests)
 
     def submit_next(self):
         """Returns the prefill and the decode worker of the prompt, or None if it has to wait."""
         request = next(self._unsubmitted)
-        self._desk.dispatcher.submit(request, self._desk.heard.append, self._model)
-        return self._desk.latest(request.request_id) if self._desk.submits(request.request_id) else None
+        self._harness.dispatcher.submit(request, self._harness.events.append, self._model)
+        return self._harness.latest(request.request_id) if self._harness.submits(request.request_id) else None
 
 
 def start_batch(old, new):
     """Returns a batch whose first prompt has a token from `old`. The `new` workers join after that."""
     for each in new:
         each.problem = "it is still loading"
-    batch = RunningBatch(desk := Desk(old + new))
+    batch = RunningBatch(harness := DispatchHarness(old + new))
     assert batch.submit_next() == tuple(old)
-    desk.tell(old[1])
+    harness.emit(old[1])
     for each in new:
-        desk.dispatcher.on_health(each, None)
-    return desk, batch
+        harness.dispatcher.on_health(each, None)
+    return harness, batch
 
 
 @pytest.mark.parametrize("state", ["is_draining", "is_leaving", "is_cordoned"])
@@ -60,65 +60,65 @@ def start_batch(old, new):
 )
 def test_later_prompts_use_and_hold_the_retiring_workers_of_their_version(state, successor):
     old, new = pair("old"), pair(**{"fingerprint": "old"} | successor) if successor else []
-    desk, batch = start_batch(old, new)
+    harness, batch = start_batch(old, new)
     for each in old:
         setattr(each, state, True)
     for _ in range(2):
-        assert desk.dispatcher.is_needed_by_batch(old[1])
+        assert harness.dispatcher.is_needed_by_batch(old[1])
         prefill, decode = batch.submit_next()
         assert (prefill.info.fingerprint, decode) == ("old", old[1])
-    assert not any(map(desk.dispatcher.is_needed_by_batch, old + new))
+    assert not any(map(harness.dispatcher.is_needed_by_batch, old + new))
 
 
 def test_a_draining_worker_is_neither_used_nor_held_while_another_of_its_version_can_replace_it():
     old, new = pair("same"), pair("same")
-    desk, batch = start_batch(old, new)
+    harness, batch = start_batch(old, new)
     for each in old:
-        desk.report(each, draining=True)
-    assert not any(map(desk.dispatcher.is_needed_by_batch, old))
+        harness.report(each, draining=True)
+    assert not any(map(harness.dispatcher.is_needed_by_batch, old))
     assert batch.submit_next() == tuple(new)
 
 
 def test_a_cancelled_batch_holds_no_worker():
-    desk, _ = start_batch(old := pair("old"), [])
+    harness, _ = start_batch(old := pair("old"), [])
     for request_id in "012":
-        desk.dispatcher.cancel(request_id)
-    assert not any(map(desk.dispatcher.is_needed, old))
+        harness.dispatcher.cancel(request_id)
+    assert not any(map(harness.dispatcher.is_needed, old))
 
 
 def test_a_batch_whose_version_is_gone_fails_as_a_single_request_does():
-    desk, batch = start_batch(old := pair("old"), new := pair("new"))
+    harness, batch = start_batch(old := pair("old"), new := pair("new"))
     for each in old:
-        desk.dispatcher.on_health(each, "gone")
+        harness.dispatcher.on_health(each, "gone")
     assert batch.submit_next() is None
-    desk.wait(NO_WORKER_TIMEOUT_S + 1)
-    assert [(each.status, "keeps to the model old" in each.message) for each in desk.failures] == [
+    harness.wait(NO_WORKER_TIMEOUT_S + 1)
+    assert [(each.status, "keeps to the model old" in each.message) for each in harness.failures] == [
         (503, True)
     ] * 2
-    assert not set(new) & set(desk.receivers(Submit))
+    assert not set(new) & set(harness.receivers(Submit))
 
 
 def test_a_later_prompt_waits_for_workers_that_reconnect():
-    desk, batch = start_batch(old := pair("old"), [])
+    harness, batch = start_batch(old := pair("old"), [])
     for each in old:
-        desk.dispatcher.on_health(each, "gone")
+        harness.dispatcher.on_health(each, "gone")
     assert batch.submit_next() is None
     for each in old:
-        desk.dispatcher.on_health(each, None)
-    desk.wait(1)
-    assert desk.latest("1") == tuple(old) and not desk.failures
+        harness.dispatcher.on_health(each, None)
+    harness.wait(1)
+    assert harness.latest("1") == tuple(old) and not harness.failures
 
 
 def test_before_any_token_a_batch_moves_to_other_weights_as_a_whole():
     old, new = pair("old"), pair("new")
-    batch = RunningBatch(desk := Desk(old + new))
+    batch = RunningBatch(harness := DispatchHarness(old + new))
     assert batch.submit_next() == batch.submit_next() == tuple(old)
     for each in old:
-        desk.dispatcher.on_health(each, "gone")
-    desk.wait(1)
-    assert desk.latest("0") == desk.latest("1") == tuple(new)
+        harness.dispatcher.on_health(each, "gone")
+    harness.wait(1)
+    assert harness.latest("0") == harness.latest("1") == tuple(new)
     for each in old:
-        desk.dispatcher.on_health(each, None)
+        harness.dispatcher.on_health(each, None)
     assert batch.submit_next() == tuple(new)
 
 

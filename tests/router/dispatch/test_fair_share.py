@@ -1,4 +1,4 @@
-"""Load counts from the moment a request is sent, not from its first token."""
+"""A request counts towards a worker's load from its submission, and not only from its first token."""
 
 import contextlib
 

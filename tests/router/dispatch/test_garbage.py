@@ -10,13 +10,13 @@ from twostroke.common.api.request_handler import RequestHandler
 from twostroke.common.protocol.engine import Failure
 
 
-def exchanges():
+def live_handlers():
     return sum(type(each) is RequestHandler for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("ending", ["answered", "refused", "abandoned"])
-def test_a_request_leaves_no_cycle(servers, ending, stream):
+def test_a_request_leaves_no_reference_cycle(servers, ending, stream):
     prefill, decode = servers.worker("prefill"), servers.worker("decode")
     router = servers.router([prefill], [decode]).wait_ready()
     decode.engine.script = [64] if ending == "answered" else None
@@ -24,12 +24,12 @@ def test_a_request_leaves_no_cycle(servers, ending, stream):
     gc.collect()
     gc.disable()
     try:
-        before = exchanges()
+        before = live_handlers()
         for seen in range(5):
             with router.begin(
                 "/v1/completions", {"prompt": "Hi", "max_tokens": 3, "stream": stream}
             ) as request:
                 next_submit(decode.engine, seen) if ending == "abandoned" else request.response.read()
-        wait_until(lambda: exchanges() <= before, 10)
+        wait_until(lambda: live_handlers() <= before, 10)
     finally:
         gc.enable()

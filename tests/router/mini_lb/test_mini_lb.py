@@ -1,4 +1,4 @@
-"""`--mini-lb` in front of stand-ins for SGLang's workers."""
+"""Tests `--mini-lb` in front of fake SGLang workers."""
 
 import asyncio
 import http.client
@@ -74,7 +74,7 @@ def wait_until_idle(proxy):
     wait_until(lambda: not any(worker["load"] for worker in get_json(f"{proxy.url}/get_loads")["workers"]))
 
 
-def test_both_get_one_body_that_differs_from_the_clients_only_in_the_bootstrap_fields(start):
+def test_both_workers_get_the_clients_body_with_only_the_bootstrap_fields_changed(start):
     it = start("::1", 9000)
     written = b'"temperature":0.70,"unknown":{"seed":18446744073709551617}'
     body = b'{%s,"bootstrap_host":"127.0.0.2","bootstrap_\\u0070ort":1,"bootstrap_room":7}' % written
@@ -94,7 +94,7 @@ def test_both_get_one_body_that_differs_from_the_clients_only_in_the_bootstrap_f
         assert len({post.peer for post in worker.posts}) < 3  # a probe may have taken the connection once
 
 
-def test_a_batch_gets_a_room_for_each_prompt_and_bad_bodies_reach_nobody(start):
+def test_a_batch_gets_a_room_for_each_prompt_and_invalid_bodies_reach_no_worker(start):
     it = start()
     for body, size in (({"text": ["a", "b"]}, 2), ({"text": None, "input_ids": [[1], [2], [3]]}, 3)):
         it.proxy.post("/generate", body)
@@ -112,7 +112,7 @@ def test_a_batch_gets_a_room_for_each_prompt_and_bad_bodies_reach_nobody(start):
 
 
 @pytest.mark.parametrize(("role", "other"), SIDES)
-def test_an_error_of_either_side_ends_the_request_at_once(start, role, other):
+def test_an_error_of_either_worker_ends_the_request_at_once(start, role, other):
     it = start()
     failing, waiting = getattr(it, role), getattr(it, other)
     waiting.answer = never
@@ -151,7 +151,7 @@ def test_a_stream_that_breaks_ends_with_an_error_event_and_done(start, fault):
     wait_until_idle(it.proxy)
 
 
-def test_a_disconnect_reaches_both_sides(start):
+def test_a_disconnect_reaches_both_workers(start):
     it = start()
     it.prefill.answer = never
     for count, answer in enumerate((never, stream(event({}), then=never)), 1):
@@ -206,7 +206,7 @@ def test_prompt_logprobs_are_merged_for_each_prompt_whatever_form_the_replies_ha
         assert it.proxy.stream("/generate", body) == [scored([2, 8], index=1), scored([*long, 7], index=0)]
 
 
-def test_a_dead_worker_costs_no_request_and_returns(servers):
+def test_a_dead_worker_fails_no_request_and_is_used_again_after_its_restart(servers):
     prefill, dying, decode = (servers.sglang_worker() for _ in range(3))
     prefill.answer = dying.answer = decode.answer = whole({})
     proxy = servers.router([dying, prefill], [decode], mini_lb=True, policy="round_robin")
@@ -234,7 +234,7 @@ def test_a_frozen_worker_loses_its_requests(start, monkeypatch):
     assert status_of(f"{it.proxy.url}/readiness") == 503
 
 
-def test_routes_for_all_workers_heed_their_statuses(start):
+def test_routes_that_go_to_all_workers_report_their_errors(start):
     it = start()
     routes = [("GET", "/health_generate"), ("POST", "/flush_cache"), ("POST", "/abort_request")]
     assert [it.proxy.call(*route)[0] for route in routes] == [200, 200, 200]

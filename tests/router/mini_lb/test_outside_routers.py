@@ -1,4 +1,4 @@
-"""SGLang's two routers and our plain proxy, each in front of the same two real workers, over IPv6."""
+"""Runs SGLang's two routers and `--mini-lb`, each in front of the same two real workers, over IPv6."""
 
 import contextlib
 import sys
@@ -79,7 +79,7 @@ def router(request, pair):
 
 
 def comparable(value):
-    """Without what differs from one request to the next."""
+    """Returns a response without the fields that differ between requests."""
     if isinstance(value, dict):
         varying = ("id", "created", "e2e_latency")
         return {name: comparable(each) for name, each in value.items() if name not in varying}
@@ -117,7 +117,7 @@ def flush(router):
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_answer_is_that_of_one_worker_and_comes_from_moved_pages(pair, router, case, stream):
+def test_the_output_equals_that_of_one_worker_and_comes_from_transferred_kv(pair, router, case, stream):
     path, body = CASES[case][0], CASES[case][1] | {"stream": stream}
     flush(router)
     alone = ask(DECODE, path, body)
@@ -159,7 +159,7 @@ def test_an_adapter_is_passed_on_however_it_is_named(pair, router):
     wait_until_empty(pair.prefill, pair.decode)
 
 
-def test_a_salt_is_passed_on_where_the_manual_says(pair, router):
+def test_a_cache_salt_is_passed_on_where_the_manual_says(pair, router):
     def computed(path, body, salt):
         before = pair.prefill.metric("twostroke_prompt_tokens_computed_total")
         ask(router, path, body | {"stream": False, "cache_salt": f"{salt} at {router}"})

@@ -1,4 +1,4 @@
-"""What `cache_aware` saves, with the real router, scheduler and hand-off around the simulator's model."""
+"""Measures the prefill that `cache_aware` saves, in a simulation of the real router and workers."""
 
 from dataclasses import replace
 from random import Random
@@ -125,7 +125,7 @@ def test_popular_prefixes_stay_apart_where_no_cache_could_hold_them_all():
     assert cluster.total("prefill", "prompt_tokens_cached_total") - before >= 0.75 * 200 * 16
 
 
-def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
+def test_later_chat_turns_are_prefilled_on_decode_and_only_first_ones_are_handed_off():
     cluster = Cluster(itl_target_s=0.1, local_prefill_tokens=48)
     for _ in range(4):  # each decode worker learns that it has time to spare
         cluster.ask(cluster.tokens(49), Sampling(10))
@@ -137,7 +137,7 @@ def test_later_turns_are_computed_on_decode_and_only_first_ones_are_split():
 
 
 @pytest.mark.parametrize("step_s", [0.003, 0.1])
-def test_by_default_a_short_prompt_beside_streams_begins_about_as_soon_as_if_it_were_split(step_s):
+def test_by_default_a_short_prompt_on_a_busy_decode_worker_has_about_the_ttft_of_a_hand_off(step_s):
     waits_s, local_prefills = [], []
     for cluster in Cluster(step_s=step_s), Cluster(step_s=step_s, local_prefill_tokens=None):
         world, attempts = cluster.world, cluster.router.dispatcher.attempts

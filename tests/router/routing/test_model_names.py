@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from support.dispatching import Desk, worker
+from support.dispatching import DispatchHarness, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, read_samples, wait_until
 from twostroke.common.api.errors import ApiError
@@ -52,7 +52,7 @@ def count_healthy(router):
 
 
 def ask(router, name):
-    """The token that answers, or else the status."""
+    """Returns the generated token, which identifies the model, or else the error's status."""
     status, body = router.post("/generate", ONE_TOKEN | {"model": name})
     return body["output_ids"][0] if status == 200 else status
 
@@ -70,7 +70,7 @@ def remove(router, pair):
         assert router.call("DELETE", f"/workers/{each.url}")[0] == 202
 
 
-def test_every_route_goes_by_the_name(servers, mini_lb):
+def test_every_route_selects_workers_by_model_name(servers, mini_lb):
     chat = start_pair(servers, CHAT, named("chat", context_length=100))
     coder = start_pair(servers, CODER, named("coder", context_length=200))
     router = start_router(servers, chat, coder, mini_lb=mini_lb)
@@ -125,7 +125,7 @@ def test_the_new_path_answers_for_the_old_one_once_that_has_left(servers, mini_l
     assert listed(router) == ["/new", "sql"]
 
 
-def test_a_name_that_was_set_to_the_path_is_not_handed_over(servers, mini_lb):
+def test_an_explicit_name_that_equals_the_path_is_not_taken_over_by_other_workers(servers, mini_lb):
     old = start_pair(servers, CHAT, at_path("/old", has_explicit_name=True))
     router = start_router(servers, old, start_pair(servers, CODER, at_path("/new")), mini_lb=mini_lb)
     remove(router, old)
@@ -206,85 +206,85 @@ def pair_named(name, **fields):
     return [worker(role, **named(name, **fields)) for role in ROLES]
 
 
-def submit_to(desk, name):
-    return desk.submit(model=desk.dispatcher.choose_model(name))
+def submit_to(harness, name):
+    return harness.submit(model=harness.dispatcher.choose_model(name))
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
 @pytest.mark.parametrize("lost", [(0,), (1,), (0, 1)], ids=["prefill", "decode", "both"])
-def test_failover_and_fallback_keep_to_the_name(lost, has_begun):
+def test_failover_and_fallback_stay_within_the_named_model(lost, has_begun):
     chat, coder = pair_named("chat"), pair_named("coder")
-    desk = Desk(coder + chat)
-    assert submit_to(desk, "chat") == tuple(chat)
+    harness = DispatchHarness(coder + chat)
+    assert submit_to(harness, "chat") == tuple(chat)
     if has_begun:
-        desk.tell(chat[1])
+        harness.emit(chat[1])
     for index in lost:
-        desk.lose(chat[index])
-    desk.wait(NO_WORKER_TIMEOUT_S + 1)
+        harness.lose(chat[index])
+    harness.wait(NO_WORKER_TIMEOUT_S + 1)
     if len(lost) == 1:
-        assert desk.latest()[1] is chat[1 - lost[0]] and not desk.failures
-        assert submit_to(desk, "chat") == (None, chat[1 - lost[0]])
+        assert harness.latest()[1] is chat[1 - lost[0]] and not harness.failures
+        assert submit_to(harness, "chat") == (None, chat[1 - lost[0]])
     else:
-        assert [each.status for each in desk.failures] == [503]
-    assert not set(coder) & set(desk.receivers(Submit))
+        assert [each.status for each in harness.failures] == [503]
+    assert not set(coder) & set(harness.receivers(Submit))
 
 
-def test_local_prefill_and_a_switched_role_keep_to_the_name():
+def test_local_prefill_and_a_switched_role_stay_within_the_named_model():
     chat, coder = pair_named("chat"), pair_named("coder")
-    desk = Desk(coder + chat, "cache_aware", local_prefill_tokens=128)
-    assert {submit_to(desk, "chat") for _ in range(4)} == {(None, chat[1])}
-    desk.report(chat[1], duty=Duty("prefill", False, 8998))
-    assert {submit_to(desk, "chat") for _ in range(16)} == {(None, chat[0]), (None, chat[1])}
+    harness = DispatchHarness(coder + chat, "cache_aware", local_prefill_tokens=128)
+    assert {submit_to(harness, "chat") for _ in range(4)} == {(None, chat[1])}
+    harness.report(chat[1], duty=Duty("prefill", False, 8998))
+    assert {submit_to(harness, "chat") for _ in range(16)} == {(None, chat[0]), (None, chat[1])}
 
 
 def test_a_prefill_worker_of_one_name_never_pairs_with_a_decode_worker_of_another():
     prefill, decode = worker("prefill", **named("chat")), worker("decode", **named("coder"))
-    desk = Desk([prefill, decode])
+    harness = DispatchHarness([prefill, decode])
     for name in ("chat", "coder"):
         with pytest.raises(ApiError, match=f"for the model '{name}', no pair"):
-            submit_to(desk, name)
-    desk.wait(COLD_START_S)
-    assert [submit_to(desk, name) for name in ("chat", "coder")] == [(None, prefill), (None, decode)]
+            submit_to(harness, name)
+    harness.wait(COLD_START_S)
+    assert [submit_to(harness, name) for name in ("chat", "coder")] == [(None, prefill), (None, decode)]
 
 
 def test_the_old_path_does_not_answer_for_a_new_one_that_is_starting():
     old, new = ([worker(role, **at_path(path)) for role in ROLES] for path in ("/old", "/new"))
     new[1].problem = "it is still loading"
-    desk = Desk(old + new)
-    desk.wait(COLD_START_S)
+    harness = DispatchHarness(old + new)
+    harness.wait(COLD_START_S)
     with pytest.raises(ApiError, match="still loading"):
-        submit_to(desk, "/new")
-    assert submit_to(desk, "gpt-4") == tuple(old)
+        submit_to(harness, "/new")
+    assert submit_to(harness, "gpt-4") == tuple(old)
 
 
 def test_the_role_that_is_left_of_a_pair_at_two_paths_serves_at_once():
     prefill, decode = (worker(role, **at_path(f"/{role}", fingerprint="f1")) for role in ROLES)
     prefill.problem = "it is still loading"
-    desk = Desk([prefill, decode])
+    harness = DispatchHarness([prefill, decode])
     for problem in (None, "gone"):
-        desk.dispatcher.on_health(prefill, problem)
-    assert [model.name for model in desk.dispatcher.models()] == ["/decode"]
-    assert {submit_to(desk, name) for name in ("/prefill", "/decode")} == {(None, decode)}
+        harness.dispatcher.on_health(prefill, problem)
+    assert [model.name for model in harness.dispatcher.models()] == ["/decode"]
+    assert {submit_to(harness, name) for name in ("/prefill", "/decode")} == {(None, decode)}
 
 
-def test_a_worker_of_another_model_is_no_spare_for_a_request_that_may_kill_workers():
+def test_a_worker_of_another_model_is_no_spare_for_a_request_that_may_crash_workers():
     chat, coder = pair_named("chat"), pair_named("coder")
     last = worker("decode", **named("chat"))
-    desk = Desk([*coder, *chat, last])
-    submit_to(desk, "chat")
+    harness = DispatchHarness([*coder, *chat, last])
+    submit_to(harness, "chat")
     for _ in range(2):
-        desk.lose(desk.latest()[1])
-    desk.wait(1)
-    assert len({submit.request_id for _, submit in desk.submits()}) == 2
-    assert desk.dispatcher.count_unplaced() == 1
+        harness.lose(harness.latest()[1])
+    harness.wait(1)
+    assert len({submit.request_id for _, submit in harness.submits()}) == 2
+    assert harness.dispatcher.count_unplaced() == 1
 
 
 def test_a_stream_moves_to_the_same_weights_at_another_path():
     old, new = ([worker(role, **at_path(path, fingerprint="f1")) for role in ROLES] for path in ("/a", "/b"))
-    desk = Desk(new + old)
-    assert submit_to(desk, "/a") == tuple(old)
-    desk.tell(old[1])
+    harness = DispatchHarness(new + old)
+    assert submit_to(harness, "/a") == tuple(old)
+    harness.emit(old[1])
     for each in old:
-        desk.dispatcher.on_health(each, "gone")
-    desk.wait(1)
-    assert desk.latest() == tuple(new)
+        harness.dispatcher.on_health(each, "gone")
+    harness.wait(1)
+    assert harness.latest() == tuple(new)

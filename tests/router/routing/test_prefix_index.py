@@ -1,4 +1,4 @@
-"""From a worker's pool to the router's choice."""
+"""Tests cache-aware routing, from an engine's cache events through the prefix index to the chosen worker."""
 
 import tracemalloc
 from array import array
@@ -7,7 +7,7 @@ from random import Random
 import msgspec
 import pytest
 
-from support.dispatching import Desk, pools, worker
+from support.dispatching import DispatchHarness, pools, worker
 from support.processes import wait_until
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import (
@@ -29,14 +29,14 @@ PAGE = 16
 PROMPT = list(range(10 * PAGE + 3))
 
 
-def cache(desk, holder, prompt):
+def cache(harness, holder, prompt):
     hashes = []
     extend_page_hashes(hashes, prompt, PAGE, len(prompt) // PAGE)
-    desk.dispatcher.placer.index.watch(holder).take(CacheNews(1, 0, page_keys(hashes), b""))
+    harness.dispatcher.placer.index.watch(holder).take(CacheNews(1, 0, page_keys(hashes), b""))
 
 
 class Link:
-    """A pool with its feed, and one router's mirror of it."""
+    """An engine's page pool with its cache events, and a router's `WorkerCache` that follows them."""
 
     def __init__(self):
         self.now, self.is_enabled, self.is_cut, self.sent = 0.0, True, False, []
@@ -53,7 +53,7 @@ class Link:
         self.feed.on_ping(b"router", self.cache.watch())
 
     def compute(self):
-        """Pages come, go and come back, from a small stock of hashes."""
+        """Caches and evicts pages at random, from a small set of hashes so that pages recur."""
         for page in (pages := self.pool.allocate(self.random.randint(1, 8))):
             self.pool.add_to_cache([page], [bytes([self.random.randrange(40)]) * 32])
         self.pool.release(pages)
@@ -63,7 +63,7 @@ class Link:
         return set(self.cache.keys) == set(array("Q", page_keys(self.pool.cached_hashes())))
 
 
-def test_two_pings_heal_whatever_was_missed(monkeypatch):
+def test_two_pings_repair_the_index_after_any_missed_message(monkeypatch):
     monkeypatch.setattr(events, "PAGES_PER_MESSAGE", 3)
     link, healed = Link(), 0
     for _ in range(300):
@@ -84,7 +84,7 @@ def test_two_pings_heal_whatever_was_missed(monkeypatch):
     assert healed > 50
 
 
-def test_only_a_client_that_asks_costs_the_engine_anything():
+def test_an_engine_tracks_cache_events_only_while_a_client_watches():
     link = Link()
     for link.is_enabled in (False, True, False):
         link.sent.clear()
@@ -92,7 +92,7 @@ def test_only_a_client_that_asks_costs_the_engine_anything():
         assert bool(link.sent) == bool(link.cache.keys) == (link.pool.changes is not None) == link.is_enabled
 
 
-def test_a_busy_engine_gathers_its_news():
+def test_a_busy_engine_batches_its_cache_events():
     link = Link()
     link.ping()
     for _ in range(100):
@@ -101,7 +101,7 @@ def test_a_busy_engine_gathers_its_news():
     assert 9 <= len(link.sent) <= 12
 
 
-def test_news_with_half_a_key_is_refused():
+def test_cache_events_with_half_a_key_are_refused():
     data = msgspec.msgpack.encode(
         {"type": "CacheNews", "watch": 1, "serial": 0, "gained": b"1234", "lost": b""}
     )
@@ -111,8 +111,8 @@ def test_news_with_half_a_key_is_refused():
 
 def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
     limit, random = 4096, Random(0)
-    desk = Desk(workers := pools(500, 500), "cache_aware")
-    index = desk.dispatcher.placer.index = PrefixIndex(lambda: True, limit)
+    harness = DispatchHarness(workers := pools(500, 500), "cache_aware")
+    index = harness.dispatcher.placer.index = PrefixIndex(lambda: True, limit)
     worker_caches = list(map(index.watch, workers))
     tracemalloc.start()
     for serial in range(2):
@@ -124,8 +124,8 @@ def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
     assert size_bytes < 300 * limit and index.spacing == 16
     assert index.pages == sum(len(worker_cache.keys) for worker_cache in worker_caches)
     prompt = list(range(200 * PAGE))
-    cache(desk, workers[123], prompt), cache(desk, workers[789], prompt)
-    assert desk.submit(prompt=prompt) == (workers[123], workers[789])
+    cache(harness, workers[123], prompt), cache(harness, workers[789], prompt)
+    assert harness.submit(prompt=prompt) == (workers[123], workers[789])
     for each in workers:
         index.forget(each)
     assert not (index.pages or index.worker_caches or any(index._holders))
@@ -133,53 +133,53 @@ def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
 
 @pytest.mark.parametrize("size", [3, 50])
 def test_the_longest_prefix_wins_until_its_queue_outweighs_it(size):
-    desk = Desk(workers := pools(size, 1), "cache_aware")
-    cache(desk, workers[1], PROMPT[: 5 * PAGE]), cache(desk, workers[2], PROMPT)
-    assert desk.submit(prompt=PROMPT)[0] is workers[2] and workers[2].pending_prompt_tokens == 3
+    harness = DispatchHarness(workers := pools(size, 1), "cache_aware")
+    cache(harness, workers[1], PROMPT[: 5 * PAGE]), cache(harness, workers[2], PROMPT)
+    assert harness.submit(prompt=PROMPT)[0] is workers[2] and workers[2].pending_prompt_tokens == 3
     workers[2].pending_prompt_tokens += 100 * len(PROMPT)
-    assert desk.submit(prompt=PROMPT)[0] is workers[1] and workers[1].pending_prompt_tokens == 5 * PAGE + 3
-    desk.tell(workers[1], request_id="1", finish="length")
+    assert harness.submit(prompt=PROMPT)[0] is workers[1] and workers[1].pending_prompt_tokens == 5 * PAGE + 3
+    harness.emit(workers[1], request_id="1", finish="length")
     assert workers[1].pending_prompt_tokens == 0
 
 
-def test_each_holder_of_a_large_fleet_gets_its_share():
-    desk = Desk(workers := pools(100, 1), "cache_aware")
+def test_in_a_large_cluster_every_worker_with_the_prefix_gets_its_share():
+    harness = DispatchHarness(workers := pools(100, 1), "cache_aware")
     for holder in (holders := [*workers[:4], workers[99]]):
-        cache(desk, holder, PROMPT)
-    assert {desk.submit(prompt=PROMPT)[0] for _ in range(20)} == set(holders)
+        cache(harness, holder, PROMPT)
+    assert {harness.submit(prompt=PROMPT)[0] for _ in range(20)} == set(holders)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_worker_that_fails_at_once_does_not_draw_every_request(role):
-    desk = Desk(workers := pools(4, 4), "cache_aware", disable_retries=True)
+    harness = DispatchHarness(workers := pools(4, 4), "cache_aware", disable_retries=True)
     broken = next(each for each in workers if each.role == role)
     for request_id in map(str, range(40)):
-        if broken in desk.submit():
-            desk.fail(broken, 503, request_id, source=broken)
-    assert 5 <= len(desk.failures) <= 10
+        if broken in harness.submit():
+            harness.fail(broken, 503, request_id, source=broken)
+    assert 5 <= len(harness.failures) <= 10
     for request_id in map(str, range(40, 50)):
-        if broken in (chosen := desk.submit()):
-            desk.tell(chosen[1], request_id=request_id, finish="stop")
+        if broken in (chosen := harness.submit()):
+            harness.emit(chosen[1], request_id=request_id, finish="stop")
             break
-    assert broken in desk.submit() and broken in desk.submit()  # it has the shortest queue by far
+    assert broken in harness.submit() and broken in harness.submit()  # it has the shortest queue by far
 
 
-def test_requests_do_not_make_the_router_line_its_workers_up_again(monkeypatch):
-    desk = Desk(workers := pools(20, 20), "cache_aware")
-    desk.submit()
+def test_requests_do_not_rebuild_the_serving_set(monkeypatch):
+    harness = DispatchHarness(workers := pools(20, 20), "cache_aware")
+    harness.submit()
     monkeypatch.setattr(placement, "build_serving_set", None)
     for request_id in map(str, range(1, 20)):
-        desk.tell(desk.submit()[1], request_id=request_id, finish="stop")
-        desk.report(workers[0])
+        harness.emit(harness.submit()[1], request_id=request_id, finish="stop")
+        harness.report(workers[0])
     monkeypatch.undo()
     for each in workers[1:20]:
         each.is_leaving = True
-    assert desk.submit()[0] is workers[0]
+    assert harness.submit()[0] is workers[0]
 
 
 @pytest.fixture
 def hashed(monkeypatch):
-    """The pages of each call."""
+    """Records how many pages each call hashes."""
     counts = []
 
     def extend(hashes, tokens, page_size, pages, seed):
@@ -191,42 +191,42 @@ def hashed(monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "is_cached", "pages"), [(1, True, 0), (2, False, 4), (2, True, 10)])
-def test_a_prompt_is_hashed_only_as_far_as_can_matter(hashed, size, is_cached, pages):
-    desk = Desk(workers := pools(size, 1), "cache_aware")
-    cache(desk, workers[0], PROMPT if is_cached else [])
-    desk.submit(prompt=PROMPT)
+def test_a_prompt_is_hashed_only_as_far_as_it_can_affect_the_choice(hashed, size, is_cached, pages):
+    harness = DispatchHarness(workers := pools(size, 1), "cache_aware")
+    cache(harness, workers[0], PROMPT if is_cached else [])
+    harness.submit(prompt=PROMPT)
     assert sum(hashed) == pages
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "the client leaves", "the workers go"])
-def test_a_long_prompt_is_hashed_over_several_turns(hashed, meanwhile):
-    desk, prompt = (
-        Desk(workers := pools(2, 1), "cache_aware"),
+def test_a_long_prompt_is_hashed_over_several_loop_iterations(hashed, meanwhile):
+    harness, prompt = (
+        DispatchHarness(workers := pools(2, 1), "cache_aware"),
         [5] * (3 * prefix_match.PAGES_PER_ITERATION * PAGE),
     )
-    cache(desk, workers[1], prompt)
-    desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
-    assert sum(hashed) == prefix_match.PAGES_PER_ITERATION and not desk.sent
+    cache(harness, workers[1], prompt)
+    harness.dispatcher.submit(Submit("0", prompt, Sampling(1)), harness.events.append)
+    assert sum(hashed) == prefix_match.PAGES_PER_ITERATION and not harness.sent
     if meanwhile == "the client leaves":
-        desk.dispatcher.cancel("0")
+        harness.dispatcher.cancel("0")
     for each in workers if meanwhile == "the workers go" else ():
-        desk.dispatcher.on_health(each, "gone")
-    desk.wait(0)
+        harness.dispatcher.on_health(each, "gone")
+    harness.wait(0)
     assert max(hashed) <= prefix_match.PAGES_PER_ITERATION
-    assert desk.receivers(Submit) == ([workers[2], workers[1]] if meanwhile == "nothing" else [])
-    assert [failure.status for failure in desk.failures] == [503] * (meanwhile == "the workers go")
+    assert harness.receivers(Submit) == ([workers[2], workers[1]] if meanwhile == "nothing" else [])
+    assert [failure.status for failure in harness.failures] == [503] * (meanwhile == "the workers go")
 
 
-def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
-    desk, prompt = (
-        Desk(workers := pools(20, 1), "cache_aware"),
+def test_a_worker_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
+    harness, prompt = (
+        DispatchHarness(workers := pools(20, 1), "cache_aware"),
         [5] * (2 * prefix_match.PAGES_PER_ITERATION * PAGE),
     )
-    cache(desk, workers[1], prompt)
-    desk.dispatcher.submit(Submit("0", prompt, Sampling(1)), desk.heard.append)
-    desk.report(workers[1], draining=True)
-    desk.wait(0)
-    assert desk.latest()[0] not in (None, workers[1])
+    cache(harness, workers[1], prompt)
+    harness.dispatcher.submit(Submit("0", prompt, Sampling(1)), harness.events.append)
+    harness.report(workers[1], draining=True)
+    harness.wait(0)
+    assert harness.latest()[0] not in (None, workers[1])
 
 
 @pytest.mark.parametrize("policy", ["cache_aware", "round_robin"])
@@ -241,33 +241,37 @@ def test_a_holder_that_begins_to_drain_while_a_prompt_is_hashed_is_not_chosen():
         (20, PROMPT, Scoring(prompt_from=1), False),
     ],
 )
-def test_decode_computes_a_prompt_of_which_it_lacks_little(policy, limit, prompt, scoring, is_local):
-    desk = Desk(workers := pools(1, 1), policy, local_prefill_tokens=limit)
-    cache(desk, workers[1], PROMPT)
-    assert desk.submit(prompt=prompt, scoring=scoring) == (None if is_local else workers[0], workers[1])
-    assert desk.sent[0][1].paced == desk.dispatcher.attempts.num_local_prefills == is_local
-    assert desk.dispatcher.attempts.num_unsplit == 0
+def test_a_decode_worker_prefills_a_prompt_that_it_has_almost_fully_cached(
+    policy, limit, prompt, scoring, is_local
+):
+    harness = DispatchHarness(workers := pools(1, 1), policy, local_prefill_tokens=limit)
+    cache(harness, workers[1], PROMPT)
+    assert harness.submit(prompt=prompt, scoring=scoring) == (None if is_local else workers[0], workers[1])
+    assert harness.sent[0][1].paced == harness.dispatcher.attempts.num_local_prefills == is_local
+    assert harness.dispatcher.attempts.num_unsplit == 0
 
 
-def test_prompts_are_split_again_while_decode_is_behind_with_them():
-    desk = Desk(workers := pools(1, 1), local_prefill_tokens=20)
-    chosen = [desk.submit(prompt=[9] * 20)[0] for _ in range(placement.LOCAL_PREFILL_QUEUE_FACTOR + 1)]
+def test_prompts_are_handed_off_again_while_decode_has_too_many_local_prefills():
+    harness = DispatchHarness(workers := pools(1, 1), local_prefill_tokens=20)
+    chosen = [harness.submit(prompt=[9] * 20)[0] for _ in range(placement.LOCAL_PREFILL_QUEUE_FACTOR + 1)]
     assert chosen == [None] * placement.LOCAL_PREFILL_QUEUE_FACTOR + [workers[0]]
-    desk.tell(workers[1])
-    assert desk.submit(prompt=[9] * 20)[0] is None
+    harness.emit(workers[1])
+    assert harness.submit(prompt=[9] * 20)[0] is None
 
 
 @pytest.mark.parametrize(("ours", "running", "is_local"), [(0, 0, True), (1, 0, False), (0, 1, False)])
-def test_a_worker_with_slow_steps_computes_a_prompt_only_while_it_has_no_other(ours, running, is_local):
+def test_a_worker_at_its_itl_limit_prefills_locally_only_while_it_is_idle(ours, running, is_local):
     prefill, decode = pools(1, 1)
     decode.load, decode.status = (
         ours,
         Status(1, "", True, EngineStats(num_running_reqs=running), pressed=True),
     )
-    assert Desk([prefill, decode], local_prefill_tokens=None).submit()[0] is (None if is_local else prefill)
+    assert DispatchHarness([prefill, decode], local_prefill_tokens=None).submit()[0] is (
+        None if is_local else prefill
+    )
 
 
-def test_the_index_forgets_a_worker_that_restarts_and_follows_its_next_life(servers):
+def test_the_index_drops_a_restarted_workers_pages_and_follows_its_new_cache(servers):
     first, second, decode = map(servers.worker, ("prefill", "prefill", "decode"))
     router, prompt = servers.router([first, second], [decode]), PROMPT[: 4 * PAGE + 1]
 

@@ -1,4 +1,4 @@
-"""Two versions of a model behind one router."""
+"""Tests a rollout, in which one router serves two versions of a model."""
 
 import shutil
 import threading
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.dispatching import Desk, worker
+from support.dispatching import DispatchHarness, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.api.text.tokenizer import Tokenizer
@@ -23,19 +23,19 @@ def pair(fingerprint, **fields):
     return [worker(role, fingerprint=fingerprint, **fields) for role in ROLES]
 
 
-def test_a_version_gets_requests_by_the_role_of_which_it_has_less():
+def test_a_versions_traffic_follows_its_share_of_its_scarcer_role():
     workers = [each for _ in range(3) for each in pair("old")] + pair("new", vocab_size=9)
-    desk = Desk(workers + [worker("decode", fingerprint="new", vocab_size=9) for _ in range(2)])
-    assert Counter(desk.submit()[1].info.fingerprint for _ in range(30)) == {"old": 20, "new": 10}
+    harness = DispatchHarness(workers + [worker("decode", fingerprint="new", vocab_size=9) for _ in range(2)])
+    assert Counter(harness.submit()[1].info.fingerprint for _ in range(30)) == {"old": 20, "new": 10}
 
 
 def test_a_small_version_gets_its_share_while_a_worker_comes_and_goes():
     workers = [each for _ in range(3) for each in pair("old")] + pair("new")
-    desk, served = Desk([*workers, unsteady := worker("prefill", fingerprint="old")]), Counter()
+    harness, served = DispatchHarness([*workers, unsteady := worker("prefill", fingerprint="old")]), Counter()
     for _ in range(20):
         for problem in (None, "gone"):
-            desk.dispatcher.on_health(unsteady, problem)
-        served[desk.dispatcher.choose_model().fingerprint] += 1
+            harness.dispatcher.on_health(unsteady, problem)
+        served[harness.dispatcher.choose_model().fingerprint] += 1
     assert served == {"old": 15, "new": 5}
 
 
@@ -43,20 +43,22 @@ def test_a_small_version_gets_its_share_while_a_worker_comes_and_goes():
     "difference",
     [{}, {"vocab_size": 9}, {"eos_token_ids": [1]}, {"api": ApiOptions(chat_template="messages")}],
 )
-def test_before_its_first_token_a_request_moves_only_to_a_version_that_reads_it_alike(difference):
+def test_before_its_first_token_a_request_moves_only_to_a_version_with_the_same_text_handling(difference):
     old, new = pair("old"), pair("new", **difference)
-    desk = Desk(old + new)
-    assert desk.submit() == tuple(old)
+    harness = DispatchHarness(old + new)
+    assert harness.submit() == tuple(old)
     for each in old:
-        desk.dispatcher.on_health(each, "gone")
-    desk.wait(NO_WORKER_TIMEOUT_S + 1)
-    assert (new[1] in desk.receivers(Submit)) == (not difference)
-    assert ["keeps to the model old" in each.message for each in desk.failures] == [True] * bool(difference)
+        harness.dispatcher.on_health(each, "gone")
+    harness.wait(NO_WORKER_TIMEOUT_S + 1)
+    assert (new[1] in harness.receivers(Submit)) == (not difference)
+    assert ["keeps to the model old" in each.message for each in harness.failures] == [True] * bool(
+        difference
+    )
 
 
 @pytest.fixture
 def terse_tokenizer(tiny_tokenizer, tmp_path):
-    """Its template makes two tokens of a chat."""
+    """Returns a tokenizer whose chat template renders every chat as two tokens."""
     path = Path(shutil.copytree(tiny_tokenizer, tmp_path / "terse"))
     (path / "chat_template.jinja").write_text("{{ messages[0].content[:2] }}")
     return str(path)
@@ -72,14 +74,14 @@ def test_a_version_that_a_rollout_leaves_without_partners_serves_whole_requests(
     old, new = pair("old"), pair("new", vocab_size=9)
     for each in new:
         each.problem = "it is still loading"
-    desk = Desk(old + new)
-    dispatcher = desk.dispatcher
+    harness = DispatchHarness(old + new)
+    dispatcher = harness.dispatcher
     dispatcher.on_health(new[faster], None)
-    desk.report(old[faster], draining=True)
-    assert desk.submit() == (None, old[1 - faster])
+    harness.report(old[faster], draining=True)
+    assert harness.submit() == (None, old[1 - faster])
     assert "the fingerprints differ" in dispatcher.placer.degradation()
     dispatcher.on_health(new[1 - faster], None)
-    assert desk.submit() == tuple(new) and not dispatcher.placer.degradation()
+    assert harness.submit() == tuple(new) and not dispatcher.placer.degradation()
 
 
 def rollout(servers, tokenizers):
@@ -92,7 +94,7 @@ def rollout(servers, tokenizers):
     return ready(router), workers
 
 
-def test_a_copy_of_a_tokenizer_at_another_path_reads_alike(servers, tiny_tokenizer, tmp_path):
+def test_a_copy_of_a_tokenizer_at_another_path_is_the_same_text_handling(servers, tiny_tokenizer, tmp_path):
     router, workers = rollout(
         servers, [tiny_tokenizer, str(shutil.copytree(tiny_tokenizer, tmp_path / "new"))]
     )
@@ -139,7 +141,7 @@ def test_a_new_template_for_the_same_weights_takes_over_when_the_old_workers_lea
     assert prompt_lengths() == {2}
 
 
-def test_a_request_whose_version_leaves_while_it_is_tokenised_is_made_again(
+def test_a_request_whose_version_leaves_while_it_is_tokenised_is_tokenised_again(
     servers, tiny_tokenizer, terse_tokenizer, monkeypatch
 ):
     router, workers = rollout(servers, [tiny_tokenizer, terse_tokenizer])

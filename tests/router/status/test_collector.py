@@ -1,4 +1,4 @@
-"""The figures behind the status page, and the command that prints them."""
+"""Tests the data behind the status page, and the `twostroke status` command that prints it."""
 
 import asyncio
 import json
@@ -74,7 +74,7 @@ def test_rates_cover_the_last_minute_and_a_restart_makes_no_jump():
     assert report.rates.cache_hit_rate is report.latency.first_token_s is None
 
 
-def test_the_page_is_open_and_its_figures_need_the_key(servers, status, mini_lb):
+def test_the_page_needs_no_key_but_its_data_does(servers, status, mini_lb):
     workers = [servers.worker(role) for role in ("prefill", "decode")]
     router = servers.router(workers[:1], workers[1:], mini_lb=mini_lb, api_key="key").wait_ready()
     code, page = router.call("GET", "/status")
@@ -100,7 +100,7 @@ def test_a_cluster_that_cannot_serve_is_shown_and_is_an_error(servers, status):
     assert "decode: 0 of 1 usable" in text and f"{gone.url}: it cannot be reached" in text
 
 
-def test_what_is_not_a_router_is_named(servers, status):
+def test_the_command_reports_a_server_that_is_not_a_router(servers, status):
     assert "it is not a Twostroke router" in status(servers.worker().url)[1]
     assert "it cannot be reached" in status(f"127.0.0.1:{free_port()}")[1]
     assert "--url needs a URL" in status("ftp://a")[1]
@@ -124,6 +124,6 @@ def test_a_prefix_renames_sglangs_metrics_and_leaves_ours(servers, prefix):
 
 
 @pytest.mark.parametrize("prefix", ["sglang", "my-app_", "1_", "_", "a_\n"])
-def test_a_prefix_that_makes_no_name_is_refused(prefix):
+def test_a_prefix_that_gives_invalid_metric_names_is_refused(prefix):
     with pytest.raises(SetupError, match="--metrics-prefix must be"):
         TelemetrySettings(metrics_prefix=prefix)

@@ -1,4 +1,4 @@
-"""Health, information, load, flushing, metrics and deadlines, on a worker and on the router."""
+"""Tests the health, info, load, flush and metrics routes and the time limits, on a worker and on a router."""
 
 import itertools
 import json
@@ -32,7 +32,7 @@ def start(request, servers):
     return start
 
 
-def test_health_generate_passes_only_if_a_token_is_made(start):
+def test_health_generate_passes_only_if_a_token_is_generated(start):
     it = start(health_generate_timeout=1)
     assert [it.server.call(method, "/health_generate")[0] for method in ("GET", "POST")] == [200, 200]
     assert [isinstance(each.handoff, Import) for each in it.engine.submits] == [len(it.engines) == 2] * 2
@@ -78,7 +78,7 @@ def test_a_router_that_already_knows_its_workers_to_be_full_is_healthy(servers, 
     assert call.result()[0] == 200
 
 
-def test_information_has_sglangs_keys_and_no_secret(start):
+def test_the_info_routes_have_sglangs_fields_and_no_secret(start):
     it = start(api_key="user-secret", admin_api_key="admin-secret")
     for name in ("model_info", "server_info"):
         first, second = (
@@ -94,7 +94,7 @@ def test_information_has_sglangs_keys_and_no_secret(start):
     assert (model["model_path"], model["served_model_name"], model["is_generation"]) == ("tiny", "tiny", True)
 
 
-def test_loads_are_fresh_in_each_form(start):
+def test_every_load_route_returns_current_values(start):
     it = start()
     stats = it.engine.stats
     stats.kv_pages_held, stats.num_running_reqs, stats.num_queue_reqs = 64, 2, 3
@@ -144,7 +144,7 @@ def test_engines_are_measured_under_sglangs_names(servers):
     wait_until(lambda: get_json(f"{worker.url}/server_info")["internal_states"][0]["last_gen_throughput"])
 
 
-def test_deadlines_end_a_request_and_free_its_engine(start):
+def test_time_limits_end_a_request_and_free_its_engine(start):
     it = start(first_token_timeout_secs=1, request_timeout_secs=1.2)
     assert it.server.post("/v1/completions", REQUEST | {"n": 2})[0] == 200
     it.engine.script = None

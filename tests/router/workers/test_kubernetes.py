@@ -1,4 +1,4 @@
-"""Both kinds of router follow pods, on a stand-in for the API server that fails in every way."""
+"""The router and `--mini-lb` discover pods through a fake API server, which can fail in many ways."""
 
 import asyncio
 import contextlib
@@ -206,7 +206,7 @@ def test_what_changed_while_the_watch_was_broken_is_found(fault, api, start_rout
     wait_for_list(router, {"127.0.0.2": "prefill"})
 
 
-def test_a_watch_that_ends_in_order_goes_on_from_its_bookmark(api, start_router):
+def test_a_watch_that_ends_normally_continues_from_its_bookmark(api, start_router):
     bookmark = {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "77"}}}
     api.fault = json.dumps(bookmark).encode() + b"\n"
     start_router("--selector", "tier=gold")

@@ -1,4 +1,4 @@
-"""What the autoscaler is told of the router's traffic."""
+"""Tests the traffic counts that the router reports to the Ray autoscaler."""
 
 from types import SimpleNamespace
 

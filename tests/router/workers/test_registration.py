@@ -1,4 +1,4 @@
-"""Workers that join and leave, on both kinds of router."""
+"""Tests how workers join and leave, on the router and on `--mini-lb`."""
 
 import asyncio
 import json
@@ -116,7 +116,7 @@ def test_a_worker_finds_a_router_that_comes_late_and_again_after_its_restart(ser
     assert len(routers) == 2
 
 
-def test_repeats_do_not_undo_a_removal_but_a_restart_does(servers, caplog):
+def test_repeated_registrations_do_not_undo_a_removal_but_a_restart_does(servers, caplog):
     router, worker = servers.router([], []), servers.worker("decode")
     register_until(lambda: listed(router), worker, router.url)
     router.call("DELETE", f"/workers/{listed(router, 'id')[0]}")
@@ -126,7 +126,7 @@ def test_repeats_do_not_undo_a_removal_but_a_restart_does(servers, caplog):
     register_until(lambda: listed(router), servers.worker("decode", port=worker.address.port), router.url)
 
 
-def test_sglangs_balancer_hears_from_a_worker_once(servers):
+def test_a_worker_registers_only_once_with_sglangs_balancer(servers):
     async def accept(_):
         return web.Response()
 

@@ -1,4 +1,4 @@
-"""Switching roles and cordoning, as routers see it."""
+"""Tests how routers switch a worker's role and cordon it, and how other routers follow."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,7 +92,7 @@ def test_a_cordon_holds_on_every_kind_of_router(servers, trio):
     wait_until(lambda: listed(routers[1], "is_cordoned") == [False] * 3)
 
 
-def test_a_proxy_gives_no_orders_but_follows_a_switch_both_ways(servers, trio):
+def test_the_proxy_cannot_switch_roles_but_follows_a_switch_both_ways(servers, trio):
     prefill, turning, decode = trio
     router = router_for(servers, [prefill], [turning, decode])
     proxy = router_for(servers, [prefill], [turning, decode], mini_lb=True, **STRICT)
@@ -107,7 +107,7 @@ def test_a_proxy_gives_no_orders_but_follows_a_switch_both_ways(servers, trio):
     assert SWITCHED_BOOTSTRAP_PORT in [each.handoff.bootstrap.port for each in decode.engine.submits]
 
 
-def test_a_switched_worker_takes_its_first_side_unless_it_is_told_another(servers, trio):
+def test_a_switched_worker_plays_its_first_role_unless_a_header_names_the_other(servers, trio):
     prefill, turning, decode = trio
     assert order(router_for(servers, [prefill], [turning, decode]), turning, "role", "prefill")[0] == 200
     body = {"input_ids": [1], "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
@@ -133,7 +133,7 @@ def test_replicas_switch_together_or_not_at_all(servers):
     assert status == 200 and [each["worker_type"] for each in reply["workers"]] == ["prefill"] * 2
 
 
-def test_no_orders_together_leave_nothing_that_serves(servers, trio):
+def test_concurrent_role_changes_cannot_leave_a_model_without_workers(servers, trio):
     prefill, *decodes = trio
     router = router_for(servers, [prefill], decodes, **STRICT)
     assert_error(order(router, prefill, "role", "decode"), 409, "the router has no prefill worker")
@@ -153,7 +153,7 @@ def test_a_role_may_be_emptied_where_the_other_serves_whole_requests(servers):
     assert_error(order(router, prefill, "cordon"), 409, "is needed as it is")
 
 
-def test_bad_orders_are_refused(servers, trio):
+def test_invalid_role_changes_are_refused(servers, trio):
     prefill, decode, gone = trio
     router = servers.router([prefill], [decode, gone], api_key="user", admin_api_key="admin")
     for action in ("role", "cordon", "uncordon"):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.dispatching import Desk, worker
+from support.dispatching import DispatchHarness, worker
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.api.text.tokenizer import load_tokenizer, restore_tokenizer
@@ -118,16 +118,16 @@ def test_an_older_workers_tokenizer_comes_from_the_flag_or_from_a_peer(
 def test_workers_pair_with_those_of_the_same_defaults():
     cold = ApiOptions(sampling_defaults=SamplingDefaults(temperature=0.25))
     old, new = [worker(role) for role in ROLES], [worker(role, api=cold) for role in ROLES]
-    desk = Desk([old[0], new[0], new[1], old[1]])
+    harness = DispatchHarness([old[0], new[0], new[1], old[1]])
     for _ in range(4):
-        model = desk.dispatcher.choose_model()
-        assert desk.submit(model=model) == tuple(new if model.options == cold else old)
-    assert {receiver for receiver, _ in desk.sent} == {*old, *new}
+        model = harness.dispatcher.choose_model()
+        assert harness.submit(model=model) == tuple(new if model.options == cold else old)
+    assert {receiver for receiver, _ in harness.sent} == {*old, *new}
 
 
-def test_a_decode_worker_computes_no_prompt_that_another_template_has_made():
+def test_a_decode_worker_does_not_prefill_a_prompt_from_another_chat_template():
     pair = worker("prefill", api=ApiOptions(chat_template="messages")), worker("decode")
-    assert Desk(list(pair), local_prefill_tokens=128).submit() == pair
+    assert DispatchHarness(list(pair), local_prefill_tokens=128).submit() == pair
 
 
 def test_a_restored_tokenizer_equals_the_one_that_was_loaded(folder):
