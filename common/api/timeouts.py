@@ -23,6 +23,8 @@ class _TimedRequest(OpenRequest):
 
 
 class _TimeoutBackend(BackendWrapper):
+    """Runs a timer for each limit of each request, and cancels the request when one expires."""
+
     def __init__(self, backend: Backend, first_token_s: float | None, total_s: float | None) -> None:
         super().__init__(backend)
         self._first_token_s, self._total_s = first_token_s, total_s

@@ -124,7 +124,7 @@ class Dispatcher:
                     event.cached_tokens = 0  # the client is told the first attempt's count
                 state.listener(event)
                 if is_context_full and state.attempt and event.sample in state.outputs:
-                    outgrown = Failure(503, f"the answer has outgrown {worker}")
+                    outgrown = Failure(503, f"the output has filled the context of {worker}")
                     self.failover.retry(state, outgrown, "worker_error")
 
     def on_health(self, worker: Worker, problem: str | None) -> None:

@@ -154,7 +154,7 @@ class Failover:
             state.waiting_since = None
             self._poll(state, failure)
         elif state.may_crash_workers and not self._placer.can_spare_a_worker(state.model.scope):
-            reason = "it is not risked on the last usable worker, having been on two that were lost"
+            reason = "two workers were lost while they served it, so it may not run on the last usable one"
             timeout_s = SPARE_WORKER_TIMEOUT_S if self._can_serve(state) else NO_WORKER_TIMEOUT_S
             self._wait_or_fail(state, failure, timeout_s, reason)
         else:

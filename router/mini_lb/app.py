@@ -25,7 +25,7 @@ from .pool import Pool
 from .relay import Relay, until_shutdown
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
-DRAINER = web.AppKey("gate", Drainer)
+DRAINER = web.AppKey("drainer", Drainer)
 
 
 def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:

@@ -134,10 +134,10 @@ def failure_in(reply: Any, status: int = 200) -> ApiError | None:
     )
 
 
-def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:
+def prompt_logprobs_in(outputs: list[Any]) -> PromptLogprobs:
     """Extracts the prompt logprobs from prefill's responses or events. Only SGLang's workers send them."""
     found: PromptLogprobs = {}
-    for index, meta in _indexed(answers):
+    for index, meta in _indexed(outputs):
         if meta.get(_PROMPT_LOGPROBS[0]):
             found.setdefault(
                 index, {key: meta[key] for key in _PROMPT_LOGPROBS if isinstance(meta.get(key), list)}
@@ -145,20 +145,20 @@ def prompt_logprobs_in(answers: list[Any]) -> PromptLogprobs:
     return found
 
 
-def merge(answers: list[Any], prompts: PromptLogprobs) -> None:
+def merge(outputs: list[Any], prompts: PromptLogprobs) -> None:
     """Puts the prefill worker's prompt logprobs in front of the decode worker's, in place."""
-    for index, meta in _indexed(answers):
+    for index, meta in _indexed(outputs):
         for key, values in prompts.get(index, {}).items():
             meta[key] = values + (meta.get(key) or [])
 
 
-def _indexed(answers: list[Any]) -> list[tuple[int, dict[str, Any]]]:
+def _indexed(outputs: list[Any]) -> list[tuple[int, dict[str, Any]]]:
     """Pairs each `meta_info` with its prompt's index. An event has an `index`; a response is in order."""
     return [
-        (each.get("index", place), meta) for place, each in enumerate(answers) if (meta := _meta_info(each))
+        (each.get("index", place), meta) for place, each in enumerate(outputs) if (meta := _meta_info(each))
     ]
 
 
-def _meta_info(answer: Any) -> dict[str, Any]:
-    meta = answer.get("meta_info") if isinstance(answer, dict) else None
+def _meta_info(output: Any) -> dict[str, Any]:
+    meta = output.get("meta_info") if isinstance(output, dict) else None
     return meta if isinstance(meta, dict) else {}

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Circuit:
+    """The state of one pair. A closed circuit has no record."""
+
     open_s: float
     open_until: float
     is_half_open: bool = False

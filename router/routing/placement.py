@@ -180,7 +180,7 @@ class Placer:
     def place(self, state: RequestState) -> Placement:
         """Chooses the workers for the request's next attempt.
 
-        Raises a 503 if no worker can take the request, and a 429 if all that could have full queues.
+        Raises a 503 if no worker can take the request, and a 429 if every suitable worker's queue is full.
         """
         now = self._clock()
 
@@ -253,7 +253,7 @@ class Placer:
         allow_trial = not state.num_retries  # only a request that has not failed yet may try an open circuit
 
         def partners(prefill: Worker, avoid_open: bool) -> Iterator[Worker]:
-            """Is lazy, so that a large cluster's pairs are not all visited."""
+            """Yields suitable decode workers lazily, because a large cluster has very many pairs."""
             for decode in filter(state.fits_in, serving.partners[prefill]):
                 if not (avoid_open and self.breaker.is_open(prefill, decode, allow_trial)):
                     yield decode

@@ -41,6 +41,8 @@ class RoutingPolicy(ABC):
 
 
 class RandomChoice(RoutingPolicy):
+    """Chooses a worker uniformly at random."""
+
     def choose(self, workers: Sequence[Worker], match: PrefixMatch | None = None) -> Worker:
         return self._random.choice(workers)
 

@@ -51,6 +51,8 @@ class StageRow(Struct):
 
 
 class WorkerRow(Struct):
+    """One worker's health and load. The engine's own figures are null if it is unreachable."""
+
     name: str
     problem: str | None
     load: int
@@ -62,12 +64,16 @@ class WorkerRow(Struct):
 
 
 class PoolReport(Struct):
+    """The workers of one role."""
+
     role: str
     workers: list[WorkerRow]  # workers with a problem come first
     stages: list[StageRow]
 
 
 class StatusReport(Struct):
+    """The whole response."""
+
     version: str
     model: str | None
     state: State

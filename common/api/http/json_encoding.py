@@ -79,15 +79,15 @@ def ranges(start: int, end: int, values_per_position: int = 1) -> Iterator[tuple
 async def encode_on_thread(slices: Slices, size: int) -> tuple[bytes, bool]:
     """Encodes the next `size` bytes or slightly more. Returns them, and whether they were the last."""
 
-    def take() -> tuple[bytes, bool]:
-        parts, taken = [], 0
+    def encode() -> tuple[bytes, bool]:
+        parts, num_bytes = [], 0
         for part in slices:
             parts.append(part)
-            if (taken := taken + len(part)) >= size:
+            if (num_bytes := num_bytes + len(part)) >= size:
                 return b"".join(parts), False
         return b"".join(parts), True
 
-    return await asyncio.to_thread(take)
+    return await asyncio.to_thread(encode)
 
 
 DONE = b"data: [DONE]\n\n"

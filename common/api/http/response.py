@@ -148,6 +148,8 @@ STREAMS_PER_ITERATION = 32
 
 
 class Stream(Protocol):
+    """What the `StreamScheduler` needs from a `RequestHandler`."""
+
     def write_pending(self) -> None:
         """Writes the stream's pending events. It must neither block nor raise."""
 

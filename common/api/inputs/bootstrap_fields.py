@@ -27,6 +27,8 @@ Rooms = Int63 | list[Int63] | None
 
 
 class HandoffFields(Protocol):
+    """A request body that has the three bootstrap fields."""
+
     bootstrap_host: Hosts
     bootstrap_port: Ports
     bootstrap_room: Rooms

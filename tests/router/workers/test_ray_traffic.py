@@ -1,6 +1,7 @@
 """Tests the traffic counts that the router reports to the Ray autoscaler."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_a_refused_request_counts_as_demand_and_every_sample_as_output_of_one_re
             listener(event)
 
     metered, request = (
-        TrafficMeter(SimpleNamespace(role=None, submit=submit)),
+        TrafficMeter(Mock(submit=submit)),
         SimpleNamespace(prompt=[1] * 20),
     )
     metered.submit(request, heard.append)
