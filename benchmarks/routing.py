@@ -84,7 +84,7 @@ class Fleet:
             news = CacheNews(1, self._serials[cache], keys[start : start + 8 * PAGES_PER_MESSAGE], b"")
             self._serials[cache] += 1
             start_s = time.thread_time()
-            cache.take(news)
+            cache.on_cache_news(news)
             self.longest_news_s = max(self.longest_news_s, time.thread_time() - start_s)
 
     def cache(self, prompt: list[int], workers: list[Worker]) -> None:

@@ -46,7 +46,7 @@ class CacheWatcher(Protocol):
     def watch(self) -> int:
         """As the next `Ping` is to have it."""
 
-    def take(self, news: CacheNews) -> None: ...
+    def on_cache_news(self, news: CacheNews) -> None: ...
 
 
 class EngineClient:
@@ -225,7 +225,7 @@ class EngineClient:
         elif isinstance(message, Status):
             self._take_status(message)
         elif self.watcher:
-            self.watcher.take(message)
+            self.watcher.on_cache_news(message)
 
     def _take_status(self, status: Status) -> None:
         if status.boot_id != self._boot_id:

@@ -102,7 +102,7 @@ class WorkerCache:
         self._index.remove(self, list(self.keys))
         return 0
 
-    def take(self, news: CacheNews) -> None:
+    def on_cache_news(self, news: CacheNews) -> None:
         """Applies one `CacheNews` message."""
         if news.watch != self._watch or not self.bit:
             return

@@ -54,7 +54,7 @@ def test_a_hand_off_fails_before_prefill_if_the_two_workers_got_different_salts(
 def test_the_router_finds_only_pages_of_the_same_salt_and_resumes_with_it():
     harness = DispatchHarness(workers := pools(2, 2), "cache_aware")
     index, holder = harness.dispatcher.placer.index, workers[0]
-    index.watch(holder).take(CacheNews(1, 0, page_keys(hashes_of(PROMPT, SEED)), b""))
+    index.watch(holder).on_cache_news(CacheNews(1, 0, page_keys(hashes_of(PROMPT, SEED)), b""))
     for seed, lacking in (b"", 65), (chain_seed(cache_salt="other"), 65), (SEED, 1):
         submit = Submit("0", PROMPT, Sampling(9), hash_seed=seed)
         lookup = PrefixMatch(index, submit, 16, {"prefill": holder.cache_bit})

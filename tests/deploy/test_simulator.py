@@ -194,7 +194,7 @@ def the_prefix_index_ignores_a_missed_cache_update(patch):
     wrap(
         patch,
         WorkerCache,
-        "take",
+        "on_cache_news",
         lambda real, cache, news: real(cache, replace(news, serial=cache._serial)),
     )
 

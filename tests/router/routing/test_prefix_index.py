@@ -32,7 +32,7 @@ PROMPT = list(range(10 * PAGE + 3))
 def cache(harness, holder, prompt):
     hashes = []
     extend_page_hashes(hashes, prompt, PAGE, len(prompt) // PAGE)
-    harness.dispatcher.placer.index.watch(holder).take(CacheNews(1, 0, page_keys(hashes), b""))
+    harness.dispatcher.placer.index.watch(holder).on_cache_news(CacheNews(1, 0, page_keys(hashes), b""))
 
 
 class Link:
@@ -47,7 +47,7 @@ class Link:
     def carry(self, client, news):
         self.sent.append(news)
         if not self.is_cut:
-            self.cache.take(decode_from_engine(encode(news)))
+            self.cache.on_cache_news(decode_from_engine(encode(news)))
 
     def ping(self):
         self.feed.on_ping(b"router", self.cache.watch())
@@ -117,7 +117,7 @@ def test_the_index_keeps_within_its_limit_and_still_finds_a_prefix():
     tracemalloc.start()
     for serial in range(2):
         for worker_cache in worker_caches:
-            worker_cache.take(CacheNews(1, serial, random.randbytes(8 * 30), b""))
+            worker_cache.on_cache_news(CacheNews(1, serial, random.randbytes(8 * 30), b""))
             assert index.pages <= limit
     size_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
