@@ -1,4 +1,7 @@
-"""A cluster in the middle of a key rotation, on two hosts that a fabric and a management link both join."""
+"""The cluster key protects every worker socket, also in the middle of a key rotation.
+
+The cluster runs on two hosts, which are joined by an IPv6 fabric and by an IPv4 management link.
+"""
 
 import contextlib
 import re
@@ -31,7 +34,10 @@ HTTP, TOKEN, BOOTSTRAP, CONTROL, TRANSFER, ROUTER = range(7000, 7006)
 
 @pytest.fixture(scope="module")
 def started(tiny_model):
-    """Prefill listens on every interface and advertises the fabric. Decode listens on the fabric alone."""
+    """Starts the cluster.
+
+    Prefill listens on every interface and advertises the fabric. Decode listens only on the fabric.
+    """
     with namespaces.linked_pair() as (near, far), contextlib.ExitStack() as stack:
         near.run(
             "ip", "link", "add", "manage", "type", "veth", "peer", "name", "manage", "netns", far.paths[0]
@@ -71,7 +77,7 @@ def started(tiny_model):
 
 @pytest.fixture
 def cluster(started, tiny_model):
-    """The test runs on decode's host, and the next answers are right whatever it did."""
+    """Runs the test on the decode worker's host, and checks afterwards that the cluster still works."""
     with started.far.entered():
         yield started
         prompts = random_prompts(70, 5)
@@ -84,7 +90,7 @@ def cluster(started, tiny_model):
 
 @pytest.fixture
 def dealer(cluster):
-    """ZMQ dials from a context's own thread, so the shared context would dial from outside the namespace."""
+    """Yields a ZMQ socket with its own context. The shared context's thread is outside the namespace."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
         yield sock
 
@@ -104,13 +110,13 @@ def test_only_the_named_ports_are_open_and_peers_meet_on_the_advertised_interfac
 
 @pytest.mark.system
 @pytest.mark.parametrize("port", [TOKEN, CONTROL])
-def test_a_socket_drops_junk_and_strangers(cluster, dealer, port):
+def test_a_socket_drops_junk_and_peers_without_the_key(cluster, dealer, port):
     address = Address(cluster.near.host, port)
     with socket.create_connection((address.host, port)) as junk:
         junk.sendall(b"junk\r\n\r\n" * 20)
-    for stranger in (NO_KEY, Trust.parse("not-the-cluster-key")):
+    for wrong_trust in (NO_KEY, Trust.parse("not-the-cluster-key")):
         with pytest.raises(SetupError, match="does not share"):
-            zmq_sockets.connect(dealer, address, stranger, 10)
+            zmq_sockets.connect(dealer, address, wrong_trust, 10)
     zmq_sockets.connect(dealer, address, Trust.parse(OLD), 10)
 
 

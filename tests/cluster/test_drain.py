@@ -1,4 +1,7 @@
-"""Workers that are told to stop and routers that die, on real processes. Each test brings its own victim."""
+"""Workers drain after SIGTERM without failing a request, and drop the requests of a router that dies.
+
+The tests share one cluster. Each starts the extra worker or router that it then stops.
+"""
 
 import contextlib
 import os
@@ -36,7 +39,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(model):
-    """Decode advertises another loopback address, where relays stand in front of its ports."""
+    """Starts a 1P1D cluster. Decode advertises 127.0.0.2, where relays forward to its real ports."""
     names = ("--token-port", "--disaggregation-control-port", "--disaggregation-transfer-port")
     ports = {name: free_port() for name in names}
     decode = ("--advertise-host", "127.0.0.2", *(word for pair in ports.items() for word in pair))
@@ -54,17 +57,17 @@ def cluster(model):
 
 
 @pytest.fixture
-def join(cluster, model):
-    """Starts a worker that registers itself. Of the next two requests, it then gets one."""
+def add_worker(cluster, model):
+    """Yields a function that starts a self-registering worker, which gets one of the next two requests."""
     with contextlib.ExitStack() as stack:
 
-        def join(role, *flags):
+        def add_worker(role, *flags):
             arguments = (role, "--model", model, *FLAGS, "--pdlb-url", cluster.router.url, *flags)
             worker = stack.enter_context(start(*arguments))
             wait_until(lambda: problem_of(cluster.router, worker) is None)
             return worker
 
-        yield join
+        yield add_worker
     cluster.kv_relay.resume()
     wait_until_empty(cluster.prefill, cluster.decode)
 
@@ -79,19 +82,19 @@ def retries(router):
 
 
 def terminate_every_process(router, worker):
-    """As systemd does."""
+    """Sends SIGTERM to all of the worker's processes, as systemd does, and waits for the drain to begin."""
     for process in (psutil.Process(worker.pid), *worker.descendants()):
         process.terminate()
     wait_until(lambda: problem_of(router, worker) == "it is draining")
 
 
-def assert_it_stays(worker):
+def assert_keeps_running(worker):
     with pytest.raises(subprocess.TimeoutExpired):
         worker.process.wait(LONGER_THAN_AN_IDLE_DRAIN_S)
 
 
-def test_a_draining_prefill_worker_waits_for_its_transfers(cluster, model, join):
-    victim, router = join("prefill", "--shutdown-grace-period-secs", 120), cluster.router
+def test_a_draining_prefill_worker_waits_for_its_transfers(cluster, model, add_worker):
+    victim, router = add_worker("prefill", "--shutdown-grace-period-secs", 120), cluster.router
     prompts, before = random_prompts(300, 300, 200, 200, seed=1), retries(router)
     cluster.kv_relay.stall_after(0)
     with ThreadPoolExecutor(4) as threads:
@@ -99,7 +102,7 @@ def test_a_draining_prefill_worker_waits_for_its_transfers(cluster, model, join)
         wait_until(lambda: victim.metric("twostroke_prompt_tokens_computed_total") == 300)
         terminate_every_process(router, victim)
         answers += [threads.submit(generate, router, prompt, 12) for prompt in prompts[2:]]
-        assert_it_stays(victim)
+        assert_keeps_running(victim)
         assert not any(answer.done() for answer in answers)
         assert victim.metric("twostroke_prompt_tokens_computed_total") == 300
         cluster.kv_relay.resume()
@@ -109,8 +112,8 @@ def test_a_draining_prefill_worker_waits_for_its_transfers(cluster, model, join)
     assert cluster.decode.metric("twostroke_kv_transfers_failed_total") == 0
 
 
-def test_a_draining_decode_worker_finishes_its_running_and_its_queued_requests(cluster, model, join):
-    victim = join("decode", "--shutdown-grace-period-secs", 120, "--max-running-requests", 1)
+def test_a_draining_decode_worker_finishes_its_running_and_its_queued_requests(cluster, model, add_worker):
+    victim = add_worker("decode", "--shutdown-grace-period-secs", 120, "--max-running-requests", 1)
     router, prompts = cluster.router, random_prompts(40, 50, 60, 70, seed=2)
     expected, before = [reference_tokens(model, prompt, 20) for prompt in prompts], retries(router)
     with ThreadPoolExecutor(2) as threads, stream(victim, [1, 2, 3], LONG_ANSWER) as running:
@@ -123,7 +126,7 @@ def test_a_draining_decode_worker_finishes_its_running_and_its_queued_requests(c
         with open_request(f"{victim.url}/generate", greedy([1], 1)) as refusal:
             assert (refusal.status, refusal.headers["retry-after"]) == (503, "1")
         assert [generate(router, prompt, 20) for prompt in prompts[2:]] == expected[2:]
-        assert_it_stays(victim)
+        assert_keeps_running(victim)
         assert victim.metric("twostroke_num_queue_reqs") == 1
 
         with open_request(f"{victim.url}/abort_request", {"abort_all": True}):
@@ -134,25 +137,25 @@ def test_a_draining_decode_worker_finishes_its_running_and_its_queued_requests(c
     assert retries(router) == before
 
 
-def test_a_stream_that_outlasts_the_deadline_is_moved(cluster, join):
+def test_a_request_that_outlasts_the_grace_period_continues_on_another_worker(cluster, add_worker):
     (prompt,), router, count = random_prompts(30, seed=3), cluster.router, 1200
     expected, before = generate(router, prompt, count), retries(router)
-    victim = join("decode", "--shutdown-grace-period-secs", 0)
+    victim = add_worker("decode", "--shutdown-grace-period-secs", 0)
     with (
-        stream(victim, prompt, LONG_ANSWER) as own,
+        stream(victim, prompt, LONG_ANSWER) as direct,
         stream(router, prompt, count) as first,
         stream(router, prompt, count) as second,
     ):
         victim.process.terminate()
         assert [list(events)[-1]["output_ids"] for events in (first, second)] == [expected] * 2
-        error = list(own)[-1]["error"]
+        error = list(direct)[-1]["error"]
     assert error["code"] == 503 and "has stopped before the answer was complete" in error["message"]
     assert victim.wait_exit() == 0
     drained = 'cause="worker_drained"'
     assert retries(router) == before | {drained: before[drained] + 1}
 
 
-def test_the_workers_drop_a_dead_router_s_requests_and_serve_the_other_on(cluster, model):
+def test_workers_drop_a_dead_routers_requests_and_keep_serving_the_other_router(cluster, model):
     prefill, decode, (prompt,) = cluster.prefill, cluster.decode, random_prompts(30, seed=4)
     with (
         start("router", "--prefill", prefill.url, "--decode", decode.url, *SPLIT) as victim,
@@ -162,8 +165,8 @@ def test_the_workers_drop_a_dead_router_s_requests_and_serve_the_other_on(cluste
         wait_until(lambda: decode.metric("twostroke_num_running_reqs") == 2)
         os.kill(victim.pid, signal.SIGKILL)
         wait_until(lambda: decode.metric("twostroke_num_running_reqs") == 1, timeout_s=10)
-        made = decode.metric("twostroke_generation_tokens_total")
-        wait_until(lambda: decode.metric("twostroke_generation_tokens_total") > made + 20)
+        generated = decode.metric("twostroke_generation_tokens_total")
+        wait_until(lambda: decode.metric("twostroke_generation_tokens_total") > generated + 20)
         tokens = next(event["output_ids"] for event in surviving if len(event["output_ids"]) >= 100)
         assert tokens[:30] == reference_tokens(model, prompt, 30)
         assert decode.metric("twostroke_num_running_reqs") == 1

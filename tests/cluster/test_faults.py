@@ -1,4 +1,4 @@
-"""Clients that leave, links that fail and workers that die, on real processes."""
+"""A real 1P1D cluster recovers from clients that disconnect, links that fail and workers that die."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(model):
-    """Decode advertises another loopback address, where relays stand in front of its ports."""
+    """Starts the cluster. Decode advertises 127.0.0.2, where relays forward to its real ports."""
     token_port, control_port, transfer_port = free_port(), free_port(), free_port()
     decode = (
         "--advertise-host",
@@ -68,7 +68,7 @@ def cluster(model):
 
 @pytest.fixture(autouse=True)
 def ends_clean(cluster, model, request):
-    """After each fault the pools are empty, and the next answer is right."""
+    """Checks after each test that no KV page is held, and that the next answers are right."""
     yield
     cluster.kv_relay.resume()
     for server in (cluster.prefill, cluster.decode, cluster.router):
@@ -82,7 +82,7 @@ def ends_clean(cluster, model, request):
 
 
 def test_one_zeroed_page_changes_the_answer(cluster, model):
-    """If this failed, the other tests' equal tokens would say nothing about the pages."""
+    """The other tests rely on this: equal tokens mean that the KV pages arrived intact."""
     (prompt,) = random_prompts(96, seed=1)
     page = info_of(cluster.decode)["kv_page_bytes"]
     start_of_third = cluster.kv_relay.forwarded + 2 * page + 32  # after the write's header and its one range
@@ -92,14 +92,14 @@ def test_one_zeroed_page_changes_the_answer(cluster, model):
     assert answer != expected
 
 
-def test_the_doctor_s_checksum_finds_pages_that_were_damaged_on_the_way(cluster):
+def test_the_doctors_checksum_finds_pages_that_were_corrupted_in_transit(cluster):
     first = cluster.kv_relay.forwarded + 1000
     cluster.kv_relay.zeroed = range(first, first + 4)
     result = run("doctor", "--prefill", cluster.prefill.url, "--decode", cluster.decode.url)
     assert result.returncode == 1 and "FAIL  Test pages     KV pages were damaged on the way" in result.stdout
 
 
-def test_pages_leave_while_later_chunks_compute(cluster):
+def test_pages_are_sent_while_later_chunks_are_still_computed(cluster):
     (prompt,) = random_prompts(12_000, seed=2)
     received, computed = (
         cluster.kv_relay.forwarded,
@@ -118,7 +118,7 @@ def test_finished_and_abandoned_requests_leave_no_page_held(cluster):
             assert len(generate(cluster.router, prompt, 10)) == 10
             return
         with send_and_hold(cluster.router, greedy(prompt, 10_000) | {"stream": rng.random() < 0.5}):
-            time.sleep(rng.choice([0, 0.002, 0.02, 0.2]))  # the moment of leaving is what varies
+            time.sleep(rng.choice([0, 0.002, 0.02, 0.2]))  # varies the moment of the disconnect
 
     def failures():
         return [w.metric("twostroke_kv_transfers_failed_total") for w in (cluster.prefill, cluster.decode)]
@@ -130,16 +130,16 @@ def test_finished_and_abandoned_requests_leave_no_page_held(cluster):
     assert failures() == before
 
 
-def test_a_late_write_for_an_abandoned_request_lands_nowhere(cluster):
+def test_a_late_write_for_an_abandoned_request_corrupts_no_other_request(cluster):
     cluster.kv_relay.stall_after(20_000)
     with send_and_hold(cluster.router, greedy(random_prompts(900, seed=3)[0], 10)):
         wait_until(lambda: cluster.kv_relay.stalled)
     wait_until_empty(cluster.decode)
-    assert cluster.prefill.metric("twostroke_kv_pages_held") > 0  # the writes under way still own theirs
+    assert cluster.prefill.metric("twostroke_kv_pages_held") > 0  # its writes in flight hold them
 
     (prompt,) = random_prompts(900, seed=4)
     undisturbed = generate(cluster.prefill, prompt, 300)
-    with stream(cluster.decode, prompt, 300) as events:  # computed there, in the pages just freed
+    with stream(cluster.decode, prompt, 300) as events:  # colocated, in the pages just freed
         next(events)
         cluster.kv_relay.resume()
         assert list(events)[-1]["output_ids"] == undisturbed
@@ -198,7 +198,7 @@ def test_one_prefill_worker_may_be_known_by_two_bootstrap_addresses(cluster):
         assert kv_bytes(cluster.decode) - received == 4 * info_of(cluster.decode)["kv_page_bytes"]
 
 
-def test_a_frozen_prefill_worker_fails_its_requests_and_comes_back(cluster):
+def test_a_frozen_prefill_worker_fails_its_requests_and_recovers(cluster):
     os.kill(engine := cluster.prefill.engine_pid, signal.SIGSTOP)
     try:
         status, answer = cluster.router.post("/generate", greedy([1, 2, 3], 5))

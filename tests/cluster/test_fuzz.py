@@ -1,6 +1,8 @@
-"""Requests that schemathesis makes from the servers' own OpenAPI documents get no 5xx and do not hang.
+"""Requests that schemathesis generates from the servers' OpenAPI documents get no 5xx and do not hang.
 
-Bodies hold addresses that a server dials, so the cluster is in a network namespace with nothing else in it.
+A request body can hold an address that the server connects to, so the cluster runs in an empty network
+namespace.
+
 For a longer run: `FUZZ_SEED=2 FUZZ_EXAMPLES=300 pytest tests/cluster/test_fuzz.py --timeout 0`.
 """
 
@@ -39,13 +41,17 @@ def names_a_peer(case):
 
 
 def shortened(example):
+    """Returns the example with its token limits set to 3."""
     if not isinstance(example, dict):
         return example
     return {name: 3 if name.startswith("max_") else shortened(each) for name, each in example.items()}
 
 
 def one_field_at_a_time(example, body):
-    """A whole body is mostly refused for one of its fields, so each is also tried in one that is served."""
+    """Yields the valid example with each generated field in turn.
+
+    Most generated bodies are refused for one bad field, so their other fields would never be exercised.
+    """
     if isinstance(example, dict) and isinstance(body, dict):
         for name, value in body.items():
             for each in (value, *one_field_at_a_time(example.get(name), value)):
@@ -53,7 +59,7 @@ def one_field_at_a_time(example, body):
 
 
 def fuzz(server, operation):
-    """Returns how often each status came."""
+    """Sends generated requests to one route, and returns the number of replies with each status."""
     statuses = collections.Counter()
     content = operation.definition.raw.get("requestBody", {}).get("content", {})
     example = shortened(content.get("application/json", {}).get("example"))
@@ -62,7 +68,7 @@ def fuzz(server, operation):
         case.body = body
         response = case.call(timeout=HANG_S)
         statuses[response.status_code] += 1
-        # A worker that is told to fetch pages from an address where nobody listens is right to say so.
+        # A decode worker rightly fails a request that names a prefill worker which does not exist.
         excused = (503, 504) if server.args[0] == "decode" and names_a_peer(case) else ()
         assert response.status_code < 500 or response.status_code in excused, response.text
         assert b'data: {"error"' not in response.content or b'"code":400' in response.content, response.text
@@ -79,7 +85,7 @@ def fuzz(server, operation):
     def run(case):
         for body in (case.body, *one_field_at_a_time(example, case.body)):
             send(case, body)
-        if example and "worker_id" in (case.path_parameters or {}):  # no made-up id is ever found
+        if example and "worker_id" in (case.path_parameters or {}):  # a generated id never exists
             for worker in get_json(f"{server.url}/workers")["workers"][:2]:
                 real = {"path_parameters": {"worker_id": worker["id"]}, "media_type": "application/json"}
                 for each in (example, case.body):

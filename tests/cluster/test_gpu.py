@@ -1,4 +1,4 @@
-"""Clusters that share one GPU."""
+"""Clusters whose workers share one GPU, with each transport and with workers that are killed."""
 
 import contextlib
 import subprocess
@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from support import namespaces
+from support.chaos.cluster import ChaosCluster, write_wide_model
 from support.chaos.faults import Fault
-from support.chaos.fleet import Fleet, write_wide_model
-from support.chaos.trial import Trial
+from support.chaos.runner import ChaosRun
 from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
 from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
 from support.tiny_models import random_prompts, reference_tokens
@@ -41,7 +41,7 @@ def test_float32_tokens_equal_transformers(tiny_model, backend):
 
 @pytest.mark.system
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
-def test_the_libraries_move_pages_beside_running_steps(tiny_model, backend):
+def test_mooncake_and_nixl_transfer_pages_while_decode_is_running(tiny_model, backend):
     model, prompts = tiny_model("qwen3"), random_prompts(1, 17, 333)
     flags = (
         "--max-total-tokens",
@@ -76,13 +76,13 @@ def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):
         assert received == 188 * 16 * SHAPES["8B"].token_kv_bytes
 
 
-def test_memory_stays_level_while_either_side_is_killed_and_restarted(tmp_path):
-    """Each pool is 7 GiB, so one that stayed mapped could not hide."""
+def test_gpu_memory_does_not_leak_when_either_worker_is_killed_and_restarted(tmp_path):
+    """Each KV pool is 7 GiB, so a pool that stayed mapped in the other worker would show."""
     flags = ("--load-format", "dummy", "--max-total-tokens", 65_536, "--max-running-requests", 8, *CUDA_IPC)
     with Cluster(SHAPES["0.6B"].write(tmp_path), *flags, "--chunked-prefill-size", 256) as cluster:
         (prompt,) = random_prompts(10)
         expected = generate(cluster.router, prompt, 8)
-        level = used_mib()
+        baseline_mib = used_mib()
         pool_mib = 65_536 // 16 * info_of(cluster.decode)["kv_page_bytes"] // 2**20
         for turn, role in enumerate(["decode", "prefill"] * 3):
             survivor = cluster.prefill if role == "decode" else cluster.decode
@@ -97,25 +97,25 @@ def test_memory_stays_level_while_either_side_is_killed_and_restarted(tmp_path):
                 getattr(cluster, role).kill()
                 assert cut_off.result(timeout=10)[0] >= 500
             wait_until_empty(survivor)
-            wait_until(lambda: used_mib() < level - pool_mib, 30, "the dead worker's pool to be freed")
+            wait_until(lambda: used_mib() < baseline_mib - pool_mib, 30, "the dead worker's pool to be freed")
             cluster.restart(role)
             assert generate(cluster.router, prompt, 8) == expected
-            print(f"after restarting {role}: {used_mib()} MiB, from {level}")
-            assert abs(used_mib() - level) < 256
+            print(f"after restarting {role}: {used_mib()} MiB, from {baseline_mib}")
+            assert abs(used_mib() - baseline_mib) < 256
 
 
 @pytest.mark.parametrize("backend", ["cuda-ipc", "tcp"])
 def test_no_answer_changes_while_four_workers_are_killed_and_frozen(tmp_path, backend):
-    """They share loopback, which needs no `ip` and has no link to cut."""
+    """The workers share loopback, so this test needs no root, and cannot partition the network."""
     flags = ("--device", "cuda", "--dtype", "float32", "--max-running-requests", 32)
     with (
-        Fleet(write_wide_model(tmp_path), backend, *flags, own_hosts=False) as fleet,
-        contextlib.closing(Trial(fleet, seed=0, requests_per_fault=60)) as trial,
+        ChaosCluster(write_wide_model(tmp_path), backend, *flags, own_hosts=False) as cluster,
+        contextlib.closing(ChaosRun(cluster, seed=0, requests_per_fault=60)) as chaos,
     ):
-        trial.inflict(Fault("kill", ("decode 0",)))
-        trial.inflict(Fault("long freeze", ("prefill 0",)))
-        trial.inflict(Fault("kill", ("prefill 1",)))
-        trial.inflict(Fault("brief freeze", ("decode 1",), 0.5))
-        trial.wait_for_workers()
-        trial.finish()
-        assert fleet.router.metric("twostroke_retries_total") > 0
+        chaos.inject(Fault("kill", ("decode 0",)))
+        chaos.inject(Fault("long freeze", ("prefill 0",)))
+        chaos.inject(Fault("kill", ("prefill 1",)))
+        chaos.inject(Fault("brief freeze", ("decode 1",), 0.5))
+        chaos.wait_for_workers()
+        chaos.finish()
+        assert cluster.router.metric("twostroke_retries_total") > 0

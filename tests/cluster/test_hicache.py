@@ -1,4 +1,4 @@
-"""Real workers that share pages through files, and through a real Valkey server."""
+"""Real workers share KV pages through HiCache's storage tier, in files and in a real Valkey server."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from support.valkey import PASSWORD, PORT, valkey
 from twostroke.common.protocol.engine import Sampling, Submit
 
 PAGE = 16
-# A tiny model computes a page sooner than any store gives one.
+# A tiny model computes a page faster than any store reads it, so the worker must be told to wait for reads.
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--hicache-storage-prefetch-policy", "wait_complete")
 MISSES, FAULTS = (f"twostroke_hicache_storage_{name}_total" for name in ("misses", "faults"))
 KILL_BEFORE_A_RENAME = """
@@ -54,9 +54,9 @@ def test_a_restarted_cluster_reuses_what_both_roles_stored(tiny_model, tmp_path)
 
 
 @pytest.mark.system
-def test_a_kill_during_a_write_and_a_full_disk_are_counted_misses(tiny_model, tmp_path, tmp_path_factory):
+def test_a_kill_during_a_write_and_a_full_disk_count_as_cache_misses(tiny_model, tmp_path, tmp_path_factory):
     (site := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(KILL_BEFORE_A_RENAME)
-    doomed = {"PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    crashing_env = {"PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"}
     model, (prompt, large) = tiny_model("llama"), random_prompts(4 * PAGE + 1, 50 * PAGE + 1)
     flags = ("--model", model, *FLAGS, "--enable-hierarchical-cache", "--hicache-storage-backend", "file")
     flags += ("--hicache-storage-path", tmp_path)
@@ -69,7 +69,7 @@ def test_a_kill_during_a_write_and_a_full_disk_are_counted_misses(tiny_model, tm
     with namespaces.private() as namespace:
         namespace.run("mount", "-t", "tmpfs", "-o", "size=200k", "tmpfs", tmp_path)
         with namespace.entered():
-            with start("serve", *flags, env=doomed) as worker:
+            with start("serve", *flags, env=crashing_env) as worker:
                 worker.wait_ready().post("/generate", greedy(prompt, 2))
                 assert worker.wait_exit(60) == 1
             assert {path.suffix for path in tmp_path.glob("*/*")} == {".part"}
@@ -86,7 +86,7 @@ def test_a_kill_during_a_write_and_a_full_disk_are_counted_misses(tiny_model, tm
 
 
 @pytest.mark.system
-def test_one_prefill_worker_reuses_anothers_pages_and_outlives_the_store(tiny_model):
+def test_a_prefill_worker_reuses_anothers_pages_and_survives_the_loss_of_the_store(tiny_model):
     model, prompts = tiny_model("llama"), random_prompts(*[4 * PAGE + 1] * 4)
     flags = ("--model", model, *FLAGS, "--enable-hierarchical-cache", "--hicache-storage-backend", "redis")
     flags += ("--hicache-storage-path", f"redis://127.0.0.1:{PORT}")

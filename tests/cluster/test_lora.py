@@ -1,4 +1,4 @@
-"""Adapters through a real cluster, against peft. The prefill worker has two ranks, and decode's have one."""
+"""LoRA adapters give PEFT's tokens through a real cluster, with TP 2 on prefill and TP 1 on decode."""
 
 import contextlib
 from types import SimpleNamespace
@@ -22,20 +22,23 @@ GENERATED = "twostroke_generation_tokens_total"
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tiny_adapters, tmp_path_factory):
-    """The decode worker `odd` has `plain` as the others do, and no `late`. Its `uneven` is another one."""
+    """Starts one prefill worker and two decode workers, of which `mismatched` has other adapters.
+
+    It has the same `plain`, lacks `late`, and has different weights under the name `uneven`.
+    """
     model, paths = tiny_model("llama"), lora_paths(tiny_adapters)
     flags = ("--model", model, "--served-model-name", "base", *CPU, "--max-total-tokens", 2048)
     tiers = ("--enable-hierarchical-cache", "--hicache-storage-prefetch-policy", "wait_complete")
     tiers += ("--hicache-storage-backend", "file", "--hicache-storage-path", tmp_path_factory.mktemp("pages"))
-    odd_ones = lora_paths(dict.fromkeys(("plain", "uneven"), tiny_adapters["plain"]))
+    other_adapters = lora_paths(dict.fromkeys(("plain", "uneven"), tiny_adapters["plain"]))
     commands = (
         ("prefill", "--tp-size", 2, "--chunked-prefill-size", 40, *tiers, "--lora-paths", *paths),
         ("decode", "--enable-lora", "--lora-modules", *paths),
-        ("decode", "--lora-paths", *odd_ones),
+        ("decode", "--lora-paths", *other_adapters),
     )
     with contextlib.ExitStack() as stack:
-        prefill, decode, odd = [stack.enter_context(start(*each, *flags)) for each in commands]
-        workers = ("--prefill", prefill.url, "--decode", decode.url, "--decode", odd.url)
+        prefill, decode, mismatched = [stack.enter_context(start(*each, *flags)) for each in commands]
+        workers = ("--prefill", prefill.url, "--decode", decode.url, "--decode", mismatched.url)
         router = stack.enter_context(start("router", *workers, "--local-prefill-tokens", 0))
         wait_until(lambda: all(each["is_healthy"] for each in listed(router)))
 
@@ -43,7 +46,12 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
             return answer and is_pefts_answer(model, tiny_adapters.get(name), prompt, answer)
 
         yield SimpleNamespace(
-            model=model, router=router, prefill=prefill, decode=decode, odd=odd, is_right=is_right
+            model=model,
+            router=router,
+            prefill=prefill,
+            decode=decode,
+            mismatched=mismatched,
+            is_right=is_right,
         )
 
 
@@ -52,7 +60,10 @@ def listed(router):
 
 
 def ask(cluster, names, prompt):
-    """One batch with the prompt for each of these adapters. Returns the cached tokens of each."""
+    """Sends the prompt once for each adapter, in one batch.
+
+    Checks the answers, and returns each one's cached tokens.
+    """
     body = greedy([prompt] * len(names), 12) | {"lora_path": names}
     status, answers = cluster.router.post("/generate", body)
     assert status == 200, answers
@@ -66,8 +77,8 @@ def test_a_mixed_batch_gives_pefts_tokens_cold_and_cached(cluster):
     for prompt in random_prompts(1, 2 * PAGE, 100):
         assert ask(cluster, NAMES, prompt) == [0] * 4
         assert ask(cluster, NAMES, prompt) == [(len(prompt) - 1) // PAGE * PAGE] * 4
-    assert cluster.decode.metric(COMPUTED) == cluster.odd.metric(COMPUTED) == 0
-    wait_until_empty(cluster.prefill, cluster.decode, cluster.odd)
+    assert cluster.decode.metric(COMPUTED) == cluster.mismatched.metric(COMPUTED) == 0
+    wait_until_empty(cluster.prefill, cluster.decode, cluster.mismatched)
 
 
 def test_no_cache_gives_one_adapter_the_pages_of_another(cluster):
@@ -80,7 +91,7 @@ def test_no_cache_gives_one_adapter_the_pages_of_another(cluster):
     assert cluster.prefill.metric("twostroke_hicache_storage_read_pages_total") == 6
 
 
-def test_openais_client_finds_and_names_them_as_models(cluster):
+def test_the_openai_client_lists_and_selects_adapters_as_models(cluster):
     client = openai.OpenAI(base_url=f"{cluster.router.url}/v1", api_key="none")
     parents = {each.id: each.parent for each in client.models.list()}
     assert parents == {"base": None} | dict.fromkeys(NAMES[1:], "base")
@@ -98,41 +109,41 @@ def test_openais_client_finds_and_names_them_as_models(cluster):
         client.completions.create(model="plane", prompt=prompt)
 
 
-def test_a_worker_that_lacks_an_adapter_or_has_another_of_its_name_gets_none_of_its_requests(cluster):
+def test_a_worker_with_a_missing_or_different_adapter_gets_no_request_for_it(cluster):
     assert "has other adapters" in cluster.router.log
-    whole, _, odd = (each["adapters"] for each in listed(cluster.router))
-    assert odd == {"plain": whole["plain"], "uneven": whole["plain"]}
-    before = cluster.odd.metric(GENERATED)
+    complete, _, mismatched = (each["adapters"] for each in listed(cluster.router))
+    assert mismatched == {"plain": complete["plain"], "uneven": complete["plain"]}
+    before = cluster.mismatched.metric(GENERATED)
     ask(cluster, ["late", "uneven"] * 4, random_prompts(20, seed=2)[0])
-    assert cluster.odd.metric(GENERATED) == before
+    assert cluster.mismatched.metric(GENERATED) == before
 
 
-def test_behind_a_plain_proxy_such_a_pair_gives_an_error_and_no_answer(cluster):
+def test_behind_mini_lb_a_pair_with_different_adapters_returns_an_error(cluster):
     body = greedy(random_prompts(20, seed=3)[0], 4)
     with FakeServers(cluster.model) as servers:
-        proxy = servers.router([cluster.prefill], [cluster.odd], mini_lb=True).wait_ready()
+        proxy = servers.router([cluster.prefill], [cluster.mismatched], mini_lb=True).wait_ready()
         status, answer = proxy.post("/generate", body | {"lora_path": "plain"})
         assert status == 200 and cluster.is_right("plain", body["input_ids"], answer["output_ids"])
         assert_error(proxy.post("/generate", body | {"lora_path": "uneven"}), 503, "the adapters differ")
         status, answer = proxy.post("/generate", body | {"lora_path": "late"})
         assert status == 400 and "there is no adapter 'late'" in answer["message"]
-    wait_until_empty(cluster.prefill, cluster.odd)
+    wait_until_empty(cluster.prefill, cluster.mismatched)
 
 
-def test_a_stream_keeps_its_adapter_when_its_worker_dies(cluster):
-    """The last test, since the worker stays dead."""
+def test_a_request_keeps_its_adapter_when_it_fails_over(cluster):
+    """This test must come last, because the worker stays dead."""
     (prompt,), prefill = random_prompts(20, seed=4), cluster.prefill
 
-    def read_tokens():
+    def prefilled_tokens():
         return prefill.metric(COMPUTED) + prefill.metric(CACHED)
 
-    before, body = read_tokens(), greedy(prompt, 1000) | {"lora_path": "plain", "stream": True}
+    before, body = prefilled_tokens(), greedy(prompt, 1000) | {"lora_path": "plain", "stream": True}
     with open_request(f"{cluster.router.url}/generate", body) as response:
         next(events := stream_events(response))
-        (cluster.decode if listed(cluster.router)[1]["load"] else cluster.odd).kill()
-        wait_until(lambda: read_tokens() > before + 2 * len(prompt), what="prefill to read the answer so far")
+        (cluster.decode if listed(cluster.router)[1]["load"] else cluster.mismatched).kill()
+        wait_until(lambda: prefilled_tokens() > before + 2 * len(prompt), what="the resumed prefill")
         wait_until_empty(prefill)
-        resumed_at = read_tokens() - before - 2 * len(prompt)
+        resumed_at = prefilled_tokens() - before - 2 * len(prompt)
         answer = next(each["output_ids"] for each in events if len(each["output_ids"]) > resumed_at + 20)
     assert cluster.is_right("plain", prompt, answer)
     assert cluster.router.metric("twostroke_retries_total") == 1

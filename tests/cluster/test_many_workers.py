@@ -1,4 +1,4 @@
-"""Several workers of each role behind one router."""
+"""`twostroke up` spreads requests over several workers of each role."""
 
 from support.clusters import STRICT, generate_together
 from support.processes import get_json, read_metric, start, wait_until

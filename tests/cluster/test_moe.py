@@ -1,4 +1,4 @@
-"""Models with experts and with latent attention, on workers that are divided differently."""
+"""MoE and MLA models give transformers' tokens when prefill and decode differ in TP and EP size."""
 
 import pytest
 
@@ -6,17 +6,17 @@ from support.clusters import CPU, Cluster, generate_together, info_of, wait_unti
 from support.tiny_models import is_greedy_answer, random_prompts
 
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
-BY_EXPERT, BY_WIDTH = ("--tp-size", 2, "--ep-size", 2), ("--tp-size", 2)
-HEAD_BYTES, LATENT_BYTES = 2 * 2 * 16 * 4, (32 + 16) * 4  # of a token in a layer
+EP2, TP2 = ("--tp-size", 2, "--ep-size", 2), ("--tp-size", 2)
+GQA_BYTES, MLA_BYTES = 2 * 2 * 16 * 4, (32 + 16) * 4  # KV bytes per token and layer
 
 
 @pytest.mark.parametrize(
     ("family", "prefill", "decode", "token_bytes"),
     [
-        ("qwen3_moe", BY_WIDTH, BY_EXPERT, HEAD_BYTES),
-        ("mixtral", (), (), HEAD_BYTES),
-        ("deepseek_v2", (), (), LATENT_BYTES),
-        ("deepseek_v3", BY_EXPERT, (), LATENT_BYTES),
+        ("qwen3_moe", TP2, EP2, GQA_BYTES),
+        ("mixtral", (), (), GQA_BYTES),
+        ("deepseek_v2", (), (), MLA_BYTES),
+        ("deepseek_v3", EP2, (), MLA_BYTES),
     ],
 )
 def test_a_cluster_gives_transformers_tokens_and_sends_each_page_once(

@@ -81,7 +81,7 @@ def test_a_hand_off_between_unequal_sizes_gives_transformers_tokens(dense_model,
 
 
 @pytest.mark.parametrize("flags", [TP2, PP2], ids=["tp2", "pp2"])
-def test_a_killed_rank_ends_its_worker_and_the_stream_continues_on_another(dense_model, flags):
+def test_a_killed_rank_ends_its_worker_and_the_request_continues_on_another(dense_model, flags):
     common = ("--model", dense_model, *ONE_GPU, *SIZES, "--disaggregation-transfer-backend", "tcp")
     with contextlib.ExitStack() as stack:
         prefill, *decodes = (

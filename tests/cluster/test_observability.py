@@ -1,4 +1,4 @@
-"""One real cluster as an operator sees it: in Prometheus, a collector, its log, a terminal and a browser."""
+"""One real cluster as an operator sees it: in Prometheus, in traces, in its log, and on its status page."""
 
 import contextlib
 import json
@@ -25,9 +25,9 @@ pytestmark = pytest.mark.system  # a network namespace, Prometheus, otel-tui, tm
 KEY = "the-api-key"
 MODEL = "<img src=x onerror=alert(1)> [bold]m"
 TEXT = "Rhubarb grows in the dark. " * 4
-CALLER = "00f067aa0ba902b7"  # a span's id
-PATIENT = "--health-check-timeout-secs", 200
-PROMPT_EXPORTS = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
+CALLER = "00f067aa0ba902b7"  # the id of the client's span
+LONG_HEALTH_TIMEOUT = "--health-check-timeout-secs", 200
+FAST_SPAN_EXPORT = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 SPANS = {
     "router": ["POST /generate", "tokenize", "attempt"],
     "prefill": ["reservation", "queue", "prefill", "transfer"],
@@ -36,22 +36,22 @@ SPANS = {
 
 
 @pytest.fixture(scope="module")
-def it(tiny_model, tmp_path_factory):
+def cluster(tiny_model, tmp_path_factory):
     with namespaces.private() as host, host.entered(), contextlib.ExitStack() as stack:
         collector = stack.enter_context(over_http())
         flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
         flags += "--log-format", "json", "--log-level", "info", "--log-requests"
-        flags += *PATIENT, "--disaggregation-timeout", 200  # tests freeze an engine, and then look around
+        flags += *LONG_HEALTH_TIMEOUT, "--disaggregation-timeout", 200  # tests keep an engine frozen
         flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, *SPLIT
-        up = stack.enter_context(start("up", *flags, env=PROMPT_EXPORTS))
-        it = SimpleNamespace(up=up, url=up.url, collector=collector)
-        it.workers = {
+        up = stack.enter_context(start("up", *flags, env=FAST_SPAN_EXPORT))
+        cluster = SimpleNamespace(up=up, url=up.url, collector=collector)
+        cluster.workers = {
             role: SimpleNamespace(url=url, pid=int(pid))
             for role, url, pid in re.findall(r"^(\w+)-0: ready at (\S+) .*pid (\d+)", up.log, re.MULTILINE)
         }
-        it.urls = [up.url, *(worker.url for worker in it.workers.values())]
-        it.query = stack.enter_context(prometheus(tmp_path_factory.mktemp("prometheus"), it.urls))
-        yield it
+        cluster.urls = [up.url, *(worker.url for worker in cluster.workers.values())]
+        cluster.query = stack.enter_context(prometheus(tmp_path_factory.mktemp("prometheus"), cluster.urls))
+        yield cluster
 
 
 def begin(url, body, trace_id=None, path="/generate"):
@@ -63,7 +63,7 @@ def begin(url, body, trace_id=None, path="/generate"):
 
 
 def ask(url, trace_id=None, **fields):
-    """A prompt that is new but for its start, so that pages move and some are cached."""
+    """Sends a prompt with a shared prefix and a new ending, so that only some of its pages are cached."""
     body = greedy(None, 8) | {"text": TEXT + secrets.token_hex(24)} | fields
     with begin(url, body, trace_id) as request:
         return request.result()
@@ -74,15 +74,15 @@ def post(url, path):
         return request.response.status
 
 
-def log_of(it):
-    """The lines that are JSON. All others are `up`'s own progress, on stdout."""
-    return [json.loads(line) for line in it.up.log.splitlines(True) if re.fullmatch(r"{.*}\n", line)]
+def log_of(cluster):
+    """Returns the JSON lines of the log. The other lines are `up`'s progress messages."""
+    return [json.loads(line) for line in cluster.up.log.splitlines(True) if re.fullmatch(r"{.*}\n", line)]
 
 
-def test_a_request_is_one_connected_trace_under_its_callers(it):
+def test_a_request_is_one_connected_trace_under_the_callers_span(cluster):
     trace_id = secrets.token_hex(16)
-    status, answer = ask(it.url, trace_id, rid="mine")
-    spans = it.collector.trace(trace_id, 11)
+    status, answer = ask(cluster.url, trace_id, rid="mine")
+    spans = cluster.collector.trace(trace_id, 11)
     names = {role: [span.name for span in spans if span.service == f"twostroke-{role}"] for role in SPANS}
     assert status == 200 and {role: sorted(each) for role, each in names.items()} == {
         role: sorted(each) for role, each in SPANS.items()
@@ -93,19 +93,19 @@ def test_a_request_is_one_connected_trace_under_its_callers(it):
     assert (root.parent, by_name["tokenize"].parent, attempt.parent) == (CALLER, root.id, root.id)
     assert root.attributes["twostroke.request_id"] == "mine"
     assert root.attributes["twostroke.prompt_tokens"] == answer["meta_info"]["prompt_tokens"]
-    for role, worker in it.workers.items():
+    for role, worker in cluster.workers.items():
         stages = [span for span in spans if span.service == f"twostroke-{role}"]
         assert {(span.parent, span.attributes["twostroke.worker"]) for span in stages} == {
             (attempt.id, worker.url)
         }
         assert root.start_ns <= attempt.start_ns <= stages[0].start_ns < stages[-1].end_ns <= root.end_ns
-    assert not any(span.error for span in spans) and b"Rhubarb" not in it.collector.raw
+    assert not any(span.error for span in spans) and b"Rhubarb" not in cluster.collector.raw
 
 
-def test_a_real_receiver_draws_a_request_as_one_tree(it):
-    workers = [word for role, worker in it.workers.items() for word in (f"--{role}", worker.url)]
-    flags = *workers, "--api-key", KEY, *SPLIT, *PATIENT, "--otlp-traces-endpoint"
-    with trace_viewer() as viewer, start("router", *flags, viewer.endpoint, env=PROMPT_EXPORTS) as router:
+def test_a_real_receiver_draws_a_request_as_one_tree(cluster):
+    workers = [word for role, worker in cluster.workers.items() for word in (f"--{role}", worker.url)]
+    flags = *workers, "--api-key", KEY, *SPLIT, *LONG_HEALTH_TIMEOUT, "--otlp-traces-endpoint"
+    with trace_viewer() as viewer, start("router", *flags, viewer.endpoint, env=FAST_SPAN_EXPORT) as router:
         assert ask(router.wait_ready().url)[0] == 200
         root, *below = viewer.tree(11)
         assert viewer.services() == {f"twostroke-{role}" for role in SPANS}
@@ -113,10 +113,10 @@ def test_a_real_receiver_draws_a_request_as_one_tree(it):
     assert sorted(below[2:]) == sorted((2, name) for name in SPANS["prefill"] + SPANS["decode"])
 
 
-def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_exporter(it):
-    trace_id, decode = secrets.token_hex(16), it.workers["decode"]
+def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_exporter(cluster):
+    trace_id, decode = secrets.token_hex(16), cluster.workers["decode"]
     assert ask(decode.url, trace_id)[0] == 200
-    spans = it.collector.trace(trace_id, 5)
+    spans = cluster.collector.trace(trace_id, 5)
     assert [span.name for span in spans if span.service == "twostroke-decode"] == [
         "queue",
         "prefill",
@@ -130,23 +130,27 @@ def test_a_worker_traces_a_request_to_its_own_port_and_its_engine_loads_no_expor
     assert has_protobuf == [True, False]
 
 
-def test_the_log_is_json_with_the_requests_id_and_none_of_its_text(it):
+def test_the_log_is_json_with_the_requests_id_and_none_of_its_text(cluster):
     trace_id, refused_id = secrets.token_hex(16), secrets.token_hex(16)
-    _, answer = ask(it.url, trace_id)
-    status, refusal = ask(it.url, refused_id, sampling_params={"logit_bias": {"Rhubarb": 1}})
+    _, answer = ask(cluster.url, trace_id)
+    status, refusal = ask(cluster.url, refused_id, sampling_params={"logit_bias": {"Rhubarb": 1}})
     assert status == 400 and "Rhubarb" in refusal["message"]
-    wait_until(lambda: any(line.get("trace_id") == refused_id for line in log_of(it)))
-    (line,) = [line for line in log_of(it) if line.get("request_id") == answer["meta_info"]["id"]]
+    wait_until(lambda: any(line.get("trace_id") == refused_id for line in log_of(cluster)))
+    (line,) = [line for line in log_of(cluster) if line.get("request_id") == answer["meta_info"]["id"]]
     expected = {"server": "router", "level": "info", "status": 200, "output_tokens": 8, "trace_id": trace_id}
     assert line.items() >= expected.items() and 0 < line["first_token_s"] < line["duration_s"]
-    assert {"router", "prefill", "decode", "prefill engine"} <= {line["process"] for line in log_of(it)}
-    it.collector.trace(refused_id, 1)
-    assert " | " not in it.up.log and "Rhubarb" not in it.up.log and b"Rhubarb" not in it.collector.raw
+    assert {"router", "prefill", "decode", "prefill engine"} <= {line["process"] for line in log_of(cluster)}
+    cluster.collector.trace(refused_id, 1)
+    assert (
+        " | " not in cluster.up.log
+        and "Rhubarb" not in cluster.up.log
+        and b"Rhubarb" not in cluster.collector.raw
+    )
 
 
-def test_the_page_asks_for_the_key_shows_live_figures_and_keeps_text_as_text(it):
+def test_the_status_page_asks_for_the_key_shows_live_figures_and_escapes_html(cluster):
     with chromium() as page:
-        page.open(f"{it.url}/status")
+        page.open(f"{cluster.url}/status")
         wait_until(lambda: page.texts("#state") == ["locked"])
         page.enter("#key", "a-wrong-key")
         wait_until(lambda: page.texts("#cause") == ["The router does not accept that key."])
@@ -154,19 +158,19 @@ def test_the_page_asks_for_the_key_shows_live_figures_and_keeps_text_as_text(it)
         page.enter("#key", KEY)
         wait_until(lambda: page.texts("#state") == ["ready"])
         assert page.texts("#model") == [MODEL] and not page.evaluate("document.images.length")
-        for role, worker in it.workers.items():
+        for role, worker in cluster.workers.items():
             assert page.texts(f"#{role} .workers td:first-child") == [worker.url.removeprefix("http://")]
             assert len(page.texts(f"#{role} .stages tbody tr")) >= len(SPANS[role])
 
-        assert ask(it.url)[0] == ask(it.url)[0] == 200
+        assert ask(cluster.url)[0] == ask(cluster.url)[0] == 200
         wait_until(lambda: all(re.search("[1-9]", figure) for figure in page.texts("#cards strong")))
         assert len(page.texts("#cards strong")) == 6
-        with frozen(it.workers["prefill"]), begin(it.url, greedy(None, 8) | {"text": TEXT[::-1]}):
+        with frozen(cluster.workers["prefill"]), begin(cluster.url, greedy(None, 8) | {"text": TEXT[::-1]}):
             wait_until(lambda: page.texts("#decode .stages td:nth-child(2)")[:4] == ["0", "1", "0", "0"])
-        worker_route = f"/workers/{it.workers['decode'].url}"
-        assert post(it.url, f"{worker_route}/cordon") == 200
+        worker_route = f"/workers/{cluster.workers['decode'].url}"
+        assert post(cluster.url, f"{worker_route}/cordon") == 200
         wait_until(lambda: page.texts("#decode .problem") == ["it is cordoned"])
-        assert page.texts("#state") == ["degraded"] and post(it.url, f"{worker_route}/uncordon") == 200
+        assert page.texts("#state") == ["degraded"] and post(cluster.url, f"{worker_route}/uncordon") == 200
         wait_until(lambda: page.texts("#state") == ["ready"])
         page.resize(380, 700)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
@@ -179,7 +183,7 @@ def test_the_page_asks_for_the_key_shows_live_figures_and_keeps_text_as_text(it)
         )
         wait_until(lambda: page.texts("#state") == ["unreachable"])
         fetched = {each["request"]["url"] for each in page.seen("Network.requestWillBeSent")} - {"data:,"}
-        assert fetched == {f"{it.url}/status", f"{it.url}/status.json"}
+        assert fetched == {f"{cluster.url}/status", f"{cluster.url}/status.json"}
         assert not page.seen("Runtime.exceptionThrown")
         assert {each["entry"]["source"] for each in page.seen("Log.entryAdded")} <= {
             "network",
@@ -198,41 +202,42 @@ def frozen(worker):
             engine.resume()
 
 
-def test_status_prints_the_pools(it):
-    result = run("status", "--url", it.url, env={"TWOSTROKE_API_KEY": KEY})
+def test_status_prints_the_pools(cluster):
+    result = run("status", "--url", cluster.url, env={"TWOSTROKE_API_KEY": KEY})
     assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith(f"ready  {MODEL}\n")
-    for role, worker in it.workers.items():
+    for role, worker in cluster.workers.items():
         assert f"{role}: 1 of 1 usable" in result.stdout and worker.url in result.stdout
 
 
 def filled(expression):
+    """Replaces Grafana's variables in a dashboard query."""
     variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
     return re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
 
 
-def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real_series(it):
+def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real_series(cluster):
     expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
     queries = [*map(filled, expressions)]
     for rule in ALERTS.values():
-        it.query(rule["expr"])
+        cluster.query(rule["expr"])
         queries += re.findall(r'twostroke_\w+(?:{stage="\w+"})?', rule["expr"])
     queries += re.findall(r"twostroke_\w+", json.dumps(DASHBOARD["templating"]))
-    wait_until(lambda: len(it.query("up == 1")) == 3)
-    assert ask(it.url)[0] == 200
+    wait_until(lambda: len(cluster.query("up == 1")) == 3)
+    assert ask(cluster.url)[0] == 200
     for query in queries:  # a rate needs two scrapes
-        wait_until(lambda query=query: it.query(query), what=query)
+        wait_until(lambda query=query: cluster.query(query), what=query)
     for panel in DASHBOARD["panels"]:
         legends = [
             re.sub(r"{{(\w+)}}", lambda found, each=series: each["metric"][found[1]], target["legendFormat"])
             for target in panel.get("targets", ())
-            for series in it.query(filled(target["expr"]))
+            for series in cluster.query(filled(target["expr"]))
         ]
         assert len(set(legends)) == len(legends), panel["title"]
 
 
-def test_a_scrape_is_well_formed_and_all_in_the_manual(it):
-    assert ask(it.url)[0] == 200
-    for url in it.urls:
+def test_metrics_are_well_formed_and_all_documented(cluster):
+    assert ask(cluster.url)[0] == 200
+    for url in cluster.urls:
         with open_request(f"{url}/metrics") as response:
             text = response.read().decode()
         for family in text_string_to_metric_families(text):
@@ -240,25 +245,25 @@ def test_a_scrape_is_well_formed_and_all_in_the_manual(it):
             assert re.search(f"`{name}[`{{]", METRICS_PAGE), name
         ours = [line for line in text.splitlines(True) if "sglang:" not in line]
         assert promtool("check", "metrics", text="".join(ours)) == ""
-    prefill = it.workers["prefill"].url
+    prefill = cluster.workers["prefill"].url
     for name in ("queue_time_seconds", "kv_transfer_latency_ms", "kv_transfer_speed_gb_s"):
         assert sum(read_samples(prefill, f"sglang:{name}_count").values()) > 0
 
 
-def test_a_retry_shows_in_the_trace_and_the_log(it):
-    """Last, since it costs the decode worker its life."""
+def test_a_retry_shows_in_the_trace_and_the_log(cluster):
+    """This test must come last, because it kills the decode worker."""
     trace_id, body = secrets.token_hex(16), greedy(None, 8) | {"text": TEXT.upper()}
-    with frozen(it.workers["decode"]) as engine, begin(it.url, body, trace_id) as request:
-        wait_until(lambda: sum(read_samples(it.url, "twostroke_worker_load").values()) == 2)
+    with frozen(cluster.workers["decode"]) as engine, begin(cluster.url, body, trace_id) as request:
+        wait_until(lambda: sum(read_samples(cluster.url, "twostroke_worker_load").values()) == 2)
         engine.kill()
         assert request.result()[0] == 200
 
-    first, second = [span for span in it.collector.trace(trace_id, 8) if span.name == "attempt"]
+    first, second = [span for span in cluster.collector.trace(trace_id, 8) if span.name == "attempt"]
     assert "was lost" in first.error and second.error is None and first.parent == second.parent
     assert [span.attributes["twostroke.attempt"] for span in (first, second)] == [1, 2]
-    assert "decode" in [span.name for span in it.collector.spans if span.parent == second.id]
+    assert "decode" in [span.name for span in cluster.collector.spans if span.parent == second.id]
 
-    def told():
-        return [line["message"] for line in log_of(it) if line.get("trace_id") == trace_id]
+    def logged():
+        return [line["message"] for line in log_of(cluster) if line.get("trace_id") == trace_id]
 
-    wait_until(lambda: told() == ["attempt failed", "request ended"])
+    wait_until(lambda: logged() == ["attempt failed", "request ended"])

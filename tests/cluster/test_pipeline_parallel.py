@@ -1,4 +1,4 @@
-"""Two stages of two ranks on two hosts, which divide experts, hand off to three stages of one rank."""
+"""A prefill worker with PP 2, TP 2 and EP 2 on two hosts hands off to a decode worker with PP 3."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,19 +14,13 @@ from support.processes import start, wait_until
 from support.tiny_adapters import ATTENTION, adapted_model, is_pefts_answer, write_adapter
 from support.tiny_models import random_prompts, reference_model, write_model
 
-LAYERS, TOKEN_BYTES = 5, 2 * 2 * 16 * 4  # of a token in a layer
-FLAGS = (
-    *CPU,
-    "--max-total-tokens",
-    1024,
-    "--chunked-prefill-size",
-    40,
-    "--disaggregation-enable-kv-checksum",
-)
+LAYERS, TOKEN_BYTES = 5, 2 * 2 * 16 * 4  # KV bytes per token and layer
+FLAGS = (*CPU, "--max-total-tokens", 1024, "--chunked-prefill-size", 40)
+FLAGS += ("--disaggregation-enable-kv-checksum",)
 PREFILL = ("--tp-size", 2, "--ep-size", 2, "--pp-size", 2, "--nnodes", 2)
-# Its stages hold pages of two sizes, and so would differ in how many fit.
-TIERS = ("--enable-hierarchical-cache", "--hicache-size", 0.0001, "--hicache-storage-backend", "file")
-TIERS += ("--hicache-storage-prefetch-policy", "wait_complete")
+# The two stages have pages of different sizes, so each alone would fit a different number in host memory.
+HICACHE = ("--enable-hierarchical-cache", "--hicache-size", 0.0001, "--hicache-storage-backend", "file")
+HICACHE += ("--hicache-storage-prefetch-policy", "wait_complete")
 DECODE = ("--pp-size", 3, "--speculative-algorithm", "NGRAM")
 
 
@@ -38,7 +32,7 @@ def cluster(tmp_path_factory):
     for each in (None, adapter):  # transformers cannot load on several threads at once
         adapted_model(model, each)
     flags = ("--model", model, *FLAGS, "--lora-paths", f"own={adapter}")
-    hosts = (*flags, *PREFILL, *TIERS, "--hicache-storage-path", folder / "pages")
+    hosts = (*flags, *PREFILL, *HICACHE, "--hicache-storage-path", folder / "pages")
     hosts += ("--dist-init-addr", f"127.0.0.1:{free_port()}")
     with contextlib.ExitStack() as stack:
         prefill, second_host = (
@@ -60,7 +54,7 @@ def cluster(tmp_path_factory):
 
 
 def ask(cluster, prompt, adapter=None):
-    """Checks the answer, and says how many of the prompt's tokens were cached."""
+    """Sends one request, checks its answer, and returns how many prompt tokens were cached."""
     status, answer = cluster.router.post("/generate", greedy(prompt, 12) | {"lora_path": adapter})
     assert status == 200 and len(answer["output_ids"]) == 12, answer
     assert is_pefts_answer(cluster.model, cluster.adapters[adapter], prompt, answer["output_ids"])
@@ -78,7 +72,7 @@ def test_each_stage_dumps_its_own_layers(cluster):
         second = load_file(folder / "pass-0002.safetensors")
         position, own = second["positions"][0], [n for n in range(LAYERS) if f"layers.{n}" in second]
         assert second["tokens"][0] == tokens[0, position]
-        for n in set(own) - {LAYERS - 1}:  # transformers' last has the final norm
+        for n in set(own) - {LAYERS - 1}:  # transformers applies the final norm to its last layer
             torch.testing.assert_close(
                 second[f"layers.{n}"][0], expected[n + 1][0, position], atol=1e-3, rtol=0
             )
@@ -98,14 +92,14 @@ def test_every_stage_stores_its_layers_and_loads_them_again(cluster):
     }
 
 
-def test_unequal_divisions_give_transformers_tokens_cold_and_cached(cluster):
+def test_unequal_pp_and_tp_sizes_give_transformers_tokens_cold_and_cached(cluster):
     prefill, decode, lengths = cluster.prefill, cluster.decode, (1, 16, 17, 41, 64, 150)
     assert [(info["tp_size"], info["pp_size"]) for info in map(info_of, (prefill, decode))] == [
         (2, 2),
         (1, 3),
     ]
     prompts, sent = random_prompts(*lengths), kv_bytes(prefill)
-    prompts.append(prompts[3][:6] * 8)  # which has something to draft from
+    prompts.append(prompts[3][:6] * 8)  # repeats, so n-gram speculation finds drafts
 
     def ask_all():
         with ThreadPoolExecutor(len(prompts)) as threads:
@@ -119,7 +113,7 @@ def test_unequal_divisions_give_transformers_tokens_cold_and_cached(cluster):
     wait_until_empty(prefill, decode)
 
 
-def test_a_killed_stage_ends_its_worker_and_its_streams(cluster):
+def test_a_killed_stage_ends_its_worker_and_fails_its_requests(cluster):
     with stream(cluster.router, [1, 2, 3], 1000) as events:
         next(events)
         psutil.Process(cluster.decode.engine_pid).children()[0].kill()

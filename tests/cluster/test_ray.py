@@ -1,4 +1,4 @@
-"""`up --ray` and `scale` on a real Ray cluster of two nodes, each with two CPUs and two pretended GPUs."""
+"""`up --ray` and `scale` on a real Ray cluster of two nodes, each with two CPUs and two fake GPUs."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # a network namespa
 
 ADMIN = {"TWOSTROKE_ADMIN_API_KEY": "admin-secret"}
 PROMPT = list(range(3, 40))
-# One prompt an hour is more than a prefill worker can read, and answers cost nothing.
+# In this profile, one prompt an hour overloads a prefill worker, and decode is almost free.
 SLOW_PROMPTS = {
     "version": 1,
     "prompt_steps": [[1, 1e7], [2, 2e7]],
@@ -44,7 +44,7 @@ def flags(ray, tiny_model):
 
 
 def wait_slowly(condition, what):
-    """These conditions cost CPU time in several processes."""
+    """Polls less often than `wait_until`, because each check costs CPU time in several processes."""
     return wait_until(lambda: condition() or time.sleep(0.3), START_TIMEOUT_S, what)
 
 
@@ -59,7 +59,7 @@ def members(cluster, state):
 
 @contextlib.contextmanager
 def under_load(cluster, expected):
-    """Four streams are open when the block begins, and requests keep coming until it ends."""
+    """Opens four streaming requests, keeps sending short ones during the block, and checks every answer."""
     is_over = threading.Event()
 
     def keep_asking():
@@ -81,9 +81,9 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
     (profile := tmp_path / "profile.json").write_text(json.dumps(SLOW_PROMPTS))
     scaling = ("--profile", profile, "--scale-window-secs", 3600, "--max-prefill", 2, "--max-decode", 3)
     own = ("--device", "cpu", "--policy", "round_robin", "--allowed-peers", "10.3.0.0/24", *SPLIT)
-    patience = ("--placement-timeout-secs", 1, "--health-check-timeout-secs", 60)
-    ray.remove(OTHER)  # it comes later, so that it gets the second worker of each role
-    with processes.start("up", *flags, *scaling, *own, *patience, env=ray.env | ADMIN) as cluster:
+    timeouts = ("--placement-timeout-secs", 1, "--health-check-timeout-secs", 60)
+    ray.remove(OTHER)  # this node joins later, and gets the second worker of each role
+    with processes.start("up", *flags, *scaling, *own, *timeouts, env=ray.env | ADMIN) as cluster:
 
         def scale(*sizes):
             return processes.run("scale", "--url", cluster.url, *sizes, env=ADMIN)
@@ -92,8 +92,11 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
             wait_slowly(lambda: len(members(cluster, state)) == count, f"{count} {state}")
             return members(cluster, state)
 
-        def lacking_room():
-            """Until Ray has noticed a loss, a start on the lost node fails for another cause."""
+        def num_unplaced():
+            """Counts the workers that cannot be placed.
+
+            Before Ray notices the loss, they fail differently.
+            """
             return sum("Ray lacks CPUs" in member["problem"] for member in members(cluster, "failing"))
 
         assert [member["name"] for member in members(cluster, "ready")] == ["prefill-0", "decode-0"]
@@ -124,15 +127,15 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
 
         with under_load(cluster, expected):
             ray.remove(OTHER)
-            wait_slowly(lambda: lacking_room() == 2, "two workers that lack room")
+            wait_slowly(lambda: num_unplaced() == 2, "two unplaced workers")
         ray.add(OTHER)
         urls = {member["url"] for member in wait_for(4, "ready")}
         assert {worker["url"] for worker in get_json(f"{cluster.url}/workers")["workers"]} == urls
 
-        moved = cluster.metric("twostroke_retries_total")
+        retries = cluster.metric("twostroke_retries_total")
         with under_load(cluster, expected):
             assert scale("--decode", 1).returncode == 0
-        assert cluster.metric("twostroke_retries_total") == moved
+        assert cluster.metric("twostroke_retries_total") == retries
         assert len(get_json(f"{cluster.url}/workers")["workers"]) == 3
 
         with stream(cluster, PROMPT, len(expected)) as events:
@@ -144,7 +147,7 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
         assert "Traceback" not in cluster.log
 
 
-def test_what_cannot_be_placed_is_an_error_that_names_what_is_lacking(ray, flags):
+def test_a_worker_that_cannot_be_placed_gives_an_error_that_names_the_missing_resources(ray, flags):
     ray.add(OTHER)
     result = processes.run(
         "up", *flags, "--port", 0, "--tp", 2, "--decode", 2, "--placement-timeout-secs", 0, env=ray.env

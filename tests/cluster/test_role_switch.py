@@ -1,4 +1,4 @@
-"""Real workers change roles and are cordoned under load, with no retry and no fallback."""
+"""Real workers switch roles and are cordoned under load, with retries and fallback turned off."""
 
 import contextlib
 import itertools
@@ -22,7 +22,10 @@ CUDA_IPC = ("--device", "cuda", "--gpu-id-step", 0, "--disaggregation-transfer-b
 
 @contextlib.contextmanager
 def load(router, model):
-    """Every answer must be right. Gives a way to wait until each client has had a few more."""
+    """Runs clients that check every answer.
+
+    Yields a function that waits for more answers from each client.
+    """
     prompts = random_prompts(1, 16, 17, 40, 75, 100, 130)
     expected = [reference_tokens(model, prompt, ANSWER) for prompt in prompts]
     answers, ending = [0] * CLIENTS, threading.Event()
@@ -32,22 +35,23 @@ def load(router, model):
             assert generate(router, prompts[turn % len(prompts)], ANSWER) == expected[turn % len(prompts)]
             answers[number] += 1
 
-    def go_on(count):
+    def wait_for_answers(count):
         goals = [each + count for each in answers]
         wait_until(lambda: any(each.done() for each in clients) or all(map(operator.ge, answers, goals)), 120)
-        assert not any(each.result() for each in clients if each.done())  # it raises what ended that client
+        assert not any(each.result() for each in clients if each.done())  # raises a client's error
 
     with ThreadPoolExecutor(CLIENTS) as threads:
         clients = [threads.submit(client, number) for number in range(CLIENTS)]
         try:
-            yield go_on
+            yield wait_for_answers
         finally:
             ending.set()
         for each in clients:
             each.result()
 
 
-def lives(workers):
+def identities(workers):
+    """Returns each worker's boot id and process ids, which change only if it restarts."""
     return [(info_of(each)["boot_id"], {process.pid for process in each.descendants()}) for each in workers]
 
 
@@ -66,59 +70,59 @@ def test_roles_switch_both_ways_under_load_with_no_failed_request(tiny_model, tm
             ("prefill", "--dp-size", 2),
             ("decode", "--disaggregation-bootstrap-port", bootstrap_port),
         )
-        workers = wide, prefill, decode = [
+        workers = tp2, prefill, decode = [
             stack.enter_context(start(*each, *flags, "--pdlb-url", router.url)) for each in own
         ]
-        wait_until(lambda: all(each.url for each in workers) and _usable(router) == 4, 240)
-        before = lives(workers)
+        wait_until(lambda: all(each.url for each in workers) and num_healthy(router) == 4, 240)
+        before = identities(workers)
         for weights in folder.glob("*.safetensors"):
             weights.rename(weights.with_suffix(".gone"))
 
-        def order(worker, action, **body):
+        def admin(worker, action, **body):
             return router.post(f"/workers/{worker.url}/{action}", body)
 
         def switch(worker, role):
-            assert order(worker, "role", role=role)[0] == 200
+            assert admin(worker, "role", role=role)[0] == 200
 
-        def work_done():
-            """By each worker, once the requests from before have ended: prompts, answers, or nothing."""
-            go_on(1)
+        def observed_roles():
+            """Returns the role that each worker is seen to play from now on, or False for an idle one."""
+            wait_for_answers(1)
             counts = [(each.metric(COMPUTED), each.metric(SAMPLED)) for each in workers]
-            go_on(2)
+            wait_for_answers(2)
             return [
                 "prefill" if each.metric(COMPUTED) > computed else each.metric(SAMPLED) > sampled and "decode"
                 for each, (computed, sampled) in zip(workers, counts, strict=True)
             ]
 
-        with load(router, model) as go_on:
-            assert work_done() == ["prefill", "prefill", "decode"]
-            assert_error(order(decode, "role", role="prefill"), 409, "the router has no decode worker")
+        with load(router, model) as wait_for_answers:
+            assert observed_roles() == ["prefill", "prefill", "decode"]
+            assert_error(admin(decode, "role", role="prefill"), 409, "the router has no decode worker")
             with stream(router, [1, 2, 3], LONG_ANSWER) as events:
                 next(events)
-                switch(wide, "decode")
+                switch(tp2, "decode")
                 with socket.create_server(("127.0.0.1", bootstrap_port)):
-                    assert_error(order(decode, "role", role="prefill"), 409, f"port {bootstrap_port} on")
+                    assert_error(admin(decode, "role", role="prefill"), 409, f"port {bootstrap_port} on")
                 switch(decode, "prefill")
                 switch(prefill, "decode")
-                assert work_done() == ["decode", "decode", "prefill"]
+                assert observed_roles() == ["decode", "decode", "prefill"]
                 assert [info_of(each)["role"] for each in workers] == ["decode", "decode", "prefill"]
-                assert order(wide, "cordon")[0] == 200
+                assert admin(tp2, "cordon")[0] == 200
                 streamed = list(events)[-1]["output_ids"]
-            assert work_done() == [False, "decode", "prefill"]
-            assert order(wide, "uncordon")[0] == 200
-            switch(wide, "prefill")
+            assert observed_roles() == [False, "decode", "prefill"]
+            assert admin(tp2, "uncordon")[0] == 200
+            switch(tp2, "prefill")
             for role in ["decode", "prefill"] * 5 + ["decode"]:
                 switch(decode, role)
             switch(prefill, "prefill")
-            assert work_done() == ["prefill", "prefill", "decode"]
+            assert observed_roles() == ["prefill", "prefill", "decode"]
 
         assert streamed == reference_tokens(model, [1, 2, 3], LONG_ANSWER)
         wait_until_empty(*workers)
-        assert lives(workers) == before
+        assert identities(workers) == before
         assert [each.metric("twostroke_kv_transfers_failed_total") for each in workers] == [0] * 3
         assert router.metric("twostroke_unsplit_requests_total") == 0
         assert not any("Traceback" in each.log or "has left" in each.log for each in (router, *workers))
 
 
-def _usable(router):
+def num_healthy(router):
     return sum(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"])

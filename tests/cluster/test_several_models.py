@@ -1,4 +1,4 @@
-"""Two real models behind one router, which differ in weights, tokenizer, template and defaults."""
+"""One router serves two real models that differ in weights, tokenizer, chat template and defaults."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ TOKENS = 8
 
 
 def expected_chat(folder):
-    """transformers' prompt length and greedy text, with the files that are in the folder now."""
+    """Returns transformers' prompt length and greedy text for the files that are in the folder now."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     answer = reference_tokens(str(folder), prompt, TOKENS)
@@ -46,7 +46,7 @@ def wait_for_workers(router):
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tmp_path_factory):
-    """The routers start only after the template in the folder of `chat` has been edited."""
+    """Starts a pair for each model, edits one model's template on disk, and only then starts the routers."""
     root = tmp_path_factory.mktemp("models")
     folders = {
         name: Path(shutil.copytree(tiny_model(family), root / name))

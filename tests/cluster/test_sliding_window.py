@@ -1,4 +1,4 @@
-"""Models with sliding windows on real workers, with prompts and answers far longer than a window."""
+"""Sliding-window models on real workers, with prompts and answers that are far longer than the window."""
 
 import pytest
 
@@ -9,7 +9,7 @@ FLAGS = (*CPU, "--max-total-tokens", 256, "--chunked-prefill-size", 24, "--disag
 GEMMA = {"num_hidden_layers": 7, "sliding_window_pattern": 3, "sliding_window": 24}
 STORAGE = ("--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--hicache-ratio", 8)
 STORAGE += ("--hicache-storage-prefetch-policy", "wait_complete", "--hicache-storage-path")
-LONG = 18 * 16 + 5  # more than the pool has for every layer, and its last windows lie in three pages
+LONG = 18 * 16 + 5  # too long for the pool without a window; its last window spans three pages
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ LONG = 18 * 16 + 5  # more than the pool has for every layer, and its last windo
         ("mistral", {"sliding_window": 24}, (), ("--speculative-algorithm", "NGRAM"), 3),
     ],
 )
-def test_pages_behind_a_window_are_neither_kept_nor_sent(
+def test_pages_outside_the_window_are_neither_kept_nor_sent(
     tmp_path, family, shape, prefill, decode, pages_sent
 ):
     model, (long, *others) = write_model(tmp_path / "model", family, **shape), random_prompts(LONG, 1, 32, 90)

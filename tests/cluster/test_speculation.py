@@ -1,4 +1,4 @@
-"""A decode worker of two ranks with a draft model, behind a router, against a worker that drafts nothing."""
+"""A TP 2 decode worker with a draft model gives the same answers as a worker without speculation."""
 
 import json
 
@@ -34,8 +34,8 @@ def cluster(model, tmp_path_factory):
         wait_until_empty(cluster.prefill, cluster.decode)
 
 
-def until_it_grows(worker, metric, check):
-    """On a busy machine the worker may back off for a while."""
+def repeat_until_it_grows(worker, metric, check):
+    """Repeats `check` until the metric grows, because on a busy machine speculation may pause itself."""
     before = worker.metric(metric)
     wait_until(lambda: check() or worker.metric(metric) > before, 120, f"{metric} to grow")
 
@@ -52,10 +52,10 @@ def test_greedy_and_seeded_answers_are_the_same(model, cluster):
         agreed_by((cluster.prefill, cluster.router), COMPLETIONS, body | {"frequency_penalty": 0.1})
 
     for check in (greedy, seeded):
-        until_it_grows(cluster.decode, ACCEPTED, check)
-    kept, drafted, drafts = map(cluster.decode.metric, (ACCEPTED, DRAFTED, "twostroke_spec_drafts_total"))
-    assert cluster.decode.metric("sglang:spec_accept_rate") == pytest.approx(kept / drafted)
-    assert cluster.decode.metric("sglang:spec_accept_length") == pytest.approx(1 + kept / drafts)
+        repeat_until_it_grows(cluster.decode, ACCEPTED, check)
+    accepted, drafted, drafts = map(cluster.decode.metric, (ACCEPTED, DRAFTED, "twostroke_spec_drafts_total"))
+    assert cluster.decode.metric("sglang:spec_accept_rate") == pytest.approx(accepted / drafted)
+    assert cluster.decode.metric("sglang:spec_accept_length") == pytest.approx(1 + accepted / drafts)
 
 
 def test_a_grammar_sees_each_token_once(cluster):
@@ -79,4 +79,4 @@ def test_a_grammar_sees_each_token_once(cluster):
         assert (name, found["finish_reason"]) == ("f", "tool_calls") and json.loads(arguments)["a"] >= 10**8
 
     for check in (schema, tool):
-        until_it_grows(cluster.decode, DRAFTED, check)
+        repeat_until_it_grows(cluster.decode, DRAFTED, check)

@@ -1,4 +1,4 @@
-"""Workers of several ranks, over gloo: any sizes on the two sides, several hosts, and ranks that die."""
+"""Tensor-parallel workers over gloo: unequal TP sizes, workers that span hosts, and ranks that die."""
 
 import contextlib
 import os
@@ -28,14 +28,14 @@ KEY = {"TWOSTROKE_CLUSTER_KEY": "the key of this test"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Two KV heads, biases to add once, and a depth, a width and a vocabulary that nothing divides."""
+    """Writes a model with two KV heads, MLP biases, and sizes that no TP size divides evenly."""
     odd = {"num_hidden_layers": 5, "intermediate_size": 97, "vocab_size": 321, "mlp_bias": True}
     return write_model(tmp_path_factory.mktemp("odd"), "llama", **odd)
 
 
 @pytest.fixture(scope="module")
 def workers(model):
-    """By role and size. Decode's two ranks verify checksums."""
+    """Starts workers, keyed by role and TP size. The TP 2 decode worker verifies KV checksums."""
     sizes = [("prefill", 1), ("prefill", 2), ("prefill", 4), ("decode", 1)]
     with contextlib.ExitStack() as stack:
 
@@ -59,7 +59,7 @@ def ranks_of(worker):
 
 
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (2, 2), (4, 2)], ids=str)
-def test_any_sizes_give_transformers_tokens(model, workers, sizes):
+def test_any_pair_of_tp_sizes_gives_transformers_tokens(model, workers, sizes):
     prefill, decode = workers["prefill", sizes[0]], workers["decode", sizes[1]]
     assert [len(ranks_of(w)) for w in (prefill, decode)] == [info_of(w)["tp_size"] for w in (prefill, decode)]
     assert (info_of(prefill)["tp_size"], info_of(decode)["tp_size"]) == sizes
@@ -89,7 +89,7 @@ def test_a_rank_that_dies_before_it_has_joined_ends_its_worker(model):
         assert worker.wait_exit() == 1 and "rank 1 has ended" in worker.log
 
 
-def test_a_killed_rank_ends_its_worker_and_its_streams(workers):
+def test_a_killed_rank_ends_its_worker_and_fails_its_requests(workers):
     prefill, decode = workers["prefill", 1], workers["decode", 2]
     with router_for(prefill, decode) as router, stream(router, [1, 2, 3], 1000) as events:
         next(events)
@@ -107,40 +107,26 @@ def test_a_frozen_rank_ends_its_worker(workers):
 
 
 @pytest.mark.system
-def test_workers_that_span_two_hosts(tiny_model):
-    """Both listen on every interface, so each rank has to find the address that its peers can dial."""
+def test_workers_that_span_two_hosts_refuse_mismatched_hosts_serve_and_end_together(tiny_model):
+    """Both hosts listen on every interface, so each rank must find an address that its peers can reach."""
     model = tiny_model("qwen3")
+    common = ("--model", model, *CPU, *POOL, "--host", "::", "--tp-size", 2)
     with namespaces.linked_pair() as (near, far), near.entered(), contextlib.ExitStack() as stack:
 
         def host(role, node, port, *flags, env=KEY):
             place = ("--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"[{near.host}]:{port}")
             with (near, far)[node].entered():
-                return stack.enter_context(
-                    start(
-                        role,
-                        "--model",
-                        model,
-                        *CPU,
-                        *POOL,
-                        "--host",
-                        "::",
-                        "--tp-size",
-                        2,
-                        *place,
-                        *flags,
-                        env=env,
-                    )
-                )
+                return stack.enter_context(start(role, *common, *place, *flags, env=env))
 
         prefill, decode = host("prefill", 0, 5000, "--port", 81), host("decode", 0, 5001, "--port", 82)
-        strangers = {
+        mismatched_hosts = {
             "does not share this process's cluster key": host(
                 "prefill", 1, 5000, env={"TWOSTROKE_CLUSTER_KEY": "some other long key"}
             ),
             "--pp-size is 2 on rank 0 and 4 on rank": host("decode", 1, 5001, "--tp-size", 4),
         }
-        for reason, stranger in strangers.items():
-            assert stranger.wait_exit(120) == 1 and reason in stranger.log
+        for reason, server in mismatched_hosts.items():
+            assert server.wait_exit(120) == 1 and reason in server.log
         second_hosts = host("prefill", 1, 5000), host("decode", 1, 5001)
         urls = ("--prefill", f"http://[{near.host}]:81", "--decode", f"http://[{near.host}]:82")
         router = stack.enter_context(start("router", *urls, *STRICT, env=KEY)).wait_ready()
@@ -163,7 +149,7 @@ def test_workers_that_span_two_hosts(tiny_model):
         assert second_hosts[1].wait_exit() == 1 and "rank 0 has ended" in second_hosts[1].log
 
 
-def test_hosts_that_differ_both_name_the_two_values(tiny_model):
+def test_hosts_with_different_flags_both_report_the_two_values(tiny_model):
     flags = ("--model", tiny_model("qwen3"), *CPU, "--tp-size", 2, "--nnodes", 2)
     flags += ("--dist-init-addr", f"[::1]:{free_port()}")
     with (

@@ -1,4 +1,4 @@
-"""The README's first command."""
+"""`make serve`, the README's first command, serves the default model."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from support.processes import start
 
 ROOT = Path(__file__).parents[2]
-# `start` appends its arguments, which become ARGS. The environment that runs this test stands for .venv.
+# `start` appends its arguments, which become ARGS. This test's own environment takes the place of .venv.
 MAKE_SERVE = (
     f'shift; exec make --old-file=.venv/installed serve BIN="{Path(sys.executable).parent}" ARGS="$*"'
 )

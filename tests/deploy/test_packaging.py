@@ -1,4 +1,4 @@
-"""The package as a user gets it: built or fetched, and installed away from the checkout."""
+"""The package works as a user gets it: built as a wheel or fetched with git, and installed elsewhere."""
 
 import ast
 import importlib.metadata
@@ -31,7 +31,7 @@ def call(*command, cwd):
 
 @pytest.fixture(scope="module")
 def files():
-    """What a commit of the working tree would hold."""
+    """Returns the files that a commit of the working tree would hold."""
     listed = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     return [Path(name) for name in listed.split("\0") if (ROOT / name).is_file()]
 
@@ -59,7 +59,7 @@ def repository(files, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(repository):
-    """Built from the source archive, so that both are known to be whole."""
+    """Builds the wheel from the sdist, which shows that both are complete."""
     call(sys.executable, "-m", "build", "--no-isolation", cwd=repository)
     (built,) = repository.glob("dist/*.whl")
     return built

@@ -1,4 +1,4 @@
-"""Replies of every generation route in one shape, whether they were streamed or not."""
+"""Sends requests to any generation route, and converts the replies, streamed or not, to one shape."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +11,16 @@ CHAT, COMPLETIONS, GENERATE = ROUTES = "/v1/chat/completions", "/v1/completions"
 
 
 def body_of(route, **fields):
-    """Takes the fields of a completion."""
+    """Translates the fields of a /v1/completions request into a body for the route."""
     if route == COMPLETIONS:
         return fields
     prompt, top, echo = fields.pop("prompt"), fields.pop("logprobs", None), fields.pop("echo", False)
     if route == CHAT:
         scoring = {"logprobs": top is not None, "top_logprobs": top}
-        begun = [{"role": "assistant", "content": "4 5"}] if "continue_final_message" in fields else []
-        return fields | scoring | {"messages": [{"role": "user", "content": prompt}, *begun]}
+        partial_reply = (
+            [{"role": "assistant", "content": "4 5"}] if "continue_final_message" in fields else []
+        )
+        return fields | scoring | {"messages": [{"role": "user", "content": prompt}, *partial_reply]}
     token_ids = fields.pop("token_ids_logprob", None)
     names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
     return {
@@ -32,9 +34,9 @@ def body_of(route, **fields):
 
 
 def ask(server, route, body, stream=False, watch=iter):
-    """`choices` and `usage`, without ids and times. A stream is joined as a client would join it.
+    """Sends a request, and returns its `choices` and `usage` without ids and times.
 
-    Its events pass through `watch` as they arrive.
+    A streamed reply is joined as a client would join it. Its events pass through `watch` as they arrive.
     """
     if not stream:
         status, reply = post_json(server.url + route, body)
@@ -46,11 +48,11 @@ def ask(server, route, body, stream=False, watch=iter):
             assert response.status == 200, response.read()
             events = list(watch(stream_events(response)))
         assert not any("error" in event for event in events), events
-    return _generated(events, stream) if route == GENERATE else _chosen(events)
+    return _join_generate_events(events, stream) if route == GENERATE else _join_openai_events(events)
 
 
 def agreed_by(servers, route, body):
-    """The reply that all these servers give, streamed and not."""
+    """Checks that all the servers give the same reply, streamed and not, and returns it."""
     ways = list(itertools.product(servers, (False, True)))
     with ThreadPoolExecutor(len(ways)) as threads:
         first, *others = threads.map(lambda way: ask(way[0], route, body, way[1]), ways)
@@ -60,7 +62,10 @@ def agreed_by(servers, route, body):
 
 
 def assert_close(actual, expected):
-    """What was cached depends on what came before, and is tested by itself."""
+    """Compares replies, with a tolerance for floats.
+
+    It ignores `cached_tokens`, which depends on earlier requests.
+    """
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for name in expected.keys() - {"cached_tokens"}:
@@ -74,6 +79,7 @@ def assert_close(actual, expected):
 
 
 def assert_error(result, status, cause, param=None):
+    """Checks the status, the shape and the message of an error reply."""
     assert result[0] == status, result
     error = result[1]["error"]
     assert set(error) == {"message", "type", "param", "code"}
@@ -82,7 +88,7 @@ def assert_error(result, status, cause, param=None):
     assert error["param"] == param
 
 
-def _generated(events, stream):
+def _join_generate_events(events, stream):
     outputs = {}
     for position, event in enumerate(events):
         index = event.get("index", 0) if stream else position
@@ -96,7 +102,7 @@ def _generated(events, stream):
     return {"choices": [outputs[index] for index in range(len(outputs))], "usage": None}
 
 
-def _chosen(events):
+def _join_openai_events(events):
     choices = {}
     for part in (part for event in events for part in event["choices"]):
         choice = choices.setdefault(part["index"], {"text": "", "reasoning": "", "calls": [], "logprobs": {}})

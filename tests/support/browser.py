@@ -1,4 +1,4 @@
-"""Headless Chromium, driven over its DevTools pipe. Start it inside a private network namespace."""
+"""Drives headless Chromium over its DevTools pipe. Start it inside a private network namespace."""
 
 import base64
 import contextlib
@@ -16,6 +16,8 @@ _FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-bac
 
 
 class Page:
+    """One browser tab. `events` holds the DevTools events since the last `open`."""
+
     def __init__(self, pipe):
         self.events = []
         self._pipe, self._unread, self._serials, self._session = pipe, b"", itertools.count(1), {}
@@ -44,7 +46,7 @@ class Page:
         return reply["result"].get("value")
 
     def texts(self, selector):
-        """Of the elements that are shown."""
+        """Returns the text of each visible element that matches the CSS selector."""
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.evaluate(f"{found}.filter((it) => it.checkVisibility()).map((it) => it.innerText)")
 
@@ -67,6 +69,7 @@ class Page:
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
     def seen(self, method):
+        """Returns the parameters of each event of this kind."""
         return [event["params"] for event in self.events if event["method"] == method]
 
     def _read(self):
@@ -86,7 +89,7 @@ def chromium():
     ours.settimeout(120)
     with ours, theirs, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         flags = [*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
-        # It reads commands from descriptor 3, and writes to 4.
+        # Chromium reads commands from descriptor 3, and writes to 4.
         command = ["sh", "-c", 'exec chromium "$@" 3<&0 4<&0 </dev/null', "sh", *flags]
         process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
         theirs.close()

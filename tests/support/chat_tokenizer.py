@@ -1,4 +1,4 @@
-"""The tiny tokenizer with tokens and a template for reasoning and tool calls, as Qwen3 has them."""
+"""Extends the tiny tokenizer with Qwen3-style tokens and a template for reasoning and tool calls."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,10 @@ TEMPLATE = (
 
 
 def write_chat_tokenizer(folder, markers=MARKERS):
-    """The markers replace the last tokens, and are special, so that the API has to keep them on purpose."""
+    """Saves the tokenizer with the markers in place of its last tokens.
+
+    The markers are special tokens, so the API would skip them unless it keeps them on purpose.
+    """
     write_tokenizer(folder)
     path = Path(folder) / "tokenizer.json"
     content = json.loads(path.read_text())

@@ -1,4 +1,4 @@
-"""Real clusters whose parts are separate commands, so that a test can reach each one."""
+"""Starts real clusters, with a separate command for each server, and sends them requests."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from .processes import get_json, open_request, start, stream_events, wait_until
 CPU = ("--device", "cpu", "--cpu-threads", 1)
 # The hand-off time-out is longer than any test, so a request can only fail because its fault was detected.
 NO_HANDOFF_TIMEOUT = ("--disaggregation-timeout", 600)
-# Below those that the system hands out, and apart for each test process, so that none is taken meanwhile.
+# Each pytest process has its own ports, below the ephemeral range, so no other process takes a chosen one.
 _FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _own_ports = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
 
@@ -28,30 +28,37 @@ def free_port():
 
 
 def greedy(prompt, count, **more):
+    """Returns a /generate body for `count` greedy tokens. `more` adds sampling parameters."""
     sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True} | more
     return {"input_ids": prompt, "sampling_params": sampling}
 
 
 def generate(server, prompt, count, **more):
+    """Returns the output tokens of one request."""
     status, answer = server.post("/generate", greedy(prompt, count, **more))
     assert status == 200, answer
     return answer["output_ids"]
 
 
 def generate_together(server, prompts, count):
+    """Sends all prompts at once, and returns the output tokens of each."""
     with ThreadPoolExecutor(len(prompts)) as threads:
         return list(threads.map(lambda prompt: generate(server, prompt, count), prompts))
 
 
 @contextlib.contextmanager
 def stream(server, prompt, count):
+    """Opens a streaming request, and yields its events. Leaving the block disconnects."""
     with open_request(f"{server.url}/generate", greedy(prompt, count) | {"stream": True}) as response:
         assert response.status == 200, response.read()
         yield stream_events(response)
 
 
 def send_and_hold(server, body):
-    """A raw connection with a request on it. Closing it is a client that gives up."""
+    """Sends a request on a raw socket, and returns the socket.
+
+    Closing it simulates a client that gives up.
+    """
     address, data = urlsplit(server.url), json.dumps(body).encode()
     sock = socket.create_connection((address.hostname, address.port))
     head = (
@@ -62,13 +69,14 @@ def send_and_hold(server, body):
 
 
 def wait_until_empty(*workers):
+    """Waits until the workers hold no KV page and have no running or queued request."""
     for worker in workers:
         for name in ("kv_pages_held", "num_running_reqs", "num_queue_reqs"):
             wait_until(lambda w=worker, n=name: w.metric(f"twostroke_{n}") == 0, 30, f"{name} to be 0")
 
 
 def kv_bytes(worker):
-    """Sent or received."""
+    """Returns the KV bytes that the worker has sent or received."""
     return worker.metric("twostroke_kv_transfer_bytes_total")
 
 
@@ -77,7 +85,7 @@ def info_of(worker):
 
 
 def sockets_in(namespace, state):
-    """The local address of every TCP socket in that state, as `ss` prints it."""
+    """Returns the local address of every TCP socket in that state, as `ss` prints it."""
     return {line.split()[2] for line in namespace.run("ss", "-Htn", "state", state).splitlines()}
 
 

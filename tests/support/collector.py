@@ -1,4 +1,4 @@
-"""An OTLP receiver on loopback that keeps every byte and field, and can be made to hang."""
+"""An OTLP/HTTP receiver on loopback that keeps every span and byte, and that a test can make hang."""
 
 import contextlib
 import threading
@@ -15,6 +15,8 @@ def _values(attributes):
 
 
 class Collector:
+    """The spans received so far. While `answering` is cleared, export requests hang."""
+
     def __init__(self):
         self.endpoint = None
         self.spans = []
@@ -22,7 +24,7 @@ class Collector:
         self.answering = threading.Event()
         self.answering.set()
 
-    def take(self, request):
+    def on_export(self, request):
         self.raw += request.SerializeToString()
         self.spans += [
             SimpleNamespace(
@@ -43,7 +45,7 @@ class Collector:
         self.answering.wait()
 
     def trace(self, trace_id, count):
-        """Waits for that many spans, and gives them in the order of their starts."""
+        """Waits for `count` spans of the trace, and returns them sorted by start time."""
 
         def arrived():
             spans = [span for span in self.spans if span.trace_id == trace_id]
@@ -54,13 +56,14 @@ class Collector:
 
 @contextlib.contextmanager
 def over_http():
+    """Serves a new `Collector` for the block, and yields it."""
     collector = Collector()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if is_right := self.path == "/v1/traces":
-                collector.take(messages.ExportTraceServiceRequest.FromString(body))
+                collector.on_export(messages.ExportTraceServiceRequest.FromString(body))
             self.send_response(200 if is_right else 404)
             self.send_header("Content-Length", "0")
             self.end_headers()

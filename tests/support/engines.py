@@ -1,4 +1,4 @@
-"""Drives a real engine inside the test's own process."""
+"""Runs a real engine inside the test's own process, either stepped directly or behind its token socket."""
 
 import contextlib
 import dataclasses
@@ -30,6 +30,8 @@ from twostroke.engine.token_socket import MAX_UNREAD_BYTES, TokenSocket
 
 
 class LocalEngine:
+    """A loaded model and its engine, which `generate` steps on the calling thread."""
+
     def __init__(self, path, **settings):
         self._woken = threading.Event()
         settings = {"device": "cpu", "max_total_tokens": 4096, "cpu_threads": 1} | settings
@@ -42,7 +44,10 @@ class LocalEngine:
         self.stats = self.scheduler.stats
 
     def generate(self, prompts, samplings):
-        """`samplings` is one for all prompts or one for each; a number is that many greedy tokens."""
+        """Runs the prompts together, and returns the output tokens of each.
+
+        `samplings` is one `Sampling` for all prompts, one for each, or a number of greedy tokens.
+        """
         if isinstance(samplings, int):
             samplings = Sampling(samplings)
         if isinstance(samplings, Sampling):
@@ -61,10 +66,10 @@ class LocalEngine:
 
 
 class TokenClient(contextlib.AbstractContextManager):
-    """Speaks to any engine's token socket."""
+    """A client of an engine's token socket, which collects each request's events."""
 
     def __init__(self, port, queue=1000, own_context=False):
-        """A context's threads stay in the network namespace in which it was first used."""
+        """Use `own_context` in a network namespace: a ZMQ context's threads stay where they first started."""
         self.sock = (zmq.Context() if own_context else zmq.Context.instance()).socket(zmq.DEALER)
         self.events = defaultdict(list)  # by request id
         self._ids = itertools.count()
@@ -78,16 +83,16 @@ class TokenClient(contextlib.AbstractContextManager):
         self.sock.send(messages.encode(message))
 
     def submit(self, submit):
-        """Under a new request id."""
+        """Sends the request under a new request id, and returns it with that id."""
         self.send(submit := replace(submit, request_id=str(next(self._ids))))
         return submit
 
     def run(self, *submits):
-        """All at once. Returns the events of each."""
+        """Sends all the requests at once, and returns the events of each."""
         return [self.wait_for(submit) for submit in [self.submit(each) for each in submits]]
 
     def wait_for(self, submit, samples=None):
-        """Until that many of its samples have finished, or all, or it has failed."""
+        """Returns the request's events once it has failed, or `samples` (by default all) have finished."""
         events = self.events[submit.request_id]
         samples = samples or (1 if submit.resume else submit.sampling.samples)
         while sum(bool(event.finish) for event in events) < samples:
@@ -112,7 +117,7 @@ class TokenClient(contextlib.AbstractContextManager):
 
 @contextlib.contextmanager
 def served(path, max_unread_bytes=MAX_UNREAD_BYTES, tiers=None, **settings):
-    """A real engine and its loop, on a thread of this process. Gives a client."""
+    """Runs a real engine and its event loop on a thread, and yields a `TokenClient` for it."""
     loaded, reactor, stop = LocalEngine(path, **settings).loaded, Reactor(), threading.Event()
     sock, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", NO_KEY)
     vocab_size = loaded.source.config.vocab_size

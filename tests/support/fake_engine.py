@@ -1,4 +1,4 @@
-"""A stand-in for an engine that speaks the token socket's protocol and computes nothing."""
+"""A fake engine that speaks the token socket's protocol and runs no model, for API and router tests."""
 
 import collections
 import itertools
@@ -21,6 +21,7 @@ from twostroke.common.protocol.engine import (
     Events,
     Export,
     Failure,
+    Flush,
     Logprobs,
     Ping,
     Refuse,
@@ -44,6 +45,7 @@ HIDDEN_STATE = [3.0, 4.0, 12.0]
 
 
 def worker_info(role, **fields):
+    """Returns the `WorkerInfo` of a tiny worker, with `fields` replacing the defaults."""
     defaults = {
         "version": "0",
         "boot_id": new_boot_id(),
@@ -70,7 +72,7 @@ def worker_info(role, **fields):
 
 
 def logprobs_of(token, scoring):
-    """A token's logprob is minus its id, and the best tokens are those from 64 on."""
+    """Returns made-up logprobs: a token's logprob is minus its id, and the top tokens start at 64."""
     top = list(range(64, 64 + scoring.top))
     return Logprobs(-token, top, [-each for each in top], [-each for each in scoring.token_ids])
 
@@ -80,11 +82,10 @@ def _samples_of(submit):
 
 
 class FakeEngine:
-    """Answers each request by cycling through `script`, or, while that is None, only as the test says.
+    """Answers each request by cycling through the tokens in `script`. Sample k starts at index k.
 
-    Sample k starts k tokens into the script.
-
-    It keeps a request in `live` until that finishes or is cancelled, even if its client has gone.
+    While `script` is None, the test sends the tokens itself with `emit`. A request stays in `live` until it
+    finishes or is cancelled, even if its client has disconnected.
     """
 
     def __init__(self, role="null", host="127.0.0.1", trust=NO_KEY, **info):
@@ -112,7 +113,7 @@ class FakeEngine:
         self._outbox = queue.SimpleQueue()
         self._to_cache = queue.SimpleQueue()  # only the engine's thread may touch the pool
         self._pool = PagePool(16)
-        self._feed = KvEventPublisher(self._pool, lambda *news: self._outbox.put(news), time.monotonic)
+        self._kv_events = KvEventPublisher(self._pool, lambda *item: self._outbox.put(item), time.monotonic)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -124,12 +125,13 @@ class FakeEngine:
         self._post(events)
 
     def fail(self, submit, status, message):
-        """As the engine's own verdict."""
+        """Fails a request, and names this engine as the source of the failure."""
         self._post(
             [TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message, self.boot_id))]
         )
 
     def cache(self, prompt):
+        """Adds the prompt's full pages to the prefix cache, and reports them to the routers."""
         hashes, size = [], self.info.page_size
         extend_page_hashes(hashes, prompt, size, len(prompt) // size)
         self._to_cache.put(hashes)
@@ -172,21 +174,21 @@ class FakeEngine:
                 continue
             if self._sock.poll(5):
                 for client, frame in zmq_sockets.waiting_frames(self._sock):
-                    self._take(client, decode_to_engine(frame))
+                    self._on_message(client, decode_to_engine(frame))
             while not self._to_cache.empty():
                 for page_hash in self._to_cache.get():
                     self._pool.add_to_cache(self._pool.allocate(1), [page_hash])
-                self._feed.publish(is_busy=False)
+                self._kv_events.publish(is_busy=False)
             while not self._outbox.empty():
                 client, message = self._outbox.get()
                 zmq_sockets.try_send(self._sock, client, encode(message))
         self._sock.close()
 
-    def _take(self, client, message):
+    def _on_message(self, client, message):
         match message:
             case Ping(serial, _, watch, holds_drain):
                 self.holds_drain[client] = holds_drain
-                self._feed.on_ping(client, watch)
+                self._kv_events.on_ping(client, watch)
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 drained = self.draining and not self.live and not any(self.holds_drain.values())
                 status = msgspec.structs.replace(status, draining=self.draining, drained=drained)
@@ -198,10 +200,13 @@ class FakeEngine:
             case Settle(serial):
                 status = Status(0, self.boot_id, self.stepping, self.stats, draining=self.draining)
                 self._outbox.put((client, msgspec.structs.replace(status, duty=self.duty, settled=serial)))
+            case Flush(serial):
+                flushed = not self.stats.kv_pages_held
+                self._outbox.put((client, Status(serial, self.boot_id, self.stepping, self.stats, flushed)))
             case Drain():
                 self.draining = True
                 for each in list(self.holds_drain):  # a real engine tells all its clients at once
-                    self._take(each, Ping(holds_drain=self.holds_drain[each]))
+                    self._on_message(each, Ping(holds_drain=self.holds_drain[each]))
             case Refuse():
                 self.refusals.append(message)
             case Cancel(request_id, None):
@@ -219,11 +224,11 @@ class FakeEngine:
                 elif self.script is not None:
                     self._answer(message)
 
-    def _assign(self, order):
-        if order.role not in (None, self.info.disaggregation_mode) and self.switch_refusal:
+    def _assign(self, assign):
+        if assign.role not in (None, self.info.disaggregation_mode) and self.switch_refusal:
             return self.switch_refusal
-        role, port = order.role or self.duty.role, self.duty.disaggregation_bootstrap_port
-        is_cordoned = self.duty.is_cordoned if order.is_cordoned is None else order.is_cordoned
+        role, port = assign.role or self.duty.role, self.duty.disaggregation_bootstrap_port
+        is_cordoned = self.duty.is_cordoned if assign.is_cordoned is None else assign.is_cordoned
         self.duty = Duty(role, is_cordoned, port or (SWITCHED_BOOTSTRAP_PORT if role == "prefill" else None))
         return None
 

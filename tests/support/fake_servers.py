@@ -1,4 +1,4 @@
-"""Real routers and worker APIs on threads of the test's process, in front of fake engines."""
+"""Runs real routers and worker APIs on threads of the test's process, in front of fake engines."""
 
 import asyncio
 import concurrent.futures
@@ -19,7 +19,6 @@ from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.net.address import Address, PortRange, listen
-from twostroke.common.protocol.engine import Flush, Status
 from twostroke.deploy.server.http import serving
 from twostroke.deploy.server.mini_lb import serving_proxy
 from twostroke.router.app import create_router_app
@@ -32,7 +31,7 @@ cached_tokenizer = functools.cache(load_tokenizer)
 
 
 class AppServer:
-    """Serves an ASGI or an aiohttp app as the commands do."""
+    """Serves an ASGI or aiohttp app on a thread, with the same server code as the commands."""
 
     def __init__(self, app, host="127.0.0.1", port=0, settings=None):
         settings = settings or ServerSettings()
@@ -82,7 +81,7 @@ class AppServer:
             return request.response.status, request.response.read().decode()
 
     def stream(self, path, body):
-        """All the events of a streamed answer, which must end with `[DONE]`."""
+        """Returns all events of a streamed reply, and checks that it ends with `[DONE]`."""
         with open_request(self.url + path, body | {"stream": True}, timeout_s=30) as response:
             assert response.status == 200, response.read()
             assert response.headers["content-type"].startswith("text/event-stream")
@@ -96,7 +95,7 @@ class AppServer:
 
 
 class PendingRequest(contextlib.AbstractContextManager):
-    """Leaving the block disconnects."""
+    """An HTTP request that has been sent and not yet read. Leaving the block disconnects."""
 
     def __init__(self, address, path, body, headers, method="POST"):
         self._connection = http.client.HTTPConnection(address.host, address.port, timeout=30)
@@ -113,21 +112,23 @@ class PendingRequest(contextlib.AbstractContextManager):
         return self.response.status, json.load(self.response)
 
     def next_event(self):
-        """None stands for `[DONE]`."""
+        """Returns the next server-sent event, or None for `[DONE]`."""
         while (line := self.response.readline()) == b"\n":
             pass
         return None if line == b"data: [DONE]\n" else json.loads(line.removeprefix(b"data: "))
 
 
-def _of_replica(role, rank):
+def _replica_fields(role, rank):
     return {"disaggregation_bootstrap_port": 8998 + rank} if role == "prefill" else {}
 
 
 class FakeWorker(AppServer):
+    """A worker's real HTTP API in front of one `FakeEngine` for each replica."""
+
     def __init__(self, tokenizer, role, host, port, trust, dp_size, settings, info):
         info = {"tokenizer_path": tokenizer} | info
         self.engines = [
-            FlushingEngine(role, host, trust, **_of_replica(role, rank) | info) for rank in range(dp_size)
+            FakeEngine(role, host, trust, **_replica_fields(role, rank) | info) for rank in range(dp_size)
         ]
         self.engine = self.engines[0]
         infos = [engine.info for engine in self.engines]
@@ -143,8 +144,8 @@ class FakeWorker(AppServer):
         super().close()
 
 
-class SglangStandIn(AppServer):
-    """Answers /health with `health`, and every other route with what `await answer(request)` returns."""
+class FakeSglangWorker(AppServer):
+    """Imitates an SGLang worker. /health returns `health`, and other routes `await answer(request)`."""
 
     def __init__(self, host, port):
         self.health = 200  # None never answers
@@ -170,17 +171,6 @@ class SglangStandIn(AppServer):
             raise
 
 
-class FlushingEngine(FakeEngine):
-    def _take(self, client, message):
-        if isinstance(message, Flush):
-            flushed = not self.stats.kv_pages_held
-            self._outbox.put(
-                (client, Status(message.serial, self.boot_id, self.stepping, self.stats, flushed))
-            )
-        else:
-            super()._take(client, message)
-
-
 class FakeServers(contextlib.ExitStack):
     """Starts servers, and stops them all at the end of the block."""
 
@@ -195,7 +185,7 @@ class FakeServers(contextlib.ExitStack):
         return super().__exit__(*error)
 
     def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, settings=None, **info):
-        """`info` replaces fields of the worker's `WorkerInfo`, and `settings` those of its settings."""
+        """Starts a worker. `info` overrides fields of its `WorkerInfo`, and `settings` of its settings."""
         return self._own(
             FakeWorker(
                 self._tokenizer, role, host, port, trust, dp_size, ServerSettings(**settings or {}), info
@@ -203,9 +193,9 @@ class FakeServers(contextlib.ExitStack):
         )
 
     def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, port=0, listed_host=None, **settings):
-        """Each worker is given as a server or as a `WorkerUrl`. `listed_host` stands for --host.
+        """Starts a router over workers, each a server or a `WorkerUrl`. `listed_host` overrides --host.
 
-        Every prompt is handed off, unless `local_prefill_tokens` is given; None is the product's default.
+        Every prompt is handed off unless `local_prefill_tokens` is given. None selects the usual default.
         """
         settings.setdefault("local_prefill_tokens", 0)
 
@@ -219,7 +209,7 @@ class FakeServers(contextlib.ExitStack):
         return self._own(AppServer(app, host, port, settings))
 
     def sglang_worker(self, host="127.0.0.1", port=0):
-        return self._own(SglangStandIn(host, port))
+        return self._own(FakeSglangWorker(host, port))
 
     def _own(self, server):
         self._servers.append(server)
@@ -227,5 +217,5 @@ class FakeServers(contextlib.ExitStack):
 
 
 def next_submit(engine, seen=0):
-    """Waits for the request after the first `seen`."""
+    """Waits until the engine has received more than `seen` requests, and returns the next one."""
     return wait_until(lambda: engine.submits[seen:], what="a Submit")[0]

@@ -1,4 +1,4 @@
-"""Two real workers of each role, with small pools, that can be killed and revived at their addresses."""
+"""A real 2P2D cluster with small KV pools, whose workers can be killed and restarted at their addresses."""
 
 import contextlib
 
@@ -8,19 +8,23 @@ from .relay import Relay
 
 POOL_TOKENS = 2048
 HANDOFF_TIMEOUT_S = 4
-NARROW_ROWS = 4
+NARROW_BATCH_SIZE = 4
 PREFILLS, DECODES = ("p0", "p1"), ("narrow", "relayed")
 
 
 class FourWorkers(contextlib.ExitStack):
-    """`narrow` runs few requests at once. `relayed` keeps little headroom, and its pages pass `kv_relay`."""
+    """The four workers, by name.
+
+    The decode worker `narrow` runs few requests at once. The decode worker `relayed` reserves few tokens for
+    growth, so it retracts often, and it receives its KV pages through `kv_relay`.
+    """
 
     def __init__(self, model):
         super().__init__()
         token, control, self._transfer_port = free_port(), free_port(), free_port()
         shared = ("--model", model, *CPU, "--max-total-tokens", POOL_TOKENS, "--chunked-prefill-size", 256)
         own = {name: ("prefill", "--disaggregation-bootstrap-port", free_port()) for name in PREFILLS}
-        own["narrow"] = ("decode", "--max-running-requests", NARROW_ROWS, "--max-queued-requests", 128)
+        own["narrow"] = ("decode", "--max-running-requests", NARROW_BATCH_SIZE, "--max-queued-requests", 128)
         own["relayed"] = (
             *("decode", "--advertise-host", "127.0.0.2", "--num-reserved-decode-tokens", 16),
             *("--token-port", token, "--disaggregation-control-port", control),
@@ -47,6 +51,7 @@ class FourWorkers(contextlib.ExitStack):
         self.kv_relay = self._relay(self._transfer_port)
 
     def revive(self):
+        """Starts every worker that is not running, and waits until all are ready."""
         for name, command in self._commands.items():
             if name not in self._servers or self[name].process.poll() is not None:
                 self._servers[name] = self.enter_context(start(*command))

@@ -1,4 +1,4 @@
-"""What the mock servers that `bench` is aimed at have in common. Each has its own `complete`."""
+"""The base of the mock OpenAI servers in the tests of `twostroke bench`. A subclass defines `complete`."""
 
 import contextlib
 

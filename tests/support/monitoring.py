@@ -1,4 +1,4 @@
-"""The dashboard and the alert rules, and a real Prometheus to put them to."""
+"""Loads the Grafana dashboard and the alert rules, and runs promtool and a real Prometheus on them."""
 
 import contextlib
 import json
@@ -22,14 +22,14 @@ METRICS_PAGE = (ROOT / "docs" / "reference" / "metrics.md").read_text()
 
 
 def promtool(*arguments, text=None):
-    """Returns its complaints."""
+    """Runs promtool. Returns its output if it fails, and otherwise an empty string."""
     result = subprocess.run(["promtool", *map(str, arguments)], input=text, capture_output=True, text=True)
     return (result.stdout + result.stderr).strip() if result.returncode else ""
 
 
 @contextlib.contextmanager
 def prometheus(folder, urls):
-    """Gives a function that queries their scrapes. Start it in a private network namespace."""
+    """Scrapes the URLs, and yields a function that runs a query. Start it in a private network namespace."""
     targets = [{"targets": [urlsplit(url).netloc for url in urls]}]
     config = {
         "global": {"scrape_interval": "1s"},

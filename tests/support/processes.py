@@ -21,7 +21,10 @@ _CLUSTER_READY = re.compile(r"^Serving .* at (https?://\S+)\n", re.MULTILINE)
 
 
 def wait_until(condition, timeout_s=60.0, what=None):
-    """Returns the condition's first true value. The first look is not timed: it may wait for a start."""
+    """Polls the condition, and returns its first true value.
+
+    The time-out starts after the first call, which may itself wait for a server to start.
+    """
     deadline = None
     while not (value := condition()):
         deadline = deadline or time.monotonic() + timeout_s
@@ -32,7 +35,7 @@ def wait_until(condition, timeout_s=60.0, what=None):
 
 
 def is_alive(process):
-    """A zombie is not: a container may have no init to reap an orphan."""
+    """Whether the process runs. A zombie counts as dead, since a container may have no init to reap it."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -41,7 +44,7 @@ def is_alive(process):
 
 @contextlib.contextmanager
 def open_request(url, body=None, timeout_s=120.0):
-    """A GET, or a POST of `body` as JSON. Gives the unread response; leaving the block disconnects."""
+    """Sends a GET, or a POST of `body` as JSON, and yields the response. Leaving the block disconnects."""
     parts = urlsplit(url)
     with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=timeout_s)) as connection:
         if body is None:
@@ -53,7 +56,7 @@ def open_request(url, body=None, timeout_s=120.0):
 
 
 def status_of(url, timeout_s=120.0):
-    """The status of a GET, or None if nobody listens."""
+    """Returns the status of a GET, or None if the connection fails."""
     try:
         with open_request(url, timeout_s=timeout_s) as response:
             return response.status
@@ -62,7 +65,7 @@ def status_of(url, timeout_s=120.0):
 
 
 def readiness_of(url):
-    """`ready`, `degraded`, or None."""
+    """Returns a server's readiness: `ready`, `degraded`, or None if it is not ready."""
     with contextlib.suppress(ConnectionError), open_request(f"{url}/readiness") as response:
         return json.load(response)["status"] if response.status == 200 else None
     return None
@@ -81,7 +84,7 @@ def post_json(url, body, timeout_s=120.0):
 
 
 def stream_events(response):
-    """The decoded server-sent events of a response from `open_request`, up to `[DONE]`."""
+    """Yields the decoded server-sent events of a response from `open_request`, up to `[DONE]`."""
     for line in response:
         if line.startswith(b"data: [DONE]"):
             return
@@ -90,7 +93,7 @@ def stream_events(response):
 
 
 def read_samples(url, name):
-    """A metric's samples at a server's `/metrics`, by their labels as they are written."""
+    """Returns a metric's samples from a server's `/metrics`, keyed by the text of their labels."""
     with open_request(f"{url}/metrics") as response:
         text = response.read().decode()
     samples = re.findall(rf"^{re.escape(name)}(?:{{(.*)}})? (\S+)$", text, re.MULTILINE)
@@ -98,14 +101,14 @@ def read_samples(url, name):
 
 
 def read_metric(url, name):
-    """The sum of a metric's samples."""
+    """Returns the sum of a metric's samples."""
     samples = read_samples(url, name)
     assert samples, f"{url} has no metric {name}"
     return sum(samples.values())
 
 
 class Server:
-    """A running command. It starts at once, so that several load together; `url` waits until it is ready."""
+    """A running command. The constructor does not wait, so that servers load in parallel; `url` does."""
 
     def __init__(self, args, log_path, command, env, cwd):
         self.args, self.log_path = args, log_path
@@ -148,7 +151,7 @@ class Server:
         return readiness_of(self.url)
 
     def descendants(self):
-        """Every process seen below this one so far, including those that have ended or were orphaned."""
+        """Returns every descendant process seen so far, including those that have ended or were orphaned."""
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._seen.update(psutil.Process(self.pid).children(recursive=True))
@@ -156,7 +159,10 @@ class Server:
 
     @property
     def engine_pid(self):
-        """Not before its `exec`: the worker waits for that, and a SIGSTOP there would freeze both."""
+        """The pid of the engine, once it has called `exec`.
+
+        A SIGSTOP before that would freeze its parent too.
+        """
 
         def engines():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,7 +1,7 @@
-"""A real Ray cluster of two nodes, in a private network namespace and with a private home folder.
+"""Runs a real Ray cluster of two nodes, in a private network namespace and with a private home folder.
 
-This file also runs as the process that owns the nodes, and reads from stdin an address at which
-to add one, or an empty line that asks for what is left on them.
+This file also runs as the process that owns the nodes. Each line on its stdin is either an address at which
+to add a node, or empty, which asks for the resources that are still in use.
 """
 
 import contextlib
@@ -31,6 +31,8 @@ _SYSTEM = {
 
 
 class RayNodes:
+    """The test's handle on the process that owns the nodes."""
+
     def __init__(self, process, env):
         self._process, self.env = process, env
         self._raylets = {}
@@ -41,11 +43,11 @@ class RayNodes:
             self.address, self._raylets[ip] = self._ask(ip)
 
     def leftovers(self):
-        """The placement groups and the actors that Ray still has, and the nodes that are not all free."""
+        """Returns Ray's remaining placement groups and actors, and the nodes with CPUs still in use."""
         return self._ask("")
 
     def workers(self):
-        """Every process of ours on any node."""
+        """Returns every Twostroke process on any node."""
         found = []
         for process in psutil.Process(self._process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -53,7 +55,7 @@ class RayNodes:
         return found
 
     def remove(self, ip):
-        """As a power cut would, all its processes at once."""
+        """Kills all of a node's processes at once, as a power cut would."""
         if ip in self._raylets:
             _kill_tree(self._raylets.pop(ip))
 
@@ -66,7 +68,7 @@ class RayNodes:
 
 @contextlib.contextmanager
 def ray_cluster(namespace):
-    """Only the head, at first. For a caller that has entered the namespace. `up` needs the result's `env`."""
+    """Starts the head node, for a caller that has entered the namespace. Pass the result's `env` to `up`."""
     for ip in (HEAD, OTHER):
         namespace.run("ip", "address", "add", f"{ip}/32", "dev", "lo")
     with tempfile.TemporaryDirectory() as home:  # pytest's folders are too long for Ray's sockets

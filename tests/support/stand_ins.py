@@ -1,4 +1,4 @@
-"""The simulator's model without tensors, for tests that step an engine by hand."""
+"""Builds engines from the real scheduler and the simulator's model, for tests that step them by hand."""
 
 import copy
 from collections import deque
@@ -17,7 +17,7 @@ from .simulation.oracle import Oracle
 
 
 def check_events(events, prompt, sampling, cancelled=()):
-    """All of one request's. A sample may stop early only if it was cancelled, or the request failed."""
+    """Checks all events of one request. A sample may end early only if it was cancelled or failed."""
     oracle = Oracle(prompt, sampling)
     for event in events:
         oracle.check(event)
@@ -25,18 +25,18 @@ def check_events(events, prompt, sampling, cancelled=()):
 
 
 def random_wishes(rng, prompt):
-    """Fields of a `Sampling`, for a seeded test."""
-    wishes = {
+    """Returns random fields of a `Sampling`, for a seeded test."""
+    fields = {
         "samples": rng.choice([2, 3, 4, 9]),
         "scoring": Scoring(prompt_from=rng.choice([None, rng.randint(1, len(prompt))])),
         "grammar": "stand-in",
         "presence_penalty": 1.0,
     }
-    return {name: value for name, value in wishes.items() if rng.random() < 0.3}
+    return {name: value for name, value in fields.items() if rng.random() < 0.3}
 
 
 class StandInConstraint:
-    """Each mask is ready only when the test calls the job that it left in `jobs`."""
+    """A grammar constraint whose next mask is ready only once the test calls the job in `jobs`."""
 
     def __init__(self, jobs, compile=True):
         self.mask, self._jobs, self._output = None, jobs, []
@@ -58,16 +58,17 @@ class StandInConstraint:
 
 
 def split_engine(pages=64, clock=lambda: 0.0, **limits):
-    """Returns it with its two lanes, which share pages and rows."""
+    """Returns a pdmux engine and its two executors, which share one KV pool and page table."""
     engine = stand_in_engine(pages, clock, **limits)
-    lanes = engine.executor, copy.copy(engine.executor)
-    lanes[1].plans, lanes[1]._queued = [], deque()
-    return PdmuxEngine(engine.scheduler, [SmPartition(1, *lanes)], clock), *lanes
+    executors = engine.executor, copy.copy(engine.executor)
+    executors[1].plans, executors[1]._queued = [], deque()
+    return PdmuxEngine(engine.scheduler, [SmPartition(1, *executors)], clock), *executors
 
 
 def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
+    """Returns an engine with `pages` KV pages. `limits` overrides fields of its `SchedulerConfig`."""
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0, "kv_specs": stand_in_specs()} | limits
     limits = SchedulerConfig(context_length=pages * PAGE_SIZE, **limits)
     pages = limits.max_prefill_pages(limits.context_length)  # more only where there are several groups
-    lane = StandInExecutor(pages, limits.kv_specs)
-    return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), lane, clock)
+    executor = StandInExecutor(pages, limits.kv_specs)
+    return Engine(Scheduler(limits, PagePool(pages), EngineStats(), clock), executor, clock)

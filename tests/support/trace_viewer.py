@@ -1,6 +1,6 @@
-"""otel-tui, which is the OpenTelemetry Collector's own OTLP receiver in front of a terminal's screen.
+"""Runs otel-tui in tmux and reads its screen, to test our traces against an independent OTLP receiver.
 
-Start it inside a private network namespace.
+otel-tui embeds the OpenTelemetry Collector's receiver. Start it inside a private network namespace.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _SPAN_ROW = re.compile(r"^[│║]│( *└)?[▼ ](\S.*?) [\d.]+[mnµ]?s *│",
 
 
 class Viewer:
-    """For one trace."""
+    """Reads the screen of an otel-tui that has received exactly one trace."""
 
     endpoint = f"{HOST}:{GRPC_PORT}"
 
@@ -33,7 +33,7 @@ class Viewer:
         return set(re.findall(r"^║ +(twostroke-\w+) ", self._screen_with("Traces (t)"), re.MULTILINE))
 
     def tree(self, count):
-        """Waits for that many spans, and gives the depth and the name of each, as they are drawn."""
+        """Waits for `count` spans, and returns the depth and name of each, in the order on the screen."""
 
         def drawn():
             self._tmux("send-keys", "Enter")

@@ -1,4 +1,4 @@
-"""A real Valkey server, in the network namespace that the caller is in."""
+"""Runs a real Valkey server in a private network namespace."""
 
 import contextlib
 import subprocess
@@ -18,7 +18,7 @@ PASSWORD = "a-long-password"
 
 @contextlib.contextmanager
 def valkey(namespace, *flags):
-    """Gives the process, and a client for use inside the namespace."""
+    """Enters the namespace for the block, and yields the server's process and a client."""
     assert SERVER.exists(), f"{SERVER} is missing; run make tools"
     own = ("--bind", "127.0.0.1", "--port", PORT, "--requirepass", PASSWORD, "--save", "")
     own += ("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru")

@@ -1,4 +1,4 @@
-"""Each alert fires for its own fault, and for no other, in Prometheus's own evaluator."""
+"""Each alert fires for its own fault and for no other, when promtool evaluates the rules."""
 
 import json
 
@@ -10,14 +10,14 @@ STEADY, GROWING, NEVER = "1x30", "0+60x30", "0x30"
 
 
 def histogram(name, edge, is_slow, labels=""):
-    """All that it observes is up to the edge, or up to ten times that."""
+    """Returns a histogram's series. Its observations are at most `edge`, or ten times that if `is_slow`."""
     counts = {edge: NEVER if is_slow else GROWING, 10 * edge: GROWING, "+Inf": GROWING}
     return {f'twostroke_{name}_seconds_bucket{{{labels}le="{le}"}}': each for le, each in counts.items()}
 
 
 def histograms(slow=None):
-    series = histogram("time_to_first_token", 10, slow == "first") | histogram(
-        "inter_token_latency", 0.2, slow == "gap"
+    series = histogram("time_to_first_token", 10, slow == "ttft") | histogram(
+        "inter_token_latency", 0.2, slow == "itl"
     )
     for stage, edge in ("queue", 5), ("admission", 5), ("transfer", 1):
         series |= histogram("stage", edge, slow == stage, f'stage="{stage}",')
@@ -52,8 +52,8 @@ FAULTS = {
     "DecodeFull": histograms("admission"),
     "Retracting": {"twostroke_num_retractions_total": GROWING},
     "SlowTransfers": histograms("transfer"),
-    "SlowFirstToken": histograms("first"),
-    "SlowTokens": histograms("gap"),
+    "SlowFirstToken": histograms("ttft"),
+    "SlowTokens": histograms("itl"),
 }
 
 
@@ -68,7 +68,7 @@ def case(series, alerts):
 
 
 @pytest.mark.system
-def test_each_alert_fires_for_its_fault_and_none_for_a_passing_one(tmp_path):
+def test_each_alert_fires_for_its_fault_and_none_for_a_transient_one(tmp_path):
     assert promtool("check", "rules", "--lint-fatal", RULES) == ""
     assert {f"Twostroke{name}" for name in FAULTS} == ALERTS.keys()
     cases = [case(HEALTHY, []), *(case(HEALTHY | series, [name]) for name, series in FAULTS.items())]
@@ -80,7 +80,7 @@ def test_the_manual_says_what_to_do_for_each_alert():
     assert [name for name in ALERTS if f"| `{name}` |" not in ALERTS_PAGE] == []
 
 
-def test_the_dashboards_panels_have_ids_and_places_of_their_own():
+def test_dashboard_panels_have_unique_ids_and_do_not_overlap():
     panels = DASHBOARD["panels"]
     cells = [
         (at["x"] + across, at["y"] + down)

@@ -1,4 +1,4 @@
-"""What the chart, the manifests and the Dockerfile say, without a cluster."""
+"""Checks the rendered Helm chart, the manifests and the Dockerfile, without a cluster."""
 
 import re
 import subprocess
@@ -31,7 +31,7 @@ def objects_of(helm, values):
 
 
 def pods_in(objects):
-    """The template of each component's pods, or of its first hosts."""
+    """Returns each component's pod template. For a LeaderWorkerSet, that is the leader's."""
     return {
         name: each["spec"].get("template") or each["spec"]["leaderWorkerTemplate"]["leaderTemplate"]
         for (kind, name), each in objects.items()
@@ -80,7 +80,7 @@ def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
 
 
 @pytest.mark.system
-def test_stages_divide_the_gpus_of_a_worker(helm):
+def test_pipeline_stages_divide_the_gpus_of_a_worker(helm):
     pods = pods_in(objects_of(helm, {"prefill": {"hosts": 2, "gpus": 4, "stages": 2}}))
     engine = settings_of(pods["prefill"]).engine
     assert (engine.tp_size, engine.pp_size, engine.ranks_per_host) == (4, 2, 4)
@@ -110,7 +110,7 @@ def test_only_workers_take_the_hosts_network_and_without_ipc_lock_none_is_root(h
 
 
 @pytest.mark.system
-def test_no_peers_means_nobody_and_not_everybody(helm):
+def test_an_empty_peer_list_admits_nobody(helm):
     objects = objects_of(helm, VARIANTS["ipv6"])
     assert "ingress" not in objects["NetworkPolicy", "router"]["spec"]
     assert [len(rule["from"]) for rule in objects["NetworkPolicy", "workers"]["spec"]["ingress"]] == [1, 1]
@@ -135,7 +135,7 @@ def test_no_peers_means_nobody_and_not_everybody(helm):
         ({"rdma": {"networks": "fabric"}}, "need rdma.enabled"),
     ],
 )
-def test_a_wrong_value_is_named(values, cause, helm):
+def test_the_error_names_an_invalid_value(values, cause, helm):
     result = helm("template", "v", CHART, values=values, check=False)
     assert result.returncode and cause in result.stderr
 

@@ -1,4 +1,7 @@
-"""The chart on a real control plane, whose pods are real routers and workers. The tests run in order."""
+"""Installs the Helm chart on a real control plane, whose pods are real routers and workers.
+
+The tests share one release, and must run in order.
+"""
 
 import contextlib
 import copy
@@ -44,7 +47,7 @@ def plane(switch, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def relay(plane):
-    """Between the pods and the API server."""
+    """Yields a relay between the pods and the API server, with which a test can break a watch."""
     with contextlib.closing(Relay((plane.host, PORT), (plane.host, 0))) as relay:
         yield relay
 
@@ -66,19 +69,19 @@ def kubelet(plane, switch, relay, model):
 
 
 def values_for(*router_flags, **more):
-    # A request must be handed off to succeed, and a crowded machine must not look like a dead worker.
-    patient = ["--disable-single-role-fallback", "--health-check-timeout-secs=60", *SPLIT]
+    # A request must be handed off to succeed, and a busy machine must not look like a dead worker.
+    strict_routing = ["--disable-single-role-fallback", "--health-check-timeout-secs=60", *SPLIT]
     flags = ["--max-total-tokens", 1024, "--cpu-threads=1", "--disaggregation-timeout=60"]
     return more | {
         "model": "/var/cache/models",
         "modelVolume": {"persistentVolumeClaim": {"claimName": "models"}},
         "workers": {"gpus": 0, "args": flags, "minReadySeconds": 2},
-        "router": {"replicas": 1, "preStopSeconds": 3, "args": [*patient, *router_flags]},
+        "router": {"replicas": 1, "preStopSeconds": 3, "args": [*strict_routing, *router_flags]},
     }
 
 
 def claim_model(plane, namespace):
-    """The scheduler places a pod only if its claim is bound."""
+    """Creates a bound claim for the model's volume, without which the scheduler would place no pod."""
     spec = {"accessModes": ["ReadWriteMany"]}
     volume = spec | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/unused"}}
     plane.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": namespace}, "spec": volume})
@@ -107,8 +110,8 @@ def wait_until_listed(release):
     release.wait_until(lambda: listed(*release.pods("router")) == workers, f"the router to list {workers}")
 
 
-def complaints(plane, objects, namespace="default"):
-    """The errors and the warnings of a server-side dry run."""
+def dry_run_errors(plane, objects, namespace="default"):
+    """Returns the errors and warnings of a server-side dry run."""
     found = []
     for each in objects:
         api = "api/v1" if each["apiVersion"] == "v1" else f"apis/{each['apiVersion']}"
@@ -121,7 +124,7 @@ def complaints(plane, objects, namespace="default"):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_api_server_accepts(variant, plane):
+def test_the_api_server_accepts_each_variant(variant, plane):
     text = plane.run("helm", "template", "v", CHART, "--values=-", given=REQUIRED | VARIANTS[variant]).stdout
     objects = list(filter(None, yaml.safe_load_all(text)))
     for group in [
@@ -136,18 +139,18 @@ def test_the_api_server_accepts(variant, plane):
             }
             for template in (group["leaderTemplate"], group["workerTemplate"])
         ]
-    assert complaints(plane, objects) == []
+    assert dry_run_errors(plane, objects) == []
 
 
 def test_the_manifests_meet_the_restricted_standard_and_a_misspelt_field_would_not_pass(plane):
     labels = {"pod-security.kubernetes.io/warn": "restricted"}
     plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": "strict", "labels": labels}})
     objects = list(filter(None, yaml.safe_load_all((DEPLOY / "kubernetes" / "manifests.yaml").read_text())))
-    assert complaints(plane, objects, "strict") == []
+    assert dry_run_errors(plane, objects, "strict") == []
     misspelt, lax = (copy.deepcopy(next(o for o in objects if o["kind"] == "Deployment")) for _ in range(2))
     misspelt["spec"]["replica"] = 1
     del lax["spec"]["template"]["spec"]["securityContext"]
-    errors = " ".join(complaints(plane, [misspelt, lax], "strict"))
+    errors = " ".join(dry_run_errors(plane, [misspelt, lax], "strict"))
     assert 'unknown field "spec.replica"' in errors and "would violate PodSecurity" in errors
 
 
@@ -172,7 +175,7 @@ def test_the_routers_account_may_only_list_and_watch_the_pods_of_its_namespace(r
     assert status("DELETE", f"namespaces/llm/pods/{worker.name}") == 403
 
 
-def test_the_network_policy_lets_the_router_reach_all_that_it_dials(release):
+def test_the_network_policy_allows_every_connection_of_the_router(release):
     policy = release.get("/apis/networking.k8s.io/v1", "networkpolicies", "llm-workers")
     (ports,) = next(rule["ports"] for rule in policy["spec"]["ingress"] if "router" in str(rule["from"]))
     sockets = release.pods("router")[0].host.run("ss", "-Htn", "state", "established").splitlines()
@@ -226,7 +229,7 @@ def autoscaler(release, role):
 
 
 def cordon_node(plane, is_cordoned):
-    """New pods then stay pending, which spares the cores."""
+    """Cordons or uncordons the node. New pods then stay pending, which saves CPU time."""
     plane.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": is_cordoned}})
 
 
@@ -295,7 +298,7 @@ def test_helm_uninstall_ends_every_pod_cleanly(release):
     assert not release.kubelet.problems
 
 
-def test_a_worker_spans_hosts_over_ipv6_behind_the_plain_proxy(kubelet, switch, expected):
+def test_a_worker_spans_hosts_over_ipv6_behind_mini_lb(kubelet, switch, expected):
     for number, host in enumerate((switch.centre, *switch.hosts), 1):
         host.host = f"fd00:2::{number}"
         host.run("ip", "address", "add", f"{host.host}/64", "dev", namespaces.LINK, "nodad")

@@ -1,1 +1,1 @@
-"""Faults at random on real workers under load. `python -m tests.support.chaos` is the long run."""
+"""Injects faults into real workers under load. `python -m tests.support.chaos` runs many random ones."""

@@ -1,4 +1,4 @@
-"""Kills, freezes, restarts and cuts off workers at random, and checks every answer. It needs root.
+"""Kills, freezes, restarts and partitions workers at random, and checks every answer. It needs root.
 
 The servers' logs go to stderr.
 """
@@ -12,38 +12,41 @@ from collections import defaultdict
 
 from ..clusters import CPU, SPLIT
 from ..processes import read_samples
-from .faults import LENGTHS_S, plan
-from .fleet import Fleet, write_wide_model
-from .trial import Trial
+from .cluster import ChaosCluster, write_wide_model
+from .faults import DURATIONS_S, plan
+from .runner import ChaosRun
 
 
-def longest_pauses(trial):
-    """A pause is put down to the fault that shares most of its time, or else to the one before."""
+def longest_pauses(chaos):
+    """Returns the longest TTFT and ITL for each kind of fault.
+
+    A pause counts for the fault that overlaps it most, or else for the fault before it.
+    """
     longest = defaultdict(float)
-    for began, ended, is_first in trial.clients.pauses:
-        if earlier := [blow for blow in trial.blows if blow.began < ended]:
-            blow = max(earlier, key=lambda blow: min(ended, blow.ended) - max(began, blow.began))
-            key = blow.fault.kind, is_first
+    for began, ended, is_first in chaos.clients.pauses:
+        if earlier := [record for record in chaos.records if record.began < ended]:
+            record = max(earlier, key=lambda record: min(ended, record.ended) - max(began, record.began))
+            key = record.fault.kind, is_first
             longest[key] = max(longest[key], ended - began)
     return longest
 
 
-def show_faults(trial):
-    pauses = longest_pauses(trial)
-    print("| Fault | Times | In a transfer | Noticed within | Longest wait to begin | Longest pause |")
+def show_faults(chaos):
+    pauses = longest_pauses(chaos)
+    print("| Fault | Times | In a transfer | Noticed within | Longest TTFT | Longest ITL |")
     print("|---" * 6 + "|")
-    for kind in LENGTHS_S:
-        if blows := [blow for blow in trial.blows if blow.fault.kind == kind]:
-            noticed = f"{max(blow.noticed_s for blow in blows):.2f} s" if blows[0].noticed_s else ""
-            caught = sum(blow.kv_bytes > 0 for blow in blows)
+    for kind in DURATIONS_S:
+        if records := [record for record in chaos.records if record.fault.kind == kind]:
+            noticed = f"{max(record.noticed_s for record in records):.2f} s" if records[0].noticed_s else ""
+            caught = sum(record.kv_bytes > 0 for record in records)
             waits = f"{pauses[kind, True]:.1f} s | {pauses[kind, False]:.1f} s"
-            print(f"| {kind} | {len(blows)} | {caught} | {noticed} | {waits} |", flush=True)
+            print(f"| {kind} | {len(records)} | {caught} | {noticed} | {waits} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--transport", choices=["tcp", "mooncake", "nixl"], default="tcp")
-    parser.add_argument("--requests", type=int, default=2000, help="the least that are sent")
+    parser.add_argument("--requests", type=int, default=2000, help="the minimum number of requests")
     parser.add_argument("--faults", type=int, default=30)
     parser.add_argument(
         "--seed", type=int, default=0, help="fixes the requests and faults, but not their timing"
@@ -54,29 +57,29 @@ def main():
     share = math.ceil(arguments.requests / arguments.faults)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Fleet(write_wide_model(folder), arguments.transport, *CPU, router=router) as fleet,
-        contextlib.closing(Trial(fleet, arguments.seed, share)) as trial,
+        ChaosCluster(write_wide_model(folder), arguments.transport, *CPU, router=router) as cluster,
+        contextlib.closing(ChaosRun(cluster, arguments.seed, share)) as chaos,
     ):
         for fault in plan(arguments.seed, arguments.faults):
-            trial.inflict(fault)
-            blow = trial.blows[-1]
+            chaos.inject(fault)
+            record = chaos.records[-1]
             print(
-                time.strftime("%X", time.localtime(time.time() - time.monotonic() + blow.began)),
-                f"{fault.kind}: {', '.join(fault.victims)}, for {blow.ended - blow.began:.1f} s"
-                + (f", with {blow.kv_bytes:,} KV bytes on the way" if blow.kv_bytes else ""),
+                time.strftime("%X", time.localtime(time.time() - time.monotonic() + record.began)),
+                f"{fault.kind}: {', '.join(fault.victims)}, for {record.ended - record.began:.1f} s"
+                + (f", with {record.kv_bytes:,} KV bytes in flight" if record.kv_bytes else ""),
                 flush=True,
             )
-        trial.clients.send(arguments.requests - trial.clients.sent)
-        trial.wait_for_workers()
+        chaos.clients.send(arguments.requests - chaos.clients.sent)
+        chaos.wait_for_workers()
         try:
-            ties = trial.finish()
+            ties = chaos.finish()
         finally:
-            show_faults(trial)
-            print("Moves:", read_samples(fleet.router.url, "twostroke_retries_total"))
-            print(f"Local prefills: {fleet.router.metric('twostroke_local_prefills_total'):.0f}")
-            print(f"Served unsplit: {fleet.router.metric('twostroke_unsplit_requests_total'):.0f}")
+            show_faults(chaos)
+            print("Retries:", read_samples(cluster.router.url, "twostroke_retries_total"))
+            print(f"Local prefills: {cluster.router.metric('twostroke_local_prefills_total'):.0f}")
+            print(f"Served colocated: {cluster.router.metric('twostroke_unsplit_requests_total'):.0f}")
         print(
-            f"All {trial.clients.sent:,} answers are right, {ties} of them by a tie, and the pools are empty."
+            f"All {chaos.clients.sent:,} answers are right, {ties} of them by a tie, and the pools are empty."
         )
 
 

@@ -1,4 +1,4 @@
-"""Sends the mix to a router, and holds each answer against that of an undisturbed worker."""
+"""Sends the chaos workload to the router, and compares each answer with that of an undisturbed worker."""
 
 import random
 import time
@@ -6,27 +6,29 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..answers import ask, assert_close
 from ..tiny_models import VOCAB_SIZE
-from .mix import question
+from .workload import random_request
 
 _CONNECTIONS = 64
 _NOTABLE_PAUSE_S = 0.05
-# Two scores come 5e-5 closer, which the mix's penalty and temperature stretch to under 1e-4.
-_NUDGE = 2.5e-5
-_NUDGES = 48  # each favours one given token over another with a chance of a quarter
+# This moves two logits up to 5e-5 closer, which the workload's penalty and temperature keep under 1e-4.
+_TIE_BIAS = 2.5e-5
+_TIE_ATTEMPTS = 48  # each attempt favours a given token over another with probability 1/4
 
 
 class Clients:
-    def __init__(self, fleet, seed):
-        self.pauses = []  # when each began and ended, and whether it came before the stream's first event
-        self._fleet = fleet
+    """Sends requests from a pool of threads, and records their answers and their pauses."""
+
+    def __init__(self, cluster, seed):
+        self.pauses = []  # start, end, and whether the pause came before the first token
+        self._cluster = cluster
         self._seed = seed
         self._threads = ThreadPoolExecutor(_CONNECTIONS)
-        self._asked = []
+        self._requests = []
         self._open = set()
 
     @property
     def sent(self):
-        return len(self._asked)
+        return len(self._requests)
 
     @property
     def unanswered(self):
@@ -34,16 +36,16 @@ class Clients:
 
     def send(self, count):
         for _ in range(count):
-            asked = question(self._seed, self.sent)
+            request = random_request(self._seed, self.sent)
             answer = self._threads.submit(
                 ask,
-                self._fleet.router,
-                asked.route,
-                asked.body(),
-                asked.stream,
+                self._cluster.router,
+                request.route,
+                request.body(),
+                request.stream,
                 self._timer(time.monotonic()),
             )
-            self._asked.append((asked, answer))
+            self._requests.append((request, answer))
             self._open.add(answer)
             answer.add_done_callback(self._open.discard)
 
@@ -51,9 +53,9 @@ class Clients:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def verdicts(self):
-        """For each request: `equal`, `tie`, or what was wrong."""
+        """Returns `equal`, `tie` or a description of the error for each request."""
         with ThreadPoolExecutor(24) as threads:
-            return list(threads.map(self._judge, range(self.sent)))
+            return list(threads.map(self._verdict_of, range(self.sent)))
 
     def _timer(self, sent_at):
         def timed(events):
@@ -66,23 +68,26 @@ class Clients:
 
         return timed
 
-    def _judge(self, number):
-        """A tie is an answer that the undisturbed worker gives too, once its logits are nudged."""
-        asked, answer = self._asked[number]
+    def _verdict_of(self, number):
+        """Returns one verdict.
+
+        A tie is an answer that the undisturbed worker gives too, with a tiny logit bias.
+        """
+        request, answer = self._requests[number]
         if error := answer.exception():
             return f"request {number} failed: {str(error)[-600:] or repr(error)}"
 
         def undisturbed(**more):
-            return ask(self._fleet.single, asked.route, asked.body(**more), asked.stream)
+            return ask(self._cluster.single, request.route, request.body(**more), request.stream)
 
         if _agree(answer.result(), expected := undisturbed()):
             return "equal"
         rng = random.Random(number)
-        for _ in range(_NUDGES):
-            bias = {str(token): rng.choice([-_NUDGE, _NUDGE]) for token in range(VOCAB_SIZE)}
+        for _ in range(_TIE_ATTEMPTS):
+            bias = {str(token): rng.choice([-_TIE_BIAS, _TIE_BIAS]) for token in range(VOCAB_SIZE)}
             if _agree(answer.result(), undisturbed(logit_bias=bias)):
                 return "tie"
-        return f"request {number} differs: {asked}\ngave {answer.result()}\nand not {expected}"
+        return f"request {number} differs: {request}\ngave {answer.result()}\nand not {expected}"
 
 
 def _agree(actual, expected):
@@ -94,7 +99,7 @@ def _agree(actual, expected):
 
 
 def _unranked(value, is_ranking=False):
-    """Of the likeliest tokens it keeps the logprobs alone, since two that tie may swap places."""
+    """Drops the tokens from lists of top logprobs, because two tokens that tie may swap places."""
     if isinstance(value, dict):
         if is_ranking:
             return sorted(each for each in value.values() if isinstance(each, float))

@@ -1,4 +1,4 @@
-"""The kinds of fault, a seeded plan of them, and how each is caused and undone."""
+"""Defines the kinds of fault, draws a seeded plan of them, and causes and undoes each."""
 
 import contextlib
 import itertools
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import psutil
 
-from .fleet import DECODES, PREFILLS, WORKERS
+from .cluster import DECODES, PREFILLS, WORKERS
 
-# Until each is undone. A router gives up on a worker after 5 s, and a worker on a hand-off after 10 s.
-LENGTHS_S = {
+# The range of each fault's duration. A health check times out after 5 s, and a hand-off after 10 s.
+DURATIONS_S = {
     "kill": (0.5, 3),
     "kill a role": (0.5, 3),
     "restart": (0, 0),
@@ -26,19 +26,21 @@ LOSSES = ("kill", "kill a role", "long freeze", "unplug", "vanish")  # which the
 
 
 class Fault(NamedTuple):
+    """One planned fault. With `in_transfer`, it is injected while KV pages are in flight."""
+
     kind: str
-    victims: tuple[str, ...]  # a cut parts these from each other, and from nobody else
-    length_s: float = 0.0
+    victims: tuple[str, ...]  # a cut partitions these only from each other
+    duration_s: float = 0.0
     in_transfer: bool = False
 
 
 def plan(seed, count):
-    """Every kind has its turn, and every other fault waits for a transfer."""
+    """Returns `count` faults that cycle through all kinds. Every second one is injected during a transfer."""
     rng = random.Random(seed)
-    kinds = list(itertools.islice(itertools.cycle(["kill", *LENGTHS_S]), count))
+    kinds = list(itertools.islice(itertools.cycle(["kill", *DURATIONS_S]), count))
     rng.shuffle(kinds)
     return [
-        Fault(kind, rng.choice(_victims(kind)), rng.uniform(*LENGTHS_S[kind]), in_transfer=number % 2 == 0)
+        Fault(kind, rng.choice(_victims(kind)), rng.uniform(*DURATIONS_S[kind]), in_transfer=number % 2 == 0)
         for number, kind in enumerate(kinds)
     ]
 
@@ -50,8 +52,11 @@ def _victims(kind):
 
 
 @contextlib.contextmanager
-def caused(kind, victims, switch):
-    """Gives the time at which it began. A worker that it has ended is starting again after the block."""
+def injected(kind, victims, switch):
+    """Keeps a fault active for the block, and yields its start time.
+
+    A worker that it ends is started again afterwards.
+    """
     hosts = [worker.host for worker in victims]
     processes = [process for worker in victims for process in worker.processes]
     began = time.monotonic()
@@ -68,14 +73,14 @@ def caused(kind, victims, switch):
         yield began
         _signal(processes, signal.SIGCONT)
     else:
-        is_gentle = kind == "restart"
-        if is_gentle:
+        is_graceful = kind == "restart"
+        if is_graceful:
             _signal([worker.server.process for worker in victims], signal.SIGTERM)
         else:
             _signal(processes, signal.SIGKILL)
         yield began
         for worker in victims:
-            assert worker.server.wait_exit(60) == (0 if is_gentle else -signal.SIGKILL), worker.server.log
+            assert worker.server.wait_exit(60) == (0 if is_graceful else -signal.SIGKILL), worker.server.log
             worker.start()
 
 

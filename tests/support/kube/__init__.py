@@ -1,1 +1,1 @@
-"""A real Kubernetes control plane in a private network, with stand-ins for what would run on its nodes."""
+"""A real Kubernetes control plane in a private network, with a fake kubelet that runs pods as processes."""

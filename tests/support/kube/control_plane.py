@@ -1,4 +1,4 @@
-"""etcd, the API server, the controllers and the scheduler, and the ways of talking to them."""
+"""Starts etcd, the API server, the controller manager and the scheduler, and talks to them."""
 
 import contextlib
 import http.client
@@ -21,13 +21,13 @@ _CONTROLLERS = (
 
 
 def environment(home):
-    """Nothing of the user's own, so that no tool finds a real cluster."""
+    """Returns an environment with none of the user's settings, so that no tool finds a real cluster."""
     assert TOOLS.is_dir(), f"`make tools` installs {TOOLS}"
     return {"PATH": str(TOOLS), "HOME": str(home), "KUBECONFIG": str(home / "kubeconfig"), "GOGC": "400"}
 
 
 def run_tool(home, *command, given=None, check=True):
-    """`given` goes to its standard input, as JSON unless it is text."""
+    """Runs helm or kubectl. `given` goes to its standard input, as JSON unless it is a string."""
     text = given if isinstance(given, str) else json.dumps(given)
     result = subprocess.run(
         list(map(str, command)),
@@ -42,7 +42,7 @@ def run_tool(home, *command, given=None, check=True):
 
 
 class ControlPlane(contextlib.ExitStack):
-    """Make and use it inside a private network namespace, which has the address `host`."""
+    """The control plane's processes. Create and use it in a private network namespace with address `host`."""
 
     def __init__(self, home, host):
         super().__init__()
@@ -96,7 +96,7 @@ class ControlPlane(contextlib.ExitStack):
         self.spawn("kube-scheduler", *shared)
 
     def spawn(self, *command):
-        """Its log is in `home`."""
+        """Starts a process that ends with the control plane, and logs to a file in `home`."""
         with (self.home / f"{Path(command[0]).name}.log").open("wb") as log:
             process = subprocess.Popen(
                 command, env=environment(self.home), cwd=self.home, stdout=log, stderr=log
@@ -120,7 +120,7 @@ class ControlPlane(contextlib.ExitStack):
                 yield response
 
     def call(self, method, path, body=None):
-        """Far cheaper than kubectl. Returns None if there is no such object."""
+        """Calls the API server directly, which is faster than kubectl. Returns None for a 404."""
         with self.open(method, path, body) as response:
             answer = json.load(response)
         assert response.status < 300 or response.status == 404, f"{method} {path}: {answer}"

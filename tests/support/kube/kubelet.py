@@ -1,6 +1,7 @@
-"""Runs each pod's own command as a local process, on a host of its own, with its probes and grace period.
+"""A fake kubelet that runs each pod's command as a local process in its own network namespace.
 
-The test's Python stands for the image. Users, capabilities and resource limits are not applied.
+It honours probes and grace periods. The test's Python environment takes the place of the image. Users,
+capabilities and resource limits are not applied.
 """
 
 import base64
@@ -22,12 +23,15 @@ from pathlib import Path
 from ..processes import START_TIMEOUT_S, wait_until
 from .control_plane import DEPLOY
 
-NODE = "stand-in"
-_OF_THE_IMAGE = ("PYTHONPATH", "TEST_SCAN_CACHE")
+NODE = "fake-node"
+_INHERITED_ENV = ("PYTHONPATH", "TEST_SCAN_CACHE")
 
 
 class Kubelet:
-    """`hosts` are network namespaces, and a pod takes one that is free, so addresses are reused."""
+    """Registers a node and runs its pods.
+
+    Each pod takes a free namespace from `hosts`, so addresses are reused.
+    """
 
     def __init__(self, plane, hosts, api_port, claims):
         self.plane, self.api_port = plane, api_port
@@ -37,7 +41,7 @@ class Kubelet:
         self.free_hosts = queue.SimpleQueue()
         for host in hosts:
             self.free_hosts.put(host)
-        self.names = plane.home / "hosts"  # stands for the cluster's DNS
+        self.names = plane.home / "hosts"  # an /etc/hosts in place of the cluster's DNS
         self.names.write_text("127.0.0.1 localhost\n")
         self.is_closed = False
         capacity = {"cpu": "64", "memory": "256Gi", "pods": "32"}
@@ -74,6 +78,8 @@ class Kubelet:
 
 
 class Pod:
+    """One pod, which a thread starts, probes and terminates."""
+
     def __init__(self, kubelet, pod):
         self._kubelet, self._plane = kubelet, kubelet.plane
         self._metadata, self.spec = pod["metadata"], pod["spec"]
@@ -86,7 +92,7 @@ class Pod:
         (self._folder / "log").touch()
         self._process = self.ip = self.token = None
         self.is_ready, self.deleted = False, threading.Event()
-        self.thread = threading.Thread(target=self._live, daemon=True)
+        self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
     @property
@@ -104,7 +110,7 @@ class Pod:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _live(self):
+    def _run(self):
         self.host = self._kubelet.free_hosts.get()
         self.ip = self.host.host
         try:
@@ -169,7 +175,7 @@ class Pod:
             if "lifecycle" in self._container
             else 0
         )
-        if pause_s:  # the pause is for the Service to let go, which a crowded machine may not do in time
+        if pause_s:  # on a busy machine, the Service may need longer than the pause to drop the endpoint
             wait_until(lambda: not self._is_an_endpoint() or time.sleep(0.2), START_TIMEOUT_S)
         time.sleep(pause_s)
         self._process.terminate()
@@ -183,7 +189,7 @@ class Pod:
         return any(self.ip in each["addresses"] and each["conditions"]["ready"] for each in endpoints)
 
     def _start(self, container):
-        env = {name: os.environ[name] for name in _OF_THE_IMAGE if name in os.environ}
+        env = {name: os.environ[name] for name in _INHERITED_ENV if name in os.environ}
         env["PATH"] = f"{Path(sys.executable).parent}:{os.defpath}:/usr/sbin"
         env |= {
             "KUBERNETES_SERVICE_HOST": self._plane.host,
@@ -208,7 +214,10 @@ class Pod:
         return self._process
 
     def _mounts(self, container, env):
-        """Commands for the pod's own mount namespace. They leave no folder behind on the machine."""
+        """Yields the mount commands for the pod's own mount namespace.
+
+        They leave no folder on the machine.
+        """
         yield "mount", "--bind", str(self._kubelet.names), "/etc/hosts"
         for parent in ("/run", "/var/cache"):
             yield "mount", "-t", "tmpfs", "tmpfs", parent
@@ -220,7 +229,7 @@ class Pod:
             image = (
                 sys.prefix,
                 DEPLOY.parent,
-                *":".join(env.get(name, "") for name in _OF_THE_IMAGE).split(":"),
+                *":".join(env.get(name, "") for name in _INHERITED_ENV).split(":"),
             )
             for path in (Path(each) for each in image if Path(each).is_relative_to(target)):
                 yield "mount", "--mkdir", "--rbind", str(path), str(source / path.relative_to(target))

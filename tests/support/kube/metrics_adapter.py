@@ -1,4 +1,4 @@
-"""A real Prometheus that scrapes the pods, and a stand-in for prometheus-adapter that applies our rules."""
+"""Runs a real Prometheus that scrapes the pods, and a fake prometheus-adapter that applies our rules."""
 
 import json
 import re
@@ -20,13 +20,13 @@ _POD = "__meta_kubernetes_pod"
 
 
 def query(expression):
-    """The labels and the value of each series."""
+    """Returns the labels and the value of each series that a PromQL expression selects."""
     found = get_json(f"http://{_PROMETHEUS}/api/v1/query?{urlencode({'query': expression})}")
     return [(each["metric"], float(each["value"][1])) for each in found["data"]["result"]]
 
 
 def start_prometheus(plane):
-    """It goes by the pods' annotations, as Prometheus's own chart does."""
+    """Starts a Prometheus that finds pods by their annotations, as its official chart does."""
     address = {"source_labels": [f"{_POD}_ip", f"{_POD}_annotation_prometheus_io_port"], "separator": ":"}
     job = {
         "job_name": "pods",
@@ -45,6 +45,7 @@ def start_prometheus(plane):
 
 
 def start_adapter(plane):
+    """Serves the custom metrics API from the rules in prometheus-adapter.yaml, and registers it."""
     values = yaml.safe_load((DEPLOY / "kubernetes" / "prometheus-adapter.yaml").read_text())
     rules = {rule["seriesQuery"].partition("{")[0]: rule for rule in values["rules"]["custom"]}
 

@@ -1,4 +1,4 @@
-"""Installs the chart as a user would, and stands in for what routes to its pods and groups them."""
+"""Installs the Helm chart as a user would, and imitates the Service and the LeaderWorkerSet controller."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ from ..processes import START_TIMEOUT_S, wait_until
 from .control_plane import CHART
 
 REQUIRED = {"model": "org/model", "image": {"router": "router:test", "worker": "worker:test"}}
-# Of other projects. Their controllers do not run, and the API server takes any fields for them.
+# Other projects' custom resources. Their controllers do not run, and the API server accepts any fields.
 _CUSTOM_KINDS = {
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "ScaledObject": "keda.sh/v1alpha1",
@@ -40,7 +40,7 @@ def _is_served(plane, path):
 
 
 class Release:
-    """It has a namespace of the same name."""
+    """One installed Helm release, in a Kubernetes namespace of the same name."""
 
     def __init__(self, kubelet, name, values):
         self.kubelet, self.plane, self.name = kubelet, kubelet.plane, name
@@ -67,14 +67,14 @@ class Release:
         return wait_until(is_met, START_TIMEOUT_S, what)
 
     def wait_for_pods(self, *, replacing=(), **counts):
-        def is_whole(component):
+        def is_complete(component):
             pods = self.pods(component)
             return len(pods) == counts[component] and all(p.is_ready and p not in replacing for p in pods)
 
-        self.wait_until(lambda: all(map(is_whole, counts)), f"the pods {counts}")
+        self.wait_until(lambda: all(map(is_complete, counts)), f"the pods {counts}")
 
     def routers(self):
-        """Those that the Service sends to."""
+        """Returns the routers that are ready endpoints of the Service."""
         return [
             SimpleNamespace(url=Address(endpoint["addresses"][0], each["ports"][0]["port"]).url)
             for each in self.get("/apis/discovery.k8s.io/v1", "endpointslices")["items"]
@@ -83,6 +83,7 @@ class Release:
         ]
 
     def answer(self, prompt, count):
+        """Sends a request to the Service's next endpoint, and returns its tokens."""
         routers = self.routers()
         assert routers, "the Service has no endpoint"
         with stream(routers[next(self._turns) % len(routers)], prompt, count) as events:
@@ -92,7 +93,7 @@ class Release:
 
     @contextlib.contextmanager
     def under_load(self, prompt, expected, may_pause=lambda: False):
-        """Two clients, each of whose answers must be right. A pause spares the cores while pods load."""
+        """Runs two clients that check every answer. They slow down while `may_pause()`, to save CPU time."""
         ended = threading.Event()
 
         def client():
@@ -111,7 +112,7 @@ class Release:
             each.result()
 
     def create_group(self, role):
-        """Makes the pods of one worker, with what LeaderWorkerSet's controller adds to them."""
+        """Creates the pods of one multi-host worker, as the LeaderWorkerSet controller would."""
         name = f"{self.name}-{role}"
         group = self.get(f"/apis/{_CUSTOM_KINDS['LeaderWorkerSet']}", "leaderworkersets", name)
         templates = group["spec"]["leaderWorkerTemplate"]

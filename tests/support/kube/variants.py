@@ -1,4 +1,4 @@
-"""Values that between them reach every branch of the chart."""
+"""Sets of Helm values that together reach every branch of the chart's templates."""
 
 _SCALED = {"autoscaling": {"enabled": True}}
 _RDMA = {"enabled": True, "resources": {"rdma/hca": 1}}

@@ -1,4 +1,4 @@
-"""A cluster gives transformers' tokens in float32, and its counters show where the work was done."""
+"""A cluster gives transformers' tokens in float32, and its metrics show which worker did the work."""
 
 import openai
 import pytest
@@ -16,13 +16,16 @@ QUESTIONS = [
     "How does a two-stroke engine differ from a four-stroke engine?",
     "Translate 'good morning' into French, German and Spanish.",
 ]
-# Chunks that end inside pages, and a decode pool that admits more requests than can finish in it.
+# Prefill chunks end inside pages. Decode admits more requests than its pool can finish, so it must retract.
 PREFILL = ("--chunked-prefill-size", 24, "--max-total-tokens", 2048)
 DECODE = ("--chunked-prefill-size", 24, "--max-total-tokens", 256, "--num-reserved-decode-tokens", 0)
 
 
 def check_against_transformers(cluster, model, prompts, count):
-    """Returns the answers. One is transformers' own if each token is its best after those before it."""
+    """Checks that each token is transformers' argmax: alone, batched, cached and after retraction.
+
+    Returns the answers.
+    """
     prefill, decode, half = cluster.prefill, cluster.decode, len(prompts) // 2
 
     alone = [generate(cluster.router, prompt, count) for prompt in prompts[:half]]
@@ -44,13 +47,13 @@ def check_against_transformers(cluster, model, prompts, count):
     ("family", "host"),
     [("llama", "127.0.0.1"), ("mistral", "::1"), ("qwen2", "localhost"), ("qwen3", "127.0.0.1")],
 )
-def test_each_family_on_each_kind_of_address(tiny_model, family, host):
+def test_each_family_matches_transformers_on_each_kind_of_address(tiny_model, family, host):
     model = tiny_model(family)
     with Cluster(model, *CPU, prefill=PREFILL, decode=DECODE, host=host) as cluster:
         check_against_transformers(cluster, model, random_prompts(1, 16, 17, 100, 32, 47, 30, 31), 120)
 
 
-def test_a_real_model():
+def test_a_real_model_matches_transformers_and_serves_the_openai_client():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]

@@ -1,4 +1,4 @@
-"""A batch that is larger than the workers' queues is served, behind our router and behind the plain proxy."""
+"""A batch that is larger than the workers' queues is served, through the router and `--mini-lb`."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from support.tiny_models import random_prompts
 
 LIMITS = ("--max-queued-requests", 8, "--max-running-requests", 6)
 PROMPTS = random_prompts(*[3, 20] * 20)
-SHARED = {"logit_bias": {"64": 3, "66": -2}, "stop_token_ids": [66], "regex": "[a-d]+", "temperature": 0}
+SAMPLING = {"logit_bias": {"64": 3, "66": -2}, "stop_token_ids": [66], "regex": "[a-d]+", "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def cluster(tiny_model):
     with Cluster(tiny_model("llama"), *CPU, *LIMITS) as cluster:
         port = info_of(cluster.prefill)["disaggregation_bootstrap_port"]
         workers = ("--prefill", cluster.prefill.url, port, "--decode", cluster.decode.url)
-        cluster.proxy = cluster.enter_context(start("router", "--mini-lb", *workers)).wait_ready()
+        cluster.mini_lb = cluster.enter_context(start("router", "--mini-lb", *workers)).wait_ready()
         yield cluster
         wait_until_empty(cluster.prefill, cluster.decode)
 
@@ -29,27 +29,29 @@ def texts(server, body):
 
 @pytest.fixture(scope="module")
 def answers_one_by_one(cluster):
-    answers = [texts(cluster.decode, {"prompt": prompt} | SHARED)[0] for prompt in PROMPTS]
+    answers = [texts(cluster.decode, {"prompt": prompt} | SAMPLING)[0] for prompt in PROMPTS]
     assert len(set(answers)) > 3
     return answers
 
 
-@pytest.mark.parametrize("front", ["router", "proxy", "decode"])
-def test_a_batch_beyond_the_queue_gets_the_answers_of_separate_requests(cluster, answers_one_by_one, front):
-    assert texts(getattr(cluster, front), {"prompt": PROMPTS} | SHARED) == answers_one_by_one
+@pytest.mark.parametrize("entry_point", ["router", "mini_lb", "decode"])
+def test_a_batch_larger_than_the_queue_gets_the_same_answers_as_separate_requests(
+    cluster, answers_one_by_one, entry_point
+):
+    assert texts(getattr(cluster, entry_point), {"prompt": PROMPTS} | SAMPLING) == answers_one_by_one
 
 
-@pytest.mark.parametrize("front", ["router", "proxy"])
-def test_more_samples_than_can_run_or_wait_are_served(cluster, front):
-    assert len(texts(getattr(cluster, front), {"prompt": PROMPTS[:3], "n": 20})) == 60
+@pytest.mark.parametrize("entry_point", ["router", "mini_lb"])
+def test_n_may_exceed_the_limits_on_running_and_queued_requests(cluster, entry_point):
+    assert len(texts(getattr(cluster, entry_point), {"prompt": PROMPTS[:3], "n": 20})) == 60
 
 
-def test_a_proxy_serves_a_batch_beyond_the_window_of_each_worker(cluster):
+def test_mini_lb_serves_a_batch_larger_than_each_workers_batch_window(cluster):
     body = {"input_ids": [[5]] * 600, "sampling_params": {"max_new_tokens": 1}}
-    status, replies = cluster.proxy.post("/generate", body)
+    status, replies = cluster.mini_lb.post("/generate", body)
     assert (status, len(replies)) == (200, 600), replies
 
 
-def test_embeddings_of_a_batch_beyond_the_queue_are_served(cluster):
+def test_an_embeddings_batch_larger_than_the_queue_is_served(cluster):
     status, reply = cluster.router.post("/v1/embeddings", {"input": PROMPTS})
     assert status == 200 and len(reply["data"]) == len(PROMPTS)

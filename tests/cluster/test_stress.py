@@ -1,6 +1,6 @@
-"""What makes other clusters hang, leak or lose streams, tried on real workers.
+"""Overload, time-outs and failures on a real 2P2D cluster cause no deadlock, page leak or lost request.
 
-With FULL_TRIALS=1, the loads that are cut short to keep the tests quick last up to a minute.
+With FULL_STRESS=1, the loads that are cut short to keep the tests quick last up to a minute.
 """
 
 import json
@@ -15,18 +15,25 @@ import pytest
 from support.answers import CHAT, COMPLETIONS, ask
 from support.clusters import generate, generate_together, greedy, send_and_hold, stream, wait_until_empty
 from support.fake_servers import FakeServers
-from support.four_workers import DECODES, HANDOFF_TIMEOUT_S, NARROW_ROWS, POOL_TOKENS, PREFILLS, FourWorkers
+from support.four_workers import (
+    DECODES,
+    HANDOFF_TIMEOUT_S,
+    NARROW_BATCH_SIZE,
+    POOL_TOKENS,
+    PREFILLS,
+    FourWorkers,
+)
 from support.processes import get_json, read_metric, readiness_of, status_of, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts, write_model
 
 LONG = 1200  # a pool holds one such prompt
-IS_FULL = bool(os.environ.get("FULL_TRIALS"))
+IS_FULL = bool(os.environ.get("FULL_STRESS"))
 FAILED, RETRACTED = "twostroke_kv_transfers_failed_total", "twostroke_num_retractions_total"
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("trials"), "llama", max_position_embeddings=POOL_TOKENS)
+    return write_model(tmp_path_factory.mktemp("stress"), "llama", max_position_embeddings=POOL_TOKENS)
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +43,10 @@ def workers(model):
 
 
 @pytest.fixture
-def route(workers, model):
-    """Starts a router over the named workers. It hides no failure, unless it `recovers`."""
+def start_router(workers, model):
+    """Yields a function that starts a router over the named workers. It only retries if `recovers` is set."""
 
-    def route(*names, recovers=False, **settings):
+    def start_router(*names, recovers=False, **settings):
         pools = ([workers[name] for name in names if name in role] for role in (PREFILLS, DECODES))
         settings = {"disable_retries": not recovers, "disable_single_role_fallback": not recovers} | settings
         router = servers.router(*pools, policy="round_robin", **settings)
@@ -48,7 +55,7 @@ def route(workers, model):
 
     workers.revive()
     with FakeServers(model) as servers:
-        yield route
+        yield start_router
         workers.kv_relay.resume()
         wait_until_empty(*(worker.wait_ready() for worker in workers if worker.process.poll() is None))
 
@@ -62,6 +69,7 @@ def total(workers, metric):
 
 
 def rounds(full_length_s):
+    """Yields round numbers: one by default, and for `full_length_s` seconds with FULL_STRESS=1."""
     end, number = time.monotonic() + full_length_s * IS_FULL, 0
     while not number or time.monotonic() < end:
         yield (number := number + 1)
@@ -72,43 +80,46 @@ def assert_served(router, model, prompts, count):
         assert len(answer) == count and is_greedy_answer(model, prompt, answer)
 
 
-def test_a_first_token_that_stops_ends_the_request(route, workers):
-    router, body = route("p0", "narrow"), {"prompt": "Hello", "temperature": 0, "logit_bias": {"64": 100}}
+def test_a_first_token_that_matches_a_stop_condition_ends_the_request(start_router, workers):
+    router, body = (
+        start_router("p0", "narrow"),
+        {"prompt": "Hello", "temperature": 0, "logit_bias": {"64": 100}},
+    )
     for stop in ({"stop_token_ids": [64]}, {"stop": ["a"]}):
         expected = ask(workers["p1"], COMPLETIONS, body | stop)
         assert expected["choices"][0]["finish_reason"] == "stop"
         assert [ask(router, COMPLETIONS, body | stop) for _ in range(20)] == [expected] * 20
 
 
-def test_retracted_requests_finish_with_the_same_tokens(route, workers, model):
+def test_retracted_requests_finish_with_the_same_tokens(start_router, workers, model):
     before = workers["relayed"].metric(RETRACTED)
-    assert_served(route("p0", "relayed"), model, random_prompts(*[100] * 16, seed=1), 600)
+    assert_served(start_router("p0", "relayed"), model, random_prompts(*[100] * 16, seed=1), 600)
     assert workers["relayed"].metric(RETRACTED) > before
 
 
-def test_a_burst_of_time_outs_leaves_no_backlog(route, workers, model):
-    impatient = route("p0", "relayed", first_token_timeout_secs=0.05)
+def test_a_burst_of_time_outs_leaves_no_backlog(start_router, workers, model):
+    impatient = start_router("p0", "relayed", first_token_timeout_secs=0.05)
     with ThreadPoolExecutor(32) as threads:
         for number in rounds(30):
             prompts = random_prompts(*[LONG] * 200, seed=f"burst {number}")
             statuses = [*threads.map(lambda each: impatient.post("/generate", greedy(each, 1))[0], prompts)]
             assert set(statuses) <= {200, 504} and statuses.count(504) > 100
     wait_until_empty(*workers)
-    assert_served(route("p0", "relayed"), model, prompts[:1], 2)
+    assert_served(start_router("p0", "relayed"), model, prompts[:1], 2)
 
 
 @pytest.mark.parametrize("names", [("p0", "narrow"), PREFILLS + DECODES], ids=["1P1D", "2P2D"])
-def test_pools_that_hold_one_prompt_each_never_wait_for_each_other(route, workers, names):
-    router, before = route(*names), total(workers, FAILED)
+def test_kv_pools_that_hold_one_prompt_each_do_not_deadlock(start_router, workers, names):
+    router, before = start_router(*names), total(workers, FAILED)
     for round_ in range(20):
         generate_together(router, random_prompts(*[LONG] * 8, seed=f"{names} {round_}"), 2)
     assert total(workers, FAILED) == before
 
 
-def test_waiting_for_a_healthy_decode_worker_is_no_time_out(route, workers, model):
-    """The time-out is outlasted by holding the rows, however fast the machine is."""
+def test_waiting_for_a_busy_decode_worker_does_not_time_out(start_router, workers, model):
+    """Another request fills the decode batch for longer than the hand-off time-out, on any machine."""
     router, before, prompts = (
-        route("p0", "narrow"),
+        start_router("p0", "narrow"),
         total(workers, FAILED),
         random_prompts(*[30] * 32, seed=3),
     )
@@ -123,8 +134,8 @@ def test_waiting_for_a_healthy_decode_worker_is_no_time_out(route, workers, mode
     assert total(workers, FAILED) == before
 
 
-def test_a_burst_of_long_prompts_leaves_running_requests_their_room(route, workers, model):
-    router, before = route("p0", "narrow"), workers["narrow"].metric(RETRACTED)
+def test_a_burst_of_long_prompts_retracts_no_running_request(start_router, workers, model):
+    router, before = start_router("p0", "narrow"), workers["narrow"].metric(RETRACTED)
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(assert_served, router, model, random_prompts(*[20] * 3, seed=4), 400)
         wait_until(lambda: workers["narrow"].metric("twostroke_num_running_reqs") == 3)
@@ -133,8 +144,8 @@ def test_a_burst_of_long_prompts_leaves_running_requests_their_room(route, worke
     assert workers["narrow"].metric(RETRACTED) == before
 
 
-def test_reservations_do_not_crowd_out_a_request_that_needs_the_whole_pool(route, model):
-    router, count = route("p0", "relayed"), POOL_TOKENS - 32
+def test_reservations_do_not_starve_a_request_that_needs_the_whole_pool(start_router, model):
+    router, count = start_router("p0", "relayed"), POOL_TOKENS - 32
     with stream(router, [1, 2, 3], count) as events, ThreadPoolExecutor(1) as thread:
         next(events)
         whole = thread.submit(lambda: [*events][-1]["output_ids"])
@@ -142,26 +153,26 @@ def test_reservations_do_not_crowd_out_a_request_that_needs_the_whole_pool(route
         assert len(whole.result()) == count and is_greedy_answer(model, [1, 2, 3], whole.result())
 
 
-def test_clients_that_leave_a_full_decode_worker_pin_no_page(route, workers, model):
-    router = route("p0", "narrow")
+def test_clients_that_disconnect_from_a_full_decode_worker_leak_no_page(start_router, workers, model):
+    router = start_router("p0", "narrow")
 
-    def leave(number):
+    def disconnect(number):
         body = greedy(random_prompts(300, seed=f"leaves {number}")[0], 1000) | {"stream": number % 2 == 0}
         with send_and_hold(router, body):
-            time.sleep(number / 500)  # the moment of leaving is what varies
+            time.sleep(number / 500)  # varies the moment of the disconnect
 
-    with ThreadPoolExecutor(4 * NARROW_ROWS) as threads:
-        list(threads.map(leave, range(100)))
+    with ThreadPoolExecutor(4 * NARROW_BATCH_SIZE) as threads:
+        list(threads.map(disconnect, range(100)))
     wait_until_empty(*workers)
     assert [each["load"] for each in listed(router)] == [0, 0]
     assert_served(router, model, random_prompts(POOL_TOKENS - 17, seed=7), 1)
 
 
-def test_requests_open_no_sockets_between_the_workers(route, workers):
+def test_requests_open_no_sockets_between_the_workers(start_router, workers):
     def descriptors():
         return [psutil.Process(workers[name].engine_pid).num_fds() for name in ("p0", "relayed")]
 
-    router = route("p0", "relayed")
+    router = start_router("p0", "relayed")
     generate(router, [1], 1)
     before, connections = descriptors(), workers.kv_relay.connections
     with ThreadPoolExecutor(64) as threads:
@@ -171,8 +182,8 @@ def test_requests_open_no_sockets_between_the_workers(route, workers):
     wait_until(lambda: all(now <= then for now, then in zip(descriptors(), before, strict=True)))
 
 
-def test_a_full_cluster_says_when_to_come_back_and_serves_by_priority(route, workers):
-    router, finished = route("p0", "narrow"), []
+def test_a_full_cluster_sends_retry_after_and_serves_by_priority(start_router, workers):
+    router, finished = start_router("p0", "narrow"), []
 
     def request(priority):
         finished.append((priority, router.post("/generate", greedy([1], 20) | {"priority": priority})[0]))
@@ -180,8 +191,8 @@ def test_a_full_cluster_says_when_to_come_back_and_serves_by_priority(route, wor
     def queued():
         return workers["narrow"].metric("twostroke_num_queue_reqs")
 
-    hog = greedy([1], POOL_TOKENS - 1, n=64)
-    with ThreadPoolExecutor(60) as threads, send_and_hold(workers["narrow"], hog):
+    blocker = greedy([1], POOL_TOKENS - 1, n=64)
+    with ThreadPoolExecutor(60) as threads, send_and_hold(workers["narrow"], blocker):
         wait_until(queued)
         for priority, load in ((0, 30), (5, 60)):
             for _ in range(30):
@@ -193,8 +204,8 @@ def test_a_full_cluster_says_when_to_come_back_and_serves_by_priority(route, wor
     assert 15 < [priority for priority, _ in finished[:30]].count(5) < 30
 
 
-def test_a_busy_worker_is_healthy_and_a_frozen_one_is_not(route, workers):
-    router, prefill = route("p0", "narrow", health_check_timeout_secs=2), workers["p0"]
+def test_a_busy_worker_is_healthy_and_a_frozen_one_is_not(start_router, workers):
+    router, prefill = start_router("p0", "narrow", health_check_timeout_secs=2), workers["p0"]
     with ThreadPoolExecutor(1) as thread:
         for number in rounds(60):
             prompts = random_prompts(*[POOL_TOKENS - 17] * 48, seed=f"busy {number}")
@@ -210,8 +221,13 @@ def test_a_busy_worker_is_healthy_and_a_frozen_one_is_not(route, workers):
         os.kill(prefill.engine_pid, signal.SIGCONT)
 
 
-def test_a_pair_whose_kv_port_refused_for_a_time_carries_pages_again(route, workers, model):
-    router, prompts = route("p0", "relayed", recovers=True), iter(random_prompts(*[40] * 2000, seed=10))
+def test_a_pairs_circuit_breaker_opens_while_its_kv_port_refuses_and_then_closes(
+    start_router, workers, model
+):
+    router, prompts = (
+        start_router("p0", "relayed", recovers=True),
+        iter(random_prompts(*[40] * 2000, seed=10)),
+    )
     workers.kv_relay.close()
     try:
         for _ in range(5):
@@ -224,15 +240,17 @@ def test_a_pair_whose_kv_port_refused_for_a_time_carries_pages_again(route, work
     assert read_metric(router.url, "twostroke_pairs_benched") == 0
 
 
-def test_one_reset_of_a_kv_connection_moves_no_request(route, workers, model):
+def test_one_reset_of_a_kv_connection_causes_no_retry(start_router, workers, model):
     def assert_both_pairs_carry_pages(moment):
         for prefill in PREFILLS:
             before = workers.kv_relay.forwarded
-            assert_served(route(prefill, "relayed"), model, random_prompts(40, seed=prefill + moment), 4)
+            assert_served(
+                start_router(prefill, "relayed"), model, random_prompts(40, seed=prefill + moment), 4
+            )
             assert workers.kv_relay.forwarded > before
 
-    assert_both_pairs_carry_pages("before")  # a write dials again only once, so none may be cut already
-    router = route(*PREFILLS, *DECODES, recovers=True)
+    assert_both_pairs_carry_pages("before")  # a write reconnects only once, so start connected
+    router = start_router(*PREFILLS, *DECODES, recovers=True)
     with ThreadPoolExecutor(1) as thread:
         workers.kv_relay.stall_after(20_000)
         both = thread.submit(assert_served, router, model, random_prompts(400, 400, seed="reset"), 8)
@@ -246,8 +264,8 @@ def test_one_reset_of_a_kv_connection_moves_no_request(route, workers, model):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_prefill_worker_lost_during_a_transfer_disturbs_nothing_else(route, workers, model, fault):
-    router = route(*PREFILLS, "relayed", recovers=True, disable_single_role_fallback=True)
+def test_a_prefill_worker_lost_during_a_transfer_disturbs_nothing_else(start_router, workers, model, fault):
+    router = start_router(*PREFILLS, "relayed", recovers=True, disable_single_role_fallback=True)
     engine, prompts = workers["p0"].engine_pid, random_prompts(400, seed=f"{fault}")
     with stream(workers["relayed"], [1, 2, 3], 900) as events, ThreadPoolExecutor(2) as threads:
         workers.kv_relay.stall_after(20_000)
@@ -267,8 +285,8 @@ def test_a_prefill_worker_lost_during_a_transfer_disturbs_nothing_else(route, wo
     assert read_metric(router.url, "twostroke_retries_total") > 0
 
 
-def test_a_constrained_stream_survives_its_worker_and_both_roles_come_back_at_their_addresses(route, workers):
-    router = route("p1", *DECODES, recovers=True)
+def test_a_constrained_request_fails_over_and_both_roles_restart_at_their_addresses(start_router, workers):
+    router = start_router("p1", *DECODES, recovers=True)
     schema = {"type": "array", "items": {"enum": ["x", "yz", 1, None]}, "minItems": 150, "maxItems": 150}
     body = {
         "messages": [{"role": "user", "content": "Hi"}],
@@ -295,6 +313,6 @@ def test_a_constrained_stream_survives_its_worker_and_both_roles_come_back_at_th
         workers["p0"], COMPLETIONS, plain
     )
     workers.revive()
-    strict = route("p1", *DECODES)
+    strict = start_router("p1", *DECODES)
     assert [ask(strict, COMPLETIONS, plain) for _ in DECODES] == [ask(workers["p0"], COMPLETIONS, plain)] * 2
     router.wait_ready()

@@ -1,4 +1,4 @@
-"""Two workers of each role behind a router, and one undisturbed `serve` to compare them with."""
+"""Starts a 2P2D cluster for chaos tests, and one undisturbed colocated worker to compare it with."""
 
 import contextlib
 import ipaddress
@@ -18,12 +18,12 @@ _KV_PORTS = range(16_000, 16_200)
 
 
 def write_wide_model(folder):
-    """Its pages are large enough for a slow link to be caught with one."""
+    """Writes a model whose pages are large enough to be seen in flight on a slow link."""
     return write_model(folder, "mistral", head_dim=32)
 
 
 class Worker:
-    """One place in the fleet, which outlasts the processes that fill it."""
+    """One worker's address and flags, which stay the same when its process is restarted."""
 
     def __init__(self, name, flags, host, stack):
         self.name, self.role, self.host = name, name.split()[0], host
@@ -41,8 +41,8 @@ class Worker:
     def processes(self):
         return [psutil.Process(self.server.pid), *self.server.descendants()]
 
-    def kv_bytes_on_the_way(self, decode):
-        """What this worker's kernel has taken for the other's KV ports, and has not had acknowledged."""
+    def kv_bytes_in_flight(self, decode):
+        """Returns the unacknowledged bytes on this worker's KV connections to the decode worker."""
         total = 0
         for line in Path(f"/proc/{self.server.pid}/net/tcp").read_text().splitlines()[1:]:
             _, ours, theirs, state, queues, *_ = line.split()
@@ -53,14 +53,18 @@ class Worker:
         return total
 
 
-class Fleet(contextlib.ExitStack):
-    """With `own_hosts`, each worker has a host on a switch, and the caller is on the router's meanwhile."""
+class ChaosCluster(contextlib.ExitStack):
+    """The four workers, their router, and the undisturbed worker `single`.
+
+    With `own_hosts`, each worker has a network namespace on a virtual switch, and the calling thread stays in
+    the router's namespace until the cluster is closed.
+    """
 
     def __init__(self, model, backend, *device_flags, own_hosts=True, router=SPLIT):
         super().__init__()
         # The pools are small, so that a page which was freed too early is soon another request's.
         engine = ("--model", model, *device_flags, "--max-total-tokens", 8192, "--chunked-prefill-size", 256)
-        # With that target, a crowded machine does not turn local prefill off.
+        # With this ITL target, a busy machine does not turn local prefill off.
         flags = (*engine, "--disaggregation-transfer-backend", backend, "--gap-target-ms", 1000)
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
@@ -80,14 +84,14 @@ class Fleet(contextlib.ExitStack):
             on_failure.pop_all()
 
     def route(self, *flags):
-        """Starts a router, in place of any other."""
+        """Starts a router with these flags, and stops the previous one."""
         self._routing.close()
         urls = [part for worker in self.workers.values() for part in (f"--{worker.role}", worker.url)]
         self.router = self._routing.enter_context(start("router", *urls, *flags))
         wait_until(lambda: len(self.loads()) == len(WORKERS), START_TIMEOUT_S, "the workers")
 
     def loads(self):
-        """The requests on each worker that the router would use."""
+        """Returns the number of open requests on each healthy worker."""
         listed = {worker["url"]: worker for worker in get_json(f"{self.router.url}/workers")["workers"]}
         return {
             worker: listed[worker.url]["load"]

@@ -1,4 +1,4 @@
-"""Every feature of the API gives the same answer through a cluster as from one worker, streamed or not."""
+"""Every API feature gives the same reply from a cluster as from one colocated worker, streamed or not."""
 
 import contextlib
 import functools
@@ -45,7 +45,7 @@ TEXTS = ["Count: 1 2 3, and then go on for as long as you can", "Héllo"]
 # A random model would pad JSON with white space.
 NO_SPACE = dict.fromkeys(("197", "198", "201", "220"), -100)
 
-# Each feature's fields in OpenAI's words, and the routes that have it. `body_for` translates for /generate.
+# Each feature's OpenAI fields, and the routes that support it. `body_for` translates them for /generate.
 FEATURES = {
     "greedy": ({"temperature": 0}, ROUTES),
     "filters": ({"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.01}, ROUTES),
@@ -70,7 +70,7 @@ FEATURES = {
     "token_ids_logprob": ({"token_ids_logprob": [64, EOS]}, (GENERATE,)),
     "reasoning": ({"chat_template_kwargs": {"thinking": "on"}, "logit_bias": {str(END_THINK): 5}}, (CHAT,)),
 }
-GRAMMARS = {"json_schema", "regex", "ebnf", "structural_tag", "json_object", "tools"}  # two are refused
+GRAMMARS = {"json_schema", "regex", "ebnf", "structural_tag", "json_object", "tools"}  # at most one
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +112,7 @@ def client(cluster):
 
 @pytest.fixture
 def agreed(cluster, single):
+    """Returns a function that checks that the cluster and one worker agree on a reply, and returns it."""
     return functools.partial(agreed_by, (single, cluster.router))
 
 
@@ -120,7 +121,7 @@ def body_for(route, **given):
 
 
 def cases():
-    """Each feature on each of its routes, and each pair on one of theirs."""
+    """Yields each feature on each of its routes, and each pair of features on one route that has both."""
     for name, (fields, routes) in FEATURES.items():
         yield from (pytest.param(route, fields, id=f"{name} {route}") for route in routes)
     for number, names in enumerate(itertools.combinations(FEATURES, 2)):
@@ -133,13 +134,13 @@ def cases():
 
 
 def reference_logprobs(model, tokens):
-    """Row i is the distribution of the token that follows `tokens[i]`."""
+    """Returns transformers' logprobs. Row i is the distribution of the token that follows `tokens[i]`."""
     with torch.no_grad():
         return reference_model(model)(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
 @pytest.mark.parametrize(("route", "fields"), list(cases()))
-def test_features_and_their_pairs(agreed, model, route, fields):
+def test_each_feature_and_each_pair_of_features_matches_one_worker(agreed, model, route, fields):
     body = body_for(route, **fields)
     choices = agreed(route, body)["choices"]
     prompts = fields.get("prompt", TEXTS[:1])
@@ -172,7 +173,7 @@ def test_features_and_their_pairs(agreed, model, route, fields):
             assert_close(choice["output_top_logprobs"], tops[len(prompt) :])
 
 
-def test_eos_as_the_first_token(agreed):
+def test_eos_as_the_first_token_ends_the_request_unless_min_tokens_is_set(agreed):
     reply = agreed(COMPLETIONS, body_for(COMPLETIONS, logit_bias={str(EOS): 100}))
     [choice] = reply["choices"]
     assert (choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("", "stop", 1)
@@ -181,12 +182,12 @@ def test_eos_as_the_first_token(agreed):
 
 
 @pytest.mark.parametrize("limit", [0, 1, 2])
-def test_the_smallest_limits(agreed, limit):
+def test_max_tokens_of_0_1_and_2_is_honoured(agreed, limit):
     reply = agreed(COMPLETIONS, body_for(COMPLETIONS, temperature=0, max_tokens=limit))
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (limit, "length")
 
 
-def test_samples_alone_and_many_at_once(agreed, cluster):
+def test_parallel_samples_are_the_same_alone_and_under_load(agreed, cluster):
     body = body_for(CHAT, n=4, temperature=0.8, max_tokens=32, ignore_eos=True)
     expected = agreed(CHAT, body)
     assert len({choice["text"] for choice in expected["choices"]}) == 4
@@ -198,7 +199,7 @@ def test_samples_alone_and_many_at_once(agreed, cluster):
     assert three["usage"]["prompt_tokens"] == one["usage"]["prompt_tokens"]
 
 
-def test_seeds_and_the_models_own_defaults(agreed):
+def test_sampling_defaults_come_from_generation_config_and_the_seed_matters(agreed):
     def text(**fields):
         return agreed(COMPLETIONS, body_for(COMPLETIONS, max_tokens=24, ignore_eos=True, **fields))["choices"]
 
@@ -276,7 +277,7 @@ def test_word_limits_costly_samples_and_surrogate_pairs_are_served(cluster):
     assert reply["choices"][0]["text"] == "😀"
 
 
-def test_a_trigger_goes_on_as_its_structure(agreed, model):
+def test_a_structural_tag_follows_its_trigger(agreed, model):
     (trigger,) = cached_tokenizer(model).encode("@")
     body = body_for(GENERATE, structural_tag=TAG, max_tokens=11, logit_bias={str(trigger): 100} | NO_SPACE)
     assert agreed(GENERATE, body)["choices"][0]["text"] in ('@f{"a":1};@', '@f{"a":2};@')
@@ -308,7 +309,7 @@ def test_an_aborted_answer_keeps_its_tokens(cluster, single):
     wait_until_empty(cluster.prefill, cluster.decode, single)
 
 
-def test_reasoning_that_ends_with_the_first_token(agreed):
+def test_reasoning_may_end_with_the_first_token(agreed):
     fields = {"chat_template_kwargs": {"thinking": "on"}, "logit_bias": {str(END_THINK): 100} | NO_SPACE}
     reply = agreed(CHAT, body_for(CHAT, regex="yes", **fields))
     assert (reply["choices"][0]["reasoning"], reply["choices"][0]["text"]) == ("", "yes")
@@ -344,7 +345,7 @@ def test_the_openai_client_parses_answers_and_streamed_calls(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_proxy_can_pair_the_workers_itself(cluster, single, stream):
+def test_an_external_router_can_pair_the_workers_with_bootstrap_fields(cluster, single, stream):
     body = body_for(GENERATE, prompt=TEXTS, n=2, echo=True, logprobs=2)
     port = info_of(cluster.prefill)["disaggregation_bootstrap_port"]
     paired = body | {
@@ -366,10 +367,10 @@ def test_embeddings_are_transformers_last_hidden_states(client, single, model):
     prompts = random_prompts(5, 130, seed=22)
     ours = client.embeddings.create(model="any", input=prompts, dimensions=48).data
     _, alone = single.post("/v1/embeddings", {"input": prompts, "dimensions": 48})
-    for prompt, split, whole in zip(prompts, ours, alone["data"], strict=True):
+    for prompt, pd_reply, one_reply in zip(prompts, ours, alone["data"], strict=True):
         with torch.no_grad():
             state = reference_model(model).model(torch.tensor([prompt])).last_hidden_state[0, -1, :48]
-        assert_close([split.embedding, whole["embedding"]], [(state / state.norm()).tolist()] * 2)
+        assert_close([pd_reply.embedding, one_reply["embedding"]], [(state / state.norm()).tolist()] * 2)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -422,15 +423,21 @@ def test_decode_computes_no_prompt_and_receives_only_the_pages_that_it_lacks(clu
     assert cost(prompt[:160]) == [16, 0, 0, 0]
 
 
-def test_the_first_token_ends_a_request_as_any_other_does(cluster, single):
+def test_the_first_token_obeys_the_same_stop_conditions_as_later_tokens(cluster, single):
     (prompt,) = random_prompts(40, seed=12)
     first, second = generate(single, prompt, 2)
     for sampling in ({"max_new_tokens": 1}, {"stop_token_ids": [first]}, {"stop_token_ids": [second]}):
         body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 9} | sampling}
-        (_, split), (_, whole) = (server.post("/generate", body) for server in (cluster.router, single))
-        assert split["output_ids"] == whole["output_ids"] == [first, second][: len(whole["output_ids"])]
-        assert split["text"] == whole["text"]
-        assert split["meta_info"]["finish_reason"] == whole["meta_info"]["finish_reason"]
+        (_, pd_reply), (_, one_reply) = (
+            server.post("/generate", body) for server in (cluster.router, single)
+        )
+        assert (
+            pd_reply["output_ids"]
+            == one_reply["output_ids"]
+            == [first, second][: len(one_reply["output_ids"])]
+        )
+        assert pd_reply["text"] == one_reply["text"]
+        assert pd_reply["meta_info"]["finish_reason"] == one_reply["meta_info"]["finish_reason"]
     wait_until_empty(cluster.prefill, cluster.decode)
 
 

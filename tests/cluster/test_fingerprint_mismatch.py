@@ -1,4 +1,4 @@
-"""Workers that do not fit together are never paired, and those that do are, behind the same router."""
+"""Workers with different fingerprints are never paired, while matching pairs behind the same router serve."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def revisions(tiny_model, tmp_path_factory):
-    """The second differs in one tensor, its chat template and the ids of two tokens."""
+    """Returns two checkpoints that differ in one tensor, the chat template and the ids of two tokens."""
     altered = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("altered") / "model")
     for path in Path(altered).glob("*.safetensors"):
         tensors, name = load_file(path), "model.layers.0.self_attn.v_proj.weight"
@@ -85,7 +85,7 @@ def test_the_workers_refuse_each_other_whatever_router_pairs_them(workers, prefi
     wait_until_empty(prefill, decode)
 
 
-def test_a_router_with_no_fitting_pair_names_both_sides(workers):
+def test_a_router_with_no_matching_pair_reports_both_fingerprints(workers):
     with router_for(workers, "bfloat16 prefill", "float16 decode") as router:
 
         def refusal():
@@ -97,7 +97,7 @@ def test_a_router_with_no_fitting_pair_names_both_sides(workers):
     assert "bfloat16, page size 16" in message and " float16, page size 32" in message
 
 
-def test_in_a_rollout_every_answer_is_one_revision_s(workers, revisions):
+def test_during_a_rollout_every_answer_comes_from_one_revision(workers, revisions):
     (prompt,) = random_prompts(50)
     baselines = {tuple(reference_tokens(model, prompt, 12)) for model in revisions}
     assert len(baselines) == 2

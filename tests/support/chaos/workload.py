@@ -1,4 +1,4 @@
-"""Seeded requests that use whatever a moved request has to carry along."""
+"""Generates seeded requests that use every kind of state which a failover has to carry over."""
 
 import json
 import random
@@ -16,10 +16,10 @@ _SCHEMA = {
     "required": ["name", "sizes"],
     "additionalProperties": False,
 }
-_OPENINGS = 6  # shared by many prompts, so that a page which was spoilt in a cache is read again
+_NUM_PREFIXES = 6  # many prompts share each, so a corrupted page in a prefix cache is read again
 
 
-class Question(NamedTuple):
+class ChaosRequest(NamedTuple):
     route: str
     fields: dict
     stream: bool
@@ -28,11 +28,12 @@ class Question(NamedTuple):
         return body_of(self.route, **self.fields, **more)
 
 
-def question(seed, number):
+def random_request(seed, number):
+    """Returns the request with this number in the seed's sequence."""
     rng = random.Random(f"{seed} {number}")
-    opening = _text(random.Random(rng.randrange(_OPENINGS)), 100) if rng.random() < 0.4 else ""
+    prefix = _text(random.Random(rng.randrange(_NUM_PREFIXES)), 100) if rng.random() < 0.4 else ""
     fields = {
-        "prompt": opening + _text(rng, rng.choice([1, 30, 100, 250])),
+        "prompt": prefix + _text(rng, rng.choice([1, 30, 100, 250])),
         "max_tokens": rng.choice([1, 12, 24, 40, 80]),
         "seed": rng.getrandbits(31),
         "temperature": rng.choice([0, 0, 0.8, 1.2]),
@@ -43,13 +44,13 @@ def question(seed, number):
         {"n": rng.choice([2, 3])},
         {"logprobs": 2},
         {"json_schema": json.dumps(_SCHEMA)},
-        # Most span two tokens, so that a move can fall inside a match.
+        # Most span two tokens, so that a failover can fall inside a match.
         {"stop": [_text(rng, 2) for _ in range(63)] + [_text(rng, 1)]},
     )
     for feature in features:
         if rng.random() < 0.25:
             fields |= feature
-    return Question(rng.choice(ROUTES), fields, stream=rng.random() < 0.7)
+    return ChaosRequest(rng.choice(ROUTES), fields, stream=rng.random() < 0.7)
 
 
 def _text(rng, length):

@@ -1,4 +1,7 @@
-"""A cluster on each transport and each kind of network, in namespaces of the test's own."""
+"""Real clusters on each transport, over IPv4, IPv6 and a link between two network namespaces.
+
+Starting a cluster is slow, so each test starts one and runs several `check_*` functions on it.
+"""
 
 import contextlib
 import os
@@ -45,13 +48,16 @@ for name in ("time", "monotonic", "perf_counter"):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its pages are 64 KiB, so that a link can be too slow for them."""
+    """Writes a model with 64 KiB pages, so that a rate-limited link can hold one back."""
     return write_model(tmp_path_factory.mktemp("wide"), "mistral", head_dim=128)
 
 
 @contextlib.contextmanager
 def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
-    """Prefill is near. Decode, the router and the caller are far. `env` is by role."""
+    """Runs prefill on the host `near`, and decode, the router and the test on `far`.
+
+    `env` is keyed by role.
+    """
     flags = ("--model", model, *CPU, "--max-total-tokens", POOL_PAGES * 16, "--chunked-prefill-size", 100)
     flags += ("--disaggregation-transfer-backend", backend, "--disaggregation-timeout", TIMEOUT_S)
     with far.entered(), contextlib.ExitStack() as stack:
@@ -90,7 +96,7 @@ def check_tokens(cluster, model, seed=0):
 
 
 def growth(cluster, name, prompt, count=1):
-    """Of one of prefill's counters, and the answer."""
+    """Sends one request. Returns how much one of the prefill worker's counters grew, and the answer."""
     wait_until_empty(cluster.prefill)
     before, answer = cluster.prefill.metric(name), generate(cluster.router, prompt, count)
     return cluster.prefill.metric(name) - before, answer
@@ -100,13 +106,11 @@ def check_that_a_second_turn_sends_only_its_new_pages(cluster, model):
     page, (question, follow_up) = info_of(cluster.decode)["kv_page_bytes"], random_prompts(150, 30, seed=1)
     sent, answer = growth(cluster, SENT, question, 60)
     assert sent == 10 * page
-    conversation = (
-        question + answer + follow_up
-    )  # decode has 13 whole pages of the 15, its answer's among them
+    conversation = question + answer + follow_up  # decode has cached 13 of these 15 pages
     assert growth(cluster, SENT, conversation, 5) == (2 * page, reference_tokens(model, conversation, 5))
 
 
-def check_that_churn_leaves_few_ranges(cluster):
+def check_that_fragmentation_leaves_few_byte_ranges(cluster):
     rng = random.Random(0)
     fresh, _ = growth(cluster, RANGES, random_prompts(800, seed=2)[0])
     for round_ in range(25):
@@ -114,11 +118,11 @@ def check_that_churn_leaves_few_ranges(cluster):
             cluster.router, random_prompts(*rng.choices(range(1, 90), k=8), seed=10 + round_), 2
         )
     churned, _ = growth(cluster, RANGES, random_prompts(800, seed=3)[0])
-    assert fresh < churned <= 50 * 2  # on a link that seems slow, each of the two layers leaves by itself
+    assert fresh < churned <= 50 * 2  # on a slow link, the two layers are sent separately
 
 
 def in_room(cluster, number, prompt, count):
-    """A body as an outside router sends it to both workers."""
+    """Returns a request body with bootstrap fields, as an external router sends it to both workers."""
     info = info_of(cluster.prefill)
     place = {
         "bootstrap_host": info["advertise_host"],
@@ -146,7 +150,7 @@ def test_over_ipv4_loopback_with_clocks_an_hour_apart(model, backend, ahead, tmp
         check_tokens(cluster, model)
         check_that_a_second_turn_sends_only_its_new_pages(cluster, model)
         check_that_an_abandoned_room_expires(cluster)
-        check_that_a_decode_worker_that_slept_gets_no_other_prompt_s_pages(cluster, model)
+        check_that_a_frozen_decode_worker_gets_no_other_prompts_pages(cluster, model)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -156,7 +160,7 @@ def test_over_ipv6_loopback_with_a_fragmented_pool(model, backend):
         with cluster_on(
             model, backend, host, host, prefill=("--disaggregation-enable-kv-checksum",)
         ) as cluster:
-            check_that_churn_leaves_few_ranges(cluster)
+            check_that_fragmentation_leaves_few_byte_ranges(cluster)
             check_tokens(cluster, model)
 
 
@@ -168,7 +172,7 @@ def check_that_the_doctor_measures_the_link(cluster, link):
     assert 0 < float(re.search(r"(\S+) GB/s: 895 tokens, 3.5 MiB", result.stdout)[1]) < 0.04
 
 
-def check_that_prefill_s_refusal_starts_no_answer(cluster):
+def check_that_a_prompt_too_long_for_prefill_gets_a_400(cluster):
     generate(cluster.router, [7] * 100, 2)
     for streamed in (False, True):
         status, answer = cluster.router.post("/generate", greedy([1] * 900, 5) | {"stream": streamed})
@@ -176,38 +180,35 @@ def check_that_prefill_s_refusal_starts_no_answer(cluster):
     for worker in (cluster.prefill, cluster.decode):  # as behind a proxy that relays only decode's reply
         status, answer = worker.post("/generate", in_room(cluster, 9, [1] * 900, 5))
         assert status == 400 and "896 tokens" in answer["error"]["message"]
-    assert len(generate(cluster.router, [1] * 895, 100)) == 100  # the limit is the prompt's alone
+    assert len(generate(cluster.router, [1] * 895, 100)) == 100  # only the prompt is limited
 
 
-def switch(worker, role):
-    """As another router would. This one would refuse to leave a role empty."""
+def switch_role(worker, role):
+    """Switches a worker's role over its token socket, because the router refuses to leave a role empty."""
     info = info_of(worker)
-    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:  # its thread joins our namespace
+    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:  # new, for this namespace
         sock.rcvtimeo, sock.ipv6 = 60_000, True
         sock.connect(f"tcp://{Address(info['advertise_host'], info['token_port'])}")
         sock.send(encode(Assign(1, role)))
         assert decode_from_engine(sock.recv()).duty.role == role
 
 
-def check_that_pages_move_the_other_way(cluster, model):
+def check_that_handoffs_work_with_swapped_roles(cluster, model):
     def listed():
         workers = get_json(f"{cluster.router.url}/workers")["workers"]
         return [(each["worker_type"], each["is_healthy"]) for each in workers]
 
     wait_until(lambda: listed() == [("decode", True), ("prefill", True)])
     check_tokens(SimpleNamespace(router=cluster.router, decode=cluster.prefill), model, seed=9)
-    switch(cluster.decode, "decode")
-    switch(cluster.prefill, "prefill")
+    switch_role(cluster.decode, "decode")
+    switch_role(cluster.prefill, "prefill")
     wait_until(lambda: listed() == [("prefill", True), ("decode", True)])
 
 
 def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
     cluster, model, link, can_revoke
 ):
-    """Only what prefill sends is held up: its pages, and its word that they have stopped.
-
-    Meanwhile the two swap roles.
-    """
+    """Blocks all that prefill sends, both KV pages and the fence, while the two workers swap roles."""
     prefill, decode = cluster.prefill, cluster.decode
     link.shape(1)
     with send_and_hold(cluster.router, greedy(random_prompts(200, seed=4)[0], 5)):
@@ -222,9 +223,9 @@ def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
             )
     stalled_until = time.monotonic() + 2 * TIMEOUT_S
     wait_until(lambda: decode.metric("twostroke_num_queue_reqs") == 0)
-    switch(decode, "prefill")
+    switch_role(decode, "prefill")
     with link.entered():
-        switch(prefill, "decode")
+        switch_role(prefill, "decode")
     while time.monotonic() < stalled_until:
         assert decode.metric(QUARANTINED) == (0 if can_revoke else 13)
         time.sleep(0.2)
@@ -238,11 +239,11 @@ def check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
         link.shape(10**9)
         assert list(events)[-1]["output_ids"] == expected
     wait_until_empty(decode, prefill)
-    for worker in (prefill, decode):  # from the cache, which a late write would have spoilt
+    for worker in (prefill, decode):  # from the cache, which a late write would have corrupted
         assert generate(worker, prompt + expected[:190], 10) == expected[190:]
 
 
-def check_that_a_decode_worker_that_slept_gets_no_other_prompt_s_pages(cluster, model):
+def check_that_a_frozen_decode_worker_gets_no_other_prompts_pages(cluster, model):
     (prompt,) = random_prompts(200, seed=6)
     body, engine = in_room(cluster, 3, prompt, 8), cluster.decode.engine_pid
     with ThreadPoolExecutor(1) as thread:
@@ -260,14 +261,14 @@ def check_that_a_decode_worker_that_slept_gets_no_other_prompt_s_pages(cluster, 
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_between_two_hosts_from_one_rank_to_two(model, backend):
+def test_between_two_hosts_from_tp1_to_tp2(model, backend):
     flags = {"prefill": ("--context-length", 896), "decode": ("--tp-size", 2)}
     with namespaces.linked_pair() as (near, far), cluster_on(model, backend, near, far, **flags) as cluster:
         check_tokens(cluster, model)
         check_that_the_doctor_measures_the_link(cluster, near)
-        check_that_prefill_s_refusal_starts_no_answer(cluster)
+        check_that_a_prompt_too_long_for_prefill_gets_a_400(cluster)
         check_that_a_write_stalled_past_every_time_out_lands_in_no_other_request(
             cluster, model, near, can_revoke=backend == "tcp"
         )
-        check_that_pages_move_the_other_way(cluster, model)
+        check_that_handoffs_work_with_swapped_roles(cluster, model)
         check_tokens(cluster, model, seed=8)

@@ -1,4 +1,4 @@
-"""Replicas on both sides, with default addresses and side ports, on a host that runs nothing else."""
+"""Data-parallel replicas on both roles, with default addresses and ports, in an empty network namespace."""
 
 import os
 import re

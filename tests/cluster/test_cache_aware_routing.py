@@ -1,4 +1,4 @@
-"""Real workers tell a real router what they hold, and it acts on that."""
+"""Cache-aware routing with real workers, which report their cached pages to a real router."""
 
 import contextlib
 
@@ -8,13 +8,13 @@ from support.clusters import CPU, STRICT, generate, greedy, info_of, stream, wai
 from support.processes import get_json, start, wait_until
 from support.tiny_models import is_greedy_answer, random_prompts
 
-COMPUTED, MOVED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
+COMPUTED, TRANSFERRED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
 PAGE = 16
 
 
 @pytest.fixture(scope="module")
 def workers(tiny_model):
-    """Two prefill workers and a decode worker."""
+    """Starts two prefill workers and one decode worker."""
     flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 2048, "--gap-target-ms", 1000)
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(start(role, *flags)) for role in ("prefill", "prefill", "decode")]
@@ -43,7 +43,7 @@ def flush(router, workers):
     wait_for_index(router, 0)
 
 
-def test_a_new_router_finds_the_caches_and_follows_them(workers):
+def test_a_new_router_learns_the_workers_caches_and_routes_by_them(workers):
     prompts = random_prompts(4 * PAGE + 1, 6 * PAGE + 1)
     with router_for(workers) as router:
         flush(router, workers)
@@ -62,18 +62,21 @@ def test_a_new_router_finds_the_caches_and_follows_them(workers):
         flush(router, workers)
 
 
-def test_decode_computes_the_short_and_the_nearly_cached_beside_a_stream(workers, tiny_model):
+def test_decode_prefills_short_and_mostly_cached_prompts_locally_while_it_decodes(workers, tiny_model):
     decode = workers[-1]
     short, long, more = random_prompts(9, 8 * PAGE, 40, seed=1)
     with router_for(workers, "--local-prefill-tokens", 48) as router:
         flush(router, workers)
         generate(router, long, 1)
         wait_for_index(router, 2 * 8)
-        computed, moved = decode.metric(COMPUTED), decode.metric(MOVED)
+        computed, transferred = decode.metric(COMPUTED), decode.metric(TRANSFERRED)
         with stream(router, short, 1000) as events:
             next(events)
             assert is_greedy_answer(tiny_model("llama"), long + more, generate(router, long + more, 8))
-        assert (decode.metric(COMPUTED) - computed, decode.metric(MOVED)) == (9 + 40, moved) and moved
+        assert (decode.metric(COMPUTED) - computed, decode.metric(TRANSFERRED)) == (
+            9 + 40,
+            transferred,
+        ) and transferred
         assert router.metric("twostroke_local_prefills_total") == 2
         assert router.metric("twostroke_unsplit_requests_total") == 0
 
@@ -90,11 +93,11 @@ def test_a_salt_keeps_tenants_apart_on_every_route(workers):
     first, _, decode = workers
 
     def is_cached(route, salt):
-        before = [first.metric(COMPUTED) + decode.metric(COMPUTED), decode.metric(MOVED)]
+        before = [first.metric(COMPUTED) + decode.metric(COMPUTED), decode.metric(TRANSFERRED)]
         status, answer = router.post(route, bodies[route] | {"cache_salt": salt})
         assert status == 200, answer
         is_hit = first.metric(COMPUTED) + decode.metric(COMPUTED) - before[0] <= PAGE
-        pages = (decode.metric(MOVED) - before[1]) / info_of(decode)["kv_page_bytes"]
+        pages = (decode.metric(TRANSFERRED) - before[1]) / info_of(decode)["kv_page_bytes"]
         assert route == "/v1/embeddings" or is_hit == (pages == 1)
         return is_hit
 
