@@ -63,18 +63,8 @@ def router_warnings(caplog):
     ]
 
 
-def has_ipv6():
-    try:
-        listen("::1", ANY_PORT, "").close()
-    except SetupError:
-        return False
-    return True
-
-
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
 def test_a_request_goes_to_both_workers_and_only_decodes_tokens_are_returned(servers, host):
-    if host == "::1" and not has_ipv6():
-        pytest.skip("this machine has no IPv6 loopback")
     prefill, decode = (servers.worker(role, host) for role in ROLES)
     prefill.engine.script = [90]
     router = servers.router([prefill], [decode], host).wait_ready()

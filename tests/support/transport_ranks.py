@@ -1,4 +1,4 @@
-"""Runs a KV pool and its transport in a child process, inside a network namespace, under a test's control.
+"""Runs a KV pool and its transport in a child process, under a test's control.
 
 The children are forked from a process that has imported torch, so they start at once. A restarted rank also
 gets its pool at the old address, where a stale write would do the most harm.
@@ -115,7 +115,8 @@ class _RankServer:
 
 
 def _serve(pipe, paths, hide_nics):
-    namespaces.join(paths)
+    if paths:
+        namespaces.join(paths)
     if hide_nics and os.path.isdir("/sys/class/infiniband"):
         subprocess.run(["mount", "-t", "tmpfs", "none", "/sys/class/infiniband"], check=True)
     torch.set_num_threads(1)
@@ -133,10 +134,10 @@ def _serve(pipe, paths, hide_nics):
 class Rank:
     """The test's handle on a child. It forwards unknown methods to the child's `_RankServer`."""
 
-    def __init__(self, namespace):
+    def __init__(self, paths, host):
         self._pipe, child_pipe = _processes.Pipe()
-        hide_nics = namespace.host != "127.0.0.1"  # RDMA would bypass the virtual link
-        self._process = _processes.Process(target=_serve, args=(child_pipe, namespace.paths, hide_nics))
+        hide_nics = host != "127.0.0.1"  # RDMA would bypass the virtual link
+        self._process = _processes.Process(target=_serve, args=(child_pipe, paths, hide_nics))
         self._process.start()
         child_pipe.close()
         self.process = psutil.Process(self._process.pid)
@@ -180,10 +181,11 @@ class Rank:
 
 @contextlib.contextmanager
 def start_rank(namespace, backend, device, receives, **options):
-    """Starts a `Rank` with a transport of this backend, and kills it when the block ends."""
-    rank = Rank(namespace)
+    """Starts a `Rank` with a transport of this backend, in `namespace` unless that is None, for the block."""
+    paths, host = (namespace.paths, namespace.host) if namespace else (None, "127.0.0.1")
+    rank = Rank(paths, host)
     try:
-        options = {"receives": receives, "host": namespace.host} | options
+        options = {"receives": receives, "host": host} | options
         endpoint, rank.path, rank.ports = rank.start(backend, device, options)
         rank.endpoint = msgspec.convert(endpoint, Endpoint)
         yield rank

@@ -153,6 +153,7 @@ def test_the_route_of_an_allowed_peer_cannot_name_another_address(route):
     assert "127.0.0.1 is not among --allowed-peers" in found.reason
 
 
+@pytest.mark.system
 def test_a_link_local_peer_is_contacted_only_if_it_is_listed():
     host = "169.254.7.7"
     with namespaces.private() as private, private.entered():

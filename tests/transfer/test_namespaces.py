@@ -8,6 +8,8 @@ import pytest
 
 from support import namespaces
 
+pytestmark = pytest.mark.system  # network namespaces
+
 
 def interfaces():
     return sorted(name for _, name in socket.if_nameindex())

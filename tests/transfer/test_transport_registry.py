@@ -30,8 +30,12 @@ NIC = nics.Nic("mlx5_0", 1, "InfiniBand", 400, nics.PciLocation((), 0), None)
 
 
 @pytest.fixture
-def alone(monkeypatch):
+def no_nics(monkeypatch):
     monkeypatch.setattr(nics, "list_nics", lambda root: [])
+
+
+@pytest.fixture
+def alone(no_nics):
     with namespaces.private() as namespace, namespace.entered():
         yield namespace
 
@@ -71,6 +75,7 @@ def test_the_error_for_a_missing_package_names_its_extra(installed, backend, cud
         imports.load(backend, cuda)
 
 
+@pytest.mark.system
 def test_probing_loads_mooncake_and_nixl_only_in_child_processes():
     problems = {found.backend: found.problem for found in availability.probe_backends(None)}
     assert "needs a GPU" in problems.pop("cuda-ipc")
@@ -90,18 +95,22 @@ def test_a_package_that_cannot_be_imported_says_why(tmp_path, monkeypatch):
         check_backend("mooncake", False, options())
 
 
-@pytest.mark.parametrize("backend", ["tcp", "cuda-ipc", "mooncake", "nixl"])
+RDMA_BACKENDS = [pytest.param(name, marks=pytest.mark.system) for name in ("mooncake", "nixl")]
+
+
+@pytest.mark.parametrize("backend", ["tcp", "cuda-ipc", *RDMA_BACKENDS])
 @pytest.mark.parametrize(
     ("given", "flag"),
     [({"require_rdma": True}, "--require-rdma"), ({"ib_device": "mlx5_0"}, "--disaggregation-ib-device")],
 )
-def test_a_worker_that_asks_for_rdma_never_falls_back(alone, backend, given, flag):
+def test_a_worker_that_asks_for_rdma_never_falls_back(no_nics, backend, given, flag):
     with pytest.raises(SetupError, match=flag):
         check_backend(backend, backend == "cuda-ipc", options(**given))
     with pytest.raises(SetupError, match=flag):
         start_transport(backend, torch.zeros(1), options(**given))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("backend", "ports"), [("tcp", "9001"), ("mooncake", "9000-9002"), ("nixl", "9000-9001")]
 )
@@ -114,6 +123,7 @@ def test_the_error_for_a_busy_port_names_it(alone, backend, ports):
         check_backend(backend, False, options(ports=ports))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("backend", "given", "reason"),
     [
@@ -129,6 +139,7 @@ def test_settings_that_mooncake_or_nixl_cannot_honour_are_refused(alone, backend
         check_backend(backend, False, options(**given))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("reuses", "engine_ports", "listener_ports"), [(1, 1, 0), (0, 1, 0), (0, 0, 1)])
 def test_start_up_waits_for_a_port_that_an_old_connection_holds(
     alone, caplog, reuses, engine_ports, listener_ports
@@ -150,6 +161,7 @@ def test_start_up_waits_for_a_port_that_an_old_connection_holds(
     reset.result()
 
 
+@pytest.mark.system
 def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alone):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 9000))
@@ -166,6 +178,7 @@ def test_a_connection_to_itself_that_was_accepted_late_does_not_hold_a_port(alon
     wait_until(is_free, timeout_s=20, what="the port, sooner than a TIME_WAIT ends")
 
 
+@pytest.mark.system
 def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
     with namespaces.linked_pair() as (near, _), near.entered():
         cases = [(near.host, True, [NIC]), ("::1", True, []), ("::1", False, []), ("::", True, [])]
@@ -173,6 +186,7 @@ def test_the_path_is_rdma_else_nvlink_on_loopback_else_tcp():
     assert paths == ["rdma", "nvlink", "tcp", "tcp"]
 
 
+@pytest.mark.system
 def test_a_wildcard_host_advertises_the_address_of_the_default_route(alone):
     alone.run("ip", "link", "add", "one", "type", "veth", "peer", "name", "two")
     for number, name in enumerate(("one", "two"), 1):
@@ -186,6 +200,7 @@ def test_a_wildcard_host_advertises_the_address_of_the_default_route(alone):
     assert choose_data_path(options(host="0.0.0.0"), False, []).ip == "10.0.2.1"
 
 
+@pytest.mark.system
 def test_mooncake_names_both_ip_versions_when_they_differ():
     with (
         namespaces.private() as alone,

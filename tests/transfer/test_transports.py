@@ -34,11 +34,12 @@ class Kind(NamedTuple):
 
 
 def kinds(name, backends, on_gpu_only=()):
-    cases = [pytest.param(Kind(backend, "cpu"), id=f"{backend}-cpu") for backend in backends]
-    cases += [
-        pytest.param(Kind(backend, "cuda"), id=f"{backend}-cuda", marks=pytest.mark.gpu)
-        for backend in (*backends, *on_gpu_only)
-    ]
+    def case(backend, device, *marks):
+        marks += (pytest.mark.system,) * (backend in RDMA_BACKENDS)
+        return pytest.param(Kind(backend, device), id=f"{backend}-{device}", marks=marks)
+
+    cases = [case(backend, "cpu") for backend in backends]
+    cases += [case(backend, "cuda", pytest.mark.gpu) for backend in (*backends, *on_gpu_only)]
     return pytest.mark.parametrize(name, cases)
 
 
@@ -53,8 +54,9 @@ def stack():
 
 
 @pytest.fixture
-def alone(stack):
-    return stack.enter_context(namespaces.private())
+def alone(stack, request):
+    """Returns a private namespace for a system test. Other tests use this machine's own loopback."""
+    return stack.enter_context(namespaces.private()) if request.node.get_closest_marker("system") else None
 
 
 @pytest.fixture
@@ -115,6 +117,7 @@ def test_scattered_ranges_land_over_loopback(kind, connect, alone, host):
     assert sender.path == receiver.path == (direct if kind.backend in RDMA_BACKENDS else kind.backend)
 
 
+@pytest.mark.system
 @network_kinds
 def test_scattered_ranges_really_cross_an_ipv6_only_link(connect, linked):
     sender, receiver, channel = connect(*linked)
@@ -162,6 +165,7 @@ def test_a_write_to_a_killed_peer_settles(kind, connect, alone):
     assert outcome.error or kind.backend == "cuda-ipc"
 
 
+@pytest.mark.system
 @network_kinds
 def test_forget_settles_a_write_whose_peer_was_killed_on_the_link(kind, connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=600)
@@ -213,6 +217,7 @@ def test_a_write_that_timed_out_while_connecting_never_lands(kind, start, alone)
         assert receiver.digest() == digest_after(ONE_PAGE)
 
 
+@pytest.mark.system
 @network_kinds
 def test_a_write_that_lands_late_over_the_link_settles_only_then(kind, connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=STALL_TIMEOUT_S)
@@ -236,6 +241,7 @@ def test_a_write_that_lands_late_over_the_link_settles_only_then(kind, connect, 
     assert receiver.digest() == digest_after([] if after.error else ONE_PAGE)
 
 
+@pytest.mark.system
 @network_kinds
 def test_closing_waits_for_a_stalled_write_on_the_link_unless_it_is_forgotten(kind, connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=600)
@@ -248,6 +254,7 @@ def test_closing_waits_for_a_stalled_write_on_the_link_unless_it_is_forgotten(ki
     assert sender.settled(write).error
 
 
+@pytest.mark.system
 @network_kinds
 def test_a_slow_link_that_makes_progress_does_not_time_out(connect, linked):
     sender, receiver, channel = connect(*linked, stall_timeout_s=STALL_TIMEOUT_S)
@@ -257,6 +264,7 @@ def test_a_slow_link_that_makes_progress_does_not_time_out(connect, linked):
     assert receiver.digest() == digest_after(WHOLE_POOL + ONE_PAGE)
 
 
+@pytest.mark.system
 @network_kinds
 def test_stalled_peers_on_the_link_do_not_delay_a_quick_one(connect, start, linked):
     near, far = linked
@@ -274,6 +282,7 @@ def test_stalled_peers_on_the_link_do_not_delay_a_quick_one(connect, start, link
     assert (stalled.digest(), unconnected.digest()) == (digest_after(WHOLE_POOL), digest_after(ONE_PAGE))
 
 
+@pytest.mark.system
 @every_kind
 def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, start, alone):
     sender, stale = start(alone, receives=False), []
@@ -292,6 +301,7 @@ def test_a_peer_restarted_on_its_ports_gets_new_writes_and_no_old_ones(kind, sta
         receiver.kill()
 
 
+@pytest.mark.system
 @network_kinds
 def test_a_write_in_flight_on_the_link_does_not_land_in_a_restarted_peer(start, linked):
     near, far = linked
@@ -331,6 +341,7 @@ def test_mooncake_restarts_while_its_old_ports_are_in_time_wait(start, alone):
         receiver.kill()
 
 
+@pytest.mark.system
 @network_kinds
 def test_ranks_share_a_range_of_ports_and_listen_nowhere_else(kind, start, alone):
     ranks = [start(alone, receives=receives, ports="9000-9007") for receives in (False, True, True)]

@@ -19,6 +19,8 @@ from support.processes import (
     wait_until,
 )
 
+pytestmark = pytest.mark.system  # a network namespace
+
 PREFILL, DECODE = "http://[::1]:30001", "http://[::1]:30002"
 PORTS = {"rust": 8001, "their mini-lb": 8002, "our mini-lb": 8003}  # all are free in a private namespace
 THEIRS = (sys.executable, "-m", "sglang_router.launch_router")
