@@ -1,1 +1,1 @@
-"""What every process shares: addresses, settings, wire messages and metrics. Never imports torch."""
+"""Code that every process shares: the HTTP API, settings, messages and metrics. It never imports torch."""

@@ -1,5 +1,5 @@
-"""The error that a user can act on."""
+"""The exception for problems that an operator can fix, such as a wrong flag or an unreachable peer."""
 
 
 class SetupError(Exception):
-    """A process cannot start, or go on. The message is one line: what was wrong, and what to do about it."""
+    """A process cannot start or continue. The message is one line that says what is wrong and what to do."""

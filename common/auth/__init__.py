@@ -1,1 +1,1 @@
-"""The cluster key, API keys, and the rules for who may call or dial what."""
+"""Authentication and access rules: the cluster key, API keys, and which addresses may be dialled."""

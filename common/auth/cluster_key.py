@@ -1,7 +1,8 @@
-"""The cluster key, and what derives from it: HMACs for HTTP, and CURVE key pairs for ZMQ.
+"""The cluster key, a shared secret by which routers and workers authenticate each other.
 
-While the key is rotated a process holds two. It proves both and accepts either, but a ZMQ server has only one
-key pair, which derives from the first.
+HTTP calls are signed with HMACs of it (`signed_http.py`), and ZMQ sockets use CURVE key pairs that derive
+from it (`zmq_curve.py`). During a key rotation a process holds two keys. It signs with both and accepts
+either, but a ZMQ server has only one key pair, which derives from the first.
 """
 
 import hmac
@@ -21,21 +22,23 @@ PublicKey = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
 class PublicKeys(msgspec.Struct, frozen=True):
-    """What a process says of its ZMQ servers, so that any client with one of its keys can dial them."""
+    """The CURVE public keys that a process publishes, so that a peer with one of its keys can connect."""
 
-    server: PublicKey
-    clients: Annotated[list[PublicKey], msgspec.Meta(max_length=2)]
+    server: PublicKey  # the key of its ZMQ servers
+    clients: Annotated[list[PublicKey], msgspec.Meta(max_length=2)]  # the client keys that they accept
 
 
 @dataclass(frozen=True)
 class KeyPair:
+    """A CURVE key pair, as raw bytes."""
+
     public: bytes
     secret: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """All that a ZMQ client needs for one server."""
+    """What a ZMQ client needs to connect to one server: the server's public key, and its own key pair."""
 
     server_key: bytes
     own: KeyPair
@@ -43,11 +46,13 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Trust:
-    keys: tuple[bytes, ...] = field(default=(), repr=False)  # none authenticates nothing
+    """The cluster keys of this process: none, one, or two during a rotation."""
+
+    keys: tuple[bytes, ...] = field(default=(), repr=False)  # without a key, nothing is authenticated
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `KEY`, `KEY,KEY` or nothing. No error repeats a part of the text."""
+        """Parses `KEY`, `KEY,KEY` or an empty text. Errors never quote the text, which is secret."""
         keys = [key.strip() for key in text.split(",")] if text.strip() else []
         if len(keys) > 2:
             raise SetupError(
@@ -61,10 +66,11 @@ class Trust:
         return cls(tuple(key.encode(errors="surrogateescape") for key in keys))
 
     def sign(self, *parts: bytes) -> list[str]:
-        """One HMAC for each key."""
+        """Returns one HMAC of the parts for each key."""
         return [_hmac(key, b"signature", *parts).hex() for key in self.keys]
 
     def verify(self, signatures: list[str], *parts: bytes) -> bool:
+        """Returns whether any of the signatures matches any of our keys."""
         given = [signature for signature in signatures if signature.isascii()]
         return any(hmac.compare_digest(ours, theirs) for ours in self.sign(*parts) for theirs in given)
 
@@ -79,16 +85,21 @@ class Trust:
         return PublicKeys(self.server_pair.public.hex(), [each.own.public.hex() for each in self.guesses()])
 
     def credentials_for(self, server: PublicKeys | None) -> Credentials | None:
-        """Takes what an authenticated server said of itself. Without a key, no credentials are needed."""
+        """Returns the credentials for a server that published these keys, or None if we have no cluster key.
+
+        The public keys must come from an authenticated reply.
+        """
         if not self.keys:
             return None
-        for guess in self.guesses():
-            if server is not None and guess.own.public.hex() in server.clients:
-                return Credentials(bytes.fromhex(server.server), guess.own)
-        raise SetupError(f"its sockets take no cluster key of this process; check {KEY_VARIABLE} on both")
+        for candidate in self.guesses():
+            if server is not None and candidate.own.public.hex() in server.clients:
+                return Credentials(bytes.fromhex(server.server), candidate.own)
+        raise SetupError(
+            f"its sockets accept none of this process's cluster keys; check {KEY_VARIABLE} on both"
+        )
 
     def guesses(self) -> list[Credentials]:
-        """For a server that has said nothing: one for each of our keys that may be its first."""
+        """Returns the credentials to try on a server that has published no keys: one for each of ours."""
         return [Credentials(_key_pair(key, b"server").public, _key_pair(key, b"client")) for key in self.keys]
 
 
@@ -96,7 +107,7 @@ NO_KEY = Trust()
 
 
 def _hmac(key: bytes, *parts: bytes) -> bytes:
-    """Lengths keep the parts apart, so that no signature is good for another purpose."""
+    """Returns an HMAC of the parts. Each is prefixed with its length, so different lists never collide."""
     return hmac.digest(key, b"".join(len(part).to_bytes(8) + part for part in parts), "sha256")
 
 

@@ -1,15 +1,15 @@
-"""Recognises requests that a web page makes a browser send, which can reach a server on loopback."""
+"""Detects cross-site requests, so that a web page cannot use a browser to call admin routes on loopback."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
+from ..net.address import parse_ip
 from .signed_http import Headers
 
 
 def is_cross_site(headers: Headers, listen_host: str) -> bool:
-    """Whether a browser sent this request, and it cannot be shown to come from this server's own pages.
+    """Returns whether a browser sent the request, and not provably from one of this server's own pages.
 
-    Other clients pass whatever `Host` they name, so curl works through any proxy.
+    Other clients pass whatever their `Host` header is, so curl works through any proxy.
     """
     fetch_site = headers.get("Sec-Fetch-Site")
     if fetch_site not in (None, "same-origin", "none"):
@@ -28,12 +28,5 @@ def is_cross_site(headers: Headers, listen_host: str) -> bool:
         return True
     # With DNS rebinding, another site's name resolves to this server, and its page counts as same-origin.
     # That site cannot do so over HTTPS, since this server has no certificate for the name.
-    return not (url.scheme == "https" or url.hostname in ("localhost", listen_host) or _is_ip(url.hostname))
-
-
-def _is_ip(host: str | None) -> bool:
-    try:
-        ipaddress.ip_address(host or "")
-    except ValueError:
-        return False
-    return True
+    is_ip = parse_ip(url.hostname or "") is not None
+    return not (url.scheme == "https" or url.hostname in ("localhost", listen_host) or is_ip)

@@ -1,4 +1,4 @@
-"""A secret file by which our commands show a router on loopback that they run as the same user.
+"""A secret file by which a worker or command proves to a router on loopback that it runs as the same user.
 
 The API key alone must not register a worker or resize a pool, because every client has it. The token lets
 `--pdlb-url` and `scale` do so on a machine where no admin key is set.
@@ -19,7 +19,10 @@ _HEADER = "Twostroke-Local-Token"
 
 
 def local_token_headers(router_host: str) -> dict[str, str]:
-    """The header to send to that router, or none unless it is on loopback. The first call makes the file."""
+    """Returns the token's header for a router on loopback, and no header for any other.
+
+    The first call creates the token's file.
+    """
     if not is_loopback(router_host):
         return {}
     try:
@@ -38,6 +41,7 @@ def local_token_headers(router_host: str) -> dict[str, str]:
 
 
 def has_local_token(headers: Headers) -> bool:
+    """Returns whether a request carries this user's token."""
     if not (given := headers.get(_HEADER)):
         return False
     try:
@@ -47,5 +51,5 @@ def has_local_token(headers: Headers) -> bool:
 
 
 def _token_path() -> Path:
-    """Raises `RuntimeError` for a user without a home folder."""
+    """Returns the token file's path. Raises `RuntimeError` for a user without a home folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "local-token"

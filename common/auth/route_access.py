@@ -1,4 +1,9 @@
-"""Who may call which HTTP route. Pure, so that every kind of server asks the same question."""
+"""Decides which key each HTTP route needs. It uses no web framework, so every server applies the same rules.
+
+Health checks, metrics and the status page are open. Admin routes need the admin key, or without one a server
+on loopback. Registering a worker needs the cluster key or an admin's rights. All other routes need the API
+key, if one is set.
+"""
 
 import hmac
 
@@ -15,21 +20,21 @@ _OPEN_PATHS = frozenset(
     {"/health", "/health_generate", "/liveness", "/readiness", "/ready", "/metrics", "/status"}
 )
 _ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
-_ROUTER_PATHS = frozenset({"/server_info", "/tokenizer"})  # which a signature with the cluster key opens too
+_ROUTER_PATHS = frozenset({"/server_info", "/tokenizer"})  # a cluster key signature also opens these
 _JOIN_PATHS = frozenset({"/register", "/workers"})
 
 
 class Guard:
-    """Each check raises a 401 or a 403 that says which key is wanted."""
+    """Checks a request's credentials. A failed check raises a 401 or 403 that names the required key."""
 
     def __init__(self, settings: ServerSettings, trust: Trust) -> None:
         self._api_key, self._admin_key, self._trust = settings.api_key, settings.admin_api_key, trust
-        # Where the server listens decides, and not who calls: a proxy on this host makes any caller local.
+        # The bind address counts and not the caller's, because a proxy on this host makes any caller local.
         self._host, self._is_on_loopback = settings.host, is_loopback(settings.host)
         self._users_are_admins = settings.allow_unauthenticated_admin
 
     def check(self, method: str, path: str, headers: Headers) -> None:
-        """Lets a worker's joining pass, which its route puts to `check_join` with the body."""
+        """Checks a request before its body is read. A registration passes; its route calls `check_join`."""
         if not path.isprintable():  # a route's pattern may match before a final newline, and our sets do not
             raise ApiError(400, f"the path {path[:200]!r} has a character that is not printable")
         if path in _OPEN_PATHS or (method == "POST" and path in _JOIN_PATHS):
@@ -40,9 +45,10 @@ class Guard:
             self._check_user(headers)
 
     def check_join(self, path: str, headers: Headers, body: bytes) -> None:
+        """Checks a request that adds a worker. It needs the body, because the signature covers that."""
         if not self._trust.keys:
             self._check_admin(headers)
-        elif not _bears(headers, self._admin_key) and not self._is_signed(path, headers, body):
+        elif not _has_bearer_key(headers, self._admin_key) and not self._is_signed(path, headers, body):
             cause = "another cluster key" if signed_http.is_signed(headers) else "no cluster key"
             raise ApiError(
                 403,
@@ -51,13 +57,15 @@ class Guard:
             )
 
     def _check_user(self, headers: Headers) -> None:
-        if self._api_key and not (_bears(headers, self._api_key) or _bears(headers, self._admin_key)):
+        if self._api_key and not (
+            _has_bearer_key(headers, self._api_key) or _has_bearer_key(headers, self._admin_key)
+        ):
             raise ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     def _check_admin(self, headers: Headers) -> None:
         if self._admin_key:
-            if not _bears(headers, self._admin_key):
-                status = 403 if _bears(headers, self._api_key) else 401
+            if not _has_bearer_key(headers, self._admin_key):
+                status = 403 if _has_bearer_key(headers, self._api_key) else 401
                 raise ApiError(status, "this route needs the admin key, as `Authorization: Bearer KEY`")
         elif not (self._is_on_loopback or self._users_are_admins):
             raise ApiError(
@@ -83,10 +91,11 @@ class Guard:
 
 
 def bearer(key: str | None) -> dict[str, str]:
+    """Returns the `Authorization` header for a key, or no header without one."""
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def _bears(headers: Headers, key: str | None) -> bool:
+def _has_bearer_key(headers: Headers, key: str | None) -> bool:
     scheme, _, given = headers.get("Authorization", "").partition(" ")
     if key is None or scheme.lower() != "bearer":
         return False

@@ -1,8 +1,8 @@
-"""Authenticates one HTTP exchange with the cluster key.
+"""Authenticates an HTTP request and its reply with the cluster key.
 
-The client sends a fresh nonce and its HMACs of nonce, path and body. The server signs the same with its own
-body, so a recorded reply is of no use. It always signs, so that a client without a key can tell what it
-lacks.
+The client sends a fresh nonce, and HMACs of the nonce, the path and its body. The server signs the same nonce
+and path with the reply's body, so a recorded reply cannot be replayed. A server with a key signs every reply,
+so that a client without a key can report what it lacks.
 """
 
 import secrets
@@ -18,7 +18,7 @@ Headers = Mapping[str, str]
 
 
 class Challenge:
-    """The client's side. Send `headers` with one request, and then `check` the reply."""
+    """The client's side of one signed call. Send `headers` with the request, and then `check` the reply."""
 
     def __init__(self, trust: Trust, path: str, body: bytes = b"") -> None:
         self._trust, self._path = trust, path.encode()
@@ -27,12 +27,16 @@ class Challenge:
         self.headers = {_NONCE: nonce} | _signed(trust, b"request", self._path, self._nonce, body)
 
     def check(self, reply: Headers, body: bytes) -> None:
+        """Raises `SetupError` unless the reply is signed with one of our keys, or neither side has one."""
         if reason := _mismatch(self._trust, reply, b"reply", self._path, self._nonce, body):
             raise SetupError(reason)
 
 
 def refusal(trust: Trust, path: str, request: Headers, body: bytes = b"") -> str | None:
-    """Why the client is not one of this cluster. A recorded request passes, so this guards no secret."""
+    """Returns why a request does not come from this cluster, or None if it does.
+
+    A replayed request passes, so this check alone must not protect a secret.
+    """
     return _mismatch(trust, request, b"request", path.encode(), _nonce_of(request), body)
 
 
@@ -41,6 +45,7 @@ def is_signed(request: Headers) -> bool:
 
 
 def reply_headers(trust: Trust, path: str, request: Headers, body: bytes) -> dict[str, str]:
+    """Returns the headers that sign the server's reply to a request."""
     return _signed(trust, b"reply", path.encode(), _nonce_of(request), body)
 
 
@@ -53,6 +58,7 @@ def _signed(trust: Trust, *parts: bytes) -> dict[str, str]:
 
 
 def _mismatch(trust: Trust, headers: Headers, *parts: bytes) -> str | None:
+    """Returns what is wrong with the peer's signatures, or None if they are valid or nobody has a key."""
     signatures = headers.get(_SIGNATURES)
     if not trust.keys:
         problem = signatures and "it has a cluster key, and this process has none"

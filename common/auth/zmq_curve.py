@@ -1,4 +1,4 @@
-"""ZMQ's CURVE mechanism, with a ZAP check that lets in only the holders of a cluster key."""
+"""Encrypts ZMQ sockets with CURVE, and uses a ZAP handler to admit only clients that have a cluster key."""
 
 import atexit
 import logging
@@ -14,13 +14,15 @@ from .cluster_key import Credentials, Trust
 
 log = logging.getLogger(__name__)
 
-# ZMQ asks one handler for all the sockets of a context, and names each socket by its domain.
+# ZMQ has one ZAP handler for each context, and identifies a socket to it by the socket's ZAP domain.
 _handler_lock = threading.Lock()
 _handlers: dict[zmq.Context[zmq.Socket[bytes]], ThreadAuthenticator] = {}
 
 
 @dataclass(frozen=True)
 class _Clients:
+    """The client keys that one socket accepts. pyzmq calls `callback` for each handshake."""
+
     keys: frozenset[bytes]
 
     def callback(self, domain: str, key: bytes) -> bool:
@@ -31,9 +33,9 @@ class _Clients:
 
 
 def secure_server(sock: zmq.Socket[bytes], trust: Trust) -> None:
-    """Call it before the socket is bound."""
+    """Makes the socket a CURVE server. Call it before the socket is bound."""
     domain = secrets.token_hex(8)
-    clients = _Clients(frozenset(guess.own.public for guess in trust.guesses()))
+    clients = _Clients(frozenset(candidate.own.public for candidate in trust.guesses()))
     _handler_of(sock.context).configure_curve_callback(domain, clients)
     sock.setsockopt(zmq.ZAP_DOMAIN, domain.encode())
     sock.setsockopt(zmq.CURVE_SERVER, 1)
@@ -41,6 +43,7 @@ def secure_server(sock: zmq.Socket[bytes], trust: Trust) -> None:
 
 
 def secure_client(sock: zmq.Socket[bytes], credentials: Credentials) -> None:
+    """Makes the socket a CURVE client. Call it before the socket connects."""
     sock.setsockopt(zmq.CURVE_SERVERKEY, credentials.server_key)
     sock.setsockopt(zmq.CURVE_PUBLICKEY, credentials.own.public)
     sock.setsockopt(zmq.CURVE_SECRETKEY, credentials.own.secret)
@@ -51,6 +54,6 @@ def _handler_of(context: zmq.Context[zmq.Socket[bytes]]) -> ThreadAuthenticator:
         if context not in _handlers:
             handler = ThreadAuthenticator(context)
             handler.start()
-            atexit.register(handler.stop)  # left to its finaliser, it would wait for a thread that is frozen
+            atexit.register(handler.stop)  # its finaliser would run too late, and wait for a frozen thread
             _handlers[context] = handler
         return _handlers[context]

@@ -1,1 +1,1 @@
-"""The ranks of one worker: how they meet, and the link on which rank 0 leads them."""
+"""The rendezvous of an engine's TP and PP ranks, and the ZMQ link between rank 0 and the others."""

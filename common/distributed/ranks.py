@@ -1,9 +1,8 @@
-"""The ranks of one worker, and the link between rank 0 and the others.
+"""The control link between rank 0 and the other ranks of an engine, and each rank's TP and PP position.
 
-Each rank gets what rank 0 sends in the order that it was sent, whatever the topic. Everything here belongs
-to the thread of the process's reactor.
-
-Where a rank stands among the pipeline stages of its worker.
+Rank 0 broadcasts its batches and its commands about KV pages on this link, and the other ranks send their
+results back. Tensors go through `engine/distributed/` instead. Every rank receives rank 0's messages in the
+order in which they were sent, across all topics. Only the reactor's thread may use the link.
 """
 
 import logging
@@ -23,48 +22,52 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LAST_WORDS_S = 0.1
+LAST_WORDS_S = 0.1  # the time that a failing rank gives ZMQ to send its last messages
 _GATHER = b"gather"
 
 
 class Ranks:
-    """Without arguments, a worker of one rank. `rank_meeting.py` makes the others."""
+    """This process's rank, and its end of the link. `Ranks()` is an engine of one rank, which has no link.
+
+    `rendezvous.py` builds it for an engine of several ranks.
+    """
 
     def __init__(
         self,
         rank: int = 0,
         size: int = 1,
         sock: zmq.Socket[bytes] | None = None,
-        names: Mapping[bytes, int] = {},  # on rank 0: the other ranks by their routing ids
+        ranks_by_id: Mapping[bytes, int] = {},  # on rank 0, the rank of each ZMQ routing id
         host: str = "127.0.0.1",
         first_host: str = "127.0.0.1",
     ) -> None:
         self.rank = rank
         self.size = size
         self.host = host  # the IP address at which the other ranks reach this one
-        self.first_host = first_host  # rank 0's
+        self.first_host = first_host  # the IP address of rank 0
         self._sock = sock
-        self._names = names
+        self._ranks_by_id = ranks_by_id
         self._readers: dict[bytes, Callable[[bytes], None]] = {}
 
     def send(self, topic: bytes, message: object) -> None:
-        """From rank 0 to all others, or from another to rank 0."""
+        """Broadcasts a message from rank 0 to all other ranks, or sends it from another rank to rank 0."""
         if self._sock is None:
             return
         payload = encode(message)
-        for envelope in [[name] for name in self._names] or [[]]:
+        for envelope in [[name] for name in self._ranks_by_id] or [[]]:
             if not zmq_sockets.try_send(self._sock, *envelope, topic, payload):
-                other = self._names[envelope[0]] if envelope else 0
+                other = self._ranks_by_id[envelope[0]] if envelope else 0
                 raise SetupError(f"rank {other} has ended, or has stopped reading its link")
 
     def listen(self, reactor: Reactor, topic: bytes, kind: Any, receive: Callable[[Any], None]) -> None:
+        """Has the reactor decode each message of the topic as the type `kind`, and pass it to `receive`."""
         decode = msgspec.msgpack.Decoder(kind).decode
         self._readers[topic] = lambda payload: receive(decode(payload))
         if self._sock is not None:
             reactor.watch(self._sock, self._read)
 
     def gather(self, value: T, kind: Any) -> list[T]:
-        """Every rank's value, by rank, on every rank. It waits, so it is for start-up alone."""
+        """Returns all ranks' values in rank order, on every rank. It blocks, so use it only at start-up."""
         if self._sock is None:
             return [value]
         if self.rank:
@@ -74,12 +77,12 @@ class Ranks:
         while len(values) < self.size:
             frames = self._sock.recv_multipart()
             if self._is_from_a_rank(frames):
-                values[self._names[frames[0]]] = msgspec.msgpack.decode(frames[-1], type=kind)
+                values[self._ranks_by_id[frames[0]]] = msgspec.msgpack.decode(frames[-1], type=kind)
         self.send(_GATHER, ordered := [values[rank] for rank in range(self.size)])
         return ordered
 
     def agree(self, values: Mapping[str, object]) -> None:
-        """Raises on every rank if two of them give one name different values."""
+        """Checks that the ranks agree. Raises on every rank if one's value for a name is not rank 0's."""
         first, *others = self.gather({name: str(value) for name, value in values.items()}, dict[str, str])
         for rank, theirs in enumerate(others, 1):
             if found := [
@@ -87,7 +90,7 @@ class Ranks:
                 for name, value in first.items()
                 if theirs.get(name, value) != value
             ]:
-                time.sleep(LAST_WORDS_S)  # or the values might never leave this process
+                time.sleep(LAST_WORDS_S)  # so that the other ranks get the values, and raise too
                 raise SetupError("the ranks do not match: " + "; ".join(found))
 
     def _read(self) -> None:
@@ -98,7 +101,7 @@ class Ranks:
 
     def _is_from_a_rank(self, frames: list[bytes]) -> bool:
         assert self._sock is not None
-        if self.rank or frames[0] in self._names:
+        if self.rank or frames[0] in self._ranks_by_id:
             return True
         log.warning("dropped a message on the ranks' socket: all %d ranks have joined", self.size)
         zmq_sockets.try_send(self._sock, frames[0], f"all {self.size} ranks have joined already".encode())
@@ -106,22 +109,25 @@ class Ranks:
 
 
 class Place(NamedTuple):
-    """Stages take the layers in order, and the ranks of each divide its matrices and heads.
+    """A rank's position in the pipeline-parallel (PP) and tensor-parallel (TP) layout of its engine.
 
-    A worker's ranks count from the last stage back. So rank 0, which schedules, also has the logits, and a
-    step that has ended there has passed every stage.
+    PP stages take the layers in order, and the TP ranks of a stage shard its matrices and heads. An engine's
+    ranks are numbered from the last stage backwards. So rank 0, which schedules, also has the logits, and a
+    step that has ended there has passed through every stage.
     """
 
-    stage: int = 0
-    stages: int = 1
-    rank: int = 0  # within the stage
-    ranks: int = 1
+    stage: int = 0  # the PP rank
+    stages: int = 1  # the PP size
+    rank: int = 0  # the TP rank within the stage
+    ranks: int = 1  # the TP size
 
     @classmethod
     def of(cls, worker_rank: int, worker_ranks: int, stages: int) -> "Place":
+        """Returns the position of `worker_rank` among the `worker_ranks` ranks of an engine."""
         ranks = worker_ranks // stages
         return cls(stages - 1 - worker_rank // ranks, stages, worker_rank % ranks, ranks)
 
     @property
     def worker_rank(self) -> int:
+        """The rank's number within the whole engine, which is `Ranks.rank`."""
         return (self.stages - 1 - self.stage) * self.ranks + self.rank

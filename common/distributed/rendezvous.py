@@ -1,11 +1,12 @@
-"""How a worker's ranks find each other, and how each learns that another has gone.
+"""Connects the ranks of an engine at start-up, and detects afterwards that one of them has died.
 
-ZMQ's own thread answers the heartbeats, so a rank that is busy stays, and one that is frozen does not.
+Rank 0 listens at `--dist-init-addr`, and the other ranks connect to it. `deploy/worker/ranks.py` calls both
+sides. ZMQ's I/O thread answers the heartbeats, so a rank that is merely busy stays connected, and a frozen
+process is dropped after `SILENCE_S`.
 """
 
 import logging
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ..auth.cluster_key import Trust
 from ..errors import SetupError
 from ..net import zmq_sockets
-from ..net.address import Address
+from ..net.address import Address, local_ip_towards
 from ..protocol.engine import encode
 from .ranks import LAST_WORDS_S, Ranks
 
@@ -27,20 +28,21 @@ JOIN_TIMEOUT_S = 600.0
 SILENCE_S = 8.0
 _HEARTBEAT_S = 1.0
 
-Lost = Callable[[str], None]  # is told why, on another thread, and must end the process
+# Called with the reason, on a background thread, when another rank is lost. It must end the process.
+Lost = Callable[[str], None]
 
 
 class _Join(msgspec.Struct, frozen=True):
-    """Rank 0 answers with a refusal's reason, or with an empty frame once all have joined."""
+    """A rank's first message. Rank 0 replies with why it refuses, or with an empty frame once all are in."""
 
     rank: int
     size: int
 
 
 def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost) -> Ranks:
-    """For rank 0, on the socket that it has bound at `address`."""
+    """Runs on rank 0, and blocks until all other ranks have joined. `sock` is already bound to `address`."""
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-    joined: dict[int, tuple[bytes, int]] = {}  # routing id and rank, by the connection's descriptor
+    joined: dict[int, tuple[bytes, int]] = {}  # the routing id and rank of each connection's descriptor
     deadline = time.monotonic() + JOIN_TIMEOUT_S
     while missing := sorted(set(range(1, size)) - {rank for _, rank in joined.values()}):
         if time.monotonic() > deadline:
@@ -49,7 +51,7 @@ def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost
                 "start every host with the same --dist-init-addr, and a --node-rank of its own"
             )
         frames = sock.recv_multipart(copy=False) if sock.poll(100) else None
-        while monitor.poll(0):  # first, as the next connection may get the same descriptor
+        while monitor.poll(0):  # comes first, because a new connection may reuse the descriptor
             joined.pop(next(_closed_connections(monitor)), None)
         if frames is None:
             continue
@@ -67,16 +69,16 @@ def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost
     threading.Thread(target=watch, name="ranks", daemon=True).start()
     for name, rank in joined.values():
         if not zmq_sockets.try_send(sock, name, b""):
-            raise SetupError(_why(rank))
+            raise SetupError(_lost_rank_message(rank))
     return Ranks(0, size, sock, dict(joined.values()), address.host, address.host)
 
 
 def join_ranks(address: Address, rank: int, size: int, trust: Trust, lost: Lost) -> Ranks:
-    """For every other rank. `address` has an IP address."""
+    """Runs on every other rank, and blocks until all have joined. `address.host` must be an IP address."""
     sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     sock.setsockopt(zmq.ROUTING_ID, secrets.token_hex(8).encode())
     sock.setsockopt(zmq.HEARTBEAT_IVL, int(_HEARTBEAT_S * 1000))
-    for option in (zmq.HEARTBEAT_TIMEOUT, zmq.HEARTBEAT_TTL):  # at this end, and at the other
+    for option in (zmq.HEARTBEAT_TIMEOUT, zmq.HEARTBEAT_TTL):  # for this end, and for rank 0's
         sock.setsockopt(option, int(SILENCE_S * 1000))
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     try:
@@ -92,14 +94,15 @@ def join_ranks(address: Address, rank: int, size: int, trust: Trust, lost: Lost)
     sock.send(encode(_Join(rank, size)))
     if refusal := sock.recv():
         raise SetupError(f"rank 0 at {address} refused this host: {refusal[:500].decode(errors='replace')}")
-    return Ranks(rank, size, sock, {}, _own_host_towards(address), address.host)
+    return Ranks(rank, size, sock, {}, local_ip_towards(address), address.host)
 
 
 def _admit(payload: bytes, size: int, present: list[int]) -> int:
+    """Returns the rank that a `_Join` names. Raises `SetupError` if that rank cannot join."""
     try:
         join = msgspec.msgpack.decode(payload, type=_Join)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise SetupError("its first message was not a rank's") from None
+        raise SetupError("its first message was not a request to join") from None
     if join.size != size or not 0 < join.rank < size:
         raise SetupError(f"--tp-size times --pp-size is {size} on rank 0 and {join.size} on rank {join.rank}")
     if join.rank in present:
@@ -113,18 +116,10 @@ def _closed_connections(monitor: zmq.Socket[bytes]) -> Iterator[int]:
 
 
 def give_up(rank: int, lost: Lost) -> None:
-    time.sleep(3 * LAST_WORDS_S)  # this process may be about to give a better reason
-    lost(_why(rank))
+    """Reports that a rank is lost, after a delay in which this process may fail with a better error."""
+    time.sleep(3 * LAST_WORDS_S)
+    lost(_lost_rank_message(rank))
 
 
-def _why(rank: int) -> str:
+def _lost_rank_message(rank: int) -> str:
     return f"rank {rank} has ended, or has been silent for {SILENCE_S:g} s"
-
-
-def _own_host_towards(address: Address) -> str:
-    """Connecting a datagram socket sends nothing, and picks the route."""
-    with socket.socket(
-        socket.AF_INET6 if ":" in address.host else socket.AF_INET, socket.SOCK_DGRAM
-    ) as probe:
-        probe.connect((address.host, address.port))
-        return str(probe.getsockname()[0])

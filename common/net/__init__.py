@@ -1,1 +1,1 @@
-"""Addresses, sockets, HTTP connections and TLS."""
+"""Networking that all processes share: addresses, ZMQ sockets, HTTP connections, TLS and the reactor."""

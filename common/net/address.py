@@ -1,4 +1,4 @@
-"""Hosts and ports: IPv4, IPv6 and names, parsed, printed and bound in one way."""
+"""Parses, prints, resolves and binds addresses, so that every port treats IPv4, IPv6 and names alike."""
 
 import errno
 import ipaddress
@@ -16,21 +16,22 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9_.-]{1,255}")
 
 
 class Address(msgspec.Struct, frozen=True):
-    """A host, without brackets, and a port."""
+    """A host and a port. An IPv6 host is stored without brackets."""
 
     host: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
     port: Port
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `HOST:PORT` or `[IPV6]:PORT`."""
+        """Parses `HOST:PORT` or `[IPV6]:PORT`."""
         written, _, port = text.rpartition(":")
         host = bare_host(written)
         if not (port.isascii() and port.isdigit() and 1 <= int(port) <= 65535):
             raise ValueError(
                 f"{text!r} must end in a port from 1 to 65535, as in 10.0.0.1:5000 or [::1]:5000"
             )
-        if not (_is_ipv6(host) if host != written else _HOST_NAME.fullmatch(host)):
+        is_ipv6 = isinstance(parse_ip(host), ipaddress.IPv6Address)
+        if not (is_ipv6 if host != written else _HOST_NAME.fullmatch(host)):
             raise ValueError(
                 f"{text!r} must start with a name, an IPv4 address or an IPv6 address in brackets"
             )
@@ -45,14 +46,14 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class PortRange(msgspec.Struct, frozen=True):
-    """The ports that a listener may take, both ends included. Port 0 lets the system pick."""
+    """The ports that a listener may bind, both ends included. With port 0, the system picks a free one."""
 
     first: Port = 0
     last: Port = 0
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `PORT` or `FIRST-LAST`."""
+        """Parses `PORT` or `FIRST-LAST`."""
         ends = text.split("-")
         if len(ends) <= 2 and all(end.isascii() and end.isdigit() for end in ends):
             first, last = int(ends[0]), int(ends[-1])
@@ -68,31 +69,30 @@ ANY_PORT = PortRange()
 
 
 def bare_host(host: str) -> str:
-    """Takes the brackets off an IPv6 address."""
+    """Removes the brackets from an IPv6 address, and returns any other host unchanged."""
     return host[1:-1] if host.startswith("[") and host.endswith("]") else host
 
 
-def _is_ipv6(host: str) -> bool:
+def parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Returns the host as an IP address, or None if it is a name or malformed."""
     try:
-        return ipaddress.ip_address(host).version == 6
+        return ipaddress.ip_address(host)
     except ValueError:
-        return False
+        return None
 
 
 def is_wildcard(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return False
+    """Returns whether the host is 0.0.0.0 or `::`, which stand for every interface."""
+    return (ip := parse_ip(host)) is not None and ip.is_unspecified
 
 
 def reachable_host(advertised: str, seen_at: str) -> str:
-    """A peer that listens on every interface is reached at the host where it was found."""
+    """Returns the host that a peer advertises, or if that is a wildcard, the host at which it was found."""
     return seen_at if is_wildcard(advertised) else advertised
 
 
 def resolve(host: str) -> str:
-    """The one IP address that we bind or dial for a name. IPv4 wins where a name has both kinds."""
+    """Returns the one IP address to bind or dial for a host, preferring IPv4. It may block on DNS."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -104,8 +104,16 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
+def local_ip_towards(peer: Address) -> str:
+    """Returns the IP address of the local interface that routes to the peer. No packet is sent."""
+    ip = resolve(peer.host)
+    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        sock.connect((ip, peer.port))
+        return str(sock.getsockname()[0])
+
+
 def listen(host: str, ports: PortRange, flag: str) -> socket.socket:
-    """Listens on the first free port of a range. `flag` is what the error tells the user to change."""
+    """Listens on the first free port of a range. If none is free, the error names `flag`."""
     ip = resolve(host)
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     for port in range(ports.first, ports.last + 1):

@@ -1,4 +1,4 @@
-"""How routers and workers call each other over HTTP."""
+"""The aiohttp client by which routers, workers and commands call a server, and the wording of its errors."""
 
 import errno
 import ipaddress
@@ -19,23 +19,23 @@ _KEEP_ALIVE_S = 4  # under the 5 s after which SGLang's servers close an idle co
 
 
 class NotUpError(SetupError):
-    """What a server that has yet to start looks like, as opposed to a mistake that waiting will not cure."""
+    """A call failed as it would if the server had not started yet, so a retry may succeed."""
 
 
 class _NotAllowedError(OSError):
-    pass
+    """`--allowed-peers` forbids the address. It is an `OSError` so that aiohttp passes it on."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a server's HTTP port is."""
+    """The scheme, host and port of an HTTP server."""
 
     address: Address
     scheme: str = "http"
 
     @classmethod
     def parse(cls, text: str, source: str) -> Self:
-        """`source` names the flag or the field that gave the text."""
+        """Parses a URL without a path. `source` is the flag or field that an error names."""
         shown = "one with a user name" if "@" in text else repr(text[:300])
         invalid = SetupError(f"{source} needs a URL such as http://127.0.0.1:30000, not {shown}")
         try:
@@ -48,10 +48,10 @@ class Origin:
             raise invalid
         if host.isdigit():  # a bare port or count would be dialled as an IPv4 address
             raise invalid
-        if is_wildcard(host):  # copied from a server's --host, and meant as this machine
+        if is_wildcard(host):  # the user copied a server's --host, and means this machine
             address = Address("::1" if ":" in host else "127.0.0.1", port)
         elif ":" in host:
-            address = Address(str(ipaddress.ip_address(host)), port)  # one spelling for one worker
+            address = Address(str(ipaddress.ip_address(host)), port)  # normalised, so URLs compare equal
         return cls(address, url.scheme)
 
     @property
@@ -65,7 +65,10 @@ class Origin:
 def open_session(
     settings: ServerSettings, timeout_s: float, *, keep_connections: bool = False
 ) -> aiohttp.ClientSession:
-    """Dials only allowed addresses. Callers turn redirects off."""
+    """Returns a session that dials only addresses that `--allowed-peers` permits.
+
+    Callers must turn redirects off.
+    """
 
     def allowed_socket(found: tuple[Any, ...]) -> socket.socket:
         family, kind, protocol, _, (ip, *_) = found
@@ -75,7 +78,7 @@ def open_session(
 
     connector = aiohttp.TCPConnector(
         limit=0,
-        use_dns_cache=False,  # a server that returns may be at another IP address
+        use_dns_cache=False,  # a restarted server may have another IP address
         socket_factory=allowed_socket,
         ssl=client_context(settings.ssl_ca_certs) or True,
         force_close=not keep_connections,
@@ -88,11 +91,12 @@ def open_session(
     )
 
 
-# What a call raises when it gets no whole reply, which `explain` puts into words.
+# The exceptions that a call raises when it gets no complete reply.
 CALL_ERRORS = (aiohttp.ClientError, OSError, UnicodeError)
 
 
 def explain(error: Exception) -> SetupError:
+    """Converts one of `CALL_ERRORS` to an error for the user. The caller adds which server "it" is."""
     if isinstance(error, TimeoutError):
         return NotUpError("it does not answer")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
@@ -107,7 +111,7 @@ def explain(error: Exception) -> SetupError:
 
 
 async def read_at_most(content: aiohttp.StreamReader, limit_bytes: int) -> bytes:
-    """Raises `SetupError` for a longer body."""
+    """Reads a whole body. Raises `SetupError` if it is longer than `limit_bytes`."""
     body = bytearray()
     while chunk := await content.readany():
         body += chunk

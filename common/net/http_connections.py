@@ -1,7 +1,8 @@
 """Accepts HTTP connections, and bounds the time, memory and file descriptors that each can hold.
 
-Every HTTP port runs on this. A `Connection` stands between a socket and uvicorn's or aiohttp's protocol, and
-passes it one request at a time. Replies go straight to the socket, so a token costs nothing here.
+Every HTTP port uses this module. A `Connection` sits between the socket and uvicorn's or aiohttp's protocol,
+and passes it one request at a time. Replies go straight to the socket, so streaming a token costs nothing
+here.
 """
 
 import asyncio
@@ -19,18 +20,19 @@ from aiohttp import web
 from ..api.errors import ApiError, headers_for
 from .http_framing import MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming
 
-READ_TIMEOUT_S = 20.0  # for the TLS handshake with the head, and for each `_BODY_STEP_BYTES` of a body
+# A client has this long for the TLS handshake and request head, and for each `_BODY_STEP_BYTES` of body.
+READ_TIMEOUT_S = 20.0
 _BODY_STEP_BYTES = 2**14
 _MIN_WAIT_BEFORE_EVICTION_S = 0.5  # a real client has sent its request by then
 _ACCEPT_RETRY_S = 0.02
 _MAX_WAITING_CONNECTIONS = 4096
-_MAX_UNREAD_BYTES = MAX_HEADER_BYTES  # no less, since a head stays unread until it is complete
-_ACCEPTS_PER_ITERATION = 32  # of the event loop
+_MAX_UNREAD_BYTES = MAX_HEADER_BYTES  # must fit a whole head, which stays unread until it is complete
+_ACCEPTS_PER_ITERATION = 32  # this limit and the next apply to each iteration of the event loop
 _PARTS_PER_ITERATION = 64
 
 log = logging.getLogger(__name__)
 
-# Builds the HTTP server's protocol for one connection. That must call the argument after each response.
+# Builds the HTTP server's protocol for one connection. The protocol must call the argument after each reply.
 ProtocolFactory = Callable[[Callable[[], None]], asyncio.Protocol]
 
 
@@ -53,7 +55,7 @@ class HttpListener:
     ) -> None:
         self.create_protocol, self.keep_alive_s = create_protocol, keep_alive_s
         self.connections: set[Connection] = set()
-        # The connections that wait for their client, each with the time since when, oldest first.
+        # The connections that are waiting for their client, with the time when each began to, oldest first.
         self.waiting: dict[Connection, float] = {}
         self._sock, self._tls = sock, tls
         self._max_connections = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * descriptor_share)
@@ -66,7 +68,7 @@ class HttpListener:
         self._watch_socket()
 
     def stop(self) -> None:
-        """Leaves the socket and the connections open."""
+        """Stops accepting connections. The listening socket and the existing connections stay open."""
         self._loop.remove_reader(self._sock.fileno())
         if self._retry:
             self._retry.cancel()
@@ -79,7 +81,7 @@ class HttpListener:
             connection.abort()
 
     def check_capacity(self) -> None:
-        """Keeps a sixteenth of the connections free of requests, so that probes get an answer."""
+        """Raises a 503 once requests occupy 15/16 of the connections, which leaves room for health checks."""
         limit = self._max_connections - self._max_connections // 16
         if len(self.connections) - len(self.waiting) >= limit:
             raise ApiError(
@@ -96,7 +98,7 @@ class HttpListener:
                 or len(self.waiting) >= _MAX_WAITING_CONNECTIONS
             ):
                 if attempt == 0:  # only then is a client known to be in the backlog
-                    self._make_room()
+                    self._evict_or_pause()
                 return
             try:
                 sock, _ = self._sock.accept()
@@ -104,13 +106,13 @@ class HttpListener:
                 return
             except OSError as error:  # something else in the process has used up the descriptors
                 log.debug("cannot accept a connection: %s", error)
-                self._make_room()
+                self._evict_or_pause()
                 return
             task = self._loop.create_task(self._open(Connection(self, sock), sock))
             self._handshakes.add(task)
             task.add_done_callback(self._handshakes.discard)
 
-    def _make_room(self) -> None:
+    def _evict_or_pause(self) -> None:
         """Closes the connection that has waited longest, or else leaves new clients in the backlog."""
         oldest = next(iter(self.waiting), None)
         if oldest and self._loop.time() - self.waiting[oldest] >= _MIN_WAIT_BEFORE_EVICTION_S:
@@ -128,13 +130,16 @@ class HttpListener:
 
 
 class Connection(asyncio.Protocol):
-    """One client's connection. It has a deadline whenever the server is not working on a request of its."""
+    """One client's connection. It has a deadline whenever the server is waiting for the client.
+
+    In this class, "the server" is uvicorn's or aiohttp's protocol object.
+    """
 
     def __init__(self, listener: HttpListener, sock: socket.socket) -> None:
         self.transport: asyncio.Transport | None = None  # set after the TLS handshake
         self._listener, self._sock = listener, sock
         self._loop = asyncio.get_running_loop()
-        self._protocol: asyncio.Protocol | None = None  # the HTTP server's, until it is cut off
+        self._protocol: asyncio.Protocol | None = None  # the server; None once it is detached
         self._request = RequestFraming()
         self._unread = bytearray()
         self._body_step_bytes = 0
@@ -157,7 +162,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.connections.discard(self)
         self._stop_waiting()
-        self._cut_off_server(exc)
+        self._detach_server(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._protocol:
@@ -181,7 +186,7 @@ class Connection(asyncio.Protocol):
             self._feed_soon()
 
     def set_server_full(self, is_full: bool) -> None:
-        """The HTTP server pauses while its app does not read the body, which is not the client's delay."""
+        """Records whether the server has paused reading. That delay does not count against the client."""
         was_full, self._is_server_full = self._is_server_full, is_full
         if was_full and not is_full:
             self._feed_soon()
@@ -213,6 +218,7 @@ class Connection(asyncio.Protocol):
         self._next_feed = self._next_feed or self._loop.call_soon(self._feed)
 
     def _feed(self) -> None:
+        """Passes the buffered bytes to the server, a bounded number of parts at a time."""
         self._next_feed = None
         if self.transport is None or self.transport.is_closing():
             return
@@ -227,6 +233,7 @@ class Connection(asyncio.Protocol):
         self._set_reading_paused(len(self._unread) > _MAX_UNREAD_BYTES)
 
     def _feed_one_part(self) -> bool:
+        """Passes a request's head or the next part of its body to the server. Returns whether it could."""
         if not (self._protocol and self._unread) or self._is_server_full:
             return False
         if self._request.is_complete:
@@ -245,7 +252,7 @@ class Connection(asyncio.Protocol):
             self._is_head_passed_on = self._is_response_due = True
         self._body_step_bytes += len(part)
         if request.is_complete:
-            self._wait_or_serve()
+            self._on_request_complete()
         elif is_head or (self._is_response_due and self._body_step_bytes >= _BODY_STEP_BYTES):
             self._wait_for_client(READ_TIMEOUT_S)
         self._protocol.data_received(part)
@@ -254,14 +261,14 @@ class Connection(asyncio.Protocol):
     def _on_response_complete(self) -> None:
         self._is_response_due = False
         if self._request.is_complete:
-            self._wait_or_serve()
+            self._on_request_complete()
         else:
-            self._wait_for_client(READ_TIMEOUT_S)  # for all the rest of the body, which the server discards
+            self._wait_for_client(READ_TIMEOUT_S)  # one deadline for the rest of the unwanted body
         if self._unread:
             self._feed_soon()
 
-    def _wait_or_serve(self) -> None:
-        """Follows a complete request."""
+    def _on_request_complete(self) -> None:
+        """After a complete request, clears the deadline if the response is due, or else sets an idle one."""
         if self._is_response_due:
             self._stop_waiting()
         else:
@@ -294,6 +301,7 @@ class Connection(asyncio.Protocol):
             self.abort()
 
     def _refuse(self, error: ApiError) -> None:
+        """Answers with an error in place of the server, or aborts if the request already has its response."""
         assert self.transport
         if self.transport.is_closing() or (self._is_head_passed_on and not self._is_response_due):
             self.abort()  # the request has had its response
@@ -302,8 +310,8 @@ class Connection(asyncio.Protocol):
         self._linger()
 
     def _linger(self) -> None:
-        """Discards what the client still sends. A close would reset it before it has read the response."""
-        self._cut_off_server(None)
+        """Discards further input. Closing would reset the connection before the client reads the reply."""
+        self._detach_server(None)
         self._is_response_due = False
         if self.transport is None or self.transport.is_closing():
             return
@@ -312,8 +320,8 @@ class Connection(asyncio.Protocol):
         self._set_reading_paused(False)
         self._wait_for_client(READ_TIMEOUT_S)
 
-    def _cut_off_server(self, error: Exception | None) -> None:
-        """To the HTTP server, the client has left."""
+    def _detach_server(self, error: Exception | None) -> None:
+        """Tells the server that the client has disconnected, although the socket may stay open."""
         self._unread.clear()
         if protocol := self._protocol:
             self._protocol = None
@@ -327,7 +335,7 @@ class Connection(asyncio.Protocol):
 
 
 class _ServerTransport:
-    """The transport that the HTTP server sees. It is the real one, except for pausing and closing."""
+    """The transport that the HTTP server sees. Writes go to the socket, and `Connection` handles the rest."""
 
     def __init__(self, connection: Connection, transport: asyncio.Transport) -> None:
         self._connection: Connection | None = connection
@@ -355,7 +363,7 @@ class _ServerTransport:
 
 
 def aiohttp_protocol_factory(runner: web.AppRunner, **options: Any) -> ProtocolFactory:
-    """Takes a runner that is set up, and further arguments for aiohttp's `RequestHandler`."""
+    """Adapts aiohttp to `HttpListener`. `runner` must be set up, and `options` go to its `RequestHandler`."""
     assert runner.server
     server = runner.server
 
@@ -386,6 +394,7 @@ class _AiohttpProtocol(web.RequestHandler):
 
 
 def _response_for(error: ApiError) -> bytes:
+    """Returns a complete HTTP response for the error, which closes the connection."""
     body = error.body()
     headers = {"content-type": "application/json", "content-length": str(len(body)), "connection": "close"}
     lines = [f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}"]

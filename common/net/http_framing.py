@@ -20,7 +20,7 @@ _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 
 
 class RequestFraming:
-    """Follows one request through a buffer of received bytes, and takes nothing that belongs to the next."""
+    """Splits one request off a buffer of received bytes, and leaves any pipelined request in the buffer."""
 
     def __init__(self) -> None:
         self.method = b""  # known once the head is complete
@@ -31,9 +31,10 @@ class RequestFraming:
         self._start_head()
 
     def take(self, buffer: bytearray) -> bytes:
-        """Removes and returns the whole head, or else the next part of the body. Empty if more must arrive.
+        """Removes and returns the whole head, or else the next part of the body.
 
-        Raises `ApiError` for a request that is malformed or beyond a limit.
+        Returns no bytes if more must arrive first. Raises `ApiError` for a request that is malformed or
+        beyond a limit.
         """
         if not self.method:
             return self._take_head(buffer)
@@ -63,7 +64,8 @@ class RequestFraming:
         try:
             parser.feed_data(buffer[self._parsed_bytes : end])
         except httptools.HttpParserUpgrade:
-            # No route upgrades, and the parser would skip the body of a request that offers to, as Java's do.
+            # Java's client sends an `Upgrade` header, which would make the parser skip the body. No route
+            # upgrades, so the header is removed.
             buffer[:end], num_removed = _UPGRADE_HEADER.subn(b"", buffer[:end])
             if not num_removed:
                 raise ApiError(400, "this server is not a proxy, and opens no tunnels") from None
@@ -81,7 +83,7 @@ class RequestFraming:
         return _remove_prefix(buffer, end)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        """Called by the parser, which has checked the value and refuses a request with two lengths."""
+        """The parser calls this for each header. It has validated the value, and refuses two lengths."""
         self._num_headers += 1
         if (name := name.lower()) == b"content-length":
             self._body_bytes_due = int(value)
@@ -89,7 +91,7 @@ class RequestFraming:
             self._is_chunked |= b"chunked" in value.lower()
 
     def _take_chunk_line(self, buffer: bytearray) -> bytes:
-        """Takes a chunk's size with its extensions, or a trailer, or the blank line that ends the body."""
+        """Removes and returns a chunk's size line, a trailer, or the blank line that ends the body."""
         if (line_bytes := buffer.find(b"\r\n")) < 0:
             self._check_limits(len(buffer))
             return b""

@@ -1,6 +1,7 @@
-"""Where an engine's loop waits: on its sockets, and on the results of other threads.
+"""The poller on which an engine's process waits for its sockets and for the results of other threads.
 
-Those threads post calls instead of touching anything, so all state belongs to the loop's thread.
+Other threads post callbacks instead of changing shared state, so all of the engine's state belongs to the
+thread that polls, and needs no locks.
 """
 
 import math
@@ -15,6 +16,8 @@ Post = Callable[[Callable[[], None]], None]
 
 
 class Reactor:
+    """Runs a callback when a socket is readable or another thread has posted one, on the polling thread."""
+
     def __init__(self) -> None:
         self._calls: deque[Callable[[], None]] = deque()
         self._read_fd, self._write_fd = os.pipe()
@@ -25,6 +28,7 @@ class Reactor:
         self.watch(self._read_fd, self._run_posted)
 
     def watch(self, source: zmq.Socket[bytes] | int, read: Callable[[], None]) -> None:
+        """Calls `read` from `poll` whenever the ZMQ socket or file descriptor is readable."""
         self._poller.register(source, zmq.POLLIN)
         self._readers[source] = read
 
@@ -33,20 +37,20 @@ class Reactor:
         del self._readers[source]
 
     def post(self, call: Callable[[], None]) -> None:
-        """Safe from any thread."""
+        """Queues a callback for the polling thread. Any thread may call it."""
         self._calls.append(call)
         self.wake()
 
     def wake(self) -> None:
-        """Safe from any thread."""
+        """Makes the current or next `poll` return. Any thread may call it."""
         with suppress(BlockingIOError):  # a full pipe is readable already
             os.write(self._write_fd, b"!")
 
     def poll(self, timeout_s: float) -> bool:
-        """Handles what has arrived, or first arrives within the time. Says whether there was anything."""
+        """Waits up to `timeout_s` for events, and runs their callbacks. Returns whether there were any."""
         ready = self._poller.poll(max(0, math.ceil(timeout_s * 1000)))
         for source, _ in ready:
-            if read := self._readers.get(source):  # an earlier reader may have closed it
+            if read := self._readers.get(source):  # an earlier callback may have unwatched it
                 read()
         return bool(ready)
 

@@ -1,4 +1,4 @@
-"""The TLS contexts that a server's settings ask for."""
+"""Builds the TLS contexts for HTTP servers and clients from the `--ssl-*` flags."""
 
 import ssl
 from typing import NoReturn
@@ -8,10 +8,11 @@ from ..errors import SetupError
 
 
 def server_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    """Returns the context for serving HTTPS, or None if no certificate is set."""
     if settings.ssl_certfile is None:
         return None
 
-    def refuse_password() -> NoReturn:  # or OpenSSL would ask at the terminal
+    def refuse_password() -> NoReturn:  # otherwise OpenSSL would prompt on the terminal
         raise SetupError("the TLS key is encrypted; give --ssl-keyfile a key without a password")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -26,7 +27,7 @@ def server_context(settings: ServerSettings) -> ssl.SSLContext | None:
 
 
 def client_context(ssl_ca_certs: str | None) -> ssl.SSLContext | None:
-    """None trusts the system's authorities."""
+    """Returns a context that trusts these CA certificates, or None to use the system's."""
     if ssl_ca_certs is None:
         return None
     try:

@@ -1,4 +1,7 @@
-"""ZMQ sockets with the limits that every link of ours has."""
+"""Binds, connects, reads and writes ZMQ sockets, with common size limits and CURVE authentication.
+
+The token socket, the hand-off's control link and the link between ranks all use these functions.
+"""
 
 import secrets
 import time
@@ -15,7 +18,7 @@ from .address import Address, PortRange, listen
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_QUEUED_MESSAGES = 65_536
 _MAX_READS_PER_TURN = 1024  # a flood on one socket must not keep a loop from its other work
-_HANDSHAKE_ROUNDS = 2  # one can also fail because its server is being restarted
+_HANDSHAKE_ROUNDS = 2  # a handshake with the right key can fail too, if the server is restarting
 
 
 def set_limits(sock: zmq.Socket[bytes]) -> None:
@@ -25,7 +28,7 @@ def set_limits(sock: zmq.Socket[bytes]) -> None:
 
 
 def dial(sock: zmq.Socket[bytes], address: Address, credentials: Credentials | None) -> None:
-    """Never blocks. Takes an IP address: resolve a name first, away from any loop, with `address.resolve`."""
+    """Connects without blocking. The host must be an IP address, so `resolve` a name first, off the loop."""
     set_limits(sock)
     if credentials is not None:
         secure_client(sock, credentials)
@@ -34,13 +37,13 @@ def dial(sock: zmq.Socket[bytes], address: Address, credentials: Credentials | N
 
 
 def connect(sock: zmq.Socket[bytes], address: Address, trust: Trust, timeout_s: float) -> None:
-    """Dials a `bind_router` socket of which only the IP address is known.
+    """Connects to a `bind_router` socket whose public key is unknown, by trying each of our cluster keys.
 
-    Blocks until the server listens and has shown which of our keys is its first, or raises a `SetupError`.
+    It blocks until a handshake succeeds, or raises `SetupError`. The host must be an IP address.
     """
     deadline = time.monotonic() + timeout_s
-    guesses: list[Credentials | None] = [*trust.guesses()] or [None]
-    for credentials in guesses * _HANDSHAKE_ROUNDS:
+    candidates: list[Credentials | None] = [*trust.guesses()] or [None]
+    for credentials in candidates * _HANDSHAKE_ROUNDS:
         accepted = _try_handshake(sock.context, address, credentials, deadline - time.monotonic())
         if accepted is None:
             raise SetupError(f"nothing has answered at {address} for {timeout_s:g} s")
@@ -58,7 +61,7 @@ def _try_handshake(
     credentials: Credentials | None,
     timeout_s: float,
 ) -> bool | None:
-    """None if no server answered in time."""
+    """Returns whether the server accepts these credentials, or None if no server answered in time."""
     probe = context.socket(zmq.DEALER)
     events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
     with probe, probe.get_monitor_socket(events, f"inproc://probe-{secrets.token_hex(8)}") as monitor:
@@ -72,7 +75,7 @@ def _try_handshake(
 
 
 def bind_router(host: str, ports: PortRange, flag: str, trust: Trust) -> tuple[zmq.Socket[bytes], int]:
-    """A ROUTER socket and its port. Sending to a peer that has gone raises, instead of dropping."""
+    """Binds a ROUTER socket, and returns it with its port. Sending to a peer that has gone raises."""
     listener = listen(host, ports, flag)
     listener.setblocking(False)
     bound = Address(*listener.getsockname()[:2])
@@ -89,7 +92,7 @@ def bind_router(host: str, ports: PortRange, flag: str, trust: Trust) -> tuple[z
 
 
 def try_send(sock: zmq.Socket[bytes], *frames: bytes) -> bool:
-    """Never blocks. False means that the peer has gone, or has left a full queue unread."""
+    """Sends without blocking. Returns False if the peer has gone, or if its queue is full."""
     try:
         sock.send_multipart(frames, zmq.NOBLOCK)
     except zmq.ZMQError as error:
@@ -100,7 +103,7 @@ def try_send(sock: zmq.Socket[bytes], *frames: bytes) -> bool:
 
 
 def waiting_frames(sock: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    """The messages that have already arrived."""
+    """Yields the frames of each message that has already arrived, up to `_MAX_READS_PER_TURN` of them."""
     for _ in range(_MAX_READS_PER_TURN):
         try:
             yield sock.recv_multipart(zmq.NOBLOCK)

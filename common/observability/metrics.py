@@ -1,7 +1,13 @@
-"""What `GET /metrics` reports, in Prometheus's text format."""
+"""Builds the Prometheus metrics of `GET /metrics`, for routers and workers.
+
+The API server's own metrics are kept in `ApiMetrics`. An engine's are built at each scrape from its
+`EngineStats`. Many are exported a second time under SGLang's names, so that SGLang's dashboards work; those
+copies are called aliases here.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import get_args, get_type_hints
 
 from prometheus_client import (
@@ -12,14 +18,14 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from ..config.telemetry import SGLANG_PREFIX
 from ..protocol.engine import EngineStats
 from ..protocol.worker_info import WorkerInfo
-from .histograms import histogram
-from .request_timing import BUCKETS, Timings
-from .sglang_metrics import api_twins, with_prefix
+from .request_timing import BUCKETS, HistogramData, Timings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,51 +36,68 @@ _ENGINE_DESCRIPTIONS = {
     if name != "timings"
 }
 
+_SGLANG_LABELS = ["model_name", "dp_rank"]
+_SGLANG_QUEUE_STAGES = {
+    "num_grammar_queue_reqs": "grammar",
+    "num_prefill_bootstrap_queue_reqs": "reservation",
+    "num_prefill_inflight_queue_reqs": "transfer",
+    "num_decode_prealloc_queue_reqs": "admission",
+    "num_decode_transfer_queue_reqs": "receive",
+}
+_SGLANG_API_NAMES = {
+    "twostroke_requests": "sglang:num_requests",
+    "twostroke_time_to_first_token_seconds": "sglang:time_to_first_token_seconds",
+    "twostroke_time_per_output_token_seconds": "sglang:time_per_output_token_seconds",
+    "twostroke_e2e_request_latency_seconds": "sglang:e2e_request_latency_seconds",
+}
+
 
 class ApiMetrics:
-    """The API's own figures. Each is updated once a request, never for a token."""
+    """The request metrics of an API server. Each is updated once per request, and never per token."""
 
-    def __init__(self, twins_prefix: str) -> None:
-        self._twins_prefix = twins_prefix
-        disable_created_metrics()  # type: ignore[no-untyped-call]  # or each series has a `_created` twin
+    def __init__(self, alias_prefix: str) -> None:
+        self._alias_prefix = alias_prefix
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # drops the `_created` series
         self._registry = CollectorRegistry()
         self._by_model: dict[str, ApiMetrics] = {}
         self.requests = Counter(
             "twostroke_requests_total",
-            "Generation requests by how they ended; status 499 means that the client left",
+            "Finished generation requests; status 499 means that the client disconnected",
             ["route", "status"],
             registry=self._registry,
         )
         self.in_flight = Gauge(
-            "twostroke_requests_in_flight", "Requests being answered", registry=self._registry
+            "twostroke_requests_in_flight", "Requests being read or answered", registry=self._registry
         )
-        self.tokenize_s = self._histogram("tokenize", "From arrival until the body is read and tokenised")
-        self.first_token_s = self._histogram("time_to_first_token", "From arrival to the first token")
-        self.token_gap_s = self._histogram("time_per_output_token", "An answer's mean gap between tokens")
-        self.latency_s = self._histogram("e2e_request_latency", "From arrival to an answer's last token")
+        self.tokenize_s = self._histogram("tokenize", "Time from arrival until the request is tokenised")
+        self.first_token_s = self._histogram(
+            "time_to_first_token", "Time from arrival to the first token (TTFT)"
+        )
+        self.token_gap_s = self._histogram("time_per_output_token", "The mean ITL of each answer (TPOT)")
+        self.latency_s = self._histogram("e2e_request_latency", "Time from arrival to the last token")
 
     def render(self, others: Iterable[Metric]) -> bytes:
-        """With a `model_metric` among the others, the API's figures appear under SGLang's names too."""
+        """Returns the body of `GET /metrics`. It has the API's aliases if `others` has a `model_metric`."""
         families = [*self._registry.collect(), *others]
         if model := next((family for family in families if family.name == _MODEL), None):
             names = [sample.labels["model_name"] for sample in model.samples]
             families += (
-                list(api_twins(families, names[0])) if len(names) == 1 else self._twins_by_model(names)
+                list(api_twins(families, names[0])) if len(names) == 1 else self._aliases_by_model(names)
             )
-        return generate_latest(_Snapshot(list(with_prefix(families, self._twins_prefix))))
+        return generate_latest(_Snapshot(list(_with_prefix(families, self._alias_prefix))))
 
     def of_model(self, name: str) -> "ApiMetrics":
-        """The same figures for one model's requests, which SGLang's names need where there are several."""
+        """Returns separate metrics for one model. The aliases need them if a router serves several models."""
         if name not in self._by_model:
-            self._by_model[name] = ApiMetrics(self._twins_prefix)
+            self._by_model[name] = ApiMetrics(self._alias_prefix)
         return self._by_model[name]
 
-    def _twins_by_model(self, names: list[str]) -> list[Metric]:
+    def _aliases_by_model(self, names: list[str]) -> list[Metric]:
         merged: dict[str, Metric] = {}
         for name in names:
-            for twin in api_twins(self.of_model(name)._registry.collect(), name):
-                if merged.setdefault(twin.name, twin) is not twin:
-                    merged[twin.name].samples += twin.samples
+            for alias in api_twins(self.of_model(name)._registry.collect(), name):
+                if merged.setdefault(alias.name, alias) is not alias:
+                    merged[alias.name].samples += alias.samples
         return list(merged.values())
 
     def _histogram(self, name: str, text: str) -> Histogram:
@@ -90,7 +113,7 @@ class _Snapshot(Collector):
 
 
 def model_metric(can_serve: Mapping[str, bool]) -> Metric:
-    """Takes the served names, each with whether it can be served now."""
+    """Returns the gauge that says, for each served model name, whether the model can be served now."""
     models = GaugeMetricFamily(_MODEL, "1 if the model can be served", labels=["model_name"])
     for name, is_served in can_serve.items():
         models.add_metric([name], int(is_served))
@@ -98,19 +121,20 @@ def model_metric(can_serve: Mapping[str, bool]) -> Metric:
 
 
 def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | None]) -> Iterator[Metric]:
-    """Takes one of each for each replica. One that did not answer has no figures, rather than stale ones.
+    """Yields the engines' metrics. `infos` and `stats` have one entry for each replica.
 
-    Replicas are labelled and not summed, or a counter would fall whenever one missed a scrape.
+    A replica that did not answer the scrape has no values, rather than stale ones. Replicas are labelled and
+    not summed, because a summed counter would fall whenever one of them missed a scrape.
     """
     labels = ["dp_rank"] if len(infos) > 1 else []
     ranks = [[str(rank)] if labels else [] for rank in range(len(infos))]
 
-    up = GaugeMetricFamily("twostroke_engine_up", "1 if the engine answered", labels=labels)
+    up = GaugeMetricFamily("twostroke_engine_up", "1 if the engine answered this scrape", labels=labels)
     path = GaugeMetricFamily(
-        "twostroke_kv_transfer_path", "What KV pages travel over", labels=[*labels, "backend", "path"]
+        "twostroke_kv_transfer_path", "The transport of KV pages", labels=[*labels, "backend", "path"]
     )
-    for rank, info, figures in zip(ranks, infos, stats, strict=True):
-        up.add_metric(rank, int(figures is not None))
+    for rank, info, reported in zip(ranks, infos, stats, strict=True):
+        up.add_metric(rank, int(reported is not None))
         if info.disaggregation_transfer_backend and info.disaggregation_transfer_path:
             path.add_metric(
                 [*rank, info.disaggregation_transfer_backend, info.disaggregation_transfer_path], 1
@@ -122,23 +146,148 @@ def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | No
     for name, description in _ENGINE_DESCRIPTIONS.items():
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"twostroke_{name}", description, labels=labels)
-        for rank, figures in zip(ranks, stats, strict=True):
-            if figures is not None:
-                family.add_metric(rank, getattr(figures, name))
+        for rank, reported in zip(ranks, stats, strict=True):
+            if reported is not None:
+                family.add_metric(rank, getattr(reported, name))
         if family.samples:
             yield family
-    if answered := [(rank, figures.timings) for rank, figures in zip(ranks, stats, strict=True) if figures]:
+    if answered := [
+        (rank, reported.timings) for rank, reported in zip(ranks, stats, strict=True) if reported
+    ]:
         yield from _timing_metrics(labels, answered)
 
 
 def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]) -> Iterator[Metric]:
     by_stage = [*labels, "stage"]
     stages = [([*rank, stage], each) for rank, timings in replicas for stage, each in timings.stages.items()]
-    requests = GaugeMetricFamily("twostroke_stage_reqs", "Requests that are in the stage", labels=by_stage)
+    requests = GaugeMetricFamily("twostroke_stage_reqs", "Requests in each stage", labels=by_stage)
     for values, each in stages:
         requests.add_metric(values, each.requests)
     yield requests
-    stays = [(values, each.seconds) for values, each in stages]
-    yield histogram("twostroke_stage_seconds", "How long requests stayed in the stage", by_stage, stays)
-    gaps = [(rank, timings.token_gaps_s) for rank, timings in replicas]
-    yield histogram("twostroke_inter_token_latency_seconds", "Each gap between two tokens", labels, gaps)
+    durations = [(values, each.seconds) for values, each in stages]
+    yield _histogram_family(
+        "twostroke_stage_seconds", "Time that requests spent in each stage", by_stage, durations
+    )
+    itls = [(rank, timings.token_gaps_s) for rank, timings in replicas]
+    yield _histogram_family(
+        "twostroke_inter_token_latency_seconds", "Inter-token latency (ITL)", labels, itls
+    )
+
+
+def _histogram_family(
+    name: str,
+    description: str,
+    labels: Sequence[str],
+    series: Iterable[tuple[Sequence[str], HistogramData]],
+    scale: float = 1,
+) -> HistogramMetricFamily:
+    """Converts an engine's histograms for Prometheus. Each entry of `series` starts with its label values.
+
+    `scale` multiplies the bucket edges and the sum, such as by 1,000 for milliseconds.
+    """
+    family = HistogramMetricFamily(name, description, labels=labels)
+    edges = [*(floatToGoString(round(edge * scale, 9)) for edge in BUCKETS), "+Inf"]  # type: ignore[no-untyped-call]
+    for values, data in series:
+        family.add_metric(values, list(zip(edges, accumulate(data.counts), strict=True)), data.total * scale)
+    return family
+
+
+def _with_prefix(families: Sequence[Metric], prefix: str) -> Iterator[Metric]:
+    """Gives the aliases the `--metrics-prefix`. An alias is dropped if a native metric has its new name."""
+    ours = {family.name for family in families if not family.name.startswith(SGLANG_PREFIX)}
+    for family in families:
+        if family.name in ours or prefix == SGLANG_PREFIX:
+            yield family
+        elif (name := prefix + family.name.removeprefix(SGLANG_PREFIX)) not in ours:
+            yield _renamed(family, name, {})
+
+
+def api_twins(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
+    """Yields the aliases of the API server's metrics, with the label `model_name`."""
+    for family in families:
+        if name := _SGLANG_API_NAMES.get(family.name):
+            yield _renamed(family, name, {"model_name": model_name})
+        if family.name == "twostroke_requests":
+            aborted = CounterMetricFamily(
+                "sglang:num_aborted_requests_total", "Requests aborted by the client", labels=["model_name"]
+            )
+            num_aborted = sum(sample.value for sample in family.samples if sample.labels["status"] == "499")
+            aborted.add_metric([model_name], num_aborted)
+            yield aborted
+
+
+def engine_twins(replicas: Sequence[tuple[WorkerInfo, EngineStats, float]]) -> Iterable[Metric]:
+    """Returns the engines' aliases. Each entry is a replica that answered, with its tokens per second."""
+    families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+    for info, stats, tokens_per_s in replicas:
+        for name, (description, value) in _sglang_engine_values(info, stats, tokens_per_s).items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"sglang:{name}", description, labels=_SGLANG_LABELS)
+            families.setdefault(name, family).add_metric([info.served_model_name, str(info.dp_rank)], value)
+    return [*families.values(), *_sglang_histograms(replicas)] if replicas else []
+
+
+def _renamed(family: Metric, name: str, more_labels: dict[str, str]) -> Metric:
+    alias = Metric(name, family.documentation, family.type)
+    for sample in family.samples:
+        alias.add_sample(sample.name.replace(family.name, name), sample.labels | more_labels, sample.value)
+    return alias
+
+
+def _sglang_histograms(replicas: Sequence[tuple[WorkerInfo, EngineStats, float]]) -> Iterator[Metric]:
+    each = [([info.served_model_name, str(info.dp_rank)], stats.timings) for info, stats, _ in replicas]
+    queue = [(values, timings.stages["queue"].seconds) for values, timings in each]
+    yield _histogram_family(
+        "sglang:queue_time_seconds", "Time in the scheduler's queue", _SGLANG_LABELS, queue
+    )
+    itls = [(values, timings.token_gaps_s) for values, timings in each]
+    yield _histogram_family(
+        "sglang:inter_token_latency_seconds", "Inter-token latency (ITL)", _SGLANG_LABELS, itls
+    )
+    transfers = [(values, timings.stages["transfer"].seconds) for values, timings in each]
+    yield _histogram_family(
+        "sglang:kv_transfer_latency_ms",
+        "Time from the end of prefill to the last KV write",
+        _SGLANG_LABELS,
+        transfers,
+        1000,
+    )
+    speeds = [(values, timings.transfers_gb_s) for values, timings in each]
+    yield _histogram_family(
+        "sglang:kv_transfer_speed_gb_s", "The speed of each KV transfer", _SGLANG_LABELS, speeds
+    )
+    durations = [
+        ([*values, stage], it.seconds) for values, timings in each for stage, it in timings.stages.items()
+    ]
+    yield _histogram_family(
+        "sglang:per_stage_req_latency_seconds", "Time in each stage", [*_SGLANG_LABELS, "stage"], durations
+    )
+
+
+def _sglang_engine_values(
+    info: WorkerInfo, stats: EngineStats, tokens_per_s: float
+) -> dict[str, tuple[str, float]]:
+    """Returns the help text and the value of each counter and gauge, by SGLang's name."""
+    cached, used = stats.prompt_tokens_cached_total, stats.kv_pages_held * info.page_size // info.kv_groups
+    prompt = cached + stats.prompt_tokens_computed_total
+    accepted, drafts = stats.spec_accepted_tokens_total, stats.spec_drafts_total
+    drafted = stats.spec_drafted_tokens_total or 1
+    return {
+        "prompt_tokens_total": ("Prompt tokens computed or found in a cache", prompt),
+        "generation_tokens_total": ("Tokens sampled", stats.generation_tokens_total),
+        "cached_tokens_total": ("Prompt tokens found in a cache", cached),
+        "num_retracted_requests_total": ("Requests retracted for lack of pages", stats.num_retractions_total),
+        "num_transfer_failed_reqs_total": ("Hand-offs that failed", stats.kv_transfers_failed_total),
+        "num_running_reqs": ("Requests running", stats.num_running_reqs),
+        "num_queue_reqs": ("Requests waiting", stats.num_queue_reqs),
+        "num_used_tokens": ("Tokens in held KV pages", used),
+        "max_total_num_tokens": ("The KV pool's capacity in tokens", info.max_total_num_tokens),
+        "token_usage": ("The held share of the KV pool", used / info.max_total_num_tokens),
+        "cache_hit_rate": ("The cached share of all prompt tokens since start-up", cached / (prompt or 1)),
+        "gen_throughput": ("Tokens sampled per second", tokens_per_s),
+        "spec_accept_length": ("Mean tokens per verified draft", (accepted + drafts) / (drafts or 1)),
+        "spec_accept_rate": ("The accepted share of draft tokens", accepted / drafted),
+    } | {
+        name: (f"Requests in the stage `{stage}`", stats.timings.stages[stage].requests)
+        for name, stage in _SGLANG_QUEUE_STAGES.items()
+    }

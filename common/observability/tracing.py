@@ -1,6 +1,8 @@
-"""OpenTelemetry traces. The server that takes a request over HTTP exports all its spans, on its own clock.
+"""Exports OpenTelemetry traces of requests.
 
-This is imported only when traces are on, since its libraries are an extra.
+The server that receives a request over HTTP exports all of its spans, on its own clock. Engines only report
+durations (`StageSpan`). This module is imported only if tracing is on, because its libraries are an optional
+extra.
 """
 
 import asyncio
@@ -23,7 +25,7 @@ from ... import __version__
 from ..errors import SetupError
 from .request_timing import StageSpan, TraceMark
 
-_LAST_EXPORT_S = 1.0  # all that a dead collector may add to a stop
+_LAST_EXPORT_S = 1.0  # the longest that a dead collector may delay shutdown
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _W3C = TraceContextTextMapPropagator()
 
@@ -31,7 +33,7 @@ Attributes = Mapping[str, str | int | float | list[str]]
 
 
 class Span:
-    """One that has begun."""
+    """An OpenTelemetry span that has started."""
 
     def __init__(self, span: trace.Span) -> None:
         self._span = span
@@ -41,13 +43,13 @@ class Span:
         return trace.format_trace_id(self._span.get_span_context().trace_id)
 
     def mark(self) -> TraceMark | None:
-        """For work that begins under it now. None if the trace is not sampled."""
+        """Returns the context for child work that starts now, or None if the trace is not sampled."""
         if not (context := self._span.get_span_context()).trace_flags.sampled:
             return None
         return TraceMark(context.trace_id.to_bytes(16), context.span_id.to_bytes(8), time.time_ns())
 
     def headers(self) -> dict[str, str]:
-        """For an HTTP call that is made under it."""
+        """Returns the W3C headers that make an outgoing HTTP call a child of this span."""
         headers: dict[str, str] = {}
         _W3C.inject(headers, trace.set_span_in_context(self._span, Context()))
         return headers
@@ -60,9 +62,10 @@ class Span:
 
 
 class Tracer:
-    """No call waits for the collector: a thread exports from a bounded queue, and drops what is too much.
+    """Creates spans and exports them over OTLP.
 
-    It sets no global provider, which would make FastAPI trace every route and every write.
+    No call waits for the collector: a thread exports from a bounded queue, which drops spans when it is full.
+    The tracer sets no global provider, because FastAPI would then trace every route and every write.
     """
 
     def __init__(self, collector: str | None, role: str) -> None:
@@ -74,33 +77,35 @@ class Tracer:
         is_named = not str(resource.attributes["service.name"]).startswith("unknown_service")
         self._name = str(resource.attributes["service.name"]) if is_named else "twostroke"
         self._resource = resource.merge(Resource({"service.version": __version__}))
-        self._requests = self._tracer_for(role, None)
-        self._own = self._tracer_for(role, ALWAYS_ON)  # a mark says that the sampler has decided
-        self._of_role = {role: self._own}
+        self._request_tracer = self._tracer_for(role, None)
+        self._child_tracer = self._tracer_for(role, ALWAYS_ON)  # a mark exists only in a sampled trace
+        self._tracer_by_role = {role: self._child_tracer}
 
     def begin_request(self, name: str, headers: Mapping[str, str]) -> Span:
-        """Under the caller's `traceparent`, if that is valid."""
+        """Starts an HTTP request's span, as a child of the caller's `traceparent` if that is valid."""
         parent = _W3C.extract(headers, Context())
-        return Span(self._requests.start_span(name, parent, trace.SpanKind.SERVER))
+        return Span(self._request_tracer.start_span(name, parent, trace.SpanKind.SERVER))
 
     def begin_at(self, name: str, mark: TraceMark) -> Span:
-        """From when the mark was made."""
-        return Span(self._own.start_span(name, _context_of(mark), start_time=mark.sent_ns))
+        """Starts a child span of the mark, dated to when the mark was made."""
+        return Span(self._child_tracer.start_span(name, _context_of(mark), start_time=mark.sent_ns))
 
     def begin_now(self, name: str, mark: TraceMark) -> Span:
-        return Span(self._own.start_span(name, _context_of(mark)))
+        """Starts a child span of the mark at the current time."""
+        return Span(self._child_tracer.start_span(name, _context_of(mark)))
 
     def add_stages(self, role: str, worker: str, spans: Iterable[StageSpan]) -> None:
-        """A request is taken to have reached the engine when it was sent."""
-        if role not in self._of_role:
-            self._of_role[role] = self._tracer_for(role, ALWAYS_ON)
-        start_span, attributes = self._of_role[role].start_span, {"twostroke.worker": worker}
+        """Exports an engine's stage spans. It assumes that a request reached the engine when it was sent."""
+        if role not in self._tracer_by_role:
+            self._tracer_by_role[role] = self._tracer_for(role, ALWAYS_ON)
+        start_span, attributes = self._tracer_by_role[role].start_span, {"twostroke.worker": worker}
         for each in spans:
             start_ns = each.mark.sent_ns + round(each.start_s * 1e9)
             span = start_span(each.stage, _context_of(each.mark), attributes=attributes, start_time=start_ns)
             span.end(start_ns + round(each.length_s * 1e9))
 
     async def close(self) -> None:
+        """Exports the remaining spans, and waits at most `_LAST_EXPORT_S` for that."""
         thread = threading.Thread(target=self._processor.shutdown, daemon=True)
         thread.start()
         with contextlib.suppress(TimeoutError):
@@ -109,7 +114,7 @@ class Tracer:
                     await asyncio.sleep(0.01)
 
     def _tracer_for(self, role: str, sampler: Sampler | None) -> trace.Tracer:
-        """Without a sampler, `OTEL_TRACES_SAMPLER` decides."""
+        """Returns a tracer whose service name has the role. `OTEL_TRACES_SAMPLER` is the default."""
         resource = self._resource.merge(Resource({"service.name": f"{self._name}-{role}"}))
         provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
         provider.add_span_processor(self._processor)
@@ -123,6 +128,7 @@ def _context_of(mark: TraceMark) -> Context:
 
 
 def _exporter(collector: str | None) -> SpanExporter:
+    """Returns the gRPC exporter, or the HTTP one if the URL has a path or an OTEL_ variable asks for it."""
     protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "grpc")
     if protocol not in ("grpc", "http/protobuf"):
         raise ValueError(f"the protocol must be grpc or http/protobuf, not {protocol!r}")

@@ -1,7 +1,7 @@
-"""What the API and the engine both know of a grammar's cost.
+"""How the API server tells an engine that a grammar is costly, and the error text that both use.
 
-The API marks a grammar that is slow to compile, so that an engine knows the cost before it pays it. The mark
-is the name of the first grammar in llguidance's JSON form, which has no other effect.
+The API server compiles each grammar first, and marks one that is slow, so that the engine knows the cost in
+advance. The mark is the name of the first grammar in llguidance's JSON form, which has no other effect.
 """
 
 import re
@@ -22,6 +22,7 @@ def too_complex(reason: str) -> str | None:
 
 
 def mark_as_slow(grammar: str, compiled_bytes: int) -> str:
+    """Returns the grammar with a mark that holds its size in memory once it is compiled."""
     assert grammar.startswith(_UNMARKED)
     return grammar.replace("main", f"slow_{compiled_bytes}", 1)
 

@@ -1,7 +1,8 @@
-"""The pools of `up --ray`: the bodies of `/pools`, and the link between `up` and its router.
+"""The messages for scaling the worker pools of `up --ray`: the bodies of `/pools`, and the link to `up`.
 
-The link is a socket pair that `up` keeps through the router's restarts, so it needs no address and no key.
-The router asks, and `up` answers each question with the pools as they are.
+`up` owns the workers and the autoscaler, and the router sees the load. The router sends a `Question` several
+times a second, and `up` replies to each with an `Answer`. The link is a socket pair that `up` keeps open
+across restarts of the router, so it needs no address and no key.
 """
 
 import asyncio
@@ -19,33 +20,39 @@ NOT_ON_RAY = (
     "On Kubernetes use `kubectl scale`; elsewhere, start workers with --pdlb-url and stop them with SIGTERM"
 )
 
-_MAX_MESSAGE_BYTES = 2**18  # beyond what the system lets a packet hold by default
+_MAX_MESSAGE_BYTES = 2**18  # more than the kernel's default limit on a packet
 
 T = TypeVar("T")
 
 
 class Sizes(Struct, frozen=True, forbid_unknown_fields=True):
-    """The body of `POST /pools`. A pool that is left out keeps its size."""
+    """Admin to router: the body of `POST /pools`, with worker counts. A pool left out keeps its size."""
 
     prefill: int | None = None
     decode: int | None = None
 
 
 class Member(Struct, frozen=True):
+    """One worker of a pool, as `up` sees it."""
+
     name: str
     state: Literal["starting", "failing", "ready", "draining"]
-    url: str | None  # once it serves
-    problem: str | None  # why it has failed to start, or the router cannot use it
+    url: str | None  # None until the worker serves
+    problem: str | None  # why the worker failed to start, or why the router cannot use it
 
 
 class Pool(Struct, frozen=True):
-    size: int
-    min: int
+    """The workers of one role."""
+
+    size: int  # the number of workers that the pool should have
+    min: int  # the bounds within which the pool can be scaled
     max: int
     workers: list[Member]
 
 
 class Pools(Struct, frozen=True):
+    """Router to admin: the body of the reply to `GET /pools` and `POST /pools`."""
+
     prefill: Pool
     decode: Pool
 
@@ -54,15 +61,16 @@ class Pools(Struct, frozen=True):
 
 
 class Sighting(Struct, frozen=True):
-    """A worker as the router sees it, all its replicas together."""
+    """One worker as the router sees it, with all of its replicas combined."""
 
     role: WorkerRole
-    load: int
-    problem: str | None
-    was_removed: bool = False  # by `DELETE /workers/{id}`
+    load: int  # the router's open requests on the worker
+    problem: str | None  # why the router cannot use the worker, or None if it is healthy
+    was_removed: bool = False  # an admin removed the worker with `DELETE /workers/{id}`
     is_cordoned: bool = False
-    queued_prompt_tokens: float = 0.0  # that wait for it alone. These two are means over its replicas
-    kv_usage: float = 0.0
+    # The prompt tokens that wait for this worker alone, as a mean over its replicas.
+    queued_prompt_tokens: float = 0.0
+    kv_usage: float = 0.0  # the held share of the KV pool, as a mean over its replicas
 
     @property
     def takes_requests(self) -> bool:
@@ -70,35 +78,41 @@ class Sighting(Struct, frozen=True):
 
 
 class Traffic(Struct):
-    """Since the router's last question. What is asked for counts, even if it is then refused."""
+    """The router's traffic since its previous `Question`. Requests count even if they are then refused."""
 
     requests: int = 0
     prompt_tokens: int = 0
-    begun: int = 0  # requests that got their first token
-    cached_tokens: int = 0  # of those
+    begun: int = 0  # the requests that got their first token
+    cached_tokens: int = 0  # the prompt tokens of those requests that were found in a prefix cache
     output_tokens: int = 0
-    longest_output: int = 0  # of one request so far, all its samples together
+    longest_output: int = 0  # the most output tokens of one request so far, over all of its samples
 
 
 class Question(Struct, frozen=True):
-    id: str
-    seen: dict[str, Sighting]  # by URL
+    """Router to `up`: reports the workers and the traffic, and asks for the state of the pools."""
+
+    id: str  # the `Answer` repeats it
+    seen: dict[str, Sighting]  # keyed by the worker's URL
     traffic: Traffic
-    sizes: Sizes | None = None
+    sizes: Sizes | None = None  # set if an admin has asked for new sizes
 
 
 class Answer(Struct, frozen=True):
+    """`up` to router: the reply to one `Question`."""
+
     id: str
     pools: Pools
-    refusal: str | None = None
+    refusal: str | None = None  # why the requested sizes were not applied
 
 
 def open_link() -> tuple[socket.socket, socket.socket]:
-    """Packets keep their bounds, so that a router that dies leaves no half of a message."""
+    """Returns the link's two sockets. They carry whole packets, so a dying router leaves no half message."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 class LinkEnd:
+    """One end of the link between `up` and its router. Each packet is one JSON message."""
+
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self._sock, self._sending = sock, asyncio.Lock()
@@ -108,7 +122,7 @@ class LinkEnd:
             await asyncio.get_running_loop().sock_sendall(self._sock, msgspec.json.encode(message))
 
     async def receive(self, kind: type[T]) -> T:
-        """Raises `ConnectionError` once the other end has closed."""
+        """Returns the next message. Raises `ConnectionError` once the other end has closed."""
         if packet := await asyncio.get_running_loop().sock_recv(self._sock, _MAX_MESSAGE_BYTES):
             return msgspec.json.decode(packet, type=kind)
         raise ConnectionResetError

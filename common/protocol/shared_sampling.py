@@ -17,26 +17,25 @@ _EMPTY = Sampling(1)
 
 
 class SharedSamplingSender:
-    """The client's end of one connection."""
+    """Removes the shared fields that the engine already has. `EngineClient` has one for each connection."""
 
     def __init__(self) -> None:
-        self._sent_ids: dict[str, None] = {}
+        self._sent_ids: dict[str, Sampling] = {}  # only the keys matter here
 
     def shorten(self, submit: Submit) -> Submit:
-        """A retry carries the fields again, because an engine forgets them when it drops a silent client."""
+        """Returns the message to send. A retry is sent in full, because an engine that has dropped a silent
+        client has forgotten the fields.
+        """
         if submit.shared_id is None:
             return submit
         if submit.shared_id in self._sent_ids and not submit.attempt:
             return replace(_with_shared_fields(submit, _EMPTY), omits_shared_fields=True)
-        self._sent_ids.pop(submit.shared_id, None)
-        self._sent_ids[submit.shared_id] = None
-        if len(self._sent_ids) > MAX_SHARED_IDS:
-            del self._sent_ids[next(iter(self._sent_ids))]
+        _remember(self._sent_ids, submit.shared_id, _EMPTY)
         return submit
 
 
 class SharedSamplingReceiver:
-    """The engine's end of one connection."""
+    """Restores the shared fields in the engine, which has one receiver for each client."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Sampling] = {}
@@ -48,11 +47,16 @@ class SharedSamplingReceiver:
         if submit.omits_shared_fields:
             known = self._by_id.get(submit.shared_id)
             return replace(_with_shared_fields(submit, known), omits_shared_fields=False) if known else submit
-        self._by_id.pop(submit.shared_id, None)
-        self._by_id[submit.shared_id] = submit.sampling
-        if len(self._by_id) > MAX_SHARED_IDS:
-            del self._by_id[next(iter(self._by_id))]
+        _remember(self._by_id, submit.shared_id, submit.sampling)
         return submit
+
+
+def _remember(recent: dict[str, Sampling], shared_id: str, sampling: Sampling) -> None:
+    """Adds an id as the newest, and evicts the oldest. Both ends use it, so they evict the same ids."""
+    recent.pop(shared_id, None)
+    recent[shared_id] = sampling
+    if len(recent) > MAX_SHARED_IDS:
+        del recent[next(iter(recent))]
 
 
 def _with_shared_fields(submit: Submit, source: Sampling) -> Submit:

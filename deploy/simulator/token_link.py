@@ -74,15 +74,15 @@ class SimulatedClient(EngineClient):
 
     def on_link_message(self, link: TokenLink, message: FromEngine) -> None:
         if link is self.link:
-            self._take(message)
+            self._on_message(message)
 
     def _keep_pinging(self, link: TokenLink) -> None:
         if link is self.link and self._heartbeat():
             link.router.later(PING_INTERVAL_S, partial(self._keep_pinging, link))
 
-    def _lose(self, problem: str) -> None:
+    def _disconnect(self, problem: str) -> None:
         if self.link and not self._lost.is_set():
-            super()._lose(problem)
+            super()._disconnect(problem)
             self.link.close()
             self.link = None
             self._resume_run()

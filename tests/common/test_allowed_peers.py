@@ -1,4 +1,4 @@
-"""Which addresses may be dialled. Nothing here opens a socket."""
+"""Tests which IP addresses `--allowed-peers` lets a process dial. No test opens a socket."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The cluster key: how it is read, what it signs, and whom its ZMQ sockets let in."""
+"""Tests the cluster key: parsing, signed HTTP calls, and which clients a ZMQ socket accepts."""
 
 import contextlib
 import itertools
@@ -15,9 +15,12 @@ from twostroke.common.net import zmq_sockets
 from twostroke.common.net.address import ANY_PORT, Address
 
 OLD, NEW = "the-old-cluster-key", "the-new-cluster-key"
-STAGES = (OLD, f"{OLD},{NEW}", f"{NEW},{OLD}", NEW)
-NEIGHBOURS = [(a, b) for (i, a), (j, b) in itertools.product(enumerate(STAGES), repeat=2) if abs(i - j) <= 1]
-SHARING_A_KEY = [(a, b) for a, b in itertools.product(STAGES, repeat=2) if {a, b} != {OLD, NEW}]
+# The keys of a process at each step of a key rotation.
+ROTATION_STEPS = (OLD, f"{OLD},{NEW}", f"{NEW},{OLD}", NEW)
+ADJACENT_STEPS = [
+    (a, b) for (i, a), (j, b) in itertools.product(enumerate(ROTATION_STEPS), repeat=2) if abs(i - j) <= 1
+]
+SHARING_A_KEY = [(a, b) for a, b in itertools.product(ROTATION_STEPS, repeat=2) if {a, b} != {OLD, NEW}]
 
 
 @contextlib.contextmanager
@@ -36,7 +39,7 @@ def assert_connected(server, client):
     assert (body, client.recv()) == (b"there", b"back")
 
 
-def test_keys_are_read_without_their_white_space_and_never_printed():
+def test_keys_are_stripped_of_white_space_and_never_appear_in_a_repr():
     trust = Trust.parse(f" {OLD}, {NEW}\n")
     assert trust.keys == (OLD.encode(), NEW.encode())
     assert Trust.parse("") == Trust.parse("\n") == NO_KEY
@@ -48,14 +51,14 @@ def test_keys_are_read_without_their_white_space_and_never_printed():
     ("text", "cause"),
     [("tiny-key", "at least 16"), (f"{OLD},", "at least 16"), (f"{OLD},{NEW},{OLD}", "holds 3")],
 )
-def test_a_bad_key_is_refused_without_being_repeated(text, cause):
+def test_a_bad_key_is_refused_and_the_error_does_not_quote_it(text, cause):
     with pytest.raises(SetupError, match=cause) as refused:
         Trust.parse(text)
     assert text.split(",")[0] not in str(refused.value)
 
 
 @pytest.mark.parametrize(("server_keys", "client_keys"), SHARING_A_KEY)
-def test_any_shared_key_is_enough_once_the_server_has_described_itself(server_keys, client_keys):
+def test_a_client_with_any_shared_key_connects_using_the_published_public_keys(server_keys, client_keys):
     server_trust, client_trust = Trust.parse(server_keys), Trust.parse(client_keys)
     challenge = Challenge(client_trust, "/path")
     assert refusal(server_trust, "/path", challenge.headers) is None
@@ -65,8 +68,8 @@ def test_any_shared_key_is_enough_once_the_server_has_described_itself(server_ke
         assert_connected(server, client)
 
 
-@pytest.mark.parametrize(("server_keys", "client_keys"), [*NEIGHBOURS, ("", "")])
-def test_an_address_alone_is_enough_between_adjacent_stages_of_a_rotation(server_keys, client_keys):
+@pytest.mark.parametrize(("server_keys", "client_keys"), [*ADJACENT_STEPS, ("", "")])
+def test_adjacent_rotation_steps_connect_without_published_public_keys(server_keys, client_keys):
     with sockets_for(server_keys) as (server, client, address):
         zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
         assert_connected(server, client)
@@ -81,7 +84,7 @@ def test_a_socket_refuses_another_key_or_none(server_keys, client_keys):
         zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
 
 
-def test_a_server_that_never_listens_is_a_time_out():
+def test_connect_times_out_if_no_server_listens():
     with (
         zmq.Context.instance().socket(zmq.DEALER) as client,
         pytest.raises(SetupError, match="nothing has answered"),
@@ -89,7 +92,7 @@ def test_a_server_that_never_listens_is_a_time_out():
         zmq_sockets.connect(client, Address("127.0.0.1", free_port()), Trust.parse(OLD), 0.1)
 
 
-def test_the_servers_public_key_alone_lets_nobody_in(caplog):
+def test_a_client_that_knows_only_the_servers_public_key_is_refused(caplog):
     with sockets_for(OLD) as (server, client, address):
         stranger = Credentials(Trust.parse(OLD).server_pair.public, Trust.parse(NEW).guesses()[0].own)
         zmq_sockets.dial(client, address, stranger)
@@ -98,7 +101,7 @@ def test_the_servers_public_key_alone_lets_nobody_in(caplog):
         assert not server.poll(0)
 
 
-def test_a_signature_is_good_for_one_nonce_one_path_one_body_and_one_direction():
+def test_a_signature_is_valid_only_for_its_nonce_path_body_and_direction():
     trust = Trust.parse(OLD)
     challenge = Challenge(trust, "/path")
     right = reply_headers(trust, "/path", challenge.headers, b"body")

@@ -16,9 +16,8 @@ from prometheus_client.core import Metric
 from ...auth.cluster_key import Trust
 from ...engine_client import EngineClient
 from ...net.address import Address
-from ...observability.metrics import engine_metrics, model_metric
+from ...observability.metrics import engine_metrics, engine_twins, model_metric
 from ...observability.request_timing import StageSpan
-from ...observability.sglang_metrics import engine_twins
 from ...protocol.engine import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent
 from ...protocol.worker_info import WorkerInfo
 from ..backend import EngineView, Listener, OpenRequest, ServedModel

@@ -77,7 +77,7 @@ class FaultyTokenLink(TokenLink):
 
     def _on_hang_up(self) -> None:
         if self.client.link is self:
-            self.client._lose("the engine closed its connection")
+            self.client._disconnect("the engine closed its connection")
 
     def _carry(self, pipe: Pipe, deliver: Call) -> None:
         super()._carry(pipe, lambda: None if self._is_broken else deliver())
