@@ -1,4 +1,9 @@
-"""Runs guidellm, aiperf and lm-eval against a cluster, and compares lm-eval's scores with transformers'."""
+"""Checks that third-party clients work against `twostroke up`: guidellm, aiperf and lm-eval.
+
+The two load generators must get complete answers, and lm-eval's log-likelihoods and greedy texts must match
+those from transformers. Each client is installed in its own virtual environment. It runs a small model in
+float32, so a CPU is enough.
+"""
 
 import argparse
 import json
@@ -29,7 +34,9 @@ _TIMEOUT_S = 900
 
 
 def install(environment: Path, requirement: str) -> None:
-    """The environment sees our packages behind its own, so it borrows our torch and cannot change it."""
+    """Creates a client's virtual environment, which reuses our torch through a .pth file and cannot change
+    it.
+    """
     pins, stamp = [requirement, f"torch=={version('torch')}"], environment / "installed"
     if stamp.exists() and stamp.read_text().split() == pins:
         return
@@ -42,8 +49,10 @@ def install(environment: Path, requirement: str) -> None:
 
 @dataclass(frozen=True)
 class Clients:
+    """Runs each client against the server. A method returns a summary, or exits if the check fails."""
+
     environments: Path
-    work: Path  # the clients' working folder, which has the model as `model`
+    work: Path  # the clients' working folder, in which `model` links to the model
     url: str
 
     def guidellm(self) -> str:
@@ -55,7 +64,7 @@ class Clients:
         )
         (benchmark,) = json.loads((self.work / "guidellm.json").read_text())["benchmarks"]
         answers = benchmark["requests"]["successful"]
-        return _whole_answers("guidellm", [answer["output_tokens"] for answer in answers])
+        return _check_answers("guidellm", [answer["output_tokens"] for answer in answers])
 
     def aiperf(self) -> str:
         self._run(
@@ -68,7 +77,7 @@ class Clients:
         counts = [
             each["metrics"]["output_sequence_length"]["value"] for each in records if not each.get("error")
         ]
-        return _whole_answers("aiperf", counts)
+        return _check_answers("aiperf", counts)
 
     def lm_eval(self) -> str:
         shutil.copytree(Path(__file__).with_name("lm_eval_task"), self.work / "task")
@@ -77,17 +86,20 @@ class Clients:
             "local-completions",
             f"model=any,base_url={self.url}/v1/completions,tokenizer=./model,max_retries=1",
         )
-        own_scores, own_texts = self._evaluate("hf", "pretrained=./model,dtype=float32 --device cpu")
-        errors = [abs(one - other) for one, other in zip(scores, own_scores, strict=True)]
-        if not all(error <= TOLERANCE for error in errors) or texts != own_texts:
-            sys.exit(f"lm-eval got {scores} and {texts}, but from transformers {own_scores} and {own_texts}")
+        reference_scores, reference_texts = self._evaluate(
+            "hf", "pretrained=./model,dtype=float32 --device cpu"
+        )
+        errors = [abs(one - other) for one, other in zip(scores, reference_scores, strict=True)]
+        if not all(error <= TOLERANCE for error in errors) or texts != reference_texts:
+            expected = f"{reference_scores} and {reference_texts}"
+            sys.exit(f"lm-eval got {scores} and {texts}, but from transformers it got {expected}")
         return (
             f"lm-eval: {len(errors)} log-likelihoods are within {max(errors):.1e} of transformers', "
             f"and {len(texts)} greedy texts are equal"
         )
 
     def _evaluate(self, backend: str, arguments: str) -> tuple[list[float], list[str]]:
-        """Every choice's log-likelihood, and every generated text."""
+        """Runs lm-eval, and returns the log-likelihood of every choice and every generated text."""
         self._run(
             f"lm-eval run --model {backend} --model_args {arguments} --batch_size 4 --include_path task "
             f"--tasks choose,complete --log_samples --output_path {backend}"
@@ -116,8 +128,8 @@ def _read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def _whole_answers(client: str, token_counts: list[int]) -> str:
-    """A load generator exits with 0 even if requests have failed."""
+def _check_answers(client: str, token_counts: list[int]) -> str:
+    """Checks that every answer is complete, because a load generator exits with 0 even if requests failed."""
     if token_counts != [OUTPUT_TOKENS] * REQUESTS:
         sys.exit(f"{client} got answers of {token_counts} tokens, not {REQUESTS} of {OUTPUT_TOKENS}")
     return f"{client}: {REQUESTS} streamed answers of {OUTPUT_TOKENS} tokens"
@@ -127,7 +139,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--environments", type=Path, default=Path(".venv/clients"), help="one for each client"
+        "--environments",
+        type=Path,
+        default=Path(".venv/clients"),
+        help="the folder for the clients' environments",
     )
     arguments = parser.parse_args()
     environments = arguments.environments.resolve()

@@ -1,6 +1,7 @@
-"""One engine at long contexts, beside its floors: the first token, and the last decode steps.
+"""Measures TTFT and the decode step time at long contexts on one GPU, and compares each with its floor.
 
-About 2 minutes with the 8B shape, and 1 with 0.6B. Each row is printed as it ends.
+It drives one engine with random weights, without HTTP. The decode steps are the last 128 before the context
+is full. It takes about 2 minutes with the 8B shape, and 1 with 0.6B.
 """
 
 import argparse
@@ -10,31 +11,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
-from .card import in_own_process, measure_card
 from .engine import start_engine
+from .hardware import measure_hardware, run_in_subprocess
 from .rows import Generate, Rates
 from .shapes import ANY_SHAPE, ModelShape
 
 STEPS = 128
-_fresh = Random(0)
+_random = Random(0)
 
 
 def rows(
     shape: ModelShape, generate: Generate, context: int, batch: int
 ) -> Iterator[tuple[str, float, int, int]]:
-    """Each row's name and seconds, and the bytes and FLOPs that it needs."""
+    """Yields each row's name, its measured seconds, and the bytes and FLOPs that its work needs."""
     length = context - STEPS - 1
-    prompts = [_fresh.choices(range(shape.vocab), k=length) for _ in range(batch)]
+    prompts = [_random.choices(range(shape.vocab), k=length) for _ in range(batch)]
 
     def time_s(tokens: int) -> float:
         began_s = time.perf_counter()
         generate(prompts, [tokens] * batch)
         return time.perf_counter() - began_s
 
-    first_s = time_s(1)
+    ttft_s = time_s(1)
     if batch == 1:
-        yield f"first token, {length:,}-token prompt", first_s, shape.step_bytes, shape.prompt_flops(length)
-    # The prompts are cached now, so that all decode together, and the noise of computing them is left out.
+        yield f"TTFT, {length:,}-token prompt", ttft_s, shape.step_bytes, shape.prompt_flops(length)
+    # The prompts are now in the prefix cache, so all requests decode together and prefill adds no noise.
     time_s(4)
     step_s = (time_s(STEPS + 1) - time_s(1)) / STEPS
     size_bytes = shape.step_bytes + batch * (length + STEPS // 2) * shape.token_kv_bytes
@@ -50,17 +51,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=ANY_SHAPE, default="8B")
     parser.add_argument("--contexts", type=int, nargs="+", default=[2048, 4096, 8192, 16_384, 32_768])
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8], help="each must fit in the pool")
+    parser.add_argument(
+        "--batches", type=int, nargs="+", default=[1, 8], help="batch sizes, which must fit in the KV pool"
+    )
     options = parser.parse_args()
-    shape, card = ANY_SHAPE[options.shape], in_own_process(measure_card)
-    print(f"{card}\n\n| Work | Twostroke | Floor | Share of the limit |\n|---|---|---|---|", flush=True)
+    shape, hardware = ANY_SHAPE[options.shape], run_in_subprocess(measure_hardware)
+    print(f"{hardware}\n\n| Work | Twostroke | Floor | Of the limit |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         generate = start_engine(shape, Path(folder))
-        generate([_fresh.choices(range(shape.vocab), k=max(options.contexts) - STEPS)], [4])
+        generate([_random.choices(range(shape.vocab), k=max(options.contexts) - STEPS)], [4])
         for context in options.contexts:
             for batch in options.batches:
                 for name, time_s, *needs in rows(shape, generate, context, batch):
-                    floor = floor_cells(card.rates, time_s, *needs) if card.rates else " | "
+                    floor = floor_cells(hardware.rates, time_s, *needs) if hardware.rates else " | "
                     print(f"| {shape.name} {name} | {time_s * 1e3:.2f} ms | {floor} |", flush=True)
 
 

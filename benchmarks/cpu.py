@@ -1,6 +1,7 @@
-"""`serve` on the CPU beside `transformers serve --continuous-batching`, and a worker's memory.
+"""Compares the throughput of `twostroke serve` and `transformers serve --continuous-batching` on the CPU.
 
-The other server needs `pip install "transformers[serving]"`.
+Both serve a small real model in float32 over HTTP, to 1 and to 8 concurrent requests. It also reports the
+peak memory of Twostroke's worker. The other server needs `pip install "transformers[serving]"`.
 """
 
 import argparse
@@ -22,30 +23,30 @@ from twostroke.engine.loader.hub import model_folder
 
 from .servers import TWOSTROKE, Server, serving
 
-STREAMS = (1, 8)
+CONCURRENCIES = (1, 8)
 POOL_TOKENS = 4096
 MIB = 2**20
 
 
-def tokens_per_s(server: Server, model: str, streams: int, runs: int) -> float:
-    """Both servers get the same text, and neither is told to ignore EOS, which one of them refuses."""
+def tokens_per_s(server: Server, model: str, concurrency: int, runs: int) -> float:
+    """Returns the median output throughput. It does not send `ignore_eos`, which transformers refuses."""
     settings = BenchSettings(
         url=server.url,
         model=model,
         prompt_format="text",
         disable_ignore_eos=True,
-        concurrency=streams,
-        num_requests=max(3, 2 * streams),
+        concurrency=concurrency,
+        num_requests=max(3, 2 * concurrency),
         input_len=Lengths(32, 32),
         output_len=Lengths(64, 64),
     )
-    results = [asyncio.run(run_bench(replace(settings, seed=100 * streams + run))) for run in range(runs)]
+    results = [asyncio.run(run_bench(replace(settings, seed=100 * concurrency + run))) for run in range(runs)]
     assert not any(result.failed for result in results), [result.errors for result in results]
     return statistics.median(result.output_tokens_per_s for result in results)
 
 
 def peak_bytes(process: psutil.Process) -> int:
-    """The sum of each process's highest resident size. Libraries that they share count for each."""
+    """Returns the sum of the peak RSS of a process and its children. Shared libraries count for each."""
     statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children(True)))
     return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 for status in statuses)
 
@@ -59,7 +60,7 @@ def float32_weight_bytes(folder: Path) -> int:
 
 
 def show_memory(server: Server, folder: Path) -> None:
-    """Long prompts fill the whole pool first, since pages that were never written take no memory."""
+    """Prints the worker's peak memory. It fills the KV pool first, because untouched pages take no memory."""
     filling = BenchSettings(url=server.url, concurrency=4, num_requests=4, input_len=Lengths(1000, 3000))
     assert not asyncio.run(run_bench(replace(filling, output_len=Lengths(8, 8), warmup_requests=0))).failed
     with urllib.request.urlopen(f"{server.url}/server_info") as response:
@@ -68,7 +69,7 @@ def show_memory(server: Server, folder: Path) -> None:
     peak, weights = peak_bytes(server.process), float32_weight_bytes(folder)
     print(
         f"Peak memory of the worker's two processes: {peak // MIB} MiB, which is the weights "
-        f"({weights // MIB}), the pool ({pool // MIB}) and {(peak - weights - pool) // MIB} MiB more\n"
+        f"({weights // MIB}), the KV pool ({pool // MIB}) and {(peak - weights - pool) // MIB} MiB more\n"
     )
 
 
@@ -83,7 +84,7 @@ def main() -> None:
     with serving(
         *TWOSTROKE, "serve", "--model", model, *common, "--max-total-tokens", str(POOL_TOKENS)
     ) as ours:
-        speeds = [tokens_per_s(ours, model, streams, arguments.runs) for streams in STREAMS]
+        speeds = [tokens_per_s(ours, model, concurrency, arguments.runs) for concurrency in CONCURRENCIES]
         show_memory(ours, folder)
     command = (
         *(
@@ -97,10 +98,10 @@ def main() -> None:
         *("--cb-max-batch-tokens", "256", "--max-model-len", "2048"),
     )
     with serving(*command, ready_path="/health") as theirs:
-        others = [tokens_per_s(theirs, model, streams, arguments.runs) for streams in STREAMS]
-    print("| Streams | Twostroke | `transformers serve` | Ratio |\n|---|---|---|---|")
-    for streams, speed, other in zip(STREAMS, speeds, others, strict=True):
-        print(f"| {streams} | {speed:.1f} tok/s | {other:.1f} tok/s | {speed / other:.2f} |")
+        others = [tokens_per_s(theirs, model, concurrency, arguments.runs) for concurrency in CONCURRENCIES]
+    print("| Concurrency | Twostroke | `transformers serve` | Ratio |\n|---|---|---|---|")
+    for concurrency, speed, other in zip(CONCURRENCIES, speeds, others, strict=True):
+        print(f"| {concurrency} | {speed:.1f} tok/s | {other:.1f} tok/s | {speed / other:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Time per output token of `serve` on the CPU, on idle cores and beside busy programs.
+"""Measures the time per output token (TPOT) of `serve` on the CPU, on idle cores and beside busy programs.
 
-It compares the default thread count with `--cpu-threads 1`. The servers start on idle cores and the busy
-programs start later. Run it on a quiet machine.
+It compares the default, adaptive thread count with `--cpu-threads 1`. The servers start on idle cores, and
+the busy programs start later. Run it on an otherwise idle machine.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def main() -> None:
             times: dict[str, list[float]] = {name: [] for name in servers}
             for _ in range(arguments.runs):
                 for name, server in servers.items():
-                    time.sleep(1)  # the last server's work is load too, as the next server sees it
+                    time.sleep(1)  # or this server would count the previous one's work as load
                     with busy_programs(programs):
                         times[name].append(ms_per_token(server, arguments.tokens))
             medians = {name: statistics.median(values) for name, values in times.items()}

@@ -1,4 +1,8 @@
-"""Prints every row of the engine table beside its floor, from one GPU's rates in the same run."""
+"""Measures one engine's decode steps, TTFT and throughput on one GPU, and compares each with its floor.
+
+It drives the engine without HTTP, with random weights and greedy sampling. `rows.py` defines the workloads.
+The floors come from the copy bandwidth and GEMM throughput that the same run measures.
+"""
 
 import argparse
 import gc
@@ -24,7 +28,7 @@ from .shapes import SHAPES, ModelShape
 
 
 def measure_rates(fp8: bool = False) -> Rates:
-    """A large copy, counting bytes read and written, and products sustained for 3 s."""
+    """Measures the GPU's copy bandwidth, counting reads and writes, and its GEMM throughput over 3 s."""
 
     def calls_per_s(call: Callable[[], object], duration_s: float) -> float:
         call()
@@ -45,14 +49,17 @@ def measure_rates(fp8: bool = False) -> Rates:
     )
     if not fp8:
         return rates
-    if torch.cuda.get_device_capability() < (8, 9):  # such a card widens FP8, and multiplies it in 16 bits
+    if torch.cuda.get_device_capability() < (8, 9):  # an older GPU runs FP8 weights in 16-bit GEMMs
         return replace(rates, fp8_flops_per_s=rates.flops_per_s)
     inputs = left.to(FP8), right.to(FP8).T, source.new_ones(()), source.new_ones(())
-    product = partial(torch._scaled_mm, *inputs, out_dtype=torch.bfloat16, use_fast_accum=True)
-    return replace(rates, fp8_flops_per_s=2 * 8192**3 * calls_per_s(product, 3.0))
+    fp8_gemm = partial(torch._scaled_mm, *inputs, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return replace(rates, fp8_flops_per_s=2 * 8192**3 * calls_per_s(fp8_gemm, 3.0))
 
 
 def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate:
+    """Starts an engine with random weights in this process, and returns a function that runs
+    requests on it.
+    """
     settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="auto")
     if fp8:
         settings = replace(settings, quantization="fp8", kv_cache_dtype="fp8_e4m3")
@@ -65,9 +72,9 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
     def generate(prompts: list[list[int]], output_lengths: list[int]) -> None:
         for prompt, length in zip(prompts, output_lengths, strict=True):
             engine.scheduler.add(Request("", prompt, Sampling(length)))
-        tokens, moved = 0, True
+        tokens, made_progress = 0, True
         while not engine.scheduler.idle:
-            moved = engine.turn(may_schedule=moved)
+            made_progress = engine.turn(may_schedule=made_progress)
             tokens += len(engine.scheduler.outbox)
             engine.scheduler.outbox.clear()
         assert tokens == sum(output_lengths)
@@ -76,12 +83,14 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
 
 
 def show(row: Row, time_s: float, rates: Rates, other_s: float | None) -> None:
-    def figure(seconds: float) -> str:
+    def format_result(seconds: float) -> str:
         return f"{row.tokens / seconds:,.0f} tok/s" if row.tokens else f"{seconds * 1e3:.2f} ms"
 
-    cells = [row.name, figure(time_s)]
-    cells += [figure(row.floor_s(rates)), f"{row.floor_s(rates) / time_s:.0%}"] if row.floor_s else ["", ""]
-    cells += [figure(other_s), f"{other_s / time_s:.2f}"] if other_s else ["", ""]
+    cells = [row.name, format_result(time_s)]
+    cells += (
+        [format_result(row.floor_s(rates)), f"{row.floor_s(rates) / time_s:.0%}"] if row.floor_s else ["", ""]
+    )
+    cells += [format_result(other_s), f"{other_s / time_s:.2f}"] if other_s else ["", ""]
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
@@ -90,7 +99,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--only", default="", help="run only the rows whose names contain this")
     parser.add_argument("--compare", type=Path, help="another engine's results, as JSON: {row name: seconds}")
-    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV cache, against FP8's floor")
+    parser.add_argument("--fp8", action="store_true", help="use FP8 weights and KV cache, and FP8's floors")
     arguments = parser.parse_args()
     others = json.loads(arguments.compare.read_text()) if arguments.compare else {}
     rates = measure_rates(arguments.fp8)
@@ -98,7 +107,7 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}: copy {rates.copy_bytes_per_s / 1e12:.2f} TB/s, "
         f"{fp8_rate}bf16 {rates.flops_per_s / 1e12:.0f} TFLOP/s sustained\n\n"
-        "| Work | Twostroke | Floor | Share of the limit | Other engine | Speed ratio |\n"
+        "| Work | Twostroke | Floor | Of the limit | Other engine | Speed ratio |\n"
         "|---|---|---|---|---|---|"
     )
     for name in arguments.shape or SHAPES:

@@ -1,4 +1,4 @@
-"""One pair of workers behind a router, and what their processes hold."""
+"""Starts a router, a prefill worker and a decode worker, and reads the memory of their processes."""
 
 import tempfile
 import time
@@ -20,6 +20,8 @@ _ON_GPU = "--device", "cuda", "--disaggregation-transfer-backend", "cuda-ipc"
 
 @dataclass(frozen=True)
 class Cluster:
+    """The three servers, and their five processes by name."""
+
     router: Server
     prefill: Server
     decode: Server
@@ -33,6 +35,7 @@ class Cluster:
         return [process.memory_info().rss / MIB for process in self.processes.values()]
 
     def wait_until_empty(self) -> None:
+        """Waits until no request is open and no KV page is held."""
         gauges = [(self.router.url, "twostroke_requests_in_flight")] + [
             (worker.url, f"twostroke_{name}")
             for worker in (self.prefill, self.decode)

@@ -1,4 +1,8 @@
-"""What the hand-off adds on one GPU: the second token's time from an idle cluster, and from `serve`."""
+"""Measures the latency that the hand-off adds, with the prefill and decode processes on one GPU.
+
+It sends a 2,048-token prompt to an idle colocated `serve` and to an idle `up`, and compares the median times
+to the first token (TTFT) and to the second. The weights are random.
+"""
 
 import argparse
 import json
@@ -45,13 +49,15 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = "--model", str(SHAPES[arguments.shape].write(Path(folder))), "--load-format", "dummy"
-        alone = median_times_ms(arguments.runs, "serve", *model)
-        split = median_times_ms(
+        colocated = median_times_ms(arguments.runs, "serve", *model)
+        disaggregated = median_times_ms(
             arguments.runs, "up", *model, *STRICT, "--disaggregation-transfer-backend", arguments.backend
         )
     print(f"| {PROMPT_TOKENS:,}-token prompt | `serve` | Cluster | Added |\n|---|---|---|---|")
-    for name, one, two in zip(("First token", "Second token"), alone, split, strict=True):
-        print(f"| {name} | {one:.1f} ms | {two:.1f} ms | {two - one:.1f} ms |")
+    for name, without, with_handoff in zip(
+        ("First token (TTFT)", "Second token"), colocated, disaggregated, strict=True
+    ):
+        print(f"| {name} | {without:.1f} ms | {with_handoff:.1f} ms | {with_handoff - without:.1f} ms |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""What a hand-off costs on a slow link, and in a pool that requests have fragmented. It needs root.
+"""Measures the KV transfer on a slow link and from a fragmented KV pool. It runs on the CPU, and needs root.
 
-The model has the KV pages of the 8B shape and narrow weights, so that a CPU can compute its prompts.
+`overlap` throttles loopback in a private network namespace until a prompt's transfer takes as long as its
+prefill, and reports how much of the transfer is hidden behind the prefill. `churn` times one transfer from
+fresh pools, and again after 1,000 requests have fragmented them. The model has the KV pages of the 8B shape
+but narrow weights, so that a CPU can prefill its prompts.
 """
 
 import argparse
@@ -51,7 +54,7 @@ def cluster(model: Path, backend: str, chunk_tokens: int) -> Iterator[Cluster]:
         serving(*TWOSTROKE, "router", "--prefill", prefill.url, "--decode", decode.url, *STRICT) as router,
     ):
         for _ in range(_POOL_PROMPTS):  # memory is slow when it is first touched
-            first_token_s(router.url, new_prompt())
+            ttft_s(router.url, new_prompt())
         yield Cluster(prefill.url, router.url)
 
 
@@ -59,7 +62,7 @@ def new_prompt(tokens: int = PROMPT_TOKENS) -> list[int]:
     return _random.choices(range(VOCAB_SIZE), k=tokens)
 
 
-def first_token_s(url: str, prompt: list[int]) -> float:
+def ttft_s(url: str, prompt: list[int]) -> float:
     body = json.dumps({"input_ids": prompt, "sampling_params": {"max_new_tokens": 1}}).encode()
     start = time.perf_counter()
     urllib.request.urlopen(
@@ -69,13 +72,14 @@ def first_token_s(url: str, prompt: list[int]) -> float:
 
 
 def counter(url: str, name: str) -> float:
+    """Returns the first sample of a metric from a server's `/metrics`."""
     with urllib.request.urlopen(f"{url}/metrics") as response:
         families = text_string_to_metric_families(response.read().decode())
     return next(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 @contextmanager
-def shaped(bytes_per_s: float) -> Iterator[None]:
+def throttled_loopback(bytes_per_s: float) -> Iterator[None]:
     limit = "rate", f"{int(8 * bytes_per_s)}bit", "burst", str(2**20), "limit", str(2**24)
     subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", "tbf", *limit], check=True)
     yield
@@ -83,23 +87,26 @@ def shaped(bytes_per_s: float) -> Iterator[None]:
 
 
 def overlap_row(servers: Cluster, runs: int) -> str:
-    """A prompt that prefill has cached costs only its transfer."""
+    """Times the prefill alone, the transfer alone, and both together.
+
+    A prompt that is already in the prefill worker's prefix cache costs only its transfer.
+    """
     samples = []
-    with shaped(_PROMPT_BYTES / first_token_s(servers.prefill, new_prompt())):
+    with throttled_loopback(_PROMPT_BYTES / ttft_s(servers.prefill, new_prompt())):
         for _ in range(runs):
             prompt = new_prompt()
-            compute, transfer = first_token_s(servers.prefill, prompt), first_token_s(servers.router, prompt)
-            samples.append((compute, transfer, first_token_s(servers.router, new_prompt())))
+            compute, transfer = ttft_s(servers.prefill, prompt), ttft_s(servers.router, prompt)
+            samples.append((compute, transfer, ttft_s(servers.router, new_prompt())))
     compute, transfer, both = map(statistics.median, zip(*samples, strict=True))
     return f"{compute:.2f} s | {transfer:.2f} s | {both:.2f} s | {(compute + transfer - both) / transfer:.0%}"
 
 
 def transfer_cost(servers: Cluster) -> tuple[float, float]:
-    """The seconds and the ranges of one prompt's transfer, with no computing beside it."""
+    """Returns the seconds and the number of byte ranges of one prompt's transfer, with no prefill running."""
     names = "twostroke_kv_transfer_seconds_total", "twostroke_kv_transfer_ranges_total"
-    first_token_s(servers.prefill, prompt := new_prompt())
+    ttft_s(servers.prefill, prompt := new_prompt())
     before = [counter(servers.prefill, name) for name in names]
-    first_token_s(servers.router, prompt)
+    ttft_s(servers.router, prompt)
     seconds, ranges = (counter(servers.prefill, name) - was for name, was in zip(names, before, strict=True))
     return seconds, ranges
 
@@ -108,7 +115,7 @@ def churn_row(servers: Cluster, runs: int) -> str:
     fresh = min(transfer_cost(servers) for _ in range(runs))
     with ThreadPoolExecutor(16) as threads:
         prompts = [new_prompt(_random.randint(1, 96)) for _ in range(1000)]
-        list(threads.map(first_token_s, [servers.router] * len(prompts), prompts))
+        list(threads.map(ttft_s, [servers.router] * len(prompts), prompts))
     churned = min(transfer_cost(servers) for _ in range(runs))
     cells = (f"{seconds * 1e3:.0f} ms, {ranges:.0f} ranges" for seconds, ranges in (fresh, churned))
     return f"{' | '.join(cells)} | {churned[0] / fresh[0]:.2f}"
@@ -121,7 +128,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not arguments.inside:  # the link that is shaped is the loopback of a private network namespace
+    if not arguments.inside:  # so that only a private loopback interface is throttled
         rerun_in_private_network()
     with tempfile.TemporaryDirectory() as folder:
         model = _SHAPE.write(Path(folder))

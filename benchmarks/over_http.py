@@ -1,7 +1,8 @@
-"""What HTTP costs: the output of 256 streams from `serve`, over its engine's alone on the same requests.
+"""Measures what HTTP costs in throughput, on one GPU with random weights.
 
-About 2.5 minutes with the 8B shape, and 1.5 with 0.6B, whose tokens come fastest. Each run is printed as it
-ends.
+It runs the same 256 concurrent requests on a bare engine and through `serve`, and compares their output
+tokens per second. It takes about 2.5 minutes with the 8B shape, and 1.5 with 0.6B, whose faster tokens load
+the API server most.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from twostroke.deploy.bench.workload import PlannedRequest, plan_requests
 from twostroke.deploy.process.signals import allow_many_connections
 
-from .card import in_own_process, measure_card
+from .hardware import measure_hardware, run_in_subprocess
 from .servers import TWOSTROKE, serving
 from .shapes import ANY_SHAPE, ModelShape
 
@@ -31,7 +32,9 @@ TARGET = 0.95
 
 
 def rounds(load: BenchSettings, model: str, runs: int) -> list[list[PlannedRequest]]:
-    """A warm-up with short answers, and then runs that differ only in their tokens."""
+    """Returns the requests of a warm-up with short answers, and then of each run. Only their token ids
+    differ.
+    """
     loads = replace(load, output_len=Lengths(8, 8)), *[load] * runs
     return [plan_requests(each, model, Random(number))[1] for number, each in enumerate(loads)]
 
@@ -66,8 +69,13 @@ async def http_tokens_per_s(load: BenchSettings, runs: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=ANY_SHAPE, default="8B")
-    parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--lengths", type=Lengths.parse, default=Lengths(100, 1024), help="in and out")
+    parser.add_argument("--streams", type=int, default=256, help="concurrent requests")
+    parser.add_argument(
+        "--lengths",
+        type=Lengths.parse,
+        default=Lengths(100, 1024),
+        help="the lengths of prompts and of answers",
+    )
     parser.add_argument("--runs", type=int, default=2)
     options = parser.parse_args()
     shape = ANY_SHAPE[options.shape]
@@ -79,17 +87,17 @@ def main() -> None:
         input_len=options.lengths,
         output_len=options.lengths,
     )
-    print(in_own_process(measure_card), flush=True)
+    print(run_in_subprocess(measure_hardware), flush=True)
     allow_many_connections()
     gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
-        alone = in_own_process(partial(engine_tokens_per_s, shape, Path(folder), load, options.runs))
+        alone = run_in_subprocess(partial(engine_tokens_per_s, shape, Path(folder), load, options.runs))
         model = "--model", str(shape.write(Path(folder))), "--load-format", "dummy"
         with serving(*TWOSTROKE, "serve", *model) as server:
             served = uvloop.run(http_tokens_per_s(replace(load, url=server.url), options.runs))
     print("\n| Work | Engine | Over HTTP | Share | Target |\n|---|---|---|---|---|")
     print(
-        f"| {shape.name}, {options.streams} streams | {alone:,.0f} tok/s | {served:,.0f} tok/s | "
+        f"| {shape.name}, {options.streams} requests | {alone:,.0f} tok/s | {served:,.0f} tok/s | "
         f"{served / alone:.1%} | {TARGET:.0%} |"
     )
 

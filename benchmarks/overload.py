@@ -1,8 +1,9 @@
-"""Throughput and memory when ten times more requests arrive than a cluster can serve.
+"""Measures throughput and memory when ten times more requests arrive than a cluster can serve.
 
-Engines on the CPU have the last core, and everything else the others, so that refusing is paid for by the
-router's machine as it would be in a deployment. Peak and overload take turns, and tokens are also counted
-against the workers' CPU time, so that other work on this machine weighs on neither.
+The cluster is a router, a prefill worker and a decode worker, on the CPU or on one GPU. Periods at peak
+throughput alternate with periods of overload. Throughput is also given per second of the workers' CPU time,
+which other load on the machine does not affect. On the CPU, the engines are pinned to the last core and
+everything else to the others, so that refusing requests takes no time from the engines, as in a deployment.
 """
 
 import argparse
@@ -32,14 +33,16 @@ _random = random.Random(0)
 
 @dataclass(frozen=True)
 class Window:
+    """The rates over one period of measurement."""
+
     offered_per_s: float
     answers_per_s: float
     tokens_per_s: float
     tokens_per_cpu_s: float
 
 
-class Crowd:
-    """Any reply but an answer, or a 429 with `Retry-After`, is an error."""
+class LoadGenerator:
+    """Sends requests and counts the replies. Anything but a 200, or a 429 with `Retry-After`, is an error."""
 
     def __init__(self, servers: Cluster, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
         self.offered = self.answered = self.refused = 0
@@ -48,11 +51,11 @@ class Crowd:
         self._session = session
         self._tasks = tasks
 
-    def begin(self, work: Coroutine[None, None, None]) -> None:
+    def spawn(self, work: Coroutine[None, None, None]) -> None:
         self.open.add(task := self._tasks.create_task(work))
         task.add_done_callback(self.open.discard)
 
-    async def ask(self) -> None:
+    async def send_request(self) -> None:
         prompt, tokens = _random.choices(range(_SHAPE.vocab), k=32), _random.randint(8, 56)
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         self.offered += 1
@@ -65,18 +68,18 @@ class Crowd:
         else:
             raise RuntimeError(f"status {response.status}: {reply}")
 
-    async def ask_again_and_again(self) -> None:
+    async def run_closed_loop(self) -> None:
         while True:
-            await self.ask()
+            await self.send_request()
 
-    async def arrive(self, per_s: float) -> None:
-        """At random times, however late the answers are. Nobody heeds `Retry-After`."""
+    async def run_open_loop(self, per_s: float) -> None:
+        """Sends requests as a Poisson process, however late the replies are. It ignores `Retry-After`."""
         due = time.monotonic()
         while True:
             due += _random.expovariate(per_s)
             if (wait_s := due - time.monotonic()) > 0:
                 await asyncio.sleep(wait_s)
-            self.begin(self.ask())
+            self.spawn(self.send_request())
 
     async def measure(self, length_s: float) -> Window:
         def counts() -> list[float]:
@@ -93,16 +96,18 @@ class Crowd:
 
 
 @contextlib.asynccontextmanager
-async def crowd_on(servers: Cluster) -> AsyncIterator[Crowd]:
-    """Whoever still waits at the end hangs up."""
+async def generating_load(servers: Cluster) -> AsyncIterator[LoadGenerator]:
+    """Yields a load generator. At the end it aborts the open requests, and waits for the
+    cluster to go idle.
+    """
     connector, forever = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with (
         aiohttp.ClientSession(connector=connector, timeout=forever) as session,
         asyncio.TaskGroup() as tasks,
     ):
-        yield (crowd := Crowd(servers, session, tasks))
+        yield (load := LoadGenerator(servers, session, tasks))
         await asyncio.sleep(0)
-        for task in crowd.open:
+        for task in load.open:
             task.cancel()
     await asyncio.to_thread(servers.wait_until_empty)
 
@@ -114,22 +119,22 @@ async def until(condition: Callable[[], object]) -> None:
 
 
 async def at_peak(servers: Cluster, clients: int, length_s: float) -> Window:
-    async with crowd_on(servers) as crowd:
+    async with generating_load(servers) as load:
         for _ in range(clients):
-            crowd.begin(crowd.ask_again_and_again())
-        await until(lambda: crowd.answered >= 2 * RUNNING)
-        window = await crowd.measure(length_s)
+            load.spawn(load.run_closed_loop())
+        await until(lambda: load.answered >= 2 * RUNNING)
+        window = await load.measure(length_s)
     show(f"{clients} clients", window, servers.resident_mib())
     return window
 
 
 async def overloaded(servers: Cluster, per_s: float, length_s: float) -> tuple[Window, float]:
-    """Measures once the queues are full. Also returns the most that any process grew by meanwhile."""
-    async with crowd_on(servers) as crowd:
-        crowd.begin(crowd.arrive(per_s))
-        await until(lambda: crowd.refused)
-        before, window, after = servers.resident_mib(), await crowd.measure(length_s), servers.resident_mib()
-    show(f"Overload, {crowd.refused:,} refused", window, after)
+    """Measures once the queues are full. Also returns the largest relative growth of a process's memory."""
+    async with generating_load(servers) as load:
+        load.spawn(load.run_open_loop(per_s))
+        await until(lambda: load.refused)
+        before, window, after = servers.resident_mib(), await load.measure(length_s), servers.resident_mib()
+    show(f"Overload, {load.refused:,} refused", window, after)
     return window, max(now / was - 1 for now, was in zip(after, before, strict=True))
 
 
@@ -139,12 +144,12 @@ def show(name: str, window: Window, resident_mib: list[float]) -> None:
 
 
 async def compare(servers: Cluster, rounds: int, length_s: float) -> None:
-    names = "Load", "Offered/s", "Answers/s", "Tokens/s", "Tokens a CPU second", *servers.processes
+    names = "Load", "Offered/s", "Answers/s", "Tokens/s", "Tokens per CPU second", *servers.processes
     print(f"Memory is in MiB.\n\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
-    tries = {
+    windows = {
         count: await at_peak(servers, count, length_s / 2) for count in (RUNNING, 2 * RUNNING, 4 * RUNNING)
     }
-    clients = max(tries, key=lambda count: tries[count].tokens_per_cpu_s)
+    clients = max(windows, key=lambda count: windows[count].tokens_per_cpu_s)
     peak, results = await at_peak(servers, clients, length_s), []
     for _ in range(rounds):
         window, growth = await overloaded(servers, OVERLOAD * peak.answers_per_s, length_s)
@@ -153,9 +158,9 @@ async def compare(servers: Cluster, rounds: int, length_s: float) -> None:
         by_cpu = window.tokens_per_cpu_s / statistics.mean(each.tokens_per_cpu_s for each in around)
         results.append((by_clock, by_cpu, growth))
     titles = (
-        "Of the peak, by the clock (target 90%)",
-        "Of the peak, by CPU time",
-        "Most growth under overload",
+        "Share of peak throughput, by wall-clock time (target 90%)",
+        "Share of peak throughput, by CPU time",
+        "Largest memory growth under overload",
     )
     for title, figures in zip(titles, zip(*results, strict=True), strict=True):
         print(f"\n{title}: {statistics.median(figures):.0%} ({', '.join(f'{each:.0%}' for each in figures)})")
@@ -163,10 +168,14 @@ async def compare(servers: Cluster, rounds: int, length_s: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-queued-requests", help="on each worker (default: the workers' own)")
-    parser.add_argument("--gpu-shape", choices=SHAPES, help="run this on the GPU, not a small one on the CPU")
+    parser.add_argument("--max-queued-requests", help="each worker's queue limit (default: its own)")
+    parser.add_argument(
+        "--gpu-shape",
+        choices=SHAPES,
+        help="run this model shape on the GPU (default: a small model on the CPU)",
+    )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=20, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=20, help="the length of each measurement")
     arguments = parser.parse_args()
     allow_many_connections()
     flags = ["--max-total-tokens", "4096", "--max-running-requests", str(RUNNING)]

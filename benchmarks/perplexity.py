@@ -1,4 +1,8 @@
-"""Prints a model's perplexity with FP8 weights, an FP8 KV cache and both, beside that without."""
+"""Measures what FP8 costs in accuracy: a real model's perplexity with FP8 weights, an FP8 KV cache, and both.
+
+It scores evenly spaced windows of a text with the engine's prompt logprobs, and compares each case with the
+unquantised model. It runs on the CPU or on one GPU.
+"""
 
 import argparse
 import math
@@ -27,7 +31,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def losses_of(settings: EngineSettings, windows: list[list[int]]) -> list[float]:
-    """Of every token but each window's first, from the engine's own prompt logprobs."""
+    """Returns the negative logprob of every token but the first of each window."""
     with tempfile.TemporaryDirectory() as cache:
         loaded = load.load_rank(settings, Ranks(), Path(cache), lambda _: None)
     engine, losses = load.start_engine(loaded, Ranks(), lambda: None), []
@@ -46,8 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    parser.add_argument("--windows", type=int, default=6, help=f"of {WINDOW_TOKENS} tokens, spread evenly")
-    parser.add_argument("--dtype", choices=("auto", "bfloat16"), default="auto", help="as a worker takes it")
+    parser.add_argument("--windows", type=int, default=6, help=f"how many windows of {WINDOW_TOKENS} tokens")
+    parser.add_argument("--dtype", choices=("auto", "bfloat16"), default="auto", help="as for a worker")
     arguments = parser.parse_args()
     text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(arguments.model).encode(text, verbose=False)

@@ -1,6 +1,8 @@
-"""How well `plan` predicts a real pair on one GPU, at three loads that it was not calibrated on.
+"""Measures how well `twostroke plan` predicts TTFT and ITL, with the prefill and decode processes on one GPU.
 
-About 4 minutes with the 8B shape. Each load's times are written to --out as it ends.
+It calibrates a profile on a real cluster with random weights, runs three other loads on that cluster, and
+compares them with the simulator's predictions. It takes about 4 minutes with the 8B shape. Each load's
+timings are saved in --out as soon as it ends.
 """
 
 import argparse
@@ -30,15 +32,15 @@ from .shapes import ANY_SHAPE
 Times = NDArray[np.float64]
 
 TARGET = 0.15
-# Requests a second, and the range of their prompts and answers.
+# Each load is a rate in requests per second, and the ranges of its prompt lengths and answer lengths.
 LOADS = ((2.0, (1024, 3072), (256, 256)), (5.0, (1024, 3072), (128, 384)), (12.0, (300, 1200), (64, 192)))
-# Each takes the first tokens and the gaps of some requests, in milliseconds.
-FIGURES: dict[str, Callable[[Times, Times], float]] = {
-    "First token, median": lambda firsts, _: float(np.median(firsts)),
-    "First token, 90th": lambda firsts, _: float(np.percentile(firsts, 90)),
-    "Gap, median": lambda _, gaps: float(np.median(gaps)),
-    "Gap, mean": lambda _, gaps: float(np.mean(gaps)),
-    "Gap, 99th": lambda _, gaps: float(np.percentile(gaps, 99)),
+# Each statistic takes the TTFTs and the ITLs of some requests, in milliseconds.
+STATISTICS: dict[str, Callable[[Times, Times], float]] = {
+    "TTFT, median": lambda ttfts, _: float(np.median(ttfts)),
+    "TTFT, p90": lambda ttfts, _: float(np.percentile(ttfts, 90)),
+    "ITL, median": lambda _, itls: float(np.median(itls)),
+    "ITL, mean": lambda _, itls: float(np.mean(itls)),
+    "ITL, p99": lambda _, itls: float(np.percentile(itls, 99)),
 }
 _RESAMPLES = 400
 
@@ -55,7 +57,7 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
         with serving(
             *TWOSTROKE, "up", "--model", model, "--load-format", "dummy", *STRICT, *up_flags
         ) as server:
-            gc.disable()  # or a collection here would be measured as a gap
+            gc.disable()  # a garbage collection in this client would count as ITL
             timings = uvloop.run(
                 measure_timings(server.url, lambda what: print("Calibrating:", what, flush=True))
             )
@@ -84,35 +86,39 @@ def measure(options: argparse.Namespace, up_flags: list[str]) -> None:
             gc.enable()
 
 
-def figures(traces: Sequence[Trace], samples: NDArray[np.int64]) -> Times:
-    """A row of `FIGURES` for each row of `samples`, which picks among the traces."""
-    firsts = np.array([1000 * (trace.token_times_s[0] - trace.started_s) for trace in traces])
-    gaps = [np.array(trace.itls_ms) for trace in traces]
-    picked = ((firsts[sample], np.concatenate([gaps[index] for index in sample])) for sample in samples)
-    return np.array([[figure(*times) for figure in FIGURES.values()] for times in picked])
+def compute_statistics(traces: Sequence[Trace], samples: NDArray[np.int64]) -> Times:
+    """Returns a row of `STATISTICS` for each row of `samples`, which holds indices into the traces."""
+    ttfts = np.array([1000 * (trace.token_times_s[0] - trace.started_s) for trace in traces])
+    itls = [np.array(trace.itls_ms) for trace in traces]
+    picked = ((ttfts[sample], np.concatenate([itls[index] for index in sample])) for sample in samples)
+    return np.array([[figure(*times) for figure in STATISTICS.values()] for times in picked])
 
 
 def compare(out: Path) -> bool:
-    """The prediction gets the same arrival times and lengths, so that only a request's own luck is left.
+    """Prints measured against predicted latencies, and returns whether all are within the target.
 
-    A few requests decide a high percentile. Drawing them again, with replacement, shows by how much.
+    The prediction gets the same arrival times and lengths as the real run. A few requests decide a high
+    percentile, so the table also gives each error's range when the requests are resampled with replacement.
     """
     profile = fit(msgspec.json.decode((out / "timings.json").read_bytes(), type=Timings))
     (out / "profile.json").write_text(profile_text(profile))
     print(profile_text(profile))
-    print("| Load | ms | Measured | Predicted | Error | In 90% of resamples |\n|---|---|---|---|---|---|")
+    print("| Load | Statistic | Measured, ms | Predicted, ms | Error | In 90% of resamples |")
+    print("|---" * 6 + "|")
     within = failed = 0
     for name, arrivals, traces in msgspec.json.decode((out / "runs.json").read_bytes(), type=list[Run]):
-        foreseen = predict(profile, Layout(1, 1, is_shared=profile.sharing is not None), arrivals)
-        pairs = [pair for pair in zip(traces, foreseen, strict=True) if not any(each.error for each in pair)]
+        predictions = predict(profile, Layout(1, 1, is_shared=profile.sharing is not None), arrivals)
+        pairs = [
+            pair for pair in zip(traces, predictions, strict=True) if not any(each.error for each in pair)
+        ]
         failed += len(traces) - len(pairs)
         resamples = np.random.default_rng(0).integers(len(pairs), size=(_RESAMPLES, len(pairs)))
         samples = np.vstack([np.arange(len(pairs)), resamples])
-        measured, predicted = (figures(side, samples) for side in zip(*pairs, strict=True))
+        measured, predicted = (compute_statistics(side, samples) for side in zip(*pairs, strict=True))
         errors = predicted / measured - 1
         within += sum(abs(errors[0]) <= TARGET)
         for figure, real, modelled, error, low, high in zip(
-            FIGURES,
+            STATISTICS,
             measured[0],
             predicted[0],
             errors[0],
@@ -121,8 +127,8 @@ def compare(out: Path) -> bool:
         ):
             spread = f"{low:+.0%} to {high:+.0%}"
             print(f"| {name} | {figure} | {real:.1f} | {modelled:.1f} | {error:+.0%} | {spread} |")
-    wanted = len(LOADS) * len(FIGURES)  # a load that was not run counts as missed
-    print(f"\n{within} of {wanted} figures are shown to be within {TARGET:.0%}; {failed} requests failed")
+    wanted = len(LOADS) * len(STATISTICS)  # a load that was not run counts as missed
+    print(f"\n{within} of {wanted} predictions are within {TARGET:.0%}; {failed} requests failed")
     return within == wanted and not failed
 
 
@@ -131,15 +137,15 @@ def main() -> None:
         description=__doc__, epilog="Other flags go to `up`.", allow_abbrev=False
     )
     parser.add_argument(
-        "--out", type=Path, required=True, help="a folder for the profile and every time taken"
+        "--out", type=Path, required=True, help="a folder for the profile and the raw timings"
     )
     parser.add_argument("--shape", choices=ANY_SHAPE, default="8B")
     parser.add_argument("--model", help="a model's folder, in place of a shape")
-    parser.add_argument("--seconds", type=float, default=20, help="of arrivals, at each load")
-    parser.add_argument("--requests", type=int, default=120, help="the fewest at a load")
+    parser.add_argument("--seconds", type=float, default=20, help="how long requests arrive at each load")
+    parser.add_argument("--requests", type=int, default=120, help="the minimum number of requests per load")
     parser.add_argument("--scale", type=float, default=1, help="a factor for all lengths")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--again", action="store_true", help="start nothing; fit and predict from --out anew")
+    parser.add_argument("--again", action="store_true", help="start no server; refit the timings in --out")
     options, up_flags = parser.parse_known_args()
     options.out.mkdir(parents=True, exist_ok=True)
     if not options.again:

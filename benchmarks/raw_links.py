@@ -1,4 +1,8 @@
-"""Each transport's library with nothing around it. Both sides make one, and the sender takes the `card`."""
+"""Calls each transport's library directly, as the baseline for `transports.py`.
+
+The sender and the receiver each create a link. The sender passes the receiver's `contact` to `connect`, which
+returns a function that transfers all the ranges once.
+"""
 
 import secrets
 import socket
@@ -17,21 +21,21 @@ HOST = "127.0.0.1"
 Move = Callable[[], None]
 
 
-def _cuda(pool: Tensor) -> int | None:
+def _cuda_major_version(pool: Tensor) -> int | None:
     return int((torch.version.cuda or "0").partition(".")[0]) if pool.is_cuda else None
 
 
 class RawSocket:
-    """It moves host memory, wherever the pool is."""
+    """A plain TCP socket. It transfers host memory, even if the pool is on a GPU."""
 
     def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
         self._bytes, self._ranges = pool.cpu().numpy().data, ranges
         listener = socket.create_server((HOST, 0))
-        self.card: list[Any] = [listener.getsockname()[1]]
+        self.contact: list[Any] = [listener.getsockname()[1]]
         threading.Thread(target=self._receive, args=(listener,), daemon=True).start()
 
-    def connect(self, card: list[Any]) -> Move:
-        sock = socket.create_connection((HOST, card[0]))
+    def connect(self, contact: list[Any]) -> Move:
+        sock = socket.create_connection((HOST, contact[0]))
 
         def move() -> None:
             for source, _, size in self._ranges:
@@ -50,18 +54,18 @@ class RawSocket:
 
 
 class RawMooncake:
-    """The transport has started before it, and has put the choice of path in the environment."""
+    """Mooncake's transfer engine. Start our transport first, since it selects the path in the environment."""
 
     def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
-        self._engine = imports.load("mooncake", _cuda(pool)).TransferEngine()
+        self._engine = imports.load("mooncake", _cuda_major_version(pool)).TransferEngine()
         self._base, self._ranges = pool.data_ptr(), ranges
         protocol = "nvlink_intra" if path == "nvlink" else path
         assert self._engine.initialize(HOST, "P2PHANDSHAKE", protocol, "") == 0
         assert self._engine.register_memory(self._base, pool.nbytes) == 0
-        self.card: list[Any] = [f"{HOST}:{self._engine.get_rpc_port()}", self._base]
+        self.contact: list[Any] = [f"{HOST}:{self._engine.get_rpc_port()}", self._base]
 
-    def connect(self, card: list[Any]) -> Move:
-        session, base = card
+    def connect(self, contact: list[Any]) -> Move:
+        session, base = contact
         columns = (np.array(self._ranges) + np.array([self._base, base, 0])).T.tolist()
 
         def move() -> None:
@@ -71,10 +75,12 @@ class RawMooncake:
 
 
 class RawNixl:
-    """Its progress thread sleeps, which is faster than the stock one where cores are few."""
+    """A NIXL agent. Its progress thread sleeps, which is faster than the default on a machine
+    with few cores.
+    """
 
     def __init__(self, pool: Tensor, path: str, ranges: list[ByteRange]) -> None:
-        self._nixl = nixl = imports.load("nixl", _cuda(pool))
+        self._nixl = nixl = imports.load("nixl", _cuda_major_version(pool))
         self._base, self._ranges, self._gpu = pool.data_ptr(), ranges, pool.device.index or 0
         self._kind = nixl.VRAM_SEG if pool.is_cuda else nixl.DRAM_SEG
         config = nixl.nixlAgentConfig()
@@ -83,16 +89,16 @@ class RawNixl:
         self._backends = [self._agent.createBackend("UCX", {})]
         region = self._base, pool.nbytes, self._gpu, ""
         self._agent.registerMem(nixl.nixlRegDList(self._kind, [region]), self._backends)
-        self.card: list[Any] = [self._agent.getLocalMD().hex(), self._base]
+        self.contact: list[Any] = [self._agent.getLocalMD().hex(), self._base]
 
-    def connect(self, card: list[Any]) -> Move:
+    def connect(self, contact: list[Any]) -> Move:
         nixl, agent = self._nixl, self._agent
-        peer = agent.loadRemoteMD(bytes.fromhex(card[0]))
+        peer = agent.loadRemoteMD(bytes.fromhex(contact[0]))
         ours, theirs = (
             nixl.nixlXferDList(
                 self._kind, [(base + each[side], each.size, self._gpu) for each in self._ranges]
             )
-            for side, base in enumerate((self._base, card[1]))
+            for side, base in enumerate((self._base, contact[1]))
         )
 
         def move() -> None:

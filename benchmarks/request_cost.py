@@ -126,7 +126,7 @@ class Cluster(contextlib.ExitStack):
             with contextlib.suppress(psutil.NoSuchProcess):
                 names[server] = role
                 for child in server.children(recursive=True):
-                    is_engine = any("engine_process" in word for word in child.cmdline())
+                    is_engine = "twostroke.deploy.worker.main" in child.cmdline()
                     names[child] = f"{role} {'engine' if is_engine else 'helper'}"
         return names
 
@@ -187,7 +187,7 @@ def watch_memory(cluster: Cluster, result: Measurement, cap_bytes: int, done: th
 
 
 def watch_stream(url: str, result: Measurement, begun: threading.Event, done: threading.Event) -> None:
-    """Reads an ordinary stream, and records the longest time between two of its tokens."""
+    """Reads an ordinary stream, and records its longest ITL."""
     body = json.dumps({"prompt": "a", "max_tokens": CONTEXT_LENGTH - 1, "ignore_eos": True, "stream": True})
     try:
         while not done.is_set():

@@ -160,6 +160,9 @@ def _lists_for_each_prompt(size: Size) -> Body:
 _LOGIT_BIAS = {str(token): 0.5 for token in range(4096)}
 # The model's tokens keep beginning these strings, and never finish one.
 _STOP_STRINGS = [f"{chr(97 + index % 26)}{index:Ω>255}" for index in range(64)]
+# Together these just fit `regex_automaton.MAX_SIZE`. The first keeps nearly every transition active. The
+# second remembers the last 24 characters, so almost every character misses the automaton's step cache.
+_LARGEST_STOP_PATTERNS = ["(?s)(?:.?){126}Ω", "(?s)[a-m].{24}Ω"]
 _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1}
 _SCORED = {"return_logprob": True, "top_logprobs_num": 128, "return_text_in_logprobs": True}
 
@@ -272,6 +275,16 @@ _PATTERN_CASES = [
         "stop-regex-repeats",
         COMPLETIONS,
         lambda size: _completion(stop_regex=f"(?:{'(a|bc)' * 40}){{{size(20_000)}}}", max_tokens=100),
+    ),
+    _case(
+        "stop-regex-slowest-build",
+        COMPLETIONS,
+        lambda size: _completion(stop_regex=f"Ω(){{{size(86_000)}}}", max_tokens=100),
+    ),
+    _case(
+        "stop-regex-largest",
+        COMPLETIONS,
+        lambda size: _completion(stop_regex=_LARGEST_STOP_PATTERNS, n=128, max_tokens=size(50)),
     ),
     _refusable(
         "stop-regex-samples",

@@ -1,4 +1,4 @@
-"""Upgrades a running cluster from an older release to this checkout, and counts the requests that suffer.
+"""Upgrades a running cluster from an older release to this checkout, and counts failed and wrong answers.
 
 The older release starts a router, two prefill workers and two decode workers on the CPU, with a tiny float32
 model. Clients send greedy requests without a pause and without retries, while each process in turn is

@@ -1,7 +1,8 @@
-"""What a routing decision costs in a large fleet, and what the cache index holds there.
+"""Measures the CPU time of a routing decision, and the memory of the prefix index, with up to 1,000 workers.
 
-The real dispatcher and index run against workers that exist only as their cache news. Times are CPU time.
-A decision is the choice of a version and of a pair. Hashing the prompt comes on top, and is shown beside it.
+The real dispatcher and prefix index run in this process, and the workers exist only as their `CacheNews`
+messages. A decision is the choice of a model version and of a prefill and decode pair. Hashing the prompt is
+timed separately. It needs no GPU.
 """
 
 import argparse
@@ -38,7 +39,7 @@ STATUS = Status(0, "", True, EngineStats())
 class Cost(NamedTuple):
     deciding_s: float
     hashing_s: float
-    longest_turn_s: float  # of hashing
+    longest_slice_s: float  # the longest slice of hashing, which blocks the event loop
 
 
 def _worker(role: WorkerRole, port: int) -> Worker:
@@ -57,7 +58,7 @@ def _worker(role: WorkerRole, port: int) -> Worker:
 
 
 class Fleet:
-    """Nothing is sent anywhere."""
+    """A dispatcher with stand-in workers. It sends no messages."""
 
     def __init__(self, size: int) -> None:
         self.random = random.Random(0)
@@ -78,7 +79,7 @@ class Fleet:
     def tokens(self, count: int) -> list[int]:
         return self.random.choices(range(100_000), k=count)
 
-    def tell(self, worker: Worker, keys: bytes) -> None:
+    def report_cached(self, worker: Worker, keys: bytes) -> None:
         cache = self.index.worker_caches[worker]
         for start in range(0, len(keys), 8 * PAGES_PER_MESSAGE):
             news = CacheNews(1, self._serials[cache], keys[start : start + 8 * PAGES_PER_MESSAGE], b"")
@@ -91,10 +92,12 @@ class Fleet:
         hashes: list[bytes] = []
         extend_page_hashes(hashes, prompt, PAGE_SIZE, len(prompt) // PAGE_SIZE)
         for worker in workers:
-            self.tell(worker, page_keys(hashes))
+            self.report_cached(worker, page_keys(hashes))
 
     def route(self, prompt: list[int]) -> Cost:
-        """As `Dispatcher.submit` does, timed in parts. There are two open requests for each pair."""
+        """Routes a prompt as `Dispatcher.submit` does, and times each part. Two requests per
+        pair stay open.
+        """
         placer, attempts, clock = self.dispatcher.placer, self.dispatcher.attempts, time.thread_time
         request = Submit(str(self.random.getrandbits(64)), prompt, Sampling(1))
         start = clock()
@@ -120,7 +123,7 @@ def _fill(fleet: Fleet, pages: int) -> None:
     before = process.memory_info().rss
     for share in (pages // 32, pages // 4, pages):
         for worker in fleet.workers:
-            fleet.tell(worker, fleet.random.randbytes(8 * (share - told)))
+            fleet.report_cached(worker, fleet.random.randbytes(8 * (share - told)))
         told, size = share, (process.memory_info().rss - before) / MIB
         print(
             f"| {told * len(fleet.workers):,} | {fleet.index.pages:,} | {fleet.index.spacing} | {size:.0f} |"
@@ -131,9 +134,9 @@ def _fill(fleet: Fleet, pages: int) -> None:
 
 
 def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
-    """Back to back, as in a busy router."""
+    """Times decisions back to back, as in a busy router, for prompts that 0, 2 or all workers have cached."""
     hot, *prompts = (fleet.tokens(tokens) for _ in range(1 + requests))
-    gc.freeze()  # as a router does with what it has at its start; a real one holds no prompts ahead of time
+    gc.freeze()  # a router does so at start-up; this also hides the prepared prompts from the collector
     costs = {"nobody": list(map(fleet.route, prompts))}
     for prompt in prompts:
         first = 2 * fleet.random.randrange(len(fleet.workers) // 2)
@@ -142,12 +145,12 @@ def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
     fleet.cache(hot, fleet.workers)
     costs["every worker"] = [fleet.route(hot) for _ in prompts]
     for holder, found in costs.items():
-        deciding, hashing, turn = zip(*found, strict=True)
+        deciding, hashing, longest_slice = zip(*found, strict=True)
         figures = (
             median(deciding),
             quantiles(deciding, n=100, method="inclusive")[98],
             median(hashing),
-            median(turn),
+            median(longest_slice),
         )
         cells = " | ".join(f"{1e6 * each:.0f}" for each in figures)
         print(f"| {len(fleet.workers):,} | {tokens:,} | {holder} | {cells} |")
@@ -155,14 +158,14 @@ def _time_decisions(fleet: Fleet, tokens: int, requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=1000, help="half of each role")
-    parser.add_argument("--pages", type=int, default=32768, help="in each worker's cache")
-    parser.add_argument("--requests", type=int, default=2000, help="for each row")
+    parser.add_argument("--workers", type=int, default=1000, help="workers in all, half in each role")
+    parser.add_argument("--pages", type=int, default=32768, help="pages in each worker's prefix cache")
+    parser.add_argument("--requests", type=int, default=2000, help="requests for each row")
     arguments = parser.parse_args()
     large, small, pair = Fleet(arguments.workers), Fleet(8), Fleet(2)
     _fill(large, arguments.pages)
-    print(f"In µs; the target for a decision is {TARGET_US}.\n")
-    print("| Workers | Prompt | Cached by | Decision | Its 99th percentile | Hashing | Its longest turn |")
+    print(f"Times are in µs. The target for a decision is {TARGET_US}.\n")
+    print("| Workers | Prompt | Cached by | Decision | Decision, p99 | Hashing | Longest slice |")
     print("|---|---|---|---|---|---|---|")
     for fleet, tokens in (large, 2048), (large, 8192), (small, 2048), (pair, 8192):
         _time_decisions(fleet, tokens, arguments.requests)

@@ -1,4 +1,4 @@
-"""Starts a server for the length of a measurement."""
+"""Starts and stops the servers that a benchmark measures."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 TWOSTROKE = (sys.executable, "-m", "twostroke")
-# A router's flags: every prompt is handed off, and with `STRICT` no retry hides a hand-off that failed.
+# Router flags. With `SPLIT` every prompt is handed off. `STRICT` also keeps retries from hiding a failure.
 SPLIT = ("--local-prefill-tokens", "0")
 STRICT = (*SPLIT, "--disable-retries", "--disable-single-role-fallback")
 _START_TIMEOUT_S = 600
@@ -29,7 +29,9 @@ class Server:
 
 @contextmanager
 def serving(*command: str, ready_path: str = "/readiness") -> Iterator[Server]:
-    """Adds `--port` to the command, and waits until the server is ready."""
+    """Runs the command with a free `--port`, waits until the server is ready, and terminates
+    it at the end.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
@@ -38,7 +40,7 @@ def serving(*command: str, ready_path: str = "/readiness") -> Iterator[Server]:
         subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:
-            while not _answers(url + ready_path):
+            while not _is_ready(url + ready_path):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{' '.join(command)} did not start:\n{log.read().decode(errors='replace')}")
@@ -49,14 +51,14 @@ def serving(*command: str, ready_path: str = "/readiness") -> Iterator[Server]:
 
 
 def rerun_in_private_network(*arguments: str) -> NoReturn:
-    """Starts this script again with `--inside` and these arguments, where there is only loopback."""
+    """Restarts this script with `--inside` and these arguments, in a network namespace with only loopback."""
     script = 'mount -t sysfs sysfs /sys && ip link set lo up && exec "$@" --inside'  # UCX reads sysfs
     command = sys.executable, *sys.orig_argv[1:], *arguments
     os.execvp("unshare", ["unshare", "--net", "--mount", "sh", "-c", script, "sh", *command])
 
 
-def _answers(url: str) -> bool:
-    """A router that is degraded serves without a hand-off, which is not what is to be measured."""
+def _is_ready(url: str) -> bool:
+    """Returns whether the server is ready. A degraded router is not, because it would skip the hand-off."""
     try:
         with urllib.request.urlopen(url, timeout=5) as response:
             return b'"degraded"' not in response.read()

@@ -1,4 +1,8 @@
-"""The model shapes that are measured, as folders for `--load-format dummy`, and the least work they need."""
+"""The model shapes that the benchmarks use, with the bytes and FLOPs that each needs.
+
+"8B" and "0.6B" are the shapes of Qwen3-8B and Qwen3-0.6B. A shape is written as a model folder without
+weights, for `--load-format dummy`.
+"""
 
 import json
 from dataclasses import dataclass
@@ -15,6 +19,8 @@ _KV_HEADS = 8
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes of a dense Qwen3 model with 8 KV heads of size 128."""
+
     name: str
     layers: int
     hidden: int
@@ -25,22 +31,24 @@ class ModelShape:
 
     @property
     def layer_parameters(self) -> int:
+        """The number of weights in the GEMMs of all layers."""
         return self.layers * self.hidden * (2 * (self.heads + _KV_HEADS) * _HEAD_SIZE + 3 * self.mlp)
 
     @property
     def step_bytes(self) -> int:
-        """The weights that every step reads, in bf16."""
+        """The bytes of weights that every step reads, in bf16."""
         return 2 * (self.layer_parameters + self.vocab * self.hidden)
 
     @property
     def token_kv_bytes(self) -> int:
+        """The bytes of one token's KV, in bf16."""
         return self.layers * _KV_HEADS * 2 * _HEAD_SIZE * 2
 
     def prompt_flops(self, tokens: int) -> int:
         return 2 * self.layer_parameters * tokens + 2 * self.layers * self.heads * _HEAD_SIZE * tokens**2
 
     def write(self, parent: Path) -> Path:
-        """A configuration, and a tokenizer in which every token is a word."""
+        """Writes the config and a word-level tokenizer to a new folder under `parent`, and returns it."""
         folder = parent / self.name
         folder.mkdir(parents=True, exist_ok=True)
         config = {
@@ -76,7 +84,7 @@ SHAPES = {
     "8B": ModelShape("8B", layers=36, hidden=4096, mlp=12_288, heads=32, tied=False),
     "0.6B": ModelShape("0.6B", layers=28, hidden=1024, mlp=3072, heads=16, tied=True),
 }
-# The last is for trying a benchmark on the CPU.
+# "tiny" is for trying a benchmark on the CPU.
 ANY_SHAPE = SHAPES | {
     "tiny": ModelShape("tiny", layers=1, hidden=64, mlp=128, heads=8, tied=True, vocab=1024)
 }

@@ -1,7 +1,9 @@
-"""What a router and its workers hold after many requests. It needs root, for a network of its own.
+"""Looks for leaks: it reports the memory, sockets, descriptors and threads of a cluster over 50,000 requests.
 
-Some clients stream, some hang up, some send a bad request, and some keep no connection.
-Python's count of its live blocks of memory stands for every table, since each entry takes at least one.
+A router, a prefill worker and a decode worker serve a tiny model on the CPU. Some clients stream, some
+disconnect early, some send an invalid request, and some do not keep their connection alive. Python's count of
+allocated blocks reveals any table that grows, since each entry takes at least one block. It needs root,
+because it counts sockets in a private network namespace.
 """
 
 import argparse
@@ -42,7 +44,7 @@ signal.signal(signal.SIGUSR2, count)
 """
 
 
-async def ask(session: aiohttp.ClientSession, url: str, number: int) -> None:
+async def send_request(session: aiohttp.ClientSession, url: str, number: int) -> None:
     rng = random.Random(number)
     prompt = rng.choices(range(_SHAPE.vocab), k=rng.choice([3, 10, 20]))
     body = {
@@ -54,13 +56,13 @@ async def ask(session: aiohttp.ClientSession, url: str, number: int) -> None:
     for feature in ({"n": 2}, {"logprobs": 1}, {"presence_penalty": 1}, {"stop": [f"w{number}"]}):
         if rng.random() < 0.1:
             body |= feature
-    hangs_up, is_bad = rng.random() < 0.04, rng.random() < 0.02
+    disconnects, is_bad = rng.random() < 0.04, rng.random() < 0.02
     if is_bad:
         body["prompt"] = [_SHAPE.vocab]
     headers = {"Connection": "close"} if rng.random() < 0.1 else {}
     with contextlib.suppress(TimeoutError):
         async with (
-            asyncio.timeout(rng.uniform(0, 0.2) if hangs_up else None),
+            asyncio.timeout(rng.uniform(0, 0.2) if disconnects else None),
             session.post(f"{url}/v1/completions", json=body, headers=headers) as response,
         ):
             reply = await response.read()
@@ -73,13 +75,14 @@ async def send(url: str, numbers: range) -> None:
 
     async def client() -> None:
         for number in waiting:
-            await ask(session, url, number)
+            await send_request(session, url, number)
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
 
 def live_blocks(process: psutil.Process, folder: Path) -> int:
+    """Returns a process's `sys.getallocatedblocks()`, which `_BLOCK_COUNTER` writes to a file on SIGUSR2."""
     report = folder / str(process.pid)
     report.write_text("")
     process.send_signal(signal.SIGUSR2)
@@ -90,7 +93,7 @@ def live_blocks(process: psutil.Process, folder: Path) -> int:
 
 
 def sockets(servers: Cluster) -> dict[str, float]:
-    """Those of this script's own connections, which are to HTTP ports, are counted apart."""
+    """Counts TCP sockets. TIME_WAIT on HTTP ports is counted separately, because this script causes it."""
     ports = {urlsplit(server.url).port for server in (servers.router, servers.prefill, servers.decode)}
     counts = Counter(
         (
@@ -106,15 +109,15 @@ def sockets(servers: Cluster) -> dict[str, float]:
     }
 
 
-def reading(servers: Cluster, folder: Path) -> dict[str, float]:
+def take_reading(servers: Cluster, folder: Path) -> dict[str, float]:
     servers.wait_until_empty()
-    figures = sockets(servers)
+    values = sockets(servers)
     for (name, process), resident_mib in zip(servers.processes.items(), servers.resident_mib(), strict=True):
-        figures[f"{name}, MiB"] = resident_mib
-        figures[f"{name}, live blocks"] = live_blocks(process, folder)
-        figures[f"{name}, descriptors"] = process.num_fds()
-        figures[f"{name}, threads"] = process.num_threads()
-    return figures
+        values[f"{name}, MiB"] = resident_mib
+        values[f"{name}, live blocks"] = live_blocks(process, folder)
+        values[f"{name}, descriptors"] = process.num_fds()
+        values[f"{name}, threads"] = process.num_threads()
+    return values
 
 
 def main() -> None:
@@ -134,10 +137,10 @@ def main() -> None:
             readings = []
             for first, end in itertools.pairwise(marks):
                 uvloop.run(send(servers.router.url, range(first, end)))
-                readings.append(reading(servers, Path(folder)))
+                readings.append(take_reading(servers, Path(folder)))
                 print(f"{end:,} requests", file=sys.stderr, flush=True)
             unsplit = counter(servers.router.url, "twostroke_unsplit_requests_total")
-    print(f"| After | {' | '.join(f'{mark:,}' for mark in marks[1:])} | Last to halfway |")
+    print(f"| After | {' | '.join(f'{mark:,}' for mark in marks[1:])} | Last / halfway |")
     print("|---" * (READINGS + 2) + "|")
     for name in readings[0]:
         row = [each[name] for each in readings]

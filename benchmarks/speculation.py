@@ -1,4 +1,9 @@
-"""What checking a draft costs on a GPU, and how many drafted tokens real weights keep."""
+"""Measures the cost and the acceptance rate of speculative decoding, on one engine without HTTP.
+
+`cost` compares a step that verifies four draft tokens with a plain decode step, at batch 1 with random
+weights. It is meant for a GPU. `acceptance` counts the draft tokens that a real model accepts from the n-gram
+drafter and from a draft model, and also runs on the CPU.
+"""
 
 import argparse
 import random
@@ -43,13 +48,13 @@ TASKS = {
 }
 
 
-class _AlwaysPays(AutoDisable):
-    def allows(self, streams: int) -> bool:
+class _NeverDisable(AutoDisable):
+    def allows(self, batch_size: int) -> bool:
         return True
 
 
 class _WrongDrafter(NgramDrafter):
-    """Every step then checks a whole draft, and brings one token."""
+    """Drafts tokens that will be rejected, so every step verifies a full draft and yields one token."""
 
     def may_draft(self, request: Request, count: int) -> bool:
         return True
@@ -60,7 +65,7 @@ class _WrongDrafter(NgramDrafter):
 
 
 class _Worker:
-    """One engine that never backs off, and takes any drafter or none."""
+    """An engine that never pauses speculation, and can run with any drafter or with none."""
 
     def __init__(self, folder: Path, **settings: Any) -> None:
         self.loaded = load.load_rank(EngineSettings(**settings), Ranks(), folder, lambda _: None)
@@ -68,18 +73,18 @@ class _Worker:
         self.scheduler = self._engine.scheduler
         assert self.scheduler.speculator is not None
         self.speculator = self.scheduler.speculator
-        self.speculator.auto_disable = _AlwaysPays()
+        self.speculator.auto_disable = _NeverDisable()
 
     def run(self, requests: list[Request], drafter: Drafter | None) -> float:
         """Returns the seconds from the first token to the last."""
-        scheduler, first_at, moved = self.scheduler, None, True
+        scheduler, first_at, made_progress = self.scheduler, None, True
         scheduler.speculator = self.speculator if drafter else None
         self.speculator.drafter = drafter or self.speculator.drafter
         for request in requests:
             scheduler.add(request)
         while not scheduler.idle:
             if (
-                not (moved := self._engine.turn(may_schedule=moved))
+                not (made_progress := self._engine.turn(may_schedule=made_progress))
                 and not self._engine.executor.needs_polling
             ):
                 time.sleep(0.001)
@@ -100,13 +105,13 @@ def measure_cost(arguments: argparse.Namespace, folder: Path) -> None:
         return statistics.median(worker.run([request], drafter) for request in requests) / tokens
 
     print(f"{worker.loaded.kv.device}, batch 1; the target is a ratio of at most {COST_TARGET}\n")
-    print("| Context | Plain step | With four drafted tokens | Ratio |\n|---|---|---|---|")
+    print("| Context | Plain decode step | Verifying four draft tokens | Ratio |\n|---|---|---|---|")
     for context in arguments.contexts:
-        plain_s, checking_s = step_s(context, None), step_s(context, _WrongDrafter())
-        times = f"{plain_s * 1e3:.2f} ms | {checking_s * 1e3:.2f} ms"
-        print(f"| {context:,} | {times} | {checking_s / plain_s:.2f} |")
+        plain_s, verify_s = step_s(context, None), step_s(context, _WrongDrafter())
+        times = f"{plain_s * 1e3:.2f} ms | {verify_s * 1e3:.2f} ms"
+        print(f"| {context:,} | {times} | {verify_s / plain_s:.2f} |")
     if worker.scheduler.stats.spec_accepted_tokens_total:
-        print("\nSome drafted tokens were kept, so these ratios are too low.")
+        print("\nSome draft tokens were accepted, so these ratios are too low.")
 
 
 def measure_acceptance(arguments: argparse.Namespace, folder: Path) -> None:
@@ -115,7 +120,7 @@ def measure_acceptance(arguments: argparse.Namespace, folder: Path) -> None:
     worker = _Worker(folder, model_path=model, dtype="float32", max_total_tokens=4096, **drafting)
     tokenizer: Any = AutoTokenizer.from_pretrained(model)
     stats, stops = worker.scheduler.stats, frozenset(worker.loaded.source.eos_token_ids)
-    drafters = {"Look-up": NgramDrafter(), "Draft model": worker.speculator.drafter}
+    drafters = {"N-gram": NgramDrafter(), "Draft model": worker.speculator.drafter}
 
     def answers(texts: list[str], temperature: float, drafter: Drafter | None) -> list[list[int]]:
         chats = [[{"role": "user", "content": text}] for text in texts]
@@ -124,7 +129,7 @@ def measure_acceptance(arguments: argparse.Namespace, folder: Path) -> None:
         worker.run(requests := [Request("", prompt, sampling) for prompt in prompts], drafter)
         return [request.tokens[request.prompt_length :] for request in requests]
 
-    print("| Task | Temperature | Drafts | Tokens | Drafted | Kept | Tokens a step | Same answers |")
+    print("| Task | Temperature | Drafter | Tokens | Drafted | Accepted | Tokens per step | Same answers |")
     print("|---" * 8 + "|")
     for task, texts in TASKS.items():
         for temperature in (0.0, 0.7):
@@ -132,11 +137,10 @@ def measure_acceptance(arguments: argparse.Namespace, folder: Path) -> None:
             for name, drafter in drafters.items():
                 stats.spec_drafted_tokens_total = stats.spec_accepted_tokens_total = 0
                 found = answers(texts, temperature, drafter)
-                tokens, kept = sum(map(len, found)), stats.spec_accepted_tokens_total
+                tokens, accepted = sum(map(len, found)), stats.spec_accepted_tokens_total
                 drafted, same = stats.spec_drafted_tokens_total, "yes" if found == plain else "NO"
-                figures = (
-                    f"{tokens} | {drafted} | {kept / (drafted or 1):.0%} | {tokens / (tokens - kept):.2f}"
-                )
+                rate, per_step = accepted / (drafted or 1), tokens / (tokens - accepted)
+                figures = f"{tokens} | {drafted} | {rate:.0%} | {per_step:.2f}"
                 print(f"| {task} | {temperature} | {name} | {figures} | {same} |", flush=True)
 
 
@@ -147,9 +151,15 @@ def main() -> None:
     parser.add_argument(
         "--model", help="default: the 8B shape for cost, SmolLM2-360M-Instruct for acceptance"
     )
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for acceptance")
-    parser.add_argument("--tokens", type=int, help="of each answer; default: 256 for cost, 64 for acceptance")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[1024, 8192, 32_000], help="for cost")
+    parser.add_argument(
+        "--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the draft model, for acceptance"
+    )
+    parser.add_argument(
+        "--tokens", type=int, help="tokens per answer; default: 256 for cost, 64 for acceptance"
+    )
+    parser.add_argument(
+        "--contexts", type=int, nargs="+", default=[1024, 8192, 32_000], help="context lengths, for cost"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         measures[arguments.measure](arguments, Path(folder))

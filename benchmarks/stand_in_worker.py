@@ -1,4 +1,7 @@
-"""A worker whose API is the real one, and whose engine, a child process, does no model work."""
+"""A worker for `streams.py` that has the real API server, and a fake engine that runs no model.
+
+The engine is a child process that gives every request one token every `--step-ms`.
+"""
 
 import argparse
 import asyncio
@@ -29,8 +32,8 @@ BOOTSTRAP_PORT = 8998  # only advertised, since no page moves
 CONTEXT_LENGTH = 2**17
 
 
-class Answers:
-    """One client's requests, each of which is answered with its own prompt, over and over."""
+class ClientRequests:
+    """One client's open requests. Each one's output is its own prompt, repeated."""
 
     def __init__(self) -> None:
         self.live: dict[str, tuple[Submit, itertools.count[int]]] = {}
@@ -52,11 +55,11 @@ def run_engine(boot_id: str, step_s: float, parent_pid: int, port_pipe: Connecti
     gc.disable()
     sock, port = zmq_sockets.bind_router(HOST, ANY_PORT, "--token-port", NO_KEY)
     port_pipe.send_bytes(b"%d" % port)
-    clients: dict[bytes, Answers] = {}
+    clients: dict[bytes, ClientRequests] = {}
     while os.getppid() == parent_pid:
         time.sleep(step_s - time.monotonic() % step_s)
         for client, frame in zmq_sockets.waiting_frames(sock):
-            live = clients.setdefault(client, Answers()).live
+            live = clients.setdefault(client, ClientRequests()).live
             match engine.decode_to_engine(frame):
                 case Ping(serial):
                     status = Status(serial, boot_id, True, engine.EngineStats())

@@ -1,7 +1,9 @@
-"""How long `serve` takes from its launch to its first answer, once earlier starts have filled the caches.
+"""Measures the start-up time of `serve` or `up` on one GPU, from the launch to readiness and to a first
+answer.
 
-About 3 minutes with the 8B shape on a machine that has not compiled the kernels. Each start is printed as it
-ends. The weights are random, so no time goes into reading them.
+The first start fills Triton's cache, and the later ones are warm. The weights are random, so reading a
+checkpoint is not included. With the 8B shape it takes about 3 minutes on a machine that has not compiled the
+kernels.
 """
 
 import argparse
@@ -22,7 +24,9 @@ TARGET_S = 30
 
 
 def start_s(*command: str) -> tuple[float, float]:
-    """Until it is ready, and until it has answered, which shows any work that it has put off."""
+    """Returns the seconds until the server is ready, and until its first answer, which shows
+    deferred work.
+    """
     began_s = time.perf_counter()
     with serving(*TWOSTROKE, *command) as server:
         ready_s = time.perf_counter() - began_s
@@ -38,7 +42,7 @@ def main() -> None:
     )
     parser.add_argument("--shape", choices=ANY_SHAPE, default="8B")
     parser.add_argument("--command", choices=["serve", "up"], default="serve")
-    parser.add_argument("--runs", type=int, default=2, help="after the first")
+    parser.add_argument("--runs", type=int, default=2, help="warm starts after the first start")
     options, flags = parser.parse_known_args()
     print("| Start | Ready | First answer |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

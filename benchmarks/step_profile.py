@@ -1,7 +1,7 @@
-"""Where a step's time goes on the GPU, by kernel.
+"""Breaks a decode step or a prefill down by kernel, with torch's profiler on one GPU and random weights.
 
-Kernels overlap, so each is charged from the end of the one before it, or from its own start if that is later.
-The time in which none runs is idle.
+Consecutive kernels can overlap, so each is charged from the end of the previous one, or from its own start if
+that is later. Time in which no kernel runs is reported as idle.
 """
 
 import argparse
@@ -12,19 +12,22 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
+from twostroke.engine.kernels.sampling import _best_of_row
+
 from .engine import start_engine
 from .rows import Generate
 from .shapes import SHAPES, VOCAB_SIZE
 
 _STEPS = 40
 _NAME_LENGTH = 32
+_LAST_KERNEL_OF_STEP = _best_of_row.__name__  # sampling's final kernel
 
 
 def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> None:
-    """Of the last steps of a batch of streams, or with one token, of reading its prompts."""
+    """Prints the mean of the last half of a batch's decode steps, or if `tokens` is 1, its prefill."""
     prompts = [random.choices(range(VOCAB_SIZE), k=prompt) for _ in range(batch)]
     if tokens > 1:
-        generate(prompts, [1] * batch)  # from the cache, all streams start together
+        generate(prompts, [1] * batch)  # caches the prompts, so that all requests decode together
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recorded:
         generate(prompts, [tokens] * batch)
     kernels = sorted(
@@ -32,7 +35,7 @@ def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> No
         for event in recorded.events() or ()
         if event.device_type.name == "CUDA"
     )
-    step_ends = [index for index, (_, _, name) in enumerate(kernels) if name == "_best_of_row"]
+    step_ends = [index for index, (_, _, name) in enumerate(kernels) if name == _LAST_KERNEL_OF_STEP]
     steps = tokens // 2 or 1
     if tokens > 1:
         kernels = kernels[step_ends[-steps - 1] : step_ends[-1] + 1]
@@ -42,7 +45,7 @@ def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> No
         spent_us[name] += end - max(start, now)
         now = end
     parts = ", ".join(f"{name} {time_us / steps:.0f}" for name, time_us in spent_us.most_common(12))
-    work = f"Decode step, batch {batch}" if tokens > 1 else f"Prompt of {prompt:,}"
+    work = f"Decode step, batch {batch}" if tokens > 1 else f"Prefill of {prompt:,} tokens"
     print(f"{work}: {spent_us.total() / steps:.0f} µs. {parts}", flush=True)
 
 
@@ -50,9 +53,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="8B")
     parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV cache")
-    parser.add_argument("--batches", type=int, nargs="*", default=[1, 32, 128], help="of streams")
-    parser.add_argument("--context", type=int, default=1120, help="of each stream's prompt")
-    parser.add_argument("--prompts", type=int, nargs="*", default=[128, 2048], help="lengths")
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 32, 128], help="decode batch sizes")
+    parser.add_argument("--context", type=int, default=1120, help="the prompt length of each decode request")
+    parser.add_argument(
+        "--prompts", type=int, nargs="*", default=[128, 2048], help="prompt lengths for prefill"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         generate = start_engine(SHAPES[options.shape], Path(folder), options.fp8)

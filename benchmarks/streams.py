@@ -1,7 +1,8 @@
-"""What streaming costs outside the engines, on workers that do no model work. It needs root.
+"""Measures what SSE streaming costs in the router and the API servers, over fake engines that run no model.
 
-`cpu` compares our router with SGLang's Rust router. `pauses` holds many streams on one router while it
-tokenises long prompts.
+`cpu` compares the CPU time per token of our router and of SGLang's Rust router, with 256 streams. `pauses`
+holds 2,000 streams on our router, and reports the longest ITL while it tokenises long prompts. It needs no
+GPU, but needs root for a private network namespace.
 """
 
 import argparse
@@ -29,11 +30,11 @@ from .stand_in_worker import BOOTSTRAP_PORT
 CPU_STREAMS, HELD_STREAMS = 256, 2000
 PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 64, 256, 100_000
 STEP_MS = {"cpu": 25, "pauses": 50}
-_WINDOW_S = 2.0  # in which the longest gap is taken
+_WINDOW_S = 2.0  # the longest ITL is taken over windows of this length
 
 
 def prose(folder: Path, tokens: int) -> str:
-    """That many tokens of our own manual, repeated as needed."""
+    """Returns that many tokens of English text, from a page of the manual that is repeated as needed."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     ids = tokenizer.encode(Path(__file__).parents[1].joinpath("docs", "concepts.md").read_text()).ids
     return str(tokenizer.decode((ids * (tokens // len(ids) + 1))[:tokens]))
@@ -68,13 +69,13 @@ def router(name: str, prefill: Server, decode: Server) -> Iterator[Server]:
 
 
 def cpu_s(server: Server) -> float:
-    """User and system time of all its threads. A worker's engine is another process, and is left out."""
+    """Returns a server's user and system CPU time. A worker's engine is another process, and is left out."""
     times = server.process.cpu_times()
     return times.user + times.system
 
 
 def other_work_s() -> float:
-    """The machine's busy time, less that of this benchmark's processes."""
+    """Returns the CPU time that the machine has spent on anything but this benchmark."""
     machine, own = psutil.cpu_times(), psutil.Process()
     times = [process.cpu_times() for process in (own, *own.children(recursive=True))]
     busy_s = machine.user + machine.nice + machine.system + machine.softirq + machine.steal
@@ -82,12 +83,12 @@ def other_work_s() -> float:
 
 
 async def show_costs(name: str, servers: Sequence[Server], prompt: str, answer_s: float) -> float:
-    """Streams through the first server. Returns the servers' CPU seconds a token."""
-    async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, ramp_s=answer_s) as tally:
+    """Streams through the first server, prints a row, and returns all the servers' CPU seconds per token."""
+    async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, ramp_s=answer_s) as stats:
         others_s, before = other_work_s(), list(map(cpu_s, servers))
-        start, tokens = time.perf_counter(), tally.tokens
+        start, tokens = time.perf_counter(), stats.tokens
         await asyncio.sleep(answer_s)
-        elapsed_s, tokens = time.perf_counter() - start, tally.tokens - tokens
+        elapsed_s, tokens = time.perf_counter() - start, stats.tokens - tokens
         costs = [(cpu_s(server) - was) / tokens for server, was in zip(servers, before, strict=True)]
         others = max(0, other_work_s() - others_s) / elapsed_s
     cells = " | ".join(f"{1e6 * cost:.1f} µs" for cost in (*costs, sum(costs)))
@@ -97,14 +98,14 @@ async def show_costs(name: str, servers: Sequence[Server], prompt: str, answer_s
 
 def show_cpu(folder: Path, step_ms: float, runs: int) -> None:
     load = prose(folder, PROMPT_TOKENS), ANSWER_TOKENS * step_ms / 1e3
-    print("| In front | Tokens/s | Router | Prefill's API | Decode's API | All | Other work |")
+    print("| Router | Tokens/s | Router's time | Prefill's API | Decode's API | Total | Other work |")
     print("|---|---|---|---|---|---|---|")
     with (
         workers(folder, step_ms) as pair,
         router("Twostroke", *pair) as ours,
         router("sglang-router", *pair) as theirs,
     ):
-        ratios = [  # in turns, so that a change in the machine's load falls on both
+        ratios = [  # the two alternate, so that other load on the machine slows both alike
             uvloop.run(show_costs("Twostroke", [ours, *pair], *load))
             / uvloop.run(show_costs("sglang-router", [theirs, *pair], *load))
             for _ in range(runs)
@@ -122,40 +123,42 @@ async def long_prompt_s(http: aiohttp.ClientSession, url: str, text: str) -> flo
 
 async def show_pauses(server: Server, folder: Path, step_ms: float, runs: int) -> None:
     prompt, long_prompt = prose(folder, PROMPT_TOKENS), prose(folder, LONG_PROMPT_TOKENS)
-    gaps_s: dict[str, list[float]] = {"Streams alone": [], "With a long prompt": []}
+    max_itls_s: dict[str, list[float]] = {"Streams alone": [], "With a long prompt": []}
     prompts_s = []
     async with (
         aiohttp.ClientSession() as http,
-        streaming(server.url, HELD_STREAMS, prompt, 20_000, ramp_s=5) as tally,
+        streaming(server.url, HELD_STREAMS, prompt, 20_000, ramp_s=5) as stats,
     ):
         await asyncio.sleep(_WINDOW_S)
-        start, tokens, before, others_s = time.perf_counter(), tally.tokens, cpu_s(server), other_work_s()
+        start, tokens, before, others_s = time.perf_counter(), stats.tokens, cpu_s(server), other_work_s()
         for _ in range(runs):
-            for is_loaded, gaps in enumerate(gaps_s.values()):
-                tally.longest_gap_s = 0
+            for is_loaded, itls in enumerate(max_itls_s.values()):
+                stats.max_itl_s = 0
                 window = asyncio.create_task(asyncio.sleep(_WINDOW_S))
                 if is_loaded:
                     prompts_s.append(await long_prompt_s(http, server.url, long_prompt))
                 await window
-                gaps.append(tally.longest_gap_s)
+                itls.append(stats.max_itl_s)
         elapsed_s = time.perf_counter() - start
         print(
-            f"{HELD_STREAMS:,} streams got {(tally.tokens - tokens) / elapsed_s:,.0f} of "
-            f"{HELD_STREAMS * 1e3 / step_ms:,.0f} tokens a second. The router used "
+            f"{HELD_STREAMS:,} streams got {(stats.tokens - tokens) / elapsed_s:,.0f} of "
+            f"{HELD_STREAMS * 1e3 / step_ms:,.0f} tokens per second. The router used "
             f"{(cpu_s(server) - before) / elapsed_s:.2f} cores and {server.process.memory_info().rss >> 20} "
             f"MiB, and answered a long prompt in {statistics.median(prompts_s):.2f} s. "
             f"Other work used {max(0, other_work_s() - others_s) / elapsed_s:.1f} cores.\n"
         )
-    print("| Window | Longest gap, median of windows | Longest gap of all |\n|---|---|---|")
-    for name, gaps in gaps_s.items():
-        print(f"| {name} | {1e3 * statistics.median(gaps):.0f} ms | {1e3 * max(gaps):.0f} ms |")
+    print("| Window | Longest ITL, median of windows | Longest ITL of all |\n|---|---|---|")
+    for name, itls in max_itls_s.items():
+        print(f"| {name} | {1e3 * statistics.median(itls):.0f} ms | {1e3 * max(itls):.0f} ms |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=STEP_MS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
-    parser.add_argument("--step-ms", type=float, help=f"the engines' time a token; by default {STEP_MS}")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model whose tokenizer is used"
+    )
+    parser.add_argument("--step-ms", type=float, help=f"the engines' step time (default: {STEP_MS})")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -163,7 +166,7 @@ def main() -> None:
     if not arguments.inside:  # SGLang's router opens ports of its own
         rerun_in_private_network("--model", str(folder))
     allow_many_connections()
-    gc.freeze()  # a pause of the readers would count as one of the router
+    gc.freeze()  # a garbage collection in this client would count as the router's ITL
     step_ms = arguments.step_ms or STEP_MS[arguments.table]
     if arguments.table == "cpu":
         show_cpu(folder, step_ms, arguments.runs)

@@ -1,4 +1,8 @@
-"""2,048 tokens of 8B-shaped KV between two fragmented pools: each transport beside its raw library."""
+"""Measures each KV transport's bandwidth between two processes, against its library called directly.
+
+It transfers the KV of 2,048 tokens of an 8B model, as 128 scattered pages of 2 MiB, and again in small
+ranges. The two pools are in host memory and connected over loopback, or with `--device cuda` both on one GPU.
+"""
 
 import argparse
 import os
@@ -35,7 +39,7 @@ _TICKET = 1
 
 
 def fragmented(range_bytes: int) -> list[ByteRange]:
-    """No two pages are adjacent on either side."""
+    """Returns the byte ranges of a transfer in which no two pages are adjacent on either side."""
     rng = random.Random(0)
     sources, targets = (rng.sample(range(0, POOL_PAGES, 2), PAGES) for _ in range(2))
     return [
@@ -54,6 +58,7 @@ def start(backend: str, device: str, receives: bool) -> tuple[Tensor, Transport]
 
 
 def digest(pool: Tensor, side: int) -> int:
+    """Returns a checksum of the transferred pages. `side` is 0 for the sources and 1 for the targets."""
     host = pool.cpu().numpy().data
     return sum(
         number * zlib.crc32(host[each[side] : each[side] + each.size])
@@ -62,12 +67,13 @@ def digest(pool: Tensor, side: int) -> int:
 
 
 def receive(backend: str, device: str) -> None:
+    """Runs the receiving process. It prints its addresses, and then a digest for each line on stdin."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the libraries log to stdout
     pool, transport = start(backend, device, receives=True)
     transport.allow(_TICKET, [(0, pool.nbytes)])
     raw = RAW_LINKS[backend](pool, transport.path, fragmented(PAGE_BYTES))
-    print(msgspec.json.encode((transport.endpoint, raw.card)).decode(), file=answers)
+    print(msgspec.json.encode((transport.endpoint, raw.contact)).decode(), file=answers)
     for _ in sys.stdin:
         print(digest(pool, 1), file=answers)
 
@@ -82,23 +88,23 @@ def writing(channel: Channel, ranges: list[ByteRange]) -> Callable[[], None]:
 
 
 def measure(backend: str, device: str, runs: int, small_bytes: int) -> tuple[str, list[list[float]]]:
-    """The path, and each run's GB/s for the library, the transport, and the transport on small ranges."""
+    """Returns the transport's path, and each run's GB/s for the library, the transport, and small ranges."""
     command = [sys.executable, "-m", __spec__.name, "--backend", backend, "--device", device, "--receive"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as receiver:
         assert receiver.stdin and receiver.stdout
         pool, transport = start(backend, device, receives=False)
         raw = RAW_LINKS[backend](pool, transport.path, fragmented(PAGE_BYTES))
-        endpoint, card = msgspec.json.decode(receiver.stdout.readline(), type=tuple[Endpoint, list[Any]])
+        endpoint, contact = msgspec.json.decode(receiver.stdout.readline(), type=tuple[Endpoint, list[Any]])
         channel = transport.open(endpoint)
         moves = [
-            raw.connect(card),
+            raw.connect(contact),
             *(writing(channel, fragmented(size)) for size in (PAGE_BYTES, small_bytes)),
         ]
         moves[1]()
         receiver.stdin.write(b"\n")
-        assert int(receiver.stdout.readline()) == digest(pool, 0), "other bytes landed than were sent"
+        assert int(receiver.stdout.readline()) == digest(pool, 0), "the received bytes differ from those sent"
         rates: list[list[float]] = [[] for _ in moves]
-        for _ in range(1 + runs):  # they take turns, so that a busy moment slows them alike
+        for _ in range(1 + runs):  # the three alternate, so that other load slows them alike
             for move, column in zip(moves, rates, strict=True):
                 begin = time.perf_counter()
                 move()
@@ -128,7 +134,8 @@ def main() -> None:
             f"| {small:.2f} GB/s |"
         )
     print(
-        f"| Backend | Path | Raw | Ours | Ratio (target {TARGET}) | Ours, {arguments.small_kib} KiB ranges |"
+        f"| Backend | Path | Library alone | Twostroke | Ratio (target {TARGET}) "
+        f"| Twostroke, in ranges of {arguments.small_kib} KiB |"
     )
     print("|---|---|---|---|---|---|", *rows, sep="\n")
 

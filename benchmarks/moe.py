@@ -1,6 +1,8 @@
-"""Decode steps of models with experts, against the floor for the experts that the steps really touch.
+"""Measures the decode step time of MoE models at batch 32 on one GPU, and compares it with the floor.
 
-Each shape takes about a minute on a GPU. Qwen3-30B-A3B needs 70 GiB.
+A step reads only the experts that its tokens are routed to, so a second run counts those, and the floor
+includes only their bytes. The weights are random. Each shape takes about a minute, and Qwen3-30B-A3B needs 70
+GiB.
 """
 
 import argparse
@@ -59,7 +61,10 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def decode_s(loaded: load.LoadedRank, prompts: list[list[int]], steps: int) -> float:
-    """That many steps, once every prompt has its first token. Sampling keeps the streams apart."""
+    """Returns the seconds that `steps` decode steps take, once every prompt has its first token.
+
+    Each request samples with its own seed, so that the requests are not routed to the same experts.
+    """
     engine = load.start_engine(loaded, Ranks(), lambda: None)
     samplings = [Sampling(steps + 16, temperature=1.0, seed=seed) for seed in range(len(prompts))]
     requests = [
@@ -72,30 +77,36 @@ def decode_s(loaded: load.LoadedRank, prompts: list[list[int]], steps: int) -> f
         while len(requests[-1].tokens) - requests[-1].prompt_length < wanted:
             engine.turn()
         times.append(time.perf_counter())
-    assert not requests[0].finished, "the batch was not whole throughout"
+    assert not requests[0].finished, "a request finished before the timed steps ended"
     while not engine.scheduler.idle:
         engine.turn()
     return times[1] - times[0]
 
 
 def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
-    """Of a layer's experts in a step. The same requests run again, without graphs, and are watched."""
-    kernels, shares = loaded.runner._kernels, []
-    mix = kernels.fused_moe
+    """Returns the mean share of a layer's experts that a decode step uses.
 
-    def watched(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
+    It runs the same requests again without CUDA graphs, so that it can see every call of the MoE kernel.
+    """
+    kernels, shares = loaded.runner._kernels, []
+    fused_moe = kernels.fused_moe
+
+    def counting_fused_moe(
+        x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None
+    ) -> Tensor:
         if len(x) == len(prompts):
             shares.append(
                 len(set(route(logits, experts)[0].flatten().tolist())) / experts.routing.num_experts
             )
-        return mix(x, logits, experts, shared)
+        return fused_moe(x, logits, experts, shared)
 
-    with mock.patch.object(kernels, "fused_moe", watched):
+    with mock.patch.object(kernels, "fused_moe", counting_fused_moe):
         decode_s(replace(loaded, runner=loaded.runner.for_another_executor()), prompts, STEPS)
     return sum(shares) / len(shares)
 
 
 def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
+    """Returns the bytes of weights and KV that a decode step reads, if it uses this share of the experts."""
     config, layout = loaded.source.config, loaded.fingerprint.layout
     model, moe = loaded.runner._model, config.arch.moe
     assert moe is not None and model.lm_head
@@ -107,7 +118,7 @@ def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
 
 
 def measure(config: dict[str, Any], device: str) -> tuple[float, float, float]:
-    """A step's seconds, the share of the experts that it touches, and its bytes."""
+    """Returns a decode step's seconds, the share of the experts that it uses, and the bytes that it reads."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
         sizes = {
@@ -126,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=CONFIGS, action="append", help="default: all")
     names, rate = parser.parse_args().shape or CONFIGS, measure_rates().copy_bytes_per_s
-    print(f"| Batch {BATCH} | Step | Experts touched | Floor | Share of the limit (target {TARGET:.0%}) |")
+    print(f"| Batch {BATCH} | Decode step | Experts touched | Floor | Of the limit (target {TARGET:.0%}) |")
     for name in names:
         gc.collect()
         step_s, touched, size_bytes = measure(CONFIGS[name], "cuda")
