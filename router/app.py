@@ -24,8 +24,8 @@ from ..common.api.http.drain import Drainer
 from ..common.api.http.middleware import AuthMiddleware
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.api.timeouts import with_timeouts
-from ..common.auth.cluster_key import Trust
-from ..common.auth.route_access import Guard
+from ..common.auth.cluster_key import ClusterKeys
+from ..common.auth.route_access import AccessPolicy
 from ..common.config.base import public_values
 from ..common.config.router import RouterSettings
 from ..common.observability.metrics import model_metric
@@ -44,9 +44,11 @@ _NEW_WORKER = {"url": "http://127.0.0.1:30002", "worker_type": "decode"}
 _REGISTRATION = {"registry_url": "http://127.0.0.1:30002", "mode": "decode"}
 
 
-def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socket | None = None) -> FastAPI:
+def create_router_app(
+    settings: RouterSettings, cluster_keys: ClusterKeys, link: socket.socket | None = None
+) -> FastAPI:
     """Creates the app. Raises `SetupError` for an invalid worker URL. `link` is the socket to `up --ray`."""
-    cluster, guard = Cluster(settings, trust), Guard(settings, trust)
+    cluster, access = Cluster(settings, cluster_keys), AccessPolicy(settings, cluster_keys)
     dispatcher, run_cluster = cluster.dispatcher, with_discovery(cluster)
     placer = dispatcher.placer
     pools = PoolLink(cluster, link) if link else None
@@ -79,9 +81,9 @@ def create_router_app(settings: RouterSettings, trust: Trust, link: socket.socke
 
     backend = with_timeouts(pools.backend if pools else dispatcher, settings)
     app = create_app(backend, drainer, cluster.request_log, run, metrics, degradation)
-    app.add_middleware(AuthMiddleware, guard=guard)
+    app.add_middleware(AuthMiddleware, access=access)
     add_status_routes(app, dispatcher, cluster.engines, ModelProbes(cluster).check)
-    _add_worker_routes(app, cluster, Membership(cluster, guard))
+    _add_worker_routes(app, cluster, Membership(cluster, access))
     add_pool_routes(app, pools, _read_small_body)
 
     @app.get("/health")

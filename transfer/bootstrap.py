@@ -20,7 +20,7 @@ import msgspec
 from aiohttp import web
 
 from ..common.auth.allowed_peers import AllowedPeers
-from ..common.auth.cluster_key import PublicKeys, Trust
+from ..common.auth.cluster_key import ClusterKeys, PublicKeys
 from ..common.auth.signed_http import Challenge, refusal, reply_headers
 from ..common.errors import SetupError
 from ..common.net.address import Address, Port, reachable_host, resolve
@@ -71,18 +71,18 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def serve_bootstrap(listener: socket.socket, route: Route, trust: Trust) -> None:
+def serve_bootstrap(listener: socket.socket, route: Route, cluster_keys: ClusterKeys) -> None:
     """Serves `/route`, `/boot_id` and `/health` on a background thread until the process exits."""
-    route = msgspec.structs.replace(route, public_keys=trust.public_keys)
+    route = msgspec.structs.replace(route, public_keys=cluster_keys.public_keys)
 
     async def get_route(request: web.Request) -> web.Response:
         client_host = _unmapped(request.remote or "")
-        if reason := refusal(trust, "/route", request.headers):
+        if reason := refusal(cluster_keys, "/route", request.headers):
             log.warning("refused the route to %s: %s", client_host, reason)
             status, body = 403, msgspec.json.encode({"error": "the cluster keys do not match"})
         else:
             status, body = 200, msgspec.json.encode(msgspec.structs.replace(route, seen_host=client_host))
-        headers = reply_headers(trust, "/route", request.headers, body)
+        headers = reply_headers(cluster_keys, "/route", request.headers, body)
         return web.Response(status=status, body=body, headers=headers, content_type="application/json")
 
     _serve(listener, route.boot_id, web.get("/route", get_route))
@@ -125,8 +125,8 @@ class BootstrapClient:
     `--allowed-peers` permits.
     """
 
-    def __init__(self, trust: Trust, allowed: AllowedPeers, post: Post = operator.call) -> None:
-        self._trust = trust
+    def __init__(self, cluster_keys: ClusterKeys, allowed: AllowedPeers, post: Post = operator.call) -> None:
+        self._cluster_keys = cluster_keys
         self._allowed = allowed
         self._post = post
         self._loop = _background_loop()
@@ -153,8 +153,8 @@ class BootstrapClient:
 
     async def _fetch_route(self, address: Address) -> Route:
         server = await self._resolve(address)
-        route = await _get(server, "/route", Route, Challenge(self._trust, "/route"))
-        self._trust.credentials_for(route.public_keys)  # raises now, so that `connect` cannot
+        route = await _get(server, "/route", Route, Challenge(self._cluster_keys, "/route"))
+        self._cluster_keys.credentials_for(route.public_keys)  # raises now, so that `connect` cannot
 
         async def as_seen(given: Address) -> Address:
             return await self._resolve(Address(reachable_host(given.host, server.host), given.port))

@@ -12,7 +12,7 @@ import msgspec
 import zmq
 
 from ..common.auth.allowed_peers import AllowedPeers
-from ..common.auth.cluster_key import Trust
+from ..common.auth.cluster_key import ClusterKeys
 from ..common.net import zmq_sockets
 from ..common.net.address import Address
 from ..common.net.reactor import Reactor
@@ -58,14 +58,19 @@ class ControlConnection:
     """A decode worker's control connection to one process of one prefill worker."""
 
     def __init__(
-        self, route: Route, boot_id: str, reactor: Reactor, trust: Trust, receive: Callable[[Body], None]
+        self,
+        route: Route,
+        boot_id: str,
+        reactor: Reactor,
+        cluster_keys: ClusterKeys,
+        receive: Callable[[Body], None],
     ) -> None:
         self._boot_id, self._peer = boot_id, route.boot_id
         self._reactor = reactor
         self._receive = receive
         self._sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._sock.setsockopt(zmq.ROUTING_ID, boot_id.encode())
-        credentials = trust.credentials_for(route.public_keys)
+        credentials = cluster_keys.credentials_for(route.public_keys)
         with suppress(zmq.ZMQError):  # an unusable address behaves like a silent peer
             zmq_sockets.dial(self._sock, Address(route.rank_ip, route.rank_port), credentials)
         reactor.watch(self._sock, self._read)
@@ -86,8 +91,10 @@ class ControlConnection:
 class ControlClient(BootstrapClient):
     """Looks peers up and connects to them. Every callback runs on the reactor's thread."""
 
-    def __init__(self, boot_id: str, reactor: Reactor, trust: Trust, allowed: AllowedPeers) -> None:
-        super().__init__(trust, allowed, reactor.post)
+    def __init__(
+        self, boot_id: str, reactor: Reactor, cluster_keys: ClusterKeys, allowed: AllowedPeers
+    ) -> None:
+        super().__init__(cluster_keys, allowed, reactor.post)
         self._boot_id = boot_id
         self._reactor = reactor
         self._numbers = itertools.count(1)
@@ -96,4 +103,4 @@ class ControlClient(BootstrapClient):
         """Connects to a route from `look_up`, which has checked its addresses and its keys."""
         # A prefill worker may be known by two addresses, so each connection gets a name of its own.
         name = f"{self._boot_id}.{next(self._numbers)}"
-        return ControlConnection(route, name, self._reactor, self._trust, receive)
+        return ControlConnection(route, name, self._reactor, self._cluster_keys, receive)

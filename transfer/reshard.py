@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..common.distributed.ranks import Place
+from ..common.distributed.ranks import RankPosition
 from ..common.kv_layout import KvLayout, adjacent_runs, overlap
 from .transports.interface import ByteRange
 
@@ -21,7 +21,7 @@ class PoolShape(NamedTuple):
     blocks: list[range]
 
     @classmethod
-    def of(cls, whole: KvLayout, place: Place) -> "PoolShape":
+    def of(cls, whole: KvLayout, place: RankPosition) -> "PoolShape":
         layout = whole.of_stage(place.stage, place.stages).per_rank(place.ranks)
         return cls(layout, whole.heads_of(place.rank, place.ranks), layout.blocks)
 
@@ -39,7 +39,7 @@ class PoolShape(NamedTuple):
 
 def pool_shapes(whole: KvLayout, ranks: int, stages: int) -> list[PoolShape]:
     """Returns the pool shape of each of a worker's ranks."""
-    return [PoolShape.of(whole, Place.of(rank, ranks, stages)) for rank in range(ranks)]
+    return [PoolShape.of(whole, RankPosition.of(rank, ranks, stages)) for rank in range(ranks)]
 
 
 class Flow(NamedTuple):

@@ -45,7 +45,7 @@ class Credentials:
 
 
 @dataclass(frozen=True)
-class Trust:
+class ClusterKeys:
     """The cluster keys of this process: none, one, or two during a rotation."""
 
     keys: tuple[bytes, ...] = field(default=(), repr=False)  # without a key, nothing is authenticated
@@ -82,7 +82,9 @@ class Trust:
     def public_keys(self) -> PublicKeys | None:
         if not self.keys:
             return None
-        return PublicKeys(self.server_pair.public.hex(), [each.own.public.hex() for each in self.guesses()])
+        return PublicKeys(
+            self.server_pair.public.hex(), [each.own.public.hex() for each in self.candidate_credentials()]
+        )
 
     def credentials_for(self, server: PublicKeys | None) -> Credentials | None:
         """Returns the credentials for a server that published these keys, or None if we have no cluster key.
@@ -91,19 +93,19 @@ class Trust:
         """
         if not self.keys:
             return None
-        for candidate in self.guesses():
+        for candidate in self.candidate_credentials():
             if server is not None and candidate.own.public.hex() in server.clients:
                 return Credentials(bytes.fromhex(server.server), candidate.own)
         raise SetupError(
             f"its sockets accept none of this process's cluster keys; check {KEY_VARIABLE} on both"
         )
 
-    def guesses(self) -> list[Credentials]:
+    def candidate_credentials(self) -> list[Credentials]:
         """Returns the credentials to try on a server that has published no keys: one for each of ours."""
         return [Credentials(_key_pair(key, b"server").public, _key_pair(key, b"client")) for key in self.keys]
 
 
-NO_KEY = Trust()
+NO_KEY = ClusterKeys()
 
 
 def _hmac(key: bytes, *parts: bytes) -> bytes:

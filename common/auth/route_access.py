@@ -11,7 +11,7 @@ from ..api.errors import ApiError
 from ..config.server import ServerSettings
 from ..net.address import is_loopback
 from . import signed_http
-from .cluster_key import KEY_VARIABLE, Trust
+from .cluster_key import KEY_VARIABLE, ClusterKeys
 from .cross_site import is_cross_site
 from .local_token import has_local_token
 from .signed_http import Headers
@@ -24,11 +24,15 @@ _ROUTER_PATHS = frozenset({"/server_info", "/tokenizer"})  # a cluster key signa
 _JOIN_PATHS = frozenset({"/register", "/workers"})
 
 
-class Guard:
+class AccessPolicy:
     """Checks a request's credentials. A failed check raises a 401 or 403 that names the required key."""
 
-    def __init__(self, settings: ServerSettings, trust: Trust) -> None:
-        self._api_key, self._admin_key, self._trust = settings.api_key, settings.admin_api_key, trust
+    def __init__(self, settings: ServerSettings, cluster_keys: ClusterKeys) -> None:
+        self._api_key, self._admin_key, self._cluster_keys = (
+            settings.api_key,
+            settings.admin_api_key,
+            cluster_keys,
+        )
         # The bind address counts and not the caller's, because a proxy on this host makes any caller local.
         self._host, self._is_on_loopback = settings.host, is_loopback(settings.host)
         self._users_are_admins = settings.allow_unauthenticated_admin
@@ -46,7 +50,7 @@ class Guard:
 
     def check_join(self, path: str, headers: Headers, body: bytes) -> None:
         """Checks a request that adds a worker. It needs the body, because the signature covers that."""
-        if not self._trust.keys:
+        if not self._cluster_keys.keys:
             self._check_admin(headers)
         elif not _has_bearer_key(headers, self._admin_key) and not self._is_signed(path, headers, body):
             cause = "another cluster key" if signed_http.is_signed(headers) else "no cluster key"
@@ -87,7 +91,10 @@ class Guard:
             )
 
     def _is_signed(self, path: str, headers: Headers, body: bytes = b"") -> bool:
-        return bool(self._trust.keys) and signed_http.refusal(self._trust, path, headers, body) is None
+        return (
+            bool(self._cluster_keys.keys)
+            and signed_http.refusal(self._cluster_keys, path, headers, body) is None
+        )
 
 
 def bearer(key: str | None) -> dict[str, str]:

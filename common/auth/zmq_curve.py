@@ -10,7 +10,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
-from .cluster_key import Credentials, Trust
+from .cluster_key import ClusterKeys, Credentials
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class _Clients:
         return known
 
 
-def secure_server(sock: zmq.Socket[bytes], trust: Trust) -> None:
+def secure_server(sock: zmq.Socket[bytes], cluster_keys: ClusterKeys) -> None:
     """Makes the socket a CURVE server. Call it before the socket is bound."""
     domain = secrets.token_hex(8)
-    clients = _Clients(frozenset(candidate.own.public for candidate in trust.guesses()))
+    clients = _Clients(frozenset(candidate.own.public for candidate in cluster_keys.candidate_credentials()))
     _handler_of(sock.context).configure_curve_callback(domain, clients)
     sock.setsockopt(zmq.ZAP_DOMAIN, domain.encode())
     sock.setsockopt(zmq.CURVE_SERVER, 1)
-    sock.setsockopt(zmq.CURVE_SECRETKEY, trust.server_pair.secret)
+    sock.setsockopt(zmq.CURVE_SECRETKEY, cluster_keys.server_pair.secret)
 
 
 def secure_client(sock: zmq.Socket[bytes], credentials: Credentials) -> None:

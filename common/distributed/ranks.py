@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LAST_WORDS_S = 0.1  # the time that a failing rank gives ZMQ to send its last messages
+FLUSH_DELAY_S = 0.1  # the time that a failing rank gives ZMQ to send its last messages
 _GATHER = b"gather"
 
 
@@ -39,12 +39,12 @@ class Ranks:
         sock: zmq.Socket[bytes] | None = None,
         ranks_by_id: Mapping[bytes, int] = {},  # on rank 0, the rank of each ZMQ routing id
         host: str = "127.0.0.1",
-        first_host: str = "127.0.0.1",
+        rank0_host: str = "127.0.0.1",
     ) -> None:
         self.rank = rank
         self.size = size
         self.host = host  # the IP address at which the other ranks reach this one
-        self.first_host = first_host  # the IP address of rank 0
+        self.rank0_host = rank0_host  # the IP address of rank 0
         self._sock = sock
         self._ranks_by_id = ranks_by_id
         self._readers: dict[bytes, Callable[[bytes], None]] = {}
@@ -90,7 +90,7 @@ class Ranks:
                 for name, value in first.items()
                 if theirs.get(name, value) != value
             ]:
-                time.sleep(LAST_WORDS_S)  # so that the other ranks get the values, and raise too
+                time.sleep(FLUSH_DELAY_S)  # so that the other ranks get the values, and raise too
                 raise SetupError("the ranks do not match: " + "; ".join(found))
 
     def _read(self) -> None:
@@ -108,7 +108,7 @@ class Ranks:
         return False
 
 
-class Place(NamedTuple):
+class RankPosition(NamedTuple):
     """A rank's position in the pipeline-parallel (PP) and tensor-parallel (TP) layout of its engine.
 
     PP stages take the layers in order, and the TP ranks of a stage shard its matrices and heads. An engine's
@@ -122,7 +122,7 @@ class Place(NamedTuple):
     ranks: int = 1  # the TP size
 
     @classmethod
-    def of(cls, worker_rank: int, worker_ranks: int, stages: int) -> "Place":
+    def of(cls, worker_rank: int, worker_ranks: int, stages: int) -> "RankPosition":
         """Returns the position of `worker_rank` among the `worker_ranks` ranks of an engine."""
         ranks = worker_ranks // stages
         return cls(stages - 1 - worker_rank // ranks, stages, worker_rank % ranks, ranks)

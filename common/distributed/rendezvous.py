@@ -15,12 +15,12 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from ..auth.cluster_key import Trust
+from ..auth.cluster_key import ClusterKeys
 from ..errors import SetupError
 from ..net import zmq_sockets
 from ..net.address import Address, local_ip_towards
 from ..protocol.engine import encode
-from .ranks import LAST_WORDS_S, Ranks
+from .ranks import FLUSH_DELAY_S, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ SILENCE_S = 8.0
 _HEARTBEAT_S = 1.0
 
 # Called with the reason, on a background thread, when another rank is lost. It must end the process.
-Lost = Callable[[str], None]
+OnRankLost = Callable[[str], None]
 
 
 class _Join(msgspec.Struct, frozen=True):
@@ -39,7 +39,7 @@ class _Join(msgspec.Struct, frozen=True):
     size: int
 
 
-def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost) -> Ranks:
+def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, on_lost: OnRankLost) -> Ranks:
     """Runs on rank 0, and blocks until all other ranks have joined. `sock` is already bound to `address`."""
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     joined: dict[int, tuple[bytes, int]] = {}  # the routing id and rank of each connection's descriptor
@@ -64,7 +64,7 @@ def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost
 
     def watch() -> None:
         _, rank = joined[next(fd for fd in _closed_connections(monitor) if fd in joined)]
-        give_up(rank, lost)
+        report_lost_rank(rank, on_lost)
 
     threading.Thread(target=watch, name="ranks", daemon=True).start()
     for name, rank in joined.values():
@@ -73,7 +73,9 @@ def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, lost: Lost
     return Ranks(0, size, sock, dict(joined.values()), address.host, address.host)
 
 
-def join_ranks(address: Address, rank: int, size: int, trust: Trust, lost: Lost) -> Ranks:
+def join_ranks(
+    address: Address, rank: int, size: int, cluster_keys: ClusterKeys, on_lost: OnRankLost
+) -> Ranks:
     """Runs on every other rank, and blocks until all have joined. `address.host` must be an IP address."""
     sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     sock.setsockopt(zmq.ROUTING_ID, secrets.token_hex(8).encode())
@@ -82,13 +84,13 @@ def join_ranks(address: Address, rank: int, size: int, trust: Trust, lost: Lost)
         sock.setsockopt(option, int(SILENCE_S * 1000))
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     try:
-        zmq_sockets.connect(sock, address, trust, JOIN_TIMEOUT_S)
+        zmq_sockets.connect(sock, address, cluster_keys, JOIN_TIMEOUT_S)
     except SetupError as error:
         raise SetupError(f"rank {rank} cannot join rank 0: {error}") from None
 
     def watch() -> None:
         next(_closed_connections(monitor))
-        give_up(0, lost)
+        report_lost_rank(0, on_lost)
 
     threading.Thread(target=watch, name="ranks", daemon=True).start()
     sock.send(encode(_Join(rank, size)))
@@ -115,10 +117,10 @@ def _closed_connections(monitor: zmq.Socket[bytes]) -> Iterator[int]:
         yield int(recv_monitor_message(monitor)["value"])
 
 
-def give_up(rank: int, lost: Lost) -> None:
+def report_lost_rank(rank: int, on_lost: OnRankLost) -> None:
     """Reports that a rank is lost, after a delay in which this process may fail with a better error."""
-    time.sleep(3 * LAST_WORDS_S)
-    lost(_lost_rank_message(rank))
+    time.sleep(3 * FLUSH_DELAY_S)
+    on_lost(_lost_rank_message(rank))
 
 
 def _lost_rank_message(rank: int) -> str:

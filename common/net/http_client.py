@@ -95,7 +95,7 @@ def open_session(
 CALL_ERRORS = (aiohttp.ClientError, OSError, UnicodeError)
 
 
-def explain(error: Exception) -> SetupError:
+def to_setup_error(error: Exception) -> SetupError:
     """Converts one of `CALL_ERRORS` to an error for the user. The caller adds which server "it" is."""
     if isinstance(error, TimeoutError):
         return NotUpError("it does not answer")

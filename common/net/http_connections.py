@@ -242,7 +242,7 @@ class Connection(asyncio.Protocol):
             self._request, self._is_head_passed_on = RequestFraming(), False
         request = self._request
         is_head, had_begun = not request.method, request.has_begun
-        if not (part := request.take(self._unread)):
+        if not (part := request.pop_part(self._unread)):
             if request.has_begun and not had_begun and self._is_idle:
                 self._wait_for_client(READ_TIMEOUT_S)
             return False

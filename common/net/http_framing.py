@@ -30,27 +30,27 @@ class RequestFraming:
         self._is_in_trailers = False
         self._start_head()
 
-    def take(self, buffer: bytearray) -> bytes:
+    def pop_part(self, buffer: bytearray) -> bytes:
         """Removes and returns the whole head, or else the next part of the body.
 
         Returns no bytes if more must arrive first. Raises `ApiError` for a request that is malformed or
         beyond a limit.
         """
         if not self.method:
-            return self._take_head(buffer)
+            return self._pop_head(buffer)
         if self._body_bytes_due:
             part = _remove_prefix(buffer, self._body_bytes_due)
             self._body_bytes_due -= len(part)
             self.is_complete = not (self._body_bytes_due or self._is_chunked)
             return part
-        return self._take_chunk_line(buffer)
+        return self._pop_chunk_line(buffer)
 
     def _start_head(self) -> None:
         self._parser: httptools.HttpRequestParser | None = None
         self._parsed_bytes = self._num_headers = self._body_bytes_due = 0
         self._is_chunked = False
 
-    def _take_head(self, buffer: bytearray) -> bytes:
+    def _pop_head(self, buffer: bytearray) -> bytes:
         if blank := _LEADING_BLANK_LINES.match(buffer):
             self._header_bytes += len(_remove_prefix(buffer, blank.end()))
         self.has_begun = bool(buffer)
@@ -70,7 +70,7 @@ class RequestFraming:
             if not num_removed:
                 raise ApiError(400, "this server is not a proxy, and opens no tunnels") from None
             self._start_head()
-            return self._take_head(buffer)
+            return self._pop_head(buffer)
         except httptools.HttpParserError as error:
             raise ApiError(400, f"the request is not valid HTTP/1.1: {error}") from None
         self._parsed_bytes = end
@@ -90,7 +90,7 @@ class RequestFraming:
         elif name == b"transfer-encoding":
             self._is_chunked |= b"chunked" in value.lower()
 
-    def _take_chunk_line(self, buffer: bytearray) -> bytes:
+    def _pop_chunk_line(self, buffer: bytearray) -> bytes:
         """Removes and returns a chunk's size line, a trailer, or the blank line that ends the body."""
         if (line_bytes := buffer.find(b"\r\n")) < 0:
             self._check_limits(len(buffer))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from ..auth.cluster_key import KEY_VARIABLE, Credentials, Trust
+from ..auth.cluster_key import KEY_VARIABLE, ClusterKeys, Credentials
 from ..auth.zmq_curve import secure_client, secure_server
 from ..errors import SetupError
 from .address import Address, PortRange, listen
@@ -36,13 +36,13 @@ def dial(sock: zmq.Socket[bytes], address: Address, credentials: Credentials | N
     sock.connect(f"tcp://{address}")
 
 
-def connect(sock: zmq.Socket[bytes], address: Address, trust: Trust, timeout_s: float) -> None:
+def connect(sock: zmq.Socket[bytes], address: Address, cluster_keys: ClusterKeys, timeout_s: float) -> None:
     """Connects to a `bind_router` socket whose public key is unknown, by trying each of our cluster keys.
 
     It blocks until a handshake succeeds, or raises `SetupError`. The host must be an IP address.
     """
     deadline = time.monotonic() + timeout_s
-    candidates: list[Credentials | None] = [*trust.guesses()] or [None]
+    candidates: list[Credentials | None] = [*cluster_keys.candidate_credentials()] or [None]
     for credentials in candidates * _HANDSHAKE_ROUNDS:
         accepted = _try_handshake(sock.context, address, credentials, deadline - time.monotonic())
         if accepted is None:
@@ -74,15 +74,17 @@ def _try_handshake(
             probe.disable_monitor()
 
 
-def bind_router(host: str, ports: PortRange, flag: str, trust: Trust) -> tuple[zmq.Socket[bytes], int]:
+def bind_router(
+    host: str, ports: PortRange, flag: str, cluster_keys: ClusterKeys
+) -> tuple[zmq.Socket[bytes], int]:
     """Binds a ROUTER socket, and returns it with its port. Sending to a peer that has gone raises."""
     listener = listen(host, ports, flag)
     listener.setblocking(False)
     bound = Address(*listener.getsockname()[:2])
     sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
     set_limits(sock)
-    if trust.keys:
-        secure_server(sock, trust)
+    if cluster_keys.keys:
+        secure_server(sock, cluster_keys)
     sock.setsockopt(zmq.ROUTER_MANDATORY, 1)
     sock.setsockopt(zmq.ROUTER_HANDOVER, 1)
     sock.setsockopt(zmq.IPV6, ":" in bound.host)

@@ -70,10 +70,8 @@ class ApiMetrics:
             "twostroke_requests_in_flight", "Requests being read or answered", registry=self._registry
         )
         self.tokenize_s = self._histogram("tokenize", "Time from arrival until the request is tokenised")
-        self.first_token_s = self._histogram(
-            "time_to_first_token", "Time from arrival to the first token (TTFT)"
-        )
-        self.token_gap_s = self._histogram("time_per_output_token", "The mean ITL of each answer (TPOT)")
+        self.ttft_s = self._histogram("time_to_first_token", "Time from arrival to the first token (TTFT)")
+        self.tpot_s = self._histogram("time_per_output_token", "The mean ITL of each answer (TPOT)")
         self.latency_s = self._histogram("e2e_request_latency", "Time from arrival to the last token")
 
     def render(self, others: Iterable[Metric]) -> bytes:
@@ -82,11 +80,13 @@ class ApiMetrics:
         if model := next((family for family in families if family.name == _MODEL), None):
             names = [sample.labels["model_name"] for sample in model.samples]
             families += (
-                list(api_twins(families, names[0])) if len(names) == 1 else self._aliases_by_model(names)
+                list(sglang_api_metrics(families, names[0]))
+                if len(names) == 1
+                else self._aliases_by_model(names)
             )
         return generate_latest(_Snapshot(list(_with_prefix(families, self._alias_prefix))))
 
-    def of_model(self, name: str) -> "ApiMetrics":
+    def for_model(self, name: str) -> "ApiMetrics":
         """Returns separate metrics for one model. The aliases need them if a router serves several models."""
         if name not in self._by_model:
             self._by_model[name] = ApiMetrics(self._alias_prefix)
@@ -95,7 +95,7 @@ class ApiMetrics:
     def _aliases_by_model(self, names: list[str]) -> list[Metric]:
         merged: dict[str, Metric] = {}
         for name in names:
-            for alias in api_twins(self.of_model(name)._registry.collect(), name):
+            for alias in sglang_api_metrics(self.for_model(name)._registry.collect(), name):
                 if merged.setdefault(alias.name, alias) is not alias:
                     merged[alias.name].samples += alias.samples
         return list(merged.values())
@@ -202,7 +202,7 @@ def _with_prefix(families: Sequence[Metric], prefix: str) -> Iterator[Metric]:
             yield _renamed(family, name, {})
 
 
-def api_twins(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
+def sglang_api_metrics(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
     """Yields the aliases of the API server's metrics, with the label `model_name`."""
     for family in families:
         if name := _SGLANG_API_NAMES.get(family.name):
@@ -216,7 +216,7 @@ def api_twins(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
             yield aborted
 
 
-def engine_twins(replicas: Sequence[tuple[WorkerInfo, EngineStats, float]]) -> Iterable[Metric]:
+def sglang_engine_metrics(replicas: Sequence[tuple[WorkerInfo, EngineStats, float]]) -> Iterable[Metric]:
     """Returns the engines' aliases. Each entry is a replica that answered, with its tokens per second."""
     families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
     for info, stats, tokens_per_s in replicas:

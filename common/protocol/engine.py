@@ -290,7 +290,7 @@ class EngineStats(Struct):
     that ends in `_total` is a counter, and any other is a gauge.
     """
 
-    kv_pages_capacity: Annotated[int, Meta(description="Pages in the pool")] = 0
+    kv_pages_capacity: Annotated[int, Meta(description="Pages in the KV pool")] = 0
     kv_pages_held: Annotated[
         int, Meta(description="KV pages held by requests, steps, transfers or quarantine; 0 when idle")
     ] = 0

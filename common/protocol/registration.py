@@ -10,14 +10,14 @@ from typing import Annotated
 import aiohttp
 import msgspec
 
-from ..auth.cluster_key import Trust
+from ..auth.cluster_key import ClusterKeys
 from ..auth.local_token import local_token_headers
 from ..auth.route_access import bearer
 from ..auth.signed_http import Challenge
 from ..config.server import WorkerSettings
 from ..errors import SetupError
 from ..net.address import Address, is_wildcard, local_ip_towards
-from ..net.http_client import CALL_ERRORS, NotUpError, Origin, explain, open_session, read_at_most
+from ..net.http_client import CALL_ERRORS, NotUpError, Origin, open_session, read_at_most, to_setup_error
 from .engine import Id
 from .engine import WorkerRole as WorkerRole
 from .worker_info import WorkerInfo
@@ -41,7 +41,7 @@ class Registration(msgspec.Struct, frozen=True):
     boot_id: Id | None = None  # set by a worker that repeats its registration for as long as it runs
 
 
-async def stay_registered(settings: WorkerSettings, info: WorkerInfo, trust: Trust) -> None:
+async def stay_registered(settings: WorkerSettings, info: WorkerInfo, cluster_keys: ClusterKeys) -> None:
     """Registers every `REPEAT_S`, so that a router that has restarted learns of this worker again.
 
     `settings.port` must be the port that was really bound. An outcome is logged only when it changes.
@@ -52,7 +52,7 @@ async def stay_registered(settings: WorkerSettings, info: WorkerInfo, trust: Tru
     async with open_session(settings, _TIMEOUT_S) as http:
         while True:
             try:
-                reply = await _register(http, router, settings, info, trust)
+                reply = await _register(http, router, settings, info, cluster_keys)
                 if not reply:  # SGLang's load balancer, which would add this worker again at each repeat
                     log.info("registered with %s", router)
                     return
@@ -66,7 +66,11 @@ async def stay_registered(settings: WorkerSettings, info: WorkerInfo, trust: Tru
 
 
 async def _register(
-    http: aiohttp.ClientSession, router: Origin, settings: WorkerSettings, info: WorkerInfo, trust: Trust
+    http: aiohttp.ClientSession,
+    router: Origin,
+    settings: WorkerSettings,
+    info: WorkerInfo,
+    cluster_keys: ClusterKeys,
 ) -> bytes:
     """Sends one registration, and returns the reply's body. Raises `SetupError` unless the status is 200."""
     assert info.disaggregation_mode != "null"
@@ -78,15 +82,15 @@ async def _register(
         body = msgspec.json.encode(
             Registration(info.disaggregation_mode, url, info.disaggregation_bootstrap_port, info.boot_id)
         )
-        headers = Challenge(trust, "/register", body).headers | {"Content-Type": "application/json"}
-        headers |= bearer(settings.admin_api_key or (None if trust.keys else settings.api_key))
-        if settings.api_key and not (settings.admin_api_key or trust.keys):
+        headers = Challenge(cluster_keys, "/register", body).headers | {"Content-Type": "application/json"}
+        headers |= bearer(settings.admin_api_key or (None if cluster_keys.keys else settings.api_key))
+        if settings.api_key and not (settings.admin_api_key or cluster_keys.keys):
             headers |= await asyncio.to_thread(local_token_headers, router.host)
         endpoint = f"{router}/register"
         async with http.post(endpoint, data=body, headers=headers, allow_redirects=False) as response:
             reply = await read_at_most(response.content, _MAX_REPLY_BYTES)
     except CALL_ERRORS as error:
-        raise explain(error) from None
+        raise to_setup_error(error) from None
     if response.status != 200:
         error_type = NotUpError if response.status == 503 else SetupError
         raise error_type(

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from ...common.errors import SetupError
-from ...common.net.http_client import explain
+from ...common.net.http_client import to_setup_error
 from ...common.net.tls import client_context
 from .results import BenchResult, Trace, summarise
 from .settings import BenchSettings
@@ -118,7 +118,7 @@ async def describe_http_error(response: aiohttp.ClientResponse) -> str:
 
 def describe_error(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return _message(explain(error))
+        return _message(to_setup_error(error))
     return _message("timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__)
 
 

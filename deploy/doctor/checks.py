@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
 from ...transfer.transports.availability import BackendStatus
@@ -123,9 +123,9 @@ def _find(path: Path, pattern: str) -> str | None:
 
 
 class PairCheck:
-    def __init__(self, settings: DoctorSettings, trust: Trust) -> None:
+    def __init__(self, settings: DoctorSettings, cluster_keys: ClusterKeys) -> None:
         self._settings = settings
-        self._trust = trust
+        self._cluster_keys = cluster_keys
         self._prefill: EngineConnection
         self._decode: EngineConnection
 
@@ -137,7 +137,7 @@ class PairCheck:
         )
         try:
             async with connect_engines(
-                as_router, self._trust, settings.api_key, _ANSWER_TIMEOUT_S, all_replicas=False
+                as_router, self._cluster_keys, settings.api_key, _ANSWER_TIMEOUT_S, all_replicas=False
             ) as engines:
                 self._prefill, self._decode = engines
                 for finding in self._descriptions():

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from ...common.errors import SetupError
 from ...transfer.transports.availability import default_backend, probe_backends
 from ..process.child import probe_gpus
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 from ..process.parent import GpusFound
 from .checks import Finding, Host, PairCheck, check_host
 from .settings import DoctorSettings
 
 
 async def run_doctor(settings: DoctorSettings) -> None:
-    findings = PairCheck(settings, read_trust()).findings() if settings.prefill else _this_host()
+    findings = PairCheck(settings, read_cluster_keys()).findings() if settings.prefill else _this_host()
     failures = 0
     async for verdict, subject, text in findings:
         printable = "".join(each if each.isprintable() else " " for each in text)  # some of it is a peer's

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.router import RouterSettings, WorkerUrl
 from ...common.engine_client import EngineClient
 from ...common.errors import SetupError
@@ -22,7 +22,7 @@ from ...common.protocol.worker_info import WorkerInfo
 from ...router.workers.server_info import fetch_info
 from ...router.workers.worker import Worker, workers_from
 from ...transfer.transports.rdma.base import RAIL_ADVICE
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 from ..process.signals import first_of, until_one_fails
 from ..up.settings import UpSettings
 
@@ -85,7 +85,12 @@ class EngineConnection:
 
 @contextlib.asynccontextmanager
 async def connect_engines(
-    as_router: RouterSettings, trust: Trust, api_key: str | None, timeout_s: float, *, all_replicas: bool
+    as_router: RouterSettings,
+    cluster_keys: ClusterKeys,
+    api_key: str | None,
+    timeout_s: float,
+    *,
+    all_replicas: bool,
 ) -> AsyncIterator[list[EngineConnection]]:
     """Connects to the workers that `as_router` lists, prefill workers first."""
     engines: list[EngineConnection] = []
@@ -94,8 +99,8 @@ async def connect_engines(
 
         async def connect(worker: Worker) -> EngineConnection:
             try:
-                info = await fetch_info(worker, http, trust, api_key)
-                credentials = trust.credentials_for(info.public_keys)
+                info = await fetch_info(worker, http, cluster_keys, api_key)
+                credentials = cluster_keys.credentials_for(info.public_keys)
             except SetupError as error:
                 raise SetupError(f"{worker}: {error}") from None
             engine = EngineConnection(worker, info, timeout_s)
@@ -146,7 +151,9 @@ async def check_handoffs(urls: Mapping[str, Sequence[WorkerUrl]], settings: UpSe
                     f"{decode.info.device} failed: {cause}"
                 ) from None
 
-    connecting = connect_engines(as_router, read_trust(), settings.api_key, timeout_s, all_replicas=True)
+    connecting = connect_engines(
+        as_router, read_cluster_keys(), settings.api_key, timeout_s, all_replicas=True
+    )
     async with connecting as engines:
         prefills, decodes = ([e for e in engines if e.worker.role == role] for role in ("prefill", "decode"))
         await until_one_fails(*itertools.starmap(check, itertools.product(prefills, decodes)))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...common.auth.cluster_key import KEY_VARIABLE, Trust
+from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -38,5 +38,5 @@ def _read(path: Path) -> str:
         return ""
 
 
-def read_trust() -> Trust:
-    return Trust.parse(os.environ.get(KEY_VARIABLE, ""))
+def read_cluster_keys() -> ClusterKeys:
+    return ClusterKeys.parse(os.environ.get(KEY_VARIABLE, ""))

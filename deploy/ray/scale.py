@@ -10,7 +10,7 @@ from ...common.auth.local_token import local_token_headers
 from ...common.auth.route_access import bearer
 from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
-from ...common.net.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
+from ...common.net.http_client import CALL_ERRORS, Origin, open_session, read_at_most, to_setup_error
 from ...common.protocol.scaling import NOT_ON_RAY, ROLES, Member, Pools, Sizes
 from .settings import ScaleSettings
 
@@ -81,7 +81,7 @@ async def _call(http: aiohttp.ClientSession, router: Origin, sizes: Sizes | None
         ) as response:
             reply = await read_at_most(response.content, _MAX_REPLY_BYTES)
     except CALL_ERRORS as error:
-        raise SetupError(f"the router at {router}: {explain(error)}") from None
+        raise SetupError(f"the router at {router}: {to_setup_error(error)}") from None
     if response.status in (404, 405):  # The URL is a `--mini-lb` router or a worker.
         raise SetupError(NOT_ON_RAY)
     try:

@@ -16,7 +16,7 @@ from ...common.protocol.scaling import Answer, LinkEnd, Question, Sizes, open_li
 from ..doctor.handoff_check import check_handoffs
 from ..plan.profile import read_profile
 from ..process.child import unless_one_exits
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 from ..up.display import UpDisplay
 from ..up.settings import UpSettings
 from .autoscaler import Autoscaler
@@ -163,7 +163,7 @@ def _with_keys(settings: UpSettings) -> UpSettings:
     The router inherits the cluster key. Its signature gives the router access to the worker routes that it
     needs.
     """
-    if not read_trust().keys:
+    if not read_cluster_keys().keys:
         if settings.allow_unauthenticated:
             return settings
         os.environ[KEY_VARIABLE] = secrets.token_hex(32)

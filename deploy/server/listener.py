@@ -7,11 +7,11 @@ from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ...common.net.address import Address, is_loopback, is_wildcard, listen, resolve
 from ...common.net.tls import client_context, server_context
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 
 
 def bind_http(settings: ServerSettings) -> socket.socket:
-    if not (read_trust().keys or settings.allow_unauthenticated or is_loopback(settings.host)):
+    if not (read_cluster_keys().keys or settings.allow_unauthenticated or is_loopback(settings.host)):
         raise SetupError(
             f"--host {settings.host} is open to other machines, and whoever reaches a port can use it; "
             f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"

@@ -29,7 +29,7 @@ from ...common.net.http_client import Origin
 from ...common.protocol.registration import stay_registered
 from ...common.protocol.worker_info import WorkerInfo
 from ..process.child import unless_one_exits
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 from ..process.imports import importing
 from ..process.logs import configure_logging
 from ..process.parent import Fatal, Parent, Progress, Report, Serving, signal_when_orphaned
@@ -84,7 +84,7 @@ async def _run_router(
     keep_torch_out()
     from ...router.app import create_router_app
 
-    app = create_router_app(settings, read_trust(), link)
+    app = create_router_app(settings, read_cluster_keys(), link)
     async with serving(still_loading, listener, settings, drain=True):
         # The tokenizer waits for the first worker, but the slow half of loading it need not.
         with importing():
@@ -102,7 +102,7 @@ async def _run_proxy(
     from ...router.mini_lb.app import DRAINER, create_proxy_app
     from .mini_lb import serving_proxy
 
-    app = create_proxy_app(settings, read_trust())
+    app = create_proxy_app(settings, read_cluster_keys())
     async with serving_proxy(app, listener, settings) as unsent:
         work = _announce("listening", local_url(settings, listener), report)
         await serve_then_drain(work, signals, app[DRAINER], unsent, settings.shutdown_grace_period_secs)
@@ -123,7 +123,7 @@ async def _run_worker(
         await wait_until_ready(url, settings)
         await _announce("ready", url, report)
         if settings.pdlb_url:
-            await stay_registered(settings, info, read_trust())
+            await stay_registered(settings, info, read_cluster_keys())
         await asyncio.Event().wait()
 
     try:
@@ -181,7 +181,9 @@ def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], Fa
     from ...common.api.worker.app import create_worker_app
 
     tokenizer = load_tokenizer(settings.tokenizer_path or settings.engine.model_path)
-    return functools.partial(create_worker_app, tokenizer=tokenizer, trust=read_trust(), settings=settings)
+    return functools.partial(
+        create_worker_app, tokenizer=tokenizer, cluster_keys=read_cluster_keys(), settings=settings
+    )
 
 
 async def _announce(state: str, url: str, report: Reporter) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 from ...common.auth.route_access import bearer
 from ...common.config.server import API_KEY_VARIABLE, ServerSettings
 from ...common.errors import SetupError
-from ...common.net.http_client import CALL_ERRORS, Origin, explain, open_session, read_at_most
+from ...common.net.http_client import CALL_ERRORS, Origin, open_session, read_at_most, to_setup_error
 from ...router.status.report import Percentiles, PoolReport, StatusReport
 from .settings import StatusSettings
 
@@ -48,7 +48,7 @@ async def _fetch(router: Origin, settings: StatusSettings) -> StatusReport:
         ):
             status, body = reply.status, await read_at_most(reply.content, _MAX_REPORT_BYTES)
     except CALL_ERRORS as error:
-        raise explain(error) from None
+        raise to_setup_error(error) from None
     if status == 401:
         raise SetupError(f"its API key is missing or wrong; give it in {API_KEY_VARIABLE} or --api-key")
     if status == 503:

@@ -8,7 +8,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.api import DEFAULT_BOOTSTRAP_PORT
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
@@ -39,9 +39,14 @@ class HandoffIo:
     """
 
     def __init__(
-        self, settings: WorkerSettings, ranks: Ranks, trust: Trust, boot_id: str, on_gpu: bool
+        self, settings: WorkerSettings, ranks: Ranks, cluster_keys: ClusterKeys, boot_id: str, on_gpu: bool
     ) -> None:
-        self._settings, self._ranks, self._trust, self._boot_id = settings, ranks, trust, boot_id
+        self._settings, self._ranks, self._cluster_keys, self._boot_id = (
+            settings,
+            ranks,
+            cluster_keys,
+            boot_id,
+        )
         self._backend = settings.disaggregation_transfer_backend or default_backend()
         ranks.agree({"the transfer backend": self._backend})
         self._options = TransportOptions(
@@ -74,7 +79,7 @@ class HandoffIo:
         return Handoff(self._settings, identity, agent, transport, self, reactor, time.monotonic)
 
     def create_control_client(self, reactor: Reactor) -> ControlClient:
-        return ControlClient(self._boot_id, reactor, self._trust, self._settings.allowed_peers)
+        return ControlClient(self._boot_id, reactor, self._cluster_keys, self._settings.allowed_peers)
 
     def open_control_server(self) -> ControlServer:
         if self.bootstrap_port is None:  # The worker started as a decode worker.
@@ -82,7 +87,7 @@ class HandoffIo:
         return ControlServer(self._control_socket, self._boot_id)
 
     def serve_route(self, route: Route) -> None:
-        serve_bootstrap(self._bootstrap_listener, route, self._trust)
+        serve_bootstrap(self._bootstrap_listener, route, self._cluster_keys)
 
     def _bind_prefill_ports(self) -> int:
         """Binds both the bootstrap port and the control port, or neither. Returns the bootstrap port."""
@@ -91,7 +96,7 @@ class HandoffIo:
             listener = _listen_for_bootstrap(host, settings.disaggregation_bootstrap_port)
             self._bootstrap_listener = on_failure.enter_context(listener)
             self._control_socket, self.control_port = zmq_sockets.bind_router(
-                host, settings.disaggregation_control_port, _CONTROL_FLAG, self._trust
+                host, settings.disaggregation_control_port, _CONTROL_FLAG, self._cluster_keys
             )
             on_failure.pop_all()
         self.bootstrap_port = int(listener.getsockname()[1])

@@ -17,7 +17,7 @@ import msgspec
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.protocol.engine import GRAMMAR_STACK_BYTES
-from ..process.environment import read_trust
+from ..process.environment import read_cluster_keys
 from ..process.imports import importing
 from ..process.logs import configure_logging
 from ..process.parent import EngineReady, Fatal, Following, Parent, Progress, signal_when_orphaned
@@ -52,12 +52,12 @@ def main() -> None:
         os._exit(1)  # A normal exit would wait for the running step.
 
     try:
-        trust = read_trust()
-        ranks = meet_ranks(settings, rank, report_fd, trust, fail, progress)
+        cluster_keys = read_cluster_keys()
+        ranks = meet_ranks(settings, rank, report_fd, cluster_keys, fail, progress)
         with importing():
             from .start_rank import start_rank  # This slow import must follow the orphan watch.
 
-        run, info = start_rank(settings, ranks, trust, progress)
+        run, info = start_rank(settings, ranks, cluster_keys, progress)
         gc.freeze()  # A full collection over all imported objects would be an ITL spike for every request.
         ranks.gather(None, None)  # This barrier makes `EngineReady` mean that all ranks are ready.
         if not given_rank:

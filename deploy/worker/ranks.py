@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import msgspec
 
-from ...common.auth.cluster_key import KEY_VARIABLE, Trust
+from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
-from ...common.distributed.rendezvous import Lost, await_ranks, give_up, join_ranks
+from ...common.distributed.rendezvous import OnRankLost, await_ranks, join_ranks, report_lost_rank
 from ...common.errors import SetupError
 from ...common.net import zmq_sockets
 from ...common.net.address import Address, PortRange, is_loopback, is_wildcard, resolve
@@ -29,18 +29,18 @@ def meet_ranks(
     settings: WorkerSettings,
     rank: int,
     report_fd: int,
-    trust: Trust,
-    lost: Lost,
+    cluster_keys: ClusterKeys,
+    on_lost: OnRankLost,
     progress: Callable[[str], None],
 ) -> Ranks:
-    """Waits until all ranks have connected, and returns their link. `lost` is called if a rank ends."""
+    """Waits until all ranks have connected, and returns their link. `on_lost` is called if a rank ends."""
     size = settings.engine.ranks
     if size == 1:
         return Ranks()
-    address = _rendezvous_address(settings, trust)
+    address = _rendezvous_address(settings, cluster_keys)
     if rank == 0:
         ports = PortRange(address.port, address.port)
-        sock, port = zmq_sockets.bind_router(address.host, ports, "--dist-init-addr", trust)
+        sock, port = zmq_sockets.bind_router(address.host, ports, "--dist-init-addr", cluster_keys)
         address = Address(address.host, port)
     if rank == first_rank(settings):
         for sibling in range(rank + 1, rank + settings.engine.ranks_per_host):
@@ -48,20 +48,22 @@ def meet_ranks(
                 replace(settings, engine=replace(settings.engine, dist_init_addr=address)),
                 sibling,
                 report_fd,
-                lost,
+                on_lost,
             )
     progress(f"waiting for all {size} ranks to meet at {address}")
     return (
-        await_ranks(sock, address, size, lost) if rank == 0 else join_ranks(address, rank, size, trust, lost)
+        await_ranks(sock, address, size, on_lost)
+        if rank == 0
+        else join_ranks(address, rank, size, cluster_keys, on_lost)
     )
 
 
-def _rendezvous_address(settings: WorkerSettings, trust: Trust) -> Address:
+def _rendezvous_address(settings: WorkerSettings, cluster_keys: ClusterKeys) -> Address:
     """Returns where rank 0 listens. It refuses an address at which any machine could join as a rank."""
     given = settings.engine.dist_init_addr or Address("127.0.0.1", 0)
     if is_wildcard(given.host):
         raise SetupError(f"--dist-init-addr must be one address of host 0, not the wildcard {given.host}")
-    if not (trust.keys or settings.allow_unauthenticated or is_loopback(given.host)):
+    if not (cluster_keys.keys or settings.allow_unauthenticated or is_loopback(given.host)):
         raise SetupError(
             f"--dist-init-addr {given} is open to other machines, and whoever reaches it can join as a rank; "
             f"set {KEY_VARIABLE}, or add --allow-unauthenticated if the network is trusted"
@@ -69,7 +71,7 @@ def _rendezvous_address(settings: WorkerSettings, trust: Trust) -> Address:
     return Address(resolve(given.host), given.port)
 
 
-def _start_sibling(settings: WorkerSettings, rank: int, report_fd: int, lost: Lost) -> None:
+def _start_sibling(settings: WorkerSettings, rank: int, report_fd: int, on_lost: OnRankLost) -> None:
     """Starts another rank on this host. It reports to our parent, so the user sees the first failure."""
     own_command = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     process = subprocess.Popen(
@@ -81,6 +83,6 @@ def _start_sibling(settings: WorkerSettings, rank: int, report_fd: int, lost: Lo
 
     def watch() -> None:  # The ranks' link cannot show the exit of a rank that has not joined yet.
         process.wait()
-        give_up(rank, lost)
+        report_lost_rank(rank, on_lost)
 
     threading.Thread(target=watch, name="ranks", daemon=True).start()

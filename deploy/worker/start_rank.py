@@ -15,7 +15,7 @@ import msgspec
 import torch
 
 from ... import __version__
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.base import flag_of, public_values
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
@@ -48,7 +48,7 @@ _PER_HOST_SETTINGS = (
 
 
 def start_rank(
-    settings: WorkerSettings, ranks: Ranks, trust: Trust, progress: Callable[[str], None]
+    settings: WorkerSettings, ranks: Ranks, cluster_keys: ClusterKeys, progress: Callable[[str], None]
 ) -> tuple[Callable[[], None], WorkerInfo | None]:
     """Returns the process's main loop, and on rank 0 also the body of the worker's `/server_info`."""
     boot_id, reactor, engine_settings = new_boot_id(), Reactor(), settings.engine
@@ -61,10 +61,10 @@ def start_rank(
     # All ports are bound before the model loads, so that a port that is in use is reported at once.
     handoff_io = None
     if settings.disaggregation_mode != "null":
-        handoff_io = HandoffIo(settings, ranks, trust, boot_id, device.type == "cuda")
+        handoff_io = HandoffIo(settings, ranks, cluster_keys, boot_id, device.type == "cuda")
     if ranks.rank == 0:
         sock, port = zmq_sockets.bind_router(
-            bare_host(settings.host), settings.token_port, "--token-port", trust
+            bare_host(settings.host), settings.token_port, "--token-port", cluster_keys
         )
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke"

@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from ...common.config.engine import EngineSettings
-from ...common.distributed.ranks import Place, Ranks
+from ...common.distributed.ranks import RankPosition, Ranks
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, listen
 from .pipeline import Pipeline
@@ -47,7 +47,7 @@ class Collectives:
 
 
 def connect_ranks(
-    settings: EngineSettings, ranks: Ranks, place: Place, device: torch.device
+    settings: EngineSettings, ranks: Ranks, place: RankPosition, device: torch.device
 ) -> tuple[Collectives, Pipeline | None]:
     """Creates this rank's process groups and proves that they work. All ranks call it together."""
     if ranks.size == 1:
@@ -121,7 +121,7 @@ def _open_store(ranks: Ranks) -> Store:
     listener = listen(ranks.host, ANY_PORT, "--dist-init-addr") if ranks.rank == 0 else None
     port = ranks.gather(listener.getsockname()[1] if listener else 0, int)[0]
     return TCPStore(
-        ranks.first_host,
+        ranks.rank0_host,
         port,
         ranks.size,
         is_master=listener is not None,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...common.distributed.ranks import Place
+from ...common.distributed.ranks import RankPosition
 
 
 class Pipeline:
@@ -14,7 +14,7 @@ class Pipeline:
     reads one, so a prefill step can enter the first stage while the previous step is still in a later one.
     """
 
-    def __init__(self, place: Place, group: Any) -> None:
+    def __init__(self, place: RankPosition, group: Any) -> None:
         """`group` is the process group of all of the worker's ranks."""
         self.is_first, self.is_last = place.stage == 0, place.stage == place.stages - 1
         self._stage = place.stage

@@ -16,7 +16,7 @@ from functools import cached_property
 from itertools import filterfalse
 from typing import Self
 
-from ...common.distributed.ranks import Place
+from ...common.distributed.ranks import RankPosition
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 
@@ -30,7 +30,7 @@ class KvCacheSpec(ABC):
 
     layout: KvLayout
 
-    def rank_layout(self, place: Place) -> KvLayout:
+    def rank_layout(self, place: RankPosition) -> KvLayout:
         """Returns the part of a page that one rank stores, whose `page_bytes` is the page's size there.
 
         Pipeline parallelism divides a page by layer, and tensor parallelism by KV head.

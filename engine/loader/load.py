@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.config.engine import EngineSettings
-from ...common.distributed.ranks import Place, Ranks
+from ...common.distributed.ranks import RankPosition, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import Fingerprint
 from ...common.protocol.engine import EngineStats
@@ -55,7 +55,7 @@ class LoadedRank:
     runner: ModelRunner
     source: ModelSource
     fingerprint: Fingerprint  # of the whole model, not of this rank's slice
-    place: Place
+    place: RankPosition
     kv: Tensor  # this rank's layers and heads of the pages that the scheduler hands out
     limits: SchedulerConfig
     threads: int

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ...common.config.engine import EngineSettings
-from ...common.distributed.ranks import Place, Ranks
+from ...common.distributed.ranks import RankPosition, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
@@ -37,7 +37,7 @@ class RankConfig:
 
     settings: EngineSettings
     device: torch.device
-    place: Place
+    place: RankPosition
     source: ModelSource
     dtype: torch.dtype
     kv_specs: KvCacheSpecs
@@ -72,7 +72,7 @@ def build_rank_config(
     if settings.pp_size > whole.layers:
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
-    place = Place.of(ranks.rank, ranks.size, settings.pp_size)
+    place = RankPosition.of(ranks.rank, ranks.size, settings.pp_size)
     layout, stage_layout = kv_specs[0].rank_layout(place), whole.of_stage(place.stage, place.stages)
     sharding = Sharding.of(config, stage_layout, place.rank, place.ranks, settings.ep_size)
     no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(device, dtype)

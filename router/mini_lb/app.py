@@ -11,8 +11,8 @@ from ...common.api.errors import ApiError, headers_for
 from ...common.api.http.body_budget import BodyBudget
 from ...common.api.http.drain import Drainer
 from ...common.api.http.request_log import RequestLog, RequestRecord
-from ...common.auth.cluster_key import Trust
-from ...common.auth.route_access import Guard
+from ...common.auth.cluster_key import ClusterKeys
+from ...common.auth.route_access import AccessPolicy
 from ...common.config.router import RouterSettings
 from ...common.observability.metrics import CONTENT_TYPE
 from ..status.collector import StatusCollector
@@ -28,14 +28,14 @@ from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 DRAINER = web.AppKey("drainer", Drainer)
 
 
-def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
+def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web.Application:
     """Creates the app.
 
     Run it with `handler_cancellation`, so that a client's disconnect reaches the workers.
     """
-    pool, guard = Pool(settings), Guard(settings, trust)
+    pool, access = Pool(settings), AccessPolicy(settings, cluster_keys)
     request_log = RequestLog(settings.telemetry, "router")
-    membership, workers, drainer = Membership(pool, guard), WorkerRoutes(pool), Drainer()
+    membership, workers, drainer = Membership(pool, access), WorkerRoutes(pool), Drainer()
     run_pool, body_budget = with_discovery(pool), BodyBudget()
 
     def degradation(name: str | None = None) -> str | None:
@@ -47,7 +47,7 @@ def create_proxy_app(settings: RouterSettings, trust: Trust) -> web.Application:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            guard.check(request.method, request.path, request.headers)
+            access.check(request.method, request.path, request.headers)
             with drainer.track_request(), body_lease(request, body_budget):
                 return await handler(request)
         except web.HTTPException as error:

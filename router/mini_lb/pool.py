@@ -25,7 +25,7 @@ from ...common.api.inputs.bootstrap_fields import MODEL_HEADER, ROLE_HEADER
 from ...common.auth.route_access import bearer
 from ...common.config.router import RouterSettings
 from ...common.errors import SetupError
-from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
+from ...common.net.http_client import CALL_ERRORS, NotUpError, read_at_most, to_setup_error
 from ...common.protocol.engine import WorkerRole
 from ..routing.model_names import ModelNames, Scope, combined_degradation
 from ..routing.pairing import no_pair_error
@@ -143,8 +143,8 @@ class Pool(Registry):
                     yield response
         except CALL_ERRORS as error:
             if isinstance(error, aiohttp.ClientConnectorError):
-                self._on_health(worker, explain(error))
-            raise WorkerLostError(worker, explain(error)) from None
+                self._on_health(worker, to_setup_error(error))
+            raise WorkerLostError(worker, to_setup_error(error)) from None
         except SetupError as error:
             raise ApiError(502, f"{worker}: {error}") from None
         finally:
@@ -164,7 +164,7 @@ class Pool(Registry):
             except (TimeoutError, SetupError):
                 pass
             except CALL_ERRORS as failure:  # the worker has stopped since
-                self._on_health(worker, explain(failure))
+                self._on_health(worker, to_setup_error(failure))
                 return True
             return worker.is_draining
 
@@ -214,11 +214,11 @@ class Pool(Registry):
             except TimeoutError as error:
                 silences += 1
                 if silences >= _SILENT_PROBES:
-                    self._on_health(worker, explain(error))
+                    self._on_health(worker, to_setup_error(error))
                     self._abort_calls(worker)
                 continue
             except (*CALL_ERRORS, SetupError) as error:
-                self._on_health(worker, error if isinstance(error, SetupError) else explain(error))
+                self._on_health(worker, error if isinstance(error, SetupError) else to_setup_error(error))
             for _ in range(round(_PROBE_INTERVAL_S / _RETRY_S)):
                 await asyncio.sleep(_RETRY_S)
                 if worker.problem:  # a call may have found the problem meanwhile

@@ -20,7 +20,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ...common.api.backend import EngineView, ServedModel
 from ...common.api.errors import ApiError
 from ...common.api.http.request_log import RequestLog
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.router import RouterSettings
 from ...common.engine_client import EngineClient
 from ...common.errors import SetupError
@@ -64,7 +64,7 @@ class Cluster(Registry):
     def __init__(
         self,
         settings: RouterSettings,
-        trust: Trust,
+        cluster_keys: ClusterKeys,
         *,
         random: Random | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -74,7 +74,7 @@ class Cluster(Registry):
     ) -> None:
         """The simulator passes the keyword arguments, to run this class on its virtual clock and network."""
         super().__init__(settings, keep_connections=False)
-        self._trust, self._sleep, self._create_client = trust, sleep, create_client
+        self._cluster_keys, self._sleep, self._create_client = cluster_keys, sleep, create_client
         self.dispatcher = Dispatcher(
             self.workers, settings, self._send, random or Random(), clock, call_later
         )
@@ -136,7 +136,9 @@ class Cluster(Registry):
         return None
 
     async def _fetch_info(self, worker: Worker) -> WorkerInfo:
-        return await fetch_info(worker, self.http, self._trust, self.settings.api_key, self.settings.unsplit)
+        return await fetch_info(
+            worker, self.http, self._cluster_keys, self.settings.api_key, self.settings.unsplit
+        )
 
     async def _load_boot(self, worker: Worker, info: WorkerInfo) -> Boot:
         """Returns the worker's `Boot`, and loads its tokenizer if the worker has restarted."""
@@ -146,7 +148,9 @@ class Cluster(Registry):
         path = None if names.has_several_models() else self.settings.tokenizer_path
         given = await tokenizers.read(path) if path else None
         if info.tokenizer_digest:
-            fetch = functools.partial(fetch_tokenizer, worker, self.http, self._trust, self.settings.api_key)
+            fetch = functools.partial(
+                fetch_tokenizer, worker, self.http, self._cluster_keys, self.settings.api_key
+            )
             own = await tokenizers.download(info.tokenizer_digest, fetch)
         else:
             own = given or await tokenizers.read_reported_path(worker, info)
@@ -199,7 +203,7 @@ class Cluster(Registry):
             delay_s = _RETRY_S
             try:
                 info = await self._fetch_info(worker)
-                credentials = self._trust.credentials_for(info.public_keys)
+                credentials = self._cluster_keys.credentials_for(info.public_keys)
                 ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
                 if worker.dp_rank == 0 and not worker.is_leaving:
                     self._sync_replicas(worker, info.dp_size)

@@ -13,7 +13,7 @@ import msgspec
 
 from ...common.api.errors import ApiError
 from ...common.api.http.json_decoding import decode_as
-from ...common.auth.route_access import Guard
+from ...common.auth.route_access import AccessPolicy
 from ...common.auth.signed_http import Headers
 from ...common.errors import SetupError
 from ...common.net.http_client import Origin
@@ -52,15 +52,15 @@ class _Announcement:
 class Membership:
     """Adds and removes workers on request. Its methods raise `ApiError`."""
 
-    def __init__(self, registry: Registry, guard: Guard) -> None:
+    def __init__(self, registry: Registry, access: AccessPolicy) -> None:
         self._registry = registry
-        self._guard = guard
+        self._access = access
         self._announcements: dict[Origin, _Announcement] = {}
 
     async def join(self, path: str, headers: Headers, body: bytes, caller: str) -> tuple[Reply, int]:
         """Handles `POST /register` and `POST /workers`. Returns the response's body and status."""
         try:
-            self._guard.check_join(path, headers, body)
+            self._access.check_join(path, headers, body)
             self._remove_silent_workers()
             is_registration = path == "/register"
             worker = await (self._register(body) if is_registration else self._add(body))

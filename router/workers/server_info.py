@@ -3,11 +3,11 @@
 import aiohttp
 import msgspec
 
-from ...common.auth.cluster_key import Trust
+from ...common.auth.cluster_key import ClusterKeys
 from ...common.auth.route_access import bearer
 from ...common.auth.signed_http import Challenge
 from ...common.errors import SetupError
-from ...common.net.http_client import CALL_ERRORS, NotUpError, explain, read_at_most
+from ...common.net.http_client import CALL_ERRORS, NotUpError, read_at_most, to_setup_error
 from ...common.protocol.worker_info import WorkerInfo
 from .worker import Worker
 
@@ -19,20 +19,25 @@ _TOKENIZER_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read
 async def fetch_info(
     worker: Worker,
     http: aiohttp.ClientSession,
-    trust: Trust,
+    cluster_keys: ClusterKeys,
     api_key: str | None = None,
     unsplit: bool = False,
 ) -> WorkerInfo:
     """Returns the worker's description. Raises `NotUpError` if it is not up yet, or else `SetupError`."""
-    challenge, url = Challenge(trust, "/server_info"), f"{worker.http}/server_info?dp_rank={worker.dp_rank}"
-    headers = _credentials(worker, challenge, trust, api_key)
+    challenge, url = (
+        Challenge(cluster_keys, "/server_info"),
+        f"{worker.http}/server_info?dp_rank={worker.dp_rank}",
+    )
+    headers = _credentials(worker, challenge, cluster_keys, api_key)
     try:
         async with http.get(url, headers=headers, allow_redirects=False) as response:
             status = f"its /server_info answers with status {response.status}"
             if response.status == 503:
                 raise NotUpError(f"it is still loading ({status})")
             if response.status == 401:
-                raise SetupError(f"{status}; give it the router's {'cluster' if trust.keys else 'API'} key")
+                raise SetupError(
+                    f"{status}; give it the router's {'cluster' if cluster_keys.keys else 'API'} key"
+                )
             if response.status != 200:
                 raise SetupError(f"{status}; is this a worker's HTTP port?")
             body = await read_at_most(response.content, MAX_INFO_BYTES)
@@ -44,16 +49,16 @@ async def fetch_info(
             f"its /server_info is not that of a Twostroke worker ({error}); SGLang's workers need --mini-lb"
         ) from None
     except CALL_ERRORS as error:
-        raise explain(error) from None
+        raise to_setup_error(error) from None
     _check(worker, info, unsplit)
     return info
 
 
 async def fetch_tokenizer(
-    worker: Worker, http: aiohttp.ClientSession, trust: Trust, api_key: str | None
+    worker: Worker, http: aiohttp.ClientSession, cluster_keys: ClusterKeys, api_key: str | None
 ) -> bytes:
     """Downloads a `Tokenizer.snapshot`. The caller checks it against the digest in `/server_info`."""
-    headers = _credentials(worker, Challenge(trust, "/tokenizer"), trust, api_key)
+    headers = _credentials(worker, Challenge(cluster_keys, "/tokenizer"), cluster_keys, api_key)
     try:
         async with http.get(
             f"{worker.http}/tokenizer", headers=headers, allow_redirects=False, timeout=_TOKENIZER_TIMEOUT
@@ -62,13 +67,15 @@ async def fetch_tokenizer(
                 raise SetupError(f"its /tokenizer answers with status {response.status}")
             return await read_at_most(response.content, MAX_TOKENIZER_BYTES)
     except CALL_ERRORS as error:
-        raise explain(error) from None
+        raise to_setup_error(error) from None
 
 
-def _credentials(worker: Worker, challenge: Challenge, trust: Trust, api_key: str | None) -> dict[str, str]:
+def _credentials(
+    worker: Worker, challenge: Challenge, cluster_keys: ClusterKeys, api_key: str | None
+) -> dict[str, str]:
     # With a cluster key, a signature replaces the API key, so an impostor at this address never sees that
     # key.
-    return challenge.headers | ({} if trust.keys else bearer(worker.api_key or api_key))
+    return challenge.headers | ({} if cluster_keys.keys else bearer(worker.api_key or api_key))
 
 
 def _check(worker: Worker, info: WorkerInfo, unsplit: bool) -> None:

@@ -20,7 +20,7 @@ from support.clusters import CPU, STRICT, generate_together, kv_bytes, sockets_i
 from support.pair import IDENTITY
 from support.processes import open_request, start
 from support.tiny_models import random_prompts, reference_tokens
-from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.errors import SetupError
 from twostroke.common.net import zmq_sockets
 from twostroke.common.net.address import ANY_PORT, Address, listen
@@ -114,10 +114,10 @@ def test_a_socket_drops_junk_and_peers_without_the_key(cluster, dealer, port):
     address = Address(cluster.near.host, port)
     with socket.create_connection((address.host, port)) as junk:
         junk.sendall(b"junk\r\n\r\n" * 20)
-    for wrong_trust in (NO_KEY, Trust.parse("not-the-cluster-key")):
+    for wrong_trust in (NO_KEY, ClusterKeys.parse("not-the-cluster-key")):
         with pytest.raises(SetupError, match="does not share"):
             zmq_sockets.connect(dealer, address, wrong_trust, 10)
-    zmq_sockets.connect(dealer, address, Trust.parse(OLD), 10)
+    zmq_sockets.connect(dealer, address, ClusterKeys.parse(OLD), 10)
 
 
 @pytest.mark.system
@@ -131,8 +131,8 @@ def test_a_socket_drops_junk_and_peers_without_the_key(cluster, dealer, port):
 )
 def test_decode_refuses_a_prefill_worker_at_once_and_says_why(cluster, dealer, host, keys, cause):
     listener = listen(host, ANY_PORT, "")
-    serve_bootstrap(listener, Route("boot", IDENTITY, host, 9), Trust.parse(keys))
-    zmq_sockets.connect(dealer, Address(cluster.far.host, TOKEN), Trust.parse(NEW), 10)
+    serve_bootstrap(listener, Route("boot", IDENTITY, host, 9), ClusterKeys.parse(keys))
+    zmq_sockets.connect(dealer, Address(cluster.far.host, TOKEN), ClusterKeys.parse(NEW), 10)
     handoff = Import(secrets.randbits(63), Address(host, listener.getsockname()[1]))
     dealer.send(encode(Submit("request", [1, 2, 3], Sampling(2), handoff)))
     assert dealer.poll(30_000)

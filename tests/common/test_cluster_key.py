@@ -8,7 +8,7 @@ import zmq
 
 from support.clusters import free_port
 from support.processes import wait_until
-from twostroke.common.auth.cluster_key import NO_KEY, Credentials, Trust
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys, Credentials
 from twostroke.common.auth.signed_http import Challenge, refusal, reply_headers
 from twostroke.common.errors import SetupError
 from twostroke.common.net import zmq_sockets
@@ -25,7 +25,7 @@ SHARING_A_KEY = [(a, b) for a, b in itertools.product(ROTATION_STEPS, repeat=2) 
 
 @contextlib.contextmanager
 def sockets_for(server_keys):
-    server, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", Trust.parse(server_keys))
+    server, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", ClusterKeys.parse(server_keys))
     with server, zmq.Context.instance().socket(zmq.DEALER) as client:
         yield server, client, Address("127.0.0.1", port)
 
@@ -40,10 +40,17 @@ def assert_connected(server, client):
 
 
 def test_keys_are_stripped_of_white_space_and_never_appear_in_a_repr():
-    trust = Trust.parse(f" {OLD}, {NEW}\n")
-    assert trust.keys == (OLD.encode(), NEW.encode())
-    assert Trust.parse("") == Trust.parse("\n") == NO_KEY
-    shown = repr((trust, trust.public_keys, trust.server_pair, trust.guesses()))
+    cluster_keys = ClusterKeys.parse(f" {OLD}, {NEW}\n")
+    assert cluster_keys.keys == (OLD.encode(), NEW.encode())
+    assert ClusterKeys.parse("") == ClusterKeys.parse("\n") == NO_KEY
+    shown = repr(
+        (
+            cluster_keys,
+            cluster_keys.public_keys,
+            cluster_keys.server_pair,
+            cluster_keys.candidate_credentials(),
+        )
+    )
     assert OLD not in shown and "secret" not in shown
 
 
@@ -53,13 +60,13 @@ def test_keys_are_stripped_of_white_space_and_never_appear_in_a_repr():
 )
 def test_a_bad_key_is_refused_and_the_error_does_not_quote_it(text, cause):
     with pytest.raises(SetupError, match=cause) as refused:
-        Trust.parse(text)
+        ClusterKeys.parse(text)
     assert text.split(",")[0] not in str(refused.value)
 
 
 @pytest.mark.parametrize(("server_keys", "client_keys"), SHARING_A_KEY)
 def test_a_client_with_any_shared_key_connects_using_the_published_public_keys(server_keys, client_keys):
-    server_trust, client_trust = Trust.parse(server_keys), Trust.parse(client_keys)
+    server_trust, client_trust = ClusterKeys.parse(server_keys), ClusterKeys.parse(client_keys)
     challenge = Challenge(client_trust, "/path")
     assert refusal(server_trust, "/path", challenge.headers) is None
     challenge.check(reply_headers(server_trust, "/path", challenge.headers, b"body"), b"body")
@@ -71,7 +78,7 @@ def test_a_client_with_any_shared_key_connects_using_the_published_public_keys(s
 @pytest.mark.parametrize(("server_keys", "client_keys"), [*ADJACENT_STEPS, ("", "")])
 def test_adjacent_rotation_steps_connect_without_published_public_keys(server_keys, client_keys):
     with sockets_for(server_keys) as (server, client, address):
-        zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
+        zmq_sockets.connect(client, address, ClusterKeys.parse(client_keys), 10)
         assert_connected(server, client)
 
 
@@ -81,7 +88,7 @@ def test_a_socket_refuses_another_key_or_none(server_keys, client_keys):
         sockets_for(server_keys) as (_, client, address),
         pytest.raises(SetupError, match="does not share this process's cluster key"),
     ):
-        zmq_sockets.connect(client, address, Trust.parse(client_keys), 10)
+        zmq_sockets.connect(client, address, ClusterKeys.parse(client_keys), 10)
 
 
 def test_connect_times_out_if_no_server_listens():
@@ -89,12 +96,14 @@ def test_connect_times_out_if_no_server_listens():
         zmq.Context.instance().socket(zmq.DEALER) as client,
         pytest.raises(SetupError, match="nothing has answered"),
     ):
-        zmq_sockets.connect(client, Address("127.0.0.1", free_port()), Trust.parse(OLD), 0.1)
+        zmq_sockets.connect(client, Address("127.0.0.1", free_port()), ClusterKeys.parse(OLD), 0.1)
 
 
 def test_a_client_that_knows_only_the_servers_public_key_is_refused(caplog):
     with sockets_for(OLD) as (server, client, address):
-        stranger = Credentials(Trust.parse(OLD).server_pair.public, Trust.parse(NEW).guesses()[0].own)
+        stranger = Credentials(
+            ClusterKeys.parse(OLD).server_pair.public, ClusterKeys.parse(NEW).candidate_credentials()[0].own
+        )
         zmq_sockets.dial(client, address, stranger)
         zmq_sockets.try_send(client, b"let me in")
         wait_until(lambda: "refused a connection" in caplog.text)
@@ -102,13 +111,13 @@ def test_a_client_that_knows_only_the_servers_public_key_is_refused(caplog):
 
 
 def test_a_signature_is_valid_only_for_its_nonce_path_body_and_direction():
-    trust = Trust.parse(OLD)
-    challenge = Challenge(trust, "/path")
-    right = reply_headers(trust, "/path", challenge.headers, b"body")
+    cluster_keys = ClusterKeys.parse(OLD)
+    challenge = Challenge(cluster_keys, "/path")
+    right = reply_headers(cluster_keys, "/path", challenge.headers, b"body")
     challenge.check(right, b"body")
     for headers, body in (
-        (reply_headers(trust, "/path", Challenge(trust, "/path").headers, b"body"), b"body"),
-        (reply_headers(trust, "/other", challenge.headers, b"body"), b"body"),
+        (reply_headers(cluster_keys, "/path", Challenge(cluster_keys, "/path").headers, b"body"), b"body"),
+        (reply_headers(cluster_keys, "/other", challenge.headers, b"body"), b"body"),
         (right, b"another body"),
         (challenge.headers, b""),
         (dict.fromkeys(right, "\udcff,é"), b"body"),

@@ -5,15 +5,15 @@ import pytest
 from support.certificates import write_certificate
 from support.processes import wait_until
 from twostroke.common.api.errors import ApiError
-from twostroke.common.auth.cluster_key import NO_KEY, Trust
-from twostroke.common.auth.route_access import Guard, bearer
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
+from twostroke.common.auth.route_access import AccessPolicy, bearer
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.tls import client_context, server_context
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
 ROLES = ("prefill", "decode")
-KEY = Trust.parse("the-cluster-key-1")
+KEY = ClusterKeys.parse("the-cluster-key-1")
 BOTH_KEYS = {"api_key": "user", "admin_api_key": "admin"}
 ADMIN_ROUTES = [
     ("GET", "/flush_cache"),
@@ -26,14 +26,14 @@ ADMIN_ROUTES = [
 ]
 
 
-def admitted(guard, method, path):
+def admitted(access, method, path):
     """Returns which credentials a route accepts: no key, a wrong key, the API key or the admin key."""
 
     def passes(headers):
         try:
-            guard.check(method, path, headers)
+            access.check(method, path, headers)
             if (method, path) in ADMIN_ROUTES[-2:]:
-                guard.check_join(path, headers, b"")
+                access.check_join(path, headers, b"")
         except ApiError:
             return False
         return True
@@ -60,15 +60,15 @@ ANYBODY = [None, "wröng", "user", "admin"]
     ],
 )
 def test_each_route_accepts_only_the_right_keys(settings, users, admins):
-    guard = Guard(ServerSettings(**settings), NO_KEY)
+    access = AccessPolicy(ServerSettings(**settings), NO_KEY)
     for path in ("/health", "/health_generate", "/readiness", "/ready", "/liveness", "/metrics"):
-        assert admitted(guard, "GET", path) == ANYBODY
+        assert admitted(access, "GET", path) == ANYBODY
     for path in (ROUTE, "/server_info", "/workers", "/health/../generate", "/metrics_of_others"):
-        assert admitted(guard, "GET", path) == users
+        assert admitted(access, "GET", path) == users
     for route in ADMIN_ROUTES:
-        assert admitted(guard, *route) == admins, route
+        assert admitted(access, *route) == admins, route
         for ending in "\n\r\0\x85\u2028":
-            assert admitted(guard, route[0], route[1] + ending) == []
+            assert admitted(access, route[0], route[1] + ending) == []
 
 
 def test_a_cluster_with_keys_and_https_serves_those_who_have_the_key(servers, mini_lb, tmp_path, caplog):
@@ -92,8 +92,8 @@ def test_a_cluster_with_keys_and_https_serves_those_who_have_the_key(servers, mi
 
 
 def test_a_workers_api_key_yields_to_the_cluster_key_or_to_its_own(servers, caplog):
-    keyed = servers.worker("decode", trust=KEY, settings={"api_key": "user"})
-    servers.router([servers.worker("prefill", trust=KEY)], [keyed], trust=KEY).wait_ready()
+    keyed = servers.worker("decode", cluster_keys=KEY, settings={"api_key": "user"})
+    servers.router([servers.worker("prefill", cluster_keys=KEY)], [keyed], cluster_keys=KEY).wait_ready()
     assert keyed.call("GET", "/server_info")[0] == keyed.call("POST", ROUTE, REQUEST)[0] == 401
 
     worker = servers.worker("decode", settings={"api_key": "its-own"})

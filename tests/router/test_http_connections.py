@@ -145,7 +145,7 @@ def test_a_request_ends_at_the_same_byte_wherever_it_is_cut(request_bytes):
         framing, buffer, taken = RequestFraming(), bytearray(), b""
         for data in (sent[:cut], sent[cut:]):
             buffer += data
-            while buffer and not framing.is_complete and (part := framing.take(buffer)):
+            while buffer and not framing.is_complete and (part := framing.pop_part(buffer)):
                 taken += part
         assert (framing.is_complete, taken, buffer) == (True, request_bytes, HEALTH), cut
 

@@ -9,7 +9,7 @@ import pytest
 
 from support.fake_servers import AppServer, next_submit
 from support.processes import get_json, open_request, read_metric, status_of, wait_until
-from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import ANY_PORT, Address, listen
@@ -165,10 +165,12 @@ def test_a_worker_that_has_yet_to_start_is_no_cause_for_a_warning(servers, caplo
 def test_a_worker_without_the_routers_key_is_refused_and_the_rest_serve(
     servers, routers, strangers, cause, caplog
 ):
-    trust = Trust.parse(routers)
-    prefill, decode = (servers.worker(role, trust=trust) for role in ROLES)
-    stranger = servers.worker("decode", trust=Trust.parse(strangers)).wait_ready()
-    router = servers.router([prefill], [stranger, decode], trust=trust, policy="round_robin").wait_ready()
+    cluster_keys = ClusterKeys.parse(routers)
+    prefill, decode = (servers.worker(role, cluster_keys=cluster_keys) for role in ROLES)
+    stranger = servers.worker("decode", cluster_keys=ClusterKeys.parse(strangers)).wait_ready()
+    router = servers.router(
+        [prefill], [stranger, decode], cluster_keys=cluster_keys, policy="round_robin"
+    ).wait_ready()
     wait_until(lambda: any(stranger.url in text and cause in text for text in router_warnings(caplog)))
     assert [router.post(ROUTE, REQUEST)[0] for _ in range(4)] == [200] * 4
     assert (len(decode.engine.submits), len(stranger.engine.submits)) == (4, 0)
@@ -185,16 +187,27 @@ def test_a_worker_without_the_routers_key_is_refused_and_the_rest_serve(
 @pytest.mark.parametrize("routers", [f"{OLD},{NEW}", f"{NEW},{OLD}"])
 def test_a_router_with_two_keys_takes_workers_with_either(servers, routers):
     pair = {
-        role: servers.worker(role, trust=Trust.parse(key))
+        role: servers.worker(role, cluster_keys=ClusterKeys.parse(key))
         for role, key in zip(ROLES, (OLD, NEW), strict=True)
     }
-    assert router_for(servers, pair, trust=Trust.parse(routers)).wait_ready().post(ROUTE, REQUEST)[0] == 200
+    assert (
+        router_for(servers, pair, cluster_keys=ClusterKeys.parse(routers))
+        .wait_ready()
+        .post(ROUTE, REQUEST)[0]
+        == 200
+    )
 
 
 def test_a_router_with_one_key_takes_workers_with_two_in_any_order(servers):
     keys = f"{OLD},{NEW}", f"{NEW},{OLD}"
-    pair = {role: servers.worker(role, trust=Trust.parse(key)) for role, key in zip(ROLES, keys, strict=True)}
-    assert router_for(servers, pair, trust=Trust.parse(NEW)).wait_ready().post(ROUTE, REQUEST)[0] == 200
+    pair = {
+        role: servers.worker(role, cluster_keys=ClusterKeys.parse(key))
+        for role, key in zip(ROLES, keys, strict=True)
+    }
+    assert (
+        router_for(servers, pair, cluster_keys=ClusterKeys.parse(NEW)).wait_ready().post(ROUTE, REQUEST)[0]
+        == 200
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,8 +238,8 @@ def healthy_replicas(router):
 
 
 def test_each_replica_is_a_worker_and_decode_is_sent_to_the_right_one(servers):
-    prefill, decode = (servers.worker(role, dp_size=2, trust=Trust.parse(OLD)) for role in ROLES)
-    router = servers.router([prefill], [decode], trust=Trust.parse(OLD), policy="round_robin")
+    prefill, decode = (servers.worker(role, dp_size=2, cluster_keys=ClusterKeys.parse(OLD)) for role in ROLES)
+    router = servers.router([prefill], [decode], cluster_keys=ClusterKeys.parse(OLD), policy="round_robin")
     wait_until(lambda: healthy_replicas(router) == [(role, rank) for role in ROLES for rank in (0, 1)])
     assert len({each["id"] for each in get_json(f"{router.url}/workers")["workers"]}) == 4
     assert read_metric(router.url, "twostroke_worker_healthy") == 4

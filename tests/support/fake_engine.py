@@ -88,8 +88,8 @@ class FakeEngine:
     finishes or is cancelled, even if its client has disconnected.
     """
 
-    def __init__(self, role="null", host="127.0.0.1", trust=NO_KEY, **info):
-        self._sock, port = zmq_sockets.bind_router(host, ANY_PORT, "--token-port", trust)
+    def __init__(self, role="null", host="127.0.0.1", cluster_keys=NO_KEY, **info):
+        self._sock, port = zmq_sockets.bind_router(host, ANY_PORT, "--token-port", cluster_keys)
         self.address = Address(host, port)
         self.info = worker_info(role, **{"advertise_host": host, "token_port": port} | info)
         self.boot_id = self.info.boot_id

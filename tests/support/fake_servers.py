@@ -125,17 +125,18 @@ def _replica_fields(role, rank):
 class FakeWorker(AppServer):
     """A worker's real HTTP API in front of one `FakeEngine` for each replica."""
 
-    def __init__(self, tokenizer, role, host, port, trust, dp_size, settings, info):
+    def __init__(self, tokenizer, role, host, port, cluster_keys, dp_size, settings, info):
         info = {"tokenizer_path": tokenizer} | info
         self.engines = [
-            FakeEngine(role, host, trust, **_replica_fields(role, rank) | info) for rank in range(dp_size)
+            FakeEngine(role, host, cluster_keys, **_replica_fields(role, rank) | info)
+            for rank in range(dp_size)
         ]
         self.engine = self.engines[0]
         infos = [engine.info for engine in self.engines]
         own = info["tokenizer_path"]  # a test may edit a folder of its own, so that is read anew
         is_own = own != tokenizer and os.path.isdir(own)
         loaded = load_tokenizer(own) if is_own else cached_tokenizer(tokenizer)
-        app = create_worker_app(infos, host, loaded, trust, settings)
+        app = create_worker_app(infos, host, loaded, cluster_keys, settings)
         super().__init__(app, host, port, settings)
 
     def close(self):
@@ -184,15 +185,26 @@ class FakeServers(contextlib.ExitStack):
             server.begin_closing()
         return super().__exit__(*error)
 
-    def worker(self, role="null", host="127.0.0.1", port=0, trust=NO_KEY, dp_size=1, settings=None, **info):
+    def worker(
+        self, role="null", host="127.0.0.1", port=0, cluster_keys=NO_KEY, dp_size=1, settings=None, **info
+    ):
         """Starts a worker. `info` overrides fields of its `WorkerInfo`, and `settings` of its settings."""
         return self._own(
             FakeWorker(
-                self._tokenizer, role, host, port, trust, dp_size, ServerSettings(**settings or {}), info
+                self._tokenizer,
+                role,
+                host,
+                port,
+                cluster_keys,
+                dp_size,
+                ServerSettings(**settings or {}),
+                info,
             )
         )
 
-    def router(self, prefill, decode, host="127.0.0.1", trust=NO_KEY, port=0, listed_host=None, **settings):
+    def router(
+        self, prefill, decode, host="127.0.0.1", cluster_keys=NO_KEY, port=0, listed_host=None, **settings
+    ):
         """Starts a router over workers, each a server or a `WorkerUrl`. `listed_host` overrides --host.
 
         Every prompt is handed off unless `local_prefill_tokens` is given. None selects the usual default.
@@ -205,7 +217,7 @@ class FakeServers(contextlib.ExitStack):
         settings = RouterSettings(
             host=listed_host or host, prefill=urls(prefill), decode=urls(decode), **settings
         )
-        app = (create_proxy_app if settings.mini_lb else create_router_app)(settings, trust)
+        app = (create_proxy_app if settings.mini_lb else create_router_app)(settings, cluster_keys)
         return self._own(AppServer(app, host, port, settings))
 
     def sglang_worker(self, host="127.0.0.1", port=0):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 
 from support.tiny_models import random_prompts
-from twostroke.common.distributed.ranks import Place
+from twostroke.common.distributed.ranks import RankPosition
 from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.distributed.pipeline import Pipeline
@@ -112,7 +112,7 @@ def runners_on_ranks(folder, ranks, quant=None, stages=1, **options):
             decoder, decoder.ctx.kernels, kv_pool.allocate(layout, 32, _CPU), layout, 16, 1, pipeline
         )
 
-    return [load(Place.of(rank, ranks * stages, stages)) for rank in range(ranks * stages)]
+    return [load(RankPosition.of(rank, ranks * stages, stages)) for rank in range(ranks * stages)]
 
 
 def on_all(runners, run):

@@ -10,7 +10,7 @@ from support.clusters import free_port
 from support.pair import IDENTITY
 from support.processes import wait_until
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
-from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.net.address import ANY_PORT, Address, listen
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.net.zmq_sockets import bind_router
@@ -76,7 +76,7 @@ def test_the_kv_address_of_a_decode_worker_must_be_an_allowed_peer():
 def test_only_a_refused_connection_or_another_boot_id_proves_an_exit(client, monkeypatch):
     for address in (
         start(serve_witness, "boot"),
-        start(serve_bootstrap, ROUTE, Trust.parse(OLD)),
+        start(serve_bootstrap, ROUTE, ClusterKeys.parse(OLD)),
     ):
         assert call(client.has_exited, address, "boot") is False
         assert call(client.has_exited, address, "an earlier one") is True
@@ -100,14 +100,14 @@ def test_the_control_client_runs_callbacks_on_the_reactor_thread():
     [(OLD, OLD), (f"{OLD},{NEW}", NEW), (NEW, f"{OLD},{NEW}"), (f"{NEW},{OLD}", f"{OLD},{NEW}")],
 )
 def test_workers_that_share_a_key_exchange_control_messages(prefill_keys, decode_keys):
-    reactor, trust, routes, received = Reactor(), Trust.parse(prefill_keys), [], []
-    sock, port = bind_router("127.0.0.1", ANY_PORT, "", trust)
+    reactor, cluster_keys, routes, received = Reactor(), ClusterKeys.parse(prefill_keys), [], []
+    sock, port = bind_router("127.0.0.1", ANY_PORT, "", cluster_keys)
     with sock:
         server = ControlServer(sock, "boot")
         server.listen(reactor, server.send)
-        control = ControlClient("me", reactor, Trust.parse(decode_keys), ANY_PEER)
+        control = ControlClient("me", reactor, ClusterKeys.parse(decode_keys), ANY_PEER)
         route = Route("boot", IDENTITY, "127.0.0.1", port)
-        control.look_up(start(serve_bootstrap, route, trust), routes.append)
+        control.look_up(start(serve_bootstrap, route, cluster_keys), routes.append)
         wait_until(lambda: reactor.poll(0) and routes)
         connection = control.connect(routes[0], received.append)
         connection.send(Heartbeat([]))
@@ -124,8 +124,8 @@ def test_workers_that_share_a_key_exchange_control_messages(prefill_keys, decode
     ],
 )
 def test_both_workers_report_that_their_cluster_keys_differ(prefill_keys, decode_keys, error, logged, caplog):
-    server = start(serve_bootstrap, ROUTE, Trust.parse(prefill_keys))
-    found = call(BootstrapClient(Trust.parse(decode_keys), ANY_PEER).look_up, server)
+    server = start(serve_bootstrap, ROUTE, ClusterKeys.parse(prefill_keys))
+    found = call(BootstrapClient(ClusterKeys.parse(decode_keys), ANY_PEER).look_up, server)
     assert error in found.reason and not found.refused
     assert f"refused the route to 127.0.0.1: {logged}" in caplog.text
 

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from twostroke.common.distributed.ranks import Place
+from twostroke.common.distributed.ranks import RankPosition
 from twostroke.common.kv_layout import KvLayout
 from twostroke.engine.kv_cache.tensors import allocate, layers_of
 from twostroke.transfer.checksum import Checksums
@@ -16,7 +16,7 @@ from twostroke.transfer.reshard import PoolShape, flows_between, part_ranges, po
 LAYOUT = KvLayout(6, 4, 2, 8, "bfloat16")
 PAGES = 12
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-WHOLE = PoolShape.of(LAYOUT, Place())
+WHOLE = PoolShape.of(LAYOUT, RankPosition())
 # The ranks and pipeline stages of each side. Three stages end within blocks, and four are uneven.
 UNSTAGED = list(itertools.product([(1, 1), (2, 1), (4, 1), (8, 1)], repeat=2))
 STAGED = [*itertools.permutations([(2, 1), (2, 2), (3, 3), (16, 2), (8, 4)], 2), ((6, 6), (1, 1))]

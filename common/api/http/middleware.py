@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...auth.route_access import Guard
+from ...auth.route_access import AccessPolicy
 from ..errors import ApiError, client_disconnected
 from .body_budget import BodyLease
 from .response import SERVER_SEND
@@ -34,16 +34,16 @@ class DrainableApp(FastAPI):
 
 
 class AuthMiddleware:
-    """Refuses a request that the `Guard` does not allow. It wraps no `send`, so it adds no cost per token."""
+    """Refuses a request that `AccessPolicy` forbids. It wraps no `send`, so it adds no cost per token."""
 
-    def __init__(self, app: ASGIApp, guard: Guard) -> None:
-        self._app, self._guard = app, guard
+    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
             try:
-                self._guard.check(scope["method"], scope["path"], Headers(scope=scope))
+                self._access.check(scope["method"], scope["path"], Headers(scope=scope))
             except ApiError as error:
                 app = refusal = error.response()
                 if error.status == 401:

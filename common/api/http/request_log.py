@@ -87,7 +87,7 @@ class RequestRecord:
 
     def on_tokenized(self, request: ApiRequest) -> None:
         self._request = request
-        self._metrics.append(self._request_log.metrics.of_model(request.model.name))
+        self._metrics.append(self._request_log.metrics.for_model(request.model.name))
         self._request_log.metrics.tokenize_s.observe(time.monotonic() - self.arrived_at)
         if self._mark and self._request_log.tracer:
             self._request_log.tracer.begin_at("tokenize", self._mark).end({})
@@ -105,7 +105,7 @@ class RequestRecord:
         for metrics in self._metrics:
             metrics.requests.labels(self._route, status).inc()
             if first_token_s:
-                metrics.first_token_s.observe(first_token_s)
+                metrics.ttft_s.observe(first_token_s)
         if outputs and all(output.finish for output in outputs):
             self._record_latencies(outputs, first_token_s)
         if not (self.span or request_log.logs_requests):
@@ -131,7 +131,7 @@ class RequestRecord:
             for output in outputs:
                 if (num_intervals := len(output.tokens) - 1) > 0:
                     itl_s = (output.latency_s - output.first_token_s) / num_intervals
-                    metrics.token_gap_s.observe(itl_s)
+                    metrics.tpot_s.observe(itl_s)
         if first_token_s:
             self._request_log.recent.append(Latencies(time.monotonic(), first_token_s, itl_s, latency_s))
 

@@ -7,8 +7,8 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from ...auth.cluster_key import Trust
-from ...auth.route_access import Guard
+from ...auth.cluster_key import ClusterKeys
+from ...auth.route_access import AccessPolicy
 from ...auth.signed_http import reply_headers
 from ...config.base import public_values
 from ...config.server import ServerSettings
@@ -37,14 +37,18 @@ def create_worker_app(
     infos: Sequence[WorkerInfo],
     host: str,
     tokenizer: Tokenizer,
-    trust: Trust,
+    cluster_keys: ClusterKeys,
     settings: ServerSettings = _DEFAULTS,
 ) -> FastAPI:
     """Creates the app. `infos` describes each replica's engine, whose token socket is dialled at `host`."""
-    common = {"dp_size": len(infos), "public_keys": trust.public_keys, "tokenizer_digest": tokenizer.digest}
+    common = {
+        "dp_size": len(infos),
+        "public_keys": cluster_keys.public_keys,
+        "tokenizer_digest": tokenizer.digest,
+    }
     infos = [msgspec.structs.replace(info, dp_rank=rank, **common) for rank, info in enumerate(infos)]
     request_log = RequestLog(settings.telemetry, "worker")
-    backend = EngineBackend(infos, host, tokenizer, trust, request_log)
+    backend = EngineBackend(infos, host, tokenizer, cluster_keys, request_log)
     engines = backend.engines
     probe = GenerationProbe(
         backend, lambda: count_tokens(engines, with_prompts=True), settings.health_generate_timeout
@@ -61,7 +65,7 @@ def create_worker_app(
     drainer = Drainer(backend.drain)
     timed = with_timeouts(backend, settings)
     app = create_app(timed, drainer, request_log, backend.stay_connected, backend.metrics, check_readiness)
-    app.add_middleware(AuthMiddleware, guard=Guard(settings, trust))
+    app.add_middleware(AuthMiddleware, access=AccessPolicy(settings, cluster_keys))
     add_status_routes(app, backend, lambda: engines, check_generation)
 
     @app.get("/health")
@@ -86,7 +90,7 @@ def create_worker_app(
         info = ranks[rank].current_info
         more = {"max_req_input_len": info.context_length - 1, "internal_states": internal_states(engines)}
         body = msgspec.json.encode(flags | msgspec.to_builtins(info) | more)
-        headers = reply_headers(trust, "/server_info", request.headers, body)
+        headers = reply_headers(cluster_keys, "/server_info", request.headers, body)
         return Response(body, headers=headers, media_type="application/json")
 
     @app.get("/tokenizer")

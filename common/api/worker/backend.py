@@ -13,10 +13,10 @@ from dataclasses import replace
 
 from prometheus_client.core import Metric
 
-from ...auth.cluster_key import Trust
+from ...auth.cluster_key import ClusterKeys
 from ...engine_client import EngineClient
 from ...net.address import Address
-from ...observability.metrics import engine_metrics, engine_twins, model_metric
+from ...observability.metrics import engine_metrics, model_metric, sglang_engine_metrics
 from ...observability.request_timing import StageSpan
 from ...protocol.engine import PING_INTERVAL_S, Cancel, Export, Failure, Refuse, Role, Submit, TokenEvent
 from ...protocol.worker_info import WorkerInfo
@@ -32,7 +32,7 @@ _DRAIN_NOTICE_S = 0.3  # lets a request arrive that a router sent before it hear
 class _Replica:
     """The connection to one engine, and the requests that are open on it."""
 
-    def __init__(self, info: WorkerInfo, host: str, trust: Trust, log: RequestLog) -> None:
+    def __init__(self, info: WorkerInfo, host: str, cluster_keys: ClusterKeys, log: RequestLog) -> None:
         self.info = info
         self.client = EngineClient(self._on_events, self._on_health, _SILENCE_S)
         self.client.on_spans = self._on_spans
@@ -40,7 +40,7 @@ class _Replica:
         self.problem: str | None = "the engine has not answered yet"
         self.requests: dict[str, OpenRequest] = {}
         self._address = Address(host, info.token_port)
-        self._credentials = trust.credentials_for(trust.public_keys)
+        self._credentials = cluster_keys.credentials_for(cluster_keys.public_keys)
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         if (request := self.requests.get(request_id)) is None:
@@ -84,11 +84,16 @@ class EngineBackend:
     """Sends each request to the healthy replica with the fewest open requests. Ties go round-robin."""
 
     def __init__(
-        self, infos: Sequence[WorkerInfo], host: str, tokenizer: Tokenizer, trust: Trust, log: RequestLog
+        self,
+        infos: Sequence[WorkerInfo],
+        host: str,
+        tokenizer: Tokenizer,
+        cluster_keys: ClusterKeys,
+        log: RequestLog,
     ) -> None:
         context_length = min(info.context_length for info in infos)
         self._model = replace(ServedModel.of(infos[0], tokenizer), context_length=context_length)
-        self._replicas = [_Replica(info, host, trust, log) for info in infos]
+        self._replicas = [_Replica(info, host, cluster_keys, log) for info in infos]
         self.role: Role | None = infos[0].disaggregation_mode
         self.engines = [
             EngineView(f"replica {rank}", each.info, each.client) for rank, each in enumerate(self._replicas)
@@ -161,4 +166,4 @@ class EngineBackend:
             if replica_stats is not None
         ]
         ours = engine_metrics([replica.info for replica in self._replicas], stats)
-        return [model_metric({self._model.name: True}), *ours, *engine_twins(answered)]
+        return [model_metric({self._model.name: True}), *ours, *sglang_engine_metrics(answered)]

@@ -73,13 +73,13 @@ def test_a_time_limit_covers_the_whole_batch(tiny_tokenizer):
 
 @pytest.mark.parametrize("engine_keeps_them", [True, False])
 def test_shared_fields_are_sent_once_to_an_engine_that_keeps_them(worker, monkeypatch, engine_keeps_them):
-    seen, take_status = SimpleNamespace(status=False), EngineClient._take_status
+    seen, take_status = SimpleNamespace(status=False), EngineClient._on_status
 
     def with_answer(client, status: Status):
         take_status(client, replace(status, keeps_shared_sampling=engine_keeps_them))
         seen.status = True
 
-    monkeypatch.setattr(EngineClient, "_take_status", with_answer)
+    monkeypatch.setattr(EngineClient, "_on_status", with_answer)
     wait_until(lambda: seen.status)
     worker.engine.script, bias = [64], {str(token): 1 for token in range(300)}
     assert worker.post(COMPLETIONS, {"prompt": ["a"] * 20, "logit_bias": bias, "max_tokens": 1})[0] == 200

@@ -38,7 +38,7 @@ def test_metrics_are_fresh_and_complete(servers):
     with open_request(f"{worker.url}/metrics") as response:
         text = response.read().decode()
     assert "# TYPE twostroke_generation_tokens_total counter" in text
-    assert "# HELP twostroke_kv_pages_capacity Pages in the pool" in text
+    assert "# HELP twostroke_kv_pages_capacity Pages in the KV pool" in text
 
 
 def test_a_metric_names_the_transport_of_a_worker_that_has_one(servers):

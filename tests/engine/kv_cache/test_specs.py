@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from twostroke.common.distributed.ranks import Place
+from twostroke.common.distributed.ranks import RankPosition
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
@@ -23,7 +23,7 @@ def test_full_attention_groups_are_numbered_first():
 
 
 def test_tensor_parallelism_divides_kv_heads_but_replicates_the_mla_latent():
-    place = Place(stage=0, stages=2, rank=1, ranks=4)
+    place = RankPosition(stage=0, stages=2, rank=1, ranks=4)
     assert FullAttentionSpec(LAYOUT).rank_layout(place).page_bytes == LAYOUT.page_bytes // 8
     assert MlaSpec(MLA_LAYOUT).rank_layout(place).page_bytes == MLA_LAYOUT.page_bytes // 2
 

@@ -5,7 +5,7 @@ import torch
 from torch import distributed
 
 from twostroke.common.config.engine import EngineSettings
-from twostroke.common.distributed.ranks import Place, Ranks
+from twostroke.common.distributed.ranks import RankPosition, Ranks
 from twostroke.common.errors import SetupError
 from twostroke.engine.distributed import collectives
 
@@ -25,7 +25,7 @@ def test_the_cause_is_shown_once_and_ports_are_named_only_between_hosts(message,
     monkeypatch.setattr(collectives, "_last_nccl_error", lambda: CAUSE)
     settings = EngineSettings(model_path="m", tp_size=2, nnodes=hosts)
     with pytest.raises(SetupError, match=r"rank 0 at 127\.0\.0\.1 cannot start NCCL") as raised:
-        collectives.connect_ranks(settings, Ranks(0, 2), Place(ranks=2), torch.device("cuda", 0))
+        collectives.connect_ranks(settings, Ranks(0, 2), RankPosition(ranks=2), torch.device("cuda", 0))
     text = str(raised.value)
     assert text.count(CAUSE) == 1 and "NCCLUtils" not in text and "\n" not in text
     assert ("TCP port" in text) == (hosts == 2)

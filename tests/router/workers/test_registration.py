@@ -11,7 +11,7 @@ from support.clusters import free_port
 from support.fake_servers import next_submit
 from support.processes import get_json, wait_until
 from twostroke.common.auth.allowed_peers import AllowedPeers
-from twostroke.common.auth.cluster_key import NO_KEY, Trust
+from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.auth.signed_http import Challenge
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.router import WorkerUrl
@@ -21,7 +21,7 @@ from twostroke.common.protocol import registration
 from twostroke.router.workers import registration as membership
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}
-KEY, OTHER_KEY = Trust.parse("the-cluster-key-1"), Trust.parse("the-cluster-key-2")
+KEY, OTHER_KEY = ClusterKeys.parse("the-cluster-key-1"), ClusterKeys.parse("the-cluster-key-2")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def add(router, worker, key=None, **fields):
     return router.call("POST", "/workers", body, key)
 
 
-def register_until(condition, worker, router_url, trust=NO_KEY, **settings):
+def register_until(condition, worker, router_url, cluster_keys=NO_KEY, **settings):
     """Does what the worker's --pdlb-url does. Returns whether that ended by itself."""
     info, port = worker.engine.info, worker.address.port
     settings = WorkerSettings(
@@ -50,7 +50,7 @@ def register_until(condition, worker, router_url, trust=NO_KEY, **settings):
     )
 
     async def run():
-        task = asyncio.create_task(registration.stay_registered(settings, info, trust))
+        task = asyncio.create_task(registration.stay_registered(settings, info, cluster_keys))
         await asyncio.to_thread(wait_until, lambda: task.done() or condition(), 20)
         return task.done() and task.result() is None
 
@@ -103,11 +103,11 @@ def test_replicas_join_and_leave_together(servers):
 
 
 def test_a_worker_finds_a_router_that_comes_late_and_again_after_its_restart(servers, mini_lb):
-    worker, port, routers = servers.worker("decode", trust=KEY), free_port(), []
+    worker, port, routers = servers.worker("decode", cluster_keys=KEY), free_port(), []
 
     def two_routers_learned():
         for _ in range(2):
-            routers.append(servers.router([], [], trust=KEY, port=port, mini_lb=mini_lb))
+            routers.append(servers.router([], [], cluster_keys=KEY, port=port, mini_lb=mini_lb))
             wait_until(lambda: listed(routers[-1]) == [worker.url])
             routers[-1].close()
         return True
@@ -138,11 +138,11 @@ def test_a_worker_registers_only_once_with_sglangs_balancer(servers):
 
 
 def test_a_worker_without_the_key_is_refused_and_logged(servers, mini_lb, caplog):
-    router = servers.router([], [], trust=KEY, mini_lb=mini_lb)
-    for trust, cause in ((NO_KEY, "no cluster key"), (OTHER_KEY, "another cluster key")):
-        worker = servers.worker("decode", trust=trust)
+    router = servers.router([], [], cluster_keys=KEY, mini_lb=mini_lb)
+    for cluster_keys, cause in ((NO_KEY, "no cluster key"), (OTHER_KEY, "another cluster key")):
+        worker = servers.worker("decode", cluster_keys=cluster_keys)
         expected = f"refused POST /register from 127.0.0.1: the caller has {cause}"
-        register_until(lambda expected=expected: expected in caplog.text, worker, router.url, trust)
+        register_until(lambda expected=expected: expected in caplog.text, worker, router.url, cluster_keys)
         assert add(router, worker)[0] == 403
     body = {"mode": "decode", "registry_url": worker.url}
     with router.begin("/register", body, Challenge(KEY, "/register", b"another body").headers) as request:
@@ -151,10 +151,10 @@ def test_a_worker_without_the_key_is_refused_and_logged(servers, mini_lb, caplog
 
 
 def test_the_admin_key_does_not_bring_in_a_worker_without_the_cluster_key(servers):
-    router = servers.router([], [], trust=KEY, admin_api_key="admin")
-    status, body = add(router, servers.worker("decode", trust=OTHER_KEY), "admin")
+    router = servers.router([], [], cluster_keys=KEY, admin_api_key="admin")
+    status, body = add(router, servers.worker("decode", cluster_keys=OTHER_KEY), "admin")
     assert (status, listed(router)) == (400, []) and "cluster key differs" in body["error"]["message"]
-    assert add(router, servers.worker("decode", trust=KEY), "admin")[0] == 202
+    assert add(router, servers.worker("decode", cluster_keys=KEY), "admin")[0] == 202
 
 
 def test_only_allowed_addresses_are_dialled(servers, mini_lb):
