@@ -187,7 +187,7 @@ def main() -> None:
     added, peers = (
         dict(each.partition("=")[::2] for each in given) for given in (options.ours, options.peer)
     )
-    commands = SERVERS | {name: shlex.disaggregated(command) for name, command in added.items()}
+    commands = SERVERS | {name: shlex.split(command) for name, command in added.items()}
     names = [*commands, *peers] if options.only is None else options.only
     if unknown := set(names) - {*commands, *peers}:
         sys.exit(f"--only does not know {', '.join(unknown)}")
