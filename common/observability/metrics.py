@@ -69,22 +69,18 @@ class ApiMetrics:
         self.in_flight = Gauge(
             "twostroke_requests_in_flight", "Requests being read or answered", registry=self._registry
         )
-        self.tokenize_s = self._histogram("tokenize", "Time from arrival until the request is tokenised")
-        self.ttft_s = self._histogram("time_to_first_token", "Time from arrival to the first token (TTFT)")
-        self.tpot_s = self._histogram("time_per_output_token", "The mean ITL of each answer (TPOT)")
-        self.latency_s = self._histogram("e2e_request_latency", "Time from arrival to the last token")
+        self.tokenize_s = self._add_histogram("tokenize", "Time to read and tokenise a request")
+        self.ttft_s = self._add_histogram("time_to_first_token", "Time to first token (TTFT)")
+        self.tpot_s = self._add_histogram("time_per_output_token", "The mean ITL of each answer (TPOT)")
+        self.latency_s = self._add_histogram("e2e_request_latency", "Time from arrival to the last token")
 
     def render(self, others: Iterable[Metric]) -> bytes:
         """Returns the body of `GET /metrics`. It has the API's aliases if `others` has a `model_metric`."""
-        families = [*self._registry.collect(), *others]
-        if model := next((family for family in families if family.name == _MODEL), None):
+        native, aliases = [*self._registry.collect(), *others], []
+        if model := next((family for family in native if family.name == _MODEL), None):
             names = [sample.labels["model_name"] for sample in model.samples]
-            families += (
-                list(sglang_api_metrics(families, names[0]))
-                if len(names) == 1
-                else self._aliases_by_model(names)
-            )
-        return generate_latest(_Snapshot(list(_with_prefix(families, self._alias_prefix))))
+            aliases = [*_api_aliases(native, names[0])] if len(names) == 1 else self._aliases_by_model(names)
+        return generate_latest(_Snapshot(list(_with_prefix(native + aliases, self._alias_prefix))))
 
     def for_model(self, name: str) -> "ApiMetrics":
         """Returns separate metrics for one model. The aliases need them if a router serves several models."""
@@ -95,12 +91,12 @@ class ApiMetrics:
     def _aliases_by_model(self, names: list[str]) -> list[Metric]:
         merged: dict[str, Metric] = {}
         for name in names:
-            for alias in sglang_api_metrics(self.for_model(name)._registry.collect(), name):
+            for alias in _api_aliases(self.for_model(name)._registry.collect(), name):
                 if merged.setdefault(alias.name, alias) is not alias:
                     merged[alias.name].samples += alias.samples
         return list(merged.values())
 
-    def _histogram(self, name: str, text: str) -> Histogram:
+    def _add_histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"twostroke_{name}_seconds", text, buckets=BUCKETS, registry=self._registry)
 
 
@@ -135,26 +131,26 @@ def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | No
     )
     for rank, info, reported in zip(ranks, infos, stats, strict=True):
         up.add_metric(rank, int(reported is not None))
-        if info.disaggregation_transfer_backend and info.disaggregation_transfer_path:
-            path.add_metric(
-                [*rank, info.disaggregation_transfer_backend, info.disaggregation_transfer_path], 1
-            )
+        backend, transfer_path = info.disaggregation_transfer_backend, info.disaggregation_transfer_path
+        if backend and transfer_path:
+            path.add_metric([*rank, backend, transfer_path], 1)
     yield up
     if path.samples:
         yield path
 
+    answered = [(rank, reported) for rank, reported in zip(ranks, stats, strict=True) if reported]
+    if not answered:
+        return
     for name, description in _ENGINE_DESCRIPTIONS.items():
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"twostroke_{name}", description, labels=labels)
-        for rank, reported in zip(ranks, stats, strict=True):
-            if reported is not None:
-                family.add_metric(rank, getattr(reported, name))
-        if family.samples:
-            yield family
-    if answered := [
-        (rank, reported.timings) for rank, reported in zip(ranks, stats, strict=True) if reported
-    ]:
-        yield from _timing_metrics(labels, answered)
+        family = _counter_or_gauge(f"twostroke_{name}", description, labels)
+        for rank, reported in answered:
+            family.add_metric(rank, getattr(reported, name))
+        yield family
+    yield from _timing_metrics(labels, [(rank, reported.timings) for rank, reported in answered])
+
+
+def _counter_or_gauge(name: str, text: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
+    return (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=labels)
 
 
 def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]) -> Iterator[Metric]:
@@ -165,16 +161,12 @@ def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]
         requests.add_metric(values, each.requests)
     yield requests
     durations = [(values, each.seconds) for values, each in stages]
-    yield _histogram_family(
-        "twostroke_stage_seconds", "Time that requests spent in each stage", by_stage, durations
-    )
+    yield _histogram("twostroke_stage_seconds", "Time spent in each stage", by_stage, durations)
     itls = [(rank, timings.token_gaps_s) for rank, timings in replicas]
-    yield _histogram_family(
-        "twostroke_inter_token_latency_seconds", "Inter-token latency (ITL)", labels, itls
-    )
+    yield _histogram("twostroke_inter_token_latency_seconds", "Inter-token latency (ITL)", labels, itls)
 
 
-def _histogram_family(
+def _histogram(
     name: str,
     description: str,
     labels: Sequence[str],
@@ -202,7 +194,7 @@ def _with_prefix(families: Sequence[Metric], prefix: str) -> Iterator[Metric]:
             yield _renamed(family, name, {})
 
 
-def sglang_api_metrics(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
+def _api_aliases(families: Iterable[Metric], model_name: str) -> Iterator[Metric]:
     """Yields the aliases of the API server's metrics, with the label `model_name`."""
     for family in families:
         if name := _SGLANG_API_NAMES.get(family.name):
@@ -221,8 +213,7 @@ def sglang_engine_metrics(replicas: Sequence[tuple[WorkerInfo, EngineStats, floa
     families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
     for info, stats, tokens_per_s in replicas:
         for name, (description, value) in _sglang_engine_values(info, stats, tokens_per_s).items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"sglang:{name}", description, labels=_SGLANG_LABELS)
+            family = _counter_or_gauge(f"sglang:{name}", description, _SGLANG_LABELS)
             families.setdefault(name, family).add_metric([info.served_model_name, str(info.dp_rank)], value)
     return [*families.values(), *_sglang_histograms(replicas)] if replicas else []
 
@@ -237,29 +228,23 @@ def _renamed(family: Metric, name: str, more_labels: dict[str, str]) -> Metric:
 def _sglang_histograms(replicas: Sequence[tuple[WorkerInfo, EngineStats, float]]) -> Iterator[Metric]:
     each = [([info.served_model_name, str(info.dp_rank)], stats.timings) for info, stats, _ in replicas]
     queue = [(values, timings.stages["queue"].seconds) for values, timings in each]
-    yield _histogram_family(
-        "sglang:queue_time_seconds", "Time in the scheduler's queue", _SGLANG_LABELS, queue
-    )
+    yield _histogram("sglang:queue_time_seconds", "Time in the scheduler's queue", _SGLANG_LABELS, queue)
     itls = [(values, timings.token_gaps_s) for values, timings in each]
-    yield _histogram_family(
-        "sglang:inter_token_latency_seconds", "Inter-token latency (ITL)", _SGLANG_LABELS, itls
-    )
+    yield _histogram("sglang:inter_token_latency_seconds", "Inter-token latency (ITL)", _SGLANG_LABELS, itls)
     transfers = [(values, timings.stages["transfer"].seconds) for values, timings in each]
-    yield _histogram_family(
+    yield _histogram(
         "sglang:kv_transfer_latency_ms",
-        "Time from the end of prefill to the last KV write",
+        "KV transfer time after prefill ends",
         _SGLANG_LABELS,
         transfers,
         1000,
     )
     speeds = [(values, timings.transfers_gb_s) for values, timings in each]
-    yield _histogram_family(
-        "sglang:kv_transfer_speed_gb_s", "The speed of each KV transfer", _SGLANG_LABELS, speeds
-    )
+    yield _histogram("sglang:kv_transfer_speed_gb_s", "The speed of each KV transfer", _SGLANG_LABELS, speeds)
     durations = [
         ([*values, stage], it.seconds) for values, timings in each for stage, it in timings.stages.items()
     ]
-    yield _histogram_family(
+    yield _histogram(
         "sglang:per_stage_req_latency_seconds", "Time in each stage", [*_SGLANG_LABELS, "stage"], durations
     )
 

@@ -66,12 +66,12 @@ def test_a_bad_key_is_refused_and_the_error_does_not_quote_it(text, cause):
 
 @pytest.mark.parametrize(("server_keys", "client_keys"), SHARING_A_KEY)
 def test_a_client_with_any_shared_key_connects_using_the_published_public_keys(server_keys, client_keys):
-    server_trust, client_trust = ClusterKeys.parse(server_keys), ClusterKeys.parse(client_keys)
-    challenge = Challenge(client_trust, "/path")
-    assert refusal(server_trust, "/path", challenge.headers) is None
-    challenge.check(reply_headers(server_trust, "/path", challenge.headers, b"body"), b"body")
+    of_server, of_client = ClusterKeys.parse(server_keys), ClusterKeys.parse(client_keys)
+    challenge = Challenge(of_client, "/path")
+    assert refusal(of_server, "/path", challenge.headers) is None
+    challenge.check(reply_headers(of_server, "/path", challenge.headers, b"body"), b"body")
     with sockets_for(server_keys) as (server, client, address):
-        zmq_sockets.dial(client, address, client_trust.credentials_for(server_trust.public_keys))
+        zmq_sockets.dial(client, address, of_client.credentials_for(of_server.public_keys))
         assert_connected(server, client)
 
 
