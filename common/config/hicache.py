@@ -1,11 +1,11 @@
-"""The settings of the cache tiers."""
+"""The settings of HiCache, which extends the prefix cache to host memory and to shared storage."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 from ..errors import SetupError
-from .base import Settings, flag_of, setting
+from .base import Group, Settings, flag_of
 
 PASSWORD_VARIABLE = "TWOSTROKE_REDIS_PASSWORD"
 DEFAULT_RATIO = 2.0
@@ -15,6 +15,8 @@ _REDIS_FORM = "redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// for TLS"
 
 
 class RedisUrl(NamedTuple):
+    """The parsed `--hicache-storage-path` of the Redis backend."""
+
     host: str
     port: int
     database: int
@@ -23,7 +25,7 @@ class RedisUrl(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Its errors never repeat the text, which may hold a password."""
+        """Parses the URL. Errors never quote it, because it may contain a password."""
         try:
             url = urlsplit(text)
             if url.password is not None or url.query:
@@ -41,38 +43,40 @@ class RedisUrl(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HiCacheSettings(Settings):
-    enable_hierarchical_cache: bool = setting(
-        "Keep pages in host memory too, and in storage if there is a --hicache-storage-backend", False
+    """The HiCache flags. A flag that would have no effect is an error."""
+
+    enable_hierarchical_cache: bool = Group.HICACHE.setting(
+        "Extend the prefix cache to host memory, and to storage if --hicache-storage-backend is set", False
     )
-    hicache_ratio: float | None = setting(
-        f"The host tier's size as a multiple of the KV pool's (default: {DEFAULT_RATIO:g})", None, low=0.001
+    hicache_ratio: float | None = Group.HICACHE.setting(
+        f"The host tier's size as a multiple of the KV pool (default: {DEFAULT_RATIO:g})", None, low=0.001
     )
-    hicache_size: float = setting(
-        "The host tier's size in GB for each rank; 0 leaves it to --hicache-ratio", 0.0, low=0, high=10**6
+    hicache_size: float = Group.HICACHE.setting(
+        "The size of each rank's host tier in GB; 0 uses --hicache-ratio", 0.0, low=0, high=10**6
     )
-    hicache_storage_backend: Literal["file", "nixl", "redis"] | None = setting(
-        "Storage that workers share: `file` uses NIXL if it is installed, and `nixl` insists on it", None
+    hicache_storage_backend: Literal["file", "nixl", "redis"] | None = Group.HICACHE.setting(
+        "The storage tier that workers share; `file` uses NIXL if installed, and `nixl` requires it", None
     )
-    hicache_storage_path: str | None = setting(
-        f"The folder (default: twostroke/pages in the user's cache folder), or {_REDIS_FORM}", None
+    hicache_storage_path: str | None = Group.HICACHE.setting(
+        f"The storage folder (default: twostroke/pages in the user's cache folder), or {_REDIS_FORM}", None
     )
-    hicache_storage_size: float | None = setting(
-        f"Most GB in that folder, from all workers together (default: {DEFAULT_STORAGE_GB:g})",
+    hicache_storage_size: float | None = Group.HICACHE.setting(
+        f"The size limit of that folder in GB, for all workers together (default: {DEFAULT_STORAGE_GB:g})",
         None,
         low=0.001,
         high=10**9,
     )
-    hicache_storage_prefetch_policy: Literal["timeout", "wait_complete"] | None = setting(
-        "`timeout` stops reading from storage when computing is faster, and `wait_complete` only when the "
+    hicache_storage_prefetch_policy: Literal["timeout", "wait_complete"] | None = Group.HICACHE.setting(
+        "`timeout` abandons a storage read when recomputing is faster, and `wait_complete` only when the "
         "store fails (default: timeout)",
         None,
     )
-    hicache_storage_password: str | None = setting(
-        "Redis's", None, secret_in=PASSWORD_VARIABLE, has_flag=False
+    hicache_storage_password: str | None = Group.HICACHE.setting(
+        "The Redis password", None, secret_in=PASSWORD_VARIABLE, has_flag=False
     )
-    disaggregation_decode_enable_offload_kvcache: bool = setting(
-        "Decode: write generated pages to storage, where the next turn's prefill finds them; "
-        "implies --enable-hierarchical-cache",
+    disaggregation_decode_enable_offload_kvcache: bool = Group.HICACHE.setting(
+        "Write a decode worker's generated KV pages to storage, so that the next turn's prefill reuses "
+        "them; implies --enable-hierarchical-cache",
         False,
     )
 
@@ -80,17 +84,16 @@ class HiCacheSettings(Settings):
         super().__post_init__()
         backend, path = self.hicache_storage_backend, self.hicache_storage_path or ""
         if not self.is_enabled:
-            self._refuse(
-                "--enable-hierarchical-cache", "hicache_ratio", "hicache_size", "hicache_storage_backend"
-            )
+            dependent_names = "hicache_ratio", "hicache_size", "hicache_storage_backend"
+            self._require_unset("--enable-hierarchical-cache", *dependent_names)
         if backend is None:
-            of_storage = (f"hicache_storage_{name}" for name in ("path", "size", "prefetch_policy"))
-            self._refuse(
-                "--hicache-storage-backend", *of_storage, "disaggregation_decode_enable_offload_kvcache"
+            storage_names = (f"hicache_storage_{name}" for name in ("path", "size", "prefetch_policy"))
+            self._require_unset(
+                "--hicache-storage-backend", *storage_names, "disaggregation_decode_enable_offload_kvcache"
             )
         elif backend == "redis":
             RedisUrl.parse(path)
-            self._refuse("files; Redis is bounded by its own maxmemory", "hicache_storage_size")
+            self._require_unset("files; Redis is bounded by its own maxmemory", "hicache_storage_size")
         elif "://" in path:
             raise SetupError(f"--hicache-storage-backend {backend} needs a folder, not a URL")
 
@@ -98,7 +101,8 @@ class HiCacheSettings(Settings):
     def is_enabled(self) -> bool:
         return self.enable_hierarchical_cache or self.disaggregation_decode_enable_offload_kvcache
 
-    def _refuse(self, lacking: str, *names: str) -> None:
+    def _require_unset(self, requirement: str, *names: str) -> None:
+        """Raises if one of these settings is set. The caller has found that their requirement is not met."""
         for name in names:
             if getattr(self, name):
-                raise SetupError(f"{flag_of(name)} needs {lacking}")
+                raise SetupError(f"{flag_of(name)} needs {requirement}")

@@ -1,4 +1,4 @@
-"""The forms in which `--lora-paths` gives an adapter."""
+"""Parses `--lora-paths`. An entry is `PATH`, `NAME=PATH`, or a JSON object in SGLang's or vLLM's form."""
 
 from collections.abc import Iterable
 
@@ -9,25 +9,25 @@ from ..errors import SetupError
 MAX_ADAPTERS = 256
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _SglangEntry(msgspec.Struct, forbid_unknown_fields=True):
     lora_name: str
     lora_path: str
-    pinned: bool = False  # every adapter is
+    pinned: bool = False  # This is ignored, because every adapter stays on the device.
 
 
 class _VllmEntry(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     path: str
-    base_model_name: str | None = None  # only a label there too
+    base_model_name: str | None = None  # This is ignored. In vLLM it is only a label.
 
 
-def parse_adapter_paths(words: Iterable[str]) -> dict[str, str]:
-    """Each adapter's folder or Hugging Face name, by the name that requests use."""
+def parse_adapter_paths(entries: Iterable[str]) -> dict[str, str]:
+    """Returns each adapter's folder or Hugging Face name, keyed by the name that requests use."""
     paths: dict[str, str] = {}
-    for word in words:
-        name, path = _name_and_path(word)
+    for text in entries:
+        name, path = _name_and_path(text)
         if not (name and path and (name + path).isprintable()):
-            raise SetupError(f"--lora-paths takes NAME=PATH or PATH, not {word!r}")
+            raise SetupError(f"--lora-paths takes NAME=PATH or PATH, not {text!r}")
         if name in paths:
             raise SetupError(f"--lora-paths gives the name {name!r} twice")
         paths[name] = path
@@ -37,18 +37,19 @@ def parse_adapter_paths(words: Iterable[str]) -> dict[str, str]:
 
 
 def format_lora_entry(name: str, path: str) -> str:
-    return msgspec.json.encode(_Entry(name, path)).decode()
+    """Returns a `--lora-paths` entry in the JSON form, which is safe for any name and path."""
+    return msgspec.json.encode(_SglangEntry(name, path)).decode()
 
 
-def _name_and_path(word: str) -> tuple[str, str]:
-    if not word.lstrip().startswith("{"):
-        name, is_named, path = word.partition("=")
+def _name_and_path(text: str) -> tuple[str, str]:
+    if not text.lstrip().startswith("{"):
+        name, is_named, path = text.partition("=")
         return name, path if is_named else name
     try:
-        if "name" in msgspec.json.decode(word):
-            theirs = msgspec.json.decode(word, type=_VllmEntry)
-            return theirs.name, theirs.path
-        entry = msgspec.json.decode(word, type=_Entry)
+        if "name" in msgspec.json.decode(text):
+            vllm_entry = msgspec.json.decode(text, type=_VllmEntry)
+            return vllm_entry.name, vllm_entry.path
+        entry = msgspec.json.decode(text, type=_SglangEntry)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise SetupError(f"--lora-paths cannot read {word!r}: {error}") from None
+        raise SetupError(f"--lora-paths cannot read {text!r}: {error}") from None
     return entry.lora_name, entry.lora_path

@@ -1,6 +1,7 @@
-"""Checks the sentence-transformers files of a model against the one kind of embedding that the engine makes.
+"""Checks whether a model's sentence-transformers files ask for the pooling that the engine implements.
 
-The engine's embedding is the last token's hidden state, normalised. A model without these files gets it too.
+The engine's embedding is the last token's hidden state, normalised. A model without these files gets that
+embedding too. `read_api_options` runs the check, and `/v1/embeddings` refuses a model that fails it.
 """
 
 from pathlib import Path
@@ -38,7 +39,7 @@ def find_unsupported_pooling(model_folder: Path) -> str | None:
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
-    """The file has either `pooling_mode`, or a flag for each mode, of which the mean is on by default."""
+    """Reads `pooling_mode`, or else the older boolean for each mode. Mean pooling is on by default."""
     if stated := config.get("pooling_mode"):
         return list(map(str, stated)) if isinstance(stated, list) else [str(stated)]
     flags = {"pooling_mode_mean_tokens": True} | config

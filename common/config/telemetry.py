@@ -1,4 +1,4 @@
-"""The settings of a server's metrics, log and traces."""
+"""The settings of a server's logs, metrics and traces."""
 
 import importlib.metadata
 import re
@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from ..errors import SetupError
-from .base import Settings, setting
+from .base import Group, Settings
 
 SGLANG_PREFIX = "sglang:"
 
@@ -21,19 +21,23 @@ _TRACING_PACKAGES = (
 
 @dataclass(frozen=True, kw_only=True)
 class TelemetrySettings(Settings):
-    log_format: Literal["text", "json"] = setting("`json` writes each log line as one object", "text")
-    log_requests: bool = setting(
-        "Log each request's id, status, token counts and times, at any --log-level; never its text", False
+    """The observability flags. Tracing without its packages fails here, before anything starts."""
+
+    log_format: Literal["text", "json"] = Group.OBSERVABILITY.setting(
+        "The log format; `json` writes one object on each line", "text"
     )
-    metrics_prefix: str = setting(
-        "What the metrics under SGLang's names start with; the `twostroke_` ones stay", SGLANG_PREFIX
+    log_requests: bool = Group.OBSERVABILITY.setting(
+        "Log each request's id, status, token counts and latencies (not its text) at any --log-level", False
     )
-    enable_trace: bool = setting(
-        "Send an OpenTelemetry trace of each request to this HTTP port; needs the extra `otel`", False
+    metrics_prefix: str = Group.OBSERVABILITY.setting(
+        "The prefix of the SGLang-compatible metrics; `twostroke_` metrics are unaffected", SGLANG_PREFIX
     )
-    otlp_traces_endpoint: str | None = setting(
-        "Send traces there: `HOST:PORT` for gRPC, or a URL with a path for HTTP "
-        "(default: `$OTEL_EXPORTER_OTLP_ENDPOINT`, else localhost:4317)",
+    enable_trace: bool = Group.OBSERVABILITY.setting(
+        "Export an OpenTelemetry trace of each request to this HTTP port; needs the `otel` extra", False
+    )
+    otlp_traces_endpoint: str | None = Group.OBSERVABILITY.setting(
+        "Export traces to this collector: `HOST:PORT` for gRPC, or a URL with a path for HTTP (default: "
+        "`$OTEL_EXPORTER_OTLP_ENDPOINT`, else localhost:4317)",
         None,
     )
 
@@ -44,7 +48,7 @@ class TelemetrySettings(Settings):
                 "--metrics-prefix must be a name of letters, digits, `_` and `:` that ends in one of the "
                 f"last two, such as `sglang_`, not {self.metrics_prefix[:80]!r}"
             )
-        if self.collector is not None and not _is_collector(self.collector):
+        if self.collector is not None and not _is_valid_collector_url(self.collector):
             raise SetupError(
                 "--otlp-traces-endpoint needs HOST:PORT, or a URL such as http://collector:4318/v1/traces; "
                 "credentials go in OTEL_EXPORTER_OTLP_HEADERS"
@@ -57,19 +61,20 @@ class TelemetrySettings(Settings):
 
     @property
     def traces(self) -> bool:
+        """Whether tracing is enabled. Naming an endpoint enables it."""
         return self.enable_trace or self.otlp_traces_endpoint is not None
 
     @property
     def collector(self) -> str | None:
-        """As a URL. One without a scheme has no TLS, as in SGLang."""
+        """The OTLP endpoint as a URL. An endpoint without a scheme uses no TLS, as in SGLang."""
         endpoint = self.otlp_traces_endpoint
         return endpoint if endpoint is None or "://" in endpoint else f"http://{endpoint}"
 
 
-def _is_collector(text: str) -> bool:
+def _is_valid_collector_url(text: str) -> bool:
     try:
         url = urlsplit(text)
-        is_reachable = bool(url.hostname and url.port != 0 and not url.hostname.isdigit())
+        has_address = bool(url.hostname and url.port != 0 and not url.hostname.isdigit())
     except ValueError:
         return False
-    return is_reachable and url.scheme in ("http", "https") and not ("@" in url.netloc or url.query)
+    return has_address and url.scheme in ("http", "https") and not ("@" in url.netloc or url.query)

@@ -1,21 +1,21 @@
 """The settings of `twostroke bench`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from ...common.config.base import Settings, flag_of, setting
+from ...common.config.base import ClientSettings, Group, Settings, flag_of
 from ...common.errors import SetupError
 
 MAX_TOKENS = 2**24
-MAX_RUN_REQUESTS = 10**6  # of a sweep, which holds a run's prompts in memory
+MAX_RUN_REQUESTS = 10**6  # A sweep holds all the prompts of one run in memory.
 MIN_RATE = 0.001
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """Token counts to draw from uniformly, both ends included."""
+    """An inclusive range of token counts, from which lengths are drawn uniformly."""
 
     shortest: int
     longest: int
@@ -36,71 +36,90 @@ class Lengths:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(Settings):
-    sweep: bool = setting("Find goodput: the highest rate at which 90% of the requests are good", False)
-    servers: tuple[str, ...] = setting("With --sweep: servers to compare, as `NAME=URL` (default: --url)", ())
-    rates: tuple[float, ...] = setting(
-        "With --sweep: the rates to run (default: a search that starts at --rate, or at 1)", ()
+    """The flags of `bench --sweep`. Each of the others is an error without `--sweep`."""
+
+    sweep: bool = Group.SWEEP.setting(
+        "Find the goodput: the highest request rate at which 90% of requests meet both SLOs", False
     )
-    gap_limits_ms: tuple[float, ...] = setting(
-        "With --sweep: several limits in place of --gap-limit-ms, which share the runs", ()
+    servers: tuple[str, ...] = Group.SWEEP.setting(
+        "The servers to compare, each as `NAME=URL` (default: --url)", ()
     )
-    duration_s: float = setting(
-        "With --sweep: seconds of arrivals at each rate, or as long as --num-requests take", 20.0, low=0
+    rates: tuple[float, ...] = Group.SWEEP.setting(
+        "The request rates to run (default: a search that starts at --rate, or at 1)", ()
     )
-    plot: str | None = setting(
-        "With --sweep: a PNG, SVG or PDF file for a plot; needs the `plot` extra", None
+    gap_limits_ms: tuple[float, ...] = Group.SWEEP.setting(
+        "Several ITL SLOs instead of --gap-limit-ms; the same runs are judged against each", ()
+    )
+    duration_s: float = Group.SWEEP.setting(
+        "Seconds of arrivals at each rate; a run has at least --num-requests requests", 20.0, low=0
+    )
+    plot: str | None = Group.SWEEP.setting(
+        "Plot the sweep to this PNG, SVG or PDF file; needs the `plot` extra", None
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for declared in fields(self):
-            if not self.sweep and getattr(self, declared.name) != declared.default:
-                raise SetupError(f"{flag_of(declared.name)} needs --sweep")
-        for flag, values, low in (
-            ("--rates", self.rates, MIN_RATE),
-            ("--gap-limits-ms", self.gap_limits_ms, 0),
-        ):
-            if values and min(values) < low:
-                raise SetupError(f"{flag} must be at least {low}, not {min(values)}")
+        if not self.sweep and (names := self.non_default_names()):
+            raise SetupError(f"{flag_of(names[0])} needs --sweep")
+        if self.rates and min(self.rates) < MIN_RATE:
+            raise SetupError(f"--rates must be at least {MIN_RATE}, not {min(self.rates)}")
+        if self.gap_limits_ms and min(self.gap_limits_ms) < 0:
+            raise SetupError(f"--gap-limits-ms must be at least 0, not {min(self.gap_limits_ms)}")
         for name, equals, url in (each.partition("=") for each in self.servers):
             if not (equals and name.strip() and name.isprintable()) or is_http_url(name):
                 raise SetupError(f"--servers takes NAME=URL, such as a=http://127.0.0.1:8000, not {name!r}")
             _check_url(f"--servers {name}", url)
         if len({each.partition("=")[0] for each in self.servers}) < len(self.servers):
-            raise SetupError("--servers needs a different name for each")
+            raise SetupError("--servers needs a different name for each server")
         check_plot_name(self.plot)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(Settings):
-    url: str = setting("The server, with or without `/v1`", "http://127.0.0.1:8000", aliases=("--base-url",))
-    model: str | None = setting("The model to ask for (default: the first in `/v1/models`)", None)
-    api_key: str | None = setting("Sent as a bearer token", None, secret_in="TWOSTROKE_BENCH_API_KEY")
-    ssl_ca_certs: str | None = setting(
-        "PEM certificates to trust at an https URL (default: the system's)", None
+class BenchSettings(ClientSettings):
+    """The server, the workload and the SLOs of a benchmark."""
+
+    url: str = Group.API.setting(
+        "The server's base URL, with or without `/v1`", "http://127.0.0.1:8000", aliases=("--base-url",)
     )
-    endpoint: Literal["completions", "chat"] = setting("Which route to stream from", "completions")
-    prompt_format: Literal["ids", "text"] | None = setting(
-        "Token ids have an exact length; text is one common word a token (default: ids, but text for chat)",
-        None,
+    model: str | None = Group.API.setting("The model to request (default: the first in `/v1/models`)", None)
+    api_key: str | None = Group.SECURITY.setting(
+        "The bearer token to send", None, secret_in="TWOSTROKE_BENCH_API_KEY"
     )
-    vocab_size: int = setting("Token ids are drawn below this", 256, low=2, high=2**31)
-    num_requests: int = setting("How many requests to measure", 32, aliases=("--num-prompts",), low=1)
-    warmup_requests: int = setting("Requests sent first, one at a time, and not measured", 1, low=0)
-    rate: float | None = setting(
-        "Requests a second, arriving at random whatever the server does", None, low=MIN_RATE
+    endpoint: Literal["completions", "chat"] = Group.API.setting("The API route to benchmark", "completions")
+    prompt_format: Literal["ids", "text"] | None = Group.WORKLOAD.setting(
+        "Send token ids, for exact lengths, or one common word per token (default: ids; text for chat)", None
     )
-    concurrency: int | None = setting("Requests kept in flight (default: 1, without --rate)", None, low=1)
-    input_len: Lengths = setting("Prompt tokens, or a range", Lengths(128, 128))
-    output_len: Lengths = setting("Answer tokens, or a range", Lengths(64, 64))
-    disable_ignore_eos: bool = setting(
-        "Leave out `ignore_eos`, for servers that refuse it; answers may then end early", False
+    vocab_size: int = Group.WORKLOAD.setting(
+        "Draw prompt token ids below this number", 256, low=2, high=2**31
     )
-    seed: int = setting("Decides prompts, lengths and arrival times", 0, low=0)
-    first_token_limit_ms: float = setting("A good request's first token takes at most this", 1000.0, low=0)
-    gap_limit_ms: float = setting("The 99th percentile of a good request's gaps is at most this", 25.0, low=0)
-    timeout_s: float = setting("Seconds of silence after which a request has failed", 300.0, low=0.001)
-    json: str | None = setting("A file for the result as JSON; `-` prints it instead of the table", None)
+    num_requests: int = Group.WORKLOAD.setting(
+        "The number of requests to measure", 32, aliases=("--num-prompts",), low=1
+    )
+    warmup_requests: int = Group.WORKLOAD.setting(
+        "The number of unmeasured requests to send first, one at a time", 1, low=0
+    )
+    rate: float | None = Group.WORKLOAD.setting(
+        "Send this many requests per second, with Poisson arrivals", None, low=MIN_RATE
+    )
+    concurrency: int | None = Group.WORKLOAD.setting(
+        "Keep this many requests in flight (default: 1, without --rate)", None, low=1
+    )
+    input_len: Lengths = Group.WORKLOAD.setting("The prompt length in tokens, or a range", Lengths(128, 128))
+    output_len: Lengths = Group.WORKLOAD.setting("The output length in tokens, or a range", Lengths(64, 64))
+    disable_ignore_eos: bool = Group.WORKLOAD.setting(
+        "Omit `ignore_eos`, for servers that reject it; outputs may then end early", False
+    )
+    seed: int = Group.WORKLOAD.setting("The seed for prompts, lengths and arrival times", 0, low=0)
+    first_token_limit_ms: float = Group.SLO.setting("The SLO for TTFT, in milliseconds", 1000.0, low=0)
+    gap_limit_ms: float = Group.SLO.setting(
+        "The SLO for each request's p99 ITL, in milliseconds", 25.0, low=0
+    )
+    timeout_s: float = Group.TIMEOUTS.setting(
+        "Fail a request after this many seconds without data", 300.0, low=0.001
+    )
+    json: str | None = Group.OUTPUT.setting(
+        "Write the result to this JSON file; `-` prints it instead of the table", None
+    )
     sweep_options: SweepSettings = field(default_factory=SweepSettings)
 
     def __post_init__(self) -> None:
@@ -115,14 +134,14 @@ class BenchSettings(Settings):
 
     def _check_for_sweep(self) -> None:
         sweep = self.sweep_options
-        rivals = {
+        conflicts = {
             "--sweep or --concurrency": self.concurrency,
             "--servers or --url": sweep.servers and self.url != BenchSettings.url,
             "--rates or --rate": sweep.rates and self.rate,
             "--gap-limits-ms or --gap-limit-ms": sweep.gap_limits_ms
             and self.gap_limit_ms != BenchSettings.gap_limit_ms,
         }
-        for flags, are_both_given in rivals.items():
+        for flags, are_both_given in conflicts.items():
             if are_both_given:
                 raise SetupError(f"give {flags}, not both")
         if max(self.num_requests, max(sweep.rates or [self.rate or 1]) * sweep.duration_s) > MAX_RUN_REQUESTS:

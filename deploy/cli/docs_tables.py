@@ -5,53 +5,49 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import MISSING
+from dataclasses import MISSING, Field
 from pathlib import Path
+from typing import Any
 
 from ...common.config.base import flag_of
-from .flags import choices_of, help_of, leaf_fields
+from ...common.config.server import WorkerSettings
+from .flags import COMMON_HEADING, argparse_options, flag_fields, flags_of, help_of
 from .main import COMMANDS
 from .sglang_flags import ROUTER_FLAGS, VALUES, WORKER_FLAGS, Ignored, Implied, Refused, Renamed, Rule
-from .sglang_translate import DERIVED, IGNORED, SECONDS
+from .sglang_translate import IGNORED_VARIABLES, TIMEOUT_VARIABLES, VARIABLE_DOCS
 
 _GENERATED = f"`python -m {__spec__.name} docs/reference` generates this page."
 
 
 def cli_page() -> str:
-    worker = _rows("serve")
-    sections = {
-        "`serve`, `prefill` and `decode`": worker,
-        "`up`, where it differs from a worker": [row for row in _rows("up") if row not in worker],
-        "`router`": _rows("router"),
-        "`scale`": _rows("scale"),
-        "`bench`": _rows("bench"),
-        "`status`": _rows("status"),
-        "`plan`": _rows("plan"),
-        "`doctor`": _rows("doctor"),
-    }
+    """Returns cli.md. It has the examples and groups of `--help`, but lists shared worker flags once."""
     text = (
         "# The command line\n\n`twostroke` and `python -m twostroke` are the same command. The servers also "
         f"take [SGLang's flags](sglang-flags.md).\n{_GENERATED}\n\n| Command | Purpose |\n|---|---|\n"
     )
-    text += "".join(f"| `twostroke {name}` | {command.summary} |\n" for name, command in COMMANDS.items())
-    for title, rows in sections.items():
-        text += f"\n## {title}\n\n| Flag | Meaning |\n|---|---|\n{''.join(rows)}"
+    text += "".join(f"| [`{name}`](#{name}) | {command.summary} |\n" for name, command in COMMANDS.items())
+    for name, command in COMMANDS.items():
+        text += f"\n## `{name}`\n\n{command.summary}.\n\n```sh\ntwostroke {name} {command.example}\n```\n"
+        inherited = []
+        if name != "serve" and issubclass(command.settings, WorkerSettings):
+            inherited = list(flag_fields(WorkerSettings))
+            fixed = ", ".join(f"`{flag_of(each)}`" for each in command.fixed)
+            text += f"\nIt also takes the flags of [`serve`](#serve), but sets {fixed} itself.\n"
+        for heading, members in command.flags_by_heading().items():
+            if rows := [_row(each) for each in members if heading == COMMON_HEADING or each not in inherited]:
+                text += _table(f"### {heading}", "Flag | Meaning", rows)
     return text
 
 
-def _rows(name: str) -> list[str]:
-    rows = []
-    for declared in leaf_fields(COMMANDS[name].settings):
-        if declared.name not in COMMANDS[name].fixed:
-            flags = ", ".join(f"`{flag}`" for flag in (flag_of(declared.name), *declared.metadata["aliases"]))
-            meaning = help_of(declared) + (" (required)" if declared.default is MISSING else "")
-            if choices := choices_of(declared):
-                meaning += ". One of " + ", ".join(f"`{choice}`" for choice in choices)
-            rows.append(f"| {flags} | {meaning} |\n")
-    return rows
+def _row(declared: Field[Any]) -> tuple[tuple[str, ...], str]:
+    meaning = help_of(declared) + (" (required)" if declared.default is MISSING else "")
+    if choices := argparse_options(declared).get("choices"):
+        meaning += ". One of " + ", ".join(f"`{choice}`" for choice in choices)
+    return flags_of(declared), meaning
 
 
 def sglang_flags_page() -> str:
+    """Returns sglang-flags.md, with one row for all the flags that share a rule."""
     text = (
         "# SGLang's flags and variables\n\nThis page covers each flag of SGLang that is "
         "not one of [Twostroke's own](cli.md). See also [coming from SGLang](../deploy/from-sglang.md).\n"
@@ -60,26 +56,25 @@ def sglang_flags_page() -> str:
     for title, table in (("Workers", WORKER_FLAGS), ("The router", ROUTER_FLAGS)):
         rules = dict.fromkeys(table.values())
         rows = [(tuple(flag for flag in table if table[flag] == rule), _outcome(rule)) for rule in rules]
-        text += _sglang_table(title, "Flags", rows)
+        text += _table(f"## {title}", "Flags | In Twostroke", rows)
     values = [
         ((f"{flag} {theirs}",), f"`{ours}`" + (f", with a warning: {note}" if note else ""))
         for flag, table in VALUES.items()
-        if not flag.endswith(("prefill-policy", "decode-policy"))  # as --policy
+        if not flag.endswith(("prefill-policy", "decode-policy"))  # These repeat the rows of --policy.
         for theirs, (ours, note) in table.items()
     ]
     variables = [
-        *DERIVED.items(),
-        *(((variable,), f"`{flag_of(name)}`") for variable, name in SECONDS.items()),
-        (IGNORED, _outcome(Ignored())),
+        *VARIABLE_DOCS.items(),
+        *(((variable,), f"`{flag_of(name)}`") for variable, name in TIMEOUT_VARIABLES.items()),
+        (IGNORED_VARIABLES, _outcome(Ignored())),
     ]
-    return (
-        text + _sglang_table("Values", "Value", values) + _sglang_table("Variables", "On a worker", variables)
-    )
+    text += _table("## Values", "Value | In Twostroke", values)
+    return text + _table("## Variables", "On a worker | In Twostroke", variables)
 
 
-def _sglang_table(title: str, heading: str, rows: Sequence[tuple[tuple[str, ...], str]]) -> str:
-    lines = (f"| {', '.join(f'`{name}`' for name in names)} | {outcome} |\n" for names, outcome in rows)
-    return f"\n## {title}\n\n| {heading} | In Twostroke |\n|---|---|\n{''.join(lines)}"
+def _table(heading: str, columns: str, rows: Sequence[tuple[tuple[str, ...], str]]) -> str:
+    lines = (f"| {', '.join(f'`{name}`' for name in names)} | {meaning} |\n" for names, meaning in rows)
+    return f"\n{heading}\n\n| {columns} |\n|---|---|\n{''.join(lines)}"
 
 
 def _outcome(rule: Rule) -> str:
@@ -89,7 +84,7 @@ def _outcome(rule: Rule) -> str:
         case Implied(note):
             return f"Accepted: {note}"
         case Ignored(note):
-            return f"A warning: {note}"
+            return f"Ignored, with a warning: {note}"
         case Refused(note, harmless):
             values = " or ".join(f"`{value}`" for value in harmless)
             return f"Refused{f', except as {values}' if values else ''}: {note}"

@@ -1,41 +1,58 @@
-"""Turns a settings class into flags, and the parsed flags back into settings."""
+"""Derives argparse flags from a settings class, and builds the settings from the parsed values."""
 
 import argparse
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import MISSING, Field, fields, is_dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from ...common.auth.allowed_peers import ANY_PEER, AllowedPeers
-from ...common.config.base import Settings, flag_of
+from ...common.config.base import Group, Settings, flag_of
 from ...common.config.router import WorkerUrl
 from ...common.errors import SetupError
 from ...common.net.address import Address, bare_host
+
+COMMON_HEADING = "Common flags"
 
 S = TypeVar("S", bound=Settings)
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line, where argparse would print the whole usage first."""
+        """Prints the error on one line. argparse would print the whole usage text first."""
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], hidden: Collection[str] = ()) -> None:
-    """A flag that is not given stays out of the parsed values, so that the class's own default applies."""
-    for declared in leaf_fields(kind):
-        parser.add_argument(
-            flag_of(declared.name),
-            *declared.metadata["aliases"],
-            default=argparse.SUPPRESS,
-            required=declared.default is MISSING,
-            help=argparse.SUPPRESS if declared.name in hidden else help_of(declared).replace("%", "%%"),
-            **_syntax(declared),
-        )
+def group_flags(
+    kind: type[Settings], common: Sequence[str], hidden: Collection[str]
+) -> dict[str, list[Field[Any]]]:
+    """Returns the visible flags by heading: first the `common` ones, in that order, and then each `Group`."""
+    visible = {declared.name: declared for declared in flag_fields(kind) if declared.name not in hidden}
+    sections = {COMMON_HEADING: [visible.pop(name) for name in common]}
+    for group in Group:
+        sections[group.value] = [each for each in visible.values() if each.metadata["group"] is group]
+    return {heading: members for heading, members in sections.items() if members}
+
+
+def add_flag(parser: argparse._ActionsContainer, declared: Field[Any], *, is_hidden: bool = False) -> None:
+    """Adds a setting's flag. argparse gets no default, so the default of the settings class applies."""
+    parser.add_argument(
+        *flags_of(declared),
+        default=argparse.SUPPRESS,
+        required=declared.default is MISSING,
+        help=argparse.SUPPRESS if is_hidden else help_of(declared).replace("%", "%%"),
+        **argparse_options(declared),
+    )
+
+
+def flags_of(declared: Field[Any]) -> tuple[str, ...]:
+    """Returns a setting's canonical flag, followed by its aliases."""
+    return flag_of(declared.name), *declared.metadata["aliases"]
 
 
 def build_settings(kind: type[S], given: dict[str, Any]) -> S:
+    """Builds a settings class, and those nested in it, from the flat values that argparse parsed."""
     values: dict[str, Any] = {}
     for declared in fields(kind):
         if nested := _nested_class(declared):
@@ -43,7 +60,7 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
         elif declared.name in given:
             value = given[declared.name]
             if declared.type == tuple[WorkerUrl, ...]:
-                value = tuple(_worker_url(flag_of(declared.name), *words) for words in value)
+                value = tuple(_parse_worker_url(flag_of(declared.name), *words) for words in value)
             elif declared.type in (tuple[str, ...], tuple[float, ...]):
                 value = tuple(value)
             elif declared.type is AllowedPeers:
@@ -53,37 +70,35 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
 
 
 def spellings(kind: type[Settings]) -> dict[str, str]:
-    """Every spelling of every flag, with its first."""
-    return {"--help": "--help"} | {
-        spelling: flag_of(declared.name)
-        for declared in leaf_fields(kind)
-        for spelling in (flag_of(declared.name), *declared.metadata["aliases"])
-    }
+    """Maps every flag and alias to its canonical flag."""
+    canonical = {flag: flag_of(each.name) for each in flag_fields(kind) for flag in flags_of(each)}
+    return {"--help": "--help"} | canonical
 
 
-def secrets_in(environ: Mapping[str, str], kind: type[Settings]) -> dict[str, str]:
-    """The values that the environment gives, by setting. An empty variable gives none."""
-    variables = {declared.name: declared.metadata["secret_in"] for declared in _all_leaves(kind)}
+def read_secrets(environ: Mapping[str, str], kind: type[Settings]) -> dict[str, str]:
+    """Returns the secrets that the environment supplies, by setting name. An empty variable is ignored."""
+    variables = {declared.name: declared.metadata["secret_in"] for declared in _leaf_fields(kind)}
     return {name: environ[variable] for name, variable in variables.items() if environ.get(variable or "")}
 
 
 def _nested_class(declared: Field[Any]) -> type[Settings] | None:
     kind = declared.type
-    return kind if isinstance(kind, type) and is_dataclass(kind) and issubclass(kind, Settings) else None
+    return kind if isinstance(kind, type) and issubclass(kind, Settings) else None
 
 
-def leaf_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
-    """Those that have a flag."""
-    return (declared for declared in _all_leaves(kind) if declared.metadata["has_flag"])
+def flag_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
+    """Yields the fields that have a flag, including those of nested settings classes."""
+    return (declared for declared in _leaf_fields(kind) if declared.metadata["has_flag"])
 
 
-def _all_leaves(kind: type[Settings]) -> Iterator[Field[Any]]:
+def _leaf_fields(kind: type[Settings]) -> Iterator[Field[Any]]:
     for declared in fields(kind):
         nested = _nested_class(declared)
-        yield from _all_leaves(nested) if nested else [declared]
+        yield from _leaf_fields(nested) if nested else [declared]
 
 
 def help_of(declared: Field[Any]) -> str:
+    """Returns a setting's help text, followed by its default."""
     text: str = declared.metadata["help"]
     if declared.default not in (MISSING, None, (), ANY_PEER) and declared.type is not bool:
         text += f" (default: {declared.default})"
@@ -92,12 +107,8 @@ def help_of(declared: Field[Any]) -> str:
     return text
 
 
-def choices_of(declared: Field[Any]) -> tuple[str, ...]:
-    choices: tuple[str, ...] = _syntax(declared).get("choices", ())
-    return choices
-
-
-def _syntax(declared: Field[Any]) -> dict[str, Any]:
+def argparse_options(declared: Field[Any]) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that follow from a setting's type."""
     kind: Any = declared.type
     if get_origin(kind) in (Union, UnionType):
         (kind,) = set(get_args(kind)) - {NoneType}
@@ -112,22 +123,25 @@ def _syntax(declared: Field[Any]) -> dict[str, Any]:
     if kind == tuple[str, ...]:
         return {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
     if kind == tuple[float, ...]:
-        return {"action": "extend", "nargs": "+", "type": _explained(_finite), "metavar": "X"}
+        return {"action": "extend", "nargs": "+", "type": _with_error_text(_parse_float), "metavar": "X"}
     if kind is AllowedPeers:
-        return {"action": "extend", "nargs": "+", "type": _explained(kind.parse), "metavar": "CIDR"}
+        return {"action": "extend", "nargs": "+", "type": _with_error_text(kind.parse), "metavar": "CIDR"}
     if kind is int:
         return {"type": int, "metavar": "N"}
     if kind is float:
-        return {"type": _explained(_finite), "metavar": "X"}
-    if declared.metadata["secret_in"]:  # the settings check it, and never repeat it
+        return {"type": _with_error_text(_parse_float), "metavar": "X"}
+    if declared.metadata["secret_in"]:  # `Settings` validates a secret, since argparse would print it.
         return {"metavar": "KEY"}
     if kind is str:
-        return {"type": _explained(_host if declared.name.endswith("host") else _text), "metavar": "TEXT"}
-    return {"type": _explained(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}
+        return {
+            "type": _with_error_text(_parse_host if declared.name.endswith("host") else _parse_text),
+            "metavar": "TEXT",
+        }
+    return {"type": _with_error_text(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}
 
 
-def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """argparse drops the text of a `ValueError`."""
+def _with_error_text(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Wraps a parser so that the user sees the text of its `ValueError`, which argparse would drop."""
 
     def convert(text: str) -> object:
         try:
@@ -138,23 +152,23 @@ def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
     return convert
 
 
-def _finite(text: str) -> float:
+def _parse_float(text: str) -> float:
     if not math.isfinite(value := float(text)):
         raise ValueError(f"{text!r} is not a finite number")
     return value
 
 
-def _text(text: str) -> str:
+def _parse_text(text: str) -> str:
     if not text or not text.isprintable():
         raise ValueError(f"{text!r} is empty or not printable")
     return text
 
 
-def _host(text: str) -> str:
-    return _text(bare_host(text))
+def _parse_host(text: str) -> str:
+    return _parse_text(bare_host(text))
 
 
-def _worker_url(flag: str, url: str, port: str = "none", *extra: str) -> WorkerUrl:
+def _parse_worker_url(flag: str, url: str, port: str = "none", *extra: str) -> WorkerUrl:
     if not extra and port.lower() == "none":
         return WorkerUrl(url=url)
     if not extra and port.isascii() and port.isdigit() and 1 <= int(port) <= 65535:

@@ -1,12 +1,17 @@
-"""The `twostroke` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `twostroke` command: its subcommands, their parsers, and the entry point.
+
+Only the settings classes are imported up front. A command imports the rest when it runs, so `--help` is quick
+and never imports torch.
+"""
 
 import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field
+from functools import partial
+from typing import Any
 
 from ... import __version__
 from ...common.config.base import Settings, flag_of
@@ -20,125 +25,130 @@ from ..process.imports import importing
 from ..ray.settings import ScaleSettings
 from ..status.settings import StatusSettings
 from ..up.settings import UpSettings
-from .flags import Parser, add_flags, build_settings, secrets_in, spellings
+from .flags import Parser, add_flag, build_settings, flag_fields, group_flags, read_secrets, spellings
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_translate import read_variables, translate
 
-Fail = Callable[[str], None]
-
-
-def _up(settings: UpSettings, fail: Fail) -> NoReturn:
-    from ..process.signals import run_and_exit
-    from ..server.listener import bind_http
-    from ..up.launcher import run_cluster
-
-    listener = bind_http(settings)
-    run_and_exit(lambda signals: run_cluster(settings, listener, signals), fail)
-
-
-def _server(settings: WorkerSettings | RouterSettings, fail: Fail) -> NoReturn:
-    with importing():
-        from ..server.listener import bind_http
-        from ..server.main import run_server
-
-    run_server(settings, bind_http(settings), fail)
-
-
-def _bench(settings: BenchSettings, fail: Fail) -> None:
-    from ..bench.command import run_command
-
-    run_command(settings)
-
-
-def _status(settings: StatusSettings, fail: Fail) -> None:
-    from ..status.command import run_status
-
-    run_status(settings)
-
-
-def _plan(settings: PlanSettings, fail: Fail) -> None:
-    from ..plan.command import run_command
-
-    run_command(settings)
-
-
-def _doctor(settings: DoctorSettings, fail: Fail) -> NoReturn:
-    from ..doctor.command import run_doctor
-    from ..process.signals import run_and_exit
-
-    run_and_exit(lambda _: run_doctor(settings), fail)
-
-
-def _scale(settings: ScaleSettings, fail: Fail) -> NoReturn:
-    from ..process.signals import run_and_exit
-    from ..ray.scale import run_scale
-
-    run_and_exit(lambda _: run_scale(settings), fail)
+_MODEL = "--model Qwen/Qwen3-8B"
+_PAIR = "--prefill http://127.0.0.1:30000 --decode http://127.0.0.1:30001"
+_WORKLOAD = "--rate 4 --input-len 1024 --output-len 128"
+_WORKER_COMMON = "model_path host port tp_size context_length mem_fraction_static"
 
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand. `--help` and the reference page show its summary, its example, and then its flags."""
+
     summary: str
     settings: type[Settings]
-    run: Callable[[Any, Fail], None]
-    fixed: dict[str, object] = field(default_factory=dict)  # settings that the command itself decides
+    example: str  # the flags of a typical call
+    common: str  # the names of the settings that most users need, separated by spaces
+    fixed: Mapping[str, object] = field(default_factory=dict)  # values that the command sets itself
+
+    def flags_by_heading(self) -> dict[str, list[Field[Any]]]:
+        return group_flags(self.settings, self.common.split(), self.fixed)
+
+
+def _disaggregated_worker(role: str, flags: str) -> Command:
+    common = f"{_WORKER_COMMON} base_gpu_id disaggregation_transfer_backend pdlb_url"
+    fixed = {"disaggregation_mode": role}
+    return Command(f"Run one {role} worker", WorkerSettings, f"{_MODEL} {flags}", common, fixed)
 
 
 COMMANDS = {
     "up": Command(
-        "Run a whole cluster, on this machine or on Ray",
+        "Run a router and its workers, on this machine or on Ray",
         UpSettings,
-        _up,
-        {
-            "disaggregation_mode": "null",
-            "advertise_host": None,
-            "pdlb_url": None,
-            "node_rank": 0,
-            "dist_init_addr": None,
-        },
+        f"{_MODEL} --prefill 1 --decode 1",
+        "model_path prefill decode tp_size host port context_length mem_fraction_static api_key",
+        {"disaggregation_mode": "null", "node_rank": 0}
+        | dict.fromkeys(("advertise_host", "pdlb_url", "dist_init_addr")),
     ),
-    "prefill": Command(
-        "Run one worker that computes prompts", WorkerSettings, _server, {"disaggregation_mode": "prefill"}
+    "serve": Command(
+        "Run one colocated worker, which does both prefill and decode",
+        WorkerSettings,
+        f"{_MODEL} --tp-size 2",
+        f"{_WORKER_COMMON} dp_size quantization api_key",
     ),
-    "decode": Command(
-        "Run one worker that writes answers", WorkerSettings, _server, {"disaggregation_mode": "decode"}
+    "prefill": _disaggregated_worker("prefill", "--port 30000"),
+    "decode": _disaggregated_worker("decode", "--port 30001 --base-gpu-id 1"),
+    "router": Command(
+        "Run a router in front of workers", RouterSettings, _PAIR, "prefill decode host port policy api_key"
     ),
-    "serve": Command("Run one worker that does both phases", WorkerSettings, _server),
-    "router": Command("Give prefill and decode workers one address", RouterSettings, _server),
-    "scale": Command("Set the sizes of the pools of `up --ray`", ScaleSettings, _scale),
-    "bench": Command("Measure any OpenAI-compatible server under load", BenchSettings, _bench),
+    "scale": Command(
+        "Resize the pools of `up --ray`",
+        ScaleSettings,
+        "--decode 4",
+        "prefill decode url timeout_s admin_api_key",
+    ),
+    "bench": Command(
+        "Measure the TTFT, ITL and goodput of any OpenAI-compatible server",
+        BenchSettings,
+        f"--url http://127.0.0.1:8000 {_WORKLOAD}",
+        "url rate concurrency num_requests input_len output_len sweep json",
+    ),
     "status": Command(
-        "Show a router's pools, queues, cache hits, transfers and latency", StatusSettings, _status
+        "Show a router's pools, queues, cache hits, KV transfers and latencies",
+        StatusSettings,
+        "--url http://127.0.0.1:8000",
+        "url json api_key ssl_ca_certs",
     ),
-    "plan": Command("Recommend pool sizes for a workload", PlanSettings, _plan),
-    "doctor": Command("Check this host, or a pair of workers, for moving KV pages", DoctorSettings, _doctor),
+    "plan": Command(
+        "Recommend pool sizes for a workload",
+        PlanSettings,
+        f"--profile profile.json --measure http://127.0.0.1:30000 {_WORKLOAD}",
+        "profile measure rate input_len output_len first_token_limit_ms gap_limit_ms",
+    ),
+    "doctor": Command(
+        "Check KV transfer on this host, or between two workers",
+        DoctorSettings,
+        _PAIR,
+        "prefill decode tokens timeout_s api_key",
+    ),
 }
 
 
 def build_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
-    """The parser of the whole command line, and that of each command."""
+    """Returns the top-level parser, and the parser of each command by its name."""
     parser = Parser(
-        prog="twostroke", description="Serves language models with prefill and decode on separate workers."
+        prog="twostroke",
+        description="Serves language models with prefill and decode on separate workers.",
+        epilog=f"Start with `twostroke up {_MODEL}`. `twostroke COMMAND --help` lists a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"twostroke {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
-            name, help=command.summary, description=f"{command.summary}.", prog=f"twostroke {name}"
+            name,
+            help=command.summary,
+            prog=f"twostroke {name}",
+            usage="%(prog)s [flags]",
+            description=f"{command.summary}.\n\nExample:\n  twostroke {name} {command.example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=False,
         )
-        add_flags(subparser, command.settings, hidden=command.fixed)
-        subparser.usage = "%(prog)s [flags]"
+        subparser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+        for heading, members in command.flags_by_heading().items():
+            section = subparser.add_argument_group(heading)
+            for declared in members:
+                add_flag(section, declared)
+        # SGLang's command lines may repeat a fixed value, so those flags are accepted but not listed.
+        for declared in flag_fields(command.settings):
+            if declared.name in command.fixed:
+                add_flag(subparser, declared, is_hidden=True)
     return parser, dict(subparsers.choices)
 
 
 def parse(arguments: list[str]) -> tuple[str, Settings]:
-    """The command's name and its settings. A mistake ends the process with one line and status 2."""
+    """Returns the command's name and its settings. A usage error prints one line and exits with status 2."""
     parser, subparsers = build_parser()
     if not arguments or arguments[0] not in COMMANDS:
-        parser.parse_args(arguments[:1] or ["--help"])  # which ends the process
+        parser.parse_args(
+            arguments[:1] or ["--help"]
+        )  # This prints help, the version or an error, and exits.
     name, words = arguments[0], arguments[1:]
     try:
-        settings, warnings = _settings_from(words, COMMANDS[name], subparsers[name])
+        settings, warnings = _parse_settings(words, COMMANDS[name], subparsers[name])
     except SetupError as error:
         subparsers[name].error(str(error))
     for warning in warnings:
@@ -146,15 +156,18 @@ def parse(arguments: list[str]) -> tuple[str, Settings]:
     return name, settings
 
 
-def _settings_from(
+def _parse_settings(
     words: list[str], command: Command, parser: argparse.ArgumentParser
 ) -> tuple[Settings, list[str]]:
-    """Returns the warnings too."""
+    """Translates SGLang's flags and parses the result. Returns the settings and the warnings to print.
+
+    A flag takes precedence over an environment variable.
+    """
     is_worker = issubclass(command.settings, WorkerSettings)
-    theirs = WORKER_FLAGS if is_worker else ROUTER_FLAGS if command.settings is RouterSettings else {}
-    words, warnings = translate(words, spellings(command.settings), theirs)
+    rules = WORKER_FLAGS if is_worker else ROUTER_FLAGS if command.settings is RouterSettings else {}
+    words, warnings = translate(words, spellings(command.settings), rules)
     parsed, unknown = parser.parse_known_args(words)
-    if unknown:  # what follows the first may be a key
+    if unknown:  # Only the first is printed, because the words after it may be a secret.
         raise SetupError(f"unrecognized argument: {unknown[0].partition('=')[0]}; see `{parser.prog} --help`")
     given = vars(parsed)
     for setting, value in command.fixed.items():
@@ -165,7 +178,45 @@ def _settings_from(
     if is_worker:
         values, more_warnings = read_variables(os.environ, given)
         given, warnings = values | given, warnings + more_warnings
-    return build_settings(command.settings, secrets_in(os.environ, command.settings) | given), warnings
+    return build_settings(command.settings, read_secrets(os.environ, command.settings) | given), warnings
+
+
+def _run(settings: Settings, fail: Callable[[str], None]) -> None:
+    """Imports and runs the command to which these settings belong."""
+    from ..process.signals import run_and_exit
+
+    match settings:
+        case UpSettings():
+            from ..server.listener import bind_http
+            from ..up.launcher import run_cluster
+
+            run_and_exit(partial(run_cluster, settings, bind_http(settings)), fail)
+        case WorkerSettings() | RouterSettings():
+            with importing():
+                from ..server.listener import bind_http
+                from ..server.main import run_server
+
+            run_server(settings, bind_http(settings), fail)
+        case ScaleSettings():
+            from ..ray.scale import run_scale
+
+            run_and_exit(lambda _: run_scale(settings), fail)
+        case DoctorSettings():
+            from ..doctor.command import run_doctor
+
+            run_and_exit(lambda _: run_doctor(settings), fail)
+        case BenchSettings():
+            from ..bench import command as bench
+
+            bench.run_command(settings)
+        case PlanSettings():
+            from ..plan import command as plan
+
+            plan.run_command(settings)
+        case StatusSettings():
+            from ..status.command import run_status
+
+            run_status(settings)
 
 
 def main() -> None:
@@ -177,7 +228,7 @@ def main() -> None:
         print(f"twostroke {name}: error: {' '.join(message.split())}", file=sys.stderr)
 
     try:
-        COMMANDS[name].run(settings, fail)
+        _run(settings, fail)
     except SetupError as error:
         fail(str(error))
         sys.exit(1)

@@ -1,30 +1,38 @@
-"""What becomes of each of SGLang's flags that is not also one of ours. A `*` stands for any ending."""
+"""The rule for each flag of SGLang that is not also a flag of Twostroke. `sglang_translate.py` applies them.
+
+A `*` in a flag matches any ending.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Renamed:
+    """The flag is another name for one of Twostroke's."""
+
     to: str
 
 
 @dataclass(frozen=True)
 class Implied:
-    """It asks for what we do anyway, so it needs no warning."""
+    """The flag asks for something that Twostroke always does, so it is accepted without a warning."""
 
     note: str = "it is always on"
 
 
 @dataclass(frozen=True)
 class Ignored:
-    """It cannot change an answer, so it is accepted with a warning."""
+    """The flag cannot change a model's output, so it is accepted with a warning."""
 
     note: str = "it only tunes SGLang's internals"
 
 
 @dataclass(frozen=True)
 class Refused:
-    """It would change answers, or who talks to whom. A `harmless` value asks for no such change."""
+    """The flag would change the output or the cluster's topology, so it is an error.
+
+    A value in `harmless` asks for no such change, and is accepted.
+    """
 
     note: str
     harmless: tuple[str, ...] = ()
@@ -48,24 +56,27 @@ WORKER_FLAGS = _table(
         --disaggregation-decode-enable-radix-cache --enable-priority-scheduling""",
     ),
     (
-        Implied("the two sides tell each other their sizes"),
+        Implied("prefill and decode workers exchange their parallel sizes"),
         "--disaggregation-decode-tp --disaggregation-decode-dp --disaggregation-prefill-pp",
     ),
     (Ignored("code from a model's repository is never run"), "--trust-remote-code"),
     (Ignored("a request's own seed makes its sampling repeatable"), "--random-seed"),
-    (Ignored("models are kept where `HF_HOME` says"), "--download-dir"),
+    (Ignored("models are downloaded to `HF_HOME`"), "--download-dir"),
     (Ignored("every worker serves `/v1/embeddings`"), "--is-embedding"),
-    (Ignored("a request goes to the replica that has the fewest"), "--load-balance-method"),
-    (Ignored("`--chunked-prefill-size` limits a step"), "--max-prefill-tokens --prefill-max-requests"),
+    (Ignored("each request goes to the replica with the fewest requests"), "--load-balance-method"),
     (
-        Ignored("requests start by `priority`, and then by arrival"),
+        Ignored("`--chunked-prefill-size` limits the prompt tokens of a step"),
+        "--max-prefill-tokens --prefill-max-requests",
+    ),
+    (
+        Ignored("requests are scheduled by `priority`, and then by arrival"),
         "--schedule-policy --schedule-conservativeness",
     ),
     (Ignored("grammars always use llguidance"), "--grammar-backend"),
     (Ignored("the limit is 128"), "--disaggregation-max-top-logprobs-num"),
-    (Ignored("the tiers come with `--enable-hierarchical-cache`"), "--enable-lmcache"),
+    (Ignored("use `--enable-hierarchical-cache` instead"), "--enable-lmcache"),
     (
-        Ignored("the tiers write every page through, whole"),
+        Ignored("HiCache always writes whole pages through"),
         "--hicache-write-policy --hicache-io-backend --hicache-mem-layout",
     ),
     (
@@ -99,18 +110,16 @@ WORKER_FLAGS = _table(
         --disaggregation-decode-first-token-stream""",
     ),
     (
-        Ignored("a step passes the stages whole, and two steps are under way at most"),
+        Ignored("there are no micro-batches, and at most two steps are in flight"),
         "--pp-max-micro-batch-size --max-micro-batch-size --pp-async-batch-depth --enable-dynamic-chunking",
     ),
     (
-        Refused(
-            "attention is split only by heads; use `--tp-size`, or `--dp-size` for whole replicas", ("1",)
-        ),
+        Refused("attention is sharded only by TP; use `--tp-size`, or `--dp-size` for replicas", ("1",)),
         """--enable-dp-attention --attn-dp-size --enable-dp-lm-head --attn-cp-size --dcp-size
         --enable-prefill-cp""",
     ),
     (
-        Refused("experts are spread only by `--ep-size`, and every rank sees every token", ("none",)),
+        Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch", ("none",)),
         """--enable-ep-moe --enable-deepep-moe --moe-a2a-backend
         --moe-dense-tp-size --deepep-* --enable-eplb --eplb-* --enable-two-batch-overlap""",
     ),
@@ -118,13 +127,13 @@ WORKER_FLAGS = _table(
     (Refused("the only quantisation is `--quantization fp8`"), "--torchao-config"),
     (Refused("weights stay on the device", ("0",)), "--cpu-offload-gb --enable-memory-saver"),
     (
-        Ignored("a draft is what followed the longest match of 2 to 8 tokens in the request itself"),
+        Ignored("drafts come from the longest n-gram match, of 2 to 8 tokens, in the request itself"),
         "--speculative-ngram-*",
     ),
     (Ignored(), "--speculative-attention-mode --speculative-draft-attention-backend"),
-    (Refused("a draft is one chain of tokens, and no tree", ("1",)), "--speculative-eagle-topk"),
+    (Refused("a draft is one chain of tokens, not a tree", ("1",)), "--speculative-eagle-topk"),
     (
-        Refused("a drafted token is kept only if it would have been sampled", ("1", "1.0")),
+        Refused("a draft token is accepted only if it equals the sampled one", ("1", "1.0")),
         "--speculative-accept-threshold-*",
     ),
     (Refused("speculation is `NGRAM` or `STANDALONE`, and has no such setting"), "--speculative-*"),
@@ -137,20 +146,20 @@ WORKER_FLAGS = _table(
     (Refused("adapters are computed in `--dtype`", ("auto",)), "--lora-dtype"),
     (Refused("an adapter cannot add tokens", ("0",)), "--lora-extra-vocab-size"),
     (
-        Refused("a model is loaded as its folder has it; download and edit a copy", ("main", "{}", "auto")),
+        Refused("a model is loaded unchanged; download it and edit the copy", ("main", "{}", "auto")),
         "--revision --json-model-override-args --model-impl --tokenizer-mode",
     ),
     (
-        Refused("a request's defaults are the model's own; set this in each request"),
+        Refused("defaults come from the model; set this in each request"),
         """--preferred-sampling-params --default-chat-template-kwargs --completion-template
         --constrained-json-* --stream-response-default-include-usage""",
     ),
     (
-        Refused("any worker can switch, through the router's `POST /workers/{id}/role`"),
+        Refused("any worker can switch roles, through the router's `POST /workers/{id}/role`"),
         "--enable-pd-role-switch",
     ),
     (
-        Refused("`--enable-pdmux` picks its splits itself, by `--gap-target-ms`"),
+        Refused("`--enable-pdmux` chooses the SM partition from `--gap-target-ms`"),
         "--sm-group-num --pdmux-config-path",
     ),
     (Refused("give each setting as a flag"), "--config"),
@@ -173,7 +182,7 @@ ROUTER_FLAGS = _table(
         Implied("the ports go with the `--prefill` URLs: one for all, or one each"),
         "--prefill-bootstrap-ports",
     ),
-    (Implied("each replica is always a worker of its own"), "--dp-aware"),
+    (Implied("the router always treats each replica as a worker"), "--dp-aware"),
     (
         Ignored("`cache_aware` weighs cached tokens against queues, without thresholds"),
         "--cache-threshold --balance-abs-threshold --balance-rel-threshold",
@@ -187,13 +196,13 @@ ROUTER_FLAGS = _table(
         "--bucket-adjust-interval-secs --max-idle-secs --assignment-mode",
     ),
     (
-        Ignored("workers are watched all the time, and waited for without end"),
+        Ignored("the router checks workers continuously, and waits for them indefinitely"),
         """--worker-startup-timeout-secs --worker-startup-check-interval --health-check-interval-secs
         --health-check-endpoint --health-failure-threshold --health-success-threshold --disable-health-check
         --cb-* --disable-circuit-breaker""",
     ),
     (
-        Ignored("the pause before a retry starts at 50 ms, and doubles"),
+        Ignored("the retry backoff starts at 50 ms, and doubles"),
         "--retry-initial-backoff-ms --retry-max-backoff-ms --retry-backoff-multiplier --retry-jitter-factor",
     ),
     (
@@ -205,11 +214,11 @@ ROUTER_FLAGS = _table(
         "--prometheus-host --prometheus-port --prometheus-duration-buckets",
     ),
     (
-        Ignored("the workers' own settings decide"),
+        Ignored("the router takes this setting from the workers"),
         "--model-path --chat-template --tool-call-parser --reasoning-parser",
     ),
     (Ignored("no CORS headers are sent"), "--cors-allowed-origins"),
-    (Ignored("the limit on a body is fixed"), "--max-payload-size"),
+    (Ignored("the limit on a request body is fixed"), "--max-payload-size"),
     (
         Ignored("the log goes to stderr, and a request's id is its `rid`"),
         "--log-dir --log-interval --request-id-headers",
@@ -217,7 +226,7 @@ ROUTER_FLAGS = _table(
     (Ignored(), "--rust-lb --tokenizer-cache-*"),
     (Refused("every worker has a role; give them as `--prefill` and `--decode`"), "--worker-urls"),
     (
-        Refused("callers are known by `--api-key`, `--admin-api-key` and the cluster key"),
+        Refused("clients authenticate with `--api-key`, `--admin-api-key` and the cluster key"),
         "--control-plane-* --jwt-* --client-cert-path --client-key-path",
     ),
     (
@@ -226,7 +235,7 @@ ROUTER_FLAGS = _table(
     ),
 )
 
-# A value of SGLang's, with ours, and a warning if the two are not the same thing.
+# Each of SGLang's values maps to Twostroke's, with a warning if the two do not mean the same.
 _POLICIES = {
     "po2": ("power_of_two", ""),
     **dict.fromkeys(("bucket", "manual"), ("power_of_two", "there is no such policy")),
@@ -240,8 +249,10 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
     ),
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
     "--hicache-storage-backend": {"valkey": ("redis", "")},
-    "--hicache-storage-prefetch-policy": {"best_effort": ("timeout", "it waits while that beats computing")},
+    "--hicache-storage-prefetch-policy": {
+        "best_effort": ("timeout", "it waits while reading beats recomputing")
+    },
     "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
-    "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it takes RDMA where there is any")},
+    "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it uses RDMA if there is a NIC")},
     **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),
 }

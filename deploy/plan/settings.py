@@ -2,39 +2,52 @@
 
 from dataclasses import dataclass
 
-from ...common.config.base import Settings, setting
+from ...common.config.base import ClientSettings, Group
 from ...common.config.server import API_KEY_VARIABLE
 from ...common.errors import SetupError
 from ..bench.settings import BenchSettings, Lengths, check_plot_name, is_http_url
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanSettings(Settings):
-    profile: str = setting("The JSON profile that holds a worker's step times; --measure writes it")
-    measure: str | None = setting(
+class PlanSettings(ClientSettings):
+    profile: str = Group.MODEL.setting(
+        "The JSON profile that holds a worker's step times; --measure writes it"
+    )
+    measure: str | None = Group.MODEL.setting(
         "Write the profile by measuring this URL: an idle `serve` worker, or a router with one pair", None
     )
-    api_key: str | None = setting("The API key of the server at --measure", None, secret_in=API_KEY_VARIABLE)
-    ssl_ca_certs: str | None = setting(
-        "PEM certificates to trust if --measure is an https URL (default: the system's)", None
+    api_key: str | None = Group.SECURITY.setting(
+        "The API key of the server at --measure", None, secret_in=API_KEY_VARIABLE
     )
-    rate: float | None = setting("Requests per second, with Poisson arrivals", None, low=0.001, high=1e6)
-    input_len: Lengths | None = setting("With --rate: the prompt length in tokens, or a range", None)
-    output_len: Lengths | None = setting("With --rate: the output length in tokens, or a range", None)
-    trace: str | None = setting("A JSON lines or CSV file of requests to plan for, instead of --rate", None)
-    first_token_limit_ms: float = setting(
+    rate: float | None = Group.WORKLOAD.setting(
+        "Requests per second, with Poisson arrivals", None, low=0.001, high=1e6
+    )
+    input_len: Lengths | None = Group.WORKLOAD.setting(
+        "With --rate: the prompt length in tokens, or a range", None
+    )
+    output_len: Lengths | None = Group.WORKLOAD.setting(
+        "With --rate: the output length in tokens, or a range", None
+    )
+    trace: str | None = Group.WORKLOAD.setting(
+        "A JSON lines or CSV file of requests to plan for, instead of --rate", None
+    )
+    first_token_limit_ms: float = Group.SLO.setting(
         "The SLO for TTFT, in milliseconds", BenchSettings.first_token_limit_ms, low=0.001
     )
-    gap_limit_ms: float = setting(
+    gap_limit_ms: float = Group.SLO.setting(
         "The SLO for each request's p99 ITL, in milliseconds", BenchSettings.gap_limit_ms, low=0.001
     )
-    link_gbps: float | None = setting(
+    link_gbps: float | None = Group.DISAGGREGATION.setting(
         "A prefill worker's KV transfer bandwidth in Gbit/s (default: only the profile's overhead counts)",
         None,
         low=0.1,
     )
-    plot: str | None = setting("A PNG, SVG or PDF file for a plot; needs the `plot` extra", None)
-    json: str | None = setting("A file for the result as JSON; `-` prints it instead of the table", None)
+    plot: str | None = Group.OUTPUT.setting(
+        "Plot the result to this PNG, SVG or PDF file; needs the `plot` extra", None
+    )
+    json: str | None = Group.OUTPUT.setting(
+        "Write the result to this JSON file; `-` prints it instead of the table", None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,6 @@ from typing import Protocol
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ...common.config.router import RouterSettings, WorkerUrl
-from ...common.config.server import ServerSettings
 from ...common.errors import SetupError
 from ...engine.loader.hub import model_folder
 from ..process.child import unless_one_exits
@@ -22,7 +21,7 @@ from ..server.listener import local_url
 from .display import UpDisplay, invitation
 from .local_workers import LocalWorkers
 from .probes import wait_until_ready
-from .settings import FOR_THE_ROUTER, UpSettings
+from .settings import UpSettings
 from .supervisor import SupervisedServer
 
 
@@ -141,7 +140,10 @@ def _fetch_model(settings: UpSettings) -> None:
 
 
 def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> RouterSettings:
-    names = [*(each.name for each in fields(ServerSettings)), *FOR_THE_ROUTER]
+    """Returns the router's settings. It inherits each flag of `up` that it also has."""
+    shared = {each.name for each in fields(RouterSettings)} & {each.name for each in fields(settings)}
+    # The router learns the tokenizer from the workers, and its `prefill` and `decode` are URLs, not counts.
+    names = shared - {"tokenizer_path", "prefill", "decode"}
     return RouterSettings(
         **{name: getattr(settings, name) for name in names},
         prefill=tuple(urls["prefill"]),

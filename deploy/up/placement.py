@@ -67,7 +67,7 @@ def pdmux_candidate_gpu(settings: UpSettings) -> int | None:
     engine = settings.engine
     has_no_graphs = engine.disable_cuda_graph or engine.debug_tensor_dump_output_folder
     needs_eager_steps = has_no_graphs or engine.chunked_prefill_size == -1
-    needs_pools = settings.flag_for_pools or needs_eager_steps or engine.ranks * settings.dp_size > 1
+    needs_pools = settings.disaggregation_flag or needs_eager_steps or engine.ranks * settings.dp_size > 1
     return None if needs_pools or engine.enable_pdmux else engine.base_gpu_id
 
 

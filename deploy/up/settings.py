@@ -3,95 +3,92 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from ...common.config.base import flag_of, setting
+from ...common.config.base import Group, flag_of
 from ...common.config.router import Policy, RouterSettings
 from ...common.config.server import Backend, WorkerSettings
 from ...common.errors import SetupError
 from ...common.net.address import ANY_PORT, PortRange
 from ..ray.settings import MAX_POOL, RaySettings
 
-FOR_THE_ROUTER = (
-    "policy",
-    "local_prefill_tokens",
-    "health_check_timeout_secs",
-    "retry_max_retries",
-    "disable_retries",
-    "disable_single_role_fallback",
-)
-_OF_POOLS = ("prefill", "decode", "local_prefill_tokens", "disable_single_role_fallback", "require_rdma")
+# These settings, and all that start with `disaggregation_`, apply only to separate prefill and decode pools.
+_POOL_NAMES = ("prefill", "decode", "local_prefill_tokens", "disable_single_role_fallback", "require_rdma")
 
 
-def _as_on_the_router(name: str) -> Any:
+def _router_setting(name: str) -> Any:
+    """Declares a field with the default, help text and bounds of the router's field of this name."""
     declared = next(each for each in fields(RouterSettings) if each.name == name)
     return field(default=declared.default, metadata=declared.metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(WorkerSettings):
-    """The host and the port are the router's. The other worker settings go to every worker."""
+    """The flags of a whole cluster.
 
-    port: PortRange = setting("The router's port, or a range; 0 picks a free one", RouterSettings.port)
-    log_level: Literal["debug", "info", "warning", "error"] = setting(
-        "Least severity that the workers and the router log", "warning"
+    The host and the port are the router's, and every worker gets the rest.
+    """
+
+    port: PortRange = Group.API.setting(
+        "The router's HTTP port, or a range to choose from; 0 picks a free port", RouterSettings.port
     )
-    disaggregation_transfer_backend: Backend | None = setting(
-        "How KV pages move (default: cuda-ipc on GPUs with peer access, else tcp; on Ray, as for a worker)",
+    log_level: Literal["debug", "info", "warning", "error"] = Group.OBSERVABILITY.setting(
+        "The lowest severity that the workers and the router log", "warning"
+    )
+    disaggregation_transfer_backend: Backend | None = Group.DISAGGREGATION.setting(
+        "The KV transfer backend (default: cuda-ipc with peer access, else tcp; on Ray, as for `prefill`)",
         None,
     )
-    disaggregation_bootstrap_port: PortRange = setting(
-        "Prefill: the bootstrap server's port, or a range", ANY_PORT
+    disaggregation_bootstrap_port: PortRange = Group.DISAGGREGATION.setting(
+        "The port or range of the prefill workers' bootstrap servers", ANY_PORT
     )
-    prefill: int | None = setting(
-        "How many prefill workers to start (default: 1, or none on a single Hopper GPU)",
-        None,
-        low=1,
-        high=MAX_POOL,
+    prefill: int | None = Group.DISAGGREGATION.setting(
+        "The number of prefill workers (default: 1, or pdmux on one Hopper GPU)", None, low=1, high=MAX_POOL
     )
-    decode: int | None = setting("How many decode workers to start (default: 1)", None, low=1, high=MAX_POOL)
-    policy: Policy = _as_on_the_router("policy")
-    local_prefill_tokens: int | None = _as_on_the_router("local_prefill_tokens")
-    health_check_timeout_secs: float = setting(
-        "Seconds of silence after which the router takes a worker for dead",
-        RouterSettings.health_check_timeout_secs,
-        low=1,
+    decode: int | None = Group.DISAGGREGATION.setting(
+        "The number of decode workers (default: 1)", None, low=1, high=MAX_POOL
     )
-    retry_max_retries: int = _as_on_the_router("retry_max_retries")
-    disable_retries: bool = _as_on_the_router("disable_retries")
-    disable_single_role_fallback: bool = _as_on_the_router("disable_single_role_fallback")
+    policy: Policy = _router_setting("policy")
+    local_prefill_tokens: int | None = _router_setting("local_prefill_tokens")
+    health_check_timeout_secs: float = _router_setting("health_check_timeout_secs")
+    retry_max_retries: int = _router_setting("retry_max_retries")
+    disable_retries: bool = _router_setting("disable_retries")
+    disable_single_role_fallback: bool = _router_setting("disable_single_role_fallback")
     on_ray: RaySettings = field(default_factory=RaySettings)
 
     def __post_init__(self) -> None:
-        # First, or the check for one worker would suggest too narrow a range.
-        if self.on_ray.ray or self.engine.enable_pdmux:  # how many workers share a node is Ray's choice
+        # This comes first, because the base class checks for one worker and would suggest too narrow a range.
+        if self.on_ray.ray or self.engine.enable_pdmux:  # Ray decides how many workers share a node.
             self._check_port_ranges(1, prefill=1, decode=1)
         else:
             prefill, decode = self.pools
             self._check_port_ranges(prefill + decode, prefill=prefill, decode=decode)
         super().__post_init__()
-        if self.engine.enable_pdmux and (flag := self.flag_for_pools):
+        if self.engine.enable_pdmux and (flag := self.disaggregation_flag):
             raise SetupError(f"--enable-pdmux starts one worker for both phases, and cannot go with {flag}")
         if self.on_ray.ray:
             self._check_for_ray()
 
     @property
     def pools(self) -> tuple[int, int]:
+        """The numbers of prefill and decode workers."""
         return self.prefill or 1, self.decode or 1
 
     @property
-    def flag_for_pools(self) -> str | None:
-        """One that was given, and has a meaning only with a worker for each phase."""
-        for each in fields(self):
-            is_of_pools = each.name in _OF_POOLS or each.name.startswith("disaggregation_")
-            if is_of_pools and getattr(self, each.name) != each.default:
-                return flag_of(each.name)
+    def disaggregation_flag(self) -> str | None:
+        """The first given flag that applies only to separate prefill and decode pools, if there is one."""
+        for name in self.non_default_names():
+            if name in _POOL_NAMES or name.startswith("disaggregation_"):
+                return flag_of(name)
         return "--ray" if self.on_ray.ray else None
 
     @property
     def frozen_after_s(self) -> float:
-        """No server is replaced for a pause that a step may take, or that the router would wait out."""
+        """Seconds of failed health checks after which `up` restarts a server.
+
+        It is at least as long as a step may take, and as long as the router waits for a silent worker.
+        """
         return max(self.watchdog_timeout, self.health_check_timeout_secs)
 
-    def _check_meeting_place(self) -> None:
+    def _check_rendezvous(self) -> None:
         if self.engine.nnodes > 1 and not self.on_ray.ray:
             raise SetupError(f"--nnodes {self.engine.nnodes} needs --ray; without it `up` uses one machine")
 

@@ -1,5 +1,6 @@
 """Commands that end by themselves: help, and refusals to start."""
 
+import re
 import socket
 import sys
 
@@ -7,7 +8,9 @@ import pytest
 
 import twostroke
 from support import processes
-from twostroke.deploy.cli.main import COMMANDS
+from twostroke.common.config.base import flag_of
+from twostroke.deploy.cli.flags import spellings
+from twostroke.deploy.cli.main import COMMANDS, parse
 
 TRACING_IMPORTS = (sys.executable, "-X", "importtime", "-m", "twostroke")
 WORKER_URLS = ("--prefill", "http://127.0.0.1:1", "--decode", "http://127.0.0.1:2")  # never dialled
@@ -29,6 +32,22 @@ def test_help_imports_nothing_heavy(command):
     assert result.stdout.startswith(" ".join(["usage: twostroke", *command]))
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "fastapi", "aiohttp", "numpy"}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_opens_with_a_valid_example_and_the_common_flags_and_lists_each_flag_once(name, capsys):
+    with pytest.raises(SystemExit):
+        parse([name, "--help"])
+    opening, *sections = re.split(r"^(\S.*):\n", capsys.readouterr().out, flags=re.MULTILINE)
+    headings, (example, *groups) = sections[::2], sections[1::2]
+    flags = [re.findall(r"^  (--[\w-]+)", group, re.MULTILINE) for group in groups]
+    command = COMMANDS[name]
+
+    assert command.summary in opening and headings[:2] == ["Example", "Common flags"]
+    assert parse(example.split()[1:])[0] == name
+    assert min(5, sum(map(len, flags))) <= len(flags[0]) <= 10
+    expected = set(spellings(command.settings).values()) - {"--help", *map(flag_of, command.fixed)}
+    assert sorted(flag for group in flags for flag in group) == sorted(expected)
 
 
 def test_version():
