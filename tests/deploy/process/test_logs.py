@@ -8,9 +8,9 @@ from twostroke.deploy.process.logs import relayed_as_json
 
 SCRIPT = """
 import logging, sys, warnings
-from twostroke.common.settings import ServerSettings
-from twostroke.common.telemetry_settings import TelemetrySettings
-from twostroke.deploy.logs import configure_logging
+from twostroke.common.config.server import ServerSettings
+from twostroke.common.config.telemetry import TelemetrySettings
+from twostroke.deploy.process.logs import configure_logging
 for form in ("text", "json"):
     configure_logging(ServerSettings(telemetry=TelemetrySettings(log_format=form)), "router")
     logging.getLogger("twostroke.a").info("ended", extra={"fields": {"request_id": "a\\nb"}})

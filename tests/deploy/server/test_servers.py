@@ -82,7 +82,7 @@ def test_a_hand_built_cluster_over_ipv6_and_each_way_that_its_servers_end(long_m
 def test_a_signal_just_before_the_loop_runs_is_not_lost():
     script = """if True:
         import asyncio, signal, uvloop
-        from twostroke.deploy.lifetime import run_and_exit
+        from twostroke.deploy.process.signals import run_and_exit
 
         class Loop(uvloop.Loop):
             def run_until_complete(self, task):
