@@ -130,7 +130,7 @@ class WorkerSettings(ServerSettings):
     )
     require_rdma: bool = Group.DISAGGREGATION.setting("Refuse to start unless KV transfer uses RDMA", False)
     disaggregation_bootstrap_port: PortRange | None = Group.DISAGGREGATION.setting(
-        f"The port or range of the prefill bootstrap server (default: {DEFAULT_BOOTSTRAP_PORT} if it is free)",
+        f"The port or range of the prefill bootstrap server (default: {DEFAULT_BOOTSTRAP_PORT}, if free)",
         None,
     )
     disaggregation_control_port: PortRange = Group.DISAGGREGATION.setting(

@@ -1,4 +1,4 @@
-"""Drives a server at a rate or at a concurrency."""
+"""The benchmark's HTTP client. It streams requests at a fixed rate or concurrency, and times each token."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from ...common.auth.route_access import bearer
 from ...common.errors import SetupError
 from ...common.net.http_client import to_setup_error
 from ...common.net.tls import client_context
@@ -31,7 +32,10 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
     def carries_token(self) -> bool:
-        """An event without text counts too (half a character), unless it only opens or ends the answer."""
+        """Whether the event stands for a token. An event that only opens or closes the response does not.
+
+        Any other event without text counts, because a token can be part of a character.
+        """
         delta = self.delta or _Delta()
         return bool(self.text or delta.content or delta.reasoning_content) or not (
             delta.role or self.finish_reason
@@ -59,16 +63,15 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 def open_session(api_key: str | None, ssl_ca_certs: str | None, timeout_s: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # A limit would queue requests here, not in the server.
+        # A connection limit would queue requests in the client, and hide the server's own queueing.
         connector=aiohttp.TCPConnector(limit=0, ssl=client_context(ssl_ca_certs) or True),
         timeout=aiohttp.ClientTimeout(sock_connect=timeout_s, sock_read=timeout_s),
-        headers={"Content-Type": "application/json"}
-        | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        headers={"Content-Type": "application/json", **bearer(api_key)},
     )
 
 
 async def stream_request(session: aiohttp.ClientSession, url: str, body: bytes, started_s: float) -> Trace:
-    """A failure of the request is recorded, not raised."""
+    """Sends one request and returns its trace. A failure is recorded in the trace, and is not raised."""
     trace = Trace(started_s)
     try:
         async with session.post(url, data=body, allow_redirects=False) as response:
@@ -83,7 +86,7 @@ async def stream_request(session: aiohttp.ClientSession, url: str, body: bytes, 
 
 
 async def _read_events(response: aiohttp.ClientResponse, trace: Trace) -> str | None:
-    """Fills in the trace, and returns what went wrong, if anything did."""
+    """Records the SSE stream's token times and usage in the trace. Returns an error message, or None."""
     finished = False
     async for line in response.content:
         now_s = time.perf_counter()
@@ -95,7 +98,7 @@ async def _read_events(response: aiohttp.ClientResponse, trace: Trace) -> str | 
         except msgspec.DecodeError as error:
             return f"malformed event: {error}"
         if event.error is not None:
-            return f"error in the stream: {_message(event.error)}"
+            return f"error in the stream: {_short_message(event.error)}"
         for choice in event.choices or ():
             finished = finished or choice.finish_reason is not None
             if choice.carries_token() or (finished and not trace.token_times_s):
@@ -108,22 +111,26 @@ async def _read_events(response: aiohttp.ClientResponse, trace: Trace) -> str | 
 
 
 async def describe_http_error(response: aiohttp.ClientResponse) -> str:
+    """Returns one line with the status and the error message of a failed response."""
     text = await response.text(errors="replace")
     try:
-        message = _message(msgspec.json.decode(text))
+        message = _short_message(msgspec.json.decode(text))
     except msgspec.DecodeError:
-        message = _message(text)
+        message = _short_message(text)
     return f"HTTP {response.status}: {message}"
 
 
 def describe_error(error: Exception) -> str:
+    """Returns one line that describes a connection error or a timeout."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return _message(to_setup_error(error))
-    return _message("timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__)
+        return _short_message(to_setup_error(error))
+    return _short_message(
+        "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    )
 
 
-def _message(error: object) -> str:
-    """One short line from any of the error shapes that servers use."""
+def _short_message(error: object) -> str:
+    """Extracts one short line from any of the error formats that servers use."""
     while isinstance(error, dict) and (
         inner := error.get("error") or error.get("message") or error.get("detail")
     ):
@@ -132,7 +139,10 @@ def _message(error: object) -> str:
 
 
 async def run_bench(settings: BenchSettings, on_done: Callable[[], None] = lambda: None) -> BenchResult:
-    """Calls `on_done` as each measured request ends. Raises `SetupError` if the run cannot begin."""
+    """Runs one benchmark, and calls `on_done` after each measured request.
+
+    Raises `SetupError` if the server is unreachable or a warm-up request fails.
+    """
     model = await resolve_model(settings)
     warmup, measured = plan_requests(settings, model)
     return summarise(settings, model, await send_requests(settings, warmup, measured, on_done))
@@ -144,7 +154,7 @@ async def send_requests(
     measured: list[PlannedRequest],
     on_done: Callable[[], None] = lambda: None,
 ) -> list[Trace]:
-    """Returns when every request has ended, with the traces in the order of their starts."""
+    """Sends the warm-up requests and then the measured ones. Returns the latter's traces by start time."""
     url = settings.api_url + ("/chat/completions" if settings.endpoint == "chat" else "/completions")
     async with open_session(settings.api_key, settings.ssl_ca_certs, settings.timeout_s) as session:
         for request in warmup:
@@ -164,18 +174,20 @@ async def send_requests(
 
 
 async def _at_rate(send: Send, requests: list[PlannedRequest]) -> list[Trace]:
+    """Sends each request at its arrival time, however many are still running (open loop)."""
     began_s = time.perf_counter()
     tasks = []
     async with asyncio.TaskGroup() as group:
         for request in requests:
             due_s = began_s + request.arrival_s
             await asyncio.sleep(due_s - time.perf_counter())
-            # A request that we send late is timed from when it was due, so that no delay goes uncounted.
+            # A request that is sent late is timed from when it was due, to avoid coordinated omission.
             tasks.append(group.create_task(send(request, min(due_s, time.perf_counter()))))
     return [task.result() for task in tasks]
 
 
 async def _at_concurrency(send: Send, requests: list[PlannedRequest], concurrency: int) -> list[Trace]:
+    """Sends the next request whenever one finishes (closed loop)."""
     waiting = iter(requests)
 
     async def client() -> list[Trace]:
@@ -186,6 +198,7 @@ async def _at_concurrency(send: Send, requests: list[PlannedRequest], concurrenc
 
 
 async def resolve_model(settings: BenchSettings) -> str:
+    """Returns `--model`, or else the first model that the server lists."""
     if settings.model:
         return settings.model
     url = f"{settings.api_url}/models"

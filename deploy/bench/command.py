@@ -1,4 +1,4 @@
-"""Runs `twostroke bench --sweep`, and prints its result."""
+"""The entry point of `twostroke bench`. It runs one benchmark or a sweep, and prints the result."""
 
 import gc
 import math
@@ -21,27 +21,22 @@ from .settings import BenchSettings
 from .sweep import Sweep, empty_result
 
 _ERRORS_SHOWN = 5
-_MOST_CACHED = 0.1  # of the prompts' tokens; a chat template alone is less
+_MAX_CACHED_SHARE = 0.1  # More cached prompt tokens than this get a warning. A chat template is less.
 
 
 def run_command(settings: BenchSettings) -> None:
-    """Exits with status 1, after printing the result, if any request failed."""
+    """Runs the benchmark and prints its result. Exits with status 1 if any request failed."""
     check_outputs(settings.json, settings.sweep_options.plot)
     allow_many_connections()
-    gc.freeze()  # or a full collection here would be measured as the server's gap
+    gc.freeze()  # Otherwise a full collection in this process would be measured as the server's ITL.
     if settings.sweep_options.sweep:
         run_sweep(settings)
         return
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=False,
-        disable=not sys.stderr.isatty(),
-    ) as progress:
-        row = progress.add_task("Requests", total=settings.num_requests)
-        result = uvloop.run(run_bench(settings, lambda: progress.update(row, advance=1, refresh=True)))
+    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=is_hidden) as bar:
+        row = bar.add_task("Requests", total=settings.num_requests)
+        result = uvloop.run(run_bench(settings, lambda: bar.update(row, advance=1, refresh=True)))
     if settings.json != "-":
         print_table(result)
     write_json(settings.json, result)
@@ -52,34 +47,28 @@ def run_command(settings: BenchSettings) -> None:
 def print_table(result: BenchResult) -> None:
     load = f"{result.rate:g} requests/s" if result.rate else f"concurrency {result.concurrency}"
     print(f"{result.model} at {result.url}: {load}, {result.input_len} tokens in, {result.output_len} out")
-    times = Table("ms", "mean", "median", "90th", "99th", "max", box=box.SIMPLE_HEAD)
+    times = Table("ms", "mean", "p50", "p90", "p99", "max", box=box.SIMPLE_HEAD)
     for column in times.columns[1:]:
         column.justify = "right"
-    spreads = {"First token": result.first_token_ms, "Gap": result.gap_ms, "Request": result.latency_ms}
-    for name, spread in spreads.items():
-        if spread:
-            times.add_row(name, *(f"{value:,.1f}" for value in msgspec.structs.astuple(spread)))
+    latencies = {"TTFT": result.first_token_ms, "ITL": result.gap_ms, "End to end": result.latency_ms}
+    for name, stats in latencies.items():
+        if stats:
+            times.add_row(name, *(f"{value:,.1f}" for value in msgspec.structs.astuple(stats)))
     if times.rows:
         Console().print(times)
-    limits = f"first token within {result.first_token_limit_ms:g} ms, gaps within {result.gap_limit_ms:g} ms"
-    rows = [
-        ("Requests", f"{result.completed} completed, {result.failed} failed, in {result.duration_s:.2f} s"),
-        ("Throughput", f"{result.requests_per_s:,.2f} requests/s"),
-        ("Output", f"{result.output_tokens_per_s:,.1f} tokens/s ({result.output_tokens:,} tokens)"),
-        (
-            "Prompts",
-            f"{result.prompt_tokens_per_s:,.1f} tokens/s "
-            f"({result.prompt_tokens:,} tokens, {result.cached_prompt_tokens:,} of them cached)",
-        ),
-        ("Goodput", f"{result.goodput_per_s:,.2f} requests/s ({result.good_share:.0%} good: {limits})"),
-        *(("Failed", f"{count} x {error}") for error, count in list(result.errors.items())[:_ERRORS_SHOWN]),
-    ]
-    for name, text in rows:
-        print(f"  {name:<12}{text}")
+    limits = f"TTFT within {result.first_token_limit_ms:g} ms, p99 ITL within {result.gap_limit_ms:g} ms"
+    prompts = f"{result.prompt_tokens:,} tokens, {result.cached_prompt_tokens:,} of them cached"
+    print(f"  Requests    {result.completed} completed, {result.failed} failed, in {result.duration_s:.2f} s")
+    print(f"  Throughput  {result.requests_per_s:,.2f} requests/s")
+    print(f"  Output      {result.output_tokens_per_s:,.1f} tokens/s ({result.output_tokens:,} tokens)")
+    print(f"  Prompts     {result.prompt_tokens_per_s:,.1f} tokens/s ({prompts})")
+    print(f"  Goodput     {result.goodput_per_s:,.2f} requests/s ({result.good_share:.0%} good: {limits})")
+    for error, count in list(result.errors.items())[:_ERRORS_SHOWN]:
+        print(f"  Failed      {count} x {error}")
 
 
 def run_sweep(settings: BenchSettings) -> None:
-    """Exits with status 1, after printing the result, if a server's sweep ended early."""
+    """Runs the sweep and prints its result. Exits with status 1 if any server's sweep ended early."""
     result = uvloop.run(_sweep_all(settings))
     if settings.json != "-":
         print_sweep(result)
@@ -95,19 +84,20 @@ def run_sweep(settings: BenchSettings) -> None:
 async def _sweep_all(settings: BenchSettings) -> SweepResult:
     named = [each.partition("=")[::2] for each in settings.sweep_options.servers]
     sweeps = [Sweep(settings, name, url) for name, url in named or [("server", settings.url)]]
-    for sweep in sweeps:  # all of them first, so that a mistake in the last shows at once
+    for sweep in sweeps:  # All servers are checked first, so that a mistake in the last shows at once.
         await sweep.prepare()
     result = empty_result(settings)
     for sweep in sweeps:
         result.servers.append(sweep.result)
         async for run in sweep.runs():
             print(describe_run(sweep.result.name, run), file=sys.stderr)
-            if settings.json != "-":  # so that a sweep that is stopped leaves its runs
+            if settings.json != "-":  # An interrupted sweep then leaves its finished runs in the file.
                 write_json(settings.json, result)
     return result
 
 
 def describe_run(name: str, run: Run) -> str:
+    """Returns the progress line for one finished run of a sweep."""
     shares = ", ".join(f"{_percent(each.good_share)} at {each.gap_limit_ms:g} ms" for each in run.verdicts)
     failed = f"{run.result.failed} of {len(run.result.requests)} failed"
     return f"{name}, {run.rate:g} requests/s: {failed}; good: {shares}"
@@ -115,27 +105,27 @@ def describe_run(name: str, run: Run) -> str:
 
 def print_sweep(result: SweepResult) -> None:
     limits = [f"{limit_ms:g} ms" for limit_ms in result.gap_limits_ms]
-    runs = _table("Rate", "Failed", "First token, ms", "Gap, ms", *(f"Good at\n{each}" for each in limits))
-    goodput = _table(*(f"Gaps within {each}" for each in limits))
+    latencies = "TTFT p50 / p90, ms", "ITL p50 / p99, ms"
+    runs = _table("Rate", "Failed", *latencies, *(f"Good at ITL\n{each}" for each in limits))
+    goodput = _table(*(f"p99 ITL within {each}" for each in limits))
     for server in result.servers:
         for run in server.runs:
-            first, gap = run.result.first_token_ms, run.result.gap_ms
+            ttft, itl = run.result.first_token_ms, run.result.gap_ms
             runs.add_row(
                 server.name * (run is server.runs[0]),
                 f"{run.rate:g}",
                 str(run.result.failed),
-                f"{first.p50:,.0f} / {first.p90:,.0f}" if first else "",
-                f"{gap.p50:,.1f} / {gap.p99:,.1f}" if gap else "",
-                *("?" * each.is_in_doubt + _percent(each.good_share) for each in run.verdicts),
+                f"{ttft.p50:,.0f} / {ttft.p90:,.0f}" if ttft else "",
+                f"{itl.p50:,.1f} / {itl.p99:,.1f}" if itl else "",
+                *("?" * each.is_inconclusive + _percent(each.good_share) for each in run.verdicts),
             )
         goodput.add_row(server.name, *map(str, server.goodput))
     console = Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     print(f"{result.input_len} tokens in, {result.output_len} out")
     console.print(runs)
-    print("First tokens are the median and the 90th percentile, and gaps the median and the 99th.\n")
     print(
-        f"Goodput, in requests/s: the highest rate at which {GOOD_SHARE:.0%} are good, "
-        f"with a first token within {result.first_token_limit_ms:g} ms"
+        f"Goodput, in requests/s: the highest rate at which {GOOD_SHARE:.0%} of requests meet the ITL SLO "
+        f"and have a TTFT within {result.first_token_limit_ms:g} ms"
     )
     console.print(goodput)
     for server in result.servers:
@@ -144,28 +134,25 @@ def print_sweep(result: SweepResult) -> None:
 
 
 def _caveats(server: ServerResult) -> Iterator[str]:
+    """Yields a warning for each reason to distrust this server's figures."""
     for run in server.runs:
         at, result = f"at {run.rate:g} requests/s", run.result
-        if any(verdict.is_in_doubt for verdict in run.verdicts):
+        if any(verdict.is_inconclusive for verdict in run.verdicts):
             yield (
-                f"{at} (?) the load generator may have been the limit: but for its own delays and errors, "
+                f"{at} (?) the load generator may have been the limit: without its own delays and errors, "
                 f"enough requests are good. It stalled for {run.stalled_s:.2f} of {result.duration_s:.2f} s"
             )
         if result.errors:
             error, count = next(iter(result.errors.items()))
             yield f"{at}, the commonest failure was {count} x {error}"
-        if result.cached_prompt_tokens > _MOST_CACHED * result.prompt_tokens:
+        if result.cached_prompt_tokens > _MAX_CACHED_SHARE * result.prompt_tokens:
             yield f"{at}, {result.cached_prompt_tokens:,} prompt tokens came from its cache"
     for index, goodput in enumerate(server.goodput):
-        lower = [
-            run.rate
-            for run in server.runs
-            if not run.verdicts[index].holds and run.rate < (goodput.rate or 0)
-        ]
-        if lower:
+        missed = [run.rate for run in server.runs if not run.verdicts[index].is_met]
+        if missed and missed[0] < (goodput.rate or 0):
             yield (
-                f"with gaps within {goodput.gap_limit_ms:g} ms, {goodput.rate:g} requests/s held but "
-                f"{lower[0]:g} did not; a longer --duration-s leaves less to chance"
+                f"with p99 ITL within {goodput.gap_limit_ms:g} ms, {goodput.rate:g} requests/s passed but "
+                f"{missed[0]:g} did not; a longer --duration-s reduces the noise"
             )
     if server.problem:
         yield server.problem
@@ -179,5 +166,5 @@ def _table(*columns: str) -> Table:
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that no share that misses reads as one that holds."""
+    """Formats a share, rounding down so that 89.9% does not read as a passing 90%."""
     return f"{math.floor(100 * share + 1e-9)}%"

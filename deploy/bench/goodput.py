@@ -1,4 +1,8 @@
-"""What a sweep's runs show, and which rate to try next. These structs are also the JSON of `--sweep`."""
+"""Derives goodput from the runs of a sweep, and chooses the next rate to run.
+
+Goodput is the highest request rate at which 90% of requests meet the TTFT and ITL SLOs. The structs are also
+the JSON that `bench --sweep` writes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,35 +12,42 @@ from msgspec import Struct
 from .results import GOOD_SHARE, BenchResult, RequestResult
 
 VERSION = 1
-PRECISION = 1.05  # a search ends when a rate that holds and one that does not are this close
+_SEARCH_PRECISION = 1.05  # The search ends when a passing and a failing rate are within this ratio.
 
 
 class SloAttainment(Struct, frozen=True):
+    """The share of a run's requests that met the TTFT SLO and one ITL SLO."""
+
     gap_limit_ms: float
     good_share: float
-    good_share_without_stalls: float  # if the load generator's own delays and errors are excused
+    good_share_without_stalls: float  # with the load generator's own delays and errors removed
 
     @property
-    def holds(self) -> bool:
+    def is_met(self) -> bool:
         return self.good_share >= GOOD_SHARE
 
     @property
-    def is_in_doubt(self) -> bool:
-        return not self.holds and self.good_share_without_stalls >= GOOD_SHARE
+    def is_inconclusive(self) -> bool:
+        """Whether the run missed the SLOs, but would have met them without the load generator's stalls."""
+        return not self.is_met and self.good_share_without_stalls >= GOOD_SHARE
 
 
 class Run(Struct, frozen=True):
+    """One benchmark run of a sweep, at one request rate."""
+
     rate: float
-    verdicts: list[SloAttainment]  # in the order of the sweep's gap limits
-    stalled_s: float  # for which the load generator was behind
+    verdicts: list[SloAttainment]  # one for each ITL SLO, in the sweep's order
+    stalled_s: float  # the total time for which the load generator was stalled
     result: BenchResult
 
 
 class Goodput(Struct, frozen=True):
+    """A server's goodput at one ITL SLO, which lies between `rate` and `missed_rate`."""
+
     gap_limit_ms: float
-    rate: float | None  # the highest that held
-    missed_rate: float | None  # the next higher one that was run
-    generator_was_limit: bool  # at that one, so that the server may do more
+    rate: float | None  # the highest rate that met the SLOs
+    missed_rate: float | None  # the next higher rate that was run
+    generator_was_limit: bool  # The miss may be the load generator's fault, so the server may do more.
 
     def __str__(self) -> str:
         if self.rate is None:
@@ -45,12 +56,14 @@ class Goodput(Struct, frozen=True):
 
 
 class ServerResult(Struct):
+    """One server's runs, and its goodput at each ITL SLO."""
+
     name: str
     url: str
     model: str
     goodput: list[Goodput] = []
     runs: list[Run] = []  # lowest rate first
-    problem: str | None = None  # why its sweep ended early
+    problem: str | None = None  # why this server's sweep ended early
 
     def add(self, run: Run) -> None:
         self.runs = sorted([*self.runs, run], key=lambda each: each.rate)
@@ -73,10 +86,13 @@ def good_share(requests: Sequence[RequestResult], first_token_limit_ms: float, g
 
 
 def next_rate(goodput: Sequence[Goodput], lowest: float, highest: float) -> float | None:
-    """Doubles or halves until a limit's goodput lies between two rates, and then bisects. None at the end."""
+    """Returns the next rate to run, or None when the search is over.
+
+    For each SLO, the rate doubles or halves until two runs bracket the goodput, and is then bisected.
+    """
     for each in goodput:
         if each.rate and each.missed_rate:
-            if each.missed_rate > each.rate * PRECISION:
+            if each.missed_rate > each.rate * _SEARCH_PRECISION:
                 return float(f"{math.sqrt(each.rate * each.missed_rate):.3g}")
         elif each.rate and 2 * each.rate <= highest:
             return 2 * each.rate
@@ -86,11 +102,11 @@ def next_rate(goodput: Sequence[Goodput], lowest: float, highest: float) -> floa
 
 
 def _goodput(runs: Sequence[Run], limit: int) -> Goodput:
-    held = max((run.rate for run in runs if run.verdicts[limit].holds), default=None)
-    missed = next((run for run in runs if run.rate > (held or 0)), None)
+    passed = max((run.rate for run in runs if run.verdicts[limit].is_met), default=None)
+    missed = next((run for run in runs if run.rate > (passed or 0)), None)
     return Goodput(
         runs[0].verdicts[limit].gap_limit_ms,
-        held,
+        passed,
         missed.rate if missed else None,
-        missed is not None and missed.verdicts[limit].is_in_doubt,
+        missed is not None and missed.verdicts[limit].is_inconclusive,
     )

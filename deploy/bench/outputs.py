@@ -1,4 +1,4 @@
-"""The files that `bench` and `plan` write."""
+"""Checks and writes the output files of `bench` and `plan`."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from ...common.errors import SetupError
 
 
 def check_outputs(json: str | None, plot: str | None) -> None:
-    """Before the work, which must not be lost to a file that cannot be written."""
+    """Checks before a run that its outputs can be written, so that a long run is not wasted."""
     if plot and not importlib.util.find_spec("matplotlib"):
         raise SetupError("--plot needs matplotlib; install the extra with `pip install 'twostroke[plot]'`")
     paths = [Path(name) for name in (json, plot) if name and name != "-"]
@@ -21,7 +21,10 @@ def check_outputs(json: str | None, plot: str | None) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Leaves no empty file, which would pass for the result of a run that never began."""
+    """Raises unless the file can be written.
+
+    It leaves no empty file, which could be mistaken for a result.
+    """
     try:
         existed = os.path.lexists(path)
         path.open("a").close()
@@ -32,7 +35,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_json(name: str | None, result: object) -> None:
-    """`-` prints it."""
+    """Writes the result to the named file, or to stdout for `-`. Does nothing without a name."""
     if name:
         text = msgspec.json.format(msgspec.json.encode(result)).decode()
         if name == "-":

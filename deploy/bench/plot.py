@@ -1,4 +1,4 @@
-"""A sweep's latencies against its rates, and each server's goodput."""
+"""Plots a sweep: TTFT and ITL against the request rate, and each server's goodput."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ _MARKERS = "os^Dv"
 
 
 def use_decimal_ticks(axis: Axis, steps: tuple[float, ...] = (1,)) -> None:
-    """Gives a logarithmic axis numbers in place of powers, at those multiples of each power."""
+    """Labels a logarithmic axis with plain numbers, at these multiples of each power of ten."""
     axis.set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
     axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
 
@@ -24,15 +24,15 @@ def use_decimal_ticks(axis: Axis, steps: tuple[float, ...] = (1,)) -> None:
 def write_plot(path: str, result: SweepResult) -> None:
     figure = Figure(figsize=(14, 4.8), layout="constrained")
     figure.suptitle(f"{result.input_len} tokens in, {result.output_len} out")
-    first, gap, goodput = figure.subplots(1, 3)
-    first.set_title(f"First token that {GOOD_SHARE:.0%} of the requests keep to")
-    _draw_latency(first, result, lambda each: each.first_token_ms or 0, [result.first_token_limit_ms])
-    gap.set_title(f"99th-percentile gap that {GOOD_SHARE:.0%} keep to")
-    _draw_latency(gap, result, lambda each: each.gap_p99_ms or 0, result.gap_limits_ms)
+    ttft, itl, goodput = figure.subplots(1, 3)
+    ttft.set_title(f"p{100 * GOOD_SHARE:g} TTFT")
+    _draw_latency(ttft, result, lambda each: each.first_token_ms or 0, [result.first_token_limit_ms])
+    itl.set_title(f"p{100 * GOOD_SHARE:g} of the requests' p99 ITL")
+    _draw_latency(itl, result, lambda each: each.gap_p99_ms or 0, result.gap_limits_ms)
     _draw_goodput(goodput, result)
-    names = [server.name.replace("$", r"\$") for server in result.servers]  # or it would start a formula
-    marks = [*first.get_lines()[: len(names)], *first.collections[:1]]
-    names += ["some requests failed, and are left out"] * bool(first.collections)
+    names = [server.name.replace("$", r"\$") for server in result.servers]  # `$` would start mathtext.
+    marks = [*ttft.get_lines()[: len(names)], *ttft.collections[:1]]
+    names += ["some requests failed, and are left out"] * bool(ttft.collections)
     figure.legend(marks, names, loc="outside lower center", ncols=min(6, len(names)), frameon=False)
     figure.savefig(path)
 
@@ -69,7 +69,7 @@ def _draw_goodput(axes: Axes, result: SweepResult) -> None:
         labels = [str(each).replace("at least ", "≥").replace("under ", "<") for each in server.goodput]
         axes.bar_label(bars, labels, padding=2, fontsize=9, rotation=90 * (len(bars) / width > 12))
     axes.set_xticks(range(len(result.gap_limits_ms)), [f"{each:g} ms" for each in result.gap_limits_ms])
-    axes.set(title="Goodput", xlabel="Gap limit", ylabel="Requests/s", ymargin=0.15)
+    axes.set(title="Goodput", xlabel="ITL SLO", ylabel="Requests/s", ymargin=0.15)
     axes.set_ylim(bottom=0)
 
 

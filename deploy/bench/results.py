@@ -1,4 +1,7 @@
-"""The figures of a run. These structs are also the JSON that `--json` writes."""
+"""Computes a run's TTFT, ITL, throughput and goodput from its traces.
+
+The structs are also the JSON that `--json` writes, in which `first_token_ms` is TTFT and `gap_ms` is ITL.
+"""
 
 import math
 import statistics
@@ -11,12 +14,12 @@ from msgspec import Struct
 
 from .settings import BenchSettings
 
-GOOD_SHARE = 0.9  # of the requests must be good, for a server to keep up with a load
+GOOD_SHARE = 0.9  # A server sustains a load if this share of the requests meet both SLOs.
 
 
 @dataclass
 class Trace:
-    """What the client saw of one request. Times are `time.perf_counter` readings."""
+    """The client's record of one request. Times are `time.perf_counter` readings."""
 
     started_s: float
     ended_s: float = 0.0
@@ -32,6 +35,8 @@ class Trace:
 
 
 class LatencyStats(Struct, frozen=True):
+    """The distribution of one latency, in milliseconds."""
+
     mean: float
     p50: float
     p90: float
@@ -40,6 +45,8 @@ class LatencyStats(Struct, frozen=True):
 
 
 class RequestResult(Struct, frozen=True):
+    """The latencies and token counts of one request."""
+
     start_s: float  # from the start of the run
     first_token_ms: float | None
     gap_p99_ms: float | None  # None with fewer than two tokens
@@ -49,13 +56,17 @@ class RequestResult(Struct, frozen=True):
     error: str | None
 
     def is_good(self, first_token_limit_ms: float, gap_limit_ms: float) -> bool:
+        """Whether the request completed, and both its TTFT and its p99 ITL met their SLOs."""
         if self.error is not None or self.first_token_ms is None:
             return False
         return self.first_token_ms <= first_token_limit_ms and (self.gap_p99_ms or 0) <= gap_limit_ms
 
 
 class BenchResult(Struct, frozen=True):
-    """Tokens, rates and spreads count completed requests only; `good_share` is of all requests."""
+    """The result of one run.
+
+    `good_share` is a share of all requests, but the other figures omit failed ones.
+    """
 
     url: str
     model: str
@@ -81,11 +92,11 @@ class BenchResult(Struct, frozen=True):
     gap_limit_ms: float
     good_share: float
     goodput_per_s: float
-    requests: list[RequestResult]  # enough to judge the run by other limits
+    requests: list[RequestResult]  # These allow judging the run against other SLOs later.
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
-    """Interpolates between the two nearest ranks."""
+    """Returns a percentile of sorted values, interpolating between the two nearest ranks."""
     rank = (len(ordered) - 1) * percent / 100
     below, above = ordered[math.floor(rank)], ordered[math.ceil(rank)]
     return below + (above - below) * (rank % 1)
@@ -117,9 +128,9 @@ def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> B
         requests_per_s=len(completed) / duration_s,
         prompt_tokens_per_s=prompt_tokens / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
-        first_token_ms=_spread([(trace.token_times_s[0] - trace.started_s) * 1000 for trace in completed]),
-        gap_ms=_spread([gap_ms for trace in completed for gap_ms in trace.itls_ms]),
-        latency_ms=_spread([(trace.ended_s - trace.started_s) * 1000 for trace in completed]),
+        first_token_ms=_latency_stats([each.first_token_ms or 0 for each in requests if each.error is None]),
+        gap_ms=_latency_stats([itl_ms for trace in completed for itl_ms in trace.itls_ms]),
+        latency_ms=_latency_stats([each.latency_ms for each in requests if each.error is None]),
         first_token_limit_ms=settings.first_token_limit_ms,
         gap_limit_ms=settings.gap_limit_ms,
         good_share=good / len(traces),
@@ -129,11 +140,11 @@ def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> B
 
 
 def _request_result(trace: Trace, began_s: float) -> RequestResult:
-    gaps_ms = sorted(trace.itls_ms)
+    itls_ms = sorted(trace.itls_ms)
     return RequestResult(
         start_s=trace.started_s - began_s,
         first_token_ms=(trace.token_times_s[0] - trace.started_s) * 1000 if trace.token_times_s else None,
-        gap_p99_ms=percentile(gaps_ms, 99) if gaps_ms else None,
+        gap_p99_ms=percentile(itls_ms, 99) if itls_ms else None,
         latency_ms=(trace.ended_s - trace.started_s) * 1000,
         prompt_tokens=trace.prompt_tokens,
         output_tokens=trace.output_tokens,
@@ -141,7 +152,7 @@ def _request_result(trace: Trace, began_s: float) -> RequestResult:
     )
 
 
-def _spread(values: list[float]) -> LatencyStats | None:
+def _latency_stats(values: list[float]) -> LatencyStats | None:
     if not values:
         return None
     ordered = sorted(values)

@@ -1,4 +1,7 @@
-"""The requests of a run and their arrival times."""
+"""Generates a benchmark's workload: arrival times, lengths and request bodies.
+
+`twostroke plan` draws its simulated arrivals here too, so that its predictions are comparable.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from ...common.errors import SetupError
 from .settings import MAX_TOKENS, BenchSettings, Lengths
 
 Length = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-# Short and common, so that most tokenizers make one token of each.
+# These words are short and common, so most tokenizers encode each as one token.
 _PROSE = """the of and to in is it you that he was for on are with as his they be at one have this from or had
 by hot word but what some we can out other were all there when up use your how said an each she which do their
 time if will way about many then them write would like so these her long make thing see him two has look more
@@ -24,20 +27,21 @@ WORDS = tuple(_PROSE.split())
 
 
 class Arrival(Struct, frozen=True):
-    """Also a line of a trace file."""
+    """One request's arrival time and lengths. This is also the format of one line of a trace file."""
 
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # in milliseconds
     input_length: Length
     output_length: Length
-    hash_ids: tuple[int, ...] = ()  # prompts that start with the same ids start with the same tokens
+    hash_ids: tuple[int, ...] = ()  # Prompts with a common prefix of ids have a common prefix of tokens.
 
 
 def draw_arrivals(
     rate: float, input_len: Lengths, output_len: Lengths, count: int, seed: int = 0
 ) -> list[Arrival]:
+    """Returns `count` Poisson arrivals at `rate` requests per second, with uniformly drawn lengths."""
     random = Random(seed)
     times_ms = accumulate([1000 * random.expovariate(1) for _ in range(count)])
-    # Stretched, or chance would make the sample's rate a little lower or higher than the one asked for.
+    # The times are rescaled so that the sample has exactly the requested rate.
     *times, end = 0.0, *times_ms
     return [
         Arrival(
@@ -51,38 +55,43 @@ def draw_arrivals(
 
 @dataclass(frozen=True)
 class PlannedRequest:
+    """An encoded request body, and the time at which to send it."""
+
     body: bytes
     arrival_s: float  # from the start of the run; 0 without a rate
 
 
 def plan_requests(
-    settings: BenchSettings, model: str, content: Random | None = None
+    settings: BenchSettings, model: str, token_rng: Random | None = None
 ) -> tuple[list[PlannedRequest], list[PlannedRequest]]:
-    """The warm-up requests and the measured ones. No two prompts are equal, or a cache would answer.
+    """Returns the warm-up requests and the measured ones. All prompts differ, to avoid prefix cache hits.
 
-    The seed decides lengths and arrivals, and the tokens too unless `content` is there to draw them.
+    The seed determines lengths and arrivals. It also determines the tokens, unless `token_rng` is given.
     """
     alphabet: Sequence[Any] = WORDS if settings.sends_text else range(settings.vocab_size)
     count, lengths = settings.num_requests + settings.warmup_requests, settings.input_len
     if len(alphabet) ** min(lengths.longest, 64) < 2 * count:
         raise SetupError(f"--input-len {lengths} is too short for {count} different prompts")
-    arrivals = draw_arrivals(
-        settings.rate or math.inf, lengths, settings.output_len, settings.num_requests, settings.seed
-    )
-    content = content or Random(f"content {settings.seed}")
+    rate = settings.rate or math.inf
+    arrivals = draw_arrivals(rate, lengths, settings.output_len, settings.num_requests, settings.seed)
+    token_rng = token_rng or Random(f"content {settings.seed}")
     seen: set[tuple[Any, ...]] = set()
     requests = []
     for arrival in islice(cycle(arrivals), count):
         length = arrival.input_length
-        while (prompt := tuple(content.choices(alphabet, k=length))) in seen:
-            length = content.randint(lengths.shortest, lengths.longest)  # those of one length may run out
+        while (prompt := tuple(token_rng.choices(alphabet, k=length))) in seen:
+            length = token_rng.randint(
+                lengths.shortest, lengths.longest
+            )  # All prompts of one length may be taken.
         seen.add(prompt)
-        body = _body(settings, model, prompt, arrival.output_length)
+        body = _request_body(settings, model, prompt, arrival.output_length)
         requests.append(PlannedRequest(msgspec.json.encode(body), arrival.timestamp / 1000))
     return requests[settings.num_requests :], requests[: settings.num_requests]
 
 
-def _body(settings: BenchSettings, model: str, prompt: tuple[Any, ...], max_tokens: int) -> dict[str, Any]:
+def _request_body(
+    settings: BenchSettings, model: str, prompt: tuple[Any, ...], max_tokens: int
+) -> dict[str, Any]:
     body: dict[str, Any] = {
         "model": model,
         "max_tokens": max_tokens,

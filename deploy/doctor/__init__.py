@@ -1,1 +1,1 @@
-"""`twostroke doctor`: what this host can move pages over, and why a pair of workers cannot."""
+"""`twostroke doctor`, which diagnoses KV transfer on this host or between two running workers."""

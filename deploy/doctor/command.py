@@ -1,4 +1,4 @@
-"""Runs the doctor's checks, and prints each finding as it is made."""
+"""The entry point of `twostroke doctor`. It runs the checks, and prints each finding as it arrives."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,22 +8,23 @@ from ...transfer.transports.availability import default_backend, probe_backends
 from ..process.child import probe_gpus
 from ..process.environment import read_cluster_keys
 from ..process.parent import GpusFound
-from .checks import Finding, Host, PairCheck, check_host
+from .checks import Finding, Host, check_host, check_pair
 from .settings import DoctorSettings
 
 
 async def run_doctor(settings: DoctorSettings) -> None:
-    findings = PairCheck(settings, read_cluster_keys()).findings() if settings.prefill else _this_host()
+    """Checks a pair of workers or this host. Raises `SetupError` at the end if any check failed."""
+    findings = check_pair(settings, read_cluster_keys()) if settings.prefill else _check_this_host()
     failures = 0
     async for verdict, subject, text in findings:
-        printable = "".join(each if each.isprintable() else " " for each in text)  # some of it is a peer's
+        printable = "".join(each if each.isprintable() else " " for each in text)  # A peer wrote some of it.
         print(f"{verdict:<5} {subject:<14} {printable}", flush=True)
         failures += verdict == "FAIL"
     if failures:
         raise SetupError(f"{failures} check(s) failed")
 
 
-async def _this_host() -> AsyncIterator[Finding]:
+async def _check_this_host() -> AsyncIterator[Finding]:
     try:
         found, gpu_problem = await probe_gpus(), None
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""Real hand-offs between running workers, for the start-up of `up` and for `doctor`.
+"""Tests real hand-offs between running workers. `up` does so at start-up, and `doctor` on request.
 
 The requests go straight to the engines' token sockets. No router takes part, so no retry, single-role
 fallback or local prefill can hide a failure.
@@ -26,9 +26,9 @@ from ..process.environment import read_cluster_keys
 from ..process.signals import first_of, until_one_fails
 from ..up.settings import UpSettings
 
-# Advice for failures whose own message cannot know what to do, by a part of that message. The first counts.
+# Maps a fragment of a hand-off's error message to advice for the operator. The first match applies.
 _ADVICE = {
-    RAIL_ADVICE: "",  # the TCP ports work, and the message already says what does not
+    RAIL_ADVICE: "",  # The TCP ports work, and the message already has its own advice.
     "do not match": (
         "start both with the same model, --dtype, --quantization, --kv-cache-dtype, --page-size "
         "and transfer backend"
@@ -43,7 +43,8 @@ _ADVICE = {
 
 
 def with_advice(failure: str) -> str:
-    advice = next((text for sign, text in _ADVICE.items() if sign in failure), "")
+    """Returns the error message, followed by advice if there is any for it."""
+    advice = next((text for fragment, text in _ADVICE.items() if fragment in failure), "")
     return f"{failure}; {advice}" if advice else failure
 
 
@@ -52,10 +53,10 @@ class EngineConnection:
 
     def __init__(self, worker: Worker, info: WorkerInfo, silence_s: float) -> None:
         self.worker, self.info = worker, info
-        self.client = EngineClient(self._take_events, self._take_health, silence_s)
+        self.client = EngineClient(self._on_events, self._on_health, silence_s)
         self.in_use = asyncio.Lock()
         self.has_answered = asyncio.Event()
-        self._outcomes: asyncio.Queue[str | None] = asyncio.Queue()  # a failure, or None for decode's token
+        self._outcomes: asyncio.Queue[str | None] = asyncio.Queue()  # an error, or None for a token
 
     def address(self, port: int) -> Address:
         return Address(reachable_host(self.info.advertise_host, self.worker.http.host), port)
@@ -70,12 +71,12 @@ class EngineConnection:
         if failure := await self._outcomes.get():
             raise SetupError(failure)
 
-    def _take_events(self, events: list[TokenEvent]) -> None:
+    def _on_events(self, events: list[TokenEvent]) -> None:
         for event in events:
             if event.failure or self.worker.role == "decode":
                 self._outcomes.put_nowait(event.failure.message if event.failure else None)
 
-    def _take_health(self, problem: str | None) -> None:
+    def _on_health(self, problem: str | None) -> None:
         if problem is None:
             self.has_answered.set()
         else:
@@ -85,22 +86,17 @@ class EngineConnection:
 
 @contextlib.asynccontextmanager
 async def connect_engines(
-    as_router: RouterSettings,
-    cluster_keys: ClusterKeys,
-    api_key: str | None,
-    timeout_s: float,
-    *,
-    all_replicas: bool,
+    workers: RouterSettings, keys: ClusterKeys, api_key: str | None, timeout_s: float, *, all_replicas: bool
 ) -> AsyncIterator[list[EngineConnection]]:
-    """Connects to the workers that `as_router` lists, prefill workers first."""
+    """Connects to the engines of the workers that these router settings list, prefill workers first."""
     engines: list[EngineConnection] = []
     async with contextlib.AsyncExitStack() as stack:
-        http = await stack.enter_async_context(open_session(as_router, timeout_s))
+        http = await stack.enter_async_context(open_session(workers, timeout_s))
 
         async def connect(worker: Worker) -> EngineConnection:
             try:
-                info = await fetch_info(worker, http, cluster_keys, api_key)
-                credentials = cluster_keys.credentials_for(info.public_keys)
+                info = await fetch_info(worker, http, keys, api_key)
+                credentials = keys.credentials_for(info.public_keys)
             except SetupError as error:
                 raise SetupError(f"{worker}: {error}") from None
             engine = EngineConnection(worker, info, timeout_s)
@@ -109,7 +105,7 @@ async def connect_engines(
             await first_of(engine.has_answered.wait(), engine.next_outcome())
             return engine
 
-        for worker in workers_from(as_router):
+        for worker in workers_from(workers):
             engines.append(first := await connect(worker))
             for dp_rank in range(1, first.info.dp_size if all_replicas else 1):
                 engines.append(await connect(replace(worker, dp_rank=dp_rank)))
@@ -119,7 +115,10 @@ async def connect_engines(
 async def hand_off(
     prefill: EngineConnection, decode: EngineConnection, prompt: list[int], *, checksum: bool
 ) -> None:
-    """Returns once decode has the prompt's KV pages. A random cache salt keeps them from other requests."""
+    """Sends one prompt to both engines, and returns once the decode engine has its KV pages.
+
+    A random cache salt keeps real requests from reusing those pages.
+    """
     port = prefill.worker.given_bootstrap_port or prefill.info.disaggregation_bootstrap_port
     assert port is not None
     room, salt = secrets.randbits(63), secrets.token_bytes(16)
@@ -129,13 +128,13 @@ async def hand_off(
 
 
 async def check_handoffs(urls: Mapping[str, Sequence[WorkerUrl]], settings: UpSettings) -> None:
-    """Hands one token off, with a checksum, from every prefill engine to every decode engine.
+    """Hands off a one-token prompt, with a checksum, from every prefill engine to every decode engine.
 
-    The workers must not have served yet, because their counters are set back to zero afterwards.
+    The workers must not have served any request yet, because their counters are reset afterwards.
     """
     if not urls["prefill"] or settings.engine.debug_tensor_dump_output_folder:
-        return  # a single worker has no hand-off, and a tensor dump must begin with the user's first request
-    as_router = RouterSettings(prefill=tuple(urls["prefill"]), decode=tuple(urls["decode"]))
+        return  # One worker has no hand-off, and a tensor dump must begin with the user's first request.
+    workers = RouterSettings(prefill=tuple(urls["prefill"]), decode=tuple(urls["decode"]))
     timeout_s = settings.frozen_after_s
 
     async def check(prefill: EngineConnection, decode: EngineConnection) -> None:
@@ -151,12 +150,10 @@ async def check_handoffs(urls: Mapping[str, Sequence[WorkerUrl]], settings: UpSe
                     f"{decode.info.device} failed: {cause}"
                 ) from None
 
-    connecting = connect_engines(
-        as_router, read_cluster_keys(), settings.api_key, timeout_s, all_replicas=True
-    )
+    connecting = connect_engines(workers, read_cluster_keys(), settings.api_key, timeout_s, all_replicas=True)
     async with connecting as engines:
         prefills, decodes = ([e for e in engines if e.worker.role == role] for role in ("prefill", "decode"))
         await until_one_fails(*itertools.starmap(check, itertools.product(prefills, decodes)))
         for engine in engines:
             engine.client.send(ResetStats())
-            await engine.stats()  # an engine reads in order, so this answer confirms the reset
+            await engine.stats()  # An engine handles messages in order, so this reply confirms the reset.

@@ -1,1 +1,1 @@
-"""Child processes, signals, logging, and what a process finds out about its machine."""
+"""Process plumbing for every command: child processes, signals, logging, and probes of the machine."""

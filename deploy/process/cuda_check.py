@@ -73,7 +73,7 @@ def require_working_cuda(device_folder: Path = Path("/dev")) -> bool:
 
 
 def missing_kernels(gpu_index: int) -> str | None:
-    """Says what to install if this build of torch has no kernels for the GPU. Otherwise returns None."""
+    """Returns what to install if this build of torch has no kernels for the GPU, or else None."""
     import torch
 
     major, minor = torch.cuda.get_device_capability(gpu_index)
@@ -113,7 +113,7 @@ def _runs_on(architecture: str, capability: int) -> bool:
 
 
 def _install_advice(capability: int) -> str:
-    """A sentence that ends with the pip command, so that the command is easy to copy."""
+    """Returns a sentence that ends with the pip command, so that the command is easy to copy."""
     builds = [build for build in _TORCH_BUILDS if capability in build.compute_capabilities]
     if not builds:
         return f"No supported build of torch runs on compute capability {capability / 10:.1f}."

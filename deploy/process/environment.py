@@ -1,7 +1,4 @@
-"""How many cores this process may really use.
-
-Where the cluster key enters. A child process inherits the variable, so the key is in no command line.
-"""
+"""Reads what a process inherits from its environment: its CPU allowance and the cluster key."""
 
 import os
 from collections.abc import Iterator
@@ -11,13 +8,15 @@ from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the cgroup's quota: threads beyond a quota only get throttled."""
+    """Returns the cores in the affinity mask, capped by the cgroup's quota, beyond which threads are
+    throttled.
+    """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min([allowed, *_quotas(root)])))
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota, in cores, of our cgroup and of each one above it, under cgroup v2 or v1."""
+    """Yields the CPU quota, in cores, of this process's cgroup and each ancestor, under cgroup v1 or v2."""
     for entry in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = entry.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -39,4 +38,5 @@ def _read(path: Path) -> str:
 
 
 def read_cluster_keys() -> ClusterKeys:
+    """Reads the cluster key. Child processes inherit the variable, so the key is never on a command line."""
     return ClusterKeys.parse(os.environ.get(KEY_VARIABLE, ""))

@@ -1,6 +1,6 @@
-"""`python -m twostroke.deploy.process.gpu_probe REPORT_FD`: lists the GPUs and exits.
+"""A short-lived process that reports this machine's GPUs to its parent. `child.probe_gpus` starts it.
 
-Asking a GPU for its free memory makes a CUDA context, which only the end of the process gives back.
+Querying a GPU's free memory creates a CUDA context, which is released only when the process exits.
 """
 
 import json
@@ -12,33 +12,28 @@ from .cuda_check import missing_kernels, require_working_cuda
 from .parent import Fatal, Gpu, GpusFound, Parent
 
 
-def find_gpus(divide: int | None) -> GpusFound:
-    """Tries two lanes only on the GPU `divide`, and only if that is the last."""
+def find_gpus(pdmux_gpu: int | None) -> GpusFound:
+    """Describes every visible GPU. pdmux is tested only on `pdmux_gpu`, and only if that is the last GPU."""
     if not require_working_cuda():
-        return GpusFound([])  # without a GPU there is no need to spend seconds on importing torch
+        return GpusFound([])  # Without a GPU, this saves the seconds that importing torch takes.
     import torch
 
     from ...engine.kernels.selection import choice_of_kernels
 
-    kernels = [
-        choice_of_kernels(torch.device("cuda", index), torch.bfloat16)
-        for index in range(torch.cuda.device_count())
-    ]
-    gpus = [
-        Gpu(
+    gpus, count = [], torch.cuda.device_count()
+    for index in range(count):
+        kernels = choice_of_kernels(torch.device("cuda", index), torch.bfloat16)
+        gpu = Gpu(
             torch.cuda.get_device_name(index),
             *torch.cuda.mem_get_info(index),
             pci_address(index),
-            index == divide == torch.cuda.device_count() - 1 and _supports_pdmux(index),
+            supports_pdmux=index == pdmux_gpu == count - 1 and _supports_pdmux(index),
             problem=missing_kernels(index),
-            unreachable_by_ipc=tuple(
-                owner for owner in range(torch.cuda.device_count()) if not _can_map(index, owner)
-            ),
-            kernels=kernels[index].description,
-            has_tuned_kernels=kernels[index].is_tuned,
+            unreachable_by_ipc=tuple(owner for owner in range(count) if not _can_map(index, owner)),
+            kernels=kernels.description,
+            has_tuned_kernels=kernels.is_tuned,
         )
-        for index in range(torch.cuda.device_count())
-    ]
+        gpus.append(gpu)
     return GpusFound(gpus, int(str(torch.version.cuda).partition(".")[0]))
 
 
@@ -53,7 +48,7 @@ def _can_map(writer: int, owner: int) -> bool:
 
 
 def _allocations_have_ipc_handles(index: int) -> bool:
-    """False where torch's allocator uses `expandable_segments` or `cudaMallocAsync`."""
+    """Whether tensors have CUDA IPC handles. With `expandable_segments` or `cudaMallocAsync` they do not."""
     import torch
 
     with torch.cuda.device(index):
@@ -66,7 +61,7 @@ def _allocations_have_ipc_handles(index: int) -> bool:
 
 
 def _supports_pdmux(index: int) -> bool:
-    """Two lanes were measured on Hopper, and need a library and a driver that not every machine has."""
+    """Whether this GPU has working green contexts and is a Hopper, on which pdmux was measured."""
     import torch
 
     from ...engine.pdmux.green_contexts import stream_pairs

@@ -1,4 +1,4 @@
-"""Makes the large imports of start-up quicker."""
+"""Speeds up the large imports at start-up."""
 
 import contextlib
 import gc
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """What is made inside lasts as long as the process, so the garbage collector never looks at it.
+    """Pauses the garbage collector, and afterwards freezes the new objects, which live as long as the
+    process.
 
-    Its repeated passes over a growing heap are otherwise a quarter of the time that imports take.
+    Otherwise the collector's repeated passes over the growing heap take a quarter of the import time.
     """
     gc.disable()
     try:

@@ -1,6 +1,6 @@
-"""A child process's link to the `Child` that started it.
+"""The child's end of the link to the process that started it. `child.py` is the parent's end.
 
-What a child process tells its parent while it starts: one JSON line a report, on a pipe.
+The child reads its settings from stdin, and writes each report to a pipe as one line of JSON.
 """
 
 import contextlib
@@ -16,15 +16,19 @@ from ...common.protocol.worker_info import WorkerInfo
 
 
 class Progress(msgspec.Struct, tag=True):
+    """A step of start-up, to be shown to the user."""
+
     text: str
 
 
 class EngineReady(msgspec.Struct, tag=True):
+    """An engine has loaded, and accepts requests on its token socket."""
+
     info: WorkerInfo
 
 
 class Following(msgspec.Struct, tag=True):
-    """The ranks of a host other than the first are ready."""
+    """The ranks on a host other than host 0 are ready."""
 
 
 class Serving(msgspec.Struct, tag=True):
@@ -32,32 +36,36 @@ class Serving(msgspec.Struct, tag=True):
 
 
 class Gpu(msgspec.Struct, frozen=True):
+    """What the GPU probe found out about one GPU."""
+
     name: str
     free_bytes: int
     total_bytes: int
     pci_address: str = ""
-    supports_pdmux: bool = False  # between two lanes; False too where nobody has asked
+    supports_pdmux: bool = False  # This is also False if pdmux was not tested.
     problem: str | None = None  # why torch cannot run kernels on this GPU, and what to install
     # The GPUs whose memory a process on this GPU cannot map through CUDA IPC. This GPU may be among them.
     unreachable_by_ipc: tuple[int, ...] = ()
-    kernels: str = ""  # which kernels a 16-bit model runs on, and why
+    kernels: str = ""  # which kernels a 16-bit model uses on this GPU, and why
     has_tuned_kernels: bool = True
 
 
 class GpusFound(msgspec.Struct, tag=True):
+    """The result of the GPU probe."""
+
     gpus: list[Gpu]
-    cuda: int | None = None  # the major version that torch was built for, if there is a GPU
+    cuda: int | None = None  # the major CUDA version of this build of torch, if there is a GPU
 
 
 class Simulated(msgspec.Struct, tag=True):
-    """The pools that a load needs."""
+    """The result of the autoscaler's simulation: the pool sizes that a load needs."""
 
     prefill: int
     decode: int
 
 
 class Fatal(msgspec.Struct, tag=True):
-    """A `SetupError`. The child then exits with a non-zero status, and prints nothing itself."""
+    """The message of a `SetupError`. The child then exits with a non-zero status, and prints nothing."""
 
     message: str
 
@@ -69,15 +77,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 def signal_when_orphaned(number: int) -> None:
-    """The kernel sends it, so it reaches a process that is stopped."""
+    """Asks the kernel to send this signal when the parent dies.
+
+    That works even if this process is suspended.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 class Parent:
-    """Reads the settings, and then ties this process's life to the parent's.
+    """Reads the settings from stdin, and then stops this process when the parent dies or asks it to.
 
-    The parent holds the other end of stdin and writes nothing more, so its death is an end of file.
-    It closes that end to stop us, too. Either way, this process sends itself `stop_signal`.
+    The parent holds the other end of stdin and writes nothing more. So end-of-file means that the parent has
+    died or has closed the pipe on purpose. In both cases this process sends itself `stop_signal`.
     """
 
     def __init__(self, report_fd: int, stop_signal: int = signal.SIGKILL) -> None:
@@ -85,7 +96,7 @@ class Parent:
         self.settings_json = sys.stdin.buffer.readline()
         if not self.settings_json:
             sys.exit(1)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {stop_signal})  # Ray's processes pass on a blocked SIGINT
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {stop_signal})  # Under Ray, SIGINT starts out blocked.
         threading.Thread(target=self._stop_when_orphaned, daemon=True).start()
 
     def report(self, report: Report) -> None:

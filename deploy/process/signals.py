@@ -1,4 +1,4 @@
-"""A long-running process's event loop: how it starts, waits and ends."""
+"""The event loop of a long-running process: its signal handling, its exit, and helpers for awaiting tasks."""
 
 import asyncio
 import concurrent.futures
@@ -18,44 +18,55 @@ from ...common.errors import SetupError
 
 T = TypeVar("T")
 
-# From `up` to its servers. A service manager may have sent each a SIGTERM, and a second would stop it.
+# `up` drains its servers with this signal. SIGTERM would not do: a service manager may already have sent one
+# to every process, and a second SIGTERM stops a server at once.
 DRAIN_SIGNAL = signal.SIGUSR1
 
 
 class Signals:
-    """A signal stops the process at once, but for the first SIGTERM after `until_drain` was called."""
+    """Turns signals into either a drain or a cancellation of the main task.
+
+    Once `until_drain` has been called, the first SIGTERM and any `DRAIN_SIGNAL` start a drain. Every other
+    signal cancels the main task.
+    """
 
     def __init__(self) -> None:
         self._may_drain = self._had_sigterm = False
         self._drain = asyncio.Event()
 
     async def until_drain(self, work: Coroutine[None, None, None]) -> None:
-        """Runs `work` until a drain is asked for, or it raises. If it returns, the wait goes on."""
+        """Runs `work`, and returns when a drain is requested.
+
+        Raises if `work` raises, and waits on if it returns.
+        """
         self._may_drain = True
-        task, asked = asyncio.create_task(work), asyncio.create_task(self._drain.wait())
+        task, requested = asyncio.create_task(work), asyncio.create_task(self._drain.wait())
         try:
-            await asyncio.wait([task, asked], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, requested], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 task.result()
-            await asked
+            await requested
         finally:
             task.cancel()
-            asked.cancel()
+            requested.cancel()
 
-    def listen(self, main: asyncio.Task[None]) -> None:
-        """Only once the loop runs, because uvloop loses a signal that it has caught before that."""
+    def install_handlers(self, main: asyncio.Task[None]) -> None:
+        """Installs the handlers.
+
+        The loop must be running, because uvloop loses a signal caught before that.
+        """
         numbers = [signal.SIGINT, signal.SIGTERM, DRAIN_SIGNAL]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must stay so.
             numbers.append(signal.SIGHUP)
         for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, self._take, number, main)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, main)
 
-    def _take(self, number: int, main: asyncio.Task[None]) -> None:
-        is_gentle = number == DRAIN_SIGNAL or (number == signal.SIGTERM and not self._had_sigterm)
+    def _on_signal(self, number: int, main: asyncio.Task[None]) -> None:
+        asks_for_drain = number == DRAIN_SIGNAL or (number == signal.SIGTERM and not self._had_sigterm)
         self._had_sigterm |= number == signal.SIGTERM
-        if is_gentle and self._may_drain:
+        if asks_for_drain and self._may_drain:
             self._drain.set()
-        elif not main.cancelling():  # a further signal must not interrupt the clean-up
+        elif not main.cancelling():  # A further signal must not interrupt the clean-up.
             main.cancel()
 
 
@@ -69,7 +80,7 @@ def run_and_exit(
     """
     allow_many_connections()
     loop, signals = uvloop.new_event_loop(), Signals()
-    loop.call_soon(lambda: signals.listen(task))
+    loop.call_soon(lambda: signals.install_handlers(task))
     task = loop.create_task(main(signals))
     status = 1
     try:
@@ -87,14 +98,14 @@ def run_and_exit(
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is fewer than the streams that one server holds."""
+    """Raises the limit on open files, because a busy server needs more than the usual 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Starts `work` on a thread of its own. It may block for ever, which would use up a pool's threads."""
+    """Runs `work` on a new daemon thread. It may block forever, which would exhaust a thread pool."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 
@@ -109,7 +120,10 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def until_one_fails(*works: Coroutine[None, None, None]) -> None:
-    """Awaits all of them. The first `SetupError` cancels the rest, and is raised by itself."""
+    """Runs the coroutines concurrently.
+
+    The first `SetupError` cancels the others, and is raised ungrouped.
+    """
     try:
         async with asyncio.TaskGroup() as tasks:
             for work in works:
@@ -119,6 +133,7 @@ async def until_one_fails(*works: Coroutine[None, None, None]) -> None:
 
 
 async def first_of(*works: Coroutine[None, None, T]) -> T:
+    """Returns or raises the outcome of the first coroutine to finish, and cancels the others."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""How a server that has begun to take requests comes to its end."""
+"""Graceful shutdown, shared by workers, the router and the `--mini-lb` proxy."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from ..process.signals import Signals
 if TYPE_CHECKING:
     from ...common.api.http.drain import Drainer
 
-LAST_WRITES_S = 0.5
-_NOTICE_S = 0.1  # even with no grace period, a worker's routers hear that its end is no fault
+_FLUSH_TIMEOUT_S = 0.5
+_MIN_GRACE_S = 0.1  # This lets a worker tell its routers that the exit is intended.
 _POLL_S = 0.02
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,13 @@ async def serve_then_drain(
     unsent_bytes: Callable[[], int],
     grace_s: float,
 ) -> None:
-    """Runs `work` until a drain is asked for. However this ends, open requests get a well-formed error."""
+    """Runs `work` until a signal asks for a drain, and then gives open requests `grace_s` to finish.
 
-    async def with_last_writes(ending: Coroutine[None, None, None]) -> None:
-        await ending
+    However this ends, even by cancellation, the requests that remain get a well-formed error.
+    """
+
+    async def then_flush(shutdown: Coroutine[None, None, None]) -> None:
+        await shutdown
         while unsent_bytes():
             await asyncio.sleep(_POLL_S)
 
@@ -36,10 +39,10 @@ async def serve_then_drain(
         await signals.until_drain(work)
         log.info("draining, for at most %g s", grace_s)
         try:
-            await asyncio.wait_for(with_last_writes(drainer.drain()), max(grace_s, _NOTICE_S))
+            await asyncio.wait_for(then_flush(drainer.drain()), max(grace_s, _MIN_GRACE_S))
             log.info("drained")
         except TimeoutError:
             log.warning("not drained within --shutdown-grace-period-secs %g; stopping", grace_s)
     finally:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(with_last_writes(drainer.abort_requests()), LAST_WRITES_S)
+            await asyncio.wait_for(then_flush(drainer.abort_requests()), _FLUSH_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Runs uvicorn on a socket that is already bound, inside a loop and signal handlers that are ours."""
+"""Runs an ASGI app with uvicorn on an already bound socket, without uvicorn's loop or signal handlers."""
 
 import asyncio
 import contextlib
@@ -16,18 +16,19 @@ from ...common.errors import SetupError
 from ...common.net.http_connections import HttpListener
 from ...common.net.tls import server_context
 
-_UNWIND_S = 1
-_DESCRIPTOR_SHARE = 3 / 4  # the rest is for links to workers and engines, and for child processes
+_SHUTDOWN_TIMEOUT_S = 1
+# The share of file descriptors for clients. The rest are for workers, engines and child processes.
+_DESCRIPTOR_SHARE = 3 / 4
 
 
 @contextlib.asynccontextmanager
 async def serving(
     app: Callable[..., Any], listener: socket.socket, settings: ServerSettings, *, drain: bool = False
 ) -> AsyncIterator[Callable[[], int]]:
-    """Answers requests until the block is left, and then cuts those still open, unless told to `drain`.
+    """Serves `app` until the block exits, and then aborts open connections unless `drain` is set.
 
-    Gives a count of the bytes that wait to be sent, which a cut would lose.
-    The listener stays open, so that another app can take over without a connection being refused.
+    It yields a function that counts the unsent response bytes, which an abort would lose. The listener stays
+    open, so that another app can take it over without any connection being refused.
     """
     config = uvicorn.Config(
         app,
@@ -40,7 +41,7 @@ async def serving(
         date_header=False,
         access_log=logging.getLogger(__name__).isEnabledFor(logging.DEBUG),
         timeout_keep_alive=settings.keep_alive_timeout,
-        timeout_graceful_shutdown=_UNWIND_S,
+        timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
     )
     config.load()
     server = uvicorn.Server(config)
@@ -70,10 +71,12 @@ async def serving(
         if not drain:
             http.abort_connections()
         await server.shutdown()
-        http.abort_connections()  # those that were still in their TLS handshake
+        http.abort_connections()  # This closes any that were still in their TLS handshake.
 
 
 class _UvicornProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, extended to tell `HttpListener` when each response is complete."""
+
     after_response: Callable[[], None]
 
     def on_response_complete(self) -> None:
@@ -82,7 +85,7 @@ class _UvicornProtocol(HttpToolsProtocol):
 
 
 async def still_loading(scope: dict[str, Any], receive: Callable[..., Any], send: Callable[..., Any]) -> None:
-    """An ASGI app that answers everything with a 503, so that a probe of a starting server does not hang."""
+    """An ASGI app that answers every request with 503, so that probes of a starting server do not hang."""
     if scope["type"] == "lifespan":
         for _ in ("startup", "shutdown"):
             await send({"type": (await receive())["type"] + ".complete"})

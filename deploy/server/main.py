@@ -1,8 +1,8 @@
-"""The process that answers HTTP: a router, or a worker's API with its engine as a child.
+"""The entry point of the HTTP process: a router, or a worker's API server, whose engines are child processes.
 
-The command line calls `run_server`. `up` runs `python -m twostroke.deploy.server.main NAME LISTENER_FD
-[START_FD [LINK_FD]] REPORT_FD` instead, as a `Child`. Its router answers 503 until `up` has tested the
-hand-off and closed the other end of the start socket. The link is for the router of `up --ray`.
+The command line calls `run_server`. `up` instead starts this module as a `Child`, with the arguments `NAME
+LISTENER_FD [START_FD [LINK_FD]] REPORT_FD`. A router with a start socket answers 503 until `up` has tested
+the hand-off and closed the other end. The link socket connects the router of `up --ray` to its launcher.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ from ..up.probes import wait_until_ready
 from .drain import serve_then_drain
 from .http import serving, still_loading
 from .listener import local_host, local_url
-from .replicas import Engines
+from .replicas import EngineProcesses
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -56,6 +56,10 @@ def run_server(
     start_socket: socket.socket | None = None,
     link: socket.socket | None = None,
 ) -> NoReturn:
+    """Runs the server that the settings describe, and exits the process when it stops.
+
+    `fail` receives the message of a `SetupError`, and `report` receives start-up progress for the parent.
+    """
     port = listener.getsockname()[1]
     settings = replace(settings, port=PortRange(port, port))
     if isinstance(settings, RouterSettings):
@@ -86,63 +90,67 @@ async def _run_router(
 
     app = create_router_app(settings, read_cluster_keys(), link)
     async with serving(still_loading, listener, settings, drain=True):
-        # The tokenizer waits for the first worker, but the slow half of loading it need not.
+        # The first worker names the tokenizer, but the slow import for it can happen now.
         with importing():
             await in_thread(lambda: importlib.import_module("transformers.models.auto.tokenization_auto"))
         if start_socket:
             await in_thread(lambda: start_socket.recv(1))
     async with serving(app, listener, settings) as unsent:
-        work = _announce("listening", local_url(settings, listener), report)
+        work = _report_serving("listening", local_url(settings, listener), report)
         await serve_then_drain(work, signals, app.state.drainer, unsent, settings.shutdown_grace_period_secs)
 
 
 async def _run_proxy(
     settings: RouterSettings, listener: socket.socket, report: Reporter, signals: Signals
 ) -> None:
+    """Runs `router --mini-lb`."""
     from ...router.mini_lb.app import DRAINER, create_proxy_app
     from .mini_lb import serving_proxy
 
     app = create_proxy_app(settings, read_cluster_keys())
     async with serving_proxy(app, listener, settings) as unsent:
-        work = _announce("listening", local_url(settings, listener), report)
+        work = _report_serving("listening", local_url(settings, listener), report)
         await serve_then_drain(work, signals, app[DRAINER], unsent, settings.shutdown_grace_period_secs)
 
 
 async def _run_worker(
     settings: WorkerSettings, listener: socket.socket, report: Reporter, signals: Signals
 ) -> None:
+    """Runs a worker's API server. It answers 503 while the engines load, and stops if one of them exits."""
+
     def on_progress(text: str) -> None:
         logger.info("%s", text)
         report(Progress(text))
 
     if settings.pdlb_url:
-        Origin.parse(settings.pdlb_url, "--pdlb-url")  # before the slow part
-    engines, url = Engines(on_progress), local_url(settings, listener)
+        Origin.parse(settings.pdlb_url, "--pdlb-url")  # A bad URL fails before the model loads.
+    engines, url = EngineProcesses(on_progress), local_url(settings, listener)
 
     async def serve(info: WorkerInfo) -> None:
         await wait_until_ready(url, settings)
-        await _announce("ready", url, report)
+        await _report_serving("ready", url, report)
         if settings.pdlb_url:
             await stay_registered(settings, info, read_cluster_keys())
         await asyncio.Event().wait()
 
     try:
         async with serving(still_loading, listener, settings, drain=True):
-            app, infos = await _load(settings, engines)
+            app, infos = await _load_worker(settings, engines)
         async with serving(app, listener, settings) as unsent:
             work = unless_one_exits(engines.exits, serve(infos[0]))
-            await serve_then_drain(
-                work, signals, app.state.drainer, unsent, settings.shutdown_grace_period_secs
-            )
-        for ending in engines.exits:
-            if ending.done():
-                logger.warning("during the drain, %s", ending.result())
+            grace_s = settings.shutdown_grace_period_secs
+            await serve_then_drain(work, signals, app.state.drainer, unsent, grace_s)
+        for exited in engines.exits:
+            if exited.done():
+                logger.warning("during the drain, %s", exited.result())
     finally:
         await engines.stop()
 
 
-async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, list[WorkerInfo]]":
-    """Loads the API's libraries and the tokenizer while the engines start."""
+async def _load_worker(
+    settings: WorkerSettings, engines: EngineProcesses
+) -> "tuple[FastAPI, list[WorkerInfo]]":
+    """Starts the engines, loads the API and the tokenizer meanwhile, and returns the app and engine infos."""
     if settings.tokenizer_path:
         refuse_absent_folder(settings.tokenizer_path)
     await engines.start(settings)
@@ -152,8 +160,8 @@ async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, l
     api = in_thread(lambda: _load_api(settings))
     started = asyncio.ensure_future(engines.ready())
     try:
-        # A folder that holds no model fails both, and the engine knows more about why.
-        # So its word comes first, unless the tokenizer has a path of its own.
+        # A folder without a model fails both the engine and the tokenizer, and the engine's error is clearer.
+        # So the engine is awaited first, unless the tokenizer has its own path.
         await (asyncio.gather(started, api) if settings.tokenizer_path else started)
         infos = [msgspec.structs.replace(info, api=options) for info in started.result()]
         return (await api)(infos, local_host(settings.host)), infos
@@ -164,7 +172,7 @@ async def _load(settings: WorkerSettings, engines: Engines) -> "tuple[FastAPI, l
 
 
 def _find_model(name: str) -> Path:
-    """The engine would say the same about a wrong name, but only after seconds of importing torch."""
+    """Returns the model's folder. This reports a wrong name seconds before the engine has imported torch."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from ...engine.loader.hub import model_folder
@@ -175,6 +183,7 @@ def _find_model(name: str) -> Path:
 
 @importing()
 def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], FastAPI]":
+    """Imports the API and loads the tokenizer. Returns a function that creates the app."""
     from ...common.api.text.tokenizer import keep_torch_out, load_tokenizer
 
     keep_torch_out()
@@ -186,22 +195,19 @@ def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], Fa
     )
 
 
-async def _announce(state: str, url: str, report: Reporter) -> None:
-    gc.freeze()  # a full collection over all that was imported would show as a gap in every stream
+async def _report_serving(state: str, url: str, report: Reporter) -> None:
+    gc.freeze()  # A full collection over all imported modules would cause an ITL spike in every request.
     logger.info("%s at %s", state, url)
     report(Serving())
 
 
 def main() -> None:
     name, *socket_fds, report_fd = sys.argv[1:]
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to clean up
-    signal_when_orphaned(signal.SIGCONT)  # or a frozen orphan would never see its pipe close
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to clean up yet.
+    signal_when_orphaned(signal.SIGCONT)  # A suspended orphan must resume to see its stdin close.
     parent = Parent(int(report_fd), signal.SIGINT)
-    settings: RouterSettings | WorkerSettings
-    if name == "router":
-        settings = msgspec.json.decode(parent.settings_json, type=RouterSettings)
-    else:
-        settings = msgspec.json.decode(parent.settings_json, type=WorkerSettings)
+    kind: type[RouterSettings | WorkerSettings] = RouterSettings if name == "router" else WorkerSettings
+    settings = msgspec.json.decode(parent.settings_json, type=kind)
     listener, *others = (socket.socket(fileno=int(fd)) for fd in socket_fds)
     run_server(settings, listener, lambda message: parent.report(Fatal(message)), parent.report, *others)
 

@@ -10,16 +10,16 @@ from ...common.config.server import ServerSettings
 from ...common.net.http_connections import HttpListener, aiohttp_protocol_factory
 from ...common.net.tls import server_context
 
-_UNWIND_S = 0.1
-_DESCRIPTOR_SHARE = 0.3  # each request also opens a connection to a prefill and to a decode worker
+_SHUTDOWN_TIMEOUT_S = 0.1
+_DESCRIPTOR_SHARE = 0.3  # Each client connection needs two more, to a prefill and a decode worker.
 
 
 @contextlib.asynccontextmanager
 async def serving_proxy(
     app: web.Application, listener: socket.socket, settings: ServerSettings
 ) -> AsyncIterator[Callable[[], int]]:
-    """Answers requests until the block is left, and then cuts those still open. Gives what `serving` does."""
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_UNWIND_S)
+    """Serves `app` until the block exits, like `http.serving`, and then aborts open connections."""
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_TIMEOUT_S)
     await runner.setup()
     http = HttpListener(
         listener,

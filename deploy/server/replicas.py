@@ -1,7 +1,4 @@
-"""The engine processes of one worker: one for each replica.
-
-Divides a worker's devices among its replicas. Pure: what the machine has comes in as arguments.
-"""
+"""Starts the engine processes of a worker, one for each DP replica, and divides the devices among them."""
 
 import asyncio
 import sys
@@ -17,7 +14,7 @@ from ..process.parent import EngineReady
 
 
 def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[WorkerSettings]:
-    """Each replica's settings, which are those of a worker by itself."""
+    """Returns each replica's settings, as those of a worker with `--dp-size 1`."""
     engine, count = settings.engine, settings.dp_size
     return [
         replace(
@@ -28,7 +25,7 @@ def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[W
                 device="cuda" if on_gpus else "cpu",
                 base_gpu_id=engine.base_gpu_id + rank * engine.ranks * engine.gpu_id_step,
                 cpu_threads=threads,
-                mem_fraction_static=_memory_share(engine, count, on_gpus),
+                mem_fraction_static=_mem_fraction(engine, count, on_gpus),
             ),
         )
         for rank, threads in enumerate(divide_threads(engine.cpu_threads or cores, count))
@@ -36,11 +33,12 @@ def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[W
 
 
 def divide_threads(threads: int, count: int) -> list[int]:
-    """Each gets at least one, and the first get those that are left over."""
+    """Divides threads into `count` parts of at least one. The first parts get the remainder."""
     return [max(1, threads // count + (index < threads % count)) for index in range(count)]
 
 
-def _memory_share(engine: EngineSettings, count: int, on_gpus: bool) -> float | None:
+def _mem_fraction(engine: EngineSettings, count: int, on_gpus: bool) -> float | None:
+    """Returns one replica's `mem_fraction_static`. Replicas divide it only if they share a device."""
     has_own_gpus = on_gpus and engine.gpu_id_step > 0
     is_sized_in_tokens = engine.mem_fraction_static is None and engine.max_total_tokens is not None
     if has_own_gpus or is_sized_in_tokens:
@@ -48,9 +46,11 @@ def _memory_share(engine: EngineSettings, count: int, on_gpus: bool) -> float | 
     return (engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cuda" if on_gpus else "cpu"]) / count
 
 
-class Engines:
+class EngineProcesses:
+    """The engine processes that a worker's API server runs as children."""
+
     def __init__(self, on_progress: Callable[[str], None]) -> None:
-        self.exits: list[asyncio.Task[str]] = []  # each says why its engine ended
+        self.exits: list[asyncio.Task[str]] = []  # Each result says why that engine exited.
         self._on_progress = on_progress
         self._children: list[Child] = []
 
@@ -58,12 +58,14 @@ class Engines:
         if settings.dp_size == 1:
             self._children = [Child("the engine", "worker.main", settings, on_progress=self._on_progress)]
         else:
-            for rank, replica in enumerate(plan_replicas(settings, await _on_gpus(settings), usable_cores())):
+            for rank, replica in enumerate(
+                plan_replicas(settings, await _uses_gpus(settings), usable_cores())
+            ):
                 self._children.append(self._start_replica(f"replica {rank}", replica))
         self.exits = [asyncio.create_task(child.ended()) for child in self._children]
 
     async def ready(self) -> list[WorkerInfo]:
-        """Raises as soon as one fails, even if it was ready and another still loads."""
+        """Waits for every engine to load. Raises as soon as any engine exits, even one that was ready."""
 
         async def each_ready() -> list[WorkerInfo]:
             return [(await child.ready(EngineReady)).info for child in self._children]
@@ -83,7 +85,7 @@ class Engines:
         )
 
 
-async def _on_gpus(settings: WorkerSettings) -> bool:
+async def _uses_gpus(settings: WorkerSettings) -> bool:
     if settings.engine.device != "auto":
         return settings.engine.device == "cuda"
     return bool((await probe_gpus()).gpus)

@@ -1,1 +1,1 @@
-"""`twostroke status`: the cluster at a glance."""
+"""`twostroke status`, which prints a router's status report in a terminal."""

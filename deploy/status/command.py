@@ -1,4 +1,4 @@
-"""A status report for a terminal."""
+"""The entry point of `twostroke status`. It fetches a router's `/status.json` and prints it as tables."""
 
 import asyncio
 import signal
@@ -18,23 +18,23 @@ from .settings import StatusSettings
 
 _TIMEOUT_S = 10.0
 _MAX_REPORT_BYTES = 2**25
-_WIDTH_IN_A_PIPE = 200
+_PIPE_WIDTH = 200
 _NONE = "-"
 _COLOURS = {"ready": "green", "degraded": "yellow", "unavailable": "red"}
 
 
 def run_status(settings: StatusSettings) -> None:
-    """Raises `SetupError` unless the cluster can serve a request."""
+    """Prints the report. Raises `SetupError` afterwards if the cluster cannot serve a request."""
     router = Origin.parse(settings.url, "--url")
     try:
         report = asyncio.run(_fetch(router, settings))
     except SetupError as error:
         raise SetupError(f"no status from {router}: {error}") from None
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as under `| head`
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Exit quietly if the output is piped to `head`.
     if settings.json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
-        Console(width=None if Console().is_terminal else _WIDTH_IN_A_PIPE).print(tables_of(report))
+        Console(width=None if Console().is_terminal else _PIPE_WIDTH).print(_render(report))
     if report.state == "unavailable":
         raise SetupError("the cluster cannot serve a request")
 
@@ -62,16 +62,18 @@ async def _fetch(router: Origin, settings: StatusSettings) -> StatusReport:
         ) from None
 
 
-def tables_of(report: StatusReport) -> Group:
-    state = Text.assemble((report.state, f"bold {_COLOURS[report.state]}"), _plain(f"  {report.model or ''}"))
-    parts: list[RenderableType] = [state, *([_plain(report.cause)] if report.cause else [])]
-    parts += "", _summary(report)
+def _render(report: StatusReport) -> Group:
+    state = Text.assemble(
+        (report.state, f"bold {_COLOURS[report.state]}"), _safe_text(f"  {report.model or ''}")
+    )
+    parts: list[RenderableType] = [state, *([_safe_text(report.cause)] if report.cause else [])]
+    parts += "", _summary_table(report)
     for pool in report.pools:
-        parts += "", *_pool(pool)
+        parts += "", *_pool_tables(pool)
     return Group(*parts)
 
 
-def _summary(report: StatusReport) -> Table:
+def _summary_table(report: StatusReport) -> Table:
     rates, latency, grid = report.rates, report.latency, Table.grid(Column(style="bold"), padding=(0, 2))
     megabytes_per_s = rates.transfer_bytes_per_s and rates.transfer_bytes_per_s / 1e6
     rows = {
@@ -82,28 +84,28 @@ def _summary(report: StatusReport) -> Table:
         "Prompts": f"{_number(rates.prompt_tokens_per_s)} tokens/s, {_percent(rates.cache_hit_rate)} cached",
         "Transfers": f"{_number(rates.transfers_per_s)}/s, {_number(megabytes_per_s)} MB/s, "
         f"{_number(rates.transfers_failed)} failed",
-        "First token": _spread(latency.first_token_s),
-        "Token gap": _spread(latency.token_gap_s),
-        "Whole answer": _spread(latency.whole_s),
+        "TTFT": _percentiles(latency.first_token_s),
+        "ITL": _percentiles(latency.token_gap_s),
+        "End to end": _percentiles(latency.whole_s),
     }
     for name, text in rows.items():
         grid.add_row(name, text)
     return grid
 
 
-def _pool(pool: PoolReport) -> Iterator[RenderableType]:
+def _pool_tables(pool: PoolReport) -> Iterator[RenderableType]:
     usable = sum(not worker.problem for worker in pool.workers)
-    yield _plain(f"{pool.role}: {usable} of {len(pool.workers)} usable", "bold")
-    workers = _table("worker", "running", "queued", "tokens due", "hits", "KV use")
+    yield _safe_text(f"{pool.role}: {usable} of {len(pool.workers)} usable", "bold")
+    workers = _table("worker", "running", "queued", "queued tokens", "cache hits", "KV usage")
     for each in pool.workers:
         counts = each.load if each.running is None else each.running, each.queued, each.queued_prompt_tokens
         shares = each.cache_hit_rate, each.kv_usage
-        workers.add_row(_plain(each.name), *map(_number, counts), *map(_percent, shares))
+        workers.add_row(_safe_text(each.name), *map(_number, counts), *map(_percent, shares))
     stages = _table("stage", "requests now", "mean time")
     for stage in pool.stages:
-        stages.add_row(_plain(stage.stage), _number(stage.requests), _time(stage.mean_s))
+        stages.add_row(_safe_text(stage.stage), _number(stage.requests), _time(stage.mean_s))
     yield from (table for table in (workers, stages) if table.rows)
-    yield from (_plain(f" {each.name}: {each.problem}", "red") for each in pool.workers if each.problem)
+    yield from (_safe_text(f" {each.name}: {each.problem}", "red") for each in pool.workers if each.problem)
 
 
 def _table(first: str, *figures: str) -> Table:
@@ -111,8 +113,8 @@ def _table(first: str, *figures: str) -> Table:
     return Table(*columns, box=None, header_style="dim")
 
 
-def _plain(text: str, style: str = "") -> Text:
-    """A worker's words are neither markup nor commands to the terminal."""
+def _safe_text(text: str, style: str = "") -> Text:
+    """Wraps text from a worker, so that neither Rich markup nor terminal escapes in it take effect."""
     return Text("".join(char if char.isprintable() else "?" for char in text), style)
 
 
@@ -132,5 +134,5 @@ def _time(seconds: float | None) -> str:
     return f"{_number(seconds * 1000)} ms" if seconds < 1 else f"{_number(seconds)} s"
 
 
-def _spread(times: Percentiles | None) -> str:
+def _percentiles(times: Percentiles | None) -> str:
     return f"median {_time(times.p50)}, p99 {_time(times.p99)}" if times else _NONE

@@ -1,4 +1,8 @@
-"""`twostroke up`: starts a router and its workers, keeps them alive, and stops them."""
+"""The entry point of `twostroke up`, which starts a router and its workers, supervises them, and stops them.
+
+The workers are `LocalWorkers` on this machine or `RayWorkers` on a Ray cluster. The router is always a child
+process here. Its port answers 503 until the workers have loaded and passed a test hand-off.
+"""
 
 import asyncio
 import contextlib
@@ -18,7 +22,7 @@ from ..process.parent import Serving
 from ..process.signals import Signals, in_thread, until_one_fails
 from ..server.http import serving, still_loading
 from ..server.listener import local_url
-from .display import UpDisplay, invitation
+from .display import UpDisplay, ready_message
 from .local_workers import LocalWorkers
 from .probes import wait_until_ready
 from .settings import UpSettings
@@ -26,44 +30,51 @@ from .supervisor import SupervisedServer
 
 
 class Workers(Protocol):
-    """On this machine, or on Ray. After `launch`, the router learns of them from `urls` or over `link`."""
+    """The workers of a cluster, on this machine or on Ray.
+
+    After `launch`, the router learns of them either from `urls`, which is keyed by role, or over `link`.
+    """
 
     urls: dict[str, list[WorkerUrl]]
     link: socket.socket | None
 
-    async def launch(self) -> None: ...
+    async def launch(self) -> None:
+        """Starts the workers, without waiting for them to load."""
 
     async def started(self) -> None:
-        """Returns once all serve and have passed a test hand-off. Raises if one fails or ends before that."""
+        """Returns once all workers serve and have passed a test hand-off. Raises if one fails first."""
 
     async def joined(self) -> None:
-        """Returns once the router, which starts serving after `started`, has heard of all."""
+        """Returns once the router, which starts serving after `started`, knows every worker."""
 
     @property
     def exits(self) -> list[asyncio.Future[str]]:
-        """What ends the start-up after `started`, and why."""
+        """Futures that abort the start-up if they complete. Each result is the reason."""
 
     async def keep_alive(self) -> None:
-        """Returns only by raising, when it gives up."""
+        """Restarts workers that exit or freeze. It never returns, and raises if it gives up."""
 
-    async def drain(self) -> None: ...
+    async def drain(self) -> None:
+        """Lets every worker finish its open requests and exit."""
 
-    async def stop(self) -> None: ...
+    async def stop(self) -> None:
+        """Stops every worker at once."""
 
 
 async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Signals) -> None:
+    """Runs the cluster until a signal stops it. `listener` is the router's HTTP socket, already bound."""
     url, display = local_url(settings, listener), UpDisplay(logs_json=settings.telemetry.log_format == "json")
     async with serving(still_loading, listener, settings, drain=True):
         await in_thread(lambda: _fetch_model(settings))
-    cluster = _Cluster(_workers(settings, display), display)
+    cluster = _Cluster(_create_workers(settings, display), display)
     try:
         with display:
             await cluster.start(settings, listener)
         model = settings.served_model_name or settings.engine.model_path
-        print(invitation(url, model, needs_key=bool(settings.api_key)), flush=True)
+        print(ready_message(url, model, needs_key=bool(settings.api_key)), flush=True)
         try:
             await signals.until_drain(cluster.keep_alive(settings.frozen_after_s))
-        except SetupError:
+        except SetupError:  # A server keeps crashing, but the others can still finish their requests.
             await cluster.drain(settings.shutdown_grace_period_secs)
             raise
         await cluster.drain(settings.shutdown_grace_period_secs)
@@ -72,53 +83,59 @@ async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Si
 
 
 class _Cluster:
+    """The router and the workers, with the order in which they start and stop."""
+
     def __init__(self, workers: Workers, display: UpDisplay) -> None:
         self._workers, self._display = workers, display
         self._router: SupervisedServer | None = None
-        self._router_hold: socket.socket  # kept here, so that it stays open while a failed start is undone
+        # Closing this socket lets the router serve. It is kept here so that a failed start-up leaves it open.
+        self._router_release: socket.socket
 
     async def start(self, settings: UpSettings, listener: socket.socket) -> None:
         workers, display = self._workers, self._display
         async with serving(still_loading, listener, settings, drain=True):
             await workers.launch()
-        # The router loads its libraries beside the workers, and serves once our end of this pair is closed.
-        self._router_hold, start_socket = socket.socketpair()
+        # The router imports its libraries while the workers load, and answers 503 until it is released.
+        self._router_release, start_socket = socket.socketpair()
         sockets = [start_socket, workers.link] if workers.link else [start_socket]
         router_settings = _router_settings(settings, workers.urls)
         self._router = router = SupervisedServer("router", router_settings, listener, "", display, sockets)
         display.step(router.name, "waiting for the workers")
         await unless_one_exits([router.first_exit], workers.started())
-        self._router_hold.close()
+        self._router_release.close()
         exits = [*workers.exits, router.first_exit]
         await unless_one_exits(exits, router.child.ready(Serving))
         await unless_one_exits(exits, workers.joined())
         await unless_one_exits(exits, wait_until_ready(router.url, settings, is_router=True))
-        display.step(router.name, router.whereabouts, done=True)
+        display.step(router.name, router.ready_text, done=True)
 
     async def keep_alive(self, frozen_after_s: float) -> None:
-        """Returns only by raising, when it gives up on a server."""
+        """Supervises all servers. It never returns, and raises if it gives up on one."""
         assert self._router
         await until_one_fails(self._workers.keep_alive(), self._router.keep_alive(frozen_after_s))
 
     async def drain(self, grace_s: float) -> None:
-        """The router first, since it may have to move a request. All share the one grace period."""
+        """Drains the router and then the workers, within one grace period.
+
+        The router goes first, because it may have to move a request to another worker.
+        """
         assert self._router
         self._display.mute(f"draining, for at most {grace_s:g} s")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await self._router.drain()
                 await self._workers.drain()
-        await self._router.stop()  # so that its clients hear why, and not of lost workers
+        await self._router.stop()  # Its clients then learn of the shutdown, and not of lost workers.
 
     async def stop(self) -> None:
         self._display.mute()
         await asyncio.gather(*(part.stop() for part in (self._workers, self._router) if part))
 
 
-def _workers(settings: UpSettings, display: UpDisplay) -> Workers:
+def _create_workers(settings: UpSettings, display: UpDisplay) -> Workers:
     if settings.on_ray.ray is None:
         return LocalWorkers(settings, display)
-    # Ray would take a SIGTERM for a crash, and print its stack.
+    # Otherwise Ray treats SIGTERM as a crash, and prints a stack trace.
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     try:
         from ..ray.workers import RayWorkers
@@ -130,7 +147,7 @@ def _workers(settings: UpSettings, display: UpDisplay) -> Workers:
 
 
 def _fetch_model(settings: UpSettings) -> None:
-    """Finds a wrong name before any worker starts, and fills the hub's cache for those on this machine."""
+    """Downloads the model once for all local workers. A wrong name fails here, before any worker starts."""
     engine = settings.engine
     if not os.path.isdir(engine.model_path):
         print(f"model: fetching {engine.model_path}", flush=True)

@@ -1,4 +1,4 @@
-"""The workers of `up` on this machine."""
+"""Runs the workers of `up` as child processes on this machine. `placement.py` decides their devices."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from ..process.child import probe_gpus, unless_one_exits
 from ..process.environment import usable_cores
 from ..process.parent import Gpu, Serving
 from ..process.signals import until_one_fails
-from ..server.listener import bind_http, loopback_of
+from ..server.listener import bind_http, local_url, loopback_of
 from .display import UpDisplay
 from .placement import gpus_of, pdmux_candidate_gpu, plan_workers
 from .settings import UpSettings
@@ -21,6 +21,8 @@ from .supervisor import SupervisedServer
 
 
 class LocalWorkers:
+    """Implements `launcher.Workers` with one `SupervisedServer` for each worker."""
+
     def __init__(self, settings: UpSettings, display: UpDisplay) -> None:
         self.urls: dict[str, list[WorkerUrl]] = {"prefill": [], "decode": []}
         self.link: socket.socket | None = None
@@ -34,14 +36,18 @@ class LocalWorkers:
         settings = self._settings
         self._gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
         self._plan = plan_workers(settings, loopback_of(settings.host), self._gpus, usable_cores())
-        # Binding the workers' ports here lets the router start beside them, knowing their addresses.
+        # The ports are bound here, so the router knows the workers' addresses and can start at the same time.
         for name, worker in self._plan.items():
             self._listeners[name] = bind_http(worker)
-            url = self._start(name, worker).url
+            self._start(name, worker)
+            url = local_url(worker, self._listeners[name])
             self.urls.setdefault(worker.disaggregation_mode, []).append(WorkerUrl(url=url))
 
     async def started(self) -> None:
-        """A driver may report peer access that does not work, so our own choice of transport can be wrong."""
+        """Waits for the workers and tests a hand-off, restarting them with TCP if the default backend fails.
+
+        A driver can report peer access that does not work. A backend that the user named is never replaced.
+        """
         await self._wait_until_serving()
         try:
             await check_handoffs(self.urls, self._settings)
@@ -58,7 +64,7 @@ class LocalWorkers:
             await check_handoffs(self.urls, self._settings)
 
     async def joined(self) -> None:
-        """The router was given every worker's URL when it started."""
+        """Returns at once, because the router got every worker's URL when it started."""
 
     @property
     def exits(self) -> list[asyncio.Future[str]]:
@@ -73,17 +79,14 @@ class LocalWorkers:
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop() for server in self._servers))
 
-    def _start(self, name: str, worker: WorkerSettings) -> SupervisedServer:
-        note = f"{_describe_share(worker, self._gpus)}, "
-        self._servers.append(
-            server := SupervisedServer(name, worker, self._listeners[name], note, self._display)
-        )
-        return server
+    def _start(self, name: str, worker: WorkerSettings) -> None:
+        note = f"{_describe_resources(worker, self._gpus)}, "
+        self._servers.append(SupervisedServer(name, worker, self._listeners[name], note, self._display))
 
     async def _wait_until_serving(self) -> None:
         async def serving(server: SupervisedServer) -> None:
             await server.child.ready(Serving)
-            self._display.step(server.name, server.whereabouts, done=True)
+            self._display.step(server.name, server.ready_text, done=True)
 
         await unless_one_exits(self.exits, until_one_fails(*map(serving, self._servers)))
 
@@ -95,8 +98,8 @@ class LocalWorkers:
         return gpus
 
 
-def _describe_share(worker: WorkerSettings, gpus: list[Gpu]) -> str:
+def _describe_resources(worker: WorkerSettings, gpus: list[Gpu]) -> str:
     engine, gpu_ids = worker.engine, "+".join(map(str, gpus_of(worker, worker.engine.base_gpu_id)))
-    place = f"GPU {gpu_ids}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
-    between = worker.disaggregation_transfer_backend or "both phases"
-    return f"{place}, {engine.mem_fraction_static:.0%} of memory, {between}"
+    devices = f"GPU {gpu_ids}" if gpus else f"{engine.cpu_threads} CPU thread(s)"
+    transport = worker.disaggregation_transfer_backend or "both phases"
+    return f"{devices}, {engine.mem_fraction_static:.0%} of memory, {transport}"

@@ -22,8 +22,8 @@ class MockServer(MockOpenAi):
 
     ends_with_client = True
 
-    def __init__(self, first_token_s=0.0, gap_s=0.0, faults=None, hold_until=0):
-        self.first_token_s, self.gap_s, self.faults = first_token_s, gap_s, faults or {}
+    def __init__(self, ttft_s=0.0, itl_s=0.0, faults=None, hold_until=0):
+        self.ttft_s, self.itl_s, self.faults = ttft_s, itl_s, faults or {}
         self.hold_until = hold_until  # nothing is answered until this many requests have arrived
         self.enough = asyncio.Event()
         self.bodies, self.keys = [], set()
@@ -54,7 +54,7 @@ class MockServer(MockOpenAi):
         if chat:
             yield {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
         for index in range(body["max_tokens"]):
-            await asyncio.sleep(self.gap_s if index else self.first_token_s)
+            await asyncio.sleep(self.itl_s if index else self.ttft_s)
             yield {"choices": [{"delta": {"content": "a"}} if chat else {"text": "a"}]}
         if fault == "error":
             yield {"error": {"message": "a worker died"}}
@@ -117,7 +117,7 @@ def test_the_figures_of_known_traces():
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])
 def test_times_match_the_servers_schedule(endpoint):
-    server = MockServer(first_token_s=0.4, gap_s=0.1)
+    server = MockServer(ttft_s=0.4, itl_s=0.1)
     result = bench(server, endpoint=endpoint, num_requests=4, concurrency=4, output_len=Lengths(6, 6))
     assert 395 < result.first_token_ms.p50 < 800
     assert 90 < result.gap_ms.mean < 200  # an opening or closing event, if counted, would pull these down
@@ -217,7 +217,7 @@ def test_the_command_prints_a_table_writes_json_and_needs_no_torch(tmp_path):
         MockServer(faults={2: "refuse"}), *flags, command=(sys.executable, "-c", without_torch)
     )
     assert (run.returncode, run.stderr) == (1, "")
-    for expected in ("First token", "Gap", "Goodput", "3 completed, 1 failed", "1 x HTTP 429: too busy"):
+    for expected in ("TTFT", "ITL", "Goodput", "3 completed, 1 failed", "1 x HTTP 429: too busy"):
         assert expected in run.stdout
     written = (tmp_path / "out.json").read_text()
     assert json.loads(written)["errors"] == {"HTTP 429: too busy": 1}

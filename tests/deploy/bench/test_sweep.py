@@ -25,23 +25,23 @@ SMALL = "--input-len 16-32 --output-len 9 --num-requests 1 --warmup-requests 0"
 
 
 class Server(MockOpenAi):
-    """Gives two tokens. `conduct(n)` is the wait before each, or a status, for a run's `n`th request.
+    """Sends two tokens. For a run's `n`th request, `behaviour(n)` gives their delays or an HTTP status.
 
     A run's size is its rate times its duration, so how many are good does not depend on this machine's speed.
     """
 
-    def __init__(self, conduct, run_sizes):
-        self.conduct, self.prompts = conduct, []
-        self.places = (place for size in run_sizes for place in range(size))
-        self.lone = lambda: (0, 0)  # its conduct between runs
+    def __init__(self, behaviour, run_sizes):
+        self.behaviour, self.prompts = behaviour, []
+        self.indices = (index for size in run_sizes for index in range(size))
+        self.probe = lambda: (0, 0)  # This answers the probes between runs.
 
     async def complete(self, request):
         body = await request.json()
         if body["max_tokens"] < 9:
-            waits_s = self.lone()
+            waits_s = self.probe()
         else:
             self.prompts.append(body["prompt"])
-            waits_s = self.conduct(next(self.places))
+            waits_s = self.behaviour(next(self.indices))
         if isinstance(waits_s, int):
             return web.json_response({"error": "full"}, status=waits_s)
         response = web.StreamResponse()
@@ -136,16 +136,16 @@ def test_a_search_finds_the_rate_at_which_a_server_starts_to_refuse(capsys):
 
 
 def test_a_run_waits_for_what_the_last_one_left_in_the_server(capsys):
-    leftovers = [(0, 0), 503, (1.5, 0), 503]  # what lone requests meet: at first, and after the first run
+    leftovers = [(0, 0), 503, (1.5, 0), 503]  # These answer the probes before and after the first run.
     server = Server(lambda _: 503 if leftovers else (0, 0), [2, 3])
-    server.lone = lambda: leftovers.pop(0) if leftovers else (0, 0)
+    server.probe = lambda: leftovers.pop(0) if leftovers else (0, 0)
     result, _ = sweep(server, "--rates 20 30 --duration-s 0.1", capsys)
     assert [run.result.failed for run in result.runs] == [2, 0] and result.problem is None
 
 
 def test_a_server_that_does_not_recover_gets_no_more_runs(capsys):
     server = Server(lambda _: 500, [2])
-    server.lone = lambda: 500 if server.prompts else (0, 0)
+    server.probe = lambda: 500 if server.prompts else (0, 0)
     result, printed = sweep(server, "--rates 20 30 --duration-s 0.1", capsys)
     assert len(result.runs) == 1 and "under 20" in printed
     assert "[one]: it did not recover from 20 requests/s: HTTP 500: full" in printed
@@ -169,15 +169,15 @@ def test_only_the_load_generators_own_delays_and_errors_are_excused():
     stalls = EventLoopStalls()
     stalls.add(1.0, 2.0)
     stalls.add(5.0, 5.5)
-    excused = stalls.excused(Trace(1.5, 9.0, [3.0, 5.25, 8.0]))
-    assert (excused.started_s, excused.token_times_s) == (1.0, [2.0, 4.0, 6.5])
+    adjusted = stalls.without_stalls(Trace(1.5, 9.0, [3.0, 5.25, 8.0]))
+    assert (adjusted.started_s, adjusted.token_times_s) == (1.0, [2.0, 4.0, 6.5])
     errors = "Cannot connect to host [Too many open files]", "HTTP 500: Too many open files"
-    assert [stalls.excused(Trace(0, error=error)).error for error in errors] == [None, errors[1]]
+    assert [stalls.without_stalls(Trace(0, error=error)).error for error in errors] == [None, errors[1]]
 
 
 def test_a_server_that_cannot_answer_is_found_before_any_run(capsys):
     server = Server(None, [])
-    server.lone = lambda: 400
+    server.probe = lambda: 400
     with pytest.raises(SetupError, match=r"a request to .* failed: HTTP 400"):
         sweep(server, "", capsys)
 

@@ -25,7 +25,7 @@ broken = os.environ["BROKEN_BACKEND"]
 if "up" in sys.orig_argv:
     from twostroke.deploy.up import placement
 
-    placement._backend = lambda settings, *_: settings.disaggregation_transfer_backend or broken
+    placement._choose_backend = lambda settings, *_: settings.disaggregation_transfer_backend or broken
 elif "twostroke.deploy.worker.main" in sys.orig_argv:
     from twostroke.transfer.transports import tcp
     from twostroke.transfer.transports.rdma import writer
