@@ -136,6 +136,4 @@ def _read_sampling_defaults(model_folder: Path) -> SamplingDefaults:
                     raise ValueError(f"its option {name} is not supported")
         return msgspec.convert(config, SamplingDefaults)
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise SetupError(
-            f"cannot use {path}: {error}; repair it, or give --sampling-defaults openai"
-        ) from None
+        raise SetupError(f"cannot use {path}: {error}; fix it, or give --sampling-defaults openai") from None

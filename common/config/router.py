@@ -54,9 +54,7 @@ class DiscoverySettings(Settings):
             )
 
     def labels_of(self, role: Literal["prefill", "decode"]) -> set[str]:
-        """Returns the `KEY=VALUE` labels that a pod of this role must have, or none if the role is not
-        watched.
-        """
+        """Returns the `KEY=VALUE` labels that this role's pods must have. Without any, it is not watched."""
         role_labels = self._labels_in(f"{role}_selector")
         return role_labels and role_labels | self._labels_in("selector")
 
@@ -121,9 +119,7 @@ class RouterSettings(ServerSettings):
     )
     # These two have no flags. `up` sets them for the router that it starts.
     unsplit: bool = Group.ROUTING.setting("Whether `decode` lists colocated workers", False, has_flag=False)
-    frozen_after_s: float = Group.ROUTING.setting(
-        "The wait before `up` restarts a server", 0.0, has_flag=False
-    )
+    frozen_after_s: float = Group.ROUTING.setting("How long a frozen worker is kept", 0.0, has_flag=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,7 +21,8 @@ from .settings import BenchSettings
 from .sweep import Sweep, empty_result
 
 _ERRORS_SHOWN = 5
-_MAX_CACHED_SHARE = 0.1  # More cached prompt tokens than this get a warning. A chat template is less.
+# A run gets a warning if more of its prompt tokens were cached. A shared chat template alone stays below it.
+_MAX_CACHED_SHARE = 0.1
 
 
 def run_command(settings: BenchSettings) -> None:

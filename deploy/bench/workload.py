@@ -80,9 +80,8 @@ def plan_requests(
     for arrival in islice(cycle(arrivals), count):
         length = arrival.input_length
         while (prompt := tuple(token_rng.choices(alphabet, k=length))) in seen:
-            length = token_rng.randint(
-                lengths.shortest, lengths.longest
-            )  # All prompts of one length may be taken.
+            # The length is drawn again, because all prompts of a short length may be taken.
+            length = token_rng.randint(lengths.shortest, lengths.longest)
         seen.add(prompt)
         body = _request_body(settings, model, prompt, arrival.output_length)
         requests.append(PlannedRequest(msgspec.json.encode(body), arrival.timestamp / 1000))

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...common.config.base import flag_of
 from ...common.config.server import WorkerSettings
-from .flags import COMMON_HEADING, argparse_options, flag_fields, flags_of, help_of
+from .flags import COMMON_HEADING, argparse_options, flag_fields, flags_of, group_flags, help_of
 from .main import COMMANDS
 from .sglang_flags import ROUTER_FLAGS, VALUES, WORKER_FLAGS, Ignored, Implied, Refused, Renamed, Rule
 from .sglang_translate import IGNORED_VARIABLES, TIMEOUT_VARIABLES, VARIABLE_DOCS
@@ -33,8 +33,9 @@ def cli_page() -> str:
             inherited = list(flag_fields(WorkerSettings))
             fixed = ", ".join(f"`{flag_of(each)}`" for each in command.fixed)
             text += f"\nIt also takes the flags of [`serve`](#serve), but sets {fixed} itself.\n"
-        for heading, members in command.flags_by_heading().items():
-            if rows := [_row(each) for each in members if heading == COMMON_HEADING or each not in inherited]:
+        for heading, members in group_flags(command.settings, command.common.split()).items():
+            listed = [each for each in members if heading == COMMON_HEADING or each not in inherited]
+            if rows := [_row(each) for each in listed if each.name not in command.fixed]:
                 text += _table(f"### {heading}", "Flag | Meaning", rows)
     return text
 

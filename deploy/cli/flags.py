@@ -24,26 +24,30 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def group_flags(
-    kind: type[Settings], common: Sequence[str], hidden: Collection[str]
-) -> dict[str, list[Field[Any]]]:
-    """Returns the visible flags by heading: first the `common` ones, in that order, and then each `Group`."""
-    visible = {declared.name: declared for declared in flag_fields(kind) if declared.name not in hidden}
-    sections = {COMMON_HEADING: [visible.pop(name) for name in common]}
+def group_flags(kind: type[Settings], common: Sequence[str]) -> dict[str, list[Field[Any]]]:
+    """Returns the fields that have flags, by heading: first the `common` ones, and then each `Group`."""
+    by_name = {declared.name: declared for declared in flag_fields(kind)}
+    sections = {COMMON_HEADING: [by_name.pop(name) for name in common]}
     for group in Group:
-        sections[group.value] = [each for each in visible.values() if each.metadata["group"] is group]
-    return {heading: members for heading, members in sections.items() if members}
+        sections[group.value] = [each for each in by_name.values() if each.metadata["group"] is group]
+    return sections
 
 
-def add_flag(parser: argparse._ActionsContainer, declared: Field[Any], *, is_hidden: bool = False) -> None:
-    """Adds a setting's flag. argparse gets no default, so the default of the settings class applies."""
-    parser.add_argument(
-        *flags_of(declared),
-        default=argparse.SUPPRESS,
-        required=declared.default is MISSING,
-        help=argparse.SUPPRESS if is_hidden else help_of(declared).replace("%", "%%"),
-        **argparse_options(declared),
-    )
+def add_flags(parser: Parser, kind: type[Settings], common: Sequence[str], hidden: Collection[str]) -> None:
+    """Adds a settings class's flags under their headings. `--help` omits the `hidden` ones.
+
+    argparse gets no defaults, so those of the settings class apply.
+    """
+    for heading, members in group_flags(kind, common).items():
+        section = parser.add_argument_group(heading)
+        for declared in members:
+            section.add_argument(
+                *flags_of(declared),
+                default=argparse.SUPPRESS,
+                required=declared.default is MISSING,
+                help=argparse.SUPPRESS if declared.name in hidden else help_of(declared).replace("%", "%%"),
+                **argparse_options(declared),
+            )
 
 
 def flags_of(declared: Field[Any]) -> tuple[str, ...]:
@@ -133,10 +137,8 @@ def argparse_options(declared: Field[Any]) -> dict[str, Any]:
     if declared.metadata["secret_in"]:  # `Settings` validates a secret, since argparse would print it.
         return {"metavar": "KEY"}
     if kind is str:
-        return {
-            "type": _with_error_text(_parse_host if declared.name.endswith("host") else _parse_text),
-            "metavar": "TEXT",
-        }
+        parse = _parse_host if declared.name.endswith("host") else _parse_text
+        return {"type": _with_error_text(parse), "metavar": "TEXT"}
     return {"type": _with_error_text(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}
 
 

@@ -9,9 +9,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from ... import __version__
 from ...common.config.base import Settings, flag_of
@@ -25,7 +24,7 @@ from ..process.imports import importing
 from ..ray.settings import ScaleSettings
 from ..status.settings import StatusSettings
 from ..up.settings import UpSettings
-from .flags import Parser, add_flag, build_settings, flag_fields, group_flags, read_secrets, spellings
+from .flags import Parser, add_flags, build_settings, read_secrets, spellings
 from .sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 from .sglang_translate import read_variables, translate
 
@@ -43,10 +42,7 @@ class Command:
     settings: type[Settings]
     example: str  # the flags of a typical call
     common: str  # the names of the settings that most users need, separated by spaces
-    fixed: Mapping[str, object] = field(default_factory=dict)  # values that the command sets itself
-
-    def flags_by_heading(self) -> dict[str, list[Field[Any]]]:
-        return group_flags(self.settings, self.common.split(), self.fixed)
+    fixed: Mapping[str, object] = field(default_factory=dict)  # values that its flags cannot change
 
 
 def _disaggregated_worker(role: str, flags: str) -> Command:
@@ -128,14 +124,7 @@ def build_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
             add_help=False,
         )
         subparser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-        for heading, members in command.flags_by_heading().items():
-            section = subparser.add_argument_group(heading)
-            for declared in members:
-                add_flag(section, declared)
-        # SGLang's command lines may repeat a fixed value, so those flags are accepted but not listed.
-        for declared in flag_fields(command.settings):
-            if declared.name in command.fixed:
-                add_flag(subparser, declared, is_hidden=True)
+        add_flags(subparser, command.settings, command.common.split(), hidden=command.fixed)
     return parser, dict(subparsers.choices)
 
 
@@ -143,9 +132,7 @@ def parse(arguments: list[str]) -> tuple[str, Settings]:
     """Returns the command's name and its settings. A usage error prints one line and exits with status 2."""
     parser, subparsers = build_parser()
     if not arguments or arguments[0] not in COMMANDS:
-        parser.parse_args(
-            arguments[:1] or ["--help"]
-        )  # This prints help, the version or an error, and exits.
+        parser.parse_args(arguments[:1] or ["--help"])  # This exits, with help, the version or an error.
     name, words = arguments[0], arguments[1:]
     try:
         settings, warnings = _parse_settings(words, COMMANDS[name], subparsers[name])
@@ -172,9 +159,7 @@ def _parse_settings(
     given = vars(parsed)
     for setting, value in command.fixed.items():
         if given.setdefault(setting, value) != value:
-            raise SetupError(
-                f"{flag_of(setting)} {given[setting]} contradicts this command, which sets it itself"
-            )
+            raise SetupError(f"{flag_of(setting)} {given[setting]} contradicts the value this command sets")
     if is_worker:
         values, more_warnings = read_variables(os.environ, given)
         given, warnings = values | given, warnings + more_warnings

@@ -64,10 +64,7 @@ WORKER_FLAGS = _table(
     (Ignored("models are downloaded to `HF_HOME`"), "--download-dir"),
     (Ignored("every worker serves `/v1/embeddings`"), "--is-embedding"),
     (Ignored("each request goes to the replica with the fewest requests"), "--load-balance-method"),
-    (
-        Ignored("`--chunked-prefill-size` limits the prompt tokens of a step"),
-        "--max-prefill-tokens --prefill-max-requests",
-    ),
+    (Ignored("use `--chunked-prefill-size` instead"), "--max-prefill-tokens --prefill-max-requests"),
     (
         Ignored("requests are scheduled by `priority`, and then by arrival"),
         "--schedule-policy --schedule-conservativeness",

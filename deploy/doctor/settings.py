@@ -27,6 +27,4 @@ class DoctorSettings(ClientSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (len(self.prefill), len(self.decode)) not in ((0, 0), (1, 1)):
-            raise SetupError(
-                "give one --prefill and one --decode to check a pair, or neither to check this host"
-            )
+            raise SetupError("give one --prefill and one --decode for a pair, or neither for this host")

@@ -40,14 +40,14 @@ spec:
     matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}]
   policyTypes: [Ingress]
   ingress:
-    # The libraries for KV pages and for collectives choose ports of their own.
+    # The KV transfer libraries and NCCL choose their own ports.
     - from:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: twostroke
               app.kubernetes.io/instance: "twostroke"
             matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}]
-    # HTTP, and each replica's token socket.
+    # These are the HTTP port and the token socket of each replica.
     - from:
         - podSelector:
             matchLabels:

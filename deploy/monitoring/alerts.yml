@@ -1,5 +1,5 @@
 # Prometheus rules. docs/operate/monitoring.md says what to do for each alert.
-# They assume no job names, and keep the labels of the server that each is about.
+# The rules assume no job names, and each alert keeps the labels of the affected server.
 groups:
   - name: twostroke
     rules:
@@ -8,21 +8,21 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} was a Twostroke server, and cannot be scraped"
+          summary: "The Twostroke server {{ $labels.instance }} can no longer be scraped"
 
       - alert: TwostrokeEngineDown
         expr: twostroke_engine_up == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The engine of {{ $labels.instance }} does not answer its API"
+          summary: "The engine of {{ $labels.instance }} does not respond to its API server"
 
       - alert: TwostrokeDegraded
         expr: twostroke_degraded == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "The router {{ $labels.instance }} has a model with no pair that takes new requests"
+          summary: "The router {{ $labels.instance }} has no usable prefill and decode pair for a model"
 
       - alert: TwostrokeRequestsFailing
         expr: >-
@@ -40,7 +40,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.instance }} find full queues"
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.instance }} get HTTP 429 because the queues are full"
 
       - alert: TwostrokeWorkerUnusable
         expr: twostroke_worker_healthy == 0
@@ -54,53 +54,53 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Hand-offs keep failing on {{ $labels.instance }}"
+          summary: "KV hand-offs keep failing on {{ $labels.instance }}"
 
       - alert: TwostrokePagesInQuarantine
         expr: twostroke_kv_pages_quarantined > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} KV pages on {{ $labels.instance }} wait for writes that have not ended"
+          summary: "{{ $value }} KV pages on {{ $labels.instance }} are quarantined after failed hand-offs"
 
       - alert: TwostrokePromptsWaiting
         expr: histogram_quantile(0.9, rate(twostroke_stage_seconds_bucket{stage="queue"}[5m])) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the requests on {{ $labels.instance }} queue for over {{ $value | humanizeDuration }}"
+          summary: "The p90 queueing time on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
 
       - alert: TwostrokeDecodeFull
         expr: histogram_quantile(0.9, rate(twostroke_stage_seconds_bucket{stage="admission"}[5m])) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the requests on {{ $labels.instance }} wait over {{ $value | humanizeDuration }} for room"
+          summary: "The p90 wait for free KV cache on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
 
       - alert: TwostrokeRetracting
         expr: rate(twostroke_num_retractions_total[5m]) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} keeps putting running requests back for lack of pages"
+          summary: "{{ $labels.instance }} keeps retracting (preempting) requests for lack of KV cache"
 
       - alert: TwostrokeSlowTransfers
         expr: histogram_quantile(0.9, rate(twostroke_stage_seconds_bucket{stage="transfer"}[5m])) > 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the prompts on {{ $labels.instance }} wait over {{ $value | humanizeDuration }} for the link"
+          summary: "The p90 wait for KV transfer on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
 
       - alert: TwostrokeSlowFirstToken
         expr: histogram_quantile(0.99, rate(twostroke_time_to_first_token_seconds_bucket[5m])) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The p99 of first tokens at {{ $labels.instance }} is {{ $value | humanizeDuration }}"
+          summary: "The p99 TTFT on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
 
       - alert: TwostrokeSlowTokens
         expr: histogram_quantile(0.99, rate(twostroke_inter_token_latency_seconds_bucket[5m])) > 0.2
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The p99 of gaps between tokens on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
+          summary: "The p99 ITL on {{ $labels.instance }} is {{ $value | humanizeDuration }}"

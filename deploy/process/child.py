@@ -41,7 +41,7 @@ class Child:
         module: str,
         settings: object,
         *,
-        on_progress: Callable[[str], None],
+        on_progress: Callable[[str], None] = lambda _: None,
         on_output: Callable[[str], None] | None = None,
         sockets: Sequence[socket.socket] = (),
     ) -> None:
@@ -135,9 +135,7 @@ async def probe_gpus(
     on_output: Callable[[str], None] | None = None, pdmux_gpu: int | None = None
 ) -> GpusFound:
     """Lists the GPUs in a child process, so that this process needs no torch and no CUDA context."""
-    probe = Child(
-        "the GPU probe", "process.gpu_probe", pdmux_gpu, on_progress=lambda _: None, on_output=on_output
-    )
+    probe = Child("the GPU probe", "process.gpu_probe", pdmux_gpu, on_output=on_output)
     try:
         return await probe.ready(GpusFound)
     finally:

@@ -8,8 +8,9 @@ from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Returns the cores in the affinity mask, capped by the cgroup's quota, beyond which threads are
-    throttled.
+    """Returns the number of cores in the affinity mask, capped by the cgroup's CPU quota.
+
+    Threads beyond the quota would only be throttled.
     """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min([allowed, *_quotas(root)])))

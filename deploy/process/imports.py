@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Pauses the garbage collector, and afterwards freezes the new objects, which live as long as the
-    process.
+    """Pauses the garbage collector, and then freezes the new objects, which are never freed anyway.
 
     Otherwise the collector's repeated passes over the growing heap take a quarter of the import time.
     """

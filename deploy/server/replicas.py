@@ -16,20 +16,13 @@ from ..process.parent import EngineReady
 def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[WorkerSettings]:
     """Returns each replica's settings, as those of a worker with `--dp-size 1`."""
     engine, count = settings.engine, settings.dp_size
-    return [
-        replace(
-            settings,
-            dp_size=1,
-            engine=replace(
-                engine,
-                device="cuda" if on_gpus else "cpu",
-                base_gpu_id=engine.base_gpu_id + rank * engine.ranks * engine.gpu_id_step,
-                cpu_threads=threads,
-                mem_fraction_static=_mem_fraction(engine, count, on_gpus),
-            ),
-        )
-        for rank, threads in enumerate(divide_threads(engine.cpu_threads or cores, count))
-    ]
+    fraction = _mem_fraction(engine, count, on_gpus)
+    shared = replace(engine, device="cuda" if on_gpus else "cpu", mem_fraction_static=fraction)
+    replicas = []
+    for rank, threads in enumerate(divide_threads(engine.cpu_threads or cores, count)):
+        first_gpu = engine.base_gpu_id + rank * engine.ranks * engine.gpu_id_step
+        replicas.append(replace(shared, base_gpu_id=first_gpu, cpu_threads=threads))
+    return [replace(settings, dp_size=1, engine=replica) for replica in replicas]
 
 
 def divide_threads(threads: int, count: int) -> list[int]:

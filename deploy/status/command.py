@@ -63,10 +63,9 @@ async def _fetch(router: Origin, settings: StatusSettings) -> StatusReport:
 
 
 def _render(report: StatusReport) -> Group:
-    state = Text.assemble(
-        (report.state, f"bold {_COLOURS[report.state]}"), _safe_text(f"  {report.model or ''}")
-    )
-    parts: list[RenderableType] = [state, *([_safe_text(report.cause)] if report.cause else [])]
+    state = Text(report.state, f"bold {_COLOURS[report.state]}")
+    title = Text.assemble(state, _safe_text(f"  {report.model or ''}"))
+    parts: list[RenderableType] = [title, *([_safe_text(report.cause)] if report.cause else [])]
     parts += "", _summary_table(report)
     for pool in report.pools:
         parts += "", *_pool_tables(pool)

@@ -66,70 +66,49 @@ async def run_cluster(settings: UpSettings, listener: socket.socket, signals: Si
     url, display = local_url(settings, listener), UpDisplay(logs_json=settings.telemetry.log_format == "json")
     async with serving(still_loading, listener, settings, drain=True):
         await in_thread(lambda: _fetch_model(settings))
-    cluster = _Cluster(_create_workers(settings, display), display)
+    workers, router = _create_workers(settings, display), None
     try:
         with display:
-            await cluster.start(settings, listener)
+            async with serving(still_loading, listener, settings, drain=True):
+                await workers.launch()
+            # The router imports its libraries while the workers load, and serves once `release` is closed.
+            release, start_socket = socket.socketpair()
+            sockets = [start_socket, workers.link] if workers.link else [start_socket]
+            router_settings = _router_settings(settings, workers.urls)
+            router = SupervisedServer("router", router_settings, listener, "", display, sockets)
+            display.step(router.name, "waiting for the workers")
+            await unless_one_exits([router.first_exit], workers.started())
+            release.close()
+            exits = [*workers.exits, router.first_exit]
+            await unless_one_exits(exits, router.child.ready(Serving))
+            await unless_one_exits(exits, workers.joined())
+            await unless_one_exits(exits, wait_until_ready(router.url, settings, is_router=True))
+            display.step(router.name, router.ready_text, done=True)
         model = settings.served_model_name or settings.engine.model_path
         print(ready_message(url, model, needs_key=bool(settings.api_key)), flush=True)
+        supervision = until_one_fails(workers.keep_alive(), router.keep_alive(settings.frozen_after_s))
         try:
-            await signals.until_drain(cluster.keep_alive(settings.frozen_after_s))
+            await signals.until_drain(supervision)
         except SetupError:  # A server keeps crashing, but the others can still finish their requests.
-            await cluster.drain(settings.shutdown_grace_period_secs)
+            await _drain(router, workers, display, settings.shutdown_grace_period_secs)
             raise
-        await cluster.drain(settings.shutdown_grace_period_secs)
+        await _drain(router, workers, display, settings.shutdown_grace_period_secs)
     finally:
-        await cluster.stop()
+        display.mute()
+        await asyncio.gather(*(part.stop() for part in (workers, router) if part))
 
 
-class _Cluster:
-    """The router and the workers, with the order in which they start and stop."""
+async def _drain(router: SupervisedServer, workers: Workers, display: UpDisplay, grace_s: float) -> None:
+    """Drains the router and then the workers, within one grace period.
 
-    def __init__(self, workers: Workers, display: UpDisplay) -> None:
-        self._workers, self._display = workers, display
-        self._router: SupervisedServer | None = None
-        # Closing this socket lets the router serve. It is kept here so that a failed start-up leaves it open.
-        self._router_release: socket.socket
-
-    async def start(self, settings: UpSettings, listener: socket.socket) -> None:
-        workers, display = self._workers, self._display
-        async with serving(still_loading, listener, settings, drain=True):
-            await workers.launch()
-        # The router imports its libraries while the workers load, and answers 503 until it is released.
-        self._router_release, start_socket = socket.socketpair()
-        sockets = [start_socket, workers.link] if workers.link else [start_socket]
-        router_settings = _router_settings(settings, workers.urls)
-        self._router = router = SupervisedServer("router", router_settings, listener, "", display, sockets)
-        display.step(router.name, "waiting for the workers")
-        await unless_one_exits([router.first_exit], workers.started())
-        self._router_release.close()
-        exits = [*workers.exits, router.first_exit]
-        await unless_one_exits(exits, router.child.ready(Serving))
-        await unless_one_exits(exits, workers.joined())
-        await unless_one_exits(exits, wait_until_ready(router.url, settings, is_router=True))
-        display.step(router.name, router.ready_text, done=True)
-
-    async def keep_alive(self, frozen_after_s: float) -> None:
-        """Supervises all servers. It never returns, and raises if it gives up on one."""
-        assert self._router
-        await until_one_fails(self._workers.keep_alive(), self._router.keep_alive(frozen_after_s))
-
-    async def drain(self, grace_s: float) -> None:
-        """Drains the router and then the workers, within one grace period.
-
-        The router goes first, because it may have to move a request to another worker.
-        """
-        assert self._router
-        self._display.mute(f"draining, for at most {grace_s:g} s")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(grace_s):
-                await self._router.drain()
-                await self._workers.drain()
-        await self._router.stop()  # Its clients then learn of the shutdown, and not of lost workers.
-
-    async def stop(self) -> None:
-        self._display.mute()
-        await asyncio.gather(*(part.stop() for part in (self._workers, self._router) if part))
+    The router goes first, because it may have to move a request to another worker.
+    """
+    display.mute(f"draining, for at most {grace_s:g} s")
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(grace_s):
+            await router.drain()
+            await workers.drain()
+    await router.stop()  # Its clients then learn of the shutdown, and not of lost workers.
 
 
 def _create_workers(settings: UpSettings, display: UpDisplay) -> Workers:

@@ -1,5 +1,4 @@
-"""Assigns this machine's GPUs, cores and memory to the workers of `up`, and chooses their KV transfer
-backend.
+"""Assigns GPUs, cores and memory to the local workers of `up`, and chooses their KV transfer backend.
 
 The functions are pure: the caller probes the machine and passes in what it found.
 """
@@ -28,9 +27,7 @@ def plan_workers(
 ) -> dict[str, WorkerSettings]:
     """Returns each worker's settings by its name, prefill workers first. `gpus` is empty on the CPU."""
     if reason := settings.allowed_peers.refusal(loopback):
-        raise SetupError(
-            f"the workers of `up` connect over loopback, but {reason}; add it, or leave the flag out"
-        )
+        raise SetupError(f"the workers of `up` use loopback, but {reason}; add it, or leave the flag out")
     if settings.engine.enable_pdmux or _should_use_pdmux(settings, gpus):
         (engine,) = _place_engines(settings, gpus, cores, 0, 1)
         shared = replace(settings, allow_unauthenticated=False)
@@ -65,8 +62,8 @@ def gpus_of(worker: WorkerSettings, first: int) -> range:
 def pdmux_candidate_gpu(settings: UpSettings) -> int | None:
     """Returns the GPU on which `up` may choose pdmux by itself, or None if the flags already decide.
 
-    pdmux needs every step to run in a CUDA graph, because an eager step would stall the decode requests. A
-    long prompt without chunked prefill is such a step.
+    pdmux is not chosen without CUDA graphs or chunked prefill, because long eager steps would stall the
+    decode requests.
     """
     engine = settings.engine
     has_no_graphs = engine.disable_cuda_graph or engine.debug_tensor_dump_output_folder
@@ -153,10 +150,8 @@ def _place_on_gpus(
 
     def fraction(first_gpu: int) -> float:
         processes, requested = workers_on[first_gpu] * ranks_on_a_gpu, engine.mem_fraction_static
-        totals = (
-            _usable_mem_fraction(gpu_id, gpus[gpu_id], processes, requested)
-            for gpu_id in gpus_of(settings, first_gpu)
-        )
+        used = gpus_of(settings, first_gpu)
+        totals = (_usable_mem_fraction(gpu_id, gpus[gpu_id], processes, requested) for gpu_id in used)
         return min(totals) / workers_on[first_gpu]
 
     return [replace(engine, device="cuda", base_gpu_id=i, mem_fraction_static=fraction(i)) for i in assigned]

@@ -1,4 +1,4 @@
-"""The doctor's view of a host. Its check of a pair is tested on the clusters in `tests/cluster`."""
+"""The host checks of `twostroke doctor`. `tests/cluster` tests its check of a pair of workers."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.availability import BackendStatus
 
 GPU = Gpu("H100", 70 * 2**30, 80 * 2**30, "0000:1b:00.0", kernels="the tuned kernels")
-SOUND = {
+HEALTHY = {
     "sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE",
     "sys/class/infiniband/mlx5_0/ports/1/link_layer": "InfiniBand",
     "sys/class/infiniband/mlx5_0/ports/1/rate": "400 Gb/sec (4X NDR)",
@@ -25,7 +25,7 @@ NO_PEERMEM = {"sys/module/nvidia_peermem": None}
 
 
 def report(root, changes, mooncake=None):
-    for name, text in (SOUND | changes).items():
+    for name, text in (HEALTHY | changes).items():
         if text is not None:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text)
@@ -33,7 +33,7 @@ def report(root, changes, mooncake=None):
     return {each.subject: each for each in check_host(Host([GPU], backends, "mooncake", root))}
 
 
-def test_a_sound_host(tmp_path):
+def test_a_healthy_host_passes_every_check(tmp_path):
     assert {subject: (verdict, text) for verdict, subject, text in report(tmp_path, {}).values()} == {
         "GPU 0": ("ok", "H100, 70 of 80 GiB free, nearest to mlx5_0"),
         "GPU 0 kernels": ("ok", "a 16-bit model runs the tuned kernels"),
@@ -62,12 +62,12 @@ def test_a_sound_host(tmp_path):
         ({"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN"}, "mlx5_1", "note", "check its cable"),
     ],
 )
-def test_each_fault_comes_with_its_cure(tmp_path, changes, subject, verdict, words):
+def test_each_fault_is_reported_with_its_remedy(tmp_path, changes, subject, verdict, words):
     finding = report(tmp_path, changes)[subject]
     assert finding.verdict == verdict and words in finding.text
 
 
-def test_a_nic_without_a_library(tmp_path):
+def test_an_rdma_nic_without_a_transfer_library_fails(tmp_path):
     found = report(tmp_path, {}, mooncake="it needs the extra")
     assert (found["mooncake"].text, found["RDMA"].verdict) == ("it needs the extra", "FAIL")
 
@@ -80,6 +80,6 @@ def test_the_command_lists_this_host():
     assert {"cuda-ipc", "Locked", "GPUDirect"} <= set(verdicts)
 
 
-def test_half_a_pair_is_refused():
+def test_a_prefill_url_without_a_decode_url_is_refused():
     result = run("doctor", "--prefill", "http://127.0.0.1:1")
     assert result.returncode == 2 and "give one --prefill and one --decode" in result.stderr

@@ -1,3 +1,5 @@
+"""`twostroke bench` against a mock server with a known schedule."""
+
 import asyncio
 import json
 import socket
@@ -93,7 +95,7 @@ def bench_command(server, *flags, command=processes.COMMAND):
     return asyncio.run(run())
 
 
-def test_the_figures_of_known_traces():
+def test_known_traces_give_the_expected_latencies_and_throughput():
     steady = Trace(10.0, 10.5, [10.1 + 0.01 * index for index in range(11)], 100, 20, 11)
     slow_start = Trace(10.0, 12.0, [11.5, 11.51], 100, 0, 2)
     stutter = Trace(11.0, 12.0, [11.2, 11.21, 11.31], 100, 0, 3)
@@ -167,7 +169,7 @@ def test_prompts_are_seeded_distinct_and_within_their_ranges():
         bodies(input_len=Lengths(2, 2))
 
 
-def test_what_a_strict_server_refuses_can_be_left_out():
+def test_ignore_eos_and_token_ids_can_be_left_out_for_a_strict_server():
     usual, strict = MockServer(), MockServer()
     bench(usual, num_requests=1)
     bench(strict, num_requests=1, prompt_format="text", disable_ignore_eos=True, api_key="k", model="other")
@@ -242,7 +244,7 @@ def test_a_url_with_a_route_is_refused():
         BenchSettings(url="http://127.0.0.1:8000/v1/chat/completions")
 
 
-def test_a_server_that_is_down_is_one_line():
+def test_an_unreachable_server_gives_a_one_line_error():
     with socket.socket() as silent:  # bound, so that the port is ours, but not listening
         silent.bind(("127.0.0.1", 0))
         run = processes.run("bench", "--url", f"http://127.0.0.1:{silent.getsockname()[1]}")

@@ -135,7 +135,7 @@ def test_a_search_finds_the_rate_at_which_a_server_starts_to_refuse(capsys):
     assert result.goodput[0].rate == 200
 
 
-def test_a_run_waits_for_what_the_last_one_left_in_the_server(capsys):
+def test_a_run_waits_until_the_server_is_idle_again(capsys):
     leftovers = [(0, 0), 503, (1.5, 0), 503]  # These answer the probes before and after the first run.
     server = Server(lambda _: 503 if leftovers else (0, 0), [2, 3])
     server.probe = lambda: leftovers.pop(0) if leftovers else (0, 0)
@@ -165,7 +165,7 @@ def test_a_load_generator_that_falls_behind_is_named_as_the_limit(capsys):
     assert "at least 10" in printed and "at 20 requests/s (?) the load generator may have been" in printed
 
 
-def test_only_the_load_generators_own_delays_and_errors_are_excused():
+def test_only_the_load_generators_own_delays_and_errors_are_removed():
     stalls = EventLoopStalls()
     stalls.add(1.0, 2.0)
     stalls.add(5.0, 5.5)

@@ -86,7 +86,7 @@ def test_a_taken_side_port_stops_a_worker_before_it_is_ready(tiny_model, role, k
 
 
 @pytest.mark.parametrize(("command", "host"), [("up", "0.0.0.0"), ("decode", "[::]"), ("router", "::")])
-def test_listening_beyond_loopback_needs_consent(command, host, tmp_path):
+def test_listening_beyond_loopback_needs_a_cluster_key_or_an_opt_out(command, host, tmp_path):
     flags = WORKER_URLS if command == "router" else ("--model", tmp_path / "absent")
     message = refusal(command, *flags, "--host", host, "--port", 0)
     assert "TWOSTROKE_CLUSTER_KEY" in message and "--allow-unauthenticated" in message
@@ -101,7 +101,7 @@ def test_a_missing_model_folder_stops_a_cluster(tmp_path):
     assert str(tmp_path / "absent") in refusal("up", "--model", tmp_path / "absent", "--port", 0)
 
 
-def test_an_engines_refusal_stops_a_cluster(tiny_model):
+def test_an_engines_setup_error_stops_a_cluster(tiny_model):
     assert "99999" in refusal("up", "--model", tiny_model("mistral"), "--context-length", 99999, "--port", 0)
 
 
@@ -116,5 +116,5 @@ def test_a_missing_tokenizer_stops_a_worker(tiny_model, tmp_path):
     assert "--tokenizer-path" in refusal("prefill", *flags)
 
 
-def test_a_router_refuses_a_url_that_cannot_be_right():
+def test_a_router_refuses_a_worker_url_that_is_not_http():
     assert "'ftp://x'" in refusal("router", "--prefill", "ftp://x", *WORKER_URLS[2:], "--port", 0)

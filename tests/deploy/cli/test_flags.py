@@ -1,3 +1,5 @@
+"""Flags are parsed into settings, and invalid ones give a one-line error."""
+
 import msgspec
 import pytest
 
@@ -51,13 +53,13 @@ def test_an_ipv6_host_may_have_brackets(host):
 
 
 @pytest.mark.parametrize(("text", "host"), [("node-0:5000", "node-0"), ("[fd00::1]:5000", "fd00::1")])
-def test_the_ranks_meet_at_a_name_or_an_address(text, host):
+def test_dist_init_addr_takes_a_name_or_an_ip_address(text, host):
     settings = settings_of(f"serve --model m --tp 4 --nnodes 2 --node-rank 1 --dist-init-addr {text}")
     assert (settings.engine.tp_size, settings.engine.dist_init_addr) == (4, Address(host, 5000))
     assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
 
 
-def test_allowed_peers_add_up():
+def test_repeated_allowed_peers_accumulate():
     settings = settings_of(
         "decode --model m --allowed-peers 10.0.0.0/8,::1 fd00::/8 --allowed-peers 127.0.0.1"
     )
@@ -65,7 +67,7 @@ def test_allowed_peers_add_up():
     assert msgspec.json.decode(msgspec.json.encode(settings), type=WorkerSettings) == settings
 
 
-def test_a_routers_workers_repeat():
+def test_a_routers_prefill_and_decode_flags_can_be_repeated():
     settings = settings_of(
         "router --prefill http://a:1 9000 --decode http://d:4 --prefill http://[::1]:2 none "
         "--prefill http://c:3 --decode http://[::1]:5"
@@ -140,7 +142,7 @@ def test_a_routers_workers_repeat():
         ("bench --url localhost:80", "--url needs"),
     ],
 )
-def test_a_mistake_is_one_line_that_names_it(line, cause, capsys):
+def test_a_usage_error_is_one_line_that_names_its_cause(line, cause, capsys):
     with pytest.raises(SystemExit) as stopped:
         parse(line.split())
     (message,) = capsys.readouterr().err.splitlines()

@@ -1,3 +1,5 @@
+"""The validation of the HiCache flags, and the secrecy of the Redis password."""
+
 import pytest
 
 from twostroke.common.config.base import public_values
@@ -60,6 +62,6 @@ def test_certificates_that_cannot_be_read_fail_at_once(tmp_path):
         HiCacheBuilder(settings_of(flags), Ranks(), tmp_path)
 
 
-def test_a_ratio_beside_a_size_is_not_ignored_in_silence(tmp_path, caplog):
+def test_hicache_ratio_together_with_hicache_size_logs_a_warning(tmp_path, caplog):
     HiCacheBuilder(settings_of(f"{ON} --hicache-ratio 3 --hicache-size 1"), Ranks(), tmp_path)
     assert "--hicache-ratio has no effect" in caplog.text

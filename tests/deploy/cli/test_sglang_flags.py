@@ -29,7 +29,7 @@ def refusal_of(line, capsys):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "warned"),
+    ("sglang_line", "own_line", "warned"),
     [
         (
             "serve --model m --tp 2 --dp 2 --mem-frac=0.8 --context-len 99 --dtype half --log-level WARN",
@@ -84,13 +84,15 @@ def refusal_of(line, capsys):
         ),
     ],
 )
-def test_their_line_means_ours(theirs, ours, warned, capsys):
-    settings = settings_of(theirs)
+def test_an_sglang_command_line_gives_the_same_settings_as_its_translation(
+    sglang_line, own_line, warned, capsys
+):
+    settings = settings_of(sglang_line)
     assert re.findall(r"warning: (\S+)", capsys.readouterr().err) == warned
-    assert settings == settings_of(ours)
+    assert settings == settings_of(own_line)
 
 
-def test_a_policy_that_we_lack_says_what_is_used(capsys):
+def test_an_unsupported_policy_warns_and_names_its_replacement(capsys):
     assert settings_of("router --policy bucket --prefill a:1 none").prefill == (WorkerUrl(url="a:1"),)
     assert "--policy bucket becomes power_of_two" in capsys.readouterr().err
 
@@ -119,7 +121,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
         ("algorithm STANDALONE draft-model d num-steps 3 eagle-topk 1 num-draft-tokens 4", 3),
     ],
 )
-def test_the_length_of_a_draft(flags, tokens):
+def test_sglangs_speculative_flags_set_the_draft_length(flags, tokens):
     line = re.sub(r"(\S+ \S+)", r"--speculative-\1", flags)
     assert settings_of(f"decode --model m {line}").engine.draft_tokens == tokens
 
@@ -212,7 +214,9 @@ def test_the_tables_hide_none_of_our_flags_and_rename_to_real_ones(kind, table):
         ({"TWOSTROKE_ADMIN_API_KEY": "a"}, "serve --admin-api-key hunter2", "admin_api_key", "hunter2"),
     ],
 )
-def test_variables_give_what_no_flag_does(variables, line, setting, value, monkeypatch):
+def test_environment_variables_apply_unless_a_flag_overrides_them(
+    variables, line, setting, value, monkeypatch
+):
     for name, text in variables.items():
         monkeypatch.setenv(name, text)
     settings = settings_of(f"{line} --model m")
@@ -220,6 +224,6 @@ def test_variables_give_what_no_flag_does(variables, line, setting, value, monke
     assert "hunter2" not in repr(settings)
 
 
-def test_a_variable_that_is_no_number_is_named(monkeypatch, capsys):
+def test_a_non_numeric_variable_is_named_in_the_error(monkeypatch, capsys):
     monkeypatch.setenv(f"{HAND_OFF}WAITING_TIMEOUT", "soon")
     assert "WAITING_TIMEOUT must be a number, not 'soon'" in refusal_of("decode --model m", capsys)

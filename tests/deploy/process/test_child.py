@@ -1,4 +1,4 @@
-"""A child's life is tied to its parent's."""
+"""A child process stops when its parent closes the pipe to it."""
 
 import asyncio
 import signal

@@ -68,7 +68,7 @@ def pip_command(index):
         ({"driver": 13000}, "cannot initialize", "cu130"),
     ],
 )
-def test_the_error_ends_with_the_install_that_fits(machine, description, words, index):
+def test_the_error_ends_with_the_matching_pip_command(machine, description, words, index):
     machine(**description)
     with pytest.raises(SetupError, match=words) as error:
         require_working_cuda()
@@ -128,7 +128,9 @@ def test_hidden_gpus_are_not_checked(machine, monkeypatch, visible):
         (CUDA_13_ARCHITECTURES, 61, "No supported build of torch runs on compute capability 6.1."),
     ],
 )
-def test_a_card_that_torch_has_no_kernels_for(machine, monkeypatch, architectures, capability, ending):
+def test_a_gpu_that_torch_has_no_kernels_for_is_reported(
+    machine, monkeypatch, architectures, capability, ending
+):
     machine(driver=13000, capability=capability, torch_works=True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: architectures)
     problem = missing_kernels(0)

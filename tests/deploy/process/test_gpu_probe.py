@@ -1,3 +1,5 @@
+"""The GPU probe of `up`, on a mocked machine."""
+
 import json
 from types import SimpleNamespace
 
@@ -19,7 +21,7 @@ from twostroke.deploy.up.placement import GIB, pdmux_candidate_gpu, plan_workers
         ("--enable-pdmux", 1, [], 1),
     ],
 )
-def test_lanes_are_tried_only_where_the_answer_decides(flags, count, tried, workers, monkeypatch):
+def test_pdmux_is_probed_only_where_up_could_choose_it(flags, count, tried, workers, monkeypatch):
     settings, asked, reports = parse(f"up --model m {flags}".split())[1], [], []
     parent = SimpleNamespace(settings_json=json.dumps(pdmux_candidate_gpu(settings)), report=reports.append)
     for target, name, value in [

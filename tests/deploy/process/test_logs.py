@@ -1,4 +1,4 @@
-"""Whatever a record holds, it is one line."""
+"""Each log record is exactly one line, whatever it contains."""
 
 import json
 import sys

@@ -1,3 +1,5 @@
+"""How a worker divides its devices among its DP replicas."""
+
 import pytest
 
 from twostroke.deploy.cli.main import parse

@@ -50,7 +50,7 @@ def test_a_worker_answers_while_it_loads_drains_on_sigterm_and_stops_on_a_second
         assert "/v1/completions" not in worker.log
 
 
-def test_a_hand_built_cluster_over_ipv6_and_each_way_that_its_servers_end(long_model):
+def test_separately_started_ipv6_servers_serve_and_exit_cleanly_on_each_signal(long_model):
     with (
         processes.start(
             "prefill", *long_model, "--host", "[::1]", "--disaggregation-bootstrap-port", 0

@@ -52,7 +52,7 @@ async def after_we_were_stopped():
         ([failing, failing, passing] * 6 + [late, after_we_were_stopped, passing], failing),
     ],
 )
-def test_only_a_whole_limit_without_a_pass_is_a_freeze(survived, last):
+def test_a_server_is_frozen_only_after_the_whole_limit_without_a_passing_probe(survived, last):
     answers, given = itertools.chain(survived, itertools.repeat(last)), []
 
     async def health(_):
@@ -68,7 +68,7 @@ def test_only_a_whole_limit_without_a_pass_is_a_freeze(survived, last):
     assert given[: len(survived)] == survived
 
 
-def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(monkeypatch):
+def test_a_frozen_server_is_killed_and_its_replacement_is_not_probed_while_it_loads(monkeypatch):
     monkeypatch.setattr("twostroke.deploy.up.supervisor.STOP_TIMEOUT_S", 0.1)
     lines = asyncio.Queue()
     display = SimpleNamespace(step=print, log=lambda name, line: name == "up" and lines.put_nowait(line))
@@ -90,13 +90,13 @@ def test_a_frozen_server_is_killed_and_its_successor_has_all_its_time_to_load(mo
     assert "starting again" in started and "ready at" in ready and status == -signal.SIGKILL
 
 
-def test_the_router_is_told_how_long_a_frozen_worker_stays():
+def test_the_router_is_told_when_a_frozen_worker_is_restarted():
     settings = UpSettings(engine=EngineSettings(model_path="m"), watchdog_timeout=77)
     urls = {"prefill": [], "null": [WorkerUrl(url="http://127.0.0.1:1")]}
     assert _router_settings(settings, urls).frozen_after_s == 77
 
 
-def test_the_limit_is_no_shorter_than_a_step_or_the_routers_patience():
+def test_the_freeze_limit_is_the_longer_of_the_watchdog_and_health_check_timeouts():
     def limit_s(**flags):
         return UpSettings(engine=EngineSettings(model_path="m"), **flags).frozen_after_s
 

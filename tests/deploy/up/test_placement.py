@@ -1,3 +1,5 @@
+"""How `up` assigns GPUs, cores, memory and a transfer backend to its workers."""
+
 import os
 
 import pytest
@@ -43,7 +45,7 @@ HOPPER = Gpu("card", 80 * GIB, 80 * GIB, supports_pdmux=True)
 @pytest.mark.parametrize(
     ("flags", "gpus"), [("", [HOPPER]), ("--base-gpu-id 1", [HOPPER] * 2), ("--enable-pdmux", [gpu()] * 2)]
 )
-def test_a_single_gpu_gets_one_worker_with_two_lanes_and_all_of_its_memory(flags, gpus):
+def test_a_single_gpu_gets_one_pdmux_worker_with_all_of_its_memory(flags, gpus):
     (worker,) = plan(f"{flags} --speculative-algorithm NGRAM", gpus).values()
     assert (worker.disaggregation_mode, worker.disaggregation_transfer_backend) == ("null", None)
     assert worker.engine.enable_pdmux and worker.engine.draft_tokens
@@ -83,7 +85,7 @@ def test_a_flag_about_the_hand_off_keeps_a_worker_for_each_phase(flags, capsys):
         "--dp-size 2 --gpu-id-step 0",
     ],
 )
-def test_so_does_a_flag_that_two_lanes_do_not_suit(flags):
+def test_a_flag_that_does_not_suit_pdmux_keeps_a_worker_for_each_phase(flags):
     assert list(plan(flags, [HOPPER])) == ["prefill-0", "decode-0"]
 
 
@@ -176,7 +178,7 @@ def test_the_backend_follows_the_device_unless_it_is_named(flags, gpus, device, 
         ("--mem-fraction-static 0.9", [gpu(80, 40)], "72.0 GiB, but GPU 0 has 40.0 GiB free"),
     ],
 )
-def test_what_the_machine_cannot_give_is_refused(flags, gpus, cause):
+def test_a_placement_that_does_not_fit_the_machine_is_refused(flags, gpus, cause):
     with pytest.raises(SetupError, match=cause):
         plan(flags, gpus)
 

@@ -1,3 +1,5 @@
+"""The readiness probe with which `up` waits for its router."""
+
 import asyncio
 
 from aiohttp import web

@@ -1,3 +1,5 @@
+"""`twostroke up` with real servers: start-up, restarts, draining and signals."""
+
 import contextlib
 import http.client
 import json
@@ -27,7 +29,7 @@ def pid_of(cluster, name):
     return int(cluster.wait_for_log(rf"{name}: ready at .*pid (\d+)")[1])
 
 
-def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(long_model):
+def test_an_ipv6_cluster_serves_its_curl_example_and_gives_up_on_a_crashing_worker(long_model):
     name = 'it\'s "mine" $HOME'
     flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8, *SPLIT)
     with processes.start("up", *long_model, *flags, "--served-model-name", name) as cluster:
@@ -74,7 +76,7 @@ def test_a_cluster_over_ipv6_from_its_invitation_to_a_worker_that_keeps_dying(lo
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_one_worker_with_two_lanes_is_not_degraded_and_its_streams_outlive_it(long_model, device, tmp_path):
+def test_a_single_pdmux_worker_is_not_degraded_and_requests_survive_its_restart(long_model, device, tmp_path):
     """On a single Hopper GPU it needs no flag."""
     is_default = (
         device == "cuda" and torch.cuda.device_count() == 1 and torch.cuda.get_device_capability() == (9, 0)
@@ -137,7 +139,7 @@ def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_drains_unt
         assert cluster.log.endswith("up | draining, for at most 120 s\n")
 
 
-def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves_nothing(
+def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves_no_process(
     long_model, tmp_path
 ):
     certificate, key = write_certificate(tmp_path).values()
@@ -179,7 +181,7 @@ def test_a_cluster_with_https_and_keys_shows_no_key_and_a_killed_launcher_leaves
 @pytest.mark.parametrize(
     "stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda stop: stop.name
 )
-def test_a_signal_during_start_up_leaves_nothing(stop, long_model):
+def test_a_signal_during_start_up_leaves_no_process(stop, long_model):
     # Under nohup the test run itself ignores SIGHUP, and `up` would inherit that.
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with processes.start("up", *long_model) as cluster:

@@ -1,4 +1,4 @@
-"""The live rows of `up`."""
+"""The start-up display and the relayed log of `up`."""
 
 import io
 import sys
@@ -15,7 +15,7 @@ class Terminal(io.StringIO):
 
 
 @pytest.mark.parametrize("columns", [50, 80, 120])
-def test_a_narrow_terminal_loses_nothing(columns, monkeypatch):
+def test_a_narrow_terminal_truncates_no_column(columns, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
@@ -36,7 +36,7 @@ def test_a_worker_that_starts_later_is_shown_on_a_terminal_too(monkeypatch):
     assert terminal.getvalue().endswith("decode-1: ready\n")
 
 
-def test_no_line_follows_the_last_one_even_if_it_comes_during_its_write(monkeypatch):
+def test_mute_drops_a_line_that_is_logged_while_the_last_line_is_written(monkeypatch):
     class Interrupted(io.StringIO):
         def write(self, text):
             super().write(text)

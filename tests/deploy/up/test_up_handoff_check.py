@@ -108,7 +108,7 @@ def test_up_is_never_ready_with_a_named_transport_that_fails(long_model, break_b
 
 
 @pytest.mark.system
-def test_up_falls_back_to_tcp_and_its_test_leaves_no_trace(long_model, break_backend):
+def test_up_falls_back_to_tcp_and_its_test_hand_off_changes_no_metric(long_model, break_backend):
     with start("up", *long_model, *STRICT, env=break_backend("mooncake")) as up:
         urls = [worker["url"] for worker in get_json(f"{up.url}/workers")["workers"]]
         assert "a test hand-off over mooncake" in up.log and "damaged" in up.log

@@ -1,4 +1,4 @@
-{{/* Short enough for what LeaderWorkerSet and StatefulSet append to it. */}}
+{{/* The release's name. It must leave room for the suffixes that LeaderWorkerSet and StatefulSet append. */}}
 {{- define "twostroke.name" -}}
 {{- if gt (len .Release.Name) 40 }}{{ fail "the release's name must have at most 40 characters" }}{{ end -}}
 {{ .Release.Name }}
@@ -10,7 +10,7 @@ app.kubernetes.io/name: twostroke
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* These take a list of the root and a component: router, prefill or decode. */}}
+{{/* These templates take a list of the root context and a component: router, prefill or decode. */}}
 {{- define "twostroke.componentLabels" -}}
 {{ include "twostroke.labels" (first .) }}
 app.kubernetes.io/component: {{ last . }}
@@ -21,7 +21,7 @@ name: {{ include "twostroke.name" (first .) }}-{{ last . }}
 labels: {{- include "twostroke.componentLabels" . | nindent 2 }}
 {{- end }}
 
-{{/* Below the ports of NodePort services, which matters on the host's network. */}}
+{{/* The ports stay below the NodePort range, which they could collide with on the host network. */}}
 {{- define "twostroke.workerPort" }}8100{{ end }}
 {{- define "twostroke.lastTokenPort" }}8164{{ end }}
 {{- define "twostroke.routerPort" }}8000{{ end }}

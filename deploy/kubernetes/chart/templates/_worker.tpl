@@ -1,4 +1,4 @@
-{{/* A pool's values: its own over those of `workers`. Takes a list of the root and a role. */}}
+{{/* A pool's values, merged over those of `workers`. Takes a list of the root and a role. */}}
 {{- define "twostroke.pool" -}}
 {{- $shared := (first .).Values.workers }}
 {{- $own := get (first .).Values (last .) }}
@@ -9,7 +9,7 @@
 {{- toYaml $pool }}
 {{- end }}
 
-{{/* A pod template. Takes a dict of `root`, `role`, `own` and `isFirst`, which is whether it is host 0. */}}
+{{/* A pod template. Takes a dict of `root`, `role`, `own` and `isFirst`, which is true for host 0. */}}
 {{- define "twostroke.workerPod" -}}
 {{- $values := .root.Values }}
 {{- $rdma := ternary $values.rdma dict $values.rdma.enabled }}

@@ -29,7 +29,7 @@ spec:
         {{- $series := printf `%s{namespace="%s",pod=~"%s-.+"}` $signal $.Release.Namespace $name }}
         query: 'sum({{ eq $role "decode" | ternary "avg" "sum" }} by (pod) (avg_over_time({{ $series }}[1m])))'
         threshold: {{ toJson .target | quote }}
-        ignoreNullValues: "false"  # or a gap in the scrapes would shrink the pool
+        ignoreNullValues: "false"  # Otherwise a missed scrape would shrink the pool.
 {{- else }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

@@ -24,12 +24,12 @@ spec:
     {{ $pools }}
   policyTypes: [Ingress]
   ingress:
-    # The libraries for KV pages and for collectives choose ports of their own.
+    # The KV transfer libraries and NCCL choose their own ports.
     - from:
         - podSelector:
             matchLabels: {{- include "twostroke.labels" . | nindent 14 }}
             {{ $pools }}
-    # HTTP, and each replica's token socket.
+    # These are the HTTP port and the token socket of each replica.
     - from:
         - podSelector:
             matchLabels: {{- include "twostroke.componentLabels" (list . "router") | nindent 14 }}

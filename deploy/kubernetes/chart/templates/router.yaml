@@ -1,7 +1,7 @@
 {{- $own := .Values.router }}
 {{- $context := dict "root" . "own" $own "port" (include "twostroke.routerPort" .) }}
 {{- $name := printf "%s-router" (include "twostroke.name" .) }}
-{{- /* The router reads the tokenizer where the workers do: on the hub, or in the model's folder. */}}
+{{- /* The router loads the tokenizer from the same place as the workers: the hub, or the model's folder. */}}
 {{- $isFolder := hasPrefix "/var/cache/models" .Values.model }}
 {{- if and $isFolder (not .Values.modelVolume) }}
 {{- fail "a model below /var/cache/models needs the modelVolume that holds it" }}

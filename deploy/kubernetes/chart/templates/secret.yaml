@@ -1,5 +1,5 @@
 {{- if not .Values.existingSecret }}
-{{- /* An upgrade keeps the keys, or its new pods could not talk to the old. */}}
+{{- /* An upgrade keeps the existing keys, so that new pods can talk to old ones. */}}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (printf "%s-keys" .Release.Name)).data | default dict -}}
 apiVersion: v1
 kind: Secret
