@@ -124,9 +124,8 @@ def describe_error(error: Exception) -> str:
     """Returns one line that describes a connection error or a timeout."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return _short_message(to_setup_error(error))
-    return _short_message(
-        "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
-    )
+    text = "timed out" if isinstance(error, TimeoutError) else str(error)
+    return _short_message(text or type(error).__name__)
 
 
 def _short_message(error: object) -> str:

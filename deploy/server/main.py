@@ -190,9 +190,8 @@ def _load_api(settings: WorkerSettings) -> "Callable[[list[WorkerInfo], str], Fa
     from ...common.api.worker.app import create_worker_app
 
     tokenizer = load_tokenizer(settings.tokenizer_path or settings.engine.model_path)
-    return functools.partial(
-        create_worker_app, tokenizer=tokenizer, cluster_keys=read_cluster_keys(), settings=settings
-    )
+    keys = read_cluster_keys()
+    return functools.partial(create_worker_app, tokenizer=tokenizer, cluster_keys=keys, settings=settings)
 
 
 async def _report_serving(state: str, url: str, report: Reporter) -> None:
