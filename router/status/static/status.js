@@ -108,7 +108,7 @@ function pool({ role, workers, stages }) {
       meter(it.mean_s / longest, time(it.mean_s)),
     ]))));
   }
-  const headings = ["Worker", "Running", "Queued", "Tokens due", "Hits", "KV use"];
+  const headings = ["Worker", "Running", "Queued", "Queued tokens", "Hits", "KV use"];
   section.append(table("workers", headings, workers.flatMap(workerRows)));
   return section;
 }

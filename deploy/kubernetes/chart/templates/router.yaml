@@ -1,7 +1,7 @@
 {{- $own := .Values.router }}
 {{- $context := dict "root" . "own" $own "port" (include "twostroke.routerPort" .) }}
 {{- $name := printf "%s-router" (include "twostroke.name" .) }}
-{{- /* The router loads the tokenizer from the same place as the workers: the hub, or the model's folder. */}}
+{{- /* Workers of release 0.1.0 do not send their tokenizer, so the router mounts the model's volume to read it. */}}
 {{- $isFolder := hasPrefix "/var/cache/models" .Values.model }}
 {{- if and $isFolder (not .Values.modelVolume) }}
 {{- fail "a model below /var/cache/models needs the modelVolume that holds it" }}
