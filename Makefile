@@ -45,7 +45,7 @@ sanitize: $(if $(filter file,$(origin PYTEST)),$(INSTALLED))
 	failed=; work=$$(mktemp -d); trap 'rm -r "$$work"' EXIT; for tool in $(SANITIZERS); do \
 		options='--error-exitcode 1' chosen= judge=true; \
 		test $$tool != racecheck || \
-			options="--print-limit 0 --log-file $$work/log" chosen='not libraries' judge='$(PYTHON) tests/support/races.py'; \
+			options="--print-limit 0 --log-file $$work/log" chosen='not libraries' judge='$(PYTHON) tests/support/gpu/racecheck_log.py'; \
 		$(PYTEST) tests/engine/kernels/test_*kernels.py -m "$$chosen" $(ARGS) --collect-only --verbosity=-1 >"$$work/all" || \
 			{ cat "$$work/all" >&2; exit 1; }; \
 		grep '^tests/.*::' "$$work/all" | split --elide-empty-files --number r/$(SANITIZER_PARTS) - "$$work/$$tool."; \

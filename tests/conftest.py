@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import tiny_models
+from support.models import tiny_models
 from twostroke.deploy.process.imports import importing
 
 TESTS = Path(__file__).parent
@@ -48,7 +48,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_adapters(tiny_model, tmp_path_factory):
     """Returns the folders of three LoRA adapters for the tiny Llama, by name."""
-    from support.tiny_adapters import write_kinds  # which imports torch
+    from support.models.tiny_adapters import write_kinds  # which imports torch
 
     return write_kinds(tiny_model("llama"), tmp_path_factory.mktemp("adapters"))
 

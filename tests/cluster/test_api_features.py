@@ -15,7 +15,12 @@ import pydantic
 import pytest
 import torch
 
-from support.answers import (
+from support.models.chat_tokenizer import END_THINK, write_chat_tokenizer
+from support.models.tiny_models import EOS, random_prompts, reference_model
+from support.servers.clusters import CPU, Cluster, generate, info_of, wait_until_empty
+from support.servers.fake_servers import cached_tokenizer
+from support.servers.processes import open_request, start, stream_events
+from support.servers.replies import (
     CHAT,
     COMPLETIONS,
     GENERATE,
@@ -26,11 +31,6 @@ from support.answers import (
     assert_error,
     body_of,
 )
-from support.chat_tokenizer import END_THINK, write_chat_tokenizer
-from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
-from support.fake_servers import cached_tokenizer
-from support.processes import open_request, start, stream_events
-from support.tiny_models import EOS, random_prompts, reference_model
 from twostroke.common.protocol.engine import MAX_TOP_LOGPROBS
 
 SCHEMA = {

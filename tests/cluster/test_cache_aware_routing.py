@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from support.clusters import CPU, STRICT, generate, greedy, info_of, stream, wait_until_empty
-from support.processes import get_json, start, wait_until
-from support.tiny_models import is_greedy_answer, random_prompts
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.clusters import CPU, STRICT, generate, greedy, info_of, stream, wait_until_empty
+from support.servers.processes import get_json, start, wait_until
 
 COMPUTED, TRANSFERRED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
 PAGE = 16

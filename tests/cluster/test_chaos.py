@@ -10,9 +10,9 @@ import pytest
 from support.chaos.cluster import DECODES, PAGE_BYTES, ChaosCluster, write_wide_model
 from support.chaos.faults import Fault
 from support.chaos.runner import ChaosRun
-from support.clusters import CPU, SPLIT, generate, info_of
-from support.processes import read_samples, wait_until
-from support.tiny_models import random_prompts
+from support.models.tiny_models import random_prompts
+from support.servers.clusters import CPU, SPLIT, generate, info_of
+from support.servers.processes import read_samples, wait_until
 
 pytestmark = pytest.mark.system  # network namespaces
 

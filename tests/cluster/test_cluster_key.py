@@ -15,11 +15,11 @@ import pytest
 import zmq
 
 import twostroke
-from support import namespaces
-from support.clusters import CPU, STRICT, generate_together, kv_bytes, sockets_in, wait_until_empty
-from support.pair import IDENTITY
-from support.processes import open_request, start
-from support.tiny_models import random_prompts, reference_tokens
+from support.harness.handoff_pair import IDENTITY
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import CPU, STRICT, generate_together, kv_bytes, sockets_in, wait_until_empty
+from support.servers.processes import open_request, start
+from support.system import namespaces
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.errors import SetupError
 from twostroke.common.net import zmq_sockets

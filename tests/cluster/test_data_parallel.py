@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from support import namespaces
-from support.clusters import CPU, STRICT, generate, generate_together, sockets_in, wait_until_empty
-from support.processes import get_json, read_samples, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import CPU, STRICT, generate, generate_together, sockets_in, wait_until_empty
+from support.servers.processes import get_json, read_samples, start, wait_until
+from support.system import namespaces
 
 pytestmark = pytest.mark.system  # a network namespace
 

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.clusters import (
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.clusters import (
     CPU,
     SPLIT,
     Cluster,
@@ -23,9 +24,8 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import get_json, open_request, read_samples, start, status_of, wait_until
-from support.relay import Relay
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.processes import get_json, open_request, read_samples, start, status_of, wait_until
+from support.servers.relay import Relay
 
 LONG_ANSWER = 15_000  # outlasts any test
 FLAGS = (*CPU, "--max-total-tokens", 32_768, "--disaggregation-timeout", 120)

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from support.clusters import (
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.clusters import (
     CPU,
     NO_HANDOFF_TIMEOUT,
     STRICT,
@@ -26,9 +27,8 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import get_json, run, start, status_of, wait_until
-from support.relay import Relay
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.processes import get_json, run, start, status_of, wait_until
+from support.servers.relay import Relay
 
 LONG_ANSWER = 15_000  # outlasts any test
 

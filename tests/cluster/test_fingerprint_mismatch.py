@@ -9,9 +9,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from support.clusters import CPU, NO_HANDOFF_TIMEOUT, STRICT, generate, greedy, info_of, wait_until_empty
-from support.processes import get_json, run, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import (
+    CPU,
+    NO_HANDOFF_TIMEOUT,
+    STRICT,
+    generate,
+    greedy,
+    info_of,
+    wait_until_empty,
+)
+from support.servers.processes import get_json, run, start, wait_until
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support.clusters import CPU, Cluster, generate, info_of, wait_until_empty
-from support.engines import LocalEngine
-from support.tiny_models import random_prompts
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import random_prompts
+from support.servers.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 
 FP8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8_e4m3", "--dtype", "bfloat16")
 CUDA = ("--device", "cuda", "--disaggregation-transfer-backend", "cuda-ipc")

@@ -15,9 +15,9 @@ import schemathesis
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from support import namespaces
-from support.clusters import CPU, Cluster, generate, wait_until_empty
-from support.processes import get_json
+from support.servers.clusters import CPU, Cluster, generate, wait_until_empty
+from support.servers.processes import get_json
+from support.system import namespaces
 
 pytestmark = pytest.mark.system  # a network namespace
 

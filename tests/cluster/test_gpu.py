@@ -7,13 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support import namespaces
 from support.chaos.cluster import ChaosCluster, write_wide_model
 from support.chaos.faults import Fault
 from support.chaos.runner import ChaosRun
-from support.clusters import Cluster, generate, generate_together, greedy, info_of, stream, wait_until_empty
-from support.processes import get_json, open_request, read_metric, start, stream_events, wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import (
+    Cluster,
+    generate,
+    generate_together,
+    greedy,
+    info_of,
+    stream,
+    wait_until_empty,
+)
+from support.servers.processes import get_json, open_request, read_metric, start, stream_events, wait_until
+from support.system import namespaces
 from twostroke.benchmarks.shapes import SHAPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]

@@ -6,12 +6,12 @@ import signal
 
 import pytest
 
-from support import namespaces
-from support.clusters import CPU, STRICT, greedy, info_of, wait_until_empty
-from support.engines import TokenClient, tokens_of
-from support.processes import get_json, read_metric, start, status_of, wait_until
-from support.tiny_models import is_greedy_answer, random_prompts
-from support.valkey import PASSWORD, PORT, valkey
+from support.harness.real_engine import TokenClient, tokens_of
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.clusters import CPU, STRICT, greedy, info_of, wait_until_empty
+from support.servers.processes import get_json, read_metric, start, status_of, wait_until
+from support.system import namespaces
+from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.protocol.engine import Sampling, Submit
 
 PAGE = 16

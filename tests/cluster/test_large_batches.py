@@ -2,9 +2,9 @@
 
 import pytest
 
-from support.clusters import CPU, Cluster, info_of, wait_until_empty
-from support.processes import start
-from support.tiny_models import random_prompts
+from support.models.tiny_models import random_prompts
+from support.servers.clusters import CPU, Cluster, info_of, wait_until_empty
+from support.servers.processes import start
 
 LIMITS = ("--max-queued-requests", 8, "--max-running-requests", 6)
 PROMPTS = random_prompts(*[3, 20] * 20)

@@ -7,12 +7,12 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from support.answers import assert_error
-from support.clusters import CPU, greedy, wait_until_empty
-from support.fake_servers import FakeServers
-from support.processes import get_json, open_request, start, stream_events, wait_until
-from support.tiny_adapters import is_pefts_answer, lora_paths
-from support.tiny_models import random_prompts
+from support.models.tiny_adapters import is_pefts_answer, lora_paths
+from support.models.tiny_models import random_prompts
+from support.servers.clusters import CPU, greedy, wait_until_empty
+from support.servers.fake_servers import FakeServers
+from support.servers.processes import get_json, open_request, start, stream_events, wait_until
+from support.servers.replies import assert_error
 
 PAGE = 16
 NAMES = [None, "plain", "uneven", "late"]

@@ -1,8 +1,8 @@
 """`twostroke up` spreads requests over several workers of each role."""
 
-from support.clusters import STRICT, generate_together
-from support.processes import get_json, read_metric, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import STRICT, generate_together
+from support.servers.processes import get_json, read_metric, start, wait_until
 from twostroke.deploy.process.environment import usable_cores
 
 

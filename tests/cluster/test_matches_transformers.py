@@ -4,8 +4,8 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from support.clusters import CPU, Cluster, generate, generate_together, kv_bytes, wait_until_empty
-from support.tiny_models import random_prompts, reference_logits
+from support.models.tiny_models import random_prompts, reference_logits
+from support.servers.clusters import CPU, Cluster, generate, generate_together, kv_bytes, wait_until_empty
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [

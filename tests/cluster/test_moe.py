@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.clusters import CPU, Cluster, generate_together, info_of, wait_until_empty
-from support.tiny_models import is_greedy_answer, random_prompts
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.clusters import CPU, Cluster, generate_together, info_of, wait_until_empty
 
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
 EP2, TP2 = ("--tp-size", 2, "--ep-size", 2), ("--tp-size", 2)

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.answers import COMPLETIONS, ask, assert_close, assert_error
-from support.clusters import SPLIT, generate, greedy, kv_bytes, wait_until_empty
-from support.nan_models import POISON, write_poisoned
-from support.processes import open_request, start, stream_events, wait_until
-from support.tiny_models import is_greedy_answer, random_prompts
+from support.models.nan_models import POISON, write_poisoned
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.clusters import SPLIT, generate, greedy, kv_bytes, wait_until_empty
+from support.servers.processes import open_request, start, stream_events, wait_until
+from support.servers.replies import COMPLETIONS, ask, assert_close, assert_error
 
 # Every step gives NaN logits while the file $NAN_TRIGGER exists. The file $NAN_TRIGGER.once affects one step.
 INJECT_NAN = """

@@ -10,7 +10,8 @@ import re
 import psutil
 import pytest
 
-from support.clusters import (
+from support.models.tiny_models import is_greedy_answer, random_prompts, reference_tokens, write_model
+from support.servers.clusters import (
     SPLIT,
     Cluster,
     generate,
@@ -19,8 +20,7 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import run, start, wait_until
-from support.tiny_models import is_greedy_answer, random_prompts, reference_tokens, write_model
+from support.servers.processes import run, start, wait_until
 from twostroke.benchmarks.shapes import SHAPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]

@@ -11,14 +11,14 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support import namespaces
-from support.browser import chromium
-from support.clusters import CPU, SPLIT, greedy
-from support.collector import over_http
-from support.fake_servers import PendingRequest
-from support.monitoring import ALERTS, DASHBOARD, METRICS_PAGE, prometheus, promtool
-from support.processes import open_request, read_samples, run, start, wait_until
-from support.trace_viewer import trace_viewer
+from support.servers.clusters import CPU, SPLIT, greedy
+from support.servers.fake_servers import PendingRequest
+from support.servers.otlp_collector import over_http
+from support.servers.processes import open_request, read_samples, run, start, wait_until
+from support.system import namespaces
+from support.system.browser import chromium
+from support.system.monitoring import ALERTS, DASHBOARD, METRICS_PAGE, prometheus, promtool
+from support.system.trace_viewer import trace_viewer
 
 pytestmark = pytest.mark.system  # a network namespace, Prometheus, otel-tui, tmux and Chromium
 

@@ -9,10 +9,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.clusters import CPU, STRICT, free_port, greedy, info_of, kv_bytes, stream, wait_until_empty
-from support.processes import start, wait_until
-from support.tiny_adapters import ATTENTION, adapted_model, is_pefts_answer, write_adapter
-from support.tiny_models import random_prompts, reference_model, write_model
+from support.models.tiny_adapters import ATTENTION, adapted_model, is_pefts_answer, write_adapter
+from support.models.tiny_models import random_prompts, reference_model, write_model
+from support.servers.clusters import (
+    CPU,
+    STRICT,
+    free_port,
+    greedy,
+    info_of,
+    kv_bytes,
+    stream,
+    wait_until_empty,
+)
+from support.servers.processes import start, wait_until
 
 LAYERS, TOKEN_BYTES = 5, 2 * 2 * 16 * 4  # KV bytes per token and layer
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--chunked-prefill-size", 40)

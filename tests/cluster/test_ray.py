@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from support import namespaces, processes
-from support.clusters import SPLIT, generate, greedy, stream
-from support.processes import START_TIMEOUT_S, get_json, post_json, wait_until
-from support.ray_nodes import HEAD, OTHER, ray_cluster
-from support.tiny_models import is_greedy_answer
+from support.models.tiny_models import is_greedy_answer
+from support.servers import processes
+from support.servers.clusters import SPLIT, generate, greedy, stream
+from support.servers.processes import START_TIMEOUT_S, get_json, post_json, wait_until
+from support.system import namespaces
+from support.system.ray_nodes import HEAD, OTHER, ray_cluster
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # a network namespace
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.answers import assert_error
-from support.clusters import CPU, STRICT, free_port, generate, info_of, stream, wait_until_empty
-from support.processes import get_json, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import CPU, STRICT, free_port, generate, info_of, stream, wait_until_empty
+from support.servers.processes import get_json, start, wait_until
+from support.servers.replies import assert_error
 
 CLIENTS, ANSWER, LONG_ANSWER = 4, 4, 120
 COMPUTED, SAMPLED = "twostroke_prompt_tokens_computed_total", "twostroke_generation_tokens_total"

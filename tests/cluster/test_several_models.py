@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from support.chat_tokenizer import write_chat_tokenizer
-from support.clusters import CPU, STRICT, greedy
-from support.processes import get_json, run, start, wait_until
-from support.tiny_models import reference_tokens
+from support.models.chat_tokenizer import write_chat_tokenizer
+from support.models.tiny_models import reference_tokens
+from support.servers.clusters import CPU, STRICT, greedy
+from support.servers.processes import get_json, run, start, wait_until
 
 ROLES = ("prefill", "decode")
 MESSAGES = [{"role": "user", "content": "Name three rivers."}]

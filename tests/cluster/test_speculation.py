@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, agreed_by, ask
-from support.chat_tokenizer import write_chat_tokenizer
-from support.clusters import CPU, Cluster, generate_together, wait_until_empty
-from support.processes import wait_until
-from support.tiny_models import random_prompts, reference_tokens, write_draft_of, write_model
+from support.models.chat_tokenizer import write_chat_tokenizer
+from support.models.tiny_models import random_prompts, reference_tokens, write_draft_of, write_model
+from support.servers.clusters import CPU, Cluster, generate_together, wait_until_empty
+from support.servers.processes import wait_until
+from support.servers.replies import CHAT, COMPLETIONS, agreed_by, ask
 
 SCHEMA = {
     "type": "object",

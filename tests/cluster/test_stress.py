@@ -12,10 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, ask
-from support.clusters import generate, generate_together, greedy, send_and_hold, stream, wait_until_empty
-from support.fake_servers import FakeServers
-from support.four_workers import (
+from support.models.tiny_models import is_greedy_answer, random_prompts, write_model
+from support.servers.clusters import (
+    generate,
+    generate_together,
+    greedy,
+    send_and_hold,
+    stream,
+    wait_until_empty,
+)
+from support.servers.fake_servers import FakeServers
+from support.servers.four_workers import (
     DECODES,
     HANDOFF_TIMEOUT_S,
     NARROW_BATCH_SIZE,
@@ -23,8 +30,8 @@ from support.four_workers import (
     PREFILLS,
     FourWorkers,
 )
-from support.processes import get_json, read_metric, readiness_of, status_of, wait_until
-from support.tiny_models import is_greedy_answer, random_prompts, write_model
+from support.servers.processes import get_json, read_metric, readiness_of, status_of, wait_until
+from support.servers.replies import CHAT, COMPLETIONS, ask
 
 LONG = 1200  # a pool holds one such prompt
 IS_FULL = bool(os.environ.get("FULL_STRESS"))

@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from support import namespaces
-from support.clusters import (
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.clusters import (
     CPU,
     STRICT,
     free_port,
@@ -19,8 +19,8 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import run, start, status_of, wait_until
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.processes import run, start, status_of, wait_until
+from support.system import namespaces
 
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
 KEY = {"TWOSTROKE_CLUSTER_KEY": "the key of this test"}

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, agreed_by, ask, assert_close
-from support.chat_tokenizer import write_chat_tokenizer
-from support.clusters import CPU, STRICT, wait_until_empty
-from support.processes import open_request, start, stream_events
-from support.tiny_models import EOS, VOCAB_SIZE
+from support.models.chat_tokenizer import write_chat_tokenizer
+from support.models.tiny_models import EOS, VOCAB_SIZE
+from support.servers.clusters import CPU, STRICT, wait_until_empty
+from support.servers.processes import open_request, start, stream_events
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, agreed_by, ask, assert_close
 
 MARKERS = "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"
 TAG, TOOL_CALLS, _ = range(VOCAB_SIZE - len(MARKERS), VOCAB_SIZE)

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
-from support import namespaces
-from support.clusters import (
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.clusters import (
     CPU,
     STRICT,
     generate,
@@ -27,8 +27,8 @@ from support.clusters import (
     stream,
     wait_until_empty,
 )
-from support.processes import get_json, run, start, wait_until
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.servers.processes import get_json, run, start, wait_until
+from support.system import namespaces
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Assign, decode_from_engine, encode
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.chat_tokenizer import write_chat_tokenizer
-from support.fake_servers import FakeServers, cached_tokenizer
-from support.processes import wait_until
+from support.models.chat_tokenizer import write_chat_tokenizer
+from support.servers.fake_servers import FakeServers, cached_tokenizer
+from support.servers.processes import wait_until
 from twostroke.common.config.api import ApiOptions
 
 

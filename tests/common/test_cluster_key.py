@@ -6,8 +6,8 @@ import itertools
 import pytest
 import zmq
 
-from support.clusters import free_port
-from support.processes import wait_until
+from support.servers.clusters import free_port
+from support.servers.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys, Credentials
 from twostroke.common.auth.signed_http import Challenge, refusal, reply_headers
 from twostroke.common.errors import SetupError

@@ -2,8 +2,8 @@
 
 from array import array
 
-from support.dispatching import DispatchHarness, pools
-from support.pair import Pair
+from support.harness.dispatcher import DispatchHarness, pools
+from support.harness.handoff_pair import Pair
 from twostroke.common.page_hashes import chain_seed, extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import CacheNews, Sampling, Submit
 from twostroke.engine.intake import build_request

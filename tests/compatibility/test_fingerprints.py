@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from support.engines import LocalEngine
-from support.fixed_models import CONFIGS, write_fixed_adapter, write_fixed_model
+from support.harness.real_engine import LocalEngine
+from support.models.fixed_models import CONFIGS, write_fixed_adapter, write_fixed_model
 
 RECORDED = Path(__file__).parent / "recorded" / "fingerprints.json"
 

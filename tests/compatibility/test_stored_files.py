@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from support.engines import LocalEngine
-from support.fixed_models import fixed_tensor, write_fixed_model
+from support.harness.real_engine import LocalEngine
+from support.models.fixed_models import fixed_tensor, write_fixed_model
 from support.struct_samples import by_field_name, sample_of, without_additions
 from twostroke.deploy.bench.goodput import SweepResult
 from twostroke.deploy.bench.outputs import write_json

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from support.fixed_models import write_fixed_adapter, write_fixed_model
-from support.processes import get_json, start
+from support.models.fixed_models import write_fixed_adapter, write_fixed_model
+from support.servers.processes import get_json, start
 
 RECORDED = Path(__file__).parent / "recorded" / "stored_pages"
 # The extra fields and the prompt length of each model's requests. Gemma's prompt outgrows its window of 24.

@@ -1,6 +1,6 @@
 import pytest
 
-from support import tiny_models
+from support.models import tiny_models
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.processes import run
+from support.servers.processes import run
 from twostroke.deploy.doctor.checks import Host, check_host
 from twostroke.deploy.process.parent import Gpu
 from twostroke.transfer.transports.availability import BackendStatus

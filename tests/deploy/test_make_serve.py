@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from support.processes import start
+from support.servers.processes import start
 
 ROOT = Path(__file__).parents[2]
 # `start` appends its arguments, which become ARGS. This test's own environment takes the place of .venv.

@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from support import processes
-from support.clusters import STRICT
+from support.servers import processes
+from support.servers.clusters import STRICT
 
 ROOT = Path(__file__).parents[2]
 NOT_SHIPPED = {"tests", "benchmarks", "docs", ".ci", "constraints"}

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from support.engines import served
+from support.harness.real_engine import served
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import time
 
 import zmq
 
-from support.processes import wait_until
-from support.stand_ins import stand_in_engine
+from support.harness.simulated_engine import simulated_engine
+from support.servers.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.server import WorkerSettings
@@ -25,7 +25,7 @@ def test_an_engine_is_drained_only_after_every_event_was_read():
         Grammars("", 50, [], reactor.post),
     )
     loop = EngineLoop(
-        stand_in_engine(), {}, grammars, TokenSocket(sock), reactor, time.monotonic, settings, "boot", 50
+        simulated_engine(), {}, grammars, TokenSocket(sock), reactor, time.monotonic, settings, "boot", 50
     )
 
     def reply_to(message, is_wanted):

@@ -4,8 +4,14 @@ import shutil
 
 import pytest
 
-from support.engines import LocalEngine
-from support.tiny_models import FAMILIES, is_greedy_answer, random_prompts, reference_tokens, write_model
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import (
+    FAMILIES,
+    is_greedy_answer,
+    random_prompts,
+    reference_tokens,
+    write_model,
+)
 from twostroke.common.protocol.engine import Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

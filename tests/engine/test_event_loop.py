@@ -3,9 +3,9 @@
 import pytest
 import zmq
 
-from support.clusters import CPU, info_of, wait_until_empty
-from support.processes import start, wait_until
-from support.stand_ins import stand_in_engine
+from support.harness.simulated_engine import simulated_engine
+from support.servers.clusters import CPU, info_of, wait_until_empty
+from support.servers.processes import start, wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.server import WorkerSettings
@@ -101,7 +101,7 @@ def on_a_virtual_clock():
     Yields a function that advances the clock, sends messages, and returns the next reply.
     """
     now, (sock, port), reactor = [0.0], bind_router("127.0.0.1", ANY_PORT, "", NO_KEY), Reactor()
-    engine = stand_in_engine(clock=lambda: now[0])
+    engine = simulated_engine(clock=lambda: now[0])
     engine.executor.paused = True
     settings = WorkerSettings(engine=EngineSettings(model_path=""), watchdog_timeout=100)
     grammars = Grammars("", 50, [], reactor.post)

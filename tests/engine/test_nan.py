@@ -8,12 +8,11 @@ import torch
 from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 
-from support.engines import LocalEngine, served, tokens_of
-from support.hicache_harness import PROMPT, HiCacheHarness
-from support.nan_models import POISON, write_poisoned
-from support.processes import wait_until
-from support.thread_ranks import on_all, runners_on_ranks
-from support.tiny_models import (
+from support.harness.hicache import PROMPT, HiCacheHarness
+from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.harness.thread_ranks import on_all, runners_on_ranks
+from support.models.nan_models import POISON, write_poisoned
+from support.models.tiny_models import (
     EOS,
     VOCAB_SIZE,
     is_greedy_answer,
@@ -21,6 +20,7 @@ from support.tiny_models import (
     reference_tokens,
     write_model,
 )
+from support.servers.processes import wait_until
 from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit

@@ -7,10 +7,10 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from support.clusters import CPU, info_of, wait_until_empty
-from support.engines import TokenClient, served
-from support.processes import start
-from support.tiny_models import EOS, random_prompts
+from support.harness.real_engine import TokenClient, served
+from support.models.tiny_models import EOS, random_prompts
+from support.servers.clusters import CPU, info_of, wait_until_empty
+from support.servers.processes import start
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Import, Sampling, Scoring, Submit, unpack_logprobs
 

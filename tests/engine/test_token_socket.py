@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.engines import TokenClient, served
-from support.processes import wait_until
+from support.harness.real_engine import TokenClient, served
+from support.servers.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.net.address import ANY_PORT
 from twostroke.common.net.zmq_sockets import bind_router

@@ -1,6 +1,6 @@
 import pytest
 
-from support.fake_servers import FakeServers
+from support.servers.fake_servers import FakeServers
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import stat
 
 import pytest
 
-from support.fake_servers import PendingRequest
-from support.processes import wait_until
+from support.servers.fake_servers import PendingRequest
+from support.servers.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.auth.cross_site import is_cross_site
 from twostroke.common.auth.local_token import local_token_headers

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.processes import wait_until
+from support.servers.processes import wait_until
 from twostroke.common.api.http import body_budget
 from twostroke.common.api.http.body_budget import LARGE_BODY_BYTES, BodyBudget
 from twostroke.common.api.http.json_decoding import MAX_CONTAINERS

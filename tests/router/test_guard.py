@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.certificates import write_certificate
-from support.processes import wait_until
+from support.servers.certificates import write_certificate
+from support.servers.processes import wait_until
 from twostroke.common.api.errors import ApiError
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.auth.route_access import AccessPolicy, bearer

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.certificates import write_certificate
-from support.clusters import free_port
-from support.fake_servers import AppServer, FakeServers
-from support.processes import wait_until
+from support.servers.certificates import write_certificate
+from support.servers.clusters import free_port
+from support.servers.fake_servers import AppServer, FakeServers
+from support.servers.processes import wait_until
 from twostroke.common.net import http_connections
 from twostroke.common.net.address import ANY_PORT, listen
 from twostroke.common.net.http_framing import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming

@@ -7,8 +7,8 @@ import select
 
 import pytest
 
-from support.fake_servers import AppServer, next_submit
-from support.processes import get_json, open_request, read_metric, status_of, wait_until
+from support.servers.fake_servers import AppServer, next_submit
+from support.servers.processes import get_json, open_request, read_metric, status_of, wait_until
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.errors import SetupError

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from support.collector import over_http
-from support.fake_servers import next_submit
-from support.processes import read_metric, wait_until
+from support.servers.fake_servers import next_submit
+from support.servers.otlp_collector import over_http
+from support.servers.processes import read_metric, wait_until
 from twostroke.common.config.telemetry import TelemetrySettings
 from twostroke.common.errors import SetupError
 from twostroke.common.observability.tracing import Tracer

@@ -5,10 +5,10 @@ import select
 
 import pytest
 
-from support import namespaces
-from support.clusters import free_port
-from support.pair import IDENTITY
-from support.processes import wait_until
+from support.harness.handoff_pair import IDENTITY
+from support.servers.clusters import free_port
+from support.servers.processes import wait_until
+from support.system import namespaces
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.net.address import ANY_PORT, Address, listen

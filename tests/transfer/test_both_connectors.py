@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from support import pair as pairs
-from support.pair import TIMEOUT_S, Pair, is_correct
-from support.stand_ins import stand_in_engine
+from support.harness import handoff_pair as pairs
+from support.harness.handoff_pair import TIMEOUT_S, Pair, is_correct
+from support.harness.simulated_engine import simulated_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
 from twostroke.transfer.protocol import Abort, Closed, Done, Reserve
@@ -19,9 +19,9 @@ class BothWays:
     """Two engines. `old` hands requests from the first to the second, and `new` hands them back."""
 
     def __init__(self, monkeypatch):
-        self.engines = first, second = stand_in_engine(PAGES), stand_in_engine(PAGES)
+        self.engines = first, second = simulated_engine(PAGES), simulated_engine(PAGES)
         engines = iter([first, second, second, first])
-        monkeypatch.setattr(pairs, "stand_in_engine", lambda *_, **__: next(engines))
+        monkeypatch.setattr(pairs, "simulated_engine", lambda *_, **__: next(engines))
         self.old, self.new = Pair(), Pair()
         for exporting, importing in ((self.old, self.new), (self.new, self.old)):
             importing.importer._accounting = exporting.exporter._accounting

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE
+from support.gpu.kernel_cases import DEVICE
 from twostroke.transfer.transports.cuda_ipc import copy_kernel
 
 

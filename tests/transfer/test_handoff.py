@@ -9,9 +9,9 @@ from itertools import chain
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, PIPELINED, PROMPT, SIZES, TIMEOUT_S, Pair, is_correct
+from support.harness.handoff_pair import IDENTITY, PIPELINED, PROMPT, SIZES, TIMEOUT_S, Pair, is_correct
+from support.harness.simulated_engine import check_events, random_sampling_fields
 from support.simulation.model import expected_tokens
-from support.stand_ins import check_events, random_wishes
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Failure, Import, Sampling, Scoring
 from twostroke.deploy.simulator.model import LAYOUT
@@ -330,7 +330,7 @@ def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
         if rng.random() < 0.1:
             prompt = [rng.randrange(2)] * rng.randint(0, 20)
             prompt += [rng.randrange(9) for _ in range(rng.randint(1, 9))]
-            params = random_wishes(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
+            params = random_sampling_fields(rng, prompt) | {"stop_token_ids": frozenset([rng.randrange(50)])}
             requests.append(pair.submit(prompt, rng.randint(1, 18), **params if seed % 4 > 1 else {}))
         if requests and rng.random() < 0.05:
             on_decode, on_prefill = rng.choice(requests[-4:])

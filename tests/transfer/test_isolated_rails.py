@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from support.transport_ranks import transport_options
+from support.harness.transport_ranks import transport_options
 from twostroke.deploy.doctor.handoff_check import with_advice
 from twostroke.transfer.transports.interface import ByteRange
 from twostroke.transfer.transports.rdma import mooncake, nics, nixl, writer

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.pair import PIPELINED, PROMPT, SIZES, Pair, is_correct, stalled_transfer
+from support.harness.handoff_pair import PIPELINED, PROMPT, SIZES, Pair, is_correct, stalled_transfer
 from twostroke.deploy.simulator.model import LAYOUT
 from twostroke.transfer.transports.interface import WriteResult
 

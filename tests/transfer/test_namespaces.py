@@ -1,4 +1,4 @@
-"""Tests the network namespaces in `support/namespaces.py`, on which the tests of real networks rely."""
+"""Tests `support/system/namespaces.py`, on which the tests of real networks rely."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import namespaces
+from support.system import namespaces
 
 pytestmark = pytest.mark.system  # network namespaces
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.pair import PROMPT, TIMEOUT_S, Pair, is_correct, stalled_transfer
+from support.harness.handoff_pair import PROMPT, TIMEOUT_S, Pair, is_correct, stalled_transfer
 from twostroke.transfer.peer_exit import GRACE_S
 from twostroke.transfer.protocol import Abort
 from twostroke.transfer.transports.interface import WriteResult

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from support.pair import IDENTITY, PROMPT, TIMEOUT_S, Pair, is_correct
-from support.processes import wait_until
+from support.harness.handoff_pair import IDENTITY, PROMPT, TIMEOUT_S, Pair, is_correct
+from support.servers.processes import wait_until
 from twostroke.common.auth.cluster_key import NO_KEY
 from twostroke.common.net.address import ANY_PORT, Address
 from twostroke.common.net.reactor import Reactor

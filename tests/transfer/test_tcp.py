@@ -8,9 +8,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from support.processes import wait_until
-from support.relay import Relay
-from support.transport_ranks import transport_options as options
+from support.harness.transport_ranks import transport_options as options
+from support.servers.processes import wait_until
+from support.servers.relay import Relay
 from twostroke.common.net.address import Address
 from twostroke.transfer.transports.interface import REVOKED, ByteRange
 from twostroke.transfer.transports.registry import start_transport

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support import namespaces
-from support.processes import wait_until
-from support.transport_ranks import PAGE, start_rank
-from support.transport_ranks import transport_options as options
+from support.harness.transport_ranks import PAGE, start_rank
+from support.harness.transport_ranks import transport_options as options
+from support.servers.processes import wait_until
+from support.system import namespaces
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.transfer.transports import availability

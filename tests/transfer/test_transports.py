@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import pytest
 
-from support import namespaces
-from support.processes import wait_until
-from support.transport_ranks import PAGE, PAGES, POOL_BYTES, cpu_usage, digest_after, start_rank
+from support.harness.transport_ranks import PAGE, PAGES, POOL_BYTES, cpu_usage, digest_after, start_rank
+from support.servers.processes import wait_until
+from support.system import namespaces
 from twostroke.transfer.reshard import page_ranges
 from twostroke.transfer.transports.interface import ByteRange, WriteResult
 from twostroke.transfer.transports.rdma.nics import usable_nics

@@ -6,11 +6,11 @@ import math
 import openai
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, assert_error
-from support.fake_engine import CONTEXT_LENGTH
-from support.fake_servers import FakeServers, cached_tokenizer, next_submit
-from support.processes import get_json, open_request, read_metric, wait_until
-from support.tiny_models import EOS, VOCAB_SIZE
+from support.models.tiny_models import EOS, VOCAB_SIZE
+from support.servers.fake_engine import CONTEXT_LENGTH
+from support.servers.fake_servers import FakeServers, cached_tokenizer, next_submit
+from support.servers.processes import get_json, open_request, read_metric, wait_until
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ROUTES, assert_error
 from twostroke.common.api.http.body_budget import MAX_BODY_BYTES
 from twostroke.common.api.http.json_decoding import MAX_NESTING
 from twostroke.common.api.inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS

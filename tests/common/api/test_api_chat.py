@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 from twostroke.common.config.api import ReasoningParser, ToolCallParser

@@ -6,10 +6,10 @@ import math
 import openai
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ROUTES, ask, assert_error
-from support.fake_servers import next_submit
-from support.processes import open_request, wait_until
-from support.tiny_models import EOS
+from support.models.tiny_models import EOS
+from support.servers.fake_servers import next_submit
+from support.servers.processes import open_request, wait_until
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ROUTES, ask, assert_error
 from twostroke.common.config.api import ApiSettings, SamplingDefaults, read_api_options
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange

@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
-from support.fake_servers import next_submit
-from support.processes import get_json, open_request, read_metric, wait_until
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, open_request, read_metric, wait_until
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.api.http import body_budget
 from twostroke.common.api.http import response as http_response
 from twostroke.common.api.http.body_budget import LARGE_BODY_BYTES, BodyLease

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, ask, assert_error
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Import
 

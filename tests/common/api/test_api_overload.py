@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, assert_error
-from support.fake_servers import FakeServers, next_submit
-from support.processes import wait_until
+from support.servers.fake_servers import FakeServers, next_submit
+from support.servers.processes import wait_until
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, assert_error
 from twostroke.common.protocol.engine import Failure
 
 EMBEDDINGS = "/v1/embeddings"

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from support.answers import COMPLETIONS, GENERATE, assert_error
-from support.fake_servers import FakeServers, next_submit
-from support.processes import wait_until
+from support.servers.fake_servers import FakeServers, next_submit
+from support.servers.processes import wait_until
+from support.servers.replies import COMPLETIONS, GENERATE, assert_error
 from twostroke.common.api.inputs import request as api_request
 from twostroke.common.api.sglang import generate
 from twostroke.common.engine_client import EngineClient

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE, assert_error
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE, assert_error
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.http import json_decoding
 from twostroke.common.api.http.json_decoding import (

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, GENERATE
-from support.processes import open_request
+from support.servers.processes import open_request
+from support.servers.replies import CHAT, COMPLETIONS, GENERATE
 from twostroke.common.api.http.json_encoding import json_array, json_slices, json_string
 
 SCRIPT = [64, 65, 66]  # `a`, `b` and `c`. The fake engine gives each token minus its id as its logprob.

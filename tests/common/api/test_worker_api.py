@@ -5,8 +5,8 @@ import socket
 import msgspec
 import pytest
 
-from support.fake_servers import FakeServers, next_submit
-from support.processes import get_json, open_request, read_metric, read_samples, status_of, wait_until
+from support.servers.fake_servers import FakeServers, next_submit
+from support.servers.processes import get_json, open_request, read_metric, read_samples, status_of, wait_until
 from twostroke.common.protocol.engine import EngineStats
 from twostroke.common.protocol.worker_info import WorkerInfo
 

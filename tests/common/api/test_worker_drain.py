@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from support.clusters import greedy
-from support.fake_servers import FakeServers
-from support.processes import get_json, wait_until
+from support.servers.clusters import greedy
+from support.servers.fake_servers import FakeServers
+from support.servers.processes import get_json, wait_until
 from twostroke.common.protocol.engine import Export
 from twostroke.router.mini_lb import pool
 

@@ -10,8 +10,8 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
-from support import processes
-from support.mock_openai import MockOpenAi
+from support.servers import processes
+from support.servers.mock_openai import MockOpenAi
 from twostroke.common.errors import SetupError
 from twostroke.deploy.bench.client import run_bench
 from twostroke.deploy.bench.results import Trace, summarise

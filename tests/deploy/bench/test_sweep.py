@@ -9,9 +9,9 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from support import processes
-from support.certificates import write_certificate
-from support.mock_openai import MockOpenAi
+from support.servers import processes
+from support.servers.certificates import write_certificate
+from support.servers.mock_openai import MockOpenAi
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.tls import server_context

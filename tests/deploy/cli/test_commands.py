@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import twostroke
-from support import processes
+from support.servers import processes
 from twostroke.common.config.base import flag_of
 from twostroke.deploy.cli.flags import spellings
 from twostroke.deploy.cli.main import COMMANDS, parse

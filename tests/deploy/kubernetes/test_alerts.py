@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.monitoring import ALERTS, ALERTS_PAGE, DASHBOARD, RULES, promtool
+from support.system.monitoring import ALERTS, ALERTS_PAGE, DASHBOARD, RULES, promtool
 
 STEADY, GROWING, NEVER = "1x30", "0+60x30", "0x30"
 

@@ -13,15 +13,16 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import namespaces, tiny_models
-from support.clusters import SPLIT
 from support.kube import metrics_adapter
 from support.kube.control_plane import CHART, DEPLOY, PORT, ControlPlane
 from support.kube.kubelet import NODE, Kubelet
 from support.kube.releases import REQUIRED, Release, define_custom_kinds
 from support.kube.variants import VARIANTS
-from support.processes import get_json, open_request, read_metric
-from support.relay import Relay
+from support.models import tiny_models
+from support.servers.clusters import SPLIT
+from support.servers.processes import get_json, open_request, read_metric
+from support.servers.relay import Relay
+from support.system import namespaces
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # network namespaces and Kubernetes
 (PROMPT,) = tiny_models.random_prompts(70)

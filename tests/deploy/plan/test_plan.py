@@ -10,10 +10,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from support.certificates import write_certificate
-from support.clusters import CPU, Cluster, wait_until_empty
-from support.fake_engine import worker_info
-from support.processes import run
+from support.servers.certificates import write_certificate
+from support.servers.clusters import CPU, Cluster, wait_until_empty
+from support.servers.fake_engine import worker_info
+from support.servers.processes import run
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.net.tls import server_context

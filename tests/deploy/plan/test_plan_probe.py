@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from support.fake_engine import worker_info
+from support.servers.fake_engine import worker_info
 from support.simulation.worker import open_requests
 from twostroke.common.errors import SetupError
 from twostroke.deploy.bench.results import Trace

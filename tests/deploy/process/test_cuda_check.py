@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.processes import run, start
+from support.servers.processes import run, start
 from twostroke.common.errors import SetupError
 from twostroke.deploy.doctor.checks import Host, check_host
 from twostroke.deploy.process.child import probe_gpus
@@ -26,7 +26,7 @@ CUDA_12_6_ARCHITECTURES = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86",
 
 @pytest.fixture(scope="module")
 def stub_folder(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("driver"), TESTS / "support/stub_driver.c"
+    folder, source = tmp_path_factory.mktemp("driver"), TESTS / "support/system/stub_driver.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
     return folder
 

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from support.processes import run
+from support.servers.processes import run
 from twostroke.deploy.process.logs import relayed_as_json
 
 SCRIPT = """

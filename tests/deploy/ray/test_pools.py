@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from support import processes
+from support.servers import processes
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.scaling import Sighting, Sizes
 from twostroke.deploy.ray.pools import RayPools

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import processes
+from support.servers import processes
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import ANY_PORT, Address
 from twostroke.deploy.cli.main import parse

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from support.clusters import SPLIT, greedy
-from support.fake_servers import FakeServers, PendingRequest, next_submit
-from support.processes import open_request, start, status_of, stream_events, wait_until
+from support.servers.clusters import SPLIT, greedy
+from support.servers.fake_servers import FakeServers, PendingRequest, next_submit
+from support.servers.processes import open_request, start, status_of, stream_events, wait_until
 from twostroke.common.net.address import Address
 
 BODY = greedy([1, 2, 3], 3)

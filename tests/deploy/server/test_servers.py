@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import processes
-from support.clusters import STRICT, kv_bytes
-from support.processes import open_request, status_of, stream_events, wait_until
+from support.servers import processes
+from support.servers.clusters import STRICT, kv_bytes
+from support.servers.processes import open_request, status_of, stream_events, wait_until
 
 PROMPT_STOP_S = 10
 

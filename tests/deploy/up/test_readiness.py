@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from support.fake_servers import FakeServers
+from support.servers.fake_servers import FakeServers
 from twostroke.common.config.server import ServerSettings
 from twostroke.deploy.up.probes import wait_until_ready
 

@@ -16,10 +16,10 @@ import psutil
 import pytest
 import torch
 
-from support import processes
-from support.certificates import write_certificate
-from support.clusters import SPLIT, generate, stream
-from support.processes import get_json, is_alive, post_json, read_metric, status_of, wait_until
+from support.servers import processes
+from support.servers.certificates import write_certificate
+from support.servers.clusters import SPLIT, generate, stream
+from support.servers.processes import get_json, is_alive, post_json, read_metric, status_of, wait_until
 
 PROMPT_STOP_S = 15
 REQUEST = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.clusters import STRICT, free_port
-from support.processes import get_json, read_metric, start, status_of, wait_until
+from support.servers.clusters import STRICT, free_port
+from support.servers.processes import get_json, read_metric, start, status_of, wait_until
 from twostroke.common.errors import SetupError
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.doctor.checks import Host, check_host

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from support.hicache_harness import PROMPT, HiCacheHarness
-from support.stand_ins import check_events
+from support.harness.hicache import PROMPT, HiCacheHarness
+from support.harness.simulated_engine import check_events
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.handoff import PrefillResult

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.engines import served, tokens_of
-from support.processes import wait_until
-from support.tiny_models import is_greedy_answer, random_prompts
+from support.harness.real_engine import served, tokens_of
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.processes import wait_until
 from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Flush, Sampling, Submit

@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 import redis
 
-from support import namespaces
-from support.certificates import write_certificate
-from support.valkey import PASSWORD, PORT, valkey
+from support.servers.certificates import write_certificate
+from support.system import namespaces
+from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.config.hicache import RedisUrl
 from twostroke.common.errors import SetupError

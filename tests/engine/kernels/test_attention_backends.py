@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, assert_close, host_batch, padded_batch, random
+from support.gpu.kernel_cases import DEVICE, assert_close, host_batch, padded_batch, random
 from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import (
+from support.gpu.kernel_cases import (
     DEVICE,
     DTYPES,
     LONG_CONTEXTS,

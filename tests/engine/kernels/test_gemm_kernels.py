@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
+from support.gpu.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
 from twostroke.engine.kernels.fp8_quant import storage_type
 from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
 from twostroke.engine.kernels.gemm.dispatch import HopperLinear

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.kernel_cases import (
+from support.gpu.kernel_cases import (
     DEVICE,
     DTYPES,
     LONG_CONTEXTS,

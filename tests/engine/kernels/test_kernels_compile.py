@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-import support
+from support import gpu
 
-SCRIPT = Path(support.__file__).with_name("compile_kernels.py")
+SCRIPT = Path(gpu.__file__).with_name("compile_kernels.py")
 
 
 @pytest.mark.parametrize(("capability", "shared_kib", "kernels"), [(86, 99, 19), (90, 227, 22)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
+from support.gpu.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
 from twostroke.engine.kernels import lora
 from twostroke.engine.kernels.interface import AdapterStack
 from twostroke.engine.kernels.reference import backend

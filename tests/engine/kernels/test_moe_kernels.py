@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
+from support.gpu.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged_batch, random, widened
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fused_moe
 from twostroke.engine.kernels.attention.interface import MlaHeadShape, MlaRope

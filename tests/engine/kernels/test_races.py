@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.races import GEMM_SOURCE, problems_in
+from support.gpu.racecheck_log import GEMM_SOURCE, problems_in
 
 START, SUMMARY = (
     "========= COMPUTE-SANITIZER\n",

@@ -5,9 +5,9 @@ The simulator's model checks at every step that each window's pages hold the rig
 
 import pytest
 
-from support.hicache_harness import PROMPT, HiCacheHarness
-from support.pair import Pair, is_correct
-from support.stand_ins import stand_in_engine
+from support.harness.handoff_pair import Pair, is_correct
+from support.harness.hicache import PROMPT, HiCacheHarness
+from support.harness.simulated_engine import simulated_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE, stand_in_specs
 from twostroke.engine.request import Request
@@ -31,7 +31,7 @@ def answer(engine, prompt, count=1):
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_freeing_pages_behind_the_window_lets_a_long_context_fit_a_small_pool(prefix_cache):
-    engine = stand_in_engine(100, kv_specs=SPECS, chunk_tokens=8, prefix_cache=prefix_cache)
+    engine = simulated_engine(100, kv_specs=SPECS, chunk_tokens=8, prefix_cache=prefix_cache)
     assert engine.scheduler.pool.capacity == 100 + 3 * 10
     _, held = answer(engine, PROMPT * 4, 400 - 4 * len(PROMPT))
     assert max(held) <= 100 + 3 * 5
@@ -39,7 +39,7 @@ def test_freeing_pages_behind_the_window_lets_a_long_context_fit_a_small_pool(pr
 
 
 def test_a_prefix_is_resumed_only_where_its_windows_are_cached():
-    engine = stand_in_engine(64, kv_specs=SPECS, chunked_prefill=False)
+    engine = simulated_engine(64, kv_specs=SPECS, chunked_prefill=False)
     pool, lookup = engine.scheduler.pool, engine.scheduler.allocator.prefix_lookup
     answer(engine, PROMPT)
     assert answer(engine, PROMPT)[0] == 20 * PAGE_SIZE

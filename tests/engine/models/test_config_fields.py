@@ -25,8 +25,8 @@ from transformers import (
     modeling_rope_utils,
 )
 
-from support.engines import LocalEngine
-from support.tiny_models import FAMILIES, random_prompts, reference_tokens
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import FAMILIES, random_prompts, reference_tokens
 from twostroke.common.config.api import UNSUPPORTED_GENERATION_OPTIONS, SamplingDefaults
 from twostroke.common.errors import SetupError
 from twostroke.engine.models.source import read_model

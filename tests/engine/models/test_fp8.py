@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.engines import LocalEngine
-from support.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
-from support.kernel_cases import row_errors
-from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
-from support.tiny_models import write_model
+from support.gpu.kernel_cases import row_errors
+from support.harness.real_engine import LocalEngine
+from support.harness.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
+from support.models.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
+from support.models.tiny_models import write_model
 from twostroke.common.errors import SetupError
 from twostroke.engine.models.source import read_model
 from twostroke.engine.quantization.fp8 import ONLINE_FP8, least_error_scales

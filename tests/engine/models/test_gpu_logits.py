@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.engines import LocalEngine
+from support.harness.real_engine import LocalEngine
 from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.launch import pdl_options

@@ -7,8 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.thread_ranks import PROMPTS, build_model, last_logits, logits_on_ranks, rank_of, runners_on_ranks
-from support.tiny_models import FAMILIES, reference_model, write_model
+from support.harness.thread_ranks import (
+    PROMPTS,
+    build_model,
+    last_logits,
+    logits_on_ranks,
+    rank_of,
+    runners_on_ranks,
+)
+from support.models.tiny_models import FAMILIES, reference_model, write_model
 from twostroke.engine.kernels.interface import TorchLinear
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.loader.checkpoint import Checkpoint

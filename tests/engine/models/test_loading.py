@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from support.engines import LocalEngine
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
 from twostroke.common.errors import SetupError
 from twostroke.engine.loader.weight_digest import digest_files
 

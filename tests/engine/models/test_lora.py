@@ -5,9 +5,8 @@ import copy
 import pytest
 import torch
 
-from support.engines import LocalEngine, served, tokens_of
-from support.processes import wait_until
-from support.tiny_adapters import (
+from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.models.tiny_adapters import (
     ATTENTION,
     adapted_model,
     is_pefts_answer,
@@ -15,7 +14,8 @@ from support.tiny_adapters import (
     peft_logits,
     write_adapter,
 )
-from support.tiny_models import random_prompts, reference_model, write_draft_of
+from support.models.tiny_models import random_prompts, reference_model, write_draft_of
+from support.servers.processes import wait_until
 from twostroke.common.page_hashes import chain_seed
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.engine.kernels.reference.backend import TorchKernels

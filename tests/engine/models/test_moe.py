@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from support.engines import LocalEngine
-from support.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
-from support.tiny_models import reference_model
+from support.harness.real_engine import LocalEngine
+from support.harness.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
+from support.models.tiny_models import reference_model
 from twostroke.engine.loader import checkpoint as weights
 from twostroke.engine.models.source import read_model
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from support.engines import LocalEngine
-from support.tiny_adapters import peft_logits, write_adapter
-from support.tiny_models import GEMMA, is_greedy_answer, random_prompts, reference_logits, write_model
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_adapters import peft_logits, write_adapter
+from support.models.tiny_models import GEMMA, is_greedy_answer, random_prompts, reference_logits, write_model
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 

@@ -7,8 +7,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from support.engines import LocalEngine
-from support.tiny_models import is_greedy_answer, random_prompts, reference_model
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import is_greedy_answer, random_prompts, reference_model
 from twostroke.common.errors import SetupError
 from twostroke.engine.models import tensor_dump
 

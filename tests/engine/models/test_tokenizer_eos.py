@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from support.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
+from support.models.tiny_models import EOS, VOCAB_SIZE, write_tokenizer
 from twostroke.engine.loader.tokenizer_ids import tokenizer_eos
 
 START = {"content": "<|start|>", "special": True}

@@ -9,9 +9,9 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from support.engines import tokens_of
-from support.processes import wait_until
-from support.tiny_models import random_prompts, reference_tokens
+from support.harness.real_engine import tokens_of
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.processes import wait_until
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit
 
 OPTIONS = {

@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-from support.engines import LocalEngine
-from support.tiny_models import random_prompts, reference_tokens, write_model
+from support.harness.real_engine import LocalEngine
+from support.models.tiny_models import random_prompts, reference_tokens, write_model
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kv_cache.tensors import layers_of
 from twostroke.engine.request import Request

@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
-from support.clusters import generate_together, greedy, stream, wait_until_empty
-from support.engines import LocalEngine
-from support.processes import start
+from support.harness.real_engine import LocalEngine
+from support.harness.simulated_engine import simulated_engine
+from support.models.tiny_models import random_prompts, reference_tokens
+from support.servers.clusters import generate_together, greedy, stream, wait_until_empty
+from support.servers.processes import start
 from support.simulation.model import expected_tokens
-from support.stand_ins import stand_in_engine
-from support.tiny_models import random_prompts, reference_tokens
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.errors import SetupError
@@ -32,7 +32,7 @@ class Device:
     def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
         limits = {"chunk_tokens": chunk_tokens, "itl_target_s": 0.025, "weight_tokens": 3600}
-        plain = stand_in_engine(4096, lambda: self.now, **limits)
+        plain = simulated_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.executor, plain.scheduler
         partitions = [
             SmPartition(n, TimedExecutor(self, "decode", n), TimedExecutor(self, "prefill", n))
@@ -220,7 +220,7 @@ def test_settings_that_conflict_with_pdmux_are_refused(kind, own, engine, reason
 
 @pytest.mark.gpu
 def test_the_streams_of_a_pair_run_on_disjoint_sms_also_in_graphs():
-    from support.sm_ids import sms_used
+    from support.gpu.sm_ids import sms_used
 
     *pairs, whole = stream_pairs(torch.device("cuda", 0))
     for count, first, second in pairs:

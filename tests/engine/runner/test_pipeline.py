@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.thread_ranks import (
+from support.harness.thread_ranks import (
     PROMPTS,
     last_logits,
     logits_on_ranks,
@@ -14,7 +14,7 @@ from support.thread_ranks import (
     rank_of,
     runners_on_ranks,
 )
-from support.tiny_models import FAMILIES, reference_model, reference_tokens, write_model
+from support.models.tiny_models import FAMILIES, reference_model, reference_tokens, write_model
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.runner.input_batch import BatchShape

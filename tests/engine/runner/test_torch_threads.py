@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.engines import LocalEngine
-from support.processes import wait_until
+from support.harness.real_engine import LocalEngine
+from support.servers.processes import wait_until
 from twostroke.engine.runner import torch_threads
 from twostroke.engine.runner.executor import ThreadExecutor
 from twostroke.engine.runner.torch_threads import CpuTimes, count_free_cores, read_cpu_times

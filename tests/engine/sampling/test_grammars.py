@@ -8,9 +8,9 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
-from support.engines import served, tokens_of
-from support.processes import wait_until
-from support.tiny_models import EOS, random_prompts, write_model
+from support.harness.real_engine import served, tokens_of
+from support.models.tiny_models import EOS, random_prompts, write_model
+from support.servers.processes import wait_until
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.engine.sampling import matcher_pool
 

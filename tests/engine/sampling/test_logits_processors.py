@@ -4,9 +4,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from support.engines import tokens_of
-from support.processes import wait_until
-from support.tiny_models import random_prompts, reference_model, reference_tokens
+from support.harness.real_engine import tokens_of
+from support.models.tiny_models import random_prompts, reference_model, reference_tokens
+from support.servers.processes import wait_until
 from twostroke.common.protocol.engine import Cancel, Sampling, Submit
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from support.engines import LocalEngine, tokens_of
-from support.processes import wait_until
-from support.tiny_models import VOCAB_SIZE, random_prompts, reference_model, reference_tokens
+from support.harness.real_engine import LocalEngine, tokens_of
+from support.models.tiny_models import VOCAB_SIZE, random_prompts, reference_model, reference_tokens
+from support.servers.processes import wait_until
 from twostroke.common.protocol.engine import (
     MAX_PROMPT_LOGPROBS,
     Cancel,

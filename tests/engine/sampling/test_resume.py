@@ -4,8 +4,8 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from support.engines import served, tokens_of
-from support.tiny_models import EOS, random_prompts
+from support.harness.real_engine import served, tokens_of
+from support.models.tiny_models import EOS, random_prompts
 from twostroke.common.protocol.engine import Resume, Sampling, Scoring, Submit
 
 LENGTH = 20  # crosses a page's edge

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.kernel_cases import DEVICE
+from support.gpu.kernel_cases import DEVICE
 from twostroke.common.protocol.engine import Sampling, Scoring
 from twostroke.engine.kernels.reference import backend as reference
 from twostroke.engine.kernels.sampling import sample as triton_sample

@@ -2,8 +2,8 @@
 
 import itertools
 
-from support.engines import tokens_of
-from support.tiny_models import random_prompts
+from support.harness.real_engine import tokens_of
+from support.models.tiny_models import random_prompts
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.engine import request as request_module
 from twostroke.engine.request import MIN_SHARED_PROMPT_TOKENS, Request, SampleTokens, sampling_of

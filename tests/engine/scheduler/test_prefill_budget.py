@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.harness.simulated_engine import simulated_engine
 from support.simulation.model import expected_tokens
-from support.stand_ins import stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request
 from twostroke.engine.scheduler.prefill_budget import MIN_PREFILL_TOKENS, PrefillBudget
@@ -15,7 +15,7 @@ PROMPT = [n % 50 for n in range(1500)]
 def steps_of(base_s, is_paced=True, has_stream=True):
     """Returns the prefill tokens and duration of each step with a prefill. Durations are linear in tokens."""
     now, steps = [0.0], []
-    engine = stand_in_engine(512, lambda: now[0], chunk_tokens=1000, itl_target_s=TARGET_S)
+    engine = simulated_engine(512, lambda: now[0], chunk_tokens=1000, itl_target_s=TARGET_S)
     result = engine.executor.result
 
     def timed_result():

@@ -5,21 +5,21 @@ from collections import defaultdict
 
 import pytest
 
-from support.simulation.model import expected_tokens
-from support.stand_ins import (
-    StandInConstraint,
+from support.harness.simulated_engine import (
+    ManualConstraint,
     check_events,
-    random_wishes,
-    split_engine,
-    stand_in_engine,
+    pdmux_engine,
+    random_sampling_fields,
+    simulated_engine,
 )
+from support.simulation.model import expected_tokens
 from twostroke.common.protocol.engine import Failure, Sampling, Scoring
 from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.request import Request
 
 
 def add(engine, prompt, count, jobs=None, **sampling):
-    constraint = StandInConstraint(jobs) if "grammar" in sampling else None
+    constraint = ManualConstraint(jobs) if "grammar" in sampling else None
     request = Request("r", list(prompt), Sampling(count, **sampling), constraint=constraint)
     engine.scheduler.add(request)
     return request
@@ -42,7 +42,7 @@ def span_sizes(engine):
 
 
 def test_a_long_prompt_is_chunked_beside_the_decode_requests():
-    engine = stand_in_engine()
+    engine = simulated_engine()
     add(engine, [1, 2], 5)
     add(engine, range(40), 1)
     drain(engine)
@@ -50,7 +50,7 @@ def test_a_long_prompt_is_chunked_beside_the_decode_requests():
 
 
 def test_without_chunking_a_long_prompt_has_a_step_to_itself():
-    engine = stand_in_engine(chunked_prefill=False)
+    engine = simulated_engine(chunked_prefill=False)
     for length in (3, 40, 5, 6):
         add(engine, [length] * length, 1)
     drain(engine)
@@ -58,7 +58,7 @@ def test_without_chunking_a_long_prompt_has_a_step_to_itself():
 
 
 def test_the_next_step_is_launched_before_the_last_one_ends():
-    engine = stand_in_engine()
+    engine = simulated_engine()
     engine.executor.paused = True
     request = add(engine, [1, 2, 3], 9)
     for _ in range(5):
@@ -68,7 +68,7 @@ def test_the_next_step_is_launched_before_the_last_one_ends():
 
 
 def test_a_cancelled_request_keeps_its_pages_until_its_steps_have_ended():
-    engine = stand_in_engine()
+    engine = simulated_engine()
     engine.executor.paused = True
     request = add(engine, range(9), 9)
     engine.turn()
@@ -80,7 +80,7 @@ def test_a_cancelled_request_keeps_its_pages_until_its_steps_have_ended():
 
 
 def test_only_complete_pages_are_reused_and_the_last_token_never_is():
-    engine = stand_in_engine()
+    engine = simulated_engine()
     cached = []
     for length in (10, 10, 8, 9):
         request = add(engine, range(length), 1)
@@ -90,7 +90,7 @@ def test_only_complete_pages_are_reused_and_the_last_token_never_is():
 
 
 def test_the_newest_request_is_retracted_and_resumes_with_the_same_output():
-    engine = stand_in_engine(pages=6)
+    engine = simulated_engine(pages=6)
     old, new = add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
     drain(engine)
     assert engine.scheduler.stats.num_retractions_total == 1
@@ -101,7 +101,7 @@ def test_the_newest_request_is_retracted_and_resumes_with_the_same_output():
 
 @pytest.mark.parametrize("later", [{}, {"priority": 5}, {"attempt": 1}], ids=str)
 def test_a_retracted_request_resumes_before_all_that_were_waiting(later):
-    engine = stand_in_engine(pages=6, max_running=2)
+    engine = simulated_engine(pages=6, max_running=2)
     _, retracted = add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
     engine.turn()
     engine.scheduler.add(waiting := Request("r", [3] * 17, Sampling(1), **later))
@@ -113,7 +113,7 @@ def test_a_retracted_request_resumes_before_all_that_were_waiting(later):
 
 
 def test_reserved_decode_tokens_prevent_the_retraction():
-    engine = stand_in_engine(pages=6, growth_tokens=512)
+    engine = simulated_engine(pages=6, growth_tokens=512)
     add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
     drain(engine)
     assert engine.scheduler.stats.num_retractions_total == 0
@@ -121,7 +121,7 @@ def test_reserved_decode_tokens_prevent_the_retraction():
 
 @pytest.mark.parametrize(("length", "copies"), [(10, 4), (12, 0)])
 def test_samples_share_the_prompt_and_copy_only_a_partly_full_page(length, copies):
-    engine = stand_in_engine()
+    engine = simulated_engine()
     request = add(engine, range(length), 9, samples=5)
     drain(engine)
     check_events(events_of(engine, request), list(range(length)), request.sampling)
@@ -132,7 +132,7 @@ def test_samples_share_the_prompt_and_copy_only_a_partly_full_page(length, copie
 
 @pytest.mark.parametrize(("pages", "rows", "recomputes"), [(64, 2, False), (6, 8, False), (3, 8, True)])
 def test_samples_beyond_the_rows_or_the_pages_take_turns(pages, rows, recomputes):
-    engine = stand_in_engine(pages, max_running=rows, growth_tokens=512)
+    engine = simulated_engine(pages, max_running=rows, growth_tokens=512)
     request = add(engine, range(9), 3, samples=20)
     drain(engine)
     check_events(events_of(engine, request), list(range(9)), request.sampling)
@@ -140,7 +140,7 @@ def test_samples_beyond_the_rows_or_the_pages_take_turns(pages, rows, recomputes
 
 
 def test_a_prompt_goes_on_for_its_other_samples_when_sample_0_is_cancelled():
-    engine = stand_in_engine()
+    engine = simulated_engine()
     request = add(engine, range(41), 4, samples=3, scoring=Scoring(prompt_from=1))
     engine.turn()
     engine.scheduler.end_sample(request, 0)
@@ -150,7 +150,7 @@ def test_a_prompt_goes_on_for_its_other_samples_when_sample_0_is_cancelled():
 
 
 def test_the_prefix_cache_stops_where_prompt_logprobs_start():
-    engine, cached = stand_in_engine(), []
+    engine, cached = simulated_engine(), []
     for prompt_from in (None, 1, 8, 9, 14, 99):
         request = add(engine, range(14), 1, scoring=Scoring(prompt_from=prompt_from))
         drain(engine)
@@ -160,7 +160,7 @@ def test_the_prefix_cache_stops_where_prompt_logprobs_start():
 
 
 def test_a_grammar_whose_masks_are_on_time_misses_no_step():
-    engine, jobs = stand_in_engine(), []
+    engine, jobs = simulated_engine(), []
     add(engine, [1, 2], 9), add(engine, [3, 4], 9, jobs, grammar="stand-in")
     engine.executor.forward_done = lambda: False
     drain(engine, jobs)
@@ -169,7 +169,7 @@ def test_a_grammar_whose_masks_are_on_time_misses_no_step():
 
 @pytest.mark.parametrize("masks", [0, 1, 3])
 def test_a_grammar_that_is_stuck_blocks_no_other_request(masks):
-    engine, jobs = stand_in_engine(), []
+    engine, jobs = simulated_engine(), []
     slow, other = add(engine, [3, 4], 9, jobs, grammar="stand-in"), add(engine, [1, 2], 30)
     for turn in range(32):
         if jobs and masks:
@@ -198,9 +198,9 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_
         else stand_in_specs(),
     }
     if num_executors == 1:
-        executors = [(engine := stand_in_engine(pages, **limits)).executor]
+        executors = [(engine := simulated_engine(pages, **limits)).executor]
     else:
-        engine, *executors = split_engine(pages, **limits)
+        engine, *executors = pdmux_engine(pages, **limits)
     prompts, aborted, cancelled, jobs = {}, set(), defaultdict(set), []
     for _ in range(150):
         if rng.random() < 0.2:
@@ -208,7 +208,10 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_
                 rng.randrange(3) for _ in range(rng.randint(1, 8))
             ]
             count = rng.randint(1, min(40, pages * PAGE_SIZE - len(prompt)))
-            stops, options = frozenset([rng.randrange(50)]), random_wishes(rng, prompt) if seed % 2 else {}
+            stops, options = (
+                frozenset([rng.randrange(50)]),
+                random_sampling_fields(rng, prompt) if seed % 2 else {},
+            )
             prompts[add(engine, prompt, count, jobs, stop_token_ids=stops, **options)] = prompt
         if prompts and rng.random() < 0.1 and (request := rng.choice(list(prompts))).samples:
             engine.scheduler.abort(request, Failure(503, "no"))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.pair import PROMPT, Pair, is_correct
-from support.stand_ins import stand_in_engine
+from support.harness.handoff_pair import PROMPT, Pair, is_correct
+from support.harness.simulated_engine import simulated_engine
 from twostroke.common.observability.request_timing import TraceMark
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.request import Request, RequestTiming
@@ -64,7 +64,7 @@ def test_a_failed_hand_off_is_logged_with_the_requests_id_and_leaves_its_stages(
 
 def test_queued_tokens_fall_chunk_by_chunk_and_itl_excludes_idle_time():
     now = [0.0]
-    engine, queued = stand_in_engine(clock=lambda: now[0]), []
+    engine, queued = simulated_engine(clock=lambda: now[0]), []
     for name in "ab":
         now[0] += 100
         engine.scheduler.add(Request(name, [ord(name) % 50] * 40, Sampling(4)))
@@ -79,7 +79,7 @@ def test_queued_tokens_fall_chunk_by_chunk_and_itl_excludes_idle_time():
 
 def test_a_traced_request_reports_contiguous_spans_for_all_its_stages():
     now = [5.0]
-    engine = stand_in_engine(pages=8, clock=lambda: now[0])
+    engine = simulated_engine(pages=8, clock=lambda: now[0])
     engine.scheduler.add(Request("plain", [1] * 8, Sampling(20), b"router"))
     engine.scheduler.add(Request("retracted", [2] * 8, Sampling(20), b"router", timing=RequestTiming(MARK)))
     while not engine.scheduler.idle:
@@ -92,7 +92,7 @@ def test_a_traced_request_reports_contiguous_spans_for_all_its_stages():
 
 
 def test_spans_that_nobody_fetches_are_bounded_and_go_with_their_client():
-    stages = stand_in_engine().scheduler.stages
+    stages = simulated_engine().scheduler.stages
     for client in (b"stays", b"goes"):
         request = Request("a", [1], Sampling(1), client, timing=RequestTiming(MARK))
         for _ in range(MAX_UNSENT_SPANS + 1):

@@ -10,8 +10,8 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from support.engines import LocalEngine, served, tokens_of
-from support.tiny_models import (
+from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.models.tiny_models import (
     EOS,
     random_prompts,
     reference_model,

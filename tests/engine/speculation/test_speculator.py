@@ -7,10 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.harness.simulated_engine import (
+    check_events,
+    pdmux_engine,
+    random_sampling_fields,
+    simulated_engine,
+)
 from support.simulation.executor import add_draft_model
 from support.simulation.grammar import StandInGrammars
 from support.simulation.model import expected_tokens, next_token
-from support.stand_ins import check_events, random_wishes, split_engine, stand_in_engine
 from twostroke.common.protocol.engine import Failure, Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.request import Request
@@ -45,9 +50,9 @@ class Harness:
         self.now, self.jobs, self.step_s = 0, [], step_s
         limits = {"draft_tokens": 4} | limits
         if num_executors == 1:
-            self.executors = [(engine := stand_in_engine(pages, **limits)).executor]
+            self.executors = [(engine := simulated_engine(pages, **limits)).executor]
         else:
-            engine, *self.executors = split_engine(pages, **limits)
+            engine, *self.executors = pdmux_engine(pages, **limits)
         self.engine, self.scheduler, self.executor = engine, engine.scheduler, self.executors[0]
         self.stats, count = self.scheduler.stats, self.scheduler.config.draft_tokens
         if drafter is None:
@@ -258,7 +263,7 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
                 "stop_token_ids": frozenset(rng.sample(range(50), 2)),
                 "min_new_tokens": rng.choice([0, 9]),
             }
-            prompts[harness.add(prompt, count, **stops, **random_wishes(rng, prompt))] = prompt
+            prompts[harness.add(prompt, count, **stops, **random_sampling_fields(rng, prompt))] = prompt
         if rng.random() < 0.03:
             harness.scheduler.add(Request("e", rng.choices(range(3), k=11), Sampling(1), embed=True))
         if prompts and rng.random() < 0.05 and (request := rng.choice(list(prompts))).samples:

@@ -4,9 +4,9 @@ import concurrent.futures
 
 import pytest
 
-from support.dispatching import DispatchHarness, worker
-from support.fake_servers import next_submit
-from support.processes import get_json, wait_until
+from support.harness.dispatcher import DispatchHarness, worker
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, wait_until
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.router.dispatch.failover import NO_WORKER_TIMEOUT_S
 

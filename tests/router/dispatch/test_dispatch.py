@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from support.dispatching import DispatchHarness, worker
+from support.harness.dispatcher import DispatchHarness, worker
 from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Cancel, Failure, Sampling, Submit
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.dispatching import DispatchHarness, pools, worker
+from support.harness.dispatcher import DispatchHarness, pools, worker
 from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Cancel, Resume, Sampling, Submit
 from twostroke.router.dispatch.attempts import TOKENS_TO_CLEAR_FAILURES

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.answers import COMPLETIONS, ask
-from support.fake_servers import next_submit
-from support.processes import get_json, read_metric, read_samples, readiness_of, status_of, wait_until
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, read_metric, read_samples, readiness_of, status_of, wait_until
+from support.servers.replies import COMPLETIONS, ask
 from twostroke.common.protocol.engine import Failure
 
 ROLES = ("prefill", "decode")

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from support.fake_servers import FakeServers
-from support.processes import get_json, wait_until
+from support.servers.fake_servers import FakeServers
+from support.servers.processes import get_json, wait_until
 
 
 def test_long_prompts_with_short_answers_spread_over_the_prefill_workers(tiny_tokenizer):

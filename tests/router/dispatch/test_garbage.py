@@ -4,8 +4,8 @@ import gc
 
 import pytest
 
-from support.fake_servers import next_submit
-from support.processes import wait_until
+from support.servers.fake_servers import next_submit
+from support.servers.processes import wait_until
 from twostroke.common.api.request_handler import RequestHandler
 from twostroke.common.protocol.engine import Failure
 

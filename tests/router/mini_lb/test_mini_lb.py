@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from support.processes import get_json, read_samples, status_of, wait_until
+from support.servers.processes import get_json, read_samples, status_of, wait_until
 from twostroke.common.config.router import WorkerUrl
 
 ROLES = ("prefill", "decode")

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import namespaces
-from support.clusters import CPU, wait_until_empty
-from support.processes import (
+from support.servers.clusters import CPU, wait_until_empty
+from support.servers.processes import (
     START_TIMEOUT_S,
     get_json,
     open_request,
@@ -18,6 +17,7 @@ from support.processes import (
     stream_events,
     wait_until,
 )
+from support.system import namespaces
 
 pytestmark = pytest.mark.system  # a network namespace
 

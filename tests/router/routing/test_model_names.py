@@ -3,9 +3,9 @@
 import pytest
 from aiohttp import web
 
-from support.dispatching import DispatchHarness, worker
-from support.fake_servers import next_submit
-from support.processes import get_json, read_samples, wait_until
+from support.harness.dispatcher import DispatchHarness, worker
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, read_samples, wait_until
 from twostroke.common.api.errors import ApiError
 from twostroke.common.config.api import ApiOptions, SamplingDefaults
 from twostroke.common.protocol.engine import Duty, Submit

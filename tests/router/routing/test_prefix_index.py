@@ -7,8 +7,8 @@ from random import Random
 import msgspec
 import pytest
 
-from support.dispatching import DispatchHarness, pools, worker
-from support.processes import wait_until
+from support.harness.dispatcher import DispatchHarness, pools, worker
+from support.servers.processes import wait_until
 from twostroke.common.page_hashes import extend_page_hashes, page_keys
 from twostroke.common.protocol.engine import (
     CacheNews,

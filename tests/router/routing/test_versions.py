@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from support.dispatching import DispatchHarness, worker
-from support.fake_servers import next_submit
-from support.processes import get_json, wait_until
+from support.harness.dispatcher import DispatchHarness, worker
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, wait_until
 from twostroke.common.api.text.tokenizer import Tokenizer
 from twostroke.common.config.api import ApiOptions
 from twostroke.common.protocol.engine import Submit

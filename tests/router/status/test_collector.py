@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from support.clusters import free_port
-from support.dispatching import pools, worker
-from support.processes import read_samples, wait_until
+from support.harness.dispatcher import pools, worker
+from support.servers.clusters import free_port
+from support.servers.processes import read_samples, wait_until
 from twostroke.common.api.http.request_log import Latencies, RequestLog
 from twostroke.common.config.router import WorkerUrl
 from twostroke.common.config.telemetry import TelemetrySettings

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.fake_servers import next_submit
-from support.processes import get_json, read_metric, read_samples, wait_until
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, read_metric, read_samples, wait_until
 from twostroke.common.protocol.engine import Failure, Import
 
 REQUEST = {"prompt": "Hi", "max_tokens": 2}

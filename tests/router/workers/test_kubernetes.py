@@ -9,10 +9,10 @@ import pytest
 from aiohttp import web
 from kubernetes_asyncio.config import incluster_config
 
-from support.certificates import write_certificate
-from support.clusters import free_port
-from support.fake_servers import AppServer, next_submit
-from support.processes import get_json, wait_until
+from support.servers.certificates import write_certificate
+from support.servers.clusters import free_port
+from support.servers.fake_servers import AppServer, next_submit
+from support.servers.processes import get_json, wait_until
 from twostroke.common.auth.allowed_peers import AllowedPeers
 from twostroke.common.config.server import ServerSettings
 from twostroke.common.errors import SetupError

@@ -7,9 +7,9 @@ import select
 import pytest
 from aiohttp import web
 
-from support.clusters import free_port
-from support.fake_servers import next_submit
-from support.processes import get_json, wait_until
+from support.servers.clusters import free_port
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, wait_until
 from twostroke.common.auth.allowed_peers import AllowedPeers
 from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.auth.signed_http import Challenge

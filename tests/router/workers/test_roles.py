@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.answers import assert_error
-from support.fake_engine import SWITCHED_BOOTSTRAP_PORT
-from support.fake_servers import PendingRequest, next_submit
-from support.processes import get_json, wait_until
+from support.servers.fake_engine import SWITCHED_BOOTSTRAP_PORT
+from support.servers.fake_servers import PendingRequest, next_submit
+from support.servers.processes import get_json, wait_until
+from support.servers.replies import assert_error
 from twostroke.common.protocol.engine import Export, Import
 
 ROUTE, REQUEST = "/v1/completions", {"prompt": "Hi", "max_tokens": 2}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from support.dispatching import DispatchHarness, worker
-from support.fake_servers import next_submit
-from support.processes import get_json, wait_until
+from support.harness.dispatcher import DispatchHarness, worker
+from support.servers.fake_servers import next_submit
+from support.servers.processes import get_json, wait_until
 from twostroke.common.api.text.tokenizer import load_tokenizer, restore_tokenizer
 from twostroke.common.api.worker import app as worker_api
 from twostroke.common.config.api import ApiOptions, SamplingDefaults

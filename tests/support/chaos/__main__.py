@@ -10,8 +10,8 @@ import tempfile
 import time
 from collections import defaultdict
 
-from ..clusters import CPU, SPLIT
-from ..processes import read_samples
+from ..servers.clusters import CPU, SPLIT
+from ..servers.processes import read_samples
 from .cluster import ChaosCluster, write_wide_model
 from .faults import DURATIONS_S, plan
 from .runner import ChaosRun

@@ -4,8 +4,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ..answers import ask, assert_close
-from ..tiny_models import VOCAB_SIZE
+from ..models.tiny_models import VOCAB_SIZE
+from ..servers.replies import ask, assert_close
 from .workload import random_request
 
 _CONNECTIONS = 64

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from .. import namespaces
-from ..clusters import SPLIT, free_port
-from ..processes import START_TIMEOUT_S, get_json, start, wait_until
-from ..tiny_models import write_model
+from ..models.tiny_models import write_model
+from ..servers.clusters import SPLIT, free_port
+from ..servers.processes import START_TIMEOUT_S, get_json, start, wait_until
+from ..system import namespaces
 
 PREFILLS, DECODES = ("prefill 0", "prefill 1"), ("decode 0", "decode 1")
 WORKERS = PREFILLS + DECODES

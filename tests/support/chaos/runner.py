@@ -6,8 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..clusters import wait_until_empty
-from ..processes import START_TIMEOUT_S, wait_until
+from ..servers.clusters import wait_until_empty
+from ..servers.processes import START_TIMEOUT_S, wait_until
 from .clients import Clients
 from .cluster import DECODES, PAGE_BYTES, PREFILLS, WORKERS
 from .faults import LOSSES, Fault, injected

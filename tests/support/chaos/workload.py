@@ -5,7 +5,7 @@ import random
 import string
 from typing import NamedTuple
 
-from ..answers import ROUTES, body_of
+from ..servers.replies import ROUTES, body_of
 
 _SCHEMA = {
     "type": "object",

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..processes import START_TIMEOUT_S, wait_until
+from ..servers.processes import START_TIMEOUT_S, wait_until
 
 TOOLS = Path(sys.prefix) / "tools" / "kubernetes" / "bin"
 DEPLOY = Path(__file__).parents[3] / "deploy"

@@ -20,7 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
-from ..processes import START_TIMEOUT_S, wait_until
+from ..servers.processes import START_TIMEOUT_S, wait_until
 from .control_plane import DEPLOY
 
 NODE = "fake-node"

@@ -9,9 +9,9 @@ from aiohttp import web
 
 from twostroke.common.config.server import ServerSettings
 
-from ..certificates import write_certificate
-from ..fake_servers import AppServer
-from ..processes import get_json
+from ..servers.certificates import write_certificate
+from ..servers.fake_servers import AppServer
+from ..servers.processes import get_json
 from .control_plane import DEPLOY
 
 GROUP, VERSION = "custom.metrics.k8s.io", "v1beta1"

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 from twostroke.common.net.address import Address
 
-from ..clusters import stream
-from ..processes import START_TIMEOUT_S, wait_until
+from ..servers.clusters import stream
+from ..servers.processes import START_TIMEOUT_S, wait_until
 from .control_plane import CHART
 
 REQUIRED = {"model": "org/model", "image": {"router": "router:test", "worker": "worker:test"}}

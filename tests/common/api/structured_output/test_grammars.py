@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
-from support.tiny_models import EOS
+from support.models.tiny_models import EOS
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
 from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas

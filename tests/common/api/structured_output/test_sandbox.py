@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import psutil
 import pytest
 
-from support.answers import CHAT, COMPLETIONS, ask, assert_error
-from support.processes import is_alive, wait_until
+from support.servers.processes import is_alive, wait_until
+from support.servers.replies import CHAT, COMPLETIONS, ask, assert_error
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.structured_output import grammar, sandbox
 from twostroke.common.api.structured_output.sandbox_messages import ConvertGbnf

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer as FastTokenizer
 
-from support.answers import assert_error
+from support.servers.replies import assert_error
 from twostroke.common.api.text.tokenizer import load_tokenizer
 from twostroke.common.config.api import ApiSettings, SamplingDefaults, read_api_options
 from twostroke.common.errors import SetupError

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from support.answers import COMPLETIONS, GENERATE, ask, assert_error
+from support.servers.replies import COMPLETIONS, GENERATE, ask, assert_error
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.text.stop_checker import (
     MAX_MATCH_CHARS,

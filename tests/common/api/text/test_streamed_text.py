@@ -7,11 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.answers import COMPLETIONS, ask
-from support.fake_servers import FakeServers, cached_tokenizer, next_submit
-from support.processes import get_json, wait_until
-from support.sentencepiece_tokenizers import DECODERS, PIECES, pretrained_sentencepiece, sentencepiece_like
-from support.tiny_models import VOCAB_SIZE
+from support.models.sentencepiece_tokenizers import (
+    DECODERS,
+    PIECES,
+    pretrained_sentencepiece,
+    sentencepiece_like,
+)
+from support.models.tiny_models import VOCAB_SIZE
+from support.servers.fake_servers import FakeServers, cached_tokenizer, next_submit
+from support.servers.processes import get_json, wait_until
+from support.servers.replies import COMPLETIONS, ask
 from twostroke.common.api.text.detokenizer import Detokenizer
 
 SEEDS = int(os.environ.get("TWOSTROKE_TEST_SEEDS", 600))

@@ -2,7 +2,7 @@
 
 import json
 
-from support.answers import CHAT, assert_error
+from support.servers.replies import CHAT, assert_error
 from twostroke.common.api.text import template_budget
 
 TEMPLATE = (

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from support.fake_servers import cached_tokenizer
-from support.sentencepiece_tokenizers import sentencepiece_like
+from support.models.sentencepiece_tokenizers import sentencepiece_like
+from support.servers.fake_servers import cached_tokenizer
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.text.detokenizer import Detokenizer
 from twostroke.common.api.text.stop_checker import StopChecker, Stops

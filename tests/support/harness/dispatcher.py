@@ -22,7 +22,7 @@ from twostroke.common.protocol.engine import (
 from twostroke.router.dispatch.dispatcher import Dispatcher
 from twostroke.router.workers.worker import Boot, Worker
 
-from .fake_engine import worker_info
+from ..servers.fake_engine import worker_info
 
 NO_TOKENS = SimpleNamespace(vocab_size=0)  # dispatch does no text work
 _ports = itertools.cycle(range(1, 2**16))

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 
-from support.stand_ins import check_events, stand_in_engine
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE
 from twostroke.engine.hicache.backpressure import StorageConfig
 from twostroke.engine.hicache.commands import CopyResult
 from twostroke.engine.hicache.controller import HiCacheController
 from twostroke.engine.request import Request
+
+from .simulated_engine import check_events, simulated_engine
 
 PROMPT = [token % 50 for token in range(20 * PAGE_SIZE + 1)]
 STORAGE = StorageConfig(batch_pages=2, stops_if_slower=False)
@@ -24,7 +25,7 @@ class HiCacheHarness:
 
     def __init__(self, store=None, pages=32, slots=64, storage=STORAGE, offloads_outputs=True, **limits):
         self.now, self.store, self.commands, self.stuck, self.error = 0.0, store, [], set(), ""
-        self.engine = stand_in_engine(pages, lambda: self.now, **limits)
+        self.engine = simulated_engine(pages, lambda: self.now, **limits)
         self.scheduler, self.stats = self.engine.scheduler, self.engine.scheduler.stats
         self.host, self.events = [GARBAGE] * slots, defaultdict(list)
         storage = None if store is None else storage

@@ -1,4 +1,4 @@
-"""`python races.py LOG` fails unless racecheck's log is complete, and clean apart from one false report.
+"""`python racecheck_log.py LOG` fails unless the log is complete, and clean apart from one false report.
 
 Triton starts specialised warpgroups by writing to shared memory before a barrier at which they wait.
 racecheck reports that as a race once any barrier has come before it, even in a kernel without shared memory
@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-GEMM_SOURCE = Path(__file__).parents[2] / "engine" / "kernels" / "gemm" / "hopper.py"
+GEMM_SOURCE = Path(__file__).parents[3] / "engine" / "kernels" / "gemm" / "hopper.py"
 
 
 def is_of_starting_warps(report):

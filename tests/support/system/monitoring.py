@@ -8,10 +8,10 @@ from urllib.parse import urlencode, urlsplit
 
 import yaml
 
-from .clusters import free_port
-from .processes import get_json, status_of, wait_until
+from ..servers.clusters import free_port
+from ..servers.processes import get_json, status_of, wait_until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 RULES = ROOT / "deploy" / "monitoring" / "alerts.yml"
 DASHBOARD = json.loads(RULES.with_name("dashboard.json").read_text())
 ALERTS = {

@@ -1,6 +1,6 @@
 """A prefill worker and a decode worker in one process, with a virtual clock and a scripted network.
 
-The exporter, the importer, the rank agents and the schedulers are real. The model is a stand-in whose tokens
+The exporter, the importer, the rank agents and the schedulers are real. The model is simulated. Its tokens
 depend on the contents of its KV pages, so a wrong page gives a wrong token.
 """
 
@@ -25,21 +25,14 @@ from twostroke.transfer.bootstrap import Route
 from twostroke.transfer.protocol import Body, Endpoint, Target, Witness
 from twostroke.transfer.transports.interface import REVOKED, WriteResult
 
-from .simulation.model import expected_tokens
-from .simulation.ranks import RankPools, create_coordinator
-from .stand_ins import StandInConstraint, stand_in_engine
+from ..simulation.model import expected_tokens
+from ..simulation.ranks import RankPools, create_coordinator
+from .simulated_engine import ManualConstraint, simulated_engine
 
 TIMEOUT_S = 10.0
 PROMPT = list(range(30))  # eight pages, the last one partly full
-SIZES = [
-    (1, 2),
-    (2, 1),
-    (2, 2),
-    (4, 2),
-    (1, 4),
-    (4, 1),
-    (4, 4),
-]  # (prefill ranks, decode ranks), for 2 KV heads
+# (prefill ranks, decode ranks), for 2 KV heads.
+SIZES = [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4), (4, 1), (4, 4)]
 # ((prefill ranks, decode ranks), (prefill stages, decode stages)), for a model of three layers.
 PIPELINED = [((2, 2), (2, 1)), ((1, 3), (1, 3)), ((4, 3), (2, 3)), ((3, 8), (3, 2)), ((8, 4), (2, 2))]
 
@@ -96,9 +89,9 @@ class Pair:
         self._to_decode = None
         clock = lambda: self.now  # noqa: E731
         specs = decode_config.get("kv_specs", stand_in_specs())
-        engine = stand_in_engine(64, clock, kv_specs=specs)
+        engine = simulated_engine(64, clock, kv_specs=specs)
         self.prefill = Worker("prefill", engine, sizes[0], stages[0], self._transport, clock)
-        engine = stand_in_engine(decode_pages, clock, **decode_config)
+        engine = simulated_engine(decode_pages, clock, **decode_config)
         self.decode = Worker("decode", engine, sizes[1], stages[1], self._transport, clock)
         self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
         peers = DecodePeers(IDENTITY, self.prefill.coordinator, self, self._send_to_decode, clock, TIMEOUT_S)
@@ -125,7 +118,7 @@ class Pair:
         return request, self.submit_prefill(prompt, request.request_id, **params)
 
     def _request(self, room, prompt, sampling):
-        constraint = StandInConstraint(self.mask_jobs) if sampling.grammar else None
+        constraint = ManualConstraint(self.mask_jobs) if sampling.grammar else None
         return Request(str(room), list(prompt), sampling, constraint=constraint)
 
     def events_of(self, request):

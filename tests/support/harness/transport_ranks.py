@@ -19,13 +19,14 @@ import numpy as np
 import psutil
 import torch
 
-from support import namespaces
-from support.processes import wait_until
 from twostroke.common.errors import SetupError
 from twostroke.common.net.address import PortRange
 from twostroke.transfer.protocol import Endpoint
 from twostroke.transfer.transports.interface import ByteRange, TransportOptions, WriteResult
 from twostroke.transfer.transports.registry import start_transport
+
+from ..servers.processes import wait_until
+from ..system import namespaces
 
 PAGE, PAGES, TICKET = 2 * 2**20, 32, 7
 POOL_BYTES = PAGE * PAGES

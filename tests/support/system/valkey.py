@@ -9,7 +9,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from .processes import wait_until
+from ..servers.processes import wait_until
 
 SERVER = Path(sys.prefix) / "tools" / "valkey" / "bin" / "valkey-server"
 PORT = 6400

@@ -11,9 +11,9 @@ from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.scheduler.config import SchedulerConfig
 from twostroke.engine.scheduler.scheduler import Scheduler
 
-from .simulation.executor import StandInExecutor
-from .simulation.model import mask_after
-from .simulation.oracle import Oracle
+from ..simulation.executor import StandInExecutor
+from ..simulation.model import mask_after
+from ..simulation.oracle import Oracle
 
 
 def check_events(events, prompt, sampling, cancelled=()):
@@ -24,7 +24,7 @@ def check_events(events, prompt, sampling, cancelled=()):
     assert oracle.positions.keys() <= set(cancelled)
 
 
-def random_wishes(rng, prompt):
+def random_sampling_fields(rng, prompt):
     """Returns random fields of a `Sampling`, for a seeded test."""
     fields = {
         "samples": rng.choice([2, 3, 4, 9]),
@@ -35,7 +35,7 @@ def random_wishes(rng, prompt):
     return {name: value for name, value in fields.items() if rng.random() < 0.3}
 
 
-class StandInConstraint:
+class ManualConstraint:
     """A grammar constraint whose next mask is ready only once the test calls the job in `jobs`."""
 
     def __init__(self, jobs, compile=True):
@@ -51,21 +51,21 @@ class StandInConstraint:
 
     def fork(self, sample):
         assert not self._output
-        return StandInConstraint(self._jobs, compile=False)
+        return ManualConstraint(self._jobs, compile=False)
 
     def _finish(self):
         self.mask = mask_after(self._output)
 
 
-def split_engine(pages=64, clock=lambda: 0.0, **limits):
+def pdmux_engine(pages=64, clock=lambda: 0.0, **limits):
     """Returns a pdmux engine and its two executors, which share one KV pool and page table."""
-    engine = stand_in_engine(pages, clock, **limits)
+    engine = simulated_engine(pages, clock, **limits)
     executors = engine.executor, copy.copy(engine.executor)
     executors[1].plans, executors[1]._queued = [], deque()
     return PdmuxEngine(engine.scheduler, [SmPartition(1, *executors)], clock), *executors
 
 
-def stand_in_engine(pages=64, clock=lambda: 0.0, **limits):
+def simulated_engine(pages=64, clock=lambda: 0.0, **limits):
     """Returns an engine with `pages` KV pages. `limits` overrides fields of its `SchedulerConfig`."""
     limits = {"max_running": 8, "chunk_tokens": 16, "growth_tokens": 0, "kv_specs": stand_in_specs()} | limits
     limits = SchedulerConfig(context_length=pages * PAGE_SIZE, **limits)

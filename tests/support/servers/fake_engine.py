@@ -37,7 +37,7 @@ from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.engine.kv_cache.events import KvEventPublisher
 from twostroke.engine.kv_cache.page_pool import PagePool
 
-from .tiny_models import EOS, VOCAB_SIZE
+from ..models.tiny_models import EOS, VOCAB_SIZE
 
 CONTEXT_LENGTH = 256
 SWITCHED_BOOTSTRAP_PORT = 8990

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import torch
 
-from support.tiny_models import random_prompts
 from twostroke.common.distributed.ranks import RankPosition
 from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
@@ -24,6 +23,8 @@ from twostroke.engine.models.source import read_model
 from twostroke.engine.quantization.base import UNQUANTIZED
 from twostroke.engine.runner.model_runner import ModelRunner
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
+
+from ..models.tiny_models import random_prompts
 
 PROMPTS = random_prompts(*[6] * 12)
 _CPU = torch.device("cpu")

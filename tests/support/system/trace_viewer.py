@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from .processes import START_TIMEOUT_S, wait_until
+from ..servers.processes import START_TIMEOUT_S, wait_until
 
 PROGRAM = Path(sys.prefix) / "tools" / "otel-tui" / "bin" / "otel-tui"
 HOST, GRPC_PORT = "127.0.0.1", 4317

@@ -1,0 +1,1 @@
+"""Starts real and fake servers and clusters, and sends requests to them."""

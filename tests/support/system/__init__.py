@@ -1,0 +1,1 @@
+"""Helpers for tests marked `system`: network namespaces, and programs that pip does not install."""
