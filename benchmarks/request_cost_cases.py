@@ -284,6 +284,11 @@ _PATTERN_CASES = [
     _case(
         "stop-regex-largest",
         COMPLETIONS,
+        lambda size: _completion(stop_regex=_LARGEST_STOP_PATTERNS, n=16, max_tokens=size(400)),
+    ),
+    _refusable(
+        "stop-regex-largest-samples",
+        COMPLETIONS,
         lambda size: _completion(stop_regex=_LARGEST_STOP_PATTERNS, n=128, max_tokens=size(50)),
     ),
     _refusable(

@@ -10,15 +10,26 @@ from typing import NamedTuple, Self
 
 from ..errors import ApiError
 from . import regex_automaton
-from .regex_automaton import MAX_SIZE, Automaton, AutomatonBuilder, Span, StepCache, Threads, TooLarge
+from .regex_automaton import (
+    MAX_SIZE,
+    STEP_OVERHEAD,
+    Automaton,
+    AutomatonBuilder,
+    Span,
+    StepCache,
+    Threads,
+    TooLarge,
+)
 
 MAX_STOP_PATTERNS = 16
 MAX_MATCH_CHARS = 1024
 
 # Each token earns enough work for 8 characters in the largest automaton with no cache hit. So only a costly
-# pattern on a long run of much longer tokens can exhaust a request's budget.
-_WORK_PER_TOKEN = 8 * (MAX_SIZE + regex_automaton.STEP_OVERHEAD)
-_MAX_SAVED_WORK = 128 * _WORK_PER_TOKEN
+# pattern on a long run of much longer tokens can exhaust a request's budget. But one step brings a token for
+# every sample, and other streams wait while those are searched. So with more than 16 samples, a token earns
+# the work of a proportionally smaller automaton, down to an eighth of the largest.
+_CHARS_PER_TOKEN, _SAMPLES_AT_FULL_SIZE, _MIN_EARNED_SIZE = 8, 16, MAX_SIZE // 8
+_MAX_SAVED_WORK = 128 * _CHARS_PER_TOKEN * (MAX_SIZE + STEP_OVERHEAD)
 
 
 class SearchBudget:
@@ -30,6 +41,7 @@ class SearchBudget:
         self._automata: dict[tuple[str, ...], Automaton] = {}
         self._size_left = MAX_SIZE
         self._work_left = _MAX_SAVED_WORK
+        self.num_samples = 0  # each `StopChecker` with patterns adds itself
 
     def compile(self, patterns: tuple[str, ...], param: str) -> Automaton:
         """Returns one automaton for all the patterns. Prompts with the same patterns share it."""
@@ -46,10 +58,14 @@ class SearchBudget:
 
     def charge_token(self, param: str) -> None:
         """Charges the work since the last call. Raises a 400 if the request has used up its budget."""
-        self._work_left = min(_MAX_SAVED_WORK, self._work_left + _WORK_PER_TOKEN - self._cache.work)
+        shared_size = MAX_SIZE * _SAMPLES_AT_FULL_SIZE // max(self.num_samples, _SAMPLES_AT_FULL_SIZE)
+        earned = _CHARS_PER_TOKEN * (max(shared_size, _MIN_EARNED_SIZE) + STEP_OVERHEAD)
+        self._work_left = min(_MAX_SAVED_WORK, self._work_left + earned - self._cache.work)
         self._cache.work = 0
         if self._work_left < 0:
-            raise ApiError(400, f"`{param}` takes too long to search for; simplify it", param)
+            raise ApiError(
+                400, f"`{param}` takes too long to search for; simplify it, or ask for fewer samples", param
+            )
 
 
 def _add_pattern(builder: AutomatonBuilder, pattern: str, param: str) -> None:
@@ -113,6 +129,8 @@ class StopChecker:
 
     def __init__(self, stops: Stops) -> None:
         self._keep = stops.keep
+        if stops.patterns:
+            stops.patterns.budget.num_samples += 1
         self._scanners = [_Scanner(stops)] if stops.strings or stops.patterns else []
         self._tentative: list[str] = []
         self._scanners_before_tentative: list[_Scanner] = []

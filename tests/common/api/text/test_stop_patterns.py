@@ -177,6 +177,21 @@ def test_a_costly_pattern_on_very_long_tokens_exhausts_the_budget():
             checker.add("".join(rng.choices("ab", k=128)))
 
 
+def search_in_samples(patterns, num_samples, num_tokens):
+    stops, rng = Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex")), random.Random(0)
+    checkers = [StopChecker(stops) for _ in range(num_samples)]
+    pieces = ["".join(rng.choices("abcxyz THE", k=4)) for _ in range(num_samples * num_tokens)]
+    return [checkers[index % num_samples].add(piece)[1] for index, piece in enumerate(pieces)]
+
+
+def test_many_samples_share_the_budget_so_that_one_step_stays_short():
+    costly = ["(?s)(?:.?){126}Ω", "(?s)[a-m].{24}Ω"]
+    assert not any(search_in_samples(costly, 16, 100))
+    with pytest.raises(ApiError, match="fewer samples"):
+        search_in_samples(costly, 128, 100)
+    assert not any(search_in_samples([r"(?s).{0,300}THE END"], 128, 100))
+
+
 @pytest.mark.parametrize(
     "pattern",
     [
