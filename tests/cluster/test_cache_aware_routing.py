@@ -5,8 +5,17 @@ import contextlib
 import pytest
 
 from support.models.tiny_models import is_greedy_answer, random_prompts
-from support.servers.clusters import CPU, STRICT, generate, greedy, info_of, stream, wait_until_empty
-from support.servers.processes import get_json, start, wait_until
+from support.servers.clusters import (
+    CPU,
+    STRICT,
+    generate,
+    greedy,
+    info_of,
+    stream,
+    wait_until_empty,
+    wait_until_healthy,
+)
+from support.servers.processes import start, wait_until
 
 COMPUTED, TRANSFERRED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
 PAGE = 16
@@ -27,7 +36,7 @@ def router_for(workers, *flags):
     with start(
         "router", "--prefill", first, "--prefill", second, "--decode", decode, *STRICT, *flags
     ) as router:
-        wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
+        wait_until_healthy(router)
         yield router
 
 

@@ -53,18 +53,9 @@ def started(tiny_model):
         flags = ("--model", tiny_model("llama"), *CPU, "--max-total-tokens", 1024, "--log-level", "debug")
         flags += ("--port", HTTP, "--token-port", TOKEN, "--allowed-peers", "fd00:2::/64")
         flags += ("--disaggregation-transfer-backend", "tcp", "--disaggregation-control-port", CONTROL)
-        side_ports = ("--disaggregation-bootstrap-port", BOOTSTRAP)
-        prefill = run(
-            near,
-            f"{OLD},{NEW}",
-            "prefill",
-            *flags,
-            *side_ports,
-            "--host",
-            "::",
-            "--advertise-host",
-            near.host,
-        )
+        addresses = ("--host", "::", "--advertise-host", near.host)
+        addresses += ("--disaggregation-bootstrap-port", BOOTSTRAP)
+        prefill = run(near, f"{OLD},{NEW}", "prefill", *flags, *addresses)
         decode = run(
             far, NEW, "decode", *flags, "--disaggregation-transfer-port", TRANSFER, "--host", far.host
         )

@@ -16,16 +16,14 @@ from support.models.tiny_models import random_prompts, reference_tokens, write_m
 from support.servers.clusters import (
     CPU,
     SPLIT,
-    Cluster,
-    free_port,
     generate,
     greedy,
-    kv_bytes,
+    relayed_cluster,
     stream,
     wait_until_empty,
+    workers_of,
 )
-from support.servers.processes import get_json, open_request, read_samples, start, status_of, wait_until
-from support.servers.relay import Relay
+from support.servers.processes import open_request, read_samples, start, status_of, wait_until
 
 LONG_ANSWER = 15_000  # outlasts any test
 FLAGS = (*CPU, "--max-total-tokens", 32_768, "--disaggregation-timeout", 120)
@@ -39,20 +37,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(model):
-    """Starts a 1P1D cluster. Decode advertises 127.0.0.2, where relays forward to its real ports."""
-    names = ("--token-port", "--disaggregation-control-port", "--disaggregation-transfer-port")
-    ports = {name: free_port() for name in names}
-    decode = ("--advertise-host", "127.0.0.2", *(word for pair in ports.items() for word in pair))
     router = ("--policy", "round_robin", "--disable-single-role-fallback", *SPLIT)
-    with contextlib.ExitStack() as stack:
-        *_, kv_relay = (
-            stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
-            for port in ports.values()
-        )
-        cluster = stack.enter_context(Cluster(model, *FLAGS, decode=decode, router=router))
-        cluster.kv_relay = kv_relay
-        generate(cluster.router, [1], 1)
-        assert kv_bytes(cluster.decode)
+    with relayed_cluster(model, *FLAGS, router=router) as cluster:
         yield cluster
 
 
@@ -73,7 +59,7 @@ def add_worker(cluster, model):
 
 
 def problem_of(router, worker):
-    listed = {each["url"]: each["problem"] for each in get_json(f"{router.url}/workers")["workers"]}
+    listed = {each["url"]: each["problem"] for each in workers_of(router)}
     return listed.get(worker.url, "it is not listed")
 
 

@@ -16,16 +16,16 @@ from support.servers.clusters import (
     CPU,
     NO_HANDOFF_TIMEOUT,
     STRICT,
-    Cluster,
-    free_port,
     generate,
     generate_together,
     greedy,
     info_of,
     kv_bytes,
+    relayed_cluster,
     send_and_hold,
     stream,
     wait_until_empty,
+    workers_of,
 )
 from support.servers.processes import get_json, run, start, status_of, wait_until
 from support.servers.relay import Relay
@@ -40,29 +40,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(model):
-    """Starts the cluster. Decode advertises 127.0.0.2, where relays forward to its real ports."""
-    token_port, control_port, transfer_port = free_port(), free_port(), free_port()
-    decode = (
-        "--advertise-host",
-        "127.0.0.2",
-        "--token-port",
-        token_port,
-        "--disaggregation-control-port",
-        control_port,
-        "--disaggregation-transfer-port",
-        transfer_port,
-    )
-    with contextlib.ExitStack() as stack:
-        _, _, kv_relay = (
-            stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
-            for port in (token_port, control_port, transfer_port)
-        )
-        flags = (*CPU, *NO_HANDOFF_TIMEOUT, "--max-total-tokens", 16_384)
-        flags += ("--chunked-prefill-size", 128, "--max-running-requests", 8)
-        cluster = stack.enter_context(Cluster(model, *flags, decode=decode))
-        cluster.kv_relay = kv_relay
-        generate(cluster.router, [1], 1)
-        assert kv_bytes(cluster.decode)
+    flags = ("--max-total-tokens", 16_384, "--chunked-prefill-size", 128, "--max-running-requests", 8)
+    with relayed_cluster(model, *CPU, *NO_HANDOFF_TIMEOUT, *flags) as cluster:
         yield cluster
 
 
@@ -76,9 +55,7 @@ def ends_clean(cluster, model, request):
     wait_until_empty(cluster.prefill, cluster.decode)
     prompts = random_prompts(200, 90, seed=request.node.name)
     assert generate_together(cluster.router, prompts, 12) == [reference_tokens(model, p, 12) for p in prompts]
-    wait_until(
-        lambda: all(worker["load"] == 0 for worker in get_json(f"{cluster.router.url}/workers")["workers"])
-    )
+    wait_until(lambda: all(worker["load"] == 0 for worker in workers_of(cluster.router)))
 
 
 def test_one_zeroed_page_changes_the_answer(cluster, model):
@@ -101,10 +78,8 @@ def test_the_doctors_checksum_finds_pages_that_were_corrupted_in_transit(cluster
 
 def test_pages_are_sent_while_later_chunks_are_still_computed(cluster):
     (prompt,) = random_prompts(12_000, seed=2)
-    received, computed = (
-        cluster.kv_relay.forwarded,
-        cluster.prefill.metric("twostroke_prompt_tokens_computed_total"),
-    )
+    received = cluster.kv_relay.forwarded
+    computed = cluster.prefill.metric("twostroke_prompt_tokens_computed_total")
     with send_and_hold(cluster.router, greedy(prompt, 1)):
         wait_until(lambda: cluster.kv_relay.forwarded > received)
         assert cluster.prefill.metric("twostroke_prompt_tokens_computed_total") < computed + len(prompt)

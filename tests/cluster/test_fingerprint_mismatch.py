@@ -18,8 +18,9 @@ from support.servers.clusters import (
     greedy,
     info_of,
     wait_until_empty,
+    wait_until_healthy,
 )
-from support.servers.processes import get_json, run, start, wait_until
+from support.servers.processes import run, start, wait_until
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -112,7 +113,7 @@ def test_during_a_rollout_every_answer_comes_from_one_revision(workers, revision
     with router_for(
         workers, "old prefill", "new prefill", "float16 decode", "new decode", "old decode"
     ) as router:
-        wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
+        wait_until_healthy(router)
         assert {tuple(generate(router, prompt, 12)) for _ in range(8)} == baselines
         assert {chat(router) for _ in range(4)} == {reference_chat(model) for model in revisions}
 

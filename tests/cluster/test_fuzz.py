@@ -15,8 +15,7 @@ import schemathesis
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from support.servers.clusters import CPU, Cluster, generate, wait_until_empty
-from support.servers.processes import get_json
+from support.servers.clusters import CPU, Cluster, generate, wait_until_empty, workers_of
 from support.system import namespaces
 
 pytestmark = pytest.mark.system  # a network namespace
@@ -86,7 +85,7 @@ def fuzz(server, operation):
         for body in (case.body, *one_field_at_a_time(example, case.body)):
             send(case, body)
         if example and "worker_id" in (case.path_parameters or {}):  # a generated id never exists
-            for worker in get_json(f"{server.url}/workers")["workers"][:2]:
+            for worker in workers_of(server)[:2]:
                 real = {"path_parameters": {"worker_id": worker["id"]}, "media_type": "application/json"}
                 for each in (example, case.body):
                     send(operation.Case(**real), each)

@@ -19,6 +19,7 @@ from support.servers.clusters import (
     info_of,
     stream,
     wait_until_empty,
+    workers_of,
 )
 from support.servers.processes import get_json, open_request, read_metric, start, stream_events, wait_until
 from support.system import namespaces
@@ -51,14 +52,8 @@ def test_float32_tokens_equal_transformers(tiny_model, backend):
 @pytest.mark.parametrize("backend", ["mooncake", "nixl"])
 def test_mooncake_and_nixl_transfer_pages_while_decode_is_running(tiny_model, backend):
     model, prompts = tiny_model("qwen3"), random_prompts(1, 17, 333)
-    flags = (
-        "--max-total-tokens",
-        2048,
-        "--chunked-prefill-size",
-        50,
-        "--disaggregation-transfer-backend",
-        backend,
-    )
+    flags = ("--max-total-tokens", 2048, "--chunked-prefill-size", 50)
+    flags += ("--disaggregation-transfer-backend", backend)
     with namespaces.private() as host, host.entered(), Cluster(model, "--device", "cuda", *flags) as cluster:
         with stream(cluster.router, [1, 2, 3], 1000) as events:
             next(events)
@@ -77,7 +72,7 @@ def test_up_serves_the_8b_shape_through_cuda_ipc(tmp_path):
         assert len(text.split()) == 64
         assert ("compiling the tuned kernels" in up.log) == (torch.cuda.get_device_capability() == (9, 0))
 
-        urls = {worker["worker_type"]: worker["url"] for worker in get_json(f"{up.url}/workers")["workers"]}
+        urls = {worker["worker_type"]: worker["url"] for worker in workers_of(up)}
         assert get_json(f"{urls['decode']}/server_info")["disaggregation_transfer_backend"] == "cuda-ipc"
         assert read_metric(urls["decode"], "twostroke_prompt_tokens_computed_total") == 0
         received = read_metric(urls["decode"], "twostroke_kv_transfer_bytes_total")

@@ -8,8 +8,8 @@ import pytest
 
 from support.harness.real_engine import TokenClient, tokens_of
 from support.models.tiny_models import is_greedy_answer, random_prompts
-from support.servers.clusters import CPU, STRICT, greedy, info_of, wait_until_empty
-from support.servers.processes import get_json, read_metric, start, status_of, wait_until
+from support.servers.clusters import CPU, STRICT, greedy, info_of, wait_until_empty, workers_of
+from support.servers.processes import read_metric, start, status_of, wait_until
 from support.system import namespaces
 from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.protocol.engine import Sampling, Submit
@@ -48,7 +48,7 @@ def test_a_restarted_cluster_reuses_what_both_roles_stored(tiny_model, tmp_path)
     with start("up", *flags) as cluster:
         assert ask(prompt + answer + [1, 2], cache_salt="tenant")[0] == 5 * PAGE
         assert ask(prompt, cache_salt="another")[0] == ask(other)[0] == 0
-        workers = get_json(f"{cluster.url}/workers")["workers"]
+        workers = workers_of(cluster)
         counts = [sum(read_metric(each["url"], name) for each in workers) for name in (MISSES, FAULTS)]
         assert counts == [2, 1]
 

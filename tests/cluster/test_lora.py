@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 
 from support.models.tiny_adapters import is_pefts_answer, lora_paths
 from support.models.tiny_models import random_prompts
-from support.servers.clusters import CPU, greedy, wait_until_empty
+from support.servers.clusters import CPU, greedy, wait_until_empty, wait_until_healthy, workers_of
 from support.servers.fake_servers import FakeServers
-from support.servers.processes import get_json, open_request, start, stream_events, wait_until
+from support.servers.processes import open_request, start, stream_events, wait_until
 from support.servers.replies import assert_error
 
 PAGE = 16
@@ -40,7 +40,7 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
         prefill, decode, mismatched = [stack.enter_context(start(*each, *flags)) for each in commands]
         workers = ("--prefill", prefill.url, "--decode", decode.url, "--decode", mismatched.url)
         router = stack.enter_context(start("router", *workers, "--local-prefill-tokens", 0))
-        wait_until(lambda: all(each["is_healthy"] for each in listed(router)))
+        wait_until_healthy(router)
 
         def is_right(name, prompt, answer):
             return answer and is_pefts_answer(model, tiny_adapters.get(name), prompt, answer)
@@ -53,10 +53,6 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
             mismatched=mismatched,
             is_right=is_right,
         )
-
-
-def listed(router):
-    return get_json(f"{router.url}/workers")["workers"]
 
 
 def ask(cluster, names, prompt):
@@ -111,7 +107,7 @@ def test_the_openai_client_lists_and_selects_adapters_as_models(cluster):
 
 def test_a_worker_with_a_missing_or_different_adapter_gets_no_request_for_it(cluster):
     assert "has other adapters" in cluster.router.log
-    complete, _, mismatched = (each["adapters"] for each in listed(cluster.router))
+    complete, _, mismatched = (each["adapters"] for each in workers_of(cluster.router))
     assert mismatched == {"plain": complete["plain"], "uneven": complete["plain"]}
     before = cluster.mismatched.metric(GENERATED)
     ask(cluster, ["late", "uneven"] * 4, random_prompts(20, seed=2)[0])
@@ -140,7 +136,7 @@ def test_a_request_keeps_its_adapter_when_it_fails_over(cluster):
     before, body = prefilled_tokens(), greedy(prompt, 1000) | {"lora_path": "plain", "stream": True}
     with open_request(f"{cluster.router.url}/generate", body) as response:
         next(events := stream_events(response))
-        (cluster.decode if listed(cluster.router)[1]["load"] else cluster.mismatched).kill()
+        (cluster.decode if workers_of(cluster.router)[1]["load"] else cluster.mismatched).kill()
         wait_until(lambda: prefilled_tokens() > before + 2 * len(prompt), what="the resumed prefill")
         wait_until_empty(prefill)
         resumed_at = prefilled_tokens() - before - 2 * len(prompt)

@@ -141,11 +141,8 @@ def test_the_log_is_json_with_the_requests_id_and_none_of_its_text(cluster):
     assert line.items() >= expected.items() and 0 < line["first_token_s"] < line["duration_s"]
     assert {"router", "prefill", "decode", "prefill engine"} <= {line["process"] for line in log_of(cluster)}
     cluster.collector.trace(refused_id, 1)
-    assert (
-        " | " not in cluster.up.log
-        and "Rhubarb" not in cluster.up.log
-        and b"Rhubarb" not in cluster.collector.raw
-    )
+    assert " | " not in cluster.up.log and "Rhubarb" not in cluster.up.log
+    assert b"Rhubarb" not in cluster.collector.raw
 
 
 def test_the_status_page_asks_for_the_key_shows_live_figures_and_escapes_html(cluster):

@@ -103,10 +103,8 @@ def test_every_stage_stores_its_layers_and_loads_them_again(cluster):
 
 def test_unequal_pp_and_tp_sizes_give_transformers_tokens_cold_and_cached(cluster):
     prefill, decode, lengths = cluster.prefill, cluster.decode, (1, 16, 17, 41, 64, 150)
-    assert [(info["tp_size"], info["pp_size"]) for info in map(info_of, (prefill, decode))] == [
-        (2, 2),
-        (1, 3),
-    ]
+    sizes = [(info["tp_size"], info["pp_size"]) for info in map(info_of, (prefill, decode))]
+    assert sizes == [(2, 2), (1, 3)]
     prompts, sent = random_prompts(*lengths), kv_bytes(prefill)
     prompts.append(prompts[3][:6] * 8)  # repeats, so n-gram speculation finds drafts
 

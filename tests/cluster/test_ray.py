@@ -12,7 +12,7 @@ import pytest
 
 from support.models.tiny_models import is_greedy_answer
 from support.servers import processes
-from support.servers.clusters import SPLIT, generate, greedy, stream
+from support.servers.clusters import SPLIT, generate, greedy, stream, workers_of
 from support.servers.processes import START_TIMEOUT_S, get_json, post_json, wait_until
 from support.system import namespaces
 from support.system.ray_nodes import HEAD, OTHER, ray_cluster
@@ -131,13 +131,13 @@ def test_a_cluster_serves_scales_and_loses_a_node_without_a_failed_request(ray, 
             wait_slowly(lambda: num_unplaced() == 2, "two unplaced workers")
         ray.add(OTHER)
         urls = {member["url"] for member in wait_for(4, "ready")}
-        assert {worker["url"] for worker in get_json(f"{cluster.url}/workers")["workers"]} == urls
+        assert {worker["url"] for worker in workers_of(cluster)} == urls
 
         retries = cluster.metric("twostroke_retries_total")
         with under_load(cluster, expected):
             assert scale("--decode", 1).returncode == 0
         assert cluster.metric("twostroke_retries_total") == retries
-        assert len(get_json(f"{cluster.url}/workers")["workers"]) == 3
+        assert len(workers_of(cluster)) == 3
 
         with stream(cluster, PROMPT, len(expected)) as events:
             cluster.process.send_signal(signal.SIGTERM)

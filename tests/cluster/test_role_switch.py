@@ -11,8 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.models.tiny_models import random_prompts, reference_tokens
-from support.servers.clusters import CPU, STRICT, free_port, generate, info_of, stream, wait_until_empty
-from support.servers.processes import get_json, start, wait_until
+from support.servers.clusters import (
+    CPU,
+    STRICT,
+    free_port,
+    generate,
+    info_of,
+    stream,
+    wait_until_empty,
+    workers_of,
+)
+from support.servers.processes import start, wait_until
 from support.servers.replies import assert_error
 
 CLIENTS, ANSWER, LONG_ANSWER = 4, 4, 120
@@ -125,4 +134,4 @@ def test_roles_switch_both_ways_under_load_with_no_failed_request(tiny_model, tm
 
 
 def num_healthy(router):
-    return sum(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"])
+    return sum(each["is_healthy"] for each in workers_of(router))

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from support.models.chat_tokenizer import write_chat_tokenizer
 from support.models.tiny_models import reference_tokens
-from support.servers.clusters import CPU, STRICT, greedy
+from support.servers.clusters import CPU, STRICT, greedy, wait_until_healthy
 from support.servers.processes import get_json, run, start, wait_until
 
 ROLES = ("prefill", "decode")
@@ -40,10 +40,6 @@ def start_pair(stack, folder, name):
     return [stack.enter_context(start(role, *flags)) for role in ROLES]
 
 
-def wait_for_workers(router):
-    wait_until(lambda: all(each["is_healthy"] for each in get_json(f"{router.url}/workers")["workers"]))
-
-
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tmp_path_factory):
     """Starts a pair for each model, edits one model's template on disk, and only then starts the routers."""
@@ -66,7 +62,7 @@ def cluster(tiny_model, tmp_path_factory):
         (folders["chat"] / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
         routers = [stack.enter_context(start("router", *flags, *own)) for own in (STRICT, ["--mini-lb"])]
         for router in routers:
-            wait_for_workers(router)
+            wait_until_healthy(router)
         yield SimpleNamespace(routers=routers, pairs=pairs, folders=folders, expected=expected, stack=stack)
 
 

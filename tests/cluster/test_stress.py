@@ -20,6 +20,8 @@ from support.servers.clusters import (
     send_and_hold,
     stream,
     wait_until_empty,
+    wait_until_healthy,
+    workers_of,
 )
 from support.servers.fake_servers import FakeServers
 from support.servers.four_workers import (
@@ -30,7 +32,7 @@ from support.servers.four_workers import (
     PREFILLS,
     FourWorkers,
 )
-from support.servers.processes import get_json, read_metric, readiness_of, status_of, wait_until
+from support.servers.processes import read_metric, readiness_of, status_of, wait_until
 from support.servers.replies import CHAT, COMPLETIONS, ask
 
 LONG = 1200  # a pool holds one such prompt
@@ -57,7 +59,7 @@ def start_router(workers, model):
         pools = ([workers[name] for name in names if name in role] for role in (PREFILLS, DECODES))
         settings = {"disable_retries": not recovers, "disable_single_role_fallback": not recovers} | settings
         router = servers.router(*pools, policy="round_robin", **settings)
-        wait_until(lambda: all(each["is_healthy"] for each in listed(router)))
+        wait_until_healthy(router)
         return router
 
     workers.revive()
@@ -65,10 +67,6 @@ def start_router(workers, model):
         yield start_router
         workers.kv_relay.resume()
         wait_until_empty(*(worker.wait_ready() for worker in workers if worker.process.poll() is None))
-
-
-def listed(router):
-    return get_json(f"{router.url}/workers")["workers"]
 
 
 def total(workers, metric):
@@ -125,16 +123,13 @@ def test_kv_pools_that_hold_one_prompt_each_do_not_deadlock(start_router, worker
 
 def test_waiting_for_a_busy_decode_worker_does_not_time_out(start_router, workers, model):
     """Another request fills the decode batch for longer than the hand-off time-out, on any machine."""
-    router, before, prompts = (
-        start_router("p0", "narrow"),
-        total(workers, FAILED),
-        random_prompts(*[30] * 32, seed=3),
-    )
+    router, before = start_router("p0", "narrow"), total(workers, FAILED)
+    prompts = random_prompts(*[30] * 32, seed=3)
     with ThreadPoolExecutor(1) as thread:
         with send_and_hold(workers["narrow"], greedy([1], POOL_TOKENS - 1, n=64)):
             wait_until(lambda: workers["narrow"].metric("twostroke_num_running_reqs"))
             answers = thread.submit(assert_served, router, model, prompts, 8)
-            wait_until(lambda: listed(router)[1]["load"] == len(prompts))
+            wait_until(lambda: workers_of(router)[1]["load"] == len(prompts))
             with pytest.raises(TimeoutError):
                 answers.result(HANDOFF_TIMEOUT_S + 1)
         answers.result()
@@ -171,7 +166,7 @@ def test_clients_that_disconnect_from_a_full_decode_worker_leak_no_page(start_ro
     with ThreadPoolExecutor(4 * NARROW_BATCH_SIZE) as threads:
         list(threads.map(disconnect, range(100)))
     wait_until_empty(*workers)
-    assert [each["load"] for each in listed(router)] == [0, 0]
+    assert [each["load"] for each in workers_of(router)] == [0, 0]
     assert_served(router, model, random_prompts(POOL_TOKENS - 17, seed=7), 1)
 
 
@@ -204,7 +199,7 @@ def test_a_full_cluster_sends_retry_after_and_serves_by_priority(start_router, w
         for priority, load in ((0, 30), (5, 60)):
             for _ in range(30):
                 threads.submit(request, priority)
-            wait_until(lambda load=load: listed(router)[1]["load"] == load)
+            wait_until(lambda load=load: workers_of(router)[1]["load"] == load)
         with router.begin("/generate", greedy([1], 1, n=64)) as refused:
             assert (refused.response.status, refused.response.headers["Retry-After"]) == (429, "1")
     assert {status for _, status in finished} == {200}

@@ -134,10 +134,8 @@ def test_workers_that_span_two_hosts_refuse_mismatched_hosts_serve_and_end_toget
             assert generate(router, prompt, 12) == reference_tokens(model, prompt, 12)
         assert decode.metric("twostroke_prompt_tokens_computed_total") == 0
         with far.entered():
-            assert [status_of(f"{second_hosts[0].url}/{path}") for path in ("health", "readiness")] == [
-                200,
-                503,
-            ]
+            assert status_of(f"{second_hosts[0].url}/health") == 200
+            assert status_of(f"{second_hosts[0].url}/readiness") == 503
 
         for process in (second_hosts[0].process, *second_hosts[0].descendants()):
             process.terminate()

@@ -26,8 +26,9 @@ from support.servers.clusters import (
     send_and_hold,
     stream,
     wait_until_empty,
+    workers_of,
 )
-from support.servers.processes import get_json, run, start, wait_until
+from support.servers.processes import run, start, wait_until
 from support.system import namespaces
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Assign, decode_from_engine, encode
@@ -67,13 +68,11 @@ def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
             with host.entered():
                 return stack.enter_context(start(role, *common, *own, env=(env or {}).get(role)))
 
-        def url(host, port):
-            return f"http://[{host.host}]:{port}" if ":" in host.host else f"http://{host.host}:{port}"
-
+        urls = ("--prefill", Address(near.host, 81).url, "--decode", Address(far.host, 82).url)
         cluster = SimpleNamespace(
             prefill=launch(near, "prefill", 81, *flags, *prefill),
             decode=launch(far, "decode", 82, *flags, *decode),
-            router=launch(far, "router", 80, "--prefill", url(near, 81), "--decode", url(far, 82), *STRICT),
+            router=launch(far, "router", 80, *urls, *STRICT),
         )
         for server in vars(cluster).values():
             server.wait_ready()
@@ -85,10 +84,8 @@ def cluster_on(model, backend, near, far, decode=(), prefill=(), env=None):
 
 def check_tokens(cluster, model, seed=0):
     prompts = random_prompts(1, 16, 17, 230, 99, seed=seed)
-    expected, name = (
-        [reference_tokens(model, p, 10) for p in prompts],
-        "twostroke_prompt_tokens_computed_total",
-    )
+    expected = [reference_tokens(model, p, 10) for p in prompts]
+    name = "twostroke_prompt_tokens_computed_total"
     before = cluster.decode.metric(name)
     for _cold_then_cached in range(2):
         assert generate_together(cluster.router, prompts, 10) == expected
@@ -195,7 +192,7 @@ def switch_role(worker, role):
 
 def check_that_handoffs_work_with_swapped_roles(cluster, model):
     def listed():
-        workers = get_json(f"{cluster.router.url}/workers")["workers"]
+        workers = workers_of(cluster.router)
         return [(each["worker_type"], each["is_healthy"]) for each in workers]
 
     wait_until(lambda: listed() == [("decode", True), ("prefill", True)])

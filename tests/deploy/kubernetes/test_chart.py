@@ -61,17 +61,12 @@ def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsy
 @pytest.mark.system
 def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
     pods = pods_in(objects := objects_of(helm, VARIANTS["rdma"]))
-    assert [objects["Deployment", role]["spec"].get("replicas") for role in ("prefill", "decode")] == [
-        None,
-        0,
-    ]
+    replicas = [objects["Deployment", role]["spec"].get("replicas") for role in ("prefill", "decode")]
+    assert replicas == [None, 0]
     prefill, decode = settings_of(pods["prefill"]), settings_of(pods["decode"])
     assert (prefill.engine.tp_size, prefill.engine.page_size, prefill.require_rdma) == (4, 16, True)
-    assert (decode.engine.tp_size, decode.engine.page_size, decode.engine.max_total_tokens) == (
-        2,
-        32,
-        2000000,
-    )
+    assert (decode.engine.tp_size, decode.engine.page_size) == (2, 32)
+    assert decode.engine.max_total_tokens == 2000000
     (container,) = pods["decode"]["spec"]["containers"]
     assert container["resources"] == {"limits": {"memory": "64Gi", "nvidia.com/gpu": 2, "rdma/hca": 1}}
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}

@@ -131,15 +131,8 @@ def test_the_api_server_accepts_each_variant(variant, plane):
     for group in [
         each["spec"]["leaderWorkerTemplate"] for each in objects if each["kind"] == "LeaderWorkerSet"
     ]:
-        objects += [
-            {
-                "apiVersion": "v1",
-                "kind": "PodTemplate",
-                "metadata": {"generateName": "t"},
-                "template": template,
-            }
-            for template in (group["leaderTemplate"], group["workerTemplate"])
-        ]
+        header = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"generateName": "t"}}
+        objects += [header | {"template": group[name]} for name in ("leaderTemplate", "workerTemplate")]
     assert dry_run_errors(plane, objects) == []
 
 

@@ -41,14 +41,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 def main():
     from twostroke.engine.kernels.attention import cudnn
     from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
-    from twostroke.engine.kernels.interface import (
-        FP8,
-        AdapterStack,
-        ExpertWeights,
-        Fp8Matrix,
-        Norm,
-        Routing,
-    )
+    from twostroke.engine.kernels.interface import FP8, AdapterStack, ExpertWeights, Fp8Matrix, Norm, Routing
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
@@ -77,7 +70,7 @@ def main():
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
-    kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # shaped logits
+    kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
 
     def mlp(gate_up, down, *rows):
         for count in rows:

@@ -43,7 +43,7 @@ class DispatchHarness:
 
     def __init__(self, workers, policy="round_robin", local_prefill_tokens=0, **settings):
         self.now, self.sent, self.events = 0.0, [], []
-        self.step_s = {}  # of workers that take time to settle
+        self.step_s = {}  # the step time of each worker that is slow to answer a `Settle`
         self._timers, self._serials, self._ids = [], itertools.count(), map(str, itertools.count())
         self.dispatcher = Dispatcher(
             workers,

@@ -11,6 +11,7 @@ from twostroke.benchmarks.servers import SPLIT as SPLIT
 from twostroke.benchmarks.servers import STRICT
 
 from .processes import get_json, open_request, start, stream_events, wait_until
+from .relay import Relay
 
 CPU = ("--device", "cpu", "--cpu-threads", 1)
 # The hand-off time-out is longer than any test, so a request can only fail because its fault was detected.
@@ -84,6 +85,16 @@ def info_of(worker):
     return get_json(f"{worker.url}/server_info")
 
 
+def workers_of(router):
+    """Returns the router's record of each worker, from `/workers`."""
+    return get_json(f"{router.url}/workers")["workers"]
+
+
+def wait_until_healthy(router):
+    """Waits until the router can use every worker that it lists."""
+    wait_until(lambda: all(each["is_healthy"] for each in workers_of(router)), what="healthy workers")
+
+
 def sockets_in(namespace, state):
     """Returns the local address of every TCP socket in that state, as `ss` prints it."""
     return {line.split()[2] for line in namespace.run("ss", "-Htn", "state", state).splitlines()}
@@ -118,3 +129,21 @@ class Cluster(contextlib.ExitStack):
 
     def _start(self, role):
         return self.enter_context(start(role, *self._flags[role]))
+
+
+@contextlib.contextmanager
+def relayed_cluster(model, *flags, router=STRICT):
+    """Yields a `Cluster` whose KV pages pass through `kv_relay`, where a test can stall or corrupt them.
+
+    The decode worker advertises 127.0.0.2, where relays forward to its real ports.
+    """
+    decode = ["--advertise-host", "127.0.0.2"]
+    with contextlib.ExitStack() as stack:
+        for flag in ("--token-port", "--disaggregation-control-port", "--disaggregation-transfer-port"):
+            decode += [flag, port := free_port()]
+            relay = stack.enter_context(contextlib.closing(Relay(("127.0.0.1", port), ("127.0.0.2", port))))
+        cluster = stack.enter_context(Cluster(model, *flags, decode=decode, router=router))
+        cluster.kv_relay = relay  # that of the transfer port
+        generate(cluster.router, [1], 1)
+        assert kv_bytes(cluster.decode)
+        yield cluster
