@@ -167,7 +167,7 @@ def test_the_same_answer_with_pdmux_and_with_an_fp8_cache(model, draft, device, 
 
 
 @pytest.mark.parametrize(
-    ("family", "drafts", "lanes"),
+    ("family", "drafts", "pdmux"),
     [
         ("deepseek_v3", "deepseek_v3", True),
         ("mixtral", "deepseek_v3", False),
@@ -175,10 +175,10 @@ def test_the_same_answer_with_pdmux_and_with_an_fp8_cache(model, draft, device, 
     ],
 )
 @pytest.mark.parametrize("device", DEVICES)
-def test_moe_and_mla_models_work_as_draft_and_as_target(tiny_model, device, family, drafts, lanes):
+def test_moe_and_mla_models_work_as_draft_and_as_target(tiny_model, device, family, drafts, pdmux):
     model, prompts = tiny_model(family), random_prompts(5, 70)
     alone = LocalEngine(model, device=device)
-    engine = LocalEngine(model, device=device, enable_pdmux=lanes, **standalone(tiny_model(drafts)))
+    engine = LocalEngine(model, device=device, enable_pdmux=pdmux, **standalone(tiny_model(drafts)))
     ignore_time(engine.engine)
     assert engine.generate(prompts, 12) == alone.generate(prompts, 12)
     assert engine.loaded.fingerprint == alone.loaded.fingerprint

@@ -168,11 +168,11 @@ def test_a_circuit_opens_for_longer_after_each_half_open_failure_and_closes_on_s
         assert harness.submit() == (None, decode) and "every pair" in harness.dispatcher.placer.degradation()
         harness.wait(0.2)
         assert harness.submit() == (prefill, decode)
-        trial = harness.sent[-1][1].request_id
+        probe = harness.sent[-1][1].request_id
         assert harness.submit() == (None, decode)
         if open_s < 4:
-            harness.fail(decode, 503, trial)
-    harness.emit(decode, request_id=trial)
+            harness.fail(decode, 503, probe)
+    harness.emit(decode, request_id=probe)
     assert harness.submit() == (prefill, decode) and not harness.dispatcher.placer.degradation()
     assert not harness.failures
 

@@ -1,13 +1,16 @@
-"""A self-signed TLS certificate for 127.0.0.1 and ::1, valid until 2120.
+"""Makes a TLS certificate for 127.0.0.1 and ::1."""
 
-It is checked in, so that the tests do not need the openssl command. Its key is public and protects nothing.
-"""
-
-import shutil
-from pathlib import Path
+import trustme
 
 
 def write_certificate(folder):
-    """Copies the certificate and its key into `folder`, and returns the server settings that name them."""
-    files = {"ssl_certfile": "test_certificate.pem", "ssl_keyfile": "test_key.pem"}
-    return {setting: shutil.copy(Path(__file__).with_name(name), folder) for setting, name in files.items()}
+    """Writes the certificate and its key into `folder`, and returns the server settings that name them.
+
+    The certificate's file ends with its authority, so a client can use the same file as its CA bundle.
+    """
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1", "::1")
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    certificate.write_bytes(issued.cert_chain_pems[0].bytes() + authority.cert_pem.bytes())
+    issued.private_key_pem.write_to_path(key)
+    return {"ssl_certfile": str(certificate), "ssl_keyfile": str(key)}
