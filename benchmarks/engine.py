@@ -74,7 +74,7 @@ def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate
             engine.scheduler.add(Request("", prompt, Sampling(length)))
         tokens, made_progress = 0, True
         while not engine.scheduler.idle:
-            made_progress = engine.turn(may_schedule=made_progress)
+            made_progress = engine.advance(may_schedule=made_progress)
             tokens += len(engine.scheduler.outbox)
             engine.scheduler.outbox.clear()
         assert tokens == sum(output_lengths)

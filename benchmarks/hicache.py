@@ -63,8 +63,8 @@ class EngineDriver:
         wait_s = min(0.5, hicache.due_at - time.monotonic()) if hicache else 0.5
         changed = self._reactor.poll(0 if must_poll else wait_s) or made_progress
         if hicache and (changed := changed or wait_s <= 0):
-            hicache.turn()
-        made_progress = engine.turn(may_schedule=changed)
+            hicache.advance()
+        made_progress = engine.advance(may_schedule=changed)
         self.scheduler.outbox.clear()
         if must_poll and not (changed or made_progress):
             time.sleep(0)

@@ -75,11 +75,11 @@ def decode_s(loaded: load.LoadedRank, prompts: list[list[int]], steps: int) -> f
     times = []
     for wanted in (2, steps + 2):
         while len(requests[-1].tokens) - requests[-1].prompt_length < wanted:
-            engine.turn()
+            engine.advance()
         times.append(time.perf_counter())
     assert not requests[0].finished, "a request finished before the timed steps ended"
     while not engine.scheduler.idle:
-        engine.turn()
+        engine.advance()
     return times[1] - times[0]
 
 

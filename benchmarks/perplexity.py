@@ -38,7 +38,7 @@ def losses_of(settings: EngineSettings, windows: list[list[int]]) -> list[float]
     for window in windows:
         engine.scheduler.add(Request("", list(window), Sampling(1, scoring=Scoring(prompt_from=1))))
         while not engine.scheduler.idle:
-            if not engine.turn():
+            if not engine.advance():
                 time.sleep(0.01)
         _, event = engine.scheduler.outbox.pop()
         assert event.prompt_logprobs and len(event.prompt_logprobs) == len(window) - 1

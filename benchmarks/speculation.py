@@ -84,7 +84,7 @@ class _Worker:
             scheduler.add(request)
         while not scheduler.idle:
             if (
-                not (made_progress := self._engine.turn(may_schedule=made_progress))
+                not (made_progress := self._engine.advance(may_schedule=made_progress))
                 and not self._engine.executor.needs_polling
             ):
                 time.sleep(0.001)

@@ -13,11 +13,11 @@ from typing import Literal
 import msgspec
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-_MAX_BLOCKS = 4
+_MAX_LAYER_SLICES = 4
 
 
 def _split_layers(layers: int, parts: int) -> list[range]:
-    """Splits the layers evenly, longest part first. So two or four stages end exactly where blocks do."""
+    """Splits the layers evenly, longest part first. So two or four stages end exactly where slices do."""
     return [range(*ends) for ends in pairwise(-(-layers * n // parts) for n in range(parts + 1))]
 
 
@@ -38,11 +38,11 @@ def adjacent_runs(sources: Sequence[int], targets: Sequence[int]) -> list[tuple[
 class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     """The shape of a page. A page holds every layer, so it is one contiguous range of bytes in the pool.
 
-    The layers are divided into at most four *blocks*. Within a page the order is: block, KV head, layer, key
-    or value, token, feature. So the heads that another rank needs, or the layers that a forward pass has
-    finished, take one range in each block.
+    The layers are divided into at most four *layer slices*. Within a page the order is: slice, KV head,
+    layer, key or value, token, feature. So the heads that another rank needs, or the layers that a forward
+    pass has finished, take one range in each slice.
 
-    A pipeline stage holds only its own layers, so its first and last blocks may be cut short. Layers keep
+    A pipeline stage holds only its own layers, so its first and last slices may be cut short. Layers keep
     their numbers in the whole model. If a model has several layer groups, a page belongs to one of them, and
     `layers` counts only the layers of one group.
     """
@@ -64,14 +64,18 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
         return range(*self.stage) if self.stage else range(self.layers)
 
     @property
-    def model_blocks(self) -> list[range]:
-        """The layers of each block of the whole model."""
-        return _split_layers(self.layers, min(_MAX_BLOCKS, self.layers))
+    def model_layer_slices(self) -> list[range]:
+        """The layers of each slice of the whole model."""
+        return _split_layers(self.layers, min(_MAX_LAYER_SLICES, self.layers))
 
     @property
-    def blocks(self) -> list[range]:
-        """The layers of each block that this pipeline stage holds."""
-        return [held for block in self.model_blocks if (held := overlap(block, self.held_layers))]
+    def layer_slices(self) -> list[range]:
+        """The layers of each slice that this pipeline stage holds."""
+        return [
+            held
+            for layer_slice in self.model_layer_slices
+            if (held := overlap(layer_slice, self.held_layers))
+        ]
 
     @property
     def page_bytes(self) -> int:
@@ -81,10 +85,10 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     def _head_bytes(self) -> int:
         return 2 * self.page_size * self.head_size * (1 if self.is_fp8 else _ITEM_BYTES[self.dtype])
 
-    def extent(self, block: range, heads: range) -> tuple[int, int]:
-        """Returns the byte offset and size, within a page, of some heads of one of the `blocks`."""
-        before = (block.start - self.held_layers.start) * self.kv_heads + heads.start * len(block)
-        return before * self._head_bytes, len(heads) * len(block) * self._head_bytes
+    def extent(self, layer_slice: range, heads: range) -> tuple[int, int]:
+        """Returns the byte offset and size, within a page, of some heads of one of the `layer_slices`."""
+        before = (layer_slice.start - self.held_layers.start) * self.kv_heads + heads.start * len(layer_slice)
+        return before * self._head_bytes, len(heads) * len(layer_slice) * self._head_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -174,7 +174,7 @@ class Importer:
             if cached_pages is None:
                 self._scheduler.set_blocked_import(None if export else entry.request)
                 return
-            self._queue.serve(entry)
+            self._queue.mark_admitted(entry)
             self._reserve(entry, cached_pages)
 
     def tick(self) -> None:

@@ -1,6 +1,6 @@
 """The engine's core loop, which overlaps scheduling on the host with computation on the device.
 
-The event loop calls `Engine.turn`. Each batch goes through three phases: its forward pass is launched, its
+The event loop calls `Engine.advance`. Each batch goes through three phases: its forward pass is launched, its
 sampling is launched, and its results are applied. Batch N + 1's forward pass is launched while batch N still
 runs, and reads N's tokens on the device. Its sampling is launched only after N's results have been applied,
 because penalties and grammar masks need those tokens on the host. So at most two batches are in flight.
@@ -19,8 +19,8 @@ class Executor(Protocol):
 
     needs_polling: bool  # if False, the executor wakes the event loop when a result is ready
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
-        """Launches the batch's forward pass. `forward_done` may be called only for a `watched` one."""
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
+        """Launches the batch's forward pass. Only with `track_completion` may `forward_done` be called."""
 
     def forward_done(self) -> bool:
         """Whether the latest forward pass has ended."""
@@ -31,8 +31,11 @@ class Executor(Protocol):
     def result(self) -> RunnerOutput | None:
         """Returns the results of the latest `sample`, or None if they are not on the host yet."""
 
-    def blocks_done(self) -> int:
-        """Returns how many blocks of layers have written their KV in that batch, if it `marks_blocks`."""
+    def layer_slices_done(self) -> int:
+        """Returns how many layer slices (see `KvLayout`) of the last sampled batch have written their KV.
+
+        The result has a meaning only for a batch with `reports_layer_progress`.
+        """
 
 
 class Engine:
@@ -52,7 +55,7 @@ class Engine:
         self._forwarded: ScheduledBatch | None = None  # its forward pass is launched, but not its sampling
         self._sampled: ScheduledBatch | None = None  # its sampling is launched, and its results are awaited
         self._sampled_at = 0.0
-        self._blocks_reported = 0
+        self._slices_reported = 0
 
     @property
     def busy(self) -> bool:
@@ -63,7 +66,7 @@ class Engine:
         """How long the engine has waited for the oldest batch's results. The watchdog reads it."""
         return 0.0 if self._sampled is None else self._clock() - self._sampled_at
 
-    def turn(self, may_schedule: bool = True) -> bool:
+    def advance(self, may_schedule: bool = True) -> bool:
         """Advances each batch as far as it can without waiting, and returns whether any advanced.
 
         `may_schedule=False` skips scheduling, for a caller that knows that nothing has changed.
@@ -72,16 +75,16 @@ class Engine:
         if self._forwarded is None and may_schedule:
             self._forwarded = self.scheduler.schedule(self._kind)
             if self._forwarded is not None:
-                self.executor.forward(self._forwarded.output, watched=self._forwarded.has_grammars)
+                self.executor.forward(self._forwarded.output, track_completion=self._forwarded.has_grammars)
                 advanced = True
         if self._sampled is not None:
             if (output := self.executor.result()) is not None:
                 self.scheduler.update_from_output(self._sampled, output, self.step_age_s)
-                self._sampled, self._blocks_reported = None, 0
+                self._sampled, self._slices_reported = None, 0
                 advanced = True
-            elif (blocks := self.executor.blocks_done()) > self._blocks_reported:
-                self._blocks_reported = blocks
-                self.scheduler.on_blocks_done(self._sampled, blocks)
+            elif (slices := self.executor.layer_slices_done()) > self._slices_reported:
+                self._slices_reported = slices
+                self.scheduler.on_layer_slices_done(self._sampled, slices)
         batch = self._forwarded
         # Grammar masks are computed during the forward pass. Sampling waits for them no longer than that.
         if batch and self._sampled is None and (not batch.awaits_masks or self.executor.forward_done()):

@@ -113,13 +113,13 @@ class EngineLoop:
             self._tick()
             changed, self._next_tick = True, self._clock() + TICK_S
         if tiers and (changed := changed or self._clock() >= due_at):
-            tiers.turn()
+            tiers.advance()
         if changed:
             for connector in self._connectors.values():
                 connector.admit()
             if self._scheduler.outbox:  # an imported first token need not wait for the next launch
                 self._send_events()
-        self._made_progress = engine.turn(may_schedule=changed)
+        self._made_progress = engine.advance(may_schedule=changed)
         if self._scheduler.outbox:
             self._send_events()
         elif must_poll and not (changed or self._made_progress):
@@ -230,7 +230,7 @@ class EngineLoop:
             draining=self._draining,
             drained=drained,
             duty=self._role_controller.duty if self._role_controller else None,
-            pressed=self._scheduler.prefill_budget.is_pressed,
+            pressed=self._scheduler.prefill_budget.is_decode_saturated,
             keeps_shared_sampling=True,
         )
 

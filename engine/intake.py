@@ -43,7 +43,7 @@ def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) 
         resumed,
         rid=submit.rid,
         timing=RequestTiming(submit.trace),
-        is_paced=submit.paced,
+        is_itl_limited=submit.paced,
         hash_seed=submit.hash_seed,
         adapter=submit.adapter,
     )

@@ -76,8 +76,8 @@ class PrefillCallbacks:
     # Called after each chunk, while the request still holds its pages. The last chunk's call has the first
     # token of each sample, and their logprobs.
     on_progress: Callable[[list[int], list[Logprobs]], None] | None = None
-    # Called during a chunk, with the number of tokens and of leading blocks of layers whose KV is written.
-    on_blocks: Callable[[int, int], None] | None = None
+    # Called during a chunk, with the number of tokens and of leading layer slices whose KV is written.
+    on_layer_slices: Callable[[int, int], None] | None = None
 
 
 class SampleTokens:
@@ -137,7 +137,7 @@ class Request:
     priority: int = 0
     resumed: int = 0  # output tokens that another worker sampled before a failover; here they end the prompt
     rid: str = ""  # the id that the API's client sees, for logs
-    is_paced: bool = False  # its prefill is limited to what a step has to spare within the ITL target
+    is_itl_limited: bool = False  # its prefill is limited to what a step has to spare within the ITL target
     hash_seed: bytes = b""  # only requests with the same seed share cached pages
     adapter: str | None = None  # the digest of its LoRA adapter
 

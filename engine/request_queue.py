@@ -56,7 +56,7 @@ class RequestQueue(Generic[T]):
             order = chain(self._front, chain.from_iterable(map(self._by_priority.__getitem__, priorities)))
         return next(filter(is_ready, order) if is_ready else order, None)
 
-    def serve(self, item: T) -> None:
+    def mark_admitted(self, item: T) -> None:
         """Removes an item that is being admitted, and counts its turn."""
         self._turns += item in self._by_age
         self.remove(item)

@@ -224,10 +224,10 @@ class Exporter:
             export.result = PrefillResult(tokens, logprobs, prompt_logprobs or [], cached_tokens or 0)
         self._fire(export, Event.PROMPT_COMPUTED if tokens else Event.CHUNK_COMPUTED)
 
-    def _on_blocks(self, export: _Export, tokens: int, blocks: int) -> None:
+    def _on_layer_slices(self, export: _Export, tokens: int, slices: int) -> None:
         """Sends the layers that a running step has finished. It is used only on a slow network."""
         assert export.kv_writes is not None
-        export.kv_writes.on_blocks(tokens, blocks)
+        export.kv_writes.on_layer_slices(tokens, slices)
         self._fire(export, Event.CHUNK_COMPUTED)
 
     def _on_write_failed(self, export: _Export, error: str) -> None:
@@ -327,7 +327,7 @@ class Exporter:
             on_settled=partial(self._on_write_settled, export),
         )
         if export.kv_writes.is_slow:
-            export.request.callbacks.on_blocks = partial(self._on_blocks, export)
+            export.request.callbacks.on_layer_slices = partial(self._on_layer_slices, export)
         self._starting.append(export)
 
     def _leave_tombstone(self, export: _Export) -> None:
@@ -336,7 +336,7 @@ class Exporter:
         if export.request is not None:
             self._by_request.pop(export.request, None)
             self._accounting.exports.pop(export.request, None)
-            export.request.callbacks.on_progress = export.request.callbacks.on_blocks = None
+            export.request.callbacks.on_progress = export.request.callbacks.on_layer_slices = None
         self._tombstones[export.room] = export.failure
         if len(self._tombstones) > MAX_TOMBSTONES:
             self._tombstones.popitem(last=False)

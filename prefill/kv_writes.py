@@ -1,7 +1,7 @@
 """Writes one request's KV pages to the decode worker, as the prefill produces them.
 
 The exporter makes a `KvWrites` for each hand-off and calls `write` after each of the request's steps. On a
-slow link it also calls during a step, so that the first blocks of layers are sent while the later ones run.
+slow link it also calls during a step, so that the first layer slices are sent while the later ones run.
 """
 
 from collections import Counter
@@ -18,9 +18,9 @@ from ..transfer.rank_agent import Pages
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
 from .peers import DecodePeer
 
-# Sending block by block takes more byte ranges, and keeps the step out of the CUDA graphs. It is worth that
+# Sending slice by slice takes more byte ranges, and keeps the step out of the CUDA graphs. It is worth that
 # only if sending one prefill chunk takes at least this long.
-_MIN_SECONDS_FOR_BLOCKS = 0.005
+_MIN_SECONDS_FOR_SLICES = 0.005
 
 
 def is_valid_reservation(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
@@ -49,8 +49,8 @@ class KvWrites:
         self.writes: list[list[int]] = []  # the source pages of each write in flight
         self.landed_bytes, self.busy_s = 0, 0.0
         self._checksums: Counter[int] = Counter()  # by decode rank
-        self._blocks = self.ranks.layout.blocks
-        self._num_sent = [0] * len(self._blocks)  # for each block, the first position that is still unsent
+        self._slices = self.ranks.layout.layer_slices
+        self._num_sent = [0] * len(self._slices)  # for each slice, the first position that is still unsent
         self._step_progress = 0, 0
 
     @property
@@ -63,30 +63,33 @@ class KvWrites:
         """Whether the link is slow enough to send a step's first layers while its later ones run."""
         chunk = self.scheduler.allocator.pages_for(self.scheduler.config.chunk_tokens)
         pages = sum(min(len(slots.pages), chunk) for slots in self.reserve.slots)
-        return self.peer.rate.seconds_for(pages * self.peer.page_bytes) >= _MIN_SECONDS_FOR_BLOCKS
+        return self.peer.rate.seconds_for(pages * self.peer.page_bytes) >= _MIN_SECONDS_FOR_SLICES
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(self.writes)
 
-    def on_blocks(self, tokens: int, blocks: int) -> None:
-        """Records that the running step has written the KV of `tokens` in the first `blocks` blocks."""
-        self._step_progress = tokens, blocks
+    def on_layer_slices(self, tokens: int, slices: int) -> None:
+        """Records that the running step has written the KV of `tokens` in the first `slices` slices."""
+        self._step_progress = tokens, slices
 
     def write(self) -> None:
         """Starts writing all the KV that is complete and has not been sent yet."""
-        (tokens, blocks), self._step_progress = self._step_progress, (0, 0)
+        (tokens, slices), self._step_progress = self._step_progress, (0, 0)
         self._write_up_to(0, 0)  # This goes first, so that pages from the prefix cache are sent whole.
-        if blocks:
-            self._write_up_to(tokens, blocks)
+        if slices:
+            self._write_up_to(tokens, slices)
 
-    def _write_up_to(self, tokens: int, blocks: int) -> None:
-        """Sends the first `blocks` blocks up to `tokens`, and the others up to the computed tokens."""
+    def _write_up_to(self, tokens: int, slices: int) -> None:
+        """Sends the first `slices` slices up to `tokens`, and the others up to the computed tokens."""
         ready = [
-            max(sent, self._complete_pages(tokens if block < blocks else self.request.num_computed_tokens))
-            for block, sent in enumerate(self._num_sent)
+            max(
+                sent,
+                self._complete_pages(tokens if layer_slice < slices else self.request.num_computed_tokens),
+            )
+            for layer_slice, sent in enumerate(self._num_sent)
         ]
         spans, self._num_sent = list(zip(self._num_sent, ready, strict=True)), ready
-        # Neighbouring blocks that need the same positions share one write.
+        # Neighbouring slices that need the same positions share one write.
         for (first, end), members in groupby(range(len(spans)), spans.__getitem__):
             alike = list(members)
             for slots in self.reserve.slots:
@@ -98,10 +101,10 @@ class KvWrites:
         size = self.scheduler.config.page_size
         return -(-tokens // size) if tokens >= self.request.prompt_length else tokens // size
 
-    def _start_write(self, slots: Slots, first: int, end: int, blocks: tuple[int, int]) -> None:
+    def _start_write(self, slots: Slots, first: int, end: int, slices: tuple[int, int]) -> None:
         sources = self.scheduler.allocator.group_pages(self.request, slots.group, first, end)
         targets = slots.pages[first - slots.position : end - slots.position]
-        pages = Pages(slots.place_of(first), sources, targets, blocks)
+        pages = Pages(slots.place_of(first), sources, targets, slices)
         self.scheduler.pool.retain(sources)
         self.writes.append(sources)
         self.peer.rate.begin()
@@ -111,7 +114,7 @@ class KvWrites:
     def _on_write_settled(self, pages: Pages, result: CommandResult) -> None:
         self.writes.remove(pages.sources)
         self.scheduler.pool.release(pages.sources)
-        layers = sum(map(len, self._blocks[slice(*pages.blocks)]))
+        layers = sum(map(len, self._slices[slice(*pages.slices)]))
         size = len(pages.sources) * self.peer.page_bytes * layers // self.ranks.layout.layers
         stats, landed_bytes = self.scheduler.stats, 0 if result.error else size
         stats.kv_transfer_bytes_total += landed_bytes

@@ -46,7 +46,7 @@ class Checksums:
     ) -> None:
         """Sums these layers and heads of the pages, and posts `done` with the result.
 
-        Each range in `parts` lies within one block of layers. `place` is `Slots.place_of` for the first page.
+        Each range in `parts` lies within one layer slice. `place` is `Slots.place_of` for the first page.
         """
         future = self._thread.submit(self._sum, pages, place, parts, heads)
         future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
@@ -67,9 +67,13 @@ class Checksums:
         return total % 2**64
 
     def _words_of(self, layers: range, heads: range) -> tuple[Tensor, Tensor, int]:
-        """Returns a [pages, heads, words] view, each word's multiplier, and the block's first layer."""
-        held = self._shape.block_around(layers)
-        start = next(block.start for block in self._shape.layout.model_blocks if layers.start in block)
+        """Returns a [pages, heads, words] view, each word's multiplier, and the slice's first layer."""
+        held = self._shape.slice_around(layers)
+        start = next(
+            layer_slice.start
+            for layer_slice in self._shape.layout.model_layer_slices
+            if layers.start in layer_slice
+        )
         offset, size = self._shape.extent(held, heads)
         words = self._words[:, offset // 4 : (offset + size) // 4]
         words = torch.unflatten(words, 1, (len(heads), len(held), -1))

@@ -27,7 +27,7 @@ class Pages(Struct, frozen=True):
     place: int  # of the first page, from `Slots.place_of`
     sources: list[int]
     targets: list[int]
-    blocks: tuple[int, int]  # the first block of layers, and the one after the last
+    slices: tuple[int, int]  # the first layer slice, and the one after the last
 
 
 class Open(Struct, frozen=True, tag=True):
@@ -159,10 +159,10 @@ class RankAgent:
                 self.transport.revoke(ticket)
             case Sum(serial, place, pages):
                 done = self._checksum_callback(serial, self.ranks.rank)
-                self._checksums.compute(pages, place, self._shape.blocks, self._shape.heads, done)
+                self._checksums.compute(pages, place, self._shape.slices, self._shape.heads, done)
 
     def _write(self, write: Write, flow: Flow, target_shape: PoolShape, channel: Channel) -> None:
-        pages, parts = write.pages, flow.parts_of(self.layout.blocks[slice(*write.pages.blocks)])
+        pages, parts = write.pages, flow.parts_of(self.layout.layer_slices[slice(*write.pages.slices)])
         if not parts:
             return
         ranges = part_ranges(pages.sources, pages.targets, self._shape, target_shape, parts, flow.heads)

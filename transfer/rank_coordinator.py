@@ -78,8 +78,8 @@ class RankCoordinator:
         failed: Callable[[str], None],
     ) -> None:
         """Starts a write. It calls `failed` at the first error, and `settled` when no byte can move."""
-        blocks = self.layout.blocks[slice(*pages.blocks)]
-        flows = sum(bool(flow.parts_of(blocks)) for flow in self._flows[peer])
+        slices = self.layout.layer_slices[slice(*pages.slices)]
+        flows = sum(bool(flow.parts_of(slices)) for flow in self._flows[peer])
         pending = CommandResult(flows * (1 + checksum), settled, failed)
         self._broadcast(Write(self._register(pending), peer, ticket, pages, checksum))
 

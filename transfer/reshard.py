@@ -18,23 +18,23 @@ class PoolShape(NamedTuple):
 
     layout: KvLayout
     heads: range
-    blocks: list[range]
+    slices: list[range]
 
     @classmethod
     def of(cls, whole: KvLayout, place: RankPosition) -> "PoolShape":
         layout = whole.of_stage(place.stage, place.stages).per_rank(place.ranks)
-        return cls(layout, whole.heads_of(place.rank, place.ranks), layout.blocks)
+        return cls(layout, whole.heads_of(place.rank, place.ranks), layout.layer_slices)
 
-    def block_around(self, layers: range) -> range:
-        """Returns the block, as this rank holds it, in which `layers` start."""
-        return next(block for block in self.blocks if layers.start in block)
+    def slice_around(self, layers: range) -> range:
+        """Returns the slice, as this rank holds it, in which `layers` start."""
+        return next(layer_slice for layer_slice in self.slices if layers.start in layer_slice)
 
     def extent(self, layers: range, heads: range) -> tuple[int, int]:
-        """Returns the byte offset and size within a page. For one head, `layers` may be part of a block."""
-        block, first = self.block_around(layers), heads.start - self.heads.start
-        offset, size = self.layout.extent(block, range(first, first + len(heads)))
-        layer_bytes = size // len(block)
-        return offset + (layers.start - block.start) * layer_bytes, len(layers) * layer_bytes
+        """Returns the byte offset and size within a page. For one head, `layers` may be part of a slice."""
+        layer_slice, first = self.slice_around(layers), heads.start - self.heads.start
+        offset, size = self.layout.extent(layer_slice, range(first, first + len(heads)))
+        layer_bytes = size // len(layer_slice)
+        return offset + (layers.start - layer_slice.start) * layer_bytes, len(layers) * layer_bytes
 
 
 def pool_shapes(whole: KvLayout, ranks: int, stages: int) -> list[PoolShape]:
@@ -50,9 +50,9 @@ class Flow(NamedTuple):
     layers: range
     heads: range
 
-    def parts_of(self, blocks: Sequence[range]) -> list[range]:
-        """Returns the layers that this flow carries of each of `blocks`, leaving out the empty ones."""
-        return [part for block in blocks if (part := overlap(block, self.layers))]
+    def parts_of(self, slices: Sequence[range]) -> list[range]:
+        """Returns the layers that this flow carries of each of `slices`, leaving out the empty ones."""
+        return [part for layer_slice in slices if (part := overlap(layer_slice, self.layers))]
 
 
 def flows_between(sources: Sequence[PoolShape], targets: Sequence[PoolShape]) -> list[Flow]:
@@ -85,12 +85,12 @@ def part_ranges(
 ) -> list[ByteRange]:
     """Returns the byte ranges that copy `heads` of the layers in `parts` from source pages to target pages.
 
-    Each of `parts` lies within one block. If both ranks hold the same layers and heads, a page takes one
-    range. A block in which a pipeline stage ends is laid out differently on the two, and takes one per head.
+    Each of `parts` lies within one slice. If both ranks hold the same layers and heads, a page takes one
+    range. A slice in which a pipeline stage ends is laid out differently on the two, and takes one per head.
     """
     in_page: list[ByteRange] = []
     for layers in parts:
-        alike = ours.block_around(layers) == theirs.block_around(layers) == layers
+        alike = ours.slice_around(layers) == theirs.slice_around(layers) == layers
         for some in [heads] if alike else [range(head, head + 1) for head in heads]:
             (source, size), (target, _) = ours.extent(layers, some), theirs.extent(layers, some)
             if in_page and source - in_page[-1].source == target - in_page[-1].target == in_page[-1].size:

@@ -8,7 +8,7 @@ from functools import partial
 from ...engine.scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ...transfer.protocol import Endpoint
 from ...transfer.transports.interface import ByteRange, Channel, WriteCallback, WriteResult
-from ..simulator.model import LAYOUT, NUM_BLOCKS
+from ..simulator.model import LAYOUT, NUM_LAYER_SLICES
 from ..simulator.timeline import Timeline
 from ..simulator.worker import SimulatedWorker
 from .profile import Profile
@@ -61,7 +61,7 @@ class Device:
 class ProfiledExecutor:
     """An `Executor` whose steps take the profile's times, and always sample token 0.
 
-    A step whose KV is sent block by block runs as one part for each block of layers.
+    A step whose KV is sent slice by slice runs as one part for each layer slice.
     """
 
     needs_polling = False
@@ -74,10 +74,10 @@ class ProfiledExecutor:
             self._slowdowns, self._wait_s = [sharing.prefill], sharing.prefill_wait_ms / 1000
         elif sharing:
             self._slowdowns = sharing.decode
-        self._parts_left = self._blocks_done = self._num_sampled = 0
+        self._parts_left = self._layer_slices_done = self._num_sampled = 0
         self._part_s = 0.0
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, track_completion: bool) -> None:
         """Does nothing. A step's time starts at `sample`, which follows the end of the previous step."""
 
     def forward_done(self) -> bool:
@@ -93,7 +93,7 @@ class ProfiledExecutor:
                 prefill_tokens += count
                 pairs += count * (span.start + count // 2)
         self._num_sampled = sum(span.sampling is not None for span in plan.spans)
-        self._blocks_done, self._parts_left = 0, NUM_BLOCKS if plan.marks_blocks else 1
+        self._layer_slices_done, self._parts_left = 0, NUM_LAYER_SLICES if plan.reports_layer_progress else 1
         self.slowdown = self._worker.world.random.choice(self._slowdowns)
         step_s = self._profile.step_s(batch_size, context_tokens, prefill_tokens, pairs)
         self._part_s = step_s / self._parts_left
@@ -102,12 +102,12 @@ class ProfiledExecutor:
     def on_part_done(self) -> None:
         self._parts_left -= 1
         if self._parts_left:
-            self._blocks_done += 1
+            self._layer_slices_done += 1
             self._device.start(self, self._part_s)
         self._worker.wake()
 
-    def blocks_done(self) -> int:
-        return self._blocks_done
+    def layer_slices_done(self) -> int:
+        return self._layer_slices_done
 
     def result(self) -> RunnerOutput | None:
         return None if self._parts_left else RunnerOutput([0] * self._num_sampled, {})

@@ -9,8 +9,8 @@ from ...transfer.protocol import PROTOCOL_VERSIONS, Identity
 MODEL_NAME = "stand-in"
 VOCAB_SIZE = 50
 PAGE_SIZE = 4
-NUM_BLOCKS = 3  # the blocks of layers in a KV page; each has one layer here
-LAYOUT = KvLayout(NUM_BLOCKS, 2, PAGE_SIZE, 1, "float32")
+NUM_LAYER_SLICES = 3  # the layer slices in a KV page; each has one layer here
+LAYOUT = KvLayout(NUM_LAYER_SLICES, 2, PAGE_SIZE, 1, "float32")
 IDENTITY = Identity(PROTOCOL_VERSIONS, "stand-in", Fingerprint("config", "weights", LAYOUT))
 
 

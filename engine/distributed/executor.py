@@ -27,14 +27,14 @@ class BroadcastExecutor:
 
     def __init__(self, local: Executor, ranks: Ranks) -> None:
         self.needs_polling = local.needs_polling
-        self.sample, self.result, self.blocks_done = local.sample, local.result, local.blocks_done
+        self.sample, self.result, self.layer_slices_done = local.sample, local.result, local.layer_slices_done
         self.forward_done = local.forward_done
         self._local = local
         self._ranks = ranks
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         self._ranks.send(_TOPIC, batch)
-        self._local.forward(batch, watched)
+        self._local.forward(batch, track_completion)
 
 
 def run_follower(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:

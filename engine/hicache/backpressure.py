@@ -20,7 +20,9 @@ RETRY_DELAY_S = 2.0  # an error marks the back end as down for this long
 @dataclass(frozen=True)
 class StorageConfig:
     batch_pages: int  # the most pages in one command
-    stops_if_slower: bool  # a request stops waiting for its reads once recomputing the pages would be faster
+    recompute_if_faster: (
+        bool  # a request stops waiting for its reads once recomputing the pages would be faster
+    )
 
 
 @dataclass(eq=False)

@@ -71,7 +71,7 @@ class HiCacheController:
 
     @property
     def due_at(self) -> float:
-        """When `turn` must run even if no event has arrived."""
+        """When `advance` must run even if no event has arrived."""
         return min(self._offloader.due_at, self._prefetcher.due_at if self._prefetcher else math.inf)
 
     @property
@@ -112,7 +112,7 @@ class HiCacheController:
     def discard(self, page_hashes: list[bytes]) -> None:
         self._offloader.discard(page_hashes)
 
-    def turn(self) -> None:
+    def advance(self) -> None:
         """Starts whatever can start. The event loop calls it after any event, and at `due_at`."""
         if self._on_flushed and not self._offloader.offload:
             if is_flushed := self._pool.flush():
@@ -120,8 +120,8 @@ class HiCacheController:
             while self._on_flushed:
                 self._on_flushed.pop(0)(is_flushed)
         if self._prefetcher:
-            self._prefetcher.turn()
-        self._offloader.turn()
+            self._prefetcher.advance()
+        self._offloader.advance()
 
     def tick(self) -> None:
         """Forgets finished requests and audits the host slots. The event loop calls it periodically."""

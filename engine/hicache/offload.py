@@ -96,7 +96,7 @@ class Offloader:
         self._to_offload.clear()
         self._to_write.clear()
 
-    def turn(self) -> None:
+    def advance(self) -> None:
         """Starts the copies that are due and have room."""
         max_pages = max(1, min(_MAX_OFFLOAD_PAGES, int(_MAX_OFFLOAD_SHARE * self.pool.capacity)))
         if not self.offload and (len(self._to_offload) >= max_pages or self.clock() >= self._offload_at):

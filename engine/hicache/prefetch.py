@@ -64,7 +64,7 @@ class Prefetcher:
         self.due_at = min(self.due_at, self._deadline(prefetch))
         return True
 
-    def turn(self) -> None:
+    def advance(self) -> None:
         """Requeues the requests whose prefetch is over, and starts further reads for the others."""
         stats = self.scheduler.stats
         self.queue.check_timeouts()
@@ -98,7 +98,7 @@ class Prefetcher:
         request soon gives up on storage that is slower than the model.
         """
         deadline = prefetch.progressed_at + STORAGE_TIMEOUT_S
-        if not (self.queue.config.stops_if_slower and self._sum_tokens_squared):
+        if not (self.queue.config.recompute_if_faster and self._sum_tokens_squared):
             return deadline
         pages = prefetch.num_arrived + min(len(prefetch.missing), self.queue.max_pages)
         page_s = self.scheduler.config.page_size * self._sum_token_seconds / self._sum_tokens_squared

@@ -45,7 +45,7 @@ class PrefixLookup:
             if position >= start
         ]
 
-    def all_names(self, request: Request) -> list[bytes]:
+    def all_page_hashes(self, request: Request) -> list[bytes]:
         """Names every full page of the request's tokens, in every group."""
         self.hash_pages(request)
         return self.names(request, 0, len(request.kv.page_hashes), [0] * len(self._specs))

@@ -23,8 +23,8 @@ def allocate(layout: KvLayout, pages: int, device: torch.device) -> Tensor:
 def layers_of(pool: Tensor, layout: KvLayout) -> list[Tensor]:
     """Returns a view of the pool for each layer: [pages, KV heads, key or value, page size, head size]."""
     views: list[Tensor] = []
-    for block in layout.blocks:
-        start, size = (n // pool.element_size() for n in layout.extent(block, range(layout.kv_heads)))
-        shape = layout.kv_heads, len(block), 2, layout.page_size, layout.head_size
+    for layer_slice in layout.layer_slices:
+        start, size = (n // pool.element_size() for n in layout.extent(layer_slice, range(layout.kv_heads)))
+        shape = layout.kv_heads, len(layer_slice), 2, layout.page_size, layout.head_size
         views += torch.unflatten(pool[:, start : start + size], 1, shape).unbind(2)
     return views

@@ -100,9 +100,9 @@ class _PhaseExecutor:
         self._forwarded = self._sampled = 0
         self._sampled_at = 0.0
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         self._forwarded = self._choose(batch)
-        self._executors[self._forwarded].forward(batch, watched)
+        self._executors[self._forwarded].forward(batch, track_completion)
 
     def forward_done(self) -> bool:
         return self._executors[self._forwarded].forward_done()
@@ -116,8 +116,8 @@ class _PhaseExecutor:
             self._record(self._sampled, self._clock() - self._sampled_at)
         return output
 
-    def blocks_done(self) -> int:
-        return self._executors[self._sampled].blocks_done()
+    def layer_slices_done(self) -> int:
+        return self._executors[self._sampled].layer_slices_done()
 
 
 class PdmuxEngine:
@@ -144,8 +144,8 @@ class PdmuxEngine:
     def step_age_s(self) -> float:
         return max(self._decode.step_age_s, self._prefill.step_age_s)
 
-    def turn(self, may_schedule: bool = True) -> bool:
+    def advance(self, may_schedule: bool = True) -> bool:
         """Launching a prefill takes the host milliseconds, so new tokens first get one turn to be sent."""
-        advanced = self._decode.turn(may_schedule)
+        advanced = self._decode.advance(may_schedule)
         self._prefill_waited = advanced and not self._prefill_waited
-        return self._prefill_waited or self._prefill.turn(may_schedule) or advanced
+        return self._prefill_waited or self._prefill.advance(may_schedule) or advanced

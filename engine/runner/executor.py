@@ -29,21 +29,21 @@ class CudaExecutor:
         self._num_tokens = 0
         self._output = AsyncRunnerOutput()
         self._forwarded = torch.Event(runner.device)
-        # An event for each block of layers: in the step that was last sampled, and in the one after it.
-        self._block_events: list[torch.Event] = []
-        self._next_block_events: list[torch.Event] = []
+        # An event for each layer slice: in the step that was last sampled, and in the one after it.
+        self._slice_events: list[torch.Event] = []
+        self._next_slice_events: list[torch.Event] = []
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
-        self._next_block_events = []
-        self._runner.forward(batch, self._on_blocks_done)
-        if watched:
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
+        self._next_slice_events = []
+        self._runner.forward(batch, self._on_layer_slices_done)
+        if track_completion:
             self._forwarded.record()
 
     def forward_done(self) -> bool:
         return self._forwarded.query()
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
-        self._block_events = self._next_block_events
+        self._slice_events = self._next_slice_events
         tokens, self._output = self._runner.sample(batch, inputs)
         self._num_tokens = len(tokens)
         self._tokens[: self._num_tokens].copy_(tokens, non_blocking=True)
@@ -54,12 +54,12 @@ class CudaExecutor:
             return None
         return self._output.read(self._tokens[: self._num_tokens].tolist())
 
-    def blocks_done(self) -> int:
-        return sum(event.query() for event in self._block_events)
+    def layer_slices_done(self) -> int:
+        return sum(event.query() for event in self._slice_events)
 
-    def _on_blocks_done(self, blocks: int) -> None:
-        self._next_block_events.append(torch.Event(self._runner.device))
-        self._next_block_events[-1].record()
+    def _on_layer_slices_done(self, slices: int) -> None:
+        self._next_slice_events.append(torch.Event(self._runner.device))
+        self._next_slice_events[-1].record()
 
 
 class OwnStreamExecutor(CudaExecutor):
@@ -74,10 +74,10 @@ class OwnStreamExecutor(CudaExecutor):
         self._stream = stream
         self._last_step = last_step
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         with torch.cuda.stream(self._stream):
             self._last_step.wait()
-            super().forward(batch, watched)
+            super().forward(batch, track_completion)
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         with torch.cuda.stream(self._stream):
@@ -105,9 +105,9 @@ class ThreadExecutor:
         self._sampled: SchedulerOutput | None = None
         self._progress: tuple[SchedulerOutput | None, int] = None, 0
 
-    def forward(self, batch: SchedulerOutput, watched: bool) -> None:
+    def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         self._forward = self._thread.submit(self._run_forward, batch)
-        if watched:
+        if track_completion:
             self._forward.add_done_callback(lambda _: self._wake())
 
     def forward_done(self) -> bool:
@@ -121,18 +121,18 @@ class ThreadExecutor:
     def result(self) -> RunnerOutput | None:
         return self._result.result() if self._result.done() else None
 
-    def blocks_done(self) -> int:
-        batch, blocks = self._progress
-        return blocks if batch is self._sampled else 0
+    def layer_slices_done(self) -> int:
+        batch, slices = self._progress
+        return slices if batch is self._sampled else 0
 
     def _run_forward(self, batch: SchedulerOutput) -> None:
         self._compute_threads.adjust()
         self._runner.forward(
-            batch, partial(self._on_blocks_done, batch), on_layer=self._compute_threads.adjust
+            batch, partial(self._on_layer_slices_done, batch), on_layer=self._compute_threads.adjust
         )
 
-    def _on_blocks_done(self, batch: SchedulerOutput, blocks: int) -> None:
-        self._progress = batch, blocks
+    def _on_layer_slices_done(self, batch: SchedulerOutput, slices: int) -> None:
+        self._progress = batch, slices
         self._wake()
 
     def _sample(

@@ -60,10 +60,13 @@ class ModelRunner:
         self._pipeline = pipeline
         self._has_logits = pipeline is None or pipeline.is_last
         self._is_sampler = self._has_logits and model.collectives.rank == 0
-        # For each block of layers but the last, the local layer after which its KV is written. A block of an
+        # For each layer slice but the last, the local layer after which its KV is written. A slice of an
         # earlier pipeline stage is reported after layer 0, when that stage is known to have ended.
         config, first = model.config, model.config.layers_of(layout.held_layers).start
-        self._block_ends = [max(0, config.layers_of(block)[-1] - first) for block in layout.model_blocks[:-1]]
+        self._slice_ends = [
+            max(0, config.layers_of(layer_slice)[-1] - first)
+            for layer_slice in layout.model_layer_slices[:-1]
+        ]
         self._group_pages = -(-row_pages // 4) * 4  # Triton recompiles for an unaligned pointer
         table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
@@ -80,21 +83,22 @@ class ModelRunner:
     def forward(
         self,
         step: SchedulerOutput,
-        mark: Callable[[int], None] = lambda blocks: None,
+        mark: Callable[[int], None] = lambda slices: None,
         on_layer: Callable[[], None] = lambda: None,
     ) -> None:
         """Runs the forward pass, in a CUDA graph if one fits the batch, and leaves the result in `logits`.
 
-        If the step `marks_blocks`, `mark` is called when each block of layers but the last has been launched.
-        `on_layer` is called once in every layer that runs outside a CUDA graph.
+        If `step.reports_layer_progress` is set, `mark` is called with the number of launched layer slices
+        after each slice but the last. `on_layer` is called once in every layer that runs outside a CUDA
+        graph.
         """
 
         def after_layer(index: int) -> None:
             on_layer()
-            if step.marks_blocks:
-                for blocks, end in enumerate(self._block_ends, 1):
+            if step.reports_layer_progress:
+                for slices, end in enumerate(self._slice_ends, 1):
                     if end == index:
-                        mark(blocks)
+                        mark(slices)
 
         def check_for_nan(states: Tensor) -> None:
             """Most prompt tokens have no logits that would show a NaN, yet their KV is about to be cached."""
@@ -116,7 +120,7 @@ class ModelRunner:
             self._model.adapters.update_rows(step)
         host = HostBatch.of(step, self._kernels)
         received = self._receive_from_stages(self._pipeline, host) if self._pipeline else None
-        hidden = self._graphs.replay(host) if self._graphs and not step.marks_blocks else None
+        hidden = self._graphs.replay(host) if self._graphs and not step.reports_layer_progress else None
         first_tokens, _, _, counts = host.sequences
         # Only the hidden states of tokens that sample, embed or score go on to the LM head.
         wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in step.spans]]

@@ -25,7 +25,7 @@ class ScheduledBatch:
         self.requests: list[Request] = []  # one for each span, apart from the draft tokens' spans
         self.num_decodes = 0
         self.num_prefill_tokens = 0
-        self.is_paced = False  # the ITL target limited the prefill tokens
+        self.is_itl_limited = False  # the ITL target limited the prefill tokens
         self.drafts: dict[Request, list[int]] = {}
         self.is_speculative = False  # speculation has spent time on this step, even if it found no draft
         self.has_grammars = False
@@ -120,4 +120,4 @@ class ScheduledBatch:
             request.next_scored = stop
         if request.embed and end == request.prompt_length:
             output.embedded.append(span)
-        output.marks_blocks |= request.callbacks.on_blocks is not None
+        output.reports_layer_progress |= request.callbacks.on_layer_slices is not None

@@ -47,7 +47,7 @@ class SchedulerOutput(Struct, array_like=True):
 
     spans: list[TokenSpan] = field(default_factory=list)
     page_updates: list[PageUpdate] = field(default_factory=list)
-    marks_blocks: bool = False  # report each block of layers that has written its KV, for a hand-off
+    reports_layer_progress: bool = False  # report each layer slice that has written its KV, for a hand-off
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the pass
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     embedded: list[int] = field(default_factory=list)  # the spans whose last hidden state is an embedding

@@ -1,6 +1,6 @@
 """Limits the prefill tokens in a batch with decode requests, so that their ITL stays within the target.
 
-The limit applies only to requests marked `is_paced`. The target is `--gap-target-ms`.
+The limit applies only to requests marked `is_itl_limited`. The target is `--gap-target-ms`.
 """
 
 MIN_PREFILL_TOKENS = 16  # so that a prefill advances even if decoding alone misses the target
@@ -21,14 +21,14 @@ class PrefillBudget:
         self._decode_step_s = target_s
 
     @property
-    def is_pressed(self) -> bool:
+    def is_decode_saturated(self) -> bool:
         """Whether decoding takes over half of each step, so a paced prefill would take twice as long."""
         return self._decode_step_s > self._aim_s / 2
 
-    def record_step(self, num_prefill_tokens: int, is_paced: bool, duration_s: float) -> None:
+    def record_step(self, num_prefill_tokens: int, is_itl_limited: bool, duration_s: float) -> None:
         if num_prefill_tokens <= MIN_PREFILL_TOKENS:
             self._decode_step_s += _SMOOTHING * (duration_s - self._decode_step_s)
-        if not is_paced:
+        if not is_itl_limited:
             return
         fitting = int(num_prefill_tokens * self._aim_s / max(duration_s, 1e-6))
         if duration_s > self._aim_s:

@@ -130,8 +130,8 @@ class Scheduler:
         if batch.kind is BatchKind.PREFILL and any(request.will_decode_next for request in self.running):
             budget = min(budget, PDMUX_PREFILL_TOKENS)
         for request in chain(prefills, self._admit_waiting()):
-            if request.is_paced and has_decodes:
-                budget, batch.is_paced = min(budget, self.prefill_budget.tokens), True
+            if request.is_itl_limited and has_decodes:
+                budget, batch.is_itl_limited = min(budget, self.prefill_budget.tokens), True
             start, end = request.num_scheduled_tokens, len(request.tokens)
             if self.config.chunked_prefill:
                 end = min(end, start + budget - spent)
@@ -165,7 +165,7 @@ class Scheduler:
             if request.cached_tokens is None:
                 request.cached_tokens = request.num_computed_tokens
                 self.stats.prompt_tokens_cached_total += request.cached_tokens
-            self.waiting.serve(request)
+            self.waiting.mark_admitted(request)
             self._start(request)
             spare_pages += self.allocator.num_growth_pages(request)
             yield request
@@ -235,18 +235,18 @@ class Scheduler:
         if self._tiers is not None:
             self._tiers.record_step(duration_s)
 
-    def on_blocks_done(self, batch: ScheduledBatch, num_blocks: int) -> None:
-        """Tells the exporter that a running batch has written the KV of its first blocks of layers."""
+    def on_layer_slices_done(self, batch: ScheduledBatch, num_slices: int) -> None:
+        """Tells the exporter that a running batch has written the KV of its first layer slices."""
         for span, request in batch.spans():
-            if request.callbacks.on_blocks is not None and not request.finished:
-                request.callbacks.on_blocks(span.start + len(span.tokens), num_blocks)
+            if request.callbacks.on_layer_slices is not None and not request.finished:
+                request.callbacks.on_layer_slices(span.start + len(span.tokens), num_slices)
 
     def _update_requests(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
         self.nan_guard.check(batch, output)
         self.stats.generation_tokens_total += len(output.tokens)
         if batch.kind is not BatchKind.PREFILL:  # A pdmux prefill step ends between two decode tokens.
             self.stages.record_step(len(output.tokens))
-        self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_paced, duration_s)
+        self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_itl_limited, duration_s)
         self.pool.release([source for source, _ in batch.output.page_copies])
         tokens, logprobs, page_size = iter(output.tokens), output.logprobs, self.config.page_size
         num_valid = batch.num_valid_positions
@@ -384,7 +384,7 @@ class Scheduler:
 
     def evict_cached_pages(self, request: Request) -> None:
         """Removes every page of the request's tokens from the prefix cache and from the cache tiers."""
-        page_hashes = self.allocator.prefix_lookup.all_names(request)
+        page_hashes = self.allocator.prefix_lookup.all_page_hashes(request)
         self.pool.discard(page_hashes)
         if self._tiers is not None:
             self._tiers.discard(page_hashes)
@@ -436,7 +436,7 @@ class Scheduler:
         self._tiers = tiers
 
     def wait_for_prefetch(self, request: Request) -> None:
-        self.waiting.serve(request)
+        self.waiting.mark_admitted(request)
         self._move(request, RequestStatus.WAITING_FOR_PREFETCH)
 
     def finish_prefetch(self, request: Request, is_loaded: bool = False) -> None:

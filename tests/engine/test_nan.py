@@ -59,7 +59,7 @@ def run_alone(local, request):
     """Returns the request's events."""
     local.scheduler.add(request)
     while not local.scheduler.idle:
-        local.engine.turn()
+        local.engine.advance()
     local.scheduler.pool.audit([])
     events = [event for _, event in local.scheduler.outbox]
     local.scheduler.outbox.clear()

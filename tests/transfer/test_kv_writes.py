@@ -1,4 +1,4 @@
-"""A hand-off's KV writes: with unequal parallelism, with checksums, and block by block on a slow link."""
+"""A hand-off's KV writes: with unequal parallelism, with checksums, and slice by slice on a slow link."""
 
 from dataclasses import replace
 
@@ -56,7 +56,7 @@ def test_on_a_slow_link_early_layers_are_sent_while_later_ones_compute():
     pair = Pair()
     pair.submit([9] * 16)
     pair.run(1)
-    assert not any(plan.marks_blocks for plan in pair.prefill.executor.plans)
+    assert not any(plan.reports_layer_progress for plan in pair.prefill.executor.plans)
     stats, (request, on_prefill) = pair.prefill.scheduler.stats, pair.submit(PROMPT[:15])
     before, early = stats.kv_transfer_bytes_total, set()
     while not on_prefill.num_computed_tokens:
@@ -67,13 +67,13 @@ def test_on_a_slow_link_early_layers_are_sent_while_later_ones_compute():
     assert is_correct(request) and stats.kv_transfer_bytes_total - before == 4 * LAYOUT.page_bytes
 
 
-def test_the_write_of_a_block_waits_only_for_the_pipeline_stages_that_hold_it():
+def test_the_write_of_a_slice_waits_only_for_the_pipeline_stages_that_hold_it():
     pair = Pair(sizes=(2, 3), stages=(2, 3), checksums=(True, False))
     pair.submit([9] * 16)
     pair.run(1)
     request, _ = pair.submit(PROMPT)
     pair.run(2)
-    assert pair.prefill.executor.plans[-1].marks_blocks
+    assert pair.prefill.executor.plans[-1].reports_layer_progress
     assert is_correct(request) and pair.held == (0, 0)
 
 
@@ -85,6 +85,6 @@ def test_on_a_slow_link_pages_from_the_prefix_cache_are_still_sent_whole():
     stats, (request, _) = pair.prefill.scheduler.stats, pair.submit(PROMPT)
     before = stats.kv_transfer_ranges_total
     pair.run(2)
-    assert is_correct(request) and pair.prefill.executor.plans[-1].marks_blocks
-    # Seven adjacent cached pages take one range, and the last page takes one for each block.
+    assert is_correct(request) and pair.prefill.executor.plans[-1].reports_layer_progress
+    # Seven adjacent cached pages take one range, and the last page takes one for each slice.
     assert stats.kv_transfer_ranges_total - before == 1 + 3

@@ -17,7 +17,7 @@ LAYOUT = KvLayout(6, 4, 2, 8, "bfloat16")
 PAGES = 12
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WHOLE = PoolShape.of(LAYOUT, RankPosition())
-# The ranks and pipeline stages of each side. Three stages end within blocks, and four are uneven.
+# The ranks and pipeline stages of each side. Three stages end within slices, and four are uneven.
 UNSTAGED = list(itertools.product([(1, 1), (2, 1), (4, 1), (8, 1)], repeat=2))
 STAGED = [*itertools.permutations([(2, 1), (2, 2), (3, 3), (16, 2), (8, 4)], 2), ((6, 6), (1, 1))]
 
@@ -46,16 +46,18 @@ def test_every_rank_gets_its_layers_and_heads_with_a_matching_checksum(ours, the
     senders, receivers = pool_shapes(LAYOUT, *ours), pool_shapes(LAYOUT, *theirs)
     sources, targets, sent = pools(senders, device, whole), pools(receivers, device), [0] * len(receivers)
     from_pages, to_pages = rng.sample(range(PAGES), 7), rng.sample(range(PAGES), 7)
-    for flow, blocks, (first, end) in itertools.product(
-        flows_between(senders, receivers), (LAYOUT.blocks[:1], LAYOUT.blocks[1:]), ((0, 3), (3, 7))
+    for flow, slices, (first, end) in itertools.product(
+        flows_between(senders, receivers),
+        (LAYOUT.layer_slices[:1], LAYOUT.layer_slices[1:]),
+        ((0, 3), (3, 7)),
     ):
         source, target, _, heads = flow
-        if not (parts := flow.parts_of(blocks)):
+        if not (parts := flow.parts_of(slices)):
             continue
         shapes = senders[source], receivers[target]
         ranges = part_ranges(from_pages[first:end], to_pages[first:end], *shapes, parts, heads)
         if (ours, theirs) in UNSTAGED and shapes[0].layout != shapes[1].layout:
-            assert len(ranges) == (end - first) * len(blocks)
+            assert len(ranges) == (end - first) * len(slices)
         elif shapes[0].layout == shapes[1].layout:
             assert len(ranges) <= end - first
         here, there = (pool.view(-1).view(torch.uint8) for pool in (sources[source], targets[target]))
@@ -66,7 +68,7 @@ def test_every_rank_gets_its_layers_and_heads_with_a_matching_checksum(ours, the
     filled = pools(receivers, device, whole)
     for shape, pool, expected, total in zip(receivers, targets, filled, sent, strict=True):
         assert torch.equal(pool[to_pages], expected[from_pages])
-        assert checksum(pool, shape, to_pages, 5, shape.blocks, shape.heads) == total % 2**64
+        assert checksum(pool, shape, to_pages, 5, shape.slices, shape.heads) == total % 2**64
 
 
 def test_ranks_that_replicate_a_head_share_the_sending():
@@ -75,14 +77,14 @@ def test_ranks_that_replicate_a_head_share_the_sending():
 
 
 @pytest.mark.parametrize("stages", [2, 4])
-def test_a_stage_that_ends_on_a_block_boundary_sends_one_range_per_page(stages):
+def test_a_stage_that_ends_on_a_slice_boundary_sends_one_range_per_page(stages):
     for shape in pool_shapes(LAYOUT, stages, stages):
-        assert len(part_ranges([3, 7], [5, 1], shape, WHOLE, shape.blocks, shape.heads)) == 2
+        assert len(part_ranges([3, 7], [5, 1], shape, WHOLE, shape.slices, shape.heads)) == 2
 
 
 def test_whole_pages_take_one_range_each_and_adjacent_pages_merge():
     shape, page = WHOLE, LAYOUT.page_bytes
-    ranges = part_ranges([3, 4, 5, 9, 10], [0, 1, 2, 3, 7], shape, shape, LAYOUT.blocks, range(4))
+    ranges = part_ranges([3, 4, 5, 9, 10], [0, 1, 2, 3, 7], shape, shape, LAYOUT.layer_slices, range(4))
     assert [[n // page for n in each] for each in ranges] == [[3, 0, 3], [9, 3, 1], [10, 7, 1]]
 
 
@@ -93,7 +95,7 @@ def test_a_checksum_detects_one_flipped_bit_and_any_misplaced_data():
         (pool,) = pools([WHOLE], "cpu", contents)
         if flip is not None:
             pool.view(-1).view(torch.uint8)[flip // 8] ^= 1 << flip % 8
-        return checksum(pool, WHOLE, pages, position, LAYOUT.blocks, range(4))
+        return checksum(pool, WHOLE, pages, position, LAYOUT.layer_slices, range(4))
 
     flips = random.Random(0).sample(range(3 * 8 * LAYOUT.page_bytes), 40)
     sums = [of(whole), of(whole, (1, 0, 2)), of(whole, position=1), *(of(whole, flip=bit) for bit in flips)]

@@ -60,7 +60,7 @@ class StorageIo:
         self._format = RecordFormat(fingerprint)
         self._heads = fingerprint.layout.heads_of(rank, ranks)
         self._extents = [
-            [layout.extent(block, range(head, head + 1)) for block in layout.blocks]
+            [layout.extent(layer_slice, range(head, head + 1)) for layer_slice in layout.layer_slices]
             for head in range(layout.kv_heads)
         ]
         self._rows = np.empty((pages_in_a_batch(layout) * layout.kv_heads, self._format.size_bytes), np.uint8)

@@ -39,7 +39,7 @@ def key_of(header: bytes) -> str:
 
 
 def pack(record: memoryview, header: bytes, pieces: Sequence[memoryview]) -> None:
-    """Fills `record` from `pieces`, the head's ranges in its page, one for each block of layers."""
+    """Fills `record` from `pieces`, the head's ranges in its page, one for each layer slice."""
     record[:_KV_START], start = header + _checksum(header, pieces), _KV_START
     for piece in pieces:
         record[start : start + len(piece)] = piece

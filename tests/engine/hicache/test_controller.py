@@ -48,7 +48,7 @@ def test_late_and_failed_copies_change_no_token_and_leak_no_page(seed):
             del harness.store[rng.choice(list(harness.store))]
         if rng.random() < 0.01:
             harness.tiers.flush(bool)
-        harness.turn(STORAGE_TIMEOUT_S if rng.random() < 0.005 else 0.03)
+        harness.advance(STORAGE_TIMEOUT_S if rng.random() < 0.005 else 0.03)
     harness.error = ""
     harness.run()
     for request, prompt, sampling, cancelled in asked:
@@ -89,7 +89,7 @@ def test_requests_share_storage_reads_and_a_miss_reads_only_one_page(store):
         0,
     )
     harness.add(PROMPT, hash_seed=b"another")
-    harness.turn()
+    harness.advance()
     assert [len(command.slots) for command, _ in harness.commands] == [1]
     harness.run()
     assert (harness.stats.hicache_storage_read_pages_total, harness.stats.hicache_storage_misses_total) == (
@@ -104,27 +104,28 @@ def test_other_requests_run_during_a_prefetch_and_the_waiting_queue_keeps_its_or
     waiting = harness.add(PROMPT)
     assert harness.answer([1, 2]) == 0 and list(harness.scheduler.waiting_for_prefetch) == [waiting]
     more = [harness.add([token] * 9) for token in range(MAX_PREFETCHING_REQUESTS + 3)]
-    harness.turn()
+    harness.advance()
     assert list(harness.scheduler.waiting) == more[-4:]
 
 
 @pytest.mark.parametrize(
-    ("batch_s", "stops_if_slower", "is_full_hit"), [(0.05, True, True), (1, True, False), (1, False, True)]
+    ("batch_s", "recompute_if_faster", "is_full_hit"),
+    [(0.05, True, True), (1, True, False), (1, False, True)],
 )
-def test_a_prefetch_is_abandoned_when_recomputing_is_faster(store, batch_s, stops_if_slower, is_full_hit):
-    harness = HiCacheHarness(store, storage=StorageConfig(2, stops_if_slower))
+def test_a_prefetch_is_abandoned_when_recomputing_is_faster(store, batch_s, recompute_if_faster, is_full_hit):
+    harness = HiCacheHarness(store, storage=StorageConfig(2, recompute_if_faster))
     harness.stats.prompt_tokens_computed_total += 100
     harness.tiers.record_step(1.0)  # The pages in flight would then take 0.32 s to recompute.
     request = harness.add(PROMPT)
-    harness.turn(0)
+    harness.advance(0)
     while request in harness.scheduler.waiting_for_prefetch:
         landing_at = harness.now + batch_s
         if harness.tiers.due_at < landing_at:
-            harness.turn(harness.tiers.due_at - harness.now)
+            harness.advance(harness.tiers.due_at - harness.now)
             continue
         for _ in range(len(harness.commands)):
             harness.end(0)
-        harness.turn(batch_s)
+        harness.advance(batch_s)
     assert is_full_hit or harness.now == pytest.approx(0.05 + NUM_READERS * 2 * PAGE_SIZE / 100)
     harness.run()
     assert (request.cached_tokens, harness.stats.hicache_storage_timeouts_total) == (
@@ -175,7 +176,7 @@ def test_a_flush_waits_for_an_offload_and_empties_host_memory_too():
     harness.stuck = {"offload"}
     harness.run(lambda: harness.commands)
     harness.tiers.flush(answers.append)
-    harness.turn()
+    harness.advance()
     assert not answers and harness.scheduler.pool.held
     harness.stuck = set()
     harness.run()

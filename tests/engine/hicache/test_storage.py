@@ -42,7 +42,9 @@ def pages_of(count):
 
 
 def part_of(pages, rank, ranks):
-    extents = [LAYOUT.extent(block, LAYOUT.heads_of(rank, ranks)) for block in LAYOUT.blocks]
+    extents = [
+        LAYOUT.extent(layer_slice, LAYOUT.heads_of(rank, ranks)) for layer_slice in LAYOUT.layer_slices
+    ]
     return np.hstack([pages[:, start : start + size] for start, size in extents])
 
 

@@ -22,7 +22,7 @@ def answer(engine, prompt, count=1):
     engine.scheduler.add(request := Request("r", list(prompt), Sampling(count)))
     held = []
     while not engine.scheduler.idle:
-        assert engine.turn() or engine.busy, "stuck"
+        assert engine.advance() or engine.busy, "stuck"
         held.append(engine.scheduler.pool.held)
     assert is_correct(request)
     engine.scheduler.pool.audit([])

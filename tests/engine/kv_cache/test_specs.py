@@ -41,7 +41,7 @@ def test_a_sliding_window_holds_only_what_recomputing_the_last_page_needs():
 
 def test_a_prefix_hit_satisfies_windows_of_different_sizes_at_once():
     lookup = PrefixLookup(KvCacheSpecs.from_layout(LAYOUT, [4, 8]), is_enabled=True)
-    names = lookup.all_names(request := Request("r", list(range(40)), Sampling(1)))
+    names = lookup.all_page_hashes(request := Request("r", list(range(40)), Sampling(1)))
     # The wide window lacks position 8, and a prefix of 8 needs the narrow window's position 7.
     cached = set(names) - {names[2 * 8 + 1], names[2 * 7]}
     assert lookup.longest_prefix(request, 10, cached.__contains__) == 7

@@ -42,7 +42,7 @@ class Reference:
                 if count
             ]
             executor = prefill_executor if max(counts) > 1 else decode_executor
-            executor.forward(plan := SchedulerOutput(spans, updates), watched=False)
+            executor.forward(plan := SchedulerOutput(spans, updates), track_completion=False)
             executor.sample(plan, [])
             while (outcome := executor.result()) is None:
                 pass

@@ -1,4 +1,4 @@
-"""Tests that a step reports which blocks of layers have written their KV, and never reports one early."""
+"""Tests that a step reports which layer slices have written their KV, and never reports one early."""
 
 import time
 
@@ -14,16 +14,16 @@ from twostroke.transfer.side_stream import SideStream
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_block_that_is_reported_is_complete(tmp_path, device):
+def test_a_slice_that_is_reported_is_complete(tmp_path, device):
     model = write_model(tmp_path, "qwen3", num_hidden_layers=10)
     local = LocalEngine(model, device=device, chunked_prefill_size=320)
     pool, layout, (prompt,) = local.loaded.kv, local.loaded.fingerprint.layout, random_prompts(960)
     request, beside, seen = Request("r", list(prompt), Sampling(1)), SideStream(pool.device), []
 
-    def look(tokens, blocks):
+    def look(tokens, slices):
         pages = request.kv.pages()[: tokens // 16]
         with beside.running():
-            seen.append((pages, layout.blocks[blocks - 1].stop, pool[pages].cpu()))
+            seen.append((pages, layout.layer_slices[slices - 1].stop, pool[pages].cpu()))
 
     def slow_store(*arguments):
         """Slows each layer down, or a tiny model's step would end before the engine polls it."""
@@ -32,7 +32,7 @@ def test_a_block_that_is_reported_is_complete(tmp_path, device):
 
     (backend,) = local.loaded.runner._kernels.attention.in_use.values()
     store, backend.rope_and_store = backend.rope_and_store, slow_store
-    request.callbacks.on_blocks = look
+    request.callbacks.on_layer_slices = look
     local.scheduler.add(request)
     local.generate([], [])
     assert request.tokens[-1:] == reference_tokens(model, prompt, 1)

@@ -50,7 +50,7 @@ class Device:
         """
         self.steps, end = [], self.now + duration_s
         while self.now < end:
-            self.now += 0 if self.engine.turn() else 0.0005
+            self.now += 0 if self.engine.advance() else 0.0005
         return [[n for phase, n in self.steps if phase == wanted] for wanted in ("decode", "prefill")]
 
 
@@ -60,20 +60,20 @@ class TimedExecutor:
     def __init__(self, device, phase, num_sms):
         self.device, self.phase, self.num_sms = device, phase, num_sms
 
-    def forward(self, batch, watched):
+    def forward(self, batch, track_completion):
         self.device.steps.append((self.phase, self.num_sms))
 
     def sample(self, batch, inputs):
         duration_s = PREFILL_STEP_S if self.phase == "prefill" else self.device.cost / self.num_sms
         self.batch, self.ends_at = batch, self.device.now + duration_s
 
-    def blocks_done(self):
+    def layer_slices_done(self):
         return 0
 
     def result(self):
         if self.device.now < self.ends_at:
             return None
-        self.device.model.forward(self.batch, watched=False)
+        self.device.model.forward(self.batch, track_completion=False)
         return self.device.model.result()
 
 

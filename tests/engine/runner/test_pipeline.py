@@ -25,7 +25,7 @@ FIRST_PAGES = [PageUpdate(row, 0, [row]) for row in range(2)]
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    """A model whose blocks of layers end after layers 2, 4, 6 and 8. Three stages end after 3, 6 and 8."""
+    """A model whose layer slices end after layers 2, 4, 6 and 8. Three stages end after 3, 6 and 8."""
     return write_model(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=8)
 
 
@@ -80,12 +80,14 @@ def test_a_prefill_step_does_not_wait_for_the_step_before_it(deep):
 
 
 @pytest.mark.parametrize(("stages", "layers_written"), [(1, [2, 4, 6]), (2, [5, 5, 6]), (3, [7, 7, 7])])
-def test_a_block_is_marked_once_every_stage_has_written_its_layers(deep, stages, layers_written):
+def test_a_slice_is_marked_once_every_stage_has_written_its_layers(deep, stages, layers_written):
     runners, marks = runners_on_ranks(deep, 1, stages=stages), []
-    batch = SchedulerOutput([TokenSpan(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, marks_blocks=True)
+    batch = SchedulerOutput(
+        [TokenSpan(0, 0, PROMPTS[0], Sampling(1))], FIRST_PAGES, reports_layer_progress=True
+    )
 
-    def mark(blocks):
-        marks.append((blocks, sum(bool(kv.any()) for runner in runners for kv in runner._layers_kv)))
+    def mark(slices):
+        marks.append((slices, sum(bool(kv.any()) for runner in runners for kv in runner._layers_kv)))
 
     for runner in reversed(runners[1:]):
         runner.forward(batch)

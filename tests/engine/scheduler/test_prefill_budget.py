@@ -12,7 +12,7 @@ TARGET_S, TOKEN_S = 0.025, 0.0001
 PROMPT = [n % 50 for n in range(1500)]
 
 
-def steps_of(base_s, is_paced=True, has_stream=True):
+def steps_of(base_s, is_itl_limited=True, has_stream=True):
     """Returns the prefill tokens and duration of each step with a prefill. Durations are linear in tokens."""
     now, steps = [0.0], []
     engine = simulated_engine(512, lambda: now[0], chunk_tokens=1000, itl_target_s=TARGET_S)
@@ -27,10 +27,12 @@ def steps_of(base_s, is_paced=True, has_stream=True):
     engine.executor.result = timed_result
     if has_stream:
         engine.scheduler.add(Request("stream", [1], Sampling(200)))
-        engine.turn()
-    engine.scheduler.add(request := Request("prompt", list(PROMPT), Sampling(2), is_paced=is_paced))
+        engine.advance()
+    engine.scheduler.add(
+        request := Request("prompt", list(PROMPT), Sampling(2), is_itl_limited=is_itl_limited)
+    )
     while not request.finished:
-        engine.turn()
+        engine.advance()
     assert request.tokens[len(PROMPT) :] == expected_tokens(PROMPT, Sampling(2))
     return steps
 
@@ -49,10 +51,10 @@ def test_a_worker_is_pressed_until_its_decode_steps_take_under_half_the_target()
     for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (MIN_PREFILL_TOKENS, 0.013):
         for _ in range(20):
             budget.record_step(tokens, False, duration_s)
-        found.append(budget.is_pressed)
+        found.append(budget.is_decode_saturated)
     assert found == [True, False, False, True]
 
 
-@pytest.mark.parametrize("case", [{"is_paced": False}, {"has_stream": False}])
+@pytest.mark.parametrize("case", [{"is_itl_limited": False}, {"has_stream": False}])
 def test_a_prefill_is_not_limited_unless_it_is_paced_and_others_decode(case):
     assert [tokens for tokens, _ in steps_of(0.01, **case)] == [1000, 500]

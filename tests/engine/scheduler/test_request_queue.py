@@ -6,7 +6,7 @@ from twostroke.engine.request_queue import OLDEST_FIRST_EVERY, RequestQueue
 def served(queue, is_ready=None):
     order = []
     while (item := queue.first(is_ready)) is not None:
-        queue.serve(item)
+        queue.mark_admitted(item)
         order.append(item)
     return "".join(order)
 
@@ -30,7 +30,7 @@ def test_high_priorities_cannot_starve_a_low_one():
     queue = queue_of(a=0)
     for turn in range(OLDEST_FIRST_EVERY):
         queue.add(turn, 9)
-        queue.serve(queue.first())
+        queue.mark_admitted(queue.first())
     assert "a" not in queue
 
 

@@ -33,7 +33,7 @@ def drain(engine, jobs=()):
     while not engine.scheduler.idle:
         while jobs:
             jobs.pop()()
-        assert engine.turn() or engine.busy, "stuck"
+        assert engine.advance() or engine.busy, "stuck"
     engine.scheduler.pool.audit([])
 
 
@@ -62,7 +62,7 @@ def test_the_next_step_is_launched_before_the_last_one_ends():
     engine.executor.paused = True
     request = add(engine, [1, 2, 3], 9)
     for _ in range(5):
-        engine.turn()
+        engine.advance()
     assert span_sizes(engine) == [[3], [1]]
     assert request.tokens == [1, 2, 3]
 
@@ -71,7 +71,7 @@ def test_a_cancelled_request_keeps_its_pages_until_its_steps_have_ended():
     engine = simulated_engine()
     engine.executor.paused = True
     request = add(engine, range(9), 9)
-    engine.turn()
+    engine.advance()
     engine.scheduler.abort(request)
     assert engine.scheduler.pool.held == 3
     engine.executor.paused = False
@@ -103,10 +103,10 @@ def test_the_newest_request_is_retracted_and_resumes_with_the_same_output():
 def test_a_retracted_request_resumes_before_all_that_were_waiting(later):
     engine = simulated_engine(pages=6, max_running=2)
     _, retracted = add(engine, [1] * 6, 16), add(engine, [2] * 6, 16)
-    engine.turn()
+    engine.advance()
     engine.scheduler.add(waiting := Request("r", [3] * 17, Sampling(1), **later))
     while not engine.scheduler.stats.num_retractions_total:
-        engine.turn()
+        engine.advance()
     assert list(engine.scheduler.waiting) == [retracted, waiting]
     drain(engine)
     assert [request for request, event in engine.scheduler.outbox if event.finish][1:] == [retracted, waiting]
@@ -142,7 +142,7 @@ def test_samples_beyond_the_rows_or_the_pages_take_turns(pages, rows, recomputes
 def test_a_prompt_goes_on_for_its_other_samples_when_sample_0_is_cancelled():
     engine = simulated_engine()
     request = add(engine, range(41), 4, samples=3, scoring=Scoring(prompt_from=1))
-    engine.turn()
+    engine.advance()
     engine.scheduler.end_sample(request, 0)
     drain(engine)
     check_events(events := events_of(engine, request), list(range(41)), request.sampling, cancelled=[0])
@@ -175,7 +175,7 @@ def test_a_grammar_that_is_stuck_blocks_no_other_request(masks):
         if jobs and masks:
             masks -= 1
             jobs.pop()()
-        assert engine.turn() or other.finished, turn
+        assert engine.advance() or other.finished, turn
     assert other.finished and not slow.finished
     drain(engine, jobs)
     check_events(events_of(engine, slow), [3, 4], slow.sampling)
@@ -224,7 +224,7 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_
             jobs.pop(rng.randrange(len(jobs)))()
         for executor in executors:
             executor.paused = rng.random() < 0.3 * len(executors)
-        engine.turn()
+        engine.advance()
     for executor in executors:
         executor.paused = False
     drain(engine, jobs)

@@ -71,7 +71,7 @@ def test_queued_tokens_fall_chunk_by_chunk_and_itl_excludes_idle_time():
         while not engine.scheduler.idle:
             queued.append(gauges(engine)[1])
             now[0] += 0.25
-            engine.turn()
+            engine.advance()
     assert list(dict.fromkeys(queued)) == [40, 24, 8, 0]
     gaps = engine.scheduler.stats.timings.token_gaps_s
     assert (sum(gaps.counts), gaps.total) == (6, 1.5)
@@ -84,7 +84,7 @@ def test_a_traced_request_reports_contiguous_spans_for_all_its_stages():
     engine.scheduler.add(Request("retracted", [2] * 8, Sampling(20), b"router", timing=RequestTiming(MARK)))
     while not engine.scheduler.idle:
         now[0] += 1
-        engine.turn()
+        engine.advance()
     spans = engine.scheduler.stages.pop_spans(b"router")
     assert [span.stage for span in spans] == ["queue", "prefill", "decode"] * 2
     assert [span.start_s for span in spans] == [0, *(span.start_s + span.length_s for span in spans[:-1])]

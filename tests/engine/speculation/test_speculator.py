@@ -79,7 +79,7 @@ class Harness:
 
     def drain(self, *requests):
         while not self.scheduler.idle:
-            moved = self.engine.turn()
+            moved = self.engine.advance()
             assert moved or self.engine.busy or self.jobs, "stuck"
             while self.jobs:
                 self.jobs.pop()()
@@ -136,10 +136,10 @@ def test_a_span_that_samples_nothing_does_not_shift_the_tokens_of_later_spans():
 def steps_ahead(harness):
     """Returns how many steps the engine schedules while none ends."""
     for _ in range(21):
-        harness.engine.turn()
+        harness.engine.advance()
     harness.executor.paused = True
     for _ in range(4):
-        harness.engine.turn()
+        harness.engine.advance()
     return len(harness.scheduler._in_flight)
 
 
@@ -277,7 +277,7 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
             harness.jobs.pop(rng.randrange(len(harness.jobs)))()
         for executor in harness.executors:
             executor.paused = rng.random() < 0.3
-        harness.engine.turn()
+        harness.engine.advance()
     for executor in harness.executors:
         executor.paused = False
     harness.drain()

@@ -167,7 +167,7 @@ class Pair:
             connector.tick()
         connector.admit()
         worker.deliver_rank_messages()  # a rank reads commands before any later step
-        worker.engine.turn()
+        worker.engine.advance()
         if worker.scheduler.idle:
             connectors = connector, *worker.other_connectors
             worker.scheduler.pool.audit(page for each in connectors for page in each.owned_pages())

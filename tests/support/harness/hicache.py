@@ -12,7 +12,7 @@ from twostroke.engine.request import Request
 from .simulated_engine import check_events, simulated_engine
 
 PROMPT = [token % 50 for token in range(20 * PAGE_SIZE + 1)]
-STORAGE = StorageConfig(batch_pages=2, stops_if_slower=False)
+STORAGE = StorageConfig(batch_pages=2, recompute_if_faster=False)
 GARBAGE = [-9] * PAGE_SIZE
 
 
@@ -70,10 +70,10 @@ class HiCacheHarness:
             moved += 1
         return done(CopyResult(moved))
 
-    def turn(self, duration_s=0.01):
+    def advance(self, duration_s=0.01):
         self.now += duration_s
-        self.tiers.turn()
-        self.engine.turn()
+        self.tiers.advance()
+        self.engine.advance()
         for request, event in self.scheduler.outbox:
             self.events[request.request_id].append(event)
         self.scheduler.outbox.clear()
@@ -89,7 +89,7 @@ class HiCacheHarness:
             for index in reversed(range(len(self.commands))):
                 if self.commands[index][0].kind not in self.stuck:
                     self.end(index)
-            self.turn()
+            self.advance()
         raise AssertionError("the engine made no progress")
 
     def answer(self, prompt=PROMPT, **fields):

@@ -58,7 +58,7 @@ class LocalEngine:
         engine = self.engine
         while not self.scheduler.idle:
             self._woken.clear()
-            if not engine.turn() and not engine.executor.needs_polling:
+            if not engine.advance() and not engine.executor.needs_polling:
                 assert self._woken.wait(60), "the engine is stuck"
         self.scheduler.outbox.clear()
         self.scheduler.pool.audit([])

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from twostroke.deploy.simulator.model import NUM_BLOCKS, PAGE_SIZE, VOCAB_SIZE
+from twostroke.deploy.simulator.model import NUM_LAYER_SLICES, PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
 from twostroke.engine.request import sampling_of
 from twostroke.engine.scheduler.output import (
@@ -29,7 +29,7 @@ _UNWRITTEN = -7
 class StandInExecutor:
     """Runs a step only when its result is asked for, which is as late as a real device could run it.
 
-    A step whose KV is sent block by block needs one call of `result` for each block of layers.
+    A step whose KV is sent slice by slice needs one call of `result` for each layer slice.
     """
 
     needs_polling = True
@@ -45,14 +45,14 @@ class StandInExecutor:
         self.plans: list[SchedulerOutput] = []
         self.paused = False
         self._queued: deque[SchedulerOutput] = deque()
-        self._blocks_done = 0
-        self._memory_after_step = self.memory  # what the finished blocks of layers have written
+        self._layer_slices_done = 0
+        self._memory_after_step = self.memory  # what the finished layer slices have written
         self._tables: dict[tuple[int, int], list[int]] = defaultdict(list)  # by row and group
         self._last_sampled: dict[int, int] = {}
         self._inputs: dict[tuple[int, int], ProcessorInput] = {}  # by row and position
         self._histories: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
+    def forward(self, plan: SchedulerOutput, track_completion: bool) -> None:
         self.plans.append(plan)
         self._queued.append(plan)
 
@@ -66,25 +66,25 @@ class StandInExecutor:
             prompt, output = (given.prompt, []) if given.prompt else self._histories[given.row]
             self._histories[given.row] = prompt, output + given.new_output
 
-    def blocks_done(self) -> int:
-        return self._blocks_done
+    def layer_slices_done(self) -> int:
+        return self._layer_slices_done
 
-    def page_at_block(self, page: int, block: int) -> list[int]:
-        """Returns the page as a transport would now read it in this block of layers."""
-        return (self._memory_after_step if block < self._blocks_done else self.memory)[page]
+    def page_at_slice(self, page: int, layer_slice: int) -> list[int]:
+        """Returns the page as a transport would now read it in this layer slice."""
+        return (self._memory_after_step if layer_slice < self._layer_slices_done else self.memory)[page]
 
     def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
         if self.draft and self._queued[0].draft_tokens:
             return self.draft._run_draft(self._queued.popleft())
-        if self._queued[0].marks_blocks and self._blocks_done < NUM_BLOCKS - 1:
-            if not self._blocks_done:
+        if self._queued[0].reports_layer_progress and self._layer_slices_done < NUM_LAYER_SLICES - 1:
+            if not self._layer_slices_done:
                 self._memory_after_step = list(map(list.copy, self.memory))
                 self._run(self._queued[0], self._memory_after_step, dict(self._last_sampled))
-            self._blocks_done += 1
+            self._layer_slices_done += 1
             return None
-        self._blocks_done = 0
+        self._layer_slices_done = 0
         return self._run(self._queued.popleft(), self.memory, self._last_sampled)
 
     def _run_draft(self, plan: SchedulerOutput) -> RunnerOutput:
@@ -175,9 +175,9 @@ class TimedExecutor(StandInExecutor):
         self._alter = alter
         self._ends_before_masks = False
 
-    def forward(self, plan: SchedulerOutput, watched: bool) -> None:
-        super().forward(plan, watched)
-        self._ends_before_masks = watched and self._world.random.random() < 0.3
+    def forward(self, plan: SchedulerOutput, track_completion: bool) -> None:
+        super().forward(plan, track_completion)
+        self._ends_before_masks = track_completion and self._world.random.random() < 0.3
 
     def forward_done(self) -> bool:
         return self._ends_before_masks
@@ -196,7 +196,7 @@ class TimedExecutor(StandInExecutor):
         if self.paused:
             return None
         self._before_end()
-        if (output := super().result()) is None:  # Only one block of layers has ended.
+        if (output := super().result()) is None:  # Only one layer slice has ended.
             self._pause(self._world.jitter(self._world.scenario.step_s))
         else:
             self._alter(output)

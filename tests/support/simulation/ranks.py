@@ -46,10 +46,10 @@ class RankPools:
         self._landed: dict[int, list[list[int]]] = {}  # the cells of each page, rank after rank
 
     def read(self, rank: int, offset: int, size: int) -> list[Cell]:
-        places, page_at_block, cells = self._places[rank], self._executor.page_at_block, []
+        places, page_at_slice, cells = self._places[rank], self._executor.page_at_slice, []
         for cell in range(offset // _CELL_BYTES, (offset + size) // _CELL_BYTES):
             page, index = divmod(cell, len(places))
-            cells.append((places[index], page_at_block(page, places[index][0]).copy()))
+            cells.append((places[index], page_at_slice(page, places[index][0]).copy()))
         return cells
 
     def write(self, rank: int, offset: int, cells: list[Cell]) -> None:
@@ -63,11 +63,11 @@ class RankPools:
                 landed[self._starts[rank] + index] = tokens if origin == places[index] else CORRUPT
             self._executor.memory[page][:] = landed[0] if landed.count(landed[0]) == len(landed) else CORRUPT
 
-    def checksum(self, pages: Sequence[int], place: int, blocks: Sequence[range], heads: range) -> int:
+    def checksum(self, pages: Sequence[int], place: int, slices: Sequence[range], heads: range) -> int:
         total, weight = 0, sum(2 * head + 1 for head in heads)
         for at, page in enumerate(pages, place):
-            for (layer,) in blocks:
-                total += hash((at, layer, *self._executor.page_at_block(page, layer))) * weight
+            for (layer,) in slices:
+                total += hash((at, layer, *self._executor.page_at_slice(page, layer))) * weight
         return total % 2**64
 
 
