@@ -86,7 +86,7 @@ class EngineClient:
         self._serials = itertools.count(1)
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
         self._rate_window_start: tuple[float, int] | None = None  # a time, and the tokens sampled by then
-        self.duty: Duty | None = None  # from the latest `Status`
+        self.duty: Duty | None = None  # the engine's role and cordon, from the latest `Status`
         self.holds_drain: Callable[[], bool] = lambda: False  # supplies `Ping.holds_drain`
         self.on_spans: Callable[[list[StageSpan]], None] = lambda spans: None
         self.stats: EngineStats | None = None  # from the latest `Status`

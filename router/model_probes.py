@@ -1,4 +1,9 @@
-"""Implements the router's `/health_generate`, with one `GenerationProbe` for each model."""
+"""Implements the router's `/health_generate`, which checks that a model can generate tokens.
+
+`app.py` passes `ModelProbes.check` to the status routes. There is one `GenerationProbe` for each `Scope`. A
+scope selects the workers that may serve a request: it is a served model name, or None for all workers that
+were started without `--served-model-name` (see `routing/model_names.py`).
+"""
 
 from functools import partial
 
@@ -36,9 +41,11 @@ class ModelProbes:
         await self._probes[scope].check()
 
     async def _count_tokens(self, scope: Scope) -> int:
-        """Counts the decode workers' tokens.
+        """Returns how many tokens the scope's workers have generated for all traffic, not only for probes.
 
-        Prefill's prove no hand-off, so they count only if it serves alone.
+        The probe takes a rise in this count as proof of health. Only decode workers are counted, because a
+        prefill worker samples first tokens even while every hand-off fails. Prefill workers are counted
+        instead if no decode worker is reachable, since they then serve whole requests.
         """
         workers = self._placer.names.workers_of(scope)
         engines = self._cluster.engines("decode", workers) or self._cluster.engines(None, workers)

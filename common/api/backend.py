@@ -109,9 +109,12 @@ class ServedModel:
 
 
 class Backend(Protocol):
-    """Generates tokens for the API. Every method is called on the event loop, and none may block."""
+    """Generates tokens for the API. `Dispatcher` implements it on a router, and `EngineBackend` on a worker.
 
-    role: Role | None  # a worker's role, which lets its clients name a hand-off; None on a router
+    Every method is called on the event loop, and none may block.
+    """
+
+    role: Role | None  # a worker's role, which lets clients set the bootstrap fields; None on a router
 
     def models(self) -> list[ServedModel]:
         """Returns every model that can be served now. Raises a 503 with the reason if there is none."""
@@ -230,7 +233,7 @@ class EngineView:
         while (flushed := await self.client.flush()) is False and time.monotonic() < deadline:
             await asyncio.sleep(_FLUSH_RETRY_S)
         if flushed is None:
-            return "it is out of reach"
+            return "the engine is unreachable"
         return None if flushed else "requests hold pages; try again when it is idle, or with ?timeout=SECONDS"
 
 

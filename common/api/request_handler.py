@@ -2,8 +2,11 @@
 
 `routes.py` returns a `RequestHandler` as the response, and the HTTP server then calls it. The backend calls
 `_on_event` for every token. That method detokenises and checks stop strings at once, so a finished request
-frees the engine even if its client reads slowly. SSE events are encoded only as fast as the client reads.
-The handler cancels all prompts when the client disconnects, when one prompt fails, or when the server stops.
+frees the engine even if its client reads slowly. SSE events are encoded only as fast as the client reads. The
+handler cancels all prompts when the client disconnects, when one prompt fails, or when the server stops.
+
+The backend is a `Dispatcher` on a router (`router/dispatch/dispatcher.py`), and an `EngineBackend` on a
+worker (`worker/backend.py`). The request's path continues in their `submit` methods.
 """
 
 import asyncio

@@ -145,6 +145,8 @@ async def _parse_body(request: Request, schema: type[Schema]) -> tuple[Any, bool
 
 async def _run(work: Callable[[], T], body: Fields, is_large: bool) -> T:
     """Runs `work` on a thread if the body is large or has a grammar, and otherwise on the event loop."""
-    if not (is_large or body.is_slow):
+    if not (is_large or body.needs_grammar_check):
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_grammar_threads if body.is_slow else None, work)
+    return await asyncio.get_running_loop().run_in_executor(
+        _grammar_threads if body.needs_grammar_check else None, work
+    )

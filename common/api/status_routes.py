@@ -31,7 +31,7 @@ def add_status_routes(
     async def loads() -> list[dict[str, int | float | str]]:
         found = await asyncio.gather(*(engine.load() for engine in engines()))
         if not any(found):  # an empty list would look like an idle server, and attract requests
-            raise ApiError(503, "no engine is in reach")
+            raise ApiError(503, "no engine is reachable, so the load is unknown")
         return [load for load in found if load]
 
     @app.get("/liveness")

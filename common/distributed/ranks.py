@@ -27,9 +27,10 @@ _GATHER = b"gather"
 
 
 class Ranks:
-    """This process's rank, and its end of the link. `Ranks()` is an engine of one rank, which has no link.
+    """This process's rank, and its connection to the other ranks of its engine.
 
-    `rendezvous.py` builds it for an engine of several ranks.
+    `Ranks()` is an engine of one rank, which has no connection. `rendezvous.py` builds it for an engine of
+    several ranks.
     """
 
     def __init__(

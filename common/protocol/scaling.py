@@ -61,7 +61,7 @@ class Pools(Struct, frozen=True):
 
 
 class Sighting(Struct, frozen=True):
-    """One worker as the router sees it, with all of its replicas combined."""
+    """The router's report on one worker's health and load, with all of its replicas combined."""
 
     role: WorkerRole
     load: int  # the router's open requests on the worker

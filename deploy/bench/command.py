@@ -16,7 +16,7 @@ from ..process.signals import allow_many_connections
 from .client import run_bench
 from .goodput import Run, ServerResult, SweepResult
 from .outputs import check_outputs, write_json
-from .results import GOOD_SHARE, BenchResult
+from .results import SLO_ATTAINMENT_TARGET, BenchResult
 from .settings import BenchSettings
 from .sweep import Sweep, empty_result
 
@@ -125,8 +125,8 @@ def print_sweep(result: SweepResult) -> None:
     print(f"{result.input_len} tokens in, {result.output_len} out")
     console.print(runs)
     print(
-        f"Goodput, in requests/s: the highest rate at which {GOOD_SHARE:.0%} of requests meet the ITL SLO "
-        f"and have a TTFT within {result.first_token_limit_ms:g} ms"
+        f"Goodput, in requests/s: the highest rate at which {SLO_ATTAINMENT_TARGET:.0%} of requests "
+        f"meet the ITL SLO and have a TTFT within {result.first_token_limit_ms:g} ms"
     )
     console.print(goodput)
     for server in result.servers:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from .results import GOOD_SHARE, BenchResult, RequestResult
+from .results import SLO_ATTAINMENT_TARGET, BenchResult, RequestResult
 
 VERSION = 1
 _SEARCH_PRECISION = 1.05  # The search ends when a passing and a failing rate are within this ratio.
@@ -19,17 +19,17 @@ class SloAttainment(Struct, frozen=True):
     """The share of a run's requests that met the TTFT SLO and one ITL SLO."""
 
     gap_limit_ms: float
-    good_share: float
+    good_share: float  # the SLO attainment, from 0 to 1
     good_share_without_stalls: float  # with the load generator's own delays and errors removed
 
     @property
     def is_met(self) -> bool:
-        return self.good_share >= GOOD_SHARE
+        return self.good_share >= SLO_ATTAINMENT_TARGET
 
     @property
     def is_inconclusive(self) -> bool:
         """Whether the run missed the SLOs, but would have met them without the load generator's stalls."""
-        return not self.is_met and self.good_share_without_stalls >= GOOD_SHARE
+        return not self.is_met and self.good_share_without_stalls >= SLO_ATTAINMENT_TARGET
 
 
 class Run(Struct, frozen=True):
@@ -81,8 +81,8 @@ class SweepResult(Struct, kw_only=True):
     servers: list[ServerResult] = []
 
 
-def good_share(requests: Sequence[RequestResult], first_token_limit_ms: float, gap_limit_ms: float) -> float:
-    return sum(each.is_good(first_token_limit_ms, gap_limit_ms) for each in requests) / len(requests)
+def slo_attainment(requests: Sequence[RequestResult], ttft_limit_ms: float, itl_limit_ms: float) -> float:
+    return sum(each.is_good(ttft_limit_ms, itl_limit_ms) for each in requests) / len(requests)
 
 
 def next_rate(goodput: Sequence[Goodput], lowest: float, highest: float) -> float | None:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from .goodput import SweepResult
-from .results import GOOD_SHARE, RequestResult, percentile
+from .results import SLO_ATTAINMENT_TARGET, RequestResult, percentile
 
 LIMIT_COLOUR = "#b2182b"
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555", "#d55e00", "#999933")
@@ -25,9 +25,9 @@ def write_plot(path: str, result: SweepResult) -> None:
     figure = Figure(figsize=(14, 4.8), layout="constrained")
     figure.suptitle(f"{result.input_len} tokens in, {result.output_len} out")
     ttft, itl, goodput = figure.subplots(1, 3)
-    ttft.set_title(f"p{100 * GOOD_SHARE:g} TTFT")
+    ttft.set_title(f"p{100 * SLO_ATTAINMENT_TARGET:g} TTFT")
     _draw_latency(ttft, result, lambda each: each.first_token_ms or 0, [result.first_token_limit_ms])
-    itl.set_title(f"p{100 * GOOD_SHARE:g} of the requests' p99 ITL")
+    itl.set_title(f"p{100 * SLO_ATTAINMENT_TARGET:g} of the requests' p99 ITL")
     _draw_latency(itl, result, lambda each: each.gap_p99_ms or 0, result.gap_limits_ms)
     _draw_goodput(goodput, result)
     names = [server.name.replace("$", r"\$") for server in result.servers]  # `$` would start mathtext.
@@ -44,7 +44,7 @@ def _draw_latency(
         points = {}
         for run in server.runs:
             if times_ms := sorted(latency_ms(each) for each in run.result.requests if each.error is None):
-                points[run.rate] = percentile(times_ms, 100 * GOOD_SHARE)
+                points[run.rate] = percentile(times_ms, 100 * SLO_ATTAINMENT_TARGET)
         marker = _MARKERS[index % len(_MARKERS)]
         axes.plot([*points], [*points.values()], color=_colour(index), marker=marker, markersize=4)
         if failed := [run.rate for run in server.runs if run.result.failed and run.rate in points]:

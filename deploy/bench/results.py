@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from .settings import BenchSettings
 
-GOOD_SHARE = 0.9  # A server sustains a load if this share of the requests meet both SLOs.
+# A server sustains a load if this share of the requests meet both the TTFT SLO and the ITL SLO.
+SLO_ATTAINMENT_TARGET = 0.9
 
 
 @dataclass
@@ -55,17 +56,18 @@ class RequestResult(Struct, frozen=True):
     output_tokens: int
     error: str | None
 
-    def is_good(self, first_token_limit_ms: float, gap_limit_ms: float) -> bool:
+    def is_good(self, ttft_limit_ms: float, itl_limit_ms: float) -> bool:
         """Whether the request completed, and both its TTFT and its p99 ITL met their SLOs."""
         if self.error is not None or self.first_token_ms is None:
             return False
-        return self.first_token_ms <= first_token_limit_ms and (self.gap_p99_ms or 0) <= gap_limit_ms
+        return self.first_token_ms <= ttft_limit_ms and (self.gap_p99_ms or 0) <= itl_limit_ms
 
 
 class BenchResult(Struct, frozen=True):
     """The result of one run.
 
-    `good_share` is a share of all requests, but the other figures omit failed ones.
+    `good_share` is the SLO attainment: the share of all requests that met both SLOs. The other figures omit
+    failed requests.
     """
 
     url: str

@@ -16,7 +16,7 @@ from random import Random
 
 from ...common.errors import SetupError
 from .client import resolve_model, send_requests
-from .goodput import Run, ServerResult, SloAttainment, SweepResult, good_share, next_rate
+from .goodput import Run, ServerResult, SloAttainment, SweepResult, next_rate, slo_attainment
 from .results import Trace, summarise
 from .settings import MAX_RUN_REQUESTS, MIN_RATE, BenchSettings, Lengths, SweepSettings
 from .workload import PlannedRequest, plan_requests
@@ -150,7 +150,7 @@ class Sweep:
         ttft_ms = settings.first_token_limit_ms
         verdicts = []
         for itl_ms in self._itl_limits_ms:
-            shares = (good_share(each.requests, ttft_ms, itl_ms) for each in (result, adjusted))
+            shares = (slo_attainment(each.requests, ttft_ms, itl_ms) for each in (result, adjusted))
             verdicts.append(SloAttainment(itl_ms, *shares))
         return Run(rate, verdicts, stalls.total_s, result)
 

@@ -10,7 +10,10 @@ from ...common.errors import SetupError
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(ClientSettings):
-    """With one prefill and one decode worker, `doctor` checks that pair. Otherwise it checks this host."""
+    """The flags of `twostroke doctor`.
+
+    With one prefill and one decode worker, `doctor` checks that pair. Otherwise it checks this host.
+    """
 
     prefill: tuple[WorkerUrl, ...] = Group.DISAGGREGATION.setting(
         "The URL of the prefill worker to check, then optionally its bootstrap port", ()

@@ -15,7 +15,7 @@ from rich.table import Table
 from ...common.errors import SetupError
 from ...common.protocol.engine import MAX_REPLICAS
 from ..bench.outputs import check_outputs, check_writable, write_json
-from ..bench.results import GOOD_SHARE
+from ..bench.results import SLO_ATTAINMENT_TARGET
 from ..process.signals import allow_many_connections
 from ..ray.settings import MAX_POOL
 from .fit import fit
@@ -107,7 +107,7 @@ def _print_table(load: Load, candidates: Sequence[Candidate], settings: PlanSett
     Console().print(table)
     print("TTFT is shown as p50 / p90, and ITL as p50 / p99. An unsplit worker runs both prefill and decode.")
     print(
-        f"{GOOD_SHARE:.0%} of the requests must be good: TTFT within "
+        f"{SLO_ATTAINMENT_TARGET:.0%} of the requests must be good: TTFT within "
         f"{settings.first_token_limit_ms:g} ms, p99 ITL within {settings.gap_limit_ms:g} ms."
     )
     if (chosen := recommend(candidates)) is None:

@@ -84,18 +84,18 @@ class ProfiledExecutor:
         return True
 
     def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
-        batch_size = context_tokens = prefill_tokens = pairs = 0
+        batch_size = context_tokens = prefill_tokens = query_key_pairs = 0
         for span in plan.spans:
             if (count := len(span.tokens)) == 1:
                 batch_size += 1
                 context_tokens += span.start
             else:
                 prefill_tokens += count
-                pairs += count * (span.start + count // 2)
+                query_key_pairs += count * (span.start + count // 2)
         self._num_sampled = sum(span.sampling is not None for span in plan.spans)
         self._layer_slices_done, self._parts_left = 0, NUM_LAYER_SLICES if plan.reports_layer_progress else 1
         self.slowdown = self._worker.world.random.choice(self._slowdowns)
-        step_s = self._profile.step_s(batch_size, context_tokens, prefill_tokens, pairs)
+        step_s = self._profile.step_s(batch_size, context_tokens, prefill_tokens, query_key_pairs)
         self._part_s = step_s / self._parts_left
         self._device.start(self, self._part_s + self._device.is_busy * self._wait_s / self.slowdown)
 

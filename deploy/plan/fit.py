@@ -30,7 +30,7 @@ class Batch(Struct):
 
     rows: int  # the batch size
     context: int  # the mean context length
-    gaps_s: list[float]
+    gaps_s: list[float]  # the ITLs
 
     @property
     def step_s(self) -> float:
@@ -84,14 +84,18 @@ def fit(timings: Timings) -> Profile:
     # The time per token grows with the prompt's length only because of attention.
     longest = max(prefill_s)
     half = max(length for length in prefill_s if length <= longest / 2)
-    pair_s = max(0.0, 2 * (prefill_s[longest] / longest - prefill_s[half] / half) / (longest - half))
-    pair_s = min(pair_s, max(0.0, prefill_s[longest]) * 2 / longest**2)
+    query_key_pair_s = max(
+        0.0, 2 * (prefill_s[longest] / longest - prefill_s[half] / half) / (longest - half)
+    )
+    query_key_pair_s = min(query_key_pair_s, max(0.0, prefill_s[longest]) * 2 / longest**2)
 
     profile = Profile(
         model=info.served_model_name,
-        prompt_steps=_curve({length: time - pair_s * length**2 / 2 for length, time in prefill_s.items()}),
+        prompt_steps=_curve(
+            {length: time - query_key_pair_s * length**2 / 2 for length, time in prefill_s.items()}
+        ),
         decode_steps=_curve(decode_s),
-        prompt_attention_ns=round(pair_s * 1e9, 4),
+        prompt_attention_ns=round(query_key_pair_s * 1e9, 4),
         decode_attention_ns=round(context_s * 1e9, 2),
         overhead_ms=round(fixed_s * 1e3, 3),
         overhead_ns_per_token=round(token_s * 1e9, 1),
@@ -143,15 +147,15 @@ def _sharing(timings: Timings, profile: Profile) -> Sharing | None:
     return Sharing(prefill, decode, round(wait_s * 1e3, 3)) if is_shared else None
 
 
-def _while_contended(gaps_s: list[float], lag_s: float) -> list[float]:
+def _while_contended(itls_s: list[float], lag_s: float) -> list[float]:
     """Drops the last ITLs of a burst, which were measured after the contention had ended.
 
     The device is free up to `lag_s` before the client sees the burst end.
     """
-    later_s = accumulate(reversed(gaps_s[1:]), initial=0.0)
+    later_s = accumulate(reversed(itls_s[1:]), initial=0.0)
     return [
-        itl_s for itl_s, after_s in zip(reversed(gaps_s), later_s, strict=False) if after_s >= lag_s
-    ] or gaps_s
+        itl_s for itl_s, after_s in zip(reversed(itls_s), later_s, strict=False) if after_s >= lag_s
+    ] or itls_s
 
 
 def _slowdown(ratio: float) -> float:

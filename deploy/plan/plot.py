@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from ..bench.plot import LIMIT_COLOUR, use_decimal_ticks
-from ..bench.results import GOOD_SHARE
+from ..bench.results import SLO_ATTAINMENT_TARGET
 from .search import Candidate, recommend
 from .sizing import Slo
 
@@ -15,7 +15,7 @@ _RECOMMENDED, _ENOUGH, _NOT_ENOUGH = "#1b7837", "#a6dba0", "#bbbbbb"
 def write_plot(path: str, title: str, candidates: Sequence[Candidate], slo: Slo) -> None:
     results, chosen = [candidate.result for candidate in candidates], recommend(candidates)
     panels = {
-        "Good requests, %": ([100 * each.good_share for each in results], 100 * GOOD_SHARE),
+        "Good requests, %": ([100 * each.good_share for each in results], 100 * SLO_ATTAINMENT_TARGET),
         "TTFT p90, ms": (
             [each.first_token_ms.p90 if each.first_token_ms else 0 for each in results],
             1000 * slo.ttft_s,

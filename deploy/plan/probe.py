@@ -176,8 +176,8 @@ class _Probe:
         """Times one streaming request in a decode batch of `rows` prompts of `length` tokens."""
         async with self._background_requests(rows - 1, length):
             timed = await self._request(length, _TIMED_TOKENS)
-        gaps_s = [gap_ms / 1000 for gap_ms in timed.itls_ms[_WARMUP_TOKENS:]]
-        return Batch(rows, length + _TIMED_TOKENS, gaps_s)
+        itls_s = [itl_ms / 1000 for itl_ms in timed.itls_ms[_WARMUP_TOKENS:]]
+        return Batch(rows, length + _TIMED_TOKENS, itls_s)
 
     async def _measure_contention(self, alone: Burst, max_batch_size: int, step_s: float) -> Contention:
         """Times prefill while the decode worker is busy, and decode while the prefill worker is busy."""
@@ -205,9 +205,9 @@ class _Probe:
 
         async with self._background_requests(rows - 1, length):
             stream, (start_s, end_s) = await asyncio.gather(self._request(_SHORT_PROMPT, count), burst())
-        gaps = zip(stream.token_times_s[1:], stream.itls_ms, strict=True)
-        gaps_s = [gap_ms / 1000 for at_s, gap_ms in gaps if start_s < at_s <= end_s]
-        return Batch(rows, length * (rows - 1) // rows + count // 2, gaps_s)
+        timed_itls = zip(stream.token_times_s[1:], stream.itls_ms, strict=True)
+        itls_s = [itl_ms / 1000 for at_s, itl_ms in timed_itls if start_s < at_s <= end_s]
+        return Batch(rows, length * (rows - 1) // rows + count // 2, itls_s)
 
     @contextlib.asynccontextmanager
     async def _background_requests(self, count: int, length: int) -> AsyncIterator[None]:

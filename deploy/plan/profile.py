@@ -64,21 +64,26 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.handoff_ms > self.overhead_ms:
             raise ValueError("`handoff_ms` is a part of `overhead_ms`, and cannot be more")
 
-    def step_s(self, batch_size: float = 0, context: float = 0, tokens: float = 0, pairs: float = 0) -> float:
+    def step_s(
+        self, batch_size: float = 0, context: float = 0, tokens: float = 0, query_key_pairs: float = 0
+    ) -> float:
         """Returns the time of a step that decodes `batch_size` requests and prefills `tokens` prompt tokens.
 
-        `context` is the sum of the decode requests' context lengths. `pairs` is the number of query-key pairs
-        in the prefill's attention.
+        `context` is the sum of the decode requests' context lengths. `query_key_pairs` is the number of
+        attention scores that the prefill computes for each head.
         """
         base_ms = max(
             interpolate(self.decode_steps, batch_size) if batch_size else 0.0,
             interpolate(self.prompt_steps, tokens + batch_size) if tokens else 0.0,
         )
-        return base_ms / 1e3 + (context * self.decode_attention_ns + pairs * self.prompt_attention_ns) / 1e9
+        return (
+            base_ms / 1e3
+            + (context * self.decode_attention_ns + query_key_pairs * self.prompt_attention_ns) / 1e9
+        )
 
     def prefill_s(self, tokens: float) -> float:
         """Returns the time to prefill one prompt on an otherwise idle device."""
-        return self.step_s(tokens=tokens, pairs=tokens * tokens / 2)
+        return self.step_s(tokens=tokens, query_key_pairs=tokens * tokens / 2)
 
     def overhead_s(self, prompt_tokens: float, has_handoff: bool = True) -> float:
         """Returns the part of a request's TTFT that is spent outside the engine's steps."""

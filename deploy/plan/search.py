@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...common.errors import SetupError
-from ..bench.results import GOOD_SHARE, BenchResult, summarise
+from ..bench.results import SLO_ATTAINMENT_TARGET, BenchResult, summarise
 from ..bench.settings import BenchSettings
 from .prediction import Layout, predict
 from .profile import Profile
@@ -29,11 +29,14 @@ class Candidate:
 
     @property
     def meets_slo(self) -> bool:
-        return self.result.good_share >= GOOD_SHARE
+        return self.result.good_share >= SLO_ATTAINMENT_TARGET
 
 
 def recommend(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Returns the smallest candidate that meets the SLO. A tie goes to unsplit workers, which are simpler."""
+    """Returns the smallest candidate that meets the SLO. A tie goes to colocated workers, which are simpler.
+
+    The output of `plan` calls such workers "unsplit".
+    """
     good = (candidate for candidate in candidates if candidate.meets_slo)
     return min(
         good, key=lambda t: (t.layout.devices, t.layout.prefill > 0, -t.result.good_share), default=None
@@ -92,7 +95,7 @@ class Search:
         return layout
 
     def _score(self, layout: Layout) -> tuple[float, float]:
-        """Ranks by goodput, and then by mean latency, which still differs when no request meets the SLO."""
+        """Ranks by SLO attainment, and then by mean latency, which differs even if attainment is 0."""
         result = self._evaluate(layout).result
         return round(result.good_share, 2), -(result.latency_ms.mean if result.latency_ms else float("inf"))
 
@@ -115,8 +118,8 @@ class Search:
         )
 
         def meets_itl(chunk: int) -> bool:
-            pairs = chunk * min(longest, 2 * load.prompt_tokens) / 2
-            return profile.step_s(batch_size, context, chunk, pairs) <= self._slo.itl_s
+            query_key_pairs = chunk * min(longest, 2 * load.prompt_tokens) / 2
+            return profile.step_s(batch_size, context, chunk, query_key_pairs) <= self._slo.itl_s
 
         if profile.chunked_prefill_size > 0 and meets_itl(profile.chunked_prefill_size):
             return [None]
@@ -156,10 +159,11 @@ class Search:
             ],
         }
         for (flag, times_s), limit_s in zip(idle_s.items(), (slo.itl_s, slo.ttft_s), strict=True):
-            if (needed_s := sorted(times_s)[int(GOOD_SHARE * (len(times_s) - 1))]) > limit_s:
+            if (needed_s := sorted(times_s)[int(SLO_ATTAINMENT_TARGET * (len(times_s) - 1))]) > limit_s:
                 raise SetupError(
                     f"no number of workers meets {flag} {1000 * limit_s:g}: "
-                    f"an idle worker needs {1000 * needed_s:.1f} ms for {GOOD_SHARE:.0%} of the requests"
+                    f"an idle worker needs {1000 * needed_s:.1f} ms "
+                    f"for {SLO_ATTAINMENT_TARGET:.0%} of the requests"
                 )
 
 
@@ -171,5 +175,5 @@ def _neighbours(layout: Layout, direction: int) -> list[Layout]:
 
 
 def _stride(workers: int) -> int:
-    """A large pool changes by 5% at a time, since the prediction is no more precise than that."""
+    """Returns by how many workers the search changes a pool: 5%, which is the prediction's precision."""
     return max(1, workers // 20)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import SetupError
-from ..bench.results import GOOD_SHARE
+from ..bench.results import SLO_ATTAINMENT_TARGET
 from .profile import Profile
 
 MAX_DEVICES = 256  # in a simulated cluster
@@ -31,7 +31,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Slo:
-    """The limits on TTFT and ITL that `GOOD_SHARE` of the requests must meet."""
+    """The limits on TTFT and ITL that `SLO_ATTAINMENT_TARGET` of the requests must meet."""
 
     ttft_s: float = 1.0
     itl_s: float = 0.025  # for the 99th percentile of each request's ITLs
@@ -72,18 +72,21 @@ def check_device_count(devices: int) -> None:
     if devices > MAX_DEVICES:
         raise SetupError(
             f"this workload needs about {devices} workers, and at most {MAX_DEVICES} are simulated; "
-            "plan for a part of it, and multiply"
+            "plan for a fraction of the request rate, and scale the pool sizes up by the same factor"
         )
 
 
 def _prefill_workers(profile: Profile, load: Load, slo: Slo) -> int:
     computed = max(1.0, load.prompt_tokens - load.cached_tokens)
-    pairs = computed * (load.prompt_tokens - computed / 2)
+    query_key_pairs = computed * (load.prompt_tokens - computed / 2)
     prompts_per_step = max(1, int(profile.chunked_prefill_size // computed))
     work_s = (
-        profile.step_s(tokens=prompts_per_step * computed, pairs=prompts_per_step * pairs) / prompts_per_step
+        profile.step_s(tokens=prompts_per_step * computed, query_key_pairs=prompts_per_step * query_key_pairs)
+        / prompts_per_step
     )
-    alone_s = profile.step_s(tokens=computed, pairs=pairs) + profile.overhead_s(load.prompt_tokens)
+    alone_s = profile.step_s(tokens=computed, query_key_pairs=query_key_pairs) + profile.overhead_s(
+        load.prompt_tokens
+    )
     slack_s = slo.ttft_s - alone_s
 
     def suffices(workers: int) -> bool:
@@ -92,7 +95,7 @@ def _prefill_workers(profile: Profile, load: Load, slo: Slo) -> int:
         # so two of them act as one queue.
         decay = 2 / (1 + _LENGTH_VARIANCE) * min(workers, 2) * max(0.0, 1 - utilisation) / work_s
         late_share = utilisation * math.exp(-decay * slack_s) if slack_s > 0 else 0.0
-        return utilisation <= _MAX_UTILISATION and late_share <= 1 - GOOD_SHARE
+        return utilisation <= _MAX_UTILISATION and late_share <= 1 - SLO_ATTAINMENT_TARGET
 
     return _fewest(suffices)
 

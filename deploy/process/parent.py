@@ -85,7 +85,9 @@ def signal_when_orphaned(number: int) -> None:
 
 
 class Parent:
-    """Reads the settings from stdin, and then stops this process when the parent dies or asks it to.
+    """A child process's connection to the parent that started it.
+
+    It reads the settings from stdin, and then stops this process when the parent dies or asks it to.
 
     The parent holds the other end of stdin and writes nothing more. So end-of-file means that the parent has
     died or has closed the pipe on purpose. In both cases this process sends itself `stop_signal`.

@@ -24,7 +24,10 @@ _MAX_UNREAD_LINES = 10_000
 
 
 class HostActor:
-    """Starts and watches the server. It returns failures, since Ray would wrap exceptions in tracebacks."""
+    """The Ray actor that runs a worker's server process on one host.
+
+    Its methods return failures instead of raising them, since Ray would wrap exceptions in tracebacks.
+    """
 
     def __init__(self) -> None:
         self._child: Child | None = None

@@ -40,7 +40,10 @@ class Decision:
 
 
 class Autoscaler:
-    """Grows a pool at once, and shrinks it only to its largest need of the last ten windows."""
+    """Chooses the number of prefill and decode workers from the traffic of the last `--scale-window-secs`.
+
+    It grows a pool at once, but shrinks it only to the largest size that it needed in the last ten windows.
+    """
 
     def __init__(self, profile: Profile, settings: RaySettings, replicas: int) -> None:
         self.sizer = PoolSizer(profile, Slo(settings.first_token_limit_ms / 1e3, settings.gap_limit_ms / 1e3))

@@ -121,5 +121,8 @@ class RayPools:
 
 
 def _keep_priority(slot: WorkerSlot) -> tuple[bool, bool, int]:
-    """The slot with the lowest value is removed first. A tie removes the newest, whose cache is coldest."""
+    """Returns the key by which a shrinking pool chooses workers to remove, the lowest first.
+
+    A tie removes the newest worker, whose prefix cache is coldest.
+    """
     return slot.is_usable, not slot.failure, slot.sighting.load if slot.sighting else 0

@@ -20,7 +20,10 @@ _NO_CORRECTION = Sizes(0, 0)
 
 
 class PoolSizer:
-    """Answers from the queueing formulas at once, plus the difference that the latest simulation found."""
+    """Computes the pool sizes that a load needs, without waiting for a simulation.
+
+    It uses the queueing formulas, and adds the difference from them that the latest simulation found.
+    """
 
     def __init__(self, profile: Profile, slo: Slo) -> None:
         self.profile, self.slo = profile, slo
@@ -63,7 +66,8 @@ class PoolSizer:
         try:
             if load.requests_per_s and load.prompt_tokens:
                 found, estimate = await self._simulate(load), pool_sizes(self.profile, load, self.slo)
-                # One shared prefix is the best case for the cache, so with hits the result only adds workers.
+                # The simulation models cache hits as one shared prefix, which is the best case. So for a load
+                # with hits, its result may add workers to the estimate, but never remove any.
                 min_correction = 0 if load.cached_tokens else -sum(estimate)
                 correction = Sizes(
                     max(min_correction, found.prefill - estimate.prefill),

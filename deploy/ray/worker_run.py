@@ -32,7 +32,10 @@ _RemoteHostActor: Any = ray.remote(HostActor)
 
 
 class WorkerRun:
-    """Drives one `HostActor` per host. Its methods raise only `SetupError`, even if an actor dies."""
+    """Starts, watches and stops one worker, through one `HostActor` on each of its hosts.
+
+    Its methods raise only `SetupError`, even if an actor dies.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,10 @@ class WorkerRun:
         return done.pop().result()
 
     async def frozen(self, url: str) -> tuple[str, bool]:
-        """Like `ended`, for a worker that stops answering. `up` probes it, as its actor may hang too."""
+        """Waits until the worker stops answering, and returns the same values as `ended`.
+
+        `up` probes the worker itself, because the worker's actor may hang too.
+        """
         return await until_frozen(self._name, url, self._settings.frozen_after_s), False
 
     async def drain(self) -> None:
@@ -128,7 +134,8 @@ class WorkerRun:
         for placement in placements:
             if placement.version != __version__:
                 raise SetupError(
-                    f"the node {placement.ip} has twostroke {placement.version}, but `up` has {__version__}"
+                    f"the node {placement.ip} has twostroke {placement.version}, but `up` has {__version__}; "
+                    "install the same version on every node"
                 )
         return placements
 

@@ -17,5 +17,5 @@ IDENTITY = Identity(PROTOCOL_VERSIONS, "stand-in", Fingerprint("config", "weight
 def stand_in_specs(
     full: int = 1, sliding: int = 0, window: int = 0, page_size: int = PAGE_SIZE
 ) -> KvCacheSpecs:
-    """Returns the specs of a stand-in model with so many full-attention and sliding-window groups."""
+    """Returns a simulated model's KV cache specs, given its numbers of full and sliding-window groups."""
     return KvCacheSpecs.from_layout(replace(LAYOUT, page_size=page_size), [None] * full + [window] * sliding)

@@ -25,7 +25,7 @@ class Node(Process, ControlServer):
         self.world = world
         self.host = host
         self.boot_id = boot_id
-        self.witness = Witness(Address(host, PORT), boot_id)  # Its ranks end together, so they share one.
+        self.witness = Witness(Address(host, PORT), boot_id)  # All ranks share this liveness endpoint.
         self.bootstrap_port: int | None = None
         self.route: Route | None = None
         self.connections: dict[str, SimulatedConnection] = {}  # from decode workers, by routing id

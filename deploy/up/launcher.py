@@ -30,7 +30,7 @@ from .supervisor import SupervisedServer
 
 
 class Workers(Protocol):
-    """The workers of a cluster, on this machine or on Ray.
+    """The workers of a cluster. `LocalWorkers` runs them on this machine, and `RayWorkers` on Ray.
 
     After `launch`, the router learns of them either from `urls`, which is keyed by role, or over `link`.
     """

@@ -34,9 +34,12 @@ OnConnectorAdded = Callable[[SetupError | None], None]
 
 
 class HandoffSockets(Protocol):
-    """The listening and dialling sockets of one rank's hand-off, apart from the KV transport."""
+    """The listening and dialling sockets of one rank's hand-off, apart from the KV transport.
 
-    witness: Witness  # where peers check that this process is still running
+    `HandoffIo` implements it with real ports, and the simulator's `Node` without any.
+    """
+
+    witness: Witness  # the liveness endpoint, where peers check that this process is still running
     control_port: int
     bootstrap_port: int | None  # None until the worker has been a prefill worker
 

@@ -34,8 +34,9 @@ _CONTROL_FLAG = "--disaggregation-control-port"
 class HandoffIo:
     """Implements `HandoffSockets` with real ports.
 
-    Rank 0 of a prefill worker binds a bootstrap server and a control socket. Every other rank binds a witness
-    port, which only serves the boot id, so that peers can tell when the process has ended.
+    Rank 0 of a prefill worker binds a bootstrap server and a control socket. Every other rank binds a
+    liveness endpoint (a `Witness` on the wire), which only serves the boot id, so that peers can tell when
+    the process has ended.
     """
 
     def __init__(
@@ -62,12 +63,12 @@ class HandoffIo:
         check_backend(self._backend, on_gpu, self._options)
         self.bootstrap_port: int | None = None
         if ranks.rank == 0 and not self._options.receives:
-            witness_port = self._bind_prefill_ports()  # The bootstrap server also serves the boot id.
+            liveness_port = self._bind_prefill_ports()  # The bootstrap server also serves the boot id.
         else:
             listener = listen(self._options.host, settings.disaggregation_control_port, _CONTROL_FLAG)
-            witness_port = self.control_port = listener.getsockname()[1]
+            liveness_port = self.control_port = listener.getsockname()[1]
             serve_witness(listener, boot_id)
-        self.witness = Witness(Address(self._options.advertised_host, witness_port), boot_id)
+        self.witness = Witness(Address(self._options.advertised_host, liveness_port), boot_id)
 
     def build_handoff(self, loaded: LoadedRank, reactor: Reactor) -> Handoff:
         """Starts the transport over the loaded KV cache. All ranks must call this together."""
@@ -119,7 +120,7 @@ def _advertised_host(settings: WorkerSettings, ranks: Ranks) -> str:
 
 
 def _listen_for_bootstrap(host: str, ports: PortRange | None) -> socket.socket:
-    """Without the flag, this tries the default bootstrap port first and then takes any free port."""
+    """Binds the bootstrap port. Without `ports`, it tries the default port and then any free one."""
     flag = "--disaggregation-bootstrap-port"
     if ports is None:
         with suppress(SetupError):

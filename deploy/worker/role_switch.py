@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class RoleSwitch:
-    """Implements the engine loop's `RoleController`. Orders take effect in the order of their arrival."""
+    """Implements the engine loop's `RoleController`, which applies `Assign` messages in order of arrival.
+
+    `duty` holds the current role, cordon and ports, which the engine reports to routers in each `Status`.
+    """
 
     def __init__(self, handoff: Handoff, initial_role: WorkerRole) -> None:
         self.duty = Duty(initial_role, False, **handoff.ports())

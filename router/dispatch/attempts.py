@@ -1,4 +1,4 @@
-"""Starts, cancels and closes attempts: the messages that put one request on its workers and take it off.
+"""Starts, cancels and closes attempts. An attempt is one submission of a request to its workers.
 
 The dispatcher and `Failover` call `Attempts`, which also keeps each worker's load counters up to date.
 `AttemptLog` records every attempt as a trace span, and every failed one as a log line.
@@ -58,7 +58,7 @@ TOKENS_TO_CLEAR_FAILURES = 16  # a retry that yields this many tokens counts as 
 
 
 class Attempts:
-    """The attempts that are running on workers."""
+    """Sends the `Submit` and `Cancel` messages of each attempt, and tracks the attempts that are running."""
 
     def __init__(
         self, send: Callable[[Worker, ToEngine], None], random: Random, clock: Callable[[], float]

@@ -70,7 +70,7 @@ class OpenBatches:
         self.by_request_id |= dict.fromkeys(batch.unplaced, batch)
 
     def discard_prompt(self, request_id: str) -> None:
-        """Does nothing for a request that is no unplaced prompt of a batch."""
+        """Records that a batch's prompt was placed or cancelled. Any other request id is ignored."""
         if batch := self.by_request_id.pop(request_id, None):
             batch.unplaced.remove(request_id)
             if not batch.unplaced:

@@ -29,7 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """Implements the API's `Backend` over a cluster of workers. `send` must not call back into it."""
+    """Implements the API's `Backend` over a cluster of workers.
+
+    `send` delivers one message to a worker, and must not call back into the dispatcher. It is `Cluster._send`
+    in `workers/connections.py`, which writes to the worker's token socket through an `EngineClient`. At the
+    other end, the `EngineLoop` in `engine/event_loop.py` reads the message.
+    """
 
     role: Role | None = None
 
@@ -74,7 +79,7 @@ class Dispatcher:
         self._requests[request.request_id] = state
 
     def refuse(self, refusal: Refuse) -> None:
-        """Does nothing, because a router's clients cannot name a hand-off."""
+        """Does nothing, because a router's clients cannot set the bootstrap fields of a hand-off."""
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:
         if sample is None:
@@ -101,7 +106,7 @@ class Dispatcher:
                     self.failover.on_failure(state, attempt, worker, event.failure)
                 else:  # the decode worker already has the KV, so the prefill worker's failure is harmless
                     attempt.on_prefill_done(event.request_id)
-            elif worker is not attempt.decode_worker:  # the client gets the first token from decode too
+            elif worker is not attempt.decode_worker:  # the decode worker also sends the first token
                 if event.finish:
                     attempt.on_prefill_done(event.request_id)
             elif (output := state.outputs.get(event.sample)) is None or event.position < len(output):
@@ -136,7 +141,8 @@ class Dispatcher:
         if problem:
             self._on_worker_lost(worker, Failure(503, f"{worker} was lost: {problem}"))
         elif self.failover.retrying:
-            self.attempts.send_settle(worker)  # its answer may show that no request crashed it
+            # An answer with the same boot id shows that the worker did not crash, so no request is to blame.
+            self.attempts.send_settle(worker)
 
     def on_status(self, worker: Worker, status: Status) -> None:
         """Handles a worker's periodic `Status`.
@@ -154,7 +160,12 @@ class Dispatcher:
                 state.on_worker_settled(worker, status.settled)
 
     def is_needed(self, worker: Worker) -> bool:
-        """Returns whether losing the worker now would interrupt a request, or count as a request's crash."""
+        """Returns whether any request still depends on the worker, so that the router must keep it listed.
+
+        A request depends on the workers of its attempt. After a failed attempt, it also depends on those that
+        have not answered its `Settle`: if one were lost now, `Failover` would suspect the request of crashing
+        it.
+        """
         return any(each.needs(worker) for each in self._requests.values()) or self.is_needed_by_batch(worker)
 
     def is_needed_by_batch(self, worker: Worker) -> bool:
@@ -208,7 +219,7 @@ class Dispatcher:
             self.failover.clear_failures(state)
 
     def _on_role_report(self, worker: Worker, duty: Duty) -> None:
-        """Follows a role switch or a cordon, whichever router ordered it."""
+        """Applies the role and cordon that a worker reports as its `Duty`, whichever router changed them."""
         worker.found_bootstrap_port = duty.disaggregation_bootstrap_port
         worker.has_switched |= duty.role != worker.info.disaggregation_mode
         if (duty.role, duty.is_cordoned) != (worker.role, worker.is_cordoned):

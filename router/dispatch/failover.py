@@ -34,7 +34,7 @@ CallLater = Callable[[float, Callable[[], None]], object]  # takes a delay in se
 
 
 class Failover:
-    """Retries failed attempts. It calls `fail` for a request that it gives up."""
+    """Retries failed attempts. When it gives up on a request, it calls `fail` (`Dispatcher._fail`)."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Failover:
 
     def place_later_prompt(self, state: RequestState) -> None:
         """Places a later prompt of a batch. With no worker, it waits as long as a retried request would."""
-        self._place(state, Failure(503, "the batch has lost its workers"))
+        self._place(state, Failure(503, "no worker is left for the remaining prompts of this batch"))
 
     def clear_failures(self, state: RequestState) -> None:
         """Forgets the failures of a request that has made progress or has ended."""

@@ -44,7 +44,7 @@ class Attempt:
     awaiting_first_token: set[str]
     prefilling: set[str]  # while any id is here, the attempt counts towards the prefill worker's load
     clears_failures_at: dict[int, int]  # by sample, the output length at which earlier failures are cleared
-    pending_prompt_tokens: int  # the attempt's part of that count on the worker that prefills it
+    pending_prompt_tokens: int  # what the attempt adds to its prefilling worker's `pending_prompt_tokens`
 
     def needs(self, worker: Worker) -> bool:
         """Returns whether the attempt would fail if the worker were lost now."""
@@ -124,7 +124,7 @@ class RequestState:
 
     @property
     def num_crashes(self) -> int:
-        """The attempts during which a worker was lost. One host can take both workers, which counts once."""
+        """The number of attempts during which a worker was lost. Losing both workers of one counts once."""
         return len({failed.attempt_number for failed in self.failed_attempts if failed.is_crash})
 
     @property
@@ -137,7 +137,7 @@ class RequestState:
         return all(failed.is_crash for failed in self.failed_attempts)
 
     def needs(self, worker: Worker) -> bool:
-        """Returns whether losing the worker would fail this request's attempt, or count as its crash."""
+        """Returns whether losing the worker would fail the attempt, or be blamed on this request."""
         return self.attempt.needs(worker) if self.attempt else self._unsettled_on(worker) is not None
 
     def on_worker_lost(self, worker: Worker) -> None:
@@ -154,7 +154,7 @@ class RequestState:
             failed.is_crash = True
 
     def on_worker_settled(self, worker: Worker, serial: int) -> None:
-        """Drops the failed attempts that the worker has survived.
+        """Handles a worker's answer to a `Settle`, by dropping the failed attempts that it has survived.
 
         This also undoes a crash: a worker that answers with the same boot id was only frozen or unreachable.
         """

@@ -43,7 +43,7 @@ _PrefillCall = asyncio.Task[bodies.PromptLogprobs]
 
 
 class Relay:
-    """One generation request.
+    """Proxies one generation request to its workers, and relays the response to the client.
 
     It sends no headers before the first event, so an early error has its status.
     """

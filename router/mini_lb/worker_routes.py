@@ -46,7 +46,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 class WorkerRoutes:
-    """The handlers of those routes."""
+    """Handles the routes of `--mini-lb` that need no hand-off, by forwarding them to workers."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

@@ -36,18 +36,18 @@ class CircuitBreaker:
     def __len__(self) -> int:
         return len(self._circuits)
 
-    def is_open(self, prefill: Worker, decode: Worker, allow_trial: bool) -> bool:
+    def is_open(self, prefill: Worker, decode: Worker, allow_half_open: bool) -> bool:
         """Returns whether the pair must be avoided.
 
-        With `allow_trial`, a pair whose open time is over may be used.
+        With `allow_half_open`, a pair whose open time is over may be used.
         """
         circuit = self._circuits.get((prefill, decode))
-        return circuit is not None and not (allow_trial and self._clock() >= circuit.open_until)
+        return circuit is not None and not (allow_half_open and self._clock() >= circuit.open_until)
 
     def record_use(self, prefill: Worker, decode: Worker) -> None:
         """Records that a request was placed on the pair.
 
-        An open circuit becomes half-open until its result.
+        An open circuit becomes half-open until that request's hand-off succeeds or fails.
         """
         if circuit := self._circuits.get((prefill, decode)):
             circuit.open_until, circuit.is_half_open = self._clock() + circuit.open_s, True
@@ -61,7 +61,13 @@ class CircuitBreaker:
         if circuit is None or circuit.is_half_open:
             open_s = min(2 * circuit.open_s, MAX_OPEN_S) if circuit else FIRST_OPEN_S
             self._circuits[prefill, decode] = _Circuit(open_s, self._clock() + open_s)
-            log.warning("%s and %s are not paired for %g s: %r", prefill, decode, open_s, cause)
+            log.warning(
+                "%s and %s are not paired for %g s after a failed hand-off: %r",
+                prefill,
+                decode,
+                open_s,
+                cause,
+            )
 
     def record_success(self, prefill: Worker, decode: Worker) -> None:
         if self._circuits.pop((prefill, decode), None):

@@ -35,7 +35,7 @@ class ModelVersion:
     model: ServedModel
     prefills: WorkerGroup = field(default_factory=WorkerGroup)
     decodes: WorkerGroup = field(default_factory=WorkerGroup)
-    credit: float = 0.0  # how many requests it is behind its share of the traffic
+    credit: float = 0.0  # how many requests this version is behind its share of the traffic
 
     @cached_property
     def has_mixed_backends(self) -> bool:
@@ -55,7 +55,7 @@ class ModelVersion:
 
 @dataclass(frozen=True)
 class ServingSet:
-    """The workers that can serve one scope right now."""
+    """The workers that can serve one model (a `Scope`; see `model_names.py`) right now."""
 
     partners: dict[Worker, list[Worker]]  # each prefill worker, with the decode workers that it can pair with
     # These workers run both phases of a request if no pair can be used. They are the decode workers of the
@@ -105,7 +105,10 @@ class ServingSet:
         )
 
     def inherit_credit(self, earlier: "ServingSet") -> None:
-        """Keeps each version's credit, or a small version would get no request while workers come and go."""
+        """Copies each version's `credit` from the set that this one replaces.
+
+        Otherwise a version with few workers would get no request while workers keep joining and leaving.
+        """
         for name in self.versions.keys() & earlier.versions.keys():
             self.versions[name].credit = earlier.versions[name].credit
 

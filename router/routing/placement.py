@@ -27,20 +27,20 @@ from .prefix_index import PrefixIndex
 from .prefix_match import PrefixMatch
 
 COLD_START_S = 30.0  # for this long, a role that was never seen is assumed to be starting up
-QUEUE_FULL_S = 0.25  # how long a 429 counts; other routers' requests end unseen, so it is soon outdated
+# A worker that answers 429 is avoided for this long. The time is short, because this router does not see when
+# other routers' requests leave the worker's queue.
+QUEUE_FULL_S = 0.25
 MAX_FAILED_HANDOFFS = 2  # after this many, a request runs whole on one worker
-LOCAL_PREFILL_QUEUE_FACTOR = (
-    # A decode worker prefills locally only while its pending prompt tokens are below this many times
-    # --local-prefill-tokens. More would delay its KV imports.
-    8
-)
+# A decode worker prefills locally only while its pending prompt tokens are below this many times
+# --local-prefill-tokens. More would delay its KV imports.
+LOCAL_PREFILL_QUEUE_FACTOR = 8
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _ScopeState:
-    """What the placer remembers about the workers of one scope."""
+    """What the placer remembers about the workers of one model (a `Scope`; see `model_names.py`)."""
 
     fallback_from: float | None  # the time from which a single role may serve whole requests
     had_both_roles: bool
@@ -51,7 +51,7 @@ class _ScopeState:
 
 
 class Placer:
-    """Chooses model versions and workers. It keeps the prefix index and the circuit breaker for that."""
+    """Chooses model versions and workers, with the help of the prefix index and the circuit breaker."""
 
     def __init__(
         self, workers: Sequence[Worker], settings: RouterSettings, random: Random, clock: Callable[[], float]
@@ -129,11 +129,12 @@ class Placer:
             cause = f"only {role} workers are usable, so they serve whole requests"
             if mismatch := pairing_mismatch(serving.unsplit_workers[0], serving.listed):
                 cause = f"the {role} workers that had partners serve whole requests, since {mismatch}"
-        elif self._may_fall_back and all(self.breaker.is_open(*pair, allow_trial=True) for pair in pairs):
+        elif self._may_fall_back and all(self.breaker.is_open(*pair, allow_half_open=True) for pair in pairs):
             cause = "the hand-off has failed for every pair, so decode workers serve whole requests"
         return cause and self.names.with_model_name(scope, cause)
 
     def group_of(self, worker: Worker) -> Scope:
+        """Returns the worker's model: its `--served-model-name`, or None if it has no such name."""
         return self.names.group_of(worker.served.name if worker.served else None)
 
     def outage(self, group: Scope, workers: Sequence[Worker]) -> str | None:
@@ -160,11 +161,10 @@ class Placer:
             log.warning("%s", recovered if has_both_roles else self.degradation_of(group))
 
     def on_queue_full(self, worker: Worker) -> None:
-        """Avoids a worker that has answered 429, for a moment or until one of this router's requests ends
-        there.
+        """Makes new requests avoid a worker that has answered 429.
 
-        A worker with none of this router's requests is never avoided, because no request could end to clear
-        that.
+        That lasts for `QUEUE_FULL_S`, or until one of this router's requests ends on the worker. A worker
+        with none of this router's requests is never avoided, because no request could end to clear that.
         """
         worker.full_at_load, worker.full_until = max(1, worker.load), self._clock() + QUEUE_FULL_S
 
@@ -236,7 +236,9 @@ class Placer:
         if version.has_mixed_backends:
             prefills = [each for each in prefills if pairing_key(each) == pairing_key(decode)]
         if self.breaker:
-            prefills = [each for each in prefills if not self.breaker.is_open(each, decode, allow_trial=True)]
+            prefills = [
+                each for each in prefills if not self.breaker.is_open(each, decode, allow_half_open=True)
+            ]
         if not prefills:
             return None
         prefill = policies.prefill.choose(prefills, match)
@@ -250,12 +252,13 @@ class Placer:
         if self._may_fall_back and state.num_failed_handoffs >= MAX_FAILED_HANDOFFS:
             return None
 
-        allow_trial = not state.num_retries  # only a request that has not failed yet may try an open circuit
+        # Only a request that has not failed yet may test a pair whose circuit is open.
+        allow_half_open = not state.num_retries
 
         def partners(prefill: Worker, avoid_open: bool) -> Iterator[Worker]:
             """Yields suitable decode workers lazily, because a large cluster has very many pairs."""
             for decode in filter(state.fits_in, serving.partners[prefill]):
-                if not (avoid_open and self.breaker.is_open(prefill, decode, allow_trial)):
+                if not (avoid_open and self.breaker.is_open(prefill, decode, allow_half_open)):
                     yield decode
 
         # If the request may not run on one worker, a pair with an open circuit is better than none.
@@ -340,9 +343,9 @@ class Placer:
         return build_serving_set(workers, fall_back, paired_before, self._is_unsplit, held)
 
     def _may_fall_back_now(self, scope: Scope) -> bool:
-        """Returns whether a single role may serve whole requests.
+        """Returns whether the workers of a single role may serve whole requests.
 
-        At start-up, the other role gets time to load.
+        At start-up they may not until `COLD_START_S` has passed, since the other role may still be loading.
         """
         group = self.names.group_of(scope)
         state, now = self._state_of(group), self._clock()

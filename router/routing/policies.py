@@ -25,7 +25,7 @@ _choice_counter = itertools.count(1)
 
 
 class RoutingPolicy(ABC):
-    """The interface of a policy."""
+    """The base class of `RandomChoice`, `PowerOfTwo`, `RoundRobin` and `CacheAware`."""
 
     def __init__(self, random: Random) -> None:
         self._random = random

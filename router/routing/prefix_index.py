@@ -74,7 +74,10 @@ class PrefixIndex:
         self.pages -= before - len(held)
 
     def _thin_out(self) -> None:
-        """Drops one worker's surplus keys. When every worker is thinned out, the spacing doubles."""
+        """Shrinks the index by dropping one worker's keys that are not divisible by `spacing`.
+
+        Once that has been done for every worker, the next call doubles `spacing`.
+        """
         if not self._caches_to_thin:
             self.spacing, self._caches_to_thin = 2 * self.spacing, list(self.worker_caches.values())
         cache = self._caches_to_thin.pop()
@@ -85,7 +88,8 @@ class PrefixIndex:
 class WorkerCache:
     """The router's copy of one engine's cached page keys. It implements `CacheWatcher`.
 
-    If a message is missed, it starts a new watch, and the engine then reports its whole cache again.
+    Each `Ping` carries a subscription number, `watch`. If a `CacheNews` message is missed, this class raises
+    that number, and the engine then reports its whole cache again.
     """
 
     def __init__(self, index: PrefixIndex, bit: int) -> None:

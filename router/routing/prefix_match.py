@@ -73,8 +73,10 @@ class PrefixMatch:
         return self.length - (count and self._ends[count - 1] * self._page_size)
 
     def longest_prefix(self, role: WorkerRole) -> tuple[int, int]:
-        """Returns the last key of the longest prefix that the role has cached, and its holders' mask, or
-        zeros.
+        """Finds the longest prefix of the prompt that any worker of the role has cached.
+
+        Returns the key of that prefix's last page, and the bit mask of the workers that have it. Both are 0
+        if no worker has any prefix.
         """
         if role not in self._longest:
             self._longest[role] = self._find_longest(self._among.get(role, 0) & self._start_holders)
@@ -82,10 +84,12 @@ class PrefixMatch:
         return count and self._keys[count - 1], bits
 
     def some_holders(self, group: WorkerGroup, random: Random) -> list[Worker]:
-        """Returns up to two workers with the longest prefix, and one with a shorter prefix in case they are
+        """Returns a shortlist of workers that have a prefix of the prompt cached.
+
+        It has up to two workers with the longest prefix, and one with a shorter prefix in case those are
         busy.
         """
-        # Its holders may have left since the match.
+        # The workers that had the prefix may have left since the prompt was matched.
         if not (most := self.longest_prefix(group[0].role)[1] & group.cache_bits):
             return []
         bit_indices = [_random_set_bit(most, random)]

@@ -30,10 +30,11 @@ Counts = dict[str | tuple[str, ...], float]
 
 
 class StatusCollector:
-    """Computes rates and latencies from what the router hears anyway, so a viewer costs the workers nothing.
+    """Builds the status page's report, with the cluster's rates and latencies.
 
-    `degradation` raises an `ApiError` if no request can be served. `--mini-lb` passes neither `retries` nor
-    `stats_of`, because it has no connection to the engines.
+    It uses only what the router already receives, so a viewer adds no load on the workers. `degradation`
+    raises an `ApiError` if no request can be served. `--mini-lb` passes neither `retries` nor `stats_of`,
+    because it has no connection to the engines.
     """
 
     def __init__(

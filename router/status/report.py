@@ -72,7 +72,7 @@ class PoolReport(Struct):
 
 
 class StatusReport(Struct):
-    """The whole response."""
+    """The body of `GET /status.json`."""
 
     version: str
     model: str | None

@@ -161,8 +161,9 @@ class Cluster(Registry):
         return boot
 
     def _stop_overriding_tokenizers(self) -> None:
-        """Gives each worker its own tokenizer back, since `--tokenizer-path` cannot be right for several
-        models.
+        """Gives each worker its own tokenizer back once the router serves several models.
+
+        One `--tokenizer-path` cannot be right for all of them.
         """
         if not (self.settings.tokenizer_path and self.dispatcher.placer.names.has_several_models()):
             return

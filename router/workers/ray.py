@@ -97,7 +97,9 @@ class PoolLink:
     async def ask(self, sizes: Sizes | None = None) -> Pools:
         """Returns the state of the pools, after requesting new `sizes` if those are given."""
         if len(self._waiting) >= MAX_OPEN_QUESTIONS:
-            raise ApiError(429, f"{MAX_OPEN_QUESTIONS} requests already wait for `up`")
+            raise ApiError(
+                429, f"{MAX_OPEN_QUESTIONS} requests to /pools are already waiting; try again later"
+            )
         return await self._ask(sizes)
 
     async def _ask(self, sizes: Sizes | None) -> Pools:
@@ -118,7 +120,7 @@ class PoolLink:
     async def _keep_asking(self) -> None:
         while True:
             with contextlib.suppress(ApiError):
-                # Bypasses the limit, or clients could delay a lost worker's replacement.
+                # This poll ignores `MAX_OPEN_QUESTIONS`, so clients cannot delay a worker's replacement.
                 await self._ask(None)
             await asyncio.sleep(ASK_EVERY_S)
 

@@ -141,7 +141,7 @@ class Membership:
     def _remove_silent_workers(self) -> None:
         """Removes dead workers that have stopped registering.
 
-        Workers that restart at new addresses leave those.
+        Otherwise each worker that restarts at a new address would leave its old address listed for ever.
         """
         for origin, announcement in list(self._announcements.items()):
             is_silent = time.monotonic() - announcement.heard_at > FORGET_AFTER_S

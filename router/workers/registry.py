@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class Registry(ABC):
-    """Adds, monitors and removes workers. A subclass monitors them over their token sockets or over HTTP."""
+    """Adds, monitors and removes workers.
+
+    `Cluster` monitors them over their token sockets, and the `Pool` of `--mini-lb` over HTTP.
+    """
 
     http: aiohttp.ClientSession  # exists while `run` runs
     reads_bootstrap_ports = False  # if True, it asks each replica for its port and ignores a registered one
@@ -72,9 +75,7 @@ class Registry(ABC):
         self._insert(worker, len(self.workers))
 
     def remove(self, origin: Origin) -> None:
-        """Stops sending new requests to the worker at this address, and drops it when its requests have
-        ended.
-        """
+        """Stops sending new requests to the worker at this address, and drops it once it is idle."""
         replicas = self.replicas_at(origin)
         if replicas and not replicas[0].is_leaving:
             for replica in replicas:

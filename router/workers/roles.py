@@ -23,11 +23,15 @@ class NewRole(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RoleAssigner:
-    """Sends an order to all replicas of a worker, and undoes it if any refuses. It raises `ApiError`."""
+    """Switches a worker's role or cordons it, by sending an `Assign` message to each of its replicas.
+
+    If any replica refuses, the change is undone on all of them. The methods raise `ApiError`.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._lock = asyncio.Lock()  # or two orders could each rely on the worker that the other takes away
+        # Without the lock, two concurrent changes could each rely on the worker that the other takes away.
+        self._lock = asyncio.Lock()
 
     async def switch(self, worker: Worker, body: bytes) -> dict[str, object]:
         order = decode_as(NewRole, body, 'the body must be {"role": "prefill"} or {"role": "decode"}', "role")
@@ -47,7 +51,8 @@ class RoleAssigner:
                 "for those, start `up` with --prefill and --decode",
             )
         async with self._lock:
-            replicas = cluster.replicas_at(worker.http) or [worker]  # a worker that has left has a problem
+            # A worker that has just left has no replicas, and its own `problem` causes the 503 below.
+            replicas = cluster.replicas_at(worker.http) or [worker]
             if lost := next((each for each in replicas if each.problem), None):
                 raise ApiError(503, f"{lost} cannot be told: {lost.problem}")
             self._check_model_stays_served(replicas, role, is_cordoned)

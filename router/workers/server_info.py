@@ -41,7 +41,7 @@ async def fetch_info(
             if response.status != 200:
                 raise SetupError(f"{status}; is this a worker's HTTP port?")
             body = await read_at_most(response.content, MAX_INFO_BYTES)
-        # Comes first: a server that is no worker must not get an error about keys.
+        # The body is parsed first, so that a server that is not a worker causes no error about keys.
         info = msgspec.json.decode(body, type=WorkerInfo)
         challenge.check(response.headers, body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -34,13 +34,14 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """
 
     without_effect: ClassVar[frozenset[str]] = frozenset()  # fields that are accepted and ignored
-    only_as: ClassVar[Mapping[str, object]] = {}  # unsupported fields, each with its one accepted value
+    # These fields are not supported. Each is accepted only with this value, which leaves its feature off.
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {}
     keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields where null differs from leaving them out
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
 
     @property
-    def is_slow(self) -> bool:
-        """Whether validating this body may be slow even though it is small, as compiling a grammar is."""
+    def needs_grammar_check(self) -> bool:
+        """Whether the body has a grammar, tools or a stop regex, which can be slow to compile and check."""
         return False
 
 
@@ -80,10 +81,12 @@ def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budg
         param = f"{path}.{name}" if path else name
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
-        if name not in schema.only_as:
+        if name not in schema.unsupported_field_defaults:
             kept[name] = _drop_unused_fields(each, nested.get(name), param, budget)
-        elif each != (idle := schema.only_as[name]) or isinstance(each, bool) != isinstance(idle, bool):
-            raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(idle)}", param)
+        elif each != (default := schema.unsupported_field_defaults[name]) or isinstance(
+            each, bool
+        ) != isinstance(default, bool):
+            raise ApiError(400, f"`{param}` is not supported, except as {json.dumps(default)}", param)
     return kept
 
 

@@ -18,7 +18,10 @@ async def _nothing_to_drain() -> bool:
 
 
 class Drainer:
-    """Tracks a server's open requests. `drain_backend` is polled during a drain, until it returns True."""
+    """Shuts a server down gracefully, by tracking its open requests and waiting for them to end.
+
+    During a drain, `drain_backend` is polled until it returns True.
+    """
 
     def __init__(self, drain_backend: Callable[[], Awaitable[bool]] = _nothing_to_drain) -> None:
         self.is_draining = False

@@ -148,7 +148,7 @@ STREAMS_PER_ITERATION = 32
 
 
 class Stream(Protocol):
-    """What the `StreamScheduler` needs from a `RequestHandler`."""
+    """A streaming response that the `StreamScheduler` can tell to write. `RequestHandler` implements it."""
 
     def write_pending(self) -> None:
         """Writes the stream's pending events. It must neither block nor raise."""

@@ -52,7 +52,7 @@ def handoffs(
 ) -> list[Export | Import | None]:
     """Returns one hand-off for each prompt, which all its samples share.
 
-    Both workers derive the same rooms.
+    A single `bootstrap_room` is counted up for each prompt, so that both workers derive the same numbers.
     """
     hosts, ports, rooms = body.bootstrap_host, body.bootstrap_port, body.bootstrap_room
     if hosts is None and ports is None and rooms is None:

@@ -90,6 +90,8 @@ class ApiRequest(ABC):
     """A validated request: the prompts to submit, and the format of the response.
 
     The constructor tokenises, so it may be slow, and may run on any thread.
+
+    Its subclasses are `ChatRequest`, `CompletionRequest`, `EmbeddingRequest` and `GenerateRequest`.
     """
 
     def __init__(self, body: Any, model: ServedModel, role: Role | None) -> None:
@@ -108,7 +110,8 @@ class ApiRequest(ABC):
     def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         """Returns the body of a response that is not streamed.
 
-        Only this call may raise, and not the slices.
+        This call may raise an `ApiError`. Reading the slices must not, since the status has been sent by
+        then.
         """
 
     def event_writer(self, output: SampleOutput) -> EventWriter:

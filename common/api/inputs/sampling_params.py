@@ -70,7 +70,7 @@ class SamplingFields(Fields, kw_only=True):
     holds_json: ClassVar[frozenset[str]] = frozenset({"json_schema", "structural_tag"})
 
     @property
-    def is_slow(self) -> bool:
+    def needs_grammar_check(self) -> bool:
         grammars = self.json_schema, self.regex, self.ebnf, self.structural_tag
         return bool(self.stop_regex) or any(each is not None for each in grammars)
 

@@ -46,7 +46,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
-    only_as: ClassVar[Mapping[str, object]] = {"include_obfuscation": False}
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {"include_obfuscation": False}
 
 
 class OpenAiBody(SamplingFields, kw_only=True):
@@ -69,15 +69,17 @@ class OpenAiBody(SamplingFields, kw_only=True):
     bootstrap_room: Rooms = None
 
     without_effect: ClassVar[frozenset[str]] = SamplingFields.without_effect | WITHOUT_EFFECT
-    only_as: ClassVar[Mapping[str, object]] = {
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         "store": False,
         "return_hidden_states": False,
         "return_routed_experts": False,
     }
 
     @property
-    def is_slow(self) -> bool:
-        return super().is_slow or (self.response_format is not None and self.response_format.type != "text")
+    def needs_grammar_check(self) -> bool:
+        return super().needs_grammar_check or (
+            self.response_format is not None and self.response_format.type != "text"
+        )
 
     def either(self, first: str, second: str) -> FieldValue:
         """Returns the value of a field that has two names. Raises a 400 if both are given and differ."""

@@ -4,6 +4,9 @@
 template, tokenises the result, and builds a grammar if the request has structured output or forces a tool
 call. `ChatChoice` splits the generated text into reasoning, content and tool calls, for a whole response or
 for the deltas of a stream.
+
+`_prepare` in `common/api/routes.py` constructs the `ChatRequest`. The route then passes it to a
+`RequestHandler`, which submits the prompt and calls back here to format the output.
 """
 
 from collections.abc import Mapping
@@ -54,16 +57,16 @@ class ChatBody(OpenAiBody, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    only_as: ClassVar[Mapping[str, object]] = {
-        **OpenAiBody.only_as,
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
+        **OpenAiBody.unsupported_field_defaults,
         "modalities": ["text"],
         "best_of": 1,
         "echo": False,
     }
 
     @property
-    def is_slow(self) -> bool:
-        return super().is_slow or bool(self.tools)
+    def needs_grammar_check(self) -> bool:
+        return super().needs_grammar_check or bool(self.tools)
 
 
 class ChatRequest(OpenAiRequest):

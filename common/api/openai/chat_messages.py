@@ -52,7 +52,7 @@ class Message(Fields):
     tool_call_id: str | None = None
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"parsed"})
-    only_as: ClassVar[Mapping[str, object]] = {"annotations": []}
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {"annotations": []}
 
 
 def template_message(message: Message, path: str) -> dict[str, Any]:

@@ -26,7 +26,10 @@ class CompletionBody(OpenAiBody, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False
     best_of: int | None = None
 
-    only_as: ClassVar[Mapping[str, object]] = {**OpenAiBody.only_as, "suffix": ""}
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
+        **OpenAiBody.unsupported_field_defaults,
+        "suffix": "",
+    }
 
 
 class _Echo(NamedTuple):

@@ -73,7 +73,10 @@ def detect_reasoning_format(template: str) -> str | None:
 
 
 class ReasoningSplitter:
-    """Splits one answer. Newlines after a marker are dropped, and markers after the section are content."""
+    """Splits the text of one answer into reasoning and content, as it is generated.
+
+    Newlines after a marker are dropped, and markers after the reasoning section count as content.
+    """
 
     def __init__(self, reasoning: ReasoningSection) -> None:
         self._reader = TextReader()

@@ -225,7 +225,7 @@ class GenerateBody(Fields, kw_only=True):
     without_effect: ClassVar[frozenset[str]] = frozenset(
         {"log_metrics", "no_logs", "custom_labels", "conversation_id"}
     )
-    only_as: ClassVar[Mapping[str, object]] = {
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         "background": False,
         "return_bytes": False,
         "return_entropy": False,
@@ -234,9 +234,13 @@ class GenerateBody(Fields, kw_only=True):
     }
 
     @property
-    def is_slow(self) -> bool:
+    def needs_grammar_check(self) -> bool:
         params = self.sampling_params or []
-        return any(each.is_slow for each in params) if isinstance(params, list) else params.is_slow
+        return (
+            any(each.needs_grammar_check for each in params)
+            if isinstance(params, list)
+            else params.needs_grammar_check
+        )
 
 
 class GenerateRequest(ApiRequest):

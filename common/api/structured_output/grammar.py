@@ -79,7 +79,10 @@ def json_object_constraint(field: str) -> Constraint:
 
 
 def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
-    """Takes a schema or its JSON text. Unless `strict`, keywords that cannot be enforced are ignored."""
+    """Builds the constraint for a JSON schema, which is given as an object or as text.
+
+    Unless `strict`, keywords that cannot be enforced are ignored.
+    """
     parsed = _with_rewritten_patterns(_json_object(schema, field))
     if not needs_exact_numbers(parsed):
         return Constraint(field, json_expression(parsed, strict))
@@ -97,7 +100,7 @@ def regex_constraint(pattern: str, field: str) -> Constraint:
 
 
 def ebnf_constraint(text: str, field: str) -> Constraint:
-    """Takes a grammar in llama.cpp's GBNF syntax, which starts at the rule `root`."""
+    """Builds the constraint for a grammar in llama.cpp's GBNF syntax, which starts at the rule `root`."""
     _check_limit(len(text), MAX_PATTERN_CHARS, "characters", field)
     _check_limit(text.count("::="), MAX_EBNF_RULES, "rules", field)
     _check_limit(text.count("("), MAX_EBNF_GROUPS, "opening parentheses", field)
@@ -202,7 +205,10 @@ def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
 
 
 def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
-    """Copies a schema, or a map of schemas, with its word limits rewritten. Constants stay as they are."""
+    """Copies a schema, or a map of schemas, and passes each `pattern` through `with_unambiguous_repeats`.
+
+    The values of `const` and `enum` are data, so they stay as they are.
+    """
     if isinstance(value, list):
         return [_with_rewritten_patterns(each) for each in value]
     if not isinstance(value, dict):

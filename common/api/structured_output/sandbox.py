@@ -109,7 +109,10 @@ class _Pool:
 
 
 class GrammarSandbox:
-    """The two pools and an LRU cache of their results. It is safe to use from several threads."""
+    """Compiles and checks grammars in separate processes, so that a costly one cannot stall the server.
+
+    It has two pools of processes and an LRU cache of their results, and is safe to use from several threads.
+    """
 
     def __init__(self) -> None:
         self._fast = _Pool(_FAST_PROCESSES, FAST_CPU_S)

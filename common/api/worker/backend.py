@@ -1,7 +1,8 @@
 """A worker's `Backend`: sends requests from the worker's own HTTP port to its engines.
 
-A worker has one engine for each `--dp-size` replica. An engine runs a whole request, or one half of it if a
-proxy has named a hand-off. Nothing is retried here; a request fails if its engine does.
+A worker has one engine for each `--dp-size` replica. An engine runs a whole request, or only its prefill or
+its decode if a proxy has set the bootstrap fields (`bootstrap_host`, `bootstrap_port` and `bootstrap_room`).
+Nothing is retried here; a request fails if its engine does.
 """
 
 import asyncio
@@ -81,7 +82,10 @@ class _Replica:
 
 
 class EngineBackend:
-    """Sends each request to the healthy replica with the fewest open requests. Ties go round-robin."""
+    """Implements the API's `Backend` over the engines of one worker.
+
+    Each request goes to the healthy replica with the fewest open requests. Ties go round-robin.
+    """
 
     def __init__(
         self,
@@ -123,7 +127,10 @@ class EngineBackend:
                 raise ApiError(503, name + replica.problem)
 
     def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
-        """Does nothing, since a worker has one version and its drain waits for the batch's HTTP request."""
+        """Does nothing, because a batch needs no protection on a worker.
+
+        The worker's weights never change, and a drain waits for the batch's whole HTTP request.
+        """
 
     def submit(self, request: Submit, listener: Listener, model: ServedModel | None = None) -> None:
         self.model()
