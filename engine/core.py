@@ -1,6 +1,6 @@
 """The engine's core loop, which overlaps scheduling on the host with computation on the device.
 
-The event loop calls `Engine.advance`. Each batch goes through three phases: its forward pass is launched, its
+`EngineLoop` calls `Engine.advance`. Each batch goes through three phases: its forward pass is launched, its
 sampling is launched, and its results are applied. Batch N + 1's forward pass is launched while batch N still
 runs, and reads N's tokens on the device. Its sampling is launched only after N's results have been applied,
 because penalties and grammar masks need those tokens on the host. So at most two batches are in flight.
@@ -15,7 +15,11 @@ from .scheduler.scheduler import Scheduler
 
 
 class Executor(Protocol):
-    """Runs a model runner's work in order, on a CUDA stream or a thread. No method blocks."""
+    """Runs a `ModelRunner`'s work in order, on a CUDA stream or a thread. No method blocks.
+
+    `runner/executor.py` has the implementations: `CudaExecutor` for a GPU and `ThreadExecutor` for the CPU.
+    With several ranks, `BroadcastExecutor` in `distributed/executor.py` wraps one of them.
+    """
 
     needs_polling: bool  # if False, the executor wakes the event loop when a result is ready
 
@@ -39,7 +43,10 @@ class Executor(Protocol):
 
 
 class Engine:
-    """Drives one executor with batches of one kind."""
+    """Takes batches from the `Scheduler`, runs them on one `Executor`, and gives the results back.
+
+    A worker normally has one engine. With pdmux it has two, and `kind` limits each to one phase.
+    """
 
     def __init__(
         self,

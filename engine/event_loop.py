@@ -2,7 +2,11 @@
 
 Each iteration reads the sockets, lets the KV connectors admit requests, advances the engine, and sends the
 new token events to their clients. A client is an API server or a router. The loop also answers the clients'
-commands, such as `Ping`, `Flush` and `Drain`. `deploy/worker/` builds it.
+commands, such as `Ping`, `Flush` and `Drain`. `deploy/worker/build_engine.py` builds it.
+
+A `Submit` goes to `OpenRequests` in `intake.py`, which passes the request on to the `Scheduler`, or to a KV
+connector if the request has a hand-off. The connector is the `Exporter` (`prefill/exporter.py`) on a prefill
+worker, and the `Importer` (`decode/importer.py`) on a decode worker. `Engine` in `core.py` runs the steps.
 """
 
 import time
@@ -48,9 +52,12 @@ _QUIET_S = 1.0  # a client that has sent nothing for this long is probed
 
 
 class RoleController(Protocol):
-    """Holds the worker's role and whether it is cordoned. The loop passes `Assign` commands to it."""
+    """Holds the worker's role and whether it is cordoned. The loop passes `Assign` commands to it.
 
-    duty: Duty
+    `RoleSwitch` in `deploy/worker/role_switch.py` implements it. A colocated worker has none.
+    """
+
+    duty: Duty  # the current role and cordon, which every `Status` reports to the routers
 
     def assign(self, command: Assign, done: Callable[[str | None], None]) -> None:
         """Applies the command, and calls `done` now or later, with None or the reason for a refusal."""
@@ -85,11 +92,14 @@ class EngineLoop:
         self._tiers = tiers
         self._requests = OpenRequests(self._scheduler, connectors, grammars, settings, boot_id, vocab_size)
         self._heard_at: dict[bytes, float] = {}
-        self._unread_events: dict[bytes, int] = {}  # by client; an exit could still lose these
-        self._holds_drain: dict[bytes, bool] = {}  # as each client's last ping said
+        # The number of token events that each client has not acknowledged. A drain waits for them, because
+        # they may still be in a socket buffer that would be lost if the process exited.
+        self._unread_events: dict[bytes, int] = {}
+        self._holds_drain: dict[bytes, bool] = {}  # whether each client asks a drain to wait for it
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
         self._kv_events = KvEventPublisher(self._scheduler.pool, self._send, clock)
-        # Each unanswered `Settle`: its client, its serial, and the steps that were in flight when it came.
+        # After a cancellation, a router sends `Settle` to learn when the steps now in flight have ended. Each
+        # entry is an unanswered one: its client, its serial number, and those steps.
         self._settles: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = deque()
         self._made_progress = self._draining = False
         self._next_tick = 0.0
@@ -131,7 +141,8 @@ class EngineLoop:
     def _on_messages(self) -> None:
         for client, message in self._socket.receive():
             if client not in self._heard_at:
-                # It may be a client that has reconnected, whose old requests must not outlive a `Settle`.
+                # The client may have reconnected under a new id. The probe drops its old connection and
+                # cancels the old requests, which must not keep running after the answer to a `Settle`.
                 self._probe_clients()
             self._heard_at[client] = self._clock()
             match message:
@@ -163,7 +174,8 @@ class EngineLoop:
                 case Assign(serial) if self._role_controller:
                     self._role_controller.assign(message, partial(self._on_assigned, client, serial))
                 case Assign(serial):
-                    self._on_assigned(client, serial, "it has no role")
+                    refusal = "the worker has no role to switch; start it with a --disaggregation-mode"
+                    self._on_assigned(client, serial, refusal)
 
     def _answer_settles(self) -> None:
         """Answers each `Settle` whose steps have ended. A client's last serial covers its earlier ones."""

@@ -27,8 +27,9 @@ class PrefillResult(NamedTuple):
 
 
 class KvConnector(Protocol):
-    """The exporter or the importer. It receives the requests that have a hand-off, before the scheduler does.
+    """One end of a hand-off. It receives the requests that have a hand-off, before the scheduler does.
 
+    `Exporter` in `prefill/exporter.py` and `Importer` in `decode/importer.py` implement it.
     A worker has no connector if it is not disaggregated, and has both once it has switched roles.
     """
 
@@ -56,7 +57,10 @@ class KvConnector(Protocol):
 
 
 class CacheTiers(Protocol):
-    """Keeps KV pages outside the page pool, and can load them back into the prefix cache."""
+    """Keeps KV pages outside the page pool, and can load them back into the prefix cache.
+
+    `HiCacheController` in `hicache/controller.py` implements it.
+    """
 
     def delays_admission(self, request: Request, spare_pages: int) -> bool:
         """Whether the next waiting request must not start yet. The call may `wait_for_prefetch` it."""
@@ -69,7 +73,7 @@ class CacheTiers(Protocol):
 
 
 class SchedulerInterface(Protocol):
-    """The part of the scheduler that KV connectors and cache tiers may use."""
+    """The part of `Scheduler` that KV connectors and cache tiers may use."""
 
     @property
     def config(self) -> SchedulerConfig: ...

@@ -68,7 +68,9 @@ class HandoffAccounting:
         if failure.status >= 500:
             self._scheduler.stats.kv_transfers_failed_total += 1
             fields = {"fields": {"request_id": rid}} if rid else None
-            log.warning("the hand-off in room %d failed: %r", room_number, failure.message, extra=fields)
+            log.warning(
+                "the hand-off with bootstrap_room %d failed: %r", room_number, failure.message, extra=fields
+            )
 
     def set_quarantined(self, handoff: FailedHandoff, num_pages: int) -> None:
         """Records how many pages a hand-off has in quarantine now. 0 ends its quarantine."""
@@ -113,7 +115,10 @@ class HandoffAccounting:
         if first is None or self._fits_beside(first, reserved):
             self._unblocked_at = self._clock()
         elif self._clock() - self._unblocked_at > self._timeout_s:
-            message = f"the request does not fit beside {reserved} pages that wait for hand-offs"
+            message = (
+                f"the request does not fit beside {reserved} pages that are reserved for incoming hand-offs; "
+                "send it again, or to another worker"
+            )
             failure = Failure(503, message, is_quarantine=True)
             self._fail_unless_fits(exporter, self._scheduler.waiting_requests(), reserved, failure)
             self._unblocked_at = self._clock()

@@ -1,7 +1,7 @@
 """Turns `Submit` messages into requests, validates them, and tracks them until their last event.
 
-`EngineLoop` calls `OpenRequests`, which gives each request to the scheduler, or to a `KvConnector` if it has
-a hand-off.
+`EngineLoop` calls `OpenRequests`, which gives each request to the scheduler, or to a `KvConnector` (the
+`Exporter` or the `Importer`) if it has a hand-off.
 """
 
 from collections import defaultdict
@@ -54,10 +54,17 @@ def validate_request(
 ) -> Failure | None:
     """Returns the failure to report if this worker cannot serve the request, and otherwise None."""
     if submit.omits_shared_fields:
-        return Failure(503, "the worker lost touch with the request's sender, and has forgotten its batch")
+        return Failure(
+            503,
+            "the worker lost touch with the request's sender, and no longer has the sampling parameters that "
+            "the request shares with its batch; send the request again",
+        )
     reason = _check_token_ids(submit, vocab_size) or _check_limits(request, vocab_size, config.context_length)
     if submit.adapter is not None and submit.adapter not in config.adapters:
-        reason = f"this worker has no adapter with the digest {submit.adapter!r}"
+        reason = (
+            f"this worker has no adapter with the digest {submit.adapter!r}; "
+            "start every worker with the same --lora-paths"
+        )
     sampling, has_grammar = submit.sampling, submit.sampling.grammar is not None
     if submit.embed and (submit.handoff or sampling.samples > 1 or sampling.scoring or has_grammar):
         reason = "an embedding takes no hand-off, samples, logprobs or grammar"

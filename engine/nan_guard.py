@@ -50,7 +50,7 @@ class NanGuard:
     """Holds back the failures of aborted requests until a probe has shown that the worker is healthy."""
 
     def __init__(self, scheduler: _Scheduler) -> None:
-        # The intake replaces this, so that a request's hand-off peer is told too.
+        # `OpenRequests` in intake.py replaces this, so that a request's hand-off peer is told too.
         self.report_failure: Callable[[Request, Failure], None] = scheduler.report_failure
         self._scheduler = scheduler
         # The start of the first prompt that passed here, in case the model overflows on the health check's.
@@ -78,7 +78,10 @@ class NanGuard:
                 self._served_prompt = request.tokens[:length]
 
     def _abort(self, request: Request) -> None:
-        """The cause may be a damaged page from a cache, so all of the request's pages are evicted."""
+        """Aborts the request, and starts a probe unless one is running.
+
+        The cause may be a damaged page from a cache, so all of the request's pages are evicted.
+        """
         self._scheduler.evict_cached_pages(request)
         self._scheduler.abort(request)
         self._awaiting_next_probe.append(request)

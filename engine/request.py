@@ -37,7 +37,10 @@ class RequestStatus(IntEnum):
 
 
 class Constraint(Protocol):
-    """A request's position in its grammar. Masks are computed on other threads, so no method blocks."""
+    """A request's position in its grammar. Masks are computed on other threads, so no method blocks.
+
+    `_Constraint` in `sampling/grammar.py` implements it.
+    """
 
     mask: bytes | None  # the tokens that may come next; None while that is being computed
     draft_masks: list[bytes] | None  # the same after each draft token, up to the first that is not allowed
@@ -137,7 +140,8 @@ class Request:
     priority: int = 0
     resumed: int = 0  # output tokens that another worker sampled before a failover; here they end the prompt
     rid: str = ""  # the id that the API's client sees, for logs
-    is_itl_limited: bool = False  # its prefill is limited to what a step has to spare within the ITL target
+    # If set, `PrefillBudget` limits its prefill chunks so that the decode requests meet their ITL target.
+    is_itl_limited: bool = False
     hash_seed: bytes = b""  # only requests with the same seed share cached pages
     adapter: str | None = None  # the digest of its LoRA adapter
 

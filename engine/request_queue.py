@@ -11,16 +11,16 @@ OLDEST_FIRST_EVERY = 4
 
 
 class RequestQueue(Generic[T]):
-    """Retried and retracted requests go first, and then the others by priority and arrival.
+    """A queue in which retried and retracted requests go first, and the others by priority and arrival.
 
-    So that a low priority cannot starve, every fourth request that is served is the oldest one instead.
+    So that a low priority cannot starve, every fourth request that is admitted is the oldest one instead.
     """
 
     def __init__(self) -> None:
         self._front: OrderedDict[T, None] = OrderedDict()  # admitted before, so they go before all others
         self._by_age: OrderedDict[T, int] = OrderedDict()
         self._by_priority: dict[int, OrderedDict[T, None]] = {}
-        self._turns = 0
+        self._num_admitted = 0
 
     def __len__(self) -> int:
         return len(self._front) + len(self._by_age)
@@ -48,8 +48,8 @@ class RequestQueue(Generic[T]):
         self._front.move_to_end(item, last=False)
 
     def first(self, is_ready: Callable[[T], bool] | None = None) -> T | None:
-        """Returns the next ready item to serve, without removing it."""
-        if (self._turns + 1) % OLDEST_FIRST_EVERY == 0:
+        """Returns the next ready item to admit, without removing it."""
+        if (self._num_admitted + 1) % OLDEST_FIRST_EVERY == 0:
             order = iter(self)
         else:
             priorities = sorted(self._by_priority, reverse=True)
@@ -57,12 +57,12 @@ class RequestQueue(Generic[T]):
         return next(filter(is_ready, order) if is_ready else order, None)
 
     def mark_admitted(self, item: T) -> None:
-        """Removes an item that is being admitted, and counts its turn."""
-        self._turns += item in self._by_age
+        """Removes an item that is being admitted, and counts it towards `OLDEST_FIRST_EVERY`."""
+        self._num_admitted += item in self._by_age
         self.remove(item)
 
     def remove(self, item: T) -> None:
-        """Removes the item if it is queued, without counting a turn."""
+        """Removes the item if it is queued, without counting it as admitted."""
         if (priority := self._by_age.pop(item, None)) is None:
             self._front.pop(item, None)
             return

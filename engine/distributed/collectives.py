@@ -94,7 +94,10 @@ def _open_connections(collectives: Collectives, pipeline: Pipeline | None, devic
 
 
 def _describe_failure(error: RuntimeError, settings: EngineSettings, ranks: Ranks, on_gpu: bool) -> str:
-    """Keeps every line of torch's message but its C++ backtrace, since the cause is often in the last."""
+    """Returns the error message for ranks that could not connect.
+
+    It keeps every line of torch's message but its C++ backtrace, since the cause is often in the last.
+    """
     parts = [str(error).partition("Exception raised from")[0]]
     if on_gpu:
         if (last_error := _last_nccl_error()) not in parts[0]:
@@ -107,7 +110,10 @@ def _describe_failure(error: RuntimeError, settings: EngineSettings, ranks: Rank
 
 
 def _last_nccl_error() -> str:
-    """The NCCL back end of torch 2.16 reports only an error's class, such as "invalid usage"."""
+    """Returns NCCL's own description of its last error.
+
+    The NCCL back end of torch 2.16 reports only an error's class, such as "invalid usage".
+    """
     try:
         get_last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
     except OSError:  # this build of torch has NCCL linked in

@@ -21,7 +21,8 @@ RETRY_DELAY_S = 2.0  # an error marks the back end as down for this long
 class StorageConfig:
     batch_pages: int  # the most pages in one command
     recompute_if_faster: (
-        bool  # a request stops waiting for its reads once recomputing the pages would be faster
+        # If set, a request stops waiting for its reads once recomputing the pages would be faster.
+        bool
     )
 
 
@@ -34,7 +35,11 @@ class _Started:
 
 @dataclass
 class StorageQueue:
-    """Tracks storage commands. A command cannot be cancelled, so it keeps its slots however late it ends."""
+    """Starts storage commands, tracks those in flight, and marks the back end as down when one fails.
+
+    A command cannot be cancelled, so the host memory that it reads or writes stays reserved until it ends,
+    even after its time-out.
+    """
 
     start_copy: StartCopy
     max_in_flight: int

@@ -62,7 +62,7 @@ class HiCacheController:
         self._prefetcher = Prefetcher(scheduler, host, reads, clock) if reads else None
         self._offloader = Offloader(pool, host, start_copy, writes, stats, clock)
         self._loads: list[_Load] = []
-        self._storage_rounds: Counter[Request] = Counter()  # the rounds of storage lookup that each has had
+        self._storage_rounds: Counter[Request] = Counter()  # the storage lookups made for each request
         self._on_flushed: list[Callable[[bool], None]] = []
         self._computed_tokens = stats.prompt_tokens_computed_total
         scheduler.attach_tiers(self)
@@ -192,7 +192,10 @@ class HiCacheController:
             self._scheduler.finish_prefetch(request, is_loaded=True)
 
     def _on_pages_cached(self, request: Request, end: int) -> None:
-        """A request without a row has just been imported. The prefill worker offloads those pages."""
+        """Offloads a running request's newly cached pages.
+
+        A request without a row has just been imported, and its prefill worker offloads those pages.
+        """
         if request.row >= 0:
             self._offload(request, request.kv.num_cached_pages, end, request.kv.num_pages_out_of_window)
 

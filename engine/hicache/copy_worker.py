@@ -47,7 +47,10 @@ class CopyWorker:
                 self._idle_ios.put(new_storage_io())
 
     def start(self, command: CopyCommand, on_copied: OnCopied) -> None:
-        """A storage failure is reported in the result. A failed device copy raises in the event loop."""
+        """Starts the command on a background thread. The event loop calls `on_copied` when it has ended.
+
+        A storage failure is reported in the result. A failed device copy raises in the event loop.
+        """
         work = self._copy if command.kind in self._streams else self._use_storage
         future = self._threads[command.kind].submit(work, command)
         future.add_done_callback(lambda _: self._post(lambda: on_copied(future.result())))

@@ -138,7 +138,7 @@ class Offloader:
             queue.start(command, partial(self._on_written, command))
 
     def _on_written(self, command: CopyCommand, result: CopyResult) -> None:
-        """Pages that failed are retried first, because the later pages of a prompt are useless alone."""
+        """Requeues the pages that failed at the front, because a prompt's later pages need them."""
         self.host.release(command.slots)
         self.stats.hicache_storage_written_pages_total += result.num_pages
         for name in reversed(command.hashes[result.num_pages :]):
@@ -146,7 +146,7 @@ class Offloader:
             self._to_write.move_to_end(name, last=False)
 
     def _start_removals(self, queue: StorageQueue) -> None:
-        """Removals wait for the writes in flight, which could otherwise put a removed page back."""
+        """Starts removals once no write is in flight, since a write could put a removed page back."""
         while self._to_remove and queue.has_room and all(each.kind != "write" for each in queue.commands):
             command = CopyCommand("remove", [], hashes=self._to_remove.pop_oldest(queue.config.batch_pages))
             queue.start(command, partial(self._on_removed, command))

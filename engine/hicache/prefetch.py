@@ -105,7 +105,10 @@ class Prefetcher:
         return min(deadline, prefetch.started_at + GRACE_S + pages * page_s)
 
     def _read_ahead(self, prefetch: _Prefetch) -> None:
-        """Reads only one page at first, because taking a slot evicts a page even if the read misses."""
+        """Starts reading the next missing pages of a prefetch.
+
+        It reads only one page at first, because allocating host memory evicts a page even if the read misses.
+        """
         ahead = islice(prefetch.missing, self.queue.max_pages if prefetch.num_arrived else 1)
         self._read([name for name in ahead if name not in self._being_read and not self.host.has(name)])
 

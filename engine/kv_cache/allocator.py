@@ -18,7 +18,10 @@ from .request_pages import NO_PAGE, RequestPages
 
 
 class KvAllocator:
-    """Allocates for all layer groups together, so every group has room for the same number of tokens."""
+    """Allocates, shares and frees the KV pages of requests.
+
+    It allocates for all layer groups together, so every group has room for the same number of tokens.
+    """
 
     def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
         # Called with the new value just before a request's `num_cached_pages` grows.
@@ -177,7 +180,10 @@ class KvAllocator:
         return self._first_pages_to_resume((num_tokens - 1) // self._page_size)
 
     def _free_out_of_window(self, request: Request, skipped: tuple[int, ...]) -> None:
-        """No batch in flight reads these pages, because each starts at or after the computed tokens."""
+        """Frees the pages that have left a sliding window.
+
+        No batch in flight reads these pages, because each starts at or after the computed tokens.
+        """
         kv, step = request.kv, self._num_groups
         indices = sorted(
             position * step + group

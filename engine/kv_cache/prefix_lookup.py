@@ -46,7 +46,7 @@ class PrefixLookup:
         ]
 
     def all_page_hashes(self, request: Request) -> list[bytes]:
-        """Names every full page of the request's tokens, in every group."""
+        """Returns the name (the hash plus the group) of every full page of the request, in every group."""
         self.hash_pages(request)
         return self.names(request, 0, len(request.kv.page_hashes), [0] * len(self._specs))
 

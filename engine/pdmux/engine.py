@@ -16,14 +16,16 @@ from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ..scheduler.scheduler import Scheduler
 
 # The partitioner aims at this share of the ITL target. One more request can lengthen a decode step by a
-# tenth,
-# and the partition changes only with the next prefill step.
+# tenth, and the partition changes only with the next prefill step.
 _TARGET_SHARE = 0.85
 _HISTORY_STEPS = 8
 
 
 class SmPartition(NamedTuple):
-    """One way to divide the SMs. In the last of a list each phase has all of them, for when it runs alone."""
+    """One way to divide the SMs between decode and prefill, with an executor for each phase.
+
+    In a list of partitions, the last gives both phases all SMs. It is used when one phase runs alone.
+    """
 
     decode_sms: int
     decode: Executor
@@ -70,7 +72,10 @@ class SmPartitioner:
         self._costs[partition].append(cost)
 
     def _meets_target(self, partition: int) -> bool:
-        """Uses the second-highest cost, because a change of partition may cause one slow step."""
+        """Whether a decode step on this partition is predicted to meet the ITL target.
+
+        The prediction uses the second-highest cost, because a change of partition may cause one slow step.
+        """
         cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._costs[partition]))
         return cost * self._tokens_read() <= self._target_s * self._num_sms[partition]
 
@@ -145,7 +150,11 @@ class PdmuxEngine:
         return max(self._decode.step_age_s, self._prefill.step_age_s)
 
     def advance(self, may_schedule: bool = True) -> bool:
-        """Launching a prefill takes the host milliseconds, so new tokens first get one turn to be sent."""
+        """Advances both engines, and returns whether the caller should call again without sleeping.
+
+        Launching a prefill step takes the host milliseconds. So when decode has advanced, prefill waits for
+        the next call, and the event loop sends the new tokens first.
+        """
         advanced = self._decode.advance(may_schedule)
         self._prefill_waited = advanced and not self._prefill_waited
         return self._prefill_waited or self._prefill.advance(may_schedule) or advanced

@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def partition_gpu(runner: ModelRunner, shapes: list[BatchShape], max_tokens: int) -> list[SmPartition]:
-    """Takes a runner that has been warmed up. Each executor captures only the graphs of its own phase."""
+    """Builds a pair of executors for each SM partition, from a runner that has been warmed up.
+
+    Each executor captures only the CUDA graphs of its own phase.
+    """
     decode_done, prefill_done = torch.Event(runner.device), torch.Event(runner.device)
 
     def executor(stream: torch.cuda.Stream, num_sms: int, is_prefill: bool) -> OwnStreamExecutor:
@@ -41,7 +44,7 @@ def partition_gpu(runner: ModelRunner, shapes: list[BatchShape], max_tokens: int
 
 
 def partition_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[SmPartition]:
-    """On the CPU there is one partition, in which each phase gets half of the threads."""
+    """Returns the CPU's only partition, in which each phase gets half of the threads."""
     half = max(1, threads // 2)
     runners = runner, runner.for_another_executor()
     return [SmPartition(half, *(ThreadExecutor(each, half, wake, sharers=2) for each in runners))]

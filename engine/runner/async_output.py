@@ -12,7 +12,10 @@ from ..scheduler.output import RunnerOutput, TokenSpan
 
 @dataclass(slots=True)
 class AsyncRunnerOutput:
-    """The model runner fills this in during a step. The executor calls `read` once the step has ended."""
+    """The results of a step whose copies to the host may still be in flight.
+
+    The model runner fills this in during the step. The executor calls `read` once the step has ended.
+    """
 
     extra_sample_rows: list[int] = field(default_factory=list)  # the row of each token after the spans' own
     logprobs: list[AsyncLogprobs] = field(default_factory=list)
@@ -22,7 +25,7 @@ class AsyncRunnerOutput:
     hidden_sums: tuple[list[TokenSpan], Tensor] | None = None
 
     def read(self, tokens: list[int]) -> RunnerOutput:
-        """`tokens` is the host's copy of the tokens that `ModelRunner.sample` returned."""
+        """Builds the step's output. `tokens` is the host's copy of what `ModelRunner.sample` returned."""
         count = len(tokens) - len(self.extra_sample_rows)
         output = RunnerOutput(tokens[:count], read_by_row(self.logprobs), read_by_row(self.prompt_logprobs))
         for row, token in zip(self.extra_sample_rows, tokens[count:], strict=True):
@@ -40,7 +43,10 @@ class AsyncRunnerOutput:
 
 
 def _rows_with_nan_hidden_states(spans: list[TokenSpan], sums: Tensor) -> list[int]:
-    """A single token that samples is skipped: its logits show a NaN, and it may be a rejected draft token."""
+    """Returns the rows of the spans in which some token's hidden state is NaN or infinite.
+
+    A single token that samples is skipped: its logits show a NaN, and it may be a rejected draft token.
+    """
     is_finite, start, rows = np.isfinite(sums.numpy()), 0, []
     for span in () if is_finite.all() else spans:
         end = start + len(span.tokens)

@@ -1,8 +1,8 @@
 """Runs a `SchedulerOutput` on one rank's device: builds the input tensors, runs the model, and samples.
 
-An executor calls `forward` and then `sample` for each step. On a GPU both only launch work. The runner keeps
-two tensors with a row for each running request: the page table, and the last sampled token. The second lets
-a step be launched before the host knows the previous step's tokens.
+An executor (see `executor.py`) calls `forward` and then `sample` for each step. On a GPU both only launch
+work. The runner keeps two tensors with a row for each running request: the page table, and the last sampled
+token. The second lets a step be launched before the host knows the previous step's tokens.
 """
 
 import copy
@@ -36,7 +36,10 @@ from .input_batch import BatchShape, HostBatch, download, upload
 
 
 class ModelRunner:
-    """The KV pool's last page and row `max_running` are scratch space, which padding and warm-up write to."""
+    """Runs the forward pass and the sampling of each step on one rank, like vLLM's `GPUModelRunner`.
+
+    The KV pool's last page and row `max_running` are scratch space, which padding and warm-up write to.
+    """
 
     def __init__(
         self,
@@ -83,14 +86,14 @@ class ModelRunner:
     def forward(
         self,
         step: SchedulerOutput,
-        mark: Callable[[int], None] = lambda slices: None,
+        on_layer_slices: Callable[[int], None] = lambda slices: None,
         on_layer: Callable[[], None] = lambda: None,
     ) -> None:
         """Runs the forward pass, in a CUDA graph if one fits the batch, and leaves the result in `logits`.
 
-        If `step.reports_layer_progress` is set, `mark` is called with the number of launched layer slices
-        after each slice but the last. `on_layer` is called once in every layer that runs outside a CUDA
-        graph.
+        If `step.reports_layer_progress` is set, `on_layer_slices` is called with the number of launched layer
+        slices after each slice but the last. `on_layer` is called once in every layer that runs outside a
+        CUDA graph.
         """
 
         def after_layer(index: int) -> None:
@@ -98,10 +101,13 @@ class ModelRunner:
             if step.reports_layer_progress:
                 for slices, end in enumerate(self._slice_ends, 1):
                     if end == index:
-                        mark(slices)
+                        on_layer_slices(slices)
 
         def check_for_nan(states: Tensor) -> None:
-            """Most prompt tokens have no logits that would show a NaN, yet their KV is about to be cached."""
+            """Records a sum of each token's hidden state, in which the host will see any NaN.
+
+            Most prompt tokens have no logits that would show a NaN, yet their KV is about to be cached.
+            """
             if self._is_sampler:
                 self._output.hidden_sums = step.spans, download(states.sum(-1, dtype=torch.float32))
 
@@ -127,13 +133,15 @@ class ModelRunner:
         num_sampled, has_prompt_outputs = len(wanted), bool(step.prompt_logprobs or step.embedded)
         if has_prompt_outputs:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
-        keep = upload(wanted, self.device) if num_sampled != len(host.tokens) and self._has_logits else None
+        logits_indices = (
+            upload(wanted, self.device) if num_sampled != len(host.tokens) and self._has_logits else None
+        )
         if hidden is None:
             batch = host.to_device(self._page_table)
-            hidden = self._run(batch, keep, after_layer, received, check_for_nan)
-        elif keep is not None:
+            hidden = self._run(batch, logits_indices, after_layer, received, check_for_nan)
+        elif logits_indices is not None:
             check_for_nan(hidden)
-            hidden = hidden.index_select(0, keep)
+            hidden = hidden.index_select(0, logits_indices)
         if self._pipeline and not self._has_logits:
             self._pipeline.send_hidden_states(hidden)
             return
@@ -242,17 +250,20 @@ class ModelRunner:
         return self._kv.new_empty(tokens, self._model.config.hidden_size, dtype=self._model.dtype)
 
     def _run_in_graph(self, batch: ForwardBatch) -> Tensor:
-        """The input is cloned, or the padding rows' residuals would accumulate with every replay."""
+        """Runs the forward pass that a CUDA graph captures.
+
+        The input is cloned, or the padding rows' residuals would accumulate with every replay.
+        """
         states = self._graph_hidden
         return self._run(batch, received=None if states is None else states[: len(batch.tokens)].clone())
 
     def _run(
         self,
         batch: ForwardBatch,
-        keep: Tensor | None = None,
+        logits_indices: Tensor | None = None,
         after_layer: Callable[[int], None] = lambda _: None,
         received: Tensor | None = None,
-        before_keep: Callable[[Tensor], None] = lambda _: None,
+        check_for_nan: Callable[[Tensor], None] = lambda _: None,
     ) -> Tensor:
         if self._model.adapters:
             self._model.adapters.select(batch.rows)
@@ -261,7 +272,9 @@ class ModelRunner:
         model, dump = self._model, self._model.dump
         hidden = model.embed(tokens) if received is None else received
         capture = dump.new_capture(model.layers) if dump else None
-        hidden = model.forward(hidden, batch, self._layers_kv, keep, after_layer, before_keep, capture)
+        hidden = model.forward(
+            hidden, batch, self._layers_kv, logits_indices, after_layer, check_for_nan, capture
+        )
         if dump and capture:
             dump.save(tokens, batch, capture)
         return hidden

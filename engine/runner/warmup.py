@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 def warm_up_gpu(
     runner: ModelRunner, kernels: Kernels, memory: MemoryPlan, graphs: bool, pdmux: bool
 ) -> list[SmPartition]:
-    """With `pdmux` it returns the SM partitions, whose executors own the graphs instead of `runner`."""
+    """Compiles the runner's kernels, and captures its CUDA graphs if `graphs` is set.
+
+    With `pdmux` it returns the SM partitions, whose executors own the graphs instead of `runner`.
+    """
     from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
 
     assert isinstance(kernels, TritonKernels)

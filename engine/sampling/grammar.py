@@ -1,8 +1,9 @@
 """Computes the token masks of structured output, with llguidance.
 
-The intake calls `Grammars.constrain`, which gives a request a `Constraint`. The scheduler advances that with
-each sampled token, and passes its masks to the logits processors. All of llguidance's work runs on the
-threads of a `MatcherPool`, which post their results to the event loop, so a slow grammar blocks no batch.
+`OpenRequests` in `intake.py` calls `Grammars.constrain`, which gives a request a `Constraint`. The scheduler
+advances that with each sampled token, and passes its masks to the logits processors. All of llguidance's work
+runs on the threads of a `MatcherPool`, which post their results to the event loop, so a slow grammar blocks
+no batch.
 """
 
 import tempfile
@@ -66,7 +67,10 @@ class Grammars:
         constraint.submit_mask(request.tokens[request.output_start : request.prompt_length])
 
     def open_matcher(self, request: Request) -> SequenceMatcher:
-        """Compiling has no bound on time or memory, so the API's sandbox must have checked the grammar."""
+        """Returns a matcher at the start of the request's grammar.
+
+        Compiling has no bound on time or memory, so the API's sandbox must have checked the grammar.
+        """
         return self.pool.open(request.sampling.grammar or "", lambda: request.finished)
 
     def bits(self, tokens: Collection[int] | slice) -> Bits:

@@ -36,7 +36,10 @@ def _pack_biases(biases: dict[int, float]) -> Ints:
 
 @functools.lru_cache(maxsize=16)
 def _biases_of(logit_bias: tuple[tuple[int, float], ...], stop_tokens: frozenset[int]) -> _Biases:
-    """The result is cached, because the prompts of an API batch and the samples of a prompt share it."""
+    """Packs `logit_bias` and the stop tokens into arrays.
+
+    The result is cached, because the prompts of an API batch and the samples of a prompt share it.
+    """
     biases = dict(logit_bias)
     return _Biases(_pack_biases(biases), _pack_biases(biases | dict.fromkeys(stop_tokens, -np.inf)))
 
@@ -100,7 +103,10 @@ class LogitsProcessors:
             _add_at(logits, rows, tokens, values.view(torch.float32))
 
     def _apply_penalties(self, logits: Tensor, inputs: Sequence[ProcessorInput]) -> None:
-        """A request without penalties has uninitialised counts, which its neutral parameters cancel."""
+        """Applies the repetition, presence and frequency penalties to `logits`, in place.
+
+        A request without penalties has uninitialised counts, which its neutral parameters cancel.
+        """
         penalties = [
             (max(s.repetition_penalty, _MIN_REPETITION_PENALTY), s.frequency_penalty, s.presence_penalty)
             for s in (each.sampling for each in inputs)

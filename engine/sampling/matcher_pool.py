@@ -56,7 +56,10 @@ Done = Callable[[Failure | None], None]
 
 
 def raise_if_failed(matcher: LLMatcher) -> None:
-    """A failed matcher's mask allows EOS, as if the match were complete, so callers must check."""
+    """Raises `GrammarError` if the matcher has failed.
+
+    A failed matcher's mask allows EOS, as if the match were complete, so callers must check.
+    """
     if not matcher.is_error():
         return
     reason = matcher.get_error().partition("\n<state>")[0].strip()[:MAX_REASON_CHARS]

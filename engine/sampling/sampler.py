@@ -60,7 +60,11 @@ class SamplingMetadata(NamedTuple):
 
 
 class Sampler:
-    """Each sampled token is also stored in `last_sampled`, where the next step finds it on the device."""
+    """Turns a batch's logits into tokens and logprobs.
+
+    The runner calls `prepare` before the forward pass, and `sample` after it. Each sampled token is also
+    stored in `last_sampled`, where the next step finds it on the device.
+    """
 
     def __init__(self, kernels: Kernels, last_sampled: Tensor, vocab_size: int) -> None:
         self._kernels = kernels

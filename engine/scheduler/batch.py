@@ -17,7 +17,10 @@ class BatchKind(Enum):
 
 
 class ScheduledBatch:
-    """The spans are in this order: decode tokens, prefill chunks, draft tokens."""
+    """One step's batch, from its scheduling until its results have been applied.
+
+    Its spans are in this order: decode tokens, prefill chunks, draft tokens.
+    """
 
     def __init__(self, allocator: KvAllocator, kind: BatchKind) -> None:
         self.output = SchedulerOutput()
@@ -58,7 +61,10 @@ class ScheduledBatch:
         self.requests.append(request)
 
     def max_draft_length(self, request: Request) -> int:
-        """A draft ends before the request's last token, and leaves each decode request its next page."""
+        """Returns how many draft tokens the request may get in this batch.
+
+        A draft ends before the request's last token, and leaves each decode request its next page.
+        """
         end = min(self._allocator.max_tokens(request, self.num_decodes), request.max_length - 1)
         return end - request.num_scheduled_tokens
 
@@ -88,7 +94,9 @@ class ScheduledBatch:
         )
 
     def processor_inputs(self) -> list[ProcessorInput]:
-        """Call this once, after the previous batch's update and before the next batch is scheduled.
+        """Returns the inputs of the logits processors for this batch.
+
+        Call it once, after the previous batch's update and before the next batch is scheduled.
 
         A request whose grammar mask is late gets no input, and its token will be discarded. Its last position
         is scheduled again when the mask is ready.

@@ -47,7 +47,8 @@ class SchedulerOutput(Struct, array_like=True):
 
     spans: list[TokenSpan] = field(default_factory=list)
     page_updates: list[PageUpdate] = field(default_factory=list)
-    reports_layer_progress: bool = False  # report each layer slice that has written its KV, for a hand-off
+    # If set, the executor reports each layer slice that has written its KV, so a hand-off can send it early.
+    reports_layer_progress: bool = False
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the pass
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     embedded: list[int] = field(default_factory=list)  # the spans whose last hidden state is an embedding

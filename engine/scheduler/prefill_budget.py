@@ -1,6 +1,7 @@
 """Limits the prefill tokens in a batch with decode requests, so that their ITL stays within the target.
 
-The limit applies only to requests marked `is_itl_limited`. The target is `--gap-target-ms`.
+The limit applies only to requests marked `is_itl_limited`, which are those that the router sends to a decode
+worker for a local prefill. The target is `--gap-target-ms`.
 """
 
 MIN_PREFILL_TOKENS = 16  # so that a prefill advances even if decoding alone misses the target
@@ -9,8 +10,9 @@ _SMOOTHING = 1 / 4  # the latest step's weight in the moving average
 
 
 class PrefillBudget:
-    """Sets `tokens` to the latest step's prefill tokens, scaled by the target over that step's duration.
+    """Adapts `tokens`, the limit on a step's prefill tokens, to the measured step times.
 
+    The new limit is the latest step's prefill tokens, scaled by the target over that step's duration.
     Part of a step's duration does not grow with its prefill tokens, so this nears the target from below.
     """
 
@@ -22,7 +24,10 @@ class PrefillBudget:
 
     @property
     def is_decode_saturated(self) -> bool:
-        """Whether decoding takes over half of each step, so a paced prefill would take twice as long."""
+        """Whether decoding alone uses over half of the ITL target.
+
+        An ITL-limited prefill would then take at least twice as long. Routers read it as `Status.pressed`.
+        """
         return self._decode_step_s > self._aim_s / 2
 
     def record_step(self, num_prefill_tokens: int, is_itl_limited: bool, duration_s: float) -> None:

@@ -32,7 +32,11 @@ _FINISHED = RequestStatus.FINISHED  # the per-token loop reads a global faster t
 
 
 class Scheduler:
-    """`SchedulerInterface` in engine/handoff.py describes the methods that the KV connectors call."""
+    """Keeps the request queues, forms each step's batch, and turns the sampled tokens into events.
+
+    It implements `SchedulerInterface` in `engine/handoff.py`, which describes the methods that the KV
+    connectors and the cache tiers call.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,8 @@ class Scheduler:
             RequestStatus.RUNNING: self.running,
         }
         self._tiers: CacheTiers | None = None
-        self._blocked_import: Request | None = None  # waits in the importer, for the same rows and pages
+        # The importer's next request, if it does not fit yet. It competes with `waiting` for rows and pages.
+        self._blocked_import: Request | None = None
         self._free_rows = list(reversed(range(config.max_running)))
         self._in_flight: deque[ScheduledBatch] = deque()
 
@@ -100,7 +105,8 @@ class Scheduler:
             decodes, speculator = [], None
         if speculator:
             in_flight = [other for other in self._in_flight if other.kind is not BatchKind.PREFILL]
-            # Steps with prefill chunks are long and must follow each other without a pause, so no drafts.
+            # Speculation waits for the steps in flight, and that would leave the device idle between prefill
+            # chunks. So a batch with prefill chunks offers the speculator no request to draft for.
             if speculator.must_wait([] if prefills and kind is BatchKind.ALL else decodes, in_flight):
                 return None
             if draft_step := speculator.schedule_draft_step():
@@ -120,7 +126,10 @@ class Scheduler:
         return batch
 
     def _running_available_to(self, kind: BatchKind) -> list[Request]:
-        """The two pdmux executors are not ordered, so a request in flight on one cannot go to the other."""
+        """Returns the running requests that are not in flight on the other pdmux executor.
+
+        The two executors run concurrently, so they must never compute the same request at once.
+        """
         busy = {request for batch in self._in_flight if batch.kind is not kind for request in batch.requests}
         return [request for request in self.running if request not in busy]
 
@@ -300,7 +309,7 @@ class Scheduler:
             self._append_first_tokens(request, tokens, logprobs)
 
     def _append_first_tokens(self, request: Request, tokens: list[int], logprobs: Sequence[Logprobs]) -> None:
-        """Takes one token for each sample. A request with several samples forks into them and finishes."""
+        """Appends each sample's first token. A request with several samples forks into them and finishes."""
         if not request.will_fork:
             self._append(request, tokens[0], logprobs[0] if logprobs else None)
             return
@@ -334,7 +343,7 @@ class Scheduler:
     # Adding and ending requests.
 
     def add(self, request: Request) -> None:
-        """Queues a request for prefill. While its grammar compiles it waits apart, and blocks no other."""
+        """Queues a request for prefill. It waits in a separate queue while its grammar compiles."""
         self.stages.enter(request, "grammar" if request.awaits_mask else "queue")
         if request.awaits_mask:
             self._move(request, RequestStatus.WAITING_FOR_GRAMMAR)

@@ -45,7 +45,10 @@ class StageTimer:
         self._leave(request, self._clock())
 
     def record_step(self, num_tokens: int) -> None:
-        """Records ITL. A step contains every decode request, so the time since the last is the ITL of all."""
+        """Records the ITL of a step's tokens.
+
+        A step contains every decode request, so the time since the previous step is the ITL of them all.
+        """
         if num_decoding := len(self.entered_at["decode"]):
             now = self._clock()
             self._stats.timings.token_gaps_s.add(now - self._last_step_at, min(num_decoding, num_tokens))

@@ -33,7 +33,10 @@ class AutoDisable:
         self._paused_batch_size = 0
 
     def allows(self, batch_size: int) -> bool:
-        """Plain steps of this size must have been timed first. A pause ends early if the batch has halved."""
+        """Whether a batch of this size may get drafts now.
+
+        Plain steps of this size must have been timed first. A pause ends early if the batch has halved.
+        """
         is_paused = self._num_steps < self._paused_until and 2 * batch_size > self._paused_batch_size
         return not is_paused and len(self._timings(batch_size)) == _NUM_TIMED_STEPS
 
@@ -43,7 +46,10 @@ class AutoDisable:
         self._timed_at[batch_size] = self._num_steps
 
     def record_round(self, batch_size: int, num_tokens: int, duration_s: float) -> None:
-        """`duration_s` covers the verification step, and all the waiting and drafting before it."""
+        """Adds a round of speculation to the balance, and starts a pause if the balance is negative.
+
+        `duration_s` covers the verification step, and all the waiting and drafting before it.
+        """
         plain_s = median(self._timings(batch_size) or [0])
         self._num_steps += 1
         cost = duration_s / plain_s if plain_s else 1
@@ -69,7 +75,10 @@ class RequestSpecState:
     paused_until: int = 0  # the request gets no draft while it has fewer tokens than this
 
     def record_draft(self, num_accepted: int, num_tokens: int) -> None:
-        """After four misses the request goes 8 tokens without a draft. Each further miss doubles that."""
+        """Records how a draft fared, and pauses the request's drafts if they keep failing.
+
+        After four misses the request goes 8 tokens without a draft. Each further miss doubles that.
+        """
         self.misses = 0 if num_accepted else self.misses + 1
         if self.misses > _ALLOWED_MISSES:
             self.paused_until = num_tokens + min(2**self.misses // 2, _MAX_PAUSE_TOKENS)

@@ -19,7 +19,7 @@ _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between tw
 
 
 def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | None:
-    """Returns None if the worker has no draft model."""
+    """Returns the draft model's configuration, or None if the worker has no draft model."""
     settings, device = model.settings, model.device
     if (path := settings.speculative_draft_model_path) is None:
         return None
@@ -38,7 +38,10 @@ def draft_model_errors(path: str) -> Iterator[None]:
 
 
 def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -> EngineSettings:
-    """The draft model runs unsharded on rank 0, so its head count need not be divisible by the TP size."""
+    """Returns the draft model's engine settings.
+
+    The draft model runs unsharded on rank 0, so its head count need not be divisible by the TP size.
+    """
     return EngineSettings(
         model_path=path,
         load_format=settings.load_format,
@@ -55,7 +58,10 @@ def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -
 
 
 def _check_vocabularies(model: str, size: int, draft: str) -> None:
-    """Models of one family pad their vocabularies differently, and may add special tokens of their own."""
+    """Raises `SetupError` unless both models give ordinary tokens the same ids.
+
+    Models of one family pad their vocabularies differently, and may add special tokens of their own.
+    """
     draft_size = read_model(model_folder(draft, with_weights=False)).config.vocab_size
     tokens, draft_tokens = plain_vocabulary(model), plain_vocabulary(draft)
     if not (tokens and draft_tokens):

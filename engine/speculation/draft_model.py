@@ -43,7 +43,10 @@ class ModelDrafter:
         return len(request.tokens) + request.num_pending_outputs + count <= self._config.context_length
 
     def schedule(self, requests: list[Request], count: int) -> SchedulerOutput | None:
-        """A request that is no longer listed frees its pages. It may find them in the prefix cache later."""
+        """Returns the draft model's next step for these requests, or None if it has nothing to compute.
+
+        A request that is no longer listed frees its pages. It may find them in the prefix cache later.
+        """
         for request, draft_request in list(self._draft_requests.items()):
             self._keep_accepted(draft_request)
             if request not in requests or not self._extend(draft_request, count):
@@ -76,7 +79,10 @@ class ModelDrafter:
         self._allocator.cache_full_pages(draft_request)
 
     def _admit(self, request: Request, count: int) -> None:
-        """The draft uses the request's seed and temperature, so similar models mostly sample alike."""
+        """Creates the request's draft request, if the draft model's pool has room for it.
+
+        The draft uses the request's seed and temperature, so similar models mostly sample alike.
+        """
         params, length, allocator = request.sampling, len(request.tokens), self._allocator
         sampling = Sampling(1, params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
         draft_request = Request("", request.tokens, sampling, hash_seed=request.hash_seed)

@@ -22,7 +22,10 @@ MAX_SPEC_SPANS = 128  # in a batch with drafts; beyond that, the GEMMs are no lo
 
 
 class Drafter(Protocol):
-    """Proposes draft tokens. A wrong draft costs time, but never changes the output."""
+    """Proposes draft tokens. A wrong draft costs time, but never changes the output.
+
+    `NgramDrafter` in `ngram.py` and `ModelDrafter` in `draft_model.py` implement it.
+    """
 
     def may_draft(self, request: Request, count: int) -> bool:
         """Whether a draft is likely. The request's last token may still be on the device."""
@@ -133,7 +136,9 @@ class Speculator:
     def _accept(
         self, request: Request, draft: list[int], sampled: list[int], logprobs: list[Logprobs] | None
     ) -> list[AcceptedToken]:
-        """`sampled[n]` is the target model's token after `draft[:n]`. Missing grammar masks shorten the list.
+        """Returns the tokens that the accepted part of the draft gained.
+
+        `sampled[n]` is the target model's token after `draft[:n]`. Missing grammar masks shorten the list.
 
         A token from NaN logits is not accepted. If the request gets that far, a later step fails it there.
         """

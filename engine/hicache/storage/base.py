@@ -24,7 +24,8 @@ _BATCH_RECORDS = 128  # the file back end has a file open for each
 class StorageBackend(Protocol):
     """One thread's connection to storage, which is opened with a buffer of records.
 
-    The record of a call's n-th key is the n-th row of that buffer. Any call may hang, or raise `OSError`.
+    `FileBackend` and `RedisBackend` implement it. The record of a call's n-th key is the n-th row of that
+    buffer. Any call may hang, or raise `OSError`.
     """
 
     def read(self, keys: Sequence[str]) -> list[int]:

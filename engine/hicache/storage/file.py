@@ -91,7 +91,7 @@ def _on_disk(size_bytes: int) -> int:
 
 
 class FileIo(Protocol):
-    """Moves records between the rows of a buffer and open files."""
+    """Moves records between the rows of a buffer and open files. `PlainIo` and `NixlIo` implement it."""
 
     def transfer(self, files: Mapping[int, int], is_write: bool) -> None:
         """`files` maps a row to a file descriptor. Moves each whole row, or raises `OSError`."""

@@ -1,4 +1,4 @@
-"""A paced prefill on a decode worker keeps the ITL of the decode requests within the target."""
+"""An ITL-limited prefill on a decode worker keeps the ITL of the decode requests within the target."""
 
 import pytest
 
@@ -46,7 +46,7 @@ def test_a_prefill_advances_even_if_decoding_alone_misses_the_target():
     assert max(tokens for tokens, _ in steps_of(2 * TARGET_S)) == MIN_PREFILL_TOKENS
 
 
-def test_a_worker_is_pressed_until_its_decode_steps_take_under_half_the_target():
+def test_decode_is_saturated_until_its_steps_take_under_half_the_target():
     budget, found = PrefillBudget(TARGET_S), []
     for tokens, duration_s in (1000, 0.005), (0, 0.005), (1000, 1.0), (MIN_PREFILL_TOKENS, 0.013):
         for _ in range(20):
@@ -56,5 +56,5 @@ def test_a_worker_is_pressed_until_its_decode_steps_take_under_half_the_target()
 
 
 @pytest.mark.parametrize("case", [{"is_itl_limited": False}, {"has_stream": False}])
-def test_a_prefill_is_not_limited_unless_it_is_paced_and_others_decode(case):
+def test_a_prefill_is_not_limited_unless_it_is_itl_limited_and_others_decode(case):
     assert [tokens for tokens, _ in steps_of(0.01, **case)] == [1000, 500]
