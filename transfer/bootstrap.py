@@ -88,7 +88,7 @@ def serve_bootstrap(listener: socket.socket, route: Route, cluster_keys: Cluster
     _serve(listener, route.boot_id, web.get("/route", get_route))
 
 
-def serve_witness(listener: socket.socket, boot_id: str) -> None:
+def serve_liveness_endpoint(listener: socket.socket, boot_id: str) -> None:
     """Serves only `/boot_id` and `/health`, which show a peer that this process has not exited."""
     _serve(listener, boot_id)
 

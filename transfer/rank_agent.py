@@ -150,7 +150,7 @@ class RankAgent:
             case Drop(peer, exited):
                 for _, _, channel in self._peers.pop(peer):
                     if exited:
-                        channel.forget()
+                        channel.on_peer_exit()
             case Allow(serial, ticket, pages):
                 ranges = page_ranges(pages, pages, self._shape.layout.page_bytes)
                 self.transport.allow(ticket, [(offset, size) for _, offset, size in ranges])

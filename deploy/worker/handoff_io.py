@@ -17,7 +17,7 @@ from ...common.net import zmq_sockets
 from ...common.net.address import ANY_PORT, Address, PortRange, bare_host, is_loopback, is_wildcard, listen
 from ...common.net.reactor import Reactor
 from ...engine.loader.load import LoadedRank
-from ...transfer.bootstrap import Route, serve_bootstrap, serve_witness
+from ...transfer.bootstrap import Route, serve_bootstrap, serve_liveness_endpoint
 from ...transfer.checksum import Checksums
 from ...transfer.control import ControlClient, ControlServer
 from ...transfer.protocol import PROTOCOL_VERSIONS, Identity, Witness
@@ -67,7 +67,7 @@ class HandoffIo:
         else:
             listener = listen(self._options.host, settings.disaggregation_control_port, _CONTROL_FLAG)
             liveness_port = self.control_port = listener.getsockname()[1]
-            serve_witness(listener, boot_id)
+            serve_liveness_endpoint(listener, boot_id)
         self.witness = Witness(Address(self._options.advertised_host, liveness_port), boot_id)
 
     def build_handoff(self, loaded: LoadedRank, reactor: Reactor) -> Handoff:

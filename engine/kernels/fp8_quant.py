@@ -24,11 +24,11 @@ def storage_type(device: torch.device) -> torch.dtype:
 
 
 @kernel
-def nearest(x: tl.tensor) -> tl.tensor:
+def round_to_fp8(x: tl.tensor) -> tl.tensor:
     """Rounds float32 to the nearest FP8 value, and returns it as float32. It saturates, and NaN stays NaN.
 
-    A kernel that also stores the FP8 value must use this instead of `widen(narrow(x))`, for which ptxas 12.8
-    assigns wrong registers.
+    A kernel that also stores the FP8 value must use this instead of `fp8_to_fp16(to_fp8(x))`, for which ptxas
+    12.8 assigns wrong registers.
     """
     size = tl.minimum(tl.abs(x), 448.0)
     # Adding 2**20 times the leading bit leaves three mantissa bits. Below 2**-6, FP8 is subnormal.
@@ -40,19 +40,19 @@ def nearest(x: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def narrow(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+def to_fp8(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Converts float32 to the nearest FP8 value, in the type `STORED`."""
     if STORED.is_fp8() and tl.target_info.cuda_capability_geq(9):  # on Ada, Triton rounds to float16 first
         stored = x.to(STORED)
     else:
-        half = (tl.abs(nearest(x)) * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True)
+        half = (tl.abs(round_to_fp8(x)) * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True)
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
         stored = (tl.where(x == x, half.to(tl.int32) >> 7, 0x7F) | sign).to(tl.uint8).to(STORED, bitcast=True)
     return stored
 
 
 @kernel
-def widen(stored: tl.tensor) -> tl.tensor:
+def fp8_to_fp16(stored: tl.tensor) -> tl.tensor:
     """Converts FP8 to float16, which holds every value exactly."""
     if stored.dtype.is_fp8():
         wide = stored.to(tl.float16)
@@ -115,7 +115,7 @@ def _quantise_row(
     tl.store(scales_ptr + token, scale)
     tl.store(
         out_ptr + offsets,
-        narrow(row.to(tl.float32) * tl.div_rn(1.0, scale), out_ptr.dtype.element_ty),
+        to_fp8(row.to(tl.float32) * tl.div_rn(1.0, scale), out_ptr.dtype.element_ty),
         mask,
     )
 

@@ -168,7 +168,7 @@ class Kernels(Protocol):
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""
 
-    def divide_adapters(self, ids: Tensor, adapters: int) -> AdapterWork:
+    def group_by_adapter(self, ids: Tensor, adapters: int) -> AdapterWork:
         """Groups the tokens into tiles by adapter. `ids` has each token's adapter, or -1 for none."""
 
     def add_adapters(self, out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:

@@ -132,8 +132,8 @@ def _lora_expand(
     tl.store(outs, acc, mask)
 
 
-def divide_adapters(ids: Tensor, adapters: int) -> AdapterWork:
-    """Implements `Kernels.divide_adapters`."""
+def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
+    """Implements `Kernels.group_by_adapter`."""
     rows = len(ids)
     tile = _SMALL_TILE if rows <= _FEW_ROWS else _LARGE_TILE
     tiles = rows // tile + min(adapters, rows)

@@ -23,7 +23,7 @@ class TritonKernels:
     silu_mul = staticmethod(activation.act_and_mul)
     gelu_mul = staticmethod(partial(activation.act_and_mul, gelu=True))
     sample = staticmethod(sampling.sample)
-    divide_adapters = staticmethod(lora.divide_adapters)
+    group_by_adapter = staticmethod(lora.group_by_adapter)
     add_adapters = staticmethod(lora.add_adapters)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -71,7 +71,7 @@ class AdapterBank:
     def select(self, rows: Tensor) -> None:
         """Sets the row of each token for the GEMMs that follow."""
         token_adapters = self._row_adapters.index_select(0, rows)
-        self._state.work = self._ctx.kernels.divide_adapters(token_adapters, len(self._indices))
+        self._state.work = self._ctx.kernels.group_by_adapter(token_adapters, len(self._indices))
 
     def _stack(self, matrix: MatrixShard, rank: int) -> AdapterStack:
         """Slices all adapters as `matrix` is sliced, so a row-parallel layer's all-reduce sums them too."""

@@ -25,7 +25,7 @@ class Decoder(Layer, ABC):
     """One rank's part of a causal LM. All ranks of a pipeline stage make the same calls in the same order."""
 
     model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that select the family
-    activation: ClassVar[tuple[str, str]]  # the field of config.json that names it, and the supported value
+    activation: ClassVar[tuple[str, str]]  # its field in config.json, and the supported value
     embedding_module: ClassVar[str]
     layers_module: ClassVar[str]
     final_norm_module: ClassVar[str]
@@ -50,7 +50,8 @@ class Decoder(Layer, ABC):
         self.adapters: AdapterBank | None = None
         self.dump: TensorDump | None = None
 
-        # A fine-tune may have trained its own head and left the flag on. transformers then unties them too.
+        # A fine-tune may have trained its own LM head and left `tie_word_embeddings` on. The head and the
+        # embedding are then loaded separately, as in transformers.
         modules = self.embedding_module, self.lm_head_module
         tied = ctx.checkpoint.tied_module(*modules) if config.tied_embeddings else None
         self.embedding = self.lm_head = None
@@ -63,7 +64,11 @@ class Decoder(Layer, ABC):
         self._kv_groups = [config.group_at(index) for index in sharding.layers]
 
     def sublayers(self) -> Iterable[object]:
-        """The two largest matrices load first, because loading one takes scratch memory of its own size."""
+        """Returns the sublayers in loading order.
+
+        The LM head and the embedding load first, because loading a matrix takes scratch memory of its own
+        size and these two are the largest.
+        """
         is_tied = self.lm_head and self.lm_head.tied_to  # the embedding is then a sublayer of the head
         return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
 
@@ -80,34 +85,40 @@ class Decoder(Layer, ABC):
         residual: Tensor,
         batch: ForwardBatch,
         kv: Sequence[Tensor],
-        keep: Tensor | None,
+        logits_indices: Tensor | None,
         after_layer: Callable[[int], None],
-        before_keep: Callable[[Tensor], None],
+        check_for_nan: Callable[[Tensor], None],
         capture: HiddenStates | None = None,
     ) -> Tensor:
         """Runs this pipeline stage's layers, which write every token's KV.
 
         `residual` holds the input embeddings, or the previous stage's output, and is overwritten. The last
-        stage returns the normalised hidden states of the tokens in `keep` (None keeps all). An earlier stage
-        returns the residual stream for the next one. `capture` receives the outputs of the layers it names.
+        stage returns the normalised hidden states of the tokens in `logits_indices` (None selects all
+        tokens). An earlier stage returns the residual stream for the next one. `capture` receives the outputs
+        of the layers it names.
 
         `after_layer` is given the layer's position within the stage. It follows an all-reduce, so by then
-        every rank has written that layer's KV. `before_keep` is given [tokens, features] states of all
-        tokens before those outside `keep` are dropped; a NaN in a token's KV shows in that token's row.
+        every rank has written that layer's KV. `check_for_nan` is given [tokens, features] states of all
+        tokens, before the tokens outside `logits_indices` are dropped. A NaN in a token's KV shows in that
+        token's row.
         """
         num_groups, last, update = len(self.config.pattern), len(self.layers) - 1, None
         batches = batch.by_group(num_groups)
         for position, (index, layer) in enumerate(self.layers.items()):
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position // num_groups], layer_batch)
-            # After the last attention no token affects another, so the rest of the layer can skip most.
-            if keep is not None and position == last and not capture:
-                before_keep(residual)
-                before_keep(attended)  # the last layer's own KV has not reached the residual stream yet
-                if self.adapters and len(keep):
-                    self.adapters.select(batch.rows.index_select(0, keep))
-                attended, residual = attended.index_select(0, keep), residual.index_select(0, keep)
-                keep = None
+            # After the last attention no token affects another, so the output projection and the MLP run only
+            # for the tokens that need logits.
+            if logits_indices is not None and position == last and not capture:
+                check_for_nan(residual)
+                check_for_nan(attended)  # the last layer's own KV has not reached the residual stream yet
+                if self.adapters and len(logits_indices):
+                    self.adapters.select(batch.rows.index_select(0, logits_indices))
+                attended, residual = (
+                    attended.index_select(0, logits_indices),
+                    residual.index_select(0, logits_indices),
+                )
+                logits_indices = None
                 if not len(residual):
                     return residual
             update = layer.project_attention(attended, residual)
@@ -119,10 +130,10 @@ class Decoder(Layer, ABC):
         hidden = self.final_norm.forward(update, residual)
         if not self.lm_head:  # here too, the norm ran only for its residual add
             return residual
-        if keep is None:
+        if logits_indices is None:
             return hidden
-        before_keep(hidden)
-        return hidden.index_select(0, keep)
+        check_for_nan(hidden)
+        return hidden.index_select(0, logits_indices)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         assert self.lm_head, "only the last pipeline stage has the LM head"

@@ -23,7 +23,7 @@ from twostroke.common.net.address import ANY_PORT, listen
 from twostroke.common.net.http_framing import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming
 from twostroke.deploy.server.follower_host import _create_app as create_follower_app
 from twostroke.deploy.server.http import still_loading
-from twostroke.transfer.bootstrap import serve_witness
+from twostroke.transfer.bootstrap import serve_liveness_endpoint
 
 ROUTERS = ["router", "router-tls", "mini-lb", "mini-lb-tls"]
 EVERY_PORT = [*ROUTERS, "worker", "loading", "follower", "boot-id"]
@@ -73,7 +73,7 @@ def ports(tiny_tokenizer, tls):
         for name, app in (("loading", still_loading), ("follower", create_follower_app(1))):
             found[name] = servers.enter_context(contextlib.closing(AppServer(app)))
         numbers = {name: server.address.port for name, server in found.items()}
-        serve_witness(witness := listen("127.0.0.1", ANY_PORT, ""), "boot")
+        serve_liveness_endpoint(witness := listen("127.0.0.1", ANY_PORT, ""), "boot")
         numbers["boot-id"] = witness.getsockname()[1]
         ports = {
             name: SimpleNamespace(

@@ -14,7 +14,7 @@ from twostroke.common.auth.cluster_key import NO_KEY, ClusterKeys
 from twostroke.common.net.address import ANY_PORT, Address, listen
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.net.zmq_sockets import bind_router
-from twostroke.transfer.bootstrap import BootstrapClient, Route, serve_bootstrap, serve_witness
+from twostroke.transfer.bootstrap import BootstrapClient, Route, serve_bootstrap, serve_liveness_endpoint
 from twostroke.transfer.control import ControlClient, ControlServer
 from twostroke.transfer.protocol import Endpoint, Heartbeat, Target, Witness
 
@@ -44,7 +44,7 @@ def client():
 def test_a_look_up_resolves_the_hosts_of_the_witnesses(client):
     hosts = {"0.0.0.0": "127.0.0.2", "localhost": "127.0.0.1", "127.0.0.3": "127.0.0.3"}
     witnesses = [
-        Witness(Address(name, start(serve_witness, "rank", host=ip).port), "rank")
+        Witness(Address(name, start(serve_liveness_endpoint, "rank", host=ip).port), "rank")
         for name, ip in hosts.items()
     ]
     route = Route("boot", IDENTITY, "::", 9, witnesses=witnesses)
@@ -67,7 +67,7 @@ def test_pairing_fails_if_a_witness_never_answers(client):
 
 def test_the_kv_address_of_a_decode_worker_must_be_an_allowed_peer():
     client = BootstrapClient(NO_KEY, AllowedPeers.parse("127.0.0.1"))
-    witness = Witness(start(serve_witness, "rank"), "rank")
+    witness = Witness(start(serve_liveness_endpoint, "rank"), "rank")
     named, outside = (Target(Endpoint(0, Address(host, 7)), witness) for host in ("localhost", "127.0.0.2"))
     assert call(client.resolve_targets, [named])[0].endpoint.address == Address("127.0.0.1", 7)
     assert "--allowed-peers" in call(client.resolve_targets, [named, outside]).reason
@@ -75,7 +75,7 @@ def test_the_kv_address_of_a_decode_worker_must_be_an_allowed_peer():
 
 def test_only_a_refused_connection_or_another_boot_id_proves_an_exit(client, monkeypatch):
     for address in (
-        start(serve_witness, "boot"),
+        start(serve_liveness_endpoint, "boot"),
         start(serve_bootstrap, ROUTE, ClusterKeys.parse(OLD)),
     ):
         assert call(client.has_exited, address, "boot") is False
@@ -89,7 +89,7 @@ def test_only_a_refused_connection_or_another_boot_id_proves_an_exit(client, mon
 def test_the_control_client_runs_callbacks_on_the_reactor_thread():
     reactor, answers = Reactor(), []
     control = ControlClient("me", reactor, NO_KEY, ANY_PEER)
-    control.has_exited(start(serve_witness, "new"), "old", answers.append)
+    control.has_exited(start(serve_liveness_endpoint, "new"), "old", answers.append)
     assert answers == []
     assert reactor.poll(30)
     assert answers == [True]

@@ -67,7 +67,7 @@ def failure_of_a_write(monkeypatch):
         before_write()
         channel.write(1, [ByteRange(0, 0, 64)], outcomes.put)
         error = outcomes.get(timeout=60).error
-        channel.forget()
+        channel.on_peer_exit()
         return with_advice(f"the KV transfer failed: {error}")
 
     return write

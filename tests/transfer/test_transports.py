@@ -176,7 +176,7 @@ def test_forget_settles_a_write_whose_peer_was_killed_on_the_link(kind, connect,
     assert sender.settled(queued).error
     sender.close(channel)
     assert sender.outcomes(write)[-1].settled == (kind.backend == "tcp")
-    sender.forget(channel)
+    sender.on_peer_exit(channel)
     assert sender.settled(write).error
 
 
@@ -250,7 +250,7 @@ def test_closing_waits_for_a_stalled_write_on_the_link_unless_it_is_forgotten(ki
     sender.close(channel)
     assert sender.settled(queued).error
     assert sender.first_outcome(write).settled == (kind.backend == "tcp")
-    sender.forget(channel)
+    sender.on_peer_exit(channel)
     assert sender.settled(write).error
 
 

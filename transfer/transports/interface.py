@@ -80,13 +80,13 @@ class Channel(Protocol):
         """Starts a write, and calls `report` on any thread with exactly one settled result.
 
         One failure that has not settled may come before that result. A write that cannot be cancelled settles
-        only when it completes, or after `forget`.
+        only when it completes, or after `on_peer_exit`.
         """
 
     def close(self) -> None:
         """Starts no more writes, settles those that are safe to settle, and releases the peer."""
 
-    def forget(self) -> None:
+    def on_peer_exit(self) -> None:
         """Settles every write. Call it after `close`, once the peer's process is known to have exited."""
 
 

@@ -50,7 +50,7 @@ class ThreadedChannel:
         self._queue.put(None)
         self._writer.interrupt()
 
-    def forget(self) -> None:
+    def on_peer_exit(self) -> None:
         """Does nothing, because `close` already settles every write."""
 
     def _run(self) -> None:

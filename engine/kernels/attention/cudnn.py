@@ -64,7 +64,7 @@ def _merge_block(
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     FIRST: tl.constexpr,
 ) -> None:
     """Merges one token's attention to a new block of keys into its result so far.
@@ -72,9 +72,13 @@ def _merge_block(
     `out` is [tokens, heads * head size] and `lse` is [tokens, heads], in base 2. cuDNN's `new_lse` is [heads,
     tokens], in base e. Programs count from the last token, so a smaller grid skips the first tokens.
     """
-    token, heads, features = TOKENS - 1 - tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, HEAD)[None, :]
+    token, heads, features = (
+        TOKENS - 1 - tl.program_id(0),
+        tl.arange(0, PADDED),
+        tl.arange(0, HEAD_DIM)[None, :],
+    )
     slots, mask = token * HEADS + heads, heads < HEADS
-    target = out_ptr + slots[:, None] * HEAD + features
+    target = out_ptr + slots[:, None] * HEAD_DIM + features
     result = tl.load(new_ptr + token * TOKEN_STRIDE + heads[:, None] * HEAD_STRIDE + features, mask[:, None])
     lse = tl.load(new_lse_ptr + heads * TOKENS + token, mask, other=0.0) * 1.4426950408889634
     if not FIRST:

@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import storage_type, widen
+from ..fp8_quant import fp8_to_fp16, storage_type
 from ..interface import FP8
 from ..launch import (
     kernel,
@@ -34,7 +34,9 @@ _PREFETCHED_KEYS = tl.constexpr(64)
 
 
 @kernel
-def _widen_half(pairs: tl.tensor, ODD: tl.constexpr, NATIVE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+def _convert_fp8_half(
+    pairs: tl.tensor, ODD: tl.constexpr, NATIVE: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
     """Converts the even or the odd FP8 value of each 16-bit pair to `TYPE`."""
     if NATIVE:
         pick: tl.constexpr = "prmt.b32 t, $1, 0, 0x4431;" if ODD else "prmt.b32 t, $1, 0, 0x4420;"
@@ -43,7 +45,7 @@ def _widen_half(pairs: tl.tensor, ODD: tl.constexpr, NATIVE: tl.constexpr, TYPE:
         )
         wide = tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
     else:
-        wide = widen((pairs >> 8 if ODD else pairs).to(tl.uint8))
+        wide = fp8_to_fp16((pairs >> 8 if ODD else pairs).to(tl.uint8))
     return wide.to(TYPE)
 
 
@@ -53,12 +55,12 @@ def _prefetch(
     pages_ptr: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
 ) -> None:
     """Prefetches a split's first pages into L2 while earlier kernels run, with one thread for each page."""
-    first, last = start // PAGE, (tl.minimum(end, start + _PREFETCHED_KEYS) - 1) // PAGE
+    first, last = start // PAGE_SIZE, (tl.minimum(end, start + _PREFETCHED_KEYS) - 1) // PAGE_SIZE
     pages = tl.load(pages_ptr + tl.minimum(first + tl.arange(0, 32), last)).to(tl.int64)
     code: tl.constexpr = (
         "{.reg .pred p; .reg .s32 t; mov.u32 t, %tid.x; setp.lt.s32 p, t, $3;"
@@ -85,8 +87,8 @@ def _decode_attention(
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -103,7 +105,7 @@ def _decode_attention(
     With FP8, `kv` is viewed as int16, and the variables named `even` and `odd` hold every second feature.
     """
     fp8: tl.constexpr = kv_scales_ptr is not None
-    stored: tl.constexpr = HEAD // 2 if fp8 else HEAD
+    stored: tl.constexpr = HEAD_DIM // 2 if fp8 else HEAD_DIM
     read: tl.constexpr = max(stored, 16)  # `tl.dot` needs 16 or more, so a small head is read twice
     split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     pdl_launch_dependents(PDL)
@@ -120,21 +122,23 @@ def _decode_attention(
         start = (skipped + start // KEYS * (blocks - skipped) // blocks) * KEYS
         end = tl.minimum((skipped + tl.cdiv(end, KEYS) * (blocks - skipped) // blocks) * KEYS, length)
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
-    within, features, last_page = tl.arange(0, KEYS), tl.arange(0, read), tl.maximum(end - 1, 0) // PAGE
+    within, features, last_page = tl.arange(0, KEYS), tl.arange(0, read), tl.maximum(end - 1, 0) // PAGE_SIZE
     if read > stored:
         features %= stored
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
-    next_pages = tl.load(pages_ptr + tl.minimum(start // PAGE + within // PAGE, last_page))
+    next_pages = tl.load(pages_ptr + tl.minimum(start // PAGE_SIZE + within // PAGE_SIZE, last_page))
     scale = SCALE * tl.load(kv_scales_ptr + kv_head) if fp8 else SCALE
     value_scale = tl.load(kv_scales_ptr + KV_HEADS + kv_head) if fp8 else 1.0
-    if PDL and PAGE <= KEYS:
-        page_bytes: tl.constexpr = PAGE * stored * kv_ptr.dtype.element_ty.primitive_bitwidth // 4
-        _prefetch(head_ptr, pages_ptr, start, tl.maximum(end, 1), PAGE, PAGE_STRIDE, page_bytes)
+    if PDL and PAGE_SIZE <= KEYS:
+        page_bytes: tl.constexpr = PAGE_SIZE * stored * kv_ptr.dtype.element_ty.primitive_bitwidth // 4
+        _prefetch(head_ptr, pages_ptr, start, tl.maximum(end, 1), PAGE_SIZE, PAGE_STRIDE, page_bytes)
     pdl_wait(PDL)
 
     members, own = tl.arange(0, COLUMNS), tl.arange(0, 2 * read if fp8 else read)[None, :]
-    heads, mask = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD)
-    even = tl.load(qkv_ptr + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + own, mask, other=0.0)
+    heads, mask = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD_DIM)
+    even = tl.load(
+        qkv_ptr + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + own, mask, other=0.0
+    )
     if fp8:
         even, odd = tl.split(
             tl.reshape(even.to(tl.float16) if even.dtype == tl.bfloat16 else even, (COLUMNS, read, 2))
@@ -148,29 +152,35 @@ def _decode_attention(
         inside = within < end - block * KEYS  # unwritten memory could hold NaN
         if WINDOW is not None:
             inside &= within >= oldest - block * KEYS
-        offsets = (within + block % (PAGE // KEYS) * KEYS if PAGE > KEYS else within % PAGE) * stored
+        offsets = (
+            within + block % (PAGE_SIZE // KEYS) * KEYS if PAGE_SIZE > KEYS else within % PAGE_SIZE
+        ) * stored
         pages = head_ptr + next_pages.to(tl.int64) * PAGE_STRIDE
-        next_page = (block + 1) // (PAGE // KEYS) if PAGE > KEYS else (block + 1) * (KEYS // PAGE)
-        next_pages = tl.load(pages_ptr + tl.minimum(next_page + within // PAGE, last_page))
+        next_page = (
+            (block + 1) // (PAGE_SIZE // KEYS) if PAGE_SIZE > KEYS else (block + 1) * (KEYS // PAGE_SIZE)
+        )
+        next_pages = tl.load(pages_ptr + tl.minimum(next_page + within // PAGE_SIZE, last_page))
         keys = tl.load(pages[:, None] + (offsets[:, None] + features[None, :]), inside[:, None], other=0)
         at = pages[None, :] + (offsets[None, :] + features[:, None])
-        values = tl.load(at + PAGE * stored, inside[None, :], other=0)
+        values = tl.load(at + PAGE_SIZE * stored, inside[None, :], other=0)
         if fp8:
-            scores = tl.dot(_widen_half(keys, False, NATIVE, queries.dtype), queries, input_precision="ieee")
-            scores = tl.dot(_widen_half(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
+            scores = tl.dot(
+                _convert_fp8_half(keys, False, NATIVE, queries.dtype), queries, input_precision="ieee"
+            )
+            scores = tl.dot(_convert_fp8_half(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
         else:
             scores = tl.dot(keys, queries, input_precision="ieee")
         scores = tl.where(inside[:, None], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
         weights, alpha = tl.exp2(scores * scale - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
-        sums, row_max, narrow = sums * alpha + weights, new_max, weights.to(queries.dtype)
+        sums, row_max, probs = sums * alpha + weights, new_max, weights.to(queries.dtype)
         if fp8:
-            acc = tl.dot(_widen_half(values, False, NATIVE, queries.dtype), narrow, acc * alpha, "ieee")
+            acc = tl.dot(_convert_fp8_half(values, False, NATIVE, queries.dtype), probs, acc * alpha, "ieee")
             odd_acc = tl.dot(
-                _widen_half(values, True, NATIVE, queries.dtype), narrow, odd_acc * alpha, "ieee"
+                _convert_fp8_half(values, True, NATIVE, queries.dtype), probs, odd_acc * alpha, "ieee"
             )
         else:
-            acc = tl.dot(values, narrow, acc * alpha, "ieee")
+            acc = tl.dot(values, probs, acc * alpha, "ieee")
 
     total, result = tl.maximum(tl.sum(sums, 0), 1e-30), tl.trans(acc)
     if fp8:
@@ -178,10 +188,10 @@ def _decode_attention(
     result *= (value_scale / total)[:, None]
     if needs_reduction != 0:
         slots = split * GROUP * KV_HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * HEAD + own, result, mask)
+        tl.store(partial_ptr + slots[:, None] * HEAD_DIM + own, result, mask)
         tl.store(lse_ptr + slots, row_max + tl.log2(total), members < GROUP)
     else:
-        tl.store(out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD + own, result, mask)
+        tl.store(out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + own, result, mask)
 
 
 @kernel
@@ -193,15 +203,15 @@ def _weighted_mean(
     head: tl.tensor,
     features: tl.tensor,
     HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
     """Returns the mean of `count` partial results, each weighted by its share of the softmax."""
     splits = tl.arange(0, SPLITS)
     slots, mask = (first + splits) * HEADS + head, splits < count
     lse = tl.load(lse_ptr + slots, mask, other=float("-inf"))
-    inside = mask[:, None] & (features < HEAD)[None, :]
-    partials = tl.load(partial_ptr + slots[:, None] * HEAD + features[None, :], inside, other=0.0)
+    inside = mask[:, None] & (features < HEAD_DIM)[None, :]
+    partials = tl.load(partial_ptr + slots[:, None] * HEAD_DIM + features[None, :], inside, other=0.0)
     weights = tl.exp2(lse - tl.max(lse))
     return tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
 
@@ -213,7 +223,7 @@ def _reduce_splits(
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     FEW: tl.constexpr,
     PDL: tl.constexpr,
@@ -227,12 +237,12 @@ def _reduce_splits(
         return
     pdl_wait(PDL)
     # With fewer features, threads repeat a write to shared memory, which compute-sanitizer calls a race.
-    features = tl.arange(0, max(HEAD, 64))
+    features = tl.arange(0, max(HEAD_DIM, 64))
     if count <= FEW:
-        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD, FEW)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, FEW)
     else:
-        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD, SPLITS)
-    tl.store(out_ptr + (token * HEADS + head) * HEAD + features, result, features < HEAD)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, SPLITS)
+    tl.store(out_ptr + (token * HEADS + head) * HEAD_DIM + features, result, features < HEAD_DIM)
 
 
 def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor) -> None:

@@ -39,7 +39,7 @@ def _mla_rope_and_store(
     LATENT_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -50,9 +50,9 @@ def _mla_rope_and_store(
     token, features, half = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROTARY // 2)
     pdl_launch_and_wait(PDL)
     position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
-    page = tl.load(table_ptr + row * table_stride + position // PAGE).to(tl.int64)
+    page = tl.load(table_ptr + row * table_stride + position // PAGE_SIZE).to(tl.int64)
     source = latent_ptr + token * LATENT_STRIDE
-    target = cache_ptr + page * PAGE_STRIDE + position % PAGE * (RANK + ROTARY)
+    target = cache_ptr + page * PAGE_STRIDE + position % PAGE_SIZE * (RANK + ROTARY)
     latent = tl.load(source + features).to(tl.float32)
     tl.store(
         target + features,
@@ -89,7 +89,7 @@ def _mla_attention(
     GROUP: tl.constexpr,
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -125,8 +125,8 @@ def _mla_attention(
     for block in range(begin, end, KEYS):
         positions = block + tl.arange(0, KEYS)
         read = tl.minimum(positions, end - 1)  # unwritten memory could hold NaN
-        pages = tl.load(table_ptr + row * table_stride + read // PAGE).to(tl.int64)
-        tokens = cache_ptr + (pages * PAGE_STRIDE + read % PAGE * (RANK + ROTARY))[:, None]
+        pages = tl.load(table_ptr + row * table_stride + read // PAGE_SIZE).to(tl.int64)
+        tokens = cache_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * (RANK + ROTARY))[:, None]
         latents = tl.load(tokens + features)
         scores = tl.dot(rotated, tl.trans(tl.load(tokens + rotary)), input_precision="ieee")
         scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee") * SCALE

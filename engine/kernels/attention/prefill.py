@@ -2,8 +2,8 @@
 
 The tensors' shapes are those of `MhaBackend`, and the tiles are described in `metadata.py`. The query heads
 that share a KV head are rows of one GEMM, so each key is read once for all of them. Scores and log-sum-exps
-(`lse`) are in base 2. FP8 pages are widened as they are read, and their scales are applied to the scores and
-the result.
+(`lse`) are in base 2. FP8 pages are converted to 16 bits as they are read, and their scales are applied to
+the scores and the result.
 
 With a sliding `WINDOW`, a token sees only that many tokens, itself included. A program reads nothing before
 the window of its first token, because those pages may belong to another request by now.
@@ -14,7 +14,7 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import storage_type, widen
+from ..fp8_quant import fp8_to_fp16, storage_type
 from ..launch import kernel, pdl_launch_dependents, pdl_wait, pdl_wait_if_first
 from .metadata import KernelConfig
 
@@ -23,7 +23,7 @@ from .metadata import KernelConfig
 def _read(pointers: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     stored = tl.load(pointers)
     if stored.dtype.primitive_bitwidth == 8:
-        stored = widen(stored).to(TYPE)
+        stored = fp8_to_fp16(stored).to(TYPE)
     return stored
 
 
@@ -38,8 +38,8 @@ def _accumulate(
     end: tl.tensor,
     oldest: tl.tensor,
     scale: float,
-    HEAD: tl.constexpr,
-    PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -47,16 +47,16 @@ def _accumulate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds the keys from `start` to `end` to an online softmax, and returns its new `state`.
 
-    The state is the weighted sum of values, [ROWS, HEAD], and each row's maximum score and sum of weights.
-    Unless `MASKED`, the range must consist of whole blocks that every query sees.
+    The state is the weighted sum of values, [ROWS, HEAD_DIM], and each row's maximum score and sum of
+    weights. Unless `MASKED`, the range must consist of whole blocks that every query sees.
     """
     acc, row_max, row_sum = state
     if head_ptr.dtype.element_ty.primitive_bitwidth == 8 and queries.dtype == tl.bfloat16:
         queries = queries.to(tl.float16)  # one instruction converts FP8 to float16, but not to bfloat16
     within = tl.arange(0, KEYS)
-    features = tl.arange(0, HEAD)[None, :]
+    features = tl.arange(0, HEAD_DIM)[None, :]
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
-    next_pages = tl.load(pages_ptr + tl.maximum(tl.minimum(start + within, end - 1), oldest) // PAGE)
+    next_pages = tl.load(pages_ptr + tl.maximum(tl.minimum(start + within, end - 1), oldest) // PAGE_SIZE)
     for block in range(start, end, KEYS):
         positions = tl.multiple_of(block, KEYS) + within
         # Past the end the last token is read again: unwritten memory could hold NaN.
@@ -64,8 +64,8 @@ def _accumulate(
         if MASKED and WINDOW is not None:
             read = tl.maximum(read, oldest)
         pages = next_pages.to(tl.int64)
-        next_pages = tl.load(pages_ptr + tl.minimum(positions + KEYS, end - 1) // PAGE)
-        vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE * HEAD)[:, None] + features
+        next_pages = tl.load(pages_ptr + tl.minimum(positions + KEYS, end - 1) // PAGE_SIZE)
+        vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * HEAD_DIM)[:, None] + features
         scores = tl.dot(queries, tl.trans(_read(vectors, queries.dtype)), input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] <= query_positions[:, None], scores, float("-inf"))
@@ -75,7 +75,7 @@ def _accumulate(
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_max[:, None])
         alpha = tl.exp2(row_max - new_max)
-        values = _read(vectors + PAGE * HEAD, queries.dtype)
+        values = _read(vectors + PAGE_SIZE * HEAD_DIM, queries.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
         row_sum = row_sum * alpha + tl.sum(weights, 1)
         row_max = new_max
@@ -83,16 +83,20 @@ def _accumulate(
 
 
 @kernel
-def _empty_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     row_max = tl.full((ROWS,), float("-inf"), tl.float32)
-    return tl.zeros((ROWS, HEAD), tl.float32), row_max, tl.zeros((ROWS,), tl.float32)
+    return tl.zeros((ROWS, HEAD_DIM), tl.float32), row_max, tl.zeros((ROWS,), tl.float32)
 
 
 @kernel
-def _windowed_state(ROWS: tl.constexpr, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A window may hide a whole block from a row. Starting with one key of negligible weight avoids a NaN."""
+def _windowed_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the initial softmax state for a sliding window.
+
+    A window may hide a whole block of keys from a row. Starting with one key of negligible weight avoids a
+    NaN.
+    """
     row_max = tl.full((ROWS,), -1e30, tl.float32)
-    return tl.zeros((ROWS, HEAD), tl.float32), row_max, tl.full((ROWS,), 1.0, tl.float32)
+    return tl.zeros((ROWS, HEAD_DIM), tl.float32), row_max, tl.full((ROWS,), 1.0, tl.float32)
 
 
 @kernel
@@ -108,8 +112,8 @@ def _prefill_attention(
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -131,8 +135,8 @@ def _prefill_attention(
     members = tl.arange(0, ROWS)
     offsets, heads = members // GROUP, kv_head * GROUP + members % GROUP
     tokens, mask = (first + offsets).to(tl.int64), (offsets < count)[:, None]
-    features = tl.arange(0, HEAD)[None, :]
-    own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD + features
+    features = tl.arange(0, HEAD_DIM)[None, :]
+    own = (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + features
     head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
     scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr + kv_head)
     seen_by_all = start // KEYS * KEYS
@@ -143,27 +147,28 @@ def _prefill_attention(
     if lse_ptr is not None:
         oldest, first_key = 0, tl.load(entry + 4)
         resumes = offsets < tl.where(first_key > 0, count, 0)
-        so_far = tl.load(out_ptr + slots[:, None] * HEAD + features, resumes[:, None], other=0.0)
+        so_far = tl.load(out_ptr + slots[:, None] * HEAD_DIM + features, resumes[:, None], other=0.0)
         row_max = tl.load(lse_ptr + slots, resumes, other=float("-inf"))
         state = so_far.to(tl.float32) / value_scale, row_max, resumes.to(tl.float32)
     elif WINDOW is None:
-        state, oldest, first_key = _empty_state(ROWS, HEAD), 0, 0
+        state, oldest, first_key = _empty_state(ROWS, HEAD_DIM), 0, 0
     else:
         oldest = tl.maximum(start + 1 - WINDOW, 0)
         first_key = tl.minimum(tl.cdiv(tl.maximum(start + count - WINDOW, 0), KEYS) * KEYS, seen_by_all)
         state = _accumulate(
-            _windowed_state(ROWS, HEAD), queries, start + offsets, head_ptr, pages_ptr, oldest // KEYS * KEYS,
-            first_key, oldest, scale, HEAD, PAGE, PAGE_STRIDE, KEYS, WINDOW, True,
+            _windowed_state(ROWS, HEAD_DIM), queries, start + offsets, head_ptr, pages_ptr,
+            oldest // KEYS * KEYS, first_key, oldest, scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW,
+            True,
         )  # fmt: skip
     state = _accumulate(
         state, queries, start + offsets, head_ptr, pages_ptr, first_key, seen_by_all, oldest,
-        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, WINDOW, False,
+        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, False,
     )  # fmt: skip
     acc, _, row_sum = _accumulate(
         state, queries, start + offsets, head_ptr, pages_ptr, seen_by_all, start + count, oldest,
-        scale, HEAD, PAGE, PAGE_STRIDE, KEYS, WINDOW, True,
+        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, True,
     )  # fmt: skip
-    tl.store(out_ptr + slots[:, None] * HEAD + features, acc * (value_scale / row_sum)[:, None], mask)
+    tl.store(out_ptr + slots[:, None] * HEAD_DIM + features, acc * (value_scale / row_sum)[:, None], mask)
 
 
 def attend(

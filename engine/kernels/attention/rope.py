@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import narrow, nearest, storage_type
+from ..fp8_quant import round_to_fp8, storage_type, to_fp8
 from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait
 from .interface import ForwardBatch, Rope
 
@@ -19,10 +19,14 @@ def _quantise_kv(
     mask: tl.tensor,
     STORED: tl.constexpr,
 ) -> tl.tensor:
-    """Returns `x` in FP8. It writes queries back to `source` as they are, and keys and values as rounded."""
-    rounded = nearest(x.to(source.dtype.element_ty).to(tl.float32) * tl.div_rn(1.0, scale))
+    """Returns `x` in FP8.
+
+    It also writes `x` back to `source`. Queries are written unchanged. Keys and values are written after
+    rounding to FP8, so that cuDNN, which reads them from `qkv`, sees the same values as the KV cache holds.
+    """
+    rounded = round_to_fp8(x.to(source.dtype.element_ty).to(tl.float32) * tl.div_rn(1.0, scale))
     tl.store(source, tl.where(is_query, x, rounded * scale), mask)
-    return narrow(rounded, STORED)
+    return to_fp8(rounded, STORED)
 
 
 @kernel
@@ -40,8 +44,8 @@ def _rope_and_store(
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -49,50 +53,53 @@ def _rope_and_store(
 ) -> None:
     """Processes `BLOCK` of one token's query, key and value heads. Values are neither normalised nor rotated.
 
-    `qkv` is [tokens, HEADS + 2 * KV_HEADS, HEAD], and `kv` is [pages, KV_HEADS, key or value, PAGE, HEAD].
+    `qkv` is [tokens, HEADS + 2 * KV_HEADS, HEAD_DIM], and `kv` is [pages, KV_HEADS, key or value, PAGE_SIZE,
+    HEAD_DIM].
     """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    half = tl.arange(0, HEAD // 2)[None, :]
+    half = tl.arange(0, HEAD_DIM // 2)[None, :]
     mask = heads < HEADS + 2 * KV_HEADS
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
-    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD + half
+    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + half
 
     pdl_launch_dependents(PDL)
     position = tl.load(positions_ptr + token)
     row = tl.load(rows_ptr + token)
-    page = tl.load(table_ptr + row * table_stride + position // PAGE).to(tl.int64)
-    cos = tl.load(cos_sin_ptr + position * HEAD + half)
-    sin = tl.load(cos_sin_ptr + position * HEAD + HEAD // 2 + half)
+    page = tl.load(table_ptr + row * table_stride + position // PAGE_SIZE).to(tl.int64)
+    cos = tl.load(cos_sin_ptr + position * HEAD_DIM + half)
+    sin = tl.load(cos_sin_ptr + position * HEAD_DIM + HEAD_DIM // 2 + half)
     if query_norm_ptr is not None:
-        upper = HEAD // 2 + half
+        upper = HEAD_DIM // 2 + half
         low_norm = tl.where(is_query, tl.load(query_norm_ptr + half), tl.load(key_norm_ptr + half))
         high_norm = tl.where(is_query, tl.load(query_norm_ptr + upper), tl.load(key_norm_ptr + upper))
     pdl_wait(PDL)
 
     raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + HEAD // 2, mask, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + HEAD_DIM // 2, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD + EPS)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
         low, high = low * (scale * low_norm), high * (scale * high_norm)
     new_low = tl.where(is_value, raw_low, low * cos - high * sin)
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
     if kv_scales_ptr is None:
         tl.store(source, new_low, ~is_value)
-        tl.store(source + HEAD // 2, new_high, ~is_value)
+        tl.store(source + HEAD_DIM // 2, new_high, ~is_value)
     else:
         kv_scale = tl.load(kv_scales_ptr + heads - HEADS, mask & ~is_query, other=1.0)
         new_low = _quantise_kv(new_low, kv_scale, source, is_query, mask, kv_ptr.dtype.element_ty)
         new_high = _quantise_kv(
-            new_high, kv_scale, source + HEAD // 2, is_query, mask, kv_ptr.dtype.element_ty
+            new_high, kv_scale, source + HEAD_DIM // 2, is_query, mask, kv_ptr.dtype.element_ty
         )
-    plane = (heads - HEADS) * HEAD_STRIDE + tl.where(is_value, PAGE * HEAD - KV_HEADS * HEAD_STRIDE, 0)
-    target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE * HEAD + half
+    plane = (heads - HEADS) * HEAD_STRIDE + tl.where(
+        is_value, PAGE_SIZE * HEAD_DIM - KV_HEADS * HEAD_STRIDE, 0
+    )
+    target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE_SIZE * HEAD_DIM + half
     tl.store(target, new_low, mask & ~is_query)
-    tl.store(target + HEAD // 2, new_high, mask & ~is_query)
+    tl.store(target + HEAD_DIM // 2, new_high, mask & ~is_query)
 
 
 def rope_and_store(

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..fp8_quant import act_quantise, norm_quantise, quantise_rows, storage_type, widen
+from ..fp8_quant import act_quantise, fp8_to_fp16, norm_quantise, quantise_rows, storage_type
 from ..interface import FP8, Fp8Matrix, Kernels, LinearKernel, Norm
 from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
@@ -74,9 +74,9 @@ def _fp8_gemm(
             weight = tl.load(weights + start, inside[None, :], other=0.0)
             x = tl.load(xs + start, mask & inside[:, None], other=0.0)
         if x_scales_ptr is None:
-            weight = (weight if weight.dtype == tl.int8 else widen(weight)).to(x.dtype)
+            weight = (weight if weight.dtype == tl.int8 else fp8_to_fp16(weight)).to(x.dtype)
         elif not x.dtype.is_fp8():
-            weight, x = widen(weight), widen(x)
+            weight, x = fp8_to_fp16(weight), fp8_to_fp16(x)
         if GROUP < K:
             scales = tl.load(scales_ptr + start // GROUP * N + read)
             acc += tl.dot(weight, x, input_precision="ieee") * scales[:, None]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import dynamic_scale, narrow, widen
+from ..fp8_quant import dynamic_scale, fp8_to_fp16, to_fp8
 from ..interface import GemmWeights, Norm
 from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
 
@@ -94,7 +94,7 @@ def _quantised(
         scale = tl.full((), fixed_scale, tl.float32)
     rounded: tl.tuple = ()
     for index in tl.static_range(len(xs)):
-        rounded += (widen(narrow(xs[index].to(tl.float32) * tl.div_rn(1.0, scale), STORED)),)
+        rounded += (fp8_to_fp16(to_fp8(xs[index].to(tl.float32) * tl.div_rn(1.0, scale), STORED)),)
     return rounded, scale
 
 
@@ -152,7 +152,7 @@ def _gemv(
         if tile + 1 < TILES:
             next_tile = _load_tile(weight_ptr + (own + (tile + 1) * written) * K, K, THREADS * vec)
         for index in tl.static_range(len(xs)):
-            wide = (widen(weights[index]) if fp8 else weights[index]).to(tl.float32)
+            wide = (fp8_to_fp16(weights[index]) if fp8 else weights[index]).to(tl.float32)
             products = wide * tl.reshape(xs[index], (1, THREADS * vec)).to(tl.float32)
             sums += tl.sum(tl.reshape(products, (BLOCK_N, THREADS, vec)), 2)
         tile_sums = tl.sum(tl.reshape(sums, (BLOCK_N, THREADS // 32, 32)), 2)

@@ -100,7 +100,7 @@ def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor 
     return total.to(x.dtype)
 
 
-def divide_adapters(ids: Tensor, adapters: int) -> AdapterWork:
+def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
     """Makes one tile, as wide as the step, for each adapter that is in use."""
     used, tokens = torch.unique(ids[ids >= 0]), torch.arange(len(ids)).to(ids)
     return AdapterWork(used, torch.where(ids == used[:, None], tokens, -1))
@@ -120,7 +120,7 @@ class TorchKernels:
 
     sample = staticmethod(sample)
     fused_moe = staticmethod(fused_moe)
-    divide_adapters = staticmethod(divide_adapters)
+    group_by_adapter = staticmethod(group_by_adapter)
     add_adapters = staticmethod(add_adapters)
 
     def __init__(self) -> None:

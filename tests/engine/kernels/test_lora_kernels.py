@@ -20,7 +20,7 @@ def adapter_ids(*counts):
 )
 def test_every_token_is_in_one_tile_of_its_adapter(counts):
     chosen = adapter_ids(*counts)
-    adapters, tokens = lora.divide_adapters(chosen, len(counts) - 1)
+    adapters, tokens = lora.group_by_adapter(chosen, len(counts) - 1)
     used = tokens >= 0
     assert sorted(tokens[used].tolist()) == (chosen >= 0).nonzero().flatten().tolist()
     assert torch.equal(chosen[tokens[used]], adapters[:, None].expand_as(tokens)[used])
@@ -42,7 +42,7 @@ def test_each_token_gets_the_update_of_its_own_adapter(dtype, counts, bounds, ra
     stack = AdapterStack(down, random(adapters, bounds[-1], rank, dtype=dtype) / rank**0.5, bounds)
     x, before = (random(len(chosen), width, dtype=dtype) for width in (inputs, bounds[-1]))
     x[chosen < 0] = torch.nan
-    ours = lora.add_adapters(before.clone(), x, stack, lora.divide_adapters(chosen, adapters))
+    ours = lora.add_adapters(before.clone(), x, stack, lora.group_by_adapter(chosen, adapters))
     wide = widened(before.clone(), x, stack)
-    assert_close(ours, backend.add_adapters(*wide, backend.divide_adapters(chosen, adapters)))
+    assert_close(ours, backend.add_adapters(*wide, backend.group_by_adapter(chosen, adapters)))
     assert torch.equal((ours == before).all(1), chosen < 0)

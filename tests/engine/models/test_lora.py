@@ -92,7 +92,7 @@ def test_an_adapter_does_not_add_to_the_error_of_fp8_weights(model, tiny_adapter
 
 
 def test_a_worker_without_adapters_launches_nothing_for_them(model, monkeypatch):
-    for name in ("divide_adapters", "add_adapters"):
+    for name in ("group_by_adapter", "add_adapters"):
         monkeypatch.delattr(TorchKernels, name)
     assert is_pefts_answer(model, None, PROMPT, *LocalEngine(model).generate([PROMPT], 3))
 

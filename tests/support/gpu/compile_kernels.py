@@ -109,7 +109,7 @@ def main():
     for rows, rank in ((3, 16), (600, 128)):
         stack = AdapterStack(floats(2, 3, rank, 1024), floats(2, 768, rank), (0, 512, 640, 768))
         kernels.add_adapters(
-            floats(rows, 768), floats(rows, 1024), stack, kernels.divide_adapters(ints(rows), 2)
+            floats(rows, 768), floats(rows, 1024), stack, kernels.group_by_adapter(ints(rows), 2)
         )
 
     routing = Routing(16, 4, True, True, 2.5, 4, 2)

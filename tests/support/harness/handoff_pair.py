@@ -83,7 +83,7 @@ class Pair:
         self.writes_land = True
         self.prefill_frozen = self.decode_frozen = False
         self.exited = set()  # the boot ids of the processes that have exited
-        self.forgotten = 0  # the number of calls of `Channel.forget`
+        self.forgotten = 0  # the number of calls of `Channel.on_peer_exit`
         self._revocable, self._tickets = revocable, set()
         self._rooms, self._next_tick, self._lookups = itertools.count(1), 0.0, []
         self._to_decode = None
@@ -219,7 +219,7 @@ class Pair:
             self._tickets.discard((rank, ticket))
             return self._revocable
 
-        def forget():
+        def on_peer_exit():
             self.forgotten += 1
             while self.writes:
                 self.writes.pop().report(WriteResult("the peer has exited"))
@@ -228,7 +228,7 @@ class Pair:
             open=lambda endpoint: SimpleNamespace(
                 write=lambda *rest: self.write(rank, endpoint.details[0], *rest),
                 close=self.close,
-                forget=forget,
+                on_peer_exit=on_peer_exit,
             ),
             allow=lambda ticket, extents: self._tickets.add((rank, ticket)),
             revoke=revoke,

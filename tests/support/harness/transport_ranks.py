@@ -83,8 +83,8 @@ class _RankServer:
     def close(self, channel):
         self._channels[channel].close()
 
-    def forget(self, channel):
-        self._channels[channel].forget()
+    def on_peer_exit(self, channel):
+        self._channels[channel].on_peer_exit()
 
     def revoke(self):
         return self._transport.revoke(TICKET)

@@ -73,7 +73,7 @@ class _Channel:
         for write in list(self.unsettled):
             write.fail(CLOSED)
 
-    def forget(self) -> None:
+    def on_peer_exit(self) -> None:
         if self.target.worker.is_alive:
             raise Violation(
                 f"{self.source.worker} concluded that {self.target.worker} had ended, but it runs"

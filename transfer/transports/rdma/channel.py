@@ -50,7 +50,7 @@ class RdmaChannel:
             running.fail(CLOSED)
         self._fail_queued(CLOSED)
 
-    def forget(self) -> None:
+    def on_peer_exit(self) -> None:
         self.close()
         self._writer.peer_exited = True
         with self._changed:
