@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from ..engine.handoff import SchedulerInterface
 from ..engine.request import Request
 
-_MAX_RESERVED_SHARE = 0.5  # of the pool, for all reservations together; a single one may exceed it
+_MAX_RESERVED_SHARE = 0.5  # all reservations together may take this share of the pool; one alone, more
 
 
 class Admission:
     """The budget of rows and pages for one call of `Importer.admit`.
 
-    A reservation needs a free row, must leave every admitted request its room to grow, and must keep all
-    reservations within half of the pool.
+    A reservation needs a free row, must leave every admitted request the pages that it needs to grow, and
+    must keep all reservations within half of the pool.
     """
 
     def __init__(self, scheduler: SchedulerInterface, reservations: Mapping[Request, int]) -> None:
@@ -31,7 +31,7 @@ class Admission:
     def reserve(self, request: Request) -> int | None:
         """Allocates the prompt's pages, and returns the number of cached page positions, or None.
 
-        One free row is enough for a request with several samples, which then take turns.
+        One free row is enough for a request with several samples, which then run one after another.
         """
         scheduler = self._scheduler
         pages = self._num_pages(request)

@@ -4,7 +4,11 @@ A request waits in the importer's own queue until `Admission` gives it pages for
 sends `Reserve` to the prefill worker, which writes into those pages. When `Done` arrives, the importer gives
 the request, its pages and its first tokens to the scheduler.
 
-If a hand-off fails, a write may still be in flight. So its pages stay in quarantine until a fence.
+`PrefillPeer` sends each message over ZMQ to the prefill worker's `ControlServer` (`transfer/control.py`),
+which passes it to `Exporter.receive` in `prefill/exporter.py`. The replies arrive in `Importer._receive`.
+
+Each reservation has a ticket: a random number that every write into its pages must present, like an RDMA
+rkey. If a hand-off fails, a write may still be in flight. So its pages stay in quarantine until a fence.
 """
 
 import logging
@@ -68,7 +72,7 @@ class _Import:
     room: Room
     request: Request
     peer: PrefillPeer
-    heard_at: float  # when the request arrived, or the peer last listed the room
+    heard_at: float  # when the request arrived, or a heartbeat of the peer last listed the room
     checksum: bool
     boot_id: str | None  # the prefill worker's boot id, if the router has given it
     state: State = State.QUEUED
@@ -81,11 +85,18 @@ class _Import:
 
     @property
     def has_boot_id_mismatch(self) -> bool:
-        """Whether the prefill worker has restarted, and either the router or this worker is behind."""
+        """Whether the router gave another boot id for the prefill worker than the connected process has.
+
+        The prefill worker has then restarted, and either the router or this worker has not noticed yet.
+        """
         return self.peer.has_other_boot_id(self.boot_id)
 
     def is_overdue(self, cutoff: float) -> bool:
-        """Whether the fence may never come. A peer that still sends heartbeats may fail to send one too."""
+        """Whether the fence for this import's quarantined pages may never come.
+
+        That is so if the peer is silent, or if the quarantine began before `cutoff`, since a peer that sends
+        heartbeats can still have a stuck write. Once the peer has exited, the fence is sure to come.
+        """
         return (self.peer.is_silent or self.changed_at < cutoff) and not self.peer.all_ranks_exited
 
 
@@ -121,10 +132,14 @@ class Importer:
     def submit(self, request: Request, handoff: Import) -> None:
         room, address = Room(handoff.room, request.attempt), handoff.bootstrap
         if room in self._imports:
-            self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
+            self._scheduler.abort(
+                request, Failure(409, f"bootstrap_room {handoff.room} is in use; give each request its own")
+            )
             return
         if address not in self._peers and len(self._peers) >= MAX_PEERS:
-            self._scheduler.abort(request, Failure(503, f"this worker already has {MAX_PEERS} peers"))
+            self._scheduler.abort(
+                request, Failure(503, f"the decode worker has reached its limit of {MAX_PEERS} peers")
+            )
             return
         now, checksum = self._local.clock(), self._checksum or handoff.checksum
         entry = _Import(room, request, self._peer_at(address), now, checksum, handoff.boot_id, changed_at=now)
@@ -147,9 +162,13 @@ class Importer:
     def admit(self) -> None:
         """Reserves pages for queued imports in order. It skips those that wait for their peer or grammar.
 
-        On a worker that also exports, a reservation on a peer may be waiting for an export here. So a younger
-        import must leave that export enough pages, and no import blocks the scheduler's queue. The first rule
-        lapses after the time-out, since the peer may be holding that export's import back in the same way.
+        A worker that both imports and exports could deadlock with a peer, if each filled its pool with
+        reservations that wait for the other's prefill. Two rules prevent that while an export is open here.
+        First, an import that arrived after the oldest export must leave enough pages for that export. Second,
+        an import that does not fit does not block the scheduler's queue.
+
+        The first rule stops applying to an import that has waited for the time-out, because the peer may be
+        delaying its own import by the same rule.
         """
         self._scheduler.set_blocked_import(None)
         if not self._queue:
@@ -183,9 +202,11 @@ class Importer:
             if entry.pages and entry.peer.is_fenced():
                 self._fire(entry, Event.FENCED)
             if now - entry.heard_at > self._timeout_s:
-                reason = f"no word of the request from the prefill worker for {self._timeout_s:g} s"
+                reason = (
+                    f"no heartbeat from the prefill worker has listed the request for {self._timeout_s:g} s"
+                )
                 self._fire(entry, Event.FAIL, Failure(504, reason))
-            if entry.state is not State.QUEUED:  # queued imports repeat nothing, and may be many
+            if entry.state is not State.QUEUED:  # a queued import has no message to resend
                 self._fire(entry, Event.TICK)
             if entry.request in self._by_request:
                 rooms_by_peer[entry.peer].append(entry.room)
@@ -203,7 +224,7 @@ class Importer:
     def _fail_suspended(self, overdue_pages: dict[Hashable, int]) -> None:
         for entry in list(self._queue):
             if pages := overdue_pages.get(entry.peer):
-                problem = f"the pair with the prefill worker at {entry.peer.bootstrap} is suspended"
+                problem = f"KV transfer from the prefill worker at {entry.peer.bootstrap} is suspended"
                 self._fire(entry, Event.FAIL, quarantine_failure(problem, pages, "decode"))
 
     def _reserve(self, entry: _Import, cached_pages: int) -> None:
@@ -221,7 +242,7 @@ class Importer:
         self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)
         self._coordinator.allow(ticket, entry.reserve.pages, partial(self._on_writes_allowed, entry))
-        allocator.prefix_lookup.hash_pages(request)  # now, which keeps that work out of the TTFT
+        allocator.prefix_lookup.hash_pages(request)  # hashing now keeps that work out of the TTFT
 
     def _on_writes_allowed(self, entry: _Import, _: CommandResult) -> None:
         entry.writes_allowed = True

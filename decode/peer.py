@@ -122,7 +122,7 @@ class PrefillPeer:
         if not isinstance(body, Refused):
             self.is_paired, self.heard_at = True, self._local.clock()
             self._receive(self, body)
-        elif not self.is_paired and not self._closed:  # once paired, it may still owe us a fence
+        elif not self.is_paired and not self._closed:  # a paired peer may still send a fence
             self._give_up(body.reason)
 
     def _give_up(self, reason: str) -> None:

@@ -5,6 +5,9 @@ arrived under one room. They may come in either order. The exporter then gives t
 writes each page as soon as a step has completed it, and sends `Done` with the first tokens after the last
 write has landed.
 
+The request comes from `engine/intake.py` through `submit`. The messages of `decode/importer.py` come from the
+`ControlServer` (`transfer/control.py`) through `receive`. `KvWrites` issues the writes.
+
 A hand-off that has ended leaves a tombstone, so that a late request or message gets the same outcome.
 """
 
@@ -39,7 +42,7 @@ class _Export:
     """The state of one hand-off on the prefill worker."""
 
     room: Room
-    heard_at: float  # when the request arrived, or the peer last listed the room
+    heard_at: float  # when the request arrived, or a heartbeat of the peer last listed the room
     state: State = State.NEW
     changed_at: float = 0.0  # when it entered the state
     request: Request | None = None
@@ -81,7 +84,7 @@ class Exporter:
         self._checksum = checksum
         self._exports: dict[Room, _Export] = {}
         self._by_request: dict[Request, _Export] = {}
-        self._starting: list[_Export] = []  # those that `admit` has yet to give to the scheduler
+        self._starting: list[_Export] = []  # the exports that `admit` has yet to give to the scheduler
         self._tombstones: OrderedDict[Room, Failure | None] = OrderedDict()
 
     @property
@@ -91,7 +94,9 @@ class Exporter:
     def submit(self, request: Request, handoff: Export) -> None:
         export = self._find_export(Room(handoff.room, request.attempt))
         if export.request is not None:
-            self._scheduler.abort(request, Failure(409, f"the room {handoff.room} is in use"))
+            self._scheduler.abort(
+                request, Failure(409, f"bootstrap_room {handoff.room} is in use; give each request its own")
+            )
             return
         export.request, export.heard_at = request, self._clock()
         self._by_request[request] = export
@@ -123,7 +128,8 @@ class Exporter:
             return
         export = self._find_export(body.room)
         if export.peer not in (None, peer):
-            self._peers.send(peer, Closed(body.room, Failure(409, f"the room {body.room.number} is in use")))
+            reason = f"bootstrap_room {body.room.number} is in use by another decode worker"
+            self._peers.send(peer, Closed(body.room, Failure(409, reason)))
             return
         export.peer = peer
         if isinstance(body, Reserve):
@@ -133,7 +139,10 @@ class Exporter:
             self._fire(export, Event.ABORT if isinstance(body, Abort) else Event.CLOSED, body.failure)
 
     def admit(self) -> None:
-        """Gives started hand-offs to the scheduler, except those of a peer that is suspended."""
+        """Gives started hand-offs to the scheduler, except those of a suspended peer.
+
+        A peer is suspended while too many pages are in quarantine for it.
+        """
         if not self._starting:
             return
         suspended = self._accounting.suspended_peers()
@@ -155,17 +164,18 @@ class Exporter:
             if export.peer in lost:
                 self._fire(export, Event.FAIL, Failure(503, "the prefill worker lost the decode worker"))
             elif export.heard_at < cutoff:
-                missing = "the request" if export.request is None else "word from the decode worker"
+                missing = "the request" if export.request is None else "a heartbeat from the decode worker"
                 failure = Failure(504, f"the prefill worker waited {self._timeout_s:g} s for {missing}")
                 self._fire(export, Event.FAIL, failure)
             elif export.state is State.AWAITING_RESERVE:
-                continue  # these repeat no message, and a full queue has thousands of them
+                continue  # such an export has no message to resend, and there may be thousands
             self._fire(export, Event.TICK)
         self._accounting.break_deadlock(self)
         suspended = self._accounting.suspended_peers()
         for export in self._starting:
             if pages := suspended.get(export.peer):
-                self._fire(export, Event.FAIL, quarantine_failure("the pair is suspended", pages, "prefill"))
+                problem = "KV transfer to this decode worker is suspended"
+                self._fire(export, Event.FAIL, quarantine_failure(problem, pages, "prefill"))
         self._accounting.fail_oversized(self, "prefill", queued=())
 
     def owned_pages(self) -> Iterator[int]:

@@ -34,7 +34,11 @@ def is_valid_reservation(reserve: Reserve, prompt_length: int, specs: KvCacheSpe
 
 @dataclass(eq=False)
 class KvWrites:
-    """The writes of one hand-off. Each write holds a reference to its source pages until it has settled."""
+    """The writes of one hand-off.
+
+    Each write holds a reference to its source pages until it has settled, which means that it is no longer in
+    flight, whether it succeeded or failed.
+    """
 
     request: Request
     reserve: Reserve

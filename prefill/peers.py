@@ -87,10 +87,12 @@ class DecodePeers:
         self._clock = clock
         self._timeout_s = timeout_s
         self._resolving: set[str] = set()
-        self._lost: list[DecodePeer] = []  # dropped peers, until their writes have settled
+        self._lost: list[DecodePeer] = []  # dropped peers that may still have writes in flight
 
     def on_hello(self, boot_id: str, hello: Hello) -> bool:
-        """Records a peer's heartbeat, or starts to pair with a new worker. Returns True for a peer."""
+        """Records a peer's heartbeat, or starts to pair with a new worker. Returns whether the worker is
+        paired.
+        """
         if peer := self.known.get(boot_id):
             peer.heard_at, peer.rooms = self._clock(), hello.rooms
             return True
@@ -106,7 +108,7 @@ class DecodePeers:
     def send_heartbeats(self, has_request: Callable[[Room], bool]) -> list[str]:
         """Sends each peer a heartbeat. Drops and returns the peers that are disconnected or silent.
 
-        A dropped peer keeps its channels until its writes have settled, or its exit has fenced them.
+        A dropped peer keeps its channels until none of its writes is in flight, or its exit has fenced them.
         """
         for peer in list(self._lost):
             if not peer.rate.writes or peer.exit_watch.is_fenced():

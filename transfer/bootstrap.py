@@ -1,8 +1,9 @@
 """The bootstrap server, where a decode worker learns how to reach a prefill worker, and its client.
 
 Rank 0 of a prefill worker serves `GET /route`. Every rank of every worker serves `GET /boot_id`, on a port
-that is called its witness. These servers run inside the rank's own process. So when a port that has answered
-refuses a connection, or shows another boot id, the process that could write KV pages has exited.
+that is its liveness endpoint (`Witness` in the messages). These servers run inside the rank's own process. So
+when a port that has answered refuses a connection, or shows another boot id, the process that could write KV
+pages has exited.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ class _BootId(msgspec.Struct, frozen=True):
 
 
 class Route(msgspec.Struct, frozen=True):
-    """The body of `GET /route`: how to reach a prefill worker, and the witnesses of its other ranks."""
+    """The body of `GET /route`: how to reach a prefill worker, and its other ranks' liveness endpoints."""
 
     boot_id: Id
     identity: Identity
@@ -59,7 +60,7 @@ class Route(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class NoRoute:
-    """Why a request to a bootstrap server or a witness failed."""
+    """Why a request to a bootstrap server or a liveness endpoint failed."""
 
     reason: str
     refused: bool = False  # the port refused the connection
@@ -119,7 +120,7 @@ def _unmapped(host: str) -> str:
 
 
 class BootstrapClient:
-    """Queries bootstrap servers and witnesses on a background thread.
+    """Queries bootstrap servers and liveness endpoints on a background thread.
 
     Each method calls `done` once, through `post`. The client connects to, and returns, only addresses that
     `--allowed-peers` permits.
@@ -132,11 +133,11 @@ class BootstrapClient:
         self._loop = _background_loop()
 
     def look_up(self, address: Address, done: Callable[[Route | NoRoute], None]) -> None:
-        """Fetches a prefill worker's route, resolves its hosts to IP addresses, and checks its witnesses."""
+        """Fetches a prefill worker's route, resolves its hosts, and checks that its ranks answer."""
         self._start(self._fetch_route(address), done)
 
     def resolve_targets(self, targets: list[Target], done: Callable[[list[Target] | NoRoute], None]) -> None:
-        """Resolves the hosts of a decode worker's ranks to IP addresses, and checks their witnesses."""
+        """Resolves the hosts of a decode worker's ranks to IP addresses, and checks that the ranks answer."""
         self._start(self._resolve_targets(targets), done)
 
     def has_exited(self, address: Address, boot_id: str, done: Callable[[bool], None]) -> None:
@@ -154,7 +155,9 @@ class BootstrapClient:
     async def _fetch_route(self, address: Address) -> Route:
         server = await self._resolve(address)
         route = await _get(server, "/route", Route, Challenge(self._cluster_keys, "/route"))
-        self._cluster_keys.credentials_for(route.public_keys)  # raises now, so that `connect` cannot
+        # Check the peer's keys here, where an error becomes a `NoRoute`. `ControlClient.connect` makes the
+        # same call later, and must not raise.
+        self._cluster_keys.credentials_for(route.public_keys)
 
         async def as_seen(given: Address) -> Address:
             return await self._resolve(Address(reachable_host(given.host, server.host), given.port))
@@ -171,7 +174,10 @@ class BootstrapClient:
         return targets
 
     async def _require_answer(self, witness: Witness) -> None:
-        """Raises unless the witness answers. A port that a firewall refuses would later look like an exit."""
+        """Raises unless the rank's liveness endpoint answers.
+
+        Without this check, a port that a firewall refuses would later look like the exit of that rank.
+        """
         found = await _or_no_route(self._fetch_boot_id(witness.address), LOOKUP_TIMEOUT_S / 2)
         if found != _BootId(witness.boot_id):
             raise SetupError(
@@ -201,7 +207,9 @@ async def _get(server: Address, path: str, kind: type[T], challenge: Challenge |
                 challenge.check(reply.headers, body)  # this also explains a 403
             if reply.status == 200:
                 return msgspec.json.decode(body, type=kind)
-        raise SetupError(f"it answered with status {reply.status} and no route")
+        raise SetupError(
+            f"it answered GET {path} with status {reply.status} and no usable body; check the port"
+        )
 
 
 async def _or_no_route(fetch: Coroutine[None, None, T], timeout_s: float = LOOKUP_TIMEOUT_S) -> T | NoRoute:

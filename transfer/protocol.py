@@ -61,7 +61,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class Witness(Struct, frozen=True):
-    """The address at which one rank serves `GET /boot_id`, where a peer can learn that it has exited."""
+    """One rank's liveness endpoint. It serves `GET /boot_id`, from which a peer learns of the rank's exit."""
 
     address: Address
     boot_id: Id
@@ -125,7 +125,7 @@ class Reserve(Struct, frozen=True, tag=True):
 
     room: Room
     prompt_hash: Id
-    ticket: Int63  # a random number that permits writes into these pages
+    ticket: Int63  # a random number that permits writes into these pages, like an RDMA rkey
     slots: list[Slots]  # one for each layer group
     checksum: bool = False
     adapter: Id | None = None  # the LoRA adapter's digest, which `prompt_hash` covers too

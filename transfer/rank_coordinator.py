@@ -30,7 +30,10 @@ from .reshard import Flow, flows_between, pool_shapes
 
 @dataclass(eq=False)
 class CommandResult:
-    """The merged answers of all ranks to one command. `done` is called when the last has settled."""
+    """The merged answers of all ranks to one command.
+
+    `done` is called once no rank is still working on it.
+    """
 
     num_awaited: int
     done: Callable[["CommandResult"], None]
@@ -77,7 +80,9 @@ class RankCoordinator:
         settled: Callable[[CommandResult], None],
         failed: Callable[[str], None],
     ) -> None:
-        """Starts a write. It calls `failed` at the first error, and `settled` when no byte can move."""
+        """Starts a write. It calls `failed` at the first error, and `settled` once the write is no longer in
+        flight on any rank.
+        """
         slices = self.layout.layer_slices[slice(*pages.slices)]
         flows = sum(bool(flow.parts_of(slices)) for flow in self._flows[peer])
         pending = CommandResult(flows * (1 + checksum), settled, failed)

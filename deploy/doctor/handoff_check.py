@@ -34,8 +34,8 @@ _ADVICE = {
         "and transfer backend"
     ),
     "the bootstrap server": "decode must reach prefill's --advertise-host on --disaggregation-bootstrap-port",
-    "no word of the request": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
-    "word from the decode": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
+    "no heartbeat from": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
+    "for a heartbeat": "decode must reach prefill's --advertise-host on --disaggregation-control-port",
     "cuda-ipc needs": "use --disaggregation-transfer-backend tcp",
     "transfer failed": "prefill must reach decode's --advertise-host on --disaggregation-transfer-port",
     "damaged": "something on the path changes bytes; do not serve from this pair, and try another backend",

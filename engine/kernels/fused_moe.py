@@ -26,7 +26,7 @@ def tiling_for(pairs_per_expert: float, tuned: bool) -> Tiling:
 def _keep_top_groups(
     ranks: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_TWO: tl.constexpr
 ) -> tl.tensor:
-    """Masks the experts outside the `TOP_GROUPS` best groups. `ranks` and `groups` have one entry an expert.
+    """Masks the experts outside the `TOP_GROUPS` best groups. `ranks` and `groups` have an entry per expert.
 
     A group's score is that of its best expert, or with `BY_TWO` the sum of its two best.
     """
@@ -175,7 +175,10 @@ def _moe_sum(
 
 
 def forward(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None, tuned: bool) -> Tensor:
-    """`x` and `shared` are contiguous [tokens, hidden], and `logits` is float32 [tokens, all experts]."""
+    """Implements `Kernels.fused_moe`.
+
+    `x` and `shared` are contiguous [tokens, hidden], and `logits` is float32 [tokens, all experts].
+    """
     (tokens, hidden), (local, _, width), routing = x.shape, experts.down.shape, experts.routing
     top_k, pairs, pdl = routing.top_k, tokens * routing.top_k, pdl_options(x.device)
     weights, counts = logits.new_empty(pairs), logits.new_zeros(local, dtype=torch.int32)

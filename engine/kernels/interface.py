@@ -41,10 +41,10 @@ class ExpertWeights(NamedTuple):
 
 
 class AdapterStack(NamedTuple):
-    """The LoRA matrices of all adapters for one layer, whose output has up to three parts, such as Q, K and
-    V.
+    """The LoRA matrices of all adapters for one layer.
 
-    An adapter with a lower rank is padded with zeros.
+    The layer's output has up to three parts, such as Q, K and V. An adapter with a lower rank is padded with
+    zeros.
     """
 
     down: Tensor  # LoRA A: [adapters, parts, rank, inputs]; the rank is a multiple of 16
@@ -91,6 +91,9 @@ class Norm(NamedTuple):
 
 class LinearKernel(ABC):
     """The GEMM of one linear layer, bound to that layer's weights.
+
+    The main subclasses are `TorchLinear`, `HopperLinear`, `Fp8Linear` and `LoraLinear`, and `gemm/cpu.py` has
+    those of the CPU.
 
     A subclass must implement `forward`. The other methods run the GEMM together with a neighbouring
     operation. By default they launch each separately, and a subclass overrides those that it can fuse.
@@ -148,7 +151,11 @@ class Kernels(Protocol):
     attention: AttentionBackends
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
-        """Picks the GEMM for an unquantised matrix. A `shared` one stays alive, so a copy costs memory."""
+        """Picks the GEMM for an unquantised matrix.
+
+        A `shared` matrix is also used elsewhere, as a tied embedding is, so repacking it would double its
+        memory.
+        """
 
     def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         """Picks the GEMM for an FP8 matrix. Its output has the type `dtype`."""

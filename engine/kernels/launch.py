@@ -57,7 +57,11 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 @kernel
 def pdl_wait_if_first(PDL: tl.constexpr) -> None:
-    """For programs with no work. One of them must still wait, as the next kernel waits only for this one."""
+    """Makes only the first program wait for the previous kernel. Programs that have no work call it.
+
+    At least one program must wait, because the next kernel waits only for this kernel and not for earlier
+    ones.
+    """
     if tl.program_id(0) == 0:
         pdl_wait(PDL)
 
@@ -78,7 +82,10 @@ def pdl_options(device: torch.device) -> dict[str, bool]:
 
 @contextlib.contextmanager
 def without_wgmma() -> Iterator[None]:
-    """A kernel that is compiled in this block uses `mma.sync` for `tl.dot`. Triton has no option for that."""
+    """Makes kernels that are compiled inside the `with` statement use `mma.sync` for `tl.dot`.
+
+    It sets an environment variable, because Triton has no launch option for that.
+    """
     os.environ["DISABLE_MMA_V3"] = "1"
     try:
         yield

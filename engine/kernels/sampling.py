@@ -1,7 +1,8 @@
 """Triton kernels that sample tokens without sorting, as engine/sampling/seeding.py defines sampling.
 
-If any draw uses top-k, top-p or min-p, a first kernel finds each draw's threshold logit by bisection. The
-Gumbel argmax then takes two kernels: one over blocks of the vocabulary, and one over the blocks' winners.
+A draw is one token to sample, with its sampling parameters. If any draw uses top-k, top-p or min-p, a first
+kernel finds each draw's threshold logit by bisection. The Gumbel argmax then takes two kernels: one over
+blocks of the vocabulary, and one over the blocks' winners.
 """
 
 import torch
@@ -187,7 +188,10 @@ def _best_of_row(
 
 
 def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
-    """`logits` is contiguous [any, vocabulary], `draws` [rows, DRAW_COLUMNS], and the result int32 [rows]."""
+    """Implements `Kernels.sample`.
+
+    `logits` is contiguous [any, vocabulary], `draws` [rows, DRAW_COLUMNS], and the result int32 [rows].
+    """
     rows, vocab_size = len(draws), logits.shape[1]
     blocks, least = -(-vocab_size // _BLOCK), None
     if filtered:

@@ -11,7 +11,10 @@ _HOPPER = 9
 
 
 def has_tuned_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """The tuned tile sizes, cuDNN's attention and our own GEMMs are for 16-bit models on Hopper."""
+    """Whether the tuned tile sizes, cuDNN's attention and our own GEMMs apply.
+
+    They do for 16-bit models on Hopper.
+    """
     is_hopper = device.type == "cuda" and torch.cuda.get_device_properties(device).major == _HOPPER
     return is_hopper and dtype.itemsize == 2
 

@@ -77,7 +77,10 @@ class MlaAttention(Layer):
         self._backend = self.ctx.kernels.attention.for_mla(spec)
 
     def create(self) -> Parameters:
-        """`key_up` and `value_up` are contiguous [heads, head dim, kv_lora_rank], in one allocation."""
+        """Allocates `kv_b_proj` as its two halves.
+
+        `key_up` and `value_up` are contiguous [heads, head dim, kv_lora_rank], in one allocation.
+        """
         mla, heads, weight = self.mla, self.ctx.sharding.num_heads, self.ctx.empty(*self.kv_b_proj.shape)
         halves = torch.split(weight, [heads * mla.qk_nope_head_dim, heads * mla.v_head_dim])
         self.key_up, self.value_up = (half.view(heads, -1, mla.kv_lora_rank) for half in halves)

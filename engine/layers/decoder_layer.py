@@ -18,7 +18,7 @@ from .norm import RmsNorm
 
 @dataclass(eq=False)
 class DecoderLayer(Layer):
-    """A layer runs in three phases: `attention.forward`, `project_attention` and `forward_mlp`.
+    """One transformer layer, which runs as `attention.forward`, `project_attention` and `forward_mlp`.
 
     `Decoder.forward` calls them in turn. Between them it drops unneeded tokens and reports written KV.
     """

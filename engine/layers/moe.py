@@ -38,7 +38,10 @@ class FusedMoe(Layer):
         self._router = MatrixShard({self.router_module: ShardRange.whole(num_experts)}, sharding.hidden)
 
     def create(self) -> Parameters:
-        """The router is float32, because a rounded logit could pick another expert."""
+        """Allocates the router and the experts.
+
+        The router is float32, because a rounded logit could pick another expert.
+        """
         self.router_weight = self.ctx.empty(*self._router.shape, dtype=torch.float32)
         parameters = self._router.weight_parameters(self.router_weight, self.ctx.quant.load_dequantized)
         if self.router_bias_name:

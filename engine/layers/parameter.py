@@ -32,7 +32,10 @@ class ShardRange(NamedTuple):
 
 
 class WeightSource(Protocol):
-    """Supplies tensors by their Hugging Face names. `loader/checkpoint.py` has the implementations."""
+    """Supplies tensors by their Hugging Face names.
+
+    `Checkpoint` and `DummyWeights` in `loader/checkpoint.py` implement it.
+    """
 
     def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
         """Copies a slice of a tensor into `target`. `shards` has one entry for each dimension."""

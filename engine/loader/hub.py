@@ -31,7 +31,10 @@ def model_folder(name: str, with_weights: bool) -> Path:
 
 
 def tokenizer_folder(name: str, files: list[str]) -> Path:
-    """The folder may not exist. The API server reports that when it loads the tokenizer."""
+    """Returns the tokenizer's folder, which may not exist.
+
+    The API server reports that when it loads the tokenizer.
+    """
     return Path(name) if Path(name).exists() or _is_path(name) else _download("tokenizer", name, files)
 
 

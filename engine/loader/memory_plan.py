@@ -135,7 +135,7 @@ def _count_pages(model: RankConfig, pool_bytes: int) -> int:
     fitting = max(num_groups, pool_bytes // layout.page_bytes)
     pages = fitting if asked_tokens is None else asked_tokens // layout.page_size * num_groups
     if pages == 0:
-        raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page")
+        raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page; raise it")
     if pages > fitting:
         raise SetupError(
             f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {model.device}, "

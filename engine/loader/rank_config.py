@@ -51,7 +51,10 @@ class RankConfig:
 def build_rank_config(
     settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path
 ) -> RankConfig:
-    """All ranks of a worker call this together, and it fails unless they make the same choices."""
+    """Decides what this rank will load.
+
+    All ranks of a worker call this together, and it fails unless they make the same choices.
+    """
     source = read_model(model_folder(settings.model_path, with_weights=False))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
     if settings.quantization and config.arch.moe:

@@ -20,7 +20,7 @@ class _AddedToken(Struct):
 
 
 class _TokenizerConfig(Struct):
-    """Only transformers' own files say which token is the EOS. tokenizer.json does not."""
+    """The fields of transformers' tokenizer files that name the EOS token, which tokenizer.json does not."""
 
     eos_token: str | _AddedToken | None = None
     added_tokens_decoder: dict[int, _AddedToken] = {}

@@ -70,7 +70,10 @@ def digests_of(adapters: Mapping[str, Adapter]) -> dict[str, str]:
 
 
 def _read_adapter(folder: Path, shapes: Shapes) -> dict[str, LoraWeights]:
-    """An adapter names modules as PEFT saw them, which may be inside a model that has a vision tower."""
+    """Reads an adapter's weights, keyed by the names of the base model's modules.
+
+    An adapter names modules as PEFT saw them, which may be inside a model that has a vision tower.
+    """
     config, stored = read_config(folder / _CONFIG), _read_tensors(folder)
     prefix = next((match[1] for name in stored if (match := _TEXT_MODEL_PREFIX.match(name))), "model.")
     shapes = {prefix + module.removeprefix("model."): shape for module, shape in shapes.items()}
@@ -105,10 +108,14 @@ def _group_by_module(stored: dict[str, Tensor], shapes: Shapes) -> dict[tuple[st
             supported = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in shapes))
             raise SetupError(
                 f"its tensor {name!r} is not supported: only lora_A and lora_B of {supported} in this "
-                "model's layers are, and none of embeddings, the head or routed experts"
+                "model's layers can be loaded. An adapter cannot change the embeddings, the LM head or "
+                "routed experts; merge such an adapter into the model's weights instead"
             )
         if tensor.dtype not in UNQUANTIZED_DTYPES.values():
-            raise SetupError(f"its tensor {name!r} is stored as {str(tensor.dtype).removeprefix('torch.')}")
+            raise SetupError(
+                f"its tensor {name!r} is stored as {str(tensor.dtype).removeprefix('torch.')}; "
+                "save the adapter in float32, bfloat16 or float16"
+            )
         tensors[match[1], match[2]] = tensor
     return tensors
 
@@ -129,7 +136,9 @@ def _module_weights(
 def _check_values(modules: dict[str, LoraWeights], max_rank: int | None, dtype: torch.dtype) -> None:
     for module, (lora_a, lora_b, scale) in modules.items():
         if max_rank and len(lora_a) > max_rank:
-            raise SetupError(f"its rank in {module} is {len(lora_a)}, above --max-lora-rank {max_rank}")
+            raise SetupError(
+                f"its rank in {module} is {len(lora_a)}, above --max-lora-rank {max_rank}; raise that limit"
+            )
         if not all(each.to(dtype).isfinite().all() for each in (lora_a, lora_b.float() * scale)):
             raise SetupError(f"its weights or its alpha for {module} are not finite in the model's type")
 

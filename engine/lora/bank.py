@@ -25,7 +25,7 @@ _RANK_MULTIPLE = 16  # LoRA ranks are padded to the narrowest GEMM that tensor c
 
 
 class _ForwardState(threading.local):
-    """The adapters of this thread's forward pass. With PD multiplexing on the CPU, two run at once."""
+    """The adapters of this thread's forward pass. With pdmux on the CPU, two run at once."""
 
     work: AdapterWork
 
@@ -96,7 +96,7 @@ def adapter_bytes(adapters: Iterable[Adapter], linears: Iterable[Linear], dtype:
 
 
 def _distinct(adapters: Iterable[Adapter]) -> list[Adapter]:
-    """An adapter that is served under two names is stored once."""
+    """Returns the adapters without duplicates, so that one that is served under two names is stored once."""
     return list({adapter.digest: adapter for adapter in adapters}.values())
 
 

@@ -48,7 +48,10 @@ class PeftConfig(Struct, frozen=True):
 
     @property
     def names_its_targets(self) -> bool:
-        """False for "all-linear". The targets are then the modules for which the adapter has tensors."""
+        """Whether `target_modules` names the modules, which "all-linear" does not.
+
+        With "all-linear", the targets are the modules for which the adapter has tensors.
+        """
         return isinstance(self.target_modules, list) or self.target_modules.lower() != "all-linear"
 
     def targets(self, module: str) -> bool:
@@ -75,7 +78,10 @@ class PeftConfig(Struct, frozen=True):
 
 
 def read_config(path: Path) -> PeftConfig:
-    """An unknown field may change the adapter's output, so it is accepted only if it is false or empty."""
+    """Reads and checks adapter_config.json.
+
+    An unknown field may change the adapter's output, so it is accepted only if it is false or empty.
+    """
     given = {name: value for name, value in read_json(path).items() if value is not None}
     for name, value in given.items():
         if name in _SUPPORTED_VALUES and value not in _SUPPORTED_VALUES[name]:
@@ -94,7 +100,10 @@ def _unsupported(name: str, value: Any, advice: str) -> SetupError:
 
 
 def _matches(module: str, names: str | list[str]) -> bool:
-    """As in PEFT, a single string is a regular expression, and a list holds suffixes of module names."""
+    """Whether `names` selects the module.
+
+    As in PEFT, a single string is a regular expression, and a list holds suffixes of module names.
+    """
     if isinstance(names, str):
         return bool(re.fullmatch(names, module))
     return any(f".{module}".endswith(f".{name}") for name in names)

@@ -62,7 +62,10 @@ def read_model(folder: Path) -> ModelSource:
 
 
 def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSource:
-    """`whole` is transformers' configuration of the checkpoint, which may contain that of a text model."""
+    """Builds the `ModelSource`.
+
+    `whole` is transformers' configuration of the checkpoint, which may contain that of a text model.
+    """
     hf = whole.get_text_config()
     family = find_family(hf.model_type)
     _check_common_fields(whole)

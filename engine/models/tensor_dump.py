@@ -54,7 +54,10 @@ class TensorDump:
         log.warning("the first %d forward passes, with their prompts, go to %s", MAX_PASSES, self._folder)
 
     def new_capture(self, layers: Container[int]) -> HiddenStates:
-        """The states go to the CPU, since the memory plan leaves no room for them on the device."""
+        """Returns an empty capture for one forward pass.
+
+        It keeps the states on the CPU, since the memory plan leaves no space for them on the device.
+        """
         return HiddenStates(layers if self.is_open else (), torch.device("cpu"))
 
     def save(self, tokens: Tensor, batch: ForwardBatch, capture: HiddenStates) -> None:

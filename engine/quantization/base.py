@@ -2,7 +2,8 @@
 
 A model has one `QuantConfig`, which gives each linear layer and each MoE layer a method of its own. The
 method owns that layer's matrices: `create` allocates them, `load` reads one checkpoint tensor, `finish` picks
-the kernel, `apply` runs it, and `size_bytes` says beforehand how much memory they will take.
+the kernel, `apply` runs it, and `size_bytes` says beforehand how much memory they will take. `fp8.py` has the
+FP8 configurations and methods.
 """
 
 from abc import ABC, abstractmethod
@@ -140,7 +141,11 @@ class UnquantizedMoeMethod(MoeMethod):
         return parameters
 
     def load(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
-        """Also accepts the two stacked tensors in which transformers holds experts, which trainers save."""
+        """Reads one projection of one expert.
+
+        It also accepts a checkpoint that stacks all experts in two tensors, as transformers does in memory.
+        Trainers save that layout.
+        """
         prefix, expert, projection, _ = name.rsplit(".", 3)
         _, up, down = self._shard.names
         stacked = f"{prefix}.down_proj" if projection == down else f"{prefix}.gate_up_proj"

@@ -72,7 +72,10 @@ class _ModelOpt(Struct):
 
 
 def choose_quant_config(settings: EngineSettings, stored: QuantConfig | None) -> QuantConfig:
-    """A quantised checkpoint is served as it is. Dummy weights in its place are quantised while they load."""
+    """Returns the `QuantConfig` for the flags and for the checkpoint's own format, `stored`.
+
+    A quantised checkpoint is served as it is. Dummy weights in its place are quantised while they load.
+    """
     if stored and settings.load_format != "dummy":
         return stored
     return ONLINE_FP8 if stored or settings.quantization else UNQUANTIZED

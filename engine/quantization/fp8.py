@@ -38,7 +38,10 @@ class Fp8Config(QuantConfig):
         return f"fp8 as stored ({self.activations} activations{blocks})"
 
     def linear_method(self, ctx: WeightContext, matrix: MatrixShard, is_lm_head: bool) -> LinearMethod:
-        """A fused layer stays in FP8 only if all of its modules are stored in FP8."""
+        """Returns a layer's method.
+
+        A fused layer stays in FP8 only if all of its modules are stored in FP8.
+        """
         if all(ctx.checkpoint.dtype_of(f"{module}.weight") == _SAFETENSORS_FP8 for module in matrix.rows):
             return Fp8LinearMethod(ctx, matrix, self)
         return super().linear_method(ctx, matrix, is_lm_head)
@@ -147,7 +150,10 @@ class OnlineFp8LinearMethod(Fp8LinearMethod):
     """Quantises a 16- or 32-bit matrix to FP8 while it loads."""
 
     def load(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
-        """Takes each scale from the whole row, so that the weights do not depend on the TP size."""
+        """Reads one weight tensor and quantises this rank's slice of it.
+
+        Each scale comes from the whole row, so that the weights do not depend on the TP size.
+        """
         rows, columns = parameter.shards
         whole_rows = self._ctx.empty(len(rows.kept), columns.length)
         checkpoint.fill(name, whole_rows, (rows, ShardRange.whole(columns.length)))
@@ -208,7 +214,10 @@ def kv_scale_parameters(attention: str, scales: Tensor, kv_heads: ShardRange) ->
 
 
 def _load_kv_scale(checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
-    """Accepts each published spelling of the name. The scale is 1 if the checkpoint was not calibrated."""
+    """Reads a K or V scale under any of its published names.
+
+    The scale is 1 if the checkpoint was not calibrated.
+    """
     (attention, _, scale), (kv_heads,) = name.rpartition("."), parameter.shards
     names = name, f"{attention}.{scale[0]}_proj.{scale}", f"{attention}.kv_scale"
     scales = _read_activation_scales(checkpoint, names, kv_heads.length, default=1.0)

@@ -2,7 +2,11 @@
 
 A transport sees byte ranges and never pages. The sender pushes: a prefill rank opens a `Channel` to a decode
 rank's `Endpoint`, and writes into that rank's KV pool. Each write carries a ticket, which is the random
-number that the decode worker chose for one reservation.
+number that the decode worker chose for one reservation. Like an RDMA rkey, it permits writes into those
+pages. A write has "settled" once it is no longer in flight, whether it succeeded or failed.
+
+`TcpTransport`, `CudaIpcTransport` and `RdmaTransport` (Mooncake and NIXL) implement `Transport`, and
+`registry.py` starts one of them. The first two use `ThreadedChannel`, and the last uses `RdmaChannel`.
 """
 
 import logging

@@ -4,6 +4,7 @@ After the handshake in `listener.py`, a write consists of a header (ticket, numb
 (offset, size), and their bytes. The receiver answers with one byte, which says that the write landed, that
 the ticket is revoked, or that a range is outside the ticket's pages.
 
+A ticket is the random number of one reservation. Like an RDMA rkey, it permits writes into certain pages.
 This is the only transport whose receiver copies the bytes itself, and so the only one that can revoke a
 ticket.
 """
@@ -118,7 +119,9 @@ def _send(sock: socket.socket, buffers: list[memoryview], timeout_s: float) -> N
             buffers, progress_at = _advance(buffers, sock.sendmsg(buffers)), time.monotonic()
         except BlockingIOError:
             if time.monotonic() - progress_at > timeout_s:
-                raise TimeoutError("timed out") from None
+                raise TimeoutError(
+                    f"timed out after {timeout_s:g} s in which the peer accepted no KV bytes"
+                ) from None
 
 
 class _TcpWriter:

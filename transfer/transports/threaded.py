@@ -11,7 +11,7 @@ from .interface import CLOSED, REVOKED, ByteRange, WriteCallback, WriteResult, d
 class BlockingWriter(Protocol):
     """Writes to one peer with blocking calls, and raises `OSError` on failure.
 
-    Only `interrupt` is called from another thread.
+    `_TcpWriter` and `_IpcWriter` implement it. Only `interrupt` is called from another thread.
     """
 
     def connect(self) -> None:

@@ -29,7 +29,11 @@ class _TritonBackend(AttentionBackend):
     _short_prefill: KernelConfig | None = None  # smaller tiles, for steps that have little work
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
-        """Prefill spans use plain lists: they are few, and an idle GPU may be waiting for the result."""
+        """Returns the step's KV splits, split reductions and prefill tiles.
+
+        Prefill spans are handled in plain lists, which beat NumPy for so few items. An idle GPU may be
+        waiting for the result.
+        """
         columns, prefills = [column.tolist() for column in sequences], []
         for first, row, start, count in zip(*columns, strict=True):
             if count > 1:
@@ -44,7 +48,7 @@ class _TritonBackend(AttentionBackend):
         return *metadata.build_kv_splits(sequences, self._decode.block_keys, self.target_splits), tiles
 
     def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
-        """Each prefill span may end in a tile that is not full."""
+        """Returns the largest shapes of the three tables. Each prefill span may add one partial tile."""
         num_splits = min(num_decodes + self.target_splits, num_tokens * metadata.MAX_KV_SPLITS)
         num_tiles = num_tokens // (self._prefill_config(num_tokens).block_rows // self._group_size)
         return [
@@ -58,7 +62,9 @@ class _TritonBackend(AttentionBackend):
         return 0, 0
 
     def _prefill_config(self, num_tokens: int, sequences: Sequences | None = None) -> KernelConfig:
-        """Small tiles read the keys more often, so only short steps and short contexts get them.
+        """Returns the prefill kernel's launch parameters for a step.
+
+        Small tiles read the keys more often, so only short steps and short contexts get them.
 
         Padding a step to a graph's size never selects a smaller tile than the metadata was built for.
         """
@@ -124,7 +130,10 @@ class TritonMhaBackend(_TritonBackend):
         return out
 
     def _cudnn_share(self, start: int, count: int) -> tuple[int, int]:
-        """cuDNN is called without a sliding window, so it gets only tokens that no window affects."""
+        """Returns how many of the span's first tokens, and of its context's first keys, cuDNN takes.
+
+        cuDNN is called without a sliding window, so it gets only tokens that no window affects.
+        """
         if not self._is_benchmarked:
             return 0, 0
         window = self._spec.min_window
@@ -133,7 +142,10 @@ class TritonMhaBackend(_TritonBackend):
         return 0, (0 if window else cudnn.num_context_keys(start, count, self._spec.num_heads))
 
     def _decode_config(self, num_tokens: int) -> KernelConfig:
-        """The result's `block_keys` must divide that of `self._decode`, by which the splits were cut."""
+        """Returns the decode kernel's launch parameters for a step.
+
+        The result's `block_keys` must divide that of `self._decode`, by which the splits were cut.
+        """
         if self._is_benchmarked and self._kernels.num_sms < self._total_sms:
             return KernelConfig(32, 2, 3)  # on part of a GPU the SMs are the limit; each holds more of these
         if self._is_benchmarked and 32 < num_tokens <= 112:

@@ -5,6 +5,9 @@ same shape share one. In every step the runner asks each back end for its metada
 tables. The runner copies the tables to the device with the tokens, in one buffer, and never looks inside
 them. The back end then finds them in `ForwardBatch.attention_metadata`. So one model can mix kinds of
 attention, and a new back end changes neither the runner nor the CUDA graphs.
+
+`TritonMhaBackend` and `TritonMlaBackend` in `backend.py` implement the interface for GPUs.
+`ReferenceMhaBackend` and `ReferenceMlaBackend` in `reference/attention.py` implement it for the CPU.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -20,7 +23,10 @@ TableShape = tuple[int, ...]
 
 
 class Sequences(NamedTuple):
-    """The token spans of a step, on the host. Each array has one entry for each span."""
+    """The token spans of a step, on the host. Each array has one entry for each span.
+
+    A span is the run of consecutive tokens that the step computes for one request.
+    """
 
     query_starts: Ints  # the index of the span's first token among the step's tokens
     rows: Ints  # the span's row of the page table

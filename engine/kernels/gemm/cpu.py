@@ -28,7 +28,10 @@ def cpu_linear(kernels: Kernels, weight: Tensor, bias: Tensor | None, shared: bo
 
 
 class FbgemmLinear(LinearKernel):
-    """Stores float16 and computes in float32, which halves the memory traffic and changes no result."""
+    """Runs a GEMM in FBGEMM, which stores the weights in float16 and computes in float32.
+
+    That halves the memory traffic and changes no result.
+    """
 
     is_repacked = True
 
@@ -42,7 +45,10 @@ class FbgemmLinear(LinearKernel):
 
 
 class OneDnnLinear(LinearKernel):
-    """For a few tokens oneDNN is about twice as fast as torch's default, and faster still when repacked."""
+    """Runs a GEMM in oneDNN.
+
+    For a few tokens oneDNN is about twice as fast as torch's default, and faster still with repacked weights.
+    """
 
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None, repack: bool) -> None:
         super().__init__(kernels)
@@ -57,7 +63,10 @@ class OneDnnLinear(LinearKernel):
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    """True for weights from a 16-bit checkpoint: float16 loses less of them than float32 arithmetic does."""
+    """Whether storing the weights in float16 adds less error than float32 arithmetic does.
+
+    That is so for weights from a 16-bit checkpoint.
+    """
     return all(
         torch.dist(rows, rows.half().float()) <= _FLOAT32_ROUNDING * torch.linalg.vector_norm(rows)
         for rows in torch.split(weight, _ROWS_PER_CHECK)

@@ -22,7 +22,10 @@ _GROUP_M = tl.constexpr(8)  # row blocks that use the same weights in turn, whil
 
 @functools.cache
 def _tiling_for(rows: int, tuned: bool, is_w8a8: bool) -> Tiling:
-    """`rows` is a power of two. Hopper multiplies FP8 natively only in tiles of at least 64 outputs."""
+    """Returns the tiling for `rows` tokens, which must be a power of two.
+
+    Hopper multiplies FP8 natively only in tiles of at least 64 outputs.
+    """
     if not tuned:
         return Tiling(16 if rows == 16 else 64, 64, 64, 4, 3)
     if rows > _FEW_ROWS:
@@ -111,7 +114,7 @@ class Fp8Linear(LinearKernel):
         self._matrix, self._bias, self._dtype, self._tuned = matrix, bias, dtype, tuned
         values = matrix.values
         self._values = values.view(storage_type(values.device)) if values.dtype == FP8 else values
-        largest_power = matrix.group & -matrix.group  # of two that divides a block's width
+        largest_power = matrix.group & -matrix.group  # the largest power of two that divides `group`
         self._max_block_k = largest_power if has_blocks else max(_MIN_BLOCK_K, power_of_two(k))
         self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
 

@@ -1,8 +1,9 @@
 """The GEMV kernel, for a step with a single token. It needs no tensor cores.
 
-A program loads its first weights into registers before it waits for the previous kernel. The programs are
-small, so the next GEMV's start as this one's end, and the memory bus stays busy in between. Every program
-reads the whole input row, so it also computes the RMSNorm and the FP8 quantisation that precede the GEMV.
+With programmatic dependent launch (PDL), a program loads its first weights into registers before it waits for
+the previous kernel. The programs are small, so those of the next GEMV can start while the last programs of
+this GEMV finish, and the memory bus stays busy between the two kernels. Every program reads the whole input
+row, so it also computes the RMSNorm and the FP8 quantisation that precede the GEMV.
 """
 
 import functools
@@ -39,7 +40,11 @@ def tiling_for(n: int, k: int, item_bytes: int) -> Tiling | None:
 
 @kernel
 def _load_row(row_ptr: tl.tensor, K: tl.constexpr, THREADS: tl.constexpr, VEC: tl.constexpr) -> "tl.tuple":
-    """Loads [K] as chunks of [THREADS, VEC]. Loads of 8 put each input in the thread that has its weights."""
+    """Loads [K] as chunks of [THREADS, VEC].
+
+    Each load reads 8 consecutive values for each thread, even if `VEC` is 16. Triton then places every input
+    in the thread that holds the weights that multiply it.
+    """
     chunks: tl.tuple = ()
     for start in tl.static_range(0, K, THREADS * VEC):
         at = start + tl.arange(0, THREADS)[:, None] * VEC + tl.arange(0, 8)[None, :]

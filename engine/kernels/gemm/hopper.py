@@ -4,9 +4,9 @@ It can fuse the MLP's activation as its epilogue. `hopper_tiling.py` chooses its
 decides when it runs.
 
 Weights and inputs pass through a multi-stage pipeline of buffers that fills an SM's shared memory. With PDL,
-a program starts as soon as one of the previous GEMM's has ended, and loads its first weights before it waits
-for its input. So the memory bus stays busy while the small kernels between two GEMMs run. Plain Triton cannot
-put a wait at that point, so the kernel is written in Gluon, Triton's lower-level dialect.
+a program starts as soon as a program of the previous GEMM has ended, and loads its first weights before it
+waits for its input. So the memory bus stays busy while the small kernels between two GEMMs run. Plain Triton
+cannot put a wait at that point, so the kernel is written in Gluon, Triton's lower-level dialect.
 
 A program loops over jobs. A job is up to three tiles of 64 outputs, for one block of rows and one split of K.
 Each tile has its own warpgroup, which runs independently and so fills the others' stalls. The first warpgroup

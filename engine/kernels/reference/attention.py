@@ -21,7 +21,7 @@ _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may t
 
 
 class ReferenceMhaBackend(MhaBackend):
-    """It takes the head shape from the tensors, so it needs no spec."""
+    """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
 
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
@@ -48,7 +48,10 @@ class ReferenceMhaBackend(MhaBackend):
 
 
 class ReferenceMlaBackend(MlaBackend):
-    """It treats the latent cache as one KV head whose keys are also its values."""
+    """The `MlaBackend` of the CPU.
+
+    It treats the latent cache as one KV head whose keys are also its values.
+    """
 
     def __init__(self, spec: MlaHeadShape) -> None:
         self._rank, self._scale = spec.kv_lora_rank, spec.scale

@@ -1,6 +1,8 @@
 """The protocols that hide the differences between the Mooncake and NIXL transfer engines.
 
-Any call may block, and every failure is an `OSError`.
+`mooncake.py` and `nixl.py` implement `TransferEngine` and `Session`, and `writer.py` calls them. In this
+package, "engine" means the transfer library and never the inference engine. Any call may block, and every
+failure is an `OSError`.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,8 +1,8 @@
 """The `Channel` of the Mooncake and NIXL transports.
 
-Neither engine can cancel a write, so a write that fails may still land. The channel therefore reports two
-events: the failure at once, and a settled result when the bytes can no longer move. One thread runs the
-writes, and may block inside the engine. A second thread enforces the stall time-out.
+Neither library can cancel a write, so a write that fails may still land. The channel therefore reports two
+events: the failure at once, and a settled result once the write is no longer in flight. One thread runs the
+writes, and may block inside the library. A second thread enforces the stall time-out.
 """
 
 import threading
@@ -27,7 +27,7 @@ class RdmaChannel:
         self._changed = threading.Condition()
         self._queued = deque[PendingWrite]()  # not started, so they can settle at any time
         self._running: PendingWrite | None = None
-        self._unsettled: list[PendingWrite] = []  # failed in the engine, but their bytes may still land
+        self._unsettled: list[PendingWrite] = []  # failed in the library, but their bytes may still land
         self._progress_at = 0.0
         self._closed = False
         self._stopped = threading.Event()

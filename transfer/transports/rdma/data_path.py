@@ -55,7 +55,7 @@ def interfaces() -> dict[str, str]:
 
 
 def _advertised_ip(options: TransportOptions) -> str:
-    """Returns the IP address that the engine tells its peers, which cannot be a wildcard.
+    """Returns the IP address that Mooncake or NIXL tells its peers, which cannot be a wildcard.
 
     If both flags are wildcards, it takes the address on the default route, or else the only external address.
     """

@@ -26,9 +26,9 @@ def is_installed(engine: EngineName) -> bool:
 
 
 def require_loadable(engine: EngineName, cuda: int | None) -> None:
-    """Raises `SetupError` if the engine cannot be imported.
+    """Raises `SetupError` if the library cannot be imported.
 
-    It imports the engine in a child process, so that this process can still `configure` it.
+    It imports the library in a child process, so that this process can still `configure` it.
     """
     command = [sys.executable, "-P", "-m", __name__, engine, str(cuda or 0)]
     run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
@@ -38,7 +38,7 @@ def require_loadable(engine: EngineName, cuda: int | None) -> None:
 
 
 def load(engine: EngineName, cuda: int | None) -> ModuleType:
-    """Imports the engine's extension module, or raises a `SetupError` that says what to install.
+    """Imports the library's extension module, or raises a `SetupError` that says what to install.
 
     Call `configure` first, because Mooncake reads its settings when it is imported.
     """
@@ -66,7 +66,7 @@ def load(engine: EngineName, cuda: int | None) -> ModuleType:
 
 
 def configure(required: dict[str, str | None], defaults: dict[str, str]) -> None:
-    """Sets the environment variables that an engine reads once at start-up.
+    """Sets the environment variables that a library reads once at start-up.
 
     A `required` value overrides the user's, and None unsets the variable. A value in `defaults` applies only
     if the user has set none.

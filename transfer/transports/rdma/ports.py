@@ -1,8 +1,8 @@
 """Manages the TCP ports and sockets that Mooncake and NIXL open by themselves.
 
-Neither engine says why it cannot listen, can bind a port in TIME_WAIT, or reports which ports it has opened.
-So this module checks the ports before an engine starts, finds the engine's sockets in `/proc`, and sets their
-options so that a restarted worker can reuse the ports.
+Neither library says why it cannot listen, can bind a port in TIME_WAIT, or reports which ports it has opened.
+So this module checks the ports before a library starts, finds the library's sockets in `/proc`, and sets
+their options so that a restarted worker can reuse the ports.
 """
 
 import errno

@@ -1,4 +1,4 @@
-"""The `Transport` of both Mooncake and NIXL. `registry.py` starts it with one of the two engines."""
+"""The `Transport` of both Mooncake and NIXL. `registry.py` starts it with one of the two libraries."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ class RdmaTransport:
             self.accept_writes()
 
     def accept_writes(self) -> None:
-        """Starts the `KvListener`. The engine itself already works in both directions."""
+        """Starts the `KvListener`. The library itself already works in both directions."""
         if self.endpoint.address is None:
             metadata = replace(self._engine.metadata, ports=self.ports)
             listener = KvListener(self._options, lambda sock: serve_liveness(sock, metadata))

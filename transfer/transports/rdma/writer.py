@@ -1,6 +1,6 @@
 """Writes to one peer through Mooncake or NIXL, a few batches at a time. `RdmaChannel` calls it on its thread.
 
-Neither engine notices that a peer has restarted, and Mooncake reconnects by itself, so a stale write could
+Neither library notices that a peer has restarted, and Mooncake reconnects by itself, so a stale write could
 land in a new process's pool. The writer therefore also holds a `LivenessConnection` to the peer's
 `KvListener`. That connection ends with the peer's process, and no batch starts without a recent answer on it.
 """
@@ -235,8 +235,8 @@ class RdmaWriter:
         start, slow_s = time.monotonic(), _SLOW_S
         while not poll():
             if give_up():
-                raise TimeoutError("timed out")
-            if time.monotonic() - start > slow_s:  # the engine may have reconnected by itself
+                raise TimeoutError("timed out while waiting for the transfer to finish")
+            if time.monotonic() - start > slow_s:  # the library may have reconnected by itself
                 self._drop_unsent_on_exit()
                 slow_s *= 2
             time.sleep(min(max((time.monotonic() - start) * _SLEEP_SHARE, _MIN_SLEEP_S), _MAX_SLEEP_S))
