@@ -128,8 +128,10 @@ async def until_one_fails(*works: Coroutine[None, None, None]) -> None:
         async with asyncio.TaskGroup() as tasks:
             for work in works:
                 tasks.create_task(work)
-    except* SetupError as errors:
-        raise errors.exceptions[0] from None
+    except ExceptionGroup as group:  # Before Python 3.11.4, `except*` would put the error in a group again.
+        if all(isinstance(error, SetupError) for error in group.exceptions):
+            raise group.exceptions[0] from None
+        raise
 
 
 async def first_of(*works: Coroutine[None, None, T]) -> T:
