@@ -153,7 +153,11 @@ def a_resume_loses_its_seed(patch):
 
 
 def a_resume_loses_the_grammars_state(patch):
-    wrap(patch, _Constraint, "start", lambda real, constraint, resumed_tokens: real(constraint, []))
+    def submit_mask(real, constraint, tokens):
+        is_first_mask = len(constraint._request.tokens) == constraint._request.prompt_length
+        real(constraint, [] if is_first_mask else tokens)
+
+    wrap(patch, _Constraint, "submit_mask", submit_mask)
 
 
 def a_resume_loses_its_penalties(patch):

@@ -209,7 +209,7 @@ def test_serve_prefills_new_requests_while_another_decodes(tiny_model, device):
     ("kind", "own", "engine", "reason"),
     [
         (WorkerSettings, {}, {"tp_size": 2}, "--tp-size 2"),
-        (WorkerSettings, {"disaggregation_mode": "decode"}, {}, "not a decode worker"),
+        (WorkerSettings, {"disaggregation_mode": "decode"}, {}, "unlike a decode worker"),
         (UpSettings, {"decode": 1}, {}, "cannot go with --decode"),
     ],
 )

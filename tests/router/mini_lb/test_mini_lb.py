@@ -215,9 +215,9 @@ def test_a_dead_worker_fails_no_request_and_is_used_again_after_its_restart(serv
     assert [proxy.post("/generate", BODY)[0] for _ in range(4)] == [200] * 4
     prefill.close()
     wait_until(lambda: proxy.post("/generate", BODY)[0] == status_of(f"{proxy.url}/readiness") == 503)
-    seen = len(decode.posts)
-    status, body = proxy.post("/generate", BODY)
-    assert (status, len(decode.posts)) == (503, seen) and prefill.url in body["error"]["message"]
+    status, body = proxy.post("/generate", BODY | {"text": "never forwarded"})
+    assert status == 503 and prefill.url in body["error"]["message"]
+    assert "never forwarded" not in str(decode.posts)
     servers.sglang_worker(port=dying.address.port).answer = whole({})
     assert proxy.wait_ready().post("/generate", BODY)[0] == 200
 
