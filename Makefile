@@ -23,13 +23,13 @@ serve: $(INSTALLED)
 # The tests start hundreds of processes, which without cached bytecode would each compile the source.
 RUN_TESTS := env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" $(PARALLEL)
 
-# Runs the tests that need only Python.
+# Runs the tests that need only Python. `make test ARGS='-m slow'` runs the slowest of them, which it leaves out.
 test: $(INSTALLED)
-	$(RUN_TESTS) -m "not system" $(ARGS)
+	$(RUN_TESTS) -m "not system and not slow" $(ARGS)
 
-# Runs the other tests, which need root, micromamba's tools, system packages, or Mooncake and NIXL.
+# Runs the tests that need root, micromamba's tools, system packages, or Mooncake and NIXL, and the slow ones.
 test-system: $(TRANSPORTS) tools
-	$(RUN_TESTS) -m system $(ARGS)
+	$(RUN_TESTS) -m "system or slow" $(ARGS)
 
 # With a GPU every test in these files runs on it. Without torch's cache each tensor is an allocation of its own,
 # so that an access beyond it shows. The libraries probe the driver with calls that fail, which is no fault.

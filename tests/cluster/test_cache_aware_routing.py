@@ -17,6 +17,8 @@ from support.servers.clusters import (
 )
 from support.servers.processes import start, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMPUTED, TRANSFERRED = "twostroke_prompt_tokens_computed_total", "twostroke_kv_transfer_bytes_total"
 PAGE = 16
 

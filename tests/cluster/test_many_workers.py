@@ -1,9 +1,13 @@
 """`twostroke up` spreads requests over several workers of each role."""
 
+import pytest
+
 from support.models.tiny_models import random_prompts, reference_tokens
 from support.servers.clusters import STRICT, generate_together, wait_until_healthy, workers_of
 from support.servers.processes import get_json, read_metric, start, wait_until
 from twostroke.deploy.process.environment import usable_cores
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_worker_of_both_roles_takes_a_share_and_the_answers_are_right(tiny_model):

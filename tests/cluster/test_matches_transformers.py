@@ -53,6 +53,7 @@ def test_each_family_matches_transformers_on_each_kind_of_address(tiny_model, fa
         check_against_transformers(cluster, model, random_prompts(1, 16, 17, 100, 32, 47, 30, 31), 120)
 
 
+@pytest.mark.slow
 def test_a_real_model_matches_transformers_and_serves_the_openai_client():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]

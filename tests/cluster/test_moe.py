@@ -5,6 +5,8 @@ import pytest
 from support.models.tiny_models import is_greedy_answer, random_prompts
 from support.servers.clusters import CPU, Cluster, generate_together, info_of, wait_until_empty
 
+pytestmark = pytest.mark.slow
+
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
 EP2, TP2 = ("--tp-size", 2, "--ep-size", 2), ("--tp-size", 2)
 GQA_BYTES, MLA_BYTES = 2 * 2 * 16 * 4, (32 + 16) * 4  # KV bytes per token and layer

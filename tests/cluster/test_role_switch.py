@@ -24,6 +24,8 @@ from support.servers.clusters import (
 from support.servers.processes import start, wait_until
 from support.servers.replies import assert_error
 
+pytestmark = pytest.mark.slow
+
 CLIENTS, ANSWER, LONG_ANSWER = 4, 4, 120
 COMPUTED, SAMPLED = "twostroke_prompt_tokens_computed_total", "twostroke_generation_tokens_total"
 CUDA_IPC = ("--device", "cuda", "--gpu-id-step", 0, "--disaggregation-transfer-backend", "cuda-ipc")

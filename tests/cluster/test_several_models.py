@@ -14,6 +14,8 @@ from support.models.tiny_models import reference_tokens
 from support.servers.clusters import CPU, STRICT, greedy, wait_until_healthy
 from support.servers.processes import get_json, run, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 ROLES = ("prefill", "decode")
 MESSAGES = [{"role": "user", "content": "Name three rivers."}]
 TOKENS = 8

@@ -5,6 +5,8 @@ import pytest
 from support.models.tiny_models import is_greedy_answer, random_prompts, write_model
 from support.servers.clusters import CPU, Cluster, generate_together, info_of, kv_bytes, wait_until_empty
 
+pytestmark = pytest.mark.slow
+
 FLAGS = (*CPU, "--max-total-tokens", 256, "--chunked-prefill-size", 24, "--disaggregation-enable-kv-checksum")
 GEMMA = {"num_hidden_layers": 7, "sliding_window_pattern": 3, "sliding_window": 24}
 STORAGE = ("--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--hicache-ratio", 8)

@@ -35,6 +35,8 @@ from support.servers.four_workers import (
 from support.servers.processes import read_metric, readiness_of, status_of, wait_until
 from support.servers.replies import CHAT, COMPLETIONS, ask
 
+pytestmark = pytest.mark.slow
+
 LONG = 1200  # a pool holds one such prompt
 IS_FULL = bool(os.environ.get("FULL_STRESS"))
 FAILED, RETRACTED = "twostroke_kv_transfers_failed_total", "twostroke_num_retractions_total"

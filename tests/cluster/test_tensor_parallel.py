@@ -22,6 +22,8 @@ from support.servers.clusters import (
 from support.servers.processes import run, start, status_of, wait_until
 from support.system import namespaces
 
+pytestmark = pytest.mark.slow
+
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 40)
 KEY = {"TWOSTROKE_CLUSTER_KEY": "the key of this test"}
 

@@ -335,6 +335,7 @@ def test_an_https_server_is_trusted_by_the_given_authority(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_real_pair_is_measured_and_planned_for(long_model, tmp_path):
     (_, model, *_), path = long_model, tmp_path / "profile.json"
     trace = write_trace(tmp_path, [Arrival(0, 20, 5), Arrival(1000, 20, 5)])

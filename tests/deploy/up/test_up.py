@@ -29,6 +29,7 @@ def pid_of(cluster, name):
     return int(cluster.wait_for_log(rf"{name}: ready at .*pid (\d+)")[1])
 
 
+@pytest.mark.slow
 def test_an_ipv6_cluster_serves_its_curl_example_and_gives_up_on_a_crashing_worker(long_model):
     name = 'it\'s "mine" $HOME'
     flags = ("--decode", 2, "--host", "::1", "--policy", "round_robin", "--page-size", 8, *SPLIT)

@@ -9,6 +9,8 @@ import pytest
 
 from support import gpu
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(gpu.__file__).with_name("compile_kernels.py")
 
 
