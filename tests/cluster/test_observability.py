@@ -22,7 +22,7 @@ from support.system.trace_viewer import trace_viewer
 
 pytestmark = pytest.mark.system  # a network namespace, Prometheus, otel-tui, tmux and Chromium
 
-KEY = "the-api-key"
+KEY, ADMIN_KEY = "the-api-key", "the-admin-key"
 MODEL = "<img src=x onerror=alert(1)> [bold]m"
 TEXT = "Rhubarb grows in the dark. " * 4
 CALLER = "00f067aa0ba902b7"  # the id of the client's span
@@ -40,6 +40,7 @@ def cluster(tiny_model, tmp_path_factory):
     with namespaces.private() as host, host.entered(), contextlib.ExitStack() as stack:
         collector = stack.enter_context(over_http())
         flags = "--model", tiny_model("llama"), *CPU, "--served-model-name", MODEL, "--api-key", KEY
+        flags += "--admin-api-key", ADMIN_KEY
         flags += "--log-format", "json", "--log-level", "info", "--log-requests"
         flags += *LONG_HEALTH_TIMEOUT, "--disaggregation-timeout", 200  # tests keep an engine frozen
         flags += "--enable-trace", "--otlp-traces-endpoint", collector.endpoint, *SPLIT
@@ -54,8 +55,8 @@ def cluster(tiny_model, tmp_path_factory):
         yield cluster
 
 
-def begin(url, body, trace_id=None, path="/generate"):
-    headers = {"Authorization": f"Bearer {KEY}"}
+def begin(url, body, trace_id=None, path="/generate", key=KEY):
+    headers = {"Authorization": f"Bearer {key}"}
     if trace_id:
         headers["traceparent"] = f"00-{trace_id}-{CALLER}-01"
     address = urlsplit(url)
@@ -69,8 +70,8 @@ def ask(url, trace_id=None, **fields):
         return request.result()
 
 
-def post(url, path):
-    with begin(url, {}, path=path) as request:
+def admin_post(url, path):
+    with begin(url, {}, path=path, key=ADMIN_KEY) as request:
         return request.response.status
 
 
@@ -165,9 +166,12 @@ def test_the_status_page_asks_for_the_key_shows_live_figures_and_escapes_html(cl
         with frozen(cluster.workers["prefill"]), begin(cluster.url, greedy(None, 8) | {"text": TEXT[::-1]}):
             wait_until(lambda: page.texts("#decode .stages td:nth-child(2)")[:4] == ["0", "1", "0", "0"])
         worker_route = f"/workers/{cluster.workers['decode'].url}"
-        assert post(cluster.url, f"{worker_route}/cordon") == 200
+        assert admin_post(cluster.url, f"{worker_route}/cordon") == 200
         wait_until(lambda: page.texts("#decode .problem") == ["it is cordoned"])
-        assert page.texts("#state") == ["degraded"] and post(cluster.url, f"{worker_route}/uncordon") == 200
+        assert (
+            page.texts("#state") == ["degraded"]
+            and admin_post(cluster.url, f"{worker_route}/uncordon") == 200
+        )
         wait_until(lambda: page.texts("#state") == ["ready"])
         page.resize(380, 700)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
