@@ -115,7 +115,7 @@ CONFIGS = {
     "llama-rope-linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}},
     "llama-fp8-dynamic": LLAMA | {"quantization_config": FP8},
     "llama-fp8-static": LLAMA | {"quantization_config": FP8 | {"activation_scheme": "static"}},
-    "llama-fp8-slices": LLAMA | {"quantization_config": FP8 | {"weight_block_size": [16, 32]}},
+    "llama-fp8-blocks": LLAMA | {"quantization_config": FP8 | {"weight_block_size": [16, 32]}},
     "mistral": MISTRAL,
     "mistral-window": MISTRAL | {"sliding_window": 24},
     "qwen2": QWEN2,
@@ -214,8 +214,8 @@ def has_bias(config, module):
 def fp8_tensors(module, weight, quantization):
     """Returns a weight as small integers, which FP8 holds exactly, and the scales that go with it."""
     tensors = {f"{module}.weight": (weight * 16).floor().to(torch.float8_e4m3fn)}
-    if layer_slice := quantization.get("weight_block_size"):
-        grid = [length // size for length, size in zip(weight.shape, layer_slice, strict=True)]
+    if block := quantization.get("weight_block_size"):
+        grid = [length // size for length, size in zip(weight.shape, block, strict=True)]
         return tensors | {f"{module}.weight_scale_inv": torch.full(grid, 1 / 16)}
     if quantization["activation_scheme"] == "static":
         tensors[f"{module}.input_scale"] = torch.tensor(1 / 32)
