@@ -159,7 +159,7 @@ class OpenRequests:
                 self._end(self.live.pop(key), None)
 
     def drop_client(self, client: bytes) -> None:
-        """Fails all of a client's requests. A client that was only paused then does not wait for ever."""
+        """Fails each of a client's requests with a 503, which it will read if it was only paused."""
         for key in [key for key in self.live if key[0] == client]:
             self._end(self.live.pop(key), Failure(503, "the worker lost touch with the request's sender"))
 

@@ -1,4 +1,7 @@
-"""Computes a run's TTFT, ITL, throughput and goodput from its traces.
+"""Computes one run's TTFT, ITL, throughput and SLO attainment from its traces.
+
+`goodput_per_s` is this run's rate of requests that met both SLOs. `goodput.py` searches over many runs for
+the highest rate at which 90% do.
 
 The structs are also the JSON that `--json` writes, in which `first_token_ms` is TTFT and `gap_ms` is ITL.
 """

@@ -23,7 +23,7 @@ _MAX_PENDING_REMOVALS = 2**17  # while storage is down; beyond this the oldest a
 
 
 class _Backlog(OrderedDict[bytes, None]):
-    """The names of the pages that wait for a copy, oldest first and without duplicates."""
+    """The pages that wait for a copy, oldest first. A page's name is its hash with its KV cache group."""
 
     def add(self, names: Iterable[bytes]) -> None:
         self.update(dict.fromkeys(names))

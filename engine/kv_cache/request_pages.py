@@ -9,7 +9,8 @@ NO_PAGE = -1  # in a page table, where a group has no page because it is outside
 class RequestPages:
     """A request's page table, and how much of it has been allocated, sent to the device and cached."""
 
-    # The page of `group` at `position` is at index `position * num_groups + group`.
+    # A position counts pages, not tokens. The page of KV cache group `group` at `position` is
+    # at index `position * num_groups + group`.
     page_table: list[int] = field(default_factory=list)
     # The hashes of the leading full pages, computed on demand. The draft model's copy of a request is created
     # with this same list, so that each page is hashed once.
@@ -18,7 +19,7 @@ class RequestPages:
     num_pages_out_of_window: tuple[int, ...] = ()  # for each group, the leading positions without a page
     num_cached_pages: int = 0  # the leading positions whose pages have been offered to the prefix cache
     borrows_last_page: bool = False  # the last page belongs to another sample, and is copied before a write
-    num_tokens_in_page_table: int = 0  # as `num_allocated_tokens`, for the page table on the device
+    num_tokens_in_page_table: int = 0  # the tokens that the device's copy of the table has room for
     is_detached: bool = False  # a hand-off owns the pages, so ending the request does not free them
 
     def pages(self, start: int = 0, stop: int | None = None) -> list[int]:

@@ -50,7 +50,7 @@ class WeightSource(Protocol):
         """Returns the one of two modules whose matrix serves as both, or None if their matrices differ."""
 
     def digest(self) -> str:
-        """Returns the weights' part of the fingerprint."""
+        """Returns a digest of the weights, which workers compare as part of their fingerprints."""
 
 
 def copy_shard(checkpoint: WeightSource, name: str, parameter: "Parameter") -> None:
