@@ -25,19 +25,22 @@ class _Window:
 
     def __init__(self, tokenizer: Any, text: str, start: int, length: int) -> None:
         self.start, self.end = start, min(start + length, len(text))
-        (encoding,) = tokenizer.encode_batch([text[start : self.end]], add_special_tokens=False)
-        self.ids: list[int] = encoding.ids
-        self.positions: list[int] = [start + offset for offset, _ in encoding.offsets]
-        self._words: list[int | None] = encoding.word_ids
+        (self._encoding,) = tokenizer.encode_batch([text[start : self.end]], add_special_tokens=False)
+        self.ids: list[int] = self._encoding.ids
+
+    def position_of(self, index: int) -> int:
+        """Only tokens near a seam are asked for, so listing every offset would cost most of the time."""
+        return self.start + int(self._encoding.token_to_chars(index)[0])
 
     def index_at(self, position: int) -> int:
         """Returns the index of the first token that starts at this position of the text, or after it."""
-        return bisect_left(self.positions, position)
+        return bisect_left(range(len(self.ids)), position, key=self.position_of)
 
     def tokens_in_seam(self, seam: int) -> list[tuple[int, int, bool]]:
         """Returns each token's id, its position, and whether it continues a word."""
+        word_of = self._encoding.token_to_word
         return [
-            (self.ids[index], self.positions[index], self._words[index] == self._words[index - 1])
+            (self.ids[index], self.position_of(index), word_of(index) == word_of(max(index - 1, 0)))
             for index in range(self.index_at(seam), self.index_at(seam + _MARGIN_CHARS))
         ]
 
@@ -85,7 +88,7 @@ def _find_seam(tokenizer: Any, text: str, window: _Window) -> tuple[int, int] | 
     if seam is None or not (expected := window.tokens_in_seam(seam)):
         return None
     # In a run such as `aaaa` or `1234`, the tokens depend on where the window starts, so several are tried.
-    token_start = window.positions[window.index_at(seam - _MARGIN_CHARS)]
+    token_start = window.position_of(window.index_at(seam - _MARGIN_CHARS))
     for start in range(token_start, token_start - _RESTART_SHIFTS, -1):
         if _Window(tokenizer, text, start, window.end - start).tokens_in_seam(seam) == expected:
             return seam, start
