@@ -15,7 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaHeadShape, MlaRope, Rope
 from .fp8 import to_fp8
 
-_GATHER_BYTES = 32 * 2**20  # bounds the KV that one bucket of decode spans gathers
+# Bounds the KV that one bucket of decode spans gathers. Larger buffers are mapped anew at every call.
+_GATHER_BYTES = 8 * 2**20
 _QUERIES_PER_CALL = 512  # of one prefill span, whose mask would otherwise grow quadratically
 _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may trail its longest
 
@@ -87,8 +88,9 @@ class _Bucket:
     """The spans that attend in one call: several decode spans, or one prefill span."""
 
     tokens: Tensor  # [spans, queries], indices into the step's tokens
-    vectors: Tensor  # the offset of each key and value from the layer's start, in head-sized vectors
+    blocks: Tensor  # the offset of each head's page of keys or values from the layer's start, in such blocks
     positions: Tensor  # [spans, queries], counted from the first key that is gathered
+    min_length: int  # of the shortest context
     length: int  # of the longest context
 
 
@@ -106,12 +108,14 @@ def _attend(
         members = _bucket_spans(batch, kv, queries.element_size(), window)
         batch.memo[key] = [_build_bucket(batch, kv, spans, window) for spans in members]
     items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
-    vectors = kv.as_strided((items // head, head), (head, 1))
-    vectors = vectors if kv_scales is None else vectors.view(torch.uint8)
+    block = page_size * head
+    blocks = kv.as_strided((items // block, block), (block, 1))
+    blocks = blocks if kv_scales is None else blocks.view(torch.uint8)
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for bucket in batch.memo[key]:
         spans, count = bucket.tokens.shape
-        gathered = vectors.index_select(0, bucket.vectors).view(planes, spans, kv_heads, -1, head)
+        gathered = blocks.index_select(0, bucket.blocks).view(planes, spans, kv_heads, -1, head)
+        gathered = gathered[:, :, :, : bucket.length]
         if kv_scales is not None:
             gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(queries.dtype)
         keys, values = gathered[0], gathered[-1]
@@ -119,6 +123,13 @@ def _attend(
         if count == 1:  # the query heads that share a KV head become the rows of one GEMM
             own = queries[bucket.tokens].view(spans, kv_heads, -1, head)
             visible = context <= bucket.positions[:, None, None]
+            # A mask does not stop NaN, which could lie past a context's end or before its window.
+            edges = [slice(bucket.min_length, None)]
+            if window:
+                visible &= context > bucket.positions[:, None, None] - window
+                edges.append(slice(page_size))
+            for edge in edges:
+                gathered[:, :, :, edge].masked_fill_(~visible[:, :, 0, edge, None], 0)
             result = scaled_dot_product_attention(own, keys, values, visible, scale=scale)
             output[bucket.tokens] = result.reshape(spans, 1, -1, head)
             continue
@@ -155,19 +166,19 @@ def _bucket_spans(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int 
 
 
 def _build_bucket(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | None) -> _Bucket:
-    """Computes the gather indices for the spans in `members`, leaving out keys before their windows."""
+    """Computes the gather indices for the spans in `members`, leaving out pages before their windows."""
     _, kv_heads, count, page_size, head = kv.shape
     query_starts, rows, starts, counts = (
         torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences
     )
-    skipped = (starts + 1 - window).clamp(min=0) if window else 0
-    starts, queries = starts - skipped, torch.arange(int(counts[0]), device=kv.device)
-    context = torch.arange(int((starts + counts).max()), device=kv.device)
-    # Padding repeats a sequence's last token. Unwritten memory could hold NaN, which a mask does not stop.
-    positions = skipped + torch.minimum(context, starts + counts - 1)
-    pages = batch.page_table[rows, positions // page_size].long()
-    slots = pages * (kv.stride(0) // head) + positions % page_size
-    heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // head)
-    planes = torch.stack((heads, heads + page_size)[:count])
-    vectors = slots[None, :, None, :] + planes[:, None, :, None]
-    return _Bucket(query_starts + queries, vectors.flatten(), starts + queries, len(context))
+    first_pages = (starts + 1 - window).clamp(min=0) // page_size if window else 0
+    starts, queries = starts - first_pages * page_size, torch.arange(int(counts[0]), device=kv.device)
+    lengths = starts + counts
+    min_length, length = int(lengths.min()), int(lengths.max())
+    # A shorter context is padded by repeating its last page.
+    columns = torch.arange(-(-length // page_size), device=kv.device).minimum((lengths - 1) // page_size)
+    pages = batch.page_table[rows, first_pages + columns].long() * (kv.stride(0) // (page_size * head))
+    heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // (page_size * head))
+    planes = torch.stack((heads, heads + 1)[:count])
+    blocks = pages[None, :, None, :] + planes[:, None, :, None]
+    return _Bucket(query_starts + queries, blocks.flatten(), starts + queries, min_length, length)
