@@ -17,7 +17,8 @@ from ..interface import ByteRange
 SCRATCH_BYTES = 8
 RAIL_ADVICE = (
     "if these NICs are on different rails of a RoCE fabric that has no route between rails, list the NICs of "
-    'all rails in --disaggregation-ib-device on both workers, as "Isolated rails" in docs/transports.md shows'
+    'all rails in --disaggregation-ib-device on both workers; see "Isolated rails" in '
+    "docs/deploy/transports.md"
 )
 
 # Polls one transfer, and returns True once every byte has landed. It is not called again after it has
