@@ -109,6 +109,7 @@ def _check_common_fields(hf: Any) -> None:
     if getattr(hf, "is_heterogeneous", False):
         raise SetupError("per_layer_config is not supported; all layers must have the same configuration")
     require(hf, is_encoder_decoder=(False,), attention_chunk_size=(None,), kv_sharing_modes=(None,))
+    require(hf, num_kv_shared_layers=(0,))
     require(hf, transformers_weights=("model.safetensors", "model.safetensors.index.json"))
 
 

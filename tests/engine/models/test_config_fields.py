@@ -149,6 +149,7 @@ FP8 = {"type": "float", "num_bits": 8}
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"sliding_window": 8}, "sliding_window=8"),
         ("llama", {"attention_chunk_size": 8}, "attention_chunk_size=8"),
+        ("llama", {"num_kv_shared_layers": 1}, "num_kv_shared_layers=1"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("llama", {"model_type": "granite", "logits_scaling": 8.0}, "model_type='granite'"),
         (
