@@ -40,6 +40,7 @@ from .chat_messages import (
 )
 
 MAX_MESSAGES = 16_384
+MAX_TEMPLATE_VARIABLES = 1024  # Jinja copies them all, which for a huge number pauses other streams
 
 
 class ChatBody(OpenAiBody, kw_only=True):
@@ -48,7 +49,7 @@ class ChatBody(OpenAiBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=MAX_TEMPLATE_VARIABLES)] | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     separate_reasoning: bool = True

@@ -146,6 +146,7 @@ def test_a_structural_tag_keeps_its_special_tokens_in_the_text(front):
             "not supported",
             "chat_template_kwargs.chat_template",
         ),
+        ({"chat_template_kwargs": dict.fromkeys(map(str, range(1025)), 0)}, "1024", "chat_template_kwargs"),
         ({"top_logprobs": 1}, "needs `logprobs`", "top_logprobs"),
     ],
 )
