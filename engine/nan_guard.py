@@ -6,7 +6,7 @@ request, so that no page of that step enters the prefix cache and no token of it
 good prompts as probes. If a probe passes, the request fails alone. If all fail, the engine stops, and the
 router moves the request to another worker.
 
-The request's pages are freed without being zeroed. No attention kernel loads a position that its own
+The request's pages are freed without being zeroed. No attention kernel uses a position that its own
 sequence has not written, so NaN in a reused page cannot reach the page's next owner.
 """
 

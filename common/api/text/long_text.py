@@ -29,7 +29,7 @@ class _Window:
         self.ids: list[int] = self._encoding.ids
 
     def position_of(self, index: int) -> int:
-        """Only tokens near a seam are asked for, so listing every offset would cost most of the time."""
+        """Returns where a token starts in the whole text. Few are needed, so they are not listed ahead."""
         return self.start + int(self._encoding.token_to_chars(index)[0])
 
     def index_at(self, position: int) -> int:

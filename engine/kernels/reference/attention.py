@@ -88,7 +88,8 @@ class _Bucket:
     """The spans that attend in one call: several decode spans, or one prefill span."""
 
     tokens: Tensor  # [spans, queries], indices into the step's tokens
-    blocks: Tensor  # the offset of each head's page of keys or values from the layer's start, in such blocks
+    # What to gather, as indices into the layer's KV. One entry is one head's keys, or values, in one page.
+    blocks: Tensor
     positions: Tensor  # [spans, queries], counted from the first key that is gathered
     min_length: int  # of the shortest context
     length: int  # of the longest context
