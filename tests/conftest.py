@@ -31,8 +31,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cached_transformers_scan(tmp_path_factory):
-    """Makes child processes import `support/startup/transformers_scan_cache.py` first."""
+def import_shortcuts_in_children(tmp_path_factory):
+    """Makes child processes import `support/startup/import_shortcuts.py` first."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(TESTS / "support" / "startup"), prepend=os.pathsep)
         patch.setenv("TEST_SCAN_CACHE", str(tmp_path_factory.mktemp("scans")))

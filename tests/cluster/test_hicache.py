@@ -19,7 +19,7 @@ PAGE = 16
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--hicache-storage-prefetch-policy", "wait_complete")
 MISSES, FAULTS = (f"twostroke_hicache_storage_{name}_total" for name in ("misses", "faults"))
 KILL_BEFORE_A_RENAME = """
-import os, transformers_scan_cache
+import os, import_shortcuts
 def replace(old, new, real=os.replace):
     os.kill(os.getpid(), 9) if str(new).endswith(".page") else real(old, new)
 os.replace = replace

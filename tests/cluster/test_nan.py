@@ -15,7 +15,7 @@ from support.servers.replies import COMPLETIONS, ask, assert_close, assert_error
 
 # Every step gives NaN logits while the file $NAN_TRIGGER exists. The file $NAN_TRIGGER.once affects one step.
 INJECT_NAN = """
-import contextlib, os, transformers_scan_cache, sys
+import contextlib, os, import_shortcuts, sys
 
 if "twostroke.deploy.worker.main" in sys.orig_argv:
     from twostroke.deploy.process.imports import importing

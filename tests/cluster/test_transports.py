@@ -41,7 +41,7 @@ POOL_PAGES = 64
 SENT, RANGES = "twostroke_kv_transfer_bytes_total", "twostroke_kv_transfer_ranges_total"
 QUARANTINED = "twostroke_kv_pages_quarantined"
 AN_HOUR_AHEAD = """
-import transformers_scan_cache, time
+import import_shortcuts, time
 for name in ("time", "monotonic", "perf_counter"):
     setattr(time, name, lambda real=getattr(time, name): real() + 3600)
 """

@@ -108,6 +108,7 @@ def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_mo
 
 def test_a_cpu_engine_imports_neither_triton_nor_a_model_of_transformers(tiny_model):
     flags = ("--model", tiny_model("llama"), "--device", "cpu", "--max-total-tokens", 64)
-    with processes.start("serve", *flags, env={"PYTHONPROFILEIMPORTTIME": "1"}) as worker:
+    without_shortcuts = {"PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"}
+    with processes.start("serve", *flags, env=without_shortcuts) as worker:
         imported = {line.rpartition("|")[2].strip() for line in worker.wait_ready().log.splitlines()}
     assert "torch" in imported and not imported & {"transformers.modeling_utils", "triton"}

@@ -19,7 +19,7 @@ from twostroke.deploy.up.placement import GIB, plan_workers
 # BROKEN_BACKEND. `up` prefers that backend, as it prefers cuda-ipc on GPUs that claim to have peer access.
 BROKEN_TRANSPORT = """
 import os, sys
-import transformers_scan_cache
+import import_shortcuts
 
 broken = os.environ["BROKEN_BACKEND"]
 if "up" in sys.orig_argv:

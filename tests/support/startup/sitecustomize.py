@@ -1,3 +1,3 @@
 """Python imports this at start-up. A test that has its own sitecustomize.py must repeat this import."""
 
-import transformers_scan_cache  # noqa: F401
+import import_shortcuts  # noqa: F401
