@@ -45,7 +45,8 @@ class Executor(Protocol):
 class Engine:
     """Takes batches from the `Scheduler`, runs them on one `Executor`, and gives the results back.
 
-    A worker normally has one engine. With pdmux it has two, and `kind` limits each to one phase.
+    An engine process normally has one `Engine` object. With pdmux it has two, which share the scheduler, and
+    `kind` limits each to one phase.
     """
 
     def __init__(

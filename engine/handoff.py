@@ -63,7 +63,10 @@ class CacheTiers(Protocol):
     """
 
     def delays_admission(self, request: Request, spare_pages: int) -> bool:
-        """Whether the next waiting request must not start yet. The call may `wait_for_prefetch` it."""
+        """Returns whether the next waiting request must not start yet.
+
+        The method may set the request aside with `wait_for_prefetch` while its prefix loads.
+        """
 
     def record_step(self, duration_s: float) -> None:
         """Records how long a step took, to compare the cost of a prefetch with that of recomputing."""

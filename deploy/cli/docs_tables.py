@@ -88,7 +88,7 @@ def _outcome(rule: Rule) -> str:
             return f"Ignored, with a warning: {note}"
         case Refused(note, harmless):
             values = " or ".join(f"`{value}`" for value in harmless)
-            return f"Refused{f', except as {values}' if values else ''}: {note}"
+            return f"Refused{f', unless its value is {values}' if values else ''}: {note}"
 
 
 PAGES = {"cli.md": cli_page, "sglang-flags.md": sglang_flags_page}

@@ -247,7 +247,7 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
     "--hicache-storage-backend": {"valkey": ("redis", "")},
     "--hicache-storage-prefetch-policy": {
-        "best_effort": ("timeout", "it waits while reading beats recomputing")
+        "best_effort": ("timeout", "a request waits for storage only while that is faster than recomputing")
     },
     "--log-level": {"warn": ("warning", ""), "critical": ("error", "")},
     "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it uses RDMA if there is a NIC")},

@@ -13,7 +13,11 @@ from .parent import Fatal, Gpu, GpusFound, Parent
 
 
 def find_gpus(pdmux_gpu: int | None) -> GpusFound:
-    """Describes every visible GPU. pdmux is tested only on `pdmux_gpu`, and only if that is the last GPU."""
+    """Describes every visible GPU.
+
+    The test for pdmux runs only on `pdmux_gpu`, the first GPU that `up` may use, and only if no GPU follows
+    it, because `up` chooses pdmux by itself only when it has a single GPU.
+    """
     if not require_working_cuda():
         return GpusFound([])  # Without a GPU, this saves the seconds that importing torch takes.
     import torch

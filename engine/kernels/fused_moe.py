@@ -24,15 +24,22 @@ def tiling_for(pairs_per_expert: float, tuned: bool) -> Tiling:
 
 @kernel
 def _keep_top_groups(
-    ranks: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_TWO: tl.constexpr
+    top_k_scores: tl.tensor,
+    groups: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    BY_TWO: tl.constexpr,
 ) -> tl.tensor:
-    """Masks the experts outside the `TOP_GROUPS` best groups. `ranks` and `groups` have an entry per expert.
+    """Masks the experts outside the `TOP_GROUPS` best groups. Both tensors have an entry per expert.
 
     A group's score is that of its best expert, or with `BY_TWO` the sum of its two best.
     """
-    experts, scores = tl.arange(0, ranks.shape[0]), tl.full(ranks.shape, float("-inf"), tl.float32)
+    experts, scores = (
+        tl.arange(0, top_k_scores.shape[0]),
+        tl.full(top_k_scores.shape, float("-inf"), tl.float32),
+    )
     for group in range(GROUPS):
-        own = tl.where(groups == group, ranks, float("-inf"))
+        own = tl.where(groups == group, top_k_scores, float("-inf"))
         score, best = tl.max(own, 0, return_indices=True)
         if BY_TWO:
             score += tl.max(tl.where(experts == best, float("-inf"), own))
@@ -41,7 +48,7 @@ def _keep_top_groups(
     for _ in range(TOP_GROUPS):
         best = tl.argmax(tl.where(kept, float("-inf"), scores), 0)
         kept |= groups == tl.sum(tl.where(experts == best, groups, 0))
-    return tl.where(kept, ranks, float("-inf"))
+    return tl.where(kept, top_k_scores, float("-inf"))
 
 
 @kernel_for_any_rows
@@ -78,16 +85,22 @@ def _route(
     else:
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
-    ranks = tl.where(scores == scores, scores, 0.0)  # a padding token may be NaN, and must still route
+    # A padding token may be NaN, and must still be routed.
+    top_k_scores = tl.where(scores == scores, scores, 0.0)
     if bias_ptr is not None:
-        ranks += tl.load(bias_ptr + experts, mask, other=0.0)
-    ranks = tl.where(mask, ranks, float("-inf"))
+        top_k_scores += tl.load(bias_ptr + experts, mask, other=0.0)
+    top_k_scores = tl.where(mask, top_k_scores, float("-inf"))
     if TOP_GROUPS < GROUPS:
-        ranks = _keep_top_groups(ranks, experts // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, SIGMOID)
+        top_k_scores = _keep_top_groups(
+            top_k_scores, experts // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, SIGMOID
+        )
     choices = tl.full((BLOCK,), -1, tl.int32)
     for choice in range(TOP_K):
-        is_best = experts == tl.argmax(ranks, 0)
-        choices, ranks = tl.where(is_best, choice, choices), tl.where(is_best, float("-inf"), ranks)
+        is_best = experts == tl.argmax(top_k_scores, 0)
+        choices, top_k_scores = (
+            tl.where(is_best, choice, choices),
+            tl.where(is_best, float("-inf"), top_k_scores),
+        )
     chosen, pairs, own = choices >= 0, token * TOP_K + choices, experts - FIRST
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20

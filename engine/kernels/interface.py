@@ -65,7 +65,7 @@ class Fp8Matrix(NamedTuple):
     values: Tensor  # [outputs, inputs]; int8 for an LM head that was quantised while it loaded
     scales: Tensor  # [groups, outputs], float32
     group: int  # the number of input columns that share a scale; the last group may be shorter
-    rounds_inputs: bool  # whether activations are quantised to FP8 too (W8A8, not W8A16)
+    quantizes_inputs: bool  # whether activations are quantised to FP8 too (W8A8, not W8A16)
     input_scale: float | None  # the static activation scale; None gives each token a dynamic one
 
 

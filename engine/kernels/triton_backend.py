@@ -59,7 +59,7 @@ class TritonKernels:
 
     def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         fallback = Fp8Linear(self, matrix, bias, dtype, self._tuned)
-        if not (self._tuned and matrix.rounds_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
+        if not (self._tuned and matrix.quantizes_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
             return fallback
         weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
         return HopperLinear(self, fallback, weights, dtype)

@@ -20,7 +20,9 @@ from .input_batch import BatchShape, HostBatch, upload
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, PDMUX_PREFILL_TOKENS + 1, 128))
-MAX_MIXED_TOKENS = 1024  # in a larger step the host launches kernels faster than the GPU runs them
+# `warmup.py` captures graphs up to this size. In a larger step the host launches kernels faster than the GPU
+# runs them. pdmux captures larger graphs too, because one thread launches the kernels of both its phases.
+MAX_MIXED_TOKENS = 1024
 _MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
 _PREFILL_SPANS = 16  # a graph has room for at least this many
 

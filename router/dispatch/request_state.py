@@ -68,8 +68,8 @@ class Attempt:
 class FailedAttempt:
     """One worker of a failed attempt, which may still crash in a step that it had launched for the request.
 
-    The router sends the worker a `Settle`. The record is dropped when the worker confirms that those steps
-    have ended, and is marked as a crash if the worker is lost first.
+    The router sends the worker a `Settle` message, which asks it to report when those steps have ended. The
+    record is dropped at that report, and is marked as a crash if the worker is lost first.
     """
 
     worker: Worker
@@ -89,7 +89,7 @@ class RequestState:
     # This is the model that the prompt was tokenised for, and after the first token the one that produced it.
     model: ServedModel
     prefix_match: PrefixMatch
-    batch: Batch | None = None
+    batch: Batch | None = None  # the other prompts of the same HTTP request; this is no scheduler batch
     attempt: Attempt | None = None  # is None while the request waits for a retry
     num_attempts: int = 0
     num_retries: int = 0  # counts failed attempts, but not refusals by a full queue
@@ -165,7 +165,10 @@ class RequestState:
         ]
 
     def on_quarantine_refusal(self, worker: Worker, now: float) -> None:
-        """Records that a worker refused the request because the KV pages that it needs are in quarantine.
+        """Records that a worker refused the request because too much of its KV pool is in quarantine.
+
+        Quarantined pages were reserved for earlier hand-offs that failed. The worker cannot reuse them while
+        a late write could still land in them.
 
         A second refusal by one worker means that the request has run out of other workers to try. Any of
         their pools may have recovered since, so the request tries each of them again.

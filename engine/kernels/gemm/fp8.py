@@ -119,17 +119,17 @@ class Fp8Linear(LinearKernel):
         self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        if not self._matrix.rounds_inputs:
+        if not self._matrix.quantizes_inputs:
             return super().norm_forward(x, residual, norm)
         return self._gemm(*norm_quantise(x, residual, norm, self._matrix.input_scale))
 
     def act_forward(self, gate_up: Tensor) -> Tensor:
-        if not self._matrix.rounds_inputs:
+        if not self._matrix.quantizes_inputs:
             return super().act_forward(gate_up)
         return self._gemm(*act_quantise(gate_up, self._matrix.input_scale))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._matrix.rounds_inputs:
+        if not self._matrix.quantizes_inputs:
             return self._gemm(x, None)
         return self._gemm(*quantise_rows(x, self._matrix.input_scale))
 

@@ -49,13 +49,13 @@ class EmulatedFp8Linear(LinearKernel):
         weight = (matrix.values if unscaled else dequantised(matrix)).to(dtype)
         self._gemm = cpu_linear(kernels, weight, None, False)
         self._scales, self._bias = matrix.scales if unscaled else None, bias
-        self._rounds_inputs, self._input_scale = matrix.rounds_inputs, matrix.input_scale
+        self._quantizes_inputs, self._input_scale = matrix.quantizes_inputs, matrix.input_scale
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         return self.forward(self._kernels.add_norm(x, residual, norm), normed=True)
 
     def forward(self, x: Tensor, normed: bool = False) -> Tensor:
-        if self._rounds_inputs:
+        if self._quantizes_inputs:
             values, scales = quantise_rows(x, self._input_scale, normed)
             x = (values.float() * scales).to(x.dtype)
         out = self._gemm.forward(x) if self._scales is None else self._gemm.forward(x) * self._scales

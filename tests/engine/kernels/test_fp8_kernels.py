@@ -109,7 +109,9 @@ def gemm_error(dtype, rows, n, k, group, inputs, tuned):
     values = (random(n, k) * 48).clamp(-127, 127).to(torch.int8 if inputs == "int8 LM head" else FP8)
     matrix = Fp8Matrix(values, scales, group, inputs in ("dynamic", "static"), fixed_scale)
     x, bias = random(rows, k, dtype=dtype), random(n, dtype=dtype) if n % 32 else None
-    rounded = dequantise(*reference_fp8.quantise_rows(x, fixed_scale)) if matrix.rounds_inputs else x.float()
+    rounded = (
+        dequantise(*reference_fp8.quantise_rows(x, fixed_scale)) if matrix.quantizes_inputs else x.float()
+    )
     expected = rounded @ reference_fp8.dequantised(matrix).T + (0 if bias is None else bias)
     ours = fp8_gemm.Fp8Linear(None, matrix, bias, dtype, tuned).forward(x)
     return row_errors(ours, expected).max()
@@ -141,9 +143,9 @@ def test_the_fp8_gemm_at_full_size(storage, inputs, rows, n, k, group):
     assert gemm_error(torch.bfloat16, rows, n, k, group, inputs, tuned) < 1e-2
 
 
-@pytest.mark.parametrize("rounds_inputs", [False, True])
-def test_an_fp8_linear_fused_with_its_norm_or_activation(rounds_inputs):
-    matrix = Fp8Matrix(random(48, 96).to(FP8), torch.rand(1, 48, device=DEVICE), 96, rounds_inputs, None)
+@pytest.mark.parametrize("quantizes_inputs", [False, True])
+def test_an_fp8_linear_fused_with_its_norm_or_activation(quantizes_inputs):
+    matrix = Fp8Matrix(random(48, 96).to(FP8), torch.rand(1, 48, device=DEVICE), 96, quantizes_inputs, None)
     bias, x, residual, weight, gate_up = random(48), random(3, 96), random(3, 96), random(96), random(3, 192)
     results = []
     for kernels, to in ((TritonKernels(DEVICE, torch.float32), DEVICE), (TorchKernels(), "cpu")):

@@ -95,16 +95,16 @@ def main():
     mha.attend(qkv, kv, batch, scales, None)
     kernels.num_sms = 132
 
-    def projection(group, rounds_inputs=True, input_scale=None, stored=FP8, n=128):
+    def projection(group, quantizes_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)
-        matrix = Fp8Matrix(values, scales, group, rounds_inputs, input_scale)
+        matrix = Fp8Matrix(values, scales, group, quantizes_inputs, input_scale)
         return kernels.fp8_linear(matrix, floats(n), torch.bfloat16)
 
     mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
     projection(1024).norm_forward(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
     projection(128, input_scale=0.5).act_forward(floats(1, 2048))
-    projection(128, rounds_inputs=False).forward(floats(200, 1024))
-    projection(1024, rounds_inputs=False, stored=torch.int8).forward(floats(1, 1024))
+    projection(128, quantizes_inputs=False).forward(floats(200, 1024))
+    projection(1024, quantizes_inputs=False, stored=torch.int8).forward(floats(1, 1024))
 
     for rows, rank in ((3, 16), (600, 128)):
         stack = AdapterStack(floats(2, 3, rank, 1024), floats(2, 768, rank), (0, 512, 640, 768))
