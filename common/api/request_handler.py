@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from ..protocol.engine import Export, TokenEvent
 from .backend import Backend
 from .errors import ApiError, client_disconnected, internal_error
-from .http.json_encoding import DONE, VALUES_PER_SLICE, Slices, event
+from .http.json_encoding import VALUES_PER_SLICE, Slices
 from .http.request_log import RequestRecord
 from .http.response import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
 from .inputs.batch_window import BatchWindow
@@ -243,9 +243,9 @@ class RequestHandler(Response):
                 self._large_event = None
             events = self._encode_events()
             if not self._has_unwritten_events() and (self._failure or not self._num_unfinished):
-                failure = self._failure
-                events += event(failure.body()) if failure else self._request.final_events(self._outputs)
-                await writer.write(events + DONE, more=False)
+                request, failure = self._request, self._failure
+                events += request.failure_events(failure) if failure else request.final_events(self._outputs)
+                await writer.write(events, more=False)
                 return
             self._wake.clear()
             await writer.write(events)

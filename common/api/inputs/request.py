@@ -16,7 +16,7 @@ from ...page_hashes import chain_seed
 from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..http.json_encoding import Slices
+from ..http.json_encoding import DONE, Slices, event
 from ..text.output_processor import Finish, SampleOutput
 from .prompt import Prompt
 
@@ -91,7 +91,7 @@ class ApiRequest(ABC):
 
     The constructor tokenises, so it may be slow, and may run on any thread.
 
-    Its subclasses are `ChatRequest`, `CompletionRequest`, `EmbeddingRequest` and `GenerateRequest`.
+    Its subclasses are `GenerationRequest`, `EmbeddingRequest` and `GenerateRequest`.
     """
 
     def __init__(self, body: Any, model: ServedModel, role: Role | None) -> None:
@@ -123,8 +123,12 @@ class ApiRequest(ABC):
         return self.id
 
     def final_events(self, outputs: Sequence[SampleOutput]) -> bytes:
-        """Returns the SSE events that follow the last output's events, before `[DONE]`."""
-        return b""
+        """Returns the SSE events that end a stream, after the last output's events."""
+        return DONE
+
+    def failure_events(self, error: ApiError) -> bytes:
+        """Returns the SSE events that end a stream which has failed after its first event."""
+        return event(error.body()) + DONE
 
     def _next_adapter_digest(self, prompts: int) -> str | None:
         """Returns the digest of the adapter for the next prompt to be added, if it has one."""

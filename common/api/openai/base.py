@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ...protocol.engine import Priority, Role
+from ...protocol.engine import Role
 from ..backend import ServedModel
-from ..errors import ApiError
+from ..generation import GenerationBody, GenerationRequest
 from ..http.body import Fields
 from ..http.json_encoding import (
+    DONE,
     HOLE,
     VALUES_PER_SLICE,
     Slices,
@@ -24,20 +25,13 @@ from ..http.json_encoding import (
     template,
     to_json,
 )
-from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
-from ..inputs.prompt import CacheSalt, Rid
-from ..inputs.request import ApiRequest, EventWriter, LoraPath
+from ..inputs.request import EventWriter
 from ..inputs.sampling_params import (
     FieldValue,
     Natural,
-    SamplingFields,
-    SamplingInputs,
-    make_prompt,
-    shared_fields,
 )
 from ..structured_output.fields import ResponseFormat
 from ..text.output_processor import Finish, SampleOutput
-from ..text.stop_checker import SearchBudget
 
 WITHOUT_EFFECT = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"})
 
@@ -49,26 +43,15 @@ class StreamOptions(Fields):
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {"include_obfuscation": False}
 
 
-class OpenAiBody(SamplingFields, kw_only=True):
-    """The fields that both routes accept, including SGLang's extensions."""
+class OpenAiBody(GenerationBody, kw_only=True):
+    """The fields that both routes accept."""
 
     max_tokens: Natural | None = None
     max_completion_tokens: Natural | None = None
-    min_tokens: Natural = 0
-    seed: int | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    rid: Rid | None = None
-    priority: Priority = 0
-    cache_salt: CacheSalt | None = None
-    model: str | None = None
-    lora_path: LoraPath = None
-    bootstrap_host: Hosts = None
-    bootstrap_port: Ports = None
-    bootstrap_room: Rooms = None
 
-    without_effect: ClassVar[frozenset[str]] = SamplingFields.without_effect | WITHOUT_EFFECT
+    without_effect: ClassVar[frozenset[str]] = GenerationBody.without_effect | WITHOUT_EFFECT
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         "store": False,
         "return_hidden_states": False,
@@ -81,12 +64,9 @@ class OpenAiBody(SamplingFields, kw_only=True):
             self.response_format is not None and self.response_format.type != "text"
         )
 
-    def either(self, first: str, second: str) -> FieldValue:
-        """Returns the value of a field that has two names. Raises a 400 if both are given and differ."""
-        one, other = getattr(self, first), getattr(self, second)
-        if one is not None and other is not None and one != other:
-            raise ApiError(400, f"`{first}` and `{second}` differ; give one", first)
-        return FieldValue(first, one) if other is None else FieldValue(second, other)
+    @property
+    def token_limit(self) -> FieldValue:
+        return self.either("max_tokens", "max_completion_tokens")
 
 
 class Choice(ABC):
@@ -111,7 +91,7 @@ class Choice(ABC):
         return finish.reason
 
 
-class OpenAiRequest(ApiRequest):
+class OpenAiRequest(GenerationRequest):
     """A request on one of the two routes. A subclass adds its prompts and creates its choices."""
 
     id_prefix: ClassVar[str]
@@ -119,35 +99,13 @@ class OpenAiRequest(ApiRequest):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: OpenAiBody, model: ServedModel, role: Role | None) -> None:
-        super().__init__(body, model, role)
-        self.id = body.rid or f"{self.id_prefix}-{self.id}"
-        self.stream = body.stream
-        self._body = body
-        self._role = role
+        super().__init__(body, model, role, f"{self.id_prefix}-")
         self._stream_options = body.stream_options or StreamOptions()
         self._created = int(time.time())
         self._choices_made: list[Choice] = []
 
     @abstractmethod
     def _create_choice(self, output: SampleOutput) -> Choice: ...
-
-    def _add_prompts(self, prompts: Sequence[list[int]], **more: Any) -> None:
-        """Adds the tokenised prompts. `more` holds the route's own fields of `SamplingInputs`."""
-        body, options = self._body, self.model.options
-        inputs = SamplingInputs(
-            fields=body,
-            defaults=options.sampling_defaults,
-            max_tokens=body.either("max_tokens", "max_completion_tokens"),
-            min_tokens=FieldValue("min_tokens", body.min_tokens),
-            seed=body.either("seed", "sampling_seed"),
-            budget=SearchBudget(),
-            **more,
-        )
-        count = len(prompts)
-        sides = handoffs(body, self._role, options.default_bootstrap_port, count, count * body.n)
-        shared = shared_fields(self.model, inputs, count)
-        for tokens, side in zip(prompts, sides, strict=True):
-            self._add(make_prompt(self.model, inputs, shared, self.id, tokens, side), count)
 
     def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         def entry(output: SampleOutput) -> list[dict[str, Any]]:
@@ -192,8 +150,9 @@ class OpenAiRequest(ApiRequest):
 
     def final_events(self, outputs: Sequence[SampleOutput]) -> bytes:
         if not self._stream_options.include_usage:
-            return b""
-        return event(to_json(self._response_body(self.chunk_object, []) | {"usage": self._usage(outputs)}))
+            return DONE
+        usage = self._response_body(self.chunk_object, []) | {"usage": self._usage(outputs)}
+        return event(to_json(usage)) + DONE
 
     def _response_body(self, kind: str, choices: list[dict[str, Any]] | Slices) -> dict[str, Any]:
         name = self.model_name

@@ -54,6 +54,7 @@ class CompletionRequest(OpenAiRequest):
         structure = parse_structured_output(model.tokenizer, body, body.response_format)
         self._add_prompts(
             batch_tokens(model, inputs, is_batch, "prompt"),
+            body.token_limit,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             scoring=None if body.logprobs is False else Scoring(top=int(body.logprobs)),
             grammar=structure.grammar(model.tokenizer),

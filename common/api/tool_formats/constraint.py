@@ -1,14 +1,13 @@
 """Turns `tools`, `tool_choice` and `parallel_tool_calls` into a structured output constraint.
 
-The chat route calls `tool_constraint`. This module checks the tools and compiles their parameter schemas, and
-the model's `ToolFormat` supplies the syntax around the arguments.
+`conversation/turn.py` calls `tool_constraint`. This module checks the tools and compiles their parameter
+schemas, and the model's `ToolFormat` supplies the syntax around the arguments.
 """
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
 
+from ..conversation.messages import Tool, ToolChoice
 from ..errors import ApiError
 from ..structured_output.grammar import Constraint, collect_parts, invalid, json_schema_constraint
 from ..structured_output.lark import AddedTokens
@@ -19,51 +18,37 @@ MAX_NAME_CHARS = 128
 _NO_PARAMETERS = {"additionalProperties": False}
 
 
-@dataclass(frozen=True)
-class Tool:
-    """A function that the request offers. With `strict`, an unenforceable keyword in its schema is a 400."""
-
-    name: str
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-@dataclass(frozen=True)
-class NamedTool:
-    """The `tool_choice` that asks for one call of this function."""
-
-    name: str
-
-
 def tool_constraint(
     tool_format: ToolFormat,
     tools: Sequence[Tool],
-    choice: Literal["none", "auto", "required"] | NamedTool,
+    choice: ToolChoice,
     added_tokens: AddedTokens,
-    *,
-    parallel: bool = True,
     otherwise: Constraint | None = None,
 ) -> Constraint | None:
     """Returns the constraint on the answer, or None if there is none. Raises a 400 for invalid tools.
 
     `otherwise` is the request's constraint, such as `response_format`, on an answer that calls no tool.
     With `tool_choice: "auto"`, calls are constrained only if the request needs that: it has a strict tool,
-    forbids parallel calls, or has `otherwise`.
+    forbids parallel calls, allows only some tools, or has `otherwise`.
     """
     _check_tools(tools, choice)
-    if choice == "none" or not tools:
+    if choice.mode == "none" or not tools:
         return otherwise
-    if otherwise and choice != "auto":
+    if otherwise and choice.mode != "auto":
         message = f"`{otherwise.field}` cannot apply, because `tool_choice` forces a call; give one of them"
         raise ApiError(400, message, otherwise.field)
-    if choice == "auto" and parallel and not otherwise and not any(tool.strict for tool in tools):
+    if (
+        choice.mode == "auto"
+        and choice.parallel
+        and not (choice.names or otherwise or any(tool.strict for tool in tools))
+    ):
         return None
-    offered = {i: tool for i, tool in enumerate(tools) if isinstance(choice, str) or tool.name == choice.name}
-    parts = collect_parts((_arguments_constraint(tool, i) for i, tool in offered.items()), "tools")
+    offered = {i: tool for i, tool in enumerate(tools) if choice.names is None or tool.name in choice.names}
+    parts = collect_parts(map(_arguments_constraint, offered.values()), "tools")
     rules = "".join(f"arguments_{i}: {part.expression}\n" for i, part in zip(offered, parts, strict=True))
     argument_rules = {tool.name: f"arguments_{i}" for i, tool in offered.items()}
-    rules += tool_format.call_rules(argument_rules, added_tokens, parallel and isinstance(choice, str))
-    if choice != "auto":
+    rules += tool_format.call_rules(argument_rules, added_tokens, choice.parallel and choice.mode != "named")
+    if choice.mode != "auto":
         return Constraint("tools", tool_format.forced_calls(added_tokens), rules, parts=parts)
     if otherwise:
         expression = f"{tool_format.opened_calls(added_tokens)} | {otherwise.expression}"
@@ -73,26 +58,27 @@ def tool_constraint(
     return Constraint("tools", expression, rules + text_rules, parts=parts)
 
 
-def _check_tools(tools: Sequence[Tool], choice: str | NamedTool) -> None:
+def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"it has {len(tools)} tools, and the limit is {MAX_TOOLS}")
     names = set()
-    for index, tool in enumerate(tools):
-        field = f"tools[{index}].function.name"
+    for tool in tools:
+        field = tool.name_param
         if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,{MAX_NAME_CHARS}}}", tool.name):
             raise invalid(field, f"a name has 1 to {MAX_NAME_CHARS} letters, digits or `_-.:/`")
         if tool.name in names:
             raise invalid(field, f"an earlier tool is also named {tool.name!r}")
         names.add(tool.name)
-    if isinstance(choice, NamedTool) and choice.name not in names:
-        raise invalid("tool_choice", f"no tool is named {choice.name!r}")
-    if choice == "required" and not tools:
+    for name in choice.names or ():
+        if name not in names:
+            raise invalid("tool_choice", f"no tool is named {name!r}")
+    if choice.mode == "required" and not tools:
         raise invalid("tool_choice", '"required" needs at least one tool')
 
 
-def _arguments_constraint(tool: Tool, index: int) -> Constraint:
+def _arguments_constraint(tool: Tool) -> Constraint:
     """Compiles a tool's parameters as a schema document of their own, so that `$ref`s keep their meaning."""
-    field = f"tools[{index}].function.parameters"
+    field = tool.parameters_param
     schema = {"type": "object"} | (_NO_PARAMETERS if tool.parameters is None else tool.parameters)
     if schema["type"] != "object":
         raise invalid(field, 'its `type` must be "object"')

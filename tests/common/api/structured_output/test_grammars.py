@@ -10,7 +10,9 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from support.models.tiny_models import EOS
+from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.errors import ApiError
+from twostroke.common.api.openai.chat_messages import Function, FunctionTool
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
 from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas
 from twostroke.common.api.structured_output.grammar import (
@@ -21,7 +23,7 @@ from twostroke.common.api.structured_output.grammar import (
     regex_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.tool_formats.constraint import NamedTool, Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
@@ -99,7 +101,7 @@ def content_of(text, reasoning):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("choice", ["auto", "required", NamedTool("get_more")], ids=str)
+@pytest.mark.parametrize("choice", ["auto", "required", "named"])
 def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, choice):
     tool_format = TOOL_FORMATS[name]
     thinking = REASONING_FORMATS["mistral" if name == "mistral" else "qwen3"]
@@ -108,7 +110,12 @@ def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, 
         (False, thinking.section_after("")),
         (True, thinking.section_after(thinking.opener)),
     ]:
-        constraint = tool_constraint(tool_format, TOOLS, choice, vocabulary.added, parallel=parallel)
+        constraint = tool_constraint(
+            tool_format,
+            TOOLS,
+            ToolChoice(choice, ["get_more"] if choice == "named" else None, parallel),
+            vocabulary.added,
+        )
         markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
         counts = []
         for text in vocabulary.random_answers(constraint, reasoning, markers):
@@ -117,12 +124,12 @@ def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, 
             for part in parts:
                 if isinstance(part, CallDelta):
                     assert json.loads(part.arguments) in ARGUMENTS[part.name], text
-                    assert isinstance(choice, str) or part.name == choice.name
+                    assert choice != "named" or part.name == "get_more"
                 else:
                     assert choice == "auto" and tool_format.opener not in part, text
             counts.append(parser.num_calls)
         assert min(counts) >= (choice != "auto") and max(counts) >= 1
-        assert max(counts) == 1 or (parallel and isinstance(choice, str))
+        assert max(counts) == 1 or (parallel and choice != "named")
 
 
 @pytest.mark.parametrize(
@@ -141,11 +148,13 @@ def test_the_layout_that_the_chat_template_uses_is_allowed(vocabulary, name, one
     constrain = functools.partial(tool_constraint, TOOL_FORMATS[name], TOOLS, added_tokens=vocabulary.added)
     reasoning = REASONING_FORMATS["qwen3"].section_after("")
     for choice in ("auto", "required"):
-        assert vocabulary.accepts(constrain(choice), f"<think>\nHm\n</think>\n\n{one}{more}", reasoning)
-        assert not vocabulary.accepts(constrain(choice, parallel=False), one + more)
-        assert vocabulary.accepts(constrain(choice), "Hello") == (choice == "auto")
-        assert vocabulary.accepts(constrain(choice), f"Hello\n{one}") == (choice == "auto")
-    either = constrain("auto", otherwise=json_object_constraint("response_format"))
+        assert vocabulary.accepts(
+            constrain(ToolChoice(choice)), f"<think>\nHm\n</think>\n\n{one}{more}", reasoning
+        )
+        assert not vocabulary.accepts(constrain(ToolChoice(choice, parallel=False)), one + more)
+        assert vocabulary.accepts(constrain(ToolChoice(choice)), "Hello") == (choice == "auto")
+        assert vocabulary.accepts(constrain(ToolChoice(choice)), f"Hello\n{one}") == (choice == "auto")
+    either = constrain(ToolChoice("auto"), otherwise=json_object_constraint("response_format"))
     assert [vocabulary.accepts(either, text) for text in (one, '{"name": 1}', "Hello")] == [True, True, False]
 
 
@@ -154,13 +163,15 @@ def test_bare_and_listed_calls_are_allowed(vocabularies):
         ("llama3", '{"name": "now", "parameters": {}}'),
         ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}, {"name": "now", "arguments": {}}]'),
     ]:
-        assert vocabularies("text").accepts(tool_constraint(TOOL_FORMATS[name], TOOLS, "auto", {}), text)
+        assert vocabularies("text").accepts(
+            tool_constraint(TOOL_FORMATS[name], TOOLS, ToolChoice("auto"), {}), text
+        )
 
 
 def test_only_strict_tools_must_be_enforceable():
     loose = [Tool("f", object_schema({"type": "array", "uniqueItems": True}))]
-    assert tool_constraint(TOOL_FORMATS["hermes"], loose, "auto", {}) is None
-    assert build_grammar(tool_constraint(TOOL_FORMATS["hermes"], loose, "required", {}), None, {})
+    assert tool_constraint(TOOL_FORMATS["hermes"], loose, ToolChoice("auto"), {}) is None
+    assert build_grammar(tool_constraint(TOOL_FORMATS["hermes"], loose, ToolChoice("required"), {}), None, {})
 
 
 @pytest.mark.parametrize(
@@ -196,7 +207,7 @@ def test_an_ebnf_rule_may_have_any_name(vocabularies, tail):
     assert accepts("012345678910" * 2) == bool(tail)
 
 
-@pytest.mark.parametrize("choice", ["required", NamedTool("get")], ids=str)
+@pytest.mark.parametrize("choice", [ToolChoice("required"), ToolChoice("named", ["get"])], ids=str)
 def test_a_forced_call_with_another_constraint_is_refused(choice):
     pattern = regex_constraint("a", "regex")
     error = refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], TOOLS, choice, {}, otherwise=pattern))
@@ -289,7 +300,7 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
     ("tools", "choice", "field"),
     [
         ([], "required", "tool_choice"),
-        (TOOLS, NamedTool("gone"), "tool_choice"),
+        (TOOLS, "named", "tool_choice"),
         ([Tool("f"), Tool("f")], "auto", "tools[1].function.name"),
         ([Tool('f"')], "auto", "tools[0].function.name"),
         ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),
@@ -303,4 +314,11 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
     ],
 )
 def test_bad_tools_are_refused_by_name(tools, choice, field):
+    tools = [
+        FunctionTool(function=Function(tool.name, None, tool.parameters, tool.strict)).translate(
+            f"tools[{index}]"
+        )
+        for index, tool in enumerate(tools)
+    ]
+    choice = ToolChoice(choice, ["gone"] if choice == "named" else None)
     assert refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], tools, choice, {})).param == field

@@ -11,10 +11,11 @@ import pytest
 
 from support.servers.processes import is_alive, wait_until
 from support.servers.replies import CHAT, COMPLETIONS, ask, assert_error
+from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.structured_output import grammar, sandbox
 from twostroke.common.api.structured_output.sandbox_messages import ConvertGbnf
-from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
@@ -65,7 +66,7 @@ def test_the_schemas_of_all_tools_share_one_cpu_budget(monkeypatch):
     slow = [{"type": "integer", "minimum": 0, "multipleOf": 20011 + 10 * index} for index in range(512)]
     tools = [Tool(f"f{index}", {"properties": {"a": each}}) for index, each in enumerate(slow)]
     with pytest.raises(ApiError, match=r"its first \d schemas") as caught:
-        tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {})
+        tool_constraint(TOOL_FORMATS["hermes"], tools, ToolChoice("required"), {})
     assert (caught.value.status, caught.value.param) == (400, "tools")
 
 
@@ -74,7 +75,9 @@ def test_the_maximum_number_of_tools_may_each_have_a_fractional_bound():
         {"properties": {"a": {"type": "number", "maximum": index + 0.5}}} for index in range(MAX_TOOLS)
     ]
     tools = [Tool(f"f{index}", schema) for index, schema in enumerate(schemas)]
-    assert grammar.build_grammar(tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {}), None, {})
+    assert grammar.build_grammar(
+        tool_constraint(TOOL_FORMATS["hermes"], tools, ToolChoice("required"), {}), None, {}
+    )
 
 
 def test_memory_is_limited_even_with_time_to_spare(monkeypatch, quick_sandbox):

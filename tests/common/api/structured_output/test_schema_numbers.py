@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 
 from support.grammar_checks import accepts, matcher_of, random_text
+from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.http.json_decoding import decode_exactly
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
@@ -19,7 +20,7 @@ from twostroke.common.api.structured_output.grammar import (
     structural_tag_constraint,
 )
 from twostroke.common.api.structured_output.schema_to_lark import schema_to_lark
-from twostroke.common.api.tool_formats.constraint import Tool, tool_constraint
+from twostroke.common.api.tool_formats.constraint import tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "40"))
@@ -151,7 +152,7 @@ def test_a_schema_that_cannot_be_met_is_refused_with_the_reason(schema, reason):
 def test_tools_and_structures_keep_their_numbers_beside_other_schemas_and_after_reasoning():
     exact = {"properties": {"v": {"enum": [BIG, "a"]}}, "required": ["v"], "additionalProperties": False}
     tools = [Tool("exact", exact), Tool("plain", {"properties": {"v": {"type": "integer"}}})]
-    constraint = tool_constraint(TOOL_FORMATS["hermes"], tools, "required", {})
+    constraint = tool_constraint(TOOL_FORMATS["hermes"], tools, ToolChoice("required"), {})
     calls = matcher_of(build_grammar(constraint, REASONING_FORMATS["qwen3"].section_after("<think>"), {}))
     tag = {"triggers": ["@"], "structures": [{"begin": "@f", "schema": exact, "end": ";"}]}
     tagged = matcher_of(build_grammar(structural_tag_constraint(tag, "field", {}), None, {}))

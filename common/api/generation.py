@@ -1,0 +1,111 @@
+"""The request fields and the prompt building that the chat, completions, Responses and Messages APIs share.
+
+Each API subclasses `GenerationBody` with its own fields, and `GenerationRequest` with its response format.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from ..protocol.engine import Priority, Role, Scoring
+from .backend import ServedModel
+from .conversation.answer import AnswerReader
+from .conversation.messages import Conversation
+from .conversation.turn import prepare_turn
+from .errors import ApiError
+from .inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
+from .inputs.prompt import CacheSalt, Rid
+from .inputs.request import ApiRequest, LoraPath
+from .inputs.sampling_params import (
+    FieldValue,
+    Natural,
+    SamplingFields,
+    SamplingInputs,
+    make_prompt,
+    shared_fields,
+)
+from .structured_output.fields import StructuredOutput
+from .text.output_processor import SampleOutput
+from .text.stop_checker import SearchBudget
+
+MAX_TEMPLATE_VARIABLES = 1024  # Jinja copies them all, which for a huge number pauses other streams
+
+TemplateVariables = Annotated[dict[str, Any], Meta(max_length=MAX_TEMPLATE_VARIABLES)]
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    """The fields that all four APIs accept. Most are SGLang's extensions."""
+
+    model: str | None = None
+    stream: bool = False
+    min_tokens: Natural = 0
+    seed: int | None = None
+    rid: Rid | None = None
+    priority: Priority = 0
+    cache_salt: CacheSalt | None = None
+    lora_path: LoraPath = None
+    bootstrap_host: Hosts = None
+    bootstrap_port: Ports = None
+    bootstrap_room: Rooms = None
+
+    def either(self, first: str, second: str) -> FieldValue:
+        """Returns the value of a field that has two names. Raises a 400 if both are given and differ."""
+        one, other = getattr(self, first), getattr(self, second)
+        if one is not None and other is not None and one != other:
+            raise ApiError(400, f"`{first}` and `{second}` differ; give one", first)
+        return FieldValue(first, one) if other is None else FieldValue(second, other)
+
+
+class GenerationRequest(ApiRequest):
+    """A request on one of the four APIs. A subclass's constructor adds either prompts or a conversation."""
+
+    def __init__(self, body: GenerationBody, model: ServedModel, role: Role | None, id_prefix: str) -> None:
+        super().__init__(body, model, role)
+        self.id = body.rid or f"{id_prefix}{self.id}"
+        self.stream = body.stream
+        self._body = body
+        self._role = role
+
+    def _add_prompts(self, prompts: Sequence[list[int]], max_tokens: FieldValue, **more: Any) -> None:
+        """Adds the tokenised prompts. `more` holds the route's own fields of `SamplingInputs`."""
+        body, options = self._body, self.model.options
+        inputs = SamplingInputs(
+            fields=body,
+            defaults=options.sampling_defaults,
+            max_tokens=max_tokens,
+            min_tokens=FieldValue("min_tokens", body.min_tokens),
+            seed=body.either("seed", "sampling_seed"),
+            budget=SearchBudget(),
+            **more,
+        )
+        count = len(prompts)
+        sides = handoffs(body, self._role, options.default_bootstrap_port, count, count * body.n)
+        shared = shared_fields(self.model, inputs, count)
+        for tokens, side in zip(prompts, sides, strict=True):
+            self._add(make_prompt(self.model, inputs, shared, self.id, tokens, side), count)
+
+    def _add_conversation(
+        self,
+        conversation: Conversation,
+        structure: StructuredOutput,
+        max_tokens: FieldValue,
+        *,
+        scoring: Scoring | None = None,
+        separates_reasoning: bool = True,
+    ) -> None:
+        """Adds the one prompt that asks for the conversation's next message."""
+        turn = prepare_turn(conversation, self.model, structure, separates_reasoning=separates_reasoning)
+        self._parsers = turn.parsers
+        self._add_prompts(
+            [turn.tokens],
+            max_tokens,
+            default_max_tokens=None,
+            scoring=scoring,
+            grammar=turn.grammar,
+            kept_tokens=turn.kept_tokens,
+        )
+
+    def _answer_reader(self, output: SampleOutput) -> AnswerReader:
+        """Returns a reader of one output of the conversation. Each output is read once."""
+        return AnswerReader(output, self._parsers)
