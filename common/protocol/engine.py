@@ -372,7 +372,7 @@ class Status(Struct, frozen=True, tag=True):
     spans: list[StageSpan] = []  # the stages that this client's traced requests have left since its last ping
     duty: Duty | None = None  # None on a colocated worker
     refusal: str | None = None  # in the reply to an `Assign`, the reason why nothing was changed
-    # Recent decode steps took most of the ITL target, so a local prefill here would be slow.
+    # Recent decode steps took over 45% of the ITL target, so a local prefill here would be slow.
     pressed: bool = False
     settled: int = 0  # answers the `Settle` with this serial, and every earlier one
     keeps_shared_sampling: bool = False  # the engine supports `Submit.omits_shared_fields`

@@ -24,7 +24,7 @@ class PrefillBudget:
 
     @property
     def is_decode_saturated(self) -> bool:
-        """Whether decoding alone uses over half of the ITL target.
+        """Whether decoding alone uses over 45% of the ITL target.
 
         An ITL-limited prefill would then take at least twice as long. Routers read it as `Status.pressed`.
         """
