@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,19 @@ HAS_GPU = Path("/dev/nvidiactl").exists()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
+# Each of these files takes a minute or more. They start first, so that none ends up running alone.
+LONG_FILES = {
+    "deploy/kubernetes/test_kubernetes.py",
+    "deploy/test_packaging.py",
+    "deploy/test_simulator.py",
+    "engine/kernels/test_kernels_compile.py",
+    "transfer/test_transports.py",
+}
+FOLDERS_OF_SHORT_FILES = {"common", "engine", "router"}
+
+# With the default of 700, the garbage collector takes 8% of the simulation's time.
+gc.set_threshold(10_000)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -20,9 +34,19 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """Runs the folders of short test files last, so that all test processes finish at about the same time."""
-    places = {name: place for place, name in enumerate(("engine", "router", "common"), 1)}
-    items.sort(key=lambda item: places.get(item.path.relative_to(TESTS).parts[0], 0))
+    """Orders the files so that both cores stay busy, and all test processes finish at about the same time.
+
+    The short files run last. They are sorted by name across their folders, which puts the engine's tests,
+    which compute, beside those of the router and the API, which often wait.
+    """
+
+    def place(item):
+        path = item.path.relative_to(TESTS)
+        if str(path) in LONG_FILES:
+            return 0, ""
+        return (2, path.name) if path.parts[0] in FOLDERS_OF_SHORT_FILES else (1, "")
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
