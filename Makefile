@@ -75,12 +75,15 @@ tools: system-packages
 
 # With an NVIDIA GPU, pip takes the newest torch that pyproject.toml allows. Without one, the release is CPU_TORCH.
 CPU_TORCH ?= 2.13.0
+# The tests read the models' chat templates from trl's files. They never import it, so they need none of its dependencies.
+TRL := trl==1.21.0
 $(INSTALLED): pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 ifeq ($(wildcard /dev/nvidiactl),)
 	"$(BIN)/pip" install torch==$(CPU_TORCH)
 endif
 	"$(BIN)/pip" install --editable ".[dev]"
+	"$(BIN)/pip" install --no-deps $(TRL)
 	touch $@
 
 # Installs Mooncake and NIXL, in the build for this machine's torch.
