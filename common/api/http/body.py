@@ -7,7 +7,7 @@ supplies the OpenAPI description that FastAPI would have derived.
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -30,7 +30,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The base class of every JSON object in a request body.
 
     A field that would change the result is either honoured or refused, and never silently ignored. Subclasses
-    list their special cases in the class variables.
+    list their special cases in the class variables. A field may hold a tagged union of subclasses, each
+    declared with `tag_field="type"` and its own `tag`.
     """
 
     without_effect: ClassVar[frozenset[str]] = frozenset()  # fields that are accepted and ignored
@@ -38,6 +39,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {}
     keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields where null differs from leaving them out
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
+    # In a tagged union, an object without a tag is this variant if it has this field, such as `role`.
+    implied_by: ClassVar[str | None] = None
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -46,6 +49,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 Schema = TypeVar("Schema", bound=Fields)
+_Variants = tuple[type[Fields], ...]  # the schemas that an object may have; empty for a free-form object
 
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
@@ -53,26 +57,28 @@ def parse(body: bytes, schema: type[Schema]) -> Schema:
     budget = JsonBudget()
     fields = budget.parse_body(body)
     restore_schema_numbers(fields, body)
-    return _convert(_drop_unused_fields(fields, schema, "", budget), schema)
+    return _convert(_drop_unused_fields(fields, (schema,), "", budget), schema)
 
 
-def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budget: JsonBudget) -> Any:
+def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: JsonBudget) -> Any:
     """Returns the value without nulls, ignored fields and empty unknown fields.
 
-    Free-form objects, such as JSON schemas, have no `schema` and are left unchanged.
+    Free-form objects, such as JSON schemas, have no `variants` and are left unchanged.
     """
     if type(value) is float:  # JSON has one kind of number, and some clients write every count as `40.0`
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if type(value) is list and not set(map(type, value)) <= {int, str}:
         return [
             _drop_unused_fields(
-                each, schema, f"{path}[{index}]" if type(each) in (dict, list) else path, budget
+                each, variants, f"{path}[{index}]" if type(each) in (dict, list) else path, budget
             )
             for index, each in enumerate(value)
         ]
-    if type(value) is not dict or schema is None:
+    if type(value) is not dict or not variants:
         return value
-    kept, nested = {}, _nested(schema)
+    schema = _select_variant(value, variants, path)
+    nested, tag_field = _nested(schema), schema.__struct_config__.tag_field
+    kept: dict[str, Any] = {tag_field: schema.__struct_config__.tag} if tag_field else {}
     for name, each in value.items():
         if name in schema.without_effect or (each is None and name not in schema.keeps_null):
             continue
@@ -82,7 +88,7 @@ def _drop_unused_fields(value: Any, schema: type[Fields] | None, path: str, budg
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
         if name not in schema.unsupported_field_defaults:
-            kept[name] = _drop_unused_fields(each, nested.get(name), param, budget)
+            kept[name] = _drop_unused_fields(each, nested.get(name, ()), param, budget)
         elif each != (default := schema.unsupported_field_defaults[name]) or isinstance(
             each, bool
         ) != isinstance(default, bool):
@@ -95,14 +101,40 @@ def _is_empty_default(name: str, value: object) -> bool:
     return name not in _ON_BY_DEFAULT_ELSEWHERE if value is False else value in ("", [], {})
 
 
+def _select_variant(value: dict[str, Any], variants: _Variants, path: str) -> type[Fields]:
+    """Returns the schema that an object's tag selects. Raises a 400 that names an unsupported tag."""
+    if (tag_field := variants[0].__struct_config__.tag_field) is None:
+        return variants[0]
+    tag = value.get(tag_field)
+    for variant in variants:
+        if variant.implied_by in value if tag is None else variant.__struct_config__.tag == tag:
+            return variant
+    param = f"{path}.{tag_field}"
+    problem = (
+        f"is {json.dumps(tag[:100])}, which is not supported" if type(tag) is str else "must be a string"
+    )
+    tags = [str(variant.__struct_config__.tag) for variant in variants]
+    raise ApiError(400, f"`{param}` {'is required' if tag is None else problem}{_listed(tags)}", param)
+
+
 @functools.cache
-def _nested(schema: type[Fields]) -> dict[str, type[Fields]]:
-    """Returns the schema of each field that holds another object."""
+def _field_types(schema: type[Fields]) -> dict[str, list[inspect.Type]]:
+    """Returns the types that each field can have, under the field's name in JSON."""
+    info = inspect.type_info(schema)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: _members(field.type) for field in info.fields}
+
+
+@functools.cache
+def _nested(schema: type[Fields]) -> dict[str, _Variants]:
+    """Returns the schemas of the objects that each field can hold."""
     return {
-        field.encode_name: kind.cls
-        for field in _fields([inspect.type_info(schema)])
-        for kind in _members(field.type)
-        if isinstance(kind, inspect.StructType) and issubclass(kind.cls, Fields)
+        name: tuple(
+            kind.cls
+            for kind in kinds
+            if isinstance(kind, inspect.StructType) and issubclass(kind.cls, Fields)
+        )
+        for name, kinds in _field_types(schema).items()
     }
 
 
@@ -118,21 +150,32 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
         if field[1] == "missing required":
             raise ApiError(400, f"`{param}` is required", param)
         param = param[:200]
-        raise ApiError(400, f"`{param}` is not supported{_alternatives(schema, path)}", param)
+        raise ApiError(400, f"`{param}` is not supported{_alternatives(fields, schema, path)}", param)
     if cause.startswith("Invalid enum value"):
-        cause += _alternatives(schema, path)
+        cause += _alternatives(fields, schema, path)
     raise ApiError(400, f"`{path}` is invalid: {cause}", path)
 
 
-@functools.lru_cache(maxsize=256)
-def _alternatives(schema: type[msgspec.Struct], path: str) -> str:
-    """Lists the fields or values that the schema accepts at a path, as the end of an error message."""
-    kinds = _members(inspect.type_info(schema))
-    for name in re.findall(r"[A-Za-z_]\w*", path):
-        kinds = [member for field in _fields(kinds) if field.name == name for member in _members(field.type)]
-    names = [field.name for field in _fields(kinds)]
-    names += [str(value) for kind in kinds if isinstance(kind, inspect.LiteralType) for value in kind.values]
-    return f"; supported here: {', '.join(sorted(names))}" if names else ""
+def _alternatives(fields: dict[str, Any], schema: type[Fields], path: str) -> str:
+    """Lists the fields or values that the schema accepts at a path of the body, to end an error message."""
+    value: Any = fields
+    variants: _Variants = (schema,)
+    kinds: list[inspect.Type] = []
+    for step in re.findall(r"\w+", path):
+        if type(value) is list:
+            value = value[int(step)]
+        elif variants:
+            parent = _select_variant(value, variants, path)
+            value, variants, kinds = value[step], _nested(parent)[step], _field_types(parent)[step]
+    if type(value) is dict and variants:
+        return _listed(_field_types(_select_variant(value, variants, path)))
+    return _listed(
+        str(each) for kind in kinds if isinstance(kind, inspect.LiteralType) for each in kind.values
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return f"; supported here: {text}" if (text := ", ".join(sorted(set(names)))) else ""
 
 
 def _members(kind: inspect.Type) -> list[inspect.Type]:
@@ -140,10 +183,6 @@ def _members(kind: inspect.Type) -> list[inspect.Type]:
     if isinstance(kind, inspect.UnionType):
         return [member for each in kind.types for member in _members(each)]
     return _members(kind.item_type) if isinstance(kind, inspect.ListType) else [kind]
-
-
-def _fields(kinds: list[inspect.Type]) -> list[inspect.Field]:
-    return [field for kind in kinds if isinstance(kind, inspect.StructType) for field in kind.fields]
 
 
 _ERROR_SCHEMA = {
@@ -174,7 +213,8 @@ def openapi_body(schema: type, example: object, *, streams: bool = False) -> dic
         if not isinstance(node, dict):
             return node
         node = definitions[node["$ref"]] if "$ref" in node else node
-        return {name: inlined(value) for name, value in node.items()}
+        # A discriminator maps tags to references, and no reference remains.
+        return {name: inlined(value) for name, value in node.items() if name != "discriminator"}
 
     def error(description: str) -> dict[str, Any]:
         return {"description": description, "content": {"application/json": {"schema": _ERROR_SCHEMA}}}

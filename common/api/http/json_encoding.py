@@ -63,9 +63,9 @@ def json_list(
     return json_array(itertools.starmap(items_in, ranges(start, end, values_per_position)))
 
 
-def event_slices(body: object) -> Slices:
-    """Encodes `body` as one server-sent event."""
-    yield b"data: "
+def event_slices(body: object, name: str | None = None) -> Slices:
+    """Encodes `body` as one server-sent event. The Responses and Messages APIs give each event a `name`."""
+    yield _event_opening(name)
     yield from json_slices(body)
     yield b"\n\n"
 
@@ -96,10 +96,15 @@ HOLE = msgspec.Raw(b"\0")  # marks a placeholder in a template; valid JSON never
 to_json = msgspec.json.encode
 
 
-def event(body: bytes) -> bytes:
-    return b"data: %b\n\n" % body
+def event(body: bytes, name: str | None = None) -> bytes:
+    """Wraps JSON text in one server-sent event."""
+    return b"%b%b\n\n" % (_event_opening(name), body)
 
 
-def template(body: dict[str, Any]) -> bytes:
+def template(body: dict[str, Any], name: str | None = None) -> bytes:
     """Encodes an SSE event as a format string, with a `%b` in place of each `HOLE`."""
-    return event(to_json(body)).replace(b"%", b"%%").replace(b"\0", b"%b")
+    return event(to_json(body), name).replace(b"%", b"%%").replace(b"\0", b"%b")
+
+
+def _event_opening(name: str | None) -> bytes:
+    return b"event: %b\ndata: " % name.encode() if name else b"data: "
