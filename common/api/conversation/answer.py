@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 from ..parsers.reasoning import ReasoningSection, ReasoningSplitter
 from ..text.output_processor import Finish, SampleOutput
 from ..tool_formats.base import ToolFormat
-from .parts import CallArguments, CallStart, Part, Reasoning, Text, merge_parts
+from .messages import Tool
+from .parts import Part, Reasoning, Text, merge_parts
 
 
 class ParserSettings(NamedTuple):
@@ -14,7 +15,7 @@ class ParserSettings(NamedTuple):
     reasoning: ReasoningSection | None
     separates_reasoning: bool
     tool_format: ToolFormat | None
-    tool_names: list[str]
+    tools: list[Tool]
 
 
 class AnswerReader:
@@ -27,7 +28,7 @@ class AnswerReader:
         self._output = output
         self._separates_reasoning = settings.separates_reasoning
         self._reasoning_parser = ReasoningSplitter(settings.reasoning) if settings.reasoning else None
-        self._tool_parser = settings.tool_format and settings.tool_format.parser(settings.tool_names)
+        self._tool_parser = settings.tool_format and settings.tool_format.parser(settings.tools)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -50,14 +51,7 @@ class AnswerReader:
         parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
         if not self._tool_parser:
             return [*parts, Text(content)] if content else parts
-        for each in self._tool_parser.add(content) + (self._tool_parser.finish() if is_last else []):
-            if isinstance(each, str):
-                parts.append(Text(each))
-                continue
-            if each.id and each.name:
-                parts.append(CallStart(each.index, each.id, each.name))
-            if each.arguments:
-                parts.append(CallArguments(each.arguments))
+        parts += self._tool_parser.add(content) + (self._tool_parser.finish() if is_last else [])
         return merge_parts(parts)
 
     def finish_reason(self, finish: Finish) -> Literal["stop", "length", "abort", "tool_calls"]:

@@ -58,7 +58,7 @@ def prepare_turn(
         prompt_tokens(model, text, conversation.param, add_special_tokens=False),
         build_grammar(constraint, reasoning, added_tokens) if constraint else None,
         structure.kept_tokens | {added_tokens[marker] for marker in markers if marker in added_tokens},
-        ParserSettings(reasoning, separates_reasoning, tool_format, [tool.name for tool in tools]),
+        ParserSettings(reasoning, separates_reasoning, tool_format, tools),
     )
 
 

@@ -1,45 +1,25 @@
-"""The base class of the streaming tool call parsers, which turn an answer's text into content and deltas.
+"""The base class of the streaming tool call parsers, which turn an answer's text into text and calls.
 
-Each format in `tool_formats/` subclasses `ToolCallParser` with its own syntax. The chat route feeds a parser
-the text that follows the reasoning, and sends its output as OpenAI's `content` and `tool_calls`.
+Each format in `tool_formats/` subclasses `ToolCallParser` with its own syntax. `conversation/answer.py` feeds
+a parser the text that follows the reasoning.
 """
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ..conversation.messages import Tool
+from ..conversation.parts import CallArguments, CallStart, Part, Text, merge_parts
 from .text_reader import SPACE, Parse, Sink, TextReader
 
 _PLAIN_IN_STRING = re.compile(r'[^"\\]*')
 _PLAIN_IN_OBJECT = re.compile(r'[^"{}<\[]*')  # `<` and `[` could begin a marker
 
 
-@dataclass(frozen=True)
-class CallDelta:
-    """A part of one tool call, as OpenAI streams it. Only a call's first delta has its id and name."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-
-
-def merge_deltas(parts: Iterable[str | CallDelta]) -> list[str | CallDelta]:
-    """Joins adjacent pieces of content, and adjacent deltas of one call. A whole answer gives whole calls."""
-    merged: list[str | CallDelta] = []
-    for _, group in groupby(parts, lambda part: None if isinstance(part, str) else part.index):
-        first, *rest = group
-        text = "".join(part if isinstance(part, str) else part.arguments for part in (first, *rest))
-        merged.append(text if isinstance(first, str) else replace(first, arguments=text))
-    return merged
-
-
 class ToolCallParser(ABC):
-    """Parses one answer into content (strings) and call deltas, in the order of the text.
+    """Parses one answer into content (`Text` parts) and calls, in the order of the text.
 
     Text that may be a call is held back until the name of an offered tool and the start of its arguments have
     been read. If parsing fails before that, the held text becomes content, exactly as it was written. After
@@ -50,30 +30,30 @@ class ToolCallParser(ABC):
     """
 
     def __init__(
-        self, markers: tuple[str, ...], tool_names: Collection[str], new_id: Callable[[], str]
+        self, markers: tuple[str, ...], tools: Sequence[Tool], new_id: Callable[[str, int], str]
     ) -> None:
         self.num_calls = 0  # the calls that have begun so far
         self._markers = markers
-        self._tool_names = frozenset(tool_names)
+        self._tools = {tool.name: tool for tool in tools}
         self._new_id = new_id
         self._reader = TextReader()
         self._parser = self._read_answer()
-        self._output: list[str | CallDelta] = []
+        self._output: list[Part] = []
         self._held: list[str] = []  # this text is dropped if it proves to be a call's syntax
         self._trailing_space: list[str] = []  # follows the content so far, and is dropped if no more follows
 
-    def add(self, piece: str) -> list[str | CallDelta]:
+    def add(self, piece: str) -> list[Part]:
         """Reads more text, and returns the output that it completes."""
         return self._feed(piece, is_last=False)
 
-    def finish(self) -> list[str | CallDelta]:
+    def finish(self) -> list[Part]:
         """Ends the answer, and returns whatever was still held back."""
         return self._feed("", is_last=True)
 
-    def _feed(self, piece: str, *, is_last: bool) -> list[str | CallDelta]:
+    def _feed(self, piece: str, *, is_last: bool) -> list[Part]:
         self._reader.feed(self._parser, piece, is_last=is_last)
         output, self._output = self._output, []
-        return merge_deltas(output) if len(output) > 1 else output
+        return merge_parts(output) if len(output) > 1 else output
 
     def _read_answer(self) -> Parse[None]:
         opener = self._markers[0]
@@ -82,7 +62,7 @@ class ToolCallParser(ABC):
             yield from self._read_calls()
             self._release_held()
         if not self.num_calls and (space := "".join(self._trailing_space)):
-            self._output.append(space)
+            self._output.append(Text(space))
 
     @abstractmethod
     def _read_calls(self) -> Parse[None]:
@@ -114,7 +94,7 @@ class ToolCallParser(ABC):
                 return False
             elif key in ("arguments", "parameters"):  # a string of JSON, as in OpenAI's own replies
                 arguments = value
-            elif key == "name" and value in self._tool_names:
+            elif key == "name" and value in self._tools:
                 name = value
             elif key not in ("id", "type"):
                 return False
@@ -193,11 +173,12 @@ class ToolCallParser(ABC):
 
     def _emit_call(self, name: str) -> None:
         self._held.clear()
-        self._output.append(CallDelta(self.num_calls, id=self._new_id(), name=name))
+        self._output.append(CallStart(self.num_calls, self._new_id(name, self.num_calls), name))
         self.num_calls += 1
 
     def _emit_arguments(self, text: str) -> None:
-        self._output.append(CallDelta(self.num_calls - 1, text))
+        if text:
+            self._output.append(CallArguments(text))
 
     def _release_held(self) -> None:
         self._emit_content("".join(self._held))
@@ -205,6 +186,6 @@ class ToolCallParser(ABC):
 
     def _emit_content(self, text: str) -> None:
         if visible := text.rstrip():
-            self._output.append("".join(self._trailing_space) + visible)
+            self._output.append(Text("".join(self._trailing_space) + visible))
             self._trailing_space.clear()
         self._trailing_space.append(text[len(visible) :])

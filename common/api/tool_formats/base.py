@@ -1,32 +1,43 @@
 """The interface of a tool call format.
 
 To add a format, subclass `ToolFormat` in a file of its own, and list it in `registry.py` and in the choices
-of `--tool-call-parser` (`common/config/api.py`). The chat route parses answers with `ToolFormat.parser`, and
-`constraint.py` assembles a grammar from the format's rules. Rules are in Lark, llguidance's grammar syntax.
+of `--tool-call-parser` (`common/config/api.py`). `conversation/answer.py` parses answers with the format's
+parser, `constraint.py` assembles a grammar from its rules, and `conversation/template.py` asks it to write
+the calls that a chat template cannot render. Rules are in Lark, llguidance's grammar syntax.
 """
 
+import json
 import secrets
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+from ..conversation.messages import Tool, ToolCall
+from ..http.json_decoding import encode_exactly
 from ..parsers.tool_calls import ToolCallParser
+from ..structured_output.grammar import Constraint, json_schema_constraint
 from ..structured_output.lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
 
 TOOL_NAME_CHARACTER = r"[\w.:/-]"
 
-# Maps the name of each tool that may be called to the Lark rule for its JSON arguments.
+# Maps the name of each tool that may be called to the Lark rule for its arguments.
 ArgumentRules = Mapping[str, str]
 
 
 class ToolFormat(ABC):
-    """How one family of models writes tool calls. Its parser must read back all that its grammar allows."""
+    """How one family of models writes tool calls.
 
-    # The format's delimiters, of which the first opens a call. The detokenizer keeps them in the text even
-    # if they are special tokens.
+    Its parser must read back all that its grammar allows, and all that `format_calls` writes.
+    """
+
+    # The format's delimiters, of which the first opens a call. The detokenizer keeps the special tokens that
+    # they contain.
     markers: ClassVar[tuple[str, ...]]
     parser_class: ClassVar[type[ToolCallParser]]
+    # The tokens with which the model ends a turn after its calls. They stop generation like an EOS token,
+    # because many checkpoints do not list them as one.
+    end_of_turn: ClassVar[tuple[str, ...]] = ()
 
     @property
     def opener(self) -> str:
@@ -36,12 +47,36 @@ class ToolFormat(ABC):
     def matches_template(self, template: str) -> bool:
         """Returns whether this chat template teaches its model the format."""
 
-    def parser(self, tool_names: Collection[str]) -> ToolCallParser:
-        """Returns a streaming parser for one answer."""
-        return self.parser_class(self.markers, tool_names, self.new_call_id)
+    def parser(self, tools: Sequence[Tool], num_earlier_calls: int = 0) -> ToolCallParser:
+        """Returns a streaming parser for one answer. The conversation has `num_earlier_calls` before it."""
+        return self.parser_class(
+            self.markers, tools, lambda name, index: self.new_call_id(name, num_earlier_calls + index)
+        )
 
-    def new_call_id(self) -> str:
+    @abstractmethod
+    def format_calls(self, calls: Sequence[ToolCall]) -> str:
+        """Writes the calls of one reply as the model would. Their ids are from `prompt_call_id`."""
+
+    def new_call_id(self, name: str, position: int) -> str:
+        """Returns the id that the client gets for a call. `position` counts a conversation's calls from 0."""
         return f"call_{random_id(24)}"
+
+    def prompt_call_id(self, given: str | None, name: str, position: int) -> str:
+        """Returns the id that the chat template gets for an earlier call, whose id in the request is `given`.
+
+        The id depends on nothing that follows the call, so a growing conversation keeps its prefix.
+        """
+        return given or f"call_{position}"
+
+    def arguments_constraint(
+        self, tool: Tool, schema: dict[str, Any], rule: str, added_tokens: AddedTokens
+    ) -> Constraint:
+        """Returns the constraint on a tool's arguments, given its object `schema`. By default they are JSON.
+
+        The constraint's expression becomes the rule named `rule`. The names of any further rules must begin
+        with `rule`, and the constraint must define all that it uses, because it is also checked alone.
+        """
+        return json_schema_constraint(schema, tool.parameters_param, strict=tool.strict)
 
     @abstractmethod
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
@@ -62,6 +97,19 @@ class ToolFormat(ABC):
 
 def random_id(length: int) -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+
+
+def json_arguments(call: ToolCall) -> str:
+    """Returns a call's arguments as JSON, spaced as chat templates space it. Text is returned unchanged."""
+    if isinstance(call.arguments, str):
+        return call.arguments or "{}"
+    return json.dumps(json.loads(encode_exactly(call.arguments)), ensure_ascii=False)
+
+
+def json_call(call: ToolCall, arguments_key: str = "arguments") -> str:
+    """Writes a call as `{"name": ..., "arguments": ...}`."""
+    name = json.dumps(call.name, ensure_ascii=False)
+    return f'{{"name": {name}, "{arguments_key}": {json_arguments(call)}}}'
 
 
 def json_call_rule(tools: ArgumentRules, arguments_key: str = "arguments") -> str:

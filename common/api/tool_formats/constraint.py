@@ -1,21 +1,22 @@
 """Turns `tools`, `tool_choice` and `parallel_tool_calls` into a structured output constraint.
 
-`conversation/turn.py` calls `tool_constraint`. This module checks the tools and compiles their parameter
-schemas, and the model's `ToolFormat` supplies the syntax around the arguments.
+`conversation/turn.py` calls `tool_constraint`. This module checks the tools and decides what the answer may
+hold, and the model's `ToolFormat` supplies the rules for each tool's arguments and for the calls around them.
 """
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ..conversation.messages import Tool, ToolChoice
 from ..errors import ApiError
-from ..structured_output.grammar import Constraint, collect_parts, invalid, json_schema_constraint
+from ..structured_output.grammar import Constraint, collect_parts, invalid
 from ..structured_output.lark import AddedTokens
 from .base import TOOL_NAME_CHARACTER, ToolFormat
 
 MAX_TOOLS = 512
 MAX_NAME_CHARS = 128
-_NO_PARAMETERS = {"additionalProperties": False}
+_NO_PARAMETERS: dict[str, Any] = {"additionalProperties": False}
 
 
 def tool_constraint(
@@ -43,10 +44,15 @@ def tool_constraint(
         and not (choice.names or otherwise or any(tool.strict for tool in tools))
     ):
         return None
-    offered = {i: tool for i, tool in enumerate(tools) if choice.names is None or tool.name in choice.names}
-    parts = collect_parts(map(_arguments_constraint, offered.values()), "tools")
-    rules = "".join(f"arguments_{i}: {part.expression}\n" for i, part in zip(offered, parts, strict=True))
-    argument_rules = {tool.name: f"arguments_{i}" for i, tool in offered.items()}
+    allowed = {tool.name for tool in tools} if choice.names is None else set(choice.names)
+    offered = {f"arguments_{i}": tool for i, tool in enumerate(tools) if tool.name in allowed}
+    arguments = (
+        tool_format.arguments_constraint(tool, _arguments_schema(tool), rule, added_tokens)
+        for rule, tool in offered.items()
+    )
+    parts = collect_parts(arguments, "tools")
+    rules = "".join(f"{rule}: {p.expression}\n{p.rules}" for rule, p in zip(offered, parts, strict=True))
+    argument_rules = {tool.name: rule for rule, tool in offered.items()}
     rules += tool_format.call_rules(argument_rules, added_tokens, choice.parallel and choice.mode != "named")
     if choice.mode != "auto":
         return Constraint("tools", tool_format.forced_calls(added_tokens), rules, parts=parts)
@@ -76,10 +82,9 @@ def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
         raise invalid("tool_choice", '"required" needs at least one tool')
 
 
-def _arguments_constraint(tool: Tool) -> Constraint:
-    """Compiles a tool's parameters as a schema document of their own, so that `$ref`s keep their meaning."""
-    field = tool.parameters_param
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """Returns a tool's parameters as a schema document of their own, so that `$ref`s keep their meaning."""
     schema = {"type": "object"} | (_NO_PARAMETERS if tool.parameters is None else tool.parameters)
     if schema["type"] != "object":
-        raise invalid(field, 'its `type` must be "object"')
-    return json_schema_constraint(schema, field, strict=tool.strict)
+        raise invalid(tool.parameters_param, 'its `type` must be "object"')
+    return schema

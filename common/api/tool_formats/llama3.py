@@ -4,10 +4,13 @@ Calls are JSON objects with semicolons between them: `<|python_tag|>{"name": "f"
 At the start of an answer, the model may leave the tag out.
 """
 
+from collections.abc import Sequence
+
+from ..conversation.messages import ToolCall
 from ..parsers.text_reader import Parse
 from ..parsers.tool_calls import ToolCallParser
 from ..structured_output.lark import AddedTokens, text_through
-from .base import ArgumentRules, ToolFormat, call_list, json_call_rule
+from .base import ArgumentRules, ToolFormat, call_list, json_call, json_call_rule
 
 _OPENER = "<|python_tag|>"
 _TEXT_WITHOUT_LEADING_BRACE = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
@@ -26,10 +29,14 @@ class _Llama3Parser(ToolCallParser):
 class Llama3Format(ToolFormat):
     markers = (_OPENER,)
     parser_class = _Llama3Parser
+    end_of_turn = ("<|eom_id|>",)
 
     def matches_template(self, template: str) -> bool:
         is_llama = _OPENER in template or ("<|start_header_id|>" in template and '"parameters"' in template)
         return is_llama and "<tool_call>" not in template  # some fine-tunes of Llama use such tags instead
+
+    def format_calls(self, calls: Sequence[ToolCall]) -> str:
+        return "; ".join(json_call(call, "parameters") for call in calls)
 
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
         calls = call_list("call", '";" " "?', parallel)

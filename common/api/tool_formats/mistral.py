@@ -5,13 +5,24 @@ Older models write one JSON array: `[TOOL_CALLS][{"name": "f", "arguments": {}},
 """
 
 import re
+from collections.abc import Sequence
 
+from ..conversation.messages import ToolCall
 from ..parsers.text_reader import SPACE, Parse
 from ..parsers.tool_calls import ToolCallParser
 from ..structured_output.lark import AddedTokens, literal, quoted
-from .base import TOOL_NAME_CHARACTER, ArgumentRules, ToolFormat, call_list, json_call_rule, random_id
+from .base import (
+    TOOL_NAME_CHARACTER,
+    ArgumentRules,
+    ToolFormat,
+    call_list,
+    json_arguments,
+    json_call_rule,
+    random_id,
+)
 
 _OPENER, _ARGUMENTS, _CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's chat templates refuse any other id
 _NAME = re.compile(f"{TOOL_NAME_CHARACTER}*")
 
 
@@ -29,7 +40,7 @@ class _MistralParser(ToolCallParser):
         name = yield from self._read_name()
         if (yield from self._hold(_CALL_ID)):
             yield from self._read_name()  # the reply gets a new id, so the model's is not kept
-        if name in self._tool_names and (yield from self._hold(_ARGUMENTS)):
+        if name in self._tools and (yield from self._hold(_ARGUMENTS)):
             yield from self._hold_space()
             if (yield from self._reader.sees("{")):
                 self._emit_call(name)
@@ -49,8 +60,14 @@ class MistralFormat(ToolFormat):
     def matches_template(self, template: str) -> bool:
         return _OPENER in template
 
-    def new_call_id(self) -> str:
-        return random_id(9)  # Mistral's chat templates refuse any id but nine letters and digits
+    def format_calls(self, calls: Sequence[ToolCall]) -> str:
+        return "".join(f"{_OPENER}{call.name}{_ARGUMENTS}{json_arguments(call)}" for call in calls)
+
+    def new_call_id(self, name: str, position: int) -> str:
+        return random_id(9)
+
+    def prompt_call_id(self, given: str | None, name: str, position: int) -> str:
+        return given if given and _ID.fullmatch(given) else f"{position:09d}"
 
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
         opener, arguments, call_id = (literal(marker, added_tokens) for marker in self.markers)

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from twostroke.common.api.conversation.messages import Tool
+from twostroke.common.api.conversation.parts import CallArguments, CallStart, Text, merge_parts
 from twostroke.common.api.parsers.reasoning import (
     REASONING_FORMATS,
     ReasoningSplitter,
     detect_reasoning_format,
 )
-from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS, detect_tool_format
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -50,10 +51,14 @@ TOOL_CASES = [
 
 
 def parse(name, pieces):
-    parser = TOOL_FORMATS[name].parser(["f", "g"])
-    parts = merge_deltas([part for piece in pieces for part in parser.add(piece)] + parser.finish())
-    assert [part.index for part in parts if isinstance(part, CallDelta)] == list(range(parser.num_calls))
-    return [part if isinstance(part, str) else (part.name, part.arguments) for part in parts]
+    parser = TOOL_FORMATS[name].parser([Tool("f"), Tool("g")])
+    parts = merge_parts([part for piece in pieces for part in parser.add(piece)] + parser.finish())
+    assert [part.index for part in parts if isinstance(part, CallStart)] == list(range(parser.num_calls))
+    return [
+        part.text if isinstance(part, Text) else (part.name, parts[index + 1].text)
+        for index, part in enumerate(parts)
+        if not isinstance(part, CallArguments)
+    ]
 
 
 def split(reasoning, pieces):
@@ -89,16 +94,16 @@ def test_damaged_calls_parse_the_same_streamed_and_whole(name, data, rng):
 
 
 def test_content_and_arguments_are_streamed_as_they_arrive():
-    parser = TOOL_FORMATS["hermes"].parser(["f"])
-    assert parser.add("Hi <tool") == ["Hi"]
-    (first,) = parser.add('_call>{"name": "f", "arguments": {"a": "x')
-    assert (first.name, first.arguments) == ("f", '{"a": "x')
+    parser = TOOL_FORMATS["hermes"].parser([Tool("f")])
+    assert parser.add("Hi <tool") == [Text("Hi")]
+    first, arguments = parser.add('_call>{"name": "f", "arguments": {"a": "x')
+    assert (first.name, arguments.text) == ("f", '{"a": "x')
     assert re.fullmatch("call_[A-Za-z0-9]{24}", first.id)
-    assert parser.add("yz") == [CallDelta(0, "yz")]
+    assert parser.add("yz") == [CallArguments("yz")]
 
 
 def test_mistral_ids_are_nine_letters_and_digits():
-    assert re.fullmatch("[A-Za-z0-9]{9}", TOOL_FORMATS["mistral"].new_call_id())
+    assert re.fullmatch("[A-Za-z0-9]{9}", TOOL_FORMATS["mistral"].new_call_id("f", 0))
 
 
 @pytest.mark.parametrize(

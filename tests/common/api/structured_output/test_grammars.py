@@ -11,10 +11,10 @@ from llguidance import LLMatcher, LLTokenizer
 
 from support.models.tiny_models import EOS
 from twostroke.common.api.conversation.messages import Tool, ToolChoice
+from twostroke.common.api.conversation.parts import CallStart, Text, merge_parts
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.openai.chat_messages import Function, FunctionTool
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
-from twostroke.common.api.parsers.tool_calls import CallDelta, merge_deltas
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     ebnf_constraint,
@@ -119,14 +119,14 @@ def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, 
         markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
         counts = []
         for text in vocabulary.random_answers(constraint, reasoning, markers):
-            parser = tool_format.parser(ARGUMENTS)
-            parts = merge_deltas(parser.add(content_of(text, reasoning)) + parser.finish())
-            for part in parts:
-                if isinstance(part, CallDelta):
-                    assert json.loads(part.arguments) in ARGUMENTS[part.name], text
+            parser = tool_format.parser(TOOLS)
+            parts = merge_parts(parser.add(content_of(text, reasoning)) + parser.finish())
+            for index, part in enumerate(parts):
+                if isinstance(part, CallStart):
+                    assert json.loads(parts[index + 1].text) in ARGUMENTS[part.name], text
                     assert choice != "named" or part.name == "get_more"
-                else:
-                    assert choice == "auto" and tool_format.opener not in part, text
+                elif isinstance(part, Text):
+                    assert choice == "auto" and tool_format.opener not in part.text, text
             counts.append(parser.num_calls)
         assert min(counts) >= (choice != "auto") and max(counts) >= 1
         assert max(counts) == 1 or (parallel and choice != "named")
