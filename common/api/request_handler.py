@@ -23,7 +23,7 @@ from .backend import Backend
 from .errors import ApiError, client_disconnected, internal_error
 from .http.json_encoding import VALUES_PER_SLICE, Slices
 from .http.request_log import RequestRecord
-from .http.response import MAX_WRITE_BYTES, SERVER_SEND, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
+from .http.response import MAX_WRITE_BYTES, WRITE_TIMEOUT_S, ResponseWriter, StreamScheduler
 from .inputs.batch_window import BatchWindow
 from .inputs.request import ApiRequest, EventWriter
 from .text.output_processor import Finish, PromptOutput, SampleOutput
@@ -76,7 +76,7 @@ class RequestHandler(Response):
         self._stream_scheduler: StreamScheduler = scope["app"].state.stream_scheduler
         self._running.add(self)
         status, submitter = 499, None
-        writer = ResponseWriter(receive, scope[SERVER_SEND], lambda: self._fail(client_disconnected()))
+        writer = ResponseWriter(scope, receive, send, lambda: self._fail(client_disconnected()))
         try:
             async with writer:
                 with scope["app"].state.drainer.on_abort(self._fail):

@@ -18,7 +18,7 @@ from .errors import ApiError, internal_error
 from .http.body import Fields, Schema, openapi_body, parse
 from .http.drain import draining_error
 from .http.json_encoding import json_slices
-from .http.middleware import ARRIVED_BEFORE_DRAIN, read_body
+from .http.middleware import ARRIVED_BEFORE_DRAIN, REQUEST_ID, read_body
 from .http.request_log import RequestLog, RequestRecord
 from .inputs.bootstrap_fields import first_handoff, handoff_role
 from .inputs.request import ApiRequest
@@ -60,7 +60,7 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         method, path = route.split()
 
         async def answer(request: Request) -> Response:
-            record = RequestRecord(request_log, method, path, request.headers)
+            record = RequestRecord(request_log, method, path, request.headers, request.scope[REQUEST_ID])
             try:
                 api_request = await _prepare(request, backend, schema, request_type)
             except ApiError as error:

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from ...common.api.errors import ApiError, headers_for
 from ...common.api.http.body_budget import BodyBudget
 from ...common.api.http.drain import Drainer
+from ...common.api.http.request_id import REQUEST_ID_HEADER, choose_request_id, request_id_headers
 from ...common.api.http.request_log import RequestLog, RequestRecord
 from ...common.auth.cluster_key import ClusterKeys
 from ...common.auth.route_access import AccessPolicy
@@ -26,6 +27,7 @@ from .relay import Relay, until_shutdown
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
 DRAINER = web.AppKey("drainer", Drainer)
+_REQUEST_ID = web.RequestKey("request_id", str)
 
 
 def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web.Application:
@@ -65,11 +67,12 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
         await request_log.close()
 
     async def generate(request: web.Request) -> web.StreamResponse:
-        record, relay = RequestRecord(request_log, request.method, request.path, request.headers), None
-        status, cause = 499, None
+        request_id = _request_id(request)
+        record = RequestRecord(request_log, request.method, request.path, request.headers, request_id)
+        status, cause, relay = 499, None, None
         try:
             drainer.check()
-            trace_headers = record.span.headers() if record.span else {}
+            trace_headers = {REQUEST_ID_HEADER: request_id} | (record.span.headers() if record.span else {})
             relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
             return await relay.run(drainer)
         except (ApiError, web.HTTPException) as error:
@@ -132,6 +135,7 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
     # Only `/workers` and `/register` use this limit.
     app = web.Application(middlewares=[admit], client_max_size=MAX_JOIN_BYTES)
     app[DRAINER] = drainer
+    app.on_response_prepare.append(_add_request_id)
     app.cleanup_ctx.append(run_background_tasks)
     routes: list[tuple[str, str, Handler]] = [
         ("POST PUT", "/generate", generate),
@@ -159,6 +163,18 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
             web.route(method, path, handler) for path in paths.split() for method in methods.split()
         )
     return app
+
+
+def _request_id(request: web.Request) -> str:
+    """Returns the request's id, which is chosen at the first call."""
+    if _REQUEST_ID not in request:
+        sent = request.headers.get(REQUEST_ID_HEADER, "")
+        request[_REQUEST_ID] = choose_request_id(sent.encode(errors="surrogateescape"))
+    return request[_REQUEST_ID]
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request_id_headers(request.path, _request_id(request)))
 
 
 def _error_response(error: ApiError) -> web.Response:

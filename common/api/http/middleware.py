@@ -3,34 +3,48 @@
 The checks themselves use no HTTP library, because `--mini-lb` applies them too, under aiohttp.
 """
 
-import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...auth.route_access import AccessPolicy
 from ..errors import ApiError, client_disconnected
 from .body_budget import BodyLease
+from .request_id import REQUEST_ID_HEADER, choose_request_id, request_id_headers
 from .response import SERVER_SEND
 
 # These are keys in a request's ASGI scope.
 ARRIVED_BEFORE_DRAIN = "twostroke.arrived_before_drain"
+REQUEST_ID = "twostroke.request_id"
 _BODY_LEASE = "twostroke.body_lease"
 
 
 class DrainableApp(FastAPI):
-    """A FastAPI app that reports each request to `state.drainer`, and records the server's own `send`."""
+    """A FastAPI app that reports each request to `state.drainer`, and adds its id to the response's headers.
+
+    It also records the HTTP server's own `send`, through which tokens are written.
+    """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[SERVER_SEND] = send
-        tracking = self.state.drainer.track_request() if scope["type"] == "http" else contextlib.nullcontext()
-        with tracking as scope[ARRIVED_BEFORE_DRAIN]:
+        if scope["type"] != "http":
             await super().__call__(scope, receive, send)
+            return
+        scope[SERVER_SEND] = send
+        scope[REQUEST_ID] = choose_request_id(dict(scope["headers"]).get(REQUEST_ID_HEADER.encode(), b""))
+        id_headers = Headers(request_id_headers(scope["path"], scope[REQUEST_ID])).raw
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *id_headers]}
+            return send(message)
+
+        with self.state.drainer.track_request() as scope[ARRIVED_BEFORE_DRAIN]:
+            await super().__call__(scope, receive, send_with_id)
 
 
 class AuthMiddleware:

@@ -74,10 +74,13 @@ class RequestLog:
 class RequestRecord:
     """Measures one request from its arrival. The caller must call `end` exactly once."""
 
-    def __init__(self, request_log: RequestLog, method: str, route: str, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, request_log: RequestLog, method: str, route: str, headers: Mapping[str, str], x_request_id: str
+    ) -> None:
         self.arrived_at = time.monotonic()
         self.span: Span | None = None
         self._request_log, self._method, self._route = request_log, method, route
+        self._x_request_id = x_request_id
         self._request: ApiRequest | None = None
         self._metrics = [request_log.metrics]  # the model's own metrics join these once it is known
         request_log.open_requests += 1
@@ -113,7 +116,7 @@ class RequestRecord:
         # The message of a 4xx error may quote the request, so only a 5xx error is recorded.
         error = str(cause or f"status {status}") if status >= 500 else None
         summary = self._summary(outputs, first_token_s)
-        fields: Fields = {"route": self._route, "status": status}
+        fields: Fields = {"route": self._route, "status": status, "x_request_id": self._x_request_id}
         fields |= summary | {"duration_s": round(time.monotonic() - self.arrived_at, 6)}
         if error:
             fields["error"] = error

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Protocol
 
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from ..errors import headers_for
 from .json_encoding import Slices, encode_on_thread
@@ -32,12 +32,16 @@ _STREAM_HEADERS = [
 
 
 class ResponseWriter:
-    """Writes one response. Its `async with` block raises `TimeoutError` if a write stalls for too long."""
+    """Writes one response. Its `async with` block raises `TimeoutError` if a write stalls for too long.
 
-    def __init__(self, receive: Receive, send: Send, on_disconnect: Callable[[], None]) -> None:
+    The headers go through the app's `send`, which adds the request's id. The body bypasses the app.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, on_disconnect: Callable[[], None]) -> None:
         self.is_disconnected = False
         self._receive = receive
-        self._send = send
+        self._send_headers = send
+        self._send: Send = scope[SERVER_SEND]
         self._on_disconnect = on_disconnect
         self._sending_since: float | None = None
         self._begun_write: Awaitable[None] | None = None
@@ -56,7 +60,7 @@ class ResponseWriter:
         await self._deadline.__aexit__(*error)  # type: ignore[arg-type]
 
     async def start_stream(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._send_headers({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     def begin_write(self, data: bytes) -> bool:
         """Writes stream data from a plain callback, without waking the request's task.
@@ -101,7 +105,7 @@ class ResponseWriter:
         """Writes a complete JSON response."""
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         headers += ((name.encode(), value.encode()) for name, value in headers_for(status).items())
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send_headers({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(body, more=False)
 
     async def write_large_json(self, slices: Slices) -> None:
@@ -111,7 +115,7 @@ class ResponseWriter:
             await self.write_json(200, start)
             return
         headers = [(b"content-type", b"application/json")]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send_headers({"type": "http.response.start", "status": 200, "headers": headers})
         await self.write(start)
         await self.write_slices(slices)
         await self.write(b"", more=False)
