@@ -95,7 +95,8 @@ def _check_limits(request: Request, vocab_size: int, limit: int) -> str | None:
     sampling, prompt = request.sampling, request.output_start
     wanted = 0 if request.embed else sampling.max_new_tokens
     if prompt + wanted > limit:
-        return f"{prompt} prompt and {wanted} new tokens exceed this worker's limit of {limit}"
+        cause = "the prompt is too long: " if prompt >= limit else ""  # agents compact on these words
+        return f"{cause}{prompt} prompt and {wanted} new tokens exceed this worker's limit of {limit}"
     if sampling.min_new_tokens and len(sampling.stop_token_ids) == vocab_size:
         return f"all {vocab_size} tokens are stop tokens, so min_new_tokens leaves none to sample"
     if sampling.scoring is not None:

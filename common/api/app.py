@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import datetime
 import gc
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -73,14 +74,21 @@ def create_app(
         return f"{model.name}:{adapter}"
 
     def model_card(model: ServedModel, adapter: str | None) -> dict[str, object]:
+        """Describes a model in OpenAI's fields and, from `type` on, in Anthropic's."""
+        name = adapter_id(model, adapter) if adapter else model.name
         return {
-            "id": adapter_id(model, adapter) if adapter else model.name,
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "twostroke",
             "root": adapter or model.name,
             "parent": adapter and model.name,
             "max_model_len": model.context_length,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.datetime.fromtimestamp(created, datetime.UTC),
+            "lifecycle": "active",
+            "max_input_tokens": model.context_length - 1,
         }
 
     @app.get("/v1/models")
@@ -109,8 +117,8 @@ def create_app(
         return Response(request_log.metrics.render(await backend_metrics()), media_type=CONTENT_TYPE)
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error.response()
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error.response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -120,12 +128,12 @@ def create_app(
             message += f"; the routes are {', '.join(dict.fromkeys(paths))}"
         elif error.headers and "Allow" in error.headers:
             message += f"; it takes {error.headers['Allow']}"
-        response = ApiError(error.status_code, message).response()
+        response = ApiError(error.status_code, message).response(request.scope["path"])
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
-    async def report_bug(_: Request, error: Exception) -> Response:
-        return internal_error(error).response()
+    async def report_bug(request: Request, error: Exception) -> Response:
+        return internal_error(error).response(request.scope["path"])
 
     return app

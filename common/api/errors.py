@@ -1,4 +1,7 @@
-"""The errors that the API returns to clients. Their JSON has both OpenAI's shape and SGLang's."""
+"""The errors that the API returns to clients.
+
+Their JSON has Anthropic's shape on the paths of the Messages API, and both OpenAI's and SGLang's elsewhere.
+"""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
@@ -8,6 +11,18 @@ import msgspec
 from starlette.responses import Response
 
 RETRY_AFTER_S = 1
+MESSAGES_PATH = "/v1/messages"
+
+# Any other status has the type `invalid_request_error` below 500, and `api_error` from 500 on.
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 T = TypeVar("T")
 
@@ -20,7 +35,20 @@ class ApiError(Exception):
         self.status = status
         self.param = param
 
-    def body(self) -> bytes:
+    @property
+    def anthropic_message(self) -> str:
+        """The message on the Messages API. A subclass rewords it if clients look for Anthropic's wording."""
+        return str(self)
+
+    def body(self, path: str = "") -> bytes:
+        """Returns the error's JSON, in the shape of the API that the request's `path` belongs to."""
+        if is_messages_path(path):
+            kind = "invalid_request_error" if self.status < 500 else "api_error"
+            details = {
+                "type": _ANTHROPIC_ERROR_TYPES.get(self.status, kind),
+                "message": self.anthropic_message,
+            }
+            return msgspec.json.encode({"type": "error", "error": details})
         if self.status == 429:
             kind = "rate_limit_error"
         else:
@@ -28,8 +56,29 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         return msgspec.json.encode({"error": error, "object": "error", **error})
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, headers_for(self.status), "application/json")
+    def response(self, path: str) -> Response:
+        return Response(self.body(path), self.status, headers_for(self.status), "application/json")
+
+
+class PromptTooLongError(ApiError):
+    """A prompt that leaves no room for an answer. Unless `is_exact`, `num_tokens` is a lower bound."""
+
+    def __init__(
+        self, message: str, param: str, num_tokens: int, context_length: int, is_exact: bool
+    ) -> None:
+        super().__init__(400, message, param)
+        self._sizes = f"{num_tokens} tokens > {context_length - 1} maximum"
+        self._is_exact = is_exact
+
+    @property
+    def anthropic_message(self) -> str:
+        """Claude Code and other agents compact their conversation when they see these words."""
+        return f"prompt is too long: {self._sizes}" + ("" if self._is_exact else " (counting stopped there)")
+
+
+def is_messages_path(path: str) -> bool:
+    """Returns whether a path belongs to Anthropic's Messages API, whether or not a route serves it."""
+    return path == MESSAGES_PATH or path.startswith(f"{MESSAGES_PATH}/")
 
 
 def headers_for(status: int) -> dict[str, str]:

@@ -87,7 +87,8 @@ class RequestHandler(Response):
                     if self._window:
                         submitter = asyncio.create_task(self._submit_later_prompts(self._window))
                     await self._wake.wait()
-                    await (self._stream(writer) if self._pending_events else self._respond(writer))
+                    path = scope["path"]
+                    await (self._stream(writer) if self._pending_events else self._respond(writer, path))
             status = self._failure.status if self._failure else 499 if self._pending_events else 200
         except TimeoutError:
             message = "dropped a client that has read nothing for %g s"
@@ -212,7 +213,7 @@ class RequestHandler(Response):
         for prompt in self._request.prompts:
             self._backend.cancel(prompt.submit.request_id)
 
-    async def _respond(self, writer: ResponseWriter) -> None:
+    async def _respond(self, writer: ResponseWriter, path: str) -> None:
         """Writes a response that is not streamed, or the error of a request that failed before any token."""
         if not self._failure:
             try:
@@ -220,7 +221,7 @@ class RequestHandler(Response):
             except ApiError as error:
                 self._failure = error
         if self._failure:
-            await writer.write_json(self._failure.status, self._failure.body())
+            await writer.write_json(self._failure.status, self._failure.body(path))
         elif self._is_response_small():
             await writer.write_json(200, b"".join(slices))
         else:

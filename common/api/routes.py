@@ -6,13 +6,16 @@ writes the response. Slow steps run on a thread, because work on the event loop 
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 
 from ..protocol.engine import Failure, Refuse
+from .anthropic.body import CountTokensBody, MessagesBody
+from .anthropic.messages import MessagesRequest, count_tokens
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
 from .http.body import Fields, Schema, openapi_body, parse
@@ -30,6 +33,7 @@ from .sglang.generate import GenerateBody, GenerateRequest
 from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .structured_output.sandbox import MAX_SLOW_CHECKS
 
+_COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread handles it
 
 # These bodies are the examples in the OpenAPI document.
@@ -60,15 +64,8 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         method, path = route.split()
 
         async def answer(request: Request) -> Response:
-            record = RequestRecord(request_log, method, path, request.headers, request.scope[REQUEST_ID])
-            try:
+            with _recording(request_log, request, path) as record:
                 api_request = await _prepare(request, backend, schema, request_type)
-            except ApiError as error:
-                record.end(error.status, error)
-                raise
-            except Exception as error:
-                record.end(500, internal_error(error))
-                raise
             record.on_tokenized(api_request)
             return RequestHandler(backend, record, running, api_request)
 
@@ -79,10 +76,7 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         path: str, schema: type[Schema], run: Callable[[Schema, ServedModel], Any], summary: str, example: Any
     ) -> None:
         async def answer(request: Request) -> Response:
-            body, is_large = await _parse_body(request, schema)
-            model = backend.model(body.model)
-            reply = await _run(lambda: b"".join(json_slices(run(body, model))), body, is_large)
-            return Response(reply, media_type="application/json")
+            return await _answer_from_tokenizer(request, backend, schema, run)
 
         app.post(path, summary=summary, openapi_extra=openapi_body(schema, example))(answer)
 
@@ -90,12 +84,24 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
     add_engine_route(
         "POST /v1/completions", CompletionBody, CompletionRequest, "Continue prompts", _COMPLETION
     )
+    add_engine_route("POST /v1/messages", MessagesBody, MessagesRequest, "Answer as Anthropic does", _CHAT)
     for route in ("POST /generate", "PUT /generate"):
         add_engine_route(route, GenerateBody, GenerateRequest, "Generate, as SGLang does", _GENERATE)
     add_engine_route("POST /v1/embeddings", EmbeddingBody, EmbeddingRequest, "Embed texts", _EMBEDDING)
     for v1 in ("", "/v1"):
         add_text_route(f"{v1}/tokenize", TokenizeBody, tokenize, "Text to token ids", {"prompt": "A river"})
         add_text_route(f"{v1}/detokenize", DetokenizeBody, detokenize, "Ids to text", {"tokens": [64, 65]})
+
+    @app.post(
+        _COUNT_TOKENS_PATH,
+        summary="Count the prompt of a Messages request",
+        openapi_extra=openapi_body(CountTokensBody, {"messages": _CHAT["messages"]}),
+    )
+    async def count_message_tokens(request: Request) -> Response:
+        with _recording(request_log, request, _COUNT_TOKENS_PATH) as record:
+            response = await _answer_from_tokenizer(request, backend, CountTokensBody, count_tokens)
+        record.end(200)
+        return response
 
     @app.post(
         "/abort_request", summary="End requests early", openapi_extra=openapi_body(AbortBody, {"rid": "mine"})
@@ -105,6 +111,30 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         for handler in running:
             handler.abort(None if body.abort_all else body.rid)
         return Response()
+
+
+@contextlib.contextmanager
+def _recording(request_log: RequestLog, request: Request, route: str) -> Iterator[RequestRecord]:
+    """Begins a request's record, and ends it only if the block raises an exception."""
+    record = RequestRecord(request_log, request.method, route, request.headers, request.scope[REQUEST_ID])
+    try:
+        yield record
+    except ApiError as error:
+        record.end(error.status, error)
+        raise
+    except Exception as error:
+        record.end(500, internal_error(error))
+        raise
+
+
+async def _answer_from_tokenizer(
+    request: Request, backend: Backend, schema: type[Schema], run: Callable[[Schema, ServedModel], Any]
+) -> Response:
+    """Answers a request that needs no engine with the JSON of what `run` returns."""
+    body, is_large = await _parse_body(request, schema)
+    model = backend.model(body.model)
+    reply = await _run(lambda: b"".join(json_slices(run(body, model))), body, is_large)
+    return Response(reply, media_type="application/json")
 
 
 async def _prepare(

@@ -2,7 +2,7 @@
 
 Health checks, metrics and the status page are open. Admin routes need the admin key, or without one a server
 on loopback. Registering a worker needs the cluster key or an admin's rights. All other routes need the API
-key, if one is set.
+key, if one is set. A client sends it as a bearer token or, as Anthropic's clients do, in `x-api-key`.
 """
 
 import hmac
@@ -61,15 +61,16 @@ class AccessPolicy:
             )
 
     def _check_user(self, headers: Headers) -> None:
-        if self._api_key and not (
-            _has_bearer_key(headers, self._api_key) or _has_bearer_key(headers, self._admin_key)
-        ):
-            raise ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+        if self._api_key and not (_has_key(headers, self._api_key) or _has_key(headers, self._admin_key)):
+            raise ApiError(
+                401,
+                "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+            )
 
     def _check_admin(self, headers: Headers) -> None:
         if self._admin_key:
             if not _has_bearer_key(headers, self._admin_key):
-                status = 403 if _has_bearer_key(headers, self._api_key) else 401
+                status = 403 if _has_key(headers, self._api_key) else 401
                 raise ApiError(status, "this route needs the admin key, as `Authorization: Bearer KEY`")
         elif not (self._is_on_loopback or self._users_are_admins):
             raise ApiError(
@@ -102,8 +103,17 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def _has_key(headers: Headers, key: str | None) -> bool:
+    """Returns whether either header has the key. Some clients put a placeholder into the other one."""
+    return _has_bearer_key(headers, key) or _is_key(headers.get("X-Api-Key", ""), key)
+
+
 def _has_bearer_key(headers: Headers, key: str | None) -> bool:
     scheme, _, given = headers.get("Authorization", "").partition(" ")
-    if key is None or scheme.lower() != "bearer":
+    return scheme.lower() == "bearer" and _is_key(given, key)
+
+
+def _is_key(given: str, key: str | None) -> bool:
+    if not key:  # a missing header must not match an empty key
         return False
     return hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())

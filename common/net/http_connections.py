@@ -306,7 +306,7 @@ class Connection(asyncio.Protocol):
         if self.transport.is_closing() or (self._is_head_passed_on and not self._is_response_due):
             self.abort()  # the request has had its response
             return
-        self.transport.write(_response_for(error))
+        self.transport.write(_response_for(error, self._request.path))
         self._linger()
 
     def _linger(self) -> None:
@@ -393,9 +393,9 @@ class _AiohttpProtocol(web.RequestHandler):
         return await super().finish_response(*arguments, **options)
 
 
-def _response_for(error: ApiError) -> bytes:
+def _response_for(error: ApiError, path: str) -> bytes:
     """Returns a complete HTTP response for the error, which closes the connection."""
-    body = error.body()
+    body = error.body(path)
     headers = {"content-type": "application/json", "content-length": str(len(body)), "connection": "close"}
     lines = [f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}"]
     lines += (f"{name}: {value}" for name, value in (headers | headers_for(error.status)).items())

@@ -15,6 +15,7 @@ MAX_HEADERS = 256  # trailers included
 MAX_CHUNKS = 2**17
 
 _LEADING_BLANK_LINES = re.compile(rb"[\r\n]+")
+_METHOD_AND_PATH = re.compile(rb"[A-Z]{1,16} ([^?\s]{1,256})")
 _CHUNK_SIZE = re.compile(rb"[0-9A-Fa-f]{1,16}")
 _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 
@@ -24,6 +25,7 @@ class RequestFraming:
 
     def __init__(self) -> None:
         self.method = b""  # known once the head is complete
+        self.path = ""  # the start of the URL's path, which decides the shape of an error
         self.is_complete = False
         self.has_begun = False  # blank lines before a request do not count
         self._header_bytes = self._num_chunks = 0
@@ -56,6 +58,8 @@ class RequestFraming:
         self.has_begun = bool(buffer)
         blank_line = buffer.find(b"\r\n\r\n", max(self._parsed_bytes - 3, 0))
         end = len(buffer) if blank_line < 0 else blank_line + 4
+        if start := _METHOD_AND_PATH.match(buffer):
+            self.path = start[1].decode("latin-1")
         if end > MAX_HEADER_BYTES and buffer.find(b"\n", 0, MAX_HEADER_BYTES) < 0:
             raise ApiError(414, f"the URL is longer than the limit of {MAX_HEADER_BYTES} bytes")
         self._check_limits(end)

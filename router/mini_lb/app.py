@@ -54,9 +54,11 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
                 return await handler(request)
         except web.HTTPException as error:
             cause = error.text if error.status == 413 else error.reason
-            return _error_response(ApiError(error.status, f"{request.method} {request.path}: {cause}"))
+            return _error_response(
+                ApiError(error.status, f"{request.method} {request.path}: {cause}"), request.path
+            )
         except ApiError as error:
-            return _error_response(error)
+            return _error_response(error, request.path)
 
     async def run_background_tasks(_: web.Application) -> AsyncIterator[None]:
         tasks = asyncio.gather(run_pool(), status_collector.run())
@@ -177,8 +179,8 @@ async def _add_request_id(request: web.Request, response: web.StreamResponse) ->
     response.headers.update(request_id_headers(request.path, _request_id(request)))
 
 
-def _error_response(error: ApiError) -> web.Response:
+def _error_response(error: ApiError, path: str) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else headers_for(error.status)
     return web.Response(
-        body=error.body(), status=error.status, headers=headers, content_type="application/json"
+        body=error.body(path), status=error.status, headers=headers, content_type="application/json"
     )

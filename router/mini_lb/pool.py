@@ -38,7 +38,7 @@ from .bodies import BodyParts, decoded
 _PROBE_INTERVAL_S = 2.0
 _RETRY_S = 0.2
 _SILENT_PROBES = 3  # SGLang answers /health only between steps, which are long for a long prompt
-_FORWARDED = ("Authorization", "X-Request-ID", "traceparent", "tracestate")
+_FORWARDED = ("Authorization", "X-Api-Key", "X-Request-ID", "traceparent", "tracestate")
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
 log = logging.getLogger(__name__)

@@ -178,7 +178,14 @@ encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
 
 def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
     """Decodes the schemas in a parsed body again, without rounding. Numbers in other fields stay floats."""
-    holders = (*_SCHEMA_PARAMS, "response_format", "tools", "sampling_params")
+    holders = (
+        *_SCHEMA_PARAMS,
+        "response_format",
+        "tools",
+        "sampling_params",
+        "output_config",
+        "output_format",
+    )
     if not (names := [name for name in holders if _may_hold_schema(name, fields.get(name))]):
         return
     try:

@@ -59,7 +59,7 @@ class AuthMiddleware:
             try:
                 self._access.check(scope["method"], scope["path"], Headers(scope=scope))
             except ApiError as error:
-                app = refusal = error.response()
+                app = refusal = error.response(scope["path"])
                 if error.status == 401:
                     refusal.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)

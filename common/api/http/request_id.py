@@ -7,6 +7,8 @@ import secrets
 import string
 from urllib.parse import quote_from_bytes
 
+from ..errors import is_messages_path
+
 REQUEST_ID_HEADER = "x-request-id"
 MAX_REQUEST_ID_CHARS = 256
 
@@ -25,5 +27,5 @@ def choose_request_id(sent: bytes) -> str:
 
 def request_id_headers(path: str, request_id: str) -> dict[str, str]:
     """Returns the response headers that carry the id. Anthropic's clients read it from `request-id`."""
-    anthropic = {"request-id": request_id} if path.startswith("/v1/messages") else {}
+    anthropic = {"request-id": request_id} if is_messages_path(path) else {}
     return {REQUEST_ID_HEADER: request_id} | anthropic

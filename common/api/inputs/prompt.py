@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from ...protocol.engine import Submit
 from ..backend import ServedModel
-from ..errors import ApiError
+from ..errors import ApiError, PromptTooLongError
 from ..text.detokenizer import Detokenizer
 from ..text.stop_checker import NO_STOPS, Stops
 
@@ -93,9 +93,10 @@ def prompt_tokens(
 ) -> list[int]:
     """Tokenises a prompt if it is text, and checks it against the context length and the vocabulary."""
 
-    def too_long(size: str) -> ApiError:
+    def too_long(size: str, num_tokens: int, is_exact: bool) -> ApiError:
         limit = f"the context length is {model.context_length} tokens, answer included"
-        return ApiError(400, f"the prompt is too long: it has {size}, and {limit}", param)
+        message = f"the prompt is too long: it has {size}, and {limit}"
+        return PromptTooLongError(message, param, num_tokens, model.context_length, is_exact)
 
     truncate = model.options.allow_auto_truncate
     # Up to this count, an error gives the prompt's exact length.
@@ -104,7 +105,9 @@ def prompt_tokens(
         # Tokenising takes far more memory than the text, so text that cannot fit is refused without it.
         most_chars = model.context_length * model.tokenizer.longest_token_chars
         if len(prompt) > most_chars and not truncate:
-            raise too_long(f"{len(prompt)} characters")
+            raise too_long(
+                f"{len(prompt)} characters", len(prompt) // model.tokenizer.longest_token_chars, False
+            )
         text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
         if not text:
             raise ApiError(400, "the prompt is empty", param)
@@ -113,7 +116,8 @@ def prompt_tokens(
         raise ApiError(400, "the prompt is empty", param)
     if len(prompt) >= model.context_length:
         if not truncate:
-            raise too_long(f"{len(prompt)} tokens" + (" or more" if len(prompt) >= max_counted else ""))
+            is_exact = len(prompt) < max_counted
+            raise too_long(f"{len(prompt)} tokens" + ("" if is_exact else " or more"), len(prompt), is_exact)
         prompt = prompt[: model.context_length - 1]
     check_vocabulary(model, prompt, param)
     return prompt

@@ -80,6 +80,7 @@ class FieldValue(NamedTuple):
 
     param: str
     value: int | None
+    shrinks_to_fit: bool = False  # a token limit that exceeds the context is lowered instead of refused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,12 +181,12 @@ def _max_tokens(model: ServedModel, inputs: SamplingInputs, prompt_size: int, is
     A prefill worker does not check it, since only decode's context counts.
     """
     available = _ANY_LENGTH if is_prefill_half else model.context_length - prompt_size
-    (param, asked), min_tokens = inputs.max_tokens, inputs.min_tokens.value or 0
+    (param, asked, shrinks_to_fit), min_tokens = inputs.max_tokens, inputs.min_tokens.value or 0
     if asked is None:
         limit = min(inputs.default_max_tokens or available, available)
         if inputs.scoring:
             limit = min(limit, MAX_LOGPROB_VALUES // (inputs.fields.n * inputs.scoring.values))
-    elif asked > available and not (is_prefill_half or model.options.allow_auto_truncate):
+    elif asked > available and not (is_prefill_half or shrinks_to_fit or model.options.allow_auto_truncate):
         raise ApiError(
             400,
             f"the prompt's {prompt_size} tokens and `{param}` of {asked} exceed the context length of "
