@@ -22,6 +22,7 @@ VOCAB_SIZE = 8192
 _LONGEST_TOKEN = 265  # 256 spaces
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+MESSAGES = "/v1/messages"
 SERVED = frozenset({200})
 SERVED_OR_REFUSED = frozenset({200, 400, 404, 413, 431})
 _LARGE = 15 * 10**6  # bytes that fit in a body
@@ -40,6 +41,9 @@ FIXED_SIZE_FIELDS = frozenset(
         *("stream_options", "include_usage", "continuous_usage_stats", "dimensions", "encoding_format"),
         *("continue_final_message", "separate_reasoning", "stream_reasoning", "parallel_tool_calls"),
         *("role", "type", "strict"),
+        *("is_error", "status", "media_type", "citations", "caller", "clear_at", "defer_loading", "effort"),
+        *("disable_parallel_tool_use", "budget_tokens", "display", "keep", "value"),
+        *("stop_sequences", "output_format"),  # the Messages API's other names of fields that have a case
     }
 )
 
@@ -400,6 +404,62 @@ _CHAT_CASES = [
     _refusable("reasoning-effort", CHAT, lambda size: _chat(reasoning_effort="a" * size(_LARGE))),
 ]
 
+
+def _blocks(role: str, blocks: list[Body]) -> Body:
+    return _chat(messages=[{"role": role, "content": blocks}])
+
+
+_TEXT_BLOCKS = [{"type": "text", "text": "a."}]
+_DOCUMENT_BLOCKS = [
+    {"type": "document", "source": {"type": "text", "data": "a."}, "title": "t", "context": "c"},
+    {"type": "search_result", "source": "s", "title": "t", "content": _TEXT_BLOCKS},
+]
+_RESULT_BLOCK = {
+    "type": "tool_result",
+    "tool_use_id": "i",
+    "content": [{"type": "tool_reference", "tool_name": "f"}],
+}
+_ASSISTANT_BLOCKS = [
+    {"type": "thinking", "thinking": "a.", "signature": "s"},
+    {"type": "tool_use", "id": "i", "name": "f", "input": {}},
+]
+_EXAMPLES = {"input_schema": {}, "input_examples": [{}] * 250, "allowed_callers": ["direct"] * 250}
+
+_MESSAGES_CASES = [
+    _refusable("anthropic-system", MESSAGES, lambda size: _chat(system=_TEXT_BLOCKS * size(130_000))),
+    _refusable(
+        "anthropic-documents", MESSAGES, lambda size: _blocks("user", _DOCUMENT_BLOCKS * size(20_000))
+    ),
+    _refusable("anthropic-results", MESSAGES, lambda size: _blocks("user", [_RESULT_BLOCK] * size(16_384))),
+    _refusable(
+        "anthropic-calls", MESSAGES, lambda size: _blocks("assistant", _ASSISTANT_BLOCKS * size(36_000))
+    ),
+    _refusable(
+        "anthropic-tools",
+        MESSAGES,
+        lambda size: _chat(tools=[{"name": f"f{index}"} | _EXAMPLES for index in range(size(512))]),
+    ),
+    _refusable(
+        "anthropic-edits",
+        MESSAGES,
+        lambda size: _chat(
+            context_management={"edits": [{"type": "clear_thinking_20251015"}] * size(250_000)}
+        ),
+    ),
+    _case(
+        "anthropic-format",
+        MESSAGES,
+        lambda size: _chat(
+            output_config={"format": {"type": "json_schema", "schema": _schema(size(1100))}}, max_tokens=100
+        ),
+    ),
+    _case(
+        "anthropic-count",
+        f"{MESSAGES}/count_tokens",
+        lambda size: _chat(system="a." * size(_MAX_TEXT // 2 - 100)),
+    ),
+]
+
 _BODY_CASES = [
     _refusable("json-integers", COMPLETIONS, lambda size: _completion(metadata=_ids(size(_LARGE // 4)))),
     _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(130_000))),
@@ -511,6 +571,7 @@ CASES: Collection[Case] = [
     *_ANSWER_CASES,
     *_PATTERN_CASES,
     *_CHAT_CASES,
+    *_MESSAGES_CASES,
     *_BODY_CASES,
     *_CONNECTION_CASES,
 ]
